@@ -1,0 +1,1 @@
+"""QLoRA fine-tuning that gives the same run on one CPU or many GPU nodes."""

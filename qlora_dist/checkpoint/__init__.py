@@ -1,0 +1,1 @@
+"""The stored state of a run, which belongs to no strategy."""

@@ -1,0 +1,1 @@
+"""The commands: parse, call, print. Heavy libraries are imported only once the settings are good."""

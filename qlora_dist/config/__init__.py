@@ -1,0 +1,1 @@
+"""Frozen, typed settings, one class for each part. Nothing here imports torch."""

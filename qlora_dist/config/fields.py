@@ -1,0 +1,39 @@
+"""How a settings class declares a flag."""
+
+import dataclasses
+from typing import Any
+
+from qlora_dist.errors import InputError
+
+REQUIRED: Any = dataclasses.MISSING
+
+
+def flag(default: Any, help: str, *, aliases: tuple[str, ...] = (), may_change: bool = False) -> Any:
+    """A dataclass field that is also the flag `--<field name>`.
+
+    `aliases` are other tools' names for it. `may_change` marks a flag whose value a resumed run may
+    change, because it leaves the result alone or because the content it points to is compared instead.
+    """
+    metadata = {"help": help, "aliases": aliases, "may_change": may_change}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def require_at_least(settings: object, lowest: float, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not value >= lowest:
+            raise InputError(f"--{name} is {value}.", f"Give a value of at least {lowest}.")
+
+
+def require_positive(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not value > 0:
+            raise InputError(f"--{name} is {value}.", "Give a value above 0.")
+
+
+def require_fraction(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not 0 <= value < 1:
+            raise InputError(f"--{name} is {value}.", "Give a value from 0 up to, but not including, 1.")

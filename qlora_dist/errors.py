@@ -1,0 +1,32 @@
+"""Exit codes, and the errors that reach the user as one message without a traceback."""
+
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    FINISHED = 0
+    CRASHED = 1
+    BAD_INPUT = 2
+    FAILED_GATE = 3
+    DIVERGED = 4
+    STOPPED = 75
+
+
+class ExplainedError(Exception):
+    """A failure whose cause and fix are known."""
+
+    exit_code = ExitCode.CRASHED
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\nFix: {self.fix}"
+
+
+class InputError(ExplainedError):
+    """Bad settings or data. Running the same command again cannot help."""
+
+    exit_code = ExitCode.BAD_INPUT

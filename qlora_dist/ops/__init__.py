@@ -1,0 +1,1 @@
+"""Tensor functions that know nothing of trainers."""

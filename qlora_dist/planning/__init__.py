@@ -1,0 +1,1 @@
+"""Memory estimates, and the choices that follow from them."""

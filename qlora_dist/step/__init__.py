@@ -1,0 +1,1 @@
+"""An update's loss and gradients, for training and evaluation alike."""
