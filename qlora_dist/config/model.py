@@ -1,0 +1,68 @@
+"""Settings of the base model and of what is trained on top of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qlora_dist.config.fields import REQUIRED, flag, require_at_least, require_fraction, require_positive
+from qlora_dist.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """Base model"""
+
+    base_model: str = flag(REQUIRED, "Hub name or folder.", aliases=("model_name_or_path",), may_change=True)
+    revision: str | None = flag(
+        None, "Branch, tag or commit on the hub.", aliases=("model_revision",), may_change=True
+    )
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.", may_change=True)
+    quantization: Literal["nf4", "fp4", "none"] = flag(
+        "nf4", "How the frozen weights are stored; nf4 and fp4 are double-quantised. With lora_r 0: none."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
+        "auto", "Compute type. auto is the fastest that the device runs natively."
+    )
+    fast_path: bool = flag(
+        True, "false runs the libraries' plain code, which the fast step must equal.", may_change=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSettings:
+    """LoRA"""
+
+    lora_r: int = flag(16, "Rank. 0 trains every weight instead.")
+    lora_alpha: float | None = flag(None, "The adapter is scaled by alpha / r. Default: 2 x r.")
+    lora_dropout: float = flag(0.0, "Dropout on the adapter's input.")
+    lora_targets: list[str] | str = flag(
+        "all-linear",
+        "all-linear, attention, or module names such as q_proj,v_proj.",
+        aliases=("lora_target_modules",),
+    )
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "lora_r")
+        require_positive(self, "lora_alpha")
+        require_fraction(self, "lora_dropout")
+        if not self.target_names:
+            raise InputError("--lora_targets is empty.", "Give all-linear, attention, or module names.")
+        if self.trains_every_weight:
+            for name, default in vars(AdapterSettings()).items():
+                if name != "lora_r" and getattr(self, name) != default:
+                    raise InputError(
+                        f"--{name} has no meaning with --lora_r 0, which trains every weight.",
+                        f"Remove --{name}, or give a rank above 0.",
+                    )
+
+    @property
+    def trains_every_weight(self) -> bool:
+        return self.lora_r == 0
+
+    @property
+    def alpha(self) -> float:
+        return 2.0 * self.lora_r if self.lora_alpha is None else self.lora_alpha
+
+    @property
+    def target_names(self) -> list[str]:
+        names = self.lora_targets.split(",") if isinstance(self.lora_targets, str) else self.lora_targets
+        return sorted({name.strip() for name in names} - {""})

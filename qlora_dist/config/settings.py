@@ -1,0 +1,65 @@
+"""All settings of a run, and their flat form: one name for each flag."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+import yaml
+
+from qlora_dist.config.data import DataSettings
+from qlora_dist.config.model import AdapterSettings, ModelSettings
+from qlora_dist.config.parallel import ParallelSettings
+from qlora_dist.config.run import RunSettings
+from qlora_dist.config.training import BatchSettings, OptimizerSettings
+from qlora_dist.errors import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelSettings
+    data: DataSettings
+    adapter: AdapterSettings
+    batch: BatchSettings
+    optimizer: OptimizerSettings
+    parallel: ParallelSettings
+    run: RunSettings
+
+    def __post_init__(self) -> None:
+        if self.adapter.trains_every_weight and self.model.quantization != "none":
+            raise InputError(
+                f"--lora_r 0 trains every weight, but {self.model.quantization} weights can't be trained.",
+                "Use --quantization none, or a rank above 0.",
+            )
+
+    @classmethod
+    def from_flat(cls, values: Mapping[str, Any]) -> "Settings":
+        if values.get("lora_r") == 0:
+            values = {"quantization": "none", **values}
+        return cls(**{name: build_part(part, values) for name, part in PARTS.items()})
+
+    def to_flat(self) -> dict[str, Any]:
+        return {name: value for part in PARTS for name, value in vars(getattr(self, part)).items()}
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_flat(), sort_keys=False, allow_unicode=True)
+
+    def replace(self, **changes: Any) -> "Settings":
+        return Settings.from_flat({**self.to_flat(), **changes})
+
+    def result_defining(self) -> dict[str, Any]:
+        """The settings that a resumed run may not change."""
+        return {name: value for name, value in self.to_flat().items() if not FLAGS[name].metadata["may_change"]}
+
+
+PARTS: dict[str, Any] = get_type_hints(Settings)
+FLAGS = {field.name: field for part in PARTS.values() for field in dataclasses.fields(part)}
+
+
+def build_part(part: Any, values: Mapping[str, Any]) -> Any:
+    """Make one settings class from those of the flat `values` that are its own."""
+    fields = dataclasses.fields(part)
+    for field in fields:
+        if field.default is dataclasses.MISSING and field.name not in values:
+            raise InputError(f"--{field.name} is missing.", f"Add --{field.name}: {field.metadata['help']}")
+    return part(**{field.name: values[field.name] for field in fields if field.name in values})

@@ -1,0 +1,112 @@
+"""Settings of an update: its size, how it is computed, and what the optimizer does with it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from qlora_dist.config.fields import flag, require_at_least, require_fraction, require_positive
+from qlora_dist.errors import InputError
+
+DEFAULT_GLOBAL_BATCH_SIZE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    """Batches and memory"""
+
+    global_batch_size: int | None = flag(
+        None,
+        "Examples (or packed rows) per update, on any number of ranks. Default: 16, or, given"
+        " per_device_batch_size, that x accumulation x ranks, fixed at the first start.",
+    )
+    per_device_batch_size: int | None = flag(
+        None,
+        "The most examples (or rows) in a rank's micro-batch. Default: what memory allows.",
+        aliases=("per_device_train_batch_size",),
+        may_change=True,
+    )
+    gradient_accumulation_steps: int | None = flag(
+        None, "Micro-batches per rank in an update; needs per_device_batch_size.", may_change=True
+    )
+    gradient_checkpointing: bool | Literal["auto"] = flag(
+        "auto",
+        "auto recomputes only what memory demands. true is the lean setting: it also keeps no gathered block.",
+        aliases=("activation_checkpointing",),
+        may_change=True,
+    )
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "global_batch_size", "per_device_batch_size", "gradient_accumulation_steps")
+        if self.gradient_accumulation_steps is not None and self.per_device_batch_size is None:
+            raise InputError(
+                "--gradient_accumulation_steps needs --per_device_batch_size.",
+                "Give both, or only --global_batch_size, and the accumulation follows from memory.",
+            )
+
+    def update_size(self, world_size: int) -> int:
+        """The global batch size of a run that starts on `world_size` ranks."""
+        if self.per_device_batch_size is None:
+            return self.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
+        product = self.per_device_batch_size * (self.gradient_accumulation_steps or 1) * world_size
+        if self.gradient_accumulation_steps and self.global_batch_size not in (None, product):
+            raise InputError(
+                f"--global_batch_size is {self.global_batch_size}, but --per_device_batch_size"
+                f" x --gradient_accumulation_steps x {world_size} rank(s) is {product}.",
+                "Remove --gradient_accumulation_steps; it follows from the other two.",
+            )
+        return self.global_batch_size or product
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """Optimizer and schedule"""
+
+    num_epochs: float = flag(3.0, "Passes over the data.", aliases=("num_train_epochs",))
+    max_steps: int = flag(-1, "Updates in the run. Above 0, it replaces num_epochs.")
+    learning_rate: float = flag(2e-4, "The peak learning rate.")
+    lr_scheduler_type: Literal[
+        "linear",
+        "cosine",
+        "cosine_with_restarts",
+        "cosine_with_min_lr",
+        "polynomial",
+        "constant",
+        "constant_with_warmup",
+        "inverse_sqrt",
+        "warmup_stable_decay",
+    ] = flag("linear", "The shape of the learning rate over the run.")
+    lr_scheduler_kwargs: dict[str, Any] | None = flag(None, "Arguments of the schedule, such as min_lr.")
+    warmup_steps: float | None = flag(
+        None,
+        "Updates of warm-up or, below 1, their share of the run. Default: 0.03; none if the schedule is constant.",
+        aliases=("warmup_ratio",),
+    )
+    optim: Literal["adamw_torch_fused", "adamw_torch"] = flag("adamw_torch_fused", "The optimizer.")
+    weight_decay: float = flag(0.0, "Decoupled weight decay; norms and biases are exempt.")
+    adam_beta1: float = flag(0.9, "Adam's first decay rate.")
+    adam_beta2: float = flag(0.999, "Adam's second decay rate.")
+    adam_epsilon: float = flag(1e-8, "Adam's epsilon.")
+    max_grad_norm: float = flag(1.0, "Clip the gradient to this norm. 0 turns clipping off.")
+    neftune_noise_alpha: float | None = flag(None, "Strength of NEFTune's noise on the embeddings.")
+    seed: int = flag(42, "Fixes the order of the data, the adapters' start, dropout and noise.")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "num_epochs", "adam_epsilon")
+        require_at_least(
+            self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "neftune_noise_alpha"
+        )
+        require_fraction(self, "adam_beta1", "adam_beta2")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed is {self.seed}.", f"Give a value from 0 to {2**32 - 1}.")
+        if self.max_steps != -1:
+            require_positive(self, "max_steps")
+        if self.lr_scheduler_type == "constant" and self.warmup_steps:
+            raise InputError(
+                "The constant schedule has no warm-up, but --warmup_steps asks for one.",
+                "Use --lr_scheduler_type constant_with_warmup, or remove --warmup_steps.",
+            )
+
+    @property
+    def warmup(self) -> float:
+        if self.warmup_steps is None:
+            return 0.0 if self.lr_scheduler_type == "constant" else 0.03
+        return self.warmup_steps
