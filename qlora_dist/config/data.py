@@ -1,11 +1,18 @@
 """Settings of the data: where it is, how it becomes tokens, and which of them are supervised."""
 
+import dataclasses
+import string
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from qlora_dist.config.fields import REQUIRED, flag, require_at_least, require_fraction
+from qlora_dist.errors import InputError
 
 Sources = list[str | dict[str, Any]] | dict[str, Any] | str
+
+_NAMED_PROMPT_TEMPLATES = ("auto", "chat", "alpaca", "alpaca_no_preamble", "raw")
+_RESERVED_VARIABLES = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
+_HIGHEST_WEIGHT = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +34,11 @@ class DataSettings:
     )
     prompt_column: str | None = flag(None, "The prompt's column, when the shape isn't a known one.")
     completion_column: str | None = flag(None, "The answer's column, when the shape isn't a known one.")
+    dataset_text_field: str | None = flag(None, "The column of plain text, when it isn't `text`.")
+    sample_by: Literal["document", "paragraph", "line"] = flag("document", "What one row of a .txt file is.")
     prompt_template: str = flag(
-        "auto", "How a prompt and an answer are joined: auto, chat, alpaca, raw, or a format string."
+        "auto",
+        "How a prompt and an answer are joined: auto, chat, alpaca, alpaca_no_preamble, raw, or a format string.",
     )
     system_prompt: str | None = flag(None, "The system prompt. Default: the data's or the template's own.")
     chat_template: str | None = flag(
@@ -57,3 +67,89 @@ class DataSettings:
     def __post_init__(self) -> None:
         require_at_least(self, 2, "max_length")
         require_fraction(self, "eval_fraction")
+        parse_sources(self.dataset, "dataset")
+        if self.eval_dataset is not None:
+            if self.eval_fraction:
+                raise InputError("--eval_dataset and --eval_fraction are both given.", "Keep one of them.")
+            if any(spec.weight != 1 for spec in parse_sources(self.eval_dataset, "eval_dataset")):
+                raise InputError("--eval_dataset has a weight.", "Use `limit` to evaluate on fewer rows.")
+        self._check_templates()
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(
+                f"--encoding {self.encoding} is no text encoding.",
+                "Name one such as utf-8, utf-16 or cp1252.",
+            ) from None
+
+    def _check_templates(self) -> None:
+        has_fields = any(field for _, field in split_format(self.prompt_template))
+        if not has_fields and self.prompt_template not in _NAMED_PROMPT_TEMPLATES:
+            raise InputError(
+                f"--prompt_template {self.prompt_template!r} is no known name and has no {{column}} in it.",
+                f"Use {', '.join(_NAMED_PROMPT_TEMPLATES)}, or a format string like 'Q: {{question}} A: {{answer}}'.",
+            )
+        for name in ("response_template", "instruction_template", "chat_template"):
+            if getattr(self, name) == "":
+                raise InputError(f"--{name} is empty.", "Give it a value, or leave it out.")
+        if self.instruction_template and not self.response_template:
+            raise InputError("--instruction_template is given alone.", "Give --response_template as well.")
+        if reserved := _RESERVED_VARIABLES.intersection(self.chat_template_kwargs or ()):
+            raise InputError(f"--chat_template_kwargs sets {sorted(reserved)}.", "Leave those to the data.")
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    """One entry of `--dataset` or `--eval_dataset`."""
+
+    path: str
+    name: str | None = None
+    split: str | None = None
+    weight: float = 1.0
+    limit: int | None = None
+
+
+def parse_sources(sources: Sources, flag_name: str) -> list[SourceSpec]:
+    entries = sources if isinstance(sources, list) else [sources]
+    if not entries:
+        raise InputError(f"--{flag_name} is an empty list.", "Name at least one source.")
+    return [_source_spec(it if isinstance(it, dict) else {"path": it}, f"--{flag_name}") for it in entries]
+
+
+def _source_spec(entry: dict[str, Any], flag_name: str) -> SourceSpec:
+    keys = [field.name for field in dataclasses.fields(SourceSpec)]
+    if unknown := [key for key in entry if key not in keys]:
+        raise InputError(f"{flag_name} has the unknown keys {unknown}.", f"A source takes {', '.join(keys)}.")
+    spec = SourceSpec(**{"path": "", **{key: value for key, value in entry.items() if value is not None}})
+    weight_fits = type(spec.weight) in (int, float) and 0 < spec.weight <= _HIGHEST_WEIGHT
+    for key, fits, wanted in (
+        ("path", isinstance(spec.path, str) and spec.path, "a file, folder, glob or hub name"),
+        ("name", isinstance(spec.name, str | None), "a subset's name, in quotes if it is a number"),
+        ("split", isinstance(spec.split, str | None), "a split such as train or 'train[:1000]'"),
+        ("weight", weight_fits, f"a number above 0, up to {_HIGHEST_WEIGHT}"),
+        (
+            "limit",
+            spec.limit is None or (type(spec.limit) is int and spec.limit > 0),
+            "a whole number above 0",
+        ),
+    ):
+        if not fits:
+            raise InputError(f"In {flag_name}, `{key}` is {getattr(spec, key)!r}.", f"Give {wanted}.")
+    return dataclasses.replace(spec, weight=float(spec.weight))
+
+
+def with_line_breaks(typed: str) -> str:
+    """A shell passes \\n as two characters. In a value with no real line break, they stand for one."""
+    return typed if "\n" in typed else typed.replace("\\n", "\n")
+
+
+def split_format(template: str) -> list[tuple[str, str | None]]:
+    """A format string as pairs of literal text and the column that follows it."""
+    fix = "Write a column as {name}, and braces that are text as {{ and }}."
+    try:
+        parts = list(string.Formatter().parse(with_line_breaks(template)))
+    except ValueError as error:
+        raise InputError(f"--prompt_template is not a valid format string: {error}.", fix) from None
+    if any(field == "" or spec or conversion for _, field, spec, conversion in parts):
+        raise InputError("--prompt_template has a field that is not just a column's name.", fix)
+    return [(literal, field) for literal, field, _, _ in parts]

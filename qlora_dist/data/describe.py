@@ -1,0 +1,96 @@
+"""The prepared data in words, for the log and for `inspect`."""
+
+import re
+from itertools import groupby
+from typing import Any
+
+from qlora_dist.data.prepare import PreparedData
+from qlora_dist.data.store import IGNORE_LABEL, Example
+
+OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
+# Control and direction characters in the data must not steer the terminal.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BAR_WIDTH = 40
+_LOGGED_RUNS, _LOGGED_RUN_CHARACTERS = 12, 600
+
+
+def describe(data: PreparedData, tokenizer: Any) -> str:
+    runs = decode_runs(data.train[0], tokenizer)
+    shown = "".join(
+        f"{OPEN_MARK}{_shortened(text)}{CLOSE_MARK}" if supervised else _shortened(text)
+        for text, supervised in runs[:_LOGGED_RUNS]
+    )
+    rest = " [...]" if len(runs) > _LOGGED_RUNS else ""
+    heading = f"The first example, with what is supervised between {OPEN_MARK} and {CLOSE_MARK}:"
+    return "\n".join([*summary_lines(data.summary), heading, shown.rstrip("\n") + rest])
+
+
+def decode_runs(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:
+    """The example's text in pieces, each with whether it is supervised. It is decoded from the stored ids."""
+    ids = example.input_ids.tolist()
+    runs, end = [], 0
+    for supervised, group in groupby((example.labels != IGNORE_LABEL).tolist()):
+        start, end = end, end + len(list(group))
+        # Decoded alone, a piece would lose its leading space with SentencePiece.
+        context, text = (
+            tokenizer.decode(ids[max(start - 1, 0) : stop], clean_up_tokenization_spaces=False)
+            for stop in (start, end)
+        )
+        runs.append((printable(text[len(context) :]), supervised))
+    return runs
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def summary_lines(summary: dict[str, Any]) -> list[str]:
+    lines = []
+    for source in summary["sources"]:
+        use = "Data" if source["use"] == "train" else "Held-out data"
+        weight = f", weight {source['weight']:g}" if source["weight"] != 1 else ""
+        unused = f"; not used: {', '.join(source['unused_columns'])}" if source["unused_columns"] else ""
+        lines.append(
+            f"{use}: {source['name']}{weight}: {source['rows']:,} rows of {' and '.join(source['read_as'])}{unused}"
+        )
+    held_out = summary["eval"]
+    dropped = {
+        "too long": summary["dropped_overlong"],
+        "with the answer cut away": summary["dropped_answer_cut_away"],
+        "with nothing to learn": summary["dropped_nothing_to_learn"],
+        "bad": summary["bad_rows"],
+    }
+    lines += [
+        f"Training: {_part(summary)}; {summary['duplicates']:,} duplicates",
+        f"Held out: {_part(held_out)}; {held_out['in_train']:,} also in training"
+        if held_out
+        else "Held out: nothing",
+        f"Length: {summary['shortest']:,} to {summary['longest']:,} tokens, median {summary['median']:,}, "
+        f"max_length {summary['max_length']:,}",
+        f"Cut: {summary['truncated']:,} examples truncated, {summary['split']:,} split; "
+        f"{summary['cut_supervised_tokens']:,} supervised tokens lost",
+        f"Dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items() if count) or 'nothing'}",
+    ]
+    return [printable(line) for line in lines]
+
+
+def histogram_lines(summary: dict[str, Any]) -> list[str]:
+    tallest = max(it["examples"] for it in summary["histogram"])
+    digits = len(str(summary["longest"]))
+    return [
+        f"{it['from']:>{digits}} - {it['to']:>{digits}} | "
+        f"{'#' * -(-it['examples'] * _BAR_WIDTH // tallest):<{_BAR_WIDTH}} {it['examples']:,}"
+        for it in summary["histogram"]
+    ]
+
+
+def _part(part: dict[str, Any]) -> str:
+    return (
+        f"{part['examples']:,} examples, {part['tokens']:,} tokens, "
+        f"{part['supervised_tokens']:,} supervised ({part['supervised_share']:.0%})"
+    )
+
+
+def _shortened(text: str) -> str:
+    half = _LOGGED_RUN_CHARACTERS // 2
+    return text if len(text) <= _LOGGED_RUN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

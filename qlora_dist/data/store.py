@@ -1,0 +1,49 @@
+"""Tokenised examples on disk, memory-mapped."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+IGNORE_LABEL = -100
+IDS_FILE, MASK_FILE = "ids.uint32", "mask.bool"
+
+# One record for each example. A mix repeats records, never tokens.
+INDEX = np.dtype(
+    [
+        ("start", np.int64),
+        ("length", np.int64),
+        ("supervised", np.int64),
+        ("row", np.int64),  # counted within its source; the pieces of a split row share it
+        ("digest", np.uint64),  # of the ids and the mask
+    ]
+)
+
+
+class Example(NamedTuple):
+    input_ids: np.ndarray
+    labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised
+
+
+class TokenStore:
+    def __init__(self, folder: Path, part: str) -> None:
+        index = np.load(folder / f"{part}.npy", mmap_mode="r")
+        self._ids = np.memmap(folder / IDS_FILE, np.uint32, "r")
+        self._mask = np.memmap(folder / MASK_FILE, bool, "r")
+        self._starts = np.array(index["start"])
+        self.lengths: np.ndarray = np.array(index["length"])
+        # Position 0 is never counted: nothing predicts it.
+        self.supervised: np.ndarray = np.array(index["supervised"])
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        span = slice(self._starts[index], self._starts[index] + self.lengths[index])
+        ids = np.array(self._ids[span], np.int64)
+        return Example(ids, np.where(self._mask[span], ids, IGNORE_LABEL))
+
+
+def fingerprint(index: np.ndarray) -> str:
+    return hashlib.sha256(index["digest"].astype("<u8").tobytes()).hexdigest()[:32]

@@ -1,0 +1,170 @@
+"""Counts for the whole data set, and the warnings they call for."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qlora_dist.data.plan import FilePlan
+from qlora_dist.data.readers import place
+from qlora_dist.data.sources import Source
+from qlora_dist.errors import InputError
+
+_BINS = 10
+_BAD_ROWS_LOGGED = 20
+# Columns whose absence from the prompt usually makes the answer unanswerable.
+_TELLING_COLUMNS = {"context", "input", "history", "passage", "choices", "options", "chat_template_kwargs"}
+_COUNTS = {
+    "rows": "rows",
+    "bad_rows": "bad_rows",
+    "nothing_to_learn": "dropped_nothing_to_learn",
+    "no_marker": "rows_without_marker",
+    "overlong": "overlong",
+    "truncate": "truncated",
+    "split": "split",
+    "drop": "dropped_overlong",
+    "answer_cut_away": "dropped_answer_cut_away",
+    "cut_tokens": "cut_tokens",
+    "cut_supervised_tokens": "cut_supervised_tokens",
+    "empty_prompt": "empty_prompts",
+    "reasoning_dropped": "turns_without_their_reasoning",
+    "control_tokens_as_text": "rows_spelling_special_tokens",
+}
+
+
+def summarise_part(index: np.ndarray) -> dict[str, Any]:
+    lengths = index["length"]
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // _BINS + 1
+    bins = np.bincount((lengths - shortest) // width).tolist()
+    return {
+        "examples": len(index),
+        "tokens": int(lengths.sum()),
+        "supervised_tokens": int(index["supervised"].sum()),
+        "supervised_share": float(index["supervised"].sum() / lengths.sum()),
+        "shortest": shortest,
+        "median": int(np.median(lengths)),
+        "longest": longest,
+        "histogram": [
+            {
+                "from": shortest + n * width,
+                "to": min(shortest + (n + 1) * width - 1, longest),
+                "examples": count,
+            }
+            for n, count in enumerate(bins)
+        ],
+    }
+
+
+def summarise(
+    record: dict[str, Any],
+    training: list[Source],
+    held_out: list[Source],
+    plans: dict[Path, FilePlan],
+    max_length: int,
+) -> dict[str, Any]:
+    """Joins a cache entry's counts with today's names, which the entry does not know."""
+    sources = []
+    for number, (source, stored) in enumerate(zip((*training, *held_out), record["sources"], strict=True)):
+        own_plans = [plans[path] for path in source.files]
+        sources.append(
+            {
+                "name": source.name,
+                "use": "train" if number < len(training) else "eval",
+                "weight": source.weight,
+                "read_as": list(dict.fromkeys(map(_read_as, own_plans))),
+                "unused_columns": list(dict.fromkeys(name for it in own_plans for name in it.unused_columns)),
+                "examples": stored["examples"],
+                **{name: stored["counts"].get(key, 0) for key, name in _COUNTS.items()},
+                "bad_row_list": [
+                    f"{place(source.files[bad['file']], bad['number'])}: {bad['cause']}"
+                    for bad in stored["bad_rows"]
+                ],
+            }
+        )
+    totals = {name: sum(it[name] for it in sources if it["use"] == "train") for name in _COUNTS.values()}
+    return {**record["train"], **totals, "max_length": max_length, "eval": record["eval"], "sources": sources}
+
+
+def warnings(summary: dict[str, Any]) -> Iterator[str]:
+    for source in summary["sources"]:
+        for text in _source_warnings(source, summary["max_length"]):
+            yield f"{source['name']}: {text}"
+    if summary["eval"] is None:
+        yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
+    elif overlap := summary["eval"]["in_train"]:
+        yield (
+            f"{overlap:,} of {summary['eval']['examples']:,} held-out examples are also in the training data, "
+            "so the eval loss will look better than it is."
+        )
+
+
+def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[str, Any]]) -> InputError:
+    start = f"No example of {name} is left to learn from"
+    if not counts["rows"]:
+        return InputError(f"{start}: its slice holds no rows.", "Widen the slice.")
+    if counts["overlong"]:
+        lost = "are longer than" if counts["drop"] else "have their answers beyond"
+        return InputError(
+            f"{start}: {counts['overlong']:,} rows {lost} the length limit.", "Raise --max_length."
+        )
+    if counts["no_marker"]:
+        return InputError(
+            f"{start}: --response_template occurs in none of its rows.",
+            "Copy the marker from the text exactly, with its spaces and line breaks.",
+        )
+    if bad_rows:
+        return InputError(
+            f"{start}: {counts['bad_rows']:,} rows are bad. {bad_rows[0]['cause']}", bad_rows[0]["fix"]
+        )
+    return InputError(
+        f"{start}: no row has an answer or text to supervise.", "Check that the right columns are read."
+    )
+
+
+def _read_as(plan: FilePlan) -> str:
+    shape = plan.shape
+    columns = ", ".join(filter(None, (shape.main, shape.answer)))
+    if shape.kind in ("plain text", "token ids"):
+        return f"{shape.kind} ({columns})"
+    styles = {"chat": "in the chat template", "raw": "joined as they are", "alpaca": "in Alpaca's form"}
+    styles["alpaca_no_preamble"] = "in Alpaca's form with no preamble"
+    return f"{shape.kind} ({columns}), {styles.get(plan.style, 'in the format string')}"
+
+
+def _source_warnings(source: dict[str, Any], max_length: int) -> Iterator[str]:
+    if source["overlong"]:
+        outcomes = {
+            "truncated": "truncated",
+            "split": "split",
+            "dropped_overlong": "dropped",
+            "dropped_answer_cut_away": "dropped with no answer left",
+        }
+        fates = ", ".join(f"{source[key]:,} {words}" for key, words in outcomes.items() if source[key])
+        yield (
+            f"{source['overlong']:,} of {source['rows']:,} rows are longer than {max_length:,} tokens ({fates}). "
+            f"That cuts {source['cut_supervised_tokens']:,} supervised tokens. See --max_length and --overlong."
+        )
+    if source["bad_rows"]:
+        listed = source["bad_row_list"][:_BAD_ROWS_LOGGED]
+        more = ["`qlora-dist inspect --json` lists more."] if source["bad_rows"] > len(listed) else []
+        yield "\n  ".join([f"Bad rows dropped: {source['bad_rows']:,}.", *listed, *more])
+    for key, text in (
+        ("dropped_nothing_to_learn", "Rows dropped because they have nothing to learn"),
+        ("rows_without_marker", "Of those, rows in which --response_template does not occur"),
+        ("empty_prompts", "Rows whose prompt is empty"),
+        (
+            "turns_without_their_reasoning",
+            "Answers whose reasoning the chat template leaves out, so it is not learned",
+        ),
+        (
+            "rows_spelling_special_tokens",
+            "Rows that spell out a special token, which is taken as ordinary text",
+        ),
+    ):
+        if source[key]:
+            yield f"{text}: {source[key]:,}."
+    if telling := [name for name in source["unused_columns"] if name.lower() in _TELLING_COLUMNS]:
+        yield f"The model will not see the columns {telling}. A format string in --prompt_template can place them."

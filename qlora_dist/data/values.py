@@ -1,0 +1,120 @@
+"""A row's values, kept as their author typed them."""
+
+import datetime
+import decimal
+import json
+from typing import Any, NamedTuple
+
+from qlora_dist.errors import InputError
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+
+
+class BadRow(InputError):
+    """One row cannot be used. Whoever knows its place adds that, or drops the row under `--bad_rows drop`."""
+
+
+class Row(NamedTuple):
+    number: int  # of its first line in a text file, else of the row; from 1
+    values: dict[str, Any] | BadRow
+    size: int  # roughly, in characters
+
+
+class WrittenFloat(float):
+    """A JSON number that Python would print in another way, such as 1.50 or 1e3."""
+
+    text: str
+
+
+def column_key(name: str) -> str:
+    return name.strip().lower()
+
+
+def with_column_keys(values: dict[str, Any]) -> dict[str, Any]:
+    keyed = {column_key(name): value for name, value in values.items()}
+    if len(keyed) < len(values):
+        raise BadRow(
+            f"Some of the columns {list(values)} differ only in letter case or spaces.", "Rename one of them."
+        )
+    return keyed
+
+
+def as_text(value: Any, what: str) -> str:
+    """The text of a single value. Null is empty."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, WrittenFloat):
+        return value.text
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    kind = {dict: "an object", list: "a list"}.get(type(value), f"of type {type(value).__name__}")
+    raise BadRow(f"{what} is {kind}, not text.", "Store the text that the model should see, as one string.")
+
+
+def too_large() -> BadRow:
+    return BadRow(
+        f"The row is over the limit of {MAX_ROW_CHARACTERS:,} characters.", "Split it into several rows."
+    )
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"The row is nested more than {MAX_NESTING} levels deep.", "Flatten it.")
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise too_deep()
+
+
+def _float(text: str) -> float:
+    if repr(value := float(text)) == text:
+        return value
+    written = WrittenFloat(value)
+    written.text = text
+    return written
+
+
+def _constant(text: str) -> float | None:
+    # Python writes a table's missing value as NaN.
+    return None if text == "NaN" else _float(text)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise BadRow(f"The key {key!r} appears twice in one object.", "Keep one of them.")
+            seen.add(key)
+    return values
+
+
+JSON_DECODER = json.JSONDecoder(parse_float=_float, parse_constant=_constant, object_pairs_hook=_object)
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        value = JSON_DECODER.decode(text)
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
+        detail = (
+            f"{error.msg} (character {error.pos + 1})" if isinstance(error, json.JSONDecodeError) else error
+        )
+        raise BadRow(f"{what} is not valid JSON: {detail}.", "Correct it.") from None
+    if text.count("{") + text.count("[") > MAX_NESTING:
+        check_nesting(value)
+    return value

@@ -1,0 +1,140 @@
+"""Text with marked answers becomes token ids and a mask."""
+
+import re
+from bisect import bisect_left, bisect_right
+from functools import cached_property
+from itertools import chain, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer
+
+from qlora_dist.errors import InputError
+
+# Unicode reserves these noncharacters for a program's own use.
+_DISGUISE = "\ufdd0"
+_CUT = "\ufdd1\ufdd2\ufdd1"
+
+
+class MarkedText(NamedTuple):
+    text: str
+    supervised: list[tuple[int, int]]  # character spans
+    cuts: list[int]  # no token crosses these positions, given in order
+
+
+class Tokens(NamedTuple):
+    """Several examples, end to end."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+    lengths: np.ndarray
+
+
+class Vocabulary:
+    """What the data layer needs of a tokenizer, in a form that can be sent to a worker."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"{type(tokenizer).__name__} does not tell which characters a token covers, so masks cannot be made.",
+                "Use a copy of the model that has a tokenizer.json.",
+            )
+        if tokenizer.eos_token is None:
+            raise InputError("The tokenizer has no EOS token.", "Set eos_token in its tokenizer_config.json.")
+        self.definition: str = tokenizer.backend_tokenizer.to_str()
+        self.named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
+        self.eos: str = tokenizer.eos_token
+        self.bos: str = tokenizer.bos_token or ""
+        opening = tokenizer.backend_tokenizer.encode("a").ids[:1]
+        self.adds_bos = bool(self.bos) and opening == [tokenizer.bos_token_id]
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: index for index, token in sorted(added.items())}
+        self.added_ids.setdefault(self.eos, tokenizer.eos_token_id)
+        # Answers spell out their reasoning tags on purpose, and templates look for them there.
+        self._controls = [
+            token.content
+            for token in added.values()
+            if token.special and len(token.content) > 1 and "think" not in token.content.lower()
+        ]
+
+    def disguise(self, text: str) -> str:
+        """Marks the control tokens spelled out in a user's text, so that `encode` takes them for text."""
+        return self._control_pattern.sub(lambda match: _DISGUISE + match[0][1:], text)
+
+    def has_disguise(self, text: str) -> bool:
+        return _DISGUISE in text
+
+    def encode(self, texts: list[MarkedText]) -> Tokens:
+        cut = _CUT if self._cuts_cleanly else ""
+        joined = [cut.join(it.text[a:b] for a, b in pairwise([0, *it.cuts, len(it.text)])) for it in texts]
+        encodings = self._backend.encode_batch(joined, add_special_tokens=False)
+        rows = [encoding.ids for encoding in encodings]
+        for index, text in enumerate(joined):
+            if _DISGUISE in text:
+                rows[index], encodings[index] = self._encode_disguised(text)
+
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        ids = np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum()))
+        mask = np.zeros(len(ids), bool)
+        for marked, encoding, base in zip(
+            texts, encodings, (lengths.cumsum() - lengths).tolist(), strict=True
+        ):
+            offsets = encoding.offsets
+            for start, end in marked.supervised:
+                start += len(cut) * bisect_right(marked.cuts, start)
+                end += len(cut) * bisect_left(marked.cuts, end)
+                first = bisect_right(offsets, start, key=itemgetter(1))
+                mask[base + first : base + bisect_left(offsets, end, key=itemgetter(0))] = True
+
+        is_cut = ids == self._backend.token_to_id(_CUT)
+        owners = np.searchsorted(lengths.cumsum(), np.flatnonzero(is_cut), side="right")
+        return Tokens(ids[~is_cut], mask[~is_cut], lengths - np.bincount(owners, minlength=len(lengths)))
+
+    def _encode_disguised(self, text: str) -> tuple[list[int], Any]:
+        """Swaps real and disguised control tokens, for a tokenizer that knows only the disguised spelling."""
+        backend, swaps, pattern, real_ids = self._disguised_backend
+        encoding = backend.encode(pattern.sub(lambda match: swaps[match[0]], text), add_special_tokens=False)
+        return [real_ids.get(index, index) for index in encoding.ids], encoding
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return any_of(self._controls)
+
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        return self._new_backend()
+
+    @cached_property
+    def _disguised_backend(self) -> tuple[Tokenizer, dict[str, str], re.Pattern[str], dict[int, int]]:
+        backend = self._new_backend()
+        backend.encode_special_tokens = True
+        swaps, stand_ins = {}, {}
+        for index, token in backend.get_added_tokens_decoder().items():
+            if token.special:
+                spelling = _DISGUISE + token.content[1:]
+                swaps.update({token.content: spelling, spelling: token.content})
+                stand_ins[index] = AddedToken(
+                    spelling, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+                )
+        backend.add_tokens(list(stand_ins.values()))
+        real_ids = {backend.token_to_id(token.content): index for index, token in stand_ins.items()}
+        return backend, swaps, any_of(list(swaps)), real_ids
+
+    @cached_property
+    def _cuts_cleanly(self) -> bool:
+        """False for tokenizers that put a space before every piece of text, where a cut would add one."""
+        cut, whole = (self._backend.encode(f"1\n{it}1", add_special_tokens=False).tokens for it in (_CUT, ""))
+        return "".join(cut).replace(_CUT, "") == "".join(whole)
+
+    def _new_backend(self) -> Tokenizer:
+        backend = Tokenizer.from_str(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None  # some trim the offsets of spaces
+        backend.add_tokens([AddedToken(_CUT, normalized=False)])
+        return backend
+
+
+def any_of(strings: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
