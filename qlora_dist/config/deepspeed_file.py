@@ -65,11 +65,17 @@ def read_deepspeed_file(path: str) -> DeepSpeedFile:
     try:
         values = dict(_leaves(json.loads(Path(path).read_text(encoding="utf-8-sig"))))
     except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Can't read the DeepSpeed file {path}: {error}", "Give a JSON file in UTF-8.") from None
+        raise InputError(
+            f"Can't read the DeepSpeed file {path}: {error}", "Give a JSON file in UTF-8."
+        ) from None
     result = DeepSpeedFile(flags={"strategy": "ddp"})
     for key, value in values.items():
         is_idle = key.startswith("fp16.") and values.get("fp16.enabled") is not True
-        if (value == "auto" and not key.startswith("scheduler")) or is_idle or value in _ALREADY_SO.get(key, ()):
+        if (
+            (value == "auto" and not key.startswith("scheduler"))
+            or is_idle
+            or value in _ALREADY_SO.get(key, ())
+        ):
             continue
         if key in _FOR_ENGINE:
             result.engine[key] = value

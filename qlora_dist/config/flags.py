@@ -75,7 +75,9 @@ class Flags:
             if name not in self._fields and name not in _DTYPE_SWITCHES:
                 raise self._unknown(name, where)
         given = {name: value for name, value in values.items() if value is not None}
-        unset = {self._fields[name].name: None for name in values if name not in given and name in self._fields}
+        unset = {
+            self._fields[name].name: None for name in values if name not in given and name in self._fields
+        }
         return unset | self._checked(functools.partial(self._parser.parse_object, given), where)
 
     def _checked(self, parse: Any, where: str) -> dict[str, Any]:
@@ -90,8 +92,11 @@ class Flags:
                 raise InputError(f"--{given}{where} is {value}.", "Give a finite number.")
             if given in _DTYPE_SWITCHES and not value:
                 continue
-            name, value = ("dtype", _DTYPE_SWITCHES[given]) if given in _DTYPE_SWITCHES else (
-                self._fields[given].name, value)
+            name, value = (
+                ("dtype", _DTYPE_SWITCHES[given])
+                if given in _DTYPE_SWITCHES
+                else (self._fields[given].name, value)
+            )
             if values.setdefault(name, value) != value:
                 raise InputError(
                     f"--{given_as[name]} and --{given}{where} name one setting and disagree:"

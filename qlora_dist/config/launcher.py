@@ -18,11 +18,19 @@ _LIMITS = {
         "Use TRANSFORMER_BASED_WRAP: each block is a shard unit.",
     ),
     "FSDP_IGNORED_MODULES": ("fsdp_ignored_modules", (), "Remove it."),
-    "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": ("fsdp_activation_checkpointing_offload", ("false",), "Remove it."),
+    "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": (
+        "fsdp_activation_checkpointing_offload",
+        ("false",),
+        "Remove it.",
+    ),
     "PARALLELISM_CONFIG_TP_SIZE": ("parallelism_config_tp_size", ("1",), "Set it to 1."),
     "PARALLELISM_CONFIG_CP_SIZE": ("parallelism_config_cp_size", ("1",), "Set it to 1."),
     "PARALLELISM_CONFIG_SP_SIZE": ("parallelism_config_sp_size", ("1",), "Set it to 1."),
-    "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": ("offload_optimizer_device", ("cpu",), "Use cpu or none."),
+    "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": (
+        "offload_optimizer_device",
+        ("cpu",),
+        "Use cpu or none.",
+    ),
     "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": ("offload_param_device", ("cpu",), "Use cpu or none."),
     "ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES": ("deepspeed_moe_layer_cls_names", (), "Remove it."),
 }
@@ -39,7 +47,9 @@ def read_launcher(environ: Mapping[str, str]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value not in ("none", "auto", "")}
     for name, (key, honoured, fix) in _LIMITS.items():
         if name in given and given[name] not in honoured:
-            raise InputError(f"The accelerate config's `{key}` can't be honoured ({name}={environ[name]}).", fix)
+            raise InputError(
+                f"The accelerate config's `{key}` can't be honoured ({name}={environ[name]}).", fix
+            )
     flags: dict[str, Any] = {}
     if dtype := _DTYPES.get(given.get("ACCELERATE_MIXED_PRECISION", "no")):
         flags["dtype"] = dtype
@@ -73,7 +83,10 @@ def _fsdp_flags(given: Mapping[str, str]) -> dict[str, Any]:
             "Set `fsdp_reshard_after_forward: true`. Blocks stay gathered anyway while memory allows.",
         )
     if int(given.get("PARALLELISM_CONFIG_DP_REPLICATE_SIZE", 1)) > 1:
-        flags |= {"strategy": "hsdp", "shard_group_size": int(given.get("PARALLELISM_CONFIG_DP_SHARD_SIZE", 1))}
+        flags |= {
+            "strategy": "hsdp",
+            "shard_group_size": int(given.get("PARALLELISM_CONFIG_DP_SHARD_SIZE", 1)),
+        }
     if given.get("FSDP_OFFLOAD_PARAMS") == "true":
         flags["offload"] = True
     if given.get("FSDP_ACTIVATION_CHECKPOINTING") == "true":

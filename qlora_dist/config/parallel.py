@@ -22,7 +22,9 @@ class ParallelSettings:
         "With hsdp, the ranks that share one copy. Default: a node's ranks; half of them on a single node.",
         may_change=True,
     )
-    deepspeed: str | None = flag(None, "A DeepSpeed JSON file; its stage picks the strategy.", may_change=True)
+    deepspeed: str | None = flag(
+        None, "A DeepSpeed JSON file; its stage picks the strategy.", may_change=True
+    )
     hang_minutes: float = flag(
         15.0, "End the job and name the hung rank after this long without progress.", may_change=True
     )

@@ -86,7 +86,11 @@ def _merge(layers: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[dict[str, A
     for origin, layer in layers:
         for name, value in layer.items():
             if name in values and values[name] not in (value, None):
-                if value == "auto" and name in ("strategy", "dtype") and origins[name].startswith("the launcher"):
+                if (
+                    value == "auto"
+                    and name in ("strategy", "dtype")
+                    and origins[name].startswith("the launcher")
+                ):
                     continue
                 notes.append(f"{name}: {value} from {origin} overrides {values[name]} from {origins[name]}.")
             values[name], origins[name] = value, origin
@@ -124,7 +128,9 @@ def _read_config_file(path: str) -> dict[str, Any]:
         name = str(key.value)
         if name in values or name == "config":
             problem = "is set twice" if name in values else "names another config file"
-            raise InputError(f"{path}, line {key.start_mark.line + 1}: {name} {problem}.", "Remove that line.")
+            raise InputError(
+                f"{path}, line {key.start_mark.line + 1}: {name} {problem}.", "Remove that line."
+            )
         # A scalar is taken as typed, like a flag's value: YAML would turn `no` into false and `007` into 7.
         is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
         values[name] = node.value if is_text else loaded.get(name)

@@ -24,7 +24,7 @@ class RunSettings:
     logging_steps: float = flag(1, "Updates between lines of metrics.", may_change=True)
     eval_strategy: Cadence | None = flag(
         None,
-        "When to evaluate, besides at the end. Default: steps if eval_steps is given, else epoch.",
+        "When to evaluate; unless no, also at the end. Default: steps if eval_steps is given, else epoch.",
         aliases=("evaluation_strategy",),
         may_change=True,
     )
@@ -91,6 +91,7 @@ def parse_duration(text: str) -> float:
         seconds = sum(float(count) * units[unit] for count, unit in zip(counts, order, strict=False))
     if seconds <= 0:
         raise InputError(
-            f"--time_limit {text} is not a length of time.", "Write it as 45s, 90m, 12h, 1-12:00:00 or minutes."
+            f"--time_limit {text} is not a length of time.",
+            "Write it as 45s, 90m, 12h, 1-12:00:00 or minutes.",
         )
     return seconds

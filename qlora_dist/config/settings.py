@@ -49,7 +49,9 @@ class Settings:
 
     def result_defining(self) -> dict[str, Any]:
         """The settings that a resumed run may not change."""
-        return {name: value for name, value in self.to_flat().items() if not FLAGS[name].metadata["may_change"]}
+        return {
+            name: value for name, value in self.to_flat().items() if not FLAGS[name].metadata["may_change"]
+        }
 
 
 PARTS: dict[str, Any] = get_type_hints(Settings)

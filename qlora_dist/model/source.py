@@ -35,7 +35,9 @@ class ModelSource:
 
         config = self.config
         with self._explained("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.settings.base_model, config=config, **self._options)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.settings.base_model, config=config, **self._options
+            )
         # With no tokenizer files, transformers makes one that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise InputError(f"{self.settings.base_model} has no tokenizer.", "Save one beside the weights.")
@@ -71,7 +73,9 @@ class ModelSource:
             return None
         if name == "config.json" and self.file("adapter_config.json"):
             raise InputError(f"{model} is an adapter, not a model.", "Give its base model as --base_model.")
-        raise InputError(f"{model} has no {name}.", "Give the folder or hub name of a whole transformers model.")
+        raise InputError(
+            f"{model} has no {name}.", "Give the folder or hub name of a whole transformers model."
+        )
 
     def _download(self, name: str, required: bool) -> Path | None:
         model, revision = self.settings.base_model, self.settings.revision

@@ -1,0 +1,68 @@
+"""What a finished run leaves: one whole adapter that plain peft loads, or the whole model."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from qlora_dist.checkpoint.folder import RunFolder, partial_folder
+from qlora_dist.checkpoint.stored import ADAPTER_FILE
+from qlora_dist.checkpoint.write import adapter_config_bytes, tensor_bytes
+from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.save import WeightWriter, stored_names_by_block
+from qlora_dist.model.weights import WeightReader
+from qlora_dist.parallel.strategy import Strategy
+from qlora_dist.runtime.files import replace_durably, write_durably
+
+
+def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
+    """All ranks call `write`; the keepers with a hidden folder, whose files then appear together."""
+    if not folder.is_keeper:
+        write(None)
+        return
+    with partial_folder(folder.path / "final") as partial:
+        write(partial)
+        for path in sorted(partial.iterdir()):
+            replace_durably(path, folder.path / path.name)
+        partial.rmdir()
+
+
+def write_adapter(
+    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], lora_config: Any
+) -> None:
+    """Gathers the trainable tensors alone, never the frozen base."""
+    tensors = {}
+    for name, tensor in trainable.items():
+        whole = strategy.gather(tensor)
+        if target is not None:
+            tensors[name] = whole.to("cpu", copy=True)
+    if target is not None:
+        write_durably(target / ADAPTER_FILE, tensor_bytes(tensors))
+        write_durably(target / "adapter_config.json", adapter_config_bytes(lora_config))
+
+
+def write_whole_model(
+    target: Path | None,
+    strategy: Strategy,
+    trainable: Mapping[str, nn.Parameter],
+    blueprint: Blueprint,
+    reader: WeightReader,
+) -> None:
+    """In the compute type, which is the model that was evaluated. A rank holds one file's worth at a time."""
+    writer = None if target is None else WeightWriter(target, blueprint.bare)
+    untrained = blueprint.bare.state_dict()
+    for names in stored_names_by_block(blueprint.bare):
+        strategy.ranks.watchdog.tick()
+        block = {}
+        for name in names:
+            if name in trainable:
+                whole = strategy.gather(trainable[name])
+                dtype = blueprint.storage.dtype(name, trainable=False, stored=whole.dtype)
+                block[name] = whole.to("cpu", dtype, copy=True) if writer else whole
+            elif writer:
+                block[name] = reader.whole(name).clone() if name in reader else untrained[name]
+        if writer:
+            writer.add(block)
+    if writer:
+        writer.close()

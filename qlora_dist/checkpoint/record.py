@@ -1,0 +1,68 @@
+"""A run's identity: the settings, data and base model that fix its result. Stored beside each adapter."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qlora_dist.config.settings import FLAGS
+from qlora_dist.errors import InputError
+from qlora_dist.runtime.files import json_bytes
+
+FORMAT_VERSION = 1
+RECORD_FILE = "qlora_dist.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    format_version: int = FORMAT_VERSION
+    settings: dict[str, Any]
+    base_model: str
+    model_fingerprint: str
+    data_fingerprint: str
+    eval_fingerprint: str | None
+    start_date: str
+    prompt_format: dict[str, Any]
+
+    def to_bytes(self) -> bytes:
+        return json_bytes(dataclasses.asdict(self))
+
+    def differences(self, now: "RunRecord") -> list[str]:
+        """What `now` changes of this stored run."""
+        # A flag that is newer than the stored run had its default there.
+        before = {name: self.settings.get(name, FLAGS[name].default) for name in now.settings}
+        lines = [
+            f"--{name} was {before[name]}, and is now {value}"
+            for name, value in json.loads(json.dumps(now.settings)).items()
+            if before[name] != value
+        ]
+        contents = {
+            "model_fingerprint": f"the base model's weights or config differ from those of {self.base_model}",
+            "data_fingerprint": "the training data gives other tokens",
+            "eval_fingerprint": "the held-out data gives other tokens",
+        }
+        return lines + [line for name, line in contents.items() if getattr(self, name) != getattr(now, name)]
+
+
+def read_record(folder: Path) -> RunRecord | None:
+    """None for a folder that we didn't write, such as an adapter from plain peft."""
+    path = folder / RECORD_FILE
+    if not path.is_file():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        refuse_newer_format(fields["format_version"], folder)
+        return RunRecord(**fields)
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged: {error}", "Restore it from one of the run's checkpoints."
+        ) from None
+
+
+def refuse_newer_format(version: int, folder: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}.",
+            "Upgrade qlora-dist.",
+        )

@@ -1,0 +1,142 @@
+"""Write a checkpoint: into a hidden folder, checked by reading it back, renamed, and only then the old ones go."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from qlora_dist.checkpoint import stored
+from qlora_dist.checkpoint.folder import RunFolder, partial_folder
+from qlora_dist.checkpoint.progress import Progress
+from qlora_dist.errors import ExplainedError
+from qlora_dist.parallel.strategy import Strategy
+from qlora_dist.runtime.files import json_bytes, replace_durably, write_durably
+
+# With its two moments, this many elements make a file of 1.5 GiB.
+_SHARD_ELEMENTS = 2**27
+
+
+class CheckpointWriter:
+    def __init__(
+        self,
+        folder: RunFolder,
+        strategy: Strategy,
+        trainable: Mapping[str, nn.Parameter],
+        *,
+        is_adapter: bool,
+        keep: int,
+        with_optimizer: bool = True,
+    ) -> None:
+        self._folder, self._strategy, self._trainable = folder, strategy, trainable
+        self._is_adapter, self._keep, self._with_optimizer = is_adapter, keep, with_optimizer
+        self._ranks = folder.ranks
+
+    def save(self, progress: Progress, small_files: Mapping[str, bytes]) -> Path:
+        """All ranks call this. `small_files` go in beside the tensors."""
+        target = self._folder.path / stored.checkpoint_name(progress.step)
+        with _explained(target), partial_folder(target) as partial:
+            if self._is_adapter:
+                digests = self._write_adapter(partial)
+            else:
+                digests = {
+                    name: digest
+                    for own in self._ranks.gather(self._write_shards(partial))
+                    for name, digest in own.items()
+                }
+            if self._folder.is_keeper:
+                digests |= {
+                    name: _write_checked(partial / name, content) for name, content in small_files.items()
+                }
+                manifest = stored.Manifest(progress, digests, self._with_optimizer)
+                _write_checked(partial / stored.MANIFEST_FILE, manifest.to_bytes())
+            # Every rank has made the hidden folder by now, so none makes it again after the rename.
+            self._ranks.barrier()
+            if self._folder.is_keeper:
+                replace_durably(partial, target)
+        # Another disk's copy may have failed, and then the older checkpoints are still needed.
+        self._ranks.barrier()
+        if self._folder.is_keeper and self._keep:
+            for old in list(stored.list_checkpoints(self._folder.path).values())[: -self._keep]:
+                shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
+        return target
+
+    def _write_adapter(self, partial: Path) -> dict[str, str]:
+        tensors = self._collect(list(self._trainable), keep=self._folder.is_keeper)
+        if not self._folder.is_keeper:
+            return {}
+        files = {stored.ADAPTER_FILE: {name: tensors.pop(name) for name in self._trainable}}
+        if self._with_optimizer:
+            files["optimizer.safetensors"] = tensors
+        return {
+            name: _write_checked(partial / name, tensor_bytes(content)) for name, content in files.items()
+        }
+
+    def _write_shards(self, partial: Path) -> dict[str, str]:
+        """In rounds: each rank collects one file's tensors, then all write at once."""
+        rank, world_size = self._ranks.rank, self._ranks.world_size
+        groups = list(self._groups())
+        digests = {}
+        for first in range(0, len(groups), world_size):
+            own: dict[str, Tensor] = {}
+            for writer, names in enumerate(groups[first : first + world_size]):
+                own |= self._collect(names, keep=writer == rank)
+            if own:
+                name = f"shard-{first + rank + 1:05d}-of-{len(groups):05d}.safetensors"
+                digests[name] = _write_checked(partial / name, tensor_bytes(own))
+        return digests
+
+    def _groups(self) -> Iterator[list[str]]:
+        sizes = {name: self._strategy.shape(tensor).numel() for name, tensor in self._trainable.items()}
+        limit = min(_SHARD_ELEMENTS, sum(sizes.values()) / self._ranks.world_size)
+        names: list[str] = []
+        for name, size in sizes.items():
+            if names and sum(sizes[other] for other in names) + size > limit:
+                yield names
+                names = []
+            names.append(name)
+        yield names
+
+    def _collect(self, names: list[str], *, keep: bool) -> dict[str, Tensor]:
+        kept = {}
+        for name in names:
+            self._ranks.watchdog.tick()
+            tensors = {name: self._strategy.gather(self._trainable[name])}
+            state = self._strategy.gather_state(self._trainable[name]) if self._with_optimizer else {}
+            tensors |= {f"{name}{stored.STATE_SEPARATOR}{key}": value for key, value in state.items()}
+            if keep:
+                kept |= {key: value.to("cpu", copy=True) for key, value in tensors.items()}
+        return kept
+
+
+def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save(tensors, metadata={"format": "pt"})
+
+
+def adapter_config_bytes(lora_config: Any) -> bytes:
+    fields = lora_config.to_dict() | {"inference_mode": True}
+    return json_bytes(json.loads(json.dumps(fields, default=sorted, sort_keys=True)))
+
+
+def _write_checked(path: Path, content: bytes) -> str:
+    digest = hashlib.sha256(content).hexdigest()
+    write_durably(path, content)
+    if stored.file_digest(path) != digest:
+        raise OSError(0, f"{path.name} read back differently")
+    return digest
+
+
+@contextlib.contextmanager
+def _explained(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ExplainedError(
+            f"Can't write {target}: {error.strerror}. The earlier checkpoints are whole.",
+            "Free some space or mend the disk, then run the same command again.",
+        ) from error

@@ -1,0 +1,59 @@
+"""The console script: pick the command, and turn any failure into one message and an exit code."""
+
+import difflib
+import importlib
+import logging
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.runtime import launch
+from qlora_dist.runtime.failures import AlreadyReported, describe_failure
+from qlora_dist.runtime.logs import logging_to_console
+
+logger = logging.getLogger(__name__)
+
+COMMANDS = {
+    "sft": "train",
+    "inspect": "show the examples as the model will see them, and what is supervised",
+}
+
+
+def run(argv: list[str]) -> int:
+    with logging_to_console():
+        try:
+            return _dispatch(argv)
+        except AlreadyReported as failure:
+            code = failure.code
+        except (Exception, KeyboardInterrupt) as error:
+            described = describe_failure(error, f"rank {launch.rank()} on {socket.gethostname()}")
+            code = described.code
+            # Before the ranks have met, each finds the same fault in the settings.
+            if not isinstance(error, InputError) or launch.local_rank() == 0:
+                logger.error(described.message)
+        launch.record_exit(code)
+        return code
+
+
+def _dispatch(argv: list[str]) -> int:
+    command = argv[0] if argv else "--help"
+    if command in ("-h", "--help"):
+        lines = "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items())
+        print(f"usage: qlora-dist COMMAND [--flag VALUE ...]\n\n{lines}\n\nEach command has its own --help.")
+        return ExitCode.FINISHED
+    if command not in COMMANDS:
+        close = difflib.get_close_matches(command, COMMANDS, n=1)
+        guess = f"Did you mean {close[0]}? " if close else ""
+        raise InputError(f"{command} is not a command.", f"{guess}The commands are {', '.join(COMMANDS)}.")
+    return importlib.import_module(f"qlora_dist.cli.{command}").main(argv[1:])
+
+
+def main(*prefix: str) -> NoReturn:
+    code = int(run([*prefix, *sys.argv[1:]]))
+    if code in (ExitCode.CRASHED, ExitCode.BAD_INPUT) and launch.world_size() > 1:
+        # A process group whose peers are inside a collective would block the interpreter's shutdown.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)

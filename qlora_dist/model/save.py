@@ -1,0 +1,96 @@
+"""Write a stand-alone model a block at a time, in the layout that transformers itself saves."""
+
+import copy
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
+
+from qlora_dist.model.source import ModelSource
+from qlora_dist.runtime.files import json_bytes
+
+_SHARD_BYTES = 2**30
+
+
+def stored_names_by_block(skeleton: Any) -> Iterator[list[str]]:
+    """The names in a saved model, each block's together. A tied tensor has only its first."""
+    first_names: dict[int, str] = {}
+    for name, tensor in skeleton.state_dict(keep_vars=True).items():
+        first_names.setdefault(id(tensor), name)
+    for _, names in itertools.groupby(
+        first_names.values(), key=lambda name: re.sub(r"(\.\d+\.).*", r"\1", name)
+    ):
+        yield list(names)
+
+
+class WeightWriter:
+    def __init__(self, folder: Path, skeleton: Any) -> None:
+        self._folder, self._skeleton = folder, skeleton
+        self._waiting: dict[str, Tensor] = {}
+        self._shards: list[list[str]] = []
+        self._bytes = 0
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        """Takes the model's own names. Fused experts are split again, as servers expect them."""
+        self._waiting |= revert_weight_conversion(self._skeleton, tensors)
+        if sum(tensor.nbytes for tensor in self._waiting.values()) >= _SHARD_BYTES // 2:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._waiting:
+            # The pieces of a split tensor are views of one storage, which safetensors refuses.
+            tensors = {
+                name: t.clone(memory_format=torch.contiguous_format) if _is_part(t) else t
+                for name, t in self._waiting.items()
+            }
+            save_file(tensors, self._folder / f"{len(self._shards)}.safetensors", metadata={"format": "pt"})
+            self._shards.append(list(tensors))
+            self._bytes += sum(tensor.nbytes for tensor in tensors.values())
+            self._waiting = {}
+
+    def close(self) -> None:
+        self._flush()
+        count = len(self._shards)
+        weight_map = {}
+        for number, names in enumerate(self._shards):
+            file = "model.safetensors" if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+            (self._folder / f"{number}.safetensors").rename(self._folder / file)
+            weight_map |= dict.fromkeys(names, file)
+        if count > 1:
+            index = {"metadata": {"total_size": self._bytes}, "weight_map": weight_map}
+            (self._folder / "model.safetensors.index.json").write_bytes(json_bytes(index))
+
+
+def _is_part(tensor: Tensor) -> bool:
+    return not tensor.is_contiguous() or tensor.nbytes != tensor.untyped_storage().nbytes()
+
+
+def save_configs(folder: Path, skeleton: Any, source: ModelSource, stop_token_ids: Sequence[int]) -> None:
+    """The model's config, and a generation config that also stops where the training answers stopped."""
+    config = copy.deepcopy(skeleton.config)
+    config.architectures = [type(skeleton).__name__]
+    config.save_pretrained(folder)
+    published = source.file("generation_config.json")
+    generation = (
+        GenerationConfig.from_pretrained(published.parent)
+        if published
+        else GenerationConfig.from_model_config(config)
+    )
+    known = generation.eos_token_id
+    known = [known] if isinstance(known, int) else known or []
+    generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known])) or None
+    # save_pretrained refuses the contradictory sampling settings that many published models have.
+    generation.to_json_file(folder / "generation_config.json")
+
+
+def save_tokenizer(folder: Path, tokenizer: Any, chat_template: str | None) -> None:
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,81 @@
+"""A model's modules without their weights, and where its blocks, embedding and head are."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from qlora_dist.errors import InputError
+
+# What peft adds to the name of a base tensor.
+_WRAPPER_PARTS = re.compile(
+    r"^base_model\.model\.|\.(?:base_layer|original_module|modules_to_save\.default|token_adapter)(?=\.|$)"
+)
+
+
+def plain_attention(config: Any) -> str | None:
+    """transformers' default, except that only its eager attention applies a soft cap."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """The causal language model, with its parameters on the meta device and its buffers real."""
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(
+                config,
+                dtype=dtype,
+                attn_implementation=plain_attention(config),
+                trust_remote_code=trust_remote_code,
+            )
+    except ValueError as error:
+        raise InputError(
+            f"Can't build {config.model_type} as a causal language model: {str(error).splitlines()[0]}",
+            "Give a decoder model, one that AutoModelForCausalLM loads.",
+        ) from None
+    model.tie_weights()
+    return model
+
+
+def causal_lm(model: Any) -> Any:
+    """The transformers model, whether or not peft wraps it."""
+    return (
+        model.get_base_model()
+        if hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+        else model
+    )
+
+
+def find_blocks(model: Any) -> list[nn.Module]:
+    """The decoder's blocks, in order."""
+    count = model.config.get_text_config().num_hidden_layers
+    lists = [
+        module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == count
+    ]
+    if not lists:
+        raise InputError(
+            f"Can't find the {count} blocks of this {model.config.model_type} model.",
+            "Use a model whose blocks stand in one list.",
+        )
+    return list(max(lists, key=lambda blocks: sum(tensor.numel() for tensor in blocks.parameters())))
+
+
+def untied_tables(model: Any) -> list[nn.Module]:
+    """The embedding and the head, unless they share a tensor."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return [] if set(embedding.parameters()) & set(head.parameters()) else [embedding, head]
+
+
+def base_name(name: str) -> str:
+    """The name that a tensor or module of a peft model has in the model without adapters."""
+    return _WRAPPER_PARTS.sub("", name)
+
+
+def is_adapter_tensor(name: str) -> bool:
+    return ".lora_" in name or ".trainable_tokens_" in name

@@ -1,0 +1,148 @@
+"""A model's safetensors files, read under the model's own names: any part of any tensor, and no more."""
+
+import copy
+import hashlib
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from qlora_dist.errors import InputError
+from qlora_dist.model.source import ModelSource
+
+_HASHED_WHOLE_UP_TO = 2**29  # elements in the model
+_SAMPLED_ROWS = 16
+_CONFIG_NOTES = ("transformers_version", "_name_or_path", "use_cache")
+
+
+class WeightReader:
+    """`model` is the bare skeleton. transformers' own rules rename old keys and fuse experts."""
+
+    def __init__(self, files: Sequence[Path], model: Any) -> None:
+        self._model = model
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self._files: dict[str, Path] = {}
+        self._stored_shapes: dict[str, list[int]] = {}
+        for path in files:
+            try:
+                with safe_open(path, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118
+                        self._files[key], self._stored_shapes[key] = path, file.get_slice(key).get_shape()
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged: {error}", "Download or copy it again.") from None
+        self._keys: dict[str, str] = {}
+        self._conversions: dict[str, tuple[str, Any, dict[str, list[str]]]] = {}
+        self._match_keys()
+
+    def _match_keys(self) -> None:
+        rules = get_model_conversion_mapping(self._model)
+        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        prefix = self._model.base_model_prefix
+        for key in sorted(self._files, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, self._shapes)
+            if name not in self._shapes and key in self._shapes:
+                name, pattern = key, None
+            if pattern is None:
+                self._keys[name] = key
+                continue
+            converter = next(rule for rule in converters if pattern in rule.source_patterns)
+            conversion = self._conversions.get(name) or (name, converter, defaultdict(list))
+            conversion[2][pattern].append(key)
+            for target in converter.target_patterns:
+                self._conversions[name.replace(converter.target_patterns[0], target)] = conversion
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._keys or name in self._conversions
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.read(name, 0, 1).dtype
+
+    def whole(self, name: str) -> Tensor:
+        return self.read(name, 0, self._shapes[name].numel()).view(self._shapes[name])
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        """Elements `start` to `stop` of the flattened tensor, in the stored type. It may map the file."""
+        shape = self._shapes[name]
+        width = math.prod(shape[1:])
+        first, last = start // width, -(-stop // width)
+        if name in self._conversions:
+            rows = self._converted_rows(name, first, last)
+        elif (stored := self._stored_shapes[self._keys[name]]) == list(shape):
+            rows = self._stored(self._keys[name], slice(first, last) if shape else ...)
+        else:
+            raise InputError(
+                f"{name} has the shape {stored} in the weight files, and {list(shape)} by config.json.",
+                "Use the config that belongs to these weights.",
+            )
+        return rows.reshape(-1)[start - first * width : stop - first * width]
+
+    def packed(self, name: str) -> tuple[Tensor, dict[str, Tensor]] | None:
+        """If bitsandbytes stored this tensor in 4 bits: its bytes, and the parts of its quantisation state."""
+        key = self._keys.get(name)
+        if key is None or f"{key}.absmax" not in self._files:
+            return None
+        parts = {
+            other[len(key) + 1 :]: self._stored(other, ...)
+            for other in self._files
+            if other.startswith(f"{key}.")
+        }
+        return self._stored(key, ...), parts
+
+    def is_packed(self, name: str) -> bool:
+        sources = (
+            self._conversions[name][2].values() if name in self._conversions else [[self._keys.get(name)]]
+        )
+        return any(f"{key}.absmax" in self._files for keys in sources for key in keys)
+
+    def fingerprint(self) -> str:
+        """Of the content, whatever the files' names. Past a gigabyte or so, of evenly spaced rows of each tensor."""
+        digest = hashlib.sha256()
+        is_small = sum(map(math.prod, self._stored_shapes.values())) <= _HASHED_WHOLE_UP_TO
+        for key, shape in sorted(self._stored_shapes.items()):
+            digest.update(f"{key}{shape}".encode())
+            rows = self._stored(key, ...)
+            if not is_small and len(shape) > 1:
+                rows = rows.flatten(0, -2)
+                rows = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+            digest.update(rows.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def _stored(self, key: str, rows: Any) -> Tensor:
+        # Opened anew each time, so that the pages read leave this process with the tensor.
+        with safe_open(self._files[key], "pt") as file:
+            return file.get_tensor(key)[rows]
+
+    def _converted_rows(self, name: str, first: int, last: int) -> Tensor:
+        first_name, converter, sources = self._conversions[name]
+        stack, *joins = converter.operations
+        # Experts are stacked along the first dimension, so only those asked for need reading.
+        by_expert = isinstance(stack, loading.MergeModulelist) and stack.dim == 0
+        by_expert = by_expert and all(
+            isinstance(join, loading.Concatenate) and join.dim > 0 for join in joins
+        )
+        converter = copy.deepcopy(converter)
+        for pattern, keys in sources.items():
+            if by_expert and len(keys) != self._shapes[name][0]:
+                raise InputError(f"The weight files lack experts of {name}.", "Download or copy them again.")
+            for key in keys[first:last] if by_expert else keys:
+                converter.add_tensor(first_name, key, pattern, self._stored(key, ...))
+        tensor = converter.convert(first_name, model=self._model, config=self._model.config)[name]
+        tensor = tensor[0] if isinstance(tensor, list) else tensor
+        return tensor if by_expert else tensor[first:last]
+
+
+def model_fingerprint(source: ModelSource, reader: WeightReader) -> str:
+    """`<weights>-<config>`, the same for any copy of the model."""
+    path = source.file("config.json", required=True)
+    assert path is not None
+    config = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _CONFIG_NOTES}
+    return f"{reader.fingerprint()[:32]}-{hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]}"

@@ -1,0 +1,105 @@
+"""The head and the cross-entropy in chunks of tokens, with the gradient computed in the same pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A head that is stored narrower than the compute type is widened this many elements at a time.
+_WIDENED_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True)
+class HeadOptions:
+    dtype: torch.dtype
+    chunk_tokens: int
+    logit_scale: float = 1.0
+    softcap: float | None = None
+
+
+def head_loss(
+    hidden: Tensor, targets: Tensor, weight: Tensor, bias: Tensor | None, options: HeadOptions
+) -> Tensor:
+    """The summed loss of `targets` [tokens] given `hidden` [tokens, width] and `weight` [vocabulary, width]."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _HeadLoss.apply(hidden, weight, bias, targets, options, torch.is_grad_enabled())
+
+
+def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, options: HeadOptions) -> Tensor:
+    """float32 [tokens, vocabulary], before any scale or cap. Takes no part in autograd."""
+    hidden = hidden.to(options.dtype)
+    if options.dtype == torch.float32 != weight.dtype:
+        logits = hidden.new_empty(len(hidden), len(weight))
+        for rows in _row_slices(weight):
+            torch.mm(hidden, weight[rows].float().T, out=logits[:, rows])
+    else:
+        logits = (hidden @ weight.to(options.dtype).T).float()
+    return logits if bias is None else logits.add_(bias)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        options: HeadOptions,
+        with_grad: bool,
+    ) -> Tensor:
+        hidden_grad, weight_grad, bias_grad = ctx.grads = [
+            torch.zeros_like(tensor, dtype=torch.float32)
+            if tensor is not None and with_grad and needed
+            else None
+            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ]
+        if options.dtype != torch.float32:
+            weight = weight.to(options.dtype)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(targets), options.chunk_tokens):
+            chunk = slice(start, start + options.chunk_tokens)
+            logits = head_logits(hidden[chunk], weight, bias, options)
+            total += _loss_leaving_gradient(logits, targets[chunk], options)
+            if bias_grad is not None:
+                bias_grad += logits.sum(0)
+            logits = logits.to(options.dtype)
+            if hidden_grad is not None and weight.dtype == logits.dtype:
+                hidden_grad[chunk] = logits @ weight
+            elif hidden_grad is not None:
+                for rows in _row_slices(weight):
+                    hidden_grad[chunk].addmm_(logits[:, rows], weight[rows].float())
+            if weight_grad is not None:
+                for rows in _row_slices(weight, elements=32 * _WIDENED_ELEMENTS):
+                    weight_grad[rows] += logits[:, rows].T @ hidden[chunk].to(options.dtype)
+            del logits
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads), None, None, None
+
+
+def _loss_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:
+    """Return the summed loss, and overwrite `logits` with its gradient."""
+    slope: Tensor | float = options.logit_scale
+    if options.softcap is not None:
+        logits.mul_(options.logit_scale / options.softcap).tanh_()
+        slope = logits.square().neg_().add_(1).mul_(options.logit_scale)
+        logits.mul_(options.softcap)
+    elif options.logit_scale != 1:
+        logits.mul_(options.logit_scale)
+    logits.sub_(logits.amax(dim=1, keepdim=True))
+    picked = logits.gather(1, targets[:, None])
+    sums = logits.exp_().sum(dim=1, keepdim=True)
+    logits.div_(sums).scatter_add_(1, targets[:, None], torch.full_like(picked, -1))
+    if isinstance(slope, Tensor) or slope != 1:
+        logits.mul_(slope)
+    return (sums.log() - picked).sum()
+
+
+def _row_slices(weight: Tensor, elements: int = _WIDENED_ELEMENTS) -> list[slice]:
+    step = max(1, elements // weight.shape[1])
+    return [slice(start, start + step) for start in range(0, len(weight), step)]

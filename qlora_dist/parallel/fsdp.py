@@ -1,0 +1,101 @@
+"""FSDP2 and HSDP. Unless memory demands otherwise the adapters stay whole, and are averaged as under DDP."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from qlora_dist.parallel.ddp import Replicate
+from qlora_dist.parallel.strategy import Layout
+from qlora_dist.runtime.ranks import Ranks
+
+
+class FullyShard(Replicate):
+    """accelerate would turn FSDP into DDP on a CPU, and wrap no block of a peft model, so we shard directly."""
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout, ranks)
+        size = layout.ranks_per_copy
+        dims = (
+            {"replicate": ranks.world_size // size, "shard": size}
+            if layout.name == "hsdp"
+            else {"shard": size}
+        )
+        self._mesh = init_device_mesh(ranks.device.type, tuple(dims.values()), mesh_dim_names=tuple(dims))
+        self._units: list[FSDPModule] = []
+        self._whole_adapters: set[nn.Parameter] = set()
+
+    def _own_rows(self, rows: int) -> slice:
+        each = math.ceil(rows / self.layout.ranks_per_copy)
+        start = each * self._mesh.get_local_rank("shard")
+        return slice(min(start, rows), min(start + each, rows))
+
+    def own_range(self, shape: torch.Size) -> tuple[int, int]:
+        rows, width = self._own_rows(shape[0]), shape[1:].numel()
+        return rows.start * width, rows.stop * width
+
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+        layout = self.layout
+        if not layout.shard_adapters:
+            self._whole_adapters |= adapters
+            self._move_to_device(adapters)
+        # Pinning fails where there is no accelerator.
+        offload = (
+            CPUOffloadPolicy(pin_memory=not self.ranks.device.is_cpu) if layout.offload else OffloadPolicy()
+        )
+        sharded = fully_shard(
+            unit,
+            mesh=self._mesh,
+            # The head's backward pass follows at once.
+            reshard_after_forward=not (layout.keep_gathered or is_head),
+            # With no working type nothing is cast, and a cast would destroy packed weights.
+            mp_policy=MixedPrecisionPolicy(layout.working_dtype, torch.float32, cast_forward_inputs=False),
+            offload_policy=offload,
+            ignored_params=self._whole_adapters & set(unit.parameters()),
+        )
+        self._units.append(sharded)
+
+    def begin_micro_batch(self, *, is_last: bool) -> None:
+        if self.layout.keep_gathered:
+            self._units[-1].set_reshard_after_backward(is_last)
+
+    def finish_update(self, loss_scale: float) -> float:
+        self.release()
+        return super().finish_update(loss_scale)
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def is_running(self, blocks: list[nn.Module]) -> bool:
+        return all(
+            isinstance(block, FSDPModule)
+            and all(isinstance(tensor, DTensor) for tensor in set(block.parameters()) - self._whole_adapters)
+            for block in blocks
+        )
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return (
+            tensor.detach().to(self.ranks.device.torch).full_tensor()
+            if isinstance(tensor, DTensor)
+            else tensor
+        )
+
+    def _like(self, tensor: Tensor, whole: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return super()._like(tensor, whole)
+        spread = torch.empty_like(tensor)
+        self._local(spread).copy_(whole[self._own_rows(len(whole))])
+        return spread

@@ -1,0 +1,106 @@
+"""What every strategy offers: place, shard, finish an update, gather, restore."""
+
+import abc
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qlora_dist.runtime.ranks import Ranks
+
+TensorState = dict[str, Tensor]
+"""An optimizer's state for one tensor, whole: `exp_avg`, `step` and so on."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The choices that a strategy is built from. All ranks make the same."""
+
+    name: str
+    ranks_per_copy: int = 1
+    offload: bool = False
+    keep_gathered: bool = False
+    """A gathered block stays until the update ends."""
+    shard_adapters: bool = False
+    working_dtype: torch.dtype | None = None
+    """An engine may gather the weights in this type. Only for runs in which every weight is trained."""
+    max_grad_norm: float = 0.0
+    deepspeed_file: str | None = None
+
+
+class Strategy(abc.ABC):
+    needs_reentrant_plain_path = False
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        self.layout, self.ranks = layout, ranks
+        self.root: nn.Module
+        self.optimizer: torch.optim.Optimizer
+
+    def own_range(self, shape: torch.Size) -> tuple[int, int]:
+        """The elements of a flattened base tensor that `shard` keeps on this rank."""
+        return 0, shape.numel()
+
+    @abc.abstractmethod
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+        """Make a loaded module a shard unit. The root comes last, and takes whatever is left."""
+
+    def start(self, root: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None) -> None:
+        """Get ready to train or, without an optimizer, only to evaluate."""
+        self.root = root
+        if make_optimizer is not None:
+            self.optimizer = make_optimizer()
+
+    def begin_micro_batch(self, *, is_last: bool) -> None:  # noqa: B027
+        pass
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.root(batch)
+
+    def backward(self, loss: Tensor, loss_scale: float) -> None:
+        (loss * loss_scale).backward()
+
+    @abc.abstractmethod
+    def finish_update(self, loss_scale: float) -> float:
+        """Average, clip and step; return the gradient's norm. If that isn't finite, no rank steps."""
+
+    def release(self) -> None:  # noqa: B027
+        """Drop whatever forward passes with no backward pass have left gathered."""
+
+    @abc.abstractmethod
+    def gather(self, tensor: nn.Parameter) -> Tensor:
+        """A trainable tensor's whole master copy. All ranks must call this, in the same order."""
+
+    @abc.abstractmethod
+    def gather_state(self, tensor: nn.Parameter) -> TensorState:
+        """Likewise its optimizer state."""
+
+    @abc.abstractmethod
+    def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, TensorState]]) -> None:
+        """Take what `gather` and `gather_state` gave, under any strategy and number of ranks."""
+
+    def shape(self, tensor: nn.Parameter) -> torch.Size:
+        """Of the whole tensor."""
+        return tensor.shape
+
+    def held_bytes(self, tensor: nn.Parameter) -> int:
+        return tensor.nbytes
+
+    def is_running(self, blocks: list[nn.Module]) -> bool:
+        """Whether the wrapped model really is what was asked for."""
+        return True
+
+
+def make_strategy(layout: Layout, ranks: Ranks) -> Strategy:
+    if layout.name.startswith("zero"):
+        from qlora_dist.parallel.zero import Zero, Zero3
+
+        return (Zero3 if layout.name == "zero3" else Zero)(layout, ranks)
+    if layout.name in ("fsdp", "hsdp"):
+        from qlora_dist.parallel.fsdp import FullyShard
+
+        return FullyShard(layout, ranks)
+    from qlora_dist.parallel.ddp import Replicate
+
+    return Replicate(layout, ranks)

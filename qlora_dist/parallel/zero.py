@@ -1,0 +1,220 @@
+"""DeepSpeed ZeRO-1, 2 and 3.
+
+The engine runs in its float32 mode whatever the compute type, under our autocast. It then casts nothing:
+packed weights stay whole, and masters, gradient sums and reductions stay float32.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qlora_dist.config.deepspeed_file import read_deepspeed_file
+from qlora_dist.parallel.strategy import Layout, Strategy, TensorState
+from qlora_dist.runtime.logs import quiet_imports
+from qlora_dist.runtime.ranks import Ranks
+
+
+def _import_deepspeed(ranks: Ranks) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+    os.environ.setdefault("LOCAL_RANK", str(ranks.local_rank))
+    with quiet_imports():
+        import deepspeed
+
+    # Otherwise the first run on a CPU spends minutes compiling a shared-memory all-reduce.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+    return deepspeed
+
+
+class Zero(Strategy):
+    """Stages 1 and 2, which shard the optimizer's state and the gradients, and not the weights."""
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout, ranks)
+        self._deepspeed = _import_deepspeed(ranks)
+        self._stage = int(layout.name[-1])
+        self._engine: Any = None
+
+    def _tuning(self, trainable: int) -> dict[str, Any]:
+        """Dotted keys under `zero_optimization`."""
+        # The default buffers take gigabytes, whatever the size of the adapters.
+        bucket = min(max(trainable, 2**10), 2**26)
+        tuning: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+        if self.layout.offload:
+            tuning |= {
+                "offload_optimizer.device": "cpu",
+                "offload_optimizer.pin_memory": not self.ranks.device.is_cpu,
+            }
+        return tuning
+
+    def _config(self, trainable: int) -> dict[str, Any]:
+        flat = {f"zero_optimization.{key}": value for key, value in self._tuning(trainable).items()}
+        if self.layout.deepspeed_file:
+            theirs = read_deepspeed_file(self.layout.deepspeed_file).engine
+            flat |= {
+                key: value for key, value in theirs.items() if self.layout.offload or "offload" not in key
+            }
+        config: dict[str, Any] = {
+            # We count the micro-batches and scale the loss, so to the engine an update is one batch.
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": self.layout.max_grad_norm,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": {"stage": self._stage},
+        }
+        for key, value in flat.items():
+            *parents, last = key.split(".")
+            section = config
+            for parent in parents:
+                section = section.setdefault(parent, {})
+            section[last] = value and not self.ranks.device.is_cpu if last == "pin_memory" else value
+        return config
+
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+        for tensor in unit.parameters():
+            tensor.data = tensor.data.to(self.ranks.device.torch)
+
+    def start(self, root: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None) -> None:
+        super().start(root, make_optimizer)
+        if make_optimizer is None and self._stage < 3:
+            return
+        trainable = sum(self.shape(tensor).numel() for tensor in root.parameters() if tensor.requires_grad)
+        optimizer = self.optimizer if make_optimizer else None
+        self._engine, *_ = self._deepspeed.initialize(
+            model=root, optimizer=optimizer, config=self._config(trainable)
+        )
+
+    def begin_micro_batch(self, *, is_last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(is_last)
+
+    def forward(self, batch: Any) -> Tensor:
+        return (self._engine or self.root)(batch)
+
+    def backward(self, loss: Tensor, loss_scale: float) -> None:
+        # The engine's own scaler is fixed at 1 in float32 mode, but it divides by whatever stands here.
+        self._engine.optimizer.loss_scaler.cur_scale = loss_scale
+        self._engine.backward(loss)
+
+    def finish_update(self, loss_scale: float) -> float:
+        self._engine.step()
+        return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+
+    def gather(self, tensor: nn.Parameter) -> Tensor:
+        return self._deepspeed.utils.safe_get_full_fp32_param(tensor)
+
+    def gather_state(self, tensor: nn.Parameter) -> TensorState:
+        # Every tensor steps in every update, so one partition tells which keys there are, and the step.
+        state = self.optimizer.state.get(self._partitions[0], {})
+        get = self._deepspeed.utils.safe_get_full_optimizer_state
+        return {key: get(tensor, key) if state[key].ndim else state[key] for key in sorted(state)}
+
+    @torch.no_grad()
+    def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, TensorState]]) -> None:
+        for tensor, weight, state in stored:
+            if state and not self.optimizer.state.get(self._partitions[0]):
+                self._create_state(state)
+            self._set(tensor, weight, {key: value for key, value in state.items() if value.ndim})
+
+    def _create_state(self, like: TensorState) -> None:
+        """The optimizer makes its state in its first step, and DeepSpeed's setters need it before."""
+        for flat in self._partitions:
+            step_device = flat.device if self.optimizer.defaults.get("fused") else "cpu"
+            self.optimizer.state[flat] = {
+                key: torch.zeros_like(flat) if value.ndim else value.to(step_device, copy=True)
+                for key, value in like.items()
+            }
+        if self._stage < 3:
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def _set(self, tensor: Any, weight: Tensor, moments: TensorState) -> None:
+        self._deepspeed.utils.safe_set_full_fp32_param(tensor, weight)
+        # That sets only the master copy.
+        tensor.data.copy_(weight)
+        for key, value in moments.items():
+            self._deepspeed.utils.safe_set_full_optimizer_state(tensor, value, key)
+
+    @property
+    def _partitions(self) -> list[Tensor]:
+        return self._engine.optimizer.single_partition_of_fp32_groups
+
+    def shape(self, tensor: Any) -> torch.Size:
+        return getattr(tensor, "ds_shape", tensor.shape)
+
+    def is_running(self, blocks: list[nn.Module]) -> bool:
+        return self._engine is None or self._engine.zero_optimization_stage() == self._stage
+
+
+class Zero3(Zero):
+    # bitsandbytes keeps a view of each gathered weight for its backward pass, unless that pass starts afresh.
+    needs_reentrant_plain_path = True
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout, ranks)
+        self._largest_unit = 0
+        self._partitioner = self._deepspeed.zero.Init(
+            config_dict_or_path=self._config(0), dtype=torch.float32
+        )
+
+    def _tuning(self, trainable: int) -> dict[str, Any]:
+        tuning = super()._tuning(trainable) | {
+            "stage3_param_persistence_threshold": 0,
+            "stage3_prefetch_bucket_size": self._largest_unit,
+            "stage3_max_live_parameters": 2**62 if self.layout.keep_gathered else 2 * self._largest_unit,
+            "stage3_max_reuse_distance": 2**62 if self.layout.keep_gathered else 0,
+            # It would replace torch's linear function for the whole process.
+            "memory_efficient_linear": False,
+        }
+        if self.layout.offload:
+            tuning |= {
+                "offload_param.device": "cpu",
+                "offload_param.pin_memory": not self.ranks.device.is_cpu,
+            }
+        return tuning
+
+    def own_range(self, shape: torch.Size) -> tuple[int, int]:
+        each = math.ceil(shape.numel() / self.ranks.world_size)
+        return min(each * self.ranks.rank, shape.numel()), min(each * (self.ranks.rank + 1), shape.numel())
+
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+        whole: list[Any] = [tensor for tensor in unit.parameters() if not hasattr(tensor, "ds_id")]
+        if len(whole) == len(list(unit.parameters())):
+            # One gather for the unit, whichever of its experts a rank's tokens happen to use.
+            self._deepspeed.utils.set_z3_leaf_module(unit, True)
+            self._largest_unit = max(self._largest_unit, sum(tensor.numel() for tensor in whole))
+        for tensor in whole:
+            tensor.data = tensor.data.to(self.ranks.device.torch)
+            # zero.Init(module=unit) would first broadcast rank 0's copy, of which only its own part was read.
+            self._partitioner._convert_to_deepspeed_param(tensor)
+            tensor.partition()
+
+    def release(self) -> None:
+        self._engine.empty_partition_cache()
+
+    def _set(self, tensor: Any, weight: Tensor, moments: TensorState) -> None:
+        # The setters for whole tensors fail on one that doesn't divide evenly among the ranks.
+        def own(whole: Tensor) -> Tensor:
+            part = whole.flatten()[slice(*self.own_range(whole.shape))]
+            return F.pad(part, (0, tensor.ds_tensor.numel() - len(part)))
+
+        self._deepspeed.utils.safe_set_local_fp32_param(tensor, own(weight))
+        with self._deepspeed.zero.GatheredParameters([tensor], modifier_rank=0):
+            tensor.data.copy_(weight)
+        for key, value in moments.items():
+            self._deepspeed.utils.safe_set_local_optimizer_state(tensor, own(value), key)
+
+    @property
+    def _partitions(self) -> list[Tensor]:
+        return self._engine.optimizer.fp32_partitioned_groups_flat
+
+    def held_bytes(self, tensor: Any) -> int:
+        return tensor.ds_tensor.nbytes + tensor.nbytes
+
+    def is_running(self, blocks: list[nn.Module]) -> bool:
+        partitioned = all(hasattr(tensor, "ds_tensor") for block in blocks for tensor in block.parameters())
+        return partitioned and super().is_running(blocks)

@@ -1,0 +1,70 @@
+"""The fastest way to compute an update that fits a rank's memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from qlora_dist.config.training import BatchSettings
+from qlora_dist.planning.estimate import Choices, Estimate, Setup, estimate
+from qlora_dist.planning.sizes import ModelSizes
+
+# Room for the allocator's fragments and the estimate's error.
+USABLE_SHARE = 0.92
+
+
+@dataclass(frozen=True)
+class Workload:
+    longest: int
+    """Tokens in the longest example. No micro-batch can be made smaller."""
+    most_tokens: int
+    """The most that the batch settings let a rank's micro-batch hold."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    choices: Choices
+    estimate: Estimate
+    fits: bool
+
+
+def workload(batch: BatchSettings, longest: int, row_length: int, world_size: int) -> Workload:
+    rows = -(-batch.update_size(world_size) // world_size)
+    return Workload(longest, min(rows, batch.per_device_batch_size or rows) * row_length)
+
+
+def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> Plan:
+    """`recompute` is --gradient_checkpointing. If nothing fits, the plan is the leanest one."""
+    for choices in _fastest_first(sizes, setup, work, recompute):
+        cost = estimate(sizes, setup, choices)
+        if cost.total <= USABLE_SHARE * memory:
+            return Plan(choices, cost, fits=True)
+    return Plan(choices, cost, fits=False)
+
+
+def _fastest_first(
+    sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str
+) -> Iterator[Choices]:
+    # Past `ample` tokens a larger micro-batch is no faster; below `enough`, dequantising outweighs recomputing.
+    ample, enough = (2048, 256) if setup.on_cpu else (16384, 2048)
+    ample, enough = (max(work.longest, min(tokens, work.most_tokens)) for tokens in (ample, enough))
+    halvings = [*dict.fromkeys(max(enough, ample >> shift) for shift in range(4))]
+    roomy_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)
+    lean_chunk = max(32, roomy_chunk // 4)
+    blocks = len(sizes.blocks)
+    # The plain path under ZeRO-3 frees a gathered block only if it recomputes it.
+    must_recompute = setup.strategy == "zero3" and not sizes.fast and sizes.dense_layer_bytes > 0
+
+    if recompute is not True:
+        for tokens in halvings:
+            if setup.ranks_per_copy > 1 and not setup.offload:
+                yield Choices(tokens, roomy_chunk, keep_gathered=True)
+            if recompute is False or not must_recompute:
+                yield Choices(tokens, roomy_chunk)
+    if recompute == "auto" and not must_recompute:
+        yield from (Choices(enough, roomy_chunk, count) for count in range(1, blocks))
+    recomputed = blocks if recompute else 0
+    for tokens in dict.fromkeys(
+        [*(halvings[1:] if recompute is True and not setup.on_cpu else []), enough, work.longest]
+    ):
+        yield Choices(tokens, lean_chunk, recomputed, lean=True)
+    if setup.strategy in ("fsdp", "hsdp"):
+        yield Choices(work.longest, lean_chunk, recomputed, shard_adapters=True, lean=True)

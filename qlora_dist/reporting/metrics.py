@@ -1,0 +1,30 @@
+"""metrics.jsonl. Each checkpoint carries a copy, so after a resume each step still stands once."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from qlora_dist.runtime.files import write_atomically
+
+METRICS_FILE = "metrics.jsonl"
+
+
+class MetricsFile:
+    def __init__(self, folder: Path | None, history: bytes) -> None:
+        """`folder` is None on the ranks that write nothing."""
+        self._path = folder and folder / METRICS_FILE
+        if self._path:
+            write_atomically(self._path, history)
+
+    def append(self, line: dict[str, Any]) -> None:
+        if self._path:
+            # JSON has no NaN.
+            finite = {
+                key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()
+            }
+            with self._path.open("a") as file:
+                file.write(json.dumps(finite) + "\n")
+
+    def content(self) -> bytes:
+        return self._path.read_bytes() if self._path else b""

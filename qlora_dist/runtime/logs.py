@@ -1,0 +1,79 @@
+"""The console shows rank 0, and errors from any rank. Each rank's file gets everything, libraries included."""
+
+import contextlib
+import logging
+import logging.handlers
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from qlora_dist.runtime import launch
+
+_OURS = "qlora_dist"
+_LIBRARIES = ("transformers", "datasets", "huggingface_hub", "DeepSpeed", "torch", "torchao")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        if record.name.startswith(_OURS):
+            tqdm.write(prefix + self.format(record), file=sys.stderr)
+
+
+class _RankFile(logging.handlers.MemoryHandler):
+    """Holds the first lines until it is known that the output folder may be written to."""
+
+    def shouldFlush(self, record: logging.LogRecord) -> bool:
+        return self.target is not None
+
+
+@contextlib.contextmanager
+def logging_to_console() -> Iterator[None]:
+    root, ours = logging.getLogger(), logging.getLogger(_OURS)
+    handlers = [_Console(logging.INFO if launch.rank() == 0 else logging.ERROR), _RankFile(0)]
+    before, root.handlers = root.handlers, handlers
+    ours.setLevel(logging.DEBUG)
+    logging.captureWarnings(True)
+    try:
+        yield
+    finally:
+        logging.captureWarnings(False)
+        ours.setLevel(logging.NOTSET)
+        root.handlers = before
+        for handler in handlers:
+            if target := getattr(handler, "target", None):
+                target.close()
+            handler.close()
+
+
+@contextlib.contextmanager
+def quiet_imports() -> Iterator[None]:
+    """Import libraries in here. Their greetings are dropped, and what they log later goes to the rank's file."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] in _LIBRARIES:
+            logger = logging.getLogger(name)
+            printers = [handler for handler in logger.handlers if type(handler) is logging.StreamHandler]
+            for handler in printers:
+                logger.removeHandler(handler)
+                logger.propagate = True
+
+
+def log_to_file(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, _RankFile):
+            file = logging.FileHandler(path, encoding="utf-8")
+            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+            handler.setTarget(file)
+            handler.flush()
+
+
+def shows_bars() -> bool:
+    return launch.rank() == 0 and sys.stderr.isatty()

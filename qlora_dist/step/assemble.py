@@ -1,0 +1,85 @@
+"""From a blueprint to a loaded, sharded model: speed-ups, recomputation, then each unit's weights and its shard."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from qlora_dist.model import speedups
+from qlora_dist.model.attention import varlen_kernel_works
+from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.experts import densify_on_use
+from qlora_dist.model.load import Loader, base_tensors
+from qlora_dist.model.quantize import scale_bytes
+from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_tables
+from qlora_dist.model.weights import WeightReader
+from qlora_dist.parallel.strategy import Strategy
+from qlora_dist.runtime.logs import shows_bars
+from qlora_dist.runtime.memory import format_bytes, return_freed_memory
+from qlora_dist.step.loss_model import LossModel
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepShape:
+    micro_batch_tokens: int
+    head_chunk_tokens: int
+    recomputed_blocks: int
+
+
+def assemble(
+    blueprint: Blueprint,
+    reader: WeightReader,
+    strategy: Strategy,
+    shape: StepShape,
+    between_units: Callable[[], None] = lambda: None,
+) -> LossModel:
+    model, storage, ranks = blueprint.model, blueprint.storage, strategy.ranks
+    core = causal_lm(model)
+    blocks = find_blocks(core)
+    root = LossModel(model, storage.compute, ranks.device.torch, fast=blueprint.fast)
+    loader = Loader(model, reader, storage, ranks.device.torch, strategy, ranks)
+
+    if blueprint.fast:
+        varlen = all(ranks.gather(varlen_kernel_works(ranks.device, storage.compute)))
+        speedups.use_fast_step(
+            model, storage.compute, head_chunk_tokens=shape.head_chunk_tokens, varlen=varlen
+        )
+    densify_on_use(model, storage.quantized, adapted_too=blueprint.fast)
+    reentrant = strategy.needs_reentrant_plain_path and not blueprint.fast
+    speedups.recompute_blocks(core, shape.recomputed_blocks, reentrant=reentrant)
+
+    return_freed_memory()
+    units = [*untied_tables(core), *blocks, root]
+    for unit in tqdm(units, desc="Loading", unit="unit", leave=False, disable=not shows_bars()):
+        between_units()
+        loader.fill(unit)
+        if blueprint.fast:
+            speedups.fuse_frozen_layers(unit, storage.compute)
+        adapters = {tensor for tensor in unit.parameters() if tensor.requires_grad and core is not model}
+        strategy.shard(unit, adapters, is_head=unit is core.get_output_embeddings())
+        unit.register_forward_pre_hook(ranks.watchdog.tick)
+    if loader.quantized_elements:
+        share = loader.quantized_elements / loader.elements
+        logger.info(
+            f"{share:.1%} of the {loader.elements:,} base weights are quantised to {storage.quantization}."
+        )
+    return root
+
+
+def confirm_layout(root: LossModel, strategy: Strategy) -> list[int]:
+    """Check that the strategy asked for is the one running. Returns, and logs, each rank's bytes of base weights."""
+    name, ranks = strategy.layout.name, strategy.ranks
+    if not strategy.is_running(find_blocks(causal_lm(root.model))):
+        raise RuntimeError(f"The model is not wrapped as {name} requires.")
+    held = sum(strategy.held_bytes(tensor) for tensor in base_tensors(root.model)) + scale_bytes(root)
+    holdings = ranks.gather((ranks.host, held))
+    logger.info(
+        f"Running {name} on {ranks.world_size} rank(s){', offloaded' if strategy.layout.offload else ''}:"
+    )
+    for rank, (host, size) in enumerate(holdings):
+        level = logging.INFO if rank < 8 else logging.DEBUG
+        logger.log(level, f"  rank {rank} on {host} holds {format_bytes(size)} of base weights")
+    return [size for _, size in holdings]

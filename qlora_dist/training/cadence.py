@@ -1,0 +1,57 @@
+"""After which updates a run logs, evaluates and saves."""
+
+import math
+from dataclasses import dataclass
+
+from qlora_dist.config.run import RunSettings
+from qlora_dist.config.training import OptimizerSettings
+
+
+@dataclass(frozen=True)
+class Cadence:
+    total_steps: int
+    steps_per_epoch: int
+    log_every: int
+    eval_every: int | None
+    save_every: int | None
+    evaluates_at_end: bool
+    save_seconds: float
+
+    @classmethod
+    def of(
+        cls, run: RunSettings, optimizer: OptimizerSettings, steps_per_epoch: int, has_eval: bool
+    ) -> "Cadence":
+        total = (
+            optimizer.max_steps if optimizer.max_steps > 0 else _ceil(optimizer.num_epochs * steps_per_epoch)
+        )
+
+        def interval(steps: float | None) -> int:
+            return steps_per_epoch if steps is None else _ceil(steps * total if steps < 1 else steps)
+
+        evaluates = has_eval and run.eval_strategy != "no"
+        saves = run.save_strategy != "no"
+        return cls(
+            total_steps=total,
+            steps_per_epoch=steps_per_epoch,
+            log_every=interval(run.logging_steps),
+            eval_every=interval(run.eval_steps) if evaluates else None,
+            save_every=interval(run.save_steps) if saves else None,
+            evaluates_at_end=evaluates or run.max_eval_loss is not None,
+            save_seconds=60 * run.save_minutes if saves else math.inf,
+        )
+
+    def logs(self, step: int) -> bool:
+        return step % self.log_every == 0 or step == self.total_steps
+
+    def evaluates(self, step: int) -> bool:
+        if step == self.total_steps:
+            return self.evaluates_at_end
+        return self.eval_every is not None and step > 0 and step % self.eval_every == 0
+
+    def saves(self, step: int) -> bool:
+        return self.save_every is not None and (step % self.save_every == 0 or step == self.total_steps)
+
+
+def _ceil(steps: float) -> int:
+    # 0.1 x 30 is a hair above 3.
+    return max(1, math.ceil(round(steps, 6)))

@@ -1,0 +1,39 @@
+"""Keeps the trainer's state in step with the run, and tells it when to log, evaluate and save."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from qlora_dist.reporting.console import ProgressDisplay
+from qlora_dist.training.run import Run
+
+
+class FollowRun(TrainerCallback):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._display: ProgressDisplay | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._follow(state)
+        self._display = ProgressDisplay(self._run.progress.step, self._run.cadence.total_steps)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        run = self._run
+        self._follow(state)
+        control.should_log = run.cadence.logs(run.progress.step)
+        control.should_evaluate = run.evaluation_is_due
+        control.should_save = run.save_is_due
+        if self._display:
+            self._display.advance()
+
+    def show(self, line: dict[str, Any]) -> None:
+        if self._display:
+            self._display.show(line)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._display:
+            self._display.close()
+
+    def _follow(self, state: Any) -> None:
+        state.global_step = self._run.progress.step
+        state.epoch = self._run.progress.step / self._run.cadence.steps_per_epoch

@@ -1,0 +1,49 @@
+"""What a training job holds from start to end: its ranks, its folder and its ear for requests to stop."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from qlora_dist.checkpoint.folder import RunFolder, claim_folder
+from qlora_dist.config.launcher import launcher_variables
+from qlora_dist.config.settings import Settings
+from qlora_dist.runtime.ranks import Ranks, join_ranks
+from qlora_dist.runtime.stop import REASONS, StopListener, StopRequested
+
+
+@dataclass(frozen=True)
+class Session:
+    ranks: Ranks
+    folder: RunFolder
+    listener: StopListener
+
+    def agree(self, save_is_due: bool = False) -> bool:
+        """A point at which all ranks stop if any was asked to. Returns whether any rank's clock asks for a save."""
+        self.ranks.watchdog.tick()
+        reason, save = self.ranks.max(REASONS.index(self.listener.local_reason()), save_is_due)
+        if reason:
+            raise StopRequested(str(REASONS[reason]))
+        return bool(save)
+
+
+@contextlib.contextmanager
+def open_session(settings: Settings, listener: StopListener) -> Iterator[Session]:
+    parallel = settings.parallel
+    with (
+        join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
+        _without_launcher_variables(),
+        claim_folder(settings.run.output_dir, ranks) as folder,
+    ):
+        listener.watch(folder.path, settings.run.time_limit_seconds)
+        yield Session(ranks, folder, listener)
+
+
+@contextlib.contextmanager
+def _without_launcher_variables() -> Iterator[None]:
+    """The settings have taken them in. Left in place, they would make the trainer wrap the model again."""
+    hidden = {name: os.environ.pop(name) for name in launcher_variables(os.environ)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

@@ -1,0 +1,119 @@
+"""The independent reference: plain transformers and peft in one process, one example at a time.
+
+It imports nothing from qlora_dist.
+"""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    get_linear_schedule_with_warmup,
+)
+
+
+def load_base(base_model, dtype="float32", quantization="nf4", device="cpu"):
+    dtype = getattr(torch, dtype)
+    four_bit = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=quantization,
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    quantized = {} if quantization == "none" else {"quantization_config": four_bit}
+    model = AutoModelForCausalLM.from_pretrained(
+        base_model, dtype=dtype, device_map=device, attn_implementation="eager", **quantized
+    )
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def encode(base_model, dataset):
+    """ChatML written out by hand; the answer and its end of turn are supervised."""
+    tokenizer = AutoTokenizer.from_pretrained(base_model)
+    examples = []
+    for row in map(json.loads, Path(dataset).read_text().splitlines()):
+        prompt = f"<|im_start|>user\n{row['prompt']}<|im_end|>\n<|im_start|>assistant\n"
+        prompt, answer = (
+            tokenizer.encode(text, add_special_tokens=False)
+            for text in (prompt, f"{row['completion']}<|im_end|>")
+        )
+        examples.append((torch.tensor(prompt + answer), len(prompt)))
+    return examples
+
+
+def mean_loss(model, examples, dtype="float32"):
+    total = 0
+    with torch.autocast(model.device.type, getattr(torch, dtype), enabled=dtype != "float32"):
+        for ids, prompt in examples:
+            ids = ids.to(model.device)
+            logits = model(input_ids=ids[None], use_cache=False).logits[0].float()
+            total += torch.nn.functional.cross_entropy(logits[prompt - 1 : -1], ids[prompt:], reduction="sum")
+    return total / sum(len(ids) - prompt for ids, prompt in examples)
+
+
+@dataclass
+class Reference:
+    model: torch.nn.Module
+    losses: list = field(default_factory=list)
+    grad_norms: list = field(default_factory=list)
+    eval_loss: float | None = None
+    tokens: int = 0
+
+    def check(self, outcome, tolerance=1e-4):
+        assert outcome.column("loss") == pytest.approx(self.losses, abs=tolerance, rel=0)
+        assert outcome.column("grad_norm") == pytest.approx(self.grad_norms, abs=tolerance, rel=0)
+        assert outcome.result["eval_loss"] == pytest.approx(self.eval_loss, abs=tolerance, rel=0)
+        assert outcome.result["tokens"] == self.tokens
+
+
+def train_plainly(flags, *, model=None, device="cpu", **lora):
+    """What `sft` with these flags must do. `model` replaces the base, and `lora` adds to peft's config."""
+    dtype, rank, size = flags["dtype"], flags["lora_r"], flags["global_batch_size"]
+    quantization = flags.get("quantization", "nf4" if rank else "none")
+    model = model or load_base(flags["base_model"], dtype if rank else "float32", quantization, device)
+    if rank:
+        torch.manual_seed(42)
+        model = get_peft_model(
+            model, LoraConfig(**{"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear", **lora})
+        )
+    trainable = [tensor for tensor in model.parameters() if tensor.requires_grad]
+    groups = [
+        {
+            "params": [tensor for tensor in trainable if tensor.ndim > 1],
+            "weight_decay": flags["weight_decay"],
+        },
+        {"params": [tensor for tensor in trainable if tensor.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=flags["learning_rate"])
+    schedule = get_linear_schedule_with_warmup(optimizer, flags["warmup_steps"], flags["max_steps"])
+    examples = encode(flags["base_model"], flags["dataset"])
+    reference = Reference(model.train())
+    for step in range(flags["max_steps"]):
+        epoch, position = divmod(step, math.ceil(len(examples) / size))
+        order = np.random.default_rng([42, epoch]).permutation(len(examples))
+        update = [examples[index] for index in order[position * size : (position + 1) * size]]
+        loss = mean_loss(model, update, dtype)
+        loss.backward()
+        reference.losses.append(loss.item())
+        reference.grad_norms.append(
+            torch.nn.utils.clip_grad_norm_(trainable, flags.get("max_grad_norm", 1.0)).item()
+        )
+        reference.tokens += sum(len(ids) + 1 for ids, _ in update)  # With the line break that ends ChatML.
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        reference.eval_loss = mean_loss(
+            model.eval(), encode(flags["base_model"], flags["eval_dataset"]), dtype
+        ).item()
+    return reference
