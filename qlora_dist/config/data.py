@@ -21,7 +21,8 @@ class DataSettings:
 
     dataset: Sources = flag(
         REQUIRED,
-        "File, folder, glob, save_to_disk folder or hub name; or a list of {path, name, split, weight, limit}.",
+        "File, folder, glob, save_to_disk folder or hub name; "
+        "or a list of {path, name, split, weight, limit}.",
         aliases=("dataset_dir",),
         may_change=True,
     )
@@ -38,7 +39,8 @@ class DataSettings:
     sample_by: Literal["document", "paragraph", "line"] = flag("document", "What one row of a .txt file is.")
     prompt_template: str = flag(
         "auto",
-        "How a prompt and an answer are joined: auto, chat, alpaca, alpaca_no_preamble, raw, or a format string.",
+        "How a prompt and an answer are joined: auto, chat, alpaca, alpaca_no_preamble, raw, "
+        "or a format string.",
     )
     system_prompt: str | None = flag(None, "The system prompt. Default: the data's or the template's own.")
     chat_template: str | None = flag(
@@ -87,7 +89,8 @@ class DataSettings:
         if not has_fields and self.prompt_template not in _NAMED_PROMPT_TEMPLATES:
             raise InputError(
                 f"--prompt_template {self.prompt_template!r} is no known name and has no {{column}} in it.",
-                f"Use {', '.join(_NAMED_PROMPT_TEMPLATES)}, or a format string like 'Q: {{question}} A: {{answer}}'.",
+                f"Use {', '.join(_NAMED_PROMPT_TEMPLATES)}, or a format string like 'Q: "
+                f"{{question}} A: {{answer}}'.",
             )
         for name in ("response_template", "instruction_template", "chat_template"):
             if getattr(self, name) == "":

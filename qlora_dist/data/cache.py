@@ -29,7 +29,7 @@ def cache_root(given: str | None) -> Path:
 def file_digest(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise InputError(
             f"{path} cannot be read: {error.strerror}.", "Check the file's permissions."

@@ -74,11 +74,15 @@ class ChatTemplate:
         self._variables = variables
         self._checked_outlines: set[tuple[Any, ...]] = set()
 
-    def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
+    def spell(self, messages: list[Message]) -> list[Message]:
+        """The messages in the form that this template reads."""
         if self._wants_parts:
             messages = [{**it, "content": [{"type": "text", "text": it["content"]}]} for it in messages]
+        return [_respell(it, *self._call_spelling) if "tool_calls" in it else it for it in messages]
+
+    def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
         if not tools and not any("tool_calls" in message for message in messages):
-            return self._render(messages, None, as_prompt)
+            return self._render(self.spell(messages), None, as_prompt)
 
         # The template's tojson would print 1.50 as 1.5, so such numbers pass through it as stand-ins.
         spellings: dict[str, str] = {}
@@ -91,7 +95,7 @@ class ChatTemplate:
             return number
 
         messages, tools = map_leaves([messages, tools], stand_in)
-        text = self._render([_respell(it, *self._call_spelling) for it in messages], tools, as_prompt)
+        text = self._render(self.spell(messages), tools, as_prompt)
         return _SPELLED_NUMBER.sub(lambda match: spellings.get(match[0], match[0]), text)
 
     def check_nothing_dropped(
@@ -181,8 +185,6 @@ class ChatTemplate:
 
 
 def _respell(message: Message, arguments_as_text: bool, empty_as_null: bool) -> Message:
-    if "tool_calls" not in message:
-        return message
     calls = [{**call, "function": dict(call["function"])} for call in message["tool_calls"]]
     for function in (call["function"] for call in calls if arguments_as_text):
         function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)

@@ -52,7 +52,7 @@ class Converter:
             except BadRow as bad:
                 bad_rows.append((row.number, bad))
         counts["bad_rows"] = len(bad_rows)
-        tokens = _joined(examples) if chunk.plan.shape.kind == "token ids" else self._encode(examples)
+        tokens = _joined(examples) if chunk.plan.shape.kind == "token ids" else self._encode(examples, counts)
         overlong = self.overlong or ("split" if chunk.plan.shape.kind == "plain text" else "truncate")
         return Converted(*_fit(tokens, positions, self.length_limit, overlong, counts), counts, bad_rows)
 
@@ -80,11 +80,15 @@ class Converter:
         counts["empty_prompt"] += bool(shape.answer and marked.text and values[shape.main] == "")
         return marked
 
-    def _encode(self, texts: list[MarkedText]) -> Tokens:
-        tokens = self.formatter.vocabulary.encode(texts)
+    def _encode(self, texts: list[MarkedText], counts: Counter[str]) -> Tokens:
+        vocabulary = self.formatter.vocabulary
+        if lost := vocabulary.lost_characters("".join(it.text for it in texts)):
+            counts["lost_characters"] += sum(not lost.isdisjoint(it.text) for it in texts)
+        tokens = vocabulary.encode(texts)
         if (highest := tokens.ids.max(initial=0)) >= self.vocab_size:
             raise InputError(
-                f"The tokenizer gave the id {highest}, but the model has embeddings for only {self.vocab_size:,}.",
+                f"The tokenizer gave the id {highest}, "
+                f"but the model has embeddings for only {self.vocab_size:,}.",
                 "Use the model's own tokenizer and template, or resize its embeddings first.",
             )
         return tokens

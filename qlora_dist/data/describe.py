@@ -50,9 +50,8 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         use = "Data" if source["use"] == "train" else "Held-out data"
         weight = f", weight {source['weight']:g}" if source["weight"] != 1 else ""
         unused = f"; not used: {', '.join(source['unused_columns'])}" if source["unused_columns"] else ""
-        lines.append(
-            f"{use}: {source['name']}{weight}: {source['rows']:,} rows of {' and '.join(source['read_as'])}{unused}"
-        )
+        read_as = " and ".join(source["read_as"])
+        lines.append(f"{use}: {source['name']}{weight}: {source['rows']:,} rows of {read_as}{unused}")
     held_out = summary["eval"]
     dropped = {
         "too long": summary["dropped_overlong"],

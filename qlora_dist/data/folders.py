@@ -1,5 +1,6 @@
 """Which files of a folder or hub data set make up which split."""
 
+import glob
 import json
 import re
 from pathlib import Path
@@ -55,8 +56,10 @@ def download(repository: str, name: str | None, splits: tuple[str, ...]) -> Path
     patterns = _card_patterns(fetch(["README.md"]), name)
     if patterns is None:
         return fetch([f"{name + '/' if name else ''}*{suffix}*" for suffix in FORMATS])
-    globs = [pattern.replace("**/", "") for split in splits for pattern in patterns.get(split, [])]
-    return fetch(["README.md", *globs, *(pattern for split in splits for pattern in patterns.get(split, []))])
+    # In the hub's patterns a single * already crosses folders.
+    return fetch(
+        ["README.md", *(it.replace("**/", "*") for split in splits for it in patterns.get(split, []))]
+    )
 
 
 def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | None:
@@ -104,7 +107,9 @@ def _matches(folder: Path, patterns: list[str]) -> list[Path]:
     for pattern in patterns:
         if pattern.startswith("/") or ".." in Path(pattern).parts:
             raise InputError(f"The card in {folder} points outside it, to {pattern}.", "Name the data files.")
-    return sorted({path for pattern in patterns for path in folder.glob(pattern) if format_of(path)})
+    # Unlike Path.glob before Python 3.13, this lets a trailing ** match files.
+    names = {name for it in patterns for name in glob.glob(it, root_dir=folder, recursive=True)}  # noqa: PTH207
+    return [folder / name for name in sorted(names) if format_of(Path(name))]
 
 
 def _listing(path: Path, key: str) -> list[Any]:

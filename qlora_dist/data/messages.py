@@ -9,6 +9,7 @@ from qlora_dist.data.values import BadRow, as_text, parse_json
 
 Message = dict[str, Any]
 
+MAX_MESSAGES = 5000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -89,6 +90,10 @@ def _object(value: Any, what: str) -> dict[str, Any]:
 
 
 def _turns(entries: list[Any]) -> list[tuple[Message, bool]]:
+    if len(entries) > MAX_MESSAGES:
+        raise BadRow(
+            f"The row is over the limit of {MAX_MESSAGES:,} messages.", "Split it into several rows."
+        )
     return [_turn(_object(entry, f"Message {n}"), f"Message {n}") for n, entry in enumerate(entries, 1)]
 
 
@@ -158,5 +163,9 @@ def _call(call: dict[str, Any], what: str) -> dict[str, Any]:
 
 
 def _tools(values: dict[str, Any]) -> list[dict[str, Any]] | None:
-    functions = [{"type": "function", "function": it} for it in _list(values.get("functions"), "functions")]
-    return _list(values.get("tools"), "tools") + functions or None
+    tools = [tool for column in ("tools", "functions") for tool in _list(values.get(column), column)]
+    # Many templates look only under "function", and would print a bare definition as an empty one.
+    return [
+        tool if "type" in tool or "function" in tool else {"type": "function", "function": tool}
+        for tool in tools
+    ] or None

@@ -10,7 +10,10 @@ from qlora_dist.data.values import BadRow, as_text, column_key
 from qlora_dist.data.vocabulary import MarkedText, Vocabulary, any_of
 
 # Stanford Alpaca's wording, which models tuned on it expect to the letter.
-_ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+_ALPACA = (
+    "Below is an instruction that describes a task{}. "
+    "Write a response that appropriately completes the request."
+)
 _ALPACA_INPUT = ", paired with an input that provides further context"
 
 
@@ -39,9 +42,11 @@ class TextMasker:
             position = ending.start() if at_marker else ending.end()
             if self.response_marker in text[start:position]:
                 raise BadRow(
-                    f"{self.response_marker!r} appears again before its answer has ended, so a prompt would be "
+                    f"{self.response_marker!r} appears again before its answer has ended, "
+                    "so a prompt would be "
                     "supervised.",
-                    "Give the marker that starts a prompt as --instruction_template, or end each answer with EOS.",
+                    "Give the marker that starts a prompt as --instruction_template, "
+                    "or end each answer with EOS.",
                 )
             spans.append((start, position))
             cuts += [start, position] if at_marker else [start]

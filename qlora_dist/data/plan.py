@@ -105,7 +105,8 @@ def read_prompts(settings: DataSettings, hints: ColumnHints) -> Iterator[Prompt]
                 raise InputError(f"{place(path, row.number)}: {row.values.cause}", row.values.fix)
             if detect_shape(row.values, hints, needs_answer=False) is None:
                 raise InputError(
-                    f"{place(path, row.number)}: None of the columns {_shortened(list(row.values))} is a prompt.",
+                    f"{place(path, row.number)}: None of the columns {_shortened(list(row.values))} "
+                    "is a prompt.",
                     SHAPE_FIX,
                 )
             yield row.values

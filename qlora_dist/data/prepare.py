@@ -54,7 +54,7 @@ def prepare_data(
     options = read_options(settings, formatter.format.hints)
     plans = {path: plan_file(path, options, formatter) for path in digests}
     check_flags_apply(settings, plans)
-    if any(plan.style == "chat" for plan in plans.values()):
+    if settings.chat_template or any(plan.style == "chat" for plan in plans.values()):
         _warn_about_endings(formatter)
 
     build = Build(
@@ -122,7 +122,8 @@ def _warn_about_endings(formatter: Formatter) -> None:
         )
     elif ending.last not in vocabulary.added_ids:
         logger.warning(
-            "The chat template ends an answer with %r, which is no special token of this tokenizer, so generation "
+            "The chat template ends an answer with %r, which is no special token of this tokenizer, "
+            "so generation "
             "will not stop there. End answers with {{ eos_token }} in the template.",
             ending.last,
         )

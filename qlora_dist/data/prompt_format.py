@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -78,6 +79,7 @@ class PromptFormat:
             answer=self.completion_column,
             text=self.text_column,
             format_fields=tuple(map(column_key, fields)),
+            format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
         )
 
@@ -110,8 +112,10 @@ class Formatter:
         if not self.dated_template:
             raise InputError(
                 "The data needs a chat template, and the model has none.",
-                "Use the model's instruct version, or give a template with --chat_template FILE. The smallest is "
-                "--chat_template '{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}'.",
+                "Use the model's instruct version, or give a template with --chat_template FILE. "
+                "The smallest is "
+                "--chat_template '{% for m in messages %}{{ m.role }}: "
+                "{{ m.content }}{{ eos_token }}{% endfor %}'.",
             )
         variables = {**self.vocabulary.named_tokens, **self.format.chat_template_kwargs}
         return ChatMasker(ChatTemplate(self.dated_template, variables), self.vocabulary)

@@ -56,6 +56,7 @@ class ColumnHints:
     answer: str | None = None
     text: str | None = None
     format_fields: tuple[str, ...] = ()
+    format_ends_in_field: bool = False
     has_marker: bool = False
 
 
@@ -69,7 +70,12 @@ def detect_shape(columns: Iterable[str], hints: ColumnHints, *, needs_answer: bo
         return Shape("plain text", text)
 
     if fields := hints.format_fields:
-        if not answer and len(fields) > 1 and not any(shape.answer for shape in whole):
+        if (
+            not answer
+            and hints.format_ends_in_field
+            and len(fields) > 1
+            and not any(shape.answer for shape in whole)
+        ):
             answer = fields[-1]
         if answer and not prompt and not any(shape.answer for shape in known):
             prompt = next((field for field in fields if field in present and field != answer), None)
@@ -77,6 +83,6 @@ def detect_shape(columns: Iterable[str], hints: ColumnHints, *, needs_answer: bo
         prompt = prompt or next((shape.main for shape in known if shape.answer), None)
         answer = answer or next((shape.answer for shape in _KNOWN if shape.answer in present), None)
         if prompt in present and prompt != answer and (answer in present or not needs_answer):
-            is_alpaca = prompt == "instruction" and answer != "input"
+            is_alpaca = (prompt, answer) == ("instruction", "output")
             return Shape("Alpaca" if is_alpaca else "prompt and answer", prompt, answer)
     return next(iter(whole), None)

@@ -44,7 +44,7 @@ def find_source(spec: SourceSpec, *, held_out: bool = False) -> Source:
             f"The split {spec.split!r} cannot be read.",
             "Write it like train, train[:1000] or train[10%:20%].",
         )
-    wanted = (*HELD_OUT_SPLITS, "train") if held_out and spec.split is None else (parsed[1],)
+    wanted: tuple[str, ...] = (*HELD_OUT_SPLITS, "train") if held_out and spec.split is None else (parsed[1],)
     splits = _splits(spec, wanted)
     if spec.split is None and len(splits) == 1 and not held_out and set(splits).isdisjoint(HELD_OUT_SPLITS):
         wanted = tuple(splits)

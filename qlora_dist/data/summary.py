@@ -29,6 +29,7 @@ _COUNTS = {
     "cut_tokens": "cut_tokens",
     "cut_supervised_tokens": "cut_supervised_tokens",
     "empty_prompt": "empty_prompts",
+    "lost_characters": "rows_with_unknown_characters",
     "reasoning_dropped": "turns_without_their_reasoning",
     "control_tokens_as_text": "rows_spelling_special_tokens",
 }
@@ -96,7 +97,8 @@ def warnings(summary: dict[str, Any]) -> Iterator[str]:
         yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
     elif overlap := summary["eval"]["in_train"]:
         yield (
-            f"{overlap:,} of {summary['eval']['examples']:,} held-out examples are also in the training data, "
+            f"{overlap:,} of {summary['eval']['examples']:,} held-out examples are also in the "
+            "training data, "
             "so the eval loss will look better than it is."
         )
 
@@ -144,8 +146,10 @@ def _source_warnings(source: dict[str, Any], max_length: int) -> Iterator[str]:
         }
         fates = ", ".join(f"{source[key]:,} {words}" for key, words in outcomes.items() if source[key])
         yield (
-            f"{source['overlong']:,} of {source['rows']:,} rows are longer than {max_length:,} tokens ({fates}). "
-            f"That cuts {source['cut_supervised_tokens']:,} supervised tokens. See --max_length and --overlong."
+            f"{source['overlong']:,} of {source['rows']:,} rows are longer than {max_length:,} tokens "
+            f"({fates}). "
+            f"That cuts {source['cut_supervised_tokens']:,} supervised tokens. "
+            "See --max_length and --overlong."
         )
     if source["bad_rows"]:
         listed = source["bad_row_list"][:_BAD_ROWS_LOGGED]
@@ -155,6 +159,7 @@ def _source_warnings(source: dict[str, Any], max_length: int) -> Iterator[str]:
         ("dropped_nothing_to_learn", "Rows dropped because they have nothing to learn"),
         ("rows_without_marker", "Of those, rows in which --response_template does not occur"),
         ("empty_prompts", "Rows whose prompt is empty"),
+        ("rows_with_unknown_characters", "Rows with characters that the tokenizer drops or does not know"),
         (
             "turns_without_their_reasoning",
             "Answers whose reasoning the chat template leaves out, so it is not learned",
@@ -167,4 +172,4 @@ def _source_warnings(source: dict[str, Any], max_length: int) -> Iterator[str]:
         if source[key]:
             yield f"{text}: {source[key]:,}."
     if telling := [name for name in source["unused_columns"] if name.lower() in _TELLING_COLUMNS]:
-        yield f"The model will not see the columns {telling}. A format string in --prompt_template can place them."
+        yield f"The model will not see the columns {telling}. A --prompt_template format can place them."

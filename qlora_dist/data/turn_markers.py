@@ -10,11 +10,12 @@ from qlora_dist.data.vocabulary import Vocabulary
 from qlora_dist.errors import InputError
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_THINKING_TAG = re.compile("</?think>")
 
 
 @dataclass(frozen=True)
 class Ending:
-    """The end-of-turn marker of the last turn, and of an earlier one. Empty where the template prints none."""
+    """The end-of-turn marker of the last turn, and of an earlier one. Empty where there is none."""
 
     last: str
     earlier: str
@@ -49,9 +50,13 @@ class TurnMarkers:
         # A template that ignores add_generation_prompt still has a header, and that is no part of the answer.
         rest = headers[0].removeprefix(cue) if ignores_flag and headers[0].startswith(cue) else ""
         self.missing_header = rest.rstrip(" ")
-        self.header = cue[: min(self.shared_length(cue, header) for header in headers)] + self.missing_header
+        shared = min(self.shared_length(cue, header) for header in headers)
+        if thinking := _THINKING_TAG.search(cue):
+            shared = min(shared, thinking.start())
+        self.header = cue[:shared] + self.missing_header
         # What a prompt puts in the model's mouth, such as "<think>", and finished turns may lack.
-        self.prefill = cue[len(self.header) :]
+        self.prefill = cue[shared:]
+        self.role_header = self._tag.split(self.header, maxsplit=1)[-1].lstrip()  # without the user's ending
         self.opening = prompt.partition(question)[0].removeprefix(
             vocabulary.bos if vocabulary.adds_bos else ""
         )

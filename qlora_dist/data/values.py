@@ -52,7 +52,7 @@ def as_text(value: Any, what: str) -> str:
         return json.dumps(value)
     if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    kind = {dict: "an object", list: "a list"}.get(type(value), f"of type {type(value).__name__}")
+    kind = "an object" if isinstance(value, dict) else f"a {type(value).__name__} value"
     raise BadRow(f"{what} is {kind}, not text.", "Store the text that the model should see, as one string.")
 
 
@@ -105,16 +105,22 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 JSON_DECODER = json.JSONDecoder(parse_float=_float, parse_constant=_constant, object_pairs_hook=_object)
 
 
+JSON_FIX = "Correct it. JSON has double quotes, no comments, and no comma after the last entry."
+
+
+def json_fault(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+    return f"{error.msg.removesuffix(' at')} at {repr(found) if found else 'its end'}"
+
+
 def parse_json(text: str, what: str) -> Any:
     try:
         value = JSON_DECODER.decode(text)
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
-        detail = (
-            f"{error.msg} (character {error.pos + 1})" if isinstance(error, json.JSONDecodeError) else error
-        )
-        raise BadRow(f"{what} is not valid JSON: {detail}.", "Correct it.") from None
+        detail = json_fault(error) if isinstance(error, json.JSONDecodeError) else error
+        raise BadRow(f"{what} is not valid JSON: {detail}.", JSON_FIX) from None
     if text.count("{") + text.count("[") > MAX_NESTING:
         check_nesting(value)
     return value

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import chain, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
@@ -37,7 +38,8 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError(
-                f"{type(tokenizer).__name__} does not tell which characters a token covers, so masks cannot be made.",
+                f"{type(tokenizer).__name__} does not tell which characters a token covers, "
+                "so masks cannot be made.",
                 "Use a copy of the model that has a tokenizer.json.",
             )
         if tokenizer.eos_token is None:
@@ -51,6 +53,7 @@ class Vocabulary:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: index for index, token in sorted(added.items())}
         self.added_ids.setdefault(self.eos, tokenizer.eos_token_id)
+        self._survives: dict[str, bool] = {}
         # Answers spell out their reasoning tags on purpose, and templates look for them there.
         self._controls = [
             token.content
@@ -64,6 +67,15 @@ class Vocabulary:
 
     def has_disguise(self, text: str) -> bool:
         return _DISGUISE in text
+
+    def lost_characters(self, text: str) -> set[str]:
+        """Those that the tokenizer drops or turns into its unknown token. SmolLM2's lacks some bytes."""
+        characters = set(text) - {_DISGUISE}
+        for character in characters - self._survives.keys():
+            ids = self._backend.encode(f"a{character}a", add_special_tokens=False).ids
+            back = self._backend.decode(ids)
+            self._survives[character] = normalize("NFKD", character).strip() in normalize("NFKD", back)
+        return {character for character in characters if not self._survives[character]}
 
     def encode(self, texts: list[MarkedText]) -> Tokens:
         cut = _CUT if self._cuts_cleanly else ""
@@ -80,6 +92,9 @@ class Vocabulary:
         for marked, encoding, base in zip(
             texts, encodings, (lengths.cumsum() - lengths).tolist(), strict=True
         ):
+            if marked.supervised == [(0, len(marked.text))]:
+                mask[base : base + len(encoding)] = True
+                continue
             offsets = encoding.offsets
             for start, end in marked.supervised:
                 start += len(cut) * bisect_right(marked.cuts, start)
@@ -118,7 +133,8 @@ class Vocabulary:
                     spelling, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
                 )
         backend.add_tokens(list(stand_ins.values()))
-        real_ids = {backend.token_to_id(token.content): index for index, token in stand_ins.items()}
+        ids = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
+        real_ids = {ids[token.content]: index for index, token in stand_ins.items()}
         return backend, swaps, any_of(list(swaps)), real_ids
 
     @cached_property

@@ -19,7 +19,7 @@ _QUOTING = (
 class _Header(NamedTuple):
     known: bool
     width: int
-    index: int
+    lines_above: int
     delimiter: str
     padded: bool  # a space follows each delimiter, as people type it
     cells: list[str]
@@ -38,20 +38,20 @@ def read_delimited(
     keys = [column_key(name) for name in names if name]
     if len(set(keys)) < len(keys):
         raise InputError(
-            f"{path}, line {header.index + 1}: The header {names} names a column twice.", "Rename one."
+            f"{path}, line {header.lines_above + 1}: The header {names} names a column twice.", "Rename one."
         )
-    for index, line in enumerate(top[: header.index]):
+    for index, line in enumerate(top[: header.lines_above]):
         if header.width > 1 and sum(map(bool, _cells(line, header.delimiter))) >= max(header.width, 3):
             yield Row(index + 1, BadRow("This row stands above the header.", "Move it down or remove it."), 0)
 
-    body = chain(top[header.index + 1 :], lines)
+    body = chain(top[header.lines_above + 1 :], lines)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    number = header.index + 2
+    number = header.lines_above + 2
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield Row(number, _values(cells, names), sum(map(len, cells)))
-            number = header.index + 2 + reader.line_num
+            number = header.lines_above + 2 + reader.line_num
     except csv.Error as error:
         # After a stray quote nobody knows where the next row starts, so this one cannot be dropped.
         raise InputError(
@@ -75,7 +75,7 @@ def _find_header(top: list[str], delimiters: str, is_header: Callable[[list[str]
                 candidates.append(_Header(is_header(names), len(names), index, delimiter, padded, cells))
     return max(
         candidates,
-        key=lambda it: (it.known, it.width if it.known else it.width > 1, -it.index, len(it.cells)),
+        key=lambda it: (it.known, it.width if it.known else it.width > 1, -it.lines_above, len(it.cells)),
         default=None,
     )
 

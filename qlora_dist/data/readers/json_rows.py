@@ -9,10 +9,12 @@ from typing import Any
 from qlora_dist.data.readers.streams import read_lines, read_pieces
 from qlora_dist.data.values import (
     JSON_DECODER,
+    JSON_FIX,
     MAX_ROW_CHARACTERS,
     BadRow,
     Row,
     check_nesting,
+    json_fault,
     parse_json,
     too_deep,
     too_large,
@@ -96,7 +98,7 @@ class _Cursor:
             return Row(line, bad, 0)
         return Row(line, _as_object(value), size)
 
-    def error(self, cause: str, fix: str = "Correct the file.") -> InputError:
+    def error(self, cause: str, fix: str = JSON_FIX) -> InputError:
         return InputError(f"{self._path}, line {self._line}: {cause}", fix)
 
     def _decode(self) -> tuple[Any, int]:
@@ -109,7 +111,7 @@ class _Cursor:
                     raise self.error(too_large().cause, too_large().fix) from None
                 if not (cut_short and self._read_more()):
                     self._move_to(error.pos)
-                    raise self.error(f"This is not valid JSON: {error.msg}.") from None
+                    raise self.error(f"This is not valid JSON: {json_fault(error)}.") from None
             except RecursionError:
                 raise self.error(too_deep().cause, too_deep().fix) from None
             except BadRow as bad:

@@ -40,7 +40,10 @@ def read_pieces(path: Path, encoding: str | None, longest: int) -> Iterator[str]
             piece = stream.readline(longest).removeprefix("\ufeff")
             while piece:
                 if "\0" in piece:
-                    raise UnicodeError
+                    raise InputError(
+                        f"{path}, line {line}: There is a NUL character, as in UTF-16 or a binary file.",
+                        "Remove it, or name the file's encoding, such as --encoding utf-16-le.",
+                    )
                 if not piece.isascii():
                     piece.encode()
                 yield piece
@@ -73,7 +76,8 @@ def read_text(path: Path, encoding: str | None, sample_by: str) -> Iterator[Row]
         size += len(line)
         if size > MAX_ROW_CHARACTERS:
             raise InputError(
-                f"{path}, line {first}: This {sample_by} is over the limit of {MAX_ROW_CHARACTERS:,} characters.",
+                f"{path}, line {first}: This {sample_by} is over the limit of {MAX_ROW_CHARACTERS:,} "
+                "characters.",
                 "Split the file, or take smaller examples from it with --sample_by paragraph or line.",
             )
         if sample_by == "line" or (blank and sample_by == "paragraph"):

@@ -1,0 +1,71 @@
+"""`qlora-dist inspect`: the examples as the model will see them."""
+
+import datetime
+import json
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from qlora_dist.config.fields import flag, require_at_least
+from qlora_dist.config.parser import parse_settings
+from qlora_dist.errors import ExitCode
+
+if TYPE_CHECKING:
+    from qlora_dist.data.prepare import PreparedData
+    from qlora_dist.data.store import Example
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectFlags:
+    """Inspect"""
+
+    json: bool = flag(False, "Print one JSON object: the examples' ids and labels, and the summary.")
+    limit: int = flag(3, "How many examples to show.")
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "limit")
+
+
+def main(argv: list[str]) -> int:
+    description = "Show the examples as the model will see them, and what is supervised. Loads no weights."
+    parsed = parse_settings(argv, command="inspect", description=description, extra=InspectFlags)
+
+    from qlora_dist.data.prepare import prepare_data
+    from qlora_dist.model.source import open_model
+
+    model = open_model(parsed.settings.model)
+    data = prepare_data(
+        parsed.settings.data,
+        model.tokenizer,
+        context_length=model.context_length,
+        vocab_size=model.vocab_size,
+        start_date=datetime.date.today(),
+        show_progress=sys.stderr.isatty(),
+    )
+    examples = [data.train[index] for index in range(min(parsed.extra.limit, len(data.train)))]
+    if parsed.extra.json:
+        listed = [{"input_ids": it.input_ids.tolist(), "labels": it.labels.tolist()} for it in examples]
+        print(json.dumps({"examples": listed, "summary": data.summary}))
+    else:
+        _show(data, examples, model.tokenizer)
+    return ExitCode.FINISHED
+
+
+def _show(data: "PreparedData", examples: list["Example"], tokenizer: Any) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from qlora_dist.data.describe import CLOSE_MARK, OPEN_MARK, decode_runs, histogram_lines, summary_lines
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for index, example in enumerate(examples):
+        counts = f"{len(example.input_ids):,} tokens, {data.train.supervised[index]:,} supervised"
+        console.print(f"Example {index + 1}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold")
+        shown = Text()
+        for text, supervised in decode_runs(example, tokenizer):
+            shown.append(
+                f"{OPEN_MARK}{text}{CLOSE_MARK}" if supervised else text, "green" if supervised else "dim"
+            )
+        console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
+    console.print("Lengths in tokens", style="bold")
+    console.print("\n".join([*histogram_lines(data.summary), "", *summary_lines(data.summary)]))
