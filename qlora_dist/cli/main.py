@@ -18,6 +18,11 @@ logger = logging.getLogger(__name__)
 COMMANDS = {
     "sft": "train",
     "inspect": "show the examples as the model will see them, and what is supervised",
+    "plan": "say whether a run fits given hardware, and with which settings",
+    "merge": "write a stand-alone model from an adapter, and check it",
+    "evaluate": "measure loss and perplexity on a data set",
+    "generate": "answer prompts with the run's own template",
+    "doctor": "check a machine, or every node of a job",
 }
 
 

@@ -45,6 +45,7 @@ class RunSettings:
         "Stop and save before this much time has passed: 90m, 12h, or Slurm's forms. Default: Slurm's limit.",
         may_change=True,
     )
+    merge: bool = flag(False, "Also write the merged model to merged/.", may_change=True)
     report_to: list[str] | str = flag("none", "Trackers, such as tensorboard or wandb.", may_change=True)
     run_name: str | None = flag(None, "The run's name in the trackers.", may_change=True)
 

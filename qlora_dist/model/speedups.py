@@ -86,7 +86,4 @@ def _recomputed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(hidden, *args, **kwargs)
-    if reentrant and not hidden.requires_grad:
-        # A reentrant block gives its adapters gradients only if an input needs one.
-        hidden = hidden.detach().requires_grad_()
     return checkpoint(functools.partial(forward, **kwargs), hidden, *args, use_reentrant=reentrant)

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from qlora_dist.parallel.strategy import Strategy, TensorState
+from qlora_dist.parallel.strategy import Role, Strategy, TensorState
 
 _BUFFER_ELEMENTS = 2**26
 
 
 class Replicate(Strategy):
-    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
         self._move_to_device(unit.parameters())
 
     def _move_to_device(self, tensors: Iterable[nn.Parameter]) -> None:

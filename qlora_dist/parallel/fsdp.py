@@ -15,7 +15,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from qlora_dist.parallel.ddp import Replicate
-from qlora_dist.parallel.strategy import Layout
+from qlora_dist.parallel.strategy import Layout, Role
 from qlora_dist.runtime.ranks import Ranks
 
 
@@ -43,7 +43,7 @@ class FullyShard(Replicate):
         rows, width = self._own_rows(shape[0]), shape[1:].numel()
         return rows.start * width, rows.stop * width
 
-    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
         layout = self.layout
         if not layout.shard_adapters:
             self._whole_adapters |= adapters
@@ -56,7 +56,7 @@ class FullyShard(Replicate):
             unit,
             mesh=self._mesh,
             # The head's backward pass follows at once.
-            reshard_after_forward=not (layout.keep_gathered or is_head),
+            reshard_after_forward=not (layout.keep_gathered or role == "head"),
             # With no working type nothing is cast, and a cast would destroy packed weights.
             mp_policy=MixedPrecisionPolicy(layout.working_dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=offload,

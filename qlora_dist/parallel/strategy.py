@@ -3,13 +3,14 @@
 import abc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from qlora_dist.runtime.ranks import Ranks
 
+Role = Literal["embedding", "head", "block", "root"]
 TensorState = dict[str, Tensor]
 """An optimizer's state for one tensor, whole: `exp_avg`, `step` and so on."""
 
@@ -43,7 +44,7 @@ class Strategy(abc.ABC):
         return 0, shape.numel()
 
     @abc.abstractmethod
-    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
         """Make a loaded module a shard unit. The root comes last, and takes whatever is left."""
 
     def start(self, root: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None) -> None:

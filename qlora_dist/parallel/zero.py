@@ -14,13 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qlora_dist.config.deepspeed_file import read_deepspeed_file
-from qlora_dist.parallel.strategy import Layout, Strategy, TensorState
+from qlora_dist.parallel.strategy import Layout, Role, Strategy, TensorState
 from qlora_dist.runtime.logs import quiet_imports
 from qlora_dist.runtime.ranks import Ranks
 
 
 def _import_deepspeed(ranks: Ranks) -> Any:
-    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
     os.environ.setdefault("LOCAL_RANK", str(ranks.local_rank))
     with quiet_imports():
         import deepspeed
@@ -39,6 +38,7 @@ class Zero(Strategy):
         self._deepspeed = _import_deepspeed(ranks)
         self._stage = int(layout.name[-1])
         self._engine: Any = None
+        self._is_linked = False
 
     def _tuning(self, trainable: int) -> dict[str, Any]:
         """Dotted keys under `zero_optimization`."""
@@ -76,7 +76,7 @@ class Zero(Strategy):
             section[last] = value and not self.ranks.device.is_cpu if last == "pin_memory" else value
         return config
 
-    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
         for tensor in unit.parameters():
             tensor.data = tensor.data.to(self.ranks.device.torch)
 
@@ -112,6 +112,8 @@ class Zero(Strategy):
         # Every tensor steps in every update, so one partition tells which keys there are, and the step.
         state = self.optimizer.state.get(self._partitions[0], {})
         get = self._deepspeed.utils.safe_get_full_optimizer_state
+        if state:
+            self._link_state()
         return {key: get(tensor, key) if state[key].ndim else state[key] for key in sorted(state)}
 
     @torch.no_grad()
@@ -129,8 +131,14 @@ class Zero(Strategy):
                 key: torch.zeros_like(flat) if value.ndim else value.to(step_device, copy=True)
                 for key, value in like.items()
             }
-        if self._stage < 3:
+        self._link_state()
+
+    def _link_state(self) -> None:
+        """Stages 1 and 2 link tensors to their state after the first group's step, and so miss the others."""
+        if self._stage < 3 and not self._is_linked:
+            self._engine.optimizer._hp_optimizer_states_linked = False
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+            self._is_linked = True
 
     def _set(self, tensor: Any, weight: Tensor, moments: TensorState) -> None:
         self._deepspeed.utils.safe_set_full_fp32_param(tensor, weight)
@@ -181,11 +189,12 @@ class Zero3(Zero):
         each = math.ceil(shape.numel() / self.ranks.world_size)
         return min(each * self.ranks.rank, shape.numel()), min(each * (self.ranks.rank + 1), shape.numel())
 
-    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], *, is_head: bool = False) -> None:
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
         whole: list[Any] = [tensor for tensor in unit.parameters() if not hasattr(tensor, "ds_id")]
-        if len(whole) == len(list(unit.parameters())):
+        if role == "block":
             # One gather for the unit, whichever of its experts a rank's tokens happen to use.
             self._deepspeed.utils.set_z3_leaf_module(unit, True)
+            unit.register_forward_pre_hook(_needing_gradient)
             self._largest_unit = max(self._largest_unit, sum(tensor.numel() for tensor in whole))
         for tensor in whole:
             tensor.data = tensor.data.to(self.ranks.device.torch)
@@ -218,3 +227,9 @@ class Zero3(Zero):
     def is_running(self, blocks: list[nn.Module]) -> bool:
         partitioned = all(hasattr(tensor, "ds_tensor") for block in blocks for tensor in block.parameters())
         return partitioned and super().is_running(blocks)
+
+
+def _needing_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 reduces a block's gradients when its input's is ready: too early, if the input needs none."""
+    hidden, *rest = inputs
+    return inputs if hidden.requires_grad or not torch.is_grad_enabled() else (hidden.detach().requires_grad_(), *rest)

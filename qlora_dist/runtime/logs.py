@@ -25,6 +25,18 @@ class _Console(logging.Handler):
 class _RankFile(logging.handlers.MemoryHandler):
     """Holds the first lines until it is known that the output folder may be written to."""
 
+    def __init__(self) -> None:
+        super().__init__(capacity=0)
+        self._warnings: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Libraries reset Python's once-only filter, and would repeat a deprecation in every update.
+        if record.name == "py.warnings":
+            if record.getMessage() in self._warnings:
+                return
+            self._warnings.add(record.getMessage())
+        super().emit(record)
+
     def shouldFlush(self, record: logging.LogRecord) -> bool:
         return self.target is not None
 
@@ -32,7 +44,7 @@ class _RankFile(logging.handlers.MemoryHandler):
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[None]:
     root, ours = logging.getLogger(), logging.getLogger(_OURS)
-    handlers = [_Console(logging.INFO if launch.rank() == 0 else logging.ERROR), _RankFile(0)]
+    handlers = [_Console(logging.INFO if launch.rank() == 0 else logging.ERROR), _RankFile()]
     before, root.handlers = root.handlers, handlers
     ours.setLevel(logging.DEBUG)
     logging.captureWarnings(True)

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 4.0
+_FAREWELL_SECONDS = 2.0
 _COLLECTIVE_CODE = ("torch/distributed/", "deepspeed/comm/", "deepspeed/runtime/zero/", "runtime/ranks.py")
 
 
@@ -95,15 +96,12 @@ class Watchdog:
                     failure = self._publish(store, self._describe_hang(self._call_roll(store)))
                 else:
                     continue
-                self._exit(failure)
+                if not self._done.is_set():
+                    os._exit(failure.code)
         except RuntimeError:
             if not self._done.is_set():
                 logger.error(f"{self._name(self._rank)} lost its launcher or the first node, and ends.")
-                self._exit(Failure(ExitCode.CRASHED, ""))
-
-    def _exit(self, failure: Failure) -> None:
-        launch.record_exit(failure.code)
-        os._exit(failure.code)
+                os._exit(ExitCode.CRASHED)
 
     def _publish(self, store: Any, failure: Failure | None) -> Failure:
         """The first failure wins: the others are its consequences. It is printed once."""
@@ -114,6 +112,12 @@ class Watchdog:
         on_another_host = self._rank == 0 and self._hosts[reporter] != self._hosts[0]
         prints = (reporter == self._rank or on_another_host) and store.add(f"printed/{self._rank}", 1) == 1
         logger.log(logging.ERROR if prints else logging.DEBUG, first.message)
+        launch.record_exit(first.code)
+        # Stay until every rank has heard: the store, and the launcher, may end with this process.
+        with contextlib.suppress(RuntimeError):
+            store.set(f"heard/{self._rank}", "1")
+            if self._rank in (0, reporter):
+                _wait_for(store, [f"heard/{rank}" for rank in range(self._world_size)], _FAREWELL_SECONDS)
         return first
 
     def _answer(self, store: Any) -> None:
@@ -126,9 +130,7 @@ class Watchdog:
         store.set("roll-call", "1")
         self._answer(store)
         keys = [f"answer/{rank}" for rank in range(self._world_size)]
-        end = time.monotonic() + _ROLL_CALL_SECONDS
-        while not store.check(keys) and time.monotonic() < end:
-            time.sleep(0.1)
+        _wait_for(store, keys, _ROLL_CALL_SECONDS)
         return {rank: json.loads(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
 
     def _describe_hang(self, answers: dict[int, dict[str, Any]]) -> Failure:
@@ -150,3 +152,10 @@ class Watchdog:
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._hosts[rank]}"
+
+
+def _wait_for(store: Any, keys: list[str], seconds: float) -> None:
+    """The store's own wait prints a stack of C++ frames when it times out."""
+    end = time.monotonic() + seconds
+    while not store.check(keys) and time.monotonic() < end:
+        time.sleep(0.05)

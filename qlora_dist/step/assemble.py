@@ -14,7 +14,7 @@ from qlora_dist.model.load import Loader, base_tensors
 from qlora_dist.model.quantize import scale_bytes
 from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_tables
 from qlora_dist.model.weights import WeightReader
-from qlora_dist.parallel.strategy import Strategy
+from qlora_dist.parallel.strategy import Role, Strategy
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes, return_freed_memory
 from qlora_dist.step.loss_model import LossModel
@@ -52,14 +52,15 @@ def assemble(
     speedups.recompute_blocks(core, shape.recomputed_blocks, reentrant=reentrant)
 
     return_freed_memory()
-    units = [*untied_tables(core), *blocks, root]
-    for unit in tqdm(units, desc="Loading", unit="unit", leave=False, disable=not shows_bars()):
+    roles: list[Role] = ["embedding", "head"]
+    units = [*zip(untied_tables(core), roles, strict=False), *((block, "block") for block in blocks), (root, "root")]
+    for unit, role in tqdm(units, desc="Loading", unit="unit", leave=False, disable=not shows_bars()):
         between_units()
         loader.fill(unit)
         if blueprint.fast:
             speedups.fuse_frozen_layers(unit, storage.compute)
         adapters = {tensor for tensor in unit.parameters() if tensor.requires_grad and core is not model}
-        strategy.shard(unit, adapters, is_head=unit is core.get_output_embeddings())
+        strategy.shard(unit, adapters, role)
         unit.register_forward_pre_hook(ranks.watchdog.tick)
     if loader.quantized_elements:
         share = loader.quantized_elements / loader.elements

@@ -21,7 +21,7 @@ from qlora_dist.model.weights import WeightReader
 from qlora_dist.parallel.strategy import make_strategy
 from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
-from qlora_dist.runtime.logs import log_to_file
+from qlora_dist.runtime.logs import log_to_file, quiet_imports
 from qlora_dist.runtime.memory import reuse_freed_memory
 from qlora_dist.step.assemble import StepShape, assemble, confirm_layout
 from qlora_dist.step.engine import StepEngine
@@ -119,7 +119,8 @@ def build_trainer(decided: Decided, session: Session) -> Ready:
     settings, blueprint, ranks = decided.settings, decided.blueprint, session.ranks
     choices = decided.step.plan.choices
     metrics = begin_folder(decided, session)
-    trainer = QLoRATrainer(blueprint.model, decided.arguments, decided.source.tokenizer)
+    with quiet_imports():  # accelerate imports DeepSpeed here, if it is installed.
+        trainer = QLoRATrainer(blueprint.model, decided.arguments, decided.source.tokenizer)
     strategy = make_strategy(decided.step.layout, ranks)
     shape = StepShape(choices.micro_batch_tokens, choices.head_chunk_tokens, choices.recomputed_blocks)
     root = assemble(blueprint, decided.reader, strategy, shape, between_units=session.agree)

@@ -1,0 +1,10 @@
+# ZeRO-1 shards the optimizer's state, and keeps the shards in host memory.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+deepspeed_config:
+  zero_stage: 1
+  deepspeed_multinode_launcher: standard
+  offload_optimizer_device: cpu
+num_machines: 1
+num_processes: 2  # Raise it here, or with `accelerate launch --num_processes N`.
+mixed_precision: "no"  # Leaves --dtype at auto.
