@@ -16,7 +16,7 @@ class ModelSettings:
         None, "Branch, tag or commit on the hub.", aliases=("model_revision",), may_change=True
     )
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.", may_change=True)
-    quantization: Literal["nf4", "fp4", "none"] = flag(
+    quantization: Literal["nf4", "fp4", "int8", "none"] = flag(
         "nf4", "How the frozen weights are stored; nf4 and fp4 are double-quantised. With lora_r 0: none."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.errors import InputError
 from qlora_dist.model import quantize
+from qlora_dist.model.int8 import quantize_int8
 from qlora_dist.model.skeleton import base_name, causal_lm, is_adapter_tensor
 from qlora_dist.model.weights import WeightReader
 
@@ -146,7 +147,7 @@ class Loader:
             getattr(module, attribute).data = packed
             module.expert_states = {**getattr(module, "expert_states", {}), attribute: state}
         else:
-            self._model.set_submodule(self._paths[module], quantize.linear_4bit(packed, state, module.bias))
+            self._model.set_submodule(self._paths[module], quantize.quantized_linear(packed, state, module.bias))
 
 
 def quantized_tensor(
@@ -158,7 +159,7 @@ def quantized_tensor(
     device: torch.device,
     peers: quantize.Peers,
 ) -> tuple[Tensor, Any]:
-    """The 4-bit form of `module`'s tensor `name`, exactly as a run trains against it. A Conv1D's is transposed."""
+    """The quantised form of `module`'s tensor `name`, exactly as a run trains against it. A Conv1D's is transposed."""
     if stored := reader.packed(name):
         return quantize.adopt_packed(*stored, dtype, device)
     if reader.is_packed(name):
@@ -171,7 +172,15 @@ def quantized_tensor(
     if isinstance(module, Conv1D):
         transposed = reader.whole(name).T.reshape(-1)
         shape, read = torch.Size(shape[::-1]), lambda start, stop: transposed[start:stop]
+    if kind == "int8":
+        return quantize_int8(read, shape, dtype, device)
     return quantize.quantize(read, shape, kind, dtype, device, peers)
+
+
+def dequantized_weight(reader: WeightReader, name: str, module: nn.Module, kind: str, dtype: torch.dtype) -> Tensor:
+    """The dense tensor that a run with this quantisation and compute type trains against, in `module`'s layout."""
+    dense = quantize.dequantize(*quantized_tensor(reader, name, module, kind, dtype, torch.device("cpu"), quantize.Alone()))
+    return dense.T.contiguous() if isinstance(module, Conv1D) else dense
 
 
 def base_tensors(model: Any) -> list[nn.Parameter]:

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
+from qlora_dist.model.int8 import Int8Linear, Int8State
 
 BLOCK_SIZE = 64
 # On a CPU, quantising takes about 20 bytes of scratch for each element.
@@ -143,13 +144,17 @@ def adopt_packed(
 
 
 def dequantize(packed: Tensor, state: Any) -> Tensor:
+    if isinstance(state, Int8State):
+        return state.dequantize(packed)
     from bitsandbytes import functional as bnb
 
     # bitsandbytes transposes a weight whose packed form has one row, and viewed as bytes ours never has.
     return bnb.dequantize_4bit(packed.detach().view(torch.uint8).view(-1, 1), state)
 
 
-def linear_4bit(packed: Tensor, state: Any, bias: nn.Parameter | None) -> nn.Module:
+def quantized_linear(packed: Tensor, state: Any, bias: nn.Parameter | None) -> nn.Module:
+    if isinstance(state, Int8State):
+        return Int8Linear(packed, state, bias)
     import bitsandbytes as bnb
 
     options = {
