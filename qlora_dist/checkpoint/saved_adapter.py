@@ -1,0 +1,209 @@
+"""An adapter's folder, from a run or from plain peft: its base model, its tensors and its tokenizer."""
+
+import copy
+import dataclasses
+import json
+import logging
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from qlora_dist.checkpoint.record import RunRecord, read_record
+from qlora_dist.checkpoint.stored import ADAPTER_FILE
+from qlora_dist.config.model import ModelSettings
+from qlora_dist.errors import InputError
+from qlora_dist.model.skeleton import base_name, build_skeleton, is_adapter_tensor
+from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.model.weights import WeightReader, model_fingerprint
+
+logger = logging.getLogger(__name__)
+
+# With any of these, the adapter is more than a fixed change to the base's weights.
+_UNSUPPORTED_OPTIONS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "megatron_config",
+    "use_qalora",
+)
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_WRONG_BASE_FIX = "Give the model that the adapter was trained on as --base_model."
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    folder: Path
+    config: LoraConfig
+    record: RunRecord | None
+    tensors: dict[str, Tensor]
+    """By their names in the file, which they map."""
+
+    def base_settings(self, base_model: str | None, revision: str | None) -> dict[str, Any]:
+        """Where the base is, unless the user says."""
+        named = self.config.base_model_name_or_path
+        if not (base_model or named):
+            raise InputError(f"{self.folder} doesn't name its base model.", "Add --base_model.")
+        if base_model in (None, named):
+            return {"base_model": named, "revision": revision or self.config.revision}
+        return {"base_model": base_model, "revision": revision}
+
+    def refuse_wrong_base(self, source: ModelSource, reader: WeightReader) -> None:
+        named, given = self.config.base_model_name_or_path, source.settings.base_model
+        if self.record:
+            expected = self.record.model_fingerprint
+        elif named == given:
+            return
+        elif named and Path(named, "config.json").is_file():
+            other = open_model(
+                ModelSettings(base_model=named, trust_remote_code=source.settings.trust_remote_code)
+            )
+            skeleton = build_skeleton(other.config, torch.float32, source.settings.trust_remote_code)
+            expected = model_fingerprint(other, WeightReader(other.weight_files(), skeleton))
+        else:
+            logger.warning(
+                f"The adapter names {named} as its base. Only the shapes show that {given} is the same."
+            )
+            return
+        found = model_fingerprint(source, reader)
+        if found != expected:
+            part = "config.json" if found.split("-")[0] == expected.split("-")[0] else "weights"
+            raise InputError(
+                f"{given} is not the base of {self.folder}: it differs in its {part} from {named} as trained on.",
+                f"{_WRONG_BASE_FIX} If that has changed on the hub since, add its earlier --revision.",
+            )
+
+    def model_config(self, source: ModelSource, bare: Any) -> Any:
+        """The base's config, with the vocabulary that the adapter's saved embedding or head has."""
+        tables = {bare.get_input_embeddings(), bare.get_output_embeddings()}
+        names = {f"{name}.weight" for name, module in bare.named_modules() if module in tables}
+        rows = [len(tensor) for name, tensor in self.tensors.items() if base_name(name) in names]
+        config = copy.deepcopy(source.config)
+        if rows:
+            config.get_text_config().vocab_size = rows[0]
+        return config
+
+    def tokenizer(self, source: ModelSource, vocab_size: int) -> Any:
+        if not (self.folder / "tokenizer_config.json").is_file():
+            return source.tokenizer
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.folder, config=source.config, trust_remote_code=source.settings.trust_remote_code
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"Can't load the tokenizer in {self.folder}: {error}", "Save it there again."
+            ) from None
+        if len(tokenizer) > vocab_size and len(tokenizer) > len(source.tokenizer):
+            raise InputError(
+                f"The tokenizer in {self.folder} has {len(tokenizer):,} tokens, and the embedding {vocab_size:,}.",
+                "Save the adapter again with save_embedding_layers=True.",
+            )
+        return tokenizer
+
+    def lora_config(self) -> LoraConfig:
+        """A copy that peft may change, and whose start needs no weights."""
+        return dataclasses.replace(
+            copy.deepcopy(self.config), init_lora_weights=True, eva_config=None, base_model_name_or_path=None
+        )
+
+    def attach(self, skeleton: Any) -> Any:
+        """The peft model, all of it still on the meta device."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return get_peft_model(skeleton, self.lora_config(), low_cpu_mem_usage=True).eval()
+        except (ValueError, TypeError, IndexError) as error:
+            raise InputError(f"{self.folder} doesn't fit this model: {error}", _WRONG_BASE_FIX) from None
+
+    def tensors_for(self, model: Any) -> dict[str, Tensor]:
+        """Under the peft model's own names, a tied tensor under all of its. None is left over or lacking."""
+        named = self._renamed_by_peft(model)
+        places = model.state_dict(keep_vars=True)
+        strays = {name: named.pop(name) for name in list(named) if name not in places}
+        if unused := [name for name, tensor in strays.items() if not _is_second_copy(name, tensor, named)]:
+            raise InputError(
+                f"{len(unused)} of the adapter's tensors would be left unused, such as {unused[0]}.",
+                f"{_WRONG_BASE_FIX} Check that adapter_config.json belongs to this {ADAPTER_FILE}.",
+            )
+        for name, tensor in named.items():
+            if tensor.shape != places[name].shape:
+                raise InputError(
+                    f"{name} has the shape {list(tensor.shape)} in the adapter, and {list(places[name].shape)} here.",
+                    _WRONG_BASE_FIX,
+                )
+        by_place = {id(places[name]): tensor for name, tensor in named.items()}
+        named = {name: by_place[id(it)] for name, it in places.items() if id(it) in by_place} | named
+        if lacking := [name for name in places if is_adapter_tensor(name) and name not in named]:
+            raise self._lacks(lacking[0])
+        return named
+
+    def _renamed_by_peft(self, model: Any) -> dict[str, Tensor]:
+        """peft renames and converts the tensors as if to load them, and we take them just before it would."""
+        named: dict[str, Tensor] = {}
+
+        def take(_module: Any, state: dict[str, Tensor], *_: Any) -> None:
+            named.update(state)
+            state.clear()
+
+        try:
+            with model.register_load_state_dict_pre_hook(take):
+                set_peft_model_state_dict(model, self.tensors)
+        except KeyError as error:
+            raise self._lacks(error.args[0]) from None
+        return named
+
+    def _lacks(self, name: str) -> InputError:
+        return InputError(
+            f"{self.folder} lacks {name}, which its adapter_config.json asks for on this model.",
+            f"{_WRONG_BASE_FIX} Check that the adapter was saved whole, and not as one rank's shard.",
+        )
+
+
+def _is_second_copy(name: str, tensor: Tensor, used: dict[str, Tensor]) -> bool:
+    """When peft saves the embedding layers, it stores what is trained in them once more, under another name."""
+    is_candidate = ".modules_to_save." in name or name.endswith(".trainable_tokens_delta")
+    return is_candidate and any(tensor.equal(other) for other in used.values())
+
+
+def open_adapter(folder: Path) -> SavedAdapter:
+    folder = folder.expanduser()
+    config_path, path = folder / "adapter_config.json", folder / ADAPTER_FILE
+    if not path.is_file() and (folder / "adapter_model.bin").is_file():
+        raise InputError(
+            f"{folder} has only adapter_model.bin. It is a pickle, which can run code, and isn't loaded.",
+            "If you trust it, load it with peft and write it again with save_pretrained.",
+        )
+    if missing := next((file.name for file in (config_path, path) if not file.is_file()), None):
+        raise InputError(
+            f"{folder} has no {missing}.",
+            "Give the output_dir of a finished LoRA run, one of its checkpoints, or a folder that peft saved.",
+        )
+    try:
+        config = _supported_config(folder, json.loads(config_path.read_bytes()))
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (ValueError, TypeError, AttributeError, SafetensorError) as error:
+        raise InputError(f"The adapter in {folder} is damaged: {error}", "Copy it again.") from None
+    return SavedAdapter(folder, config, read_record(folder), tensors)
+
+
+def _supported_config(folder: Path, stored: dict[str, Any]) -> Any:
+    option = next((name for name in _UNSUPPORTED_OPTIONS if stored.get(name)), None)
+    if stored.get("peft_type") != "LORA" or option:
+        raise InputError(
+            f"{folder} uses {option or stored.get('peft_type')}, and only LoRA and DoRA on the base's own layers are read.",
+            "Load it with peft.",
+        )
+    if (start := str(stored.get("init_lora_weights")).lower()).startswith(_STARTS_THAT_CHANGE_THE_BASE):
+        raise InputError(
+            f"{folder} was started with {start}, which changes the base's weights, and the change isn't saved.",
+            "Convert it to plain LoRA with peft's save_pretrained(path_initial_model_for_weight_conversion=...).",
+        )
+    return LoraConfig.from_pretrained(str(folder))

@@ -1,0 +1,210 @@
+"""A merge from start to end: decide, fold the adapter in, write what a server needs, check, publish."""
+
+import collections
+import copy
+import logging
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlora_dist.checkpoint.record import RECORD_FILE
+from qlora_dist.checkpoint.saved_adapter import SavedAdapter, open_adapter
+from qlora_dist.config.merge import MergeSettings
+from qlora_dist.config.model import ModelSettings
+from qlora_dist.data.prompt_format import PromptFormat
+from qlora_dist.errors import InputError
+from qlora_dist.export import verify
+from qlora_dist.export.base import DenseWeights
+from qlora_dist.export.destination import appearing_whole, refuse_occupied
+from qlora_dist.export.fold import Merger
+from qlora_dist.model.load import Storage
+from qlora_dist.model.quantize import stored_quantization
+from qlora_dist.model.save import WeightWriter, save_configs, save_tokenizer
+from qlora_dist.model.skeleton import base_name, build_skeleton
+from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.runtime.memory import return_freed_memory
+
+logger = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 32
+_ROUNDING_WORTH_A_WARNING = 0.25
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeResult:
+    """Differences are shares of the output of a block, the embedding or the head, for the median probe token."""
+
+    output_dir: Path
+    dtype: str
+    difference: float
+    """The largest between the written model and the base with the unmerged adapter."""
+    adapter_effect: float
+    """The largest that the adapter makes."""
+    rounding_share: float
+    """The first over the second, in all adapted parts together."""
+    difference_from_trained: float | None
+    """With merge_base original: the largest between that base and the one that was trained against."""
+
+
+def merge_adapter(adapter: Path, output_dir: Path, **options: Any) -> MergeResult:
+    """`options` are the other flags of `qlora-dist merge`."""
+    return run_merge(MergeSettings(adapter=str(adapter), output_dir=str(output_dir), **options))
+
+
+def run_merge(settings: MergeSettings) -> MergeResult:
+    return_freed_memory()
+    target, trust = Path(settings.output_dir).expanduser().resolve(), settings.trust_remote_code
+    refuse_occupied(target)
+    adapter = open_adapter(Path(settings.adapter))
+    located = adapter.base_settings(settings.base_model, settings.revision)
+    source = open_model(ModelSettings(**located, trust_remote_code=trust))
+    quantization = _trained_quantization(settings, adapter, source)
+
+    bare = build_skeleton(source.config, torch.float32, trust)
+    merged = build_skeleton(adapter.model_config(source, bare), torch.float32, trust)
+    model = adapter.attach(copy.deepcopy(merged))
+    tensors = adapter.tensors_for(model)
+    tokenizer = adapter.tokenizer(source, merged.config.get_text_config().vocab_size)
+    prompts = (
+        PromptFormat.from_json(adapter.record.prompt_format)
+        if adapter.record
+        else PromptFormat.default(tokenizer)
+    )
+    compute = getattr(torch, adapter.record.settings["dtype"] if adapter.record else "float32")
+    base = DenseWeights(source.weight_files(), bare, quantization, compute)
+    adapter.refuse_wrong_base(source, base.reader)
+    for name, tensor in model.named_parameters(remove_duplicate=False):
+        if name not in tensors and ".original_module." not in name:
+            base.require(base_name(name), tensor.shape)
+
+    dtype, dtypes = _written_types(settings.dtype, merged, base)
+    size = sum(tensor.numel() * dtypes[name].itemsize for name, tensor in merged.named_parameters())
+    into_original = settings.merge_base == "original"
+    form = "unquantised" if into_original or quantization == "none" else f"dequantised from {quantization}"
+    logger.info(f"Merging {adapter.folder} into {source.settings.base_model}, {form}.")
+    merger = Merger(model, tensors, base, dtypes, _ties(merged), into_original=into_original)
+    with appearing_whole(target, size) as folder:
+        evidence = merger.fold(WeightWriter(folder, merged), _probe_tokens(adapter, merged))
+        for config in (merged.config, merged.config.get_text_config()):
+            config.dtype = dtype
+            if merger.is_untied:
+                config.tie_word_embeddings = False
+        save_configs(folder, merged, source, prompts.stop_token_ids)
+        save_tokenizer(folder, tokenizer, prompts.chat_template)
+        _copy_companions(folder, source, adapter)
+        logger.info("Reading the merged model back, to check it.")
+        differences = verify.check_files(folder, evidence, dtype, trust)
+    if merger.is_untied:
+        logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
+    return _report(target, dtype, differences, merger.from_trained)
+
+
+def _trained_quantization(settings: MergeSettings, adapter: SavedAdapter, source: ModelSource) -> str:
+    stored = stored_quantization(source.config, source.settings)
+    if stored and settings.merge_base == "original":
+        raise InputError(
+            f"{source.settings.base_model} is stored in 4 bits, so it has no original weights.",
+            "Use --merge_base dequantized.",
+        )
+    known = adapter.record.settings["quantization"] if adapter.record else stored
+    if known and settings.quantization not in (None, known):
+        raise InputError(
+            f"--quantization is {settings.quantization}, but the adapter was trained against {known}.",
+            "Remove the flag. For the unquantised weights, use --merge_base original.",
+        )
+    if not (known or settings.quantization or settings.merge_base == "original"):
+        logger.warning(
+            "The adapter doesn't record how its base was quantised, so it is merged into the unquantised one."
+            " If it was trained with QLoRA, add --quantization nf4."
+        )
+    return known or settings.quantization or "none"
+
+
+def _written_types(asked: str, merged: Any, base: DenseWeights) -> tuple[torch.dtype, dict[str, torch.dtype]]:
+    """The model's type, and each tensor's: what its authors keep in float32 stays so."""
+    tensors = merged.state_dict(keep_vars=True)
+    embedding = next(name for name, it in tensors.items() if it is merged.get_input_embeddings().weight)
+    stored = base.stored_dtype(embedding)
+    dtype = stored if asked == "auto" else getattr(torch, asked)
+    in_float32 = Storage.of(merged, dtype, "none", fast=False).in_float32
+
+    def written_type(name: str, tensor: Tensor) -> torch.dtype:
+        if not tensor.is_floating_point():
+            return tensor.dtype
+        is_wider = (
+            name in base and name not in base.quantized and base.stored_dtype(name).itemsize > stored.itemsize
+        )
+        return torch.float32 if is_wider or any(re.search(it, name) for it in in_float32) else dtype
+
+    return dtype, {name: written_type(name, tensor) for name, tensor in tensors.items()}
+
+
+def _ties(skeleton: Any) -> dict[str, str]:
+    """For each name of a tensor that has several, the first."""
+    names = collections.defaultdict(list)
+    for name, tensor in skeleton.named_parameters(remove_duplicate=False):
+        names[tensor].append(name)
+    return {name: group[0] for group in names.values() if len(group) > 1 for name in group}
+
+
+def _probe_tokens(adapter: SavedAdapter, merged: Any) -> Tensor:
+    """Random tokens, and some of those whose own rows were trained."""
+    vocabulary = merged.config.get_text_config().vocab_size
+    drawn = torch.randint(vocabulary, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
+    trained = adapter.config.trainable_token_indices or []
+    trained = (
+        [index for group in trained.values() for index in group] if isinstance(trained, dict) else trained
+    )
+    if any(index >= vocabulary for index in trained):
+        raise InputError(
+            f"The adapter trains token {max(trained):,}, and the embedding has {vocabulary:,} rows.",
+            "Save the adapter again with save_embedding_layers=True.",
+        )
+    return torch.tensor([drawn + trained[-_PROBE_TOKENS:]])
+
+
+def _copy_companions(folder: Path, source: ModelSource, adapter: SavedAdapter) -> None:
+    """The run's record, from which `evaluate` and `generate` take its template, and what else the model needs."""
+    paths = [source.file(name) for name in _PROCESSOR_FILES]
+    if adapter.record:
+        paths.append(adapter.folder / RECORD_FILE)
+    if source.settings.trust_remote_code and (config := source.file("config.json")):
+        paths += config.parent.glob("*.py")
+    for path in filter(None, paths):
+        shutil.copyfile(path, folder / path.name)
+
+
+def _report(
+    target: Path, dtype: torch.dtype, differences: list[verify.Difference], from_trained: list[float]
+) -> MergeResult:
+    worst = max(differences, key=lambda it: it.error)
+    result = MergeResult(
+        output_dir=target,
+        dtype=str(dtype).removeprefix("torch."),
+        difference=worst.error,
+        adapter_effect=max(it.effect for it in differences),
+        rounding_share=verify.rounding_share(differences),
+        difference_from_trained=max(from_trained, default=None),
+    )
+    logger.info(
+        f"Wrote {target} in {result.dtype}. Its largest difference from base plus adapter is {worst.error:.3%} of"
+        f" the output of {worst.label}; the adapter itself changes outputs by up to {result.adapter_effect:.3%}."
+    )
+    if result.difference_from_trained is not None:
+        logger.warning(
+            "This is not quite the model that was trained: on the original base, a block's output differs from"
+            f" that model's by up to {result.difference_from_trained:.2%}."
+        )
+    if result.rounding_share > _ROUNDING_WORTH_A_WARNING and dtype != torch.float32:
+        logger.warning(
+            f"Rounding to {result.dtype} blurs this fine-tune: its error is {result.rounding_share:.0%} of the"
+            " adapter's whole effect.\nFix: merge with --dtype float32 and serve in that type, or serve the"
+            " adapter unmerged."
+        )
+    return result
