@@ -26,6 +26,8 @@ class PackedRow:
     segments: Segments
     predict_from: Tensor
     """[supervised]: the position whose output predicts each target."""
+    needed: Tensor
+    """Those positions, each once."""
     targets: Tensor
     """[supervised]"""
 
@@ -67,6 +69,7 @@ def pack_row(examples: Sequence[Example], prefix: int, device: torch.device) -> 
         position_ids=_to_device(np.concatenate(positions)[None], device),
         segments=Segments([len(own) for own in input_ids[1:]], prefix, device),
         predict_from=_to_device(np.concatenate(predict_from), device),
+        needed=_to_device(np.unique(np.concatenate(predict_from)), device),
         targets=_to_device(np.concatenate(targets), device),
     )
 

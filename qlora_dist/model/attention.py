@@ -6,46 +6,70 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from qlora_dist.ops import attention as ops
 from qlora_dist.runtime.device import Device
 
 logger = logging.getLogger(__name__)
 
-# No mask function has these names, so transformers builds no mask.
-PER_EXAMPLE, VARLEN = "qlora_dist_per_example", "qlora_dist_varlen"
+# No mask function has the first two names, so transformers builds no mask for them.
+PER_EXAMPLE, VARLEN, ALIBI = "qlora_dist_per_example", "qlora_dist_varlen", "qlora_dist_alibi"
 
 
-def use_packed_attention(model: Any, *, varlen: bool) -> None:
-    """From now on, the model's forward pass needs `segments=`."""
-    model.config.get_text_config()._attn_implementation = VARLEN if varlen else PER_EXAMPLE
+class CurrentRow:
+    """The micro-batch in flight. Not every model hands extra arguments down to its layers."""
+
+    segments: ops.Segments
+    needed: Tensor
+    """The positions whose output the loss uses."""
 
 
+def use_packed_attention(model: Any, *, varlen: bool) -> CurrentRow:
+    """From now on, the decoder's forward pass needs `segments=` and `needed=`."""
+    config = model.config.get_text_config()
+    config._attn_implementation = ALIBI if getattr(config, "alibi", False) else VARLEN if varlen else PER_EXAMPLE
+    row = CurrentRow()
+    for module in model.modules():
+        module.current_row = row
+    model.base_model.register_forward_pre_hook(functools.partial(_note_row, row), with_kwargs=True)
+    return row
+
+
+def _note_row(row: CurrentRow, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    row.segments, row.needed = kwargs.pop("segments"), kwargs.pop("needed")
+    return args, kwargs
+
+
+@torch.compiler.disable
 def _packed_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
     varlen: bool,
-    segments: ops.Segments,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    options = ops.AttentionOptions(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
-    attend = (
-        ops.attend_varlen
-        if varlen and ops.fits_varlen_kernel(query, value, options)
-        else ops.attend_per_example
-    )
-    return attend(query, key, value, segments, options), None
+    scale = scaling or query.shape[-1] ** -0.5
+    options = ops.AttentionOptions(scale, sliding_window, softcap, dropout, key_bias=attention_mask)
+    is_varlen = varlen and ops.fits_varlen_kernel(query, value, options)
+    attend = ops.attend_varlen if is_varlen else ops.attend_per_example
+    return attend(query, key, value, module.current_row.segments, options), None
 
 
+def _open_mask(*_: Any, dtype: torch.dtype, device: torch.device, **__: Any) -> Tensor:
+    """Falcon adds ALiBi to the mask. Given one that hides nothing, it passes on a bias for each key alone."""
+    return torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
+
+
+AttentionMaskInterface.register(ALIBI, _open_mask)
+AttentionInterface.register(ALIBI, functools.partial(_packed_attention, varlen=False))
 AttentionInterface.register(PER_EXAMPLE, functools.partial(_packed_attention, varlen=False))
 AttentionInterface.register(VARLEN, functools.partial(_packed_attention, varlen=True))
 

@@ -9,6 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from qlora_dist.ops.blockwise_attention import attend_blockwise
+
+# Past this many tokens, torch's own CPU kernel is the faster.
+_BLOCKWISE_UP_TO = 1024
+
 
 class Segments:
     """The layout of a row: `prefix` tokens that all examples start with, once, then the rest of each."""
@@ -45,8 +50,8 @@ class AttentionOptions:
     """A token sees this many tokens, itself included."""
     softcap: float | None = None
     dropout: float = 0.0
-    slopes: Tensor | None = None
-    """[heads]: ALiBi, as added to the scaled score for each position between key and query."""
+    key_bias: Tensor | None = None
+    """[1, heads, 1, tokens]: ALiBi, added to the scaled score by the key's position in its example."""
 
 
 def attend_per_example(
@@ -54,6 +59,10 @@ def attend_per_example(
 ) -> Tensor:
     """[1, heads, tokens, dim] each, with fewer heads allowed in key and value -> [1, tokens, heads, dim]."""
     dtype = value.dtype
+    if query.device.type == "cpu" and _suits_blocks(row, options):
+        with torch.autocast("cpu", enabled=False):
+            q, k, v = (tensor[0].float() for tensor in (query, key, value))
+            return attend_blockwise(q, k, v, row.lengths, row.prefix, options.scale)[None].to(dtype)
     # Even with native bfloat16, the CPU kernel is faster in float32.
     work_dtype = torch.float32 if query.device.type == "cpu" else dtype
     queries, keys, values = (
@@ -70,13 +79,19 @@ def attend_per_example(
     return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()).to(dtype)
 
 
+def _suits_blocks(row: Segments, options: AttentionOptions) -> bool:
+    longest = max(row.key_lengths)
+    is_plain = options.softcap is None and options.key_bias is None and not options.dropout
+    return is_plain and longest <= min(options.window or longest, _BLOCKWISE_UP_TO)
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """One example, whose queries are its last positions."""
     if options.softcap is not None:
         # No fused kernel caps scores, and the unfused ones are too large to keep for the backward pass.
         return checkpoint(_attend_capped, query, key, value, options, use_reentrant=False)
     keys = key.shape[2]
-    is_plain = query.shape[2] == keys and options.slopes is None and keys <= (options.window or keys)
+    is_plain = query.shape[2] == keys and options.key_bias is None and keys <= (options.window or keys)
     if query.device.type != "cpu":
         # CUDA's memory-efficient kernel takes no grouped heads, and would give way to the unfused one.
         key, value = _repeat_heads(key, query, dim=1), _repeat_heads(value, query, dim=1)
@@ -105,13 +120,13 @@ def _score_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
     positions = torch.arange(keys, device=query.device, dtype=torch.int32)
     distance = positions[keys - query.shape[2] :, None] - positions
     hidden = (distance < 0) | (distance >= (options.window or keys))
-    bias = query.new_zeros(()) if options.slopes is None else -options.slopes[:, None, None] * distance
+    bias = query.new_zeros(()) if options.key_bias is None else options.key_bias[..., :keys]
     return torch.where(hidden[None, None], -torch.inf, bias.to(query.dtype))
 
 
 def fits_varlen_kernel(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     dim = query.shape[-1]
-    has_extras = options.softcap is not None or options.slopes is not None or options.dropout > 0
+    has_extras = options.softcap is not None or options.key_bias is not None or options.dropout > 0
     return value.dtype != torch.float32 and dim == value.shape[-1] <= 256 and dim % 8 == 0 and not has_extras
 
 

@@ -1,7 +1,7 @@
 """The head and the cross-entropy in chunks of tokens, with the gradient computed in the same pass."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,24 +18,19 @@ class HeadOptions:
     softcap: float | None = None
 
 
-def head_loss(
-    hidden: Tensor, targets: Tensor, weight: Tensor, bias: Tensor | None, options: HeadOptions
-) -> Tensor:
-    """The summed loss of `targets` [tokens] given `hidden` [tokens, width] and `weight` [vocabulary, width]."""
+class Head(NamedTuple):
+    weight: Tensor
+    """[vocabulary, width]"""
+    bias: Tensor | None = None
+    rows: Tensor | None = None
+    """[count, width]: trained rows that stand in for those of the tokens `row_ids`."""
+    row_ids: Tensor | None = None
+
+
+def head_loss(hidden: Tensor, targets: Tensor, head: Head, options: HeadOptions) -> Tensor:
+    """The summed loss of `targets` [tokens] given `hidden` [tokens, width]."""
     with torch.autocast(hidden.device.type, enabled=False):
-        return _HeadLoss.apply(hidden, weight, bias, targets, options, torch.is_grad_enabled())
-
-
-def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, options: HeadOptions) -> Tensor:
-    """float32 [tokens, vocabulary], before any scale or cap. Takes no part in autograd."""
-    hidden = hidden.to(options.dtype)
-    if options.dtype == torch.float32 != weight.dtype:
-        logits = hidden.new_empty(len(hidden), len(weight))
-        for rows in _row_slices(weight):
-            torch.mm(hidden, weight[rows].float().T, out=logits[:, rows])
-    else:
-        logits = (hidden @ weight.to(options.dtype).T).float()
-    return logits if bias is None else logits.add_(bias)
+        return _HeadLoss.apply(hidden, *head, targets, options, torch.is_grad_enabled())
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -45,41 +40,64 @@ class _HeadLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        rows: Tensor | None,
+        row_ids: Tensor | None,
         targets: Tensor,
         options: HeadOptions,
         with_grad: bool,
     ) -> Tensor:
-        hidden_grad, weight_grad, bias_grad = ctx.grads = [
-            torch.zeros_like(tensor, dtype=torch.float32)
-            if tensor is not None and with_grad and needed
-            else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        hidden_grad, weight_grad, bias_grad, rows_grad = ctx.grads = [
+            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and with_grad and needed else None
+            for tensor, needed in zip((hidden, weight, bias, rows), ctx.needs_input_grad, strict=False)
         ]
         if options.dtype != torch.float32:
             weight = weight.to(options.dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets), options.chunk_tokens):
             chunk = slice(start, start + options.chunk_tokens)
-            logits = head_logits(hidden[chunk], weight, bias, options)
+            inputs = hidden[chunk].to(options.dtype)
+            logits = _logits(inputs, weight)
+            if rows is not None:
+                logits[:, row_ids] = inputs.float() @ rows.T
+            if bias is not None:
+                logits += bias
             total += _loss_leaving_gradient(logits, targets[chunk], options)
             if bias_grad is not None:
                 bias_grad += logits.sum(0)
+            if rows is not None and rows_grad is not None and hidden_grad is not None:
+                rows_grad += logits[:, row_ids].T @ inputs.float()
+                hidden_grad[chunk] = logits[:, row_ids] @ rows
+                logits[:, row_ids] = 0
             logits = logits.to(options.dtype)
-            if hidden_grad is not None and weight.dtype == logits.dtype:
-                hidden_grad[chunk] = logits @ weight
-            elif hidden_grad is not None:
-                for rows in _row_slices(weight):
-                    hidden_grad[chunk].addmm_(logits[:, rows], weight[rows].float())
+            if hidden_grad is not None:
+                _add_hidden_grad(hidden_grad[chunk], logits, weight)
             if weight_grad is not None:
-                for rows in _row_slices(weight, elements=32 * _WIDENED_ELEMENTS):
-                    weight_grad[rows] += logits[:, rows].T @ hidden[chunk].to(options.dtype)
+                for part in _row_slices(weight, elements=32 * _WIDENED_ELEMENTS):
+                    weight_grad[part] += logits[:, part].T @ inputs
             del logits
         return total
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads), None, None, None
+        return *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads), None, None, None, None
+
+
+def _logits(inputs: Tensor, weight: Tensor) -> Tensor:
+    if inputs.dtype == weight.dtype:
+        return (inputs @ weight.T).float()
+    logits = inputs.new_empty(len(inputs), len(weight))
+    for part in _row_slices(weight):
+        torch.mm(inputs, weight[part].float().T, out=logits[:, part])
+    return logits
+
+
+def _add_hidden_grad(hidden_grad: Tensor, logits_grad: Tensor, weight: Tensor) -> None:
+    if logits_grad.dtype == weight.dtype:
+        hidden_grad += logits_grad @ weight
+        return
+    for part in _row_slices(weight):
+        hidden_grad.addmm_(logits_grad[:, part], weight[part].float())
 
 
 def _loss_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:

@@ -10,6 +10,7 @@ from qlora_dist.model import speedups
 from qlora_dist.model.attention import varlen_kernel_works
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.experts import densify_on_use
+from qlora_dist.model.fused_layers import fuse_frozen_layers
 from qlora_dist.model.load import Loader, base_tensors
 from qlora_dist.model.quantize import scale_bytes
 from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_tables
@@ -58,7 +59,7 @@ def assemble(
         between_units()
         loader.fill(unit)
         if blueprint.fast:
-            speedups.fuse_frozen_layers(unit, storage.compute)
+            fuse_frozen_layers(unit, storage.compute)
         adapters = {tensor for tensor in unit.parameters() if tensor.requires_grad and core is not model}
         strategy.shard(unit, adapters, role)
         unit.register_forward_pre_hook(ranks.watchdog.tick)

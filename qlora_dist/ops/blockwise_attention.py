@@ -1,0 +1,104 @@
+"""Causal attention for short examples on a CPU, as matrix products over blocks of queries.
+
+torch's CPU kernel skips the masked half only in steps of 512 keys, and repeats its work for each grouped head.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BLOCK = 64
+
+
+def attend_blockwise(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], prefix: int, scale: float) -> Tensor:
+    """float32 [heads, tokens, dim], with fewer heads in key and value -> [tokens, heads, dim].
+
+    The row holds `prefix` shared tokens, then `lengths` tokens of each example.
+    """
+    return _Blockwise.apply(query, key, value, lengths, prefix, scale)
+
+
+class _Blockwise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], prefix: int, scale: float
+    ) -> Tensor:
+        query = _grouped(query.transpose(0, 1), len(key), scale)
+        key, value = key.contiguous(), value.contiguous()
+        output = query.new_empty(query.shape[1], len(key), query.shape[2], value.shape[-1])
+        for own, start in _examples(lengths, prefix):
+            keys, values = _with_prefix(key, own, start), _with_prefix(value, own, start)
+            for block, seen in _blocks(own, start):
+                weights = _weights(query[:, block], keys[:, :seen])
+                output[block] = _ungrouped(torch.bmm(weights, values[:, :seen]), block)
+        ctx.save_for_backward(query, key, value)
+        ctx.row, ctx.scale = (lengths, prefix), scale
+        return output.flatten(1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        output_grad = _grouped(output_grads[0], len(key), 1.0)
+        query_grad = torch.empty_like(query.transpose(0, 1), memory_format=torch.contiguous_format)
+        key_grad, value_grad = torch.zeros_like(key), torch.zeros_like(value)
+        for own, start in _examples(*ctx.row):
+            keys, values = _with_prefix(key, own, start), _with_prefix(value, own, start)
+            keys_grad, values_grad = torch.zeros_like(keys), torch.zeros_like(values)
+            for block, seen in _blocks(own, start):
+                # Computing the weights again is cheaper than the memory to keep them.
+                weights, grad = _weights(query[:, block], keys[:, :seen]), output_grad[:, block].flatten(1, 2)
+                values_grad[:, :seen] += torch.bmm(weights.mT, grad)
+                weights_grad = torch.bmm(grad, values[:, :seen].mT)
+                scores_grad = torch.ops.aten._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
+                query_grad[block] = _ungrouped(torch.bmm(scores_grad, keys[:, :seen]), block)
+                keys_grad[:, :seen] += torch.bmm(scores_grad.mT, query[:, block].flatten(1, 2))
+            for whole, part in ((key_grad, keys_grad), (value_grad, values_grad)):
+                whole[:, :start] += part[:, :start]
+                whole[:, own] += part[:, start:]
+        return query_grad.mul_(ctx.scale).flatten(1, 2).transpose(0, 1), key_grad, value_grad, None, None, None
+
+
+def _grouped(tensor: Tensor, groups: int, scale: float) -> Tensor:
+    """[tokens, heads, dim] -> [groups, tokens, heads of a group, dim], so that a group's heads share a product."""
+    grouped = tensor.unflatten(1, (groups, -1)).transpose(0, 1)
+    return torch.mul(grouped, scale, out=tensor.new_empty(grouped.shape))
+
+
+def _ungrouped(product: Tensor, block: slice) -> Tensor:
+    return product.unflatten(1, (block.stop - block.start, -1)).transpose(0, 1)
+
+
+def _examples(lengths: list[int], prefix: int) -> Iterator[tuple[slice, int]]:
+    """Each run of queries, and how many tokens of the prefix come before it."""
+    if prefix:
+        yield slice(0, prefix), 0
+    position = prefix
+    for length in lengths:
+        yield slice(position, position + length), prefix
+        position += length
+
+
+def _with_prefix(tensor: Tensor, own: slice, prefix: int) -> Tensor:
+    return torch.cat([tensor[:, :prefix], tensor[:, own]], dim=1) if prefix else tensor[:, own]
+
+
+def _blocks(own: slice, prefix: int) -> Iterator[tuple[slice, int]]:
+    """Blocks of queries, each with the number of keys that its last query sees."""
+    for start in range(own.start, own.stop, _BLOCK):
+        stop = min(start + _BLOCK, own.stop)
+        yield slice(start, stop), prefix + stop - own.start
+
+
+def _weights(queries: Tensor, keys: Tensor) -> Tensor:
+    _, count, heads, _ = queries.shape
+    scores = torch.bmm(queries.flatten(1, 2), keys.mT)
+    scores[:, :, -count:] += _future(heads)[: count * heads, :count]
+    return scores.softmax(-1)
+
+
+@functools.cache
+def _future(heads: int) -> Tensor:
+    return torch.full((_BLOCK, _BLOCK), -torch.inf).triu(1).repeat_interleave(heads, dim=0)
