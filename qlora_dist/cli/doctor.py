@@ -1,0 +1,38 @@
+"""`qlora-dist doctor`"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qlora_dist.config.fields import flag, require_positive
+from qlora_dist.config.flags import Flags
+from qlora_dist.config.settings import build_part
+from qlora_dist.doctor.findings import Report
+from qlora_dist.runtime.logs import quiet_imports
+
+DESCRIPTION = (
+    "Check this machine or, under a launcher, every node of a job. Exits with 2 if it finds an error."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorFlags:
+    """Doctor"""
+
+    output_dir: str = flag("output", "Where the run will go.")
+    cache_dir: str | None = flag(None, "Where tokens will be cached. Default: beside Hugging Face's cache.")
+    timeout: float = flag(120.0, "Seconds to wait for the other ranks.")
+    json: bool = flag(False, "Print one JSON object.")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "timeout")
+
+
+def main(argv: list[str]) -> int:
+    flags = build_part(DoctorFlags, Flags("doctor", DESCRIPTION, [DoctorFlags]).from_argv(argv))
+    with quiet_imports():
+        from qlora_dist.doctor.examine import examine
+
+    def show(report: Report) -> None:
+        print(report.to_json() if flags.json else report.to_text(), flush=True)
+
+    return examine(Path(flags.output_dir), flags.cache_dir, flags.timeout, show)
