@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from qlora_dist.data.chat_template import ChatTemplate, probe_call, probe_text, probe_tools
 from qlora_dist.data.messages import Message
@@ -67,6 +68,16 @@ class TurnMarkers:
             closing = closing.removesuffix(cue.partition(user_end[0])[2])
         self.text = self._text_ending(closing, _between(two_turns, answer, follow_up), vocabulary)
         self.call = self._call_ending(chat[0]) or self.text
+
+    @cached_property
+    def closes_thinking_in_header(self) -> bool:
+        """Whether the lone </think> of a turn without reasoning is printed with the question before it."""
+        roles = ("user", "assistant", "assistant", "user")
+        chat = [{"role": role, "content": probe_text(n)} for n, role in enumerate(roles)]
+        try:
+            return "</think>" not in _between(self._template.render(chat), probe_text(1), probe_text(2))
+        except BadRow:
+            return True
 
     def tags(self, text: str) -> list[str]:
         return self._tag.findall(text)

@@ -89,7 +89,8 @@ class Rendering:
         header = cue.removesuffix(self._markers.prefill)
         anchor = self._bounds[index - 1][1]
         # A template that drops a turn's reasoning may close the block in the header instead of opening it.
-        skipped_thinking = [f"{header}</think>"] if cue == f"{header}<think>" else []
+        closes = cue == f"{header}<think>" and self._markers.closes_thinking_in_header
+        skipped_thinking = [f"{header}</think>"] if closes else []
         openings = (it for it in (cue, *skipped_thinking, header) if self.text.startswith(it, anchor))
         return next((anchor + len(opening) for opening in openings), None)
 

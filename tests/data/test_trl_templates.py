@@ -22,7 +22,9 @@ CONVERSATIONS = {
     "several turns": ([user("Hi?"), assistant("Hello."), user("Echo"), assistant("Echo")], None),
     "many turns": ([it for n in range(11) for it in (user(f"{n}?"), assistant(f"{n}!"))], None),
     "system": ([{"role": "system", "content": "Be brief."}, user("Hi?"), assistant("Hello.")], None),
+    "ends in a question": ([user("Hi?"), assistant("Hello."), user("More?")], None),
     "tool call": (ASK, TOOLS),
+    "ends in a result": ([*ASK, result(1, "rain")], TOOLS),
     "tool result": ([*ASK, result(1, "rain"), assistant("Wet."), user("Thanks"), assistant("Bye.")], TOOLS),
     "two calls": ([*ASK_TWO, result(1, "rain"), result(2, "sun"), assistant("Both.")], TOOLS),
 }
