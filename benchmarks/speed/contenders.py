@@ -1,0 +1,82 @@
+"""Who runs, and with which settings."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    trainer: Literal["qlora_dist", "trl", "axolotl", "unsloth"]
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Flags of `qlora-dist sft`, fields of SFTConfig, or keys of Axolotl's config."""
+    on_gpu: dict[str, Any] = field(default_factory=dict)
+    """What replaces them there. These come from reading, not from trials."""
+    ranks: int = 1
+
+    def settings_on(self, device: str) -> dict[str, Any]:
+        return self.settings | (self.on_gpu if device == "cuda" else {})
+
+
+def _trl(micro_batch: int, *, recompute: bool = False, **more: Any) -> dict[str, Any]:
+    return {"per_device_train_batch_size": micro_batch, "gradient_checkpointing": recompute, **more}
+
+
+def _fsdp(*, keep_gathered: bool) -> dict[str, Any]:
+    return {"fsdp": True, "fsdp_config": {"version": 2, "reshard_after_forward": not keep_gathered}}
+
+
+def _axolotl_kernels(on: bool) -> dict[str, bool]:
+    """They are Triton's, and need a GPU."""
+    return dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), on)
+
+
+CONTENDERS = {
+    "ours": Contender("qlora-dist", "qlora_dist"),
+    "ours_lean": Contender("qlora-dist, leanest", "qlora_dist", {"gradient_checkpointing": "true"}),
+    "ours_two_ranks": Contender("qlora-dist, two FSDP ranks", "qlora_dist", {"strategy": "fsdp"}, ranks=2),
+    # Its default micro-batch of 8 is cut to the update's size. It pads, and recomputes every block.
+    "trl_defaults": Contender("TRL, defaults", "trl", {"per_device_train_batch_size": 8}),
+    # On a core, one example at a time needs no padding and no mask. On a card, the examples are of one
+    # length, and a whole update shares each dequantisation: about 60 GB at the 8B shape.
+    "trl_best": Contender("TRL, best", "trl", _trl(1), on_gpu=_trl(4)),
+    # Its head is always chunked, at a fixed size, and offloading does nothing on a CPU.
+    "trl_lean": Contender(
+        "TRL, leanest", "trl", _trl(1, recompute=True), on_gpu={"activation_offloading": True}
+    ),
+    "trl_two_ranks": Contender("TRL, two FSDP ranks", "trl", _trl(1, **_fsdp(keep_gathered=True)), ranks=2),
+    "axolotl": Contender(
+        "Axolotl",
+        "axolotl",
+        {
+            "micro_batch_size": 1,
+            "gradient_checkpointing": False,
+            "attn_implementation": "sdpa",
+            "dataloader_num_workers": 0,
+            **_axolotl_kernels(False),
+        },
+        on_gpu={"micro_batch_size": 4, **_axolotl_kernels(True)},
+    ),
+    "unsloth": Contender("Unsloth", "unsloth", _trl(1), on_gpu=_trl(4)),
+    # The rest are the settings that TRL's best and leanest are chosen against. Packing is not among them,
+    # since it changes which examples make an update; padding_free is the same packed row for a given update.
+    "trl_micro_batch_2": Contender("TRL, micro-batch 2", "trl", _trl(2)),
+    "trl_micro_batch_4": Contender("TRL, micro-batch 4", "trl", _trl(4)),
+    "trl_padding_free_2": Contender("TRL, padding-free 2", "trl", _trl(2, padding_free=True)),
+    "trl_padding_free_4": Contender("TRL, padding-free 4", "trl", _trl(4, padding_free=True)),
+    "trl_eager": Contender(
+        "TRL, eager attention", "trl", _trl(1, model_init_kwargs={"attn_implementation": "eager"})
+    ),
+    "trl_liger": Contender("TRL, Liger kernels", "trl", _trl(4, use_liger_kernel=True)),
+    "trl_reentrant": Contender(
+        "TRL, reentrant recomputation",
+        "trl",
+        _trl(1, recompute=True, gradient_checkpointing_kwargs={"use_reentrant": True}),
+    ),
+    "trl_two_ranks_padding_free": Contender(
+        "TRL, two FSDP ranks, padding-free",
+        "trl",
+        _trl(2, padding_free=True, **_fsdp(keep_gathered=True)),
+        ranks=2,
+    ),
+}
