@@ -17,13 +17,16 @@ from qlora_dist.runtime.files import replace_durably, write_durably
 
 
 def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
-    """All ranks call `write`; the keepers with a hidden folder, whose files then appear together."""
+    """All ranks call `write`; the keepers with a hidden folder, whose files appear once all are whole."""
     if not folder.is_keeper:
         write(None)
         return
     with partial_folder(folder.path / "final") as partial:
         write(partial)
-        for path in sorted(partial.iterdir()):
+        paths = sorted(partial.iterdir())
+        taken = [folder.path / path.name for path in paths if (folder.path / path.name).exists()]
+        folder.move_aside(taken, "replaced")
+        for path in paths:
             replace_durably(path, folder.path / path.name)
         partial.rmdir()
 
@@ -57,7 +60,7 @@ def write_whole_model(
         block = {}
         for name in names:
             if name in trainable:
-                whole = strategy.gather(trainable[name])
+                whole = blueprint.exported(name, strategy.gather(trainable[name]))
                 dtype = blueprint.storage.dtype(name, trainable=False, stored=whole.dtype)
                 block[name] = whole.to("cpu", dtype, copy=True) if writer else whole
             elif writer:

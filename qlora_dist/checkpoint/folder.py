@@ -1,7 +1,9 @@
 """A run's output folder: who writes to it, the lock against a second job, and moving an earlier run aside."""
 
 import contextlib
+import errno
 import itertools
+import json
 import logging
 import shutil
 from collections.abc import Iterable, Iterator
@@ -12,13 +14,19 @@ from filelock import FileLock, Timeout
 
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.disks import first_rank_on_each_disk
+from qlora_dist.runtime.files import json_bytes, remove, write_atomically
 from qlora_dist.runtime.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 # Long enough for the ranks of a job that was just killed to be gone.
 _LOCK_WAIT_SECONDS = 5
+_MOVE_FILE = ".moving"
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.ENOENT)
 
+START_AFRESH = "add --resume never, which moves the earlier run aside, or give another --output_dir"
+
+RESULT_FILE = "result.json"
 MODEL_FILES = ("adapter_model.*", "adapter_config.json", "model.safetensors*", "model-*-of-*.safetensors")
 # What a run writes once it has ended. Anything else in the folder is the user's.
 FINAL_FILES = (
@@ -30,17 +38,10 @@ FINAL_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "merged",
-    "result.json",
+    RESULT_FILE,
 )
-RUN_FILES = (
-    *FINAL_FILES,
-    "checkpoint-[0-9]*",
-    "qlora_dist.json",
-    "run_config.yaml",
-    "metrics.jsonl",
-    "logs",
-    "runs",
-)
+# Besides the checkpoints.
+RUN_FILES = (*FINAL_FILES, "qlora_dist.json", "run_config.yaml", "metrics.jsonl", "logs", "runs")
 
 
 @dataclass(frozen=True)
@@ -70,15 +71,24 @@ class RunFolder:
         return sorted({path for pattern in patterns for path in self.path.glob(pattern)})
 
     def move_aside(self, paths: list[Path], label: str) -> None:
-        """On the keeper. Nothing is overwritten."""
+        """On the keeper. Nothing is overwritten, and the next start finishes a move that a kill cut short."""
         if not self.is_keeper or not paths:
             return
         names = (self.path / f"{label}-{number}" for number in itertools.count(1))
         target = next(name for name in names if not name.exists())
-        target.mkdir()
-        for path in paths:
-            path.rename(target / path.name)
-        logger.warning(f"Moved {', '.join(path.name for path in paths)} to {target}.")
+        write_atomically(self.path / _MOVE_FILE, json_bytes([target.name, [path.name for path in paths]]))
+        self.finish_move()
+
+    def finish_move(self) -> None:
+        if not (self.path / _MOVE_FILE).exists():
+            return
+        target, names = json.loads((self.path / _MOVE_FILE).read_bytes())
+        (self.path / target).mkdir(exist_ok=True)
+        for path in self.path.iterdir():
+            if path.name in names:
+                path.rename(self.path / target / path.name)
+        (self.path / _MOVE_FILE).unlink()
+        logger.warning(f"Moved {', '.join(names)} to {self.path / target}.")
 
 
 @contextlib.contextmanager
@@ -94,23 +104,32 @@ def claim_folder(output_dir: str, ranks: Ranks) -> Iterator[RunFolder]:
         except Timeout:
             raise InputError(
                 f"Another job is writing to {path}.",
-                f"Give another --output_dir, or stop that job with `touch {path / 'STOP'}`.",
+                f"Give another --output_dir, or stop that job with `touch {path / 'STOP'}`."
+                f" If it is dead, this file system has no real locks: remove {path / '.lock'}.",
             ) from None
-        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        except OSError as error:
+            if error.errno not in _UNWRITABLE:
+                raise
             raise InputError(
                 f"Can't write to {path}: {error.strerror}.", "Give another --output_dir."
             ) from None
         if folder.is_keeper:
             for leftover in path.glob(".*.partial"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                remove(leftover)
+            folder.finish_move()
         ranks.barrier()
         yield folder
+
+
+def partial_path(target: Path) -> Path:
+    """Whatever has such a name is removed at the next start."""
+    return target.with_name(f".{target.name}.partial")
 
 
 @contextlib.contextmanager
 def partial_folder(target: Path) -> Iterator[Path]:
     """A hidden place in which to build `target`, removed if anything fails."""
-    partial = target.with_name(f".{target.name}.partial")
+    partial = partial_path(target)
     partial.mkdir(exist_ok=True)
     try:
         yield partial

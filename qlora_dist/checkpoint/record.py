@@ -31,10 +31,11 @@ class RunRecord:
     def differences(self, now: "RunRecord") -> list[str]:
         """What `now` changes of this stored run."""
         # A flag that is newer than the stored run had its default there.
-        before = {name: self.settings.get(name, FLAGS[name].default) for name in now.settings}
+        stored = {name: self.settings.get(name, FLAGS[name].default) for name in now.settings}
+        before, after = json.loads(json.dumps([stored, now.settings]))
         lines = [
             f"--{name} was {before[name]}, and is now {value}"
-            for name, value in json.loads(json.dumps(now.settings)).items()
+            for name, value in after.items()
             if before[name] != value
         ]
         contents = {

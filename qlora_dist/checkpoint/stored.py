@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import FORMAT_VERSION, refuse_newer_format
+from qlora_dist.checkpoint.record import FORMAT_VERSION, RECORD_FILE, refuse_newer_format
 from qlora_dist.runtime.files import json_bytes
 
 MANIFEST_FILE = "checkpoint.json"
@@ -33,6 +33,15 @@ class Manifest:
     files: dict[str, str]
     """The SHA-256 of every other file."""
     has_optimizer: bool = True
+
+    @property
+    def identity(self) -> list[tuple[str, str]]:
+        """What the copies on several disks have in common. Their timings differ."""
+        return sorted(
+            (name, digest)
+            for name, digest in self.files.items()
+            if name.endswith(".safetensors") or name == RECORD_FILE
+        )
 
     def to_bytes(self) -> bytes:
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -53,7 +62,7 @@ def read_manifest(folder: Path) -> Manifest:
         content = json.loads((folder / MANIFEST_FILE).read_bytes())
         refuse_newer_format(content["format_version"], folder)
         is_whole = content.pop("sha256") == _digest_of(content)
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError):
         raise Damaged(f"{MANIFEST_FILE} is missing or unreadable") from None
     if not is_whole or any(Path(name).name != name for name in content["files"]):
         raise Damaged(f"{MANIFEST_FILE} fails its checksum")
@@ -67,10 +76,11 @@ def find_damage(folder: Path, share: slice = slice(None)) -> str | None:
     except Damaged as damage:
         return str(damage)
     for name, digest in files[share]:
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        if file_digest(folder / name) != digest:
-            return f"{name} fails its checksum"
+        try:
+            if file_digest(folder / name) != digest:
+                return f"{name} fails its checksum"
+        except OSError as error:
+            return f"{name} can't be read ({error.strerror})"
     return None
 
 
@@ -80,7 +90,7 @@ def checkpoint_name(step: int) -> str:
 
 def list_checkpoints(output_dir: Path) -> dict[int, Path]:
     """By step, oldest first."""
-    matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output_dir.iterdir())
+    matches = (re.fullmatch(r"checkpoint-(0|[1-9]\d*)", path.name) for path in output_dir.iterdir())
     return dict(sorted((int(match[1]), output_dir / match[0]) for match in matches if match))
 
 

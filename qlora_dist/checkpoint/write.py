@@ -1,4 +1,4 @@
-"""Write a checkpoint: into a hidden folder, checked by reading it back, renamed, and only then the old ones go."""
+"""Write a checkpoint: into a hidden folder, read back, renamed, and only then the old ones go."""
 
 import contextlib
 import hashlib
@@ -12,11 +12,11 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from qlora_dist.checkpoint import stored
-from qlora_dist.checkpoint.folder import RunFolder, partial_folder
+from qlora_dist.checkpoint.folder import RunFolder, partial_path
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.errors import ExplainedError
 from qlora_dist.parallel.strategy import Strategy
-from qlora_dist.runtime.files import json_bytes, replace_durably, write_durably
+from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_durably
 
 # With its two moments, this many elements make a file of 1.5 GiB.
 _SHARD_ELEMENTS = 2**27
@@ -40,55 +40,70 @@ class CheckpointWriter:
     def save(self, progress: Progress, small_files: Mapping[str, bytes]) -> Path:
         """All ranks call this. `small_files` go in beside the tensors."""
         target = self._folder.path / stored.checkpoint_name(progress.step)
-        with _explained(target), partial_folder(target) as partial:
-            if self._is_adapter:
-                digests = self._write_adapter(partial)
-            else:
-                digests = {
-                    name: digest
-                    for own in self._ranks.gather(self._write_shards(partial))
-                    for name, digest in own.items()
-                }
-            if self._folder.is_keeper:
-                digests |= {
-                    name: _write_checked(partial / name, content) for name, content in small_files.items()
-                }
+        partial, is_keeper = partial_path(target), self._folder.is_keeper
+        with self._on_every_disk(target):
+            if is_keeper:
+                partial.mkdir()
+        digests = self._write_adapter(target) if self._is_adapter else self._write_shards(target)
+        with self._on_every_disk(target):
+            if is_keeper:
+                for name, content in small_files.items():
+                    digests[name] = _write_checked(partial / name, content)
                 manifest = stored.Manifest(progress, digests, self._with_optimizer)
                 _write_checked(partial / stored.MANIFEST_FILE, manifest.to_bytes())
-            # Every rank has made the hidden folder by now, so none makes it again after the rename.
-            self._ranks.barrier()
-            if self._folder.is_keeper:
                 replace_durably(partial, target)
-        # Another disk's copy may have failed, and then the older checkpoints are still needed.
-        self._ranks.barrier()
-        if self._folder.is_keeper and self._keep:
+        if is_keeper and self._keep:
             for old in list(stored.list_checkpoints(self._folder.path).values())[: -self._keep]:
-                shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
+                remove(old.rename(partial_path(old)))
         return target
 
-    def _write_adapter(self, partial: Path) -> dict[str, str]:
-        tensors = self._collect(list(self._trainable), keep=self._folder.is_keeper)
-        if not self._folder.is_keeper:
-            return {}
-        files = {stored.ADAPTER_FILE: {name: tensors.pop(name) for name in self._trainable}}
-        if self._with_optimizer:
-            files["optimizer.safetensors"] = tensors
-        return {
-            name: _write_checked(partial / name, tensor_bytes(content)) for name, content in files.items()
-        }
+    @contextlib.contextmanager
+    def _on_every_disk(self, target: Path) -> Iterator[None]:
+        """No rank goes on unless every rank's writing worked. If one failed, the space is given back."""
+        fault = None
+        try:
+            yield
+        except OSError as error:
+            fault = error
+        if not self._ranks.max(fault is not None)[0]:
+            return
+        if self._folder.is_keeper:
+            shutil.rmtree(partial_path(target), ignore_errors=True)
+        self._ranks.barrier()
+        if fault:
+            raise ExplainedError(
+                f"Can't write {target}: {fault.strerror}. Any earlier checkpoints are whole.",
+                "Free some space or mend the disk, then run the same command again.",
+            ) from fault
+        self._ranks.barrier()  # The rank that failed never comes: its report ends the job.
 
-    def _write_shards(self, partial: Path) -> dict[str, str]:
+    def _write_adapter(self, target: Path) -> dict[str, str]:
+        tensors = self._collect(list(self._trainable), keep=self._folder.is_keeper)
+        files = {}
+        if self._folder.is_keeper:
+            files[stored.ADAPTER_FILE] = {name: tensors.pop(name) for name in self._trainable}
+            if self._with_optimizer:
+                files["optimizer.safetensors"] = tensors
+        return self._write_tensors(target, files)
+
+    def _write_shards(self, target: Path) -> dict[str, str]:
         """In rounds: each rank collects one file's tensors, then all write at once."""
         rank, world_size = self._ranks.rank, self._ranks.world_size
         groups = list(self._groups())
-        digests = {}
+        digests: dict[str, str] = {}
         for first in range(0, len(groups), world_size):
             own: dict[str, Tensor] = {}
             for writer, names in enumerate(groups[first : first + world_size]):
                 own |= self._collect(names, keep=writer == rank)
-            if own:
-                name = f"shard-{first + rank + 1:05d}-of-{len(groups):05d}.safetensors"
-                digests[name] = _write_checked(partial / name, tensor_bytes(own))
+            name = f"shard-{first + rank + 1:05d}-of-{len(groups):05d}.safetensors"
+            digests |= self._write_tensors(target, {name: own} if own else {})
+        return {name: digest for theirs in self._ranks.gather(digests) for name, digest in theirs.items()}
+
+    def _write_tensors(self, target: Path, files: dict[str, dict[str, Tensor]]) -> dict[str, str]:
+        digests = {}
+        with self._on_every_disk(target):
+            for name, tensors in files.items():
+                digests[name] = _write_checked(partial_path(target) / name, tensor_bytes(tensors))
         return digests
 
     def _groups(self) -> Iterator[list[str]]:
@@ -110,7 +125,7 @@ class CheckpointWriter:
             state = self._strategy.gather_state(self._trainable[name]) if self._with_optimizer else {}
             tensors |= {f"{name}{stored.STATE_SEPARATOR}{key}": value for key, value in state.items()}
             if keep:
-                kept |= {key: value.to("cpu", copy=True) for key, value in tensors.items()}
+                kept |= {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
         return kept
 
 
@@ -129,14 +144,3 @@ def _write_checked(path: Path, content: bytes) -> str:
     if stored.file_digest(path) != digest:
         raise OSError(0, f"{path.name} read back differently")
     return digest
-
-
-@contextlib.contextmanager
-def _explained(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ExplainedError(
-            f"Can't write {target}: {error.strerror}. The earlier checkpoints are whole.",
-            "Free some space or mend the disk, then run the same command again.",
-        ) from error

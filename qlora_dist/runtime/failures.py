@@ -1,12 +1,13 @@
 """Words for a failure: one message with the cause and the fix where those are known."""
 
-import errno
 import traceback
 from dataclasses import dataclass
 
 from qlora_dist.errors import ExitCode, ExplainedError, InputError
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate memory")
+# By their words, because safetensors and tokenizers raise no OSError.
+_DISK_FULL = ("no space left on device", "quota exceeded")
 _LOST_PEER = ("closed by peer", "reset by peer", "broken pipe", "remote process exited")
 
 
@@ -33,7 +34,7 @@ def describe_failure(error: BaseException, where: str) -> Failure:
     if isinstance(error, KeyboardInterrupt):
         return Failure(ExitCode.STOPPED, f"{where} was interrupted before it could save.")
     summary = f"{type(error).__name__}: {error}".strip()
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if any(words in summary.lower() for words in _DISK_FULL):
         fix = "Free some space, then run the same command again."
         return Failure(ExitCode.CRASHED, f"{where}: the disk is full ({error}).\nFix: {fix}")
     if isinstance(error, MemoryError) or any(words in summary.lower() for words in _OUT_OF_MEMORY):

@@ -1,5 +1,6 @@
 """What the launcher tells this process, and what the process tells it back. Imports no torch."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def status_folder() -> Path | None:
 
 def record_exit(code: int, reason: str | None = None) -> None:
     if (folder := status_folder()) and folder.is_dir():
-        (folder / f"rank-{rank()}").write_text(f"{int(code)} {reason or '-'}\n")
+        # The failure being recorded may be a full disk. The scripts take a missing code for a crash.
+        with contextlib.suppress(OSError):
+            (folder / f"rank-{rank()}").write_text(f"{int(code)} {reason or '-'}\n")
 
 
 def launch_id() -> str:

@@ -1,4 +1,4 @@
-"""The console shows rank 0, and errors from any rank. Each rank's file gets everything, libraries included."""
+"""The console shows rank 0, and errors from any rank. Each rank's file gets all, libraries included."""
 
 import contextlib
 import logging
@@ -20,6 +20,18 @@ class _Console(logging.Handler):
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         if record.name.startswith(_OURS):
             tqdm.write(prefix + self.format(record), file=sys.stderr)
+
+
+class _LossyFile(logging.FileHandler):
+    """On a full disk the run says so once. A plain handler would add a traceback for each lost line."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
 
 
 class _RankFile(logging.handlers.MemoryHandler):
@@ -62,7 +74,7 @@ def logging_to_console() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet_imports() -> Iterator[None]:
-    """Import libraries in here. Their greetings are dropped, and what they log later goes to the rank's file."""
+    """Import libraries in here. Their greetings are dropped, and their later logs go to the rank's file."""
     logging.disable(logging.WARNING)
     try:
         yield
@@ -81,7 +93,7 @@ def log_to_file(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     for handler in logging.getLogger().handlers:
         if isinstance(handler, _RankFile):
-            file = logging.FileHandler(path, encoding="utf-8")
+            file = _LossyFile(path, encoding="utf-8", errors="backslashreplace")
             file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
             handler.setTarget(file)
             handler.flush()

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.device import Device, claim_device, share_cores
+from qlora_dist.runtime.rendezvous import open_store
 from qlora_dist.runtime.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -92,18 +93,15 @@ def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ra
     share_cores(on_node)
     if device.count > on_node:
         logger.warning(
-            f"{device.count - on_node} of this node's {device.count} devices are idle. To use them all, start"
-            f" {device.count} processes for each node (accelerate: --num_processes, torchrun: --nproc_per_node)."
+            f"{device.count - on_node} of this node's {device.count} devices are idle. To use them all,"
+            f" start {device.count} processes for each node"
+            " (accelerate: --num_processes, torchrun: --nproc_per_node)."
         )
     elif not device.is_cpu and device.sharers > 1:
         logger.warning(
             f"{on_node} ranks share {device.count} device(s), so they talk by gloo, which is slow."
         )
-    store = None
-    if world_size > 1:
-        store, _, _ = next(dist.rendezvous("env://"))
-        # A launcher that restarts its workers keeps its store, with the keys of the attempt before.
-        store = dist.PrefixStore(f"qlora-dist/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = open_store(rank, world_size) if world_size > 1 else None
     if store is not None or needs_group:
         dist.init_process_group(
             device.backend,

@@ -1,4 +1,4 @@
-"""Requests to stop: signals, the STOP file and the time limit. Imports no torch, so that it can listen early."""
+"""Requests to stop: signals, the STOP file and the time limit. Imports no torch, to listen early."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from qlora_dist.runtime import launch
 
-# When ranks have different reasons the last one here wins, so that a user's stop is never taken for preemption.
+# Of several reasons the last one here wins, so that a user's stop is never taken for preemption.
 REASONS = (None, "SIGTERM", "SIGUSR1", "time_limit", "SIGINT", "stop_file")
 STOP_FILE = "STOP"
 

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from qlora_dist.errors import ExitCode
+from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.failures import AlreadyReported, Failure, describe_failure, is_lost_peer
 
@@ -24,75 +24,78 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 4.0
 _FAREWELL_SECONDS = 2.0
+# Past the deadline by this much, the store itself is taken to be what hangs.
+_STORE_SECONDS = 15.0
 _COLLECTIVE_CODE = ("torch/distributed/", "deepspeed/comm/", "deepspeed/runtime/zero/", "runtime/ranks.py")
+_KILLED_FIX = "If the system killed it for memory, give the job more, or see `qlora-dist plan`."
 
 
 class Watchdog:
     def __init__(self, store: Any, rank: int, world_size: int, *, deadline: float) -> None:
+        """`store` is None for one process."""
         self._store, self._rank, self._world_size, self._deadline = store, rank, world_size, deadline
         self._hosts: list[str] = []
         self._ticks = 0
-        self._last_tick: float | None = None
+        self._expects_progress = False
+        self._idle_seconds = 0.0
         self._done = threading.Event()
+        self._last_word, self._has_spoken = threading.Lock(), False
         self._worker = threading.get_ident()
 
     def tick(self, *_: object) -> None:
         """Note progress. Takes any arguments, so that it can serve as a hook."""
         self._ticks += 1
-        if self._last_tick is not None:
-            self._last_tick = time.monotonic()
 
     @contextlib.contextmanager
-    def expecting_progress(self) -> Iterator[None]:
+    def expecting_progress(self, expects: bool = True) -> Iterator[None]:
         """The deadline runs only in here, so downloading and tokenising may take as long as they need."""
-        self._last_tick = time.monotonic()
+        before, self._expects_progress = self._expects_progress, expects
         try:
             yield
         finally:
-            self._last_tick = None
+            self._expects_progress = before
 
     @contextlib.contextmanager
     def running(self, hosts: list[str]) -> Iterator[None]:
         self._hosts = hosts
-        if self._store is None:
-            yield
-            return
-        thread = threading.Thread(target=self._watch, args=(self._store.clone(),), daemon=True)
-        thread.start()
+        threads = [threading.Thread(target=self._keep_time, daemon=True)]
+        if self._store is not None:
+            threads.append(threading.Thread(target=self._listen, args=(self._store.clone(),), daemon=True))
+        for thread in threads:
+            thread.start()
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
+            if self._store is None:
+                raise
             self._done.set()
             raise AlreadyReported(self._report_error(error)) from error
         finally:
             self._done.set()
-            thread.join()
+            for thread in threads:
+                thread.join()
 
-    def _report_error(self, error: BaseException) -> Failure:
-        logger.debug("This rank's own failure:", exc_info=error)
-        failure = describe_failure(error, self._name(self._rank))
-        try:
-            if is_lost_peer(error) and not self._store.check(["failure"]):
-                answers = self._call_roll(self._store)
-                if gone := [self._name(rank) for rank in range(self._world_size) if rank not in answers]:
-                    fix = "If the system killed it for memory, give the job more, or see `qlora-dist plan`."
-                    failure = Failure(
-                        ExitCode.CRASHED, f"{', '.join(gone)} ended without a word.\nFix: {fix}"
-                    )
-            return self._publish(self._store, failure)
-        except RuntimeError:
-            logger.error(failure.message)
-            return failure
+    def _keep_time(self) -> None:
+        """Counts its own waits and reads no clock, so the time that a job spends suspended is no hang."""
+        seen = self._ticks
+        while not self._done.wait(_POLL_SECONDS):
+            is_idle = self._expects_progress and seen == self._ticks
+            self._idle_seconds, seen = self._idle_seconds + _POLL_SECONDS if is_idle else 0.0, self._ticks
+            if self._store is None and self._idle_seconds > self._deadline:
+                os._exit(self._report_alone(self._describe_hang({0: self._own_place()})).code)
+            if self._idle_seconds > self._deadline + _STORE_SECONDS:
+                os._exit(
+                    self._report_alone(self._describe_hang(dict.fromkeys(range(1, self._world_size)))).code
+                )
 
-    def _watch(self, store: Any) -> None:
+    def _listen(self, store: Any) -> None:
         try:
             while not self._done.wait(_POLL_SECONDS):
                 if store.check(["roll-call"]):
                     self._answer(store)
-                last_tick = self._last_tick
                 if store.check(["failure"]):
                     failure = self._publish(store, None)
-                elif last_tick is not None and time.monotonic() - last_tick > self._deadline:
+                elif self._idle_seconds > self._deadline:
                     failure = self._publish(store, self._describe_hang(self._call_roll(store)))
                 else:
                     continue
@@ -100,8 +103,42 @@ class Watchdog:
                     os._exit(failure.code)
         except RuntimeError:
             if not self._done.is_set():
-                logger.error(f"{self._name(self._rank)} lost its launcher or the first node, and ends.")
-                os._exit(ExitCode.CRASHED)
+                os._exit(self._report_alone(self._describe_lost_store()).code)
+
+    def _report_error(self, error: BaseException) -> Failure:
+        logger.debug("This rank's own failure:", exc_info=error)
+        store, failure = self._store, describe_failure(error, self._name(self._rank))
+        try:
+            if isinstance(error, InputError) and (self._rank != 0 or len(set(self._hosts)) > 1):
+                # Usually every rank finds the same fault, and then rank 0's words are enough.
+                _wait_for(store, ["failure"], _FAREWELL_SECONDS if self._rank else 0)
+                failure = Failure(failure.code, f"{self._name(self._rank)}: {failure.message}")
+            elif is_lost_peer(error) and not store.check(["failure"]):
+                answers = self._call_roll(store)
+                if gone := [self._name(rank) for rank in range(self._world_size) if rank not in answers]:
+                    failure = Failure(
+                        ExitCode.CRASHED, f"{', '.join(gone)} ended without a word.\nFix: {_KILLED_FIX}"
+                    )
+            return self._publish(store, failure)
+        except RuntimeError:
+            if is_lost_peer(error):
+                return self._report_alone(self._describe_lost_store())
+            logger.error(failure.message)
+            return failure
+
+    def _report_alone(self, failure: Failure) -> Failure:
+        """With no store to agree through, one rank speaks for each node."""
+        with self._last_word:
+            speaks = not self._has_spoken and (launch.local_rank() == 0 or self._rank == 1)
+            logger.log(logging.ERROR if speaks else logging.DEBUG, failure.message)
+            self._has_spoken = True
+        launch.record_exit(failure.code)
+        return failure
+
+    def _describe_lost_store(self) -> Failure:
+        return Failure(
+            ExitCode.CRASHED, f"{self._name(0)}, or its launcher, ended without a word.\nFix: {_KILLED_FIX}"
+        )
 
     def _publish(self, store: Any, failure: Failure | None) -> Failure:
         """The first failure wins: the others are its consequences. It is printed once."""
@@ -109,8 +146,11 @@ class Watchdog:
             store.compare_set("failure", "", json.dumps([self._rank, dataclasses.asdict(failure)]))
         reporter, fields = json.loads(store.get("failure"))
         first = Failure(**fields)
-        on_another_host = self._rank == 0 and self._hosts[reporter] != self._hosts[0]
-        prints = (reporter == self._rank or on_another_host) and store.add(f"printed/{self._rank}", 1) == 1
+        # Each node has a console of its own, unless srun joins them.
+        relays = (
+            self._rank == 0 and self._hosts[reporter] != self._hosts[0] and "SLURM_STEP_ID" not in os.environ
+        )
+        prints = (reporter == self._rank or relays) and store.add(f"printed/{self._rank}", 1) == 1
         logger.log(logging.ERROR if prints else logging.DEBUG, first.message)
         launch.record_exit(first.code)
         # Stay until every rank has heard: the store, and the launcher, may end with this process.
@@ -120,11 +160,13 @@ class Watchdog:
                 _wait_for(store, [f"heard/{rank}" for rank in range(self._world_size)], _FAREWELL_SECONDS)
         return first
 
-    def _answer(self, store: Any) -> None:
+    def _own_place(self) -> dict[str, Any]:
         frames = traceback.extract_stack(sys._current_frames()[self._worker])
         waiting = any(part in frames[-1].filename for part in _COLLECTIVE_CODE)
-        answer = {"waiting": waiting, "ticks": self._ticks, "stack": "".join(frames.format()[-12:])}
-        store.set(f"answer/{self._rank}", json.dumps(answer))
+        return {"waiting": waiting, "ticks": self._ticks, "stack": "".join(frames.format()[-12:])}
+
+    def _answer(self, store: Any) -> None:
+        store.set(f"answer/{self._rank}", json.dumps(self._own_place()))
 
     def _call_roll(self, store: Any) -> dict[int, dict[str, Any]]:
         store.set("roll-call", "1")
@@ -133,7 +175,7 @@ class Watchdog:
         _wait_for(store, keys, _ROLL_CALL_SECONDS)
         return {rank: json.loads(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
 
-    def _describe_hang(self, answers: dict[int, dict[str, Any]]) -> Failure:
+    def _describe_hang(self, answers: dict[int, Any]) -> Failure:
         lines = [
             f"{self._name(rank)} is hung: its process is frozen or cut off, and gives no stack."
             for rank in range(self._world_size)

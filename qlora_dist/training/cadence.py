@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 from qlora_dist.config.run import RunSettings
 from qlora_dist.config.training import OptimizerSettings
@@ -11,9 +12,10 @@ from qlora_dist.config.training import OptimizerSettings
 class Cadence:
     total_steps: int
     steps_per_epoch: int
-    log_every: int
-    eval_every: int | None
-    save_every: int | None
+    log_every: Fraction
+    """In updates. A share of the run need not be a whole number of them."""
+    eval_every: Fraction | None
+    save_every: Fraction | None
     evaluates_at_end: bool
     save_seconds: float
 
@@ -25,8 +27,10 @@ class Cadence:
             optimizer.max_steps if optimizer.max_steps > 0 else _ceil(optimizer.num_epochs * steps_per_epoch)
         )
 
-        def interval(steps: float | None) -> int:
-            return steps_per_epoch if steps is None else _ceil(steps * total if steps < 1 else steps)
+        def interval(steps: float | None) -> Fraction:
+            if steps is None:
+                return Fraction(steps_per_epoch)
+            return Fraction(steps).limit_denominator(10**9) * (total if steps < 1 else 1)
 
         evaluates = has_eval and run.eval_strategy != "no"
         saves = run.save_strategy != "no"
@@ -37,19 +41,24 @@ class Cadence:
             eval_every=interval(run.eval_steps) if evaluates else None,
             save_every=interval(run.save_steps) if saves else None,
             evaluates_at_end=evaluates or run.max_eval_loss is not None,
-            save_seconds=60 * run.save_minutes if saves else math.inf,
+            save_seconds=60 * run.save_minutes if saves and not run.save_only_model else math.inf,
         )
 
     def logs(self, step: int) -> bool:
-        return step % self.log_every == 0 or step == self.total_steps
+        return _passes(step, self.log_every) or step == self.total_steps
 
     def evaluates(self, step: int) -> bool:
         if step == self.total_steps:
             return self.evaluates_at_end
-        return self.eval_every is not None and step > 0 and step % self.eval_every == 0
+        return self.eval_every is not None and step > 0 and _passes(step, self.eval_every)
 
     def saves(self, step: int) -> bool:
-        return self.save_every is not None and (step % self.save_every == 0 or step == self.total_steps)
+        return self.save_every is not None and (_passes(step, self.save_every) or step == self.total_steps)
+
+
+def _passes(step: int, interval: Fraction) -> bool:
+    """Whether this update reaches another multiple of `interval`."""
+    return step // interval > (step - 1) // interval
 
 
 def _ceil(steps: float) -> int:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from qlora_dist.checkpoint import final
+from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE, RunFolder
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.config.settings import Settings
 from qlora_dist.model.save import save_configs, save_tokenizer
@@ -12,7 +13,7 @@ from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import json_bytes, write_atomically
 from qlora_dist.runtime.stop import STOP_FILE, StopListener, StopRequested
 from qlora_dist.training.factory import Decided, Ready, build_trainer, decide_run
-from qlora_dist.training.run import MOST_FAILURES_IN_A_ROW, Diverged
+from qlora_dist.training.run import Diverged
 from qlora_dist.training.session import Session, open_session
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ def run_training(settings: Settings, listener: StopListener) -> RunResult:
         decided = decide_run(settings, session)
         if decided.earlier.result:
             result = RunResult.from_json(decided.earlier.result)
+            if session.folder.find(MODEL_FILES) and not session.folder.find([RESULT_FILE]):
+                _write_result(result, session.folder)  # A kill came before this node's copy.
             logger.info(f"This run has ended already, so nothing is trained. {_summary(result, decided)}")
         else:
             with session.ranks.watchdog.expecting_progress():
@@ -83,7 +86,7 @@ def _conclude(
     session: Session,
     ready: Ready | None,
 ) -> RunResult:
-    ranks, folder = session.ranks, session.folder
+    ranks = session.ranks
     held = ready.base_weight_bytes[ranks.rank] if ready else 0
     own = RankResult(host=ranks.host, base_weight_bytes=held, peak_memory_bytes=ranks.device.peak_memory)
     result = RunResult(
@@ -105,26 +108,41 @@ def _conclude(
         tokens_per_s=progress.tokens / progress.train_seconds if progress.train_seconds else 0.0,
         ranks=ranks.gather(own),
     )
-    if folder.is_keeper:
-        write_atomically(folder.path / "result.json", json_bytes(result.to_json()))
-        (folder.path / STOP_FILE).unlink(missing_ok=True)
+    _write_result(result, session.folder)
+    if reason == "time_limit" and progress.step == decided.progress.step:
+        logger.warning("The time limit came before a single update ended. Give the job more time.")
     return result
+
+
+def _write_result(result: RunResult, folder: RunFolder) -> None:
+    if folder.is_keeper:
+        write_atomically(folder.path / RESULT_FILE, json_bytes(result.to_json()))
+        # A STOP that came while the run was stopping for preemption is left for the requeued job.
+        if result.stop_reason in (None, "stop_file"):
+            (folder.path / STOP_FILE).unlink(missing_ok=True)
 
 
 def _summary(result: RunResult, decided: Decided) -> str:
     run = decided.settings.run
     if result.status == "stopped":
-        return f"Stopped ({result.stop_reason}) after {result.steps} updates. The same command continues the run."
+        stopped = f"Stopped ({result.stop_reason}) after {result.steps} updates."
+        if run.save_only_model and result.steps:
+            return f"{stopped} With --save_only_model its checkpoint can't be resumed."
+        command = "The same command" if run.resume == "auto" else "With --resume auto, the same command"
+        return f"{stopped} {command} continues the run."
     if result.status == "diverged":
         return (
-            f"The run diverged: {MOST_FAILURES_IN_A_ROW} updates in a row, up to {result.steps}, weren't finite.\n"
+            f"The run diverged: its last updates, up to {result.steps}, had gradients that weren't finite.\n"
             "Fix: lower --learning_rate or use a wider --dtype, and add --resume never."
         )
     if result.status == "failed_gate":
-        return f"The run failed its gate: the eval loss is {result.eval_loss}, and --max_eval_loss is {run.max_eval_loss}."
+        return (
+            f"The run failed its gate: the eval loss is {result.eval_loss},"
+            f" and --max_eval_loss is {run.max_eval_loss}."
+        )
     skipped = f", {result.skipped_updates} of them skipped," if result.skipped_updates else ""
     saved = "adapter" if decided.lora_config else "model"
     return (
-        f"Finished {result.steps} updates{skipped} in {result.train_seconds:,.0f} s at {result.tokens_per_s:,.0f}"
-        f" tokens/s. The {saved} is in {run.output_dir}."
+        f"Finished {result.steps} updates{skipped} in {result.train_seconds:,.0f} s"
+        f" at {result.tokens_per_s:,.0f} tokens/s. The {saved} is in {run.output_dir}."
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qlora_dist.checkpoint.progress import Progress
+from qlora_dist.checkpoint.stored import checkpoint_name
 from qlora_dist.checkpoint.write import CheckpointWriter
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.data.schedule import Schedule
@@ -19,7 +20,7 @@ from qlora_dist.training.session import Session
 
 logger = logging.getLogger(__name__)
 
-MOST_FAILURES_IN_A_ROW = 5
+_MOST_FAILURES_IN_A_ROW = 5
 
 
 class Diverged(Exception):
@@ -39,15 +40,16 @@ class Run:
     checkpoints: CheckpointWriter
     checkpoint_files: Mapping[str, bytes]
     _timed_save_is_due: bool = False
+    _update_seconds: float = 0.0
     _saved_step: int = field(init=False)
     _unlogged: list[float] = field(default_factory=lambda: [0, 0.0])
     """Tokens and seconds since the last line of metrics."""
 
     def __post_init__(self) -> None:
-        self._saved_step = self.progress.step
-        self.start_clock()
-
-    def start_clock(self) -> None:
+        step, session = self.progress.step, self.session
+        # A checkpoint that --resume named may lie elsewhere, and then this folder has none yet.
+        is_here = all(session.ranks.gather((session.folder.path / checkpoint_name(step)).exists()))
+        self._saved_step = step if is_here else 0
         self._clock = self._last_save = time.monotonic()
 
     def count_time(self) -> None:
@@ -56,8 +58,10 @@ class Run:
         self._clock = now
 
     def agree(self) -> None:
+        # Save after this update if the one after it might end too late.
+        next_chance = time.monotonic() + 2 * self._update_seconds
         self._timed_save_is_due = self.session.agree(
-            time.monotonic() - self._last_save >= self.cadence.save_seconds
+            next_chance - self._last_save >= self.cadence.save_seconds
         )
 
     def accumulate(self) -> None:
@@ -73,8 +77,9 @@ class Run:
         self._grad_norm = self.engine.strategy.finish_update(scale.value)
         loss, tokens = self._loss.item(), int(self.data.train.lengths[self._examples].sum())
         progress.count_update(loss, tokens)
+        self._update_seconds = time.monotonic() - self._update_started
         self._unlogged[0] += tokens
-        self._unlogged[1] += time.monotonic() - self._update_started
+        self._unlogged[1] += self._update_seconds
 
         skipped = not math.isfinite(self._grad_norm)
         # A float16 run finds its loss scale by overflowing, which is no failure.
@@ -85,13 +90,23 @@ class Run:
             progress.failures_in_a_row = 0
         elif is_probing:
             logger.info(
-                f"Update {progress.step} overflowed float16 and is skipped; the loss scale is now {scale.value:g}."
+                f"Update {progress.step} overflowed float16 and is skipped;"
+                f" the loss scale is now {scale.value:g}."
             )
         else:
             progress.failures_in_a_row += 1
             logger.warning(f"Update {progress.step} has a non-finite gradient, and is skipped.")
-            if progress.failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
-                raise Diverged
+        if self._has_diverged:
+            self.log_update(self.engine.strategy.optimizer.param_groups[0]["lr"])
+            raise Diverged
+
+    @property
+    def _has_diverged(self) -> bool:
+        progress = self.progress
+        if progress.step < self.cadence.total_steps:
+            return progress.failures_in_a_row >= _MOST_FAILURES_IN_A_ROW
+        # At the end there are no more updates to wait for.
+        return progress.failures_in_a_row > 1 or progress.skipped_updates == progress.step
 
     def log_update(self, learning_rate: float) -> dict[str, Any]:
         losses, self.progress.unlogged_losses = self.progress.unlogged_losses, []
@@ -116,7 +131,8 @@ class Run:
         loss = self.engine.evaluate(self.data.eval, self.agree)
         self.progress.count_evaluation(loss)
         self.metrics.append({"step": self.progress.step, "eval_loss": loss})
-        logger.info(f"step {self.progress.step}: eval loss {loss:.4f}")
+        level = logging.INFO if math.isfinite(loss) else logging.WARNING
+        logger.log(level, f"step {self.progress.step}: eval loss {loss:.4f}")
         return loss
 
     @property

@@ -4,10 +4,14 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from qlora_dist.checkpoint.folder import RunFolder, claim_folder
+from qlora_dist.checkpoint.record import RECORD_FILE
+from qlora_dist.checkpoint.stored import MANIFEST_FILE
 from qlora_dist.config.launcher import launcher_variables
 from qlora_dist.config.settings import Settings
+from qlora_dist.errors import InputError
 from qlora_dist.runtime.ranks import Ranks, join_ranks
 from qlora_dist.runtime.stop import REASONS, StopListener, StopRequested
 
@@ -19,7 +23,7 @@ class Session:
     listener: StopListener
 
     def agree(self, save_is_due: bool = False) -> bool:
-        """A point at which all ranks stop if any was asked to. Returns whether any rank's clock asks for a save."""
+        """All ranks stop here if any was asked to. Returns whether any rank's clock asks for a save."""
         self.ranks.watchdog.tick()
         reason, save = self.ranks.max(REASONS.index(self.listener.local_reason()), save_is_due)
         if reason:
@@ -30,6 +34,7 @@ class Session:
 @contextlib.contextmanager
 def open_session(settings: Settings, listener: StopListener) -> Iterator[Session]:
     parallel = settings.parallel
+    _refuse_writing_into_an_input(settings)
     with (
         join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
         _without_launcher_variables(),
@@ -37,6 +42,19 @@ def open_session(settings: Settings, listener: StopListener) -> Iterator[Session
     ):
         listener.watch(folder.path, settings.run.time_limit_seconds)
         yield Session(ranks, folder, listener)
+
+
+def _refuse_writing_into_an_input(settings: Settings) -> None:
+    output = Path(settings.run.output_dir).expanduser().resolve()
+    is_base_model = output == Path(settings.model.base_model).expanduser().resolve()
+    if is_base_model and (output / "config.json").exists():
+        raise InputError(
+            f"--output_dir {output} is the base model's own folder.", "Give another --output_dir."
+        )
+    if (output / MANIFEST_FILE).exists() and (output / RECORD_FILE).exists():
+        raise InputError(
+            f"--output_dir {output} is a checkpoint.", "Give the run's folder; --resume picks a checkpoint."
+        )
 
 
 @contextlib.contextmanager

@@ -1,0 +1,41 @@
+"""The key-value store through which the ranks find each other."""
+
+import time
+import uuid
+from typing import Any
+
+import torch.distributed as dist
+
+from qlora_dist.errors import ExplainedError
+
+
+def open_store(rank: int, world_size: int) -> Any:
+    """An empty corner of the launcher's store.
+
+    A torchrun that restarts its workers keeps the keys of the attempt before, and its count of restarts
+    differs between nodes. So rank 0 names a new corner, in answer to a name that each rank has just made up.
+    """
+    store = dist.PrefixStore("qlora-dist", next(dist.rendezvous("env://"))[0])
+    corner = name = uuid.uuid4().hex
+    if rank == 0:
+        _welcome(store, corner, world_size)
+    else:
+        store.set(f"hello/{rank}", name)
+        corner = store.get(f"welcome/{name}").decode()
+        store.set(f"{corner}/joined/{rank}", "1")
+    return dist.PrefixStore(corner, store)
+
+
+def _welcome(store: Any, corner: str, world_size: int) -> None:
+    end = time.monotonic() + store.timeout.total_seconds()
+    absent = list(range(1, world_size))
+    while absent := [rank for rank in absent if not store.check([f"{corner}/joined/{rank}"])]:
+        if time.monotonic() > end:
+            raise ExplainedError(
+                f"{len(absent)} rank(s) never joined, the first of them rank {absent[0]}.",
+                "Look for an error on its node.",
+            )
+        for rank in absent:
+            if store.check([f"hello/{rank}"]):
+                store.set(f"welcome/{store.get(f'hello/{rank}').decode()}", corner)
+        time.sleep(0.02)

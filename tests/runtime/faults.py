@@ -1,0 +1,139 @@
+"""Faults for the `before=` hook of tests/ranks.py. Each strikes at a fixed point of a run."""
+
+import functools
+import itertools
+import re
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import torch
+
+from qlora_dist.runtime import launch
+from qlora_dist.step.loss_model import LossModel
+from qlora_dist.training.run import Run
+from qlora_dist.training.session import Session
+
+
+def deferred(function):
+    """Calling `function` gives a picklable action that makes the call later, in a rank."""
+
+    @functools.wraps(function)
+    def defer(*args, **kwargs):
+        return functools.partial(_call, defer, args, kwargs)
+
+    return defer
+
+
+def _call(defer, args, kwargs):
+    defer.__wrapped__(*args, **kwargs)
+
+
+@deferred
+def together(*actions):
+    for action in actions:
+        action()
+
+
+@deferred
+def on_rank(rank, action):
+    if launch.rank() == rank:
+        action()
+
+
+@deferred
+def in_update(number, action, *, micro_batch=0, evaluating=False):
+    """Before a micro-batch of update `number`, counted from 1, or of the evaluation after it."""
+    agree, count = Run.agree, itertools.count()
+
+    def agree_after_action(run):
+        is_training = run.engine.root.training
+        is_there = is_training != evaluating and run.progress.step + is_training == number
+        if is_there and next(count) == micro_batch:
+            action()
+        agree(run)
+
+    Run.agree = agree_after_action
+
+
+@deferred
+def in_loading(action):
+    agree, count = Session.agree, itertools.count()
+
+    def agree_after_action(session, *args):
+        if next(count) == 1:
+            action()
+        return agree(session, *args)
+
+    Session.agree = agree_after_action
+
+
+@deferred
+def at_file_operation(pattern, action, *, skip=0):
+    """Before an operation such as `os.rename SOURCE TARGET` or `open PATH` that matches `pattern`."""
+    count = itertools.count()
+
+    def hook(event, args):
+        if event in ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir"):
+            words = " ".join([event, *(str(arg) for arg in args[:2] if isinstance(arg, str | Path))])
+            if re.search(pattern, words) and next(count) == skip:
+                action()
+
+    sys.addaudithook(hook)
+
+
+@deferred
+def send(name):
+    signal.raise_signal(signal.Signals[name])
+
+
+@deferred
+def touch(path):
+    Path(path).touch()
+
+
+@deferred
+def throw(error):
+    raise error
+
+
+@deferred
+def allocate_too_much():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+@deferred
+def hang(deadline=None):
+    """The deadline is short only from here on, so that a busy machine can't trip it earlier."""
+    if deadline:
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        run = next(frame.f_locals["run"] for frame in frames if isinstance(frame.f_locals.get("run"), Run))
+        run.session.ranks.watchdog._deadline = deadline
+    while True:
+        time.sleep(60)
+
+
+@deferred
+def assign(module, name, value):
+    setattr(sys.modules[module], name, value)
+
+
+@deferred
+def spoil_next_loss():
+    forward = LossModel.forward
+
+    def forward_once(model, batch):
+        LossModel.forward = forward
+        return forward(model, batch) * torch.nan
+
+    LossModel.forward = forward_once
+
+
+def stop_in_update(number, **where):
+    return on_rank(0, in_update(number, send("SIGTERM"), **where))
+
+
+def kill_in_update(number):
+    return in_update(number, send("SIGKILL"))
