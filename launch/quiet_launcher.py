@@ -1,0 +1,20 @@
+"""Run torchrun's or accelerate's module, without the traceback under which it buries a rank's own message."""
+
+import logging
+import runpy
+import signal
+import sys
+
+if __name__ == "__main__":
+    # A shell starts background commands with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Ctrl-C comes from the terminal and from the script, and the second may land inside a log call.
+    logging.raiseExceptions = False
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    del sys.argv[0]
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__")
+    except (ChildFailedError, SignalException):
+        sys.exit(1)

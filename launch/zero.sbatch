@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Train with DeepSpeed's ZeRO-3. A first argument picks another file in deepspeed_configs/, or runs doctor.
+#
+#     sbatch launch/zero.sbatch --base_model MODEL --dataset DATA --output_dir OUT
+#     sbatch --nodes 4 launch/zero.sbatch zero2_offload --config RECIPE.yaml
+#
+#SBATCH --job-name=qlora-zero
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=04:00:00
+#SBATCH --output=%x-%j.log
+# Five minutes before the limit the run saves, and the job goes back into the queue with the same log.
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Load modules or activate an environment here, unless you submit from one.
+
+# sbatch runs a copy of this file, so ask Slurm where the original is.
+submitted=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p')
+launch_dir=${LAUNCH_DIR:-$(dirname "${submitted%%.sbatch *}")}
+if [[ ! -f $launch_dir/slurm.sh ]]; then
+    printf 'Error: %s has no slurm.sh.\nFix: Set LAUNCH_DIR to the launch/ folder.\n' "$launch_dir" >&2
+    exit 2
+fi
+exec bash "$launch_dir/slurm.sh" zero3 "$@"
