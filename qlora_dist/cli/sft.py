@@ -1,10 +1,13 @@
 """`qlora-dist sft`"""
 
+import gc
 import logging
+from pathlib import Path
 
 from qlora_dist.config.parser import ParsedSettings, parse_settings
+from qlora_dist.errors import ExitCode
 from qlora_dist.reporting.result import RunResult
-from qlora_dist.runtime.launch import refuse_unconnected_processes
+from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import quiet_imports
 from qlora_dist.runtime.stop import StopListener
 
@@ -16,14 +19,37 @@ DESCRIPTION = "Fine-tune a language model. Run it again in the same output_dir, 
 def main(argv: list[str]) -> int:
     # Listen from the first moment: a signal may come while the libraries are still being imported.
     with StopListener().catching_signals() as listener:
-        return train(parse_settings(argv, command="sft", description=DESCRIPTION), listener).exit_code
+        parsed = parse_settings(argv, command="sft", description=DESCRIPTION)
+        result = train(parsed, listener)
+    merge_if_asked(parsed, result)
+    return result.exit_code
 
 
 def train(parsed: ParsedSettings, listener: StopListener) -> RunResult:
-    refuse_unconnected_processes()
+    launch.refuse_unconnected_processes()
     for note in parsed.notes:
         logger.info(note)
     with quiet_imports():
         from qlora_dist.training.job import run_training
 
     return run_training(parsed.settings, listener)
+
+
+def merge_if_asked(parsed: ParsedSettings, result: RunResult) -> None:
+    """On rank 0 alone, once the process group is gone, so that no rank waits for it."""
+    model, run = parsed.settings.model, parsed.settings.run
+    adapter = Path(run.output_dir).expanduser()
+    if run.merge and result.status == "finished" and launch.rank() == 0 and not (adapter / "merged").exists():
+        from qlora_dist.export.merge import merge_adapter
+
+        # Until the merge is done, a kill must not pass for success.
+        launch.record_exit(ExitCode.CRASHED)
+        gc.collect()
+        merge_adapter(
+            adapter,
+            adapter / "merged",
+            base_model=model.base_model,
+            revision=model.revision,
+            trust_remote_code=model.trust_remote_code,
+        )
+        launch.record_exit(ExitCode.FINISHED)

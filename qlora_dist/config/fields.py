@@ -37,3 +37,9 @@ def require_fraction(settings: object, *names: str) -> None:
         value = getattr(settings, name)
         if value is not None and not 0 <= value < 1:
             raise InputError(f"--{name} is {value}.", "Give a value from 0 up to, but not including, 1.")
+
+
+def as_names(value: list[str] | str | None) -> list[str]:
+    """A list, or names with commas between them."""
+    names = value.split(",") if isinstance(value, str) else value or []
+    return [name.strip() for name in names if name.strip()]

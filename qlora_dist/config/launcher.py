@@ -65,14 +65,16 @@ def read_launcher(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _fsdp_flags(given: Mapping[str, str]) -> dict[str, Any]:
-    flags: dict[str, Any] = {"strategy": "fsdp"}
-    if given.get("FSDP_VERSION", "1") == "1":
-        raise InputError(
-            "The accelerate config asks for FSDP1: its `fsdp_version` is 1 or missing.",
-            "Add `fsdp_version: 2` under `fsdp_config`.",
-        )
+    # accelerate takes a file without `fsdp_version` for FSDP1.
+    is_first = given.get("FSDP_VERSION", "1") == "1"
+    flags: dict[str, Any] = {"strategy": "fsdp1" if is_first else "fsdp"}
     modes = {given.get("FSDP_SHARDING_STRATEGY"), given.get("FSDP_RESHARD_AFTER_FORWARD")}
     if modes & {"hybrid_shard", "4"}:
+        if is_first:
+            raise InputError(
+                "The accelerate config's `fsdp_sharding_strategy` is hybrid, which only FSDP2 has here.",
+                "Add `fsdp_version: 2` under `fsdp_config`.",
+            )
         flags["strategy"] = "hsdp"
     elif modes & {"no_shard", "3"}:
         flags["strategy"] = "ddp"

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from qlora_dist.config.fields import REQUIRED, flag, require_at_least, require_fraction, require_positive
+from qlora_dist.config.fields import (
+    REQUIRED,
+    as_names,
+    flag,
+    require_at_least,
+    require_fraction,
+    require_positive,
+)
 from qlora_dist.errors import InputError
 
 
@@ -25,6 +32,24 @@ class ModelSettings:
     fast_path: bool = flag(
         True, "false runs the libraries' plain code, which the fast step must equal.", may_change=True
     )
+    compile: bool = flag(
+        False, "Compile each block, once for all lengths.", aliases=("torch_compile",), may_change=True
+    )
+    train_tokens: list[str] | str = flag(
+        "auto",
+        "Tokens whose embeddings are trained; any that the tokenizer lacks are added. auto finds the data's"
+        " special tokens that the base never learned, and none leaves them.",
+    )
+    freeze_embeddings: bool = flag(
+        False, "With lora_r 0, leave the embedding, and a head tied to it, as it is."
+    )
+    quantized_training: Literal["none", "int8_weights", "int8_mixed", "bitnet"] = flag(
+        "none", "With lora_r 0, train the blocks' linear layers quantised, by torchao."
+    )
+
+    @property
+    def named_tokens(self) -> list[str]:
+        return [] if self.train_tokens in ("auto", "none") else as_names(self.train_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +61,17 @@ class AdapterSettings:
     lora_dropout: float = flag(0.0, "Dropout on the adapter's input.")
     lora_targets: list[str] | str = flag(
         "all-linear",
-        "all-linear, attention, or module names such as q_proj,v_proj.",
+        "all-linear, attention, experts, or module names such as q_proj,v_proj.",
         aliases=("lora_target_modules",),
     )
+    use_rslora: bool = flag(False, "Scale by alpha / sqrt(r) instead.")
+    use_dora: bool = flag(False, "DoRA: also train each output's magnitude.")
+    lora_modules_to_save: list[str] | str | None = flag(
+        None,
+        "Modules that are trained whole beside LoRA, such as embed_tokens,lm_head.",
+        aliases=("modules_to_save",),
+    )
+    init_adapter: str | None = flag(None, "Start a new run from this adapter, with its LoRA settings.")
 
     def __post_init__(self) -> None:
         require_at_least(self, 0, "lora_r")
@@ -64,5 +97,8 @@ class AdapterSettings:
 
     @property
     def target_names(self) -> list[str]:
-        names = self.lora_targets.split(",") if isinstance(self.lora_targets, str) else self.lora_targets
-        return sorted({name.strip() for name in names} - {""})
+        return sorted(set(as_names(self.lora_targets)))
+
+    @property
+    def saved_module_names(self) -> list[str]:
+        return sorted(set(as_names(self.lora_modules_to_save)))

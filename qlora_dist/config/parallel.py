@@ -11,7 +11,7 @@ from qlora_dist.errors import InputError
 class ParallelSettings:
     """Ranks"""
 
-    strategy: Literal["auto", "ddp", "fsdp", "hsdp", "zero1", "zero2", "zero3"] = flag(
+    strategy: Literal["auto", "ddp", "fsdp", "hsdp", "fsdp1", "zero1", "zero2", "zero3"] = flag(
         "auto",
         "auto is what the launcher's config asks for or, with none, fsdp on several ranks.",
         may_change=True,
@@ -53,7 +53,7 @@ class ParallelSettings:
         """How many ranks hold one copy of the base weights between them."""
         strategy = self.strategy_on(world_size)
         if strategy != "hsdp":
-            return world_size if strategy in ("fsdp", "zero3") else 1
+            return world_size if strategy in ("fsdp", "fsdp1", "zero3") else 1
         halves = ranks_per_node == world_size and world_size >= 4 and world_size % 2 == 0
         size = self.shard_group_size or (world_size // 2 if halves else ranks_per_node)
         if world_size % size:

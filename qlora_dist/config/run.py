@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from qlora_dist.config.fields import flag, require_at_least, require_positive
+from qlora_dist.config.fields import as_names, flag, require_at_least, require_positive
 from qlora_dist.errors import InputError
 
 Cadence = Literal["epoch", "steps", "no"]
@@ -40,6 +40,9 @@ class RunSettings:
     )
     save_minutes: float = flag(15.0, "Save at least this often, unless save_strategy is no.", may_change=True)
     save_total_limit: int = flag(2, "Checkpoints to keep. 0 keeps all.", may_change=True)
+    save_only_model: bool = flag(
+        False, "Leave the optimizer's state out of checkpoints, which then can't be resumed.", may_change=True
+    )
     time_limit: str | None = flag(
         None,
         "Stop and save before this much time has passed: 90m, 12h, or Slurm's forms. Default: Slurm's limit.",
@@ -70,8 +73,7 @@ class RunSettings:
 
     @property
     def trackers(self) -> list[str]:
-        names = self.report_to.split(",") if isinstance(self.report_to, str) else self.report_to
-        return [name.strip() for name in names if name.strip() not in ("none", "")]
+        return [name for name in as_names(self.report_to) if name != "none"]
 
     @property
     def time_limit_seconds(self) -> float | None:

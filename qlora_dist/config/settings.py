@@ -31,6 +31,20 @@ class Settings:
                 f"--lora_r 0 trains every weight, but {self.model.quantization} weights can't be trained.",
                 "Use --quantization none, or a rank above 0.",
             )
+        model, is_full = self.model, self.adapter.trains_every_weight
+        if not is_full and (model.freeze_embeddings or model.quantized_training != "none"):
+            flag = "freeze_embeddings" if model.freeze_embeddings else "quantized_training"
+            raise InputError(f"--{flag} is for a full fine-tune.", f"Add --lora_r 0, or remove --{flag}.")
+        if is_full and self.run.merge:
+            raise InputError(
+                "--lora_r 0 saves a whole model, so there is nothing to merge.", "Remove --merge."
+            )
+        if model.freeze_embeddings and model.named_tokens:
+            raise InputError(
+                "--freeze_embeddings and --train_tokens contradict each other.", "Remove one of them."
+            )
+        if self.adapter.use_dora and model.quantization == "int8":
+            raise InputError("DoRA isn't available on an int8 base.", "Use --quantization nf4 or none.")
 
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> "Settings":

@@ -1,9 +1,10 @@
 """Settings of an update: its size, how it is computed, and what the optimizer does with it."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from qlora_dist.config.fields import flag, require_at_least, require_fraction, require_positive
+from qlora_dist.config.fields import as_names, flag, require_at_least, require_fraction, require_positive
 from qlora_dist.errors import InputError
 
 DEFAULT_GLOBAL_BATCH_SIZE = 16
@@ -80,7 +81,22 @@ class OptimizerSettings:
         "Updates of warm-up or, below 1, their share of the run. Default: 0.03; none if the schedule is constant.",
         aliases=("warmup_ratio",),
     )
-    optim: Literal["adamw_torch_fused", "adamw_torch"] = flag("adamw_torch_fused", "The optimizer.")
+    warmup_epochs: float | None = flag(None, "The warm-up in epochs, instead of warmup_steps.")
+    optim: Literal[
+        "adamw_torch_fused",
+        "adamw_torch",
+        "adamw_torch_8bit",
+        "adamw_torch_4bit",
+        "adamw_8bit",
+        "adamw_bnb_8bit",
+        "paged_adamw_8bit",
+        "paged_adamw_32bit",
+        "adafactor",
+        "sgd",
+    ] = flag("adamw_torch_fused", "The optimizer. adamw_torch_8bit and adamw_torch_4bit are torchao's.")
+    optim_args: dict[str, Any] | str | None = flag(
+        None, "Arguments of the optimizer's class, as a mapping or as key=value,key=value."
+    )
     weight_decay: float = flag(0.0, "Decoupled weight decay; norms and biases are exempt.")
     adam_beta1: float = flag(0.9, "Adam's first decay rate.")
     adam_beta2: float = flag(0.999, "Adam's second decay rate.")
@@ -92,21 +108,72 @@ class OptimizerSettings:
     def __post_init__(self) -> None:
         require_positive(self, "num_epochs", "adam_epsilon")
         require_at_least(
-            self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "neftune_noise_alpha"
+            self,
+            0,
+            "learning_rate",
+            "warmup_steps",
+            "warmup_epochs",
+            "weight_decay",
+            "max_grad_norm",
+            "neftune_noise_alpha",
         )
         require_fraction(self, "adam_beta1", "adam_beta2")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"--seed is {self.seed}.", f"Give a value from 0 to {2**32 - 1}.")
         if self.max_steps != -1:
             require_positive(self, "max_steps")
-        if self.lr_scheduler_type == "constant" and self.warmup_steps:
+        if self.warmup_steps is not None and self.warmup_epochs is not None:
+            raise InputError(
+                "--warmup_steps and --warmup_epochs both set the warm-up.", "Give only one of them."
+            )
+        if taken := sorted(self.optimizer_arguments.keys() & {"lr", "weight_decay", "betas", "eps"}):
+            raise InputError(
+                f"--optim_args sets {taken[0]}, which has a flag of its own.",
+                "Use --learning_rate, --weight_decay, --adam_beta1, --adam_beta2 or --adam_epsilon.",
+            )
+        if self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_epochs):
             raise InputError(
                 "The constant schedule has no warm-up, but --warmup_steps asks for one.",
                 "Use --lr_scheduler_type constant_with_warmup, or remove --warmup_steps.",
             )
 
     @property
-    def warmup(self) -> float:
-        if self.warmup_steps is None:
+    def warmup(self) -> float | None:
+        """--warmup_steps, with its default filled in."""
+        if self.warmup_steps is None and self.warmup_epochs is None:
             return 0.0 if self.lr_scheduler_type == "constant" else 0.03
         return self.warmup_steps
+
+    @property
+    def optimizer_arguments(self) -> dict[str, Any]:
+        if not isinstance(self.optim_args, str):
+            return self.optim_args or {}
+        pairs = [name.partition("=") for name in as_names(self.optim_args)]
+        try:
+            return {key.strip(): json.loads(value.lower()) for key, _, value in pairs}
+        except ValueError:
+            raise InputError(
+                f"Can't read --optim_args {self.optim_args}.",
+                "Write key=value,key=value with numbers, true or false.",
+            ) from None
+
+    @property
+    def is_low_bit(self) -> bool:
+        return self.optim.endswith(("8bit", "4bit"))
+
+    @property
+    def is_from_torchao(self) -> bool:
+        return self.is_low_bit and self.optim.startswith("adamw_torch")
+
+    @property
+    def is_from_bitsandbytes(self) -> bool:
+        return self.optim.endswith("bit") and not self.is_from_torchao
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether its state for a tensor can be cut wherever the tensor is."""
+        return not self.is_low_bit and self.optim != "adafactor"
+
+    @property
+    def needs_whole_tensors(self) -> bool:
+        return self.is_from_bitsandbytes or self.optim == "adafactor"

@@ -10,7 +10,6 @@ from torch import Tensor
 from qlora_dist.data.store import IGNORE_LABEL, Example
 from qlora_dist.ops.attention import Segments
 
-
 # Runs on a rank that has no example left, because a sharded model needs every rank in every pass.
 FILLER = Example(np.zeros(2, dtype=np.int64), np.full(2, IGNORE_LABEL, dtype=np.int64))
 # A shorter prefix saves less than its extra attention call costs.

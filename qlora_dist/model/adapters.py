@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantize import find_fused_experts, find_linear_layers, find_routers
-from qlora_dist.model.skeleton import find_blocks
+from qlora_dist.model.skeleton import find_blocks, table_names, untied_tables
 
 _ATTENTION_WORDS = ("attn", "attention")
 
@@ -41,11 +41,13 @@ def lora_config(model: Any, settings: AdapterSettings) -> LoraConfig:
         f"{name}.weight" for name in chosen & set(routers) if not isinstance(routers[name], nn.Linear)
     }
     modules = {name for name in chosen if name not in tensors and f"{name}.weight" not in tensors}
-    if tensors and settings.lora_dropout:
+    if tensors and (settings.lora_dropout or settings.use_dora):
         raise InputError(
-            "peft has no dropout for LoRA on fused experts or routers.",
-            "Use --lora_dropout 0, or --lora_targets attention.",
+            "peft has neither dropout nor DoRA for adapters on fused experts or routers.",
+            "Leave those off, or use --lora_targets attention.",
         )
+    whole, is_tied = _modules_to_save(model, settings.saved_module_names)
+    modules = {name for name in modules if not any(f".{part}." in f".{name}." for part in whole)}
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_r,
@@ -53,8 +55,35 @@ def lora_config(model: Any, settings: AdapterSettings) -> LoraConfig:
         lora_dropout=settings.lora_dropout,
         target_modules=_shortest_names(modules, [name for name, _ in model.named_modules()]),
         target_parameters=_shortest_names(tensors, [name for name, _ in model.named_parameters()]) or None,
+        use_rslora=settings.use_rslora,
+        use_dora=settings.use_dora,
+        modules_to_save=whole or None,
+        ensure_weight_tying=is_tied,
         fan_in_fan_out=any(isinstance(every_layer.get(name), Conv1D) for name in modules),
     )
+
+
+def _modules_to_save(model: Any, names: list[str]) -> tuple[list[str], bool]:
+    """Also whether they include a tied table, whose two copies must then stay tied."""
+    modules = [name for name, module in model.named_modules() if any(True for _ in module.parameters())]
+    for name in names:
+        if not any(f".{module}".endswith(f".{name}") for module in modules):
+            real = sorted({module.rpartition(".")[2] for module in modules} - {""})
+            raise InputError(
+                f"--lora_modules_to_save: this model has no {name}.",
+                f"Name some of {', '.join(name for name in real if not name.isdigit())}.",
+            )
+    tables = table_names(model)
+    is_tied = not untied_tables(model) and any(table.endswith(tuple(names)) for table in tables)
+    return (sorted({*names, *(table.rpartition(".")[2] for table in tables)}) if is_tied else names), is_tied
+
+
+def with_trained_tokens(config: LoraConfig, model: Any, tokens: list[int]) -> LoraConfig:
+    """Train these tokens' rows of the embedding and the head, unless a table is trained whole."""
+    tables = [name.rpartition(".")[2] for name in table_names(model)][: len(untied_tables(model)) or 1]
+    rows = {table: tokens for table in tables if tokens and table not in (config.modules_to_save or ())}
+    config.trainable_token_indices = rows or None
+    return config
 
 
 def _shortest_names(chosen: set[str], everything: list[str]) -> list[str]:

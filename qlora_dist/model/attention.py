@@ -28,7 +28,9 @@ class CurrentRow:
 def use_packed_attention(model: Any, *, varlen: bool) -> CurrentRow:
     """From now on, the decoder's forward pass needs `segments=` and `needed=`."""
     config = model.config.get_text_config()
-    config._attn_implementation = ALIBI if getattr(config, "alibi", False) else VARLEN if varlen else PER_EXAMPLE
+    config._attn_implementation = (
+        ALIBI if getattr(config, "alibi", False) else VARLEN if varlen else PER_EXAMPLE
+    )
     row = CurrentRow()
     for module in model.modules():
         module.current_row = row

@@ -1,14 +1,21 @@
 """Everything about a model that is known before its weights are read."""
 
 import copy
-from dataclasses import dataclass
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from qlora_dist.errors import InputError
 from qlora_dist.model.adapters import add_adapters, give_placeholders
 from qlora_dist.model.load import Storage
+from qlora_dist.model.quantize import find_linear_layers
+from qlora_dist.model.quantized_training import as_trained
+from qlora_dist.model.skeleton import find_blocks
 from qlora_dist.model.source import ModelSource
 
 
@@ -22,12 +29,40 @@ class Blueprint:
     fast: bool
     stored_dtype: torch.dtype | None
     """What the published config says of the weight files."""
+    compile: bool = False
+    quantized_training: str = "none"
+    first_values: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """Of trainable tensors that start from a saved adapter."""
+
+    @functools.cached_property
+    def block_layers(self) -> list[str]:
+        """The linear layers inside the blocks, which quantised training applies to."""
+        inside = {module for block in find_blocks(self.bare) for module in block.modules()}
+        layers = find_linear_layers(self.bare).items()
+        return [name for name, layer in layers if layer in inside and isinstance(layer, nn.Linear)]
+
+    def exported(self, name: str, tensor: Tensor) -> Tensor:
+        """What a stand-alone model stores for a trained tensor."""
+        is_block_weight = name.removesuffix(".weight") in self.block_layers
+        return (
+            as_trained(tensor, self.quantized_training, self.storage.compute) if is_block_weight else tensor
+        )
 
 
 def draw_blueprint(
-    source: ModelSource, bare: Any, lora_config: Any, *, fast: bool, seed: int = 0, loadable: bool = True
+    source: ModelSource,
+    bare: Any,
+    lora_config: Any,
+    *,
+    fast: bool,
+    seed: int = 0,
+    loadable: bool = True,
+    one_type: bool = False,
 ) -> Blueprint:
-    """Without `lora_config` every weight is trainable. One that isn't `loadable` takes no memory at all."""
+    """Without `lora_config` every weight is trainable. One that isn't `loadable` takes no memory at all.
+
+    With `one_type` the embedding and the head are held in the compute type, however they are stored.
+    """
     settings = source.settings
     model = copy.deepcopy(bare)
     if lora_config is not None:
@@ -39,5 +74,15 @@ def draw_blueprint(
         lora_config.revision = settings.revision
     elif loadable:
         give_placeholders(model)
-    storage = Storage.of(bare, getattr(torch, settings.dtype), settings.quantization, fast)
-    return Blueprint(model, bare, storage, fast, source.config.dtype)
+    if settings.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
+    storage = Storage.of(bare, getattr(torch, settings.dtype), settings.quantization, fast and not one_type)
+    blueprint = Blueprint(
+        model, bare, storage, fast, source.config.dtype, settings.compile, settings.quantized_training
+    )
+    if settings.quantized_training != "none" and (settings.dtype == "float16" or not blueprint.block_layers):
+        raise InputError(
+            "Quantised training needs blocks of torch's own linear layers, and bfloat16 or float32.",
+            "Change --dtype, or remove --quantized_training.",
+        )
+    return blueprint

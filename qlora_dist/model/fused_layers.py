@@ -14,7 +14,18 @@ from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear
 from qlora_dist.ops.norm import rms_norm
 
 # Classes that compute exactly what the fused forms do. The start-up comparison confirms it for each run.
-_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Phi3", "SmolLM3", "Granite")
+_FAMILIES = (
+    "Llama",
+    "Mistral",
+    "Mixtral",
+    "Qwen2",
+    "Qwen2Moe",
+    "Qwen3",
+    "Qwen3Moe",
+    "Phi3",
+    "SmolLM3",
+    "Granite",
+)
 _NORMS = {f"{family}RMSNorm" for family in _FAMILIES}
 _MLPS = {f"{family}MLP" for family in _FAMILIES}
 
@@ -22,7 +33,9 @@ _MLPS = {f"{family}MLP" for family in _FAMILIES}
 def fuse_adapters(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         if type(module) is lora.Linear and (not module.lora_variant or module.use_dora["default"]):
-            module.forward = functools.partial(_dora_forward if module.lora_variant else _lora_forward, module, dtype)
+            module.forward = functools.partial(
+                _dora_forward if module.lora_variant else _lora_forward, module, dtype
+            )
 
 
 def fuse_norms(model: nn.Module) -> None:

@@ -147,7 +147,9 @@ class Loader:
             getattr(module, attribute).data = packed
             module.expert_states = {**getattr(module, "expert_states", {}), attribute: state}
         else:
-            self._model.set_submodule(self._paths[module], quantize.quantized_linear(packed, state, module.bias))
+            self._model.set_submodule(
+                self._paths[module], quantize.quantized_linear(packed, state, module.bias)
+            )
 
 
 def quantized_tensor(
@@ -177,9 +179,13 @@ def quantized_tensor(
     return quantize.quantize(read, shape, kind, dtype, device, peers)
 
 
-def dequantized_weight(reader: WeightReader, name: str, module: nn.Module, kind: str, dtype: torch.dtype) -> Tensor:
+def dequantized_weight(
+    reader: WeightReader, name: str, module: nn.Module, kind: str, dtype: torch.dtype
+) -> Tensor:
     """The dense tensor that a run with this quantisation and compute type trains against, in `module`'s layout."""
-    dense = quantize.dequantize(*quantized_tensor(reader, name, module, kind, dtype, torch.device("cpu"), quantize.Alone()))
+    dense = quantize.dequantize(
+        *quantized_tensor(reader, name, module, kind, dtype, torch.device("cpu"), quantize.Alone())
+    )
     return dense.T.contiguous() if isinstance(module, Conv1D) else dense
 
 

@@ -14,7 +14,9 @@ from qlora_dist.model.skeleton import causal_lm, find_blocks
 from qlora_dist.model.tables import fuse_head, widen_embedding
 
 
-def use_fast_step(model: Any, dtype: torch.dtype, *, head_chunk_tokens: int, varlen: bool, fuse_lora: bool = True) -> None:
+def use_fast_step(
+    model: Any, dtype: torch.dtype, *, head_chunk_tokens: int, varlen: bool, fuse_lora: bool = True
+) -> None:
     """Afterwards the decoder takes a packed row, and the head takes targets and gives their summed loss."""
     core = causal_lm(model)
     row = use_packed_attention(core, varlen=varlen)
@@ -44,7 +46,9 @@ def recompute_blocks(model: Any, count: int, *, reentrant: bool) -> None:
         block.forward = functools.partial(_recomputed, block.forward, reentrant)
 
 
-def _recomputed(forward: Callable[..., Any], reentrant: bool, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(
+    forward: Callable[..., Any], reentrant: bool, hidden: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(hidden, *args, **kwargs)
     return checkpoint(functools.partial(forward, **kwargs), hidden, *args, use_reentrant=reentrant)

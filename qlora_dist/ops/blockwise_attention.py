@@ -13,7 +13,9 @@ from torch import Tensor
 _BLOCK = 64
 
 
-def attend_blockwise(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], prefix: int, scale: float) -> Tensor:
+def attend_blockwise(
+    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], prefix: int, scale: float
+) -> Tensor:
     """float32 [heads, tokens, dim], with fewer heads in key and value -> [tokens, heads, dim].
 
     The row holds `prefix` shared tokens, then `lengths` tokens of each example.
@@ -58,7 +60,14 @@ class _Blockwise(torch.autograd.Function):
             for whole, part in ((key_grad, keys_grad), (value_grad, values_grad)):
                 whole[:, :start] += part[:, :start]
                 whole[:, own] += part[:, start:]
-        return query_grad.mul_(ctx.scale).flatten(1, 2).transpose(0, 1), key_grad, value_grad, None, None, None
+        return (
+            query_grad.mul_(ctx.scale).flatten(1, 2).transpose(0, 1),
+            key_grad,
+            value_grad,
+            None,
+            None,
+            None,
+        )
 
 
 def _grouped(tensor: Tensor, groups: int, scale: float) -> Tensor:

@@ -34,7 +34,9 @@ def gated_mlp(inputs: Tensor, gate: Layer, value: Layer, output: Layer) -> Tenso
     return _GatedMLP.apply(inputs, (gate, value, output), *adapters)
 
 
-def _project(rows: Tensor, layer: Layer, shape: torch.Size, dropped: Tensor | None = None) -> tuple[Tensor, Any]:
+def _project(
+    rows: Tensor, layer: Layer, shape: torch.Size, dropped: Tensor | None = None
+) -> tuple[Tensor, Any]:
     """The layer's output [*shape, out], and the low-rank activations if it has an adapter."""
     weight = layer.weight()
     rows = rows.to(weight.dtype)
@@ -50,7 +52,9 @@ def _project(rows: Tensor, layer: Layer, shape: torch.Size, dropped: Tensor | No
     return result, low_rank
 
 
-def _adapter_grads(grad: Tensor, rows: Tensor | None, low_rank: Tensor | None, layer: Layer) -> tuple[Any, Any, Any]:
+def _adapter_grads(
+    grad: Tensor, rows: Tensor | None, low_rank: Tensor | None, layer: Layer
+) -> tuple[Any, Any, Any]:
     """The gradients of the low-rank activations, of `down` and of `up`."""
     if rows is None or low_rank is None or layer.up is None:
         return None, None, None
@@ -58,7 +62,9 @@ def _adapter_grads(grad: Tensor, rows: Tensor | None, low_rank: Tensor | None, l
     return low_rank_grad, low_rank_grad.T @ rows.to(grad.dtype), (low_rank.T @ grad).mul_(layer.scale).T
 
 
-def _inputs_grad(grad: Tensor, low_rank_grad: Tensor | None, layer: Layer, onto: Tensor | None = None) -> Tensor:
+def _inputs_grad(
+    grad: Tensor, low_rank_grad: Tensor | None, layer: Layer, onto: Tensor | None = None
+) -> Tensor:
     result = grad @ layer.weight() if onto is None else onto.addmm_(grad, layer.weight())
     if low_rank_grad is not None and layer.down is not None:
         result.addmm_(low_rank_grad, layer.down.to(grad.dtype))
@@ -71,7 +77,9 @@ def _rows(tensor: Tensor) -> Tensor:
 
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, dropped: Tensor | None, layer: Layer, *_adapter: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, dropped: Tensor | None, layer: Layer, *_adapter: Tensor | None
+    ) -> Tensor:
         rows, dropped = _rows(inputs), None if dropped is None else _rows(dropped)
         result, low_rank = _project(rows, layer, inputs.shape[:-1], dropped)
         ctx.layer, ctx.shape, ctx.has_dropout = layer, inputs.shape, dropped is not None
@@ -84,7 +92,9 @@ class _LoraLinear(torch.autograd.Function):
         low_rank_grad, down_grad, up_grad = _adapter_grads(grad, *ctx.saved_tensors, layer=layer)
         inputs_grad = dropped_grad = None
         if ctx.needs_input_grad[0]:
-            inputs_grad = _inputs_grad(grad, None if ctx.has_dropout else low_rank_grad, layer).view(ctx.shape)
+            inputs_grad = _inputs_grad(grad, None if ctx.has_dropout else low_rank_grad, layer).view(
+                ctx.shape
+            )
         if ctx.needs_input_grad[1]:
             dropped_grad = (low_rank_grad @ layer.down.to(grad.dtype)).view(ctx.shape)
         return inputs_grad, dropped_grad, None, down_grad, up_grad
@@ -92,14 +102,18 @@ class _LoraLinear(torch.autograd.Function):
 
 class _GatedMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, layers: tuple[Layer, Layer, Layer], *_adapters: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, layers: tuple[Layer, Layer, Layer], *_adapters: Tensor | None
+    ) -> Tensor:
         rows = _rows(inputs)
         gate, gate_low_rank = _project(rows, layers[0], rows.shape[:1])
         value, value_low_rank = _project(rows, layers[1], rows.shape[:1])
         result, output_low_rank = _project(F.silu(gate).mul_(value), layers[2], inputs.shape[:-1])
         ctx.layers, ctx.shape = layers, inputs.shape
         is_adapted = gate_low_rank is not None or value_low_rank is not None
-        ctx.save_for_backward(rows if is_adapted else None, gate, value, gate_low_rank, value_low_rank, output_low_rank)
+        ctx.save_for_backward(
+            rows if is_adapted else None, gate, value, gate_low_rank, value_low_rank, output_low_rank
+        )
         return result
 
     @staticmethod
@@ -119,4 +133,9 @@ class _GatedMLP(torch.autograd.Function):
             adapter_grads += grads
             if ctx.needs_input_grad[0]:
                 inputs_grad = _inputs_grad(layer_grad, low_rank_grad, layer, onto=inputs_grad)
-        return None if inputs_grad is None else inputs_grad.view(ctx.shape), None, *adapter_grads, *output_adapter_grads
+        return (
+            None if inputs_grad is None else inputs_grad.view(ctx.shape),
+            None,
+            *adapter_grads,
+            *output_adapter_grads,
+        )

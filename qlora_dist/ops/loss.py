@@ -47,7 +47,9 @@ class _HeadLoss(torch.autograd.Function):
         with_grad: bool,
     ) -> Tensor:
         hidden_grad, weight_grad, bias_grad, rows_grad = ctx.grads = [
-            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and with_grad and needed else None
+            torch.zeros_like(tensor, dtype=torch.float32)
+            if tensor is not None and with_grad and needed
+            else None
             for tensor, needed in zip((hidden, weight, bias, rows), ctx.needs_input_grad, strict=False)
         ]
         if options.dtype != torch.float32:
@@ -80,7 +82,13 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads), None, None, None, None
+        return (
+            *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads),
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 def _logits(inputs: Tensor, weight: Tensor) -> Tensor:

@@ -19,7 +19,13 @@ class _FrozenRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = inputs.float()
-        factor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        factor = (
+            torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+            .square_()
+            .div_(len(weight))
+            .add_(eps)
+            .rsqrt_()
+        )
         ctx.save_for_backward(inputs, weight, factor)
         return (wide * factor).to(inputs.dtype).mul_(weight)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,8 @@ class Replicate(Strategy):
 
     def _move_to_device(self, tensors: Iterable[nn.Parameter]) -> None:
         for tensor in tensors:
-            tensor.data = tensor.data.to(self.ranks.device.torch)
+            if tensor.device != self.ranks.device.torch:
+                tensor.data = tensor.data.to(self.ranks.device.torch)
 
     @property
     def _trainable(self) -> list[nn.Parameter]:
@@ -28,14 +30,12 @@ class Replicate(Strategy):
         for tensor in trainable:
             # An unused tensor takes a step of zero, so that its state doesn't depend on the layout.
             tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-        whole = [tensor for tensor in trainable if self._local(tensor) is tensor]
+        whole = [tensor for tensor in trainable if not self._is_sharded(tensor)]
         self._average(whole)
         grads = {tensor: self._local(tensor.grad) for tensor in trainable if tensor.grad is not None}
         squares = _squared_norm([grads[tensor] for tensor in whole])
         if len(whole) < len(trainable):
-            sharded = _squared_norm(
-                [grad for tensor, grad in grads.items() if self._local(tensor) is not tensor]
-            )
+            sharded = _squared_norm([grad for tensor, grad in grads.items() if self._is_sharded(tensor)])
             squares += self.ranks.sum(sharded) * self.layout.ranks_per_copy / self.ranks.world_size
         norm = math.sqrt(squares) / loss_scale
         if math.isfinite(norm):
@@ -53,43 +53,66 @@ class Replicate(Strategy):
             buffer = torch.cat([tensor.grad.flatten() for tensor in group if tensor.grad is not None])
             self.ranks.sum(buffer).div_(self.ranks.world_size)
             for tensor, grad in zip(group, buffer.split([tensor.numel() for tensor in group]), strict=True):
-                tensor.grad = grad.view_as(tensor)
+                tensor.grad = grad.view(tensor.shape).to(tensor.dtype)
 
     def gather(self, tensor: nn.Parameter) -> Tensor:
-        return self._whole(tensor).detach()
+        return self._whole(tensor, _dense(self._local(tensor.detach())))
 
     def gather_state(self, tensor: nn.Parameter) -> TensorState:
-        state = self.optimizer.state.get(tensor, {})
+        state = {
+            key: torch.as_tensor(value) for key, value in sorted(self.optimizer.state.get(tensor, {}).items())
+        }
         return {
-            key: self._whole(torch.as_tensor(state[key])) for key in sorted(state) if state[key] is not None
+            key: self._whole(tensor, _dense(self._local(value))) if value.shape == tensor.shape else value
+            for key, value in state.items()
         }
 
     @torch.no_grad()
     def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, TensorState]]) -> None:
-        numbers = {tensor: number for number, tensor in enumerate(self._trainable)}
-        states = {}
         for tensor, weight, state in stored:
-            tensor.copy_(self._like(tensor, weight))
-            states[numbers[tensor]] = {
-                key: self._like(tensor, value) if value.shape == weight.shape else value.clone()
-                for key, value in state.items()
-            }
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": states})
+            if state and not self.optimizer.state:
+                self._create_state()
+            own, local = self._own(tensor, weight), self._local(tensor)
+            # Copying floats into torchao's int8 weight would round them at random.
+            local.copy_(type(local).from_float(own.to(local.device)) if hasattr(local, "from_float") else own)
+            live = self.optimizer.state[tensor] if state else {}
+            for key, value in state.items():
+                if isinstance(live[key], Tensor):
+                    part = self._own(tensor, value) if value.shape == weight.shape else value
+                    self._local(live[key]).copy_(part.to(live[key].device))
+                else:
+                    live[key] = value.item()
+
+    def _create_state(self) -> None:
+        """Each optimizer makes its own kind of state in its first step. What that step does is then overwritten."""
+        for tensor in self._trainable:
+            tensor.grad = torch.zeros_like(tensor)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def held_bytes(self, tensor: nn.Parameter) -> int:
-        return self._local(tensor).nbytes
+        local: Any = self._local(tensor)
+        return local.int_data.nbytes + local.scale.nbytes if hasattr(local, "int_data") else local.nbytes
 
-    # A sharding subclass changes only these three.
+    # A sharding subclass changes only these.
+
+    def _is_sharded(self, tensor: Tensor) -> bool:
+        return False
 
     def _local(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor
+    def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
+        """From this rank's part of something that is spread as `tensor` is."""
+        return own
 
-    def _like(self, tensor: Tensor, whole: Tensor) -> Tensor:
-        """A copy of `whole`, spread as `tensor` is."""
-        return whole.to(tensor.device, copy=True)
+    def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
+        return whole
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """torchao holds low-bit weights and moments in subclasses. A checkpoint has their values."""
+    return tensor.dequantize().float() if type(tensor).__module__.startswith("torchao") else tensor
 
 
 def _squared_norm(grads: list[Tensor]) -> Tensor:

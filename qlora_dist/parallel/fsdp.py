@@ -86,16 +86,14 @@ class FullyShard(Replicate):
     def _local(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        return (
-            tensor.detach().to(self.ranks.device.torch).full_tensor()
-            if isinstance(tensor, DTensor)
-            else tensor
-        )
+    def _is_sharded(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, DTensor)
 
-    def _like(self, tensor: Tensor, whole: Tensor) -> Tensor:
+    def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
-            return super()._like(tensor, whole)
-        spread = torch.empty_like(tensor)
-        self._local(spread).copy_(whole[self._own_rows(len(whole))])
-        return spread
+            return own
+        spread = {"placements": tensor.placements, "shape": tensor.shape, "stride": tensor.stride()}
+        return DTensor.from_local(own.to(self.ranks.device.torch), self._mesh, **spread).full_tensor()
+
+    def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
+        return whole[self._own_rows(len(whole))] if isinstance(tensor, DTensor) else whole

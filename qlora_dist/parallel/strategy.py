@@ -33,6 +33,7 @@ class Layout:
 
 class Strategy(abc.ABC):
     needs_reentrant_plain_path = False
+    hides_adapters = False
 
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         self.layout, self.ranks = layout, ranks
@@ -102,6 +103,10 @@ def make_strategy(layout: Layout, ranks: Ranks) -> Strategy:
         from qlora_dist.parallel.fsdp import FullyShard
 
         return FullyShard(layout, ranks)
+    if layout.name == "fsdp1":
+        from qlora_dist.parallel.fsdp1 import FlatShard
+
+        return FlatShard(layout, ranks)
     from qlora_dist.parallel.ddp import Replicate
 
     return Replicate(layout, ranks)

@@ -110,7 +110,10 @@ class Zero(Strategy):
 
     def gather_state(self, tensor: nn.Parameter) -> TensorState:
         # Every tensor steps in every update, so one partition tells which keys there are, and the step.
-        state = self.optimizer.state.get(self._partitions[0], {})
+        state = {
+            key: torch.as_tensor(value)
+            for key, value in self.optimizer.state.get(self._partitions[0], {}).items()
+        }
         get = self._deepspeed.utils.safe_get_full_optimizer_state
         if state:
             self._link_state()
@@ -125,12 +128,20 @@ class Zero(Strategy):
 
     def _create_state(self, like: TensorState) -> None:
         """The optimizer makes its state in its first step, and DeepSpeed's setters need it before."""
+        # bitsandbytes' optimizers may page their buffers, and count their steps in a plain number.
+        new_buffer = getattr(self.optimizer, "get_state_buffer", torch.zeros_like)
         for flat in self._partitions:
+            state = self.optimizer.state[flat]
             step_device = flat.device if self.optimizer.defaults.get("fused") else "cpu"
-            self.optimizer.state[flat] = {
-                key: torch.zeros_like(flat) if value.ndim else value.to(step_device, copy=True)
-                for key, value in like.items()
-            }
+            for key, value in like.items():
+                is_number = not value.ndim and not value.is_floating_point()
+                state[key] = (
+                    new_buffer(flat)
+                    if value.ndim
+                    else value.item()
+                    if is_number
+                    else value.to(step_device, copy=True)
+                )
         self._link_state()
 
     def _link_state(self) -> None:
@@ -232,4 +243,8 @@ class Zero3(Zero):
 def _needing_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """ZeRO-3 reduces a block's gradients when its input's is ready: too early, if the input needs none."""
     hidden, *rest = inputs
-    return inputs if hidden.requires_grad or not torch.is_grad_enabled() else (hidden.detach().requires_grad_(), *rest)
+    return (
+        inputs
+        if hidden.requires_grad or not torch.is_grad_enabled()
+        else (hidden.detach().requires_grad_(), *rest)
+    )

@@ -78,6 +78,14 @@ class Device:
         return self.type == "cuda" and torch.cuda.get_device_capability(self.torch)[0] >= 8
 
     @property
+    def has_bitsandbytes_optimizers(self) -> bool:
+        return self.type != "hpu"
+
+    @property
+    def has_paged_memory(self) -> bool:
+        return self.type in ("cuda", "xpu")
+
+    @property
     def has_fused_optimizer(self) -> bool:
         return self.type != "hpu"
 

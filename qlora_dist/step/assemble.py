@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from qlora_dist.model import speedups
+from qlora_dist.model.adapter_start import AdapterStart
 from qlora_dist.model.attention import varlen_kernel_works
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.experts import densify_on_use
 from qlora_dist.model.fused_layers import fuse_frozen_layers
 from qlora_dist.model.load import Loader, base_tensors
 from qlora_dist.model.quantize import scale_bytes
+from qlora_dist.model.quantized_training import train_quantized
 from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_tables
 from qlora_dist.model.weights import WeightReader
 from qlora_dist.parallel.strategy import Role, Strategy
@@ -42,24 +44,40 @@ def assemble(
     blocks = find_blocks(core)
     root = LossModel(model, storage.compute, ranks.device.torch, fast=blueprint.fast)
     loader = Loader(model, reader, storage, ranks.device.torch, strategy, ranks)
+    start = AdapterStart(model, reader, blueprint.first_values)
 
     if blueprint.fast:
         varlen = all(ranks.gather(varlen_kernel_works(ranks.device, storage.compute)))
         speedups.use_fast_step(
-            model, storage.compute, head_chunk_tokens=shape.head_chunk_tokens, varlen=varlen
+            model,
+            storage.compute,
+            head_chunk_tokens=shape.head_chunk_tokens,
+            varlen=varlen,
+            fuse_lora=not strategy.hides_adapters,
         )
     densify_on_use(model, storage.quantized, adapted_too=blueprint.fast)
+    if blueprint.compile:
+        speedups.compile_blocks(core)
     reentrant = strategy.needs_reentrant_plain_path and not blueprint.fast
     speedups.recompute_blocks(core, shape.recomputed_blocks, reentrant=reentrant)
 
     return_freed_memory()
     roles: list[Role] = ["embedding", "head"]
-    units = [*zip(untied_tables(core), roles, strict=False), *((block, "block") for block in blocks), (root, "root")]
+    units = [
+        *zip(untied_tables(core), roles, strict=False),
+        *((block, "block") for block in blocks),
+        (root, "root"),
+    ]
     for unit, role in tqdm(units, desc="Loading", unit="unit", leave=False, disable=not shows_bars()):
         between_units()
         loader.fill(unit)
-        if blueprint.fast:
+        start.apply(unit)
+        # bitsandbytes' layer replaces its weight with a copy of its own, which FSDP1 would take for a change.
+        if blueprint.fast or strategy.hides_adapters:
             fuse_frozen_layers(unit, storage.compute)
+        if blueprint.quantized_training != "none" and role == "block":
+            layers = {core.get_submodule(name) for name in blueprint.block_layers}
+            train_quantized(unit, layers, blueprint.quantized_training, storage.compute, ranks.device.torch)
         adapters = {tensor for tensor in unit.parameters() if tensor.requires_grad and core is not model}
         strategy.shard(unit, adapters, role)
         unit.register_forward_pre_hook(ranks.watchdog.tick)

@@ -61,6 +61,8 @@ class StepEngine:
             # The engines average over ranks.
             self.strategy.backward(loss * (self.ranks.world_size / supervised), loss_scale)
             total += loss.detach()
+        # Ranks that hold the same weights must round them alike, if the optimizer rounds at random.
+        torch.manual_seed(derive_seed(self.seed, step))
         return self.ranks.sum(total) / supervised
 
     @torch.no_grad()

@@ -47,7 +47,11 @@ class LossModel(nn.Module):
         core = causal_lm(self.model)
         row = pack_row(batch.examples, batch.prefix, self._device)
         hidden = core.base_model(
-            input_ids=row.input_ids, position_ids=row.position_ids, segments=row.segments, needed=row.needed, use_cache=False
+            input_ids=row.input_ids,
+            position_ids=row.position_ids,
+            segments=row.segments,
+            needed=row.needed,
+            use_cache=False,
         )[0]
         return core.get_output_embeddings()(hidden[0].index_select(0, row.predict_from), row.targets)
 

@@ -100,6 +100,9 @@ def _shrunken_model(config: Any, make_lora_config: Any, trust_remote_code: bool)
         raise ValueError(f"its config doesn't shrink below {size:,} weights")
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
     if lora := make_lora_config(model):
+        if rows := lora.trainable_token_indices:
+            used = sorted(set(_examples()[0].input_ids[6:9].tolist()))
+            lora.trainable_token_indices = dict.fromkeys(rows, used) if isinstance(rows, dict) else used
         model = get_peft_model(model, lora)
     with torch.no_grad():
         for name, tensor in model.named_parameters():
@@ -124,8 +127,6 @@ def _shrink(config: Any) -> None:
         config.hidden_size = heads * width
         if values.get("head_dim") and not _has_factor_for_each_frequency(config):
             config.head_dim = min(values["head_dim"], 16)
-    if not config.hidden_size or "num_hidden_layers" not in {*values, *config.attribute_map}:
-        return
     kinds = values.get("layer_types") or values.get("layers_block_type") or [None]
     count = min(config.num_hidden_layers, max(2, 1 + max(kinds.index(kind) for kind in kinds)))
     for name, value in values.items():

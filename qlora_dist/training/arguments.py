@@ -1,8 +1,12 @@
 """The settings that TRL's trainer acts on, as its own arguments, checked before any weights load."""
 
 import importlib.util
+import logging
+import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import get_scheduler
@@ -10,8 +14,13 @@ from transformers.integrations import get_available_reporting_integrations
 from trl import SFTConfig
 
 from qlora_dist.config.settings import Settings
+from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.device import Device
+from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.optimizers import choose_optimizer
+
+logger = logging.getLogger(__name__)
 
 
 def refuse_missing_packages(settings: Settings, strategy: str) -> None:
@@ -19,6 +28,9 @@ def refuse_missing_packages(settings: Settings, strategy: str) -> None:
         raise InputError(
             f"{strategy} needs DeepSpeed, which isn't installed.", "Run `pip install deepspeed`."
         )
+    needs_torchao = settings.optimizer.is_from_torchao or settings.model.quantized_training != "none"
+    if needs_torchao and importlib.util.find_spec("torchao") is None:
+        raise InputError("This optimizer or quantised training needs torchao.", "Run `pip install torchao`.")
     trackers = settings.run.trackers
     installed = get_available_reporting_integrations() if trackers else []
     if missing := [name for name in trackers if name not in installed]:
@@ -28,15 +40,22 @@ def refuse_missing_packages(settings: Settings, strategy: str) -> None:
         )
 
 
-def trainer_arguments(settings: Settings, total_steps: int, output_dir: Path, device: Device) -> SFTConfig:
+@dataclass(frozen=True)
+class TrainerArguments:
+    config: SFTConfig
+    optimizer: tuple[Any, dict[str, Any]]
+
+
+def trainer_arguments(
+    settings: Settings, cadence: Cadence, output_dir: Path, device: Device
+) -> TrainerArguments:
     optimizer = settings.optimizer
     if "wandb" in settings.run.trackers:
         os.environ.setdefault("WANDB_DIR", str(output_dir))
-    is_unfusable = optimizer.optim == "adamw_torch_fused" and not device.has_fused_optimizer
     args = SFTConfig(
         output_dir=str(output_dir),
-        max_steps=total_steps,
-        optim="adamw_torch" if is_unfusable else optimizer.optim,
+        max_steps=cadence.total_steps,
+        optim=optimizer.optim,
         learning_rate=optimizer.learning_rate,
         weight_decay=optimizer.weight_decay,
         adam_beta1=optimizer.adam_beta1,
@@ -44,7 +63,7 @@ def trainer_arguments(settings: Settings, total_steps: int, output_dir: Path, de
         adam_epsilon=optimizer.adam_epsilon,
         lr_scheduler_type=optimizer.lr_scheduler_type,
         lr_scheduler_kwargs=optimizer.lr_scheduler_kwargs or {},
-        warmup_steps=optimizer.warmup,
+        warmup_steps=_warmup_updates(optimizer, cadence),
         seed=optimizer.seed,
         report_to=settings.run.trackers or "none",
         run_name=settings.run.run_name,
@@ -61,7 +80,20 @@ def trainer_arguments(settings: Settings, total_steps: int, output_dir: Path, de
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     _try_schedule(args)
-    return args
+    return TrainerArguments(args, choose_optimizer(settings, args, device))
+
+
+def _warmup_updates(optimizer: OptimizerSettings, cadence: Cadence) -> int:
+    """At least one update comes after the warm-up: the first has a learning rate of 0, and may be the only one."""
+    given = optimizer.warmup
+    if given is None:
+        given = math.ceil((optimizer.warmup_epochs or 0) * cadence.steps_per_epoch)
+    updates = int(given) if given >= 1 else math.ceil(given * cadence.total_steps)
+    if updates >= cadence.total_steps:
+        logger.info(
+            f"The run has {cadence.total_steps} update(s), so the warm-up is cut to {cadence.total_steps - 1}."
+        )
+    return min(updates, cadence.total_steps - 1)
 
 
 def _try_schedule(args: SFTConfig) -> None:

@@ -5,19 +5,18 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from qlora_dist.checkpoint.record import RunRecord
 from qlora_dist.checkpoint.resume import Earlier
+from qlora_dist.checkpoint.saved_adapter import SavedAdapter
+from qlora_dist.config.fields import as_names
+from qlora_dist.config.model import AdapterSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.describe import describe
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.schedule import MicroBatchLimit
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters import lora_config
-from qlora_dist.model.blueprint import Blueprint, draw_blueprint
+from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.quantize import stored_quantization
-from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.weights import WeightReader, model_fingerprint
 from qlora_dist.parallel.strategy import Layout
@@ -27,12 +26,14 @@ from qlora_dist.planning.sizes import measure
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.fit import has_length_dependent_positions, takes_fast_step
+from qlora_dist.step.fit import has_length_dependent_positions
 
 logger = logging.getLogger(__name__)
 
 
-def resolve(settings: Settings, earlier: Earlier, ranks: Ranks) -> tuple[Settings, ModelSource]:
+def resolve(
+    settings: Settings, earlier: Earlier, first_adapter: SavedAdapter | None, ranks: Ranks
+) -> tuple[Settings, ModelSource]:
     """Give each open setting its value. Those that depend on the hardware keep the one from the first start."""
     first = earlier.record.settings if earlier.record else {}
     batch, dtype = settings.batch, settings.model.dtype
@@ -50,7 +51,9 @@ def resolve(settings: Settings, earlier: Earlier, ranks: Ranks) -> tuple[Setting
     }
     if batch.gradient_accumulation_steps and first:
         logger.info(f"The global batch size stays {changes['global_batch_size']}, as at the first start.")
-    if not settings.adapter.trains_every_weight:
+    if first_adapter:
+        changes |= _lora_settings_of(first_adapter, settings.adapter)
+    elif not settings.adapter.trains_every_weight:
         changes |= {"lora_alpha": settings.adapter.alpha, "lora_targets": settings.adapter.target_names}
     with ranks.node_leader_first():
         source = open_model(settings.model)
@@ -60,6 +63,39 @@ def resolve(settings: Settings, earlier: Earlier, ranks: Ranks) -> tuple[Setting
         changes["quantization"] = stored
     settings = settings.replace(**changes)
     return settings, open_model(settings.model)
+
+
+def _lora_settings_of(adapter: SavedAdapter, given: AdapterSettings) -> dict[str, Any]:
+    config = adapter.config
+    targets = [
+        *as_names(
+            sorted(config.target_modules) if isinstance(config.target_modules, set) else config.target_modules
+        ),
+        *(config.target_parameters or []),
+    ]
+    theirs = {
+        "lora_r": config.r,
+        "lora_alpha": float(config.lora_alpha),
+        "lora_dropout": config.lora_dropout,
+        "lora_targets": sorted(targets),
+        "use_rslora": config.use_rslora,
+        "use_dora": config.use_dora,
+        "lora_modules_to_save": sorted(config.modules_to_save or []),
+    }
+    ours = vars(given) | {
+        "lora_targets": given.target_names,
+        "lora_modules_to_save": given.saved_module_names,
+    }
+    for name, value in theirs.items():
+        if getattr(given, name) != getattr(AdapterSettings, name) and ours[name] != value:
+            raise InputError(
+                f"--{name} is {getattr(given, name)}, and {adapter.folder} has {value}.",
+                f"Remove --{name}: the run takes its LoRA settings from --init_adapter.",
+            )
+    logger.info(
+        f"Starting from {adapter.folder}, with its settings: r {config.r}, alpha {config.lora_alpha}."
+    )
+    return theirs
 
 
 def _update_size(settings: Settings, first: dict[str, Any], world_size: int) -> int:
@@ -73,18 +109,6 @@ def start_date(earlier: Earlier, ranks: Ranks) -> datetime.date:
     if earlier.record:
         return datetime.date.fromisoformat(earlier.record.start_date)
     return ranks.broadcast(datetime.date.today())
-
-
-def design_model(settings: Settings, source: ModelSource, ranks: Ranks) -> Blueprint:
-    def make_lora_config(model: Any) -> Any:
-        return None if settings.adapter.trains_every_weight else lora_config(model, settings.adapter)
-
-    bare = build_skeleton(
-        source.config, getattr(torch, settings.model.dtype), settings.model.trust_remote_code
-    )
-    adapters = make_lora_config(bare)
-    fast = takes_fast_step(source, make_lora_config, ranks)
-    return draw_blueprint(source, bare, adapters, fast=fast, seed=settings.optimizer.seed)
 
 
 def tokenise(settings: Settings, source: ModelSource, date: datetime.date, ranks: Ranks) -> PreparedData:
@@ -156,7 +180,7 @@ def plan_step(settings: Settings, blueprint: Blueprint, data: PreparedData, rank
         ranks_per_copy=ranks_per_copy,
         offload=parallel.offload,
         keep_gathered=choices.keep_gathered,
-        shard_adapters=choices.shard_adapters,
+        shard_adapters=choices.shard_adapters and not settings.optimizer.needs_whole_tensors,
         working_dtype=blueprint.storage.compute if is_mixed else None,
         max_grad_norm=settings.optimizer.max_grad_norm,
         deepspeed_file=parallel.deepspeed,
@@ -164,13 +188,6 @@ def plan_step(settings: Settings, blueprint: Blueprint, data: PreparedData, rank
     return StepDecisions(
         plan, layout, MicroBatchLimit(choices.micro_batch_tokens, most_examples, not blueprint.fast)
     )
-
-
-def open_weights(source: ModelSource, blueprint: Blueprint, ranks: Ranks) -> WeightReader:
-    """Downloads once for each node."""
-    with ranks.node_leader_first():
-        files = source.weight_files()
-    return WeightReader(files, blueprint.bare)
 
 
 def identify(

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,7 +11,9 @@ from torch import nn
 from qlora_dist.checkpoint import resume
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RECORD_FILE, RunRecord
+from qlora_dist.checkpoint.saved_adapter import open_adapter
 from qlora_dist.checkpoint.write import CheckpointWriter, adapter_config_bytes
+from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.schedule import Schedule
 from qlora_dist.errors import InputError
@@ -28,8 +31,9 @@ from qlora_dist.step.engine import StepEngine
 from qlora_dist.step.fit import has_own_dropout
 from qlora_dist.step.loss_scale import LossScale
 from qlora_dist.training import decide
-from qlora_dist.training.arguments import refuse_missing_packages, trainer_arguments
+from qlora_dist.training.arguments import TrainerArguments, refuse_missing_packages, trainer_arguments
 from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.model_design import ModelDesigner
 from qlora_dist.training.run import Run
 from qlora_dist.training.session import Session
 from qlora_dist.training.trainer import QLoRATrainer
@@ -49,7 +53,7 @@ class Decided:
     schedule: Schedule
     cadence: Cadence
     step: decide.StepDecisions
-    arguments: Any
+    arguments: TrainerArguments
     reader: WeightReader
     record: RunRecord
 
@@ -66,6 +70,7 @@ class Decided:
 
 def decide_run(settings: Settings, session: Session) -> Decided:
     ranks, folder = session.ranks, session.folder
+    refuse_unsupported(settings, settings.parallel.strategy_on(ranks.world_size))
     refuse_missing_packages(settings, settings.parallel.strategy_on(ranks.world_size))
     if settings.adapter.trains_every_weight and not folder.is_shared:
         raise InputError(
@@ -73,8 +78,10 @@ def decide_run(settings: Settings, session: Session) -> Decided:
             "Put --output_dir on shared storage, or train LoRA, for which each node keeps a copy.",
         )
     earlier = resume.find_earlier_run(folder, settings.run.resume)
-    settings, source = decide.resolve(settings, earlier, ranks)
-    blueprint = decide.design_model(settings, source, ranks)
+    first_adapter = open_adapter(Path(path)) if (path := settings.adapter.init_adapter) else None
+    settings, source = decide.resolve(settings, earlier, first_adapter, ranks)
+    designer = ModelDesigner(settings, source, first_adapter, ranks)
+    blueprint = designer.draw(untrained=[])
     date = decide.start_date(earlier, ranks)
     data = decide.tokenise(settings, source, date, ranks)
     pack_to = data.max_length if settings.data.packing else None
@@ -82,8 +89,10 @@ def decide_run(settings: Settings, session: Session) -> Decided:
     schedule = Schedule(data.train.lengths, batch_size, settings.optimizer.seed, pack_to)
     cadence = Cadence.of(settings.run, settings.optimizer, schedule.steps_per_epoch, data.eval is not None)
     step = decide.plan_step(settings, blueprint, data, ranks)
-    arguments = trainer_arguments(settings, cadence.total_steps, folder.path, ranks.device)
-    reader = decide.open_weights(source, blueprint, ranks)
+    arguments = trainer_arguments(settings, cadence, folder.path, ranks.device)
+    reader = designer.open_weights(blueprint)
+    if untrained := designer.find_untrained_tokens(blueprint, reader, data.train):
+        blueprint = designer.draw(untrained)
     record = decide.identify(settings, source, reader, data, date, ranks)
     earlier.refuse_changes(record, folder)
     return Decided(
@@ -152,6 +161,7 @@ def build_trainer(decided: Decided, session: Session) -> Ready:
         trainable,
         is_adapter=bool(decided.lora_config),
         keep=settings.run.save_total_limit,
+        with_optimizer=not settings.run.save_only_model,
     )
     progress = _progress_on_this_layout(decided, ranks.world_size, has_dropout)
     scale = LossScale.for_dtype(settings.model.dtype)
@@ -186,7 +196,8 @@ def _progress_on_this_layout(decided: Decided, world_size: int, has_dropout: boo
         logger.info(
             f"Resuming from {decided.earlier.checkpoint}, saved by {before.strategy} on {before.world_size} rank(s)."
         )
-        if has_dropout and (before.world_size, before.micro_batch) != (now.world_size, now.micro_batch):
+        layout = ("strategy", "world_size", "micro_batch")
+        if has_dropout and any(getattr(before, name) != getattr(now, name) for name in layout):
             logger.warning(
                 "The layout has changed, so dropout's masks differ from the unbroken run's from here on."
             )

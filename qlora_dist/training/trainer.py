@@ -10,8 +10,9 @@ import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback
-from trl import SFTConfig, SFTTrainer
+from trl import SFTTrainer
 
+from qlora_dist.training.arguments import TrainerArguments
 from qlora_dist.training.callbacks import FollowRun
 from qlora_dist.training.run import Run
 
@@ -19,10 +20,17 @@ from qlora_dist.training.run import Run
 class QLoRATrainer(SFTTrainer):
     run: Run
 
-    def __init__(self, model: Any, args: SFTConfig, tokenizer: Any) -> None:
+    def __init__(self, model: Any, arguments: TrainerArguments, tokenizer: Any) -> None:
         # TRL insists on a data set. The examples come from the run's schedule.
         unused = Dataset.from_dict({"input_ids": [[0]]})
-        super().__init__(model, args, data_collator=list, train_dataset=unused, processing_class=tokenizer)
+        super().__init__(
+            model,
+            arguments.config,
+            optimizer_cls_and_kwargs=arguments.optimizer,
+            data_collator=list,
+            train_dataset=unused,
+            processing_class=tokenizer,
+        )
         self.remove_callback(PrinterCallback)
 
     def _move_model_to_device(self, model: Any, device: Any) -> None:

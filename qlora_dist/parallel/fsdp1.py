@@ -1,0 +1,78 @@
+"""FSDP1 with peft's auto-wrap policy, for those whose accelerate file asks for it."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.utils.other import fsdp_auto_wrap_policy
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+from qlora_dist.parallel.ddp import Replicate
+from qlora_dist.parallel.strategy import Layout, Role
+from qlora_dist.runtime.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+class FlatShard(Replicate):
+    # Each adapter is a unit of its own, gathered only when its own module is called.
+    hides_adapters = True
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout, ranks)
+        self._block_types: set[type[nn.Module]] = set()
+        self._shapes: dict[Tensor, torch.Size] = {}
+        logger.warning(
+            "Beside FSDP2, fsdp1 costs memory and speed: every rank holds the whole base in host memory while"
+            " loading, each adapter matrix is gathered on its own, and LoRA isn't fused. --strategy fsdp gives"
+            " the same run without that."
+        )
+
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
+        """FSDP1 wraps the whole model at once, so until then each unit waits on the host."""
+        if role == "block":
+            self._block_types.add(type(unit))
+        for tensor in unit.parameters():
+            tensor.data = tensor.data.cpu()
+            self._shapes[tensor] = tensor.shape
+
+    def start(self, root: Any, make_optimizer: Callable[[], torch.optim.Optimizer] | None) -> None:
+        is_peft = hasattr(root.model, "get_base_model")
+        working = self.layout.working_dtype
+        wrapped = FullyShardedDataParallel(
+            root,
+            auto_wrap_policy=fsdp_auto_wrap_policy(root.model)
+            if is_peft
+            else ModuleWrapPolicy(self._block_types),
+            mixed_precision=MixedPrecision(working, torch.float32) if working else None,
+            device_id=self.ranks.device.torch,
+            use_orig_params=True,
+        )
+        super().start(wrapped, make_optimizer)
+        # Each rank holds a run of each tensor's elements, perhaps an empty one.
+        counts = self.ranks.gather([tensor.numel() for tensor in self._shapes])
+        self._counts = dict(zip(self._shapes, zip(*counts, strict=True), strict=True))
+
+    def shape(self, tensor: nn.Parameter) -> torch.Size:
+        return self._shapes[tensor]
+
+    def is_running(self, blocks: list[nn.Module]) -> bool:
+        is_split = all(sum(self._counts[tensor]) == shape.numel() for tensor, shape in self._shapes.items())
+        return is_split and all(isinstance(block, FullyShardedDataParallel) for block in blocks)
+
+    def _is_sharded(self, tensor: Tensor) -> bool:
+        return True
+
+    def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
+        counts = self._counts[tensor]
+        pieces = self.ranks.concatenate(F.pad(own, (0, max(counts) - len(own)))).view(len(counts), -1)
+        return torch.cat([piece[:count] for piece, count in zip(pieces, counts, strict=True)]).view(
+            self._shapes[tensor]
+        )
+
+    def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
+        return whole.flatten().split(self._counts[tensor])[self.ranks.rank]

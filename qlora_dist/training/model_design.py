@@ -1,0 +1,118 @@
+"""From the settings to the blueprint of the model that will be trained, and a reader of its weights."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from peft.tuners import lora
+
+from qlora_dist.checkpoint.saved_adapter import SavedAdapter
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.store import TokenStore
+from qlora_dist.errors import InputError
+from qlora_dist.model.adapters import lora_config, with_trained_tokens
+from qlora_dist.model.blueprint import Blueprint, draw_blueprint
+from qlora_dist.model.new_tokens import GrownReader, grown_config, untrained_tokens
+from qlora_dist.model.skeleton import build_skeleton, causal_lm, table_names
+from qlora_dist.model.source import ModelSource
+from qlora_dist.model.weights import WeightReader
+from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.step.fit import takes_fast_step
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLES_SEARCHED = 2000
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelDesigner:
+    settings: Settings
+    source: ModelSource
+    first_adapter: SavedAdapter | None
+    ranks: Ranks
+
+    def draw(self, untrained: list[int]) -> Blueprint:
+        """`untrained` tokens get trained rows, like those that the settings name."""
+        tokens = sorted({*self.source.named_token_ids, *untrained})
+
+        def make_lora_config(model: Any) -> Any:
+            if self.settings.adapter.trains_every_weight:
+                return None
+            if self.first_adapter:
+                return self.first_adapter.lora_config()
+            return with_trained_tokens(lora_config(model, self.settings.adapter), model, tokens)
+
+        bare = self._skeleton(grown_config(self.source.config, self.source.vocab_size))
+        adapters = make_lora_config(bare)
+        if self._is_fsdp1 and adapters and (adapters.target_parameters or adapters.trainable_token_indices):
+            raise InputError(
+                "fsdp1 can't train adapters on fused experts, nor single rows of the embedding.",
+                "Use --strategy fsdp; or --lora_targets attention and --train_tokens none.",
+            )
+        if self.first_adapter:
+            self.first_adapter.attach(self._skeleton(bare.config))
+        fast = takes_fast_step(self.source, make_lora_config, self.ranks)
+        seed = self.settings.optimizer.seed
+        blueprint = draw_blueprint(self.source, bare, adapters, fast=fast, seed=seed, one_type=self._is_fsdp1)
+        return self._starting_from(self.first_adapter, blueprint) if self.first_adapter else blueprint
+
+    def _starting_from(self, adapter: SavedAdapter, blueprint: Blueprint) -> Blueprint:
+        core, tensors = (
+            causal_lm(blueprint.model),
+            dict(blueprint.model.named_parameters(remove_duplicate=False)),
+        )
+        values = adapter.tensors_for(blueprint.model)
+        tables = (core.get_input_embeddings(), core.get_output_embeddings())
+        changes_frozen = any(name not in tensors or not tensors[name].requires_grad for name in values)
+        if changes_frozen or any(isinstance(table, lora.LoraLayer) for table in tables):
+            raise InputError(
+                f"{adapter.folder} has LoRA on the embedding or the head, or a frozen copy of them.",
+                "Merge it with `qlora-dist merge`, and give the result as --base_model.",
+            )
+        return dataclasses.replace(
+            blueprint, first_values={tensors[name]: value for name, value in values.items()}
+        )
+
+    def open_weights(self, blueprint: Blueprint) -> WeightReader:
+        """Downloads once for each node."""
+        with self.ranks.node_leader_first():
+            files = self.source.weight_files()
+        if self.source.vocab_size == self.source.config.get_text_config().vocab_size:
+            reader = WeightReader(files, blueprint.bare)
+        else:
+            published = self._skeleton(self.source.config)
+            reader = GrownReader(WeightReader(files, published), published, self.source.vocab_size)
+        if self.first_adapter:
+            self.first_adapter.refuse_wrong_base(self.source, reader)
+        return reader
+
+    def find_untrained_tokens(
+        self, blueprint: Blueprint, reader: WeightReader, examples: TokenStore
+    ) -> list[int]:
+        """Those that the data uses and that nothing trains yet."""
+        model, adapter, tokenizer = self.settings.model, self.settings.adapter, self.source.tokenizer
+        if model.train_tokens != "auto" or adapter.trains_every_weight or self.first_adapter:
+            return []
+        if all(name.endswith(tuple(adapter.saved_module_names)) for name in table_names(blueprint.bare)):
+            return []
+        if not any(f"{name}.weight" in reader for name in table_names(blueprint.bare)):
+            return []  # Loading says what is missing.
+        sample = range(0, len(examples), max(1, len(examples) // _EXAMPLES_SEARCHED))
+        used = set(np.unique(np.concatenate([examples[index].input_ids for index in sample])).tolist())
+        tokens = self.ranks.broadcast(untrained_tokens(reader, blueprint.bare, tokenizer, used))
+        if tokens:
+            names = ", ".join(tokenizer.convert_ids_to_tokens(tokens))
+            logger.info(
+                f"The base never learned {names}, so their embeddings are trained too (--train_tokens)."
+            )
+        return tokens
+
+    @property
+    def _is_fsdp1(self) -> bool:
+        return self.settings.parallel.strategy_on(self.ranks.world_size) == "fsdp1"
+
+    def _skeleton(self, config: Any) -> Any:
+        model = self.settings.model
+        return build_skeleton(config, getattr(torch, model.dtype), model.trust_remote_code)
