@@ -110,8 +110,8 @@ read_statuses() { cat "$QLORA_DIST_STATUS_DIR"/rank-* 2>/dev/null || true; }
 judge() {
     local outcome line
     code=$(($1 != 0)) reason=-
-    # A crash comes last: beside any other outcome it is only a consequence.
-    for outcome in '2 ' '3 ' '4 ' '75 stop_file' '75 SIGINT' '75 ' '1 '; do
+    # Causes before consequences: a deliberate end can crash a peer, and a crash gets the peers a SIGTERM.
+    for outcome in '2 ' '3 ' '4 ' '75 stop_file' '75 SIGINT' '75 time_limit' '75 SIGUSR1' '1 ' '75 '; do
         if line=$(grep -m 1 "^$outcome" <<<"$2"); then
             # shellcheck disable=SC2034  # slurm.sh reads the reason.
             read -r code reason <<<"$line"

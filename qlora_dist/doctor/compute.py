@@ -53,7 +53,7 @@ def _four_bit_errors(device: Device) -> dict[str, float]:
     with quiet_imports():
         import bitsandbytes  # noqa: F401
 
-        from qlora_dist.model.quantize import Alone, linear_4bit, quantize
+        from qlora_dist.model.quantize import Alone, quantize, quantized_linear
 
     dtype, random = getattr(torch, device.fastest_dtype), torch.Generator().manual_seed(0)
     weight, inputs, upstream = (
@@ -63,7 +63,7 @@ def _four_bit_errors(device: Device) -> dict[str, float]:
         lambda start, end: weight.view(-1)[start:end], weight.shape, "nf4", dtype, device.torch, Alone()
     )
     placed = inputs.to(device.torch, dtype, copy=True).requires_grad_()
-    output = linear_4bit(packed, state, None)(placed)
+    output = quantized_linear(packed, state, None)(placed)
     (gradient,) = torch.autograd.grad(output, placed, upstream.to(output))
     pairs = {"output": (output.detach(), inputs @ weight.T), "gradient": (gradient, upstream @ weight)}
     return {
