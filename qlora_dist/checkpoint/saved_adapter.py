@@ -19,11 +19,15 @@ from qlora_dist.checkpoint.record import RunRecord, read_record
 from qlora_dist.checkpoint.stored import ADAPTER_FILE
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.skeleton import base_name, build_skeleton, is_adapter_tensor
+from qlora_dist.model.new_tokens import grown_config
+from qlora_dist.model.skeleton import base_name, build_skeleton, is_adapter_tensor, table_names, untied_tables
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.weights import WeightReader, model_fingerprint
 
 logger = logging.getLogger(__name__)
+
+MERGE_FILE = "merge.json"
+"""In a merged model's folder: what its check measured."""
 
 # With any of these, the adapter is more than a fixed change to the base's weights.
 _UNSUPPORTED_OPTIONS = (
@@ -76,19 +80,33 @@ class SavedAdapter:
         if found != expected:
             part = "config.json" if found.split("-")[0] == expected.split("-")[0] else "weights"
             raise InputError(
-                f"{given} is not the base of {self.folder}: it differs in its {part} from {named} as trained on.",
+                f"{given} is not the base of {self.folder}: it differs in its {part} from {named},"
+                " as that was in training.",
                 f"{_WRONG_BASE_FIX} If that has changed on the hub since, add its earlier --revision.",
             )
 
-    def model_config(self, source: ModelSource, bare: Any) -> Any:
-        """The base's config, with the vocabulary that the adapter's saved embedding or head has."""
-        tables = {bare.get_input_embeddings(), bare.get_output_embeddings()}
-        names = {f"{name}.weight" for name, module in bare.named_modules() if module in tables}
-        rows = [len(tensor) for name, tensor in self.tensors.items() if base_name(name) in names]
-        config = copy.deepcopy(source.config)
-        if rows:
-            config.get_text_config().vocab_size = rows[0]
-        return config
+    @property
+    def trained_tokens(self) -> list[int]:
+        rows = self.config.trainable_token_indices or []
+        return sorted(
+            {index for group in rows.values() for index in group} if isinstance(rows, dict) else rows
+        )
+
+    def model_config(self, source: ModelSource, published: Any) -> Any:
+        """The base's config, with the vocabulary that the adapter was trained with."""
+        names = {f"{name}.weight" for name in table_names(published)}
+        saved = {base_name(name): len(it) for name, it in self.tensors.items() if base_name(name) in names}
+        before = source.config.get_text_config().vocab_size
+        rows = max([*(saved.values() or [before]), *(token + 1 for token in self.trained_tokens)])
+        # A run trains each row that it adds. Plain peft leaves them random, so they must have been saved.
+        needed = len(untied_tables(published)) or 1
+        if rows > before and not self.record and list(saved.values()).count(rows) < needed:
+            raise InputError(
+                f"The adapter grew the vocabulary to {rows:,} tokens, but didn't save"
+                f" {min(names - saved.keys() or names)}.",
+                "Save it with save_embedding_layers=True, or train it with both tables in modules_to_save.",
+            )
+        return grown_config(source.config, rows)
 
     def tokenizer(self, source: ModelSource, vocab_size: int) -> Any:
         if not (self.folder / "tokenizer_config.json").is_file():
@@ -103,7 +121,8 @@ class SavedAdapter:
             ) from None
         if len(tokenizer) > vocab_size and len(tokenizer) > len(source.tokenizer):
             raise InputError(
-                f"The tokenizer in {self.folder} has {len(tokenizer):,} tokens, and the embedding {vocab_size:,}.",
+                f"The tokenizer in {self.folder} has {len(tokenizer):,} tokens, and the embedding"
+                f" {vocab_size:,}.",
                 "Save the adapter again with save_embedding_layers=True.",
             )
         return tokenizer
@@ -135,7 +154,8 @@ class SavedAdapter:
         for name, tensor in named.items():
             if tensor.shape != places[name].shape:
                 raise InputError(
-                    f"{name} has the shape {list(tensor.shape)} in the adapter, and {list(places[name].shape)} here.",
+                    f"{name} has the shape {list(tensor.shape)} in the adapter, and"
+                    f" {list(places[name].shape)} here.",
                     _WRONG_BASE_FIX,
                 )
         by_place = {id(places[name]): tensor for name, tensor in named.items()}
@@ -167,7 +187,7 @@ class SavedAdapter:
 
 
 def _is_second_copy(name: str, tensor: Tensor, used: dict[str, Tensor]) -> bool:
-    """When peft saves the embedding layers, it stores what is trained in them once more, under another name."""
+    """With the embedding layers, peft saves what is trained in them once more, under another name."""
     is_candidate = ".modules_to_save." in name or name.endswith(".trainable_tokens_delta")
     return is_candidate and any(tensor.equal(other) for other in used.values())
 
@@ -183,7 +203,7 @@ def open_adapter(folder: Path) -> SavedAdapter:
     if missing := next((file.name for file in (config_path, path) if not file.is_file()), None):
         raise InputError(
             f"{folder} has no {missing}.",
-            "Give the output_dir of a finished LoRA run, one of its checkpoints, or a folder that peft saved.",
+            "Give a finished LoRA run's output_dir, one of its checkpoints, or a folder that peft saved.",
         )
     try:
         config = _supported_config(folder, json.loads(config_path.read_bytes()))
@@ -198,12 +218,12 @@ def _supported_config(folder: Path, stored: dict[str, Any]) -> Any:
     option = next((name for name in _UNSUPPORTED_OPTIONS if stored.get(name)), None)
     if stored.get("peft_type") != "LORA" or option:
         raise InputError(
-            f"{folder} uses {option or stored.get('peft_type')}, and only LoRA and DoRA on the base's own layers are read.",
+            f"{folder} uses {option or stored.get('peft_type')}, and only LoRA and DoRA are read.",
             "Load it with peft.",
         )
     if (start := str(stored.get("init_lora_weights")).lower()).startswith(_STARTS_THAT_CHANGE_THE_BASE):
         raise InputError(
-            f"{folder} was started with {start}, which changes the base's weights, and the change isn't saved.",
-            "Convert it to plain LoRA with peft's save_pretrained(path_initial_model_for_weight_conversion=...).",
+            f"{folder} was started with {start}, which changes the base's weights without saving them.",
+            "Make it plain LoRA with peft's save_pretrained(path_initial_model_for_weight_conversion=...).",
         )
     return LoraConfig.from_pretrained(str(folder))

@@ -1,7 +1,5 @@
 """A model's weights in float32, one tensor at a time: as stored, or as a quantised run saw them."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +16,12 @@ _READ_ELEMENTS = 2**24
 class DenseWeights:
     def __init__(
         self,
-        files: Sequence[Path],
+        reader: WeightReader,
         bare: Any,
         quantization: str = "none",
         compute: torch.dtype = torch.float32,
     ) -> None:
-        self.reader = WeightReader(files, bare)
+        self.reader = reader
         self._bare, self._quantization, self._compute = bare, quantization, compute
         self._tensors = bare.state_dict(keep_vars=True)
         stored = {id(tensor): name for name, tensor in reversed(self._tensors.items()) if name in self.reader}
@@ -35,16 +33,11 @@ class DenseWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._stored_as
 
-    def require(self, name: str, shape: torch.Size) -> None:
+    def require(self, name: str) -> None:
         if name not in self:
             raise InputError(
                 f"The weight files lack {name}.",
                 "Give a whole checkpoint of a causal language model, with the config that belongs to it.",
-            )
-        if self._tensors[name].shape != shape:
-            raise InputError(
-                f"The adapter changed the vocabulary to {shape[0]:,} tokens, but didn't save {name}.",
-                'Train and save it with both tables in modules_to_save, such as ["embed_tokens", "lm_head"].',
             )
 
     def stored_dtype(self, name: str) -> torch.dtype:

@@ -43,7 +43,8 @@ def appearing_whole(target: Path, needed_bytes: int) -> Iterator[Path]:
         partial.mkdir()
         if (free := shutil.disk_usage(partial).free) < needed_bytes:
             raise InputError(
-                f"The model takes {format_bytes(needed_bytes)}, and {target.parent} has {format_bytes(free)} free.",
+                f"The model takes {format_bytes(needed_bytes)}, and {target.parent} has"
+                f" {format_bytes(free)} free.",
                 "Make room, or give an --output_dir on another disk.",
             )
         yield partial

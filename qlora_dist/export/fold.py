@@ -38,7 +38,7 @@ class Merger:
         self._written: set[str] = set()
         self.is_untied = False
         self.from_trained: list[float] = []
-        """When merging into the original: how far each quantised part then is from the one that was trained."""
+        """With the original base: how far each quantised part then is from the one that was trained."""
 
     def fold(self, writer: WeightWriter, input_ids: Tensor) -> verify.Evidence:
         self._writer, self._evidence = writer, verify.Evidence(input_ids)
@@ -101,8 +101,7 @@ class Merger:
                 continue
             else:
                 tensor = self._base.original(plain) if original else self._base.trained_against(plain)
-            if ".original_module." not in name or tensor.shape == self._model.get(name).shape:
-                self._model.put(name, tensor)
+            self._model.put(name, tensor)
 
     def _layers(self, part: Part) -> list[Any]:
         """Those with an adapter to merge. Every module lies under `rest`, so go by the part's own names."""
@@ -153,7 +152,7 @@ class Merger:
         self._written.add(part.label)
 
     def _is_still_tied(self, name: str) -> bool:
-        """Whether an equal tensor is written already. An adapter may have changed one of two tied tables alone."""
+        """Whether an equal tensor is written already. An adapter may change one of two tied tables."""
         plain = base_name(name)
         if plain not in self._ties:
             return False

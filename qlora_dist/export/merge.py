@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qlora_dist.checkpoint.record import RECORD_FILE
-from qlora_dist.checkpoint.saved_adapter import SavedAdapter, open_adapter
+from qlora_dist.checkpoint.saved_adapter import MERGE_FILE, SavedAdapter, open_adapter
 from qlora_dist.config.merge import MergeSettings
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.data.prompt_format import PromptFormat
@@ -23,10 +23,13 @@ from qlora_dist.export.base import DenseWeights
 from qlora_dist.export.destination import appearing_whole, refuse_occupied
 from qlora_dist.export.fold import Merger
 from qlora_dist.model.load import Storage
+from qlora_dist.model.new_tokens import GrownReader
 from qlora_dist.model.quantize import stored_quantization
 from qlora_dist.model.save import WeightWriter, save_configs, save_tokenizer
 from qlora_dist.model.skeleton import base_name, build_skeleton
 from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.model.weights import WeightReader
+from qlora_dist.runtime.files import json_bytes
 from qlora_dist.runtime.memory import return_freed_memory
 
 logger = logging.getLogger(__name__)
@@ -38,9 +41,10 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 @dataclass(frozen=True, kw_only=True)
 class MergeResult:
-    """Differences are shares of the output of a block, the embedding or the head, for the median probe token."""
+    """Differences are shares of the output of a block, the embedding or the head, for the median token."""
 
-    output_dir: Path
+    merge_base: str
+    quantization: str
     dtype: str
     difference: float
     """The largest between the written model and the base with the unmerged adapter."""
@@ -70,18 +74,20 @@ def run_merge(settings: MergeSettings) -> MergeResult:
     merged = build_skeleton(adapter.model_config(source, bare), torch.float32, trust)
     model = adapter.attach(copy.deepcopy(merged))
     tensors = adapter.tensors_for(model)
-    tokenizer = adapter.tokenizer(source, merged.config.get_text_config().vocab_size)
+    vocab_size = merged.config.get_text_config().vocab_size
+    tokenizer = adapter.tokenizer(source, vocab_size)
     prompts = (
         PromptFormat.from_json(adapter.record.prompt_format)
         if adapter.record
         else PromptFormat.default(tokenizer)
     )
     compute = getattr(torch, adapter.record.settings["dtype"] if adapter.record else "float32")
-    base = DenseWeights(source.weight_files(), bare, quantization, compute)
-    adapter.refuse_wrong_base(source, base.reader)
-    for name, tensor in model.named_parameters(remove_duplicate=False):
+    reader = WeightReader(source.weight_files(), bare)
+    adapter.refuse_wrong_base(source, reader)
+    base = DenseWeights(GrownReader(reader, bare, vocab_size), merged, quantization, compute)
+    for name, _ in model.named_parameters(remove_duplicate=False):
         if name not in tensors and ".original_module." not in name:
-            base.require(base_name(name), tensor.shape)
+            base.require(base_name(name))
 
     dtype, dtypes = _written_types(settings.dtype, merged, base)
     size = sum(tensor.numel() * dtypes[name].itemsize for name, tensor in merged.named_parameters())
@@ -90,7 +96,7 @@ def run_merge(settings: MergeSettings) -> MergeResult:
     logger.info(f"Merging {adapter.folder} into {source.settings.base_model}, {form}.")
     merger = Merger(model, tensors, base, dtypes, _ties(merged), into_original=into_original)
     with appearing_whole(target, size) as folder:
-        evidence = merger.fold(WeightWriter(folder, merged), _probe_tokens(adapter, merged))
+        evidence = merger.fold(WeightWriter(folder, merged), _probe_tokens(adapter, vocab_size))
         for config in (merged.config, merged.config.get_text_config()):
             config.dtype = dtype
             if merger.is_untied:
@@ -100,9 +106,20 @@ def run_merge(settings: MergeSettings) -> MergeResult:
         _copy_companions(folder, source, adapter)
         logger.info("Reading the merged model back, to check it.")
         differences = verify.check_files(folder, evidence, dtype, trust)
+        result = MergeResult(
+            merge_base=settings.merge_base,
+            quantization=quantization,
+            dtype=str(dtype).removeprefix("torch."),
+            difference=max(it.error for it in differences),
+            adapter_effect=max(it.effect for it in differences),
+            rounding_share=verify.rounding_share(differences),
+            difference_from_trained=max(merger.from_trained, default=None),
+        )
+        (folder / MERGE_FILE).write_bytes(json_bytes(vars(result)))
     if merger.is_untied:
         logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
-    return _report(target, dtype, differences, merger.from_trained)
+    _report(target, result)
+    return result
 
 
 def _trained_quantization(settings: MergeSettings, adapter: SavedAdapter, source: ModelSource) -> str:
@@ -153,24 +170,14 @@ def _ties(skeleton: Any) -> dict[str, str]:
     return {name: group[0] for group in names.values() if len(group) > 1 for name in group}
 
 
-def _probe_tokens(adapter: SavedAdapter, merged: Any) -> Tensor:
+def _probe_tokens(adapter: SavedAdapter, vocab_size: int) -> Tensor:
     """Random tokens, and some of those whose own rows were trained."""
-    vocabulary = merged.config.get_text_config().vocab_size
-    drawn = torch.randint(vocabulary, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
-    trained = adapter.config.trainable_token_indices or []
-    trained = (
-        [index for group in trained.values() for index in group] if isinstance(trained, dict) else trained
-    )
-    if any(index >= vocabulary for index in trained):
-        raise InputError(
-            f"The adapter trains token {max(trained):,}, and the embedding has {vocabulary:,} rows.",
-            "Save the adapter again with save_embedding_layers=True.",
-        )
-    return torch.tensor([drawn + trained[-_PROBE_TOKENS:]])
+    drawn = torch.randint(vocab_size, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
+    return torch.tensor([drawn + adapter.trained_tokens[-_PROBE_TOKENS:]])
 
 
 def _copy_companions(folder: Path, source: ModelSource, adapter: SavedAdapter) -> None:
-    """The run's record, from which `evaluate` and `generate` take its template, and what else the model needs."""
+    """The run's record, which has its template for `evaluate` and `generate`, and the model's own extras."""
     paths = [source.file(name) for name in _PROCESSOR_FILES]
     if adapter.record:
         paths.append(adapter.folder / RECORD_FILE)
@@ -180,31 +187,22 @@ def _copy_companions(folder: Path, source: ModelSource, adapter: SavedAdapter) -
         shutil.copyfile(path, folder / path.name)
 
 
-def _report(
-    target: Path, dtype: torch.dtype, differences: list[verify.Difference], from_trained: list[float]
-) -> MergeResult:
-    worst = max(differences, key=lambda it: it.error)
-    result = MergeResult(
-        output_dir=target,
-        dtype=str(dtype).removeprefix("torch."),
-        difference=worst.error,
-        adapter_effect=max(it.effect for it in differences),
-        rounding_share=verify.rounding_share(differences),
-        difference_from_trained=max(from_trained, default=None),
-    )
+def _report(target: Path, result: MergeResult) -> None:
     logger.info(
-        f"Wrote {target} in {result.dtype}. Its largest difference from base plus adapter is {worst.error:.3%} of"
-        f" the output of {worst.label}; the adapter itself changes outputs by up to {result.adapter_effect:.3%}."
+        f"Wrote {target} in {result.dtype}. Block by block, its outputs differ from those of base plus"
+        f" adapter by at most {result.difference:.3%}; the adapter itself changes them by up to"
+        f" {result.adapter_effect:.3%}."
     )
     if result.difference_from_trained is not None:
         logger.warning(
-            "This is not quite the model that was trained: on the original base, a block's output differs from"
-            f" that model's by up to {result.difference_from_trained:.2%}."
+            "This is not quite the model that was trained: on the original base, a block's output differs"
+            f" from that model's by up to {result.difference_from_trained:.2%}."
         )
-    if result.rounding_share > _ROUNDING_WORTH_A_WARNING and dtype != torch.float32:
+    if not result.adapter_effect:
+        logger.warning("The adapter changes no block's output. Was it saved before it was trained?")
+    elif result.rounding_share > _ROUNDING_WORTH_A_WARNING and result.dtype != "float32":
         logger.warning(
-            f"Rounding to {result.dtype} blurs this fine-tune: its error is {result.rounding_share:.0%} of the"
-            " adapter's whole effect.\nFix: merge with --dtype float32 and serve in that type, or serve the"
-            " adapter unmerged."
+            f"Rounding to {result.dtype} blurs this fine-tune: its error is {result.rounding_share:.0%} of"
+            " the adapter's whole effect.\nFix: Merge with --dtype float32 and serve in that type, or serve"
+            " the adapter unmerged."
         )
-    return result

@@ -15,6 +15,7 @@ from qlora_dist.export.base import DenseWeights
 from qlora_dist.export.streamed import Part, StreamedModel
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import open_model
+from qlora_dist.model.weights import WeightReader
 
 # Before rounding, merged and unmerged differ only in the order of float32 sums.
 _FLOAT32_NOISE, _SHARE_OF_EFFECT = 1e-4, 0.01
@@ -79,10 +80,13 @@ def check_arithmetic(part: Part, merged: Tensor, expected: Expected) -> None:
 def check_files(
     folder: Path, evidence: Evidence, dtype: torch.dtype, trust_remote_code: bool
 ) -> list[Difference]:
-    """Run the model that the folder alone describes. Each part gets the input that it had with the adapter."""
+    """Run the model that the folder alone describes, each part on the input that it had with the adapter."""
     source = open_model(ModelSettings(base_model=str(folder), trust_remote_code=trust_remote_code))
     skeleton = build_skeleton(source.config, torch.float32, trust_remote_code).eval()
-    weights, model = DenseWeights(source.weight_files(), skeleton), StreamedModel(skeleton)
+    weights, model = (
+        DenseWeights(WeightReader(source.weight_files(), skeleton), skeleton),
+        StreamedModel(skeleton),
+    )
     allowed = max(_EPSILONS_ALLOWED * torch.finfo(dtype).eps, 10 * _FLOAT32_NOISE)
     unread, outputs, differences = dict(evidence.checksums), iter(evidence.outputs), []
 
@@ -115,7 +119,7 @@ def check_files(
 
 
 def rounding_share(differences: list[Difference]) -> float:
-    """The error in the adapted parts, over what the adapter does there. At 1, as much is lost as was learnt."""
+    """The error in the adapted parts, over the adapter's effect. At 1, as much is lost as was learnt."""
     adapted = [it for it in differences if it.effect > 0]
     effect = math.hypot(*(it.effect for it in adapted))
     return math.hypot(*(it.error for it in adapted)) / effect if adapted else 0.0

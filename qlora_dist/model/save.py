@@ -72,22 +72,26 @@ def _is_part(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() or tensor.nbytes != tensor.untyped_storage().nbytes()
 
 
-def save_configs(folder: Path, skeleton: Any, source: ModelSource, stop_token_ids: Sequence[int]) -> None:
-    """The model's config, and a generation config that also stops where the training answers stopped."""
-    config = copy.deepcopy(skeleton.config)
-    config.architectures = [type(skeleton).__name__]
-    config.save_pretrained(folder)
+def generation_config(source: ModelSource, stop_token_ids: Sequence[int]) -> Any:
+    """The published one, which now also stops where the training answers stopped."""
     published = source.file("generation_config.json")
     generation = (
         GenerationConfig.from_pretrained(published.parent)
         if published
-        else GenerationConfig.from_model_config(config)
+        else GenerationConfig.from_model_config(source.config)
     )
     known = generation.eos_token_id
     known = [known] if isinstance(known, int) else known or []
     generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known])) or None
+    return generation
+
+
+def save_configs(folder: Path, skeleton: Any, source: ModelSource, stop_token_ids: Sequence[int]) -> None:
+    config = copy.deepcopy(skeleton.config)
+    config.architectures = [type(skeleton).__name__]
+    config.save_pretrained(folder)
     # save_pretrained refuses the contradictory sampling settings that many published models have.
-    generation.to_json_file(folder / "generation_config.json")
+    generation_config(source, stop_token_ids).to_json_file(folder / "generation_config.json")
 
 
 def save_tokenizer(folder: Path, tokenizer: Any, chat_template: str | None) -> None:

@@ -1,0 +1,76 @@
+"""Settings of `qlora-dist evaluate` and `qlora-dist generate`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from qlora_dist.config.data import Sources
+from qlora_dist.config.fields import flag, require_at_least, require_positive
+from qlora_dist.errors import InputError
+
+_ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that peft saved."
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings:
+    """Evaluate"""
+
+    adapter: str | None = flag(None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.")
+    json: bool = flag(False, "Print one JSON object.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateModelSettings:
+    """Model"""
+
+    adapter: str | None = flag(None, _ADAPTER_HELP)
+    base_model: str | None = flag(None, "A base or merged model. Default: the one that the adapter names.")
+    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+    quantization: Literal["nf4", "fp4", "int8", "none"] | None = flag(
+        None, "Default: as the adapter was trained; none for a merged model; nf4 for a base alone."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
+        "auto", "Compute type. auto is the run's if the device runs it natively, else the fastest."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings:
+    """Prompts"""
+
+    prompt: str | None = flag(None, "One prompt, which is put in the run's template.")
+    messages: list[dict[str, Any]] | None = flag(None, "One conversation, as a JSON list of messages.")
+    dataset: Sources | None = flag(None, "Rows to answer, in any form that sft reads. Answers are left out.")
+    encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
+    prompt_column: str | None = flag(None, "The prompt's column. Default: the run's, or a known one.")
+    system_prompt: str | None = flag(None, "Default: the run's.")
+    chat_template_kwargs: dict[str, Any] | None = flag(None, "Template variables, added to the run's.")
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("prompt", "messages", "dataset") if getattr(self, name) is not None]
+        if len(given) != 1:
+            cause = f"--{' and --'.join(given)} are given together." if given else "There is no prompt."
+            raise InputError(cause, "Give one of --prompt, --messages and --dataset.")
+        if self.dataset is None and (self.encoding or self.prompt_column):
+            raise InputError("--encoding and --prompt_column apply only to --dataset.", "Leave them out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingSettings:
+    """Answers"""
+
+    max_new_tokens: int = flag(512, "The longest answer. The model's context may cut it shorter.")
+    temperature: float = flag(0.0, "0 takes the likeliest token each time; above 0, tokens are sampled.")
+    top_p: float = flag(1.0, "Sample from the likeliest tokens that together have this probability.")
+    seed: int = flag(42, "For sampling.")
+    batch_size: int = flag(8, "Prompts that are answered together.")
+    json: bool = flag(False, "Print a JSON line for each answer, as --dataset always does.")
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "max_new_tokens", "batch_size")
+        require_at_least(self, 0, "temperature", "seed")
+        require_positive(self, "top_p")
+        if self.top_p > 1:
+            raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
+        if self.top_p < 1 and not self.temperature:
+            raise InputError("--top_p applies only to sampling.", "Add a --temperature above 0.")

@@ -1,0 +1,161 @@
+"""Loss and perplexity on a data set, by the step that evaluates in training, on any layout."""
+
+import dataclasses
+import datetime
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from qlora_dist.config.data import DataSettings, parse_sources
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.schedule import MicroBatchLimit
+from qlora_dist.data.store import TokenStore
+from qlora_dist.errors import InputError
+from qlora_dist.inference.loading import Design, design, load
+from qlora_dist.inference.subject import Subject
+from qlora_dist.parallel.strategy import Layout, make_strategy
+from qlora_dist.planning.choose import choose, workload
+from qlora_dist.planning.estimate import Setup
+from qlora_dist.planning.sizes import measure
+from qlora_dist.runtime.logs import shows_bars
+from qlora_dist.runtime.ranks import Ranks, join_ranks
+from qlora_dist.step.assemble import StepShape, confirm_layout
+from qlora_dist.step.engine import StepEngine
+from qlora_dist.step.fit import has_length_dependent_positions
+
+logger = logging.getLogger(__name__)
+
+# The flags by which a run turned rows into tokens and masks. Its length limit fitted only its own data.
+_TEMPLATE_FLAGS = (
+    "prompt_column",
+    "completion_column",
+    "dataset_text_field",
+    "prompt_template",
+    "system_prompt",
+    "chat_template_kwargs",
+    "response_template",
+    "instruction_template",
+    "completion_only",
+    "sample_by",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    eval_loss: float
+    perplexity: float
+    examples: int
+    supervised_tokens: int
+    held_out: bool
+    """Whether these are the held-out rows, as sft finds them, and not those of --dataset."""
+    quantization: str
+    dtype: str
+    strategy: str
+    world_size: int
+
+
+def defaults_for(subject: Subject) -> dict[str, Any]:
+    """The flags that the user needn't repeat."""
+    located = subject.source.settings
+    defaults = {"base_model": located.base_model, "quantization": subject.quantization}
+    recorded = subject.record.settings if subject.record else {}
+    return defaults | {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
+
+
+def run_evaluation(subject: Subject, settings: Settings) -> Evaluation:
+    parallel, asked = settings.parallel, settings.model
+    with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
+        own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
+        model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
+        plan = design(subject, model_settings, ranks)
+        store, held_out = _examples(subject, plan, settings.data, ranks)
+        layout, shape, limit = _fit_to_memory(settings, plan, store, ranks)
+        strategy = make_strategy(layout, ranks)
+        root = load(plan, strategy, shape)
+        confirm_layout(root, strategy)
+        engine = StepEngine(root, strategy, ranks, limit, may_share_prefix=plan.blueprint.fast)
+        with (
+            ranks.watchdog.expecting_progress(),
+            tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar,
+        ):
+            loss = engine.evaluate(store, bar.update)
+    return Evaluation(
+        eval_loss=loss,
+        perplexity=math.inf if loss > 700 else math.exp(loss),
+        examples=len(store),
+        supervised_tokens=int(store.supervised.sum()),
+        held_out=held_out,
+        quantization=model_settings.quantization,
+        dtype=model_settings.dtype,
+        strategy=layout.name,
+        world_size=ranks.world_size,
+    )
+
+
+def _examples(
+    subject: Subject, plan: Design, settings: DataSettings, ranks: Ranks
+) -> tuple[TokenStore, bool]:
+    """The held-out rows if there are any, unless --dataset names the very split that it means."""
+    today = ranks.broadcast(datetime.date.today())
+    date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
+    with ranks.node_leader_first():
+        data = _prepare(subject, plan, settings, date)
+    if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
+        raise InputError("The ranks see different content in the data.", "Give every node the same files.")
+    is_asked = settings.eval_dataset is not None or settings.eval_fraction
+    names_a_split = any(spec.split for spec in parse_sources(settings.dataset, "dataset"))
+    if data.eval is not None and (is_asked or not names_a_split):
+        return data.eval, True
+    return data.train, False
+
+
+def _prepare(subject: Subject, plan: Design, settings: DataSettings, date: datetime.date) -> PreparedData:
+    try:
+        return prepare_data(
+            settings,
+            subject.tokenizer(plan.vocab_size),
+            context_length=plan.source.context_length,
+            vocab_size=plan.vocab_size,
+            start_date=date,
+            show_progress=shows_bars(),
+        )
+    except InputError as error:
+        # The data may have another shape than the run's, which one of the run's flags doesn't fit.
+        name, inherited = error.cause.split()[0].removeprefix("--"), defaults_for(subject)
+        if name not in _TEMPLATE_FLAGS or name not in inherited or getattr(settings, name) != inherited[name]:
+            raise
+        logger.warning(f"The run's --{name} doesn't apply to this data, and is left out.")
+    dropped = [name, "instruction_template"] if name == "response_template" else [name]
+    unset = {flag: getattr(DataSettings, flag) for flag in dropped}
+    return _prepare(subject, plan, dataclasses.replace(settings, **unset), date)
+
+
+def _fit_to_memory(
+    settings: Settings, plan: Design, store: TokenStore, ranks: Ranks
+) -> tuple[Layout, StepShape, MicroBatchLimit]:
+    """By training's estimate, which leaves room to spare."""
+    parallel, blueprint, longest = settings.parallel, plan.blueprint, int(store.lengths.max())
+    name = parallel.strategy_on(ranks.world_size)
+    if name == "fsdp1":
+        logger.info("Evaluating under fsdp, which gives the loss of fsdp1 in less memory.")
+        name = "fsdp"
+    ranks_per_copy = parallel.ranks_per_copy(ranks.world_size, ranks.broadcast(ranks.on_node))
+    setup = Setup(name, ranks.world_size, ranks_per_copy, parallel.offload, ranks.device.is_cpu)
+    work = workload(settings.batch, longest, longest, ranks.world_size)
+    choices = choose(measure(blueprint), setup, work, "auto", min(ranks.gather(ranks.device.memory))).choices
+    alone = has_length_dependent_positions(blueprint.bare.config, longest)
+    most_examples = 1 if alone else settings.batch.per_device_batch_size
+    layout = Layout(
+        name=name,
+        ranks_per_copy=ranks_per_copy,
+        offload=parallel.offload,
+        keep_gathered=choices.keep_gathered,
+        shard_adapters=choices.shard_adapters,
+        deepspeed_file=parallel.deepspeed,
+    )
+    shape = StepShape(choices.micro_batch_tokens, choices.head_chunk_tokens, recomputed_blocks=0)
+    return layout, shape, MicroBatchLimit(choices.micro_batch_tokens, most_examples, not blueprint.fast)
