@@ -45,6 +45,9 @@ def main(job: Job) -> None:
     rows = Dataset.from_json(job.rows, cache_dir=job.folder)
     data = TrainDatasetMeta(train_dataset=rows, total_num_steps=len(rows) // job.update_size)
     trainer, *_ = setup_model_and_trainer(load_cfg(DictDefault(fields)), data)
+    # Left alone, it averages the micro-batches' mean losses. This weighs tokens equally, as the others do,
+    # at no cost in time.
+    trainer.model_accepts_loss_kwargs = True
     train_and_record(trainer, job)
 
 
