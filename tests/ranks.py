@@ -12,6 +12,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+# Keeps the fork server from starting CUDA when a library asks whether there is a GPU.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preload"])
 

@@ -117,3 +117,21 @@ def train_plainly(flags, *, model=None, device="cpu", **lora):
             model.eval(), encode(flags["base_model"], flags["eval_dataset"]), dtype
         ).item()
     return reference
+
+
+def load_dequantized(base_model):
+    """For what transformers can't quantise: every block matrix, experts included, through NF4 and back."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = load_base(base_model, quantization="none")
+    for name, tensor in model.named_parameters():
+        if tensor.ndim >= 2 and ".layers." in name and not name.endswith("mlp.gate.weight"):
+            tensor.data = dequantize_4bit(
+                *quantize_4bit(tensor.data, quant_type="nf4", compress_statistics=True)
+            )
+    return model
+
+
+@torch.no_grad()
+def held_out_loss(model, flags):
+    return mean_loss(model.eval(), encode(flags["base_model"], flags["eval_dataset"])).item()

@@ -12,6 +12,7 @@ from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.failures import AlreadyReported, describe_failure
 from qlora_dist.runtime.logs import logging_to_console
+from qlora_dist.runtime.memory import prefer_huge_pages
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def main(*prefix: str) -> NoReturn:
+    prefer_huge_pages()
     code = int(run([*prefix, *sys.argv[1:]]))
     if code in (ExitCode.CRASHED, ExitCode.BAD_INPUT) and launch.world_size() > 1:
         # A process group whose peers are inside a collective would block the interpreter's shutdown.

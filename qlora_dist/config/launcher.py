@@ -10,7 +10,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 # Keys with the values that we honour, and the way on for any other value.
 _LIMITS = {
     "ACCELERATE_MIXED_PRECISION": ("mixed_precision", ("no", "bf16", "fp16"), "Use no, bf16 or fp16."),
-    "ACCELERATE_DYNAMO_BACKEND": ("dynamo_backend", ("no",), "Remove it."),
+    "ACCELERATE_DYNAMO_BACKEND": ("dynamo_backend", ("no",), "Remove it, and use --compile true."),
     "ACCELERATE_USE_MEGATRON_LM": ("distributed_type", ("false",), "Use FSDP, DEEPSPEED or MULTI_GPU."),
     "FSDP_AUTO_WRAP_POLICY": (
         "fsdp_auto_wrap_policy",

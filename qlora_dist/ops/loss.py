@@ -74,7 +74,7 @@ class _HeadLoss(torch.autograd.Function):
             if hidden_grad is not None:
                 _add_hidden_grad(hidden_grad[chunk], logits, weight)
             if weight_grad is not None:
-                for part in _row_slices(weight, elements=32 * _WIDENED_ELEMENTS):
+                for part in _row_slices(weight, size=32):
                     weight_grad[part] += logits[:, part].T @ inputs
             del logits
         return total
@@ -126,6 +126,6 @@ def _loss_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions
     return (sums.log() - picked).sum()
 
 
-def _row_slices(weight: Tensor, elements: int = _WIDENED_ELEMENTS) -> list[slice]:
-    step = max(1, elements // weight.shape[1])
+def _row_slices(weight: Tensor, size: int = 1) -> list[slice]:
+    step = max(1, size * _WIDENED_ELEMENTS // weight.shape[1])
     return [slice(start, start + step) for start in range(0, len(weight), step)]

@@ -82,6 +82,10 @@ class Device:
         return self.type != "hpu"
 
     @property
+    def has_fp4(self) -> bool:
+        return self.type != "hpu"
+
+    @property
     def has_paged_memory(self) -> bool:
         return self.type in ("cuda", "xpu")
 

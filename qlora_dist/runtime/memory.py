@@ -1,6 +1,7 @@
 """Host memory: how much there is, how much was used, and how the C library hands it back."""
 
 import ctypes
+import os
 import platform
 import resource
 import sys
@@ -31,6 +32,11 @@ def peak_resident_bytes() -> int:
         # getrusage's figure survives exec, so it can be the peak of the process that started this one.
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def prefer_huge_pages() -> None:
+    """Call it before torch's first allocation. A large tensor then costs a fraction of the page faults."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def return_freed_memory() -> None:

@@ -69,16 +69,17 @@ class StepEngine:
     def evaluate(self, store: TokenStore, before_micro_batch: Callable[[], None] = lambda: None) -> float:
         """The mean loss over every supervised token of `store`."""
         self.root.eval()
-        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device.torch)
+        losses = []
         together = _EVALUATED_TOGETHER * self.ranks.world_size
         for start in range(0, len(store), together):
             examples = range(start, min(start + together, len(store)))
             for part in self._own_parts(store, examples, self.may_share_prefix):
                 before_micro_batch()
                 batch = MicroBatch([store[example] for example in part], share_prefix=self.may_share_prefix)
-                total += self.strategy.forward(batch)
+                losses.append(self.strategy.forward(batch))
         self.strategy.release()
-        return self.ranks.sum(total).item() / int(store.supervised.sum())
+        # Summed on the host, since not every device has float64.
+        return self.ranks.sum(torch.stack(losses).cpu().double().sum()).item() / int(store.supervised.sum())
 
     def _own_parts(self, store: TokenStore, examples: Sequence[int], share_prefix: bool) -> list[list[int]]:
         prefix = shared_prefix([store[example] for example in examples]) if share_prefix else 0

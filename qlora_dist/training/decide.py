@@ -62,6 +62,8 @@ def resolve(
         logger.info(f"The checkpoint is {stored} already, and is used as it is.")
         changes["quantization"] = stored
     settings = settings.replace(**changes)
+    if settings.model.quantization == "fp4" and not ranks.device.has_fp4:
+        raise InputError(f"bitsandbytes has no fp4 on {ranks.device.type}.", "Use --quantization nf4.")
     return settings, open_model(settings.model)
 
 
@@ -152,7 +154,8 @@ def plan_step(settings: Settings, blueprint: Blueprint, data: PreparedData, rank
             f"An update has {batch.global_batch_size} examples, so some of {ranks.world_size} ranks idle."
         )
     ranks_per_copy = parallel.ranks_per_copy(ranks.world_size, ranks.broadcast(ranks.on_node))
-    setup = Setup(strategy, ranks.world_size, ranks_per_copy, parallel.offload, ranks.device.is_cpu)
+    on_cpu, optim = ranks.device.is_cpu, settings.optimizer.optim
+    setup = Setup(strategy, ranks.world_size, ranks_per_copy, parallel.offload, on_cpu, optim)
     longest = max(int(store.lengths.max()) for store in (data.train, data.eval) if store is not None)
     work = workload(batch, longest, data.max_length if settings.data.packing else longest, ranks.world_size)
     memory = min(ranks.gather(ranks.device.memory))
@@ -167,6 +170,7 @@ def plan_step(settings: Settings, blueprint: Blueprint, data: PreparedData, rank
         f"{'Fast step' if blueprint.fast else 'Plain path'} in {settings.model.dtype}: micro-batches of up to"
         f" {choices.micro_batch_tokens:,} tokens, {choices.recomputed_blocks} blocks recomputed,"
         f"{' gathered blocks kept through an update,' if choices.keep_gathered else ''}"
+        f"{' adapters sharded,' if choices.shard_adapters else ''}"
         f" about {format_bytes(plan.estimate.total)} of {format_bytes(memory)} for each rank."
     )
     if not plan.fits:

@@ -12,7 +12,9 @@ from tests.families import FAMILIES
 
 def obstacle(config, **adapter):
     settings = AdapterSettings(**adapter)
-    return fast_step_obstacle(config, lambda model: lora_config(model, settings) if settings.lora_r else None, False)
+    return fast_step_obstacle(
+        config, lambda model: lora_config(model, settings) if settings.lora_r else None, False
+    )
 
 
 @pytest.mark.parametrize("model_type", sorted({kind for kind, _ in FAMILIES.values()} - {"qwen3_5_text"}))

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release of torch that the tests run on. For ROCm or XPU, add the maker's --index-url here.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test quick test-gpu benchmark
+
+demo: $(VENV)/installed
+	examples/demo.sh
+
+test: $(VENV)/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist loadfile
+
+quick: $(VENV)/installed-for-tests
+	$(BIN)/pytest -m "not slow"
+
+test-gpu: $(VENV)/installed-for-tests
+	$(BIN)/pytest -m gpu
+
+benchmark: $(VENV)/installed
+	$(BIN)/python -m benchmarks.speed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check $(TORCH)
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/installed-for-tests: $(VENV)/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[test]"
+	touch $@

@@ -1,0 +1,148 @@
+"""Each fused function against the same arithmetic written plainly, in outputs and gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from qlora_dist.ops.attention import AttentionOptions, Segments, attend_per_example
+from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear
+from qlora_dist.ops.loss import Head, HeadOptions, head_loss
+from qlora_dist.ops.norm import rms_norm
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def leaf(*shape):
+    return (torch.randn(*shape) / 3).requires_grad_()
+
+
+def assert_same(fused, plain, leaves):
+    probe = torch.randn_like(plain)
+    torch.testing.assert_close(fused, plain, rtol=1e-5, atol=1e-5)
+    gradients = [torch.autograd.grad(output, leaves, probe, retain_graph=True) for output in (fused, plain)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def layer(inputs, outputs, adapted=True):
+    weight = torch.randn(outputs, inputs) / 3
+    adapter = (leaf(4, inputs), leaf(outputs, 4), 0.7) if adapted else ()
+    return Layer(lambda: weight, torch.randn(outputs), *adapter)
+
+
+def plainly(inputs, layer, dropped=None):
+    outputs = F.linear(inputs, layer.weight(), layer.bias)
+    if layer.down is None:
+        return outputs
+    return outputs + layer.scale * F.linear(
+        F.linear(inputs if dropped is None else dropped, layer.down), layer.up
+    )
+
+
+@pytest.mark.parametrize("has_dropout", [False, True])
+def test_lora_linear(has_dropout):
+    inputs, one = leaf(2, 5, 8), layer(8, 12)
+    dropped = F.dropout(inputs, 0.5) if has_dropout else None
+    assert_same(lora_linear(inputs, one, dropped), plainly(inputs, one, dropped), [inputs, one.down, one.up])
+
+
+def test_a_frozen_input_costs_no_second_dequantisation():
+    calls = []
+    one = layer(8, 12)
+    lora_linear(
+        torch.randn(5, 8), one._replace(weight=lambda: calls.append(1) or one.weight())
+    ).sum().backward()
+    assert len(calls) == 1 and one.down.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("adapted", [(True, True, True), (False, True, False), (False, False, False)])
+def test_gated_mlp(adapted):
+    inputs = leaf(1, 7, 8)
+    gate, value, output = layers = [
+        layer(*shape, on) for shape, on in zip([(8, 12), (8, 12), (12, 8)], adapted, strict=True)
+    ]
+    plain = plainly(F.silu(plainly(inputs, gate)) * plainly(inputs, value), output)
+    adapters = [tensor for one in layers for tensor in (one.down, one.up) if tensor is not None]
+    assert_same(gated_mlp(inputs, *layers), plain, [inputs, *adapters])
+
+
+def test_rms_norm():
+    inputs, weight = leaf(1, 7, 16), torch.randn(16)
+    plain = inputs * (inputs.square().mean(-1, keepdim=True) + 1e-3).rsqrt() * weight
+    assert_same(rms_norm(inputs, weight, 1e-3), plain, [inputs])
+
+
+def plain_head_loss(hidden, targets, weight, bias, scale=1.0, softcap=None):
+    logits = F.linear(hidden, weight.float(), bias) * scale
+    return F.cross_entropy(
+        softcap * (logits / softcap).tanh() if softcap else logits, targets, reduction="sum"
+    )
+
+
+def once(fused, plain, leaves):
+    torch.testing.assert_close(fused, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(0.3 * loss, leaves) for loss in (fused, plain)))
+
+
+@pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, None), (2.0, 1.5)])
+def test_the_head_in_chunks(scale, softcap):
+    hidden, weight, bias, targets = leaf(11, 8), leaf(30, 8), leaf(30), torch.randint(30, (11,))
+    fused = head_loss(hidden, targets, Head(weight, bias), HeadOptions(torch.float32, 4, scale, softcap))
+    once(fused, plain_head_loss(hidden, targets, weight, bias, scale, softcap), [hidden, weight, bias])
+
+
+def test_a_narrow_head_with_trained_rows(monkeypatch):
+    monkeypatch.setattr("qlora_dist.ops.loss._WIDENED_ELEMENTS", 56)
+    hidden, weight, rows, ids = leaf(11, 8), torch.randn(30, 8).bfloat16(), leaf(2, 8), torch.tensor([3, 29])
+    targets = torch.tensor([3, 29, *range(9)])
+    fused = head_loss(hidden, targets, Head(weight, None, rows, ids), HeadOptions(torch.float32, 4))
+    once(
+        fused, plain_head_loss(hidden, targets, weight.float().index_copy(0, ids, rows), None), [hidden, rows]
+    )
+
+
+def test_a_filler_has_a_loss_of_zero_and_still_reaches_its_inputs():
+    hidden = leaf(2, 8)
+    loss = head_loss(
+        hidden[:0], torch.zeros(0, dtype=torch.long), Head(torch.randn(30, 8)), HeadOptions(torch.float32, 4)
+    )
+    loss.backward()
+    assert loss == 0 and not hidden.grad.any()
+
+
+def plain_attention(query, key, value, lengths, prefix, options):
+    """Over the whole row, with a dense mask."""
+    owner = torch.repeat_interleave(torch.arange(len(lengths) + 1), torch.tensor([prefix, *lengths]))
+    position = torch.cat([torch.arange(prefix), *(prefix + torch.arange(length) for length in lengths)])
+    distance = position[:, None] - position
+    sees = (
+        ((owner[:, None] == owner) | (owner == 0)) & (distance >= 0) & (distance < (options.window or 10**6))
+    )
+    scores = query @ key.repeat_interleave(2, dim=1).mT * options.scale
+    if options.softcap:
+        scores = options.softcap * (scores / options.softcap).tanh()
+    if options.key_bias is not None:
+        scores = scores + options.key_bias[..., position]
+    return (scores.masked_fill(~sees, -torch.inf).softmax(-1) @ value.repeat_interleave(2, dim=1)).transpose(
+        1, 2
+    )
+
+
+@pytest.mark.parametrize("prefix", [0, 9])
+@pytest.mark.parametrize(
+    ("lengths", "extra"),
+    [
+        ([70, 1, 130], {}),
+        ([1030, 5], {}),
+        ([20, 3, 11], {"window": 6}),
+        ([20, 3, 11], {"softcap": 0.1, "window": 12}),
+        ([20, 3, 11], {"key_bias": torch.arange(4 * 43.0).view(1, 4, 1, 43).sin()}),
+    ],
+)
+def test_attention_stays_within_each_example(lengths, prefix, extra):
+    query, key, value = leaves = [leaf(1, heads, prefix + sum(lengths), 8) for heads in (4, 2, 2)]
+    options = AttentionOptions(0.9, **extra)
+    fused = attend_per_example(query, key, value, Segments(lengths, prefix, "cpu"), options)
+    assert_same(fused, plain_attention(query, key, value, lengths, prefix, options), leaves)

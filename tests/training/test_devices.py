@@ -1,0 +1,46 @@
+"""What is decided from a device's kind. This is our logic alone: it proves nothing about the hardware."""
+
+import pytest
+import torch
+from transformers import TrainingArguments
+
+from qlora_dist.config.settings import Settings
+from qlora_dist.errors import InputError
+from qlora_dist.runtime.device import Device
+from qlora_dist.training.optimizers import choose_optimizer
+
+GAUDI = Device(torch.device("hpu"), count=8, sharers=1)
+
+
+def optimizer_on(device, optim, tmp_path):
+    settings = Settings.from_flat({"base_model": "m", "dataset": "d", "optim": optim})
+    return choose_optimizer(settings, TrainingArguments(tmp_path, optim=optim, use_cpu=True), device)
+
+
+def test_gaudi_refuses_a_paged_optimizer_and_names_the_replacement(tmp_path):
+    with pytest.raises(InputError, match="--optim adamw_torch"):
+        optimizer_on(GAUDI, "paged_adamw_32bit", tmp_path)
+
+
+def test_gaudi_takes_the_unfused_adamw(tmp_path):
+    assert optimizer_on(GAUDI, "adamw_torch_fused", tmp_path)[1]["fused"] is False
+
+
+@pytest.mark.parametrize(
+    ("kind", "sharers", "backend"),
+    [
+        ("cpu", 4, "gloo"),
+        ("cuda", 1, "cpu:gloo,cuda:nccl"),
+        ("cuda", 2, "gloo"),
+        ("xpu", 1, "cpu:gloo,xpu:xccl"),
+        ("hpu", 1, "cpu:gloo,hpu:hccl"),
+    ],
+)
+def test_the_back_end(kind, sharers, backend):
+    assert Device(torch.device(kind), count=1, sharers=sharers).backend == backend
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("cuda", "float16"), ("cpu", "float32")])
+def test_the_type_without_native_bfloat16(monkeypatch, kind, dtype):
+    monkeypatch.setattr(Device, "has_native_bfloat16", False)
+    assert Device(torch.device(kind), count=1, sharers=1).fastest_dtype == dtype
