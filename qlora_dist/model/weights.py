@@ -76,17 +76,20 @@ class WeightReader:
         first, last = start // width, -(-stop // width)
         if name in self._conversions:
             rows = self._converted_rows(name, first, last)
-        elif (stored := self._stored_shapes[self._keys[name]]) == list(shape):
-            rows = self._stored(self._keys[name], slice(first, last) if shape else ...)
         else:
-            raise InputError(
-                f"{name} has the shape {stored} in the weight files, and {list(shape)} by config.json.",
-                "Use the config that belongs to these weights.",
-            )
+            self._require_shape(name, self._stored_shapes[self._keys[name]])
+            rows = self._stored(self._keys[name], slice(first, last) if shape else ...)
         return rows.reshape(-1)[start - first * width : stop - first * width]
 
+    def _require_shape(self, name: str, stored: Sequence[int]) -> None:
+        if list(stored) != (shape := list(self._shapes[name])):
+            raise InputError(
+                f"{name} has the shape {list(stored)} in the weight files, and {shape} by config.json.",
+                "Use the config that belongs to these weights.",
+            )
+
     def packed(self, name: str) -> tuple[Tensor, dict[str, Tensor]] | None:
-        """If bitsandbytes stored this tensor in 4 bits: its bytes, and the parts of its quantisation state."""
+        """If bitsandbytes stored this tensor in 4 bits: its bytes, and the parts of its state."""
         key = self._keys.get(name)
         if key is None or f"{key}.absmax" not in self._files:
             return None
@@ -104,7 +107,7 @@ class WeightReader:
         return any(f"{key}.absmax" in self._files for keys in sources for key in keys)
 
     def fingerprint(self) -> str:
-        """Of the content, whatever the files' names. Past a gigabyte or so, of evenly spaced rows of each tensor."""
+        """Of the content, whatever the files' names. Past a gigabyte or so, of rows from each tensor."""
         digest = hashlib.sha256()
         is_small = sum(map(math.prod, self._stored_shapes.values())) <= _HASHED_WHOLE_UP_TO
         for key, shape in sorted(self._stored_shapes.items()):
@@ -130,13 +133,15 @@ class WeightReader:
             isinstance(join, loading.Concatenate) and join.dim > 0 for join in joins
         )
         converter = copy.deepcopy(converter)
+        needed = converter.source_patterns if joins else sources
+        if by_expert and any(len(sources.get(pattern, ())) != self._shapes[name][0] for pattern in needed):
+            raise InputError(f"The weight files lack experts of {name}.", "Download or copy them again.")
         for pattern, keys in sources.items():
-            if by_expert and len(keys) != self._shapes[name][0]:
-                raise InputError(f"The weight files lack experts of {name}.", "Download or copy them again.")
             for key in keys[first:last] if by_expert else keys:
                 converter.add_tensor(first_name, key, pattern, self._stored(key, ...))
         tensor = converter.convert(first_name, model=self._model, config=self._model.config)[name]
         tensor = tensor[0] if isinstance(tensor, list) else tensor
+        self._require_shape(name, (self._shapes[name][0], *tensor.shape[1:]) if by_expert else tensor.shape)
         return tensor if by_expert else tensor[first:last]
 
 
@@ -145,4 +150,5 @@ def model_fingerprint(source: ModelSource, reader: WeightReader) -> str:
     path = source.file("config.json", required=True)
     assert path is not None
     config = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _CONFIG_NOTES}
-    return f"{reader.fingerprint()[:32]}-{hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]}"
+    of_config = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+    return f"{reader.fingerprint()[:32]}-{of_config[:16]}"
