@@ -42,6 +42,8 @@ SHAPES = {
     "smollm2-135m": _llama(576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True),
     # Blocks that are cheap to quantise, between the two tables of a real vocabulary.
     "narrow": _llama(1024, 2816, 16, 8, 2, 128256),
+    # The most activations for the least arithmetic.
+    "thin": _llama(128, 2048, 24, 2, 1, 2048),
 }
 _FILE_BYTES = 2**32
 # A prime, so that no two rows of a tensor repeat each other.

@@ -1,5 +1,6 @@
 """The fastest way to compute an update that fits a rank's memory."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -33,7 +34,8 @@ def workload(batch: BatchSettings, longest: int, row_length: int, world_size: in
 
 def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> Plan:
     """`recompute` is --gradient_checkpointing. If nothing fits, the plan is the leanest one."""
-    for choices in _fastest_first(sizes, setup, work, recompute):
+    for candidate in _fastest_first(sizes, setup, work, recompute):
+        choices = dataclasses.replace(candidate, example_tokens=work.longest)
         cost = estimate(sizes, setup, choices)
         if cost.total <= USABLE_SHARE * memory:
             return Plan(choices, cost, fits=True)
@@ -43,8 +45,8 @@ def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | st
 def _fastest_first(
     sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str
 ) -> Iterator[Choices]:
-    # Past `ample` tokens a larger micro-batch is no faster; below `enough`, dequantising outweighs recomputing.
-    ample, enough = (2048, 256) if setup.on_cpu else (16384, 2048)
+    # Past `ample` tokens a micro-batch is no faster; below `enough`, dequantising outweighs recomputing.
+    ample, enough = (1024, 256) if setup.on_cpu else (16384, 2048)
     ample, enough = (max(work.longest, min(tokens, work.most_tokens)) for tokens in (ample, enough))
     halvings = [*dict.fromkeys(max(enough, ample >> shift) for shift in range(4))]
     roomy_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)
@@ -55,7 +57,7 @@ def _fastest_first(
 
     if recompute is not True:
         for tokens in halvings:
-            if setup.ranks_per_copy > 1 and not setup.offload:
+            if setup.ranks_per_copy > 1 and not setup.offload and setup.strategy != "fsdp1":
                 yield Choices(tokens, roomy_chunk, keep_gathered=True)
             if recompute is False or not must_recompute:
                 yield Choices(tokens, roomy_chunk)
@@ -66,5 +68,5 @@ def _fastest_first(
         [*(halvings[1:] if recompute is True and not setup.on_cpu else []), enough, work.longest]
     ):
         yield Choices(tokens, lean_chunk, recomputed, lean=True)
-    if setup.strategy in ("fsdp", "hsdp"):
+    if setup.may_shard_adapters:
         yield Choices(work.longest, lean_chunk, recomputed, shard_adapters=True, lean=True)

@@ -1,10 +1,35 @@
-"""A rank's peak memory, part by part."""
+"""A rank's peak memory, part by part: what it holds throughout, and what the fullest moment adds."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from qlora_dist.planning.sizes import ModelSizes
+from qlora_dist.config.training import OptimizerSettings
+from qlora_dist.planning.sizes import ModelSizes, UnitSize
 
 _MIB = 2**20
+# Python with the libraries loaded, as measured: 535 MiB after the imports, and the trainer.
+_CPU_RUNTIME = 580 * _MIB
+# Allowances, not measurements: the context and kernels, the collectives' buffers, and their host side.
+_DEVICE_RUNTIME, _DEVICE_COLLECTIVES, _HOST_RUNTIME = 600 * _MIB, 400 * _MIB, 2048 * _MIB
+# Elements in a buffer of gradients, and in a file of a full fine-tune's checkpoint.
+_BUCKET, _CHECKPOINT_FILE = 2**26, 2**27
+# Unless a run is lean, glibc keeps freed tensors smaller than this for reuse.
+_REUSED_BELOW = 32 * _MIB
+
+_PARTS = (
+    "base_weights",
+    "scales",
+    "adapters",
+    "gradients",
+    "optimizer",
+    "gathered_blocks",
+    "dequantized",
+    "activations",
+    "head_chunk",
+    "buffers",
+    "runtime",
+)
+Parts = dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -16,6 +41,21 @@ class Setup:
     ranks_per_copy: int
     offload: bool
     on_cpu: bool
+    optim: Any = OptimizerSettings.optim
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.strategy in ("fsdp", "hsdp")
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the optimizer's state, for each trainable element. SGD is taken to have momentum."""
+        sizes = {"adafactor": 0, "4bit": 1, "8bit": 2, "sgd": 4}
+        return next((size for ending, size in sizes.items() if self.optim.endswith(ending)), 8)
+
+    @property
+    def may_shard_adapters(self) -> bool:
+        return self.is_fsdp2 and not OptimizerSettings(optim=self.optim).needs_whole_tensors
 
 
 @dataclass(frozen=True)
@@ -28,12 +68,19 @@ class Choices:
     keep_gathered: bool = False
     shard_adapters: bool = False
     lean: bool = False
+    example_tokens: int | None = None
+    """In the longest example. Default: one example fills the micro-batch."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    parts: dict[str, int]
+    parts: Parts
+    """At the peak. A part that isn't alive then is 0."""
+    moment: str
     host_bytes: int
+    """What each rank with an accelerator holds on the host."""
+    saving_bytes: int
+    """What a rank that writes a checkpoint adds to that. On a CPU both are 0, being among the parts."""
 
     @property
     def total(self) -> int:
@@ -41,18 +88,185 @@ class Estimate:
 
 
 def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
-    trainable = 4 * sum(unit.trainable for unit in sizes.units)
-    base = sum(unit.base_bytes for unit in sizes.units)
-    per_token = (
-        sizes.compute_bytes
-        * (2 * sizes.hidden + 3 * sizes.query_width + 2 * sizes.key_width + 4 * sizes.inner_width)
-        + 8 * sizes.hidden
-    )
-    kept = len(sizes.blocks) - choices.recomputed_blocks
-    parts = {
-        "base_weights": base // setup.ranks_per_copy,
-        "adapters": 4 * trainable,
-        "gathered_blocks": base if choices.keep_gathered else 0,
-        "activations": choices.micro_batch_tokens * per_token * (kept + 2),
+    held, offloaded = _held(sizes, setup, choices)
+    loading, saving = _loading(sizes, setup), _saving(sizes, setup)
+    moments = {
+        "the loss": _at_the_loss(sizes, setup, choices),
+        "the backward pass": _in_the_backward_pass(sizes, setup, choices),
+        "the end of the backward pass": _at_the_embedding(sizes, setup, choices),
+        "the optimizer's step": {"buffers": _stepping(sizes, setup, choices)},
     }
-    return Estimate(parts, 0)
+    if setup.on_cpu:
+        # The gradients are gone by then, except in ZeRO's flat buffers.
+        freed = 0 if setup.strategy.startswith("zero") else held["gradients"]
+        moments["saving"] = {"buffers": saving, "gradients": -freed}
+        if setup.strategy == "fsdp1":
+            moments["loading"] = {"buffers": loading, "gradients": -freed, "optimizer": -held["optimizer"]}
+        if (
+            not choices.lean
+            and choices.micro_batch_tokens * sizes.hidden * sizes.compute_bytes < _REUSED_BELOW
+        ):
+            activations = moments["the backward pass"]["activations"]
+            moments = {name: added | {"activations": activations} for name, added in moments.items()}
+    moment = max(moments, key=lambda name: sum(moments[name].values()))
+    parts = {name: held.get(name, 0) + moments[moment].get(name, 0) for name in _PARTS}
+    if setup.on_cpu:
+        return Estimate(parts, moment, 0, 0)
+    return Estimate(parts, moment, _HOST_RUNTIME + offloaded + loading, saving)
+
+
+def _trainable(sizes: ModelSizes) -> int:
+    return sum(unit.trainable for unit in sizes.units)
+
+
+def _shards_trainable(sizes: ModelSizes, setup: Setup, choices: Choices) -> bool:
+    is_asked = sizes.trains_every_weight or choices.shard_adapters
+    return setup.strategy in ("zero3", "fsdp1") or (setup.is_fsdp2 and is_asked)
+
+
+def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int]:
+    """What stays on the device from the second update on, and the bytes that offloading takes to the host."""
+    trainable, is_zero = _trainable(sizes), setup.strategy.startswith("zero")
+    is_sharded = _shards_trainable(sizes, setup, choices)
+    own = trainable // setup.ranks_per_copy if is_sharded else trainable
+    stepped = trainable // setup.world_size if is_zero else own
+    held = {
+        "base_weights": sum(unit.base_bytes for unit in sizes.units) // setup.ranks_per_copy,
+        "scales": sum(unit.scale_bytes for unit in sizes.units),
+        "adapters": 0 if sizes.trains_every_weight else 4 * own,
+        "gradients": 4 * (own if setup.strategy == "zero1" else stepped),
+        # ZeRO steps a master copy of its own.
+        "optimizer": (setup.state_bytes + 4 * is_zero) * stepped,
+        "buffers": 4 * min(trainable, _BUCKET) * is_zero,
+        "runtime": _CPU_RUNTIME
+        if setup.on_cpu
+        else _DEVICE_RUNTIME + _DEVICE_COLLECTIVES * (setup.world_size > 1),
+    }
+    if not setup.offload or setup.on_cpu:
+        return held, 0
+    if setup.strategy in ("zero1", "zero2"):
+        return held | {"optimizer": 0}, held["optimizer"] + 4 * stepped
+    moved = ["base_weights", *(("adapters", "gradients", "optimizer") if is_sharded else ())]
+    return held | dict.fromkeys(moved, 0), sum(held[name] for name in moved)
+
+
+def _gathered(unit: UnitSize, sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
+    """A unit's bytes while it is in use, over and above its shard."""
+    if setup.strategy in ("single", "ddp", "zero1", "zero2"):
+        return 0
+    if sizes.trains_every_weight:
+        return unit.base_bytes - unit.trainable * (
+            0 if setup.strategy == "zero3" else 4 - sizes.compute_bytes
+        )
+    return unit.base_bytes + 4 * unit.trainable * _shards_trainable(sizes, setup, choices)
+
+
+def _in_use(sizes: ModelSizes, setup: Setup, choices: Choices, table: UnitSize | None) -> int:
+    """The gathered bytes around the use of the embedding or the head or, with no `table`, of a block."""
+
+    def gathered(unit: UnitSize) -> int:
+        return _gathered(unit, sizes, setup, choices)
+
+    block, root = max(map(gathered, sizes.blocks)), gathered(sizes.rest)
+    # gloo receives into a buffer of its own, and FSDP2 copies each unit out of the one that it gathered into.
+    copies = setup.world_size > 1 and (setup.on_cpu or setup.is_fsdp2)
+    if setup.strategy == "fsdp1":
+        root += sum(map(gathered, sizes.tables))
+        return root + (2 + copies) * block
+    if table is None:
+        # The next block is fetched while this one runs.
+        current, in_transit = root + 2 * block, block * (copies and setup.on_cpu)
+    else:
+        current, in_transit = gathered(table) + block, gathered(table) * copies
+    return (sum(map(gathered, sizes.units)) if choices.keep_gathered else current) + in_transit
+
+
+def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
+    """A unit's whole gradient before it is scattered, and the float32 copy that the collective takes."""
+    if not _shards_trainable(sizes, setup, choices) and setup.strategy != "zero2":
+        return 4 * elements  # One micro-batch's, before it is added to the sum.
+    return elements * (sizes.compute_bytes + 4 + 4 * setup.on_cpu)
+
+
+def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
+    tokens = choices.micro_batch_tokens
+    attention = sizes.token.attention_on_cpu if setup.on_cpu else sizes.token.attention
+    attention += sizes.token.score_bytes * (choices.example_tokens or tokens)
+    kept = sizes.token.kept + attention + sizes.token.saved_by_fusing * (setup.strategy == "fsdp1")
+    # Autocast keeps a narrow copy of each trained weight for the backward pass. FSDP gathers them narrow.
+    narrows = sizes.trains_every_weight and sizes.compute_bytes < 4 and not setup.is_fsdp2
+    return tokens * kept + narrows * sizes.compute_bytes * sizes.blocks[-1].trainable
+
+
+def _stream(sizes: ModelSizes, choices: Choices) -> int:
+    """What passes from one block to the next."""
+    return choices.micro_batch_tokens * sizes.hidden * sizes.compute_bytes
+
+
+def _after_forward(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
+    kept = len(sizes.blocks) - choices.recomputed_blocks
+    return kept * _per_block(sizes, setup, choices) + choices.recomputed_blocks * _stream(sizes, choices)
+
+
+def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
+    tokens = choices.micro_batch_tokens
+    if sizes.fast:
+        narrow = sizes.compute_bytes if sizes.compute_bytes < 4 else 0
+        logits = min(tokens, choices.head_chunk_tokens) * sizes.vocabulary * (4 + narrow)
+    else:
+        # The log-probabilities, their gradient and that of the logits.
+        logits = tokens * sizes.vocabulary * 12
+    return {
+        "gathered_blocks": _in_use(sizes, setup, choices, sizes.tables[-1] if sizes.tables else sizes.rest),
+        # The last norm's input and output, the supervised rows, and their float32 gradient.
+        "activations": _after_forward(sizes, setup, choices)
+        + tokens * sizes.hidden * (3 * sizes.compute_bytes + 4),
+        "head_chunk": logits,
+        "buffers": 4 * sizes.head_trainable,
+    }
+
+
+def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
+    """At the last block, when the others' activations are all still there."""
+    is_recomputed = choices.recomputed_blocks == len(sizes.blocks)
+    again = _per_block(sizes, setup, choices) if is_recomputed else 0
+    working = choices.micro_batch_tokens * sizes.token.working
+    # Dense experts stand three times: dequantised, with the adapter added, and that sum's gradient.
+    return {
+        "gathered_blocks": _in_use(sizes, setup, choices, None),
+        "dequantized": max(sizes.dense_layer_bytes, 3 * sizes.dense_expert_bytes),
+        "activations": _after_forward(sizes, setup, choices) + again + working,
+        "buffers": _reducing(sizes.blocks[-1].trainable, sizes, setup, choices),
+    }
+
+
+def _at_the_embedding(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
+    table = sizes.tables[0] if sizes.tables else sizes.rest
+    return {
+        "gathered_blocks": _gathered(table, sizes, setup, choices),
+        "buffers": _reducing(table.trainable, sizes, setup, choices),
+    }
+
+
+def _stepping(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
+    trainable = _trainable(sizes)
+    if setup.strategy.startswith("zero"):
+        return 0 if setup.offload and not setup.on_cpu else 4 * trainable // setup.world_size
+    is_averaged = setup.world_size > 1 and not _shards_trainable(sizes, setup, choices)
+    return 4 * min(trainable, max(_BUCKET, sizes.largest_trainable)) * is_averaged
+
+
+def _loading(sizes: ModelSizes, setup: Setup) -> int:
+    """On the host. Every rank starts the whole adapter there, and FSDP1 shards only once all is loaded."""
+    bases = [unit.base_bytes for unit in sizes.units]
+    adapters = 0 if sizes.trains_every_weight else 4 * _trainable(sizes)
+    return adapters + (sum(bases) if setup.strategy == "fsdp1" else max(bases))
+
+
+def _saving(sizes: ModelSizes, setup: Setup) -> int:
+    """On the host: a copy of the tensors and their moments, and the largest file's bytes twice over."""
+    trainable, each = _trainable(sizes), 4 + setup.state_bytes
+    if not sizes.trains_every_weight:
+        return trainable * (each + 2 * max(4, setup.state_bytes))
+    in_file = max(sizes.largest_trainable, min(_CHECKPOINT_FILE, trainable // setup.world_size))
+    return 3 * each * in_file

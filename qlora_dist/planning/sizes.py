@@ -8,11 +8,13 @@ from torch import nn
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
 from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_tables
+from qlora_dist.planning.activations import TokenSizes, count_token
 
 
 @dataclass(frozen=True)
 class UnitSize:
     base_bytes: int
+    """Without adapters and trained copies. In a full fine-tune these are the float32 masters."""
     scale_bytes: int
     trainable: int
     """Elements."""
@@ -30,11 +32,12 @@ class ModelSizes:
     compute_bytes: int
     hidden: int
     vocabulary: int
-    heads: int
-    query_width: int
-    key_width: int
-    inner_width: int
-    """Of the MLP, or of all the experts that one token uses."""
+    token: TokenSizes
+    head_trainable: int
+    """Elements. With tied tables they are among those of `rest`."""
+    largest_trainable: int
+    file_bytes: int
+    """Of the unquantised weight files."""
     dense_layer_bytes: int
     """The largest layer when dequantised."""
     dense_expert_bytes: int
@@ -50,6 +53,8 @@ def measure(blueprint: Blueprint) -> ModelSizes:
     core, config = causal_lm(model), bare.config.get_text_config()
     names = {tensor: name for name, tensor in model.named_parameters()}
     stored = blueprint.stored_dtype or torch.float32
+    is_int8 = blueprint.quantized_training == "int8_weights"
+    trained_in_int8 = {f"{layer}.weight" for layer in blueprint.block_layers if is_int8}
 
     def size(unit: nn.Module) -> UnitSize:
         base = scales = trainable = 0
@@ -58,8 +63,10 @@ def measure(blueprint: Blueprint) -> ModelSizes:
                 continue
             trainable += tensor.numel() * tensor.requires_grad
             if storage.is_quantized(base_name(name), tensor.requires_grad):
-                base += tensor.numel() // 2
-                scales += tensor.numel() // BLOCK_SIZE * 260 // 256
+                codes, own_scales = _quantized_bytes(tensor.shape, storage.quantization)
+                base, scales = base + codes, scales + own_scales
+            elif name in trained_in_int8:
+                base += tensor.numel()
             elif not is_adapter_tensor(name) and not (tensor.requires_grad and core is not model):
                 base += tensor.numel() * storage.dtype(base_name(name), tensor.requires_grad, stored).itemsize
         return UnitSize(base, scales, trainable)
@@ -67,12 +74,6 @@ def measure(blueprint: Blueprint) -> ModelSizes:
     layers = [layer.get_parameter("weight") for layer in find_linear_layers(bare).values()]
     experts = list(find_fused_experts(bare).values())
     blocks = [size(block) for block in find_blocks(core)]
-    heads = config.num_attention_heads
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    inner = max(max(weight.shape) for weight in layers)
-    inner = getattr(config, "intermediate_size", None) or inner
-    if experts:
-        inner = (getattr(config, "moe_intermediate_size", None) or inner) * config.num_experts_per_tok
     item = storage.compute.itemsize
     return ModelSizes(
         blocks=blocks,
@@ -84,12 +85,20 @@ def measure(blueprint: Blueprint) -> ModelSizes:
         compute_bytes=item,
         hidden=config.hidden_size,
         vocabulary=config.vocab_size,
-        heads=heads,
-        query_width=heads * head_width,
-        key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_width,
-        inner_width=inner,
+        token=count_token(blueprint),
+        head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
+        largest_trainable=max((t.numel() for t in model.parameters() if t.requires_grad), default=0),
+        file_bytes=bare.num_parameters() * stored.itemsize,
         dense_layer_bytes=item * max(weight.numel() for weight in layers) if storage.quantized else 0,
         dense_expert_bytes=0
         if core is model
         else item * sum(tensor.numel() for tensor in experts) // len(blocks),
     )
+
+
+def _quantized_bytes(shape: torch.Size, kind: str) -> tuple[int, int]:
+    """Of the codes, and of their scales."""
+    if kind == "int8":
+        return shape.numel(), 4 * shape[:-1].numel()
+    # A byte for each block, and a float32 for each 256 of those.
+    return shape.numel() // 2, shape.numel() // BLOCK_SIZE * 260 // 256

@@ -1,0 +1,155 @@
+"""A run's needs on given hardware, the fastest settings that fit it, and the least hardware that would."""
+
+import bisect
+import contextlib
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from qlora_dist.config.combinations import refuse_unsupported
+from qlora_dist.config.settings import Settings
+from qlora_dist.errors import InputError
+from qlora_dist.planning.choose import USABLE_SHARE, Plan, Workload, choose, workload
+from qlora_dist.planning.estimate import Setup
+from qlora_dist.planning.sizes import ModelSizes
+
+_MOST_GPUS_ON_A_NODE = 8
+_GPU_COUNTS = (1, 2, 3, 4, 6, *range(8, 64, 8), *range(64, 1025, 64))
+_LENGTH_STEP = 64
+
+
+@dataclass(frozen=True)
+class Hardware:
+    ranks: int
+    ranks_per_node: int
+    on_cpu: bool
+    memory: int
+    """For each rank."""
+    host_memory: int | None
+    """For each node, if known."""
+
+    @classmethod
+    def of_gpus(cls, count: int, memory: int, host_memory: int | None) -> "Hardware":
+        """On as few equal nodes as hold them."""
+        per_node = max(size for size in range(1, _MOST_GPUS_ON_A_NODE + 1) if count % size == 0)
+        return cls(count, per_node, False, memory, host_memory)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    longest: int
+    row: int
+    """The longest example again, or with packing a row."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    settings: Settings
+    setup: Setup
+    plan: Plan
+    host_bytes: int
+    """For each node."""
+    host_fits: bool
+
+    @property
+    def fits(self) -> bool:
+        return self.plan.fits and self.host_fits
+
+
+def judge(sizes: ModelSizes, settings: Settings, hardware: Hardware, lengths: Lengths) -> Verdict:
+    """What `sft` would choose with these settings."""
+    setup = _setup(settings, hardware)
+    refuse_unsupported(settings, setup.strategy)
+    work = workload(settings.batch, lengths.longest, lengths.row, hardware.ranks)
+    plan = choose(sizes, setup, work, settings.batch.gradient_checkpointing, hardware.memory)
+    cost, on_node = plan.estimate, hardware.ranks_per_node
+    writers = on_node if sizes.trains_every_weight else 1
+    host = (
+        on_node * cost.total if hardware.on_cpu else on_node * cost.host_bytes + writers * cost.saving_bytes
+    )
+    host_fits = hardware.on_cpu or host <= USABLE_SHARE * (hardware.host_memory or math.inf)
+    return Verdict(settings, setup, plan, host, host_fits)
+
+
+def _setup(settings: Settings, hardware: Hardware) -> Setup:
+    parallel, ranks = settings.parallel, hardware.ranks
+    per_copy = parallel.ranks_per_copy(ranks, hardware.ranks_per_node)
+    strategy = parallel.strategy_on(ranks)
+    return Setup(strategy, ranks, per_copy, parallel.offload, hardware.on_cpu, settings.optimizer.optim)
+
+
+def _spread(settings: Settings, strategy: str, *, offload: bool = False) -> Settings:
+    return settings.replace(
+        strategy=strategy,
+        offload=offload,
+        shard_group_size=None,
+        deepspeed=None,
+        gradient_checkpointing="auto",
+    )
+
+
+def fastest(sizes: ModelSizes, settings: Settings, hardware: Hardware, lengths: Lengths) -> Verdict | None:
+    """Only settings that leave the result alone are tried. A strategy that the user named wins a tie."""
+    strategies = ["auto"] if hardware.ranks == 1 else ["ddp", "fsdp"]
+    if 1 < hardware.ranks_per_node < hardware.ranks:
+        strategies.insert(1, "hsdp")
+    candidates = [_spread(settings, strategy) for strategy in strategies]
+    if settings.parallel.strategy != "auto":
+        candidates.insert(0, settings.replace(gradient_checkpointing="auto"))
+    if not hardware.on_cpu:
+        candidates.append(_spread(settings, "fsdp", offload=True))
+    verdicts = []
+    for candidate in candidates:
+        with contextlib.suppress(InputError):  # Not every strategy takes every setting.
+            verdicts.append(judge(sizes, candidate, hardware, lengths))
+    return min((verdict for verdict in verdicts if verdict.fits), key=_slowness, default=None)
+
+
+def _slowness(verdict: Verdict) -> tuple[bool, int, int]:
+    choices = verdict.plan.choices
+    return verdict.setup.offload, choices.recomputed_blocks, -choices.micro_batch_tokens
+
+
+@dataclass(frozen=True)
+class Least:
+    """Each alone would make the run fit, with nothing offloaded. None if no value would."""
+
+    gpus: int | None
+    memory_bytes: int
+    max_length: int | None
+
+
+def least_that_fits(sizes: ModelSizes, settings: Settings, hardware: Hardware, lengths: Lengths) -> Least:
+    sharded = _spread(settings, "auto")
+    try:
+        refuse_unsupported(sharded, "fsdp")
+    except InputError:
+        sharded = _spread(settings, "ddp")
+
+    def leanest(on: Hardware, length: int, memory: int | None = None) -> Plan:
+        room = on.memory if memory is None else memory
+        return choose(sizes, _setup(sharded, on), Workload(length, length), True, room)
+
+    more = (dataclasses.replace(hardware, ranks=count) for count in _GPU_COUNTS if not hardware.on_cpu)
+    shorter = range(_LENGTH_STEP, lengths.longest, _LENGTH_STEP)
+    fitting = bisect.bisect_left(shorter, True, key=lambda length: not leanest(hardware, length).fits)
+    return Least(
+        gpus=next((on.ranks for on in more if leanest(on, lengths.longest).fits), None),
+        memory_bytes=math.ceil(leanest(hardware, lengths.longest, 0).estimate.total / USABLE_SHARE),
+        max_length=shorter[fitting - 1] if fitting else None,
+    )
+
+
+def disk_bytes(
+    sizes: ModelSizes, settings: Settings, setup: Setup, *, is_prequantized: bool
+) -> dict[str, int]:
+    trainable = sum(unit.trainable for unit in sizes.units)
+    packed = sum(unit.base_bytes + unit.scale_bytes for unit in sizes.units)
+    # The oldest checkpoint goes only once the newest is whole. With no limit, this counts one.
+    checkpoints = settings.run.save_total_limit + 1
+    return {
+        "base_model": packed if is_prequantized else sizes.file_bytes,
+        "checkpoints": checkpoints * trainable * (4 + setup.state_bytes * (not settings.run.save_only_model)),
+        "result": trainable * (sizes.compute_bytes if sizes.trains_every_weight else 4),
+        "merged": sizes.file_bytes if settings.run.merge else 0,
+    }

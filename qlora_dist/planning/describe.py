@@ -1,0 +1,91 @@
+"""A plan as one JSON object, and as text for people."""
+
+import json
+import math
+import shlex
+from typing import Any
+
+from qlora_dist.config.settings import FLAGS, Settings
+from qlora_dist.planning.advice import Hardware, Least, Verdict
+from qlora_dist.planning.choose import USABLE_SHARE
+from qlora_dist.runtime.memory import format_bytes
+
+
+def as_json(
+    verdict: Verdict, best: Verdict | None, least: Least | None, hardware: Hardware, disk: dict[str, int]
+) -> dict[str, Any]:
+    cost, choices = verdict.plan.estimate, verdict.plan.choices
+    return {
+        "fits": verdict.fits,
+        "strategy": verdict.setup.strategy,
+        "world_size": hardware.ranks,
+        "memory_bytes": hardware.memory,
+        "micro_batch_tokens": choices.micro_batch_tokens,
+        "recomputed_blocks": choices.recomputed_blocks,
+        "per_rank_bytes": cost.parts | {"total": cost.total},
+        "host_bytes": verdict.host_bytes,
+        "disk_bytes": disk | {"total": sum(disk.values())},
+        "command": best and command_line(best.settings, hardware),
+        "would_fit": least and vars(least),
+    }
+
+
+def as_text(
+    verdict: Verdict, best: Verdict | None, least: Least | None, hardware: Hardware, disk: dict[str, int]
+) -> str:
+    cost, kind = verdict.plan.estimate, "CPU rank" if hardware.on_cpu else "GPU"
+    rows = {name.replace("_", " "): size for name, size in cost.parts.items() if size} | {"total": cost.total}
+    host = f" of {format_bytes(hardware.host_memory)}" if hardware.host_memory else ""
+    lines = [
+        f"{hardware.ranks} {kind}(s) of {format_bytes(hardware.memory)}: {_summary(verdict)}.",
+        f"Estimated for each rank, at its peak, which comes with {cost.moment}:",
+        *(f"  {name:<16}{format_bytes(size):>12}" for name, size in rows.items()),
+        f"Host memory for each node: {format_bytes(verdict.host_bytes)}{host}",
+        "Disk: "
+        + ", ".join(f"{name.replace('_', ' ')} {format_bytes(size)}" for name, size in disk.items() if size),
+        "",
+    ]
+    if verdict.fits:
+        lines.append("It fits.")
+    elif verdict.plan.fits:
+        lines.append("It doesn't fit in the host's memory.")
+    else:
+        usable = format_bytes(USABLE_SHARE * hardware.memory)
+        lines.append(f"It doesn't fit: a run may count on {usable}, {USABLE_SHARE:.0%} of a rank's memory.")
+    if least:
+        ways = [f"{math.ceil(least.memory_bytes / 2**30)} GiB for each {kind}"]
+        ways += [f"{least.gpus} such GPUs"] if least.gpus else []
+        ways += [f"--max_length {least.max_length}"] if least.max_length else []
+        lines.append(f"With nothing offloaded, it would fit with {', or with '.join(ways)}.")
+    if best:
+        lines.append(
+            f"The fastest settings that fit ({_summary(best)}; {format_bytes(best.plan.estimate.total)}):"
+        )
+        lines.append(f"  {command_line(best.settings, hardware)}")
+    return "\n".join(lines)
+
+
+def _summary(verdict: Verdict) -> str:
+    setup, choices = verdict.setup, verdict.plan.choices
+    return (
+        f"{setup.strategy}{' offloaded' if setup.offload else ''},"
+        f" micro-batches of {choices.micro_batch_tokens:,} tokens,"
+        f" {choices.recomputed_blocks} blocks recomputed"
+        f"{', gathered blocks kept' if choices.keep_gathered else ''}"
+        f"{', adapters sharded' if choices.shard_adapters else ''}"
+    )
+
+
+def command_line(settings: Settings, hardware: Hardware) -> str:
+    """The whole `sft` command, with every setting that isn't its default."""
+    words = ["qlora-dist", "sft"]
+    if hardware.ranks > 1:
+        nodes = hardware.ranks // hardware.ranks_per_node
+        meeting = ["--nnodes", str(nodes), "--rdzv_backend", "c10d", "--rdzv_endpoint", "FIRST_NODE:29500"]
+        words = ["torchrun", *(meeting if nodes > 1 else ["--standalone"])]
+        words += ["--nproc_per_node", str(hardware.ranks_per_node), "-m", "qlora_dist.sft"]
+    for name, value in settings.to_flat().items():
+        if value != FLAGS[name].default:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
+    return shlex.join(words)

@@ -1,0 +1,172 @@
+"""The estimate against what autograd really keeps, and the choices that follow from it."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from peft import get_peft_model
+from transformers import AutoModelForCausalLM
+
+from benchmarks.random_model import write_config
+from qlora_dist.config.model import AdapterSettings, ModelSettings
+from qlora_dist.data.store import Example
+from qlora_dist.model.adapters import lora_config
+from qlora_dist.model.blueprint import draw_blueprint
+from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
+from qlora_dist.model.source import open_model
+from qlora_dist.model.speedups import use_fast_step
+from qlora_dist.planning.choose import USABLE_SHARE, Workload, choose
+from qlora_dist.planning.estimate import Choices, Setup, estimate
+from qlora_dist.planning.sizes import measure
+from qlora_dist.step.loss_model import LossModel, MicroBatch
+from tests import tiny
+
+GIB = 2**30
+
+
+def sizes_of(folder, *, fast=True, dtype="float32", quantization="nf4", **adapter):
+    source = open_model(ModelSettings(base_model=str(folder), dtype=dtype, quantization=quantization))
+    bare, settings = build_skeleton(source.config, getattr(torch, dtype)), AdapterSettings(**adapter)
+    config = None if settings.trains_every_weight else lora_config(bare, settings)
+    return measure(draw_blueprint(source, bare, config, fast=fast, loadable=False))
+
+
+def kept_by_the_middle_block(model, fast, lengths):
+    """The bytes that autograd saves, weights aside. The first block's input needs no gradient."""
+    weights, saved = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}, {}
+
+    def note(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    hooks, block = (
+        torch.autograd.graph.saved_tensors_hooks(note, lambda it: it),
+        find_blocks(causal_lm(model))[1],
+    )
+    block.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    block.register_forward_hook(lambda *_: hooks.__exit__())
+    examples = [Example(np.arange(length) + 3, np.arange(length) + 3) for length in lengths]
+    LossModel(model.train(), torch.float32, torch.device("cpu"), fast=fast)(MicroBatch(examples))
+    return sum(saved.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "fast", "adapter"),
+    [
+        ("llama", True, {}),
+        ("llama", True, {"lora_dropout": 0.1}),
+        ("llama", True, {"lora_r": 0}),
+        ("llama", False, {}),
+        ("qwen3", True, {}),
+        ("gemma2", False, {}),
+        ("gpt_neox", True, {}),
+    ],
+    ids=str,
+)
+def test_activations_are_those_that_autograd_keeps(tmp_path, family, fast, adapter):
+    shape = tiny.SHAPE | {
+        "num_hidden_layers": 3,
+        "hidden_size": 128,
+        "intermediate_size": 448,
+        "head_dim": 32,
+    }
+    if family == "gpt_neox":
+        del shape["num_key_value_heads"]
+    folder = tiny.save_tiny_model(tmp_path, family, shape=shape, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager" if family == "gemma2" else None
+    )
+    if adapter.get("lora_r") != 0:
+        model = get_peft_model(model, lora_config(model, AdapterSettings(**adapter)))
+    if fast:
+        use_fast_step(model, torch.float32, head_chunk_tokens=64, varlen=False)
+    kept = kept_by_the_middle_block(model, fast, (48, 48) if fast else (48, 40))
+
+    token = sizes_of(folder, fast=fast, quantization="none", **adapter).token
+    assert 96 * (token.kept + token.attention_on_cpu + 48 * token.score_bytes) == pytest.approx(
+        kept, rel=0.08
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("8b")
+    write_config(path, "llama3-8b", blocks=8)
+    return path
+
+
+@pytest.fixture(scope="module")
+def sizes(folder):
+    return sizes_of(folder, dtype="bfloat16")
+
+
+def on_gpus(strategy, ranks, **more):
+    per_copy = ranks if strategy in ("fsdp", "fsdp1", "zero3") else 1
+    return dataclasses.replace(Setup(strategy, ranks, per_copy, offload=False, on_cpu=False), **more)
+
+
+LEAN = Choices(512, 256, recomputed_blocks=8, lean=True)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "divided"),
+    [
+        ("ddp", set()),
+        ("zero1", {"optimizer"}),
+        ("zero2", {"optimizer", "gradients"}),
+        ("zero3", {"optimizer", "gradients", "adapters", "base_weights"}),
+        ("fsdp", {"base_weights"}),
+        ("fsdp1", {"optimizer", "gradients", "adapters", "base_weights"}),
+    ],
+)
+def test_each_strategy_divides_its_own_parts(sizes, strategy, divided):
+    two, four = (estimate(sizes, on_gpus(strategy, ranks), LEAN).parts for ranks in (2, 4))
+    for part in ("base_weights", "scales", "adapters", "gradients", "optimizer"):
+        assert two[part] == four[part] * (2 if part in divided else 1) > 0
+
+
+def test_offloading_moves_the_shard_to_the_host(sizes):
+    kept, moved = (estimate(sizes, on_gpus("fsdp", 2, offload=offload), LEAN) for offload in (False, True))
+    assert kept.total - moved.total == moved.host_bytes - kept.host_bytes == kept.parts["base_weights"]
+
+
+def test_fsdp1_loads_the_whole_model_on_each_host(sizes):
+    whole = estimate(sizes, on_gpus("ddp", 8), LEAN).parts["base_weights"]
+    first, second = (estimate(sizes, on_gpus(name, 8), LEAN).host_bytes for name in ("fsdp1", "fsdp"))
+    assert first - second == whole - 2 * 128256 * 4096
+
+
+def test_int8_and_small_optimizers_are_counted(folder, sizes):
+    in_layers = 8 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336)
+    usual = estimate(sizes, on_gpus("ddp", 2), LEAN).parts
+    int8 = sizes_of(folder, dtype="bfloat16", quantization="int8")
+    assert (
+        estimate(int8, on_gpus("ddp", 2), LEAN).parts["base_weights"]
+        == usual["base_weights"] + in_layers // 2
+    )
+    for optim, share in (("adamw_8bit", 4), ("adamw_torch_4bit", 8)):
+        assert (
+            estimate(sizes, on_gpus("ddp", 2, optim=optim), LEAN).parts["optimizer"]
+            == usual["optimizer"] // share
+        )
+
+
+def test_auto_recomputes_no_more_than_memory_demands(sizes):
+    setup, work = on_gpus("single", 1), Workload(4096, 16 * 4096)
+    plans = {memory: choose(sizes, setup, work, "auto", memory * GIB) for memory in (80, 12, 7, 6, 3)}
+    assert [plan.fits for plan in plans.values()] == [True, True, True, True, False]
+    assert plans[80].choices.micro_batch_tokens > plans[12].choices.micro_batch_tokens >= 4096
+    counts = [plan.choices.recomputed_blocks for plan in plans.values()]
+    assert counts[0] == counts[1] == 0 < counts[2] < counts[3]
+    fewer = dataclasses.replace(plans[7].choices, recomputed_blocks=counts[2] - 1)
+    assert plans[7].estimate.total <= USABLE_SHARE * 7 * GIB < estimate(sizes, setup, fewer).total
+
+
+def test_the_flag_beats_the_memory(sizes):
+    setup, work = on_gpus("fsdp", 2), Workload(4096, 4096)
+    lean, never = choose(sizes, setup, work, True, 80 * GIB), choose(sizes, setup, work, False, 4 * GIB)
+    assert (lean.choices.recomputed_blocks, lean.choices.keep_gathered) == (8, False)
+    assert (never.choices.recomputed_blocks, never.fits) == (0, False)
+    assert choose(sizes, setup, work, "auto", 80 * GIB).choices.keep_gathered

@@ -1,0 +1,104 @@
+"""`qlora-dist plan` on the configs of real models."""
+
+import json
+import shlex
+
+import pytest
+
+from benchmarks.random_model import write_config
+from qlora_dist.cli.main import run
+from qlora_dist.config.parser import parse_settings
+from tests.ranks import as_argv, train
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def eight(tmp_path_factory):
+    """A folder with config.json alone."""
+    folder = tmp_path_factory.mktemp("llama 8b")
+    write_config(folder, "llama3-8b")
+    return folder
+
+
+@pytest.fixture
+def plan(capsys):
+    def ask(**flags):
+        assert run(["plan", *as_argv(**flags), "--json"]) == 0, capsys.readouterr().err
+        return json.loads(capsys.readouterr().out)
+
+    return ask
+
+
+def test_the_parts_are_those_of_llama_3_8b(plan, eight):
+    answer = plan(base_model=eight, max_length=2048, gpus=4, gpu_memory="24GiB")
+    parts = answer["per_rank_bytes"]
+    assert (answer["fits"], answer["strategy"], answer["would_fit"]) == (True, "fsdp", None)
+    assert parts.pop("total") == sum(parts.values())
+    # The published counts: 8,030,261,248 weights, and 41,943,040 in adapters of rank 16.
+    in_layers = 32 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336)
+    assert parts["base_weights"] == (in_layers // 2 + 2 * (8_030_261_248 - in_layers)) // 4
+    assert (parts["adapters"], parts["optimizer"]) == (4 * 41_943_040, 8 * 41_943_040)
+    assert answer["disk_bytes"]["base_model"] == 2 * 8_030_261_248
+
+
+def test_what_is_offered_instead_does_fit(plan, eight):
+    flags = {"base_model": eight, "max_length": 4096, "gpus": 2, "gpu_memory": "8GiB"}
+    answer = plan(**flags)
+    least = answer["would_fit"]
+    assert not answer["fits"]
+    assert (
+        plan(**flags | {"gpus": least["gpus"]})["fits"] if least["gpus"] else least["memory_bytes"] > 8 * GIB
+    )
+    assert plan(**flags | {"gpu_memory": f"{least['memory_bytes'] / GIB + 0.001}GiB"})["fits"]
+    assert not plan(**flags | {"gpu_memory": f"{least['memory_bytes'] / GIB - 0.01}GiB"})["fits"]
+
+
+def test_the_command_parses_back_to_the_settings(plan, llama):
+    flags = {
+        "base_model": llama,
+        "max_length": 64,
+        "system_prompt": "- it's $(date); `x`",
+        "lora_targets": ["q_proj"],
+    }
+    words = shlex.split(plan(**flags, gpus=16, gpu_memory="24GiB", gradient_checkpointing=True)["command"])
+    start = words.index("qlora_dist.sft")
+    assert (words[words.index("--nnodes") + 1], words[words.index("--nproc_per_node") + 1]) == ("2", "8")
+    settings = parse_settings(words[start + 1 :], command="sft", description="").settings.to_flat()
+    assert {name: settings[name] for name in flags} == flags
+    assert (settings["strategy"], settings["gradient_checkpointing"]) == ("ddp", "auto")
+
+
+def test_the_host_must_hold_what_is_offloaded(eight, capsys):
+    flags = as_argv(
+        base_model=eight, max_length=512, gpus=1, gpu_memory="6GiB", offload=True, host_memory="8GiB"
+    )
+    assert run(["plan", *flags]) == 0
+    assert "It doesn't fit in the host's memory." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_sft_chooses_what_plan_said(plan, base, tmp_path):
+    flags = {**base, "max_steps": 1, "gradient_checkpointing": True}
+    answer = plan(**flags, cpu_ranks=2)
+    outcome = train(tmp_path, 2, **flags).succeeded()
+    assert f"up to {answer['micro_batch_tokens']:,} tokens, 2 blocks recomputed" in outcome.console
+    parts = answer["per_rank_bytes"]
+    assert parts["base_weights"] + parts["scales"] == pytest.approx(
+        outcome.result["ranks"][0]["base_weight_bytes"], rel=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({}, "Add --max_length, or --dataset"),
+        ({"max_length": 64, "gpu_memory": "24"}, "with its unit"),
+        ({"max_length": 64, "gpu_memory": "0GiB"}, "with its unit"),
+        ({"max_length": 64, "gpus": 0}, "at least 1"),
+        ({"max_length": 64, "gpus": 2, "cpu_ranks": 2}, "without GPUs"),
+    ],
+)
+def test_bad_questions_get_their_fix(llama, capsys, flags, message):
+    assert run(["plan", *as_argv(base_model=llama, **flags)]) == 2
+    assert message in capsys.readouterr().err
