@@ -47,13 +47,13 @@ class Watchdog:
         self._ticks += 1
 
     @contextlib.contextmanager
-    def expecting_progress(self, expects: bool = True) -> Iterator[None]:
+    def expecting_progress(self) -> Iterator[None]:
         """The deadline runs only in here, so downloading and tokenising may take as long as they need."""
-        before, self._expects_progress = self._expects_progress, expects
+        self._expects_progress = True
         try:
             yield
         finally:
-            self._expects_progress = before
+            self._expects_progress = False
 
     @contextlib.contextmanager
     def running(self, hosts: list[str]) -> Iterator[None]:
@@ -127,9 +127,10 @@ class Watchdog:
             return failure
 
     def _report_alone(self, failure: Failure) -> Failure:
-        """With no store to agree through, one rank speaks for each node."""
+        """With no store to agree through, one rank speaks for each node. Rank 0 may be what is gone."""
+        is_speaker = self._rank == 1 or (launch.local_rank() == 0 and self._rank > 0) or self._world_size == 1
         with self._last_word:
-            speaks = not self._has_spoken and (launch.local_rank() == 0 or self._rank == 1)
+            speaks = is_speaker and not self._has_spoken
             logger.log(logging.ERROR if speaks else logging.DEBUG, failure.message)
             self._has_spoken = True
         launch.record_exit(failure.code)

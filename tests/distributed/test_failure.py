@@ -49,9 +49,25 @@ def test_a_killed_rank_is_named(base, tmp_path, rank):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_hung_rank_is_named_with_its_stack(base, tmp_path, ranks):
     hung = ranks - 1
-    outcome = train(tmp_path, ranks, **base, before=strike(hung, faults.hang(deadline=2)))
+    outcome = train(
+        tmp_path,
+        ranks,
+        **base,
+        before=strike(hung, faults.together(faults.shorten_deadline(), faults.hang())),
+    )
     assert_fails_with(outcome, 1, f"rank {hung} on {HOST} is hung at:", "in hang\n", "--hang_minutes")
     assert outcome.console.count("is hung") == 1
+
+
+def test_a_frozen_first_rank_is_named_though_it_holds_the_store(base, tmp_path):
+    impatient = faults.assign("qlora_dist.runtime.watchdog", "_STORE_SECONDS", 1)
+    freeze = faults.together(
+        impatient, strike(0, faults.send("SIGSTOP")), strike(1, faults.shorten_deadline())
+    )
+    job = start_training(tmp_path, 2, **base, before=freeze)
+    job.processes[1].join(240)
+    job.kill()
+    assert_fails_with(job.wait(), 1, f"rank 0 on {HOST} is hung: its process is frozen")
 
 
 def test_a_second_job_is_refused_until_the_first_is_killed(base, tmp_path):

@@ -105,12 +105,15 @@ def allocate_too_much():
 
 
 @deferred
-def hang(deadline=None):
-    """The deadline is short only from here on, so that a busy machine can't trip it earlier."""
-    if deadline:
-        frames = (frame for frame, _ in traceback.walk_stack(None))
-        run = next(frame.f_locals["run"] for frame in frames if isinstance(frame.f_locals.get("run"), Run))
-        run.session.ranks.watchdog._deadline = deadline
+def shorten_deadline():
+    """Inside `in_update`, so that a busy machine can't trip it earlier."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    run = next(frame.f_locals["run"] for frame in frames if isinstance(frame.f_locals.get("run"), Run))
+    run.session.ranks.watchdog._deadline = 1
+
+
+@deferred
+def hang():
     while True:
         time.sleep(60)
 

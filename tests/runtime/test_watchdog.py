@@ -1,0 +1,34 @@
+"""The deadline and the store, with threads for ranks. tests/distributed/test_failure.py has real hangs."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch.distributed as dist
+
+from qlora_dist.runtime import rendezvous, watchdog
+
+
+def test_the_deadline_runs_only_where_progress_is_expected(monkeypatch):
+    exits = []
+    monkeypatch.setattr(watchdog, "_POLL_SECONDS", 0.001)
+    monkeypatch.setattr(watchdog.os, "_exit", exits.append)
+    dog = watchdog.Watchdog(None, 0, 1, deadline=0.01)
+    with dog.running(["here"]):
+        time.sleep(0.3)
+        assert not exits
+        with dog.expecting_progress():
+            end = time.monotonic() + 60
+            while not exits and time.monotonic() < end:
+                time.sleep(0.01)
+    assert set(exits) == {1}
+
+
+def test_restarted_ranks_meet_in_an_empty_corner_of_the_old_store(monkeypatch):
+    kept = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    monkeypatch.setattr(dist, "rendezvous", lambda _: iter([(kept.clone(),)]))
+    for attempt in (b"first", b"second"):
+        with ThreadPoolExecutor(3) as pool:
+            stores = list(pool.map(rendezvous.open_store, range(3), [3] * 3))
+        assert not stores[1].check(["failure"])
+        stores[2].set("failure", attempt)
+        assert [store.get("failure") for store in stores] == [attempt] * 3
