@@ -126,8 +126,8 @@ def test_answers_are_those_of_plain_peft_in_any_batch(call, trained, base):
     flags = {"base_model": trained.folder / "merged", "max_new_tokens": 8}
     assert call("generate", prompt=questions[0], **flags) == expected[:1]
     assert call("generate", messages=[{"role": "user", "content": questions[0]}], **flags) == expected[:1]
-    other = greedy_answer(model, tokenizer, "No: [x]", "# 1", 2)
-    assert call("generate", prompt="# 1", system_prompt="No: [x]", **flags | {"max_new_tokens": 2}) == [other]
+    other = greedy_answer(model, tokenizer, "No: [x]", "# 1", 1)
+    assert call("generate", prompt="# 1", system_prompt="No: [x]", **flags | {"max_new_tokens": 1}) == [other]
     assert "reached --max_new_tokens" in call.console
 
 
