@@ -5,6 +5,7 @@ It imports nothing from qlora_dist.
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -120,12 +121,12 @@ def train_plainly(flags, *, model=None, device="cpu", **lora):
 
 
 def load_dequantized(base_model):
-    """For what transformers can't quantise: every block matrix, experts included, through NF4 and back."""
+    """For fused experts and Falcon's layers, which transformers leaves unquantised: through NF4 and back."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     model = load_base(base_model, quantization="none")
     for name, tensor in model.named_parameters():
-        if tensor.ndim >= 2 and ".layers." in name and not name.endswith("mlp.gate.weight"):
+        if tensor.ndim >= 2 and re.search(r"\.(layers|h)\.", name) and not name.endswith("mlp.gate.weight"):
             tensor.data = dequantize_4bit(
                 *quantize_4bit(tensor.data, quant_type="nf4", compress_statistics=True)
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, set_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoTokenizer
@@ -20,6 +20,7 @@ from qlora_dist.checkpoint.stored import ADAPTER_FILE
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.new_tokens import grown_config
+from qlora_dist.model.adapters import wrap_with_peft
 from qlora_dist.model.skeleton import base_name, build_skeleton, is_adapter_tensor, table_names, untied_tables
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.weights import WeightReader, model_fingerprint
@@ -137,7 +138,7 @@ class SavedAdapter:
         """The peft model, all of it still on the meta device."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                return get_peft_model(skeleton, self.lora_config(), low_cpu_mem_usage=True).eval()
+                return wrap_with_peft(skeleton, self.lora_config(), low_cpu_mem_usage=True).eval()
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(f"{self.folder} doesn't fit this model: {error}", _WRONG_BASE_FIX) from None
 

@@ -68,7 +68,9 @@ class Flags:
             group.add_argument(f"--{name}", help=shown, **options)
 
     def from_argv(self, argv: Sequence[str]) -> dict[str, Any]:
-        return self._checked(functools.partial(self._parser.parse_args, list(argv)), "")
+        # jsonargparse rewrites a bare --print_config for an action of its own, which we don't use.
+        words = [f"{word}=true" if word == "--print_config" else word for word in argv]
+        return self._checked(functools.partial(self._parser.parse_args, words), "")
 
     def from_mapping(self, values: Mapping[str, Any], where: str) -> dict[str, Any]:
         for name in values:

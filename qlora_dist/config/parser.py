@@ -21,7 +21,7 @@ class ConfigFlags:
     """Config file"""
 
     config: str | None = flag(None, "A YAML file of these flags. Flags on the command line beat it.")
-    print_config: bool = flag(False, "Print the resulting settings as YAML, and exit.")
+    print_config: bool = flag(False, "Print the resulting settings as YAML, and exit. It takes no value.")
 
 
 @dataclass(frozen=True)

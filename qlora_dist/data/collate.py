@@ -87,4 +87,6 @@ def pad_rows(examples: Sequence[Example], device: torch.device) -> PaddedRows:
 
 
 def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    tensor = torch.from_numpy(array)
+    # A copy from pageable memory would wait for the device's queue.
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -15,7 +15,7 @@ def pack(lengths: np.ndarray, max_length: int, seed: int) -> list[list[int]]:
     for example, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         tightest = bisect.bisect_left(spaces, length)
         if tightest == len(spaces):
-            space, row = max_length, []
+            space, row = max_length, list[int]()
             rows.append(row)
         else:
             space = spaces[tightest]

@@ -42,6 +42,7 @@ def prepare_data(
     vocab_size: int,
     start_date: datetime.date,
     show_progress: bool,
+    for_training: bool = True,
 ) -> PreparedData:
     if settings.max_length and context_length and settings.max_length > context_length:
         raise InputError(
@@ -85,7 +86,7 @@ def prepare_data(
         part["longest"] for part in (record["train"], record["eval"]) if part
     )
     summary = summarise(record, training, held_out, plans, max_length)
-    for warning in warnings(summary):
+    for warning in warnings(summary, for_training):
         logger.warning(warning)
     trained = dict.fromkeys((plans[path].shape, plans[path].style) for it in training for path in it.files)
     return PreparedData(

@@ -17,7 +17,7 @@ class Schedule:
         self._rows = None if pack_to is None else pack(lengths, pack_to, seed)
         self._count = len(lengths if self._rows is None else self._rows)
         self._batch_size, self._seed = batch_size, seed
-        self._epoch_order = (-1, np.empty(0))
+        self._epoch_order: tuple[int, np.ndarray] = (-1, np.empty(0))
         self.steps_per_epoch = math.ceil(self._count / batch_size)
 
     def examples(self, step: int) -> list[int]:

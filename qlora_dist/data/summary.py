@@ -89,12 +89,13 @@ def summarise(
     return {**record["train"], **totals, "max_length": max_length, "eval": record["eval"], "sources": sources}
 
 
-def warnings(summary: dict[str, Any]) -> Iterator[str]:
+def warnings(summary: dict[str, Any], for_training: bool = True) -> Iterator[str]:
     for source in summary["sources"]:
         for text in _source_warnings(source, summary["max_length"]):
             yield f"{source['name']}: {text}"
     if summary["eval"] is None:
-        yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
+        if for_training:
+            yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
     elif overlap := summary["eval"]["in_train"]:
         yield (
             f"{overlap:,} of {summary['eval']['examples']:,} held-out examples are also in the "

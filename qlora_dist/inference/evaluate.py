@@ -122,6 +122,7 @@ def _prepare(subject: Subject, plan: Design, settings: DataSettings, date: datet
             vocab_size=plan.vocab_size,
             start_date=date,
             show_progress=shows_bars(),
+            for_training=False,
         )
     except InputError as error:
         # The data may have another shape than the run's, which one of the run's flags doesn't fit.

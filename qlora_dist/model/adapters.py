@@ -1,10 +1,11 @@
 """LoRA on a model that has no weights yet."""
 
 import difflib
+import sys
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, import_utils
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -115,7 +116,26 @@ def add_adapters(skeleton: Any, config: LoraConfig, seed: int, *, real: bool = T
         give_placeholders(skeleton)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return get_peft_model(skeleton, config, low_cpu_mem_usage=not real)
+        return wrap_with_peft(skeleton, config, low_cpu_mem_usage=not real)
+
+
+def wrap_with_peft(model: Any, config: LoraConfig, *, low_cpu_mem_usage: bool = False) -> Any:
+    """peft imports bitsandbytes whenever it is installed, to look for its layers, and there are none yet.
+
+    That import fails on some ROCm and Gaudi machines, where an unquantised run must still work.
+    """
+    if "bitsandbytes" in sys.modules:
+        return get_peft_model(model, config, low_cpu_mem_usage=low_cpu_mem_usage)
+    cached_answers = (import_utils.is_bnb_available, import_utils.is_bnb_4bit_available)
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
+    try:
+        for answer in cached_answers:
+            answer.cache_clear()
+        return get_peft_model(model, config, low_cpu_mem_usage=low_cpu_mem_usage)
+    finally:
+        del sys.modules["bitsandbytes"]
+        for answer in cached_answers:
+            answer.cache_clear()
 
 
 def give_placeholders(skeleton: nn.Module) -> None:
@@ -134,11 +154,15 @@ def give_placeholders(skeleton: nn.Module) -> None:
 
 
 def trainable_tensors(model: Any) -> dict[str, nn.Parameter]:
-    """By plain name: the one that each has in the saved adapter or model."""
-    tensors = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+    """By plain name: the one that each has in the saved adapter or model. peft saves a tied one under each."""
     if not hasattr(model, "get_base_model"):
-        return tensors
-    everything = dict(model.named_parameters(remove_duplicate=False))
-    saved = get_peft_model_state_dict(model, state_dict=everything, save_embedding_layers=False)
-    names = {id(tensor): name for name, tensor in reversed(saved.items())}
-    return {names[id(tensor)]: tensor for tensor in tensors.values()}
+        return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+    # peft renames stand-ins: given sharded tensors, it would gather them.
+    named = dict(model.named_parameters(remove_duplicate=False))
+    stand_ins = {name: torch.empty(1, 1, device="meta") for name in named}
+    tensors = {id(stand_ins[name]): tensor for name, tensor in named.items()}
+    saved = get_peft_model_state_dict(model, state_dict=stand_ins, save_embedding_layers=False)
+    trainable = {name: tensors[id(stand_in)] for name, stand_in in saved.items()}
+    if set(trainable.values()) != {tensor for tensor in named.values() if tensor.requires_grad}:
+        raise RuntimeError("The tensors that peft would save are not those that are trained.")
+    return trainable

@@ -126,7 +126,9 @@ class Loader:
         # Pages that are never written take no memory, so this costs only the rank's own part.
         dtype = self._storage.dtype(name, tensor.requires_grad, self._reader.dtype(name))
         whole = torch.empty(tensor.shape, dtype=dtype)
-        first, last = self._placement.own_range(tensor.shape)
+        # A module that is trained beside LoRA counts as an adapter, which a strategy may keep whole.
+        is_adapter = tensor.requires_grad and causal_lm(self._model) is not self._model
+        first, last = (0, tensor.numel()) if is_adapter else self._placement.own_range(tensor.shape)
         step = max(_READ_ELEMENTS, tensor.shape[1:].numel())
         for start in range(first, last, step):
             stop = min(start + step, last)

@@ -33,6 +33,7 @@ class FullyShard(Replicate):
         self._mesh = init_device_mesh(ranks.device.type, tuple(dims.values()), mesh_dim_names=tuple(dims))
         self._units: list[FSDPModule] = []
         self._whole_adapters: set[nn.Parameter] = set()
+        self._has_trainable_shards = False
 
     def _own_rows(self, rows: int) -> slice:
         each = math.ceil(rows / self.layout.ranks_per_copy)
@@ -63,18 +64,21 @@ class FullyShard(Replicate):
             ignored_params=self._whole_adapters & set(unit.parameters()),
         )
         self._units.append(sharded)
+        self._has_trainable_shards |= any(t.requires_grad and self._is_sharded(t) for t in unit.parameters())
 
     def begin_micro_batch(self, *, is_last: bool) -> None:
         if self.layout.keep_gathered:
-            self._units[-1].set_reshard_after_backward(is_last)
+            self._units[-1].set_reshard_after_backward(is_last and self._has_trainable_shards)
 
     def finish_update(self, loss_scale: float) -> float:
         self.release()
         return super().finish_update(loss_scale)
 
     def release(self) -> None:
-        for unit in self._units:
-            unit.reshard()
+        # A gathered copy of frozen weights never goes stale, and keeping it raises no peak.
+        if self._has_trainable_shards or not self.layout.keep_gathered:
+            for unit in self._units:
+                unit.reshard()
 
     def is_running(self, blocks: list[nn.Module]) -> bool:
         return all(

@@ -23,7 +23,7 @@ class Layout:
     ranks_per_copy: int = 1
     offload: bool = False
     keep_gathered: bool = False
-    """A gathered block stays until the update ends."""
+    """A gathered block stays for as long as its weights don't change."""
     shard_adapters: bool = False
     working_dtype: torch.dtype | None = None
     """An engine may gather the weights in this type. Only for runs in which every weight is trained."""

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from qlora_dist.data.store import IGNORE_LABEL, Example
+from qlora_dist.model.adapters import wrap_with_peft
 from qlora_dist.model.experts import densify_on_use
 from qlora_dist.model.skeleton import plain_attention
 from qlora_dist.model.speedups import use_fast_step
@@ -103,7 +103,7 @@ def _shrunken_model(config: Any, make_lora_config: Any, trust_remote_code: bool)
         if rows := lora.trainable_token_indices:
             used = sorted(set(_examples()[0].input_ids[6:9].tolist()))
             lora.trainable_token_indices = dict.fromkeys(rows, used) if isinstance(rows, dict) else used
-        model = get_peft_model(model, lora)
+        model = wrap_with_peft(model, lora)
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             # Adapters and biases start at zero, where an error in them would not show.

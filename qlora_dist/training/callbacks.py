@@ -1,4 +1,4 @@
-"""Keeps the trainer's state in step with the run, and tells it when to log, evaluate and save."""
+"""The trainer's callbacks: when to log, evaluate and save, and what to close at the end."""
 
 from typing import Any
 
@@ -37,3 +37,16 @@ class FollowRun(TrainerCallback):
     def _follow(self, state: Any) -> None:
         state.global_step = self._run.progress.step
         state.epoch = self._run.progress.step / self._run.cadence.steps_per_epoch
+
+
+class FinishWandbRun(TrainerCallback):
+    """transformers leaves that to the end of the process, so a second run in it would be logged into the first."""
+
+    def __init__(self) -> None:
+        import wandb
+
+        self._wandb, self._is_ours = wandb, wandb.run is None
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._is_ours:
+            self._wandb.finish()

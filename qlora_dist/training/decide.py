@@ -169,7 +169,7 @@ def plan_step(settings: Settings, blueprint: Blueprint, data: PreparedData, rank
     logger.info(
         f"{'Fast step' if blueprint.fast else 'Plain path'} in {settings.model.dtype}: micro-batches of up to"
         f" {choices.micro_batch_tokens:,} tokens, {choices.recomputed_blocks} blocks recomputed,"
-        f"{' gathered blocks kept through an update,' if choices.keep_gathered else ''}"
+        f"{' gathered blocks kept beside the shards,' if choices.keep_gathered else ''}"
         f"{' adapters sharded,' if choices.shard_adapters else ''}"
         f" about {format_bytes(plan.estimate.total)} of {format_bytes(memory)} for each rank."
     )

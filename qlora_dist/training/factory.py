@@ -70,7 +70,6 @@ class Decided:
 
 def decide_run(settings: Settings, session: Session) -> Decided:
     ranks, folder = session.ranks, session.folder
-    refuse_unsupported(settings, settings.parallel.strategy_on(ranks.world_size))
     refuse_missing_packages(settings, settings.parallel.strategy_on(ranks.world_size))
     if settings.adapter.trains_every_weight and not folder.is_shared:
         raise InputError(
@@ -80,6 +79,7 @@ def decide_run(settings: Settings, session: Session) -> Decided:
     earlier = resume.find_earlier_run(folder, settings.run.resume)
     first_adapter = open_adapter(Path(path)) if (path := settings.adapter.init_adapter) else None
     settings, source = decide.resolve(settings, earlier, first_adapter, ranks)
+    refuse_unsupported(settings, settings.parallel.strategy_on(ranks.world_size))
     designer = ModelDesigner(settings, source, first_adapter, ranks)
     blueprint = designer.draw(untrained=[])
     date = decide.start_date(earlier, ranks)

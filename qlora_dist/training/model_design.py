@@ -41,7 +41,7 @@ class ModelDesigner:
             if self.settings.adapter.trains_every_weight:
                 return None
             if self.first_adapter:
-                return self.first_adapter.lora_config()
+                return dataclasses.replace(self.first_adapter.lora_config(), inference_mode=False)
             return with_trained_tokens(lora_config(model, self.settings.adapter), model, tokens)
 
         bare = self._skeleton(grown_config(self.source.config, self.source.vocab_size))

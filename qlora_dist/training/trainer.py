@@ -13,7 +13,7 @@ from transformers import PrinterCallback
 from trl import SFTTrainer
 
 from qlora_dist.training.arguments import TrainerArguments
-from qlora_dist.training.callbacks import FollowRun
+from qlora_dist.training.callbacks import FinishWandbRun, FollowRun
 from qlora_dist.training.run import Run
 
 
@@ -32,6 +32,8 @@ class QLoRATrainer(SFTTrainer):
             processing_class=tokenizer,
         )
         self.remove_callback(PrinterCallback)
+        if "wandb" in self.args.report_to:
+            self.add_callback(FinishWandbRun())
 
     def _move_model_to_device(self, model: Any, device: Any) -> None:
         """The strategy places each tensor as it is loaded."""

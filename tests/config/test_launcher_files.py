@@ -70,11 +70,13 @@ FSDP = "distributed_type: FSDP\nfsdp_config:\n  fsdp_version: 2\n"
             {"dtype": "bfloat16", "gradient_checkpointing": True},
         ),
         (
-            f"{FSDP}parallelism_config:\n  parallelism_config_dp_replicate_size: 2\n  parallelism_config_dp_shard_size: 2",
+            f"{FSDP}parallelism_config:\n  parallelism_config_dp_replicate_size: 2\n"
+            "  parallelism_config_dp_shard_size: 2",
             {"strategy": "hsdp", "shard_group_size": 2},
         ),
         (
-            "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 1\n  gradient_clipping: 0.3\n  gradient_accumulation_steps: 1",
+            "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 1\n  gradient_clipping: 0.3\n"
+            "  gradient_accumulation_steps: 1",
             {"strategy": "zero1", "max_grad_norm": 0.3, "gradient_accumulation_steps": None},
         ),
     ],

@@ -23,6 +23,8 @@ def family_flags(base, folder, family):
 def reference_for(flags, family):
     if family in ("mixtral", "qwen3_moe"):
         return plain.train_plainly(flags, model=plain.load_dequantized(flags["base_model"]), **EXPERTS)
+    if family.startswith("falcon"):
+        return plain.train_plainly(flags, model=plain.load_dequantized(flags["base_model"]))
     return plain.train_plainly(flags)
 
 
