@@ -29,7 +29,7 @@ def load_and_exit(argv: list[str]) -> None:
 
     def watch() -> None:
         nonlocal peak
-        while not done.wait(0.005):
+        while not done.wait(0.02):
             peak = max(peak, private_bytes(os.getpid()))
 
     threading.Thread(target=watch, daemon=True).start()
@@ -38,7 +38,8 @@ def load_and_exit(argv: list[str]) -> None:
         _loaded = build_trainer(decide_run(settings, session), session)
         done.set()
         held = private_bytes(os.getpid())
-        print("peak", max(peak, held), held, flush=True)
+        # One write, so that the ranks' lines can't mix.
+        os.write(1, f"peak {max(peak, held)} {held}\n".encode())
     raise SystemExit(0)
 
 

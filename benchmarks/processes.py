@@ -13,7 +13,7 @@ import psutil
 
 from tests.ranks import free_port
 
-_SAMPLE_SECONDS = 0.01
+_SAMPLE_SECONDS = 0.05
 _LEAST_FREE_BYTES = 2**29
 
 

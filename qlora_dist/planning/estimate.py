@@ -178,7 +178,11 @@ def _in_use(sizes: ModelSizes, setup: Setup, choices: Choices, table: UnitSize |
         current, in_transit = root + 2 * block, block * (copies and setup.on_cpu)
     else:
         current, in_transit = gathered(table) + block, gathered(table) * copies
-    return (sum(map(gathered, sizes.units)) if choices.keep_gathered else current) + in_transit
+    if not choices.keep_gathered:
+        return current + in_transit
+    # ZeRO-3 keeps only what the update will use again, and a frozen embedding has no backward pass.
+    released = [unit for unit in sizes.tables[:1] if setup.strategy == "zero3" and not unit.trainable]
+    return sum(map(gathered, sizes.units)) - sum(map(gathered, released)) + in_transit
 
 
 def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
@@ -193,6 +197,11 @@ def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
     attention = sizes.token.attention_on_cpu if setup.on_cpu else sizes.token.attention
     attention += sizes.token.score_bytes * (choices.example_tokens or tokens)
     kept = sizes.token.kept + attention + sizes.token.saved_by_fusing * (setup.strategy == "fsdp1")
+    # Each block frees a temporary as wide as its MLP. Kept for reuse, it leaves a hole between saved tensors.
+    temporary = sizes.token.working // 2
+    # peft's own layer frees three: the base's output, the adapter's, and the latter scaled.
+    holes = 1 if sizes.fast or sizes.trains_every_weight else 3
+    kept += holes * temporary * (setup.on_cpu and not choices.lean and tokens * temporary < _REUSED_BELOW)
     # Autocast keeps a narrow copy of each trained weight for the backward pass. FSDP gathers them narrow.
     narrows = sizes.trains_every_weight and sizes.compute_bytes < 4 and not setup.is_fsdp2
     return tokens * kept + narrows * sizes.compute_bytes * sizes.blocks[-1].trainable

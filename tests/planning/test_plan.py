@@ -47,9 +47,9 @@ def test_what_is_offered_instead_does_fit(plan, eight):
     answer = plan(**flags)
     least = answer["would_fit"]
     assert not answer["fits"]
-    assert (
-        plan(**flags | {"gpus": least["gpus"]})["fits"] if least["gpus"] else least["memory_bytes"] > 8 * GIB
-    )
+    assert least["gpus"] > 2
+    assert plan(**flags | {"gpus": least["gpus"]})["fits"]
+    assert plan(**flags | {"max_length": least["max_length"]})["fits"]
     assert plan(**flags | {"gpu_memory": f"{least['memory_bytes'] / GIB + 0.001}GiB"})["fits"]
     assert not plan(**flags | {"gpu_memory": f"{least['memory_bytes'] / GIB - 0.01}GiB"})["fits"]
 
