@@ -23,11 +23,12 @@ def main() -> None:
     parser.add_argument("--blocks", type=int)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--scratch", type=Path)
+    parser.add_argument("--model", help="A model that is written already, instead of a new one.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         model, run, merged = (Path(scratch, name) for name in ("model", "run", "merged"))
         flags = as_argv(
-            base_model=write_random_model(model, arguments.shape, arguments.blocks),
+            base_model=arguments.model or write_random_model(model, arguments.shape, arguments.blocks),
             dataset=write_examples(Path(scratch, "examples.jsonl"), arguments.ranks, 16),
             cache_dir=Path(scratch, "cache"),
             output_dir=run,

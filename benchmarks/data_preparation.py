@@ -184,7 +184,7 @@ def main() -> None:
         first = timed("ours", "ours", every_row)
         second = timed("ours, second start", "ours", every_row)
         default = timed("TRL, defaults", "trl", every_row)
-        parallel = timed(f"TRL, {cores} processes", "trl", every_row, cores)
+        parallel = timed(f"TRL, {cores} processes", "trl", every_row, cores) if cores > 1 else default
 
     if not first["made"] == second["made"] == default["made"] == parallel["made"]:
         sys.exit(f"The results differ in examples or length: {first['made']} here, {default['made']} in TRL.")

@@ -19,8 +19,8 @@ from qlora_dist.checkpoint.record import RunRecord, read_record
 from qlora_dist.checkpoint.stored import ADAPTER_FILE
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.new_tokens import grown_config
 from qlora_dist.model.adapters import wrap_with_peft
+from qlora_dist.model.new_tokens import grown_config
 from qlora_dist.model.skeleton import base_name, build_skeleton, is_adapter_tensor, table_names, untied_tables
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.weights import WeightReader, model_fingerprint

@@ -103,7 +103,7 @@ def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]
                 for key in file.keys():  # noqa: SIM118
                     places[key.partition(STATE_SEPARATOR)[0]][key] = folder / file_name
     for name, keys in sorted(places.items()):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path in set(keys.values()):
             with safe_open(path, "pt") as file:
                 tensors |= {key: file.get_tensor(key) for key in keys if keys[key] == path}

@@ -118,7 +118,7 @@ class CheckpointWriter:
         yield names
 
     def _collect(self, names: list[str], *, keep: bool) -> dict[str, Tensor]:
-        kept = {}
+        kept: dict[str, Tensor] = {}
         for name in names:
             self._ranks.watchdog.tick()
             tensors = {name: self._strategy.gather(self._trainable[name])}

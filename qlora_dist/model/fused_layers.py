@@ -30,7 +30,7 @@ _NORMS = {f"{family}RMSNorm" for family in _FAMILIES}
 _MLPS = {f"{family}MLP" for family in _FAMILIES}
 
 
-def fuse_adapters(model: nn.Module, dtype: torch.dtype) -> None:
+def fuse_adapters(model: Any, dtype: torch.dtype) -> None:
     for module in model.modules():
         if type(module) is lora.Linear and (not module.lora_variant or module.use_dora["default"]):
             module.forward = functools.partial(

@@ -177,6 +177,6 @@ def quantized_linear(packed: Tensor, state: Any, bias: nn.Parameter | None) -> n
 
 def scale_bytes(model: nn.Module) -> int:
     """What the quantisation states take. No strategy shards them."""
-    states = [module.quant_state for module in model.modules() if hasattr(module, "quant_state")]
+    states: list[Any] = [module.quant_state for module in model.modules() if hasattr(module, "quant_state")]
     states += [state for module in model.modules() for state in getattr(module, "expert_states", {}).values()]
     return sum(state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0) for state in states)

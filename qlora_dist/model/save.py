@@ -58,7 +58,7 @@ class WeightWriter:
     def close(self) -> None:
         self._flush()
         count = len(self._shards)
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(self._shards):
             file = "model.safetensors" if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
             (self._folder / f"{number}.safetensors").rename(self._folder / file)

@@ -17,7 +17,8 @@ def fuse_head(core: Any, dtype: torch.dtype, chunk_tokens: int) -> None:
     options = HeadOptions(dtype, chunk_tokens, scale, getattr(config, "final_logit_softcapping", None))
     head = core.get_output_embeddings()
     has_rows = isinstance(head, TrainableTokensWrapper)
-    for module in [head] if has_rows else [m for m in head.modules() if isinstance(m, nn.Linear)]:
+    layers: list[Any] = [head] if has_rows else [m for m in head.modules() if isinstance(m, nn.Linear)]
+    for module in layers:
         module.forward = functools.partial(_head_forward, module, options)
 
 
@@ -30,7 +31,7 @@ def widen_embedding(core: Any, dtype: torch.dtype) -> None:
         embedding.register_forward_hook(functools.partial(_widen, dtype))
 
 
-def trained_rows(table: Any) -> tuple[nn.Module, Tensor, Tensor]:
+def trained_rows(table: Any) -> tuple[Any, Tensor, Tensor]:
     """Of a table that peft has wrapped: the frozen layer, the trained tokens' ids, and their rows."""
     adapter = table.token_adapter
     rows = adapter.trainable_tokens_delta["default"]

@@ -89,7 +89,8 @@ class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         grad, layer = _rows(output_grads[0]), ctx.layer
-        low_rank_grad, down_grad, up_grad = _adapter_grads(grad, *ctx.saved_tensors, layer=layer)
+        rows, low_rank = ctx.saved_tensors
+        low_rank_grad, down_grad, up_grad = _adapter_grads(grad, rows, low_rank, layer)
         inputs_grad = dropped_grad = None
         if ctx.needs_input_grad[0]:
             inputs_grad = _inputs_grad(grad, None if ctx.has_dropout else low_rank_grad, layer).view(

@@ -1,6 +1,7 @@
 """FSDP2 and HSDP. Unless memory demands otherwise the adapters stay whole, and are averaged as under DDP."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -96,7 +97,11 @@ class FullyShard(Replicate):
     def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return own
-        spread = {"placements": tensor.placements, "shape": tensor.shape, "stride": tensor.stride()}
+        spread: dict[str, Any] = {
+            "placements": tensor.placements,
+            "shape": tensor.shape,
+            "stride": tensor.stride(),
+        }
         return DTensor.from_local(own.to(self.ranks.device.torch), self._mesh, **spread).full_tensor()
 
     def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def assemble(
     reader: WeightReader,
     strategy: Strategy,
     shape: StepShape,
-    between_units: Callable[[], None] = lambda: None,
+    between_units: Callable[[], object] = lambda: None,
 ) -> LossModel:
     model, storage, ranks = blueprint.model, blueprint.storage, strategy.ranks
     core = causal_lm(model)

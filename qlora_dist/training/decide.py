@@ -36,14 +36,14 @@ def resolve(
 ) -> tuple[Settings, ModelSource]:
     """Give each open setting its value. Those that depend on the hardware keep the one from the first start."""
     first = earlier.record.settings if earlier.record else {}
-    batch, dtype = settings.batch, settings.model.dtype
+    batch, dtype = settings.batch, str(settings.model.dtype)
     if dtype == "auto":
         dtype = first.get("dtype") or ranks.broadcast(ranks.device.fastest_dtype)
     if dtype == "bfloat16" and not ranks.device.has_native_bfloat16:
         logger.warning(
             f"This device has no native bfloat16: {ranks.device.fastest_dtype} is many times faster."
         )
-    changes = {
+    changes: dict[str, Any] = {
         "dtype": dtype,
         "global_batch_size": _update_size(settings, first, ranks.world_size),
         "gradient_accumulation_steps": None,

@@ -19,6 +19,7 @@ from qlora_dist.training.run import Run
 
 class QLoRATrainer(SFTTrainer):
     run: Run
+    control: Any
 
     def __init__(self, model: Any, arguments: TrainerArguments, tokenizer: Any) -> None:
         # TRL insists on a data set. The examples come from the run's schedule.
