@@ -154,6 +154,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--trl_on_a_tenth", action="store_true", help="Compare at a tenth of the rows.")
     parser.add_argument("--shape", choices=("messages", "text"), default="messages")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
@@ -183,13 +184,16 @@ def main() -> None:
         tenth = timed("ours, a tenth of the rows", "ours", a_tenth)
         first = timed("ours", "ours", every_row)
         second = timed("ours, second start", "ours", every_row)
-        default = timed("TRL, defaults", "trl", every_row)
-        parallel = timed(f"TRL, {cores} processes", "trl", every_row, cores) if cores > 1 else default
+        compared, rows = (tenth, a_tenth) if args.trl_on_a_tenth else (first, every_row)
+        default = timed("TRL, defaults", "trl", rows)
+        parallel = timed(f"TRL, {cores} processes", "trl", rows, cores) if cores > 1 else default
 
-    if not first["made"] == second["made"] == default["made"] == parallel["made"]:
-        sys.exit(f"The results differ in examples or length: {first['made']} here, {default['made']} in TRL.")
-    print(f"\nSpeed over TRL's defaults: {default['seconds'] / first['seconds']:.2f}x")
-    print(f"Speed over TRL on every core: {parallel['seconds'] / first['seconds']:.2f}x")
+    if first["made"] != second["made"] or not compared["made"] == default["made"] == parallel["made"]:
+        sys.exit(
+            f"The results differ in examples or length: {compared['made']} here, {default['made']} in TRL."
+        )
+    print(f"\nSpeed over TRL's defaults: {default['seconds'] / compared['seconds']:.2f}x")
+    print(f"Speed over TRL on every core: {parallel['seconds'] / compared['seconds']:.2f}x")
     print(f"Ten times the rows take {first['seconds'] / tenth['seconds']:.1f}x as long")
 
 

@@ -26,7 +26,6 @@ FLAGS = {
         "neftune_noise_alpha": 5,
     },
     "float16": {"dtype": "float16"},
-    "compiling": {"compile": True},
     "offload": {"offload": True},
     "bitsandbytes' 8-bit AdamW with LoRA": {"optim": "adamw_8bit", "lora_r": 64, "learning_rate": 1e-4},
     "torchao's 8-bit and 4-bit AdamW": {"optim": "adamw_torch_4bit"},
@@ -37,15 +36,21 @@ FLAGS = {
     "int8 weight training": {**FULL, "quantized_training": "int8_weights"},
 }
 ROWS = list(FLAGS)
-# Features that share a run, and how far its losses may be from one process's. In the last three, rounding to
-# whole numbers turns a difference in the last bit into a step of a weight or an activation.
+
+
+def rows(*words):
+    return [row for word in words for row in ROWS if word in row]
+
+
+# Features that share a run, and how far its losses may be from one process's. In the last four, rounding to
+# few bits turns a difference in the last one into a step of a weight or an activation.
 BUNDLES = {
-    "adapters": ([ROWS[0], *ROWS[2:5], ROWS[6], ROWS[10]], 1e-4),
-    "experts": ([ROWS[1], ROWS[5], ROWS[9], ROWS[11]], 1e-4),
-    "float16": ([ROWS[7], ROWS[8], ROWS[12], ROWS[13]], 1e-2),
-    "int8_mixed": ([ROWS[14]], 1e-2),
-    "bitnet": ([ROWS[15]], 1e-2),
-    "int8_weights": ([ROWS[16]], 1e-2),
+    "adapters": (rows("rsLoRA", "DoRA", "trained whole", "token rows", "NEFTune", "AdamW with LoRA"), 1e-4),
+    "experts": (rows("int8 base", "experts", "offload", "torchao"), 1e-4),
+    "float16": (rows("float16", "a full fine-tune"), 1e-2),
+    "int8_mixed": (rows("mixed-precision"), 1e-2),
+    "bitnet": (rows("BitNet"), 1e-2),
+    "int8_weights": (rows("int8 weight"), 1e-2),
 }
 
 
@@ -63,12 +68,8 @@ def read_table():
 TABLE = read_table()
 
 
-def traced_only():
-    """Trace the blocks and run the traces. Building their kernels takes a minute, and has its own test."""
-    torch.compiler.set_stance(force_backend="eager")
-
-
 def eager():
+    """torchao would compile its optimizer's step for each shape."""
     torch.compiler.set_stance("force_eager")
 
 
@@ -87,9 +88,7 @@ def run(base, tmp_path_factory):
         for feature in features:
             flags |= FLAGS[feature]
         flags["base_model"] = mixtral if flags["base_model"] == "mixtral" else flags["base_model"]
-        if flags.get("compile"):
-            flags["eval_strategy"] = "no"  # It would be traced once more.
-        flags["before"] = traced_only if flags.get("compile") else eager
+        flags["before"] = eager
         if (key := (strategy, *features)) not in outcomes:
             ranks = {"single": 1, "hsdp": 4}.get(strategy, 2)
             outcomes[key] = train(tmp_path_factory.mktemp("run"), ranks, **flags)
@@ -120,12 +119,9 @@ def test_a_tested_cell_gives_the_run_of_one_process(run, strategy, features, tol
     result = outcome.result
     assert result["strategy"] == ("fsdp" if strategy == "single" and "offload" in features else strategy)
     assert result["fast_path"] and result["skipped_updates"] < result["steps"]
-    alone = run(
-        "single", [feature for feature in features if feature not in ("offload", "compiling")]
-    ).succeeded()
+    alone = run("single", [feature for feature in features if feature != "offload"]).succeeded()
     assert outcome.column("loss") == pytest.approx(alone.column("loss"), abs=tolerance, rel=0)
-    if "compiling" not in features:
-        assert result["eval_loss"] == pytest.approx(alone.result["eval_loss"], abs=tolerance, rel=0)
+    assert result["eval_loss"] == pytest.approx(alone.result["eval_loss"], abs=tolerance, rel=0)
     assert outcome.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=tolerance * 10)
 
 

@@ -193,3 +193,16 @@ def test_compiling_happens_once_and_changes_no_number_and_no_name(base, tmp_path
     }
     graphs = read(tmp_path, 0)
     assert 0 < graphs[0] == graphs[3]
+
+
+def traced_only():
+    torch.compiler.set_stance(force_backend="eager")
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_traced_blocks_stay_inside_the_sharding_hooks(base, tmp_path, strategy):
+    flags = {**base, "max_steps": 2, "warmup_steps": 0, "compile": True, "eval_strategy": "no"}
+    outcome = train(tmp_path, 2, **flags, strategy=strategy, before=traced_only).succeeded()
+    expected = plain.train_plainly(flags)
+    assert outcome.column("loss") == pytest.approx(expected.losses, abs=1e-4)
+    assert outcome.column("grad_norm") == pytest.approx(expected.grad_norms, abs=1e-4)
