@@ -50,7 +50,11 @@ class Script:
     def __init__(self, *command, **env):
         self._output = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            list(map(str, command)), env=environment(**env), stdout=self._output, stderr=self._output
+            # A shell can't trap a SIGINT that was ignored when it started, as it is in a background job.
+            ["env", "--default-signal=INT", *map(str, command)],
+            env=environment(**env),
+            stdout=self._output,
+            stderr=self._output,
         )
 
     @property
