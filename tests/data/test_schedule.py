@@ -1,4 +1,5 @@
 import numpy as np
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -52,7 +53,7 @@ def test_a_packed_row_predicts_each_supervised_token_from_the_one_before_it(comm
     for tail in tails:
         ids, supervised = np.array([(7, True)] * common + tail).T
         examples.append(Example(ids, np.where(supervised, ids, -100)))
-    row = pack_row(examples, shared_prefix(examples), "cpu")
+    row = pack_row(examples, shared_prefix(examples), torch.device("cpu"))
     seen = zip(
         row.input_ids[0, row.predict_from].tolist(),
         row.position_ids[0, row.predict_from].tolist(),
