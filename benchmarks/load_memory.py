@@ -22,7 +22,8 @@ def load_and_exit(argv: list[str]) -> None:
     """On each rank: print its peak, and what it holds at the end."""
     from qlora_dist.config.parser import parse_settings
     from qlora_dist.runtime.stop import StopListener
-    from qlora_dist.training.factory import build_trainer, decide_run
+    from qlora_dist.training.decide import decide_run
+    from qlora_dist.training.factory import build_trainer
     from qlora_dist.training.session import open_session
 
     peak, done = 0, threading.Event()

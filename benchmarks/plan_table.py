@@ -14,6 +14,7 @@ from qlora_dist.model.blueprint import draw_blueprint
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import open_model
 from qlora_dist.planning import advice, describe
+from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.sizes import measure
 
 GIB = 2**30
@@ -27,7 +28,7 @@ CARDS = {
 
 
 def main() -> None:
-    lengths = advice.Lengths(LENGTH, LENGTH)
+    lengths = Lengths(LENGTH, LENGTH)
     print(
         "| model | cards | strategy | micro-batch, tokens | blocks recomputed | each card, GiB | host, GiB |"
     )
@@ -53,13 +54,7 @@ def main() -> None:
             print(f"| {shape} | {count} x {size} GiB | {cells} |")
         if shape == "llama3-70b":
             two = advice.Hardware.of_gpus(2, 24 * GIB, None)
-            asked = advice.judge(sizes, settings, two, lengths)
-            best, least = (
-                advice.fastest(sizes, settings, two, lengths),
-                advice.least_that_fits(sizes, settings, two, lengths),
-            )
-            disk = advice.disk_bytes(sizes, settings, asked.setup, is_prequantized=False)
-            on_two_cards = describe.as_text(asked, best, least, two, disk)
+            on_two_cards = describe.as_text(advice.advise(sizes, settings, two, lengths))
     print(f"\n{on_two_cards}")
 
 

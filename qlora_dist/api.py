@@ -20,7 +20,7 @@ def finetune(
 
     Bad settings or data raise InputError. A run that stops, diverges or fails its gate returns with that status.
     """
-    from qlora_dist.cli.sft import merge_if_asked, train
+    from qlora_dist.cli.sft import deliver, train
     from qlora_dist.config.parser import settings_from_keywords
     from qlora_dist.runtime.logs import logging_to_console
     from qlora_dist.runtime.stop import StopListener
@@ -32,5 +32,5 @@ def finetune(
     with logging_to_console():
         with StopListener().catching_signals() as listener:
             result = train(parsed, listener)
-        merge_if_asked(parsed, result)
+        deliver(parsed, result)
     return result

@@ -44,4 +44,5 @@ def base(llama, tmp_path_factory):
         "learning_rate": 3e-3,
         "weight_decay": 0.1,
         "lora_r": 4,
+        "report_prompts": 0,
     }

@@ -23,6 +23,7 @@ from benchmarks.speed.launch import Failed, find_python, run_once
 from benchmarks.speed.options import Options
 from benchmarks.speed.results import Record, Setting
 from benchmarks.speed.workloads import WORKLOADS, in_updates, make_examples, write_rows
+from qlora_dist.runtime.memory import reuse_freed_memory
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class _Task:
 
 def measure(options: Options) -> Iterator[Record]:
     dtypes = _dtypes(options)
+    reuse_freed_memory()  # Page faults would lower the measured rate.
     if options.cores:
         os.sched_setaffinity(0, options.cores[:1])
         torch.set_num_threads(1)

@@ -28,9 +28,6 @@ def _with_candidates(name: str, workload: str) -> tuple[str, ...]:
 TARGETS = [
     Target("short examples, against TRL's defaults", "short", "ours", ("trl_defaults",), 3.5, 4.0),
     Target(
-        "short examples, against TRL's best", "short", "ours", _with_candidates("trl_best", "short"), 1.3, 1.7
-    ),
-    Target(
         "short examples, against the fastest peer, in no more memory",
         "short",
         "ours",

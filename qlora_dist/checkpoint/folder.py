@@ -28,20 +28,29 @@ START_AFRESH = "add --resume never, which moves the earlier run aside, or give a
 
 RESULT_FILE = "result.json"
 MODEL_FILES = ("adapter_model.*", "adapter_config.json", "model.safetensors*", "model-*-of-*.safetensors")
-# What a run writes once it has ended. Anything else in the folder is the user's.
-FINAL_FILES = (
-    *MODEL_FILES,
+_WITH_THE_MODEL = (
+    "README.md",
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "chat_template.jinja",
-    "merged",
-    RESULT_FILE,
 )
+# Checkpoints, logs and the report stay at home: they quote the data.
+PUBLISHED_FILES = (*MODEL_FILES, *_WITH_THE_MODEL, "qlora_dist.json")
+# What a run writes once it has ended. Anything else in the folder is the user's.
+FINAL_FILES = (*MODEL_FILES, *_WITH_THE_MODEL, "merged", RESULT_FILE)
 # Besides the checkpoints.
-RUN_FILES = (*FINAL_FILES, "qlora_dist.json", "run_config.yaml", "metrics.jsonl", "logs", "runs")
+RUN_FILES = (
+    *FINAL_FILES,
+    "qlora_dist.json",
+    "run_config.yaml",
+    "metrics.jsonl",
+    "report.html",
+    "logs",
+    "runs",
+)
 
 
 @dataclass(frozen=True)

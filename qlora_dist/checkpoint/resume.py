@@ -29,7 +29,7 @@ from qlora_dist.runtime.files import write_atomically
 logger = logging.getLogger(__name__)
 
 _LAUNCH_FILE = ".launch"
-_METRICS_FILE = "metrics.jsonl"
+_METRICS_FILE, _REPORT_FILE = "metrics.jsonl", "report.html"
 
 
 @dataclass(frozen=True)
@@ -147,9 +147,9 @@ def _in_the_way(folder: RunFolder, earlier: Earlier) -> list[Path]:
     step = earlier.progress.step if earlier.progress else 0
     later = [path for number, path in checkpoints.items() if number > step]
     if later or has_model:
-        return later + folder.find((*FINAL_FILES, _METRICS_FILE))
+        return later + folder.find((*FINAL_FILES, _METRICS_FILE, _REPORT_FILE))
     # With no record here, these are the user's own.
-    return [] if has_record else folder.find((RESULT_FILE, _METRICS_FILE, "run_config.yaml"))
+    return [] if has_record else folder.find((RESULT_FILE, _METRICS_FILE, _REPORT_FILE, "run_config.yaml"))
 
 
 def restore(checkpoint: Path, strategy: Strategy, trainable: Mapping[str, nn.Parameter]) -> None:

@@ -36,6 +36,8 @@ class CheckpointWriter:
         self._folder, self._strategy, self._trainable = folder, strategy, trainable
         self._is_adapter, self._keep, self._with_optimizer = is_adapter, keep, with_optimizer
         self._ranks = folder.ranks
+        self.constant_files: dict[str, bytes] = {}
+        """They go into every checkpoint."""
 
     def save(self, progress: Progress, small_files: Mapping[str, bytes]) -> Path:
         """All ranks call this. `small_files` go in beside the tensors."""
@@ -47,7 +49,7 @@ class CheckpointWriter:
         digests = self._write_adapter(target) if self._is_adapter else self._write_shards(target)
         with self._on_every_disk(target):
             if is_keeper:
-                for name, content in small_files.items():
+                for name, content in {**self.constant_files, **small_files}.items():
                     digests[name] = _write_checked(partial / name, content)
                 manifest = stored.Manifest(progress, digests, self._with_optimizer)
                 _write_checked(partial / stored.MANIFEST_FILE, manifest.to_bytes())

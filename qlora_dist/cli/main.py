@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import sys
+from importlib import metadata
 from typing import NoReturn
 
 from qlora_dist.errors import ExitCode, InputError
@@ -24,6 +25,7 @@ COMMANDS = {
     "evaluate": "measure loss and perplexity on a data set",
     "generate": "answer prompts with the run's own template",
     "doctor": "check a machine, or every node of a job",
+    "init": "write the launch scripts, configs and recipes into a folder",
 }
 
 
@@ -47,7 +49,11 @@ def _dispatch(argv: list[str]) -> int:
     command = argv[0] if argv else "--help"
     if command in ("-h", "--help"):
         lines = "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items())
-        print(f"usage: qlora-dist COMMAND [--flag VALUE ...]\n\n{lines}\n\nEach command has its own --help.")
+        usage = "usage: qlora-dist COMMAND [--flag VALUE ...]\n       qlora-dist --version"
+        print(f"{usage}\n\n{lines}\n\nEach command has its own --help.")
+        return ExitCode.FINISHED
+    if command == "--version":
+        print(f"qlora-dist {metadata.version('qlora-dist')}")
         return ExitCode.FINISHED
     if command not in COMMANDS:
         close = difflib.get_close_matches(command, COMMANDS, n=1)

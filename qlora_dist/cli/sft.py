@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     with StopListener().catching_signals() as listener:
         parsed = parse_settings(argv, command="sft", description=DESCRIPTION)
         result = train(parsed, listener)
-    merge_if_asked(parsed, result)
+    deliver(parsed, result)
     return result.exit_code
 
 
@@ -35,21 +35,22 @@ def train(parsed: ParsedSettings, listener: StopListener) -> RunResult:
     return run_training(parsed.settings, listener)
 
 
-def merge_if_asked(parsed: ParsedSettings, result: RunResult) -> None:
-    """On rank 0 alone, once the process group is gone, so that no rank waits for it."""
+def deliver(parsed: ParsedSettings, result: RunResult) -> None:
+    """Merge and push, if asked. On rank 0 alone, once the process group is gone, so that no rank waits for it."""
+    if result.status != "finished" or launch.rank() != 0:
+        return
     model, run = parsed.settings.model, parsed.settings.run
     adapter = Path(run.output_dir).expanduser()
-    if run.merge and result.status == "finished" and launch.rank() == 0 and not (adapter / "merged").exists():
+    # Until this is done, a kill must not pass for success.
+    launch.record_exit(ExitCode.CRASHED)
+    if run.merge and not (adapter / "merged").exists():
         from qlora_dist.export.merge import merge_adapter
 
-        # Until the merge is done, a kill must not pass for success.
-        launch.record_exit(ExitCode.CRASHED)
         gc.collect()
-        merge_adapter(
-            adapter,
-            adapter / "merged",
-            base_model=model.base_model,
-            revision=model.revision,
-            trust_remote_code=model.trust_remote_code,
-        )
-        launch.record_exit(ExitCode.FINISHED)
+        located = {"base_model": model.base_model, "revision": model.revision}
+        merge_adapter(adapter, adapter / "merged", **located, trust_remote_code=model.trust_remote_code)
+    if run.push_to_hub:
+        from qlora_dist.checkpoint.hub import claim_repository, push_run
+
+        push_run(run, claim_repository(run))
+    launch.record_exit(ExitCode.FINISHED)

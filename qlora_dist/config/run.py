@@ -49,12 +49,22 @@ class RunSettings:
         may_change=True,
     )
     merge: bool = flag(False, "Also write the merged model to merged/.", may_change=True)
+    push_to_hub: bool = flag(False, "Upload the finished adapter or model, with its card.", may_change=True)
+    hub_model_id: str | None = flag(
+        None, "The repository to push to. Default: output_dir's name.", may_change=True
+    )
+    hub_private_repo: bool = flag(True, "false lets the repository be public.", may_change=True)
+    report_prompts: int = flag(
+        3, "Held-out prompts that report.html shows, answered before and after training.", may_change=True
+    )
     report_to: list[str] | str = flag("none", "Trackers, such as tensorboard or wandb.", may_change=True)
     run_name: str | None = flag(None, "The run's name in the trackers.", may_change=True)
 
     def __post_init__(self) -> None:
         require_positive(self, "logging_steps", "eval_steps", "save_steps", "save_minutes")
-        require_at_least(self, 0, "save_total_limit", "max_eval_loss")
+        require_at_least(self, 0, "save_total_limit", "max_eval_loss", "report_prompts")
+        if self.hub_model_id is not None and not self.push_to_hub:
+            raise InputError("--hub_model_id would be ignored.", "Add --push_to_hub true, or remove it.")
         for name in ("logging_steps", "eval_steps", "save_steps"):
             steps = getattr(self, name)
             if steps is not None and steps > 1 and steps % 1:

@@ -225,3 +225,9 @@ class Formatter:
             return self.chat
         except InputError:
             return None  # data that needs the template meets this error where it asks for `chat`
+
+
+def continuation(tokenizer: Any, prompt: list[int], answer: list[int]) -> str:
+    """Decoded alone, an answer would lose its leading space under SentencePiece."""
+    before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + answer)
+    return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(answer)

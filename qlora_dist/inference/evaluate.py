@@ -12,20 +12,17 @@ from tqdm import tqdm
 from qlora_dist.config.data import DataSettings, parse_sources
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.prepare import PreparedData, prepare_data
-from qlora_dist.data.schedule import MicroBatchLimit
 from qlora_dist.data.store import TokenStore
 from qlora_dist.errors import InputError
 from qlora_dist.inference.loading import Design, design, load
 from qlora_dist.inference.subject import Subject
-from qlora_dist.parallel.strategy import Layout, make_strategy
-from qlora_dist.planning.choose import choose, workload
-from qlora_dist.planning.estimate import Setup
-from qlora_dist.planning.sizes import measure
+from qlora_dist.parallel.strategy import make_strategy
+from qlora_dist.planning.choose import Lengths
+from qlora_dist.planning.step_plan import plan_step
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.ranks import Ranks, join_ranks
-from qlora_dist.step.assemble import StepShape, confirm_layout
+from qlora_dist.step.assemble import confirm_layout
 from qlora_dist.step.engine import StepEngine
-from qlora_dist.step.fit import has_length_dependent_positions
 
 logger = logging.getLogger(__name__)
 
@@ -68,16 +65,21 @@ def defaults_for(subject: Subject) -> dict[str, Any]:
 
 def run_evaluation(subject: Subject, settings: Settings) -> Evaluation:
     parallel, asked = settings.parallel, settings.model
+    if parallel.strategy == "fsdp1":
+        logger.info("Evaluating under fsdp, which gives the loss of fsdp1 in less memory.")
+        settings = settings.replace(strategy="fsdp")
     with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
         own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
         model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
         plan = design(subject, model_settings, ranks)
         store, held_out = _examples(subject, plan, settings.data, ranks)
-        layout, shape, limit = _fit_to_memory(settings, plan, store, ranks)
+        # By training's estimate, which leaves room to spare.
+        step = plan_step(settings, plan.blueprint, Lengths.of([store]), ranks)
+        layout = dataclasses.replace(step.layout, working_dtype=None)
         strategy = make_strategy(layout, ranks)
-        root = load(plan, strategy, shape)
+        root = load(plan, strategy, step.plan.choices.head_chunk_tokens)
         confirm_layout(root, strategy)
-        engine = StepEngine(root, strategy, ranks, limit, may_share_prefix=plan.blueprint.fast)
+        engine = StepEngine(root, strategy, ranks, step.limit, may_share_prefix=plan.blueprint.fast)
         with (
             ranks.watchdog.expecting_progress(),
             tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar,
@@ -133,30 +135,3 @@ def _prepare(subject: Subject, plan: Design, settings: DataSettings, date: datet
     dropped = [name, "instruction_template"] if name == "response_template" else [name]
     unset = {flag: getattr(DataSettings, flag) for flag in dropped}
     return _prepare(subject, plan, dataclasses.replace(settings, **unset), date)
-
-
-def _fit_to_memory(
-    settings: Settings, plan: Design, store: TokenStore, ranks: Ranks
-) -> tuple[Layout, StepShape, MicroBatchLimit]:
-    """By training's estimate, which leaves room to spare."""
-    parallel, blueprint, longest = settings.parallel, plan.blueprint, int(store.lengths.max())
-    name = parallel.strategy_on(ranks.world_size)
-    if name == "fsdp1":
-        logger.info("Evaluating under fsdp, which gives the loss of fsdp1 in less memory.")
-        name = "fsdp"
-    ranks_per_copy = parallel.ranks_per_copy(ranks.world_size, ranks.broadcast(ranks.on_node))
-    setup = Setup(name, ranks.world_size, ranks_per_copy, parallel.offload, ranks.device.is_cpu)
-    work = workload(settings.batch, longest, longest, ranks.world_size)
-    choices = choose(measure(blueprint), setup, work, "auto", min(ranks.gather(ranks.device.memory))).choices
-    alone = has_length_dependent_positions(blueprint.bare.config, longest)
-    most_examples = 1 if alone else settings.batch.per_device_batch_size
-    layout = Layout(
-        name=name,
-        ranks_per_copy=ranks_per_copy,
-        offload=parallel.offload,
-        keep_gathered=choices.keep_gathered,
-        shard_adapters=choices.shard_adapters,
-        deepspeed_file=parallel.deepspeed,
-    )
-    shape = StepShape(choices.micro_batch_tokens, choices.head_chunk_tokens, recomputed_blocks=0)
-    return layout, shape, MicroBatchLimit(choices.micro_batch_tokens, most_examples, not blueprint.fast)

@@ -13,16 +13,15 @@ from qlora_dist.config.data import DataSettings
 from qlora_dist.config.inference import DecodingSettings, GenerateModelSettings, PromptSettings
 from qlora_dist.config.parallel import ParallelSettings
 from qlora_dist.data.plan import read_prompts
-from qlora_dist.data.prompt_format import Prompt, PromptFormat
+from qlora_dist.data.prompt_format import Prompt, PromptFormat, continuation
 from qlora_dist.data.values import BadRow
 from qlora_dist.errors import InputError
 from qlora_dist.inference.loading import design, load
 from qlora_dist.inference.subject import Subject, open_subject
 from qlora_dist.model.save import generation_config
+from qlora_dist.model.traits import has_length_dependent_positions
 from qlora_dist.parallel.strategy import Layout, make_strategy
 from qlora_dist.runtime.ranks import join_ranks
-from qlora_dist.step.assemble import StepShape
-from qlora_dist.step.fit import has_length_dependent_positions
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def run_generation(
         prompt_format = _prompt_format(subject, tokenizer, asked)
         prompts = _encoded_prompts(asked, prompt_format, tokenizer, context)
         stops = generation_config(plan.source, prompt_format.stop_token_ids).eos_token_id
-        load(plan, make_strategy(Layout("single"), ranks), StepShape(0, 0, 0))
+        load(plan, make_strategy(Layout("single"), ranks))
 
         torch.manual_seed(decoding.seed)
         compute = plan.blueprint.storage.compute
@@ -64,7 +63,7 @@ def run_generation(
             for prompt, row in zip(batch, rows, strict=True):
                 end = next((index for index, token in enumerate(row) if token in stops), None)
                 yield Answer(
-                    tokenizer.decode(prompt), _continuation(tokenizer, prompt, row[:end]), end is not None
+                    tokenizer.decode(prompt), continuation(tokenizer, prompt, row[:end]), end is not None
                 )
 
 
@@ -148,9 +147,3 @@ def _continue(
         **(sampling if decoding.temperature else {"do_sample": False}),
     )
     return model.generate(input_ids=ids, attention_mask=mask, generation_config=config)[:, width:].tolist()
-
-
-def _continuation(tokenizer: Any, prompt: list[int], answer: list[int]) -> str:
-    """Decoded alone, an answer would lose its leading space under SentencePiece."""
-    before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + answer)
-    return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(answer)

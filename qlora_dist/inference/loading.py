@@ -20,9 +20,9 @@ from qlora_dist.model.weights import WeightReader
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.memory import reuse_freed_memory
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.assemble import StepShape, assemble
-from qlora_dist.step.fit import takes_fast_step
+from qlora_dist.step.assemble import assemble
 from qlora_dist.step.loss_model import LossModel
+from qlora_dist.step.probe import takes_fast_step
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def design(subject: Subject, settings: ModelSettings, ranks: Ranks) -> Design:
     return Design(source, adapter, published, dataclasses.replace(blueprint, first_values=values), frozen)
 
 
-def load(plan: Design, strategy: Strategy, shape: StepShape) -> LossModel:
+def load(plan: Design, strategy: Strategy, head_chunk_tokens: int = 0) -> LossModel:
     settings, ranks = plan.source.settings, strategy.ranks
     with ranks.node_leader_first():
         files = plan.source.weight_files()
@@ -82,7 +82,7 @@ def load(plan: Design, strategy: Strategy, shape: StepShape) -> LossModel:
     form = "unquantised" if settings.quantization == "none" else f"as {settings.quantization}"
     logger.info(f"Loading {settings.base_model} {form}{adapted}, to compute in {settings.dtype}.")
     reader = _WithSavedLayers(GrownReader(reader, plan.published, plan.vocab_size), plan.saved_layers)
-    root = assemble(plan.blueprint, reader, strategy, shape)
+    root = assemble(plan.blueprint, reader, strategy, head_chunk_tokens=head_chunk_tokens)
     strategy.start(root, None)
     reuse_freed_memory()
     return root.eval()

@@ -13,14 +13,16 @@ from qlora_dist.runtime.device import Device
 
 logger = logging.getLogger(__name__)
 
-# No mask function has the first two names, so transformers builds no mask for them.
-PER_EXAMPLE, VARLEN, ALIBI = "qlora_dist_per_example", "qlora_dist_varlen", "qlora_dist_alibi"
+# No mask function has the first name, so transformers builds no mask for it.
+PACKED, ALIBI = "qlora_dist_packed", "qlora_dist_alibi"
 
 
 class CurrentRow:
     """The micro-batch in flight. Not every model hands extra arguments down to its layers."""
 
-    segments: ops.Segments
+    varlen: bool = False
+    segments: ops.Segments | list[int]
+    """While generating, only how many tokens each padded row has so far."""
     needed: Tensor
     """The positions whose output the loss uses."""
 
@@ -28,10 +30,9 @@ class CurrentRow:
 def use_packed_attention(model: Any, *, varlen: bool) -> CurrentRow:
     """From now on, the decoder's forward pass needs `segments=` and `needed=`."""
     config = model.config.get_text_config()
-    config._attn_implementation = (
-        ALIBI if getattr(config, "alibi", False) else VARLEN if varlen else PER_EXAMPLE
-    )
+    config._attn_implementation = ALIBI if getattr(config, "alibi", False) else PACKED
     row = CurrentRow()
+    row.varlen = varlen
     for module in model.modules():
         module.current_row = row
     model.base_model.register_forward_pre_hook(functools.partial(_note_row, row), with_kwargs=True)
@@ -44,14 +45,13 @@ def _note_row(row: CurrentRow, _module: nn.Module, args: Any, kwargs: Any) -> An
 
 
 @torch.compiler.disable
-def _packed_attention(
+def packed_attention(
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    varlen: bool,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -60,7 +60,9 @@ def _packed_attention(
 ) -> tuple[Tensor, None]:
     scale = scaling or query.shape[-1] ** -0.5
     options = ops.AttentionOptions(scale, sliding_window, softcap, dropout, key_bias=attention_mask)
-    is_varlen = varlen and ops.fits_varlen_kernel(query, value, options)
+    if isinstance(module.current_row.segments, list):
+        return ops.attend_to_past(query, key, value, module.current_row.segments, options), None
+    is_varlen = module.current_row.varlen and ops.fits_varlen_kernel(query, value, options)
     attend = ops.attend_varlen if is_varlen else ops.attend_per_example
     return attend(query, key, value, module.current_row.segments, options), None
 
@@ -71,9 +73,8 @@ def _open_mask(*_: Any, dtype: torch.dtype, device: torch.device, **__: Any) -> 
 
 
 AttentionMaskInterface.register(ALIBI, _open_mask)
-AttentionInterface.register(ALIBI, functools.partial(_packed_attention, varlen=False))
-AttentionInterface.register(PER_EXAMPLE, functools.partial(_packed_attention, varlen=False))
-AttentionInterface.register(VARLEN, functools.partial(_packed_attention, varlen=True))
+AttentionInterface.register(ALIBI, packed_attention)
+AttentionInterface.register(PACKED, packed_attention)
 
 
 def varlen_kernel_works(device: Device, dtype: torch.dtype) -> bool:

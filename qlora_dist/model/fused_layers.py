@@ -8,10 +8,11 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.model.attention import CurrentRow
+from qlora_dist.model.attention import CurrentRow, packed_attention
 from qlora_dist.model.quantize import dequantize
-from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear
+from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
 from qlora_dist.ops.norm import rms_norm
+from qlora_dist.ops.rotary import rotate
 
 # Classes that compute exactly what the fused forms do. The start-up comparison confirms it for each run.
 _FAMILIES = (
@@ -28,6 +29,9 @@ _FAMILIES = (
 )
 _NORMS = {f"{family}RMSNorm" for family in _FAMILIES}
 _MLPS = {f"{family}MLP" for family in _FAMILIES}
+_ATTENTIONS = {
+    f"{family}Attention" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
+}
 
 
 def fuse_adapters(model: Any, dtype: torch.dtype) -> None:
@@ -51,6 +55,14 @@ def fuse_mlps(blocks: list[nn.Module], dtype: torch.dtype, row: CurrentRow) -> N
         is_known = type(mlp).__name__ in _MLPS and "SiLU" in type(getattr(mlp, "act_fn", None)).__name__
         if is_known and all(map(_is_frozen_or_plain_lora, layers)):
             mlp.forward = functools.partial(_mlp_forward, mlp, dtype, row if block is blocks[-1] else None)
+
+
+def fuse_attention(blocks: list[nn.Module], dtype: torch.dtype) -> None:
+    for block in blocks:
+        attention: Any = getattr(block, "self_attn", None)
+        layers = [getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj")]
+        if type(attention).__name__ in _ATTENTIONS and all(map(_is_frozen_or_plain_lora, layers)):
+            attention.forward = functools.partial(_attention_forward, attention, dtype)
 
 
 def fuse_frozen_layers(unit: nn.Module, dtype: torch.dtype) -> None:
@@ -113,6 +125,42 @@ def _mlp_forward(mlp: Any, dtype: torch.dtype, last_block_row: CurrentRow | None
     needed = last_block_row.needed
     outputs = gated_mlp(hidden.index_select(1, needed), *layers)
     return outputs.new_zeros(hidden.shape).index_copy_(1, needed, outputs)
+
+
+@torch.compiler.disable
+def _project_heads(attention: Any, dtype: torch.dtype, hidden: Tensor) -> list[Tensor]:
+    layers = [_layer(module, dtype) for module in (attention.q_proj, attention.k_proj, attention.v_proj)]
+    return [states.unflatten(-1, (-1, attention.head_dim)) for states in lora_linears(hidden, layers)]
+
+
+def _attention_forward(
+    attention: Any,
+    dtype: torch.dtype,
+    hidden_states: Tensor,
+    position_embeddings: Any,
+    past_key_values: Any = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = _project_heads(attention, dtype, hidden_states)
+    if hasattr(attention, "q_norm"):
+        query, key = attention.q_norm(query), attention.k_norm(key)
+    query, key = (rotate(states, *position_embeddings).transpose(1, 2) for states in (query, key))
+    value = value.transpose(1, 2)
+    if past_key_values is not None:
+        key, value = past_key_values.update(key, value, attention.layer_idx)
+    # Qwen decides for each layer, Mistral for all, and Llama has no window whatever its config says.
+    owner = attention.config if type(attention).__name__.startswith(("Mistral", "Mixtral")) else attention
+    mixed, _weights = packed_attention(
+        attention,
+        query,
+        key,
+        value,
+        None,
+        scaling=attention.scaling,
+        dropout=attention.attention_dropout if attention.training else 0.0,
+        sliding_window=getattr(owner, "sliding_window", None),
+    )
+    return attention.o_proj(mixed.flatten(2)), None
 
 
 def _norm_forward(norm: Any, hidden: Tensor) -> Tensor:

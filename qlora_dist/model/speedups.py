@@ -23,6 +23,7 @@ def use_fast_step(
     fused_layers.fuse_norms(core)
     if fuse_lora:
         fused_layers.fuse_adapters(core, dtype)
+        fused_layers.fuse_attention(find_blocks(core), dtype)
         fused_layers.fuse_mlps(find_blocks(core), dtype, row)
     fuse_head(core, dtype, head_chunk_tokens)
     widen_embedding(core, dtype)

@@ -7,11 +7,11 @@ import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from qlora_dist.ops.loss import Head, HeadOptions, head_loss
+from qlora_dist.ops.loss import Head, HeadOptions, head_logits, head_loss
 
 
 def fuse_head(core: Any, dtype: torch.dtype, chunk_tokens: int) -> None:
-    """Afterwards the head takes hidden states and targets, and gives their summed loss."""
+    """Afterwards the head takes hidden states and targets, and gives their summed loss; without targets, logits."""
     config = core.config.get_text_config()
     scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
     options = HeadOptions(dtype, chunk_tokens, scale, getattr(config, "final_logit_softcapping", None))
@@ -38,9 +38,12 @@ def trained_rows(table: Any) -> tuple[Any, Tensor, Tensor]:
     return adapter.base_layer, torch.tensor(adapter.token_indices["default"], device=rows.device), rows
 
 
-def _head_forward(head: Any, options: HeadOptions, hidden: Tensor, targets: Tensor) -> Tensor:
+def _head_forward(head: Any, options: HeadOptions, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
     layer, ids, rows = trained_rows(head) if isinstance(head, TrainableTokensWrapper) else (head, None, None)
-    return head_loss(hidden, targets, Head(layer.weight, layer.bias, rows, ids), options)
+    table = Head(layer.weight, layer.bias, rows, ids)
+    return (
+        head_logits(hidden, table, options) if targets is None else head_loss(hidden, targets, table, options)
+    )
 
 
 def _embed_with_rows(table: Any, dtype: torch.dtype, input_ids: Tensor) -> Tensor:

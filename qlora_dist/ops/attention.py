@@ -1,5 +1,6 @@
 """Causal attention over examples that lie end to end in one row, each seeing only itself."""
 
+import dataclasses
 import functools
 import itertools
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from qlora_dist.ops.blockwise_attention import attend_blockwise
 
-# Past this many tokens, torch's own CPU kernel is the faster.
-_BLOCKWISE_UP_TO = 1024
+# Past this many tokens torch's own CPU kernel is the faster in float32. In bfloat16, the blocks would have
+# more shapes than oneDNN keeps kernels for.
+BLOCKWISE_UP_TO = {torch.float32: 1024, torch.bfloat16: 2048}
 
 
 class Segments:
@@ -59,12 +61,12 @@ def attend_per_example(
 ) -> Tensor:
     """[1, heads, tokens, dim] each, with fewer heads allowed in key and value -> [1, tokens, heads, dim]."""
     dtype = value.dtype
-    if query.device.type == "cpu" and _suits_blocks(row, options):
+    on_cpu = query.device.type == "cpu"
+    work_dtype = torch.float32 if on_cpu and dtype == torch.float16 else dtype
+    if on_cpu and _suits_blocks(row, options, work_dtype):
         with torch.autocast("cpu", enabled=False):
-            q, k, v = (tensor[0].float() for tensor in (query, key, value))
+            q, k, v = (tensor.squeeze(0).to(work_dtype) for tensor in (query, key, value))
             return attend_blockwise(q, k, v, row.lengths, row.prefix, options.scale)[None].to(dtype)
-    # Even with native bfloat16, the CPU kernel is faster in float32.
-    work_dtype = torch.float32 if query.device.type == "cpu" else dtype
     queries, keys, values = (
         tensor.to(work_dtype).transpose(1, 2).split(row.query_lengths, dim=1)
         for tensor in (query, key, value)
@@ -79,10 +81,23 @@ def attend_per_example(
     return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()).to(dtype)
 
 
-def _suits_blocks(row: Segments, options: AttentionOptions) -> bool:
+def attend_to_past(
+    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], options: AttentionOptions
+) -> Tensor:
+    """While generating. A row for each example, padded on the left; key and value have the earlier tokens too."""
+    output = value.new_zeros(*query.shape[:3], value.shape[-1])
+    bias = options.key_bias
+    alone = dataclasses.replace(options, key_bias=None if bias is None else bias[:1])
+    for row, length in enumerate(lengths):
+        own = (slice(row, row + 1), slice(None), slice(-length, None))
+        output[own] = _attend(query[own].to(value.dtype), key[own].to(value.dtype), value[own], alone)
+    return output.transpose(1, 2).contiguous()
+
+
+def _suits_blocks(row: Segments, options: AttentionOptions, dtype: torch.dtype) -> bool:
     longest = max(row.key_lengths)
     is_plain = options.softcap is None and options.key_bias is None and not options.dropout
-    return is_plain and longest <= min(options.window or longest, _BLOCKWISE_UP_TO)
+    return is_plain and longest <= min(options.window or longest, BLOCKWISE_UP_TO[dtype])
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -1,6 +1,7 @@
-"""Causal attention for short examples on a CPU, as matrix products over blocks of queries.
+"""Causal attention on a CPU, as matrix products over blocks of queries.
 
-torch's CPU kernel skips the masked half only in steps of 512 keys, and repeats its work for each grouped head.
+torch's CPU kernel skips the masked half only in steps of 512 keys, repeats its work for each grouped head, and
+is no faster in bfloat16.
 """
 
 import functools
@@ -10,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BLOCK = 64
+_BLOCK = 96
+KEPT_KEYS = 320
+"""A block that sees at most this many keys keeps its weights for the backward pass. Others compute them again."""
 
 
 def attend_blockwise(
     query: Tensor, key: Tensor, value: Tensor, lengths: list[int], prefix: int, scale: float
 ) -> Tensor:
-    """float32 [heads, tokens, dim], with fewer heads in key and value -> [tokens, heads, dim].
+    """[heads, tokens, dim], with fewer heads in key and value -> [tokens, heads, dim].
 
     The row holds `prefix` shared tokens, then `lengths` tokens of each example.
     """
@@ -28,52 +31,51 @@ class _Blockwise(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], prefix: int, scale: float
     ) -> Tensor:
-        query = _grouped(query.transpose(0, 1), len(key), scale)
+        query = _grouped(query.transpose(0, 1), len(key))
         key, value = key.contiguous(), value.contiguous()
         output = query.new_empty(query.shape[1], len(key), query.shape[2], value.shape[-1])
+        kept = []
         for own, start in _examples(lengths, prefix):
             keys, values = _with_prefix(key, own, start), _with_prefix(value, own, start)
             for block, seen in _blocks(own, start):
-                weights = _weights(query[:, block], keys[:, :seen])
+                weights = _weights(query[:, block], keys[:, :seen], scale)
                 output[block] = _ungrouped(torch.bmm(weights, values[:, :seen]), block)
-        ctx.save_for_backward(query, key, value)
+                kept += [weights] if seen <= KEPT_KEYS else []
+        ctx.save_for_backward(query, key, value, *kept)
         ctx.row, ctx.scale = (lengths, prefix), scale
         return output.flatten(1, 2)
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
-        output_grad = _grouped(output_grads[0], len(key), 1.0)
+        query, key, value, *kept = ctx.saved_tensors
+        output_grad, scale = _grouped(output_grads[0], len(key)), ctx.scale
         query_grad = torch.empty_like(query.transpose(0, 1), memory_format=torch.contiguous_format)
-        key_grad, value_grad = torch.zeros_like(key), torch.zeros_like(value)
+        key_grad, value_grad = (torch.zeros_like(it, dtype=torch.float32) for it in (key, value))
         for own, start in _examples(*ctx.row):
             keys, values = _with_prefix(key, own, start), _with_prefix(value, own, start)
-            keys_grad, values_grad = torch.zeros_like(keys), torch.zeros_like(values)
             for block, seen in _blocks(own, start):
-                # Computing the weights again is cheaper than the memory to keep them.
-                weights, grad = _weights(query[:, block], keys[:, :seen]), output_grad[:, block].flatten(1, 2)
-                values_grad[:, :seen] += torch.bmm(weights.mT, grad)
+                queries, grad, seen_keys = (
+                    query[:, block],
+                    output_grad[:, block].flatten(1, 2),
+                    keys[:, :seen],
+                )
+                weights = kept.pop(0) if seen <= KEPT_KEYS else _weights(queries, seen_keys, scale)
                 weights_grad = torch.bmm(grad, values[:, :seen].mT)
                 scores_grad = torch.ops.aten._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
-                query_grad[block] = _ungrouped(torch.bmm(scores_grad, keys[:, :seen]), block)
-                keys_grad[:, :seen] += torch.bmm(scores_grad.mT, query[:, block].flatten(1, 2))
-            for whole, part in ((key_grad, keys_grad), (value_grad, values_grad)):
-                whole[:, :start] += part[:, :start]
-                whole[:, own] += part[:, start:]
-        return (
-            query_grad.mul_(ctx.scale).flatten(1, 2).transpose(0, 1),
-            key_grad,
-            value_grad,
-            None,
-            None,
-            None,
-        )
+                torch.mul(_ungrouped(torch.bmm(scores_grad, seen_keys), block), scale, out=query_grad[block])
+                for whole, part in (
+                    (key_grad, torch.bmm(scores_grad.mT, queries.flatten(1, 2))),
+                    (value_grad, torch.bmm(weights.mT, grad)),
+                ):
+                    whole[:, own.start : block.stop].add_(part[:, start:])
+                    if start:
+                        whole[:, :start].add_(part[:, :start])
+        return query_grad.flatten(1, 2).transpose(0, 1), key_grad.mul_(scale), value_grad, None, None, None
 
 
-def _grouped(tensor: Tensor, groups: int, scale: float) -> Tensor:
+def _grouped(tensor: Tensor, groups: int) -> Tensor:
     """[tokens, heads, dim] -> [groups, tokens, heads of a group, dim], so that a group's heads share a product."""
-    grouped = tensor.unflatten(1, (groups, -1)).transpose(0, 1)
-    return torch.mul(grouped, scale, out=tensor.new_empty(grouped.shape))
+    return tensor.unflatten(1, (groups, -1)).transpose(0, 1).contiguous()
 
 
 def _ungrouped(product: Tensor, block: slice) -> Tensor:
@@ -101,11 +103,11 @@ def _blocks(own: slice, prefix: int) -> Iterator[tuple[slice, int]]:
         yield slice(start, stop), prefix + stop - own.start
 
 
-def _weights(queries: Tensor, keys: Tensor) -> Tensor:
+def _weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
     _, count, heads, _ = queries.shape
-    scores = torch.bmm(queries.flatten(1, 2), keys.mT)
-    scores[:, :, -count:] += _future(heads)[: count * heads, :count]
-    return scores.softmax(-1)
+    scores = torch.bmm(queries.flatten(1, 2), keys.mT).float().mul_(scale)
+    scores[:, :, -count:].add_(_future(heads)[: count * heads, :count])
+    return scores.softmax(-1).to(queries.dtype)
 
 
 @functools.cache

@@ -1,11 +1,13 @@
-"""Frozen linear layers with their LoRA adapters as one autograd function: a single layer, or a gated MLP."""
+"""Frozen linear layers with their LoRA adapters as one autograd function: those that share an input, or a gated MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from qlora_dist.ops.products import product
 
 
 class Layer(NamedTuple):
@@ -20,123 +22,137 @@ class Layer(NamedTuple):
     scale: float = 1.0
 
 
-def lora_linear(inputs: Tensor, layer: Layer, dropped: Tensor | None = None) -> Tensor:
-    """inputs @ weight.T + bias + scale * dropped @ down.T @ up.T, with inputs [..., in].
+def lora_linears(inputs: Tensor, layers: Sequence[Layer], dropped: Tensor | None = None) -> list[Tensor]:
+    """For each layer: inputs @ weight.T + bias + scale * dropped @ down.T @ up.T, with inputs [..., in].
 
     `dropped` is `inputs` after dropout, if there is any.
     """
-    return _LoraLinear.apply(inputs, dropped, layer, layer.down, layer.up)
+    # The views are made out here: autograd forbids changing one that a custom function returns, as some models do.
+    rows, dropped = inputs.flatten(0, -2), None if dropped is None else dropped.flatten(0, -2)
+    outputs = _LoraLinears.apply(rows, dropped, layers, *_adapters(layers))
+    return [output.unflatten(0, inputs.shape[:-1]) for output in outputs]
+
+
+def lora_linear(inputs: Tensor, layer: Layer, dropped: Tensor | None = None) -> Tensor:
+    return lora_linears(inputs, [layer], dropped)[0]
 
 
 def gated_mlp(inputs: Tensor, gate: Layer, value: Layer, output: Layer) -> Tensor:
     """output(silu(gate(inputs)) * value(inputs)). It keeps half of what the three layers would, one by one."""
-    adapters = (tensor for layer in (gate, value, output) for tensor in (layer.down, layer.up))
-    return _GatedMLP.apply(inputs, (gate, value, output), *adapters)
+    layers = (gate, value, output)
+    return _GatedMLP.apply(inputs.flatten(0, -2), layers, *_adapters(layers)).unflatten(0, inputs.shape[:-1])
+
+
+def _adapters(layers: Sequence[Layer]) -> list[Tensor]:
+    return [tensor for layer in layers for tensor in (layer.down, layer.up) if tensor is not None]
+
+
+def _stacked_downs(layers: Sequence[Layer], dtype: torch.dtype) -> Tensor:
+    """[all ranks, in], scaled: one product then serves every adapter that reads the same input."""
+    downs = [layer.down * layer.scale for layer in layers if layer.down is not None]
+    return (torch.cat(downs) if len(downs) > 1 else downs[0]).to(dtype)
+
+
+def _ranks(layers: Sequence[Layer]) -> list[int]:
+    return [0 if layer.down is None else len(layer.down) for layer in layers]
 
 
 def _project(
-    rows: Tensor, layer: Layer, shape: torch.Size, dropped: Tensor | None = None
-) -> tuple[Tensor, Any]:
-    """The layer's output [*shape, out], and the low-rank activations if it has an adapter."""
-    weight = layer.weight()
-    rows = rows.to(weight.dtype)
-    # Autograd forbids changing a view that a custom function returns, and some models change theirs in place.
-    result = rows.new_empty(*shape, len(weight))
-    outputs = torch.mm(rows, weight.T, out=result.view(len(rows), len(weight)))
-    if layer.bias is not None:
-        outputs += layer.bias
-    if layer.down is None or layer.up is None:
-        return result, None
-    low_rank = (rows if dropped is None else dropped.to(rows.dtype)) @ layer.down.to(rows.dtype).T
-    outputs.addmm_(low_rank, layer.up.to(rows.dtype).T, alpha=layer.scale)
-    return result, low_rank
+    rows: Tensor, layers: Sequence[Layer], dropped: Tensor | None = None
+) -> tuple[list[Tensor], Any]:
+    """The layers' outputs, and their low-rank activations side by side if any has an adapter."""
+    outputs = []
+    for layer in layers:
+        weight = layer.weight()
+        rows = rows.to(weight.dtype)
+        outputs.append(product(rows, weight.T))
+        del weight
+        if layer.bias is not None:
+            outputs[-1] += layer.bias
+    if not any(ranks := _ranks(layers)):
+        return outputs, None
+    low_rank = product(
+        rows if dropped is None else dropped.to(rows.dtype), _stacked_downs(layers, rows.dtype).T
+    )
+    for index, (layer, own) in enumerate(zip(layers, low_rank.split(ranks, dim=1), strict=True)):
+        if layer.up is not None:
+            outputs[index] = product(own, layer.up.to(rows.dtype).T, plus=outputs[index])
+    return outputs, low_rank
 
 
-def _adapter_grads(
-    grad: Tensor, rows: Tensor | None, low_rank: Tensor | None, layer: Layer
-) -> tuple[Any, Any, Any]:
-    """The gradients of the low-rank activations, of `down` and of `up`."""
-    if rows is None or low_rank is None or layer.up is None:
-        return None, None, None
-    low_rank_grad = (grad @ layer.up.to(grad.dtype)).mul_(layer.scale)
-    return low_rank_grad, low_rank_grad.T @ rows.to(grad.dtype), (low_rank.T @ grad).mul_(layer.scale).T
+def _through_adapters(
+    grads: Sequence[Tensor], rows: Any, low_rank: Tensor | None, layers: Sequence[Layer]
+) -> tuple[Any, list[Tensor]]:
+    """The gradient of the low-rank activations, and those of the adapters in the order of `_adapters`."""
+    if low_rank is None:
+        return None, []
+    dtype, ranks = low_rank.dtype, _ranks(layers)
+    parts = [
+        product(grad, it.up.to(dtype)) for grad, it in zip(grads, layers, strict=True) if it.up is not None
+    ]
+    low_rank_grad = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+    down_grads = product(low_rank_grad.T, rows.to(dtype)).float().split(ranks)
+    adapter_grads = []
+    for layer, grad, own, down_grad in zip(layers, grads, low_rank.T.split(ranks), down_grads, strict=True):
+        if layer.up is not None:
+            adapter_grads += [down_grad * layer.scale, product(own, grad).T]
+    return low_rank_grad, adapter_grads
 
 
-def _inputs_grad(
-    grad: Tensor, low_rank_grad: Tensor | None, layer: Layer, onto: Tensor | None = None
-) -> Tensor:
-    result = grad @ layer.weight() if onto is None else onto.addmm_(grad, layer.weight())
-    if low_rank_grad is not None and layer.down is not None:
-        result.addmm_(low_rank_grad, layer.down.to(grad.dtype))
-    return result
+def _inputs_grad(grads: Sequence[Tensor], low_rank_grad: Tensor | None, layers: Sequence[Layer]) -> Any:
+    result = None
+    for grad, layer in zip(grads, layers, strict=True):
+        result = product(grad, layer.weight(), plus=result)
+    if low_rank_grad is None:
+        return result
+    return product(low_rank_grad, _stacked_downs(layers, low_rank_grad.dtype), plus=result)
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-class _LoraLinear(torch.autograd.Function):
+class _LoraLinears(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, dropped: Tensor | None, layer: Layer, *_adapter: Tensor | None
-    ) -> Tensor:
-        rows, dropped = _rows(inputs), None if dropped is None else _rows(dropped)
-        result, low_rank = _project(rows, layer, inputs.shape[:-1], dropped)
-        ctx.layer, ctx.shape, ctx.has_dropout = layer, inputs.shape, dropped is not None
+        ctx: Any, rows: Tensor, dropped: Tensor | None, layers: Sequence[Layer], *_adapters: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs, low_rank = _project(rows, layers, dropped)
+        ctx.layers, ctx.has_dropout = layers, dropped is not None
         ctx.save_for_backward(None if low_rank is None else rows if dropped is None else dropped, low_rank)
-        return result
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad, layer = _rows(output_grads[0]), ctx.layer
+        grads, layers = [grad.contiguous() for grad in output_grads], ctx.layers
         rows, low_rank = ctx.saved_tensors
-        low_rank_grad, down_grad, up_grad = _adapter_grads(grad, rows, low_rank, layer)
-        inputs_grad = dropped_grad = None
+        low_rank_grad, adapter_grads = _through_adapters(grads, rows, low_rank, layers)
+        rows_grad = dropped_grad = None
         if ctx.needs_input_grad[0]:
-            inputs_grad = _inputs_grad(grad, None if ctx.has_dropout else low_rank_grad, layer).view(
-                ctx.shape
-            )
+            rows_grad = _inputs_grad(grads, None if ctx.has_dropout else low_rank_grad, layers)
         if ctx.needs_input_grad[1]:
-            dropped_grad = (low_rank_grad @ layer.down.to(grad.dtype)).view(ctx.shape)
-        return inputs_grad, dropped_grad, None, down_grad, up_grad
+            dropped_grad = product(low_rank_grad, _stacked_downs(layers, low_rank_grad.dtype))
+        return rows_grad, dropped_grad, None, *adapter_grads
 
 
 class _GatedMLP(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, layers: tuple[Layer, Layer, Layer], *_adapters: Tensor | None
-    ) -> Tensor:
-        rows = _rows(inputs)
-        gate, gate_low_rank = _project(rows, layers[0], rows.shape[:1])
-        value, value_low_rank = _project(rows, layers[1], rows.shape[:1])
-        result, output_low_rank = _project(F.silu(gate).mul_(value), layers[2], inputs.shape[:-1])
-        ctx.layers, ctx.shape = layers, inputs.shape
-        is_adapted = gate_low_rank is not None or value_low_rank is not None
-        ctx.save_for_backward(
-            rows if is_adapted else None, gate, value, gate_low_rank, value_low_rank, output_low_rank
-        )
+    def forward(ctx: Any, rows: Tensor, layers: tuple[Layer, Layer, Layer], *_adapters: Tensor) -> Tensor:
+        (gate, value), low_rank = _project(rows, layers[:2])
+        (result,), output_low_rank = _project(F.silu(gate).mul_(value), layers[2:])
+        ctx.layers = layers
+        ctx.save_for_backward(None if low_rank is None else rows, gate, value, low_rank, output_low_rank)
         return result
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        rows, gate, value, *low_ranks = ctx.saved_tensors
-        grad, layers = _rows(output_grads[0]), ctx.layers
+        rows, gate, value, low_rank, output_low_rank = ctx.saved_tensors
+        grads, first, last = [output_grads[0].contiguous()], ctx.layers[:2], ctx.layers[2:]
         active = F.silu(gate)
-        inner = None if low_ranks[2] is None else active * value
-        low_rank_grad, *output_adapter_grads = _adapter_grads(grad, inner, low_ranks[2], layers[2])
+        inner = None if output_low_rank is None else active * value
+        low_rank_grad, last_grads = _through_adapters(grads, inner, output_low_rank, last)
         del inner
-        inner_grad = _inputs_grad(grad, low_rank_grad, layers[2])
+        inner_grad = _inputs_grad(grads, low_rank_grad, last)
         value_grad = active.mul_(inner_grad)
         gate_grad = torch.ops.aten.silu_backward(inner_grad.mul_(value), gate, grad_input=inner_grad)
-        inputs_grad, adapter_grads = None, []
-        for layer_grad, low_rank, layer in zip((gate_grad, value_grad), low_ranks, layers, strict=False):
-            low_rank_grad, *grads = _adapter_grads(layer_grad, rows, low_rank, layer)
-            adapter_grads += grads
-            if ctx.needs_input_grad[0]:
-                inputs_grad = _inputs_grad(layer_grad, low_rank_grad, layer, onto=inputs_grad)
-        return (
-            None if inputs_grad is None else inputs_grad.view(ctx.shape),
-            None,
-            *adapter_grads,
-            *output_adapter_grads,
-        )
+
+        grads = [gate_grad, value_grad]
+        low_rank_grad, first_grads = _through_adapters(grads, rows, low_rank, first)
+        rows_grad = _inputs_grad(grads, low_rank_grad, first) if ctx.needs_input_grad[0] else None
+        return rows_grad, None, *first_grads, *last_grads

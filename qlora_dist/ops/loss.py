@@ -1,13 +1,19 @@
 """The head and the cross-entropy in chunks of tokens, with the gradient computed in the same pass."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qlora_dist.ops.products import product
+
 # A head that is stored narrower than the compute type is widened this many elements at a time.
 _WIDENED_ELEMENTS = 2**20
+# On a CPU the softmax takes this many logits at a time, which then stay in the core's cache.
+_CACHED_LOGITS = 2**18
+_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,18 @@ def head_loss(hidden: Tensor, targets: Tensor, head: Head, options: HeadOptions)
         return _HeadLoss.apply(hidden, *head, targets, options, torch.is_grad_enabled())
 
 
+@torch.no_grad()
+def head_logits(hidden: Tensor, head: Head, options: HeadOptions) -> Tensor:
+    """float32 [tokens, vocabulary], for generating."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        weight = head.weight if options.dtype == torch.float32 else head.weight.to(options.dtype)
+        logits = _logits(hidden.to(options.dtype), weight).float()
+        if head.rows is not None:
+            logits[:, head.row_ids] = hidden.float() @ head.rows.T
+        logits = (logits if head.bias is None else logits + head.bias) * options.logit_scale
+        return logits if options.softcap is None else (logits / options.softcap).tanh() * options.softcap
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -54,30 +72,35 @@ class _HeadLoss(torch.autograd.Function):
         ]
         if options.dtype != torch.float32:
             weight = weight.to(options.dtype)
-        total = hidden.new_zeros((), dtype=torch.float32)
+        losses = hidden.new_zeros(len(targets), dtype=torch.float32)
         for start in range(0, len(targets), options.chunk_tokens):
             chunk = slice(start, start + options.chunk_tokens)
             inputs = hidden[chunk].to(options.dtype)
             logits = _logits(inputs, weight)
-            if rows is not None:
-                logits[:, row_ids] = inputs.float() @ rows.T
-            if bias is not None:
-                logits += bias
-            total += _loss_leaving_gradient(logits, targets[chunk], options)
-            if bias_grad is not None:
-                bias_grad += logits.sum(0)
-            if rows is not None and rows_grad is not None and hidden_grad is not None:
-                rows_grad += logits[:, row_ids].T @ inputs.float()
-                hidden_grad[chunk] = logits[:, row_ids] @ rows
-                logits[:, row_ids] = 0
-            logits = logits.to(options.dtype)
+            step = max(1, _CACHED_LOGITS // len(weight)) if logits.is_cpu else len(logits)
+            for first in range(0, len(logits), step):
+                few = slice(first, first + step)
+                wide = logits[few].float()
+                if rows is not None:
+                    wide[:, row_ids] = inputs[few].float() @ rows.T
+                if bias is not None:
+                    wide += bias
+                losses[chunk][few] = _losses_leaving_gradient(wide, targets[chunk][few], options)
+                if bias_grad is not None:
+                    bias_grad += wide.sum(0)
+                if rows is not None and rows_grad is not None and hidden_grad is not None:
+                    rows_grad += wide[:, row_ids].T @ inputs[few].float()
+                    hidden_grad[chunk][few] = wide[:, row_ids] @ rows
+                    wide[:, row_ids] = 0
+                logits[few] = wide
+                del wide
             if hidden_grad is not None:
                 _add_hidden_grad(hidden_grad[chunk], logits, weight)
             if weight_grad is not None:
                 for part in _row_slices(weight, size=32):
-                    weight_grad[part] += logits[:, part].T @ inputs
+                    weight_grad[part] += product(logits[:, part].T, inputs)
             del logits
-        return total
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,23 +116,23 @@ class _HeadLoss(torch.autograd.Function):
 
 def _logits(inputs: Tensor, weight: Tensor) -> Tensor:
     if inputs.dtype == weight.dtype:
-        return (inputs @ weight.T).float()
+        return product(inputs, weight.T)
     logits = inputs.new_empty(len(inputs), len(weight))
     for part in _row_slices(weight):
-        torch.mm(inputs, weight[part].float().T, out=logits[:, part])
+        logits[:, part] = product(inputs, weight[part].float().T)
     return logits
 
 
 def _add_hidden_grad(hidden_grad: Tensor, logits_grad: Tensor, weight: Tensor) -> None:
     if logits_grad.dtype == weight.dtype:
-        hidden_grad += logits_grad @ weight
+        hidden_grad += product(logits_grad, weight)
         return
     for part in _row_slices(weight):
-        hidden_grad.addmm_(logits_grad[:, part], weight[part].float())
+        hidden_grad += product(logits_grad[:, part], weight[part].float())
 
 
-def _loss_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:
-    """Return the summed loss, and overwrite `logits` with its gradient."""
+def _losses_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:
+    """Return each token's loss, and overwrite `logits` with its gradient."""
     slope: Tensor | float = options.logit_scale
     if options.softcap is not None:
         logits.mul_(options.logit_scale / options.softcap).tanh_()
@@ -119,11 +142,12 @@ def _loss_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions
         logits.mul_(options.logit_scale)
     logits.sub_(logits.amax(dim=1, keepdim=True))
     picked = logits.gather(1, targets[:, None])
-    sums = logits.exp_().sum(dim=1, keepdim=True)
+    # MKL's exp takes four times as long as torch's own exp2.
+    sums = (logits.mul_(_LOG2_E).exp2_() if logits.is_cpu else logits.exp_()).sum(dim=1, keepdim=True)
     logits.div_(sums).scatter_add_(1, targets[:, None], torch.full_like(picked, -1))
     if isinstance(slope, Tensor) or slope != 1:
         logits.mul_(slope)
-    return (sums.log() - picked).sum()
+    return (sums.log() - picked)[:, 0]
 
 
 def _row_slices(weight: Tensor, size: int = 1) -> list[slice]:

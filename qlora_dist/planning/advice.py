@@ -5,11 +5,12 @@ import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.planning.choose import USABLE_SHARE, Plan, Workload, choose, workload
+from qlora_dist.planning.choose import USABLE_SHARE, Lengths, Plan, Workload, choose, workload
 from qlora_dist.planning.estimate import Setup
 from qlora_dist.planning.sizes import ModelSizes
 
@@ -36,13 +37,6 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Lengths:
-    longest: int
-    row: int
-    """The longest example again, or with packing a row."""
-
-
-@dataclass(frozen=True)
 class Verdict:
     settings: Settings
     setup: Setup
@@ -60,7 +54,7 @@ def judge(sizes: ModelSizes, settings: Settings, hardware: Hardware, lengths: Le
     """What `sft` would choose with these settings."""
     setup = _setup(settings, hardware)
     refuse_unsupported(settings, setup.strategy)
-    work = workload(settings.batch, lengths.longest, lengths.row, hardware.ranks)
+    work = workload(settings.batch, lengths, hardware.ranks)
     plan = choose(sizes, setup, work, settings.batch.gradient_checkpointing, hardware.memory)
     cost, on_node = plan.estimate, hardware.ranks_per_node
     writers = on_node if sizes.trains_every_weight else 1
@@ -153,3 +147,26 @@ def disk_bytes(
         "result": trainable * (sizes.compute_bytes if sizes.trains_every_weight else 4),
         "merged": sizes.file_bytes if settings.run.merge else 0,
     }
+
+
+class Forecast(NamedTuple):
+    asked: Verdict
+    best: Verdict | None
+    least: Least | None
+    hardware: Hardware
+    disk: dict[str, int]
+
+
+def advise(
+    sizes: ModelSizes,
+    settings: Settings,
+    hardware: Hardware,
+    lengths: Lengths,
+    *,
+    is_prequantized: bool = False,
+) -> Forecast:
+    asked, best = judge(sizes, settings, hardware, lengths), fastest(sizes, settings, hardware, lengths)
+    is_short = best is None or best.setup.offload
+    least = least_that_fits(sizes, settings, hardware, lengths) if is_short else None
+    disk = disk_bytes(sizes, settings, asked.setup, is_prequantized=is_prequantized)
+    return Forecast(asked, best, least, hardware, disk)

@@ -1,15 +1,34 @@
 """The fastest way to compute an update that fits a rank's memory."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qlora_dist.config.training import BatchSettings
+from qlora_dist.data.collate import shared_prefix
+from qlora_dist.data.store import TokenStore
 from qlora_dist.planning.estimate import Choices, Estimate, Setup, estimate
 from qlora_dist.planning.sizes import ModelSizes
 
 # Room for the allocator's fragments and the estimate's error.
 USABLE_SHARE = 0.92
+_SAMPLED_EXAMPLES = 32
+
+
+@dataclass(frozen=True)
+class Lengths:
+    longest: int
+    row: int
+    """The longest example again, or with packing a row."""
+    prefix: int = 0
+    """What the examples all start with, such as a system prompt."""
+
+    @classmethod
+    def of(cls, stores: Sequence[TokenStore | None], pack_to: int | None = None) -> "Lengths":
+        first, *_ = present = [store for store in stores if store is not None]
+        longest = max(int(store.lengths.max()) for store in present)
+        sample = range(0, len(first), max(1, len(first) // _SAMPLED_EXAMPLES))
+        return cls(longest, pack_to or longest, shared_prefix([first[index] for index in sample]))
 
 
 @dataclass(frozen=True)
@@ -18,6 +37,7 @@ class Workload:
     """Tokens in the longest example. No micro-batch can be made smaller."""
     most_tokens: int
     """The most that the batch settings let a rank's micro-batch hold."""
+    prefix: int = 0
 
 
 @dataclass(frozen=True)
@@ -27,9 +47,11 @@ class Plan:
     fits: bool
 
 
-def workload(batch: BatchSettings, longest: int, row_length: int, world_size: int) -> Workload:
+def workload(batch: BatchSettings, lengths: Lengths, world_size: int) -> Workload:
     rows = -(-batch.update_size(world_size) // world_size)
-    return Workload(longest, min(rows, batch.per_device_batch_size or rows) * row_length)
+    return Workload(
+        lengths.longest, min(rows, batch.per_device_batch_size or rows) * lengths.row, lengths.prefix
+    )
 
 
 def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> Plan:
@@ -47,6 +69,8 @@ def _fastest_first(
 ) -> Iterator[Choices]:
     # Past `ample` tokens a micro-batch is no faster; below `enough`, dequantising outweighs recomputing.
     ample, enough = (1024, 256) if setup.on_cpu else (16384, 2048)
+    # A shared prefix is computed once for each micro-batch.
+    ample = max(ample, 4 * work.prefix * sizes.fast)
     ample, enough = (max(work.longest, min(tokens, work.most_tokens)) for tokens in (ample, enough))
     halvings = [*dict.fromkeys(max(enough, ample >> shift) for shift in range(4))]
     roomy_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)

@@ -6,14 +6,14 @@ import shlex
 from typing import Any
 
 from qlora_dist.config.settings import FLAGS, Settings
-from qlora_dist.planning.advice import Hardware, Least, Verdict
+from qlora_dist.planning.advice import Forecast, Hardware, Verdict
 from qlora_dist.planning.choose import USABLE_SHARE
+from qlora_dist.planning.estimate import Choices
 from qlora_dist.runtime.memory import format_bytes
 
 
-def as_json(
-    verdict: Verdict, best: Verdict | None, least: Least | None, hardware: Hardware, disk: dict[str, int]
-) -> dict[str, Any]:
+def as_json(forecast: Forecast) -> dict[str, Any]:
+    verdict, best, least, hardware, disk = forecast
     cost, choices = verdict.plan.estimate, verdict.plan.choices
     return {
         "fits": verdict.fits,
@@ -30,9 +30,8 @@ def as_json(
     }
 
 
-def as_text(
-    verdict: Verdict, best: Verdict | None, least: Least | None, hardware: Hardware, disk: dict[str, int]
-) -> str:
+def as_text(forecast: Forecast) -> str:
+    verdict, best, least, hardware, disk = forecast
     cost, kind = verdict.plan.estimate, "CPU rank" if hardware.on_cpu else "GPU"
     rows = {name.replace("_", " "): size for name, size in cost.parts.items() if size} | {"total": cost.total}
     host = f" of {format_bytes(hardware.host_memory)}" if hardware.host_memory else ""
@@ -65,15 +64,17 @@ def as_text(
     return "\n".join(lines)
 
 
-def _summary(verdict: Verdict) -> str:
-    setup, choices = verdict.setup, verdict.plan.choices
+def describe_step(strategy: str, choices: Choices) -> str:
     return (
-        f"{setup.strategy}{' offloaded' if setup.offload else ''},"
-        f" micro-batches of {choices.micro_batch_tokens:,} tokens,"
+        f"{strategy}, micro-batches of up to {choices.micro_batch_tokens:,} tokens,"
         f" {choices.recomputed_blocks} blocks recomputed"
-        f"{', gathered blocks kept' if choices.keep_gathered else ''}"
+        f"{', gathered blocks kept beside the shards' if choices.keep_gathered else ''}"
         f"{', adapters sharded' if choices.shard_adapters else ''}"
     )
+
+
+def _summary(verdict: Verdict) -> str:
+    return describe_step(verdict.setup.strategy + " offloaded" * verdict.setup.offload, verdict.plan.choices)
 
 
 def command_line(settings: Settings, hardware: Hardware) -> str:

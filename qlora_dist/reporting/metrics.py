@@ -28,3 +28,7 @@ class MetricsFile:
 
     def content(self) -> bytes:
         return self._path.read_bytes() if self._path else b""
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / METRICS_FILE).read_bytes().splitlines()]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from qlora_dist.runtime.memory import host_memory, peak_resident_bytes
+from qlora_dist.runtime.memory import host_memory, limit_kernel_caches, peak_resident_bytes
 
 # ROCm builds of torch answer to "cuda" and "nccl".
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl", "hpu": "hccl"}
@@ -105,6 +105,7 @@ def claim_device(local_rank: int, ranks_on_node: int) -> Device:
             count = module.device_count()
             module.set_device(local_rank % count)
             return Device(torch.device(kind, local_rank % count), count, -(-ranks_on_node // count))
+    limit_kernel_caches()
     return Device(torch.device("cpu"), 0, ranks_on_node)
 
 

@@ -1,6 +1,7 @@
 """Host memory: how much there is, how much was used, and how the C library hands it back."""
 
 import ctypes
+import mmap
 import os
 import platform
 import resource
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HEAP_BLOCK, _HEAP_BYTES = 30 * 2**20, 2**30
 
 
 def host_memory() -> int:
@@ -39,6 +41,12 @@ def prefer_huge_pages() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def limit_kernel_caches() -> None:
+    """Call it before the first product. oneDNN keeps 0.7 MiB for each shape that it has seen, 1,024 by default."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+
+
 def return_freed_memory() -> None:
     """Give each freed tensor back to the system. By default glibc's heap fragments to many times the live size."""
     _tune_glibc(mmap_from=64 * 2**10, trim_from=128 * 2**10)
@@ -47,6 +55,19 @@ def return_freed_memory() -> None:
 def reuse_freed_memory() -> None:
     """Keep freed memory for the next tensor, which then needs no page faults."""
     _tune_glibc(mmap_from=32 * 2**20, trim_from=2**31 - 1)
+    if platform.libc_ver()[0] == "glibc":
+        _grow_heap_in_huge_pages()
+
+
+def _grow_heap_in_huge_pages() -> None:
+    """Address space only: a page takes memory when a tensor first uses it, and then in one fault for 512."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    blocks = [libc.malloc(_HEAP_BLOCK) for _ in range(_HEAP_BYTES // _HEAP_BLOCK)]
+    for block in filter(None, blocks):
+        page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+        libc.madvise(page, _HEAP_BLOCK + mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))
 
 
 def _tune_glibc(mmap_from: int, trim_from: int) -> None:

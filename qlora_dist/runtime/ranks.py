@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+import math
 import os
 import socket
 from collections.abc import Iterator
@@ -32,6 +33,11 @@ class Ranks:
     on_node: int
     device: Device
     watchdog: Watchdog
+
+    @classmethod
+    def alone(cls) -> "Ranks":
+        """For work that touches no device."""
+        return cls(0, 1, 0, 1, Device(torch.device("cpu"), 0, 1), Watchdog(None, 0, 1, deadline=math.inf))
 
     @property
     def host(self) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tqdm import tqdm
 
@@ -25,18 +24,13 @@ from qlora_dist.step.loss_model import LossModel
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class StepShape:
-    micro_batch_tokens: int
-    head_chunk_tokens: int
-    recomputed_blocks: int
-
-
 def assemble(
     blueprint: Blueprint,
     reader: WeightReader,
     strategy: Strategy,
-    shape: StepShape,
+    *,
+    head_chunk_tokens: int = 0,
+    recomputed_blocks: int = 0,
     between_units: Callable[[], object] = lambda: None,
 ) -> LossModel:
     model, storage, ranks = blueprint.model, blueprint.storage, strategy.ranks
@@ -51,7 +45,7 @@ def assemble(
         speedups.use_fast_step(
             model,
             storage.compute,
-            head_chunk_tokens=shape.head_chunk_tokens,
+            head_chunk_tokens=head_chunk_tokens,
             varlen=varlen,
             fuse_lora=not strategy.hides_adapters,
         )
@@ -59,7 +53,7 @@ def assemble(
     if blueprint.compile:
         speedups.compile_blocks(core)
     reentrant = strategy.needs_reentrant_plain_path and not blueprint.fast
-    speedups.recompute_blocks(core, shape.recomputed_blocks, reentrant=reentrant)
+    speedups.recompute_blocks(core, recomputed_blocks, reentrant=reentrant)
 
     return_freed_memory()
     roles: list[Role] = ["embedding", "head"]

@@ -1,6 +1,6 @@
 """The micro-batch loop: the same sum over an update's supervised tokens, however the ranks share it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,8 @@ from qlora_dist.data.schedule import MicroBatchLimit, split_update
 from qlora_dist.data.store import TokenStore
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.loss_model import LossModel, MicroBatch, derive_seed
+from qlora_dist.runtime.stop import StopRequested
+from qlora_dist.step.loss_model import Continuations, LossModel, MicroBatch, derive_seed
 
 # An evaluation is cut into parts of this many examples for each rank, so that splitting stays quick.
 _EVALUATED_TOGETHER = 256
@@ -80,6 +81,34 @@ class StepEngine:
         self.strategy.release()
         # Summed on the host, since not every device has float64.
         return self.ranks.sum(torch.stack(losses).cpu().double().sum()).item() / int(store.supervised.sum())
+
+    @torch.no_grad()
+    def answer(
+        self,
+        prompts: Sequence[list[int]],
+        stops: Collection[int],
+        most_tokens: int,
+        before_token: Callable[[], object],
+    ) -> list[list[int]]:
+        """Greedy answers, each with its stop token if it reached one. Every rank takes part in all of them."""
+        self.root.eval()
+        batch, answers = Continuations(prompts), [list[int]() for _ in prompts]
+        try:
+            for _ in range(most_tokens):
+                before_token()
+                # Rank 0's choice, since the ranks must end together and a near tie may fall either way.
+                tokens = self.ranks.broadcast(self.strategy.forward(batch).argmax(dim=-1).tolist())
+                for row, answer, token in zip(batch.rows, answers, tokens, strict=True):
+                    row.append(token)
+                    if not answer or answer[-1] not in stops:
+                        answer.append(token)
+                if all(answer[-1] in stops for answer in answers):
+                    break
+        except StopRequested:
+            self.strategy.release()
+            raise
+        self.strategy.release()
+        return answers
 
     def _own_parts(self, store: TokenStore, examples: Sequence[int], share_prefix: bool) -> list[list[int]]:
         prefix = shared_prefix([store[example] for example in examples]) if share_prefix else 0

@@ -30,16 +30,37 @@ class MicroBatch:
         self.noise_alpha, self.noise_seeds = noise_alpha, noise_seeds
 
 
+class Continuations:
+    """Prompts that are being answered together, padded on the left."""
+
+    def __init__(self, prompts: Sequence[Sequence[int]]) -> None:
+        self.rows = [list(prompt) for prompt in prompts]
+        self.cache: Any = None
+
+    def unseen(self, device: torch.device) -> tuple[dict[str, Any], Tensor]:
+        """The model's inputs for the tokens that the cache lacks, and the mask of all."""
+        width = max(map(len, self.rows))
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in self.rows], device=device)
+        positions = torch.stack([torch.arange(len(row) - width, len(row)) for row in self.rows]).to(device)
+        new = slice(None) if self.cache is None else slice(-1, None)
+        inputs = {"input_ids": ids[:, new], "position_ids": positions[:, new].clamp(min=0)}
+        return inputs | {"past_key_values": self.cache, "use_cache": True}, (positions >= 0).long()
+
+
 class LossModel(nn.Module):
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device, *, fast: bool) -> None:
         super().__init__()
         self.model = model
         self._dtype, self._device, self._fast = dtype, device, fast
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: MicroBatch | Continuations) -> Tensor:
+        """Given continuations, the logits [rows, vocabulary] of each one's next token instead."""
         mixed = torch.autocast(
             self._device.type, self._dtype, enabled=self._dtype != torch.float32, cache_enabled=False
         )
+        if isinstance(batch, Continuations):
+            with mixed:
+                return self._next_logits(batch)
         with mixed, self._noise_on_embeddings(batch):
             return self._fast_loss(batch) if self._fast else self._plain_loss(batch)
 
@@ -62,6 +83,20 @@ class LossModel(nn.Module):
         ).logits
         targets = F.pad(rows.labels[:, 1:], (0, 1), value=IGNORE_LABEL)
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+    def _next_logits(self, batch: Continuations) -> Tensor:
+        inputs, mask = batch.unseen(self._device)
+        if not self._fast:
+            output = self.model(**inputs, attention_mask=mask, logits_to_keep=1)
+            batch.cache = output.past_key_values
+            return output.logits[:, -1].float()
+        core, last = (
+            causal_lm(self.model),
+            torch.tensor([inputs["input_ids"].shape[1] - 1], device=self._device),
+        )
+        output = core.base_model(**inputs, segments=[len(row) for row in batch.rows], needed=last)
+        batch.cache = output.past_key_values
+        return core.get_output_embeddings()(output[0][:, -1])
 
     @contextlib.contextmanager
     def _noise_on_embeddings(self, batch: MicroBatch) -> Iterator[None]:

@@ -5,115 +5,111 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from qlora_dist.checkpoint.hub import claim_repository
+from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RunRecord
-from qlora_dist.checkpoint.resume import Earlier
-from qlora_dist.checkpoint.saved_adapter import SavedAdapter
-from qlora_dist.config.fields import as_names
-from qlora_dist.config.model import AdapterSettings
+from qlora_dist.checkpoint.resume import Earlier, find_earlier_run
+from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.describe import describe
 from qlora_dist.data.prepare import PreparedData, prepare_data
-from qlora_dist.data.schedule import MicroBatchLimit
+from qlora_dist.data.schedule import Schedule
 from qlora_dist.errors import InputError
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.quantize import stored_quantization
-from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights import WeightReader, model_fingerprint
-from qlora_dist.parallel.strategy import Layout
-from qlora_dist.planning.choose import Plan, choose, workload
-from qlora_dist.planning.estimate import Setup
-from qlora_dist.planning.sizes import measure
+from qlora_dist.planning.choose import Lengths
+from qlora_dist.planning.describe import describe_step
+from qlora_dist.planning.step_plan import StepPlan, plan_step
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.fit import has_length_dependent_positions
+from qlora_dist.training.arguments import TrainerArguments, refuse_missing_packages, trainer_arguments
+from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.model_design import ModelDesigner
+from qlora_dist.training.resolve import open_first_adapter, resolve, start_date
+from qlora_dist.training.samples import Sample, choose_samples
+from qlora_dist.training.session import Session
 
 logger = logging.getLogger(__name__)
 
 
-def resolve(
-    settings: Settings, earlier: Earlier, first_adapter: SavedAdapter | None, ranks: Ranks
-) -> tuple[Settings, ModelSource]:
-    """Give each open setting its value. Those that depend on the hardware keep the one from the first start."""
-    first = earlier.record.settings if earlier.record else {}
-    batch, dtype = settings.batch, str(settings.model.dtype)
-    if dtype == "auto":
-        dtype = first.get("dtype") or ranks.broadcast(ranks.device.fastest_dtype)
-    if dtype == "bfloat16" and not ranks.device.has_native_bfloat16:
-        logger.warning(
-            f"This device has no native bfloat16: {ranks.device.fastest_dtype} is many times faster."
+@dataclass(frozen=True)
+class Decided:
+    """A run whose settings, data and memory have been checked. No weights are loaded."""
+
+    settings: Settings
+    earlier: Earlier
+    source: ModelSource
+    blueprint: Blueprint
+    data: PreparedData
+    schedule: Schedule
+    cadence: Cadence
+    step: StepPlan
+    arguments: TrainerArguments
+    reader: WeightReader
+    record: RunRecord
+    samples: list[Sample]
+
+    @property
+    def lora_config(self) -> Any:
+        return (
+            None if self.settings.adapter.trains_every_weight else self.blueprint.model.peft_config["default"]
         )
-    changes: dict[str, Any] = {
-        "dtype": dtype,
-        "global_batch_size": _update_size(settings, first, ranks.world_size),
-        "gradient_accumulation_steps": None,
-        "warmup_steps": settings.optimizer.warmup,
-    }
-    if batch.gradient_accumulation_steps and first:
-        logger.info(f"The global batch size stays {changes['global_batch_size']}, as at the first start.")
-    if first_adapter:
-        changes |= _lora_settings_of(first_adapter, settings.adapter)
-    elif not settings.adapter.trains_every_weight:
-        changes |= {"lora_alpha": settings.adapter.alpha, "lora_targets": settings.adapter.target_names}
-    with ranks.node_leader_first():
-        source = open_model(settings.model)
-        stored = stored_quantization(source.config, settings.model)
-    if stored:
-        logger.info(f"The checkpoint is {stored} already, and is used as it is.")
-        changes["quantization"] = stored
-    settings = settings.replace(**changes)
-    if settings.model.quantization == "fp4" and not ranks.device.has_fp4:
-        raise InputError(f"bitsandbytes has no fp4 on {ranks.device.type}.", "Use --quantization nf4.")
-    return settings, open_model(settings.model)
+
+    @property
+    def progress(self) -> Progress:
+        return self.earlier.progress or Progress()
 
 
-def _lora_settings_of(adapter: SavedAdapter, given: AdapterSettings) -> dict[str, Any]:
-    config = adapter.config
-    targets = [
-        *as_names(
-            sorted(config.target_modules) if isinstance(config.target_modules, set) else config.target_modules
-        ),
-        *(config.target_parameters or []),
-    ]
-    theirs = {
-        "lora_r": config.r,
-        "lora_alpha": float(config.lora_alpha),
-        "lora_dropout": config.lora_dropout,
-        "lora_targets": sorted(targets),
-        "use_rslora": config.use_rslora,
-        "use_dora": config.use_dora,
-        "lora_modules_to_save": sorted(config.modules_to_save or []),
-    }
-    ours = vars(given) | {
-        "lora_targets": given.target_names,
-        "lora_modules_to_save": given.saved_module_names,
-    }
-    for name, value in theirs.items():
-        if getattr(given, name) != getattr(AdapterSettings, name) and ours[name] != value:
-            raise InputError(
-                f"--{name} is {getattr(given, name)}, and {adapter.folder} has {value}.",
-                f"Remove --{name}: the run takes its LoRA settings from --init_adapter.",
-            )
-    logger.info(
-        f"Starting from {adapter.folder}, with its settings: r {config.r}, alpha {config.lora_alpha}."
+def decide_run(settings: Settings, session: Session) -> Decided:
+    """Settings, model, examples, updates, micro-batches; and last, what needs the weight files."""
+    ranks, folder = session.ranks, session.folder
+    strategy = settings.parallel.strategy_on(ranks.world_size)
+    refuse_missing_packages(settings, strategy)
+    earlier, first_adapter = find_earlier_run(folder, settings.run.resume), open_first_adapter(settings)
+    settings, source = resolve(settings, earlier, first_adapter, ranks)
+    refuse_unsupported(settings, strategy)
+    if settings.run.push_to_hub and ranks.rank == 0:
+        claim_repository(settings.run)
+
+    designer = ModelDesigner(settings, source, first_adapter, strategy, ranks)
+    blueprint = designer.draw()
+
+    date = start_date(earlier, ranks)
+    data = _tokenise(settings, source, date, ranks)
+    pack_to = data.max_length if settings.data.packing else None
+    batch_size = settings.batch.update_size(ranks.world_size)
+    schedule = Schedule(data.train.lengths, batch_size, settings.optimizer.seed, pack_to)
+    cadence = Cadence.of(settings.run, settings.optimizer, schedule.steps_per_epoch, data.eval is not None)
+    step = plan_step(settings, blueprint, Lengths.of([data.train, data.eval], pack_to), ranks)
+    _announce(step, settings, blueprint, ranks)
+    arguments = trainer_arguments(settings, cadence, folder.path, ranks.device)
+    samples = choose_samples(data.eval, settings.run.report_prompts, step.limit.tokens)
+    samples = samples if samples and designer.can_answer(blueprint) else []
+
+    reader = designer.open_weights(blueprint)
+    if untrained := designer.find_untrained_tokens(blueprint, reader, data.train):
+        blueprint = designer.draw(untrained)
+    record = _identify(settings, source, reader, data, date, ranks)
+    earlier.refuse_changes(record, folder)
+    return Decided(
+        settings,
+        earlier,
+        source,
+        blueprint,
+        data,
+        schedule,
+        cadence,
+        step,
+        arguments,
+        reader,
+        record,
+        samples,
     )
-    return theirs
 
 
-def _update_size(settings: Settings, first: dict[str, Any], world_size: int) -> int:
-    batch = settings.batch
-    if first and batch.per_device_batch_size:
-        return batch.global_batch_size or first["global_batch_size"]
-    return batch.global_batch_size if first and batch.global_batch_size else batch.update_size(world_size)
-
-
-def start_date(earlier: Earlier, ranks: Ranks) -> datetime.date:
-    if earlier.record:
-        return datetime.date.fromisoformat(earlier.record.start_date)
-    return ranks.broadcast(datetime.date.today())
-
-
-def tokenise(settings: Settings, source: ModelSource, date: datetime.date, ranks: Ranks) -> PreparedData:
+def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, ranks: Ranks) -> PreparedData:
     with ranks.node_leader_first():
         data = prepare_data(
             settings.data,
@@ -135,66 +131,25 @@ def tokenise(settings: Settings, source: ModelSource, date: datetime.date, ranks
     return data
 
 
-@dataclass(frozen=True)
-class StepDecisions:
-    plan: Plan
-    layout: Layout
-    limit: MicroBatchLimit
-
-
-def plan_step(settings: Settings, blueprint: Blueprint, data: PreparedData, ranks: Ranks) -> StepDecisions:
-    batch, parallel = settings.batch, settings.parallel
-    strategy = parallel.strategy_on(ranks.world_size)
-    if strategy == "single" and parallel.strategy != "auto":
-        logger.warning(
-            f"--strategy {parallel.strategy} has only one process to spread over, so this runs as single."
-        )
-    if batch.update_size(ranks.world_size) < ranks.world_size and not settings.data.packing:
-        logger.warning(
-            f"An update has {batch.global_batch_size} examples, so some of {ranks.world_size} ranks idle."
-        )
-    ranks_per_copy = parallel.ranks_per_copy(ranks.world_size, ranks.broadcast(ranks.on_node))
-    on_cpu, optim = ranks.device.is_cpu, settings.optimizer.optim
-    setup = Setup(strategy, ranks.world_size, ranks_per_copy, parallel.offload, on_cpu, optim)
-    longest = max(int(store.lengths.max()) for store in (data.train, data.eval) if store is not None)
-    work = workload(batch, longest, data.max_length if settings.data.packing else longest, ranks.world_size)
-    memory = min(ranks.gather(ranks.device.memory))
-    plan = choose(measure(blueprint), setup, work, batch.gradient_checkpointing, memory)
-    choices = plan.choices
-
-    most_examples = None if settings.data.packing else batch.per_device_batch_size
-    if has_length_dependent_positions(blueprint.bare.config, longest):
-        logger.info("This model's rotary scaling depends on the length, so each example is a micro-batch.")
-        most_examples = 1
+def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: Ranks) -> None:
+    asked, batch_size = settings.parallel.strategy, settings.batch.update_size(ranks.world_size)
+    if step.layout.name == "single" and asked != "auto":
+        logger.warning(f"--strategy {asked} has only one process to spread over, so this runs as single.")
+    if batch_size < ranks.world_size and not settings.data.packing:
+        logger.warning(f"An update has {batch_size} examples, so some of {ranks.world_size} ranks idle.")
     logger.info(
-        f"{'Fast step' if blueprint.fast else 'Plain path'} in {settings.model.dtype}: micro-batches of up to"
-        f" {choices.micro_batch_tokens:,} tokens, {choices.recomputed_blocks} blocks recomputed,"
-        f"{' gathered blocks kept beside the shards,' if choices.keep_gathered else ''}"
-        f"{' adapters sharded,' if choices.shard_adapters else ''}"
-        f" about {format_bytes(plan.estimate.total)} of {format_bytes(memory)} for each rank."
+        f"{'Fast step' if blueprint.fast else 'Plain path'} in {settings.model.dtype}:"
+        f" {describe_step(step.layout.name, step.plan.choices)},"
+        f" about {format_bytes(step.plan.estimate.total)} of {format_bytes(step.memory)} for each rank."
     )
-    if not plan.fits:
+    if not step.plan.fits:
         logger.warning(
             "This run probably won't fit in memory. `qlora-dist plan` with the same flags says what would:"
             " a lower --max_length, more ranks, --strategy fsdp, or --offload true."
         )
-    is_mixed = settings.adapter.trains_every_weight and settings.model.dtype != "float32"
-    layout = Layout(
-        name=strategy,
-        ranks_per_copy=ranks_per_copy,
-        offload=parallel.offload,
-        keep_gathered=choices.keep_gathered,
-        shard_adapters=choices.shard_adapters and not settings.optimizer.needs_whole_tensors,
-        working_dtype=blueprint.storage.compute if is_mixed else None,
-        max_grad_norm=settings.optimizer.max_grad_norm,
-        deepspeed_file=parallel.deepspeed,
-    )
-    return StepDecisions(
-        plan, layout, MicroBatchLimit(choices.micro_batch_tokens, most_examples, not blueprint.fast)
-    )
 
 
-def identify(
+def _identify(
     settings: Settings,
     source: ModelSource,
     reader: WeightReader,

@@ -1,7 +1,9 @@
 """From the settings to the blueprint of the model that will be trained, and a reader of its weights."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from qlora_dist.model.skeleton import build_skeleton, causal_lm, table_names
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights import WeightReader
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.fit import takes_fast_step
+from qlora_dist.step.probe import can_generate, takes_fast_step
 
 logger = logging.getLogger(__name__)
 
@@ -31,32 +33,37 @@ class ModelDesigner:
     settings: Settings
     source: ModelSource
     first_adapter: SavedAdapter | None
+    strategy: str
     ranks: Ranks
 
-    def draw(self, untrained: list[int]) -> Blueprint:
+    def draw(self, untrained: Sequence[int] = (), *, loadable: bool = True) -> Blueprint:
         """`untrained` tokens get trained rows, like those that the settings name."""
-        tokens = sorted({*self.source.named_token_ids, *untrained})
-
-        def make_lora_config(model: Any) -> Any:
-            if self.settings.adapter.trains_every_weight:
-                return None
-            if self.first_adapter:
-                return dataclasses.replace(self.first_adapter.lora_config(), inference_mode=False)
-            return with_trained_tokens(lora_config(model, self.settings.adapter), model, tokens)
-
+        make_lora_config = functools.partial(self._lora_config, untrained)
         bare = self._skeleton(grown_config(self.source.config, self.source.vocab_size))
-        adapters = make_lora_config(bare)
-        if self._is_fsdp1 and adapters and (adapters.target_parameters or adapters.trainable_token_indices):
+        adapters, is_fsdp1 = make_lora_config(bare), self.strategy == "fsdp1"
+        if is_fsdp1 and adapters and (adapters.target_parameters or adapters.trainable_token_indices):
             raise InputError(
                 "fsdp1 can't train adapters on fused experts, nor single rows of the embedding.",
                 "Use --strategy fsdp; or --lora_targets attention and --train_tokens none.",
             )
         if self.first_adapter:
             self.first_adapter.attach(self._skeleton(bare.config))
-        fast = takes_fast_step(self.source, make_lora_config, self.ranks)
-        seed = self.settings.optimizer.seed
-        blueprint = draw_blueprint(self.source, bare, adapters, fast=fast, seed=seed, one_type=self._is_fsdp1)
+        fast, seed = takes_fast_step(self.source, make_lora_config, self.ranks), self.settings.optimizer.seed
+        blueprint = draw_blueprint(
+            self.source, bare, adapters, fast=fast, seed=seed, loadable=loadable, one_type=is_fsdp1
+        )
         return self._starting_from(self.first_adapter, blueprint) if self.first_adapter else blueprint
+
+    def can_answer(self, blueprint: Blueprint) -> bool:
+        return can_generate(self.source, functools.partial(self._lora_config, ()), blueprint.fast, self.ranks)
+
+    def _lora_config(self, untrained: Sequence[int], model: Any) -> Any:
+        if self.settings.adapter.trains_every_weight:
+            return None
+        if self.first_adapter:
+            return dataclasses.replace(self.first_adapter.lora_config(), inference_mode=False)
+        tokens = sorted({*self.source.named_token_ids, *untrained})
+        return with_trained_tokens(lora_config(model, self.settings.adapter), model, tokens)
 
     def _starting_from(self, adapter: SavedAdapter, blueprint: Blueprint) -> Blueprint:
         core, tensors = (
@@ -108,10 +115,6 @@ class ModelDesigner:
                 f"The base never learned {names}, so their embeddings are trained too (--train_tokens)."
             )
         return tokens
-
-    @property
-    def _is_fsdp1(self) -> bool:
-        return self.settings.parallel.strategy_on(self.ranks.world_size) == "fsdp1"
 
     def _skeleton(self, config: Any) -> Any:
         model = self.settings.model

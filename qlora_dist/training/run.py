@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +37,6 @@ class Run:
     loss_scale: LossScale
     metrics: MetricsFile
     checkpoints: CheckpointWriter
-    checkpoint_files: Mapping[str, bytes]
     _timed_save_is_due: bool = False
     _update_seconds: float = 0.0
     _saved_step: int = field(init=False)
@@ -51,6 +49,9 @@ class Run:
         is_here = all(session.ranks.gather((session.folder.path / checkpoint_name(step)).exists()))
         self._saved_step = step if is_here else 0
         self._clock = self._last_save = time.monotonic()
+
+    def start_clock(self) -> None:
+        self._clock = time.monotonic()
 
     def count_time(self) -> None:
         now = time.monotonic()
@@ -149,8 +150,6 @@ class Run:
             self.loss_scale.value,
             self.loss_scale.good_updates,
         )
-        path = self.checkpoints.save(
-            progress, {**self.checkpoint_files, METRICS_FILE: self.metrics.content()}
-        )
+        path = self.checkpoints.save(progress, {METRICS_FILE: self.metrics.content()})
         self._saved_step, self._last_save, self._timed_save_is_due = progress.step, time.monotonic(), False
         logger.info(f"Saved {path}")

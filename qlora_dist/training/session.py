@@ -40,6 +40,11 @@ def open_session(settings: Settings, listener: StopListener) -> Iterator[Session
         _without_launcher_variables(),
         claim_folder(settings.run.output_dir, ranks) as folder,
     ):
+        if settings.adapter.trains_every_weight and not folder.is_shared:
+            raise InputError(
+                f"A full fine-tune's checkpoints are written in shards, but the nodes don't share {folder.path}.",
+                "Put --output_dir on shared storage, or train LoRA, for which each node keeps a copy.",
+            )
         listener.watch(folder.path, settings.run.time_limit_seconds)
         yield Session(ranks, folder, listener)
 

@@ -95,7 +95,8 @@ class QLoRATrainer(SFTTrainer):
 
     def end_early(self) -> None:
         """Let the bar and the trackers close after `train` was left by an exception."""
-        self.callback_handler.on_train_end(self.args, self.state, self.control)
+        if self.is_in_train:
+            self.callback_handler.on_train_end(self.args, self.state, self.control)
 
 
 class _FinishUpdate:

@@ -101,9 +101,9 @@ def record_gathered_bytes(folder):
 
     from qlora_dist.model import fused_layers
     from qlora_dist.parallel.zero import Zero
-    from qlora_dist.training import decide
+    from qlora_dist.planning import step_plan
 
-    seen, dequantize, backward, layout = [], fused_layers.dequantize, Zero.backward, decide.Layout
+    seen, dequantize, backward, layout = [], fused_layers.dequantize, Zero.backward, step_plan.Layout
 
     def watched(packed, state):
         seen.append(weakref.ref(packed.untyped_storage()))
@@ -115,7 +115,7 @@ def record_gathered_bytes(folder):
         backward(self, *args)
 
     fused_layers.dequantize, Zero.backward = watched, measured
-    decide.Layout = lambda **choices: layout(**{**choices, "keep_gathered": False})
+    step_plan.Layout = lambda **choices: layout(**{**choices, "keep_gathered": False})
 
 
 def test_zero3_frees_each_block_without_recomputing_it(base, tmp_path):

@@ -1,9 +1,11 @@
 """Axolotl: the steps of `axolotl train`, on rows that are tokens already and without the saving."""
 
+import functools
 import sys
 
 from axolotl.cli.config import load_cfg
 from axolotl.common.datasets import TrainDatasetMeta
+from axolotl.core import training_args
 from axolotl.train import setup_model_and_trainer
 from axolotl.utils.dict import DictDefault
 from datasets import Dataset
@@ -42,6 +44,10 @@ def main(job: Job) -> None:
         "micro_batch_size": micro_batch,
         "gradient_accumulation_steps": job.accumulation(micro_batch),
     }
+    if job.device == "cpu":
+        # transformers refuses bfloat16 on a CPU without this field, and Axolotl has no key for it.
+        arguments = training_args.AxolotlTrainingArguments
+        arguments.__init__ = functools.partialmethod(arguments.__init__, use_cpu=True)
     rows = Dataset.from_json(job.rows, cache_dir=job.folder)
     data = TrainDatasetMeta(train_dataset=rows, total_num_steps=len(rows) // job.update_size)
     trainer, *_ = setup_model_and_trainer(load_cfg(DictDefault(fields)), data)

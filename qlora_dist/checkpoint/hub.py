@@ -1,0 +1,52 @@
+"""A finished run's adapter or model, uploaded to the Hugging Face hub."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from qlora_dist.checkpoint.folder import PUBLISHED_FILES
+from qlora_dist.config.run import RunSettings
+from qlora_dist.errors import ExplainedError, InputError
+
+logger = logging.getLogger(__name__)
+
+
+def claim_repository(run: RunSettings) -> str:
+    """Create it if need be, and return its full name. Call it before training, to learn of a bad token in time."""
+    name, hub = run.hub_model_id or Path(run.output_dir).expanduser().resolve().name, HfApi()
+    try:
+        name = hub.create_repo(name, private=run.hub_private_repo, exist_ok=True).repo_id
+        # A repository that exists is returned to anyone who may read it.
+        hub.auth_check(name, write=True)
+        is_exposed = run.hub_private_repo and not hub.model_info(name).private
+    except Exception as error:  # Each release of the hub's client raises those of another HTTP library.
+        raise InputError(
+            f"Can't write to {name} on the hub: {_reason(error)}",
+            "Check --hub_model_id and the network, and run `hf auth login` or set HF_TOKEN to a token that may write."
+            " Or train without --push_to_hub, and run the same command with it later.",
+        ) from None
+    if is_exposed:
+        raise InputError(
+            f"{name} exists on the hub, and is public.",
+            "Add --hub_private_repo false to publish there, or give another --hub_model_id.",
+        )
+    return name
+
+
+def push_run(run: RunSettings, repository: str) -> None:
+    folder = Path(run.output_dir).expanduser()
+    paths = sorted({path for pattern in PUBLISHED_FILES for path in folder.glob(pattern)})
+    try:
+        files = [CommitOperationAdd(path.name, path) for path in paths]
+        HfApi().create_commit(repository, files, commit_message="Add the result of a qlora-dist run")
+    except Exception as error:
+        raise ExplainedError(
+            f"The run is whole in {folder}, but pushing it to {repository} failed: {_reason(error)}",
+            "Run the same command again: it trains nothing, and pushes.",
+        ) from None
+    logger.info(f"Pushed {len(paths)} files to {repository}.")
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -1,0 +1,25 @@
+"""Rotary position encoding in three passes over memory, where transformers' takes five and its gradient more."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """states [rows, tokens, heads, dim]; cos and sin [rows, tokens, dim], their two halves alike."""
+    half = sin[..., : sin.shape[-1] // 2]
+    signed_sin = torch.cat([-half, half], dim=-1)
+    return _Rotation.apply(states, cos[:, :, None].to(states.dtype), signed_sin[:, :, None].to(states.dtype))
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, signed_sin)
+        return (states * cos).addcmul_(states.roll(states.shape[-1] // 2, -1), signed_sin)
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        (cos, signed_sin), grad = ctx.saved_tensors, output_grads[0].contiguous()
+        return (grad * cos).addcmul_(grad.roll(grad.shape[-1] // 2, -1), signed_sin, value=-1), None, None

@@ -1,0 +1,57 @@
+"""How these very ranks compute an update: the layout, the micro-batch and what is recomputed."""
+
+import logging
+from dataclasses import dataclass
+
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.schedule import MicroBatchLimit
+from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.traits import has_length_dependent_positions
+from qlora_dist.parallel.strategy import Layout
+from qlora_dist.planning.choose import Lengths, Plan, choose, workload
+from qlora_dist.planning.estimate import Setup
+from qlora_dist.planning.sizes import measure
+from qlora_dist.runtime.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    plan: Plan
+    layout: Layout
+    limit: MicroBatchLimit
+    memory: int
+    """Of the smallest rank."""
+
+
+def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks: Ranks) -> StepPlan:
+    """All ranks get the same answer."""
+    batch, parallel, optimizer = settings.batch, settings.parallel, settings.optimizer
+    strategy = parallel.strategy_on(ranks.world_size)
+    ranks_per_copy = parallel.ranks_per_copy(ranks.world_size, ranks.broadcast(ranks.on_node))
+    setup = Setup(
+        strategy, ranks.world_size, ranks_per_copy, parallel.offload, ranks.device.is_cpu, optimizer.optim
+    )
+    sizes, memory = measure(blueprint), min(ranks.gather(ranks.device.memory))
+    plan = choose(
+        sizes, setup, workload(batch, lengths, ranks.world_size), batch.gradient_checkpointing, memory
+    )
+
+    most_examples = None if settings.data.packing else batch.per_device_batch_size
+    if has_length_dependent_positions(blueprint.bare.config, lengths.longest):
+        logger.info("This model's rotary scaling depends on the length, so each example is a micro-batch.")
+        most_examples = 1
+    is_mixed = settings.adapter.trains_every_weight and settings.model.dtype != "float32"
+    layout = Layout(
+        name=strategy,
+        ranks_per_copy=ranks_per_copy,
+        offload=parallel.offload,
+        keep_gathered=plan.choices.keep_gathered,
+        shard_adapters=plan.choices.shard_adapters,
+        working_dtype=blueprint.storage.compute if is_mixed else None,
+        max_grad_norm=optimizer.max_grad_norm,
+        deepspeed_file=parallel.deepspeed,
+    )
+    limit = MicroBatchLimit(plan.choices.micro_batch_tokens, most_examples, padded=not blueprint.fast)
+    return StepPlan(plan, layout, limit, memory)

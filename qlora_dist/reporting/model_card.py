@@ -1,0 +1,85 @@
+"""README.md beside the adapter. It may be published, so of a local path it gives only the last part."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCardData
+
+from qlora_dist.config.data import parse_sources
+from qlora_dist.config.settings import Settings
+from qlora_dist.reporting.result import RunResult
+
+CARD_FILE = "README.md"
+
+
+def model_card(settings: Settings, result: RunResult, examples: int) -> bytes:
+    model, is_adapter = settings.model, not settings.adapter.trains_every_weight
+    base, is_local = _public_name(model.base_model), Path(model.base_model).expanduser().is_dir()
+    header = ModelCardData(
+        base_model=None if is_local else base,
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-generation",
+        tags=["qlora-dist", "sft", *(["lora"] if is_adapter else [])],
+    )
+    sources = [_public_name(source.path) for source in parse_sources(settings.data.dataset, "dataset")]
+    flags = {name: value for name, value in settings.result_defining().items() if value not in (None, False)}
+    if "init_adapter" in flags:
+        flags["init_adapter"] = _public_name(flags["init_adapter"])
+    figures = {
+        "examples": f"{examples:,}",
+        "updates": f"{result.steps:,}",
+        "tokens": f"{result.tokens:,}",
+        "mean training loss": _loss(result.train_loss),
+        "held-out loss": _loss(result.eval_loss),
+        "status": result.status,
+        "hardware": f"{result.world_size} x {result.device_name}",
+    }
+    table = ["| | |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in figures.items())]
+    sections = [
+        f"---\n{header.to_yaml()}\n---",
+        f"# {'A LoRA adapter' if is_adapter else 'A fine-tuned model'}, trained with qlora-dist",
+        _yaml_block({"base_model": base, "dataset": sources}),
+        "\n".join(table),
+        "## Use",
+        _usage(is_adapter, model.quantization),
+        "## Settings",
+        _yaml_block(flags),
+        "The licence and the limits of the base model and of the data apply.",
+    ]
+    return ("\n\n".join(sections) + "\n").encode(errors="backslashreplace")
+
+
+def _usage(is_adapter: bool, quantization: str) -> str:
+    if not is_adapter:
+        return "transformers' `AutoModelForCausalLM.from_pretrained` loads this folder."
+    lines = [
+        "```bash",
+        'qlora-dist generate --adapter FOLDER --prompt "..."',
+        "qlora-dist merge --adapter FOLDER --output_dir merged",
+        "```",
+        "",
+        "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
+    ]
+    if quantization != "none":
+        lines.append(
+            f"It was trained against the base in {quantization}, and is another model on the unquantised one."
+        )
+    return "\n".join(lines)
+
+
+def _public_name(name: str) -> str:
+    path = Path(name).expanduser()
+    return path.absolute().name if path.exists() or path.is_absolute() or "*" in name else name
+
+
+def _loss(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4f}"
+
+
+def _yaml_block(values: dict[str, Any]) -> str:
+    """The user's text goes only here, inside a fence that it can't close."""
+    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    fence = "`" * (1 + max([2, *map(len, re.findall("`+", text))]))
+    return f"{fence}yaml\n{text}{fence}"

@@ -1,0 +1,56 @@
+"""report.html: one file about a run, which opens with no network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+from tqdm import tqdm
+
+from qlora_dist.reporting.charts import draw_charts
+from qlora_dist.reporting.result import RunResult
+from qlora_dist.runtime.memory import format_bytes
+
+REPORT_FILE = "report.html"
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    is_cut_off: bool = False
+
+
+@dataclass(frozen=True)
+class Exchange:
+    prompt: str
+    expected: Answer
+    before: Answer | None
+    after: Answer | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    base_model: str
+    result: RunResult
+    verdict: str
+    total_steps: int
+    metrics: Sequence[dict[str, Any]]
+    resumed_at: Sequence[int]
+    data_lines: Sequence[str]
+    data_warnings: Sequence[str]
+    exchanges: Sequence[Exchange]
+    settings: str
+
+    def to_html(self) -> bytes:
+        pages = jinja2.Environment(
+            loader=jinja2.PackageLoader("qlora_dist.reporting", "."),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+        )
+        pages.filters.update(bytes=format_bytes, seconds=tqdm.format_interval)
+        charts = list(draw_charts(self.metrics, self.resumed_at, self.result.ranks).items())
+        page = pages.get_template("report.html.jinja").render(
+            vars(self), charts=charts, plotly=get_plotlyjs()
+        )
+        return page.encode(errors="backslashreplace")

@@ -1,0 +1,97 @@
+"""What is said of a run that has ended: its result, a sentence for the console, and its report."""
+
+from pathlib import Path
+
+from qlora_dist.checkpoint.progress import Progress
+from qlora_dist.data.describe import printable, summary_lines
+from qlora_dist.data.prompt_format import continuation
+from qlora_dist.data.summary import warnings
+from qlora_dist.reporting.metrics import read_metrics
+from qlora_dist.reporting.report import Answer, Exchange, Report
+from qlora_dist.reporting.result import RankResult, RunResult, Status
+from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.training.decide import Decided
+from qlora_dist.training.samples import Sample
+
+
+def gather_result(
+    status: Status, reason: str | None, progress: Progress, decided: Decided, ranks: Ranks, held: int
+) -> RunResult:
+    """All ranks call this, each with the bytes of base weights that it `held`."""
+    own = RankResult(host=ranks.host, base_weight_bytes=held, peak_memory_bytes=ranks.device.peak_memory)
+    return RunResult(
+        status=status,
+        stop_reason=reason,
+        strategy=decided.step.layout.name,
+        world_size=ranks.world_size,
+        device=ranks.device.type,
+        device_name=ranks.device.name,
+        dtype=decided.settings.model.dtype,
+        fast_path=decided.blueprint.fast,
+        steps=progress.step,
+        skipped_updates=progress.skipped_updates,
+        train_loss=progress.mean_loss,
+        eval_loss=progress.eval_loss,
+        best_eval_loss=progress.best_eval_loss,
+        tokens=progress.tokens,
+        train_seconds=progress.train_seconds,
+        tokens_per_s=progress.tokens / progress.train_seconds if progress.train_seconds else 0.0,
+        ranks=ranks.gather(own),
+    )
+
+
+def summary(result: RunResult, decided: Decided) -> str:
+    run = decided.settings.run
+    if result.status == "stopped":
+        stopped = f"Stopped ({result.stop_reason}) after {result.steps} updates."
+        if run.save_only_model and result.steps:
+            return f"{stopped} With --save_only_model its checkpoint can't be resumed."
+        command = "The same command" if run.resume == "auto" else "With --resume auto, the same command"
+        return f"{stopped} {command} continues the run."
+    if result.status == "diverged":
+        return (
+            f"The run diverged: its last updates, up to {result.steps}, had gradients that weren't finite.\n"
+            "Fix: lower --learning_rate or use a wider --dtype, and add --resume never."
+        )
+    if result.status == "failed_gate":
+        return (
+            f"The run failed its gate: the eval loss is {result.eval_loss},"
+            f" and --max_eval_loss is {run.max_eval_loss}."
+        )
+    skipped = f", {result.skipped_updates} of them skipped," if result.skipped_updates else ""
+    saved = "adapter" if decided.lora_config else "model"
+    return (
+        f"Finished {result.steps} updates{skipped} in {result.train_seconds:,.0f} s"
+        f" at {result.tokens_per_s:,.0f} tokens/s. The {saved} is in {run.output_dir}."
+    )
+
+
+def report(result: RunResult, progress: Progress, decided: Decided, folder: Path) -> Report:
+    return Report(
+        base_model=decided.settings.model.base_model,
+        result=result,
+        verdict=summary(result, decided),
+        total_steps=decided.cadence.total_steps,
+        metrics=read_metrics(folder),
+        resumed_at=progress.resumed_at,
+        data_lines=summary_lines(decided.data.summary),
+        data_warnings=list(warnings(decided.data.summary)),
+        exchanges=[_exchange(sample, decided) for sample in decided.samples],
+        settings=decided.settings.to_yaml(),
+    )
+
+
+def _exchange(sample: Sample, decided: Decided) -> Exchange:
+    tokenizer, stops = decided.source.tokenizer, decided.data.prompt_format.stop_token_ids
+
+    def in_words(tokens: list[int]) -> Answer:
+        has_stopped = bool(tokens) and tokens[-1] in stops
+        text = continuation(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
+        return Answer(printable(text), is_cut_off=not has_stopped)
+
+    return Exchange(
+        prompt=printable(tokenizer.decode(sample.prompt)),
+        expected=Answer(in_words(sample.expected).text),
+        before=in_words(sample.before) if sample.before else None,
+        after=in_words(sample.after) if sample.after else None,
+    )

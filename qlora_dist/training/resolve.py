@@ -1,0 +1,104 @@
+"""Each open setting's value: from the device, the model, a first adapter, or the run's first start."""
+
+import datetime
+import logging
+from pathlib import Path
+from typing import Any
+
+from qlora_dist.checkpoint.resume import Earlier
+from qlora_dist.checkpoint.saved_adapter import SavedAdapter, open_adapter
+from qlora_dist.config.fields import as_names
+from qlora_dist.config.model import AdapterSettings
+from qlora_dist.config.settings import Settings
+from qlora_dist.errors import InputError
+from qlora_dist.model.quantize import stored_quantization
+from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.runtime.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+def open_first_adapter(settings: Settings) -> SavedAdapter | None:
+    return open_adapter(Path(path)) if (path := settings.adapter.init_adapter) else None
+
+
+def resolve(
+    settings: Settings, earlier: Earlier, first_adapter: SavedAdapter | None, ranks: Ranks
+) -> tuple[Settings, ModelSource]:
+    """Give each open setting its value. Those that depend on the hardware keep the one from the first start."""
+    first = earlier.record.settings if earlier.record else {}
+    batch, dtype = settings.batch, str(settings.model.dtype)
+    if dtype == "auto":
+        dtype = first.get("dtype") or ranks.broadcast(ranks.device.fastest_dtype)
+    if dtype == "bfloat16" and not ranks.device.has_native_bfloat16:
+        logger.warning(
+            f"This device has no native bfloat16: {ranks.device.fastest_dtype} is many times faster."
+        )
+    changes: dict[str, Any] = {
+        "dtype": dtype,
+        "global_batch_size": _update_size(settings, first, ranks.world_size),
+        "gradient_accumulation_steps": None,
+        "warmup_steps": settings.optimizer.warmup,
+    }
+    if batch.gradient_accumulation_steps and first:
+        logger.info(f"The global batch size stays {changes['global_batch_size']}, as at the first start.")
+    if first_adapter:
+        changes |= _lora_settings_of(first_adapter, settings.adapter)
+    elif not settings.adapter.trains_every_weight:
+        changes |= {"lora_alpha": settings.adapter.alpha, "lora_targets": settings.adapter.target_names}
+    with ranks.node_leader_first():
+        source = open_model(settings.model)
+        stored = stored_quantization(source.config, settings.model)
+    if stored:
+        logger.info(f"The checkpoint is {stored} already, and is used as it is.")
+        changes["quantization"] = stored
+    settings = settings.replace(**changes)
+    if settings.model.quantization == "fp4" and not ranks.device.has_fp4:
+        raise InputError(f"bitsandbytes has no fp4 on {ranks.device.type}.", "Use --quantization nf4.")
+    return settings, open_model(settings.model)
+
+
+def _lora_settings_of(adapter: SavedAdapter, given: AdapterSettings) -> dict[str, Any]:
+    config = adapter.config
+    targets = [
+        *as_names(
+            sorted(config.target_modules) if isinstance(config.target_modules, set) else config.target_modules
+        ),
+        *(config.target_parameters or []),
+    ]
+    theirs = {
+        "lora_r": config.r,
+        "lora_alpha": float(config.lora_alpha),
+        "lora_dropout": config.lora_dropout,
+        "lora_targets": sorted(targets),
+        "use_rslora": config.use_rslora,
+        "use_dora": config.use_dora,
+        "lora_modules_to_save": sorted(config.modules_to_save or []),
+    }
+    ours = vars(given) | {
+        "lora_targets": given.target_names,
+        "lora_modules_to_save": given.saved_module_names,
+    }
+    for name, value in theirs.items():
+        if getattr(given, name) != getattr(AdapterSettings, name) and ours[name] != value:
+            raise InputError(
+                f"--{name} is {getattr(given, name)}, and {adapter.folder} has {value}.",
+                f"Remove --{name}: the run takes its LoRA settings from --init_adapter.",
+            )
+    logger.info(
+        f"Starting from {adapter.folder}, with its settings: r {config.r}, alpha {config.lora_alpha}."
+    )
+    return theirs
+
+
+def _update_size(settings: Settings, first: dict[str, Any], world_size: int) -> int:
+    batch = settings.batch
+    if first and batch.per_device_batch_size:
+        return batch.global_batch_size or first["global_batch_size"]
+    return batch.global_batch_size if first and batch.global_batch_size else batch.update_size(world_size)
+
+
+def start_date(earlier: Earlier, ranks: Ranks) -> datetime.date:
+    if earlier.record:
+        return datetime.date.fromisoformat(earlier.record.start_date)
+    return ranks.broadcast(datetime.date.today())
