@@ -59,7 +59,7 @@ def four_bit_block_bytes(shape: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="narrow")
+    parser.add_argument("--shape", choices=SHAPES, default="tinyllama-1b")
     parser.add_argument("--blocks", type=int, nargs=2, default=[4, 64])
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--strategies", nargs="+", default=["fsdp", "zero3"])

@@ -1,5 +1,6 @@
 """From a blueprint to a loaded, sharded model: speed-ups, recomputation, then each unit's weights and its shard."""
 
+import gc
 import logging
 from collections.abc import Callable
 
@@ -55,7 +56,7 @@ def assemble(
     reentrant = strategy.needs_reentrant_plain_path and not blueprint.fast
     speedups.recompute_blocks(core, recomputed_blocks, reentrant=reentrant)
 
-    return_freed_memory()
+    gc.collect()  # The small models of the start-up checks.
     roles: list[Role] = ["embedding", "head"]
     units = [
         *zip(untied_tables(core), roles, strict=False),
@@ -64,6 +65,8 @@ def assemble(
     ]
     for unit, role in tqdm(units, desc="Loading", unit="unit", leave=False, disable=not shows_bars()):
         between_units()
+        # For each unit: building the skeleton left holes in the heap, where freed tensors would stay resident.
+        return_freed_memory()
         loader.fill(unit)
         start.apply(unit)
         # bitsandbytes' layer replaces its weight with a copy of its own, which FSDP1 would take for a change.
