@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test quick test-gpu benchmark
+.PHONY: demo test quick test-gpu docs benchmark
 
 demo: $(VENV)/installed
 	examples/demo.sh
@@ -22,6 +22,9 @@ quick: $(VENV)/installed-for-tests
 
 test-gpu: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m gpu
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/write_flag_reference.py
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks.speed

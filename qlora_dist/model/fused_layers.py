@@ -134,27 +134,21 @@ def _project_heads(attention: Any, dtype: torch.dtype, hidden: Tensor) -> list[T
 
 
 def _attention_forward(
-    attention: Any,
-    dtype: torch.dtype,
-    hidden_states: Tensor,
-    position_embeddings: Any,
-    past_key_values: Any = None,
-    **_: Any,
+    attention: Any, dtype: torch.dtype, hidden_states: Tensor, position_embeddings: Any, **others: Any
 ) -> tuple[Tensor, None]:
+    if others.get("use_cache"):
+        return type(attention).forward(attention, hidden_states, position_embeddings, **others)
     query, key, value = _project_heads(attention, dtype, hidden_states)
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
     query, key = (rotate(states, *position_embeddings).transpose(1, 2) for states in (query, key))
-    value = value.transpose(1, 2)
-    if past_key_values is not None:
-        key, value = past_key_values.update(key, value, attention.layer_idx)
     # Qwen decides for each layer, Mistral for all, and Llama has no window whatever its config says.
     owner = attention.config if type(attention).__name__.startswith(("Mistral", "Mixtral")) else attention
     mixed, _weights = packed_attention(
         attention,
         query,
         key,
-        value,
+        value.transpose(1, 2),
         None,
         scaling=attention.scaling,
         dropout=attention.attention_dropout if attention.training else 0.0,

@@ -14,7 +14,7 @@ from qlora_dist.ops.blockwise_attention import attend_blockwise
 
 # Past this many tokens torch's own CPU kernel is the faster in float32. In bfloat16, the blocks would have
 # more shapes than oneDNN keeps kernels for.
-BLOCKWISE_UP_TO = {torch.float32: 1024, torch.bfloat16: 2048}
+_BLOCKWISE_UP_TO = {torch.float32: 1024, torch.bfloat16: 2048}
 
 
 class Segments:
@@ -97,7 +97,7 @@ def attend_to_past(
 def _suits_blocks(row: Segments, options: AttentionOptions, dtype: torch.dtype) -> bool:
     longest = max(row.key_lengths)
     is_plain = options.softcap is None and options.key_bias is None and not options.dropout
-    return is_plain and longest <= min(options.window or longest, BLOCKWISE_UP_TO[dtype])
+    return is_plain and longest <= min(options.window or longest, _BLOCKWISE_UP_TO[dtype])
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 _BLOCK = 96
-KEPT_KEYS = 320
-"""A block that sees at most this many keys keeps its weights for the backward pass. Others compute them again."""
+# A block that sees at most this many keys keeps its weights for the backward pass. Others compute them again.
+_KEPT_KEYS = 320
 
 
 def attend_blockwise(
@@ -24,6 +24,12 @@ def attend_blockwise(
     The row holds `prefix` shared tokens, then `lengths` tokens of each example.
     """
     return _Blockwise.apply(query, key, value, lengths, prefix, scale)
+
+
+def kept_weights(length: int) -> int:
+    """For each head, of an example with no shared prefix."""
+    blocks = _blocks(slice(0, min(length, _KEPT_KEYS + _BLOCK)), 0)
+    return sum((block.stop - block.start) * seen for block, seen in blocks if seen <= _KEPT_KEYS)
 
 
 class _Blockwise(torch.autograd.Function):
@@ -40,7 +46,7 @@ class _Blockwise(torch.autograd.Function):
             for block, seen in _blocks(own, start):
                 weights = _weights(query[:, block], keys[:, :seen], scale)
                 output[block] = _ungrouped(torch.bmm(weights, values[:, :seen]), block)
-                kept += [weights] if seen <= KEPT_KEYS else []
+                kept += [weights] if seen <= _KEPT_KEYS else []
         ctx.save_for_backward(query, key, value, *kept)
         ctx.row, ctx.scale = (lengths, prefix), scale
         return output.flatten(1, 2)
@@ -59,7 +65,7 @@ class _Blockwise(torch.autograd.Function):
                     output_grad[:, block].flatten(1, 2),
                     keys[:, :seen],
                 )
-                weights = kept.pop(0) if seen <= KEPT_KEYS else _weights(queries, seen_keys, scale)
+                weights = kept.pop(0) if seen <= _KEPT_KEYS else _weights(queries, seen_keys, scale)
                 weights_grad = torch.bmm(grad, values[:, :seen].mT)
                 scores_grad = torch.ops.aten._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
                 torch.mul(_ungrouped(torch.bmm(scores_grad, seen_keys), block), scale, out=query_grad[block])

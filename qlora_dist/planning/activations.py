@@ -12,6 +12,7 @@ from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.fused_layers import fuse_mlps, fuse_norms
 from qlora_dist.model.quantize import find_fused_experts
 from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.ops.blockwise_attention import kept_weights
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class TokenSizes:
     attention_on_cpu: int
     score_bytes: int
     """For each pair of a token and one in its example: the plain path's mask, or its unfused scores."""
+    weight_bytes: int
+    """For each attention weight that the fast step keeps on a CPU, in all heads."""
+
+    def attention_bytes(self, example_tokens: int, *, on_cpu: bool) -> int:
+        kept = self.weight_bytes * kept_weights(example_tokens) // example_tokens
+        return (
+            self.attention_on_cpu + kept if on_cpu else self.attention
+        ) + self.score_bytes * example_tokens
 
 
 def count_token(blueprint: Blueprint) -> TokenSizes:
@@ -72,16 +81,17 @@ def count_token(blueprint: Blueprint) -> TokenSizes:
         wide = [name for name, _ in block.named_modules() if name.endswith(("gate_proj", "gate_up_proj"))]
         mlp, working = (4 if wide and not has_fused_mlp else 2) * inner, 2 * inner
 
-    # Most kernels need keys and values repeated for each query head. The fast step on a CPU widens instead.
-    repeated, in_float32 = 4 * query * item, 4 * (query + 2 * key) + query * item
+    # Most kernels need keys and values repeated for each query head. The fast step on a CPU doesn't.
+    repeated, grouped = 4 * query * item, 2 * (query + key) * item
     is_eager = blueprint.bare.config._attn_implementation == "eager"
     return TokenSizes(
         kept=norms + inputs + mlp * item,
         saved_by_fusing=2 * inner * item * has_fused_mlp,
         working=(working + 2 * hidden) * item,
         attention=repeated,
-        attention_on_cpu=in_float32 if blueprint.fast else repeated,
+        attention_on_cpu=grouped if blueprint.fast else repeated,
         score_bytes=0 if blueprint.fast else heads * (4 + 2 * item) if is_eager else item,
+        weight_bytes=heads * item * blueprint.fast,
     )
 
 

@@ -194,8 +194,7 @@ def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) 
 
 def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
     tokens = choices.micro_batch_tokens
-    attention = sizes.token.attention_on_cpu if setup.on_cpu else sizes.token.attention
-    attention += sizes.token.score_bytes * (choices.example_tokens or tokens)
+    attention = sizes.token.attention_bytes(choices.example_tokens or tokens, on_cpu=setup.on_cpu)
     kept = sizes.token.kept + attention + sizes.token.saved_by_fusing * (setup.strategy == "fsdp1")
     # Each block frees a temporary as wide as its MLP. Kept for reuse, it leaves a hole between saved tensors.
     temporary = sizes.token.working // 2
@@ -220,8 +219,9 @@ def _after_forward(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
 def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
     tokens = choices.micro_batch_tokens
     if sizes.fast:
-        narrow = sizes.compute_bytes if sizes.compute_bytes < 4 else 0
-        logits = min(tokens, choices.head_chunk_tokens) * sizes.vocabulary * (4 + narrow)
+        # A CPU widens only a few rows at a time.
+        widened = 4 * (sizes.compute_bytes < 4 and not setup.on_cpu)
+        logits = min(tokens, choices.head_chunk_tokens) * sizes.vocabulary * (sizes.compute_bytes + widened)
     else:
         # The log-probabilities, their gradient and that of the logits.
         logits = tokens * sizes.vocabulary * 12

@@ -67,13 +67,19 @@ def test_a_job_gets_the_time_limit_signal_requeues_and_ends_as_the_unbroken_run(
     assert not list(tmp_path.glob("earlier-run-*")), "--resume never was obeyed twice"
 
 
-def test_the_zero_template_equals_the_plain_loop(cluster, base, tmp_path):
+def test_the_zero_template_equals_the_plain_loop_and_a_dependent_job_merges(cluster, base, tmp_path):
     job = cluster.submit(LAUNCH / "zero.sbatch", *as_argv(**base, output_dir=tmp_path))
+    small = [f"--dependency=afterok:{job.number}", "--cpus-per-task=1", "--mem=0"]
+    flags = as_argv(adapter=tmp_path, output_dir=tmp_path / "merged", dtype="float32")
+    merge = cluster.submit(*small, LAUNCH / "merge.sbatch", *flags)
     assert job.wait() == ("COMPLETED", 0, 0), job.log
     outcome = ended(tmp_path)
     assert outcome.result["strategy"] == "zero3"
     assert [rank["host"] for rank in outcome.result["ranks"]] == list(HOSTS)
     plain.train_plainly(base).check(outcome)
+    assert merge.wait() == ("COMPLETED", 0, 0), merge.log
+    merged = plain.load_base(tmp_path / "merged", quantization="none")
+    assert plain.held_out_loss(merged, base) == pytest.approx(outcome.result["eval_loss"], abs=1e-4)
 
 
 def test_doctor_sees_the_nodes_and_their_private_disks(cluster, network):

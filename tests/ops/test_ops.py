@@ -3,15 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from qlora_dist.ops.attention import AttentionOptions, Segments, attend_per_example
-from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear
+from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
 from qlora_dist.ops.loss import Head, HeadOptions, head_loss
 from qlora_dist.ops.norm import rms_norm
+from qlora_dist.ops.rotary import rotate
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
+@pytest.fixture(autouse=True, params=[False, True], ids=["torch", "onednn"])
+def _seeded_with_either_kernel(request, monkeypatch):
+    if request.param and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr("qlora_dist.ops.products.FLOAT32_BY_ONEDNN", request.param)
     torch.manual_seed(0)
 
 
@@ -46,6 +51,22 @@ def test_lora_linear(has_dropout):
     inputs, one = leaf(2, 5, 8), layer(8, 12)
     dropped = F.dropout(inputs, 0.5) if has_dropout else None
     assert_same(lora_linear(inputs, one, dropped), plainly(inputs, one, dropped), [inputs, one.down, one.up])
+
+
+@pytest.mark.parametrize("adapted", [(True, True, True), (True, False, True), (False, False, False)])
+def test_layers_that_share_an_input(adapted):
+    inputs = leaf(1, 7, 8)
+    layers = [layer(8, width, on) for width, on in zip((12, 4, 4), adapted, strict=True)]
+    layers[0] = layers[0]._replace(scale=1.9)
+    adapters = [tensor for one in layers for tensor in (one.down, one.up) if tensor is not None]
+    fused, plain = lora_linears(inputs, layers), [plainly(inputs, one) for one in layers]
+    assert_same(torch.cat(fused, -1), torch.cat(plain, -1), [inputs, *adapters])
+
+
+def test_the_rotary_step():
+    states, angles = leaf(2, 7, 3, 8), torch.randn(2, 7, 4).repeat(1, 1, 2)
+    plain, _ = apply_rotary_pos_emb(states, states, angles.cos(), angles.sin(), unsqueeze_dim=2)
+    assert_same(rotate(states, angles.cos(), angles.sin()), plain, [states])
 
 
 def test_a_frozen_input_costs_no_second_dequantisation():
@@ -87,7 +108,8 @@ def once(fused, plain, leaves):
 
 
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, None), (2.0, 1.5)])
-def test_the_head_in_chunks(scale, softcap):
+def test_the_head_in_chunks(scale, softcap, monkeypatch):
+    monkeypatch.setattr("qlora_dist.ops.loss._CACHED_LOGITS", 90)
     hidden, weight, bias, targets = leaf(11, 8), leaf(30, 8), leaf(30), torch.randint(30, (11,))
     fused = head_loss(hidden, targets, Head(weight, bias), HeadOptions(torch.float32, 4, scale, softcap))
     once(fused, plain_head_loss(hidden, targets, weight, bias, scale, softcap), [hidden, weight, bias])
@@ -95,6 +117,7 @@ def test_the_head_in_chunks(scale, softcap):
 
 def test_a_narrow_head_with_trained_rows(monkeypatch):
     monkeypatch.setattr("qlora_dist.ops.loss._WIDENED_ELEMENTS", 56)
+    monkeypatch.setattr("qlora_dist.ops.loss._CACHED_LOGITS", 90)
     hidden, weight, rows, ids = leaf(11, 8), torch.randn(30, 8).bfloat16(), leaf(2, 8), torch.tensor([3, 29])
     targets = torch.tensor([3, 29, *range(9)])
     fused = head_loss(hidden, targets, Head(weight, None, rows, ids), HeadOptions(torch.float32, 4))
@@ -134,7 +157,7 @@ def plain_attention(query, key, value, lengths, prefix, options):
 @pytest.mark.parametrize(
     ("lengths", "extra"),
     [
-        ([70, 1, 130], {}),
+        ([70, 1, 430], {}),
         ([1030, 5], {}),
         ([20, 3, 11], {"window": 6}),
         ([20, 3, 11], {"softcap": 0.1, "window": 12}),
@@ -146,3 +169,15 @@ def test_attention_stays_within_each_example(lengths, prefix, extra):
     options = AttentionOptions(0.9, **extra)
     fused = attend_per_example(query, key, value, Segments(lengths, prefix, "cpu"), options)
     assert_same(fused, plain_attention(query, key, value, lengths, prefix, options), leaves)
+
+
+@pytest.mark.parametrize("length", [430, 2100])
+def test_bfloat16_attention_is_off_only_by_its_rounding(length):
+    lengths, options = [length, 30], AttentionOptions(0.9)
+    narrow = [(3 * leaf(1, heads, 39 + length, 8)).bfloat16() for heads in (4, 2, 2)]
+    fused = attend_per_example(*narrow, Segments(lengths, 9, "cpu"), options)
+    plain = plain_attention(*(tensor.float() for tensor in narrow), lengths, 9, options)
+    probe = torch.randn_like(fused)
+    got, expected = ([it, *torch.autograd.grad(it, narrow, probe.to(it.dtype))] for it in (fused, plain))
+    for one, other in zip(got, expected, strict=True):
+        assert (one.float() - other).norm() < 2 * torch.finfo(torch.bfloat16).eps * other.float().norm()

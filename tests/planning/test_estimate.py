@@ -85,9 +85,7 @@ def test_activations_are_those_that_autograd_keeps(tmp_path, family, fast, adapt
     kept = kept_by_the_middle_block(model, fast, (48, 48) if fast else (48, 40))
 
     token = sizes_of(folder, fast=fast, quantization="none", **adapter).token
-    assert 96 * (token.kept + token.attention_on_cpu + 48 * token.score_bytes) == pytest.approx(
-        kept, rel=0.08
-    )
+    assert 96 * (token.kept + token.attention_bytes(48, on_cpu=True)) == pytest.approx(kept, rel=0.08)
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +160,12 @@ def test_auto_recomputes_no_more_than_memory_demands(sizes):
     assert counts[0] == counts[1] == 0 < counts[2] < counts[3]
     fewer = dataclasses.replace(plans[7].choices, recomputed_blocks=counts[2] - 1)
     assert plans[7].estimate.total <= USABLE_SHARE * 7 * GIB < estimate(sizes, setup, fewer).total
+
+
+def test_a_long_shared_prefix_gets_a_larger_micro_batch(sizes):
+    cpu = Setup("single", 1, 1, offload=False, on_cpu=True)
+    plans = [choose(sizes, cpu, Workload(800, 3200, prefix), "auto", 80 * GIB) for prefix in (0, 500)]
+    assert [plan.choices.micro_batch_tokens for plan in plans] == [1024, 2000]
 
 
 def test_the_flag_beats_the_memory(sizes):

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from qlora_dist.runtime import launch
+from qlora_dist.step.engine import StepEngine
 from qlora_dist.step.loss_model import LossModel
 from qlora_dist.training.run import Run
 from qlora_dist.training.session import Session
@@ -68,6 +69,24 @@ def in_loading(action):
         return agree(session, *args)
 
     Session.agree = agree_after_action
+
+
+@deferred
+def in_answering(when, action):
+    """Before the second token of the report's answers, `before` or `after` training."""
+    answer, calls = StepEngine.answer, iter(("before", "after"))
+
+    def answer_with_action(engine, prompts, stops, most_tokens, before_token):
+        is_there, count = next(calls) == when, itertools.count()
+
+        def after_action():
+            if is_there and next(count) == 1:
+                action()
+            before_token()
+
+        return answer(engine, prompts, stops, most_tokens, after_action)
+
+    StepEngine.answer = answer_with_action
 
 
 @deferred

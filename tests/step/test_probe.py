@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaFor
 
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.model.adapters import lora_config
-from qlora_dist.step.probe import fast_step_obstacle
+from qlora_dist.step.probe import fast_step_obstacle, generation_obstacle
 from tests.families import FAMILIES
 
 
@@ -54,6 +54,21 @@ def test_an_odd_model_is_caught():
     AutoConfig.register("odd", OddConfig, exist_ok=True)
     AutoModelForCausalLM.register(OddConfig, OddForCausalLM, exist_ok=True)
     assert "differs" in obstacle(OddConfig())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_answers_padded_prompts_from_a_cache(family):
+    model_type, shape = FAMILIES[family]
+    config, settings = AutoConfig.for_model(model_type, **shape), AdapterSettings()
+    assert (
+        generation_obstacle(config, lambda it: lora_config(it, settings), False, family != "hybrid") is None
+    )
+
+
+def test_a_model_whose_answers_would_be_wrong_is_caught():
+    AutoConfig.register("odd", OddConfig, exist_ok=True)
+    AutoModelForCausalLM.register(OddConfig, OddForCausalLM, exist_ok=True)
+    assert "prediction differs" in generation_obstacle(OddConfig(), lambda _: None, False, fast=True)
 
 
 def test_the_random_state_is_untouched():

@@ -1,0 +1,61 @@
+"""Writes flags.md from the settings classes: `make docs`."""
+
+import dataclasses
+import html
+from pathlib import Path
+from typing import Any
+
+from qlora_dist.cli.doctor import DoctorFlags
+from qlora_dist.cli.inspect import InspectFlags
+from qlora_dist.cli.plan import PlanFlags
+from qlora_dist.config.flags import describe_flag
+from qlora_dist.config.inference import (
+    DecodingSettings,
+    EvaluateSettings,
+    GenerateModelSettings,
+    PromptSettings,
+)
+from qlora_dist.config.merge import MergeSettings
+from qlora_dist.config.parser import ConfigFlags
+from qlora_dist.config.settings import PARTS
+
+_OPENING = """# Flags
+
+<!-- `make docs` writes this page from qlora_dist/config/. -->
+
+Booleans take `true` or `false`. A flag beats `--config`, which beats the launcher's config file.
+`qlora-dist init DIR` has no flags.
+
+## `sft`
+
+A resumed run may change all but those marked *fixed*. Where a flag names a model or data, the content is compared."""
+
+_OTHER_COMMANDS = {
+    "`inspect`, beside those of `sft`": [InspectFlags],
+    "`plan`, beside those of `sft`": [PlanFlags],
+    "`evaluate`, beside those of `sft`": [EvaluateSettings],
+    "`merge`": [MergeSettings],
+    "`generate`": [GenerateModelSettings, PromptSettings, DecodingSettings],
+    "`doctor`": [DoctorFlags],
+}
+
+
+def flag_reference() -> str:
+    sections = [_OPENING]
+    for part in (ConfigFlags, *PARTS.values()):
+        sections += [f"### {part.__doc__}", _table([part], marks_fixed=part is not ConfigFlags)]
+    for title, parts in _OTHER_COMMANDS.items():
+        sections += [f"## {title}", _table(parts, marks_fixed=False)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _table(parts: list[Any], *, marks_fixed: bool) -> str:
+    lines = ["| flag | meaning |", "| --- | --- |"]
+    for field in (field for part in parts for field in dataclasses.fields(part)):
+        mark = " *fixed*" if marks_fixed and not field.metadata["may_change"] else ""
+        lines.append(f"| `--{field.name}`{mark} | {html.escape(describe_flag(field), quote=False)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("flags.md").write_text(flag_reference())

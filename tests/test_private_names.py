@@ -1,0 +1,106 @@
+"""Each name of a library that we rely on and that its makers don't promise. An upgrade should fail here first."""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).parents[1] / "qlora_dist"
+
+# With the leading parameters of those that we call or override.
+NAMES = {
+    "torch:_foreach_mul_": None,
+    "torch:ops.aten._softmax_backward_data": None,
+    "torch:ops.aten.silu_backward": None,
+    "torch:ops.mkldnn._linear_pointwise.default": None,
+    "torch:ops.mkldnn._linear_pointwise.binary": None,
+    "torch.cpu:_is_avx512_bf16_supported": [],
+    "torch.fx.experimental._config:use_duck_shape": None,
+    "transformers:PreTrainedConfig._attn_implementation": None,
+    "transformers:PreTrainedModel._get_dtype_plan": ["self", "dtype"],
+    "transformers.conversion_mapping:get_model_conversion_mapping": ["model"],
+    "transformers.core_model_loading:Concatenate": None,
+    "transformers.core_model_loading:MergeModulelist": None,
+    "transformers.core_model_loading:WeightConverter.add_tensor": None,
+    "transformers.core_model_loading:WeightConverter.convert": None,
+    "transformers.core_model_loading:WeightRenaming": None,
+    "transformers.core_model_loading:dot_natural_key": None,
+    "transformers.core_model_loading:rename_source_key": [
+        "source_key",
+        "weight_renamings",
+        "weight_converters",
+    ],
+    "transformers.core_model_loading:revert_weight_conversion": ["model", "state_dict"],
+    "transformers.utils.chat_template_utils:render_jinja_template": ["conversations", "tools"],
+    "trl:SFTTrainer._get_grad_norm": ["self", "model", "grad_norm"],
+    "trl:SFTTrainer._move_model_to_device": ["self", "model", "device"],
+    "trl:SFTTrainer._prepare_for_training": [
+        "self",
+        "max_steps",
+        "train_dataloader",
+        "resume_from_checkpoint",
+    ],
+    "trl:SFTTrainer._save_checkpoint": ["self", "model", "trial"],
+    "peft.import_utils:is_bnb_4bit_available.cache_clear": None,
+    "peft.import_utils:is_bnb_available.cache_clear": None,
+    "peft.tuners.lora.layer:ParamWrapper.get_delta_factors": ["self", "adapter_name"],
+    "peft.utils.other:AuxiliaryTrainingWrapper.enable_adapters": ["self", "enabled"],
+    "peft.utils.other:TrainableTokensWrapper": None,
+    "deepspeed.ops:__compatible_ops__": None,
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._lazy_init_hp_params_optimizer_state": [
+        "self"
+    ],
+    "deepspeed.runtime.zero.partition_parameters:Init._convert_to_deepspeed_param": ["self", "param"],
+    "torchao.prototype.quantized_training:BitNetTrainingLinearWeight": None,
+    "torchao.prototype.quantized_training:Int8MixedPrecisionTrainingConfig": None,
+    "torchao.prototype.quantized_training:Int8QuantizedTrainingLinearWeight.from_float": None,
+    "torchao.prototype.quantized_training.bitnet:get_bitnet_scale": None,
+    "torchao.prototype.quantized_training.bitnet:quantize_bitnet_weight": None,
+}
+# Attributes that only an instance has, by the class or module that sets them.
+ATTRIBUTES = {
+    "torch.nn:Module": ["_non_persistent_buffers_set"],
+    "bitsandbytes.nn:Linear4bit": ["support_avx512bf16_for_cpu"],
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": [
+        "_hp_optimizer_states_linked",
+        "loss_scaler",
+        "overflow",
+        "single_partition_of_fp32_groups",
+    ],
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": [
+        "fp32_partitioned_groups_flat",
+        "overflow",
+    ],
+    "deepspeed.runtime.zero.partition_parameters:Init": ["ds_id", "ds_shape", "ds_tensor"],
+}
+DOCUMENTED_IN_PYTHON = {"_current_frames", "_exit", "_replace"}
+
+
+@pytest.mark.parametrize(("name", "parameters"), NAMES.items(), ids=list(NAMES))
+def test_the_name_is_still_there(name, parameters):
+    found = pkgutil.resolve_name(name)
+    if parameters is not None:
+        assert list(inspect.signature(found).parameters)[: len(parameters) or None] == parameters
+
+
+@pytest.mark.parametrize(("owner", "attributes"), ATTRIBUTES.items(), ids=list(ATTRIBUTES))
+def test_the_attributes_are_still_set(owner, attributes):
+    source = inspect.getsource(pkgutil.resolve_name(owner))
+    assert [name for name in attributes if f".{name}" not in source] == []
+
+
+def test_the_lists_miss_no_underscored_name_in_the_source():
+    listed = {part for name in NAMES for part in name.replace(":", ".").split(".")}
+    listed |= {name for names in ATTRIBUTES.values() for name in names} | DOCUMENTED_IN_PYTHON
+    used = {
+        node.attr
+        for path in SOURCE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()")
+    }
+    trainer = importlib.import_module("qlora_dist.training.trainer").QLoRATrainer
+    private = {name for name in used | vars(trainer).keys() if name[0] == "_" and name[:2] != "__"}
+    assert "_get_dtype_plan" in private and private - listed == set()
