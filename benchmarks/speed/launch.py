@@ -57,7 +57,7 @@ def run_once(trainer: str, python: Path, job: Job, cores: Sequence[int] | None) 
         print(finished.stdout[-6000:], file=sys.stderr)
         errors = [line for line in finished.stdout.splitlines() if "Error: " in line]
         raise Failed(f"exit code {finished.returncode}. {errors[0].strip()[:300] if errors else ''}".strip())
-    return _our_figures(job) if trainer == "qlora_dist" else _peer_figures(job)
+    return _our_figures(job) if trainer == "qlora_dist" else peer_figures(job)
 
 
 def _environment(job: Job) -> dict[str, str]:
@@ -105,6 +105,6 @@ def _our_figures(job: Job) -> dict[str, Any]:
     }
 
 
-def _peer_figures(job: Job) -> dict[str, Any]:
+def peer_figures(job: Job) -> dict[str, Any]:
     ranks = [json.loads(Path(job.folder, f"rank-{rank}.json").read_text()) for rank in range(job.ranks)]
     return ranks[0] | {"peak_bytes": max(rank["peak_bytes"] for rank in ranks)}
