@@ -10,7 +10,11 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """states [rows, tokens, heads, dim]; cos and sin [rows, tokens, dim], their two halves alike."""
     half = sin[..., : sin.shape[-1] // 2]
     signed_sin = torch.cat([-half, half], dim=-1)
-    return _Rotation.apply(states, cos[:, :, None].to(states.dtype), signed_sin[:, :, None].to(states.dtype))
+    cos, signed_sin = (factor[:, :, None].to(states.dtype) for factor in (cos, signed_sin))
+    if torch.compiler.is_compiling():
+        # The compiler fuses this itself. With the function below in a block, its gradients come out wrong.
+        return states * cos + states.roll(states.shape[-1] // 2, -1) * signed_sin
+    return _Rotation.apply(states, cos, signed_sin)
 
 
 class _Rotation(torch.autograd.Function):
