@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test quick test-gpu docs benchmark
+.PHONY: demo test quick test-gpu test-lowest docs benchmark
 
 demo: $(VENV)/installed
 	examples/demo.sh
@@ -22,6 +22,13 @@ quick: $(VENV)/installed-for-tests
 
 test-gpu: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m gpu
+
+# Only the dependencies are held down, and not the tools that test them.
+test-lowest: $(VENV)/installed
+	$(PYTHON) -m venv .venv-lowest
+	$(BIN)/python .ci/lowest_versions.py >.venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[test]"
+	.venv-lowest/bin/pytest -n 2 --dist loadfile $(TESTS)
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/write_flag_reference.py

@@ -1,6 +1,7 @@
 """What a user gets without a clone: the wheel, `init`, `--version` and the flag reference."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -50,6 +51,14 @@ def test_the_version_is_the_projects(capsys):
 
 def test_the_flag_reference_is_up_to_date():
     assert (ROOT / "docs" / "flags.md").read_text() == flag_reference(), "Run `make docs`."
+
+
+def test_the_errors_page_quotes_messages_that_exist():
+    quoted = re.findall(r"^\| (`.*?`)(?: \(a warning\))? \|", (ROOT / "docs" / "errors.md").read_text(), re.M)
+    phrases = [phrase for cell in quoted for phrase in re.findall("`(.*?)`", cell)]
+    source = "".join(path.read_text() for path in (ROOT / "qlora_dist").rglob("*.py"))
+    source = source.replace("{encoding or 'UTF-8'}", "UTF-8")
+    assert len(phrases) > 20 and [phrase for phrase in phrases if phrase not in source] == []
 
 
 @pytest.mark.slow
