@@ -14,6 +14,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from qlora_dist.errors import InputError
+from qlora_dist.runtime.files import sync
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +81,7 @@ def _build_atomically(entry: Path, build: Callable[[Path], None]) -> None:
     try:
         build(draft)
         for path in draft.iterdir():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+            sync(path)
         try:
             draft.rename(entry)
         except OSError:

@@ -1,7 +1,6 @@
 """The merged folder: whole and checked, or absent."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from qlora_dist.checkpoint.folder import partial_folder
 from qlora_dist.errors import InputError
-from qlora_dist.runtime.files import replace_durably
+from qlora_dist.runtime.files import replace_durably, sync
 from qlora_dist.runtime.memory import format_bytes
 
 
@@ -49,7 +48,5 @@ def appearing_whole(target: Path, needed_bytes: int) -> Iterator[Path]:
             )
         yield partial
         for path in partial.iterdir():
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+            sync(path)
         replace_durably(partial, target)
