@@ -56,7 +56,9 @@ def _dispatch(argv: list[str]) -> int:
         print(f"qlora-dist {metadata.version('qlora-dist')}")
         return ExitCode.FINISHED
     if command not in COMMANDS:
-        close = difflib.get_close_matches(command, COMMANDS, n=1)
+        close = (
+            ["sft"] if command in ("train", "finetune") else difflib.get_close_matches(command, COMMANDS, n=1)
+        )
         guess = f"Did you mean {close[0]}? " if close else ""
         raise InputError(f"{command} is not a command.", f"{guess}The commands are {', '.join(COMMANDS)}.")
     return importlib.import_module(f"qlora_dist.cli.{command}").main(argv[1:])

@@ -31,6 +31,21 @@ _REPLACED = {
     "padding_free": "Remove it: the fast step has no padding.",
     "hub_token": "Set HF_TOKEN, or run `hf auth login`, so that no token is stored with the run.",
 }
+# What people guess, and what Axolotl says.
+_OTHER_WORDS = {
+    "model": "base_model",
+    "data": "dataset",
+    "datasets": "dataset",
+    "output": "output_dir",
+    "lr": "learning_rate",
+    "lr_scheduler": "lr_scheduler_type",
+    "optimizer": "optim",
+    "batch_size": "global_batch_size",
+    "micro_batch_size": "per_device_batch_size",
+    "sequence_len": "max_length",
+    "sample_packing": "packing",
+    "val_set_size": "eval_fraction",
+}
 
 
 class Flags:
@@ -117,7 +132,7 @@ class Flags:
                 return self._unknown(unknown[1].lstrip("-").partition("=")[0], where)
             return InputError(
                 f"{unknown[1]!r} follows no flag.",
-                "Quote values that have spaces or a *, and write lists as [a,b].",
+                "Put its --flag before each value, quote values that have spaces or a *, and write lists as [a,b].",
             )
         key = re.search(r'key "(\w+)"', message)
         value = re.search(r"(?:Got|Given) value: (.*)\Z", message, re.DOTALL)
@@ -127,7 +142,8 @@ class Flags:
         return InputError(f"{message}{where}.", f"See `{self._parser.prog} --help`.")
 
     def _unknown(self, name: str, where: str) -> InputError:
-        close = difflib.get_close_matches(name.replace("-", "_"), self._fields, n=1, cutoff=0.75)
+        meant = _OTHER_WORDS.get(name, name.replace("-", "_"))
+        close = difflib.get_close_matches(meant, self._fields, n=1, cutoff=0.75)
         guess = f"Did you mean --{close[0]}? " if close else "Remove it. "
         fix = _REPLACED.get(name, f"{guess}`{self._parser.prog} --help` lists the flags.")
         return InputError(f"--{name}{where} is not a flag of `{self._parser.prog}`.", fix)

@@ -56,9 +56,19 @@ def parse_settings(
 def settings_from_keywords(keywords: Mapping[str, Any]) -> ParsedSettings:
     """The same for a Python call, whose keywords are the flags' names."""
     flags = Flags("sft", "", [ConfigFlags, *PARTS.values()])
-    plain = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in keywords.items()}
-    settings, _, notes = _resolve(flags, flags.from_mapping(plain, ""), "the call", {})
+    settings, _, notes = _resolve(flags, flags.from_mapping(_plain(keywords), ""), "the call", {})
     return ParsedSettings(settings, None, notes)
+
+
+def _plain(value: Any) -> Any:
+    """As a config file would give it. A sweep passes NumPy's numbers, which YAML can't store."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _resolve(

@@ -93,7 +93,7 @@ def run_merge(settings: MergeSettings) -> MergeResult:
     size = sum(tensor.numel() * dtypes[name].itemsize for name, tensor in merged.named_parameters())
     into_original = settings.merge_base == "original"
     form = "unquantised" if into_original or quantization == "none" else f"dequantised from {quantization}"
-    logger.info(f"Merging {adapter.folder} into {source.settings.base_model}, {form}.")
+    logger.info(f"Merging the adapter in {adapter.folder} with {source.settings.base_model}, {form}.")
     merger = Merger(model, tensors, base, dtypes, _ties(merged), into_original=into_original)
     with appearing_whole(target, size) as folder:
         evidence = merger.fold(WeightWriter(folder, merged), _probe_tokens(adapter, vocab_size))

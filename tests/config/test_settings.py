@@ -1,10 +1,12 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import yaml
 
 from qlora_dist.config.combinations import refuse_unsupported
-from qlora_dist.config.parser import parse_settings
+from qlora_dist.config.parser import parse_settings, settings_from_keywords
 from qlora_dist.config.run import parse_duration
 from qlora_dist.errors import InputError
 
@@ -32,6 +34,8 @@ def flat(*argv):
         ("--max_seq_length 9", "--max_length"),
         ("--label_smoothing_factor 0.1", "--label_smoothing_factor is not a flag"),
         ("--hub_token=secret", "HF_TOKEN"),
+        ("--lr=1e-4", "Did you mean --learning_rate"),
+        ("--sequence_len=512", "Did you mean --max_length"),
         ("--lora_targets q_proj v_proj", "follows no flag"),
         ("--num_epochs 1 --num_train_epochs 2", "disagree"),
         ("--bf16 --dtype float32", "disagree"),
@@ -175,3 +179,21 @@ def test_help_imports_no_heavy_library(command):
     assert done.returncode == 0 and f"usage: qlora-dist {command}" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "jsonargparse" in imported and not imported & {"torch", "transformers", "datasets"}
+
+
+def test_a_python_call_takes_numpy_numbers_and_nested_paths(tmp_path):
+    keywords = {
+        "learning_rate": np.logspace(-4, -3, 2)[1],
+        "seed": np.int64(7),
+        "lora_targets": ("q_proj", "v_proj"),
+    }
+    settings = settings_from_keywords(
+        {"base_model": "m", "dataset": [{"path": tmp_path}], **keywords}
+    ).settings
+    stored = yaml.safe_load(settings.to_yaml())
+    assert (stored["learning_rate"], stored["seed"], stored["lora_targets"]) == (
+        1e-3,
+        7,
+        ["q_proj", "v_proj"],
+    )
+    assert stored["dataset"] == [{"path": str(tmp_path)}]
