@@ -13,6 +13,10 @@ if __name__ == "__main__":
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    # A run that has saved and stopped is no failure.
+    logging.getLogger(SignalException.__module__).addFilter(
+        lambda line: "(exitcode: 75)" not in line.getMessage()
+    )
     del sys.argv[0]
     try:
         runpy.run_module(sys.argv[0], run_name="__main__")
