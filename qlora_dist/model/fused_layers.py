@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.model.attention import CurrentRow, packed_attention
-from qlora_dist.model.quantize import dequantize
+from qlora_dist.model.quantize import dequantize, has_blocks_across_rows
 from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
 from qlora_dist.ops.norm import rms_norm
 from qlora_dist.ops.rotary import rotate
@@ -65,10 +65,13 @@ def fuse_attention(blocks: list[nn.Module], dtype: torch.dtype) -> None:
             attention.forward = functools.partial(_attention_forward, attention, dtype)
 
 
-def fuse_frozen_layers(unit: nn.Module, dtype: torch.dtype) -> None:
-    """For a loaded unit. bitsandbytes' own backward pass keeps a view of each weight, which defeats ZeRO-3."""
+def fuse_frozen_layers(unit: nn.Module, dtype: torch.dtype, *, every_one: bool) -> None:
+    """For a loaded unit. bitsandbytes' own backward pass keeps a view of each weight, which defeats ZeRO-3.
+
+    Without `every_one`, only the layers that bitsandbytes may get wrong.
+    """
     for module in unit.modules():
-        if hasattr(module, "quant_state"):
+        if hasattr(module, "quant_state") and (every_one or has_blocks_across_rows(module.quant_state)):
             module.forward = functools.partial(_lora_forward, module, dtype)
 
 

@@ -3,6 +3,7 @@
 bitsandbytes is imported only where a weight really is quantised.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -148,8 +149,17 @@ def dequantize(packed: Tensor, state: Any) -> Tensor:
         return state.dequantize(packed)
     from bitsandbytes import functional as bnb
 
+    shape = state.shape
+    if has_blocks_across_rows(state):
+        state = copy.copy(state)
+        state.shape = torch.Size([1, shape.numel()])
     # bitsandbytes transposes a weight whose packed form has one row, and viewed as bytes ours never has.
-    return bnb.dequantize_4bit(packed.detach().view(torch.uint8).view(-1, 1), state)
+    return bnb.dequantize_4bit(packed.detach().view(torch.uint8).view(-1, 1), state).view(shape)
+
+
+def has_blocks_across_rows(state: Any) -> bool:
+    """bitsandbytes' AVX-512 kernel then takes the wrong scales, without a word. Seen as one row, it is right."""
+    return not isinstance(state, Int8State) and state.shape[-1] % state.blocksize != 0
 
 
 def quantized_linear(packed: Tensor, state: Any, bias: nn.Parameter | None) -> nn.Module:

@@ -70,8 +70,7 @@ def assemble(
         loader.fill(unit)
         start.apply(unit)
         # bitsandbytes' layer replaces its weight with a copy of its own, which FSDP1 would take for a change.
-        if blueprint.fast or strategy.hides_adapters:
-            fuse_frozen_layers(unit, storage.compute)
+        fuse_frozen_layers(unit, storage.compute, every_one=blueprint.fast or strategy.hides_adapters)
         if blueprint.quantized_training != "none" and role == "block":
             layers = {core.get_submodule(name) for name in blueprint.block_layers}
             train_quantized(unit, layers, blueprint.quantized_training, storage.compute, ranks.device.torch)

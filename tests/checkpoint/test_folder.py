@@ -32,13 +32,14 @@ def checkpoint(tmp_path):
 
 
 @pytest.mark.slow
-def test_format_1_resumes_as_it_did_when_it_was_written(checkpoint, tmp_path):
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_format_1_resumes_as_it_did_when_it_was_written(checkpoint, tmp_path, fast_path):
     files = {
         "base_model": FORMAT_1 / "model",
         "dataset": FORMAT_1 / "train.jsonl",
         "cache_dir": tmp_path / "cache",
     }
-    outcome = train(tmp_path, config=FORMAT_1 / "settings.yaml", **files).succeeded()
+    outcome = train(tmp_path, config=FORMAT_1 / "settings.yaml", **files, fast_path=fast_path).succeeded()
     assert "checkpoint-2, saved by fsdp on 2 rank(s)" in outcome.console
     for name, expected in json.loads((FORMAT_1 / "unbroken.json").read_text()).items():
         assert outcome.column(name) == pytest.approx(expected, abs=1e-4)
