@@ -1,5 +1,7 @@
 """Tiny configs of each model family, with the features that could go wrong turned on and small enough to bite."""
 
+from transformers.models.falcon import modeling_falcon
+
 from tests.tiny import SHAPE, save_tiny_model
 
 _COMMON = {name: SHAPE[name] for name in ("vocab_size", "initializer_range", "bos_token_id", "eos_token_id")}
@@ -60,6 +62,13 @@ FAMILIES = {
         },
     ),
 }
+
+
+def takes_fast_step(family):
+    """In transformers 5.17, Falcon has no seam for another attention."""
+    if family.startswith("falcon"):
+        return hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS")
+    return family != "hybrid"
 
 
 def save_family(folder, family, **config):

@@ -5,12 +5,12 @@ import logging
 from pathlib import Path
 
 from qlora_dist.checkpoint import final
-from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE, RunFolder
+from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE, RunFolder, partial_path
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.config.settings import Settings
 from qlora_dist.model.save import save_configs, save_tokenizer
 from qlora_dist.reporting.model_card import CARD_FILE, model_card
-from qlora_dist.reporting.report import REPORT_FILE
+from qlora_dist.reporting.report import REPORT_FILE, Report
 from qlora_dist.reporting.result import RunResult, Status
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import json_bytes, write_atomically, write_durably
@@ -129,13 +129,21 @@ def _write_model(target: Path | None, decided: Decided, ready: Ready, result: Ru
 
 def _conclude(result: RunResult, progress: Progress, decided: Decided, folder: RunFolder) -> RunResult:
     if folder.is_keeper:
-        write_atomically(
-            folder.path / REPORT_FILE, outcome.report(result, progress, decided, folder.path).to_html()
-        )
+        _write_report(outcome.report(result, progress, decided, folder.path), folder.path / REPORT_FILE)
     _write_result(result, folder)
     if result.stop_reason == "time_limit" and progress.step == decided.progress.step:
         logger.warning("The time limit came before a single update ended. Give the job more time.")
     return result
+
+
+def _write_report(report: Report, path: Path) -> None:
+    try:
+        write_atomically(path, report.to_html())
+    except OSError as error:
+        # It is larger than many a checkpoint, and must not cost the run its result.
+        for stale in (path, partial_path(path)):
+            stale.unlink(missing_ok=True)
+        logger.warning(f"There is no report: can't write {path} ({error.strerror}).")
 
 
 def _write_result(result: RunResult, folder: RunFolder) -> None:

@@ -126,4 +126,7 @@ def test_a_full_disk_is_one_clear_error_and_the_run_goes_on_once_there_is_room(b
     in_the_export = faults.at_file_operation(r"open .*final.partial/tokenizer_config", fill_disk(ballast))
     assert_fails_with(train(small_disk, **flags, before=in_the_export), 1, "the disk is full")
     ballast.unlink()
-    plain.train_plainly(flags).check(train(small_disk, **flags).succeeded())
+    finished = train(small_disk, **flags).succeeded()
+    plain.train_plainly(flags).check(finished)
+    # The report alone is larger than this disk.
+    assert "There is no report" in finished.console and not list(small_disk.glob("*report*"))

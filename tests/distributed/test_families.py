@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests import reference as plain
-from tests.families import FAMILIES, save_family
+from tests.families import FAMILIES, save_family, takes_fast_step
 from tests.ranks import train
 
 pytestmark = pytest.mark.slow
@@ -33,8 +33,8 @@ def test_a_family_matches_plain_transformers_and_merges(base, tmp_path, family):
     flags = family_flags(base, tmp_path / "model", family)
     expected = reference_for(flags, family)
     outcome = train(tmp_path / "run", 2, **flags, strategy="fsdp", merge=True).succeeded()
-    assert outcome.result["fast_path"] == (family != "hybrid")
-    assert ("Taking the plain path" in outcome.console) == (family == "hybrid")
+    assert outcome.result["fast_path"] == takes_fast_step(family)
+    assert ("Taking the plain path" in outcome.console) != takes_fast_step(family)
     expected.check(outcome)
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "merged", attn_implementation="eager")
     assert plain.held_out_loss(merged, flags) == pytest.approx(expected.eval_loss, abs=1e-4)

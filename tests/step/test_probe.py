@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaFor
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.model.adapters import lora_config
 from qlora_dist.step.probe import fast_step_obstacle, generation_obstacle
-from tests.families import FAMILIES
+from tests.families import FAMILIES, takes_fast_step
 
 
 def obstacle(config, **adapter):
@@ -19,7 +19,7 @@ def obstacle(config, **adapter):
 
 @pytest.mark.parametrize("model_type", sorted({kind for kind, _ in FAMILIES.values()} - {"qwen3_5_text"}))
 def test_each_family_fits_at_its_published_size(model_type):
-    assert obstacle(AutoConfig.for_model(model_type)) is None
+    assert (obstacle(AutoConfig.for_model(model_type)) is None) == takes_fast_step(model_type)
 
 
 def test_a_multimodal_checkpoint_trains_its_decoder():
@@ -61,7 +61,8 @@ def test_each_family_answers_padded_prompts_from_a_cache(family):
     model_type, shape = FAMILIES[family]
     config, settings = AutoConfig.for_model(model_type, **shape), AdapterSettings()
     assert (
-        generation_obstacle(config, lambda it: lora_config(it, settings), False, family != "hybrid") is None
+        generation_obstacle(config, lambda it: lora_config(it, settings), False, takes_fast_step(family))
+        is None
     )
 
 
