@@ -55,12 +55,15 @@ def return_freed_memory() -> None:
 def reuse_freed_memory() -> None:
     """Keep freed memory for the next tensor, which then needs no page faults."""
     _tune_glibc(mmap_from=32 * 2**20, trim_from=2**31 - 1)
-    if platform.libc_ver()[0] == "glibc":
-        _grow_heap_in_huge_pages()
 
 
-def _grow_heap_in_huge_pages() -> None:
-    """Address space only: a page takes memory when a tensor first uses it, and then in one fault for 512."""
+def grow_heap_in_huge_pages() -> None:
+    """Address space only: a page takes memory when a tensor first uses it, and then in one fault for 512.
+
+    Tensors of any size may then land in the heap, and stay resident when freed.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     blocks = [libc.malloc(_HEAP_BLOCK) for _ in range(_HEAP_BYTES // _HEAP_BLOCK)]

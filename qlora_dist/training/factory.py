@@ -16,7 +16,7 @@ from qlora_dist.parallel.strategy import Strategy, make_strategy
 from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import log_to_file, quiet_imports
-from qlora_dist.runtime.memory import reuse_freed_memory
+from qlora_dist.runtime.memory import grow_heap_in_huge_pages, reuse_freed_memory
 from qlora_dist.step.assemble import assemble, confirm_layout
 from qlora_dist.step.engine import StepEngine
 from qlora_dist.step.loss_model import LossModel
@@ -58,6 +58,9 @@ def build_trainer(decided: Decided, session: Session) -> Ready:
         resume.restore(decided.earlier.checkpoint, strategy, trainable)
     if not choices.lean:
         reuse_freed_memory()
+        # Not where units are gathered: each large buffer would leave a hole of its size.
+        if session.ranks.device.is_cpu and strategy.layout.ranks_per_copy == 1:
+            grow_heap_in_huge_pages()
 
     engine = _engine(decided, root, strategy)
     progress = _progress_on_this_layout(decided, session.ranks.world_size, engine.has_dropout)

@@ -30,6 +30,10 @@ def reference_for(flags, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_plain_transformers_and_merges(base, tmp_path, family):
+    if family == "falcon_alibi" and not takes_fast_step(family):
+        pytest.skip(
+            "this transformers' eager and default attention disagree on ALiBi, so there is no reference"
+        )
     flags = family_flags(base, tmp_path / "model", family)
     expected = reference_for(flags, family)
     outcome = train(tmp_path / "run", 2, **flags, strategy="fsdp", merge=True).succeeded()
