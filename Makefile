@@ -28,7 +28,7 @@ test-lowest: $(VENV)/installed
 	$(PYTHON) -m venv .venv-lowest
 	$(BIN)/python .ci/lowest_versions.py >.venv-lowest/lowest.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[test]"
-	.venv-lowest/bin/pytest -n 2 --dist loadfile $(TESTS)
+	.venv-lowest/bin/pytest -n 2 --dist loadfile
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/write_flag_reference.py
