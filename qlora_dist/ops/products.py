@@ -8,11 +8,14 @@ from torch import Tensor
 FLOAT32_BY_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
+# Adding a product this thin is bound by memory, and only MKL adds in place.
+_THIN = 64
 
 
 def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
     """left @ right + plus, outside autograd. `plus` may be overwritten."""
-    if FLOAT32_BY_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel():
+    is_thin_sum = plus is not None and len(right) <= _THIN
+    if FLOAT32_BY_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel() and not is_thin_sum:
         linear = torch.ops.mkldnn._linear_pointwise
         # oneDNN has only a slow reference kernel for a matrix with gaps.
         weight = right.T if right.is_contiguous() else right.T.contiguous()

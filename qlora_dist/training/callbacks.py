@@ -14,6 +14,7 @@ class FollowRun(TrainerCallback):
         self._display: ProgressDisplay | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._run.start_clock()
         self._follow(state)
         self._display = ProgressDisplay(self._run.progress.step, self._run.cadence.total_steps)
 

@@ -80,6 +80,7 @@ def _run_updates(decided: Decided, ready: Ready) -> tuple[Status, str | None]:
         run.start_clock()
         if run.evaluation_is_due and decided.earlier.checkpoint:
             run.evaluate()  # The stop came in the middle of it.
+            run.count_time()
         if run.progress.step < run.cadence.total_steps:
             trainer.train()
     except StopRequested as stop:
