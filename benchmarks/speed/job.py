@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-EXAMPLES_PER_UPDATE = 4
 LORA_R, LORA_ALPHA = 16, 32
 LEARNING_RATE = 2e-4
 SEED = 42

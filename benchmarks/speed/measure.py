@@ -56,7 +56,7 @@ def measure(options: Options) -> Iterator[Record]:
         for name in options.workloads:
             workload = WORKLOADS[name]
             examples = make_examples(workload, options.examples_of(name), tokenizer, options.rows)
-            updates = in_updates(examples)
+            updates = in_updates(examples, options.update_size)
             lengths = [len(example.ids) for example in examples]
             task = _Task(
                 model=model,
@@ -81,6 +81,7 @@ def measure(options: Options) -> Iterator[Record]:
                     model=options.model_name,
                     rows=options.rows.name if options.rows and not workload.length else "generated rows",
                     examples=len(examples),
+                    update_size=task.update_size,
                     tokens=sum(lengths),
                     operations=operations,
                     operations_with_prefix_once=with_prefix_once,

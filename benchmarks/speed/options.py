@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.speed.contenders import CONTENDERS
-from benchmarks.speed.job import EXAMPLES_PER_UPDATE
 from benchmarks.speed.workloads import WORKLOADS, read_pairs
 
 DESCRIPTION = """Train with qlora-dist and each peer in turn, each in a fresh process on the same core. All
-make the same updates: the same token ids and labels, 4 examples an update, double-quantised NF4, and LoRA of
+make the same updates: the same token ids and labels, double-quantised NF4, and LoRA of
 rank 16 on all linear layers. The clock covers the training loop, and padding doesn't count as tokens."""
 
 
@@ -20,6 +19,7 @@ class Options:
     contenders: list[str] | None
     trl_candidates: bool
     examples: int | None
+    update_size: int
     repeats: int
     rows: Path | None
     model: str
@@ -69,6 +69,7 @@ def parse_options(argv: list[str] | None = None) -> Options:
     )
     sizes = ", ".join(f"{name} {workload.examples}" for name, workload in WORKLOADS.items())
     add("--examples", type=_positive, help=f"default: {sizes}")
+    add("--update_size", type=int, choices=[4, 8, 16], default=4, help="examples in an update; default: 4")
     add("--repeats", type=_positive, default=3, help="runs of each contender, for the median; default: 3")
     add("--rows", type=Path, help="JSONL with a question and an answer a line; default: generated rows")
     add(
@@ -105,8 +106,8 @@ def parse_options(argv: list[str] | None = None) -> Options:
         count = options.examples_of(name)
         ranks = max(CONTENDERS[contender].ranks for contender in options.contenders_of(name))
         # A peer would pad a smaller update with repeated examples.
-        if count % EXAMPLES_PER_UPDATE and (count > 1 or ranks > 1):
-            parser.error(f"--examples must be a multiple of {EXAMPLES_PER_UPDATE}, or 1 on a single rank")
+        if count % options.update_size and (count > 1 or ranks > 1):
+            parser.error(f"--examples must be a multiple of {options.update_size}, or 1 on a single rank")
         if options.rows and not WORKLOADS[name].length:
             try:
                 read_pairs(options.rows, count)

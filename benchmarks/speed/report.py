@@ -45,7 +45,8 @@ def _workload_section(comparison: Comparison) -> str:
         notes.append("The first losses differ, so these contenders did not do the same work.")
     heading = (
         f"## {WORKLOADS[setting.workload].title}, {setting.dtype}\n\n"
-        f"{setting.model}; {setting.rows}, {setting.examples} example(s), {setting.tokens:,} tokens.\n"
+        f"{setting.model}; {setting.rows}, {setting.examples} example(s),"
+        f" {setting.update_size} an update, {setting.tokens:,} tokens.\n"
         f"{setting.hardware}, {setting.matrix_rate / 1e9:,.0f} GFLOP/s; {setting.versions}; {setting.run}."
     )
     return "\n\n".join(filter(None, [heading, _table(rows), "\n".join(f"- {note}" for note in notes)]))

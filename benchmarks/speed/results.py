@@ -24,6 +24,7 @@ class Setting:
     model: str
     rows: str
     examples: int
+    update_size: int
     tokens: int
     operations: int
     operations_with_prefix_once: int

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed.job import EXAMPLES_PER_UPDATE, SEED
+from benchmarks.speed.job import SEED
 
 _WORDS = (
     "the a of each and then so has had buys sells gives earns costs more less than half twice total left "
@@ -117,13 +117,13 @@ def make_examples(workload: Workload, count: int, tokenizer: Any, rows: Path | N
     return examples
 
 
-def in_updates(examples: Sequence[Example]) -> list[list[Example]]:
+def in_updates(examples: Sequence[Example], size: int) -> list[list[Example]]:
     """As qlora-dist shuffles them. The peers are given this order, so that all make the same updates."""
     import numpy as np
 
     from qlora_dist.data.schedule import Schedule
 
-    schedule = Schedule(np.array([len(example.ids) for example in examples]), EXAMPLES_PER_UPDATE, SEED)
+    schedule = Schedule(np.array([len(example.ids) for example in examples]), size, SEED)
     return [
         [examples[index] for index in schedule.examples(step)] for step in range(schedule.steps_per_epoch)
     ]

@@ -16,6 +16,7 @@ SHORT = Setting(
     model="a model",
     rows="rows",
     examples=4,
+    update_size=4,
     tokens=1200,
     operations=900,
     operations_with_prefix_once=300,
