@@ -6,6 +6,7 @@
 #
 # All contenders must use the same torch, so that they differ only in the trainer. TORCH is pip's name for
 # it; for a CPU build from PyTorch's own index, also set PIP_EXTRA_INDEX_URL.
+# shellcheck disable=SC2034  # The lists are read through their names.
 set -euo pipefail
 
 folder=${1:?Usage: install_peers.sh FOLDER [axolotl] [unsloth]}

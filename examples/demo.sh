@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 model=HuggingFaceTB/SmolLM2-135M-Instruct
-output=output-demo
+output="output-demo"
 ticket="I was billed twice for my order this month."
 
 # Two ranks on a CPU, else one for each GPU.

@@ -26,7 +26,6 @@ class ModelSizes:
     tables: list[UnitSize]
     """The embedding and the head, if they are units of their own."""
     rest: UnitSize
-    elements: int
     trains_every_weight: bool
     fast: bool
     compute_bytes: int
@@ -79,7 +78,6 @@ def measure(blueprint: Blueprint) -> ModelSizes:
         blocks=blocks,
         tables=[size(table) for table in untied_tables(core)],
         rest=size(model),
-        elements=bare.num_parameters(),
         trains_every_weight=core is model,
         fast=blueprint.fast,
         compute_bytes=item,

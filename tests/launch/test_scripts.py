@@ -71,6 +71,7 @@ def test_a_signal_reaches_the_ranks_and_they_get_time_to_save(tmp_path, script, 
     running.process.send_signal(number)
     running.exits_with(75)
     assert (len(list(tmp_path.glob("saved-*"))), len(stand_in.starts())) == (2, 1)
+    assert "exitcode" not in running.console
 
 
 @pytest.mark.parametrize(

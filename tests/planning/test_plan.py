@@ -4,6 +4,8 @@ import json
 import shlex
 
 import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from benchmarks.random_model import write_config
 from qlora_dist.cli.main import run
@@ -75,6 +77,14 @@ def test_the_host_must_hold_what_is_offloaded(eight, capsys):
     )
     assert run(["plan", *flags]) == 0
     assert "It doesn't fit in the host's memory." in capsys.readouterr().out
+
+
+def test_a_first_adapter_is_planned_at_its_own_rank(plan, llama, tmp_path):
+    config = LoraConfig(r=3, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config)
+    model.save_pretrained(tmp_path)
+    answer = plan(base_model=llama, init_adapter=tmp_path, max_length=64, gpus=1, gpu_memory="24GiB")
+    assert answer["per_rank_bytes"]["adapters"] == 4 * model.num_parameters(only_trainable=True)
 
 
 @pytest.mark.slow
