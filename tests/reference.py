@@ -127,9 +127,9 @@ def load_dequantized(base_model):
     model = load_base(base_model, quantization="none")
     for name, tensor in model.named_parameters():
         if tensor.ndim >= 2 and re.search(r"\.(layers|h)\.", name) and not name.endswith("mlp.gate.weight"):
-            tensor.data = dequantize_4bit(
-                *quantize_4bit(tensor.data, quant_type="nf4", compress_statistics=True)
-            )
+            # Flat, since the AVX-512 kernel takes the wrong scales for rows that end inside a block.
+            packed = quantize_4bit(tensor.data.flatten(), quant_type="nf4", compress_statistics=True)
+            tensor.data = dequantize_4bit(*packed).view(tensor.shape)
     return model
 
 
