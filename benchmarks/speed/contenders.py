@@ -12,14 +12,22 @@ class Contender:
     """Flags of `qlora-dist sft`, fields of SFTConfig, or keys of Axolotl's config."""
     on_gpu: dict[str, Any] = field(default_factory=dict)
     """What replaces them there. These come from reading, not from trials."""
+    in_cpu_bfloat16: dict[str, Any] = field(default_factory=dict)
+    """The same for that type on a CPU, where eager attention beats torch's fused kernel."""
     ranks: int = 1
 
-    def settings_on(self, device: str) -> dict[str, Any]:
-        return self.settings | (self.on_gpu if device == "cuda" else {})
+    def settings_on(self, device: str, dtype: str) -> dict[str, Any]:
+        if device == "cuda":
+            return self.settings | self.on_gpu
+        return self.settings | (self.in_cpu_bfloat16 if dtype == "bfloat16" else {})
 
 
 def _trl(micro_batch: int, *, recompute: bool = False, **more: Any) -> dict[str, Any]:
     return {"per_device_train_batch_size": micro_batch, "gradient_checkpointing": recompute, **more}
+
+
+def _attention(kind: str) -> dict[str, Any]:
+    return {"model_init_kwargs": {"attn_implementation": kind}}
 
 
 def _fsdp(*, keep_gathered: bool) -> dict[str, Any]:
@@ -39,12 +47,18 @@ CONTENDERS = {
     "trl_defaults": Contender("TRL, defaults", "trl", {"per_device_train_batch_size": 8}),
     # On a core, one example at a time needs no padding and no mask. On a card, the examples are of one
     # length, and a whole update shares each dequantisation: about 60 GB at the 8B shape.
-    "trl_best": Contender("TRL, best", "trl", _trl(1), on_gpu=_trl(4)),
+    "trl_best": Contender("TRL, best", "trl", _trl(1), on_gpu=_trl(4), in_cpu_bfloat16=_attention("eager")),
     # Its head is always chunked, at a fixed size, and offloading does nothing on a CPU.
     "trl_lean": Contender(
         "TRL, leanest", "trl", _trl(1, recompute=True), on_gpu={"activation_offloading": True}
     ),
-    "trl_two_ranks": Contender("TRL, two FSDP ranks", "trl", _trl(1, **_fsdp(keep_gathered=True)), ranks=2),
+    "trl_two_ranks": Contender(
+        "TRL, two FSDP ranks",
+        "trl",
+        _trl(1, **_fsdp(keep_gathered=True)),
+        in_cpu_bfloat16=_attention("eager"),
+        ranks=2,
+    ),
     "axolotl": Contender(
         "Axolotl",
         "axolotl",
@@ -56,6 +70,7 @@ CONTENDERS = {
             **_axolotl_kernels(False),
         },
         on_gpu={"micro_batch_size": 4, **_axolotl_kernels(True)},
+        in_cpu_bfloat16={"attn_implementation": "eager"},
     ),
     "unsloth": Contender("Unsloth", "unsloth", _trl(1), on_gpu=_trl(4)),
     # The rest are the settings that TRL's best and leanest are chosen against. Packing is not among them,
@@ -64,8 +79,8 @@ CONTENDERS = {
     "trl_micro_batch_4": Contender("TRL, micro-batch 4", "trl", _trl(4)),
     "trl_padding_free_2": Contender("TRL, padding-free 2", "trl", _trl(2, padding_free=True)),
     "trl_padding_free_4": Contender("TRL, padding-free 4", "trl", _trl(4, padding_free=True)),
-    "trl_eager": Contender(
-        "TRL, eager attention", "trl", _trl(1, model_init_kwargs={"attn_implementation": "eager"})
+    "trl_other_attention": Contender(
+        "TRL, the other attention", "trl", _trl(1, **_attention("eager")), in_cpu_bfloat16=_attention("sdpa")
     ),
     "trl_liger": Contender("TRL, Liger kernels", "trl", _trl(4, use_liger_kernel=True)),
     "trl_reentrant": Contender(

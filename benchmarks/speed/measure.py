@@ -138,7 +138,7 @@ def _train(name: str, setting: Setting, task: _Task, options: Options, folder: s
         dtype=setting.dtype,
         device=setting.device,
         ranks=contender.ranks,
-        settings=contender.settings_on(setting.device),
+        settings=contender.settings_on(setting.device, setting.dtype),
         folder=folder,
     )
     try:

@@ -22,7 +22,7 @@ _TRL_CANDIDATES = (
     "trl_micro_batch_4",
     "trl_padding_free_2",
     "trl_padding_free_4",
-    "trl_eager",
+    "trl_other_attention",
 )
 
 

@@ -16,6 +16,7 @@ from benchmarks.speed.peers.sft_config import sft_fields
 
 
 def main(job: Job) -> None:
+    fields = sft_fields(job)
     recompute = "unsloth" if job.settings["gradient_checkpointing"] else False
     model, tokenizer = FastLanguageModel.from_pretrained(
         job.model,
@@ -23,13 +24,14 @@ def main(job: Job) -> None:
         dtype=getattr(torch, job.dtype),
         load_in_4bit=True,
         use_gradient_checkpointing=recompute,
+        **fields.pop("model_init_kwargs", {}),
     )
     model = FastLanguageModel.get_peft_model(
         model, r=LORA_R, lora_alpha=LORA_ALPHA, use_gradient_checkpointing=recompute, random_state=SEED
     )
     trainer = SFTTrainer(
         model=model,
-        args=SFTConfig(**sft_fields(job)),
+        args=SFTConfig(**fields),
         train_dataset=Dataset.from_json(job.rows, cache_dir=job.folder),
         processing_class=tokenizer,
     )
