@@ -72,7 +72,7 @@ CONTENDERS = {
         on_gpu={"micro_batch_size": 4, **_axolotl_kernels(True)},
         in_cpu_bfloat16={"attn_implementation": "eager"},
     ),
-    "unsloth": Contender("Unsloth", "unsloth", _trl(1), on_gpu=_trl(4)),
+    "unsloth": Contender("Unsloth", "unsloth", _trl(1), on_gpu=_trl(4), in_cpu_bfloat16=_attention("eager")),
     # The rest are the settings that TRL's best and leanest are chosen against. Packing is not among them,
     # since it changes which examples make an update; padding_free is the same packed row for a given update.
     "trl_micro_batch_2": Contender("TRL, micro-batch 2", "trl", _trl(2)),
