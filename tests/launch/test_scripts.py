@@ -54,6 +54,12 @@ def test_torchrun_restarts_after_a_crash_with_the_same_arguments_and_launch_id(t
     assert ids[0] == ids[1] != ids[2]
 
 
+@pytest.mark.parametrize(("act", "code", "is_failure"), [("75 stop_file", 75, False), ("2 -", 2, True)])
+def test_the_launcher_does_not_call_a_clean_stop_a_failure(tmp_path, act, code, is_failure):
+    script = Script(LAUNCH / "torchrun.sh", "ddp", **StandIn(tmp_path, act).env).exits_with(code)
+    assert ("exitcode" in script.console) == is_failure
+
+
 def test_restarts_are_bounded(tmp_path):
     stand_in = StandIn(tmp_path, "killed", "1 -", "0 -")
     Script(LAUNCH / "torchrun.sh", "ddp", **stand_in.env, MAX_RESTARTS=1).exits_with(1)
@@ -71,7 +77,6 @@ def test_a_signal_reaches_the_ranks_and_they_get_time_to_save(tmp_path, script, 
     running.process.send_signal(number)
     running.exits_with(75)
     assert (len(list(tmp_path.glob("saved-*"))), len(stand_in.starts())) == (2, 1)
-    assert "exitcode" not in running.console
 
 
 @pytest.mark.parametrize(
