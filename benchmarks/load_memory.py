@@ -20,7 +20,7 @@ from tests.ranks import Job, as_argv
 
 def load_and_exit(argv: list[str]) -> None:
     """On each rank: print its peak, and what it holds at the end."""
-    from qlora_dist.config.parser import parse_settings
+    from qlora_dist.config.parsing.parser import parse_settings
     from qlora_dist.runtime.stop import StopListener
     from qlora_dist.training.decide import decide_run
     from qlora_dist.training.factory import build_trainer

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.random_model import write_config
 from qlora_dist.config.settings import Settings
-from qlora_dist.model.adapters import lora_config
+from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.blueprint import draw_blueprint
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import open_model

@@ -8,15 +8,15 @@ from typing import Any
 from qlora_dist.cli.doctor import DoctorFlags
 from qlora_dist.cli.inspect import InspectFlags
 from qlora_dist.cli.plan import PlanFlags
-from qlora_dist.config.flags import describe_flag
-from qlora_dist.config.inference import (
+from qlora_dist.config.commands.inference import (
     DecodingSettings,
     EvaluateSettings,
     GenerateModelSettings,
     PromptSettings,
 )
-from qlora_dist.config.merge import MergeSettings
-from qlora_dist.config.parser import ConfigFlags
+from qlora_dist.config.commands.merge import MergeSettings
+from qlora_dist.config.parsing.flags import describe_flag
+from qlora_dist.config.parsing.parser import ConfigFlags
 from qlora_dist.config.settings import PARTS
 
 _OPENING = """# Flags

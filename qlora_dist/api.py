@@ -21,7 +21,7 @@ def finetune(
     Bad settings or data raise InputError. A run that stops, diverges or fails its gate returns with that status.
     """
     from qlora_dist.cli.sft import deliver, train
-    from qlora_dist.config.parser import settings_from_keywords
+    from qlora_dist.config.parsing.parser import settings_from_keywords
     from qlora_dist.runtime.logs import logging_to_console
     from qlora_dist.runtime.stop import StopListener
 

@@ -10,15 +10,15 @@ from qlora_dist.checkpoint.folder import RunFolder, partial_folder
 from qlora_dist.checkpoint.stored import ADAPTER_FILE
 from qlora_dist.checkpoint.write import adapter_config_bytes, tensor_bytes
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.save import WeightWriter, stored_names_by_block
-from qlora_dist.model.weights import WeightReader
+from qlora_dist.model.weights.reader import WeightReader
+from qlora_dist.model.weights.save import WeightWriter, stored_names_by_block
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.files import replace_durably, write_durably
 
 
 def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
-    """All ranks call `write`; the keepers with a hidden folder, whose files appear once all are whole."""
-    if not folder.is_keeper:
+    """All ranks call `write`; the writers with a hidden folder, whose files appear once all are whole."""
+    if not folder.is_writer:
         write(None)
         return
     with partial_folder(folder.path / "final") as partial:

@@ -57,22 +57,22 @@ RUN_FILES = (
 class RunFolder:
     path: Path
     ranks: Ranks
-    keepers: list[int]
+    writers: list[int]
     """For each rank, the rank that writes to its disk. Each disk gets a copy of the run."""
 
     @property
-    def is_keeper(self) -> bool:
-        return self.keepers[self.ranks.rank] == self.ranks.rank
+    def is_writer(self) -> bool:
+        return self.writers[self.ranks.rank] == self.ranks.rank
 
     @property
     def is_shared(self) -> bool:
-        return set(self.keepers) == {0}
+        return set(self.writers) == {0}
 
     @property
     def own_share(self) -> slice:
         """Of work that the ranks on one disk can split."""
         sharers = [
-            rank for rank, keeper in enumerate(self.keepers) if keeper == self.keepers[self.ranks.rank]
+            rank for rank, writer in enumerate(self.writers) if writer == self.writers[self.ranks.rank]
         ]
         return slice(sharers.index(self.ranks.rank), None, len(sharers))
 
@@ -80,8 +80,8 @@ class RunFolder:
         return sorted({path for pattern in patterns for path in self.path.glob(pattern)})
 
     def move_aside(self, paths: list[Path], label: str) -> None:
-        """On the keeper. Nothing is overwritten, and the next start finishes a move that a kill cut short."""
-        if not self.is_keeper or not paths:
+        """On the writer. Nothing is overwritten, and the next start finishes a move that a kill cut short."""
+        if not self.is_writer or not paths:
             return
         names = (self.path / f"{label}-{number}" for number in itertools.count(1))
         target = next(name for name in names if not name.exists())
@@ -107,7 +107,7 @@ def claim_folder(output_dir: str, ranks: Ranks) -> Iterator[RunFolder]:
         try:
             path.mkdir(parents=True, exist_ok=True)
             folder = RunFolder(path, ranks, first_rank_on_each_disk(path, ranks))
-            if folder.is_keeper:
+            if folder.is_writer:
                 # The system releases this lock when its process ends, however it ends.
                 stack.enter_context(FileLock(path / ".lock", timeout=_LOCK_WAIT_SECONDS))
         except Timeout:
@@ -122,7 +122,7 @@ def claim_folder(output_dir: str, ranks: Ranks) -> Iterator[RunFolder]:
             raise InputError(
                 f"Can't write to {path}: {error.strerror}.", "Give another --output_dir."
             ) from None
-        if folder.is_keeper:
+        if folder.is_writer:
             for leftover in path.glob(".*.partial"):
                 remove(leftover)
             folder.finish_move()

@@ -19,12 +19,12 @@ def newest_whole(folder: RunFolder) -> Path | None:
     damaged: list[tuple[int, int, str]] = []
     for step in sorted({step for steps in ranks.gather(list(own)) for step in steps}, reverse=True):
         faults = _faults_by_disk(folder, own.get(step))
-        damaged += [(keeper, step, fault) for keeper, fault in faults.items() if fault != _ABSENT]
-        if whole := sorted(set(folder.keepers) - set(faults)):
-            for keeper, bad_step, fault in damaged:
-                disk = "" if folder.is_shared else f" on the disk of rank {keeper}"
+        damaged += [(writer, step, fault) for writer, fault in faults.items() if fault != _ABSENT]
+        if whole := sorted(set(folder.writers) - set(faults)):
+            for writer, bad_step, fault in damaged:
+                disk = "" if folder.is_shared else f" on the disk of rank {writer}"
                 logger.warning(f"{stored.checkpoint_name(bad_step)}{disk} is damaged: {fault}.")
-            folder.move_aside([own[bad] for keeper, bad, _ in damaged if keeper == ranks.rank], "damaged")
+            folder.move_aside([own[bad] for writer, bad, _ in damaged if writer == ranks.rank], "damaged")
             checkpoint = folder.path / stored.checkpoint_name(step)
             if faults:
                 _copy_between_disks(folder, checkpoint, whole[0], needs_it=ranks.rank in faults)
@@ -40,12 +40,12 @@ def newest_whole(folder: RunFolder) -> Path | None:
 
 
 def _faults_by_disk(folder: RunFolder, own: Path | None) -> dict[int, str]:
-    """Why a disk's copy of one checkpoint can't be used, by the disk's keeper."""
+    """Why a disk's copy of one checkpoint can't be used, by the disk's writer."""
     ranks = folder.ranks
     reports = ranks.gather(stored.find_damage(own, folder.own_share) if own else _ABSENT)
-    faults = {folder.keepers[rank]: report for rank, report in enumerate(reports) if report}
+    faults = {folder.writers[rank]: report for rank, report in enumerate(reports) if report}
     # A node may keep a checkpoint of this step from another attempt, and the ranks must start out equal.
-    is_candidate = folder.is_keeper and ranks.rank not in faults
+    is_candidate = folder.is_writer and ranks.rank not in faults
     identities = ranks.gather(stored.read_manifest(own).identity if own and is_candidate else None)
     first, *others = [rank for rank, identity in enumerate(identities) if identity] or [0]
     return faults | {

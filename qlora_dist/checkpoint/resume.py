@@ -33,7 +33,7 @@ _METRICS_FILE, _REPORT_FILE = "metrics.jsonl", "report.html"
 
 
 @dataclass(frozen=True)
-class Earlier:
+class ResumeState:
     """What came before this start. All None for a new run."""
 
     record: RunRecord | None = None
@@ -53,7 +53,7 @@ class Earlier:
             )
 
 
-def find_earlier_run(folder: RunFolder, resume: str) -> Earlier:
+def find_earlier_run(folder: RunFolder, resume: str) -> ResumeState:
     """All ranks get the same answer. Only damaged checkpoints are moved at this point."""
     ranks = folder.ranks
     if resume != "auto" and any(ranks.gather(_is_restart(folder))):
@@ -62,7 +62,7 @@ def find_earlier_run(folder: RunFolder, resume: str) -> Earlier:
             logger.info(f"This is a restart, so --resume {resume} has been obeyed already.")
             return earlier
     if resume == "never":
-        return Earlier(displaces_run=True)
+        return ResumeState(displaces_run=True)
     if resume != "auto":
         return _from_path(folder, Path(resume).expanduser())
     if ended := _on_any_disk(folder, _ended_run):
@@ -75,11 +75,11 @@ def find_earlier_run(folder: RunFolder, resume: str) -> Earlier:
         )
     if unsaved := _on_any_disk(folder, _unsaved_run):
         logger.warning(f"The run in {folder.path} has no checkpoint, so it starts from its first update.")
-    return unsaved or Earlier()
+    return unsaved or ResumeState()
 
 
-def _on_any_disk(folder: RunFolder, look: Callable[[Path], Earlier | None]) -> Earlier | None:
-    return next(filter(None, folder.ranks.gather(look(folder.path) if folder.is_keeper else None)), None)
+def _on_any_disk(folder: RunFolder, look: Callable[[Path], ResumeState | None]) -> ResumeState | None:
+    return next(filter(None, folder.ranks.gather(look(folder.path) if folder.is_writer else None)), None)
 
 
 def _is_restart(folder: RunFolder) -> bool:
@@ -87,37 +87,37 @@ def _is_restart(folder: RunFolder) -> bool:
     return launch.may_be_restart() and mark.exists() and mark.read_text() == launch.launch_id()
 
 
-def _ended_run(folder: Path) -> Earlier | None:
+def _ended_run(folder: Path) -> ResumeState | None:
     path = folder / RESULT_FILE
     if not (path.exists() and (folder / RECORD_FILE).exists()):
         return None
     try:
         result = json.loads(path.read_bytes())
-        return None if result["status"] == "stopped" else Earlier(read_record(folder), result=result)
+        return None if result["status"] == "stopped" else ResumeState(read_record(folder), result=result)
     except (ValueError, KeyError, TypeError):
         raise InputError(
             f"{path} is damaged.", "Remove it, and the run goes on from its last checkpoint."
         ) from None
 
 
-def _unsaved_run(folder: Path) -> Earlier | None:
+def _unsaved_run(folder: Path) -> ResumeState | None:
     """One that crashed before it logged an update doesn't count, so that its settings can be mended."""
     metrics = folder / _METRICS_FILE
     has_begun = (folder / RESULT_FILE).exists() or (metrics.exists() and metrics.stat().st_size > 0)
-    return Earlier(record) if has_begun and (record := read_record(folder)) else None
+    return ResumeState(record) if has_begun and (record := read_record(folder)) else None
 
 
-def _from_checkpoint(checkpoint: Path, *, displaces_run: bool = False) -> Earlier:
+def _from_checkpoint(checkpoint: Path, *, displaces_run: bool = False) -> ResumeState:
     manifest = stored.read_manifest(checkpoint)
     if not manifest.has_optimizer:
         raise InputError(
             f"{checkpoint} was saved with --save_only_model, so it has no optimizer state to resume from.",
             f"To start afresh, {START_AFRESH}; --init_adapter starts the new run from a saved adapter.",
         )
-    return Earlier(read_record(checkpoint), checkpoint, manifest.progress, displaces_run=displaces_run)
+    return ResumeState(read_record(checkpoint), checkpoint, manifest.progress, displaces_run=displaces_run)
 
 
-def _from_path(folder: RunFolder, checkpoint: Path) -> Earlier:
+def _from_path(folder: RunFolder, checkpoint: Path) -> ResumeState:
     for rank, damage in enumerate(folder.ranks.gather(stored.find_damage(checkpoint, folder.own_share))):
         if damage:
             raise InputError(
@@ -128,18 +128,18 @@ def _from_path(folder: RunFolder, checkpoint: Path) -> Earlier:
     return _from_checkpoint(checkpoint, displaces_run=checkpoint.resolve() not in own)
 
 
-def clear_the_way(folder: RunFolder, earlier: Earlier) -> None:
+def clear_the_way(folder: RunFolder, earlier: ResumeState) -> None:
     """Once the settings are known to be good: move aside whatever this start would otherwise overwrite."""
-    if folder.is_keeper:
+    if folder.is_writer:
         folder.move_aside(_in_the_way(folder, earlier), "earlier-run")
         (folder.path / RESULT_FILE).unlink(missing_ok=True)
     # Only when every disk is clear may a restart take --resume for obeyed.
     folder.ranks.barrier()
-    if folder.is_keeper and launch.launch_id():
+    if folder.is_writer and launch.launch_id():
         write_atomically(folder.path / _LAUNCH_FILE, launch.launch_id().encode())
 
 
-def _in_the_way(folder: RunFolder, earlier: Earlier) -> list[Path]:
+def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
     checkpoints = stored.list_checkpoints(folder.path)
     has_record, has_model = (folder.path / RECORD_FILE).exists(), bool(folder.find(MODEL_FILES))
     if earlier.displaces_run and (has_record or has_model or checkpoints):

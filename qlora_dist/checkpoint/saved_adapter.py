@@ -19,11 +19,17 @@ from qlora_dist.checkpoint.record import RunRecord, read_record
 from qlora_dist.checkpoint.stored import ADAPTER_FILE
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters import wrap_with_peft
-from qlora_dist.model.new_tokens import grown_config
-from qlora_dist.model.skeleton import base_name, build_skeleton, is_adapter_tensor, table_names, untied_tables
+from qlora_dist.model.adapters.lora import wrap_with_peft
+from qlora_dist.model.skeleton import (
+    base_name,
+    build_skeleton,
+    embedding_names,
+    is_adapter_tensor,
+    untied_embeddings,
+)
 from qlora_dist.model.source import ModelSource, open_model
-from qlora_dist.model.weights import WeightReader, model_fingerprint
+from qlora_dist.model.weights.new_tokens import grown_config
+from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -95,12 +101,12 @@ class SavedAdapter:
 
     def model_config(self, source: ModelSource, published: Any) -> Any:
         """The base's config, with the vocabulary that the adapter was trained with."""
-        names = {f"{name}.weight" for name in table_names(published)}
+        names = {f"{name}.weight" for name in embedding_names(published)}
         saved = {base_name(name): len(it) for name, it in self.tensors.items() if base_name(name) in names}
         before = source.config.get_text_config().vocab_size
         rows = max([*(saved.values() or [before]), *(token + 1 for token in self.trained_tokens)])
         # A run trains each row that it adds. Plain peft leaves them random, so they must have been saved.
-        needed = len(untied_tables(published)) or 1
+        needed = len(untied_embeddings(published)) or 1
         if rows > before and not self.record and list(saved.values()).count(rows) < needed:
             raise InputError(
                 f"The adapter grew the vocabulary to {rows:,} tokens, but didn't save"

@@ -42,19 +42,19 @@ class CheckpointWriter:
     def save(self, progress: Progress, small_files: Mapping[str, bytes]) -> Path:
         """All ranks call this. `small_files` go in beside the tensors."""
         target = self._folder.path / stored.checkpoint_name(progress.step)
-        partial, is_keeper = partial_path(target), self._folder.is_keeper
+        partial, is_writer = partial_path(target), self._folder.is_writer
         with self._on_every_disk(target):
-            if is_keeper:
+            if is_writer:
                 partial.mkdir()
         digests = self._write_adapter(target) if self._is_adapter else self._write_shards(target)
         with self._on_every_disk(target):
-            if is_keeper:
+            if is_writer:
                 for name, content in {**self.constant_files, **small_files}.items():
                     digests[name] = _write_checked(partial / name, content)
                 manifest = stored.Manifest(progress, digests, self._with_optimizer)
                 _write_checked(partial / stored.MANIFEST_FILE, manifest.to_bytes())
                 replace_durably(partial, target)
-        if is_keeper and self._keep:
+        if is_writer and self._keep:
             for old in list(stored.list_checkpoints(self._folder.path).values())[: -self._keep]:
                 remove(old.rename(partial_path(old)))
         return target
@@ -69,7 +69,7 @@ class CheckpointWriter:
             fault = error
         if not self._ranks.max(fault is not None)[0]:
             return
-        if self._folder.is_keeper:
+        if self._folder.is_writer:
             shutil.rmtree(partial_path(target), ignore_errors=True)
         self._ranks.barrier()
         if fault:
@@ -80,9 +80,9 @@ class CheckpointWriter:
         self._ranks.barrier()  # The rank that failed never comes: its report ends the job.
 
     def _write_adapter(self, target: Path) -> dict[str, str]:
-        tensors = self._collect(list(self._trainable), keep=self._folder.is_keeper)
+        tensors = self._collect(list(self._trainable), keep=self._folder.is_writer)
         files = {}
-        if self._folder.is_keeper:
+        if self._folder.is_writer:
             files[stored.ADAPTER_FILE] = {name: tensors.pop(name) for name in self._trainable}
             if self._with_optimizer:
                 files["optimizer.safetensors"] = tensors

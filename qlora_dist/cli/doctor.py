@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qlora_dist.config.fields import flag, require_positive
-from qlora_dist.config.flags import Flags
+from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.config.settings import build_part
-from qlora_dist.doctor.findings import Report
+from qlora_dist.doctor.findings import Diagnosis
 from qlora_dist.runtime.logs import quiet_imports
 
 DESCRIPTION = (
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     with quiet_imports():
         from qlora_dist.doctor.examine import examine
 
-    def show(report: Report) -> None:
+    def show(report: Diagnosis) -> None:
         print(report.to_json() if flags.json else report.to_text(), flush=True)
 
     return examine(Path(flags.output_dir), flags.cache_dir, flags.timeout, show)

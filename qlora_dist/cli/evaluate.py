@@ -7,8 +7,8 @@ import logging
 import math
 from typing import TYPE_CHECKING
 
-from qlora_dist.config.inference import EvaluateSettings
-from qlora_dist.config.parser import parse_settings
+from qlora_dist.config.commands.inference import EvaluateSettings
+from qlora_dist.config.parsing.parser import parse_settings
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import quiet_imports

@@ -4,8 +4,8 @@ import dataclasses
 import json
 import logging
 
-from qlora_dist.config.flags import Flags
-from qlora_dist.config.inference import DecodingSettings, GenerateModelSettings, PromptSettings
+from qlora_dist.config.commands.inference import DecodingSettings, GenerateModelSettings, PromptSettings
+from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.config.settings import build_part
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.fields import flag, require_at_least
-from qlora_dist.config.parser import parse_settings
+from qlora_dist.config.parsing.parser import parse_settings
 from qlora_dist.errors import ExitCode
 
 if TYPE_CHECKING:
+    from qlora_dist.data.cache.store import Example
     from qlora_dist.data.prepare import PreparedData
-    from qlora_dist.data.store import Example
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """`qlora-dist merge`"""
 
-from qlora_dist.config.flags import Flags
-from qlora_dist.config.merge import MergeSettings
+from qlora_dist.config.commands.merge import MergeSettings
+from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.config.settings import build_part
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch

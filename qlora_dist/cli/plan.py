@@ -4,9 +4,9 @@ import json
 import logging
 from dataclasses import dataclass
 
+from qlora_dist.config.commands.hardware import HardwareSettings
 from qlora_dist.config.fields import flag
-from qlora_dist.config.hardware import HardwareSettings
-from qlora_dist.config.parser import parse_settings
+from qlora_dist.config.parsing.parser import parse_settings
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime.logs import quiet_imports
 

@@ -4,7 +4,7 @@ import gc
 import logging
 from pathlib import Path
 
-from qlora_dist.config.parser import ParsedSettings, parse_settings
+from qlora_dist.config.parsing.parser import ParsedSettings, parse_settings
 from qlora_dist.errors import ExitCode
 from qlora_dist.reporting.result import RunResult
 from qlora_dist.runtime import launch

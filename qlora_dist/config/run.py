@@ -7,7 +7,7 @@ from typing import Literal
 from qlora_dist.config.fields import as_names, flag, require_at_least, require_positive
 from qlora_dist.errors import InputError
 
-Cadence = Literal["epoch", "steps", "no"]
+IntervalStrategy = Literal["epoch", "steps", "no"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class RunSettings:
         may_change=True,
     )
     logging_steps: float = flag(1, "Updates between lines of metrics.", may_change=True)
-    eval_strategy: Cadence | None = flag(
+    eval_strategy: IntervalStrategy | None = flag(
         None,
         "When to evaluate; unless no, also at the end. Default: steps if eval_steps is given, else epoch.",
         aliases=("evaluation_strategy",),
@@ -32,7 +32,7 @@ class RunSettings:
         None, "Updates between evaluations or, below 1, their share of the run.", may_change=True
     )
     max_eval_loss: float | None = flag(None, "Fail the run when the final eval loss is above this.")
-    save_strategy: Cadence | None = flag(
+    save_strategy: IntervalStrategy | None = flag(
         None, "When to write checkpoints. Default: steps if save_steps is given, else epoch.", may_change=True
     )
     save_steps: float | None = flag(

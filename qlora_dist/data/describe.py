@@ -4,8 +4,8 @@ import re
 from itertools import groupby
 from typing import Any
 
+from qlora_dist.data.cache.store import IGNORE_LABEL, Example
 from qlora_dist.data.prepare import PreparedData
-from qlora_dist.data.store import IGNORE_LABEL, Example
 
 OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
 # Control and direction characters in the data must not steer the terminal.

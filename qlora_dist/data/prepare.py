@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from qlora_dist.config.data import DataSettings, parse_sources
-from qlora_dist.data.build import RECORD_FILE, Build
-from qlora_dist.data.cache import cache_key, cache_root, file_digest, find_or_build
-from qlora_dist.data.convert import Converter
-from qlora_dist.data.plan import check_flags_apply, plan_file, read_options
-from qlora_dist.data.prompt_format import Formatter, PromptFormat
-from qlora_dist.data.sources import Source, find_own_held_out, find_source
-from qlora_dist.data.store import TokenStore
+from qlora_dist.data.cache.build import RECORD_FILE, Build
+from qlora_dist.data.cache.entries import cache_key, cache_root, file_digest, find_or_build
+from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.data.file_plan import check_flags_apply, plan_file, read_options
+from qlora_dist.data.read.sources import Source, find_own_held_out, find_source
+from qlora_dist.data.render.convert import Converter
+from qlora_dist.data.render.prompt_format import Formatter, PromptFormat
+from qlora_dist.data.render.vocabulary import Vocabulary
 from qlora_dist.data.summary import summarise, warnings
-from qlora_dist.data.vocabulary import Vocabulary
 from qlora_dist.errors import InputError
 
 logger = logging.getLogger(__name__)

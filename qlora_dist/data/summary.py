@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from qlora_dist.data.plan import FilePlan
-from qlora_dist.data.readers import place
-from qlora_dist.data.sources import Source
+from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.read.files import place
+from qlora_dist.data.read.sources import Source
 from qlora_dist.errors import InputError
 
 _BINS = 10

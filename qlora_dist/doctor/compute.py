@@ -53,7 +53,7 @@ def _four_bit_errors(device: Device) -> dict[str, float]:
     with quiet_imports():
         import bitsandbytes  # noqa: F401
 
-        from qlora_dist.model.quantize import Alone, quantize, quantized_linear
+        from qlora_dist.model.quantization.quantize import Alone, quantize, quantized_linear
 
     dtype, random = getattr(torch, device.fastest_dtype), torch.Generator().manual_seed(0)
     weight, inputs, upstream = (

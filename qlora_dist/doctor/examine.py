@@ -9,16 +9,18 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from qlora_dist.data.cache import cache_root
+from qlora_dist.data.cache.entries import cache_root
 from qlora_dist.doctor import compute, peers, software, storage
-from qlora_dist.doctor.findings import Finding, Report, first_line
+from qlora_dist.doctor.findings import Diagnosis, Finding, first_line
 from qlora_dist.errors import ExitCode
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.ranks import join_ranks
 
 
-def examine(output_dir: Path, cache_dir: str | None, timeout: float, show: Callable[[Report], None]) -> int:
+def examine(
+    output_dir: Path, cache_dir: str | None, timeout: float, show: Callable[[Diagnosis], None]
+) -> int:
     """`show` is called on rank 0 or, if the ranks can't meet, on the first rank of each node."""
     launch.refuse_unconnected_processes()
     host = socket.gethostname()
@@ -34,7 +36,7 @@ def examine(output_dir: Path, cache_dir: str | None, timeout: float, show: Calla
             *storage.check_shared_memory(),
         ]
 
-    def conclude(report: Report, *, shows: bool) -> int:
+    def conclude(report: Diagnosis, *, shows: bool) -> int:
         if shows:
             show(report)
         # Not a crash, so that the scripts in launch/ don't try again.
@@ -46,10 +48,10 @@ def examine(output_dir: Path, cache_dir: str | None, timeout: float, show: Calla
         place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         message = f"The {launch.world_size()} ranks that meet at {place} can't all reach each other: {cause}"
         findings = [*own, Finding("network", "error", message, peers.NETWORK_FIX)]
-        return conclude(Report.of((host, finding) for finding in findings), shows=launch.local_rank() == 0)
+        return conclude(Diagnosis.of((host, finding) for finding in findings), shows=launch.local_rank() == 0)
 
     if launch.world_size() == 1:
-        return conclude(Report.of((host, finding) for finding in own), shows=True)
+        return conclude(Diagnosis.of((host, finding) for finding in own), shows=True)
     # The launcher ends a node's ranks when one exits, so the one that reports goes first.
     patience = timeout + 5 * (launch.local_rank() > 0)
     try:
@@ -61,7 +63,7 @@ def examine(output_dir: Path, cache_dir: str | None, timeout: float, show: Calla
             if not any(ranks.gather(output_disk.level == "error")):
                 own.append(peers.check_shared_disk(output_dir, ranks))
             everyone = ranks.gather([(host, finding) for finding in own])
-            return conclude(Report.of(pair for pairs in everyone for pair in pairs), shows=ranks.rank == 0)
+            return conclude(Diagnosis.of(pair for pairs in everyone for pair in pairs), shows=ranks.rank == 0)
     except Exception as error:
         return conclude_alone(first_line(error.__cause__ or error))
 

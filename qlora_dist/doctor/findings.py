@@ -18,11 +18,11 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Report:
+class Diagnosis:
     hosts_by_finding: dict[Finding, list[str]]
 
     @classmethod
-    def of(cls, findings: Iterable[tuple[str, Finding]]) -> "Report":
+    def of(cls, findings: Iterable[tuple[str, Finding]]) -> "Diagnosis":
         """From pairs of host and finding. What many ranks found stands once."""
         merged: dict[Finding, dict[str, None]] = {}
         for host, finding in findings:

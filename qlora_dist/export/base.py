@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from qlora_dist.errors import InputError
-from qlora_dist.model import load
-from qlora_dist.model.quantize import quantized_names
-from qlora_dist.model.weights import WeightReader
+from qlora_dist.model.quantization.quantize import quantized_names
+from qlora_dist.model.weights import load
+from qlora_dist.model.weights.reader import WeightReader
 
 _READ_ELEMENTS = 2**24
 

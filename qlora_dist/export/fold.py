@@ -14,8 +14,8 @@ from qlora_dist.errors import InputError
 from qlora_dist.export import verify
 from qlora_dist.export.base import DenseWeights
 from qlora_dist.export.streamed import Part, StreamedModel
-from qlora_dist.model.save import WeightWriter
 from qlora_dist.model.skeleton import base_name, is_adapter_tensor
+from qlora_dist.model.weights.save import WeightWriter
 from qlora_dist.runtime.logs import shows_bars
 
 

@@ -14,21 +14,21 @@ from torch import Tensor
 
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.saved_adapter import MERGE_FILE, SavedAdapter, open_adapter
-from qlora_dist.config.merge import MergeSettings
+from qlora_dist.config.commands.merge import MergeSettings
 from qlora_dist.config.model import ModelSettings
-from qlora_dist.data.prompt_format import PromptFormat
+from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.errors import InputError
 from qlora_dist.export import verify
 from qlora_dist.export.base import DenseWeights
 from qlora_dist.export.destination import appearing_whole, refuse_occupied
 from qlora_dist.export.fold import Merger
-from qlora_dist.model.load import Storage
-from qlora_dist.model.new_tokens import GrownReader
-from qlora_dist.model.quantize import stored_quantization
-from qlora_dist.model.save import WeightWriter, save_configs, save_tokenizer
+from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.skeleton import base_name, build_skeleton
 from qlora_dist.model.source import ModelSource, open_model
-from qlora_dist.model.weights import WeightReader
+from qlora_dist.model.weights.load import Storage
+from qlora_dist.model.weights.new_tokens import GrownReader
+from qlora_dist.model.weights.reader import WeightReader
+from qlora_dist.model.weights.save import WeightWriter, save_configs, save_tokenizer
 from qlora_dist.runtime.files import json_bytes
 from qlora_dist.runtime.memory import return_freed_memory
 

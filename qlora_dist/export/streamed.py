@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qlora_dist.model.adapters import give_placeholders
+from qlora_dist.model.adapters.lora import give_placeholders
 from qlora_dist.model.skeleton import causal_lm, find_blocks
 
 EMBEDDING, HEAD, REST = "the embedding", "the head", "the other weights"

@@ -15,7 +15,7 @@ from qlora_dist.export.base import DenseWeights
 from qlora_dist.export.streamed import Part, StreamedModel
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import open_model
-from qlora_dist.model.weights import WeightReader
+from qlora_dist.model.weights.reader import WeightReader
 
 # Before rounding, merged and unmerged differ only in the order of float32 sums.
 _FLOAT32_NOISE, _SHARE_OF_EFFECT = 1e-4, 0.01

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from qlora_dist.config.data import DataSettings, parse_sources
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data
-from qlora_dist.data.store import TokenStore
 from qlora_dist.errors import InputError
 from qlora_dist.inference.loading import Design, design, load
 from qlora_dist.inference.subject import Subject

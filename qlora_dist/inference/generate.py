@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from qlora_dist.config.commands.inference import DecodingSettings, GenerateModelSettings, PromptSettings
 from qlora_dist.config.data import DataSettings
-from qlora_dist.config.inference import DecodingSettings, GenerateModelSettings, PromptSettings
 from qlora_dist.config.parallel import ParallelSettings
-from qlora_dist.data.plan import read_prompts
-from qlora_dist.data.prompt_format import Prompt, PromptFormat, continuation
-from qlora_dist.data.values import BadRow
+from qlora_dist.data.file_plan import read_prompts
+from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, continuation
+from qlora_dist.data.rows.values import BadRow
 from qlora_dist.errors import InputError
 from qlora_dist.inference.loading import design, load
 from qlora_dist.inference.subject import Subject, open_subject
-from qlora_dist.model.save import generation_config
 from qlora_dist.model.traits import has_length_dependent_positions
+from qlora_dist.model.weights.save import generation_config
 from qlora_dist.parallel.strategy import Layout, make_strategy
 from qlora_dist.runtime.ranks import join_ranks
 

@@ -13,10 +13,10 @@ from qlora_dist.checkpoint.saved_adapter import SavedAdapter
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.inference.subject import Subject
 from qlora_dist.model.blueprint import Blueprint, draw_blueprint
-from qlora_dist.model.new_tokens import GrownReader
 from qlora_dist.model.skeleton import base_name, build_skeleton
 from qlora_dist.model.source import ModelSource, open_model
-from qlora_dist.model.weights import WeightReader
+from qlora_dist.model.weights.new_tokens import GrownReader
+from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.memory import reuse_freed_memory
 from qlora_dist.runtime.ranks import Ranks

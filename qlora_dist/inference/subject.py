@@ -9,7 +9,7 @@ from qlora_dist.checkpoint.record import RECORD_FILE, RunRecord, read_record
 from qlora_dist.checkpoint.saved_adapter import MERGE_FILE, SavedAdapter, open_adapter
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.quantize import stored_quantization
+from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.runtime.device import Device
 

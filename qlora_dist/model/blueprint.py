@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters import add_adapters, give_placeholders
-from qlora_dist.model.load import Storage
-from qlora_dist.model.quantize import find_linear_layers
-from qlora_dist.model.quantized_training import as_trained
+from qlora_dist.model.adapters.lora import add_adapters, give_placeholders
+from qlora_dist.model.quantization.quantize import find_linear_layers
+from qlora_dist.model.quantization.training import as_trained
 from qlora_dist.model.skeleton import find_blocks
 from qlora_dist.model.source import ModelSource
+from qlora_dist.model.weights.load import Storage
 
 
 @dataclass(frozen=True)

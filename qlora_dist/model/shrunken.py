@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from qlora_dist.model.adapters import wrap_with_peft
+from qlora_dist.model.adapters.lora import wrap_with_peft
 from qlora_dist.model.skeleton import plain_attention
 
 VOCABULARY = 128

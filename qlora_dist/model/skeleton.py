@@ -66,13 +66,13 @@ def find_blocks(model: Any) -> list[nn.Module]:
     return list(max(lists, key=lambda blocks: sum(tensor.numel() for tensor in blocks.parameters())))
 
 
-def table_names(skeleton: Any) -> tuple[str, str]:
+def embedding_names(skeleton: Any) -> tuple[str, str]:
     """Of the embedding and the head, as modules."""
     names = {module: name for name, module in skeleton.named_modules()}
     return names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
 
 
-def untied_tables(model: Any) -> list[nn.Module]:
+def untied_embeddings(model: Any) -> list[nn.Module]:
     """The embedding and the head, unless they share a tensor."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     return [] if set(embedding.parameters()) & set(head.parameters()) else [embedding, head]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qlora_dist.ops.blockwise_attention import attend_blockwise
+from qlora_dist.ops.cpu.blockwise_attention import attend_blockwise
 
 # Past this many tokens torch's own CPU kernel is the faster in float32. In bfloat16, the blocks would have
 # more shapes than oneDNN keeps kernels for.

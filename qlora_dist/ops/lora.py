@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qlora_dist.ops.products import product
+from qlora_dist.ops.matmul import matmul
 
 
 class Layer(NamedTuple):
@@ -65,18 +65,18 @@ def _project(
     for layer in layers:
         weight = layer.weight()
         rows = rows.to(weight.dtype)
-        outputs.append(product(rows, weight.T))
+        outputs.append(matmul(rows, weight.T))
         del weight
         if layer.bias is not None:
             outputs[-1] += layer.bias
     if not any(ranks := _ranks(layers)):
         return outputs, None
-    low_rank = product(
+    low_rank = matmul(
         rows if dropped is None else dropped.to(rows.dtype), _stacked_downs(layers, rows.dtype).T
     )
     for index, (layer, own) in enumerate(zip(layers, low_rank.split(ranks, dim=1), strict=True)):
         if layer.up is not None:
-            outputs[index] = product(own, layer.up.to(rows.dtype).T, plus=outputs[index])
+            outputs[index] = matmul(own, layer.up.to(rows.dtype).T, plus=outputs[index])
     return outputs, low_rank
 
 
@@ -88,24 +88,24 @@ def _through_adapters(
         return None, []
     dtype, ranks = low_rank.dtype, _ranks(layers)
     parts = [
-        product(grad, it.up.to(dtype)) for grad, it in zip(grads, layers, strict=True) if it.up is not None
+        matmul(grad, it.up.to(dtype)) for grad, it in zip(grads, layers, strict=True) if it.up is not None
     ]
     low_rank_grad = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-    down_grads = product(low_rank_grad.T, rows.to(dtype)).float().split(ranks)
+    down_grads = matmul(low_rank_grad.T, rows.to(dtype)).float().split(ranks)
     adapter_grads = []
     for layer, grad, own, down_grad in zip(layers, grads, low_rank.T.split(ranks), down_grads, strict=True):
         if layer.up is not None:
-            adapter_grads += [down_grad * layer.scale, product(own, grad).T]
+            adapter_grads += [down_grad * layer.scale, matmul(own, grad).T]
     return low_rank_grad, adapter_grads
 
 
 def _inputs_grad(grads: Sequence[Tensor], low_rank_grad: Tensor | None, layers: Sequence[Layer]) -> Any:
     result = None
     for grad, layer in zip(grads, layers, strict=True):
-        result = product(grad, layer.weight(), plus=result)
+        result = matmul(grad, layer.weight(), plus=result)
     if low_rank_grad is None:
         return result
-    return product(low_rank_grad, _stacked_downs(layers, low_rank_grad.dtype), plus=result)
+    return matmul(low_rank_grad, _stacked_downs(layers, low_rank_grad.dtype), plus=result)
 
 
 class _LoraLinears(torch.autograd.Function):
@@ -127,7 +127,7 @@ class _LoraLinears(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             rows_grad = _inputs_grad(grads, None if ctx.has_dropout else low_rank_grad, layers)
         if ctx.needs_input_grad[1]:
-            dropped_grad = product(low_rank_grad, _stacked_downs(layers, low_rank_grad.dtype))
+            dropped_grad = matmul(low_rank_grad, _stacked_downs(layers, low_rank_grad.dtype))
         return rows_grad, dropped_grad, None, *adapter_grads
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qlora_dist.ops.products import product
+from qlora_dist.ops.matmul import matmul
 
 # A head that is stored narrower than the compute type is widened this many elements at a time.
 _WIDENED_ELEMENTS = 2**20
@@ -98,7 +98,7 @@ class _HeadLoss(torch.autograd.Function):
                 _add_hidden_grad(hidden_grad[chunk], logits, weight)
             if weight_grad is not None:
                 for part in _row_slices(weight, size=32):
-                    weight_grad[part] += product(logits[:, part].T, inputs)
+                    weight_grad[part] += matmul(logits[:, part].T, inputs)
             del logits
         return losses.sum()
 
@@ -116,19 +116,19 @@ class _HeadLoss(torch.autograd.Function):
 
 def _logits(inputs: Tensor, weight: Tensor) -> Tensor:
     if inputs.dtype == weight.dtype:
-        return product(inputs, weight.T)
+        return matmul(inputs, weight.T)
     logits = inputs.new_empty(len(inputs), len(weight))
     for part in _row_slices(weight):
-        logits[:, part] = product(inputs, weight[part].float().T)
+        logits[:, part] = matmul(inputs, weight[part].float().T)
     return logits
 
 
 def _add_hidden_grad(hidden_grad: Tensor, logits_grad: Tensor, weight: Tensor) -> None:
     if logits_grad.dtype == weight.dtype:
-        hidden_grad += product(logits_grad, weight)
+        hidden_grad += matmul(logits_grad, weight)
         return
     for part in _row_slices(weight):
-        hidden_grad += product(logits_grad[:, part], weight[part].float())
+        hidden_grad += matmul(logits_grad[:, part], weight[part].float())
 
 
 def _losses_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:

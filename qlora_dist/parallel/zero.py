@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qlora_dist.config.deepspeed_file import read_deepspeed_file
+from qlora_dist.config.parsing.deepspeed_file import read_deepspeed_file
 from qlora_dist.parallel.strategy import Layout, Role, Strategy, TensorState
 from qlora_dist.runtime.logs import quiet_imports
 from qlora_dist.runtime.ranks import Ranks

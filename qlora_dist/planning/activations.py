@@ -7,12 +7,12 @@ from typing import Any
 from peft.tuners import lora
 from torch import nn
 
-from qlora_dist.model.attention import CurrentRow
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.fused_layers import fuse_mlps, fuse_norms
-from qlora_dist.model.quantize import find_fused_experts
+from qlora_dist.model.fast.attention import CurrentRow
+from qlora_dist.model.fast.fused_layers import fuse_mlps, fuse_norms
+from qlora_dist.model.quantization.quantize import find_fused_experts
 from qlora_dist.model.skeleton import causal_lm, find_blocks
-from qlora_dist.ops.blockwise_attention import kept_weights
+from qlora_dist.ops.cpu.blockwise_attention import kept_weights
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.planning.choose import USABLE_SHARE, Lengths, Plan, Workload, choose, workload
+from qlora_dist.planning.choose import USABLE_SHARE, Lengths, MemoryPlan, Workload, choose, workload
 from qlora_dist.planning.estimate import Setup
 from qlora_dist.planning.sizes import ModelSizes
 
@@ -40,7 +40,7 @@ class Hardware:
 class Verdict:
     settings: Settings
     setup: Setup
-    plan: Plan
+    plan: MemoryPlan
     host_bytes: int
     """For each node."""
     host_fits: bool
@@ -120,7 +120,7 @@ def least_that_fits(sizes: ModelSizes, settings: Settings, hardware: Hardware, l
     except InputError:
         sharded = _spread(settings, "ddp")
 
-    def leanest(on: Hardware, length: int, memory: int | None = None) -> Plan:
+    def leanest(on: Hardware, length: int, memory: int | None = None) -> MemoryPlan:
         room = on.memory if memory is None else memory
         return choose(sizes, _setup(sharded, on), Workload(length, length), True, room)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qlora_dist.config.training import BatchSettings
-from qlora_dist.data.collate import shared_prefix
-from qlora_dist.data.store import TokenStore
+from qlora_dist.data.batch.collate import shared_prefix
+from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.planning.estimate import Choices, Estimate, Setup, estimate
 from qlora_dist.planning.sizes import ModelSizes
 
@@ -41,7 +41,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     choices: Choices
     estimate: Estimate
     fits: bool
@@ -54,14 +54,14 @@ def workload(batch: BatchSettings, lengths: Lengths, world_size: int) -> Workloa
     )
 
 
-def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> Plan:
+def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> MemoryPlan:
     """`recompute` is --gradient_checkpointing. If nothing fits, the plan is the leanest one."""
     for candidate in _fastest_first(sizes, setup, work, recompute):
         choices = dataclasses.replace(candidate, example_tokens=work.longest)
         cost = estimate(sizes, setup, choices)
         if cost.total <= USABLE_SHARE * memory:
-            return Plan(choices, cost, fits=True)
-    return Plan(choices, cost, fits=False)
+            return MemoryPlan(choices, cost, fits=True)
+    return MemoryPlan(choices, cost, fits=False)
 
 
 def _fastest_first(

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
-from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_tables
+from qlora_dist.model.quantization.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
+from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_embeddings
 from qlora_dist.planning.activations import TokenSizes, count_token
 
 
@@ -76,7 +76,7 @@ def measure(blueprint: Blueprint) -> ModelSizes:
     item = storage.compute.itemsize
     return ModelSizes(
         blocks=blocks,
-        tables=[size(table) for table in untied_tables(core)],
+        tables=[size(table) for table in untied_embeddings(core)],
         rest=size(model),
         trains_every_weight=core is model,
         fast=blueprint.fast,

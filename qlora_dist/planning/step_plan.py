@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.schedule import MicroBatchLimit
+from qlora_dist.data.batch.schedule import MicroBatchLimit
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.traits import has_length_dependent_positions
 from qlora_dist.parallel.strategy import Layout
-from qlora_dist.planning.choose import Lengths, Plan, choose, workload
+from qlora_dist.planning.choose import Lengths, MemoryPlan, choose, workload
 from qlora_dist.planning.estimate import Setup
 from qlora_dist.planning.sizes import measure
 from qlora_dist.runtime.ranks import Ranks
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StepPlan:
-    plan: Plan
+    plan: MemoryPlan
     layout: Layout
     limit: MicroBatchLimit
     memory: int

@@ -16,7 +16,7 @@ REPORT_FILE = "report.html"
 
 
 @dataclass(frozen=True)
-class Answer:
+class ShownAnswer:
     text: str
     is_cut_off: bool = False
 
@@ -24,9 +24,9 @@ class Answer:
 @dataclass(frozen=True)
 class Exchange:
     prompt: str
-    expected: Answer
-    before: Answer | None
-    after: Answer | None
+    expected: ShownAnswer
+    before: ShownAnswer | None
+    after: ShownAnswer | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,17 +6,17 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from qlora_dist.model import speedups
-from qlora_dist.model.adapter_start import AdapterStart
-from qlora_dist.model.attention import varlen_kernel_works
+from qlora_dist.model.adapters.start import AdapterStart
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.experts import densify_on_use
-from qlora_dist.model.fused_layers import fuse_frozen_layers
-from qlora_dist.model.load import Loader, base_tensors
-from qlora_dist.model.quantize import scale_bytes
-from qlora_dist.model.quantized_training import train_quantized
-from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_tables
-from qlora_dist.model.weights import WeightReader
+from qlora_dist.model.fast import speedups
+from qlora_dist.model.fast.attention import varlen_kernel_works
+from qlora_dist.model.fast.experts import densify_on_use
+from qlora_dist.model.fast.fused_layers import fuse_frozen_layers
+from qlora_dist.model.quantization.quantize import scale_bytes
+from qlora_dist.model.quantization.training import train_quantized
+from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_embeddings
+from qlora_dist.model.weights.load import Loader, base_tensors
+from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.parallel.strategy import Role, Strategy
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes, return_freed_memory
@@ -59,7 +59,7 @@ def assemble(
     gc.collect()  # The small models of the start-up checks.
     roles: list[Role] = ["embedding", "head"]
     units = [
-        *zip(untied_tables(core), roles, strict=False),
+        *zip(untied_embeddings(core), roles, strict=False),
         *((block, "block") for block in blocks),
         (root, "root"),
     ]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qlora_dist.data.collate import shared_prefix
-from qlora_dist.data.schedule import MicroBatchLimit, split_update
-from qlora_dist.data.store import TokenStore
+from qlora_dist.data.batch.collate import shared_prefix
+from qlora_dist.data.batch.schedule import MicroBatchLimit, split_update
+from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.runtime.stop import StopRequested

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qlora_dist.data.collate import FILLER, pack_row, pad_rows, shared_prefix
-from qlora_dist.data.store import IGNORE_LABEL, Example
+from qlora_dist.data.batch.collate import FILLER, pack_row, pad_rows, shared_prefix
+from qlora_dist.data.cache.store import IGNORE_LABEL, Example
 from qlora_dist.model.skeleton import causal_lm
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from qlora_dist.data.store import IGNORE_LABEL, Example
-from qlora_dist.model.experts import densify_on_use
+from qlora_dist.data.cache.store import IGNORE_LABEL, Example
+from qlora_dist.model.fast.experts import densify_on_use
+from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.model.shrunken import VOCABULARY, shrunken_model
 from qlora_dist.model.source import ModelSource
-from qlora_dist.model.speedups import use_fast_step
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.loss_model import Continuations, LossModel, MicroBatch
 

@@ -8,16 +8,16 @@ from typing import Any
 from qlora_dist.checkpoint.hub import claim_repository
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RunRecord
-from qlora_dist.checkpoint.resume import Earlier, find_earlier_run
+from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run
 from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.batch.schedule import Schedule
 from qlora_dist.data.describe import describe
 from qlora_dist.data.prepare import PreparedData, prepare_data
-from qlora_dist.data.schedule import Schedule
 from qlora_dist.errors import InputError
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.source import ModelSource
-from qlora_dist.model.weights import WeightReader, model_fingerprint
+from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.describe import describe_step
 from qlora_dist.planning.step_plan import StepPlan, plan_step
@@ -39,7 +39,7 @@ class Decided:
     """A run whose settings, data and memory have been checked. No weights are loaded."""
 
     settings: Settings
-    earlier: Earlier
+    earlier: ResumeState
     source: ModelSource
     blueprint: Blueprint
     data: PreparedData

@@ -10,7 +10,7 @@ from qlora_dist.checkpoint import resume
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.write import CheckpointWriter, adapter_config_bytes
-from qlora_dist.model.adapters import trainable_tensors
+from qlora_dist.model.adapters.lora import trainable_tensors
 from qlora_dist.model.traits import has_own_dropout
 from qlora_dist.parallel.strategy import Strategy, make_strategy
 from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
@@ -87,7 +87,7 @@ def _begin_folder(decided: Decided, session: Session) -> MetricsFile:
     folder, checkpoint = session.folder, decided.earlier.checkpoint
     resume.clear_the_way(folder, decided.earlier)
     log_to_file(folder.path / "logs" / f"rank-{session.ranks.rank}.log")
-    if folder.is_keeper:
+    if folder.is_writer:
         strategy = decided.step.layout.name
         resolved = decided.settings.replace(
             resume="auto",
@@ -97,7 +97,7 @@ def _begin_folder(decided: Decided, session: Session) -> MetricsFile:
         write_atomically(folder.path / "run_config.yaml", resolved.to_yaml().encode())
         write_atomically(folder.path / RECORD_FILE, decided.record.to_bytes())
     history = (checkpoint / METRICS_FILE).read_bytes() if checkpoint else b""
-    return MetricsFile(folder.path if folder.is_keeper else None, history)
+    return MetricsFile(folder.path if folder.is_writer else None, history)
 
 
 def _engine(decided: Decided, root: LossModel, strategy: Strategy) -> StepEngine:

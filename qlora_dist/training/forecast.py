@@ -4,11 +4,11 @@ import datetime
 
 import torch
 
-from qlora_dist.config.hardware import HardwareSettings
+from qlora_dist.config.commands.hardware import HardwareSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.errors import InputError
-from qlora_dist.model.quantize import stored_quantization
+from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.planning.advice import Forecast, Hardware, advise
 from qlora_dist.planning.choose import Lengths

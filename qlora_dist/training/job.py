@@ -8,7 +8,7 @@ from qlora_dist.checkpoint import final
 from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE, RunFolder, partial_path
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.config.settings import Settings
-from qlora_dist.model.save import save_configs, save_tokenizer
+from qlora_dist.model.weights.save import save_configs, save_tokenizer
 from qlora_dist.reporting.model_card import CARD_FILE, model_card
 from qlora_dist.reporting.report import REPORT_FILE, Report
 from qlora_dist.reporting.result import RunResult, Status
@@ -129,7 +129,7 @@ def _write_model(target: Path | None, decided: Decided, ready: Ready, result: Ru
 
 
 def _conclude(result: RunResult, progress: Progress, decided: Decided, folder: RunFolder) -> RunResult:
-    if folder.is_keeper:
+    if folder.is_writer:
         _write_report(outcome.report(result, progress, decided, folder.path), folder.path / REPORT_FILE)
     _write_result(result, folder)
     if result.stop_reason == "time_limit" and progress.step == decided.progress.step:
@@ -148,7 +148,7 @@ def _write_report(report: Report, path: Path) -> None:
 
 
 def _write_result(result: RunResult, folder: RunFolder) -> None:
-    if folder.is_keeper:
+    if folder.is_writer:
         write_atomically(folder.path / RESULT_FILE, json_bytes(result.to_json()))
         # A STOP that came while the run was stopping for preemption is left for the requeued job.
         if result.stop_reason in (None, "stop_file"):

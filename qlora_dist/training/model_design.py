@@ -12,14 +12,14 @@ from peft.tuners import lora
 
 from qlora_dist.checkpoint.saved_adapter import SavedAdapter
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.store import TokenStore
+from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters import lora_config, with_trained_tokens
+from qlora_dist.model.adapters.lora import lora_config, with_trained_tokens
 from qlora_dist.model.blueprint import Blueprint, draw_blueprint
-from qlora_dist.model.new_tokens import GrownReader, grown_config, untrained_tokens
-from qlora_dist.model.skeleton import build_skeleton, causal_lm, table_names
+from qlora_dist.model.skeleton import build_skeleton, causal_lm, embedding_names
 from qlora_dist.model.source import ModelSource
-from qlora_dist.model.weights import WeightReader
+from qlora_dist.model.weights.new_tokens import GrownReader, grown_config, untrained_tokens
+from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.probe import can_generate, takes_fast_step
 
@@ -102,9 +102,9 @@ class ModelDesigner:
         model, adapter, tokenizer = self.settings.model, self.settings.adapter, self.source.tokenizer
         if model.train_tokens != "auto" or adapter.trains_every_weight or self.first_adapter:
             return []
-        if all(name.endswith(tuple(adapter.saved_module_names)) for name in table_names(blueprint.bare)):
+        if all(name.endswith(tuple(adapter.saved_module_names)) for name in embedding_names(blueprint.bare)):
             return []
-        if not any(f"{name}.weight" in reader for name in table_names(blueprint.bare)):
+        if not any(f"{name}.weight" in reader for name in embedding_names(blueprint.bare)):
             return []  # Loading says what is missing.
         sample = range(0, len(examples), max(1, len(examples) // _EXAMPLES_SEARCHED))
         used = set(np.unique(np.concatenate([examples[index].input_ids for index in sample])).tolist())

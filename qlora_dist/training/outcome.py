@@ -4,10 +4,10 @@ from pathlib import Path
 
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.data.describe import printable, summary_lines
-from qlora_dist.data.prompt_format import continuation
+from qlora_dist.data.render.prompt_format import continuation
 from qlora_dist.data.summary import warnings
 from qlora_dist.reporting.metrics import read_metrics
-from qlora_dist.reporting.report import Answer, Exchange, Report
+from qlora_dist.reporting.report import Exchange, Report, ShownAnswer
 from qlora_dist.reporting.result import RankResult, RunResult, Status
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.training.decide import Decided
@@ -84,14 +84,14 @@ def report(result: RunResult, progress: Progress, decided: Decided, folder: Path
 def _exchange(sample: Sample, decided: Decided) -> Exchange:
     tokenizer, stops = decided.source.tokenizer, decided.data.prompt_format.stop_token_ids
 
-    def in_words(tokens: list[int]) -> Answer:
+    def in_words(tokens: list[int]) -> ShownAnswer:
         has_stopped = bool(tokens) and tokens[-1] in stops
         text = continuation(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
-        return Answer(printable(text), is_cut_off=not has_stopped)
+        return ShownAnswer(printable(text), is_cut_off=not has_stopped)
 
     return Exchange(
         prompt=printable(tokenizer.decode(sample.prompt)),
-        expected=Answer(in_words(sample.expected).text),
+        expected=ShownAnswer(in_words(sample.expected).text),
         before=in_words(sample.before) if sample.before else None,
         after=in_words(sample.after) if sample.after else None,
     )

@@ -5,13 +5,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.checkpoint.resume import Earlier
+from qlora_dist.checkpoint.resume import ResumeState
 from qlora_dist.checkpoint.saved_adapter import SavedAdapter, open_adapter
 from qlora_dist.config.fields import as_names
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.model.quantize import stored_quantization
+from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.runtime.ranks import Ranks
 
@@ -23,7 +23,7 @@ def open_first_adapter(settings: Settings) -> SavedAdapter | None:
 
 
 def resolve(
-    settings: Settings, earlier: Earlier, first_adapter: SavedAdapter | None, ranks: Ranks
+    settings: Settings, earlier: ResumeState, first_adapter: SavedAdapter | None, ranks: Ranks
 ) -> tuple[Settings, ModelSource]:
     """Give each open setting its value. Those that depend on the hardware keep the one from the first start."""
     first = earlier.record.settings if earlier.record else {}
@@ -98,7 +98,7 @@ def _update_size(settings: Settings, first: dict[str, Any], world_size: int) -> 
     return batch.global_batch_size if first and batch.global_batch_size else batch.update_size(world_size)
 
 
-def start_date(earlier: Earlier, ranks: Ranks) -> datetime.date:
+def start_date(earlier: ResumeState, ranks: Ranks) -> datetime.date:
     if earlier.record:
         return datetime.date.fromisoformat(earlier.record.start_date)
     return ranks.broadcast(datetime.date.today())

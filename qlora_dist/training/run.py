@@ -9,8 +9,8 @@ from typing import Any
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.stored import checkpoint_name
 from qlora_dist.checkpoint.write import CheckpointWriter
+from qlora_dist.data.batch.schedule import Schedule
 from qlora_dist.data.prepare import PreparedData
-from qlora_dist.data.schedule import Schedule
 from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
 from qlora_dist.step.engine import StepEngine
 from qlora_dist.step.loss_scale import LossScale

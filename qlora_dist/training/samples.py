@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qlora_dist.data.store import IGNORE_LABEL, Example, TokenStore
+from qlora_dist.data.cache.store import IGNORE_LABEL, Example, TokenStore
 
 ANSWERS_FILE = "first_answers.json"
 _CANDIDATES = 64

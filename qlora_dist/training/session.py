@@ -9,7 +9,7 @@ from pathlib import Path
 from qlora_dist.checkpoint.folder import RunFolder, claim_folder
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.stored import MANIFEST_FILE
-from qlora_dist.config.launcher import launcher_variables
+from qlora_dist.config.parsing.launcher import launcher_variables
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.ranks import Ranks, join_ranks

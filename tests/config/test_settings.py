@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from qlora_dist.config.combinations import refuse_unsupported
-from qlora_dist.config.parser import parse_settings, settings_from_keywords
+from qlora_dist.config.parsing.parser import parse_settings, settings_from_keywords
 from qlora_dist.config.run import parse_duration
 from qlora_dist.errors import InputError
 

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from qlora_dist.model.attention import varlen_kernel_works
+from qlora_dist.model.fast.attention import varlen_kernel_works
 from qlora_dist.runtime.device import claim_device
 from tests import reference as plain
 from tests.families import save_family

@@ -16,7 +16,7 @@ from qlora_dist.ops.rotary import rotate
 def _seeded_with_either_kernel(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr("qlora_dist.ops.products.FLOAT32_BY_ONEDNN", request.param)
+    monkeypatch.setattr("qlora_dist.ops.matmul.FLOAT32_BY_ONEDNN", request.param)
     torch.manual_seed(0)
 
 

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.random_model import write_config
 from qlora_dist.config.model import AdapterSettings, ModelSettings
-from qlora_dist.data.store import Example
-from qlora_dist.model.adapters import lora_config
+from qlora_dist.data.cache.store import Example
+from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.blueprint import draw_blueprint
+from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.model.source import open_model
-from qlora_dist.model.speedups import use_fast_step
 from qlora_dist.planning.choose import USABLE_SHARE, Workload, choose
 from qlora_dist.planning.estimate import Choices, Setup, estimate
 from qlora_dist.planning.sizes import measure

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.random_model import write_config
 from qlora_dist.cli.main import run
-from qlora_dist.config.parser import parse_settings
+from qlora_dist.config.parsing.parser import parse_settings
 from tests.ranks import as_argv, train
 
 GIB = 2**30

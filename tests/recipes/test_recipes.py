@@ -17,7 +17,7 @@ import yaml
 from datasets import Dataset, DatasetDict
 from transformers import AutoModelForCausalLM
 
-from qlora_dist.config.parser import settings_from_keywords
+from qlora_dist.config.parsing.parser import settings_from_keywords
 from tests import tiny
 from tests.families import save_family
 from tests.ranks import train

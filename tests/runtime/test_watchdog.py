@@ -1,4 +1,4 @@
-"""The deadline and the store, with threads for ranks. tests/distributed/test_failure.py has real hangs."""
+"""The deadline and the store, with threads for ranks. test_failure.py has real hangs."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from qlora_dist.config.model import AdapterSettings
-from qlora_dist.model.adapters import lora_config
+from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.step.probe import fast_step_obstacle, generation_obstacle
 from tests.families import FAMILIES, takes_fast_step
 

@@ -1,0 +1,1 @@
+"""From a command line, config files and the launcher's variables to settings."""

@@ -1,0 +1,147 @@
+"""From a command line to settings: a flag beats the config file, which beats the launcher's config."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from qlora_dist.config.fields import flag
+from qlora_dist.config.parsing.deepspeed_file import read_deepspeed_file
+from qlora_dist.config.parsing.flags import Flags
+from qlora_dist.config.parsing.launcher import read_launcher
+from qlora_dist.config.settings import PARTS, Settings, build_part
+from qlora_dist.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigFlags:
+    """Config file"""
+
+    config: str | None = flag(None, "A YAML file of these flags. Flags on the command line beat it.")
+    print_config: bool = flag(False, "Print the resulting settings as YAML, and exit. It takes no value.")
+
+
+@dataclass(frozen=True)
+class ParsedSettings:
+    settings: Settings
+    extra: Any
+    notes: list[str]
+    """What was overridden, for the log."""
+
+
+def parse_settings(
+    argv: Sequence[str],
+    *,
+    command: str,
+    description: str,
+    extra: Any = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> ParsedSettings:
+    """Parse the flags of `sft`, and those of the command's own settings class `extra`.
+
+    `defaults` stand below everything that the user gave, and so can make a required flag optional.
+    """
+    flags = Flags(command, description, [ConfigFlags, *([extra] if extra else []), *PARTS.values()])
+    given = flags.from_argv(argv)
+    settings, values, notes = _resolve(flags, given, "the command line", defaults or {})
+    if values.get("print_config"):
+        print(settings.to_yaml(), end="")
+        raise SystemExit(0)
+    return ParsedSettings(settings, build_part(extra, values) if extra else None, notes)
+
+
+def settings_from_keywords(keywords: Mapping[str, Any]) -> ParsedSettings:
+    """The same for a Python call, whose keywords are the flags' names."""
+    flags = Flags("sft", "", [ConfigFlags, *PARTS.values()])
+    settings, _, notes = _resolve(flags, flags.from_mapping(_plain(keywords), ""), "the call", {})
+    return ParsedSettings(settings, None, notes)
+
+
+def _plain(value: Any) -> Any:
+    """As a config file would give it. A sweep passes NumPy's numbers, which YAML can't store."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _resolve(
+    flags: Flags, given: dict[str, Any], origin: str, defaults: Mapping[str, Any]
+) -> tuple[Settings, dict[str, Any], list[str]]:
+    layers = [(origin, given)]
+    if path := given.get("config"):
+        layers.insert(0, (path, flags.from_mapping(_read_config_file(path), f" in {path}")))
+    asked, _ = _merge(layers)
+    launcher = read_launcher(os.environ)
+    if path := asked.get("deepspeed") or launcher.get("deepspeed"):
+        from_file = flags.from_mapping(read_deepspeed_file(path).flags, f" from {path}")
+        layers.insert(0, (path, from_file))
+    layers.insert(0, ("the launcher's config", launcher))
+    values, notes = _merge(layers)
+    notes += _drop_superseded(values, asked)
+    values = {**defaults, **values}
+    return Settings.from_flat(values), values, notes
+
+
+def _merge(layers: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[dict[str, Any], list[str]]:
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    notes = []
+    for origin, layer in layers:
+        for name, value in layer.items():
+            if name in values and values[name] not in (value, None):
+                if (
+                    value == "auto"
+                    and name in ("strategy", "dtype")
+                    and origins[name].startswith("the launcher")
+                ):
+                    continue
+                notes.append(f"{name}: {value} from {origin} overrides {values[name]} from {origins[name]}.")
+            values[name], origins[name] = value, origin
+    return {name: value for name, value in values.items() if value is not None}, notes
+
+
+def _drop_superseded(values: dict[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    """Remove what the launcher's files set only for the sake of something that the user has overridden."""
+    strategy = values.get("strategy", "auto")
+    superseded = {
+        "gradient_accumulation_steps": "global_batch_size" in asked,
+        "shard_group_size": strategy != "hsdp",
+        "offload": strategy == "ddp",
+        "deepspeed": not strategy.startswith("zero"),
+    }
+    return [
+        f"{name}: {values.pop(name)} from the launcher's config no longer applies."
+        for name, is_superseded in superseded.items()
+        if is_superseded and values.get(name) and name not in asked
+    ]
+
+
+def _read_config_file(path: str) -> dict[str, Any]:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        document, loaded = yaml.compose(text), yaml.safe_load(text)
+    except (OSError, UnicodeError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"Can't read --config {path}: {error}", "Give a YAML file in UTF-8.") from None
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise InputError(f"{path} is not a mapping of flags.", "Write one `flag: value` on each line.")
+    values: dict[str, Any] = {}
+    for key, node in document.value:
+        name = str(key.value)
+        if name in values or name == "config":
+            problem = "is set twice" if name in values else "names another config file"
+            raise InputError(
+                f"{path}, line {key.start_mark.line + 1}: {name} {problem}.", "Remove that line."
+            )
+        # A scalar is taken as typed, like a flag's value: YAML would turn `no` into false and `007` into 7.
+        is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
+        values[name] = node.value if is_text else loaded.get(name)
+    return values

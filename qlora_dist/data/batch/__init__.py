@@ -1,0 +1,1 @@
+"""From examples to updates, micro-batches and tensors."""

@@ -1,0 +1,1 @@
+"""Tokenised examples on disk, built once for the same inputs."""

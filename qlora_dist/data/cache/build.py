@@ -1,0 +1,146 @@
+"""Reads the sources and writes one cache entry: tokens, an index for each part, and the counts."""
+
+import json
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from qlora_dist.data.cache.selection import apply_weight, hold_out
+from qlora_dist.data.cache.store import IDS_FILE, INDEX, MASK_FILE, fingerprint
+from qlora_dist.data.cache.workers import map_in_workers, worker_count
+from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.read.files import ReadOptions, place
+from qlora_dist.data.read.sources import Source
+from qlora_dist.data.render.convert import Chunk, Converter
+from qlora_dist.data.rows.values import Row
+from qlora_dist.data.summary import explain_nothing_left, summarise_part
+from qlora_dist.errors import InputError
+
+RECORD_FILE = "record.json"
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 1 << 19
+_BAD_ROWS_LISTED = 1000
+
+
+@dataclass
+class _Tokenised:
+    source: Source
+    pieces: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, INDEX)])
+    counts: Counter[str] = field(default_factory=Counter)
+    bad_rows: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    training: list[Source]
+    held_out: list[Source]
+    eval_fraction: float | None
+    plans: dict[Path, FilePlan]
+    options: ReadOptions
+    converter: Converter
+    drop_bad_rows: bool
+    show_progress: bool
+
+    def write(self, folder: Path) -> None:
+        results = self._tokenise(folder)
+        indexes = [np.concatenate(result.pieces) for result in results]
+        for result, index in zip(results, indexes, strict=True):
+            result.pieces.clear()
+            if not len(index):
+                raise explain_nothing_left(result.source.name, result.counts, result.bad_rows)
+        training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]
+        if self.eval_fraction:
+            training, picked = hold_out(training, self.eval_fraction)
+            held_out = [picked]
+        weighted = [apply_weight(index, it.weight) for index, it in zip(training, self.training, strict=True)]
+
+        train = np.concatenate(weighted)
+        np.save(folder / "train.npy", train)
+        record: dict[str, Any] = {
+            "fingerprint": fingerprint(train),
+            "eval_fingerprint": None,
+            "train": summarise_part(train),
+            "eval": None,
+            "sources": [
+                {"examples": len(index), "counts": +result.counts, "bad_rows": result.bad_rows}
+                for result, index in zip(results, [*weighted, *indexes[len(weighted) :]], strict=True)
+            ],
+        }
+        if held_out:
+            held = np.concatenate(held_out)
+            np.save(folder / "eval.npy", held)
+            overlap = int(np.isin(held["digest"], train["digest"]).sum())
+            record.update(
+                eval_fingerprint=fingerprint(held), eval={**summarise_part(held), "in_train": overlap}
+            )
+        # A weight's repeats are on purpose, so duplicates are counted before them.
+        digests = np.concatenate([index["digest"] for index in training])
+        record["train"]["duplicates"] = len(digests) - len(np.unique(digests))
+        (folder / RECORD_FILE).write_text(json.dumps(record))
+
+    def _tokenise(self, folder: Path) -> list[_Tokenised]:
+        results = [_Tokenised(source) for source in (*self.training, *self.held_out)]
+        origins: deque[tuple[_Tokenised, Path]] = deque()
+
+        def chunks() -> Iterator[Chunk]:
+            for result in results:
+                for path, rows in _grouped(result.source.rows(self.options)):
+                    origins.append((result, path))
+                    yield Chunk(self.plans[path], rows)
+
+        workers = worker_count(sum(_bytes_to_read(result.source) for result in results))
+        stored = 0
+        with (
+            (folder / IDS_FILE).open("wb") as ids,
+            (folder / MASK_FILE).open("wb") as mask,
+            tqdm(
+                desc="Tokenising", unit=" rows", disable=not self.show_progress, leave=False, delay=1
+            ) as bar,
+            closing(map_in_workers(self.converter, chunks(), workers)) as converted_chunks,
+        ):
+            for converted in converted_chunks:
+                result, path = origins.popleft()
+                for number, bad in converted.bad_rows:
+                    if not self.drop_bad_rows:
+                        fix = f"{bad.fix} To leave such rows out, use --bad_rows drop."
+                        raise InputError(f"{place(path, number)}: {bad.cause}", fix)
+                    if len(result.bad_rows) < _BAD_ROWS_LISTED:
+                        file = result.source.files.index(path)
+                        result.bad_rows.append(
+                            {"file": file, "number": number, "cause": bad.cause, "fix": bad.fix}
+                        )
+                converted.index["start"] += stored
+                converted.index["row"] += result.counts["rows"]
+                result.pieces.append(converted.index)
+                result.counts.update(converted.counts)
+                ids.write(converted.ids.tobytes())
+                mask.write(converted.mask.tobytes())
+                stored += len(converted.ids)
+                bar.update(converted.counts["rows"])
+        return results
+
+
+def _grouped(rows: Iterator[tuple[Path, Row]]) -> Iterator[tuple[Path, list[Row]]]:
+    group: list[Row] = []
+    current, size = Path(), 0
+    for path, row in rows:
+        if group and (path is not current or len(group) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS):
+            yield current, group
+            group, size = [], 0
+        group.append(row)
+        current, size = path, size + row.size
+    if group:
+        yield current, group
+
+
+def _bytes_to_read(source: Source) -> int:
+    """A rough figure, to choose the number of workers."""
+    size = sum(path.stat().st_size for path in source.files)
+    stop = source.bounds[1]
+    most_rows = source.limit or (int(stop) if stop and stop.isdigit() else None)
+    return min(size, 1000 * most_rows) if most_rows else size

@@ -1,0 +1,120 @@
+"""Looks at the first rows of each file to decide how it will be read, and checks the flags against that."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from qlora_dist.config.data import DataSettings, parse_sources
+from qlora_dist.data.read.files import ReadOptions, place, read_rows
+from qlora_dist.data.read.sources import Source, find_source
+from qlora_dist.data.render.prompt_format import Formatter, Prompt
+from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
+from qlora_dist.data.rows.values import BadRow, column_key
+from qlora_dist.errors import InputError
+
+_SAMPLE_ROWS = 32
+
+
+@dataclass(frozen=True)
+class FilePlan:
+    shape: Shape
+    style: str
+    unused_columns: tuple[str, ...]
+
+
+def read_options(settings: DataSettings, hints: ColumnHints, *, needs_answer: bool = True) -> ReadOptions:
+    def is_header(names: list[str]) -> bool:
+        return detect_shape(names, hints, needs_answer=needs_answer) is not None
+
+    return ReadOptions(settings.encoding, settings.sample_by, is_header)
+
+
+def plan_file(path: Path, options: ReadOptions, formatter: Formatter) -> FilePlan:
+    rows = list(islice(read_rows(path, options), _SAMPLE_ROWS))
+    readable = [row.values for row in rows if not isinstance(row.values, BadRow)]
+    if not rows:
+        raise InputError(f"{path} has no rows.", "Fill it, or leave it out.")
+    hints = formatter.format.hints
+    shapes = Counter(shape for values in readable if (shape := detect_shape(values, hints)))
+    columns = list(dict.fromkeys(name for values in readable for name in values))
+    if not shapes:
+        if isinstance(bad := rows[0].values, BadRow):
+            raise InputError(f"{place(path, rows[0].number)}: {bad.cause}", bad.fix)
+        raise InputError(
+            f"{path} has the columns {_shortened(columns)}, which match no known shape.", SHAPE_FIX
+        )
+    shape = shapes.most_common(1)[0][0]
+    sample = [{column_key(name): value for name, value in values.items()} for values in readable]
+    style = formatter.choose_style(shape, sample)
+    used = {*shape.columns, *hints.format_fields}
+    if (
+        style == formatter.format.prompt_template
+        and hints.format_fields
+        and "prompt" not in hints.format_fields
+    ):
+        used -= {shape.main, "input"} - set(hints.format_fields)
+    return FilePlan(shape, style, tuple(name for name in columns if column_key(name) not in used))
+
+
+def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> None:
+    """Refuses a flag that no file would obey."""
+    shapes = {plan.shape for plan in plans.values()}
+    styles = {plan.style for plan in plans.values() if plan.shape.kind not in ("plain text", "token ids")}
+    has_text = any(shape.kind == "plain text" for shape in shapes)
+    columns = list(dict.fromkeys(it for plan in plans.values() for it in _columns_found(plan)))
+    for flag, named in (
+        ("prompt_column", {shape.main for shape in shapes if shape.answer}),
+        ("completion_column", {shape.answer for shape in shapes}),
+        ("dataset_text_field", {shape.main for shape in shapes if shape.kind == "plain text"}),
+    ):
+        if (name := getattr(settings, flag)) is not None and column_key(name) not in named:
+            raise InputError(
+                f"--{flag} {name} fits no file; the columns are {_shortened(columns)}.",
+                "Correct the name. A prompt's column needs an answer's column beside it.",
+            )
+    kinds = " and ".join(sorted({shape.kind for shape in shapes}))
+    for flag, applies, needs in (
+        ("response_template", has_text, "plain text"),
+        ("system_prompt", bool(styles), "prompts or conversations"),
+        ("chat_template_kwargs", "chat" in styles, "data that goes through the chat template"),
+        (
+            "prompt_template",
+            settings.prompt_template in {"auto", *styles},
+            "prompts and answers that are strings",
+        ),
+    ):
+        if getattr(settings, flag) and not applies:
+            raise InputError(
+                f"--{flag} applies only to {needs}; this data is: {kinds}.", "Leave the flag out."
+            )
+    if has_text and settings.completion_only and settings.response_template is None:
+        raise InputError(
+            "--completion_only is true, but nothing says where the answers are in plain text.",
+            "Give the marker after which an answer starts, such as --response_template '[/INST]'.",
+        )
+
+
+def read_prompts(settings: DataSettings, hints: ColumnHints) -> Iterator[Prompt]:
+    """The rows of `--dataset`, with or without answers, each fit for `PromptFormat.encode_prompt`."""
+    sources: list[Source] = [find_source(spec) for spec in parse_sources(settings.dataset, "dataset")]
+    for source in sources:
+        for path, row in source.rows(read_options(settings, hints, needs_answer=False)):
+            if isinstance(row.values, BadRow):
+                raise InputError(f"{place(path, row.number)}: {row.values.cause}", row.values.fix)
+            if detect_shape(row.values, hints, needs_answer=False) is None:
+                raise InputError(
+                    f"{place(path, row.number)}: None of the columns {_shortened(list(row.values))} "
+                    "is a prompt.",
+                    SHAPE_FIX,
+                )
+            yield row.values
+
+
+def _columns_found(plan: FilePlan) -> list[str]:
+    return [plan.shape.main, *filter(None, [plan.shape.answer]), *plan.unused_columns]
+
+
+def _shortened(columns: list[str]) -> list[str]:
+    return [name if len(name) <= 40 else name[:37] + "..." for name in columns[:30]]

@@ -1,0 +1,67 @@
+"""A data file as a stream of rows. No reader infers a type."""
+
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from qlora_dist.data.read.delimited import read_delimited
+from qlora_dist.data.read.json_rows import read_json, read_json_lines
+from qlora_dist.data.read.streams import COMPRESSIONS, read_text
+from qlora_dist.data.rows.values import Row
+from qlora_dist.errors import InputError
+
+FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".txt": "text",
+    ".md": "text",
+}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    encoding: str | None
+    sample_by: str
+    is_header: Callable[[list[str]], bool]
+
+
+def format_of(path: Path) -> str | None:
+    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    return FORMATS.get(plain.suffix.lower())
+
+
+def place(path: Path, number: int) -> str:
+    return f"{path}, {'row' if format_of(path) in ('parquet', 'arrow') else 'line'} {number}"
+
+
+def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
+    try:
+        match format_of(path):
+            case "jsonl":
+                yield from read_json_lines(path, options.encoding)
+            case "json":
+                yield from read_json(path, options.encoding)
+            case "csv":
+                yield from read_delimited(path, options.encoding, ",;\t|", options.is_header)
+            case "tsv":
+                yield from read_delimited(path, options.encoding, "\t,;|", options.is_header)
+            case "text":
+                yield from read_text(path, options.encoding, options.sample_by)
+            case binary_format:
+                # Importing pyarrow takes longer than reading a small text file.
+                from qlora_dist.data.read.columnar import read_columnar
+
+                yield from read_columnar(path, parquet=binary_format == "parquet")
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise InputError(
+            f"{path} cannot be read: {error}.",
+            "Check that it is whole, and that its name ends as its format does.",
+        ) from None

@@ -1,0 +1,104 @@
+"""From what `--dataset` names to files, and the rows to take from them."""
+
+import dataclasses
+import glob
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from qlora_dist.config.data import SourceSpec
+from qlora_dist.data.read.files import FORMATS, ReadOptions, format_of, read_rows
+from qlora_dist.data.read.folders import HELD_OUT_SPLITS, download, folder_splits
+from qlora_dist.data.rows.values import Row
+from qlora_dist.errors import InputError
+
+_SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: tuple[Path, ...]
+    bounds: tuple[str | None, str | None] = (None, None)  # of a slice, each a count or a percentage
+    limit: int | None = None
+    weight: float = 1.0
+
+    def rows(self, options: ReadOptions) -> Iterator[tuple[Path, Row]]:
+        def every_row() -> Iterator[tuple[Path, Row]]:
+            return ((path, row) for path in self.files for row in read_rows(path, options))
+
+        relative = any(bound and (bound.startswith("-") or bound.endswith("%")) for bound in self.bounds)
+        total = sum(1 for _ in every_row()) if relative else 0
+        start, stop = (_position(bound, total) for bound in self.bounds)
+        return islice(islice(every_row(), start, stop), self.limit)
+
+
+def find_source(spec: SourceSpec, *, held_out: bool = False) -> Source:
+    """With no split named, that is `train`, or for held-out data the split that is meant for it."""
+    parsed = _SPLIT.fullmatch((spec.split or "train").replace(" ", ""))
+    if not parsed:
+        raise InputError(
+            f"The split {spec.split!r} cannot be read.",
+            "Write it like train, train[:1000] or train[10%:20%].",
+        )
+    wanted: tuple[str, ...] = (*HELD_OUT_SPLITS, "train") if held_out and spec.split is None else (parsed[1],)
+    splits = _splits(spec, wanted)
+    if spec.split is None and len(splits) == 1 and not held_out and set(splits).isdisjoint(HELD_OUT_SPLITS):
+        wanted = tuple(splits)
+        splits = _splits(spec, wanted)
+    split = next((name for name in wanted if splits.get(name)), None)
+    if split is None and not splits:
+        raise InputError(f"{spec.path} holds no data files.", f"Their names end in {', '.join(FORMATS)}.")
+    if split is None:
+        raise InputError(
+            f"{spec.path} has no files for the split {wanted[0]!r}; its splits are {list(splits)}.",
+            f"Name one, like '{{path: {spec.path}, split: {next(iter(splits))}}}'.",
+        )
+    name = spec.path if spec.split is None and len(splits) == 1 else f"{spec.path} ({spec.split or split})"
+    return Source(name, tuple(splits[split]), (parsed[2], parsed[3]), spec.limit, spec.weight)
+
+
+def find_own_held_out(specs: list[SourceSpec], training: list[Source]) -> list[Source]:
+    """The validation or test split of each source that has one and is not being trained on."""
+    taken = {path for source in training for path in source.files}
+    found = []
+    for spec in specs:
+        splits = _splits(spec, ())
+        split = next((name for name in HELD_OUT_SPLITS if name in splits), None)
+        if split is not None:
+            source = find_source(dataclasses.replace(spec, split=split, limit=None, weight=1.0))
+            if taken.isdisjoint(source.files):
+                taken.update(source.files)
+                found.append(source)
+    return found
+
+
+def _splits(spec: SourceSpec, needed: tuple[str, ...]) -> dict[str, list[Path]]:
+    path = Path(spec.path).expanduser()
+    if path.is_dir():
+        return folder_splits(path, spec.name)
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if files := [match for match in matches if not match.is_dir()]:
+        if spec.name is not None:
+            raise InputError(
+                f"{spec.path} is a file, so it has no subset {spec.name!r}.", "Leave out `name`."
+            )
+        if unknown := next((file for file in files if not format_of(file) or not file.is_file()), None):
+            raise InputError(
+                f"{unknown} is not a data file of a known format.",
+                f"Save it as one of {', '.join(FORMATS)}; a spreadsheet as CSV UTF-8.",
+            )
+        return {"train": files}
+    if format_of(path) or not _HUB_NAME.fullmatch(spec.path) or ("/" in spec.path and path.parent.is_dir()):
+        raise InputError(f"No file or folder matches {spec.path}.", f"Check the path, from {Path.cwd()}.")
+    return folder_splits(download(spec.path, spec.name, needed), spec.name)
+
+
+def _position(bound: str | None, total: int) -> int | None:
+    if bound is None:
+        return None
+    position = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)
+    return max(total + position, 0) if bound.startswith("-") else position

@@ -1,0 +1,1 @@
+"""From a row to token ids, with the answers marked."""

@@ -1,0 +1,192 @@
+"""Renders conversations with a Jinja chat template, and refuses those it would not render whole."""
+
+import datetime
+import json
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from qlora_dist.data.rows.messages import Message
+from qlora_dist.data.rows.values import BadRow, WrittenFloat
+from qlora_dist.errors import InputError
+
+Tools = list[dict[str, Any]] | None
+
+_NUMBER_STAND_IN = 8_190_273_645_500_000
+_SPELLED_NUMBER = re.compile(r"81902736455\d{5}")
+
+
+def probe_text(label: object) -> str:
+    """Text that no template holds and none would alter."""
+    return f"Zq{label}probe"
+
+
+def probe_call(label: object) -> dict[str, Any]:
+    function = {"name": probe_text(f"{label}name"), "arguments": {"key": probe_text(f"{label}value")}}
+    return {"id": "call00001", "type": "function", "function": function}
+
+
+def probe_tools() -> list[dict[str, Any]]:
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+    function = {"name": probe_text("tool"), "description": "A tool.", "parameters": parameters}
+    return [{"type": "function", "function": function}]
+
+
+def choose_chat_template(given: str | None, tokenizer: Any) -> str | None:
+    if given is None:
+        own = tokenizer.chat_template
+        return own.get("default") if isinstance(own, dict) else own
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"--chat_template is neither Jinja text nor a UTF-8 file: {error}",
+            "Give the path of a .jinja file.",
+        ) from None
+
+
+def with_fixed_date(template: str, date: datetime.date) -> str:
+    """Shadows `strftime_now` with a macro: transformers lets no function into a template's variables."""
+    if "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]", template)))
+    filters = "".join(f" | replace({json.dumps(code)}, {json.dumps(date.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): map_leaves(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change) for item in value]
+    return change(value)
+
+
+class ChatTemplate:
+    def __init__(self, text: str, variables: dict[str, Any]) -> None:
+        self._text = text
+        self._variables = variables
+        self._checked_outlines: set[tuple[Any, ...]] = set()
+
+    def spell(self, messages: list[Message]) -> list[Message]:
+        """The messages in the form that this template reads."""
+        if self._wants_parts:
+            messages = [{**it, "content": [{"type": "text", "text": it["content"]}]} for it in messages]
+        return [_respell(it, *self._call_spelling) if "tool_calls" in it else it for it in messages]
+
+    def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
+        if not tools and not any("tool_calls" in message for message in messages):
+            return self._render(self.spell(messages), None, as_prompt)
+
+        # The template's tojson would print 1.50 as 1.5, so such numbers pass through it as stand-ins.
+        spellings: dict[str, str] = {}
+
+        def stand_in(leaf: Any) -> Any:
+            if not isinstance(leaf, WrittenFloat):
+                return leaf
+            number = _NUMBER_STAND_IN + len(spellings)
+            spellings[str(number)] = leaf.text
+            return number
+
+        messages, tools = map_leaves([messages, tools], stand_in)
+        text = self._render(self.spell(messages), tools, as_prompt)
+        return _SPELLED_NUMBER.sub(lambda match: spellings.get(match[0], match[0]), text)
+
+    def check_nothing_dropped(
+        self, messages: list[Message], tools: Tools, *, as_prompt: bool = False
+    ) -> None:
+        """Renders the conversation's outline with a unique word in every place, and looks for each word."""
+        outline = (
+            bool(tools),
+            as_prompt,
+            *((it["role"], bool(it["content"].strip()), len(it.get("tool_calls", ()))) for it in messages),
+        )
+        if outline in self._checked_outlines:
+            return
+        expected = {probe_text("tool"): "the tools"} if tools else {}
+        probes = []
+        for number, message in enumerate(messages, 1):
+            probe = dict(message)
+            if message["content"].strip():
+                probe["content"] = probe_text(number)
+                expected[probe["content"]] = f"the text of message {number} ({message['role']})"
+            if calls := message.get("tool_calls"):
+                labels = [f"{number}x{index}" for index in range(len(calls))]
+                probe["tool_calls"] = [
+                    {**call, "function": probe_call(label)["function"]}
+                    for call, label in zip(calls, labels, strict=True)
+                ]
+                for word in (probe_text(label + part) for label in labels for part in ("name", "value")):
+                    expected[word] = f"a tool call of message {number}"
+            probes.append(probe)
+        text = self.render(probes, probe_tools() if tools else None, as_prompt=as_prompt)
+        if dropped := dict.fromkeys(what for word, what in expected.items() if word not in text):
+            raise BadRow(
+                f"The chat template would drop {' and '.join(dropped)}.",
+                "Give a template that renders all of it, with --chat_template, or choose another model.",
+            )
+        self._checked_outlines.add(outline)
+
+    def _render(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            rendered, _ = render_jinja_template(
+                [messages],
+                tools=tools,
+                chat_template=self._text,
+                add_generation_prompt=as_prompt,
+                **self._variables,
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(
+                f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}",
+                "Correct it.",
+            ) from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise BadRow(
+                f"The chat template cannot render this conversation: {error}",
+                "Change the conversation to what the template expects, or give another with --chat_template.",
+            ) from None
+        return rendered[0]
+
+    def _try(self, messages: list[Message], tools: Tools = None) -> str:
+        try:
+            return self._render(messages, tools, False)
+        except BadRow:
+            return ""
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Templates of models that also see images read a message's content as a list of parts."""
+        word = probe_text("user")
+        as_text, as_parts = (
+            word in self._try([{"role": "user", "content": content}])
+            for content in (word, [{"type": "text", "text": word}])
+        )
+        return as_parts and not as_text
+
+    @cached_property
+    def _call_spelling(self) -> tuple[bool, bool]:
+        """Whether the template needs arguments as JSON text, and whether it needs empty content as null."""
+        question = {"role": "user", "content": "?"}
+        call = {"role": "assistant", "content": "", "tool_calls": [probe_call("")]}
+        for spelling in ((False, False), (False, True), (True, False), (True, True)):
+            text = self._try([question, _respell(call, *spelling)], probe_tools())
+            if probe_text("value") in text and "{'key'" not in text:
+                return spelling
+        return False, False
+
+
+def _respell(message: Message, arguments_as_text: bool, empty_as_null: bool) -> Message:
+    calls = [{**call, "function": dict(call["function"])} for call in message["tool_calls"]]
+    for function in (call["function"] for call in calls if arguments_as_text):
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+    content = None if empty_as_null and not message["content"] else message["content"]
+    return {**message, "content": content, "tool_calls": calls}

@@ -1,0 +1,139 @@
+"""Turns a chunk of rows into examples that fit the length limit. This is the work that workers share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from qlora_dist.data.cache.store import INDEX
+from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.render.prompt_format import Formatter
+from qlora_dist.data.render.token_rows import read_token_row
+from qlora_dist.data.render.vocabulary import MarkedText, Tokens
+from qlora_dist.data.rows.values import BadRow, Row, with_column_keys
+from qlora_dist.errors import InputError
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Rows that follow one another in one file."""
+
+    plan: FilePlan
+    rows: list[Row]
+
+
+@dataclass
+class Converted:
+    ids: np.ndarray
+    mask: np.ndarray
+    index: np.ndarray  # its starts and rows count from the chunk's own beginning
+    counts: Counter[str]
+    bad_rows: list[tuple[int, BadRow]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Converter:
+    formatter: Formatter
+    completion_only: bool | None
+    length_limit: int | None
+    overlong: str | None
+    vocab_size: int
+
+    def __call__(self, chunk: Chunk) -> Converted:
+        counts = Counter(rows=len(chunk.rows))
+        examples: list[Any] = []
+        positions, bad_rows = [], []
+        for position, row in enumerate(chunk.rows):
+            try:
+                examples.append(self._example(row, chunk.plan, counts))
+                positions.append(position)
+            except BadRow as bad:
+                bad_rows.append((row.number, bad))
+        counts["bad_rows"] = len(bad_rows)
+        tokens = _joined(examples) if chunk.plan.shape.kind == "token ids" else self._encode(examples, counts)
+        overlong = self.overlong or ("split" if chunk.plan.shape.kind == "plain text" else "truncate")
+        return Converted(*_fit(tokens, positions, self.length_limit, overlong, counts), counts, bad_rows)
+
+    def _example(
+        self, row: Row, plan: FilePlan, counts: Counter[str]
+    ) -> MarkedText | tuple[np.ndarray, np.ndarray]:
+        if isinstance(row.values, BadRow):
+            raise row.values
+        values, shape = with_column_keys(row.values), plan.shape
+        for column in filter(None, (shape.main, shape.answer)):
+            if values.get(column) is None:
+                cause = "is null" if column in values else f"is missing; the row has {list(row.values)[:30]}"
+                raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
+        if shape.kind == "token ids":
+            return read_token_row(values, self.vocab_size, self.completion_only)
+        marked = self.formatter.mark(values, shape, plan.style, self.completion_only, counts)
+        if not marked.text.isascii():
+            counts["control_tokens_as_text"] += self.formatter.vocabulary.has_disguise(marked.text)
+            try:
+                marked.text.encode()
+            except UnicodeError:
+                raise BadRow(
+                    "The text holds half of a \\u surrogate pair.", "Complete or remove it."
+                ) from None
+        counts["empty_prompt"] += bool(shape.answer and marked.text and values[shape.main] == "")
+        return marked
+
+    def _encode(self, texts: list[MarkedText], counts: Counter[str]) -> Tokens:
+        vocabulary = self.formatter.vocabulary
+        if lost := vocabulary.lost_characters("".join(it.text for it in texts)):
+            counts["lost_characters"] += sum(not lost.isdisjoint(it.text) for it in texts)
+        tokens = vocabulary.encode(texts)
+        if (highest := tokens.ids.max(initial=0)) >= self.vocab_size:
+            raise InputError(
+                f"The tokenizer gave the id {highest}, "
+                f"but the model has embeddings for only {self.vocab_size:,}.",
+                "Use the model's own tokenizer and template, or resize its embeddings first.",
+            )
+        return tokens
+
+
+def _joined(examples: list[tuple[np.ndarray, np.ndarray]]) -> Tokens:
+    return Tokens(
+        np.concatenate([np.zeros(0, np.uint32), *(ids for ids, _ in examples)]),
+        np.concatenate([np.zeros(0, bool), *(mask for _, mask in examples)]),
+        np.array([len(ids) for ids, _ in examples], np.int64),
+    )
+
+
+def _fit(
+    tokens: Tokens, rows: list[int], limit: int | None, overlong: str, counts: Counter[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Applies the length limit and drops what has nothing to learn. Returns ids, mask and index."""
+    learned = np.concatenate([[0], tokens.mask.cumsum()])
+
+    def supervised(start: int, end: int) -> int:
+        return int(learned[end] - learned[min(start + 1, end)])
+
+    records = []
+    keep = np.zeros(len(tokens.ids), bool)
+    stored = end = 0
+    for row, length in zip(rows, tokens.lengths.tolist(), strict=True):
+        start, end = end, end + length
+        whole = supervised(start, end)
+        if not whole:
+            counts["nothing_to_learn"] += 1
+            continue
+        pieces = [(start, end)]
+        if limit is not None and length > limit:
+            pieces = [(first, min(first + limit, end)) for first in range(start, end, limit)]
+            pieces = pieces[: {"split": None, "truncate": 1, "drop": 0}[overlong]]
+            pieces = [piece for piece in pieces if supervised(*piece)]
+            counts["overlong"] += 1
+            counts["cut_tokens"] += length - sum(last - first for first, last in pieces)
+            counts["cut_supervised_tokens"] += whole - sum(supervised(*piece) for piece in pieces)
+            counts[overlong if pieces or overlong == "drop" else "answer_cut_away"] += 1
+        for first, last in pieces:
+            content = tokens.ids[first:last].tobytes() + tokens.mask[first + 1 : last].tobytes()
+            records.append(
+                (stored, last - first, supervised(first, last), row, xxhash.xxh3_64_intdigest(content))
+            )
+            keep[first:last] = True
+            stored += last - first
+    return tokens.ids[keep], tokens.mask[keep], np.array(records, INDEX)

@@ -1,0 +1,1 @@
+"""What a row means: its columns, its messages and their values."""

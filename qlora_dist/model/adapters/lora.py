@@ -1,0 +1,170 @@
+"""LoRA on a model that has no weights yet."""
+
+import difflib
+import sys
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, import_utils
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from qlora_dist.config.model import AdapterSettings
+from qlora_dist.errors import InputError
+from qlora_dist.model.quantization.quantize import find_fused_experts, find_linear_layers, find_routers
+from qlora_dist.model.skeleton import embedding_names, find_blocks, untied_embeddings
+
+_ATTENTION_WORDS = ("attn", "attention")
+
+
+def lora_config(model: Any, settings: AdapterSettings) -> LoraConfig:
+    """Resolve the targets against the real model. Fused experts and routers are tensors, not layers."""
+    inside_blocks = {module for block in find_blocks(model) for module in block.modules()}
+    every_layer = find_linear_layers(model)
+    layers = [name for name, layer in every_layer.items() if layer in inside_blocks]
+    experts = list(find_fused_experts(model))
+    routers = find_routers(model)
+    chosen: set[str] = set()
+    for target in settings.target_names:
+        if target == "all-linear":
+            matches = layers + experts
+        elif target == "attention":
+            matches = [name for name in layers if any(word in name for word in _ATTENTION_WORDS)]
+        elif target == "experts":
+            matches = [name for name in layers + experts if ".experts." in name]
+        else:
+            matches = [name for name in (*layers, *experts, *routers) if f".{name}".endswith(f".{target}")]
+        if not matches:
+            raise _unknown_target(target, [*layers, *experts, *routers])
+        chosen.update(matches)
+    tensors = {name for name in chosen if name in experts}
+    tensors |= {
+        f"{name}.weight" for name in chosen & set(routers) if not isinstance(routers[name], nn.Linear)
+    }
+    modules = {name for name in chosen if name not in tensors and f"{name}.weight" not in tensors}
+    if tensors and (settings.lora_dropout or settings.use_dora):
+        raise InputError(
+            "peft has neither dropout nor DoRA for adapters on fused experts or routers.",
+            "Leave those off, or use --lora_targets attention.",
+        )
+    whole, is_tied = _modules_to_save(model, settings.saved_module_names)
+    modules = {name for name in modules if not any(f".{part}." in f".{name}." for part in whole)}
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_r,
+        lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
+        lora_dropout=settings.lora_dropout,
+        target_modules=_shortest_names(modules, [name for name, _ in model.named_modules()]),
+        target_parameters=_shortest_names(tensors, [name for name, _ in model.named_parameters()]) or None,
+        use_rslora=settings.use_rslora,
+        use_dora=settings.use_dora,
+        modules_to_save=whole or None,
+        ensure_weight_tying=is_tied,
+        fan_in_fan_out=any(isinstance(every_layer.get(name), Conv1D) for name in modules),
+    )
+
+
+def _modules_to_save(model: Any, names: list[str]) -> tuple[list[str], bool]:
+    """Also whether they include a tied table, whose two copies must then stay tied."""
+    modules = [name for name, module in model.named_modules() if any(True for _ in module.parameters())]
+    for name in names:
+        if not any(f".{module}".endswith(f".{name}") for module in modules):
+            real = sorted({module.rpartition(".")[2] for module in modules} - {""})
+            raise InputError(
+                f"--lora_modules_to_save: this model has no {name}.",
+                f"Name some of {', '.join(name for name in real if not name.isdigit())}.",
+            )
+    tables = embedding_names(model)
+    is_tied = not untied_embeddings(model) and any(table.endswith(tuple(names)) for table in tables)
+    return (sorted({*names, *(table.rpartition(".")[2] for table in tables)}) if is_tied else names), is_tied
+
+
+def with_trained_tokens(config: LoraConfig, model: Any, tokens: list[int]) -> LoraConfig:
+    """Train these tokens' rows of the embedding and the head, unless a table is trained whole."""
+    tables = [name.rpartition(".")[2] for name in embedding_names(model)][
+        : len(untied_embeddings(model)) or 1
+    ]
+    rows = {table: tokens for table in tables if tokens and table not in (config.modules_to_save or ())}
+    config.trainable_token_indices = rows or None
+    return config
+
+
+def _shortest_names(chosen: set[str], everything: list[str]) -> list[str]:
+    """Endings that pick out exactly `chosen`. Servers expect `q_proj`, not a name for each block."""
+    endings: set[str] = set()
+    others = [f".{name}" for name in everything if name not in chosen]
+    for name in sorted(chosen):
+        if not f".{name}".endswith(tuple(f".{ending}" for ending in endings)):
+            parts = name.split(".")
+            candidates = (
+                ".".join(parts[-count:]) for count in range(1 + (parts[-1] == "weight"), len(parts))
+            )
+            endings.add(next((c for c in candidates if not any(o.endswith(f".{c}") for o in others)), name))
+    return sorted(endings)
+
+
+def _unknown_target(target: str, names: list[str]) -> InputError:
+    real = sorted({name.rpartition(".")[2] for name in names})
+    close = difflib.get_close_matches(target, real, n=1)
+    return InputError(
+        f"--lora_targets: {target} is not a layer of this model's blocks, which have {', '.join(real)}.",
+        f"{f'Did you mean {close[0]}? ' if close else ''}Name some of those, or use all-linear or attention.",
+    )
+
+
+def add_adapters(skeleton: Any, config: LoraConfig, seed: int, *, real: bool = True) -> Any:
+    """The adapters start as plain peft starts them under this seed. Without `real` they stay on the meta device."""
+    if real:
+        give_placeholders(skeleton)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return wrap_with_peft(skeleton, config, low_cpu_mem_usage=not real)
+
+
+def wrap_with_peft(model: Any, config: LoraConfig, *, low_cpu_mem_usage: bool = False) -> Any:
+    """peft imports bitsandbytes whenever it is installed, to look for its layers, and there are none yet.
+
+    That import fails on some ROCm and Gaudi machines, where an unquantised run must still work.
+    """
+    if "bitsandbytes" in sys.modules:
+        return get_peft_model(model, config, low_cpu_mem_usage=low_cpu_mem_usage)
+    cached_answers = (import_utils.is_bnb_available, import_utils.is_bnb_4bit_available)
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
+    try:
+        for answer in cached_answers:
+            answer.cache_clear()
+        return get_peft_model(model, config, low_cpu_mem_usage=low_cpu_mem_usage)
+    finally:
+        del sys.modules["bitsandbytes"]
+        for answer in cached_answers:
+            answer.cache_clear()
+
+
+def give_placeholders(skeleton: nn.Module) -> None:
+    """Swap meta parameters for one float32 zero each, stretched to their shape.
+
+    peft gives an adapter the device and type of its layer, and loading then only replaces each one's data.
+    """
+    placeholders = {
+        tensor: nn.Parameter(torch.zeros(()).expand(tensor.shape))
+        for tensor in skeleton.parameters()
+        if tensor.is_meta
+    }
+    for module in skeleton.modules():
+        for name, tensor in list(module.named_parameters(recurse=False)):
+            setattr(module, name, placeholders.get(tensor, tensor))
+
+
+def trainable_tensors(model: Any) -> dict[str, nn.Parameter]:
+    """By plain name: the one that each has in the saved adapter or model. peft saves a tied one under each."""
+    if not hasattr(model, "get_base_model"):
+        return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+    # peft renames stand-ins: given sharded tensors, it would gather them.
+    named = dict(model.named_parameters(remove_duplicate=False))
+    stand_ins = {name: torch.empty(1, 1, device="meta") for name in named}
+    tensors = {id(stand_ins[name]): tensor for name, tensor in named.items()}
+    saved = get_peft_model_state_dict(model, state_dict=stand_ins, save_embedding_layers=False)
+    trainable = {name: tensors[id(stand_in)] for name, stand_in in saved.items()}
+    if set(trainable.values()) != {tensor for tensor in named.values() if tensor.requires_grad}:
+        raise RuntimeError("The tensors that peft would save are not those that are trained.")
+    return trainable

@@ -1,0 +1,1 @@
+"""What the fast step changes in a model."""

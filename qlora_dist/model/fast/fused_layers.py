@@ -1,0 +1,164 @@
+"""The fast step's layers. Each replaces `forward` on one module, and so runs inside the sharding hooks."""
+
+import functools
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from qlora_dist.model.fast.attention import CurrentRow, packed_attention
+from qlora_dist.model.quantization.quantize import dequantize, has_blocks_across_rows
+from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
+from qlora_dist.ops.norm import rms_norm
+from qlora_dist.ops.rotary import rotate
+
+# Classes that compute exactly what the fused forms do. The start-up comparison confirms it for each run.
+_FAMILIES = (
+    "Llama",
+    "Mistral",
+    "Mixtral",
+    "Qwen2",
+    "Qwen2Moe",
+    "Qwen3",
+    "Qwen3Moe",
+    "Phi3",
+    "SmolLM3",
+    "Granite",
+)
+_NORMS = {f"{family}RMSNorm" for family in _FAMILIES}
+_MLPS = {f"{family}MLP" for family in _FAMILIES}
+_ATTENTIONS = {
+    f"{family}Attention" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
+}
+
+
+def fuse_adapters(model: Any, dtype: torch.dtype) -> None:
+    for module in model.modules():
+        if type(module) is lora.Linear and (not module.lora_variant or module.use_dora["default"]):
+            module.forward = functools.partial(
+                _dora_forward if module.lora_variant else _lora_forward, module, dtype
+            )
+
+
+def fuse_norms(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module).__name__ in _NORMS:
+            module.forward = functools.partial(_norm_forward, module)
+
+
+def fuse_mlps(blocks: list[nn.Module], dtype: torch.dtype, row: CurrentRow) -> None:
+    for block in blocks:
+        mlp: Any = getattr(block, "mlp", None)
+        layers = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
+        is_known = type(mlp).__name__ in _MLPS and "SiLU" in type(getattr(mlp, "act_fn", None)).__name__
+        if is_known and all(map(_is_frozen_or_plain_lora, layers)):
+            mlp.forward = functools.partial(_mlp_forward, mlp, dtype, row if block is blocks[-1] else None)
+
+
+def fuse_attention(blocks: list[nn.Module], dtype: torch.dtype) -> None:
+    for block in blocks:
+        attention: Any = getattr(block, "self_attn", None)
+        layers = [getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj")]
+        if type(attention).__name__ in _ATTENTIONS and all(map(_is_frozen_or_plain_lora, layers)):
+            attention.forward = functools.partial(_attention_forward, attention, dtype)
+
+
+def fuse_frozen_layers(unit: nn.Module, dtype: torch.dtype, *, every_one: bool) -> None:
+    """For a loaded unit. bitsandbytes' own backward pass keeps a view of each weight, which defeats ZeRO-3.
+
+    Without `every_one`, only the layers that bitsandbytes may get wrong.
+    """
+    for module in unit.modules():
+        if hasattr(module, "quant_state") and (every_one or has_blocks_across_rows(module.quant_state)):
+            module.forward = functools.partial(_lora_forward, module, dtype)
+
+
+def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+    """[out, in]"""
+    if state := getattr(layer, "quant_state", None):
+        return dequantize(layer.weight, state)
+    return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)
+
+
+def _is_frozen_or_plain_lora(module: Any) -> bool:
+    if type(module) is lora.Linear:
+        return not module.lora_variant and isinstance(module.lora_dropout["default"], nn.Identity)
+    return type(module) is nn.Linear and not module.weight.requires_grad
+
+
+def _layer(module: Any, dtype: torch.dtype) -> Layer:
+    if not isinstance(module, lora.Linear):
+        return Layer(functools.partial(dense_weight, module, dtype), module.bias)
+    down, up = module.lora_A["default"].weight, module.lora_B["default"].weight
+    return _layer(module.base_layer, dtype)._replace(down=down, up=up, scale=module.scaling["default"])
+
+
+def _dropped(module: Any, inputs: Tensor) -> Tensor | None:
+    dropout = module.lora_dropout["default"] if isinstance(module, lora.Linear) else None
+    return dropout(inputs) if module.training and isinstance(dropout, nn.Dropout) else None
+
+
+@torch.compiler.disable
+def _lora_forward(module: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    return lora_linear(inputs, _layer(module, dtype), _dropped(module, inputs))
+
+
+@torch.compiler.disable
+def _dora_forward(module: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    """DoRA rescales each output of the adapted layer to a trained magnitude."""
+    layer, dropped = _layer(module, dtype), _dropped(module, inputs)
+    assert layer.down is not None and layer.up is not None
+    with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
+        norms = torch.addmm(layer.weight().float(), layer.up, layer.down, alpha=layer.scale).norm(dim=1)
+    adapted = lora_linear(inputs if dropped is None else dropped, layer._replace(bias=None))
+    result = adapted * (module.lora_magnitude_vector["default"].weight / norms)
+    if dropped is not None:
+        result = result + lora_linear(inputs - dropped, Layer(layer.weight))
+    return (result if layer.bias is None else result + layer.bias).to(adapted.dtype)
+
+
+@torch.compiler.disable
+def _mlp_forward(mlp: Any, dtype: torch.dtype, last_block_row: CurrentRow | None, hidden: Tensor) -> Tensor:
+    layers = [_layer(module, dtype) for module in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+    if last_block_row is None:
+        return gated_mlp(hidden, *layers)
+    # Nothing mixes positions after this, so only those that predict a supervised token matter.
+    needed = last_block_row.needed
+    outputs = gated_mlp(hidden.index_select(1, needed), *layers)
+    return outputs.new_zeros(hidden.shape).index_copy_(1, needed, outputs)
+
+
+@torch.compiler.disable
+def _project_heads(attention: Any, dtype: torch.dtype, hidden: Tensor) -> list[Tensor]:
+    layers = [_layer(module, dtype) for module in (attention.q_proj, attention.k_proj, attention.v_proj)]
+    return [states.unflatten(-1, (-1, attention.head_dim)) for states in lora_linears(hidden, layers)]
+
+
+def _attention_forward(
+    attention: Any, dtype: torch.dtype, hidden_states: Tensor, position_embeddings: Any, **others: Any
+) -> tuple[Tensor, None]:
+    if others.get("use_cache"):
+        return type(attention).forward(attention, hidden_states, position_embeddings, **others)
+    query, key, value = _project_heads(attention, dtype, hidden_states)
+    if hasattr(attention, "q_norm"):
+        query, key = attention.q_norm(query), attention.k_norm(key)
+    query, key = (rotate(states, *position_embeddings).transpose(1, 2) for states in (query, key))
+    # Qwen decides for each layer, Mistral for all, and Llama has no window whatever its config says.
+    owner = attention.config if type(attention).__name__.startswith(("Mistral", "Mixtral")) else attention
+    mixed, _weights = packed_attention(
+        attention,
+        query,
+        key,
+        value.transpose(1, 2),
+        None,
+        scaling=attention.scaling,
+        dropout=attention.attention_dropout if attention.training else 0.0,
+        sliding_window=getattr(owner, "sliding_window", None),
+    )
+    return attention.o_proj(mixed.flatten(2)), None
+
+
+def _norm_forward(norm: Any, hidden: Tensor) -> Tensor:
+    return rms_norm(hidden, norm.weight, norm.variance_epsilon)

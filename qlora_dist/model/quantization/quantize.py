@@ -1,0 +1,192 @@
+"""The one definition of what is quantised, and 4-bit weights made by several ranks together.
+
+bitsandbytes is imported only where a weight really is quantised.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from qlora_dist.config.model import ModelSettings
+from qlora_dist.errors import InputError
+from qlora_dist.model.quantization.int8 import Int8Linear, Int8State
+
+BLOCK_SIZE = 64
+# On a CPU, quantising takes about 20 bytes of scratch for each element.
+_CHUNK_ELEMENTS = 2**20
+_FUSED_CHUNK_ELEMENTS = 2**24
+
+ReadRange = Callable[[int, int], Tensor]
+
+
+class Peers(Protocol):
+    @property
+    def rank(self) -> int: ...
+    @property
+    def world_size(self) -> int: ...
+    def concatenate(self, tensor: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Alone:
+    rank: int = 0
+    world_size: int = 1
+
+    def concatenate(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def find_routers(model: nn.Module) -> dict[str, nn.Module]:
+    """The layers that pick experts. A small change in one flips a choice, so they stay as they are."""
+    return {
+        f"{name}.{child}": router
+        for name, module in model.named_modules()
+        if hasattr(module, "experts")
+        for child, router in module.named_children()
+        if child in ("gate", "router")
+    }
+
+
+def find_linear_layers(model: Any) -> dict[str, nn.Module]:
+    """Of a model without adapters: all but the head and the routers."""
+    spared = {
+        model.get_output_embeddings(),
+        *(m for router in find_routers(model).values() for m in router.modules()),
+    }
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module not in spared
+    }
+
+
+def find_fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        name: tensor for name, tensor in model.named_parameters() if tensor.ndim == 3 and ".experts." in name
+    }
+
+
+def quantized_names(model: Any) -> set[str]:
+    """The tensors of a model without adapters that a quantised run stores in few bits."""
+    tensors = {
+        f"{name}.weight": layer.get_parameter("weight") for name, layer in find_linear_layers(model).items()
+    }
+    # Eight 4-bit values fill one element of the widest storage type.
+    return {name for name, tensor in (tensors | find_fused_experts(model)).items() if tensor.numel() % 8 == 0}
+
+
+def stored_quantization(config: Any, settings: ModelSettings) -> str | None:
+    """`nf4` or `fp4` if the checkpoint is 4-bit already."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
+        return None
+    if stored.get("quant_method", "bitsandbytes") != "bitsandbytes" or not stored.get("load_in_4bit"):
+        raise InputError(
+            f"{settings.base_model} is stored as {stored.get('quant_method')}, and only bitsandbytes' 4-bit"
+            " format can be read.",
+            "Give the unquantised model; it is quantised while loading.",
+        )
+    if settings.quantization not in ("nf4", "fp4"):
+        raise InputError(
+            f"{settings.base_model} is stored in 4 bits, and --quantization is {settings.quantization}.",
+            "Give the unquantised model, or train LoRA with --quantization nf4.",
+        )
+    return stored.get("bnb_4bit_quant_type", "fp4")
+
+
+def quantize(
+    read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, peers: Peers
+) -> tuple[Tensor, Any]:
+    """Return the packed weight and its state, bit for bit those of bitsandbytes with double quantisation.
+
+    Each rank reads and quantises an equal run of blocks, and all get the whole result. The bytes are viewed
+    as `dtype`, since FSDP shards only floats. They must never be cast.
+    """
+    from bitsandbytes import functional as bnb
+
+    blocks = -(-shape.numel() // BLOCK_SIZE)
+    own_blocks = -(-blocks // peers.world_size)
+    packed = torch.zeros(own_blocks * BLOCK_SIZE // 2, dtype=torch.uint8, device=device)
+    scales = torch.zeros(own_blocks, dtype=torch.float32, device=device)
+    first = peers.rank * own_blocks * BLOCK_SIZE
+    last = min(first + own_blocks * BLOCK_SIZE, shape.numel())
+    step = _CHUNK_ELEMENTS if device.type == "cpu" else _FUSED_CHUNK_ELEMENTS
+    # A whole expert is read to get at any part of it, so read in runs of at least one.
+    run = max(step, -(-shape[1:].numel() // step) * step)
+    for run_start in range(first, last, run):
+        values = read(run_start, min(run_start + run, last))
+        for index, chunk in enumerate(values.split(step)):
+            offset = run_start - first + index * step
+            codes, state = bnb.quantize_4bit(chunk.to(device, dtype), blocksize=BLOCK_SIZE, quant_type=kind)
+            packed.narrow(0, offset // 2, codes.numel()).copy_(codes.view(-1))
+            scales.narrow(0, offset // BLOCK_SIZE, len(state.absmax)).copy_(state.absmax)
+    packed, scales = peers.concatenate(packed)[: shape.numel() // 2], peers.concatenate(scales)[:blocks]
+    mean = scales.mean()
+    small_scales, nested = bnb.quantize_blockwise(scales - mean, blocksize=256)
+    code = bnb.get_4bit_type(kind, device=device)
+    state = bnb.QuantState(small_scales, shape, code, BLOCK_SIZE, kind, dtype, offset=mean, state2=nested)
+    return packed.view(dtype).view(-1, 1), state
+
+
+def adopt_packed(
+    packed: Tensor, parts: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Any]:
+    """The same, from a checkpoint that is 4-bit already."""
+    from bitsandbytes import functional as bnb
+
+    state = bnb.QuantState.from_dict({key: part.clone() for key, part in parts.items()}, device)
+    state.dtype = dtype
+    return packed.reshape(-1).view(torch.uint8).to(device, copy=True).view(dtype).view(-1, 1), state
+
+
+def dequantize(packed: Tensor, state: Any) -> Tensor:
+    if isinstance(state, Int8State):
+        return state.dequantize(packed)
+    from bitsandbytes import functional as bnb
+
+    shape = state.shape
+    if has_blocks_across_rows(state):
+        state = copy.copy(state)
+        state.shape = torch.Size([1, shape.numel()])
+    # bitsandbytes transposes a weight whose packed form has one row, and viewed as bytes ours never has.
+    return bnb.dequantize_4bit(packed.detach().view(torch.uint8).view(-1, 1), state).view(shape)
+
+
+def has_blocks_across_rows(state: Any) -> bool:
+    """bitsandbytes' AVX-512 kernel then takes the wrong scales, without a word. Seen as one row, it is right."""
+    return not isinstance(state, Int8State) and state.shape[-1] % state.blocksize != 0
+
+
+def quantized_linear(packed: Tensor, state: Any, bias: nn.Parameter | None) -> nn.Module:
+    if isinstance(state, Int8State):
+        return Int8Linear(packed, state, bias)
+    import bitsandbytes as bnb
+
+    options = {
+        "quant_type": state.quant_type,
+        "quant_storage": packed.dtype,
+        "compress_statistics": state.nested,
+    }
+    out_features, in_features = state.shape
+    layer = bnb.nn.Linear4bit(
+        in_features, out_features, False, compute_dtype=state.dtype, device="meta", **options
+    )
+    layer.weight = bnb.nn.Params4bit(packed, quant_state=state, module=layer, bnb_quantized=True, **options)
+    # FSDP drops the weight's own attributes; the module's stay.
+    layer.quant_state = state
+    layer.bias = bias
+    # With AVX512-BF16 an evaluation would repack the weight for inference, and later training would be wrong.
+    layer.support_avx512bf16_for_cpu = False
+    return layer
+
+
+def scale_bytes(model: nn.Module) -> int:
+    """What the quantisation states take. No strategy shards them."""
+    states: list[Any] = [module.quant_state for module in model.modules() if hasattr(module, "quant_state")]
+    states += [state for module in model.modules() for state in getattr(module, "expert_states", {}).values()]
+    return sum(state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0) for state in states)

@@ -1,0 +1,1 @@
+"""Weight files: reading, loading and saving them a part at a time."""

@@ -1,0 +1,66 @@
+"""Tokens whose embeddings must be trained: those that a run adds, and those that the base never learned."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qlora_dist.model.skeleton import embedding_names
+from qlora_dist.model.weights.reader import WeightReader
+
+_SAMPLED_ROWS = 1024
+# Rows of the head that were never a target all get the same push, and end up pointing the same way.
+_SAME_DIRECTION = 0.999
+_NEAR_ZERO = 0.01
+
+
+def grown_config(config: Any, vocab_size: int) -> Any:
+    config = copy.deepcopy(config)
+    config.get_text_config().vocab_size = vocab_size
+    return config
+
+
+class GrownReader(WeightReader):
+    """Reads the embedding and the head as if they had `vocab_size` rows. A new row is the mean of the old."""
+
+    def __init__(self, reader: WeightReader, published: Any, vocab_size: int) -> None:
+        vars(self).update(vars(reader))
+        self._reader = reader
+        tables = tuple(f"{name}." for name in embedding_names(published))
+        self._stored_sizes = {name: shape for name, shape in self._shapes.items() if name.startswith(tables)}
+        grown = {name: torch.Size([vocab_size, *shape[1:]]) for name, shape in self._stored_sizes.items()}
+        self._shapes = self._shapes | grown
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        shape = self._stored_sizes.get(name)
+        if shape is None or stop <= shape.numel():
+            return self._reader.read(name, start, stop)
+        table = self._reader.whole(name)
+        mean = table[:: max(1, len(table) // _SAMPLED_ROWS)].float().mean(dim=0).to(table.dtype)
+        added = mean.flatten().repeat(self._shapes[name][0] - len(table))
+        return torch.cat(
+            [table.flatten()[start:], added[max(0, start - table.numel()) : stop - table.numel()]]
+        )
+
+
+def untrained_tokens(reader: WeightReader, skeleton: Any, tokenizer: Any, used: Collection[int]) -> list[int]:
+    """Those of the tokenizer's added tokens among `used` whose rows show that the base never learned them."""
+    embedding_name, head_name = (f"{name}.weight" for name in embedding_names(skeleton))
+    embedding = reader.whole(embedding_name if embedding_name in reader else head_name)
+    head = reader.whole(head_name) if head_name in reader else embedding
+    added = sorted(index for index in tokenizer.added_tokens_decoder if index < len(head))
+    peers = [*added[-_SAMPLED_ROWS:], *range(len(tokenizer), len(head))[:_SAMPLED_ROWS]]
+    directions = F.normalize(head[peers].float())
+    typical = embedding[:: max(1, len(embedding) // _SAMPLED_ROWS)].float().norm(dim=1).median()
+
+    def is_untrained(token: int) -> bool:
+        alike = directions @ F.normalize(head[token].float(), dim=0) > _SAME_DIRECTION
+        has_twin = any(peers[position] != token for position in alike.nonzero().flatten().tolist())
+        # A padding token's embedding is zero on purpose, and it may double as the end of a text.
+        is_blank = token != tokenizer.pad_token_id and embedding[token].float().norm() < _NEAR_ZERO * typical
+        return has_twin or bool(is_blank)
+
+    return [token for token in added if token in used and is_untrained(token)]

@@ -1,0 +1,114 @@
+import datetime
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from qlora_dist.data.cache import build
+from qlora_dist.data.cache.entries import find_or_build
+from qlora_dist.errors import InputError
+from tests.tiny import sums
+
+ROWS = sums(5)
+
+
+def entries(prepare):
+    return [path for path in (prepare.folder / "cache").iterdir() if path.is_dir()]
+
+
+def test_another_path_or_day_reuses_the_entry(prepare, monkeypatch):
+    first = prepare(ROWS)
+    monkeypatch.delattr(build.Build, "write")
+    second = prepare(prepare.write("copy.jsonl", ROWS), date=datetime.date(2040, 1, 1))
+    assert (second.fingerprint, prepare.show(second.train)) == (first.fingerprint, prepare.show(first.train))
+
+
+def test_an_edit_that_keeps_size_and_time_is_noticed(prepare):
+    path = prepare.write("a.jsonl", [{"text": "old"}])
+    before, stat = prepare(path), os.stat(path)  # noqa: PTH116
+    prepare.write("a.jsonl", [{"text": "new"}])
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    after = prepare(path)
+    assert prepare.show(after.train) == ["«new<|im_end|>»"]
+    assert after.fingerprint != before.fingerprint
+
+
+def test_whatever_changes_the_tokens_changes_the_entry(prepare):
+    template = prepare.write("t.jinja", prepare.tokenizer.chat_template + "{{ mark }}")
+    variants = [
+        {},
+        {"completion_only": False},
+        {"system_prompt": "s"},
+        {"prompt_template": "raw"},
+        {"max_length": 45},
+        {"max_length": 45, "overlong": "split"},
+        {"eval_fraction": 0.2},
+        {"chat_template": template, "chat_template_kwargs": {"mark": "1"}},
+        {"chat_template": template, "chat_template_kwargs": {"mark": "2"}},
+    ]
+    fingerprints = {prepare(ROWS, **flags).fingerprint for flags in variants}
+    prepare.write("t.jinja", prepare.tokenizer.chat_template + "{{ mark }}!")
+    fingerprints.add(prepare(ROWS, **variants[-1]).fingerprint)
+    prepare.tokenizer.add_tokens(["Add"])
+    fingerprints.add(prepare(ROWS).fingerprint)
+    assert len(fingerprints) == len(variants) + 2
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(prepare, monkeypatch):
+    write = build.Build.write
+
+    def edit_then_write(self, folder):
+        prepare.write("rows.jsonl", sums(6))
+        write(self, folder)
+
+    monkeypatch.setattr(build.Build, "write", edit_then_write)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        prepare(ROWS)
+    assert entries(prepare) == []
+
+
+HOLDER = """
+import pathlib, sys
+from qlora_dist.data.cache.entries import find_or_build
+def build(folder):
+    (folder / "half").touch()
+    print("building", flush=True)
+    sys.stdin.read()
+find_or_build(pathlib.Path(sys.argv[1]), "key", build)
+"""
+
+
+@pytest.mark.parametrize(("killed", "expected"), [(True, "whole"), (False, "half")])
+def test_a_waiter_takes_the_builders_entry_or_takes_over_when_it_is_killed(tmp_path, killed, expected):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        ThreadPoolExecutor() as threads,
+        subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path], **pipes) as holder,
+    ):
+        assert holder.stdout.readline() == b"building\n"
+        waiter = threads.submit(find_or_build, tmp_path, "key", lambda folder: (folder / "whole").touch())
+        with pytest.raises(TimeoutError):
+            waiter.result(0.3)
+        if killed:
+            holder.kill()
+    assert [path.name for path in waiter.result().iterdir()] == [expected]
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["key"]
+
+
+def test_an_unwritable_cache_is_explained(prepare):
+    with pytest.raises(InputError, match="--cache_dir"):
+        prepare(ROWS, cache_dir=prepare.write("a_file", ""))
+
+
+@pytest.mark.slow
+def test_workers_give_what_one_process_gives(prepare, tmp_path, monkeypatch):
+    rows = sums(300)
+    rows[123] = {"prompt": "no answer"}
+    alone = prepare(rows, bad_rows="drop", eval_fraction=0.1)
+    monkeypatch.setattr(build, "worker_count", lambda size: 2)
+    monkeypatch.setattr(build, "_CHUNK_ROWS", 17)
+    shared = prepare(rows, bad_rows="drop", eval_fraction=0.1, cache_dir=str(tmp_path / "other"))
+    assert (shared.fingerprint, shared.summary) == (alone.fingerprint, alone.summary)
+    assert prepare.show(shared.train) == prepare.show(alone.train)
