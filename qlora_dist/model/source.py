@@ -14,6 +14,7 @@ from huggingface_hub import hf_hub_download
 
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.model.tokenizer import add_named_tokens, refuse_empty
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -28,7 +29,7 @@ class ModelSource:
         from transformers import AutoConfig
 
         self.file(_CONFIG, required=True)
-        with self._explained("config"):
+        with self._explained("config", _CONFIG):
             return AutoConfig.from_pretrained(**self._options)
 
     @functools.cached_property
@@ -36,12 +37,10 @@ class ModelSource:
         from transformers import AutoTokenizer
 
         config = self.config
-        with self._explained("tokenizer"):
+        with self._explained("tokenizer", "tokenizer_config.json"):
             tokenizer = AutoTokenizer.from_pretrained(config=config, **self._options)
-        # With no tokenizer files, transformers makes one that knows only its special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise InputError(f"{self.settings.base_model} has no tokenizer.", "Save one beside the weights.")
-        tokenizer.add_tokens(self.settings.named_tokens, special_tokens=True)
+        refuse_empty(tokenizer, self.settings.base_model)
+        add_named_tokens(tokenizer, self.settings.named_tokens)
         return tokenizer
 
     @property
@@ -146,12 +145,12 @@ class ModelSource:
         }
 
     @contextlib.contextmanager
-    def _explained(self, what: str) -> Iterator[None]:
+    def _explained(self, what: str, described_in: str) -> Iterator[None]:
         model = self.settings.base_model
         try:
             yield
         except (OSError, ValueError) as error:
-            if "trust_remote_code" in str(error):
+            if not self.settings.trust_remote_code and _names_own_code(self.file(described_in)):
                 raise InputError(
                     f"{model} comes with its own Python code.",
                     "Read that code, and if you trust it, add --trust_remote_code true.",
@@ -160,6 +159,14 @@ class ModelSource:
                 f"Can't load the {what} of {model}: {str(error).strip().splitlines()[0]}",
                 "Check that its files are whole, and that this version of transformers knows the model.",
             ) from None
+
+
+def _names_own_code(path: Path | None) -> bool:
+    """Whether a config or a tokenizer's config points to classes in the model's own Python files."""
+    try:
+        return path is not None and "auto_map" in json.loads(path.read_bytes())
+    except (ValueError, TypeError):
+        return False
 
 
 def _shard_names(index: Path) -> list[str]:
