@@ -4,13 +4,15 @@ import datetime
 import json
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from qlora_dist.config.fields import flag, require_at_least
 from qlora_dist.config.parsing.parser import parse_settings
 from qlora_dist.errors import ExitCode
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
     from qlora_dist.data.cache.store import Example
     from qlora_dist.data.prepare import PreparedData
 
@@ -51,21 +53,21 @@ def main(argv: list[str]) -> int:
     return ExitCode.FINISHED
 
 
-def _show(data: "PreparedData", examples: list["Example"], tokenizer: Any) -> None:
+def _show(data: "PreparedData", examples: list["Example"], tokenizer: "PreTrainedTokenizerBase") -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from qlora_dist.data.describe import CLOSE_MARK, OPEN_MARK, decode_runs, histogram_lines, summary_lines
+    from qlora_dist.data.describe import CLOSE_MARK, OPEN_MARK, decode_spans, histogram_lines, summary_lines
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for index, example in enumerate(examples):
         counts = f"{len(example.input_ids):,} tokens, {data.train.supervised[index]:,} supervised"
         console.print(f"Example {index + 1}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold")
         shown = Text()
-        for text, supervised in decode_runs(example, tokenizer):
+        for text, supervised in decode_spans(example, tokenizer):
             shown.append(
                 f"{OPEN_MARK}{text}{CLOSE_MARK}" if supervised else text, "green" if supervised else "dim"
             )
         console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
     console.print("Lengths in tokens", style="bold")
-    console.print("\n".join([*histogram_lines(data.summary), "", *summary_lines(data.summary)]))
+    console.print("\n".join([*histogram_lines(data.summary["histogram"]), "", *summary_lines(data.summary)]))

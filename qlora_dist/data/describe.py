@@ -2,42 +2,46 @@
 
 import re
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qlora_dist.data.cache.store import IGNORE_LABEL, Example
 from qlora_dist.data.prepare import PreparedData
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
 # Control and direction characters in the data must not steer the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BAR_WIDTH = 40
-_LOGGED_RUNS, _LOGGED_RUN_CHARACTERS = 12, 600
+_LOGGED_SPANS = 12
+_LOGGED_SPAN_CHARACTERS = 600
 
 
-def describe(data: PreparedData, tokenizer: Any) -> str:
-    runs = decode_runs(data.train[0], tokenizer)
+def describe(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -> str:
+    spans = decode_spans(data.train[0], tokenizer)
     shown = "".join(
         f"{OPEN_MARK}{_shortened(text)}{CLOSE_MARK}" if supervised else _shortened(text)
-        for text, supervised in runs[:_LOGGED_RUNS]
+        for text, supervised in spans[:_LOGGED_SPANS]
     )
-    rest = " [...]" if len(runs) > _LOGGED_RUNS else ""
+    rest = " [...]" if len(spans) > _LOGGED_SPANS else ""
     heading = f"The first example, with what is supervised between {OPEN_MARK} and {CLOSE_MARK}:"
     return "\n".join([*summary_lines(data.summary), heading, shown.rstrip("\n") + rest])
 
 
-def decode_runs(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:
-    """The example's text in pieces, each with whether it is supervised. It is decoded from the stored ids."""
+def decode_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[tuple[str, bool]]:
+    """The example's text in spans, each with whether it is supervised. It is decoded from the stored ids."""
     ids = example.input_ids.tolist()
-    runs, end = [], 0
+    spans, end = [], 0
     for supervised, group in groupby((example.labels != IGNORE_LABEL).tolist()):
         start, end = end, end + len(list(group))
-        # Decoded alone, a piece would lose its leading space with SentencePiece.
+        # Decoded alone, a span would lose its leading space with SentencePiece.
         context, text = (
             tokenizer.decode(ids[max(start - 1, 0) : stop], clean_up_tokenization_spaces=False)
             for stop in (start, end)
         )
-        runs.append((printable(text[len(context) :]), supervised))
-    return runs
+        spans.append((printable(text[len(context) :]), supervised))
+    return spans
 
 
 def printable(text: str) -> str:
@@ -60,8 +64,8 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         "bad": summary["bad_rows"],
     }
     lines += [
-        f"Training: {_part(summary)}; {summary['duplicates']:,} duplicates",
-        f"Held out: {_part(held_out)}; {held_out['in_train']:,} also in training"
+        f"Training: {_size(summary)}; {summary['duplicates']:,} duplicates",
+        f"Held out: {_size(held_out)}; {held_out['in_train']:,} also in training"
         if held_out
         else "Held out: nothing",
         f"Length: {summary['shortest']:,} to {summary['longest']:,} tokens, median {summary['median']:,}, "
@@ -73,23 +77,23 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def histogram_lines(summary: dict[str, Any]) -> list[str]:
-    tallest = max(it["examples"] for it in summary["histogram"])
-    digits = len(str(summary["longest"]))
+def histogram_lines(histogram: list[dict[str, int]]) -> list[str]:
+    tallest = max(it["examples"] for it in histogram)
+    digits = len(str(histogram[-1]["to"]))
     return [
         f"{it['from']:>{digits}} - {it['to']:>{digits}} | "
         f"{'#' * -(-it['examples'] * _BAR_WIDTH // tallest):<{_BAR_WIDTH}} {it['examples']:,}"
-        for it in summary["histogram"]
+        for it in histogram
     ]
 
 
-def _part(part: dict[str, Any]) -> str:
+def _size(counts: dict[str, float]) -> str:
     return (
-        f"{part['examples']:,} examples, {part['tokens']:,} tokens, "
-        f"{part['supervised_tokens']:,} supervised ({part['supervised_share']:.0%})"
+        f"{counts['examples']:,} examples, {counts['tokens']:,} tokens, "
+        f"{counts['supervised_tokens']:,} supervised ({counts['supervised_share']:.0%})"
     )
 
 
 def _shortened(text: str) -> str:
-    half = _LOGGED_RUN_CHARACTERS // 2
-    return text if len(text) <= _LOGGED_RUN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    half = _LOGGED_SPAN_CHARACTERS // 2
+    return text if len(text) <= _LOGGED_SPAN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -16,6 +16,7 @@ _BINS = 10
 _BAD_ROWS_LOGGED = 20
 # Columns whose absence from the prompt usually makes the answer unanswerable.
 _TELLING_COLUMNS = {"context", "input", "history", "passage", "choices", "options", "chat_template_kwargs"}
+_PLACE_THEM = "A --prompt_template format can place them."
 _COUNTS = {
     "rows": "rows",
     "bad_rows": "bad_rows",
@@ -49,12 +50,8 @@ def summarise_part(index: np.ndarray) -> dict[str, Any]:
         "median": int(np.median(lengths)),
         "longest": longest,
         "histogram": [
-            {
-                "from": shortest + n * width,
-                "to": min(shortest + (n + 1) * width - 1, longest),
-                "examples": count,
-            }
-            for n, count in enumerate(bins)
+            {"from": low, "to": min(low + width - 1, longest), "examples": count}
+            for low, count in zip(range(shortest, longest + 1, width), bins, strict=True)
         ],
     }
 
@@ -91,20 +88,21 @@ def summarise(
 
 def warnings(summary: dict[str, Any], for_training: bool = True) -> Iterator[str]:
     for source in summary["sources"]:
-        for text in _source_warnings(source, summary["max_length"]):
-            yield f"{source['name']}: {text}"
+        texts = _source_warnings(source, source["bad_row_list"], summary["max_length"])
+        yield from (f"{source['name']}: {text}" for text in texts)
+        if telling := [name for name in source["unused_columns"] if name.lower() in _TELLING_COLUMNS]:
+            yield f"{source['name']}: The model will not see the columns {telling}. {_PLACE_THEM}"
     if summary["eval"] is None:
         if for_training:
             yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
     elif overlap := summary["eval"]["in_train"]:
         yield (
             f"{overlap:,} of {summary['eval']['examples']:,} held-out examples are also in the "
-            "training data, "
-            "so the eval loss will look better than it is."
+            "training data, so the eval loss will look better than it is."
         )
 
 
-def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[str, Any]]) -> InputError:
+def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[str, str]]) -> InputError:
     start = f"No example of {name} is left to learn from"
     if not counts["rows"]:
         return InputError(f"{start}: its slice holds no rows.", "Widen the slice.")
@@ -137,7 +135,7 @@ def _read_as(plan: FilePlan) -> str:
     return f"{shape.kind} ({columns}), {styles.get(plan.style, 'in the format string')}"
 
 
-def _source_warnings(source: dict[str, Any], max_length: int) -> Iterator[str]:
+def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: int) -> Iterator[str]:
     if source["overlong"]:
         outcomes = {
             "truncated": "truncated",
@@ -148,12 +146,11 @@ def _source_warnings(source: dict[str, Any], max_length: int) -> Iterator[str]:
         fates = ", ".join(f"{source[key]:,} {words}" for key, words in outcomes.items() if source[key])
         yield (
             f"{source['overlong']:,} of {source['rows']:,} rows are longer than {max_length:,} tokens "
-            f"({fates}). "
-            f"That cuts {source['cut_supervised_tokens']:,} supervised tokens. "
+            f"({fates}). That cuts {source['cut_supervised_tokens']:,} supervised tokens. "
             "See --max_length and --overlong."
         )
     if source["bad_rows"]:
-        listed = source["bad_row_list"][:_BAD_ROWS_LOGGED]
+        listed = bad_rows[:_BAD_ROWS_LOGGED]
         more = ["`qlora-dist inspect --json` lists more."] if source["bad_rows"] > len(listed) else []
         yield "\n  ".join([f"Bad rows dropped: {source['bad_rows']:,}.", *listed, *more])
     for key, text in (
@@ -172,5 +169,3 @@ def _source_warnings(source: dict[str, Any], max_length: int) -> Iterator[str]:
     ):
         if source[key]:
             yield f"{text}: {source[key]:,}."
-    if telling := [name for name in source["unused_columns"] if name.lower() in _TELLING_COLUMNS]:
-        yield f"The model will not see the columns {telling}. A --prompt_template format can place them."

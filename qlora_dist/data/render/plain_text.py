@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from qlora_dist.config.data import split_format
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary, any_of
@@ -43,8 +42,7 @@ class TextMasker:
             if self.response_marker in text[start:position]:
                 raise BadRow(
                     f"{self.response_marker!r} appears again before its answer has ended, "
-                    "so a prompt would be "
-                    "supervised.",
+                    "so a prompt would be supervised.",
                     "Give the marker that starts a prompt as --instruction_template, "
                     "or end each answer with EOS.",
                 )
@@ -54,7 +52,7 @@ class TextMasker:
         return MarkedText(text, spans, cuts)
 
     def mark_pair(
-        self, values: dict[str, Any], shape: Shape, style: str, *, answers_only: bool
+        self, values: dict[str, object], shape: Shape, style: str, *, answers_only: bool
     ) -> MarkedText:
         prompt, closing = self.around_answer(values, shape, style)
         answer = as_text(values[shape.answer or ""], f"The column {shape.answer!r}")
@@ -67,7 +65,7 @@ class TextMasker:
         text = prompt + self._closed(answer + closing)
         return MarkedText(text, [(len(prompt) if answers_only else 0, len(text))], [len(prompt)])
 
-    def around_answer(self, values: dict[str, Any], shape: Shape, style: str) -> tuple[str, str]:
+    def around_answer(self, values: dict[str, object], shape: Shape, style: str) -> tuple[str, str]:
         """The text before the answer, and what a format string puts after it."""
         if values.get("tools") or values.get("functions"):
             raise BadRow(

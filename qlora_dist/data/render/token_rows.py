@@ -1,7 +1,5 @@
 """Rows that are token ids already."""
 
-from typing import Any
-
 import numpy as np
 
 from qlora_dist.data.cache.store import IGNORE_LABEL
@@ -10,7 +8,7 @@ from qlora_dist.data.rows.values import BadRow, parse_json
 
 
 def read_token_row(
-    values: dict[str, Any], vocab_size: int, completion_only: bool | None
+    values: dict[str, object], vocab_size: int, completion_only: bool | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids without padding, and which of them are supervised."""
     ids = _integers(values, "input_ids")
@@ -44,7 +42,7 @@ def read_token_row(
     return ids[real].astype(np.uint32), mask[real]
 
 
-def _integers(values: dict[str, Any], name: str) -> np.ndarray:
+def _integers(values: dict[str, object], name: str) -> np.ndarray:
     cell = values[name]
     if isinstance(cell, str):
         cell = parse_json(cell, repr(name))

@@ -28,7 +28,7 @@ class Conversation:
     tools: list[dict[str, Any]] | None
 
 
-def holds_messages(values: dict[str, Any], shape: Shape) -> bool:
+def holds_messages(values: dict[str, object], shape: Shape) -> bool:
     if shape.kind == "conversation":
         return True
     return shape.kind == "prompt and answer" and any(
@@ -37,7 +37,7 @@ def holds_messages(values: dict[str, Any], shape: Shape) -> bool:
     )
 
 
-def read_conversation(values: dict[str, Any], shape: Shape, system_prompt: str | None) -> Conversation:
+def read_conversation(values: dict[str, object], shape: Shape, system_prompt: str | None) -> Conversation:
     if shape.kind == "conversation":
         turns = _turns(_list(values.get(shape.main), shape.main))
     else:
@@ -63,14 +63,14 @@ def read_conversation(values: dict[str, Any], shape: Shape, system_prompt: str |
     return Conversation(messages, [learn for _, learn in turns], context_only, _tools(values))
 
 
-def _side(value: Any, role: str, column: str) -> list[tuple[Message, bool]]:
+def _side(value: object, role: str, column: str) -> list[tuple[Message, bool]]:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return _turns(value)
     text = as_text(value, f"The column {column!r}")
     return [({"role": role, "content": text}, role == "assistant" and bool(text.strip()))]
 
 
-def _list(value: Any, what: str) -> list[Any]:
+def _list(value: object, what: str) -> list[Any]:
     """A list of objects, also when a table holds it as JSON text."""
     if isinstance(value, str):
         value = parse_json(value, f"{what!r}") if value.strip() else None
@@ -81,7 +81,7 @@ def _list(value: Any, what: str) -> list[Any]:
     return [_object(item, f"An entry of {what!r}") for item in value]
 
 
-def _object(value: Any, what: str) -> dict[str, Any]:
+def _object(value: object, what: str) -> dict[str, Any]:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_json(value, what)
     if not isinstance(value, dict):
@@ -89,7 +89,7 @@ def _object(value: Any, what: str) -> dict[str, Any]:
     return value
 
 
-def _turns(entries: list[Any]) -> list[tuple[Message, bool]]:
+def _turns(entries: list[object]) -> list[tuple[Message, bool]]:
     if len(entries) > MAX_MESSAGES:
         raise BadRow(
             f"The row is over the limit of {MAX_MESSAGES:,} messages.", "Split it into several rows."
@@ -97,8 +97,8 @@ def _turns(entries: list[Any]) -> list[tuple[Message, bool]]:
     return [_turn(_object(entry, f"Message {n}"), f"Message {n}") for n, entry in enumerate(entries, 1)]
 
 
-def _turn(entry: dict[str, Any], what: str) -> tuple[Message, bool]:
-    fields = {key.lower(): value for key, value in entry.items() if value is not None}
+def _turn(entry: dict[str, object], what: str) -> tuple[Message, bool]:
+    fields: Message = {key.lower(): value for key, value in entry.items() if value is not None}
     spelled = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
     if spelled not in _ROLES:
         cause = f"has the unknown role {spelled!r}" if spelled else "has no 'role' or 'from'"
@@ -127,7 +127,7 @@ def _turn(entry: dict[str, Any], what: str) -> tuple[Message, bool]:
     return {"role": role, "content": text, **fields}, role == "assistant" and weight == 1 and says_something
 
 
-def _content(content: Any, role: str, what: str) -> str:
+def _content(content: object, role: str, what: str) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         if other := next((part["type"] for part in content if part["type"] != "text"), None):
             raise BadRow(
@@ -139,7 +139,7 @@ def _content(content: Any, role: str, what: str) -> str:
     return as_text(content, f"{what}'s content")
 
 
-def _json_text(value: Any) -> str:
+def _json_text(value: object) -> str:
     """Like json.dumps, but numbers keep their spelling."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_json_text(key)}: {_json_text(item)}" for key, item in value.items()) + "}"
@@ -150,7 +150,7 @@ def _json_text(value: Any) -> str:
     )
 
 
-def _call(call: dict[str, Any], what: str) -> dict[str, Any]:
+def _call(call: dict[str, object], what: str) -> dict[str, Any]:
     function = _object(call.get("function") or call, f"{what}'s tool call")
     if not isinstance(function.get("name"), str):
         raise BadRow(f"{what} has a tool call with no name.", "Give it a 'name' and 'arguments'.")
@@ -162,7 +162,7 @@ def _call(call: dict[str, Any], what: str) -> dict[str, Any]:
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _tools(values: dict[str, Any]) -> list[dict[str, Any]] | None:
+def _tools(values: dict[str, object]) -> list[dict[str, Any]] | None:
     tools = [tool for column in ("tools", "functions") for tool in _list(values.get(column), column)]
     # Many templates look only under "function", and would print a bare definition as an empty one.
     return [

@@ -31,7 +31,7 @@ def column_key(name: str) -> str:
     return name.strip().lower()
 
 
-def with_column_keys(values: dict[str, Any]) -> dict[str, Any]:
+def with_column_keys(values: dict[str, object]) -> dict[str, Any]:
     keyed = {column_key(name): value for name, value in values.items()}
     if len(keyed) < len(values):
         raise BadRow(
@@ -40,7 +40,7 @@ def with_column_keys(values: dict[str, Any]) -> dict[str, Any]:
     return keyed
 
 
-def as_text(value: Any, what: str) -> str:
+def as_text(value: object, what: str) -> str:
     """The text of a single value. Null is empty."""
     if isinstance(value, str):
         return value
@@ -66,7 +66,7 @@ def too_deep() -> BadRow:
     return BadRow(f"The row is nested more than {MAX_NESTING} levels deep.", "Flatten it.")
 
 
-def check_nesting(value: Any) -> None:
+def check_nesting(value: object) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -91,7 +91,7 @@ def _constant(text: str) -> float | None:
     return None if text == "NaN" else _float(text)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
         seen: set[str] = set()
@@ -102,9 +102,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-JSON_DECODER = json.JSONDecoder(parse_float=_float, parse_constant=_constant, object_pairs_hook=_object)
-
-
+JSON_DECODER = json.JSONDecoder(parse_float=_float, parse_constant=_constant, object_pairs_hook=_unique_keys)
 JSON_FIX = "Correct it. JSON has double quotes, no comments, and no comma after the last entry."
 
 
