@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.model.fast.attention import CurrentRow, packed_attention
-from qlora_dist.model.quantization.quantize import dequantize, has_blocks_across_rows
+from qlora_dist.model.quantization.quantize import dequantize, needs_own_product
 from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
 from qlora_dist.ops.norm import rms_norm
 from qlora_dist.ops.rotary import rotate
@@ -71,7 +71,7 @@ def fuse_frozen_layers(unit: nn.Module, dtype: torch.dtype, *, every_one: bool) 
     Without `every_one`, only the layers that bitsandbytes may get wrong.
     """
     for module in unit.modules():
-        if hasattr(module, "quant_state") and (every_one or has_blocks_across_rows(module.quant_state)):
+        if hasattr(module, "quant_state") and (every_one or needs_own_product(module.quant_state)):
             module.forward = functools.partial(_lora_forward, module, dtype)
 
 

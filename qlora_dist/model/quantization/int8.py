@@ -16,31 +16,34 @@ _CHUNK_ELEMENTS = 2**22
 
 @dataclass(frozen=True)
 class Int8State:
-    absmax: Tensor
+    steps: Tensor
+    """For each row, the value of the code 1."""
     shape: torch.Size
     dtype: torch.dtype
-    nested = False
 
     def dequantize(self, packed: Tensor) -> Tensor:
-        codes = packed.detach().view(torch.int8).view(len(self.absmax), -1)
-        return (codes * (self.absmax[:, None] / 127)).to(self.dtype).view(self.shape)
+        codes = packed.detach().view(torch.int8).view(len(self.steps), -1)
+        return (codes * self.steps[:, None]).to(self.dtype).view(self.shape)
 
 
 def quantize_int8(
     read: Callable[[int, int], Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Int8State]:
-    """The codes are viewed as `dtype`, like 4-bit ones, and must never be cast."""
-    from bitsandbytes.functional import int8_vectorwise_quant
+    """Return the codes that bitsandbytes gives on a CPU, on any device. Its CUDA kernel rounds otherwise.
 
+    They are viewed as `dtype`, like 4-bit ones, and must never be cast.
+    """
     width = shape[-1]
-    step = max(1, _CHUNK_ELEMENTS // width) * width
-    codes, scales = [], []
-    for start in range(0, shape.numel(), step):
-        rows = read(start, min(start + step, shape.numel())).view(-1, width)
-        row_codes, row_scales, _ = int8_vectorwise_quant(rows.to(device, torch.float16))
-        codes.append(row_codes.flatten())
-        scales.append(row_scales)
-    return torch.cat(codes).view(dtype).view(-1, 1), Int8State(torch.cat(scales).float(), shape, dtype)
+    chunk = max(1, _CHUNK_ELEMENTS // width) * width
+    codes, maxima = [], []
+    for start in range(0, shape.numel(), chunk):
+        rows = read(start, min(start + chunk, shape.numel())).view(-1, width).to(device, torch.float16)
+        maxima.append(rows.abs().amax(dim=1).float())
+        scaled = rows * (maxima[-1].reciprocal() * 127)[:, None]
+        codes.append(scaled.nan_to_num().round().to(torch.int8).flatten())
+    # On the host: CUDA divides by a number by multiplying with its reciprocal, which may change the last bit.
+    steps = (torch.cat(maxima).cpu() / 127).to(device)
+    return torch.cat(codes).view(dtype).view(-1, 1), Int8State(steps, shape, dtype)
 
 
 class Int8Linear(nn.Module):

@@ -14,9 +14,11 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
+from qlora_dist.model.quantization.codes import BLOCK_SIZE, encode_blocks, nested_state
 from qlora_dist.model.quantization.int8 import Int8Linear, Int8State
 
-BLOCK_SIZE = 64
+# bitsandbytes takes a size as a 32-bit integer, and some of its kernels count to twice that size.
+LARGEST_CALL = 2**30
 # On a CPU, quantising takes about 20 bytes of scratch for each element.
 _CHUNK_ELEMENTS = 2**20
 _FUSED_CHUNK_ELEMENTS = 2**24
@@ -102,13 +104,11 @@ def stored_quantization(config: Any, settings: ModelSettings) -> str | None:
 def quantize(
     read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, peers: Peers
 ) -> tuple[Tensor, Any]:
-    """Return the packed weight and its state, bit for bit those of bitsandbytes with double quantisation.
+    """Return the packed weight and its state, bit for bit bitsandbytes' double quantisation on a CPU.
 
     Each rank reads and quantises an equal run of blocks, and all get the whole result. The bytes are viewed
     as `dtype`, since FSDP shards only floats. They must never be cast.
     """
-    from bitsandbytes import functional as bnb
-
     blocks = -(-shape.numel() // BLOCK_SIZE)
     own_blocks = -(-blocks // peers.world_size)
     packed = torch.zeros(own_blocks * BLOCK_SIZE // 2, dtype=torch.uint8, device=device)
@@ -122,15 +122,11 @@ def quantize(
         values = read(run_start, min(run_start + run, last))
         for index, chunk in enumerate(values.split(step)):
             offset = run_start - first + index * step
-            codes, state = bnb.quantize_4bit(chunk.to(device, dtype), blocksize=BLOCK_SIZE, quant_type=kind)
-            packed.narrow(0, offset // 2, codes.numel()).copy_(codes.view(-1))
-            scales.narrow(0, offset // BLOCK_SIZE, len(state.absmax)).copy_(state.absmax)
+            codes, maxima = encode_blocks(chunk.to(device, dtype), kind)
+            packed.narrow(0, offset // 2, codes.numel()).copy_(codes)
+            scales.narrow(0, offset // BLOCK_SIZE, len(maxima)).copy_(maxima)
     packed, scales = peers.concatenate(packed)[: shape.numel() // 2], peers.concatenate(scales)[:blocks]
-    mean = scales.mean()
-    small_scales, nested = bnb.quantize_blockwise(scales - mean, blocksize=256)
-    code = bnb.get_4bit_type(kind, device=device)
-    state = bnb.QuantState(small_scales, shape, code, BLOCK_SIZE, kind, dtype, offset=mean, state2=nested)
-    return packed.view(dtype).view(-1, 1), state
+    return packed.view(dtype).view(-1, 1), nested_state(scales, shape, kind, dtype)
 
 
 def adopt_packed(
@@ -145,21 +141,48 @@ def adopt_packed(
 
 
 def dequantize(packed: Tensor, state: Any) -> Tensor:
+    """Return the dense weight, in the state's shape and type."""
     if isinstance(state, Int8State):
         return state.dequantize(packed)
     from bitsandbytes import functional as bnb
 
-    shape = state.shape
-    if has_blocks_across_rows(state):
-        state = copy.copy(state)
-        state.shape = torch.Size([1, shape.numel()])
     # bitsandbytes transposes a weight whose packed form has one row, and viewed as bytes ours never has.
-    return bnb.dequantize_4bit(packed.detach().view(torch.uint8).view(-1, 1), state).view(shape)
+    codes, size = packed.detach().view(torch.uint8).view(-1, 1), state.shape.numel()
+    if not needs_own_product(state):
+        return bnb.dequantize_4bit(codes, state)
+    if size <= LARGEST_CALL:
+        return bnb.dequantize_4bit(codes, _as_one_row(state, 0, size)).view(state.shape)
+    dense = torch.empty(size, dtype=state.dtype, device=packed.device)
+    # Each slice is held twice for a moment, so they are far smaller than they might be.
+    step = LARGEST_CALL // 16
+    for start in range(0, size, step):
+        stop = min(start + step, size)
+        dense[start:stop] = bnb.dequantize_4bit(
+            codes[start // 2 : stop // 2], _as_one_row(state, start, stop)
+        )
+    return dense.view(state.shape)
 
 
-def has_blocks_across_rows(state: Any) -> bool:
-    """bitsandbytes' AVX-512 kernel then takes the wrong scales, without a word. Seen as one row, it is right."""
-    return not isinstance(state, Int8State) and state.shape[-1] % state.blocksize != 0
+def _as_one_row(state: Any, start: int, stop: int) -> Any:
+    """The state of these elements of the flat weight. `start` must begin a block of the nested scales."""
+    part = copy.copy(state)
+    part.shape = torch.Size([1, stop - start])
+    first, last = start // state.blocksize, -(-stop // state.blocksize)
+    part.absmax = state.absmax[first:last]
+    if state.nested:
+        nested = part.state2 = copy.copy(state.state2)
+        nested.absmax = nested.absmax[first // nested.blocksize : -(-last // nested.blocksize)]
+    return part
+
+
+def needs_own_product(state: Any) -> bool:
+    """Whether bitsandbytes, given the weight as it is, may get it wrong without a word.
+
+    It does if the weight is too large or, with AVX-512, if a block lies across two rows.
+    """
+    if isinstance(state, Int8State):
+        return False
+    return state.shape.numel() > LARGEST_CALL or state.shape[-1] % state.blocksize != 0
 
 
 def quantized_linear(packed: Tensor, state: Any, bias: nn.Parameter | None) -> nn.Module:
@@ -189,4 +212,10 @@ def scale_bytes(model: nn.Module) -> int:
     """What the quantisation states take. No strategy shards them."""
     states: list[Any] = [module.quant_state for module in model.modules() if hasattr(module, "quant_state")]
     states += [state for module in model.modules() for state in getattr(module, "expert_states", {}).values()]
-    return sum(state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0) for state in states)
+    return sum(map(_state_bytes, states))
+
+
+def _state_bytes(state: Any) -> int:
+    if isinstance(state, Int8State):
+        return state.steps.nbytes
+    return state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0)
