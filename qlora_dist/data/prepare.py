@@ -6,7 +6,7 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import DataSettings, parse_sources
 from qlora_dist.data.cache.build import RECORD_FILE, Build
@@ -19,6 +19,9 @@ from qlora_dist.data.render.prompt_format import Formatter, PromptFormat
 from qlora_dist.data.render.vocabulary import Vocabulary
 from qlora_dist.data.summary import summarise, warnings
 from qlora_dist.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ class PreparedData:
 
 def prepare_data(
     settings: DataSettings,
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     *,
     context_length: int | None,
     vocab_size: int,

@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import xxhash
 from filelock import FileLock, Timeout
@@ -37,7 +36,7 @@ def file_digest(path: Path) -> str:
         ) from None
 
 
-def cache_key(inputs: Any) -> str:
+def cache_key(inputs: object) -> str:
     # All the code in data/ is an input too, so that no upgrade can serve tokens made by older rules.
     code = [file_digest(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     libraries = [version(name) for name in ("transformers", "tokenizers")]

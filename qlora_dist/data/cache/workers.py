@@ -1,19 +1,20 @@
 """Maps a function over a stream in worker processes, in order and with bounded memory.
 
-The workers are plain subprocesses. A fork would inherit the collectives' threads and the cache's lock, and
-multiprocessing's spawn would run the user's main script again. These end by themselves when the parent dies.
+loky starts fresh interpreters. A fork would inherit the collectives' threads and the cache's lock, and
+multiprocessing's spawn would run the user's main script again.
 """
 
 import os
 import pickle
-import subprocess
-import sys
+import signal
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import TypeVar
+
+import loky
 
 from qlora_dist.errors import ExplainedError
 
@@ -23,99 +24,52 @@ Result = TypeVar("Result")
 # Each one imports transformers for its templates, which costs seconds and some hundred MiB.
 _MOST_WORKERS = 6
 _BYTES_WORTH_A_WORKER = 8 << 20
+_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+_function: Callable[[object], object]  # in a worker: sent once, since it holds a whole tokenizer
 
 
 def worker_count(data_bytes: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(cores, _MOST_WORKERS, data_bytes // _BYTES_WORTH_A_WORKER)
+    """Returns how many workers pay off for this much data; 0 means that this process does the work."""
+    count = min(_MOST_WORKERS, data_bytes // _BYTES_WORTH_A_WORKER, loky.cpu_count())
     return count if count > 1 else 0
 
 
 def map_in_workers(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result, None, None]:
+    """Yields `function(item)` for each item, reading only a few items ahead."""
     if not workers:
         yield from map(function, items)
         return
-    idle: SimpleQueue[_Worker] = SimpleQueue()
-
-    def call(item: Item) -> Result:
-        worker = idle.get()
-        try:
-            return worker.call(item)
-        finally:
-            idle.put(worker)
-
-    with ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(workers))
-        pickled = pickle.dumps(function)
-        for _ in range(workers):
-            worker = _Worker(pickled)
-            stack.callback(worker.stop)
-            idle.put(worker)
-        pending: deque[Future[Result]] = deque()
+    arguments = (pickle.dumps(function), os.getpid())
+    pool = loky.ProcessPoolExecutor(workers, initializer=_start, initargs=arguments, env=_ENVIRONMENT)
+    pending: deque[Future[Result]] = deque()
+    try:
         for item in items:
-            pending.append(threads.submit(call, item))
+            pending.append(pool.submit(_call, pickle.dumps(item)))  # faster than loky's cloudpickle
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except loky.BrokenProcessPool as error:
+        raise ExplainedError(
+            f"A tokenising worker ended. {error}", "If it ran out of memory, give the job more."
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
-class _Worker:
-    def __init__(self, pickled_function: bytes) -> None:
-        self._unsent = pickled_function
-        search_path = os.pathsep.join(sys.path)
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={
-                **os.environ,
-                "PYTHONPATH": search_path,
-                "TOKENIZERS_PARALLELISM": "false",
-                "OMP_NUM_THREADS": "1",
-            },
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
-
-    def call(self, item: Any) -> Any:
-        try:
-            self._process.stdin.write(self._unsent + pickle.dumps(item))
-            self._process.stdin.flush()
-            self._unsent = b""
-            result = pickle.load(self._process.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            raise ExplainedError(
-                f"A tokenising worker ended with exit code {self._process.wait()}.",
-                "See its error above. With none, it probably ran out of memory: give the job more.",
-            ) from None
-        if isinstance(result, ExplainedError):
-            raise result
-        return result
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._process.stdout.close()
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
+def _start(pickled_function: bytes, parent: int) -> None:
+    global _function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    _function = pickle.loads(pickled_function)
 
 
-def _serve() -> None:
-    # Whatever a library prints must not end up between the results.
-    results = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), results:
-        function = pickle.load(sys.stdin.buffer)
-        while True:
-            try:
-                result = function(pickle.load(sys.stdin.buffer))
-            except ExplainedError as error:
-                result = error
-            pickle.dump(result, results)
-            results.flush()
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
-if __name__ == "__main__":
-    _serve()
+def _call(pickled_item: bytes) -> object:
+    return _function(pickle.loads(pickled_item))

@@ -70,15 +70,15 @@ def _needs_restoring(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.StructType | pa.MapType | pa.JsonType) or pa.types.is_floating(kind)
 
 
-def _restore(value: Any, kind: pa.DataType) -> Any:
+def _restore(value: object, kind: pa.DataType) -> object:
     """Undoes what a shared schema did to one value: above all, the null keys it gained from other rows."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
-    if isinstance(kind, pa.JsonType):
+    if isinstance(kind, pa.JsonType) and isinstance(value, str):
         return parse_json(value, "A JSON column")
-    if isinstance(kind, pa.StructType):
+    if isinstance(kind, pa.StructType) and isinstance(value, dict):
         return {it.name: _restore(value[it.name], it.type) for it in kind if value[it.name] is not None}
-    if isinstance(kind, pa.MapType):
+    if isinstance(kind, pa.MapType) and isinstance(value, list):
         return {key: _restore(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
         return [_restore(item, kind.value_type) for item in value]

@@ -12,15 +12,11 @@ from qlora_dist.data.read.files import FORMATS, format_of
 from qlora_dist.errors import InputError
 
 HELD_OUT_SPLITS = ("validation", "test")
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
 _NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog|dataset_infos?\.json|state\.json|[._]|~\$", re.I)
 
 
 def folder_splits(folder: Path, name: str | None) -> dict[str, list[Path]]:
+    """Returns the files of each split of the subset `name`."""
     if (patterns := _card_patterns(folder, name)) is not None:
         return {split: _matches(folder, globs) for split, globs in patterns.items()}
     if name is not None:
@@ -66,41 +62,30 @@ def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | Non
     """The file patterns of each split, if the data set's card lists them."""
     card = folder / "README.md"
     text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
-    if not (front := re.match(r"\s*---\n(.*?)\n---", text, re.S)):
+    if not text.lstrip().startswith("---"):
         return None
+    from datasets.data_files import sanitize_patterns
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard
+
     try:
-        configs = {it["config_name"]: it for it in (yaml.safe_load(front[1]) or {}).get("configs", [])}
-        if not configs:
-            return None
-        defaults = [
-            key for key, it in configs.items() if it.get("default") or key == "default" or len(configs) == 1
-        ]
-        chosen = name or next(iter(defaults), None)
-        if chosen not in configs:
-            raise InputError(
-                f"The data set in {folder} has the subsets {list(configs)}.",
-                f"Name one: --dataset '{{path: ..., name: {next(iter(configs))}}}'.",
-            )
-        return _patterns_by_split(configs[chosen])
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        configs = MetadataConfigs(
+            {it["config_name"]: it for it in DatasetCard(text).data.get("configs") or ()}
+        )
+        config = configs.get(name or configs.get_default_config_name(), {})
+        patterns = sanitize_patterns(config.get("data_files") or {})
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"The `configs` at the top of {card} cannot be read: {error}",
             "Correct them, or name the data files.",
         ) from None
-
-
-def _patterns_by_split(config: dict[str, Any]) -> dict[str, list[str]] | None:
-    entries = config.get("data_files")
-    if entries is None:
-        return None
-    prefix = f"{config['data_dir']}/" if "data_dir" in config else ""
-    patterns: dict[str, list[str]] = {}
-    for entry in [entries] if isinstance(entries, str) else entries:
-        split, paths = ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
-        patterns.setdefault(split, []).extend(
-            prefix + it for it in ([paths] if isinstance(paths, str) else paths)
+    if configs and not config:
+        raise InputError(
+            f"The data set in {folder} has the subsets {list(configs)}.",
+            f"Name one: --dataset '{{path: ..., name: {next(iter(configs))}}}'.",
         )
-    return patterns
+    prefix = f"{config['data_dir']}/" if "data_dir" in config else ""
+    return {split: [f"{prefix}{it}" for it in globs] for split, globs in patterns.items()} or None
 
 
 def _matches(folder: Path, patterns: list[str]) -> list[Path]:
@@ -126,6 +111,10 @@ def _saved_files(folder: Path) -> list[Path]:
 
 
 def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    # With the words alone: the library's own search would drop, unsaid, each file that has none of them.
+    split_of = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
     files = [
         path
         for path in sorted(folder.rglob("*"))
@@ -134,7 +123,7 @@ def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
     splits: dict[str, list[Path]] = {}
     for path in files:
         words = re.findall(r"[a-z]+", str(path.relative_to(folder)).lower())
-        splits.setdefault(next((_SPLIT_WORDS[it] for it in words if it in _SPLIT_WORDS), ""), []).append(path)
+        splits.setdefault(next((split_of[it] for it in words if it in split_of), ""), []).append(path)
     unnamed = splits.pop("", [])
     notes_beside_data = {format_of(path) == "text" for path in files} == {True, False}
     if unnamed and ("train" in splits or notes_beside_data):

@@ -55,14 +55,17 @@ def read_json(path: Path, encoding: str | None) -> Iterator[Row]:
         raise cursor.error("More text follows the array.")
 
 
-def _as_object(value: Any) -> dict[str, Any] | BadRow:
+def _as_object(value: object) -> dict[str, Any] | BadRow:
     if isinstance(value, dict):
         return value
     return BadRow("The row is not a JSON object.", 'Write it as {"text": ...} or {"messages": [...]}.')
 
 
 class _Cursor:
-    """A position in a JSON file, with as much text after it as the next value needs."""
+    """A position in a JSON file, with as much text after it as the next value needs.
+
+    ijson would respell numbers (1e3 as 1E+3), refuse Python's NaN, and give no line for a row or an error.
+    """
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path = path

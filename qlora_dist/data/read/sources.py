@@ -98,6 +98,7 @@ def _splits(spec: SourceSpec, needed: tuple[str, ...]) -> dict[str, list[Path]]:
 
 
 def _position(bound: str | None, total: int) -> int | None:
+    # Not datasets' ReadInstruction: it reads [10:50%] as [10%:50%], and [-5%:] of a few rows as all of them.
     if bound is None:
         return None
     position = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)

@@ -1,14 +1,17 @@
 import datetime
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from qlora_dist.data.cache import build
 from qlora_dist.data.cache.entries import find_or_build
-from qlora_dist.errors import InputError
+from qlora_dist.data.cache.workers import map_in_workers
+from qlora_dist.errors import ExplainedError, InputError
 from tests.tiny import sums
 
 ROWS = sums(5)
@@ -112,3 +115,29 @@ def test_workers_give_what_one_process_gives(prepare, tmp_path, monkeypatch):
     shared = prepare(rows, bad_rows="drop", eval_fraction=0.1, cache_dir=str(tmp_path / "other"))
     assert (shared.fingerprint, shared.summary) == (alone.fingerprint, alone.summary)
     assert prepare.show(shared.train) == prepare.show(alone.train)
+
+
+@pytest.mark.slow
+def test_a_killed_worker_is_explained():
+    with pytest.raises(ExplainedError, match="worker ended"):
+        list(map_in_workers(signal.raise_signal, [signal.SIGKILL], 2))
+
+
+UNGUARDED_SCRIPT = """
+import sys
+from qlora_dist.data.cache.workers import map_in_workers
+results = map_in_workers(abs, range(-9, 0), 2)
+print(next(results), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.slow
+def test_workers_do_not_run_the_users_script_and_end_when_it_is_killed(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(UNGUARDED_SCRIPT)
+    with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"9\n"
+        assert len(psutil.Process(parent.pid).children()) >= 2
+        parent.kill()
+        assert parent.stdout.read() == b""  # the pipe closes once every worker has ended
