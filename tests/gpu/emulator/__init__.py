@@ -1,0 +1,49 @@
+"""An emulated NVIDIA card for the CPU build of torch. docs/hardware.md says what it can and can't show.
+
+    from tests.gpu import emulator
+
+    emulator.install()  # before torch is imported
+    emulator.plug_in(emulator.H100, count=2)
+
+After that `"cuda"` is a device, whose tensors live in host memory and are computed by the CPU's kernels.
+FakeTensorMode works on top of it. `servers.py` forks ranks that have it installed.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from tests.gpu.emulator import native
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int]
+    memory: int
+
+
+H100 = Card("emulated H100", (9, 0), 80 << 30)
+T4 = Card("emulated T4", (7, 5), 15 << 30)
+
+
+@functools.cache
+def install():
+    """Teach torch the device, with no card plugged in yet. The process can still be forked."""
+    native.library()
+    # bitsandbytes must find no card as it is imported, or it would ask for its CUDA library.
+    import bitsandbytes  # noqa: F401
+
+    from tests.gpu.emulator import collectives, cuda_module, kernels
+
+    cuda_module.install()
+    kernels.install()
+    collectives.install()
+
+
+def plug_in(card, count=1):
+    """Give this process `count` cards of a kind. Each process has the whole memory of its card."""
+    install()
+    from tests.gpu.emulator import cuda_module, libraries
+
+    cuda_module.plug_in(card, count)
+    libraries.look_again()

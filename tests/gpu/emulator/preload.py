@@ -1,0 +1,7 @@
+"""What the fork server of ranks with an emulated card imports."""
+
+from tests.gpu import emulator
+
+emulator.install()
+
+import tests.preload  # noqa: E402, F401
