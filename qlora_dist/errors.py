@@ -30,3 +30,11 @@ class InputError(ExplainedError):
     """Bad settings or data. Running the same command again cannot help."""
 
     exit_code = ExitCode.BAD_INPUT
+
+
+class UnfitFlag(InputError):
+    """A flag that has no meaning for this data."""
+
+    def __init__(self, flag: str, why: str, fix: str) -> None:
+        super().__init__(f"--{flag} {why}", fix)
+        self.flag = flag

@@ -1,4 +1,4 @@
-# A one-update smoke test of LoRA with no quantisation, so bitsandbytes is never imported. Made for ROCm.
+# A one-update smoke test of LoRA with no quantisation, so bitsandbytes needn't be installed. Made for ROCm.
 #
 #   result = qlora_dist.finetune(config="recipes/qwen_lora_rocm.yaml", resume="never")
 #   print(result.device_name, result.train_seconds, result.train_loss)

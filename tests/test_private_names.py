@@ -44,8 +44,6 @@ NAMES = {
         "resume_from_checkpoint",
     ],
     "trl:SFTTrainer._save_checkpoint": ["self", "model", "trial"],
-    "peft.import_utils:is_bnb_4bit_available.cache_clear": None,
-    "peft.import_utils:is_bnb_available.cache_clear": None,
     "peft.tuners.lora.layer:ParamWrapper.get_delta_factors": ["self", "adapter_name"],
     "peft.utils.other:AuxiliaryTrainingWrapper.enable_adapters": ["self", "enabled"],
     "peft.utils.other:TrainableTokensWrapper": None,

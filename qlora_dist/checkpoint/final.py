@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
+from peft import LoraConfig
 from torch import nn
 
 from qlora_dist.checkpoint.folder import RunFolder, partial_folder
@@ -32,7 +32,7 @@ def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
 
 
 def write_adapter(
-    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], lora_config: Any
+    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], lora_config: LoraConfig
 ) -> None:
     """Gathers the trainable tensors alone, never the frozen base."""
     tensors = {}

@@ -42,8 +42,8 @@ def newest_whole(folder: RunFolder) -> Path | None:
 def _faults_by_disk(folder: RunFolder, own: Path | None) -> dict[int, str]:
     """Why a disk's copy of one checkpoint can't be used, by the disk's writer."""
     ranks = folder.ranks
-    reports = ranks.gather(stored.find_damage(own, folder.own_share) if own else _ABSENT)
-    faults = {folder.writers[rank]: report for rank, report in enumerate(reports) if report}
+    damages = ranks.gather(stored.find_damage(own, folder.own_share) if own else _ABSENT)
+    faults = {folder.writers[rank]: damage for rank, damage in enumerate(damages) if damage}
     # A node may keep a checkpoint of this step from another attempt, and the ranks must start out equal.
     is_candidate = folder.is_writer and ranks.rank not in faults
     identities = ranks.gather(stored.read_manifest(own).identity if own and is_candidate else None)

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, set_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.record import RunRecord, read_record
 from qlora_dist.checkpoint.stored import ADAPTER_FILE
@@ -99,7 +99,7 @@ class SavedAdapter:
             {index for group in rows.values() for index in group} if isinstance(rows, dict) else rows
         )
 
-    def model_config(self, source: ModelSource, published: Any) -> Any:
+    def model_config(self, source: ModelSource, published: PreTrainedModel) -> PreTrainedConfig:
         """The base's config, with the vocabulary that the adapter was trained with."""
         names = {f"{name}.weight" for name in embedding_names(published)}
         saved = {base_name(name): len(it) for name, it in self.tensors.items() if base_name(name) in names}
@@ -111,11 +111,11 @@ class SavedAdapter:
             raise InputError(
                 f"The adapter grew the vocabulary to {rows:,} tokens, but didn't save"
                 f" {min(names - saved.keys() or names)}.",
-                "Save it with save_embedding_layers=True, or train it with both tables in modules_to_save.",
+                "Save it with save_embedding_layers=True, or train it with both layers in modules_to_save.",
             )
         return grown_config(source.config, rows)
 
-    def tokenizer(self, source: ModelSource, vocab_size: int) -> Any:
+    def tokenizer(self, source: ModelSource, vocab_size: int) -> PreTrainedTokenizerBase:
         if not (self.folder / "tokenizer_config.json").is_file():
             return source.tokenizer
         try:
@@ -140,7 +140,7 @@ class SavedAdapter:
             copy.deepcopy(self.config), init_lora_weights=True, eva_config=None, base_model_name_or_path=None
         )
 
-    def attach(self, skeleton: Any) -> Any:
+    def attach(self, skeleton: PreTrainedModel) -> PeftModel:
         """The peft model, all of it still on the meta device."""
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -148,7 +148,7 @@ class SavedAdapter:
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(f"{self.folder} doesn't fit this model: {error}", _WRONG_BASE_FIX) from None
 
-    def tensors_for(self, model: Any) -> dict[str, Tensor]:
+    def tensors_for(self, model: PeftModel) -> dict[str, Tensor]:
         """Under the peft model's own names, a tied tensor under all of its. None is left over or lacking."""
         named = self._renamed_by_peft(model)
         places = model.state_dict(keep_vars=True)
@@ -171,11 +171,11 @@ class SavedAdapter:
             raise self._lacks(lacking[0])
         return named
 
-    def _renamed_by_peft(self, model: Any) -> dict[str, Tensor]:
+    def _renamed_by_peft(self, model: PeftModel) -> dict[str, Tensor]:
         """peft renames and converts the tensors as if to load them, and we take them just before it would."""
         named: dict[str, Tensor] = {}
 
-        def take(_module: Any, state: dict[str, Tensor], *_: Any) -> None:
+        def take(_module: object, state: dict[str, Tensor], *_: object) -> None:
             named.update(state)
             state.clear()
 
@@ -221,7 +221,7 @@ def open_adapter(folder: Path) -> SavedAdapter:
     return SavedAdapter(folder, config, read_record(folder), tensors)
 
 
-def _supported_config(folder: Path, stored: dict[str, Any]) -> Any:
+def _supported_config(folder: Path, stored: dict[str, object]) -> LoraConfig:
     option = next((name for name in _UNSUPPORTED_OPTIONS if stored.get(name)), None)
     if stored.get("peft_type") != "LORA" or option:
         raise InputError(

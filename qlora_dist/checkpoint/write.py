@@ -6,9 +6,9 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
+from peft import LoraConfig
 from torch import Tensor, nn
 
 from qlora_dist.checkpoint import stored
@@ -135,7 +135,7 @@ def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
 
 
-def adapter_config_bytes(lora_config: Any) -> bytes:
+def adapter_config_bytes(lora_config: LoraConfig) -> bytes:
     fields = lora_config.to_dict() | {"inference_mode": True}
     return json_bytes(json.loads(json.dumps(fields, default=sorted, sort_keys=True)))
 

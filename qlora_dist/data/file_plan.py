@@ -12,7 +12,7 @@ from qlora_dist.data.read.sources import Source, find_source
 from qlora_dist.data.render.prompt_format import Formatter, Prompt
 from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
 from qlora_dist.data.rows.values import BadRow, column_key
-from qlora_dist.errors import InputError
+from qlora_dist.errors import InputError, UnfitFlag
 
 _SAMPLE_ROWS = 32
 
@@ -70,8 +70,9 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
         ("dataset_text_field", {shape.main for shape in shapes if shape.kind == "plain text"}),
     ):
         if (name := getattr(settings, flag)) is not None and column_key(name) not in named:
-            raise InputError(
-                f"--{flag} {name} fits no file; the columns are {_shortened(columns)}.",
+            raise UnfitFlag(
+                flag,
+                f"{name} fits no file; the columns are {_shortened(columns)}.",
                 "Correct the name. A prompt's column needs an answer's column beside it.",
             )
     kinds = " and ".join(sorted({shape.kind for shape in shapes}))
@@ -86,12 +87,11 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
         ),
     ):
         if getattr(settings, flag) and not applies:
-            raise InputError(
-                f"--{flag} applies only to {needs}; this data is: {kinds}.", "Leave the flag out."
-            )
+            raise UnfitFlag(flag, f"applies only to {needs}; this data is: {kinds}.", "Leave the flag out.")
     if has_text and settings.completion_only and settings.response_template is None:
-        raise InputError(
-            "--completion_only is true, but nothing says where the answers are in plain text.",
+        raise UnfitFlag(
+            "completion_only",
+            "is true, but nothing says where the answers are in plain text.",
             "Give the marker after which an answer starts, such as --response_template '[/INST]'.",
         )
 

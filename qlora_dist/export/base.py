@@ -1,9 +1,8 @@
 """A model's weights in float32, one tensor at a time: as stored, or as a quantised run saw them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import quantized_names
@@ -17,7 +16,7 @@ class DenseWeights:
     def __init__(
         self,
         reader: WeightReader,
-        bare: Any,
+        bare: PreTrainedModel,
         quantization: str = "none",
         compute: torch.dtype = torch.float32,
     ) -> None:

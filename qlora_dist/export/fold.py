@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor
@@ -24,7 +24,7 @@ class Merger:
 
     def __init__(
         self,
-        model: Any,
+        model: PeftModel,
         tensors: dict[str, Tensor],
         base: DenseWeights,
         dtypes: dict[str, torch.dtype],
@@ -103,7 +103,7 @@ class Merger:
                 tensor = self._base.original(plain) if original else self._base.trained_against(plain)
             self._model.put(name, tensor)
 
-    def _layers(self, part: Part) -> list[Any]:
+    def _layers(self, part: Part) -> list[BaseTunerLayer]:
         """Those with an adapter to merge. Every module lies under `rest`, so go by the part's own names."""
         paths = {name[:end] for name in part.names for end, letter in enumerate(name) if letter == "."}
         modules = map(self._model.model.get_submodule, sorted(paths))
@@ -134,7 +134,7 @@ class Merger:
             if is_adapter_tensor(name) or ".original_module." in name or self._is_still_tied(name):
                 continue
             dtype = self._dtypes[plain]
-            if part.is_table and not any(it in self._tensors for it in part.names):
+            if part.is_embedding_layer and not any(it in self._tensors for it in part.names):
                 # Read again, so that the largest tensor is never held in two types at once.
                 self._model.release(name)
                 tensors[plain] = self._base.stored(plain, dtype)
@@ -152,7 +152,7 @@ class Merger:
         self._written.add(part.label)
 
     def _is_still_tied(self, name: str) -> bool:
-        """Whether an equal tensor is written already. An adapter may change one of two tied tables."""
+        """Whether an equal tensor is written already. An adapter may change a tied head alone."""
         plain = base_name(name)
         if plain not in self._ties:
             return False

@@ -7,15 +7,16 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.saved_adapter import MERGE_FILE, SavedAdapter, open_adapter
 from qlora_dist.config.commands.merge import MergeSettings
 from qlora_dist.config.model import ModelSettings
+from qlora_dist.config.settings import build_part
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.errors import InputError
 from qlora_dist.export import verify
@@ -56,9 +57,10 @@ class MergeResult:
     """With merge_base original: the largest between that base and the one that was trained against."""
 
 
-def merge_adapter(adapter: Path, output_dir: Path, **options: Any) -> MergeResult:
-    """`options` are the other flags of `qlora-dist merge`."""
-    return run_merge(MergeSettings(adapter=str(adapter), output_dir=str(output_dir), **options))
+def merge_adapter(adapter: Path, output_dir: Path, **options: object) -> MergeResult:
+    """Merge as `qlora-dist merge` does. `options` are its other flags."""
+    flags = {"adapter": str(adapter), "output_dir": str(output_dir), **options}
+    return run_merge(build_part(MergeSettings, flags))
 
 
 def run_merge(settings: MergeSettings) -> MergeResult:
@@ -118,7 +120,7 @@ def run_merge(settings: MergeSettings) -> MergeResult:
         (folder / MERGE_FILE).write_bytes(json_bytes(vars(result)))
     if merger.is_untied:
         logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
-    _report(target, result)
+    _log_result(target, result)
     return result
 
 
@@ -143,7 +145,9 @@ def _trained_quantization(settings: MergeSettings, adapter: SavedAdapter, source
     return known or settings.quantization or "none"
 
 
-def _written_types(asked: str, merged: Any, base: DenseWeights) -> tuple[torch.dtype, dict[str, torch.dtype]]:
+def _written_types(
+    asked: str, merged: PreTrainedModel, base: DenseWeights
+) -> tuple[torch.dtype, dict[str, torch.dtype]]:
     """The model's type, and each tensor's: what its authors keep in float32 stays so."""
     tensors = merged.state_dict(keep_vars=True)
     embedding = next(name for name, it in tensors.items() if it is merged.get_input_embeddings().weight)
@@ -162,7 +166,7 @@ def _written_types(asked: str, merged: Any, base: DenseWeights) -> tuple[torch.d
     return dtype, {name: written_type(name, tensor) for name, tensor in tensors.items()}
 
 
-def _ties(skeleton: Any) -> dict[str, str]:
+def _ties(skeleton: PreTrainedModel) -> dict[str, str]:
     """For each name of a tensor that has several, the first."""
     names = collections.defaultdict(list)
     for name, tensor in skeleton.named_parameters(remove_duplicate=False):
@@ -187,7 +191,7 @@ def _copy_companions(folder: Path, source: ModelSource, adapter: SavedAdapter) -
         shutil.copyfile(path, folder / path.name)
 
 
-def _report(target: Path, result: MergeResult) -> None:
+def _log_result(target: Path, result: MergeResult) -> None:
     logger.info(
         f"Wrote {target} in {result.dtype}. Block by block, its outputs differ from those of base plus"
         f" adapter by at most {result.difference:.3%}; the adapter itself changes them by up to"

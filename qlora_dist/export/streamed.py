@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from qlora_dist.model.adapters.lora import give_placeholders
 from qlora_dist.model.skeleton import causal_lm, find_blocks
@@ -22,7 +24,7 @@ class Part:
     """Of its tensors, in the whole model."""
 
     @property
-    def is_table(self) -> bool:
+    def is_embedding_layer(self) -> bool:
         return self.label in (EMBEDDING, HEAD)
 
 
@@ -31,7 +33,7 @@ Visit = Callable[[Part, Callable[[], Tensor]], Tensor]
 
 
 class StreamedModel:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PeftModel | PreTrainedModel) -> None:
         give_placeholders(model)
         self.model, core = model, causal_lm(model)
         self._empty = model.state_dict(keep_vars=True)
@@ -72,7 +74,9 @@ class StreamedModel:
                 del part.module.forward
 
 
-def _visited(visit: Visit, part: Part, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _visited(
+    visit: Visit, part: Part, forward: Callable[..., object], *args: object, **kwargs: object
+) -> Any:
     outputs: Any = None
 
     def run() -> Tensor:

@@ -73,7 +73,7 @@ def check_arithmetic(part: Part, merged: Tensor, expected: Expected) -> None:
     errors = distances(merged, expected.output)
     wrong = ~(errors <= _FLOAT32_NOISE + _SHARE_OF_EFFECT * expected.effect)
     # A near tie in a router may send one token to another expert.
-    if wrong.sum() > (0 if part.is_table else 1):
+    if wrong.sum() > (0 if part.is_embedding_layer else 1):
         raise MergeFailed(f"before rounding, {part.label} is off by {errors.max():.2%} of its output.")
 
 

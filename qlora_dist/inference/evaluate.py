@@ -13,7 +13,7 @@ from qlora_dist.config.data import DataSettings, parse_sources
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data
-from qlora_dist.errors import InputError
+from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.inference.loading import Design, design, load
 from qlora_dist.inference.subject import Subject
 from qlora_dist.parallel.strategy import make_strategy
@@ -126,9 +126,10 @@ def _prepare(subject: Subject, plan: Design, settings: DataSettings, date: datet
             show_progress=shows_bars(),
             for_training=False,
         )
-    except InputError as error:
+    except UnfitFlag as error:
         # The data may have another shape than the run's, which one of the run's flags doesn't fit.
-        name, inherited = error.cause.split()[0].removeprefix("--"), defaults_for(subject)
+        name = error.flag
+        inherited = defaults_for(subject)
         if name not in _TEMPLATE_FLAGS or name not in inherited or getattr(settings, name) != inherited[name]:
             raise
         logger.warning(f"The run's --{name} doesn't apply to this data, and is left out.")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from qlora_dist.checkpoint.record import RECORD_FILE, RunRecord, read_record
 from qlora_dist.checkpoint.saved_adapter import MERGE_FILE, SavedAdapter, open_adapter
 from qlora_dist.config.model import ModelSettings
@@ -40,7 +42,7 @@ class Subject:
             )
         return ModelSettings(**vars(self.source.settings) | asked)
 
-    def tokenizer(self, vocab_size: int) -> Any:
+    def tokenizer(self, vocab_size: int) -> PreTrainedTokenizerBase:
         """With the run's chat template."""
         tokenizer = self.adapter.tokenizer(self.source, vocab_size) if self.adapter else self.source.tokenizer
         if self.record:

@@ -5,10 +5,11 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
+from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import add_adapters, give_placeholders
@@ -21,9 +22,9 @@ from qlora_dist.model.weights.load import Storage
 
 @dataclass(frozen=True)
 class Blueprint:
-    model: Any
+    model: PeftModel | PreTrainedModel
     """With its adapters, if it has any. Loading fills this one."""
-    bare: Any
+    bare: PreTrainedModel
     """The skeleton, which keeps the names and shapes that the weight files have."""
     storage: Storage
     fast: bool
@@ -51,8 +52,8 @@ class Blueprint:
 
 def draw_blueprint(
     source: ModelSource,
-    bare: Any,
-    lora_config: Any,
+    bare: PreTrainedModel,
+    lora_config: LoraConfig | None,
     *,
     fast: bool,
     seed: int = 0,

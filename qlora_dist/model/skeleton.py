@@ -2,27 +2,32 @@
 
 import copy
 import re
-from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from peft import PeftModel
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from qlora_dist.errors import InputError
 
+ADAPTER_NAME = "default"
+"""peft's name for a model's only adapter."""
+
 # What peft adds to the name of a base tensor.
 _WRAPPER_PARTS = re.compile(
-    r"^base_model\.model\.|\.(?:base_layer|original_module|modules_to_save\.default|token_adapter)(?=\.|$)"
+    rf"^base_model\.model\.|\.(?:base_layer|original_module|modules_to_save\.{ADAPTER_NAME}|token_adapter)(?=\.|$)"
 )
 
 
-def plain_attention(config: Any) -> str | None:
+def plain_attention(config: PreTrainedConfig) -> str | None:
     """transformers' default, except that only its eager attention applies a soft cap."""
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
-def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+def build_skeleton(
+    config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool = False
+) -> PreTrainedModel:
     """The causal language model, with its parameters on the meta device and its buffers real."""
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
@@ -43,16 +48,12 @@ def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = Fa
     return model
 
 
-def causal_lm(model: Any) -> Any:
+def causal_lm(model: PeftModel | PreTrainedModel) -> PreTrainedModel:
     """The transformers model, whether or not peft wraps it."""
-    return (
-        model.get_base_model()
-        if hasattr(model, "peft_config") and hasattr(model, "get_base_model")
-        else model
-    )
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def find_blocks(model: Any) -> list[nn.Module]:
+def find_blocks(model: PreTrainedModel) -> list[nn.Module]:
     """The decoder's blocks, in order."""
     count = model.config.get_text_config().num_hidden_layers
     lists = [
@@ -66,13 +67,13 @@ def find_blocks(model: Any) -> list[nn.Module]:
     return list(max(lists, key=lambda blocks: sum(tensor.numel() for tensor in blocks.parameters())))
 
 
-def embedding_names(skeleton: Any) -> tuple[str, str]:
+def embedding_names(skeleton: PreTrainedModel) -> tuple[str, str]:
     """Of the embedding and the head, as modules."""
     names = {module: name for name, module in skeleton.named_modules()}
     return names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
 
 
-def untied_embeddings(model: Any) -> list[nn.Module]:
+def untied_embeddings(model: PreTrainedModel) -> list[nn.Module]:
     """The embedding and the head, unless they share a tensor."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     return [] if set(embedding.parameters()) & set(head.parameters()) else [embedding, head]

@@ -1,11 +1,10 @@
 """A run's curves, as Plotly figures in plain dictionaries. No text of the user's goes into them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from qlora_dist.reporting.result import RankResult
 
-Figure = dict[str, Any]
+Figure = dict[str, object]
 
 _BLUE, _ORANGE, _GREY, _GRID = "#2563eb", "#d9530b", "#6b7280", "#e8eaee"
 # Up to this many points are drawn as dots too, since one point alone makes no line.
@@ -13,11 +12,11 @@ _FEW_POINTS = 30
 
 
 def draw_charts(
-    metrics: Sequence[dict[str, Any]], resumed_at: Sequence[int], ranks: Sequence[RankResult]
+    metrics: Sequence[Mapping[str, float]], resumed_at: Sequence[int], ranks: Sequence[RankResult]
 ) -> dict[str, Figure]:
     """By title."""
 
-    def curve(key: str, name: str, colour: str = _BLUE) -> dict[str, Any]:
+    def curve(key: str, name: str, colour: str = _BLUE) -> dict[str, object]:
         lines = [line for line in metrics if key in line]
         return {
             "type": "scatter",
@@ -28,14 +27,14 @@ def draw_charts(
             "line": {"color": colour, "width": 1.5},
         }
 
-    def over_updates(*curves: dict[str, Any], **y_axis: Any) -> Figure:
+    def over_updates(*curves: dict[str, object], **y_axis: object) -> Figure:
         last = max((line["step"] for line in metrics), default=0)
         x_axis = {"title": {"text": "update"}, **({"dtick": 1} if last < 10 else {})}
         return _figure(
             [it for it in curves if it["x"]], x_axis, y_axis, shapes=list(map(_resume_mark, resumed_at))
         )
 
-    def bars(field: str, name: str, colour: str) -> dict[str, Any]:
+    def bars(field: str, name: str, colour: str) -> dict[str, object]:
         sizes = [getattr(rank, field) / 2**30 for rank in ranks]
         return {
             "type": "bar",
@@ -60,7 +59,7 @@ def draw_charts(
     }
 
 
-def _resume_mark(step: int) -> dict[str, Any]:
+def _resume_mark(step: int) -> dict[str, object]:
     return {
         "type": "line",
         "x0": step,
@@ -74,7 +73,7 @@ def _resume_mark(step: int) -> dict[str, Any]:
 
 
 def _figure(
-    traces: list[dict[str, Any]], x_axis: dict[str, Any], y_axis: dict[str, Any], **more: Any
+    traces: list[dict[str, object]], x_axis: dict[str, object], y_axis: dict[str, object], **more: object
 ) -> Figure:
     axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True}
     layout = {

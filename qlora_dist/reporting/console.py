@@ -2,7 +2,7 @@
 
 import logging
 import time
-from typing import Any
+from collections.abc import Mapping
 
 from tqdm import tqdm
 
@@ -29,7 +29,7 @@ class ProgressDisplay:
     def advance(self) -> None:
         self._bar.update()
 
-    def show(self, line: dict[str, Any]) -> None:
+    def show(self, line: Mapping[str, float]) -> None:
         step, elapsed = line["step"], time.monotonic() - self._started
         figures = f"loss {line['loss']:.4f}, {line['tokens_per_s']:,.0f} tokens/s"
         self._bar.set_postfix_str(figures)

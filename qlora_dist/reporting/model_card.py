@@ -1,8 +1,8 @@
 """README.md beside the adapter. It may be published, so of a local path it gives only the last part."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import yaml
 from huggingface_hub import ModelCardData
@@ -78,7 +78,7 @@ def _loss(value: float | None) -> str:
     return "none" if value is None else f"{value:.4f}"
 
 
-def _yaml_block(values: dict[str, Any]) -> str:
+def _yaml_block(values: Mapping[str, object]) -> str:
     """The user's text goes only here, inside a fence that it can't close."""
     text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
     fence = "`" * (1 + max([2, *map(len, re.findall("`+", text))]))

@@ -1,8 +1,7 @@
 """report.html: one file about a run, which opens with no network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
@@ -35,7 +34,7 @@ class Report:
     result: RunResult
     verdict: str
     total_steps: int
-    metrics: Sequence[dict[str, Any]]
+    metrics: Sequence[Mapping[str, float]]
     resumed_at: Sequence[int]
     data_lines: Sequence[str]
     data_warnings: Sequence[str]

@@ -90,11 +90,13 @@ def test_mistral_with_answers_only_packing_and_neftune(mistral, tmp_path):
 
 TWO_CALLS = """
 import json, sys
+
+sys.modules["bitsandbytes"] = None  # As if it weren't installed.
 import qlora_dist
 
 flags = json.loads(sys.argv[1])
 results = [qlora_dist.finetune(**flags, resume="never").to_json() for _ in range(2)]
-print(json.dumps({"results": results, "imported": "bitsandbytes" in sys.modules}))
+print(json.dumps(results))
 """
 
 
@@ -111,12 +113,10 @@ def test_qwen_lora_as_a_call_made_twice(tmp_path):
         [sys.executable, "-c", TWO_CALLS, json.dumps(flags)], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    first, second = report["results"]
+    first, second = json.loads(done.stdout)
     assert first["status"] == second["status"] == "finished"
     assert first["train_loss"] == second["train_loss"]
     assert first["steps"] == 1 and first["train_seconds"] > 0 and "CPU" in first["device_name"]
-    assert not report["imported"]
     assert "Training: 16 examples" in done.stderr and "### Instruction:" in done.stderr
     assert "Below is an instruction" not in done.stderr
     line = json.loads((tmp_path / "out" / "metrics.jsonl").read_text())

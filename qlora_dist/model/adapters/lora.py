@@ -1,23 +1,23 @@
 """LoRA on a model that has no weights yet."""
 
 import difflib
-import sys
-from typing import Any
+import importlib.util
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, import_utils
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import find_fused_experts, find_linear_layers, find_routers
-from qlora_dist.model.skeleton import embedding_names, find_blocks, untied_embeddings
+from qlora_dist.model.skeleton import ADAPTER_NAME, embedding_names, find_blocks, untied_embeddings
 
 _ATTENTION_WORDS = ("attn", "attention")
 
 
-def lora_config(model: Any, settings: AdapterSettings) -> LoraConfig:
+def lora_config(model: PreTrainedModel, settings: AdapterSettings) -> LoraConfig:
     """Resolve the targets against the real model. Fused experts and routers are tensors, not layers."""
     inside_blocks = {module for block in find_blocks(model) for module in block.modules()}
     every_layer = find_linear_layers(model)
@@ -64,8 +64,8 @@ def lora_config(model: Any, settings: AdapterSettings) -> LoraConfig:
     )
 
 
-def _modules_to_save(model: Any, names: list[str]) -> tuple[list[str], bool]:
-    """Also whether they include a tied table, whose two copies must then stay tied."""
+def _modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[list[str], bool]:
+    """Also whether they include a tied embedding, whose head must then stay tied to it."""
     modules = [name for name, module in model.named_modules() if any(True for _ in module.parameters())]
     for name in names:
         if not any(f".{module}".endswith(f".{name}") for module in modules):
@@ -74,17 +74,16 @@ def _modules_to_save(model: Any, names: list[str]) -> tuple[list[str], bool]:
                 f"--lora_modules_to_save: this model has no {name}.",
                 f"Name some of {', '.join(name for name in real if not name.isdigit())}.",
             )
-    tables = embedding_names(model)
-    is_tied = not untied_embeddings(model) and any(table.endswith(tuple(names)) for table in tables)
-    return (sorted({*names, *(table.rpartition(".")[2] for table in tables)}) if is_tied else names), is_tied
+    embeddings = embedding_names(model)
+    is_tied = not untied_embeddings(model) and any(name.endswith(tuple(names)) for name in embeddings)
+    return (sorted({*names, *(it.rpartition(".")[2] for it in embeddings)}) if is_tied else names), is_tied
 
 
-def with_trained_tokens(config: LoraConfig, model: Any, tokens: list[int]) -> LoraConfig:
-    """Train these tokens' rows of the embedding and the head, unless a table is trained whole."""
-    tables = [name.rpartition(".")[2] for name in embedding_names(model)][
-        : len(untied_embeddings(model)) or 1
-    ]
-    rows = {table: tokens for table in tables if tokens and table not in (config.modules_to_save or ())}
+def with_trained_tokens(config: LoraConfig, model: PreTrainedModel, tokens: list[int]) -> LoraConfig:
+    """Train these tokens' rows of the embedding and of the head, in each that isn't trained whole."""
+    names = [name.rpartition(".")[2] for name in embedding_names(model)]
+    layers = names if untied_embeddings(model) else names[:1]
+    rows = {layer: tokens for layer in layers if tokens and layer not in (config.modules_to_save or ())}
     config.trainable_token_indices = rows or None
     return config
 
@@ -112,7 +111,7 @@ def _unknown_target(target: str, names: list[str]) -> InputError:
     )
 
 
-def add_adapters(skeleton: Any, config: LoraConfig, seed: int, *, real: bool = True) -> Any:
+def add_adapters(skeleton: PreTrainedModel, config: LoraConfig, seed: int, *, real: bool = True) -> PeftModel:
     """The adapters start as plain peft starts them under this seed. Without `real` they stay on the meta device."""
     if real:
         give_placeholders(skeleton)
@@ -121,23 +120,20 @@ def add_adapters(skeleton: Any, config: LoraConfig, seed: int, *, real: bool = T
         return wrap_with_peft(skeleton, config, low_cpu_mem_usage=not real)
 
 
-def wrap_with_peft(model: Any, config: LoraConfig, *, low_cpu_mem_usage: bool = False) -> Any:
-    """peft imports bitsandbytes whenever it is installed, to look for its layers, and there are none yet.
-
-    That import fails on some ROCm and Gaudi machines, where an unquantised run must still work.
-    """
-    if "bitsandbytes" in sys.modules:
-        return get_peft_model(model, config, low_cpu_mem_usage=low_cpu_mem_usage)
-    cached_answers = (import_utils.is_bnb_available, import_utils.is_bnb_4bit_available)
-    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
+def wrap_with_peft(
+    model: PreTrainedModel, config: LoraConfig, *, low_cpu_mem_usage: bool = False
+) -> PeftModel:
+    """Add the adapters. peft imports bitsandbytes whenever it is installed, even for an unquantised model."""
     try:
-        for answer in cached_answers:
-            answer.cache_clear()
-        return get_peft_model(model, config, low_cpu_mem_usage=low_cpu_mem_usage)
-    finally:
-        del sys.modules["bitsandbytes"]
-        for answer in cached_answers:
-            answer.cache_clear()
+        if importlib.util.find_spec("bitsandbytes"):
+            importlib.import_module("bitsandbytes")
+    except Exception as error:  # A build for another device or torch fails in any way.
+        raise InputError(
+            f"bitsandbytes is installed, and peft needs it to import, but it fails: {error!r}",
+            "Install one built for this torch and device. A run with --quantization none or int8 needs none:"
+            " there, `pip uninstall bitsandbytes` will do.",
+        ) from None
+    return get_peft_model(model, config, ADAPTER_NAME, low_cpu_mem_usage=low_cpu_mem_usage)
 
 
 def give_placeholders(skeleton: nn.Module) -> None:
@@ -155,9 +151,9 @@ def give_placeholders(skeleton: nn.Module) -> None:
             setattr(module, name, placeholders.get(tensor, tensor))
 
 
-def trainable_tensors(model: Any) -> dict[str, nn.Parameter]:
+def trainable_tensors(model: PeftModel | PreTrainedModel) -> dict[str, nn.Parameter]:
     """By plain name: the one that each has in the saved adapter or model. peft saves a tied one under each."""
-    if not hasattr(model, "get_base_model"):
+    if not isinstance(model, PeftModel):
         return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
     # peft renames stand-ins: given sharded tensors, it would gather them.
     named = dict(model.named_parameters(remove_duplicate=False))

@@ -6,16 +6,20 @@ bitsandbytes is imported only where a weight really is quantised.
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.codes import BLOCK_SIZE, encode_blocks, nested_state
 from qlora_dist.model.quantization.int8 import Int8Linear, Int8State
+
+if TYPE_CHECKING:
+    from bitsandbytes.functional import QuantState
 
 # bitsandbytes takes a size as a 32-bit integer, and some of its kernels count to twice that size.
 LARGEST_CALL = 2**30
@@ -54,7 +58,7 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def find_linear_layers(model: Any) -> dict[str, nn.Module]:
+def find_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Of a model without adapters: all but the head and the routers."""
     spared = {
         model.get_output_embeddings(),
@@ -73,7 +77,7 @@ def find_fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
     }
 
 
-def quantized_names(model: Any) -> set[str]:
+def quantized_names(model: PreTrainedModel) -> set[str]:
     """The tensors of a model without adapters that a quantised run stores in few bits."""
     tensors = {
         f"{name}.weight": layer.get_parameter("weight") for name, layer in find_linear_layers(model).items()
@@ -82,7 +86,7 @@ def quantized_names(model: Any) -> set[str]:
     return {name for name, tensor in (tensors | find_fused_experts(model)).items() if tensor.numel() % 8 == 0}
 
 
-def stored_quantization(config: Any, settings: ModelSettings) -> str | None:
+def stored_quantization(config: PreTrainedConfig, settings: ModelSettings) -> str | None:
     """`nf4` or `fp4` if the checkpoint is 4-bit already."""
     stored = getattr(config, "quantization_config", None)
     if not stored:
@@ -103,7 +107,7 @@ def stored_quantization(config: Any, settings: ModelSettings) -> str | None:
 
 def quantize(
     read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, peers: Peers
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, "QuantState"]:
     """Return the packed weight and its state, bit for bit bitsandbytes' double quantisation on a CPU.
 
     Each rank reads and quantises an equal run of blocks, and all get the whole result. The bytes are viewed
@@ -131,7 +135,7 @@ def quantize(
 
 def adopt_packed(
     packed: Tensor, parts: dict[str, Tensor], dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, "QuantState"]:
     """The same, from a checkpoint that is 4-bit already."""
     from bitsandbytes import functional as bnb
 
@@ -140,7 +144,7 @@ def adopt_packed(
     return packed.reshape(-1).view(torch.uint8).to(device, copy=True).view(dtype).view(-1, 1), state
 
 
-def dequantize(packed: Tensor, state: Any) -> Tensor:
+def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
     """Return the dense weight, in the state's shape and type."""
     if isinstance(state, Int8State):
         return state.dequantize(packed)
@@ -163,7 +167,7 @@ def dequantize(packed: Tensor, state: Any) -> Tensor:
     return dense.view(state.shape)
 
 
-def _as_one_row(state: Any, start: int, stop: int) -> Any:
+def _as_one_row(state: "QuantState", start: int, stop: int) -> "QuantState":
     """The state of these elements of the flat weight. `start` must begin a block of the nested scales."""
     part = copy.copy(state)
     part.shape = torch.Size([1, stop - start])
@@ -175,7 +179,7 @@ def _as_one_row(state: Any, start: int, stop: int) -> Any:
     return part
 
 
-def needs_own_product(state: Any) -> bool:
+def needs_own_product(state: "QuantState | Int8State") -> bool:
     """Whether bitsandbytes, given the weight as it is, may get it wrong without a word.
 
     It does if the weight is too large or, with AVX-512, if a block lies across two rows.
@@ -185,7 +189,7 @@ def needs_own_product(state: Any) -> bool:
     return state.shape.numel() > LARGEST_CALL or state.shape[-1] % state.blocksize != 0
 
 
-def quantized_linear(packed: Tensor, state: Any, bias: nn.Parameter | None) -> nn.Module:
+def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.Parameter | None) -> nn.Module:
     if isinstance(state, Int8State):
         return Int8Linear(packed, state, bias)
     import bitsandbytes as bnb
@@ -215,7 +219,7 @@ def scale_bytes(model: nn.Module) -> int:
     return sum(map(_state_bytes, states))
 
 
-def _state_bytes(state: Any) -> int:
+def _state_bytes(state: "QuantState | Int8State") -> int:
     if isinstance(state, Int8State):
         return state.steps.nbytes
     return state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0)

@@ -1,7 +1,6 @@
 """torchao's quantised training of the blocks' linear layers, never of the head."""
 
 import functools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +39,7 @@ def as_trained(weight: Tensor, mode: str, dtype: torch.dtype) -> Tensor:
 
 
 @torch.compiler.disable
-def _forward(layer: Any, mode: str, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+def _forward(layer: nn.Linear, mode: str, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     # torchao's functions ignore autocast in their backward pass, and view their inputs and gradients as matrices.
     with torch.autocast(inputs.device.type, enabled=False):
         inputs = inputs.to(dtype).contiguous()
@@ -56,11 +55,11 @@ def _forward(layer: Any, mode: str, dtype: torch.dtype, inputs: Tensor) -> Tenso
 
 class _AsBitNet(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
+    def forward(ctx: object, weight: Tensor) -> Tensor:
         from torchao.prototype.quantized_training import BitNetTrainingLinearWeight
 
         return BitNetTrainingLinearWeight(weight.detach())
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> Tensor:
+    def backward(ctx: object, *output_grads: Tensor) -> Tensor:
         return output_grads[0]

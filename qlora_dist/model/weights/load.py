@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.errors import InputError
@@ -32,21 +34,21 @@ class Storage:
     quantization: str
     quantized: frozenset[str]
     as_stored: frozenset[str]
-    """Frozen tables that the fast step widens as it goes, if they are stored narrower than the compute type."""
+    """A frozen embedding and head: the fast step widens them as it goes, if they are stored narrower."""
     in_float32: tuple[str, ...]
     """Patterns of the tensors that the model's authors keep in float32."""
 
     @classmethod
-    def of(cls, skeleton: Any, compute: torch.dtype, quantization: str, fast: bool) -> "Storage":
+    def of(cls, skeleton: PreTrainedModel, compute: torch.dtype, quantization: str, fast: bool) -> "Storage":
         embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         # A subclass may compute in its weight's type, as Gemma's scaled embedding does.
-        tables = {embedding.weight, head.weight} if fast and type(embedding) is nn.Embedding else set()
+        narrow = {embedding.weight, head.weight} if fast and type(embedding) is nn.Embedding else set()
         named = skeleton.named_parameters(remove_duplicate=False)
         return cls(
             compute,
             quantization,
             quantized=frozenset(() if quantization == "none" else quantize.quantized_names(skeleton)),
-            as_stored=frozenset(name for name, tensor in named if tensor in tables),
+            as_stored=frozenset(name for name, tensor in named if tensor in narrow),
             in_float32=tuple(pattern.replace("*", ".*") for pattern in skeleton._get_dtype_plan(compute)),
         )
 
@@ -62,7 +64,7 @@ class Storage:
 class Loader:
     def __init__(
         self,
-        model: Any,
+        model: PeftModel | PreTrainedModel,
         reader: WeightReader,
         storage: Storage,
         device: torch.device,
@@ -82,7 +84,7 @@ class Loader:
         for name, tensor in self._model.named_parameters(remove_duplicate=False):
             if not is_adapter_tensor(name):
                 aliases.setdefault(tensor, []).append(base_name(name))
-        # A trained copy of a tied table has only one of the names.
+        # A trained copy of a tied embedding has only one of the names.
         ties = {name: names for names in sorted(aliases.values(), key=len) for name in names}
         found = {
             tensor: [n for n in ties[names[0]] if n in self._reader] for tensor, names in aliases.items()
@@ -135,7 +137,7 @@ class Loader:
             whole.view(-1)[start:stop] = self._reader.read(name, start, stop)
         return whole
 
-    def _fill_quantized(self, module: Any, attribute: str, name: str) -> None:
+    def _fill_quantized(self, module: nn.Module, attribute: str, name: str) -> None:
         packed, state = quantized_tensor(
             self._reader,
             name,
@@ -147,10 +149,10 @@ class Loader:
         )
         if len(state.shape) == 3:
             getattr(module, attribute).data = packed
-            module.expert_states = {**getattr(module, "expert_states", {}), attribute: state}
+            vars(module).setdefault("expert_states", {})[attribute] = state
         else:
             self._model.set_submodule(
-                self._paths[module], quantize.quantized_linear(packed, state, module.bias)
+                self._paths[module], quantize.quantized_linear(packed, state, getattr(module, "bias", None))
             )
 
 
@@ -191,5 +193,5 @@ def dequantized_weight(
     return dense.T.contiguous() if isinstance(module, Conv1D) else dense
 
 
-def base_tensors(model: Any) -> list[nn.Parameter]:
+def base_tensors(model: PeftModel | PreTrainedModel) -> list[nn.Parameter]:
     return [tensor for name, tensor in causal_lm(model).named_parameters() if not is_adapter_tensor(name)]

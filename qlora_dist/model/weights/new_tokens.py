@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Collection
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from qlora_dist.model.skeleton import embedding_names
 from qlora_dist.model.weights.reader import WeightReader
@@ -17,7 +17,7 @@ _SAME_DIRECTION = 0.999
 _NEAR_ZERO = 0.01
 
 
-def grown_config(config: Any, vocab_size: int) -> Any:
+def grown_config(config: PreTrainedConfig, vocab_size: int) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     config.get_text_config().vocab_size = vocab_size
     return config
@@ -26,7 +26,7 @@ def grown_config(config: Any, vocab_size: int) -> Any:
 class GrownReader(WeightReader):
     """Reads the embedding and the head as if they had `vocab_size` rows. A new row is the mean of the old."""
 
-    def __init__(self, reader: WeightReader, published: Any, vocab_size: int) -> None:
+    def __init__(self, reader: WeightReader, published: PreTrainedModel, vocab_size: int) -> None:
         vars(self).update(vars(reader))
         self._reader = reader
         tables = tuple(f"{name}." for name in embedding_names(published))
@@ -46,7 +46,9 @@ class GrownReader(WeightReader):
         )
 
 
-def untrained_tokens(reader: WeightReader, skeleton: Any, tokenizer: Any, used: Collection[int]) -> list[int]:
+def untrained_tokens(
+    reader: WeightReader, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, used: Collection[int]
+) -> list[int]:
     """Those of the tokenizer's added tokens among `used` whose rows show that the base never learned them."""
     embedding_name, head_name = (f"{name}.weight" for name in embedding_names(skeleton))
     embedding = reader.whole(embedding_name if embedding_name in reader else head_name)

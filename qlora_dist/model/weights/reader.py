@@ -7,11 +7,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -26,7 +28,7 @@ _CONFIG_NOTES = ("transformers_version", "_name_or_path", "use_cache")
 class WeightReader:
     """`model` is the bare skeleton. transformers' own rules rename old keys and fuse experts."""
 
-    def __init__(self, files: Sequence[Path], model: Any) -> None:
+    def __init__(self, files: Sequence[Path], model: PreTrainedModel) -> None:
         self._model = model
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._files: dict[str, Path] = {}
@@ -119,7 +121,7 @@ class WeightReader:
             digest.update(rows.contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def _stored(self, key: str, rows: Any) -> Tensor:
+    def _stored(self, key: str, rows: slice | EllipsisType) -> Tensor:
         # Opened anew each time, so that the pages read leave this process with the tensor.
         with safe_open(self._files[key], "pt") as file:
             return file.get_tensor(key)[rows]

@@ -5,12 +5,11 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 
 from qlora_dist.model.source import ModelSource
@@ -19,7 +18,7 @@ from qlora_dist.runtime.files import json_bytes
 _SHARD_BYTES = 2**30
 
 
-def stored_names_by_block(skeleton: Any) -> Iterator[list[str]]:
+def stored_names_by_block(skeleton: PreTrainedModel) -> Iterator[list[str]]:
     """The names in a saved model, each block's together. A tied tensor has only its first."""
     first_names: dict[int, str] = {}
     for name, tensor in skeleton.state_dict(keep_vars=True).items():
@@ -31,7 +30,7 @@ def stored_names_by_block(skeleton: Any) -> Iterator[list[str]]:
 
 
 class WeightWriter:
-    def __init__(self, folder: Path, skeleton: Any) -> None:
+    def __init__(self, folder: Path, skeleton: PreTrainedModel) -> None:
         self._folder, self._skeleton = folder, skeleton
         self._waiting: dict[str, Tensor] = {}
         self._shards: list[list[str]] = []
@@ -72,7 +71,7 @@ def _is_part(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() or tensor.nbytes != tensor.untyped_storage().nbytes()
 
 
-def generation_config(source: ModelSource, stop_token_ids: Sequence[int]) -> Any:
+def generation_config(source: ModelSource, stop_token_ids: Sequence[int]) -> GenerationConfig:
     """The published one, which now also stops where the training answers stopped."""
     published = source.file("generation_config.json")
     generation = (
@@ -86,7 +85,9 @@ def generation_config(source: ModelSource, stop_token_ids: Sequence[int]) -> Any
     return generation
 
 
-def save_configs(folder: Path, skeleton: Any, source: ModelSource, stop_token_ids: Sequence[int]) -> None:
+def save_configs(
+    folder: Path, skeleton: PreTrainedModel, source: ModelSource, stop_token_ids: Sequence[int]
+) -> None:
     config = copy.deepcopy(skeleton.config)
     config.architectures = [type(skeleton).__name__]
     config.save_pretrained(folder)
@@ -94,7 +95,7 @@ def save_configs(folder: Path, skeleton: Any, source: ModelSource, stop_token_id
     generation_config(source, stop_token_ids).to_json_file(folder / "generation_config.json")
 
 
-def save_tokenizer(folder: Path, tokenizer: Any, chat_template: str | None) -> None:
+def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> None:
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)

@@ -1,11 +1,18 @@
 """4-bit weights against the format's own definition."""
 
+import sys
+
 import pytest
 import torch
 from bitsandbytes import functional as bnb
+from peft import LoraConfig
+from transformers import AutoConfig
 
+from qlora_dist.errors import InputError
+from qlora_dist.model.adapters.lora import wrap_with_peft
 from qlora_dist.model.quantization.int8 import quantize_int8
 from qlora_dist.model.quantization.quantize import BLOCK_SIZE, Alone, dequantize, needs_own_product, quantize
+from qlora_dist.model.skeleton import build_skeleton
 
 CPU = torch.device("cpu")
 
@@ -72,3 +79,12 @@ def test_int8_has_the_codes_that_bitsandbytes_gives_on_a_cpu():
     packed, state = quantize_int8(reading(weight), weight.shape, torch.float32, CPU)
     assert packed.view(torch.int8).view(weight.shape).equal(codes)
     assert dequantize(packed, state).equal(codes * (maxima[:, None] / 127))
+
+
+def test_a_bitsandbytes_that_fails_to_import_gets_its_fix(llama, tmp_path, monkeypatch):
+    skeleton = build_skeleton(AutoConfig.from_pretrained(llama), torch.float32)
+    (tmp_path / "bitsandbytes.py").write_text("raise RuntimeError('no ROCm library')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "bitsandbytes")
+    with pytest.raises(InputError, match=r"(?s)no ROCm library.*pip uninstall bitsandbytes"):
+        wrap_with_peft(skeleton, LoraConfig(target_modules=["q_proj"]))
