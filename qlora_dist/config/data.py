@@ -11,7 +11,9 @@ from qlora_dist.errors import InputError
 Sources = list[str | dict[str, Any]] | dict[str, Any] | str
 
 _NAMED_PROMPT_TEMPLATES = ("auto", "chat", "alpaca", "alpaca_no_preamble", "raw")
-_RESERVED_VARIABLES = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
+# Arguments of transformers' renderer, which a template's variable must not set.
+RESERVED_VARIABLES = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
+RESERVED_VARIABLES |= {"conversation", "continue_final_message", "return_assistant_tokens_mask"}
 _HIGHEST_WEIGHT = 1000
 
 
@@ -44,9 +46,16 @@ class DataSettings:
     )
     system_prompt: str | None = flag(None, "The system prompt. Default: the data's or the template's own.")
     chat_template: str | None = flag(
-        None, "A Jinja chat template, or its file. Default: the model's.", may_change=True
+        None,
+        "A Jinja chat template, its file, or a name: chatml, or one that TRL ships. Default: the model's.",
+        may_change=True,
     )
     chat_template_kwargs: dict[str, Any] | None = flag(None, "Variables for the chat template.")
+    exact_context: bool = flag(
+        False,
+        "Learn each answer of a conversation in the context that inference gives it, "
+        "also where the template rewrites earlier turns, as by dropping their reasoning.",
+    )
     completion_only: bool | None = flag(
         None,
         "Supervise answers only. Default: true where examples have answers, false for plain text.",
@@ -97,7 +106,11 @@ class DataSettings:
                 raise InputError(f"--{name} is empty.", "Give it a value, or leave it out.")
         if self.instruction_template and not self.response_template:
             raise InputError("--instruction_template is given alone.", "Give --response_template as well.")
-        if reserved := _RESERVED_VARIABLES.intersection(self.chat_template_kwargs or ()):
+        if self.exact_context and self.completion_only is False:
+            raise InputError(
+                "--exact_context learns only answers, but --completion_only is false.", "Keep one of them."
+            )
+        if reserved := RESERVED_VARIABLES.intersection(self.chat_template_kwargs or ()):
             raise InputError(f"--chat_template_kwargs sets {sorted(reserved)}.", "Leave those to the data.")
 
 

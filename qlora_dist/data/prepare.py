@@ -16,6 +16,7 @@ from qlora_dist.data.file_plan import check_flags_apply, plan_file, read_options
 from qlora_dist.data.read.sources import Source, find_own_held_out, find_source
 from qlora_dist.data.render.convert import Converter
 from qlora_dist.data.render.prompt_format import Formatter, PromptFormat
+from qlora_dist.data.render.serving import Specimen
 from qlora_dist.data.render.vocabulary import Vocabulary
 from qlora_dist.data.summary import summarise, warnings
 from qlora_dist.errors import InputError
@@ -35,6 +36,7 @@ class PreparedData:
     eval_fingerprint: str | None
     summary: dict[str, Any]
     prompt_format: PromptFormat
+    specimens: list[Specimen]  # for the check of the saved tokenizer
 
 
 def prepare_data(
@@ -59,7 +61,8 @@ def prepare_data(
     plans = {path: plan_file(path, options, formatter) for path in digests}
     check_flags_apply(settings, plans)
     if settings.chat_template or any(plan.style == "chat" for plan in plans.values()):
-        _warn_about_endings(formatter)
+        for warning in formatter.chat.warnings(is_models_own=settings.chat_template is None):
+            logger.warning(warning)
 
     build = Build(
         training=training,
@@ -99,6 +102,7 @@ def prepare_data(
         fingerprint=record["fingerprint"],
         eval_fingerprint=record["eval_fingerprint"],
         summary=summary,
+        specimens=record["specimens"],
         prompt_format=dataclasses.replace(
             formatter.format,
             trained=[{**dataclasses.asdict(shape), "style": style} for shape, style in trained],
@@ -115,22 +119,6 @@ def _find_sources(settings: DataSettings) -> tuple[list[Source], list[Source]]:
             find_source(it, held_out=True) for it in parse_sources(settings.eval_dataset, "eval_dataset")
         ]
     return training, find_own_held_out(specs, training) if settings.eval_fraction is None else []
-
-
-def _warn_about_endings(formatter: Formatter) -> None:
-    ending, vocabulary = formatter.chat.markers.text, formatter.vocabulary
-    if not ending.last:
-        logger.warning(
-            "The chat template does not end the last answer, so %s is added.",
-            ending.earlier or vocabulary.eos,
-        )
-    elif ending.last not in vocabulary.added_ids:
-        logger.warning(
-            "The chat template ends an answer with %r, which is no special token of this tokenizer, "
-            "so generation "
-            "will not stop there. End answers with {{ eos_token }} in the template.",
-            ending.last,
-        )
 
 
 def _key(build: Build, digests: dict[Path, str]) -> str:
@@ -153,7 +141,7 @@ def _key(build: Build, digests: dict[Path, str]) -> str:
     return cache_key(
         [
             sources,
-            {**formatter.format.to_json(), "date": formatter.dated_template if uses_chat else None},
+            {**formatter.format.to_json(), "date": formatter.chat.dated_templates if uses_chat else None},
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos),
             (converter.completion_only, converter.length_limit, converter.overlong, converter.vocab_size),
             (build.options.encoding, build.options.sample_by, build.eval_fraction, build.drop_bad_rows),

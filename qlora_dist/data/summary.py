@@ -10,12 +10,13 @@ import numpy as np
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
+from qlora_dist.data.render.chat.notes import template_notes, template_warnings
 from qlora_dist.errors import InputError
 
 _BINS = 10
 _BAD_ROWS_LOGGED = 20
 # Columns whose absence from the prompt usually makes the answer unanswerable.
-_TELLING_COLUMNS = {"context", "input", "history", "passage", "choices", "options", "chat_template_kwargs"}
+_TELLING_COLUMNS = {"context", "input", "history", "passage", "choices", "options"}
 _PLACE_THEM = "A --prompt_template format can place them."
 _COUNTS = {
     "rows": "rows",
@@ -76,6 +77,7 @@ def summarise(
                 "unused_columns": list(dict.fromkeys(name for it in own_plans for name in it.unused_columns)),
                 "examples": stored["examples"],
                 **{name: stored["counts"].get(key, 0) for key, name in _COUNTS.items()},
+                "template_notes": template_notes(stored["counts"]),
                 "bad_row_list": [
                     f"{place(source.files[bad['file']], bad['number'])}: {bad['cause']}"
                     for bad in stored["bad_rows"]
@@ -89,7 +91,9 @@ def summarise(
 def warnings(summary: dict[str, Any], for_training: bool = True) -> Iterator[str]:
     for source in summary["sources"]:
         texts = _source_warnings(source, source["bad_row_list"], summary["max_length"])
-        yield from (f"{source['name']}: {text}" for text in texts)
+        yield from (
+            f"{source['name']}: {text}" for text in (*texts, *template_warnings(source["template_notes"]))
+        )
         if telling := [name for name in source["unused_columns"] if name.lower() in _TELLING_COLUMNS]:
             yield f"{source['name']}: The model will not see the columns {telling}. {_PLACE_THEM}"
     if summary["eval"] is None:
@@ -158,10 +162,6 @@ def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: in
         ("rows_without_marker", "Of those, rows in which --response_template does not occur"),
         ("empty_prompts", "Rows whose prompt is empty"),
         ("rows_with_unknown_characters", "Rows with characters that the tokenizer drops or does not know"),
-        (
-            "turns_without_their_reasoning",
-            "Answers whose reasoning the chat template leaves out, so it is not learned",
-        ),
         (
             "rows_spelling_special_tokens",
             "Rows that spell out a special token, which is taken as ordinary text",

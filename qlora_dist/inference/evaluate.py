@@ -34,6 +34,7 @@ _TEMPLATE_FLAGS = (
     "prompt_template",
     "system_prompt",
     "chat_template_kwargs",
+    "exact_context",
     "response_template",
     "instruction_template",
     "completion_only",

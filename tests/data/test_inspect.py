@@ -56,4 +56,4 @@ def test_a_piece_keeps_its_leading_space(tmp_path):
     tokenizer = llama_like_tokenizer()
     tokenizer.backend_tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
     example = Preparer(tmp_path, tokenizer)([{"prompt": "no", "completion": " yes"}]).train[0]
-    assert decode_spans(example, tokenizer) == [("<s>no", False), (" yes</s>", True)]
+    assert decode_spans(example, tokenizer) == [("<s> no", False), (" yes</s>", True)]

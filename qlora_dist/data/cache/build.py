@@ -18,6 +18,7 @@ from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.read.files import ReadOptions, place
 from qlora_dist.data.read.sources import Source
 from qlora_dist.data.render.convert import Chunk, Converter
+from qlora_dist.data.render.serving import Specimen, best_specimens
 from qlora_dist.data.rows.values import Row
 from qlora_dist.data.summary import explain_nothing_left, summarise_part
 from qlora_dist.errors import InputError
@@ -33,6 +34,7 @@ class _Tokenised:
     pieces: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, INDEX)])
     counts: Counter[str] = field(default_factory=Counter)
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
+    specimens: list[Specimen] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,7 @@ class Build:
             "eval_fingerprint": None,
             "train": summarise_part(train),
             "eval": None,
+            "specimens": [it for result in results[: len(self.training)] for it in result.specimens],
             "sources": [
                 {"examples": len(index), "counts": +result.counts, "bad_rows": result.bad_rows}
                 for result, index in zip(results, [*weighted, *indexes[len(weighted) :]], strict=True)
@@ -118,6 +121,7 @@ class Build:
                 converted.index["row"] += result.counts["rows"]
                 result.pieces.append(converted.index)
                 result.counts.update(converted.counts)
+                result.specimens = best_specimens(result.specimens + converted.specimens)
                 ids.write(converted.ids.tobytes())
                 mask.write(converted.mask.tobytes())
                 stored += len(converted.ids)

@@ -17,6 +17,7 @@ INDEX = np.dtype(
         ("supervised", np.int64),
         ("row", np.int64),  # counted within its source; the pieces of a split row share it
         ("digest", np.uint64),  # of the ids and the mask
+        ("continues", bool),  # it is of the same conversation as the example before it
     ]
 )
 
@@ -35,6 +36,8 @@ class TokenStore:
         self.lengths: np.ndarray = np.array(index["length"])
         # Position 0 is never counted: nothing predicts it.
         self.supervised: np.ndarray = np.array(index["supervised"])
+        # Under --exact_context a conversation may be several examples in a row. True for all but its first.
+        self.continues: np.ndarray = np.array(index["continues"])
 
     def __len__(self) -> int:
         return len(self.lengths)

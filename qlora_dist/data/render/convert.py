@@ -10,6 +10,7 @@ import xxhash
 from qlora_dist.data.cache.store import INDEX
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.render.prompt_format import Formatter
+from qlora_dist.data.render.serving import Specimen, pick_specimens
 from qlora_dist.data.render.token_rows import read_token_row
 from qlora_dist.data.render.vocabulary import MarkedText, Tokens
 from qlora_dist.data.rows.values import BadRow, Row, with_column_keys
@@ -31,6 +32,7 @@ class Converted:
     index: np.ndarray  # its starts and rows count from the chunk's own beginning
     counts: Counter[str]
     bad_rows: list[tuple[int, BadRow]] = field(default_factory=list)
+    specimens: list[Specimen] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +49,22 @@ class Converter:
         positions, bad_rows = [], []
         for position, row in enumerate(chunk.rows):
             try:
-                examples.append(self._example(row, chunk.plan, counts))
-                positions.append(position)
+                examples += self._examples(row, chunk.plan, counts)
+                positions += [position] * (len(examples) - len(positions))
             except BadRow as bad:
                 bad_rows.append((row.number, bad))
         counts["bad_rows"] = len(bad_rows)
-        tokens = _joined(examples) if chunk.plan.shape.kind == "token ids" else self._encode(examples, counts)
+        has_text = chunk.plan.shape.kind != "token ids"
+        tokens = self._encode(examples, counts) if has_text else _joined(examples)
+        specimens = pick_specimens(examples, tokens, self.formatter.vocabulary) if has_text else []
         overlong = self.overlong or ("split" if chunk.plan.shape.kind == "plain text" else "truncate")
-        return Converted(*_fit(tokens, positions, self.length_limit, overlong, counts), counts, bad_rows)
+        return Converted(
+            *_fit(tokens, positions, self.length_limit, overlong, counts), counts, bad_rows, specimens
+        )
 
-    def _example(
+    def _examples(
         self, row: Row, plan: FilePlan, counts: Counter[str]
-    ) -> MarkedText | tuple[np.ndarray, np.ndarray]:
+    ) -> list[MarkedText] | list[tuple[np.ndarray, np.ndarray]]:
         if isinstance(row.values, BadRow):
             raise row.values
         values, shape = with_column_keys(row.values), plan.shape
@@ -67,18 +73,19 @@ class Converter:
                 cause = "is null" if column in values else f"is missing; the row has {list(row.values)[:30]}"
                 raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
         if shape.kind == "token ids":
-            return read_token_row(values, self.vocab_size, self.completion_only)
-        marked = self.formatter.mark(values, shape, plan.style, self.completion_only, counts)
-        if not marked.text.isascii():
-            counts["control_tokens_as_text"] += self.formatter.vocabulary.has_disguise(marked.text)
+            return [read_token_row(values, self.vocab_size, self.completion_only)]
+        examples = self.formatter.mark(values, shape, plan.style, self.completion_only, counts)
+        text = "".join(it.text for it in examples)
+        if not text.isascii():
+            counts["control_tokens_as_text"] += self.formatter.vocabulary.has_disguise(text)
             try:
-                marked.text.encode()
+                text.encode()
             except UnicodeError:
                 raise BadRow(
                     "The text holds half of a \\u surrogate pair.", "Complete or remove it."
                 ) from None
-        counts["empty_prompt"] += bool(shape.answer and marked.text and values[shape.main] == "")
-        return marked
+        counts["empty_prompt"] += bool(shape.answer and text and values[shape.main] == "")
+        return examples
 
     def _encode(self, texts: list[MarkedText], counts: Counter[str]) -> Tokens:
         vocabulary = self.formatter.vocabulary
@@ -111,7 +118,9 @@ def _fit(
     def supervised(start: int, end: int) -> int:
         return int(learned[end] - learned[min(start + 1, end)])
 
-    records = []
+    records: list[tuple[int, int, int, int, int, bool]] = []
+    examples_of = Counter(rows)
+    overlong_rows = set()
     keep = np.zeros(len(tokens.ids), bool)
     stored = end = 0
     for row, length in zip(rows, tokens.lengths.tolist(), strict=True):
@@ -125,15 +134,16 @@ def _fit(
             pieces = [(first, min(first + limit, end)) for first in range(start, end, limit)]
             pieces = pieces[: {"split": None, "truncate": 1, "drop": 0}[overlong]]
             pieces = [piece for piece in pieces if supervised(*piece)]
-            counts["overlong"] += 1
+            overlong_rows.add(row)
             counts["cut_tokens"] += length - sum(last - first for first, last in pieces)
             counts["cut_supervised_tokens"] += whole - sum(supervised(*piece) for piece in pieces)
             counts[overlong if pieces or overlong == "drop" else "answer_cut_away"] += 1
         for first, last in pieces:
             content = tokens.ids[first:last].tobytes() + tokens.mask[first + 1 : last].tobytes()
-            records.append(
-                (stored, last - first, supervised(first, last), row, xxhash.xxh3_64_intdigest(content))
-            )
+            digest = xxhash.xxh3_64_intdigest(content)
+            continues = examples_of[row] > 1 and bool(records) and records[-1][3] == row
+            records.append((stored, last - first, supervised(first, last), row, digest, continues))
             keep[first:last] = True
             stored += last - first
+    counts["overlong"] += len(overlong_rows)
     return tokens.ids[keep], tokens.mask[keep], np.array(records, INDEX)

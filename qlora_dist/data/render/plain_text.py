@@ -115,7 +115,7 @@ class TextMasker:
         """With one BOS if the text has any or the tokenizer adds one."""
         bos = self.vocabulary.bos
         if not bos or not text.lstrip().startswith(bos):
-            return bos + text if self.vocabulary.adds_bos else text
+            return self.vocabulary.with_bos(text)
         while text.lstrip().startswith(bos):
             text = text.lstrip().removeprefix(bos)
         return bos + text

@@ -4,29 +4,36 @@ import dataclasses
 import datetime
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import DataSettings, split_format, with_line_breaks
-from qlora_dist.data.render.chat_template import ChatTemplate, choose_chat_template, with_fixed_date
-from qlora_dist.data.render.masks import ChatMasker
+from qlora_dist.data.render.chat.choice import Templates, choose_templates
+from qlora_dist.data.render.chat.maskers import ChatMaskers
+from qlora_dist.data.render.chat.masks import ChatMasker
 from qlora_dist.data.render.plain_text import TextMasker
 from qlora_dist.data.render.token_rows import read_token_row
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
-from qlora_dist.data.rows.messages import holds_messages, read_conversation
+from qlora_dist.data.rows.messages import Conversation, holds_messages, read_conversation
 from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
-from qlora_dist.data.rows.values import BadRow, as_text, column_key, with_column_keys
-from qlora_dist.errors import InputError
+from qlora_dist.data.rows.values import BadRow, as_text, column_key, parse_json, with_column_keys
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Prompt = str | list[dict[str, Any]] | dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptFormat:
-    chat_template: str | None
+    """The settings by which rows become text. A run stores it."""
+
+    chat_template: Templates
     date: str  # what a template that asks for today's date is told
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    exact_context: bool = False
     prompt_template: str = "auto"
     system_prompt: str | None = None
     prompt_column: str | None = None
@@ -39,11 +46,17 @@ class PromptFormat:
     stop_token_ids: list[int] = field(default_factory=list)
 
     @classmethod
-    def from_settings(cls, settings: DataSettings, tokenizer: Any, date: datetime.date) -> "PromptFormat":
+    def from_settings(
+        cls, settings: DataSettings, tokenizer: "PreTrainedTokenizerBase", date: datetime.date
+    ) -> "PromptFormat":
+        """For a run that starts on `date`."""
         return cls(
-            chat_template=choose_chat_template(settings.chat_template, tokenizer),
+            chat_template=choose_templates(
+                settings.chat_template, tokenizer.chat_template, has_bos=bool(tokenizer.bos_token)
+            ),
             date=date.isoformat(),
             chat_template_kwargs=dict(settings.chat_template_kwargs or {}),
+            exact_context=settings.exact_context,
             prompt_template=settings.prompt_template,
             system_prompt=settings.system_prompt,
             prompt_column=settings.prompt_column,
@@ -55,24 +68,25 @@ class PromptFormat:
         )
 
     @classmethod
-    def default(cls, tokenizer: Any) -> "PromptFormat":
+    def default(cls, tokenizer: "PreTrainedTokenizerBase") -> "PromptFormat":
         """For a model with no run behind it: its own chat template if it has one, else raw text."""
-        bare = cls(
-            chat_template=choose_chat_template(None, tokenizer), date=datetime.date.today().isoformat()
-        )
+        bare = cls(chat_template=tokenizer.chat_template, date=datetime.date.today().isoformat())
         return dataclasses.replace(
             bare, stop_token_ids=Formatter(bare, Vocabulary(tokenizer)).stop_token_ids()
         )
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "PromptFormat":
-        return cls(**stored)
+    def from_json(cls, stored: Mapping[str, object]) -> "PromptFormat":
+        """Reads what `to_json` gave, in this release or an earlier one."""
+        return cls(**stored)  # type: ignore[arg-type]
 
     def to_json(self) -> dict[str, Any]:
+        """The form in which a run stores it."""
         return dataclasses.asdict(self)
 
     @property
     def hints(self) -> ColumnHints:
+        """What the settings say about a file's columns."""
         fields = [name for _, name in split_format(self.prompt_template) if name]
         return ColumnHints(
             prompt=self.prompt_column,
@@ -83,7 +97,7 @@ class PromptFormat:
             has_marker=self.response_template is not None,
         )
 
-    def encode_prompt(self, tokenizer: Any, prompt: Prompt) -> list[int]:
+    def encode_prompt(self, tokenizer: "PreTrainedTokenizerBase", prompt: Prompt) -> list[int]:
         """The tokens that precede an answer in training. A row's own last answer is left out."""
         if self._formatters.get("tokenizer") is not tokenizer:
             self._formatters.update(tokenizer=tokenizer, formatter=Formatter(self, Vocabulary(tokenizer)))
@@ -103,25 +117,20 @@ class Formatter:
         self.vocabulary = vocabulary
 
     @cached_property
-    def dated_template(self) -> str | None:
-        template = self.format.chat_template
-        return template and with_fixed_date(template, datetime.date.fromisoformat(self.format.date))
-
-    @cached_property
-    def chat(self) -> ChatMasker:
-        if not self.dated_template:
-            raise InputError(
-                "The data needs a chat template, and the model has none.",
-                "Use the model's instruct version, or give a template with --chat_template FILE. "
-                "The smallest is "
-                "--chat_template '{% for m in messages %}{{ m.role }}: "
-                "{{ m.content }}{{ eos_token }}{% endfor %}'.",
-            )
-        variables = {**self.vocabulary.named_tokens, **self.format.chat_template_kwargs}
-        return ChatMasker(ChatTemplate(self.dated_template, variables), self.vocabulary)
+    def chat(self) -> ChatMaskers:
+        """Marks the rows that go through a chat template."""
+        given = self.format
+        return ChatMaskers(
+            given.chat_template,
+            datetime.date.fromisoformat(given.date),
+            given.chat_template_kwargs,
+            self.vocabulary,
+            exact_context=given.exact_context,
+        )
 
     @cached_property
     def text(self) -> TextMasker:
+        """Marks all other rows of text."""
         ids = self.stop_token_ids()
         endings = tuple(token for token, index in self.vocabulary.added_ids.items() if index in ids)
         given = self.format
@@ -130,48 +139,55 @@ class Formatter:
         )
 
     def stop_token_ids(self) -> list[int]:
-        endings = [self.vocabulary.eos]
-        if chat := self._usable_chat:
-            text, call = chat.markers.text, chat.markers.call
-            endings = [text.last or text.earlier, call.last or call.earlier, *endings]
+        """The tokens that end an answer, the likeliest first."""
+        endings = []
+        for markers in (masker.markers for masker in self.chat.usable()):
+            text, call = markers.text, markers.call
+            endings += [text.last or text.earlier, call.last or call.earlier]
             if text.last == self.vocabulary.eos:
                 endings.append(text.earlier)  # EOS closes the whole conversation, and this each turn
+        endings.append(self.vocabulary.eos)
         return list(
             dict.fromkeys(self.vocabulary.added_ids[it] for it in endings if it in self.vocabulary.added_ids)
         )
 
-    def choose_style(self, shape: Shape, sample: list[dict[str, Any]]) -> str:
+    def choose_style(self, shape: Shape, sample: list[dict[str, object]]) -> str:
+        """How a file's prompts and answers are joined, judged by a `sample` of its rows."""
         if shape.kind in ("token ids", "plain text"):
             return "raw"
         if shape.kind == "conversation" or any(holds_messages(values, shape) for values in sample):
             return "chat"
         if self.format.prompt_template != "auto":
             return self.format.prompt_template
-        if not self.format.chat_template:
+        if "default" not in self.chat.dated_templates:
             return "alpaca" if shape.kind == "Alpaca" else "raw"
         templated = sum(self._is_templated(values.get(shape.main)) for values in sample)
         return "raw" if 2 * templated > len(sample) else "chat"
 
     def mark(
         self,
-        values: dict[str, Any],
+        values: dict[str, object],
         shape: Shape,
         style: str,
         completion_only: bool | None,
         notes: Counter[str],
-    ) -> MarkedText:
+    ) -> list[MarkedText]:
+        """A row's examples, as text. Only `exact_context` gives more than one."""
         if shape.kind == "plain text":
             text = as_text(values[shape.main], f"The column {shape.main!r}")
             answers_only = self.format.response_template is not None and completion_only is not False
-            return self.text.mark_text(text, answers_only=answers_only, notes=notes)
+            return [self.text.mark_text(text, answers_only=answers_only, notes=notes)]
         if style != "chat":
-            return self.text.mark_pair(values, shape, style, answers_only=completion_only is not False)
+            return [self.text.mark_pair(values, shape, style, answers_only=completion_only is not False)]
         conversation = read_conversation(values, shape, self.format.system_prompt)
         if not any(conversation.learn) and (completion_only is not False or shape.answer):
-            return MarkedText("", [], [])
-        return self.chat.mark(conversation, answers_only=completion_only is not False, notes=notes)
+            return [MarkedText("", [], [])]
+        return self._masker(conversation, values).mark(
+            conversation, answers_only=completion_only is not False, notes=notes
+        )
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
+        """See `PromptFormat.encode_prompt`."""
         values, shape, style = self._as_row(prompt)
         if shape.kind == "token ids":
             ids, mask = read_token_row(values, 2**32, None)
@@ -181,7 +197,7 @@ class Formatter:
             conversation = read_conversation(values, shape, self.format.system_prompt)
             while len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant":
                 conversation.messages.pop()
-            marked = self.chat.prompt(conversation)
+            marked = self._masker(conversation, values).prompt(conversation)
         elif shape.kind == "plain text":
             text, marker = as_text(values[shape.main], "The prompt"), self.format.response_template
             if marker and marker in text:
@@ -190,6 +206,14 @@ class Formatter:
         else:
             marked = MarkedText(self.text.around_answer(values, shape, style)[0], [], [])
         return self.vocabulary.encode([marked]).ids.tolist()
+
+    def _masker(self, conversation: Conversation, values: Mapping[str, object]) -> ChatMasker:
+        variables = values.get("chat_template_kwargs") or {}
+        if isinstance(variables, str):
+            variables = parse_json(variables, "'chat_template_kwargs'")
+        if not isinstance(variables, dict):
+            raise BadRow("'chat_template_kwargs' is not an object.", "Write it as a JSON object.")
+        return self.chat.for_row(has_tools=bool(conversation.tools), variables=variables)
 
     def _as_row(self, prompt: Prompt) -> tuple[dict[str, Any], Shape, str]:
         trained = [(Shape(it["kind"], it["main"], it["answer"]), it["style"]) for it in self.format.trained]
@@ -210,24 +234,17 @@ class Formatter:
                 return values, shape, style
         return values, found, self.choose_style(found, [values])
 
-    def _is_templated(self, prompt: Any) -> bool:
+    def _is_templated(self, prompt: object) -> bool:
         if not isinstance(prompt, str):
             return False
-        markers = self.chat.markers
+        markers = self.chat.for_row().markers
         opening = markers.tags(markers.opening)[:1]
         header = markers.header.strip()
         starts_so = bool(opening) and prompt.lstrip().startswith((*opening, self.vocabulary.bos + opening[0]))
         return starts_so or (bool(markers.tags(header)) and prompt.rstrip().endswith(header))
 
-    @cached_property
-    def _usable_chat(self) -> ChatMasker | None:
-        try:
-            return self.chat
-        except InputError:
-            return None  # data that needs the template meets this error where it asks for `chat`
 
-
-def continuation(tokenizer: Any, prompt: list[int], answer: list[int]) -> str:
-    """Decoded alone, an answer would lose its leading space under SentencePiece."""
+def continuation(tokenizer: "PreTrainedTokenizerBase", prompt: list[int], answer: list[int]) -> str:
+    """The text of `answer`. Decoded alone, an answer would lose its leading space under SentencePiece."""
     before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + answer)
     return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(answer)

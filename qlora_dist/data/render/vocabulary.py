@@ -2,26 +2,35 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain, pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
 from qlora_dist.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Unicode reserves these noncharacters for a program's own use.
 _DISGUISE = "\ufdd0"
 _CUT = "\ufdd1\ufdd2\ufdd1"
+_BATCH_CHARACTERS = 1 << 20  # tokenising takes about 150 bytes of memory for each
 
 
 class MarkedText(NamedTuple):
+    """One example, before it is tokenised."""
+
     text: str
     supervised: list[tuple[int, int]]  # character spans
     cuts: list[int]  # no token crosses these positions, given in order
+    # In a chat template: gives what a client sends for the last answer, and the length of that prompt.
+    request: Callable[[], tuple[dict[str, object], int]] | None = None
 
 
 class Tokens(NamedTuple):
@@ -35,7 +44,7 @@ class Tokens(NamedTuple):
 class Vocabulary:
     """What the data layer needs of a tokenizer, in a form that can be sent to a worker."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError(
                 f"{type(tokenizer).__name__} does not tell which characters a token covers, "
@@ -65,7 +74,24 @@ class Vocabulary:
         """Marks the control tokens spelled out in a user's text, so that `encode` takes them for text."""
         return self._control_pattern.sub(lambda match: _DISGUISE + match[0][1:], text)
 
+    def disguise_leaf(self, leaf: object) -> object:
+        """Like `disguise`, for a JSON value that may not be text."""
+        return self.disguise(leaf) if isinstance(leaf, str) else leaf
+
+    def with_bos(self, text: str) -> str:
+        """Text whose tokens are those that the tokenizer gives `text` when it may add its BOS."""
+        if not self.adds_bos:
+            return text
+        # SentencePiece puts a space before the first word, unless a spelled-out BOS comes before that.
+        needs_space = self._spaces_only_the_start and text and not text.startswith((" ", *self.added_ids))
+        return f"{self.bos} {text}" if needs_space else self.bos + text
+
+    def spellings(self, ids: list[int]) -> list[str]:
+        """Each token as the vocabulary spells it."""
+        return [self._backend.id_to_token(index) for index in ids]
+
     def has_disguise(self, text: str) -> bool:
+        """Whether `disguise` has marked anything in `text`."""
         return _DISGUISE in text
 
     def lost_characters(self, text: str) -> set[str]:
@@ -78,6 +104,11 @@ class Vocabulary:
         return {character for character in characters if not self._survives[character]}
 
     def encode(self, texts: list[MarkedText]) -> Tokens:
+        """The ids of all the texts, with the tokens that touch a supervised span marked."""
+        parts = [self._encode_batch(batch) for batch in _batches(texts)]
+        return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _encode_batch(self, texts: list[MarkedText]) -> Tokens:
         cut = _CUT if self._cuts_cleanly else ""
         joined = [cut.join(it.text[a:b] for a, b in pairwise([0, *it.cuts, len(it.text)])) for it in texts]
         encodings = self._backend.encode_batch(joined, add_special_tokens=False)
@@ -106,7 +137,7 @@ class Vocabulary:
         owners = np.searchsorted(lengths.cumsum(), np.flatnonzero(is_cut), side="right")
         return Tokens(ids[~is_cut], mask[~is_cut], lengths - np.bincount(owners, minlength=len(lengths)))
 
-    def _encode_disguised(self, text: str) -> tuple[list[int], Any]:
+    def _encode_disguised(self, text: str) -> tuple[list[int], Encoding]:
         """Swaps real and disguised control tokens, for a tokenizer that knows only the disguised spelling."""
         backend, swaps, pattern, real_ids = self._disguised_backend
         encoding = backend.encode(pattern.sub(lambda match: swaps[match[0]], text), add_special_tokens=False)
@@ -138,6 +169,14 @@ class Vocabulary:
         return backend, swaps, any_of(list(swaps)), real_ids
 
     @cached_property
+    def _spaces_only_the_start(self) -> bool:
+        alone, joined, spaced = (
+            self._backend.encode(text, add_special_tokens=False).ids
+            for text in ("a", f"{self.bos}a", f"{self.bos} a")
+        )
+        return alone == spaced[1:] != joined[1:]
+
+    @cached_property
     def _cuts_cleanly(self) -> bool:
         """False for tokenizers that put a space before every piece of text, where a cut would add one."""
         cut, whole = (self._backend.encode(f"1\n{it}1", add_special_tokens=False).tokens for it in (_CUT, ""))
@@ -152,5 +191,17 @@ class Vocabulary:
         return backend
 
 
+def _batches(texts: list[MarkedText]) -> Iterator[list[MarkedText]]:
+    start = size = 0
+    for index, marked in enumerate(texts):
+        if size > _BATCH_CHARACTERS:
+            yield texts[start:index]
+            start = index
+            size = 0
+        size += len(marked.text)
+    yield texts[start:]
+
+
 def any_of(strings: list[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of the strings, or nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")

@@ -109,9 +109,10 @@ def test_a_prompt_that_is_already_in_the_template_is_not_wrapped_again(prepare):
 @pytest.mark.parametrize("text", ["yes", "<s>yes", "<s>yes</s>", "<s><s>yes</s></s>", "yes</s>\n"])
 def test_one_bos_and_one_eos_that_is_supervised_though_it_pads(tmp_path, text):
     prepare = Preparer(tmp_path, llama_like_tokenizer())
-    assert prepare.marked([{"text": text}]) == ["«<s>yes</s>»"]
+    start = "<s>" if "<s>" in text else "<s> "  # as the tokenizer does: no space after a spelled-out BOS
+    assert prepare.marked([{"text": text}]) == [f"«{start}yes</s>»"]
     pair = {"prompt": "<s>no " if "<s>" in text else "no ", "completion": text}
-    assert prepare.marked([{**pair, "completion": text.replace("<s>", "")}]) == ["<s>no «yes</s>»"]
+    assert prepare.marked([{**pair, "completion": text.replace("<s>", "")}]) == [f"{start}no «yes</s>»"]
 
 
 @pytest.mark.parametrize("prepend_scheme", ["first", "always"])

@@ -45,7 +45,7 @@ def smol(smol_tokenizer):
 @given(turns=st.lists(st.tuples(TEXTS, ANSWERS), min_size=1, max_size=3))
 def test_supervised_tokens_decode_to_the_answers_for_any_text(smol_tokenizer, smol, turns):
     messages = [message for question, answer in turns for message in (user(question), assistant(answer))]
-    marked = smol.mark({"messages": messages}, Shape("conversation", "messages"), "chat", None, Counter())
+    (marked,) = smol.mark({"messages": messages}, Shape("conversation", "messages"), "chat", None, Counter())
     ids, mask, _ = smol.vocabulary.encode([marked])
     assert smol_tokenizer.decode(ids[mask].tolist()) == "".join(f"{answer}<|im_end|>" for _, answer in turns)
     assert smol_tokenizer.decode(ids.tolist()) == smol_tokenizer.apply_chat_template(messages, tokenize=False)
@@ -62,7 +62,7 @@ def test_supervised_tokens_decode_to_the_answer_without_a_chat_template(
     smol_tokenizer, smol, prompt, answer, style
 ):
     shape = Shape("prompt and answer", "prompt", "completion")
-    marked = smol.mark({"prompt": prompt, "completion": answer}, shape, style, None, Counter())
+    (marked,) = smol.mark({"prompt": prompt, "completion": answer}, shape, style, None, Counter())
     ids, mask, _ = smol.vocabulary.encode([marked])
     assert smol_tokenizer.decode(ids[mask].tolist()) == f"{answer}<|im_end|>"
 

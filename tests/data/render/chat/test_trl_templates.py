@@ -46,26 +46,34 @@ def characters(text, spans):
     return positions
 
 
-def compare(family, vocabulary):
+def compare(family, vocabulary, **variables):
     """For each conversation: "equal", "masks differ", "texts differ", or why it is refused."""
     own, twin = ((TRL_TEMPLATES / f"{family}{end}.jinja").read_text() for end in ("", "_training"))
-    formatter = Formatter(PromptFormat(chat_template=own, date=datetime.date.today().isoformat()), vocabulary)
+    today = datetime.date.today().isoformat()
+    formatter = Formatter(
+        PromptFormat(chat_template=own, date=today, chat_template_kwargs=variables), vocabulary
+    )
     verdicts = {}
     for name, (messages, tools) in CONVERSATIONS.items():
         row = {"messages": messages, "tools": tools}
         try:
-            ours = formatter.mark(row, Shape("conversation", "messages"), "chat", None, Counter())
+            (ours,) = formatter.mark(row, Shape("conversation", "messages"), "chat", None, Counter())
         except BadRow as refusal:
             verdicts[name] = refusal.cause
             continue
-        spelled = [formatter.chat.template.spell(messages)]
-        options = {"tools": tools, "return_assistant_tokens_mask": True, **vocabulary.named_tokens}
-        (own_text,), _ = render_jinja_template(spelled, tools, chat_template=own, **vocabulary.named_tokens)
+        spelled = [formatter.chat.for_row().template.spell(messages)]
+        options = {
+            "tools": tools,
+            "return_assistant_tokens_mask": True,
+            **vocabulary.named_tokens,
+            **variables,
+        }
         (text,), (spans,) = render_jinja_template(spelled, chat_template=twin, **options)
-        assert ours.text.startswith(own_text.rstrip())
-        if text != own_text:
+        if not ours.text.startswith(text.rstrip()):
             verdicts[name] = "texts differ"
         else:
+            # TRL gives the prompt both line breaks of an empty block. Inference gives it only the first.
+            spans = [(start - text.endswith("<think>\n\n", 0, start), end) for start, end in spans]
             same = characters(ours.text, ours.supervised) == characters(text, spans)
             verdicts[name] = "equal" if same else "masks differ"
     return verdicts
@@ -81,6 +89,6 @@ def test_masks_equal_the_marked_twins(family, vocabulary):
         assert verdict in ("equal", "texts differ") or verdict.startswith("The chat template ")
 
 
-@pytest.mark.parametrize("family", ["qwen2_5", "qwen3_8", "nemotron_3_nano", "diffusion_gemma"])
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3_8", "nemotron_3_nano", "gemma4_v5"])
 def test_the_comparison_reaches_every_kind_of_conversation(family, vocabulary):
-    assert set(compare(family, vocabulary).values()) == {"equal"}
+    assert set(compare(family, vocabulary, enable_thinking=False).values()) == {"equal"}

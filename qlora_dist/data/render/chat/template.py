@@ -3,14 +3,14 @@
 import datetime
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from qlora_dist.data.rows.messages import Message
+from qlora_dist.data.render.chat import reasoning
+from qlora_dist.data.rows.messages import REASONING_KEYS, Message
 from qlora_dist.data.rows.values import BadRow, WrittenFloat
 from qlora_dist.errors import InputError
 
@@ -26,29 +26,16 @@ def probe_text(label: object) -> str:
 
 
 def probe_call(label: object) -> dict[str, Any]:
+    """A tool call made of probe text."""
     function = {"name": probe_text(f"{label}name"), "arguments": {"key": probe_text(f"{label}value")}}
     return {"id": "call00001", "type": "function", "function": function}
 
 
 def probe_tools() -> list[dict[str, Any]]:
+    """A list of one tool, whose name is probe text."""
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
     function = {"name": probe_text("tool"), "description": "A tool.", "parameters": parameters}
     return [{"type": "function", "function": function}]
-
-
-def choose_chat_template(given: str | None, tokenizer: Any) -> str | None:
-    if given is None:
-        own = tokenizer.chat_template
-        return own.get("default") if isinstance(own, dict) else own
-    if "{{" in given or "{%" in given:
-        return given
-    try:
-        return Path(given).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(
-            f"--chat_template is neither Jinja text nor a UTF-8 file: {error}",
-            "Give the path of a .jinja file.",
-        ) from None
 
 
 def with_fixed_date(template: str, date: datetime.date) -> str:
@@ -60,7 +47,8 @@ def with_fixed_date(template: str, date: datetime.date) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(value: object, change: Callable[[object], object]) -> Any:
+    """A copy of nested lists and dicts, with each key and each other value changed."""
     if isinstance(value, dict):
         return {change(key): map_leaves(item, change) for key, item in value.items()}
     if isinstance(value, list):
@@ -69,10 +57,26 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 class ChatTemplate:
-    def __init__(self, text: str, variables: dict[str, Any]) -> None:
+    """One Jinja template, with the tokenizer's `named_tokens` and the user's `variables`."""
+
+    def __init__(
+        self,
+        text: str,
+        named_tokens: Mapping[str, object],
+        variables: Mapping[str, object],
+        *,
+        needs_tools: bool = False,
+    ) -> None:
         self._text = text
+        self._named_tokens = named_tokens
         self._variables = variables
-        self._checked_outlines: set[tuple[Any, ...]] = set()
+        self._needs_tools = needs_tools  # a `tool_use` template may fail on a probe that has none
+        self._checked_outlines: set[tuple[object, ...]] = set()
+        self.unread_variables = [name for name in variables if not re.search(rf"\b{re.escape(name)}\b", text)]
+
+    def request(self, messages: list[Message], tools: Tools) -> dict[str, object]:
+        """The arguments of `apply_chat_template` with which a client asks for the answer to `messages`."""
+        return {**self._variables, "conversation": self.spell(messages), "tools": tools}
 
     def spell(self, messages: list[Message]) -> list[Message]:
         """The messages in the form that this template reads."""
@@ -81,13 +85,14 @@ class ChatTemplate:
         return [_respell(it, *self._call_spelling) if "tool_calls" in it else it for it in messages]
 
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
+        """The conversation's text. `as_prompt` adds the generation prompt."""
         if not tools and not any("tool_calls" in message for message in messages):
             return self._render(self.spell(messages), None, as_prompt)
 
         # The template's tojson would print 1.50 as 1.5, so such numbers pass through it as stand-ins.
         spellings: dict[str, str] = {}
 
-        def stand_in(leaf: Any) -> Any:
+        def stand_in(leaf: object) -> object:
             if not isinstance(leaf, WrittenFloat):
                 return leaf
             number = _NUMBER_STAND_IN + len(spellings)
@@ -136,13 +141,15 @@ class ChatTemplate:
     def _render(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        if self._needs_tools and not tools:
+            tools = probe_tools()
         try:
             rendered, _ = render_jinja_template(
                 [messages],
                 tools=tools,
                 chat_template=self._text,
                 add_generation_prompt=as_prompt,
-                **self._variables,
+                **{**self._named_tokens, **self._variables},
             )
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
@@ -161,6 +168,24 @@ class ChatTemplate:
             return self._render(messages, tools, False)
         except BadRow:
             return ""
+
+    @cached_property
+    def ignores_reasoning(self) -> bool:
+        """Whether the last answer's reasoning is left out when it comes in a field."""
+        return probe_text("thought") not in self._reasoning_probes[0]
+
+    @cached_property
+    def needs_reasoning_field(self) -> bool:
+        """Whether the template has a form for reasoning, but would take <think> tags for part of the answer."""
+        in_field, inline = map(reasoning.without_spaces, self._reasoning_probes)
+        return not self.ignores_reasoning and in_field != inline
+
+    @cached_property
+    def _reasoning_probes(self) -> list[str]:
+        question = {"role": "user", "content": "?"}
+        answer = {"role": "assistant", "content": "!", **dict.fromkeys(REASONING_KEYS, probe_text("thought"))}
+        spellings = (answer, reasoning.with_inline_reasoning(answer, ""))
+        return [self._try(self.spell([question, it])) for it in spellings]
 
     @cached_property
     def _wants_parts(self) -> bool:

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from qlora_dist.data.render.chat_template import ChatTemplate, probe_call, probe_text, probe_tools
+from qlora_dist.data.render.chat.reasoning import CLOSE_CHANNEL, CLOSE_TAG
+from qlora_dist.data.render.chat.template import ChatTemplate, probe_call, probe_text, probe_tools
 from qlora_dist.data.render.vocabulary import Vocabulary
 from qlora_dist.data.rows.messages import Message
 from qlora_dist.data.rows.values import BadRow
@@ -23,8 +24,11 @@ class Ending:
 
 
 class TurnMarkers:
+    """What one template writes around an answer."""
+
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
         self._template = template
+        self.eos = vocabulary.eos
         question, answer, follow_up, reply = (probe_text(label) for label in ("q1", "a1", "q2", "a2"))
         chat = [
             {"role": role, "content": text}
@@ -57,6 +61,8 @@ class TurnMarkers:
         self.header = cue[:shared] + self.missing_header
         # What a prompt puts in the model's mouth, such as "<think>", and finished turns may lack.
         self.prefill = cue[shared:]
+        # The prompt closes the reasoning block, or writes an empty one, so that the model answers at once.
+        self.turns_reasoning_off = cue.rstrip().endswith((CLOSE_TAG, CLOSE_CHANNEL))
         self.role_header = self._tag.split(self.header, maxsplit=1)[-1].lstrip()  # without the user's ending
         self.opening = prompt.partition(question)[0].removeprefix(
             vocabulary.bos if vocabulary.adds_bos else ""
@@ -69,6 +75,11 @@ class TurnMarkers:
         self.text = self._text_ending(closing, _between(two_turns, answer, follow_up), vocabulary)
         self.call = self._call_ending(chat[0]) or self.text
 
+        # Default system prompts mention tags such as <functions> as plain words, but none with bars.
+        framing = self.tags(_THINKING_TAG.sub("", self.header + closing))
+        barred = [tag for tag in self.tags(two_turns) if "|" in tag or "\uff5c" in tag]
+        self.unknown_tokens = [it for it in dict.fromkeys(barred + framing) if it not in vocabulary.added_ids]
+
     @cached_property
     def closes_thinking_in_header(self) -> bool:
         """Whether the lone </think> of a turn without reasoning is printed with the question before it."""
@@ -79,7 +90,16 @@ class TurnMarkers:
         except BadRow:
             return True
 
+    def without_final_closing(self, text: str) -> str:
+        """Drops the token that closes a whole conversation, where that follows the turn's own ending."""
+        shorter = text.removesuffix(self.text.last).rstrip()
+        is_closed_twice = self.text.earlier not in ("", self.text.last) and shorter.endswith(
+            self.text.earlier
+        )
+        return shorter if is_closed_twice else text
+
     def tags(self, text: str) -> list[str]:
+        """The added tokens in `text`, and whatever else is spelled like one."""
         return self._tag.findall(text)
 
     def shared_length(self, cue: str, text: str) -> int:

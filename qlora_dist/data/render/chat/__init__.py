@@ -1,0 +1,1 @@
+"""Conversations through a chat template: which template, where the answers are, and what must not be lost."""

@@ -1,0 +1,86 @@
+"""Looks for a row's real values in its rendered text, since a template may drop or rewrite any of them."""
+
+import json
+from collections.abc import Iterator
+
+from qlora_dist.data.render.chat.reasoning import split_inline, without_spaces
+from qlora_dist.data.render.chat.template import Tools
+from qlora_dist.data.render.chat.turns import unprovable
+from qlora_dist.data.rows.messages import Message
+from qlora_dist.data.rows.values import BadRow, as_text
+
+_ROLE_TEXTS = {"user": "a user's message", "tool": "a tool's result", "assistant": "an earlier answer"}
+# In a JSON schema, the keys under these are the author's names. All other keys are the schema's own words.
+_NAMED_CHILDREN = ("properties", "$defs", "definitions")
+
+
+def check_answer(message: Message, turn: str, index: int) -> None:
+    """Refuses a rendered turn that lacks any of the message's text, tool names or arguments."""
+    if not _holds(turn, split_inline(message["content"])[1]):
+        raise unprovable(index, "the template changes its text")
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        for value in (function["name"], *_keys_and_values(function["arguments"])):
+            if not _holds(turn, value):
+                raise BadRow(
+                    f"The chat template would drop or change {value[:60]!r} "
+                    f"in a tool call of message {index + 1}.",
+                    "Give a template that renders all of it, with --chat_template, or choose another model.",
+                )
+
+
+def missing_context(text: str, messages: list[Message], learn: list[bool], tools: Tools) -> set[str]:
+    """Names the kinds of context that `text` lacks in whole or in part, such as "a tool's result"."""
+    missing = set()
+    position = 0
+    for message, is_learned in zip(messages, learn, strict=False):
+        role = message["role"]
+        content = (split_inline(message["content"])[1] if role == "assistant" else message["content"]).strip()
+        what = _ROLE_TEXTS.get(role, "the system prompt")
+        if is_learned or what in missing:
+            continue
+        # Going on from the last find keeps a long conversation linear. A few templates move a message.
+        if (found := text.find(content, position)) >= 0:
+            position = found + len(content)
+        elif not _holds(text, content):
+            missing.add(what)
+    for key, value in _definition_values(tools or [], "tools"):
+        if value not in text and not _holds(text, value):
+            missing.add(f"a tool's {key!r}")
+    return missing
+
+
+def _holds(text: str, value: str) -> bool:
+    """Allows for what is only spelling: whitespace, and the escapes of JSON and of Python."""
+    if value in text:
+        return True
+    spellings = [json.dumps(value, ensure_ascii=False)[1:-1], json.dumps(value)[1:-1], repr(value)[1:-1]]
+    spellings.append(spellings[0].replace('\\"', '"').replace("'", "\\'"))
+    if any(spelling in text for spelling in spellings):
+        return True
+    text = without_spaces(text)
+    return any(without_spaces(spelling) in text for spelling in (value, *spellings))
+
+
+def _keys_and_values(value: object) -> Iterator[str]:
+    """As text. True, false and null are left out, since each template spells them in its own way."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _keys_and_values(item)
+    elif isinstance(value, str | int | float) and not isinstance(value, bool):
+        yield as_text(value, "")
+
+
+def _definition_values(value: object, key: str) -> Iterator[tuple[str, str]]:
+    """What the author of a tool wrote, each text with the key that it stands under."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _definition_values(item, key)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            if key in _NAMED_CHILDREN:
+                yield key, name
+                yield from _definition_values(item, "parameters")
+            elif name != "type":  # templates translate types into other languages
+                yield from _definition_values(item, name)
+    else:
+        yield from ((key, text) for text in _keys_and_values(value))

@@ -1,0 +1,87 @@
+import shlex
+
+import pytest
+from transformers import AutoTokenizer
+
+from qlora_dist.errors import InputError
+from qlora_dist.model.weights.save import save_tokenizer
+from tests.data.runs import TOOLS, assistant, call, trl_template, user
+from tests.tiny import CHAT_TEMPLATE
+
+CHAT = {"messages": [user("q"), assistant("a")]}
+WITH_TOOLS = {"messages": [user("q"), assistant("", tool_calls=[call(1, city="Oslo")])], "tools": TOOLS}
+# Like many published ones, it fails without tools.
+TOOL_USE = (
+    "{% for tool in tools %}{{ tool | tojson }}{% endfor %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content }}{{ m.tool_calls | map(attribute='function') | list | tojson if m.tool_calls }}<|endoftext|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_a_name_gives_what_its_file_gives_and_a_file_wins(prepare, monkeypatch):
+    assert prepare([CHAT], chat_template="chatml").fingerprint == prepare([CHAT]).fingerprint
+    monkeypatch.chdir(prepare.folder)
+    (prepare.folder / "qwen3").mkdir()
+    by_name, by_file = (prepare([CHAT], chat_template=it) for it in ("qwen3", trl_template("qwen3")))
+    assert by_name.prompt_format == by_file.prompt_format
+    prepare.write("gemma", CHAT_TEMPLATE)
+    assert prepare([CHAT], chat_template="gemma").prompt_format.chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("Qwen2.5", "qwen2_5"), ("llama3.jinja", "llama3"), ("?", "chatml")]
+)
+def test_an_unknown_name_lists_the_close_ones(prepare, typed, meant):
+    with pytest.raises(InputError, match="nor a known name") as refusal:
+        prepare([CHAT], chat_template=typed)
+    assert meant in refusal.value.fix
+
+
+def test_tokens_that_the_tokenizer_lacks_are_named_with_the_flag_that_adds_them(prepare, caplog):
+    prepare([CHAT], chat_template="chatml")
+    assert "--train_tokens" not in caplog.text
+    prepare([CHAT], chat_template="llama3")
+    (advice,) = (it for it in caplog.messages if "has no token for" in it)
+    tokens = shlex.split(advice.rpartition("--train_tokens")[2].removesuffix("."))[0].split(",")
+    assert sorted(tokens) == ["<|end_header_id|>", "<|eot_id|>", "<|start_header_id|>"]
+    prepare.tokenizer.add_tokens(tokens, special_tokens=True)
+    caplog.clear()
+    prepare([CHAT], chat_template="llama3")
+    assert "--train_tokens" not in caplog.text
+
+
+def test_named_templates_are_picked_as_transformers_picks_them_also_once_saved(prepare):
+    prepare.tokenizer.chat_template = {"default": CHAT_TEMPLATE, "tool_use": TOOL_USE}
+    data = prepare([CHAT, WITH_TOOLS])
+    save_tokenizer(prepare.folder / "saved", prepare.tokenizer, data.prompt_format.chat_template)
+    saved = AutoTokenizer.from_pretrained(prepare.folder / "saved")
+    for example, row in zip(data.train, (CHAT, WITH_TOOLS), strict=True):
+        served = saved.apply_chat_template(row["messages"], tools=row.get("tools"))["input_ids"]
+        assert example.input_ids.tolist() == served
+        prompt = data.prompt_format.encode_prompt(saved, row)
+        assert prompt == served[: (example.labels != -100).argmax()]
+    assert saved.convert_ids_to_tokens(data.prompt_format.stop_token_ids) == ["<|im_end|>", "<|endoftext|>"]
+
+
+def test_without_a_default_template_one_can_be_named(prepare):
+    prepare.tokenizer.chat_template = {"brief": CHAT_TEMPLATE, "tool_use": TOOL_USE}
+    assert len(prepare([WITH_TOOLS]).train) == 1
+    with pytest.raises(InputError, match="brief, tool_use, but no default"):
+        prepare([CHAT])
+    assert prepare([CHAT], chat_template="brief").prompt_format.chat_template == CHAT_TEMPLATE
+
+
+def test_a_rows_variables_go_over_the_runs(prepare, caplog):
+    rows = [
+        CHAT,
+        *({**CHAT, "chat_template_kwargs": it} for it in ({"enable_thinking": True}, {"mood": "calm"})),
+    ]
+    data = prepare(rows, chat_template="qwen3", chat_template_kwargs={"enable_thinking": False})
+    thinks = "<think>\n\n</think>\n\na<|im_end|>"
+    assert [prepare.answers(it) for it in data.train] == [["a<|im_end|>"], [thinks], ["a<|im_end|>"]]
+    assert "drops or changes the variable 'mood': 1." in caplog.text
+    assert prepare.tokenizer.decode(data.prompt_format.encode_prompt(prepare.tokenizer, rows[1])).endswith(
+        "assistant\n"
+    )
+    with pytest.raises(InputError, match=r"line 1.*\['messages'\]"):
+        prepare([{**CHAT, "chat_template_kwargs": {"messages": "none"}}])
