@@ -22,8 +22,8 @@ def load_and_exit(argv: list[str]) -> None:
     """On each rank: print its peak, and what it holds at the end."""
     from qlora_dist.config.parsing.parser import parse_settings
     from qlora_dist.runtime.stop import StopListener
-    from qlora_dist.training.decide import decide_run
     from qlora_dist.training.factory import build_trainer
+    from qlora_dist.training.prepare import prepare_run
     from qlora_dist.training.session import open_session
 
     peak, done = 0, threading.Event()
@@ -36,7 +36,7 @@ def load_and_exit(argv: list[str]) -> None:
     threading.Thread(target=watch, daemon=True).start()
     settings = parse_settings(argv, command="sft", description="").settings
     with open_session(settings, StopListener()) as session:
-        _loaded = build_trainer(decide_run(settings, session), session)
+        _loaded = build_trainer(*prepare_run(settings, session), session)
         done.set()
         held = private_bytes(os.getpid())
         # One write, so that the ranks' lines can't mix.

@@ -1,9 +1,19 @@
-"""`sft` as a Python call."""
+"""The Python calls. The commands call them too, and the heavy libraries are imported only once they are."""
 
+import logging
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from qlora_dist.reporting.result import RunResult
+from qlora_dist.runtime import launch
+from qlora_dist.runtime.logs import logging_to_console, quiet_imports
+from qlora_dist.runtime.stop import StopListener
+
+if TYPE_CHECKING:
+    from qlora_dist.config.parsing.parser import ParsedSettings
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -20,17 +30,26 @@ def finetune(
 
     Bad settings or data raise InputError. A run that stops, diverges or fails its gate returns with that status.
     """
-    from qlora_dist.cli.sft import deliver, train
     from qlora_dist.config.parsing.parser import settings_from_keywords
-    from qlora_dist.runtime.logs import logging_to_console
-    from qlora_dist.runtime.stop import StopListener
 
     named = {"base_model": base_model, "dataset": dataset, "output_dir": output_dir, "config": config}
-    parsed = settings_from_keywords(
-        {name: value for name, value in named.items() if value is not None} | flags
-    )
+    keywords = {name: value for name, value in named.items() if value is not None} | flags
     with logging_to_console():
-        with StopListener().catching_signals() as listener:
-            result = train(parsed, listener)
-        deliver(parsed, result)
+        return train(lambda: settings_from_keywords(keywords))
+
+
+def train(parse: Callable[[], "ParsedSettings"]) -> RunResult:
+    """Internal: train with the settings that `parse` gives, then merge and push if they ask for it."""
+    # Listen from the first moment: a signal may come while the libraries are still being imported.
+    with StopListener().catching_signals() as listener:
+        parsed = parse()
+        launch.refuse_unconnected_processes()
+        for note in parsed.notes:
+            logger.info(note)
+        with quiet_imports():
+            from qlora_dist.export.deliver import deliver
+            from qlora_dist.training.job import run_training
+
+        result = run_training(parsed.settings, listener)
+    deliver(parsed.settings, result)
     return result

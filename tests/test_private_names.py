@@ -35,15 +35,6 @@ NAMES = {
     ],
     "transformers.core_model_loading:revert_weight_conversion": ["model", "state_dict"],
     "transformers.utils.chat_template_utils:render_jinja_template": ["conversations", "tools"],
-    "trl:SFTTrainer._get_grad_norm": ["self", "model", "grad_norm"],
-    "trl:SFTTrainer._move_model_to_device": ["self", "model", "device"],
-    "trl:SFTTrainer._prepare_for_training": [
-        "self",
-        "max_steps",
-        "train_dataloader",
-        "resume_from_checkpoint",
-    ],
-    "trl:SFTTrainer._save_checkpoint": ["self", "model", "trial"],
     "peft.tuners.lora.layer:ParamWrapper.get_delta_factors": ["self", "adapter_name"],
     "peft.utils.other:AuxiliaryTrainingWrapper.enable_adapters": ["self", "enabled"],
     "peft.utils.other:TrainableTokensWrapper": None,
@@ -99,6 +90,21 @@ def test_the_lists_miss_no_underscored_name_in_the_source():
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()")
     }
-    trainer = importlib.import_module("qlora_dist.training.trainer").QLoRATrainer
-    private = {name for name in used | vars(trainer).keys() if name[0] == "_" and name[:2] != "__"}
+    private = {name for name in used if name[0] == "_" and name[:2] != "__"}
     assert "_get_dtype_plan" in private and private - listed == set()
+
+
+def test_no_subclass_overrides_a_private_method_of_a_library():
+    modules = pkgutil.walk_packages([str(SOURCE)], "qlora_dist.")
+    loaded = [importlib.import_module(it.name) for it in modules if not it.name.endswith("__main__")]
+    classes = {it for module in loaded for _, it in inspect.getmembers(module, inspect.isclass)}
+    overridden = [
+        (ours.__name__, name)
+        for ours in classes
+        for theirs in ours.__mro__
+        for name, member in vars(ours).items()
+        if ours.__module__.startswith("qlora_dist") and not theirs.__module__.startswith("qlora_dist")
+        if name in vars(theirs) and name[0] == "_" and name[:2] != "__"
+        if getattr(member, "__module__", "").startswith("qlora_dist") and inspect.isfunction(member)
+    ]
+    assert len(classes) > 100 and overridden == []

@@ -60,7 +60,7 @@ def measure_matrix_rate(device: str, dtype: str, seconds: float = 2.0) -> float:
     """Operations a second, in the fastest of several rounds, each long enough for a card to throttle."""
     import torch
 
-    from qlora_dist.ops.matmul import product
+    from qlora_dist.ops.matmul import matmul
 
     size, products = (8192, 200) if device == "cuda" else (2048, 1)
     left, right = torch.randn(2, size, size, device=device).to(getattr(torch, dtype))
@@ -68,7 +68,7 @@ def measure_matrix_rate(device: str, dtype: str, seconds: float = 2.0) -> float:
     while len(rounds) < 3 or sum(rounds) < seconds:
         start = time.perf_counter()
         for _ in range(products):
-            out = product(left, right.T)
+            out = matmul(left, right.T)
         out[0, 0].item()  # Waits for the device.
         rounds.append(time.perf_counter() - start)
     return products * 2 * size**3 / min(rounds)

@@ -33,7 +33,7 @@ class CheckpointWriter:
         keep: int,
         with_optimizer: bool = True,
     ) -> None:
-        self._folder, self._strategy, self._trainable = folder, strategy, trainable
+        self._folder, self._strategy, self.trainable = folder, strategy, trainable
         self._is_adapter, self._keep, self._with_optimizer = is_adapter, keep, with_optimizer
         self._ranks = folder.ranks
         self.constant_files: dict[str, bytes] = {}
@@ -80,10 +80,10 @@ class CheckpointWriter:
         self._ranks.barrier()  # The rank that failed never comes: its report ends the job.
 
     def _write_adapter(self, target: Path) -> dict[str, str]:
-        tensors = self._collect(list(self._trainable), keep=self._folder.is_writer)
+        tensors = self._collect(list(self.trainable), keep=self._folder.is_writer)
         files = {}
         if self._folder.is_writer:
-            files[stored.ADAPTER_FILE] = {name: tensors.pop(name) for name in self._trainable}
+            files[stored.ADAPTER_FILE] = {name: tensors.pop(name) for name in self.trainable}
             if self._with_optimizer:
                 files["optimizer.safetensors"] = tensors
         return self._write_tensors(target, files)
@@ -109,7 +109,7 @@ class CheckpointWriter:
         return digests
 
     def _groups(self) -> Iterator[list[str]]:
-        sizes = {name: self._strategy.shape(tensor).numel() for name, tensor in self._trainable.items()}
+        sizes = {name: self._strategy.shape(tensor).numel() for name, tensor in self.trainable.items()}
         limit = min(_SHARD_ELEMENTS, sum(sizes.values()) / self._ranks.world_size)
         names: list[str] = []
         for name, size in sizes.items():
@@ -123,8 +123,8 @@ class CheckpointWriter:
         kept: dict[str, Tensor] = {}
         for name in names:
             self._ranks.watchdog.tick()
-            tensors = {name: self._strategy.gather(self._trainable[name])}
-            state = self._strategy.gather_state(self._trainable[name]) if self._with_optimizer else {}
+            tensors = {name: self._strategy.gather(self.trainable[name])}
+            state = self._strategy.gather_state(self.trainable[name]) if self._with_optimizer else {}
             tensors |= {f"{name}{stored.STATE_SEPARATOR}{key}": value for key, value in state.items()}
             if keep:
                 kept |= {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}

@@ -1,31 +1,31 @@
 """What a strategy can't do. docs/strategies.md shows the same as a table."""
 
 from qlora_dist.config.settings import Settings
+from qlora_dist.config.strategies import TRAITS
 from qlora_dist.errors import InputError
-
-_WHOLE = ("single", "ddp")
 
 
 def refuse_unsupported(settings: Settings, strategy: str) -> None:
     optim, adapter = settings.optimizer, settings.adapter
-    if strategy.startswith("zero") and not optim.is_elementwise:
+    engine = TRAITS[strategy].engine
+    if engine == "deepspeed" and not optim.is_elementwise:
         raise InputError(
             f"ZeRO cuts the optimizer's state into flat pieces, which {optim.optim} can't be saved from.",
             "Use --strategy fsdp, or --optim adamw_torch_fused.",
         )
-    if strategy == "fsdp1" and (optim.needs_whole_tensors or optim.is_low_bit):
+    if engine == "fsdp1" and (optim.needs_whole_tensors or optim.is_low_bit):
         raise InputError(f"{optim.optim} doesn't work on fsdp1's flat pieces.", "Use --strategy fsdp.")
-    if strategy in ("fsdp", "hsdp") and adapter.trains_every_weight and optim.needs_whole_tensors:
+    if engine == "fsdp2" and adapter.trains_every_weight and optim.needs_whole_tensors:
         raise InputError(
             f"{optim.optim} can't step the sharded weights of a full fine-tune under FSDP2.",
             "Use --optim adamw_torch_8bit or adamw_torch_fused.",
         )
-    if settings.model.quantized_training == "int8_weights" and strategy not in _WHOLE:
+    if settings.model.quantized_training == "int8_weights" and engine != "none":
         raise InputError(
             f"int8_weights keeps no float master that {strategy} could shard.",
             "Use --strategy ddp, or --quantized_training int8_mixed.",
         )
-    if strategy == "fsdp1":
+    if engine == "fsdp1":
         extras = {
             "use_dora": adapter.use_dora,
             "lora_modules_to_save": adapter.lora_modules_to_save,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qlora_dist.config.fields import flag, require_at_least, require_positive
+from qlora_dist.config.strategies import TRAITS
 from qlora_dist.errors import InputError
 
 
@@ -51,9 +52,9 @@ class ParallelSettings:
 
     def ranks_per_copy(self, world_size: int, ranks_per_node: int) -> int:
         """How many ranks hold one copy of the base weights between them."""
-        strategy = self.strategy_on(world_size)
-        if strategy != "hsdp":
-            return world_size if strategy in ("fsdp", "fsdp1", "zero3") else 1
+        traits = TRAITS[self.strategy_on(world_size)]
+        if not traits.has_shard_groups:
+            return world_size if traits.shards_weights else 1
         halves = ranks_per_node == world_size and world_size >= 4 and world_size % 2 == 0
         size = self.shard_group_size or (world_size // 2 if halves else ranks_per_node)
         if world_size % size:

@@ -14,14 +14,17 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.errors import InputError, UnfitFlag
-from qlora_dist.inference.loading import Design, design, load
+from qlora_dist.inference.loading import load_for_inference
 from qlora_dist.inference.subject import Subject
-from qlora_dist.parallel.strategy import make_strategy
+from qlora_dist.model.source import open_model
+from qlora_dist.objectives.sft import SupervisedFineTuning
+from qlora_dist.parallel.factory import make_strategy
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.step_plan import plan_step
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.ranks import Ranks, join_ranks
-from qlora_dist.step.assemble import confirm_layout
+from qlora_dist.step.build import confirm_layout
+from qlora_dist.step.design import ModelDesigner
 from qlora_dist.step.engine import StepEngine
 
 logger = logging.getLogger(__name__)
@@ -72,15 +75,17 @@ def run_evaluation(subject: Subject, settings: Settings) -> Evaluation:
     with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
         own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
         model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
-        plan = design(subject, model_settings, ranks)
-        store, held_out = _examples(subject, plan, settings.data, ranks)
+        designer = ModelDesigner(open_model(model_settings), ranks, subject.adapter)
+        blueprint = designer.draw()
+        store, held_out = _examples(subject, blueprint.vocab_size, settings.data, ranks)
         # By training's estimate, which leaves room to spare.
-        step = plan_step(settings, plan.blueprint, Lengths.of([store]), ranks)
+        step = plan_step(settings, blueprint, Lengths.of([store]), ranks)
         layout = dataclasses.replace(step.layout, working_dtype=None)
         strategy = make_strategy(layout, ranks)
-        root = load(plan, strategy, step.plan.choices.head_chunk_tokens)
-        confirm_layout(root, strategy)
-        engine = StepEngine(root, strategy, ranks, step.limit, may_share_prefix=plan.blueprint.fast)
+        scorer = load_for_inference(designer, blueprint, strategy)
+        confirm_layout(scorer, strategy)
+        chunk_tokens = step.memory_plan.choices.head_chunk_tokens
+        engine = StepEngine(scorer, strategy, SupervisedFineTuning(), step.limit, chunk_tokens)
         with (
             ranks.watchdog.expecting_progress(),
             tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar,
@@ -100,13 +105,13 @@ def run_evaluation(subject: Subject, settings: Settings) -> Evaluation:
 
 
 def _examples(
-    subject: Subject, plan: Design, settings: DataSettings, ranks: Ranks
+    subject: Subject, vocab_size: int, settings: DataSettings, ranks: Ranks
 ) -> tuple[TokenStore, bool]:
     """The held-out rows if there are any, unless --dataset names the very split that it means."""
     today = ranks.broadcast(datetime.date.today())
     date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
     with ranks.node_leader_first():
-        data = _prepare(subject, plan, settings, date)
+        data = _prepare(subject, vocab_size, settings, date)
     if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
     is_asked = settings.eval_dataset is not None or settings.eval_fraction
@@ -116,13 +121,13 @@ def _examples(
     return data.train, False
 
 
-def _prepare(subject: Subject, plan: Design, settings: DataSettings, date: datetime.date) -> PreparedData:
+def _prepare(subject: Subject, vocab_size: int, settings: DataSettings, date: datetime.date) -> PreparedData:
     try:
         return prepare_data(
             settings,
-            subject.tokenizer(plan.vocab_size),
-            context_length=plan.source.context_length,
-            vocab_size=plan.vocab_size,
+            subject.tokenizer(vocab_size),
+            context_length=subject.source.context_length,
+            vocab_size=vocab_size,
             start_date=date,
             show_progress=shows_bars(),
             for_training=False,
@@ -136,4 +141,4 @@ def _prepare(subject: Subject, plan: Design, settings: DataSettings, date: datet
         logger.warning(f"The run's --{name} doesn't apply to this data, and is left out.")
     dropped = [name, "instruction_template"] if name == "response_template" else [name]
     unset = {flag: getattr(DataSettings, flag) for flag in dropped}
-    return _prepare(subject, plan, dataclasses.replace(settings, **unset), date)
+    return _prepare(subject, vocab_size, dataclasses.replace(settings, **unset), date)

@@ -1,13 +1,13 @@
 """Answers to prompts, in the run's own template and up to its own stop tokens."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.commands.inference import DecodingSettings, GenerateModelSettings, PromptSettings
 from qlora_dist.config.data import DataSettings
@@ -16,12 +16,16 @@ from qlora_dist.data.file_plan import read_prompts
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, continuation
 from qlora_dist.data.rows.values import BadRow
 from qlora_dist.errors import InputError
-from qlora_dist.inference.loading import design, load
+from qlora_dist.inference.loading import load_for_inference
 from qlora_dist.inference.subject import Subject, open_subject
+from qlora_dist.model.source import open_model
 from qlora_dist.model.traits import has_length_dependent_positions
 from qlora_dist.model.weights.save import generation_config
-from qlora_dist.parallel.strategy import Layout, make_strategy
+from qlora_dist.parallel.factory import make_strategy
+from qlora_dist.parallel.strategy import Layout
 from qlora_dist.runtime.ranks import join_ranks
+from qlora_dist.step.decode import Continuations, decode, likeliest, sampled
+from qlora_dist.step.design import ModelDesigner
 
 logger = logging.getLogger(__name__)
 
@@ -44,30 +48,41 @@ def run_generation(
         settings = subject.model_settings(
             model.quantization or subject.quantization, model.dtype, False, ranks.device
         )
-        plan = design(subject, settings, ranks)
-        tokenizer, context = subject.tokenizer(plan.vocab_size), plan.source.context_length
+        designer = ModelDesigner(open_model(settings), ranks, subject.adapter)
+        blueprint = designer.draw()
+        tokenizer = subject.tokenizer(blueprint.vocab_size)
+        context = subject.source.context_length
         prompt_format = _prompt_format(subject, tokenizer, asked)
         prompts = _encoded_prompts(asked, prompt_format, tokenizer, context)
-        stops = generation_config(plan.source, prompt_format.stop_token_ids).eos_token_id
-        load(plan, make_strategy(Layout("single"), ranks))
+        stops = generation_config(subject.source, prompt_format.stop_token_ids).eos_token_id
+        if obstacle := designer.find_generation_obstacle(blueprint):
+            logger.warning(
+                f"Answering one prompt at a time with no cache, which is slow. With one, {obstacle}."
+            )
+        longest = max(map(len, prompts)) + decoding.max_new_tokens
+        is_alone = obstacle or has_length_dependent_positions(blueprint.bare.config, longest)
+        strategy = make_strategy(Layout("single"), ranks)
+        load_for_inference(designer, blueprint, strategy)
 
         torch.manual_seed(decoding.seed)
-        compute = plan.blueprint.storage.compute
-        longest = max(map(len, prompts)) + decoding.max_new_tokens
-        size = (
-            1 if has_length_dependent_positions(plan.blueprint.bare.config, longest) else decoding.batch_size
+        choose = (
+            functools.partial(sampled, decoding.temperature, decoding.top_p)
+            if decoding.temperature
+            else likeliest
         )
-        for batch, room in _batches(prompts, size, decoding.max_new_tokens, context):
-            with torch.autocast(ranks.device.type, compute, enabled=compute != torch.float32):
-                rows = _continue(plan.blueprint.model, batch, room, stops, decoding, ranks.device.torch)
-            for prompt, row in zip(batch, rows, strict=True):
-                end = next((index for index, token in enumerate(row) if token in stops), None)
-                yield Answer(
-                    tokenizer.decode(prompt), continuation(tokenizer, prompt, row[:end]), end is not None
-                )
+        for batch, room in _batches(
+            prompts, 1 if is_alone else decoding.batch_size, decoding.max_new_tokens, context
+        ):
+            answers = decode(strategy, Continuations(batch, use_cache=not obstacle), stops, room, choose)
+            for prompt, answer in zip(batch, answers, strict=True):
+                stopped = answer[-1] in stops
+                text = continuation(tokenizer, prompt, answer[:-1] if stopped else answer)
+                yield Answer(tokenizer.decode(prompt), text, stopped)
 
 
-def _prompt_format(subject: Subject, tokenizer: Any, asked: PromptSettings) -> PromptFormat:
+def _prompt_format(
+    subject: Subject, tokenizer: PreTrainedTokenizerBase, asked: PromptSettings
+) -> PromptFormat:
     run = (
         PromptFormat.from_json(subject.record.prompt_format)
         if subject.record
@@ -82,7 +97,10 @@ def _prompt_format(subject: Subject, tokenizer: Any, asked: PromptSettings) -> P
 
 
 def _encoded_prompts(
-    asked: PromptSettings, prompt_format: PromptFormat, tokenizer: Any, context: int | None
+    asked: PromptSettings,
+    prompt_format: PromptFormat,
+    tokenizer: PreTrainedTokenizerBase,
+    context: int | None,
 ) -> list[list[int]]:
     """All of them before the weights load, so that a bad row costs nothing."""
     prompts: list[Prompt] = [it for it in (asked.prompt, asked.messages) if it is not None]
@@ -125,25 +143,3 @@ def _batches(
             batch.append(prompt)
     if batch:
         yield batch, wanted
-
-
-def _continue(
-    model: Any,
-    prompts: list[list[int]],
-    room: int,
-    stops: list[int],
-    decoding: DecodingSettings,
-    device: torch.device,
-) -> list[list[int]]:
-    width = max(map(len, prompts))
-    ids = torch.tensor([[stops[0]] * (width - len(it)) + it for it in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(it)) + [1] * len(it) for it in prompts], device=device)
-    sampling = {"do_sample": True, "temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
-    config = GenerationConfig(
-        max_new_tokens=room,
-        eos_token_id=stops,
-        pad_token_id=stops[0],
-        use_cache=True,
-        **(sampling if decoding.temperature else {"do_sample": False}),
-    )
-    return model.generate(input_ids=ids, attention_mask=mask, generation_config=config)[:, width:].tolist()

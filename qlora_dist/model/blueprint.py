@@ -15,9 +15,10 @@ from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import add_adapters, give_placeholders
 from qlora_dist.model.quantization.quantize import find_linear_layers
 from qlora_dist.model.quantization.training import as_trained
-from qlora_dist.model.skeleton import find_blocks
+from qlora_dist.model.skeleton import ADAPTER_NAME, find_blocks
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights.load import Storage
+from qlora_dist.ops.kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Blueprint:
     bare: PreTrainedModel
     """The skeleton, which keeps the names and shapes that the weight files have."""
     storage: Storage
+    kernels: Kernels
+    """Of the fast step, as far as they passed the start-up check."""
     fast: bool
     stored_dtype: torch.dtype | None
     """What the published config says of the weight files."""
@@ -34,6 +37,16 @@ class Blueprint:
     quantized_training: str = "none"
     first_values: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """Of trainable tensors that start from a saved adapter."""
+    frozen_values: Mapping[str, Tensor] = field(default_factory=dict)
+    """Tensors of the base that a saved adapter holds too, such as an embedding that has grown."""
+
+    @property
+    def lora_config(self) -> LoraConfig | None:
+        return self.model.peft_config[ADAPTER_NAME] if isinstance(self.model, PeftModel) else None
+
+    @property
+    def vocab_size(self) -> int:
+        return self.bare.config.get_text_config().vocab_size
 
     @functools.cached_property
     def block_layers(self) -> list[str]:
@@ -55,16 +68,18 @@ def draw_blueprint(
     bare: PreTrainedModel,
     lora_config: LoraConfig | None,
     *,
-    fast: bool,
+    kernels: Kernels | None,
     seed: int = 0,
     loadable: bool = True,
     one_type: bool = False,
 ) -> Blueprint:
     """Without `lora_config` every weight is trainable. One that isn't `loadable` takes no memory at all.
 
-    With `one_type` the embedding and the head are held in the compute type, however they are stored.
+    Without `kernels` it takes the plain path. With `one_type` the embedding and the head are held in the compute
+    type, however they are stored.
     """
     settings = source.settings
+    fast = kernels is not None
     model = copy.deepcopy(bare)
     if lora_config is not None:
         model = add_adapters(model, lora_config, seed, real=loadable)
@@ -79,7 +94,14 @@ def draw_blueprint(
         model.get_input_embeddings().requires_grad_(False)
     storage = Storage.of(bare, getattr(torch, settings.dtype), settings.quantization, fast and not one_type)
     blueprint = Blueprint(
-        model, bare, storage, fast, source.config.dtype, settings.compile, settings.quantized_training
+        model,
+        bare,
+        storage,
+        kernels or frozenset(),
+        fast,
+        source.config.dtype,
+        settings.compile,
+        settings.quantized_training,
     )
     if settings.quantized_training != "none" and (settings.dtype == "float16" or not blueprint.block_layers):
         raise InputError(

@@ -1,12 +1,12 @@
-"""A small random float32 model of a config's very kind, on which code can be tried before any weights load."""
+"""A small random model of a config's very kind, on which code can be tried before any weights load."""
 
 import copy
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from qlora_dist.model.adapters.lora import wrap_with_peft
+from qlora_dist.model.quantization.quantize import find_fused_experts
 from qlora_dist.model.skeleton import plain_attention
 
 VOCABULARY = 128
@@ -30,35 +30,44 @@ _AT_MOST = {
 _LARGEST_ELEMENTS = 100_000_000
 
 
-def shrunken_model(config: Any, make_lora_config: Any, trust_remote_code: bool, used: list[int]) -> Any:
-    """`used` stands in for the tokens whose rows the real run trains."""
+def shrunken_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy with few and narrow layers, and every feature that the original has."""
+    config = copy.deepcopy(config)
+    parts = (config.get_text_config(), getattr(config, "vision_config", None))
+    for part in {id(part): part for part in parts if part}.values():
+        _shrink(part)
+    return config
+
+
+@torch.no_grad()
+def random_weights(config: PreTrainedConfig, trust_remote_code: bool) -> dict[str, Tensor]:
+    """The same each time, and exact in bfloat16, so that every compute type holds the same model."""
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
-    for part in {
-        id(c): c for c in (config.get_text_config(), getattr(config, "vision_config", None)) if c
-    }.values():
-        _shrink(part)
     options = {"attn_implementation": plain_attention(config), "trust_remote_code": trust_remote_code}
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).num_parameters()
     if size > _LARGEST_ELEMENTS:
         raise ValueError(f"its config doesn't shrink below {size:,} weights")
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
-    if lora := make_lora_config(model):
-        if rows := lora.trainable_token_indices:
-            lora.trainable_token_indices = dict.fromkeys(rows, used) if isinstance(rows, dict) else used
-        model = wrap_with_peft(model, lora)
-    with torch.no_grad():
-        for name, tensor in model.named_parameters():
-            # Adapters and biases start at zero, where an error in them would not show.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+        for tensor in model.parameters():
             if tensor.ndim >= 2:
-                tensor.normal_(0, (0.1 if "lora_" in name else 1) * tensor.shape[-1] ** -0.5)
+                tensor.normal_(0, tensor.shape[-1] ** -0.5)
             else:
-                tensor.add_(0.1 * torch.randn_like(tensor))
-    return model.eval()
+                tensor.add_(
+                    0.1 * torch.randn_like(tensor)
+                )  # Biases start at zero, where no error would show.
+    for experts in find_fused_experts(model).values():
+        # Nearly alike, so that it matters little when rounding sends a token to another one.
+        experts[1:] = experts[0] + 0.1 * experts[1:]
+    for tensor in model.parameters():
+        tensor.copy_(tensor.bfloat16())
+    return model.state_dict()
 
 
-def _shrink(config: Any) -> None:
+def _shrink(config: PreTrainedConfig) -> None:
     values = vars(config)
     heads = config.num_attention_heads
     for name, bound in _AT_MOST.items():
@@ -81,5 +90,5 @@ def _shrink(config: Any) -> None:
         config.pad_token_id = 0
 
 
-def _has_factor_for_each_frequency(config: Any) -> bool:
+def _has_factor_for_each_frequency(config: PreTrainedConfig) -> bool:
     return "short_factor" in (getattr(config, "rope_parameters", None) or {})

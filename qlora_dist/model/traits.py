@@ -3,14 +3,28 @@
 from transformers import PreTrainedConfig
 
 
-def has_length_dependent_positions(config: PreTrainedConfig, longest: int) -> bool:
-    """LongRoPE changes every position's encoding once a batch is long, so examples would affect each other."""
+def rotary_switch_length(config: PreTrainedConfig) -> int | None:
+    """LongRoPE changes every position's encoding once a batch is longer than this. None for other models."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
-    switch = rope.get("original_max_position_embeddings") or getattr(
+    if rope.get("rope_type") != "longrope":
+        return None
+    return rope.get("original_max_position_embeddings") or getattr(
         text, "original_max_position_embeddings", 0
     )
-    return rope.get("rope_type") == "longrope" and longest > switch
+
+
+def has_length_dependent_positions(config: PreTrainedConfig, longest: int) -> bool:
+    """Whether examples of up to `longest` tokens would affect each other in a batch."""
+    switch = rotary_switch_length(config)
+    return switch is not None and longest > switch
+
+
+def head_sizes(config: PreTrainedConfig) -> set[int]:
+    """The widths of the attention heads, which may differ by layer."""
+    text = config.get_text_config()
+    named = {vars(text).get(name) for name in ("head_dim", "global_head_dim")}
+    return {size for size in named if size} or {text.hidden_size // text.num_attention_heads}
 
 
 def has_own_dropout(config: PreTrainedConfig) -> bool:

@@ -1,8 +1,6 @@
-"""Causal attention over examples that lie end to end in one row, each seeing only itself."""
+"""Causal attention over a packed row by torch's general kernel, one segment at a time. It runs anywhere."""
 
 import dataclasses
-import functools
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -10,39 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qlora_dist.ops.cpu.blockwise_attention import attend_blockwise
-
-# Past this many tokens torch's own CPU kernel is the faster in float32. In bfloat16, the blocks would have
-# more shapes than oneDNN keeps kernels for.
-_BLOCKWISE_UP_TO = {torch.float32: 1024, torch.bfloat16: 2048}
-
-
-class Segments:
-    """The layout of a row: `prefix` tokens that all examples start with, once, then the rest of each."""
-
-    def __init__(self, lengths: list[int], prefix: int, device: torch.device) -> None:
-        self.lengths, self.prefix, self._device = lengths, prefix, device
-
-    @property
-    def query_lengths(self) -> list[int]:
-        return [self.prefix, *self.lengths] if self.prefix else self.lengths
-
-    @property
-    def key_lengths(self) -> list[int]:
-        return [self.prefix, *(self.prefix + own for own in self.lengths)] if self.prefix else self.lengths
-
-    @functools.cached_property
-    def bounds(self) -> Tensor:
-        """[2, segments + 1]: where each segment's queries and keys start."""
-        starts = [[0, *itertools.accumulate(sizes)] for sizes in (self.query_lengths, self.key_lengths)]
-        return torch.tensor(starts, dtype=torch.int32).to(self._device, non_blocking=True)
-
-    @functools.cached_property
-    def key_index(self) -> Tensor:
-        """The row's positions with the prefix put back before each example."""
-        prefix, *rests = torch.arange(sum(self.query_lengths)).split(self.query_lengths)
-        pieces = [prefix, *(piece for rest in rests for piece in (prefix, rest))]
-        return torch.cat(pieces).to(self._device, non_blocking=True)
+from qlora_dist.ops.gathered_attention import attend_gathered
+from qlora_dist.ops.segments import SegmentRun, Segments
 
 
 @dataclass(frozen=True)
@@ -55,36 +22,40 @@ class AttentionOptions:
     key_bias: Tensor | None = None
     """[1, heads, 1, tokens]: ALiBi, added to the scaled score by the key's position in its example."""
 
+    @property
+    def has_extras(self) -> bool:
+        """Whether it asks for more than a window, which only the general kernel offers."""
+        return self.softcap is not None or self.key_bias is not None or self.dropout > 0
 
-def attend_per_example(
-    query: Tensor, key: Tensor, value: Tensor, row: Segments, options: AttentionOptions
+
+def attend_per_segment(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
-    """[1, heads, tokens, dim] each, with fewer heads allowed in key and value -> [1, tokens, heads, dim]."""
-    dtype = value.dtype
-    on_cpu = query.device.type == "cpu"
-    work_dtype = torch.float32 if on_cpu and dtype == torch.float16 else dtype
-    if on_cpu and _suits_blocks(row, options, work_dtype):
-        with torch.autocast("cpu", enabled=False):
-            q, k, v = (tensor.squeeze(0).to(work_dtype) for tensor in (query, key, value))
-            return attend_blockwise(q, k, v, row.lengths, row.prefix, options.scale)[None].to(dtype)
-    queries, keys, values = (
-        tensor.to(work_dtype).transpose(1, 2).split(row.query_lengths, dim=1)
-        for tensor in (query, key, value)
-    )
-    outputs = []
-    with torch.autocast(query.device.type, enabled=False):
-        for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
-            if row.prefix and index:
-                k, v = torch.cat([keys[0], k], dim=1), torch.cat([values[0], v], dim=1)
-            output = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), options)
-            outputs.append(output.transpose(1, 2))
-    return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()).to(dtype)
+    """[tokens, heads, dim] each, with fewer heads allowed in key and value -> [tokens, heads, dim]."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, _run: SegmentRun | None = None) -> Tensor:
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        return _attend(query, key, value, options).squeeze(0).transpose(0, 1)
+
+    if segments.shares_tokens:
+        assert not options.dropout, "Examples with dropout share no tokens."
+        return attend_gathered(query, key, value, segments.single_runs, attend)
+    examples = zip(*(tensor.split(segments.lengths) for tensor in (query, key, value)), strict=True)
+    if options.softcap is None:
+        outputs = [attend(*example) for example in examples]
+    else:
+        # No fused kernel caps scores, and the unfused ones are too large to keep for the backward pass.
+        outputs = [checkpoint(attend, *example, use_reentrant=False) for example in examples]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
 
 def attend_to_past(
     query: Tensor, key: Tensor, value: Tensor, lengths: list[int], options: AttentionOptions
 ) -> Tensor:
-    """While generating. A row for each example, padded on the left; key and value have the earlier tokens too."""
+    """While generating: [rows, heads, tokens, dim], padded on the left -> [rows, tokens, heads, dim].
+
+    Key and value have the earlier tokens too.
+    """
     output = value.new_zeros(*query.shape[:3], value.shape[-1])
     bias = options.key_bias
     alone = dataclasses.replace(options, key_bias=None if bias is None else bias[:1])
@@ -94,22 +65,25 @@ def attend_to_past(
     return output.transpose(1, 2).contiguous()
 
 
-def _suits_blocks(row: Segments, options: AttentionOptions, dtype: torch.dtype) -> bool:
-    longest = max(row.key_lengths)
-    is_plain = options.softcap is None and options.key_bias is None and not options.dropout
-    return is_plain and longest <= min(options.window or longest, _BLOCKWISE_UP_TO[dtype])
+def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
+    """Give keys or values as many heads as the query has. The heads are the second dimension."""
+    repeats = query.shape[1] // tensor.shape[1]
+    return tensor if repeats == 1 else tensor.repeat_interleave(repeats, dim=1)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """One example, whose queries are its last positions."""
-    if options.softcap is not None:
-        # No fused kernel caps scores, and the unfused ones are too large to keep for the backward pass.
-        return checkpoint(_attend_capped, query, key, value, options, use_reentrant=False)
+    """One example, [1, heads, tokens, dim], whose queries are its last positions."""
     keys = key.shape[2]
+    if options.softcap is not None:
+        scores = query @ repeat_heads(key, query).mT * (options.scale / options.softcap)
+        scores = scores.tanh() * options.softcap + _score_bias(query, keys, options)
+        weights = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), options.dropout)
+        return weights @ repeat_heads(value, query)
     is_plain = query.shape[2] == keys and options.key_bias is None and keys <= (options.window or keys)
-    if query.device.type != "cpu":
+    if not query.is_cpu:
         # CUDA's memory-efficient kernel takes no grouped heads, and would give way to the unfused one.
-        key, value = _repeat_heads(key, query, dim=1), _repeat_heads(value, query, dim=1)
+        key = repeat_heads(key, query)
+        value = repeat_heads(value, query)
     return F.scaled_dot_product_attention(
         query,
         key,
@@ -122,14 +96,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     )
 
 
-def _attend_capped(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    assert options.softcap is not None
-    scores = query @ _repeat_heads(key, query, dim=1).mT * (options.scale / options.softcap)
-    scores = scores.tanh() * options.softcap + _score_bias(query, key.shape[2], options)
-    weights = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), options.dropout)
-    return weights @ _repeat_heads(value, query, dim=1)
-
-
 def _score_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
     """[1, 1 or heads, queries, keys]"""
     positions = torch.arange(keys, device=query.device, dtype=torch.int32)
@@ -137,38 +103,3 @@ def _score_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
     hidden = (distance < 0) | (distance >= (options.window or keys))
     bias = query.new_zeros(()) if options.key_bias is None else options.key_bias[..., :keys]
     return torch.where(hidden[None, None], -torch.inf, bias.to(query.dtype))
-
-
-def fits_varlen_kernel(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
-    dim = query.shape[-1]
-    has_extras = options.softcap is not None or options.key_bias is not None or options.dropout > 0
-    return value.dtype != torch.float32 and dim == value.shape[-1] <= 256 and dim % 8 == 0 and not has_extras
-
-
-def attend_varlen(
-    query: Tensor, key: Tensor, value: Tensor, row: Segments, options: AttentionOptions
-) -> Tensor:
-    """The same as `attend_per_example`, in one call of CUDA's variable-length kernel."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    q, k, v = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    if row.prefix:
-        k, v = k.index_select(0, row.key_index), v.index_select(0, row.key_index)
-    output = varlen_attn(
-        q,
-        _repeat_heads(k, q, dim=1),  # torch 2.11's kernel takes no grouped heads
-        _repeat_heads(v, q, dim=1),
-        row.bounds[0],
-        row.bounds[1],
-        max(row.query_lengths),
-        max(row.key_lengths),
-        scale=options.scale,
-        window_size=(options.window - 1 if options.window else -1, 0),
-    )
-    assert isinstance(output, Tensor)
-    return output[None]
-
-
-def _repeat_heads(tensor: Tensor, query: Tensor, dim: int) -> Tensor:
-    repeats = query.shape[dim] // tensor.shape[dim]
-    return tensor if repeats == 1 else tensor.repeat_interleave(repeats, dim=dim)

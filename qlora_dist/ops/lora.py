@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qlora_dist.ops.autograd import Context
 from qlora_dist.ops.matmul import matmul
 
 
@@ -81,10 +82,10 @@ def _project(
 
 
 def _through_adapters(
-    grads: Sequence[Tensor], rows: Any, low_rank: Tensor | None, layers: Sequence[Layer]
+    grads: Sequence[Tensor], rows: Tensor | None, low_rank: Tensor | None, layers: Sequence[Layer]
 ) -> tuple[Any, list[Tensor]]:
     """The gradient of the low-rank activations, and those of the adapters in the order of `_adapters`."""
-    if low_rank is None:
+    if rows is None or low_rank is None:
         return None, []
     dtype, ranks = low_rank.dtype, _ranks(layers)
     parts = [
@@ -111,7 +112,7 @@ def _inputs_grad(grads: Sequence[Tensor], low_rank_grad: Tensor | None, layers: 
 class _LoraLinears(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, dropped: Tensor | None, layers: Sequence[Layer], *_adapters: Tensor
+        ctx: Context, rows: Tensor, dropped: Tensor | None, layers: Sequence[Layer], *_adapters: Tensor
     ) -> tuple[Tensor, ...]:
         outputs, low_rank = _project(rows, layers, dropped)
         ctx.layers, ctx.has_dropout = layers, dropped is not None
@@ -119,7 +120,7 @@ class _LoraLinears(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         grads, layers = [grad.contiguous() for grad in output_grads], ctx.layers
         rows, low_rank = ctx.saved_tensors
         low_rank_grad, adapter_grads = _through_adapters(grads, rows, low_rank, layers)
@@ -133,7 +134,7 @@ class _LoraLinears(torch.autograd.Function):
 
 class _GatedMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, layers: tuple[Layer, Layer, Layer], *_adapters: Tensor) -> Tensor:
+    def forward(ctx: Context, rows: Tensor, layers: tuple[Layer, Layer, Layer], *_adapters: Tensor) -> Tensor:
         (gate, value), low_rank = _project(rows, layers[:2])
         (result,), output_low_rank = _project(F.silu(gate).mul_(value), layers[2:])
         ctx.layers = layers
@@ -141,7 +142,7 @@ class _GatedMLP(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         rows, gate, value, low_rank, output_low_rank = ctx.saved_tensors
         grads, first, last = [output_grads[0].contiguous()], ctx.layers[:2], ctx.layers[2:]
         active = F.silu(gate)

@@ -1,18 +1,22 @@
-"""The head and the cross-entropy in chunks of tokens, with the gradient computed in the same pass."""
+"""The head and each target's log-probability in chunks of tokens, with the gradient computed in the same pass."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from qlora_dist.ops.autograd import Context
 from qlora_dist.ops.matmul import matmul
 
 # A head that is stored narrower than the compute type is widened this many elements at a time.
 _WIDENED_ELEMENTS = 2**20
 # On a CPU the softmax takes this many logits at a time, which then stay in the core's cache.
 _CACHED_LOGITS = 2**18
+# A card's fast products need sizes that are multiples of this, which a grown vocabulary seldom is.
+_ALIGNMENT = 8
 _LOG2_E = math.log2(math.e)
 
 
@@ -22,6 +26,8 @@ class HeadOptions:
     chunk_tokens: int
     logit_scale: float = 1.0
     softcap: float | None = None
+    weighs_tokens_alike: bool = False
+    """A promise that all log-probabilities get the same gradient. It spares a trained head a second pass."""
 
 
 class Head(NamedTuple):
@@ -33,10 +39,10 @@ class Head(NamedTuple):
     row_ids: Tensor | None = None
 
 
-def head_loss(hidden: Tensor, targets: Tensor, head: Head, options: HeadOptions) -> Tensor:
-    """The summed loss of `targets` [tokens] given `hidden` [tokens, width]."""
+def head_log_probs(hidden: Tensor, targets: Tensor, head: Head, options: HeadOptions) -> Tensor:
+    """float32 [tokens]: the log-probability of each of `targets` [tokens], given `hidden` [tokens, width]."""
     with torch.autocast(hidden.device.type, enabled=False):
-        return _HeadLoss.apply(hidden, *head, targets, options, torch.is_grad_enabled())
+        return _HeadLogProbs.apply(hidden, *head, targets, options, torch.is_grad_enabled())
 
 
 @torch.no_grad()
@@ -51,10 +57,10 @@ def head_logits(hidden: Tensor, head: Head, options: HeadOptions) -> Tensor:
         return logits if options.softcap is None else (logits / options.softcap).tanh() * options.softcap
 
 
-class _HeadLoss(torch.autograd.Function):
+class _HeadLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -64,71 +70,99 @@ class _HeadLoss(torch.autograd.Function):
         options: HeadOptions,
         with_grad: bool,
     ) -> Tensor:
-        hidden_grad, weight_grad, bias_grad, rows_grad = ctx.grads = [
-            torch.zeros_like(tensor, dtype=torch.float32)
-            if tensor is not None and with_grad and needed
-            else None
-            for tensor, needed in zip((hidden, weight, bias, rows), ctx.needs_input_grad, strict=False)
-        ]
-        if options.dtype != torch.float32:
-            weight = weight.to(options.dtype)
-        losses = hidden.new_zeros(len(targets), dtype=torch.float32)
-        for start in range(0, len(targets), options.chunk_tokens):
-            chunk = slice(start, start + options.chunk_tokens)
-            inputs = hidden[chunk].to(options.dtype)
-            logits = _logits(inputs, weight)
-            step = max(1, _CACHED_LOGITS // len(weight)) if logits.is_cpu else len(logits)
-            for first in range(0, len(logits), step):
-                few = slice(first, first + step)
-                wide = logits[few].float()
-                if rows is not None:
-                    wide[:, row_ids] = inputs[few].float() @ rows.T
-                if bias is not None:
-                    wide += bias
-                losses[chunk][few] = _losses_leaving_gradient(wide, targets[chunk][few], options)
-                if bias_grad is not None:
-                    bias_grad += wide.sum(0)
-                if rows is not None and rows_grad is not None and hidden_grad is not None:
-                    rows_grad += wide[:, row_ids].T @ inputs[few].float()
-                    hidden_grad[chunk][few] = wide[:, row_ids] @ rows
-                    wide[:, row_ids] = 0
-                logits[few] = wide
-                del wide
-            if hidden_grad is not None:
-                _add_hidden_grad(hidden_grad[chunk], logits, weight)
-            if weight_grad is not None:
-                for part in _row_slices(weight, size=32):
-                    weight_grad[part] += matmul(logits[:, part].T, inputs)
-            del logits
-        return losses.sum()
+        wanted = [with_grad and needed for needed in ctx.needs_input_grad[:4]]
+        # The head's own gradient sums over the tokens, so it needs their weights first.
+        ctx.runs_again = any(wanted[1:]) and not options.weighs_tokens_alike
+        if ctx.runs_again:
+            ctx.save_for_backward(hidden, weight, bias, rows, row_ids, targets)
+            ctx.options = options
+            wanted = [False] * 4
+        losses, ctx.grads = _losses(hidden, targets, Head(weight, bias, rows, row_ids), options, wanted)
+        return -losses
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        return (
-            *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads),
-            None,
-            None,
-            None,
-            None,
-        )
+    def backward(ctx: Context, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        loss_weights = -output_grads[0][:, None]
+        if ctx.runs_again:
+            hidden, *head, targets = ctx.saved_tensors
+            _, grads = _losses(hidden, targets, Head(*head), ctx.options, ctx.needs_input_grad, loss_weights)
+        else:
+            factors = (loss_weights, *[loss_weights[:1].sum()] * 3)
+            grads = [it if it is None else it.mul_(by) for it, by in zip(ctx.grads, factors, strict=True)]
+            ctx.grads = None
+        return *grads, None, None, None, None
+
+
+def _losses(
+    hidden: Tensor,
+    targets: Tensor,
+    head: Head,
+    options: HeadOptions,
+    wanted: Sequence[bool],
+    loss_weights: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each token's loss, and their weighted sum's gradients for the `wanted` of hidden, weight, bias and rows."""
+    weight, bias, rows, row_ids = head
+    hidden_grad, weight_grad, bias_grad, rows_grad = grads = [
+        torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and is_wanted else None
+        for tensor, is_wanted in zip((hidden, weight, bias, rows), wanted, strict=False)
+    ]
+    if options.dtype != torch.float32:
+        weight = weight.to(options.dtype)
+    losses = hidden.new_zeros(len(targets), dtype=torch.float32)
+    for start in range(0, len(targets), options.chunk_tokens):
+        chunk = slice(start, start + options.chunk_tokens)
+        inputs = hidden[chunk].to(options.dtype)
+        logits = _logits(inputs, weight)
+        step = max(1, _CACHED_LOGITS // len(weight)) if logits.is_cpu else len(logits)
+        for first in range(0, len(logits), step):
+            few = slice(first, first + step)
+            wide = logits[few].float()
+            if rows is not None:
+                wide[:, row_ids] = inputs[few].float() @ rows.T
+            if bias is not None:
+                wide += bias
+            losses[chunk][few] = _losses_leaving_gradient(wide, targets[chunk][few], options)
+            if loss_weights is not None:
+                wide *= loss_weights[chunk][few]
+            if bias_grad is not None:
+                bias_grad += wide.sum(0)
+            if rows_grad is not None:
+                rows_grad += wide[:, row_ids].T @ inputs[few].float()
+            if rows is not None and row_ids is not None and hidden_grad is not None:
+                hidden_grad[chunk][few] = wide[:, row_ids] @ rows
+                wide.index_fill_(1, row_ids, 0)
+            logits[few] = wide
+            del wide
+        if hidden_grad is not None:
+            for part in _vocabulary_parts(weight, logits.dtype):
+                hidden_grad[chunk] += matmul(logits[:, part], weight[part].to(logits.dtype))
+        if weight_grad is not None:
+            for part in _row_slices(weight, size=32):
+                weight_grad[part] += matmul(logits[:, part].T, inputs)
+        del logits
+    return losses, grads
 
 
 def _logits(inputs: Tensor, weight: Tensor) -> Tensor:
-    if inputs.dtype == weight.dtype:
-        return matmul(inputs, weight.T)
-    logits = inputs.new_empty(len(inputs), len(weight))
-    for part in _row_slices(weight):
-        logits[:, part] = matmul(inputs, weight[part].float().T)
+    parts = _vocabulary_parts(weight, inputs.dtype)
+    if len(parts) == 1:
+        return matmul(inputs, weight.to(inputs.dtype).T)
+    padding = 0 if inputs.is_cpu else -len(weight) % _ALIGNMENT
+    logits = inputs.new_empty(len(inputs), len(weight) + padding)[:, : len(weight)]
+    for part in parts:
+        logits[:, part] = matmul(inputs, weight[part].to(inputs.dtype).T)
     return logits
 
 
-def _add_hidden_grad(hidden_grad: Tensor, logits_grad: Tensor, weight: Tensor) -> None:
-    if logits_grad.dtype == weight.dtype:
-        hidden_grad += matmul(logits_grad, weight)
-        return
-    for part in _row_slices(weight):
-        hidden_grad += matmul(logits_grad[:, part], weight[part].float())
+def _vocabulary_parts(weight: Tensor, dtype: torch.dtype) -> list[slice]:
+    """The head's rows that go into one product."""
+    if weight.dtype != dtype:
+        return _row_slices(weight)
+    aligned = len(weight) - len(weight) % _ALIGNMENT
+    return (
+        [slice(None)] if weight.is_cpu or aligned == len(weight) else [slice(aligned), slice(aligned, None)]
+    )
 
 
 def _losses_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:

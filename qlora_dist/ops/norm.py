@@ -1,10 +1,10 @@
 """RMS normalisation with a frozen weight, in fewer passes over memory."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from qlora_dist.ops.autograd import Context
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -17,7 +17,7 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 class _FrozenRMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Context, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = inputs.float()
         factor = (
             torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
@@ -30,7 +30,7 @@ class _FrozenRMSNorm(torch.autograd.Function):
         return (wide * factor).to(inputs.dtype).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, factor = ctx.saved_tensors
         wide, grad = inputs.float(), output_grads[0].float() * weight
         along = torch.linalg.vecdot(grad, wide)[..., None].mul_(factor.square()).div_(-len(weight))

@@ -1,9 +1,9 @@
 """Rotary position encoding in three passes over memory, where transformers' takes five and its gradient more."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from qlora_dist.ops.autograd import Context
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -19,11 +19,11 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    def forward(ctx: Context, states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, signed_sin)
         return (states * cos).addcmul_(states.roll(states.shape[-1] // 2, -1), signed_sin)
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         (cos, signed_sin), grad = ctx.saved_tensors, output_grads[0].contiguous()
         return (grad * cos).addcmul_(grad.roll(grad.shape[-1] // 2, -1), signed_sin, value=-1), None, None

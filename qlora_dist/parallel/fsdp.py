@@ -28,7 +28,7 @@ class FullyShard(Replicate):
         size = layout.ranks_per_copy
         dims = (
             {"replicate": ranks.world_size // size, "shard": size}
-            if layout.name == "hsdp"
+            if layout.traits.has_shard_groups
             else {"shard": size}
         )
         self._mesh = init_device_mesh(ranks.device.type, tuple(dims.values()), mesh_dim_names=tuple(dims))

@@ -1,15 +1,13 @@
-"""FSDP1 with peft's auto-wrap policy, for those whose accelerate file asks for it."""
+"""FSDP1, wrapped as peft advises, for those whose accelerate file asks for it."""
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft.utils.other import fsdp_auto_wrap_policy
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.fsdp.wrap import CustomPolicy
 
 from qlora_dist.parallel.ddp import Replicate
 from qlora_dist.parallel.strategy import Layout, Role
@@ -19,12 +17,9 @@ logger = logging.getLogger(__name__)
 
 
 class FlatShard(Replicate):
-    # Each adapter is a unit of its own, gathered only when its own module is called.
-    hides_adapters = True
-
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
-        self._block_types: set[type[nn.Module]] = set()
+        self._units: set[nn.Module] = set()
         self._shapes: dict[Tensor, torch.Size] = {}
         logger.warning(
             "Beside FSDP2, fsdp1 costs memory and speed: every rank holds the whole base in host memory while"
@@ -35,19 +30,18 @@ class FlatShard(Replicate):
     def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
         """FSDP1 wraps the whole model at once, so until then each unit waits on the host."""
         if role == "block":
-            self._block_types.add(type(unit))
+            self._units.add(unit)
+        # As in peft's policy: a flat unit can't mix an adapter's float32 with the frozen weights' type.
+        self._units |= {it for it in unit.modules() if adapters.intersection(it.parameters(recurse=False))}
         for tensor in unit.parameters():
             tensor.data = tensor.data.cpu()
             self._shapes[tensor] = tensor.shape
 
-    def start(self, root: Any, make_optimizer: Callable[[], torch.optim.Optimizer] | None) -> None:
-        is_peft = hasattr(root.model, "get_base_model")
+    def start(self, root: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None) -> None:
         working = self.layout.working_dtype
         wrapped = FullyShardedDataParallel(
             root,
-            auto_wrap_policy=fsdp_auto_wrap_policy(root.model)
-            if is_peft
-            else ModuleWrapPolicy(self._block_types),
+            auto_wrap_policy=CustomPolicy(self._units.__contains__),
             mixed_precision=MixedPrecision(working, torch.float32) if working else None,
             device_id=self.ranks.device.torch,
             use_orig_params=True,

@@ -3,11 +3,12 @@
 import abc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.runtime.ranks import Ranks
 
 Role = Literal["embedding", "head", "block", "root"]
@@ -30,15 +31,21 @@ class Layout:
     max_grad_norm: float = 0.0
     deepspeed_file: str | None = None
 
+    @property
+    def traits(self) -> StrategyTraits:
+        return TRAITS[self.name]
+
 
 class Strategy(abc.ABC):
-    needs_reentrant_plain_path = False
-    hides_adapters = False
-
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         self.layout, self.ranks = layout, ranks
         self.root: nn.Module
         self.optimizer: torch.optim.Optimizer
+
+    @property
+    def can_retry_update(self) -> bool:
+        """Whether a rank can give up a pass and leave no peer waiting: an engine's passes hold collectives."""
+        return self.layout.traits.engine == "none"
 
     def own_range(self, shape: torch.Size) -> tuple[int, int]:
         """The elements of a flattened base tensor that `shard` keeps on this rank."""
@@ -57,7 +64,7 @@ class Strategy(abc.ABC):
     def begin_micro_batch(self, *, is_last: bool) -> None:  # noqa: B027
         pass
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: object) -> Tensor:
         return self.root(batch)
 
     def backward(self, loss: Tensor, loss_scale: float) -> None:
@@ -92,21 +99,3 @@ class Strategy(abc.ABC):
     def is_running(self, blocks: list[nn.Module]) -> bool:
         """Whether the wrapped model really is what was asked for."""
         return True
-
-
-def make_strategy(layout: Layout, ranks: Ranks) -> Strategy:
-    if layout.name.startswith("zero"):
-        from qlora_dist.parallel.zero import Zero, Zero3
-
-        return (Zero3 if layout.name == "zero3" else Zero)(layout, ranks)
-    if layout.name in ("fsdp", "hsdp"):
-        from qlora_dist.parallel.fsdp import FullyShard
-
-        return FullyShard(layout, ranks)
-    if layout.name == "fsdp1":
-        from qlora_dist.parallel.fsdp1 import FlatShard
-
-        return FlatShard(layout, ranks)
-    from qlora_dist.parallel.ddp import Replicate
-
-    return Replicate(layout, ranks)

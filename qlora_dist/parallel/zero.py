@@ -36,7 +36,7 @@ class Zero(Strategy):
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
         self._deepspeed = _import_deepspeed(ranks)
-        self._stage = int(layout.name[-1])
+        self._stage = layout.traits.zero_stage
         self._engine: Any = None
         self._is_linked = False
 
@@ -93,7 +93,7 @@ class Zero(Strategy):
     def begin_micro_batch(self, *, is_last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(is_last)
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: object) -> Tensor:
         return (self._engine or self.root)(batch)
 
     def backward(self, loss: Tensor, loss_scale: float) -> None:
@@ -151,7 +151,7 @@ class Zero(Strategy):
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
             self._is_linked = True
 
-    def _set(self, tensor: Any, weight: Tensor, moments: TensorState) -> None:
+    def _set(self, tensor: nn.Parameter, weight: Tensor, moments: TensorState) -> None:
         self._deepspeed.utils.safe_set_full_fp32_param(tensor, weight)
         # That sets only the master copy.
         tensor.data.copy_(weight)
@@ -162,7 +162,7 @@ class Zero(Strategy):
     def _partitions(self) -> list[Tensor]:
         return self._engine.optimizer.single_partition_of_fp32_groups
 
-    def shape(self, tensor: Any) -> torch.Size:
+    def shape(self, tensor: nn.Parameter) -> torch.Size:
         return getattr(tensor, "ds_shape", tensor.shape)
 
     def is_running(self, blocks: list[nn.Module]) -> bool:
@@ -170,9 +170,6 @@ class Zero(Strategy):
 
 
 class Zero3(Zero):
-    # bitsandbytes keeps a view of each gathered weight for its backward pass, unless that pass starts afresh.
-    needs_reentrant_plain_path = True
-
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
         self._largest_unit = 0
@@ -240,7 +237,7 @@ class Zero3(Zero):
         return partitioned and super().is_running(blocks)
 
 
-def _needing_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _needing_gradient(_block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """ZeRO-3 reduces a block's gradients when its input's is ready: too early, if the input needs none."""
     hidden, *rest = inputs
     return (

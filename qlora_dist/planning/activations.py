@@ -8,10 +8,9 @@ from peft.tuners import lora
 from torch import nn
 
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.fast.attention import CurrentRow
 from qlora_dist.model.fast.fused_layers import fuse_mlps, fuse_norms
 from qlora_dist.model.quantization.quantize import find_fused_experts
-from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.model.skeleton import ADAPTER_NAME, causal_lm, find_blocks
 from qlora_dist.ops.cpu.blockwise_attention import kept_weights
 
 
@@ -47,7 +46,7 @@ def count_token(blueprint: Blueprint) -> TokenSizes:
     block: Any = copy.deepcopy(find_blocks(core)[-1])
     if blueprint.fast:
         fuse_norms(block)
-        fuse_mlps([block], blueprint.storage.compute, CurrentRow())
+        fuse_mlps([block], blueprint.storage.compute)
     hidden, heads = config.hidden_size, config.num_attention_heads
     head_width = getattr(config, "head_dim", None) or hidden // heads
     query = heads * head_width
@@ -59,10 +58,10 @@ def count_token(blueprint: Blueprint) -> TokenSizes:
             width = query if name.endswith("q_norm") else key if name.endswith("k_norm") else hidden
             norms += width * (4 + item if trains_every_weight else item if _is_fused(module) else 4)
     adapted = [module for module in block.modules() if isinstance(module, lora.Linear)]
-    has_dropout = any(isinstance(layer.lora_dropout["default"], nn.Dropout) for layer in adapted)
-    inputs = (2 * hidden * (not has_dropout) + sum(layer.r["default"] for layer in adapted)) * item
+    has_dropout = any(isinstance(layer.lora_dropout[ADAPTER_NAME], nn.Dropout) for layer in adapted)
+    inputs = (2 * hidden * (not has_dropout) + sum(layer.r[ADAPTER_NAME] for layer in adapted)) * item
     for layer in adapted:
-        inputs += layer.out_features * item * layer.use_dora["default"]
+        inputs += layer.out_features * item * layer.use_dora[ADAPTER_NAME]
         if has_dropout:
             # The mask and the dropped input. The MLP's last layer keeps the latter in place of its input.
             inputs += (2 if layer.in_features in (hidden, query) else 1) * layer.in_features * item

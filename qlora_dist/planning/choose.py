@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qlora_dist.config.training import BatchSettings
-from qlora_dist.data.batch.collate import shared_prefix
+from qlora_dist.data.batch.prefix_tree import typical_prefix
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.planning.estimate import Choices, Estimate, Setup, estimate
 from qlora_dist.planning.sizes import ModelSizes
@@ -21,14 +21,14 @@ class Lengths:
     row: int
     """The longest example again, or with packing a row."""
     prefix: int = 0
-    """What the examples all start with, such as a system prompt."""
+    """What a typical example shares with others, such as a system prompt."""
 
     @classmethod
     def of(cls, stores: Sequence[TokenStore | None], pack_to: int | None = None) -> "Lengths":
         first, *_ = present = [store for store in stores if store is not None]
         longest = max(int(store.lengths.max()) for store in present)
         sample = range(0, len(first), max(1, len(first) // _SAMPLED_EXAMPLES))
-        return cls(longest, pack_to or longest, shared_prefix([first[index] for index in sample]))
+        return cls(longest, pack_to or longest, typical_prefix([first[index].input_ids for index in sample]))
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ import logging
 from dataclasses import dataclass
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.batch.schedule import MicroBatchLimit
+from qlora_dist.config.training import BatchSettings
+from qlora_dist.data.batch.split import MicroBatchLimit
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.traits import has_length_dependent_positions
 from qlora_dist.parallel.strategy import Layout
-from qlora_dist.planning.choose import Lengths, MemoryPlan, choose, workload
+from qlora_dist.planning.choose import Lengths, MemoryPlan, Workload, choose, workload
 from qlora_dist.planning.estimate import Setup
-from qlora_dist.planning.sizes import measure
+from qlora_dist.planning.sizes import ModelSizes, measure
 from qlora_dist.runtime.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -18,11 +19,17 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StepPlan:
-    plan: MemoryPlan
+    memory_plan: MemoryPlan
     layout: Layout
     limit: MicroBatchLimit
     memory: int
     """Of the smallest rank."""
+    # What the plan was chosen from, for choosing again.
+    sizes: ModelSizes
+    setup: Setup
+    batch: BatchSettings
+    work: Workload
+    row_tokens: int
 
 
 def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks: Ranks) -> StepPlan:
@@ -34,9 +41,8 @@ def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks:
         strategy, ranks.world_size, ranks_per_copy, parallel.offload, ranks.device.is_cpu, optimizer.optim
     )
     sizes, memory = measure(blueprint), min(ranks.gather(ranks.device.memory))
-    plan = choose(
-        sizes, setup, workload(batch, lengths, ranks.world_size), batch.gradient_checkpointing, memory
-    )
+    work = workload(batch, lengths, ranks.world_size)
+    plan = choose(sizes, setup, work, batch.gradient_checkpointing, memory)
 
     most_examples = None if settings.data.packing else batch.per_device_batch_size
     if has_length_dependent_positions(blueprint.bare.config, lengths.longest):
@@ -54,4 +60,4 @@ def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks:
         deepspeed_file=parallel.deepspeed,
     )
     limit = MicroBatchLimit(plan.choices.micro_batch_tokens, most_examples, padded=not blueprint.fast)
-    return StepPlan(plan, layout, limit, memory)
+    return StepPlan(plan, layout, limit, memory, sizes, setup, batch, work, lengths.row)

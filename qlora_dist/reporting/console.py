@@ -41,5 +41,8 @@ class ProgressDisplay:
             f"step {step}/{self._total_steps}: {figures}, gradient norm {line['grad_norm']:.3g}, {left} left",
         )
 
-    def close(self) -> None:
+    def __enter__(self) -> "ProgressDisplay":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._bar.close()

@@ -13,8 +13,10 @@ class LossScale:
     is_dynamic: bool = False
 
     @classmethod
-    def for_dtype(cls, dtype: str) -> "LossScale":
-        return cls(_FIRST_SCALE, is_dynamic=True) if dtype == "float16" else cls(1.0)
+    def of(cls, dtype: str, value: float | None, good_updates: int) -> "LossScale":
+        """`value` and `good_updates` are a checkpoint's, or None and 0 in a new run."""
+        is_dynamic = dtype == "float16"
+        return cls(value or (_FIRST_SCALE if is_dynamic else 1.0), good_updates, is_dynamic)
 
     @property
     def can_shrink(self) -> bool:

@@ -1,129 +1,231 @@
-"""Before any weights load: does the fast step equal the plain path on a shrunken model of this very kind?"""
+"""The start-up check: on a small copy of the model, the fast step must equal the plain path.
 
-import copy
+It must do so in float32 on the CPU, which shows the least difference in the arithmetic, and then on the run's own
+device and in its type, which tries the very kernels that will train. Whatever disagrees is switched off.
+"""
+
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
 
-from qlora_dist.data.cache.store import IGNORE_LABEL, Example
-from qlora_dist.model.fast.experts import densify_on_use
-from qlora_dist.model.fast.speedups import use_fast_step
-from qlora_dist.model.shrunken import VOCABULARY, shrunken_model
-from qlora_dist.model.source import ModelSource
+from qlora_dist.errors import ExplainedError
+from qlora_dist.model.traits import head_sizes
+from qlora_dist.ops.attention import AttentionOptions
+from qlora_dist.ops.kernels import Kernel, Kernels, attend
+from qlora_dist.ops.segments import NO_PARENT, Segments
+from qlora_dist.runtime.device import Device
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.loss_model import Continuations, LossModel, MicroBatch
+from qlora_dist.step.decode import Continuations
+from qlora_dist.step.small_copy import CPU, EXAMPLES, SmallCopy
 
 logger = logging.getLogger(__name__)
 
-_TOLERANCE = 1e-4
+# Relative errors that rounding alone explains.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# With the plain path this far from the CPU's float32, the fault is the device's.
+_BROKEN_DEVICE = 0.3
+_LORA_KERNELS = {Kernel.LORA, Kernel.MLP, Kernel.PROJECTIONS}
+_FAST_STEP = "the fast step"
+_DEVICE = "the device"
 
-MakeLoraConfig = Callable[[Any], Any]
-"""Takes a model, and gives None for a full fine-tune."""
+Errors = dict[str, float]
 
 
-def takes_fast_step(source: ModelSource, make_lora_config: MakeLoraConfig, ranks: Ranks) -> bool:
-    """Rank 0's verdict, for all ranks."""
-    if not source.settings.fast_path:
-        return False
-    trust = source.settings.trust_remote_code
-    obstacle = fast_step_obstacle(source.config, make_lora_config, trust) if ranks.rank == 0 else None
-    if obstacle := ranks.broadcast(obstacle):
-        logger.warning(
-            f"Taking the plain path, which is slower. The fast step doesn't fit this model: {obstacle}."
+def choose_kernels(copy: SmallCopy, ranks: Ranks, dtype: torch.dtype, *, fuse_lora: bool) -> Kernels | None:
+    """Those that pass on every rank, or None for the plain path. Says what it switches off."""
+    device = ranks.device
+    offered = set(Kernel) - (set() if fuse_lora else _LORA_KERNELS)
+    offered -= set() if device.has_varlen_attention else {Kernel.VARLEN_ATTENTION}
+    offered -= set() if device.is_cpu else {Kernel.BLOCKWISE_ATTENTION}
+    kernels = frozenset(offered) if copy.source.settings.fast_path else None
+    # Each card is tried, and each node's CPU once.
+    own = find_faults(copy, kernels, device, dtype) if ranks.local_rank == 0 or not device.is_cpu else {}
+    faults: dict[str, str] = {}
+    for rank, (host, found) in enumerate(ranks.gather((ranks.host, own))):
+        for part, fault in found.items():
+            faults.setdefault(
+                part, fault + ("" if device.is_cpu and not rank else f" (rank {rank} on {host})")
+            )
+    if _DEVICE in faults:
+        raise ExplainedError(
+            f"The device fails the start-up check: {faults[_DEVICE]}.",
+            "Run `qlora-dist doctor` there. Use another node, or a torch and a bitsandbytes built for this device.",
         )
-    return obstacle is None
-
-
-def can_generate(source: ModelSource, make_lora_config: MakeLoraConfig, fast: bool, ranks: Ranks) -> bool:
-    """Likewise, whether the step can answer prompts."""
-    trust = source.settings.trust_remote_code
-    obstacle = generation_obstacle(source.config, make_lora_config, trust, fast) if ranks.rank == 0 else None
-    if obstacle := ranks.broadcast(obstacle):
+    if _FAST_STEP in faults:
         logger.warning(
-            f"The report will have no answers. The step can't generate with this model: {obstacle}."
+            "Taking the plain path, which is slower and holds every token's logits in memory."
+            f" The fast step doesn't fit this model: {faults[_FAST_STEP]}."
         )
-    return obstacle is None
+        return None
+    for part, fault in faults.items():
+        logger.warning(f"Switched off {part}, on all ranks: {fault}. The rest of the fast step stays on.")
+    return None if kernels is None else frozenset(kernel for kernel in kernels if kernel not in faults)
 
 
-def fast_step_obstacle(config: Any, make_lora_config: MakeLoraConfig, trust_remote_code: bool) -> str | None:
-    """None if the two agree, else why not."""
-    return _obstacle(_training_errors, config, make_lora_config, trust_remote_code)
+def find_faults(
+    copy: SmallCopy, kernels: Kernels | None, device: Device, dtype: torch.dtype
+) -> dict[str, str]:
+    """What is wrong, by the name of each part that must go."""
+    if kernels is None and device.is_cpu:
+        return {}
+    try:
+        comparison = _Comparison(copy, device, dtype)
+    except Exception as error:
+        logger.debug("The small copy fails on the plain path:", exc_info=True)
+        return {} if kernels is None else {_FAST_STEP: _cannot_run(error)}
+    faults = {} if kernels is None else _narrow_down(comparison.find_fault, kernels)
+    if (kernels is None or _FAST_STEP in faults) and not device.is_cpu:
+        plain = _find_fault(
+            lambda: comparison.plain_errors, dict.fromkeys(("loss", "gradient"), _BROKEN_DEVICE)
+        )
+        faults |= {_DEVICE: f"even on the plain path, {plain}"} if plain else {}
+    elif kernels is not None and Kernel.VARLEN_ATTENTION in kernels:
+        errors = functools.partial(_attention_errors, copy.source.config, device, dtype)
+        if fault := _find_fault(errors, dict.fromkeys(("output", "gradient"), _TOLERANCES[dtype])):
+            faults.setdefault(Kernel.VARLEN_ATTENTION, f"at the model's own head size, {fault}")
+    return faults
 
 
-def generation_obstacle(
-    config: Any, make_lora_config: MakeLoraConfig, trust_remote_code: bool, fast: bool
-) -> str | None:
-    return _obstacle(functools.partial(_generation_errors, fast), config, make_lora_config, trust_remote_code)
+def generation_obstacle(copy: SmallCopy, kernels: Kernels | None) -> str | None:
+    """Why padded prompts and a cache don't give what each whole text gives on its own. None if they do."""
+
+    @torch.no_grad()
+    def errors() -> Errors:
+        plain = copy.build(None)
+        scorer = plain if kernels is None else copy.build(kernels)
+        batch = Continuations([example.input_ids.tolist() for example in EXAMPLES])
+        for token in (5, 7):
+            scorer(batch)
+            for row in batch.rows:
+                row.append(token)
+        expected = torch.cat([plain.model(input_ids=torch.tensor([row])).logits[:, -1] for row in batch.rows])
+        return {"prediction": _relative_error(scorer(batch), expected)}
+
+    return _find_fault(errors, {"prediction": _TOLERANCES[torch.float32]})
 
 
-def _obstacle(
-    measure: Callable[[Any], dict[str, float]], config: Any, make_lora_config: MakeLoraConfig, trust: bool
-) -> str | None:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        try:
-            used = sorted(set(_examples()[0].input_ids[6:9].tolist()))
-            errors = measure(shrunken_model(config, make_lora_config, trust, used))
-        except Exception as error:
-            logger.debug("The comparison with the plain path failed:", exc_info=True)
-            return f"a small copy of the model can't run it ({type(error).__name__}: {error})".splitlines()[0]
-    logger.debug(f"Against the plain path, relative errors: {errors}")
+class _Comparison:
+    """Against the plain path in float32 on the CPU."""
+
+    def __init__(self, copy: SmallCopy, device: Device, dtype: torch.dtype) -> None:
+        self._copy = copy
+        self._device = device
+        self._dtype = dtype
+        self._expected = copy.measure(None)
+
+    def find_fault(self, kernels: Kernels) -> str | None:
+        """None if the fast step agrees when it uses `kernels`."""
+        exact = dict.fromkeys(("loss", "gradient"), _TOLERANCES[torch.float32])
+        fault = _find_fault(lambda: self._errors(kernels, CPU, torch.float32), exact)
+        if fault or (self._device.is_cpu and self._dtype == torch.float32):
+            return fault
+
+        def beyond_rounding() -> Errors:
+            errors = self._errors(kernels, self._device, self._dtype)
+            if max(errors.values()) <= _TOLERANCES[self._dtype]:
+                return errors
+            # Some models round worse. The plain path on the same device shows by how much.
+            plain = self.plain_errors
+            return {
+                name: size
+                for name, size in errors.items()
+                if not size <= min(2 * plain[name], _BROKEN_DEVICE)
+            }
+
+        fault = _find_fault(beyond_rounding, dict.fromkeys(exact, _TOLERANCES[self._dtype]))
+        return fault and f"in {str(self._dtype).removeprefix('torch.')} on {self._device.name}, {fault}"
+
+    @functools.cached_property
+    def plain_errors(self) -> Errors:
+        return self._errors(None, self._device, self._dtype)
+
+    def _errors(self, kernels: Kernels | None, device: Device, dtype: torch.dtype) -> Errors:
+        log_probs, grads = self._copy.measure(kernels, device, dtype)
+        expected_log_probs, expected_grads = self._expected
+        # In 16 bits, rounding may send a token to another expert, and its gradient with it.
+        names = [name for name in grads if dtype == torch.float32 or ".experts." not in name] or list(grads)
+        found, expected = (
+            torch.cat([it[name].flatten() for name in names]) for it in (grads, expected_grads)
+        )
+        return {
+            "loss": _relative_error(log_probs, expected_log_probs),
+            "gradient": _relative_error(found, expected),
+        }
+
+
+def _narrow_down(find_fault: Callable[[Kernels], str | None], kernels: Kernels) -> dict[str, str]:
+    """If the kernels fail together, start from none, and add each one that does no harm."""
+    if find_fault(kernels) is None:
+        return {}
+    passed: Kernels = frozenset()
+    if fault := find_fault(passed):
+        return {_FAST_STEP: fault}
+    faults: dict[str, str] = {}
+    for kernel in (kernel for kernel in Kernel if kernel in kernels):
+        if fault := find_fault(passed | {kernel}):
+            faults[kernel] = fault
+        else:
+            passed |= {kernel}
+    return faults
+
+
+def _find_fault(measure: Callable[[], Errors], tolerances: Errors) -> str | None:
+    try:
+        errors = measure()
+    except Exception as error:
+        logger.debug("A start-up comparison failed:", exc_info=True)
+        return _cannot_run(error)
+    logger.debug(f"Relative errors of a start-up comparison: {errors}")
     for name, size in errors.items():
-        if not size <= _TOLERANCE:
-            return f"on a small copy of the model its {name} differs by {size:.1e}"
+        if not size <= tolerances[name]:
+            return f"on a small copy of the model the {name} differs by {size:.1e}"
     return None
 
 
-def _on_the_fast_step(plain: Any) -> Any:
-    fast = copy.deepcopy(plain)
-    densify_on_use(fast, frozenset(), adapted_too=True)
-    use_fast_step(fast, torch.float32, head_chunk_tokens=16, varlen=False)
-    return fast
+def _cannot_run(error: Exception) -> str:
+    return f"a small copy of the model can't run it ({type(error).__name__}: {error}".splitlines()[0] + ")"
 
 
-@torch.no_grad()
-def _generation_errors(fast: bool, plain: Any) -> dict[str, float]:
-    """Padded prompts and a cache, against each whole text on its own."""
-    root = LossModel(
-        _on_the_fast_step(plain) if fast else plain, torch.float32, torch.device("cpu"), fast=fast
+def _attention_errors(config: PreTrainedConfig, device: Device, dtype: torch.dtype) -> Errors:
+    """The small copy's heads are narrow, and the variable-length kernel has other code for each size."""
+    text = config.get_text_config()
+    group = text.num_attention_heads // (
+        getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     )
-    batch = Continuations([example.input_ids.tolist() for example in _examples()])
-    for token in (5, 7):
-        root(batch)
-        for row in batch.rows:
-            row.append(token)
-    expected = torch.cat([plain(input_ids=torch.tensor([row])).logits[:, -1] for row in batch.rows])
-    return {"prediction": ((root(batch) - expected).norm() / expected.norm()).item()}
+    lengths = [70, 130, 19, 11]
+    generator = torch.Generator().manual_seed(0)
+    errors: Errors = {"output": 0.0, "gradient": 0.0}
+    for size in head_sizes(config):
+        inputs = [
+            torch.randn(1, heads, sum(lengths), size, generator=generator) for heads in (2 * group, 2, 2)
+        ]
+        for parents, window in (
+            ([NO_PARENT] * 4, 33),
+            ([NO_PARENT, 0, 1, 0], None),
+            ([NO_PARENT, 0, 1, 0], 90),
+        ):
+            results = []
+            for place, kind, kernels in (
+                (device, dtype, {Kernel.VARLEN_ATTENTION}),
+                (CPU, torch.float32, set()),
+            ):
+                query, key, value = (
+                    it.to(dtype).to(place.torch, kind, copy=True).requires_grad_() for it in inputs
+                )
+                segments = Segments(lengths, parents, place.torch)
+                output = attend(
+                    query, key, value, segments, AttentionOptions(size**-0.5, window), frozenset(kernels)
+                )
+                grads = torch.autograd.grad(output.float().square().sum(), (query, key, value))
+                results.append([it.detach().cpu() for it in (output, *grads)])
+            for name, found, expected in zip(("output", *["gradient"] * 3), *results, strict=True):
+                errors[name] = max(errors[name], _relative_error(found, expected))
+    return errors
 
 
-def _training_errors(plain: Any) -> dict[str, float]:
-    fast = _on_the_fast_step(plain)
-    examples = _examples()
-    # The plain path takes one example at a time, so nothing can leak between them.
-    expected_loss, expected = _loss_and_gradients(
-        plain, [MicroBatch([example]) for example in examples], fast=False
-    )
-    loss, gradients = _loss_and_gradients(fast, [MicroBatch(examples, share_prefix=True)], fast=True)
-    return {
-        "loss": abs(loss - expected_loss) / expected_loss,
-        "gradient": ((gradients - expected).norm() / expected.norm()).item(),
-    }
-
-
-def _loss_and_gradients(model: Any, batches: list[MicroBatch], *, fast: bool) -> tuple[float, torch.Tensor]:
-    root = LossModel(model, torch.float32, torch.device("cpu"), fast=fast)
-    loss = torch.stack([root(batch) for batch in batches]).sum()
-    trainable = [tensor for tensor in model.parameters() if tensor.requires_grad]
-    gradients = torch.autograd.grad(loss, trainable, materialize_grads=True)
-    return loss.item(), torch.cat([gradient.flatten() for gradient in gradients])
-
-
-def _examples() -> list[Example]:
-    rng = np.random.default_rng(0)
-    prefix = rng.integers(3, VOCABULARY, 9)
-    rows = [np.concatenate([prefix, rng.integers(3, VOCABULARY, length)]) for length in (14, 3, 8)]
-    return [Example(ids, np.where(np.arange(len(ids)) < 5, IGNORE_LABEL, ids)) for ids in rows]
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    return ((found.float() - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()

@@ -6,6 +6,7 @@ import torch
 
 from qlora_dist.config.commands.hardware import HardwareSettings
 from qlora_dist.config.settings import Settings
+from qlora_dist.config.strategies import TRAITS
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
@@ -17,8 +18,8 @@ from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import host_memory
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.training.model_design import ModelDesigner
-from qlora_dist.training.resolve import open_first_adapter
+from qlora_dist.step.design import ModelDesigner
+from qlora_dist.training.defaults import open_first_adapter
 
 
 def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
@@ -28,7 +29,9 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     is_prequantized = bool(stored_quantization(source.config, settings.model))
     lengths = _find_lengths(settings, source)
     strategy = settings.parallel.strategy_on(hardware.ranks)
-    designer = ModelDesigner(typed, source, open_first_adapter(settings), strategy, Ranks.alone())
+    designer = ModelDesigner(
+        source, Ranks.alone(), open_first_adapter(settings), settings.adapter, TRAITS[strategy]
+    )
     sizes = measure(designer.draw(loadable=False))
     return advise(sizes, settings, hardware, lengths, is_prequantized=is_prequantized)
 

@@ -1,7 +1,6 @@
 """What a training job holds from start to end: its ranks, its folder and its ear for requests to stop."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 from qlora_dist.checkpoint.folder import RunFolder, claim_folder
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.stored import MANIFEST_FILE
-from qlora_dist.config.parsing.launcher import launcher_variables
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.ranks import Ranks, join_ranks
@@ -37,7 +35,6 @@ def open_session(settings: Settings, listener: StopListener) -> Iterator[Session
     _refuse_writing_into_an_input(settings)
     with (
         join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
-        _without_launcher_variables(),
         claim_folder(settings.run.output_dir, ranks) as folder,
     ):
         if settings.adapter.trains_every_weight and not folder.is_shared:
@@ -60,13 +57,3 @@ def _refuse_writing_into_an_input(settings: Settings) -> None:
         raise InputError(
             f"--output_dir {output} is a checkpoint.", "Give the run's folder; --resume picks a checkpoint."
         )
-
-
-@contextlib.contextmanager
-def _without_launcher_variables() -> Iterator[None]:
-    """The settings have taken them in. Left in place, they would make the trainer wrap the model again."""
-    hidden = {name: os.environ.pop(name) for name in launcher_variables(os.environ)}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)

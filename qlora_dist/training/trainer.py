@@ -1,106 +1,220 @@
-"""TRL's trainer, for its optimizers, schedules, callbacks and trackers. Each override hands over to the run.
+"""The loop of updates."""
 
-To it the rest of the run is one epoch, and each item of its data loader is one whole update.
-"""
+import logging
+import math
+import time
+from dataclasses import dataclass, field
 
-from collections.abc import Callable
-from typing import Any
+from torch.optim.lr_scheduler import LRScheduler
 
-import torch
-from datasets import Dataset
-from torch.utils.data import DataLoader
-from transformers import PrinterCallback
-from trl import SFTTrainer
+from qlora_dist.checkpoint.progress import Progress
+from qlora_dist.checkpoint.stored import checkpoint_name
+from qlora_dist.checkpoint.write import CheckpointWriter
+from qlora_dist.model.fast.speedups import recompute_blocks
+from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.planning.leaner import leaner_step
+from qlora_dist.planning.step_plan import StepPlan
+from qlora_dist.reporting.console import ProgressDisplay
+from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
+from qlora_dist.step.engine import RetryableOutOfMemory, StepEngine
+from qlora_dist.step.loss_scale import LossScale
+from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.prepare import DataPlan
+from qlora_dist.training.session import Session
+from qlora_dist.training.trackers import Trackers
 
-from qlora_dist.training.arguments import TrainerArguments
-from qlora_dist.training.callbacks import FinishWandbRun, FollowRun
-from qlora_dist.training.run import Run
+logger = logging.getLogger(__name__)
+
+_MOST_FAILURES_IN_A_ROW = 5
 
 
-class QLoRATrainer(SFTTrainer):
-    run: Run
-    control: Any
+class Diverged(Exception):
+    pass
 
-    def __init__(self, model: Any, arguments: TrainerArguments, tokenizer: Any) -> None:
-        # TRL insists on a data set. The examples come from the run's schedule.
-        unused = Dataset.from_dict({"input_ids": [[0]]})
-        super().__init__(
-            model,
-            arguments.config,
-            optimizer_cls_and_kwargs=arguments.optimizer,
-            data_collator=list,
-            train_dataset=unused,
-            processing_class=tokenizer,
+
+@dataclass(kw_only=True)
+class Trainer:
+    session: Session
+    engine: StepEngine
+    step_plan: StepPlan
+    data: DataPlan
+    cadence: Cadence
+    progress: Progress
+    scheduler: LRScheduler
+    loss_scale: LossScale
+    trackers: Trackers
+    metrics: MetricsFile
+    checkpoints: CheckpointWriter
+    base_weight_bytes: int
+    """What this rank holds."""
+    _timed_save_is_due: bool = False
+    _update_seconds: float = 0.0
+    _unlogged_tokens: int = 0
+    _unlogged_seconds: float = 0.0
+    _clock: float = field(default_factory=time.monotonic)
+    _last_save: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        step = self.progress.step
+        # A checkpoint that --resume named may lie elsewhere, and then this folder has none yet.
+        is_here = all(self.session.ranks.gather((self.session.folder.path / checkpoint_name(step)).exists()))
+        self._saved_step = step if is_here else 0
+
+    def train(self) -> None:
+        """Take the remaining updates. Raises StopRequested or Diverged, on all ranks together."""
+        progress, cadence, trackers = self.progress, self.cadence, self.trackers
+        with trackers.training(progress.step), ProgressDisplay(progress.step, cadence.total_steps) as display:
+            self._clock = time.monotonic()
+            try:
+                if self._evaluation_is_due:
+                    self.evaluate()  # The last start was stopped in the middle of it.
+                must_end = 0
+                while progress.step < cadence.total_steps and not must_end:
+                    figures = self.update()
+                    display.advance()
+                    asks_log, asks_evaluation, asks_save, must_end = self._ask_callbacks()
+                    if cadence.logs(progress.step) or asks_log:
+                        display.show(self._log(figures))
+                    if self._evaluation_is_due or (asks_evaluation and self.data.examples.eval):
+                        self.evaluate()
+                    if cadence.saves(progress.step) or self._timed_save_is_due or asks_save:
+                        self.save()
+                        trackers.send("on_save")
+                    trackers.end_epoch_if_due()
+            finally:
+                self._count_time()
+            trackers.log({"train_loss": progress.mean_loss or 0.0, "train_runtime": progress.train_seconds})
+
+    def update(self) -> dict[str, float]:
+        """One update: the gradient over its examples, then the optimizer's step."""
+        started = time.monotonic()
+        store = self.data.examples.train
+        indices = self.data.schedule.examples(self.progress.step)
+        self.trackers.send("on_step_begin")
+        while True:
+            try:
+                loss = self.engine.accumulate(
+                    store, indices, self.progress.step, self.loss_scale.value, self.pause
+                )
+                break
+            except RetryableOutOfMemory:
+                self._take_leaner_step()
+        self.trackers.send("on_pre_optimizer_step")
+        figures = {"learning_rate": float(self.scheduler.get_last_lr()[0])}
+        figures["grad_norm"] = self.engine.strategy.finish_update(self.loss_scale.value)
+        self.trackers.send("on_optimizer_step")
+        self.scheduler.step()
+
+        mean_loss = loss.item()
+        tokens = int(store.lengths[indices].sum())
+        self.progress.count_update(mean_loss, tokens)
+        self._update_seconds = time.monotonic() - started
+        self._unlogged_tokens += tokens
+        self._unlogged_seconds += self._update_seconds
+        if self._has_diverged(mean_loss, figures["grad_norm"]):
+            self._log(figures)
+            raise Diverged
+        return figures
+
+    def evaluate(self) -> None:
+        assert self.data.examples.eval is not None
+        loss = self.engine.evaluate(self.data.examples.eval, self.pause)
+        self.progress.count_evaluation(loss)
+        self.metrics.append({"step": self.progress.step, "eval_loss": loss})
+        level = logging.INFO if math.isfinite(loss) else logging.WARNING
+        logger.log(level, f"step {self.progress.step}: eval loss {loss:.4f}")
+        self.trackers.log({"eval_loss": loss})
+        self.trackers.send("on_evaluate", {"eval_loss": loss})
+
+    def save(self) -> None:
+        """Write the last finished update's checkpoint, unless it is there already."""
+        progress = self.progress
+        if progress.step == self._saved_step:
+            return
+        self._count_time()
+        progress.loss_scale = self.loss_scale.value
+        progress.loss_scale_good_updates = self.loss_scale.good_updates
+        path = self.checkpoints.save(progress, {METRICS_FILE: self.metrics.content()})
+        self._saved_step = progress.step
+        self._last_save = time.monotonic()
+        self._timed_save_is_due = False
+        logger.info(f"Saved {path}")
+
+    def pause(self) -> None:
+        """Before each micro-batch, the ranks agree whether to stop now, and whether to save after this update."""
+        # Save if the update after this one might end too late.
+        next_chance = time.monotonic() + 2 * self._update_seconds
+        self._timed_save_is_due = self.session.agree(
+            next_chance - self._last_save >= self.cadence.save_seconds
         )
-        self.remove_callback(PrinterCallback)
-        if "wandb" in self.args.report_to:
-            self.add_callback(FinishWandbRun())
 
-    def _move_model_to_device(self, model: Any, device: Any) -> None:
-        """The strategy places each tensor as it is loaded."""
+    @property
+    def _evaluation_is_due(self) -> bool:
+        return self.cadence.evaluates(self.progress.step) and self.progress.eval_step != self.progress.step
 
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        """Call it once the model is sharded."""
-        optimizer = self.create_optimizer()
-        # DeepSpeed can't partition an empty group.
-        optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
-        return optimizer
+    def _ask_callbacks(self) -> list[int]:
+        """Whether a callback on any rank wants a log line, an evaluation, a checkpoint or the run's end."""
+        self.trackers.end_step(self.progress.step)
+        control = self.trackers.control
+        wishes = (
+            control.should_log,
+            control.should_evaluate,
+            control.should_save,
+            control.should_training_stop,
+        )
+        return self.session.ranks.max(*map(int, wishes))
 
-    def attach(self, run: Run) -> None:
-        self.run, optimizer = run, run.engine.strategy.optimizer
-        self.create_scheduler(run.cadence.total_steps, optimizer)
-        if run.progress.step:
-            # Each of our schedules is a function of the step alone.
-            self.lr_scheduler.last_epoch = run.progress.step - 1
-            self.lr_scheduler.step()
-        self.optimizer = _FinishUpdate(optimizer, run.finish_update)
-        self.callback_handler.optimizer, self.callback_handler.lr_scheduler = optimizer, self.lr_scheduler
-        self.display = FollowRun(run)
-        self.add_callback(self.display)
+    def _take_leaner_step(self) -> None:
+        recomputed = self.step_plan.memory_plan.choices.recomputed_blocks
+        self.step_plan = leaner_step(self.step_plan)
+        choices = self.step_plan.memory_plan.choices
+        self.engine.limit = self.step_plan.limit
+        self.engine.head_chunk_tokens = choices.head_chunk_tokens
+        recompute_blocks(
+            find_blocks(causal_lm(self.engine.scorer.model))[recomputed : choices.recomputed_blocks]
+        )
 
-    def get_train_dataloader(self) -> DataLoader[Any]:
-        steps: Any = range(self.run.progress.step, self.run.cadence.total_steps)
-        return DataLoader(steps, batch_size=None, collate_fn=lambda step: {"step": step})
+    def _has_diverged(self, loss: float, grad_norm: float) -> bool:
+        """Also counts an update that was skipped, and moves float16's loss scale."""
+        progress = self.progress
+        skipped = not math.isfinite(grad_norm)
+        # A float16 run finds its loss scale by overflowing, which is no failure.
+        is_probing = self.loss_scale.can_shrink and math.isfinite(loss)
+        self.loss_scale.record(overflowed=skipped)
+        progress.skipped_updates += skipped
+        if not skipped:
+            progress.failures_in_a_row = 0
+        elif is_probing:
+            logger.info(
+                f"Update {progress.step} overflowed float16 and is skipped;"
+                f" the loss scale is now {self.loss_scale.value:g}."
+            )
+        else:
+            progress.failures_in_a_row += 1
+            logger.warning(f"Update {progress.step} has a non-finite gradient, and is skipped.")
+        if progress.step < self.cadence.total_steps:
+            return progress.failures_in_a_row >= _MOST_FAILURES_IN_A_ROW
+        # At the end there are no more updates to wait for.
+        return progress.failures_in_a_row > 1 or progress.skipped_updates == progress.step
 
-    def _prepare_for_training(
-        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
-    ) -> Any:
-        """The strategy has wrapped the model already."""
-        return self.model, train_dataloader
+    def _log(self, figures: dict[str, float]) -> dict[str, float]:
+        losses = self.progress.unlogged_losses
+        line = {
+            "step": self.progress.step,
+            "loss": sum(losses) / len(losses) if losses else math.nan,
+            "grad_norm": figures["grad_norm"],
+            "learning_rate": figures["learning_rate"],
+            "tokens_per_s": self._unlogged_tokens / self._unlogged_seconds,
+            "peak_memory_bytes": self.session.ranks.device.peak_memory,
+        }
+        self.progress.unlogged_losses = []
+        self._unlogged_tokens = 0
+        self._unlogged_seconds = 0.0
+        self.metrics.append(line)
+        self.trackers.log(line)
+        return line
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        self.run.accumulate()
-        return torch.zeros(())
-
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> None:
-        """The strategy measures and clips the gradient as it finishes the update."""
-
-    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            logs = self.run.log_update(logs["learning_rate"])
-            self.display.show(logs)
-            del logs["step"]
-        elif "train_loss" in logs:
-            logs = {"train_loss": self.run.progress.mean_loss or 0.0, "train_runtime": logs["train_runtime"]}
-        super().log(logs, start_time)
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        metrics = {"eval_loss": self.run.evaluate()}
-        self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self.run.save()
-
-    def end_early(self) -> None:
-        """Let the bar and the trackers close after `train` was left by an exception."""
-        if self.is_in_train:
-            self.callback_handler.on_train_end(self.args, self.state, self.control)
-
-
-class _FinishUpdate:
-    """Stands where the trainer expects an optimizer, so that its step becomes the strategy's."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, step: Callable[[], None]) -> None:
-        self.param_groups, self.step = optimizer.param_groups, step
+    def _count_time(self) -> None:
+        now = time.monotonic()
+        self.progress.train_seconds += now - self._clock
+        self._clock = now

@@ -1,13 +1,14 @@
 """Each fused function against the same arithmetic written plainly, in outputs and gradients."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from qlora_dist.ops.attention import AttentionOptions, Segments, attend_per_example
 from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
-from qlora_dist.ops.loss import Head, HeadOptions, head_loss
+from qlora_dist.ops.loss import Head, HeadOptions, head_log_probs
 from qlora_dist.ops.norm import rms_norm
 from qlora_dist.ops.rotary import rotate
 
@@ -95,6 +96,12 @@ def test_rms_norm():
     assert_same(rms_norm(inputs, weight, 1e-3), plain, [inputs])
 
 
+def head_loss(hidden, targets, head, options):
+    return -head_log_probs(
+        hidden, targets, head, dataclasses.replace(options, weighs_tokens_alike=True)
+    ).sum()
+
+
 def plain_head_loss(hidden, targets, weight, bias, scale=1.0, softcap=None):
     logits = F.linear(hidden, weight.float(), bias) * scale
     return F.cross_entropy(
@@ -135,49 +142,16 @@ def test_a_filler_has_a_loss_of_zero_and_still_reaches_its_inputs():
     assert loss == 0 and not hidden.grad.any()
 
 
-def plain_attention(query, key, value, lengths, prefix, options):
-    """Over the whole row, with a dense mask."""
-    owner = torch.repeat_interleave(torch.arange(len(lengths) + 1), torch.tensor([prefix, *lengths]))
-    position = torch.cat([torch.arange(prefix), *(prefix + torch.arange(length) for length in lengths)])
-    distance = position[:, None] - position
-    sees = (
-        ((owner[:, None] == owner) | (owner == 0)) & (distance >= 0) & (distance < (options.window or 10**6))
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_each_token_may_have_a_weight_of_its_own(trains_head):
+    hidden, rows, ids, targets = (
+        leaf(11, 8),
+        leaf(2, 8),
+        torch.tensor([3, 29]),
+        torch.tensor([3, 29, *range(9)]),
     )
-    scores = query @ key.repeat_interleave(2, dim=1).mT * options.scale
-    if options.softcap:
-        scores = options.softcap * (scores / options.softcap).tanh()
-    if options.key_bias is not None:
-        scores = scores + options.key_bias[..., position]
-    return (scores.masked_fill(~sees, -torch.inf).softmax(-1) @ value.repeat_interleave(2, dim=1)).transpose(
-        1, 2
-    )
-
-
-@pytest.mark.parametrize("prefix", [0, 9])
-@pytest.mark.parametrize(
-    ("lengths", "extra"),
-    [
-        ([70, 1, 430], {}),
-        ([1030, 5], {}),
-        ([20, 3, 11], {"window": 6}),
-        ([20, 3, 11], {"softcap": 0.1, "window": 12}),
-        ([20, 3, 11], {"key_bias": torch.arange(4 * 43.0).view(1, 4, 1, 43).sin()}),
-    ],
-)
-def test_attention_stays_within_each_example(lengths, prefix, extra):
-    query, key, value = leaves = [leaf(1, heads, prefix + sum(lengths), 8) for heads in (4, 2, 2)]
-    options = AttentionOptions(0.9, **extra)
-    fused = attend_per_example(query, key, value, Segments(lengths, prefix, "cpu"), options)
-    assert_same(fused, plain_attention(query, key, value, lengths, prefix, options), leaves)
-
-
-@pytest.mark.parametrize("length", [430, 2100])
-def test_bfloat16_attention_is_off_only_by_its_rounding(length):
-    lengths, options = [length, 30], AttentionOptions(0.9)
-    narrow = [(3 * leaf(1, heads, 39 + length, 8)).bfloat16() for heads in (4, 2, 2)]
-    fused = attend_per_example(*narrow, Segments(lengths, 9, "cpu"), options)
-    plain = plain_attention(*(tensor.float() for tensor in narrow), lengths, 9, options)
-    probe = torch.randn_like(fused)
-    got, expected = ([it, *torch.autograd.grad(it, narrow, probe.to(it.dtype))] for it in (fused, plain))
-    for one, other in zip(got, expected, strict=True):
-        assert (one.float() - other).norm() < 2 * torch.finfo(torch.bfloat16).eps * other.float().norm()
+    head = Head(leaf(30, 8), leaf(30), rows, ids) if trains_head else Head(torch.randn(30, 8))
+    weight = head.weight.index_copy(0, ids, rows) if trains_head else head.weight
+    plain = -F.cross_entropy(F.linear(hidden, weight, head.bias), targets, reduction="none")
+    fused = head_log_probs(hidden, targets, head, HeadOptions(torch.float32, 4))
+    assert_same(fused, plain, [hidden, *head[:3]] if trains_head else [hidden])

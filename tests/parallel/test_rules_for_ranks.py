@@ -28,19 +28,20 @@ def read(folder, rank):
 
 
 def record_collectives(folder):
-    from qlora_dist.training.run import Run
+    from qlora_dist.training.trainer import Trainer
 
     def recorded(method):
         def run(self):
             with torch.profiler.profile(record_shapes=True) as profile:
-                method(self)
+                figures = method(self)
             for event in sorted(profile.events(), key=lambda event: event.time_range.start):
                 if event.name.startswith("c10d::"):
                     append(folder, [event.name, event.structured_input_shapes, event.input_dtypes])
+            return figures
 
         return run
 
-    Run.accumulate, Run.finish_update = recorded(Run.accumulate), recorded(Run.finish_update)
+    Trainer.update = recorded(Trainer.update)
 
 
 @pytest.mark.parametrize(("strategy", "lora_r"), [("fsdp", 4), ("fsdp", 0), ("zero3", 4), ("zero2", 4)])
@@ -172,15 +173,16 @@ def test_packed_equals_unpacked(base, tmp_path):
 
 
 def count_compilations(folder):
-    from qlora_dist.training.run import Run
+    from qlora_dist.training.trainer import Trainer
 
-    finish = Run.finish_update
+    update = Trainer.update
 
     def counted(self):
-        finish(self)
+        figures = update(self)
         append(folder, torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        return figures
 
-    Run.finish_update = counted
+    Trainer.update = counted
 
 
 def test_compiling_happens_once_and_changes_no_number_and_no_name(base, tmp_path):
@@ -192,7 +194,7 @@ def test_compiling_happens_once_and_changes_no_number_and_no_name(base, tmp_path
         name.replace(".default", "") for name, p in expected.model.named_parameters() if p.requires_grad
     }
     graphs = read(tmp_path, 0)
-    assert 0 < graphs[0] == graphs[3]
+    assert 0 < graphs[0] == graphs[3] and "Switched off" not in outcome.console
 
 
 def traced_only():
@@ -204,5 +206,6 @@ def test_traced_blocks_stay_inside_the_sharding_hooks(base, tmp_path, strategy):
     flags = {**base, "max_steps": 2, "warmup_steps": 0, "compile": True, "eval_strategy": "no"}
     outcome = train(tmp_path, 2, **flags, strategy=strategy, before=traced_only).succeeded()
     expected = plain.train_plainly(flags)
+    assert "Switched off" not in outcome.console
     assert outcome.column("loss") == pytest.approx(expected.losses, abs=1e-4)
     assert outcome.column("grad_norm") == pytest.approx(expected.grad_norms, abs=1e-4)

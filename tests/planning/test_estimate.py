@@ -1,6 +1,7 @@
 """The estimate against what autograd really keeps, and the choices that follow from it."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -16,20 +17,22 @@ from qlora_dist.model.blueprint import draw_blueprint
 from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.model.source import open_model
+from qlora_dist.ops.kernels import Kernel
 from qlora_dist.planning.choose import USABLE_SHARE, Workload, choose
 from qlora_dist.planning.estimate import Choices, Setup, estimate
 from qlora_dist.planning.sizes import measure
-from qlora_dist.step.loss_model import LossModel, MicroBatch
+from qlora_dist.step.scorer import MicroBatch, Scorer
 from tests import tiny
 
 GIB = 2**30
+KERNELS = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION}
 
 
 def sizes_of(folder, *, fast=True, dtype="float32", quantization="nf4", **adapter):
     source = open_model(ModelSettings(base_model=str(folder), dtype=dtype, quantization=quantization))
     bare, settings = build_skeleton(source.config, getattr(torch, dtype)), AdapterSettings(**adapter)
     config = None if settings.trains_every_weight else lora_config(bare, settings)
-    return measure(draw_blueprint(source, bare, config, fast=fast, loadable=False))
+    return measure(draw_blueprint(source, bare, config, kernels=KERNELS if fast else None, loadable=False))
 
 
 def kept_by_the_middle_block(model, fast, lengths):
@@ -48,7 +51,9 @@ def kept_by_the_middle_block(model, fast, lengths):
     block.register_forward_pre_hook(lambda *_: hooks.__enter__())
     block.register_forward_hook(lambda *_: hooks.__exit__())
     examples = [Example(np.arange(length) + 3, np.arange(length) + 3) for length in lengths]
-    LossModel(model.train(), torch.float32, torch.device("cpu"), fast=fast)(MicroBatch(examples))
+    storage = types.SimpleNamespace(compute=torch.float32)
+    blueprint = types.SimpleNamespace(model=model.train(), fast=fast, kernels=KERNELS, storage=storage)
+    Scorer(blueprint, torch.device("cpu"))(MicroBatch(examples, head_chunk_tokens=64))
     return sum(saved.values())
 
 
@@ -81,7 +86,7 @@ def test_activations_are_those_that_autograd_keeps(tmp_path, family, fast, adapt
     if adapter.get("lora_r") != 0:
         model = get_peft_model(model, lora_config(model, AdapterSettings(**adapter)))
     if fast:
-        use_fast_step(model, torch.float32, head_chunk_tokens=64, varlen=False)
+        use_fast_step(causal_lm(model), torch.float32, KERNELS)
     kept = kept_by_the_middle_block(model, fast, (48, 48) if fast else (48, 40))
 
     token = sizes_of(folder, fast=fast, quantization="none", **adapter).token

@@ -13,9 +13,9 @@ import torch
 
 from qlora_dist.runtime import launch
 from qlora_dist.step.engine import StepEngine
-from qlora_dist.step.loss_model import LossModel
-from qlora_dist.training.run import Run
+from qlora_dist.step.scorer import Scorer
 from qlora_dist.training.session import Session
+from qlora_dist.training.trainer import Trainer
 
 
 def deferred(function):
@@ -47,16 +47,16 @@ def on_rank(rank, action):
 @deferred
 def in_update(number, action, *, micro_batch=0, evaluating=False):
     """Before a micro-batch of update `number`, counted from 1, or of the evaluation after it."""
-    agree, count = Run.agree, itertools.count()
+    pause, count = Trainer.pause, itertools.count()
 
-    def agree_after_action(run):
-        is_training = run.engine.root.training
-        is_there = is_training != evaluating and run.progress.step + is_training == number
+    def pause_after_action(trainer):
+        is_training = trainer.engine.scorer.training
+        is_there = is_training != evaluating and trainer.progress.step + is_training == number
         if is_there and next(count) == micro_batch:
             action()
-        agree(run)
+        pause(trainer)
 
-    Run.agree = agree_after_action
+    Trainer.pause = pause_after_action
 
 
 @deferred
@@ -127,8 +127,8 @@ def allocate_too_much():
 def shorten_deadline():
     """Inside `in_update`, so that a busy machine can't trip it earlier."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    run = next(frame.f_locals["run"] for frame in frames if isinstance(frame.f_locals.get("run"), Run))
-    run.session.ranks.watchdog._deadline = 1
+    trainer = next(it for frame in frames if isinstance(it := frame.f_locals.get("trainer"), Trainer))
+    trainer.session.ranks.watchdog._deadline = 1
 
 
 @deferred
@@ -144,13 +144,13 @@ def assign(module, name, value):
 
 @deferred
 def spoil_next_loss():
-    forward = LossModel.forward
+    forward = Scorer.forward
 
     def forward_once(model, batch):
-        LossModel.forward = forward
+        Scorer.forward = forward
         return forward(model, batch) * torch.nan
 
-    LossModel.forward = forward_once
+    Scorer.forward = forward_once
 
 
 def stop_in_update(number, **where):

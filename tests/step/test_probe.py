@@ -1,20 +1,84 @@
 """The start-up comparison of the fast step with the plain path."""
 
+import types
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from qlora_dist.config.model import AdapterSettings
+from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.model.adapters.lora import lora_config
-from qlora_dist.step.probe import fast_step_obstacle, generation_obstacle
+from qlora_dist.model.fast import fused_layers
+from qlora_dist.model.fast.speedups import recompute_blocks
+from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.ops import kernels
+from qlora_dist.ops.kernels import Kernel
+from qlora_dist.step.probe import find_faults, generation_obstacle
+from qlora_dist.step.scorer import MicroBatch
+from qlora_dist.step.small_copy import CPU, EXAMPLES, SmallCopy
 from tests.families import FAMILIES, takes_fast_step
+
+ON_A_CPU = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION}
+
+
+def small_copy(config, **adapter):
+    settings = AdapterSettings(**adapter)
+    source = types.SimpleNamespace(
+        config=config, settings=ModelSettings(base_model="unused", dtype="float32")
+    )
+    if settings.trains_every_weight:
+        return SmallCopy(source, lambda _: None, "none")
+    return SmallCopy(source, lambda model: lora_config(model, settings), "nf4")
 
 
 def obstacle(config, **adapter):
-    settings = AdapterSettings(**adapter)
-    return fast_step_obstacle(
-        config, lambda model: lora_config(model, settings) if settings.lora_r else None, False
+    faults = find_faults(small_copy(config, **adapter), ON_A_CPU, CPU, torch.float32)
+    assert set(faults) <= {"the fast step"}
+    return faults.get("the fast step")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_rounding_to_16_bits_switches_nothing_off(family, dtype):
+    model_type, shape = FAMILIES[family]
+    assert find_faults(small_copy(AutoConfig.for_model(model_type, **shape)), ON_A_CPU, CPU, dtype) == {}
+
+
+def test_only_the_kernels_that_are_wrong_in_the_runs_type_are_named(monkeypatch):
+    def wrong_in_16_bits(function):
+        return lambda inputs, *others: function(inputs if inputs.itemsize == 4 else 1.2 * inputs, *others)
+
+    monkeypatch.setattr(fused_layers, "gated_mlp", wrong_in_16_bits(fused_layers.gated_mlp))
+    monkeypatch.setattr(kernels, "attend_blockwise", wrong_in_16_bits(kernels.attend_blockwise))
+    copy = small_copy(AutoConfig.for_model("llama", **FAMILIES["llama"][1]))
+    assert find_faults(copy, ON_A_CPU, CPU, torch.float32) == {}
+    assert set(find_faults(copy, ON_A_CPU, CPU, torch.bfloat16)) == {Kernel.MLP, Kernel.BLOCKWISE_ATTENTION}
+
+
+@pytest.mark.parametrize(("family", "adapter"), [("llama", {"use_dora": True}), ("mixtral", {})])
+def test_the_fused_layers_obey_disable_adapter(family, adapter):
+    model_type, shape = FAMILIES[family]
+    copy = small_copy(AutoConfig.for_model(model_type, **shape), **adapter)
+    fast, plain = copy.build(ON_A_CPU), copy.build(None)
+    batch = MicroBatch(EXAMPLES, head_chunk_tokens=16)
+    adapted = fast(batch)
+    with fast.model.disable_adapter(), plain.model.disable_adapter():
+        torch.testing.assert_close(fast(batch), plain(batch), atol=1e-4, rtol=0)
+        assert (fast(batch) - adapted).abs().max() > 1e-2
+    assert fast(batch).equal(adapted)
+
+
+def test_a_second_forward_pass_leaves_the_first_ones_recomputation_alone():
+    scorer = small_copy(AutoConfig.for_model("llama", **FAMILIES["llama"][1])).build(ON_A_CPU)
+    trainable = [tensor for tensor in scorer.parameters() if tensor.requires_grad]
+    first, second = (
+        MicroBatch(examples, head_chunk_tokens=16) for examples in (EXAMPLES[:2], EXAMPLES[1::-1])
     )
+    expected = torch.autograd.grad(scorer(first).sum(), trainable)
+    recompute_blocks(find_blocks(causal_lm(scorer.model)))
+    loss = scorer(first).sum()
+    scorer(second)
+    torch.testing.assert_close(torch.autograd.grad(loss, trainable), expected)
 
 
 @pytest.mark.parametrize("model_type", sorted({kind for kind, _ in FAMILIES.values()} - {"qwen3_5_text"}))
@@ -59,17 +123,14 @@ def test_an_odd_model_is_caught():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_answers_padded_prompts_from_a_cache(family):
     model_type, shape = FAMILIES[family]
-    config, settings = AutoConfig.for_model(model_type, **shape), AdapterSettings()
-    assert (
-        generation_obstacle(config, lambda it: lora_config(it, settings), False, takes_fast_step(family))
-        is None
-    )
+    copy = small_copy(AutoConfig.for_model(model_type, **shape))
+    assert generation_obstacle(copy, ON_A_CPU if takes_fast_step(family) else None) is None
 
 
 def test_a_model_whose_answers_would_be_wrong_is_caught():
     AutoConfig.register("odd", OddConfig, exist_ok=True)
     AutoModelForCausalLM.register(OddConfig, OddForCausalLM, exist_ok=True)
-    assert "prediction differs" in generation_obstacle(OddConfig(), lambda _: None, False, fast=True)
+    assert "prediction differs" in generation_obstacle(small_copy(OddConfig(), lora_r=0), ON_A_CPU)
 
 
 def test_the_random_state_is_untouched():

@@ -2,19 +2,23 @@
 
 import pytest
 import torch
-from transformers import TrainingArguments
 
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.device import Device
-from qlora_dist.training.optimizers import choose_optimizer
+from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.optimizer import plan_optimizer
+from qlora_dist.training.trackers import describe_run
 
 GAUDI = Device(torch.device("hpu"), count=8, sharers=1)
 
 
 def optimizer_on(device, optim, tmp_path):
     settings = Settings.from_flat({"base_model": "m", "dataset": "d", "optim": optim})
-    return choose_optimizer(settings, TrainingArguments(tmp_path, optim=optim, use_cpu=True), device)
+    cadence = Cadence.of(settings.run, settings.optimizer, 5, has_eval=False)
+    return plan_optimizer(
+        settings, describe_run(settings, cadence, 0, tmp_path, device.torch), cadence, device
+    )
 
 
 def test_gaudi_refuses_a_paged_optimizer_and_names_the_replacement(tmp_path):
@@ -23,7 +27,7 @@ def test_gaudi_refuses_a_paged_optimizer_and_names_the_replacement(tmp_path):
 
 
 def test_gaudi_takes_the_unfused_adamw(tmp_path):
-    assert optimizer_on(GAUDI, "adamw_torch_fused", tmp_path)[1]["fused"] is False
+    assert optimizer_on(GAUDI, "adamw_torch_fused", tmp_path).arguments["fused"] is False
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A micro-batch's examples as tensors: end to end for the fast step, padded for the plain one."""
+"""A micro-batch's examples as tensors: one packed row for the fast step, padded rows for the plain path."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qlora_dist.data.batch.prefix_tree import PrefixTree
 from qlora_dist.data.cache.store import IGNORE_LABEL, Example
-from qlora_dist.ops.attention import Segments
+from qlora_dist.ops.segments import Segments, to_device
 
 # Runs on a rank that has no example left, because a sharded model needs every rank in every pass.
 FILLER = Example(np.zeros(2, dtype=np.int64), np.full(2, IGNORE_LABEL, dtype=np.int64))
-# A shorter prefix saves less than its extra attention call costs.
-_SHORTEST_SHARED_PREFIX = 8
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class PackedRow:
     """[1, tokens]"""
     segments: Segments
     predict_from: Tensor
-    """[supervised]: the position whose output predicts each target."""
+    """[supervised]: the position whose output predicts each target, one example after another."""
     needed: Tensor
     """Those positions, each once."""
     targets: Tensor
@@ -33,60 +32,47 @@ class PackedRow:
 
 @dataclass(frozen=True)
 class PaddedRows:
-    """Each [examples, longest], padded on the right."""
-
     input_ids: Tensor
+    """[examples, longest], padded on the right"""
     attention_mask: Tensor
-    labels: Tensor
+    """[examples, longest]"""
+    next_labels: Tensor
+    """[examples x longest]: what each position must predict, or IGNORE_LABEL."""
+    predict_from: Tensor
+    """[supervised]: the positions that predict something."""
 
 
-def shared_prefix(examples: Sequence[Example]) -> int:
-    """How many leading tokens are worth computing once. Each example keeps at least one of its own."""
-    if len(examples) < 2:
-        return 0
-    longest = min(len(example.input_ids) for example in examples) - 1
-    heads = np.stack([example.input_ids[:longest] for example in examples])
-    differs = np.flatnonzero((heads != heads[0]).any(axis=0))
-    length = int(differs[0]) if len(differs) else longest
-    return length if length >= _SHORTEST_SHARED_PREFIX else 0
-
-
-def pack_row(examples: Sequence[Example], prefix: int, device: torch.device) -> PackedRow:
-    input_ids, positions = [examples[0].input_ids[:prefix]], [np.arange(prefix)]
-    predict_from, targets = [], []
-    start = prefix
-    for example in examples:
-        length = len(example.input_ids)
-        input_ids.append(example.input_ids[prefix:])
-        positions.append(np.arange(prefix, length))
+def pack_row(examples: Sequence[Example], device: torch.device, *, share: bool) -> PackedRow:
+    """Lay the examples end to end. With `share`, the tokens that several start with stand once."""
+    sequences = [example.input_ids for example in examples]
+    tree = PrefixTree.of(sequences) if share else PrefixTree.unshared(sequences)
+    segments = Segments([len(tokens) for tokens in tree.tokens], tree.parents, device)
+    ends = zip(segments.lengths, segments.key_lengths, strict=True)
+    positions = np.concatenate([np.arange(stop - length, stop) for length, stop in ends])
+    predict_from = []
+    targets = []
+    for example, leaf in zip(examples, tree.leaves, strict=True):
         before_target = np.flatnonzero(example.labels[1:] != IGNORE_LABEL)
-        predict_from.append(np.where(before_target < prefix, before_target, before_target - prefix + start))
+        predict_from.append(segments.positions(leaf)[before_target])
         targets.append(example.labels[before_target + 1])
-        start += length - prefix
     return PackedRow(
-        input_ids=_to_device(np.concatenate(input_ids)[None], device),
-        position_ids=_to_device(np.concatenate(positions)[None], device),
-        segments=Segments([len(own) for own in input_ids[1:]], prefix, device),
-        predict_from=_to_device(np.concatenate(predict_from), device),
-        needed=_to_device(np.unique(np.concatenate(predict_from)), device),
-        targets=_to_device(np.concatenate(targets), device),
+        input_ids=to_device(np.concatenate(tree.tokens)[None], device),
+        position_ids=to_device(positions[None], device),
+        segments=segments,
+        predict_from=to_device(np.concatenate(predict_from), device),
+        needed=to_device(np.unique(np.concatenate(predict_from)), device),
+        targets=to_device(np.concatenate(targets), device),
     )
 
 
 def pad_rows(examples: Sequence[Example], device: torch.device) -> PaddedRows:
+    """Give each example a row as long as the longest."""
     shape = (len(examples), max(len(example.input_ids) for example in examples))
-    input_ids, mask, labels = (np.full(shape, fill, dtype=np.int64) for fill in (0, 0, IGNORE_LABEL))
+    input_ids, mask, next_labels = (np.full(shape, fill, dtype=np.int64) for fill in (0, 0, IGNORE_LABEL))
     for row, example in enumerate(examples):
         length = len(example.input_ids)
-        input_ids[row, :length], mask[row, :length], labels[row, :length] = (
-            example.input_ids,
-            1,
-            example.labels,
-        )
-    return PaddedRows(*(_to_device(array, device) for array in (input_ids, mask, labels)))
-
-
-def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    # A copy from pageable memory would wait for the device's queue.
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+        input_ids[row, :length] = example.input_ids
+        mask[row, :length] = 1
+        next_labels[row, : length - 1] = example.labels[1:]
+    arrays = (input_ids, mask, next_labels.flatten(), np.flatnonzero(next_labels != IGNORE_LABEL))
+    return PaddedRows(*(to_device(array, device) for array in arrays))

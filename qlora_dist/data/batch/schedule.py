@@ -1,9 +1,6 @@
-"""Which examples make each update, and how an update is cut into the ranks' micro-batches."""
+"""Which examples make each update."""
 
-import heapq
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,53 +26,3 @@ class Schedule:
             self._epoch_order = (epoch, order)
         chosen = order[position * self._batch_size : (position + 1) * self._batch_size].tolist()
         return chosen if self._rows is None else [example for row in chosen for example in self._rows[row]]
-
-
-@dataclass(frozen=True)
-class MicroBatchLimit:
-    tokens: int
-    examples: int | None = None
-    padded: bool = False
-
-    def allows(self, lengths: Sequence[int], prefix: int) -> bool:
-        if len(lengths) <= 1:
-            return True
-        tokens = len(lengths) * max(lengths) if self.padded else sum(lengths) - prefix * (len(lengths) - 1)
-        return tokens <= self.tokens and len(lengths) <= (self.examples or len(lengths))
-
-
-def split_update(
-    lengths: Sequence[int], world_size: int, limit: MicroBatchLimit, prefix: int = 0
-) -> list[list[list[int]]]:
-    """Positions in `lengths`, by rank and micro-batch. `prefix` tokens are computed once a micro-batch.
-
-    Every rank gets as many micro-batches, some perhaps empty, and those that run together cost about the same.
-    """
-    longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
-    by_tokens = (sum(lengths) - prefix * len(lengths)) / max(limit.tokens, *lengths)
-    rounds = max(1, math.ceil(max(by_tokens, len(lengths) / (limit.examples or len(lengths))) / world_size))
-    while (bins := _fill(longest_first, lengths, rounds * world_size, limit, prefix)) is None:
-        rounds += 1
-    bins.sort(key=lambda positions: -sum(lengths[position] for position in positions))
-    return [bins[rank::world_size] for rank in range(world_size)]
-
-
-def _fill(
-    order: list[int], lengths: Sequence[int], count: int, limit: MicroBatchLimit, prefix: int
-) -> list[list[int]] | None:
-    """Put each example into the lightest bin that has room for it."""
-    bins: list[list[int]] = [[] for _ in range(count)]
-    lightest = [(0, index) for index in range(count)]
-    for position in order:
-        passed_over = []
-        while lightest:
-            load, index = heapq.heappop(lightest)
-            if limit.allows([lengths[member] for member in (*bins[index], position)], prefix):
-                break
-            passed_over.append((load, index))
-        else:
-            return None
-        bins[index].append(position)
-        for entry in (*passed_over, (load + lengths[position] - prefix, index)):
-            heapq.heappush(lightest, entry)
-    return bins

@@ -35,7 +35,8 @@ class AdapterStart:
                     module.base_layer, name
                 )
             elif name and isinstance(module, TrainableTokensWrapper):
-                _, ids, rows = trained_rows(module)
+                rows, ids = trained_rows(module)
+                assert rows is not None and ids is not None
                 stored = self._reader.whole(name if name in self._reader else self._embedding_name)
                 rows.data = stored[ids.cpu()].float()
         for tensor in unit.parameters():

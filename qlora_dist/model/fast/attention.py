@@ -1,52 +1,62 @@
 """Attention over a packed row, offered to transformers under a name of its own."""
 
-import functools
-import logging
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from qlora_dist.ops import attention as ops
-from qlora_dist.runtime.device import Device
-
-logger = logging.getLogger(__name__)
+from qlora_dist.ops.attention import AttentionOptions, attend_to_past
+from qlora_dist.ops.kernels import Kernels, attend
+from qlora_dist.ops.segments import Segments
 
 # No mask function has the first name, so transformers builds no mask for it.
-PACKED, ALIBI = "qlora_dist_packed", "qlora_dist_alibi"
+_PACKED = "qlora_dist_packed"
+_ALIBI = "qlora_dist_alibi"
 
 
-class CurrentRow:
-    """The micro-batch in flight. Not every model hands extra arguments down to its layers."""
+@dataclass(frozen=True)
+class Row:
+    """What the layers must know of the micro-batch in a forward pass."""
 
-    varlen: bool = False
-    segments: ops.Segments | list[int]
+    segments: Segments | list[int]
     """While generating, only how many tokens each padded row has so far."""
     needed: Tensor
-    """The positions whose output the loss uses."""
+    """The positions whose output is used."""
+    kernels: Kernels
 
 
-def use_packed_attention(model: Any, *, varlen: bool) -> CurrentRow:
-    """From now on, the decoder's forward pass needs `segments=` and `needed=`."""
-    config = model.config.get_text_config()
-    config._attn_implementation = ALIBI if getattr(config, "alibi", False) else PACKED
-    row = CurrentRow()
-    row.varlen = varlen
-    for module in model.modules():
-        module.current_row = row
-    model.base_model.register_forward_pre_hook(functools.partial(_note_row, row), with_kwargs=True)
+# Not every model hands extra arguments down to its layers.
+ROW_IN_PASS: ContextVar[Row | None] = ContextVar("row", default=None)
+
+
+@contextlib.contextmanager
+def passing(row: Row | None) -> Iterator[None]:
+    """Run the decoder, or some of its blocks again, on `row`."""
+    token = ROW_IN_PASS.set(row)
+    try:
+        yield
+    finally:
+        ROW_IN_PASS.reset(token)
+
+
+def current_row() -> Row:
+    row = ROW_IN_PASS.get()
+    assert row is not None, "A model on the fast step runs only inside `passing`."
     return row
 
 
-def _note_row(row: CurrentRow, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-    row.segments, row.needed = kwargs.pop("segments"), kwargs.pop("needed")
-    return args, kwargs
+def use_packed_attention(model: PreTrainedModel) -> None:
+    config = model.config.get_text_config()
+    config._attn_implementation = _ALIBI if getattr(config, "alibi", False) else _PACKED
 
 
 @torch.compiler.disable
 def packed_attention(
-    module: Any,
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -56,48 +66,22 @@ def packed_attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
+    """transformers' attention interface: [rows, heads, tokens, dim] each -> [rows, tokens, heads, dim]."""
     scale = scaling or query.shape[-1] ** -0.5
-    options = ops.AttentionOptions(scale, sliding_window, softcap, dropout, key_bias=attention_mask)
-    if isinstance(module.current_row.segments, list):
-        return ops.attend_to_past(query, key, value, module.current_row.segments, options), None
-    is_varlen = module.current_row.varlen and ops.fits_varlen_kernel(query, value, options)
-    attend = ops.attend_varlen if is_varlen else ops.attend_per_example
-    return attend(query, key, value, module.current_row.segments, options), None
+    options = AttentionOptions(scale, sliding_window, softcap, dropout, key_bias=attention_mask)
+    row = current_row()
+    if isinstance(row.segments, list):
+        return attend_to_past(query, key, value, row.segments, options), None
+    return attend(query, key, value, row.segments, options, row.kernels), None
 
 
-def _open_mask(*_: Any, dtype: torch.dtype, device: torch.device, **__: Any) -> Tensor:
+def _open_mask(*_: object, dtype: torch.dtype, device: torch.device, **__: object) -> Tensor:
     """Falcon adds ALiBi to the mask. Given one that hides nothing, it passes on a bias for each key alone."""
     return torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
 
 
-AttentionMaskInterface.register(ALIBI, _open_mask)
-AttentionInterface.register(ALIBI, packed_attention)
-AttentionInterface.register(PACKED, packed_attention)
-
-
-def varlen_kernel_works(device: Device, dtype: torch.dtype) -> bool:
-    """Try the kernel on this very device, with a window, a shared prefix and grouped heads."""
-    if not device.has_varlen_attention or dtype == torch.float32:
-        return False
-    row = ops.Segments([5, 19, 11], prefix=9, device=device.torch)
-    generator = torch.Generator().manual_seed(0)
-    inputs = [
-        torch.randn(1, heads, 44, 64, generator=generator).to(device.torch, dtype) for heads in (4, 2, 2)
-    ]
-    try:
-        for window in (None, 7):
-            results = []
-            for attend in (ops.attend_varlen, ops.attend_per_example):
-                query, key, value = (tensor.clone().requires_grad_() for tensor in inputs)
-                output = attend(query, key, value, row, ops.AttentionOptions(0.125, window))
-                results.append([output, *torch.autograd.grad(output.square().sum(), (query, key, value))])
-            for got, expected in zip(*results, strict=True):
-                torch.testing.assert_close(got, expected, rtol=0, atol=0.03 * expected.abs().max().item())
-    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        logger.warning(
-            f"The variable-length kernel fails here, so attention runs example by example: {error}"
-        )
-        return False
-    return True
+AttentionMaskInterface.register(_ALIBI, _open_mask)
+AttentionInterface.register(_ALIBI, packed_attention)
+AttentionInterface.register(_PACKED, packed_attention)

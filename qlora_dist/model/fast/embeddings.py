@@ -1,57 +1,77 @@
 """The embedding and the head on the fast step: widened as they are used, with any trained rows laid over them."""
 
+import dataclasses
 import functools
-from typing import Any
 
 import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from qlora_dist.ops.loss import Head, HeadOptions, head_logits, head_loss
+from qlora_dist.model.fast.peft_state import active_adapter
+from qlora_dist.ops.loss import Head, HeadOptions, head_log_probs, head_logits
+from qlora_dist.ops.segments import to_device
 
 
-def fuse_head(core: Any, dtype: torch.dtype, chunk_tokens: int) -> None:
-    """Afterwards the head takes hidden states and targets, and gives their summed loss; without targets, logits."""
-    config = core.config.get_text_config()
+def fuse_head(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Afterwards the head takes targets beside the hidden states, and gives their log-probabilities."""
+    config = model.config.get_text_config()
     scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
-    options = HeadOptions(dtype, chunk_tokens, scale, getattr(config, "final_logit_softcapping", None))
-    head = core.get_output_embeddings()
+    options = HeadOptions(dtype, 0, scale, getattr(config, "final_logit_softcapping", None))
+    head = model.get_output_embeddings()
     has_rows = isinstance(head, TrainableTokensWrapper)
-    layers: list[Any] = [head] if has_rows else [m for m in head.modules() if isinstance(m, nn.Linear)]
+    layers: list = [head] if has_rows else [it for it in head.modules() if isinstance(it, nn.Linear)]
     for module in layers:
         module.forward = functools.partial(_head_forward, module, options)
 
 
-def widen_embedding(core: Any, dtype: torch.dtype) -> None:
-    embedding = core.get_input_embeddings()
+def widen_embedding(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Make the embedding give at least the compute type, however its weight is stored."""
+    embedding = model.get_input_embeddings()
     if isinstance(embedding, TrainableTokensWrapper):
-        # peft's own forward pass copies the whole table, and makes a gradient of that size.
+        # peft's own forward pass copies the whole weight, and makes a gradient of that size.
         embedding.forward = functools.partial(_embed_with_rows, embedding, dtype)
+    embedding.register_forward_hook(functools.partial(_widen, dtype))
+
+
+def trained_rows(wrapper: TrainableTokensWrapper) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """The trained rows [count, width] and their tokens' ids, unless peft has them switched off."""
+    layer = wrapper.token_adapter
+    if (name := active_adapter(layer)) is None:
+        return None, None
+    rows = layer.trainable_tokens_delta[name]
+    return rows, to_device(torch.tensor(layer.token_indices[name]), rows.device)
+
+
+def _head_forward(
+    module: nn.Linear | TrainableTokensWrapper,
+    options: HeadOptions,
+    hidden: Tensor,
+    targets: Tensor | None = None,
+    chunk_tokens: int = 0,
+    weighs_tokens_alike: bool = False,
+) -> Tensor:
+    """Without targets, the logits."""
+    if isinstance(module, TrainableTokensWrapper):
+        frozen = module.token_adapter.base_layer
+        head = Head(frozen.weight, frozen.bias, *trained_rows(module))
     else:
-        embedding.register_forward_hook(functools.partial(_widen, dtype))
+        head = Head(module.weight, module.bias)
+    if targets is None:
+        return head_logits(hidden, head, options)
+    options = dataclasses.replace(options, chunk_tokens=chunk_tokens, weighs_tokens_alike=weighs_tokens_alike)
+    return head_log_probs(hidden, targets, head, options)
 
 
-def trained_rows(table: Any) -> tuple[Any, Tensor, Tensor]:
-    """Of a table that peft has wrapped: the frozen layer, the trained tokens' ids, and their rows."""
-    adapter = table.token_adapter
-    rows = adapter.trainable_tokens_delta["default"]
-    return adapter.base_layer, torch.tensor(adapter.token_indices["default"], device=rows.device), rows
-
-
-def _head_forward(head: Any, options: HeadOptions, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-    layer, ids, rows = trained_rows(head) if isinstance(head, TrainableTokensWrapper) else (head, None, None)
-    table = Head(layer.weight, layer.bias, rows, ids)
-    return (
-        head_logits(hidden, table, options) if targets is None else head_loss(hidden, targets, table, options)
-    )
-
-
-def _embed_with_rows(table: Any, dtype: torch.dtype, input_ids: Tensor) -> Tensor:
-    layer, ids, rows = trained_rows(table)
+def _embed_with_rows(wrapper: TrainableTokensWrapper, dtype: torch.dtype, input_ids: Tensor) -> Tensor:
+    frozen = wrapper.token_adapter.base_layer
+    rows, ids = trained_rows(wrapper)
+    if rows is None or ids is None:
+        return frozen(input_ids)
     matches = input_ids[..., None] == ids
-    trained = matches.to(dtype) @ rows.to(dtype) * getattr(layer, "embed_scale", 1)
-    return torch.where(matches.any(dim=-1, keepdim=True), trained, layer(input_ids))
+    trained = matches.to(dtype) @ rows.to(dtype) * getattr(frozen, "embed_scale", 1)
+    return torch.where(matches.any(dim=-1, keepdim=True), trained, frozen(input_ids))
 
 
-def _widen(dtype: torch.dtype, _module: nn.Module, _inputs: Any, embedded: Tensor) -> Tensor:
+def _widen(dtype: torch.dtype, _module: nn.Module, _inputs: object, embedded: Tensor) -> Tensor:
     return embedded.to(torch.promote_types(embedded.dtype, dtype))

@@ -2,13 +2,13 @@
 
 import copy
 import functools
-from typing import Any
 
 import torch
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from qlora_dist.model.fast.peft_state import active_adapter
 from qlora_dist.model.quantization.quantize import dequantize
 from qlora_dist.model.skeleton import base_name
 
@@ -33,15 +33,17 @@ def densify_on_use(model: nn.Module, quantized: frozenset[str], *, adapted_too: 
             module.forward = functools.partial(checkpoint, run, use_reentrant=False)
 
 
-def _run_dense(owner: Any, wrappers: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _run_dense(owner: nn.Module, wrappers: list[ParamWrapper], *args: object, **kwargs: object) -> object:
     states = getattr(owner, "expert_states", {})
     dense: dict[str, Tensor] = {
         name: dequantize(getattr(owner, name), state) for name, state in states.items()
     }
     for wrapper in wrappers:
+        if (adapter := active_adapter(wrapper)) is None:
+            continue
         name = wrapper.parameter_name
         weight = dense[name] if name in dense else getattr(owner, name)
-        left, right, scale = wrapper.get_delta_factors("default")
+        left, right, scale = wrapper.get_delta_factors(adapter)
         if weight.ndim == 2:
             dense[name] = weight + scale * (left @ right)[0].T
         else:

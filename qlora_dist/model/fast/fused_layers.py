@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.model.fast.attention import CurrentRow, packed_attention
+from qlora_dist.model.fast.attention import current_row, packed_attention
+from qlora_dist.model.fast.peft_state import active_adapter
 from qlora_dist.model.quantization.quantize import dequantize, needs_own_product
 from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
 from qlora_dist.ops.norm import rms_norm
@@ -34,12 +37,12 @@ _ATTENTIONS = {
 }
 
 
-def fuse_adapters(model: Any, dtype: torch.dtype) -> None:
+def fuse_adapters(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for module in model.modules():
-        if type(module) is lora.Linear and (not module.lora_variant or module.use_dora["default"]):
-            module.forward = functools.partial(
-                _dora_forward if module.lora_variant else _lora_forward, module, dtype
-            )
+        if type(module) is lora.Linear and not module.lora_variant:
+            module.forward = functools.partial(_lora_forward, module, dtype)
+        elif type(module) is lora.Linear and all(module.use_dora.values()):
+            module.forward = functools.partial(_dora_forward, module, dtype)
 
 
 def fuse_norms(model: nn.Module) -> None:
@@ -48,13 +51,13 @@ def fuse_norms(model: nn.Module) -> None:
             module.forward = functools.partial(_norm_forward, module)
 
 
-def fuse_mlps(blocks: list[nn.Module], dtype: torch.dtype, row: CurrentRow) -> None:
+def fuse_mlps(blocks: list[nn.Module], dtype: torch.dtype) -> None:
     for block in blocks:
         mlp: Any = getattr(block, "mlp", None)
         layers = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
         is_known = type(mlp).__name__ in _MLPS and "SiLU" in type(getattr(mlp, "act_fn", None)).__name__
         if is_known and all(map(_is_frozen_or_plain_lora, layers)):
-            mlp.forward = functools.partial(_mlp_forward, mlp, dtype, row if block is blocks[-1] else None)
+            mlp.forward = functools.partial(_mlp_forward, mlp, dtype, block is blocks[-1])
 
 
 def fuse_attention(blocks: list[nn.Module], dtype: torch.dtype) -> None:
@@ -75,69 +78,82 @@ def fuse_frozen_layers(unit: nn.Module, dtype: torch.dtype, *, every_one: bool) 
             module.forward = functools.partial(_lora_forward, module, dtype)
 
 
-def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
     """[out, in]"""
     if state := getattr(layer, "quant_state", None):
         return dequantize(layer.weight, state)
     return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)
 
 
-def _is_frozen_or_plain_lora(module: Any) -> bool:
-    if type(module) is lora.Linear:
-        return not module.lora_variant and isinstance(module.lora_dropout["default"], nn.Identity)
+def _is_frozen_or_plain_lora(module: lora.Linear | nn.Module | None) -> bool:
+    if isinstance(module, lora.Linear) and type(module) is lora.Linear:
+        return not module.lora_variant and all(
+            isinstance(it, nn.Identity) for it in module.lora_dropout.values()
+        )
     return type(module) is nn.Linear and not module.weight.requires_grad
 
 
-def _layer(module: Any, dtype: torch.dtype) -> Layer:
+def _layer(module: lora.Linear | nn.Linear, dtype: torch.dtype) -> Layer:
     if not isinstance(module, lora.Linear):
         return Layer(functools.partial(dense_weight, module, dtype), module.bias)
-    down, up = module.lora_A["default"].weight, module.lora_B["default"].weight
-    return _layer(module.base_layer, dtype)._replace(down=down, up=up, scale=module.scaling["default"])
+    frozen = _layer(module.base_layer, dtype)
+    if (name := active_adapter(module)) is None:
+        return frozen
+    return frozen._replace(
+        down=module.lora_A[name].weight, up=module.lora_B[name].weight, scale=module.scaling[name]
+    )
 
 
-def _dropped(module: Any, inputs: Tensor) -> Tensor | None:
-    dropout = module.lora_dropout["default"] if isinstance(module, lora.Linear) else None
-    return dropout(inputs) if module.training and isinstance(dropout, nn.Dropout) else None
+def _dropped(module: lora.Linear | nn.Linear, inputs: Tensor) -> Tensor | None:
+    if not isinstance(module, lora.Linear) or not module.training or (name := active_adapter(module)) is None:
+        return None
+    dropout = module.lora_dropout[name]
+    return dropout(inputs) if isinstance(dropout, nn.Dropout) else None
 
 
 @torch.compiler.disable
-def _lora_forward(module: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+def _lora_forward(module: lora.Linear | nn.Linear, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     return lora_linear(inputs, _layer(module, dtype), _dropped(module, inputs))
 
 
 @torch.compiler.disable
-def _dora_forward(module: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+def _dora_forward(module: lora.Linear, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     """DoRA rescales each output of the adapted layer to a trained magnitude."""
     layer, dropped = _layer(module, dtype), _dropped(module, inputs)
-    assert layer.down is not None and layer.up is not None
+    if layer.down is None or layer.up is None:
+        return lora_linear(inputs, layer)
     with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
         norms = torch.addmm(layer.weight().float(), layer.up, layer.down, alpha=layer.scale).norm(dim=1)
     adapted = lora_linear(inputs if dropped is None else dropped, layer._replace(bias=None))
-    result = adapted * (module.lora_magnitude_vector["default"].weight / norms)
+    result = adapted * (module.lora_magnitude_vector[active_adapter(module)].weight / norms)
     if dropped is not None:
         result = result + lora_linear(inputs - dropped, Layer(layer.weight))
     return (result if layer.bias is None else result + layer.bias).to(adapted.dtype)
 
 
 @torch.compiler.disable
-def _mlp_forward(mlp: Any, dtype: torch.dtype, last_block_row: CurrentRow | None, hidden: Tensor) -> Tensor:
+def _mlp_forward(mlp: LlamaMLP, dtype: torch.dtype, is_last_block: bool, hidden: Tensor) -> Tensor:
     layers = [_layer(module, dtype) for module in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
-    if last_block_row is None:
+    if not is_last_block:
         return gated_mlp(hidden, *layers)
     # Nothing mixes positions after this, so only those that predict a supervised token matter.
-    needed = last_block_row.needed
+    needed = current_row().needed
     outputs = gated_mlp(hidden.index_select(1, needed), *layers)
     return outputs.new_zeros(hidden.shape).index_copy_(1, needed, outputs)
 
 
 @torch.compiler.disable
-def _project_heads(attention: Any, dtype: torch.dtype, hidden: Tensor) -> list[Tensor]:
+def _project_heads(attention: LlamaAttention, dtype: torch.dtype, hidden: Tensor) -> list[Tensor]:
     layers = [_layer(module, dtype) for module in (attention.q_proj, attention.k_proj, attention.v_proj)]
     return [states.unflatten(-1, (-1, attention.head_dim)) for states in lora_linears(hidden, layers)]
 
 
 def _attention_forward(
-    attention: Any, dtype: torch.dtype, hidden_states: Tensor, position_embeddings: Any, **others: Any
+    attention: LlamaAttention,
+    dtype: torch.dtype,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    **others: object,
 ) -> tuple[Tensor, None]:
     if others.get("use_cache"):
         return type(attention).forward(attention, hidden_states, position_embeddings, **others)
@@ -160,5 +176,5 @@ def _attention_forward(
     return attention.o_proj(mixed.flatten(2)), None
 
 
-def _norm_forward(norm: Any, hidden: Tensor) -> Tensor:
+def _norm_forward(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
     return rms_norm(hidden, norm.weight, norm.variance_epsilon)

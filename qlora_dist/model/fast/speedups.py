@@ -1,55 +1,50 @@
-"""What is applied to a finished model: the fast step, compiling, and recomputation."""
+"""What is applied to a finished model: the fast step, and recomputation."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from qlora_dist.model.fast import fused_layers
-from qlora_dist.model.fast.attention import use_packed_attention
+from qlora_dist.model.fast.attention import ROW_IN_PASS, passing, use_packed_attention
 from qlora_dist.model.fast.embeddings import fuse_head, widen_embedding
-from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.model.skeleton import find_blocks
+from qlora_dist.ops.kernels import Kernel, Kernels
 
 
-def use_fast_step(
-    model: Any, dtype: torch.dtype, *, head_chunk_tokens: int, varlen: bool, fuse_lora: bool = True
-) -> None:
-    """Afterwards the decoder takes a packed row, and the head takes targets and gives their summed loss."""
-    core = causal_lm(model)
-    row = use_packed_attention(core, varlen=varlen)
-    fused_layers.fuse_norms(core)
-    if fuse_lora:
-        fused_layers.fuse_adapters(core, dtype)
-        fused_layers.fuse_attention(find_blocks(core), dtype)
-        fused_layers.fuse_mlps(find_blocks(core), dtype, row)
-    fuse_head(core, dtype, head_chunk_tokens)
-    widen_embedding(core, dtype)
+def use_fast_step(model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) -> None:
+    """Afterwards the decoder takes a packed row, and the head takes targets and gives their log-probabilities."""
+    use_packed_attention(model)
+    fuse_head(model, dtype)
+    widen_embedding(model, dtype)
+    if Kernel.NORM in kernels:
+        fused_layers.fuse_norms(model)
+    if Kernel.LORA in kernels:
+        fused_layers.fuse_adapters(model, dtype)
+    if Kernel.PROJECTIONS in kernels:
+        fused_layers.fuse_attention(find_blocks(model), dtype)
+    if Kernel.MLP in kernels:
+        fused_layers.fuse_mlps(find_blocks(model), dtype)
 
 
-def compile_blocks(model: Any) -> None:
-    """One program for all blocks and lengths. Only `forward` is replaced, so no tensor changes its name."""
-    for block in find_blocks(model):
-        block.forward = functools.partial(_with_open_length, torch.compile(block.forward, dynamic=True))
-
-
-def _with_open_length(forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-    # By default the compiler takes two sizes for one when they first happen to be equal, and starts again later.
-    with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-        return forward(hidden, *args, **kwargs)
-
-
-def recompute_blocks(model: Any, count: int, *, reentrant: bool) -> None:
-    """Keep only the input of the first `count` blocks, and run them again in the backward pass."""
-    for block in find_blocks(model)[:count]:
+def recompute_blocks(blocks: Sequence[nn.Module], *, reentrant: bool = False) -> None:
+    """Keep only the input of each of `blocks`, and run it again in the backward pass."""
+    for block in blocks:
         block.forward = functools.partial(_recomputed, block.forward, reentrant)
 
 
 def _recomputed(
-    forward: Callable[..., Any], reentrant: bool, hidden: Tensor, *args: Any, **kwargs: Any
-) -> Any:
+    forward: Callable[..., object], reentrant: bool, hidden: Tensor, *args: object, **kwargs: object
+) -> object:
     if not torch.is_grad_enabled():
         return forward(hidden, *args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), hidden, *args, use_reentrant=reentrant)
+    row = ROW_IN_PASS.get()
+
+    def on_this_row(*inputs: object) -> object:
+        with passing(row):
+            return forward(*inputs, **kwargs)
+
+    return checkpoint(on_this_row, hidden, *args, use_reentrant=reentrant)

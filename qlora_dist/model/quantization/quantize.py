@@ -223,3 +223,11 @@ def _state_bytes(state: "QuantState | Int8State") -> int:
     if isinstance(state, Int8State):
         return state.steps.nbytes
     return state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0)
+
+
+def keep_full_precision_moments(modules: list[nn.Embedding]) -> None:
+    """Tell bitsandbytes' 8-bit optimizers so. Few rows of an embedding have a gradient, which 8 bits serve badly."""
+    from bitsandbytes.optim import GlobalOptimManager
+
+    for module in modules:
+        GlobalOptimManager.get_instance().register_module_override(module, "weight", {"optim_bits": 32})

@@ -6,77 +6,90 @@ is no faster in bfloat16.
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from qlora_dist.ops.attention import AttentionOptions
+from qlora_dist.ops.autograd import Context
+from qlora_dist.ops.segments import Segments
+
 _BLOCK = 96
 # A block that sees at most this many keys keeps its weights for the backward pass. Others compute them again.
 _KEPT_KEYS = 320
+# Past this many tokens torch's own CPU kernel is the faster in float32. In bfloat16, the blocks would have
+# more shapes than oneDNN keeps kernels for.
+_LONGEST = {torch.float32: 1024, torch.bfloat16: 2048}
+
+
+def fits_blockwise(query: Tensor, segments: Segments, options: AttentionOptions) -> bool:
+    """Whether blocks can compute this, and are the fastest way."""
+    longest = max(segments.key_lengths)
+    if options.has_extras or longest > (options.window or longest):
+        return False
+    # On a tree, torch's kernel would need a mask and a second forward pass.
+    return longest <= _LONGEST[query.dtype] or (segments.shares_tokens and query.dtype == torch.float32)
 
 
 def attend_blockwise(
-    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], prefix: int, scale: float
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
-    """[heads, tokens, dim], with fewer heads in key and value -> [tokens, heads, dim].
-
-    The row holds `prefix` shared tokens, then `lengths` tokens of each example.
-    """
-    return _Blockwise.apply(query, key, value, lengths, prefix, scale)
+    """[tokens, heads, dim] each, with fewer heads allowed in key and value -> [tokens, heads, dim]."""
+    return _Blockwise.apply(query, key.transpose(0, 1), value.transpose(0, 1), segments, options.scale)
 
 
 def kept_weights(length: int) -> int:
-    """For each head, of an example with no shared prefix."""
-    blocks = _blocks(slice(0, min(length, _KEPT_KEYS + _BLOCK)), 0)
+    """How many attention weights each head keeps of an example with no shared prefix."""
+    length = min(length, _KEPT_KEYS + _BLOCK)
+    blocks = _blocks(slice(0, length), length)
     return sum((block.stop - block.start) * seen for block, seen in blocks if seen <= _KEPT_KEYS)
 
 
 class _Blockwise(torch.autograd.Function):
+    """Key and value come heads first."""
+
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], prefix: int, scale: float
+        ctx: Context, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
     ) -> Tensor:
-        query = _grouped(query.transpose(0, 1), len(key))
-        key, value = key.contiguous(), value.contiguous()
+        query = _grouped(query, len(key))
+        key = key.contiguous()
+        value = value.contiguous()
         output = query.new_empty(query.shape[1], len(key), query.shape[2], value.shape[-1])
         kept = []
-        for own, start in _examples(lengths, prefix):
-            keys, values = _with_prefix(key, own, start), _with_prefix(value, own, start)
-            for block, seen in _blocks(own, start):
+        for path in segments.paths:
+            keys = _along(key, path)
+            values = _along(value, path)
+            for block, seen in _blocks(path[-1], keys.shape[1]):
                 weights = _weights(query[:, block], keys[:, :seen], scale)
                 output[block] = _ungrouped(torch.bmm(weights, values[:, :seen]), block)
                 kept += [weights] if seen <= _KEPT_KEYS else []
         ctx.save_for_backward(query, key, value, *kept)
-        ctx.row, ctx.scale = (lengths, prefix), scale
+        ctx.paths = segments.paths
+        ctx.scale = scale
         return output.flatten(1, 2)
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
-        output_grad, scale = _grouped(output_grads[0], len(key)), ctx.scale
+        output_grad = _grouped(output_grads[0], len(key))
         query_grad = torch.empty_like(query.transpose(0, 1), memory_format=torch.contiguous_format)
         key_grad, value_grad = (torch.zeros_like(it, dtype=torch.float32) for it in (key, value))
-        for own, start in _examples(*ctx.row):
-            keys, values = _with_prefix(key, own, start), _with_prefix(value, own, start)
-            for block, seen in _blocks(own, start):
-                queries, grad, seen_keys = (
-                    query[:, block],
-                    output_grad[:, block].flatten(1, 2),
-                    keys[:, :seen],
-                )
-                weights = kept.pop(0) if seen <= _KEPT_KEYS else _weights(queries, seen_keys, scale)
+        for path in ctx.paths:
+            keys = _along(key, path)
+            values = _along(value, path)
+            for block, seen in _blocks(path[-1], keys.shape[1]):
+                queries = query[:, block]
+                grad = output_grad[:, block].flatten(1, 2)
+                weights = kept.pop(0) if seen <= _KEPT_KEYS else _weights(queries, keys[:, :seen], ctx.scale)
                 weights_grad = torch.bmm(grad, values[:, :seen].mT)
                 scores_grad = torch.ops.aten._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
-                torch.mul(_ungrouped(torch.bmm(scores_grad, seen_keys), block), scale, out=query_grad[block])
-                for whole, part in (
-                    (key_grad, torch.bmm(scores_grad.mT, queries.flatten(1, 2))),
-                    (value_grad, torch.bmm(weights.mT, grad)),
-                ):
-                    whole[:, own.start : block.stop].add_(part[:, start:])
-                    if start:
-                        whole[:, :start].add_(part[:, :start])
-        return query_grad.flatten(1, 2).transpose(0, 1), key_grad.mul_(scale), value_grad, None, None, None
+                unscaled = _ungrouped(torch.bmm(scores_grad, keys[:, :seen]), block)
+                torch.mul(unscaled, ctx.scale, out=query_grad[block])
+                spans = [*path[:-1], slice(path[-1].start, block.stop)]
+                _add_along(key_grad, spans, torch.bmm(scores_grad.mT, queries.flatten(1, 2)))
+                _add_along(value_grad, spans, torch.bmm(weights.mT, grad))
+        return query_grad.flatten(1, 2), key_grad.mul_(ctx.scale), value_grad, None, None
 
 
 def _grouped(tensor: Tensor, groups: int) -> Tensor:
@@ -88,25 +101,20 @@ def _ungrouped(product: Tensor, block: slice) -> Tensor:
     return product.unflatten(1, (block.stop - block.start, -1)).transpose(0, 1)
 
 
-def _examples(lengths: list[int], prefix: int) -> Iterator[tuple[slice, int]]:
-    """Each run of queries, and how many tokens of the prefix come before it."""
-    if prefix:
-        yield slice(0, prefix), 0
-    position = prefix
-    for length in lengths:
-        yield slice(position, position + length), prefix
-        position += length
+def _along(tensor: Tensor, spans: list[slice]) -> Tensor:
+    return torch.cat([tensor[:, span] for span in spans], dim=1) if len(spans) > 1 else tensor[:, spans[0]]
 
 
-def _with_prefix(tensor: Tensor, own: slice, prefix: int) -> Tensor:
-    return torch.cat([tensor[:, :prefix], tensor[:, own]], dim=1) if prefix else tensor[:, own]
+def _add_along(whole: Tensor, spans: list[slice], added: Tensor) -> None:
+    for span, part in zip(spans, added.split([span.stop - span.start for span in spans], dim=1), strict=True):
+        whole[:, span].add_(part)
 
 
-def _blocks(own: slice, prefix: int) -> Iterator[tuple[slice, int]]:
-    """Blocks of queries, each with the number of keys that its last query sees."""
+def _blocks(own: slice, keys: int) -> Iterator[tuple[slice, int]]:
+    """Blocks of a segment's queries, each with how many of the segment's `keys` its last query sees."""
     for start in range(own.start, own.stop, _BLOCK):
         stop = min(start + _BLOCK, own.stop)
-        yield slice(start, stop), prefix + stop - own.start
+        yield slice(start, stop), keys - (own.stop - stop)
 
 
 def _weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:

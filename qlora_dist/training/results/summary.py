@@ -1,8 +1,12 @@
 """What is said of a run that has ended: its result, a sentence for the console, and its report."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from transformers import PreTrainedTokenizerBase
+
 from qlora_dist.checkpoint.progress import Progress
+from qlora_dist.config.settings import Settings
 from qlora_dist.data.describe import printable, summary_lines
 from qlora_dist.data.render.prompt_format import continuation
 from qlora_dist.data.summary import warnings
@@ -10,24 +14,31 @@ from qlora_dist.reporting.metrics import read_metrics
 from qlora_dist.reporting.report import Exchange, Report, ShownAnswer
 from qlora_dist.reporting.result import RankResult, RunResult, Status
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.training.decide import Decided
-from qlora_dist.training.samples import Sample
+from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan
+from qlora_dist.training.results.samples import Sample
 
 
 def gather_result(
-    status: Status, reason: str | None, progress: Progress, decided: Decided, ranks: Ranks, held: int
+    status: Status,
+    reason: str | None,
+    progress: Progress,
+    *,
+    run: RunPlan,
+    is_fast: bool,
+    ranks: Ranks,
+    held: int,
 ) -> RunResult:
     """All ranks call this, each with the bytes of base weights that it `held`."""
     own = RankResult(host=ranks.host, base_weight_bytes=held, peak_memory_bytes=ranks.device.peak_memory)
     return RunResult(
         status=status,
         stop_reason=reason,
-        strategy=decided.step.layout.name,
+        strategy=run.step.layout.name,
         world_size=ranks.world_size,
         device=ranks.device.type,
         device_name=ranks.device.name,
-        dtype=decided.settings.model.dtype,
-        fast_path=decided.blueprint.fast,
+        dtype=run.settings.model.dtype,
+        fast_path=is_fast,
         steps=progress.step,
         skipped_updates=progress.skipped_updates,
         train_loss=progress.mean_loss,
@@ -40,8 +51,9 @@ def gather_result(
     )
 
 
-def summary(result: RunResult, decided: Decided) -> str:
-    run = decided.settings.run
+def summarise(result: RunResult, settings: Settings) -> str:
+    """How the run ended, in a sentence or two."""
+    run = settings.run
     if result.status == "stopped":
         stopped = f"Stopped ({result.stop_reason}) after {result.steps} updates."
         if run.save_only_model and result.steps:
@@ -59,31 +71,34 @@ def summary(result: RunResult, decided: Decided) -> str:
             f" and --max_eval_loss is {run.max_eval_loss}."
         )
     skipped = f", {result.skipped_updates} of them skipped," if result.skipped_updates else ""
-    saved = "adapter" if decided.lora_config else "model"
+    saved = "model" if settings.adapter.trains_every_weight else "adapter"
     return (
         f"Finished {result.steps} updates{skipped} in {result.train_seconds:,.0f} s"
         f" at {result.tokens_per_s:,.0f} tokens/s. The {saved} is in {run.output_dir}."
     )
 
 
-def report(result: RunResult, progress: Progress, decided: Decided, folder: Path) -> Report:
+def make_report(
+    result: RunResult, progress: Progress, model: ModelPlan, data: DataPlan, run: RunPlan, folder: Path
+) -> Report:
     return Report(
-        base_model=decided.settings.model.base_model,
+        base_model=run.settings.model.base_model,
         result=result,
-        verdict=summary(result, decided),
-        total_steps=decided.cadence.total_steps,
+        verdict=summarise(result, run.settings),
+        total_steps=run.cadence.total_steps,
         metrics=read_metrics(folder),
         resumed_at=progress.resumed_at,
-        data_lines=summary_lines(decided.data.summary),
-        data_warnings=list(warnings(decided.data.summary)),
-        exchanges=[_exchange(sample, decided) for sample in decided.samples],
-        settings=decided.settings.to_yaml(),
+        data_lines=summary_lines(data.examples.summary),
+        data_warnings=list(warnings(data.examples.summary)),
+        exchanges=[
+            _exchange(sample, model.source.tokenizer, data.examples.prompt_format.stop_token_ids)
+            for sample in data.samples
+        ],
+        settings=run.settings.to_yaml(),
     )
 
 
-def _exchange(sample: Sample, decided: Decided) -> Exchange:
-    tokenizer, stops = decided.source.tokenizer, decided.data.prompt_format.stop_token_ids
-
+def _exchange(sample: Sample, tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> Exchange:
     def in_words(tokens: list[int]) -> ShownAnswer:
         has_stopped = bool(tokens) and tokens[-1] in stops
         text = continuation(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)

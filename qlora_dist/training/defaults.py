@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def open_first_adapter(settings: Settings) -> SavedAdapter | None:
     return open_adapter(Path(path)) if (path := settings.adapter.init_adapter) else None
 
 
-def resolve(
+def fill_in_settings(
     settings: Settings, earlier: ResumeState, first_adapter: SavedAdapter | None, ranks: Ranks
 ) -> tuple[Settings, ModelSource]:
     """Give each open setting its value. Those that depend on the hardware keep the one from the first start."""
@@ -91,7 +92,7 @@ def _lora_settings_of(adapter: SavedAdapter, given: AdapterSettings) -> dict[str
     return theirs
 
 
-def _update_size(settings: Settings, first: dict[str, Any], world_size: int) -> int:
+def _update_size(settings: Settings, first: Mapping[str, int], world_size: int) -> int:
     batch = settings.batch
     if first and batch.per_device_batch_size:
         return batch.global_batch_size or first["global_batch_size"]

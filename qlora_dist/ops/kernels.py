@@ -1,0 +1,42 @@
+"""The parts of the fast step that can be switched off one by one, and the choice of an attention kernel."""
+
+from enum import StrEnum
+
+import torch
+from torch import Tensor
+
+from qlora_dist.ops.attention import AttentionOptions, attend_per_segment
+from qlora_dist.ops.cpu.blockwise_attention import attend_blockwise, fits_blockwise
+from qlora_dist.ops.gpu.varlen_attention import attend_varlen, fits_varlen
+from qlora_dist.ops.segments import Segments
+
+
+class Kernel(StrEnum):
+    """Each by the name that the log gives it."""
+
+    VARLEN_ATTENTION = "variable-length attention"
+    BLOCKWISE_ATTENTION = "blockwise attention"
+    PREFIX_TREE = "the prefix tree"
+    NORM = "the fused norm"
+    LORA = "fused LoRA"
+    MLP = "the fused MLP"
+    PROJECTIONS = "the fused attention projections and rotary step"
+
+
+Kernels = frozenset[Kernel]
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions, kernels: Kernels
+) -> Tensor:
+    """By the fastest of `kernels` that fits: [1, heads, tokens, dim] each -> [1, tokens, heads, dim]."""
+    dtype = value.dtype
+    work_dtype = torch.float32 if query.is_cpu and dtype == torch.float16 else dtype
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(work_dtype) for tensor in (query, key, value))
+    kernel = attend_per_segment
+    if Kernel.BLOCKWISE_ATTENTION in kernels and fits_blockwise(query, segments, options):
+        kernel = attend_blockwise
+    elif Kernel.VARLEN_ATTENTION in kernels and fits_varlen(query, value, options):
+        kernel = attend_varlen
+    with torch.autocast(query.device.type, enabled=False):
+        return kernel(query, key, value, segments, options)[None].to(dtype)

@@ -1,0 +1,114 @@
+"""From a blueprint to a loaded, sharded model: the one place that makes one, for training and for inference."""
+
+import gc
+import logging
+from collections.abc import Callable
+
+from torch import nn
+from tqdm import tqdm
+
+from qlora_dist.model.adapters.start import AdapterStart
+from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.fast.compiling import CompiledBlocks
+from qlora_dist.model.fast.experts import densify_on_use
+from qlora_dist.model.fast.fused_layers import fuse_frozen_layers
+from qlora_dist.model.fast.speedups import recompute_blocks, use_fast_step
+from qlora_dist.model.quantization.quantize import scale_bytes
+from qlora_dist.model.quantization.training import train_quantized
+from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_embeddings
+from qlora_dist.model.traits import has_own_dropout
+from qlora_dist.model.weights.load import Loader, base_tensors
+from qlora_dist.model.weights.reader import WeightReader
+from qlora_dist.parallel.strategy import Role, Strategy
+from qlora_dist.runtime.logs import shows_bars
+from qlora_dist.runtime.memory import format_bytes, return_freed_memory
+from qlora_dist.step.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+
+class ModelBuilder:
+    """Applies the speed-ups to the blueprint's model, then loads and shards it one unit at a time."""
+
+    def __init__(self, blueprint: Blueprint, reader: WeightReader, strategy: Strategy) -> None:
+        self._blueprint = blueprint
+        self._strategy = strategy
+        self._model = causal_lm(blueprint.model)
+        ranks = strategy.ranks
+        self.scorer = Scorer(blueprint, ranks.device.torch)
+        self.loader = Loader(blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, ranks)
+        self._start = AdapterStart(blueprint.model, reader, blueprint.first_values)
+        if blueprint.fast:
+            use_fast_step(self._model, blueprint.storage.compute, blueprint.kernels)
+        densify_on_use(blueprint.model, blueprint.storage.quantized, adapted_too=blueprint.fast)
+        roles: list[Role] = ["embedding", "head"]
+        self.units: list[tuple[nn.Module, Role]] = [
+            *zip(untied_embeddings(self._model), roles, strict=False),
+            *((block, "block") for block in find_blocks(self._model)),
+            (self.scorer, "root"),
+        ]
+
+    def load(self, unit: nn.Module, role: Role) -> None:
+        """Read, quantise and shard one of `units`. They must come in order."""
+        blueprint = self._blueprint
+        strategy = self._strategy
+        dtype = blueprint.storage.compute
+        self.loader.fill(unit)
+        self._start.apply(unit)
+        # bitsandbytes' layer replaces its weight with a copy of its own, which FSDP1 would take for a change.
+        fuse_frozen_layers(unit, dtype, every_one=blueprint.fast or strategy.layout.traits.hides_adapters)
+        if blueprint.quantized_training != "none" and role == "block":
+            layers = {self._model.get_submodule(name) for name in blueprint.block_layers}
+            train_quantized(unit, layers, blueprint.quantized_training, dtype, strategy.ranks.device.torch)
+        has_adapters = self._model is not blueprint.model
+        strategy.shard(unit, {it for it in unit.parameters() if it.requires_grad and has_adapters}, role)
+        unit.register_forward_pre_hook(strategy.ranks.watchdog.tick)
+
+
+def build_model(
+    blueprint: Blueprint,
+    reader: WeightReader,
+    strategy: Strategy,
+    *,
+    recomputed_blocks: int = 0,
+    between_units: Callable[[], object] = lambda: None,
+) -> Scorer:
+    """The run's model, loaded and sharded. Its strategy has yet to be started."""
+    builder = ModelBuilder(blueprint, reader, strategy)
+    blocks = find_blocks(causal_lm(blueprint.model))
+    if blueprint.compile:
+        builder.scorer.compiled = CompiledBlocks(
+            blocks, blueprint.storage.compute, has_dropout=has_own_dropout(blueprint.bare.config)
+        )
+    # bitsandbytes keeps a view of each gathered weight for its backward pass, unless that pass starts afresh.
+    reentrant = strategy.layout.traits.frees_by_reference and not blueprint.fast
+    recompute_blocks(blocks[:recomputed_blocks], reentrant=reentrant)
+
+    gc.collect()  # The small models of the start-up checks.
+    for unit, role in tqdm(builder.units, desc="Loading", unit="unit", leave=False, disable=not shows_bars()):
+        between_units()
+        # For each unit: building the skeleton left holes in the heap, where freed tensors would stay resident.
+        return_freed_memory()
+        builder.load(unit, role)
+    if quantized := builder.loader.quantized_elements:
+        elements = builder.loader.elements
+        kind = blueprint.storage.quantization
+        logger.info(f"{quantized / elements:.1%} of the {elements:,} base weights are quantised to {kind}.")
+    return builder.scorer
+
+
+def confirm_layout(scorer: Scorer, strategy: Strategy) -> list[int]:
+    """Check that the strategy asked for is the one running. Returns, and logs, each rank's bytes of base weights."""
+    layout = strategy.layout
+    ranks = strategy.ranks
+    if not strategy.is_running(find_blocks(causal_lm(scorer.model))):
+        raise RuntimeError(f"The model is not wrapped as {layout.name} requires.")
+    held = sum(strategy.held_bytes(tensor) for tensor in base_tensors(scorer.model)) + scale_bytes(scorer)
+    holdings = ranks.gather((ranks.host, held))
+    logger.info(
+        f"Running {layout.name} on {ranks.world_size} rank(s){', offloaded' if layout.offload else ''}:"
+    )
+    for rank, (host, size) in enumerate(holdings):
+        level = logging.INFO if rank < 8 else logging.DEBUG
+        logger.log(level, f"  rank {rank} on {host} holds {format_bytes(size)} of base weights")
+    return [size for _, size in holdings]

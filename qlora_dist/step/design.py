@@ -1,0 +1,164 @@
+"""From settings or a saved adapter to a model's blueprint and a reader of its weights. Nothing is loaded yet."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from peft import LoraConfig
+from peft.tuners import lora
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from qlora_dist.checkpoint.saved_adapter import SavedAdapter
+from qlora_dist.config.model import AdapterSettings
+from qlora_dist.config.strategies import TRAITS, StrategyTraits
+from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.errors import InputError
+from qlora_dist.model.adapters.lora import lora_config, with_trained_tokens
+from qlora_dist.model.blueprint import Blueprint, draw_blueprint
+from qlora_dist.model.skeleton import base_name, build_skeleton, causal_lm, embedding_names
+from qlora_dist.model.source import ModelSource
+from qlora_dist.model.weights.new_tokens import GrownReader, grown_config, untrained_tokens
+from qlora_dist.model.weights.overlay import OverlaidReader
+from qlora_dist.model.weights.reader import WeightReader
+from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.step.probe import choose_kernels, generation_obstacle
+from qlora_dist.step.small_copy import SmallCopy
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLES_SEARCHED = 2000
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelDesigner:
+    source: ModelSource
+    ranks: Ranks
+    saved: SavedAdapter | None = None
+    """The adapter that training starts from, or that inference uses."""
+    trained: AdapterSettings | None = None
+    """What will be trained. None for inference."""
+    strategy: StrategyTraits = TRAITS["single"]
+    seed: int = 0
+
+    def draw(self, untrained: Sequence[int] = (), *, loadable: bool = True) -> Blueprint:
+        """Check that the parts fit, and choose the kernels. `untrained` tokens get trained rows too."""
+        source = self.source
+        config = self.saved.model_config(source, self._published) if self.saved else source.config
+        if source.settings.named_tokens:
+            config = grown_config(config, max(config.get_text_config().vocab_size, source.vocab_size))
+        bare = self._skeleton(config)
+        adapters = self._lora_config(untrained, bare) if self.saved or self.trained else None
+        hides_adapters = self.strategy.hides_adapters
+        if hides_adapters and adapters and (adapters.target_parameters or adapters.trainable_token_indices):
+            raise InputError(
+                "fsdp1 can't train adapters on fused experts, nor single rows of the embedding.",
+                "Use --strategy fsdp; or --lora_targets attention and --train_tokens none, which trains less.",
+            )
+        values = self.saved.tensors_for(self.saved.attach(self._skeleton(config))) if self.saved else {}
+        # A model that is only planned for has no device to try yet.
+        copy = self._small_copy(untrained, source.settings.quantization if loadable else "none")
+        dtype = getattr(torch, source.settings.dtype) if loadable else torch.float32
+        kernels = choose_kernels(copy, self.ranks, dtype, fuse_lora=not hides_adapters)
+        blueprint = draw_blueprint(
+            source,
+            bare,
+            adapters,
+            kernels=kernels,
+            seed=self.seed,
+            loadable=loadable,
+            one_type=hides_adapters,
+        )
+        if not (self.saved or self.trained):
+            blueprint.model.requires_grad_(False)
+        return self._with_values(blueprint, values)
+
+    def find_generation_obstacle(self, blueprint: Blueprint) -> str | None:
+        """Why padded prompts and a cache can't be trusted with this model, if they can't. Rank 0 decides."""
+        kernels = blueprint.kernels if blueprint.fast else None
+        own = generation_obstacle(self._small_copy((), "none"), kernels) if self.ranks.rank == 0 else None
+        return self.ranks.broadcast(own)
+
+    def open_weights(self, blueprint: Blueprint) -> WeightReader:
+        """Download once for each node, and check that a saved adapter belongs to these weights."""
+        with self.ranks.node_leader_first():
+            files = self.source.weight_files()
+        is_grown = blueprint.vocab_size != self.source.config.get_text_config().vocab_size
+        reader = WeightReader(files, self._published if is_grown else blueprint.bare)
+        if self.saved and self.ranks.local_rank == 0:
+            self.saved.refuse_wrong_base(self.source, reader)
+        self.ranks.barrier()
+        if is_grown:
+            reader = GrownReader(reader, self._published, blueprint.vocab_size)
+        return OverlaidReader(reader, blueprint.frozen_values)
+
+    def find_untrained_tokens(
+        self, blueprint: Blueprint, reader: WeightReader, examples: TokenStore
+    ) -> list[int]:
+        """Those that the data uses and that nothing trains yet."""
+        trained = self.trained
+        if (
+            self.source.settings.train_tokens != "auto"
+            or not trained
+            or trained.trains_every_weight
+            or self.saved
+        ):
+            return []
+        if all(name.endswith(tuple(trained.saved_module_names)) for name in embedding_names(blueprint.bare)):
+            return []
+        if not any(f"{name}.weight" in reader for name in embedding_names(blueprint.bare)):
+            return []  # Loading says what is missing.
+        sample = range(0, len(examples), max(1, len(examples) // _EXAMPLES_SEARCHED))
+        used = set(np.unique(np.concatenate([examples[index].input_ids for index in sample])).tolist())
+        tokenizer = self.source.tokenizer
+        tokens = self.ranks.broadcast(untrained_tokens(reader, blueprint.bare, tokenizer, used))
+        if tokens:
+            names = ", ".join(tokenizer.convert_ids_to_tokens(tokens))
+            logger.info(
+                f"The base never learned {names}, so their embeddings are trained too (--train_tokens)."
+            )
+        return tokens
+
+    def _small_copy(self, untrained: Sequence[int], quantization: str) -> SmallCopy:
+        return SmallCopy(self.source, functools.partial(self._lora_config, untrained), quantization)
+
+    def _lora_config(self, untrained: Sequence[int], model: PreTrainedModel) -> LoraConfig | None:
+        if self.saved:
+            # For inference too, since a saved module stays unquantised only if it is trainable.
+            return dataclasses.replace(self.saved.lora_config(), inference_mode=False)
+        if not self.trained:
+            # The start-up check compares gradients, so it gives even a bare model an adapter.
+            return lora_config(model, AdapterSettings())
+        if self.trained.trains_every_weight:
+            return None
+        tokens = sorted({*self.source.named_token_ids, *untrained})
+        return with_trained_tokens(lora_config(model, self.trained), model, tokens)
+
+    def _with_values(self, blueprint: Blueprint, values: dict[str, torch.Tensor]) -> Blueprint:
+        """Give the blueprint a saved adapter's tensors, which come by their names in the peft model."""
+        own = dict(blueprint.model.named_parameters(remove_duplicate=False))
+        trainable = {name for name in values if name in own and own[name].requires_grad}
+        model = causal_lm(blueprint.model)
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        is_beyond_training = trainable != set(values) or any(isinstance(end, lora.LoraLayer) for end in ends)
+        if self.saved and self.trained and is_beyond_training:
+            raise InputError(
+                f"{self.saved.folder} has LoRA on the embedding or the head, or a frozen copy of them.",
+                "Merge it with `qlora-dist merge`, and give the result as --base_model.",
+            )
+        return dataclasses.replace(
+            blueprint,
+            first_values={own[name]: values[name] for name in trainable},
+            frozen_values={base_name(name): values[name] for name in (values.keys() & own) - trainable},
+        )
+
+    @functools.cached_property
+    def _published(self) -> PreTrainedModel:
+        """The base's skeleton, before any vocabulary has grown."""
+        return self._skeleton(self.source.config)
+
+    def _skeleton(self, config: PreTrainedConfig) -> PreTrainedModel:
+        settings = self.source.settings
+        return build_skeleton(config, getattr(torch, settings.dtype), settings.trust_remote_code)

@@ -1,0 +1,196 @@
+"""Decide first, load later: the plans of a run's model, its data and its updates, made before a weight is read."""
+
+import datetime
+import importlib.util
+import logging
+from dataclasses import dataclass
+from typing import TypeVar
+
+from qlora_dist.checkpoint.hub import claim_repository
+from qlora_dist.checkpoint.progress import Progress
+from qlora_dist.checkpoint.record import RunRecord
+from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run
+from qlora_dist.config.combinations import refuse_unsupported
+from qlora_dist.config.settings import Settings
+from qlora_dist.config.strategies import TRAITS
+from qlora_dist.data.batch.schedule import Schedule
+from qlora_dist.data.describe import describe
+from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.errors import InputError
+from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.source import ModelSource
+from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
+from qlora_dist.planning.choose import Lengths
+from qlora_dist.planning.describe import describe_step
+from qlora_dist.planning.step_plan import StepPlan, plan_step
+from qlora_dist.runtime.logs import shows_bars
+from qlora_dist.runtime.memory import format_bytes
+from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.step.design import ModelDesigner
+from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.defaults import fill_in_settings, open_first_adapter, start_date
+from qlora_dist.training.optimizer import OptimizerPlan, count_warmup, plan_optimizer
+from qlora_dist.training.results.samples import Sample, choose_samples
+from qlora_dist.training.session import Session
+from qlora_dist.training.trackers import RunArguments, describe_run, refuse_missing_trackers
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    source: ModelSource
+    blueprint: Blueprint
+    reader: WeightReader
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    examples: PreparedData
+    schedule: Schedule
+    samples: list[Sample]
+    """Held-out prompts that the report shows."""
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    settings: Settings
+    resume: ResumeState
+    record: RunRecord
+    cadence: Cadence
+    step: StepPlan
+    optimizer: OptimizerPlan
+    arguments: RunArguments
+
+    @property
+    def progress(self) -> Progress:
+        """As this start finds it."""
+        return self.resume.progress or Progress()
+
+
+def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPlan, RunPlan]:
+    """Check the settings, the model, the examples and the memory; and last, what needs the weight files."""
+    ranks = session.ranks
+    strategy = settings.parallel.strategy_on(ranks.world_size)
+    _refuse_missing_packages(settings, strategy)
+    resume = find_earlier_run(session.folder, settings.run.resume)
+    first_adapter = open_first_adapter(settings)
+    settings, source = fill_in_settings(settings, resume, first_adapter, ranks)
+    refuse_unsupported(settings, strategy)
+    if settings.run.push_to_hub and ranks.rank == 0:
+        claim_repository(settings.run)
+
+    seed = settings.optimizer.seed
+    designer = ModelDesigner(source, ranks, first_adapter, settings.adapter, TRAITS[strategy], seed)
+    blueprint = designer.draw()
+
+    date = start_date(resume, ranks)
+    examples = _tokenise(settings, source, date, ranks)
+    pack_to = examples.max_length if settings.data.packing else None
+    schedule = Schedule(examples.train.lengths, settings.batch.update_size(ranks.world_size), seed, pack_to)
+    cadence = Cadence.of(
+        settings.run, settings.optimizer, schedule.steps_per_epoch, examples.eval is not None
+    )
+    step = plan_step(settings, blueprint, Lengths.of([examples.train, examples.eval], pack_to), ranks)
+    _announce(step, settings, blueprint, ranks)
+    warmup = count_warmup(settings.optimizer, cadence)
+    arguments = describe_run(settings, cadence, warmup, session.folder.path, ranks.device.torch)
+    optimizer = plan_optimizer(settings, arguments, cadence, ranks.device)
+    samples = choose_samples(examples.eval, settings.run.report_prompts, step.limit.tokens)
+    if samples and (obstacle := designer.find_generation_obstacle(blueprint)):
+        logger.warning(
+            f"The report will have no answers. The step can't generate with this model: {obstacle}."
+        )
+        samples = []
+
+    reader = designer.open_weights(blueprint)
+    if untrained := designer.find_untrained_tokens(blueprint, reader, examples.train):
+        blueprint = designer.draw(untrained)
+    model = ModelPlan(source, blueprint, reader)
+    record = _identify(settings, model, examples, date, ranks)
+    resume.refuse_changes(record, session.folder)
+    run = RunPlan(settings, resume, record, cadence, step, optimizer, arguments)
+    return model, DataPlan(examples, schedule, samples), run
+
+
+def _refuse_missing_packages(settings: Settings, strategy: str) -> None:
+    if TRAITS[strategy].engine == "deepspeed" and importlib.util.find_spec("deepspeed") is None:
+        raise InputError(
+            f"{strategy} needs DeepSpeed, which isn't installed.", "Run `pip install deepspeed`."
+        )
+    needs_torchao = settings.optimizer.is_from_torchao or settings.model.quantized_training != "none"
+    if needs_torchao and importlib.util.find_spec("torchao") is None:
+        raise InputError("This optimizer or quantised training needs torchao.", "Run `pip install torchao`.")
+    refuse_missing_trackers(settings.run.trackers)
+
+
+def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, ranks: Ranks) -> PreparedData:
+    with ranks.node_leader_first():
+        data = prepare_data(
+            settings.data,
+            source.tokenizer,
+            context_length=source.context_length,
+            vocab_size=source.vocab_size,
+            start_date=date,
+            show_progress=shows_bars(),
+        )
+    _refuse_disagreement(ranks, "data", (data.fingerprint, data.eval_fingerprint))
+    run = settings.run
+    asked = {"max_eval_loss": run.max_eval_loss is not None, "eval_steps": run.eval_steps}
+    asked["eval_strategy"] = run.eval_strategy in ("epoch", "steps")
+    if data.eval is None and (flag := next((name for name, is_asked in asked.items() if is_asked), None)):
+        raise InputError(
+            f"--{flag} needs held-out data, and there is none.", "Add --eval_dataset or --eval_fraction."
+        )
+    logger.info(describe(data, source.tokenizer))
+    return data
+
+
+def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: Ranks) -> None:
+    asked = settings.parallel.strategy
+    if asked not in ("auto", step.layout.name):
+        logger.warning(f"--strategy {asked} has only one process to spread over, so this runs as single.")
+    batch_size = settings.batch.update_size(ranks.world_size)
+    if batch_size < ranks.world_size and not settings.data.packing:
+        logger.warning(f"An update has {batch_size} examples, so some of {ranks.world_size} ranks idle.")
+    plan = step.memory_plan
+    logger.info(
+        f"{'Fast step' if blueprint.fast else 'Plain path'} in {settings.model.dtype}:"
+        f" {describe_step(step.layout.name, plan.choices)},"
+        f" about {format_bytes(plan.estimate.total)} of {format_bytes(step.memory)} for each rank."
+    )
+    if not plan.fits:
+        logger.warning(
+            "This run probably won't fit in memory. `qlora-dist plan` with the same flags says what would:"
+            " a lower --max_length, more ranks, --strategy fsdp, or --offload true."
+        )
+
+
+def _identify(
+    settings: Settings, model: ModelPlan, data: PreparedData, date: datetime.date, ranks: Ranks
+) -> RunRecord:
+    own = model_fingerprint(model.source, model.reader) if ranks.local_rank == 0 else None
+    fingerprint = _refuse_disagreement(ranks, "base model", own)
+    assert fingerprint is not None
+    return RunRecord(
+        settings=settings.replace(max_length=data.max_length).result_defining(),
+        base_model=settings.model.base_model,
+        model_fingerprint=fingerprint,
+        data_fingerprint=data.fingerprint,
+        eval_fingerprint=data.eval_fingerprint,
+        start_date=date.isoformat(),
+        prompt_format=data.prompt_format.to_json(),
+    )
+
+
+def _refuse_disagreement(ranks: Ranks, what: str, own: T) -> T:
+    """Returns rank 0's value. A rank with None has no opinion."""
+    values = ranks.gather(own)
+    for rank, value in enumerate(values):
+        if value not in (None, values[0]):
+            raise InputError(
+                f"Rank {rank} sees other content in the {what} than rank 0.",
+                "Give every node the same files.",
+            )
+    return values[0]

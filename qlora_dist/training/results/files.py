@@ -1,0 +1,56 @@
+"""The files that a run writes when it ends."""
+
+import logging
+from pathlib import Path
+
+from qlora_dist.checkpoint import final
+from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, partial_path
+from qlora_dist.config.settings import Settings
+from qlora_dist.model.weights.save import save_configs, save_tokenizer
+from qlora_dist.reporting.model_card import CARD_FILE, model_card
+from qlora_dist.reporting.report import REPORT_FILE, Report
+from qlora_dist.reporting.result import RunResult
+from qlora_dist.runtime.files import json_bytes, write_atomically, write_durably
+from qlora_dist.runtime.stop import STOP_FILE
+from qlora_dist.training.prepare import ModelPlan
+from qlora_dist.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def write_model(
+    trainer: Trainer, model: ModelPlan, settings: Settings, result: RunResult, target: Path | None
+) -> None:
+    """The adapter or the whole model, with its tokenizer and card. Ranks with no `target` only help to gather."""
+    strategy = trainer.engine.strategy
+    trainable = trainer.checkpoints.trainable
+    examples = trainer.data.examples
+    blueprint = model.blueprint
+    if blueprint.lora_config:
+        final.write_adapter(target, strategy, trainable, blueprint.lora_config)
+    else:
+        final.write_whole_model(target, strategy, trainable, blueprint, model.reader)
+        if target:
+            save_configs(target, blueprint.bare, model.source, examples.prompt_format.stop_token_ids)
+    if target:
+        save_tokenizer(target, model.source.tokenizer, examples.prompt_format.chat_template)
+        write_durably(target / CARD_FILE, model_card(settings, result, len(examples.train)))
+
+
+def write_report(report: Report, folder: Path) -> None:
+    path = folder / REPORT_FILE
+    try:
+        write_atomically(path, report.to_html())
+    except OSError as error:
+        # It is larger than many a checkpoint, and must not cost the run its result.
+        for stale in (path, partial_path(path)):
+            stale.unlink(missing_ok=True)
+        logger.warning(f"There is no report: can't write {path} ({error.strerror}).")
+
+
+def write_result(result: RunResult, folder: RunFolder) -> None:
+    if folder.is_writer:
+        write_atomically(folder.path / RESULT_FILE, json_bytes(result.to_json()))
+        # A STOP that came while the run was stopping for preemption is left for the requeued job.
+        if result.stop_reason in (None, "stop_file"):
+            (folder.path / STOP_FILE).unlink(missing_ok=True)

@@ -1,0 +1,160 @@
+"""Trackers and other `TrainerCallback`s, which get the events and the arguments that transformers' trainer gives."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import (
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+from transformers.integrations import (
+    get_available_reporting_integrations,
+    get_reporting_integration_callbacks,
+)
+from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
+from transformers.training_args import OptimizerNames
+
+from qlora_dist.config.settings import Settings
+from qlora_dist.errors import InputError
+from qlora_dist.runtime import launch
+from qlora_dist.training.cadence import Cadence
+
+
+class RunArguments(TrainingArguments):
+    """Only a record. transformers' own would also set up accelerate and DeepSpeed from the launcher's variables."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    device: torch.device = torch.device("cpu")
+    n_gpu = 0
+    world_size = property(lambda _: launch.world_size())
+    process_index = property(lambda _: launch.rank())
+    local_process_index = property(lambda _: launch.local_rank())
+
+
+def describe_run(
+    settings: Settings, cadence: Cadence, warmup: int, folder: Path, device: torch.device
+) -> RunArguments:
+    """The settings under transformers' names, for its table of optimizers and for the callbacks."""
+    optimizer = settings.optimizer
+    same = (
+        "learning_rate",
+        "weight_decay",
+        "adam_beta1",
+        "adam_beta2",
+        "adam_epsilon",
+        "max_grad_norm",
+        "seed",
+    )
+    args = RunArguments(
+        **{name: getattr(optimizer, name) for name in (*same, "lr_scheduler_type", "lr_scheduler_kwargs")},
+        optim=OptimizerNames(optimizer.optim),
+        warmup_steps=warmup,
+        max_steps=cadence.total_steps,
+        output_dir=str(folder),
+        report_to=settings.run.trackers,
+        run_name=settings.run.run_name,
+    )
+    args.device = device
+    args.n_gpu = int(device.type != "cpu")
+    return args
+
+
+def refuse_missing_trackers(names: Sequence[str]) -> None:
+    installed = get_available_reporting_integrations() if names else []
+    if missing := [name for name in names if name not in installed]:
+        raise InputError(
+            f"--report_to {missing[0]} is not an installed tracker (installed: {', '.join(installed) or 'none'}).",
+            "Check the name, and install its package, such as tensorboard, wandb or mlflow.",
+        )
+
+
+class Trackers:
+    def __init__(
+        self,
+        args: RunArguments,
+        cadence: Cadence,
+        callbacks: Sequence[TrainerCallback],
+        model: nn.Module,
+        tokenizer: PreTrainedTokenizerBase,
+        scheduler: LRScheduler,
+    ) -> None:
+        self._args = args
+        self._steps_per_epoch = cadence.steps_per_epoch
+        self.control = TrainerControl()
+        self.state = TrainerState(
+            max_steps=cadence.total_steps,
+            num_train_epochs=-(-cadence.total_steps // cadence.steps_per_epoch),
+            is_world_process_zero=args.process_index == 0,
+            is_local_process_zero=args.local_process_index == 0,
+        )
+        callbacks = [*get_reporting_integration_callbacks(args.report_to), *callbacks]
+        if "wandb" in args.report_to:
+            os.environ.setdefault("WANDB_DIR", args.output_dir)
+            callbacks.append(_FinishWandbRun())
+        # The handler insists on the default flow at first. Here the run's cadence says when to log and save.
+        self._handler = CallbackHandler(
+            [DefaultFlowCallback, *callbacks], model, tokenizer, scheduler.optimizer, scheduler
+        )
+        self._handler.remove_callback(DefaultFlowCallback)
+        self.send("on_init_end")
+
+    def send(self, event: str, *details: object) -> None:
+        """Call the method `event` of every callback."""
+        self.control = getattr(self._handler, event)(self._args, self.state, self.control, *details)
+
+    @contextlib.contextmanager
+    def training(self, step: int) -> Iterator[None]:
+        """The trackers are closed however the block is left."""
+        self._reach(step)
+        self.send("on_train_begin")
+        self.send("on_epoch_begin")
+        try:
+            yield
+        finally:
+            self.send("on_train_end")
+
+    def end_step(self, step: int) -> None:
+        self._reach(step)
+        self.send("on_step_end")
+
+    def end_epoch_if_due(self) -> None:
+        is_last = self.state.global_step == self.state.max_steps
+        if is_last or self.state.global_step % self._steps_per_epoch == 0:
+            self.send("on_epoch_end")
+            if not is_last:
+                self.send("on_epoch_begin")
+
+    def log(self, figures: Mapping[str, float]) -> None:
+        logs = {name: value for name, value in figures.items() if name != "step"} | {
+            "epoch": self.state.epoch
+        }
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self.send("on_log", logs)
+
+    def _reach(self, step: int) -> None:
+        self.state.global_step = step
+        self.state.epoch = step / self._steps_per_epoch
+
+
+class _FinishWandbRun(TrainerCallback):
+    """transformers leaves that to the end of the process, so a second run in it would be logged into the first."""
+
+    def __init__(self) -> None:
+        import wandb
+
+        self._wandb = wandb
+        self._is_ours = wandb.run is None
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        if self._is_ours:
+            self._wandb.finish()
