@@ -96,7 +96,77 @@ def test_a_waiter_takes_the_builders_entry_or_takes_over_when_it_is_killed(tmp_p
             waiter.result(0.3)
         if killed:
             holder.kill()
-    assert [path.name for path in waiter.result().iterdir()] == [expected]
+    assert {path.name for path in waiter.result().iterdir()} == {expected, "checksums.json"}
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["key"]
+
+
+DAMAGES = {
+    "zeroed tail": lambda content: content[:-12] + bytes(12),
+    "cut": lambda content: content[:-4],
+    "emptied": lambda content: b"",
+    "flipped bit": lambda content: content[:20] + bytes([content[20] ^ 1]) + content[21:],
+    "longer": lambda content: content + b"x",
+    "missing": None,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_damage_to_any_file_is_said_and_repaired_and_nothing_else_is_touched(prepare, caplog, damage):
+    prepare(ROWS, eval_fraction=0.2)
+    (entry,) = entries(prepare)
+    (entry / "notes.txt").write_text("mine")
+    whole = {path: path.read_bytes() for path in entry.iterdir()}
+    assert len(whole) == 7
+    for path in whole.keys() - {entry / "notes.txt"}:
+        inodes = {other: other.stat().st_ino for other in whole if other != path}
+        path.unlink()
+        if DAMAGES[damage]:
+            path.write_bytes(DAMAGES[damage](whole[path]))
+        caplog.clear()
+        prepare(ROWS, eval_fraction=0.2)
+        assert f"is damaged ({path.name}), and is rebuilt" in caplog.text
+        assert {it: it.read_bytes() for it in entry.iterdir()} == whole
+        assert {other: other.stat().st_ino for other in inodes} == inodes
+
+
+def test_the_files_of_another_entry_are_not_trusted(tmp_path):
+    find_or_build(tmp_path, "one", lambda folder: (folder / "ids").write_text("1")).rename(tmp_path / "two")
+    assert (
+        find_or_build(tmp_path, "two", lambda it: (it / "ids").write_text("2")) / "ids"
+    ).read_text() == "2"
+
+
+REPAIRER = """
+import os, pathlib, sys, types
+from qlora_dist.data.cache import entries
+root, node = pathlib.Path(sys.argv[1]), sys.argv[2]
+# As on a shared disk that locks only within a node.
+os.uname = lambda: types.SimpleNamespace(nodename=node)
+lock = entries.FileLock
+entries.FileLock = lambda path: lock(f"{path}.{node}")
+def build(folder):
+    (folder / "ids").write_text("whole")
+    print("built")
+print("ready", flush=True)
+sys.stdin.read()
+print((entries.find_or_build(root, "key", build) / "ids").read_text())
+"""
+
+
+@pytest.mark.slow
+def test_ranks_on_two_nodes_repair_one_entry_at_once(tmp_path):
+    (find_or_build(tmp_path, "key", lambda it: (it / "ids").write_text("whole")) / "ids").write_text("who")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([sys.executable, "-c", REPAIRER, tmp_path, node], **pipes) for node in "aabb"]
+    assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 4
+    for rank in ranks:
+        rank.stdin.close()
+    printed = []
+    for rank in ranks:
+        with rank:
+            printed.append(rank.stdout.read().split())
+    assert [words[-1] for words in printed] == ["whole"] * 4
+    assert sum("built" in words for words in printed) in (1, 2)
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["key"]
 
 
