@@ -2,8 +2,9 @@
 
 import dataclasses
 import string
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from qlora_dist.config.fields import REQUIRED, flag, require_at_least, require_fraction
 from qlora_dist.errors import InputError
@@ -15,6 +16,17 @@ _NAMED_PROMPT_TEMPLATES = ("auto", "chat", "alpaca", "alpaca_no_preamble", "raw"
 RESERVED_VARIABLES = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
 RESERVED_VARIABLES |= {"conversation", "continue_final_message", "return_assistant_tokens_mask"}
 _HIGHEST_WEIGHT = 1000
+_COLUMN_FLAGS = ({"prompt_column", "completion_column"}, {"dataset_text_field"})
+# The flags that hold for the whole run. A source may set each of the others for itself.
+_RUN_FLAGS = {
+    "dataset",
+    "eval_dataset",
+    "eval_fraction",
+    "cache_dir",
+    "chat_template",
+    "max_length",
+    "packing",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +36,7 @@ class DataSettings:
     dataset: Sources = flag(
         REQUIRED,
         "File, folder, glob, save_to_disk folder or hub name; "
-        "or a list of {path, name, split, weight, limit}.",
+        "or a list of {path, name, split, weight, limit}, each with its own columns and templates.",
         aliases=("dataset_dir",),
         may_change=True,
     )
@@ -78,11 +90,13 @@ class DataSettings:
     def __post_init__(self) -> None:
         require_at_least(self, 2, "max_length")
         require_fraction(self, "eval_fraction")
-        parse_sources(self.dataset, "dataset")
+        specs = parse_sources(self.dataset, "dataset")
         if self.eval_dataset is not None:
             if self.eval_fraction:
                 raise InputError("--eval_dataset and --eval_fraction are both given.", "Keep one of them.")
-            if any(spec.weight != 1 for spec in parse_sources(self.eval_dataset, "eval_dataset")):
+            held_out = parse_sources(self.eval_dataset, "eval_dataset")
+            specs += held_out
+            if any(spec.weight != 1 for spec in held_out):
                 raise InputError("--eval_dataset has a weight.", "Use `limit` to evaluate on fewer rows.")
         self._check_templates()
         try:
@@ -92,6 +106,16 @@ class DataSettings:
                 f"--encoding {self.encoding} is no text encoding.",
                 "Name one such as utf-8, utf-16 or cp1252.",
             ) from None
+        for spec in (it for it in specs if it.flags):
+            try:
+                self.with_source_flags(spec.flags)
+            except InputError as error:
+                raise InputError(f"In the source {spec.path}: {error.cause}", error.fix) from None
+
+    def with_source_flags(self, flags: Mapping[str, object]) -> "DataSettings":
+        """Returns the settings for reading one source. They name no data, so that equal ones can be shared."""
+        changes: dict[str, Any] = {**flags, "dataset": "-", "eval_dataset": None}
+        return dataclasses.replace(self, **changes)
 
     def _check_templates(self) -> None:
         has_fields = any(field for _, field in split_format(self.prompt_template))
@@ -123,20 +147,29 @@ class SourceSpec:
     split: str | None = None
     weight: float = 1.0
     limit: int | None = None
+    flags: Mapping[str, object] = dataclasses.field(default_factory=dict)  # in place of the run's
+
+
+SOURCE_FLAGS = tuple(it.name for it in dataclasses.fields(DataSettings) if it.name not in _RUN_FLAGS)
 
 
 def parse_sources(sources: Sources, flag_name: str) -> list[SourceSpec]:
+    """Returns the checked entries of `--dataset` or `--eval_dataset`."""
     entries = sources if isinstance(sources, list) else [sources]
     if not entries:
         raise InputError(f"--{flag_name} is an empty list.", "Name at least one source.")
     return [_source_spec(it if isinstance(it, dict) else {"path": it}, f"--{flag_name}") for it in entries]
 
 
-def _source_spec(entry: dict[str, Any], flag_name: str) -> SourceSpec:
-    keys = [field.name for field in dataclasses.fields(SourceSpec)]
-    if unknown := [key for key in entry if key not in keys]:
-        raise InputError(f"{flag_name} has the unknown keys {unknown}.", f"A source takes {', '.join(keys)}.")
-    spec = SourceSpec(**{"path": "", **{key: value for key, value in entry.items() if value is not None}})
+def _source_spec(entry: Mapping[str, object], flag_name: str) -> SourceSpec:
+    keys = ("path", "name", "split", "weight", "limit")
+    if unknown := [key for key in entry if key not in (*keys, *SOURCE_FLAGS)]:
+        raise InputError(
+            f"{flag_name} has the unknown keys {unknown}.",
+            f"A source takes {', '.join((*keys, *SOURCE_FLAGS))}. Other flags hold for the whole run.",
+        )
+    given: dict[str, Any] = {key: entry[key] for key in keys if entry.get(key) is not None}
+    spec = SourceSpec(**{"path": "", **given}, flags=_source_flags(entry, flag_name))
     weight_fits = type(spec.weight) in (int, float) and 0 < spec.weight <= _HIGHEST_WEIGHT
     for key, fits, wanted in (
         ("path", isinstance(spec.path, str) and spec.path, "a file, folder, glob or hub name"),
@@ -152,6 +185,35 @@ def _source_spec(entry: dict[str, Any], flag_name: str) -> SourceSpec:
         if not fits:
             raise InputError(f"In {flag_name}, `{key}` is {getattr(spec, key)!r}.", f"Give {wanted}.")
     return dataclasses.replace(spec, weight=float(spec.weight))
+
+
+def _source_flags(entry: Mapping[str, object], flag_name: str) -> dict[str, object]:
+    """Null stands for a flag's default. Naming columns of one kind sets the run's of the other kind aside."""
+    flags = {name: entry[name] for name in SOURCE_FLAGS if name in entry}
+    for name, value in flags.items():
+        if value is None:
+            flags[name] = getattr(DataSettings, name)
+        elif not _has_type(value, kind := get_type_hints(DataSettings)[name]):
+            wanted = kind.__name__ if isinstance(kind, type) else str(kind)
+            raise InputError(
+                f"In {flag_name}, `{name}` is {value!r}.",
+                f"Give what --{name} takes: {wanted.replace('typing.', '')}. Put text with braces in quotes.",
+            )
+    for own, other in (_COLUMN_FLAGS, _COLUMN_FLAGS[::-1]):
+        if any(entry.get(name) is not None for name in own):
+            flags = dict.fromkeys(sorted(other)) | flags
+    return flags
+
+
+def _has_type(value: object, kind: object) -> bool:
+    origin = get_origin(kind)
+    if origin is Literal:
+        return value in get_args(kind)
+    if origin is list:
+        return isinstance(value, list) and all(_has_type(it, *get_args(kind)) for it in value)
+    if origin in (None, dict):
+        return type(value) is (origin or kind)
+    return any(_has_type(value, option) for option in get_args(kind))
 
 
 def with_line_breaks(typed: str) -> str:

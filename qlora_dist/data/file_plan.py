@@ -7,7 +7,8 @@ from itertools import islice
 from pathlib import Path
 
 from qlora_dist.config.data import DataSettings, parse_sources
-from qlora_dist.data.read.files import ReadOptions, place, read_rows
+from qlora_dist.data.read.files import place, read_rows
+from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source, find_source
 from qlora_dist.data.render.prompt_format import Formatter, Prompt
 from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape

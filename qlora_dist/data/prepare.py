@@ -4,20 +4,22 @@ import dataclasses
 import datetime
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qlora_dist.config.data import DataSettings, parse_sources
+from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, parse_sources
 from qlora_dist.data.cache.build import RECORD_FILE, Build
 from qlora_dist.data.cache.entries import cache_key, cache_root, file_digest, find_or_build
 from qlora_dist.data.cache.store import TokenStore
-from qlora_dist.data.file_plan import check_flags_apply, plan_file, read_options
-from qlora_dist.data.read.sources import Source, find_own_held_out, find_source
+from qlora_dist.data.read.sources import Source, find_own_held_out, find_source, report_left_out
 from qlora_dist.data.render.convert import Converter
 from qlora_dist.data.render.prompt_format import Formatter, PromptFormat
 from qlora_dist.data.render.serving import Specimen
 from qlora_dist.data.render.vocabulary import Vocabulary
+from qlora_dist.data.source_formats import Trained
+from qlora_dist.data.source_plan import SourcePlan, SourcePlanner, check_flags, trained_entries
 from qlora_dist.data.summary import summarise, warnings
 from qlora_dist.errors import InputError
 
@@ -29,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedData:
+    """The examples of a run, and what is known about them."""
+
     train: TokenStore
     eval: TokenStore | None
     max_length: int
@@ -48,36 +52,44 @@ def prepare_data(
     start_date: datetime.date,
     show_progress: bool,
     for_training: bool = True,
+    trained: Sequence[Trained] = (),
 ) -> PreparedData:
+    """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources."""
     if settings.max_length and context_length and settings.max_length > context_length:
         raise InputError(
             f"--max_length is {settings.max_length:,}, but the model's context is {context_length:,} tokens.",
             f"Give at most {context_length}, or leave the flag out.",
         )
     training, held_out = _find_sources(settings)
+    report_left_out([*training, *held_out])
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
-    formatter = Formatter(PromptFormat.from_settings(settings, tokenizer, start_date), Vocabulary(tokenizer))
-    options = read_options(settings, formatter.format.hints)
-    plans = {path: plan_file(path, options, formatter) for path in digests}
-    check_flags_apply(settings, plans)
-    if settings.chat_template or any(plan.style == "chat" for plan in plans.values()):
-        for warning in formatter.chat.warnings(is_models_own=settings.chat_template is None):
+    vocabulary = Vocabulary(tokenizer)
+    converters: dict[str, Converter] = {}  # shared among sources, since each one probes the chat template
+
+    def make_converter(own: DataSettings) -> Converter:
+        converter = Converter(
+            formatter=Formatter(PromptFormat.from_settings(own, tokenizer, start_date), vocabulary),
+            completion_only=own.completion_only,
+            length_limit=own.max_length or context_length,
+            overlong=own.overlong,
+            vocab_size=vocab_size,
+        )
+        return converters.setdefault(repr(own), converter)
+
+    planner = SourcePlanner(settings, make_converter)
+    training_plans = [planner.plan(source, trained) for source in training]
+    entries = trained_entries(training_plans)
+    held_out_plans = [planner.plan(source, entries) for source in held_out]
+    plans = [*training_plans, *held_out_plans]
+    check_flags(plans)
+    if chat := next((plan for plan in plans if settings.chat_template or _uses_chat(plan)), None):
+        for warning in chat.converter.formatter.chat.warnings(is_models_own=settings.chat_template is None):
             logger.warning(warning)
 
     build = Build(
-        training=training,
-        held_out=held_out,
+        training=training_plans,
+        held_out=held_out_plans,
         eval_fraction=settings.eval_fraction,
-        plans=plans,
-        options=options,
-        converter=Converter(
-            formatter=formatter,
-            completion_only=settings.completion_only,
-            length_limit=settings.max_length or context_length,
-            overlong=settings.overlong,
-            vocab_size=vocab_size,
-        ),
-        drop_bad_rows=settings.bad_rows == "drop",
         show_progress=show_progress,
     )
 
@@ -91,10 +103,12 @@ def prepare_data(
     max_length = settings.max_length or max(
         part["longest"] for part in (record["train"], record["eval"]) if part
     )
-    summary = summarise(record, training, held_out, plans, max_length)
+    summary = summarise(record, training, held_out, [plan.files for plan in plans], max_length)
     for warning in warnings(summary, for_training):
         logger.warning(warning)
-    trained = dict.fromkeys((plans[path].shape, plans[path].style) for it in training for path in it.files)
+    formatter = plans[
+        0
+    ].converter.formatter  # a prompt that comes alone is formatted as the first source's are
     return PreparedData(
         train=TokenStore(folder, "train"),
         eval=TokenStore(folder, "eval") if record["eval"] else None,
@@ -105,45 +119,46 @@ def prepare_data(
         specimens=record["specimens"],
         prompt_format=dataclasses.replace(
             formatter.format,
-            trained=[{**dataclasses.asdict(shape), "style": style} for shape, style in trained],
+            trained=[dict(entry) for entry in entries],
             stop_token_ids=formatter.stop_token_ids(),
         ),
     )
 
 
 def _find_sources(settings: DataSettings) -> tuple[list[Source], list[Source]]:
-    specs = parse_sources(settings.dataset, "dataset")
-    training = [find_source(spec) for spec in specs]
+    training = [find_source(spec) for spec in parse_sources(settings.dataset, "dataset")]
     if settings.eval_dataset is not None:
         return training, [
             find_source(it, held_out=True) for it in parse_sources(settings.eval_dataset, "eval_dataset")
         ]
-    return training, find_own_held_out(specs, training) if settings.eval_fraction is None else []
+    return training, find_own_held_out(training) if settings.eval_fraction is None else []
+
+
+def _uses_chat(plan: SourcePlan) -> bool:
+    return any(file.style == "chat" for file in plan.files.values())
 
 
 def _key(build: Build, digests: dict[Path, str]) -> str:
     """Names no path, and a date only if the template in use prints one."""
-    converter = build.converter
-    formatter, vocabulary = converter.formatter, converter.formatter.vocabulary
-    uses_chat = any(plan.style == "chat" for plan in build.plans.values())
-    sources = [
-        [
-            (
-                [(digests[path], path.suffixes[-2:], build.plans[path]) for path in it.files],
-                it.bounds,
-                it.limit,
-                it.weight,
-            )
-            for it in group
+
+    def inputs(plan: SourcePlan) -> list[object]:
+        source, formatter = plan.source, plan.converter.formatter
+        return [
+            [(digests[path], path.suffixes[-2:], plan.files[path]) for path in source.files],
+            (source.bounds, source.sheet, source.spec.limit, source.spec.weight),
+            {name: getattr(plan.settings, name) for name in SOURCE_FLAGS},
+            {
+                **formatter.format.to_json(),
+                "date": formatter.chat.dated_templates if _uses_chat(plan) else None,
+            },
         ]
-        for group in (build.training, build.held_out)
-    ]
+
+    converter = build.training[0].converter
+    vocabulary = converter.formatter.vocabulary
     return cache_key(
         [
-            sources,
-            {**formatter.format.to_json(), "date": formatter.chat.dated_templates if uses_chat else None},
+            [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos),
-            (converter.completion_only, converter.length_limit, converter.overlong, converter.vocab_size),
-            (build.options.encoding, build.options.sample_by, build.eval_fraction, build.drop_bad_rows),
+            (converter.length_limit, converter.vocab_size, build.eval_fraction),
         ]
     )

@@ -61,18 +61,18 @@ def summarise(
     record: dict[str, Any],
     training: list[Source],
     held_out: list[Source],
-    plans: dict[Path, FilePlan],
+    plans: list[dict[Path, FilePlan]],
     max_length: int,
 ) -> dict[str, Any]:
     """Joins a cache entry's counts with today's names, which the entry does not know."""
     sources = []
     for number, (source, stored) in enumerate(zip((*training, *held_out), record["sources"], strict=True)):
-        own_plans = [plans[path] for path in source.files]
+        own_plans = list(plans[number].values())
         sources.append(
             {
                 "name": source.name,
                 "use": "train" if number < len(training) else "eval",
-                "weight": source.weight,
+                "weight": source.spec.weight,
                 "read_as": list(dict.fromkeys(map(_read_as, own_plans))),
                 "unused_columns": list(dict.fromkeys(name for it in own_plans for name in it.unused_columns)),
                 "examples": stored["examples"],

@@ -9,10 +9,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from qlora_dist.config.data import DataSettings, parse_sources
+from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, parse_sources
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.source_formats import Trained, without_flags
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.inference.loading import load_for_inference
 from qlora_dist.inference.subject import Subject
@@ -121,6 +122,17 @@ def _examples(
     return data.train, False
 
 
+def _trained_sources(subject: Subject, settings: DataSettings) -> list[Trained]:
+    """How the run read each of its sources, apart from the flags that are given now."""
+    if subject.record is None:
+        return []
+    inherited = defaults_for(subject)
+    given = [
+        it for it in SOURCE_FLAGS if getattr(settings, it) != inherited.get(it, getattr(DataSettings, it))
+    ]
+    return without_flags(subject.record.prompt_format["trained"], given)
+
+
 def _prepare(subject: Subject, vocab_size: int, settings: DataSettings, date: datetime.date) -> PreparedData:
     try:
         return prepare_data(
@@ -131,6 +143,7 @@ def _prepare(subject: Subject, vocab_size: int, settings: DataSettings, date: da
             start_date=date,
             show_progress=shows_bars(),
             for_training=False,
+            trained=_trained_sources(subject, settings),
         )
     except UnfitFlag as error:
         # The data may have another shape than the run's, which one of the run's flags doesn't fit.

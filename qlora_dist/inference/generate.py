@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 from qlora_dist.config.commands.inference import DecodingSettings, GenerateModelSettings, PromptSettings
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.parallel import ParallelSettings
-from qlora_dist.data.file_plan import read_prompts
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, continuation
 from qlora_dist.data.rows.values import BadRow
+from qlora_dist.data.source_formats import format_for, read_formatted_prompts, source_formats
 from qlora_dist.errors import InputError
 from qlora_dist.inference.loading import load_for_inference
 from qlora_dist.inference.subject import Subject, open_subject
@@ -52,9 +52,9 @@ def run_generation(
         blueprint = designer.draw()
         tokenizer = subject.tokenizer(blueprint.vocab_size)
         context = subject.source.context_length
-        prompt_format = _prompt_format(subject, tokenizer, asked)
-        prompts = _encoded_prompts(asked, prompt_format, tokenizer, context)
-        stops = generation_config(subject.source, prompt_format.stop_token_ids).eos_token_id
+        formats = _prompt_formats(subject, tokenizer, asked)
+        prompts = _encoded_prompts(asked, formats, tokenizer, context)
+        stops = generation_config(subject.source, formats[0].stop_token_ids).eos_token_id
         if obstacle := designer.find_generation_obstacle(blueprint):
             logger.warning(
                 f"Answering one prompt at a time with no cache, which is slow. With one, {obstacle}."
@@ -80,36 +80,40 @@ def run_generation(
                 yield Answer(tokenizer.decode(prompt), text, stopped)
 
 
-def _prompt_format(
+def _prompt_formats(
     subject: Subject, tokenizer: PreTrainedTokenizerBase, asked: PromptSettings
-) -> PromptFormat:
+) -> list[PromptFormat]:
     run = (
         PromptFormat.from_json(subject.record.prompt_format)
         if subject.record
         else PromptFormat.default(tokenizer)
     )
-    return dataclasses.replace(
-        run,
-        system_prompt=run.system_prompt if asked.system_prompt is None else asked.system_prompt,
-        prompt_column=asked.prompt_column or run.prompt_column,
-        chat_template_kwargs=run.chat_template_kwargs | (asked.chat_template_kwargs or {}),
-    )
+    return [
+        dataclasses.replace(
+            own,
+            system_prompt=own.system_prompt if asked.system_prompt is None else asked.system_prompt,
+            prompt_column=asked.prompt_column or own.prompt_column,
+            chat_template_kwargs=own.chat_template_kwargs | (asked.chat_template_kwargs or {}),
+        )
+        for own in source_formats(run)
+    ]
 
 
 def _encoded_prompts(
     asked: PromptSettings,
-    prompt_format: PromptFormat,
+    formats: list[PromptFormat],
     tokenizer: PreTrainedTokenizerBase,
     context: int | None,
 ) -> list[list[int]]:
     """All of them before the weights load, so that a bad row costs nothing."""
-    prompts: list[Prompt] = [it for it in (asked.prompt, asked.messages) if it is not None]
+    given: list[Prompt] = [it for it in (asked.prompt, asked.messages) if it is not None]
+    prompts = [(format_for(formats, it), it) for it in given]
     if asked.dataset is not None:
-        prompts += read_prompts(
-            DataSettings(dataset=asked.dataset, encoding=asked.encoding), prompt_format.hints
+        prompts += read_formatted_prompts(
+            DataSettings(dataset=asked.dataset, encoding=asked.encoding), formats
         )
     encoded = []
-    for number, prompt in enumerate(prompts, start=1):
+    for number, (prompt_format, prompt) in enumerate(prompts, start=1):
         try:
             ids = prompt_format.encode_prompt(tokenizer, prompt)
         except BadRow as error:

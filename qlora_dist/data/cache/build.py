@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from tqdm import tqdm
 from qlora_dist.data.cache.selection import apply_weight, hold_out
 from qlora_dist.data.cache.store import IDS_FILE, INDEX, MASK_FILE, fingerprint
 from qlora_dist.data.cache.workers import map_in_workers, worker_count
-from qlora_dist.data.file_plan import FilePlan
-from qlora_dist.data.read.files import ReadOptions, place
+from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
-from qlora_dist.data.render.convert import Chunk, Converter
+from qlora_dist.data.render.convert import Chunk, Converted, Converter
 from qlora_dist.data.render.serving import Specimen, best_specimens
 from qlora_dist.data.rows.values import Row
+from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.data.summary import explain_nothing_left, summarise_part
 from qlora_dist.errors import InputError
 
@@ -30,7 +31,7 @@ _BAD_ROWS_LISTED = 1000
 
 @dataclass
 class _Tokenised:
-    source: Source
+    plan: SourcePlan
     pieces: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, INDEX)])
     counts: Counter[str] = field(default_factory=Counter)
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
@@ -39,27 +40,29 @@ class _Tokenised:
 
 @dataclass(frozen=True, kw_only=True)
 class Build:
-    training: list[Source]
-    held_out: list[Source]
+    """What one cache entry is made from."""
+
+    training: list[SourcePlan]
+    held_out: list[SourcePlan]
     eval_fraction: float | None
-    plans: dict[Path, FilePlan]
-    options: ReadOptions
-    converter: Converter
-    drop_bad_rows: bool
     show_progress: bool
 
     def write(self, folder: Path) -> None:
+        """Writes the entry's files into `folder`."""
         results = self._tokenise(folder)
         indexes = [np.concatenate(result.pieces) for result in results]
         for result, index in zip(results, indexes, strict=True):
             result.pieces.clear()
             if not len(index):
-                raise explain_nothing_left(result.source.name, result.counts, result.bad_rows)
+                raise explain_nothing_left(result.plan.source.name, result.counts, result.bad_rows)
         training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]
         if self.eval_fraction:
             training, picked = hold_out(training, self.eval_fraction)
             held_out = [picked]
-        weighted = [apply_weight(index, it.weight) for index, it in zip(training, self.training, strict=True)]
+        weighted = [
+            apply_weight(index, it.source.spec.weight)
+            for index, it in zip(training, self.training, strict=True)
+        ]
 
         train = np.concatenate(weighted)
         np.save(folder / "train.npy", train)
@@ -87,16 +90,17 @@ class Build:
         (folder / RECORD_FILE).write_text(json.dumps(record))
 
     def _tokenise(self, folder: Path) -> list[_Tokenised]:
-        results = [_Tokenised(source) for source in (*self.training, *self.held_out)]
+        results = [_Tokenised(plan) for plan in (*self.training, *self.held_out)]
         origins: deque[tuple[_Tokenised, Path]] = deque()
 
-        def chunks() -> Iterator[Chunk]:
-            for result in results:
-                for path, rows in _grouped(result.source.rows(self.options)):
+        def chunks() -> Iterator[tuple[int, Chunk]]:
+            for number, result in enumerate(results):
+                for path, rows in _grouped(result.plan.source.rows(result.plan.options)):
                     origins.append((result, path))
-                    yield Chunk(self.plans[path], rows)
+                    yield number, Chunk(result.plan.files[path], rows)
 
-        workers = worker_count(sum(_bytes_to_read(result.source) for result in results))
+        workers = worker_count(sum(_bytes_to_read(result.plan.source) for result in results))
+        convert = partial(_convert, [result.plan.converter for result in results])
         stored = 0
         with (
             (folder / IDS_FILE).open("wb") as ids,
@@ -104,16 +108,16 @@ class Build:
             tqdm(
                 desc="Tokenising", unit=" rows", disable=not self.show_progress, leave=False, delay=1
             ) as bar,
-            closing(map_in_workers(self.converter, chunks(), workers)) as converted_chunks,
+            closing(map_in_workers(convert, chunks(), workers)) as converted_chunks,
         ):
             for converted in converted_chunks:
                 result, path = origins.popleft()
                 for number, bad in converted.bad_rows:
-                    if not self.drop_bad_rows:
+                    if result.plan.settings.bad_rows != "drop":
                         fix = f"{bad.fix} To leave such rows out, use --bad_rows drop."
                         raise InputError(f"{place(path, number)}: {bad.cause}", fix)
                     if len(result.bad_rows) < _BAD_ROWS_LISTED:
-                        file = result.source.files.index(path)
+                        file = result.plan.source.files.index(path)
                         result.bad_rows.append(
                             {"file": file, "number": number, "cause": bad.cause, "fix": bad.fix}
                         )
@@ -127,6 +131,11 @@ class Build:
                 stored += len(converted.ids)
                 bar.update(converted.counts["rows"])
         return results
+
+
+def _convert(converters: list[Converter], work: tuple[int, Chunk]) -> Converted:
+    source_number, chunk = work
+    return converters[source_number](chunk)
 
 
 def _grouped(rows: Iterator[tuple[Path, Row]]) -> Iterator[tuple[Path, list[Row]]]:
@@ -146,5 +155,5 @@ def _bytes_to_read(source: Source) -> int:
     """A rough figure, to choose the number of workers."""
     size = sum(path.stat().st_size for path in source.files)
     stop = source.bounds[1]
-    most_rows = source.limit or (int(stop) if stop and stop.isdigit() else None)
+    most_rows = source.spec.limit or (int(stop) if stop and stop.isdigit() else None)
     return min(size, 1000 * most_rows) if most_rows else size

@@ -1,94 +1,100 @@
 """CSV and TSV, as programs and spreadsheets write them. Every cell is text."""
 
 import csv
-from collections.abc import Callable, Iterator
-from itertools import chain, islice
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
+from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.streams import read_lines
-from qlora_dist.data.rows.values import MAX_ROW_CHARACTERS, BadRow, Row, column_key, too_large
+from qlora_dist.data.read.tables import (
+    TOP_LINES,
+    Header,
+    Record,
+    check_header,
+    find_header,
+    fits_header,
+    name_cells,
+)
+from qlora_dist.data.rows.values import MAX_ROW_CHARACTERS, BadRow, Row, too_large
 from qlora_dist.errors import InputError
 
-_HEADER_WITHIN_LINES = 30
 _QUOTING = (
     'Put a cell in double quotes if it holds a delimiter, a quote or a line break; write a quote in it as "".'
 )
+# A quoted cell, or the part of one that lies on one line.
+_ESCAPED = re.compile(r'"?(?:[^"]|"")*+"?')
 
 
-class _Header(NamedTuple):
-    known: bool
-    width: int
-    lines_above: int
-    delimiter: str
-    padded: bool  # a space follows each delimiter, as people type it
-    cells: list[str]
-
-
-def read_delimited(
-    path: Path, encoding: str | None, delimiters: str, is_header: Callable[[list[str]], bool]
-) -> Iterator[Row]:
+def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterator[Row]:
+    """Yields the rows below the header, which also decides among the `delimiters`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = read_lines(path, encoding)
-    top = list(islice(lines, _HEADER_WITHIN_LINES))
-    header = _find_header(top, delimiters, is_header)
+    top = list(islice(read_lines(path, options.encoding), TOP_LINES))
+    readings = {it: list(_records(top, it)) for it in delimiters}
+    header = find_header(readings, options.is_header, top)
     if header is None:
         return
-    names = [cell.strip() for cell in header.cells]
-    keys = [column_key(name) for name in names if name]
-    if len(set(keys)) < len(keys):
-        raise InputError(
-            f"{path}, line {header.lines_above + 1}: The header {names} names a column twice.", "Rename one."
-        )
-    for index, line in enumerate(top[: header.lines_above]):
-        if header.width > 1 and sum(map(bool, _cells(line, header.delimiter))) >= max(header.width, 3):
-            yield Row(index + 1, BadRow("This row stands above the header.", "Move it down or remove it."), 0)
-
-    body = chain(top[header.lines_above + 1 :], lines)
-    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    number = header.lines_above + 2
+    check_header(header, f"{path}, line {header.line}", options.warn)
+    for line, cells in header.above:
+        is_sentence = f"{header.delimiter} " in top[line - 1] and not header.spaced
+        if header.width > 1 and sum(map(bool, cells)) >= max(header.width, 3) and not is_sentence:
+            yield Row(line, BadRow("This row stands above the header.", "Move it down or remove it."), 0)
+    typed, delimiter = top[header.line - 1], header.delimiter
+    padded = header.width > 1 and typed.count(f"{delimiter} ") == typed.count(delimiter)  # as people type it
+    quoted = delimiter != "\t" or padded or '"' in typed or _uses_quoting(path, options, header)
+    line = first = next((number for number, _ in readings[delimiter] if number > header.line), len(top) + 1)
+    reader = csv.reader(
+        islice(read_lines(path, options.encoding), first - 1, None),
+        delimiter=delimiter,
+        skipinitialspace=padded,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield Row(number, _values(cells, names), sum(map(len, cells)))
-            number = header.lines_above + 2 + reader.line_num
+            if (text := "".join(cells)).strip():
+                yield Row(line, _values(cells, header, len(text)), len(text))
+            line = first + reader.line_num
     except csv.Error as error:
         # After a stray quote nobody knows where the next row starts, so this one cannot be dropped.
         raise InputError(
-            f"{path}, line {number}: The row cannot be split into cells: {error}.", _QUOTING
+            f"{path}, line {line}: The row cannot be split into cells: {error}.", _QUOTING
         ) from None
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        yield line, cells
+        line = reader.line_num + 1
 
 
-def _find_header(top: list[str], delimiters: str, is_header: Callable[[list[str]], bool]) -> _Header | None:
-    """The widest line that names a known shape's columns; failing that, the first one with several cells."""
-    candidates = []
-    for index, line in enumerate(top):
-        for delimiter in delimiters:
-            cells = _cells(line, delimiter)
-            names = [cell for cell in cells if cell]
-            if names and line.strip(delimiters + ' "\n'):
-                padded = len(names) > 1 and line.count(delimiter + " ") == line.count(delimiter)
-                candidates.append(_Header(is_header(names), len(names), index, delimiter, padded, cells))
-    return max(
-        candidates,
-        key=lambda it: (it.known, it.width if it.known else it.width > 1, -it.lines_above, len(it.cells)),
-        default=None,
-    )
+def _uses_quoting(path: Path, options: ReadOptions, header: Header) -> bool:
+    """Tells the two kinds of TSV apart: Excel and pandas quote cells, and Google Sheets and scripts do not."""
+    first_quoted = None  # the first line with a cell that starts with a quote
+    needs_quoting = has_bare_quote = False
+    for number, line in enumerate(read_lines(path, options.encoding), 1):
+        if number <= header.line or '"' not in line:
+            continue
+        cells = line.removesuffix("\n").split("\t")
+        needs_quoting |= not fits_header(cells, header.names)  # a cell holds a line break or a tab
+        for cell in cells:
+            is_escaped = bool(_ESCAPED.fullmatch(cell))
+            has_bare_quote |= not is_escaped
+            if cell.startswith('"'):
+                first_quoted = first_quoted or number
+                needs_quoting |= is_escaped and ('""' in cell or (header.width == 1 and cell[-1] != '"'))
+    if first_quoted and needs_quoting == has_bare_quote:
+        options.warn(
+            f"{path}, line {first_quoted}: Quotes around a cell are taken for CSV's quoting, and left out. "
+            "If they belong to the text, save the table as .xlsx or as CSV."
+        )
+    return needs_quoting or not has_bare_quote
 
 
-def _values(cells: list[str], names: list[str]) -> dict[str, str] | BadRow:
-    named_width = max(index for index, name in enumerate(names) if name) + 1
-    if len(cells) < named_width or any(cell.strip() for cell in cells[named_width:]):
-        return BadRow(f"The row has {len(cells)} cells, and the header names {named_width}.", _QUOTING)
-    if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
-        return too_large()
-    values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-    if len(values) > 1 and all(
-        column_key(cell).lstrip("\ufeff") == column_key(name) for name, cell in values.items()
-    ):
-        return BadRow("The row repeats the header.", "Remove it.")
-    return values
+def _values(cells: list[str], header: Header, size: int) -> dict[str, object] | BadRow:
+    if not fits_header(cells, header.names):
+        return BadRow(f"The row has {len(cells)} cells, and the header names {header.width}.", _QUOTING)
+    return too_large() if size > MAX_ROW_CHARACTERS else name_cells(cells, header.names)

@@ -2,12 +2,12 @@
 
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 from qlora_dist.data.read.delimited import read_delimited
 from qlora_dist.data.read.json_rows import read_json, read_json_lines
+from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.streams import COMPRESSIONS, read_text
 from qlora_dist.data.rows.values import Row
 from qlora_dist.errors import InputError
@@ -18,6 +18,8 @@ FORMATS = {
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
+    ".xlsx": "workbook",
+    ".xlsm": "workbook",
     ".parquet": "parquet",
     ".arrow": "arrow",
     ".feather": "arrow",
@@ -26,23 +28,21 @@ FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    encoding: str | None
-    sample_by: str
-    is_header: Callable[[list[str]], bool]
-
-
 def format_of(path: Path) -> str | None:
+    """Returns the format that a file's name stands for, if any."""
     plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return FORMATS.get(plain.suffix.lower())
 
 
-def place(path: Path, number: int) -> str:
+def place(path: Path, number: int | str) -> str:
+    """Names a row for a message."""
+    if isinstance(number, str):
+        return f"{path}, {number}"
     return f"{path}, {'row' if format_of(path) in ('parquet', 'arrow') else 'line'} {number}"
 
 
 def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
+    """Yields the rows of a file in any of the formats."""
     try:
         match format_of(path):
             case "jsonl":
@@ -50,11 +50,15 @@ def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
             case "json":
                 yield from read_json(path, options.encoding)
             case "csv":
-                yield from read_delimited(path, options.encoding, ",;\t|", options.is_header)
+                yield from read_delimited(path, options, ",;\t|")
             case "tsv":
-                yield from read_delimited(path, options.encoding, "\t,;|", options.is_header)
+                yield from read_delimited(path, options, "\t,;|")
             case "text":
                 yield from read_text(path, options.encoding, options.sample_by)
+            case "workbook":
+                from qlora_dist.data.read.workbook import read_workbook
+
+                yield from read_workbook(path, options)
             case binary_format:
                 # Importing pyarrow takes longer than reading a small text file.
                 from qlora_dist.data.read.columnar import read_columnar

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,16 @@ import yaml
 from qlora_dist.data.read.files import FORMATS, format_of
 from qlora_dist.errors import InputError
 
+logger = logging.getLogger(__name__)
+
+_FILES_NAMED = 20
+_METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json"}
 HELD_OUT_SPLITS = ("validation", "test")
-_NOT_DATA = re.compile(r"readme|licen[cs]e|notice|changelog|dataset_infos?\.json|state\.json|[._]|~\$", re.I)
+# Of text files only. Among other text files, only one named just so is a note: notices.txt is data there.
+_NOTE = re.compile(r"readme|licen[cs]e|notice|changelog", re.I)
+_SURELY_NOTE = re.compile(rf"({_NOTE.pattern}|licen[cs]es)(\.|$)|readme[-_]|(?-i:LICEN[CS]E-)", re.I)
+# What other programs leave in a folder: hidden files, Excel's locks, macOS's copies, a table's logs.
+_LEFT_BY_PROGRAMS = re.compile(r"\.|~\$|__\w+__$|__MACOSX$|_delta_log$|_temporary$|dataset_infos?\.json$")
 
 
 def folder_splits(folder: Path, name: str | None) -> dict[str, list[Path]]:
@@ -30,6 +39,26 @@ def folder_splits(folder: Path, name: str | None) -> dict[str, list[Path]]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return {"train": _saved_files(folder)}
     return _splits_by_name(folder)
+
+
+def report_unread_files(folder: Path, read: set[Path]) -> None:
+    """Names the files of a folder that no source takes. Notes and other programs' files call for no warning."""
+    unread: dict[bool, list[str]] = {True: [], False: []}
+    for path in sorted(folder.rglob("*")):
+        by_program = _has_part(path, folder, _LEFT_BY_PROGRAMS)
+        if path not in read and not path.is_dir() and (format_of(path) or not by_program):
+            is_metadata = (
+                path.name in _METADATA or _is_saved_state(path) or _is_note(path, folder, _SURELY_NOTE)
+            )
+            unread[is_metadata].append(str(path.relative_to(folder)))
+    for is_metadata, names in unread.items():
+        if names:
+            more = f" and {len(names) - _FILES_NAMED:,} more" if len(names) > _FILES_NAMED else ""
+            text = f"Not read in {folder}: {names[:_FILES_NAMED]}{more}."
+            if is_metadata:
+                logger.info(text)
+            else:
+                logger.warning(f"{text} To train on a file, list it in --dataset.")
 
 
 def download(repository: str, name: str | None, splits: tuple[str, ...]) -> Path:
@@ -94,7 +123,25 @@ def _matches(folder: Path, patterns: list[str]) -> list[Path]:
             raise InputError(f"The card in {folder} points outside it, to {pattern}.", "Name the data files.")
     # Unlike Path.glob before Python 3.13, this lets a trailing ** match files.
     names = {name for it in patterns for name in glob.glob(it, root_dir=folder, recursive=True)}  # noqa: PTH207
-    return [folder / name for name in sorted(names) if format_of(Path(name))]
+    return _data_files([folder / name for name in sorted(names)])
+
+
+def _data_files(paths: list[Path]) -> list[Path]:
+    """A workbook beside files of other formats is most often what those were exported from."""
+    exported = [path for path in paths if format_of(path) not in (None, "workbook")]
+    return exported or [path for path in paths if format_of(path)]
+
+
+def _has_part(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.match, path.relative_to(folder).parts))
+
+
+def _is_note(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
+    return format_of(path) in (None, "text") and _has_part(path, folder, pattern)
+
+
+def _is_saved_state(path: Path) -> bool:
+    return path.name == "state.json" and path.with_name("dataset_info.json").exists()
 
 
 def _listing(path: Path, key: str) -> list[Any]:
@@ -115,11 +162,10 @@ def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
 
     # With the words alone: the library's own search would drop, unsaid, each file that has none of them.
     split_of = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if format_of(path) and not any(_NOT_DATA.match(part) for part in path.relative_to(folder).parts)
-    ]
+    everything = [path for path in sorted(folder.rglob("*")) if not path.is_dir()]
+    own = [path for path in everything if not _has_part(path, folder, _LEFT_BY_PROGRAMS)]
+    notes = _NOTE if any(format_of(path) not in (None, "text", "workbook") for path in own) else _SURELY_NOTE
+    files = _data_files([it for it in own if not (_is_note(it, folder, notes) or _is_saved_state(it))])
     splits: dict[str, list[Path]] = {}
     for path in files:
         words = re.findall(r"[a-z]+", str(path.relative_to(folder)).lower())

@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from qlora_dist.config.data import SourceSpec
-from qlora_dist.data.read.files import FORMATS, ReadOptions, format_of, read_rows
-from qlora_dist.data.read.folders import HELD_OUT_SPLITS, download, folder_splits
+from qlora_dist.data.read.files import FORMATS, format_of, read_rows
+from qlora_dist.data.read.folders import HELD_OUT_SPLITS, download, folder_splits, report_unread_files
+from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.rows.values import Row
 from qlora_dist.errors import InputError
 
@@ -20,20 +21,25 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 @dataclass(frozen=True)
 class Source:
+    """The rows that one entry of `--dataset` or `--eval_dataset` stands for."""
+
+    spec: SourceSpec
     name: str
     files: tuple[Path, ...]
     bounds: tuple[str | None, str | None] = (None, None)  # of a slice, each a count or a percentage
-    limit: int | None = None
-    weight: float = 1.0
+    sheet: str | None = None
 
     def rows(self, options: ReadOptions) -> Iterator[tuple[Path, Row]]:
+        """Yields each row within the slice and the limit, with its file."""
+        options = dataclasses.replace(options, sheet=self.sheet)
+
         def every_row() -> Iterator[tuple[Path, Row]]:
             return ((path, row) for path in self.files for row in read_rows(path, options))
 
         relative = any(bound and (bound.startswith("-") or bound.endswith("%")) for bound in self.bounds)
         total = sum(1 for _ in every_row()) if relative else 0
         start, stop = (_position(bound, total) for bound in self.bounds)
-        return islice(islice(every_row(), start, stop), self.limit)
+        return islice(islice(every_row(), start, stop), self.spec.limit)
 
 
 def find_source(spec: SourceSpec, *, held_out: bool = False) -> Source:
@@ -58,38 +64,56 @@ def find_source(spec: SourceSpec, *, held_out: bool = False) -> Source:
             f"Name one, like '{{path: {spec.path}, split: {next(iter(splits))}}}'.",
         )
     name = spec.path if spec.split is None and len(splits) == 1 else f"{spec.path} ({spec.split or split})"
-    return Source(name, tuple(splits[split]), (parsed[2], parsed[3]), spec.limit, spec.weight)
+    sheet = spec.name if _named_files(spec) else None
+    name += f", sheet {sheet!r}" if sheet else ""
+    return Source(spec, name, tuple(splits[split]), (parsed[2], parsed[3]), sheet)
 
 
-def find_own_held_out(specs: list[SourceSpec], training: list[Source]) -> list[Source]:
+def find_own_held_out(training: list[Source]) -> list[Source]:
     """The validation or test split of each source that has one and is not being trained on."""
     taken = {path for source in training for path in source.files}
-    found = []
-    for spec in specs:
+    found: list[Source] = []
+    for spec in (source.spec for source in training):
         splits = _splits(spec, ())
         split = next((name for name in HELD_OUT_SPLITS if name in splits), None)
         if split is not None:
             source = find_source(dataclasses.replace(spec, split=split, limit=None, weight=1.0))
-            if taken.isdisjoint(source.files):
-                taken.update(source.files)
+            is_new = all((it.files, it.spec.flags) != (source.files, spec.flags) for it in found)
+            if is_new and taken.isdisjoint(source.files):
                 found.append(source)
     return found
+
+
+def report_left_out(sources: list[Source]) -> None:
+    """Names the files in the sources' folders that none of them reads."""
+    read = {path for source in sources for path in source.files}
+    for spec in {(it.spec.path, it.spec.name): it.spec for it in sources}.values():
+        folder = Path(spec.path).expanduser() / (spec.name or "")
+        if folder.is_dir():
+            report_unread_files(folder, read)
+
+
+def _named_files(spec: SourceSpec) -> list[Path]:
+    path = Path(spec.path).expanduser()
+    if path.exists():
+        return [] if path.is_dir() else [path]
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    return [it for it in matches if not it.is_dir() and not it.name.startswith("~$")]  # Excel's lock
 
 
 def _splits(spec: SourceSpec, needed: tuple[str, ...]) -> dict[str, list[Path]]:
     path = Path(spec.path).expanduser()
     if path.is_dir():
         return folder_splits(path, spec.name)
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if files := [match for match in matches if not match.is_dir()]:
-        if spec.name is not None:
+    if files := _named_files(spec):
+        if spec.name is not None and any(format_of(file) != "workbook" for file in files):
             raise InputError(
                 f"{spec.path} is a file, so it has no subset {spec.name!r}.", "Leave out `name`."
             )
         if unknown := next((file for file in files if not format_of(file) or not file.is_file()), None):
             raise InputError(
                 f"{unknown} is not a data file of a known format.",
-                f"Save it as one of {', '.join(FORMATS)}; a spreadsheet as CSV UTF-8.",
+                f"Save it as one of {', '.join(FORMATS)}; an .xls or .ods spreadsheet as .xlsx.",
             )
         return {"train": files}
     if format_of(path) or not _HUB_NAME.fullmatch(spec.path) or ("/" in spec.path and path.parent.is_dir()):

@@ -31,7 +31,7 @@ class Converted:
     mask: np.ndarray
     index: np.ndarray  # its starts and rows count from the chunk's own beginning
     counts: Counter[str]
-    bad_rows: list[tuple[int, BadRow]] = field(default_factory=list)
+    bad_rows: list[tuple[int | str, BadRow]] = field(default_factory=list)
     specimens: list[Specimen] = field(default_factory=list)
 
 

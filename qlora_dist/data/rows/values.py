@@ -16,7 +16,7 @@ class BadRow(InputError):
 
 
 class Row(NamedTuple):
-    number: int  # of its first line in a text file, else of the row; from 1
+    number: int | str  # of its first line in a text file, else of the row, from 1; or its sheet and row
     values: dict[str, Any] | BadRow
     size: int  # roughly, in characters
 
@@ -46,6 +46,8 @@ def as_text(value: object, what: str) -> str:
         return value
     if value is None:
         return ""
+    if isinstance(value, BadRow):  # a spreadsheet's cell that shows no text
+        raise value
     if isinstance(value, WrittenFloat):
         return value.text
     if isinstance(value, bool):

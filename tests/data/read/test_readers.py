@@ -151,7 +151,8 @@ REFUSED = {
     "deeper.json": ("[" * 100_000, "line 1: .*nested more than 64"),
     "not.jsonl.gz": (GOOD, "cannot be read"),
     "not.parquet": (GOOD, "not a whole Parquet file"),
-    "sheet.xlsx": ("PK", "(?s)not a data file of a known format.*CSV"),
+    "sheet.xlsx": ("PK", "not a whole Excel workbook"),
+    "sheet.ods": ("PK", "(?s)not a data file of a known format.*as .xlsx"),
 }
 
 

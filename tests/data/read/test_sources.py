@@ -31,6 +31,31 @@ def test_a_folder_holds_out_its_test_files_and_a_glob_takes_what_it_matches(prep
         prepare(tmp_path / "set")
 
 
+def test_no_data_file_is_skipped_by_its_name_and_each_skipped_file_is_named(prepare, tmp_path, caplog):
+    caplog.set_level("INFO", "qlora_dist")
+    data_files = ["_more", "changelog", "faq", "license_questions", "notices", "readme_answers/all", "state"]
+    for name in data_files:
+        prepare.write(f"set/{name}.json", texts(name, 1))
+    skipped = ["README.md", "notices.txt", ".old.jsonl", "faq.xlsx", "faq.docx", "blood_test.jsonl"]
+    for name in skipped:
+        prepare.write(f"set/{name}", texts("skipped", 1))
+    data = prepare(tmp_path / "set", eval_fraction=0)
+    assert names(prepare, data.train) == [f"{name}0" for name in data_files]
+    assert all(repr(name) in caplog.text for name in skipped)
+
+
+def test_among_text_files_only_a_plain_readme_or_licence_is_a_note(prepare, tmp_path, caplog):
+    caplog.set_level("INFO", "qlora_dist")
+    for name in ("LICENSE.txt", "README.md", "guide.md", "license-plates.txt", "notices.txt"):
+        prepare.write(f"set/{name}", name)
+    assert names(prepare, prepare(tmp_path / "set").train) == [
+        "guide.md",
+        "license-plates.txt",
+        "notices.txt",
+    ]
+    assert "['LICENSE.txt', 'README.md']" in caplog.text
+
+
 def test_save_to_disk_folders(prepare, tmp_path):
     from datasets import Dataset, DatasetDict
 

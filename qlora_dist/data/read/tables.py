@@ -1,0 +1,125 @@
+"""Finds the header among the first rows of a table, and names the cells below it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from qlora_dist.data.rows.values import BadRow, column_key
+from qlora_dist.errors import InputError
+
+TOP_LINES = 60  # the header is in the first half, and the rest shows whether rows fit it
+Record = tuple[int, list[str]]  # the number of a row's first line, and its cells
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """A row that may be the header, when the lines are split at one delimiter."""
+
+    line: int
+    names: list[str]  # one for each cell; empty where the column has none
+    delimiter: str
+    spaced: bool  # a space follows a delimiter, as in a sentence
+    known: bool  # it names the columns of a shape
+    known_by_one_name: bool  # a word such as "text" is enough, which a title or a cell may well hold
+    fits: bool  # most rows below have its number of cells
+    above: list[Record]  # the rows before it that are not empty
+
+    @property
+    def width(self) -> int:
+        """The number of names."""
+        return sum(map(bool, self.names))
+
+
+def find_header(
+    readings: Mapping[str, list[Record]], is_header: Callable[[list[str]], bool], lines: Sequence[str] = ()
+) -> Header | None:
+    """Returns the first row that is a known header, or else the row that looks most like an unknown one.
+
+    `readings` has the top of the table as each possible delimiter splits it, the likeliest first.
+    `lines` is its text, if it has any.
+    """
+    rows = [row for item in readings.items() for row in _candidates(*item, is_header, lines)]
+    # A line with no delimiter in it is the same under each, and stands for the likeliest.
+    rows = [row for row in rows if len(row.names) > 1 or row.delimiter == next(iter(readings))]
+    rows.sort(key=lambda row: (row.line, -row.width, -len(row.names)))
+    tables = [row for row in rows if row.fits and row.width > 1 and all(map(_could_be_name, row.names))]
+    known = [row for row in rows if row.known and not any(_is_inside(row, table) for table in tables)]
+    # A lone word or a sentence may be a title, so it gives way to a header that can be nothing else.
+    certain = [it for it in known if it.width > 1 and not it.spaced and (it.fits or not it.known_by_one_name)]
+    known.sort(key=lambda row: row.spaced and row.known_by_one_name)
+    several = sorted((row for row in tables or rows if row.width > 1), key=lambda row: row.spaced)
+    return next(iter(certain or known or several or rows), None)
+
+
+def check_header(header: Header, place: str, warn: Callable[[str], None]) -> None:
+    """Refuses a name that is given twice, and says what stands above the header."""
+    keys = [column_key(name) for name in header.names if name]
+    if len(set(keys)) < len(keys):
+        raise InputError(f"{place}: The header {header.names} names a column twice.", "Rename one.")
+    texts = [" ".join(filter(None, cells))[:60] for _, cells in header.above]
+    if titles := [text for text in texts if not text.startswith("sep=")]:
+        warn(f"{place} is the header. What stands above it is left out: {titles}.")
+
+
+def name_cells(cells: Sequence[str | BadRow], names: Sequence[str]) -> dict[str, object] | BadRow:
+    """Returns a row's values. Text in a column with no name is kept, under the column's number."""
+    values: dict[str, object] = dict(zip(names, cells, strict=False))
+    if "" in values:
+        del values[""]
+        for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+            is_index = number == 1 and str(cell).isdigit()  # as pandas and R write one
+            if not name and not is_index and str(cell).strip():
+                values.setdefault(f"column {number}", cell)
+    if len(values) > 1 and all(
+        column_key(str(cell)).lstrip("\ufeff") == column_key(name) for name, cell in values.items()
+    ):
+        return BadRow("The row repeats the header.", "Remove it.")
+    return values
+
+
+def fits_header(cells: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether a row has a cell for each name, and no text after the last of them."""
+    width = len(names)
+    while not names[width - 1]:
+        width -= 1
+    return len(cells) == width or (len(cells) > width and not "".join(cells[width:]).strip())
+
+
+def _candidates(
+    delimiter: str, records: list[Record], is_header: Callable[[list[str]], bool], lines: Sequence[str]
+) -> list[Header]:
+    filled = [(line, cells) for line, cells in records if "".join(cells).strip(',;|\t "\n')]
+    candidates = []
+    for index, (line, cells) in enumerate(filled):
+        if line > TOP_LINES // 2:
+            break
+        names = [cell.strip() for cell in cells]
+        given = [name for name in names if name]
+        below = [fits_header(row, names) for _, row in filled[index + 1 :]]
+        candidates.append(
+            Header(
+                line=line,
+                names=names,
+                delimiter=delimiter,
+                spaced=len(given) > 1 and delimiter not in ("", "\t") and f"{delimiter} " in lines[line - 1],
+                known=is_header(given),
+                known_by_one_name=any(is_header([name]) for name in given),
+                fits=2 * sum(below) > len(below),
+                above=filled[:index],
+            )
+        )
+    return candidates
+
+
+def _could_be_name(cell: str) -> bool:
+    """False for the cells of a preamble, such as `Exported:` and `2024-01-02`."""
+    return not cell or (any(map(str.isalpha, cell)) and not cell.endswith(":"))
+
+
+def _is_inside(row: Header, table: Header) -> bool:
+    """Whether `row` belongs to a table that begins above it, and only happens to hold a column's name."""
+    if table.line >= row.line or (table.spaced and not row.spaced):
+        return False
+    if table.delimiter != row.delimiter:
+        return row.spaced or not row.fits or row.known_by_one_name
+    no_gap = len(row.above) - len(table.above) == row.line - table.line
+    return row.known_by_one_name and (no_gap or table.known)

@@ -1,0 +1,111 @@
+"""How each source is read: by the run's flags, by its own, or like the training source that it resembles."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from qlora_dist.config.data import DataSettings
+from qlora_dist.data.file_plan import FilePlan, check_flags_apply, plan_file, read_options
+from qlora_dist.data.read.options import ReadOptions
+from qlora_dist.data.read.sources import Source
+from qlora_dist.data.render.convert import Converter
+from qlora_dist.data.source_formats import Trained, likeliest_first
+from qlora_dist.errors import InputError, UnfitFlag
+
+logger = logging.getLogger(__name__)
+
+# These describe one file, and say nothing about another with the same columns.
+_OF_ONE_FILE = {"encoding", "bad_rows"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourcePlan:
+    """A source, with all that is needed to turn its rows into tokens."""
+
+    source: Source
+    flags: Mapping[str, object]  # those that take the place of the run's
+    settings: DataSettings
+    options: ReadOptions
+    converter: Converter
+    files: dict[Path, FilePlan]
+
+
+@dataclass(frozen=True)
+class SourcePlanner:
+    """Plans the sources of a run with these settings."""
+
+    settings: DataSettings
+    make_converter: Callable[[DataSettings], Converter]
+
+    def plan(self, source: Source, trained: Sequence[Trained] = ()) -> SourcePlan:
+        """A source with no flags of its own takes those of the one among `trained` that has its shape."""
+        if source.spec.flags or not any(it.get("flags") for it in trained):
+            return self._plan(source, source.spec.flags)
+        for entry in likeliest_first(trained, source.spec.path):
+            with suppress(InputError):
+                plan = self._plan(source, entry["flags"])
+                shapes = [file.shape for file in plan.files.values()]
+                if any((it.main, it.answer) == (entry["main"], entry["answer"]) for it in shapes):
+                    logger.info(
+                        f"{source.name} is read as {entry['source']} is in training: {entry['flags']}."
+                    )
+                    return plan
+        logger.warning(
+            f"{source.name} has the columns of no training source, so their own flags do not apply."
+        )
+        return self._plan(source, {})
+
+    def _plan(self, source: Source, flags: Mapping[str, object]) -> SourcePlan:
+        settings = self.settings.with_source_flags(flags)
+        converter = self.make_converter(settings)
+        options = dataclasses.replace(
+            read_options(settings, converter.formatter.format.hints), sheet=source.sheet
+        )
+        files = {path: plan_file(path, options, converter.formatter) for path in source.files}
+        return SourcePlan(
+            source=source, flags=flags, settings=settings, options=options, converter=converter, files=files
+        )
+
+
+def trained_entries(training: list[SourcePlan]) -> list[Trained]:
+    """Lists each shape with its style; where sources have flags of their own, also with their values."""
+    varied = sorted({name for plan in training for name in plan.flags} - _OF_ONE_FILE)
+    entries: list[Trained] = []
+    for plan in training:
+        flags = {name: getattr(plan.settings, name) for name in varied}
+        origin = {"source": Path(plan.source.spec.path).name, "flags": flags} if flags else {}
+        for file in plan.files.values():
+            entry = cast(Trained, {**dataclasses.asdict(file.shape), "style": file.style, **origin})
+            if entry not in entries:
+                entries.append(entry)
+    return entries
+
+
+def check_flags(plans: list[SourcePlan]) -> None:
+    """Refuses a source's flag that it would not obey, and a run's flag that none of the others would."""
+    unfit = [(plan, _unfit_flags(plan)) for plan in plans]
+    for plan, errors in unfit:
+        for flag, error in errors.items():
+            if flag in plan.source.spec.flags:
+                raise InputError(f"In the source {plan.source.name}: {error.cause}", error.fix)
+            fits_another = any(flag not in its for other, its in unfit if flag not in other.flags)
+            # Where completion_only is unfit it is not idle: prompts would be learned against the user's word.
+            if flag not in plan.flags and (flag == "completion_only" or not fits_another):
+                raise error
+
+
+def _unfit_flags(plan: SourcePlan) -> dict[str, UnfitFlag]:
+    errors: dict[str, UnfitFlag] = {}
+    while True:
+        unset = [*errors, "instruction_template"] if "response_template" in errors else errors
+        settings = dataclasses.replace(plan.settings, **{it: getattr(DataSettings, it) for it in unset})
+        try:
+            check_flags_apply(settings, plan.files)
+        except UnfitFlag as error:
+            if errors.setdefault(error.flag, error) is error:
+                continue
+        return errors

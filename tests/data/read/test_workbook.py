@@ -1,0 +1,154 @@
+import datetime
+import zipfile
+
+import openpyxl
+import pytest
+
+from qlora_dist.data.read import workbook
+from qlora_dist.data.read.cell_text import cell_text
+from qlora_dist.errors import InputError
+
+HEADER = ["question", "answer"]
+MOMENT = datetime.datetime(2024, 1, 2, 15, 4, 5)
+
+
+def book(**sheets):
+    made = openpyxl.Workbook()
+    made.remove(made.active)
+    for title, rows in sheets.items():
+        sheet = made.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    return made
+
+
+def saved(prepare, made, *edits):
+    """`edits` are replacements in the XML, for what only other programs write."""
+    path = prepare.folder / "book.xlsx"
+    made.save(path)
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    for old, new in edits:
+        assert any(old in content for content in parts.values())
+        parts = {name: content.replace(old, new) for name, content in parts.items()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in parts.items():
+            archive.writestr(name, content)
+    return str(path)
+
+
+def pairs(prepare, dataset, **flags):
+    texts = prepare.marked(dataset, prompt_template="raw", **flags)
+    return [tuple(text.removesuffix("<|im_end|>»").split("«")) for text in texts]
+
+
+def test_cells_arrive_as_they_show(prepare):
+    shown = {
+        "007": "007",
+        7: "7",
+        0.1 + 0.2: "0.3",
+        True: "TRUE",
+        MOMENT.date(): "2024-01-02",
+        "a_x000D_\nb": "a\nb",
+    }
+    rows = [
+        [],
+        [None, "Support, March"],
+        [],
+        [None, *HEADER],
+        *([None, "q", it] for it in shown),
+        [],
+        [None, "q", 0.15],
+    ]
+    made = book(FAQ=rows)
+    made["FAQ"].cell(len(rows), 3).number_format = "0%"
+    assert pairs(prepare, saved(prepare, made)) == [("q", it) for it in (*shown.values(), "15%")]
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "expected"),
+    [
+        (1e-5, "General", "0.00001"),
+        (12.0, "General", "12"),
+        (-3, "@", "-3"),
+        (150, "00000", "00150"),
+        (1.5, "0.00", "1.50"),
+        (2.5, "0", "3"),
+        (0.5, "0.0#", "0.5"),
+        (0.125, "0.0%", "12.5%"),
+        (-1234.5, '"$"#,##0.00', "-$1,234.50"),
+        (-1234, "#,##0_);[Red](#,##0)", "(1,234)"),
+        (9.9, "#,##0.00\\ [$€-407]", "9.90 €"),
+        (0, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$-"),
+        (3, '0 "days"', "3 days"),
+        (MOMENT, "mm-dd-yy", "2024-01-02"),
+        (MOMENT, "dd/mm/yyyy;@", "02/01/2024"),
+        (MOMENT, "[$-409]mmmm\\ d\\,\\ yyyy", "January 2, 2024"),
+        (MOMENT, "YYYY-MM-DD HH:MM:SS", "2024-01-02 15:04:05"),
+        (MOMENT.time(), "h:mm AM/PM", "3:04 PM"),
+        (datetime.timedelta(hours=30, minutes=5), "[h]:mm:ss", "30:05:00"),
+        (0.5, "# ?/?", None),
+        (12345, "0.00E+00", None),
+        (12345, "#,##0,", None),
+        (5551234, "[<=9999999]###-####;(###) ###-####", None),
+    ],
+)
+def test_number_formats(value, number_format, expected):
+    assert cell_text(value, number_format) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "edits", "message"),
+    [
+        ("#N/A", [], "shows the error #N/A"),
+        ("=1+1", [], "has a formula, and the file has no value"),
+        ("=1+1", [(b"<v />", b"<v>0</v>")], "has a formula, and the file has no value"),
+    ],
+)
+def test_a_cell_with_no_value_is_refused_where_its_column_is_used(prepare, value, edits, message):
+    path = saved(prepare, book(FAQ=[[*HEADER, "id"], ["a", "b", value], ["c", value]]), *edits)
+    with pytest.raises(InputError, match=f"book.xlsx, sheet 'FAQ', row 3: The cell B3 {message}"):
+        prepare(path)
+    assert pairs(prepare, path, bad_rows="drop") == [("a", "b")]
+
+
+def test_a_formula_gives_its_stored_value_whatever_size_the_sheet_claims(prepare):
+    edits = [(b"<v />", b"<v>0</v>"), (b' fullCalcOnLoad="1"', b""), (b'ref="A1:B2"', b'ref="A1"')]
+    assert pairs(prepare, saved(prepare, book(FAQ=[HEADER, ["a", "=1-1"]]), *edits)) == [("a", "0")]
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows(prepare, caplog):
+    made = book(FAQ=[HEADER, ["a", "same"], ["b"], ["c", "other"]])
+    made["FAQ"].merge_cells("B2:B3")
+    made["FAQ"].row_dimensions[4].hidden = True
+    assert pairs(prepare, saved(prepare, made)) == [("a", "same"), ("b", "same"), ("c", "other")]
+    assert "1 rows are hidden" in caplog.text
+
+
+def test_every_sheet_is_read_or_named(prepare, caplog):
+    made = book(
+        Notes=[["Ask the team first."]],
+        March=[HEADER, ["a", "b"]],
+        Empty=[],
+        April=[HEADER[::-1], ["d", "c"]],
+        Old=[HEADER, ["e", "f"]],
+    )
+    made["Old"].sheet_state = "hidden"
+    path = saved(prepare, made)
+    assert pairs(prepare, path) == [("a", "b"), ("c", "d")]
+    assert caplog.text.count("The sheets ['Notes', 'Old'] are") == 1
+    for name, expected in (("Old", ("e", "f")), ("April", ("c", "d"))):
+        assert pairs(prepare, {"path": path, "name": name}) == [expected]
+    with pytest.raises(InputError, match="has no sheet 'May'"):
+        prepare({"path": path, "name": "May"})
+
+
+def test_a_sheet_for_testing_is_not_trained_on_unasked(prepare):
+    with pytest.raises(InputError, match="meant to be held out"):
+        prepare(saved(prepare, book(Train=[HEADER, ["a", "b"]], Test=[HEADER, ["c", "d"]])))
+
+
+def test_a_workbook_past_the_limit_is_refused(prepare, monkeypatch):
+    monkeypatch.setattr(workbook, "_MAX_UNPACKED_BYTES", 1 << 15)
+    with pytest.raises(InputError, match="over the limit"):
+        prepare(saved(prepare, book(FAQ=[HEADER, ["a" * 30_000, "b"]])))

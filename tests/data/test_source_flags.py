@@ -1,0 +1,111 @@
+"""Columns and templates that are set for one source of a mix."""
+
+import json
+
+import pytest
+
+from qlora_dist.config.data import DataSettings
+from qlora_dist.data.prepare import prepare_data
+from qlora_dist.data.render.prompt_format import PromptFormat
+from qlora_dist.data.source_formats import format_for, read_formatted_prompts, source_formats, without_flags
+from qlora_dist.errors import InputError
+from tests.data.runs import DATE, assistant, user
+
+END = "<|im_end|>»"
+
+
+@pytest.fixture
+def mix(prepare):
+    return [
+        {
+            "path": prepare.write("words.csv", "en,fr\ncat,chat\n"),
+            "prompt_column": "en",
+            "completion_column": "fr",
+            "prompt_template": "French for {en}: {fr}",
+        },
+        {
+            "path": prepare.write("chats.jsonl", [{"messages": [user("a"), assistant("b")]}]),
+            "system_prompt": "Be brief.",
+        },
+        {
+            "path": prepare.write("docs.csv", "body\nÉté\n".encode("cp1252")),
+            "dataset_text_field": "body",
+            "encoding": "cp1252",
+        },
+        {"path": prepare.write("faq.csv", "question,answer\nc,d\n")},
+    ]
+
+
+def test_each_source_gives_what_it_gives_alone_under_those_flags(prepare, mix):
+    alone = [prepare.marked(it["path"], **{key: it[key] for key in it.keys() - {"path"}}) for it in mix]
+    assert prepare.marked(mix) == [text for texts in alone for text in texts]
+    assert alone[0] == [f"French for cat: «chat{END}"]
+
+
+def test_one_file_can_be_listed_twice_and_each_reading_has_its_own_cache_entry(prepare, mix):
+    forward = {"path": mix[0]["path"], "prompt_column": "en", "completion_column": "fr"}
+    backward = {**forward, "prompt_column": "fr", "completion_column": "en"}
+    assert prepare.marked([forward, backward], prompt_template="raw") == [f"cat«chat{END}", f"chat«cat{END}"]
+    fingerprints = {prepare([forward, {**backward, "system_prompt": it}]).fingerprint for it in "ab"}
+    assert len(fingerprints) == 2
+
+
+def test_the_runs_flag_is_the_default_and_null_sets_it_aside(prepare, mix):
+    texts = prepare.marked(
+        [mix[1], mix[3], {**mix[3], "system_prompt": None}, mix[2]], system_prompt="Be kind."
+    )
+    assert [("Be brief." in it, "Be kind." in it) for it in texts] == [(1, 0), (0, 1), (0, 0), (0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"prompt_column": "typo"}, "In the source .*faq.csv: --prompt_column typo fits no file"),
+        ({"response_template": "A:"}, "In the source .*faq.csv: --response_template applies only"),
+        ({"prompt_template": "alpacca"}, "In the source .*faq.csv: .*no known name"),
+        ({"prompt_template": {"question": None}}, "(?s)`prompt_template` is .*in quotes"),
+        ({"overlong": "cut"}, "(?s)`overlong` is 'cut'.*'truncate'"),
+        ({"chat_template": "x"}, "(?s)unknown keys.*hold for the whole run"),
+    ],
+)
+def test_a_flag_that_its_source_would_not_obey_is_refused(prepare, mix, own, message):
+    with pytest.raises(InputError, match=message):
+        prepare([mix[0], {**mix[3], **own}])
+
+
+def test_held_out_and_evaluated_rows_are_read_like_the_source_that_has_their_columns(prepare, mix):
+    held = [prepare.write("held.csv", "en,fr\ndog,chien\n"), prepare.write("held2.csv", "body\nHiver é\n")]
+    data = prepare(mix, eval_dataset=held)
+    assert prepare.show(data.eval) == [f"French for dog: «chien{END}", f"«Hiver é{END}"]
+
+    def evaluated(path, **flags):
+        settings = DataSettings(dataset=path, cache_dir=str(prepare.folder / "cache"), **flags)
+        sizes = {"context_length": None, "vocab_size": len(prepare.tokenizer)}
+        trained = without_flags(data.prompt_format.trained, flags)
+        found = prepare_data(
+            settings, prepare.tokenizer, **sizes, start_date=DATE, show_progress=False, trained=trained
+        )
+        return prepare.show(found.train)[0]
+
+    assert evaluated(held[0]) == f"French for dog: «chien{END}"
+    assert evaluated(held[0], prompt_template="raw") == f"dog«chien{END}"
+    assert [evaluated(mix[n]["path"]) for n in (1, 3)] == prepare.show(data.train)[1::2]
+
+
+def test_generation_gives_each_prompt_the_format_of_the_source_that_it_resembles(prepare, mix):
+    data = prepare(mix)
+    trained = [text.partition("«")[0] for text in prepare.show(data.train)]
+    formats = source_formats(PromptFormat.from_json(json.loads(json.dumps(data.prompt_format.to_json()))))
+
+    def text(prompt_format, prompt):
+        return prepare.tokenizer.decode(prompt_format.encode_prompt(prepare.tokenizer, prompt))
+
+    def texts(dataset):
+        return [text(*it) for it in read_formatted_prompts(DataSettings(dataset=dataset), formats)]
+
+    assert text(data.prompt_format, "cat") == trained[0]
+    assert [text(format_for(formats, it), it) for it in ("cat", [user("a")])] == trained[:2]
+    new = [prepare.write("new.csv", "en\ncat\n"), prepare.write("new2.csv", "question\nc\n")]
+    assert texts(new) == [trained[0], trained[3]]
+    assert texts([mix[0], mix[1], mix[3]]) == [trained[0], trained[1], trained[3]]
+    assert texts({"path": new[1], "prompt_template": "Q: {question} A:"}) == ["Q: c A:"]
