@@ -50,7 +50,7 @@ choose_program() {
 
 # Sets `processes` to one for each device that the job may use, or to one on a CPU.
 count_processes() {
-    local count='from qlora_dist.runtime.device import claim_device; print(claim_device(0, 1).count or 1)'
+    local count='from qlora_dist.runtime.device import count_devices; print(count_devices() or 1)'
     # shellcheck disable=SC2034  # The caller reads it.
     processes=${NPROC_PER_NODE:-$("$python" -c "$count" | tail -n 1)}
 }

@@ -12,6 +12,7 @@ SOURCE = Path(__file__).parents[1] / "qlora_dist"
 
 # With the leading parameters of those that we call or override.
 NAMES = {
+    "torch:_C._accelerator_setAllocatorSettings": None,
     "torch:_foreach_mul_": None,
     "torch:ops.aten._softmax_backward_data": None,
     "torch:ops.aten.silu_backward": None,

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import torch
 
-from qlora_dist.doctor.findings import Finding, first_line
-from qlora_dist.runtime.device import Device
+from qlora_dist.doctor.findings import Finding
+from qlora_dist.errors import ExplainedError
+from qlora_dist.runtime.device import Device, claim_device
+from qlora_dist.runtime.failures import summarise
 from qlora_dist.runtime.logs import quiet_imports
 from qlora_dist.runtime.memory import format_bytes
 
@@ -14,7 +16,17 @@ _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd")
 _MOST_ERROR = 0.15
 
 
-def check_device(device: Device, ranks_on_node: int) -> list[Finding]:
+def try_device(index: int, ranks_on_node: int) -> tuple[Device, list[Finding]]:
+    """Claim a device as a run does. Where a run would end, go on with the CPU, and return that as an error."""
+    try:
+        return claim_device(index, ranks_on_node), []
+    except ExplainedError as error:
+        return Device(torch.device("cpu"), 0, ranks_on_node), [
+            Finding("device", "error", error.cause, error.fix)
+        ]
+
+
+def check_device(device: Device) -> list[Finding]:
     count = f"{device.count} x " if device.count else ""
     summary = (
         f"{count}{device.name}, {format_bytes(device.memory)} a rank; --dtype auto is {device.fastest_dtype}."
@@ -25,8 +37,8 @@ def check_device(device: Device, ranks_on_node: int) -> list[Finding]:
         fix = "Ask the scheduler for GPUs, check CUDA_VISIBLE_DEVICES, and install a torch for this driver."
         findings.append(Finding("device", "warning", message, fix))
     if not device.is_cpu and device.sharers > 1:
-        message = f"{ranks_on_node} ranks share {device.count} device(s)."
-        findings.append(Finding("device", "warning", message, f"Start {device.count} for each node."))
+        message = f"{device.sharers} ranks share one device."
+        findings.append(Finding("device", "warning", message, "Start one rank for each device."))
     return findings
 
 
@@ -38,7 +50,7 @@ def check_four_bit(device: Device) -> Finding:
     try:
         errors = _four_bit_errors(device)
     except Exception as error:
-        return Finding("4-bit", "error", f"A 4-bit layer doesn't run: {first_line(error)}", fix)
+        return Finding("4-bit", "error", f"A 4-bit layer doesn't run: {summarise(error)}", fix)
     for name, share in errors.items():
         if not share < _MOST_ERROR:
             return Finding("4-bit", "error", f"A 4-bit layer's {name} is off by {share:.0%}.", fix)

@@ -48,7 +48,3 @@ class Diagnosis:
             if finding.fix:
                 lines.append(f"{'':<24}Fix: {finding.fix}")
         return "\n".join([*lines, "", "Ready to train." if self.is_ok else "Fix the errors before training."])
-
-
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0]

@@ -11,11 +11,8 @@ from qlora_dist.doctor.storage import nearest_folder
 from qlora_dist.runtime.disks import first_rank_on_each_disk
 from qlora_dist.runtime.memory import format_bytes
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.runtime.start.fabric import DAMAGE_FIX
 
-NETWORK_FIX = (
-    "Check that every node has started, resolves the others' names and has its ports open to them."
-    " With several network cards, name the right one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
-)
 _ROUNDS = 3
 # At this rate the two gathers of a 7B model's 4-bit weights add some 7 s to every micro-batch.
 _SLOW_BYTES_PER_S = 2**30
@@ -62,9 +59,8 @@ def check_all_gather(ranks: Ranks) -> Finding:
     is_intact = bool((whole.view(ranks.world_size, size) == senders).all())
     reports = ranks.gather((is_intact, min(seconds[1:])))
     if damaged := [str(rank) for rank, (intact, _) in enumerate(reports) if not intact]:
-        fix = "Try NCCL_P2P_DISABLE=1, and report the node: its links damage data."
         return Finding(
-            "network", "error", f"An all-gather gave wrong values on rank {', '.join(damaged)}.", fix
+            "network", "error", f"An all-gather gave wrong values on rank {', '.join(damaged)}.", DAMAGE_FIX
         )
     rate = (whole.nbytes - own.nbytes) / max(slowest for _, slowest in reports)
     message = f"All ranks reach each other. In an all-gather each receives {format_bytes(rate)}/s."

@@ -47,5 +47,10 @@ def describe_failure(error: BaseException, where: str) -> Failure:
     return Failure(ExitCode.CRASHED, f"{where} failed: {summary.splitlines()[0]}\n{trace}")
 
 
+def summarise(error: BaseException, lines: int = 1) -> str:
+    """Put an error's type and its first `lines` lines on one."""
+    return " ".join(f"{type(error).__name__}: {error}".strip().splitlines()[:lines])
+
+
 def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _LOST_PEER)

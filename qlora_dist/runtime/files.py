@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 
 def write_durably(path: Path, content: bytes) -> None:
@@ -43,5 +42,5 @@ def write_atomically(path: Path, content: bytes) -> None:
     replace_durably(partial, path)
 
 
-def json_bytes(value: Any) -> bytes:
+def json_bytes(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"

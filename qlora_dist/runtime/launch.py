@@ -15,6 +15,11 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
+def ranks_on_node() -> int | None:
+    """Only torchrun says so: DeepSpeed's launcher and a plain srun don't."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or None
+
+
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 

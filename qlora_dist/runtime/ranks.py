@@ -1,10 +1,10 @@
 """This process among its peers."""
 
 import contextlib
+import dataclasses
 import datetime
 import logging
 import math
-import os
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,9 +13,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from qlora_dist.errors import ExplainedError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.device import Device, claim_device, share_cores
-from qlora_dist.runtime.rendezvous import open_store
+from qlora_dist.runtime.start import cards, fabric, network
+from qlora_dist.runtime.start.rendezvous import exchange, open_store
+from qlora_dist.runtime.start.roster import Roster, call_roster
 from qlora_dist.runtime.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -33,6 +36,8 @@ class Ranks:
     on_node: int
     device: Device
     watchdog: Watchdog
+    device_overhead: int = 0
+    """Bytes of `device.memory` that no tensor of the run can have: the most that any rank measured at the start."""
 
     @classmethod
     def alone(cls) -> "Ranks":
@@ -91,42 +96,82 @@ class Ranks:
 
 @contextlib.contextmanager
 def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ranks]:
-    """Connect to the other ranks. `needs_group` makes a process group even of one, as the engines require."""
+    """Connect to the other ranks, and prove each device and the network under the watchdog's deadline.
+
+    `needs_group` makes a process group even of one, as the engines require.
+    """
     launch.refuse_unconnected_processes()
-    rank, world_size = launch.rank(), launch.world_size()
-    on_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    device = claim_device(launch.local_rank(), on_node)
-    share_cores(on_node)
-    if device.count > on_node:
+    rank = launch.rank()
+    world_size = launch.world_size()
+    store = open_store(rank, world_size) if world_size > 1 else None
+    roster = call_roster(store)
+    watchdog = Watchdog(store, rank, world_size, deadline=60 * hang_minutes)
+    with contextlib.ExitStack() as stack:
+        with watchdog.running(roster.hosts):
+            with watchdog.starting():
+                device = claim_device(roster.device_index, roster.ranks_on_node)
+                watchdog.tick()
+                ranks = connect_ranks(store, roster, device, watchdog)
+                if store is None and needs_group:
+                    _make_group(ranks.device.backend, dist.HashStore())
+                    stack.callback(dist.destroy_process_group)
+                ranks = _prove(ranks, roster.hosts)
+            if device.type == "cuda":
+                stack.enter_context(cards.without_cudnn_attention())
+            yield ranks
+            ranks.barrier()
+        ranks.barrier()
+    # Not after a failure: the peers may be inside a collective, and leaving the group would wait for them.
+    if store is not None:
+        dist.destroy_process_group()
+
+
+def connect_ranks(store: dist.Store | None, roster: Roster, device: Device, watchdog: Watchdog) -> Ranks:
+    """Find out which ranks share a card and, if there are several ranks, make the process group."""
+    share_cores(roster.ranks_on_node)
+    own_card = None if device.is_cpu else cards.identify_card(device.torch)
+    all_cards = exchange(store, "card", own_card)
+    node_cards = [all_cards[rank] for rank in roster.neighbours]
+    if own_card:
+        device = dataclasses.replace(device, sharers=node_cards.count(own_card))
+    if (idle := device.count - len(set(node_cards))) > 0:
         logger.warning(
-            f"{device.count - on_node} of this node's {device.count} devices are idle. To use them all,"
+            f"{idle} of this node's {device.count} devices are idle. To use them all,"
             f" start {device.count} processes for each node"
             " (accelerate: --num_processes, torchrun: --nproc_per_node)."
         )
-    elif not device.is_cpu and device.sharers > 1:
-        logger.warning(
-            f"{on_node} ranks share {device.count} device(s), so they talk by gloo, which is slow."
+    if store is not None:
+        backends = exchange(store, "backend", device.backend)
+        if not device.is_cpu and "gloo" in backends:
+            host = roster.hosts[backends.index("gloo")]
+            logger.warning(
+                f"On {host} not every rank has a device of its own, so all talk by gloo, which is slow."
+            )
+        network.choose_gloo_interface([member.address for member in roster.members], roster.rank)
+        with fabric.explaining_connection():
+            _make_group(device.backend if len(set(backends)) == 1 else "gloo", store)
+    return Ranks(roster.rank, len(roster.members), roster.local_rank, roster.ranks_on_node, device, watchdog)
+
+
+def _make_group(backend: str, store: dist.Store) -> None:
+    dist.init_process_group(
+        backend, store=store, rank=launch.rank(), world_size=launch.world_size(), timeout=_NO_TIMEOUT
+    )
+
+
+def _prove(ranks: Ranks, hosts: list[str]) -> Ranks:
+    """Check that all ranks have one kind of device and that data crosses whole; then measure what that took."""
+    kinds = ranks.gather(ranks.device.type)
+    first = next((rank for rank, kind in enumerate(kinds) if kind != "cpu"), 0)
+    if ranks.device.type != kinds[first]:
+        raise ExplainedError(
+            f"Its device is {ranks.device.type}, but that of rank {first} on {hosts[first]} is {kinds[first]}.",
+            "Check this node's driver, its torch and its CUDA_VISIBLE_DEVICES, or leave the node out.",
         )
-    store = open_store(rank, world_size) if world_size > 1 else None
-    if store is not None or needs_group:
-        dist.init_process_group(
-            device.backend,
-            store=store or dist.HashStore(),
-            rank=rank,
-            world_size=world_size,
-            timeout=_NO_TIMEOUT,
-        )
-    watchdog = Watchdog(store, rank, world_size, deadline=60 * hang_minutes)
-    ranks = Ranks(rank, world_size, launch.local_rank(), on_node, device, watchdog)
-    try:
-        with watchdog.running(ranks.gather(ranks.host)):
-            yield ranks
-            ranks.barrier()
-    except BaseException:
-        # After a failure the peers may be inside a collective, and leaving the group would wait for them.
-        if world_size == 1 and needs_group:
-            dist.destroy_process_group()
-        raise
-    ranks.barrier()
-    if store is not None or needs_group:
-        dist.destroy_process_group()
+    ranks.barrier()  # The others wait here for that rank's word.
+    if ranks.world_size > 1:
+        ranks.watchdog.tick()
+        fabric.prove_fabric(ranks.device.torch, hosts)
+        ranks.barrier()
+    [overhead] = ranks.max(ranks.device.measure_overhead())
+    return dataclasses.replace(ranks, device_overhead=overhead)

@@ -12,12 +12,15 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TypedDict
+
+from torch.distributed import Store
 
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.failures import AlreadyReported, Failure, describe_failure, is_lost_peer
+from qlora_dist.runtime.start.network import NETWORK_FIX
 
 logger = logging.getLogger(__name__)
 
@@ -26,20 +29,43 @@ _ROLL_CALL_SECONDS = 4.0
 _FAREWELL_SECONDS = 2.0
 # Past the deadline by this much, the store itself is taken to be what hangs.
 _STORE_SECONDS = 15.0
-_COLLECTIVE_CODE = ("torch/distributed/", "deepspeed/comm/", "deepspeed/runtime/zero/", "runtime/ranks.py")
+# A start that takes longer has hung, unless the user has raised the deadline to more than five times this.
+_START_SECONDS = 180.0
+# A rank whose innermost frame is in one of these waits for its peers.
+_COLLECTIVE_CODE = (
+    "torch/distributed/",
+    "deepspeed/comm/",
+    "deepspeed/runtime/zero/",
+    "qlora_dist/runtime/ranks.py",
+    "qlora_dist/runtime/start/fabric.py",
+    "qlora_dist/runtime/start/rendezvous.py",
+)
 _KILLED_FIX = "If the system killed it for memory, give the job more, or see `qlora-dist plan`."
 
 
+class Place(TypedDict):
+    """Where a rank is, as it answers a roll call."""
+
+    waiting: bool
+    ticks: int
+    stack: str
+
+
 class Watchdog:
-    def __init__(self, store: Any, rank: int, world_size: int, *, deadline: float) -> None:
+    def __init__(self, store: Store | None, rank: int, world_size: int, *, deadline: float) -> None:
         """`store` is None for one process."""
-        self._store, self._rank, self._world_size, self._deadline = store, rank, world_size, deadline
+        self._store = store
+        self._rank = rank
+        self._world_size = world_size
+        self._deadline = deadline
+        self._is_starting = False
         self._hosts: list[str] = []
         self._ticks = 0
         self._expects_progress = False
         self._idle_seconds = 0.0
         self._done = threading.Event()
-        self._last_word, self._has_spoken = threading.Lock(), False
+        self._last_word = threading.Lock()
+        self._has_spoken = False
         self._worker = threading.get_ident()
 
     def tick(self, *_: object) -> None:
@@ -56,7 +82,21 @@ class Watchdog:
             self._expects_progress = False
 
     @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Expect progress under a shorter deadline, while the devices start and the ranks connect."""
+        usual = self._deadline
+        self._deadline = min(usual, max(_START_SECONDS, usual / 5))
+        self._is_starting = True
+        try:
+            with self.expecting_progress():
+                yield
+        finally:
+            self._deadline = usual
+            self._is_starting = False
+
+    @contextlib.contextmanager
     def running(self, hosts: list[str]) -> Iterator[None]:
+        """Watch the body. With several ranks, its error is reported here, and raised as AlreadyReported."""
         self._hosts = hosts
         threads = [threading.Thread(target=self._keep_time, daemon=True)]
         if self._store is not None:
@@ -69,7 +109,7 @@ class Watchdog:
             if self._store is None:
                 raise
             self._done.set()
-            raise AlreadyReported(self._report_error(error)) from error
+            raise AlreadyReported(self._report_error(self._store, error)) from error
         finally:
             self._done.set()
             for thread in threads:
@@ -80,15 +120,15 @@ class Watchdog:
         seen = self._ticks
         while not self._done.wait(_POLL_SECONDS):
             is_idle = self._expects_progress and seen == self._ticks
-            self._idle_seconds, seen = self._idle_seconds + _POLL_SECONDS if is_idle else 0.0, self._ticks
+            self._idle_seconds = self._idle_seconds + _POLL_SECONDS if is_idle else 0.0
+            seen = self._ticks
             if self._store is None and self._idle_seconds > self._deadline:
                 os._exit(self._report_alone(self._describe_hang({0: self._own_place()})).code)
             if self._idle_seconds > self._deadline + _STORE_SECONDS:
-                os._exit(
-                    self._report_alone(self._describe_hang(dict.fromkeys(range(1, self._world_size)))).code
-                )
+                others = dict.fromkeys(range(1, self._world_size), self._own_place())
+                os._exit(self._report_alone(self._describe_hang(others)).code)
 
-    def _listen(self, store: Any) -> None:
+    def _listen(self, store: Store) -> None:
         try:
             while not self._done.wait(_POLL_SECONDS):
                 if store.check(["roll-call"]):
@@ -105,9 +145,9 @@ class Watchdog:
             if not self._done.is_set():
                 os._exit(self._report_alone(self._describe_lost_store()).code)
 
-    def _report_error(self, error: BaseException) -> Failure:
+    def _report_error(self, store: Store, error: BaseException) -> Failure:
         logger.debug("This rank's own failure:", exc_info=error)
-        store, failure = self._store, describe_failure(error, self._name(self._rank))
+        failure = describe_failure(error, self._name(self._rank))
         try:
             if isinstance(error, InputError) and (self._rank != 0 or len(set(self._hosts)) > 1):
                 # Usually every rank finds the same fault, and then rank 0's words are enough.
@@ -128,7 +168,8 @@ class Watchdog:
 
     def _report_alone(self, failure: Failure) -> Failure:
         """With no store to agree through, one rank speaks for each node. Rank 0 may be what is gone."""
-        is_speaker = self._rank == 1 or (launch.local_rank() == 0 and self._rank > 0) or self._world_size == 1
+        leads_node = self._hosts.index(self._hosts[self._rank]) == self._rank
+        is_speaker = self._rank == 1 or (leads_node and self._rank > 0) or self._world_size == 1
         with self._last_word:
             speaks = is_speaker and not self._has_spoken
             logger.log(logging.ERROR if speaks else logging.DEBUG, failure.message)
@@ -141,7 +182,7 @@ class Watchdog:
             ExitCode.CRASHED, f"{self._name(0)}, or its launcher, ended without a word.\nFix: {_KILLED_FIX}"
         )
 
-    def _publish(self, store: Any, failure: Failure | None) -> Failure:
+    def _publish(self, store: Store, failure: Failure | None) -> Failure:
         """The first failure wins: the others are its consequences. It is printed once."""
         if failure is not None:
             store.compare_set("failure", "", json.dumps([self._rank, dataclasses.asdict(failure)]))
@@ -161,22 +202,22 @@ class Watchdog:
                 _wait_for(store, [f"heard/{rank}" for rank in range(self._world_size)], _FAREWELL_SECONDS)
         return first
 
-    def _own_place(self) -> dict[str, Any]:
+    def _own_place(self) -> Place:
         frames = traceback.extract_stack(sys._current_frames()[self._worker])
         waiting = any(part in frames[-1].filename for part in _COLLECTIVE_CODE)
         return {"waiting": waiting, "ticks": self._ticks, "stack": "".join(frames.format()[-12:])}
 
-    def _answer(self, store: Any) -> None:
+    def _answer(self, store: Store) -> None:
         store.set(f"answer/{self._rank}", json.dumps(self._own_place()))
 
-    def _call_roll(self, store: Any) -> dict[int, dict[str, Any]]:
+    def _call_roll(self, store: Store) -> dict[int, Place]:
         store.set("roll-call", "1")
         self._answer(store)
         keys = [f"answer/{rank}" for rank in range(self._world_size)]
         _wait_for(store, keys, _ROLL_CALL_SECONDS)
         return {rank: json.loads(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
 
-    def _describe_hang(self, answers: dict[int, Any]) -> Failure:
+    def _describe_hang(self, answers: Mapping[int, Place]) -> Failure:
         lines = [
             f"{self._name(rank)} is hung: its process is frozen or cut off, and gives no stack."
             for rank in range(self._world_size)
@@ -187,17 +228,25 @@ class Watchdog:
             places = {rank: (answer["waiting"], answer["ticks"]) for rank, answer in answers.items()}
             hung = [rank for rank, place in places.items() if place == min(places.values())]
             lines = [f"{self._name(rank)} is hung at:\n{answers[rank]['stack']}" for rank in hung[:4]]
-        fix = "Run the same command to resume. If that work is really so slow, raise --hang_minutes."
+            if len(hung) == self._world_size > 1 and answers[0]["waiting"]:
+                hosts = ", ".join(dict.fromkeys(self._hosts))
+                lines = [f"All ranks, on {hosts}, wait for each other at:\n{answers[0]['stack']}"]
+        when = " while starting the devices and the network" if self._is_starting else ""
+        advice = (
+            f"Check that node's GPUs. {NETWORK_FIX}"
+            if self._is_starting
+            else "Run the same command to resume."
+        )
+        fix = f"Fix: {advice} If that work is really so slow, raise --hang_minutes."
         return Failure(
-            ExitCode.CRASHED,
-            "\n".join([f"No progress for {self._deadline:g} seconds.", *lines, f"Fix: {fix}"]),
+            ExitCode.CRASHED, "\n".join([f"No progress for {self._deadline:g} seconds{when}.", *lines, fix])
         )
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._hosts[rank]}"
 
 
-def _wait_for(store: Any, keys: list[str], seconds: float) -> None:
+def _wait_for(store: Store, keys: list[str], seconds: float) -> None:
     """The store's own wait prints a stack of C++ frames when it times out."""
     end = time.monotonic() + seconds
     while not store.check(keys) and time.monotonic() < end:

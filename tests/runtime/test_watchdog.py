@@ -2,10 +2,12 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch.distributed as dist
 
-from qlora_dist.runtime import rendezvous, watchdog
+from qlora_dist.runtime import watchdog
+from qlora_dist.runtime.start import rendezvous
 
 
 def test_the_deadline_runs_only_where_progress_is_expected(monkeypatch):
@@ -21,6 +23,11 @@ def test_the_deadline_runs_only_where_progress_is_expected(monkeypatch):
             while not exits and time.monotonic() < end:
                 time.sleep(0.01)
     assert set(exits) == {1}
+
+
+def test_the_files_in_which_a_rank_waits_exist():
+    ours = [name for name in watchdog._COLLECTIVE_CODE if name.startswith("qlora_dist/")]
+    assert ours and all((Path(watchdog.__file__).parents[2] / name).is_file() for name in ours)
 
 
 def test_restarted_ranks_meet_in_an_empty_corner_of_the_old_store(monkeypatch):

@@ -1,15 +1,19 @@
 """The key-value store through which the ranks find each other."""
 
+import json
 import time
 import uuid
-from typing import Any
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from qlora_dist.errors import ExplainedError
+from qlora_dist.runtime import launch
+
+T = TypeVar("T")
 
 
-def open_store(rank: int, world_size: int) -> Any:
+def open_store(rank: int, world_size: int) -> dist.Store:
     """An empty corner of the launcher's store.
 
     A torchrun that restarts its workers keeps the keys of the attempt before, and its count of restarts
@@ -26,7 +30,15 @@ def open_store(rank: int, world_size: int) -> Any:
     return dist.PrefixStore(corner, store)
 
 
-def _welcome(store: Any, corner: str, world_size: int) -> None:
+def exchange(store: dist.Store | None, topic: str, own: T) -> list[T]:
+    """Collect every rank's value, as JSON, before there is a process group. `store` is None for one process."""
+    if store is None:
+        return [own]
+    store.set(f"{topic}/{launch.rank()}", json.dumps(own))
+    return [json.loads(store.get(f"{topic}/{rank}")) for rank in range(launch.world_size())]
+
+
+def _welcome(store: dist.Store, corner: str, world_size: int) -> None:
     end = time.monotonic() + store.timeout.total_seconds()
     absent = list(range(1, world_size))
     while absent := [rank for rank in absent if not store.check([f"{corner}/joined/{rank}"])]:
