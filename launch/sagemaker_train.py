@@ -2,6 +2,7 @@
 """The entry point of a SageMaker training job: it turns /opt/ml into a run of torchrun.sh, and back.
 
 Arguments are ignored: SageMaker passes `train`, and its toolkit a copy of hyperparameters.json.
+Under the toolkit's `torch_distributed`, torchrun has started a copy for each GPU, and each copy runs one rank.
 """
 
 import collections
@@ -16,9 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from qlora_dist.errors import ExitCode, ExplainedError, InputError
+from qlora_dist.runtime import launch
 
 ML = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
 LAUNCH = Path(__file__).resolve().parent
+IS_UNDER_LAUNCHER = "LOCAL_RANK" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ
 CHANNELS = {
     "train": "dataset",
     "training": "dataset",
@@ -81,8 +84,10 @@ def train(flags: dict[str, str], hosts: list[str], resources: dict[str, Any]) ->
         interface = resources.get("network_interface_name", "eth0")
         defaults |= {"MASTER_PORT": "29500", "NCCL_SOCKET_IFNAME": interface, "GLOO_SOCKET_IFNAME": interface}
     place = {"NODES": ",".join(hosts), "NODE_RANK": str(hosts.index(resources["current_host"]))}
+    script = ["bash", str(LAUNCH / "torchrun.sh"), "auto"]
+    command = [sys.executable, "-m", "qlora_dist.sft"] if IS_UNDER_LAUNCHER else script
     process = subprocess.Popen(
-        ["bash", str(LAUNCH / "torchrun.sh"), "auto", *(f"--{name}={flags[name]}" for name in flags)],
+        [*command, *(f"--{name}={flags[name]}" for name in flags)],
         env={**defaults, **os.environ, **(place if len(hosts) > 1 else {}), "PYTHON": sys.executable},
         stderr=subprocess.PIPE,
         errors="replace",
@@ -137,8 +142,9 @@ def run() -> tuple[int, str]:
         return code, "The run stopped before its end. A job with the same checkpoint location continues it."
     if code not in (ExitCode.FINISHED, ExitCode.FAILED_GATE, ExitCode.DIVERGED):
         return code, error
-    if host != hosts[0]:
-        # The first host gives the verdict. A failure here would end the job before its report is written.
+    is_first = launch.rank() == 0 if IS_UNDER_LAUNCHER else host == hosts[0]
+    if not is_first:
+        # The first gives the verdict. A failure here would end the job before its report is written.
         return ExitCode.FINISHED, ""
     result = json.loads((output_dir / "result.json").read_text())
     write_evaluation(result)
@@ -158,7 +164,10 @@ def main() -> int:
         print(failure, file=sys.stderr)
     if code != ExitCode.FINISHED:
         (ML / "output").mkdir(exist_ok=True)
-        (ML / "output/failure").write_text(failure)
+        path = ML / "output/failure"
+        # Of a host's ranks, only one has the cause.
+        if failure.startswith("Error: ") or not (IS_UNDER_LAUNCHER and path.exists()):
+            path.write_text(failure)
     return code
 
 

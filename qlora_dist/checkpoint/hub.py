@@ -8,6 +8,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from qlora_dist.checkpoint.folder import PUBLISHED_FILES
 from qlora_dist.config.run import RunSettings
 from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.runtime.hub import raise_if_outage
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +22,10 @@ def claim_repository(run: RunSettings) -> str:
         hub.auth_check(name, write=True)
         is_exposed = run.hub_private_repo and not hub.model_info(name).private
     except Exception as error:  # Each release of the hub's client raises those of another HTTP library.
+        raise_if_outage(error, f"prepare {name} for --push_to_hub")
         raise InputError(
             f"Can't write to {name} on the hub: {_reason(error)}",
-            "Check --hub_model_id and the network, and run `hf auth login` or set HF_TOKEN to a token that may write."
+            "Check --hub_model_id and offline mode, and run `hf auth login` or set HF_TOKEN to a token that may write."
             " Or train without --push_to_hub, and run the same command with it later.",
         ) from None
     if is_exposed:

@@ -38,15 +38,21 @@ def main(argv: list[str]) -> int:
     with quiet_imports():
         from qlora_dist.inference.evaluate import defaults_for, run_evaluation
         from qlora_dist.inference.subject import open_subject
+        from qlora_dist.runtime.ranks import join_ranks
 
-    subject = open_subject(
-        first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
-    )
-    parsed = parse(argv, defaults={**defaults_for(subject), "dataset": data.eval_dataset})
-    for note in parsed.notes:
-        logger.info(note)
-    settings = parsed.settings.replace(eval_dataset=None) if data.dataset == _NOT_GIVEN else parsed.settings
-    result = run_evaluation(subject, settings)
+    parallel = first.settings.parallel
+    with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
+        with ranks.node_leader_first():
+            subject = open_subject(
+                first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
+            )
+        parsed = parse(argv, defaults={**defaults_for(subject), "dataset": data.eval_dataset})
+        for note in parsed.notes:
+            logger.info(note)
+        settings = (
+            parsed.settings.replace(eval_dataset=None) if data.dataset == _NOT_GIVEN else parsed.settings
+        )
+        result = run_evaluation(subject, settings, ranks)
     if launch.rank() == 0:
         print(_as_json(result) if parsed.extra.json else _as_text(result))
     if not math.isfinite(result.eval_loss):

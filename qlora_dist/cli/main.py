@@ -36,10 +36,11 @@ def run(argv: list[str]) -> int:
         except AlreadyReported as failure:
             code = failure.code
         except (Exception, KeyboardInterrupt) as error:
+            logger.debug("This process's own failure:", exc_info=error)
             described = describe_failure(error, f"rank {launch.rank()} on {socket.gethostname()}")
             code = described.code
             # Before the ranks have met, each finds the same fault in the settings.
-            if not isinstance(error, InputError) or launch.local_rank() == 0:
+            if code != ExitCode.BAD_INPUT or launch.local_rank() == 0:
                 logger.error(described.message)
         launch.record_exit(code)
         return code

@@ -23,7 +23,7 @@ from qlora_dist.parallel.factory import make_strategy
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.step_plan import plan_step
 from qlora_dist.runtime.logs import shows_bars
-from qlora_dist.runtime.ranks import Ranks, join_ranks
+from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.build import confirm_layout
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.step.engine import StepEngine
@@ -68,30 +68,29 @@ def defaults_for(subject: Subject) -> dict[str, Any]:
     return defaults | {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
 
 
-def run_evaluation(subject: Subject, settings: Settings) -> Evaluation:
+def run_evaluation(subject: Subject, settings: Settings, ranks: Ranks) -> Evaluation:
     parallel, asked = settings.parallel, settings.model
     if parallel.strategy == "fsdp1":
         logger.info("Evaluating under fsdp, which gives the loss of fsdp1 in less memory.")
         settings = settings.replace(strategy="fsdp")
-    with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
-        own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
-        model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
-        designer = ModelDesigner(open_model(model_settings), ranks, subject.adapter)
-        blueprint = designer.draw()
-        store, held_out = _examples(subject, blueprint.vocab_size, settings.data, ranks)
-        # By training's estimate, which leaves room to spare.
-        step = plan_step(settings, blueprint, Lengths.of([store]), ranks)
-        layout = dataclasses.replace(step.layout, working_dtype=None)
-        strategy = make_strategy(layout, ranks)
-        scorer = load_for_inference(designer, blueprint, strategy)
-        confirm_layout(scorer, strategy)
-        chunk_tokens = step.memory_plan.choices.head_chunk_tokens
-        engine = StepEngine(scorer, strategy, SupervisedFineTuning(), step.limit, chunk_tokens)
-        with (
-            ranks.watchdog.expecting_progress(),
-            tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar,
-        ):
-            loss = engine.evaluate(store, bar.update)
+    own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
+    model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
+    designer = ModelDesigner(open_model(model_settings), ranks, subject.adapter)
+    blueprint = designer.draw()
+    store, held_out = _examples(subject, blueprint.vocab_size, settings.data, ranks)
+    # By training's estimate, which leaves room to spare.
+    step = plan_step(settings, blueprint, Lengths.of([store]), ranks)
+    layout = dataclasses.replace(step.layout, working_dtype=None)
+    strategy = make_strategy(layout, ranks)
+    scorer = load_for_inference(designer, blueprint, strategy)
+    confirm_layout(scorer, strategy)
+    chunk_tokens = step.memory_plan.choices.head_chunk_tokens
+    engine = StepEngine(scorer, strategy, SupervisedFineTuning(), step.limit, chunk_tokens)
+    with (
+        ranks.watchdog.expecting_progress(),
+        tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar,
+    ):
+        loss = engine.evaluate(store, bar.update)
     return Evaluation(
         eval_loss=loss,
         perplexity=math.inf if loss > 700 else math.exp(loss),

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,14 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.model.tokenizer import add_named_tokens, refuse_empty
+from qlora_dist.runtime.hub import HubOutage, once_a_job, raise_if_outage
+
+logger = logging.getLogger(__name__)
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 
 
 @dataclass(frozen=True)
@@ -34,14 +45,29 @@ class ModelSource:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
+        if not (self._is_folder or self._is_downloaded):
+            # transformers takes a file that an outage withholds for one that the model doesn't have.
+            for name in _TOKENIZER_FILES + (() if self.file("tokenizer.json") else _OLDER_VOCABULARIES):
+                self.file(name)
+        try:
+            tokenizer = self._load_tokenizer(local_files_only=False)
+        except HubOutage as outage:
+            if not self._is_downloaded:
+                raise
+            logger.warning(f"{outage.cause} The one in the cache is used.")
+            tokenizer = self._load_tokenizer(local_files_only=True)
+        refuse_empty(tokenizer, self.settings.base_model)
+        add_named_tokens(tokenizer, self.settings.named_tokens)
+        return tokenizer
+
+    def _load_tokenizer(self, *, local_files_only: bool) -> Any:
         from transformers import AutoTokenizer
 
         config = self.config
         with self._explained("tokenizer", "tokenizer_config.json"):
-            tokenizer = AutoTokenizer.from_pretrained(config=config, **self._options)
-        refuse_empty(tokenizer, self.settings.base_model)
-        add_named_tokens(tokenizer, self.settings.named_tokens)
-        return tokenizer
+            return AutoTokenizer.from_pretrained(
+                config=config, local_files_only=local_files_only, **self._options
+            )
 
     @property
     def context_length(self) -> int | None:
@@ -89,45 +115,54 @@ class ModelSource:
         """The user's, or the cache's for one commit, so that a push to the hub can't mix two models."""
         if self._is_folder:
             return Path(self.settings.base_model).expanduser()
-        revision = self.settings.revision
+        revision = self.settings.revision or "main"
+        commit = once_a_job(f"{self.settings.base_model}@{revision}", lambda: self._snapshot(revision).name)
+        folder = self._snapshot(commit)
+        if commit != revision:
+            _note_revision(folder, revision)
+        return folder
+
+    def _snapshot(self, revision: str) -> Path:
         if config := self._download(_CONFIG, revision, needs_answer=True):
             return config.parent
         raise self._lacks(
-            _CONFIG, is_adapter=bool(self._download(_ADAPTER_CONFIG, revision, needs_answer=False))
+            _CONFIG, is_adapter=bool(self._download(_ADAPTER_CONFIG, revision, needs_answer=True))
         )
+
+    @property
+    def _is_downloaded(self) -> bool:
+        """Whether the cache can serve a run without the hub."""
+        return (self._folder / _TOKENIZER_FILES[0]).is_file() and any(self._folder.glob("*.safetensors"))
 
     def _fetch(self, name: str, *, needs_answer: bool) -> Path | None:
         if (self._folder / name).is_file():
             return self._folder / name
-        return None if self._is_folder else self._download(name, self._folder.name, needs_answer=needs_answer)
+        model = self.settings.base_model
+        # The cache also remembers which files a commit lacks.
+        if self._is_folder or try_to_load_from_cache(model, name, revision=self._folder.name) is not None:
+            return None
+        try:
+            return self._download(name, self._folder.name, needs_answer=needs_answer)
+        except HubOutage as outage:
+            if needs_answer or not self._is_downloaded:
+                raise
+            logger.warning(
+                f"{outage.cause} The rest is in the cache, so {model} is taken to have no such file."
+            )
+            return None
 
     def _download(self, name: str, revision: str | None, *, needs_answer: bool) -> Path | None:
-        """None if the model has no such file or, without `needs_answer`, if the hub can't be asked."""
+        """None if the model has no such file or, without `needs_answer`, in offline mode."""
         model = self.settings.base_model
         try:
             return Path(hf_hub_download(model, name, revision=revision))
-        except hub_errors.GatedRepoError:
-            cause = f"{model} is gated."
-            fix = f"Accept its terms at https://huggingface.co/{model}, then"
-            fix += " run `hf auth login` or set HF_TOKEN."
-        except hub_errors.RevisionNotFoundError:
-            cause, fix = f"{model} has no revision {revision}.", "Check --revision."
         except hub_errors.RemoteEntryNotFoundError:
             return None
-        except hub_errors.LocalEntryNotFoundError:
-            if not needs_answer:
+        except Exception as error:
+            raise_if_outage(error, f"download {name} of {model}")
+            if isinstance(error, hub_errors.LocalEntryNotFoundError) and not needs_answer:
                 return None
-            cause = f"{model} is not a folder, its {name} isn't in the cache, and the hub doesn't give it."
-            fix = f"Check the name. Without a network, run `hf download {model}` elsewhere and share HF_HOME."
-        except (hub_errors.HFValidationError, hub_errors.HfHubHTTPError):
-            cause = f"{model} is neither a folder nor a model that the hub gives you."
-            fix = "Check the spelling. For a private model, run `hf auth login` or set HF_TOKEN."
-        except OSError as error:
-            raise ExplainedError(
-                f"Can't download {name} of {model}: {error}",
-                "Point HF_HOME at a writable disk with room for the model, and run the same command again.",
-            ) from None
-        raise InputError(cause, fix)
+            raise _explain_download(error, model, name, revision) from None
 
     @property
     def _is_folder(self) -> bool:
@@ -149,7 +184,10 @@ class ModelSource:
         model = self.settings.base_model
         try:
             yield
-        except (OSError, ValueError) as error:
+        except Exception as error:
+            raise_if_outage(error, f"download the {what} of {model}")
+            if not isinstance(error, OSError | ValueError):
+                raise
             if not self.settings.trust_remote_code and _names_own_code(self.file(described_in)):
                 raise InputError(
                     f"{model} comes with its own Python code.",
@@ -159,6 +197,39 @@ class ModelSource:
                 f"Can't load the {what} of {model}: {str(error).strip().splitlines()[0]}",
                 "Check that its files are whole, and that this version of transformers knows the model.",
             ) from None
+
+
+def _explain_download(error: Exception, model: str, name: str, revision: str | None) -> ExplainedError:
+    if isinstance(error, hub_errors.GatedRepoError):
+        return InputError(
+            f"{model} is gated.",
+            f"Accept its terms at https://huggingface.co/{model}, then run `hf auth login` or set HF_TOKEN.",
+        )
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return InputError(f"{model} has no revision {revision}.", "Check --revision.")
+    if isinstance(error, hub_errors.LocalEntryNotFoundError):
+        return InputError(
+            f"{model} is not a folder, its {name} isn't in the cache, and the hub doesn't give it.",
+            f"Check the name. Without a network, run `hf download {model}` elsewhere and share HF_HOME.",
+        )
+    if isinstance(error, hub_errors.HFValidationError | hub_errors.HfHubHTTPError):
+        return InputError(
+            f"{model} is neither a folder nor a model that the hub gives you.",
+            "Check the spelling. For a private model, run `hf auth login` or set HF_TOKEN.",
+        )
+    return ExplainedError(
+        f"Can't download {name} of {model}: {error}",
+        "Check the network, and that HF_HOME is a writable disk with room for the model. Then run the same command.",
+    )
+
+
+def _note_revision(snapshot: Path, revision: str) -> None:
+    """Another node may have resolved it. This node's cache needs the answer too, for a later run offline."""
+    ref = snapshot.parents[1] / "refs" / revision
+    with contextlib.suppress(OSError):
+        if not ref.exists() or ref.read_text() != snapshot.name:
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(snapshot.name)
 
 
 def _names_own_code(path: Path | None) -> bool:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from qlora_dist.errors import ExplainedError
-from qlora_dist.runtime import launch
+from qlora_dist.runtime import hub, launch
 from qlora_dist.runtime.device import Device, claim_device, share_cores
 from qlora_dist.runtime.start import cards, fabric, network
 from qlora_dist.runtime.start.rendezvous import exchange, open_store
@@ -106,7 +106,7 @@ def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ra
     store = open_store(rank, world_size) if world_size > 1 else None
     roster = call_roster(store)
     watchdog = Watchdog(store, rank, world_size, deadline=60 * hang_minutes)
-    with contextlib.ExitStack() as stack:
+    with hub.sharing_answers(store or dist.HashStore()), contextlib.ExitStack() as stack:
         with watchdog.running(roster.hosts):
             with watchdog.starting():
                 device = claim_device(roster.device_index, roster.ranks_on_node)

@@ -17,7 +17,7 @@ from typing import TypedDict
 
 from torch.distributed import Store
 
-from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.errors import ExitCode
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.failures import AlreadyReported, Failure, describe_failure, is_lost_peer
 from qlora_dist.runtime.start.network import NETWORK_FIX
@@ -149,7 +149,7 @@ class Watchdog:
         logger.debug("This rank's own failure:", exc_info=error)
         failure = describe_failure(error, self._name(self._rank))
         try:
-            if isinstance(error, InputError) and (self._rank != 0 or len(set(self._hosts)) > 1):
+            if failure.code == ExitCode.BAD_INPUT and (self._rank != 0 or len(set(self._hosts)) > 1):
                 # Usually every rank finds the same fault, and then rank 0's words are enough.
                 _wait_for(store, ["failure"], _FAREWELL_SECONDS if self._rank else 0)
                 failure = Failure(failure.code, f"{self._name(self._rank)}: {failure.message}")

@@ -14,6 +14,7 @@ from tests import reference as plain
 from tests import tiny
 from tests.launch.network import HOSTS
 from tests.launch.scripts import LAUNCH, Script, StandIn, ended
+from tests.ranks import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -100,6 +101,23 @@ def test_a_model_that_fails_the_gate_is_not_published(channels, tmp_path):
     evaluation = json.loads((tmp_path / "output/data/evaluation.json").read_text())
     assert evaluation["status"] == "failed_gate"
     assert str(evaluation["metrics"]["eval_loss"]["value"]) in (tmp_path / "output/failure").read_text()
+
+
+def test_under_the_toolkits_torchrun_each_copy_is_one_rank(channels, tmp_path):
+    given = {"config": "falcon_sagemaker", "max_steps": "1", "max_eval_loss": "99", "report_prompts": "0"}
+    lay_out(tmp_path, given, dict.fromkeys(("model", "train", "validation"), FILE), data=channels)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        "--master_addr=127.0.0.1",
+    ]
+    env = {"SAGEMAKER_BASE_DIR": tmp_path, "HF_HOME": tmp_path / "hf"}
+    script = Script(*torchrun, f"--master_port={free_port()}", ENTRY[1], **env).exits_with(0)
+    assert ended(tmp_path / "checkpoints/algo-1").result["world_size"] == 2
+    assert (tmp_path / "model/adapter_model.safetensors").exists()
+    assert script.console.count("perplexity=") == 1
 
 
 @pytest.mark.parametrize(

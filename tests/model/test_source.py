@@ -27,13 +27,18 @@ class Hub(ThreadingHTTPServer):
         self.commits = {"a" * 40: folder}
         self.main = "a" * 40
         self.requests = []
+        self.outage = {}
+        """For each part of a path, the status that it gets; 0 drops the connection."""
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
-        status, headers, body = self.answer()
+        failing = [status for part, status in self.server.outage.items() if part in self.path]
+        if failing == [0]:
+            return
+        status, headers, body = (failing[0], {}, b"") if failing else self.answer()
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))

@@ -68,10 +68,15 @@ def download(repository: str, name: str | None, splits: tuple[str, ...]) -> Path
     """
     from huggingface_hub import snapshot_download
 
+    from qlora_dist.runtime.hub import raise_if_outage
+
     def fetch(patterns: list[str]) -> Path:
         try:
             return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
-        except (OSError, ValueError) as error:
+        except Exception as error:  # A broken transfer raises the error of whichever HTTP library is in use.
+            raise_if_outage(error, f"download the data set {repository}, which is no file or folder here")
+            if not isinstance(error, OSError | ValueError):
+                raise
             raise InputError(
                 f"{repository} is no file or folder here, and the hub did not give a data set of that name "
                 f"({type(error).__name__}).",
