@@ -46,7 +46,8 @@ def check_agreement(ranks: Ranks) -> list[Finding]:
 
 def check_all_gather(ranks: Ranks) -> Finding:
     """On the devices, and about as large as one block of a model."""
-    size = (2**22 if ranks.device.is_cpu else 2**26) // ranks.world_size
+    on_cpu = any(ranks.gather(ranks.device.is_cpu))
+    size = (2**22 if on_cpu else 2**26) // ranks.world_size
     own = torch.full((size,), float(ranks.rank), device=ranks.device.torch)
     seconds = []
     for _ in range(1 + _ROUNDS):  # The first round makes the connections.
@@ -64,7 +65,7 @@ def check_all_gather(ranks: Ranks) -> Finding:
         )
     rate = (whole.nbytes - own.nbytes) / max(slowest for _, slowest in reports)
     message = f"All ranks reach each other. In an all-gather each receives {format_bytes(rate)}/s."
-    if ranks.device.is_cpu or rate >= _SLOW_BYTES_PER_S:
+    if on_cpu or rate >= _SLOW_BYTES_PER_S:
         return Finding("network", "ok", message)
     fix = (
         "See with NCCL_DEBUG=INFO whether the fast network is used. If there is none,"

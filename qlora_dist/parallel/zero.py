@@ -4,10 +4,9 @@ The engine runs in its float32 mode whatever the compute type, under our autocas
 packed weights stay whole, and masters, gradient sums and reductions stay float32.
 """
 
-import contextlib
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,27 +19,14 @@ from qlora_dist.runtime.logs import quiet_imports
 from qlora_dist.runtime.ranks import Ranks
 
 
-@contextlib.contextmanager
-def _naming_our_device(ranks: Ranks) -> Iterator[None]:
-    """DeepSpeed takes LOCAL_RANK for the card's index. It isn't, where ranks share a card or each sees only one."""
-    names = ["LOCAL_RANK", *({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys())]
-    before = {name: os.environ.get(name, str(ranks.local_rank)) for name in names}
-    index = ranks.local_rank if ranks.device.is_cpu else ranks.device.torch.index
-    os.environ.update(dict.fromkeys(names, str(index)))
-    try:
-        yield
-    finally:
-        os.environ.update(before)
-
-
 def _import_deepspeed(ranks: Ranks) -> Any:
+    os.environ.setdefault("LOCAL_RANK", str(ranks.local_rank))
     with quiet_imports():
         import deepspeed
 
     # Otherwise the first run on a CPU spends minutes compiling a shared-memory all-reduce.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    with _naming_our_device(ranks):
-        deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+    deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
     return deepspeed
 
 
@@ -100,10 +86,9 @@ class Zero(Strategy):
             return
         trainable = sum(self.shape(tensor).numel() for tensor in root.parameters() if tensor.requires_grad)
         optimizer = self.optimizer if make_optimizer else None
-        with _naming_our_device(self.ranks):
-            self._engine, *_ = self._deepspeed.initialize(
-                model=root, optimizer=optimizer, config=self._config(trainable)
-            )
+        self._engine, *_ = self._deepspeed.initialize(
+            model=root, optimizer=optimizer, config=self._config(trainable)
+        )
 
     def begin_micro_batch(self, *, is_last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(is_last)
@@ -188,10 +173,9 @@ class Zero3(Zero):
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
         self._largest_unit = 0
-        with _naming_our_device(ranks):
-            self._partitioner = self._deepspeed.zero.Init(
-                config_dict_or_path=self._config(0), dtype=torch.float32
-            )
+        self._partitioner = self._deepspeed.zero.Init(
+            config_dict_or_path=self._config(0), dtype=torch.float32
+        )
 
     def _tuning(self, trainable: int) -> dict[str, Any]:
         tuning = super()._tuning(trainable) | {

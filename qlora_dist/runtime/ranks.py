@@ -116,6 +116,8 @@ def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ra
                     _make_group(ranks.device.backend, dist.HashStore())
                     stack.callback(dist.destroy_process_group)
                 ranks = _prove(ranks, roster.hosts)
+            if not device.is_cpu:
+                stack.enter_context(cards.local_rank_as_index(device.torch))
             if device.type == "cuda":
                 stack.enter_context(cards.without_cudnn_attention())
             yield ranks

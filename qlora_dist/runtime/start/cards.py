@@ -15,6 +15,7 @@ _DEVICE_FILES = Path("/dev")
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # The last is Slurm's word in a job that has no GPUs.
 _NO_CARDS = ("", "-1", "nodevfiles")
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
 _ALLOCATOR_CONFIGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
@@ -98,6 +99,18 @@ def identify_card(device: torch.device) -> str:
     ]
     # The partitions of a card can have one UUID.
     return f"{labels[-1]} {labels.count(labels[-1])}"
+
+
+@contextlib.contextmanager
+def local_rank_as_index(device: torch.device) -> Iterator[None]:
+    """DeepSpeed takes LOCAL_RANK for the card's index. It isn't, where ranks share a card or each sees only one."""
+    before = {name: os.environ[name] for name in _LOCAL_RANKS if name in os.environ}
+    os.environ.update(dict.fromkeys({"LOCAL_RANK", *before}, str(device.index)))
+    try:
+        yield
+    finally:
+        os.environ.pop("LOCAL_RANK", None)
+        os.environ.update(before)
 
 
 @contextlib.contextmanager
