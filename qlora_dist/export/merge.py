@@ -27,7 +27,6 @@ from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.skeleton import base_name, build_skeleton
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.weights.load import Storage
-from qlora_dist.model.weights.new_tokens import GrownReader
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.model.weights.save import WeightWriter, save_configs, save_tokenizer
 from qlora_dist.runtime.files import json_bytes
@@ -84,9 +83,9 @@ def run_merge(settings: MergeSettings) -> MergeResult:
         else PromptFormat.default(tokenizer)
     )
     compute = getattr(torch, adapter.record.settings["dtype"] if adapter.record else "float32")
-    reader = WeightReader(source.weight_files(), bare)
+    reader = WeightReader(source.weight_files(), bare, vocab_size)
     adapter.refuse_wrong_base(source, reader)
-    base = DenseWeights(GrownReader(reader, bare, vocab_size), merged, quantization, compute)
+    base = DenseWeights(reader, merged, quantization, compute)
     for name, _ in model.named_parameters(remove_duplicate=False):
         if name not in tensors and ".original_module." not in name:
             base.require(base_name(name))

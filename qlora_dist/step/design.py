@@ -20,8 +20,7 @@ from qlora_dist.model.adapters.lora import lora_config, with_trained_tokens
 from qlora_dist.model.blueprint import Blueprint, draw_blueprint
 from qlora_dist.model.skeleton import base_name, build_skeleton, causal_lm, embedding_names
 from qlora_dist.model.source import ModelSource
-from qlora_dist.model.weights.new_tokens import GrownReader, grown_config, untrained_tokens
-from qlora_dist.model.weights.overlay import OverlaidReader
+from qlora_dist.model.weights.new_tokens import grown_config, untrained_tokens
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.probe import choose_kernels, generation_obstacle
@@ -86,13 +85,13 @@ class ModelDesigner:
         with self.ranks.node_leader_first():
             files = self.source.weight_files()
         is_grown = blueprint.vocab_size != self.source.config.get_text_config().vocab_size
-        reader = WeightReader(files, self._published if is_grown else blueprint.bare)
+        published = self._published if is_grown else blueprint.bare
+        rows = blueprint.vocab_size if is_grown else None
+        reader = WeightReader(files, published, rows, blueprint.frozen_values)
         if self.saved and self.ranks.local_rank == 0:
             self.saved.refuse_wrong_base(self.source, reader)
         self.ranks.barrier()
-        if is_grown:
-            reader = GrownReader(reader, self._published, blueprint.vocab_size)
-        return OverlaidReader(reader, blueprint.frozen_values)
+        return reader
 
     def find_untrained_tokens(
         self, blueprint: Blueprint, reader: WeightReader, examples: TokenStore

@@ -17,7 +17,6 @@ from qlora_dist.model.shrunken import VOCABULARY, random_weights, shrunken_confi
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights.load import Storage
-from qlora_dist.model.weights.overlay import OverlaidReader
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.ops.kernels import Kernels
 from qlora_dist.parallel.ddp import Replicate
@@ -76,7 +75,7 @@ class SmallCopy:
             blueprint, storage=storage, first_values=first_values, quantized_training="none"
         )
         strategy = Replicate(Layout("single"), dataclasses.replace(Ranks.alone(), device=device))
-        builder = ModelBuilder(blueprint, OverlaidReader(WeightReader([], bare), self._weights), strategy)
+        builder = ModelBuilder(blueprint, WeightReader([], bare, in_memory=self._weights), strategy)
         for unit, role in builder.units:
             builder.load(unit, role)
         return builder.scorer.eval()

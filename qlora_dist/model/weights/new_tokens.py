@@ -3,9 +3,7 @@
 import copy
 from collections.abc import Collection
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from qlora_dist.model.skeleton import embedding_names
@@ -21,29 +19,6 @@ def grown_config(config: PreTrainedConfig, vocab_size: int) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     config.get_text_config().vocab_size = vocab_size
     return config
-
-
-class GrownReader(WeightReader):
-    """Reads the embedding and the head as if they had `vocab_size` rows. A new row is the mean of the old."""
-
-    def __init__(self, reader: WeightReader, published: PreTrainedModel, vocab_size: int) -> None:
-        vars(self).update(vars(reader))
-        self._reader = reader
-        tables = tuple(f"{name}." for name in embedding_names(published))
-        self._stored_sizes = {name: shape for name, shape in self._shapes.items() if name.startswith(tables)}
-        grown = {name: torch.Size([vocab_size, *shape[1:]]) for name, shape in self._stored_sizes.items()}
-        self._shapes = self._shapes | grown
-
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        shape = self._stored_sizes.get(name)
-        if shape is None or stop <= shape.numel():
-            return self._reader.read(name, start, stop)
-        table = self._reader.whole(name)
-        mean = table[:: max(1, len(table) // _SAMPLED_ROWS)].float().mean(dim=0).to(table.dtype)
-        added = mean.flatten().repeat(self._shapes[name][0] - len(table))
-        return torch.cat(
-            [table.flatten()[start:], added[max(0, start - table.numel()) : stop - table.numel()]]
-        )
 
 
 def untrained_tokens(

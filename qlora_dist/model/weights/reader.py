@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import EllipsisType
 from typing import Any
@@ -18,19 +18,33 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from qlora_dist.errors import InputError
+from qlora_dist.model.skeleton import embedding_names
 from qlora_dist.model.source import ModelSource
 
 _HASHED_WHOLE_UP_TO = 2**29  # elements in the model
 _SAMPLED_ROWS = 16
+_AVERAGED_ROWS = 1024
 _CONFIG_NOTES = ("transformers_version", "_name_or_path", "use_cache")
 
 
 class WeightReader:
-    """`model` is the bare skeleton. transformers' own rules rename old keys and fuse experts."""
+    """`model` is the published skeleton. transformers' own rules rename old keys and fuse experts.
 
-    def __init__(self, files: Sequence[Path], model: PreTrainedModel) -> None:
+    The embedding and the head read as if they had `vocab_size` rows, and `in_memory` stands in for the files.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        model: PreTrainedModel,
+        vocab_size: int | None = None,
+        in_memory: Mapping[str, Tensor] | None = None,
+    ) -> None:
         self._model = model
+        self._in_memory = in_memory or {}
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        layers = tuple(f"{name}." for name in embedding_names(model)) if vocab_size else ()
+        self._rows = {name: vocab_size for name in self._shapes if vocab_size and name.startswith(layers)}
         self._files: dict[str, Path] = {}
         self._stored_shapes: dict[str, list[int]] = {}
         for path in files:
@@ -63,17 +77,28 @@ class WeightReader:
                 self._conversions[name.replace(converter.target_patterns[0], target)] = conversion
 
     def __contains__(self, name: str) -> bool:
-        return name in self._keys or name in self._conversions
+        return name in self._in_memory or name in self._keys or name in self._conversions
 
     def dtype(self, name: str) -> torch.dtype:
         return self.read(name, 0, 1).dtype
 
     def whole(self, name: str) -> Tensor:
-        return self.read(name, 0, self._shapes[name].numel()).view(self._shapes[name])
+        shape = self._shapes[name]
+        if name in self._rows:
+            shape = torch.Size([self._rows[name], *shape[1:]])
+        return self.read(name, 0, shape.numel()).view(shape)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Elements `start` to `stop` of the flattened tensor, in the stored type. It may map the file."""
+        if name in self._in_memory:
+            return self._in_memory[name].reshape(-1)[start:stop]
         shape = self._shapes[name]
+        if stop > (size := shape.numel()):
+            old = self.read(name, 0, size).view(shape)
+            # A new row is the mean of the old.
+            mean = old[:: max(1, len(old) // _AVERAGED_ROWS)].float().mean(dim=0).to(old.dtype)
+            new = mean.flatten().repeat(self._rows[name] - len(old))
+            return torch.cat([old.flatten()[start:], new[max(0, start - size) : stop - size]])
         width = math.prod(shape[1:])
         first, last = start // width, -(-stop // width)
         if name in self._conversions:
