@@ -33,6 +33,7 @@ def main(argv: list[str]) -> int:
     parsed = parse_settings(argv, command="inspect", description=description, extra=InspectFlags)
 
     from qlora_dist.data.prepare import prepare_data
+    from qlora_dist.data.summary import warnings
     from qlora_dist.model.source import open_model
 
     model = open_model(parsed.settings.model)
@@ -47,7 +48,8 @@ def main(argv: list[str]) -> int:
     examples = [data.train[index] for index in range(min(parsed.extra.limit, len(data.train)))]
     if parsed.extra.json:
         listed = [{"input_ids": it.input_ids.tolist(), "labels": it.labels.tolist()} for it in examples]
-        print(json.dumps({"examples": listed, "summary": data.summary}))
+        summary = {**data.summary, "warnings": list(warnings(data.summary))}
+        print(json.dumps({"examples": listed, "summary": summary}))
     else:
         _show(data, examples, model.tokenizer)
     return ExitCode.FINISHED

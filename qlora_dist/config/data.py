@@ -50,6 +50,9 @@ class DataSettings:
     prompt_column: str | None = flag(None, "The prompt's column, when the shape isn't a known one.")
     completion_column: str | None = flag(None, "The answer's column, when the shape isn't a known one.")
     dataset_text_field: str | None = flag(None, "The column of plain text, when it isn't `text`.")
+    ignore_columns: list[str] | str | None = flag(
+        None, "Columns and keys that are left out on purpose, with no warning.", may_change=True
+    )
     sample_by: Literal["document", "paragraph", "line"] = flag("document", "What one row of a .txt file is.")
     prompt_template: str = flag(
         "auto",

@@ -14,6 +14,7 @@ OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
 # Control and direction characters in the data must not steer the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BAR_WIDTH = 40
+_LISTED_COLUMNS = 40
 _LOGGED_SPANS = 12
 _LOGGED_SPAN_CHARACTERS = 600
 
@@ -53,7 +54,9 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     for source in summary["sources"]:
         use = "Data" if source["use"] == "train" else "Held-out data"
         weight = f", weight {source['weight']:g}" if source["weight"] != 1 else ""
-        unused = f"; not used: {', '.join(source['unused_columns'])}" if source["unused_columns"] else ""
+        names = source["unused_columns"]
+        unused = f"; not used: {', '.join(names[:_LISTED_COLUMNS])}" if names else ""
+        unused += f" and {len(names) - _LISTED_COLUMNS:,} more" if len(names) > _LISTED_COLUMNS else ""
         read_as = " and ".join(source["read_as"])
         lines.append(f"{use}: {source['name']}{weight}: {source['rows']:,} rows of {read_as}{unused}")
     held_out = summary["eval"]
@@ -61,6 +64,7 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         "too long": summary["dropped_overlong"],
         "with the answer cut away": summary["dropped_answer_cut_away"],
         "with nothing to learn": summary["dropped_nothing_to_learn"],
+        "marked as not to be learned": summary["dropped_marked_bad"],
         "bad": summary["bad_rows"],
     }
     lines += [

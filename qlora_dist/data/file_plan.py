@@ -11,8 +11,10 @@ from qlora_dist.data.read.files import place, read_rows
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source, find_source
 from qlora_dist.data.render.prompt_format import Formatter, Prompt
-from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
+from qlora_dist.data.rows.accounts import refuse_media_columns
+from qlora_dist.data.rows.shapes import PROMPT_COLUMNS, SHAPE_FIX, ColumnHints, Shape, detect_shape
 from qlora_dist.data.rows.values import BadRow, column_key
+from qlora_dist.data.rows.verdicts import REJECTED_COLUMNS, is_class_label, pairs_refusal
 from qlora_dist.errors import InputError, UnfitFlag
 
 _SAMPLE_ROWS = 32
@@ -20,9 +22,12 @@ _SAMPLE_ROWS = 32
 
 @dataclass(frozen=True)
 class FilePlan:
+    """How the rows of one file are read."""
+
     shape: Shape
     style: str
-    unused_columns: tuple[str, ...]
+    columns: tuple[str, ...]  # of the first rows
+    label_is_class: bool = False
 
 
 def read_options(settings: DataSettings, hints: ColumnHints, *, needs_answer: bool = True) -> ReadOptions:
@@ -33,6 +38,7 @@ def read_options(settings: DataSettings, hints: ColumnHints, *, needs_answer: bo
 
 
 def plan_file(path: Path, options: ReadOptions, formatter: Formatter) -> FilePlan:
+    """Decides a file's shape and style from its first rows."""
     rows = list(islice(read_rows(path, options), _SAMPLE_ROWS))
     readable = [row.values for row in rows if not isinstance(row.values, BadRow)]
     if not rows:
@@ -43,20 +49,18 @@ def plan_file(path: Path, options: ReadOptions, formatter: Formatter) -> FilePla
     if not shapes:
         if isinstance(bad := rows[0].values, BadRow):
             raise InputError(f"{place(path, rows[0].number)}: {bad.cause}", bad.fix)
+        if not set(keys := list(map(column_key, columns))).isdisjoint(REJECTED_COLUMNS):
+            prompt = next((name for name in keys if name in PROMPT_COLUMNS), None)
+            bad = pairs_refusal(keys, "no column is the one answer to learn", prompt)
+            raise InputError(f"{path}: {bad.cause}", bad.fix)
         raise InputError(
             f"{path} has the columns {_shortened(columns)}, which match no known shape.", SHAPE_FIX
         )
     shape = shapes.most_common(1)[0][0]
     sample = [{column_key(name): value for name, value in values.items()} for values in readable]
-    style = formatter.choose_style(shape, sample)
-    used = {*shape.columns, *hints.format_fields}
-    if (
-        style == formatter.format.prompt_template
-        and hints.format_fields
-        and "prompt" not in hints.format_fields
-    ):
-        used -= {shape.main, "input"} - set(hints.format_fields)
-    return FilePlan(shape, style, tuple(name for name in columns if column_key(name) not in used))
+    return FilePlan(
+        shape, formatter.choose_style(shape, sample), tuple(columns), is_class_label(sample, shape.answer)
+    )
 
 
 def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> None:
@@ -64,7 +68,7 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
     shapes = {plan.shape for plan in plans.values()}
     styles = {plan.style for plan in plans.values() if plan.shape.kind not in ("plain text", "token ids")}
     has_text = any(shape.kind == "plain text" for shape in shapes)
-    columns = list(dict.fromkeys(it for plan in plans.values() for it in _columns_found(plan)))
+    columns = list(dict.fromkeys(it for plan in plans.values() for it in plan.columns))
     for flag, named in (
         ("prompt_column", {shape.main for shape in shapes if shape.answer}),
         ("completion_column", {shape.answer for shape in shapes}),
@@ -105,17 +109,17 @@ def read_prompts(settings: DataSettings, hints: ColumnHints) -> Iterator[Prompt]
         for path, row in source.rows(read_options(settings, hints, needs_answer=False)):
             if isinstance(row.values, BadRow):
                 raise InputError(f"{place(path, row.number)}: {row.values.cause}", row.values.fix)
-            if detect_shape(row.values, hints, needs_answer=False) is None:
+            if (shape := detect_shape(row.values, hints, needs_answer=False)) is None:
                 raise InputError(
                     f"{place(path, row.number)}: None of the columns {_shortened(list(row.values))} "
                     "is a prompt.",
                     SHAPE_FIX,
                 )
+            try:
+                refuse_media_columns(row.values, shape, hints)
+            except BadRow as bad:
+                raise InputError(f"{place(path, row.number)}: {bad.cause}", bad.fix) from None
             yield row.values
-
-
-def _columns_found(plan: FilePlan) -> list[str]:
-    return [plan.shape.main, *filter(None, [plan.shape.answer]), *plan.unused_columns]
 
 
 def _shortened(columns: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from qlora_dist.config.data import DataSettings, parse_sources, with_line_breaks
+from qlora_dist.config.fields import as_names
 from qlora_dist.data.file_plan import read_prompts
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
 from qlora_dist.data.rows.shapes import detect_shape
@@ -47,6 +48,8 @@ def with_flags(run: PromptFormat, flags: Mapping[str, object]) -> PromptFormat:
             changes[name] = with_line_breaks(marker)
     if changes.get("chat_template_kwargs", {}) is None:
         changes["chat_template_kwargs"] = {}
+    if not isinstance(ignored := changes.get("ignore_columns", []), list):
+        changes["ignore_columns"] = as_names(str(ignored or ""))
     stored = run.to_json()
     return PromptFormat.from_json({name: changes.get(name, value) for name, value in stored.items()})
 

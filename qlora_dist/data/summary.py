@@ -11,17 +11,17 @@ from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
 from qlora_dist.data.render.chat.notes import template_notes, template_warnings
+from qlora_dist.data.rows.accounts import named_counts
+from qlora_dist.data.unread import unread_warnings
 from qlora_dist.errors import InputError
 
 _BINS = 10
 _BAD_ROWS_LOGGED = 20
-# Columns whose absence from the prompt usually makes the answer unanswerable.
-_TELLING_COLUMNS = {"context", "input", "history", "passage", "choices", "options"}
-_PLACE_THEM = "A --prompt_template format can place them."
 _COUNTS = {
     "rows": "rows",
     "bad_rows": "bad_rows",
     "nothing_to_learn": "dropped_nothing_to_learn",
+    "marked_bad": "dropped_marked_bad",
     "no_marker": "rows_without_marker",
     "overlong": "overlong",
     "truncate": "truncated",
@@ -74,7 +74,12 @@ def summarise(
                 "use": "train" if number < len(training) else "eval",
                 "weight": source.spec.weight,
                 "read_as": list(dict.fromkeys(map(_read_as, own_plans))),
-                "unused_columns": list(dict.fromkeys(name for it in own_plans for name in it.unused_columns)),
+                "unused_columns": [name for _, name, _ in named_counts(stored["counts"], "unused")],
+                "unread": [
+                    {"place": where, "name": name, "rows": rows}
+                    for where, name, rows in named_counts(stored["counts"], "unread")
+                ],
+                "unread_warnings": list(unread_warnings(stored["counts"], own_plans)),
                 "examples": stored["examples"],
                 **{name: stored["counts"].get(key, 0) for key, name in _COUNTS.items()},
                 "template_notes": template_notes(stored["counts"]),
@@ -90,12 +95,9 @@ def summarise(
 
 def warnings(summary: dict[str, Any], for_training: bool = True) -> Iterator[str]:
     for source in summary["sources"]:
-        texts = _source_warnings(source, source["bad_row_list"], summary["max_length"])
-        yield from (
-            f"{source['name']}: {text}" for text in (*texts, *template_warnings(source["template_notes"]))
-        )
-        if telling := [name for name in source["unused_columns"] if name.lower() in _TELLING_COLUMNS]:
-            yield f"{source['name']}: The model will not see the columns {telling}. {_PLACE_THEM}"
+        counted = _source_warnings(source, source["bad_row_list"], summary["max_length"])
+        texts = (*source["unread_warnings"], *counted, *template_warnings(source["template_notes"]))
+        yield from (f"{source['name']}: {text}" for text in texts)
     if summary["eval"] is None:
         if for_training:
             yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
@@ -124,8 +126,16 @@ def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[st
         return InputError(
             f"{start}: {counts['bad_rows']:,} rows are bad. {bad_rows[0]['cause']}", bad_rows[0]["fix"]
         )
+    if against := [name for _, name, _ in named_counts(counts, "against")]:
+        return InputError(
+            f"{start}: the columns {against} mark {counts['marked_bad']:,} rows as bad, or as not to be learned.",
+            "Add good answers. If those columns mean something else, name them in --ignore_columns.",
+        )
+    unread = [name for _, name, _ in named_counts(counts, "unread")][:30]
     return InputError(
-        f"{start}: no row has an answer or text to supervise.", "Check that the right columns are read."
+        f"{start}: no row has an answer or text to supervise"
+        + (f", and {unread} are not read." if unread else "."),
+        "Check that the right columns are read.",
     )
 
 

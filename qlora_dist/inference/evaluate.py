@@ -35,6 +35,7 @@ _TEMPLATE_FLAGS = (
     "prompt_column",
     "completion_column",
     "dataset_text_field",
+    "ignore_columns",
     "prompt_template",
     "system_prompt",
     "chat_template_kwargs",

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.commands.inference import DecodingSettings, GenerateModelSettings, PromptSettings
 from qlora_dist.config.data import DataSettings
+from qlora_dist.config.fields import as_names
 from qlora_dist.config.parallel import ParallelSettings
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, continuation
 from qlora_dist.data.rows.values import BadRow
@@ -93,6 +94,7 @@ def _prompt_formats(
             own,
             system_prompt=own.system_prompt if asked.system_prompt is None else asked.system_prompt,
             prompt_column=asked.prompt_column or own.prompt_column,
+            ignore_columns=own.ignore_columns + as_names(asked.ignore_columns),
             chat_template_kwargs=own.chat_template_kwargs | (asked.chat_template_kwargs or {}),
         )
         for own in source_formats(run)

@@ -33,6 +33,13 @@ def test_json_holds_the_first_examples_and_counts_for_all(run, prepare):
     assert sum(it["examples"] for it in printed["summary"]["histogram"]) == 7
 
 
+def test_json_holds_the_warnings(run):
+    rows = [{**row, "hint": "h", "note": "n"} for row in sums(2)]
+    summary = json.loads(run(rows, "--json", "--ignore_columns", "note"))["summary"]
+    assert "will not see the columns ['hint']" in summary["warnings"][0]
+    assert summary["sources"][0]["unused_columns"] == ["hint", "note"]
+
+
 def test_answers_are_coloured_and_the_data_stays_text(run, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")

@@ -43,6 +43,7 @@ class PromptSettings:
     dataset: Sources | None = flag(None, "Rows to answer, in any form that sft reads. Answers are left out.")
     encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
     prompt_column: str | None = flag(None, "The prompt's column. Default: the run's, or a known one.")
+    ignore_columns: list[str] | str | None = flag(None, "Columns and keys to leave out, added to the run's.")
     system_prompt: str | None = flag(None, "Default: the run's.")
     chat_template_kwargs: dict[str, Any] | None = flag(None, "Template variables, added to the run's.")
 

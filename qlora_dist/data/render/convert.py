@@ -13,7 +13,9 @@ from qlora_dist.data.render.prompt_format import Formatter
 from qlora_dist.data.render.serving import Specimen, pick_specimens
 from qlora_dist.data.render.token_rows import read_token_row
 from qlora_dist.data.render.vocabulary import MarkedText, Tokens
-from qlora_dist.data.rows.values import BadRow, Row, with_column_keys
+from qlora_dist.data.rows.accounts import Accounts
+from qlora_dist.data.rows.ledger import Ledger
+from qlora_dist.data.rows.values import BadRow, Row
 from qlora_dist.errors import InputError
 
 
@@ -47,9 +49,11 @@ class Converter:
         counts = Counter(rows=len(chunk.rows))
         examples: list[Any] = []
         positions, bad_rows = [], []
+        plan = chunk.plan
+        accounts = Accounts(plan.shape, self.formatter.format.hints, plan.label_is_class, counts)
         for position, row in enumerate(chunk.rows):
             try:
-                examples += self._examples(row, chunk.plan, counts)
+                examples += self._examples(row, plan, accounts, counts)
                 positions += [position] * (len(examples) - len(positions))
             except BadRow as bad:
                 bad_rows.append((row.number, bad))
@@ -63,19 +67,24 @@ class Converter:
         )
 
     def _examples(
-        self, row: Row, plan: FilePlan, counts: Counter[str]
+        self, row: Row, plan: FilePlan, accounts: Accounts, counts: Counter[str]
     ) -> list[MarkedText] | list[tuple[np.ndarray, np.ndarray]]:
         if isinstance(row.values, BadRow):
             raise row.values
-        values, shape = with_column_keys(row.values), plan.shape
-        for column in filter(None, (shape.main, shape.answer)):
-            if values.get(column) is None:
-                cause = "is null" if column in values else f"is missing; the row has {list(row.values)[:30]}"
-                raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
+        shape = plan.shape
+        if (ledger := accounts.open(row.values)) is None:
+            return []
         if shape.kind == "token ids":
-            return [read_token_row(values, self.vocab_size, self.completion_only)]
-        examples = self.formatter.mark(values, shape, plan.style, self.completion_only, counts)
+            example = read_token_row(ledger, self.vocab_size, self.completion_only)
+            accounts.close(ledger, "", lambda _: "")
+            return [example]
+
+        def mark(values: Ledger, notes: Counter[str]) -> list[MarkedText]:
+            return self.formatter.mark(values, shape, plan.style, self.completion_only, notes)
+
+        examples = mark(ledger, counts)
         text = "".join(it.text for it in examples)
+        accounts.close(ledger, text, lambda other: "".join(it.text for it in mark(other, Counter())))
         if not text.isascii():
             counts["control_tokens_as_text"] += self.formatter.vocabulary.has_disguise(text)
             try:
@@ -84,7 +93,8 @@ class Converter:
                 raise BadRow(
                     "The text holds half of a \\u surrogate pair.", "Complete or remove it."
                 ) from None
-        counts["empty_prompt"] += bool(shape.answer and text and values[shape.main] == "")
+        is_empty = ledger.has_empty_prompt or (shape.answer and ledger[shape.main] == "")
+        counts["empty_prompt"] += bool(text and is_empty)
         return examples
 
     def _encode(self, texts: list[MarkedText], counts: Counter[str]) -> Tokens:

@@ -1,11 +1,15 @@
 """Examples with no chat template: plain text, and a prompt joined to its answer by a format string."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qlora_dist.config.data import split_format
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary, any_of
+from qlora_dist.data.rows.conversation import SYSTEM_COLUMNS, answer_text, read_input, read_system
+from qlora_dist.data.rows.ledger import Ledger
 from qlora_dist.data.rows.shapes import Shape
+from qlora_dist.data.rows.tools import read_tools
 from qlora_dist.data.rows.values import BadRow, as_text, column_key
 
 # Stanford Alpaca's wording, which models tuned on it expect to the letter.
@@ -25,6 +29,7 @@ class TextMasker:
     instruction_marker: str | None
 
     def mark_text(self, text: str, *, answers_only: bool, notes: Counter[str]) -> MarkedText:
+        """Marks all of a plain text, or what follows each response marker in it."""
         if not self._without_ending(text).removeprefix(self.vocabulary.bos).strip():
             return MarkedText("", [], [])
         text = self._closed(self.opened(text))
@@ -52,10 +57,12 @@ class TextMasker:
         return MarkedText(text, spans, cuts)
 
     def mark_pair(
-        self, values: dict[str, object], shape: Shape, style: str, *, answers_only: bool
+        self, values: Mapping[str, object], shape: Shape, style: str, *, answers_only: bool
     ) -> MarkedText:
-        prompt, closing = self.around_answer(values, shape, style)
-        answer = as_text(values[shape.answer or ""], f"The column {shape.answer!r}")
+        """Joins a row's prompt and answer in a style that is not `chat`, and marks the answer."""
+        ledger = Ledger.of(values)
+        answer = answer_text(ledger.read(shape.answer or ""), shape.answer)
+        prompt, closing = self.around_answer(ledger, shape, style)
         if not self._without_ending(answer).strip():
             return MarkedText("", [], [])
         if style != "raw":
@@ -65,48 +72,63 @@ class TextMasker:
         text = prompt + self._closed(answer + closing)
         return MarkedText(text, [(len(prompt) if answers_only else 0, len(text))], [len(prompt)])
 
-    def around_answer(self, values: dict[str, object], shape: Shape, style: str) -> tuple[str, str]:
+    def around_answer(self, values: Mapping[str, object], shape: Shape, style: str) -> tuple[str, str]:
         """The text before the answer, and what a format string puts after it."""
-        if values.get("tools") or values.get("functions"):
+        ledger = Ledger.of(values)
+        named = style in ("raw", "alpaca", "alpaca_no_preamble")
+        parts = [] if named else [(text, field and column_key(field)) for text, field in split_format(style)]
+        fields = [field for _, field in parts if field]
+        # A column that the format string places is read as nothing else.
+        ledger.columns_read.update(fields)
+        if read_tools(ledger):
             raise BadRow(
                 "The row has tools, which only a chat template can show.", "Use --prompt_template chat."
             )
-        if self.system_prompt is not None:
-            values = {**values, "system": self.system_prompt}
 
-        def cell(column: str) -> str:
-            text = as_text(values.get(column), f"The column {column!r}")
+        def shown(text: str) -> str:
             return text if style == "raw" else self.vocabulary.disguise(text)
 
-        lead = f"{cell('system')}\n\n" if cell("system") else ""
-        extra = cell("input") if shape.kind == "Alpaca" and cell("input").strip() else ""
-        request = cell(shape.main) + (extra and f"\n\n{extra}")
+        def cell(column: str) -> str:
+            return shown(as_text(ledger.read(column), f"The column {column!r}"))
+
+        def request() -> str:
+            return cell(shape.main) + ((extra := shown(read_input(ledger, shape))) and f"\n\n{extra}")
+
+        if self.system_prompt is not None:
+            ledger.columns_read.update(SYSTEM_COLUMNS)
+            system = shown(self.system_prompt)
+        elif "system" in fields and "system" in ledger:
+            system = cell("system")
+        else:
+            system = shown(read_system(ledger, str(ledger.get(shape.main))))
+        prompt = f"{system}\n\n" if system and "system" not in fields else ""
         if style == "raw":
-            return self.opened(lead + request), ""
-        if style in ("alpaca", "alpaca_no_preamble"):
-            preamble = _ALPACA.format(extra and _ALPACA_INPUT) + "\n\n" if style == "alpaca" else ""
+            return self.opened(prompt + request()), ""
+        if named:
+            extra = shown(read_input(ledger, shape))
+            prompt += _ALPACA.format(extra and _ALPACA_INPUT) + "\n\n" if style == "alpaca" else ""
             section = extra and f"### Input:\n{extra}\n\n"
             return self.opened(
-                f"{lead}{preamble}### Instruction:\n{cell(shape.main)}\n\n{section}### Response:\n"
+                f"{prompt}### Instruction:\n{cell(shape.main)}\n\n{section}### Response:\n"
             ), ""
 
-        parts = [(literal, field and column_key(field)) for literal, field in split_format(style)]
-        prompt = "" if any(field == "system" for _, field in parts) else lead
         for index, (literal, field) in enumerate(parts):
             prompt += literal
-            if field and (field == shape.answer or (field == "completion" and field not in values)):
+            if field and (field == shape.answer or (field == "completion" and field not in ledger)):
                 if any(later for _, later in parts[index + 1 :]):
                     raise BadRow(
                         f"--prompt_template has a field after the answer, {field!r}.", "Put the answer last."
                     )
                 return self.opened(prompt), "".join(literal for literal, _ in parts[index + 1 :])
-            if field in values or field in shape.columns:
+            if field == "system":
+                prompt += system
+            elif field in ledger or field in shape.columns:
                 prompt += cell(field or "")
             elif field == "prompt":
-                prompt += request
+                prompt += request()
             elif field:
                 raise BadRow(
-                    f"--prompt_template names the column {field!r}, but the row has only {list(values)}.",
+                    f"--prompt_template names the column {field!r}, but the row has only {list(ledger)}.",
                     "Correct the name. Write {{ and }} for braces that are text.",
                 )
         return self.opened(prompt), ""

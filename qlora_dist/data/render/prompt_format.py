@@ -10,15 +10,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import DataSettings, split_format, with_line_breaks
+from qlora_dist.config.fields import as_names
 from qlora_dist.data.render.chat.choice import Templates, choose_templates
 from qlora_dist.data.render.chat.maskers import ChatMaskers
 from qlora_dist.data.render.chat.masks import ChatMasker
 from qlora_dist.data.render.plain_text import TextMasker
 from qlora_dist.data.render.token_rows import read_token_row
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
-from qlora_dist.data.rows.messages import Conversation, holds_messages, read_conversation
+from qlora_dist.data.rows.conversation import Conversation, holds_messages, read_conversation
+from qlora_dist.data.rows.ledger import Ledger, bare_name
 from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
-from qlora_dist.data.rows.values import BadRow, as_text, column_key, parse_json, with_column_keys
+from qlora_dist.data.rows.values import BadRow, as_text, column_key
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -39,6 +41,7 @@ class PromptFormat:
     prompt_column: str | None = None
     completion_column: str | None = None
     text_column: str | None = None
+    ignore_columns: list[str] = field(default_factory=list)
     response_template: str | None = None
     instruction_template: str | None = None
     # Each shape that was trained on, with the style it was given. A bare prompt takes the first.
@@ -62,6 +65,7 @@ class PromptFormat:
             prompt_column=settings.prompt_column,
             completion_column=settings.completion_column,
             text_column=settings.dataset_text_field,
+            ignore_columns=as_names(settings.ignore_columns),
             response_template=settings.response_template and with_line_breaks(settings.response_template),
             instruction_template=settings.instruction_template
             and with_line_breaks(settings.instruction_template),
@@ -95,6 +99,7 @@ class PromptFormat:
             format_fields=tuple(map(column_key, fields)),
             format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
+            ignored=frozenset(map(bare_name, self.ignore_columns)),
         )
 
     def encode_prompt(self, tokenizer: "PreTrainedTokenizerBase", prompt: Prompt) -> list[int]:
@@ -182,7 +187,7 @@ class Formatter:
         conversation = read_conversation(values, shape, self.format.system_prompt)
         if not any(conversation.learn) and (completion_only is not False or shape.answer):
             return [MarkedText("", [], [])]
-        return self._masker(conversation, values).mark(
+        return self._masker(conversation).mark(
             conversation, answers_only=completion_only is not False, notes=notes
         )
 
@@ -193,11 +198,11 @@ class Formatter:
             ids, mask = read_token_row(values, 2**32, None)
             return ids[: mask.argmax() or len(ids)].tolist()
         if style == "chat":
-            values = {key: value for key, value in values.items() if key != shape.answer}
+            values.pop(shape.answer or "", None)
             conversation = read_conversation(values, shape, self.format.system_prompt)
             while len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant":
                 conversation.messages.pop()
-            marked = self._masker(conversation, values).prompt(conversation)
+            marked = self._masker(conversation).prompt(conversation)
         elif shape.kind == "plain text":
             text, marker = as_text(values[shape.main], "The prompt"), self.format.response_template
             if marker and marker in text:
@@ -207,13 +212,8 @@ class Formatter:
             marked = MarkedText(self.text.around_answer(values, shape, style)[0], [], [])
         return self.vocabulary.encode([marked]).ids.tolist()
 
-    def _masker(self, conversation: Conversation, values: Mapping[str, object]) -> ChatMasker:
-        variables = values.get("chat_template_kwargs") or {}
-        if isinstance(variables, str):
-            variables = parse_json(variables, "'chat_template_kwargs'")
-        if not isinstance(variables, dict):
-            raise BadRow("'chat_template_kwargs' is not an object.", "Write it as a JSON object.")
-        return self.chat.for_row(has_tools=bool(conversation.tools), variables=variables)
+    def _masker(self, conversation: Conversation) -> ChatMasker:
+        return self.chat.for_row(has_tools=bool(conversation.tools), variables=conversation.variables)
 
     def _as_row(self, prompt: Prompt) -> tuple[dict[str, Any], Shape, str]:
         trained = [(Shape(it["kind"], it["main"], it["answer"]), it["style"]) for it in self.format.trained]
@@ -223,7 +223,9 @@ class Formatter:
                 shape = Shape("prompt and answer", "prompt")
             values: dict[str, Any] = {shape.main: prompt}
             return values, shape, style or self.choose_style(shape, [values])
-        values = {"messages": prompt} if isinstance(prompt, list) else with_column_keys(prompt)
+        values = Ledger(
+            {"messages": prompt} if isinstance(prompt, list) else prompt, self.format.hints.ignored
+        )
         found = detect_shape(values, self.format.hints) or detect_shape(
             values, self.format.hints, needs_answer=False
         )

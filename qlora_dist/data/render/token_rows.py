@@ -1,21 +1,25 @@
 """Rows that are token ids already."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from qlora_dist.data.cache.store import IGNORE_LABEL
+from qlora_dist.data.rows.ledger import Ledger
 from qlora_dist.data.rows.shapes import MASK_COLUMNS
 from qlora_dist.data.rows.values import BadRow, parse_json
 
 
 def read_token_row(
-    values: dict[str, object], vocab_size: int, completion_only: bool | None
+    values: Mapping[str, object], vocab_size: int, completion_only: bool | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids without padding, and which of them are supervised."""
-    ids = _integers(values, "input_ids")
+    ledger = Ledger.of(values)
+    ids = _integers(ledger, "input_ids")
     columns = {
-        name: _integers(values, name)
+        name: _integers(ledger, name)
         for name in ("labels", "attention_mask", *MASK_COLUMNS)
-        if values.get(name) is not None
+        if ledger.get(name) is not None
     }
     for name, column in columns.items():
         if len(column) != len(ids):
@@ -42,8 +46,8 @@ def read_token_row(
     return ids[real].astype(np.uint32), mask[real]
 
 
-def _integers(values: dict[str, object], name: str) -> np.ndarray:
-    cell = values[name]
+def _integers(ledger: Ledger, name: str) -> np.ndarray:
+    cell = ledger.read(name)
     if isinstance(cell, str):
         cell = parse_json(cell, repr(name))
     if (

@@ -1,171 +1,126 @@
-"""Conversations in OpenAI's and ShareGPT's spellings, brought to the one that chat templates read."""
+"""Messages in each provider's spelling, brought to the one that chat templates read."""
 
-import json
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from qlora_dist.data.rows.shapes import Shape
-from qlora_dist.data.rows.values import BadRow, as_text, parse_json
+from qlora_dist.data.rows.ledger import Fields, Ledger, fields_of, take
+from qlora_dist.data.rows.names import is_empty, snake_case
+from qlora_dist.data.rows.parts import Content, read_content
+from qlora_dist.data.rows.tools import read_call
+from qlora_dist.data.rows.values import BadRow, as_object, as_objects, as_text, parse_json
+from qlora_dist.data.rows.verdicts import take_marks
 
 Message = dict[str, Any]
 
 MAX_MESSAGES = 5000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ROLE_KEYS = ("role", "from")
+_CONTENT_KEYS = ("content", "value", "parts")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
     "system": "system",
     "developer": "developer",
 }
 
 
-@dataclass
-class Conversation:
-    messages: list[Message]
-    learn: list[bool]  # for each message: is it an answer to supervise?
-    context_only: list[int]  # the answers with weight 0, which stay unsupervised even when prompts are not
-    tools: list[dict[str, Any]] | None
+class Turn(NamedTuple):
+    message: Message
+    learn: bool  # it is an answer to supervise
+    context_only: bool = False  # it is an answer with a mark against learning
 
 
-def holds_messages(values: dict[str, object], shape: Shape) -> bool:
-    if shape.kind == "conversation":
-        return True
-    return shape.kind == "prompt and answer" and any(
-        isinstance(cell := values.get(column), list) and cell and isinstance(cell[0], dict)
-        for column in (shape.main, shape.answer or "")
-    )
+def plain_turn(role: str, text: str) -> Turn:
+    """Makes the turn of a message that is only text."""
+    return Turn({"role": role, "content": text}, role == "assistant" and bool(text.strip()))
 
 
-def read_conversation(values: dict[str, object], shape: Shape, system_prompt: str | None) -> Conversation:
-    if shape.kind == "conversation":
-        turns = _turns(_list(values.get(shape.main), shape.main))
-    else:
-        prompt, answer = values.get(shape.main), values.get(shape.answer or "")
-        if shape.kind == "Alpaca" and (extra := as_text(values.get("input"), "The column 'input'")).strip():
-            prompt = f"{as_text(prompt, f'The column {shape.main!r}')}\n\n{extra}"
-        turns = [(message, False) for message, _ in _side(prompt, "user", shape.main)]
-        if answer is not None:
-            turns += _side(answer, "assistant", shape.answer or "")
-
-    has_system = bool(turns) and turns[0][0]["role"] == "system"
-    system = system_prompt
-    if system is None and not has_system:
-        system = as_text(values.get("system"), "The column 'system'") or None
-    if system is not None:
-        turns = [({"role": "system", "content": system}, False), *turns[has_system:]]
-    if not turns:
-        raise BadRow(f"The column {shape.main!r} holds no messages.", "Fill it or remove the row.")
-    messages = [message for message, _ in turns]
-    context_only = [
-        n for n, it in enumerate(messages) if it.pop("weight", 1) == 0 and it["role"] == "assistant"
-    ]
-    return Conversation(messages, [learn for _, learn in turns], context_only, _tools(values))
-
-
-def _side(value: object, role: str, column: str) -> list[tuple[Message, bool]]:
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return _turns(value)
-    text = as_text(value, f"The column {column!r}")
-    return [({"role": role, "content": text}, role == "assistant" and bool(text.strip()))]
-
-
-def _list(value: object, what: str) -> list[Any]:
-    """A list of objects, also when a table holds it as JSON text."""
-    if isinstance(value, str):
-        value = parse_json(value, f"{what!r}") if value.strip() else None
-    if value is None:
-        return []
-    if not isinstance(value, list):
-        raise BadRow(f"{what!r} is not a list.", "Write it as a list of objects.")
-    return [_object(item, f"An entry of {what!r}") for item in value]
-
-
-def _object(value: object, what: str) -> dict[str, Any]:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = parse_json(value, what)
+def is_message(value: object) -> bool:
+    """Tells a message from any other object, such as a person with a `role`."""
     if not isinstance(value, dict):
-        raise BadRow(f"{what} is not an object.", "Write it as a JSON object, with named fields.")
-    return value
+        return False
+    fields = {snake_case(key): item for key, item in value.items()}
+    role = take(fields, *_ROLE_KEYS)
+    return role is not None and not fields.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls", "function_call"))
 
 
-def _turns(entries: list[object]) -> list[tuple[Message, bool]]:
+def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
+    """Reads a list of messages. One that carries tools' results gives a turn for each."""
     if len(entries) > MAX_MESSAGES:
         raise BadRow(
             f"The row is over the limit of {MAX_MESSAGES:,} messages.", "Split it into several rows."
         )
-    return [_turn(_object(entry, f"Message {n}"), f"Message {n}") for n, entry in enumerate(entries, 1)]
+    turns = []
+    for number, entry in enumerate(entries, 1):
+        if isinstance(entry, dict) and len(entry) == 2:  # nearly all are a role and a text
+            role = entry.get("role") or entry.get("from")
+            text = entry.get("content") or entry.get("value")
+            if isinstance(text, str) and isinstance(role, str) and role in _ROLES and role != "function_call":
+                turns.append(plain_turn(_ROLES[role], text))
+                continue
+        turns += _read_message(as_object(entry, f"Message {number}"), f"Message {number}", ledger)
+    return turns
 
 
-def _turn(entry: dict[str, object], what: str) -> tuple[Message, bool]:
-    fields: Message = {key.lower(): value for key, value in entry.items() if value is not None}
-    spelled = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
+def _read_message(entry: Fields, what: str, ledger: Ledger) -> list[Turn]:
+    fields = fields_of(entry, what)
+    spelled = str(take(fields, *_ROLE_KEYS) or ("user" if "parts" in fields else "")).strip().lower()
     if spelled not in _ROLES:
         cause = f"has the unknown role {spelled!r}" if spelled else "has no 'role' or 'from'"
         raise BadRow(f"{what} {cause}.", "Use system, user, assistant or tool.")
     role = _ROLES[spelled]
-    content = fields.pop("content", fields.pop("value", None))
-    weight = fields.get("weight", 1)
-    if weight not in (0, 1):
-        raise BadRow(f"{what} has the weight {weight!r}.", "Use the number 0 for context only, or 1.")
+    value = take(fields, *_CONTENT_KEYS)
+    # Some data sets spell each message both ways.
+    if fields.get("value") == value and _ROLES.get(str(fields.get("from"))) == role:
+        fields = {key: item for key, item in fields.items() if key not in ("from", "value")}
+    if role == "assistant" and is_empty(value) and "refusal" in fields:
+        value = fields.pop("refusal")
 
-    calls = _list(fields.pop("tool_calls", None), "tool_calls")
-    if "function_call" in fields:
-        calls.append(_object(fields.pop("function_call"), f"{what}'s function_call"))
+    calls = as_objects(take(fields, "tool_calls"), "tool_calls")
+    if function_call := take(fields, "function_call"):
+        calls.append(as_object(function_call, f"{what}'s function_call"))
     if spelled == "function_call":
-        parsed = parse_json(content, what) if isinstance(content, str) else content
-        calls, content = _list(parsed if isinstance(parsed, list) else [parsed], "function_call"), None
-    if calls:
-        if role != "assistant":
-            raise BadRow(f"{what} has tool calls, but is not the assistant's.", "Correct its role.")
-        fields["tool_calls"] = [_call(call, what) for call in calls]
-    elif content is None and not any(key.lower() in ("content", "value") for key in entry):
+        parsed = parse_json(value, what) if isinstance(value, str) else value
+        calls += as_objects(parsed if isinstance(parsed, list) else [parsed], "function_call")
+        value = None
+    if value is None and not calls and not any(snake_case(key) in _CONTENT_KEYS for key in entry):
         raise BadRow(f"{what} has no 'content' or 'value', only {list(entry)}.", "Give it its text.")
+    if role == "user" and value in (None, []):
+        raise BadRow(f"{what} is the user's, and its content is null or an empty list.", "Give it its text.")
 
-    text = _content(content, role, what)
-    says_something = bool(text.strip() or calls or any(fields.get(key) for key in REASONING_KEYS))
-    return {"role": role, "content": text, **fields}, role == "assistant" and weight == 1 and says_something
+    content = read_content(value, role, what, ledger)
+    content.calls += [read_call(call, what, ledger) for call in calls]
+    if (content.calls or content.reasoning) and role != "assistant":
+        raise BadRow(f"{what} has tool calls or reasoning, but is not the assistant's.", "Correct its role.")
+    results = [Turn(result, learn=False) for result in content.results]
+    if results and (content.calls or content.reasoning):
+        raise BadRow(f"{what} holds both an answer and a tool's result.", "Give each a message of its own.")
 
-
-def _content(content: object, role: str, what: str) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        if other := next((part["type"] for part in content if part["type"] != "text"), None):
-            raise BadRow(
-                f"{what} has a part of type {other!r}.", "Only text can be trained on; remove the part."
-            )
-        return "".join(as_text(part.get("text"), what) for part in content)
-    if role == "tool" and isinstance(content, dict | list):
-        return _json_text(content)
-    return as_text(content, f"{what}'s content")
-
-
-def _json_text(value: object) -> str:
-    """Like json.dumps, but numbers keep their spelling."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_json_text(key)}: {_json_text(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_json_text, value)) + "]"
-    return (
-        as_text(value, "") if isinstance(value, float) else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    allowed = take_marks(fields, what, ledger, is_answer=role == "assistant")
+    message = _message(role, content, fields, ledger)
+    rest = ledger.leave(f"{role} message", fields, entry, passed_on=True)
+    message |= {key.lower(): item for key, item in rest.items() if key.lower() not in message}
+    if results and not content.text:
+        return results
+    if role != "assistant":
+        ledger.has_empty_prompt |= role == "user" and not content.text
+        return [*results, Turn(message, learn=False)]
+    says_something = content.text.strip() or content.calls or any(map(message.get, REASONING_KEYS))
+    return [*results, Turn(message, allowed and bool(says_something), context_only=not allowed)]
 
 
-def _call(call: dict[str, object], what: str) -> dict[str, Any]:
-    function = _object(call.get("function") or call, f"{what}'s tool call")
-    if not isinstance(function.get("name"), str):
-        raise BadRow(f"{what} has a tool call with no name.", "Give it a 'name' and 'arguments'.")
-    # OpenAI stores the arguments as JSON text, which most templates would quote a second time.
-    arguments = _object(
-        function.get("arguments") or function.get("parameters") or {}, f"{what}'s 'arguments'"
-    )
-    identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _tools(values: dict[str, object]) -> list[dict[str, Any]] | None:
-    tools = [tool for column in ("tools", "functions") for tool in _list(values.get(column), column)]
-    # Many templates look only under "function", and would print a bare definition as an empty one.
-    return [
-        tool if "type" in tool or "function" in tool else {"type": "function", "function": tool}
-        for tool in tools
-    ] or None
+def _message(role: str, content: Content, fields: Fields, ledger: Ledger) -> Message:
+    """Builds the message, and takes from `fields` the keys that every message of its role may have."""
+    message: Message = {"role": role, "content": content.text}
+    if role == "tool":
+        message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if key in fields}
+    elif role == "assistant":
+        keys = [key for key in REASONING_KEYS if key in fields and not ledger.ignores(key)]
+        message |= {key: fields.pop(key) for key in keys}
+        if content.reasoning and not any(message[key] == content.reasoning for key in keys):
+            own = as_text(message.get("reasoning_content"), "The key 'reasoning_content'")
+            message["reasoning_content"] = own + content.reasoning
+        if content.calls:
+            message["tool_calls"] = content.calls
+    return message

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from qlora_dist.data.rows.ledger import bare_name
 from qlora_dist.data.rows.values import column_key
 
 Kind = Literal["token ids", "conversation", "prompt and answer", "Alpaca", "plain text"]
@@ -17,11 +18,11 @@ class Shape:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """All that is read, optional columns included."""
+        """Its columns under their usual names, optional ones included."""
         return (self.main, *([self.answer] if self.answer else []), *_OPTIONAL[self.kind])
 
 
-MASK_COLUMNS = ("completion_mask", "assistant_masks")
+MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 _OPTIONAL: dict[Kind, tuple[str, ...]] = {
     "token ids": ("labels", "attention_mask", *MASK_COLUMNS),
     "conversation": ("system", "tools", "functions"),
@@ -40,11 +41,17 @@ _KNOWN = (
     Shape("prompt and answer", "question", "answer"),
     Shape("plain text", "text"),
 )
+# Dolly's and Vertex's. A file is one of these only if neither the flags nor a shape above fit it.
+_LAST_RESORTS = (Shape("Alpaca", "instruction", "response"), Shape("conversation", "contents"))
+_ALL = (*_KNOWN, *_LAST_RESORTS)
+SHAPE_COLUMNS = frozenset(column for shape in _ALL for column in shape.columns)
+CONVERSATION_COLUMNS = tuple(shape.main for shape in _ALL if shape.kind == "conversation")
+PROMPT_COLUMNS = ("prompt", "instruction", "question", "query", "input")
 
 SHAPE_FIX = (
     "Name the columns with --prompt_column and --completion_column, or plain text with --dataset_text_field. "
     "Known without flags: text; prompt and completion; question and answer; instruction, input and output; "
-    "messages; conversations; input_ids."
+    "instruction, context and response; messages; conversations; contents; input_ids."
 )
 
 
@@ -58,10 +65,12 @@ class ColumnHints:
     format_fields: tuple[str, ...] = ()
     format_ends_in_field: bool = False
     has_marker: bool = False
+    ignored: frozenset[str] = frozenset()  # as `bare_name`s
 
 
 def detect_shape(columns: Iterable[str], hints: ColumnHints, *, needs_answer: bool = True) -> Shape | None:
-    present = {column_key(column) for column in columns}
+    """Returns the shape that the flags name, or else the first known one that the columns fill."""
+    present = {column_key(column) for column in columns if bare_name(column) not in hints.ignored}
     known = [shape for shape in _KNOWN if shape.main in present]
     whole = [shape for shape in known if shape.answer is None or shape.answer in present or not needs_answer]
     prompt, answer, text = (name and column_key(name) for name in (hints.prompt, hints.answer, hints.text))
@@ -85,4 +94,5 @@ def detect_shape(columns: Iterable[str], hints: ColumnHints, *, needs_answer: bo
         if prompt in present and prompt != answer and (answer in present or not needs_answer):
             is_alpaca = (prompt, answer) == ("instruction", "output")
             return Shape("Alpaca" if is_alpaca else "prompt and answer", prompt, answer)
+    whole += [it for it in _LAST_RESORTS if present >= {it.main, it.answer or it.main}]
     return next(iter(whole), None)

@@ -28,16 +28,8 @@ class WrittenFloat(float):
 
 
 def column_key(name: str) -> str:
+    """Returns the name by which a column is known, whatever its letter case."""
     return name.strip().lower()
-
-
-def with_column_keys(values: dict[str, object]) -> dict[str, Any]:
-    keyed = {column_key(name): value for name, value in values.items()}
-    if len(keyed) < len(values):
-        raise BadRow(
-            f"Some of the columns {list(values)} differ only in letter case or spaces.", "Rename one of them."
-        )
-    return keyed
 
 
 def as_text(value: object, what: str) -> str:
@@ -56,6 +48,39 @@ def as_text(value: object, what: str) -> str:
         return str(value)
     kind = "an object" if isinstance(value, dict) else f"a {type(value).__name__} value"
     raise BadRow(f"{what} is {kind}, not text.", "Store the text that the model should see, as one string.")
+
+
+def json_text(value: object) -> str:
+    """Like json.dumps, but numbers keep their spelling."""
+    if isinstance(value, dict):
+        return (
+            "{" + ", ".join(f"{json_text(str(key))}: {json_text(item)}" for key, item in value.items()) + "}"
+        )
+    if isinstance(value, list):
+        return "[" + ", ".join(map(json_text, value)) + "]"
+    return (
+        as_text(value, "") if isinstance(value, float) else json.dumps(value, ensure_ascii=False, default=str)
+    )
+
+
+def as_object(value: object, what: str) -> dict[str, object]:
+    """Returns an object, also when a table holds it as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = parse_json(value, what)
+    if not isinstance(value, dict):
+        raise BadRow(f"{what} is not an object.", "Write it as a JSON object, with named fields.")
+    return value
+
+
+def as_objects(value: object, name: str) -> list[dict[str, object]]:
+    """Returns a list of objects, also when a table holds it as JSON text. Null is an empty list."""
+    if isinstance(value, str):
+        value = parse_json(value, repr(name)) if value.strip() else None
+    if value is None:
+        return []
+    if not isinstance(value, list):
+        raise BadRow(f"{name!r} is not a list.", "Write it as a list of objects.")
+    return [it if isinstance(it, dict) else as_object(it, f"An entry of {name!r}") for it in value]
 
 
 def too_large() -> BadRow:

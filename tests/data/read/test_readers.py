@@ -145,7 +145,7 @@ REFUSED = {
     "key_twice.jsonl": ('{"text": "a", "text": "b"}\n', "line 1: The key 'text' appears twice"),
     "missing.jsonl": (GOOD + '{"txt": "b"}\n', "line 2: The column 'text' is missing"),
     "null.jsonl": ('{"prompt": "a", "completion": NaN}\n', "line 1: The column 'completion' is null"),
-    "object.jsonl": ('{"prompt": "a", "completion": {"b": 1}}\n', "line 1: .* is an object, not text"),
+    "object.jsonl": ('{"prompt": {"b": 1}, "completion": "a"}\n', "line 1: .* is an object, not text"),
     "surrogate.jsonl": ('{"text": "\\ud83d"}\n', "line 1: .*surrogate"),
     "deep.jsonl": ('{"text": "a", "x": ' + "[" * 70 + "]" * 70 + "}\n", "line 1: .*nested more than 64"),
     "deeper.json": ("[" * 100_000, "line 1: .*nested more than 64"),

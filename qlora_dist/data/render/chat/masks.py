@@ -12,7 +12,8 @@ from qlora_dist.data.render.chat.transcript import Transcript, ending_in_answer,
 from qlora_dist.data.render.chat.turn_markers import TurnMarkers
 from qlora_dist.data.render.chat.turns import Rendering, Span
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
-from qlora_dist.data.rows.messages import Conversation, Message
+from qlora_dist.data.rows.conversation import Conversation
+from qlora_dist.data.rows.messages import Message
 from qlora_dist.data.rows.values import MAX_ROW_CHARACTERS, BadRow
 
 # With --exact_context each answer's prompt is rendered, so the work grows with the square of their number.

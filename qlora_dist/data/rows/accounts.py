@@ -1,0 +1,158 @@
+"""Accounts for all of a row: each column and key is read, or is harmless, or is counted for a warning."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from qlora_dist.data.rows.ledger import Ledger, UnreadKey, bare_name
+from qlora_dist.data.rows.messages import is_message, read_messages
+from qlora_dist.data.rows.names import is_copied, is_empty, is_harmless, refuse_media
+from qlora_dist.data.rows.shapes import PROMPT_COLUMNS, SHAPE_COLUMNS, ColumnHints, Shape
+from qlora_dist.data.rows.values import BadRow, as_objects, column_key
+from qlora_dist.data.rows.verdicts import (
+    CHOSEN_COLUMNS,
+    REJECTED_COLUMNS,
+    VERDICT_COLUMNS,
+    column_against_learning,
+    pairs_refusal,
+)
+
+_PAIR_COLUMNS = (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)
+_JUDGING_COLUMNS = frozenset((*VERDICT_COLUMNS, *_PAIR_COLUMNS))
+
+
+def named_counts(counts: Mapping[str, int], topic: str) -> Iterator[tuple[str, str, int]]:
+    """Yields the place, the name and the number of rows of what `Accounts` counted under `topic`.
+
+    The topics are `unused` for any column that is not read, `unread` for the columns and keys that need a
+    warning, and `against` for the columns that kept rows from being learned.
+    """
+    for key, rows in counts.items():
+        if key.startswith(f"{topic}:"):
+            _, place, name = key.split(":", 2)
+            yield place, name, rows
+
+
+def refuse_media_columns(row: Mapping[str, object], shape: Shape, hints: ColumnHints) -> None:
+    """Refuses a prompt that comes with a picture, a sound or a video."""
+    named = (shape.main, shape.answer, *hints.format_fields)
+    for name, value in row.items():
+        if column_key(name) not in named and bare_name(name) not in hints.ignored:
+            _refuse_media_column(name, value, shape)
+
+
+@dataclass
+class Accounts:
+    """Goes through rows of one shape, and adds what it finds to `counts`."""
+
+    shape: Shape
+    hints: ColumnHints
+    label_is_class: bool
+    counts: Counter[str]
+    _printed: dict[UnreadKey, bool] = field(default_factory=dict)
+
+    def open(self, row: Mapping[str, object]) -> Ledger | None:
+        """Returns the ledger for the readers, or None if the row says that it is not to be learned."""
+        ledger = Ledger(row, self.hints.ignored)
+        if self.shape.kind == "plain text":
+            ledger.read(self.shape.main)
+        needed = [column for column in (self.shape.main, self.shape.answer) if column]
+        for column in needed:
+            if ledger.get(column) is None:
+                cause = "is null" if column in ledger else f"is missing; the row has {list(row)[:30]}"
+                raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
+        if _JUDGING_COLUMNS.isdisjoint(ledger):
+            return ledger
+        # A column that the flags place in the text judges nothing.
+        ledger.columns_read.update(_JUDGING_COLUMNS.intersection((*needed, *self.hints.format_fields)))
+        if column := column_against_learning(ledger, self.shape, label_is_class=self.label_is_class):
+            self.counts.update(("marked_bad", f"against:column:{column}"))
+            return None
+        if self.shape.kind != "token ids" and ledger.find(_PAIR_COLUMNS):
+            self._refuse_wrong_side(ledger)
+        return ledger
+
+    def close(self, ledger: Ledger, text: str, render: Callable[[Ledger], str]) -> None:
+        """Counts what the readers left. `text` is what `render` made of the row."""
+        found = []
+        for name, value in ledger.row.items():
+            column = column_key(name)
+            if column in ledger.columns_read or (column in SHAPE_COLUMNS and is_empty(value)):
+                continue
+            found.append(f"unused:column:{name}")
+            if column in ledger and self._is_lost(name, value, ledger, text):
+                found.append(f"unread:column:{name}")
+        for key, passed_on in ledger.unread_keys.items():
+            if not (passed_on and self._template_reads(key, ledger, text, render)):
+                found.append(f"unread:{key.place}:{key.name}")
+        for entry in found:
+            self.counts[entry] += 1
+
+    def _is_lost(self, name: str, value: object, ledger: Ledger, text: str) -> bool:
+        if is_empty(value):
+            return False
+        kind = self.shape.kind
+        _refuse_media_column(name, value, self.shape)
+        if is_harmless(name, value, may_be_answer=kind == "plain text"):
+            return False
+        if kind == "token ids":
+            return column_key(name) not in SHAPE_COLUMNS  # the ids were made from these
+        if not isinstance(value, str):
+            return not any(value == ledger.get(column) for column in (self.shape.main, self.shape.answer))
+        if is_copied(value, text) or (column_key(name) == "prompt" and value.strip() in text):
+            return False
+        return not (column_key(name) == "text" and self._is_made_from_row(value, ledger))
+
+    def _is_made_from_row(self, text: str, ledger: Ledger) -> bool:
+        """Many data sets carry their columns once more, joined in some model's template."""
+        cells = [ledger[column] for column in (self.shape.main, self.shape.answer) if column]
+        return all(piece.strip() in text for cell in cells for piece in _texts(cell))
+
+    def _template_reads(
+        self, key: UnreadKey, ledger: Ledger, text: str, render: Callable[[Ledger], str]
+    ) -> bool:
+        """A chat template may print keys that we don't know. Then the text differs without them."""
+        if key not in self._printed:
+            try:
+                self._printed[key] = render(Ledger(ledger.row, self.hints.ignored, hidden=key)) != text
+            except BadRow:
+                self._printed[key] = True
+        return self._printed[key]
+
+    def _refuse_wrong_side(self, ledger: Ledger) -> None:
+        """A preference pair may be learned as it stands only if the row's own answer is not the bad one."""
+        shape = self.shape
+        own = ledger[shape.answer or shape.main]
+        chosen, rejected = (
+            _texts(ledger[column])[-1:] if (column := ledger.find(columns)) else []
+            for columns in (CHOSEN_COLUMNS, REJECTED_COLUMNS)
+        )
+        if shape.kind == "plain text":
+            lacks_answer = bool(chosen and rejected) and chosen[0].strip() not in str(own)
+        elif shape.kind == "conversation":
+            own = as_objects(own, shape.main)
+            lacks_answer = not any(
+                turn.learn for turn in read_messages(own, Ledger({}, self.hints.ignored))[-1:]
+            )
+        else:
+            lacks_answer = False
+        if lacks_answer:
+            raise pairs_refusal(ledger, f"{shape.main!r} does not end in the chosen one", shape.main)
+        if rejected and _texts(own)[-1:] == rejected != chosen:
+            cause = f"{shape.answer or shape.main!r} ends in the rejected one"
+            prompt = shape.main if shape.answer else ledger.find(PROMPT_COLUMNS)
+            raise pairs_refusal(ledger, cause, prompt)
+
+
+def _refuse_media_column(name: str, value: object, shape: Shape) -> None:
+    # Pages from the web come with the address of a picture, and their text stands without it.
+    if not (shape.kind == "plain text" and isinstance(value, str) and value.startswith("http")):
+        refuse_media(name, value, "column")
+
+
+def _texts(cell: object) -> list[str]:
+    """The texts in a cell that holds a text, a message or several."""
+    entries = cell if isinstance(cell, list) else [cell]
+    if not all(map(is_message, entries)):
+        return [str(cell)]
+    return [str(entry.get("content") or entry.get("value") or entry.get("parts") or "") for entry in entries]

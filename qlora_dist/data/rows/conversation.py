@@ -1,0 +1,177 @@
+"""A row as a conversation: its messages or its prompt and answer, and the columns that go with them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from qlora_dist.data.rows.ledger import Fields, Ledger, fields_of, take
+from qlora_dist.data.rows.messages import REASONING_KEYS, Message, Turn, is_message, plain_turn, read_messages
+from qlora_dist.data.rows.names import is_copied
+from qlora_dist.data.rows.parts import read_content
+from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS, Shape
+from qlora_dist.data.rows.tools import read_tools
+from qlora_dist.data.rows.values import BadRow, as_object, as_objects, as_text, json_text, parse_json
+
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+# Under one of its names, some data sets say only how much the model should reason.
+_REASONING_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    learn: list[bool]  # for each message: is it an answer to supervise?
+    context_only: list[int]  # the answers with weight 0, which stay unsupervised even when prompts are not
+    tools: list[Fields] | None = None
+    variables: Fields = field(default_factory=dict)  # the row's own, for the chat template
+
+
+def holds_messages(values: Mapping[str, object], shape: Shape) -> bool:
+    """Tells whether a row has messages, which only a chat template can join."""
+    if shape.kind == "conversation":
+        return True
+    return shape.kind == "prompt and answer" and any(
+        _as_messages(values.get(column), column) for column in (shape.main, shape.answer or "")
+    )
+
+
+def read_conversation(values: Mapping[str, object], shape: Shape, system_prompt: str | None) -> Conversation:
+    """Reads a row of any shape with messages or a prompt. `system_prompt` replaces the row's own."""
+    ledger = Ledger.of(values)
+    if shape.kind == "conversation":
+        turns = read_messages(as_objects(ledger.read(shape.main), shape.main), ledger)
+    else:
+        turns = _prompt_and_answer(ledger, shape)
+
+    has_system = bool(turns) and turns[0].message["role"] == "system"
+    opening = turns[0].message["content"] if turns else ""
+    if system_prompt is not None:
+        ledger.columns_read.update(SYSTEM_COLUMNS)
+    elif not has_system:
+        system_prompt = read_system(ledger, opening) or None
+    elif (column := ledger.find(SYSTEM_COLUMNS)) and ledger[column] == opening:
+        ledger.read(column)
+    if system_prompt is not None:
+        turns = [plain_turn("system", system_prompt), *turns[has_system:]]
+    if not turns:
+        raise BadRow(f"The column {shape.main!r} holds no messages.", "Fill it or remove the row.")
+
+    conversation = Conversation(
+        messages=[turn.message for turn in turns],
+        learn=[turn.learn for turn in turns],
+        context_only=[index for index, turn in enumerate(turns) if turn.context_only],
+    )
+    if len(ledger) > 1 + bool(shape.answer and shape.answer in ledger):
+        _add_reasoning(conversation.messages[-1], ledger)
+        conversation.tools = read_tools(ledger)
+        if column := ledger.find(("chat_template_kwargs",)):
+            given = as_object(ledger.read(column), repr(column)).items()
+            conversation.variables = {name: it for name, it in given if not ledger.ignores(name)}
+    return conversation
+
+
+def read_system(ledger: Ledger, prompt: str) -> str:
+    """Returns the system prompt in a row's columns, unless the prompt has been made from it."""
+    column = ledger.find(SYSTEM_COLUMNS)
+    if column is None:
+        blank = ledger.get("system")
+        return blank if isinstance(blank, str) and blank.isspace() else ""
+    value = ledger.read(column)
+    if column != "system" and isinstance(value, str) and is_copied(value, prompt):
+        return ""
+    what = f"The column {column!r}"
+    if isinstance(entry := value, dict) and (fields := fields_of(entry, what)).keys() & {"parts", "content"}:
+        value = take(fields, "parts", "content")
+        take(fields, "role")
+        ledger.leave("system message", fields, entry)
+    return read_content(value, "system", what, ledger).text
+
+
+def read_input(ledger: Ledger, shape: Shape) -> str:
+    """Returns what an Alpaca row adds to its instruction: `input`, or Dolly's `context`."""
+    if shape.kind != "Alpaca":
+        return ""
+    if "input" in ledger:
+        text = as_text(ledger.read("input"), "The column 'input'")
+    elif ledger.find(("context",)) and isinstance(ledger["context"], str | int | float):
+        text = as_text(ledger.read("context"), "The column 'context'")
+        if is_copied(text, str(ledger.get(shape.main))):
+            return ""
+    else:
+        return ""
+    return text if text.strip() else ""
+
+
+def answer_text(value: object, column: str | None) -> str:
+    """Returns an answer's text. An object, or a list of objects, is learned as JSON."""
+    if isinstance(value, dict) or (isinstance(value, list) and all(isinstance(it, dict) for it in value)):
+        return json_text(value)
+    return as_text(value, f"The column {column!r}")
+
+
+def _prompt_and_answer(ledger: Ledger, shape: Shape) -> list[Turn]:
+    prompt = ledger.read(shape.main)
+    answer = ledger.read(shape.answer or "")
+    if entries := _as_messages(prompt, shape.main):
+        turns = [turn._replace(learn=False) for turn in read_messages(entries, ledger)]
+    else:
+        text = as_text(prompt, f"The column {shape.main!r}")
+        turns = [plain_turn("user", f"{text}\n\n{extra}" if (extra := read_input(ledger, shape)) else text)]
+    if answer_entries := _as_messages(answer, shape.answer or ""):
+        turns = _joined(turns, read_messages(answer_entries, ledger))
+    elif answer is not None:
+        turns.append(
+            plain_turn("assistant", "" if entries and answer == [] else answer_text(answer, shape.answer))
+        )
+    if ledger.find(("history",)):
+        start = int(turns[0].message["role"] == "system")
+        turns[start:start] = _history(ledger)
+    return turns
+
+
+def _as_messages(value: object, column: str) -> Sequence[object] | None:
+    """The messages in a prompt's or an answer's cell, if it holds any."""
+    if isinstance(value, str):
+        is_json = column in CONVERSATION_COLUMNS and value.startswith("[{")
+        return as_objects(value, column) if is_json else None
+    entries = value if isinstance(value, list) else [value]
+    return entries if any(map(is_message, entries)) else None
+
+
+def _joined(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """The answers of preference data often start with their prompt, or are the whole conversation."""
+    asked = [turn.message for turn in prompt]
+    given = [turn.message for turn in answer]
+    for start in range(len(given) - len(asked)):
+        if given[start : start + len(asked)] == asked and (start == 0 or given[0]["role"] != "assistant"):
+            end = start + len(asked)
+            return [*(turn._replace(learn=False) for turn in answer[:start]), *prompt, *answer[end:]]
+    return prompt + answer
+
+
+def _history(ledger: Ledger) -> list[Turn]:
+    """Earlier turns, as messages or as pairs of a prompt and an answer. Anything else stays unread."""
+    history = ledger["history"]
+    if isinstance(history, str) and history.startswith(("[[", "[{")):
+        history = parse_json(history, "The column 'history'")
+    if not isinstance(history, list):
+        return []
+    if all(map(is_message, history)):
+        entries = history
+    elif all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history):
+        roles = ("user", "assistant")
+        entries = [{"role": roles[n], "content": text} for pair in history for n, text in enumerate(pair)]
+    else:
+        return []
+    ledger.read("history")
+    return read_messages(entries, ledger)
+
+
+def _add_reasoning(answer: Message, ledger: Ledger) -> None:
+    column = ledger.find(REASONING_KEYS)
+    if column is None or answer["role"] != "assistant" or not isinstance(text := ledger[column], str):
+        return
+    own = [answer[key] for key in REASONING_KEYS if answer.get(key)]
+    if text in own or is_copied(text, answer["content"]):
+        ledger.read(column)
+    elif not own and "</think>" not in answer["content"] and text.strip().lower() not in _REASONING_MODES:
+        answer["reasoning_content"] = ledger.read(column)

@@ -1,0 +1,82 @@
+"""What the name and the value of an unread column or key say about it: harmless, media, or worth a warning."""
+
+import re
+from functools import lru_cache
+
+from qlora_dist.data.rows.values import BadRow
+
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
+_BOOKKEEPING = re.compile(
+    r"(.+_)?(id|uid|uuid|guid|idx|index|hash|sha256|md5|url|timestamp|signature)|.+_at|unnamed:_\d+"
+    r"|_*index_level_\d+_*|_id"
+    # Settings of the request that a row was logged from.
+    r"|schema_version|parallel_tool_calls|tool_choice|function_calling_config|cache_control|strict|finish_reason"
+)
+_PROVENANCE = re.compile(
+    r"(data_?|dataset_|original_)?(source|src|origin|dataset|subset|split)(_name|_file|_dataset)?|licen[cs]e"
+    r"|date|time|datetime|created|updated|model(_name)?|generator|author|annotator|version|lang|language"
+    r"|meta|metadata|file(_?name)?|path|length|(n|num)_tokens|token_count|temperature"
+)
+_GROUPING = re.compile(r"(sub_?)?(category|topic|domain|subject|task)(_type|_name)?|tags?|difficulty|level")
+_TELLING = re.compile(r"label|answer|class|correct|target|gold|image|img|video|audio")
+_MEDIA_NAME = re.compile(
+    r"(decoded_|input_)?(image|img|picture|photo|screenshot|video|audio)s?"
+    r"(_?(url|uri|path|file|file_?name|bytes|base64|data|list)s?)?(_?\d+)?|pixel_values"
+)
+_MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|avi|webm)$", re.I)
+_SHORTEST_COPY = 16  # characters
+_LONGEST_PROVENANCE = 120  # characters; a longer `source` is the text that an answer draws on
+
+
+@lru_cache(maxsize=4096)
+def snake_case(name: object) -> str:
+    """Spells `toolUseId`, `tool-use-id` and `Tool Use Id` as `tool_use_id`."""
+    return _WORD_BREAK.sub("_", str(name).strip()).lower()
+
+
+def is_empty(value: object) -> bool:
+    """Tells whether a value holds nothing, also when a table spells it as JSON text."""
+    if isinstance(value, str):
+        return value in ("", "[]", "{}") or value.isspace()
+    return value is None or (isinstance(value, list | dict | bytes) and not value)
+
+
+def is_copied(value: str, text: str) -> bool:
+    """Tells whether `text` was made from `value`. A short value may be in it by chance."""
+    return len(value) >= _SHORTEST_COPY and value.strip() in text
+
+
+def is_harmless(name: str, value: object, *, may_be_answer: bool = False) -> bool:
+    """Tells whether nothing is lost with a value. Beside plain text, a `category` may be the answer."""
+    kind = _kind_of_name(name)
+    if kind is None or (kind == "grouping" and may_be_answer):
+        return False
+    if not isinstance(value, str):
+        return True
+    if _MEDIA_FILE.search(value[-6:]):
+        return False
+    return kind == "bookkeeping" or len(value) <= _LONGEST_PROVENANCE or value.startswith(("{", "http"))
+
+
+def refuse_media(name: str, value: object, place: str) -> None:
+    """Refuses a picture, a sound or a video: the answer is about it, and the model would not get it."""
+    first = value[0] if isinstance(value, list) and value else value
+    is_embedded = (isinstance(first, dict) and isinstance(first.get("bytes"), bytes)) or (
+        isinstance(first, str) and first.startswith(("data:image/", "data:audio/", "data:video/"))
+    )
+    is_named = _kind_of_name(name) == "media" and not isinstance(value, int | float) and not is_empty(first)
+    if is_embedded or is_named:
+        raise BadRow(
+            f"The {place} {name!r} holds a picture, a sound or a video, and the model gets only text.",
+            f"Use data that has none. If the text stands without it, give --ignore_columns {name!r}.",
+        )
+
+
+@lru_cache(maxsize=4096)
+def _kind_of_name(name: str) -> str | None:
+    name = snake_case(name)
+    if _MEDIA_NAME.fullmatch(name):
+        return "media"
+    kinds = {"bookkeeping": _BOOKKEEPING, "provenance": _PROVENANCE, "grouping": _GROUPING}
+    found = (kind for kind, pattern in kinds.items() if pattern.fullmatch(name))
+    return None if _TELLING.search(name) else next(found, None)

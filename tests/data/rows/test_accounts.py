@@ -1,0 +1,209 @@
+"""Each column and key of each row is read, or is harmless, or is named in a warning or an error."""
+
+import copy
+import re
+import shlex
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from qlora_dist.config.data import DataSettings
+from qlora_dist.data.file_plan import read_prompts
+from qlora_dist.data.rows.shapes import ColumnHints
+from qlora_dist.data.source_formats import source_formats
+from qlora_dist.data.summary import warnings
+from qlora_dist.errors import InputError
+from tests.data.rows.test_providers import PLAIN, QWEN, TWINS, with_tool
+from tests.data.runs import assistant, user
+
+PAIR = {"question": "q", "answer": "a"}
+OTHER_SHAPES = [
+    ({"text": "abc"}, {}),
+    ({"input_ids": [5, 6, 7]}, {}),
+    ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}, {}),
+    ({"prompt": [user("q")], "completion": [assistant("a")]}, {}),
+    ({"instruction": "q", "input": "i", "output": "a"}, {"prompt_template": "alpaca"}),
+    (PAIR, {"prompt_template": "raw"}),
+    (PAIR, {"prompt_template": "Q: {question} A: {answer}"}),
+    ({**PLAIN, "chat_template_kwargs": {"enable_thinking": False}}, QWEN),
+]
+KNOWN_ROWS = [*OTHER_SHAPES, *((row, QWEN) for row, _ in TWINS.values()), (with_tool(), QWEN)]
+
+
+def objects_in(value):
+    """All the objects in a row, except for those inside the settings of a provider's request."""
+    if isinstance(value, dict):
+        yield value
+        value = [item for key, item in value.items() if key not in ("cache_control", "functionCallingConfig")]
+    for item in value if isinstance(value, list) else ():
+        yield from objects_in(item)
+
+
+def said(data):
+    return "\n".join(warnings(data.summary, for_training=False))
+
+
+@pytest.mark.parametrize(("known", "flags"), KNOWN_ROWS)
+@settings(
+    max_examples=3,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    stem=st.text("abcXYZ_- é", min_size=1, max_size=6).map(str.strip),
+    wrap=st.sampled_from([str, lambda text: [text], lambda text: {"deep": text}]),
+    rows_before=st.sampled_from([1, 33]),
+)
+def test_an_unknown_key_anywhere_arrives_or_is_named(prepare, known, flags, stem, wrap, rows_before):
+    rows, secrets = [known] * rows_before, {}
+    for index in range(len(list(objects_in(known)))):
+        rows.append(copy.deepcopy(known))
+        name = f"{stem}Zq{index}x"
+        secrets[name] = f"secret{index}y"
+        list(objects_in(rows[-1]))[index][name] = wrap(secrets[name])
+    data = prepare(rows, bad_rows="drop", **flags)
+    tokens = "".join(prepare.show(data.train)[rows_before:])
+    assert [name for name, secret in secrets.items() if secret not in tokens and name not in said(data)] == []
+
+
+def test_a_late_column_and_key_are_named_again_when_the_cache_is_reused(prepare, caplog):
+    late = {"messages": [user("q"), assistant("a", Mood="glum")], "Hint": "h"}
+    for _ in range(2):
+        caplog.clear()
+        source = prepare([PLAIN] * 1500 + [late]).summary["sources"][0]
+        assert "will not see the columns ['Hint'], filled in 1 of 1,501 rows" in caplog.text
+        assert "will not see the keys ['Mood'] of an assistant message" in caplog.text
+        assert "--ignore_columns Hint,Mood" in caplog.text
+    assert source["unused_columns"] == ["Hint"]
+    assert {"place": "assistant message", "name": "Mood", "rows": 1} in source["unread"]
+
+
+def test_ignored_columns_and_keys_are_left_out_without_a_warning(prepare):
+    row = with_tool({"name": "weather", "arguments": {"city": "Oslo"}, "retries": 3})
+    row["messages"][-1] |= {"reasoning_content": "Hmm.", "mood": "glum"}
+    row |= {"Hint": "h", "system": "s", "images": ["a.png"], "name": "a row's", "content": "c"}
+    names = "hint,system,images,name,content,retries,mood,reasoning_content"
+    data = prepare([row], ignore_columns=names, **QWEN)
+    assert said(data) == ""
+    assert data.fingerprint == prepare([with_tool()], **QWEN).fingerprint
+    asked = data.prompt_format.encode_prompt(prepare.tokenizer, row)
+    assert asked == data.train[0].input_ids.tolist()[: len(asked)]
+
+
+def test_a_source_ignores_columns_of_its_own(prepare):
+    first, second = (prepare.write(name, [{**PAIR, "hint": "h"}]) for name in ("a.jsonl", "b.jsonl"))
+    data = prepare([{"path": first, "ignore_columns": "hint,note"}, {"path": second}])
+    assert [len(source["unread"]) for source in data.summary["sources"]] == [0, 1]
+    assert [it.ignore_columns for it in source_formats(data.prompt_format)] == [["hint", "note"], []]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {**PAIR, "id": 7, "prompt_id": "x", "source": "forum", "createdAt": "2031-02-03", "Unnamed: 0": 1},
+        {**PAIR, "category": "sums", "metadata": {"batch": 3}, "note": "", "images": [], "image": None},
+        {"instruction": "q", "output": "a", "text": "### Instruction: q ### Response: a"},
+        {"text": "Q: What is the capital of Norway?", "query": "What is the capital of Norway?"},
+        {"text": "abc", "url": "https://example.org/a", "lang": "en"},
+        {**PLAIN, "prompt": "q", "system": "Be brief.", "parallel_tool_calls": False},
+        {"input_ids": [5, 6], "text": "ab"},
+    ],
+)
+def test_what_loses_nothing_gets_no_warning(prepare, row):
+    assert said(prepare([row])) == ""
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "name"),
+    [
+        ({**PAIR, "source": "The text that the answer draws on. " * 5}, {}, "source"),
+        ({**PAIR, "image_id": 17}, {}, "image_id"),
+        ({**PAIR, "history": "Smoked until 2020."}, {}, "history"),
+        ({**PAIR, "reasoning": "on"}, {}, "reasoning"),
+        ({**PAIR, "history": [["p", "b"]]}, {"prompt_template": "raw"}, "history"),
+        ({**PAIR, "chat_template_kwargs": {"a": 1}}, {"prompt_template": "raw"}, "chat_template_kwargs"),
+        ({**PAIR, "system": "s", "system_prompt": "another"}, {}, "system_prompt"),
+        ({**PLAIN, "system": "another"}, {}, "system"),
+        ({"text": "abc", "category": "sport"}, {}, "category"),
+        ({"text": "abc", "image_url": "https://example.org/a.png"}, {}, "image_url"),
+        (
+            {"instruction": "q", "input": "i", "output": "a"},
+            {"prompt_template": "{instruction} {output}"},
+            "input",
+        ),
+        ({"messages": [{**user("q"), "train": True}, assistant("a")]}, {}, "train"),
+    ],
+)
+def test_a_known_name_that_is_not_read_is_named(prepare, row, flags, name):
+    assert f"['{name}']" in said(prepare([row], **flags))
+
+
+def test_a_key_is_read_if_the_template_prints_it(prepare):
+    template = (
+        "{% for m in messages %}{{ m.name if m.role == 'user' else m.role }}: "
+        "{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
+    rows = [{"messages": [{**user("q"), "name": "Kari"}, assistant("a", name="Ola")]}]
+    data = prepare(rows, chat_template=template)
+    assert prepare.show(data.train)[0].startswith("Kari: q")
+    assert data.summary["sources"][0]["unread"] == [{"place": "assistant message", "name": "name", "rows": 1}]
+
+
+@pytest.mark.parametrize(
+    ("row", "readings"),
+    [
+        ({"text": "T", "label": "L"}, {"T«L"}),
+        ({"text": "T", "title": "H"}, {"T«H", "H«T"}),
+        ({"instruction": "I", "text": "T", "response": "R"}, {"I«R", "IT«R"}),
+        ({"context": "C", "question": "Q", "answer": "A"}, {"Q«C", "CQ«A"}),
+        ({"instruction": "I", "context": "C", "response": "R", "the hint": "H"}, {"I«H", "HIC«R"}),
+        ({"messages": [user("P"), assistant("B"), user("Q")], "reply": "R"}, {"PBQ«R"}),
+    ],
+)
+def test_the_flags_in_a_warning_give_each_reading(prepare, row, readings):
+    texts = set()
+    for advice in re.findall(r": (--prompt_column .*)", said(prepare([row]))):
+        words = shlex.split(advice)
+        flags = dict(zip((word.removeprefix("--") for word in words[::2]), words[1::2], strict=True))
+        texts.add(re.sub("[^A-Z«]", "", prepare.marked([row], **flags)[0]))
+    assert texts == readings
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {**PAIR, "image": "cat.jpg"},
+        {**PAIR, "audio_path": "a.wav"},
+        {**PAIR, "scan": "data:image/png;base64,AAAA"},
+        {"image": {"path": "cat.jpg"}, "text": "A cat."},
+        {**PLAIN, "images": ["cat.jpg"]},
+        {**PLAIN, "videos": ["cat.mp4"]},
+        {"messages": [{**user("q"), "images": ["AAAA"]}, assistant("a")]},
+        {
+            "contents": [
+                {"role": "user", "parts": [{"fileData": {"fileUri": "gs://b/cat.jpg"}}]},
+                assistant("a"),
+            ]
+        },
+        {"messages": [user([{"image": {"format": "png"}}, {"text": "q"}]), assistant("a")]},
+        with_tool(returned=[{"type": "image", "source": {"data": "AAAA"}}]),
+    ],
+)
+def test_media_is_refused(prepare, row):
+    with pytest.raises(InputError, match=r"line 1: .*(a picture, a sound or a video|has a part of type)"):
+        prepare([row], **QWEN)
+
+
+def test_a_prompt_with_media_is_refused(prepare):
+    asked = DataSettings(dataset=prepare.write("prompts.jsonl", [{"question": "q", "image": "cat.jpg"}]))
+    with pytest.raises(InputError, match="line 1: The column 'image' holds a picture"):
+        list(read_prompts(asked, ColumnHints()))
+    assert len(list(read_prompts(asked, ColumnHints(ignored=frozenset({"image"}))))) == 1
+
+
+def test_a_key_that_held_the_only_answer_is_named_in_the_refusal(prepare):
+    with pytest.raises(InputError, match=r"No example .* \['reply'\] are not read"):
+        prepare([{"messages": [user("q"), assistant("", reply="a")]}])
