@@ -64,6 +64,7 @@ def _show(data: "PreparedData", examples: list["Example"], tokenizer: "PreTraine
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for index, example in enumerate(examples):
         counts = f"{len(example.input_ids):,} tokens, {data.train.supervised[index]:,} supervised"
+        counts += ", of the same conversation" if data.train.continues[index] else ""
         console.print(f"Example {index + 1}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold")
         shown = Text()
         for text, supervised in decode_spans(example, tokenizer):

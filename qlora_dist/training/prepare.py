@@ -88,7 +88,10 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     date = start_date(resume, ranks)
     examples = _tokenise(settings, source, date, ranks)
     pack_to = examples.max_length if settings.data.packing else None
-    schedule = Schedule(examples.train.lengths, settings.batch.update_size(ranks.world_size), seed, pack_to)
+    update_size = settings.batch.update_size(ranks.world_size)
+    schedule = Schedule(
+        examples.train.lengths, update_size, seed, pack_to, continues=examples.train.continues
+    )
     cadence = Cadence.of(
         settings.run, settings.optimizer, schedule.steps_per_epoch, examples.eval is not None
     )
