@@ -45,9 +45,10 @@ def run_training(
             with session.ranks.watchdog.expecting_progress():
                 result, progress = _train(model, data, run, session, callbacks)
                 if folder.is_writer:
-                    files.write_report(
-                        make_report(result, progress, model, data, run, folder.path), folder.path
-                    )
+                    report = make_report(result, progress, model, data, run, folder.path)
+                    if result.status in ("finished", "failed_gate"):
+                        report.data_warnings.extend(files.check_tokenizer(model, data, folder.path))
+                    files.write_report(report, folder.path)
                 files.write_result(result, folder)
             if result.stop_reason == "time_limit" and progress.step == run.progress.step:
                 logger.warning("The time limit came before a single update ended. Give the job more time.")

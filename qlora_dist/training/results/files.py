@@ -1,18 +1,20 @@
 """The files that a run writes when it ends."""
 
+import datetime
 import logging
 from pathlib import Path
 
 from qlora_dist.checkpoint import final
 from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, partial_path
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.render.serving import check_saved_tokenizer
 from qlora_dist.model.weights.save import save_configs, save_tokenizer
 from qlora_dist.reporting.model_card import CARD_FILE, model_card
 from qlora_dist.reporting.report import REPORT_FILE, Report
 from qlora_dist.reporting.result import RunResult
 from qlora_dist.runtime.files import json_bytes, write_atomically, write_durably
 from qlora_dist.runtime.stop import STOP_FILE
-from qlora_dist.training.prepare import ModelPlan
+from qlora_dist.training.prepare import DataPlan, ModelPlan
 from qlora_dist.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,18 @@ def write_model(
     if target:
         save_tokenizer(target, model.source.tokenizer, examples.prompt_format.chat_template)
         write_durably(target / CARD_FILE, model_card(settings, result, len(examples.train)))
+
+
+def check_tokenizer(model: ModelPlan, data: DataPlan, folder: Path) -> list[str]:
+    """Compare the tokenizer that `write_model` saved with the trained ids. Returns the warnings that it logged."""
+    mismatch = check_saved_tokenizer(
+        folder,
+        data.examples.specimens,
+        model.source.tokenizer,
+        datetime.date.fromisoformat(data.examples.prompt_format.date),
+        trust_remote_code=model.source.settings.trust_remote_code,
+    )
+    return [mismatch] if mismatch else []
 
 
 def write_report(report: Report, folder: Path) -> None:

@@ -5,6 +5,7 @@ import pytest
 from qlora_dist.data.render.serving import check_saved_tokenizer
 from qlora_dist.model.weights.save import save_tokenizer
 from tests.data.runs import DATE, TOOLS, assistant, call, llama_like_tokenizer, result, user
+from tests.ranks import train
 from tests.tiny import tiny_tokenizer
 
 CHAT = [user("q"), assistant("\n\nhé"), user("r"), assistant("<think>hm</think>b")]
@@ -77,3 +78,19 @@ def test_another_template_a_lost_bos_and_a_damaged_file_are_found(prepare):
     prepare.tokenizer = llama_like_tokenizer()
     without_bos = rewrite("tokenizer.json", lambda it: it.update(post_processor=None))
     assert "from token 1 on, training had ['<s>'" in check(prepare, prepare([{"text": "yes"}]), without_bos)
+
+
+def save_another_template():
+    from qlora_dist.training.results import files
+
+    files.save_tokenizer = lambda folder, tokenizer, template: save_tokenizer(
+        folder, tokenizer, "{{ messages }}"
+    )
+
+
+@pytest.mark.slow
+def test_a_mismatch_is_in_the_log_and_the_report_and_the_adapter_is_kept(base, tmp_path):
+    run = train(tmp_path, before=save_another_template, **{**base, "max_steps": 1}).succeeded()
+    assert run.weights and run.result["status"] == "finished"
+    for text in (run.console, (tmp_path / "report.html").read_text()):
+        assert "does not give the ids that were trained on: in a prompt" in text
