@@ -7,7 +7,7 @@ python=${PYTHON:-python3}
 max_restarts=${MAX_RESTARTS:-3}
 received=
 
-say() { printf '%s\n' "$*" >&2; }
+say() { printf '%s\n' "${*//[[:cntrl:]]/?}" >&2; }
 
 refuse() {
     say "Error: $1"

@@ -1,4 +1,7 @@
-"""Run torchrun's or accelerate's module, without the traceback under which it buries a rank's own message."""
+"""Run torchrun's or accelerate's module, without the traceback under which it buries a rank's own message.
+
+The ranks get their arguments as they were typed.
+"""
 
 import logging
 import runpy
@@ -12,6 +15,11 @@ if __name__ == "__main__":
     logging.raiseExceptions = False
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.utils import macros
+
+    # torchrun reads each argument as a template, and has no switch for that: $$ becomes $, $local_rank a number.
+    # Doubling each $ won't do, since accelerate starts some runs without torchrun.
+    macros.substitute = lambda arguments, _local_rank: list(arguments)
 
     # A run that has saved and stopped is no failure.
     logging.getLogger(SignalException.__module__).addFilter(

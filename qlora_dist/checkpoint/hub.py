@@ -9,6 +9,7 @@ from qlora_dist.checkpoint.folder import PUBLISHED_FILES
 from qlora_dist.config.run import RunSettings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.runtime.hub import raise_if_outage
+from qlora_dist.runtime.logs import hide_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -51,4 +52,4 @@ def push_run(run: RunSettings, repository: str) -> None:
 
 
 def _reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{type(error).__name__}: {' '.join(hide_secrets(str(error)).split())[:300]}"

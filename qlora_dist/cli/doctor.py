@@ -7,7 +7,7 @@ from qlora_dist.config.fields import flag, require_positive
 from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.config.settings import build_part
 from qlora_dist.doctor.findings import Diagnosis
-from qlora_dist.runtime.logs import quiet_imports
+from qlora_dist.runtime.logs import printable, quiet_imports
 
 DESCRIPTION = (
     "Check this machine or, under a launcher, every node of a job. Exits with 2 if it finds an error."
@@ -33,6 +33,6 @@ def main(argv: list[str]) -> int:
         from qlora_dist.doctor.examine import examine
 
     def show(report: Diagnosis) -> None:
-        print(report.to_json() if flags.json else report.to_text(), flush=True)
+        print(report.to_json() if flags.json else printable(report.to_text()), flush=True)
 
     return examine(Path(flags.output_dir), flags.cache_dir, flags.timeout, show)

@@ -5,6 +5,7 @@ from importlib import resources
 from pathlib import Path
 
 from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.runtime.logs import printable
 
 DESCRIPTION = (
     "Write the launch scripts, the accelerate and DeepSpeed configs and the recipes. Overwrites nothing."
@@ -35,9 +36,9 @@ def main(argv: list[str]) -> int:
                 raise InputError(
                     f"Can't write {path}: {error.strerror}.", "Give a folder that you may write to."
                 ) from None
-    print(f"Wrote {written} files to {', '.join(f'{target / folder}/' for folder in _FOLDERS)}.")
+    print(printable(f"Wrote {written} files to {', '.join(f'{target / folder}/' for folder in _FOLDERS)}."))
     for path in sorted(differing):
-        print(f"Kept {path}, which differs from this release's. Remove it to get that one.")
+        print(printable(f"Kept {path}, which differs from this release's. Remove it to get that one."))
     return ExitCode.FINISHED
 
 

@@ -8,7 +8,7 @@ from qlora_dist.config.commands.hardware import HardwareSettings
 from qlora_dist.config.fields import flag
 from qlora_dist.config.parsing.parser import parse_settings
 from qlora_dist.errors import ExitCode, InputError
-from qlora_dist.runtime.logs import quiet_imports
+from qlora_dist.runtime.logs import printable, quiet_imports
 
 logger = logging.getLogger(__name__)
 
@@ -39,5 +39,5 @@ def main(argv: list[str]) -> int:
     for note in parsed.notes:
         logger.info(note)
     forecast = forecast_run(settings, parsed.extra)
-    print(json.dumps(as_json(forecast)) if parsed.extra.json else as_text(forecast))
+    print(json.dumps(as_json(forecast)) if parsed.extra.json else printable(as_text(forecast)))
     return ExitCode.FINISHED

@@ -1,29 +1,40 @@
 """What a strategy can't do. docs/strategies.md shows the same as a table."""
 
+from collections.abc import Iterator
+
+from qlora_dist.config.faults import Faults
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.strategies import TRAITS
 from qlora_dist.errors import InputError
 
 
 def refuse_unsupported(settings: Settings, strategy: str) -> None:
+    """Raise all that `strategy` can't do of these settings."""
+    faults = Faults()
+    for fault in _find_unsupported(settings, strategy):
+        faults.add(fault)
+    faults.raise_any()
+
+
+def _find_unsupported(settings: Settings, strategy: str) -> Iterator[InputError]:
     optim, adapter = settings.optimizer, settings.adapter
     engine = TRAITS[strategy].engine
     if engine == "deepspeed" and not optim.is_elementwise:
-        raise InputError(
+        yield InputError(
             f"ZeRO cuts the optimizer's state into flat pieces, which {optim.optim} can't be saved from.",
-            "Use --strategy fsdp, or --optim adamw_torch_fused.",
+            "Use --strategy fsdp; or --optim adamw_torch_fused, another optimizer, which changes the result.",
         )
     if engine == "fsdp1" and (optim.needs_whole_tensors or optim.is_low_bit):
-        raise InputError(f"{optim.optim} doesn't work on fsdp1's flat pieces.", "Use --strategy fsdp.")
+        yield InputError(f"{optim.optim} doesn't work on fsdp1's flat pieces.", "Use --strategy fsdp.")
     if engine == "fsdp2" and adapter.trains_every_weight and optim.needs_whole_tensors:
-        raise InputError(
+        yield InputError(
             f"{optim.optim} can't step the sharded weights of a full fine-tune under FSDP2.",
-            "Use --optim adamw_torch_8bit or adamw_torch_fused.",
+            "Use --strategy ddp; or --optim adamw_torch_8bit or adamw_torch_fused, which changes the result.",
         )
     if settings.model.quantized_training == "int8_weights" and engine != "none":
-        raise InputError(
+        yield InputError(
             f"int8_weights keeps no float master that {strategy} could shard.",
-            "Use --strategy ddp, or --quantized_training int8_mixed.",
+            "Use --strategy ddp; or --quantized_training int8_mixed, which changes the result.",
         )
     if engine == "fsdp1":
         extras = {
@@ -33,5 +44,5 @@ def refuse_unsupported(settings: Settings, strategy: str) -> None:
             "offload": settings.parallel.offload,
             "compile": settings.model.compile,
         }
-        if flag := next((name for name, is_on in extras.items() if is_on), None):
-            raise InputError(f"fsdp1 doesn't take --{flag}.", "Use --strategy fsdp, which is FSDP2.")
+        for flag in (name for name, is_on in extras.items() if is_on):
+            yield InputError(f"fsdp1 doesn't take --{flag}.", "Use --strategy fsdp, which is FSDP2.")

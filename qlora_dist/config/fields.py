@@ -8,7 +8,7 @@ from qlora_dist.errors import InputError
 REQUIRED: Any = dataclasses.MISSING
 
 
-def flag(default: Any, help: str, *, aliases: tuple[str, ...] = (), may_change: bool = False) -> Any:
+def flag(default: object, help: str, *, aliases: tuple[str, ...] = (), may_change: bool = False) -> Any:
     """A dataclass field that is also the flag `--<field name>`.
 
     `aliases` are other tools' names for it. `may_change` marks a flag whose value a resumed run may

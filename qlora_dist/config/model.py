@@ -84,7 +84,7 @@ class AdapterSettings:
                 if name != "lora_r" and getattr(self, name) != default:
                     raise InputError(
                         f"--{name} has no meaning with --lora_r 0, which trains every weight.",
-                        f"Remove --{name}, or give a rank above 0.",
+                        f"Remove --{name}; or give a rank above 0, which trains an adapter instead.",
                     )
 
     @property

@@ -29,12 +29,15 @@ class Settings:
         if self.adapter.trains_every_weight and self.model.quantization != "none":
             raise InputError(
                 f"--lora_r 0 trains every weight, but {self.model.quantization} weights can't be trained.",
-                "Use --quantization none, or a rank above 0.",
+                "Use --quantization none; or a rank above 0, which trains an adapter instead.",
             )
         model, is_full = self.model, self.adapter.trains_every_weight
         if not is_full and (model.freeze_embeddings or model.quantized_training != "none"):
             flag = "freeze_embeddings" if model.freeze_embeddings else "quantized_training"
-            raise InputError(f"--{flag} is for a full fine-tune.", f"Add --lora_r 0, or remove --{flag}.")
+            raise InputError(
+                f"--{flag} is for a full fine-tune.",
+                f"Remove --{flag}; or add --lora_r 0, which trains every weight instead of an adapter.",
+            )
         if is_full and self.run.merge:
             raise InputError(
                 "--lora_r 0 saves a whole model, so there is nothing to merge.", "Remove --merge."
@@ -44,10 +47,13 @@ class Settings:
                 "--freeze_embeddings and --train_tokens contradict each other.", "Remove one of them."
             )
         if self.adapter.use_dora and model.quantization == "int8":
-            raise InputError("DoRA isn't available on an int8 base.", "Use --quantization nf4 or none.")
+            raise InputError(
+                "DoRA isn't available on an int8 base.",
+                "Use --quantization nf4 or none, which changes the base that is trained on; or train plain LoRA.",
+            )
 
     @classmethod
-    def from_flat(cls, values: Mapping[str, Any]) -> "Settings":
+    def from_flat(cls, values: Mapping[str, object]) -> "Settings":
         if values.get("lora_r") == 0:
             values = {"quantization": "none", **values}
         return cls(**{name: build_part(part, values) for name, part in PARTS.items()})
@@ -58,7 +64,7 @@ class Settings:
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_flat(), sort_keys=False, allow_unicode=True)
 
-    def replace(self, **changes: Any) -> "Settings":
+    def replace(self, **changes: object) -> "Settings":
         return Settings.from_flat({**self.to_flat(), **changes})
 
     def result_defining(self) -> dict[str, Any]:
@@ -72,7 +78,7 @@ PARTS: dict[str, Any] = get_type_hints(Settings)
 FLAGS = {field.name: field for part in PARTS.values() for field in dataclasses.fields(part)}
 
 
-def build_part(part: Any, values: Mapping[str, Any]) -> Any:
+def build_part(part: type, values: Mapping[str, object]) -> Any:
     """Make one settings class from those of the flat `values` that are its own."""
     fields = dataclasses.fields(part)
     for field in fields:

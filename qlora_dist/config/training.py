@@ -52,7 +52,8 @@ class BatchSettings:
             raise InputError(
                 f"--global_batch_size is {self.global_batch_size}, but --per_device_batch_size"
                 f" x --gradient_accumulation_steps x {world_size} rank(s) is {product}.",
-                "Remove --gradient_accumulation_steps; it follows from the other two.",
+                f"Remove --gradient_accumulation_steps for updates of {self.global_batch_size} examples,"
+                f" or --global_batch_size for updates of {product}.",
             )
         return self.global_batch_size or product
 
@@ -134,7 +135,7 @@ class OptimizerSettings:
         if self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_epochs):
             raise InputError(
                 "The constant schedule has no warm-up, but --warmup_steps asks for one.",
-                "Use --lr_scheduler_type constant_with_warmup, or remove --warmup_steps.",
+                "Use --lr_scheduler_type constant_with_warmup; or remove --warmup_steps, and train with none.",
             )
 
     @property

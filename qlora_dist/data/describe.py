@@ -1,18 +1,16 @@
 """The prepared data in words, for the log and for `inspect`."""
 
-import re
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.data.cache.store import IGNORE_LABEL, Example
 from qlora_dist.data.prepare import PreparedData
+from qlora_dist.runtime.logs import printable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
-# Control and direction characters in the data must not steer the terminal.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BAR_WIDTH = 40
 _LISTED_COLUMNS = 40
 _LOGGED_SPANS = 12
@@ -43,10 +41,6 @@ def decode_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list
         )
         spans.append((printable(text[len(context) :]), supervised))
     return spans
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def summary_lines(summary: dict[str, Any]) -> list[str]:

@@ -44,8 +44,8 @@ def run_generation(
     model: GenerateModelSettings, asked: PromptSettings, decoding: DecodingSettings
 ) -> Iterator[Answer]:
     """In the prompts' order, a batch at a time."""
-    subject = open_subject(model.adapter, model.base_model, model.revision, model.trust_remote_code)
     with join_ranks(hang_minutes=ParallelSettings.hang_minutes) as ranks:
+        subject = open_subject(model.adapter, model.base_model, model.revision, model.trust_remote_code)
         settings = subject.model_settings(
             model.quantization or subject.quantization, model.dtype, False, ranks.device
         )

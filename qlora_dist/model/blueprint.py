@@ -106,6 +106,6 @@ def draw_blueprint(
     if settings.quantized_training != "none" and (settings.dtype == "float16" or not blueprint.block_layers):
         raise InputError(
             "Quantised training needs blocks of torch's own linear layers, and bfloat16 or float32.",
-            "Change --dtype, or remove --quantized_training.",
+            "Change --dtype; or remove --quantized_training, and train unquantised.",
         )
     return blueprint

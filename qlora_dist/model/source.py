@@ -16,6 +16,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.model.tokenizer import add_named_tokens, refuse_empty
+from qlora_dist.runtime.failures import summarise
 from qlora_dist.runtime.hub import HubOutage, once_a_job, raise_if_outage
 
 logger = logging.getLogger(__name__)
@@ -218,7 +219,7 @@ def _explain_download(error: Exception, model: str, name: str, revision: str | N
             "Check the spelling. For a private model, run `hf auth login` or set HF_TOKEN.",
         )
     return ExplainedError(
-        f"Can't download {name} of {model}: {error}",
+        f"Can't download {name} of {model}: {summarise(error)}",
         "Check the network, and that HF_HOME is a writable disk with room for the model. Then run the same command.",
     )
 

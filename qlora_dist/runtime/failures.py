@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qlora_dist.errors import ExitCode, ExplainedError, InputError
+from qlora_dist.runtime.logs import hide_secrets
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate memory")
 # By their words, because safetensors and tokenizers raise no OSError.
@@ -62,8 +63,9 @@ def describe_failure(error: BaseException, where: str) -> Failure:
         return Failure(ExitCode.CRASHED, f"{where}: the disk is full ({error}).\nFix: {fix}")
     if isinstance(error, MemoryError) or any(words in summary.lower() for words in _OUT_OF_MEMORY):
         fix = (
-            "Try --gradient_checkpointing true, --per_device_batch_size 1, a lower --max_length,"
-            " more ranks with --strategy fsdp, or --offload true. `qlora-dist plan` says which are enough."
+            "Try --gradient_checkpointing true, --offload true, more ranks with --strategy fsdp, or"
+            " --per_device_batch_size 1. With the run's --global_batch_size given, these leave the result alone;"
+            " a lower --max_length cuts examples. `qlora-dist plan` says which are enough."
         )
         return Failure(ExitCode.CRASHED, f"{where} ran out of memory: {summary.splitlines()[0]}\nFix: {fix}")
     if number := _error_number(error):
@@ -99,8 +101,8 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def summarise(error: BaseException, lines: int = 1) -> str:
-    """Put an error's type and its first `lines` lines on one."""
-    return " ".join(f"{type(error).__name__}: {error}".strip().splitlines()[:lines])
+    """Put an error's type and its first `lines` lines on one, without secrets."""
+    return hide_secrets(" ".join(f"{type(error).__name__}: {error}".strip().splitlines()[:lines]))
 
 
 def is_lost_peer(error: BaseException) -> bool:

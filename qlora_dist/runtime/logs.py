@@ -1,10 +1,13 @@
 """The console shows rank 0, and errors from any rank. Each rank's file gets all, libraries included."""
 
 import contextlib
+import functools
 import logging
 import logging.handlers
+import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,6 +16,47 @@ from qlora_dist.runtime import launch
 
 _OURS = "qlora_dist"
 _LIBRARIES = ("transformers", "datasets", "huggingface_hub", "DeepSpeed", "torch", "torchao")
+# Control and direction characters, in the data or in a file's name, must not steer the terminal.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SECRET = re.compile(
+    r"(?<=://)[^\s/]+(?=@)"  # a URL's user and password
+    r"|(?P<key>[?&][\w.-]*(?:token|key|signature|sig|credential|password|secret)=|\bBearer )[^\s&'\"]{8,}"
+    r"|\bhf_[a-z0-9]{30,}",
+    re.IGNORECASE,
+)
+_SECRET_VARIABLES = ("_TOKEN", "_KEY", "_SECRET", "_PASSWORD")
+_SHORTEST_SECRET = 8
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def hide_secrets(text: str) -> str:
+    """Put *** for the credentials in URLs, for tokens, and for the secrets that the environment holds."""
+    for name, value in os.environ.items():
+        if name.endswith(_SECRET_VARIABLES) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, "***")
+        elif name.upper().endswith(("_ENDPOINT", "_PROXY")) and (login := re.search("://(.+@)", value)):
+            text = text.replace(login[1], "***@")  # Typed without escapes, it may hold a / or a space.
+    return _SECRET.sub(lambda match: f"{match['key'] or ''}***", text)
+
+
+def _make_safe_record(
+    make: Callable[..., logging.LogRecord], *args: object, **kwargs: object
+) -> logging.LogRecord:
+    """Clean a line as it is made, since libraries print through handlers of their own."""
+    record = make(*args, **kwargs)
+    # A line that doesn't fit its arguments is left for its handler to report.
+    with contextlib.suppress(TypeError, ValueError):
+        message = record.getMessage()
+        if (safe := printable(hide_secrets(message))) != message:
+            record.msg = safe
+            record.args = ()
+    if record.exc_info:
+        record.exc_text = printable(hide_secrets(logging.Formatter().formatException(record.exc_info)))
+    return record
 
 
 class _Console(logging.Handler):
@@ -55,6 +99,9 @@ class _RankFile(logging.handlers.MemoryHandler):
 
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[None]:
+    """Take over logging. In here no line, not even a library's, holds a secret or steers the terminal."""
+    make_record = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(functools.partial(_make_safe_record, make_record))
     root, ours = logging.getLogger(), logging.getLogger(_OURS)
     handlers = [_Console(logging.INFO if launch.rank() == 0 else logging.ERROR), _RankFile()]
     before, root.handlers = root.handlers, handlers
@@ -63,6 +110,7 @@ def logging_to_console() -> Iterator[None]:
     try:
         yield
     finally:
+        logging.setLogRecordFactory(make_record)
         logging.captureWarnings(False)
         ours.setLevel(logging.NOTSET)
         root.handlers = before

@@ -55,7 +55,15 @@ def fill_in_settings(
         changes["quantization"] = stored
     settings = settings.replace(**changes)
     if settings.model.quantization == "fp4" and not ranks.device.has_fp4:
-        raise InputError(f"bitsandbytes has no fp4 on {ranks.device.type}.", "Use --quantization nf4.")
+        raise InputError(
+            f"bitsandbytes has no fp4 on {ranks.device.type}.",
+            "Use --quantization nf4, which rounds the base differently.",
+        )
+    if settings.model.compile and not ranks.device.has_inductor:
+        raise InputError(
+            f"torch's compiler makes no code for {ranks.device.type}.",
+            "Remove --compile: it changes only the speed.",
+        )
     return settings, open_model(settings.model)
 
 

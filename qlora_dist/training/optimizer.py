@@ -104,7 +104,8 @@ def _choose_class(settings: Settings, args: TrainingArguments, device: Device) -
     wanted = settings.optimizer
     if wanted.is_from_bitsandbytes and not device.has_bitsandbytes_optimizers:
         raise InputError(
-            f"bitsandbytes' {wanted.optim} doesn't run on {device.type}.", "Use --optim adamw_torch."
+            f"bitsandbytes' {wanted.optim} doesn't run on {device.type}.",
+            "Use --optim adamw_torch, whose 32-bit state gives another result than an 8-bit one.",
         )
     if wanted.optim.startswith("paged") and not device.has_paged_memory:
         logger.warning(
@@ -120,7 +121,7 @@ def _choose_class(settings: Settings, args: TrainingArguments, device: Device) -
             decay = " with weight decay" if wanted.weight_decay else ""
             raise InputError(
                 f"int8_weights can't be stepped by {wanted.optim}{decay}.",
-                "Use --optim adamw_torch_8bit, or adamw_torch with --weight_decay 0.",
+                "Use --optim adamw_torch_8bit, or adamw_torch with --weight_decay 0. Either changes the result.",
             )
         logger.info("No fused AdamW steps int8 weights, so the plain one does.")
         arguments |= {"fused": False, "foreach": False}

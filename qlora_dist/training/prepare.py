@@ -144,7 +144,8 @@ def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, rank
     asked["eval_strategy"] = run.eval_strategy in ("epoch", "steps")
     if data.eval is None and (flag := next((name for name, is_asked in asked.items() if is_asked), None)):
         raise InputError(
-            f"--{flag} needs held-out data, and there is none.", "Add --eval_dataset or --eval_fraction."
+            f"--{flag} needs held-out data, and there is none.",
+            "Add --eval_dataset; or --eval_fraction, whose rows are then not trained on.",
         )
     logger.info(describe(data, source.tokenizer))
     return data
@@ -166,7 +167,7 @@ def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: R
     if not plan.fits:
         logger.warning(
             "This run probably won't fit in memory. `qlora-dist plan` with the same flags says what would:"
-            " a lower --max_length, more ranks, --strategy fsdp, or --offload true."
+            " more ranks, --strategy fsdp, --offload true, or a lower --max_length, which cuts examples."
         )
 
 

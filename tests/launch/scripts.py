@@ -19,6 +19,7 @@ LAUNCH = ROOT / "launch"
 AWKWARD = [
     "--system_prompt",
     'it\'s "$(touch x)" `a`  *;\n\\n',
+    "--prompt_template=in $$x$$, $local_rank or ${local_rank}: {q}",
     "--run_name",
     "",
     "--response_template=### a b",

@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
-from qlora_dist.data.describe import printable
+from qlora_dist.runtime.logs import printable
 from tests import reference as plain
 from tests import tiny
 from tests.ranks import train

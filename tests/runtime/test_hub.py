@@ -1,6 +1,7 @@
 """An outage of the hub exits with 1, and the user's own mistake with 2. The hub is a stand-in on loopback."""
 
 import functools
+import logging
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from qlora_dist.data.read.sources import find_source
 from qlora_dist.errors import ExplainedError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.failures import describe_failure
+from qlora_dist.runtime.logs import log_to_file, logging_to_console
 from tests.model.test_source import Handler, hub, sharded, source, use_hub  # noqa: F401
 from tests.ranks import Job, as_argv, free_port
 
@@ -71,6 +73,21 @@ def test_a_model_in_the_cache_outlasts_an_outage(server, caplog):
     again = source("org/model")
     assert (again.tokenizer.chat_template, again.weight_files()) == (template, files)
     assert again.file("never_asked_for.json") is None and "is taken to have no such file" in caplog.text
+
+
+def test_a_password_in_the_endpoint_is_in_no_line_of_a_retried_download(
+    server, monkeypatch, tmp_path, capsys
+):
+    use_hub(server.url.replace("://", "://me:s3cret@"), tmp_path / "hub", set_value=monkeypatch.setattr)
+    server.outage[""] = 503
+    # As the library's own, which prints past ours.
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [logging.StreamHandler()])
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    with logging_to_console():
+        log_to_file(tmp_path / "rank-0.log")
+        message = failure_of(TASKS["model"]).message
+    for text in (capsys.readouterr().err, (tmp_path / "rank-0.log").read_text()):
+        assert "://***@127.0.0.1" in text and "s3cret" not in text + message
 
 
 def use_own_cache(url, folder):

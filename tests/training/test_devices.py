@@ -1,12 +1,17 @@
 """What is decided from a device's kind. This is our logic alone: it proves nothing about the hardware."""
 
+import dataclasses
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.device import Device
+from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.defaults import fill_in_settings
 from qlora_dist.training.optimizer import plan_optimizer
 from qlora_dist.training.trackers import describe_run
 
@@ -24,6 +29,13 @@ def optimizer_on(device, optim, tmp_path):
 def test_gaudi_refuses_a_paged_optimizer_and_names_the_replacement(tmp_path):
     with pytest.raises(InputError, match="--optim adamw_torch"):
         optimizer_on(GAUDI, "paged_adamw_32bit", tmp_path)
+
+
+def test_gaudi_refuses_to_compile(llama):
+    settings = Settings.from_flat({"base_model": str(llama), "dataset": "d", "compile": True})
+    ranks = dataclasses.replace(Ranks.alone(), device=GAUDI)
+    with pytest.raises(InputError, match="Remove --compile"):
+        fill_in_settings(settings, SimpleNamespace(record=None), None, ranks)
 
 
 def test_gaudi_takes_the_unfused_adamw(tmp_path):

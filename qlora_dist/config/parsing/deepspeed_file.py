@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from qlora_dist.config.faults import Faults
 from qlora_dist.errors import InputError
 
 _AS_FLAG = {
@@ -38,7 +39,7 @@ _FOR_ENGINE = {"steps_per_print", "wall_clock_breakdown"} | {
     )
 }
 # Keys that describe what we do anyway, with the values for which that holds.
-_ALREADY_SO: dict[str, tuple[Any, ...]] = {
+_ALREADY_SO: dict[str, tuple[object, ...]] = {
     "optimizer.type": ("AdamW", "adamw", "Adam", "adam"),
     "optimizer.params.torch_adam": (True, False),
     "optimizer.params.adam_w_mode": (True,),
@@ -52,6 +53,15 @@ _ALREADY_SO: dict[str, tuple[Any, ...]] = {
     "fp16.loss_scale_window": (1000,),
     "fp16.min_loss_scale": (1,),
 }
+_FIXES = {
+    "scheduler": "Remove `scheduler`, and give its schedule as --lr_scheduler_type and --warmup_steps."
+    " Without them it becomes the default one.",
+    "optimizer": "Remove that key, and choose the optimizer with --optim and --optim_args. Without them it is AdamW.",
+}
+_OTHER_FIX = (
+    "Remove that key; the run then goes without what it asks for, which may change the result."
+    " docs/strategies.md lists the keys that are honoured."
+)
 
 
 @dataclass
@@ -69,6 +79,7 @@ def read_deepspeed_file(path: str) -> DeepSpeedFile:
             f"Can't read the DeepSpeed file {path}: {error}", "Give a JSON file in UTF-8."
         ) from None
     result = DeepSpeedFile(flags={"strategy": "ddp"})
+    faults = Faults()
     for key, value in values.items():
         is_idle = key.startswith("fp16.") and values.get("fp16.enabled") is not True
         if (
@@ -82,13 +93,9 @@ def read_deepspeed_file(path: str) -> DeepSpeedFile:
         elif (flags := _flags_for(key, value)) is not None:
             result.flags |= flags
         else:
-            is_schedule = key.startswith("scheduler")
-            raise InputError(
-                f"`{key}: {json.dumps(value)}` in {path} can't be honoured.",
-                "Remove `scheduler`, and use --lr_scheduler_type and --warmup_steps."
-                if is_schedule
-                else "Remove that key. docs/strategies.md lists the keys that are honoured.",
-            )
+            fix = _FIXES.get(key.partition(".")[0], _OTHER_FIX)
+            faults.add(InputError(f"`{key}: {json.dumps(value)}` in {path} can't be honoured.", fix))
+    faults.raise_any()
     if result.flags.get("gradient_accumulation_steps") == 1 or "global_batch_size" in result.flags:
         result.flags.pop("gradient_accumulation_steps", None)
     if result.flags.get("offload"):
@@ -98,7 +105,7 @@ def read_deepspeed_file(path: str) -> DeepSpeedFile:
     return result
 
 
-def _flags_for(key: str, value: Any) -> dict[str, Any] | None:
+def _flags_for(key: str, value: object) -> dict[str, Any] | None:
     if key in _AS_FLAG:
         return {_AS_FLAG[key]: value}
     if key == "zero_optimization.stage" and value in (0, 1, 2, 3):
@@ -112,7 +119,7 @@ def _flags_for(key: str, value: Any) -> dict[str, Any] | None:
     return None
 
 
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(value: object, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for name, child in value.items():
             yield from _leaves(child, f"{key}.{name}" if key else name)

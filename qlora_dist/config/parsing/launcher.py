@@ -3,13 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from qlora_dist.config.faults import Faults
 from qlora_dist.errors import InputError
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 # Keys with the values that we honour, and the way on for any other value.
 _LIMITS = {
-    "ACCELERATE_MIXED_PRECISION": ("mixed_precision", ("no", "bf16", "fp16"), "Use no, bf16 or fp16."),
+    "ACCELERATE_MIXED_PRECISION": (
+        "mixed_precision",
+        ("no", "bf16", "fp16"),
+        "Use no, bf16 or fp16, which round differently.",
+    ),
     "ACCELERATE_DYNAMO_BACKEND": ("dynamo_backend", ("no",), "Remove it, and use --compile true."),
     "ACCELERATE_USE_MEGATRON_LM": ("distributed_type", ("false",), "Use FSDP, DEEPSPEED or MULTI_GPU."),
     "FSDP_AUTO_WRAP_POLICY": (
@@ -41,14 +46,16 @@ def launcher_variables(environ: Mapping[str, str]) -> list[str]:
     return [name for name in environ if name.startswith(_PREFIXES)]
 
 
-def read_launcher(environ: Mapping[str, str]) -> dict[str, Any]:
-    """The flags that the launcher's config amounts to."""
+def read_launcher(environ: Mapping[str, str], faults: Faults) -> dict[str, Any]:
+    """The flags that the launcher's config amounts to. What can't be honoured is noted in `faults`."""
     given = {name: environ[name].lower() for name in launcher_variables(environ)}
     given = {name: value for name, value in given.items() if value not in ("none", "auto", "")}
     for name, (key, honoured, fix) in _LIMITS.items():
         if name in given and given[name] not in honoured:
-            raise InputError(
-                f"The accelerate config's `{key}` can't be honoured ({name}={environ[name]}).", fix
+            faults.add(
+                InputError(
+                    f"The accelerate config's `{key}` can't be honoured ({name}={environ[name]}).", fix
+                )
             )
     flags: dict[str, Any] = {}
     if dtype := _DTYPES.get(given.get("ACCELERATE_MIXED_PRECISION", "no")):
@@ -56,7 +63,8 @@ def read_launcher(environ: Mapping[str, str]) -> dict[str, Any]:
     if int(given.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)) > 1:
         flags["gradient_accumulation_steps"] = int(given["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"])
     if given.get("ACCELERATE_USE_FSDP") == "true":
-        flags |= _fsdp_flags(given)
+        with faults.collecting(about="strategy"):
+            flags |= _fsdp_flags(given)
     elif given.get("ACCELERATE_USE_DEEPSPEED") == "true":
         flags |= _deepspeed_flags(given, environ)
     elif "ACCELERATE_MIXED_PRECISION" in given and "RANK" in environ:

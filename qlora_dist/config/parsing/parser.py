@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from qlora_dist.config.faults import Faults
 from qlora_dist.config.fields import flag
 from qlora_dist.config.parsing.deepspeed_file import read_deepspeed_file
 from qlora_dist.config.parsing.flags import Flags
@@ -37,30 +38,35 @@ def parse_settings(
     *,
     command: str,
     description: str,
-    extra: Any = None,
-    defaults: Mapping[str, Any] | None = None,
+    extra: type | None = None,
+    defaults: Mapping[str, object] | None = None,
 ) -> ParsedSettings:
     """Parse the flags of `sft`, and those of the command's own settings class `extra`.
 
     `defaults` stand below everything that the user gave, and so can make a required flag optional.
     """
     flags = Flags(command, description, [ConfigFlags, *([extra] if extra else []), *PARTS.values()])
-    given = flags.from_argv(argv)
-    settings, values, notes = _resolve(flags, given, "the command line", defaults or {})
+    faults = Faults()
+    settings, values, notes = _resolve(
+        flags, flags.read_argv(argv, faults), "the command line", defaults or {}, faults
+    )
     if values.get("print_config"):
         print(settings.to_yaml(), end="")
         raise SystemExit(0)
     return ParsedSettings(settings, build_part(extra, values) if extra else None, notes)
 
 
-def settings_from_keywords(keywords: Mapping[str, Any]) -> ParsedSettings:
+def settings_from_keywords(keywords: Mapping[str, object]) -> ParsedSettings:
     """The same for a Python call, whose keywords are the flags' names."""
     flags = Flags("sft", "", [ConfigFlags, *PARTS.values()])
-    settings, _, notes = _resolve(flags, flags.from_mapping(_plain(keywords), ""), "the call", {})
+    faults = Faults()
+    settings, _, notes = _resolve(
+        flags, flags.read_mapping(_plain(keywords), "", faults), "the call", {}, faults
+    )
     return ParsedSettings(settings, None, notes)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """As a config file would give it. A sweep passes NumPy's numbers, which YAML can't store."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
@@ -72,24 +78,31 @@ def _plain(value: Any) -> Any:
 
 
 def _resolve(
-    flags: Flags, given: dict[str, Any], origin: str, defaults: Mapping[str, Any]
+    flags: Flags, given: Mapping[str, object], origin: str, defaults: Mapping[str, object], faults: Faults
 ) -> tuple[Settings, dict[str, Any], list[str]]:
     layers = [(origin, given)]
-    if path := given.get("config"):
-        layers.insert(0, (path, flags.from_mapping(_read_config_file(path), f" in {path}")))
+    if path := str(given.get("config") or ""):
+        try:
+            in_file = _read_config_file(path, faults)
+        except InputError as unreadable:
+            faults.add(unreadable)
+            faults.raise_any()
+        layers.insert(0, (path, flags.read_mapping(in_file, f" in {path}", faults)))
     asked, _ = _merge(layers)
-    launcher = read_launcher(os.environ)
+    launcher = read_launcher(os.environ, faults)
     if path := asked.get("deepspeed") or launcher.get("deepspeed"):
-        from_file = flags.from_mapping(read_deepspeed_file(path).flags, f" from {path}")
-        layers.insert(0, (path, from_file))
+        with faults.collecting(about="strategy"):
+            layers.insert(
+                0, (path, flags.read_mapping(read_deepspeed_file(path).flags, f" from {path}", faults))
+            )
     layers.insert(0, ("the launcher's config", launcher))
     values, notes = _merge(layers)
     notes += _drop_superseded(values, asked)
     values = {**defaults, **values}
-    return Settings.from_flat(values), values, notes
+    return faults.build(Settings.from_flat, values, {"base_model": "-", "dataset": "-"}), values, notes
 
 
-def _merge(layers: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[dict[str, Any], list[str]]:
+def _merge(layers: Sequence[tuple[str, Mapping[str, object]]]) -> tuple[dict[str, Any], list[str]]:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     notes = []
@@ -107,9 +120,9 @@ def _merge(layers: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[dict[str, A
     return {name: value for name, value in values.items() if value is not None}, notes
 
 
-def _drop_superseded(values: dict[str, Any], asked: Mapping[str, Any]) -> list[str]:
+def _drop_superseded(values: dict[str, object], asked: Mapping[str, object]) -> list[str]:
     """Remove what the launcher's files set only for the sake of something that the user has overridden."""
-    strategy = values.get("strategy", "auto")
+    strategy = str(values.get("strategy", "auto"))
     superseded = {
         "gradient_accumulation_steps": "global_batch_size" in asked,
         "shard_group_size": strategy != "hsdp",
@@ -123,7 +136,7 @@ def _drop_superseded(values: dict[str, Any], asked: Mapping[str, Any]) -> list[s
     ]
 
 
-def _read_config_file(path: str) -> dict[str, Any]:
+def _read_config_file(path: str, faults: Faults) -> dict[str, Any]:
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         document, loaded = yaml.compose(text), yaml.safe_load(text)
@@ -137,10 +150,13 @@ def _read_config_file(path: str) -> dict[str, Any]:
     for key, node in document.value:
         name = str(key.value)
         if name in values or name == "config":
-            problem = "is set twice" if name in values else "names another config file"
-            raise InputError(
-                f"{path}, line {key.start_mark.line + 1}: {name} {problem}.", "Remove that line."
+            problem, fix = (
+                ("is set twice", "Keep the line that you mean.")
+                if name in values
+                else ("names another config file", "Copy that file's lines here instead.")
             )
+            faults.add(InputError(f"{path}, line {key.start_mark.line + 1}: {name} {problem}.", fix))
+            continue
         # A scalar is taken as typed, like a flag's value: YAML would turn `no` into false and `007` into 7.
         is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
         values[name] = node.value if is_text else loaded.get(name)

@@ -45,7 +45,7 @@ def lora_config(model: PreTrainedModel, settings: AdapterSettings) -> LoraConfig
     if tensors and (settings.lora_dropout or settings.use_dora):
         raise InputError(
             "peft has neither dropout nor DoRA for adapters on fused experts or routers.",
-            "Leave those off, or use --lora_targets attention.",
+            "Leave those off, or use --lora_targets attention, which trains no experts. Either changes the run.",
         )
     whole, is_tied = _modules_to_save(model, settings.saved_module_names)
     modules = {name for name in modules if not any(f".{part}." in f".{name}." for part in whole)}

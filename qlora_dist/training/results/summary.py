@@ -7,12 +7,13 @@ from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.describe import printable, summary_lines
+from qlora_dist.data.describe import summary_lines
 from qlora_dist.data.render.prompt_format import continuation
 from qlora_dist.data.summary import warnings
 from qlora_dist.reporting.metrics import read_metrics
 from qlora_dist.reporting.report import Exchange, Report, ShownAnswer
 from qlora_dist.reporting.result import RankResult, RunResult, Status
+from qlora_dist.runtime.logs import printable
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan
 from qlora_dist.training.results.samples import Sample

@@ -60,3 +60,17 @@ def test_so_does_a_job_that_is_denied_the_cards_of_its_node(machine, monkeypatch
 def test_a_torch_without_cuda_takes_the_cpu_and_says_so(machine, monkeypatch, caplog):
     monkeypatch.setattr(torch.version, "cuda", None)
     assert claim_device(0, 1).is_cpu and "was built without CUDA" in caplog.text
+
+
+def test_gaudis_bridge_that_refuses_this_torch_is_explained(tmp_path, monkeypatch):
+    (tmp_path / "habana_frameworks.py").write_text("assert False, 'compiled for another PyTorch'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ExplainedError, match=r"(?s)compiled for another PyTorch.*never run on Gaudi"):
+        claim_device(0, 1)
+
+
+def test_a_kind_of_device_that_has_never_run_is_announced(machine, monkeypatch, caplog):
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
+    monkeypatch.setattr(cards, "start_card", lambda _: None)
+    assert claim_device(0, 1).type == "xpu" and "has never run on an Intel GPU" in caplog.text

@@ -1,0 +1,141 @@
+"""The common keys of Axolotl, TRL and LLaMA-Factory that are no flags here, by what becomes of them."""
+
+# Other names for one of our flags, which takes the same value; and what people guess.
+RENAMED = {
+    name: flag
+    for flag, names in {
+        "base_model": "model model_name model_id",
+        "dataset": "data datasets dataset_name train_file data_path",
+        "eval_dataset": "test_datasets validation_file",
+        "output_dir": "output",
+        "revision": "revision_of_model",
+        "learning_rate": "lr",
+        "lr_scheduler_type": "lr_scheduler",
+        "optim": "optimizer",
+        "num_epochs": "epochs",
+        "global_batch_size": "batch_size",
+        "per_device_batch_size": "micro_batch_size",
+        "max_length": "sequence_len max_seq_length cutoff_len block_size",
+        "overlong": "excess_length_strategy",
+        "packing": "sample_packing neat_packing",
+        "eval_fraction": "val_set_size val_size",
+        "lora_r": "lora_rank r",
+        "lora_targets": "lora_target target_modules lora_target_parameters",
+        "lora_modules_to_save": "additional_target",
+        "use_dora": "peft_use_dora",
+        "use_rslora": "peft_use_rslora",
+        "init_adapter": "lora_model_dir adapter_name_or_path",
+        "train_tokens": "tokens add_tokens add_special_tokens new_special_tokens",
+        "dtype": "torch_dtype bnb_4bit_compute_dtype",
+        "quantization": "bnb_4bit_quant_type quantization_type",
+        "system_prompt": "default_system default_system_message",
+        "chat_template": "chat_template_path chat_template_jinja",
+        "cache_dir": "dataset_prepared_path",
+        "run_name": "wandb_name",
+        "hub_private_repo": "hub_private",
+    }.items()
+    for name in names.split()
+}
+
+# Together these say whether there is an adapter, and how the base is stored.
+METHOD_KEYS = ("load_in_4bit", "load_in_8bit", "quantization_bit", "adapter", "use_peft", "finetuning_type")
+
+# Patterns of keys that steer only speed, memory, logs or the other trainer's plumbing.
+NO_EFFECT = """
+    flash_attention flash_attn flash_attn_* xformers_attention sdp_attention flex_attention eager_attention
+    attn_implementation padding_free pad_to_sequence_len pad_to_multiple_of use_liger_kernel enable_liger_kernel
+    liger_* cut_cross_entropy use_unsloth use_unsloth_gc lora_*_kernel tf32 pure_bf16 low_cpu_mem_usage
+    bnb_4bit_quant_storage gradient_checkpointing_kwargs activation_offloading use_cache device_map
+    dataloader_* dataset_num_proc dataset_processes preprocessing_* overwrite_cache remove_unused_columns
+    ddp_* logging_dir logging_strategy logging_first_step log_level disable_tqdm plot_loss debug strict
+    per_device_eval_batch_size eval_batch_size eval_accumulation_steps eval_sample_packing eval_packing
+    eval_table_size eval_max_new_tokens save_safetensors save_first_step hub_strategy auto_resume_from_checkpoints
+    loss_watchdog_* model_type tokenizer_type is_*_derived_model lora_fan_in_fan_out do_eval
+""".split()  # noqa: SIM905
+
+# For each key, the values with which the other trainer does what happens here.
+ALREADY_SO: dict[str, tuple[object, ...]] = {
+    "train_on_inputs": (False,),
+    "train_on_prompt": (False,),
+    "mask_history": (False,),
+    "roles_to_train": (["assistant"],),
+    "train_on_eos": ("turn",),
+    "stage": ("sft",),
+    "rl": (False, "none"),
+    "do_train": (True,),
+    "loss_type": ("nll", "chunked_nll"),
+    "label_smoothing_factor": (0,),
+    "average_tokens_across_devices": (True,),
+    "group_by_length": (False,),
+    "shuffle_merged_datasets": (True,),
+    "disable_shuffling": (False,),
+    "streaming": (False,),
+    "truncation_mode": ("keep_start",),
+    "packing_strategy": ("bfd",),
+    "lora_task_type": ("CAUSAL_LM",),
+    "lora_target_linear": (False,),
+    "lora_bias": ("none",),
+    "quantization_method": ("bnb", "bitsandbytes"),
+    "use_bnb_nested_quant": (True,),
+    "bnb_4bit_use_double_quant": (True,),
+    "double_quantization": (True,),
+    "gptq": (False,),
+    "load_best_model_at_end": (False,),
+    "overwrite_output_dir": (False,),
+    "use_cpu": (False,),
+    "no_cuda": (False,),
+    "fsdp": (False, "", []),
+}
+
+_LEARN_PROMPTS = "Use --completion_only false, which learns the prompts too."
+_ONLY_SFT = (
+    "Only supervised fine-tuning is done here. Without this key the run would be one, which is not what the"
+    " config asks for: use another trainer for it, such as TRL."
+)
+_ON_CPU = "Remove it, and set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU."
+_IN_SOURCE = "Move it into the source: --dataset '{path: NAME, %s}'. Without it other rows are trained on."
+_SAME_TOKENIZER = (
+    "Put that tokenizer's files in the model's folder. Without them other tokens are trained on."
+)
+_BY_WANDB = "Set WANDB_%s in the environment instead, and add --report_to wandb."
+# The way on for a key, with any value that ALREADY_SO doesn't list.
+ADVICE = {
+    "train_on_inputs": _LEARN_PROMPTS,
+    "train_on_prompt": _LEARN_PROMPTS,
+    "mask_history": "Give the earlier answers `weight: 0` in the data. Without that every answer is learned.",
+    "rl": _ONLY_SFT,
+    "stage": _ONLY_SFT,
+    "reward_model": _ONLY_SFT,
+    "lora_target_linear": "Use --lora_targets all-linear, the default, in place of any list of modules.",
+    "template": "Remove it if the model's own chat template is that one. If not, give it as --chat_template:"
+    " another template changes what is trained.",
+    "max_samples": _IN_SOURCE % "limit: N",
+    "dataset_config": _IN_SOURCE % "name: CONFIG",
+    "dataset_train_split": _IN_SOURCE % "split: SPLIT",
+    "dataset_test_split": "Use --eval_dataset '{path: NAME, split: SPLIT}'.",
+    "special_tokens": "No pad token is needed. Name new tokens in --train_tokens. The other roles stay as the"
+    " model's tokenizer has them, so setting one here changes what is trained against your config.",
+    "tokenizer_config": _SAME_TOKENIZER,
+    "tokenizer_name": _SAME_TOKENIZER,
+    "data_seed": "Use --seed, which also fixes the adapter's start and dropout.",
+    "cosine_min_lr_ratio": "Use --lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{min_lr_rate: RATIO}'.",
+    "evals_per_epoch": "Use --eval_steps, in updates or as a share of the run. The default is once an epoch.",
+    "saves_per_epoch": "Use --save_steps, in updates or as a share of the run. The default is once an epoch.",
+    "fsdp": "Use --strategy fsdp.",
+    "fsdp_config": "Use --strategy fsdp, and --offload true if it offloads.",
+    "fsdp_version": "Use --strategy fsdp, which is FSDP2, or fsdp1.",
+    "overwrite_output_dir": "Use --resume never, which moves the earlier run aside.",
+    "use_cpu": _ON_CPU,
+    "no_cuda": _ON_CPU,
+    "local_rank": "Remove it: LOCAL_RANK is read instead. DeepSpeed's launcher adds it unless given --no_local_rank.",
+    "use_wandb": "Use --report_to wandb, if you want it.",
+    "use_tensorboard": "Use --report_to tensorboard, if you want it.",
+    **{
+        f"wandb_{name}": _BY_WANDB % name.upper()
+        for name in ("project", "entity", "mode", "watch", "log_model")
+    },
+    **dict.fromkeys(
+        ("hub_token", "hf_hub_token", "hf_use_auth_token", "token"),
+        "Set HF_TOKEN, or run `hf auth login`, so that no token is stored with the run.",
+    ),
+}
