@@ -19,8 +19,12 @@ def cell_text(value: object, number_format: str) -> str | None:
     if isinstance(value, bool):
         return str(value).upper()
     sections: list[list[str]] = [[]]  # for positive numbers, negative ones and zero
-    for token in _TOKEN.findall(_LOCAL_DATES.get(number_format, number_format)):
-        sections.append([]) if token == ";" else sections[-1].append(token)
+    # openpyxl's copy of the accounting format lacks its semicolons.
+    for token in _TOKEN.findall(_LOCAL_DATES.get(number_format, number_format).replace(")_(", ");_(")):
+        if token == ";":
+            sections.append([])
+        else:
+            sections[-1].append(token)
     if isinstance(value, int | float):
         index = 1 if value < 0 else 2 if value == 0 else 0
         index = index if index < len(sections) and "@" not in sections[index] else 0

@@ -53,6 +53,8 @@ def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterato
     )
     try:
         for cells in reader:
+            if len(header.names) == 1 and cells[1:] == [""]:  # such as "Dear Sir,", from a semicolon locale
+                options.warn(f"{path}: A {delimiter!r} that ends a line is taken for a delimiter. {_QUOTING}")
             if (text := "".join(cells)).strip():
                 yield Row(line, _values(cells, header, len(text)), len(text))
             line = first + reader.line_num

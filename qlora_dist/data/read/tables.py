@@ -22,6 +22,7 @@ class Header:
     known_by_one_name: bool  # a word such as "text" is enough, which a title or a cell may well hold
     fits: bool  # most rows below have its number of cells
     above: list[Record]  # the rows before it that are not empty
+    gaps: int  # the number of empty ones
 
     @property
     def width(self) -> int:
@@ -105,6 +106,7 @@ def _candidates(
                 known_by_one_name=any(is_header([name]) for name in given),
                 fits=2 * sum(below) > len(below),
                 above=filled[:index],
+                gaps=sum(number < line for number, _ in records) - index,
             )
         )
     return candidates
@@ -121,5 +123,4 @@ def _is_inside(row: Header, table: Header) -> bool:
         return False
     if table.delimiter != row.delimiter:
         return row.spaced or not row.fits or row.known_by_one_name
-    no_gap = len(row.above) - len(table.above) == row.line - table.line
-    return row.known_by_one_name and (no_gap or table.known)
+    return table.known or (row.known_by_one_name and row.gaps == table.gaps)

@@ -8,8 +8,7 @@ from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
 import openpyxl
-from openpyxl.cell import Cell
-from openpyxl.utils import get_column_letter
+from openpyxl.cell.read_only import ReadOnlyCell
 
 from qlora_dist.data.read.cell_text import cell_text
 from qlora_dist.data.read.options import ReadOptions
@@ -19,6 +18,7 @@ from qlora_dist.data.rows.values import BadRow, Row
 from qlora_dist.errors import InputError
 
 _MAX_UNPACKED_BYTES = 256 << 20  # openpyxl holds about ten times that
+_LOCAL_FORMAT_IDS = {*range(23, 37), *range(50, 164)}
 _HELD_OUT_TITLES = {"test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"}
 
 
@@ -32,7 +32,15 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
                     extra = len(cells) - len(header.names)
                     values = name_cells(cells + [""] * -extra, header.names + [""] * extra)
                     yield Row(f"sheet {sheet.title!r}, row {number}", values, size)
-    except (BadZipFile, ParseError, LookupError, TypeError, ValueError) as error:
+    except (
+        BadZipFile,
+        ParseError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise InputError(
             f"{path} is not a whole Excel workbook: {error}.", "Save it again as .xlsx, with no password."
         ) from None
@@ -55,7 +63,7 @@ class _Sheet:
         merged_down_to = {(it.min_row, it.min_col): it.max_row for it in self.layout.merged_cells.ranges}
         carried: dict[int, tuple[int, str | BadRow]] = {}
         for number, cells in enumerate(self._values.iter_rows(), 1):
-            texts = [self._text(cell) if hasattr(cell, "row") else "" for cell in cells]
+            texts = [self._text(cell) if isinstance(cell, ReadOnlyCell) else "" for cell in cells]
             for column, text in enumerate(texts, 1):
                 if (number, column) in merged_down_to:
                     carried[column] = (merged_down_to[number, column], text)
@@ -73,9 +81,9 @@ class _Sheet:
         ]
         return find_header({"": padded}, options.is_header)
 
-    def _text(self, cell: Cell) -> str | BadRow:
+    def _text(self, cell: ReadOnlyCell) -> str | BadRow:
         """A cell that cannot be read makes its row bad only if its column is used."""
-        name = f"The cell {get_column_letter(cell.column)}{cell.row}"
+        name = f"The cell {cell.coordinate}"
         if cell.data_type == "e":
             return BadRow(f"{name} shows the error {cell.value}.", "Correct it.")
         # Programs that write formulas store no value for them, or a 0 and a request to calculate.
@@ -87,10 +95,12 @@ class _Sheet:
                 f"{name} has a formula, and the file has no value for it.",
                 "Open the file in a spreadsheet program and save it; or store the cell as text, if it is that.",
             )
-        text = cell_text(cell.value, cell.number_format)
+        # openpyxl calls these General, which would show an East Asian date as a count of days.
+        is_local = cell.data_type == "n" and cell.value and cell.style_array.numFmtId in _LOCAL_FORMAT_IDS
+        text = None if is_local else cell_text(cell.value, cell.number_format)
         if text is None:
             return BadRow(
-                f"{name} has the format {cell.number_format!r}, which cannot be reproduced.",
+                f"{name} has a number format that cannot be reproduced.",
                 "Store it as text, or save the sheet as CSV UTF-8.",
             )
         return text

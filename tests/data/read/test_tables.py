@@ -159,12 +159,18 @@ def test_the_first_known_header_wins(tmp_path, name, content, expected):
     "content",
     [
         "ask\treply\nHow?\tCall, text, or email\nAnd?\tRed, green, blue\n",
+        'ask\treply\n"Two\nlines"\ta\nSMS\ttext\nJPG\timage\n',
         "ask\treply\nSMS\ttext\nJPG\timage\n",
     ],
 )
 def test_a_row_below_an_unknown_header_is_not_taken_for_one(prepare, content):
     with pytest.raises(InputError, match=r"columns \['ask', 'reply'\]"):
         prepare(prepare.write("a.tsv", content))
+
+
+def test_a_comma_that_may_be_text_is_not_dropped_unsaid(tmp_path):
+    (tmp_path / "a.csv").write_text("text\nDear Sir,\n")
+    assert "',' that ends a line is taken for a delimiter" in read(tmp_path / "a.csv")[1][0]
 
 
 def test_text_in_a_column_with_no_name_is_accounted_for(prepare):

@@ -80,6 +80,7 @@ def test_cells_arrive_as_they_show(prepare):
         (-1234, "#,##0_);[Red](#,##0)", "(1,234)"),
         (9.9, "#,##0.00\\ [$€-407]", "9.90 €"),
         (0, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$-"),
+        (5, openpyxl.styles.numbers.BUILTIN_FORMATS[44], "$5.00"),
         (3, '0 "days"', "3 days"),
         (MOMENT, "mm-dd-yy", "2024-01-02"),
         (MOMENT, "dd/mm/yyyy;@", "02/01/2024"),
@@ -101,6 +102,7 @@ def test_number_formats(value, number_format, expected):
     ("value", "edits", "message"),
     [
         ("#N/A", [], "shows the error #N/A"),
+        (MOMENT.date(), [(b'<xf numFmtId="164"', b'<xf numFmtId="31"')], "has a number format that cannot"),
         ("=1+1", [], "has a formula, and the file has no value"),
         ("=1+1", [(b"<v />", b"<v>0</v>")], "has a formula, and the file has no value"),
     ],
