@@ -43,11 +43,12 @@ class SourcePlanner:
 
     def plan(self, source: Source, trained: Sequence[Trained] = ()) -> SourcePlan:
         """A source with no flags of its own takes those of the one among `trained` that has its shape."""
-        if source.spec.flags or not any(it.get("flags") for it in trained):
-            return self._plan(source, source.spec.flags)
+        own = source.spec.flags
+        if own.keys() - _OF_ONE_FILE or not any(it.get("flags") for it in trained):
+            return self._plan(source, own)
         for entry in likeliest_first(trained, source.spec.path):
             with suppress(InputError):
-                plan = self._plan(source, entry["flags"])
+                plan = self._plan(source, {**entry["flags"], **own})
                 shapes = [file.shape for file in plan.files.values()]
                 if any((it.main, it.answer) == (entry["main"], entry["answer"]) for it in shapes):
                     logger.info(
@@ -57,7 +58,7 @@ class SourcePlanner:
         logger.warning(
             f"{source.name} has the columns of no training source, so their own flags do not apply."
         )
-        return self._plan(source, {})
+        return self._plan(source, own)
 
     def _plan(self, source: Source, flags: Mapping[str, object]) -> SourcePlan:
         settings = self.settings.with_source_flags(flags)

@@ -42,6 +42,18 @@ def test_each_source_gives_what_it_gives_alone_under_those_flags(prepare, mix):
     assert alone[0] == [f"French for cat: «chat{END}"]
 
 
+def test_a_source_ignores_only_its_own_columns(prepare, caplog):
+    row = {"question": "a", "answer": "b", "hint": "Look twice."}
+    prepare(
+        [
+            {"path": prepare.write("quiet.jsonl", [row]), "ignore_columns": ["hint"]},
+            {"path": prepare.write("loud.jsonl", [row])},
+        ]
+    )
+    (warning,) = [it for it in caplog.messages if "hint" in it]
+    assert "loud.jsonl" in warning
+
+
 def test_one_file_can_be_listed_twice_and_each_reading_has_its_own_cache_entry(prepare, mix):
     forward = {"path": mix[0]["path"], "prompt_column": "en", "completion_column": "fr"}
     backward = {**forward, "prompt_column": "fr", "completion_column": "en"}

@@ -163,3 +163,21 @@ def test_refusals(call, trained, data, tmp_path):
     assert "given together" in call(
         "generate", 2, adapter=trained.folder, prompt="Hi", dataset=data["dataset"]
     )
+
+
+def test_a_run_whose_source_has_its_own_flags_is_evaluated_and_prompted_by_them(call, base, tmp_path):
+    for name, seed in (("train.csv", 0), ("held.csv", 1)):
+        rows = "".join(f'"{it["prompt"]}","{it["completion"]}"\n' for it in tiny.sums(7, seed=seed))
+        (tmp_path / name).write_text("sum,result\n" + rows)
+    own = {"path": str(tmp_path / "train.csv"), "prompt_template": "Q: {sum} A: {result}"}
+    held = tmp_path / "held.csv"
+    flags = {**base, "dataset": [base["dataset"], own], "eval_dataset": held, "max_steps": 2}
+    outcome = ranks.train(tmp_path / "run", **flags).succeeded()
+    [result] = call(
+        "evaluate", adapter=outcome.folder, dataset=held, cache_dir=base["cache_dir"], dtype="float32"
+    )
+    assert result["eval_loss"] == pytest.approx(outcome.result["eval_loss"], abs=1e-5)
+    answers = call("generate", adapter=outcome.folder, dataset=held, max_new_tokens=1)
+    assert [it["prompt"].strip() for it in answers] == [
+        f"Q: {it['prompt']} A:" for it in tiny.sums(7, seed=1)
+    ]
