@@ -100,7 +100,8 @@ class Watchdog:
         self._hosts = hosts
         threads = [threading.Thread(target=self._keep_time, daemon=True)]
         if self._store is not None:
-            threads.append(threading.Thread(target=self._listen, args=(self._store.clone(),), daemon=True))
+            own_store = self._store.clone()  # type: ignore[attr-defined]
+            threads.append(threading.Thread(target=self._listen, args=(own_store,), daemon=True))
         for thread in threads:
             thread.start()
         try:

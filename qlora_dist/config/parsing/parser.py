@@ -90,7 +90,7 @@ def _resolve(
         layers.insert(0, (path, flags.read_mapping(in_file, f" in {path}", faults)))
     asked, _ = _merge(layers)
     launcher = read_launcher(os.environ, faults)
-    if path := asked.get("deepspeed") or launcher.get("deepspeed"):
+    if path := str(asked.get("deepspeed") or launcher.get("deepspeed") or ""):
         with faults.collecting(about="strategy"):
             layers.insert(
                 0, (path, flags.read_mapping(read_deepspeed_file(path).flags, f" from {path}", faults))

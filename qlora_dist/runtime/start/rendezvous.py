@@ -1,6 +1,7 @@
 """The key-value store through which the ranks find each other."""
 
 import json
+import os
 import time
 import uuid
 from typing import TypeVar
@@ -9,6 +10,8 @@ import torch.distributed as dist
 
 from qlora_dist.errors import ExplainedError
 from qlora_dist.runtime import launch
+from qlora_dist.runtime.failures import summarise
+from qlora_dist.runtime.start.network import NETWORK_FIX
 
 T = TypeVar("T")
 
@@ -19,7 +22,11 @@ def open_store(rank: int, world_size: int) -> dist.Store:
     A torchrun that restarts its workers keeps the keys of the attempt before, and its count of restarts
     differs between nodes. So rank 0 names a new corner, in answer to a name that each rank has just made up.
     """
-    store = dist.PrefixStore("qlora-dist", next(dist.rendezvous("env://"))[0])
+    try:
+        store = dist.PrefixStore("qlora-dist", next(dist.rendezvous("env://"))[0])
+    except dist.DistError as error:
+        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise ExplainedError(f"The ranks can't meet at {place}: {summarise(error)}", NETWORK_FIX) from error
     corner = name = uuid.uuid4().hex
     if rank == 0:
         _welcome(store, corner, world_size)
@@ -39,7 +46,7 @@ def exchange(store: dist.Store | None, topic: str, own: T) -> list[T]:
 
 
 def _welcome(store: dist.Store, corner: str, world_size: int) -> None:
-    end = time.monotonic() + store.timeout.total_seconds()
+    end = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
     absent = list(range(1, world_size))
     while absent := [rank for rank in absent if not store.check([f"{corner}/joined/{rank}"])]:
         if time.monotonic() > end:
