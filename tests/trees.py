@@ -1,9 +1,13 @@
-"""Random examples that start alike in nested ways."""
+"""Random examples that start alike in nested ways, and a scorer to run them through."""
+
+import types
 
 import numpy as np
+import torch
 from hypothesis import strategies as st
 
 from qlora_dist.data.cache.store import Example
+from qlora_dist.step.scorer import Scorer
 
 
 @st.composite
@@ -19,3 +23,10 @@ def random_trees(draw, most=8):
         is_supervised[-1] = True
         examples.append(Example(ids, np.where(is_supervised, ids, -100)))
     return examples
+
+
+def scorer_of(model, kernels):
+    """Around a float32 model that the test has built itself. Without `kernels`, on the plain path."""
+    storage = types.SimpleNamespace(compute=torch.float32)
+    blueprint = types.SimpleNamespace(model=model, fast=kernels is not None, kernels=kernels, storage=storage)
+    return Scorer(blueprint, torch.device("cpu"))

@@ -23,6 +23,7 @@ from qlora_dist.planning.estimate import Choices, Setup, estimate
 from qlora_dist.planning.sizes import measure
 from qlora_dist.step.scorer import MicroBatch, Scorer
 from tests import tiny
+from tests.trees import scorer_of
 
 GIB = 2**30
 KERNELS = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION}
@@ -51,9 +52,7 @@ def kept_by_the_middle_block(model, fast, lengths):
     block.register_forward_pre_hook(lambda *_: hooks.__enter__())
     block.register_forward_hook(lambda *_: hooks.__exit__())
     examples = [Example(np.arange(length) + 3, np.arange(length) + 3) for length in lengths]
-    storage = types.SimpleNamespace(compute=torch.float32)
-    blueprint = types.SimpleNamespace(model=model.train(), fast=fast, kernels=KERNELS, storage=storage)
-    Scorer(blueprint, torch.device("cpu"))(MicroBatch(examples, head_chunk_tokens=64))
+    scorer_of(model.train(), KERNELS if fast else None)(MicroBatch(examples, head_chunk_tokens=64))
     return sum(saved.values())
 
 
