@@ -4,7 +4,7 @@ import importlib.util
 import sys
 
 from benchmarks.speed.options import Options, parse_options
-from benchmarks.speed.report import format_report
+from benchmarks.speed.show.report import format_report
 from benchmarks.speed.results import Record, compare, read_records
 
 
@@ -21,7 +21,7 @@ def main(argv: list[str] | None = None) -> int:
         comparisons = compare(records)
         print(format_report(comparisons))
         if options.chart:
-            from benchmarks.speed.chart import draw_chart
+            from benchmarks.speed.show.chart import draw_chart
 
             draw_chart(comparisons, options.chart)
     except (OSError, ValueError) as error:

@@ -1,6 +1,7 @@
 """The matrix products that training needs, and how fast this machine does a large one."""
 
 import itertools
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,13 +47,13 @@ class ModelShape:
 
 
 def count_operations(shape: ModelShape, updates: Sequence[Sequence[Example]]) -> tuple[int, int]:
-    """With every example on its own, and with the prefix that an update's examples share counted once."""
+    """With every example on its own, and with each prefix that examples of an update share counted once."""
     plain = repeated = 0
     for update in updates:
         plain += sum(shape.operations(len(example.ids), len(example.answer)) for example in update)
-        columns = zip(*(example.prompt for example in update), strict=False)
-        shared = list(itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))
-        repeated += (len(update) - 1) * shape.operations(len(shared), 0)
+        prompts = sorted(example.prompt for example in update)
+        for neighbours in itertools.pairwise(prompts):
+            repeated += shape.operations(len(os.path.commonprefix(neighbours)), 0)
     return plain, plain - repeated
 
 

@@ -15,6 +15,7 @@ class Contender:
     in_cpu_bfloat16: dict[str, Any] = field(default_factory=dict)
     """The same for that type on a CPU, where eager attention beats torch's fused kernel."""
     ranks: int = 1
+    is_baseline: bool = False
 
     def settings_on(self, device: str, dtype: str) -> dict[str, Any]:
         if device == "cuda":
@@ -41,6 +42,7 @@ def _axolotl_kernels(on: bool) -> dict[str, bool]:
 
 CONTENDERS = {
     "ours": Contender("qlora-dist", "qlora_dist"),
+    "baseline": Contender("qlora-dist, the baseline", "qlora_dist", is_baseline=True),
     "ours_lean": Contender("qlora-dist, leanest", "qlora_dist", {"gradient_checkpointing": "true"}),
     "ours_two_ranks": Contender("qlora-dist, two FSDP ranks", "qlora_dist", {"strategy": "fsdp"}, ranks=2),
     # Its default micro-batch of 8 is cut to the update's size. It pads, and recomputes every block.

@@ -24,6 +24,8 @@ class Job:
     settings: dict[str, Any]
     """The contender's own, under its library's names."""
     folder: str
+    checkout: str | None = None
+    """Of qlora-dist, if not this one."""
 
     def accumulation(self, micro_batch: int) -> int:
         return self.update_size // (micro_batch * self.ranks)

@@ -56,7 +56,7 @@ def measure(options: Options) -> Iterator[Record]:
         for name in options.workloads:
             workload = WORKLOADS[name]
             examples = make_examples(workload, options.examples_of(name), tokenizer, options.rows)
-            updates = in_updates(examples, options.update_size)
+            updates = in_updates(examples, workload.update_size or options.update_size)
             lengths = [len(example.ids) for example in examples]
             task = _Task(
                 model=model,
@@ -130,6 +130,8 @@ def _train(name: str, setting: Setting, task: _Task, options: Options, folder: s
         raise Failed("not installed: see benchmarks/install_peers.sh and --peers")
     if options.cores and len(options.cores) < contender.ranks:
         raise Failed(f"not run: it needs {contender.ranks} cores")
+    if contender.is_baseline and not options.baseline:
+        raise Failed("not run: it needs --baseline")
     job = Job(
         model=str(task.model),
         rows=str(task.our_rows if contender.trainer == "qlora_dist" else task.peer_rows),
@@ -140,6 +142,7 @@ def _train(name: str, setting: Setting, task: _Task, options: Options, folder: s
         ranks=contender.ranks,
         settings=contender.settings_on(setting.device, setting.dtype),
         folder=folder,
+        checkout=str(options.baseline.resolve()) if options.baseline and contender.is_baseline else None,
     )
     try:
         figures = run_once(contender.trainer, python, job, options.cores)

@@ -29,6 +29,7 @@ class Options:
     gpu: bool
     cores: list[int] | None
     peers: Path | None
+    baseline: Path | None
     results: Path | None
     report: list[Path] | None
     chart: Path | None
@@ -83,6 +84,7 @@ def parse_options(argv: list[str] | None = None) -> Options:
     add("--gpu", action="store_true", help="run on a CUDA device, by default with a random llama3-8b")
     add("--cores", nargs="+", type=int, help="one process runs on the first, two ranks on the first two")
     add("--peers", type=Path, help="the folder that benchmarks/install_peers.sh filled")
+    add("--baseline", type=Path, help="another checkout of qlora-dist, which the contender `baseline` runs")
     add("--results", type=Path, help="append each measurement to this file, as a line of JSON")
     add("--report", nargs="+", type=Path, metavar="RESULTS", help="measure nothing; print stored results")
     add("--chart", type=Path, help="also draw the results into this SVG file")

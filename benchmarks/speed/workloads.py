@@ -33,6 +33,9 @@ class Workload:
     contenders: tuple[str, ...]
     trl_candidates: tuple[str, ...]
     system_prompt_tokens: int = 0
+    system_prompts: int = 1
+    update_size: int | None = None
+    """In place of --update_size."""
     length: int | None = None
     """Every example has exactly this many tokens, half of them supervised."""
 
@@ -46,6 +49,15 @@ WORKLOADS = {
     ),
     "shared_prompt": Workload(
         "A shared 500-token system prompt", 8, ("ours", "trl_best"), _TRL_CANDIDATES, system_prompt_tokens=500
+    ),
+    "four_prompts": Workload(
+        "Four 500-token system prompts",
+        32,
+        ("ours", "trl_best"),
+        _TRL_CANDIDATES,
+        system_prompt_tokens=500,
+        system_prompts=4,
+        update_size=32,
     ),
     "two_ranks": Workload(
         "Short examples on two ranks",
@@ -104,9 +116,9 @@ def make_examples(workload: Workload, count: int, tokenizer: Any, rows: Path | N
     else:
         pairs = [(drawn(*_QUESTION_TOKENS), drawn(*_ANSWER_TOKENS)) for _ in range(count)]
     size = workload.system_prompt_tokens
-    system = [{"role": "system", "content": text(size)}] if size else []
+    systems = [[{"role": "system", "content": text(size)}] if size else [] for _ in range(workload.system_prompts)]
     examples = []
-    for question, answer in pairs:
+    for (question, answer), system in zip(pairs, itertools.cycle(systems)):
         messages = [*system, {"role": "user", "content": question}]
         prompt = encode(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
         example = Example(prompt, [*encode(answer), tokenizer.eos_token_id])

@@ -51,12 +51,19 @@ def use_ranking():
 def test_its_loss_and_gradient_are_the_plain_ones_on_any_layout(base, tmp_path, strategy, ranks):
     # A full fine-tune, so that the head is trained. Three pairs leave one of two ranks an empty micro-batch.
     flags = {**base, "lora_r": 0, "global_batch_size": 6, "per_device_batch_size": 1, "max_steps": 1}
-    outcome = train(tmp_path, ranks, **flags, eval_strategy="no", strategy=strategy, before=use_ranking).succeeded()
+    outcome = train(
+        tmp_path, ranks, **flags, eval_strategy="no", strategy=strategy, before=use_ranking
+    ).succeeded()
 
-    model, examples = plain.load_base(base["base_model"], quantization="none"), plain.encode(base["base_model"], base["dataset"])
+    model, examples = (
+        plain.load_base(base["base_model"], quantization="none"),
+        plain.encode(base["base_model"], base["dataset"]),
+    )
     scores = []
     for ids, prompt in (examples[at] for at in np.random.default_rng([42, 0]).permutation(23)[:6]):
-        scores.append(-F.cross_entropy(model(ids[None]).logits[0, prompt - 1 : -1], ids[prompt:], reduction="none"))
+        scores.append(
+            -F.cross_entropy(model(ids[None]).logits[0, prompt - 1 : -1], ids[prompt:], reduction="none")
+        )
     means, tokens = torch.stack([it.mean() for it in scores]), torch.cat(scores)
     loss = -F.logsigmoid(means[::2] - means[1::2]).mean() + (tokens - tokens.mean().detach()).square().mean()
     norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(model.parameters())))

@@ -1,7 +1,6 @@
 """The estimate against what autograd really keeps, and the choices that follow from it."""
 
 import dataclasses
-import types
 
 import numpy as np
 import pytest
@@ -21,7 +20,7 @@ from qlora_dist.ops.kernels import Kernel
 from qlora_dist.planning.choose import USABLE_SHARE, Workload, choose
 from qlora_dist.planning.estimate import Choices, Setup, estimate
 from qlora_dist.planning.sizes import measure
-from qlora_dist.step.scorer import MicroBatch, Scorer
+from qlora_dist.step.scorer import MicroBatch
 from tests import tiny
 from tests.trees import scorer_of
 

@@ -28,7 +28,9 @@ KERNELS = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION}
 def twins(family):
     model_type, shape = FAMILIES[family]
     torch.manual_seed(0)
-    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape), attn_implementation="eager")
+    base = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **shape), attn_implementation="eager"
+    )
     model = get_peft_model(base, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)).eval()
     fast = copy.deepcopy(model)
     use_fast_step(fast.get_base_model(), torch.float32, KERNELS)
@@ -77,7 +79,11 @@ def prompted(base, tmp_path_factory):
     """Three instructions, of which two start alike, on a model whose window is shorter than each."""
     folder = tmp_path_factory.mktemp("prompted")
     careful = "You are a careful clerk who checks every figure twice, and "
-    instructions = [careful + "never explains a thing. ", careful + "shows all of the work. ", "Be brief now. " * 6]
+    instructions = [
+        careful + "never explains a thing. ",
+        careful + "shows all of the work. ",
+        "Be brief now. " * 6,
+    ]
     rows = [{**row, "prompt": instructions[at % 3] + row["prompt"]} for at, row in enumerate(tiny.sums(24))]
     flags = {
         **base,
@@ -92,7 +98,8 @@ def prompted(base, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("strategy", "ranks"), [("auto", 1), ("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("fsdp1", 2), ("zero2", 2), ("zero3", 2)]
+    ("strategy", "ranks"),
+    [("auto", 1), ("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("fsdp1", 2), ("zero2", 2), ("zero3", 2)],
 )
 def test_real_ranks_share_each_prompt_and_equal_the_plain_loop(prompted, tmp_path, strategy, ranks):
     flags, reference = prompted
@@ -101,7 +108,11 @@ def test_real_ranks_share_each_prompt_and_equal_the_plain_loop(prompted, tmp_pat
     outcome = train(tmp_path / "run", ranks, **flags, **lean, strategy=strategy, before=before).succeeded()
     reference.check(outcome)
     assert outcome.result["strategy"] == ("single" if ranks == 1 else strategy)
-    expected = {name.replace(".default", ""): it for name, it in reference.model.named_parameters() if it.requires_grad}
+    expected = {
+        name.replace(".default", ""): it
+        for name, it in reference.model.named_parameters()
+        if it.requires_grad
+    }
     torch.testing.assert_close(outcome.weights, expected, rtol=0, atol=1e-3)
     for rank in range(ranks):
         rows = map(json.loads, (tmp_path / f"rows-{rank}.jsonl").read_text().splitlines())

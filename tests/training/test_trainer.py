@@ -36,7 +36,8 @@ class Listener(TrainerCallback):
 
 def with_a_listener_and_no_network():
     def refuse(event, arguments):
-        if event in ("socket.connect", "socket.getaddrinfo") or (event == "import" and arguments[0] == "trl"):
+        calls_out = event in ("socket.connect", "socket.getaddrinfo") and "127.0.0.1" not in str(arguments[:2])
+        if calls_out or (event == "import" and arguments[0] == "trl"):
             os.write(2, f"forbidden: {event} {arguments[:2]}\n".encode())
             raise OSError("This run needs no network.")
 
@@ -46,8 +47,10 @@ def with_a_listener_and_no_network():
 
 
 def test_callbacks_get_every_event_and_all_ranks_obey_them(base, tmp_path):
-    outcome = train(tmp_path, 2, **base, save_total_limit=0, before=with_a_listener_and_no_network).succeeded()
-    assert "forbidden" not in outcome.console
+    outcome = train(
+        tmp_path, 2, **base, save_total_limit=0, before=with_a_listener_and_no_network
+    ).succeeded()
+    assert re.findall("forbidden.*", outcome.console) == []
     events = [json.loads(line) for line in outcome.stdout.splitlines()]
     names = [name.removeprefix("on_") for name, _, _ in events]
     update = ["step_begin", "pre_optimizer_step", "optimizer_step", "step_end", "log"]
@@ -78,13 +81,22 @@ def hold_at_most(examples, *, after=1):
 
 def test_when_one_rank_runs_out_of_memory_all_go_on_leaner_with_the_same_run(base, tmp_path):
     flags = {**base, "per_device_batch_size": None}
-    outcome = train(tmp_path, 2, **flags, strategy="ddp", before=faults.on_rank(1, hold_at_most(2))).succeeded()
-    assert re.search(r"all ranks repeat the update and go on leaner: ddp, .* 2 blocks recomputed", outcome.console)
+    outcome = train(
+        tmp_path, 2, **flags, strategy="ddp", before=faults.on_rank(1, hold_at_most(2))
+    ).succeeded()
+    assert re.search(
+        r"all ranks repeat the update and go on leaner: ddp, .* 2 blocks recomputed", outcome.console
+    )
     plain.train_plainly(base).check(outcome)
 
 
 def test_a_sharded_job_ends_with_flags_that_fit_and_keep_the_run(base, tmp_path):
-    flags = {**base, "per_device_batch_size": None, "strategy": "fsdp", "before": faults.on_rank(1, hold_at_most(2))}
+    flags = {
+        **base,
+        "per_device_batch_size": None,
+        "strategy": "fsdp",
+        "before": faults.on_rank(1, hold_at_most(2)),
+    }
     failed = train(tmp_path, 2, **flags)
     assert failed.codes == [1, 1] and "rank 1 on" in failed.console and "Traceback" not in failed.console
     advice = re.findall(r"--(\w+) (\w+)", re.search(r"Fix: Add (.*?), and leave", failed.console)[1])
@@ -93,7 +105,9 @@ def test_a_sharded_job_ends_with_flags_that_fit_and_keep_the_run(base, tmp_path)
 
 def test_a_run_that_cannot_be_leaner_says_so(base, tmp_path):
     outcome = train(tmp_path, **base, before=hold_at_most(0))
-    assert outcome.codes == [1] and "can't be leaner" in outcome.console and "Traceback" not in outcome.console
+    assert (
+        outcome.codes == [1] and "can't be leaner" in outcome.console and "Traceback" not in outcome.console
+    )
 
 
 @faults.deferred

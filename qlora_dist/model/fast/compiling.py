@@ -62,7 +62,9 @@ class CompiledBlocks:
         # The compiler draws other dropout masks.
         block.train(not self._has_dropout)
         try:
-            expected, found = (_output_and_gradients(block, forward, args) for forward in forwards)
+            # These hooks hide the passes from those of a recomputed block.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+                expected, found = (_output_and_gradients(block, forward, args) for forward in forwards)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -92,9 +94,7 @@ def _compile(forward: Forward) -> Forward:
 def _output_and_gradients(block: nn.Module, forward: Forward, args: Sequence[Tensor]) -> dict[str, Tensor]:
     """Each as float32 rows. Nothing reaches the run's own graph or gradients."""
     hidden = args[0].detach().requires_grad_(args[0].requires_grad)
-    # These hooks hide the pass from a recomputed block's own.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        output = forward(hidden, *args[1:])
+    output = forward(hidden, *args[1:])
     output = output[0] if isinstance(output, tuple) else output
     results = {"output": output.detach().flatten(0, -2)}
     weights = [tensor for tensor in block.parameters() if tensor.requires_grad]

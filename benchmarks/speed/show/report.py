@@ -57,7 +57,7 @@ def _share(comparison: Comparison, name: str) -> str:
     if f"{plain:.0%}" == f"{once:.0%}":
         return f"{plain:.0%} of the matrix rate."
     return (
-        f"{once:.0%} of the matrix rate, counting the prefix that an update's examples share once."
+        f"{once:.0%} of the matrix rate, counting each prefix that examples of an update share once."
         f" Counting it for each example, as a trainer that can't skip it must, gives {plain:.0%}."
     )
 
