@@ -4,8 +4,8 @@ import importlib.util
 import sys
 
 from benchmarks.speed.options import Options, parse_options
-from benchmarks.speed.show.report import format_report
 from benchmarks.speed.results import Record, compare, read_records
+from benchmarks.speed.show.report import format_report
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -61,7 +61,9 @@ def run_once(trainer: str, python: Path, job: Job, cores: Sequence[int] | None) 
 
 
 def _environment(job: Job) -> dict[str, str]:
-    environment = os.environ | _OFFLINE | {"PYTHONPATH": job.checkout or str(_REPOSITORY), "TMPDIR": job.folder}
+    environment = (
+        os.environ | _OFFLINE | {"PYTHONPATH": job.checkout or str(_REPOSITORY), "TMPDIR": job.folder}
+    )
     # Compiling the libraries at every start would take longer than some of the runs.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     environment["HF_DATASETS_CACHE"] = f"{job.folder}/datasets"

@@ -116,7 +116,9 @@ def make_examples(workload: Workload, count: int, tokenizer: Any, rows: Path | N
     else:
         pairs = [(drawn(*_QUESTION_TOKENS), drawn(*_ANSWER_TOKENS)) for _ in range(count)]
     size = workload.system_prompt_tokens
-    systems = [[{"role": "system", "content": text(size)}] if size else [] for _ in range(workload.system_prompts)]
+    systems = [
+        [{"role": "system", "content": text(size)}] if size else [] for _ in range(workload.system_prompts)
+    ]
     examples = []
     for (question, answer), system in zip(pairs, itertools.cycle(systems)):
         messages = [*system, {"role": "user", "content": question}]

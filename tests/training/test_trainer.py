@@ -36,7 +36,9 @@ class Listener(TrainerCallback):
 
 def with_a_listener_and_no_network():
     def refuse(event, arguments):
-        calls_out = event in ("socket.connect", "socket.getaddrinfo") and "127.0.0.1" not in str(arguments[:2])
+        calls_out = event in ("socket.connect", "socket.getaddrinfo") and "127.0.0.1" not in str(
+            arguments[:2]
+        )
         if calls_out or (event == "import" and arguments[0] == "trl"):
             os.write(2, f"forbidden: {event} {arguments[:2]}\n".encode())
             raise OSError("This run needs no network.")
