@@ -1,7 +1,6 @@
 """The matrix products that training needs, and how fast this machine does a large one."""
 
 import itertools
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,7 +52,8 @@ def count_operations(shape: ModelShape, updates: Sequence[Sequence[Example]]) ->
         plain += sum(shape.operations(len(example.ids), len(example.answer)) for example in update)
         prompts = sorted(example.prompt for example in update)
         for neighbours in itertools.pairwise(prompts):
-            repeated += shape.operations(len(os.path.commonprefix(neighbours)), 0)
+            shared = itertools.takewhile(lambda ids: ids[0] == ids[1], zip(*neighbours, strict=False))
+            repeated += shape.operations(len(list(shared)), 0)
     return plain, plain - repeated
 
 

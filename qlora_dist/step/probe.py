@@ -24,10 +24,9 @@ from qlora_dist.step.small_copy import CPU, EXAMPLES, SmallCopy
 
 logger = logging.getLogger(__name__)
 
-# Relative errors that rounding alone explains.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-# With the plain path this far from the CPU's float32, the fault is the device's.
-_BROKEN_DEVICE = 0.3
+_EXACT = 1e-4
+# Relative errors that rounding alone explains on a device. A card's float32 may be TF32, which rounds as float16 does.
+_ROUNDING = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LORA_KERNELS = {Kernel.LORA, Kernel.MLP, Kernel.PROJECTIONS}
 _FAST_STEP = "the fast step"
 _DEVICE = "the device"
@@ -78,14 +77,12 @@ def find_faults(
         logger.debug("The small copy fails on the plain path:", exc_info=True)
         return {} if kernels is None else {_FAST_STEP: _cannot_run(error)}
     faults = {} if kernels is None else _narrow_down(comparison.find_fault, kernels)
-    if (kernels is None or _FAST_STEP in faults) and not device.is_cpu:
-        plain = _find_fault(
-            lambda: comparison.plain_errors, dict.fromkeys(("loss", "gradient"), _BROKEN_DEVICE)
-        )
-        faults |= {_DEVICE: f"even on the plain path, {plain}"} if plain else {}
-    elif kernels is not None and Kernel.VARLEN_ATTENTION in kernels:
+    if kernels is None or _FAST_STEP in faults:
+        if not device.is_cpu and (fault := comparison.find_device_fault()):
+            faults[_DEVICE] = f"even on the plain path, {fault}"
+    elif Kernel.VARLEN_ATTENTION in kernels:
         errors = functools.partial(_attention_errors, copy.source.config, device, dtype)
-        if fault := _find_fault(errors, dict.fromkeys(("output", "gradient"), _TOLERANCES[dtype])):
+        if fault := _find_fault(lambda: _too_large(errors(), _ROUNDING[dtype])):
             faults.setdefault(Kernel.VARLEN_ATTENTION, f"at the model's own head size, {fault}")
     return faults
 
@@ -105,7 +102,7 @@ def generation_obstacle(copy: SmallCopy, kernels: Kernels | None) -> str | None:
         expected = torch.cat([plain.model(input_ids=torch.tensor([row])).logits[:, -1] for row in batch.rows])
         return {"prediction": _relative_error(scorer(batch), expected)}
 
-    return _find_fault(errors, {"prediction": _TOLERANCES[torch.float32]})
+    return _find_fault(lambda: _too_large(errors(), _EXACT))
 
 
 class _Comparison:
@@ -119,29 +116,30 @@ class _Comparison:
 
     def find_fault(self, kernels: Kernels) -> str | None:
         """None if the fast step agrees when it uses `kernels`."""
-        exact = dict.fromkeys(("loss", "gradient"), _TOLERANCES[torch.float32])
-        fault = _find_fault(lambda: self._errors(kernels, CPU, torch.float32), exact)
+        fault = _find_fault(lambda: _too_large(self._errors(kernels, CPU, torch.float32), _EXACT))
         if fault or (self._device.is_cpu and self._dtype == torch.float32):
             return fault
+        return _find_fault(lambda: self._beyond_rounding(kernels, margin=1))
 
-        def beyond_rounding() -> Errors:
-            errors = self._errors(kernels, self._device, self._dtype)
-            if max(errors.values()) <= _TOLERANCES[self._dtype]:
-                return errors
-            # Some models round worse. The plain path on the same device shows by how much.
-            plain = self.plain_errors
-            return {
-                name: size
-                for name, size in errors.items()
-                if not size <= min(2 * plain[name], _BROKEN_DEVICE)
-            }
+    def find_device_fault(self) -> str | None:
+        """Only clearly wrong numbers count. An exception is the small copy's own, or will come in the run too."""
+        try:
+            return self._beyond_rounding(None, margin=3)
+        except Exception:
+            logger.debug("The small copy fails on the device:", exc_info=True)
+            return None
 
-        fault = _find_fault(beyond_rounding, dict.fromkeys(exact, _TOLERANCES[self._dtype]))
+    def _beyond_rounding(self, kernels: Kernels | None, margin: int) -> str | None:
+        errors = self._errors(kernels, self._device, self._dtype)
+        fault = _too_large(errors, margin * _ROUNDING[self._dtype]) and _too_large(
+            errors, margin * 2 * self._rounding
+        )
         return fault and f"in {str(self._dtype).removeprefix('torch.')} on {self._device.name}, {fault}"
 
     @functools.cached_property
-    def plain_errors(self) -> Errors:
-        return self._errors(None, self._device, self._dtype)
+    def _rounding(self) -> float:
+        """Some models round worse than most. The CPU's plain path in the run's type shows by how much."""
+        return max(self._errors(None, CPU, self._dtype).values())
 
     def _errors(self, kernels: Kernels | None, device: Device, dtype: torch.dtype) -> Errors:
         log_probs, grads = self._copy.measure(kernels, device, dtype)
@@ -173,17 +171,22 @@ def _narrow_down(find_fault: Callable[[Kernels], str | None], kernels: Kernels) 
     return faults
 
 
-def _find_fault(measure: Callable[[], Errors], tolerances: Errors) -> str | None:
+def _find_fault(compare: Callable[[], str | None]) -> str | None:
     try:
-        errors = measure()
+        return compare()
     except Exception as error:
         logger.debug("A start-up comparison failed:", exc_info=True)
         return _cannot_run(error)
+
+
+def _too_large(errors: Errors, tolerance: float) -> str | None:
     logger.debug(f"Relative errors of a start-up comparison: {errors}")
-    for name, size in errors.items():
-        if not size <= tolerances[name]:
-            return f"on a small copy of the model the {name} differs by {size:.1e}"
-    return None
+    name = max(errors, key=errors.__getitem__)
+    return (
+        f"on a small copy of the model the {name} differs by {errors[name]:.1e}"
+        if errors[name] > tolerance
+        else None
+    )
 
 
 def _cannot_run(error: Exception) -> str:
@@ -228,4 +231,5 @@ def _attention_errors(config: PreTrainedConfig, device: Device, dtype: torch.dty
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:
+    """Infinite where it isn't a number."""
     return ((found.float() - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()

@@ -37,7 +37,7 @@ def test_a_shared_prefix_is_counted_once_an_update():
     shape = ModelShape(block_weights=1, lora_weights=0, head_weights=0, attention_width=0)
     sharing = [Example([1, 2, 3], [9]), Example([1, 2, 4], [9]), Example([1, 2, 3], [8])]
     apart = [Example([1], [9]), Example([2], [9])]
-    assert count_operations(shape, [sharing, apart]) == (4 * 16, 4 * 12)
+    assert count_operations(shape, [sharing, apart]) == (4 * 16, 4 * 11)
 
 
 @pytest.mark.parametrize(("name", "length"), [("long", 4096), ("gpu", 2048)])
