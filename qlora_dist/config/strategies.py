@@ -18,6 +18,16 @@ class StrategyTraits:
         return self.engine == "fsdp1"
 
     @property
+    def shards_adapters(self) -> bool:
+        """Whatever the memory. FSDP2 does so only when asked."""
+        return self.shards_weights and self.engine != "fsdp2"
+
+    @property
+    def wraps_whole_model(self) -> bool:
+        """Nothing is sharded until all is loaded, the embeddings are in the root unit, and no block stays gathered."""
+        return self.engine == "fsdp1"
+
+    @property
     def frees_by_reference(self) -> bool:
         """A gathered weight stays in memory for as long as anything keeps a view of it."""
         return self.zero_stage == 3

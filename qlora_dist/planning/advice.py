@@ -137,7 +137,7 @@ def least_that_fits(sizes: ModelSizes, settings: Settings, hardware: Hardware, l
 def disk_bytes(
     sizes: ModelSizes, settings: Settings, setup: Setup, *, is_prequantized: bool
 ) -> dict[str, int]:
-    trainable = sum(unit.trainable for unit in sizes.units)
+    trainable = sizes.trainable
     packed = sum(unit.base_bytes + unit.scale_bytes for unit in sizes.units)
     # The oldest checkpoint goes only once the newest is whole. With no limit, this counts one.
     checkpoints = settings.run.save_total_limit + 1

@@ -77,11 +77,11 @@ def _fastest_first(
     lean_chunk = max(32, roomy_chunk // 4)
     blocks = len(sizes.blocks)
     # The plain path under ZeRO-3 frees a gathered block only if it recomputes it.
-    must_recompute = setup.strategy == "zero3" and not sizes.fast and sizes.dense_layer_bytes > 0
+    must_recompute = setup.traits.frees_by_reference and not sizes.fast and sizes.dense_layer_bytes > 0
 
     if recompute is not True:
         for tokens in halvings:
-            if setup.ranks_per_copy > 1 and not setup.offload and setup.strategy != "fsdp1":
+            if setup.ranks_per_copy > 1 and not setup.offload and not setup.traits.wraps_whole_model:
                 yield Choices(tokens, roomy_chunk, keep_gathered=True)
             if recompute is False or not must_recompute:
                 yield Choices(tokens, roomy_chunk)

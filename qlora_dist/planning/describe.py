@@ -3,7 +3,6 @@
 import json
 import math
 import shlex
-from typing import Any
 
 from qlora_dist.config.settings import FLAGS, Settings
 from qlora_dist.planning.advice import Forecast, Hardware, Verdict
@@ -12,7 +11,7 @@ from qlora_dist.planning.estimate import Choices
 from qlora_dist.runtime.memory import format_bytes
 
 
-def as_json(forecast: Forecast) -> dict[str, Any]:
+def as_json(forecast: Forecast) -> dict[str, object]:
     verdict, best, least, hardware, disk = forecast
     cost, choices = verdict.plan.estimate, verdict.plan.choices
     return {

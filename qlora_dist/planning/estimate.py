@@ -1,8 +1,8 @@
 """A rank's peak memory, part by part: what it holds throughout, and what the fullest moment adds."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.planning.sizes import ModelSizes, UnitSize
 
@@ -41,11 +41,19 @@ class Setup:
     ranks_per_copy: int
     offload: bool
     on_cpu: bool
-    optim: Any = OptimizerSettings.optim
+    optim: str = OptimizerSettings.optim
+
+    @property
+    def traits(self) -> StrategyTraits:
+        return TRAITS[self.strategy]
 
     @property
     def is_fsdp2(self) -> bool:
-        return self.strategy in ("fsdp", "hsdp")
+        return self.traits.engine == "fsdp2"
+
+    @property
+    def is_zero(self) -> bool:
+        return self.traits.engine == "deepspeed"
 
     @property
     def state_bytes(self) -> int:
@@ -98,9 +106,9 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
     }
     if setup.on_cpu:
         # The gradients are gone by then, except in ZeRO's flat buffers.
-        freed = 0 if setup.strategy.startswith("zero") else held["gradients"]
+        freed = 0 if setup.is_zero else held["gradients"]
         moments["saving"] = {"buffers": saving, "gradients": -freed}
-        if setup.strategy == "fsdp1":
+        if setup.traits.wraps_whole_model:
             moments["loading"] = {"buffers": loading, "gradients": -freed, "optimizer": -held["optimizer"]}
         if (
             not choices.lean
@@ -115,36 +123,32 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
     return Estimate(parts, moment, _HOST_RUNTIME + offloaded + loading, saving)
 
 
-def _trainable(sizes: ModelSizes) -> int:
-    return sum(unit.trainable for unit in sizes.units)
-
-
 def _shards_trainable(sizes: ModelSizes, setup: Setup, choices: Choices) -> bool:
     is_asked = sizes.trains_every_weight or choices.shard_adapters
-    return setup.strategy in ("zero3", "fsdp1") or (setup.is_fsdp2 and is_asked)
+    return setup.traits.shards_adapters or (setup.is_fsdp2 and is_asked)
 
 
 def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int]:
     """What stays on the device from the second update on, and the bytes that offloading takes to the host."""
-    trainable, is_zero = _trainable(sizes), setup.strategy.startswith("zero")
+    trainable = sizes.trainable
     is_sharded = _shards_trainable(sizes, setup, choices)
     own = trainable // setup.ranks_per_copy if is_sharded else trainable
-    stepped = trainable // setup.world_size if is_zero else own
+    stepped = trainable // setup.world_size if setup.is_zero else own
     held = {
         "base_weights": sum(unit.base_bytes for unit in sizes.units) // setup.ranks_per_copy,
         "scales": sum(unit.scale_bytes for unit in sizes.units),
         "adapters": 0 if sizes.trains_every_weight else 4 * own,
-        "gradients": 4 * (own if setup.strategy == "zero1" else stepped),
+        "gradients": 4 * (own if setup.traits.zero_stage == 1 else stepped),
         # ZeRO steps a master copy of its own.
-        "optimizer": (setup.state_bytes + 4 * is_zero) * stepped,
-        "buffers": 4 * min(trainable, _BUCKET) * is_zero,
+        "optimizer": (setup.state_bytes + 4 * setup.is_zero) * stepped,
+        "buffers": 4 * min(trainable, _BUCKET) * setup.is_zero,
         "runtime": _CPU_RUNTIME
         if setup.on_cpu
         else _DEVICE_RUNTIME + _DEVICE_COLLECTIVES * (setup.world_size > 1),
     }
     if not setup.offload or setup.on_cpu:
         return held, 0
-    if setup.strategy in ("zero1", "zero2"):
+    if not setup.traits.shards_weights:
         return held | {"optimizer": 0}, held["optimizer"] + 4 * stepped
     moved = ["base_weights", *(("adapters", "gradients", "optimizer") if is_sharded else ())]
     return held | dict.fromkeys(moved, 0), sum(held[name] for name in moved)
@@ -152,17 +156,15 @@ def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int
 
 def _gathered(unit: UnitSize, sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
     """A unit's bytes while it is in use, over and above its shard."""
-    if setup.strategy in ("single", "ddp", "zero1", "zero2"):
+    if not setup.traits.shards_weights:
         return 0
     if sizes.trains_every_weight:
-        return unit.base_bytes - unit.trainable * (
-            0 if setup.strategy == "zero3" else 4 - sizes.compute_bytes
-        )
+        return unit.base_bytes - unit.trainable * (0 if setup.is_zero else 4 - sizes.compute_bytes)
     return unit.base_bytes + 4 * unit.trainable * _shards_trainable(sizes, setup, choices)
 
 
-def _in_use(sizes: ModelSizes, setup: Setup, choices: Choices, table: UnitSize | None) -> int:
-    """The gathered bytes around the use of the embedding or the head or, with no `table`, of a block."""
+def _in_use(sizes: ModelSizes, setup: Setup, choices: Choices, *, at_head: bool) -> int:
+    """The gathered bytes around the use of the head, or else of a block."""
 
     def gathered(unit: UnitSize) -> int:
         return _gathered(unit, sizes, setup, choices)
@@ -170,24 +172,24 @@ def _in_use(sizes: ModelSizes, setup: Setup, choices: Choices, table: UnitSize |
     block, root = max(map(gathered, sizes.blocks)), gathered(sizes.rest)
     # gloo receives into a buffer of its own, and FSDP2 copies each unit out of the one that it gathered into.
     copies = setup.world_size > 1 and (setup.on_cpu or setup.is_fsdp2)
-    if setup.strategy == "fsdp1":
-        root += sum(map(gathered, sizes.tables))
+    if setup.traits.wraps_whole_model:
+        root += sum(map(gathered, sizes.embeddings))
         return root + (2 + copies) * block
-    if table is None:
+    if not at_head:
         # The next block is fetched while this one runs.
         current, in_transit = root + 2 * block, block * (copies and setup.on_cpu)
     else:
-        current, in_transit = gathered(table) + block, gathered(table) * copies
+        current, in_transit = gathered(sizes.head_unit) + block, gathered(sizes.head_unit) * copies
     if not choices.keep_gathered:
         return current + in_transit
     # ZeRO-3 keeps only what the update will use again, and a frozen embedding has no backward pass.
-    released = [unit for unit in sizes.tables[:1] if setup.strategy == "zero3" and not unit.trainable]
+    released = [unit for unit in sizes.embeddings[:1] if setup.is_zero and not unit.trainable]
     return sum(map(gathered, sizes.units)) - sum(map(gathered, released)) + in_transit
 
 
 def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
     """A unit's whole gradient before it is scattered, and the float32 copy that the collective takes."""
-    if not _shards_trainable(sizes, setup, choices) and setup.strategy != "zero2":
+    if not _shards_trainable(sizes, setup, choices) and setup.traits.zero_stage < 2:
         return 4 * elements  # One micro-batch's, before it is added to the sum.
     return elements * (sizes.compute_bytes + 4 + 4 * setup.on_cpu)
 
@@ -195,7 +197,7 @@ def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) 
 def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
     tokens = choices.micro_batch_tokens
     attention = sizes.token.attention_bytes(choices.example_tokens or tokens, on_cpu=setup.on_cpu)
-    kept = sizes.token.kept + attention + sizes.token.saved_by_fusing * (setup.strategy == "fsdp1")
+    kept = sizes.token.kept + attention + sizes.token.saved_by_fusing * setup.traits.hides_adapters
     # Each block frees a temporary as wide as its MLP. Kept for reuse, it leaves a hole between saved tensors.
     temporary = sizes.token.working // 2
     # peft's own layer frees three: the base's output, the adapter's, and the latter scaled.
@@ -226,7 +228,7 @@ def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
         # The log-probabilities, their gradient and that of the logits.
         logits = tokens * sizes.vocabulary * 12
     return {
-        "gathered_blocks": _in_use(sizes, setup, choices, sizes.tables[-1] if sizes.tables else sizes.rest),
+        "gathered_blocks": _in_use(sizes, setup, choices, at_head=True),
         # The last norm's input and output, the supervised rows, and their float32 gradient.
         "activations": _after_forward(sizes, setup, choices)
         + tokens * sizes.hidden * (3 * sizes.compute_bytes + 4),
@@ -242,7 +244,7 @@ def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> 
     working = choices.micro_batch_tokens * sizes.token.working
     # Dense experts stand three times: dequantised, with the adapter added, and that sum's gradient.
     return {
-        "gathered_blocks": _in_use(sizes, setup, choices, None),
+        "gathered_blocks": _in_use(sizes, setup, choices, at_head=False),
         "dequantized": max(sizes.dense_layer_bytes, 3 * sizes.dense_expert_bytes),
         "activations": _after_forward(sizes, setup, choices) + again + working,
         "buffers": _reducing(sizes.blocks[-1].trainable, sizes, setup, choices),
@@ -250,16 +252,15 @@ def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> 
 
 
 def _at_the_embedding(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
-    table = sizes.tables[0] if sizes.tables else sizes.rest
     return {
-        "gathered_blocks": _gathered(table, sizes, setup, choices),
-        "buffers": _reducing(table.trainable, sizes, setup, choices),
+        "gathered_blocks": _gathered(sizes.embedding_unit, sizes, setup, choices),
+        "buffers": _reducing(sizes.embedding_unit.trainable, sizes, setup, choices),
     }
 
 
 def _stepping(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
-    trainable = _trainable(sizes)
-    if setup.strategy.startswith("zero"):
+    trainable = sizes.trainable
+    if setup.is_zero:
         return 0 if setup.offload and not setup.on_cpu else 4 * trainable // setup.world_size
     is_averaged = setup.world_size > 1 and not _shards_trainable(sizes, setup, choices)
     return 4 * min(trainable, max(_BUCKET, sizes.largest_trainable)) * is_averaged
@@ -268,13 +269,13 @@ def _stepping(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
 def _loading(sizes: ModelSizes, setup: Setup) -> int:
     """On the host. Every rank starts the whole adapter there, and FSDP1 shards only once all is loaded."""
     bases = [unit.base_bytes for unit in sizes.units]
-    adapters = 0 if sizes.trains_every_weight else 4 * _trainable(sizes)
-    return adapters + (sum(bases) if setup.strategy == "fsdp1" else max(bases))
+    adapters = 0 if sizes.trains_every_weight else 4 * sizes.trainable
+    return adapters + (sum(bases) if setup.traits.wraps_whole_model else max(bases))
 
 
 def _saving(sizes: ModelSizes, setup: Setup) -> int:
     """On the host: a copy of the tensors and their moments, and the largest file's bytes twice over."""
-    trainable, each = _trainable(sizes), 4 + setup.state_bytes
+    trainable, each = sizes.trainable, 4 + setup.state_bytes
     if not sizes.trains_every_weight:
         return trainable * (each + 2 * max(4, setup.state_bytes))
     in_file = max(sizes.largest_trainable, min(_CHECKPOINT_FILE, trainable // setup.world_size))

@@ -23,8 +23,8 @@ class UnitSize:
 @dataclass(frozen=True)
 class ModelSizes:
     blocks: list[UnitSize]
-    tables: list[UnitSize]
-    """The embedding and the head, if they are units of their own."""
+    embeddings: list[UnitSize]
+    """The input embedding and the head, unless they are tied, and so part of `rest`."""
     rest: UnitSize
     trains_every_weight: bool
     fast: bool
@@ -33,7 +33,7 @@ class ModelSizes:
     vocabulary: int
     token: TokenSizes
     head_trainable: int
-    """Elements. With tied tables they are among those of `rest`."""
+    """Elements. With tied embeddings they are among those of `rest`."""
     largest_trainable: int
     file_bytes: int
     """Of the unquantised weight files."""
@@ -44,7 +44,20 @@ class ModelSizes:
 
     @property
     def units(self) -> list[UnitSize]:
-        return [*self.blocks, *self.tables, self.rest]
+        return [*self.blocks, *self.embeddings, self.rest]
+
+    @property
+    def embedding_unit(self) -> UnitSize:
+        return self.embeddings[0] if self.embeddings else self.rest
+
+    @property
+    def head_unit(self) -> UnitSize:
+        return self.embeddings[-1] if self.embeddings else self.rest
+
+    @property
+    def trainable(self) -> int:
+        """Elements."""
+        return sum(unit.trainable for unit in self.units)
 
 
 def measure(blueprint: Blueprint) -> ModelSizes:
@@ -76,7 +89,7 @@ def measure(blueprint: Blueprint) -> ModelSizes:
     item = storage.compute.itemsize
     return ModelSizes(
         blocks=blocks,
-        tables=[size(table) for table in untied_embeddings(core)],
+        embeddings=[size(embedding) for embedding in untied_embeddings(core)],
         rest=size(model),
         trains_every_weight=core is model,
         fast=blueprint.fast,
