@@ -18,14 +18,17 @@ _AT_MOST = {
     "n_inner": 64,
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 32,
-    "num_local_experts": 16,
-    "num_experts": 16,
-    "n_routed_experts": 16,
     "sliding_window": 6,
     "attention_chunk_size": 6,
     "attn_logit_softcapping": 2.0,
     "final_logit_softcapping": 2.0,
     "first_k_dense_replace": 1,
+}
+# Every token uses every expert, so that rounding can't send it to other ones.
+_EXACTLY = {
+    **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), 4),
+    **dict.fromkeys(("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"), 4),
+    **dict.fromkeys(("n_group", "topk_group"), 1),
 }
 _LARGEST_ELEMENTS = 100_000_000
 
@@ -60,7 +63,7 @@ def random_weights(config: PreTrainedConfig, trust_remote_code: bool) -> dict[st
                     0.1 * torch.randn_like(tensor)
                 )  # Biases start at zero, where no error would show.
     for experts in find_fused_experts(model).values():
-        # Nearly alike, so that it matters little when rounding sends a token to another one.
+        # Nearly alike, for the routers that choose among them whatever the config says.
         experts[1:] = experts[0] + 0.1 * experts[1:]
     for tensor in model.parameters():
         tensor.copy_(tensor.bfloat16())
@@ -73,6 +76,9 @@ def _shrink(config: PreTrainedConfig) -> None:
     for name, bound in _AT_MOST.items():
         if isinstance(values.get(name), int | float):
             setattr(config, name, min(values[name], bound))
+    for name, count in _EXACTLY.items():
+        if isinstance(values.get(name), int) and values[name]:
+            setattr(config, name, count)
     # The counts of heads stay, as other fields depend on them; each head gets narrow instead.
     if "qk_rope_head_dim" not in values and "rotary_dim" not in values:
         width = config.hidden_size // heads
