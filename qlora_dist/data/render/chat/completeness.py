@@ -1,11 +1,11 @@
 """Looks for a row's real values in its rendered text, since a template may drop or rewrite any of them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from qlora_dist.data.render.chat.reasoning import split_inline, without_spaces
 from qlora_dist.data.render.chat.template import Tools
-from qlora_dist.data.render.chat.turns import unprovable
+from qlora_dist.data.render.chat.turns import Span, unprovable
 from qlora_dist.data.rows.messages import Message
 from qlora_dist.data.rows.values import BadRow, as_text
 
@@ -28,24 +28,31 @@ def check_answer(message: Message, turn: str, index: int) -> None:
                 )
 
 
-def missing_context(text: str, messages: list[Message], learn: list[bool], tools: Tools) -> set[str]:
+def missing_context(
+    text: str, turns: Mapping[int, Span], messages: list[Message], learn: list[bool], tools: Tools
+) -> set[str]:
     """Names the kinds of context that `text` lacks in whole or in part, such as "a tool's result"."""
     missing = set()
     position = 0
-    for message, is_learned in zip(messages, learn, strict=False):
-        role = message["role"]
-        content = (split_inline(message["content"])[1] if role == "assistant" else message["content"]).strip()
-        what = _ROLE_TEXTS.get(role, "the system prompt")
-        if is_learned or what in missing:
+    stops = iter([*(start for start, _ in turns.values()), len(text)])
+    stop = next(stops)
+    for index, message in enumerate(messages):
+        what = _ROLE_TEXTS.get(message["role"], "the system prompt")
+        if index in turns:
+            start, position = turns[index]
+            stop = next(stops)
+            if not learn[index] and not _holds(text[start:position], split_inline(message["content"])[1]):
+                missing.add(what)
             continue
-        # Going on from the last find keeps a long conversation linear. A few templates move a message.
-        if (found := text.find(content, position)) >= 0:
+        # Looking between the answers first keeps a long conversation linear. A few templates move a message.
+        content = message["content"].strip()
+        if (found := text.find(content, position, stop)) >= 0:
             position = found + len(content)
-        elif not _holds(text, content):
+        elif what not in missing and not (_holds(text[position:stop], content) or _holds(text, content)):
             missing.add(what)
     for key, value in _definition_values(tools or [], "tools"):
-        if value not in text and not _holds(text, value):
-            missing.add(f"a tool's {key!r}")
+        if value not in text and (what := f"a tool's {key!r}") not in missing and not _holds(text, value):
+            missing.add(what)
     return missing
 
 

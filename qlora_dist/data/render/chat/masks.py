@@ -106,7 +106,7 @@ class ChatMasker:
         if not findings["reasoning_dropped"] and not transcript.history.other_context.isdisjoint(learned):
             findings["other_context"] = 1
         shown = messages if transcript.history is whole else messages[: learned[-1] + 1]
-        for what in missing_context(text, shown, learn, whole.tools):
+        for what in missing_context(text, transcript.turns, shown, learn, whole.tools):
             findings[MISSING + what] = 1
 
     def _marked(

@@ -16,6 +16,7 @@ from qlora_dist.errors import InputError
 
 Tools = list[dict[str, Any]] | None
 
+_PROBE_TEXT = re.compile(r"Zq[0-9a-z]+?probe")
 _NUMBER_STAND_IN = 8_190_273_645_500_000
 _SPELLED_NUMBER = re.compile(r"81902736455\d{5}")
 
@@ -131,7 +132,8 @@ class ChatTemplate:
                     expected[word] = f"a tool call of message {number}"
             probes.append(probe)
         text = self.render(probes, probe_tools() if tools else None, as_prompt=as_prompt)
-        if dropped := dict.fromkeys(what for word, what in expected.items() if word not in text):
+        found = set(_PROBE_TEXT.findall(text))
+        if dropped := dict.fromkeys(what for word, what in expected.items() if word not in found):
             raise BadRow(
                 f"The chat template would drop {' and '.join(dropped)}.",
                 "Give a template that renders all of it, with --chat_template, or choose another model.",
