@@ -37,7 +37,7 @@ class Report:
     metrics: Sequence[Mapping[str, float]]
     resumed_at: Sequence[int]
     data_lines: Sequence[str]
-    data_warnings: Sequence[str]
+    data_warnings: list[str]
     exchanges: Sequence[Exchange]
     settings: str
 

@@ -48,7 +48,8 @@ class Converter:
     def __call__(self, chunk: Chunk) -> Converted:
         counts = Counter(rows=len(chunk.rows))
         examples: list[Any] = []
-        positions, bad_rows = [], []
+        positions: list[int] = []
+        bad_rows = []
         plan = chunk.plan
         accounts = Accounts(plan.shape, self.formatter.format.hints, plan.label_is_class, counts)
         for position, row in enumerate(chunk.rows):

@@ -39,7 +39,7 @@ def pick_specimens(texts: list[MarkedText], tokens: Tokens, vocabulary: Vocabula
     picked: dict[int, Specimen] = {}
     for index in np.argsort(-newest, kind="stable").tolist():
         marked = texts[index]
-        priority = 2 * int(newest[index]) + (not marked.text.isascii())
+        priority = 4 * int(newest[index]) + 2 * marked.has_tools + (not marked.text.isascii())
         if priority in picked or not marked.supervised or len(marked.text) > _LONGEST_TEXT:
             continue
         # A special token that the data spells out is text in training, on purpose and with a warning.

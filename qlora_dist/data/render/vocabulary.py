@@ -31,6 +31,7 @@ class MarkedText(NamedTuple):
     cuts: list[int]  # no token crosses these positions, given in order
     # In a chat template: gives what a client sends for the last answer, and the length of that prompt.
     request: Callable[[], tuple[dict[str, object], int]] | None = None
+    has_tools: bool = False  # then the tokenizer may have another template for it
 
 
 class Tokens(NamedTuple):
@@ -86,7 +87,7 @@ class Vocabulary:
         needs_space = self._spaces_only_the_start and text and not text.startswith((" ", *self.added_ids))
         return f"{self.bos} {text}" if needs_space else self.bos + text
 
-    def spellings(self, ids: list[int]) -> list[str]:
+    def spellings(self, ids: list[int]) -> list[str | None]:
         """Each token as the vocabulary spells it."""
         return [self._backend.id_to_token(index) for index in ids]
 

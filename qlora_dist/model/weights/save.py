@@ -95,7 +95,9 @@ def save_configs(
     generation_config(source, stop_token_ids).to_json_file(folder / "generation_config.json")
 
 
-def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> None:
+def save_tokenizer(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, chat_template: str | dict[str, str] | None
+) -> None:
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from qlora_dist.data.render.chat.reasoning import split_inline, without_spaces
+from qlora_dist.data.render.chat.reasoning import OPEN_TAG, split_inline, without_spaces
 from qlora_dist.data.render.chat.template import Tools
 from qlora_dist.data.render.chat.turns import Span, unprovable
 from qlora_dist.data.rows.messages import Message
@@ -16,7 +16,10 @@ _NAMED_CHILDREN = ("properties", "$defs", "definitions")
 
 def check_answer(message: Message, turn: str, index: int) -> None:
     """Refuses a rendered turn that lacks any of the message's text, tool names or arguments."""
-    if not _holds(turn, split_inline(message["content"])[1]):
+    answer = split_inline(message["content"])[1]
+    if not _holds(turn, answer):
+        if answer.lstrip().startswith(OPEN_TAG):
+            raise BadRow(f"Message {index + 1} opens <think> and never closes it.", "Complete the answer.")
         raise unprovable(index, "the template changes its text")
     for function in (call["function"] for call in message.get("tool_calls", ())):
         for value in (function["name"], *_keys_and_values(function["arguments"])):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from qlora_dist.data.render.chat import reasoning
 from qlora_dist.data.render.chat.completeness import check_answer, missing_context
-from qlora_dist.data.render.chat.notes import MISSING
+from qlora_dist.data.render.chat.notes import MISSING, UNREAD
 from qlora_dist.data.render.chat.template import ChatTemplate, Tools, map_leaves
 from qlora_dist.data.render.chat.transcript import Transcript, ending_in_answer, is_as_inferred
 from qlora_dist.data.render.chat.turn_markers import TurnMarkers
@@ -42,7 +42,7 @@ class ChatMasker:
         else:
             examples = [(self._one_example(whole, answers, answers_only), answers)]
 
-        findings = Counter(f"{MISSING}the variable {name!r}" for name in self.template.unread_variables)
+        findings = Counter(UNREAD + name for name in self.template.unread_variables)
         for transcript, learned in examples:
             self._check(transcript, learned, whole, conversation.learn, findings)
         notes.update(findings)
@@ -127,7 +127,7 @@ class ChatMasker:
             prompt_length = turns[learned[-1]][0] - len(self.markers.missing_header)
             return self.template.request(whole.messages[: learned[-1]], whole.tools), prompt_length
 
-        return MarkedText(text, spans, cuts, request)
+        return MarkedText(text, spans, cuts, request, has_tools=bool(whole.tools))
 
     def _cuts(self, text: str, turns: Iterable[Span]) -> list[int]:
         cuts = set()

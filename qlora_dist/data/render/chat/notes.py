@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 MISSING = "not_rendered:"  # followed by the name of what the text lacks
+UNREAD = "unread_variable:"  # followed by its name
 
 _EXACT = "To learn each answer in the context that inference gives it, add --exact_context true."
 _WARNINGS = {
@@ -20,7 +21,9 @@ _WARNINGS = {
 
 def template_notes(counts: Mapping[str, int]) -> dict[str, int]:
     """Those of a source's counts that are about the chat template."""
-    return {key: count for key, count in counts.items() if key in _WARNINGS or key.startswith(MISSING)}
+    return {
+        key: count for key, count in counts.items() if key in _WARNINGS or key.startswith((MISSING, UNREAD))
+    }
 
 
 def template_warnings(notes: Mapping[str, int]) -> Iterator[str]:
@@ -28,6 +31,9 @@ def template_warnings(notes: Mapping[str, int]) -> Iterator[str]:
     for key, count in sorted(notes.items()):
         if key in _WARNINGS:
             yield _WARNINGS[key].format(count)
+        elif key.startswith(UNREAD):
+            name = key.removeprefix(UNREAD)
+            yield f"Rows whose chat_template_kwargs set {name!r}, which the chat template never reads: {count:,}."
         else:
             yield (
                 f"Rows in which the chat template drops or changes {key.removeprefix(MISSING)}: {count:,}. "

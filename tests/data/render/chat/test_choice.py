@@ -1,4 +1,5 @@
 import shlex
+import shutil
 
 import pytest
 from transformers import AutoTokenizer
@@ -6,7 +7,8 @@ from transformers import AutoTokenizer
 from qlora_dist.errors import InputError
 from qlora_dist.model.weights.save import save_tokenizer
 from tests.data.runs import TOOLS, assistant, call, trl_template, user
-from tests.tiny import CHAT_TEMPLATE
+from tests.ranks import train
+from tests.tiny import CHAT_TEMPLATE, write_jsonl
 
 CHAT = {"messages": [user("q"), assistant("a")]}
 WITH_TOOLS = {"messages": [user("q"), assistant("", tool_calls=[call(1, city="Oslo")])], "tools": TOOLS}
@@ -63,6 +65,18 @@ def test_named_templates_are_picked_as_transformers_picks_them_also_once_saved(p
     assert saved.convert_ids_to_tokens(data.prompt_format.stop_token_ids) == ["<|im_end|>", "<|endoftext|>"]
 
 
+@pytest.mark.slow
+def test_a_run_and_its_merge_keep_the_named_templates(base, tmp_path):
+    templates = {"default": CHAT_TEMPLATE, "tool_use": TOOL_USE}
+    model = shutil.copytree(base["base_model"], tmp_path / "model")
+    save_tokenizer(model, AutoTokenizer.from_pretrained(model), templates)
+    flags = {"base_model": model, "dataset": write_jsonl(tmp_path / "rows.jsonl", [CHAT, WITH_TOOLS])}
+    run = train(tmp_path / "run", **{**base, **flags, "max_steps": 1}, merge=True).succeeded()
+    assert "The saved tokenizer gives the ids that were trained on" in run.console
+    for folder in (run.folder, run.folder / "merged"):
+        assert AutoTokenizer.from_pretrained(folder).chat_template == templates
+
+
 def test_without_a_default_template_one_can_be_named(prepare):
     prepare.tokenizer.chat_template = {"brief": CHAT_TEMPLATE, "tool_use": TOOL_USE}
     assert len(prepare([WITH_TOOLS]).train) == 1
@@ -79,7 +93,7 @@ def test_a_rows_variables_go_over_the_runs(prepare, caplog):
     data = prepare(rows, chat_template="qwen3", chat_template_kwargs={"enable_thinking": False})
     thinks = "<think>\n\n</think>\n\na<|im_end|>"
     assert [prepare.answers(it) for it in data.train] == [["a<|im_end|>"], [thinks], ["a<|im_end|>"]]
-    assert "drops or changes the variable 'mood': 1." in caplog.text
+    assert "'mood', which the chat template never reads: 1." in caplog.text
     assert prepare.tokenizer.decode(data.prompt_format.encode_prompt(prepare.tokenizer, rows[1])).endswith(
         "assistant\n"
     )

@@ -11,6 +11,7 @@ from qlora_dist.data.render.prompt_format import Formatter, PromptFormat
 from qlora_dist.data.render.vocabulary import Vocabulary
 from qlora_dist.data.rows.shapes import Shape
 from qlora_dist.data.rows.values import BadRow
+from qlora_dist.errors import InputError
 from tests.data.runs import TOOLS, assistant, call, llama_like_tokenizer, result, user
 
 THOUGHT = "add them"
@@ -125,6 +126,11 @@ def test_reasoning_with_no_place_of_its_own_is_reported(prepare, caplog):
     assert "the chat template has no place for it: 1." in caplog.text
     prepare(rows, chat_template="qwen3", chat_template_kwargs={"enable_thinking": False})
     assert "prompt turns thinking off: 1." in caplog.text
+
+
+def test_reasoning_that_was_cut_off_is_refused_where_the_prompt_opens_it(prepare):
+    with pytest.raises(InputError, match="Message 2 opens <think> and never closes it"):
+        prepare([{"messages": [user("q"), assistant("<think>\nso")]}], chat_template="deepseek_r1_distill")
 
 
 def test_plain_text_opens_as_the_tokenizer_opens_it(prepare):
