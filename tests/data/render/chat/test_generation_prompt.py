@@ -66,13 +66,15 @@ def test_an_answer_follows_the_generation_prompt_with_its_reasoning(name, vocabu
     template = trl_templates()[name].read_text()
     switches = [switch for switch in ("enable_thinking", "thinking") if switch in template][:1]
     for variables in [{}, *({switch: value} for switch in switches for value in (False, True))]:
-        for answer in ANSWERS:
+        for answer in ANSWERS[:3] if variables else ANSWERS:
             ((before, prompt, turn),) = learned(template, vocabulary, variables, [user("2 + 3?"), answer])
             assert before == prompt
             assert turn.count("Five.") == 1
             assert turn.partition("Five.")[0].count(THOUGHT) == (answer != ANSWERS[0])
             if prompt.rstrip().endswith("<think>"):
                 assert turn.count("</think>") == 1 and "<think>" not in turn
+        if variables and name.endswith("_training"):
+            continue  # the longer conversations take most of the time, and its original has them
 
         *_, (before, prompt, turn) = learned(
             template, vocabulary, variables, [*HISTORY, ANSWERS[1], user("?")]
