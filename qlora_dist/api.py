@@ -50,6 +50,6 @@ def train(parse: Callable[[], "ParsedSettings"]) -> RunResult:
             from qlora_dist.export.deliver import deliver
             from qlora_dist.training.job import run_training
 
-        result = run_training(parsed.settings, listener)
+        result = run_training(parsed.settings, listener, config_file=parsed.config_file)
     deliver(parsed.settings, result)
     return result

@@ -21,13 +21,14 @@ from transformers import (
 )
 
 
-def load_base(base_model, dtype="float32", quantization="nf4", device="cpu"):
+def load_base(base_model, dtype="float32", quantization="nf4", device="cpu", **four_bit_options):
     dtype = getattr(torch, dtype)
     four_bit = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=quantization,
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
+        **four_bit_options,
     )
     quantized = {} if quantization == "none" else {"quantization_config": four_bit}
     model = AutoModelForCausalLM.from_pretrained(

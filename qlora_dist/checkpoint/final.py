@@ -9,11 +9,12 @@ from torch import nn
 from qlora_dist.checkpoint.folder import RunFolder, partial_folder
 from qlora_dist.checkpoint.stored import ADAPTER_FILE
 from qlora_dist.checkpoint.write import adapter_config_bytes, tensor_bytes
+from qlora_dist.checkpoint.written import LIST_FILE, list_bytes
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.model.weights.save import WeightWriter, stored_names_by_block
 from qlora_dist.parallel.strategy import Strategy
-from qlora_dist.runtime.files import replace_durably, write_durably
+from qlora_dist.runtime.files import replace_durably, write_atomically, write_durably
 
 
 def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
@@ -26,6 +27,7 @@ def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
         paths = sorted(partial.iterdir())
         taken = [folder.path / path.name for path in paths if (folder.path / path.name).exists()]
         folder.move_aside(taken, "replaced")
+        write_atomically(folder.path / LIST_FILE, list_bytes(partial, folder.ranks.watchdog.tick))
         for path in paths:
             replace_durably(path, folder.path / path.name)
         partial.rmdir()

@@ -5,13 +5,15 @@ import errno
 import itertools
 import json
 import logging
+import os
 import shutil
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from qlora_dist.checkpoint.written import LIST_FILE, WITH_A_WHOLE_MODEL, WITH_AN_ADAPTER
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.disks import first_rank_on_each_disk
 from qlora_dist.runtime.files import json_bytes, remove, write_atomically
@@ -27,29 +29,26 @@ _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTD
 START_AFRESH = "add --resume never, which moves the earlier run aside, or give another --output_dir"
 
 RESULT_FILE = "result.json"
-MODEL_FILES = ("adapter_model.*", "adapter_config.json", "model.safetensors*", "model-*-of-*.safetensors")
-_WITH_THE_MODEL = (
-    "README.md",
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
-# Checkpoints, logs and the report stay at home: they quote the data.
-PUBLISHED_FILES = (*MODEL_FILES, *_WITH_THE_MODEL, "qlora_dist.json")
-# What a run writes once it has ended. Anything else in the folder is the user's.
-FINAL_FILES = (*MODEL_FILES, *_WITH_THE_MODEL, "merged", RESULT_FILE)
-# Besides the checkpoints.
+MERGED_FOLDER = "merged"
+# What a run may write once it has ended.
+FINAL_FILES = (*dict.fromkeys((*WITH_AN_ADAPTER, *WITH_A_WHOLE_MODEL)), MERGED_FOLDER, RESULT_FILE)
+# What it writes as it goes, besides the checkpoints.
 RUN_FILES = (
-    *FINAL_FILES,
     "qlora_dist.json",
     "run_config.yaml",
     "metrics.jsonl",
     "report.html",
-    "logs",
-    "runs",
+    "logs/rank-*.log",
+    "runs/**/events.out.tfevents.*",
+)
+LAUNCH_FILE = ".launch"
+# All that is built under a hidden name. The 32 digits are the mark by which the ranks find their disks.
+_BUILT_HIDDEN = (
+    "checkpoint-[0-9]*",
+    "final",
+    "[0-9a-f]" * 32,
+    *(MERGED_FOLDER, RESULT_FILE, LIST_FILE, LAUNCH_FILE, _MOVE_FILE),
+    *(name for name in RUN_FILES if "/" not in name),
 )
 
 
@@ -59,6 +58,8 @@ class RunFolder:
     ranks: Ranks
     writers: list[int]
     """For each rank, the rank that writes to its disk. Each disk gets a copy of the run."""
+    inputs: Mapping[Path, str] = field(default_factory=dict)
+    """What the run reads, with the flag that names it."""
 
     @property
     def is_writer(self) -> bool:
@@ -79,13 +80,26 @@ class RunFolder:
     def find(self, patterns: Iterable[str]) -> list[Path]:
         return sorted({path for pattern in patterns for path in self.path.glob(pattern)})
 
+    def refuse_moving_inputs(self, paths: Iterable[Path]) -> None:
+        """Refuse if moving `paths` would take an input away, or a folder or link on the way to one."""
+        doomed = {_entry(path): path for path in paths}
+        for given, flag in self.inputs.items() if doomed else ():
+            way = (given, *given.parents, given.resolve(), *given.resolve().parents)
+            if hit := next((doomed[entry] for entry in map(_entry, way) if entry in doomed), None):
+                raise InputError(
+                    f"--{flag} needs {hit}, which this run would move aside or replace.",
+                    f"Give another --output_dir, or copy it out of {self.path} and give the copy as --{flag}.",
+                )
+
     def move_aside(self, paths: list[Path], label: str) -> None:
         """On the writer. Nothing is overwritten, and the next start finishes a move that a kill cut short."""
         if not self.is_writer or not paths:
             return
+        self.refuse_moving_inputs(paths)
         names = (self.path / f"{label}-{number}" for number in itertools.count(1))
         target = next(name for name in names if not name.exists())
-        write_atomically(self.path / _MOVE_FILE, json_bytes([target.name, [path.name for path in paths]]))
+        moved = [path.relative_to(self.path).as_posix() for path in paths]
+        write_atomically(self.path / _MOVE_FILE, json_bytes([target.name, moved]))
         self.finish_move()
 
     def finish_move(self) -> None:
@@ -93,20 +107,31 @@ class RunFolder:
             return
         target, names = json.loads((self.path / _MOVE_FILE).read_bytes())
         (self.path / target).mkdir(exist_ok=True)
-        for path in self.path.iterdir():
-            if path.name in names:
-                path.rename(self.path / target / path.name)
+        for name in names:
+            path = self.path / name
+            if os.path.lexists(path) and ".." not in Path(name).parts:
+                (self.path / target / name).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(self.path / target / name)
         (self.path / _MOVE_FILE).unlink()
-        logger.warning(f"Moved {', '.join(names)} to {self.path / target}.")
+        shown = dict.fromkeys(name.partition("/")[0] for name in names if name != LIST_FILE)
+        logger.warning(f"Moved {', '.join(shown)} to {self.path / target}.")
+
+
+def _entry(path: Path) -> Path:
+    """One spelling for a name in a folder, whatever links lead to that folder."""
+    return path.parent.resolve() / path.name
 
 
 @contextlib.contextmanager
-def claim_folder(output_dir: str, ranks: Ranks) -> Iterator[RunFolder]:
+def claim_folder(
+    output_dir: str, ranks: Ranks, inputs: Mapping[Path, str] | None = None
+) -> Iterator[RunFolder]:
+    """Lock the folder on each disk, and clear up after a job that was killed there."""
     path = Path(output_dir).expanduser()
     with contextlib.ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            folder = RunFolder(path, ranks, first_rank_on_each_disk(path, ranks))
+            folder = RunFolder(path, ranks, first_rank_on_each_disk(path, ranks), inputs or {})
             if folder.is_writer:
                 # The system releases this lock when its process ends, however it ends.
                 stack.enter_context(FileLock(path / ".lock", timeout=_LOCK_WAIT_SECONDS))
@@ -123,7 +148,7 @@ def claim_folder(output_dir: str, ranks: Ranks) -> Iterator[RunFolder]:
                 f"Can't write to {path}: {error.strerror}.", "Give another --output_dir."
             ) from None
         if folder.is_writer:
-            for leftover in path.glob(".*.partial"):
+            for leftover in folder.find(f".{name}.partial" for name in _BUILT_HIDDEN):
                 remove(leftover)
             folder.finish_move()
         ranks.barrier()
@@ -131,7 +156,7 @@ def claim_folder(output_dir: str, ranks: Ranks) -> Iterator[RunFolder]:
 
 
 def partial_path(target: Path) -> Path:
-    """Whatever has such a name is removed at the next start."""
+    """The hidden name under which `target` is built."""
     return target.with_name(f".{target.name}.partial")
 
 

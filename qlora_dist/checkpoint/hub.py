@@ -5,7 +5,8 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from qlora_dist.checkpoint.folder import PUBLISHED_FILES
+from qlora_dist.checkpoint.record import RECORD_FILE
+from qlora_dist.checkpoint.written import model_files
 from qlora_dist.config.run import RunSettings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.runtime.hub import raise_if_outage
@@ -39,9 +40,10 @@ def claim_repository(run: RunSettings) -> str:
 
 def push_run(run: RunSettings, repository: str) -> None:
     folder = Path(run.output_dir).expanduser()
-    paths = sorted({path for pattern in PUBLISHED_FILES for path in folder.glob(pattern)})
+    # Checkpoints, logs and the report stay at home: they quote the data.
+    paths = [*model_files(folder), folder / RECORD_FILE]
     try:
-        files = [CommitOperationAdd(path.name, path) for path in paths]
+        files = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
         HfApi().create_commit(repository, files, commit_message="Add the result of a qlora-dist run")
     except Exception as error:
         raise ExplainedError(

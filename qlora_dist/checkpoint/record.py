@@ -12,6 +12,17 @@ from qlora_dist.runtime.files import json_bytes
 
 FORMAT_VERSION = 1
 RECORD_FILE = "qlora_dist.json"
+DATA_RULES = 2
+"""Goes up with each release that reads some files into other tokens than before."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notes:
+    """What the first release didn't record. Stored among the settings, where it ignores what it doesn't know."""
+
+    data_rules: int = 1
+    is_max_length_given: bool = False
+    first_adapter_digest: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,15 +35,29 @@ class RunRecord:
     eval_fingerprint: str | None
     start_date: str
     prompt_format: dict[str, Any]
+    notes: Notes = Notes()
 
     def to_bytes(self) -> bytes:
-        return json_bytes(dataclasses.asdict(self))
+        fields = dataclasses.asdict(self)
+        fields["settings"]["notes"] = fields.pop("notes")
+        return json_bytes(fields)
+
+    def has_other_tokens(self, now: "RunRecord") -> bool:
+        return (self.data_fingerprint, self.eval_fingerprint) != (now.data_fingerprint, now.eval_fingerprint)
 
     def differences(self, now: "RunRecord") -> list[str]:
         """What `now` changes of this stored run."""
         # A flag that is newer than the stored run had its default there.
         stored = {name: self.settings.get(name, FLAGS[name].default) for name in now.settings}
         before, after = json.loads(json.dumps([stored, now.settings]))
+        # What only follows from another difference would send the user to the wrong flag.
+        is_length_given = self.notes.is_max_length_given or now.notes.is_max_length_given
+        if self.has_other_tokens(now) and not is_length_given:
+            del after["max_length"]
+        if all(it["lora_alpha"] in (None, 2 * it["lora_r"]) for it in (before, after)):
+            del after["lora_alpha"]
+        if before["init_adapter"] and after["init_adapter"]:
+            del after["init_adapter"]  # It may have moved; its content is compared.
         lines = [
             f"--{name} was {before[name]}, and is now {value}"
             for name, value in after.items()
@@ -54,8 +79,10 @@ def read_record(folder: Path) -> RunRecord | None:
     try:
         fields = json.loads(path.read_bytes())
         refuse_newer_format(fields["format_version"], folder)
-        return RunRecord(**fields)
-    except (ValueError, KeyError, TypeError) as error:
+        notes = fields["settings"].pop("notes", {})
+        known = {name: notes[name] for name in vars(Notes()) if name in notes}
+        return RunRecord(**fields, notes=Notes(**known))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is damaged: {error}", "Restore it from one of the run's checkpoints."
         ) from None

@@ -1,5 +1,6 @@
 """What an output folder already holds, and where the run goes on from."""
 
+import dataclasses
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -9,10 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qlora_dist.checkpoint import stored
+from qlora_dist.checkpoint import stored, written
 from qlora_dist.checkpoint.folder import (
-    FINAL_FILES,
-    MODEL_FILES,
+    LAUNCH_FILE,
+    MERGED_FOLDER,
     RESULT_FILE,
     RUN_FILES,
     START_AFRESH,
@@ -20,7 +21,8 @@ from qlora_dist.checkpoint.folder import (
 )
 from qlora_dist.checkpoint.newest import newest_whole
 from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import RECORD_FILE, RunRecord, read_record
+from qlora_dist.checkpoint.record import DATA_RULES, RECORD_FILE, RunRecord, read_record
+from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime import launch
@@ -28,7 +30,6 @@ from qlora_dist.runtime.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
-_LAUNCH_FILE = ".launch"
 _METRICS_FILE, _REPORT_FILE = "metrics.jsonl", "report.html"
 
 
@@ -43,14 +44,65 @@ class ResumeState:
     """Of a run that has ended for good."""
     displaces_run: bool = False
     """The folder holds a run other than the one that goes on."""
+    keeps_merged: bool = False
+    """Only the same model is written again."""
+
+    def own_adapter(self, folder: RunFolder) -> Path | None:
+        """Where a run that began from --init_adapter has its own, so that the first may have moved or gone."""
+        if not (self.record and self.record.settings.get("init_adapter")):
+            return None
+        ended = [folder.path, *reversed(stored.list_checkpoints(folder.path).values())] if self.result else []
+        return self.checkpoint or next((it for it in ended if (it / stored.ADAPTER_FILE).is_file()), None)
+
+    def refuse_other_rows(self, trained_rows: object) -> None:
+        """A checkpoint has the rows of trained tokens without their ids, so those must be the same."""
+        if not (self.checkpoint and (path := self.checkpoint / "adapter_config.json").is_file()):
+            return
+        if (before := json.loads(path.read_bytes()).get("trainable_token_indices")) != trained_rows:
+            raise InputError(
+                f"{self.checkpoint} trained the rows of the tokens {before}, and this release finds {trained_rows}.",
+                f"To train its adapter further, give --init_adapter {self.checkpoint} and another --output_dir."
+                f" To start afresh, {START_AFRESH}.",
+            )
 
     def refuse_changes(self, now: RunRecord, folder: RunFolder) -> None:
-        if self.record is not None and (differences := self.record.differences(now)):
-            raise InputError(
-                f"{self.checkpoint or folder.path} is from a run with another result:\n  "
-                + "\n  ".join(differences),
-                f"To go on with it, put those back. To start afresh, {START_AFRESH}.",
+        """Refuse to go on with a stored run if `now` would give another result."""
+        if self.record is None:
+            return
+        differences = self.record.differences(now) + _other_first_adapter(self.record, now)
+        if not differences:
+            return
+        cause = f"{self.checkpoint or folder.path} is from a run with another result:\n  " + "\n  ".join(
+            differences
+        )
+        fix = "To go on with it, put those back."
+        if self.record.notes.data_rules < DATA_RULES and self.record.has_other_tokens(now):
+            cause += (
+                "\nIf neither the files nor the flags have changed, the release that started it misread this data."
+                " Then it can't be resumed, though `merge` and `evaluate` still take what it saved."
             )
+            fix = "If you changed those, put them back."
+        saved = self.checkpoint or folder.path
+        if (saved / stored.ADAPTER_FILE).exists():
+            fix += f" To train its adapter further, give --init_adapter {saved} and another --output_dir."
+        raise InputError(cause, f"{fix} To start afresh, {START_AFRESH}.")
+
+
+def _other_first_adapter(before: RunRecord, now: RunRecord) -> list[str]:
+    """It may have moved, or be gone from where it was: the run's own tensors have taken over."""
+    old_path = before.settings.get("init_adapter")
+    new_path = now.settings["init_adapter"]
+    if not (old_path and new_path):
+        return []
+    found = written.adapter_digest(Path(new_path))
+    if found is None:
+        return (
+            []
+            if new_path == old_path
+            else [f"--init_adapter was {old_path}, and {new_path} holds no adapter"]
+        )
+    expected = before.notes.first_adapter_digest or written.adapter_digest(Path(old_path)) or found
+    return [] if found == expected else [f"--init_adapter {new_path} is not the adapter that it started from"]
 
 
 def find_earlier_run(folder: RunFolder, resume: str) -> ResumeState:
@@ -66,10 +118,10 @@ def find_earlier_run(folder: RunFolder, resume: str) -> ResumeState:
     if resume != "auto":
         return _from_path(folder, Path(resume).expanduser())
     if ended := _on_any_disk(folder, _ended_run):
-        return ended
+        return _unless_damaged(folder, ended)
     if checkpoint := newest_whole(folder):
         return _from_checkpoint(checkpoint)
-    if any(ranks.gather(bool(folder.find(MODEL_FILES)) and not (folder.path / RECORD_FILE).exists())):
+    if any(ranks.gather(bool(folder.find(written.MODEL_FILES)) and not (folder.path / RECORD_FILE).exists())):
         raise InputError(
             f"{folder.path} holds a model that no run of ours wrote there.", f"To train, {START_AFRESH}."
         )
@@ -83,7 +135,7 @@ def _on_any_disk(folder: RunFolder, look: Callable[[Path], ResumeState | None]) 
 
 
 def _is_restart(folder: RunFolder) -> bool:
-    mark = folder.path / _LAUNCH_FILE
+    mark = folder.path / LAUNCH_FILE
     return launch.may_be_restart() and mark.exists() and mark.read_text() == launch.launch_id()
 
 
@@ -98,6 +150,25 @@ def _ended_run(folder: Path) -> ResumeState | None:
         raise InputError(
             f"{path} is damaged.", "Remove it, and the run goes on from its last checkpoint."
         ) from None
+
+
+def _unless_damaged(folder: RunFolder, ended: ResumeState) -> ResumeState:
+    """A run whose model is no longer what it wrote goes back to its newest checkpoint, and writes it again."""
+    assert ended.result is not None
+    has_model = folder.is_writer and ended.result["status"] != "diverged" and folder.find([RESULT_FILE])
+    own = written.find_damage_to_model(folder.path, ended.result["steps"]) if has_model else None
+    if not (damage := next(filter(None, folder.ranks.gather(own)), None)):
+        return ended
+    cause = f"The run in {folder.path} has ended, but its model is no longer what it wrote: {damage}."
+    checkpoint = newest_whole(folder)
+    if not (checkpoint and stored.read_manifest(checkpoint).has_optimizer):
+        saved = f" {checkpoint} has the weights of that step." if checkpoint else ""
+        raise InputError(cause, f"Restore it from a backup.{saved} To train again, {START_AFRESH}.")
+    logger.warning(f"{cause} It is restored from {checkpoint.name}.")
+    state = _from_checkpoint(checkpoint)
+    return dataclasses.replace(
+        state, keeps_merged=checkpoint.name == stored.checkpoint_name(ended.result["steps"])
+    )
 
 
 def _unsaved_run(folder: Path) -> ResumeState | None:
@@ -128,6 +199,16 @@ def _from_path(folder: RunFolder, checkpoint: Path) -> ResumeState:
     return _from_checkpoint(checkpoint, displaces_run=checkpoint.resolve() not in own)
 
 
+def refuse_moving_inputs(folder: RunFolder, earlier: ResumeState, settings: Settings) -> None:
+    """Refuse at the start if this run would ever move one of its own inputs, or write over one."""
+    paths = folder.find([MERGED_FOLDER] if settings.run.merge else [])
+    if not earlier.result:
+        is_whole = settings.adapter.trains_every_weight
+        paths += folder.find(written.WITH_A_WHOLE_MODEL if is_whole else written.WITH_AN_ADAPTER)
+        paths += _in_the_way(folder, earlier)
+    folder.refuse_moving_inputs(paths)
+
+
 def clear_the_way(folder: RunFolder, earlier: ResumeState) -> None:
     """Once the settings are known to be good: move aside whatever this start would otherwise overwrite."""
     if folder.is_writer:
@@ -136,18 +217,22 @@ def clear_the_way(folder: RunFolder, earlier: ResumeState) -> None:
     # Only when every disk is clear may a restart take --resume for obeyed.
     folder.ranks.barrier()
     if folder.is_writer and launch.launch_id():
-        write_atomically(folder.path / _LAUNCH_FILE, launch.launch_id().encode())
+        write_atomically(folder.path / LAUNCH_FILE, launch.launch_id().encode())
 
 
 def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
     checkpoints = stored.list_checkpoints(folder.path)
-    has_record, has_model = (folder.path / RECORD_FILE).exists(), bool(folder.find(MODEL_FILES))
-    if earlier.displaces_run and (has_record or has_model or checkpoints):
-        return [*checkpoints.values(), *folder.find(RUN_FILES)]
+    has_record = (folder.path / RECORD_FILE).exists()
+    model = written.model_files(folder.path)
+    final = model + folder.find(
+        [written.LIST_FILE, RESULT_FILE, *([] if earlier.keeps_merged else [MERGED_FOLDER])]
+    )
+    if earlier.displaces_run and (has_record or model or checkpoints):
+        return [*checkpoints.values(), *final, *folder.find(RUN_FILES)]
     step = earlier.progress.step if earlier.progress else 0
     later = [path for number, path in checkpoints.items() if number > step]
-    if later or has_model:
-        return later + folder.find((*FINAL_FILES, _METRICS_FILE, _REPORT_FILE))
+    if later or model:
+        return later + final + folder.find((_METRICS_FILE, _REPORT_FILE))
     # With no record here, these are the user's own.
     return [] if has_record else folder.find((RESULT_FILE, _METRICS_FILE, _REPORT_FILE, "run_config.yaml"))
 

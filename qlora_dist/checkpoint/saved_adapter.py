@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 
 from qlora_dist.checkpoint.record import RunRecord, read_record
 from qlora_dist.checkpoint.stored import ADAPTER_FILE
+from qlora_dist.checkpoint.written import adapter_digest, expected_adapter_digest
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import wrap_with_peft
@@ -28,6 +29,7 @@ from qlora_dist.model.skeleton import (
     untied_embeddings,
 )
 from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.model.tokenizer import add_as_first_release, refuse_empty
 from qlora_dist.model.weights.new_tokens import grown_config
 from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
 
@@ -115,23 +117,40 @@ class SavedAdapter:
             )
         return grown_config(source.config, rows)
 
-    def tokenizer(self, source: ModelSource, vocab_size: int) -> PreTrainedTokenizerBase:
-        if not (self.folder / "tokenizer_config.json").is_file():
-            return source.tokenizer
+    def tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
+        """The one that the adapter was trained with, and its chat template."""
+        published = source.published_tokenizer
+        flag = self.record.settings["train_tokens"] if self.record else "none"
+        named = dataclasses.replace(source.settings, train_tokens=flag).named_tokens
+        # The first release saved none in its checkpoints, and elsewhere one that makes ordinary tokens special.
+        is_from_first_release = self.record and self.record.notes.data_rules == 1
+        if (self.folder / "tokenizer_config.json").is_file() and not (named and is_from_first_release):
+            tokenizer = self._saved_tokenizer(source)
+        else:
+            tokenizer = copy.deepcopy(published)
+            add_as_first_release(tokenizer, named)
+        own = tokenizer.chat_template or published.chat_template
+        tokenizer.chat_template = self.record.prompt_format["chat_template"] if self.record else own
+        return tokenizer
+
+    def _saved_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
+        trust = source.settings.trust_remote_code
         try:
             tokenizer = AutoTokenizer.from_pretrained(
-                self.folder, config=source.config, trust_remote_code=source.settings.trust_remote_code
+                self.folder, config=source.config, trust_remote_code=trust
             )
-        except (OSError, ValueError) as error:
+        except Exception as error:  # tokenizers raises a bare one for a damaged file.
             raise InputError(
                 f"Can't load the tokenizer in {self.folder}: {error}", "Save it there again."
             ) from None
-        if len(tokenizer) > vocab_size and len(tokenizer) > len(source.tokenizer):
-            raise InputError(
-                f"The tokenizer in {self.folder} has {len(tokenizer):,} tokens, and the embedding"
-                f" {vocab_size:,}.",
-                "Save the adapter again with save_embedding_layers=True.",
-            )
+        refuse_empty(tokenizer, str(self.folder))
+        if len(tokenizer) > len(source.published_tokenizer):
+            config = self.model_config(source, build_skeleton(source.config, torch.float32, trust))
+            if len(tokenizer) > (rows := config.get_text_config().vocab_size):
+                raise InputError(
+                    f"The tokenizer in {self.folder} has {len(tokenizer):,} tokens, and the embedding {rows:,}.",
+                    "Save the adapter again with save_embedding_layers=True.",
+                )
         return tokenizer
 
     def lora_config(self) -> LoraConfig:
@@ -218,6 +237,11 @@ def open_adapter(folder: Path) -> SavedAdapter:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (ValueError, TypeError, AttributeError, SafetensorError) as error:
         raise InputError(f"The adapter in {folder} is damaged: {error}", "Copy it again.") from None
+    if (expected := expected_adapter_digest(folder)) and expected != adapter_digest(folder):
+        logger.warning(
+            f"{path} is no longer what its run wrote. Unless you changed it on purpose, it is damaged."
+            "\nFix: Use a whole checkpoint, or run the training command again, which restores it."
+        )
     return SavedAdapter(folder, config, read_record(folder), tensors)
 
 

@@ -74,7 +74,12 @@ def find_damage(folder: Path, share: slice = slice(None)) -> str | None:
         files = sorted(read_manifest(folder).files.items())
     except Damaged as damage:
         return str(damage)
-    for name, digest in files[share]:
+    return find_changed_file(folder, dict(files[share]))
+
+
+def find_changed_file(folder: Path, digests: Mapping[str, str]) -> str | None:
+    """What is wrong with the first of these files that lacks its SHA-256."""
+    for name, digest in digests.items():
         try:
             if file_digest(folder / name) != digest:
                 return f"{name} fails its checksum"

@@ -55,8 +55,7 @@ class CheckpointWriter:
                 _write_checked(partial / stored.MANIFEST_FILE, manifest.to_bytes())
                 replace_durably(partial, target)
         if is_writer and self._keep:
-            for old in list(stored.list_checkpoints(self._folder.path).values())[: -self._keep]:
-                remove(old.rename(partial_path(old)))
+            remove_oldest(self._folder.path, self._keep)
         return target
 
     @contextlib.contextmanager
@@ -129,6 +128,20 @@ class CheckpointWriter:
             if keep:
                 kept |= {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
         return kept
+
+
+def remove_oldest(output_dir: Path, keep: int) -> None:
+    """Remove what we wrote of all but `keep` checkpoints. Another trainer's stay, and so do a user's files."""
+    ours = {}
+    for path in stored.list_checkpoints(output_dir).values():
+        with contextlib.suppress(stored.Damaged):
+            ours[path] = [*stored.read_manifest(path).files, stored.MANIFEST_FILE]
+    for old, names in list(ours.items())[:-keep]:
+        if old.is_symlink() or all(path.name in names for path in old.iterdir()):
+            remove(old.rename(partial_path(old)))
+        else:
+            for name in names:
+                (old / name).unlink(missing_ok=True)
 
 
 def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:

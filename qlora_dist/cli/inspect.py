@@ -35,8 +35,15 @@ def main(argv: list[str]) -> int:
     from qlora_dist.data.prepare import prepare_data
     from qlora_dist.data.summary import warnings
     from qlora_dist.model.source import open_model
+    from qlora_dist.training.tokens import settle_tokenizer, warn_about_unused_tokens
 
+    first_adapter = None
+    if parsed.settings.adapter.init_adapter:
+        from qlora_dist.training.defaults import open_first_adapter  # It imports peft, which takes seconds.
+
+        first_adapter = open_first_adapter(parsed.settings)
     model = open_model(parsed.settings.model)
+    settle_tokenizer(model, parsed.settings, first_adapter)
     data = prepare_data(
         parsed.settings.data,
         model.tokenizer,
@@ -45,6 +52,7 @@ def main(argv: list[str]) -> int:
         start_date=datetime.date.today(),
         show_progress=sys.stderr.isatty(),
     )
+    warn_about_unused_tokens(model, data.train)
     examples = [data.train[index] for index in range(min(parsed.extra.limit, len(data.train)))]
     if parsed.extra.json:
         listed = [{"input_ids": it.input_ids.tolist(), "labels": it.labels.tolist()} for it in examples]

@@ -13,6 +13,9 @@ from qlora_dist.config.fields import (
 )
 from qlora_dist.errors import InputError
 
+TOKENS_IN_TEXT = "qlora_dist_tokens_in_text"
+"""In a tokenizer's config: the special tokens of --train_tokens, which are tokens also where a row spells them."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:

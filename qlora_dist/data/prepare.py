@@ -158,7 +158,7 @@ def _key(build: Build, digests: dict[Path, str]) -> str:
     return cache_key(
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
-            (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos),
+            (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
             (converter.length_limit, converter.vocab_size, build.eval_fraction),
         ]
     )

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import json
 import logging
 import re
 import shutil
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.saved_adapter import MERGE_FILE, SavedAdapter, open_adapter
+from qlora_dist.checkpoint.written import LIST_FILE, adapter_digest, find_change, list_bytes
 from qlora_dist.config.commands.merge import MergeSettings
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.settings import build_part
@@ -26,6 +28,7 @@ from qlora_dist.export.fold import Merger
 from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.skeleton import base_name, build_skeleton
 from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.model.weights.companions import copy_companions
 from qlora_dist.model.weights.load import Storage
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.model.weights.save import WeightWriter, save_configs, save_tokenizer
@@ -36,7 +39,6 @@ logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 32
 _ROUNDING_WORTH_A_WARNING = 0.25
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +78,7 @@ def run_merge(settings: MergeSettings) -> MergeResult:
     model = adapter.attach(copy.deepcopy(merged))
     tensors = adapter.tensors_for(model)
     vocab_size = merged.config.get_text_config().vocab_size
-    tokenizer = adapter.tokenizer(source, vocab_size)
+    tokenizer = adapter.tokenizer(source)
     prompts = (
         PromptFormat.from_json(adapter.record.prompt_format)
         if adapter.record
@@ -104,7 +106,10 @@ def run_merge(settings: MergeSettings) -> MergeResult:
                 config.tie_word_embeddings = False
         save_configs(folder, merged, source, prompts.stop_token_ids)
         save_tokenizer(folder, tokenizer, prompts.chat_template)
-        _copy_companions(folder, source, adapter)
+        copy_companions(folder, source, tokenizer, prompts.chat_template)
+        if adapter.record:
+            # It has the run's prompt format, for `evaluate` and `generate`.
+            shutil.copyfile(adapter.folder / RECORD_FILE, folder / RECORD_FILE)
         logger.info("Reading the merged model back, to check it.")
         differences = verify.check_files(folder, evidence, dtype, trust)
         result = MergeResult(
@@ -116,11 +121,24 @@ def run_merge(settings: MergeSettings) -> MergeResult:
             rounding_share=verify.rounding_share(differences),
             difference_from_trained=max(merger.from_trained, default=None),
         )
-        (folder / MERGE_FILE).write_bytes(json_bytes(vars(result)))
+        (folder / MERGE_FILE).write_bytes(
+            json_bytes(vars(result) | {"adapter_sha256": adapter_digest(adapter.folder)})
+        )
+        (folder / LIST_FILE).write_bytes(list_bytes(folder))
     if merger.is_untied:
         logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
     _log_result(target, result)
     return result
+
+
+def find_staleness(merged: Path, adapter: Path) -> str | None:
+    """Why `merged` is not the model that this adapter was trained to be, if it isn't."""
+    if change := find_change(merged):
+        return change
+    noted = json.loads((merged / MERGE_FILE).read_bytes()) if (merged / MERGE_FILE).is_file() else {}
+    if noted.get("adapter_sha256") != adapter_digest(adapter):
+        return "it is of another adapter"
+    return None if noted["merge_base"] == "dequantized" else "it was merged into the original base"
 
 
 def _trained_quantization(settings: MergeSettings, adapter: SavedAdapter, source: ModelSource) -> str:
@@ -177,17 +195,6 @@ def _probe_tokens(adapter: SavedAdapter, vocab_size: int) -> Tensor:
     """Random tokens, and some of those whose own rows were trained."""
     drawn = torch.randint(vocab_size, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
     return torch.tensor([drawn + adapter.trained_tokens[-_PROBE_TOKENS:]])
-
-
-def _copy_companions(folder: Path, source: ModelSource, adapter: SavedAdapter) -> None:
-    """The run's record, which has its template for `evaluate` and `generate`, and the model's own extras."""
-    paths = [source.file(name) for name in _PROCESSOR_FILES]
-    if adapter.record:
-        paths.append(adapter.folder / RECORD_FILE)
-    if source.settings.trust_remote_code and (config := source.file("config.json")):
-        paths += config.parent.glob("*.py")
-    for path in filter(None, paths):
-        shutil.copyfile(path, folder / path.name)
 
 
 def _log_result(target: Path, result: MergeResult) -> None:

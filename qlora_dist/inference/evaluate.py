@@ -137,7 +137,7 @@ def _prepare(subject: Subject, vocab_size: int, settings: DataSettings, date: da
     try:
         return prepare_data(
             settings,
-            subject.tokenizer(vocab_size),
+            subject.tokenizer(),
             context_length=subject.source.context_length,
             vocab_size=vocab_size,
             start_date=date,

@@ -51,7 +51,7 @@ def run_generation(
         )
         designer = ModelDesigner(open_model(settings), ranks, subject.adapter)
         blueprint = designer.draw()
-        tokenizer = subject.tokenizer(blueprint.vocab_size)
+        tokenizer = subject.tokenizer()
         context = subject.source.context_length
         formats = _prompt_formats(subject, tokenizer, asked)
         prompts = _encoded_prompts(asked, formats, tokenizer, context)

@@ -42,9 +42,9 @@ class Subject:
             )
         return ModelSettings(**vars(self.source.settings) | asked)
 
-    def tokenizer(self, vocab_size: int) -> PreTrainedTokenizerBase:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """With the run's chat template."""
-        tokenizer = self.adapter.tokenizer(self.source, vocab_size) if self.adapter else self.source.tokenizer
+        tokenizer = self.adapter.tokenizer(self.source) if self.adapter else self.source.tokenizer
         if self.record:
             tokenizer.chat_template = self.record.prompt_format["chat_template"]
         return tokenizer

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, try_to_load_from_cache
 
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import ExplainedError, InputError
-from qlora_dist.model.tokenizer import add_named_tokens, refuse_empty
+from qlora_dist.model.tokenizer import find_token, refuse_empty
 from qlora_dist.runtime.failures import summarise
 from qlora_dist.runtime.hub import HubOutage, once_a_job, raise_if_outage
 
@@ -32,9 +32,11 @@ _TOKENIZER_FILES = (
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ModelSource:
     settings: ModelSettings
+    run_tokenizer: Any = None
+    """Set by a run whose tokenizer is not the published one."""
 
     @functools.cached_property
     def config(self) -> Any:
@@ -44,8 +46,12 @@ class ModelSource:
         with self._explained("config", _CONFIG):
             return AutoConfig.from_pretrained(**self._options)
 
-    @functools.cached_property
+    @property
     def tokenizer(self) -> Any:
+        return self.published_tokenizer if self.run_tokenizer is None else self.run_tokenizer
+
+    @functools.cached_property
+    def published_tokenizer(self) -> Any:
         if not (self._is_folder or self._is_downloaded):
             # transformers takes a file that an outage withholds for one that the model doesn't have.
             for name in _TOKENIZER_FILES + (() if self.file("tokenizer.json") else _OLDER_VOCABULARIES):
@@ -58,7 +64,6 @@ class ModelSource:
             logger.warning(f"{outage.cause} The one in the cache is used.")
             tokenizer = self._load_tokenizer(local_files_only=True)
         refuse_empty(tokenizer, self.settings.base_model)
-        add_named_tokens(tokenizer, self.settings.named_tokens)
         return tokenizer
 
     def _load_tokenizer(self, *, local_files_only: bool) -> Any:
@@ -77,11 +82,16 @@ class ModelSource:
     @property
     def vocab_size(self) -> int:
         """Rows of the embedding, with any that the run's new tokens need."""
-        return max([self.config.get_text_config().vocab_size, *(token + 1 for token in self.named_token_ids)])
+        rows = [self.config.get_text_config().vocab_size, *(token + 1 for token in self.named_token_ids)]
+        # A published tokenizer may know more tokens than the embedding has rows.
+        if self.run_tokenizer is not None and len(self.run_tokenizer) > len(self.published_tokenizer):
+            rows.append(len(self.run_tokenizer))
+        return max(rows)
 
     @property
     def named_token_ids(self) -> list[int]:
-        return [self.tokenizer.convert_tokens_to_ids(token) for token in self.settings.named_tokens]
+        found = (find_token(self.tokenizer, name) for name in self.settings.named_tokens)
+        return [token for token in found if token is not None]
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if they aren't in the cache."""
@@ -96,6 +106,18 @@ class ModelSource:
             "Use a revision that has safetensors, or, if you trust the model, load it with transformers"
             " and write it again with save_pretrained.",
         )
+
+    def file_names(self) -> list[str]:
+        """Of the files at the model's top level. If the hub doesn't answer, of those in the cache."""
+        names = {path.name for path in self._folder.iterdir() if path.is_file()}
+        try:
+            if not (self._is_folder or is_offline_mode()):
+                names |= set(list_repo_files(self.settings.base_model, revision=self._folder.name))
+        except Exception as error:  # Each release of the hub's client raises those of another HTTP library.
+            logger.warning(
+                f"The hub lists no files ({type(error).__name__}), so only those in the cache are known."
+            )
+        return sorted(name for name in names if "/" not in name)
 
     def file(self, name: str, *, required: bool = False) -> Path | None:
         path = self._fetch(name, needs_answer=required)

@@ -8,6 +8,7 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from qlora_dist.config.data import parse_sources
+from qlora_dist.config.model import AdapterSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.reporting.result import RunResult
 
@@ -43,7 +44,7 @@ def model_card(settings: Settings, result: RunResult, examples: int) -> bytes:
         _yaml_block({"base_model": base, "dataset": sources}),
         "\n".join(table),
         "## Use",
-        _usage(is_adapter, model.quantization),
+        _usage(settings.adapter, model.quantization),
         "## Settings",
         _yaml_block(flags),
         "The licence and the limits of the base model and of the data apply.",
@@ -51,8 +52,8 @@ def model_card(settings: Settings, result: RunResult, examples: int) -> bytes:
     return ("\n\n".join(sections) + "\n").encode(errors="backslashreplace")
 
 
-def _usage(is_adapter: bool, quantization: str) -> str:
-    if not is_adapter:
+def _usage(adapter: AdapterSettings, quantization: str) -> str:
+    if adapter.trains_every_weight:
         return "transformers' `AutoModelForCausalLM.from_pretrained` loads this folder."
     lines = [
         "```bash",
@@ -65,6 +66,11 @@ def _usage(is_adapter: bool, quantization: str) -> str:
     if quantization != "none":
         lines.append(
             f"It was trained against the base in {quantization}, and is another model on the unquantised one."
+        )
+    if quantization in ("nf4", "fp4") and adapter.saved_module_names:
+        lines.append(
+            "In a 4-bit base, the head and any linear layers that were trained whole must stay unquantised:"
+            " name them in `llm_int8_skip_modules`."
         )
     return "\n".join(lines)
 

@@ -45,7 +45,7 @@ class ModelDesigner:
     def draw(self, untrained: Sequence[int] = (), *, loadable: bool = True) -> Blueprint:
         """Check that the parts fit, and choose the kernels. `untrained` tokens get trained rows too."""
         source = self.source
-        config = self.saved.model_config(source, self._published) if self.saved else source.config
+        config = as_saved = self.saved.model_config(source, self._published) if self.saved else source.config
         if source.settings.named_tokens:
             config = grown_config(config, max(config.get_text_config().vocab_size, source.vocab_size))
         bare = self._skeleton(config)
@@ -56,7 +56,7 @@ class ModelDesigner:
                 "fsdp1 can't train adapters on fused experts, nor single rows of the embedding.",
                 "Use --strategy fsdp; or --lora_targets attention and --train_tokens none, which trains less.",
             )
-        values = self.saved.tensors_for(self.saved.attach(self._skeleton(config))) if self.saved else {}
+        values = self.saved.tensors_for(self.saved.attach(self._skeleton(as_saved))) if self.saved else {}
         # A model that is only planned for has no device to try yet.
         copy = self._small_copy(untrained, source.settings.quantization if loadable else "none")
         dtype = getattr(torch, source.settings.dtype) if loadable else torch.float32
@@ -98,12 +98,7 @@ class ModelDesigner:
     ) -> list[int]:
         """Those that the data uses and that nothing trains yet."""
         trained = self.trained
-        if (
-            self.source.settings.train_tokens != "auto"
-            or not trained
-            or trained.trains_every_weight
-            or self.saved
-        ):
+        if self.source.settings.train_tokens != "auto" or not trained or trained.trains_every_weight:
             return []
         if all(name.endswith(tuple(trained.saved_module_names)) for name in embedding_names(blueprint.bare)):
             return []
@@ -111,6 +106,7 @@ class ModelDesigner:
             return []  # Loading says what is missing.
         sample = range(0, len(examples), max(1, len(examples) // _EXAMPLES_SEARCHED))
         used = set(np.unique(np.concatenate([examples[index].input_ids for index in sample])).tolist())
+        used -= set(self.saved.trained_tokens if self.saved else ())
         tokenizer = self.source.tokenizer
         tokens = self.ranks.broadcast(untrained_tokens(reader, blueprint.bare, tokenizer, used))
         if tokens:
@@ -124,15 +120,16 @@ class ModelDesigner:
         return SmallCopy(self.source, functools.partial(self._lora_config, untrained), quantization)
 
     def _lora_config(self, untrained: Sequence[int], model: PreTrainedModel) -> LoraConfig | None:
+        tokens = sorted({*self.source.named_token_ids, *untrained})
         if self.saved:
             # For inference too, since a saved module stays unquantised only if it is trainable.
-            return dataclasses.replace(self.saved.lora_config(), inference_mode=False)
+            config = dataclasses.replace(self.saved.lora_config(), inference_mode=False)
+            return with_trained_tokens(config, model, tokens)
         if not self.trained:
             # The start-up check compares gradients, so it gives even a bare model an adapter.
             return lora_config(model, AdapterSettings())
         if self.trained.trains_every_weight:
             return None
-        tokens = sorted({*self.source.named_token_ids, *untrained})
         return with_trained_tokens(lora_config(model, self.trained), model, tokens)
 
     def _with_values(self, blueprint: Blueprint, values: dict[str, torch.Tensor]) -> Blueprint:

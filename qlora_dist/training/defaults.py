@@ -19,8 +19,9 @@ from qlora_dist.runtime.ranks import Ranks
 logger = logging.getLogger(__name__)
 
 
-def open_first_adapter(settings: Settings) -> SavedAdapter | None:
-    return open_adapter(Path(path)) if (path := settings.adapter.init_adapter) else None
+def open_first_adapter(settings: Settings, own: Path | None = None) -> SavedAdapter | None:
+    """That of --init_adapter or, once the run has saved its `own`, that one."""
+    return open_adapter(own or Path(path)) if (path := settings.adapter.init_adapter) else None
 
 
 def fill_in_settings(
@@ -44,7 +45,10 @@ def fill_in_settings(
     if batch.gradient_accumulation_steps and first:
         logger.info(f"The global batch size stays {changes['global_batch_size']}, as at the first start.")
     if first_adapter:
-        changes |= _lora_settings_of(first_adapter, settings.adapter)
+        theirs = _lora_settings_of(first_adapter, settings.adapter)
+        # peft may have saved the run's own adapter with other names for the same layers.
+        is_own = first and first_adapter.record == earlier.record
+        changes |= {name: first[name] for name in theirs} if is_own else theirs
     elif not settings.adapter.trains_every_weight:
         changes |= {"lora_alpha": settings.adapter.alpha, "lora_targets": settings.adapter.target_names}
     with ranks.node_leader_first():

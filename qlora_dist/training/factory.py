@@ -12,6 +12,7 @@ from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.write import CheckpointWriter, adapter_config_bytes
 from qlora_dist.model.adapters.lora import trainable_tensors
 from qlora_dist.model.traits import has_own_dropout
+from qlora_dist.model.weights.save import tokenizer_files
 from qlora_dist.objectives.sft import SupervisedFineTuning
 from qlora_dist.parallel.factory import make_strategy
 from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
@@ -81,6 +82,9 @@ def build_trainer(
         with_optimizer=not settings.run.save_only_model,
     )
     checkpoints.constant_files[RECORD_FILE] = run.record.to_bytes()
+    if session.folder.is_writer:
+        template = data.examples.prompt_format.chat_template
+        checkpoints.constant_files |= tokenizer_files(model.source.tokenizer, template)
     if blueprint.lora_config:
         checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(blueprint.lora_config)
     progress = _progress_on_this_layout(run, session.ranks.world_size, has_dropout)

@@ -20,6 +20,7 @@ from qlora_dist.runtime.memory import host_memory
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.training.defaults import open_first_adapter
+from qlora_dist.training.tokens import settle_tokenizer
 
 
 def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
@@ -27,11 +28,11 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     typed = settings.replace(dtype=fastest_dtype) if settings.model.dtype == "auto" else settings
     source = open_model(typed.model)
     is_prequantized = bool(stored_quantization(source.config, settings.model))
+    first_adapter = open_first_adapter(settings)
+    settle_tokenizer(source, settings, first_adapter)
     lengths = _find_lengths(settings, source)
     strategy = settings.parallel.strategy_on(hardware.ranks)
-    designer = ModelDesigner(
-        source, Ranks.alone(), open_first_adapter(settings), settings.adapter, TRAITS[strategy]
-    )
+    designer = ModelDesigner(source, Ranks.alone(), first_adapter, settings.adapter, TRAITS[strategy])
     sizes = measure(designer.draw(loadable=False))
     return advise(sizes, settings, hardware, lengths, is_prequantized=is_prequantized)
 

@@ -9,8 +9,9 @@ import torch
 from transformers import TrainerCallback
 
 from qlora_dist.checkpoint import final
-from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE
+from qlora_dist.checkpoint.folder import RESULT_FILE
 from qlora_dist.checkpoint.progress import Progress
+from qlora_dist.checkpoint.written import MODEL_FILES
 from qlora_dist.config.settings import Settings
 from qlora_dist.planning.leaner import explain_out_of_memory
 from qlora_dist.reporting.report import REPORT_FILE
@@ -28,10 +29,13 @@ logger = logging.getLogger(__name__)
 
 
 def run_training(
-    settings: Settings, listener: StopListener, callbacks: Sequence[TrainerCallback] = ()
+    settings: Settings,
+    listener: StopListener,
+    callbacks: Sequence[TrainerCallback] = (),
+    config_file: str | None = None,
 ) -> RunResult:
     """Start the run, go on with it, or say that it has ended. Every rank calls this."""
-    with open_session(settings, listener) as session:
+    with open_session(settings, listener, config_file) as session:
         folder = session.folder
         model, data, run = prepare_run(settings, session)
         if run.resume.result:

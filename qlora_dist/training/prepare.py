@@ -4,12 +4,14 @@ import datetime
 import importlib.util
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from qlora_dist.checkpoint.hub import claim_repository
 from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import RunRecord
-from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run
+from qlora_dist.checkpoint.record import DATA_RULES, Notes, RunRecord
+from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run, refuse_moving_inputs
+from qlora_dist.checkpoint.written import adapter_digest
 from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.strategies import TRAITS
@@ -17,7 +19,10 @@ from qlora_dist.data.batch.schedule import Schedule
 from qlora_dist.data.describe import describe
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.errors import InputError
+from qlora_dist.model.adapters.lora import layers_to_leave_unquantized
 from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.quantization.quantize import stored_quantization
+from qlora_dist.model.skeleton import embedding_names
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
 from qlora_dist.planning.choose import Lengths
@@ -32,6 +37,7 @@ from qlora_dist.training.defaults import fill_in_settings, open_first_adapter, s
 from qlora_dist.training.optimizer import OptimizerPlan, count_warmup, plan_optimizer
 from qlora_dist.training.results.samples import Sample, choose_samples
 from qlora_dist.training.session import Session
+from qlora_dist.training.tokens import settle_tokenizer, warn_about_unused_tokens
 from qlora_dist.training.trackers import RunArguments, describe_run, refuse_missing_trackers
 
 logger = logging.getLogger(__name__)
@@ -75,15 +81,20 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     strategy = settings.parallel.strategy_on(ranks.world_size)
     _refuse_missing_packages(settings, strategy)
     resume = find_earlier_run(session.folder, settings.run.resume)
-    first_adapter = open_first_adapter(settings)
+    refuse_moving_inputs(session.folder, resume, settings)
+    own_adapter = resume.own_adapter(session.folder)
+    first_adapter = open_first_adapter(settings, own_adapter)
     settings, source = fill_in_settings(settings, resume, first_adapter, ranks)
     refuse_unsupported(settings, strategy)
     if settings.run.push_to_hub and ranks.rank == 0:
         claim_repository(settings.run)
 
+    with ranks.node_leader_first():
+        settle_tokenizer(source, settings, first_adapter)
     seed = settings.optimizer.seed
     designer = ModelDesigner(source, ranks, first_adapter, settings.adapter, TRAITS[strategy], seed)
     blueprint = designer.draw()
+    _check_saved_layers(blueprint, source)
 
     date = start_date(resume, ranks)
     examples = _tokenise(settings, source, date, ranks)
@@ -108,11 +119,14 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
         samples = []
 
     reader = designer.open_weights(blueprint)
-    if untrained := designer.find_untrained_tokens(blueprint, reader, examples.train):
+    # A run's own adapter has all the rows that its first start chose.
+    is_settled = ranks.broadcast(own_adapter is not None)
+    if not is_settled and (untrained := designer.find_untrained_tokens(blueprint, reader, examples.train)):
         blueprint = designer.draw(untrained)
     model = ModelPlan(source, blueprint, reader)
-    record = _identify(settings, model, examples, date, ranks)
+    record = _identify(settings, model, examples, resume, date, ranks)
     resume.refuse_changes(record, session.folder)
+    resume.refuse_other_rows(blueprint.lora_config and blueprint.lora_config.trainable_token_indices)
     run = RunPlan(settings, resume, record, cadence, step, optimizer, arguments)
     return model, DataPlan(examples, schedule, samples), run
 
@@ -126,6 +140,24 @@ def _refuse_missing_packages(settings: Settings, strategy: str) -> None:
     if needs_torchao and importlib.util.find_spec("torchao") is None:
         raise InputError("This optimizer or quantised training needs torchao.", "Run `pip install torchao`.")
     refuse_missing_trackers(settings.run.trackers)
+
+
+def _check_saved_layers(blueprint: Blueprint, source: ModelSource) -> None:
+    """Linear layers that are trained whole can't be 4-bit, here or where the adapter is loaded."""
+    is_four_bit = blueprint.lora_config and source.settings.quantization in ("nf4", "fp4")
+    if not (is_four_bit and (layers := layers_to_leave_unquantized(blueprint.model, blueprint.bare))):
+        return
+    if stored_quantization(source.config, source.settings):
+        raise InputError(
+            f"--lora_modules_to_save trains {', '.join(layers)} whole, but the base is stored in 4 bits.",
+            "Give the unquantised model; it is quantised while loading.",
+        )
+    skipped = [*layers, embedding_names(blueprint.bare)[1]]
+    logger.warning(
+        f"--lora_modules_to_save trains {', '.join(layers)} whole and unquantised, so plain peft can't load this"
+        " adapter onto a base that is 4-bit throughout."
+        f"\nFix: Load the base with BitsAndBytesConfig(llm_int8_skip_modules={skipped}, ...), or merge the adapter."
+    )
 
 
 def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, ranks: Ranks) -> PreparedData:
@@ -148,6 +180,7 @@ def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, rank
             "Add --eval_dataset; or --eval_fraction, whose rows are then not trained on.",
         )
     logger.info(describe(data, source.tokenizer))
+    warn_about_unused_tokens(source, data.train)
     return data
 
 
@@ -172,11 +205,24 @@ def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: R
 
 
 def _identify(
-    settings: Settings, model: ModelPlan, data: PreparedData, date: datetime.date, ranks: Ranks
+    settings: Settings,
+    model: ModelPlan,
+    data: PreparedData,
+    resume: ResumeState,
+    date: datetime.date,
+    ranks: Ranks,
 ) -> RunRecord:
     own = model_fingerprint(model.source, model.reader) if ranks.local_rank == 0 else None
     fingerprint = _refuse_disagreement(ranks, "base model", own)
     assert fingerprint is not None
+    first = settings.adapter.init_adapter
+    digest = adapter_digest(Path(first)) if first and ranks.rank == 0 else None
+    known = resume.record.notes if resume.record else Notes()
+    notes = Notes(
+        data_rules=DATA_RULES,
+        is_max_length_given=settings.data.max_length is not None,
+        first_adapter_digest=known.first_adapter_digest or ranks.broadcast(digest),
+    )
     return RunRecord(
         settings=settings.replace(max_length=data.max_length).result_defining(),
         base_model=settings.model.base_model,
@@ -185,6 +231,7 @@ def _identify(
         eval_fingerprint=data.eval_fingerprint,
         start_date=date.isoformat(),
         prompt_format=data.prompt_format.to_json(),
+        notes=notes,
     )
 
 

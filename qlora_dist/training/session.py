@@ -8,6 +8,7 @@ from pathlib import Path
 from qlora_dist.checkpoint.folder import RunFolder, claim_folder
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.stored import MANIFEST_FILE
+from qlora_dist.config.inputs import find_inputs
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.ranks import Ranks, join_ranks
@@ -30,12 +31,14 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(settings: Settings, listener: StopListener) -> Iterator[Session]:
+def open_session(
+    settings: Settings, listener: StopListener, config_file: str | None = None
+) -> Iterator[Session]:
     parallel = settings.parallel
     _refuse_writing_into_an_input(settings)
     with (
         join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
-        claim_folder(settings.run.output_dir, ranks) as folder,
+        claim_folder(settings.run.output_dir, ranks, find_inputs(settings, config_file)) as folder,
     ):
         if settings.adapter.trains_every_weight and not folder.is_shared:
             raise InputError(

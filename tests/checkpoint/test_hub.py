@@ -83,6 +83,9 @@ def push(hub, base, folder, ranks=1, token=TOKEN, **flags):
 
 def test_the_adapter_and_its_card_go_up_once_and_nothing_that_quotes_the_data(hub, base, tmp_path):
     folder = tmp_path / "sums"
+    folder.mkdir()
+    for name in ("config.json", "tokenizer.model", "generation_config.json"):
+        (folder / name).write_text("the user's own")
     push(hub, base, folder, 2).succeeded()
     ((name, files),) = hub.commits
     assert hub.is_private == {name: True} and name == "me/sums"

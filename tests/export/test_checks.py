@@ -54,9 +54,9 @@ def edit_json(path, **changes):
 
 
 def after_writing(monkeypatch, sabotage):
-    companions = merge._copy_companions
+    companions = merge.copy_companions
     monkeypatch.setattr(
-        merge, "_copy_companions", lambda folder, *it: (companions(folder, *it), sabotage(folder))
+        merge, "copy_companions", lambda folder, *it: (companions(folder, *it), sabotage(folder))
     )
 
 

@@ -31,6 +31,7 @@ class ParsedSettings:
     extra: Any
     notes: list[str]
     """What was overridden, for the log."""
+    config_file: str | None = None
 
 
 def parse_settings(
@@ -53,17 +54,17 @@ def parse_settings(
     if values.get("print_config"):
         print(settings.to_yaml(), end="")
         raise SystemExit(0)
-    return ParsedSettings(settings, build_part(extra, values) if extra else None, notes)
+    return ParsedSettings(settings, build_part(extra, values) if extra else None, notes, values.get("config"))
 
 
 def settings_from_keywords(keywords: Mapping[str, object]) -> ParsedSettings:
     """The same for a Python call, whose keywords are the flags' names."""
     flags = Flags("sft", "", [ConfigFlags, *PARTS.values()])
     faults = Faults()
-    settings, _, notes = _resolve(
+    settings, values, notes = _resolve(
         flags, flags.read_mapping(_plain(keywords), "", faults), "the call", {}, faults
     )
-    return ParsedSettings(settings, None, notes)
+    return ParsedSettings(settings, None, notes, values.get("config"))
 
 
 def _plain(value: object) -> Any:

@@ -12,6 +12,7 @@ from unicodedata import normalize
 import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
 
+from qlora_dist.config.model import TOKENS_IN_TEXT
 from qlora_dist.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,12 +64,14 @@ class Vocabulary:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: index for index, token in sorted(added.items())}
         self.added_ids.setdefault(self.eos, tokenizer.eos_token_id)
+        self.tokens_in_text: list[str] = tokenizer.init_kwargs.get(TOKENS_IN_TEXT, [])
         self._survives: dict[str, bool] = {}
         # Answers spell out their reasoning tags on purpose, and templates look for them there.
         self._controls = [
             token.content
             for token in added.values()
             if token.special and len(token.content) > 1 and "think" not in token.content.lower()
+            if token.content not in self.tokens_in_text
         ]
 
     def disguise(self, text: str) -> str:

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import find_fused_experts, find_linear_layers, find_routers
-from qlora_dist.model.skeleton import ADAPTER_NAME, embedding_names, find_blocks, untied_embeddings
+from qlora_dist.model.skeleton import ADAPTER_NAME, base_name, embedding_names, find_blocks, untied_embeddings
 
 _ATTENTION_WORDS = ("attn", "attention")
 
@@ -80,12 +80,28 @@ def _modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[list[str
 
 
 def with_trained_tokens(config: LoraConfig, model: PreTrainedModel, tokens: list[int]) -> LoraConfig:
-    """Train these tokens' rows of the embedding and of the head, in each that isn't trained whole."""
-    names = [name.rpartition(".")[2] for name in embedding_names(model)]
-    layers = names if untied_embeddings(model) else names[:1]
-    rows = {layer: tokens for layer in layers if tokens and layer not in (config.modules_to_save or ())}
-    config.trainable_token_indices = rows or None
+    """Also train these tokens' rows of the embedding and of the head, in each that isn't trained whole.
+
+    They come after any rows that `config` trains already.
+    """
+    names = embedding_names(model)
+    given = config.trainable_token_indices or {}
+    rows = dict(given) if isinstance(given, dict) else {names[0].rpartition(".")[2]: given}
+    for name in names if untied_embeddings(model) else names[:1]:
+        key = next((key for key in rows if name.endswith(key)), name.rpartition(".")[2])
+        old = rows.get(key, [])
+        new = [token for token in tokens if token not in old]
+        if new and not name.endswith(tuple(config.modules_to_save or ())):
+            rows[key] = [*old, *new]
+            config.trainable_token_indices = rows
     return config
+
+
+def layers_to_leave_unquantized(model: PeftModel, bare: PreTrainedModel) -> list[str]:
+    """The endings of the layers that a 4-bit base would quantise, and that are trained whole instead."""
+    trained = {base_name(name) for name, tensor in model.named_parameters() if tensor.requires_grad}
+    whole = {name for name in find_linear_layers(bare) if f"{name}.weight" in trained}
+    return _shortest_names(whole, [name for name, _ in bare.named_modules()])
 
 
 def _shortest_names(chosen: set[str], everything: list[str]) -> list[str]:

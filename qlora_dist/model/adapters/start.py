@@ -41,7 +41,10 @@ class AdapterStart:
                 rows.data = stored[ids.cpu()].float()
         for tensor in unit.parameters():
             if tensor in self._given:
-                tensor.data = self._given.pop(tensor).to(torch.float32, copy=True)
+                given = self._given.pop(tensor).to(torch.float32, copy=True)
+                # The rows of tokens that are new in this run come last, and start from the base.
+                is_whole = given.shape == tensor.shape
+                tensor.data = given if is_whole else torch.cat([given, tensor.data[len(given) :]])
 
     def _row_norms(self, layer: nn.Linear | Conv1D, name: str) -> Tensor:
         """DoRA's magnitudes, with which it changes nothing."""

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -49,7 +50,7 @@ class WeightWriter:
                 name: t.clone(memory_format=torch.contiguous_format) if _is_part(t) else t
                 for name, t in self._waiting.items()
             }
-            save_file(tensors, self._folder / f"{len(self._shards)}.safetensors", metadata={"format": "pt"})
+            _save_with_usual_mode(tensors, self._folder / f"{len(self._shards)}.safetensors")
             self._shards.append(list(tensors))
             self._bytes += sum(tensor.nbytes for tensor in tensors.values())
             self._waiting = {}
@@ -65,6 +66,15 @@ class WeightWriter:
         if count > 1:
             index = {"metadata": {"total_size": self._bytes}, "weight_map": weight_map}
             (self._folder / "model.safetensors.index.json").write_bytes(json_bytes(index))
+
+
+def _save_with_usual_mode(tensors: dict[str, Tensor], path: Path) -> None:
+    """safetensors goes through a temporary file, whose mode lets only its owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    if path.stat().st_mode != mode:
+        path.chmod(mode)
 
 
 def _is_part(tensor: Tensor) -> bool:
@@ -101,3 +111,12 @@ def save_tokenizer(
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
+
+
+def tokenizer_files(
+    tokenizer: PreTrainedTokenizerBase, chat_template: str | dict[str, str] | None
+) -> dict[str, bytes]:
+    """What `save_tokenizer` writes at the top level, by name."""
+    with tempfile.TemporaryDirectory() as scratch:
+        save_tokenizer(Path(scratch), tokenizer, chat_template)
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}

@@ -8,6 +8,7 @@ from qlora_dist.checkpoint import final
 from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, partial_path
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.render.serving import check_saved_tokenizer
+from qlora_dist.model.weights.companions import copy_companions
 from qlora_dist.model.weights.save import save_configs, save_tokenizer
 from qlora_dist.reporting.model_card import CARD_FILE, model_card
 from qlora_dist.reporting.report import REPORT_FILE, Report
@@ -36,6 +37,10 @@ def write_model(
             save_configs(target, blueprint.bare, model.source, examples.prompt_format.stop_token_ids)
     if target:
         save_tokenizer(target, model.source.tokenizer, examples.prompt_format.chat_template)
+        if not blueprint.lora_config:
+            copy_companions(
+                target, model.source, model.source.tokenizer, examples.prompt_format.chat_template
+            )
         write_durably(target / CARD_FILE, model_card(settings, result, len(examples.train)))
 
 

@@ -1,0 +1,91 @@
+"""The list of the model's files that a run or a merge wrote, by which they are checked, moved and uploaded."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from qlora_dist.checkpoint import stored
+from qlora_dist.runtime.files import json_bytes
+
+LIST_FILE = ".written.json"
+MODEL_FILES = ("adapter_model.*", "adapter_config.json", "model.safetensors*", "model-*-of-*.safetensors")
+_CARD = "README.md"
+_BESIDE_ANY = (_CARD, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+WITH_AN_ADAPTER = (*MODEL_FILES[:2], *_BESIDE_ANY)
+WITH_A_WHOLE_MODEL = (*MODEL_FILES[2:], *_BESIDE_ANY, "config.json", "generation_config.json")
+
+
+def list_bytes(folder: Path, after_each_file: Callable[[], object] = lambda: None) -> bytes:
+    """The list of all that `folder` holds: each file's SHA-256, by its path there."""
+    digests = {}
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        digests[path.relative_to(folder).as_posix()] = stored.file_digest(path)
+        after_each_file()
+    return json_bytes(digests)
+
+
+def read_list(folder: Path) -> dict[str, str] | None:
+    """None if there is no readable one. The first release wrote none."""
+    try:
+        digests = dict(json.loads((folder / LIST_FILE).read_bytes()))
+        leads_outside = any(Path(name).is_absolute() or ".." in Path(name).parts for name in digests)
+    except (OSError, ValueError, TypeError):
+        return None
+    return None if leads_outside else digests
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Those of the listed files that are there. Without a list, those named like a model's, if there is one."""
+    if (digests := read_list(folder)) is not None:
+        return [folder / name for name in digests if (folder / name).is_file()]
+    for patterns in (WITH_AN_ADAPTER, WITH_A_WHOLE_MODEL):
+        paths = {path for pattern in patterns for path in folder.glob(pattern)}
+        if any(path.match(pattern) for path in paths for pattern in MODEL_FILES):
+            return sorted(paths)
+    return []
+
+
+def find_change(folder: Path) -> str | None:
+    """What is no longer as the list has it. The card is the user's to edit."""
+    digests = read_list(folder)
+    if digests is None:
+        return "it has no list of its files"
+    return stored.find_changed_file(folder, {name: it for name, it in digests.items() if name != _CARD})
+
+
+def find_damage_to_model(folder: Path, steps: int) -> str | None:
+    """Check what a run wrote after `steps` updates. Without a list, check what can be."""
+    if read_list(folder) is not None:
+        return find_change(folder)
+    weights = [path for path in model_files(folder) if path.suffix == ".safetensors"]
+    for path in weights:
+        try:
+            with safe_open(path, "pt"):
+                pass
+        except (OSError, SafetensorError):
+            return f"{path.name} can't be read"
+    if not weights:
+        return "its weights are missing"
+    if expected := _adapter_digest_in_manifest(folder / stored.checkpoint_name(steps)):
+        return stored.find_changed_file(folder, {stored.ADAPTER_FILE: expected})
+    return None
+
+
+def expected_adapter_digest(folder: Path) -> str | None:
+    """What the adapter of a run's folder or of a checkpoint had when it was written."""
+    return (read_list(folder) or {}).get(stored.ADAPTER_FILE) or _adapter_digest_in_manifest(folder)
+
+
+def adapter_digest(folder: Path) -> str | None:
+    """The SHA-256 of the adapter in `folder`, if it holds one."""
+    path = folder.expanduser() / stored.ADAPTER_FILE
+    return stored.file_digest(path) if path.is_file() else None
+
+
+def _adapter_digest_in_manifest(checkpoint: Path) -> str | None:
+    try:
+        return stored.read_manifest(checkpoint).files.get(stored.ADAPTER_FILE)
+    except stored.Damaged:
+        return None

@@ -1,0 +1,53 @@
+"""The one tokenizer of a run, which training, `plan` and `inspect` all get from here."""
+
+import copy
+import logging
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.data.render.chat.choice import choose_templates
+from qlora_dist.model.source import ModelSource
+from qlora_dist.model.tokenizer import add_named_tokens, allow_in_text
+
+if TYPE_CHECKING:
+    from qlora_dist.checkpoint.saved_adapter import SavedAdapter
+
+logger = logging.getLogger(__name__)
+
+
+def settle_tokenizer(source: ModelSource, settings: Settings, first_adapter: "SavedAdapter | None") -> None:
+    """Give `source` the first adapter's tokenizer and template, or the base's, with the tokens of --train_tokens."""
+    names = settings.model.named_tokens
+    if not (names or first_adapter):
+        return
+    published = source.published_tokenizer
+    tokenizer = first_adapter.tokenizer(source) if first_adapter else copy.deepcopy(published)
+    if settings.data.chat_template is None and tokenizer.chat_template != published.chat_template:
+        logger.info("The chat template is that of the first adapter, and not the base's.")
+    templates = choose_templates(
+        settings.data.chat_template, tokenizer.chat_template, has_bos=bool(tokenizer.bos_token)
+    )
+    template = templates.get("default") if isinstance(templates, dict) else templates
+    add_named_tokens(tokenizer, names, template)
+    beyond_the_base = tokenizer.get_added_vocab().keys() - published.get_added_vocab().keys()
+    allow_in_text(tokenizer, {*names, *beyond_the_base}, template)
+    source.run_tokenizer = tokenizer
+
+
+def warn_about_unused_tokens(source: ModelSource, examples: TokenStore) -> None:
+    """Name the tokens of --train_tokens that no training example has."""
+    names = dict(zip(source.named_token_ids, source.settings.named_tokens, strict=True))
+    unseen = np.array(list(names), np.int64)
+    for index in range(len(examples)):
+        if not len(unseen):
+            return
+        unseen = unseen[~np.isin(unseen, examples[index].input_ids)]
+    if len(unseen):
+        logger.warning(
+            f"--train_tokens names {', '.join(repr(names[token]) for token in unseen.tolist())}, which never occurs"
+            " as a token in the training data, so the model won't learn to read or write it."
+            "\nFix: Check the spelling against `qlora-dist inspect`."
+        )

@@ -1,0 +1,131 @@
+"""One tokenizer a run: in training, in its checkpoints, in a run that starts from it, and in each command."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from qlora_dist.checkpoint.saved_adapter import open_adapter
+from qlora_dist.config.model import ModelSettings
+from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
+from qlora_dist.export.merge import merge_adapter
+from qlora_dist.model.source import open_model
+from qlora_dist.model.tokenizer import add_named_tokens, allow_in_text, find_token
+from tests import tiny
+from tests.checkpoint.test_folder import FORMAT_1, edit
+from tests.export.test_option_pairs import with_tags
+from tests.ranks import command, train
+from tests.runtime import faults
+from tests.runtime.outcomes import assert_fails_with, assert_same_run, assert_stopped
+
+TURNS = tiny.CHAT_TEMPLATE.replace("<|im_start|>", "{{ '<' + 'turn>' }}")
+
+
+def word_tokenizer():
+    """In SentencePiece's manner, with a piece that no text becomes and a spare special token."""
+    pieces = ["<unk>", "▁", "▁ok", "ok", "▁bo", "▁is", "tion", "▁t", "ion", "1", "\n", "▁1", "<spare>"]
+    scores = [(piece, -1.5 if piece == "tion" else -1.0) for piece in pieces]
+    core = Tokenizer(models.Unigram(scores, unk_id=0))
+    core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
+    core.decoder = decoders.Metaspace()
+    core.add_special_tokens(["<|im_end|>", "<|im_start|>", "<reserved>"])
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>")
+
+
+def test_known_tokens_stay_as_they_are():
+    tokenizer, names = word_tokenizer(), ["ok", "is", "tion", "▁bo", "<reserved>"]
+    before = tokenizer.backend_tokenizer.to_str()
+    add_named_tokens(tokenizer, names, None)
+    assert tokenizer.backend_tokenizer.to_str() == before
+    found = tokenizer.convert_ids_to_tokens([find_token(tokenizer, name) for name in names])
+    assert found == ["ok", "▁is", "tion", "▁bo", "<reserved>"]
+
+
+def test_of_new_tokens_only_those_that_mark_turns_are_special():
+    tokenizer, names = word_tokenizer(), ["<calc>", "<spare>", "<turn>"]
+    listed = tokenizer.convert_tokens_to_ids("<spare>")
+    add_named_tokens(tokenizer, names, TURNS)
+    ids = tokenizer.encode("".join(names))
+    assert tokenizer.convert_ids_to_tokens(ids) == names and ids[1] == listed
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "<calc><spare>"
+
+
+def test_a_row_may_spell_a_named_special_token_but_never_one_that_marks_turns(tmp_path):
+    tokenizer, names = word_tokenizer(), ["<reserved>", "<|im_start|>", "<|im_end|>"]
+    allow_in_text(tokenizer, names, tiny.CHAT_TEMPLATE)
+    tokenizer.save_pretrained(tmp_path)
+    vocabulary = Vocabulary(AutoTokenizer.from_pretrained(tmp_path))
+    ids = vocabulary.encode([MarkedText(vocabulary.disguise("".join(names)), [], [])]).ids.tolist()
+    assert [token in ids for token in tokenizer.convert_tokens_to_ids(names)] == [True, False, False]
+
+
+def test_a_checkpoint_without_a_tokenizer_gets_its_runs_tokens(tmp_path):
+    checkpoint = shutil.copytree(FORMAT_1 / "checkpoint-2", tmp_path / "checkpoint")
+    edit(checkpoint / "qlora_dist.json", '"train_tokens": "auto"', '"train_tokens": "<calc>,k"')
+    tokenizer = open_adapter(checkpoint).tokenizer(
+        open_model(ModelSettings(base_model=str(FORMAT_1 / "model")))
+    )
+    assert tokenizer.encode("<calc>") == [259]
+    assert tokenizer.decode(tokenizer.encode("book"), skip_special_tokens=True) == "book"
+
+
+@pytest.fixture(scope="module")
+def tagged(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tagged")
+    return {
+        **base,
+        "base_model": tiny.save_tiny_model(folder / "base", vocab_size=259),
+        "dataset": with_tags(folder / "train.jsonl", 14, seed=0),
+        "eval_dataset": with_tags(folder / "eval.jsonl", 3, seed=1),
+        "max_steps": 3,
+    }
+
+
+@pytest.fixture(scope="module")
+def first(tagged, tmp_path_factory):
+    own = {"train_tokens": "<calc>,<turn>,<never>", "chat_template": TURNS}
+    return train(tmp_path_factory.mktemp("first"), **tagged, **own).succeeded()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_tokenises_as_its_run_in_every_command(tagged, first, tmp_path):
+    assert "names '<never>', which never occurs" in first.console
+    checkpoint = first.folder / "checkpoint-3"
+    data = {"dataset": tagged["eval_dataset"], "cache_dir": tagged["cache_dir"]}
+    evaluated = command("evaluate", adapter=checkpoint, json=True, **data).succeeded()
+    assert json.loads(evaluated.stdout)["eval_loss"] == pytest.approx(first.result["eval_loss"], abs=1e-5)
+
+    merge_adapter(checkpoint, tmp_path / "merged")
+    shown = command("inspect", base_model=tagged["base_model"], init_adapter=checkpoint, json=True, **data)
+    ids = json.loads(shown.succeeded().stdout)["examples"][0]["input_ids"]
+    assert ids.count(259) == 1 and ids.count(260) == 2
+    row = tiny.sums(1, seed=1)[0]
+    contents = {"user": row["prompt"], "assistant": f"<calc>{row['completion']}</calc>"}
+    messages = [{"role": role, "content": content} for role, content in contents.items()]
+    for folder in (first.folder, checkpoint, tmp_path / "merged"):
+        assert AutoTokenizer.from_pretrained(folder).apply_chat_template(messages)["input_ids"] == ids
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_first_adapters_rows_trains_new_ones_and_outlives_that_folder(
+    tagged, first, tmp_path
+):
+    start = shutil.copytree(first.folder, tmp_path / "start")
+    flags = {**tagged, "train_tokens": "</calc>", "weight_decay": 0.0, "init_adapter": start}
+    unbroken = train(tmp_path / "unbroken", **flags).succeeded()
+    name = next(name for name in first.weights if "embed_tokens" in name)
+    old, new = first.weights[name], unbroken.weights[name]
+    assert new[2].equal(old[2]), "<never> has no gradient, so it is still the first adapter's"
+    assert len(new) == 4 and not new[3].equal(old[2]), "</calc> began as the same mean, and was trained"
+
+    assert_stopped(train(tmp_path / "run", **flags, before=faults.stop_in_update(3)), "SIGTERM", 2)
+    moved = start.rename(tmp_path / "moved")
+    assert_same_run(train(tmp_path / "run", **flags), unbroken)
+    assert (
+        "nothing is trained"
+        in train(tmp_path / "run", **{**flags, "init_adapter": moved}).succeeded().console
+    )
+    other = train(tmp_path / "run", **{**flags, "init_adapter": unbroken.folder})
+    assert_fails_with(other, 2, "is not the adapter that it started from")
