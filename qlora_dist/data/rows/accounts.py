@@ -19,6 +19,7 @@ from qlora_dist.data.rows.verdicts import (
 
 _PAIR_COLUMNS = (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)
 _JUDGING_COLUMNS = frozenset((*VERDICT_COLUMNS, *_PAIR_COLUMNS))
+_KEYS_TRIED = 32  # each costs one more rendering; further ones are reported untried
 
 
 def named_counts(counts: Mapping[str, int], topic: str) -> Iterator[tuple[str, str, int]]:
@@ -38,7 +39,7 @@ def refuse_media_columns(row: Mapping[str, object], shape: Shape, hints: ColumnH
     named = (shape.main, shape.answer, *hints.format_fields)
     for name, value in row.items():
         if column_key(name) not in named and bare_name(name) not in hints.ignored:
-            _refuse_media_column(name, value, shape)
+            _refuse_media_column(name, value, shape, hints)
 
 
 @dataclass
@@ -74,6 +75,8 @@ class Accounts:
 
     def close(self, ledger: Ledger, text: str, render: Callable[[Ledger], str]) -> None:
         """Counts what the readers left. `text` is what `render` made of the row."""
+        if ledger.is_all_read():
+            return
         found = []
         for name, value in ledger.row.items():
             column = column_key(name)
@@ -92,13 +95,15 @@ class Accounts:
         if is_empty(value):
             return False
         kind = self.shape.kind
-        _refuse_media_column(name, value, self.shape)
+        _refuse_media_column(name, value, self.shape, self.hints)
         if is_harmless(name, value, may_be_answer=kind == "plain text"):
             return False
         if kind == "token ids":
             return column_key(name) not in SHAPE_COLUMNS  # the ids were made from these
+        if any(value == ledger.get(column or "") for column in (self.shape.main, self.shape.answer)):
+            return False
         if not isinstance(value, str):
-            return not any(value == ledger.get(column) for column in (self.shape.main, self.shape.answer))
+            return True
         if is_copied(value, text) or (column_key(name) == "prompt" and value.strip() in text):
             return False
         return not (column_key(name) == "text" and self._is_made_from_row(value, ledger))
@@ -112,12 +117,12 @@ class Accounts:
         self, key: UnreadKey, ledger: Ledger, text: str, render: Callable[[Ledger], str]
     ) -> bool:
         """A chat template may print keys that we don't know. Then the text differs without them."""
-        if key not in self._printed:
+        if key not in self._printed and len(self._printed) < _KEYS_TRIED:
             try:
                 self._printed[key] = render(Ledger(ledger.row, self.hints.ignored, hidden=key)) != text
             except BadRow:
                 self._printed[key] = True
-        return self._printed[key]
+        return self._printed.get(key, False)
 
     def _refuse_wrong_side(self, ledger: Ledger) -> None:
         """A preference pair may be learned as it stands only if the row's own answer is not the bad one."""
@@ -144,9 +149,10 @@ class Accounts:
             raise pairs_refusal(ledger, cause, prompt)
 
 
-def _refuse_media_column(name: str, value: object, shape: Shape) -> None:
-    # Pages from the web come with the address of a picture, and their text stands without it.
-    if not (shape.kind == "plain text" and isinstance(value, str) and value.startswith("http")):
+def _refuse_media_column(name: str, value: object, shape: Shape, hints: ColumnHints) -> None:
+    # A text stands by itself if the user has picked it out, or is a web page with the address of a picture.
+    is_address = isinstance(value, str) and value.startswith("http")
+    if not (shape.kind == "plain text" and (hints.text or is_address)):
         refuse_media(name, value, "column")
 
 

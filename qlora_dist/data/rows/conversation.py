@@ -1,12 +1,12 @@
 """A row as a conversation: its messages or its prompt and answer, and the columns that go with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from qlora_dist.data.rows.ledger import Fields, Ledger, fields_of, take
 from qlora_dist.data.rows.messages import REASONING_KEYS, Message, Turn, is_message, plain_turn, read_messages
 from qlora_dist.data.rows.names import is_copied
-from qlora_dist.data.rows.parts import read_content
+from qlora_dist.data.rows.parts import is_typed_part, read_content
 from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS, Shape
 from qlora_dist.data.rows.tools import read_tools
 from qlora_dist.data.rows.values import BadRow, as_object, as_objects, as_text, json_text, parse_json
@@ -30,7 +30,7 @@ def holds_messages(values: Mapping[str, object], shape: Shape) -> bool:
     if shape.kind == "conversation":
         return True
     return shape.kind == "prompt and answer" and any(
-        _as_messages(values.get(column), column) for column in (shape.main, shape.answer or "")
+        _has_messages(values.get(column), column) for column in (shape.main, shape.answer or "")
     )
 
 
@@ -103,6 +103,10 @@ def read_input(ledger: Ledger, shape: Shape) -> str:
 
 def answer_text(value: object, column: str | None) -> str:
     """Returns an answer's text. An object, or a list of objects, is learned as JSON."""
+    if isinstance(value, list) and any(map(is_typed_part, value)):
+        raise BadRow(
+            f"The column {column!r} holds a message's parts.", "Put them in a message, as its 'content'."
+        )
     if isinstance(value, dict) or (isinstance(value, list) and all(isinstance(it, dict) for it in value)):
         return json_text(value)
     return as_text(value, f"The column {column!r}")
@@ -110,31 +114,31 @@ def answer_text(value: object, column: str | None) -> str:
 
 def _prompt_and_answer(ledger: Ledger, shape: Shape) -> list[Turn]:
     prompt = ledger.read(shape.main)
-    answer = ledger.read(shape.answer or "")
-    if entries := _as_messages(prompt, shape.main):
-        turns = [turn._replace(learn=False) for turn in read_messages(entries, ledger)]
+    answer = ledger.read(column := shape.answer or "")
+    if has_messages := _has_messages(prompt, shape.main):
+        turns = [turn._replace(learn=False) for turn in _read_cell(prompt, shape.main, ledger)]
     else:
         text = as_text(prompt, f"The column {shape.main!r}")
         turns = [plain_turn("user", f"{text}\n\n{extra}" if (extra := read_input(ledger, shape)) else text)]
-    if answer_entries := _as_messages(answer, shape.answer or ""):
-        turns = _joined(turns, read_messages(answer_entries, ledger))
+    # After messages, a list is more of them, however it is misspelled.
+    if _has_messages(answer, column) or (has_messages and isinstance(answer, list)):
+        turns = _joined(turns, _read_cell(answer, column, ledger))
     elif answer is not None:
-        turns.append(
-            plain_turn("assistant", "" if entries and answer == [] else answer_text(answer, shape.answer))
-        )
+        turns.append(plain_turn("assistant", answer_text(answer, column)))
     if ledger.find(("history",)):
         start = int(turns[0].message["role"] == "system")
         turns[start:start] = _history(ledger)
     return turns
 
 
-def _as_messages(value: object, column: str) -> Sequence[object] | None:
-    """The messages in a prompt's or an answer's cell, if it holds any."""
-    if isinstance(value, str):
-        is_json = column in CONVERSATION_COLUMNS and value.startswith("[{")
-        return as_objects(value, column) if is_json else None
-    entries = value if isinstance(value, list) else [value]
-    return entries if any(map(is_message, entries)) else None
+def _has_messages(cell: object, column: str) -> bool:
+    if isinstance(cell, str):
+        return column in CONVERSATION_COLUMNS and cell.startswith('[{"')
+    return any(map(is_message, cell if isinstance(cell, list) else [cell]))
+
+
+def _read_cell(cell: object, column: str, ledger: Ledger) -> list[Turn]:
+    return read_messages(as_objects([cell] if isinstance(cell, dict) else cell, column), ledger)
 
 
 def _joined(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:

@@ -53,6 +53,10 @@ class Ledger(dict[str, object]):
                 return column
         return None
 
+    def is_all_read(self) -> bool:
+        """Tells whether the readers took every column and key, as they do of most rows."""
+        return len(self) == len(self.row) and not self.unread_keys and self.columns_read.issuperset(self)
+
     def ignores(self, name: str) -> bool:
         """Tells whether `--ignore_columns` names a column or key."""
         return bool(self.ignored) and bare_name(name) in self.ignored

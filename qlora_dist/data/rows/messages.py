@@ -18,7 +18,8 @@ _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "parts")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"), "assistant"),
+    "function_call": "assistant",
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
     "system": "system",
     "developer": "developer",
@@ -41,16 +42,15 @@ def is_message(value: object) -> bool:
     if not isinstance(value, dict):
         return False
     fields = {snake_case(key): item for key, item in value.items()}
-    role = take(fields, *_ROLE_KEYS)
-    return role is not None and not fields.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls", "function_call"))
+    if fields.keys() >= {"role", "content"}:
+        return True  # and a misspelled role will be refused
+    has_role = str(take(fields, *_ROLE_KEYS)).strip().lower() in _ROLES
+    return has_role and not fields.keys().isdisjoint((*_CONTENT_KEYS, "text", "tool_calls", "function_call"))
 
 
 def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
     """Reads a list of messages. One that carries tools' results gives a turn for each."""
-    if len(entries) > MAX_MESSAGES:
-        raise BadRow(
-            f"The row is over the limit of {MAX_MESSAGES:,} messages.", "Split it into several rows."
-        )
+    _check_count(entries)
     turns = []
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, dict) and len(entry) == 2:  # nearly all are a role and a text
@@ -60,7 +60,15 @@ def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
                 turns.append(plain_turn(_ROLES[role], text))
                 continue
         turns += _read_message(as_object(entry, f"Message {number}"), f"Message {number}", ledger)
+    _check_count(turns)
     return turns
+
+
+def _check_count(messages: Sequence[object]) -> None:
+    if len(messages) > MAX_MESSAGES:
+        raise BadRow(
+            f"The row is over the limit of {MAX_MESSAGES:,} messages.", "Split it into several rows."
+        )
 
 
 def _read_message(entry: Fields, what: str, ledger: Ledger) -> list[Turn]:
@@ -71,10 +79,12 @@ def _read_message(entry: Fields, what: str, ledger: Ledger) -> list[Turn]:
         raise BadRow(f"{what} {cause}.", "Use system, user, assistant or tool.")
     role = _ROLES[spelled]
     value = take(fields, *_CONTENT_KEYS)
+    if fields.get("type") == "message":
+        del fields["type"]
     # Some data sets spell each message both ways.
     if fields.get("value") == value and _ROLES.get(str(fields.get("from"))) == role:
         fields = {key: item for key, item in fields.items() if key not in ("from", "value")}
-    if role == "assistant" and is_empty(value) and "refusal" in fields:
+    if role == "assistant" and is_empty(value) and isinstance(fields.get("refusal"), str):
         value = fields.pop("refusal")
 
     calls = as_objects(take(fields, "tool_calls"), "tool_calls")

@@ -7,15 +7,17 @@ from qlora_dist.data.rows.values import BadRow
 
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
 _BOOKKEEPING = re.compile(
-    r"(.+_)?(id|uid|uuid|guid|idx|index|hash|sha256|md5|url|timestamp|signature)|.+_at|unnamed:_\d+"
+    r"(.+_)?(id|uid|uuid|guid|idx|index|hash|sha256|md5|url|timestamp)|.+_at|unnamed:_\d+"
     r"|_*index_level_\d+_*|_id"
     # Settings of the request that a row was logged from.
-    r"|schema_version|parallel_tool_calls|tool_choice|function_calling_config|cache_control|strict|finish_reason"
+    r"|schema_version|parallel_tool_calls|tool_choice|function_calling_config|cache_control|strict|usage|(finish|stop)_reason"
 )
 _PROVENANCE = re.compile(
-    r"(data_?|dataset_|original_)?(source|src|origin|dataset|subset|split)(_name|_file|_dataset)?|licen[cs]e"
-    r"|date|time|datetime|created|updated|model(_name)?|generator|author|annotator|version|lang|language"
-    r"|meta|metadata|file(_?name)?|path|length|(n|num)_tokens|token_count|temperature"
+    r"licen[cs]e|date|time|datetime|created|updated|model(_name)?|generator|author|annotator|version"
+    r"|lang|language|meta|metadata|file(_?name)?|path|length|(n|num)_tokens|token_count|temperature"
+)
+_SOURCE = re.compile(
+    r"(data_?|dataset_|original_)?(source|src|origin|dataset|subset|split)(_name|_file|_dataset)?"
 )
 _GROUPING = re.compile(r"(sub_?)?(category|topic|domain|subject|task)(_type|_name)?|tags?|difficulty|level")
 _TELLING = re.compile(r"label|answer|class|correct|target|gold|image|img|video|audio")
@@ -25,7 +27,9 @@ _MEDIA_NAME = re.compile(
 )
 _MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|avi|webm)$", re.I)
 _SHORTEST_COPY = 16  # characters
-_LONGEST_PROVENANCE = 120  # characters; a longer `source` is the text that an answer draws on
+# A longer value is prose, whatever its name: a `source` may be the text to translate, a `task` the instruction.
+_MOST_WORDS = {"bookkeeping": 6, "provenance": 6, "source": 3, "grouping": 3}
+_LONGEST_NON_ASCII = 24  # characters, for scripts that have no spaces
 
 
 @lru_cache(maxsize=4096)
@@ -49,13 +53,9 @@ def is_copied(value: str, text: str) -> bool:
 def is_harmless(name: str, value: object, *, may_be_answer: bool = False) -> bool:
     """Tells whether nothing is lost with a value. Beside plain text, a `category` may be the answer."""
     kind = _kind_of_name(name)
-    if kind is None or (kind == "grouping" and may_be_answer):
+    if kind not in _MOST_WORDS or (kind == "grouping" and may_be_answer):
         return False
-    if not isinstance(value, str):
-        return True
-    if _MEDIA_FILE.search(value[-6:]):
-        return False
-    return kind == "bookkeeping" or len(value) <= _LONGEST_PROVENANCE or value.startswith(("{", "http"))
+    return all(_is_tag(item, _MOST_WORDS[kind]) for item in (value if isinstance(value, list) else [value]))
 
 
 def refuse_media(name: str, value: object, place: str) -> None:
@@ -72,11 +72,18 @@ def refuse_media(name: str, value: object, place: str) -> None:
         )
 
 
+def _is_tag(value: object, most_words: int) -> bool:
+    if not isinstance(value, str) or value.startswith("{"):
+        return True
+    is_short = value.count(" ") < most_words and (value.isascii() or len(value) <= _LONGEST_NON_ASCII)
+    return (is_short or value.startswith("http")) and not _MEDIA_FILE.search(value[-6:])
+
+
 @lru_cache(maxsize=4096)
-def _kind_of_name(name: str) -> str | None:
+def _kind_of_name(name: str) -> str:
     name = snake_case(name)
     if _MEDIA_NAME.fullmatch(name):
         return "media"
-    kinds = {"bookkeeping": _BOOKKEEPING, "provenance": _PROVENANCE, "grouping": _GROUPING}
+    kinds = {"bookkeeping": _BOOKKEEPING, "provenance": _PROVENANCE, "source": _SOURCE, "grouping": _GROUPING}
     found = (kind for kind, pattern in kinds.items() if pattern.fullmatch(name))
-    return None if _TELLING.search(name) else next(found, None)
+    return "unknown" if _TELLING.search(name) else next(found, "unknown")

@@ -34,9 +34,22 @@ def read_content(value: object, role: str, what: str, ledger: Ledger) -> Content
     parts = value if isinstance(value, list) else [value]
     if role == "tool" and not (parts and all(_kind(part) == "result" for part in parts)):
         return Content(_result_text(value, what, ledger))
-    if role == "assistant" and isinstance(value, dict) and not _is_typed_part(value):
+    if role == "assistant" and isinstance(value, dict) and not (is_typed_part(value) or "parts" in value):
         return Content(json_text(value))
     return _read_parts(parts, what, ledger)
+
+
+def is_typed_part(value: object) -> bool:
+    """Tells a part from any other object, such as an answer that is to be learned as JSON."""
+    if not isinstance(value, dict) or "type" not in value:
+        return False
+    if _kind(value) == "text":
+        return not value.keys().isdisjoint(("text", "refusal"))
+    return bool(_kind(value)) or _is_media(value)
+
+
+def _is_media(part: Fields) -> bool:
+    return part["type"] in _MEDIA_TYPES and (len(part) == 1 or not _PAYLOAD_KEYS.isdisjoint(part))
 
 
 def _kind(part: object) -> str | None:
@@ -48,10 +61,6 @@ def _kind(part: object) -> str | None:
     return next(filter(None, (_KINDS.get(snake_case(key)) for key in part if part[key] is not None)), None)
 
 
-def _is_typed_part(value: Fields) -> bool:
-    return "parts" in value or ("type" in value and (bool(_kind(value)) or value["type"] in _MEDIA_TYPES))
-
-
 def _read_parts(parts: list[object], what: str, ledger: Ledger) -> Content:
     content = Content()
     for part in parts:
@@ -59,6 +68,8 @@ def _read_parts(parts: list[object], what: str, ledger: Ledger) -> Content:
         kind = _kind(part)
         fields = fields_of(part, what)
         spelled = take(fields, "type")
+        for signature in ("signature", "thought_signature"):  # a provider's seal on reasoning
+            fields.pop(signature, None)
         if kind is None:
             raise _not_text(what, spelled or next(iter(fields), None))
         if not take_marks(fields, what, ledger):
@@ -128,7 +139,7 @@ def _result_text(value: object, what: str, ledger: Ledger) -> str:
     """A tool may return any JSON, so a list is taken for parts only if it can be nothing else."""
     if isinstance(value, list) and value and all(isinstance(it, dict) and "type" in it for it in value):
         for part in value:
-            if part["type"] in _MEDIA_TYPES and (len(part) == 1 or not _PAYLOAD_KEYS.isdisjoint(part)):
+            if _is_media(part):
                 raise _not_text(what, part["type"])
         if all(_kind(part) == "text" and isinstance(part.get("text"), str) for part in value):
             return _read_parts(value, what, ledger).text

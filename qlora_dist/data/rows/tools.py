@@ -29,6 +29,8 @@ def read_call(call: Fields, what: str, ledger: Ledger) -> Fields:
     left = ledger.leave("tool call", outer, call)
     if inner is not outer:
         left = {**left, **ledger.leave("tool call", inner, function)}
+    # Beside arguments that are written out as empty, only an object can be the real ones.
+    left = left if arguments is None else {key: it for key, it in left.items() if isinstance(it, dict)}
     arguments = _decoded(arguments, f"{what}'s 'arguments'")
     suspects = [key for key, value in left.items() if not is_empty(value) and not is_harmless(key, value)]
     if suspects and not arguments:
@@ -77,11 +79,9 @@ def _definitions(tool: Fields, ledger: Ledger) -> list[Fields]:
     elif (specification := take(fields, "tool_spec")) is not None:
         functions = [_converted(as_object(specification, "A 'toolSpec'"), ledger)]
         ledger.leave("tool", fields, tool)
-    elif "name" not in fields and "type" not in fields:
-        raise BadRow(f"A tool has no 'name', only {list(tool)}.", "Give it a 'name' and 'parameters'.")
-    elif "type" not in tool:
+    elif "type" not in tool and "function" not in fields:
         functions = [_function(tool, ledger)]
-    elif tool["type"] in ("function", "custom") and "name" in fields:
+    elif tool.get("type") in ("function", "custom") and "name" in fields:
         functions = [_converted({key: value for key, value in tool.items() if key != "type"}, ledger)]
     else:  # built into the model, such as a code interpreter
         return [_without_ignored(tool, ("type", *_FUNCTION_KEYS), ledger)]

@@ -119,7 +119,11 @@ def test_what_loses_nothing_gets_no_warning(prepare, row):
 @pytest.mark.parametrize(
     ("row", "flags", "name"),
     [
-        ({**PAIR, "source": "The text that the answer draws on. " * 5}, {}, "source"),
+        ({**PAIR, "source": "Where is the station?"}, {}, "source"),
+        ({**PAIR, "source": ["A passage that the answer draws on."]}, {}, "source"),
+        ({**PAIR, "signature": "add(a, b)"}, {}, "signature"),
+        ({"caption": "A cat.", "image": "cat.jpg"}, {"dataset_text_field": "caption"}, "image"),
+        (with_tool({"name": "weather", "arguments": "{}", "why": "To know."}), QWEN, "why"),
         ({**PAIR, "image_id": 17}, {}, "image_id"),
         ({**PAIR, "history": "Smoked until 2020."}, {}, "history"),
         ({**PAIR, "reasoning": "on"}, {}, "reasoning"),

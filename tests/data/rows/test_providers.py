@@ -159,6 +159,10 @@ TWINS = {
         {"prompt": "q", "completion": {"name": "Åse", "role": "cook"}},
         {"messages": [user("q"), assistant('{"name": "Åse", "role": "cook"}')]},
     ),
+    "an object with a message's keys": (
+        {"prompt": "q", "completion": {"from": "Oslo", "value": 3}},
+        {"messages": [user("q"), assistant('{"from": "Oslo", "value": 3}')]},
+    ),
     "objects as the answer": (
         {"instruction": "q", "output": [OSLO]},
         {"messages": [user("q"), assistant('[{"city": "Oslo"}]')]},
@@ -232,7 +236,9 @@ def test_a_row_sets_the_variables_of_its_template(prepare):
             "result with no 'content'",
         ),
         ({"question": "q", "answer": ["one way", "another"]}, "is a list value, not text"),
-        (with_tool(tools=[{"title": "weather"}]), "A tool has no 'name'"),
+        ({"prompt": "q", "completion": [{"type": "text", "text": "a"}]}, "holds a message's parts"),
+        ({"prompt": "q", "completion": [{"role": "asistant", "content": "a"}]}, "unknown role 'asistant'"),
+        ({"prompt": [user("q")], "completion": [{"speaker": "bot", "content": "a"}]}, "no 'role'"),
     ],
 )
 def test_what_cannot_be_read_is_a_bad_row(prepare, row, message):
