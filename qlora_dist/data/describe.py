@@ -18,6 +18,7 @@ _LOGGED_SPAN_CHARACTERS = 600
 
 
 def describe(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -> str:
+    """Returns the summary and the first example, shortened for the log."""
     spans = decode_spans(data.train[0], tokenizer)
     shown = "".join(
         f"{OPEN_MARK}{_shortened(text)}{CLOSE_MARK}" if supervised else _shortened(text)
@@ -44,6 +45,7 @@ def decode_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list
 
 
 def summary_lines(summary: dict[str, Any]) -> list[str]:
+    """Returns a line for each source, and the totals."""
     lines = []
     for source in summary["sources"]:
         use = "Data" if source["use"] == "train" else "Held-out data"
@@ -76,6 +78,7 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
 
 
 def histogram_lines(histogram: list[dict[str, int]]) -> list[str]:
+    """Draws a bar for each range of lengths."""
     tallest = max(it["examples"] for it in histogram)
     digits = len(str(histogram[-1]["to"]))
     return [

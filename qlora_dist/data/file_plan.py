@@ -27,10 +27,13 @@ class FilePlan:
     shape: Shape
     style: str
     columns: tuple[str, ...]  # of the first rows
-    label_is_class: bool = False
+    label_is_class: bool  # see `is_class_label`
+    ignore_columns: tuple[str, ...]
 
 
 def read_options(settings: DataSettings, hints: ColumnHints, *, needs_answer: bool = True) -> ReadOptions:
+    """Returns how files are read. A table's header is the line whose names fill a shape."""
+
     def is_header(names: list[str]) -> bool:
         return detect_shape(names, hints, needs_answer=needs_answer) is not None
 
@@ -44,6 +47,7 @@ def plan_file(path: Path, options: ReadOptions, formatter: Formatter) -> FilePla
     if not rows:
         raise InputError(f"{path} has no rows.", "Fill it, or leave it out.")
     hints = formatter.format.hints
+    ignored = tuple(formatter.format.ignore_columns)
     shapes = Counter(shape for values in readable if (shape := detect_shape(values, hints)))
     columns = list(dict.fromkeys(name for values in readable for name in values))
     if not shapes:
@@ -53,14 +57,14 @@ def plan_file(path: Path, options: ReadOptions, formatter: Formatter) -> FilePla
             prompt = next((name for name in keys if name in PROMPT_COLUMNS), None)
             bad = pairs_refusal(keys, "no column is the one answer to learn", prompt)
             raise InputError(f"{path}: {bad.cause}", bad.fix)
+        without = f" without {list(ignored)}, which --ignore_columns names" if ignored else ""
         raise InputError(
-            f"{path} has the columns {_shortened(columns)}, which match no known shape.", SHAPE_FIX
+            f"{path} has the columns {_shortened(columns)}, which match no known shape{without}.", SHAPE_FIX
         )
     shape = shapes.most_common(1)[0][0]
     sample = [{column_key(name): value for name, value in values.items()} for values in readable]
-    return FilePlan(
-        shape, formatter.choose_style(shape, sample), tuple(columns), is_class_label(sample, shape.answer)
-    )
+    style = formatter.choose_style(shape, sample)
+    return FilePlan(shape, style, tuple(columns), is_class_label(sample, shape.answer), ignored)
 
 
 def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> None:

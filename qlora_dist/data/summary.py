@@ -38,6 +38,7 @@ _COUNTS = {
 
 
 def summarise_part(index: np.ndarray) -> dict[str, Any]:
+    """Counts the tokens of the training or the held-out examples, and bins their lengths."""
     lengths = index["length"]
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = (longest - shortest) // _BINS + 1
@@ -94,6 +95,7 @@ def summarise(
 
 
 def warnings(summary: dict[str, Any], for_training: bool = True) -> Iterator[str]:
+    """Yields all that a user should know about the data before trusting a run on it."""
     for source in summary["sources"]:
         counted = _source_warnings(source, source["bad_row_list"], summary["max_length"])
         texts = (*source["unread_warnings"], *counted, *template_warnings(source["template_notes"]))
@@ -109,6 +111,7 @@ def warnings(summary: dict[str, Any], for_training: bool = True) -> Iterator[str
 
 
 def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[str, str]]) -> InputError:
+    """Words the refusal of a source that gave no example, by the likeliest cause."""
     start = f"No example of {name} is left to learn from"
     if not counts["rows"]:
         return InputError(f"{start}: its slice holds no rows.", "Widen the slice.")

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.rows.accounts import named_counts
@@ -26,17 +27,18 @@ _KEYS_READ = {
 
 def unread_warnings(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterator[str]:
     """Words what was counted in one source's rows."""
+    # The flag takes one list, so each warning gives the whole of it.
+    ignored = plans[0].ignore_columns
     for _, name, rows in named_counts(counts, "against"):
         yield (
             f"Rows dropped because the column {name!r} marks them as bad, or as not to be learned: {rows:,}. "
-            f"If it means something else, {_ignore_flag([name])} learns them too."
+            f"If it means something else, {_ignore_flag([*ignored, name])} learns them too."
         )
     by_place: dict[str, dict[str, int]] = {}
     for place, name, rows in named_counts(counts, "unread"):
         by_place.setdefault(place, {})[name] = rows
     listed = {place: sorted(it, key=lambda name: -it[name])[:_NAMES_LISTED] for place, it in by_place.items()}
-    # The flag takes one list, so each warning gives the whole of it.
-    ignore_all = _ignore_flag(list(dict.fromkeys(name for names in listed.values() for name in names)))
+    ignore_all = _ignore_flag(list(dict.fromkeys(chain(ignored, *listed.values()))))
     for place, names in listed.items():
         rows_with = by_place[place]
         more = f" and {len(rows_with) - len(names):,} more" if len(rows_with) > len(names) else ""

@@ -65,7 +65,9 @@ def defaults_for(subject: Subject) -> dict[str, Any]:
     """The flags that the user needn't repeat."""
     located = subject.source.settings
     defaults = {"base_model": located.base_model, "quantization": subject.quantization}
-    recorded = subject.record.settings if subject.record else {}
+    recorded = dict(subject.record.settings) if subject.record else {}
+    if subject.record:  # a resume may change this flag, so it is stored only with the format
+        recorded["ignore_columns"] = subject.record.prompt_format.get("ignore_columns") or None
     return defaults | {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
 
 

@@ -66,8 +66,8 @@ class Accounts:
             return ledger
         # A column that the flags place in the text judges nothing.
         ledger.columns_read.update(_JUDGING_COLUMNS.intersection((*needed, *self.hints.format_fields)))
-        if column := column_against_learning(ledger, self.shape, label_is_class=self.label_is_class):
-            self.counts.update(("marked_bad", f"against:column:{column}"))
+        if against := column_against_learning(ledger, self.shape, label_is_class=self.label_is_class):
+            self.counts.update(("marked_bad", f"against:column:{against}"))
             return None
         if self.shape.kind != "token ids" and ledger.find(_PAIR_COLUMNS):
             self._refuse_wrong_side(ledger)
@@ -159,6 +159,7 @@ def _refuse_media_column(name: str, value: object, shape: Shape, hints: ColumnHi
 def _texts(cell: object) -> list[str]:
     """The texts in a cell that holds a text, a message or several."""
     entries = cell if isinstance(cell, list) else [cell]
-    if not all(map(is_message, entries)):
+    messages = [entry for entry in entries if isinstance(entry, dict) and is_message(entry)]
+    if len(messages) < len(entries):
         return [str(cell)]
-    return [str(entry.get("content") or entry.get("value") or entry.get("parts") or "") for entry in entries]
+    return [str(it.get("content") or it.get("value") or it.get("parts") or "") for it in messages]

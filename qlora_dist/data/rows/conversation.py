@@ -65,7 +65,9 @@ def read_conversation(values: Mapping[str, object], shape: Shape, system_prompt:
         conversation.tools = read_tools(ledger)
         if column := ledger.find(("chat_template_kwargs",)):
             given = as_object(ledger.read(column), repr(column)).items()
-            conversation.variables = {name: it for name, it in given if not ledger.ignores(name)}
+            conversation.variables = {
+                name: it for name, it in given if it is not None and not ledger.ignores(name)
+            }
     return conversation
 
 

@@ -68,7 +68,7 @@ def refuse_media(name: str, value: object, place: str) -> None:
     if is_embedded or is_named:
         raise BadRow(
             f"The {place} {name!r} holds a picture, a sound or a video, and the model gets only text.",
-            f"Use data that has none. If the text stands without it, give --ignore_columns {name!r}.",
+            f"Use data that has none. If the text stands without it, add {name!r} to --ignore_columns.",
         )
 
 

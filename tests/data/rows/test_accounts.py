@@ -93,6 +93,13 @@ def test_ignored_columns_and_keys_are_left_out_without_a_warning(prepare):
     assert asked == data.train[0].input_ids.tolist()[: len(asked)]
 
 
+def test_the_advice_keeps_what_is_ignored_already(prepare):
+    data = prepare([{**PAIR, "image": "cat.jpg", "hint": "h"}], ignore_columns="image")
+    assert said(data).endswith("--ignore_columns image,hint")
+    with pytest.raises(InputError, match=r"no known shape without \['answer'\]"):
+        prepare([PAIR], ignore_columns="answer")
+
+
 def test_a_source_ignores_columns_of_its_own(prepare):
     first, second = (prepare.write(name, [{**PAIR, "hint": "h"}]) for name in ("a.jsonl", "b.jsonl"))
     data = prepare([{"path": first, "ignore_columns": "hint,note"}, {"path": second}])
