@@ -134,12 +134,14 @@ def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[st
             f"{start}: the columns {against} mark {counts['marked_bad']:,} rows as bad, or as not to be learned.",
             "Add good answers. If those columns mean something else, name them in --ignore_columns.",
         )
-    unread = [name for _, name, _ in named_counts(counts, "unread")][:30]
-    return InputError(
-        f"{start}: no row has an answer or text to supervise"
-        + (f", and {unread} are not read." if unread else "."),
-        "Check that the right columns are read.",
-    )
+    cause = f"{start}: no row has an answer or text to supervise"
+    if unread := [name for _, name, _ in named_counts(counts, "unread")][:30]:
+        return InputError(
+            f"{cause}, and {unread} are not read.",
+            "Name an answer's column with --completion_column, and its prompt's or its messages' with "
+            "--prompt_column. In a message, put the answer under 'content'.",
+        )
+    return InputError(f"{cause}.", "Check that the right columns are read.")
 
 
 def _read_as(plan: FilePlan) -> str:

@@ -181,3 +181,17 @@ def test_a_run_whose_source_has_its_own_flags_is_evaluated_and_prompted_by_them(
     assert [it["prompt"].strip() for it in answers] == [
         f"Q: {it['prompt']} A:" for it in tiny.sums(7, seed=1)
     ]
+
+
+def test_the_columns_that_a_run_ignored_stay_ignored(call, base, tmp_path):
+    rows = [{**it, "image": "sum.png", "system": "Not for the model."} for it in tiny.sums(7)]
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = {**base, "dataset": path, "eval_dataset": path, "ignore_columns": "image,system", "max_steps": 1}
+    outcome = ranks.train(tmp_path / "run", **flags).succeeded()
+    [result] = call(
+        "evaluate", adapter=outcome.folder, dataset=path, cache_dir=base["cache_dir"], dtype="float32"
+    )
+    assert result["eval_loss"] == pytest.approx(outcome.result["eval_loss"], abs=1e-5)
+    answers = call("generate", adapter=outcome.folder, dataset=path, max_new_tokens=1)
+    assert ["Not for the model." in it["prompt"] for it in answers] == [False] * 7
