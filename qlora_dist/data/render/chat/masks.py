@@ -42,10 +42,11 @@ class ChatMasker:
         else:
             examples = [(self._one_example(whole, answers, answers_only), answers)]
 
-        findings = Counter(UNREAD + name for name in self.template.unread_variables)
+        findings = [UNREAD + name for name in self.template.unread_variables]
         for transcript, learned in examples:
             self._check(transcript, learned, whole, conversation.learn, findings)
-        notes.update(findings)
+        for finding in findings:
+            notes[finding] += 1
         return [
             self._marked(transcript, learned, whole, None if answers_only else conversation.context_only)
             for transcript, learned in examples
@@ -88,7 +89,7 @@ class ChatMasker:
         learned: list[int],
         whole: Rendering,
         learn: list[bool],
-        findings: Counter[str],
+        findings: list[str],
     ) -> None:
         """Refuses an answer that is not whole, and notes all else that the text lacks or adds."""
         text, messages = transcript.text, whole.messages
@@ -98,16 +99,17 @@ class ChatMasker:
             if not reasoning.reasoning_of(messages[index]):
                 continue
             if not reasoning.shows_reasoning(text[start:end], messages[index]):
-                findings["reasoning_dropped"] += 1
+                findings.append("reasoning_dropped")
             elif self.markers.turns_reasoning_off:
-                findings["reasoning_while_off"] += 1
+                findings.append("reasoning_while_off")
             elif self.template.ignores_reasoning and reasoning.CLOSE_TAG not in messages[index]["content"]:
-                findings["reasoning_inlined"] += 1
-        if not findings["reasoning_dropped"] and not transcript.history.other_context.isdisjoint(learned):
-            findings["other_context"] = 1
+                findings.append("reasoning_inlined")
+        if "reasoning_dropped" not in findings and not transcript.history.other_context.isdisjoint(learned):
+            findings.append("other_context")
         shown = messages if transcript.history is whole else messages[: learned[-1] + 1]
         for what in missing_context(text, transcript.turns, shown, learn, whole.tools):
-            findings[MISSING + what] = 1
+            if MISSING + what not in findings:  # once for the row, however many examples it gives
+                findings.append(MISSING + what)
 
     def _marked(
         self, transcript: Transcript, learned: list[int], whole: Rendering, all_but: list[int] | None

@@ -27,6 +27,8 @@ def split_inline(content: str) -> tuple[str, str]:
 
 def reasoning_of(message: Message) -> list[str]:
     """Each text that the message gives as its reasoning."""
+    if len(message) == 2 and CLOSE_TAG not in message["content"]:
+        return []  # the common case, kept quick
     inline = message["content"].rpartition(CLOSE_TAG)[0].strip().removeprefix(OPEN_TAG)
     texts = [inline, *(str(message[key]) for key in REASONING_KEYS if message.get(key))]
     return [text for text in texts if text.strip()]

@@ -41,6 +41,7 @@ class Rendering:
         self._as_prompt = as_prompt
         self.other_context: set[int] = set()  # the turns that were seen not to follow their prompt
         self._starts: dict[int, int] = {}
+        self._spans: dict[int, Span] = {}
         self._cues: dict[str, str] = {}  # by the role of the message before the turn
         self._gaps: dict[str, str] = {}  # between two answers in a row, by the marker that ends the first
         self._prompts: dict[int, str] = {}
@@ -71,6 +72,8 @@ class Rendering:
 
     def span(self, index: int) -> Span:
         """From the first character that the model writes to the end of the turn's end-of-turn marker."""
+        if index in self._spans:
+            return self._spans[index]
         start = self._start(index)
         if index + 1 == len(self.messages):
             marker = self._last_marker
@@ -82,7 +85,8 @@ class Rendering:
         end = self.text.rfind(marker, start, limit) if marker else -1
         if end < 0:
             raise unprovable(index, "the template puts no end-of-turn token after it")
-        return start, end + len(marker)
+        self._spans[index] = (start, end + len(marker))
+        return self._spans[index]
 
     def prompt(self, index: int) -> str:
         """The generation prompt that asks for the answer at `index`."""
