@@ -21,7 +21,7 @@ from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import layers_to_leave_unquantized
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.quantization.quantize import stored_quantization
+from qlora_dist.model.quantization.quantize import refuse_oversized_step, stored_quantization
 from qlora_dist.model.skeleton import embedding_names
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
@@ -95,6 +95,10 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     designer = ModelDesigner(source, ranks, first_adapter, settings.adapter, TRAITS[strategy], seed)
     blueprint = designer.draw()
     _check_saved_layers(blueprint, source)
+    if settings.optimizer.is_from_bitsandbytes and not ranks.device.is_cpu:
+        refuse_oversized_step(
+            blueprint.model, settings.optimizer.optim, TRAITS[strategy].zero_stage, ranks.world_size
+        )
 
     date = start_date(resume, ranks)
     examples = _tokenise(settings, source, date, ranks)

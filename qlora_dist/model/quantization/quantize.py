@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 # bitsandbytes takes a size as a 32-bit integer, and some of its kernels count to twice that size.
 LARGEST_CALL = 2**30
+# Its optimizers' kernels only round the size up to whole blocks.
+LARGEST_STEP = 2**31 - 2**16
+_ZERO3_GROUP_ELEMENTS = 10**9
 # On a CPU, quantising takes about 20 bytes of scratch for each element.
 _CHUNK_ELEMENTS = 2**20
 _FUSED_CHUNK_ELEMENTS = 2**24
@@ -231,3 +234,18 @@ def keep_full_precision_moments(modules: list[nn.Embedding]) -> None:
 
     for module in modules:
         GlobalOptimManager.get_instance().register_module_override(module, "weight", {"optim_bits": 32})
+
+
+def refuse_oversized_step(model: nn.Module, optim: str, zero_stage: int, world_size: int) -> None:
+    """Refuse a model of which bitsandbytes' optimizer would get a tensor that its GPU kernels can't count."""
+    sizes = [tensor.numel() for tensor in model.parameters() if tensor.requires_grad]
+    largest = max(sizes)
+    if zero_stage:
+        # ZeRO steps a rank's share as one flat tensor. Stage 3 begins another once one has grown large.
+        share = sum(sizes) // world_size
+        largest = min(share, _ZERO3_GROUP_ELEMENTS + largest // world_size) if zero_stage == 3 else share
+    if largest > LARGEST_STEP:
+        raise InputError(
+            f"{optim} would step {largest:,} values at once, and bitsandbytes counts only to {LARGEST_STEP:,}.",
+            "Use more ranks with --strategy zero3, or --optim adamw_torch_fused, whose state isn't paged or 8-bit.",
+        )

@@ -1,5 +1,6 @@
 """4-bit weights against the format's own definition."""
 
+import contextlib
 import sys
 
 import pytest
@@ -11,7 +12,14 @@ from transformers import AutoConfig
 from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import wrap_with_peft
 from qlora_dist.model.quantization.int8 import quantize_int8
-from qlora_dist.model.quantization.quantize import BLOCK_SIZE, Alone, dequantize, needs_own_product, quantize
+from qlora_dist.model.quantization.quantize import (
+    BLOCK_SIZE,
+    Alone,
+    dequantize,
+    needs_own_product,
+    quantize,
+    refuse_oversized_step,
+)
 from qlora_dist.model.skeleton import build_skeleton
 
 CPU = torch.device("cpu")
@@ -88,3 +96,20 @@ def test_a_bitsandbytes_that_fails_to_import_gets_its_fix(llama, tmp_path, monke
     monkeypatch.delitem(sys.modules, "bitsandbytes")
     with pytest.raises(InputError, match=r"(?s)no ROCm library.*pip uninstall bitsandbytes"):
         wrap_with_peft(skeleton, LoraConfig(target_modules=["q_proj"]))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "zero_stage", "ranks", "fits"),
+    [
+        ([2**30] * 8, 0, 1, True),
+        ([2**31], 0, 8, False),
+        ([2**30] * 8, 2, 2, False),
+        ([2**30] * 8, 2, 8, True),
+        ([2**30] * 8, 3, 2, True),
+        ([2**33], 3, 2, False),
+    ],
+)
+def test_no_optimizer_of_bitsandbytes_gets_more_than_it_can_count(sizes, zero_stage, ranks, fits):
+    model = torch.nn.ParameterList(torch.empty(size, device="meta") for size in sizes)
+    with contextlib.nullcontext() if fits else pytest.raises(InputError, match="counts only to"):
+        refuse_oversized_step(model, "paged_adamw_32bit", zero_stage, ranks)
