@@ -72,7 +72,7 @@ def random_weights(config: PreTrainedConfig, trust_remote_code: bool) -> dict[st
 
 def _shrink(config: PreTrainedConfig) -> None:
     values = vars(config)
-    heads = config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", 8)  # A purely recurrent model has none.
     for name, bound in _AT_MOST.items():
         if isinstance(values.get(name), int | float):
             setattr(config, name, min(values[name], bound))
