@@ -106,6 +106,6 @@ def test_no_subclass_overrides_a_private_method_of_a_library():
         for name, member in vars(ours).items()
         if ours.__module__.startswith("qlora_dist") and not theirs.__module__.startswith("qlora_dist")
         if name in vars(theirs) and name[0] == "_" and name[:2] != "__"
-        if getattr(member, "__module__", "").startswith("qlora_dist") and inspect.isfunction(member)
+        if inspect.isfunction(member) and member.__module__.startswith("qlora_dist")
     ]
     assert len(classes) > 100 and overridden == []

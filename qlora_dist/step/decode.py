@@ -25,23 +25,28 @@ class Continuations:
         self._use_cache = use_cache
         self._cache: dict[str, object] = {}
 
-    def unseen(self, model: PreTrainedModel, device: torch.device) -> tuple[dict[str, Any], Tensor]:
-        """The model's inputs for the tokens that the cache lacks, and the mask [rows, tokens] of all."""
+    def unseen(self, model: PreTrainedModel, device: torch.device, *, with_mask: bool) -> dict[str, Any]:
+        """The model's inputs for the tokens that the cache lacks."""
         width = max(map(len, self.rows))
         if width - 1 == rotary_switch_length(model.config):
             self._cache = {}  # Every earlier key now has another encoding.
         ids = torch.tensor([[0] * (width - len(row)) + row for row in self.rows])
         positions = torch.stack([torch.arange(len(row) - width, len(row)) for row in self.rows])
         new = slice(-1 if self._cache else 0, None)
-        inputs = {"input_ids": to_device(ids[:, new].contiguous(), device), "use_cache": self._use_cache}
+        tensors = {"input_ids": ids[:, new].contiguous()}
         if "position_ids" in inspect.signature(model.forward).parameters:
-            inputs["position_ids"] = to_device(positions[:, new].clamp(min=0), device)
-        return inputs | self._cache, to_device((positions >= 0).long(), device)
+            tensors["position_ids"] = positions[:, new].clamp(min=0)
+        # A purely recurrent model's state holds no padding, so it takes the mask only once.
+        has_attention = hasattr(model.config.get_text_config(), "num_attention_heads")
+        if with_mask and (has_attention or not self._cache):
+            tensors["attention_mask"] = (positions >= 0).long()
+        inputs = {name: to_device(tensor, device) for name, tensor in tensors.items()}
+        return {**inputs, **self._cache, "use_cache": self._use_cache}
 
     def remember(self, output: ModelOutput) -> None:
-        """Keep the cache that a forward pass returned. Recurrent models have another name for it."""
-        names = ("past_key_values", "cache_params") if self._use_cache else ()
-        self._cache = {name: output[name] for name in names if name in output}
+        """Keep the cache that a forward pass returned, under the name that this model and release give it."""
+        names = ("cache", "past_key_values", "cache_params") if self._use_cache else ()
+        self._cache = {name: value for name, value in output.items() if name in names}
 
 
 def likeliest(logits: Tensor) -> Tensor:

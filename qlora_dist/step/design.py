@@ -77,8 +77,12 @@ class ModelDesigner:
     def find_generation_obstacle(self, blueprint: Blueprint) -> str | None:
         """Why padded prompts and a cache can't be trusted with this model, if they can't. Rank 0 decides."""
         kernels = blueprint.kernels if blueprint.fast else None
-        own = generation_obstacle(self._small_copy((), "none"), kernels) if self.ranks.rank == 0 else None
-        return self.ranks.broadcast(own)
+        copy = (
+            self._small_copy((), "none")
+            if blueprint.lora_config
+            else SmallCopy(self.source, lambda _: None, "none")
+        )
+        return self.ranks.broadcast(generation_obstacle(copy, kernels) if self.ranks.rank == 0 else None)
 
     def open_weights(self, blueprint: Blueprint) -> WeightReader:
         """Download once for each node, and check that a saved adapter belongs to these weights."""

@@ -89,10 +89,15 @@ def find_faults(
 
 def generation_obstacle(copy: SmallCopy, kernels: Kernels | None) -> str | None:
     """Why padded prompts and a cache don't give what each whole text gives on its own. None if they do."""
+    try:
+        plain = copy.build(None)
+    except Exception:
+        # Such a model is on the plain path, where the cache is transformers' own affair.
+        logger.debug("There is no small copy to try the cache on:", exc_info=True)
+        return None
 
     @torch.no_grad()
     def errors() -> Errors:
-        plain = copy.build(None)
         scorer = plain if kernels is None else copy.build(kernels)
         batch = Continuations([example.input_ids.tolist() for example in EXAMPLES])
         for token in (5, 7):

@@ -83,9 +83,9 @@ class Scorer(nn.Module):
 
     def _next_logits(self, batch: Continuations) -> Tensor:
         model = causal_lm(self.model)
-        inputs, mask = batch.unseen(model, self._device)
+        inputs = batch.unseen(model, self._device, with_mask=not self._fast)
         if not self._fast:
-            output = self.model(**inputs, attention_mask=mask, logits_to_keep=1)
+            output = self.model(**inputs, logits_to_keep=1)
             batch.remember(output)
             return output.logits[:, -1].float()
         last = to_device(torch.tensor([inputs["input_ids"].shape[1] - 1]), self._device)
