@@ -92,7 +92,9 @@ def test_plain_peft_and_the_merge_have_the_runs_eval_loss(options, base, tmp_pat
         train(tmp_path / "first", **flags, **lora, train_tokens=tokens and "</calc>").succeeded()
         lora = {"init_adapter": tmp_path / "first"}
         tokens = tokens and "<calc>"
-    run = train(tmp_path / "run", **flags, **lora, train_tokens=tokens).succeeded()
+    # Saved modules that grow by a new token are the hardest to shard.
+    layout = {"ranks": 2, "strategy": "fsdp"} if tokens == "<calc>" and options.saved_modules else {}
+    run = train(tmp_path / "run", **layout, **flags, **lora, train_tokens=tokens).succeeded()
     merge_adapter(run.folder, tmp_path / "merged", dtype="float32")
 
     needs_skipping = options.quantization == "nf4" and "down_proj" in (options.saved_modules or "")
