@@ -114,15 +114,16 @@ def write_evaluation(result: dict[str, Any]) -> None:
 
 
 def publish(output_dir: Path) -> None:
-    from qlora_dist.checkpoint.folder import FINAL_FILES
+    from qlora_dist.checkpoint.written import model_files
 
-    (ML / "model").mkdir(exist_ok=True)
-    for pattern in (*FINAL_FILES, "qlora_dist.json", "run_config.yaml"):
-        for path in output_dir.glob(pattern):
-            if path.is_dir():
-                shutil.copytree(path, ML / "model" / path.name, dirs_exist_ok=True)
-            else:
-                shutil.copyfile(path, ML / "model" / path.name)
+    others = [output_dir / name for name in ("merged", "result.json", "qlora_dist.json", "run_config.yaml")]
+    for path in filter(Path.exists, [*model_files(output_dir), *others]):
+        target = ML / "model" / path.relative_to(output_dir)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            shutil.copytree(path, target, dirs_exist_ok=True)
+        else:
+            shutil.copyfile(path, target)
 
 
 def run() -> tuple[int, str]:

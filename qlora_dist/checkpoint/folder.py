@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from qlora_dist.checkpoint.written import LIST_FILE, WITH_A_WHOLE_MODEL, WITH_AN_ADAPTER
+from qlora_dist.checkpoint.written import LIST_FILE
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.disks import first_rank_on_each_disk
 from qlora_dist.runtime.files import json_bytes, remove, write_atomically
@@ -30,9 +30,7 @@ START_AFRESH = "add --resume never, which moves the earlier run aside, or give a
 
 RESULT_FILE = "result.json"
 MERGED_FOLDER = "merged"
-# What a run may write once it has ended.
-FINAL_FILES = (*dict.fromkeys((*WITH_AN_ADAPTER, *WITH_A_WHOLE_MODEL)), MERGED_FOLDER, RESULT_FILE)
-# What it writes as it goes, besides the checkpoints.
+# What a run writes as it goes, besides the checkpoints.
 RUN_FILES = (
     "qlora_dist.json",
     "run_config.yaml",
@@ -82,10 +80,17 @@ class RunFolder:
 
     def refuse_moving_inputs(self, paths: Iterable[Path]) -> None:
         """Refuse if moving `paths` would take an input away, or a folder or link on the way to one."""
-        doomed = {_entry(path): path for path in paths}
-        for given, flag in self.inputs.items() if doomed else ():
-            way = (given, *given.parents, given.resolve(), *given.resolve().parents)
-            if hit := next((doomed[entry] for entry in map(_entry, way) if entry in doomed), None):
+        if not (doomed := {_entry(path): path for path in paths}):
+            return
+        # The files of a data set share their folders, so each of those is looked up once.
+        ways = {
+            part: flag
+            for given, flag in self.inputs.items()
+            for path in (given, given.resolve())
+            for part in (path, *path.parents)
+        }
+        for part, flag in ways.items():
+            if hit := doomed.get(_entry(part)):
                 raise InputError(
                     f"--{flag} needs {hit}, which this run would move aside or replace.",
                     f"Give another --output_dir, or copy it out of {self.path} and give the copy as --{flag}.",

@@ -22,7 +22,7 @@ def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
         for source in parse_sources(sources, flag) if sources else ():
             pattern = os.path.expanduser(source.path)  # noqa: PTH111
             named += [(flag, it) for it in (source.path, *glob.glob(pattern, recursive=True))]  # noqa: PTH207
-    inputs = {}
+    inputs: dict[Path, str] = {}
     for flag, name in named:
         # os.path takes what is no path at all, such as a template's text.
         if name and os.path.exists(expanded := os.path.expanduser(name)):  # noqa: PTH110, PTH111
