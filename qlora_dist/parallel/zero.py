@@ -20,7 +20,10 @@ from qlora_dist.runtime.ranks import Ranks
 
 
 def _import_deepspeed(ranks: Ranks) -> Any:
-    os.environ.setdefault("LOCAL_RANK", str(ranks.local_rank))
+    # DeepSpeed takes this for the card's number, which differs where ranks share a card or each sees only its own.
+    os.environ["LOCAL_RANK"] = str(ranks.local_rank if ranks.device.is_cpu else ranks.device.torch.index)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:  # It insists that the two agree.
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
     with quiet_imports():
         import deepspeed
 
@@ -64,6 +67,8 @@ class Zero(Strategy):
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": self.layout.max_grad_norm,
+            # This timer would make the host wait for the card in the middle of each update.
+            "timers": {"throughput": {"enabled": False}},
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {"stage": self._stage},

@@ -113,7 +113,7 @@ def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ra
                 watchdog.tick()
                 ranks = connect_ranks(store, roster, device, watchdog)
                 if store is None and needs_group:
-                    _make_group(ranks.device.backend, dist.HashStore())
+                    _make_group(ranks.device.backend, ranks.device, dist.HashStore())
                     stack.callback(dist.destroy_process_group)
                 ranks = _prove(ranks, roster.hosts)
             if not device.is_cpu:
@@ -151,11 +151,15 @@ def connect_ranks(store: dist.Store | None, roster: Roster, device: Device, watc
             )
         network.choose_gloo_interface([member.address for member in roster.members], roster.rank)
         with fabric.explaining_connection():
-            _make_group(device.backend if len(set(backends)) == 1 else "gloo", store)
+            _make_group(device.backend if len(set(backends)) == 1 else "gloo", device, store)
     return Ranks(roster.rank, len(roster.members), roster.local_rank, roster.ranks_on_node, device, watchdog)
 
 
-def _make_group(backend: str, store: dist.Store) -> None:
+def _make_group(backend: str, device: Device, store: dist.Store) -> None:
+    if backend == "gloo" and device.type == "cuda":
+        # Under the bare name DeepSpeed copies a card's tensors to the host and back, and with that overwrites
+        # ZeRO-3's reduced gradients by each rank's own.
+        backend = "cpu:gloo,cuda:gloo"
     dist.init_process_group(
         backend, store=store, rank=launch.rank(), world_size=launch.world_size(), timeout=_NO_TIMEOUT
     )

@@ -25,6 +25,7 @@ from tests.runtime.outcomes import assert_fails_with
 pytestmark = pytest.mark.slow
 
 NCCL = "cpu:gloo,cuda:nccl"
+GLOO = "cpu:gloo,cuda:gloo"
 
 
 def become(hosts, visible, local_ranks, then):
@@ -99,7 +100,7 @@ def test_sruns_tasks_share_no_card(visible, local_ranks, chosen):
 
 def test_if_one_node_shares_a_card_all_talk_by_gloo():
     found = places("abb", "xxx", [0, 0, 1])
-    assert (found.on_node, found.backend, found.gib) == ([1, 2, 2], ["gloo"] * 3, [80, 40, 40])
+    assert (found.on_node, found.backend, found.gib) == ([1, 2, 2], [GLOO] * 3, [80, 40, 40])
     assert "On b not every rank has a device of its own" in found.console
 
 
