@@ -1,17 +1,25 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.reference", "tests.ranks")
+pytest.register_assert_rewrite("tests.reference", "tests.ranks", "tests.gpu.checks")
 
 from tests import tiny  # noqa: E402
 
 torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real-card", action="store_true", help="fail if there is no card, rather than emulate one"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--real-card") and not torch.cuda.is_available():
+        raise pytest.UsageError(
+            f"torch {torch.__version__} finds no CUDA or ROCm card here. Check the driver, CUDA_VISIBLE_DEVICES"
+            " and the build of torch. Without a card, `pytest -m gpu` runs these tests on an emulated one."
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,96 @@
+"""Runs the product's commands on cards: the machine's own if it has any, else emulated ones."""
+
+import contextlib
+import functools
+import os
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from tests.gpu import emulator
+from tests.gpu.emulator.servers import forking_with_emulator
+from tests.gpu.watch import Events, Watch
+from tests.ranks import CONTEXT, Job, Outcome, as_argv
+
+ARE_REAL = torch.cuda.is_available()
+
+
+@dataclass
+class CardOutcome(Outcome):
+    events: Events
+    card_count: int
+    capability: tuple[int, int]
+
+
+def _prepare_rank(card, count, events_folder, output_dir, fault):
+    if card is not None:
+        emulator.plug_in(card, count)
+    Watch(events_folder, output_dir).start()
+    if fault is not None:
+        fault()
+
+
+def _call(function, card, count, report):
+    try:
+        if card is not None:
+            emulator.plug_in(card, count)
+        function()
+    except BaseException:
+        report.write_text(traceback.format_exc())
+
+
+def _forking():
+    return contextlib.nullcontext() if ARE_REAL else forking_with_emulator()
+
+
+def _real_cards(most):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (visible.split(",") if visible else [str(n) for n in range(torch.cuda.device_count())])[:most]
+
+
+class Cards:
+    def __init__(self, tmp_path_factory):
+        self._new_folder = tmp_path_factory.mktemp
+
+    def run(self, command, ranks=1, *, card=emulator.H100, count=None, fault=None, **flags):
+        """Run a command with a card for each rank, or `count` cards. Ranks share real cards if too few.
+
+        `card` is the kind to emulate. `fault` is a module-level function that runs in each rank first.
+        """
+        count = count or ranks
+        env = {}
+        if ARE_REAL:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(_real_cards(count))
+            count = len(_real_cards(count))
+        events = self._new_folder("events")
+        folder = flags.get("output_dir")
+        before = functools.partial(_prepare_rank, None if ARE_REAL else card, count, events, folder, fault)
+        with _forking():
+            job = Job([command, *as_argv(**flags)], ranks, env=env, before=before, folder=folder)
+        capability = torch.cuda.get_device_capability() if ARE_REAL else card.capability
+        return CardOutcome(**vars(job.wait()), events=Events(events), card_count=count, capability=capability)
+
+    def call(self, function, *, card=emulator.H100, count=1):
+        """Run a module-level function in a process with cards. Return how it failed, or None."""
+        report = self._new_folder("call") / "failure"
+        process = CONTEXT.Process(target=_call, args=(function, None if ARE_REAL else card, count, report))
+        with _forking():
+            process.start()
+        process.join(240)
+        code = process.exitcode
+        process.kill()
+        if report.exists():
+            return report.read_text()
+        return None if code == 0 else f"the process ended with {code}"
+
+    def train(self, ranks=1, **options):
+        return self.run("sft", ranks, output_dir=self._new_folder("run"), **options)
+
+    def train_on_cpu(self, **flags):
+        return self.run_on_cpu("sft", output_dir=self._new_folder("cpu"), **flags)
+
+    def run_on_cpu(self, command, **flags):
+        """With nothing emulated, whichever the cards are."""
+        argv = [command, *as_argv(**flags)]
+        return Job(argv, env={"CUDA_VISIBLE_DEVICES": ""}, folder=flags.get("output_dir")).wait().succeeded()
