@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test quick test-gpu test-lowest docs benchmark
+.PHONY: demo test quick test-gpu test-lowest docs benchmark plan-trace
 
 demo: $(VENV)/installed
 	examples/demo.sh
@@ -35,6 +35,9 @@ docs: $(VENV)/installed
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks.speed
+
+plan-trace: $(VENV)/installed-for-tests
+	$(BIN)/python -m benchmarks.plan_trace
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

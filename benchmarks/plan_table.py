@@ -13,9 +13,10 @@ from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.blueprint import draw_blueprint
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import open_model
+from qlora_dist.ops.kernels import Kernel
 from qlora_dist.planning import advice, describe
 from qlora_dist.planning.choose import Lengths
-from qlora_dist.planning.sizes import measure
+from qlora_dist.planning.sizes import ModelSizes, measure
 
 GIB = 2**30
 LENGTH = 2048
@@ -40,9 +41,16 @@ def main() -> None:
             source = open_model(settings.model)
             bare = build_skeleton(source.config, torch.bfloat16)
             adapters = lora_config(bare, settings.adapter)
-            sizes = measure(draw_blueprint(source, bare, adapters, fast=True, loadable=False))
+            blueprint = draw_blueprint(source, bare, adapters, kernels=frozenset(Kernel), loadable=False)
+            sizes = measure(blueprint, on_cpu=False)
+
+        def measured(_settings: Settings, sizes: ModelSizes = sizes) -> ModelSizes:
+            return sizes
+
         for count, size in cards:
-            best = advice.fastest(sizes, settings, advice.Hardware.of_gpus(count, size * GIB, None), lengths)
+            best = advice.fastest(
+                measured, settings, advice.Hardware.of_gpus(count, size * GIB, None), lengths
+            )
             cells = "doesn't fit | | | |"
             if best:
                 choices = best.plan.choices
@@ -54,7 +62,7 @@ def main() -> None:
             print(f"| {shape} | {count} x {size} GiB | {cells} |")
         if shape == "llama3-70b":
             two = advice.Hardware.of_gpus(2, 24 * GIB, None)
-            on_two_cards = describe.as_text(advice.advise(sizes, settings, two, lengths))
+            on_two_cards = describe.as_text(advice.advise(measured, settings, two, lengths))
     print(f"\n{on_two_cards}")
 
 

@@ -40,6 +40,11 @@ SHAPES = {
     "tinyllama-1b": _llama(2048, 5632, 22, 32, 4, 32000),
     "qwen2-0.5b": _llama(896, 4864, 24, 14, 2, 151936, model_type="qwen2", tie_word_embeddings=True),
     "smollm2-135m": _llama(576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True),
+    "mixtral-8x7b": _llama(4096, 14336, 32, 32, 8, 32000, model_type="mixtral"),
+    # A soft cap and a window.
+    "gemma2-9b": _llama(3584, 14336, 42, 16, 8, 256000, model_type="gemma2", head_dim=256),
+    # LayerNorm, and an MLP with no gate.
+    "pythia-6.9b": _llama(4096, 16384, 32, 32, 32, 50432, model_type="gpt_neox"),
     # Blocks that are cheap to quantise, between the two tables of a real vocabulary.
     "narrow": _llama(1024, 2816, 16, 8, 2, 128256),
     # The most activations for the least arithmetic.
@@ -58,8 +63,10 @@ def write_config(folder: str | Path, shape: str, blocks: int | None = None) -> A
     return config
 
 
-def write_random_model(folder: str | Path, shape: str, blocks: int | None = None) -> Path:
-    """In bfloat16. `blocks` replaces the shape's own number of them."""
+def write_random_model(
+    folder: str | Path, shape: str, blocks: int | None = None, *, hollow: bool = False
+) -> Path:
+    """In bfloat16. `blocks` replaces the shape's own number of them. `hollow` files hold zeros, and take no disk."""
     folder = Path(folder)
     skeleton = build_skeleton(write_config(folder, shape, blocks), torch.bfloat16)
     tiny_tokenizer().save_pretrained(folder)
@@ -72,14 +79,14 @@ def write_random_model(folder: str | Path, shape: str, blocks: int | None = None
     weight_map: dict[str, str] = {}
     for number, shapes in enumerate(files, start=1):
         path = folder / f"model-{number:05}-of-{len(files):05}.safetensors"
-        _write_file(path, shapes, pool)
+        _write_file(path, shapes, None if hollow else pool)
         weight_map |= dict.fromkeys(shapes, path.name)
     index = {"metadata": {"total_size": 2 * skeleton.num_parameters()}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 
 
-def _write_file(path: Path, shapes: dict[str, torch.Size], pool: torch.Tensor) -> None:
+def _write_file(path: Path, shapes: dict[str, torch.Size], pool: torch.Tensor | None) -> None:
     # safetensors' own writer needs a whole file's tensors in memory at once.
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -90,6 +97,9 @@ def _write_file(path: Path, shapes: dict[str, torch.Size], pool: torch.Tensor) -
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
+        if pool is None:
+            file.truncate(file.tell() + end)
+            return
         for name, size in shapes.items():
             values = torch.ones_like(pool) if "norm" in name else pool.roll(zlib.crc32(name.encode()))
             for start in range(0, size.numel(), len(pool)):

@@ -4,16 +4,13 @@ import json
 import logging
 from dataclasses import dataclass
 
-from qlora_dist.config.commands.hardware import HardwareSettings
+from qlora_dist.config.commands.hardware import NO_DATASET, HardwareSettings
 from qlora_dist.config.fields import flag
 from qlora_dist.config.parsing.parser import parse_settings
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime.logs import printable, quiet_imports
 
 logger = logging.getLogger(__name__)
-
-# Stands in the printed command when the data isn't named.
-_NO_DATASET = "YOUR_DATA"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +23,10 @@ class PlanFlags(HardwareSettings):
 def main(argv: list[str]) -> int:
     description = "Estimate a run's memory and disk. Given --max_length, it needs only the model's config."
     parsed = parse_settings(
-        argv, command="plan", description=description, extra=PlanFlags, defaults={"dataset": _NO_DATASET}
+        argv, command="plan", description=description, extra=PlanFlags, defaults={"dataset": NO_DATASET}
     )
     settings = parsed.settings
-    if settings.data.max_length is None and settings.data.dataset == _NO_DATASET:
+    if settings.data.max_length is None and settings.data.dataset == NO_DATASET:
         raise InputError("The plan depends on the examples' length.", "Add --max_length, or --dataset.")
 
     with quiet_imports():

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from qlora_dist.planning.sizes import ModelSizes
 _MOST_GPUS_ON_A_NODE = 8
 _GPU_COUNTS = (1, 2, 3, 4, 6, *range(8, 64, 8), *range(64, 1025, 64))
 _LENGTH_STEP = 64
+
+MeasureModel = Callable[[Settings], ModelSizes]
+"""The model's sizes under these settings: its kernels depend on the strategy, and its adapters on their targets."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,12 @@ class Verdict:
         return self.plan.fits and self.host_fits
 
 
-def judge(sizes: ModelSizes, settings: Settings, hardware: Hardware, lengths: Lengths) -> Verdict:
+def judge(measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths) -> Verdict:
     """What `sft` would choose with these settings."""
     setup = _setup(settings, hardware)
     refuse_unsupported(settings, setup.strategy)
-    work = workload(settings.batch, lengths, hardware.ranks)
+    sizes = measure(settings)
+    work = workload(sizes, settings, lengths, hardware.ranks)
     plan = choose(sizes, setup, work, settings.batch.gradient_checkpointing, hardware.memory)
     cost, on_node = plan.estimate, hardware.ranks_per_node
     writers = on_node if sizes.trains_every_weight else 1
@@ -82,7 +87,9 @@ def _spread(settings: Settings, strategy: str, *, offload: bool = False) -> Sett
     )
 
 
-def fastest(sizes: ModelSizes, settings: Settings, hardware: Hardware, lengths: Lengths) -> Verdict | None:
+def fastest(
+    measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths
+) -> Verdict | None:
     """Only settings that leave the result alone are tried. A strategy that the user named wins a tie."""
     strategies = ["auto"] if hardware.ranks == 1 else ["ddp", "fsdp"]
     if 1 < hardware.ranks_per_node < hardware.ranks:
@@ -95,7 +102,7 @@ def fastest(sizes: ModelSizes, settings: Settings, hardware: Hardware, lengths: 
     verdicts = []
     for candidate in candidates:
         with contextlib.suppress(InputError):  # Not every strategy takes every setting.
-            verdicts.append(judge(sizes, candidate, hardware, lengths))
+            verdicts.append(judge(measure, candidate, hardware, lengths))
     return min((verdict for verdict in verdicts if verdict.fits), key=_slowness, default=None)
 
 
@@ -113,12 +120,13 @@ class Least:
     max_length: int | None
 
 
-def least_that_fits(sizes: ModelSizes, settings: Settings, hardware: Hardware, lengths: Lengths) -> Least:
+def least_that_fits(measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths) -> Least:
     sharded = _spread(settings, "auto")
     try:
         refuse_unsupported(sharded, "fsdp")
     except InputError:
         sharded = _spread(settings, "ddp")
+    sizes = measure(sharded)
 
     def leanest(on: Hardware, length: int, memory: int | None = None) -> MemoryPlan:
         room = on.memory if memory is None else memory
@@ -158,15 +166,16 @@ class Forecast(NamedTuple):
 
 
 def advise(
-    sizes: ModelSizes,
+    measure: MeasureModel,
     settings: Settings,
     hardware: Hardware,
     lengths: Lengths,
     *,
     is_prequantized: bool = False,
 ) -> Forecast:
-    asked, best = judge(sizes, settings, hardware, lengths), fastest(sizes, settings, hardware, lengths)
+    asked = judge(measure, settings, hardware, lengths)
+    best = fastest(measure, settings, hardware, lengths)
     is_short = best is None or best.setup.offload
-    least = least_that_fits(sizes, settings, hardware, lengths) if is_short else None
-    disk = disk_bytes(sizes, settings, asked.setup, is_prequantized=is_prequantized)
+    least = least_that_fits(measure, settings, hardware, lengths) if is_short else None
+    disk = disk_bytes(measure(settings), settings, asked.setup, is_prequantized=is_prequantized)
     return Forecast(asked, best, least, hardware, disk)

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from qlora_dist.config.training import BatchSettings
-from qlora_dist.data.batch.prefix_tree import typical_prefix
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.batch.prefix_tree import common_prefix, typical_prefix
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.planning.estimate import Choices, Estimate, Setup, estimate
 from qlora_dist.planning.sizes import ModelSizes
@@ -22,13 +22,16 @@ class Lengths:
     """The longest example again, or with packing a row."""
     prefix: int = 0
     """What a typical example shares with others, such as a system prompt."""
+    common: int = 0
+    """What all examples start with."""
 
     @classmethod
     def of(cls, stores: Sequence[TokenStore | None], pack_to: int | None = None) -> "Lengths":
         first, *_ = present = [store for store in stores if store is not None]
         longest = max(int(store.lengths.max()) for store in present)
-        sample = range(0, len(first), max(1, len(first) // _SAMPLED_EXAMPLES))
-        return cls(longest, pack_to or longest, typical_prefix([first[index].input_ids for index in sample]))
+        step = max(1, len(first) // _SAMPLED_EXAMPLES)
+        sample = [first[index].input_ids for index in range(0, len(first), step)]
+        return cls(longest, pack_to or longest, typical_prefix(sample), common_prefix(sample))
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,13 @@ class MemoryPlan:
     fits: bool
 
 
-def workload(batch: BatchSettings, lengths: Lengths, world_size: int) -> Workload:
-    rows = -(-batch.update_size(world_size) // world_size)
-    return Workload(
-        lengths.longest, min(rows, batch.per_device_batch_size or rows) * lengths.row, lengths.prefix
-    )
+def workload(sizes: ModelSizes, settings: Settings, lengths: Lengths, world_size: int) -> Workload:
+    """Work out what a rank gets of an update."""
+    rows = -(-settings.batch.update_size(world_size) // world_size)
+    rows = min(rows, settings.batch.per_device_batch_size or rows)
+    if not sizes.shares_prefixes or settings.optimizer.neftune_noise_alpha:
+        return Workload(lengths.longest, rows * lengths.row)
+    return Workload(lengths.longest, lengths.common + rows * (lengths.row - lengths.common), lengths.prefix)
 
 
 def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> MemoryPlan:
@@ -69,8 +74,9 @@ def _fastest_first(
 ) -> Iterator[Choices]:
     # Past `ample` tokens a micro-batch is no faster; below `enough`, dequantising outweighs recomputing.
     ample, enough = (1024, 256) if setup.on_cpu else (16384, 2048)
-    # A shared prefix is computed once for each micro-batch.
-    ample = max(ample, 4 * work.prefix * sizes.fast)
+    # A shared prefix is computed once for each micro-batch. If it is most of one, recomputing costs less.
+    ample = max(ample, 4 * work.prefix)
+    enough = max(enough, 2 * work.prefix)
     ample, enough = (max(work.longest, min(tokens, work.most_tokens)) for tokens in (ample, enough))
     halvings = [*dict.fromkeys(max(enough, ample >> shift) for shift in range(4))]
     roomy_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)

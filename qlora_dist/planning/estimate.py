@@ -42,6 +42,14 @@ class Setup:
     offload: bool
     on_cpu: bool
     optim: str = OptimizerSettings.optim
+    device_overhead: int = 0
+    """What a run has measured of the context, the collectives' buffers and other processes. 0 if nothing."""
+
+    @property
+    def runtime_bytes(self) -> int:
+        if self.on_cpu:
+            return _CPU_RUNTIME
+        return self.device_overhead or _DEVICE_RUNTIME + _DEVICE_COLLECTIVES * (self.world_size > 1)
 
     @property
     def traits(self) -> StrategyTraits:
@@ -110,12 +118,15 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
         moments["saving"] = {"buffers": saving, "gradients": -freed}
         if setup.traits.wraps_whole_model:
             moments["loading"] = {"buffers": loading, "gradients": -freed, "optimizer": -held["optimizer"]}
-        if (
-            not choices.lean
-            and choices.micro_batch_tokens * sizes.hidden * sizes.compute_bytes < _REUSED_BELOW
-        ):
+        if not choices.lean and _stream(sizes, choices) < _REUSED_BELOW:
             activations = moments["the backward pass"]["activations"]
             moments = {name: added | {"activations": activations} for name, added in moments.items()}
+    elif setup.traits.wraps_whole_model:
+        # The root unit's tensors come to the device whole, and are joined into one before that is sharded.
+        root = sum(unit.base_bytes for unit in (*sizes.embeddings, sizes.rest))
+        moments["loading"] = {"buffers": 2 * root} | {
+            name: -held[name] for name in ("gradients", "optimizer")
+        }
     moment = max(moments, key=lambda name: sum(moments[name].values()))
     parts = {name: held.get(name, 0) + moments[moment].get(name, 0) for name in _PARTS}
     if setup.on_cpu:
@@ -142,9 +153,7 @@ def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int
         # ZeRO steps a master copy of its own.
         "optimizer": (setup.state_bytes + 4 * setup.is_zero) * stepped,
         "buffers": 4 * min(trainable, _BUCKET) * setup.is_zero,
-        "runtime": _CPU_RUNTIME
-        if setup.on_cpu
-        else _DEVICE_RUNTIME + _DEVICE_COLLECTIVES * (setup.world_size > 1),
+        "runtime": setup.runtime_bytes,
     }
     if not setup.offload or setup.on_cpu:
         return held, 0
@@ -170,14 +179,14 @@ def _in_use(sizes: ModelSizes, setup: Setup, choices: Choices, *, at_head: bool)
         return _gathered(unit, sizes, setup, choices)
 
     block, root = max(map(gathered, sizes.blocks)), gathered(sizes.rest)
-    # gloo receives into a buffer of its own, and FSDP2 copies each unit out of the one that it gathered into.
-    copies = setup.world_size > 1 and (setup.on_cpu or setup.is_fsdp2)
+    # gloo receives into a buffer of its own. FSDP2 and ZeRO-3 copy each unit out of the one they gathered into.
+    copies = setup.world_size > 1 and (setup.on_cpu or not setup.traits.wraps_whole_model)
     if setup.traits.wraps_whole_model:
         root += sum(map(gathered, sizes.embeddings))
         return root + (2 + copies) * block
     if not at_head:
         # The next block is fetched while this one runs.
-        current, in_transit = root + 2 * block, block * (copies and setup.on_cpu)
+        current, in_transit = root + 2 * block, block * (copies and (setup.on_cpu or setup.is_zero))
     else:
         current, in_transit = gathered(sizes.head_unit) + block, gathered(sizes.head_unit) * copies
     if not choices.keep_gathered:
@@ -196,21 +205,23 @@ def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) 
 
 def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
     tokens = choices.micro_batch_tokens
-    attention = sizes.token.attention_bytes(choices.example_tokens or tokens, on_cpu=setup.on_cpu)
-    kept = sizes.token.kept + attention + sizes.token.saved_by_fusing * setup.traits.hides_adapters
+    kept = sizes.token.kept + sizes.token.attention.kept(choices.example_tokens or tokens)
     # Each block frees a temporary as wide as its MLP. Kept for reuse, it leaves a hole between saved tensors.
     temporary = sizes.token.working // 2
     # peft's own layer frees three: the base's output, the adapter's, and the latter scaled.
     holes = 1 if sizes.fast or sizes.trains_every_weight else 3
     kept += holes * temporary * (setup.on_cpu and not choices.lean and tokens * temporary < _REUSED_BELOW)
-    # Autocast keeps a narrow copy of each trained weight for the backward pass. FSDP gathers them narrow.
-    narrows = sizes.trains_every_weight and sizes.compute_bytes < 4 and not setup.is_fsdp2
+    # Autocast keeps a narrow copy of each trained weight that isn't fused. FSDP2 gathers whole models narrow.
+    is_cast = (
+        not setup.is_fsdp2 if sizes.trains_every_weight else setup.traits.hides_adapters or not sizes.fast
+    )
+    narrows = is_cast and sizes.compute_bytes < 4
     return tokens * kept + narrows * sizes.compute_bytes * sizes.blocks[-1].trainable
 
 
 def _stream(sizes: ModelSizes, choices: Choices) -> int:
     """What passes from one block to the next."""
-    return choices.micro_batch_tokens * sizes.hidden * sizes.compute_bytes
+    return choices.micro_batch_tokens * sizes.token.stream
 
 
 def _after_forward(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
@@ -221,17 +232,15 @@ def _after_forward(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
 def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
     tokens = choices.micro_batch_tokens
     if sizes.fast:
-        # A CPU widens only a few rows at a time.
-        widened = 4 * (sizes.compute_bytes < 4 and not setup.on_cpu)
+        # In float32: the logits, and a cap's slope. A CPU takes only a few rows of those at a time.
+        widened = 0 if setup.on_cpu else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
         logits = min(tokens, choices.head_chunk_tokens) * sizes.vocabulary * (sizes.compute_bytes + widened)
     else:
         # The log-probabilities, their gradient and that of the logits.
         logits = tokens * sizes.vocabulary * 12
     return {
         "gathered_blocks": _in_use(sizes, setup, choices, at_head=True),
-        # The last norm's input and output, the supervised rows, and their float32 gradient.
-        "activations": _after_forward(sizes, setup, choices)
-        + tokens * sizes.hidden * (3 * sizes.compute_bytes + 4),
+        "activations": _after_forward(sizes, setup, choices) + tokens * sizes.token.at_head,
         "head_chunk": logits,
         "buffers": 4 * sizes.head_trainable,
     }
@@ -241,11 +250,13 @@ def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> 
     """At the last block, when the others' activations are all still there."""
     is_recomputed = choices.recomputed_blocks == len(sizes.blocks)
     again = _per_block(sizes, setup, choices) if is_recomputed else 0
+    pairs = (choices.example_tokens or choices.micro_batch_tokens) ** 2
     working = choices.micro_batch_tokens * sizes.token.working
-    # Dense experts stand three times: dequantised, with the adapter added, and that sum's gradient.
+    # By attention's turn the MLP has freed what it kept, which is at least as much.
+    working = max(working, pairs * sizes.token.attention.working_per_pair - working)
     return {
         "gathered_blocks": _in_use(sizes, setup, choices, at_head=False),
-        "dequantized": max(sizes.dense_layer_bytes, 3 * sizes.dense_expert_bytes),
+        "dequantized": max(sizes.dense_layer_bytes, sizes.dense_expert_bytes),
         "activations": _after_forward(sizes, setup, choices) + again + working,
         "buffers": _reducing(sizes.blocks[-1].trainable, sizes, setup, choices),
     }

@@ -8,6 +8,8 @@ from torch import nn
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.quantization.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
 from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_embeddings
+from qlora_dist.model.traits import has_own_dropout
+from qlora_dist.ops.kernels import Kernel
 from qlora_dist.planning.activations import TokenSizes, count_token
 
 
@@ -28,9 +30,11 @@ class ModelSizes:
     rest: UnitSize
     trains_every_weight: bool
     fast: bool
+    shares_prefixes: bool
+    """Whether a prefix stands once in a micro-batch. With dropout it can't."""
     compute_bytes: int
-    hidden: int
     vocabulary: int
+    caps_logits: bool
     token: TokenSizes
     head_trainable: int
     """Elements. With tied embeddings they are among those of `rest`."""
@@ -40,7 +44,7 @@ class ModelSizes:
     dense_layer_bytes: int
     """The largest layer when dequantised."""
     dense_expert_bytes: int
-    """One block's experts, if they must be made dense to be used."""
+    """What making one block's experts dense takes, if that is how they are used."""
 
     @property
     def units(self) -> list[UnitSize]:
@@ -60,7 +64,8 @@ class ModelSizes:
         return sum(unit.trainable for unit in self.units)
 
 
-def measure(blueprint: Blueprint) -> ModelSizes:
+def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
+    """Count the model as it would run on a CPU, or else on an accelerator."""
     model, bare, storage = blueprint.model, blueprint.bare, blueprint.storage
     core, config = causal_lm(model), bare.config.get_text_config()
     names = {tensor: name for name, tensor in model.named_parameters()}
@@ -84,7 +89,13 @@ def measure(blueprint: Blueprint) -> ModelSizes:
         return UnitSize(base, scales, trainable)
 
     layers = [layer.get_parameter("weight") for layer in find_linear_layers(bare).values()]
-    experts = list(find_fused_experts(bare).values())
+    experts = [tensor.numel() for tensor in find_fused_experts(find_blocks(bare)[-1]).values()]
+    if getattr(blueprint.lora_config, "target_parameters", None):
+        # One tensor at a time stands twice: without its adapter, or as its gradient.
+        dense_experts = sum(experts) + max(experts, default=0)
+    else:
+        dense_experts = sum(experts) if storage.quantized else 0
+    has_dropout = getattr(blueprint.lora_config, "lora_dropout", 0) > 0 or has_own_dropout(bare.config)
     blocks = [size(block) for block in find_blocks(core)]
     item = storage.compute.itemsize
     return ModelSizes(
@@ -93,17 +104,16 @@ def measure(blueprint: Blueprint) -> ModelSizes:
         rest=size(model),
         trains_every_weight=core is model,
         fast=blueprint.fast,
+        shares_prefixes=Kernel.PREFIX_TREE in blueprint.kernels and not has_dropout,
         compute_bytes=item,
-        hidden=config.hidden_size,
         vocabulary=config.vocab_size,
-        token=count_token(blueprint),
+        caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
+        token=count_token(blueprint, on_cpu=on_cpu),
         head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
         largest_trainable=max((t.numel() for t in model.parameters() if t.requires_grad), default=0),
         file_bytes=bare.num_parameters() * stored.itemsize,
         dense_layer_bytes=item * max(weight.numel() for weight in layers) if storage.quantized else 0,
-        dense_expert_bytes=0
-        if core is model
-        else item * sum(tensor.numel() for tensor in experts) // len(blocks),
+        dense_expert_bytes=item * dense_experts,
     )
 
 

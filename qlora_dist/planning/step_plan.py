@@ -37,11 +37,19 @@ def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks:
     batch, parallel, optimizer = settings.batch, settings.parallel, settings.optimizer
     strategy = parallel.strategy_on(ranks.world_size)
     ranks_per_copy = parallel.ranks_per_copy(ranks.world_size, ranks.broadcast(ranks.on_node))
+    on_cpu = ranks.device.is_cpu
     setup = Setup(
-        strategy, ranks.world_size, ranks_per_copy, parallel.offload, ranks.device.is_cpu, optimizer.optim
+        strategy,
+        ranks.world_size,
+        ranks_per_copy,
+        parallel.offload,
+        on_cpu,
+        optimizer.optim,
+        ranks.device_overhead,
     )
-    sizes, memory = measure(blueprint), min(ranks.gather(ranks.device.memory))
-    work = workload(batch, lengths, ranks.world_size)
+    sizes = measure(blueprint, on_cpu=on_cpu)
+    memory = min(ranks.gather(ranks.device.memory))
+    work = workload(sizes, settings, lengths, ranks.world_size)
     plan = choose(sizes, setup, work, batch.gradient_checkpointing, memory)
 
     most_examples = None if settings.data.packing else batch.per_device_batch_size

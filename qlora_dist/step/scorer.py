@@ -73,7 +73,9 @@ class Scorer(nn.Module):
             )[0]
         predicting = hidden.squeeze(0).index_select(0, row.predict_from)
         head = model.get_output_embeddings()
-        return head(predicting, row.targets, batch.head_chunk_tokens, batch.weighs_tokens_alike)
+        weighs_alike = batch.weighs_tokens_alike and row.repeats is None
+        log_probs = head(predicting, row.targets, batch.head_chunk_tokens, weighs_alike)
+        return log_probs if row.repeats is None else log_probs.index_select(0, row.repeats)
 
     def _score_padded(self, batch: MicroBatch) -> Tensor:
         rows = pad_rows(batch.examples, self._device)

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.random_model import write_config
 from qlora_dist.config.model import AdapterSettings, ModelSettings
+from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import Example
 from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.blueprint import draw_blueprint
@@ -17,7 +18,7 @@ from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.model.source import open_model
 from qlora_dist.ops.kernels import Kernel
-from qlora_dist.planning.choose import USABLE_SHARE, Workload, choose
+from qlora_dist.planning.choose import USABLE_SHARE, Lengths, Workload, choose, workload
 from qlora_dist.planning.estimate import Choices, Setup, estimate
 from qlora_dist.planning.sizes import measure
 from qlora_dist.step.scorer import MicroBatch
@@ -28,11 +29,13 @@ GIB = 2**30
 KERNELS = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION}
 
 
-def sizes_of(folder, *, fast=True, dtype="float32", quantization="nf4", **adapter):
+def sizes_of(folder, *, fast=True, dtype="float32", quantization="nf4", on_cpu=True, **adapter):
     source = open_model(ModelSettings(base_model=str(folder), dtype=dtype, quantization=quantization))
     bare, settings = build_skeleton(source.config, getattr(torch, dtype)), AdapterSettings(**adapter)
     config = None if settings.trains_every_weight else lora_config(bare, settings)
-    return measure(draw_blueprint(source, bare, config, kernels=KERNELS if fast else None, loadable=False))
+    kernels = KERNELS if on_cpu else frozenset(Kernel)
+    blueprint = draw_blueprint(source, bare, config, kernels=kernels if fast else None, loadable=False)
+    return measure(blueprint, on_cpu=on_cpu)
 
 
 def kept_by_the_middle_block(model, fast, lengths):
@@ -88,7 +91,7 @@ def test_activations_are_those_that_autograd_keeps(tmp_path, family, fast, adapt
     kept = kept_by_the_middle_block(model, fast, (48, 48) if fast else (48, 40))
 
     token = sizes_of(folder, fast=fast, quantization="none", **adapter).token
-    assert 96 * (token.kept + token.attention_bytes(48, on_cpu=True)) == pytest.approx(kept, rel=0.08)
+    assert 96 * (token.kept + token.attention.kept(48)) == pytest.approx(kept, rel=0.08)
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +103,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sizes(folder):
-    return sizes_of(folder, dtype="bfloat16")
+    return sizes_of(folder, dtype="bfloat16", on_cpu=False)
 
 
 def on_gpus(strategy, ranks, **more):
@@ -123,7 +126,8 @@ LEAN = Choices(512, 256, recomputed_blocks=8, lean=True)
     ],
 )
 def test_each_strategy_divides_its_own_parts(sizes, strategy, divided):
-    two, four = (estimate(sizes, on_gpus(strategy, ranks), LEAN).parts for ranks in (2, 4))
+    choices = dataclasses.replace(LEAN, micro_batch_tokens=16384)  # More than loading takes.
+    two, four = (estimate(sizes, on_gpus(strategy, ranks), choices).parts for ranks in (2, 4))
     for part in ("base_weights", "scales", "adapters", "gradients", "optimizer"):
         assert two[part] == four[part] * (2 if part in divided else 1) > 0
 
@@ -142,7 +146,7 @@ def test_fsdp1_loads_the_whole_model_on_each_host(sizes):
 def test_int8_and_small_optimizers_are_counted(folder, sizes):
     in_layers = 8 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336)
     usual = estimate(sizes, on_gpus("ddp", 2), LEAN).parts
-    int8 = sizes_of(folder, dtype="bfloat16", quantization="int8")
+    int8 = sizes_of(folder, dtype="bfloat16", quantization="int8", on_cpu=False)
     assert (
         estimate(int8, on_gpus("ddp", 2), LEAN).parts["base_weights"]
         == usual["base_weights"] + in_layers // 2
@@ -169,6 +173,34 @@ def test_a_long_shared_prefix_gets_a_larger_micro_batch(sizes):
     cpu = Setup("single", 1, 1, offload=False, on_cpu=True)
     plans = [choose(sizes, cpu, Workload(800, 3200, prefix), "auto", 80 * GIB) for prefix in (0, 500)]
     assert [plan.choices.micro_batch_tokens for plan in plans] == [1024, 2000]
+
+
+def test_blocks_are_recomputed_before_a_prefix_fills_the_micro_batch(sizes):
+    plan = choose(sizes, on_gpus("single", 1), Workload(2100, 8400, 2000), "auto", 8 * GIB)
+    assert plan.choices.micro_batch_tokens == 4000
+    assert plan.choices.recomputed_blocks > 0
+
+
+def test_a_prefix_counts_once_only_where_it_is_shared(sizes):
+    settings = Settings.from_flat({"base_model": "model", "dataset": "data", "global_batch_size": 64})
+    lengths = Lengths(2100, 2100, prefix=2000, common=2000)
+    assert workload(sizes, settings, lengths, 16).most_tokens == 2000 + 4 * 100
+    with_dropout = dataclasses.replace(sizes, shares_prefixes=False)
+    for unshared in (
+        workload(with_dropout, settings, lengths, 16),
+        workload(sizes, settings.replace(neftune_noise_alpha=5), lengths, 16),
+        workload(sizes, settings, dataclasses.replace(lengths, common=0), 16),
+    ):
+        assert unshared.most_tokens == 4 * 2100
+
+
+def test_a_crowded_card_gets_a_leaner_plan(sizes):
+    free, crowded = (
+        choose(sizes, on_gpus("single", 1, device_overhead=taken), Workload(2048, 16384), "auto", 24 * GIB)
+        for taken in (GIB // 2, 12 * GIB)
+    )
+    assert (free.estimate.parts["runtime"], crowded.estimate.parts["runtime"]) == (GIB // 2, 12 * GIB)
+    assert crowded.fits and crowded.choices.micro_batch_tokens < free.choices.micro_batch_tokens
 
 
 def test_the_flag_beats_the_memory(sizes):

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.random_model import write_config
 from qlora_dist.cli.main import run
 from qlora_dist.config.parsing.parser import parse_settings
+from tests import tiny
 from tests.ranks import as_argv, train
 
 GIB = 2**30
@@ -69,6 +70,15 @@ def test_the_command_parses_back_to_the_settings(plan, llama):
     settings = parse_settings(words[start + 1 :], command="sft", description="").settings.to_flat()
     assert {name: settings[name] for name in flags} == flags
     assert (settings["strategy"], settings["gradient_checkpointing"]) == ("ddp", "auto")
+
+
+def test_a_shared_prefix_is_found_in_local_data(plan, llama, tmp_path):
+    rows = [{"input_ids": [5] * 100 + [first] * 20} for first in range(10, 26)]
+    flags = {"base_model": llama, "max_length": 120, "gpus": 1, "gpu_memory": "24GiB"}
+    local = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    assert plan(**flags, dataset=local)["micro_batch_tokens"] == 100 + 16 * 20
+    assert plan(**flags, dataset=local, lora_dropout=0.1)["micro_batch_tokens"] == 16 * 120
+    assert plan(**flags, dataset=tmp_path / "elsewhere.jsonl")["micro_batch_tokens"] == 16 * 120
 
 
 def test_the_host_must_hold_what_is_offloaded(eight, capsys):

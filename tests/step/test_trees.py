@@ -6,12 +6,15 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from qlora_dist.data.batch.collate import pack_row
+from qlora_dist.data.cache.store import Example
 from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.step import scorer
@@ -56,6 +59,19 @@ def test_a_random_tree_gives_each_examples_own_loss_and_gradient(family, example
     found = scorer_of(fast, KERNELS)(scorer.MicroBatch(examples, head_chunk_tokens=16, share_prefixes=True))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
     found, expected = gradient(found.mean(), fast), gradient(expected.mean(), model)
+    assert (found - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_a_supervised_prefix_goes_through_a_trained_head_once():
+    model = copy.deepcopy(twins("llama")[0]).unload().requires_grad_(True)
+    fast = copy.deepcopy(model)
+    use_fast_step(fast, torch.float32, KERNELS)
+    rows = np.array([[*range(3, 33), first, first] for first in (40, 41, 42)])
+    examples = [Example(ids, ids) for ids in rows]
+    assert len(pack_row(examples, torch.device("cpu"), share=True).targets) == 29 + 3 * 2
+    batch = scorer.MicroBatch(examples, head_chunk_tokens=16, share_prefixes=True, weighs_tokens_alike=True)
+    found = gradient(-scorer_of(fast, KERNELS)(batch).mean(), fast)
+    expected = gradient(model(input_ids=torch.tensor(rows), labels=torch.tensor(rows)).loss, model)
     assert (found - expected).norm() <= 1e-4 * expected.norm()
 
 

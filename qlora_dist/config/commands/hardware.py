@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from qlora_dist.config.fields import flag, require_at_least
 from qlora_dist.errors import InputError
 
+NO_DATASET = "YOUR_DATA"
+"""Stands in the command that `plan` prints, if the data isn't named."""
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B", re.IGNORECASE)
 
 

@@ -28,6 +28,8 @@ class PackedRow:
     """Those positions, each once."""
     targets: Tensor
     """[supervised]"""
+    repeats: Tensor | None
+    """[supervised]: if given, `predict_from` and `targets` have each pair only once, and this says which is whose."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,19 @@ def pack_row(examples: Sequence[Example], device: torch.device, *, share: bool) 
         before_target = np.flatnonzero(example.labels[1:] != IGNORE_LABEL)
         predict_from.append(segments.positions(leaf)[before_target])
         targets.append(example.labels[before_target + 1])
+    pairs = np.stack([np.concatenate(predict_from), np.concatenate(targets)])
+    repeats = None
+    if pairs.shape[1] > len(positions):
+        # A supervised prefix would go through the head once for each example.
+        pairs, repeats = np.unique(pairs, axis=1, return_inverse=True)
     return PackedRow(
         input_ids=to_device(np.concatenate(tree.tokens)[None], device),
         position_ids=to_device(positions[None], device),
         segments=segments,
-        predict_from=to_device(np.concatenate(predict_from), device),
-        needed=to_device(np.unique(np.concatenate(predict_from)), device),
-        targets=to_device(np.concatenate(targets), device),
+        predict_from=to_device(pairs[0].copy(), device),
+        needed=to_device(np.unique(pairs[0]), device),
+        targets=to_device(pairs[1].copy(), device),
+        repeats=None if repeats is None else to_device(repeats.ravel(), device),
     )
 
 

@@ -68,6 +68,12 @@ def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int
     return order, overlaps
 
 
+def common_prefix(sequences: Sequence[np.ndarray]) -> int:
+    """How many leading tokens all sequences share, if that is worth sharing."""
+    least = min(sort_by_prefix(sequences)[1][1:], default=0)
+    return least if least >= SHORTEST_SHARED else 0
+
+
 def typical_prefix(sequences: Sequence[np.ndarray]) -> int:
     """How many leading tokens the median sequence shares with its neighbour, if that is worth sharing."""
     _, overlaps = sort_by_prefix(sequences)

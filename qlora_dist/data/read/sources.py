@@ -93,6 +93,11 @@ def report_left_out(sources: list[Source]) -> None:
             report_unread_files(folder, read)
 
 
+def is_local(spec: SourceSpec) -> bool:
+    """Whether the source is on this machine, so that reading it downloads nothing."""
+    return Path(spec.path).expanduser().is_dir() or bool(_named_files(spec))
+
+
 def _named_files(spec: SourceSpec) -> list[Path]:
     path = Path(spec.path).expanduser()
     if path.exists():

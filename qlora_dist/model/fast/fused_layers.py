@@ -45,6 +45,13 @@ def fuse_adapters(model: PreTrainedModel, dtype: torch.dtype) -> None:
             module.forward = functools.partial(_dora_forward, module, dtype)
 
 
+def share_adapter_inputs(model: PreTrainedModel) -> None:
+    """peft would widen each adapter's input to float32, for autocast to narrow it again and keep that copy."""
+    for module in model.modules():
+        if isinstance(module, lora.Linear) and not module.lora_variant:
+            module.cast_input_dtype_enabled = False
+
+
 def fuse_norms(model: nn.Module) -> None:
     for module in model.modules():
         if type(module).__name__ in _NORMS:

@@ -24,6 +24,8 @@ def use_fast_step(model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) 
         fused_layers.fuse_norms(model)
     if Kernel.LORA in kernels:
         fused_layers.fuse_adapters(model, dtype)
+    else:
+        fused_layers.share_adapter_inputs(model)
     if Kernel.PROJECTIONS in kernels:
         fused_layers.fuse_attention(find_blocks(model), dtype)
     if Kernel.MLP in kernels:

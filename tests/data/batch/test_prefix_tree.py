@@ -29,9 +29,11 @@ def test_a_packed_row_predicts_each_supervised_token_from_all_that_came_before_i
         path = row.segments.positions(segment).tolist()
         assert [positions[at] for at in path] == list(range(len(path)))
         contexts |= {at: [ids[before] for before in path[: count + 1]] for count, at in enumerate(path)}
+    pairs = torch.stack([row.predict_from, row.targets], dim=1)
+    assert len(pairs) <= len(ids) + len(examples)
     assert [
         (contexts[at], target)
-        for at, target in zip(row.predict_from.tolist(), row.targets.tolist(), strict=True)
+        for at, target in (pairs if row.repeats is None else pairs[row.repeats]).tolist()
     ] == [
         (example.input_ids[: at + 1].tolist(), label)
         for example in examples

@@ -1,0 +1,96 @@
+"""The traces in docs/memory.md. Exits 1 if the plan is off. It needs g++ and the CPU build of torch.
+
+python -m benchmarks.plan_trace [WORD ...] [--explain]
+"""
+
+import argparse
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+from tests.gpu import emulator
+
+emulator.install()
+
+from benchmarks.plan_trace.trace import GIB, Case, Trace, trace  # noqa: E402
+
+PREFIX = {"examples": 64, "shared": 2000, "own": 100}
+FSDP1 = {"strategy": "fsdp1"}
+ZERO3 = {"strategy": "zero3"}
+# Where a micro-batch holds one or two examples, more of them would only repeat it.
+CASES = [
+    Case("llama3-8b"),
+    Case("llama3-8b", **PREFIX),
+    Case("llama3-8b", gib=24, examples=4),
+    Case("llama3-8b", gib=24, **PREFIX),
+    Case("llama3-70b", 2, examples=4),
+    Case("llama3-70b", 2, **PREFIX),
+    Case("llama3-70b", 16),
+    Case("llama3-70b", 16, **PREFIX),
+    Case("llama3-70b", 2, examples=4, flags=FSDP1),
+    Case("llama3-70b", 2, **PREFIX, flags=FSDP1),
+    Case("llama3-70b", 16, flags=FSDP1),
+    Case("llama3-70b", 16, **PREFIX, flags=FSDP1),
+    Case("llama3-8b", gib=15, card=emulator.T4, examples=2),
+    Case("pythia-6.9b", gib=24, examples=2),
+    Case("llama3-70b", 16, flags=ZERO3),
+    Case("llama3-8b", gib=15, card=emulator.T4, **PREFIX),
+    Case("gemma2-9b", gib=40, examples=2, own=6000),
+    Case("mixtral-8x7b", gib=48, examples=2),
+    Case("llama3-8b", 8, flags={"lora_r": 0, "quantization": "none"}, own=8192, examples=24),
+]
+COLUMNS = (
+    "model",
+    "cards",
+    "strategy",
+    "shared + own tokens",
+    "examples",
+    "micro-batch",
+    "recomputed",
+    "plan, GiB",
+    "trace, GiB",
+    "error",
+)
+
+
+def name_cells(case: Case) -> list[str]:
+    model = case.shape + (", every weight" if case.flags.get("lora_r") == 0 else "")
+    cards = f"{case.cards} x {case.gib} GiB" + (", T4" if case.card is emulator.T4 else "")
+    strategy = case.flags.get("strategy", "fsdp" if case.cards > 1 else "single")
+    return [model, cards, str(strategy), f"{case.shared:,} + {case.own:,}", str(case.examples)]
+
+
+def figure_cells(result: Trace) -> list[str]:
+    return [
+        f"{result.plan.choices.micro_batch_tokens:,}",
+        str(result.plan.choices.recomputed_blocks),
+        f"{result.planned_bytes / GIB:.1f}",
+        f"{result.peak_bytes / GIB:.1f}",
+        f"{result.error:+.1%}",
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="Take only the cases whose row has one of these.")
+    parser.add_argument("--explain", action="store_true", help="List the largest tensors at each peak.")
+    arguments = parser.parse_args()
+    print(f"| {' | '.join(COLUMNS)} |\n{'| --- ' * len(COLUMNS)}|", flush=True)
+    faults = []
+    for case in CASES:
+        name = " | ".join(name_cells(case))
+        if arguments.words and not any(word in name for word in arguments.words):
+            continue
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            result = process.submit(trace, case).result()
+        print(f"| {name} | {' | '.join(figure_cells(result))} |", flush=True)
+        if arguments.explain:
+            print(result.explain(), flush=True)
+        if fault := result.find_fault():
+            faults.append(f"{name}: {fault}")
+    print("\n".join(faults), file=sys.stderr)
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

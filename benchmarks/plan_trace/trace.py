@@ -1,0 +1,167 @@
+"""One rank of a run at full size: prepared, built and updated by the product's own code, on fake tensors."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.plan_trace import cuda_kernels
+from benchmarks.plan_trace.fake_tensors import FakeCard
+from benchmarks.random_model import write_random_model
+from qlora_dist.checkpoint.folder import RunFolder
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.cache.store import IGNORE_LABEL
+from qlora_dist.model.quantization.codes import BLOCK_SIZE, nested_state
+from qlora_dist.planning.choose import MemoryPlan
+from qlora_dist.runtime.device import claim_device
+from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.runtime.stop import StopListener
+from qlora_dist.training.factory import build_trainer
+from qlora_dist.training.prepare import prepare_run
+from qlora_dist.training.session import Session
+from qlora_dist.training.trainer import Trainer
+from tests.gpu import emulator
+
+T = TypeVar("T")
+GIB = 2**30
+_TOLERANCE = 0.1
+_LISTED_TENSORS = 20
+# Past the tokenizer's special tokens, and inside every vocabulary.
+_TOKENS = (300, 2000)
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: str
+    cards: int = 1
+    gib: float = 80
+    card: emulator.Card = emulator.H100
+    examples: int = 16
+    """In an update."""
+    shared: int = 0
+    """Tokens that all examples start with."""
+    own: int = 2048
+    supervises_shared: bool = False
+    blocks: int | None = None
+    flags: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trace:
+    plan: MemoryPlan
+    memory: int
+    peak_bytes: int
+    at_peak: dict[str, int]
+
+    @property
+    def planned_bytes(self) -> int:
+        """Without the runtime's allowance, which no trace can see."""
+        return self.plan.estimate.total - self.plan.estimate.parts["runtime"]
+
+    @property
+    def error(self) -> float:
+        return self.planned_bytes / self.peak_bytes - 1
+
+    def find_fault(self) -> str | None:
+        """Say how the plan fails this trace, if it does."""
+        if self.plan.fits and self.peak_bytes + self.plan.estimate.parts["runtime"] > self.memory:
+            return "the plan says that it fits, and it doesn't"
+        return f"the plan is off by {self.error:+.1%}" if abs(self.error) > _TOLERANCE else None
+
+    def explain(self) -> str:
+        """List the plan's parts and the trace's largest tensors."""
+        largest = sorted(self.at_peak.items(), key=lambda item: -item[1])[:_LISTED_TENSORS]
+        rows = [*((f"plan: {name}", size) for name, size in self.plan.estimate.parts.items()), *largest]
+        return "\n".join(f"{size / GIB:8.2f} GiB  {name}" for name, size in rows if size)
+
+
+class _FirstRank(Ranks):
+    """Its peers are absent, and taken to say what it says."""
+
+    def gather(self, value: T) -> list[T]:
+        return [value] * self.world_size
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        return value
+
+
+def trace(case: Case) -> Trace:
+    """Load the model and take two updates, the second with the optimizer's state in place."""
+    with fake_trainer(case) as (trainer, card):
+        trainer.update()
+        trainer.update()
+    return Trace(trainer.step_plan.memory_plan, trainer.step_plan.memory, card.peak_bytes, card.at_peak)
+
+
+@contextlib.contextmanager
+def fake_trainer(case: Case) -> Iterator[tuple[Trainer, FakeCard]]:
+    """Build the case's trainer. It uses up the process, which must have the emulator installed."""
+    logging.disable(logging.WARNING)
+    _stand_in(case)
+    ranks = _join(case)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        settings = _write_inputs(case, folder)
+        session = Session(ranks, RunFolder(folder / "run", ranks, [0] * case.cards), StopListener())
+        session.folder.path.mkdir()
+        model, data, run = prepare_run(settings, session)
+        cuda_kernels.install()
+        with FakeCard() as card:
+            yield build_trainer(model, data, run, session), card
+
+
+def _unread_weight(
+    _read: object, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, _peers: object
+) -> tuple[torch.Tensor, object]:
+    packed = torch.empty(shape.numel() // 2 // dtype.itemsize, 1, dtype=dtype, device=device)
+    return packed, nested_state(torch.empty(shape.numel() // BLOCK_SIZE, device=device), shape, kind, dtype)
+
+
+def _stand_in(case: Case) -> None:
+    """For reading the weights, for the start-up check, and for checks of what the other ranks say."""
+    mock.patch("qlora_dist.model.quantization.quantize.quantize", _unread_weight).start()
+    mock.patch("qlora_dist.model.weights.reader.WeightReader.fingerprint", return_value="").start()
+    mock.patch("qlora_dist.step.probe.find_faults", return_value={}).start()
+    mock.patch("qlora_dist.parallel.fsdp1.FlatShard.is_running", return_value=True).start()
+    if case.flags.get("strategy") == "zero3":
+        coordinator = "deepspeed.runtime.zero.partitioned_param_coordinator"
+        mock.patch(f"{coordinator}.assert_ints_same_as_other_ranks").start()
+
+
+def _join(case: Case) -> Ranks:
+    on_node = min(case.cards, 8)
+    emulator.plug_in(dataclasses.replace(case.card, memory=int(case.gib * GIB)), on_node)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.cards))
+    dist.init_process_group("fake", rank=0, world_size=case.cards, store=FakeStore())
+    return _FirstRank(0, case.cards, 0, on_node, claim_device(0, on_node), Ranks.alone().watchdog)
+
+
+def _write_inputs(case: Case, folder: Path) -> Settings:
+    generator = np.random.default_rng(0)
+    shared = generator.integers(*_TOKENS, case.shared).tolist()
+    shared_labels = shared if case.supervises_shared else [IGNORE_LABEL] * case.shared
+    with (folder / "rows.jsonl").open("w") as file:
+        for own in generator.integers(*_TOKENS, (case.examples, case.own)).tolist():
+            print(json.dumps({"input_ids": shared + own, "labels": shared_labels + own}), file=file)
+    flags = {
+        "base_model": str(write_random_model(folder / "model", case.shape, case.blocks, hollow=True)),
+        "dataset": str(folder / "rows.jsonl"),
+        "cache_dir": str(folder / "cache"),
+        "output_dir": str(folder / "run"),
+        "global_batch_size": case.examples,
+        "max_steps": 2,
+        "train_tokens": "none",
+    }
+    return Settings.from_flat(flags | case.flags)
