@@ -9,6 +9,19 @@ from qlora_dist.errors import InputError
 
 DEFAULT_GLOBAL_BATCH_SIZE = 16
 
+OptimizerName = Literal[
+    "adamw_torch_fused",
+    "adamw_torch",
+    "adamw_torch_8bit",
+    "adamw_torch_4bit",
+    "adamw_8bit",
+    "adamw_bnb_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+    "adafactor",
+    "sgd",
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings:
@@ -83,18 +96,9 @@ class OptimizerSettings:
         aliases=("warmup_ratio",),
     )
     warmup_epochs: float | None = flag(None, "The warm-up in epochs, instead of warmup_steps.")
-    optim: Literal[
-        "adamw_torch_fused",
-        "adamw_torch",
-        "adamw_torch_8bit",
-        "adamw_torch_4bit",
-        "adamw_8bit",
-        "adamw_bnb_8bit",
-        "paged_adamw_8bit",
-        "paged_adamw_32bit",
-        "adafactor",
-        "sgd",
-    ] = flag("adamw_torch_fused", "The optimizer. adamw_torch_8bit and adamw_torch_4bit are torchao's.")
+    optim: OptimizerName = flag(
+        "adamw_torch_fused", "The optimizer. adamw_torch_8bit and adamw_torch_4bit are torchao's."
+    )
     optim_args: dict[str, Any] | str | None = flag(
         None, "Arguments of the optimizer's class, as a mapping or as key=value,key=value."
     )

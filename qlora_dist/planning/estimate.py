@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
-from qlora_dist.config.training import OptimizerSettings
+from qlora_dist.config.training import OptimizerName, OptimizerSettings
 from qlora_dist.planning.sizes import ModelSizes, UnitSize
 
 _MIB = 2**20
@@ -41,7 +41,7 @@ class Setup:
     ranks_per_copy: int
     offload: bool
     on_cpu: bool
-    optim: str = OptimizerSettings.optim
+    optim: OptimizerName = OptimizerSettings.optim
     device_overhead: int = 0
     """What a run has measured of the context, the collectives' buffers and other processes. 0 if nothing."""
 

@@ -37,7 +37,8 @@ class Continuations:
         if "position_ids" in inspect.signature(model.forward).parameters:
             tensors["position_ids"] = positions[:, new].clamp(min=0)
         # A purely recurrent model's state holds no padding, so it takes the mask only once.
-        has_attention = hasattr(model.config.get_text_config(), "num_attention_heads")
+        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+        has_attention = set(layer_types) != {"linear_attention"}
         if with_mask and (has_attention or not self._cache):
             tensors["attention_mask"] = (positions >= 0).long()
         inputs = {name: to_device(tensor, device) for name, tensor in tensors.items()}

@@ -93,7 +93,7 @@ def _find_lengths(settings: Settings, source: ModelSource) -> Lengths:
 
 def _sample(settings: DataSettings, source: ModelSource) -> Lengths:
     """Of the first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
-    sources = []
+    sources: list[str | dict[str, object]] = []
     for spec in parse_sources(settings.dataset, "dataset"):
         if not is_local(spec):
             raise InputError(f"{spec.path} isn't on this machine.", "Leave out --max_length to read it.")

@@ -33,6 +33,7 @@ class Rendering:
         tools: Tools,
         *,
         as_prompt: bool = False,
+        prompts: dict[int, str] | None = None,
     ) -> None:
         self._template = template
         self._markers = markers
@@ -44,7 +45,7 @@ class Rendering:
         self._spans: dict[int, Span] = {}
         self._cues: dict[str, str] = {}  # by the role of the message before the turn
         self._gaps: dict[str, str] = {}  # between two answers in a row, by the marker that ends the first
-        self._prompts: dict[int, str] = {}
+        self._prompts = {} if prompts is None else prompts  # shared by a conversation's renderings
         self._prompts_rendered = 0
         self._as_rendered = self.text = template.render(messages, tools, as_prompt=as_prompt)
         ending = markers.call if "tool_calls" in messages[-1] else markers.text
@@ -56,9 +57,9 @@ class Rendering:
 
     def of(self, messages: list[Message], *, as_prompt: bool = False) -> "Rendering":
         """Renders the first of these messages, of which the last may be changed if it is an answer."""
-        other = Rendering(self._template, self._markers, messages, self.tools, as_prompt=as_prompt)
-        other._prompts = self._prompts
-        return other
+        return Rendering(
+            self._template, self._markers, messages, self.tools, as_prompt=as_prompt, prompts=self._prompts
+        )
 
     def up_to(self, index: int) -> "Rendering":
         """The conversation as it stood after the message at `index`."""
