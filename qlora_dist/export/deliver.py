@@ -3,8 +3,12 @@
 import gc
 import logging
 import os
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
 
 from qlora_dist.checkpoint.folder import MERGED_FOLDER, claim_folder
+from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import ExitCode
 from qlora_dist.reporting.result import RunResult
@@ -43,5 +47,13 @@ def _merge_unless_done(settings: Settings) -> None:
             folder.move_aside([merged], "replaced")
         gc.collect()
         model = settings.model
-        located = {"base_model": model.base_model, "revision": model.revision}
+        located = {"base_model": model.base_model, "revision": _commit_of_run(model)}
         merge_adapter(folder.path, merged, **located, trust_remote_code=model.trust_remote_code)
+
+
+def _commit_of_run(model: ModelSettings) -> str | None:
+    """As the run noted it in the hub's cache. By now the hub may name a newer one, or be out of reach."""
+    if Path(model.base_model).expanduser().is_dir():
+        return model.revision
+    config = try_to_load_from_cache(model.base_model, "config.json", revision=model.revision)
+    return Path(config).parent.name if isinstance(config, str) else model.revision

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from qlora_dist.checkpoint.folder import partial_folder
-from qlora_dist.errors import InputError
+from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.runtime.files import replace_durably, sync
 from qlora_dist.runtime.memory import format_bytes
 
@@ -41,10 +41,10 @@ def appearing_whole(target: Path, needed_bytes: int) -> Iterator[Path]:
         shutil.rmtree(partial)  # What a killed merge left.
         partial.mkdir()
         if (free := shutil.disk_usage(partial).free) < needed_bytes:
-            raise InputError(
+            raise ExplainedError(
                 f"The model takes {format_bytes(needed_bytes)}, and {target.parent} has"
                 f" {format_bytes(free)} free.",
-                "Make room, or give an --output_dir on another disk.",
+                "Make room and run the same command again, or `qlora-dist merge` onto another disk.",
             )
         yield partial
         for path in partial.iterdir():

@@ -9,7 +9,7 @@ from peft.tuners import lora
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from qlora_dist.errors import InputError
+from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.export import merge
 from qlora_dist.export.merge import merge_adapter
 from qlora_dist.export.verify import MergeFailed
@@ -176,6 +176,14 @@ def test_an_adapter_that_cant_be_merged_is_refused(adapter, fails):
 def test_a_grown_head_that_wasnt_saved_is_refused(adapter, llama, fails):
     peft_adapter(adapter, llama, vocabulary=280, target_modules=["embed_tokens"])
     fails("didn't save lm_head.weight")
+
+
+def test_too_little_room_is_no_bad_input(adapter, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(ExplainedError, match="Make room") as raised:
+        merge_adapter(adapter, tmp_path / "out" / "merged")
+    assert raised.value.exit_code == 1 and not list(tmp_path.glob("out/*"))
 
 
 def test_nothing_is_overwritten(adapter):

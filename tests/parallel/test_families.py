@@ -39,6 +39,7 @@ def test_a_family_matches_plain_transformers_and_merges(base, tmp_path, family):
     outcome = train(tmp_path / "run", 2, **flags, strategy="fsdp", merge=True).succeeded()
     assert outcome.result["fast_path"] == takes_fast_step(family)
     assert ("Taking the plain path" in outcome.console) != takes_fast_step(family)
+    assert ("holds every token's logits in memory" in outcome.console) != takes_fast_step(family)
     expected.check(outcome)
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "merged", attn_implementation="eager")
     assert plain.held_out_loss(merged, flags) == pytest.approx(expected.eval_loss, abs=1e-4)

@@ -99,7 +99,8 @@ def use_own_cache(url, folder):
 def test_a_job_asks_for_the_revision_once_and_every_node_keeps_the_answer(
     server, base, tmp_path, monkeypatch, command
 ):
-    flags = as_argv(**base | {"base_model": "org/model", "max_steps": 1}, output_dir=tmp_path / "out")
+    own = {"base_model": "org/model", "max_steps": 1, "merge": True}
+    flags = as_argv(**base | own, output_dir=tmp_path / "out")
     before = functools.partial(use_own_cache, server.url, tmp_path)
     Job([command, *flags], 2, nodes=[[], []], before=before).wait().succeeded()
     asked = [request for request in server.requests if "/resolve/main/" in request[1]]
