@@ -38,6 +38,13 @@ def fixes(error):
         ("load_in_8bit: false, load_in_4bit: true", "(--quantization nf4) is the default"),
         ("load_in_4bit: false, load_in_8bit: true", "Use --quantization int8"),
         ("load_in_4bit: false", "--quantization none"),
+        ("load_in_4bit: false, bnb_4bit_quant_type: nf4", "--quantization none"),
+        ("load_in_4bit: true, bnb_4bit_quant_type: fp4", "Use --quantization fp4"),
+        ("quantization_bit: 8, quantization_type: nf4", "Use --quantization int8"),
+        ("bnb_4bit_quant_type: fp4", "Use --quantization fp4"),
+        ("sample_packing: true, neat_packing: false", "keeping one changes the run"),
+        ("sample_packing: true, neat_packing: true", "It takes the same value"),
+        ("sequence_len: 512", "--overlong drop"),
         ("adapter: lora", "--quantization none"),
         ("adapter: qlora", "is the default"),
         ("adapter: llama-adapter", "may give another result"),
@@ -75,6 +82,11 @@ def test_advice_depends_on_the_value_however_it_is_given(tmp_path, keys, words):
     for error in (refusal("--config", tmp_path / "run.yaml"), refusal(*argv), from_call.value):
         found = fixes(error)
         assert set(found) == set(given) and all(words in fix for fix in found.values())
+
+
+def test_a_key_is_not_sent_to_a_flag_that_the_config_sets_otherwise():
+    error = refusal("--lora_target_modules", "q_proj", "--lora_target_parameters", "experts.down_proj")
+    assert "Both it and lora_target_modules are --lora_targets" in fixes(error)["lora_target_parameters"]
 
 
 def test_the_tables_name_only_flags_that_exist_and_no_key_that_is_one():

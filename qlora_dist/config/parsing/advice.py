@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import fnmatch
 from collections.abc import Collection, Mapping
+from dataclasses import Field
 
 import yaml
 
@@ -23,10 +24,10 @@ def find_replacement(name: str, flags: Collection[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name, flags, n=1, cutoff=0.75)), None)
 
 
-def advise(name: str, given: Mapping[str, object], flags: Collection[str]) -> str:
+def advise(name: str, given: Mapping[str, object], flags: Mapping[str, Field[object]]) -> str:
     """Word the fix for the unknown key `name`, from its value and the other keys in `given`.
 
-    `flags` are those of the command. Advice about training is for the commands that take training's flags.
+    `flags` are the command's, by each name. Advice about training is for the commands that take training's flags.
     """
     values = {key.replace("-", "_"): _as_typed(value) for key, value in given.items()}
     name = name.replace("-", "_")
@@ -38,6 +39,10 @@ def advise(name: str, given: Mapping[str, object], flags: Collection[str]) -> st
         return advice
     flag = find_replacement(name, flags)
     if flag and name in RENAMED:
+        for other, value in values.items():
+            is_rival = flag == (flags[other].name if other in flags else RENAMED.get(other))
+            if is_rival and value not in (None, values[name]):
+                return f"Both it and {other} are --{flag} here. They differ, so keeping one changes the run."
         return f"Did you mean --{flag}? {_carry_value(name, values[name])}"
     if flag:
         return f"Did you mean --{flag}? If it is another setting, a run without it may give another result."
@@ -71,7 +76,11 @@ def _advise_method(values: Mapping[str, object]) -> str:
         return f"Use --lora_r 0 in place of {keys}: that trains every weight, and the default here is QLoRA."
     if "quantization" in values:
         return f"Remove {keys}: --quantization {values['quantization']} says how the base is stored."
-    if values.get("load_in_4bit") or bits == 4 or "qlora" in kinds:
+    code = values.get("bnb_4bit_quant_type") or values.get("quantization_type")
+    # The code asks for 4 bits only where it stands alone: TRL writes one beside `load_in_4bit: false` too.
+    if values.get("load_in_4bit") or bits == 4 or "qlora" in kinds or (code and keys in METHOD_KEYS):
+        if code == "fp4":
+            return f"Use --quantization fp4 in place of {keys}."
         return f"Remove {keys}: LoRA on a 4-bit base (--quantization nf4) is the default."
     if values.get("load_in_8bit") or bits == 8:
         return f"Use --quantization int8 in place of {keys}."
@@ -87,6 +96,8 @@ def _carry_value(name: str, value: object) -> str:
         )
     if flag == "eval_fraction" and isinstance(value, int | float) and value >= 1:
         return f"It takes a share of the rows, not a count: divide {value} by their number."
+    if name == "sequence_len":
+        return "It takes the same value. Axolotl drops longer examples; here that takes --overlong drop."
     if flag == "lora_targets" and value == "all":
         return "There, all is all-linear, the default."
     if flag == "init_adapter":

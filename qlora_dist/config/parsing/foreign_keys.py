@@ -27,7 +27,6 @@ RENAMED = {
         "init_adapter": "lora_model_dir adapter_name_or_path",
         "train_tokens": "tokens add_tokens add_special_tokens new_special_tokens",
         "dtype": "torch_dtype bnb_4bit_compute_dtype",
-        "quantization": "bnb_4bit_quant_type quantization_type",
         "system_prompt": "default_system default_system_message",
         "chat_template": "chat_template_path chat_template_jinja",
         "cache_dir": "dataset_prepared_path",
@@ -38,7 +37,10 @@ RENAMED = {
 }
 
 # Together these say whether there is an adapter, and how the base is stored.
-METHOD_KEYS = ("load_in_4bit", "load_in_8bit", "quantization_bit", "adapter", "use_peft", "finetuning_type")
+METHOD_KEYS = (
+    *("load_in_4bit", "load_in_8bit", "quantization_bit", "bnb_4bit_quant_type", "quantization_type"),
+    *("adapter", "use_peft", "finetuning_type"),
+)
 
 # Patterns of keys that steer only speed, memory, logs or the other trainer's plumbing.
 NO_EFFECT = """
