@@ -118,6 +118,8 @@ class Least:
     gpus: int | None
     memory_bytes: int
     max_length: int | None
+    attention_only_bytes: int | None
+    """`memory_bytes` with no adapters on the experts. None unless the run has some."""
 
 
 def least_that_fits(measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths) -> Least:
@@ -128,17 +130,26 @@ def least_that_fits(measure: MeasureModel, settings: Settings, hardware: Hardwar
         sharded = _spread(settings, "ddp")
     sizes = measure(sharded)
 
-    def leanest(on: Hardware, length: int, memory: int | None = None) -> MemoryPlan:
-        room = on.memory if memory is None else memory
-        return choose(sizes, _setup(sharded, on), Workload(length, length), True, room)
+    def leanest(on: Hardware, length: int) -> MemoryPlan:
+        return choose(sizes, _setup(sharded, on), Workload(length, length), True, on.memory)
+
+    def least_memory(of: ModelSizes) -> int:
+        plan = choose(of, _setup(sharded, hardware), Workload(lengths.longest, lengths.longest), True, 0)
+        return math.ceil(plan.estimate.total / USABLE_SHARE)
+
+    attention_only = None
+    if sizes.adapts_experts and not settings.adapter.init_adapter:
+        with contextlib.suppress(InputError):  # Its attention may go by another name.
+            attention_only = least_memory(measure(sharded.replace(lora_targets="attention")))
 
     more = (dataclasses.replace(hardware, ranks=count) for count in _GPU_COUNTS if not hardware.on_cpu)
     shorter = range(_LENGTH_STEP, lengths.longest, _LENGTH_STEP)
     fitting = bisect.bisect_left(shorter, True, key=lambda length: not leanest(hardware, length).fits)
     return Least(
         gpus=next((on.ranks for on in more if leanest(on, lengths.longest).fits), None),
-        memory_bytes=math.ceil(leanest(hardware, lengths.longest, 0).estimate.total / USABLE_SHARE),
+        memory_bytes=least_memory(sizes),
         max_length=shorter[fitting - 1] if fitting else None,
+        attention_only_bytes=attention_only,
     )
 
 

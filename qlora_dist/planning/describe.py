@@ -53,8 +53,13 @@ def as_text(forecast: Forecast) -> str:
     if least:
         ways = [f"{math.ceil(least.memory_bytes / 2**30)} GiB for each {kind}"]
         ways += [f"{least.gpus} such GPUs"] if least.gpus else []
-        ways += [f"--max_length {least.max_length}"] if least.max_length else []
+        ways += [f"--max_length {least.max_length}, which cuts longer examples"] if least.max_length else []
         lines.append(f"With nothing offloaded, it would fit with {', or with '.join(ways)}.")
+        if least.attention_only_bytes:
+            lines.append(
+                "With --lora_targets attention, which trains no experts, it would need"
+                f" {math.ceil(least.attention_only_bytes / 2**30)} GiB for each {kind}."
+            )
     if best:
         lines.append(
             f"The fastest settings that fit ({_summary(best)}; {format_bytes(best.plan.estimate.total)}):"

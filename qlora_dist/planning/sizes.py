@@ -45,6 +45,7 @@ class ModelSizes:
     """The largest layer when dequantised."""
     dense_expert_bytes: int
     """What making one block's experts dense takes, if that is how they are used."""
+    adapts_experts: bool
 
     @property
     def units(self) -> list[UnitSize]:
@@ -114,6 +115,7 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         file_bytes=bare.num_parameters() * stored.itemsize,
         dense_layer_bytes=item * max(weight.numel() for weight in layers) if storage.quantized else 0,
         dense_expert_bytes=item * dense_experts,
+        adapts_experts=any(".experts." in it and is_adapter_tensor(it) for it, _ in model.named_parameters()),
     )
 
 

@@ -50,11 +50,22 @@ def test_what_is_offered_instead_does_fit(plan, eight):
     answer = plan(**flags)
     least = answer["would_fit"]
     assert not answer["fits"]
-    assert least["gpus"] > 2
+    assert least["gpus"] > 2 and least["attention_only_bytes"] is None
     assert plan(**flags | {"gpus": least["gpus"]})["fits"]
     assert plan(**flags | {"max_length": least["max_length"]})["fits"]
     assert plan(**flags | {"gpu_memory": f"{least['memory_bytes'] / GIB + 0.001}GiB"})["fits"]
     assert not plan(**flags | {"gpu_memory": f"{least['memory_bytes'] / GIB - 0.01}GiB"})["fits"]
+
+
+def test_a_mixture_is_offered_adapters_on_attention_alone(plan, tmp_path, capsys):
+    write_config(tmp_path, "mixtral-8x7b")
+    flags = {"base_model": tmp_path, "max_length": 1024, "gpus": 1, "gpu_memory": "8GiB"}
+    least = plan(**flags)["would_fit"]
+    assert least["attention_only_bytes"] < least["memory_bytes"]
+    flags["gpu_memory"] = f"{least['attention_only_bytes'] / GIB + 0.001}GiB"
+    assert plan(**flags, lora_targets="attention")["fits"]
+    assert run(["plan", *as_argv(**flags)]) == 0
+    assert "--lora_targets attention, which trains no experts" in capsys.readouterr().out
 
 
 def test_the_command_parses_back_to_the_settings(plan, llama):
