@@ -10,11 +10,14 @@ from qlora_dist.checkpoint import stored
 from qlora_dist.runtime.files import json_bytes
 
 LIST_FILE = ".written.json"
-MODEL_FILES = ("adapter_model.*", "adapter_config.json", "model.safetensors*", "model-*-of-*.safetensors")
+# No wider than this: a user's adapter_model.gguf or model.safetensors.bak is not to be moved or uploaded.
+_ADAPTER = (stored.ADAPTER_FILE, "adapter_model.bin", "adapter_config.json")
+_WHOLE_MODEL = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+MODEL_FILES = (*_ADAPTER, *_WHOLE_MODEL)
 _CARD = "README.md"
 _BESIDE_ANY = (_CARD, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-WITH_AN_ADAPTER = (*MODEL_FILES[:2], *_BESIDE_ANY)
-WITH_A_WHOLE_MODEL = (*MODEL_FILES[2:], *_BESIDE_ANY, "config.json", "generation_config.json")
+WITH_AN_ADAPTER = (*_ADAPTER, *_BESIDE_ANY)
+WITH_A_WHOLE_MODEL = (*_WHOLE_MODEL, *_BESIDE_ANY, "config.json", "generation_config.json")
 
 
 def list_bytes(folder: Path, after_each_file: Callable[[], object] = lambda: None) -> bytes:

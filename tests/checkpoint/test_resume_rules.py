@@ -49,7 +49,7 @@ def test_another_result_is_refused_with_each_difference(base, finished, tmp_path
         "base_model": tiny.save_tiny_model(tmp_path / "other", seed=1),
     }
     words = ["--learning_rate was 0.003, and is now 0.01", "training data", "base model's", "--resume never"]
-    assert_fails_with(train(finished, **{**base, **changes}), 2, *words)
+    assert_fails_with(train(finished, **{**base, **changes}), 2, *words, f"--init_adapter {finished}")
     assert contents(finished) == before
 
 

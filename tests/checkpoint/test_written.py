@@ -1,6 +1,7 @@
 """No file is trusted for being there, and only what a run wrote is ever moved or deleted."""
 
 import dataclasses
+import json
 import os
 import shutil
 
@@ -23,7 +24,7 @@ from qlora_dist.runtime.ranks import Ranks
 from tests import tiny
 from tests.checkpoint.test_folder import FORMAT_1, cut_short
 from tests.export.adapters import peft_adapter
-from tests.ranks import train
+from tests.ranks import command, train
 from tests.runtime.outcomes import assert_fails_with, assert_same_run, checkpoints, contents, flip_last_bit
 
 ADAPTER = "adapter_model.safetensors"
@@ -131,8 +132,12 @@ class TestAFinishedRun:
         outcome = train(finished, config=finished / "run_config.yaml", resume="never")
         assert_fails_with(outcome, 2, "--config needs")
 
-    def test_leaves_the_users_files_when_it_is_moved_aside(self, finished):
+    @pytest.mark.parametrize("has_list", [True, False])
+    def test_leaves_the_users_files_when_it_is_moved_aside(self, finished, has_list):
+        if not has_list:
+            (finished / written.LIST_FILE).unlink()
         own = (
+            "adapter_model.gguf",
             "config.json",
             "tokenizer.model",
             "logs/slurm.out",
@@ -178,12 +183,22 @@ def test_a_template_where_the_run_will_save_its_own_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_that_was_misread_is_not_resumed_but_serves_as_a_first_adapter(tmp_path):
-    """Other rows stand for the same rows read otherwise: a record has only the tokens' fingerprint."""
+    """The stored run's rows, one with a mark that its release overlooked: the record is the same with it."""
+    stored = map(json.loads, (FORMAT_1 / "train.jsonl").read_text().splitlines())
+    rows = [
+        {
+            "messages": [
+                {"role": "user", "content": row["prompt"]},
+                {"role": "assistant", "content": row["completion"], "train": index > 0},
+            ]
+        }
+        for index, row in enumerate(stored)
+    ]
     checkpoint = shutil.copytree(FORMAT_1 / "checkpoint-2", tmp_path / "run/checkpoint-2")
     flags = {
         "config": FORMAT_1 / "settings.yaml",
         "base_model": FORMAT_1 / "model",
-        "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.sums(8, seed=3)),
+        "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", rows),
         "cache_dir": tmp_path / "cache",
     }
     refused = train(tmp_path / "run", **flags)
@@ -191,6 +206,7 @@ def test_a_run_that_was_misread_is_not_resumed_but_serves_as_a_first_adapter(tmp
     assert "--max_length" not in refused.console.partition("Error: ")[2]
     train(tmp_path / "further", **flags, init_adapter=checkpoint, max_steps=1).succeeded()
     merge_adapter(checkpoint, tmp_path / "merged", base_model=str(FORMAT_1 / "model"))
+    command("evaluate", adapter=checkpoint, **flags).succeeded()
 
 
 @pytest.mark.parametrize("change", ["none", "template", "tokens"])
