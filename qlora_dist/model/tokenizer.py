@@ -1,6 +1,7 @@
 """A run's tokenizer: the one that it starts from, with the tokens that it adds."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
@@ -36,8 +37,10 @@ def add_named_tokens(
     Only a token with which the chat `template` marks turns becomes special: a server drops those from answers.
     """
     frame = _frame_of_turns(tokenizer, template)
-    for name in [name for name in names if not _is_one_token(tokenizer, name)]:
-        tokenizer.add_tokens([AddedToken(name, special=name in frame, normalized=False)], name in frame)
+    new = [name for name in names if not _is_one_token(tokenizer, name)]
+    # Each call rebuilds the tokenizer's search for added tokens, and a run may name thousands.
+    for special, group in itertools.groupby(new, lambda name: name in frame):
+        tokenizer.add_tokens([AddedToken(name, special=special, normalized=False) for name in group], special)
 
 
 def allow_in_text(tokenizer: "PreTrainedTokenizerBase", names: Collection[str], template: str | None) -> None:

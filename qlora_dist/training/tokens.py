@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_MOST_SHOWN = 20
+
 
 def settle_tokenizer(source: ModelSource, settings: Settings, first_adapter: "SavedAdapter | None") -> None:
     """Give `source` the first adapter's tokenizer and template, or the base's, with the tokens of --train_tokens."""
@@ -35,6 +37,11 @@ def settle_tokenizer(source: ModelSource, settings: Settings, first_adapter: "Sa
     beyond_the_base = tokenizer.get_added_vocab().keys() - published.get_added_vocab().keys()
     allow_in_text(tokenizer, {*names, *beyond_the_base}, template)
     source.run_tokenizer = tokenizer
+    if names:
+        ids = zip(names, source.named_token_ids, strict=True)
+        known = len(published)
+        shown = [f"{name!r} is token {index}{' (new)' * (index >= known)}" for name, index in ids]
+        logger.info(f"--train_tokens: {_first_few(shown)}.")
 
 
 def warn_about_unused_tokens(source: ModelSource, examples: TokenStore) -> None:
@@ -46,8 +53,14 @@ def warn_about_unused_tokens(source: ModelSource, examples: TokenStore) -> None:
             return
         unseen = unseen[~np.isin(unseen, examples[index].input_ids)]
     if len(unseen):
+        shown = [repr(names[token]) for token in unseen.tolist()]
         logger.warning(
-            f"--train_tokens names {', '.join(repr(names[token]) for token in unseen.tolist())}, which never occurs"
+            f"--train_tokens names {_first_few(shown)}, which never occurs"
             " as a token in the training data, so the model won't learn to read or write it."
             "\nFix: Check the spelling against `qlora-dist inspect`."
         )
+
+
+def _first_few(items: list[str]) -> str:
+    rest = len(items) - _MOST_SHOWN
+    return ", ".join(items[:_MOST_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -91,6 +91,7 @@ def first(tagged, tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_checkpoint_tokenises_as_its_run_in_every_command(tagged, first, tmp_path):
+    assert "'<calc>' is token 259 (new)" in first.console
     assert "names '<never>', which never occurs" in first.console
     checkpoint = first.folder / "checkpoint-3"
     data = {"dataset": tagged["eval_dataset"], "cache_dir": tagged["cache_dir"]}
