@@ -177,18 +177,6 @@ def test_a_tested_cell_gives_the_plain_run(run, reference, strategy, features, b
     assert result["strategy"] == ("fsdp" if strategy == "single" and "offload" in features else strategy)
     assert result["fast_path"] and not result["skipped_updates"]
     expected = reference(bundle, features)
-    print(
-        "\nDIFF",
-        strategy,
-        features[0],
-        [
-            f"{a - b:.1e}"
-            for a, b in zip(
-                [*outcome.column("loss"), result["eval_loss"]], [*expected.losses, expected.eval_loss]
-            )
-        ],
-        [f"{a / b - 1:.1e}" for a, b in zip(outcome.column("grad_norm"), expected.grad_norms)],
-    )
     assert result["tokens"] == expected.tokens
     assert outcome.column("loss") == pytest.approx(expected.losses, abs=bundle.loss, rel=0)
     assert result["eval_loss"] == pytest.approx(expected.eval_loss, abs=bundle.loss, rel=0)
