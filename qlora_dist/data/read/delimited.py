@@ -56,7 +56,7 @@ def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterato
             if len(header.names) == 1 and cells[1:] == [""]:  # such as "Dear Sir,", from a semicolon locale
                 options.warn(f"{path}: A {delimiter!r} that ends a line is taken for a delimiter. {_QUOTING}")
             if (text := "".join(cells)).strip():
-                yield Row(line, _values(cells, header, len(text)), len(text))
+                yield Row(line, _values(cells, header, len(text), f"{path}, line {line}"), len(text))
             line = first + reader.line_num
     except csv.Error as error:
         # After a stray quote nobody knows where the next row starts, so this one cannot be dropped.
@@ -96,7 +96,7 @@ def _uses_quoting(path: Path, options: ReadOptions, header: Header) -> bool:
     return needs_quoting or not has_bare_quote
 
 
-def _values(cells: list[str], header: Header, size: int) -> dict[str, object] | BadRow:
+def _values(cells: list[str], header: Header, size: int, place: str) -> dict[str, object] | BadRow:
     if not fits_header(cells, header.names):
         return BadRow(f"The row has {len(cells)} cells, and the header names {header.width}.", _QUOTING)
-    return too_large() if size > MAX_ROW_CHARACTERS else name_cells(cells, header.names)
+    return too_large() if size > MAX_ROW_CHARACTERS else name_cells(cells, header, place)

@@ -54,7 +54,7 @@ def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
             case "tsv":
                 yield from read_delimited(path, options, "\t,;|")
             case "text":
-                yield from read_text(path, options.encoding, options.sample_by)
+                yield from read_text(path, options)
             case "workbook":
                 from qlora_dist.data.read.workbook import read_workbook
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
 
 from qlora_dist.data.rows.values import BadRow, column_key
 from qlora_dist.errors import InputError
 
 TOP_LINES = 60  # the header is in the first half, and the rest shows whether rows fit it
+_LONGEST_NAME = 200  # characters; a longer cell is not compared with the header's names
 Record = tuple[int, list[str]]  # the number of a row's first line, and its cells
 
 
@@ -28,6 +31,11 @@ class Header:
     def width(self) -> int:
         """The number of names."""
         return sum(map(bool, self.names))
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Each column's place in a row, by its `column_key`."""
+        return {column_key(name): index for index, name in enumerate(self.names) if name}
 
 
 def find_header(
@@ -53,28 +61,37 @@ def find_header(
 
 def check_header(header: Header, place: str, warn: Callable[[str], None]) -> None:
     """Refuses a name that is given twice, and says what stands above the header."""
-    keys = [column_key(name) for name in header.names if name]
-    if len(set(keys)) < len(keys):
+    if len(header.positions) < header.width:
         raise InputError(f"{place}: The header {header.names} names a column twice.", "Rename one.")
     texts = [" ".join(filter(None, cells))[:60] for _, cells in header.above]
     if titles := [text for text in texts if not text.startswith("sep=")]:
         warn(f"{place} is the header. What stands above it is left out: {titles}.")
 
 
-def name_cells(cells: Sequence[str | BadRow], names: Sequence[str]) -> dict[str, object] | BadRow:
+def name_cells(cells: Sequence[str | BadRow], header: Header, place: str) -> dict[str, object] | BadRow:
     """Returns a row's values. Text in a column with no name is kept, under the column's number."""
-    values: dict[str, object] = dict(zip(names, cells, strict=False))
-    if "" in values:
-        del values[""]
-        for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
-            is_index = number == 1 and str(cell).isdigit()  # as pandas and R write one
-            if not name and not is_index and str(cell).strip():
-                values.setdefault(f"column {number}", cell)
-    if len(values) > 1 and all(
-        column_key(str(cell)).lstrip("\ufeff") == column_key(name) for name, cell in values.items()
-    ):
+    values: dict[str, object] = dict(zip(header.names, cells, strict=False))
+    if "" in values or len(cells) != len(header.names):
+        values = {}
+        for index, (name, cell) in enumerate(zip_longest(header.names, cells, fillvalue="")):
+            is_index = index == 0 and str(cell).isdigit()  # as pandas and R write one
+            if name or (str(cell).strip() and not is_index):
+                values.setdefault(name or f"column {index + 1}", cell)
+    named_again = {
+        key: index
+        for index, cell in enumerate(cells)
+        if isinstance(cell, str) and len(cell) <= _LONGEST_NAME
+        if (key := column_key(cell).lstrip("\ufeff")) in header.positions
+    }
+    if len(named_again) < max(2, len(header.positions) // 2 + 1):
+        return values
+    if named_again.items() <= header.positions.items():
         return BadRow("The row repeats the header.", "Remove it.")
-    return values
+    # Dropping this row would leave those below it in the wrong columns.
+    raise InputError(
+        f"{place}: The row names the columns again, in another order.",
+        "Save each table as a file of its own.",
+    )
 
 
 def fits_header(cells: Sequence[str], names: Sequence[str]) -> bool:

@@ -1,6 +1,7 @@
 """Excel workbooks: the tables of their visible sheets, with each cell as the text that it shows."""
 
 import io
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,8 @@ from qlora_dist.errors import InputError
 
 _MAX_UNPACKED_BYTES = 256 << 20  # openpyxl holds about ten times that
 _LOCAL_FORMAT_IDS = {*range(23, 37), *range(50, 164)}
+# In a cell's font, or in that of some of its words. A conditional format's follows the fonts.
+_STRUCK = re.compile(rb'<strike(?: val="(?:1|true)")? ?/>')
 _HELD_OUT_TITLES = {"test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"}
 
 
@@ -29,9 +32,8 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
         for sheet, header in _tables(path, sheets, options):
             for number, cells in islice(sheet.rows(), header.line, None):
                 if size := sum(len(str(cell).strip()) for cell in cells):
-                    extra = len(cells) - len(header.names)
-                    values = name_cells(cells + [""] * -extra, header.names + [""] * extra)
-                    yield Row(f"sheet {sheet.title!r}, row {number}", values, size)
+                    place = f"sheet {sheet.title!r}, row {number}"
+                    yield Row(place, name_cells(cells, header, f"{path}, {place}"), size)
     except (
         BadZipFile,
         ParseError,
@@ -119,6 +121,8 @@ def _open(path: Path, options: ReadOptions) -> list[_Sheet]:
     archive = ZipFile(file)
     if any(name.startswith("xl/media/") for name in archive.namelist()):
         options.warn(f"{path} holds pictures, which the model will not see.")
+    if any(_STRUCK.search(archive.read(name).partition(b"<dxfs")[0]) for name in archive.namelist()):
+        options.warn(f"{path} has text that is struck through, and is read all the same.")
     # openpyxl reports this request as made wherever it is absent.
     calculated = b'fullCalcOnLoad="1"' not in archive.read("xl/workbook.xml")
     formulas = openpyxl.load_workbook(file, keep_links=False)

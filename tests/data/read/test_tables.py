@@ -176,3 +176,14 @@ def test_a_comma_that_may_be_text_is_not_dropped_unsaid(tmp_path):
 def test_text_in_a_column_with_no_name_is_accounted_for(prepare):
     data = prepare(prepare.write("a.csv", ",question,,answer\n0,a,Read this first.,b\n"))
     assert data.summary["sources"][0]["unused_columns"] == ["column 3"]
+
+
+def test_a_second_header_is_not_learned(prepare):
+    table = "question,answer,id\nq,a,1\n{}\nr,b,2\n"
+    flags = {"prompt_template": "raw", "bad_rows": "drop"}
+    repeated = prepare.write("repeated.csv", table.format("Question,Answer,No."))
+    assert prepare.marked(repeated, **flags) == ["q«a<|im_end|>»", "r«b<|im_end|>»"]
+    tagged = prepare.write("tagged.csv", "question,answer,task,source\nq,a,question,answer\n")
+    assert prepare.marked(tagged, **flags) == ["q«a<|im_end|>»"]
+    with pytest.raises(InputError, match="line 3: The row names the columns again, in another order"):
+        prepare(prepare.write("swapped.csv", table.format("answer,question,id")), **flags)

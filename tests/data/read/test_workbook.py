@@ -3,6 +3,9 @@ import zipfile
 
 import openpyxl
 import pytest
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
+from openpyxl.styles import Font
 
 from qlora_dist.data.read import workbook
 from qlora_dist.data.read.cell_text import cell_text
@@ -154,3 +157,14 @@ def test_a_workbook_past_the_limit_is_refused(prepare, monkeypatch):
     monkeypatch.setattr(workbook, "_MAX_UNPACKED_BYTES", 1 << 15)
     with pytest.raises(InputError, match="over the limit"):
         prepare(saved(prepare, book(FAQ=[HEADER, ["a" * 30_000, "b"]])))
+
+
+@pytest.mark.parametrize("struck", [None, "cell", "word"])
+def test_struck_text_gets_a_warning(prepare, tmp_path, caplog, struck):
+    book = openpyxl.Workbook()
+    book.active.append(["question", "answer"])
+    book.active.append(["q", CellRichText(TextBlock(InlineFont(strike=struck == "word"), "10"), " 12")])
+    book.active["A2"].font = Font(strike=struck == "cell")
+    book.save(tmp_path / "prices.xlsx")
+    assert prepare.marked(tmp_path / "prices.xlsx", prompt_template="raw") == ["q«10 12<|im_end|>»"]
+    assert ("struck through" in caplog.text) == bool(struck)
