@@ -19,6 +19,7 @@ _CHAT_ONLY_COLUMNS = ("history", "chat_template_kwargs", *REASONING_KEYS)
 _KEYS_READ = {
     "message": "Text is read from 'content', an answer's reasoning from 'reasoning_content', "
     "and 'weight': 0 keeps an answer from being learned.",
+    "request": "A request's 'messages' and 'tools' are read.",
     "part": "A part's text is read from 'text'.",
     "call": "A call's arguments are read from 'arguments'.",
     "tool": "A tool's schema is read from 'parameters'.",

@@ -1,5 +1,6 @@
 """A row as a conversation: its messages or its prompt and answer, and the columns that go with them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ from qlora_dist.data.rows.values import BadRow, as_object, as_objects, as_text, 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 # Under one of its names, some data sets say only how much the model should reason.
 _REASONING_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
+_WRITTEN_LIST = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']""")
+_WRITTEN_ROLE = re.compile(r"""["'](?:role|from)["']: ?["'](\w+)""")
 
 
 @dataclass
@@ -29,8 +32,9 @@ def holds_messages(values: Mapping[str, object], shape: Shape) -> bool:
     """Tells whether a row has messages, which only a chat template can join."""
     if shape.kind == "conversation":
         return True
-    return shape.kind == "prompt and answer" and any(
-        _has_messages(values.get(column), column) for column in (shape.main, shape.answer or "")
+    return shape.kind == "prompt and answer" and (
+        _prompt_has_messages(values.get(shape.main), shape.main)
+        or _has_messages(values.get(column := shape.answer or ""), column)
     )
 
 
@@ -117,13 +121,21 @@ def answer_text(value: object, column: str | None) -> str:
 def _prompt_and_answer(ledger: Ledger, shape: Shape) -> list[Turn]:
     prompt = ledger.read(shape.main)
     answer = ledger.read(column := shape.answer or "")
-    if has_messages := _has_messages(prompt, shape.main):
+    if has_messages := _prompt_has_messages(prompt, shape.main):
+        if isinstance(request := prompt, dict) and "messages" in request:  # as in OpenAI's preference pairs
+            fields = fields_of(request, repr(shape.main))
+            prompt = take(fields, "messages")
+            if "tools" in fields and "tools" not in ledger and not ledger.ignores("tools"):
+                ledger["tools"] = take(fields, "tools")
+            ledger.leave("request", fields, request)
         turns = [turn._replace(learn=False) for turn in _read_cell(prompt, shape.main, ledger)]
     else:
         text = as_text(prompt, f"The column {shape.main!r}")
         turns = [plain_turn("user", f"{text}\n\n{extra}" if (extra := read_input(ledger, shape)) else text)]
     # After messages, a list is more of them, however it is misspelled.
-    if _has_messages(answer, column) or (has_messages and isinstance(answer, list)):
+    if _has_messages(answer, column) or (
+        has_messages and (isinstance(answer, list) or _written_roles(answer))
+    ):
         turns = _joined(turns, _read_cell(answer, column, ledger))
     elif answer is not None:
         turns.append(plain_turn("assistant", answer_text(answer, column)))
@@ -131,6 +143,20 @@ def _prompt_and_answer(ledger: Ledger, shape: Shape) -> list[Turn]:
         start = int(turns[0].message["role"] == "system")
         turns[start:start] = _history(ledger)
     return turns
+
+
+def _prompt_has_messages(cell: object, column: str) -> bool:
+    # A transcript that ends in an answer asks for none: it is the text to judge or to sum up.
+    if _written_roles(cell)[-1:] in (["user"], ["human"], ["tool"]):
+        return True
+    return _has_messages(cell, column) or (isinstance(cell, dict) and "messages" in cell)
+
+
+def _written_roles(cell: object) -> list[str]:
+    """Of a list of messages in a table's cell. Python's spelling counts too, to be refused and not learned."""
+    if isinstance(cell, str) and cell.endswith("]") and _WRITTEN_LIST.match(cell):
+        return _WRITTEN_ROLE.findall(cell)
+    return []
 
 
 def _has_messages(cell: object, column: str) -> bool:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from qlora_dist.data.rows.ledger import Fields, Ledger, fields_of, take
 from qlora_dist.data.rows.names import is_empty, snake_case
-from qlora_dist.data.rows.parts import Content, read_content
+from qlora_dist.data.rows.parts import Content, is_result, read_content
 from qlora_dist.data.rows.tools import read_call
-from qlora_dist.data.rows.values import BadRow, as_object, as_objects, as_text, parse_json
+from qlora_dist.data.rows.values import BadRow, as_object, as_objects, parse_json
 from qlora_dist.data.rows.verdicts import take_marks
 
 Message = dict[str, Any]
@@ -51,7 +51,7 @@ def is_message(value: object) -> bool:
 def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
     """Reads a list of messages. One that carries tools' results gives a turn for each."""
     _check_count(entries)
-    turns = []
+    turns: list[Turn] = []
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, dict) and len(entry) == 2:  # nearly all are a role and a text
             role = entry.get("role") or entry.get("from")
@@ -59,7 +59,9 @@ def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
             if isinstance(text, str) and isinstance(role, str) and role in _ROLES and role != "function_call":
                 turns.append(plain_turn(_ROLES[role], text))
                 continue
-        turns += _read_message(as_object(entry, f"Message {number}"), f"Message {number}", ledger)
+        what = f"Message {number}"
+        is_asked = bool(turns) and turns[-1].message["role"] in ("user", "tool")
+        turns += _read_message(as_object(entry, what), what, ledger, is_asked=is_asked)
     _check_count(turns)
     return turns
 
@@ -71,9 +73,16 @@ def _check_count(messages: Sequence[object]) -> None:
         )
 
 
-def _read_message(entry: Fields, what: str, ledger: Ledger) -> list[Turn]:
+def _read_message(entry: Fields, what: str, ledger: Ledger, *, is_asked: bool) -> list[Turn]:
     fields = fields_of(entry, what)
-    spelled = str(take(fields, *_ROLE_KEYS) or ("user" if "parts" in fields else "")).strip().lower()
+    spelled = str(take(fields, *_ROLE_KEYS) or "").strip().lower()
+    if not is_empty(parts := fields.get("parts")):
+        # Vertex takes a lone part for a list and a string for a text part. It also lets the user's role be
+        # left out, but where an answer is due, text with no role may as well be that answer.
+        listed = parts if isinstance(parts, list) else [parts]
+        fields["parts"] = listed = [{"text": it} if isinstance(it, str) else it for it in listed]
+        if not spelled and (not is_asked or any(map(is_result, listed))):
+            spelled = "user"
     if spelled not in _ROLES:
         cause = f"has the unknown role {spelled!r}" if spelled else "has no 'role' or 'from'"
         raise BadRow(f"{what} {cause}.", "Use system, user, assistant or tool.")
@@ -110,7 +119,8 @@ def _read_message(entry: Fields, what: str, ledger: Ledger) -> list[Turn]:
     allowed = take_marks(fields, what, ledger, is_answer=role == "assistant")
     message = _message(role, content, fields, ledger)
     rest = ledger.leave(f"{role} message", fields, entry, passed_on=True)
-    message |= {key.lower(): item for key, item in rest.items() if key.lower() not in message}
+    taken = (*message, *REASONING_KEYS)
+    message |= {key.lower(): item for key, item in rest.items() if key.lower() not in taken}
     if results and not content.text:
         return results
     if role != "assistant":
@@ -126,11 +136,10 @@ def _message(role: str, content: Content, fields: Fields, ledger: Ledger) -> Mes
     if role == "tool":
         message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if key in fields}
     elif role == "assistant":
-        keys = [key for key in REASONING_KEYS if key in fields and not ledger.ignores(key)]
+        keys = [key for key in REASONING_KEYS if isinstance(fields.get(key), str) and not ledger.ignores(key)]
         message |= {key: fields.pop(key) for key in keys}
         if content.reasoning and not any(message[key] == content.reasoning for key in keys):
-            own = as_text(message.get("reasoning_content"), "The key 'reasoning_content'")
-            message["reasoning_content"] = own + content.reasoning
+            message["reasoning_content"] = message.get("reasoning_content", "") + content.reasoning
         if content.calls:
             message["tool_calls"] = content.calls
     return message

@@ -10,7 +10,8 @@ _BOOKKEEPING = re.compile(
     r"(.+_)?(id|uid|uuid|guid|idx|index|hash|sha256|md5|url|timestamp)|.+_at|unnamed:_\d+"
     r"|_*index_level_\d+_*|_id"
     # Settings of the request that a row was logged from.
-    r"|schema_version|parallel_tool_calls|tool_choice|function_calling_config|cache_control|strict|usage|(finish|stop)_reason"
+    r"|(schema|anthropic)_version|parallel_tool_calls|tool_choice|cache_control|strict|usage|stream|top_[pk]"
+    r"|(function_calling|generation|inference)_config|max_(\w+_)?tokens|(finish|stop)_reason|safety_settings"
 )
 _PROVENANCE = re.compile(
     r"licen[cs]e|date|time|datetime|created|updated|model(_name)?|generator|author|annotator|version"
@@ -55,7 +56,7 @@ def is_harmless(name: str, value: object, *, may_be_answer: bool = False) -> boo
     kind = _kind_of_name(name)
     if kind not in _MOST_WORDS or (kind == "grouping" and may_be_answer):
         return False
-    return all(_is_tag(item, _MOST_WORDS[kind]) for item in (value if isinstance(value, list) else [value]))
+    return _is_tag(value, kind)
 
 
 def refuse_media(name: str, value: object, place: str) -> None:
@@ -72,11 +73,15 @@ def refuse_media(name: str, value: object, place: str) -> None:
         )
 
 
-def _is_tag(value: object, most_words: int) -> bool:
-    if not isinstance(value, str) or value.startswith("{"):
+def _is_tag(value: object, kind: str) -> bool:
+    # An object of settings or `metadata` may hold anything, but a `source` may hold the passage to draw on.
+    may_hold_text = kind in ("source", "grouping")
+    if isinstance(value, list) or (isinstance(value, dict) and may_hold_text):
+        return all(_is_tag(item, kind) for item in (value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, str) or (value.startswith("{") and not may_hold_text):
         return True
-    is_short = value.count(" ") < most_words and (value.isascii() or len(value) <= _LONGEST_NON_ASCII)
-    return (is_short or value.startswith("http")) and not _MEDIA_FILE.search(value[-6:])
+    is_short = value.isascii() or len(value) <= _LONGEST_NON_ASCII or value.startswith("http")
+    return is_short and len(value.split()) <= _MOST_WORDS[kind] and not _MEDIA_FILE.search(value[-6:])
 
 
 @lru_cache(maxsize=4096)

@@ -32,7 +32,7 @@ def read_content(value: object, role: str, what: str, ledger: Ledger) -> Content
     if not isinstance(value, list | dict):
         return Content(as_text(value, f"{what}'s content"))
     parts = value if isinstance(value, list) else [value]
-    if role == "tool" and not (parts and all(_kind(part) == "result" for part in parts)):
+    if role == "tool" and not (parts and all(map(is_result, parts))):
         return Content(_result_text(value, what, ledger))
     if role == "assistant" and isinstance(value, dict) and not (is_typed_part(value) or "parts" in value):
         return Content(json_text(value))
@@ -46,6 +46,11 @@ def is_typed_part(value: object) -> bool:
     if _kind(value) == "text":
         return not value.keys().isdisjoint(("text", "refusal"))
     return bool(_kind(value)) or _is_media(value)
+
+
+def is_result(part: object) -> bool:
+    """Tells whether a part holds a tool's result."""
+    return _kind(part) == "result"
 
 
 def _is_media(part: Fields) -> bool:
@@ -89,7 +94,7 @@ def _read_parts(parts: list[object], what: str, ledger: Ledger) -> Content:
                 content.results.append(_result(body, what, ledger, bare_parts=spelled is None))
         elif kind == "setting":
             take(fields, "cache_point")
-        elif take(fields, "thought") or kind == "reasoning":
+        elif (isinstance(fields.get("thought"), bool) and fields.pop("thought")) or kind == "reasoning":
             content.reasoning += _text(fields, what, ledger, nested=True)
         else:
             content.text += _text(fields, what, ledger, nested=False)

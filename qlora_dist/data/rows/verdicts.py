@@ -38,8 +38,8 @@ _WORDS = {
     **dict.fromkeys(("good", "desirable", "chosen", "accepted", "thumbs_up"), True),
     **dict.fromkeys(("bad", "undesirable", "rejected", "thumbs_down"), False),
 }
-_TRUTHS = _BOOLEANS | _NUMBERS
-_GRADES = _TRUTHS | _WORDS
+_TRUTHS = _BOOLEANS | _NUMBERS | {"yes": True, "no": False}
+_GRADES = _BOOLEANS | _NUMBERS | _WORDS  # a label of yes or no is as often the answer
 # On a whole row, `masked` may as well mean that names were masked in its text.
 VERDICT_COLUMNS = {
     name: good for name, good in (_MARKS | _LABELS | _BOOLEAN_LABELS).items() if name != "masked"

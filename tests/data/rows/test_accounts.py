@@ -116,6 +116,8 @@ def test_a_source_ignores_columns_of_its_own(prepare):
         {"text": "Q: What is the capital of Norway?", "query": "What is the capital of Norway?"},
         {"text": "abc", "url": "https://example.org/a", "lang": "en"},
         {**PLAIN, "prompt": "q", "system": "Be brief.", "parallel_tool_calls": False},
+        {**PLAIN, "max_tokens": 64, "top_p": 0.9, "generationConfig": {"temperature": 0}},
+        {**PAIR, "source": {"name": "forum", "url": "https://example.org/a", "page": 3}},
         {"input_ids": [5, 6], "text": "ab"},
     ],
 )
@@ -128,6 +130,11 @@ def test_what_loses_nothing_gets_no_warning(prepare, row):
     [
         ({**PAIR, "source": "Where is the station?"}, {}, "source"),
         ({**PAIR, "source": ["A passage that the answer draws on."]}, {}, "source"),
+        ({**PAIR, "source": [{"text": "A passage that the answer draws on."}]}, {}, "source"),
+        ({**PAIR, "source": "https://example.org says that it is shut"}, {}, "source"),
+        ({**PAIR, "src": "a=1\nb=2\nc=a+b\nprint(c)"}, {}, "src"),
+        ({"messages": [user("q"), assistant("a", reasoning=["One.", "Two."])]}, QWEN, "reasoning"),
+        ({"messages": [user("q"), assistant([{"text": "a", "thought": "Hmm."}])]}, QWEN, "thought"),
         ({**PAIR, "signature": "add(a, b)"}, {}, "signature"),
         ({"caption": "A cat.", "image": "cat.jpg"}, {"dataset_text_field": "caption"}, "image"),
         (with_tool({"name": "weather", "arguments": "{}", "why": "To know."}), QWEN, "why"),

@@ -54,6 +54,17 @@ TWINS = {
         },
         with_tool(returned='{"sky": "rain"}'),
     ),
+    "Vertex's short forms": (
+        {
+            "contents": [
+                {"parts": "q"},
+                {"role": "model", "parts": {"text": "a"}},
+                {"parts": ["r"]},
+                assistant("b"),
+            ]
+        },
+        TWO_TURNS,
+    ),
     "Vertex's thoughts": (thinking({"text": "Think it over.", "thought": True}), THOUGHTFUL),
     "Bedrock": (
         {
@@ -171,6 +182,25 @@ TWINS = {
         {"messages": [user("q"), assistant(OSLO)]},
         {"messages": [user("q"), assistant('{"city": "Oslo"}')]},
     ),
+    "messages in a table's cells": (
+        {"prompt": json.dumps([SYSTEM, user("q")]), "completion": json.dumps([assistant("a")], indent=1)},
+        PLAIN,
+    ),
+    "transcripts as text": (
+        {"prompt": json.dumps(PLAIN["messages"]), "completion": json.dumps([user("r")])},
+        {"messages": [user(json.dumps(PLAIN["messages"])), assistant('[{"role": "user", "content": "r"}]')]},
+    ),
+    "records as text": (
+        {"prompt": '[{"name": "Kari", "role": "user"}]', "completion": "a"},
+        {"messages": [user('[{"name": "Kari", "role": "user"}]'), assistant("a")]},
+    ),
+    "a request as the prompt": (
+        {
+            "prompt": {"messages": with_tool()["messages"][:-1], "tools": TOOLS, "parallel_tool_calls": True},
+            "completion": [assistant("a")],
+        },
+        {"prompt": with_tool()["messages"][:-1], "completion": [assistant("a")], "tools": TOOLS},
+    ),
     "system_prompt": ({"system_prompt": "Be brief.", "question": "q", "answer": "a"}, PLAIN),
     "reasoning": ({"question": "q", "reasoning": "Think it over.", "answer": "a"}, THOUGHTFUL),
     "history in pairs": ({"instruction": "r", "output": "b", "history": [["q", "a"]]}, TWO_TURNS),
@@ -239,6 +269,9 @@ def test_a_row_sets_the_variables_of_its_template(prepare):
         ({"prompt": "q", "completion": [{"type": "text", "text": "a"}]}, "holds a message's parts"),
         ({"prompt": "q", "completion": [{"role": "asistant", "content": "a"}]}, "unknown role 'asistant'"),
         ({"prompt": [user("q")], "completion": [{"speaker": "bot", "content": "a"}]}, "no 'role'"),
+        ({"prompt": repr([user("q")]), "completion": repr([assistant("a")])}, "'prompt' is not valid JSON"),
+        ({"contents": [*with_tool()["messages"][:3], {"parts": text("a")}]}, "Message 4 has no 'role'"),
+        ({"messages": [user("q"), assistant("a"), assistant("b")]}, "Messages 2 and 3 are answers in a row"),
     ],
 )
 def test_what_cannot_be_read_is_a_bad_row(prepare, row, message):

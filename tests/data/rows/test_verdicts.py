@@ -62,6 +62,7 @@ def test_a_mark_that_cannot_be_obeyed_is_refused(prepare, message, cause):
         ("kto_tag", True, False),
         ("rejected", False, True),
         ("train", True, False),
+        ("train", "Yes", "No"),
         ("weight", 1, 0),
     ],
 )
@@ -115,6 +116,14 @@ def test_pairs_are_refused_with_flags_that_learn_the_chosen_answer(prepare, row)
     (text,) = prepare.marked([row], prompt_column=prompt, completion_column="chosen")
     assert text.endswith("q<|im_end|>\n<|im_start|>assistant\n«good<|im_end|>»\n")
     assert (text.count("«"), text.count("\nq<")) == (1, 1)
+
+
+def test_the_advice_for_openais_pairs_learns_the_preferred_answer(prepare):
+    sides = {"preferred_output": [assistant("good")], "non_preferred_output": [assistant("bad")]}
+    rows = [{"input": {"messages": [user("q")], "tools": []}, **sides}]
+    with pytest.raises(InputError, match="--prompt_column input --completion_column preferred_output"):
+        prepare(rows)
+    assert learned(prepare, rows, prompt_column="input", completion_column="preferred_output") == ["good"]
 
 
 def test_pairs_whose_messages_are_the_chosen_side_are_learned(prepare, caplog):

@@ -30,7 +30,7 @@ def reasoning_of(message: Message) -> list[str]:
     if len(message) == 2 and CLOSE_TAG not in message["content"]:
         return []  # the common case, kept quick
     inline = message["content"].rpartition(CLOSE_TAG)[0].strip().removeprefix(OPEN_TAG)
-    texts = [inline, *(str(message[key]) for key in REASONING_KEYS if message.get(key))]
+    texts = [inline, *(message.get(key, "") for key in REASONING_KEYS)]
     return [text for text in texts if text.strip()]
 
 
@@ -99,7 +99,7 @@ def write_reasoning(prompt: str, message: Message, bare_turn: str) -> str:
 
 
 def _field(message: Message) -> str:
-    return next((it for key in REASONING_KEYS if isinstance(it := message.get(key), str) and it.strip()), "")
+    return next((it for key in REASONING_KEYS if (it := message.get(key, "")).strip()), "")
 
 
 def _without_field(message: Message) -> Message:

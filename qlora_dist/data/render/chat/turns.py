@@ -136,7 +136,10 @@ class Rendering:
                 return end + len(gap)
         prompt = self.prompt(index)
         if not self.text.startswith(prompt):
-            raise _opened_differently(index)
+            raise BadRow(
+                f"Messages {index} and {index + 1} are answers in a row, which the template cannot ask for.",
+                "Join them in one message, which may have both text and tool calls.",
+            )
         if index > _FRESH_PROMPTS and marker and marker in prompt:
             self._gaps[marker] = prompt[prompt.rindex(marker) :]
         return len(prompt)
@@ -151,7 +154,7 @@ class Rendering:
         if index > _FRESH_PROMPTS:
             self._cues[self.messages[index - 1]["role"]] = cue
         if (start := self._after_cue(index, cue)) is None:
-            raise _opened_differently(index)
+            raise unprovable(index, "the template opens it differently when it asks for an answer")
         return start
 
     def _after_cue(self, index: int, cue: str) -> int | None:
@@ -208,10 +211,6 @@ class Rendering:
         for index, before, body in zip(indices, pieces[::2], pieces[1::2], strict=False):
             bounds[index] = (position + len(before), position := position + len(before) + len(body))
         return bounds
-
-
-def _opened_differently(index: int) -> BadRow:
-    return unprovable(index, "the template opens it differently when it asks for an answer")
 
 
 def unprovable(index: int, reason: str) -> BadRow:
