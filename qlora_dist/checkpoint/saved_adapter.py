@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from qlora_dist.model.skeleton import (
     untied_embeddings,
 )
 from qlora_dist.model.source import ModelSource, open_model
-from qlora_dist.model.tokenizer import add_as_first_release, refuse_empty
+from qlora_dist.model.tokenizer import add_as_first_release, find_token, refuse_empty
 from qlora_dist.model.weights.new_tokens import grown_config
 from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
 
@@ -128,10 +129,27 @@ class SavedAdapter:
             tokenizer = self._saved_tokenizer(source)
         else:
             tokenizer = copy.deepcopy(published)
-            add_as_first_release(tokenizer, named)
+            add_as_first_release(tokenizer, named if is_from_first_release else ())
+        if is_from_first_release and (new := [it for it in named if find_token(published, it) is None]):
+            logger.warning(
+                f"The release that trained {self.folder} cut {', '.join(new)} into pieces wherever a row had it."
+                " It is one token now, which the model has not learned there."
+                "\nFix: Train again, or train further with --init_adapter."
+            )
+        elif self.record and not is_from_first_release:
+            self._refuse_lost_tokens(tokenizer, named)
         own = tokenizer.chat_template or published.chat_template
         tokenizer.chat_template = self.record.prompt_format["chat_template"] if self.record else own
         return tokenizer
+
+    def _refuse_lost_tokens(self, tokenizer: PreTrainedTokenizerBase, named: Sequence[str]) -> None:
+        lost = [repr(name) for name in named if find_token(tokenizer, name) is None]
+        lost += [f"the token {token}" for token in self.trained_tokens if token >= len(tokenizer)]
+        if lost:
+            raise InputError(
+                f"{self.folder} was trained with {lost[0]}, but its tokenizer files are missing or lack that.",
+                "Copy tokenizer.json and tokenizer_config.json from the run's folder or one of its checkpoints.",
+            )
 
     def _saved_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
         trust = source.settings.trust_remote_code

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from qlora_dist.checkpoint.saved_adapter import open_adapter
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
+from qlora_dist.errors import InputError
 from qlora_dist.export.merge import merge_adapter
 from qlora_dist.model.source import open_model
 from qlora_dist.model.tokenizer import add_named_tokens, allow_in_text, find_token
@@ -61,7 +62,7 @@ def test_a_row_may_spell_a_named_special_token_but_never_one_that_marks_turns(tm
     assert [token in ids for token in tokenizer.convert_tokens_to_ids(names)] == [True, False, False]
 
 
-def test_a_checkpoint_without_a_tokenizer_gets_its_runs_tokens(tmp_path):
+def test_a_checkpoint_without_a_tokenizer_gets_its_runs_tokens(tmp_path, caplog):
     checkpoint = shutil.copytree(FORMAT_1 / "checkpoint-2", tmp_path / "checkpoint")
     edit(checkpoint / "qlora_dist.json", '"train_tokens": "auto"', '"train_tokens": "<calc>,k"')
     tokenizer = open_adapter(checkpoint).tokenizer(
@@ -69,6 +70,7 @@ def test_a_checkpoint_without_a_tokenizer_gets_its_runs_tokens(tmp_path):
     )
     assert tokenizer.encode("<calc>") == [259]
     assert tokenizer.decode(tokenizer.encode("book"), skip_special_tokens=True) == "book"
+    assert "cut <calc> into pieces" in caplog.text
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +109,16 @@ def test_a_checkpoint_tokenises_as_its_run_in_every_command(tagged, first, tmp_p
     messages = [{"role": role, "content": content} for role, content in contents.items()]
     for folder in (first.folder, checkpoint, tmp_path / "merged"):
         assert AutoTokenizer.from_pretrained(folder).apply_chat_template(messages)["input_ids"] == ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_swapped", [False, True], ids=["deleted", "the base's"])
+def test_an_adapter_that_has_lost_its_tokens_is_refused(tagged, first, tmp_path, is_swapped):
+    copy = shutil.copytree(first.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("tokenizer*"))
+    if is_swapped:
+        tiny.tiny_tokenizer().save_pretrained(copy)
+    with pytest.raises(InputError, match="was trained with '<calc>'"):
+        merge_adapter(copy, tmp_path / "merged")
 
 
 @pytest.mark.slow
