@@ -44,9 +44,9 @@ def folder_splits(folder: Path, name: str | None) -> dict[str, list[Path]]:
 def report_unread_files(folder: Path, read: set[Path]) -> None:
     """Names the files of a folder that no source takes. Notes and other programs' files call for no warning."""
     unread: dict[bool, list[str]] = {True: [], False: []}
-    for path in sorted(folder.rglob("*")):
+    for path in _all_files(folder):
         by_program = _has_part(path, folder, _LEFT_BY_PROGRAMS)
-        if path not in read and not path.is_dir() and (format_of(path) or not by_program):
+        if path not in read and (format_of(path) or not by_program):
             is_metadata = (
                 path.name in _METADATA or _is_saved_state(path) or _is_note(path, folder, _SURELY_NOTE)
             )
@@ -137,6 +137,13 @@ def _data_files(paths: list[Path]) -> list[Path]:
     return exported or [path for path in paths if format_of(path)]
 
 
+def _all_files(folder: Path) -> list[Path]:
+    """Except those in the folder of a run, which may well lie beside its data."""
+    files = [path for path in sorted(folder.rglob("*")) if not path.is_dir()]
+    runs = {path.parent for path in files if path.name == "qlora_dist.json"} - {folder}
+    return [path for path in files if runs.isdisjoint(path.parents)] if runs else files
+
+
 def _has_part(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.match, path.relative_to(folder).parts))
 
@@ -167,8 +174,7 @@ def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
 
     # With the words alone: the library's own search would drop, unsaid, each file that has none of them.
     split_of = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
-    everything = [path for path in sorted(folder.rglob("*")) if not path.is_dir()]
-    own = [path for path in everything if not _has_part(path, folder, _LEFT_BY_PROGRAMS)]
+    own = [path for path in _all_files(folder) if not _has_part(path, folder, _LEFT_BY_PROGRAMS)]
     notes = _NOTE if any(format_of(path) not in (None, "text", "workbook") for path in own) else _SURELY_NOTE
     files = _data_files([it for it in own if not (_is_note(it, folder, notes) or _is_saved_state(it))])
     splits: dict[str, list[Path]] = {}

@@ -56,6 +56,12 @@ def test_among_text_files_only_a_plain_readme_or_licence_is_a_note(prepare, tmp_
     assert "['LICENSE.txt', 'README.md']" in caplog.text
 
 
+def test_a_run_inside_the_folder_is_not_data(prepare, tmp_path):
+    for name in ("faq.jsonl", "output/qlora_dist.json", "output/checkpoint-2/metrics.jsonl"):
+        prepare.write(f"set/{name}", texts(name[:3], 1))
+    assert names(prepare, prepare(tmp_path / "set").train) == ["faq0"]
+
+
 def test_save_to_disk_folders(prepare, tmp_path):
     from datasets import Dataset, DatasetDict
 
