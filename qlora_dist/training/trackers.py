@@ -39,6 +39,11 @@ class RunArguments(TrainingArguments):
     world_size = property(lambda _: launch.world_size())
     process_index = property(lambda _: launch.rank())
     local_process_index = property(lambda _: launch.local_rank())
+    hyperparameters: Mapping[str, object]
+
+    def to_dict(self) -> dict[str, object]:
+        """What trackers record. The other fields keep transformers' defaults, which are untrue of this run."""
+        return dict(self.hyperparameters)
 
 
 def describe_run(
@@ -64,6 +69,16 @@ def describe_run(
         report_to=settings.run.trackers,
         run_name=settings.run.run_name,
     )
+    given = ("warmup_steps", "max_steps", "output_dir", "report_to", "run_name")
+    # Not the data's settings: a system prompt is no tracker's business.
+    args.hyperparameters = {
+        **vars(settings.model),
+        **vars(settings.adapter),
+        **vars(optimizer),
+        **{name: getattr(args, name) for name in given},
+        "num_epochs": cadence.total_steps / cadence.steps_per_epoch,
+        "global_batch_size": settings.batch.update_size(launch.world_size()),
+    }
     args.device = device
     args.n_gpu = int(device.type != "cpu")
     return args

@@ -1,5 +1,6 @@
 """`sft` as users start it and read it."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -95,6 +96,11 @@ def test_the_gate_and_tensorboard(base, tmp_path):
     assert outcome.column("loss") == pytest.approx(
         [(losses[at] + losses[at + 1]) / 2 for at in (0, 2, 4)], abs=1e-4
     )
+    recorded = json.loads(events.Tensors("args/text_summary")[0].tensor_proto.string_val[0])
+    settings = yaml.safe_load((tmp_path / "run_config.yaml").read_text())
+    for name in ("global_batch_size", "lora_r", "dtype", "learning_rate"):
+        assert recorded[name] == settings[name]
+    assert not {"per_device_train_batch_size", "num_train_epochs", "system_prompt"} & set(recorded)
 
 
 def on_a_terminal():
