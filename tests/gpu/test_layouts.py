@@ -179,5 +179,6 @@ def test_accelerate_launch_starts_it(bundles, on_cpu, tmp_path):
     assert_whole_fast_step(outcome)
     assert_same_run(outcome, expected)
     assert (outcome.result["strategy"], outcome.result["world_size"]) == ("fsdp", 2)
+    assert not [noise for noise in ("No backend of type", "Failed to load") if noise in done.stderr]
     whole_base = expected.result["ranks"][0]["base_weight_bytes"]
     assert all(rank["base_weight_bytes"] < 0.55 * whole_base for rank in outcome.result["ranks"])

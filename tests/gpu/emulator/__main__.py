@@ -5,11 +5,13 @@ So is `accelerate launch ... -m tests.gpu.emulator sft ...`.
 
 import os
 
+from qlora_dist.runtime.logs import quiet_imports
 from tests.gpu import emulator
 
-emulator.install()
+with quiet_imports():
+    emulator.install()
 
-from qlora_dist.cli.main import main  # noqa: E402
+from qlora_dist.cli.main import main
 
 emulator.plug_in(emulator.H100, count=int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 main()

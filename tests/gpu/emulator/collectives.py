@@ -31,6 +31,8 @@ def _group_by_gloo(size, rank, members, backend, *rest, **options):
     group, store = _make_group(size, rank, members, by_gloo, *rest, **options)
     if isinstance(group, dist.ProcessGroup):
         distributed_c10d._world.pg_map[group] = (backend, store)
+        # With NCCL among several backends torch names a default. Without one, it warns as the group ends.
+        group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     return group, store
 
 
