@@ -55,11 +55,7 @@ def prepare_data(
     trained: Sequence[Trained] = (),
 ) -> PreparedData:
     """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources."""
-    if settings.max_length and context_length and settings.max_length > context_length:
-        raise InputError(
-            f"--max_length is {settings.max_length:,}, but the model's context is {context_length:,} tokens.",
-            f"Give at most {context_length}, or leave the flag out.",
-        )
+    refuse_beyond_context(settings.max_length, context_length)
     training, held_out = _find_sources(settings)
     report_left_out([*training, *held_out])
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
@@ -123,6 +119,14 @@ def prepare_data(
             stop_token_ids=formatter.stop_token_ids(),
         ),
     )
+
+
+def refuse_beyond_context(max_length: int | None, context_length: int | None) -> None:
+    if max_length and context_length and max_length > context_length:
+        raise InputError(
+            f"--max_length is {max_length:,}, but the model's context is {context_length:,} tokens.",
+            f"Give at most {context_length}, or leave the flag out.",
+        )
 
 
 def _find_sources(settings: DataSettings) -> tuple[list[Source], list[Source]]:

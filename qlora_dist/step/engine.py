@@ -83,7 +83,7 @@ class StepEngine:
         log_probs = self._forward(groups, [derive_seed(self.seed, step, index, 1) for index in indices])
         sums = self.objective.sums(log_probs, groups) if groups else {}
         # A rank with no group still needs a backward pass, to stay in step.
-        loss = sum((sums[name] / denominators[name] for name in sums), start=log_probs[:0].sum())
+        loss = sum((sums[name] / (denominators[name] or 1) for name in sums), start=log_probs[:0].sum())
         # The strategies average over ranks.
         self.strategy.backward(loss * self.strategy.ranks.world_size, loss_scale)
         return loss.detach()
@@ -105,7 +105,7 @@ class StepEngine:
                 sums += self.objective.sums(log_probs, own).items() if own else []
         self.strategy.release()
         # Summed on the host, since not every device has float64.
-        own_loss = sum(value.item() / denominators[name] for name, value in sums)
+        own_loss = sum(value.item() / (denominators[name] or 1) for name, value in sums)
         return ranks.sum(torch.tensor(own_loss, dtype=torch.float64)).item()
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from qlora_dist.config.commands.hardware import NO_DATASET, HardwareSettings
 from qlora_dist.config.data import DataSettings, parse_sources
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.strategies import TRAITS
-from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.prepare import PreparedData, prepare_data, refuse_beyond_context
 from qlora_dist.data.read.sources import is_local
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
@@ -83,6 +83,7 @@ def _find_lengths(settings: Settings, source: ModelSource) -> Lengths:
     if not (length := settings.data.max_length):
         data = _tokenise(settings.data, source)
         return Lengths.of([data.train, data.eval], data.max_length if settings.data.packing else None)
+    refuse_beyond_context(length, source.context_length)
     try:
         return dataclasses.replace(_sample(settings.data, source), longest=length, row=length)
     except InputError as error:

@@ -68,6 +68,11 @@ def test_a_mixture_is_offered_adapters_on_attention_alone(plan, tmp_path, capsys
     assert "--lora_targets attention, which trains no experts" in capsys.readouterr().out
 
 
+def test_a_length_that_sft_would_refuse_is_refused(llama, capsys):
+    assert run(["plan", *as_argv(base_model=llama, max_length=513, gpus=1, gpu_memory="80GiB")]) == 2
+    assert "the model's context is 512 tokens" in capsys.readouterr().err
+
+
 def test_the_command_parses_back_to_the_settings(plan, llama):
     flags = {
         "base_model": llama,
