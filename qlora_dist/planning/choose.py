@@ -24,6 +24,8 @@ class Lengths:
     """What a typical example shares with others, such as a system prompt."""
     common: int = 0
     """What all examples start with."""
+    supervised: int | None = None
+    """The most that one row has, if that is known."""
 
     @classmethod
     def of(cls, stores: Sequence[TokenStore | None], pack_to: int | None = None) -> "Lengths":
@@ -31,7 +33,8 @@ class Lengths:
         longest = max(int(store.lengths.max()) for store in present)
         step = max(1, len(first) // _SAMPLED_EXAMPLES)
         sample = [first[index].input_ids for index in range(0, len(first), step)]
-        return cls(longest, pack_to or longest, typical_prefix(sample), common_prefix(sample))
+        supervised = None if pack_to else max(int(store.supervised.max()) for store in present)
+        return cls(longest, pack_to or longest, typical_prefix(sample), common_prefix(sample), supervised)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Workload:
     most_tokens: int
     """The most that the batch settings let a rank's micro-batch hold."""
     prefix: int = 0
+    most_supervised: int | None = None
+    """Likewise. Only these tokens go through the head."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +59,19 @@ def workload(sizes: ModelSizes, settings: Settings, lengths: Lengths, world_size
     """Work out what a rank gets of an update."""
     rows = -(-settings.batch.update_size(world_size) // world_size)
     rows = min(rows, settings.batch.per_device_batch_size or rows)
+    supervised = lengths.supervised and rows * lengths.supervised
     if not sizes.shares_prefixes or settings.optimizer.neftune_noise_alpha:
-        return Workload(lengths.longest, rows * lengths.row)
-    return Workload(lengths.longest, lengths.common + rows * (lengths.row - lengths.common), lengths.prefix)
+        return Workload(lengths.longest, rows * lengths.row, most_supervised=supervised)
+    tokens = lengths.common + rows * (lengths.row - lengths.common)
+    return Workload(lengths.longest, tokens, lengths.prefix, supervised)
 
 
 def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> MemoryPlan:
     """`recompute` is --gradient_checkpointing. If nothing fits, the plan is the leanest one."""
     for candidate in _fastest_first(sizes, setup, work, recompute):
-        choices = dataclasses.replace(candidate, example_tokens=work.longest)
+        choices = dataclasses.replace(
+            candidate, example_tokens=work.longest, most_supervised=work.most_supervised
+        )
         cost = estimate(sizes, setup, choices)
         if cost.total <= USABLE_SHARE * memory:
             return MemoryPlan(choices, cost, fits=True)

@@ -86,6 +86,11 @@ class Choices:
     lean: bool = False
     example_tokens: int | None = None
     """In the longest example. Default: one example fills the micro-batch."""
+    most_supervised: int | None = None
+
+    @property
+    def supervised_tokens(self) -> int:
+        return min(self.micro_batch_tokens, self.most_supervised or self.micro_batch_tokens)
 
 
 @dataclass(frozen=True)
@@ -234,7 +239,8 @@ def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
     if sizes.fast:
         # In float32: the logits, and a cap's slope. A CPU takes only a few rows of those at a time.
         widened = 0 if setup.on_cpu else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
-        logits = min(tokens, choices.head_chunk_tokens) * sizes.vocabulary * (sizes.compute_bytes + widened)
+        chunk = min(choices.supervised_tokens, choices.head_chunk_tokens)
+        logits = chunk * sizes.vocabulary * (sizes.compute_bytes + widened)
     else:
         # The log-probabilities, their gradient and that of the logits.
         logits = tokens * sizes.vocabulary * 12

@@ -85,7 +85,9 @@ def _find_lengths(settings: Settings, source: ModelSource) -> Lengths:
         return Lengths.of([data.train, data.eval], data.max_length if settings.data.packing else None)
     refuse_beyond_context(length, source.context_length)
     try:
-        return dataclasses.replace(_sample(settings.data, source), longest=length, row=length)
+        return dataclasses.replace(
+            _sample(settings.data, source), longest=length, row=length, supervised=None
+        )
     except InputError as error:
         if settings.data.dataset != NO_DATASET:
             logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")

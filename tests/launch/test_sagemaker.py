@@ -123,7 +123,7 @@ def test_under_the_toolkits_torchrun_each_copy_is_one_rank(channels, tmp_path):
 @pytest.mark.parametrize(
     ("hyperparameters", "inputs", "words"),
     [
-        ({"lora_rank": "8"}, {"train": FILE}, "--lora_rank is not a flag"),
+        ({"base_model": "model", "lora_rank": "8"}, {"train": FILE}, "--lora_rank is not a flag"),
         ({}, {"train": {"TrainingInputMode": "Pipe"}}, "is a pipe"),
         ({}, {"validation": FILE, "test": FILE}, "both set eval_dataset"),
     ],

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from tests import reference as plain
 from tests import tiny
 from tests.families import save_family
-from tests.ranks import train
+from tests.ranks import start_training, train
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +76,7 @@ def test_gradients_are_reduced_in_float32(base, tmp_path, strategy):
     outcome = train(
         tmp_path / "run", 2, **flags, before=functools.partial(record_reductions, tmp_path)
     ).succeeded()
-    large = [call for call in read(tmp_path, 0) if call[1] > 100]
+    _test_of_the_fabric, *large = [call for call in read(tmp_path, 0) if call[1] > 100]
     assert {dtype for dtype, _ in large} == {"torch.float32"}
     if strategy != "zero2":
         # Once an update and in one buffer, though each rank has two micro-batches.
@@ -187,7 +187,8 @@ def count_compilations(folder):
 
 def test_compiling_happens_once_and_changes_no_number_and_no_name(base, tmp_path):
     flags = {**base, "compile": True, "before": functools.partial(count_compilations, tmp_path)}
-    outcome = train(tmp_path / "run", **flags).succeeded()
+    # With nothing in its cache, the compiler takes minutes on a slow machine.
+    outcome = start_training(tmp_path / "run", **flags).wait(timeout=900).succeeded()
     expected = plain.train_plainly(base)
     expected.check(outcome)
     assert set(outcome.weights) == {

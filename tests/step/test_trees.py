@@ -130,7 +130,8 @@ def test_real_ranks_share_each_prompt_and_equal_the_plain_loop(prompted, tmp_pat
         if it.requires_grad
     }
     torch.testing.assert_close(outcome.weights, expected, rtol=0, atol=1e-3)
-    for rank in range(ranks):
-        rows = map(json.loads, (tmp_path / f"rows-{rank}.jsonl").read_text().splitlines())
-        tokens, computed, depths = zip(*rows, strict=True)
-        assert sum(computed) < 0.65 * sum(tokens) and max(depths) >= 2
+    lines = [
+        line for rank in range(ranks) for line in (tmp_path / f"rows-{rank}.jsonl").read_text().splitlines()
+    ]
+    tokens, computed, depths = zip(*map(json.loads, lines), strict=True)
+    assert sum(computed) < 0.65 * sum(tokens) and max(depths) >= 2

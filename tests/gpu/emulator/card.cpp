@@ -245,6 +245,8 @@ struct CardHooks : CUDAHooksInterface {
   DeviceIndex deviceCount() const override { return card_count; }
   DeviceIndex getCurrentDevice() const override { return current_index; }
   Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
+  // All host memory counts as pinned. FSDP would otherwise pin a second copy of an offloaded shard, and lose updates.
+  bool isPinnedPtr(const void*) const override { return true; }
   const Generator& getDefaultGenerator(DeviceIndex) const override { return detail::getDefaultCPUGenerator(); }
   Generator getNewGenerator(DeviceIndex index) const override {
     Generator generator = make_generator<CardGenerator>();
