@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test quick test-gpu test-lowest docs benchmark plan-trace
+.PHONY: demo test quick test-gpu test-lowest docs benchmark plan-trace census
 
 demo: $(VENV)/installed
 	examples/demo.sh
@@ -38,6 +38,9 @@ benchmark: $(VENV)/installed
 
 plan-trace: $(VENV)/installed-for-tests
 	$(BIN)/python -m benchmarks.plan_trace
+
+census: $(VENV)/installed-for-tests
+	$(BIN)/python -m benchmarks.census --write docs/families.md
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ python -m benchmarks.random_model FOLDER --shape llama3-8b --blocks 2
 """
 
 import argparse
+import copy
 import json
 import zlib
 from pathlib import Path
@@ -32,6 +33,11 @@ def _llama(
     }
 
 
+def _wrapped(model_type: str, text: dict[str, Any], **more: Any) -> dict[str, Any]:
+    """With transformers' default tower, which a run on text doesn't load."""
+    return {"model_type": model_type, "text_config": text, **more}
+
+
 SHAPES = {
     "llama3-1b": _llama(2048, 8192, 16, 32, 8, 128256, tie_word_embeddings=True),
     "llama3-8b": _llama(4096, 14336, 32, 32, 8, 128256),
@@ -45,6 +51,36 @@ SHAPES = {
     "gemma2-9b": _llama(3584, 14336, 42, 16, 8, 256000, model_type="gemma2", head_dim=256),
     # LayerNorm, and an MLP with no gate.
     "pythia-6.9b": _llama(4096, 16384, 32, 32, 32, 50432, model_type="gpt_neox"),
+    "qwen3.5-9b": _wrapped(
+        "qwen3_5", _llama(4096, 12288, 32, 16, 4, 248320, model_type="qwen3_5_text", head_dim=256)
+    ),
+    "gemma3-12b": _wrapped(
+        "gemma3", _llama(3840, 15360, 48, 16, 8, 262208, model_type="gemma3_text", sliding_window=1024)
+    ),
+    "gemma4-e4b": _wrapped(
+        "gemma4",
+        _llama(
+            2560,
+            10240,
+            42,
+            8,
+            2,
+            262144,
+            model_type="gemma4_text",
+            num_kv_shared_layers=18,
+            final_logit_softcapping=30.0,
+        ),
+        vision_config={},
+    ),
+    "mistral3-24b": _wrapped(
+        "mistral3",
+        _llama(5120, 32768, 40, 32, 8, 131072, model_type="mistral", head_dim=128, sliding_window=None),
+        tie_word_embeddings=False,
+    ),
+    "qwen3-vl-8b": _wrapped("qwen3_vl", _llama(4096, 12288, 36, 32, 8, 151936, model_type="qwen3_vl_text")),
+    "smolvlm-256m": _wrapped("idefics3", _llama(576, 1536, 30, 9, 3, 49280), pad_token_id=2),
+    "gpt-oss-20b": _llama(2880, 2880, 24, 64, 8, 201088, model_type="gpt_oss", num_local_experts=32),
+    "qwen3-30b-a3b": _llama(2048, 6144, 48, 32, 4, 151936, model_type="qwen3_moe", head_dim=128),
     # Blocks that are cheap to quantise, between the two tables of a real vocabulary.
     "narrow": _llama(1024, 2816, 16, 8, 2, 128256),
     # The most activations for the least arithmetic.
@@ -57,8 +93,10 @@ _POOL_ELEMENTS = 4_194_301
 
 def write_config(folder: str | Path, shape: str, blocks: int | None = None) -> Any:
     """All that `qlora-dist plan` needs."""
-    fields = SHAPES[shape] | ({"num_hidden_layers": blocks} if blocks else {})
-    config = AutoConfig.for_model(**fields, bos_token_id=0, eos_token_id=2, dtype="bfloat16")
+    fields = copy.deepcopy(SHAPES[shape])
+    text = fields.get("text_config", fields)
+    text |= {"bos_token_id": 0, "eos_token_id": 2} | ({"num_hidden_layers": blocks} if blocks else {})
+    config = AutoConfig.for_model(**fields, dtype="bfloat16")
     config.save_pretrained(folder)
     return config
 

@@ -68,7 +68,7 @@ def takes_fast_step(family):
     """In transformers 5.17, Falcon has no seam for another attention."""
     if family.startswith("falcon"):
         return hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS")
-    return family != "hybrid"
+    return True
 
 
 def save_family(folder, family, **config):

@@ -7,6 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from qlora_dist.data.cache.store import Example
+from qlora_dist.model.skeleton import causal_lm
 from qlora_dist.step.scorer import Scorer
 
 
@@ -28,5 +29,7 @@ def random_trees(draw, most=8):
 def scorer_of(model, kernels):
     """Around a float32 model that the test has built itself. Without `kernels`, on the plain path."""
     storage = types.SimpleNamespace(compute=torch.float32)
-    blueprint = types.SimpleNamespace(model=model, fast=kernels is not None, kernels=kernels, storage=storage)
+    blueprint = types.SimpleNamespace(
+        model=model, bare=causal_lm(model), kernels=kernels or frozenset(), storage=storage
+    )
     return Scorer(blueprint, torch.device("cpu"))

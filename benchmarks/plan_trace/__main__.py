@@ -37,6 +37,9 @@ CASES = [
     Case("llama3-8b", gib=15, card=emulator.T4, **PREFIX),
     Case("gemma2-9b", gib=40, examples=2, own=6000),
     Case("mixtral-8x7b", gib=48, examples=2),
+    Case("qwen3.5-9b", gib=16, examples=1, own=8192),
+    Case("gpt-oss-20b", gib=16, examples=1, flags={"lora_targets": "attention"}),
+    Case("gemma4-e4b", gib=24, examples=1),
     Case("llama3-8b", 8, flags={"lora_r": 0, "quantization": "none"}, own=8192, examples=24),
 ]
 COLUMNS = (
@@ -55,6 +58,7 @@ COLUMNS = (
 
 def name_cells(case: Case) -> list[str]:
     model = case.shape + (", every weight" if case.flags.get("lora_r") == 0 else "")
+    model += ", attention" if "lora_targets" in case.flags else ""
     cards = f"{case.cards} x {case.gib} GiB" + (", T4" if case.card is emulator.T4 else "")
     strategy = case.flags.get("strategy", "fsdp" if case.cards > 1 else "single")
     return [model, cards, str(strategy), f"{case.shared:,} + {case.own:,}", str(case.examples)]

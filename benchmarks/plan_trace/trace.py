@@ -129,10 +129,15 @@ def _unread_weight(
     return packed, nested_state(torch.empty(shape.numel() // BLOCK_SIZE, device=device), shape, kind, dtype)
 
 
+def _even_starts(choices: torch.Tensor, count: int) -> list[int]:
+    return [len(choices) * expert // count for expert in range(count + 1)]
+
+
 def _stand_in(case: Case) -> None:
-    """For reading the weights, for the start-up check, and for checks of what the other ranks say."""
+    """For reading the weights, the start-up check, the router, and checks of what the other ranks say."""
+    mock.patch("qlora_dist.model.fast.experts.find_starts", _even_starts).start()
     mock.patch("qlora_dist.model.quantization.quantize.quantize", _unread_weight).start()
-    mock.patch("qlora_dist.model.weights.reader.WeightReader.fingerprint", return_value="").start()
+    mock.patch("qlora_dist.model.weights.files.WeightFiles.fingerprint", return_value="").start()
     mock.patch("qlora_dist.step.probe.find_faults", return_value={}).start()
     mock.patch("qlora_dist.parallel.fsdp1.FlatShard.is_running", return_value=True).start()
     if case.flags.get("strategy") == "zero3":

@@ -55,7 +55,7 @@ def write_whole_model(
     reader: WeightReader,
 ) -> None:
     """In the compute type, which is the model that was evaluated. A rank holds one file's worth at a time."""
-    writer = None if target is None else WeightWriter(target, blueprint.bare)
+    writer = None if target is None else WeightWriter(target, blueprint.bare, reader)
     untrained = blueprint.bare.state_dict()
     for names in stored_names_by_block(blueprint.bare):
         strategy.ranks.watchdog.tick()
@@ -66,7 +66,11 @@ def write_whole_model(
                 dtype = blueprint.storage.dtype(name, trainable=False, stored=whole.dtype)
                 block[name] = whole.to("cpu", dtype, copy=True) if writer else whole
             elif writer:
-                block[name] = reader.whole(name).clone() if name in reader else untrained[name]
+                block[name] = (
+                    reader.whole(name).to(reader.dtype(name), copy=True)
+                    if name in reader
+                    else untrained[name]
+                )
         if writer:
             writer.add(block)
     if writer:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint import stored, written
 from qlora_dist.checkpoint.folder import (
@@ -24,6 +25,7 @@ from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import DATA_RULES, RECORD_FILE, RunRecord, read_record
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
+from qlora_dist.model.towers import own_name, towers_of
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import write_atomically
@@ -237,11 +239,17 @@ def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
     return [] if has_record else folder.find((RESULT_FILE, _METRICS_FILE, _REPORT_FILE, "run_config.yaml"))
 
 
-def restore(checkpoint: Path, strategy: Strategy, trainable: Mapping[str, nn.Parameter]) -> None:
+def restore(
+    checkpoint: Path, strategy: Strategy, trainable: Mapping[str, nn.Parameter], model: PreTrainedModel
+) -> None:
+    """The first release trained a wrapper's text-only class, or else its towers too, so names may differ."""
     missing = set(trainable)
 
     def tensors() -> Iterator[tuple[nn.Parameter, Tensor, dict[str, Tensor]]]:
-        for name, weight, state in stored.read_tensors(checkpoint):
+        for stored_name, weight, state in stored.read_tensors(checkpoint):
+            name = own_name(stored_name, model)
+            if name not in trainable and towers_of(model).hold(name):
+                continue
             if name not in missing or weight.shape != strategy.shape(trainable[name]):
                 raise InputError(
                     f"{checkpoint} holds {name}, which this model lacks.", f"To train, {START_AFRESH}."

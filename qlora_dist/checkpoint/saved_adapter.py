@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -21,7 +21,7 @@ from qlora_dist.checkpoint.stored import ADAPTER_FILE
 from qlora_dist.checkpoint.written import adapter_digest, expected_adapter_digest
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters.lora import wrap_with_peft
+from qlora_dist.model.adapters.lora import as_peft_loads, for_decoder_of, wrap_with_peft
 from qlora_dist.model.skeleton import (
     base_name,
     build_skeleton,
@@ -31,8 +31,10 @@ from qlora_dist.model.skeleton import (
 )
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.tokenizer import add_as_first_release, find_token, refuse_empty
+from qlora_dist.model.towers import own_name, towers_of
+from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.new_tokens import grown_config
-from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
+from qlora_dist.model.weights.reader import model_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +71,7 @@ class SavedAdapter:
             return {"base_model": named, "revision": revision or self.config.revision}
         return {"base_model": base_model, "revision": revision}
 
-    def refuse_wrong_base(self, source: ModelSource, reader: WeightReader) -> None:
+    def refuse_wrong_base(self, source: ModelSource, files: WeightFiles) -> None:
         named, given = self.config.base_model_name_or_path, source.settings.base_model
         if self.record:
             expected = self.record.model_fingerprint
@@ -79,14 +81,13 @@ class SavedAdapter:
             other = open_model(
                 ModelSettings(base_model=named, trust_remote_code=source.settings.trust_remote_code)
             )
-            skeleton = build_skeleton(other.config, torch.float32, source.settings.trust_remote_code)
-            expected = model_fingerprint(other, WeightReader(other.weight_files(), skeleton))
+            expected = model_fingerprint(other, WeightFiles(other.weight_files(), other.config))
         else:
             logger.warning(
                 f"The adapter names {named} as its base. Only the shapes show that {given} is the same."
             )
             return
-        found = model_fingerprint(source, reader)
+        found = model_fingerprint(source, files)
         if found != expected:
             part = "config.json" if found.split("-")[0] == expected.split("-")[0] else "weights"
             raise InputError(
@@ -102,10 +103,23 @@ class SavedAdapter:
             {index for group in rows.values() for index in group} if isinstance(rows, dict) else rows
         )
 
+    def named_for(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """The tensors under this class's names. They may have been saved from its text-only class, or its wrapper."""
+        return {own_name(name, model): tensor for name, tensor in self.tensors.items()}
+
+    def changes_towers(self, model: PreTrainedModel) -> bool:
+        """Trained on text alone, adapters in a tower stay zero."""
+        towers = towers_of(model)
+        return any(
+            towers.hold(name) and ".lora_A." not in name and bool(tensor.any())
+            for name, tensor in self.named_for(model).items()
+        )
+
     def model_config(self, source: ModelSource, published: PreTrainedModel) -> PreTrainedConfig:
         """The base's config, with the vocabulary that the adapter was trained with."""
         names = {f"{name}.weight" for name in embedding_names(published)}
-        saved = {base_name(name): len(it) for name, it in self.tensors.items() if base_name(name) in names}
+        tensors = self.named_for(published).items()
+        saved = {base_name(name): len(it) for name, it in tensors if base_name(name) in names}
         before = source.config.get_text_config().vocab_size
         rows = max([*(saved.values() or [before]), *(token + 1 for token in self.trained_tokens)])
         # A run trains each row that it adds. Plain peft leaves them random, so they must have been saved.
@@ -171,23 +185,31 @@ class SavedAdapter:
                 )
         return tokenizer
 
-    def lora_config(self) -> LoraConfig:
-        """A copy that peft may change, and whose start needs no weights."""
-        return dataclasses.replace(
+    def lora_config(self, model: PreTrainedModel, *, with_towers: bool = False) -> LoraConfig:
+        """A copy for this class that peft may change, and whose start needs no weights."""
+        config = dataclasses.replace(
             copy.deepcopy(self.config), init_lora_weights=True, eva_config=None, base_model_name_or_path=None
         )
+        return config if with_towers else for_decoder_of(config, model)
 
-    def attach(self, skeleton: PreTrainedModel) -> PeftModel:
+    def attach(self, skeleton: PreTrainedModel, *, with_towers: bool = False) -> PeftModel:
         """The peft model, all of it still on the meta device."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                return wrap_with_peft(skeleton, self.lora_config(), low_cpu_mem_usage=True).eval()
+                config = self.lora_config(skeleton, with_towers=with_towers)
+                return wrap_with_peft(skeleton, config, low_cpu_mem_usage=True).eval()
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(f"{self.folder} doesn't fit this model: {error}", _WRONG_BASE_FIX) from None
 
-    def tensors_for(self, model: PeftModel) -> dict[str, Tensor]:
+    def tensors_for(self, model: PeftModel, *, with_towers: bool = False) -> dict[str, Tensor]:
         """Under the peft model's own names, a tied tensor under all of its. None is left over or lacking."""
-        named = self._renamed_by_peft(model)
+        towers = towers_of(model.get_base_model())
+        tensors = self.named_for(model.get_base_model())
+        wanted = {name: tensor for name, tensor in tensors.items() if with_towers or not towers.hold(name)}
+        try:
+            named = as_peft_loads(model, wanted)
+        except KeyError as error:
+            raise self._lacks(error.args[0]) from None
         places = model.state_dict(keep_vars=True)
         strays = {name: named.pop(name) for name in list(named) if name not in places}
         if unused := [name for name, tensor in strays.items() if not _is_second_copy(name, tensor, named)]:
@@ -206,21 +228,6 @@ class SavedAdapter:
         named = {name: by_place[id(it)] for name, it in places.items() if id(it) in by_place} | named
         if lacking := [name for name in places if is_adapter_tensor(name) and name not in named]:
             raise self._lacks(lacking[0])
-        return named
-
-    def _renamed_by_peft(self, model: PeftModel) -> dict[str, Tensor]:
-        """peft renames and converts the tensors as if to load them, and we take them just before it would."""
-        named: dict[str, Tensor] = {}
-
-        def take(_module: object, state: dict[str, Tensor], *_: object) -> None:
-            named.update(state)
-            state.clear()
-
-        try:
-            with model.register_load_state_dict_pre_hook(take):
-                set_peft_model_state_dict(model, self.tensors)
-        except KeyError as error:
-            raise self._lacks(error.args[0]) from None
         return named
 
     def _lacks(self, name: str) -> InputError:

@@ -22,6 +22,7 @@ COMMANDS = {
     "inspect": "show the examples as the model will see them, and what is supervised",
     "plan": "say whether a run fits given hardware, and with which settings",
     "merge": "write a stand-alone model from an adapter, and check it",
+    "rename": "copy an adapter under the names that its base's own class has",
     "evaluate": "measure loss and perplexity on a data set",
     "generate": "answer prompts with the run's own template",
     "doctor": "check a machine, or every node of a job",

@@ -4,6 +4,7 @@ import collections
 import copy
 import json
 import logging
+import math
 import re
 import shutil
 from dataclasses import dataclass
@@ -28,7 +29,9 @@ from qlora_dist.export.fold import Merger
 from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.skeleton import base_name, build_skeleton
 from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.model.towers import towers_of
 from qlora_dist.model.weights.companions import copy_companions
+from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.load import Storage
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.model.weights.save import WeightWriter, save_configs, save_tokenizer
@@ -74,9 +77,11 @@ def run_merge(settings: MergeSettings) -> MergeResult:
     quantization = _trained_quantization(settings, adapter, source)
 
     bare = build_skeleton(source.config, torch.float32, trust)
-    merged = build_skeleton(adapter.model_config(source, bare), torch.float32, trust)
-    model = adapter.attach(copy.deepcopy(merged))
-    tensors = adapter.tensors_for(model)
+    if with_towers := adapter.changes_towers(bare):
+        bare = build_skeleton(source.config, torch.float32, trust, with_towers=True)
+    merged = build_skeleton(adapter.model_config(source, bare), torch.float32, trust, with_towers=with_towers)
+    model = adapter.attach(copy.deepcopy(merged), with_towers=with_towers)
+    tensors = adapter.tensors_for(model, with_towers=with_towers)
     vocab_size = merged.config.get_text_config().vocab_size
     tokenizer = adapter.tokenizer(source)
     prompts = (
@@ -85,8 +90,9 @@ def run_merge(settings: MergeSettings) -> MergeResult:
         else PromptFormat.default(tokenizer)
     )
     compute = getattr(torch, adapter.record.settings["dtype"] if adapter.record else "float32")
-    reader = WeightReader(source.weight_files(), bare, vocab_size)
-    adapter.refuse_wrong_base(source, reader)
+    files = WeightFiles(source.weight_files(), source.config)
+    reader = WeightReader(files, bare, vocab_size)
+    adapter.refuse_wrong_base(source, files)
     base = DenseWeights(reader, merged, quantization, compute)
     for name, _ in model.named_parameters(remove_duplicate=False):
         if name not in tensors and ".original_module." not in name:
@@ -94,12 +100,13 @@ def run_merge(settings: MergeSettings) -> MergeResult:
 
     dtype, dtypes = _written_types(settings.dtype, merged, base)
     size = sum(tensor.numel() * dtypes[name].itemsize for name, tensor in merged.named_parameters())
+    size += sum(math.prod(files.shapes[key]) * files.dtype(key).itemsize for key in reader.other_keys())
     into_original = settings.merge_base == "original"
     form = "unquantised" if into_original or quantization == "none" else f"dequantised from {quantization}"
     logger.info(f"Merging the adapter in {adapter.folder} with {source.settings.base_model}, {form}.")
     merger = Merger(model, tensors, base, dtypes, _ties(merged), into_original=into_original)
     with appearing_whole(target, size) as folder:
-        evidence = merger.fold(WeightWriter(folder, merged), _probe_tokens(adapter, vocab_size))
+        evidence = merger.fold(WeightWriter(folder, merged, reader), _probe_tokens(adapter, vocab_size))
         for config in (merged.config, merged.config.get_text_config()):
             config.dtype = dtype
             if merger.is_untied:
@@ -111,7 +118,7 @@ def run_merge(settings: MergeSettings) -> MergeResult:
             # It has the run's prompt format, for `evaluate` and `generate`.
             shutil.copyfile(adapter.folder / RECORD_FILE, folder / RECORD_FILE)
         logger.info("Reading the merged model back, to check it.")
-        differences = verify.check_files(folder, evidence, dtype, trust)
+        differences = verify.check_files(folder, evidence, reader, dtype, trust, with_towers=with_towers)
         result = MergeResult(
             merge_base=settings.merge_base,
             quantization=quantization,
@@ -170,11 +177,13 @@ def _written_types(
     embedding = next(name for name, it in tensors.items() if it is merged.get_input_embeddings().weight)
     stored = base.stored_dtype(embedding)
     dtype = stored if asked == "auto" else getattr(torch, asked)
-    in_float32 = Storage.of(merged, dtype, "none", fast=False).in_float32
+    in_float32 = Storage.of(merged, dtype, "none", widens=False).in_float32
 
     def written_type(name: str, tensor: Tensor) -> torch.dtype:
         if not tensor.is_floating_point():
             return tensor.dtype
+        if towers_of(merged).hold(name) and name in base:
+            return base.stored_dtype(name)
         is_wider = (
             name in base and name not in base.quantized and base.stored_dtype(name).itemsize > stored.itemsize
         )

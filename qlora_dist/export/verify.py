@@ -15,6 +15,7 @@ from qlora_dist.export.base import DenseWeights
 from qlora_dist.export.streamed import Part, StreamedModel
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import open_model
+from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.reader import WeightReader
 
 # Before rounding, merged and unmerged differ only in the order of float32 sums.
@@ -78,15 +79,21 @@ def check_arithmetic(part: Part, merged: Tensor, expected: Expected) -> None:
 
 
 def check_files(
-    folder: Path, evidence: Evidence, dtype: torch.dtype, trust_remote_code: bool
+    folder: Path,
+    evidence: Evidence,
+    base: WeightReader,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    *,
+    with_towers: bool,
 ) -> list[Difference]:
     """Run the model that the folder alone describes, each part on the input that it had with the adapter."""
     source = open_model(ModelSettings(base_model=str(folder), trust_remote_code=trust_remote_code))
-    skeleton = build_skeleton(source.config, torch.float32, trust_remote_code).eval()
-    weights, model = (
-        DenseWeights(WeightReader(source.weight_files(), skeleton), skeleton),
-        StreamedModel(skeleton),
-    )
+    skeleton = build_skeleton(source.config, torch.float32, trust_remote_code, with_towers=with_towers).eval()
+    files = WeightFiles(source.weight_files(), source.config)
+    _check_unloaded_tensors(files, base)
+    weights = DenseWeights(WeightReader(files, skeleton), skeleton)
+    model = StreamedModel(skeleton)
     allowed = max(_EPSILONS_ALLOWED * torch.finfo(dtype).eps, 10 * _FLOAT32_NOISE)
     unread, outputs, differences = dict(evidence.checksums), iter(evidence.outputs), []
 
@@ -116,6 +123,15 @@ def check_files(
     for name in list(unread):
         check_bytes(name)
     return differences
+
+
+def _check_unloaded_tensors(files: WeightFiles, base: WeightReader) -> None:
+    """Text never reaches the towers, so only their bytes can show that they are whole."""
+    for key in base.other_keys():
+        if files.shapes.get(key) != base.files.shapes[key]:
+            raise MergeFailed(f"the files lack the base's {key}.")
+        if checksum(files.read(key)) != checksum(base.files.copy(key)):
+            raise MergeFailed(f"{key} is not bit for bit the base's.")
 
 
 def rounding_share(differences: list[Difference]) -> float:

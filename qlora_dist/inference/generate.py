@@ -20,7 +20,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.inference.loading import load_for_inference
 from qlora_dist.inference.subject import Subject, open_subject
 from qlora_dist.model.source import open_model
-from qlora_dist.model.traits import has_length_dependent_positions
+from qlora_dist.model.traits import find_batching_obstacle
 from qlora_dist.model.weights.save import generation_config
 from qlora_dist.parallel.factory import make_strategy
 from qlora_dist.parallel.strategy import Layout
@@ -61,7 +61,7 @@ def run_generation(
                 f"Answering one prompt at a time with no cache, which is slow. With one, {obstacle}."
             )
         longest = max(map(len, prompts)) + decoding.max_new_tokens
-        is_alone = obstacle or has_length_dependent_positions(blueprint.bare.config, longest)
+        is_alone = obstacle or find_batching_obstacle(blueprint.bare.config, longest)
         strategy = make_strategy(Layout("single"), ranks)
         load_for_inference(designer, blueprint, strategy)
 

@@ -18,7 +18,7 @@ from qlora_dist.model.quantization.training import as_trained
 from qlora_dist.model.skeleton import ADAPTER_NAME, find_blocks
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights.load import Storage
-from qlora_dist.ops.kernels import Kernels
+from qlora_dist.ops.kernels import Kernel, Kernels
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,6 @@ class Blueprint:
     storage: Storage
     kernels: Kernels
     """Of the fast step, as far as they passed the start-up check."""
-    fast: bool
     stored_dtype: torch.dtype | None
     """What the published config says of the weight files."""
     compile: bool = False
@@ -39,6 +38,11 @@ class Blueprint:
     """Of trainable tensors that start from a saved adapter."""
     frozen_values: Mapping[str, Tensor] = field(default_factory=dict)
     """Tensors of the base that a saved adapter holds too, such as an embedding that has grown."""
+
+    @property
+    def fast(self) -> bool:
+        """Whether rows are packed and the loss is chunked, which are the parts that matter most."""
+        return {Kernel.PACKING, Kernel.HEAD} <= self.kernels
 
     @property
     def lora_config(self) -> LoraConfig | None:
@@ -68,18 +72,17 @@ def draw_blueprint(
     bare: PreTrainedModel,
     lora_config: LoraConfig | None,
     *,
-    kernels: Kernels | None,
+    kernels: Kernels,
     seed: int = 0,
     loadable: bool = True,
     one_type: bool = False,
 ) -> Blueprint:
     """Without `lora_config` every weight is trainable. One that isn't `loadable` takes no memory at all.
 
-    Without `kernels` it takes the plain path. With `one_type` the embedding and the head are held in the compute
+    With `one_type` the embedding and the head are held in the compute
     type, however they are stored.
     """
     settings = source.settings
-    fast = kernels is not None
     model = copy.deepcopy(bare)
     if lora_config is not None:
         model = add_adapters(model, lora_config, seed, real=loadable)
@@ -92,14 +95,15 @@ def draw_blueprint(
         give_placeholders(model)
     if settings.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
-    storage = Storage.of(bare, getattr(torch, settings.dtype), settings.quantization, fast and not one_type)
+    storage = Storage.of(
+        bare, getattr(torch, settings.dtype), settings.quantization, Kernel.HEAD in kernels and not one_type
+    )
     blueprint = Blueprint(
         model,
         bare,
         storage,
-        kernels or frozenset(),
-        fast,
-        source.config.dtype,
+        kernels,
+        source.config.dtype or source.config.get_text_config().dtype,
         settings.compile,
         settings.quantized_training,
     )

@@ -1,100 +1,228 @@
 """A small random model of a config's very kind, on which code can be tried before any weights load."""
 
+import contextlib
 import copy
+import itertools
+import math
+import re
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from qlora_dist.model.quantization.quantize import find_fused_experts
-from qlora_dist.model.skeleton import plain_attention
+from qlora_dist.model.traits import layer_configs
 
 VOCABULARY = 128
-# Upper bounds. Windows and caps are small enough to bite on a short example with random weights.
+SPECIAL_TOKENS = 32
+"""The last ids are kept for tokens that a model treats apart, such as those that stand for a picture."""
+# Upper bounds. Windows, caps and thresholds are small enough to bite on a short example with random weights.
 _AT_MOST = {
-    "vocab_size": VOCABULARY,
-    "intermediate_size": 64,
-    "ffn_hidden_size": 64,
-    "n_inner": 64,
-    "moe_intermediate_size": 32,
-    "shared_expert_intermediate_size": 32,
-    "sliding_window": 6,
-    "attention_chunk_size": 6,
-    "attn_logit_softcapping": 2.0,
-    "final_logit_softcapping": 2.0,
+    **dict.fromkeys(("ffn_hidden_size", "n_inner", "ffn_dim", "dff", "d_inner", "decoder_ffn_dim"), 64),
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "o_lora_rank"), 32),
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "window_size", "attention_window_size"), 6),
+    **dict.fromkeys(("index_topk", "indexer_budget", "keep_window_size", "floor_scale"), 6),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 2.0),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input"), 16),
+    **dict.fromkeys(("state_size", "ssm_state_size", "mamba_d_state", "chunk_size", "mamba_chunk_size"), 16),
+    "linear_num_key_heads": 2,
+    **dict.fromkeys(("linear_num_value_heads", "linear_num_heads"), 4),
+    "index_num_heads": 2,
+    "linear_head_dim": 16,
+    **dict.fromkeys(("index_kpool", "indexer_compress_ratio"), 2),
     "first_k_dense_replace": 1,
 }
+_MLP_WIDTH = re.compile(r"intermediate_size|ffn_hidden_size")
 # Every token uses every expert, so that rounding can't send it to other ones.
 _EXACTLY = {
     **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), 4),
-    **dict.fromkeys(("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"), 4),
-    **dict.fromkeys(("n_group", "topk_group"), 1),
+    **dict.fromkeys(
+        ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"), 4
+    ),
+    **dict.fromkeys(("n_group", "topk_group", "num_expert_group"), 1),
 }
+_KINDS = ("layer_types", "layers_block_type", "mlp_layer_types", "no_rope_layers")
+_INDEX_LISTS = (
+    "index_layers",
+    "attn_layer_indices",
+    "cross_attention_layers",
+    "moe_layers",
+    "full_attn_idxs",
+)
+_KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads", "num_query_groups")
+_HEADS = 4
+_HEAD_SIZE = 16
 _LARGEST_ELEMENTS = 100_000_000
 
 
-def shrunken_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy with few and narrow layers, and every feature that the original has."""
+def shrunken_config(
+    config: PreTrainedConfig, vocabulary: int = VOCABULARY, *, narrow_heads: bool
+) -> PreTrainedConfig:
+    """A copy whose decoder has few and narrow layers, and every feature that the original has.
+
+    `narrow_heads` makes it smaller still, but some rotary encodings fit only their own head size.
+    """
     config = copy.deepcopy(config)
-    parts = (config.get_text_config(), getattr(config, "vision_config", None))
-    for part in {id(part): part for part in parts if part}.values():
-        _shrink(part)
+    text = config.get_text_config()
+    layers = layer_configs(config)
+    differing = getattr(text, "per_layer_attributes", None)
+    if differing:
+        text.per_layer_config = None
+    kept = _kept_layers(text)
+    _shrink_widths(text, narrow_heads)
+    _keep_layers(text, kept)
+    for part in (config, text):
+        _shrink_vocabulary(part, vocabulary)
+    if differing:
+        text.per_layer_config = {
+            position: _shrunken_differences(layers[index], layers[0], text, differing)
+            for position, index in enumerate(kept)
+        }
     return config
 
 
 @torch.no_grad()
-def random_weights(config: PreTrainedConfig, trust_remote_code: bool) -> dict[str, Tensor]:
+def random_weights(skeleton: PreTrainedModel) -> dict[str, Tensor]:
     """The same each time, and exact in bfloat16, so that every compute type holds the same model."""
-    config = copy.deepcopy(config)
-    vars(config).pop("quantization_config", None)
-    options = {"attn_implementation": plain_attention(config), "trust_remote_code": trust_remote_code}
-    with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).num_parameters()
-    if size > _LARGEST_ELEMENTS:
+    if (size := skeleton.num_parameters()) > _LARGEST_ELEMENTS:
         raise ValueError(f"its config doesn't shrink below {size:,} weights")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
-        for tensor in model.parameters():
-            if tensor.ndim >= 2:
-                tensor.normal_(0, tensor.shape[-1] ** -0.5)
-            else:
-                tensor.add_(
-                    0.1 * torch.randn_like(tensor)
-                )  # Biases start at zero, where no error would show.
-    for experts in find_fused_experts(model).values():
-        # Nearly alike, for the routers that choose among them whatever the config says.
-        experts[1:] = experts[0] + 0.1 * experts[1:]
-    for tensor in model.parameters():
-        tensor.copy_(tensor.bfloat16())
-    return model.state_dict()
+    generator = torch.Generator().manual_seed(0)
+    experts = find_fused_experts(skeleton)
+    drawn = {}
+    for name, tensor in skeleton.named_parameters():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("A_log"):
+            values = 0.1 * noise - 3  # A recurrent state then lasts, and a leak of it shows.
+        elif tensor.ndim < 2 or name.endswith("bias"):
+            values = 0.1 * noise + (not name.endswith("bias"))
+        else:
+            values = noise * tensor.shape[-1] ** -0.5
+        if name in experts:
+            # Nearly alike, for the routers that choose among them whatever the config says.
+            values[1:] = values[0] + 0.1 * values[1:]
+        drawn[tensor] = values.bfloat16().to(torch.float32 if tensor.is_floating_point() else tensor.dtype)
+    return {name: drawn.get(tensor, tensor) for name, tensor in skeleton.state_dict(keep_vars=True).items()}
 
 
-def _shrink(config: PreTrainedConfig) -> None:
+def _shrink_vocabulary(config: PreTrainedConfig, size: int) -> None:
+    """Special tokens past its end get the last ids."""
+    spare = itertools.count(size - 1, -1)
+    for name, value in list(vars(config).items()):
+        if "vocab_size" in name and isinstance(value, int):
+            vars(config)[name] = min(value, size)
+        elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int) and value >= size:
+            vars(config)[name] = next(spare)
+
+
+def _shrink_widths(config: PreTrainedConfig, narrow_heads: bool) -> None:
     values = vars(config)
-    heads = getattr(config, "num_attention_heads", 8)  # A purely recurrent model has none.
-    for name, bound in _AT_MOST.items():
-        if isinstance(values.get(name), int | float):
-            setattr(config, name, min(values[name], bound))
-    for name, count in _EXACTLY.items():
-        if isinstance(values.get(name), int) and values[name]:
-            setattr(config, name, count)
-    # The counts of heads stay, as other fields depend on them; each head gets narrow instead.
-    if "qk_rope_head_dim" not in values and "rotary_dim" not in values:
-        width = config.hidden_size // heads
-        width = width if _has_factor_for_each_frequency(config) else min(width, 16)
-        config.hidden_size = heads * width
-        if values.get("head_dim") and not _has_factor_for_each_frequency(config):
-            config.head_dim = min(values["head_dim"], 16)
-    kinds = values.get("layer_types") or values.get("layers_block_type") or [None]
-    count = min(config.num_hidden_layers, max(2, 1 + max(kinds.index(kind) for kind in kinds)))
+    for name, value in list(values.items()):
+        if isinstance(value, PreTrainedConfig):
+            continue
+        bound = _AT_MOST.get(name, 64 if _MLP_WIDTH.search(name) else None)
+        if bound and isinstance(value, int | float):
+            values[name] = min(value, bound)
+        elif bound and isinstance(value, list):
+            values[name] = [it and min(it, bound) for it in value]
+        elif name in _EXACTLY and value:
+            values[name] = [_EXACTLY[name]] * len(value) if isinstance(value, list) else _EXACTLY[name]
+    before = config.hidden_size
+    _shrink_heads(config, narrow_heads)
+    _fit_state_space(config, before)
+
+
+def _shrink_heads(config: PreTrainedConfig, narrow: bool) -> None:
+    """To four, grouped if they were."""
+    values = vars(config)
+    heads = getattr(config, "num_attention_heads", None) or 8  # A purely recurrent model has none.
+    before = values.get("head_dim") or config.hidden_size // heads
+    aliases = {
+        config.attribute_map.get("num_attention_heads"),
+        "num_attention_heads",
+        "decoder_attention_heads",
+    }
     for name, value in values.items():
-        if isinstance(value, list) and len(value) == config.num_hidden_layers and name != "architectures":
-            values[name] = value[:count]
-    config.num_hidden_layers = count
-    if (values.get("pad_token_id") or 0) >= VOCABULARY:
-        config.pad_token_id = 0
+        if name in aliases:
+            values[name] = _HEADS
+        elif name in _KEY_HEADS and isinstance(value, int):
+            values[name] = _HEADS if value == heads else min(value, _HEADS // 2)
+    if "qk_rope_head_dim" in values:
+        # Latent attention has several sizes for a head, and none of them follows from the width.
+        config.hidden_size = _HEADS * _HEAD_SIZE
+        return
+    rope = getattr(config, "rope_parameters", None) or {}
+    size = (
+        min(before, _HEAD_SIZE) if narrow and not rope.keys() & {"short_factor", "mrope_section"} else before
+    )
+    config.hidden_size = _HEADS * size
+    for name in ("head_dim", "v_head_dim", "rotary_dim", "kv_channels"):
+        if values.get(name):
+            values[name] = values[name] * size // before
+    if "llama_4_scaling_beta" in rope:
+        rope["original_max_position_embeddings"] = 6
 
 
-def _has_factor_for_each_frequency(config: PreTrainedConfig) -> bool:
-    return "short_factor" in (getattr(config, "rope_parameters", None) or {})
+def _fit_state_space(config: PreTrainedConfig, width_before: int) -> None:
+    """Mamba's heads together must be a multiple of the model's width."""
+    values = vars(config)
+    for count, size in (
+        ("mamba_n_heads", "mamba_d_head"),
+        ("n_mamba_heads", "mamba_headdim"),
+        ("num_heads", "head_dim"),
+    ):
+        if (
+            (expand := values.get("mamba_expand") or values.get("expand"))
+            and values.get(count)
+            and size in values
+        ):
+            inner = expand * config.hidden_size
+            if values.get("mamba_d_ssm"):
+                values["mamba_d_ssm"] = inner
+            values[count] = math.gcd(values[count], inner // 2)
+            values[size] = inner // values[count]
+    for name in ("lru_width", "embedding_size", "word_embed_proj_dim", "attention_hidden_size"):
+        if values.get(name) and values[name] % width_before == 0:
+            values[name] = values[name] // width_before * config.hidden_size
+
+
+def _kept_layers(config: PreTrainedConfig) -> list[int]:
+    """The first ones, up to one of each kind. Where the last reuse earlier keys, each kind comes again."""
+    count = config.num_hidden_layers
+    lists = (getattr(config, name, None) or () for name in _KINDS)
+    kinds = list(zip(*(it for it in lists if len(it) == count), strict=True))
+    first = {kind: kinds.index(kind) for kind in kinds}
+    kept = list(range(min(count, max(2, 1 + max(first.values(), default=0)))))
+    if vars(config).get("num_kv_shared_layers"):
+        config.num_kv_shared_layers = len(first)
+        kept += sorted(first.values())
+    return kept
+
+
+def _keep_layers(config: PreTrainedConfig, kept: list[int]) -> None:
+    values = vars(config)
+    count = config.num_hidden_layers
+    for name, value in values.items():
+        if (
+            isinstance(value, list | tuple)
+            and len(value) == count
+            and name not in ("architectures", "eos_token_id")
+        ):
+            values[name] = [value[index] for index in kept]
+    for name in _INDEX_LISTS:
+        if isinstance(values.get(name), list):
+            values[name] = [index for index in values[name] if index < len(kept)]
+    with contextlib.suppress(AttributeError, NotImplementedError):  # Some count their list of layers instead.
+        config.num_hidden_layers = len(kept)
+    if "decoder_layers" in values:
+        config.decoder_layers = len(kept)
+
+
+def _shrunken_differences(
+    layer: PreTrainedConfig, first: PreTrainedConfig, small: PreTrainedConfig, names: set[str]
+) -> dict[str, object]:
+    """A block's own settings. Its sizes keep their ratio to the first block's."""
+    own = {name: getattr(layer, name) for name in names}
+    sizes = (name for name in own if name == "head_dim" or _MLP_WIDTH.search(name))
+    own |= {name: min(own[name], _HEADS // 2) for name in own.keys() & _KEY_HEADS}
+    own |= dict.fromkeys(own.keys() & {"num_attention_heads"}, _HEADS)
+    return own | {name: own[name] * getattr(small, name) // getattr(first, name) for name in sizes}

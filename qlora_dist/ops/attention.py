@@ -11,6 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from qlora_dist.ops.gathered_attention import attend_gathered
 from qlora_dist.ops.segments import SegmentRun, Segments
 
+# The fused kernels need a head size that is a multiple of this.
+SINK_COLUMNS = 8
+
 
 @dataclass(frozen=True)
 class AttentionOptions:
@@ -21,11 +24,25 @@ class AttentionOptions:
     dropout: float = 0.0
     key_bias: Tensor | None = None
     """[1, heads, 1, tokens]: ALiBi, added to the scaled score by the key's position in its example."""
+    has_sinks: bool = False
+    """The query comes from `with_sinks`."""
+    chunk: int | None = None
+    """An example is cut into parts of this many tokens, and a token sees only its own."""
 
     @property
     def has_extras(self) -> bool:
         """Whether it asks for more than a window, which only the general kernel offers."""
-        return self.softcap is not None or self.key_bias is not None or self.dropout > 0
+        return bool(self.softcap or self.dropout or self.has_sinks or self.chunk) or self.key_bias is not None
+
+
+def with_sinks(query: Tensor, sinks: Tensor, scale: float) -> Tensor:
+    """Widen the query [rows, heads, tokens, dim] by each head's sink [heads].
+
+    A sink is a score that takes weight from the keys and adds no value. One more key, which reads only the new
+    column, has that score, so the fused kernels serve.
+    """
+    column = (sinks / scale).to(query.dtype)[:, None, None].expand(*query.shape[:3], 1)
+    return F.pad(torch.cat([query, column], dim=-1), (0, SINK_COLUMNS - 1))
 
 
 def attend_per_segment(
@@ -65,6 +82,15 @@ def attend_to_past(
     return output.transpose(1, 2).contiguous()
 
 
+def attend_under_mask(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
+) -> Tensor:
+    """For a model that says which pairs meet, by a mask [rows, 1 or heads, queries, keys]. Shapes as above."""
+    bias = torch.where(mask, 0.0, torch.finfo(value.dtype).min) if mask.dtype == torch.bool else mask
+    options = dataclasses.replace(options, key_bias=bias)
+    return _attend(query.to(value.dtype), key.to(value.dtype), value, options).transpose(1, 2).contiguous()
+
+
 def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
     """Give keys or values as many heads as the query has. The heads are the second dimension."""
     repeats = query.shape[1] // tensor.shape[1]
@@ -75,11 +101,31 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     """One example, [1, heads, tokens, dim], whose queries are its last positions."""
     keys = key.shape[2]
     if options.softcap is not None:
+        assert not options.has_sinks
         scores = query @ repeat_heads(key, query).mT * (options.scale / options.softcap)
         scores = scores.tanh() * options.softcap + _score_bias(query, keys, options)
         weights = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), options.dropout)
         return weights @ repeat_heads(value, query)
-    is_plain = query.shape[2] == keys and options.key_bias is None and keys <= (options.window or keys)
+    is_plain = (
+        query.shape[2] == keys
+        and options.key_bias is None
+        and keys <= (options.window or options.chunk or keys)
+    )
+    bias = None if is_plain else _score_bias(query, keys, options)
+    if not options.has_sinks:
+        return _fused(query, key, value, bias, options)
+    key, value = (F.pad(tensor, (0, SINK_COLUMNS, 1, 0)) for tensor in (key, value))
+    key[:, :, 0, -SINK_COLUMNS].fill_(1)
+    if bias is not None:
+        return _fused(query, key, value, F.pad(bias, (1, 0)), options)[..., :-SINK_COLUMNS]
+    # The causal kernel needs as many queries as keys.
+    return _fused(F.pad(query, (0, 0, 1, 0)), key, value, None, options)[:, :, 1:, :-SINK_COLUMNS]
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
+    """Causal, unless `bias` says what is hidden."""
     if not query.is_cpu:
         # CUDA's memory-efficient kernel takes no grouped heads, and would give way to the unfused one.
         key = repeat_heads(key, query)
@@ -88,8 +134,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
         query,
         key,
         value,
-        attn_mask=None if is_plain else _score_bias(query, keys, options),
-        is_causal=is_plain,
+        attn_mask=bias,
+        is_causal=bias is None,
         dropout_p=options.dropout,
         scale=options.scale,
         enable_gqa=key.shape[1] != query.shape[1],
@@ -101,5 +147,7 @@ def _score_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
     positions = torch.arange(keys, device=query.device, dtype=torch.int32)
     distance = positions[keys - query.shape[2] :, None] - positions
     hidden = (distance < 0) | (distance >= (options.window or keys))
+    if options.chunk:
+        hidden |= positions[keys - query.shape[2] :, None] // options.chunk != positions // options.chunk
     bias = query.new_zeros(()) if options.key_bias is None else options.key_bias[..., :keys]
     return torch.where(hidden[None, None], -torch.inf, bias.to(query.dtype))

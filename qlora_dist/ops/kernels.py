@@ -14,16 +14,44 @@ from qlora_dist.ops.segments import Segments
 class Kernel(StrEnum):
     """Each by the name that the log gives it."""
 
+    PACKING = "packed rows"
+    HEAD = "the chunked loss"
+    LORA = "fused LoRA"
+    EXPERTS = "experts a few at a time"
+    NORM = "the fused norm"
+    MLP = "the fused MLP"
     VARLEN_ATTENTION = "variable-length attention"
     BLOCKWISE_ATTENTION = "blockwise attention"
+    RECURRENT = "the recurrent layers' kernels for packed rows"
     PREFIX_TREE = "the prefix tree"
-    NORM = "the fused norm"
-    LORA = "fused LoRA"
-    MLP = "the fused MLP"
     PROJECTIONS = "the fused attention projections and rotary step"
 
 
 Kernels = frozenset[Kernel]
+"""The plain path has none."""
+
+NEED_PACKING = frozenset(
+    {
+        Kernel.VARLEN_ATTENTION,
+        Kernel.BLOCKWISE_ATTENTION,
+        Kernel.RECURRENT,
+        Kernel.PREFIX_TREE,
+        Kernel.PROJECTIONS,
+    }
+)
+COST_WITHOUT = {
+    Kernel.PACKING: "Examples are padded to a common length, and share no prefix",
+    Kernel.HEAD: "The logits of a whole micro-batch are held in memory",
+    Kernel.LORA: "peft's own layers run, which are slower",
+    Kernel.EXPERTS: "All of a block's experts are held dense at once",
+    Kernel.NORM: "Norms keep their input in float32",
+    Kernel.MLP: "Each MLP keeps twice as much for the backward pass",
+    Kernel.VARLEN_ATTENTION: "Attention takes a call for each example",
+    Kernel.BLOCKWISE_ATTENTION: "Attention takes up to twice as long",
+    Kernel.RECURRENT: "Those layers take a call for each group of examples of like length",
+    Kernel.PREFIX_TREE: "A shared prefix is computed for each example",
+    Kernel.PROJECTIONS: "Attention's inputs take a few more passes over memory",
+}
 
 
 def attend(

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 NO_PARENT = -1
+MOST_PADDING = 0.25
+"""In `padded_groups`, as a share of an example's length."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,16 @@ class SegmentRun:
     """[2, segments + 1], int32: where each segment's queries and keys start within the run."""
     longest_query: int
     longest_key: int
+
+
+@dataclass(frozen=True)
+class PaddedGroups:
+    """A row's examples as a few batches, each padded on the right."""
+
+    batches: list[Tensor]
+    """[examples, longest] each: positions in the row."""
+    row: Tensor
+    """[tokens]: where each position lies once the batches are flattened and joined."""
 
 
 class Segments:
@@ -60,6 +72,33 @@ class Segments:
                 keys = 0
             keys += length
         return [self._run(*ends) for ends in itertools.pairwise([*starts, len(self.lengths)])]
+
+    @functools.cached_property
+    def padded_groups(self) -> PaddedGroups:
+        """For layers that know no segments. Examples of like length go together."""
+        assert not self.shares_tokens
+        groups: list[list[int]] = []
+        for segment in sorted(range(len(self.lengths)), key=lambda segment: -self.lengths[segment]):
+            if not groups or self.lengths[segment] * (1 + MOST_PADDING) < self.lengths[groups[-1][0]]:
+                groups.append([])
+            groups[-1].append(segment)
+        batches = []
+        row = np.empty(sum(self.lengths), dtype=np.int64)
+        start = 0
+        for group in groups:
+            longest = self.lengths[group[0]]
+            positions = [self.positions(segment) for segment in group]
+            for own in positions:
+                row[own] = np.arange(start, start + len(own))
+                start += longest
+            batches.append(np.stack([np.pad(own, (0, longest - len(own)), "edge") for own in positions]))
+        return PaddedGroups([to_device(it, self._device) for it in batches], to_device(row, self._device))
+
+    @functools.cached_property
+    def owners(self) -> Tensor:
+        """int32 [1, tokens]: each position's segment."""
+        numbers = np.arange(len(self.lengths), dtype=np.int32)
+        return to_device(np.repeat(numbers, self.lengths)[None], self._device)
 
     def _run(self, first: int, stop: int) -> SegmentRun:
         queries = self.lengths[first:stop]

@@ -1,20 +1,32 @@
 """What one token leaves in one block for the backward pass, counted from the block's shapes."""
 
 import copy
+import re
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from peft.tuners import lora
 from torch import nn
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.fast.experts import experts_at_a_time
 from qlora_dist.model.fast.fused_layers import fuse_mlps, fuse_norms
-from qlora_dist.model.quantization.quantize import find_fused_experts, find_linear_layers
+from qlora_dist.model.fast.unpacked import recurrent_layers_in
+from qlora_dist.model.quantization.quantize import find_fused_experts
 from qlora_dist.model.skeleton import ADAPTER_NAME, causal_lm, find_blocks
-from qlora_dist.ops.attention import AttentionOptions
+from qlora_dist.model.traits import HeadShape, head_shapes, layer_configs
+from qlora_dist.ops.attention import SINK_COLUMNS, AttentionOptions
 from qlora_dist.ops.cpu.blockwise_attention import kept_weights
 from qlora_dist.ops.gpu.varlen_attention import TAKES_GROUPED_HEADS, fits_varlen
 from qlora_dist.ops.kernels import Kernel
+from qlora_dist.planning.recurrent import measure_recurrent
+
+_EXPERTS_FOR_A_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+# As large as the largest that a scan keeps, and alive together in its backward pass.
+_SCAN_TEMPORARIES = 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,11 @@ class TokenSizes:
 
     kept: int
     """By a block that isn't recomputed, attention aside."""
+    kept_if_supervised: int
+    """By the last block's fused MLP, which skips the other tokens."""
     attention: AttentionSizes
+    recurrent: int
+    """Kept by its recurrent layers, for each token or padding that they see."""
     working: int
     """Alive only while one block's backward pass runs."""
     stream: int
@@ -54,34 +70,80 @@ class TokenSizes:
     """The last norm's input and output, the copy of that which the head gets, and its float32 gradient."""
 
 
-def count_token(blueprint: Blueprint, *, on_cpu: bool) -> TokenSizes:
-    """Count what a token takes with the blueprint's kernels."""
+def count_tokens(blueprint: Blueprint, *, on_cpu: bool) -> list[TokenSizes]:
+    """Count what a token takes in each block, with the blueprint's kernels."""
+    blocks = find_blocks(causal_lm(blueprint.model))
+    configs = layer_configs(blueprint.bare.config)
+    kinds = getattr(configs[0], "layer_types", None) or ()
+    counted: dict[object, TokenSizes] = {}
+    sizes = []
+    for index, (block, bare) in enumerate(zip(blocks, find_blocks(blueprint.bare), strict=True)):
+        has_window = index >= len(kinds) or kinds[index] != "full_attention"
+        is_last = block is blocks[-1]
+        likeness = (has_window, is_last, *(tensor.shape for tensor in block.parameters()))
+        if likeness not in counted:
+            config = configs[index % len(configs)]
+            counted[likeness] = _count_block(
+                blueprint, _Block(block, bare, config, has_window, is_last), on_cpu=on_cpu
+            )
+        sizes.append(counted[likeness])
+    return sizes
+
+
+@dataclass(frozen=True)
+class _Block:
+    adapted: nn.Module
+    bare: nn.Module
+    config: PreTrainedConfig
+    has_window: bool
+    """If the config names one."""
+    is_last: bool
+
+    @property
+    def heads(self) -> HeadShape:
+        """Of no heads, if all that mixes its positions is recurrent."""
+        recurrent = {module for layer in recurrent_layers_in(self.bare) for module in layer.modules()}
+        attends = not recurrent or any(
+            "Attention" in type(it).__name__ for it in set(self.bare.modules()) - recurrent
+        )
+        return max(head_shapes(self.config) if attends else (), default=HeadShape(0, 0, 0))
+
+
+def _count_block(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> TokenSizes:
     core = causal_lm(blueprint.model)
     trains_every_weight = core is blueprint.model
-    hidden = blueprint.bare.config.get_text_config().hidden_size
+    hidden = (
+        getattr(parts.config, "hidden_size", None) or blueprint.bare.get_input_embeddings().weight.shape[1]
+    )
     item = blueprint.storage.compute.itemsize
-    # The last block, because mixtures of experts may start with a few dense ones.
-    block = copy.deepcopy(find_blocks(core)[-1])
+    block = copy.deepcopy(parts.adapted)
     if Kernel.NORM in blueprint.kernels:
         fuse_norms(block)
     if Kernel.MLP in blueprint.kernels:
         fuse_mlps([block], blueprint.storage.compute)
-    query, key = _query_and_key_widths(blueprint)
+    query = parts.heads.heads * parts.heads.size
+    key = parts.heads.key_heads * parts.heads.size
 
     # A trained embedding is float32, and so is everything that is added to it.
     embedding = core.get_input_embeddings()
     is_trained = any(it.requires_grad and len(it) >= blueprint.vocab_size for it in embedding.parameters())
     stream = 4 if is_trained else item
-    norms = {name: module for name, module in block.named_modules() if "Norm" in type(module).__name__}
+    scanned = {module for layer in recurrent_layers_in(block) for module in layer.modules()}
+    norms = {
+        name: it for name, it in block.named_modules() if "Norm" in type(it).__name__ and it not in scanned
+    }
     norm_input = stream if all(map(_is_fused, norms.values())) else 4
     # On an accelerator, autocast runs LayerNorm in float32.
     norm_output = 4 if not on_cpu and any(isinstance(it, nn.LayerNorm) for it in norms.values()) else stream
-    normed = sum(query if it.endswith("q_norm") else key if it.endswith("k_norm") else hidden for it in norms)
+    normed = sum(
+        query if it.endswith("q_norm") else key if it.endswith(("k_norm", "v_norm")) else hidden
+        for it in norms
+    )
 
     adapted = [module for module in block.modules() if isinstance(module, lora.Linear)]
     has_dropout = any(isinstance(layer.lora_dropout[ADAPTER_NAME], nn.Dropout) for layer in adapted)
     # On the plain path, autocast makes each adapter a copy of its input.
-    copies_inputs = has_dropout or (bool(adapted) and not blueprint.fast and item < 4)
+    copies_inputs = has_dropout or (bool(adapted) and not blueprint.kernels and item < 4)
     inputs = 0 if copies_inputs else 2 * hidden * (item if trains_every_weight else norm_output)
     for layer in adapted:
         inputs += (layer.r[ADAPTER_NAME] + layer.out_features * layer.use_dora[ADAPTER_NAME]) * item
@@ -89,44 +151,75 @@ def count_token(blueprint: Blueprint, *, on_cpu: bool) -> TokenSizes:
         copies = has_dropout + (copies_inputs and layer.in_features in (hidden, query))
         inputs += copies * layer.in_features * item
 
-    mlp, working = _count_mlp(blueprint, block)
+    mlp, working = _count_mlp(blueprint, parts, block, hidden)
+    recurrent = [
+        measure_recurrent(layer, hidden, blueprint.storage.compute)
+        for layer in recurrent_layers_in(parts.bare)
+    ]
+    # By a recurrent layer's turn, the MLP has freed what it kept.
+    scan = max((_SCAN_TEMPORARIES * it.largest - mlp * item for it in recurrent), default=0)
+    skips = parts.is_last and Kernel.PACKING in blueprint.kernels and _is_fused(getattr(block, "mlp", None))
     return TokenSizes(
-        kept=normed * (4 + item if trains_every_weight else norm_input) + inputs + mlp * item,
-        attention=_count_attention(blueprint, on_cpu=on_cpu),
-        working=working * item + 2 * hidden * stream,
+        kept=normed * (4 + item if trains_every_weight else norm_input) + inputs + mlp * item * (not skips),
+        kept_if_supervised=mlp * item * skips,
+        attention=_count_attention(blueprint, parts, on_cpu=on_cpu),
+        recurrent=sum(it.kept for it in recurrent),
+        working=max(working * item, scan) + 2 * hidden * stream,
         stream=hidden * stream,
         at_head=hidden * (norm_input + 2 * norm_output + 4),
     )
 
 
-def _count_mlp(blueprint: Blueprint, block: nn.Module) -> tuple[int, int]:
+def _count_mlp(blueprint: Blueprint, parts: _Block, fused: nn.Module, hidden: int) -> tuple[int, int]:
     """The elements that it keeps, and those that its backward pass adds."""
-    config = blueprint.bare.config.get_text_config()
-    hidden = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 4 * hidden
-    if find_fused_experts(find_blocks(blueprint.bare)[-1]):
-        inner = getattr(config, "moe_intermediate_size", None) or inner
-        experts = config.num_experts_per_tok * (4 * inner + 3 * hidden)
-        shared = 4 * (getattr(config, "shared_expert_intermediate_size", None) or 0)
-        # Quantised or adapted experts are always recomputed.
-        is_recomputed = blueprint.storage.quantized or getattr(
-            blueprint.lora_config, "target_parameters", None
-        )
-        return (shared, 3 * experts // 2) if is_recomputed else (shared + experts, experts // 2)
-    is_gated = any(name.endswith(("gate_proj", "gate_up_proj")) for name, _ in block.named_modules())
-    return (4 if is_gated and not _is_fused(getattr(block, "mlp", None)) else 2) * inner, 2 * inner
+    recurrent = {module for layer in recurrent_layers_in(parts.bare) for module in layer.modules()}
+    layers = {
+        name: module
+        for name, module in parts.bare.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+        and module not in recurrent
+        and not re.search("att(n|ention)", name)
+    }
+    inner = max(
+        (max(layer.weight.shape) // (1 + name.endswith("gate_up_proj")) for name, layer in layers.items()),
+        default=0,
+    )
+    is_gated = any(name.endswith(("gate_proj", "gate_up_proj")) for name in layers)
+    kept = (4 if is_gated and not _is_fused(getattr(fused, "mlp", None)) else 2) * inner
+    if not (stacked := list(find_fused_experts(parts.bare).values())):
+        return kept, 2 * inner
+    each_inner = min(tensor.shape[1:].numel() for tensor in stacked) // hidden
+    chosen = max((getattr(parts.config, name, None) or 1 for name in _EXPERTS_FOR_A_TOKEN), key=np.max)
+    experts = int(np.max(chosen)) * (4 * each_inner + 3 * hidden)
+    # Quantised or adapted experts are always recomputed.
+    if not (blueprint.storage.quantized or getattr(blueprint.lora_config, "target_parameters", None)):
+        return kept + experts, experts // 2
+    # A router may favour some experts, so a group is taken to get twice its share. Its sums are float32.
+    share = min(1, 2 * dense_share(blueprint, parts.bare))
+    return kept, int(1.5 * share * experts) + 4 * hidden
 
 
-def _count_attention(blueprint: Blueprint, *, on_cpu: bool) -> AttentionSizes:
-    config = blueprint.bare.config.get_text_config()
+def dense_share(blueprint: Blueprint, block: nn.Module) -> float:
+    """How many of a bare block's experts are dense at a time."""
+    for module in block.modules() if Kernel.EXPERTS in blueprint.kernels else ():
+        if count := experts_at_a_time(module):
+            return count / max(len(it) for it in module.parameters(recurse=False) if it.ndim == 3)
+    return 1
+
+
+def _count_attention(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> AttentionSizes:
+    config = parts.config
     dtype = blueprint.storage.compute
     item = dtype.itemsize
-    heads = config.num_attention_heads
-    query, key = _query_and_key_widths(blueprint)
+    heads, key_heads, size = parts.heads
+    if not heads:
+        return AttentionSizes(0)
+    has_sinks = any(name.endswith("sinks") for name, _ in parts.bare.named_parameters())
+    query, key = (count * (size + SINK_COLUMNS * has_sinks) for count in (heads, key_heads))
     grouped = 2 * (query + key) * item
     # Most kernels need keys and values repeated for each query head.
     repeated = 4 * query * item
-    if not blueprint.fast:
+    if Kernel.PACKING not in blueprint.kernels:
         is_eager = blueprint.bare.config._attn_implementation == "eager"
         return AttentionSizes(repeated, per_pair=heads * (4 + 2 * item) if is_eager else item)
     if on_cpu:
@@ -139,10 +232,14 @@ def _count_attention(blueprint: Blueprint, *, on_cpu: bool) -> AttentionSizes:
     # Each head's log-sum, and the rotary step's sines for queries and for keys.
     small = 4 * heads + 2 * output // heads
     # Where one layer gives queries, keys and values, the values keep all its output alive.
-    has_one_projection = not any(name.endswith("v_proj") for name in find_linear_layers(blueprint.bare))
+    has_one_projection = not any(
+        name.endswith(("q_proj", "q_b_proj")) for name, _ in parts.bare.named_modules()
+    )
     unsplit = (query + key) * item * has_one_projection
     has_alibi = getattr(config, "alibi", False)
-    options = AttentionOptions(1.0, dropout=getattr(config, "attention_dropout", None) or 0.0)
+    options = AttentionOptions(
+        1.0, dropout=getattr(config, "attention_dropout", None) or 0.0, has_sinks=has_sinks
+    )
     head = torch.empty(query // heads, dtype=dtype, device="meta")
     if Kernel.VARLEN_ATTENTION in blueprint.kernels and fits_varlen(head, head, options) and not has_alibi:
         # Such a model's queries lie head by head, as the output then does, which is copied.
@@ -150,16 +247,9 @@ def _count_attention(blueprint: Blueprint, *, on_cpu: bool) -> AttentionSizes:
         return AttentionSizes((grouped if TAKES_GROUPED_HEADS else repeated) + small + unsplit + copied)
     # Each segment's output is kept beside the row that joins them.
     per_token = repeated + output + small + unsplit
-    if window := getattr(config, "sliding_window", None):
+    if parts.has_window and (window := getattr(config, "sliding_window", None)):
         return AttentionSizes(per_token, per_pair=item, unmasked_tokens=window)
     return AttentionSizes(per_token, per_pair=heads * item * has_alibi)
-
-
-def _query_and_key_widths(blueprint: Blueprint) -> tuple[int, int]:
-    config = blueprint.bare.config.get_text_config()
-    heads = config.num_attention_heads
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return heads * head_width, (getattr(config, "num_key_value_heads", None) or heads) * head_width
 
 
 def _is_fused(module: nn.Module | None) -> bool:

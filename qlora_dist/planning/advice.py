@@ -153,6 +153,34 @@ def least_that_fits(measure: MeasureModel, settings: Settings, hardware: Hardwar
     )
 
 
+@dataclass(frozen=True)
+class Change:
+    """Flags with which the run fits, but which make it another run."""
+
+    flags: dict[str, object]
+    effect: str
+
+
+def cheapest_change(
+    measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths, least: Least
+) -> Change | None:
+    """Of those that fit with nothing offloaded, the one that gives up least of what would be learned."""
+    changes = []
+    if settings.optimizer.optim in ("adamw_torch_fused", "adamw_torch") and not hardware.on_cpu:
+        changes.append(Change({"optim": "adamw_8bit"}, "rounds the optimizer's moments to 8 bits"))
+    if measure(settings).adapts_experts and not settings.adapter.init_adapter:
+        changes.append(Change({"lora_targets": "attention"}, "leaves the experts and the MLPs unadapted"))
+    if len(changes) == 2:
+        first, second = changes
+        changes.append(Change(first.flags | second.flags, f"{first.effect}, and {second.effect}"))
+    for change in changes:
+        with contextlib.suppress(InputError):
+            best = fastest(measure, settings.replace(**change.flags), hardware, lengths)
+            if best and not best.setup.offload:
+                return change
+    return Change({"max_length": least.max_length}, "cuts longer examples") if least.max_length else None
+
+
 def disk_bytes(
     sizes: ModelSizes, settings: Settings, setup: Setup, *, is_prequantized: bool
 ) -> dict[str, int]:
@@ -174,6 +202,7 @@ class Forecast(NamedTuple):
     least: Least | None
     hardware: Hardware
     disk: dict[str, int]
+    change: Change | None
 
 
 def advise(
@@ -189,4 +218,5 @@ def advise(
     is_short = best is None or best.setup.offload
     least = least_that_fits(measure, settings, hardware, lengths) if is_short else None
     disk = disk_bytes(measure(settings), settings, asked.setup, is_prequantized=is_prequantized)
-    return Forecast(asked, best, least, hardware, disk)
+    change = cheapest_change(measure, settings, hardware, lengths, least) if least else None
+    return Forecast(asked, best, least, hardware, disk, change)

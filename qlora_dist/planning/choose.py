@@ -91,16 +91,13 @@ def _fastest_first(
     roomy_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)
     lean_chunk = max(32, roomy_chunk // 4)
     blocks = len(sizes.blocks)
-    # The plain path under ZeRO-3 frees a gathered block only if it recomputes it.
-    must_recompute = setup.traits.frees_by_reference and not sizes.fast and sizes.dense_layer_bytes > 0
 
     if recompute is not True:
         for tokens in halvings:
             if setup.ranks_per_copy > 1 and not setup.offload and not setup.traits.wraps_whole_model:
                 yield Choices(tokens, roomy_chunk, keep_gathered=True)
-            if recompute is False or not must_recompute:
-                yield Choices(tokens, roomy_chunk)
-    if recompute == "auto" and not must_recompute:
+            yield Choices(tokens, roomy_chunk)
+    if recompute == "auto":
         yield from (Choices(enough, roomy_chunk, count) for count in range(1, blocks))
     recomputed = blocks if recompute else 0
     for tokens in dict.fromkeys(

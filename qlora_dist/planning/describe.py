@@ -12,7 +12,7 @@ from qlora_dist.runtime.memory import format_bytes
 
 
 def as_json(forecast: Forecast) -> dict[str, object]:
-    verdict, best, least, hardware, disk = forecast
+    verdict, best, least, hardware, disk, change = forecast
     cost, choices = verdict.plan.estimate, verdict.plan.choices
     return {
         "fits": verdict.fits,
@@ -26,11 +26,12 @@ def as_json(forecast: Forecast) -> dict[str, object]:
         "disk_bytes": disk | {"total": sum(disk.values())},
         "command": best and command_line(best.settings, hardware),
         "would_fit": least and vars(least),
+        "cheapest_change": change and vars(change),
     }
 
 
 def as_text(forecast: Forecast) -> str:
-    verdict, best, least, hardware, disk = forecast
+    verdict, best, least, hardware, disk, change = forecast
     cost, kind = verdict.plan.estimate, "CPU rank" if hardware.on_cpu else "GPU"
     rows = {name.replace("_", " "): size for name, size in cost.parts.items() if size} | {"total": cost.total}
     host = f" of {format_bytes(hardware.host_memory)}" if hardware.host_memory else ""
@@ -60,6 +61,9 @@ def as_text(forecast: Forecast) -> str:
                 "With --lora_targets attention, which trains no experts, it would need"
                 f" {math.ceil(least.attention_only_bytes / 2**30)} GiB for each {kind}."
             )
+    if change and "max_length" not in change.flags:
+        flags = " ".join(f"--{name} {value}" for name, value in change.flags.items())
+        lines.append(f"The cheapest change that fits is {flags}. That is another run: it {change.effect}.")
     if best:
         lines.append(
             f"The fastest settings that fit ({_summary(best)}; {format_bytes(best.plan.estimate.total)}):"

@@ -1,9 +1,12 @@
 """A rank's peak memory, part by part: what it holds throughout, and what the fullest moment adds."""
 
+import itertools
 from dataclasses import dataclass
 
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.config.training import OptimizerName, OptimizerSettings
+from qlora_dist.ops.kernels import Kernel
+from qlora_dist.ops.segments import MOST_PADDING
 from qlora_dist.planning.sizes import ModelSizes, UnitSize
 
 _MIB = 2**20
@@ -208,35 +211,45 @@ def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) 
     return elements * (sizes.compute_bytes + 4 + 4 * setup.on_cpu)
 
 
-def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
+def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices, index: int) -> int:
+    """What the block keeps, if it isn't recomputed."""
+    token = sizes.tokens[index]
     tokens = choices.micro_batch_tokens
-    kept = sizes.token.kept + sizes.token.attention.kept(choices.example_tokens or tokens)
+    longest = choices.example_tokens or tokens
+    kept = token.kept + token.attention.kept(longest)
     # Each block frees a temporary as wide as its MLP. Kept for reuse, it leaves a hole between saved tensors.
-    temporary = sizes.token.working // 2
+    temporary = token.working // 2
+    is_fused = Kernel.LORA in sizes.kernels
     # peft's own layer frees three: the base's output, the adapter's, and the latter scaled.
-    holes = 1 if sizes.fast or sizes.trains_every_weight else 3
+    holes = 1 if sizes.kernels or sizes.trains_every_weight else 3
     kept += holes * temporary * (setup.on_cpu and not choices.lean and tokens * temporary < _REUSED_BELOW)
     # Autocast keeps a narrow copy of each trained weight that isn't fused. FSDP2 gathers whole models narrow.
-    is_cast = (
-        not setup.is_fsdp2 if sizes.trains_every_weight else setup.traits.hides_adapters or not sizes.fast
-    )
+    is_cast = not (setup.is_fsdp2 if sizes.trains_every_weight else is_fused)
     narrows = is_cast and sizes.compute_bytes < 4
-    return tokens * kept + narrows * sizes.compute_bytes * sizes.blocks[-1].trainable
+    # The longest example of a group isn't padded.
+    padding = int(MOST_PADDING * max(0, tokens - longest))
+    recurrent = (tokens + padding) * token.recurrent
+    supervised = choices.supervised_tokens * token.kept_if_supervised
+    return (
+        tokens * kept + supervised + recurrent + narrows * sizes.compute_bytes * sizes.blocks[index].trainable
+    )
 
 
 def _stream(sizes: ModelSizes, choices: Choices) -> int:
     """What passes from one block to the next."""
-    return choices.micro_batch_tokens * sizes.token.stream
+    return choices.micro_batch_tokens * sizes.tokens[-1].stream
 
 
-def _after_forward(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
-    kept = len(sizes.blocks) - choices.recomputed_blocks
-    return kept * _per_block(sizes, setup, choices) + choices.recomputed_blocks * _stream(sizes, choices)
+def _after_forward(sizes: ModelSizes, setup: Setup, choices: Choices) -> list[int]:
+    """What each block holds then. The first ones are those that are recomputed."""
+    kept = range(choices.recomputed_blocks, len(sizes.blocks))
+    inputs = [_stream(sizes, choices)] * choices.recomputed_blocks
+    return inputs + [_per_block(sizes, setup, choices, index) for index in kept]
 
 
 def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
     tokens = choices.micro_batch_tokens
-    if sizes.fast:
+    if Kernel.HEAD in sizes.kernels:
         # In float32: the logits, and a cap's slope. A CPU takes only a few rows of those at a time.
         widened = 0 if setup.on_cpu else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
         chunk = min(choices.supervised_tokens, choices.head_chunk_tokens)
@@ -246,24 +259,27 @@ def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
         logits = tokens * sizes.vocabulary * 12
     return {
         "gathered_blocks": _in_use(sizes, setup, choices, at_head=True),
-        "activations": _after_forward(sizes, setup, choices) + tokens * sizes.token.at_head,
+        "activations": sum(_after_forward(sizes, setup, choices)) + tokens * sizes.tokens[-1].at_head,
         "head_chunk": logits,
         "buffers": 4 * sizes.head_trainable,
     }
 
 
 def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
-    """At the last block, when the others' activations are all still there."""
-    is_recomputed = choices.recomputed_blocks == len(sizes.blocks)
-    again = _per_block(sizes, setup, choices) if is_recomputed else 0
+    """At the fullest block. The activations of those before it are all still there."""
     pairs = (choices.example_tokens or choices.micro_batch_tokens) ** 2
-    working = choices.micro_batch_tokens * sizes.token.working
-    # By attention's turn the MLP has freed what it kept, which is at least as much.
-    working = max(working, pairs * sizes.token.attention.working_per_pair - working)
+    held = itertools.accumulate(_after_forward(sizes, setup, choices))
+    activations = 0
+    for index, (token, so_far) in enumerate(zip(sizes.tokens, held, strict=True)):
+        again = _per_block(sizes, setup, choices, index) if index < choices.recomputed_blocks else 0
+        working = choices.micro_batch_tokens * token.working
+        # By attention's turn the MLP has freed what it kept, which is at least as much.
+        working = max(working, pairs * token.attention.working_per_pair - working)
+        activations = max(activations, so_far + again + working)
     return {
         "gathered_blocks": _in_use(sizes, setup, choices, at_head=False),
         "dequantized": max(sizes.dense_layer_bytes, sizes.dense_expert_bytes),
-        "activations": _after_forward(sizes, setup, choices) + again + working,
+        "activations": activations,
         "buffers": _reducing(sizes.blocks[-1].trainable, sizes, setup, choices),
     }
 

@@ -8,9 +8,10 @@ from torch import nn
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.quantization.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
 from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_embeddings
+from qlora_dist.model.towers import towers_of
 from qlora_dist.model.traits import has_own_dropout
-from qlora_dist.ops.kernels import Kernel
-from qlora_dist.planning.activations import TokenSizes, count_token
+from qlora_dist.ops.kernels import Kernel, Kernels
+from qlora_dist.planning.activations import TokenSizes, count_tokens, dense_share
 
 
 @dataclass(frozen=True)
@@ -29,23 +30,24 @@ class ModelSizes:
     """The input embedding and the head, unless they are tied, and so part of `rest`."""
     rest: UnitSize
     trains_every_weight: bool
-    fast: bool
+    adapts_experts: bool
+    kernels: Kernels
     shares_prefixes: bool
     """Whether a prefix stands once in a micro-batch. With dropout it can't."""
     compute_bytes: int
     vocabulary: int
     caps_logits: bool
-    token: TokenSizes
+    tokens: list[TokenSizes]
+    """For each block."""
     head_trainable: int
     """Elements. With tied embeddings they are among those of `rest`."""
     largest_trainable: int
     file_bytes: int
-    """Of the unquantised weight files."""
+    """Of the unquantised weight files. Where the config names no type, most are 16-bit."""
     dense_layer_bytes: int
     """The largest layer when dequantised."""
     dense_expert_bytes: int
-    """What making one block's experts dense takes, if that is how they are used."""
-    adapts_experts: bool
+    """What making experts dense takes at a time, if that is how they are used."""
 
     @property
     def units(self) -> list[UnitSize]:
@@ -90,7 +92,9 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         return UnitSize(base, scales, trainable)
 
     layers = [layer.get_parameter("weight") for layer in find_linear_layers(bare).values()]
-    experts = [tensor.numel() for tensor in find_fused_experts(find_blocks(bare)[-1]).values()]
+    sparse = max(find_blocks(bare), key=lambda block: len(find_fused_experts(block)))
+    share = dense_share(blueprint, sparse)
+    experts = [int(share * tensor.numel()) for tensor in find_fused_experts(sparse).values()]
     if getattr(blueprint.lora_config, "target_parameters", None):
         # One tensor at a time stands twice: without its adapter, or as its gradient.
         dense_experts = sum(experts) + max(experts, default=0)
@@ -104,18 +108,23 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         embeddings=[size(embedding) for embedding in untied_embeddings(core)],
         rest=size(model),
         trains_every_weight=core is model,
-        fast=blueprint.fast,
+        adapts_experts=any(
+            is_adapter_tensor(name) and ".experts." in name for name, _ in model.named_parameters()
+        ),
+        kernels=blueprint.kernels,
         shares_prefixes=Kernel.PREFIX_TREE in blueprint.kernels and not has_dropout,
         compute_bytes=item,
-        vocabulary=config.vocab_size,
+        vocabulary=blueprint.vocab_size,
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
-        token=count_token(blueprint, on_cpu=on_cpu),
+        tokens=count_tokens(blueprint, on_cpu=on_cpu),
         head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
         largest_trainable=max((t.numel() for t in model.parameters() if t.requires_grad), default=0),
-        file_bytes=bare.num_parameters() * stored.itemsize,
-        dense_layer_bytes=item * max(weight.numel() for weight in layers) if storage.quantized else 0,
+        file_bytes=(bare.num_parameters() + towers_of(bare).elements_left_out)
+        * (blueprint.stored_dtype or torch.bfloat16).itemsize,
+        dense_layer_bytes=item * max((weight.numel() for weight in layers), default=0)
+        if storage.quantized
+        else 0,
         dense_expert_bytes=item * dense_experts,
-        adapts_experts=any(".experts." in it and is_adapter_tensor(it) for it, _ in model.named_parameters()),
     )
 
 

@@ -7,7 +7,8 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import BatchSettings
 from qlora_dist.data.batch.split import MicroBatchLimit
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.traits import has_length_dependent_positions
+from qlora_dist.model.traits import find_batching_obstacle
+from qlora_dist.ops.kernels import Kernel
 from qlora_dist.parallel.strategy import Layout
 from qlora_dist.planning.choose import Lengths, MemoryPlan, Workload, choose, workload
 from qlora_dist.planning.estimate import Setup
@@ -53,8 +54,8 @@ def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks:
     plan = choose(sizes, setup, work, batch.gradient_checkpointing, memory)
 
     most_examples = None if settings.data.packing else batch.per_device_batch_size
-    if has_length_dependent_positions(blueprint.bare.config, lengths.longest):
-        logger.info("This model's rotary scaling depends on the length, so each example is a micro-batch.")
+    if obstacle := find_batching_obstacle(blueprint.bare.config, lengths.longest):
+        logger.info(f"This model's {obstacle}, so each example is a micro-batch.")
         most_examples = 1
     is_mixed = settings.adapter.trains_every_weight and settings.model.dtype != "float32"
     layout = Layout(
@@ -67,5 +68,7 @@ def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks:
         max_grad_norm=optimizer.max_grad_norm,
         deepspeed_file=parallel.deepspeed,
     )
-    limit = MicroBatchLimit(plan.choices.micro_batch_tokens, most_examples, padded=not blueprint.fast)
+    limit = MicroBatchLimit(
+        plan.choices.micro_batch_tokens, most_examples, padded=Kernel.PACKING not in blueprint.kernels
+    )
     return StepPlan(plan, layout, limit, memory, sizes, setup, batch, work, lengths.row)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
@@ -15,7 +16,27 @@ from qlora_dist.reporting.result import RunResult
 CARD_FILE = "README.md"
 
 
-def model_card(settings: Settings, result: RunResult, examples: int) -> bytes:
+@dataclass(frozen=True)
+class Wrapper:
+    """A base that has towers beside its decoder."""
+
+    own_class: str
+    text_only_class: str | None
+    """On it the names differ, and peft only warns that it has loaded nothing."""
+    grown_vocabulary: int | None
+
+    @property
+    def advice(self) -> str:
+        resize = f" call `resize_token_embeddings({self.grown_vocabulary})` on it," * bool(
+            self.grown_vocabulary
+        )
+        text = f"With peft, load the base as `{self.own_class}`,{resize} and give it to `PeftModel.from_pretrained`."
+        if self.text_only_class:
+            text += f" `AutoModelForCausalLM` gives `{self.text_only_class}`, on which peft loads none of the adapter."
+        return text
+
+
+def model_card(settings: Settings, result: RunResult, examples: int, wrapper: Wrapper | None = None) -> bytes:
     model, is_adapter = settings.model, not settings.adapter.trains_every_weight
     base, is_local = _public_name(model.base_model), Path(model.base_model).expanduser().is_dir()
     header = ModelCardData(
@@ -44,7 +65,7 @@ def model_card(settings: Settings, result: RunResult, examples: int) -> bytes:
         _yaml_block({"base_model": base, "dataset": sources}),
         "\n".join(table),
         "## Use",
-        _usage(settings.adapter, model.quantization),
+        _usage(settings.adapter, model.quantization, wrapper),
         "## Settings",
         _yaml_block(flags),
         "The licence and the limits of the base model and of the data apply.",
@@ -52,16 +73,16 @@ def model_card(settings: Settings, result: RunResult, examples: int) -> bytes:
     return ("\n\n".join(sections) + "\n").encode(errors="backslashreplace")
 
 
-def _usage(adapter: AdapterSettings, quantization: str) -> str:
+def _usage(adapter: AdapterSettings, quantization: str, wrapper: Wrapper | None) -> str:
     if adapter.trains_every_weight:
-        return "transformers' `AutoModelForCausalLM.from_pretrained` loads this folder."
+        return f"transformers' `{wrapper.own_class if wrapper else 'AutoModelForCausalLM'}.from_pretrained` loads this folder."
     lines = [
         "```bash",
         'qlora-dist generate --adapter FOLDER --prompt "..."',
         "qlora-dist merge --adapter FOLDER --output_dir merged",
         "```",
         "",
-        "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
+        wrapper.advice if wrapper else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
     ]
     if quantization != "none":
         lines.append(

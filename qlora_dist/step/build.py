@@ -13,12 +13,15 @@ from qlora_dist.model.fast.compiling import CompiledBlocks
 from qlora_dist.model.fast.experts import densify_on_use
 from qlora_dist.model.fast.fused_layers import fuse_frozen_layers
 from qlora_dist.model.fast.speedups import recompute_blocks, use_fast_step
+from qlora_dist.model.fast.unpacked import keep_projections_apart
 from qlora_dist.model.quantization.quantize import scale_bytes
 from qlora_dist.model.quantization.training import train_quantized
 from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_embeddings
+from qlora_dist.model.towers import ask_for_no_pictures, towers_of
 from qlora_dist.model.traits import has_own_dropout
 from qlora_dist.model.weights.load import Loader, base_tensors
 from qlora_dist.model.weights.reader import WeightReader
+from qlora_dist.ops.kernels import Kernel
 from qlora_dist.parallel.strategy import Role, Strategy
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes, return_freed_memory
@@ -38,9 +41,13 @@ class ModelBuilder:
         self.scorer = Scorer(blueprint, ranks.device.torch)
         self.loader = Loader(blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, ranks)
         self._start = AdapterStart(blueprint.model, reader, blueprint.first_values)
-        if blueprint.fast:
-            use_fast_step(self._model, blueprint.storage.compute, blueprint.kernels)
-        densify_on_use(blueprint.model, blueprint.storage.quantized, adapted_too=blueprint.fast)
+        use_fast_step(self._model, blueprint.storage.compute, blueprint.kernels)
+        if self._model is not blueprint.model or blueprint.quantized_training != "none":
+            keep_projections_apart(self._model)
+        ask_for_no_pictures(self._model)
+        densify_on_use(
+            blueprint.model, blueprint.storage.quantized, few_at_a_time=Kernel.EXPERTS in blueprint.kernels
+        )
         roles: list[Role] = ["embedding", "head"]
         self.units: list[tuple[nn.Module, Role]] = [
             *zip(untied_embeddings(self._model), roles, strict=False),
@@ -55,8 +62,11 @@ class ModelBuilder:
         dtype = blueprint.storage.compute
         self.loader.fill(unit)
         self._start.apply(unit)
-        # bitsandbytes' layer replaces its weight with a copy of its own, which FSDP1 would take for a change.
-        fuse_frozen_layers(unit, dtype, every_one=blueprint.fast or strategy.layout.traits.hides_adapters)
+        # bitsandbytes' layer replaces its weight with a copy, which FSDP1 would take for a change. It also keeps
+        # a view of that for its backward pass, so ZeRO-3 could free no gathered block.
+        traits = strategy.layout.traits
+        every_one = bool(blueprint.kernels) or traits.hides_adapters or traits.frees_by_reference
+        fuse_frozen_layers(unit, dtype, every_one=every_one)
         if blueprint.quantized_training != "none" and role == "block":
             layers = {self._model.get_submodule(name) for name in blueprint.block_layers}
             train_quantized(unit, layers, blueprint.quantized_training, dtype, strategy.ranks.device.torch)
@@ -80,9 +90,7 @@ def build_model(
         builder.scorer.compiled = CompiledBlocks(
             blocks, blueprint.storage.compute, has_dropout=has_own_dropout(blueprint.bare.config)
         )
-    # bitsandbytes keeps a view of each gathered weight for its backward pass, unless that pass starts afresh.
-    reentrant = strategy.layout.traits.frees_by_reference and not blueprint.fast
-    recompute_blocks(blocks[:recomputed_blocks], reentrant=reentrant)
+    recompute_blocks(blocks[:recomputed_blocks])
 
     gc.collect()  # The small models of the start-up checks.
     for unit, role in tqdm(builder.units, desc="Loading", unit="unit", leave=False, disable=not shows_bars()):
@@ -90,6 +98,8 @@ def build_model(
         # For each unit: building the skeleton left holes in the heap, where freed tensors would stay resident.
         return_freed_memory()
         builder.load(unit, role)
+    if left_out := towers_of(blueprint.bare).elements_left_out:
+        logger.info(f"Text needs only the decoder, so the towers' {left_out:,} weights are not loaded.")
     if quantized := builder.loader.quantized_elements:
         elements = builder.loader.elements
         kind = blueprint.storage.quantization

@@ -1,5 +1,6 @@
 """From settings or a saved adapter to a model's blueprint and a reader of its weights. Nothing is loaded yet."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -10,16 +11,18 @@ import torch
 from peft import LoraConfig
 from peft.tuners import lora
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from qlora_dist.checkpoint.saved_adapter import SavedAdapter
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters.lora import lora_config, with_trained_tokens
+from qlora_dist.model.adapters.lora import add_adapters, find_unloadable, lora_config, with_trained_tokens
 from qlora_dist.model.blueprint import Blueprint, draw_blueprint
 from qlora_dist.model.skeleton import base_name, build_skeleton, causal_lm, embedding_names
 from qlora_dist.model.source import ModelSource
+from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.new_tokens import grown_config, untrained_tokens
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.runtime.ranks import Ranks
@@ -41,6 +44,8 @@ class ModelDesigner:
     """What will be trained. None for inference."""
     strategy: StrategyTraits = TRAITS["single"]
     seed: int = 0
+    skips_unloadable: bool = True
+    """Whether layers get no adapter if plain peft couldn't load one there."""
 
     def draw(self, untrained: Sequence[int] = (), *, loadable: bool = True) -> Blueprint:
         """Check that the parts fit, and choose the kernels. `untrained` tokens get trained rows too."""
@@ -58,9 +63,9 @@ class ModelDesigner:
             )
         values = self.saved.tensors_for(self.saved.attach(self._skeleton(as_saved))) if self.saved else {}
         # A model that is only planned for has no device to try yet.
-        copy = self._small_copy(untrained, source.settings.quantization if loadable else "none")
+        small = self._small_copy(untrained, source.settings.quantization if loadable else "none")
         dtype = getattr(torch, source.settings.dtype) if loadable else torch.float32
-        kernels = choose_kernels(copy, self.ranks, dtype, fuse_lora=not hides_adapters)
+        kernels = choose_kernels(small, self.ranks, dtype, bare, hides_adapters=hides_adapters)
         blueprint = draw_blueprint(
             source,
             bare,
@@ -76,24 +81,25 @@ class ModelDesigner:
 
     def find_generation_obstacle(self, blueprint: Blueprint) -> str | None:
         """Why padded prompts and a cache can't be trusted with this model, if they can't. Rank 0 decides."""
-        kernels = blueprint.kernels if blueprint.fast else None
-        copy = (
+        small = (
             self._small_copy((), "none")
             if blueprint.lora_config
             else SmallCopy(self.source, lambda _: None, "none")
         )
-        return self.ranks.broadcast(generation_obstacle(copy, kernels) if self.ranks.rank == 0 else None)
+        return self.ranks.broadcast(
+            generation_obstacle(small, blueprint.kernels) if self.ranks.rank == 0 else None
+        )
 
     def open_weights(self, blueprint: Blueprint) -> WeightReader:
         """Download once for each node, and check that a saved adapter belongs to these weights."""
         with self.ranks.node_leader_first():
-            files = self.source.weight_files()
+            files = WeightFiles(self.source.weight_files(), self.source.config)
         is_grown = blueprint.vocab_size != self.source.config.get_text_config().vocab_size
         published = self._published if is_grown else blueprint.bare
         rows = blueprint.vocab_size if is_grown else None
         reader = WeightReader(files, published, rows, blueprint.frozen_values)
         if self.saved and self.ranks.local_rank == 0:
-            self.saved.refuse_wrong_base(self.source, reader)
+            self.saved.refuse_wrong_base(self.source, files)
         self.ranks.barrier()
         return reader
 
@@ -127,14 +133,27 @@ class ModelDesigner:
         tokens = sorted({*self.source.named_token_ids, *untrained})
         if self.saved:
             # For inference too, since a saved module stays unquantised only if it is trainable.
-            config = dataclasses.replace(self.saved.lora_config(), inference_mode=False)
+            config = dataclasses.replace(self.saved.lora_config(model), inference_mode=False)
             return with_trained_tokens(config, model, tokens)
         if not self.trained:
             # The start-up check compares gradients, so it gives even a bare model an adapter.
             return lora_config(model, AdapterSettings())
         if self.trained.trains_every_weight:
             return None
-        return with_trained_tokens(lora_config(model, self.trained), model, tokens)
+        return with_trained_tokens(lora_config(model, self.trained, self._unloadable), model, tokens)
+
+    @functools.cached_property
+    def _unloadable(self) -> set[str]:
+        assert self.trained
+        if not (self.skips_unloadable and get_model_conversion_mapping(self._published, add_legacy=False)):
+            return set()
+        config = lora_config(self._published, self.trained)
+        if layers := find_unloadable(add_adapters(copy.deepcopy(self._published), config, 0, real=False)):
+            logger.warning(
+                f"{len(layers)} of the targeted layers get no adapter, such as {min(layers)}:"
+                " this release of peft would misname it, and load nothing there."
+            )
+        return layers
 
     def _with_values(self, blueprint: Blueprint, values: dict[str, torch.Tensor]) -> Blueprint:
         """Give the blueprint a saved adapter's tensors, which come by their names in the peft model."""
@@ -143,6 +162,11 @@ class ModelDesigner:
         model = causal_lm(blueprint.model)
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         is_beyond_training = trainable != set(values) or any(isinstance(end, lora.LoraLayer) for end in ends)
+        if self.saved and self.trained and self.saved.changes_towers(blueprint.bare):
+            raise InputError(
+                f"{self.saved.folder} also adapts a tower, which training on text doesn't load.",
+                "Merge it with `qlora-dist merge`, and give the result as --base_model.",
+            )
         if self.saved and self.trained and is_beyond_training:
             raise InputError(
                 f"{self.saved.folder} has LoRA on the embedding or the head, or a frozen copy of them.",

@@ -4,18 +4,21 @@ It must do so in float32 on the CPU, which shows the least difference in the ari
 device and in its type, which tries the very kernels that will train. Whatever disagrees is switched off.
 """
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from qlora_dist.errors import ExplainedError
-from qlora_dist.model.traits import head_sizes
+from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.model.fast.unpacked import find_recurrent_layers, find_unpacked_layers, has_recurrent_kernels
+from qlora_dist.model.quantization.quantize import find_fused_experts
+from qlora_dist.model.traits import head_shapes
 from qlora_dist.ops.attention import AttentionOptions
-from qlora_dist.ops.kernels import Kernel, Kernels, attend
+from qlora_dist.ops.kernels import COST_WITHOUT, NEED_PACKING, Kernel, Kernels, attend
 from qlora_dist.ops.segments import NO_PARENT, Segments
 from qlora_dist.runtime.device import Device
 from qlora_dist.runtime.ranks import Ranks
@@ -24,23 +27,24 @@ from qlora_dist.step.small_copy import CPU, EXAMPLES, SmallCopy
 
 logger = logging.getLogger(__name__)
 
+_PLAIN: Kernels = frozenset()
 _EXACT = 1e-4
 # Relative errors that rounding alone explains on a device. A card's float32 may be TF32, which rounds as float16 does.
 _ROUNDING = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LORA_KERNELS = {Kernel.LORA, Kernel.MLP, Kernel.PROJECTIONS}
 _FAST_STEP = "the fast step"
 _DEVICE = "the device"
+_MODEL = "the model"
 
 Errors = dict[str, float]
 
 
-def choose_kernels(copy: SmallCopy, ranks: Ranks, dtype: torch.dtype, *, fuse_lora: bool) -> Kernels | None:
-    """Those that pass on every rank, or None for the plain path. Says what it switches off."""
+def choose_kernels(
+    copy: SmallCopy, ranks: Ranks, dtype: torch.dtype, bare: PreTrainedModel, *, hides_adapters: bool
+) -> Kernels:
+    """Those that pass on every rank. Says what it switches off, and what that costs."""
     device = ranks.device
-    offered = set(Kernel) - (set() if fuse_lora else _LORA_KERNELS)
-    offered -= set() if device.has_varlen_attention else {Kernel.VARLEN_ATTENTION}
-    offered -= set() if device.is_cpu else {Kernel.BLOCKWISE_ATTENTION}
-    kernels = frozenset(offered) if copy.source.settings.fast_path else None
+    kernels, unfit = _offer(bare, device, hides_adapters) if copy.source.settings.fast_path else (_PLAIN, {})
     # Each card is tried, and each node's CPU once.
     own = find_faults(copy, kernels, device, dtype) if ranks.local_rank == 0 or not device.is_cpu else {}
     faults: dict[str, str] = {}
@@ -49,6 +53,11 @@ def choose_kernels(copy: SmallCopy, ranks: Ranks, dtype: torch.dtype, *, fuse_lo
             faults.setdefault(
                 part, fault + ("" if device.is_cpu and not rank else f" (rank {rank} on {host})")
             )
+    if _MODEL in faults:
+        raise InputError(
+            f"This {bare.config.model_type} model can't be used as asked: {faults[_MODEL]}.",
+            "Give a causal language model that takes text alone, or change the flag that this names.",
+        )
     if _DEVICE in faults:
         raise ExplainedError(
             f"The device fails the start-up check: {faults[_DEVICE]}.",
@@ -59,38 +68,83 @@ def choose_kernels(copy: SmallCopy, ranks: Ranks, dtype: torch.dtype, *, fuse_lo
             "Taking the plain path, which is slower and holds every token's logits in memory."
             f" The fast step doesn't fit this model: {faults[_FAST_STEP]}."
         )
-        return None
-    for part, fault in faults.items():
-        logger.warning(f"Switched off {part}, on all ranks: {fault}. The rest of the fast step stays on.")
-    return None if kernels is None else frozenset(kernel for kernel in kernels if kernel not in faults)
+        return _PLAIN
+    kernels -= {*faults, *(NEED_PACKING if Kernel.PACKING in faults else ())}
+    for kernel in Kernel:
+        if kernel in faults:
+            logger.warning(
+                f"Switched off {kernel}, on all ranks: {faults[kernel]}. {COST_WITHOUT[kernel]}."
+                " The rest of the fast step stays on."
+            )
+        elif kernel in unfit and Kernel.PACKING not in faults:
+            logger.info(f"Running without {kernel}: {unfit[kernel]}. {COST_WITHOUT[kernel]}.")
+    return kernels
 
 
-def find_faults(
-    copy: SmallCopy, kernels: Kernels | None, device: Device, dtype: torch.dtype
-) -> dict[str, str]:
+def _offer(bare: PreTrainedModel, device: Device, hides_adapters: bool) -> tuple[Kernels, dict[Kernel, str]]:
+    """The kernels that are worth trying, and why some that the model could use aren't among them."""
+    needless = set(_LORA_KERNELS if hides_adapters else ())
+    needless |= set() if device.has_varlen_attention else {Kernel.VARLEN_ATTENTION}
+    needless |= {Kernel.RECURRENT} if device.is_cpu else {Kernel.BLOCKWISE_ATTENTION}
+    needless |= set() if find_fused_experts(bare) else {Kernel.EXPERTS}
+    needless |= set() if find_recurrent_layers(bare) else {Kernel.RECURRENT}
+    unfit = {}
+    if find_unpacked_layers(bare) and hides_adapters:
+        needless |= NEED_PACKING
+        unfit[Kernel.PACKING] = (
+            "some layers take the examples apart, and fsdp1 can run a layer only once in a pass"
+        )
+    elif find_unpacked_layers(bare):
+        unfit[Kernel.PREFIX_TREE] = "some of this model's layers need each example whole"
+    if Kernel.RECURRENT not in needless and not has_recurrent_kernels():
+        unfit[Kernel.RECURRENT] = "they need causal-conv1d, and flash-linear-attention or mamba-ssm"
+    return frozenset(Kernel) - needless - set(unfit), unfit
+
+
+def find_faults(copy: SmallCopy, kernels: Kernels, device: Device, dtype: torch.dtype) -> dict[str, str]:
     """What is wrong, by the name of each part that must go."""
-    if kernels is None and device.is_cpu:
+    if not kernels and device.is_cpu:
         return {}
+    copy = copy.that_runs()
     try:
         comparison = _Comparison(copy, device, dtype)
     except Exception as error:
         logger.debug("The small copy fails on the plain path:", exc_info=True)
-        return {} if kernels is None else {_FAST_STEP: _cannot_run(error)}
-    faults = {} if kernels is None else _narrow_down(comparison.find_fault, kernels)
-    if kernels is None or _FAST_STEP in faults:
+        return _explain_plain_failure(copy, error) if kernels else {}
+    faults: dict[str, str] = {}
+    if not kernels or comparison.find_fault(kernels):
+        if copy.sees_later_tokens():
+            return {_MODEL: "its tokens see the ones after them"}
         if not device.is_cpu and (fault := comparison.find_device_fault()):
-            faults[_DEVICE] = f"even on the plain path, {fault}"
-    elif Kernel.VARLEN_ATTENTION in kernels:
+            return {_DEVICE: f"even on the plain path, {fault}"}
+        faults = _narrow_down(comparison.find_fault, kernels)
+    left = _PLAIN if Kernel.PACKING in faults else kernels - set(faults)
+    if Kernel.VARLEN_ATTENTION in left:
         errors = functools.partial(_attention_errors, copy.source.config, device, dtype)
         if fault := _find_fault(lambda: _too_large(errors(), _ROUNDING[dtype])):
-            faults.setdefault(Kernel.VARLEN_ATTENTION, f"at the model's own head size, {fault}")
+            faults[Kernel.VARLEN_ATTENTION] = f"at the model's own head size, {fault}"
+    if Kernel.RECURRENT in left and copy.leaks_between_examples(left, device, dtype):
+        faults[Kernel.RECURRENT] = "on a small copy of the model one example changes the next"
     return faults
 
 
-def generation_obstacle(copy: SmallCopy, kernels: Kernels | None) -> str | None:
+def _explain_plain_failure(copy: SmallCopy, error: Exception) -> dict[str, str]:
+    """Unless something shows that the real model would fail too, the shrinking may be to blame."""
+    if copy.quantization != "none" and not _find_fault(
+        dataclasses.replace(copy, quantization="none").run_plainly
+    ):
+        return {_MODEL: f"it runs only with --quantization none; quantised, {_cannot_run(error)}"}
+    if copy.needs_more_than_text():
+        return {_MODEL: f"without pictures or sound, {_cannot_run(error)}"}
+    return {_FAST_STEP: _cannot_run(error)}
+
+
+def generation_obstacle(copy: SmallCopy, kernels: Kernels) -> str | None:
     """Why padded prompts and a cache don't give what each whole text gives on its own. None if they do."""
+    copy = copy.that_runs()
     try:
-        plain = copy.build(None)
+        copy.run_plainly()
+        plain = copy.build(_PLAIN)
     except Exception:
         # Such a model is on the plain path, where the cache is transformers' own affair.
         logger.debug("There is no small copy to try the cache on:", exc_info=True)
@@ -98,7 +152,7 @@ def generation_obstacle(copy: SmallCopy, kernels: Kernels | None) -> str | None:
 
     @torch.no_grad()
     def errors() -> Errors:
-        scorer = plain if kernels is None else copy.build(kernels)
+        scorer = copy.build(kernels) if kernels else plain
         batch = Continuations([example.input_ids.tolist() for example in EXAMPLES])
         for token in (5, 7):
             scorer(batch)
@@ -117,7 +171,7 @@ class _Comparison:
         self._copy = copy
         self._device = device
         self._dtype = dtype
-        self._expected = copy.measure(None)
+        self._expected = copy.expected
 
     def find_fault(self, kernels: Kernels) -> str | None:
         """None if the fast step agrees when it uses `kernels`."""
@@ -129,12 +183,12 @@ class _Comparison:
     def find_device_fault(self) -> str | None:
         """Only clearly wrong numbers count. An exception is the small copy's own, or will come in the run too."""
         try:
-            return self._beyond_rounding(None, margin=3)
+            return self._beyond_rounding(_PLAIN, margin=3)
         except Exception:
             logger.debug("The small copy fails on the device:", exc_info=True)
             return None
 
-    def _beyond_rounding(self, kernels: Kernels | None, margin: int) -> str | None:
+    def _beyond_rounding(self, kernels: Kernels, margin: int) -> str | None:
         errors = self._errors(kernels, self._device, self._dtype)
         fault = _too_large(errors, margin * _ROUNDING[self._dtype]) and _too_large(
             errors, margin * 2 * self._rounding
@@ -144,9 +198,9 @@ class _Comparison:
     @functools.cached_property
     def _rounding(self) -> float:
         """Some models round worse than most. The CPU's plain path in the run's type shows by how much."""
-        return max(self._errors(None, CPU, self._dtype).values())
+        return max(self._errors(_PLAIN, CPU, self._dtype).values())
 
-    def _errors(self, kernels: Kernels | None, device: Device, dtype: torch.dtype) -> Errors:
+    def _errors(self, kernels: Kernels, device: Device, dtype: torch.dtype) -> Errors:
         log_probs, grads = self._copy.measure(kernels, device, dtype)
         expected_log_probs, expected_grads = self._expected
         # In 16 bits, rounding may send a token to another expert, and its gradient with it.
@@ -161,14 +215,12 @@ class _Comparison:
 
 
 def _narrow_down(find_fault: Callable[[Kernels], str | None], kernels: Kernels) -> dict[str, str]:
-    """If the kernels fail together, start from none, and add each one that does no harm."""
-    if find_fault(kernels) is None:
-        return {}
-    passed: Kernels = frozenset()
-    if fault := find_fault(passed):
-        return {_FAST_STEP: fault}
+    """The kernels fail together, so start from none, and add each one that does no harm."""
+    passed = _PLAIN
     faults: dict[str, str] = {}
-    for kernel in (kernel for kernel in Kernel if kernel in kernels):
+    for kernel in Kernel:
+        if kernel not in kernels or (kernel in NEED_PACKING and Kernel.PACKING in faults):
+            continue
         if fault := find_fault(passed | {kernel}):
             faults[kernel] = fault
         else:
@@ -200,14 +252,10 @@ def _cannot_run(error: Exception) -> str:
 
 def _attention_errors(config: PreTrainedConfig, device: Device, dtype: torch.dtype) -> Errors:
     """The small copy's heads are narrow, and the variable-length kernel has other code for each size."""
-    text = config.get_text_config()
-    group = text.num_attention_heads // (
-        getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    )
     lengths = [70, 130, 19, 11]
     generator = torch.Generator().manual_seed(0)
     errors: Errors = {"output": 0.0, "gradient": 0.0}
-    for size in head_sizes(config):
+    for group, size in {(shape.heads // shape.key_heads, shape.size) for shape in head_shapes(config)}:
         inputs = [
             torch.randn(1, heads, sum(lengths), size, generator=generator) for heads in (2 * group, 2, 2)
         ]

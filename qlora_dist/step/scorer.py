@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qlora_dist.data.batch.collate import FILLER, pack_row, pad_rows
+from qlora_dist.data.batch.collate import FILLER, PackedRow, PaddedRows, pack_row, pad_rows
 from qlora_dist.data.cache.store import Example
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.fast.attention import Row, passing
-from qlora_dist.model.skeleton import causal_lm
+from qlora_dist.model.fast.headless import run_to_head
+from qlora_dist.model.fast.unpacked import find_unpacked_layers
+from qlora_dist.model.skeleton import causal_lm, embedding_names
 from qlora_dist.ops.kernels import Kernel
+from qlora_dist.ops.loss import HeadOptions
 from qlora_dist.ops.segments import to_device
 from qlora_dist.step.decode import Continuations
 
@@ -48,10 +51,13 @@ class Scorer(nn.Module):
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
         super().__init__()
         self.model = blueprint.model
-        self.can_share_prefixes = blueprint.fast and Kernel.PREFIX_TREE in blueprint.kernels
+        self.can_share_prefixes = Kernel.PREFIX_TREE in blueprint.kernels
         self.compiled: CompiledBlocks | None = None
-        self._fast = blueprint.fast
         self._kernels = blueprint.kernels
+        self._packs = Kernel.PACKING in blueprint.kernels
+        # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
+        self._masks_prompts = not self._packs or bool(find_unpacked_layers(blueprint.bare))
+        self._head_name = embedding_names(blueprint.bare)[1]
         self._dtype = blueprint.storage.compute
         self._device = device
 
@@ -62,39 +68,47 @@ class Scorer(nn.Module):
             if isinstance(batch, Continuations):
                 return self._next_logits(batch)
             with self._noise_on_embeddings(batch):
-                return self._score_packed(batch) if self._fast else self._score_padded(batch)
+                return self._score_packed(batch) if self._packs else self._score_padded(batch)
 
     def _score_packed(self, batch: MicroBatch) -> Tensor:
-        model = causal_lm(self.model)
         row = pack_row(batch.examples, self._device, share=batch.share_prefixes)
-        with passing(Row(row.segments, row.needed, self._kernels)):
-            hidden = model.base_model(
-                input_ids=row.input_ids, position_ids=row.position_ids, use_cache=False
-            )[0]
-        predicting = hidden.squeeze(0).index_select(0, row.predict_from)
-        head = model.get_output_embeddings()
+        inputs = {"input_ids": row.input_ids, "position_ids": row.position_ids}
         weighs_alike = batch.weighs_tokens_alike and row.repeats is None
-        log_probs = head(predicting, row.targets, batch.head_chunk_tokens, weighs_alike)
+        with passing(Row(row.segments, row.needed, self._kernels)):
+            log_probs = self._log_probs(inputs, row, batch.head_chunk_tokens, weighs_alike)
         return log_probs if row.repeats is None else log_probs.index_select(0, row.repeats)
 
     def _score_padded(self, batch: MicroBatch) -> Tensor:
         rows = pad_rows(batch.examples, self._device)
-        output = self.model(input_ids=rows.input_ids, attention_mask=rows.attention_mask, use_cache=False)
-        losses = F.cross_entropy(output.logits.flatten(0, 1).float(), rows.next_labels, reduction="none")
-        return -losses.index_select(0, rows.predict_from)
+        inputs = {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}
+        return self._log_probs(inputs, rows, batch.head_chunk_tokens, batch.weighs_tokens_alike)
+
+    def _log_probs(
+        self, inputs: dict[str, Tensor], rows: PackedRow | PaddedRows, chunk_tokens: int, weighs_alike: bool
+    ) -> Tensor:
+        if Kernel.HEAD not in self._kernels:
+            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
+            logits = logits.index_select(0, rows.predict_from).float()
+            return -F.cross_entropy(logits, rows.targets, reduction="none")
+        hidden, curve, _ = run_to_head(self.model, self._head_name, **inputs, use_cache=False)
+        predicting = hidden.flatten(0, 1).index_select(0, rows.predict_from)
+        options = HeadOptions(self._dtype, chunk_tokens, curve.scale, curve.softcap, weighs_alike)
+        return causal_lm(self.model).get_output_embeddings()(predicting, options, rows.targets)
 
     def _next_logits(self, batch: Continuations) -> Tensor:
         model = causal_lm(self.model)
-        inputs = batch.unseen(model, self._device, with_mask=not self._fast)
-        if not self._fast:
-            output = self.model(**inputs, logits_to_keep=1)
-            batch.remember(output)
-            return output.logits[:, -1].float()
+        inputs = batch.unseen(model, self._device, with_mask=self._masks_prompts)
         last = to_device(torch.tensor([inputs["input_ids"].shape[1] - 1]), self._device)
         with passing(Row([len(row) for row in batch.rows], last, self._kernels)):
-            output = model.base_model(**inputs)
+            if Kernel.HEAD not in self._kernels:
+                output = self.model(**inputs, logits_to_keep=1)
+                batch.remember(output)
+                return output.logits[:, -1].float()
+            hidden, curve, output = run_to_head(self.model, self._head_name, **inputs)
         batch.remember(output)
-        return model.get_output_embeddings()(output[0][:, -1])
+        return model.get_output_embeddings()(
+            hidden[:, -1], HeadOptions(self._dtype, 0, curve.scale, curve.softcap)
+        )
 
     @contextlib.contextmanager
     def _noise_on_embeddings(self, batch: MicroBatch) -> Iterator[None]:
@@ -106,7 +120,9 @@ class Scorer(nn.Module):
                 for example, seed in zip(batch.examples, batch.noise_seeds, strict=True)
             ]
             noise = (
-                torch.cat(noises)[None] if self._fast else nn.utils.rnn.pad_sequence(noises, batch_first=True)
+                torch.cat(noises)[None]
+                if self._packs
+                else nn.utils.rnn.pad_sequence(noises, batch_first=True)
             )
             return embedded + to_device(noise.to(embedded.dtype), self._device)
 

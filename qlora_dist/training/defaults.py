@@ -13,6 +13,7 @@ from qlora_dist.config.model import AdapterSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
+from qlora_dist.model.quantization.shipped import shipped_format
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.runtime.ranks import Ranks
 
@@ -57,6 +58,12 @@ def fill_in_settings(
     if stored:
         logger.info(f"The checkpoint is {stored} already, and is used as it is.")
         changes["quantization"] = stored
+    elif shipped := shipped_format(source.config, settings.model.base_model):
+        kind = settings.model.quantization
+        again = (
+            "" if kind == "none" else f" and rounded again, to {kind}. --quantization none keeps its values"
+        )
+        logger.info(f"The checkpoint is stored as {shipped}. It is made dense while it loads{again}.")
     settings = settings.replace(**changes)
     if settings.model.quantization == "fp4" and not ranks.device.has_fp4:
         raise InputError(

@@ -55,7 +55,7 @@ def build_trainer(
     strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))
     held_bytes = confirm_layout(scorer, strategy)
     if run.resume.checkpoint:
-        resume.restore(run.resume.checkpoint, strategy, trainable)
+        resume.restore(run.resume.checkpoint, strategy, trainable, blueprint.bare)
     if not choices.lean:
         reuse_freed_memory()
         # Not where units are gathered: each large buffer would leave a hole of its size.

@@ -51,7 +51,7 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
         adapter = dataclasses.replace(settings.adapter, lora_targets=targets)
         traits = TRAITS["fsdp1" if hides_adapters else "single"]
         blueprint = ModelDesigner(source, Ranks.alone(), first_adapter, adapter, traits).draw(loadable=False)
-        if has_varlen and blueprint.fast:
+        if has_varlen and Kernel.PACKING in blueprint.kernels:
             blueprint = dataclasses.replace(blueprint, kernels=blueprint.kernels | {Kernel.VARLEN_ATTENTION})
         return measure(blueprint, on_cpu=hardware.on_cpu)
 

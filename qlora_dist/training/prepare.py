@@ -92,7 +92,11 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     with ranks.node_leader_first():
         settle_tokenizer(source, settings, first_adapter)
     seed = settings.optimizer.seed
-    designer = ModelDesigner(source, ranks, first_adapter, settings.adapter, TRAITS[strategy], seed)
+    # A run of the first release goes on with the adapters that it has.
+    skips_unloadable = not (resume.record and resume.record.notes.data_rules == 1)
+    designer = ModelDesigner(
+        source, ranks, first_adapter, settings.adapter, TRAITS[strategy], seed, skips_unloadable
+    )
     blueprint = designer.draw()
     _check_saved_layers(blueprint, source)
     if settings.optimizer.is_from_bitsandbytes and not ranks.device.is_cpu:
@@ -216,7 +220,7 @@ def _identify(
     date: datetime.date,
     ranks: Ranks,
 ) -> RunRecord:
-    own = model_fingerprint(model.source, model.reader) if ranks.local_rank == 0 else None
+    own = model_fingerprint(model.source, model.reader.files) if ranks.local_rank == 0 else None
     fingerprint = _refuse_disagreement(ranks, "base model", own)
     assert fingerprint is not None
     first = settings.adapter.init_adapter

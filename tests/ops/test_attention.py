@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qlora_dist.ops.attention import AttentionOptions
+from qlora_dist.ops.attention import AttentionOptions, with_sinks
 from qlora_dist.ops.kernels import Kernel, attend
 from qlora_dist.ops.segments import Segments
 
@@ -16,7 +16,7 @@ def inputs(tokens, dtype=torch.float32, spread=1 / 3):
     return [(spread * torch.randn(1, heads, tokens, 8)).to(dtype).requires_grad_() for heads in (4, 2, 2)]
 
 
-def plain_attention(query, key, value, lengths, parents, options):
+def plain_attention(query, key, value, lengths, parents, options, sinks=None):
     own = torch.arange(sum(lengths)).split(lengths)
     seen, outputs = [], []
     for positions, parent in zip(own, parents, strict=True):
@@ -30,7 +30,10 @@ def plain_attention(query, key, value, lengths, parents, options):
         places = torch.arange(len(seen[-1]))
         distance = places[-len(positions) :, None] - places
         hidden = (distance < 0) | (distance >= (options.window or 10**6))
-        outputs.append(scores.masked_fill(hidden, -torch.inf).softmax(-1) @ values)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
+        outputs.append(scores.softmax(-1)[..., : len(places)] @ values)
     return torch.cat(outputs, dim=2).transpose(1, 2)
 
 
@@ -105,3 +108,16 @@ def test_a_shared_prefix_is_kept_once(extra, kernels):
     options = AttentionOptions(0.9, **extra)
     shared = kept_bytes([400, *[30] * 16], [-1, *[0] * 16], options, kernels)
     assert shared <= 1.2 * kept_bytes([400 + 30 * 16], [-1], options, kernels)
+
+
+@pytest.mark.parametrize("parents", [FLAT, TREE], ids=["flat", "tree"])
+@pytest.mark.parametrize("window", [None, 6])
+def test_a_sink_takes_weight_and_gets_its_gradient(parents, window):
+    lengths = [9, 20, 3, 11]
+    query, key, value = inputs(sum(lengths))
+    sinks = torch.tensor([-1.0, 0.0, 1.0, 3.0], requires_grad=True)
+    options = AttentionOptions(0.9, window, has_sinks=True)
+    found = fast_attention([with_sinks(query, sinks, options.scale), key, value], lengths, parents, options)
+    expected = plain_attention(query, key, value, lengths, parents, options, sinks)
+    tensors = [query, key, value, sinks]
+    torch.testing.assert_close(with_gradients(found, tensors), with_gradients(expected, tensors))

@@ -18,7 +18,7 @@ from qlora_dist.step.scorer import MicroBatch
 from qlora_dist.step.small_copy import CPU, EXAMPLES, SmallCopy
 from tests.families import FAMILIES, takes_fast_step
 
-ON_A_CPU = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION}
+ON_A_CPU = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION, Kernel.RECURRENT}
 
 
 def small_copy(config, **adapter):
@@ -31,10 +31,8 @@ def small_copy(config, **adapter):
     return SmallCopy(source, lambda model: lora_config(model, settings), "nf4")
 
 
-def obstacle(config, **adapter):
-    faults = find_faults(small_copy(config, **adapter), ON_A_CPU, CPU, torch.float32)
-    assert set(faults) <= {"the fast step"}
-    return faults.get("the fast step")
+def faults_of(config, **adapter):
+    return find_faults(small_copy(config, **adapter), ON_A_CPU, CPU, torch.float32)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2"])
@@ -59,7 +57,7 @@ def test_only_the_kernels_that_are_wrong_in_the_runs_type_are_named(monkeypatch)
 def test_the_fused_layers_obey_disable_adapter(family, adapter):
     model_type, shape = FAMILIES[family]
     copy = small_copy(AutoConfig.for_model(model_type, **shape), **adapter)
-    fast, plain = copy.build(ON_A_CPU), copy.build(None)
+    fast, plain = copy.build(ON_A_CPU), copy.build(frozenset())
     batch = MicroBatch(EXAMPLES, head_chunk_tokens=16)
     adapted = fast(batch)
     with fast.model.disable_adapter(), plain.model.disable_adapter():
@@ -83,20 +81,19 @@ def test_a_second_forward_pass_leaves_the_first_ones_recomputation_alone():
 
 @pytest.mark.parametrize("model_type", sorted({kind for kind, _ in FAMILIES.values()} - {"qwen3_5_text"}))
 def test_each_family_fits_at_its_published_size(model_type):
-    assert (obstacle(AutoConfig.for_model(model_type)) is None) == takes_fast_step(model_type)
+    assert (not faults_of(AutoConfig.for_model(model_type))) == takes_fast_step(model_type)
 
 
 def test_a_multimodal_checkpoint_trains_its_decoder():
-    assert obstacle(AutoConfig.for_model("gemma3")) is None
+    assert not faults_of(AutoConfig.for_model("gemma3"))
 
 
 def test_a_full_fine_tune_fits():
-    assert obstacle(LlamaConfig(), lora_r=0) is None
+    assert not faults_of(LlamaConfig(), lora_r=0)
 
 
-def test_recurrent_state_would_leak_between_examples():
-    model_type, shape = FAMILIES["hybrid"]
-    assert "differs" in obstacle(AutoConfig.for_model(model_type, **shape))
+def test_an_encoder_is_told_from_a_decoder():
+    assert faults_of(AutoConfig.for_model("bert")) == {"the model": "its tokens see the ones after them"}
 
 
 class OddConfig(LlamaConfig):
@@ -104,27 +101,27 @@ class OddConfig(LlamaConfig):
 
 
 class OddForCausalLM(LlamaForCausalLM):
-    """Bends its logits after the head, by a rule that no config field announces."""
+    """Bends its logits after the head, by neither a scale nor a cap."""
 
     config_class = OddConfig
 
     def forward(self, **inputs):
         output = super().forward(**inputs)
-        output.logits = output.logits * 1.01
+        output.logits = output.logits + 0.01 * output.logits.square()
         return output
 
 
-def test_an_odd_model_is_caught():
+def test_an_odd_head_costs_only_the_chunked_loss():
     AutoConfig.register("odd", OddConfig, exist_ok=True)
     AutoModelForCausalLM.register(OddConfig, OddForCausalLM, exist_ok=True)
-    assert "differs" in obstacle(OddConfig())
+    assert set(faults_of(OddConfig())) == {Kernel.HEAD}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_answers_padded_prompts_from_a_cache(family):
     model_type, shape = FAMILIES[family]
     copy = small_copy(AutoConfig.for_model(model_type, **shape))
-    assert generation_obstacle(copy, ON_A_CPU if takes_fast_step(family) else None) is None
+    assert generation_obstacle(copy, ON_A_CPU if takes_fast_step(family) else frozenset()) is None
 
 
 def test_a_model_whose_answers_would_be_wrong_is_caught():
@@ -135,5 +132,5 @@ def test_a_model_whose_answers_would_be_wrong_is_caught():
 
 def test_the_random_state_is_untouched():
     before = torch.get_rng_state()
-    assert obstacle(LlamaConfig()) is None
+    assert not faults_of(LlamaConfig())
     assert torch.get_rng_state().equal(before)

@@ -1,4 +1,4 @@
-"""Settings of `qlora-dist merge`."""
+"""Settings of `qlora-dist merge` and `qlora-dist rename`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -23,6 +23,17 @@ class MergeSettings:
     quantization: Literal["nf4", "fp4", "int8", "none"] | None = flag(
         None, "For an adapter from plain peft: how its base was quantised in training. Default: not at all."
     )
+    base_model: str | None = flag(None, "Hub name or folder. Default: the one that the adapter names.")
+    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenameSettings:
+    """Rename"""
+
+    adapter: str = flag(REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.")
+    output_dir: str = flag(REQUIRED, "A new or empty folder, for the copy.")
     base_model: str | None = flag(None, "Hub name or folder. Default: the one that the adapter names.")
     revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")

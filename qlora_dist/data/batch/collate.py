@@ -1,4 +1,4 @@
-"""A micro-batch's examples as tensors: one packed row for the fast step, padded rows for the plain path."""
+"""A micro-batch's examples as tensors: one packed row, or a padded row for each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,10 +38,10 @@ class PaddedRows:
     """[examples, longest], padded on the right"""
     attention_mask: Tensor
     """[examples, longest]"""
-    next_labels: Tensor
-    """[examples x longest]: what each position must predict, or IGNORE_LABEL."""
     predict_from: Tensor
-    """[supervised]: the positions that predict something."""
+    """[supervised]: the positions that predict something, counted through all rows."""
+    targets: Tensor
+    """[supervised]"""
 
 
 def pack_row(examples: Sequence[Example], device: torch.device, *, share: bool) -> PackedRow:
@@ -82,5 +82,6 @@ def pad_rows(examples: Sequence[Example], device: torch.device) -> PaddedRows:
         input_ids[row, :length] = example.input_ids
         mask[row, :length] = 1
         next_labels[row, : length - 1] = example.labels[1:]
-    arrays = (input_ids, mask, next_labels.flatten(), np.flatnonzero(next_labels != IGNORE_LABEL))
+    is_supervised = next_labels != IGNORE_LABEL
+    arrays = (input_ids, mask, np.flatnonzero(is_supervised), next_labels[is_supervised])
     return PaddedRows(*(to_device(array, device) for array in arrays))

@@ -2,9 +2,12 @@
 
 import difflib
 import importlib.util
+import re
+import warnings
+from collections.abc import Collection
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -13,11 +16,14 @@ from qlora_dist.config.model import AdapterSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import find_fused_experts, find_linear_layers, find_routers
 from qlora_dist.model.skeleton import ADAPTER_NAME, base_name, embedding_names, find_blocks, untied_embeddings
+from qlora_dist.model.towers import own_name, towers_of
 
 _ATTENTION_WORDS = ("attn", "attention")
 
 
-def lora_config(model: PreTrainedModel, settings: AdapterSettings) -> LoraConfig:
+def lora_config(
+    model: PreTrainedModel, settings: AdapterSettings, skipped: Collection[str] = ()
+) -> LoraConfig:
     """Resolve the targets against the real model. Fused experts and routers are tensors, not layers."""
     inside_blocks = {module for block in find_blocks(model) for module in block.modules()}
     every_layer = find_linear_layers(model)
@@ -27,7 +33,7 @@ def lora_config(model: PreTrainedModel, settings: AdapterSettings) -> LoraConfig
     chosen: set[str] = set()
     for target in settings.target_names:
         if target == "all-linear":
-            matches = layers + experts
+            matches = [name for name in layers if not _is_barred_by_peft(name, model)] + experts
         elif target == "attention":
             matches = [name for name in layers if any(word in name for word in _ATTENTION_WORDS)]
         elif target == "experts":
@@ -37,6 +43,11 @@ def lora_config(model: PreTrainedModel, settings: AdapterSettings) -> LoraConfig
         if not matches:
             raise _unknown_target(target, [*layers, *experts, *routers])
         chosen.update(matches)
+    chosen = {name for name in chosen if name not in skipped and name.rpartition(".")[0] not in skipped}
+    if not chosen:
+        raise InputError(
+            "peft can load no adapter on any of --lora_targets in this model.", "Name other layers."
+        )
     tensors = {name for name in chosen if name in experts}
     tensors |= {
         f"{name}.weight" for name in chosen & set(routers) if not isinstance(routers[name], nn.Linear)
@@ -49,24 +60,38 @@ def lora_config(model: PreTrainedModel, settings: AdapterSettings) -> LoraConfig
         )
     whole, is_tied = _modules_to_save(model, settings.saved_module_names)
     modules = {name for name in modules if not any(f".{part}." in f".{name}." for part in whole)}
+    towers = towers_of(model)
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_r,
         lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
         lora_dropout=settings.lora_dropout,
-        target_modules=_shortest_names(modules, [name for name, _ in model.named_modules()]),
-        target_parameters=_shortest_names(tensors, [name for name, _ in model.named_parameters()]) or None,
+        target_modules=_shortest_names(
+            modules, [name for name, _ in model.named_modules() if not towers.hold(name)]
+        ),
+        exclude_modules=towers.pattern,
+        target_parameters=_shortest_names(tensors, [*dict(model.named_parameters()), *towers.names]) or None,
         use_rslora=settings.use_rslora,
         use_dora=settings.use_dora,
-        modules_to_save=whole or None,
+        modules_to_save=_apart_from_towers(whole, model) or None,
         ensure_weight_tying=is_tied,
         fan_in_fan_out=any(isinstance(every_layer.get(name), Conv1D) for name in modules),
     )
 
 
+def _is_barred_by_peft(name: str, model: PreTrainedModel) -> bool:
+    """Mamba's kernels read these weights without calling their layers, so an adapter there would be skipped."""
+    mamba = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+    return model.config.model_type in mamba and name.endswith(".out_proj")
+
+
 def _modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[list[str], bool]:
     """Also whether they include a tied embedding, whose head must then stay tied to it."""
-    modules = [name for name, module in model.named_modules() if any(True for _ in module.parameters())]
+    modules = [
+        name
+        for name, module in model.named_modules()
+        if any(True for _ in module.parameters()) and not towers_of(model).hold(name)
+    ]
     for name in names:
         if not any(f".{module}".endswith(f".{name}") for module in modules):
             real = sorted({module.rpartition(".")[2] for module in modules} - {""})
@@ -79,6 +104,41 @@ def _modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[list[str
     return (sorted({*names, *(it.rpartition(".")[2] for it in embeddings)}) if is_tied else names), is_tied
 
 
+def _apart_from_towers(endings: list[str], model: PreTrainedModel) -> list[str]:
+    """peft takes every module whose name ends so. Where a tower has such a one, spell out the decoder's."""
+    towers = towers_of(model)
+    own = [name for name, _ in model.named_modules() if not towers.hold(name)]
+    spelled_out = []
+    for ending in endings:
+        is_ambiguous = any(name.endswith(ending) for name in towers.names)
+        spelled_out += [name for name in own if name.endswith(ending)] if is_ambiguous else [ending]
+    return spelled_out
+
+
+def for_decoder_of(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
+    """Make a config that was saved for any class of this checkpoint pick the decoder's parts in this one."""
+    towers = towers_of(model)
+
+    def renamed(names: Collection[str]) -> list[str]:
+        own = (
+            own_name(name, model) if name.startswith(("model.", "language_model.model.")) else name
+            for name in names
+        )
+        return [name for name in own if not towers.hold(name)]
+
+    if not isinstance(config.target_modules, str | None):
+        config.target_modules = set(renamed(config.target_modules))
+    config.target_parameters = renamed(config.target_parameters or []) or None
+    config.modules_to_save = _apart_from_towers(renamed(config.modules_to_save or []), model) or None
+    if towers.pattern and config.exclude_modules != towers.pattern:
+        given = config.exclude_modules or []
+        patterns = (
+            [given] if isinstance(given, str) else [f"(.*\\.)?{re.escape(name)}" for name in sorted(given)]
+        )
+        config.exclude_modules = "|".join([*patterns, towers.pattern])
+    return config
+
+
 def with_trained_tokens(config: LoraConfig, model: PreTrainedModel, tokens: list[int]) -> LoraConfig:
     """Also train these tokens' rows of the embedding and of the head, in each that isn't trained whole.
 
@@ -88,7 +148,8 @@ def with_trained_tokens(config: LoraConfig, model: PreTrainedModel, tokens: list
     given = config.trainable_token_indices or {}
     rows = dict(given) if isinstance(given, dict) else {names[0].rpartition(".")[2]: given}
     for name in names if untied_embeddings(model) else names[:1]:
-        key = next((key for key in rows if name.endswith(key)), name.rpartition(".")[2])
+        shortest = _apart_from_towers([name.rpartition(".")[2]], model)
+        key = next(key for key in (*rows, *shortest) if name.endswith(key))
         old = rows.get(key, [])
         new = [token for token in tokens if token not in old]
         if new and not name.endswith(tuple(config.modules_to_save or ())):
@@ -149,7 +210,11 @@ def wrap_with_peft(
             "Install one built for this torch and device. A run with --quantization none or int8 needs none:"
             " there, `pip uninstall bitsandbytes` will do.",
         ) from None
-    return get_peft_model(model, config, ADAPTER_NAME, low_cpu_mem_usage=low_cpu_mem_usage)
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "You have passed exclude_modules"
+        )  # The towers have been taken out.
+        return get_peft_model(model, config, ADAPTER_NAME, low_cpu_mem_usage=low_cpu_mem_usage)
 
 
 def give_placeholders(skeleton: nn.Module) -> None:
@@ -180,3 +245,28 @@ def trainable_tensors(model: PeftModel | PreTrainedModel) -> dict[str, nn.Parame
     if set(trainable.values()) != {tensor for tensor in named.values() if tensor.requires_grad}:
         raise RuntimeError("The tensors that peft would save are not those that are trained.")
     return trainable
+
+
+def as_peft_loads(model: PeftModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """peft renames and converts saved tensors as if to load them, and we take them just before it would."""
+    named: dict[str, torch.Tensor] = {}
+
+    def take(_module: object, state: dict[str, torch.Tensor], *_: object) -> None:
+        named.update(state)
+        state.clear()
+
+    with model.register_load_state_dict_pre_hook(take), warnings.catch_warnings(action="ignore"):
+        set_peft_model_state_dict(model, tensors)
+    return named
+
+
+def find_unloadable(model: PeftModel) -> set[str]:
+    """The layers and experts whose adapters peft would save and then not find.
+
+    In a few models, its rules for old key names also rewrite the present ones.
+    """
+    saved = {
+        name: torch.empty_like(tensor, device="meta") for name, tensor in trainable_tensors(model).items()
+    }
+    lost = {name for name in model.state_dict() if ".lora_" in name} - as_peft_loads(model, saved).keys()
+    return {base_name(name.partition(".lora_")[0]) for name in lost}

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from qlora_dist.ops.attention import AttentionOptions, attend_to_past
+from qlora_dist.model.towers import find_decoder
+from qlora_dist.ops.attention import AttentionOptions, attend_to_past, attend_under_mask, with_sinks
 from qlora_dist.ops.kernels import Kernels, attend
 from qlora_dist.ops.segments import Segments
 
@@ -50,8 +51,9 @@ def current_row() -> Row:
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
-    config = model.config.get_text_config()
-    config._attn_implementation = _ALIBI if getattr(config, "alibi", False) else _PACKED
+    # A wrapper may have given its decoder a copy of the config.
+    for config in (model.config.get_text_config(), find_decoder(model).config):
+        config._attn_implementation = _ALIBI if getattr(config, "alibi", False) else _PACKED
 
 
 @torch.compiler.disable
@@ -66,12 +68,23 @@ def packed_attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [rows, heads, tokens, dim] each -> [rows, tokens, heads, dim]."""
     scale = scaling or query.shape[-1] ** -0.5
-    options = AttentionOptions(scale, sliding_window, softcap, dropout, key_bias=attention_mask)
+    config = getattr(module, "config", None)
+    alibi = attention_mask if getattr(config, "alibi", False) else None
+    # Llama 4 has chunks in the layers that rotate.
+    chunk = getattr(config, "attention_chunk_size", None) if getattr(module, "use_rope", False) else None
+    options = AttentionOptions(scale, sliding_window, softcap, dropout, alibi, s_aux is not None, chunk)
+    if s_aux is not None:
+        query = with_sinks(query, s_aux, scale)
     row = current_row()
+    if attention_mask is not alibi and attention_mask is not None:
+        if isinstance(row.segments, Segments) and len(row.segments.lengths) > 1:
+            raise ValueError("its attention makes a mask of its own, which knows nothing of examples")
+        return attend_under_mask(query, key, value, attention_mask, options), None
     if isinstance(row.segments, list):
         return attend_to_past(query, key, value, row.segments, options), None
     return attend(query, key, value, row.segments, options, row.kernels), None

@@ -1,6 +1,5 @@
 """The embedding and the head on the fast step: widened as they are used, with any trained rows laid over them."""
 
-import dataclasses
 import functools
 
 import torch
@@ -13,16 +12,13 @@ from qlora_dist.ops.loss import Head, HeadOptions, head_log_probs, head_logits
 from qlora_dist.ops.segments import to_device
 
 
-def fuse_head(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Afterwards the head takes targets beside the hidden states, and gives their log-probabilities."""
-    config = model.config.get_text_config()
-    scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
-    options = HeadOptions(dtype, 0, scale, getattr(config, "final_logit_softcapping", None))
+def fuse_head(model: PreTrainedModel) -> None:
+    """Afterwards the head takes options and targets beside the hidden states, and gives their log-probabilities."""
     head = model.get_output_embeddings()
     has_rows = isinstance(head, TrainableTokensWrapper)
     layers: list = [head] if has_rows else [it for it in head.modules() if isinstance(it, nn.Linear)]
     for module in layers:
-        module.forward = functools.partial(_head_forward, module, options)
+        module.forward = functools.partial(_head_forward, module)
 
 
 def widen_embedding(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -45,11 +41,9 @@ def trained_rows(wrapper: TrainableTokensWrapper) -> tuple[Tensor, Tensor] | tup
 
 def _head_forward(
     module: nn.Linear | TrainableTokensWrapper,
-    options: HeadOptions,
     hidden: Tensor,
+    options: HeadOptions,
     targets: Tensor | None = None,
-    chunk_tokens: int = 0,
-    weighs_tokens_alike: bool = False,
 ) -> Tensor:
     """Without targets, the logits."""
     if isinstance(module, TrainableTokensWrapper):
@@ -59,7 +53,6 @@ def _head_forward(
         head = Head(module.weight, module.bias)
     if targets is None:
         return head_logits(hidden, head, options)
-    options = dataclasses.replace(options, chunk_tokens=chunk_tokens, weighs_tokens_alike=weighs_tokens_alike)
     return head_log_probs(hidden, targets, head, options)
 
 

@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from peft.tuners.lora.layer import ParamWrapper
@@ -9,12 +12,26 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qlora_dist.model.fast.peft_state import active_adapter
-from qlora_dist.model.quantization.quantize import dequantize
+from qlora_dist.model.quantization.quantize import dequantize, dequantize_experts
 from qlora_dist.model.skeleton import base_name
+from qlora_dist.ops.segments import to_device
+
+# 256 MiB in bfloat16.
+_DENSE_ELEMENTS = 2**27
 
 
-def densify_on_use(model: nn.Module, quantized: frozenset[str], *, adapted_too: bool) -> None:
-    """Take over the forward pass of quantised experts and, with `adapted_too`, of every tensor-level adapter."""
+def experts_at_a_time(module: nn.Module) -> int | None:
+    """Of a module without weights or adapters. None if it doesn't have transformers' interface for experts."""
+    if not hasattr(module, "has_gate"):
+        return None
+    tensors = [tensor for tensor in module.parameters(recurse=False) if tensor.ndim == 3]
+    each = sum(tensor.shape[1:].numel() for tensor in tensors)
+    # Never all, so that the start-up check's small model takes the same way.
+    return max(1, min(len(tensors[0]) // 2, _DENSE_ELEMENTS // each))
+
+
+def densify_on_use(model: nn.Module, quantized: frozenset[str], *, few_at_a_time: bool) -> None:
+    """Take over the forward pass of quantised experts and, with `few_at_a_time`, of every tensor-level adapter."""
     wrapped = {module.base_layer for module in model.modules() if isinstance(module, ParamWrapper)}
     for name, module in model.named_modules():
         if module in wrapped:
@@ -23,32 +40,105 @@ def densify_on_use(model: nn.Module, quantized: frozenset[str], *, adapted_too: 
         while isinstance(owner, ParamWrapper):
             wrappers.append(owner)
             owner = owner.base_layer
-        is_quantized = any(
-            tensor.ndim == 3 and base_name(f"{name}.{attribute}") in quantized
-            for attribute, tensor in owner.named_parameters(recurse=False)
-        )
-        if is_quantized or (wrappers and adapted_too):
+        tensors = dict(owner.named_parameters(recurse=False))
+        stacked = {attribute: len(tensor) for attribute, tensor in tensors.items() if tensor.ndim == 3}
+        is_quantized = any(base_name(f"{name}.{attribute}") in quantized for attribute in stacked)
+        if not (is_quantized or (wrappers and few_at_a_time)):
+            continue
+        if few_at_a_time and (group_size := experts_at_a_time(owner)):
+            count = max(stacked.values())
+            names = [attribute for attribute, it in tensors.items() if it.ndim > 1 and len(it) == count]
+            module.forward = _ExpertGroups(owner, wrappers, names, count, group_size).forward
+        else:
             # Recomputed always: autograd would otherwise keep every block's dense experts.
-            run = functools.partial(_run_dense, owner, wrappers)
+            run = functools.partial(_run_all, owner, wrappers)
             module.forward = functools.partial(checkpoint, run, use_reentrant=False)
 
 
-def _run_dense(owner: nn.Module, wrappers: list[ParamWrapper], *args: object, **kwargs: object) -> object:
+@dataclass(frozen=True)
+class _ExpertGroups:
+    """Runs the experts that a row uses, a few at a time."""
+
+    owner: nn.Module
+    wrappers: list[ParamWrapper]
+    names: list[str]
+    """Of the tensors that have a row for each expert."""
+    count: int
+    group_size: int
+
+    @torch.compiler.disable
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[tokens, width], and each token's experts and their weights [tokens, k] -> [tokens, width]."""
+        choices, order = top_k_index.flatten().sort(stable=True)
+        starts = find_starts(choices, self.count)
+        used = [expert for expert in range(self.count) if starts[expert + 1] > starts[expert]]
+        tokens = order // top_k_index.shape[1]
+        weights = top_k_weights.flatten().index_select(0, order)
+        total = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for first in range(0, len(used), self.group_size):
+            experts = used[first : first + self.group_size]
+            part = slice(starts[experts[0]], starts[experts[-1] + 1])
+            inputs = (hidden_states, tokens[part], choices[part], weights[part])
+            total = total + checkpoint(self._run, experts, *inputs, use_reentrant=False)
+        return total.to(hidden_states.dtype)
+
+    def _run(
+        self, experts: list[int], hidden: Tensor, tokens: Tensor, choices: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Each pair of a token and an expert is given to the module as a token that chose one expert."""
+        index = to_device(torch.tensor(experts), hidden.device)
+        states = getattr(self.owner, "expert_states", {})
+        dense = {}
+        for name in self.names:
+            tensor = getattr(self.owner, name)
+            if name in states:
+                runs = [dequantize_experts(tensor, states[name], run) for run in _runs(experts)]
+                dense[name] = torch.cat(runs) if len(runs) > 1 else runs[0]
+            else:
+                dense[name] = tensor.index_select(0, index)
+        stand_in = _with_adapters(self.owner, self.wrappers, dense, index)
+        vars(stand_in)["num_experts"] = len(experts)
+        renumbered = torch.searchsorted(index, choices)
+        outputs = type(self.owner).forward(
+            stand_in, hidden.index_select(0, tokens), renumbered[:, None], weights[:, None]
+        )
+        return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, outputs.float())
+
+
+def find_starts(choices: Tensor, count: int) -> list[int]:
+    """Where each expert begins among the sorted `choices`, and where the last ends. The host waits for this."""
+    return torch.searchsorted(choices, torch.arange(count + 1, device=choices.device)).tolist()
+
+
+def _runs(numbers: Sequence[int]) -> list[range]:
+    """Of neighbours among ascending numbers."""
+    groups = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in group] for _, group in groups]
+    return [range(run[0], run[-1] + 1) for run in runs]
+
+
+def _run_all(owner: nn.Module, wrappers: list[ParamWrapper], *args: object, **kwargs: object) -> object:
     states = getattr(owner, "expert_states", {})
-    dense: dict[str, Tensor] = {
-        name: dequantize(getattr(owner, name), state) for name, state in states.items()
-    }
+    dense = {name: dequantize(getattr(owner, name), state) for name, state in states.items()}
+    return type(owner).forward(_with_adapters(owner, wrappers, dense), *args, **kwargs)
+
+
+def _with_adapters(
+    owner: nn.Module, wrappers: list[ParamWrapper], dense: dict[str, Tensor], experts: Tensor | None = None
+) -> nn.Module:
+    """A shallow copy whose own attributes hide the parameters, so that the real module is never changed."""
     for wrapper in wrappers:
         if (adapter := active_adapter(wrapper)) is None:
             continue
         name = wrapper.parameter_name
         weight = dense[name] if name in dense else getattr(owner, name)
         left, right, scale = wrapper.get_delta_factors(adapter)
+        if experts is not None:
+            left, right = left.index_select(0, experts), right.index_select(0, experts)
         if weight.ndim == 2:
             dense[name] = weight + scale * (left @ right)[0].T
         else:
             dense[name] = torch.baddbmm(weight, left, right, alpha=scale)
-    # A shallow copy whose own attributes hide the parameters, so that the real module is never changed.
     stand_in = copy.copy(owner)
     vars(stand_in).update(dense)
-    return type(owner).forward(stand_in, *args, **kwargs)
+    return stand_in

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.model.fast.attention import current_row, packed_attention
+from qlora_dist.model.fast.attention import ROW_IN_PASS, packed_attention
 from qlora_dist.model.fast.peft_state import active_adapter
 from qlora_dist.model.quantization.quantize import dequantize, needs_own_product
 from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
@@ -76,10 +76,7 @@ def fuse_attention(blocks: list[nn.Module], dtype: torch.dtype) -> None:
 
 
 def fuse_frozen_layers(unit: nn.Module, dtype: torch.dtype, *, every_one: bool) -> None:
-    """For a loaded unit. bitsandbytes' own backward pass keeps a view of each weight, which defeats ZeRO-3.
-
-    Without `every_one`, only the layers that bitsandbytes may get wrong.
-    """
+    """For a loaded unit. Without `every_one`, only the layers that bitsandbytes may get wrong."""
     for module in unit.modules():
         if hasattr(module, "quant_state") and (every_one or needs_own_product(module.quant_state)):
             module.forward = functools.partial(_lora_forward, module, dtype)
@@ -141,10 +138,11 @@ def _dora_forward(module: lora.Linear, dtype: torch.dtype, inputs: Tensor) -> Te
 @torch.compiler.disable
 def _mlp_forward(mlp: LlamaMLP, dtype: torch.dtype, is_last_block: bool, hidden: Tensor) -> Tensor:
     layers = [_layer(module, dtype) for module in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
-    if not is_last_block:
+    row = ROW_IN_PASS.get()
+    if not is_last_block or row is None:
         return gated_mlp(hidden, *layers)
     # Nothing mixes positions after this, so only those that predict a supervised token matter.
-    needed = current_row().needed
+    needed = row.needed
     outputs = gated_mlp(hidden.index_select(1, needed), *layers)
     return outputs.new_zeros(hidden.shape).index_copy_(1, needed, outputs)
 

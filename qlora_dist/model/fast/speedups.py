@@ -11,20 +11,24 @@ from transformers import PreTrainedModel
 from qlora_dist.model.fast import fused_layers
 from qlora_dist.model.fast.attention import ROW_IN_PASS, passing, use_packed_attention
 from qlora_dist.model.fast.embeddings import fuse_head, widen_embedding
+from qlora_dist.model.fast.unpacked import keep_examples_apart
 from qlora_dist.model.skeleton import find_blocks
 from qlora_dist.ops.kernels import Kernel, Kernels
 
 
 def use_fast_step(model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) -> None:
-    """Afterwards the decoder takes a packed row, and the head takes targets and gives their log-probabilities."""
-    use_packed_attention(model)
-    fuse_head(model, dtype)
-    widen_embedding(model, dtype)
+    """Put each of `kernels` in the place of the plain code."""
+    if Kernel.PACKING in kernels:
+        use_packed_attention(model)
+        keep_examples_apart(model)
+    if Kernel.HEAD in kernels:
+        fuse_head(model)
+        widen_embedding(model, dtype)
     if Kernel.NORM in kernels:
         fused_layers.fuse_norms(model)
     if Kernel.LORA in kernels:
         fused_layers.fuse_adapters(model, dtype)
-    else:
+    elif kernels:
         fused_layers.share_adapter_inputs(model)
     if Kernel.PROJECTIONS in kernels:
         fused_layers.fuse_attention(find_blocks(model), dtype)
@@ -32,15 +36,13 @@ def use_fast_step(model: PreTrainedModel, dtype: torch.dtype, kernels: Kernels) 
         fused_layers.fuse_mlps(find_blocks(model), dtype)
 
 
-def recompute_blocks(blocks: Sequence[nn.Module], *, reentrant: bool = False) -> None:
+def recompute_blocks(blocks: Sequence[nn.Module]) -> None:
     """Keep only the input of each of `blocks`, and run it again in the backward pass."""
     for block in blocks:
-        block.forward = functools.partial(_recomputed, block.forward, reentrant)
+        block.forward = functools.partial(_recomputed, block.forward)
 
 
-def _recomputed(
-    forward: Callable[..., object], reentrant: bool, hidden: Tensor, *args: object, **kwargs: object
-) -> object:
+def _recomputed(forward: Callable[..., object], hidden: Tensor, *args: object, **kwargs: object) -> object:
     if not torch.is_grad_enabled():
         return forward(hidden, *args, **kwargs)
     row = ROW_IN_PASS.get()
@@ -49,4 +51,4 @@ def _recomputed(
         with passing(row):
             return forward(*inputs, **kwargs)
 
-    return checkpoint(on_this_row, hidden, *args, use_reentrant=reentrant)
+    return checkpoint(on_this_row, hidden, *args, use_reentrant=False)

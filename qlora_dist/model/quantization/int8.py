@@ -21,9 +21,11 @@ class Int8State:
     shape: torch.Size
     dtype: torch.dtype
 
-    def dequantize(self, packed: Tensor) -> Tensor:
-        codes = packed.detach().view(torch.int8).view(len(self.steps), -1)
-        return (codes * self.steps[:, None]).to(self.dtype).view(self.shape)
+    def dequantize(self, packed: Tensor, rows: range | None = None) -> Tensor:
+        """`rows` count along the first dimension."""
+        part = slice(rows.start, rows.stop) if rows else slice(None)
+        codes = packed.detach().view(torch.int8).view(self.shape)[part]
+        return (codes * self.steps.view(*self.shape[:-1], 1)[part]).to(self.dtype)
 
 
 def quantize_int8(

@@ -17,6 +17,8 @@ from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.codes import BLOCK_SIZE, encode_blocks, nested_state
 from qlora_dist.model.quantization.int8 import Int8Linear, Int8State
+from qlora_dist.model.quantization.shipped import quantization_config, shipped_format
+from qlora_dist.model.towers import towers_of
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -29,6 +31,11 @@ _ZERO3_GROUP_ELEMENTS = 10**9
 # On a CPU, quantising takes about 20 bytes of scratch for each element.
 _CHUNK_ELEMENTS = 2**20
 _FUSED_CHUNK_ELEMENTS = 2**24
+
+# A subclass of torch's linear layer that computes something else.
+_NOT_LINEAR = ("DeepseekV4GroupedLinear",)
+# Their parents multiply by the weight without calling the layer: in Mamba, and in Gemma 3n.
+_READ_DIRECTLY = (".dt_proj", ".correction_coefs", ".prediction_coefs")
 
 ReadRange = Callable[[int, int], Tensor]
 
@@ -62,7 +69,7 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def find_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Of a model without adapters: all but the head and the routers."""
+    """Of a model without adapters: all but the head, the routers and those in towers."""
     spared = {
         model.get_output_embeddings(),
         *(m for router in find_routers(model).values() for m in router.modules()),
@@ -70,42 +77,42 @@ def find_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module not in spared
+        if type(module).__name__ not in _NOT_LINEAR
+        and isinstance(module, nn.Linear | Conv1D)
+        and module not in spared
+        and not towers_of(model).hold(name)
     }
 
 
 def find_fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
     return {
-        name: tensor for name, tensor in model.named_parameters() if tensor.ndim == 3 and ".experts." in name
+        name: tensor
+        for name, tensor in model.named_parameters()
+        if tensor.ndim == 3 and ".experts." in name and not towers_of(model).hold(name)
     }
 
 
 def quantized_names(model: PreTrainedModel) -> set[str]:
     """The tensors of a model without adapters that a quantised run stores in few bits."""
     tensors = {
-        f"{name}.weight": layer.get_parameter("weight") for name, layer in find_linear_layers(model).items()
+        f"{name}.weight": layer.get_parameter("weight")
+        for name, layer in find_linear_layers(model).items()
+        if not name.endswith(_READ_DIRECTLY)
     }
     # Eight 4-bit values fill one element of the widest storage type.
     return {name for name, tensor in (tensors | find_fused_experts(model)).items() if tensor.numel() % 8 == 0}
 
 
 def stored_quantization(config: PreTrainedConfig, settings: ModelSettings) -> str | None:
-    """`nf4` or `fp4` if the checkpoint is 4-bit already."""
-    stored = getattr(config, "quantization_config", None)
-    if not stored:
+    """`nf4` or `fp4` if the checkpoint is in bitsandbytes' 4 bits, which are used as they are."""
+    if shipped_format(config, settings.base_model) != "bitsandbytes":
         return None
-    if stored.get("quant_method", "bitsandbytes") != "bitsandbytes" or not stored.get("load_in_4bit"):
-        raise InputError(
-            f"{settings.base_model} is stored as {stored.get('quant_method')}, and only bitsandbytes' 4-bit"
-            " format can be read.",
-            "Give the unquantised model; it is quantised while loading.",
-        )
     if settings.quantization not in ("nf4", "fp4"):
         raise InputError(
             f"{settings.base_model} is stored in 4 bits, and --quantization is {settings.quantization}.",
             "Give the unquantised model, or train LoRA with --quantization nf4.",
         )
-    return stored.get("bnb_4bit_quant_type", "fp4")
+    return quantization_config(config).get("bnb_4bit_quant_type", "fp4")
 
 
 def quantize(
@@ -168,6 +175,21 @@ def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
             codes[start // 2 : stop // 2], _as_one_row(state, start, stop)
         )
     return dense.view(state.shape)
+
+
+def dequantize_experts(packed: Tensor, state: "QuantState | Int8State", experts: range) -> Tensor:
+    """Return only these rows, along the first dimension, of the dense weight."""
+    if isinstance(state, Int8State):
+        return state.dequantize(packed, experts)
+    from bitsandbytes import functional as bnb
+
+    each = state.shape[1:].numel()
+    aligned = state.blocksize * (state.state2.blocksize if state.nested else 1)
+    start = experts.start * each // aligned * aligned
+    stop = min(-(-experts.stop * each // state.blocksize) * state.blocksize, state.shape.numel())
+    codes = packed.detach().view(torch.uint8).view(-1, 1)[start // 2 : stop // 2]
+    dense = bnb.dequantize_4bit(codes, _as_one_row(state, start, stop)).view(-1)
+    return dense[experts.start * each - start : experts.stop * each - start].view(-1, *state.shape[1:])
 
 
 def _as_one_row(state: "QuantState", start: int, stop: int) -> "QuantState":

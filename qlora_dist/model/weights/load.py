@@ -34,15 +34,17 @@ class Storage:
     quantization: str
     quantized: frozenset[str]
     as_stored: frozenset[str]
-    """A frozen embedding and head: the fast step widens them as it goes, if they are stored narrower."""
+    """A frozen embedding and head: the chunked loss widens them as it goes, if they are stored narrower."""
     in_float32: tuple[str, ...]
     """Patterns of the tensors that the model's authors keep in float32."""
 
     @classmethod
-    def of(cls, skeleton: PreTrainedModel, compute: torch.dtype, quantization: str, fast: bool) -> "Storage":
+    def of(
+        cls, skeleton: PreTrainedModel, compute: torch.dtype, quantization: str, widens: bool
+    ) -> "Storage":
         embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         # A subclass may compute in its weight's type, as Gemma's scaled embedding does.
-        narrow = {embedding.weight, head.weight} if fast and type(embedding) is nn.Embedding else set()
+        narrow = {embedding.weight, head.weight} if widens and type(embedding) is nn.Embedding else set()
         named = skeleton.named_parameters(remove_duplicate=False)
         return cls(
             compute,

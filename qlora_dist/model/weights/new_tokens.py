@@ -6,6 +6,7 @@ from collections.abc import Collection
 import torch.nn.functional as F
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from qlora_dist.errors import InputError
 from qlora_dist.model.skeleton import embedding_names
 from qlora_dist.model.weights.reader import WeightReader
 
@@ -16,6 +17,13 @@ _NEAR_ZERO = 0.01
 
 
 def grown_config(config: PreTrainedConfig, vocab_size: int) -> PreTrainedConfig:
+    text = config.get_text_config()
+    if vocab_size > text.vocab_size and getattr(text, "hidden_size_per_layer_input", None):
+        raise InputError(
+            "This model's vocabulary can't grow: each layer has an embedding too, which an adapter can't extend.",
+            "Spell the new token as one that the tokenizer holds in reserve, such as <unused0>, in the data and in"
+            " --train_tokens.",
+        )
     config = copy.deepcopy(config)
     config.get_text_config().vocab_size = vocab_size
     return config

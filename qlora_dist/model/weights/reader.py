@@ -6,12 +6,9 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
@@ -20,9 +17,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from qlora_dist.errors import InputError
 from qlora_dist.model.skeleton import embedding_names
 from qlora_dist.model.source import ModelSource
+from qlora_dist.model.weights.files import WeightFiles
 
-_HASHED_WHOLE_UP_TO = 2**29  # elements in the model
-_SAMPLED_ROWS = 16
 _AVERAGED_ROWS = 1024
 _CONFIG_NOTES = ("transformers_version", "_name_or_path", "use_cache")
 
@@ -35,7 +31,7 @@ class WeightReader:
 
     def __init__(
         self,
-        files: Sequence[Path],
+        files: WeightFiles,
         model: PreTrainedModel,
         vocab_size: int | None = None,
         in_memory: Mapping[str, Tensor] | None = None,
@@ -43,18 +39,12 @@ class WeightReader:
         self._model = model
         self._in_memory = in_memory or {}
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self._floating = {name for name, tensor in model.named_parameters() if tensor.is_floating_point()}
         layers = tuple(f"{name}." for name in embedding_names(model)) if vocab_size else ()
         self._rows = {name: vocab_size for name in self._shapes if vocab_size and name.startswith(layers)}
-        self._files: dict[str, Path] = {}
-        self._stored_shapes: dict[str, list[int]] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118
-                        self._files[key], self._stored_shapes[key] = path, file.get_slice(key).get_shape()
-            except SafetensorError as error:
-                raise InputError(f"{path} is damaged: {error}", "Download or copy it again.") from None
-        self._keys: dict[str, str] = {}
+        self.files = files
+        self.keys: dict[str, str] = {}
+        """In the files, of each tensor that is stored as the model has it."""
         self._conversions: dict[str, tuple[str, Any, dict[str, list[str]]]] = {}
         self._match_keys()
 
@@ -63,12 +53,12 @@ class WeightReader:
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         prefix = self._model.base_model_prefix
-        for key in sorted(self._files, key=loading.dot_natural_key):
+        for key in sorted(self.files.shapes, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, prefix, self._shapes)
             if name not in self._shapes and key in self._shapes:
                 name, pattern = key, None
             if pattern is None:
-                self._keys[name] = key
+                self.keys[name] = key
                 continue
             converter = next(rule for rule in converters if pattern in rule.source_patterns)
             conversion = self._conversions.get(name) or (name, converter, defaultdict(list))
@@ -77,10 +67,14 @@ class WeightReader:
                 self._conversions[name.replace(converter.target_patterns[0], target)] = conversion
 
     def __contains__(self, name: str) -> bool:
-        return name in self._in_memory or name in self._keys or name in self._conversions
+        return name in self._in_memory or name in self.keys or name in self._conversions
 
     def dtype(self, name: str) -> torch.dtype:
-        return self.read(name, 0, 1).dtype
+        return (
+            self._in_memory[name].dtype
+            if name in self._in_memory
+            else self.files.dtype(self._sources(name)[0])
+        )
 
     def whole(self, name: str) -> Tensor:
         shape = self._shapes[name]
@@ -89,7 +83,7 @@ class WeightReader:
         return self.read(name, 0, shape.numel()).view(shape)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Elements `start` to `stop` of the flattened tensor, in the stored type. It may map the file."""
+        """Elements `start` to `stop` of the flattened tensor, as `WeightFiles.read` gives them."""
         if name in self._in_memory:
             return self._in_memory[name].reshape(-1)[start:stop]
         shape = self._shapes[name]
@@ -104,9 +98,9 @@ class WeightReader:
         if name in self._conversions:
             rows = self._converted_rows(name, first, last)
         else:
-            self._require_shape(name, self._stored_shapes[self._keys[name]])
-            rows = self._stored(self._keys[name], slice(first, last) if shape else ...)
-        return rows.reshape(-1)[start - first * width : stop - first * width]
+            self._require_shape(name, self.files.shapes[self.keys[name]])
+            rows = self.files.read(self.keys[name], slice(first, last) if shape else None)
+        return self._require_dense(name, rows).reshape(-1)[start - first * width : stop - first * width]
 
     def _require_shape(self, name: str, stored: Sequence[int]) -> None:
         if list(stored) != (shape := list(self._shapes[name])):
@@ -115,41 +109,33 @@ class WeightReader:
                 "Use the config that belongs to these weights.",
             )
 
+    def _require_dense(self, name: str, rows: Tensor) -> Tensor:
+        if name in self._floating and (rows.itemsize == 1 or not rows.is_floating_point()):
+            raise InputError(
+                f"{name} is stored in {rows.dtype}, and neither config.json nor the files say how to widen it.",
+                "Give the unquantised model; it is quantised while loading.",
+            )
+        return rows
+
     def packed(self, name: str) -> tuple[Tensor, dict[str, Tensor]] | None:
         """If bitsandbytes stored this tensor in 4 bits: its bytes, and the parts of its state."""
-        key = self._keys.get(name)
-        if key is None or f"{key}.absmax" not in self._files:
+        if name not in self.keys or not self.files.is_packed(self.keys[name]):
             return None
-        parts = {
-            other[len(key) + 1 :]: self._stored(other, ...)
-            for other in self._files
-            if other.startswith(f"{key}.")
-        }
-        return self._stored(key, ...), parts
+        parts = self.files.parts(self.keys[name])
+        return parts.pop("codes"), parts
 
     def is_packed(self, name: str) -> bool:
-        sources = (
-            self._conversions[name][2].values() if name in self._conversions else [[self._keys.get(name)]]
-        )
-        return any(f"{key}.absmax" in self._files for keys in sources for key in keys)
+        return any(map(self.files.is_packed, self._sources(name)))
 
-    def fingerprint(self) -> str:
-        """Of the content, whatever the files' names. Past a gigabyte or so, of rows from each tensor."""
-        digest = hashlib.sha256()
-        is_small = sum(map(math.prod, self._stored_shapes.values())) <= _HASHED_WHOLE_UP_TO
-        for key, shape in sorted(self._stored_shapes.items()):
-            digest.update(f"{key}{shape}".encode())
-            rows = self._stored(key, ...)
-            if not is_small and len(shape) > 1:
-                rows = rows.flatten(0, -2)
-                rows = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
-            digest.update(rows.contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+    def other_keys(self) -> list[str]:
+        """Of the files' tensors that the model doesn't load: towers, and heads for speculative decoding."""
+        loaded = {key for name in self._shapes for key in self._sources(name)}
+        return [key for key in self.files.shapes if key not in loaded]
 
-    def _stored(self, key: str, rows: slice | EllipsisType) -> Tensor:
-        # Opened anew each time, so that the pages read leave this process with the tensor.
-        with safe_open(self._files[key], "pt") as file:
-            return file.get_tensor(key)[rows]
+    def _sources(self, name: str) -> list[str]:
+        if name in self._conversions:
+            return [key for keys in self._conversions[name][2].values() for key in keys]
+        return [self.keys[name]] if name in self.keys else []
 
     def _converted_rows(self, name: str, first: int, last: int) -> Tensor:
         first_name, converter, sources = self._conversions[name]
@@ -165,17 +151,17 @@ class WeightReader:
             raise InputError(f"The weight files lack experts of {name}.", "Download or copy them again.")
         for pattern, keys in sources.items():
             for key in keys[first:last] if by_expert else keys:
-                converter.add_tensor(first_name, key, pattern, self._stored(key, ...))
+                converter.add_tensor(first_name, key, pattern, self.files.read(key))
         tensor = converter.convert(first_name, model=self._model, config=self._model.config)[name]
         tensor = tensor[0] if isinstance(tensor, list) else tensor
         self._require_shape(name, (self._shapes[name][0], *tensor.shape[1:]) if by_expert else tensor.shape)
         return tensor if by_expert else tensor[first:last]
 
 
-def model_fingerprint(source: ModelSource, reader: WeightReader) -> str:
+def model_fingerprint(source: ModelSource, files: WeightFiles) -> str:
     """`<weights>-<config>`, the same for any copy of the model."""
     path = source.file("config.json", required=True)
     assert path is not None
     config = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _CONFIG_NOTES}
     of_config = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
-    return f"{reader.fingerprint()[:32]}-{of_config[:16]}"
+    return f"{files.fingerprint()[:32]}-{of_config[:16]}"

@@ -1,4 +1,4 @@
-"""Write a stand-alone model a block at a time, in the layout that transformers itself saves."""
+"""Write a stand-alone model a block at a time, in its base's layout."""
 
 import copy
 import itertools
@@ -14,6 +14,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.core_model_loading import revert_weight_conversion
 
 from qlora_dist.model.source import ModelSource
+from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.runtime.files import json_bytes
 
 _SHARD_BYTES = 2**30
@@ -31,15 +32,28 @@ def stored_names_by_block(skeleton: PreTrainedModel) -> Iterator[list[str]]:
 
 
 class WeightWriter:
-    def __init__(self, folder: Path, skeleton: PreTrainedModel) -> None:
-        self._folder, self._skeleton = folder, skeleton
+    def __init__(self, folder: Path, skeleton: PreTrainedModel, base: WeightReader) -> None:
+        self._folder, self._skeleton, self._base = folder, skeleton, base
+        self._keys = dict(base.keys)
+        # A head's bias may have two names, and the base only one of them.
+        state = skeleton.state_dict(keep_vars=True)
+        biases = {it: base.keys[name] for name, it in state.items() if it.ndim == 1 and name in base.keys}
+        self._keys |= {
+            name: biases[it] for name, it in state.items() if it in biases and name not in base.keys
+        }
         self._waiting: dict[str, Tensor] = {}
         self._shards: list[list[str]] = []
         self._bytes = 0
 
     def add(self, tensors: dict[str, Tensor]) -> None:
-        """Takes the model's own names. Fused experts are split again, as servers expect them."""
-        self._waiting |= revert_weight_conversion(self._skeleton, tensors)
+        """Takes the model's own names, and writes the base's keys. Experts that it had apart are split again."""
+        keys = self._keys
+        converted = {name: tensor for name, tensor in tensors.items() if name not in keys}
+        renamed = {keys[name]: tensor for name, tensor in tensors.items() if name in keys}
+        self._queue(renamed | revert_weight_conversion(self._skeleton, converted))
+
+    def _queue(self, tensors: dict[str, Tensor]) -> None:
+        self._waiting |= tensors
         if sum(tensor.nbytes for tensor in self._waiting.values()) >= _SHARD_BYTES // 2:
             self._flush()
 
@@ -56,6 +70,9 @@ class WeightWriter:
             self._waiting = {}
 
     def close(self) -> None:
+        """Add the base's tensors that the model doesn't load, as they are, and name the files."""
+        for key in self._base.other_keys():
+            self._queue({key: self._base.files.copy(key)})
         self._flush()
         count = len(self._shards)
         weight_map: dict[str, str] = {}

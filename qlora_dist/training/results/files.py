@@ -8,9 +8,11 @@ from qlora_dist.checkpoint import final
 from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, partial_path
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.render.serving import check_saved_tokenizer
+from qlora_dist.model.skeleton import text_only_class
+from qlora_dist.model.towers import towers_of
 from qlora_dist.model.weights.companions import copy_companions
 from qlora_dist.model.weights.save import save_configs, save_tokenizer
-from qlora_dist.reporting.model_card import CARD_FILE, model_card
+from qlora_dist.reporting.model_card import CARD_FILE, Wrapper, model_card
 from qlora_dist.reporting.report import REPORT_FILE, Report
 from qlora_dist.reporting.result import RunResult
 from qlora_dist.runtime.files import json_bytes, write_atomically, write_durably
@@ -41,7 +43,19 @@ def write_model(
             copy_companions(
                 target, model.source, model.source.tokenizer, examples.prompt_format.chat_template
             )
-        write_durably(target / CARD_FILE, model_card(settings, result, len(examples.train)))
+        wrapper = _describe_wrapper(model)
+        write_durably(target / CARD_FILE, model_card(settings, result, len(examples.train), wrapper))
+        if wrapper and blueprint.lora_config:
+            logger.info(wrapper.advice)
+
+
+def _describe_wrapper(model: ModelPlan) -> Wrapper | None:
+    bare = model.blueprint.bare
+    if not towers_of(bare).paths:
+        return None
+    rows = model.blueprint.vocab_size
+    is_grown = rows > model.source.config.get_text_config().vocab_size
+    return Wrapper(type(bare).__name__, text_only_class(bare.config), rows if is_grown else None)
 
 
 def check_tokenizer(model: ModelPlan, data: DataPlan, folder: Path) -> list[str]:

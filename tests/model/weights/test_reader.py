@@ -10,13 +10,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from qlora_dist.errors import InputError
 from qlora_dist.model.skeleton import build_skeleton
+from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.reader import WeightReader
 from tests import tiny
 
 
 def reader_of(folder, files=None, **config):
     skeleton = build_skeleton(AutoConfig.from_pretrained(folder, **config), torch.float32)
-    return WeightReader(files or sorted(Path(folder).glob("*.safetensors")), skeleton)
+    return WeightReader(
+        WeightFiles(files or sorted(Path(folder).glob("*.safetensors")), skeleton.config), skeleton
+    )
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +47,11 @@ def test_the_fingerprint_follows_the_content_and_not_the_files(llama, tmp_path):
     def fingerprint():
         for number, path in enumerate(files):
             save_file(dict(list(tensors.items())[number::2]), path)
-        return reader_of(llama, files).fingerprint()
+        return reader_of(llama, files).files.fingerprint()
 
-    assert fingerprint() == reader_of(llama).fingerprint()
+    assert fingerprint() == reader_of(llama).files.fingerprint()
     tensors["model.layers.1.mlp.up_proj.weight"][77, 3] += 1
-    assert fingerprint() != reader_of(llama).fingerprint()
+    assert fingerprint() != reader_of(llama).files.fingerprint()
 
 
 def test_a_cut_file_is_named(llama, tmp_path):

@@ -1,0 +1,1 @@
+"""Every architecture that transformers knows, shrunken, through `sft` and `merge`."""

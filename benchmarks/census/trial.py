@@ -1,0 +1,122 @@
+"""One architecture's way through the product, judged by plain transformers and peft."""
+
+import contextlib
+import io
+import json
+import logging
+import re
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from benchmarks.census.checkpoints import own_class, small_configs, write_checkpoint
+from qlora_dist.cli.main import run
+from qlora_dist.errors import ExitCode
+from tests import reference, tiny
+from tests.ranks import as_argv
+
+_TOLERANCE = 1e-4
+# Training must move the loss by much more, or an adapter that loads as nothing would pass.
+_LEAST_EFFECT = 10 * _TOLERANCE
+
+Verdict = Literal["fast", "plain", "refused", "not run", "crash", "wrong"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    model_type: str
+    verdict: Verdict
+    """`not run`: plain transformers can't build it this small, or can't run it on text on a CPU."""
+    detail: str = ""
+    switched_off: tuple[str, ...] = ()
+
+
+def try_architecture(model_type: str) -> Finding:
+    """Train two updates on a 4-bit base, then reload the adapter and the merged model."""
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(io.StringIO()) as console:
+        folder = Path(name)
+        flags = {
+            "base_model": str(folder / "base"),
+            "dataset": tiny.write_jsonl(folder / "train.jsonl", tiny.sums(6)),
+            "eval_dataset": tiny.write_jsonl(folder / "eval.jsonl", tiny.sums(3, seed=1)),
+            "output_dir": str(folder / "run"),
+            "cache_dir": str(folder / "cache"),
+        }
+        try:
+            before = _write_base(model_type, folder / "base", flags)
+        except Exception as error:
+            return Finding(model_type, "not run", _summary(error))
+        settings = {"dtype": "float32", "global_batch_size": 3, "max_steps": 2, "warmup_steps": 0}
+        settings |= {
+            "learning_rate": 1e-2,
+            "lora_r": 4,
+            "report_prompts": 1,
+            "merge": True,
+            "max_length": 128,
+        }
+        code = run(["sft", *as_argv(**flags, **settings)])
+        log = console.getvalue()
+        if code != ExitCode.FINISHED:
+            is_refusal = code == ExitCode.BAD_INPUT and "Running " not in log
+            return Finding(model_type, "refused" if is_refusal else "crash", _last_error(log, is_refusal))
+        result = json.loads((folder / "run" / "result.json").read_text())
+        try:
+            fault = _judge(model_type, folder, flags, before, result["eval_loss"])
+        except Exception as error:
+            fault = f"what the run wrote doesn't load: {_summary(error)}"
+        if fault:
+            return Finding(model_type, "wrong", fault)
+        off = re.findall(r"Switched off (.*?), on all ranks", log)
+        reasons = re.findall(r"(?:Switched off .*?ranks|fit this model|generate with this model): (.*)", log)
+        verdict: Verdict = "fast" if result["fast_path"] else "plain"
+        return Finding(model_type, verdict, " | ".join(reasons), tuple(off))
+
+
+def _write_base(model_type: str, folder: Path, flags: dict[str, str]) -> float:
+    """The smallest that plain transformers runs. Returns its held-out loss."""
+    errors = []
+    for config in small_configs(model_type):
+        try:
+            write_checkpoint(folder, model_type, config)
+            return reference.held_out_loss(_load(model_type, folder), flags)
+        except Exception as error:
+            errors.append(error)
+    raise errors[2]  # Of the one with real heads and narrow towers, which is the likeliest to work.
+
+
+def _judge(model_type: str, folder: Path, flags: dict[str, str], before: float, trained: float) -> str | None:
+    models = {
+        "plain peft": PeftModel.from_pretrained(_load(model_type, folder / "base"), folder / "run"),
+        "the merged model": _load(model_type, folder / "run" / "merged"),
+    }
+    for name, model in models.items():
+        if not abs((loss := reference.held_out_loss(model, flags)) - trained) <= _TOLERANCE:
+            return f"{name} has the loss {loss:.5f}, and the run {trained:.5f}"
+    base, merged = (
+        {key for path in it.glob("*.safetensors") for key in load_file(path)}
+        for it in (folder / "base", folder / "run" / "merged")
+    )
+    if base != merged:
+        return f"only one of the base and the merged model has {min(base ^ merged)}"
+    return None if abs(before - trained) > _LEAST_EFFECT else f"training left the loss at {trained:.5f}"
+
+
+def _load(model_type: str, folder: Path) -> torch.nn.Module:
+    return own_class(model_type).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def _summary(error: Exception) -> str:
+    logging.getLogger(__name__).debug("It fails so:", exc_info=error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]} ({Path(frame.filename).name}:{frame.lineno})"
+
+
+def _last_error(log: str, is_refusal: bool) -> str:
+    return log.rpartition("\nFix: ")[0].splitlines()[-1] if is_refusal else log[-1500:]

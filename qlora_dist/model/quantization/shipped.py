@@ -1,0 +1,177 @@
+"""Checkpoints that ship quantised: which of their tensors make up one weight, and how that is made dense."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from qlora_dist.errors import InputError
+
+Parts = dict[str, Tensor]
+Shapes = Mapping[str, list[int]]
+ReadTensor = Callable[[str], Tensor]
+
+_FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
+# Only kernels that quantise the activations or the cache use these.
+_ACTIVATION_SCALES = re.compile(
+    r"[._](activation_scale|qscale_act|(input|output)_(global_scale|scale|scale_ub|zero_point))$|\.(k|v|kv|q)_scale$"
+)
+
+
+@dataclass(frozen=True)
+class EncodedWeight:
+    shape: list[int]
+    """When it is dense."""
+    keys: dict[str, str]
+    """The files' key for each of its parts."""
+    decode: Callable[[Parts, list[int]], Tensor]
+    """Takes the parts of some whole rows, and the shape of those."""
+    has_rows: bool = True
+    """Whether its parts can be cut along their first dimension."""
+
+
+def quantization_config(config: PreTrainedConfig) -> dict:
+    """Empty for an unquantised checkpoint. A wrapper may keep it with its decoder's config."""
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return next(filter(None, found), {})
+
+
+def shipped_format(config: PreTrainedConfig, model: str) -> str | None:
+    """Its `quant_method`. One that can't be read is refused."""
+    if not (stored := quantization_config(config)):
+        return None
+    method = stored.get("quant_method", "bitsandbytes")
+    if method not in _FINDERS or (method == "bitsandbytes" and not stored.get("load_in_4bit")):
+        kind = "bitsandbytes' 8 bits" if method == "bitsandbytes" else method
+        raise _unreadable(
+            f"{model} is stored as {kind}. Only bitsandbytes' 4 bits, MXFP4, FP8 and compressed-tensors are read."
+        )
+    is_sparse = (stored.get("sparsity_config") or {}).get("format", "dense") != "dense"
+    if is_sparse or stored.get("transform_config"):
+        raise _unreadable(
+            f"{model} is stored {'sparse' if is_sparse else 'rotated'}, which can't be undone here."
+        )
+    return method
+
+
+def find_encoded(config: PreTrainedConfig, shapes: Shapes, read: ReadTensor) -> dict[str, EncodedWeight]:
+    """By the key that each would have in an unquantised checkpoint."""
+    method = shipped_format(config, "The base")
+    return _FINDERS[method](quantization_config(config), shapes, read) if method else {}
+
+
+def is_activation_scale(key: str) -> bool:
+    """Whether a quantised checkpoint's tensor means nothing once the weights are dense."""
+    return bool(_ACTIVATION_SCALES.search(key))
+
+
+def _unreadable(cause: str) -> InputError:
+    return InputError(cause, "Give the unquantised model; it is quantised while loading.")
+
+
+def _find_bitsandbytes(_config: dict, shapes: Shapes, read: ReadTensor) -> dict[str, EncodedWeight]:
+    from bitsandbytes.utils import unpack_tensor_to_dict
+
+    found = {}
+    for state in (key for key in shapes if ".quant_state.bitsandbytes__" in key):
+        key, _, kind = state.partition(".quant_state.")
+        parts = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", f"quant_state.{kind}")
+        keys = {"codes": key} | {part: f"{key}.{part}" for part in parts if f"{key}.{part}" in shapes}
+        shape = list(unpack_tensor_to_dict(read(state))["shape"])
+        found[key] = EncodedWeight(shape, keys, _decode_bitsandbytes, has_rows=False)
+    return found
+
+
+def _decode_bitsandbytes(parts: Parts, _shape: list[int]) -> Tensor:
+    from qlora_dist.model.quantization.quantize import adopt_packed, dequantize
+
+    return dequantize(*adopt_packed(parts.pop("codes"), parts, torch.float32, torch.device("cpu")))
+
+
+def _find_mxfp4(_config: dict, shapes: Shapes, _read: ReadTensor) -> dict[str, EncodedWeight]:
+    found = {}
+    for key in (key.removesuffix("_blocks") for key in shapes if key.endswith("_blocks")):
+        experts, outputs, blocks, block_bytes = shapes[f"{key}_blocks"]
+        keys = {part: f"{key}_{part}" for part in ("blocks", "scales")}
+        found[key] = EncodedWeight([experts, 2 * blocks * block_bytes, outputs], keys, _decode_mxfp4)
+    return found
+
+
+def _decode_mxfp4(parts: Parts, _shape: list[int]) -> Tensor:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(parts["blocks"], parts["scales"], dtype=torch.float32)
+
+
+def _find_fp8(config: dict, shapes: Shapes, _read: ReadTensor) -> dict[str, EncodedWeight]:
+    decode = functools.partial(_decode_fp8, config.get("weight_block_size"))
+    found = {}
+    for key, shape in shapes.items():
+        beside = [key.removesuffix("weight") + name for name in _FP8_SCALES if key.endswith(".weight")]
+        if len(shape) > 1 and (scales := [it for it in (f"{key}_scale_inv", *beside) if it in shapes]):
+            found[key] = EncodedWeight(shape, {"codes": key, "scales": scales[0]}, decode)
+    return found
+
+
+def _decode_fp8(block: list[int] | None, parts: Parts, shape: list[int]) -> Tensor:
+    """There is a scale for the tensor, for each row, or for each block. The last blocks may be cut short."""
+    codes, scales = parts["codes"], parts["scales"]
+    if not codes.is_floating_point():
+        raise _unreadable(f"The base is said to be FP8, but has weights in {codes.dtype}.")
+    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+    scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
+    for dim in (-2, -1):
+        if scales.shape[dim] not in (1, shape[dim]):
+            size = block[dim] if block else shape[dim] // scales.shape[dim]
+            scales = scales.index_select(dim, torch.arange(shape[dim]) // size)
+    return codes.float() * scales
+
+
+def _find_compressed(config: dict, shapes: Shapes, read: ReadTensor) -> dict[str, EncodedWeight]:
+    from compressed_tensors.utils.match import match_targets
+
+    if ordered := next((key for key in shapes if key.endswith(".weight_g_idx")), None):
+        raise _unreadable(f"The base orders its groups by activation ({ordered}), which isn't read.")
+    groups = {target: group for group in config["config_groups"].values() for target in group["targets"]}
+    parts = ("", "_packed", "_scale", "_zero_point", "_global_scale", "_shape")
+    found = {}
+    for layer in (key.removesuffix(".weight_scale") for key in shapes if key.endswith(".weight_scale")):
+        keys = {f"weight{part}": key for part in parts if (key := f"{layer}.weight{part}") in shapes}
+        if "weight_shape" in keys:
+            shape = read(keys["weight_shape"]).tolist()
+        elif "weight" in keys:
+            shape = shapes[keys["weight"]]
+        else:
+            rows, pairs = shapes[keys["weight_packed"]]
+            shape = [rows, 2 * pairs]
+        only = list(groups) if len(config["config_groups"]) == 1 else []
+        if not (targets := only or match_targets(layer, nn.Linear(1, 1, device="meta"), groups)):
+            raise _unreadable(f"The base's quantization_config has no scheme for {layer}.")
+        group = groups[targets[0]]
+        decode = functools.partial(_decode_compressed, group.get("format") or config["format"], group)
+        found[f"{layer}.weight"] = EncodedWeight(shape, keys, decode)
+    return found
+
+
+def _decode_compressed(name: str, group: dict, parts: Parts, shape: list[int]) -> Tensor:
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    scheme = QuantizationScheme(targets=group["targets"], weights=group["weights"])
+    parts = parts | {"weight_shape": torch.tensor(shape)}
+    if parts["weight_scale"].itemsize > 1:
+        parts["weight_scale"] = parts["weight_scale"].float()  # The product is rounded to the scales' type.
+    return BaseCompressor.get_value_from_registry(name).decompress(parts, scheme)["weight"].float()
+
+
+_FINDERS = {
+    "bitsandbytes": _find_bitsandbytes,
+    "mxfp4": _find_mxfp4,
+    "fp8": _find_fp8,
+    "fbgemm_fp8": _find_fp8,
+    "compressed-tensors": _find_compressed,
+}

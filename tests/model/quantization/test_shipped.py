@@ -1,0 +1,97 @@
+"""Checkpoints that ship quantised, read a few rows at a time."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, LlamaConfig
+
+from qlora_dist.errors import InputError
+from qlora_dist.model.quantization import shipped
+from qlora_dist.model.skeleton import build_skeleton
+from qlora_dist.model.weights.files import WeightFiles
+from qlora_dist.model.weights.reader import WeightReader
+from tests import tiny
+from tests.hub_layouts import SHIPPED, compress, load_own_class, rewrite, save_checkpoint
+
+
+def open_reader(folder):
+    config = AutoConfig.from_pretrained(folder)
+    skeleton = build_skeleton(config, torch.float32)
+    return WeightReader(WeightFiles([folder / "model.safetensors"], config), skeleton), skeleton
+
+
+def assert_reads_as_transformers(folder, name):
+    reader, skeleton = open_reader(folder)
+    expected = load_own_class(folder, name).state_dict()
+    for key, tensor in skeleton.named_parameters():
+        start = tensor.numel() * 2 // 3
+        stop = min(start + 5, tensor.numel())
+        assert reader.whole(key).equal(expected[key]), key
+        assert reader.read(key, start, stop).equal(expected[key].flatten()[start:stop]), key
+    assert reader.other_keys() == []
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_each_format_reads_as_in_transformers(tmp_path, name):
+    save_checkpoint(tmp_path, name)
+    assert_reads_as_transformers(tmp_path, name)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False},
+        {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 32]},
+        {"num_bits": 8, "strategy": "tensor"},
+    ],
+    ids=str,
+)
+def test_a_tall_compressed_weight_is_decoded_in_parts(tmp_path, weights, monkeypatch):
+    tiny.save_tiny_model(tmp_path, "qwen3", dtype=torch.float32, intermediate_size=1024, head_dim=32)
+    compress(tmp_path, **weights)
+    assert_reads_as_transformers(tmp_path, "qwen3")
+    decode, rows = shipped._decode_compressed, []
+    monkeypatch.setattr(shipped, "_decode_compressed", lambda *it: rows.append(it[-1][0]) or decode(*it))
+    open_reader(tmp_path)[0].read("model.layers.0.mlp.up_proj.weight", 600 * 64, 601 * 64)
+    assert rows == [256]
+
+
+@pytest.mark.parametrize(
+    ("shape", "scales", "block"),
+    [
+        ((512, 200), (4, 2), [128, 128]),
+        ((300, 64), (3, 1), [128, 128]),
+        ((512, 8), (512, 1), None),
+        ((8, 8), (), None),
+    ],
+    ids=["a narrow last block", "a short last block", "for each row", "for the tensor"],
+)
+def test_fp8_scales_reach_their_own_values(tmp_path, shape, scales, block):
+    codes, scales = torch.randn(shape).to(torch.float8_e4m3fn), 1 + torch.rand(scales)
+    tensors = {"a.weight": codes, "a.weight_scale_inv": scales, "a.activation_scale": torch.ones(())}
+    save_file(tensors, tmp_path / "file")
+    config = LlamaConfig(quantization_config={"quant_method": "fp8", "weight_block_size": block})
+    files = WeightFiles([tmp_path / "file"], config)
+    expected = codes.float() * (scales.kron(torch.ones(block))[: shape[0], : shape[1]] if block else scales)
+    assert files.shapes == {"a.weight": list(shape)} and files.dtype("a.weight") == torch.bfloat16
+    assert files.read("a.weight", slice(shape[0] - 3, shape[0])).equal(expected[-3:])
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        ({"quant_method": "awq"}, "stored as awq"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes' 8 bits"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "rotated"),
+    ],
+)
+def test_other_formats_are_refused_by_their_config(stored, cause):
+    with pytest.raises(InputError, match=cause):
+        shipped.shipped_format(LlamaConfig(quantization_config=stored), "model")
+
+
+def test_codes_are_never_taken_for_values(tmp_path):
+    save_checkpoint(tmp_path, "fp8")
+    rewrite(tmp_path, dict, quantization_config=None)
+    with pytest.raises(InputError, match=r"stored in torch\.float8_e4m3fn"):
+        open_reader(tmp_path)[0].whole("model.layers.0.self_attn.q_proj.weight")
