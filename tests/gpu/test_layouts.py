@@ -1,6 +1,7 @@
 """Each strategy on cards gives the CPU's run, and so does a run that moves between them."""
 
 import functools
+import math
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -121,9 +122,13 @@ def test_a_layout_gives_the_run_of_the_cpu(run, on_cpu, layout):
 def test_the_host_waits_no_more_often_for_more_micro_batches(run, layout):
     outcome = run(layout)
     excused = ["deepspeed"] * layout.is_zero
-    # Only an H100 in bfloat16 has a grouped product. Elsewhere each expert's count goes to the host.
-    if layout.bundle == "experts" and (outcome.capability[0], layout.dtype) != (9, "bfloat16"):
-        excused.append("transformers")
+    if layout.bundle == "experts":
+        waits = sum(count for place, count in outcome.events.syncs(2).items() if "fast/experts.py" in place)
+        # Once in each of two blocks, for each micro-batch of two among this rank's part of ten examples.
+        assert waits == 2 * math.ceil(10 / layout.ranks / 2)
+        excused.append("model/fast")
+        # Only an H100 in bfloat16 has a grouped product. Elsewhere transformers reads the counts too.
+        excused += ["transformers"] * ((outcome.capability[0], layout.dtype) != (9, "bfloat16"))
     if layout.state_is_offloaded:
         # FSDP waits for each gradient that it adds to one on the host, where the norm is then taken.
         assert_few_syncs(outcome, expected=1, excused=[*excused, "torch/distributed/fsdp"])

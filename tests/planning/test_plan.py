@@ -68,6 +68,17 @@ def test_a_mixture_is_offered_adapters_on_attention_alone(plan, tmp_path, capsys
     assert "--lora_targets attention, which trains no experts" in capsys.readouterr().out
 
 
+def test_the_cheapest_change_is_named_with_what_it_gives_up(plan, tmp_path, capsys):
+    write_config(tmp_path, "qwen3-30b-a3b")
+    flags = {"base_model": tmp_path, "max_length": 2048, "gpus": 1}
+    for card, change in (("30GiB", {"optim": "adamw_8bit"}), ("22GiB", {"lora_targets": "attention"})):
+        answer = plan(**flags, gpu_memory=card)
+        assert not answer["fits"] and answer["cheapest_change"]["flags"] == change
+        assert plan(**flags, gpu_memory=card, **change)["fits"]
+    assert run(["plan", *as_argv(**flags, gpu_memory=card)]) == 0
+    assert "--lora_targets attention. That is another run" in capsys.readouterr().out
+
+
 def test_a_length_that_sft_would_refuse_is_refused(llama, capsys):
     assert run(["plan", *as_argv(base_model=llama, max_length=513, gpus=1, gpu_memory="80GiB")]) == 2
     assert "the model's context is 512 tokens" in capsys.readouterr().err

@@ -21,6 +21,8 @@ CASES = {
     "a T4": Case("llama3-8b", gib=15, card=T4, blocks=3, examples=4),
     "LayerNorm": Case("pythia-6.9b", blocks=3, examples=4),
     "FSDP2, short of memory": Case("llama3-70b", 16, gib=8.5, blocks=3, **PREFIX),
+    "a hybrid": Case("qwen3.5-9b", blocks=4, examples=1, own=1024),
+    "experts and sinks": Case("gpt-oss-20b", blocks=2, examples=1, flags={"lora_targets": "attention"}),
     "FSDP1": Case("llama3-70b", 2, blocks=2, examples=2, flags={"strategy": "fsdp1"}),
     "ZeRO-3": Case("llama3-70b", 2, blocks=2, examples=2, flags={"strategy": "zero3"}),
 }

@@ -7,6 +7,7 @@ import csv
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,15 +18,27 @@ import yaml
 from datasets import Dataset, DatasetDict
 from transformers import AutoModelForCausalLM
 
+from benchmarks.random_model import write_config
 from qlora_dist.config.parsing.parser import settings_from_keywords
 from tests import tiny
 from tests.families import save_family
-from tests.ranks import train
+from tests.ranks import command, train
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "recipes"
+# The recipes that only size a run for a model, and that model's shape.
+FAMILIES = {
+    "qwen3_5_9b": "qwen3.5-9b",
+    "gemma3_12b": "gemma3-12b",
+    "gemma4_e4b": "gemma4-e4b",
+    "mistral3_24b": "mistral3-24b",
+    "qwen3_vl_8b": "qwen3-vl-8b",
+    "smolvlm_256m": "smolvlm-256m",
+    "gpt_oss_20b": "gpt-oss-20b",
+    "qwen3_30b_fp8": "qwen3-30b-a3b",
+}
 
 
 def adapter_config(folder):
@@ -37,12 +50,26 @@ def checkpoints(folder):
     return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe",
+    sorted(it for it in RECIPES.glob("*.yaml") if it.stem not in FAMILIES),
+    ids=lambda path: path.stem,
+)
 def test_each_computes_in_bfloat16_and_all_but_one_recompute(recipe, monkeypatch):
     monkeypatch.chdir(ROOT)
     settings = settings_from_keywords({"config": recipe}).settings
     assert settings.model.dtype == "bfloat16"
     assert settings.batch.gradient_checkpointing == (recipe.stem != "qa_deepspeed_gaudi")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_fits_the_card_that_its_recipe_names(name, tmp_path):
+    recipe = RECIPES / f"{name}.yaml"
+    card = re.search(r"one card of (\d+) GiB", recipe.read_text())[1]
+    write_config(tmp_path, FAMILIES[name])
+    planned = command("plan", config=recipe, base_model=tmp_path, gpus=1, gpu_memory=f"{card}GiB", json=True)
+    assert json.loads(planned.succeeded().stdout)["fits"]
+    assert "Switched off" not in planned.console and "plain path" not in planned.console
 
 
 @pytest.fixture(scope="module")

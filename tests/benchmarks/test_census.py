@@ -1,0 +1,40 @@
+"""The census, for popular architectures that no other test trains. `make census` has all."""
+
+import pytest
+
+from benchmarks.census.__main__ import in_own_process
+from benchmarks.census.page import as_markdown
+from benchmarks.census.trial import Finding
+
+POPULAR = [
+    "deepseek_v32",
+    "gemma3n_text",
+    "glm4_moe",
+    "jamba",
+    "laguna",
+    "llama4",
+    "nemotron_h",
+    "olmo3",
+    "qwen2_5_vl",
+    "qwen3_5_moe",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", POPULAR)
+def test_a_popular_architecture_takes_the_fast_step(model_type):
+    finding = in_own_process(model_type)
+    assert (finding.verdict, finding.switched_off) == ("fast", ()), finding.detail
+
+
+@pytest.mark.slow
+def test_one_with_its_own_attention_keeps_the_chunked_loss():
+    finding = in_own_process("mpt")
+    assert (finding.verdict, finding.switched_off) == ("plain", ("packed rows",)), finding.detail
+
+
+def test_the_page_counts_only_what_transformers_runs():
+    findings = [Finding("a", "fast"), Finding("b", "plain", "", ("packed rows",)), Finding("c", "not run")]
+    page = " ".join(as_markdown(findings).split())
+    assert "runs 2 of them" in page and "1 take the fast step (50%)" in page
+    assert "| plain | packed rows | `b` |" in page

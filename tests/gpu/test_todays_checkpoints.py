@@ -1,0 +1,19 @@
+"""Checkpoints as the hub ships them, on a card."""
+
+import pytest
+
+from tests.gpu.checks import SYNCS_IN_AN_UPDATE, TOLERANCES, assert_whole_fast_step
+from tests.hub_layouts import WRAPPERS
+from tests.parallel.test_todays_checkpoints import NAMES, assert_comes_back_intact, flags_for
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_trains_in_bfloat16_and_comes_back_intact(cards, base, tmp_path, name):
+    flags = {**flags_for(base, tmp_path, name), "dtype": "bfloat16", "learning_rate": 1e-2}
+    outcome = cards.train(**flags, merge=True).succeeded()
+    assert_whole_fast_step(outcome)
+    if name in WRAPPERS:
+        assert outcome.events.syncs(2).total() == SYNCS_IN_AN_UPDATE, outcome.events.syncs(2)
+    assert_comes_back_intact(outcome, flags, name, TOLERANCES["bfloat16"][0])
