@@ -14,7 +14,7 @@ from qlora_dist.config.commands.inference import (
     GenerateModelSettings,
     PromptSettings,
 )
-from qlora_dist.config.commands.merge import MergeSettings
+from qlora_dist.config.commands.merge import MergeSettings, RenameSettings
 from qlora_dist.config.parsing.flags import describe_flag
 from qlora_dist.config.parsing.parser import ConfigFlags
 from qlora_dist.config.settings import PARTS
@@ -35,6 +35,7 @@ _OTHER_COMMANDS = {
     "`plan`, beside those of `sft`": [PlanFlags],
     "`evaluate`, beside those of `sft`": [EvaluateSettings],
     "`merge`": [MergeSettings],
+    "`rename`": [RenameSettings],
     "`generate`": [GenerateModelSettings, PromptSettings, DecodingSettings],
     "`doctor`": [DoctorFlags],
 }
