@@ -1,4 +1,4 @@
-"""A small random model of a config's very kind, on which code can be tried before any weights load."""
+"""The config of a small model of the very same kind, on which code can be tried before any weights load."""
 
 import contextlib
 import copy
@@ -6,11 +6,9 @@ import itertools
 import math
 import re
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from qlora_dist.model.quantization.quantize import find_fused_experts
+from qlora_dist.model.skeleton import find_blocks
 from qlora_dist.model.traits import layer_configs
 
 VOCABULARY = 128
@@ -52,11 +50,10 @@ _INDEX_LISTS = (
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads", "num_query_groups")
 _HEADS = 4
 _HEAD_SIZE = 16
-_LARGEST_ELEMENTS = 100_000_000
 
 
 def shrunken_config(
-    config: PreTrainedConfig, vocabulary: int = VOCABULARY, *, narrow_heads: bool
+    config: PreTrainedConfig, vocabulary: int = VOCABULARY, *, narrow_heads: bool, least_blocks: int = 0
 ) -> PreTrainedConfig:
     """A copy whose decoder has few and narrow layers, and every feature that the original has.
 
@@ -68,7 +65,7 @@ def shrunken_config(
     differing = getattr(text, "per_layer_attributes", None)
     if differing:
         text.per_layer_config = None
-    kept = _kept_layers(text)
+    kept = _kept_layers(text, least_blocks)
     _shrink_widths(text, narrow_heads)
     _keep_layers(text, kept)
     for part in (config, text):
@@ -81,27 +78,13 @@ def shrunken_config(
     return config
 
 
-@torch.no_grad()
-def random_weights(skeleton: PreTrainedModel) -> dict[str, Tensor]:
-    """The same each time, and exact in bfloat16, so that every compute type holds the same model."""
-    if (size := skeleton.num_parameters()) > _LARGEST_ELEMENTS:
-        raise ValueError(f"its config doesn't shrink below {size:,} weights")
-    generator = torch.Generator().manual_seed(0)
-    experts = find_fused_experts(skeleton)
-    drawn = {}
-    for name, tensor in skeleton.named_parameters():
-        noise = torch.randn(tensor.shape, generator=generator)
-        if name.endswith("A_log"):
-            values = 0.1 * noise - 3  # A recurrent state then lasts, and a leak of it shows.
-        elif tensor.ndim < 2 or name.endswith("bias"):
-            values = 0.1 * noise + (not name.endswith("bias"))
-        else:
-            values = noise * tensor.shape[-1] ** -0.5
-        if name in experts:
-            # Nearly alike, for the routers that choose among them whatever the config says.
-            values[1:] = values[0] + 0.1 * values[1:]
-        drawn[tensor] = values.bfloat16().to(torch.float32 if tensor.is_floating_point() else tensor.dtype)
-    return {name: drawn.get(tensor, tensor) for name, tensor in skeleton.state_dict(keep_vars=True).items()}
+def blocks_with_every_part(skeleton: PreTrainedModel) -> int:
+    """How many of the first blocks it takes to have each kind of module that the model has."""
+    first_seen: dict[type, int] = {}
+    for count, block in enumerate(find_blocks(skeleton), start=1):
+        for module in block.modules():
+            first_seen.setdefault(type(module), count)
+    return max(first_seen.values())
 
 
 def _shrink_vocabulary(config: PreTrainedConfig, size: int) -> None:
@@ -185,13 +168,13 @@ def _fit_state_space(config: PreTrainedConfig, width_before: int) -> None:
             values[name] = values[name] // width_before * config.hidden_size
 
 
-def _kept_layers(config: PreTrainedConfig) -> list[int]:
+def _kept_layers(config: PreTrainedConfig, least: int) -> list[int]:
     """The first ones, up to one of each kind. Where the last reuse earlier keys, each kind comes again."""
     count = config.num_hidden_layers
     lists = (getattr(config, name, None) or () for name in _KINDS)
     kinds = list(zip(*(it for it in lists if len(it) == count), strict=True))
     first = {kind: kinds.index(kind) for kind in kinds}
-    kept = list(range(min(count, max(2, 1 + max(first.values(), default=0)))))
+    kept = list(range(min(count, max(2, least, 1 + max(first.values(), default=0)))))
     if vars(config).get("num_kv_shared_layers"):
         config.num_kv_shared_layers = len(first)
         kept += sorted(first.values())

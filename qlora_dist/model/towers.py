@@ -51,8 +51,8 @@ def set_towers_aside(model: PreTrainedModel, *, keep: bool = False) -> None:
     towers: dict[str, nn.Module] = {}
 
     def search(parent: nn.Module, prefix: str) -> None:
-        # Next to a text model's head stand only layers of the head.
-        is_outside = is_wrapper and parent is not decoder and not _has_head_only(parent, model)
+        # A wrapper may hold a whole causal language model, whose other parts belong to its head.
+        is_outside = is_wrapper and (parent is model or parent not in (decoder, model.get_decoder()))
         for name, child in parent.named_children():
             if text_parts.intersection(child.modules()):
                 if decoder in child.modules():
@@ -70,11 +70,6 @@ def set_towers_aside(model: PreTrainedModel, *, keep: bool = False) -> None:
     for path in unused:
         model.set_submodule(path, nn.Module())
     vars(model)["_towers"] = Towers(tuple(towers), tuple(names), sum(_count(towers[path]) for path in unused))
-
-
-def _has_head_only(parent: nn.Module, model: PreTrainedModel) -> bool:
-    """Whether `parent` is a whole causal language model inside the wrapper."""
-    return parent is not model and parent is model.get_decoder()
 
 
 def _sees_or_hears(module: nn.Module) -> bool:

@@ -75,7 +75,8 @@ def model_card(settings: Settings, result: RunResult, examples: int, wrapper: Wr
 
 def _usage(adapter: AdapterSettings, quantization: str, wrapper: Wrapper | None) -> str:
     if adapter.trains_every_weight:
-        return f"transformers' `{wrapper.own_class if wrapper else 'AutoModelForCausalLM'}.from_pretrained` loads this folder."
+        loader = wrapper.own_class if wrapper else "AutoModelForCausalLM"
+        return f"transformers' `{loader}.from_pretrained` loads this folder."
     lines = [
         "```bash",
         'qlora-dist generate --adapter FOLDER --prompt "..."',

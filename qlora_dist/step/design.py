@@ -20,6 +20,7 @@ from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import add_adapters, find_unloadable, lora_config, with_trained_tokens
 from qlora_dist.model.blueprint import Blueprint, draw_blueprint
+from qlora_dist.model.shrunken import blocks_with_every_part
 from qlora_dist.model.skeleton import base_name, build_skeleton, causal_lm, embedding_names
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights.files import WeightFiles
@@ -127,7 +128,8 @@ class ModelDesigner:
         return tokens
 
     def _small_copy(self, untrained: Sequence[int], quantization: str) -> SmallCopy:
-        return SmallCopy(self.source, functools.partial(self._lora_config, untrained), quantization)
+        make_config = functools.partial(self._lora_config, untrained)
+        return SmallCopy(self.source, make_config, quantization, blocks_with_every_part(self._published))
 
     def _lora_config(self, untrained: Sequence[int], model: PreTrainedModel) -> LoraConfig | None:
         tokens = sorted({*self.source.named_token_ids, *untrained})

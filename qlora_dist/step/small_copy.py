@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from qlora_dist.data.cache.store import IGNORE_LABEL, Example
 from qlora_dist.model.blueprint import draw_blueprint
-from qlora_dist.model.shrunken import SPECIAL_TOKENS, VOCABULARY, random_weights, shrunken_config
+from qlora_dist.model.random_weights import random_weights
+from qlora_dist.model.shrunken import SPECIAL_TOKENS, VOCABULARY, shrunken_config
 from qlora_dist.model.skeleton import build_skeleton, causal_lm
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.towers import find_decoder, towers_of
@@ -54,6 +55,7 @@ class SmallCopy:
     make_lora_config: Callable[[PreTrainedModel], LoraConfig | None]
     """Gives None for a full fine-tune."""
     quantization: str
+    least_blocks: int = 0
     narrow_heads: bool = True
 
     def build(self, kernels: Kernels, device: Device = CPU, dtype: torch.dtype = torch.float32) -> Scorer:
@@ -161,7 +163,9 @@ class SmallCopy:
 
     @functools.cached_property
     def _config(self) -> PreTrainedConfig:
-        return shrunken_config(self.source.config, narrow_heads=self.narrow_heads)
+        return shrunken_config(
+            self.source.config, narrow_heads=self.narrow_heads, least_blocks=self.least_blocks
+        )
 
     @functools.cached_property
     def _weights(self) -> dict[str, Tensor]:

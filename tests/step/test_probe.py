@@ -1,5 +1,6 @@
 """The start-up comparison of the fast step with the plain path."""
 
+import dataclasses
 import types
 
 import pytest
@@ -10,7 +11,8 @@ from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.fast import fused_layers
 from qlora_dist.model.fast.speedups import recompute_blocks
-from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.model.shrunken import blocks_with_every_part
+from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.ops import kernels
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.step.probe import find_faults, generation_obstacle
@@ -90,6 +92,13 @@ def test_a_multimodal_checkpoint_trains_its_decoder():
 
 def test_a_full_fine_tune_fits():
     assert not faults_of(LlamaConfig(), lora_r=0)
+
+
+def test_the_small_copy_reaches_a_part_that_only_later_blocks_have():
+    config = AutoConfig.for_model("qwen3_moe", num_hidden_layers=8, decoder_sparse_step=5)
+    depth = blocks_with_every_part(build_skeleton(config, torch.float32))
+    copy = dataclasses.replace(small_copy(config), least_blocks=depth)
+    assert depth == 5 and any(".experts." in name for name in copy.expected[1])
 
 
 def test_an_encoder_is_told_from_a_decoder():

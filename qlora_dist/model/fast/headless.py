@@ -29,8 +29,13 @@ class _StandIn(nn.Module):
 
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
-        vars(self)["weight"] = head.weight  # Some models ask for its type.
+        self._weight_of_head = lambda: head.weight
         self.hidden: Tensor
+
+    @property
+    def weight(self) -> object:
+        """Some models ask for its type. With trained rows, peft makes a whole copy to answer."""
+        return self._weight_of_head()
 
     def forward(self, hidden: Tensor) -> Tensor:
         self.hidden = hidden
