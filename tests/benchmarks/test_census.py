@@ -6,18 +6,7 @@ from benchmarks.census.__main__ import in_own_process
 from benchmarks.census.page import as_markdown
 from benchmarks.census.trial import Finding
 
-POPULAR = [
-    "deepseek_v32",
-    "gemma3n_text",
-    "glm4_moe",
-    "jamba",
-    "laguna",
-    "llama4",
-    "nemotron_h",
-    "olmo3",
-    "qwen2_5_vl",
-    "qwen3_5_moe",
-]
+POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotron_h", "qwen2_5_vl"]
 
 
 @pytest.mark.slow

@@ -89,7 +89,8 @@ def test_the_towers_keep_their_type_and_the_check_sees_them(tmp_path, monkeypatc
 
 
 def test_a_run_that_the_first_release_made_on_the_text_only_class_resumes_and_is_renamed(tmp_path):
-    checkpoint = shutil.copytree(STORED / "checkpoint-2", tmp_path / "run" / "checkpoint-2")
+    checkpoint = STORED / "checkpoint-2"
+    shutil.copytree(checkpoint, tmp_path / "run" / "checkpoint-2")
     assert not any("language_model" in key for key in load_file(checkpoint / "adapter_model.safetensors"))
     flags = {
         "base_model": STORED / "model",

@@ -34,7 +34,7 @@ def sizes_of(folder, *, fast=True, dtype="float32", quantization="nf4", on_cpu=T
     bare, settings = build_skeleton(source.config, getattr(torch, dtype)), AdapterSettings(**adapter)
     config = None if settings.trains_every_weight else lora_config(bare, settings)
     kernels = KERNELS if on_cpu else frozenset(Kernel)
-    blueprint = draw_blueprint(source, bare, config, kernels=kernels if fast else None, loadable=False)
+    blueprint = draw_blueprint(source, bare, config, kernels=kernels if fast else frozenset(), loadable=False)
     return measure(blueprint, on_cpu=on_cpu)
 
 
@@ -90,7 +90,7 @@ def test_activations_are_those_that_autograd_keeps(tmp_path, family, fast, adapt
         use_fast_step(causal_lm(model), torch.float32, KERNELS)
     kept = kept_by_the_middle_block(model, fast, (48, 48) if fast else (48, 40))
 
-    token = sizes_of(folder, fast=fast, quantization="none", **adapter).token
+    token = sizes_of(folder, fast=fast, quantization="none", **adapter).tokens[1]
     assert 96 * (token.kept + token.attention.kept(48)) == pytest.approx(kept, rel=0.08)
 
 

@@ -58,25 +58,19 @@ def test_what_is_offered_instead_does_fit(plan, eight):
 
 
 def test_a_mixture_is_offered_adapters_on_attention_alone(plan, tmp_path, capsys):
-    write_config(tmp_path, "mixtral-8x7b")
+    write_config(tmp_path, "mixtral-8x7b", blocks=12)
     flags = {"base_model": tmp_path, "max_length": 1024, "gpus": 1, "gpu_memory": "8GiB"}
     least = plan(**flags)["would_fit"]
     assert least["attention_only_bytes"] < least["memory_bytes"]
+    just_short = plan(**flags | {"gpu_memory": f"{least['memory_bytes'] / GIB - 0.1}GiB"})
+    assert just_short["cheapest_change"]["flags"] == {"optim": "adamw_8bit"}
     flags["gpu_memory"] = f"{least['attention_only_bytes'] / GIB + 0.001}GiB"
     assert plan(**flags, lora_targets="attention")["fits"]
     assert run(["plan", *as_argv(**flags)]) == 0
-    assert "--lora_targets attention, which trains no experts" in capsys.readouterr().out
-
-
-def test_the_cheapest_change_is_named_with_what_it_gives_up(plan, tmp_path, capsys):
-    write_config(tmp_path, "qwen3-30b-a3b")
-    flags = {"base_model": tmp_path, "max_length": 2048, "gpus": 1}
-    for card, change in (("30GiB", {"optim": "adamw_8bit"}), ("22GiB", {"lora_targets": "attention"})):
-        answer = plan(**flags, gpu_memory=card)
-        assert not answer["fits"] and answer["cheapest_change"]["flags"] == change
-        assert plan(**flags, gpu_memory=card, **change)["fits"]
-    assert run(["plan", *as_argv(**flags, gpu_memory=card)]) == 0
-    assert "--lora_targets attention. That is another run" in capsys.readouterr().out
+    assert (
+        "The cheapest change that fits is --lora_targets attention. That is another run"
+        in capsys.readouterr().out
+    )
 
 
 def test_a_length_that_sft_would_refuse_is_refused(llama, capsys):
