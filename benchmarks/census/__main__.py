@@ -5,34 +5,15 @@ python -m benchmarks.census [MODEL_TYPE ...] [--write docs/families.md]
 
 import argparse
 import os
-import resource
-import signal
 import sys
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.census.checkpoints import CLASSES
 from benchmarks.census.page import as_markdown
-from benchmarks.census.trial import Finding, try_architecture
+from benchmarks.census.process import in_own_process
+from benchmarks.census.trial import Finding
 from tests.ranks import CONTEXT
-
-# A config that doesn't shrink must fail, and not take the machine's memory.
-_MEMORY_LIMIT = 8 * 2**30
-_MOST_SECONDS = 300
-
-
-def _limit_memory() -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    signal.alarm(_MOST_SECONDS)
-
-
-def in_own_process(model_type: str) -> Finding:
-    try:
-        with ProcessPoolExecutor(1, CONTEXT, _limit_memory) as process:
-            return process.submit(try_architecture, model_type).result()
-    except BrokenProcessPool:
-        return Finding(model_type, "crash", f"its process died, or took more than {_MOST_SECONDS} s")
 
 
 def main() -> int:
@@ -41,6 +22,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="How many run at once.")
     parser.add_argument("--write", type=Path, help="Write the manual's page here.")
     arguments = parser.parse_args()
+    CONTEXT.set_forkserver_preload(["benchmarks.census.process", "qlora_dist.export.merge", "tests.preload"])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     findings: list[Finding] = []
     with ThreadPoolExecutor(arguments.jobs) as pool:

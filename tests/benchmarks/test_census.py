@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.census.__main__ import in_own_process
 from benchmarks.census.page import as_markdown
+from benchmarks.census.process import in_own_process
 from benchmarks.census.trial import Finding
 
 POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotron_h", "qwen2_5_vl"]
