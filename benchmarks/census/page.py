@@ -29,10 +29,11 @@ def as_markdown(findings: list[Finding]) -> str:
     order = ["fast", "plain", "refused", "crash", "wrong", "not run"]
     summary = (
         f"With transformers {transformers.__version__} and peft {peft.__version__} there are {len(findings)}."
-        f" Plain transformers runs {ran} of them at that size; the others are listed as not run."
-        f" Of those, {counts['fast']} take the fast step ({counts['fast'] / ran:.0%}), {counts['plain']} train"
-        f" without packed rows or the chunked loss, and {counts['refused']} are refused, as encoders or for want of"
-        f" a decoder. {counts['crash']} crash, and {counts['wrong']} give another loss."
+        f" Plain transformers runs {ran} of them at that size. The others are listed as not run: they need a picture"
+        " or another package, or their default config doesn't build or shrink."
+        f" Of the {ran}, {counts['fast']} take the fast step ({counts['fast'] / ran:.0%}), {counts['plain']} train"
+        f" without packed rows or the chunked loss, and {counts['refused']} are refused, each with its cause."
+        f" {counts['crash']} crash, and {counts['wrong']} give another loss."
     )
     table = [
         f"| {verdict} | {without} | {', '.join(rows[verdict, without])} |"

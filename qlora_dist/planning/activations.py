@@ -43,6 +43,8 @@ class AttentionSizes:
     """For each attention weight that the fast step keeps on a CPU, in all heads."""
     working_per_pair: int = 0
     """Alive only while one example's scores are computed again."""
+    per_token_in_tree: int | None = None
+    """If that is less: attention over a tree keeps no copies, and runs again."""
 
     def kept(self, example_tokens: int) -> int:
         """For each token of an example of this length."""
@@ -247,9 +249,10 @@ def _count_attention(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> At
         return AttentionSizes((grouped if TAKES_GROUPED_HEADS else repeated) + small + unsplit + copied)
     # Each segment's output is kept beside the row that joins them.
     per_token = repeated + output + small + unsplit
+    in_tree = grouped + small + unsplit
     if parts.has_window and (window := getattr(config, "sliding_window", None)):
-        return AttentionSizes(per_token, per_pair=item, unmasked_tokens=window)
-    return AttentionSizes(per_token, per_pair=heads * item * has_alibi)
+        return AttentionSizes(per_token, per_pair=item, unmasked_tokens=window, per_token_in_tree=in_tree)
+    return AttentionSizes(per_token, per_pair=heads * item * has_alibi, per_token_in_tree=in_tree)
 
 
 def _is_fused(module: nn.Module | None) -> bool:

@@ -46,6 +46,7 @@ class Workload:
     prefix: int = 0
     most_supervised: int | None = None
     """Likewise. Only these tokens go through the head."""
+    has_common_prefix: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,17 @@ def workload(sizes: ModelSizes, settings: Settings, lengths: Lengths, world_size
     if not sizes.shares_prefixes or settings.optimizer.neftune_noise_alpha:
         return Workload(lengths.longest, rows * lengths.row, most_supervised=supervised)
     tokens = lengths.common + rows * (lengths.row - lengths.common)
-    return Workload(lengths.longest, tokens, lengths.prefix, supervised)
+    return Workload(lengths.longest, tokens, lengths.prefix, supervised, lengths.common > 0)
 
 
 def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> MemoryPlan:
     """`recompute` is --gradient_checkpointing. If nothing fits, the plan is the leanest one."""
     for candidate in _fastest_first(sizes, setup, work, recompute):
         choices = dataclasses.replace(
-            candidate, example_tokens=work.longest, most_supervised=work.most_supervised
+            candidate,
+            example_tokens=work.longest,
+            most_supervised=work.most_supervised,
+            has_common_prefix=work.has_common_prefix,
         )
         cost = estimate(sizes, setup, choices)
         if cost.total <= USABLE_SHARE * memory:

@@ -90,6 +90,8 @@ class Choices:
     example_tokens: int | None = None
     """In the longest example. Default: one example fills the micro-batch."""
     most_supervised: int | None = None
+    has_common_prefix: bool = False
+    """Then each row of several examples is a tree."""
 
     @property
     def supervised_tokens(self) -> int:
@@ -216,7 +218,10 @@ def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices, index: int) ->
     token = sizes.tokens[index]
     tokens = choices.micro_batch_tokens
     longest = choices.example_tokens or tokens
-    kept = token.kept + token.attention.kept(longest)
+    attention = token.attention.kept(longest)
+    if choices.has_common_prefix and (in_tree := token.attention.per_token_in_tree):
+        attention = max(in_tree, attention * longest // tokens)
+    kept = token.kept + attention
     # Each block frees a temporary as wide as its MLP. Kept for reuse, it leaves a hole between saved tensors.
     temporary = token.working // 2
     is_fused = Kernel.LORA in sizes.kernels
