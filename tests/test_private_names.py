@@ -35,6 +35,7 @@ NAMES = {
         "weight_converters",
     ],
     "transformers.core_model_loading:revert_weight_conversion": ["model", "state_dict"],
+    "transformers.utils.chat_template_utils:_compile_jinja_template": ["chat_template"],
     "transformers.utils.chat_template_utils:render_jinja_template": ["conversations", "tools"],
     "peft.tuners.lora.layer:ParamWrapper.get_delta_factors": ["self", "adapter_name"],
     "peft.utils.other:AuxiliaryTrainingWrapper.enable_adapters": ["self", "enabled"],

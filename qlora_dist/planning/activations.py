@@ -134,7 +134,10 @@ def _count_block(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> TokenS
     norms = {
         name: it for name, it in block.named_modules() if "Norm" in type(it).__name__ and it not in scanned
     }
-    norm_input = stream if all(map(_is_fused, norms.values())) else 4
+    is_fused = all(map(_is_fused, norms.values()))
+    norm_input = stream if is_fused else 4
+    # For its weight's gradient, which a card's fused kernel computes from the input.
+    keeps_normalised = trains_every_weight and (on_cpu or not is_fused)
     # On an accelerator, autocast runs LayerNorm in float32.
     norm_output = 4 if not on_cpu and any(isinstance(it, nn.LayerNorm) for it in norms.values()) else stream
     normed = sum(
@@ -162,7 +165,7 @@ def _count_block(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> TokenS
     scan = max((_SCAN_TEMPORARIES * it.largest - mlp * item for it in recurrent), default=0)
     skips = parts.is_last and Kernel.PACKING in blueprint.kernels and _is_fused(getattr(block, "mlp", None))
     return TokenSizes(
-        kept=normed * (4 + item if trains_every_weight else norm_input) + inputs + mlp * item * (not skips),
+        kept=normed * (4 + item if keeps_normalised else norm_input) + inputs + mlp * item * (not skips),
         kept_if_supervised=mlp * item * skips,
         attention=_count_attention(blueprint, parts, on_cpu=on_cpu),
         recurrent=sum(it.kept for it in recurrent),

@@ -115,7 +115,9 @@ class Vocabulary:
     def _encode_batch(self, texts: list[MarkedText]) -> Tokens:
         cut = _CUT if self._cuts_cleanly else ""
         joined = [cut.join(it.text[a:b] for a, b in pairwise([0, *it.cuts, len(it.text)])) for it in texts]
-        encodings = self._backend.encode_batch(joined, add_special_tokens=False)
+        needs_offsets = any(it.supervised != [(0, len(it.text))] for it in texts)
+        encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
+        encodings = encode(joined, add_special_tokens=False)
         rows = [encoding.ids for encoding in encodings]
         for index, text in enumerate(joined):
             if _DISGUISE in text:

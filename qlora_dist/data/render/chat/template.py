@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jinja2
@@ -69,7 +69,8 @@ class ChatTemplate:
         needs_tools: bool = False,
     ) -> None:
         self._text = text
-        self._named_tokens = named_tokens
+        # transformers copies each variable for every rendering, so only those that are read are passed.
+        self._named_tokens = {name: token for name, token in named_tokens.items() if name in text}
         self._variables = variables
         self._needs_tools = needs_tools  # a `tool_use` template may fail on a probe that has none
         self._checked_outlines: set[tuple[object, ...]] = set()
@@ -141,11 +142,22 @@ class ChatTemplate:
         self._checked_outlines.add(outline)
 
     def _render(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         if self._needs_tools and not tools:
             tools = probe_tools()
+        is_only_text = not (tools or self._variables) and all(
+            len(it) == 2 and type(it["content"]) is str for it in messages
+        )
         try:
+            if is_only_text:  # nothing for transformers to convert, which would take as long as rendering
+                return _compiled(self._text).render(
+                    messages=messages,
+                    tools=tools,
+                    documents=None,
+                    add_generation_prompt=as_prompt,
+                    **self._named_tokens,
+                )
+            from transformers.utils.chat_template_utils import render_jinja_template
+
             rendered, _ = render_jinja_template(
                 [messages],
                 tools=tools,
@@ -209,6 +221,16 @@ class ChatTemplate:
             if probe_text("value") in text and "{'key'" not in text:
                 return spelling
         return False, False
+
+
+@cache
+def _compiled(text: str) -> jinja2.Template:
+    """The template in transformers' own sandbox, with its filters and functions."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    template = _compile_jinja_template(text).environment.from_string(text)
+    template.globals = dict(template.globals)  # as a ChainMap, it is walked twice in every rendering
+    return template
 
 
 def _respell(message: Message, arguments_as_text: bool, empty_as_null: bool) -> Message:
