@@ -15,6 +15,7 @@ from qlora_dist.config.commands.inference import (
     PromptSettings,
 )
 from qlora_dist.config.commands.merge import MergeSettings, RenameSettings
+from qlora_dist.config.commands.sweep import SweepSettings
 from qlora_dist.config.parsing.flags import describe_flag
 from qlora_dist.config.parsing.parser import ConfigFlags
 from qlora_dist.config.settings import PARTS
@@ -31,6 +32,7 @@ Booleans take `true` or `false`. A flag beats `--config`, which beats the launch
 A resumed run may change all but those marked *fixed*. Where a flag names a model or data, the content is compared."""
 
 _OTHER_COMMANDS = {
+    "`sweep`, beside those of `sft`": [SweepSettings],
     "`inspect`, beside those of `sft`": [InspectFlags],
     "`plan`, beside those of `sft`": [PlanFlags],
     "`evaluate`, beside those of `sft`": [EvaluateSettings],

@@ -3,6 +3,7 @@
 #
 #     launch/accelerate.sh fsdp --base_model MODEL --dataset DATA --output_dir OUT
 #
+# A command may follow NAME: sft, which is the default, dpo, kto or sweep.
 # Optional: NPROC_PER_NODE (one for each device), MAX_RESTARTS (3), PYTHON (python3).
 set -uo pipefail
 # shellcheck source=launch/common.sh
@@ -10,6 +11,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 name=${1:-}
 program=(qlora_dist.sft)
+if is_command "${2:-}"; then program=("qlora_dist.$2") && shift; fi
 if [[ $name == doctor ]]; then name=ddp program=(qlora_dist doctor); fi
 config=$root/accelerate_configs/$name.yaml
 [[ -f $config ]] || refuse_name "$name"

@@ -32,16 +32,18 @@ refuse_name() {
     refuse "'$1' names no config in $root." "Put one of these first: ${names}doctor."
 }
 
-# Sets `program` to the module and flags that a config's name stands for under torchrun.
+is_command() { [[ $1 =~ ^(sft|dpo|kto|sweep)$ ]]; }
+
+# Sets `program` to the module and flags that a config's name and a command stand for under torchrun.
 choose_program() {
     if [[ $1 == doctor ]]; then
         program=(qlora_dist doctor)
     elif [[ $1 == auto ]]; then
-        program=(qlora_dist.sft)
+        program=("qlora_dist.$2")
     elif [[ -f $root/deepspeed_configs/$1.json ]]; then
-        program=(qlora_dist.sft --deepspeed "$root/deepspeed_configs/$1.json")
+        program=("qlora_dist.$2" --deepspeed "$root/deepspeed_configs/$1.json")
     elif [[ $1 =~ ^(ddp|fsdp|fsdp1|hsdp)(_offload)?$ ]]; then
-        program=(qlora_dist.sft --strategy "${BASH_REMATCH[1]}")
+        program=("qlora_dist.$2" --strategy "${BASH_REMATCH[1]}")
         if [[ $1 == *_offload ]]; then program+=(--offload true); fi
     else
         refuse_name "$1"

@@ -7,6 +7,9 @@
 # A training job that requeues itself keeps its number, so this one waits for its last part.
 # Memory follows the largest block or table, not the model: see docs/merging.md.
 #
+# Most clusters need these two. Fill them in and remove one # from each, or give them to sbatch.
+##SBATCH --account=YOUR_ACCOUNT
+##SBATCH --partition=YOUR_CPU_PARTITION
 #SBATCH --job-name=qlora-merge
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

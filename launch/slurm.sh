@@ -1,9 +1,24 @@
 #!/usr/bin/env bash
-# The body of the sbatch templates: slurm.sh DEFAULT_NAME [NAME] [FLAG...]
+# The body of the sbatch templates: slurm.sh DEFAULT_NAME [NAME] [COMMAND] [FLAG...]
 # Restarts after a crash, requeues for the time limit or preemption, and exits with the run's own code.
 set -uo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+if [[ ${2:--} != -* ]] && ! is_command "$2"; then shift; fi
+name=$1 command=sft
+shift
+if is_command "${1:-}"; then command=$1 && shift; fi
+choose_program "$name" "$command"
+check_environment
+
+# submit.sh asks for this, before the job is queued.
+if [[ -n ${QLORA_DIST_CHECK_ONLY:-} ]]; then
+    [[ $name != doctor ]] || exit 0
+    check=(inspect --limit 0)
+    if [[ $command == sweep ]]; then check=(sweep); fi
+    CUDA_VISIBLE_DEVICES="" exec "$python" -m qlora_dist "${check[@]}" "${program[@]:1}" "$@" --check true >&2
+fi
 
 [[ -n ${SLURM_JOB_ID:-} ]] || refuse "This is not a Slurm job." "Submit a template: sbatch launch/fsdp.sbatch ..."
 export QLORA_DIST_LAUNCH_ID=slurm-$SLURM_JOB_ID
@@ -14,19 +29,14 @@ trap 'rm -rf "$QLORA_DIST_STATUS_DIR"' EXIT
 trap 'touch "$QLORA_DIST_STATUS_DIR/time_limit"' USR1
 note_slurm_signals
 
-if [[ ${2:--} != -* ]]; then shift; fi
-name=$1
-shift
-choose_program "$name"
-check_environment
-
 on_each_node=(srun --nodes "$SLURM_JOB_NUM_NODES" --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1
     --export ALL --cpu-bind none ${SLURM_CPUS_PER_TASK:+--cpus-per-task "$SLURM_CPUS_PER_TASK"})
 
 job_field() { grep -o -m 1 "\b$1=[^ ]*" <<<"$job" | cut -d = -f 2; }
 
-newest_checkpoint() {
-    find "$output_dir/" -maxdepth 1 -name 'checkpoint-[0-9]*' 2>/dev/null | sort -V | tail -n 1
+# Changes whenever work is saved, also in a sweep's trials.
+saved_work() {
+    find "$output_dir/" -maxdepth 2 ! -path "$output_dir/earlier-run-*" -name 'checkpoint-[0-9]*' 2>/dev/null | sort
 }
 
 collect_statuses() {
@@ -51,13 +61,13 @@ requeue() {
     exit 75
 }
 
-checkpoint_at_start=
+work_at_start=
 if [[ $name != doctor ]]; then
     settings=$("$python" -m "${program[@]}" "$@" --print_config=true) || exit
     read_folder='import os, sys, yaml; print(os.path.expanduser(yaml.safe_load(sys.stdin)["output_dir"]))'
     output_dir=$("$python" -c "$read_folder" <<<"$settings") || exit 1
     # The first time round, a checkpoint may belong to a run that --resume never is about to move aside.
-    if ((${SLURM_RESTART_COUNT:-0} > 0)); then checkpoint_at_start=$(newest_checkpoint); fi
+    if ((${SLURM_RESTART_COUNT:-0} > 0)); then work_at_start=$(saved_work); fi
 fi
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 host=${MASTER_ADDR:-$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')}
@@ -79,9 +89,9 @@ while true; do
     elif [[ -n $received || $(job_field JobState) == COMPLETING ]]; then
         exit 75
     elif [[ $reason == time_limit ]]; then
-        if [[ $(newest_checkpoint) != "$checkpoint_at_start" ]]; then requeue "its time is up"; fi
+        if [[ $(saved_work) != "$work_at_start" ]]; then requeue "its time is up"; fi
         say "Error: The time ran out with no new checkpoint in $output_dir, so a requeue would get no further."
-        say "Fix: Raise sbatch's --time. \`qlora-dist inspect\` with the same flags tokenises ahead of the job."
+        say "Fix: Raise sbatch's --time. launch/submit.sh tokenises ahead of the job."
         exit 75
     elif [[ $code -ne 1 ]] || ! may_restart; then
         exit "$code"

@@ -3,6 +3,7 @@
 #
 #     launch/torchrun.sh zero3 --base_model MODEL --dataset DATA --output_dir OUT
 #
+# A command may follow NAME: sft, which is the default, dpo, kto or sweep.
 # For many nodes, run the same command on each, with NODES=first,second,... in front.
 # Optional: NODE_RANK (this host's place in NODES), MASTER_PORT, NPROC_PER_NODE (one for each device),
 # MAX_RESTARTS (3), PYTHON (python3).
@@ -10,8 +11,10 @@ set -uo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-choose_program "${1:-}"
+name=${1:-} command=sft
 shift
+if is_command "${1:-}"; then command=$1 && shift; fi
+choose_program "$name" "$command"
 check_environment
 
 IFS=', ' read -ra nodes <<<"${NODES:-127.0.0.1}"

@@ -1,44 +1,102 @@
 """The Python calls. The commands call them too, and the heavy libraries are imported only once they are."""
 
+import functools
 import logging
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
+from qlora_dist.errors import InputError
 from qlora_dist.reporting.result import RunResult
 from qlora_dist.runtime import launch
-from qlora_dist.runtime.logs import logging_to_console, quiet_imports
+from qlora_dist.runtime.logs import logging_as_guest, quiet_imports
 from qlora_dist.runtime.stop import StopListener
 
 if TYPE_CHECKING:
+    from peft import LoraConfig
+    from transformers import TrainerCallback, TrainingArguments
+
     from qlora_dist.config.parsing.parser import ParsedSettings
+    from qlora_dist.export.merge import MergeResult
+    from qlora_dist.inference.evaluate import Evaluation
+    from qlora_dist.inference.generate import Answer
+    from qlora_dist.scoring.metrics import UserFunction
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
+_NOT_GIVEN = "\0"
 
 
 def finetune(
     base_model: PathLike | None = None,
-    dataset: PathLike | dict[str, Any] | list[str | dict[str, Any]] | None = None,
+    dataset: object = None,
     *,
     output_dir: PathLike | None = None,
     config: PathLike | None = None,
-    **flags: Any,
+    callbacks: Sequence["TrainerCallback"] | None = None,
+    args: "TrainingArguments | None" = None,
+    peft_config: "LoraConfig | None" = None,
+    **flags: object,
 ) -> RunResult:
-    """Train as `qlora-dist sft` does. Each flag is a keyword, and beats the YAML file `config`.
+    """Train as `qlora-dist sft` does. Each flag is a keyword, and beats `args`, `peft_config` and the file `config`.
 
-    Bad settings or data raise InputError. A run that stops, diverges or fails its gate returns with that status.
+    `dataset` is what --dataset takes, or a Dataset, a DataFrame or a list of rows. Bad settings or data raise
+    InputError. A run that stops, diverges or fails its gate returns with that status.
     """
-    from qlora_dist.config.parsing.parser import settings_from_keywords
+    from qlora_dist.interop.call import Call
 
-    named = {"base_model": base_model, "dataset": dataset, "output_dir": output_dir, "config": config}
-    keywords = {name: value for name, value in named.items() if value is not None} | flags
-    with logging_to_console():
-        return train(lambda: settings_from_keywords(keywords))
+    with logging_as_guest():
+        call = Call.of(flags, base_model=base_model, dataset=dataset, output_dir=output_dir, config=config)
+        return train(
+            functools.partial(call.training_settings, args, peft_config), callbacks or (), call.functions
+        )
 
 
-def train(parse: Callable[[], "ParsedSettings"]) -> RunResult:
+def evaluate(adapter: PathLike | None = None, dataset: object = None, **flags: object) -> "Evaluation":
+    """Measure as `qlora-dist evaluate` does. The result has the fields of its JSON."""
+    from qlora_dist.config.commands.inference import EvaluateSettings
+    from qlora_dist.interop.call import Call
+
+    with logging_as_guest():
+        call = Call.of(flags, adapter=adapter, dataset=dataset)
+        result, _ = measure(
+            lambda defaults, _: call.settings("evaluate", EvaluateSettings, defaults), call.functions
+        )
+        return result
+
+
+def generate(adapter: PathLike | None = None, prompt: str | None = None, **flags: object) -> list["Answer"]:
+    """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped` and its `row`."""
+    from qlora_dist.config.commands.inference import GENERATE_PARTS
+    from qlora_dist.interop.call import Call
+
+    with logging_as_guest():
+        parts = Call.of(flags, adapter=adapter, prompt=prompt).parts("generate", GENERATE_PARTS)
+        with quiet_imports():
+            from qlora_dist.inference.generate import run_generation
+
+        return list(run_generation(*parts))
+
+
+def merge(adapter: PathLike, output_dir: PathLike, **flags: object) -> "MergeResult":
+    """Write a stand-alone model as `qlora-dist merge` does. The result has the figures of its check."""
+    from qlora_dist.config.commands.merge import MergeSettings
+    from qlora_dist.interop.call import Call
+
+    with logging_as_guest():
+        [settings] = Call.of(flags, adapter=adapter, output_dir=output_dir).parts("merge", [MergeSettings])
+        with quiet_imports():
+            from qlora_dist.export.merge import run_merge
+
+        return run_merge(settings)
+
+
+def train(
+    parse: Callable[[], "ParsedSettings"],
+    callbacks: Sequence["TrainerCallback"] = (),
+    functions: Mapping[str, "UserFunction"] | None = None,
+) -> RunResult:
     """Internal: train with the settings that `parse` gives, then merge and push if they ask for it."""
     # Listen from the first moment: a signal may come while the libraries are still being imported.
     with StopListener().catching_signals() as listener:
@@ -50,6 +108,39 @@ def train(parse: Callable[[], "ParsedSettings"]) -> RunResult:
             from qlora_dist.export.deliver import deliver
             from qlora_dist.training.job import run_training
 
-        result = run_training(parsed.settings, listener, config_file=parsed.config_file)
+        result, last_lines = run_training(parsed.settings, listener, callbacks, parsed.config_file, functions)
     deliver(parsed.settings, result)
+    for line in last_lines:
+        logger.info(line)
     return result
+
+
+def measure(
+    parse: Callable[[Mapping[str, object], bool], "ParsedSettings"],
+    functions: Mapping[str, "UserFunction"] | None = None,
+) -> tuple["Evaluation", "ParsedSettings"]:
+    """Internal: evaluate. `parse` takes defaults, and whether this is the second and last time that it is called."""
+    # The flags name the model, and the model's run then supplies defaults for them.
+    first = parse({"base_model": "", "dataset": _NOT_GIVEN}, False)
+    model, data = first.settings.model, first.settings.data
+    if data.dataset == _NOT_GIVEN and data.eval_dataset is None:
+        raise InputError("There is no data.", "Give --dataset.")
+    launch.refuse_unconnected_processes()
+    with quiet_imports():
+        from qlora_dist.inference.evaluate import defaults_for, run_evaluation
+        from qlora_dist.inference.subject import open_subject
+        from qlora_dist.runtime.ranks import join_ranks
+
+    parallel = first.settings.parallel
+    with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
+        with ranks.node_leader_first():
+            subject = open_subject(
+                first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
+            )
+        parsed = parse({**defaults_for(subject), "dataset": data.eval_dataset}, True)
+        for note in parsed.notes:
+            logger.info(note)
+        settings = (
+            parsed.settings.replace(eval_dataset=None) if data.dataset == _NOT_GIVEN else parsed.settings
+        )
+        return run_evaluation(subject, settings, ranks, parsed.extra.predictions, functions), parsed

@@ -137,3 +137,17 @@ def load_dequantized(base_model):
 @torch.no_grad()
 def held_out_loss(model, flags):
     return mean_loss(model.eval(), encode(flags["base_model"], flags["eval_dataset"])).item()
+
+
+@torch.no_grad()
+def greedy_answers(model, base_model, prompts, most_tokens):
+    """By transformers' own `generate`, one prompt at a time."""
+    tokenizer = AutoTokenizer.from_pretrained(base_model)
+    answers = []
+    for prompt in prompts:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        ids = model.eval().generate(**inputs, max_new_tokens=most_tokens, do_sample=False, pad_token_id=0)
+        answer = ids[0, inputs["input_ids"].shape[1] :].tolist()
+        answers.append(tokenizer.decode(answer[:-1] if answer[-1] == tokenizer.eos_token_id else answer))
+    return answers

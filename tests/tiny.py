@@ -60,3 +60,13 @@ def sums(count, seed=0):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def labelled(count, seed=0):
+    """A classification that a tiny model half learns in a few updates: the prompt's last word is its class."""
+    rng = random.Random(seed)
+    labels = [rng.choice("abc") for _ in range(count)]
+    return [
+        {"id": number, "prompt": f"{'z' * rng.randrange(9)} {label * 6}", "completion": label}
+        for number, label in enumerate(labels)
+    ]

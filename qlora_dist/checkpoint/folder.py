@@ -30,12 +30,14 @@ START_AFRESH = "add --resume never, which moves the earlier run aside, or give a
 
 RESULT_FILE = "result.json"
 MERGED_FOLDER = "merged"
+BEST_FOLDER = "best"
 # What a run writes as it goes, besides the checkpoints.
 RUN_FILES = (
     "qlora_dist.json",
     "run_config.yaml",
     "metrics.jsonl",
     "report.html",
+    "predictions.jsonl",
     "logs/rank-*.log",
     "runs/**/events.out.tfevents.*",
 )
@@ -45,7 +47,7 @@ _BUILT_HIDDEN = (
     "checkpoint-[0-9]*",
     "final",
     "[0-9a-f]" * 32,
-    *(MERGED_FOLDER, RESULT_FILE, LIST_FILE, LAUNCH_FILE, _MOVE_FILE),
+    *(MERGED_FOLDER, BEST_FOLDER, RESULT_FILE, LIST_FILE, LAUNCH_FILE, _MOVE_FILE),
     *(name for name in RUN_FILES if "/" not in name),
 )
 

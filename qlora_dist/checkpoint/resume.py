@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint import stored, written
 from qlora_dist.checkpoint.folder import (
+    BEST_FOLDER,
     LAUNCH_FILE,
     MERGED_FOLDER,
     RESULT_FILE,
@@ -21,6 +22,7 @@ from qlora_dist.checkpoint.folder import (
     RunFolder,
 )
 from qlora_dist.checkpoint.newest import newest_whole
+from qlora_dist.checkpoint.outputs import best
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import DATA_RULES, RECORD_FILE, RunRecord, read_record
 from qlora_dist.config.settings import Settings
@@ -32,7 +34,10 @@ from qlora_dist.runtime.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
-_METRICS_FILE, _REPORT_FILE = "metrics.jsonl", "report.html"
+_METRICS_FILE = "metrics.jsonl"
+_ABOUT_THE_MODEL = (_METRICS_FILE, "report.html", "predictions.jsonl")
+LENGTH_FLAGS = ("num_epochs", "max_steps", "early_stopping_patience")
+"""Those that --extend may change."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class ResumeState:
     """The folder holds a run other than the one that goes on."""
     keeps_merged: bool = False
     """Only the same model is written again."""
+    is_extended: bool = False
 
     def own_adapter(self, folder: RunFolder) -> Path | None:
         """Where a run that began from --init_adapter has its own, so that the first may have moved or gone."""
@@ -72,6 +78,10 @@ class ResumeState:
         if self.record is None:
             return
         differences = self.record.differences(now) + _other_first_adapter(self.record, now)
+        others = [
+            line for line in differences if not line.startswith(tuple(f"--{it} " for it in LENGTH_FLAGS))
+        ]
+        differences = others if self.is_extended else differences
         if not differences:
             return
         cause = f"{self.checkpoint or folder.path} is from a run with another result:\n  " + "\n  ".join(
@@ -84,6 +94,8 @@ class ResumeState:
                 " Then it can't be resumed, though `merge` and `evaluate` still take what it saved."
             )
             fix = "If you changed those, put them back."
+        if not others:
+            fix = "To train it for longer, with its optimizer's state, add --extend true."
         saved = self.checkpoint or folder.path
         if (saved / stored.ADAPTER_FILE).exists():
             fix += f" To train its adapter further, give --init_adapter {saved} and another --output_dir."
@@ -130,6 +142,24 @@ def find_earlier_run(folder: RunFolder, resume: str) -> ResumeState:
     if unsaved := _on_any_disk(folder, _unsaved_run):
         logger.warning(f"The run in {folder.path} has no checkpoint, so it starts from its first update.")
     return unsaved or ResumeState()
+
+
+def reopen(earlier: ResumeState, folder: RunFolder) -> ResumeState:
+    """For --extend: a run that has ended goes on from its last checkpoint."""
+    if earlier.result:
+        if earlier.result["status"] == "diverged":
+            raise InputError(
+                f"The run in {folder.path} diverged, so it can't be extended.",
+                f"Lower --learning_rate, and {START_AFRESH}.",
+            )
+        if not (checkpoint := newest_whole(folder)):
+            raise InputError(
+                f"The run in {folder.path} has no checkpoint, so its optimizer's state is gone.",
+                "To train its weights further, give it as --init_adapter (a whole model as --base_model),"
+                " and another --output_dir.",
+            )
+        earlier = _from_checkpoint(checkpoint)
+    return dataclasses.replace(earlier, is_extended=True)
 
 
 def _on_any_disk(folder: RunFolder, look: Callable[[Path], ResumeState | None]) -> ResumeState | None:
@@ -208,6 +238,7 @@ def refuse_moving_inputs(folder: RunFolder, earlier: ResumeState, settings: Sett
         is_whole = settings.adapter.trains_every_weight
         paths += folder.find(written.WITH_A_WHOLE_MODEL if is_whole else written.WITH_AN_ADAPTER)
         paths += _in_the_way(folder, earlier)
+        paths += folder.find([BEST_FOLDER])
     folder.refuse_moving_inputs(paths)
 
 
@@ -226,17 +257,20 @@ def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
     checkpoints = stored.list_checkpoints(folder.path)
     has_record = (folder.path / RECORD_FILE).exists()
     model = written.model_files(folder.path)
+    bests = best.kept_in(folder.path)
     final = model + folder.find(
         [written.LIST_FILE, RESULT_FILE, *([] if earlier.keeps_merged else [MERGED_FOLDER])]
     )
     if earlier.displaces_run and (has_record or model or checkpoints):
-        return [*checkpoints.values(), *final, *folder.find(RUN_FILES)]
+        return [*checkpoints.values(), *final, *bests, *folder.find(RUN_FILES)]
     step = earlier.progress.step if earlier.progress else 0
     later = [path for number, path in checkpoints.items() if number > step]
     if later or model:
-        return later + final + folder.find((_METRICS_FILE, _REPORT_FILE))
+        later += [path for path, number in bests.items() if number > step]
+        # Without its record, the model couldn't be merged as it was trained.
+        return later + final + folder.find([*_ABOUT_THE_MODEL, *([RECORD_FILE] if model else [])])
     # With no record here, these are the user's own.
-    return [] if has_record else folder.find((RESULT_FILE, _METRICS_FILE, _REPORT_FILE, "run_config.yaml"))
+    return [] if has_record else [*bests, *folder.find((RESULT_FILE, *_ABOUT_THE_MODEL, "run_config.yaml"))]
 
 
 def restore(

@@ -7,11 +7,11 @@ import logging
 import math
 from typing import TYPE_CHECKING
 
+from qlora_dist.api import measure
 from qlora_dist.config.commands.inference import EvaluateSettings
 from qlora_dist.config.parsing.parser import parse_settings
-from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.errors import ExitCode
 from qlora_dist.runtime import launch
-from qlora_dist.runtime.logs import quiet_imports
 
 if TYPE_CHECKING:
     from qlora_dist.inference.evaluate import Evaluation
@@ -19,46 +19,25 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DESCRIPTION = (
-    "Measure loss and perplexity of a base model, an adapter or a merged model: on the held-out data if"
+    "Measure loss, perplexity and scores of a base model, an adapter or a merged model: on the held-out data if"
     " there is any, else on --dataset. Takes the flags of sft; those that only steer training have no effect."
 )
-_NOT_GIVEN = "\0"
 
 
 def main(argv: list[str]) -> int:
     parse = functools.partial(
         parse_settings, command="evaluate", description=DESCRIPTION, extra=EvaluateSettings
     )
-    # The flags name the model, and the model's run then supplies defaults for them.
-    first = parse([*argv, "--print_config=false"], defaults={"base_model": "", "dataset": _NOT_GIVEN})
-    model, data = first.settings.model, first.settings.data
-    if data.dataset == _NOT_GIVEN and data.eval_dataset is None:
-        raise InputError("There is no data.", "Give --dataset.")
-    launch.refuse_unconnected_processes()
-    with quiet_imports():
-        from qlora_dist.inference.evaluate import defaults_for, run_evaluation
-        from qlora_dist.inference.subject import open_subject
-        from qlora_dist.runtime.ranks import join_ranks
-
-    parallel = first.settings.parallel
-    with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
-        with ranks.node_leader_first():
-            subject = open_subject(
-                first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
-            )
-        parsed = parse(argv, defaults={**defaults_for(subject), "dataset": data.eval_dataset})
-        for note in parsed.notes:
-            logger.info(note)
-        settings = (
-            parsed.settings.replace(eval_dataset=None) if data.dataset == _NOT_GIVEN else parsed.settings
-        )
-        result = run_evaluation(subject, settings, ranks)
+    silent = [*argv, "--print_config=false"]
+    result, parsed = measure(
+        lambda defaults, is_final: parse(argv if is_final else silent, defaults=defaults)
+    )
     if launch.rank() == 0:
         print(_as_json(result) if parsed.extra.json else _as_text(result))
     if not math.isfinite(result.eval_loss):
         logger.warning("The loss isn't finite. Try a wider --dtype, or an earlier checkpoint.")
         return ExitCode.DIVERGED
-    if (gate := settings.run.max_eval_loss) is not None and result.eval_loss > gate:
+    if (gate := parsed.settings.run.max_eval_loss) is not None and result.eval_loss > gate:
         logger.warning(f"The loss is above --max_eval_loss, which is {gate}.")
         return ExitCode.FAILED_GATE
     return ExitCode.FINISHED
@@ -72,7 +51,9 @@ def _as_json(result: "Evaluation") -> str:
 
 
 def _as_text(result: "Evaluation") -> str:
+    rows = f", over {result.scored_rows:,} rows" if result.scored_rows else ""
+    scores = "".join(f"\n{name}: {value:.4f}{rows}." for name, value in result.eval_metrics.items())
     return (
         f"Loss {result.eval_loss:.4f}, perplexity {result.perplexity:.3f}, over {result.supervised_tokens:,}"
-        f" supervised tokens of {result.examples:,} {'held-out ' if result.held_out else ''}examples."
+        f" supervised tokens of {result.examples:,} {'held-out ' if result.held_out else ''}examples.{scores}"
     )

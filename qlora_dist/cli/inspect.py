@@ -1,8 +1,6 @@
 """`qlora-dist inspect`: the examples as the model will see them."""
 
-import datetime
 import json
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,6 +21,9 @@ class InspectFlags:
 
     json: bool = flag(False, "Print one JSON object: the examples' ids and labels, and the summary.")
     limit: int = flag(3, "How many examples to show.")
+    check: bool = flag(
+        False, "Also refuse what training would, as far as that needs no device and no weights."
+    )
 
     def __post_init__(self) -> None:
         require_at_least(self, 0, "limit")
@@ -32,27 +33,12 @@ def main(argv: list[str]) -> int:
     description = "Show the examples as the model will see them, and what is supervised. Loads no weights."
     parsed = parse_settings(argv, command="inspect", description=description, extra=InspectFlags)
 
-    from qlora_dist.data.prepare import prepare_data
     from qlora_dist.data.summary import warnings
-    from qlora_dist.model.source import open_model
-    from qlora_dist.training.tokens import settle_tokenizer, warn_about_unused_tokens
+    from qlora_dist.training.start.rehearsal import check_ahead, tokenise_ahead
 
-    first_adapter = None
-    if parsed.settings.adapter.init_adapter:
-        from qlora_dist.training.defaults import open_first_adapter  # It imports peft, which takes seconds.
-
-        first_adapter = open_first_adapter(parsed.settings)
-    model = open_model(parsed.settings.model)
-    settle_tokenizer(model, parsed.settings, first_adapter)
-    data = prepare_data(
-        parsed.settings.data,
-        model.tokenizer,
-        context_length=model.context_length,
-        vocab_size=model.vocab_size,
-        start_date=datetime.date.today(),
-        show_progress=sys.stderr.isatty(),
-    )
-    warn_about_unused_tokens(model, data.train)
+    model, data = tokenise_ahead(parsed.settings)
+    if parsed.extra.check:
+        check_ahead(parsed.settings, model, data)
     examples = [data.train[index] for index in range(min(parsed.extra.limit, len(data.train)))]
     if parsed.extra.json:
         listed = [{"input_ids": it.input_ids.tolist(), "labels": it.labels.tolist()} for it in examples]

@@ -19,11 +19,12 @@ logger = logging.getLogger(__name__)
 
 COMMANDS = {
     "sft": "train",
+    "sweep": "train once for each combination of settings, and name the best",
     "inspect": "show the examples as the model will see them, and what is supervised",
     "plan": "say whether a run fits given hardware, and with which settings",
     "merge": "write a stand-alone model from an adapter, and check it",
     "rename": "copy an adapter under the names that its base's own class has",
-    "evaluate": "measure loss and perplexity on a data set",
+    "evaluate": "measure loss, perplexity and scores on a data set",
     "generate": "answer prompts with the run's own template",
     "doctor": "check a machine, or every node of a job",
     "init": "write the launch scripts, configs and recipes into a folder",

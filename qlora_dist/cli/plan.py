@@ -21,7 +21,9 @@ class PlanFlags(HardwareSettings):
 
 
 def main(argv: list[str]) -> int:
-    description = "Estimate a run's memory and disk. Given --max_length, it needs only the model's config."
+    description = (
+        "Estimate a run's memory, disk and time. Given --max_length, it needs only the model's config."
+    )
     parsed = parse_settings(
         argv, command="plan", description=description, extra=PlanFlags, defaults={"dataset": NO_DATASET}
     )

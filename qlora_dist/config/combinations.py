@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from qlora_dist.config.faults import Faults
+from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.strategies import TRAITS
 from qlora_dist.errors import InputError

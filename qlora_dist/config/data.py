@@ -153,6 +153,7 @@ class SourceSpec:
     flags: Mapping[str, object] = dataclasses.field(default_factory=dict)  # in place of the run's
 
 
+SOURCE_KEYS = ("path", "name", "split", "weight", "limit")
 SOURCE_FLAGS = tuple(it.name for it in dataclasses.fields(DataSettings) if it.name not in _RUN_FLAGS)
 
 
@@ -165,7 +166,7 @@ def parse_sources(sources: Sources, flag_name: str) -> list[SourceSpec]:
 
 
 def _source_spec(entry: Mapping[str, object], flag_name: str) -> SourceSpec:
-    keys = ("path", "name", "split", "weight", "limit")
+    keys = SOURCE_KEYS
     if unknown := [key for key in entry if key not in (*keys, *SOURCE_FLAGS)]:
         raise InputError(
             f"{flag_name} has the unknown keys {unknown}.",

@@ -21,6 +21,11 @@ class RunSettings:
         aliases=("resume_from_checkpoint",),
         may_change=True,
     )
+    extend: bool = flag(
+        False,
+        "Let a run go on to a larger num_epochs, max_steps or early_stopping_patience.",
+        may_change=True,
+    )
     logging_steps: float = flag(1, "Updates between lines of metrics.", may_change=True)
     eval_strategy: IntervalStrategy | None = flag(
         None,

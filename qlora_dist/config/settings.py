@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 import yaml
 
 from qlora_dist.config.data import DataSettings
+from qlora_dist.config.evaluation import EvaluationSettings
 from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.parallel import ParallelSettings
 from qlora_dist.config.run import RunSettings
@@ -24,6 +25,7 @@ class Settings:
     optimizer: OptimizerSettings
     parallel: ParallelSettings
     run: RunSettings
+    evaluation: EvaluationSettings
 
     def __post_init__(self) -> None:
         if self.adapter.trains_every_weight and self.model.quantization != "none":
@@ -76,6 +78,10 @@ class Settings:
 
 PARTS: dict[str, Any] = get_type_hints(Settings)
 FLAGS = {field.name: field for part in PARTS.values() for field in dataclasses.fields(part)}
+OWN_NAMES = {
+    name: field.name for field in FLAGS.values() for name in (field.name, *field.metadata["aliases"])
+}
+"""Each flag, by any of its names."""
 
 
 def build_part(part: type, values: Mapping[str, object]) -> Any:

@@ -41,6 +41,7 @@ class PreparedData:
     summary: dict[str, Any]
     prompt_format: PromptFormat
     specimens: list[Specimen]  # for the check of the saved tokenizer
+    sources: list[SourcePlan]  # as the stores' `origins` count them
 
 
 def prepare_data(
@@ -113,6 +114,7 @@ def prepare_data(
         eval_fingerprint=record["eval_fingerprint"],
         summary=summary,
         specimens=record["specimens"],
+        sources=plans,
         prompt_format=dataclasses.replace(
             formatter.format,
             trained=[dict(entry) for entry in entries],

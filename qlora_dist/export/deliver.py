@@ -28,7 +28,7 @@ def deliver(settings: Settings, result: RunResult) -> None:
     if run.merge:
         _merge_unless_done(settings)
     if run.push_to_hub:
-        from qlora_dist.checkpoint.hub import claim_repository, push_run
+        from qlora_dist.checkpoint.outputs.hub import claim_repository, push_run
 
         push_run(run, claim_repository(run))
     launch.record_exit(ExitCode.FINISHED)

@@ -1,10 +1,13 @@
-"""Loss and perplexity on a data set, by the step that evaluates in training, on any layout."""
+"""Loss, perplexity and scores on a data set, by the step that evaluates in training, on any layout."""
 
 import dataclasses
 import datetime
 import logging
 import math
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -15,18 +18,19 @@ from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.source_formats import Trained, without_flags
 from qlora_dist.errors import InputError, UnfitFlag
-from qlora_dist.inference.loading import load_for_inference
+from qlora_dist.inference.loading import load_engine, without_fsdp1
 from qlora_dist.inference.subject import Subject
 from qlora_dist.model.source import open_model
 from qlora_dist.objectives.sft import SupervisedFineTuning
-from qlora_dist.parallel.factory import make_strategy
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.step_plan import plan_step
+from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.build import confirm_layout
+from qlora_dist.scoring.exam import Exam
+from qlora_dist.scoring.metrics import UserFunction
 from qlora_dist.step.design import ModelDesigner
-from qlora_dist.step.engine import StepEngine
+from qlora_dist.step.examine import sit_exam
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +55,8 @@ _TEMPLATE_FLAGS = (
 class Evaluation:
     eval_loss: float
     perplexity: float
+    eval_metrics: dict[str, float]
+    scored_rows: int
     examples: int
     supervised_tokens: int
     held_out: bool
@@ -71,45 +77,74 @@ def defaults_for(subject: Subject) -> dict[str, Any]:
     return defaults | {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
 
 
-def run_evaluation(subject: Subject, settings: Settings, ranks: Ranks) -> Evaluation:
-    parallel, asked = settings.parallel, settings.model
-    if parallel.strategy == "fsdp1":
-        logger.info("Evaluating under fsdp, which gives the loss of fsdp1 in less memory.")
-        settings = settings.replace(strategy="fsdp")
+def run_evaluation(
+    subject: Subject,
+    settings: Settings,
+    ranks: Ranks,
+    predictions: str | None = None,
+    functions: Mapping[str, UserFunction] | None = None,
+) -> Evaluation:
+    """All ranks call this. Rank 0 writes the file `predictions`."""
+    settings = without_fsdp1(settings)
+    asked = settings.model
+    target = _check_predictions(predictions, settings, ranks)
     own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
     model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
     designer = ModelDesigner(open_model(model_settings), ranks, subject.adapter)
     blueprint = designer.draw()
-    store, held_out = _examples(subject, blueprint.vocab_size, settings.data, ranks)
-    # By training's estimate, which leaves room to spare.
+    data, store = _examples(subject, blueprint.vocab_size, settings.data, ranks)
     step = plan_step(settings, blueprint, Lengths.of([store]), ranks)
-    layout = dataclasses.replace(step.layout, working_dtype=None)
-    strategy = make_strategy(layout, ranks)
-    scorer = load_for_inference(designer, blueprint, strategy)
-    confirm_layout(scorer, strategy)
-    chunk_tokens = step.memory_plan.choices.head_chunk_tokens
-    engine = StepEngine(scorer, strategy, SupervisedFineTuning(), step.limit, chunk_tokens)
-    with (
-        ranks.watchdog.expecting_progress(),
-        tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar,
-    ):
-        loss = engine.evaluate(store, bar.update)
+    tokenizer = subject.tokenizer()
+    exam = decoding = marks = None
+    if settings.evaluation.metrics:
+        exam = Exam.of(settings.evaluation, data, store, tokenizer, functions or {})
+        decoding = designer.choose_decoding(blueprint, step, data.prompt_format.stop_token_ids, exam.longest)
+    engine = load_engine(designer, blueprint, step, SupervisedFineTuning())
+    with ranks.watchdog.expecting_progress():
+        with tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar:
+            figures = engine.evaluate(store, bar.update)
+        if exam and decoding:
+            marks = sit_exam(exam, engine, decoding, tokenizer, lambda: None)
+    engine.strategy.close()
+    if exam and marks:
+        if marks.cut_off:
+            logger.warning(
+                f"{marks.cut_off:,} answer(s) were cut off at {exam.max_new_tokens:,} tokens (--max_new_tokens)."
+            )
+        if target:
+            write_atomically(target, exam.predictions({"_given": marks}))
+    loss = figures.pop("loss")
     return Evaluation(
         eval_loss=loss,
         perplexity=math.inf if loss > 700 else math.exp(loss),
+        eval_metrics=figures | (marks.means if marks else {}),
+        scored_rows=len(marks.answers) if marks else 0,
         examples=len(store),
         supervised_tokens=int(store.supervised.sum()),
-        held_out=held_out,
+        held_out=store is data.eval,
         quantization=model_settings.quantization,
         dtype=model_settings.dtype,
-        strategy=layout.name,
+        strategy=step.layout.name,
         world_size=ranks.world_size,
     )
 
 
+def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Path | None:
+    if name is None:
+        return None
+    if not settings.evaluation.metrics:
+        raise InputError("--predictions holds the answers that are scored.", "Add --eval_metric.")
+    path = Path(name).expanduser()
+    if ranks.broadcast(path.exists() or not os.access(path.parent, os.W_OK)):
+        raise InputError(
+            f"--predictions {name} exists, or can't be written.", "Name a new file in a folder of yours."
+        )
+    return path if ranks.rank == 0 else None
+
+
 def _examples(
     subject: Subject, vocab_size: int, settings: DataSettings, ranks: Ranks
-) -> tuple[TokenStore, bool]:
+) -> tuple[PreparedData, TokenStore]:
     """The held-out rows if there are any, unless --dataset names the very split that it means."""
     today = ranks.broadcast(datetime.date.today())
     date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
@@ -119,9 +154,7 @@ def _examples(
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
     is_asked = settings.eval_dataset is not None or settings.eval_fraction
     names_a_split = any(spec.split for spec in parse_sources(settings.dataset, "dataset"))
-    if data.eval is not None and (is_asked or not names_a_split):
-        return data.eval, True
-    return data.train, False
+    return data, data.eval if data.eval is not None and (is_asked or not names_a_split) else data.train
 
 
 def _trained_sources(subject: Subject, settings: DataSettings) -> list[Trained]:

@@ -1,34 +1,39 @@
 """Answers to prompts, in the run's own template and up to its own stop tokens."""
 
 import dataclasses
-import functools
 import logging
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.commands.inference import DecodingSettings, GenerateModelSettings, PromptSettings
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.fields import as_names
-from qlora_dist.config.parallel import ParallelSettings
-from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, continuation
+from qlora_dist.config.parsing.parser import settings_from_keywords
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.questions import with_own_columns
+from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
 from qlora_dist.data.rows.values import BadRow
 from qlora_dist.data.source_formats import format_for, read_formatted_prompts, source_formats
 from qlora_dist.errors import InputError
-from qlora_dist.inference.loading import load_for_inference
+from qlora_dist.inference.loading import load_engine, without_fsdp1
 from qlora_dist.inference.subject import Subject, open_subject
 from qlora_dist.model.source import open_model
-from qlora_dist.model.traits import find_batching_obstacle
-from qlora_dist.model.weights.save import generation_config
-from qlora_dist.parallel.factory import make_strategy
-from qlora_dist.parallel.strategy import Layout
+from qlora_dist.objectives.sft import SupervisedFineTuning
+from qlora_dist.planning.choose import Lengths
+from qlora_dist.planning.step_plan import plan_step
 from qlora_dist.runtime.ranks import join_ranks
-from qlora_dist.step.decode import Continuations, decode, likeliest, sampled
+from qlora_dist.step.decode import Sampler, likeliest
 from qlora_dist.step.design import ModelDesigner
+from qlora_dist.step.engine import derive_seed
+from qlora_dist.step.examine import answer_text
 
 logger = logging.getLogger(__name__)
+
+# For each rank. Sorting so many makes good batches, and the first answers still come soon.
+_ANSWERED_TOGETHER = 512
 
 
 @dataclass(frozen=True)
@@ -38,47 +43,72 @@ class Answer:
     answer: str
     stopped: bool
     """Whether the model ended its turn, and wasn't cut off."""
+    row: dict[str, object]
+    """The columns of its row in --dataset."""
+
+    def to_json(self) -> dict[str, object]:
+        return with_own_columns(
+            self.row, {"prompt": self.prompt, "answer": self.answer, "stopped": self.stopped}
+        )
 
 
 def run_generation(
-    model: GenerateModelSettings, asked: PromptSettings, decoding: DecodingSettings
+    model: GenerateModelSettings, asked: PromptSettings, wanted: DecodingSettings
 ) -> Iterator[Answer]:
-    """In the prompts' order, a batch at a time."""
-    with join_ranks(hang_minutes=ParallelSettings.hang_minutes) as ranks:
-        subject = open_subject(model.adapter, model.base_model, model.revision, model.trust_remote_code)
-        settings = subject.model_settings(
-            model.quantization or subject.quantization, model.dtype, False, ranks.device
+    """In the prompts' order, on every rank."""
+    spread = _spread(model.strategy)
+    with join_ranks(hang_minutes=spread.parallel.hang_minutes, needs_group=spread.parallel.offload) as ranks:
+        with ranks.node_leader_first():
+            subject = open_subject(model.adapter, model.base_model, model.revision, model.trust_remote_code)
+        own = subject.model_settings(
+            model.quantization or subject.quantization, model.dtype, True, ranks.device
         )
+        settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
         designer = ModelDesigner(open_model(settings), ranks, subject.adapter)
         blueprint = designer.draw()
         tokenizer = subject.tokenizer()
-        context = subject.source.context_length
         formats = _prompt_formats(subject, tokenizer, asked)
-        prompts = _encoded_prompts(asked, formats, tokenizer, context)
-        stops = generation_config(subject.source, formats[0].stop_token_ids).eos_token_id
-        if obstacle := designer.find_generation_obstacle(blueprint):
-            logger.warning(
-                f"Answering one prompt at a time with no cache, which is slow. With one, {obstacle}."
-            )
-        longest = max(map(len, prompts)) + decoding.max_new_tokens
-        is_alone = obstacle or find_batching_obstacle(blueprint.bare.config, longest)
-        strategy = make_strategy(Layout("single"), ranks)
-        load_for_inference(designer, blueprint, strategy)
-
-        torch.manual_seed(decoding.seed)
-        choose = (
-            functools.partial(sampled, decoding.temperature, decoding.top_p)
-            if decoding.temperature
-            else likeliest
+        prompts, rows = _encoded_prompts(asked, formats, tokenizer, subject.source.context_length)
+        if len(set(ranks.gather(hash(tuple(map(tuple, prompts)))))) > 1:
+            raise InputError("The ranks see different prompts.", "Give every node the same files.")
+        longest = max(map(len, prompts))
+        step = plan_step(spread, blueprint, Lengths(longest, longest), ranks)
+        decoding = designer.choose_decoding(
+            blueprint, step, formats[0].stop_token_ids, longest + wanted.max_new_tokens
         )
-        for batch, room in _batches(
-            prompts, 1 if is_alone else decoding.batch_size, decoding.max_new_tokens, context
-        ):
-            answers = decode(strategy, Continuations(batch, use_cache=not obstacle), stops, room, choose)
-            for prompt, answer in zip(batch, answers, strict=True):
-                stopped = answer[-1] in stops
-                text = continuation(tokenizer, prompt, answer[:-1] if stopped else answer)
-                yield Answer(tokenizer.decode(prompt), text, stopped)
+        limit = dataclasses.replace(
+            decoding.limit, rows=min(decoding.limit.rows, wanted.batch_size or sys.maxsize)
+        )
+        decoding = dataclasses.replace(decoding, limit=limit)
+        engine = load_engine(designer, blueprint, step, SupervisedFineTuning())
+
+        together = min(_ANSWERED_TOGETHER, 4 * limit.rows) * ranks.world_size
+        cut_off = 0
+        for start in range(0, len(prompts), together):
+            numbers = range(start, min(start + together, len(prompts)))
+            seeds = [derive_seed(wanted.seed, number) if number else wanted.seed for number in numbers]
+            choose = Sampler(wanted.temperature, wanted.top_p, seeds) if wanted.temperature else likeliest
+            with ranks.watchdog.expecting_progress():
+                answers = engine.answer(
+                    prompts[start : numbers.stop], decoding, wanted.max_new_tokens, lambda: None, choose
+                )
+            for number, answer in zip(numbers, answers, strict=True):
+                stopped = answer[-1] in decoding.stops
+                cut_off += not stopped
+                text = answer_text(tokenizer, prompts[number], answer, decoding.stops)
+                yield Answer(tokenizer.decode(prompts[number]), text, stopped, rows[number])
+        engine.strategy.close()
+    if cut_off:
+        logger.warning(
+            f"{cut_off} answer(s) reached --max_new_tokens or the context's end before a stop token."
+        )
+
+
+def _spread(strategy: str) -> Settings:
+    """A run's settings, of which only the layout counts: that of the flag, or else the launcher's."""
+    return without_fsdp1(
+        settings_from_keywords({"base_model": "-", "dataset": "-", "strategy": strategy}).settings
+    )
 
 
 def _prompt_formats(
@@ -106,8 +136,8 @@ def _encoded_prompts(
     formats: list[PromptFormat],
     tokenizer: PreTrainedTokenizerBase,
     context: int | None,
-) -> list[list[int]]:
-    """All of them before the weights load, so that a bad row costs nothing."""
+) -> tuple[list[list[int]], list[dict[str, object]]]:
+    """With their rows. All of them before the weights load, so that a bad row costs nothing."""
     given: list[Prompt] = [it for it in (asked.prompt, asked.messages) if it is not None]
     prompts = [(format_for(formats, it), it) for it in given]
     if asked.dataset is not None:
@@ -130,22 +160,4 @@ def _encoded_prompts(
         encoded.append(ids)
     if not encoded:
         raise InputError("--dataset has no rows.", "Check its path and split.")
-    return encoded
-
-
-def _batches(
-    prompts: list[list[int]], size: int, wanted: int, context: int | None
-) -> Iterator[tuple[list[list[int]], int]]:
-    """Each with the most tokens to add. A prompt near the context's end goes alone, to cut no other short."""
-    batch: list[list[int]] = []
-    for prompt in prompts:
-        room = min(wanted, context - len(prompt)) if context else wanted
-        if batch and (len(batch) == size or room < wanted):
-            yield batch, wanted
-            batch = []
-        if room < wanted:
-            yield [prompt], room
-        else:
-            batch.append(prompt)
-    if batch:
-        yield batch, wanted
+    return encoded, [prompt if isinstance(prompt, dict) else {} for _, prompt in prompts]

@@ -1,24 +1,42 @@
-"""A subject's weights and adapter, loaded as training loads them."""
+"""A subject's weights and adapter, loaded and spread as training does it."""
 
+import dataclasses
 import logging
 
+from qlora_dist.config.settings import Settings
 from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.parallel.strategy import Strategy
+from qlora_dist.objectives.base import Objective
+from qlora_dist.parallel.factory import make_strategy
+from qlora_dist.planning.step_plan import StepPlan
 from qlora_dist.runtime.memory import reuse_freed_memory
-from qlora_dist.step.build import build_model
+from qlora_dist.step.build import build_model, confirm_layout
 from qlora_dist.step.design import ModelDesigner
-from qlora_dist.step.scorer import Scorer
+from qlora_dist.step.engine import StepEngine
 
 logger = logging.getLogger(__name__)
 
 
-def load_for_inference(designer: ModelDesigner, blueprint: Blueprint, strategy: Strategy) -> Scorer:
+def without_fsdp1(settings: Settings) -> Settings:
+    if settings.parallel.strategy != "fsdp1":
+        return settings
+    logger.info("Running under fsdp, which gives the result of fsdp1 in less memory.")
+    return settings.replace(strategy="fsdp")
+
+
+def load_engine(
+    designer: ModelDesigner, blueprint: Blueprint, step: StepPlan, objective: Objective
+) -> StepEngine:
+    """`step` is by training's estimate, which leaves room to spare."""
     settings = designer.source.settings
+    strategy = make_strategy(dataclasses.replace(step.layout, working_dtype=None), designer.ranks)
     reader = designer.open_weights(blueprint)
     adapted = f" with {designer.saved.folder}" if designer.saved else ""
     form = "unquantised" if settings.quantization == "none" else f"as {settings.quantization}"
     logger.info(f"Loading {settings.base_model} {form}{adapted}, to compute in {settings.dtype}.")
     scorer = build_model(blueprint, reader, strategy)
     strategy.start(scorer, None)
+    confirm_layout(scorer, strategy)
     reuse_freed_memory()
-    return scorer.eval()
+    return StepEngine(
+        scorer.eval(), strategy, objective, step.limit, step.memory_plan.choices.head_chunk_tokens
+    )

@@ -33,15 +33,22 @@ Score = Callable[[Sequence[Group]], list[Tensor]]
 class Objective(Protocol):
     weighs_tokens_alike: bool
     """Whether every log-probability always gets the same gradient. A trained head then needs only one pass."""
+    measured: tuple[str, ...] = ()
+    """Those of its sums that are only logged, and are no part of the loss."""
 
     def groups(self, store: TokenStore, indices: Sequence[int]) -> list[Group]:
         """Group the examples of an update."""
 
     def prepare(self, groups: list[Group], score: Score, step: int) -> list[Group]:
         """Add to the groups what only the whole update can tell, such as a baseline."""
+        return groups
 
     def denominators(self, groups: Sequence[Group]) -> dict[str, float]:
         """Count what each sum is divided by, over the whole update."""
 
     def sums(self, log_probs: Tensor, groups: Sequence[Group]) -> dict[str, Tensor]:
         """Sum each term over one micro-batch. `log_probs` [supervised] has one example after another."""
+
+    def conclude(self, means: dict[str, float]) -> dict[str, float]:
+        """Add the figures that follow from the means of the others."""
+        return means

@@ -5,17 +5,14 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from qlora_dist.data.cache.store import TokenStore
-from qlora_dist.objectives.base import Group, Score
+from qlora_dist.objectives.base import Group, Objective
 
 
-class SupervisedFineTuning:
+class SupervisedFineTuning(Objective):
     weighs_tokens_alike = True
 
     def groups(self, store: TokenStore, indices: Sequence[int]) -> list[Group]:
         return [Group((index,), (store[index],)) for index in indices]
-
-    def prepare(self, groups: list[Group], score: Score, step: int) -> list[Group]:
-        return groups
 
     def denominators(self, groups: Sequence[Group]) -> dict[str, float]:
         return {"cross_entropy": sum(group.supervised for group in groups)}

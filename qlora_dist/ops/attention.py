@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from qlora_dist.ops.gathered_attention import attend_gathered
-from qlora_dist.ops.segments import SegmentRun, Segments
+from qlora_dist.ops.segments import SegmentRun, Segments, to_device
 
 # The fused kernels need a head size that is a multiple of this.
 SINK_COLUMNS = 8
@@ -73,6 +73,10 @@ def attend_to_past(
 
     Key and value have the earlier tokens too.
     """
+    if query.shape[2] == 1 and options.key_bias is None and not options.chunk:
+        # Then a mask takes little room, and one call serves all rows.
+        is_token = torch.arange(-key.shape[2], 0) >= -torch.tensor(lengths)[:, None, None, None]
+        return attend_under_mask(query, key, value, to_device(is_token, query.device), options)
     output = value.new_zeros(*query.shape[:3], value.shape[-1])
     bias = options.key_bias
     alone = dataclasses.replace(options, key_bias=None if bias is None else bias[:1])

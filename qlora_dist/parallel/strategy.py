@@ -77,6 +77,9 @@ class Strategy(abc.ABC):
     def release(self) -> None:  # noqa: B027
         """Drop whatever forward passes with no backward pass have left gathered."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of the model, so that the process can train another."""
+
     @abc.abstractmethod
     def gather(self, tensor: nn.Parameter) -> Tensor:
         """A trainable tensor's whole master copy. All ranks must call this, in the same order."""

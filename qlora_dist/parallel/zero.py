@@ -110,6 +110,10 @@ class Zero(Strategy):
         self._engine.step()
         return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
+    def close(self) -> None:
+        if self._engine:
+            self._engine.destroy()
+
     def gather(self, tensor: nn.Parameter) -> Tensor:
         return self._deepspeed.utils.safe_get_full_fp32_param(tensor)
 

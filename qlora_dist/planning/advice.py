@@ -12,6 +12,7 @@ from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.planning.choose import USABLE_SHARE, Lengths, MemoryPlan, Workload, choose, workload
+from qlora_dist.planning.duration import Duration
 from qlora_dist.planning.estimate import Setup
 from qlora_dist.planning.sizes import ModelSizes
 
@@ -188,10 +189,14 @@ def disk_bytes(
     packed = sum(unit.base_bytes + unit.scale_bytes for unit in sizes.units)
     # The oldest checkpoint goes only once the newest is whole. With no limit, this counts one.
     checkpoints = settings.run.save_total_limit + 1
+    result = trainable * (sizes.compute_bytes if sizes.trains_every_weight else 4)
+    is_held_out = settings.data.eval_dataset or settings.data.eval_fraction
     return {
         "base_model": packed if is_prequantized else sizes.file_bytes,
         "checkpoints": checkpoints * trainable * (4 + setup.state_bytes * (not settings.run.save_only_model)),
-        "result": trainable * (sizes.compute_bytes if sizes.trains_every_weight else 4),
+        "result": result,
+        # Beside best/, the next one as it is written, and those that the checkpoints still count on.
+        "best": (1 + checkpoints) * result if is_held_out else 0,
         "merged": sizes.file_bytes if settings.run.merge else 0,
     }
 
@@ -203,6 +208,7 @@ class Forecast(NamedTuple):
     hardware: Hardware
     disk: dict[str, int]
     change: Change | None
+    duration: Duration | None = None
 
 
 def advise(

@@ -7,12 +7,13 @@ import shlex
 from qlora_dist.config.settings import FLAGS, Settings
 from qlora_dist.planning.advice import Forecast, Hardware, Verdict
 from qlora_dist.planning.choose import USABLE_SHARE
+from qlora_dist.planning.duration import Duration
 from qlora_dist.planning.estimate import Choices
 from qlora_dist.runtime.memory import format_bytes
 
 
 def as_json(forecast: Forecast) -> dict[str, object]:
-    verdict, best, least, hardware, disk, change = forecast
+    verdict, best, least, hardware, disk, change, duration = forecast
     cost, choices = verdict.plan.estimate, verdict.plan.choices
     return {
         "fits": verdict.fits,
@@ -27,11 +28,18 @@ def as_json(forecast: Forecast) -> dict[str, object]:
         "command": best and command_line(best.settings, hardware),
         "would_fit": least and vars(least),
         "cheapest_change": change and vars(change),
+        "time": duration
+        and {
+            "updates": duration.updates,
+            "seconds": duration.whole,
+            "seconds_per_update": duration.update,
+            "assumptions": duration.assumptions,
+        },
     }
 
 
 def as_text(forecast: Forecast) -> str:
-    verdict, best, least, hardware, disk, change = forecast
+    verdict, best, least, hardware, disk, change, duration = forecast
     cost, kind = verdict.plan.estimate, "CPU rank" if hardware.on_cpu else "GPU"
     rows = {name.replace("_", " "): size for name, size in cost.parts.items() if size} | {"total": cost.total}
     host = f" of {format_bytes(hardware.host_memory)}" if hardware.host_memory else ""
@@ -42,6 +50,7 @@ def as_text(forecast: Forecast) -> str:
         f"Host memory for each node: {format_bytes(verdict.host_bytes)}{host}",
         "Disk: "
         + ", ".join(f"{name.replace('_', ' ')} {format_bytes(size)}" for name, size in disk.items() if size),
+        *(_time_lines(duration) if duration else []),
         "",
     ]
     if verdict.fits:
@@ -70,6 +79,24 @@ def as_text(forecast: Forecast) -> str:
         )
         lines.append(f"  {command_line(best.settings, hardware)}")
     return "\n".join(lines)
+
+
+def _time_lines(duration: Duration) -> list[str]:
+    def between(least: float, most: float) -> str:
+        unit, size = next(
+            it for it in (("days", 86400), ("hours", 3600), ("minutes", 60), ("s", 0)) if most >= 2 * it[1]
+        )
+        return f"{_two_digits(least / (size or 1))} to {_two_digits(most / (size or 1))} {unit}"
+
+    whole = f"{between(*duration.whole)} for {duration.updates:,} updates, at " if duration.whole else ""
+    return [
+        f"Time: {whole}{between(*duration.update)} an update. That assumes:",
+        *(f"  {it}" for it in duration.assumptions),
+    ]
+
+
+def _two_digits(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,g}"
 
 
 def describe_step(strategy: str, choices: Choices) -> str:

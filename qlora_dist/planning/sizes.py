@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.quantization.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
@@ -36,6 +37,9 @@ class ModelSizes:
     """Whether a prefix stands once in a micro-batch. With dropout it can't."""
     compute_bytes: int
     vocabulary: int
+    width: int
+    active_block_weights: int
+    """Those of all blocks that one token is multiplied with."""
     caps_logits: bool
     tokens: list[TokenSizes]
     """For each block."""
@@ -115,6 +119,8 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         shares_prefixes=Kernel.PREFIX_TREE in blueprint.kernels and not has_dropout,
         compute_bytes=item,
         vocabulary=blueprint.vocab_size,
+        width=bare.get_input_embeddings().weight.shape[-1],
+        active_block_weights=_active_weights(bare),
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
         tokens=count_tokens(blueprint, on_cpu=on_cpu),
         head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
@@ -126,6 +132,18 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         else 0,
         dense_expert_bytes=item * dense_experts,
     )
+
+
+def _active_weights(bare: PreTrainedModel) -> int:
+    config = bare.config.get_text_config()
+    chosen = next(
+        filter(None, (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts"))), 2
+    )
+    total = 0
+    for block in find_blocks(bare):
+        idle = (it.numel() * max(0, len(it) - chosen) // len(it) for it in find_fused_experts(block).values())
+        total += sum(tensor.numel() for tensor in block.parameters()) - sum(idle)
+    return total
 
 
 def _quantized_bytes(shape: torch.Size, kind: str) -> tuple[int, int]:

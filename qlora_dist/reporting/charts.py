@@ -12,7 +12,10 @@ _FEW_POINTS = 30
 
 
 def draw_charts(
-    metrics: Sequence[Mapping[str, float]], resumed_at: Sequence[int], ranks: Sequence[RankResult]
+    metrics: Sequence[Mapping[str, float]],
+    resumed_at: Sequence[int],
+    ranks: Sequence[RankResult],
+    scores: Sequence[str] = (),
 ) -> dict[str, Figure]:
     """By title."""
 
@@ -23,7 +26,7 @@ def draw_charts(
             "name": name,
             "x": [line["step"] for line in lines],
             "y": [line[key] for line in lines],
-            "mode": "lines+markers" if len(lines) <= _FEW_POINTS or key == "eval_loss" else "lines",
+            "mode": "lines+markers" if len(lines) <= _FEW_POINTS or key.startswith("eval_") else "lines",
             "line": {"color": colour, "width": 1.5},
         }
 
@@ -46,6 +49,7 @@ def draw_charts(
 
     return {
         "Loss": over_updates(curve("loss", "training"), curve("eval_loss", "held out", _ORANGE)),
+        **{f"Held-out {name}": over_updates(curve(f"eval_{name}", "held out", _ORANGE)) for name in scores},
         "Learning rate": over_updates(
             curve("learning_rate", "learning rate"), tickformat=".1e", rangemode="tozero"
         ),
@@ -57,6 +61,21 @@ def draw_charts(
             {},
         ),
     }
+
+
+def draw_trials(curves: Mapping[int, Sequence[tuple[float | None, float | None]]]) -> Figure:
+    """A sweep's chart, from each trial's number and its evaluations."""
+    traces: list[dict[str, object]] = [
+        {
+            "type": "scatter",
+            "mode": "lines+markers",
+            "name": f"trial {number}",
+            "x": [step for step, _ in points],
+            "y": [value for _, value in points],
+        }
+        for number, points in curves.items()
+    ]
+    return _figure(traces, {"title": {"text": "update"}}, {}, height=400, showlegend=True)
 
 
 def _resume_mark(step: int) -> dict[str, object]:

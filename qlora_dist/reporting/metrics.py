@@ -20,15 +20,16 @@ class MetricsFile:
 
     def append(self, line: Mapping[str, object]) -> None:
         if self._path:
-            # JSON has no NaN.
-            finite = {
-                key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()
-            }
             with self._path.open("a") as file:
-                file.write(json.dumps(finite) + "\n")
+                file.write(json.dumps(finite(line)) + "\n")
 
     def content(self) -> bytes:
         return self._path.read_bytes() if self._path else b""
+
+
+def finite(line: Mapping[str, object]) -> dict[str, object]:
+    """JSON has no NaN."""
+    return {key: None if isinstance(it, float) and not math.isfinite(it) else it for key, it in line.items()}
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

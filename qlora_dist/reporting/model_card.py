@@ -36,7 +36,14 @@ class Wrapper:
         return text
 
 
-def model_card(settings: Settings, result: RunResult, examples: int, wrapper: Wrapper | None = None) -> bytes:
+def model_card(
+    settings: Settings,
+    result: RunResult,
+    examples: int,
+    wrapper: Wrapper | None = None,
+    *,
+    is_best: bool = False,
+) -> bytes:
     model, is_adapter = settings.model, not settings.adapter.trains_every_weight
     base, is_local = _public_name(model.base_model), Path(model.base_model).expanduser().is_dir()
     header = ModelCardData(
@@ -55,7 +62,8 @@ def model_card(settings: Settings, result: RunResult, examples: int, wrapper: Wr
         "tokens": f"{result.tokens:,}",
         "mean training loss": _loss(result.train_loss),
         "held-out loss": _loss(result.eval_loss),
-        "status": result.status,
+        **{f"held-out {name}": _score(name, result) for name in result.eval_metrics if "logps" not in name},
+        "status": "the run's best evaluation" if is_best else result.status,
         "hardware": f"{result.world_size} x {result.device_name}",
     }
     table = ["| | |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in figures.items())]
@@ -100,6 +108,11 @@ def _usage(adapter: AdapterSettings, quantization: str, wrapper: Wrapper | None)
 def _public_name(name: str) -> str:
     path = Path(name).expanduser()
     return path.absolute().name if path.exists() or path.is_absolute() or "*" in name else name
+
+
+def _score(name: str, result: RunResult) -> str:
+    before = f", from {result.base_metrics[name]:.4f} before training" if name in result.base_metrics else ""
+    return f"{result.eval_metrics[name]:.4f}{before}"
 
 
 def _loss(value: float | None) -> str:

@@ -7,8 +7,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 from tqdm import tqdm
 
-from qlora_dist.reporting.charts import draw_charts
+from qlora_dist.reporting.charts import Figure, draw_charts
 from qlora_dist.reporting.result import RunResult
+from qlora_dist.reporting.scores import Scores
 from qlora_dist.runtime.memory import format_bytes
 
 REPORT_FILE = "report.html"
@@ -39,17 +40,22 @@ class Report:
     data_lines: Sequence[str]
     data_warnings: list[str]
     exchanges: Sequence[Exchange]
+    scores: Scores | None
+    run_warnings: list[str]
     settings: str
 
     def to_html(self) -> bytes:
-        pages = jinja2.Environment(
-            loader=jinja2.PackageLoader("qlora_dist.reporting", "."),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-        )
-        pages.filters.update(bytes=format_bytes, seconds=tqdm.format_interval)
-        charts = list(draw_charts(self.metrics, self.resumed_at, self.result.ranks).items())
-        page = pages.get_template("report.html.jinja").render(
-            vars(self), charts=charts, plotly=get_plotlyjs()
-        )
-        return page.encode(errors="backslashreplace")
+        scores = list(self.scores.means) if self.scores else []
+        charts = draw_charts(self.metrics, self.resumed_at, self.result.ranks, scores)
+        return render_page("report.html.jinja", vars(self), charts)
+
+
+def render_page(template: str, values: Mapping[str, object], charts: Mapping[str, Figure]) -> bytes:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("qlora_dist.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    pages.filters.update(bytes=format_bytes, seconds=tqdm.format_interval)
+    page = pages.get_template(template).render(values, charts=list(charts.items()), plotly=get_plotlyjs())
+    return page.encode(errors="backslashreplace")

@@ -1,10 +1,12 @@
 """How a run ended: the content of result.json."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from qlora_dist.errors import ExitCode
+from qlora_dist.reporting.metrics import METRICS_FILE, read_metrics
 
 Status = Literal["finished", "stopped", "failed_gate", "diverged"]
 
@@ -35,6 +37,28 @@ class RunResult:
     train_seconds: float
     tokens_per_s: float
     ranks: list[RankResult]
+    objective: str = "sft"
+    best_step: int | None = None
+    base_eval_loss: float | None = None
+    base_metrics: dict[str, float] = field(default_factory=dict)
+    eval_metrics: dict[str, float] = field(default_factory=dict)
+    change_intervals: dict[str, list[float]] = field(default_factory=dict)
+
+    def found_in(self, folder: Path) -> "RunResult":
+        """The same result, which also knows its `output_dir` and `history`. result.json holds neither."""
+        located = dataclasses.replace(self)
+        history = read_metrics(folder) if (folder / METRICS_FILE).exists() else []
+        vars(located).update(_output_dir=folder.absolute(), _history=history)
+        return located
+
+    @property
+    def output_dir(self) -> Path | None:
+        return vars(self).get("_output_dir")
+
+    @property
+    def history(self) -> list[dict[str, float | None]]:
+        """The lines of metrics.jsonl. Empty on a node whose disk has no copy of the run."""
+        return vars(self).get("_history", [])
 
     @property
     def exit_code(self) -> int:

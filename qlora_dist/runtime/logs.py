@@ -7,8 +7,10 @@ import logging.handlers
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,6 +18,7 @@ from qlora_dist.runtime import launch
 
 _OURS = "qlora_dist"
 _LIBRARIES = ("transformers", "datasets", "huggingface_hub", "DeepSpeed", "torch", "torchao")
+_HTTP_LIBRARIES = ("httpx", "httpx2", "httpcore", "urllib3")
 # Control and direction characters, in the data or in a file's name, must not steer the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECRET = re.compile(
@@ -96,6 +99,16 @@ class _RankFile(logging.handlers.MemoryHandler):
     def shouldFlush(self, record: logging.LogRecord) -> bool:
         return self.target is not None
 
+    def write_to(self, file: logging.Handler | None) -> None:
+        if self.target:
+            self.target.close()
+        self.setTarget(file)
+        self.flush()
+
+    def close(self) -> None:
+        self.write_to(None)
+        super().close()
+
 
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[None]:
@@ -115,19 +128,69 @@ def logging_to_console() -> Iterator[None]:
         ours.setLevel(logging.NOTSET)
         root.handlers = before
         for handler in handlers:
-            if target := getattr(handler, "target", None):
-                target.close()
             handler.close()
+
+
+@contextlib.contextmanager
+def logging_as_guest() -> Iterator[None]:
+    """For a Python call: the caller's handlers, levels and lines stay as they are.
+
+    A caller who gives our logger a level quietens the console, and one who gives it a handler replaces it.
+    """
+    ours = logging.getLogger(_OURS)
+    level, propagates = ours.level, ours.propagate
+    make_record = logging.getLogRecordFactory()
+    show_warning = warnings.showwarning
+
+    def clean_unless_the_callers(name: str | None, *args: object, **kwargs: object) -> logging.LogRecord:
+        if str(name).partition(".")[0] in (_OURS, *_LIBRARIES, *_HTTP_LIBRARIES):
+            return _make_safe_record(make_record, name, *args, **kwargs)
+        return make_record(name, *args, **kwargs)
+
+    def file_unless_the_callers(
+        message: Warning | str, kind: type[Warning], path: str, line: int, *rest: Any
+    ) -> None:
+        if "site-packages" not in path:
+            return show_warning(message, kind, path, line, *rest)
+        text = warnings.formatwarning(message, kind, path, line)
+        file.handle(
+            _make_safe_record(make_record, "py.warnings", logging.WARNING, path, line, text, (), None)
+        )
+        return None
+
+    file = _RankFile()
+    added: list[tuple[logging.Logger, logging.Handler]] = [
+        (logging.getLogger(it), file) for it in (_OURS, *_LIBRARIES)
+    ]
+    if ours.handlers:
+        ours.setLevel(level or logging.INFO)
+    else:
+        added.append((ours, _Console(max(level, logging.INFO if launch.rank() == 0 else logging.ERROR))))
+        ours.setLevel(logging.DEBUG)
+    ours.propagate = False
+    for logger, handler in added:
+        logger.addHandler(handler)
+    logging.setLogRecordFactory(clean_unless_the_callers)
+    warnings.showwarning = file_unless_the_callers  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = show_warning
+        logging.setLogRecordFactory(make_record)
+        for logger, handler in added:
+            logger.removeHandler(handler)
+        file.close()
+        ours.setLevel(level)
+        ours.propagate = propagates
 
 
 @contextlib.contextmanager
 def quiet_imports() -> Iterator[None]:
     """Import libraries in here. Their greetings are dropped, and their later logs go to the rank's file."""
-    logging.disable(logging.WARNING)
-    try:
+    with only_errors():
         yield
-    finally:
-        logging.disable(logging.NOTSET)
+    if _rank_files(logging.getLogger(_OURS)):
+        return  # A guest leaves the libraries' handlers alone.
     for name in list(logging.root.manager.loggerDict):
         if name.partition(".")[0] in _LIBRARIES:
             logger = logging.getLogger(name)
@@ -137,15 +200,31 @@ def quiet_imports() -> Iterator[None]:
                 logger.propagate = True
 
 
-def log_to_file(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for handler in logging.getLogger().handlers:
-        if isinstance(handler, _RankFile):
+@contextlib.contextmanager
+def only_errors() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def log_to_file(path: Path | None) -> None:
+    """With None, lines are held for the next file."""
+    for handler in _rank_files(logging.getLogger()) + _rank_files(logging.getLogger(_OURS)):
+        file = None
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
             file = _LossyFile(path, encoding="utf-8", errors="backslashreplace")
             file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-            handler.setTarget(file)
-            handler.flush()
+        handler.write_to(file)
+
+
+def _rank_files(logger: logging.Logger) -> list[_RankFile]:
+    return [handler for handler in logger.handlers if isinstance(handler, _RankFile)]
 
 
 def shows_bars() -> bool:
-    return launch.rank() == 0 and sys.stderr.isatty()
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return launch.rank() == 0 and (is_notebook or sys.stderr.isatty())

@@ -27,7 +27,7 @@ class StopListener:
     def __init__(self) -> None:
         self._started = time.time()
         self._signals: dict[str, float] = {}
-        self._stop_file: Path | None = None
+        self._stop_files: set[Path] = set()
         self._deadline: float | None = None
         self._last_check: float | None = None
         self._longest_gap = 0.0
@@ -53,15 +53,19 @@ class StopListener:
             raise KeyboardInterrupt
 
     def watch(self, output_dir: Path, time_limit: float | None) -> None:
-        self._stop_file = output_dir / STOP_FILE
+        """Folders add up: a sweep's trial obeys the sweep's STOP file too."""
+        self._stop_files.add(output_dir / STOP_FILE)
         if time_limit is not None:
             self._deadline = self._started + time_limit
         elif slurm_end := os.environ.get("SLURM_JOB_END_TIME"):
             self._deadline = float(slurm_end)
 
+    def forget(self, output_dir: Path) -> None:
+        self._stop_files.discard(output_dir / STOP_FILE)
+
     def local_reason(self) -> str | None:
         reasons: list[str | None] = [None, *self._signals]
-        if self._stop_file is not None and self._stop_file.exists():
+        if any(path.exists() for path in self._stop_files):
             reasons.append("stop_file")
         folder = launch.status_folder()
         if self._is_out_of_time() or (folder is not None and (folder / "time_limit").exists()):

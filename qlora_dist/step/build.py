@@ -19,6 +19,7 @@ from qlora_dist.model.quantization.training import train_quantized
 from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_embeddings
 from qlora_dist.model.towers import ask_for_no_pictures, towers_of
 from qlora_dist.model.traits import has_own_dropout
+from qlora_dist.model.weights.kept import KeptBase
 from qlora_dist.model.weights.load import Loader, base_tensors
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.ops.kernels import Kernel
@@ -33,13 +34,17 @@ logger = logging.getLogger(__name__)
 class ModelBuilder:
     """Applies the speed-ups to the blueprint's model, then loads and shards it one unit at a time."""
 
-    def __init__(self, blueprint: Blueprint, reader: WeightReader, strategy: Strategy) -> None:
+    def __init__(
+        self, blueprint: Blueprint, reader: WeightReader, strategy: Strategy, kept: KeptBase | None = None
+    ) -> None:
         self._blueprint = blueprint
         self._strategy = strategy
         self._model = causal_lm(blueprint.model)
         ranks = strategy.ranks
         self.scorer = Scorer(blueprint, ranks.device.torch)
-        self.loader = Loader(blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, ranks)
+        self.loader = Loader(
+            blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, ranks, kept
+        )
         self._start = AdapterStart(blueprint.model, reader, blueprint.first_values)
         use_fast_step(self._model, blueprint.storage.compute, blueprint.kernels)
         if self._model is not blueprint.model or blueprint.quantized_training != "none":
@@ -82,9 +87,10 @@ def build_model(
     *,
     recomputed_blocks: int = 0,
     between_units: Callable[[], object] = lambda: None,
+    kept: KeptBase | None = None,
 ) -> Scorer:
     """The run's model, loaded and sharded. Its strategy has yet to be started."""
-    builder = ModelBuilder(blueprint, reader, strategy)
+    builder = ModelBuilder(blueprint, reader, strategy, kept)
     blocks = find_blocks(causal_lm(blueprint.model))
     if blueprint.compile:
         builder.scorer.compiled = CompiledBlocks(

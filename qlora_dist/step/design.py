@@ -23,10 +23,16 @@ from qlora_dist.model.blueprint import Blueprint, draw_blueprint
 from qlora_dist.model.shrunken import blocks_with_every_part
 from qlora_dist.model.skeleton import base_name, build_skeleton, causal_lm, embedding_names
 from qlora_dist.model.source import ModelSource
+from qlora_dist.model.traits import find_batching_obstacle
 from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.new_tokens import grown_config, untrained_tokens
 from qlora_dist.model.weights.reader import WeightReader
+from qlora_dist.model.weights.save import generation_config
+from qlora_dist.ops.kernels import Kernel
+from qlora_dist.planning.answers import plan_answers
+from qlora_dist.planning.step_plan import StepPlan
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.step.decode import Decoding, Method
 from qlora_dist.step.probe import choose_kernels, generation_obstacle
 from qlora_dist.step.small_copy import SmallCopy
 
@@ -80,16 +86,36 @@ class ModelDesigner:
             blueprint.model.requires_grad_(False)
         return self._with_values(blueprint, values)
 
-    def find_generation_obstacle(self, blueprint: Blueprint) -> str | None:
-        """Why padded prompts and a cache can't be trusted with this model, if they can't. Rank 0 decides."""
+    def choose_decoding(
+        self, blueprint: Blueprint, step: StepPlan, stop_token_ids: Sequence[int], longest: int
+    ) -> Decoding:
+        """The fastest way of answering that is right for this model, up to `longest` tokens. Rank 0 decides."""
+        limit = plan_answers(step, blueprint, longest)
+        method = self._try_decoding(blueprint, longest) if self.ranks.rank == 0 else "padded"
+        method = self.ranks.broadcast(method)
+        return Decoding(
+            method,
+            dataclasses.replace(limit, rows=1) if method == "uncached" else limit,
+            frozenset(generation_config(self.source, stop_token_ids).eos_token_id or ()),
+            self.source.context_length,
+        )
+
+    def _try_decoding(self, blueprint: Blueprint, longest: int) -> Method:
+        kernels = blueprint.kernels
         small = (
             self._small_copy((), "none")
             if blueprint.lora_config
             else SmallCopy(self.source, lambda _: None, "none")
         )
-        return self.ranks.broadcast(
-            generation_obstacle(small, blueprint.kernels) if self.ranks.rank == 0 else None
-        )
+        is_batched = not find_batching_obstacle(blueprint.bare.config, longest)
+        if is_batched and kernels >= {Kernel.PREFIX_TREE, Kernel.HEAD}:
+            if not (obstacle := generation_obstacle(small, kernels, as_tree=True)):
+                return "tree"
+            logger.info(f"Prompts are padded and share no prefix. As a tree, {obstacle}.")
+        if not (obstacle := generation_obstacle(small, kernels)):
+            return "padded"
+        logger.warning(f"Answering one prompt at a time with no cache, which is slow. With one, {obstacle}.")
+        return "uncached"
 
     def open_weights(self, blueprint: Blueprint) -> WeightReader:
         """Download once for each node, and check that a saved adapter belongs to these weights."""

@@ -1,9 +1,10 @@
 """The micro-batch loop: the same sums over an update's groups, however the ranks share them."""
 
 import functools
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +16,15 @@ from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.objectives.base import Group, Objective
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.stop import StopRequested
-from qlora_dist.step.decode import Continuations, decode
+from qlora_dist.step.decode import ChooseTokens, Decoding, decode, likeliest
 from qlora_dist.step.scorer import MicroBatch, Scorer
 
 logger = logging.getLogger(__name__)
 
 # An evaluation is cut into parts of this many examples for each rank, so that splitting stays quick.
 _EVALUATED_TOGETHER = 256
+# The objective prepares this many as one update. It is the same on any layout, since a baseline depends on it.
+_PREPARED_TOGETHER = 8192
 
 Pause = Callable[[], object]
 """Called on all ranks together before each forward pass. It may raise, to give the work up."""
@@ -29,6 +32,24 @@ Pause = Callable[[], object]
 
 class RetryableOutOfMemory(Exception):
     """Raised on all ranks together, with the update's gradients dropped."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    """An update's loss and figures, left on the device until they are read."""
+
+    objective: Objective
+    denominators: Mapping[str, float]
+    values: Tensor
+    """The loss, then the objective's measured sums over their denominators."""
+
+    def read(self) -> dict[str, float]:
+        """A figure of which the update has nothing is left out."""
+        loss, *means = self.values.tolist()
+        named = zip(self.objective.measured, means, strict=True)
+        return {"loss": loss} | self.objective.conclude(
+            {name: it for name, it in named if self.denominators[name]}
+        )
 
 
 @dataclass
@@ -44,8 +65,8 @@ class StepEngine:
 
     def accumulate(
         self, store: TokenStore, indices: Sequence[int], step: int, loss_scale: float, pause: Pause
-    ) -> Tensor:
-        """Leave the update's gradient with the strategy, and return its loss."""
+    ) -> Totals:
+        """Leave the update's gradient with the strategy."""
         ranks = self.strategy.ranks
         groups = self._prepared(store, indices, step, pause)
         denominators = self.objective.denominators(groups)
@@ -53,7 +74,7 @@ class StepEngine:
         # Dropout then depends on nothing that came before, so a checkpoint needs no generator's state.
         torch.manual_seed(derive_seed(self.seed, step, ranks.rank))
         parts = [[groups[position] for position in part] for part in self._own_parts(groups)]
-        total = torch.zeros((), dtype=torch.float32, device=ranks.device.torch)
+        total = torch.zeros(1 + len(self.objective.measured), dtype=torch.float32, device=ranks.device.torch)
         out_of_memory = False
         for part in parts:
             pause()
@@ -74,7 +95,7 @@ class StepEngine:
             self.scorer.compiled.agree(ranks)
         # Ranks that hold the same weights must round them alike, if the optimizer rounds at random.
         torch.manual_seed(derive_seed(self.seed, step))
-        return ranks.sum(total)
+        return Totals(self.objective, denominators, ranks.sum(total))
 
     def _add_gradient(
         self, groups: list[Group], denominators: dict[str, float], step: int, loss_scale: float
@@ -82,38 +103,44 @@ class StepEngine:
         indices = [index for group in groups for index in group.indices] if self.noise_alpha else []
         log_probs = self._forward(groups, [derive_seed(self.seed, step, index, 1) for index in indices])
         sums = self.objective.sums(log_probs, groups) if groups else {}
+        shares = {name: value / (denominators[name] or 1) for name, value in sums.items()}
         # A rank with no group still needs a backward pass, to stay in step.
-        loss = sum((sums[name] / (denominators[name] or 1) for name in sums), start=log_probs[:0].sum())
+        zero = log_probs[:0].sum()
+        figures = [shares.pop(name, zero) for name in self.objective.measured]
+        loss = sum(shares.values(), start=zero)
         # The strategies average over ranks.
         self.strategy.backward(loss * self.strategy.ranks.world_size, loss_scale)
-        return loss.detach()
+        return torch.stack([it.detach() for it in (loss, *figures)])
 
     @torch.no_grad()
-    def evaluate(self, store: TokenStore, pause: Pause = lambda: None) -> float:
-        """The objective's loss, with all of `store` as one update."""
-        ranks = self.strategy.ranks
+    def evaluate(self, store: TokenStore, pause: Pause = lambda: None) -> dict[str, float]:
+        """The objective's loss and figures, with all of `store` as one update."""
         denominators: Counter[str] = Counter()
         sums: list[tuple[str, Tensor]] = []
-        together = _EVALUATED_TOGETHER * ranks.world_size
-        for start in range(0, len(store), together):
-            groups = self._prepared(store, range(start, min(start + together, len(store))), 0, pause)
+        for indices in _in_parts(store):
+            groups = self._prepared(store, indices, 0, pause)
             denominators.update(self.objective.denominators(groups))
-            for part in self._own_parts(groups):
+            for part in self._own_parts_of_many(groups):
                 pause()
                 own = [groups[position] for position in part]
                 log_probs = self._forward(own)
                 sums += self.objective.sums(log_probs, own).items() if own else []
         self.strategy.release()
         # Summed on the host, since not every device has float64.
-        own_loss = sum(value.item() / (denominators[name] or 1) for name, value in sums)
-        return ranks.sum(torch.tensor(own_loss, dtype=torch.float64)).item()
+        measured = self.objective.measured
+        totals = torch.zeros(1 + len(measured), dtype=torch.float64)
+        for name, value in sums:
+            totals[1 + measured.index(name) if name in measured else 0] += value.item() / (
+                denominators[name] or 1
+            )
+        return Totals(self.objective, denominators, self.strategy.ranks.sum(totals)).read()
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group], pause: Pause = lambda: None) -> list[Tensor]:
         """For each group, its supervised tokens' log-probabilities, on every rank's host."""
         self.scorer.eval()
         own: dict[int, Tensor] = {}
-        for part in self._own_parts(groups):
+        for part in self._own_parts_of_many(groups):
             pause()
             log_probs = self._forward([groups[position] for position in part]).cpu()
             counts = [groups[position].supervised for position in part]
@@ -125,12 +152,17 @@ class StepEngine:
         return [scores[position] for position in range(len(groups))]
 
     def answer(
-        self, prompts: Sequence[list[int]], stops: Collection[int], most_tokens: int, pause: Pause
+        self,
+        prompts: Sequence[list[int]],
+        decoding: Decoding,
+        most_tokens: int,
+        pause: Pause,
+        choose: ChooseTokens = likeliest,
     ) -> list[list[int]]:
-        """Greedy answers, each with its stop token if it reached one."""
+        """The answers, each with its stop token if it reached one."""
         self.scorer.eval()
         try:
-            answers = decode(self.strategy, Continuations(prompts), stops, most_tokens, before_token=pause)
+            answers = decode(self.strategy, prompts, decoding, most_tokens, choose, pause)
         except StopRequested:
             self.strategy.release()
             raise
@@ -153,6 +185,12 @@ class StepEngine:
         tokens = [[example.input_ids for example in group.examples] for group in groups]
         return split_update(tokens, ranks.world_size, self.limit, share=self._shares_prefixes)[ranks.rank]
 
+    def _own_parts_of_many(self, groups: Sequence[Group]) -> Iterator[list[int]]:
+        together = _EVALUATED_TOGETHER * self.strategy.ranks.world_size
+        for start in range(0, len(groups), together):
+            for part in self._own_parts(groups[start : start + together]):
+                yield [start + position for position in part]
+
     def _forward(self, groups: Sequence[Group], noise_seeds: Sequence[int] = ()) -> Tensor:
         batch = MicroBatch(
             [example for group in groups for example in group.examples],
@@ -163,6 +201,12 @@ class StepEngine:
             noise_seeds=noise_seeds,
         )
         return self.strategy.forward(batch)
+
+
+def _in_parts(store: TokenStore) -> Iterator[range]:
+    """The whole store, never cut between examples that belong together."""
+    bounds = [*np.flatnonzero(~store.continues)[::_PREPARED_TOGETHER].tolist(), len(store)]
+    return itertools.starmap(range, itertools.pairwise(bounds))
 
 
 def derive_seed(*numbers: int) -> int:

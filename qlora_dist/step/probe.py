@@ -22,7 +22,7 @@ from qlora_dist.ops.kernels import COST_WITHOUT, NEED_PACKING, Kernel, Kernels, 
 from qlora_dist.ops.segments import NO_PARENT, Segments
 from qlora_dist.runtime.device import Device
 from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.decode import Continuations
+from qlora_dist.step.continuations import PaddedContinuations, TreeContinuations
 from qlora_dist.step.small_copy import CPU, EXAMPLES, SmallCopy
 
 logger = logging.getLogger(__name__)
@@ -139,8 +139,8 @@ def _explain_plain_failure(copy: SmallCopy, error: Exception) -> dict[str, str]:
     return {_FAST_STEP: _cannot_run(error)}
 
 
-def generation_obstacle(copy: SmallCopy, kernels: Kernels) -> str | None:
-    """Why padded prompts and a cache don't give what each whole text gives on its own. None if they do."""
+def generation_obstacle(copy: SmallCopy, kernels: Kernels, *, as_tree: bool = False) -> str | None:
+    """Why a batch of prompts and a cache don't give what each whole text gives on its own. None if they do."""
     copy = copy.that_runs()
     try:
         copy.run_plainly()
@@ -153,7 +153,9 @@ def generation_obstacle(copy: SmallCopy, kernels: Kernels) -> str | None:
     @torch.no_grad()
     def errors() -> Errors:
         scorer = copy.build(kernels) if kernels else plain
-        batch = Continuations([example.input_ids.tolist() for example in EXAMPLES])
+        prompts = [example.input_ids.tolist() for example in EXAMPLES]
+        tokens = sum(map(len, prompts))
+        batch = TreeContinuations(prompts, 2, tokens, CPU.torch) if as_tree else PaddedContinuations(prompts)
         for token in (5, 7):
             scorer(batch)
             for row in batch.rows:

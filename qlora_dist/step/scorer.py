@@ -18,7 +18,7 @@ from qlora_dist.model.skeleton import causal_lm, embedding_names
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.ops.loss import HeadOptions
 from qlora_dist.ops.segments import to_device
-from qlora_dist.step.decode import Continuations
+from qlora_dist.step.continuations import Continuations, PaddedContinuations, TreeContinuations
 
 if TYPE_CHECKING:
     from qlora_dist.model.fast.compiling import CompiledBlocks
@@ -65,8 +65,10 @@ class Scorer(nn.Module):
         """float32 [supervised], one example after another; of continuations, next logits [rows, vocabulary]."""
         is_mixed = self._dtype != torch.float32
         with torch.autocast(self._device.type, self._dtype, enabled=is_mixed, cache_enabled=False):
-            if isinstance(batch, Continuations):
-                return self._next_logits(batch)
+            if isinstance(batch, TreeContinuations):
+                return self._next_logits_of_tree(batch)
+            if isinstance(batch, PaddedContinuations):
+                return self._next_logits_of_padded(batch)
             with self._noise_on_embeddings(batch):
                 return self._score_packed(batch) if self._packs else self._score_padded(batch)
 
@@ -95,7 +97,14 @@ class Scorer(nn.Module):
         options = HeadOptions(self._dtype, chunk_tokens, curve.scale, curve.softcap, weighs_alike)
         return causal_lm(self.model).get_output_embeddings()(predicting, options, rows.targets)
 
-    def _next_logits(self, batch: Continuations) -> Tensor:
+    def _next_logits_of_tree(self, batch: TreeContinuations) -> Tensor:
+        inputs, row, last = batch.next_pass(self._kernels)
+        with passing(row):
+            hidden, curve, _ = run_to_head(self.model, self._head_name, **inputs, use_cache=False)
+        options = HeadOptions(self._dtype, 0, curve.scale, curve.softcap)
+        return causal_lm(self.model).get_output_embeddings()(hidden[0].index_select(0, last), options)
+
+    def _next_logits_of_padded(self, batch: PaddedContinuations) -> Tensor:
         model = causal_lm(self.model)
         inputs = batch.unseen(model, self._device, with_mask=self._masks_prompts)
         last = to_device(torch.tensor([inputs["input_ids"].shape[1] - 1]), self._device)

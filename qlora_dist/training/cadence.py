@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from qlora_dist.config.run import RunSettings
-from qlora_dist.config.training import OptimizerSettings
+from qlora_dist.config.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -16,13 +15,13 @@ class Cadence:
     """In updates. A share of the run need not be a whole number of them."""
     eval_every: Fraction | None
     save_every: Fraction | None
+    evaluates_at_start: bool
     evaluates_at_end: bool
     save_seconds: float
 
     @classmethod
-    def of(
-        cls, run: RunSettings, optimizer: OptimizerSettings, steps_per_epoch: int, has_eval: bool
-    ) -> "Cadence":
+    def of(cls, settings: Settings, steps_per_epoch: int, has_eval: bool) -> "Cadence":
+        run, optimizer = settings.run, settings.optimizer
         total = (
             optimizer.max_steps if optimizer.max_steps > 0 else _ceil(optimizer.num_epochs * steps_per_epoch)
         )
@@ -40,7 +39,8 @@ class Cadence:
             log_every=interval(run.logging_steps),
             eval_every=interval(run.eval_steps) if evaluates else None,
             save_every=interval(run.save_steps) if saves else None,
-            evaluates_at_end=evaluates or run.max_eval_loss is not None,
+            evaluates_at_start=settings.evaluation.starts_with_one,
+            evaluates_at_end=evaluates or run.max_eval_loss is not None or bool(settings.evaluation.metrics),
             save_seconds=60 * run.save_minutes if saves and not run.save_only_model else math.inf,
         )
 
@@ -48,9 +48,11 @@ class Cadence:
         return _passes(step, self.log_every) or step == self.total_steps
 
     def evaluates(self, step: int) -> bool:
+        if step == 0:
+            return self.evaluates_at_start
         if step == self.total_steps:
             return self.evaluates_at_end
-        return self.eval_every is not None and step > 0 and _passes(step, self.eval_every)
+        return self.eval_every is not None and _passes(step, self.eval_every)
 
     def saves(self, step: int) -> bool:
         return self.save_every is not None and (_passes(step, self.save_every) or step == self.total_steps)

@@ -1,17 +1,20 @@
 """From a run's plans to its trainer: the folder, the weights, the optimizer, the checkpoint."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 
 from transformers import TrainerCallback
 
 from qlora_dist.checkpoint import resume
+from qlora_dist.checkpoint.outputs.best import BestWeights
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.write import CheckpointWriter, adapter_config_bytes
 from qlora_dist.model.adapters.lora import trainable_tensors
 from qlora_dist.model.traits import has_own_dropout
+from qlora_dist.model.weights.kept import KeptBase
 from qlora_dist.model.weights.save import tokenizer_files
 from qlora_dist.objectives.sft import SupervisedFineTuning
 from qlora_dist.parallel.factory import make_strategy
@@ -22,7 +25,10 @@ from qlora_dist.runtime.memory import grow_heap_in_huge_pages, reuse_freed_memor
 from qlora_dist.step.build import build_model, confirm_layout
 from qlora_dist.step.engine import StepEngine
 from qlora_dist.step.loss_scale import LossScale
+from qlora_dist.training.evaluation.evaluator import Evaluator
+from qlora_dist.training.evaluation.standing import Standing
 from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan
+from qlora_dist.training.results.weights import ModelWriter
 from qlora_dist.training.session import Session
 from qlora_dist.training.trackers import Trackers
 from qlora_dist.training.trainer import Trainer
@@ -50,6 +56,7 @@ def build_trainer(
         strategy,
         recomputed_blocks=choices.recomputed_blocks,
         between_units=session.agree,
+        kept=_base_to_share(model, run, session),
     )
     trainable = trainable_tensors(blueprint.model)
     strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))
@@ -89,7 +96,19 @@ def build_trainer(
         checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(blueprint.lora_config)
     progress = _progress_on_this_layout(run, session.ranks.world_size, has_dropout)
     scheduler = run.optimizer.make_scheduler(strategy.optimizer, progress.step)
+    writer = ModelWriter(model, data, run, strategy, trainable)
+    evaluator = Evaluator(
+        settings=settings.evaluation,
+        engine=engine,
+        data=data,
+        tokenizer=model.source.tokenizer,
+        standing=Standing.read(run.resume.checkpoint),
+        best_weights=BestWeights(session.folder),
+        write_model=functools.partial(writer.write_best, progress),
+    )
+    evaluator.take_over(progress, run.resume.checkpoint)
     return Trainer(
+        evaluator=evaluator,
         session=session,
         engine=engine,
         step_plan=run.step,
@@ -105,6 +124,22 @@ def build_trainer(
         checkpoints=checkpoints,
         base_weight_bytes=held_bytes[session.ranks.rank],
     )
+
+
+def _base_to_share(model: ModelPlan, run: RunPlan, session: Session) -> KeptBase | None:
+    """Only a frozen base that each rank holds whole can pass from one run of a sweep to the next."""
+    if (kept := session.kept_base) is None:
+        return None
+    blueprint = model.blueprint
+    is_whole = not run.step.layout.traits.shards_weights
+    if not (is_whole and blueprint.lora_config and not blueprint.frozen_values):
+        kept.expect(None)
+        logger.info(f"Each trial loads the base again, since it is {'changed' if is_whole else 'sharded'}.")
+        return None
+    kept.expect((run.record.model_fingerprint, blueprint.storage, blueprint.vocab_size))
+    if kept:
+        logger.info("The base is loaded already.")
+    return kept
 
 
 def _begin_folder(run: RunPlan, max_length: int, session: Session) -> MetricsFile:

@@ -4,7 +4,10 @@ import dataclasses
 import datetime
 import functools
 import logging
+import math
 import tempfile
+import timeit
+from typing import NamedTuple
 
 import torch
 
@@ -12,26 +15,36 @@ from qlora_dist.config.commands.hardware import NO_DATASET, HardwareSettings
 from qlora_dist.config.data import DataSettings, parse_sources
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.strategies import TRAITS
+from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data, refuse_beyond_context
 from qlora_dist.data.read.sources import is_local
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.ops.kernels import Kernel
+from qlora_dist.ops.matmul import matmul
 from qlora_dist.planning.advice import Forecast, Hardware, advise
 from qlora_dist.planning.choose import Lengths
+from qlora_dist.planning.duration import Rate, Work, estimate_duration
 from qlora_dist.planning.sizes import ModelSizes, measure
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import host_memory
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.design import ModelDesigner
-from qlora_dist.training.defaults import open_first_adapter
-from qlora_dist.training.tokens import settle_tokenizer
+from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.start.defaults import open_first_adapter
+from qlora_dist.training.start.tokens import settle_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 64
+
+
+class _Examples(NamedTuple):
+    store: TokenStore
+    scale: float
+    """How many times as many the run has."""
 
 
 def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
@@ -42,7 +55,7 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     is_prequantized = bool(stored_quantization(source.config, settings.model))
     first_adapter = open_first_adapter(settings)
     settle_tokenizer(source, settings, first_adapter)
-    lengths = _find_lengths(settings, source)
+    lengths, examples = _find_lengths(settings, source)
     # The cards that lack this kernel are those that lack bfloat16.
     has_varlen = not hardware.on_cpu and typed.model.dtype == fastest_dtype == "bfloat16"
 
@@ -59,7 +72,47 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
         traits = TRAITS[tried.parallel.strategy_on(hardware.ranks)]
         return measure_with(",".join(tried.adapter.target_names), traits.hides_adapters)
 
-    return advise(measure_model, settings, hardware, lengths, is_prequantized=is_prequantized)
+    forecast = advise(measure_model, settings, hardware, lengths, is_prequantized=is_prequantized)
+    verdict = forecast.asked if forecast.asked.fits or not forecast.best else forecast.best
+    sizes = measure_model(verdict.settings)
+    if hardware.on_cpu:
+        rate = Rate.of_cpu(_measure_cpu(getattr(torch, typed.model.dtype)) / hardware.ranks)
+    else:
+        rate = Rate.of_card(hardware.memory, asked.gpu_tflops)
+    work = _average_update(settings, examples, lengths, hardware.ranks, shares=sizes.shares_prefixes)
+    return forecast._replace(
+        duration=estimate_duration(sizes, verdict.plan.choices, work, rate, hardware.ranks)
+    )
+
+
+def _measure_cpu(dtype: torch.dtype) -> float:
+    """Operations a second in a large product, on all the threads that this process has."""
+    size = 1024 if dtype == torch.float32 else 512  # An emulated type is very slow.
+    left, right = torch.ones(2, size, size, dtype=dtype)
+    return 2 * size**3 / min(timeit.repeat(lambda: matmul(left, right.T), number=1, repeat=5))
+
+
+def _average_update(
+    settings: Settings, examples: _Examples | None, lengths: Lengths, ranks: int, *, shares: bool
+) -> Work:
+    size = settings.batch.update_size(ranks)
+    fixed = settings.optimizer.max_steps if settings.optimizer.max_steps > 0 else None
+    if examples is None:
+        full = "every example fills --max_length and is all supervised; a local --dataset tells more"
+        return Work(size * lengths.row, size * lengths.row, lengths.row, fixed, full)
+    store, scale = examples
+    groups = int((~store.continues).sum())
+    rows = scale * (store.lengths.sum() / lengths.row if settings.data.packing else groups)
+    per_epoch = math.ceil(rows / size)
+    share = scale / per_epoch  # Of the store, in one update.
+    saved = max(0, share * len(store) - ranks) * lengths.prefix if shares else 0
+    return Work(
+        tokens=float(max(share * store.lengths.sum() - saved, store.lengths.mean())),
+        supervised=float(share * store.supervised.sum()),
+        length=float(store.lengths.mean()),
+        updates=Cadence.of(settings, per_epoch, has_eval=False).total_steps,
+        assumption=None if scale == 1 else f"the first {_SAMPLED_ROWS} rows of each source are typical",
+    )
 
 
 def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
@@ -79,25 +132,28 @@ def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
     return Hardware(device.count, device.count, False, device.memory, host), device.fastest_dtype
 
 
-def _find_lengths(settings: Settings, source: ModelSource) -> Lengths:
+def _find_lengths(settings: Settings, source: ModelSource) -> tuple[Lengths, _Examples | None]:
     if not (length := settings.data.max_length):
         data = _tokenise(settings.data, source)
-        return Lengths.of([data.train, data.eval], data.max_length if settings.data.packing else None)
+        pack_to = data.max_length if settings.data.packing else None
+        return Lengths.of([data.train, data.eval], pack_to), _Examples(data.train, 1)
     refuse_beyond_context(length, source.context_length)
     try:
-        return dataclasses.replace(
-            _sample(settings.data, source), longest=length, row=length, supervised=None
-        )
+        sample = _sample(settings.data, source)
     except InputError as error:
         if settings.data.dataset != NO_DATASET:
             logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")
-        return Lengths(length, length)
+        return Lengths(length, length), None
+    return dataclasses.replace(
+        Lengths.of([sample.store]), longest=length, row=length, supervised=None
+    ), sample
 
 
-def _sample(settings: DataSettings, source: ModelSource) -> Lengths:
-    """Of the first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
+def _sample(settings: DataSettings, source: ModelSource) -> _Examples:
+    """The first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
+    specs = parse_sources(settings.dataset, "dataset")
     sources: list[str | dict[str, object]] = []
-    for spec in parse_sources(settings.dataset, "dataset"):
+    for spec in specs:
         if not is_local(spec):
             raise InputError(f"{spec.path} isn't on this machine.", "Leave out --max_length to read it.")
         own = {"path": spec.path, "name": spec.name, "split": spec.split, **spec.flags}
@@ -106,7 +162,11 @@ def _sample(settings: DataSettings, source: ModelSource) -> Lengths:
         few = dataclasses.replace(
             settings, dataset=sources, eval_dataset=None, eval_fraction=0.0, cache_dir=cache
         )
-        return Lengths.of([_tokenise(few, source).train])
+        data = _tokenise(few, source)
+    rows = 0.0
+    for spec, plan in zip(specs, data.sources, strict=True):
+        rows += spec.weight * sum(1 for _ in dataclasses.replace(plan.source, spec=spec).rows(plan.options))
+    return _Examples(data.train, rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"])
 
 
 def _tokenise(settings: DataSettings, source: ModelSource) -> PreparedData:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from qlora_dist.checkpoint.hub import claim_repository
+from qlora_dist.checkpoint.outputs.hub import claim_repository
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import DATA_RULES, Notes, RunRecord
-from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run, refuse_moving_inputs
+from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run, refuse_moving_inputs, reopen
 from qlora_dist.checkpoint.written import adapter_digest
 from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
@@ -31,13 +31,17 @@ from qlora_dist.planning.step_plan import StepPlan, plan_step
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.scoring.exam import Exam
+from qlora_dist.step.decode import Decoding
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.training.cadence import Cadence
-from qlora_dist.training.defaults import fill_in_settings, open_first_adapter, start_date
+from qlora_dist.training.evaluation import checks
 from qlora_dist.training.optimizer import OptimizerPlan, count_warmup, plan_optimizer
-from qlora_dist.training.results.samples import Sample, choose_samples
+from qlora_dist.training.results.samples import Sample, choose_samples, room_to_answer
 from qlora_dist.training.session import Session
-from qlora_dist.training.tokens import settle_tokenizer, warn_about_unused_tokens
+from qlora_dist.training.start.defaults import fill_in_settings, open_first_adapter, start_date
+from qlora_dist.training.start.extension import asks_for_extension, check_extension
+from qlora_dist.training.start.tokens import settle_tokenizer, warn_about_unused_tokens
 from qlora_dist.training.trackers import RunArguments, describe_run, refuse_missing_trackers
 
 logger = logging.getLogger(__name__)
@@ -57,6 +61,9 @@ class DataPlan:
     schedule: Schedule
     samples: list[Sample]
     """Held-out prompts that the report shows."""
+    exam: Exam | None
+    decoding: Decoding | None
+    """None if nothing is answered."""
 
 
 @dataclass(frozen=True)
@@ -81,11 +88,14 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     strategy = settings.parallel.strategy_on(ranks.world_size)
     _refuse_missing_packages(settings, strategy)
     resume = find_earlier_run(session.folder, settings.run.resume)
+    if asks_for_extension(settings, resume.record):
+        resume = reopen(resume, session.folder)
     refuse_moving_inputs(session.folder, resume, settings)
     own_adapter = resume.own_adapter(session.folder)
     first_adapter = open_first_adapter(settings, own_adapter)
     settings, source = fill_in_settings(settings, resume, first_adapter, ranks)
     refuse_unsupported(settings, strategy)
+    checks.refuse_unknown_figure(settings, ())
     if settings.run.push_to_hub and ranks.rank == 0:
         claim_repository(settings.run)
 
@@ -111,20 +121,20 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     schedule = Schedule(
         examples.train.lengths, update_size, seed, pack_to, continues=examples.train.continues
     )
-    cadence = Cadence.of(
-        settings.run, settings.optimizer, schedule.steps_per_epoch, examples.eval is not None
-    )
+    cadence = Cadence.of(settings, schedule.steps_per_epoch, examples.eval is not None)
+    checks.warn_of_idle_patience(settings, cadence)
+    exam = None
+    if examples.eval is not None and settings.evaluation.metrics:
+        exam = Exam.of(settings.evaluation, examples, examples.eval, source.tokenizer, session.functions)
     step = plan_step(settings, blueprint, Lengths.of([examples.train, examples.eval], pack_to), ranks)
     _announce(step, settings, blueprint, ranks)
     warmup = count_warmup(settings.optimizer, cadence)
     arguments = describe_run(settings, cadence, warmup, session.folder.path, ranks.device.torch)
     optimizer = plan_optimizer(settings, arguments, cadence, ranks.device)
     samples = choose_samples(examples.eval, settings.run.report_prompts, step.limit.tokens)
-    if samples and (obstacle := designer.find_generation_obstacle(blueprint)):
-        logger.warning(
-            f"The report will have no answers. The step can't generate with this model: {obstacle}."
-        )
-        samples = []
+    lengths = [len(it.prompt) + room_to_answer(samples) for it in samples] + ([exam.longest] if exam else [])
+    stops = examples.prompt_format.stop_token_ids
+    decoding = designer.choose_decoding(blueprint, step, stops, max(lengths)) if lengths else None
 
     reader = designer.open_weights(blueprint)
     # A run's own adapter has all the rows that its first start chose.
@@ -135,8 +145,10 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     record = _identify(settings, model, examples, resume, date, ranks)
     resume.refuse_changes(record, session.folder)
     resume.refuse_other_rows(blueprint.lora_config and blueprint.lora_config.trainable_token_indices)
+    if resume.is_extended:
+        check_extension(settings, resume, cadence, optimizer)
     run = RunPlan(settings, resume, record, cadence, step, optimizer, arguments)
-    return model, DataPlan(examples, schedule, samples), run
+    return model, DataPlan(examples, schedule, samples, exam, decoding), run
 
 
 def _refuse_missing_packages(settings: Settings, strategy: str) -> None:
@@ -179,14 +191,7 @@ def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, rank
             show_progress=shows_bars(),
         )
     _refuse_disagreement(ranks, "data", (data.fingerprint, data.eval_fingerprint))
-    run = settings.run
-    asked = {"max_eval_loss": run.max_eval_loss is not None, "eval_steps": run.eval_steps}
-    asked["eval_strategy"] = run.eval_strategy in ("epoch", "steps")
-    if data.eval is None and (flag := next((name for name, is_asked in asked.items() if is_asked), None)):
-        raise InputError(
-            f"--{flag} needs held-out data, and there is none.",
-            "Add --eval_dataset; or --eval_fraction, whose rows are then not trained on.",
-        )
+    checks.refuse_idle_flags(settings, has_eval=data.eval is not None)
     logger.info(describe(data, source.tokenizer))
     warn_about_unused_tokens(source, data.train)
     return data

@@ -1,18 +1,20 @@
 """What a training job holds from start to end: its ranks, its folder and its ear for requests to stop."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from qlora_dist.checkpoint.folder import RunFolder, claim_folder
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.stored import MANIFEST_FILE
-from qlora_dist.config.inputs import find_inputs
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.runtime.ranks import Ranks, join_ranks
+from qlora_dist.model.weights.kept import KeptBase
+from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.runtime.stop import REASONS, StopListener, StopRequested
+from qlora_dist.scoring.metrics import UserFunction
+from qlora_dist.training.start.inputs import find_inputs
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Session:
     ranks: Ranks
     folder: RunFolder
     listener: StopListener
+    functions: Mapping[str, UserFunction] = field(default_factory=dict)
+    """The scores that a Python call was given, by name."""
+    kept_base: KeptBase | None = None
+    """In a sweep."""
 
     def agree(self, save_is_due: bool = False) -> bool:
         """All ranks stop here if any was asked to. Returns whether any rank's clock asks for a save."""
@@ -32,14 +38,10 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(
-    settings: Settings, listener: StopListener, config_file: str | None = None
+    settings: Settings, ranks: Ranks, listener: StopListener, config_file: str | None = None
 ) -> Iterator[Session]:
-    parallel = settings.parallel
     _refuse_writing_into_an_input(settings)
-    with (
-        join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
-        claim_folder(settings.run.output_dir, ranks, find_inputs(settings, config_file)) as folder,
-    ):
+    with claim_folder(settings.run.output_dir, ranks, find_inputs(settings, config_file)) as folder:
         if settings.adapter.trains_every_weight and not folder.is_shared:
             raise InputError(
                 f"A full fine-tune's checkpoints are written in shards, but the nodes don't share {folder.path}.",

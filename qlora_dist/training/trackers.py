@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import (
+    IntervalStrategy,
     PreTrainedTokenizerBase,
     TrainerCallback,
     TrainerControl,
@@ -26,6 +27,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime import launch
 from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.evaluation.standing import Evaluation
 
 
 class RunArguments(TrainingArguments):
@@ -68,6 +70,11 @@ def describe_run(
         output_dir=str(folder),
         report_to=settings.run.trackers,
         run_name=settings.run.run_name,
+        eval_strategy=IntervalStrategy.STEPS if cadence.evaluates_at_end else IntervalStrategy.NO,
+        metric_for_best_model=f"eval_{settings.evaluation.deciding_figure}",
+        greater_is_better=settings.evaluation.wants_greater,
+        # transformers' callback for stopping early warns that without this the best weights are lost.
+        load_best_model_at_end=cadence.evaluates_at_end,
     )
     given = ("warmup_steps", "max_steps", "output_dir", "report_to", "run_name")
     # Not the data's settings: a system prompt is no tracker's business.
@@ -155,6 +162,10 @@ class Trackers:
         }
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.send("on_log", logs)
+
+    def note_best(self, best: Evaluation | None, figure: str) -> None:
+        self.state.best_global_step = best and best.step
+        self.state.best_metric = best and best.figures[figure]
 
     def _reach(self, step: int) -> None:
         self.state.global_step = step

@@ -19,6 +19,8 @@ from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
 from qlora_dist.step.engine import RetryableOutOfMemory, StepEngine
 from qlora_dist.step.loss_scale import LossScale
 from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.evaluation.evaluator import Evaluator
+from qlora_dist.training.evaluation.standing import STANDING_FILE
 from qlora_dist.training.prepare import DataPlan
 from qlora_dist.training.session import Session
 from qlora_dist.training.trackers import Trackers
@@ -36,6 +38,7 @@ class Diverged(Exception):
 class Trainer:
     session: Session
     engine: StepEngine
+    evaluator: Evaluator
     step_plan: StepPlan
     data: DataPlan
     cadence: Cadence
@@ -48,6 +51,7 @@ class Trainer:
     base_weight_bytes: int
     """What this rank holds."""
     _timed_save_is_due: bool = False
+    _callback_ends_run: bool = False
     _update_seconds: float = 0.0
     _unlogged_tokens: int = 0
     _unlogged_seconds: float = 0.0
@@ -59,31 +63,34 @@ class Trainer:
         # A checkpoint that --resume named may lie elsewhere, and then this folder has none yet.
         is_here = all(self.session.ranks.gather((self.session.folder.path / checkpoint_name(step)).exists()))
         self._saved_step = step if is_here else 0
+        self.trackers.note_best(self.evaluator.standing.best, self.evaluator.settings.deciding_figure)
 
-    def train(self) -> None:
-        """Take the remaining updates. Raises StopRequested or Diverged, on all ranks together."""
+    def train(self) -> str | None:
+        """Take the remaining updates, and say why if it ends early. Raises StopRequested or Diverged, on all ranks."""
         progress, cadence, trackers = self.progress, self.cadence, self.trackers
         with trackers.training(progress.step), ProgressDisplay(progress.step, cadence.total_steps) as display:
             self._clock = time.monotonic()
             try:
                 if self._evaluation_is_due:
-                    self.evaluate()  # The last start was stopped in the middle of it.
-                must_end = 0
-                while progress.step < cadence.total_steps and not must_end:
+                    self.evaluate()  # The first one, or one that the last start was stopped in.
+                while progress.step < cadence.total_steps and not self._reason_to_end:
                     figures = self.update()
                     display.advance()
-                    asks_log, asks_evaluation, asks_save, must_end = self._ask_callbacks()
+                    trackers.end_step(progress.step)
+                    asks_log, asks_evaluation, asks_save = self._ask_callbacks()
                     if cadence.logs(progress.step) or asks_log:
                         display.show(self._log(figures))
                     if self._evaluation_is_due or (asks_evaluation and self.data.examples.eval):
                         self.evaluate()
-                    if cadence.saves(progress.step) or self._timed_save_is_due or asks_save:
+                    is_last = bool(self._reason_to_end and cadence.save_every)
+                    if cadence.saves(progress.step) or self._timed_save_is_due or asks_save or is_last:
                         self.save()
                         trackers.send("on_save")
                     trackers.end_epoch_if_due()
             finally:
                 self._count_time()
             trackers.log({"train_loss": progress.mean_loss or 0.0, "train_runtime": progress.train_seconds})
+        return self._reason_to_end if progress.step < cadence.total_steps else None
 
     def update(self) -> dict[str, float]:
         """One update: the gradient over its examples, then the optimizer's step."""
@@ -93,7 +100,7 @@ class Trainer:
         self.trackers.send("on_step_begin")
         while True:
             try:
-                loss = self.engine.accumulate(
+                totals = self.engine.accumulate(
                     store, indices, self.progress.step, self.loss_scale.value, self.pause
                 )
                 break
@@ -105,7 +112,8 @@ class Trainer:
         self.trackers.send("on_optimizer_step")
         self.scheduler.step()
 
-        mean_loss = loss.item()
+        means = totals.read()
+        mean_loss = means.pop("loss")
         tokens = int(store.lengths[indices].sum())
         self.progress.count_update(mean_loss, tokens)
         self._update_seconds = time.monotonic() - started
@@ -117,14 +125,15 @@ class Trainer:
         return figures
 
     def evaluate(self) -> None:
-        assert self.data.examples.eval is not None
-        loss = self.engine.evaluate(self.data.examples.eval, self.pause)
-        self.progress.count_evaluation(loss)
-        self.metrics.append({"step": self.progress.step, "eval_loss": loss})
-        level = logging.INFO if math.isfinite(loss) else logging.WARNING
-        logger.log(level, f"step {self.progress.step}: eval loss {loss:.4f}")
-        self.trackers.log({"eval_loss": loss})
-        self.trackers.send("on_evaluate", {"eval_loss": loss})
+        evaluation = self.evaluator.evaluate(self.progress.step, self.pause)
+        if evaluation.step:
+            self.progress.count_evaluation(evaluation.measured["loss"])
+        self.metrics.append({"step": evaluation.step, **evaluation.logged})
+        self.trackers.log(evaluation.logged)
+        self.trackers.send("on_evaluate", evaluation.logged)
+        # Only now, as in transformers' trainer: its callback for stopping early compares with the earlier best.
+        self.trackers.note_best(self.evaluator.standing.best, self.evaluator.settings.deciding_figure)
+        self._ask_callbacks()
 
     def save(self) -> None:
         """Write the last finished update's checkpoint, unless it is there already."""
@@ -134,7 +143,11 @@ class Trainer:
         self._count_time()
         progress.loss_scale = self.loss_scale.value
         progress.loss_scale_good_updates = self.loss_scale.good_updates
-        path = self.checkpoints.save(progress, {METRICS_FILE: self.metrics.content()})
+        files = {METRICS_FILE: self.metrics.content()}
+        if self.data.examples.eval is not None:
+            files[STANDING_FILE] = self.evaluator.standing.to_bytes()
+        path = self.checkpoints.save(progress, files)
+        self.evaluator.forget_unneeded_weights()
         self._saved_step = progress.step
         self._last_save = time.monotonic()
         self._timed_save_is_due = False
@@ -150,11 +163,20 @@ class Trainer:
 
     @property
     def _evaluation_is_due(self) -> bool:
-        return self.cadence.evaluates(self.progress.step) and self.progress.eval_step != self.progress.step
+        step, cadence = self.progress.step, self.cadence
+        if step == 0:
+            return cadence.evaluates(0) and not self.evaluator.standing.first
+        is_asked = cadence.evaluates(step) or (self._callback_ends_run and cadence.evaluates_at_end)
+        return is_asked and self.progress.eval_step != step
+
+    @property
+    def _reason_to_end(self) -> str | None:
+        if self.evaluator.standing.has_run_out(self.evaluator.settings):
+            return "early_stopping"
+        return "callback" if self._callback_ends_run else None
 
     def _ask_callbacks(self) -> list[int]:
-        """Whether a callback on any rank wants a log line, an evaluation, a checkpoint or the run's end."""
-        self.trackers.end_step(self.progress.step)
+        """Whether a callback on any rank wants a log line, an evaluation or a checkpoint. Notes a wish to end."""
         control = self.trackers.control
         wishes = (
             control.should_log,
@@ -162,7 +184,9 @@ class Trainer:
             control.should_save,
             control.should_training_stop,
         )
-        return self.session.ranks.max(*map(int, wishes))
+        *others, ends = self.session.ranks.max(*map(int, wishes))
+        self._callback_ends_run |= bool(ends)
+        return others
 
     def _take_leaner_step(self) -> None:
         recomputed = self.step_plan.memory_plan.choices.recomputed_blocks

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from qlora_dist.checkpoint import final, resume, stored
 from qlora_dist.checkpoint.folder import claim_folder
+from qlora_dist.checkpoint.outputs import final, resume, stored
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.ranks import join_ranks

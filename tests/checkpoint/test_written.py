@@ -14,13 +14,13 @@ from qlora_dist.checkpoint.folder import claim_folder
 from qlora_dist.checkpoint.record import read_record
 from qlora_dist.checkpoint.saved_adapter import open_adapter
 from qlora_dist.checkpoint.write import remove_oldest
-from qlora_dist.config.inputs import find_inputs
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.export.deliver import deliver
 from qlora_dist.export.merge import merge_adapter
 from qlora_dist.reporting.result import RunResult
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.training.start.inputs import find_inputs
 from tests import tiny
 from tests.checkpoint.test_folder import FORMAT_1, cut_short
 from tests.export.adapters import peft_adapter

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qlora_dist.objectives.base import Group
+from qlora_dist.objectives.base import Group, Objective
 from qlora_dist.training import factory
 from tests import reference as plain
 from tests.ranks import train
@@ -20,7 +20,7 @@ class Pair(Group):
     baseline: float = 0.0
 
 
-class Ranking:
+class Ranking(Objective):
     weighs_tokens_alike = False
 
     def groups(self, store, indices):

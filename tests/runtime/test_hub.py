@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from qlora_dist.checkpoint.hub import claim_repository
+from qlora_dist.checkpoint.outputs.hub import claim_repository
 from qlora_dist.config.data import SourceSpec
 from qlora_dist.config.run import RunSettings
 from qlora_dist.data.read.sources import find_source

@@ -11,6 +11,7 @@ from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.fast import fused_layers
 from qlora_dist.model.fast.speedups import recompute_blocks
+from qlora_dist.model.fast.unpacked import find_unpacked_layers
 from qlora_dist.model.shrunken import blocks_with_every_part
 from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.ops import kernels
@@ -131,6 +132,12 @@ def test_each_family_answers_padded_prompts_from_a_cache(family):
     model_type, shape = FAMILIES[family]
     copy = small_copy(AutoConfig.for_model(model_type, **shape))
     assert generation_obstacle(copy, ON_A_CPU if takes_fast_step(family) else frozenset()) is None
+    if (
+        takes_fast_step(family)
+        and not find_unpacked_layers(copy.build(frozenset()).model)
+        and "alibi" not in family
+    ):
+        assert generation_obstacle(copy, ON_A_CPU, as_tree=True) is None
 
 
 def test_a_model_whose_answers_would_be_wrong_is_caught():

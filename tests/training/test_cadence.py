@@ -2,13 +2,14 @@ import math
 
 import pytest
 
-from qlora_dist.config.run import RunSettings
-from qlora_dist.config.training import OptimizerSettings
+from qlora_dist.config.settings import Settings
 from qlora_dist.training.cadence import Cadence
 
 
 def cadence(total, **run):
-    return Cadence.of(RunSettings(**run), OptimizerSettings(max_steps=total), 4, has_eval=True)
+    return Cadence.of(
+        Settings.from_flat({"base_model": "-", "dataset": "-", "max_steps": total, **run}), 4, has_eval=True
+    )
 
 
 def steps_of(is_due, total):

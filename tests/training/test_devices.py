@@ -11,8 +11,8 @@ from qlora_dist.errors import InputError
 from qlora_dist.runtime.device import Device
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.training.cadence import Cadence
-from qlora_dist.training.defaults import fill_in_settings
 from qlora_dist.training.optimizer import plan_optimizer
+from qlora_dist.training.start.defaults import fill_in_settings
 from qlora_dist.training.trackers import describe_run
 
 GAUDI = Device(torch.device("hpu"), count=8, sharers=1)

@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
+from qlora_dist.cli import sft
 from qlora_dist.step.engine import StepEngine
-from qlora_dist.training import job
 from tests import reference as plain
 from tests.ranks import train
 from tests.runtime import faults
@@ -45,7 +45,7 @@ def with_a_listener_and_no_network():
 
     assert "trl" not in sys.modules
     sys.addaudithook(refuse)
-    job.run_training = functools.partial(job.run_training, callbacks=[Listener()])
+    sft.train = functools.partial(sft.train, callbacks=[Listener()])
 
 
 def test_callbacks_get_every_event_and_all_ranks_obey_them(base, tmp_path):
@@ -58,11 +58,28 @@ def test_callbacks_get_every_event_and_all_ranks_obey_them(base, tmp_path):
     update = ["step_begin", "pre_optimizer_step", "optimizer_step", "step_end", "log"]
     assert names == [
         *("init_end", "train_begin", "epoch_begin", *update, "save", *update * 3),
-        *("log", "evaluate", "save", "epoch_end", "epoch_begin", *update, "log", "train_end"),
+        *(
+            "log",
+            "evaluate",
+            "save",
+            "epoch_end",
+            "epoch_begin",
+            *update,
+            "log",
+            "evaluate",
+            "save",
+            "log",
+            "train_end",
+        ),
     ]
     assert {"loss", "grad_norm", "learning_rate", "epoch"} <= set(events[names.index("log")][2])
     assert outcome.column("learning_rate") == pytest.approx([0, 3e-3, 2.4e-3, 1.8e-3, 1.2e-3])
-    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-4"]
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == [
+        "checkpoint-1",
+        "checkpoint-4",
+        "checkpoint-5",
+    ]
+    assert (outcome.result["status"], outcome.result["stop_reason"]) == ("finished", "callback")
 
 
 @faults.deferred

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from qlora_dist.config.fields import flag, require_at_least
+from qlora_dist.config.fields import flag, require_at_least, require_positive
 from qlora_dist.errors import InputError
 
 NO_DATASET = "YOUR_DATA"
@@ -17,6 +17,9 @@ class HardwareSettings:
 
     gpus: int | None = flag(None, "GPUs in the job, up to 8 on a node. Default: this machine's.")
     gpu_memory: str | None = flag(None, "Of each GPU, such as 24GiB. Default: that of this machine's.")
+    gpu_tflops: float | None = flag(
+        None, "Each GPU's dense 16-bit rate, for the time. Default: that of common cards of its size."
+    )
     cpu_ranks: int | None = flag(None, "Plan for this many ranks on one node's CPU instead.")
     host_memory: str | None = flag(
         None, "Of each node, such as 256GiB. Default: this machine's; with gpu_memory, not checked."
@@ -24,7 +27,8 @@ class HardwareSettings:
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "gpus", "cpu_ranks")
-        if self.cpu_ranks and (self.gpus or self.gpu_memory):
+        require_positive(self, "gpu_tflops")
+        if self.cpu_ranks and (self.gpus or self.gpu_memory or self.gpu_tflops):
             raise InputError(
                 "--cpu_ranks plans for a run without GPUs.", "Remove it, or --gpus and --gpu_memory."
             )

@@ -15,6 +15,9 @@ class EvaluateSettings:
     """Evaluate"""
 
     adapter: str | None = flag(None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.")
+    predictions: str | None = flag(
+        None, "With eval_metric, write each row with its answer and scores to this new file."
+    )
     json: bool = flag(False, "Print one JSON object.")
 
 
@@ -31,6 +34,10 @@ class GenerateModelSettings:
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
         "auto", "Compute type. auto is the run's if the device runs it natively, else the fastest."
+    )
+    strategy: Literal["auto", "ddp", "fsdp", "zero3"] = flag(
+        "auto",
+        "How several ranks hold the model; each answers its share. auto is the launcher's, or fsdp.",
     )
 
 
@@ -64,7 +71,9 @@ class DecodingSettings:
     temperature: float = flag(0.0, "0 takes the likeliest token each time; above 0, tokens are sampled.")
     top_p: float = flag(1.0, "Sample from the likeliest tokens that together have this probability.")
     seed: int = flag(42, "For sampling.")
-    batch_size: int = flag(8, "Prompts that are answered together.")
+    batch_size: int | None = flag(
+        None, "The most prompts that a rank answers together. Default: what memory allows."
+    )
     json: bool = flag(False, "Print a JSON line for each answer, as --dataset always does.")
 
     def __post_init__(self) -> None:
@@ -75,3 +84,6 @@ class DecodingSettings:
             raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
         if self.top_p < 1 and not self.temperature:
             raise InputError("--top_p applies only to sampling.", "Add a --temperature above 0.")
+
+
+GENERATE_PARTS = (GenerateModelSettings, PromptSettings, DecodingSettings)

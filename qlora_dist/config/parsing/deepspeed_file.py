@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.config.faults import Faults
+from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.errors import InputError
 
 _AS_FLAG = {

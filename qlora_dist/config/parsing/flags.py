@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 
-from qlora_dist.config.faults import Faults
 from qlora_dist.config.parsing.advice import advise, find_replacement
+from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.errors import InputError
 
 # TRL's switches for the compute type.

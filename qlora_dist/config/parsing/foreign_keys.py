@@ -82,7 +82,6 @@ ALREADY_SO: dict[str, tuple[object, ...]] = {
     "bnb_4bit_use_double_quant": (True,),
     "double_quantization": (True,),
     "gptq": (False,),
-    "load_best_model_at_end": (False,),
     "overwrite_output_dir": (False,),
     "use_cpu": (False,),
     "no_cuda": (False,),

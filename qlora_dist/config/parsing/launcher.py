@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qlora_dist.config.faults import Faults
+from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.errors import InputError
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from qlora_dist.config.faults import Faults
 from qlora_dist.config.fields import flag
 from qlora_dist.config.parsing.deepspeed_file import read_deepspeed_file
+from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.config.parsing.launcher import read_launcher
 from qlora_dist.config.settings import PARTS, Settings, build_part
@@ -41,30 +41,44 @@ def parse_settings(
     description: str,
     extra: type | None = None,
     defaults: Mapping[str, object] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> ParsedSettings:
     """Parse the flags of `sft`, and those of the command's own settings class `extra`.
 
-    `defaults` stand below everything that the user gave, and so can make a required flag optional.
+    `defaults` stand below everything that the user gave, and so can make a required flag optional. `overrides` are
+    one point of a sweep's grid.
     """
     flags = Flags(command, description, [ConfigFlags, *([extra] if extra else []), *PARTS.values()])
     faults = Faults()
-    settings, values, notes = _resolve(
-        flags, flags.read_argv(argv, faults), "the command line", defaults or {}, faults
-    )
+    given = flags.read_argv(argv, faults) | flags.read_mapping(overrides or {}, " in --grid", faults)
+    settings, values, notes = _resolve(flags, given, "the command line", defaults or {}, faults)
     if values.get("print_config"):
         print(settings.to_yaml(), end="")
         raise SystemExit(0)
     return ParsedSettings(settings, build_part(extra, values) if extra else None, notes, values.get("config"))
 
 
-def settings_from_keywords(keywords: Mapping[str, object]) -> ParsedSettings:
+def settings_from_keywords(
+    keywords: Mapping[str, object],
+    *,
+    command: str = "sft",
+    extra: type | None = None,
+    defaults: Mapping[str, object] | None = None,
+) -> ParsedSettings:
     """The same for a Python call, whose keywords are the flags' names."""
-    flags = Flags("sft", "", [ConfigFlags, *PARTS.values()])
+    flags = Flags(command, "", [ConfigFlags, *([extra] if extra else []), *PARTS.values()])
     faults = Faults()
-    settings, values, notes = _resolve(
-        flags, flags.read_mapping(_plain(keywords), "", faults), "the call", {}, faults
-    )
-    return ParsedSettings(settings, None, notes, values.get("config"))
+    given = flags.read_mapping(_plain(keywords), "", faults)
+    settings, values, notes = _resolve(flags, given, "the call", defaults or {}, faults)
+    return ParsedSettings(settings, build_part(extra, values) if extra else None, notes, values.get("config"))
+
+
+def parts_from_keywords(keywords: Mapping[str, object], command: str, parts: Sequence[type]) -> list[Any]:
+    """For a Python call whose command has only settings classes of its own."""
+    faults = Faults()
+    given = Flags(command, "", parts).read_mapping(_plain(keywords), "", faults)
+    faults.raise_any()
+    return [build_part(part, {name: it for name, it in given.items() if it is not None}) for part in parts]
 
 
 def _plain(value: object) -> Any:

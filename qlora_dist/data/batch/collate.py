@@ -44,13 +44,18 @@ class PaddedRows:
     """[supervised]"""
 
 
+def lay_out(tree: PrefixTree, device: torch.device) -> tuple[Segments, np.ndarray]:
+    """The tree's segments end to end, and each token's position in its own sequence."""
+    segments = Segments([len(tokens) for tokens in tree.tokens], tree.parents, device)
+    ends = zip(segments.lengths, segments.key_lengths, strict=True)
+    return segments, np.concatenate([np.arange(stop - length, stop) for length, stop in ends])
+
+
 def pack_row(examples: Sequence[Example], device: torch.device, *, share: bool) -> PackedRow:
     """Lay the examples end to end. With `share`, the tokens that several start with stand once."""
     sequences = [example.input_ids for example in examples]
     tree = PrefixTree.of(sequences) if share else PrefixTree.unshared(sequences)
-    segments = Segments([len(tokens) for tokens in tree.tokens], tree.parents, device)
-    ends = zip(segments.lengths, segments.key_lengths, strict=True)
-    positions = np.concatenate([np.arange(stop - length, stop) for length, stop in ends])
+    segments, positions = lay_out(tree, device)
     predict_from = []
     targets = []
     for example, leaf in zip(examples, tree.leaves, strict=True):

@@ -51,8 +51,9 @@ class Build:
         """Writes the entry's files into `folder`."""
         results = self._tokenise(folder)
         indexes = [np.concatenate(result.pieces) for result in results]
-        for result, index in zip(results, indexes, strict=True):
+        for number, (result, index) in enumerate(zip(results, indexes, strict=True)):
             result.pieces.clear()
+            index["source"] = number
             if not len(index):
                 raise explain_nothing_left(result.plan.source.name, result.counts, result.bad_rows)
         training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]

@@ -18,6 +18,7 @@ INDEX = np.dtype(
         ("row", np.int64),  # counted within its source; the pieces of a split row share it
         ("digest", np.uint64),  # of the ids and the mask
         ("continues", bool),  # it is of the same conversation as the example before it
+        ("source", np.int32),  # the training sources come first, then the held-out ones
     ]
 )
 
@@ -38,6 +39,7 @@ class TokenStore:
         self.supervised: np.ndarray = np.array(index["supervised"])
         # Under --exact_context a conversation may be several examples in a row. True for all but its first.
         self.continues: np.ndarray = np.array(index["continues"])
+        self.origins: np.ndarray = index[["source", "row"]]
 
     def __len__(self) -> int:
         return len(self.lengths)

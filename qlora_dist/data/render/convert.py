@@ -129,7 +129,7 @@ def _fit(
     def supervised(start: int, end: int) -> int:
         return int(learned[end] - learned[min(start + 1, end)])
 
-    records: list[tuple[int, int, int, int, int, bool]] = []
+    records: list[tuple[int, int, int, int, int, bool, int]] = []
     examples_of = Counter(rows)
     overlong_rows = set()
     keep = np.zeros(len(tokens.ids), bool)
@@ -153,7 +153,7 @@ def _fit(
             content = tokens.ids[first:last].tobytes() + tokens.mask[first + 1 : last].tobytes()
             digest = xxhash.xxh3_64_intdigest(content)
             continues = examples_of[row] > 1 and bool(records) and records[-1][3] == row
-            records.append((stored, last - first, supervised(first, last), row, digest, continues))
+            records.append((stored, last - first, supervised(first, last), row, digest, continues, 0))
             keep[first:last] = True
             stored += last - first
     counts["overlong"] += len(overlong_rows)

@@ -212,6 +212,27 @@ class Formatter:
             marked = MarkedText(self.text.around_answer(values, shape, style)[0], [], [])
         return self.vocabulary.encode([marked]).ids.tolist()
 
+    def split_last_answer(
+        self, values: dict[str, object], shape: Shape, style: str
+    ) -> tuple[MarkedText, str] | None:
+        """The text that asks for a row's last answer, and that answer as it is learned. None if it has none."""
+        if style == "chat":
+            conversation = read_conversation(values, shape, self.format.system_prompt)
+            if not any(conversation.learn):
+                return None
+            masker = self._masker(conversation)
+            last = max(index for index, learn in enumerate(conversation.learn) if learn)
+            whole = masker.mark(conversation.first(last + 1), answers_only=True, notes=Counter())[-1]
+            prompt = masker.prompt(conversation.first(last))
+        elif shape.kind == "plain text" and self.format.response_template is None:
+            return None
+        else:
+            [whole] = self.mark(values, shape, style, True, Counter())
+            if not whole.supervised:
+                return None
+            prompt = MarkedText(whole.text[: whole.supervised[-1][0]], [], [])
+        return prompt, whole.text[slice(*whole.supervised[-1])]
+
     def _masker(self, conversation: Conversation) -> ChatMasker:
         return self.chat.for_row(has_tools=bool(conversation.tools), variables=conversation.variables)
 

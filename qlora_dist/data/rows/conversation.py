@@ -27,6 +27,13 @@ class Conversation:
     tools: list[Fields] | None = None
     variables: Fields = field(default_factory=dict)  # the row's own, for the chat template
 
+    def first(self, count: int) -> "Conversation":
+        """The conversation as it stood after `count` messages."""
+        context_only = [index for index in self.context_only if index < count]
+        return Conversation(
+            self.messages[:count], self.learn[:count], context_only, self.tools, self.variables
+        )
+
 
 def holds_messages(values: Mapping[str, object], shape: Shape) -> bool:
     """Tells whether a row has messages, which only a chat template can join."""

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from qlora_dist.model.towers import find_decoder
 from qlora_dist.ops.attention import AttentionOptions, attend_to_past, attend_under_mask, with_sinks
 from qlora_dist.ops.kernels import Kernels, attend
+from qlora_dist.ops.key_cache import KeyCache
 from qlora_dist.ops.segments import Segments
 
 # No mask function has the first name, so transformers builds no mask for it.
@@ -28,6 +29,7 @@ class Row:
     needed: Tensor
     """The positions whose output is used."""
     kernels: Kernels
+    cache: KeyCache | None = None
 
 
 # Not every model hands extra arguments down to its layers.
@@ -78,9 +80,15 @@ def packed_attention(
     # Llama 4 has chunks in the layers that rotate.
     chunk = getattr(config, "attention_chunk_size", None) if getattr(module, "use_rope", False) else None
     options = AttentionOptions(scale, sliding_window, softcap, dropout, alibi, s_aux is not None, chunk)
+    row = current_row()
+    if row.cache:
+        if attention_mask is not alibi and attention_mask is not None:
+            raise ValueError("its attention makes a mask of its own")
+        if not row.cache.reads_prompts:
+            return row.cache.attend(query, key, value, options, s_aux), None
+        row.cache.store(key, value)
     if s_aux is not None:
         query = with_sinks(query, s_aux, scale)
-    row = current_row()
     if attention_mask is not alibi and attention_mask is not None:
         if isinstance(row.segments, Segments) and len(row.segments.lengths) > 1:
             raise ValueError("its attention makes a mask of its own, which knows nothing of examples")

@@ -16,6 +16,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.model.quantization import quantize
 from qlora_dist.model.quantization.int8 import quantize_int8
 from qlora_dist.model.skeleton import base_name, causal_lm, is_adapter_tensor
+from qlora_dist.model.weights.kept import KeptBase
 from qlora_dist.model.weights.reader import WeightReader
 
 _READ_ELEMENTS = 2**22
@@ -72,7 +73,9 @@ class Loader:
         device: torch.device,
         placement: Placement,
         peers: quantize.Peers,
+        kept: KeptBase | None = None,
     ) -> None:
+        self._kept = kept
         self._model, self._reader, self._storage = model, reader, storage
         self._device, self._placement, self._peers = device, placement, peers
         self._paths = {module: name for name, module in model.named_modules()}
@@ -118,13 +121,20 @@ class Loader:
                 if is_quantized and (not self._is_prequantized or self._reader.is_packed(name)):
                     self.quantized_elements += tensor.numel()
                     self._fill_quantized(module, attribute, name)
-                else:
+                elif self._kept is None or tensor.requires_grad:
                     tensor.data = self._own_part(name, tensor)
+                else:
+                    tensor.data = self._kept.get(
+                        name, "dense", functools.partial(self._on_device, name, tensor)
+                    )
             for attribute, buffer in list(module.named_buffers(recurse=False)):
                 name = base_name(f"{self._paths.get(module)}.{attribute}")
                 is_stored = name in self._reader and attribute not in module._non_persistent_buffers_set
                 value = self._reader.whole(name).to(buffer.dtype, copy=True) if is_stored else buffer
                 setattr(module, attribute, value.to(self._device))
+
+    def _on_device(self, name: str, tensor: Tensor) -> Tensor:
+        return self._own_part(name, tensor).to(self._device)
 
     def _own_part(self, name: str, tensor: Tensor) -> Tensor:
         # Pages that are never written take no memory, so this costs only the rank's own part.
@@ -140,7 +150,8 @@ class Loader:
         return whole
 
     def _fill_quantized(self, module: nn.Module, attribute: str, name: str) -> None:
-        packed, state = quantized_tensor(
+        load = functools.partial(
+            quantized_tensor,
             self._reader,
             name,
             module,
@@ -149,6 +160,7 @@ class Loader:
             self._device,
             self._peers,
         )
+        packed, state = load() if self._kept is None else self._kept.get(name, "quantised", load)
         if len(state.shape) == 3:
             getattr(module, attribute).data = packed
             vars(module).setdefault("expert_states", {})[attribute] = state

@@ -45,11 +45,8 @@ def _first_turn(example: Example) -> Sample:
     return Sample(ids[:start], ids[start : start + length])
 
 
-def room_to_answer(samples: list[Sample], context_length: int | None) -> int:
-    room = min(_MOST_NEW_TOKENS, 8 + 2 * max(len(sample.expected) for sample in samples))
-    return (
-        min(room, context_length - max(len(sample.prompt) for sample in samples)) if context_length else room
-    )
+def room_to_answer(samples: list[Sample]) -> int:
+    return min(_MOST_NEW_TOKENS, 8 + 2 * max(len(sample.expected) for sample in samples))
 
 
 def first_answers_bytes(samples: list[Sample]) -> bytes:

@@ -1,10 +1,12 @@
 """What is said of a run that has ended: its result, a sentence for the console, and its report."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from qlora_dist.checkpoint.folder import BEST_FOLDER
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.describe import summary_lines
@@ -13,8 +15,10 @@ from qlora_dist.data.summary import warnings
 from qlora_dist.reporting.metrics import read_metrics
 from qlora_dist.reporting.report import Exchange, Report, ShownAnswer
 from qlora_dist.reporting.result import RankResult, RunResult, Status
+from qlora_dist.reporting.scores import Scores, compare
 from qlora_dist.runtime.logs import printable
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.training.evaluation.standing import Evaluation, Standing, marks_of
 from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan
 from qlora_dist.training.results.samples import Sample
 
@@ -23,6 +27,7 @@ def gather_result(
     status: Status,
     reason: str | None,
     progress: Progress,
+    standing: Standing,
     *,
     run: RunPlan,
     is_fast: bool,
@@ -31,6 +36,9 @@ def gather_result(
 ) -> RunResult:
     """All ranks call this, each with the bytes of base weights that it `held`."""
     own = RankResult(host=ranks.host, base_weight_bytes=held, peak_memory_bytes=ranks.device.peak_memory)
+    first = standing.first
+    after = evaluation_after(status, standing, run.settings)
+    comparisons = compare(marks_of(first), marks_of(after))
     return RunResult(
         status=status,
         stop_reason=reason,
@@ -43,13 +51,23 @@ def gather_result(
         steps=progress.step,
         skipped_updates=progress.skipped_updates,
         train_loss=progress.mean_loss,
-        eval_loss=progress.eval_loss,
+        eval_loss=after.loss if after else progress.eval_loss,
         best_eval_loss=progress.best_eval_loss,
+        best_step=standing.best.step if standing.best else None,
+        base_eval_loss=first.loss if first else None,
+        base_metrics=first.metrics if first else {},
+        eval_metrics=after.metrics if after else {},
+        change_intervals={it.name: list(it.interval) for it in comparisons if it.interval},
         tokens=progress.tokens,
         train_seconds=progress.train_seconds,
         tokens_per_s=progress.tokens / progress.train_seconds if progress.train_seconds else 0.0,
         ranks=ranks.gather(own),
     )
+
+
+def evaluation_after(status: Status, standing: Standing, settings: Settings) -> Evaluation | None:
+    """That of the model that the run leaves or, if it leaves none, its last."""
+    return standing.delivered(settings.evaluation) if status in ("finished", "failed_gate") else standing.last
 
 
 def summarise(result: RunResult, settings: Settings) -> str:
@@ -73,14 +91,94 @@ def summarise(result: RunResult, settings: Settings) -> str:
         )
     skipped = f", {result.skipped_updates} of them skipped," if result.skipped_updates else ""
     saved = "model" if settings.adapter.trains_every_weight else "adapter"
+    patience = settings.evaluation.early_stopping_patience
+    early = {
+        "early_stopping": f" It ended early, after {patience} evaluation(s) with no new best.",
+        "callback": " A callback ended it early.",
+    }.get(result.stop_reason or "", "")
+    if settings.evaluation.load_best_model_at_end and result.best_step:
+        saved = f"best {saved}, that of update {result.best_step},"
     return (
         f"Finished {result.steps} updates{skipped} in {result.train_seconds:,.0f} s"
-        f" at {result.tokens_per_s:,.0f} tokens/s. The {saved} is in {run.output_dir}."
+        f" at {result.tokens_per_s:,.0f} tokens/s.{early} The {saved} is in {run.output_dir}."
     )
 
 
+def warn_of_a_worse_end(result: RunResult, standing: Standing, settings: Settings) -> list[str]:
+    """If the run leaves other weights than its best."""
+    best, last = standing.best, evaluation_after(result.status, standing, settings)
+    if not (best and last and result.status in ("finished", "failed_gate")):
+        return []
+    name = settings.evaluation.deciding_figure
+    theirs = last.figures.get(name, math.nan)
+    if theirs == best.figures[name]:
+        return []
+    kind = "model" if settings.adapter.trains_every_weight else "adapter"
+    merged = ", and is the one that is merged" if settings.run.merge else ""
+    return [
+        f"The last {kind} is worse than that of update {best.step}{merged}:"
+        f" eval_{name} is {theirs:.4f}, against {best.figures[name]:.4f}."
+        f"\nFix: Use {Path(settings.run.output_dir, BEST_FOLDER)}, which `merge`, `evaluate` and `generate` take too."
+        " --load_best_model_at_end true makes a run deliver its best."
+    ]
+
+
+def show_scores(
+    result: RunResult, standing: Standing, data: DataPlan, model: ModelPlan, settings: Settings
+) -> Scores | None:
+    """What the report and the console say of the answers."""
+    after = evaluation_after(result.status, standing, settings)
+    if not (data.exam and after and after.marks):
+        return None
+    before = marks_of(standing.first)
+    notes = [_what_came_before(settings) if before else "Nothing was scored before training."]
+    if after.step != result.steps:
+        notes.append(f"After is update {after.step:,}.")
+    if settings.evaluation.load_best_model_at_end:
+        notes.append("The best weights were chosen on these same rows, which flatters them a little.")
+    for when, marks in (("Before", before), ("After", after.marks)):
+        if marks and marks.cut_off:
+            notes.append(
+                f"{when}, {marks.cut_off:,} of {len(marks.answers):,} answers were cut off,"
+                f" at {data.exam.max_new_tokens:,} tokens (--max_new_tokens)."
+            )
+    return Scores.of(
+        data.exam, before, after.marks, notes, settings.evaluation, model.source.tokenizer.decode
+    )
+
+
+def recall_scores(result: RunResult, settings: Settings) -> list[str]:
+    """For a run that had ended before this start."""
+    lines = []
+    for name in settings.evaluation.metrics:
+        if name not in result.eval_metrics:
+            lines.append(f"It was not scored by {name}. `qlora-dist evaluate --adapter` does that.")
+            continue
+        before = f"{result.base_metrics[name]:.3f} before, " if name in result.base_metrics else ""
+        interval = result.change_intervals.get(name)
+        change = (
+            f" (95% interval of the change: {interval[0]:+.3f} to {interval[1]:+.3f})" if interval else ""
+        )
+        lines.append(f"{name}: {before}{result.eval_metrics[name]:.3f} after{change}.")
+    return lines
+
+
+def _what_came_before(settings: Settings) -> str:
+    kind = settings.model.quantization
+    base = "the unquantised base" if kind == "none" else f"the base quantised to {kind}"
+    if settings.adapter.init_adapter:
+        return f"Before is the first adapter, on {base}."
+    return f"Before is {base}." + " Unquantised, it may score otherwise." * (kind != "none")
+
+
 def make_report(
-    result: RunResult, progress: Progress, model: ModelPlan, data: DataPlan, run: RunPlan, folder: Path
+    result: RunResult,
+    progress: Progress,
+    scores: Scores | None,
+    model: ModelPlan,
+    data: DataPlan,
+    run: RunPlan,
+    folder: Path,
 ) -> Report:
     return Report(
         base_model=run.settings.model.base_model,
@@ -92,14 +190,17 @@ def make_report(
         data_lines=summary_lines(data.examples.summary),
         data_warnings=list(warnings(data.examples.summary)),
         exchanges=[
-            _exchange(sample, model.source.tokenizer, data.examples.prompt_format.stop_token_ids)
+            _exchange(sample, model.source.tokenizer, data.decoding.stops)
             for sample in data.samples
+            if data.decoding
         ],
+        scores=scores,
+        run_warnings=[],
         settings=run.settings.to_yaml(),
     )
 
 
-def _exchange(sample: Sample, tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> Exchange:
+def _exchange(sample: Sample, tokenizer: PreTrainedTokenizerBase, stops: Collection[int]) -> Exchange:
     def in_words(tokens: list[int]) -> ShownAnswer:
         has_stopped = bool(tokens) and tokens[-1] in stops
         text = continuation(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)

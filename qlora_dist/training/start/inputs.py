@@ -17,6 +17,7 @@ def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
         ("chat_template", data.chat_template),
         ("deepspeed", settings.parallel.deepspeed),
         ("config", config_file),
+        *(("eval_metric", spec.rpartition(":")[0]) for spec in settings.evaluation.metrics.values()),
     ]
     for flag, sources in (("dataset", data.dataset), ("eval_dataset", data.eval_dataset)):
         for source in parse_sources(sources, flag) if sources else ():

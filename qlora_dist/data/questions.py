@@ -1,0 +1,105 @@
+"""Rows as questions: the prompt that a server would be given, the answer that is expected, and the row itself."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.prepare import PreparedData
+from qlora_dist.data.read.files import place
+from qlora_dist.data.render.convert import Converter
+from qlora_dist.data.render.prompt_format import continuation
+from qlora_dist.data.render.token_rows import read_token_row
+from qlora_dist.data.render.vocabulary import MarkedText
+from qlora_dist.data.rows.ledger import Ledger
+from qlora_dist.data.rows.values import BadRow
+from qlora_dist.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Question:
+    place: str
+    """Its file and line."""
+    row: dict[str, object]
+    prompt: list[int]
+    expected: str
+    expected_tokens: int
+
+
+def read_questions(
+    data: PreparedData, store: TokenStore, tokenizer: PreTrainedTokenizerBase
+) -> list[Question]:
+    """One for each row of `store`, in the files' order. A conversation asks for its last answer, uncut."""
+    questions = []
+    answerless = overlong = 0
+    for where, row, converter, plan in _rows_of(data, store):
+        prompt, answer = _tokens(row, converter, plan)
+        if not (prompt and answer):
+            answerless += 1
+        elif len(prompt) >= (converter.length_limit or np.inf):
+            overlong += 1
+        else:
+            stops = [index for index, it in enumerate(answer) if it in data.prompt_format.stop_token_ids]
+            expected = continuation(tokenizer, prompt, answer[: min(stops, default=len(answer))])
+            questions.append(Question(where, row, prompt, expected, len(answer)))
+    if not questions:
+        raise InputError(
+            "--eval_metric scores answers, but no row has a prompt within the length limit and an answer to it.",
+            "Give prompts and answers, or conversations. In plain text, mark the answers with --response_template.",
+        )
+    if answerless or overlong:
+        logger.warning(
+            f"Only {len(questions):,} rows are scored: {answerless:,} have no prompt and answer, and"
+            f" {overlong:,} have a prompt that fills the length limit."
+        )
+    return questions
+
+
+def with_own_columns(row: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
+    """A row's columns, then ours. One of its own that has the name of one of ours gets `row_` in front."""
+    line = {}
+    for column, value in row.items():
+        name = column
+        while name in ours or (name != column and name in row):
+            name = f"row_{name}"
+        line[name] = value
+    return line | dict(ours)
+
+
+def _rows_of(
+    data: PreparedData, store: TokenStore
+) -> Iterator[tuple[str, dict[str, object], Converter, FilePlan]]:
+    for number, source in enumerate(data.sources):
+        wanted = set(store.origins["row"][store.origins["source"] == number].tolist())
+        rows = islice(source.source.rows(source.options), max(wanted) + 1) if wanted else ()
+        for position, (path, row) in enumerate(rows):
+            if position in wanted:
+                assert not isinstance(row.values, BadRow)
+                yield place(path, row.number), row.values, source.converter, source.files[path]
+
+
+def _tokens(row: dict[str, object], converter: Converter, plan: FilePlan) -> tuple[list[int], list[int]]:
+    """Of the prompt and of the last answer. Both are empty if the row has none."""
+    formatter = converter.formatter
+    values = Ledger(row, formatter.format.hints.ignored)
+    if plan.shape.kind == "token ids":
+        ids, mask = read_token_row(values, converter.vocab_size, None)
+        edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+        start, stop = edges[-2:] if len(edges) else (0, 0)
+        return ids[:start].tolist(), ids[start:stop].tolist()
+    if not (parts := formatter.split_last_answer(values, plan.shape, plan.style)):
+        return [], []
+    prompt, answer = parts
+    # Together, since an answer that is tokenised alone may gain a space.
+    whole = MarkedText(
+        prompt.text + answer, [(len(prompt.text), len(prompt.text + answer))], [len(prompt.text)]
+    )
+    tokens = formatter.vocabulary.encode([whole])
+    return formatter.vocabulary.encode([prompt]).ids.tolist(), tokens.ids[tokens.mask].tolist()

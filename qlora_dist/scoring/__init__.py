@@ -1,0 +1,1 @@
+"""Scores of generated answers, and whether two sets of them differ."""
