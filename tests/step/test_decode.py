@@ -80,7 +80,7 @@ def test_a_tree_gives_each_prompts_own_answer_however_it_is_cut(model_type, conf
     prompts = [rng.choice(systems) + words(rng.randint(1, 14)) for _ in range(9)]
     prompts += [prompts[0], common]
     stops = set(range(3, 40))  # Rows end at different times, and leave the batch.
-    model = tiny(model_type, **config)
+    model = tiny(model_type, **config, tie_word_embeddings=False)
     model.set_attn_implementation("eager")
     expected = [answer_plainly(model, prompt, stops, min(12, 40 - len(prompt))) for prompt in prompts]
     assert len(set(map(len, expected))) > 3

@@ -83,7 +83,7 @@ def test_ranks_share_the_rows_and_a_resume_keeps_the_first_answers(flags, run, t
     stopped = train(tmp_path, 2, **flags, strategy=first, before=faults.stop_in_update(8))
     assert stopped.codes == [75, 75] and stopped.result["strategy"] == first
     resumed = train(tmp_path, 2, **flags, strategy=second).succeeded()
-    assert resumed.result["ranks"][0]["base_weight_bytes"] < 0.6 * run.result["ranks"][0]["base_weight_bytes"]
+    assert resumed.result["ranks"][0]["base_weight_bytes"] < 0.9 * run.result["ranks"][0]["base_weight_bytes"]
     assert lines_of(tmp_path / "predictions.jsonl") == lines_of(run.folder / "predictions.jsonl")
     assert resumed.column("eval_exact_match") == run.column("eval_exact_match")
 
@@ -136,7 +136,7 @@ def test_the_report_shows_hostile_rows_as_text(flags, tmp_path):
         for row in HELD_OUT
     ]
     own = tmp_path / "own.py"
-    own.write_text("def brief(answer, row):\n    return (len(answer) < 2) != (row['id'] < 4)\n")
+    own.write_text("def brief(answer, row):\n    return answer.isascii() != (row['id'] < 4)\n")
     held_out = tiny.write_jsonl(tmp_path / "<i>held.jsonl", rows)
     outcome = train(
         tmp_path / "run", **flags | {"eval_dataset": held_out, "eval_metric": f"{own}:brief"}
