@@ -38,7 +38,9 @@ def write_task(source: Path, target: Path, count: int) -> None:
 
 def answer_plainly(rows: list[dict[str, str]], adapter: Path | None) -> tuple[list[str], float]:
     """With the seconds that it took."""
-    four_bit = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    four_bit = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, quantization_config=four_bit)
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False  # That kernel computes in bfloat16.
@@ -66,13 +68,20 @@ def compare_speed(held_out: Path, adapter: Path | None) -> None:
             seconds[name] = time.perf_counter() - started
         return marks
 
-    flags = {"base_model": MODEL, "dtype": "float32", "eval_metric": "exact_match", "max_new_tokens": MOST_TOKENS}
+    flags = {
+        "base_model": MODEL,
+        "dtype": "float32",
+        "eval_metric": "exact_match",
+        "max_new_tokens": MOST_TOKENS,
+    }
     with mock.patch.object(evaluate, "sit_exam", timed):
         qlora_dist.evaluate(adapter, {"path": str(held_out), "limit": 64}, **flags)
     rows = [json.loads(line) for line in held_out.read_text().splitlines()]
     _, seconds["transformers, one row at a time"] = answer_plainly(rows[:64], adapter)
     for name, taken in seconds.items():
-        print(f"| {'after' if adapter else 'before'} | {name} | {taken:.1f} s | {taken / seconds['qlora-dist']:.1f} |")
+        print(
+            f"| {'after' if adapter else 'before'} | {name} | {taken:.1f} s | {taken / seconds['qlora-dist']:.1f} |"
+        )
 
 
 def compare_answers(run: Path) -> None:
@@ -83,7 +92,9 @@ def compare_answers(run: Path) -> None:
         same = sum(answer == line[f"answer_{when}"] for answer, line in pairs)
         theirs = sum(answer.strip() == line["completion"] for answer, line in pairs)
         ours = sum(line[f"scores_{when}"]["exact_match"] for line in lines)
-        print(f"{when}: {same} of {len(lines)} answers are equal; right: {ours:.0f} here, {theirs} in transformers")
+        print(
+            f"{when}: {same} of {len(lines)} answers are equal; right: {ours:.0f} here, {theirs} in transformers"
+        )
 
 
 def main() -> None:
@@ -98,7 +109,9 @@ def main() -> None:
     write_task(flags.train, training, 320)
     write_task(flags.test, held_out, 200)
     scoring = {"eval_dataset": held_out, "eval_metric": "exact_match", "max_new_tokens": MOST_TOKENS}
-    qlora_dist.finetune(MODEL, training, output_dir=run, dtype="float32", num_epochs=1, learning_rate=1e-3, **scoring)
+    qlora_dist.finetune(
+        MODEL, training, output_dir=run, dtype="float32", num_epochs=1, learning_rate=1e-3, **scoring
+    )
     if "answers" in flags.parts:
         compare_answers(run)
     for adapter in (None, run) if "speed" in flags.parts else ():

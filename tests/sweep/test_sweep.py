@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.step.scorer import Scorer
 from qlora_dist.sweep import run as sweep_run
@@ -24,7 +23,7 @@ def count_loads_and_models():
     run_in_session, read = sweep_run.run_in_session, WeightReader.read
 
     def noted(reader, name, *span):
-        if name.endswith("layers.1.mlp.up_proj.weight") and type(reader.files) is WeightFiles:
+        if name.endswith("layers.1.mlp.up_proj.weight") and not reader._in_memory:
             print("read a block's weight", flush=True)
         return read(reader, name, *span)
 
