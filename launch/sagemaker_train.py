@@ -6,6 +6,7 @@ Under the toolkit's `torch_distributed`, torchrun has started a copy for each GP
 """
 
 import collections
+import contextlib
 import json
 import math
 import os
@@ -15,6 +16,8 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from qlora_dist.errors import ExitCode, ExplainedError, InputError
 from qlora_dist.runtime import launch
@@ -75,6 +78,14 @@ def channel_flags(hosts: int) -> dict[str, str]:
     return flags
 
 
+def find_objective(flags: dict[str, str]) -> str:
+    """The hyperparameter, or else the config file's, picks the command. That command reports a bad file or name."""
+    named = flags.get("objective")
+    with contextlib.suppress(KeyError, OSError, ValueError, TypeError, yaml.YAMLError):
+        named = named or yaml.safe_load(Path(flags["config"]).read_bytes())["objective"]
+    return named if named in ("dpo", "kto") else "sft"
+
+
 def train(flags: dict[str, str], hosts: list[str], resources: dict[str, Any]) -> tuple[int, str]:
     """Return the run's exit code and its last error."""
     defaults = {"TENSORBOARD_LOGGING_DIR": str(ML / "output/tensorboard")}
@@ -84,8 +95,9 @@ def train(flags: dict[str, str], hosts: list[str], resources: dict[str, Any]) ->
         interface = resources.get("network_interface_name", "eth0")
         defaults |= {"MASTER_PORT": "29500", "NCCL_SOCKET_IFNAME": interface, "GLOO_SOCKET_IFNAME": interface}
     place = {"NODES": ",".join(hosts), "NODE_RANK": str(hosts.index(resources["current_host"]))}
-    script = ["bash", str(LAUNCH / "torchrun.sh"), "auto"]
-    command = [sys.executable, "-m", "qlora_dist.sft"] if IS_UNDER_LAUNCHER else script
+    objective = find_objective(flags)
+    script = ["bash", str(LAUNCH / "torchrun.sh"), "auto", objective]
+    command = [sys.executable, "-m", f"qlora_dist.{objective}"] if IS_UNDER_LAUNCHER else script
     process = subprocess.Popen(
         [*command, *(f"--{name}={flags[name]}" for name in flags)],
         env={**defaults, **os.environ, **(place if len(hosts) > 1 else {}), "PYTHON": sys.executable},
@@ -104,7 +116,10 @@ def train(flags: dict[str, str], hosts: list[str], resources: dict[str, Any]) ->
 
 def write_evaluation(result: dict[str, Any]) -> None:
     values = {name: result[name] for name in ("train_loss", "eval_loss") if result[name] is not None}
-    if values.get("eval_loss", math.inf) < math.log(sys.float_info.max):
+    values |= result.get("eval_metrics", {})
+    if result.get("objective", "sft") == "sft" and values.get("eval_loss", math.inf) < math.log(
+        sys.float_info.max
+    ):
         values["perplexity"] = math.exp(values["eval_loss"])
     metrics = {name: {"value": value} for name, value in values.items() if math.isfinite(value)}
     report = {"status": result["status"], "steps": result["steps"], "metrics": metrics}

@@ -15,7 +15,7 @@ check_environment
 # submit.sh asks for this, before the job is queued.
 if [[ -n ${QLORA_DIST_CHECK_ONLY:-} ]]; then
     [[ $name != doctor ]] || exit 0
-    check=(inspect --limit 0)
+    check=(inspect --limit 0 --objective "$command")
     if [[ $command == sweep ]]; then check=(sweep); fi
     CUDA_VISIBLE_DEVICES="" exec "$python" -m qlora_dist "${check[@]}" "${program[@]:1}" "$@" --check true >&2
 fi
@@ -36,7 +36,8 @@ job_field() { grep -o -m 1 "\b$1=[^ ]*" <<<"$job" | cut -d = -f 2; }
 
 # Changes whenever work is saved, also in a sweep's trials.
 saved_work() {
-    find "$output_dir/" -maxdepth 2 ! -path "$output_dir/earlier-run-*" -name 'checkpoint-[0-9]*' 2>/dev/null | sort
+    find "$output_dir/" -maxdepth 2 ! -path "$output_dir/earlier-run-*" \
+        \( -name 'checkpoint-[0-9]*' -print -o -name reference.npz -printf '%p %s\n' \) 2>/dev/null | sort
 }
 
 collect_statuses() {

@@ -39,7 +39,7 @@ def finetune(
     peft_config: "LoraConfig | None" = None,
     **flags: object,
 ) -> RunResult:
-    """Train as `qlora-dist sft` does. Each flag is a keyword, and beats `args`, `peft_config` and the file `config`.
+    """Train as `sft` does or, with `objective`, as `dpo` or `kto`. Each flag is a keyword, and beats the configs.
 
     `dataset` is what --dataset takes, or a Dataset, a DataFrame or a list of rows. Bad settings or data raise
     InputError. A run that stops, diverges or fails its gate returns with that status.
@@ -137,7 +137,12 @@ def measure(
             subject = open_subject(
                 first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
             )
-        parsed = parse({**defaults_for(subject), "dataset": data.eval_dataset}, True)
+        defaults = defaults_for(
+            subject, first.settings.objective.objective if "objective" in first.given else None
+        )
+        if "loss_type" in first.given:
+            defaults |= dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"))
+        parsed = parse({**defaults, "dataset": data.eval_dataset}, True)
         for note in parsed.notes:
             logger.info(note)
         settings = (

@@ -70,3 +70,30 @@ def labelled(count, seed=0):
         {"id": number, "prompt": f"{'z' * rng.randrange(9)} {label * 6}", "completion": label}
         for number, label in enumerate(labels)
     ]
+
+
+def pairs(count, seed=0):
+    """A sum, against one that is cut short or has more after it."""
+    rng = random.Random(seed)
+    return [
+        {
+            "prompt": row["prompt"],
+            "chosen": row["completion"],
+            "rejected": rng.choice(
+                [row["completion"][:3] + "?", f"{row['completion']} or {rng.randrange(999)}"]
+            ),
+        }
+        for row in sums(count, seed)
+    ]
+
+
+def labelled_answers(count, seed=0):
+    """Two of three are good."""
+    return [
+        {
+            "prompt": row["prompt"],
+            "completion": row["chosen" if number % 3 else "rejected"],
+            "label": bool(number % 3),
+        }
+        for number, row in enumerate(pairs(count, seed))
+    ]

@@ -38,6 +38,7 @@ RUN_FILES = (
     "metrics.jsonl",
     "report.html",
     "predictions.jsonl",
+    "reference.npz",
     "logs/rank-*.log",
     "runs/**/events.out.tfevents.*",
 )

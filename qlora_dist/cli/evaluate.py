@@ -52,7 +52,16 @@ def _as_json(result: "Evaluation") -> str:
 
 def _as_text(result: "Evaluation") -> str:
     rows = f", over {result.scored_rows:,} rows" if result.scored_rows else ""
-    scores = "".join(f"\n{name}: {value:.4f}{rows}." for name, value in result.eval_metrics.items())
+    scores = "".join(
+        f"\n{name}: {it:.4f}{'' if '/' in name or name == 'kl' else rows}."
+        for name, it in result.eval_metrics.items()
+    )
+    if result.objective != "sft":
+        count = (
+            f"{result.examples // 2:,} pairs" if result.objective == "dpo" else f"{result.examples:,} answers"
+        )
+        count += ", held out" * result.held_out
+        return f"Loss {result.eval_loss:.4f} by {result.objective}, over {count}.{scores}"
     return (
         f"Loss {result.eval_loss:.4f}, perplexity {result.perplexity:.3f}, over {result.supervised_tokens:,}"
         f" supervised tokens of {result.examples:,} {'held-out ' if result.held_out else ''}examples.{scores}"

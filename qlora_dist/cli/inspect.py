@@ -20,7 +20,7 @@ class InspectFlags:
     """Inspect"""
 
     json: bool = flag(False, "Print one JSON object: the examples' ids and labels, and the summary.")
-    limit: int = flag(3, "How many examples to show.")
+    limit: int = flag(3, "How many examples or pairs to show.")
     check: bool = flag(
         False, "Also refuse what training would, as far as that needs no device and no weights."
     )
@@ -39,9 +39,14 @@ def main(argv: list[str]) -> int:
     model, data = tokenise_ahead(parsed.settings)
     if parsed.extra.check:
         check_ahead(parsed.settings, model, data)
-    examples = [data.train[index] for index in range(min(parsed.extra.limit, len(data.train)))]
+    count = min(parsed.extra.limit * (1 + data.train.has_pairs), len(data.train))
+    examples = [data.train[index] for index in range(count)]
     if parsed.extra.json:
         listed = [{"input_ids": it.input_ids.tolist(), "labels": it.labels.tolist()} for it in examples]
+        if "preferences" in data.summary:
+            listed = [
+                it | {"is_good": not is_bad} for it, is_bad in zip(listed, data.train.is_bad, strict=False)
+            ]
         summary = {**data.summary, "warnings": list(warnings(data.summary))}
         print(json.dumps({"examples": listed, "summary": summary}))
     else:
@@ -53,13 +58,24 @@ def _show(data: "PreparedData", examples: list["Example"], tokenizer: "PreTraine
     from rich.console import Console
     from rich.text import Text
 
-    from qlora_dist.data.describe import CLOSE_MARK, OPEN_MARK, decode_spans, histogram_lines, summary_lines
+    from qlora_dist.data.describe import (
+        CLOSE_MARK,
+        OPEN_MARK,
+        decode_spans,
+        histogram_lines,
+        name_example,
+        summary_lines,
+    )
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for index, example in enumerate(examples):
         counts = f"{len(example.input_ids):,} tokens, {data.train.supervised[index]:,} supervised"
-        counts += ", of the same conversation" if data.train.continues[index] else ""
-        console.print(f"Example {index + 1}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold")
+        counts += (
+            ", of the same conversation" if data.train.continues[index] and not data.train.has_pairs else ""
+        )
+        console.print(
+            f"{name_example(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold"
+        )
         shown = Text()
         for text, supervised in decode_spans(example, tokenizer):
             shown.append(

@@ -18,7 +18,9 @@ from qlora_dist.runtime.memory import prefer_huge_pages
 logger = logging.getLogger(__name__)
 
 COMMANDS = {
-    "sft": "train",
+    "sft": "train on examples",
+    "dpo": "train on pairs of a better and a worse answer",
+    "kto": "train on answers labelled good or bad",
     "sweep": "train once for each combination of settings, and name the best",
     "inspect": "show the examples as the model will see them, and what is supervised",
     "plan": "say whether a run fits given hardware, and with which settings",
@@ -64,6 +66,8 @@ def _dispatch(argv: list[str]) -> int:
         )
         guess = f"Did you mean {close[0]}? " if close else ""
         raise InputError(f"{command} is not a command.", f"{guess}The commands are {', '.join(COMMANDS)}.")
+    if command in ("sft", "dpo", "kto"):
+        return importlib.import_module("qlora_dist.cli.training").main(argv[1:], command)
     return importlib.import_module(f"qlora_dist.cli.{command}").main(argv[1:])
 
 

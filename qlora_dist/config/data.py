@@ -49,6 +49,15 @@ class DataSettings:
     )
     prompt_column: str | None = flag(None, "The prompt's column, when the shape isn't a known one.")
     completion_column: str | None = flag(None, "The answer's column, when the shape isn't a known one.")
+    chosen_column: str | None = flag(
+        None, "dpo and kto: the better answer's column, when it isn't a known one."
+    )
+    rejected_column: str | None = flag(
+        None, "dpo and kto: the worse answer's column, when it isn't a known one."
+    )
+    label_column: str | None = flag(
+        None, "kto: the column that says whether an answer is good, when it isn't a known one."
+    )
     dataset_text_field: str | None = flag(None, "The column of plain text, when it isn't `text`.")
     ignore_columns: list[str] | str | None = flag(
         None, "Columns and keys that are left out on purpose, with no warning.", may_change=True

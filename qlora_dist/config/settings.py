@@ -10,6 +10,7 @@ import yaml
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.evaluation import EvaluationSettings
 from qlora_dist.config.model import AdapterSettings, ModelSettings
+from qlora_dist.config.objective import PREFERENCE_LEARNING_RATES, ObjectiveSettings
 from qlora_dist.config.parallel import ParallelSettings
 from qlora_dist.config.run import RunSettings
 from qlora_dist.config.training import BatchSettings, OptimizerSettings
@@ -26,8 +27,10 @@ class Settings:
     parallel: ParallelSettings
     run: RunSettings
     evaluation: EvaluationSettings
+    objective: ObjectiveSettings
 
     def __post_init__(self) -> None:
+        self.objective.refuse_idle_data_flags(self.data, self.optimizer.neftune_noise_alpha)
         if self.adapter.trains_every_weight and self.model.quantization != "none":
             raise InputError(
                 f"--lora_r 0 trains every weight, but {self.model.quantization} weights can't be trained.",
@@ -58,6 +61,8 @@ class Settings:
     def from_flat(cls, values: Mapping[str, object]) -> "Settings":
         if values.get("lora_r") == 0:
             values = {"quantization": "none", **values}
+        if values.get("objective", "sft") != "sft":
+            values = {"learning_rate": PREFERENCE_LEARNING_RATES[values.get("lora_r") == 0], **values}
         return cls(**{name: build_part(part, values) for name, part in PARTS.items()})
 
     def to_flat(self) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class BatchSettings:
 
     global_batch_size: int | None = flag(
         None,
-        "Examples (or packed rows) per update, on any number of ranks. Default: 16, or, given"
+        "Examples (or packed rows, or pairs) per update, on any number of ranks. Default: 16, or, given"
         " per_device_batch_size, that x accumulation x ranks, fixed at the first start.",
     )
     per_device_batch_size: int | None = flag(
@@ -77,7 +77,9 @@ class OptimizerSettings:
 
     num_epochs: float = flag(3.0, "Passes over the data.", aliases=("num_train_epochs",))
     max_steps: int = flag(-1, "Updates in the run. Above 0, it replaces num_epochs.")
-    learning_rate: float = flag(2e-4, "The peak learning rate.")
+    learning_rate: float = flag(
+        2e-4, "The peak learning rate. dpo and kto start from 2e-5, or 1e-6 with lora_r 0."
+    )
     lr_scheduler_type: Literal[
         "linear",
         "cosine",

@@ -4,6 +4,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.data.cache.store import IGNORE_LABEL, Example
+from qlora_dist.data.preference_summary import preference_line
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.runtime.logs import printable
 
@@ -19,14 +20,25 @@ _LOGGED_SPAN_CHARACTERS = 600
 
 def describe(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -> str:
     """Returns the summary and the first example, shortened for the log."""
-    spans = decode_spans(data.train[0], tokenizer)
-    shown = "".join(
-        f"{OPEN_MARK}{_shortened(text)}{CLOSE_MARK}" if supervised else _shortened(text)
-        for text, supervised in spans[:_LOGGED_SPANS]
-    )
-    rest = " [...]" if len(spans) > _LOGGED_SPANS else ""
-    heading = f"The first example, with what is supervised between {OPEN_MARK} and {CLOSE_MARK}:"
-    return "\n".join([*summary_lines(data.summary), heading, shown.rstrip("\n") + rest])
+    lines = summary_lines(data.summary)
+    for index in range(1 + data.train.has_pairs):
+        spans = decode_spans(data.train[index], tokenizer)
+        shown = "".join(
+            f"{OPEN_MARK}{_shortened(text)}{CLOSE_MARK}" if supervised else _shortened(text)
+            for text, supervised in spans[:_LOGGED_SPANS]
+        )
+        name = name_example(data, index) if "preferences" in data.summary else "The first example"
+        lines.append(f"{name}, with what is supervised between {OPEN_MARK} and {CLOSE_MARK}:")
+        lines.append(shown.rstrip("\n") + (" [...]" if len(spans) > _LOGGED_SPANS else ""))
+    return "\n".join(lines)
+
+
+def name_example(data: PreparedData, index: int) -> str:
+    is_bad = data.train.is_bad[index]
+    if data.train.has_pairs:
+        return f"Pair {index // 2 + 1}, {'rejected' if is_bad else 'chosen'}"
+    label = f", labelled {'bad' if is_bad else 'good'}" if "preferences" in data.summary else ""
+    return f"Example {index + 1}{label}"
 
 
 def decode_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[tuple[str, bool]]:
@@ -59,10 +71,12 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     dropped = {
         "too long": summary["dropped_overlong"],
         "with the answer cut away": summary["dropped_answer_cut_away"],
+        "with the answers' difference cut away": summary["dropped_difference_cut_away"],
         "with nothing to learn": summary["dropped_nothing_to_learn"],
         "marked as not to be learned": summary["dropped_marked_bad"],
         "bad": summary["bad_rows"],
     }
+    lines += [preference_line(summary["preferences"])] if "preferences" in summary else []
     lines += [
         f"Training: {_size(summary)}; {summary['duplicates']:,} duplicates",
         f"Held out: {_size(held_out)}; {held_out['in_train']:,} also in training"

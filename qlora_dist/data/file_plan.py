@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,8 @@ from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source, find_source
 from qlora_dist.data.render.prompt_format import Formatter, Prompt
 from qlora_dist.data.rows.accounts import refuse_media_columns
+from qlora_dist.data.rows.conversation import holds_messages
+from qlora_dist.data.rows.preferences import PreferenceFlags, Preferences
 from qlora_dist.data.rows.shapes import PROMPT_COLUMNS, SHAPE_FIX, ColumnHints, Shape, detect_shape
 from qlora_dist.data.rows.values import BadRow, column_key
 from qlora_dist.data.rows.verdicts import REJECTED_COLUMNS, is_class_label, pairs_refusal
@@ -29,18 +32,29 @@ class FilePlan:
     columns: tuple[str, ...]  # of the first rows
     label_is_class: bool  # see `is_class_label`
     ignore_columns: tuple[str, ...]
+    preferences: Preferences | None = None
 
 
-def read_options(settings: DataSettings, hints: ColumnHints, *, needs_answer: bool = True) -> ReadOptions:
+def read_options(
+    settings: DataSettings,
+    hints: ColumnHints,
+    preferences: PreferenceFlags | None = None,
+    *,
+    needs_answer: bool = True,
+) -> ReadOptions:
     """Returns how files are read. A table's header is the line whose names fill a shape."""
 
     def is_header(names: list[str]) -> bool:
+        if preferences:
+            return Preferences.find(names, preferences, hints) is not None
         return detect_shape(names, hints, needs_answer=needs_answer) is not None
 
     return ReadOptions(settings.encoding, settings.sample_by, is_header)
 
 
-def plan_file(path: Path, options: ReadOptions, formatter: Formatter) -> FilePlan:
+def plan_file(
+    path: Path, options: ReadOptions, formatter: Formatter, preferences: PreferenceFlags | None = None
+) -> FilePlan:
     """Decides a file's shape and style from its first rows."""
     rows = list(islice(read_rows(path, options), _SAMPLE_ROWS))
     readable = [row.values for row in rows if not isinstance(row.values, BadRow)]
@@ -48,8 +62,10 @@ def plan_file(path: Path, options: ReadOptions, formatter: Formatter) -> FilePla
         raise InputError(f"{path} has no rows.", "Fill it, or leave it out.")
     hints = formatter.format.hints
     ignored = tuple(formatter.format.ignore_columns)
-    shapes = Counter(shape for values in readable if (shape := detect_shape(values, hints)))
     columns = list(dict.fromkeys(name for values in readable for name in values))
+    if preferences and readable:
+        return _plan_preferences(path, readable, columns, formatter, preferences)
+    shapes = Counter(shape for values in readable if (shape := detect_shape(values, hints)))
     if not shapes:
         if isinstance(bad := rows[0].values, BadRow):
             raise InputError(f"{place(path, rows[0].number)}: {bad.cause}", bad.fix)
@@ -67,13 +83,48 @@ def plan_file(path: Path, options: ReadOptions, formatter: Formatter) -> FilePla
     return FilePlan(shape, style, tuple(columns), is_class_label(sample, shape.answer), ignored)
 
 
+def _plan_preferences(
+    path: Path,
+    rows: list[dict[str, object]],
+    columns: list[str],
+    formatter: Formatter,
+    flags: PreferenceFlags,
+) -> FilePlan:
+    hints = formatter.format.hints
+    found = Counter(filter(None, (Preferences.find(row, flags, hints) for row in rows)))
+    if not found:
+        raise InputError(
+            f"{path} has the columns {_shortened(columns)}, which {flags.objective} can't train on.",
+            flags.fix,
+        )
+    preferences = found.most_common(1)[0][0]
+    sample = []
+    for row in rows:
+        with suppress(BadRow):  # It is refused when it is read, by its line.
+            sample += [
+                {column_key(name): it for name, it in side.row.items()} for side in preferences.split(row)
+            ]
+    style = formatter.choose_style(preferences.shape, sample)
+    is_one_text = preferences.prompt is None and not any(
+        holds_messages(it, preferences.shape) for it in sample
+    )
+    if is_one_text and formatter.format.prompt_template == "auto":
+        style = "raw"  # Where two whole texts part is no end of a turn.
+    ignored = tuple(formatter.format.ignore_columns)
+    return FilePlan(preferences.shape, style, tuple(columns), False, ignored, preferences)
+
+
 def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> None:
     """Refuses a flag that no file would obey."""
     shapes = {plan.shape for plan in plans.values()}
     styles = {plan.style for plan in plans.values() if plan.shape.kind not in ("plain text", "token ids")}
     has_text = any(shape.kind == "plain text" for shape in shapes)
     columns = list(dict.fromkeys(it for plan in plans.values() for it in plan.columns))
+    preferences = [plan.preferences for plan in plans.values() if plan.preferences]
     for flag, named in (
+        ("chosen_column", {it.answer for it in preferences}),
+        ("rejected_column", {it.rejected for it in preferences}),
+        ("label_column", {it.label for it in preferences}),
         ("prompt_column", {shape.main for shape in shapes if shape.answer}),
         ("completion_column", {shape.answer for shape in shapes}),
         ("dataset_text_field", {shape.main for shape in shapes if shape.kind == "plain text"}),

@@ -52,6 +52,7 @@ def prepare_data(
     vocab_size: int,
     start_date: datetime.date,
     show_progress: bool,
+    objective: str = "sft",
     for_training: bool = True,
     trained: Sequence[Trained] = (),
 ) -> PreparedData:
@@ -66,10 +67,11 @@ def prepare_data(
     def make_converter(own: DataSettings) -> Converter:
         converter = Converter(
             formatter=Formatter(PromptFormat.from_settings(own, tokenizer, start_date), vocabulary),
-            completion_only=own.completion_only,
+            completion_only=own.completion_only if objective == "sft" else None,
             length_limit=own.max_length or context_length,
             overlong=own.overlong,
             vocab_size=vocab_size,
+            objective=objective,
         )
         return converters.setdefault(repr(own), converter)
 
@@ -165,6 +167,6 @@ def _key(build: Build, digests: dict[Path, str]) -> str:
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
-            (converter.length_limit, converter.vocab_size, build.eval_fraction),
+            (converter.length_limit, converter.vocab_size, converter.objective, build.eval_fraction),
         ]
     )

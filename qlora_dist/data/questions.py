@@ -36,7 +36,7 @@ class Question:
 def read_questions(
     data: PreparedData, store: TokenStore, tokenizer: PreTrainedTokenizerBase
 ) -> list[Question]:
-    """One for each row of `store`, in the files' order. A conversation asks for its last answer, uncut."""
+    """One for each row of `store`, in order. A conversation asks for its last answer, a pair for its chosen."""
     questions = []
     answerless = overlong = 0
     for where, row, converter, plan in _rows_of(data, store):
@@ -77,7 +77,7 @@ def _rows_of(
     data: PreparedData, store: TokenStore
 ) -> Iterator[tuple[str, dict[str, object], Converter, FilePlan]]:
     for number, source in enumerate(data.sources):
-        wanted = set(store.origins["row"][store.origins["source"] == number].tolist())
+        wanted = set(store.origins["row"][(store.origins["source"] == number) & ~store.is_bad].tolist())
         rows = islice(source.source.rows(source.options), max(wanted) + 1) if wanted else ()
         for position, (path, row) in enumerate(rows):
             if position in wanted:
@@ -88,6 +88,7 @@ def _rows_of(
 def _tokens(row: dict[str, object], converter: Converter, plan: FilePlan) -> tuple[list[int], list[int]]:
     """Of the prompt and of the last answer. Both are empty if the row has none."""
     formatter = converter.formatter
+    row = plan.preferences.split(row)[0].row if plan.preferences else row
     values = Ledger(row, formatter.format.hints.ignored)
     if plan.shape.kind == "token ids":
         ids, mask = read_token_row(values, converter.vocab_size, None)

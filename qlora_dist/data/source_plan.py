@@ -13,6 +13,7 @@ from qlora_dist.data.file_plan import FilePlan, check_flags_apply, plan_file, re
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source
 from qlora_dist.data.render.convert import Converter
+from qlora_dist.data.rows.preferences import PreferenceFlags
 from qlora_dist.data.source_formats import Trained, likeliest_first
 from qlora_dist.errors import InputError, UnfitFlag
 
@@ -63,10 +64,14 @@ class SourcePlanner:
     def _plan(self, source: Source, flags: Mapping[str, object]) -> SourcePlan:
         settings = self.settings.with_source_flags(flags)
         converter = self.make_converter(settings)
+        preferences = None
+        if converter.objective != "sft":
+            named = (settings.chosen_column, settings.rejected_column, settings.label_column)
+            preferences = PreferenceFlags(converter.objective, *named)
         options = dataclasses.replace(
-            read_options(settings, converter.formatter.format.hints), sheet=source.sheet
+            read_options(settings, converter.formatter.format.hints, preferences), sheet=source.sheet
         )
-        files = {path: plan_file(path, options, converter.formatter) for path in source.files}
+        files = {path: plan_file(path, options, converter.formatter, preferences) for path in source.files}
         return SourcePlan(
             source=source, flags=flags, settings=settings, options=options, converter=converter, files=files
         )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.preference_summary import preference_warnings
 from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
 from qlora_dist.data.render.chat.notes import template_notes, template_warnings
@@ -28,6 +29,7 @@ _COUNTS = {
     "split": "split",
     "drop": "dropped_overlong",
     "answer_cut_away": "dropped_answer_cut_away",
+    "difference_cut_away": "dropped_difference_cut_away",
     "cut_tokens": "cut_tokens",
     "cut_supervised_tokens": "cut_supervised_tokens",
     "empty_prompt": "empty_prompts",
@@ -100,6 +102,8 @@ def warnings(summary: dict[str, Any], for_training: bool = True) -> Iterator[str
         counted = _source_warnings(source, source["bad_row_list"], summary["max_length"])
         texts = (*source["unread_warnings"], *counted, *template_warnings(source["template_notes"]))
         yield from (f"{source['name']}: {text}" for text in texts)
+    if "preferences" in summary:
+        yield from preference_warnings(summary["preferences"])
     if summary["eval"] is None:
         if for_training:
             yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
@@ -116,7 +120,13 @@ def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[st
     if not counts["rows"]:
         return InputError(f"{start}: its slice holds no rows.", "Widen the slice.")
     if counts["overlong"]:
-        lost = "are longer than" if counts["drop"] else "have their answers beyond"
+        lost = (
+            "are longer than"
+            if counts["drop"]
+            else "have their answers, or where those differ, beyond"
+            if counts["difference_cut_away"]
+            else "have their answers beyond"
+        )
         return InputError(
             f"{start}: {counts['overlong']:,} rows {lost} the length limit.", "Raise --max_length."
         )
@@ -146,12 +156,15 @@ def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[st
 
 def _read_as(plan: FilePlan) -> str:
     shape = plan.shape
-    columns = ", ".join(filter(None, (shape.main, shape.answer)))
+    columns = ", ".join(
+        plan.preferences.columns if plan.preferences else filter(None, (shape.main, shape.answer))
+    )
     if shape.kind in ("plain text", "token ids"):
         return f"{shape.kind} ({columns})"
     styles = {"chat": "in the chat template", "raw": "joined as they are", "alpaca": "in Alpaca's form"}
     styles["alpaca_no_preamble"] = "in Alpaca's form with no preamble"
-    return f"{shape.kind} ({columns}), {styles.get(plan.style, 'in the format string')}"
+    kind = shape.kind if not plan.preferences else "labelled answers" if plan.preferences.label else "pairs"
+    return f"{kind} ({columns}), {styles.get(plan.style, 'in the format string')}"
 
 
 def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: int) -> Iterator[str]:
@@ -161,6 +174,7 @@ def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: in
             "split": "split",
             "dropped_overlong": "dropped",
             "dropped_answer_cut_away": "dropped with no answer left",
+            "dropped_difference_cut_away": "dropped since their answers differ only beyond it",
         }
         fates = ", ".join(f"{source[key]:,} {words}" for key, words in outcomes.items() if source[key])
         yield (

@@ -33,7 +33,8 @@ def unread_warnings(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterato
     for _, name, rows in named_counts(counts, "against"):
         yield (
             f"Rows dropped because the column {name!r} marks them as bad, or as not to be learned: {rows:,}. "
-            f"If it means something else, {_ignore_flag([*ignored, name])} learns them too."
+            f"If it means something else, {_ignore_flag([*ignored, name])} learns them too. "
+            "kto learns from bad answers."
         )
     by_place: dict[str, dict[str, int]] = {}
     for place, name, rows in named_counts(counts, "unread"):
@@ -65,7 +66,7 @@ def _readings(plan: FilePlan, unread: list[str]) -> Iterator[str]:
     names = list(dict.fromkeys(map(column_key, unread)))
     if sides := [name for name in names if name in (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)]:
         learned = shape.answer or shape.main
-        yield f"The rows look like preference pairs. Only {learned!r} is learned, and nothing from {sides}."
+        yield f"The rows look like dpo's preference pairs. Only {learned!r} is learned, and nothing from {sides}."
     if shape.kind not in ("plain text", "token ids"):
         if "label" in names:
             yield "If 'label' tells good answers from bad: write it as true and false, and the bad are dropped"

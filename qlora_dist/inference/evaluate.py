@@ -13,15 +13,18 @@ from typing import Any
 from tqdm import tqdm
 
 from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, parse_sources
+from qlora_dist.config.objective import ObjectiveSettings, has_meaning
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.source_formats import Trained, without_flags
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.inference.loading import load_engine, without_fsdp1
+from qlora_dist.inference.reference import score_first_model
 from qlora_dist.inference.subject import Subject
 from qlora_dist.model.source import open_model
-from qlora_dist.objectives.sft import SupervisedFineTuning
+from qlora_dist.objectives.factory import make_objective
+from qlora_dist.objectives.reference import Reference
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.step_plan import plan_step
 from qlora_dist.runtime.files import write_atomically
@@ -38,6 +41,9 @@ logger = logging.getLogger(__name__)
 _TEMPLATE_FLAGS = (
     "prompt_column",
     "completion_column",
+    "chosen_column",
+    "rejected_column",
+    "label_column",
     "dataset_text_field",
     "ignore_columns",
     "prompt_template",
@@ -55,6 +61,8 @@ _TEMPLATE_FLAGS = (
 class Evaluation:
     eval_loss: float
     perplexity: float
+    """Not a number for a preference loss."""
+    objective: str
     eval_metrics: dict[str, float]
     scored_rows: int
     examples: int
@@ -67,14 +75,21 @@ class Evaluation:
     world_size: int
 
 
-def defaults_for(subject: Subject) -> dict[str, Any]:
-    """The flags that the user needn't repeat."""
+def defaults_for(subject: Subject, objective: str | None = None) -> dict[str, Any]:
+    """The flags that the user needn't repeat. `objective` is the one that was asked for, if any was."""
     located = subject.source.settings
     defaults = {"base_model": located.base_model, "quantization": subject.quantization}
     recorded = dict(subject.record.settings) if subject.record else {}
     if subject.record:  # a resume may change this flag, so it is stored only with the format
         recorded["ignore_columns"] = subject.record.prompt_format.get("ignore_columns") or None
-    return defaults | {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
+    inherited = {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
+    if objective not in (None, recorded.get("objective", "sft")):
+        unfit = ("completion_only", "sample_by")
+        return defaults | {
+            name: it for name, it in inherited.items() if has_meaning(name, objective) and name not in unfit
+        }
+    of_loss = ("seed", *(field.name for field in dataclasses.fields(ObjectiveSettings)))
+    return defaults | inherited | {name: recorded[name] for name in of_loss if recorded.get(name) is not None}
 
 
 def run_evaluation(
@@ -92,14 +107,18 @@ def run_evaluation(
     model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
     designer = ModelDesigner(open_model(model_settings), ranks, subject.adapter)
     blueprint = designer.draw()
-    data, store = _examples(subject, blueprint.vocab_size, settings.data, ranks)
+    data, store = _examples(subject, blueprint.vocab_size, settings.data, settings.objective.objective, ranks)
     step = plan_step(settings, blueprint, Lengths.of([store]), ranks)
     tokenizer = subject.tokenizer()
     exam = decoding = marks = None
     if settings.evaluation.metrics:
         exam = Exam.of(settings.evaluation, data, store, tokenizer, functions or {})
         decoding = designer.choose_decoding(blueprint, step, data.prompt_format.stop_token_ids, exam.longest)
-    engine = load_engine(designer, blueprint, step, SupervisedFineTuning())
+    reference = Reference()
+    objective = make_objective(settings, reference, subject.source.context_length)
+    if settings.objective.needs_reference:
+        score_first_model(subject, settings, model_settings.dtype, objective, reference, store, ranks)
+    engine = load_engine(designer, blueprint, step, objective)
     with ranks.watchdog.expecting_progress():
         with tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar:
             figures = engine.evaluate(store, bar.update)
@@ -116,7 +135,12 @@ def run_evaluation(
     loss = figures.pop("loss")
     return Evaluation(
         eval_loss=loss,
-        perplexity=math.inf if loss > 700 else math.exp(loss),
+        perplexity=math.nan
+        if settings.objective.objective != "sft"
+        else math.inf
+        if loss > 700
+        else math.exp(loss),
+        objective=settings.objective.objective,
         eval_metrics=figures | (marks.means if marks else {}),
         scored_rows=len(marks.answers) if marks else 0,
         examples=len(store),
@@ -143,13 +167,13 @@ def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Pa
 
 
 def _examples(
-    subject: Subject, vocab_size: int, settings: DataSettings, ranks: Ranks
+    subject: Subject, vocab_size: int, settings: DataSettings, objective: str, ranks: Ranks
 ) -> tuple[PreparedData, TokenStore]:
     """The held-out rows if there are any, unless --dataset names the very split that it means."""
     today = ranks.broadcast(datetime.date.today())
     date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
     with ranks.node_leader_first():
-        data = _prepare(subject, vocab_size, settings, date)
+        data = _prepare(subject, vocab_size, settings, objective, date)
     if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
     is_asked = settings.eval_dataset is not None or settings.eval_fraction
@@ -168,7 +192,9 @@ def _trained_sources(subject: Subject, settings: DataSettings) -> list[Trained]:
     return without_flags(subject.record.prompt_format["trained"], given)
 
 
-def _prepare(subject: Subject, vocab_size: int, settings: DataSettings, date: datetime.date) -> PreparedData:
+def _prepare(
+    subject: Subject, vocab_size: int, settings: DataSettings, objective: str, date: datetime.date
+) -> PreparedData:
     try:
         return prepare_data(
             settings,
@@ -177,6 +203,7 @@ def _prepare(subject: Subject, vocab_size: int, settings: DataSettings, date: da
             vocab_size=vocab_size,
             start_date=date,
             show_progress=shows_bars(),
+            objective=objective,
             for_training=False,
             trained=_trained_sources(subject, settings),
         )
@@ -189,4 +216,4 @@ def _prepare(subject: Subject, vocab_size: int, settings: DataSettings, date: da
         logger.warning(f"The run's --{name} doesn't apply to this data, and is left out.")
     dropped = [name, "instruction_template"] if name == "response_template" else [name]
     unset = {flag: getattr(DataSettings, flag) for flag in dropped}
-    return _prepare(subject, vocab_size, dataclasses.replace(settings, **unset), date)
+    return _prepare(subject, vocab_size, dataclasses.replace(settings, **unset), objective, date)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import fnmatch
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from qlora_dist.config.model import ModelSettings
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from transformers import TrainingArguments
 
 # These make the run that the object describes, so they count even at its defaults.
-_ALWAYS_TAKEN = {field.name for field in dataclasses.fields(OptimizerSettings)}
+_ALWAYS_TAKEN = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
+_OBJECTIVES = {"SFTConfig": "sft", "DPOConfig": "dpo", "KTOConfig": "kto"}
 _BATCH_FLAGS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
 _READ_APART = {
     "bf16",
@@ -44,7 +45,7 @@ _IDLE_IN_LORA |= {"inference_mode", "fan_in_fan_out", "runtime_config", "target_
 _NO_EQUIVALENT = "Nothing here does that. Leave it at its default, and the run is made without it."
 
 
-def trainer_flags(args: "TrainingArguments", keywords: Collection[str]) -> dict[str, object]:
+def trainer_flags(args: "TrainingArguments", keywords: Mapping[str, object]) -> dict[str, object]:
     """Those of an SFTConfig or the like, but for the flags that `keywords` give."""
     import torch
     from transformers import TrainingArguments
@@ -52,6 +53,16 @@ def trainer_flags(args: "TrainingArguments", keywords: Collection[str]) -> dict[
     if not isinstance(args, TrainingArguments):
         raise InputError(
             f"args is a {type(args).__name__}.", "Give TRL's config object, or each flag as a keyword."
+        )
+    classes = [kind.__name__ for kind in type(args).__mro__]
+    objective = next((_OBJECTIVES[name] for name in classes if name in _OBJECTIVES), None)
+    if objective is None and type(args) is not TrainingArguments:
+        raise InputError(
+            f"args is a {classes[0]}.", f"Give one of {', '.join(_OBJECTIVES)}, or each flag as a keyword."
+        )
+    if objective and keywords.get("objective", objective) != objective:
+        raise InputError(
+            f"args is a {classes[0]}, and objective is {keywords['objective']}.", "Remove one of them."
         )
     if args.use_cpu and torch.cuda.is_available():
         raise InputError("args has use_cpu, and there is a GPU.", ADVICE["use_cpu"])
@@ -65,6 +76,8 @@ def trainer_flags(args: "TrainingArguments", keywords: Collection[str]) -> dict[
         is_changed = value != getattr(untouched, name)
         value = value.value if isinstance(value, enum.Enum) else value
         own = OWN_NAMES.get(name) or RENAMED.get(name)
+        if name == "loss_type" and objective == "sft" and value in ("nll", "chunked_nll"):
+            continue
         if own and value is not None and (is_changed or own in _ALWAYS_TAKEN):
             flags[own] = value
         elif is_changed and not own and not _is_idle(name, value):
@@ -72,6 +85,7 @@ def trainer_flags(args: "TrainingArguments", keywords: Collection[str]) -> dict[
                 InputError(f"args sets {name}, which is no flag here.", ADVICE.get(name, _NO_EQUIVALENT))
             )
     faults.raise_any()
+    flags |= {"objective": objective} if objective else {}
 
     given = {OWN_NAMES.get(name, "dtype" if name in ("bf16", "fp16") else name) for name in keywords}
     if given.isdisjoint(_BATCH_FLAGS):

@@ -22,8 +22,13 @@ class Group:
 
     @property
     def supervised(self) -> int:
-        """How many log-probabilities the group gets. Nothing predicts an example's first token."""
-        return sum(int((example.labels[1:] != IGNORE_LABEL).sum()) for example in self.examples)
+        """How many log-probabilities the group gets."""
+        return sum(map(count_supervised, self.examples))
+
+
+def count_supervised(example: Example) -> int:
+    """Nothing predicts an example's first token."""
+    return int((example.labels[1:] != IGNORE_LABEL).sum())
 
 
 Score = Callable[[Sequence[Group]], list[Tensor]]
@@ -38,6 +43,10 @@ class Objective(Protocol):
 
     def groups(self, store: TokenStore, indices: Sequence[int]) -> list[Group]:
         """Group the examples of an update."""
+
+    def referenced(self, store: TokenStore, indices: Sequence[int]) -> list[Group]:
+        """What the reference must have scored before these examples can be trained on or evaluated."""
+        return []
 
     def prepare(self, groups: list[Group], score: Score, step: int) -> list[Group]:
         """Add to the groups what only the whole update can tell, such as a baseline."""

@@ -131,11 +131,15 @@ def least_that_fits(measure: MeasureModel, settings: Settings, hardware: Hardwar
         sharded = _spread(settings, "ddp")
     sizes = measure(sharded)
 
+    def smallest(length: int) -> Workload:
+        tokens = min(2 * length, lengths.pair[not sizes.shares_prefixes]) if lengths.pair else length
+        return Workload(tokens, tokens)
+
     def leanest(on: Hardware, length: int) -> MemoryPlan:
-        return choose(sizes, _setup(sharded, on), Workload(length, length), True, on.memory)
+        return choose(sizes, _setup(sharded, on), smallest(length), True, on.memory)
 
     def least_memory(of: ModelSizes) -> int:
-        plan = choose(of, _setup(sharded, hardware), Workload(lengths.longest, lengths.longest), True, 0)
+        plan = choose(of, _setup(sharded, hardware), smallest(lengths.longest), True, 0)
         return math.ceil(plan.estimate.total / USABLE_SHARE)
 
     attention_only = None

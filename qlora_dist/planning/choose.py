@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.batch.prefix_tree import common_prefix, typical_prefix
+from qlora_dist.data.batch.prefix_tree import common_prefix, distinct_tokens, typical_prefix
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.planning.estimate import Choices, Estimate, Setup, estimate
 from qlora_dist.planning.sizes import ModelSizes
@@ -13,6 +15,7 @@ from qlora_dist.planning.sizes import ModelSizes
 # Room for the allocator's fragments and the estimate's error.
 USABLE_SHARE = 0.92
 _SAMPLED_EXAMPLES = 32
+_PAIRS_LOOKED_AT = 5000
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Lengths:
     """What all examples start with."""
     supervised: int | None = None
     """The most that one row has, if that is known."""
+    pair: tuple[int, int] | None = None
+    """If examples go in pairs: the most tokens of one when its prompt stands once, and when it stands twice."""
 
     @classmethod
     def of(cls, stores: Sequence[TokenStore | None], pack_to: int | None = None) -> "Lengths":
@@ -34,7 +39,21 @@ class Lengths:
         step = max(1, len(first) // _SAMPLED_EXAMPLES)
         sample = [first[index].input_ids for index in range(0, len(first), step)]
         supervised = None if pack_to else max(int(store.supervised.max()) for store in present)
-        return cls(longest, pack_to or longest, typical_prefix(sample), common_prefix(sample), supervised)
+        pair = (max(map(_largest_tree, present)), 2 * longest) if first.has_pairs else None
+        return cls(
+            longest, pack_to or longest, typical_prefix(sample), common_prefix(sample), supervised, pair
+        )
+
+
+def _largest_tree(pairs: TokenStore) -> int:
+    """A bound on the distinct tokens of a pair. Only the longest are looked at."""
+    totals = pairs.lengths[::2] + pairs.lengths[1::2]
+    largest = 0
+    for count, pair in enumerate(np.argsort(-totals).tolist()):
+        if totals[pair] <= largest or count == _PAIRS_LOOKED_AT:
+            return max(largest, int(totals[pair]))
+        largest = max(largest, distinct_tokens([pairs[2 * pair + side].input_ids for side in (0, 1)]))
+    return largest
 
 
 @dataclass(frozen=True)
@@ -60,6 +79,13 @@ def workload(sizes: ModelSizes, settings: Settings, lengths: Lengths, world_size
     """Work out what a rank gets of an update."""
     rows = -(-settings.batch.update_size(world_size) // world_size)
     rows = min(rows, settings.batch.per_device_batch_size or rows)
+    if lengths.pair:
+        # A pair is never parted, so it takes an example's place.
+        size = lengths.pair[not sizes.shares_prefixes]
+        of_pair = (
+            None if "orpo" in settings.objective.losses else lengths.supervised and 2 * lengths.supervised
+        )
+        lengths = dataclasses.replace(lengths, longest=size, row=size, supervised=of_pair)
     supervised = lengths.supervised and rows * lengths.supervised
     if not sizes.shares_prefixes or settings.optimizer.neftune_noise_alpha:
         return Workload(lengths.longest, rows * lengths.row, most_supervised=supervised)

@@ -4,7 +4,7 @@ import json
 import math
 import shlex
 
-from qlora_dist.config.settings import FLAGS, Settings
+from qlora_dist.config.settings import Settings
 from qlora_dist.planning.advice import Forecast, Hardware, Verdict
 from qlora_dist.planning.choose import USABLE_SHARE
 from qlora_dist.planning.duration import Duration
@@ -113,15 +113,19 @@ def _summary(verdict: Verdict) -> str:
 
 
 def command_line(settings: Settings, hardware: Hardware) -> str:
-    """The whole `sft` command, with every setting that isn't its default."""
-    words = ["qlora-dist", "sft"]
+    """The whole training command, with every setting that isn't its default."""
+    objective = settings.objective.objective
+    defaults = Settings.from_flat({"base_model": "", "dataset": "\0", "objective": objective}).to_flat()
+    if settings.adapter.trains_every_weight and objective != "sft":
+        del defaults["learning_rate"]
+    words = ["qlora-dist", objective]
     if hardware.ranks > 1:
         nodes = hardware.ranks // hardware.ranks_per_node
         meeting = ["--nnodes", str(nodes), "--rdzv_backend", "c10d", "--rdzv_endpoint", "FIRST_NODE:29500"]
         words = ["torchrun", *(meeting if nodes > 1 else ["--standalone"])]
-        words += ["--nproc_per_node", str(hardware.ranks_per_node), "-m", "qlora_dist.sft"]
+        words += ["--nproc_per_node", str(hardware.ranks_per_node), "-m", f"qlora_dist.{objective}"]
     for name, value in settings.to_flat().items():
-        if value != FLAGS[name].default:
+        if name not in defaults or value != defaults[name]:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
     return shlex.join(words)

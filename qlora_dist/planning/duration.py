@@ -65,6 +65,8 @@ class Work:
     """Of an example."""
     updates: int | None
     assumption: str | None
+    more_passes: float = 0.0
+    """Forward passes with no backward one: the reference's, and that for KTO's baseline."""
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,14 @@ class Duration:
 def estimate_duration(sizes: ModelSizes, choices: Choices, work: Work, rate: Rate, ranks: int) -> Duration:
     blocks = len(sizes.blocks)
     # A forward pass, and one for the input's gradient. A trained weight's gradient takes a third.
-    passes = 3 if sizes.trains_every_weight else 2
+    passes = (3 if sizes.trains_every_weight else 2) + work.more_passes
     recomputed = choices.recomputed_blocks / blocks
     forward = 2 * sizes.active_block_weights * work.tokens
     attention = 2 * blocks * sizes.width * work.length * work.tokens
     head = 2 * sizes.vocabulary * sizes.width * work.supervised
-    operations = (passes + recomputed) * forward + (3 + recomputed) * attention + passes * head
+    operations = (
+        (passes + recomputed) * forward + (3 + work.more_passes + recomputed) * attention + passes * head
+    )
     update = (operations / ranks / rate.highest, operations / ranks / rate.lowest)
     whole = (update[0] * work.updates, update[1] * work.updates) if work.updates else None
     assumptions = [rate.assumption, *filter(None, [work.assumption])]

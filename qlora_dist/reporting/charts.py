@@ -47,9 +47,19 @@ def draw_charts(
             "marker": {"color": colour},
         }
 
+    preference = {}
+    if any("rewards/accuracies" in line for line in metrics):
+        for title, key in (("Accuracy", "rewards/accuracies"), ("Margin", "rewards/margins")):
+            preference[title] = over_updates(
+                curve(key, "training"), curve(f"eval_{key}", "held out", _ORANGE)
+            )
+        preference["Rewards"] = over_updates(
+            curve("rewards/chosen", "chosen"), curve("rewards/rejected", "rejected", _GREY)
+        )
     return {
         "Loss": over_updates(curve("loss", "training"), curve("eval_loss", "held out", _ORANGE)),
         **{f"Held-out {name}": over_updates(curve(f"eval_{name}", "held out", _ORANGE)) for name in scores},
+        **preference,
         "Learning rate": over_updates(
             curve("learning_rate", "learning rate"), tickformat=".1e", rangemode="tozero"
         ),

@@ -50,14 +50,14 @@ def model_card(
         base_model=None if is_local else base,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
-        tags=["qlora-dist", "sft", *(["lora"] if is_adapter else [])],
+        tags=["qlora-dist", result.objective, *(["lora"] if is_adapter else [])],
     )
     sources = [_public_name(source.path) for source in parse_sources(settings.data.dataset, "dataset")]
     flags = {name: value for name, value in settings.result_defining().items() if value not in (None, False)}
     if "init_adapter" in flags:
         flags["init_adapter"] = _public_name(flags["init_adapter"])
     figures = {
-        "examples": f"{examples:,}",
+        **({"pairs": f"{examples // 2:,}"} if result.objective == "dpo" else {"examples": f"{examples:,}"}),
         "updates": f"{result.steps:,}",
         "tokens": f"{result.tokens:,}",
         "mean training loss": _loss(result.train_loss),

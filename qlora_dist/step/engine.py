@@ -62,6 +62,7 @@ class StepEngine:
     seed: int = 0
     noise_alpha: float = 0.0
     has_dropout: bool = False
+    turns_dropout_off: bool = False
 
     def accumulate(
         self, store: TokenStore, indices: Sequence[int], step: int, loss_scale: float, pause: Pause
@@ -71,6 +72,8 @@ class StepEngine:
         groups = self._prepared(store, indices, step, pause)
         denominators = self.objective.denominators(groups)
         self.scorer.train()
+        if self.turns_dropout_off:
+            self.scorer.model.eval()
         # Dropout then depends on nothing that came before, so a checkpoint needs no generator's state.
         torch.manual_seed(derive_seed(self.seed, step, ranks.rank))
         parts = [[groups[position] for position in part] for part in self._own_parts(groups)]

@@ -90,8 +90,8 @@ def conclude(settings: Settings, table: SweepTable) -> int:
     return table.exit_code
 
 
-def _check(trial: Trial, ranks: Ranks, listener: StopListener, config_file: str | None) -> str | None:
-    """Returns what tells its held-out tokens from others'. Its warnings come when it runs."""
+def _check(trial: Trial, ranks: Ranks, listener: StopListener, config_file: str | None) -> str:
+    """Returns what tells its held-out loss from others'. Its warnings come when it runs."""
     with only_errors(), open_session(trial.settings, ranks, listener, config_file) as session:
         try:
             _, data, _ = prepare_run(trial.settings, session)
@@ -99,7 +99,7 @@ def _check(trial: Trial, ranks: Ranks, listener: StopListener, config_file: str 
             raise InputError(f"In the trial {trial.name}: {error.cause}", error.fix) from None
     listener.forget(session.folder.path)
     _refuse_unjudged(trial, has_eval=data.examples.eval is not None)
-    return data.examples.eval_fingerprint
+    return f"{data.examples.eval_fingerprint} {trial.settings.objective}"
 
 
 def _refuse_unjudged(trial: Trial, *, has_eval: bool) -> None:

@@ -85,7 +85,7 @@ class SweepTable:
         if name == "loss" and not self.is_one_test:
             lines.append(
                 "The trials' losses are of different tokens or objectives, so the lowest need not be the best."
-                " Compare them by a score, with --eval_metric and --metric_for_best_model."
+                " Compare them by a score or by rewards/accuracies, with --metric_for_best_model."
             )
         so_far = " so far" if len(self.results) < len(self.trials) or self.stop_reason else ""
         value = _figures(self.results[self.best])[name]

@@ -16,7 +16,8 @@ from qlora_dist.model.adapters.lora import trainable_tensors
 from qlora_dist.model.traits import has_own_dropout
 from qlora_dist.model.weights.kept import KeptBase
 from qlora_dist.model.weights.save import tokenizer_files
-from qlora_dist.objectives.sft import SupervisedFineTuning
+from qlora_dist.objectives.factory import make_objective
+from qlora_dist.objectives.reference import REFERENCE_FILE
 from qlora_dist.parallel.factory import make_strategy
 from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
@@ -30,8 +31,9 @@ from qlora_dist.training.evaluation.standing import Standing
 from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan
 from qlora_dist.training.results.weights import ModelWriter
 from qlora_dist.training.session import Session
+from qlora_dist.training.start.reference import complete_reference, recall_reference
 from qlora_dist.training.trackers import Trackers
-from qlora_dist.training.trainer import Trainer
+from qlora_dist.training.trainer import Trainer, read_unlogged_figures
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +63,6 @@ def build_trainer(
     trainable = trainable_tensors(blueprint.model)
     strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))
     held_bytes = confirm_layout(scorer, strategy)
-    if run.resume.checkpoint:
-        resume.restore(run.resume.checkpoint, strategy, trainable, blueprint.bare)
     if not choices.lean:
         reuse_freed_memory()
         # Not where units are gathered: each large buffer would leave a hole of its size.
@@ -70,15 +70,22 @@ def build_trainer(
             grow_heap_in_huge_pages()
 
     has_dropout = settings.adapter.lora_dropout > 0 or has_own_dropout(model.source.config)
+    turns_dropout_off = has_dropout and settings.objective.objective != "sft"
+    if turns_dropout_off:
+        logger.warning(
+            "Dropout is off in a preference run, as in TRL: its noise would drown the answers' margins."
+        )
+    reference = recall_reference(run, session)
     engine = StepEngine(
         scorer,
         strategy,
-        SupervisedFineTuning(),
+        make_objective(settings, reference, model.source.context_length),
         run.step.limit,
         choices.head_chunk_tokens,
         seed=settings.optimizer.seed,
         noise_alpha=settings.optimizer.neftune_noise_alpha or 0.0,
-        has_dropout=has_dropout,
+        has_dropout=has_dropout and not turns_dropout_off,
+        turns_dropout_off=turns_dropout_off,
     )
     checkpoints = CheckpointWriter(
         session.folder,
@@ -94,7 +101,13 @@ def build_trainer(
         checkpoints.constant_files |= tokenizer_files(model.source.tokenizer, template)
     if blueprint.lora_config:
         checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(blueprint.lora_config)
-    progress = _progress_on_this_layout(run, session.ranks.world_size, has_dropout)
+    counted = reference.seconds if run.resume.checkpoint else 0.0
+    if settings.objective.needs_reference:
+        checkpoints.constant_files[REFERENCE_FILE] = complete_reference(reference, engine, data, run, session)
+    if run.resume.checkpoint:
+        resume.restore(run.resume.checkpoint, strategy, trainable, blueprint.bare)
+    progress = _progress_on_this_layout(run, session.ranks.world_size, engine.has_dropout)
+    progress.train_seconds += reference.seconds - counted
     scheduler = run.optimizer.make_scheduler(strategy.optimizer, progress.step)
     writer = ModelWriter(model, data, run, strategy, trainable)
     evaluator = Evaluator(
@@ -122,6 +135,7 @@ def build_trainer(
         ),
         metrics=metrics,
         checkpoints=checkpoints,
+        unlogged_figures=read_unlogged_figures(run.resume.checkpoint),
         base_weight_bytes=held_bytes[session.ranks.rank],
     )
 

@@ -56,6 +56,8 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     first_adapter = open_first_adapter(settings)
     settle_tokenizer(source, settings, first_adapter)
     lengths, examples = _find_lengths(settings, source)
+    if settings.objective.objective == "dpo" and settings.data.max_length:
+        lengths = dataclasses.replace(lengths, pair=(2 * lengths.longest, 2 * lengths.longest))
     # The cards that lack this kernel are those that lack bfloat16.
     has_varlen = not hardware.on_cpu and typed.model.dtype == fastest_dtype == "bfloat16"
 
@@ -99,20 +101,31 @@ def _average_update(
     fixed = settings.optimizer.max_steps if settings.optimizer.max_steps > 0 else None
     if examples is None:
         full = "every example fills --max_length and is all supervised; a local --dataset tells more"
-        return Work(size * lengths.row, size * lengths.row, lengths.row, fixed, full)
+        tokens = size * lengths.row * (2 if lengths.pair else 1)
+        return Work(tokens, tokens, lengths.row, fixed, full, _more_passes(settings, epochs=1))
     store, scale = examples
     groups = int((~store.continues).sum())
     rows = scale * (store.lengths.sum() / lengths.row if settings.data.packing else groups)
     per_epoch = math.ceil(rows / size)
     share = scale / per_epoch  # Of the store, in one update.
     saved = max(0, share * len(store) - ranks) * lengths.prefix if shares else 0
+    if store.has_pairs and shares:
+        prompts = (store.lengths - store.supervised)[::2] - lengths.prefix
+        saved += share * max(0, prompts.sum())
+    updates = Cadence.of(settings, per_epoch, has_eval=False).total_steps
     return Work(
+        more_passes=_more_passes(settings, updates / per_epoch),
         tokens=float(max(share * store.lengths.sum() - saved, store.lengths.mean())),
         supervised=float(share * store.supervised.sum()),
         length=float(store.lengths.mean()),
-        updates=Cadence.of(settings, per_epoch, has_eval=False).total_steps,
+        updates=updates,
         assumption=None if scale == 1 else f"the first {_SAMPLED_ROWS} rows of each source are typical",
     )
+
+
+def _more_passes(settings: Settings, epochs: float) -> float:
+    has_baseline = "kto" in settings.objective.losses
+    return settings.objective.needs_reference * (1 + has_baseline) / max(1, epochs) + has_baseline
 
 
 def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
@@ -134,12 +147,12 @@ def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
 
 def _find_lengths(settings: Settings, source: ModelSource) -> tuple[Lengths, _Examples | None]:
     if not (length := settings.data.max_length):
-        data = _tokenise(settings.data, source)
+        data = _tokenise(settings.data, source, settings.objective.objective)
         pack_to = data.max_length if settings.data.packing else None
         return Lengths.of([data.train, data.eval], pack_to), _Examples(data.train, 1)
     refuse_beyond_context(length, source.context_length)
     try:
-        sample = _sample(settings.data, source)
+        sample = _sample(settings.data, source, settings.objective.objective)
     except InputError as error:
         if settings.data.dataset != NO_DATASET:
             logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")
@@ -149,7 +162,7 @@ def _find_lengths(settings: Settings, source: ModelSource) -> tuple[Lengths, _Ex
     ), sample
 
 
-def _sample(settings: DataSettings, source: ModelSource) -> _Examples:
+def _sample(settings: DataSettings, source: ModelSource, objective: str) -> _Examples:
     """The first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
     specs = parse_sources(settings.dataset, "dataset")
     sources: list[str | dict[str, object]] = []
@@ -162,14 +175,14 @@ def _sample(settings: DataSettings, source: ModelSource) -> _Examples:
         few = dataclasses.replace(
             settings, dataset=sources, eval_dataset=None, eval_fraction=0.0, cache_dir=cache
         )
-        data = _tokenise(few, source)
+        data = _tokenise(few, source, objective)
     rows = 0.0
     for spec, plan in zip(specs, data.sources, strict=True):
         rows += spec.weight * sum(1 for _ in dataclasses.replace(plan.source, spec=spec).rows(plan.options))
     return _Examples(data.train, rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"])
 
 
-def _tokenise(settings: DataSettings, source: ModelSource) -> PreparedData:
+def _tokenise(settings: DataSettings, source: ModelSource, objective: str) -> PreparedData:
     return prepare_data(
         settings,
         source.tokenizer,
@@ -177,5 +190,6 @@ def _tokenise(settings: DataSettings, source: ModelSource) -> PreparedData:
         vocab_size=source.vocab_size,
         start_date=datetime.date.today(),
         show_progress=shows_bars(),
+        objective=objective,
         for_training=False,
     )

@@ -15,6 +15,7 @@ from qlora_dist.checkpoint.outputs import final
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.written import MODEL_FILES
 from qlora_dist.config.settings import Settings
+from qlora_dist.objectives.rewards import find_collapse
 from qlora_dist.planning.leaner import explain_out_of_memory
 from qlora_dist.reporting.report import REPORT_FILE
 from qlora_dist.reporting.result import RunResult, Status
@@ -27,6 +28,7 @@ from qlora_dist.training.factory import build_trainer
 from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan, prepare_run
 from qlora_dist.training.results import files, samples
 from qlora_dist.training.results.summary import (
+    describe_preference,
     evaluation_after,
     gather_result,
     make_report,
@@ -84,7 +86,7 @@ def run_in_session(settings: Settings, session: Session, callbacks: Sequence[Tra
             run_warnings = warn_of_a_worse_end(result, standing, run.settings)
             if folder.is_writer:
                 report = make_report(result, progress, scores, model, data, run, folder.path)
-                report.run_warnings.extend(run_warnings)
+                report.run_warnings.extend([*run_warnings, *filter(None, [find_collapse(report.metrics)])])
                 if result.status in ("finished", "failed_gate"):
                     report.data_warnings.extend(files.check_tokenizer(model, data, folder.path))
                 files.write_report(report, folder.path)
@@ -102,7 +104,7 @@ def run_in_session(settings: Settings, session: Session, callbacks: Sequence[Tra
     if (folder.path / REPORT_FILE).exists():
         logger.info(f"The report is {folder.path / REPORT_FILE}")
     session.ranks.barrier()  # The writer's files are whole by now.
-    return Ending(result.found_in(folder.path), last_lines)
+    return Ending(result.found_in(folder.path), describe_preference(result) + last_lines)
 
 
 def _train(

@@ -75,6 +75,8 @@ class RunPlan:
     step: StepPlan
     optimizer: OptimizerPlan
     arguments: RunArguments
+    loads_first_weights: bool
+    """Whether the model, until a checkpoint is restored, is the one that the run started from."""
 
     @property
     def progress(self) -> Progress:
@@ -92,10 +94,18 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
         resume = reopen(resume, session.folder)
     refuse_moving_inputs(session.folder, resume, settings)
     own_adapter = resume.own_adapter(session.folder)
+    first = settings.adapter.init_adapter
+    if (
+        resume.is_extended
+        and settings.objective.needs_reference
+        and first
+        and all(ranks.gather(adapter_digest(Path(first))))
+    ):
+        own_adapter = None  # The reference may have more to score.
     first_adapter = open_first_adapter(settings, own_adapter)
     settings, source = fill_in_settings(settings, resume, first_adapter, ranks)
     refuse_unsupported(settings, strategy)
-    checks.refuse_unknown_figure(settings, ())
+    checks.refuse_unknown_figure(settings)
     if settings.run.push_to_hub and ranks.rank == 0:
         claim_repository(settings.run)
 
@@ -147,7 +157,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     resume.refuse_other_rows(blueprint.lora_config and blueprint.lora_config.trainable_token_indices)
     if resume.is_extended:
         check_extension(settings, resume, cadence, optimizer)
-    run = RunPlan(settings, resume, record, cadence, step, optimizer, arguments)
+    run = RunPlan(settings, resume, record, cadence, step, optimizer, arguments, not is_settled)
     return model, DataPlan(examples, schedule, samples, exam, decoding), run
 
 
@@ -189,11 +199,13 @@ def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, rank
             vocab_size=source.vocab_size,
             start_date=date,
             show_progress=shows_bars(),
+            objective=settings.objective.objective,
         )
     _refuse_disagreement(ranks, "data", (data.fingerprint, data.eval_fingerprint))
     checks.refuse_idle_flags(settings, has_eval=data.eval is not None)
     logger.info(describe(data, source.tokenizer))
     warn_about_unused_tokens(source, data.train)
+    checks.warn_of_unequal_classes(settings, data.train)
     return data
 
 

@@ -82,6 +82,7 @@ def describe_run(
         **vars(settings.model),
         **vars(settings.adapter),
         **vars(optimizer),
+        **{name: value for name, value in vars(settings.objective).items() if value is not None},
         **{name: getattr(args, name) for name in given},
         "num_epochs": cadence.total_steps / cadence.steps_per_epoch,
         "global_batch_size": settings.batch.update_size(launch.world_size()),

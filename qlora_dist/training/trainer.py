@@ -1,9 +1,12 @@
 """The loop of updates."""
 
+import json
 import logging
 import math
+import statistics
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -12,10 +15,12 @@ from qlora_dist.checkpoint.stored import checkpoint_name
 from qlora_dist.checkpoint.write import CheckpointWriter
 from qlora_dist.model.fast.speedups import recompute_blocks
 from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.objectives.rewards import find_collapse
 from qlora_dist.planning.leaner import leaner_step
 from qlora_dist.planning.step_plan import StepPlan
 from qlora_dist.reporting.console import ProgressDisplay
 from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
+from qlora_dist.runtime.files import json_bytes
 from qlora_dist.step.engine import RetryableOutOfMemory, StepEngine
 from qlora_dist.step.loss_scale import LossScale
 from qlora_dist.training.cadence import Cadence
@@ -28,6 +33,7 @@ from qlora_dist.training.trackers import Trackers
 logger = logging.getLogger(__name__)
 
 _MOST_FAILURES_IN_A_ROW = 5
+_UNLOGGED_FILE = "unlogged.json"
 
 
 class Diverged(Exception):
@@ -50,6 +56,9 @@ class Trainer:
     checkpoints: CheckpointWriter
     base_weight_bytes: int
     """What this rank holds."""
+    unlogged_figures: list[dict[str, float]]
+    """The objective's, of each update since the last line."""
+    _has_warned_of_collapse: bool = False
     _timed_save_is_due: bool = False
     _callback_ends_run: bool = False
     _update_seconds: float = 0.0
@@ -116,6 +125,7 @@ class Trainer:
         mean_loss = means.pop("loss")
         tokens = int(store.lengths[indices].sum())
         self.progress.count_update(mean_loss, tokens)
+        self.unlogged_figures += [means] if means and math.isfinite(mean_loss) else []
         self._update_seconds = time.monotonic() - started
         self._unlogged_tokens += tokens
         self._unlogged_seconds += self._update_seconds
@@ -146,6 +156,8 @@ class Trainer:
         files = {METRICS_FILE: self.metrics.content()}
         if self.data.examples.eval is not None:
             files[STANDING_FILE] = self.evaluator.standing.to_bytes()
+        if self.unlogged_figures:
+            files[_UNLOGGED_FILE] = json_bytes(self.unlogged_figures)
         path = self.checkpoints.save(progress, files)
         self.evaluator.forget_unneeded_weights()
         self._saved_step = progress.step
@@ -231,14 +243,27 @@ class Trainer:
             "tokens_per_s": self._unlogged_tokens / self._unlogged_seconds,
             "peak_memory_bytes": self.session.ranks.device.peak_memory,
         }
+        for name in dict.fromkeys(name for means in self.unlogged_figures for name in means):
+            line[name] = statistics.fmean(means[name] for means in self.unlogged_figures if name in means)
+        self.unlogged_figures = []
         self.progress.unlogged_losses = []
         self._unlogged_tokens = 0
         self._unlogged_seconds = 0.0
         self.metrics.append(line)
         self.trackers.log(line)
+        lines = self.trackers.state.log_history
+        if not self._has_warned_of_collapse and (warning := find_collapse(lines[:2] + lines[2:][-8:])):
+            self._has_warned_of_collapse = True
+            logger.warning(warning)
         return line
 
     def _count_time(self) -> None:
         now = time.monotonic()
         self.progress.train_seconds += now - self._clock
         self._clock = now
+
+
+def read_unlogged_figures(checkpoint: Path | None) -> list[dict[str, float]]:
+    return (
+        json.loads(path.read_bytes()) if checkpoint and (path := checkpoint / _UNLOGGED_FILE).exists() else []
+    )

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from qlora_dist.objectives import factory
 from qlora_dist.objectives.base import Group, Objective
-from qlora_dist.training import factory
 from tests import reference as plain
 from tests.ranks import train
 

@@ -31,6 +31,11 @@ RENAMED = {
         "chat_template": "chat_template_path chat_template_jinja",
         "cache_dir": "dataset_prepared_path",
         "run_name": "wandb_name",
+        "beta": "rl_beta dpo_beta pref_beta orpo_alpha",
+        "loss_type": "pref_loss dpo_loss_type",
+        "label_smoothing": "dpo_label_smoothing",
+        "desirable_weight": "kto_desirable_weight kto_chosen_weight",
+        "undesirable_weight": "kto_undesirable_weight kto_rejected_weight",
         "hub_private_repo": "hub_private",
     }.items()
     for name in names.split()
@@ -53,6 +58,7 @@ NO_EFFECT = """
     per_device_eval_batch_size eval_batch_size eval_accumulation_steps eval_sample_packing eval_packing
     eval_table_size eval_max_new_tokens save_safetensors save_first_step hub_strategy auto_resume_from_checkpoints
     loss_watchdog_* model_type tokenizer_type is_*_derived_model lora_fan_in_fan_out do_eval
+    precompute_ref_*
 """.split()  # noqa: SIM905
 
 # For each key, the values with which the other trainer does what happens here.
@@ -65,7 +71,11 @@ ALREADY_SO: dict[str, tuple[object, ...]] = {
     "stage": ("sft",),
     "rl": (False, "none"),
     "do_train": (True,),
-    "loss_type": ("nll", "chunked_nll"),
+    "disable_dropout": (True,),
+    "sync_ref_model": (False,),
+    "use_weighting": (False,),
+    "f_divergence_type": ("reverse_kl",),
+    "reference_free": (False,),
     "label_smoothing_factor": (0,),
     "average_tokens_across_devices": (True,),
     "group_by_length": (False,),
@@ -89,9 +99,9 @@ ALREADY_SO: dict[str, tuple[object, ...]] = {
 }
 
 _LEARN_PROMPTS = "Use --completion_only false, which learns the prompts too."
-_ONLY_SFT = (
-    "Only supervised fine-tuning is done here. Without this key the run would be one, which is not what the"
-    " config asks for: use another trainer for it, such as TRL."
+_BY_COMMAND = (
+    "The command says what is trained: sft, kto, or dpo, whose --loss_type also has ipo, orpo and simpo. Run that one"
+    " and remove this key. sft alone is not what the config asks for, and reward models, PPO and GRPO aren't here."
 )
 _ON_CPU = "Remove it, and set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU."
 _IN_SOURCE = "Move it into the source: --dataset '{path: NAME, %s}'. Without it other rows are trained on."
@@ -104,9 +114,13 @@ ADVICE = {
     "train_on_inputs": _LEARN_PROMPTS,
     "train_on_prompt": _LEARN_PROMPTS,
     "mask_history": "Give the earlier answers `weight: 0` in the data. Without that every answer is learned.",
-    "rl": _ONLY_SFT,
-    "stage": _ONLY_SFT,
-    "reward_model": _ONLY_SFT,
+    "rl": _BY_COMMAND,
+    "stage": _BY_COMMAND,
+    "reward_model": _BY_COMMAND,
+    "reference_free": "Use --loss_type simpo or orpo, which need no reference.",
+    "rpo_alpha": "Use --loss_type sigmoid,sft --loss_weights [1,ALPHA].",
+    "pref_ftx": "Use --loss_type sigmoid,sft --loss_weights [1,FTX].",
+    "ref_model": "Remove it if it is the model that the run starts from: that is always the reference.",
     "lora_target_linear": "Use --lora_targets all-linear, the default, in place of any list of modules.",
     "template": "Remove it if the model's own chat template is that one. If not, give it as --chat_template:"
     " another template changes what is trained.",

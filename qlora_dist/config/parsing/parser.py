@@ -32,6 +32,8 @@ class ParsedSettings:
     notes: list[str]
     """What was overridden, for the log."""
     config_file: str | None = None
+    given: frozenset[str] = frozenset()
+    """The flags that are not left to a default."""
 
 
 def parse_settings(
@@ -51,11 +53,7 @@ def parse_settings(
     flags = Flags(command, description, [ConfigFlags, *([extra] if extra else []), *PARTS.values()])
     faults = Faults()
     given = flags.read_argv(argv, faults) | flags.read_mapping(overrides or {}, " in --grid", faults)
-    settings, values, notes = _resolve(flags, given, "the command line", defaults or {}, faults)
-    if values.get("print_config"):
-        print(settings.to_yaml(), end="")
-        raise SystemExit(0)
-    return ParsedSettings(settings, build_part(extra, values) if extra else None, notes, values.get("config"))
+    return _resolve(flags, given, "the command line", extra, defaults or {}, faults)
 
 
 def settings_from_keywords(
@@ -69,8 +67,7 @@ def settings_from_keywords(
     flags = Flags(command, "", [ConfigFlags, *([extra] if extra else []), *PARTS.values()])
     faults = Faults()
     given = flags.read_mapping(_plain(keywords), "", faults)
-    settings, values, notes = _resolve(flags, given, "the call", defaults or {}, faults)
-    return ParsedSettings(settings, build_part(extra, values) if extra else None, notes, values.get("config"))
+    return _resolve(flags, given | {"print_config": None}, "the call", extra, defaults or {}, faults)
 
 
 def parts_from_keywords(keywords: Mapping[str, object], command: str, parts: Sequence[type]) -> list[Any]:
@@ -93,8 +90,13 @@ def _plain(value: object) -> Any:
 
 
 def _resolve(
-    flags: Flags, given: Mapping[str, object], origin: str, defaults: Mapping[str, object], faults: Faults
-) -> tuple[Settings, dict[str, Any], list[str]]:
+    flags: Flags,
+    given: Mapping[str, object],
+    origin: str,
+    extra: type | None,
+    defaults: Mapping[str, object],
+    faults: Faults,
+) -> ParsedSettings:
     layers = [(origin, given)]
     if path := str(given.get("config") or ""):
         try:
@@ -113,8 +115,16 @@ def _resolve(
     layers.insert(0, ("the launcher's config", launcher))
     values, notes = _merge(layers)
     notes += _drop_superseded(values, asked)
+    names = frozenset(values)
     values = {**defaults, **values}
-    return faults.build(Settings.from_flat, values, {"base_model": "-", "dataset": "-"}), values, notes
+    required = {"base_model": "-", "dataset": "-", "objective": values.get("objective", "sft")}
+    settings = faults.build(Settings.from_flat, values, required)
+    if values.get("print_config"):
+        print(settings.to_yaml(), end="")
+        raise SystemExit(0)
+    return ParsedSettings(
+        settings, build_part(extra, values) if extra else None, notes, values.get("config"), names
+    )
 
 
 def _merge(layers: Sequence[tuple[str, Mapping[str, object]]]) -> tuple[dict[str, Any], list[str]]:

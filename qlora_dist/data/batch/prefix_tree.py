@@ -68,6 +68,11 @@ def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int
     return order, overlaps
 
 
+def distinct_tokens(sequences: Sequence[np.ndarray]) -> int:
+    """How many tokens the tree of these sequences has."""
+    return len(sequences[0]) if len(sequences) == 1 else sum(map(len, PrefixTree.of(sequences).tokens))
+
+
 def common_prefix(sequences: Sequence[np.ndarray]) -> int:
     """How many leading tokens all sequences share, if that is worth sharing."""
     least = min(sort_by_prefix(sequences)[1][1:], default=0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qlora_dist.data.batch.prefix_tree import SHORTEST_SHARED, sort_by_prefix
+from qlora_dist.data.batch.prefix_tree import SHORTEST_SHARED, distinct_tokens, sort_by_prefix
 
 # What a round of micro-batches costs beside its tokens, in tokens.
 _ROUND_COST = 64
@@ -57,7 +57,12 @@ def split_update(
     common = common if common >= SHORTEST_SHARED else 0
     limit = MicroBatchLimit(limit.tokens - common, limit.examples, limit.padded)
     singles = [
-        _Load((position,), sum(map(len, group)) - common, len(group), max(map(len, group)))
+        _Load(
+            (position,),
+            (distinct_tokens(group) if share else sum(map(len, group))) - common,
+            len(group),
+            max(map(len, group)),
+        )
         for position, group in enumerate(groups)
     ]
     candidates = [singles]

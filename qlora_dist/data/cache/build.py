@@ -15,6 +15,7 @@ from tqdm import tqdm
 from qlora_dist.data.cache.selection import apply_weight, hold_out
 from qlora_dist.data.cache.store import IDS_FILE, INDEX, MASK_FILE, fingerprint
 from qlora_dist.data.cache.workers import map_in_workers, worker_count
+from qlora_dist.data.preference_summary import summarise_preferences
 from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
 from qlora_dist.data.render.convert import Chunk, Converted, Converter
@@ -87,7 +88,13 @@ class Build:
             )
         # A weight's repeats are on purpose, so duplicates are counted before them.
         digests = np.concatenate([index["digest"] for index in training])
+        if self.training[0].converter.objective == "dpo":
+            digests = digests[::2] ^ digests[1::2]  # An answer may well be in several pairs.
         record["train"]["duplicates"] = len(digests) - len(np.unique(digests))
+        if (objective := self.training[0].converter.objective) != "sft":
+            record["train"]["preferences"] = summarise_preferences(
+                train, folder, are_pairs=objective == "dpo"
+            )
         (folder / RECORD_FILE).write_text(json.dumps(record))
 
     def _tokenise(self, folder: Path) -> list[_Tokenised]:

@@ -17,7 +17,8 @@ INDEX = np.dtype(
         ("supervised", np.int64),
         ("row", np.int64),  # counted within its source; the pieces of a split row share it
         ("digest", np.uint64),  # of the ids and the mask
-        ("continues", bool),  # it is of the same conversation as the example before it
+        ("continues", bool),  # it is of the same conversation or pair as the example before it
+        ("is_bad", bool),  # in preference data: the rejected answer of a pair, or one labelled bad
         ("source", np.int32),  # the training sources come first, then the held-out ones
     ]
 )
@@ -39,7 +40,13 @@ class TokenStore:
         self.supervised: np.ndarray = np.array(index["supervised"])
         # Under --exact_context a conversation may be several examples in a row. True for all but its first.
         self.continues: np.ndarray = np.array(index["continues"])
+        self.is_bad: np.ndarray = np.array(index["is_bad"])
         self.origins: np.ndarray = index[["source", "row"]]
+
+    @property
+    def has_pairs(self) -> bool:
+        """Then each chosen example is followed by its rejected one."""
+        return bool((self.continues & self.is_bad).any())
 
     def __len__(self) -> int:
         return len(self.lengths)

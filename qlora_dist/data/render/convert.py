@@ -1,7 +1,9 @@
 """Turns a chunk of rows into examples that fit the length limit. This is the work that workers share."""
 
+import dataclasses
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import xxhash
 
 from qlora_dist.data.cache.store import INDEX
 from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.render.pairs import drop_broken_pairs
 from qlora_dist.data.render.prompt_format import Formatter
 from qlora_dist.data.render.serving import Specimen, pick_specimens
 from qlora_dist.data.render.token_rows import read_token_row
@@ -44,36 +47,73 @@ class Converter:
     length_limit: int | None
     overlong: str | None
     vocab_size: int
+    objective: str = "sft"
 
     def __call__(self, chunk: Chunk) -> Converted:
         counts = Counter(rows=len(chunk.rows))
         examples: list[Any] = []
         positions: list[int] = []
+        are_bad: list[bool] = []
         bad_rows = []
         plan = chunk.plan
-        accounts = Accounts(plan.shape, self.formatter.format.hints, plan.label_is_class, counts)
+        hints = self.formatter.format.hints
+        if plan.preferences:
+            hints = dataclasses.replace(hints, ignored=hints.ignored.union(plan.preferences.grading))
+        # For a row's first side and its second, so that a pair is counted once.
+        accounts = [Accounts(plan.shape, hints, plan.label_is_class, Counter()) for _ in range(2)]
         for position, row in enumerate(chunk.rows):
             try:
-                examples += self._examples(row, plan, accounts, counts)
-                positions += [position] * (len(examples) - len(positions))
+                if isinstance(row.values, BadRow):
+                    raise row.values
+                if plan.preferences:
+                    own, verdicts = self._sides(row.values, plan, accounts)
+                else:
+                    own = self._examples(row.values, plan, accounts[0])
+                    verdicts = [False] * len(own)
             except BadRow as bad:
                 bad_rows.append((row.number, bad))
+                continue
+            examples += own
+            are_bad += verdicts
+            positions += [position] * len(own)
+        counts.update(accounts[0].counts | accounts[1].counts)
         counts["bad_rows"] = len(bad_rows)
-        has_text = chunk.plan.shape.kind != "token ids"
+        has_text = plan.shape.kind != "token ids"
         tokens = self._encode(examples, counts) if has_text else _joined(examples)
         specimens = pick_specimens(examples, tokens, self.formatter.vocabulary) if has_text else []
-        overlong = self.overlong or ("split" if chunk.plan.shape.kind == "plain text" else "truncate")
-        return Converted(
-            *_fit(tokens, positions, self.length_limit, overlong, counts), counts, bad_rows, specimens
-        )
+        overlong = self.overlong or ("split" if plan.shape.kind == "plain text" else "truncate")
+        if self.objective == "dpo":
+            tokens, kept = drop_broken_pairs(tokens, self.length_limit, overlong, counts)
+            positions, are_bad = list(compress(positions, kept)), list(compress(are_bad, kept))
+        ids, mask, index = _fit(tokens, positions, are_bad, self.length_limit, overlong, counts)
+        if self.objective == "kto":
+            index["continues"] = False  # A pair is two rows with a label each.
+        return Converted(ids, mask, index, counts, bad_rows, specimens)
+
+    def _sides(
+        self, values: dict[str, object], plan: FilePlan, accounts: list[Accounts]
+    ) -> tuple[list[Any], list[bool]]:
+        """An example for each of the row's answers, and whether it is a bad one; or none at all."""
+        preferences = plan.preferences
+        assert preferences
+        sides = preferences.split(values)
+        examples: list[Any] = []
+        for side, own_accounts in zip(sides, accounts, strict=False):
+            try:
+                examples += self._examples(side.row, plan, own_accounts)
+            except BadRow as bad:
+                if side is sides[0]:
+                    raise
+                cause = bad.cause.replace(repr(preferences.answer), repr(preferences.rejected))
+                raise BadRow(f"On the rejected side: {cause}", bad.fix) from None
+        return (examples, [not side.is_good for side in sides]) if len(examples) == len(sides) else ([], [])
 
     def _examples(
-        self, row: Row, plan: FilePlan, accounts: Accounts, counts: Counter[str]
+        self, values: dict[str, object], plan: FilePlan, accounts: Accounts
     ) -> list[MarkedText] | list[tuple[np.ndarray, np.ndarray]]:
-        if isinstance(row.values, BadRow):
-            raise row.values
         shape = plan.shape
-        if (ledger := accounts.open(row.values)) is None:
+        counts = accounts.counts
+        if (ledger := accounts.open(values)) is None:
             return []
         if shape.kind == "token ids":
             example = read_token_row(ledger, self.vocab_size, self.completion_only)
@@ -121,7 +161,12 @@ def _joined(examples: list[tuple[np.ndarray, np.ndarray]]) -> Tokens:
 
 
 def _fit(
-    tokens: Tokens, rows: list[int], limit: int | None, overlong: str, counts: Counter[str]
+    tokens: Tokens,
+    rows: list[int],
+    are_bad: list[bool],
+    limit: int | None,
+    overlong: str,
+    counts: Counter[str],
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Applies the length limit and drops what has nothing to learn. Returns ids, mask and index."""
     learned = np.concatenate([[0], tokens.mask.cumsum()])
@@ -129,12 +174,12 @@ def _fit(
     def supervised(start: int, end: int) -> int:
         return int(learned[end] - learned[min(start + 1, end)])
 
-    records: list[tuple[int, int, int, int, int, bool, int]] = []
+    records: list[tuple[int, int, int, int, int, bool, bool, int]] = []
     examples_of = Counter(rows)
     overlong_rows = set()
     keep = np.zeros(len(tokens.ids), bool)
     stored = end = 0
-    for row, length in zip(rows, tokens.lengths.tolist(), strict=True):
+    for row, is_bad, length in zip(rows, are_bad, tokens.lengths.tolist(), strict=True):
         start, end = end, end + length
         whole = supervised(start, end)
         if not whole:
@@ -151,9 +196,9 @@ def _fit(
             counts[overlong if pieces or overlong == "drop" else "answer_cut_away"] += 1
         for first, last in pieces:
             content = tokens.ids[first:last].tobytes() + tokens.mask[first + 1 : last].tobytes()
-            digest = xxhash.xxh3_64_intdigest(content)
+            digest = xxhash.xxh3_64_intdigest(content, seed=is_bad)
             continues = examples_of[row] > 1 and bool(records) and records[-1][3] == row
-            records.append((stored, last - first, supervised(first, last), row, digest, continues, 0))
+            records.append((stored, last - first, supervised(first, last), row, digest, continues, is_bad, 0))
             keep[first:last] = True
             stored += last - first
     counts["overlong"] += len(overlong_rows)

@@ -152,6 +152,13 @@ def _prompt_and_answer(ledger: Ledger, shape: Shape) -> list[Turn]:
     return turns
 
 
+def cell_messages(cell: object, column: str) -> list[dict[str, object]] | None:
+    """Returns the messages of a cell that holds one or several, also as JSON text. None for anything else."""
+    if not (_has_messages(cell, column) or _written_roles(cell)):
+        return None
+    return as_objects([cell] if isinstance(cell, dict) else cell, column)
+
+
 def _prompt_has_messages(cell: object, column: str) -> bool:
     # A transcript that ends in an answer asks for none: it is the text to judge or to sum up.
     if _written_roles(cell)[-1:] in (["user"], ["human"], ["tool"]):

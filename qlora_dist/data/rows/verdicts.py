@@ -30,6 +30,7 @@ _LABELS = {
     **dict.fromkeys(("label", "kto_tag", "desirable", "is_good", "thumbs_up", "is_correct"), True),
     **dict.fromkeys(("undesirable", "thumbs_down"), False),
 }
+LABEL_COLUMNS = tuple(_LABELS)
 # As anything but true or false, these hold an answer.
 _BOOLEAN_LABELS = {"chosen": True, "accepted": True, "preferred": True, "correct": True, "rejected": False}
 _BOOLEANS = {"true": True, "false": False}
@@ -117,8 +118,15 @@ def pairs_refusal(columns: Collection[str], cause: str, prompt: str | None) -> B
             f"or give --dataset_text_field {chosen} if it holds text."
         )
     return BadRow(
-        f"The data is preference pairs, a chosen and a rejected answer to one prompt: {cause}.", fix
+        f"The data is preference pairs, a chosen and a rejected answer to one prompt: {cause}.",
+        f"To learn from both, run dpo or kto. {fix}",
     )
+
+
+def says_good(column: str, value: object) -> bool | None:
+    """Reads a label that must judge its answer. None if it is no known spelling of good or bad."""
+    said = _truth(value, _TRUTHS | _WORDS | {"-1": False})
+    return None if said is None else said == VERDICT_COLUMNS.get(column, True)
 
 
 def _truth(value: object, spellings: Mapping[str, bool]) -> bool | None:

@@ -60,7 +60,8 @@ class CompiledBlocks:
         self, block: nn.Module, forwards: Sequence[Forward], args: Sequence[Tensor]
     ) -> str | None:
         # The compiler draws other dropout masks.
-        block.train(not self._has_dropout)
+        was_training = block.training
+        block.train(was_training and not self._has_dropout)
         try:
             # These hooks hide the passes from those of a recomputed block.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
@@ -71,7 +72,7 @@ class CompiledBlocks:
             logger.debug("Compiling failed:", exc_info=True)
             return f"a block doesn't compile ({type(error).__name__}: {error}".strip().splitlines()[0] + ")"
         finally:
-            block.train()
+            block.train(was_training)
         for name, rows in expected.items():
             error_size = (
                 ((found[name] - rows).norm(dim=1) / rows.norm(dim=1).clamp(min=1e-30)).median().item()

@@ -1,10 +1,11 @@
-"""Flags about evaluations that this run couldn't obey."""
+"""Flags about judging a run that it couldn't obey, or that don't suit its data."""
 
 import logging
-from collections.abc import Sequence
 
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.errors import InputError
+from qlora_dist.objectives.factory import figures_of
 from qlora_dist.training.cadence import Cadence
 
 logger = logging.getLogger(__name__)
@@ -28,10 +29,9 @@ def refuse_idle_flags(settings: Settings, *, has_eval: bool) -> None:
         )
 
 
-def refuse_unknown_figure(settings: Settings, measured: Sequence[str]) -> None:
-    """`measured` are the objective's own figures."""
+def refuse_unknown_figure(settings: Settings) -> None:
     evaluation = settings.evaluation
-    names = ["loss", *measured, *evaluation.metrics]
+    names = ["loss", *figures_of(settings), *evaluation.metrics]
     if evaluation.deciding_figure not in names:
         raise InputError(
             f"--metric_for_best_model {evaluation.metric_for_best_model} is no figure of this run.",
@@ -47,3 +47,17 @@ def warn_of_idle_patience(settings: Settings, cadence: Cadence) -> None:
                 f"With {count} evaluation(s) before its end, --early_stopping_patience {patience} can't stop this run."
                 "\nFix: Evaluate more often, with --eval_steps."
             )
+
+
+def warn_of_unequal_classes(settings: Settings, examples: TokenStore) -> None:
+    wanted = settings.objective
+    bad = int(examples.is_bad.sum())
+    good = len(examples) - bad
+    if not (wanted.desirable_weight and wanted.undesirable_weight and good and bad):
+        return
+    ratio = good * wanted.desirable_weight / (bad * wanted.undesirable_weight)
+    if not 0.5 <= ratio <= 2:
+        logger.warning(
+            f"With their weights, the {good:,} good answers count {ratio:.2g} times as much as the {bad:,} bad ones."
+            f"\nFix: To balance them, give --desirable_weight {wanted.desirable_weight / ratio:.2g}."
+        )

@@ -53,7 +53,7 @@ class Standing:
             return
         self.last = evaluation
         name = settings.deciding_figure
-        value = evaluation.figures[name]
+        value = evaluation.figures.get(name, math.nan)
         is_sound = math.isfinite(value) and evaluation.loss is not None
         if is_sound and (self.best is None or settings.is_better(value, self.best.figures[name])):
             self.best = evaluation

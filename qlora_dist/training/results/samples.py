@@ -26,9 +26,8 @@ def choose_samples(held_out: TokenStore | None, count: int, most_tokens: int) ->
     """The shortest of the first prompts. Side by side they take no more tokens than a micro-batch."""
     if held_out is None:
         return []
-    candidates = (
-        _first_turn(held_out[index]) for index in range(min(len(held_out), max(count, _CANDIDATES)))
-    )
+    firsts = np.flatnonzero(~held_out.is_bad)[: max(count, _CANDIDATES)].tolist()
+    candidates = (_first_turn(held_out[index]) for index in firsts)
     distinct = {tuple(sample.prompt): sample for sample in candidates}
     shortest = sorted(distinct.values(), key=lambda sample: len(sample.prompt))[:count]
     return [

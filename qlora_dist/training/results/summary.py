@@ -53,6 +53,7 @@ def gather_result(
         train_loss=progress.mean_loss,
         eval_loss=after.loss if after else progress.eval_loss,
         best_eval_loss=progress.best_eval_loss,
+        objective=run.settings.objective.objective,
         best_step=standing.best.step if standing.best else None,
         base_eval_loss=first.loss if first else None,
         base_metrics=first.metrics if first else {},
@@ -145,6 +146,20 @@ def show_scores(
     return Scores.of(
         data.exam, before, after.marks, notes, settings.evaluation, model.source.tokenizer.decode
     )
+
+
+def describe_preference(result: RunResult) -> list[str]:
+    """The held-out accuracy and margin of a preference run."""
+    figures = result.eval_metrics
+    if "rewards/accuracies" not in figures:
+        return []
+    what = (
+        "pairs the chosen answer has the higher reward"
+        if result.objective == "dpo"
+        else "answers the reward is on its label's side of the baseline"
+    )
+    margin = f" The mean margin is {figures['rewards/margins']:.3g}." if "rewards/margins" in figures else ""
+    return [f"Accuracy: in {figures['rewards/accuracies']:.1%} of the held-out {what}.{margin}"]
 
 
 def recall_scores(result: RunResult, settings: Settings) -> list[str]:

@@ -25,6 +25,7 @@ def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
         vocab_size=source.vocab_size,
         start_date=datetime.date.today(),
         show_progress=shows_bars(),
+        objective=settings.objective.objective,
     )
     warn_about_unused_tokens(source, data.train)
     return source, data
@@ -44,7 +45,7 @@ def check_ahead(settings: Settings, source: ModelSource, data: PreparedData) -> 
     if settings.parallel.strategy != "auto":
         refuse_unsupported(settings, settings.parallel.strategy)
     refuse_missing_trackers(settings.run.trackers)
-    checks.refuse_unknown_figure(settings, ())
+    checks.refuse_unknown_figure(settings)
     checks.refuse_idle_flags(settings, has_eval=data.eval is not None)
     if data.eval is not None and settings.evaluation.metrics:
         Exam.of(settings.evaluation, data, data.eval, source.tokenizer, {})

@@ -1,0 +1,214 @@
+"""A row of preference data as one or two rows of a prompt and an answer, each good or bad.
+
+Those are then read as sft reads any row, so an answer's tokens are the ones that sft supervises.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qlora_dist.data.rows.conversation import cell_messages
+from qlora_dist.data.rows.ledger import Ledger, bare_name
+from qlora_dist.data.rows.messages import read_messages
+from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnHints, Shape, detect_shape
+from qlora_dist.data.rows.values import BadRow, as_objects, as_text, column_key
+from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, LABEL_COLUMNS, REJECTED_COLUMNS, says_good
+
+_IDS = "prompt_ids"
+_LAST_ANSWER = "last answer"
+# How the pair was picked, which its order already says.
+_GRADING = re.compile(
+    r"(chosen|rejected)(avg)?(score|rating|model|reward)|(score|rating|model|reward)(chosen|rejected)"
+)
+# In Anthropic's transcripts, which are plain text.
+_ANSWER_MARKER = "\n\nAssistant:"
+
+
+class Side(NamedTuple):
+    row: dict[str, object]
+    is_good: bool
+
+
+@dataclass(frozen=True)
+class PreferenceFlags:
+    objective: str
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
+
+    @property
+    def fix(self) -> str:
+        pairs = "Pairs have `chosen` and `rejected`, or the columns of --chosen_column and --rejected_column."
+        if self.objective == "dpo":
+            return (
+                f"{pairs} For answers with a label, run kto; for answers alone, sft, or give --objective sft."
+            )
+        return f"A row has a prompt, an answer, and `label` or the column of --label_column. {pairs}"
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """Where the rows of one file keep their good and bad answers."""
+
+    shape: Shape
+    """Of the rows that `split` gives."""
+    prompt: str | None
+    answer: str
+    rejected: str | None = None
+    label: str | None = None
+    grading: tuple[str, ...] = ()
+    """The `bare_name`s of columns that nothing is lost with."""
+
+    @classmethod
+    def find(cls, columns: Iterable[str], flags: PreferenceFlags, hints: ColumnHints) -> "Preferences | None":
+        present = [column_key(name) for name in columns if bare_name(name) not in hints.ignored]
+
+        def first(named: str | None, known: Iterable[str]) -> str | None:
+            return next((name for name in ([column_key(named)] if named else known) if name in present), None)
+
+        chosen = first(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids"))
+        rejected = first(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
+        if chosen and rejected and chosen != rejected and not flags.label:
+            if chosen == "chosen_ids" and _IDS in present:
+                return cls(Shape("token ids", "input_ids"), _IDS, chosen, rejected)
+            placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
+            prompt = first(hints.prompt, (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
+            is_alpaca = prompt == "instruction" and "input" in present
+            shape = Shape("Alpaca" if is_alpaca else "prompt and answer", prompt or "prompt", chosen)
+            grading = tuple(name for name in map(bare_name, present) if _GRADING.fullmatch(name))
+            return (
+                cls(shape, prompt, chosen, rejected, grading=grading) if prompt or not hints.prompt else None
+            )
+        if flags.objective != "kto" or not (label := first(flags.label, LABEL_COLUMNS)):
+            return None
+        if {_IDS, "completion_ids"} <= set(present):
+            return cls(Shape("token ids", "input_ids"), _IDS, "completion_ids", label=label)
+        own = detect_shape([name for name in present if name != label], hints)
+        if own and own.kind == "conversation":
+            return cls(
+                Shape("prompt and answer", own.main, _LAST_ANSWER), own.main, _LAST_ANSWER, label=label
+            )
+        return cls(own, own.main, own.answer, label=label) if own and own.answer else None
+
+    @property
+    def columns(self) -> list[str]:
+        return [
+            name
+            for name in (self.prompt, self.answer, self.rejected, self.label)
+            if name and name != _LAST_ANSWER
+        ]
+
+    def split(self, row: Mapping[str, object]) -> list[Side]:
+        """Of a pair, the chosen side comes first."""
+        cells = Ledger(row)
+        for column in self.columns:
+            if cells.get(column) is None and (column != self.prompt or self.label):
+                cause = "is null" if column in cells else f"is missing; the row has {list(row)[:30]}"
+                raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
+        others = {name: value for name, value in row.items() if column_key(name) not in self.columns}
+        prompt = cells.get(self.prompt or "")
+        if self.label:
+            answers, verdicts = [cells.get(self.answer)], [self._verdict(cells[self.label])]
+            if self.answer == _LAST_ANSWER:
+                prompt, answers = _cut_before_last_answer(as_objects(prompt, self.shape.main))
+        else:
+            answers, verdicts = [cells[self.answer], cells[self.rejected or ""]], [True, False]
+            # Such as UltraFeedback's `messages`, which is the chosen side once more.
+            others = {name: it for name, it in others.items() if not (it and it in answers)}
+            if self.prompt != _IDS:
+                prompt, answers = self._settle_prompt(None if prompt in answers else prompt, answers, others)
+        return [
+            Side(others | self._cells(prompt, answer), it)
+            for answer, it in zip(answers, verdicts, strict=True)
+        ]
+
+    def _cells(self, prompt: object, answer: object) -> dict[str, object]:
+        if self.prompt != _IDS:
+            return {self.shape.main: prompt, self.answer: answer}
+        if not (isinstance(prompt, list) and isinstance(answer, list)):
+            raise BadRow(
+                f"The columns {self.columns} don't hold lists of token ids.", "Store each as a list."
+            )
+        return {"input_ids": prompt + answer, "completion_mask": [0] * len(prompt) + [1] * len(answer)}
+
+    def _verdict(self, value: object) -> bool:
+        if (is_good := says_good(self.label or "", value)) is None:
+            raise BadRow(
+                f"The column {self.label!r} is {value!r:.60}, not good or bad.", "Write true or false."
+            )
+        return is_good
+
+    def _settle_prompt(
+        self, prompt: object, answers: list[object], others: dict[str, object]
+    ) -> tuple[object, list[object]]:
+        """The answers may have their prompt in them, as what they both start with."""
+        names = (self.answer, self.rejected or "")
+        if any(isinstance(answer, bool) for answer in answers):
+            raise BadRow(
+                f"The columns {list(names)} hold true or false, not answers.",
+                "For labels, run kto with --label_column.",
+            )
+        chosen, rejected = (cell_messages(answer, name) for answer, name in zip(answers, names, strict=True))
+        if chosen is None or rejected is None:
+            texts = (
+                as_text(answer, f"The column {name!r}") for answer, name in zip(answers, names, strict=True)
+            )
+            return (prompt, answers) if prompt is not None else _cut_after_common_text(*texts)
+        has_messages = isinstance(prompt, dict) or cell_messages(prompt, self.shape.main) is not None
+        if (
+            has_messages
+            or not (chosen and rejected)
+            or {_role(chosen[0]), _role(rejected[0])} == {"assistant"}
+        ):
+            if prompt is None:
+                raise BadRow(
+                    "The row has two answers and no prompt.", "Add one, or name it with --prompt_column."
+                )
+            return prompt, [chosen, rejected]
+        most = min(len(chosen), len(rejected)) - 1
+        shared = next((place for place in range(most) if chosen[place] != rejected[place]), most)
+        if not shared or {_role(chosen[shared]), _role(rejected[shared])} != {"assistant"}:
+            raise BadRow(
+                f"The two conversations first differ or end in message {shared + 1}, which is no answer.",
+                "Give both the same prompt, and an answer each.",
+            )
+        if isinstance(prompt, str) and not any(prompt.strip() in text for text in _texts(chosen[:shared])):
+            others[f"{self.prompt} beside the messages"] = prompt  # So that it is reported.
+        return chosen[:shared], [chosen[shared:], rejected[shared:]]
+
+
+def _role(entry: object) -> str:
+    turns = read_messages([entry], Ledger({}))
+    return turns[0].message["role"] if turns else ""
+
+
+def _texts(entries: list[dict[str, object]]) -> list[str]:
+    return [str(turn.message["content"]) for turn in read_messages(entries, Ledger({}))]
+
+
+def _cut_before_last_answer(messages: list[dict[str, object]]) -> tuple[object, list[object]]:
+    """A label judges what follows the user's last message, with any calls of tools."""
+    asked = [place for place, entry in enumerate(messages) if _role(entry) == "user"]
+    if not asked or asked[-1] + 1 == len(messages):
+        raise BadRow(
+            "The conversation doesn't end in an answer to the user.", "Add the answer that its label judges."
+        )
+    return messages[: asked[-1] + 1], [messages[asked[-1] + 1 :]]
+
+
+def _cut_after_common_text(chosen: str, rejected: str) -> tuple[object, list[object]]:
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    if _ANSWER_MARKER in common:
+        length = common.rindex(_ANSWER_MARKER) + len(_ANSWER_MARKER)
+    else:
+        # Before the last space, which belongs to the next word's token; in a script with none, where they part.
+        words = re.search(r"\s\S*\Z", common)
+        length = words.start() if words else min(len(common), len(chosen) - 1, len(rejected) - 1)
+    if length <= 0:
+        raise BadRow(
+            "The row has no prompt, and its two texts don't start alike.",
+            "Name the prompt's column with --prompt_column.",
+        )
+    return chosen[:length], [chosen[length:], rejected[length:]]
