@@ -1,14 +1,16 @@
 """The Python calls. The commands call them too, and the heavy libraries are imported only once they are."""
 
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, cast
 
-from qlora_dist.errors import InputError
+from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.reporting.result import RunResult
 from qlora_dist.runtime import launch
+from qlora_dist.runtime.failures import AlreadyReported
 from qlora_dist.runtime.logs import logging_as_guest, quiet_imports
 from qlora_dist.runtime.stop import StopListener
 
@@ -46,7 +48,7 @@ def finetune(
     """
     from qlora_dist.interop.call import Call
 
-    with logging_as_guest():
+    with _as_a_call():
         call = Call.of(flags, base_model=base_model, dataset=dataset, output_dir=output_dir, config=config)
         return train(
             functools.partial(call.training_settings, args, peft_config), callbacks or (), call.functions
@@ -58,7 +60,7 @@ def evaluate(adapter: PathLike | None = None, dataset: object = None, **flags: o
     from qlora_dist.config.commands.inference import EvaluateSettings
     from qlora_dist.interop.call import Call
 
-    with logging_as_guest():
+    with _as_a_call():
         call = Call.of(flags, adapter=adapter, dataset=dataset)
         result, _ = measure(
             lambda defaults, _: call.settings("evaluate", EvaluateSettings, defaults), call.functions
@@ -71,7 +73,7 @@ def generate(adapter: PathLike | None = None, prompt: str | None = None, **flags
     from qlora_dist.config.commands.inference import GENERATE_PARTS
     from qlora_dist.interop.call import Call
 
-    with logging_as_guest():
+    with _as_a_call():
         parts = Call.of(flags, adapter=adapter, prompt=prompt).parts("generate", GENERATE_PARTS)
         with quiet_imports():
             from qlora_dist.inference.generate import run_generation
@@ -82,14 +84,19 @@ def generate(adapter: PathLike | None = None, prompt: str | None = None, **flags
 def merge(adapter: PathLike, output_dir: PathLike, **flags: object) -> "MergeResult":
     """Write a stand-alone model as `qlora-dist merge` does. The result has the figures of its check."""
     from qlora_dist.config.commands.merge import MergeSettings
+    from qlora_dist.config.parallel import ParallelSettings
     from qlora_dist.interop.call import Call
 
-    with logging_as_guest():
+    with _as_a_call():
         [settings] = Call.of(flags, adapter=adapter, output_dir=output_dir).parts("merge", [MergeSettings])
         with quiet_imports():
             from qlora_dist.export.merge import run_merge
+            from qlora_dist.runtime.ranks import join_ranks
 
-        return run_merge(settings)
+        if launch.world_size() == 1:
+            return run_merge(settings)
+        with join_ranks(hang_minutes=ParallelSettings.hang_minutes) as ranks:
+            return ranks.broadcast(run_merge(settings) if ranks.rank == 0 else cast("MergeResult", None))
 
 
 def train(
@@ -149,3 +156,15 @@ def measure(
             parsed.settings.replace(eval_dataset=None) if data.dataset == _NOT_GIVEN else parsed.settings
         )
         return run_evaluation(subject, settings, ranks, parsed.extra.predictions, functions), parsed
+
+
+@contextlib.contextmanager
+def _as_a_call() -> Iterator[None]:
+    with logging_as_guest():
+        try:
+            yield
+        except AlreadyReported as failure:
+            if failure.code != ExitCode.BAD_INPUT:
+                raise
+            cause, _, fix = str(failure).rpartition("\nFix: ")
+            raise InputError(cause, fix) from failure

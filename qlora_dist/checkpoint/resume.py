@@ -267,6 +267,9 @@ def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
     later = [path for number, path in checkpoints.items() if number > step]
     if later or model:
         later += [path for path, number in bests.items() if number > step]
+        config = folder.path / "run_config.yaml"
+        if model and config.exists() and config.resolve() not in {it.resolve() for it in folder.inputs}:
+            later.append(config)
         # Without its record, the model couldn't be merged as it was trained.
         return later + final + folder.find([*_ABOUT_THE_MODEL, *([RECORD_FILE] if model else [])])
     # With no record here, these are the user's own.

@@ -51,6 +51,10 @@ def main(argv: list[str]) -> int:
         print(json.dumps({"examples": listed, "summary": summary}))
     else:
         _show(data, examples, model.tokenizer)
+        if parsed.extra.check:
+            print(
+                "The flags and the data pass the check. Memory and output_dir are checked when the run starts."
+            )
     return ExitCode.FINISHED
 
 

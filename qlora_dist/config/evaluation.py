@@ -48,8 +48,8 @@ class EvaluationSettings:
                 )
         if len(self.metrics) < len(as_names(self.eval_metric)) or "loss" in self.metrics:
             raise InputError(
-                "Two of the figures of an evaluation have one name.",
-                "In --eval_metric, give each score once, and call no function `loss`.",
+                f"Two figures would have one name, among loss and {as_names(self.eval_metric)}.",
+                "In --eval_metric, give each score once. Give each function a name of its own, and not `loss`.",
             )
         if self.max_new_tokens and not self.metrics:
             raise InputError("--max_new_tokens limits the answers that are scored.", "Add --eval_metric.")

@@ -31,6 +31,8 @@ class Question:
     prompt: list[int]
     expected: str
     expected_tokens: int
+    closing: str = ""
+    """What a format string puts after each answer. It is learned, but is no part of `expected`."""
 
 
 def read_questions(
@@ -40,7 +42,9 @@ def read_questions(
     questions = []
     answerless = overlong = 0
     for where, row, converter, plan in _rows_of(data, store):
-        prompt, answer = _tokens(row, converter, plan)
+        own = plan.preferences.split(row)[0].row if plan.preferences else row
+        values = Ledger(own, converter.formatter.format.hints.ignored)
+        prompt, answer = _tokens(values, converter, plan)
         if not (prompt and answer):
             answerless += 1
         elif len(prompt) >= (converter.length_limit or np.inf):
@@ -48,11 +52,17 @@ def read_questions(
         else:
             stops = [index for index, it in enumerate(answer) if it in data.prompt_format.stop_token_ids]
             expected = continuation(tokenizer, prompt, answer[: min(stops, default=len(answer))])
-            questions.append(Question(where, row, prompt, expected, len(answer)))
+            closing = converter.formatter.closing_of(values, plan.shape, plan.style)
+            expected = expected.rstrip().removesuffix(closing).rstrip() if closing else expected
+            questions.append(Question(where, row, prompt, expected, len(answer), closing))
+    if overlong and not questions:
+        raise InputError(
+            f"No row can be scored: all {overlong:,} prompts fill the length limit.", "Raise --max_length."
+        )
     if not questions:
         raise InputError(
-            "--eval_metric scores answers, but no row has a prompt within the length limit and an answer to it.",
-            "Give prompts and answers, or conversations. In plain text, mark the answers with --response_template.",
+            "--eval_metric scores answers, but no row has a prompt and an answer to it.",
+            "Give prompts and answers, or conversations. In plain text, use --response_template; in token ids, labels.",
         )
     if answerless or overlong:
         logger.warning(
@@ -85,11 +95,9 @@ def _rows_of(
                 yield place(path, row.number), row.values, source.converter, source.files[path]
 
 
-def _tokens(row: dict[str, object], converter: Converter, plan: FilePlan) -> tuple[list[int], list[int]]:
+def _tokens(values: Ledger, converter: Converter, plan: FilePlan) -> tuple[list[int], list[int]]:
     """Of the prompt and of the last answer. Both are empty if the row has none."""
     formatter = converter.formatter
-    row = plan.preferences.split(row)[0].row if plan.preferences else row
-    values = Ledger(row, formatter.format.hints.ignored)
     if plan.shape.kind == "token ids":
         ids, mask = read_token_row(values, converter.vocab_size, None)
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))

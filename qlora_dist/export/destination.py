@@ -37,6 +37,7 @@ def appearing_whole(target: Path, needed_bytes: int) -> Iterator[Path]:
                 f"Can't write {target}: {error.strerror}.", "Give another --output_dir."
             ) from None
         stack.callback(lock.unlink, missing_ok=True)
+        refuse_occupied(target)  # Another merge may have ended meanwhile.
         partial = stack.enter_context(partial_folder(target))
         shutil.rmtree(partial)  # What a killed merge left.
         partial.mkdir()

@@ -161,7 +161,8 @@ def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Pa
     path = Path(name).expanduser()
     if ranks.broadcast(path.exists() or not os.access(path.parent, os.W_OK)):
         raise InputError(
-            f"--predictions {name} exists, or can't be written.", "Name a new file in a folder of yours."
+            f"--predictions {name} exists already, or its folder is missing or read-only.",
+            "Name a new file in a folder of yours.",
         )
     return path if ranks.rank == 0 else None
 

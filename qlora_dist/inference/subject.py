@@ -57,6 +57,15 @@ def open_subject(
         raise InputError("There is no model.", "Give --adapter DIR, or a base or merged one as --base_model.")
     if not adapter_folder and Path(str(base_model), "adapter_config.json").expanduser().is_file():
         raise InputError(f"{base_model} is an adapter, not a model.", "Give it as --adapter.")
+    if adapter_folder and not Path(adapter_folder, "adapter_config.json").expanduser().exists():
+        if Path(adapter_folder, "config.json").expanduser().is_file():
+            raise InputError(
+                f"{adapter_folder} is a whole model, not an adapter.", "Give it as --base_model."
+            )
+        if Path(adapter_folder, "sweep.json").expanduser().is_file():
+            raise InputError(
+                f"{adapter_folder} holds a sweep.", "Give the trial that its sweep.json names as best."
+            )
     adapter = open_adapter(Path(adapter_folder)) if adapter_folder else None
     located: dict[str, Any] = {"base_model": base_model, "revision": revision}
     located |= adapter.base_settings(base_model, revision) if adapter else {}

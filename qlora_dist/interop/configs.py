@@ -22,6 +22,16 @@ if TYPE_CHECKING:
 _ALWAYS_TAKEN = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
 _OBJECTIVES = {"SFTConfig": "sft", "DPOConfig": "dpo", "KTOConfig": "kto"}
 _BATCH_FLAGS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
+_REPLACED_WITH = {
+    "num_epochs": ("max_steps",),
+    "warmup_epochs": ("warmup_steps",),
+    "metric_for_best_model": ("greater_is_better",),
+    "eval_strategy": ("eval_steps",),
+    "eval_steps": ("eval_strategy",),
+    "save_strategy": ("save_steps",),
+    "save_steps": ("save_strategy",),
+    "loss_type": ("loss_weights",),
+}
 _READ_APART = {
     "bf16",
     "fp16",
@@ -87,13 +97,24 @@ def trainer_flags(args: "TrainingArguments", keywords: Mapping[str, object]) -> 
     faults.raise_any()
     flags |= {"objective": objective} if objective else {}
 
+    return _beside_keywords(flags, args, keywords)
+
+
+def _beside_keywords(
+    flags: dict[str, object], args: "TrainingArguments", keywords: Collection[str]
+) -> dict[str, object]:
+    """Leave out what a keyword gives, and what would undo a keyword."""
     given = {OWN_NAMES.get(name, "dtype" if name in ("bf16", "fp16") else name) for name in keywords}
     if given.isdisjoint(_BATCH_FLAGS):
         # Only the product changes the run. The micro-batch is left to what memory allows.
         size = args.per_device_train_batch_size * args.gradient_accumulation_steps
         flags["global_batch_size"] = size * launch.world_size()
-    if "warmup_epochs" in given or flags.get("lr_scheduler_type") == "constant":
-        flags.pop("warmup_steps", None)  # transformers' constant schedule has none, whatever this says.
+    elif "global_batch_size" not in given:
+        flags["per_device_batch_size"] = args.per_device_train_batch_size
+        flags["gradient_accumulation_steps"] = args.gradient_accumulation_steps
+    given |= {other for name in given for other in _REPLACED_WITH.get(name, ())}
+    if flags.get("lr_scheduler_type") == "constant" and "lr_scheduler_type" not in given:
+        given.add("warmup_steps")  # transformers' constant schedule has none, whatever this says.
     return {name: value for name, value in flags.items() if name not in given}
 
 
@@ -146,6 +167,8 @@ def _targets(config: "LoraConfig", model: ModelSettings) -> list[str]:
 
 
 def _is_idle(name: str, value: object) -> bool:
+    if name == "dataset_kwargs" and isinstance(value, Mapping):
+        return not value.get("skip_prepare_dataset")  # TRL reads no other key.
     return value in ALREADY_SO.get(name, ()) or any(
         fnmatch.fnmatchcase(name, pattern) for pattern in NO_EFFECT
     )

@@ -116,9 +116,10 @@ def _write_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
             try:
                 file.write(json.dumps(dict(row), default=_plain) + "\n")
             except (TypeError, ValueError, RecursionError) as error:
+                odd = [name for name, it in row.items() if not isinstance(it, str | int | float | None)]
                 raise InputError(
-                    f"Row {number} of {flag} can't be read: {error}.",
-                    "Keep to text, numbers, lists and dicts.",
+                    f"Row {number} of {flag} can't be saved: {error}, in one of the columns {odd}.",
+                    "Drop that column, or keep it to text, numbers, lists and dicts.",
                 ) from None
     return path
 

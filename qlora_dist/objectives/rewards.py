@@ -11,7 +11,7 @@ REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/accuracies", "logps/ch
 # In nats. Before the first update a lead is only rounding, whose sign would depend on the layout.
 LEAST_LEAD = 1e-3
 _COLLAPSE = math.log(0.5)
-_LINES_AVERAGED = 3
+_LINES_TAKEN = 3
 
 
 def with_margin(means: dict[str, float]) -> dict[str, float]:
@@ -27,7 +27,9 @@ def find_collapse(lines: Sequence[Mapping[str, float | None]]) -> str | None:
         # With no reference, the first line stands for it.
         levels = [value for line in lines if (value := line.get(PER_TOKEN)) is not None]
         shifts = [level - levels[0] for level in levels]
-    if not shifts or (shift := statistics.fmean(shifts[-_LINES_AVERAGED:])) > _COLLAPSE:
+    held_out = [value for line in lines if (value := line.get(f"eval_{SHIFT}")) is not None]
+    shift = min([statistics.median(shifts[-_LINES_TAKEN:] or [0]), *held_out[-1:]])
+    if not shift < _COLLAPSE:
         return None
     return (
         f"The chosen answers' probability has collapsed: a token of theirs is {math.exp(shift):.0%} as likely as at"

@@ -13,6 +13,7 @@ _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)])[-\u2212][$€£]?)?(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
 _CODE_FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+_TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _NO_JSON = object()
 
 
@@ -56,6 +57,8 @@ def _json_value(text: str) -> object:
     def number(digits: str) -> tuple[Decimal]:
         return (Decimal(digits),)  # In a tuple, 1 equals 1.0 and differs from true.
 
+    if (calls := _TOOL_CALL.findall(text)) and text.endswith("</tool_call>"):
+        text = f"[{','.join(calls)}]"
     fenced = _CODE_FENCE.fullmatch(text)
     with contextlib.suppress(ValueError, ArithmeticError, RecursionError):
         return json.loads(fenced[1] if fenced else text, parse_int=number, parse_float=number)

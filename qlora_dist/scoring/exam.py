@@ -74,6 +74,10 @@ class Exam:
         """All ranks call this. Rank 0 scores, since a user's function may be costly, or not repeat itself."""
         scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
         fault = None
+        pairs = zip(answers, self.questions, strict=True)
+        answers = [
+            text.rstrip().removesuffix(it.closing).rstrip() if it.closing else text for text, it in pairs
+        ]
         try:
             for metric in self.metrics if ranks.rank == 0 else ():
                 for answer, question in zip(answers, self.questions, strict=True):

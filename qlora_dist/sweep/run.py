@@ -1,9 +1,10 @@
 """Runs a sweep's trials one after another, on ranks that meet once."""
 
+import contextlib
 import dataclasses
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from qlora_dist.checkpoint.folder import claim_folder
@@ -30,8 +31,9 @@ logger = logging.getLogger(__name__)
 def check_trials(trials: Sequence[Trial]) -> None:
     """With no device and no weights."""
     for trial in trials:
-        source, data = tokenise_ahead(trial.settings)
-        check_ahead(trial.settings, source, data)
+        with _naming(trial):
+            source, data = tokenise_ahead(trial.settings)
+            check_ahead(trial.settings, source, data)
         _refuse_unjudged(trial, has_eval=data.eval is not None)
     logger.info(f"All {len(trials)} trials pass the check, and their tokens are in the cache.")
 
@@ -90,16 +92,25 @@ def conclude(settings: Settings, table: SweepTable) -> int:
     return table.exit_code
 
 
-def _check(trial: Trial, ranks: Ranks, listener: StopListener, config_file: str | None) -> str:
-    """Returns what tells its held-out loss from others'. Its warnings come when it runs."""
-    with only_errors(), open_session(trial.settings, ranks, listener, config_file) as session:
-        try:
-            _, data, _ = prepare_run(trial.settings, session)
-        except InputError as error:
-            raise InputError(f"In the trial {trial.name}: {error.cause}", error.fix) from None
+def _check(trial: Trial, ranks: Ranks, listener: StopListener, config_file: str | None) -> object:
+    """Returns what its deciding figure is a figure of. Its warnings come when it runs."""
+    settings = trial.settings
+    with only_errors(), open_session(settings, ranks, listener, config_file) as session, _naming(trial):
+        _, data, _ = prepare_run(settings, session)
     listener.forget(session.folder.path)
     _refuse_unjudged(trial, has_eval=data.examples.eval is not None)
-    return f"{data.examples.eval_fingerprint} {trial.settings.objective}"
+    figure = settings.evaluation.deciding_figure
+    if data.exam and figure in settings.evaluation.metrics:
+        return tuple(question.place for question in data.exam.questions)
+    return data.examples.eval_fingerprint, figure == "rewards/accuracies" or repr(settings.objective)
+
+
+@contextlib.contextmanager
+def _naming(trial: Trial) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In the trial {trial.name}: {error.cause}", error.fix) from None
 
 
 def _refuse_unjudged(trial: Trial, *, has_eval: bool) -> None:

@@ -20,7 +20,7 @@ class SweepTable:
     trials: list[Trial]
     settings: EvaluationSettings
     is_one_test: bool
-    """Whether the trials' losses are of the same thing."""
+    """Whether the trials' deciding figures are of the same thing."""
     results: list[RunResult] = field(default_factory=list)
     """Of the first trials."""
 
@@ -82,10 +82,10 @@ class SweepTable:
             lines.append(f"The sweep was stopped ({self.stop_reason}). The same command goes on with it.")
         if self.best is None:
             return [*lines, "No trial has finished with a result."]
-        if name == "loss" and not self.is_one_test:
+        if not self.is_one_test:
             lines.append(
-                "The trials' losses are of different tokens or objectives, so the lowest need not be the best."
-                " Compare them by a score or by rewards/accuracies, with --metric_for_best_model."
+                f"The trials' eval_{name} is of different tokens, rows or objectives, so its best need not be the best"
+                " model. Hold out the same rows, and choose by a score or an accuracy with --metric_for_best_model."
             )
         so_far = " so far" if len(self.results) < len(self.trials) or self.stop_reason else ""
         value = _figures(self.results[self.best])[name]

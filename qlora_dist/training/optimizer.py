@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -62,7 +63,8 @@ class OptimizerPlan:
         if step:
             # Each of our schedules is a function of the step alone.
             scheduler.last_epoch = step - 1
-            scheduler.step()
+            with warnings.catch_warnings(action="ignore"):  # Of a step before the optimizer's first.
+                scheduler.step()
         return scheduler
 
 

@@ -267,6 +267,6 @@ def _refuse_disagreement(ranks: Ranks, what: str, own: T) -> T:
         if value not in (None, values[0]):
             raise InputError(
                 f"Rank {rank} sees other content in the {what} than rank 0.",
-                "Give every node the same files.",
+                "Give every node the same files. In a script, seed whatever shuffles or splits the rows.",
             )
     return values[0]

@@ -58,6 +58,8 @@ def _refuse_writing_into_an_input(settings: Settings) -> None:
         raise InputError(
             f"--output_dir {output} is the base model's own folder.", "Give another --output_dir."
         )
+    if (output / "sweep.json").exists() and (output / "sweep.html").exists():
+        raise InputError(f"--output_dir {output} holds a sweep.", "Give another --output_dir.")
     if (output / MANIFEST_FILE).exists() and (output / RECORD_FILE).exists():
         raise InputError(
             f"--output_dir {output} is a checkpoint.", "Give the run's folder; --resume picks a checkpoint."

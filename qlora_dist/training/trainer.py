@@ -140,6 +140,7 @@ class Trainer:
             self.progress.count_evaluation(evaluation.measured["loss"])
         self.metrics.append({"step": evaluation.step, **evaluation.logged})
         self.trackers.log(evaluation.logged)
+        self._watch_for_collapse()
         self.trackers.send("on_evaluate", evaluation.logged)
         # Only now, as in transformers' trainer: its callback for stopping early compares with the earlier best.
         self.trackers.note_best(self.evaluator.standing.best, self.evaluator.settings.deciding_figure)
@@ -251,11 +252,14 @@ class Trainer:
         self._unlogged_seconds = 0.0
         self.metrics.append(line)
         self.trackers.log(line)
+        self._watch_for_collapse()
+        return line
+
+    def _watch_for_collapse(self) -> None:
         lines = self.trackers.state.log_history
         if not self._has_warned_of_collapse and (warning := find_collapse(lines[:2] + lines[2:][-8:])):
             self._has_warned_of_collapse = True
             logger.warning(warning)
-        return line
 
     def _count_time(self) -> None:
         now = time.monotonic()

@@ -84,11 +84,11 @@ class Cards:
             return report.read_text()
         return None if code == 0 else f"the process ended with {code}"
 
-    def train(self, ranks=1, **options):
-        return self.run("sft", ranks, output_dir=self._new_folder("run"), **options)
+    def train(self, ranks=1, command="sft", **options):
+        return self.run(command, ranks, output_dir=self._new_folder("run"), **options)
 
-    def train_on_cpu(self, **flags):
-        return self.run_on_cpu("sft", output_dir=self._new_folder("cpu"), **flags)
+    def train_on_cpu(self, command="sft", **flags):
+        return self.run_on_cpu(command, output_dir=self._new_folder("cpu"), **flags)
 
     def run_on_cpu(self, command, **flags):
         """With nothing emulated, whichever the cards are."""

@@ -6,6 +6,8 @@ import logging
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -19,7 +21,7 @@ import pytest
 from nbclient import NotebookClient
 from peft import IA3Config, LoraConfig
 from transformers import EarlyStoppingCallback, TrainerCallback
-from trl import SFTConfig
+from trl import DPOConfig, KTOConfig, SFTConfig
 
 import qlora_dist
 from qlora_dist.data.read.files import read_rows
@@ -28,6 +30,8 @@ from qlora_dist.interop.call import Call
 from qlora_dist.interop.tables import as_sources
 from tests import reference as plain
 from tests import tiny
+from tests.launch.scripts import environment
+from tests.ranks import free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS = [
@@ -83,7 +87,7 @@ def test_sources_stay_sources_and_rows_with_a_path_are_rows(tmp_path):
     ("given", "message"),
     [
         ({"dataset": {"text": ["a"]}}, "dict of columns"),
-        ({"dataset": [{"text": b"a"}]}, "Row 1 of dataset.*bytes"),
+        ({"dataset": [{"text": b"a"}]}, "Row 1 of dataset.*bytes.*text"),
         ({"dataset": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}, "is a stream"),
         ({"base_model": object()}, "Give its name on the hub or its folder"),
         ({"peft_config": IA3Config()}, "Give a LoraConfig"),
@@ -114,6 +118,81 @@ def test_a_keyword_beats_the_config_objects(base):
         "lora_targets",
     )
     assert [flags[name] for name in names] == [2, 3, 8, args.learning_rate, 8, 7, ["q_proj", "v_proj"]]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        (
+            {"eval_metric": "chrf", "metric_for_best_model": "chrf"},
+            {"greater_is_better": None, "global_batch_size": 8},
+        ),
+        ({"per_device_batch_size": 1}, {"per_device_batch_size": 1, "gradient_accumulation_steps": 4}),
+        ({"num_epochs": 2}, {"max_steps": -1}),
+    ],
+)
+def test_the_config_object_undoes_no_keyword(base, keywords, expected):
+    args = SFTConfig(
+        use_cpu=True,
+        bf16=False,
+        max_steps=4,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=4,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        load_best_model_at_end=True,
+        gradient_checkpointing_kwargs={"use_reentrant": False},
+    )
+    call = Call.of(keywords, base_model=base["base_model"], dataset=base["dataset"])
+    assert call.training_settings(args, None).settings.to_flat().items() >= expected.items()
+
+
+def test_a_preference_config_names_the_objective(base):
+    call = Call.of({}, base_model=base["base_model"], dataset=base["dataset"])
+    pairs = call.training_settings(
+        DPOConfig(use_cpu=True, bf16=False, loss_type="ipo", precompute_ref_log_probs=True), None
+    )
+    labels = call.training_settings(KTOConfig(use_cpu=True, bf16=False, beta=0.3), None)
+    assert (pairs.settings.objective.objective, pairs.settings.objective.losses) == ("dpo", {"ipo": 1})
+    assert (labels.settings.objective.objective, labels.settings.objective.beta) == ("kto", 0.3)
+    with pytest.raises(qlora_dist.InputError, match="sync_ref_model"):
+        call.training_settings(DPOConfig(use_cpu=True, bf16=False, sync_ref_model=True), None)
+
+
+def call_each(model, folder):
+    folder = Path(folder)
+    rows = tiny.sums(8)
+    args = SFTConfig(use_cpu=True, bf16=False, max_steps=1)  # It starts a process group.
+    flags = {"cache_dir": folder / "cache", "args": args}
+    run = qlora_dist.finetune(model, rows, output_dir=folder / "run", **flags)
+    qlora_dist.merge(run.output_dir, folder / "merged")
+    assert (folder / "merged" / "config.json").exists() and len(run.history) == 1
+    with pytest.raises(qlora_dist.InputError, match="seed whatever shuffles"):
+        qlora_dist.finetune(model, rows[int(os.environ["RANK"]) :], output_dir=folder / "other", **flags)
+    os._exit(0)
+
+
+@pytest.mark.slow
+def test_a_script_on_two_ranks(base, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"from {__name__} import call_each\ncall_each({base['base_model']!r}, {str(tmp_path)!r})"
+    )
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        f"--master_port={free_port()}",
+    ]
+    done = subprocess.run(
+        [*launcher, script],
+        env=environment(PYTHONPATH=EXAMPLES.parent),
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.slow

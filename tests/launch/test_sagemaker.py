@@ -103,6 +103,23 @@ def test_a_model_that_fails_the_gate_is_not_published(channels, tmp_path):
     assert str(evaluation["metrics"]["eval_loss"]["value"]) in (tmp_path / "output/failure").read_text()
 
 
+def test_the_objective_in_a_recipe_picks_the_command(llama, tmp_path):
+    (tmp_path / "data/train").mkdir(parents=True)
+    tiny.write_jsonl(tmp_path / "data/train/pairs.jsonl", tiny.pairs(20))
+    given = {
+        "config": "dpo_after_sft",
+        "base_model": llama,
+        "max_steps": "1",
+        "max_length": "128",
+        "dtype": "float32",
+    }
+    lay_out(tmp_path / "ml", given, {"train": FILE}, data=tmp_path / "data")
+    Script(*ENTRY, SAGEMAKER_BASE_DIR=tmp_path / "ml", HF_HOME=tmp_path / "hf").exits_with(0)
+    metrics = json.loads((tmp_path / "ml/output/data/evaluation.json").read_text())["metrics"]
+    assert "rewards/accuracies" in metrics and "perplexity" not in metrics
+    assert (tmp_path / "ml/model/merged/config.json").exists()
+
+
 def test_under_the_toolkits_torchrun_each_copy_is_one_rank(channels, tmp_path):
     given = {"config": "falcon_sagemaker", "max_steps": "1", "max_eval_loss": "99", "report_prompts": "0"}
     lay_out(tmp_path, given, dict.fromkeys(("model", "train", "validation"), FILE), data=channels)

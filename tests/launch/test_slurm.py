@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from tests import reference as plain
-from tests.launch.cluster import slurm_on
+from tests import tiny
+from tests.launch.cluster import SlurmJob, slurm_on
 from tests.launch.network import HOSTS
 from tests.launch.scripts import (
     AWKWARD,
@@ -155,3 +156,21 @@ def test_a_preempted_job_saves_and_comes_back_once(cluster, tmp_path, partition)
     assert (tmp_path / "saved-0").exists()
     first, second = (start["env"]["QLORA_DIST_LAUNCH_ID"] for start in stand_in.starts())
     assert first == second
+
+
+def test_submit_checks_and_tokenises_before_a_sweep_of_dpo_runs_on_both_nodes(cluster, base, tmp_path):
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(8))
+    flags = {**base, "dataset": pairs, "eval_dataset": pairs, "max_steps": 1, "cache_dir": tmp_path / "cache"}
+    submit = [LAUNCH / "submit.sh", "--parsable", "--gres=none", LAUNCH / "fsdp.sbatch"]
+    assert cluster.run(*submit, "dpo", *as_argv(**flags, lora_targets="nowhere"), check=False) == ""
+    [entry] = (path for path in (tmp_path / "cache").iterdir() if path.is_dir())
+
+    sweep = as_argv(**flags, objective="dpo", grid={"beta": [0.1, 0.5]}, output_dir=tmp_path / "sweep")
+    job = SlurmJob(
+        cluster,
+        cluster.run(*submit, "sweep", *sweep, env={"NPROC_PER_NODE": 1, "CHECK_WITH": "--partition main"}),
+    )
+    assert job.wait() == ("COMPLETED", 0, 0), job.log
+    assert [path for path in (tmp_path / "cache").iterdir() if path.is_dir()] == [entry]
+    results = [trial["result"] for trial in json.loads((tmp_path / "sweep/sweep.json").read_text())["trials"]]
+    assert [(it["objective"], it["strategy"], it["world_size"]) for it in results] == [("dpo", "fsdp", 2)] * 2

@@ -34,6 +34,7 @@ def question(expected, **row):
         ("json_match", "12345678901234567891", "12345678901234567892", 0),
         ("json_match", "[" * 100_000, "[]", 0),
         ("json_match", "{", "{", 0),
+        ("json_match", '<tool_call>{"a":1}</tool_call>', '<tool_call>\n{"a": 1}\n</tool_call>', 1),
         ("chrf", "the cat sat", "a cat sits", sentence_chrf("the cat sat", ["a cat sits"]).score / 100),
         ("chrf", "", "a cat", 0),
     ],

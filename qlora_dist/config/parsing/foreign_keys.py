@@ -52,13 +52,13 @@ NO_EFFECT = """
     flash_attention flash_attn flash_attn_* xformers_attention sdp_attention flex_attention eager_attention
     attn_implementation padding_free pad_to_sequence_len pad_to_multiple_of use_liger_kernel enable_liger_kernel
     liger_* cut_cross_entropy use_unsloth use_unsloth_gc lora_*_kernel tf32 pure_bf16 low_cpu_mem_usage
-    bnb_4bit_quant_storage gradient_checkpointing_kwargs activation_offloading use_cache device_map
+    bnb_4bit_quant_storage *_checkpointing_kwargs activation_offloading use_cache device_map
     dataloader_* dataset_num_proc dataset_processes preprocessing_* overwrite_cache remove_unused_columns
     ddp_* logging_dir logging_strategy logging_first_step log_level disable_tqdm plot_loss debug strict
     per_device_eval_batch_size eval_batch_size eval_accumulation_steps eval_sample_packing eval_packing
     eval_table_size eval_max_new_tokens save_safetensors save_first_step hub_strategy auto_resume_from_checkpoints
     loss_watchdog_* model_type tokenizer_type is_*_derived_model lora_fan_in_fan_out do_eval
-    precompute_ref_*
+    precompute_ref_* pad_token
 """.split()  # noqa: SIM905
 
 # For each key, the values with which the other trainer does what happens here.
@@ -118,6 +118,7 @@ ADVICE = {
     "stage": _BY_COMMAND,
     "reward_model": _BY_COMMAND,
     "reference_free": "Use --loss_type simpo or orpo, which need no reference.",
+    "eos_token": "Remove it if that token ends the chat template's turns: answers end there and stop there anyway.",
     "rpo_alpha": "Use --loss_type sigmoid,sft --loss_weights [1,ALPHA].",
     "pref_ftx": "Use --loss_type sigmoid,sft --loss_weights [1,FTX].",
     "ref_model": "Remove it if it is the model that the run starts from: that is always the reference.",

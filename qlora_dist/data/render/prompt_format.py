@@ -206,7 +206,9 @@ class Formatter:
         elif shape.kind == "plain text":
             text, marker = as_text(values[shape.main], "The prompt"), self.format.response_template
             if marker and marker in text:
-                text = text[: text.rindex(marker) + len(marker)]
+                before, _, rest = text.rpartition(marker)
+                is_asking = self.format.instruction_template and self.format.instruction_template in rest
+                text = (text.rstrip() + before[len(before.rstrip()) :] if is_asking else before) + marker
             marked = MarkedText(self.text.opened(text), [], [])
         else:
             marked = MarkedText(self.text.around_answer(values, shape, style)[0], [], [])
@@ -232,6 +234,15 @@ class Formatter:
                 return None
             prompt = MarkedText(whole.text[: whole.supervised[-1][0]], [], [])
         return prompt, whole.text[slice(*whole.supervised[-1])]
+
+    def closing_of(self, values: dict[str, object], shape: Shape, style: str) -> str:
+        """The words that a format string puts after every answer."""
+        if style == "chat" or not shape.answer:
+            return ""
+        closing = self.text.around_answer(values, shape, style)[1]
+        return min(
+            (closing.partition(token)[0] for token in self.text.endings), key=len, default=closing
+        ).strip()
 
     def _masker(self, conversation: Conversation) -> ChatMasker:
         return self.chat.for_row(has_tools=bool(conversation.tools), variables=conversation.variables)

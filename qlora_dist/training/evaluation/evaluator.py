@@ -102,9 +102,18 @@ class Evaluator:
     def _score_again(self) -> None:
         """The scores may have changed since, and the stored answers must be judged by today's."""
         exam = self.data.exam
+        changed: set[str] = set()
         for evaluation in filter(None, (self.standing.first, self.standing.best, self.standing.last)):
             marks = evaluation.marks
             if exam and marks and len(marks.answers) == len(exam.questions):
                 evaluation.marks = exam.mark(marks.answers, marks.cut_off, self.engine.strategy.ranks)
+                changed |= {
+                    name for name, it in evaluation.marks.means.items() if marks.means.get(name, it) != it
+                }
             elif self.settings.deciding_figure in evaluation.measured:
                 evaluation.marks = None
+        if changed:
+            logger.warning(
+                f"{', '.join(sorted(changed))} now scores the stored answers otherwise. The result will have today's"
+                " figures, but the earlier lines of metrics.jsonl, and the choice of best/ so far, are by the old ones."
+            )
