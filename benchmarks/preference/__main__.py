@@ -79,8 +79,8 @@ def compare_speed(flags: argparse.Namespace) -> None:
 
 def compare_quality(flags: argparse.Namespace) -> None:
     training, held_out = flags.folder / "train.jsonl", flags.folder / "held_out.jsonl"
-    write_pairs(flags.train, training, flags.pairs or 256, longest=200)
-    write_pairs(flags.test, held_out, 150, longest=200)
+    write_pairs(flags.train, training, flags.pairs or 192, longest=200)
+    write_pairs(flags.test, held_out, 120, longest=200)
     pairs = [json.loads(line) for line in held_out.read_text().splitlines()]
     reference = leads(pairs, None)
     print(
@@ -107,7 +107,7 @@ def leads(pairs: list[dict[str, str]], adapter: Path | None) -> list[float]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = load_base("float32")
+    model = load_base("float32").dequantize()
     model = (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
 
     @torch.no_grad()
@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("train", type=Path, help="GSM8K's training rows, as JSONL")
     parser.add_argument("test", type=Path, nargs="?", help="its test rows, for quality")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["ours", "trl"])
-    parser.add_argument("--pairs", type=int, help="default: 16 for speed, 256 for quality")
+    parser.add_argument("--pairs", type=int, help="default: 16 for speed, 192 for quality")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--core", type=int, default=0)
