@@ -101,7 +101,7 @@ def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ra
     `needs_group` makes a process group even of one, as the engines require.
     """
     launch.refuse_unconnected_processes()
-    if dist.is_initialized():
+    if dist.is_initialized() and (needs_group or launch.world_size() > 1):
         # Making one of TRL's configs starts a group, with another backend and deadline than ours.
         logger.info("This process has a process group already. It is closed, and the run makes its own.")
         dist.destroy_process_group()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from transformers import TrainerCallback
 
-from qlora_dist.checkpoint.folder import RESULT_FILE
+from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder
 from qlora_dist.checkpoint.outputs import final
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.written import MODEL_FILES
@@ -26,17 +26,8 @@ from qlora_dist.scoring.metrics import ScoreFailed, UserFunction
 from qlora_dist.training.evaluation.standing import Standing, marks_of
 from qlora_dist.training.factory import build_trainer
 from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan, prepare_run
-from qlora_dist.training.results import files, samples
-from qlora_dist.training.results.summary import (
-    describe_preference,
-    evaluation_after,
-    gather_result,
-    make_report,
-    recall_scores,
-    show_scores,
-    summarise,
-    warn_of_a_worse_end,
-)
+from qlora_dist.training.results import files, samples, verdict
+from qlora_dist.training.results.summary import gather_result, make_report, summarise
 from qlora_dist.training.results.weights import ModelWriter, copy_model, describe_wrapper
 from qlora_dist.training.session import Session, open_session
 from qlora_dist.training.trainer import Diverged, Trainer
@@ -72,39 +63,52 @@ def run_in_session(settings: Settings, session: Session, callbacks: Sequence[Tra
     """The same on ranks that have met already."""
     folder = session.folder
     model, data, run = prepare_run(settings, session)
-    last_lines: list[str] = []
     if run.resume.result:
         result = RunResult.from_json(run.resume.result)
         if folder.find(MODEL_FILES) and not folder.find([RESULT_FILE]):
             files.write_result(result, folder)  # A kill came before this node's copy.
         logger.info(f"This run has ended already, so nothing is trained. {summarise(result, run.settings)}")
-        last_lines = recall_scores(result, run.settings)
+        scores = verdict.recall_scores(result, run.settings)
     else:
         with session.ranks.watchdog.expecting_progress():
             result, progress, standing = _train(model, data, run, session, callbacks)
-            scores = show_scores(result, standing, data, model, run.settings)
-            run_warnings = warn_of_a_worse_end(result, standing, run.settings)
-            if folder.is_writer:
-                report = make_report(result, progress, scores, model, data, run, folder.path)
-                report.run_warnings.extend([*run_warnings, *filter(None, [find_collapse(report.metrics)])])
-                if result.status in ("finished", "failed_gate"):
-                    report.data_warnings.extend(files.check_tokenizer(model, data, folder.path))
-                files.write_report(report, folder.path)
-                after = evaluation_after(result.status, standing, run.settings)
-                if data.exam and after and after.marks:
-                    files.write_predictions(data.exam, marks_of(standing.first), after.marks, folder.path)
-            files.write_result(result, folder)
-        if result.stop_reason == "time_limit" and progress.step == run.progress.step:
-            logger.warning("The time limit came before a single update ended. Give the job more time.")
-        is_well = result.status in ("finished", "stopped")
-        logger.log(logging.INFO if is_well else logging.WARNING, summarise(result, run.settings))
-        for warning in run_warnings:
-            logger.warning(warning)
-        last_lines = scores.lines() if scores else []
+            scores = _conclude(result, progress, standing, model, data, run, folder)
     if (folder.path / REPORT_FILE).exists():
         logger.info(f"The report is {folder.path / REPORT_FILE}")
     session.ranks.barrier()  # The writer's files are whole by now.
-    return Ending(result.found_in(folder.path), describe_preference(result) + last_lines)
+    return Ending(result.found_in(folder.path), verdict.describe_preference(result) + scores)
+
+
+def _conclude(
+    result: RunResult,
+    progress: Progress,
+    standing: Standing,
+    model: ModelPlan,
+    data: DataPlan,
+    run: RunPlan,
+    folder: RunFolder,
+) -> list[str]:
+    """Write the report, the predictions and the result, and say how it ended. Returns the scores' lines."""
+    scores = verdict.show_scores(result, standing, data, model, run.settings)
+    warnings = verdict.warn_of_a_worse_end(result, standing, run.settings)
+    if folder.is_writer:
+        report = make_report(result, progress, scores, model, data, run, folder.path)
+        report.run_warnings.extend([*warnings, *filter(None, [find_collapse(report.metrics)])])
+        if result.status in ("finished", "failed_gate"):
+            report.data_warnings.extend(files.check_tokenizer(model, data, folder.path))
+        files.write_report(report, folder.path)
+        after = marks_of(verdict.evaluation_after(result.status, standing, run.settings))
+        if data.exam and after:
+            files.write_predictions(data.exam, marks_of(standing.first), after, folder.path)
+    files.write_result(result, folder)
+
+    if result.stop_reason == "time_limit" and progress.step == run.progress.step:
+        logger.warning("The time limit came before a single update ended. Give the job more time.")
+    is_well = result.status in ("finished", "stopped")
+    logger.log(logging.INFO if is_well else logging.WARNING, summarise(result, run.settings))
+    for warning in warnings:
+        logger.warning(warning)
+    return scores.lines() if scores else []
 
 
 def _train(
