@@ -23,6 +23,8 @@ class Notes:
     data_rules: int = 1
     is_max_length_given: bool = False
     first_adapter_digest: str | None = None
+    first_adapter_path: str | None = None
+    """In a preference run, whose reference it is: in full, to be found from any working folder."""
 
 
 @dataclass(frozen=True, kw_only=True)

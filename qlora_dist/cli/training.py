@@ -21,7 +21,8 @@ def main(argv: list[str], objective: str) -> int:
         )
         if (named := parsed.settings.objective.objective) != objective:
             raise InputError(
-                f"--objective is {named}, and the command is {objective}.", f"Run `qlora-dist {named}`."
+                f"--objective is {named}, and the command is {objective}.",
+                f"Run `qlora-dist {named}`; or give --objective {objective}, and check --learning_rate.",
             )
         return parsed
 

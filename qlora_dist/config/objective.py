@@ -68,7 +68,9 @@ class ObjectiveSettings:
         f"dpo: one or several of {', '.join(LOSS_TYPES['dpo'])}. kto: {' or '.join(LOSS_TYPES['kto'])}."
         " Default: the first.",
     )
-    loss_weights: list[float] | None = flag(None, "dpo: a weight for each loss_type. Default: 1 each.")
+    loss_weights: list[float] | None = flag(
+        None, "dpo: a weight for each loss_type, such as [1,0.2]. Default: 1 each."
+    )
     label_smoothing: float | None = flag(
         None, "dpo, with robust or simpo: the share of wrong labels. Default: 0."
     )

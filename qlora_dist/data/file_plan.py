@@ -93,6 +93,19 @@ def _plan_preferences(
     hints = formatter.format.hints
     found = Counter(filter(None, (Preferences.find(row, flags, hints) for row in rows)))
     if not found:
+        named = {
+            "prompt": hints.prompt,
+            "chosen": flags.chosen,
+            "rejected": flags.rejected,
+            "label": flags.label,
+        }
+        for role, name in named.items():
+            if name and column_key(name) not in map(column_key, columns):
+                raise UnfitFlag(
+                    f"{role}_column",
+                    f"{name} fits no column of {path}: {_shortened(columns)}.",
+                    "Correct it.",
+                )
         raise InputError(
             f"{path} has the columns {_shortened(columns)}, which {flags.objective} can't train on.",
             flags.fix,
@@ -164,7 +177,8 @@ def read_prompts(settings: DataSettings, hints: ColumnHints) -> Iterator[Prompt]
         for path, row in source.rows(read_options(settings, hints, needs_answer=False)):
             if isinstance(row.values, BadRow):
                 raise InputError(f"{place(path, row.number)}: {row.values.cause}", row.values.fix)
-            if (shape := detect_shape(row.values, hints, needs_answer=False)) is None:
+            pair = Preferences.find(row.values, PreferenceFlags("dpo"), hints)
+            if (shape := pair.shape if pair else detect_shape(row.values, hints, needs_answer=False)) is None:
                 raise InputError(
                     f"{place(path, row.number)}: None of the columns {_shortened(list(row.values))} "
                     "is a prompt.",

@@ -32,6 +32,7 @@ _COUNTS = {
     "difference_cut_away": "dropped_difference_cut_away",
     "cut_tokens": "cut_tokens",
     "cut_supervised_tokens": "cut_supervised_tokens",
+    "repeats_prompt": "pairs_repeating_their_prompt",
     "empty_prompt": "empty_prompts",
     "lost_characters": "rows_with_unknown_characters",
     "reasoning_dropped": "turns_without_their_reasoning",
@@ -189,6 +190,10 @@ def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: in
     for key, text in (
         ("dropped_nothing_to_learn", "Rows dropped because they have nothing to learn"),
         ("rows_without_marker", "Of those, rows in which --response_template does not occur"),
+        (
+            "pairs_repeating_their_prompt",
+            "Pairs whose answers both repeat the prompt (see --ignore_columns prompt)",
+        ),
         ("empty_prompts", "Rows whose prompt is empty"),
         ("rows_with_unknown_characters", "Rows with characters that the tokenizer drops or does not know"),
         (

@@ -33,9 +33,8 @@ def unread_warnings(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterato
     for _, name, rows in named_counts(counts, "against"):
         yield (
             f"Rows dropped because the column {name!r} marks them as bad, or as not to be learned: {rows:,}. "
-            f"If it means something else, {_ignore_flag([*ignored, name])} learns them too. "
-            "kto learns from bad answers."
-        )
+            f"If it means something else, {_ignore_flag([*ignored, name])} learns them too."
+        ) + " kto learns from bad answers." * (plans[0].preferences is None)
     by_place: dict[str, dict[str, int]] = {}
     for place, name, rows in named_counts(counts, "unread"):
         by_place.setdefault(place, {})[name] = rows
@@ -64,6 +63,13 @@ def unread_warnings(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterato
 def _readings(plan: FilePlan, unread: list[str]) -> Iterator[str]:
     shape = plan.shape
     names = list(dict.fromkeys(map(column_key, unread)))
+    if plan.preferences:
+        if name := next((name for name in names if name in map(column_key, plan.columns)), None):
+            yield f"If {name!r} is the prompt: {shlex.join(['--prompt_column', name])}"
+            fields = "".join(rf"{{{it}}}\n\n" for it in (name, plan.preferences.prompt) if it)
+            template = shlex.quote(fields + "{completion}")
+            yield f"If it is a part of the prompt, outside any chat template: --prompt_template {template}"
+        return
     if sides := [name for name in names if name in (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)]:
         learned = shape.answer or shape.main
         yield f"The rows look like dpo's preference pairs. Only {learned!r} is learned, and nothing from {sides}."

@@ -1,5 +1,6 @@
 """The reference for evaluating a preference loss: the model that the subject's run started from."""
 
+import dataclasses
 import gc
 import logging
 from pathlib import Path
@@ -33,7 +34,7 @@ def score_first_model(
 ) -> None:
     """Load it, fill `reference`, and let it go again, so that only one model is ever held."""
     with ranks.node_leader_first():
-        first = _first_model(subject, settings)
+        first = dataclasses.replace(_first_model(subject, settings), is_trained=False)
     quantization = settings.model.quantization
     if subject.record and not subject.adapter:
         quantization = subject.record.settings["quantization"]
@@ -62,14 +63,23 @@ def _first_model(subject: Subject, settings: Settings) -> Subject:
     first = settings.adapter.init_adapter
     is_merged = record and not subject.adapter
     is_own_run = not subject.adapter or subject.adapter.record
-    if record and is_own_run and not first and record.settings.get("init_adapter"):
-        first = str(record.settings["init_adapter"])
-        found = adapter_digest(Path(first))
-        if found is None or record.notes.first_adapter_digest not in (None, found):
+    if (
+        record
+        and is_own_run
+        and (stored := record.notes.first_adapter_path or record.settings.get("init_adapter"))
+    ):
+        found = adapter_digest(Path(first or stored))
+        is_another = found is None or record.notes.first_adapter_digest not in (None, found)
+        if is_another and not first:
             raise InputError(
-                f"The run's reference was the adapter in {first}, which is gone or has changed.",
+                f"The run's reference was the adapter in {stored}, which is gone or has changed.",
                 "Give it as --init_adapter.",
             )
+        if is_another:
+            logger.warning(
+                f"{first} is not the adapter that the run started from, so this is another reference."
+            )
+        first = first or stored
     if record and is_merged:
         return open_subject(
             first, record.base_model, record.settings.get("revision"), located.trust_remote_code

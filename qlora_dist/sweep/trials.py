@@ -44,6 +44,8 @@ def make_trial(point: Mapping[str, object], settings: Settings) -> Trial:
 
 
 def spell(value: object) -> str:
+    if isinstance(value, list) and value:
+        return "+".join(map(spell, value))
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -41,7 +41,11 @@ from qlora_dist.training.results.samples import Sample, choose_samples, room_to_
 from qlora_dist.training.session import Session
 from qlora_dist.training.start.defaults import fill_in_settings, open_first_adapter, start_date
 from qlora_dist.training.start.extension import asks_for_extension, check_extension
-from qlora_dist.training.start.tokens import settle_tokenizer, warn_about_unused_tokens
+from qlora_dist.training.start.tokens import (
+    settle_tokenizer,
+    warn_about_unused_tokens,
+    warn_of_another_format,
+)
 from qlora_dist.training.trackers import RunArguments, describe_run, refuse_missing_trackers
 
 logger = logging.getLogger(__name__)
@@ -126,6 +130,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
 
     date = start_date(resume, ranks)
     examples = _tokenise(settings, source, date, ranks)
+    warn_of_another_format(first_adapter, examples.prompt_format)
     pack_to = examples.max_length if settings.data.packing else None
     update_size = settings.batch.update_size(ranks.world_size)
     schedule = Schedule(
@@ -247,6 +252,9 @@ def _identify(
         data_rules=DATA_RULES,
         is_max_length_given=settings.data.max_length is not None,
         first_adapter_digest=known.first_adapter_digest or ranks.broadcast(digest),
+        first_adapter_path=ranks.broadcast(str(Path(first).expanduser().absolute()))
+        if first and settings.objective.needs_reference
+        else None,
     )
     return RunRecord(
         settings=settings.replace(max_length=data.max_length).result_defining(),

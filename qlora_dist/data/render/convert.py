@@ -97,6 +97,7 @@ class Converter:
         preferences = plan.preferences
         assert preferences
         sides = preferences.split(values)
+        accounts[0].counts["repeats_prompt"] += preferences.repeats_prompt(sides)
         examples: list[Any] = []
         for side, own_accounts in zip(sides, accounts, strict=False):
             try:

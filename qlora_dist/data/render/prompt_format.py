@@ -5,6 +5,7 @@ import datetime
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from qlora_dist.data.render.token_rows import read_token_row
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
 from qlora_dist.data.rows.conversation import Conversation, holds_messages, read_conversation
 from qlora_dist.data.rows.ledger import Ledger, bare_name
+from qlora_dist.data.rows.preferences import PreferenceFlags, Preferences
 from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
 from qlora_dist.data.rows.values import BadRow, as_text, column_key
 
@@ -255,12 +257,12 @@ class Formatter:
                 shape = Shape("prompt and answer", "prompt")
             values: dict[str, Any] = {shape.main: prompt}
             return values, shape, style or self.choose_style(shape, [values])
-        values = Ledger(
-            {"messages": prompt} if isinstance(prompt, list) else prompt, self.format.hints.ignored
-        )
-        found = detect_shape(values, self.format.hints) or detect_shape(
-            values, self.format.hints, needs_answer=False
-        )
+        hints = self.format.hints
+        values = Ledger({"messages": prompt} if isinstance(prompt, list) else prompt, hints.ignored)
+        found = detect_shape(values, hints) or detect_shape(values, hints, needs_answer=False)
+        if pair := Preferences.find(values, PreferenceFlags("dpo"), hints):
+            with suppress(BadRow):  # Its prompt may be whole though an answer is lacking.
+                values, found = Ledger(pair.split(values)[0].row), pair.shape
         if found is None:
             raise BadRow(f"The columns {list(values)} hold no prompt that is known.", SHAPE_FIX)
         for shape, style in trained:

@@ -194,19 +194,23 @@ def _joined(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
     return prompt + answer
 
 
-def _history(ledger: Ledger) -> list[Turn]:
-    """Earlier turns, as messages or as pairs of a prompt and an answer. Anything else stays unread."""
-    history = ledger["history"]
+def history_entries(history: object) -> list[dict[str, object]] | None:
+    """Returns the earlier turns in a cell that has messages, or pairs of a prompt and an answer."""
     if isinstance(history, str) and history.startswith(("[[", "[{")):
         history = parse_json(history, "The column 'history'")
     if not isinstance(history, list):
-        return []
+        return None
     if all(map(is_message, history)):
-        entries = history
-    elif all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history):
-        roles = ("user", "assistant")
-        entries = [{"role": roles[n], "content": text} for pair in history for n, text in enumerate(pair)]
-    else:
+        return history
+    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history):
+        return None
+    roles = ("user", "assistant")
+    return [{"role": roles[n], "content": text} for pair in history for n, text in enumerate(pair)]
+
+
+def _history(ledger: Ledger) -> list[Turn]:
+    """Anything else stays unread."""
+    if (entries := history_entries(ledger["history"])) is None:
         return []
     ledger.read("history")
     return read_messages(entries, ledger)

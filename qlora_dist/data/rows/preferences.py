@@ -9,14 +9,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qlora_dist.data.rows.conversation import cell_messages
+from qlora_dist.data.rows.conversation import cell_messages, history_entries
 from qlora_dist.data.rows.ledger import Ledger, bare_name
-from qlora_dist.data.rows.messages import read_messages
+from qlora_dist.data.rows.messages import REASONING_KEYS, read_messages
 from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnHints, Shape, detect_shape
 from qlora_dist.data.rows.values import BadRow, as_objects, as_text, column_key
 from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, LABEL_COLUMNS, REJECTED_COLUMNS, says_good
 
 _IDS = "prompt_ids"
+_SHORTEST_REPEAT = 16  # characters
 _LAST_ANSWER = "last answer"
 # How the pair was picked, which its order already says.
 _GRADING = re.compile(
@@ -60,6 +61,8 @@ class Preferences:
     label: str | None = None
     grading: tuple[str, ...] = ()
     """The `bare_name`s of columns that nothing is lost with."""
+    of_neither: tuple[str, ...] = ()
+    """Columns that sft would add to an answer. Beside a pair, nothing says whose they are."""
 
     @classmethod
     def find(cls, columns: Iterable[str], flags: PreferenceFlags, hints: ColumnHints) -> "Preferences | None":
@@ -70,17 +73,23 @@ class Preferences:
 
         chosen = first(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids"))
         rejected = first(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
-        if chosen and rejected and chosen != rejected and not flags.label:
+        if rejected and chosen != rejected and not flags.label:
             if chosen == "chosen_ids" and _IDS in present:
                 return cls(Shape("token ids", "input_ids"), _IDS, chosen, rejected)
             placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
             prompt = first(hints.prompt, (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
-            is_alpaca = prompt == "instruction" and "input" in present
-            shape = Shape("Alpaca" if is_alpaca else "prompt and answer", prompt or "prompt", chosen)
-            grading = tuple(name for name in map(bare_name, present) if _GRADING.fullmatch(name))
-            return (
-                cls(shape, prompt, chosen, rejected, grading=grading) if prompt or not hints.prompt else None
-            )
+            if not (chosen or flags.chosen) and rejected == "rejected_response" and "messages" in present:
+                prompt, chosen = "messages", _LAST_ANSWER  # As ms-swift has it.
+            if chosen and (prompt or not hints.prompt):
+                is_alpaca = prompt == "instruction" and "input" in present
+                return cls(
+                    Shape("Alpaca" if is_alpaca else "prompt and answer", prompt or "prompt", chosen),
+                    prompt,
+                    chosen,
+                    rejected,
+                    grading=tuple(name for name in map(bare_name, present) if _GRADING.fullmatch(name)),
+                    of_neither=tuple(name for name in present if name in REASONING_KEYS),
+                )
         if flags.objective != "kto" or not (label := first(flags.label, LABEL_COLUMNS)):
             return None
         if {_IDS, "completion_ids"} <= set(present):
@@ -104,25 +113,46 @@ class Preferences:
         """Of a pair, the chosen side comes first."""
         cells = Ledger(row)
         for column in self.columns:
-            if cells.get(column) is None and (column != self.prompt or self.label):
+            # Two whole conversations need no prompt beside them.
+            is_optional = (
+                column == self.prompt and cell_messages(cells.get(self.answer), self.answer) and self.rejected
+            )
+            if cells.get(column) is None and not is_optional:
                 cause = "is null" if column in cells else f"is missing; the row has {list(row)[:30]}"
                 raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
-        others = {name: value for name, value in row.items() if column_key(name) not in self.columns}
-        prompt = cells.get(self.prompt or "")
-        if self.label:
-            answers, verdicts = [cells.get(self.answer)], [self._verdict(cells[self.label])]
-            if self.answer == _LAST_ANSWER:
-                prompt, answers = _cut_before_last_answer(as_objects(prompt, self.shape.main))
-        else:
-            answers, verdicts = [cells[self.answer], cells[self.rejected or ""]], [True, False]
-            # Such as UltraFeedback's `messages`, which is the chosen side once more.
-            others = {name: it for name, it in others.items() if not (it and it in answers)}
-            if self.prompt != _IDS:
-                prompt, answers = self._settle_prompt(None if prompt in answers else prompt, answers, others)
+        prompt, answer = cells.get(self.prompt or ""), cells.get(self.answer)
+        if self.answer == _LAST_ANSWER:
+            prompt, answer = _cut_before_last_answer(as_objects(prompt, self.shape.main))
+        answers = [answer, *([cells[self.rejected]] if self.rejected else [])]
+        others = self._other_columns(row, answers)
+        if self.rejected and self.prompt != _IDS:
+            prompt, answers = self._settle_prompt(prompt, answers, others)
+        verdicts = [self._verdict(cells[self.label])] if self.label else [True, False]
         return [
             Side(others | self._cells(prompt, answer), it)
             for answer, it in zip(answers, verdicts, strict=True)
         ]
+
+    def repeats_prompt(self, sides: list[Side]) -> bool:
+        """Whether both answers are texts that start with their prompt, which then stands twice."""
+        prompt = sides[0].row.get(self.shape.main)
+        if len(sides) < 2 or not isinstance(prompt, str) or len(prompt) < _SHORTEST_REPEAT:
+            return False
+        return all(str(side.row[self.answer]).startswith(prompt) for side in sides)
+
+    def _other_columns(self, row: Mapping[str, object], answers: list[object]) -> dict[str, object]:
+        others: dict[str, object] = {}
+        for name, value in row.items():
+            column = column_key(name)
+            # Such as UltraFeedback's `messages`, which is the chosen side once more.
+            is_copy = column in CONVERSATION_COLUMNS and value in answers
+            if column in self.of_neither:
+                others[f"{name} of the pair"] = value  # So that it is reported.
+            elif column == "history" and (entries := history_entries(value)):
+                others[name] = [entry | {"weight": 0} for entry in entries]
+            elif column not in self.columns and not is_copy:
+                others[name] = value
+        return others
 
     def _cells(self, prompt: object, answer: object) -> dict[str, object]:
         if self.prompt != _IDS:
@@ -151,14 +181,17 @@ class Preferences:
                 "For labels, run kto with --label_column.",
             )
         chosen, rejected = (cell_messages(answer, name) for answer, name in zip(answers, names, strict=True))
+        if self.prompt in CONVERSATION_COLUMNS and prompt in answers:
+            prompt = None
+        elif asked := cell_messages(prompt, self.shape.main):
+            prompt = _without_own_answer(asked, _texts(chosen) if chosen else [str(answers[0])])
         if chosen is None or rejected is None:
             texts = (
                 as_text(answer, f"The column {name!r}") for answer, name in zip(answers, names, strict=True)
             )
             return (prompt, answers) if prompt is not None else _cut_after_common_text(*texts)
-        has_messages = isinstance(prompt, dict) or cell_messages(prompt, self.shape.main) is not None
         if (
-            has_messages
+            isinstance(prompt, list | dict)
             or not (chosen and rejected)
             or {_role(chosen[0]), _role(rejected[0])} == {"assistant"}
         ):
@@ -188,14 +221,25 @@ def _texts(entries: list[dict[str, object]]) -> list[str]:
     return [str(turn.message["content"]) for turn in read_messages(entries, Ledger({}))]
 
 
-def _cut_before_last_answer(messages: list[dict[str, object]]) -> tuple[object, list[object]]:
-    """A label judges what follows the user's last message, with any calls of tools."""
+def _without_own_answer(prompt: list[dict[str, object]], chosen: list[str]) -> list[dict[str, object]]:
+    """A prompt's column may hold the whole chosen conversation."""
+    if _role(prompt[-1]) != "assistant":
+        return prompt
+    if len(prompt) > 1 and _texts(prompt[-1:]) == chosen[-1:]:
+        return prompt[:-1]
+    raise BadRow(
+        "The prompt ends in an answer that is not the chosen one.", "End it with the user's message."
+    )
+
+
+def _cut_before_last_answer(messages: list[dict[str, object]]) -> tuple[object, object]:
+    """What is judged is all that follows the user's last message, with any calls of tools."""
     asked = [place for place, entry in enumerate(messages) if _role(entry) == "user"]
     if not asked or asked[-1] + 1 == len(messages):
         raise BadRow(
-            "The conversation doesn't end in an answer to the user.", "Add the answer that its label judges."
+            "The conversation doesn't end in an answer to the user.", "Add the answer that is judged."
         )
-    return messages[: asked[-1] + 1], [messages[asked[-1] + 1 :]]
+    return messages[: asked[-1] + 1], messages[asked[-1] + 1 :]
 
 
 def _cut_after_common_text(chosen: str, rejected: str) -> tuple[object, list[object]]:

@@ -6,7 +6,11 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.runtime.logs import shows_bars
-from qlora_dist.training.start.tokens import settle_tokenizer, warn_about_unused_tokens
+from qlora_dist.training.start.tokens import (
+    settle_tokenizer,
+    warn_about_unused_tokens,
+    warn_of_another_format,
+)
 
 
 def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
@@ -28,6 +32,7 @@ def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
         objective=settings.objective.objective,
     )
     warn_about_unused_tokens(source, data.train)
+    warn_of_another_format(first_adapter, data.prompt_format)
     return source, data
 
 

@@ -1,7 +1,9 @@
 """The one tokenizer of a run, which training, `plan` and `inspect` all get from here."""
 
 import copy
+import json
 import logging
+import shlex
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.render.chat.choice import choose_templates
+from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.tokenizer import add_named_tokens, allow_in_text
 
@@ -42,6 +45,24 @@ def settle_tokenizer(source: ModelSource, settings: Settings, first_adapter: "Sa
         known = len(published)
         shown = [f"{name!r} is token {index}{' (new)' * (index >= known)}" for name, index in ids]
         logger.info(f"--train_tokens: {_first_few(shown)}.")
+
+
+def warn_of_another_format(first_adapter: "SavedAdapter | None", now: PromptFormat) -> None:
+    """A first adapter passes on its chat template, but not how its prompts were framed."""
+    if not (first_adapter and first_adapter.record):
+        return
+    before = PromptFormat.from_json(first_adapter.record.prompt_format)
+    styles, own_styles = ([entry["style"] for entry in it.trained] for it in (before, now))
+    flags = ["--prompt_template", styles[0]] if styles and set(styles).isdisjoint(own_styles) else []
+    if before.system_prompt is not None and now.system_prompt is None:
+        flags += ["--system_prompt", before.system_prompt]
+    if before.chat_template_kwargs and not now.chat_template_kwargs:
+        flags += ["--chat_template_kwargs", json.dumps(before.chat_template_kwargs)]
+    if flags:
+        logger.warning(
+            f"The adapter in {first_adapter.folder} learned from prompts that were framed otherwise than these."
+            f"\nFix: To frame them alike, give {shlex.join(flags)}"
+        )
 
 
 def warn_about_unused_tokens(source: ModelSource, examples: TokenStore) -> None:

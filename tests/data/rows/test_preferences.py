@@ -97,6 +97,12 @@ ONE_TURN = {
         "preferred_output": answer("good"),
         "non_preferred_output": answer("bad"),
     },
+    "ms-swift": {"messages": said("Q", "good"), "rejected_response": "bad"},
+    "a prompt that has the chosen answer": {
+        "messages": said("Q", "good"),
+        "chosen": "good",
+        "rejected": "bad",
+    },
     "Orca": {"system": "", "Question": "Q", "Chosen": "good", "Rejected": "bad"},
 }
 
@@ -108,11 +114,18 @@ def test_each_form_of_a_pair(prepare, form, objective):
     assert shown(data) == [chat("Q", "good"), chat("Q", "bad")]
     assert data.train.is_bad.tolist() == [False, True] and data.train.has_pairs == (objective == "dpo")
     assert list(warnings(data.summary, for_training=False)) == []
+    prompt = data.prompt_format.encode_prompt(TOKENIZER, ONE_TURN[form])
+    assert chat("Q", "good").startswith(TOKENIZER.decode(prompt) + "[")
 
 
 def test_earlier_answers_are_only_context(prepare):
     row = {"prompt": "Q", "chosen": said("Q", "A", "More", "good"), "rejected": said("Q", "A", "More", "bad")}
     assert shown(prepare([row])) == [chat("Q", "A", "More", "good"), chat("Q", "A", "More", "bad")]
+    history = {"instruction": "More", "input": "", "history": [["Q", "A"]]}
+    assert shown(prepare([history | {"chosen": "good", "rejected": "bad"}])) == shown(prepare([row]))
+    assert shown(prepare([history | {"output": "bad", "kto_tag": False}], "kto")) == [
+        chat("Q", "A", "More", "bad")
+    ]
     labelled = prepare([{"messages": row["rejected"], "kto_tag": False}], "kto")
     assert shown(labelled) == [chat("Q", "A", "More", "bad")] and labelled.train.is_bad.all()
 
@@ -135,6 +148,35 @@ def test_a_table_with_other_names_and_messages_in_its_cells(prepare, tmp_path):
         csv.writer(file).writerows([["Good", "Worse"], [json.dumps(said("Q", it)) for it in ("good", "bad")]])
     data = prepare(str(tmp_path / "rows.csv"), chosen_column="Good", rejected_column="worse")
     assert shown(data) == [chat("Q", "good"), chat("Q", "bad")]
+
+
+def test_an_answer_may_equal_its_prompt(prepare):
+    answers = {"chosen": "He goes.", "rejected": "He go."}
+    assert shown(prepare([{"prompt": "He go.", **answers}]))[1] == chat("He go.", "He go.")
+    assert shown(prepare([{"instruction": "Fix", "input": "He go.", **answers}]))[1] == chat(
+        "Fix\n\nHe go.", "He go."
+    )
+
+
+def test_what_may_be_misread_is_warned_of_with_flags_that_work(prepare):
+    prompt = "Human: What is it? Assistant:"
+    row = {
+        "prompt": prompt,
+        "chosen": f"{prompt} good",
+        "rejected": f"{prompt} bad",
+        "reasoning": "The first is kinder.",
+    }
+    unread, repeated = warnings(prepare([row]).summary, for_training=False)
+    assert "reasoning of the pair" in unread and "repeat the prompt" in repeated
+
+    row = {"problem": "Q", "chosen": "It is good", "rejected": "It is bad"}
+    [advice] = warnings(prepare([row]).summary, for_training=False)
+    assert "--prompt_column problem" in advice and "--prompt_template '{problem}\\n\\n{completion}'" in advice
+    assert shown(prepare([row], prompt_column="problem"))[1] == chat("Q", "It is bad")
+    assert (
+        shown(prepare([row], prompt_template="{problem}\\n\\n{completion}"))[1]
+        == "Q\n\n[It is bad<|im_end|>]"
+    )
 
 
 def test_token_ids_are_taken_as_they_are(prepare):
@@ -210,7 +252,9 @@ def test_warnings_of_identical_answers_length_and_unread_columns(prepare):
         ),
         ([{"chosen": said("Q", "A"), "rejected": said("R", "B")}], "dpo", {}, "Give both the same prompt"),
         ([{"chosen": "A", "rejected": "B"}], "dpo", {}, "don't start alike"),
-        ([ONE_TURN["text"]], "dpo", {"chosen_column": "best"}, "can't train on"),
+        ([ONE_TURN["text"]], "dpo", {"chosen_column": "best"}, "--chosen_column best fits no column"),
+        ([{"prompt": None, "chosen": "It is 4", "rejected": "It is 5"}], "dpo", {}, "'prompt' is null"),
+        ([{"prompt": said("Q", "A"), "chosen": "B", "rejected": "C"}], "dpo", {}, "ends in an answer"),
         ([ONE_TURN["text"]], "sft", {}, "run dpo or kto"),
         ([], "sft", {"beta": 0.1}, "--beta is for dpo and kto"),
         ([], "dpo", {"packing": True}, "--packing is for sft"),
