@@ -148,7 +148,7 @@ def test_a_prompt_near_the_contexts_end_cuts_no_other_short(call, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "b" * 26}, {"prompt": "a"}])
     flags = {"base_model": model, "max_new_tokens": 12, "dtype": "float32"}
     first, long, last = call("generate", dataset=rows, **flags)
-    assert first == last == call("generate", prompt="a", **flags)[0]
+    assert first == last == {"row_prompt": "a", **call("generate", prompt="a", **flags)[0]}
     assert len(long["answer"]) <= 3 < len(first["answer"])
     assert "context is 48" in call("generate", 2, prompt="b" * 40, **flags)
 

@@ -107,7 +107,7 @@ def test_number_formats(value, number_format, expected):
         ("#N/A", [], "shows the error #N/A"),
         (MOMENT.date(), [(b'<xf numFmtId="164"', b'<xf numFmtId="31"')], "has a number format that cannot"),
         ("=1+1", [], "has a formula, and the file has no value"),
-        ("=1+1", [(b"<v />", b"<v>0</v>")], "has a formula, and the file has no value"),
+        ("=1+1", [(b"<v></v>", b"<v>0</v>")], "has a formula, and the file has no value"),
     ],
 )
 def test_a_cell_with_no_value_is_refused_where_its_column_is_used(prepare, value, edits, message):
@@ -118,7 +118,7 @@ def test_a_cell_with_no_value_is_refused_where_its_column_is_used(prepare, value
 
 
 def test_a_formula_gives_its_stored_value_whatever_size_the_sheet_claims(prepare):
-    edits = [(b"<v />", b"<v>0</v>"), (b' fullCalcOnLoad="1"', b""), (b'ref="A1:B2"', b'ref="A1"')]
+    edits = [(b"<v></v>", b"<v>0</v>"), (b' fullCalcOnLoad="1"', b""), (b'ref="A1:B2"', b'ref="A1"')]
     assert pairs(prepare, saved(prepare, book(FAQ=[HEADER, ["a", "=1-1"]]), *edits)) == [("a", "0")]
 
 
