@@ -20,7 +20,7 @@ GAUDI = Device(torch.device("hpu"), count=8, sharers=1)
 
 def optimizer_on(device, optim, tmp_path):
     settings = Settings.from_flat({"base_model": "m", "dataset": "d", "optim": optim})
-    cadence = Cadence.of(settings.run, settings.optimizer, 5, has_eval=False)
+    cadence = Cadence.of(settings, 5, has_eval=False)
     return plan_optimizer(
         settings, describe_run(settings, cadence, 0, tmp_path, device.torch), cadence, device
     )

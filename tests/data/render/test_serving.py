@@ -81,9 +81,9 @@ def test_another_template_a_lost_bos_and_a_damaged_file_are_found(prepare):
 
 
 def save_another_template():
-    from qlora_dist.training.results import files
+    from qlora_dist.training.results import weights
 
-    files.save_tokenizer = lambda folder, tokenizer, template: save_tokenizer(
+    weights.save_tokenizer = lambda folder, tokenizer, template: save_tokenizer(
         folder, tokenizer, "{{ messages }}"
     )
 
