@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test quick test-gpu test-lowest docs benchmark plan-trace census
+.PHONY: demo test test-all quick test-gpu test-lowest docs benchmark plan-trace census
 
 demo: $(VENV)/installed
 	examples/demo.sh
@@ -15,7 +15,10 @@ test: $(VENV)/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not exhaustive"
+
+test-all: test
+	$(BIN)/pytest -n 2 -m exhaustive
 
 quick: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m "not slow"

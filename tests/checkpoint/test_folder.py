@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from qlora_dist.checkpoint import resume, stored
 from qlora_dist.checkpoint.folder import claim_folder
-from qlora_dist.checkpoint.outputs import final, resume, stored
+from qlora_dist.checkpoint.outputs import final
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.runtime.ranks import join_ranks
+from qlora_dist.runtime.ranks import Ranks, join_ranks
 from qlora_dist.runtime.stop import StopListener
 from qlora_dist.training.session import open_session
 from tests.ranks import train
@@ -101,7 +102,10 @@ def test_a_model_from_elsewhere_is_not_trained_over(folder):
 def test_an_input_is_refused_as_the_output(tmp_path, name, words):
     copy = shutil.copytree(FORMAT_1, tmp_path / "copy")
     flags = {"base_model": str(copy / "model"), "dataset": "unused.jsonl", "output_dir": str(copy / name)}
-    with pytest.raises(InputError, match=words), open_session(Settings.from_flat(flags), StopListener()):
+    with (
+        pytest.raises(InputError, match=words),
+        open_session(Settings.from_flat(flags), Ranks.alone(), StopListener()),
+    ):
         pass
 
 

@@ -12,6 +12,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 @pytest.mark.parametrize("name", NAMES)
 def test_it_trains_in_bfloat16_and_comes_back_intact(cards, base, tmp_path, name):
     flags = {**flags_for(base, tmp_path, name), "dtype": "bfloat16", "learning_rate": 1e-2}
+    # In bfloat16 a near tie sends the odd token to another expert. Among few rows, one such token would show.
+    flags |= {"eval_dataset": base["dataset"]}
     outcome = cards.train(**flags, merge=True).succeeded()
     assert_whole_fast_step(outcome)
     if name in WRAPPERS:

@@ -120,8 +120,10 @@ def test_answers_are_those_of_plain_peft_in_any_batch(call, trained, base):
     expected = [greedy_answer(model, tokenizer, "Sum.", question, 8) for question in questions]
     assert any(it["stopped"] for it in expected)
     flags = {"dataset": base["eval_dataset"], "max_new_tokens": 8}
-    assert call("generate", adapter=trained.folder, batch_size=3, **flags) == expected
-    assert call("generate", base_model=trained.folder / "merged", **flags) == expected
+    own = [{"row_prompt": row["prompt"], "completion": row["completion"]} for row in tiny.sums(5, seed=1)]
+    lines = [row | answer for row, answer in zip(own, expected, strict=True)]
+    assert call("generate", adapter=trained.folder, batch_size=3, **flags) == lines
+    assert call("generate", base_model=trained.folder / "merged", **flags) == lines
 
     flags = {"base_model": trained.folder / "merged", "max_new_tokens": 8}
     assert call("generate", prompt=questions[0], **flags) == expected[:1]

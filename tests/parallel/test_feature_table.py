@@ -161,9 +161,19 @@ def test_every_cell_is_covered():
     )
 
 
+# The other columns are left to `make test-all`. test_same_run.py has each strategy in every run.
+ALWAYS = ("single", "fsdp", "zero3")
+
+
 def cells(verdict):
     return [
-        pytest.param(strategy, chosen, bundle, id=f"{name}-{strategy}")
+        pytest.param(
+            strategy,
+            chosen,
+            bundle,
+            id=f"{name}-{strategy}",
+            marks=() if strategy in ALWAYS else pytest.mark.exhaustive,
+        )
         for name, bundle in BUNDLES.items()
         for strategy, column in TABLE.items()
         if (chosen := [feature for feature in bundle.features if column[feature] == verdict])
