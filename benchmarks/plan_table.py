@@ -16,7 +16,7 @@ from qlora_dist.model.source import open_model
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.planning import advice, describe
 from qlora_dist.planning.choose import Lengths
-from qlora_dist.planning.sizes import ModelSizes, measure
+from qlora_dist.planning.memory.sizes import ModelSizes, measure
 
 GIB = 2**30
 LENGTH = 2048

@@ -65,7 +65,7 @@ def scratch_bytes(operation: OpOverload, args: Sequence[Tensor]) -> int:
     return 0
 
 
-def install() -> None:
+def install(attention: Callable[..., Tensor] = _memory_efficient_attention) -> None:
     """Make the card choose the kernels that CUDA would. From then on it serves only fake tensors."""
     _library.impl("_fused_rms_norm", _rms_norm, "CUDA", allow_override=True)
-    _library.impl("scaled_dot_product_attention", _memory_efficient_attention, "AutogradCUDA")
+    _library.impl("scaled_dot_product_attention", attention, "AutogradCUDA")

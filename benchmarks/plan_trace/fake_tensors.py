@@ -71,7 +71,7 @@ class FakeCard(TorchDispatchMode):
             return operation(*args, **kwargs)  # DTensor is working out a result's shape.
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
-        if _only_relabels(operation):
+        if only_relabels(operation):
             return operation(*args, **kwargs)
         tensors = list(_tensors_in((*args, *kwargs.values())))
         card = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
@@ -161,7 +161,7 @@ def _result(operation: OpOverload, like: Tensor) -> _Result:
 
 
 @functools.cache
-def _only_relabels(operation: OpOverload) -> bool:
+def only_relabels(operation: OpOverload) -> bool:
     name = operation.overloadpacket.__name__
     return operation.is_view or torch.Tag.inplace_view in operation.tags or name in _VIEWS_IN_DISGUISE
 

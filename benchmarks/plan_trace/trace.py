@@ -27,6 +27,7 @@ from qlora_dist.model.quantization.codes import BLOCK_SIZE, nested_state
 from qlora_dist.planning.choose import MemoryPlan
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.runtime.start.speeds import Speeds
 from qlora_dist.runtime.stop import StopListener
 from qlora_dist.training.factory import build_trainer
 from qlora_dist.training.prepare import prepare_run
@@ -55,6 +56,7 @@ class Case:
     own: int = 2048
     supervises_shared: bool = False
     blocks: int | None = None
+    speeds: Speeds = Speeds(650e12)  # noqa: RUF009
     flags: dict[str, object] = field(default_factory=dict)
 
 
@@ -106,7 +108,7 @@ def trace(case: Case) -> Trace:
 
 
 @contextlib.contextmanager
-def fake_trainer(case: Case) -> Iterator[tuple[Trainer, FakeCard]]:
+def fake_trainer(case: Case, card: FakeCard | None = None) -> Iterator[tuple[Trainer, FakeCard]]:
     """Build the case's trainer. It uses up the process, which must have the emulator installed."""
     logging.disable(logging.WARNING)
     _stand_in(case)
@@ -118,11 +120,11 @@ def fake_trainer(case: Case) -> Iterator[tuple[Trainer, FakeCard]]:
         session.folder.path.mkdir()
         model, data, run = prepare_run(settings, session)
         cuda_kernels.install()
-        with FakeCard() as card:
+        with card or FakeCard() as card:
             yield build_trainer(model, data, run, session), card
 
 
-def _unread_weight(
+def unread_weight(
     _read: object, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, _peers: object
 ) -> tuple[torch.Tensor, object]:
     packed = torch.empty(shape.numel() // 2 // dtype.itemsize, 1, dtype=dtype, device=device)
@@ -134,11 +136,13 @@ def _even_starts(choices: torch.Tensor, count: int) -> list[int]:
 
 
 def _stand_in(case: Case) -> None:
-    """For reading the weights, the start-up check, the router, and checks of what the other ranks say."""
+    """For reading the weights, the start-up check and timings, the router, and checks of what the other ranks say."""
     mock.patch("qlora_dist.model.fast.experts.find_starts", _even_starts).start()
-    mock.patch("qlora_dist.model.quantization.quantize.quantize", _unread_weight).start()
+    mock.patch("qlora_dist.model.quantization.quantize.quantize", unread_weight).start()
     mock.patch("qlora_dist.model.weights.files.WeightFiles.fingerprint", return_value="").start()
-    mock.patch("qlora_dist.step.probe.find_faults", return_value={}).start()
+    mock.patch("qlora_dist.step.check.probe.find_faults", return_value={}).start()
+    mock.patch("qlora_dist.step.check.probe.compare_with_twin", return_value=[]).start()
+    mock.patch("qlora_dist.training.prepare.measure_speeds", return_value=case.speeds).start()
     mock.patch("qlora_dist.parallel.fsdp1.FlatShard.is_running", return_value=True).start()
     if case.flags.get("strategy") == "zero3":
         coordinator = "deepspeed.runtime.zero.partitioned_param_coordinator"

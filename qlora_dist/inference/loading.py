@@ -37,6 +37,7 @@ def load_engine(
     strategy.start(scorer, None)
     confirm_layout(scorer, strategy)
     reuse_freed_memory()
-    return StepEngine(
-        scorer.eval(), strategy, objective, step.limit, step.memory_plan.choices.head_chunk_tokens
-    )
+    choices = step.memory_plan.choices
+    engine = StepEngine(scorer.eval(), strategy, objective, step.limit, choices.head_chunk_tokens)
+    engine.keep(choices.kept)
+    return engine

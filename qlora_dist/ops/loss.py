@@ -1,7 +1,7 @@
 """The head and each target's log-probability in chunks of tokens, with the gradient computed in the same pass."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qlora_dist.ops.autograd import Context
+from qlora_dist.ops.cpu.streamed_head import STREAMED_TOKENS, stream_losses
 from qlora_dist.ops.matmul import matmul
 
 # A head that is stored narrower than the compute type is widened this many elements at a time.
@@ -19,6 +20,9 @@ _CACHED_LOGITS = 2**18
 _ALIGNMENT = 8
 _LOG2_E = math.log2(math.e)
 
+SoftmaxKernel = Callable[[Tensor, Tensor, float | None], Tensor]
+"""Given logits in any type, targets and a soft cap: returns each loss, and overwrites the logits with its gradient."""
+
 
 @dataclass(frozen=True)
 class HeadOptions:
@@ -28,6 +32,10 @@ class HeadOptions:
     softcap: float | None = None
     weighs_tokens_alike: bool = False
     """A promise that all log-probabilities get the same gradient. It spares a trained head a second pass."""
+    softmax: SoftmaxKernel | None = None
+    """Without one, torch's operations work on a float32 copy of the logits."""
+    may_stream: bool = False
+    """Whether a frozen head with no bias or cap runs by `stream_losses`."""
 
 
 class Head(NamedTuple):
@@ -103,6 +111,8 @@ def _losses(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Each token's loss, and their weighted sum's gradients for the `wanted` of hidden, weight, bias and rows."""
     weight, bias, rows, row_ids = head
+    if options.may_stream and bias is None and rows is None and not (wanted[1] or options.softcap):
+        return _streamed(hidden, targets, weight, options, with_grad=wanted[0])
     hidden_grad, weight_grad, bias_grad, rows_grad = grads = [
         torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and is_wanted else None
         for tensor, is_wanted in zip((hidden, weight, bias, rows), wanted, strict=False)
@@ -117,22 +127,23 @@ def _losses(
         step = max(1, _CACHED_LOGITS // len(weight)) if logits.is_cpu else len(logits)
         for first in range(0, len(logits), step):
             few = slice(first, first + step)
-            wide = logits[few].float()
+            wide = logits[few] if options.softmax else logits[few].float()
             if rows is not None:
-                wide[:, row_ids] = inputs[few].float() @ rows.T
+                wide[:, row_ids] = (inputs[few].float() @ rows.T).to(wide.dtype)
             if bias is not None:
                 wide += bias
-            losses[chunk][few] = _losses_leaving_gradient(wide, targets[chunk][few], options)
+            losses[chunk][few] = losses_leaving_gradient(wide, targets[chunk][few], options)
             if loss_weights is not None:
                 wide *= loss_weights[chunk][few]
             if bias_grad is not None:
-                bias_grad += wide.sum(0)
+                bias_grad += wide.sum(0, dtype=torch.float32)
             if rows_grad is not None:
-                rows_grad += wide[:, row_ids].T @ inputs[few].float()
+                rows_grad += wide[:, row_ids].float().T @ inputs[few].float()
             if rows is not None and row_ids is not None and hidden_grad is not None:
-                hidden_grad[chunk][few] = wide[:, row_ids] @ rows
+                hidden_grad[chunk][few] = wide[:, row_ids].float() @ rows
                 wide.index_fill_(1, row_ids, 0)
-            logits[few] = wide
+            if wide.dtype != logits.dtype:
+                logits[few] = wide
             del wide
         if hidden_grad is not None:
             for part in _vocabulary_parts(weight, logits.dtype):
@@ -142,6 +153,22 @@ def _losses(
                 weight_grad[part] += matmul(logits[:, part].T, inputs)
         del logits
     return losses, grads
+
+
+def _streamed(
+    hidden: Tensor, targets: Tensor, weight: Tensor, options: HeadOptions, *, with_grad: bool
+) -> tuple[Tensor, list[Tensor | None]]:
+    losses = hidden.new_zeros(len(targets), dtype=torch.float32)
+    hidden_grad = torch.zeros_like(hidden, dtype=torch.float32) if with_grad else None
+    for start in range(0, len(targets), STREAMED_TOKENS):
+        chunk = slice(start, start + STREAMED_TOKENS)
+        inputs = hidden[chunk].to(options.dtype)
+        losses[chunk], grad = stream_losses(
+            inputs, targets[chunk], weight, options.logit_scale, with_grad=with_grad
+        )
+        if hidden_grad is not None and grad is not None:
+            hidden_grad[chunk] = grad
+    return losses, [hidden_grad, None, None, None]
 
 
 def _logits(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -165,8 +192,16 @@ def _vocabulary_parts(weight: Tensor, dtype: torch.dtype) -> list[slice]:
     )
 
 
-def _losses_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:
+def losses_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:
     """Return each token's loss, and overwrite `logits` with its gradient."""
+    if options.softmax:
+        is_scaled = options.logit_scale != 1
+        losses = options.softmax(
+            logits.mul_(options.logit_scale) if is_scaled else logits, targets, options.softcap
+        )
+        if is_scaled:
+            logits.mul_(options.logit_scale)
+        return losses
     slope: Tensor | float = options.logit_scale
     if options.softcap is not None:
         logits.mul_(options.logit_scale / options.softcap).tanh_()

@@ -15,6 +15,17 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _FrozenRMSNorm.apply(inputs, weight, eps)
 
 
+def add_and_norm(added: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of the sum, and the sum."""
+    total = residual + added
+    return rms_norm(total, weight, eps), total
+
+
+def offset_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Gemma's: all in float32, and scaled by 1 + weight."""
+    return rms_norm(inputs.float(), 1 + weight.float(), eps).to(inputs.dtype)
+
+
 class _FrozenRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -17,6 +17,11 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rotation.apply(states, cos, signed_sin)
 
 
+def rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, tokens, heads, dim] each -> [rows, heads, tokens, dim] each."""
+    return rotate(query, cos, sin).transpose(1, 2), rotate(key, cos, sin).transpose(1, 2)
+
+
 class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

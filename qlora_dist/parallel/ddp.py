@@ -51,7 +51,9 @@ class Replicate(Strategy):
             return
         for group in _in_buffers(tensors):
             buffer = torch.cat([tensor.grad.flatten() for tensor in group if tensor.grad is not None])
-            self.ranks.sum(buffer).div_(self.ranks.world_size)
+            with self.waits.timing():
+                self.ranks.sum(buffer)
+            buffer.div_(self.ranks.world_size)
             for tensor, grad in zip(group, buffer.split([tensor.numel() for tensor in group]), strict=True):
                 tensor.grad = grad.view(tensor.shape).to(tensor.dtype)
 

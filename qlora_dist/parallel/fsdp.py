@@ -33,6 +33,7 @@ class FullyShard(Replicate):
         )
         self._mesh = init_device_mesh(ranks.device.type, tuple(dims.values()), mesh_dim_names=tuple(dims))
         self._units: list[FSDPModule] = []
+        self._blocks: list[FSDPModule] = []
         self._whole_adapters: set[nn.Parameter] = set()
         self._has_trainable_shards = False
 
@@ -65,7 +66,17 @@ class FullyShard(Replicate):
             ignored_params=self._whole_adapters & set(unit.parameters()),
         )
         self._units.append(sharded)
+        if role == "block":
+            self._blocks.append(sharded)
+        elif role == "root" and layout.prefetched_blocks > 1:
+            self._prefetch(layout.prefetched_blocks)
         self._has_trainable_shards |= any(t.requires_grad and self._is_sharded(t) for t in unit.parameters())
+
+    def _prefetch(self, count: int) -> None:
+        """By itself, FSDP2 fetches one block ahead, and going forward only if the host is ahead of the device."""
+        for index, block in enumerate(self._blocks):
+            block.set_modules_to_forward_prefetch(self._blocks[index + 1 : index + 1 + count])
+            block.set_modules_to_backward_prefetch(self._blocks[max(0, index - count) : index][::-1])
 
     def begin_micro_batch(self, *, is_last: bool) -> None:
         if self.layout.keep_gathered:

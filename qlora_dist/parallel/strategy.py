@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
+from qlora_dist.parallel.waits import Waits
 from qlora_dist.runtime.ranks import Ranks
 
 Role = Literal["embedding", "head", "block", "root"]
@@ -25,6 +26,8 @@ class Layout:
     offload: bool = False
     keep_gathered: bool = False
     """A gathered block stays for as long as its weights don't change."""
+    prefetched_blocks: int = 1
+    """How many are fetched while one runs."""
     shard_adapters: bool = False
     working_dtype: torch.dtype | None = None
     """An engine may gather the weights in this type. Only for runs in which every weight is trained."""
@@ -39,6 +42,7 @@ class Layout:
 class Strategy(abc.ABC):
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         self.layout, self.ranks = layout, ranks
+        self.waits = Waits(ranks)
         self.root: nn.Module
         self.optimizer: torch.optim.Optimizer
 

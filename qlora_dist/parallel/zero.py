@@ -187,10 +187,11 @@ class Zero3(Zero):
         )
 
     def _tuning(self, trainable: int) -> dict[str, Any]:
+        ahead = self.layout.prefetched_blocks * self._largest_unit
         tuning = super()._tuning(trainable) | {
             "stage3_param_persistence_threshold": 0,
-            "stage3_prefetch_bucket_size": self._largest_unit,
-            "stage3_max_live_parameters": 2**62 if self.layout.keep_gathered else 2 * self._largest_unit,
+            "stage3_prefetch_bucket_size": ahead,
+            "stage3_max_live_parameters": 2**62 if self.layout.keep_gathered else self._largest_unit + ahead,
             "stage3_max_reuse_distance": 2**62 if self.layout.keep_gathered else 0,
             # It would replace torch's linear function for the whole process.
             "memory_efficient_linear": False,

@@ -13,8 +13,8 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.planning.choose import USABLE_SHARE, Lengths, MemoryPlan, Workload, choose, workload
 from qlora_dist.planning.duration import Duration
-from qlora_dist.planning.estimate import Setup
-from qlora_dist.planning.sizes import ModelSizes
+from qlora_dist.planning.memory.estimate import Setup
+from qlora_dist.planning.memory.sizes import ModelSizes
 
 _MOST_GPUS_ON_A_NODE = 8
 _GPU_COUNTS = (1, 2, 3, 4, 6, *range(8, 64, 8), *range(64, 1025, 64))

@@ -9,8 +9,9 @@ import numpy as np
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch.prefix_tree import common_prefix, distinct_tokens, typical_prefix
 from qlora_dist.data.cache.store import TokenStore
-from qlora_dist.planning.estimate import Choices, Estimate, Setup, estimate
-from qlora_dist.planning.sizes import ModelSizes
+from qlora_dist.model.fast.dequantized import Kept
+from qlora_dist.planning.memory.estimate import Choices, Estimate, Setup, estimate
+from qlora_dist.planning.memory.sizes import ModelSizes
 
 # Room for the allocator's fragments and the estimate's error.
 USABLE_SHARE = 0.92
@@ -31,6 +32,8 @@ class Lengths:
     """The most that one row has, if that is known."""
     pair: tuple[int, int] | None = None
     """If examples go in pairs: the most tokens of one when its prompt stands once, and when it stands twice."""
+    mean: float | None = None
+    """Of a row, if that is known."""
 
     @classmethod
     def of(cls, stores: Sequence[TokenStore | None], pack_to: int | None = None) -> "Lengths":
@@ -40,8 +43,9 @@ class Lengths:
         sample = [first[index].input_ids for index in range(0, len(first), step)]
         supervised = None if pack_to else max(int(store.supervised.max()) for store in present)
         pair = (max(map(_largest_tree, present)), 2 * longest) if first.has_pairs else None
+        mean = pack_to or float(first.lengths.mean()) * (1 + first.has_pairs)
         return cls(
-            longest, pack_to or longest, typical_prefix(sample), common_prefix(sample), supervised, pair
+            longest, pack_to or longest, typical_prefix(sample), common_prefix(sample), supervised, pair, mean
         )
 
 
@@ -93,9 +97,20 @@ def workload(sizes: ModelSizes, settings: Settings, lengths: Lengths, world_size
     return Workload(lengths.longest, tokens, lengths.prefix, supervised, lengths.common > 0)
 
 
-def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, memory: int) -> MemoryPlan:
-    """`recompute` is --gradient_checkpointing. If nothing fits, the plan is the leanest one."""
-    for candidate in _fastest_first(sizes, setup, work, recompute):
+def choose(
+    sizes: ModelSizes,
+    setup: Setup,
+    work: Workload,
+    recompute: bool | str,
+    memory: int,
+    *,
+    tokens: int | None = None,
+) -> MemoryPlan:
+    """`recompute` is --gradient_checkpointing. If nothing fits, the plan is the leanest one.
+
+    With `tokens`, blocks are recomputed before a micro-batch gets fewer.
+    """
+    for candidate in _fastest_first(sizes, setup, work, recompute, tokens):
         choices = dataclasses.replace(
             candidate,
             example_tokens=work.longest,
@@ -109,13 +124,13 @@ def choose(sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | st
 
 
 def _fastest_first(
-    sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str
+    sizes: ModelSizes, setup: Setup, work: Workload, recompute: bool | str, wanted_tokens: int | None
 ) -> Iterator[Choices]:
     # Past `ample` tokens a micro-batch is no faster; below `enough`, dequantising outweighs recomputing.
     ample, enough = (1024, 256) if setup.on_cpu else (16384, 2048)
     # A shared prefix is computed once for each micro-batch. If it is most of one, recomputing costs less.
-    ample = max(ample, 4 * work.prefix)
-    enough = max(enough, 2 * work.prefix)
+    ample = wanted_tokens or max(ample, 4 * work.prefix)
+    enough = wanted_tokens or max(enough, 2 * work.prefix)
     ample, enough = (max(work.longest, min(tokens, work.most_tokens)) for tokens in (ample, enough))
     halvings = [*dict.fromkeys(max(enough, ample >> shift) for shift in range(4))]
     roomy_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)
@@ -124,9 +139,8 @@ def _fastest_first(
 
     if recompute is not True:
         for tokens in halvings:
-            if setup.ranks_per_copy > 1 and not setup.offload and not setup.traits.wraps_whole_model:
-                yield Choices(tokens, roomy_chunk, keep_gathered=True)
-            yield Choices(tokens, roomy_chunk)
+            for keep_gathered, kept in _worth_keeping(sizes, setup):
+                yield Choices(tokens, roomy_chunk, keep_gathered=keep_gathered, kept=kept)
     if recompute == "auto":
         yield from (Choices(enough, roomy_chunk, count) for count in range(1, blocks))
     recomputed = blocks if recompute else 0
@@ -136,3 +150,16 @@ def _fastest_first(
         yield Choices(tokens, lean_chunk, recomputed, lean=True)
     if setup.may_shard_adapters:
         yield Choices(work.longest, lean_chunk, recomputed, shard_adapters=True, lean=True)
+
+
+def _worth_keeping(sizes: ModelSizes, setup: Setup) -> Iterator[tuple[bool, Kept]]:
+    """Whether gathered blocks stay, and what stays dequantised, the fastest first."""
+    may_keep = not setup.offload and not setup.traits.wraps_whole_model
+    is_sharded = setup.ranks_per_copy > 1
+    for keep_gathered in (True, False) if may_keep and is_sharded else (False,):
+        if may_keep and sizes.kernels:
+            # A CPU would gain a fortieth of its time, and its memory is that of every other program too.
+            if sizes.kept_bytes["weights"] and not setup.on_cpu and (keep_gathered or not is_sharded):
+                yield keep_gathered, "weights"
+            yield keep_gathered, "scales"
+        yield keep_gathered, "nothing"

@@ -8,7 +8,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.planning.advice import Forecast, Hardware, Verdict
 from qlora_dist.planning.choose import USABLE_SHARE
 from qlora_dist.planning.duration import Duration
-from qlora_dist.planning.estimate import Choices
+from qlora_dist.planning.memory.estimate import Choices
 from qlora_dist.runtime.memory import format_bytes
 
 
@@ -104,6 +104,8 @@ def describe_step(strategy: str, choices: Choices) -> str:
         f"{strategy}, micro-batches of up to {choices.micro_batch_tokens:,} tokens,"
         f" {choices.recomputed_blocks} blocks recomputed"
         f"{', gathered blocks kept beside the shards' if choices.keep_gathered else ''}"
+        f"{', the base kept dequantised' if choices.kept == 'weights' else ''}"
+        f"{f', {choices.prefetched_blocks} blocks fetched ahead' if choices.prefetched_blocks > 1 else ''}"
         f"{', adapters sharded' if choices.shard_adapters else ''}"
     )
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from qlora_dist.planning.estimate import Choices
-from qlora_dist.planning.sizes import ModelSizes
+from qlora_dist.planning.memory.estimate import Choices
+from qlora_dist.planning.memory.sizes import ModelSizes
 
 # Dense 16-bit TFLOP/s in the makers' data sheets, of common cards with up to this many GiB.
 _CARD_RATES = (
@@ -63,8 +63,8 @@ class Work:
     supervised: float
     length: float
     """Of an example."""
-    updates: int | None
-    assumption: str | None
+    updates: int | None = None
+    assumption: str | None = None
     more_passes: float = 0.0
     """Forward passes with no backward one: the reference's, and that for KTO's baseline."""
 
@@ -79,17 +79,20 @@ class Duration:
     assumptions: list[str]
 
 
-def estimate_duration(sizes: ModelSizes, choices: Choices, work: Work, rate: Rate, ranks: int) -> Duration:
+def count_operations(sizes: ModelSizes, work: Work, recomputed_blocks: int = 0) -> float:
+    """Of the update's matrix products."""
     blocks = len(sizes.blocks)
     # A forward pass, and one for the input's gradient. A trained weight's gradient takes a third.
     passes = (3 if sizes.trains_every_weight else 2) + work.more_passes
-    recomputed = choices.recomputed_blocks / blocks
+    recomputed = recomputed_blocks / blocks
     forward = 2 * sizes.active_block_weights * work.tokens
     attention = 2 * blocks * sizes.width * work.length * work.tokens
     head = 2 * sizes.vocabulary * sizes.width * work.supervised
-    operations = (
-        (passes + recomputed) * forward + (3 + work.more_passes + recomputed) * attention + passes * head
-    )
+    return (passes + recomputed) * forward + (3 + work.more_passes + recomputed) * attention + passes * head
+
+
+def estimate_duration(sizes: ModelSizes, choices: Choices, work: Work, rate: Rate, ranks: int) -> Duration:
+    operations = count_operations(sizes, work, choices.recomputed_blocks)
     update = (operations / ranks / rate.highest, operations / ranks / rate.lowest)
     whole = (update[0] * work.updates, update[1] * work.updates) if work.updates else None
     assumptions = [rate.assumption, *filter(None, [work.assumption])]

@@ -11,9 +11,12 @@ from qlora_dist.model.traits import find_batching_obstacle
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.parallel.strategy import Layout
 from qlora_dist.planning.choose import Lengths, MemoryPlan, Workload, choose, workload
-from qlora_dist.planning.estimate import Setup
-from qlora_dist.planning.sizes import ModelSizes, measure
+from qlora_dist.planning.memory.estimate import Setup
+from qlora_dist.planning.memory.sizes import ModelSizes, measure
+from qlora_dist.planning.network import NetworkPlanner
+from qlora_dist.planning.pacer import Pacer
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.runtime.start.speeds import Speeds
 
 logger = logging.getLogger(__name__)
 
@@ -33,16 +36,26 @@ class StepPlan:
     row_tokens: int
 
 
-def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks: Ranks) -> StepPlan:
-    """All ranks get the same answer."""
+def plan_step(
+    settings: Settings,
+    blueprint: Blueprint,
+    lengths: Lengths,
+    ranks: Ranks,
+    speeds: Speeds | None = None,
+    earlier: tuple[str, int] | None = None,
+) -> StepPlan:
+    """All ranks get the same answer. With `speeds` it suits the network too, and says what would be faster.
+
+    `earlier` is the strategy and the micro-batch that a resumed run had on as many ranks. Measurements vary,
+    so it keeps them if they are still among the options.
+    """
     batch, parallel, optimizer = settings.batch, settings.parallel, settings.optimizer
-    strategy = parallel.strategy_on(ranks.world_size)
-    ranks_per_copy = parallel.ranks_per_copy(ranks.world_size, ranks.broadcast(ranks.on_node))
+    on_node = ranks.broadcast(ranks.on_node)
     on_cpu = ranks.device.is_cpu
     setup = Setup(
-        strategy,
+        parallel.strategy_on(ranks.world_size),
         ranks.world_size,
-        ranks_per_copy,
+        parallel.ranks_per_copy(ranks.world_size, on_node),
         parallel.offload,
         on_cpu,
         optimizer.optim,
@@ -51,7 +64,11 @@ def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks:
     sizes = measure(blueprint, on_cpu=on_cpu)
     memory = min(ranks.gather(ranks.device.memory))
     work = workload(sizes, settings, lengths, ranks.world_size)
-    plan = choose(sizes, setup, work, batch.gradient_checkpointing, memory)
+    if speeds is None:
+        plan = choose(sizes, setup, work, batch.gradient_checkpointing, memory)
+    else:
+        planner = NetworkPlanner(sizes, speeds, batch.gradient_checkpointing, memory)
+        setup, plan = Pacer(planner, settings, lengths, setup, on_node).settle(earlier)
 
     most_examples = None if settings.data.packing else batch.per_device_batch_size
     if obstacle := find_batching_obstacle(blueprint.bare.config, lengths.longest):
@@ -59,10 +76,11 @@ def plan_step(settings: Settings, blueprint: Blueprint, lengths: Lengths, ranks:
         most_examples = 1
     is_mixed = settings.adapter.trains_every_weight and settings.model.dtype != "float32"
     layout = Layout(
-        name=strategy,
-        ranks_per_copy=ranks_per_copy,
+        name=setup.strategy,
+        ranks_per_copy=setup.ranks_per_copy,
         offload=parallel.offload,
         keep_gathered=plan.choices.keep_gathered,
+        prefetched_blocks=plan.choices.prefetched_blocks,
         shard_adapters=plan.choices.shard_adapters,
         working_dtype=blueprint.storage.compute if is_mixed else None,
         max_grad_norm=optimizer.max_grad_norm,

@@ -36,9 +36,11 @@ class ProgressDisplay:
         is_due = elapsed - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._total_steps
         self._last_line = elapsed if is_due else self._last_line
         left = tqdm.format_interval(elapsed / (step - self._first_step) * (self._total_steps - step))
+        shares = f"{line['matrix_rate_share']:.0%} of the matrix rate"
+        shares += f", {line['waiting_share']:.0%} waiting for other ranks" if line["waiting_share"] else ""
         logger.log(
             logging.INFO if is_due and self._bar.disable else logging.DEBUG,
-            f"step {step}/{self._total_steps}: {figures}, gradient norm {line['grad_norm']:.3g}, {left} left",
+            f"step {step}/{self._total_steps}: {figures}, gradient norm {line['grad_norm']:.3g}, {shares}, {left} left",
         )
 
     def __enter__(self) -> "ProgressDisplay":

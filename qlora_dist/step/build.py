@@ -11,7 +11,7 @@ from qlora_dist.model.adapters.start import AdapterStart
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.fast.compiling import CompiledBlocks
 from qlora_dist.model.fast.experts import densify_on_use
-from qlora_dist.model.fast.fused_layers import fuse_frozen_layers
+from qlora_dist.model.fast.fused_layers import Arithmetic, fuse_frozen_layers
 from qlora_dist.model.fast.speedups import recompute_blocks, use_fast_step
 from qlora_dist.model.fast.unpacked import keep_projections_apart
 from qlora_dist.model.quantization.quantize import scale_bytes
@@ -46,7 +46,8 @@ class ModelBuilder:
             blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, ranks, kept
         )
         self._start = AdapterStart(blueprint.model, reader, blueprint.first_values)
-        use_fast_step(self._model, blueprint.storage.compute, blueprint.kernels)
+        self._arithmetic = Arithmetic(blueprint.storage.compute, blueprint.kernels, self.scorer.stacks)
+        use_fast_step(self._model, self._arithmetic)
         if self._model is not blueprint.model or blueprint.quantized_training != "none":
             keep_projections_apart(self._model)
         ask_for_no_pictures(self._model)
@@ -71,7 +72,7 @@ class ModelBuilder:
         # a view of that for its backward pass, so ZeRO-3 could free no gathered block.
         traits = strategy.layout.traits
         every_one = bool(blueprint.kernels) or traits.hides_adapters or traits.frees_by_reference
-        fuse_frozen_layers(unit, dtype, every_one=every_one)
+        fuse_frozen_layers(unit, self._arithmetic, every_one=every_one)
         if blueprint.quantized_training != "none" and role == "block":
             layers = {self._model.get_submodule(name) for name in blueprint.block_layers}
             train_quantized(unit, layers, blueprint.quantized_training, dtype, strategy.ranks.device.torch)
@@ -97,6 +98,9 @@ def build_model(
             blocks, blueprint.storage.compute, has_dropout=has_own_dropout(blueprint.bare.config)
         )
     recompute_blocks(blocks[:recomputed_blocks])
+    layout = strategy.layout
+    if layout.traits.shards_weights and not (layout.keep_gathered and blueprint.lora_config):
+        strategy.waits.watch_gaps(blocks)
 
     gc.collect()  # The small models of the start-up checks.
     for unit, role in tqdm(builder.units, desc="Loading", unit="unit", leave=False, disable=not shows_bars()):

@@ -32,9 +32,9 @@ from qlora_dist.ops.kernels import Kernel
 from qlora_dist.planning.answers import plan_answers
 from qlora_dist.planning.step_plan import StepPlan
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.step.check.probe import choose_kernels, generation_obstacle
+from qlora_dist.step.check.small_copy import SmallCopy
 from qlora_dist.step.decode import Decoding, Method
-from qlora_dist.step.probe import choose_kernels, generation_obstacle
-from qlora_dist.step.small_copy import SmallCopy
 
 logger = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """The micro-batch loop: the same sums over an update's groups, however the ranks share them."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from qlora_dist.data.batch.split import MicroBatchLimit, split_update
 from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.model.fast.dequantized import Kept, keep_dequantized
 from qlora_dist.objectives.base import Group, Objective
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.stop import StopRequested
@@ -63,6 +65,15 @@ class StepEngine:
     noise_alpha: float = 0.0
     has_dropout: bool = False
     turns_dropout_off: bool = False
+    _keeps_stacks: bool = False
+
+    def keep(self, kept: Kept) -> None:
+        """From now on, keep this much of the base dequantised. With any, adapters are cast once an update too."""
+        keep_dequantized(self.scorer, kept)
+        layout = self.strategy.layout
+        self._keeps_stacks = kept != "nothing" and not (
+            layout.shard_adapters or layout.traits.shards_adapters
+        )
 
     def accumulate(
         self, store: TokenStore, indices: Sequence[int], step: int, loss_scale: float, pause: Pause
@@ -79,26 +90,34 @@ class StepEngine:
         parts = [[groups[position] for position in part] for part in self._own_parts(groups)]
         total = torch.zeros(1 + len(self.objective.measured), dtype=torch.float32, device=ranks.device.torch)
         out_of_memory = False
-        for part in parts:
-            pause()
-            if out_of_memory:
-                continue
-            self.strategy.begin_micro_batch(is_last=part is parts[-1])
-            try:
-                total += self._add_gradient(part, denominators, step, loss_scale)
-            except torch.OutOfMemoryError as error:
-                if not self.strategy.can_retry_update:
-                    raise
-                logger.debug(f"This rank ran out of memory: {error}")
-                out_of_memory = True
-        if self.strategy.can_retry_update and ranks.max(out_of_memory)[0]:
-            self.scorer.zero_grad()
-            raise RetryableOutOfMemory
+        waits = self.strategy.waits
+        with self._adapters_unchanged():
+            for part in parts:
+                with waits.timing():
+                    pause()
+                if out_of_memory:
+                    continue
+                self.strategy.begin_micro_batch(is_last=part is parts[-1])
+                try:
+                    total += self._add_gradient(part, denominators, step, loss_scale)
+                except torch.OutOfMemoryError as error:
+                    if not self.strategy.can_retry_update:
+                        raise
+                    logger.debug(f"This rank ran out of memory: {error}")
+                    out_of_memory = True
+        with waits.timing():
+            if self.strategy.can_retry_update and ranks.max(out_of_memory)[0]:
+                self.scorer.zero_grad()
+                raise RetryableOutOfMemory
+            ranks.sum(total)
         if self.scorer.compiled:
             self.scorer.compiled.agree(ranks)
         # Ranks that hold the same weights must round them alike, if the optimizer rounds at random.
         torch.manual_seed(derive_seed(self.seed, step))
-        return Totals(self.objective, denominators, ranks.sum(total))
+        return Totals(self.objective, denominators, total)
+
+    def _adapters_unchanged(self) -> contextlib.AbstractContextManager[None]:
+        return self.scorer.stacks.while_unchanged() if self._keeps_stacks else contextlib.nullcontext()
 
     def _add_gradient(
         self, groups: list[Group], denominators: dict[str, float], step: int, loss_scale: float
@@ -165,7 +184,8 @@ class StepEngine:
         """The answers, each with its stop token if it reached one."""
         self.scorer.eval()
         try:
-            answers = decode(self.strategy, prompts, decoding, most_tokens, choose, pause)
+            with self._adapters_unchanged():
+                answers = decode(self.strategy, prompts, decoding, most_tokens, choose, pause)
         except StopRequested:
             self.strategy.release()
             raise
@@ -178,7 +198,7 @@ class StepEngine:
         return self.objective.prepare(self.objective.groups(store, indices), score, step)
 
     @property
-    def _shares_prefixes(self) -> bool:
+    def shares_prefixes(self) -> bool:
         """Dropout and noise are drawn for each example, so in training they leave nothing to share."""
         is_random = self.scorer.training and (self.has_dropout or self.noise_alpha > 0)
         return self.scorer.can_share_prefixes and not is_random
@@ -186,7 +206,7 @@ class StepEngine:
     def _own_parts(self, groups: Sequence[Group]) -> list[list[int]]:
         ranks = self.strategy.ranks
         tokens = [[example.input_ids for example in group.examples] for group in groups]
-        return split_update(tokens, ranks.world_size, self.limit, share=self._shares_prefixes)[ranks.rank]
+        return split_update(tokens, ranks.world_size, self.limit, share=self.shares_prefixes)[ranks.rank]
 
     def _own_parts_of_many(self, groups: Sequence[Group]) -> Iterator[list[int]]:
         together = _EVALUATED_TOGETHER * self.strategy.ranks.world_size
@@ -198,7 +218,7 @@ class StepEngine:
         batch = MicroBatch(
             [example for group in groups for example in group.examples],
             head_chunk_tokens=self.head_chunk_tokens,
-            share_prefixes=self._shares_prefixes,
+            share_prefixes=self.shares_prefixes,
             weighs_tokens_alike=self.objective.weighs_tokens_alike,
             noise_alpha=self.noise_alpha,
             noise_seeds=noise_seeds,

@@ -15,7 +15,8 @@ from qlora_dist.model.fast.attention import Row, passing
 from qlora_dist.model.fast.headless import run_to_head
 from qlora_dist.model.fast.unpacked import find_unpacked_layers
 from qlora_dist.model.skeleton import causal_lm, embedding_names
-from qlora_dist.ops.kernels import Kernel
+from qlora_dist.ops.kernels import Kernel, choose_softmax
+from qlora_dist.ops.lora.adapters import Stacks
 from qlora_dist.ops.loss import HeadOptions
 from qlora_dist.ops.segments import to_device
 from qlora_dist.step.continuations import Continuations, PaddedContinuations, TreeContinuations
@@ -53,6 +54,7 @@ class Scorer(nn.Module):
         self.model = blueprint.model
         self.can_share_prefixes = Kernel.PREFIX_TREE in blueprint.kernels
         self.compiled: CompiledBlocks | None = None
+        self.stacks = Stacks()
         self._kernels = blueprint.kernels
         self._packs = Kernel.PACKING in blueprint.kernels
         # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
@@ -94,7 +96,15 @@ class Scorer(nn.Module):
             return -F.cross_entropy(logits, rows.targets, reduction="none")
         hidden, curve, _ = run_to_head(self.model, self._head_name, **inputs, use_cache=False)
         predicting = hidden.flatten(0, 1).index_select(0, rows.predict_from)
-        options = HeadOptions(self._dtype, chunk_tokens, curve.scale, curve.softcap, weighs_alike)
+        options = HeadOptions(
+            self._dtype,
+            chunk_tokens,
+            curve.scale,
+            curve.softcap,
+            weighs_alike,
+            softmax=choose_softmax(predicting, self._kernels),
+            may_stream=predicting.is_cpu and Kernel.STREAMED_HEAD in self._kernels,
+        )
         return causal_lm(self.model).get_output_embeddings()(predicting, options, rows.targets)
 
     def _next_logits_of_tree(self, batch: TreeContinuations) -> Tensor:

@@ -28,6 +28,7 @@ from qlora_dist.step.engine import StepEngine
 from qlora_dist.step.loss_scale import LossScale
 from qlora_dist.training.evaluation.evaluator import Evaluator
 from qlora_dist.training.evaluation.standing import Standing
+from qlora_dist.training.pace import Pace
 from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan
 from qlora_dist.training.results.weights import ModelWriter
 from qlora_dist.training.session import Session
@@ -87,6 +88,7 @@ def build_trainer(
         has_dropout=has_dropout and not turns_dropout_off,
         turns_dropout_off=turns_dropout_off,
     )
+    engine.keep(choices.kept)
     checkpoints = CheckpointWriter(
         session.folder,
         strategy,
@@ -134,6 +136,7 @@ def build_trainer(
             run.arguments, run.cadence, callbacks, blueprint.model, model.source.tokenizer, scheduler
         ),
         metrics=metrics,
+        pace=Pace(session.ranks, run.step.sizes, run.speeds.matrix),
         checkpoints=checkpoints,
         unlogged_figures=read_unlogged_figures(run.resume.checkpoint),
         base_weight_bytes=held_bytes[session.ranks.rank],

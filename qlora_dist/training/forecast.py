@@ -26,7 +26,7 @@ from qlora_dist.ops.matmul import matmul
 from qlora_dist.planning.advice import Forecast, Hardware, advise
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.duration import Rate, Work, estimate_duration
-from qlora_dist.planning.sizes import ModelSizes, measure
+from qlora_dist.planning.memory.sizes import ModelSizes, measure
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import host_memory

@@ -31,6 +31,7 @@ from qlora_dist.planning.step_plan import StepPlan, plan_step
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.runtime.start.speeds import Speeds
 from qlora_dist.scoring.exam import Exam
 from qlora_dist.step.decode import Decoding
 from qlora_dist.step.design import ModelDesigner
@@ -41,6 +42,7 @@ from qlora_dist.training.results.samples import Sample, choose_samples, room_to_
 from qlora_dist.training.session import Session
 from qlora_dist.training.start.defaults import fill_in_settings, open_first_adapter, start_date
 from qlora_dist.training.start.extension import asks_for_extension, check_extension
+from qlora_dist.training.start.speeds import measure_speeds
 from qlora_dist.training.start.tokens import (
     settle_tokenizer,
     warn_about_unused_tokens,
@@ -77,6 +79,7 @@ class RunPlan:
     record: RunRecord
     cadence: Cadence
     step: StepPlan
+    speeds: Speeds
     optimizer: OptimizerPlan
     arguments: RunArguments
     loads_first_weights: bool
@@ -141,7 +144,9 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     exam = None
     if examples.eval is not None and settings.evaluation.metrics:
         exam = Exam.of(settings.evaluation, examples, examples.eval, source.tokenizer, session.functions)
-    step = plan_step(settings, blueprint, Lengths.of([examples.train, examples.eval], pack_to), ranks)
+    speeds = measure_speeds(ranks, blueprint.storage.compute, TRAITS[strategy])
+    all_lengths = Lengths.of([examples.train, examples.eval], pack_to)
+    step = plan_step(settings, blueprint, all_lengths, ranks, speeds, _earlier_step(resume.progress, ranks))
     _announce(step, settings, blueprint, ranks)
     warmup = count_warmup(settings.optimizer, cadence)
     arguments = describe_run(settings, cadence, warmup, session.folder.path, ranks.device.torch)
@@ -162,8 +167,14 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     resume.refuse_other_rows(blueprint.lora_config and blueprint.lora_config.trainable_token_indices)
     if resume.is_extended:
         check_extension(settings, resume, cadence, optimizer)
-    run = RunPlan(settings, resume, record, cadence, step, optimizer, arguments, not is_settled)
+    run = RunPlan(settings, resume, record, cadence, step, speeds, optimizer, arguments, not is_settled)
     return model, DataPlan(examples, schedule, samples, exam, decoding), run
+
+
+def _earlier_step(progress: Progress | None, ranks: Ranks) -> tuple[str, int] | None:
+    if progress and progress.world_size == ranks.world_size and progress.micro_batch:
+        return progress.strategy, progress.micro_batch[0] or 0
+    return None
 
 
 def _refuse_missing_packages(settings: Settings, strategy: str) -> None:

@@ -26,6 +26,7 @@ from qlora_dist.step.loss_scale import LossScale
 from qlora_dist.training.cadence import Cadence
 from qlora_dist.training.evaluation.evaluator import Evaluator
 from qlora_dist.training.evaluation.standing import STANDING_FILE
+from qlora_dist.training.pace import Pace
 from qlora_dist.training.prepare import DataPlan
 from qlora_dist.training.session import Session
 from qlora_dist.training.trackers import Trackers
@@ -53,6 +54,7 @@ class Trainer:
     loss_scale: LossScale
     trackers: Trackers
     metrics: MetricsFile
+    pace: Pace
     checkpoints: CheckpointWriter
     base_weight_bytes: int
     """What this rank holds."""
@@ -62,8 +64,6 @@ class Trainer:
     _timed_save_is_due: bool = False
     _callback_ends_run: bool = False
     _update_seconds: float = 0.0
-    _unlogged_tokens: int = 0
-    _unlogged_seconds: float = 0.0
     _clock: float = field(default_factory=time.monotonic)
     _last_save: float = field(default_factory=time.monotonic)
 
@@ -107,6 +107,7 @@ class Trainer:
         store = self.data.examples.train
         indices = self.data.schedule.examples(self.progress.step)
         self.trackers.send("on_step_begin")
+        self.engine.strategy.waits.begin()
         while True:
             try:
                 totals = self.engine.accumulate(
@@ -127,8 +128,8 @@ class Trainer:
         self.progress.count_update(mean_loss, tokens)
         self.unlogged_figures += [means] if means and math.isfinite(mean_loss) else []
         self._update_seconds = time.monotonic() - started
-        self._unlogged_tokens += tokens
-        self._unlogged_seconds += self._update_seconds
+        waited = self.engine.strategy.waits.end()
+        self.pace.count(store, indices, self._update_seconds, waited, shares=self.engine.shares_prefixes)
         if self._has_diverged(mean_loss, figures["grad_norm"]):
             self._log(figures)
             raise Diverged
@@ -207,6 +208,7 @@ class Trainer:
         choices = self.step_plan.memory_plan.choices
         self.engine.limit = self.step_plan.limit
         self.engine.head_chunk_tokens = choices.head_chunk_tokens
+        self.engine.keep(choices.kept)
         recompute_blocks(
             find_blocks(causal_lm(self.engine.scorer.model))[recomputed : choices.recomputed_blocks]
         )
@@ -236,21 +238,22 @@ class Trainer:
 
     def _log(self, figures: dict[str, float]) -> dict[str, float]:
         losses = self.progress.unlogged_losses
+        tokens_per_s, shares = self.pace.take_figures()
         line = {
             "step": self.progress.step,
             "loss": sum(losses) / len(losses) if losses else math.nan,
             "grad_norm": figures["grad_norm"],
             "learning_rate": figures["learning_rate"],
-            "tokens_per_s": self._unlogged_tokens / self._unlogged_seconds,
+            "tokens_per_s": tokens_per_s,
             "peak_memory_bytes": self.session.ranks.device.peak_memory,
         }
         for name in dict.fromkeys(name for means in self.unlogged_figures for name in means):
             line[name] = statistics.fmean(means[name] for means in self.unlogged_figures if name in means)
         self.unlogged_figures = []
         self.progress.unlogged_losses = []
-        self._unlogged_tokens = 0
-        self._unlogged_seconds = 0.0
         self.metrics.append(line)
+        # Not in the file: programs compare two runs' lines, and know which of their fields are timings.
+        line |= shares
         self.trackers.log(line)
         self._watch_for_collapse()
         return line

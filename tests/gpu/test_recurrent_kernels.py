@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from qlora_dist.step import probe
+from qlora_dist.step.check import probe
 from tests.gpu.checks import assert_same_run, assert_whole_fast_step
 from tests.parallel.test_todays_checkpoints import flags_for
 

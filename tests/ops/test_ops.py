@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
+from qlora_dist.ops.lora.adapters import Layer
+from qlora_dist.ops.lora.functions import gated_mlp, lora_linear, lora_linears
 from qlora_dist.ops.loss import Head, HeadOptions, head_log_probs
 from qlora_dist.ops.norm import rms_norm
 from qlora_dist.ops.rotary import rotate
@@ -87,7 +88,7 @@ def test_gated_mlp(adapted):
     ]
     plain = plainly(F.silu(plainly(inputs, gate)) * plainly(inputs, value), output)
     adapters = [tensor for one in layers for tensor in (one.down, one.up) if tensor is not None]
-    assert_same(gated_mlp(inputs, *layers), plain, [inputs, *adapters])
+    assert_same(gated_mlp(inputs, layers), plain, [inputs, *adapters])
 
 
 def test_rms_norm():

@@ -100,11 +100,11 @@ def record_gathered_bytes(folder):
     """After each forward pass: the bytes of gathered 4-bit weights that are still alive, wherever they are held."""
     import weakref
 
-    from qlora_dist.model.fast import fused_layers
+    from qlora_dist.model.fast import dequantized
     from qlora_dist.parallel.zero import Zero
     from qlora_dist.planning import step_plan
 
-    seen, dequantize, backward, layout = [], fused_layers.dequantize, Zero.backward, step_plan.Layout
+    seen, dequantize, backward, layout = [], dequantized.dequantize, Zero.backward, step_plan.Layout
 
     def watched(packed, state):
         seen.append(weakref.ref(packed.untyped_storage()))
@@ -115,7 +115,7 @@ def record_gathered_bytes(folder):
         append(folder, sum(storage.nbytes() for storage in {ref() for ref in seen} - {None}))
         backward(self, *args)
 
-    fused_layers.dequantize, Zero.backward = watched, measured
+    dequantized.dequantize, Zero.backward = watched, measured
     step_plan.Layout = lambda **choices: layout(**{**choices, "keep_gathered": False})
 
 

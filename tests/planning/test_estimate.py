@@ -19,8 +19,8 @@ from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.model.source import open_model
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.planning.choose import USABLE_SHARE, Lengths, Workload, choose, workload
-from qlora_dist.planning.estimate import Choices, Setup, estimate
-from qlora_dist.planning.sizes import measure
+from qlora_dist.planning.memory.estimate import Choices, Setup, estimate
+from qlora_dist.planning.memory.sizes import measure
 from qlora_dist.step.scorer import MicroBatch
 from tests import tiny
 from tests.trees import scorer_of

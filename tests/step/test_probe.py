@@ -16,9 +16,9 @@ from qlora_dist.model.shrunken import blocks_with_every_part
 from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.ops import kernels
 from qlora_dist.ops.kernels import Kernel
-from qlora_dist.step.probe import find_faults, generation_obstacle
+from qlora_dist.step.check.probe import find_faults, generation_obstacle
+from qlora_dist.step.check.small_copy import CPU, EXAMPLES, SmallCopy
 from qlora_dist.step.scorer import MicroBatch
-from qlora_dist.step.small_copy import CPU, EXAMPLES, SmallCopy
 from tests.families import FAMILIES, takes_fast_step
 
 ON_A_CPU = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION, Kernel.RECURRENT}

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from qlora_dist.model.fast.dequantized import dense_weight
 from qlora_dist.model.fast.embeddings import trained_rows
-from qlora_dist.model.fast.fused_layers import dense_weight
 from qlora_dist.model.skeleton import ADAPTER_NAME, base_name, causal_lm
 from qlora_dist.model.weights.reader import WeightReader
 

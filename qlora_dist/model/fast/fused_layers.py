@@ -1,48 +1,41 @@
 """The fast step's layers. Each replaces `forward` on one module, and so runs inside the sharding hooks."""
 
 import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
-from transformers.pytorch_utils import Conv1D
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
+from qlora_dist.model.fast import kin
 from qlora_dist.model.fast.attention import ROW_IN_PASS, packed_attention
+from qlora_dist.model.fast.dequantized import dense_weight
 from qlora_dist.model.fast.peft_state import active_adapter
-from qlora_dist.model.quantization.quantize import dequantize, needs_own_product
-from qlora_dist.ops.lora import Layer, gated_mlp, lora_linear, lora_linears
-from qlora_dist.ops.norm import rms_norm
-from qlora_dist.ops.rotary import rotate
-
-# Classes that compute exactly what the fused forms do. The start-up comparison confirms it for each run.
-_FAMILIES = (
-    "Llama",
-    "Mistral",
-    "Mixtral",
-    "Qwen2",
-    "Qwen2Moe",
-    "Qwen3",
-    "Qwen3Moe",
-    "Phi3",
-    "SmolLM3",
-    "Granite",
-)
-_NORMS = {f"{family}RMSNorm" for family in _FAMILIES}
-_MLPS = {f"{family}MLP" for family in _FAMILIES}
-_ATTENTIONS = {
-    f"{family}Attention" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
-}
+from qlora_dist.model.quantization.quantize import needs_own_product
+from qlora_dist.ops.gates import Activation
+from qlora_dist.ops.kernels import Kernels, choose_gate, rotate_both
+from qlora_dist.ops.lora.adapters import Layer, Stacks
+from qlora_dist.ops.lora.functions import gated_mlp, lora_linear, lora_linears
 
 
-def fuse_adapters(model: PreTrainedModel, dtype: torch.dtype) -> None:
+@dataclass(frozen=True)
+class Arithmetic:
+    """What all fused layers of one model share."""
+
+    dtype: torch.dtype
+    kernels: Kernels
+    stacks: Stacks = field(default_factory=Stacks)
+
+
+def fuse_adapters(model: PreTrainedModel, arithmetic: Arithmetic) -> None:
     for module in model.modules():
         if type(module) is lora.Linear and not module.lora_variant:
-            module.forward = functools.partial(_lora_forward, module, dtype)
+            module.forward = functools.partial(_lora_forward, module, arithmetic)
         elif type(module) is lora.Linear and all(module.use_dora.values()):
-            module.forward = functools.partial(_dora_forward, module, dtype)
+            module.forward = functools.partial(_dora_forward, module, arithmetic)
 
 
 def share_adapter_inputs(model: PreTrainedModel) -> None:
@@ -52,41 +45,27 @@ def share_adapter_inputs(model: PreTrainedModel) -> None:
             module.cast_input_dtype_enabled = False
 
 
-def fuse_norms(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module).__name__ in _NORMS:
-            module.forward = functools.partial(_norm_forward, module)
-
-
-def fuse_mlps(blocks: list[nn.Module], dtype: torch.dtype) -> None:
+def fuse_mlps(blocks: list[nn.Module], arithmetic: Arithmetic) -> None:
     for block in blocks:
         mlp: Any = getattr(block, "mlp", None)
         layers = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
-        is_known = type(mlp).__name__ in _MLPS and "SiLU" in type(getattr(mlp, "act_fn", None)).__name__
-        if is_known and all(map(_is_frozen_or_plain_lora, layers)):
-            mlp.forward = functools.partial(_mlp_forward, mlp, dtype, block is blocks[-1])
+        if (activation := kin.mlp_activation(mlp)) and all(map(_is_frozen_or_plain_lora, layers)):
+            mlp.forward = functools.partial(_mlp_forward, mlp, arithmetic, activation, block is blocks[-1])
 
 
-def fuse_attention(blocks: list[nn.Module], dtype: torch.dtype) -> None:
+def fuse_attention(blocks: list[nn.Module], arithmetic: Arithmetic) -> None:
     for block in blocks:
         attention: Any = getattr(block, "self_attn", None)
         layers = [getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj")]
-        if type(attention).__name__ in _ATTENTIONS and all(map(_is_frozen_or_plain_lora, layers)):
-            attention.forward = functools.partial(_attention_forward, attention, dtype)
+        if type(attention).__name__ in kin.ATTENTIONS and all(map(_is_frozen_or_plain_lora, layers)):
+            attention.forward = functools.partial(_attention_forward, attention, arithmetic)
 
 
-def fuse_frozen_layers(unit: nn.Module, dtype: torch.dtype, *, every_one: bool) -> None:
+def fuse_frozen_layers(unit: nn.Module, arithmetic: Arithmetic, *, every_one: bool) -> None:
     """For a loaded unit. Without `every_one`, only the layers that bitsandbytes may get wrong."""
     for module in unit.modules():
         if hasattr(module, "quant_state") and (every_one or needs_own_product(module.quant_state)):
-            module.forward = functools.partial(_lora_forward, module, dtype)
-
-
-def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
-    """[out, in]"""
-    if state := getattr(layer, "quant_state", None):
-        return dequantize(layer.weight, state)
-    return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)
+            module.forward = functools.partial(_lora_forward, module, arithmetic)
 
 
 def _is_frozen_or_plain_lora(module: lora.Linear | nn.Module | None) -> bool:
@@ -116,14 +95,14 @@ def _dropped(module: lora.Linear | nn.Linear, inputs: Tensor) -> Tensor | None:
 
 
 @torch.compiler.disable
-def _lora_forward(module: lora.Linear | nn.Linear, dtype: torch.dtype, inputs: Tensor) -> Tensor:
-    return lora_linear(inputs, _layer(module, dtype), _dropped(module, inputs))
+def _lora_forward(module: lora.Linear | nn.Linear, arithmetic: Arithmetic, inputs: Tensor) -> Tensor:
+    return lora_linear(inputs, _layer(module, arithmetic.dtype), _dropped(module, inputs), arithmetic.stacks)
 
 
 @torch.compiler.disable
-def _dora_forward(module: lora.Linear, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+def _dora_forward(module: lora.Linear, arithmetic: Arithmetic, inputs: Tensor) -> Tensor:
     """DoRA rescales each output of the adapted layer to a trained magnitude."""
-    layer, dropped = _layer(module, dtype), _dropped(module, inputs)
+    layer, dropped = _layer(module, arithmetic.dtype), _dropped(module, inputs)
     if layer.down is None or layer.up is None:
         return lora_linear(inputs, layer)
     with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
@@ -136,36 +115,47 @@ def _dora_forward(module: lora.Linear, dtype: torch.dtype, inputs: Tensor) -> Te
 
 
 @torch.compiler.disable
-def _mlp_forward(mlp: LlamaMLP, dtype: torch.dtype, is_last_block: bool, hidden: Tensor) -> Tensor:
-    layers = [_layer(module, dtype) for module in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+def _mlp_forward(
+    mlp: LlamaMLP, arithmetic: Arithmetic, activation: Activation, is_last_block: bool, hidden: Tensor
+) -> Tensor:
+    layers = [_layer(module, arithmetic.dtype) for module in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
     row = ROW_IN_PASS.get()
+
+    def run(inputs: Tensor) -> Tensor:
+        return gated_mlp(
+            inputs, layers, choose_gate(activation, inputs, arithmetic.kernels), arithmetic.stacks
+        )
+
     if not is_last_block or row is None:
-        return gated_mlp(hidden, *layers)
+        return run(hidden)
     # Nothing mixes positions after this, so only those that predict a supervised token matter.
     needed = row.needed
-    outputs = gated_mlp(hidden.index_select(1, needed), *layers)
+    outputs = run(hidden.index_select(1, needed))
     return outputs.new_zeros(hidden.shape).index_copy_(1, needed, outputs)
 
 
 @torch.compiler.disable
-def _project_heads(attention: LlamaAttention, dtype: torch.dtype, hidden: Tensor) -> list[Tensor]:
-    layers = [_layer(module, dtype) for module in (attention.q_proj, attention.k_proj, attention.v_proj)]
-    return [states.unflatten(-1, (-1, attention.head_dim)) for states in lora_linears(hidden, layers)]
+def _project_heads(attention: LlamaAttention, arithmetic: Arithmetic, hidden: Tensor) -> list[Tensor]:
+    layers = [
+        _layer(module, arithmetic.dtype) for module in (attention.q_proj, attention.k_proj, attention.v_proj)
+    ]
+    outputs = lora_linears(hidden, layers, stacks=arithmetic.stacks)
+    return [states.unflatten(-1, (-1, attention.head_dim)) for states in outputs]
 
 
 def _attention_forward(
     attention: LlamaAttention,
-    dtype: torch.dtype,
+    arithmetic: Arithmetic,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     **others: object,
 ) -> tuple[Tensor, None]:
     if others.get("use_cache"):
         return type(attention).forward(attention, hidden_states, position_embeddings, **others)
-    query, key, value = _project_heads(attention, dtype, hidden_states)
+    query, key, value = _project_heads(attention, arithmetic, hidden_states)
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = (rotate(states, *position_embeddings).transpose(1, 2) for states in (query, key))
+    query, key = rotate_both(query, key, *position_embeddings, arithmetic.kernels)
     # Qwen decides for each layer, Mistral for all, and Llama has no window whatever its config says.
     owner = attention.config if type(attention).__name__.startswith(("Mistral", "Mixtral")) else attention
     mixed, _weights = packed_attention(
@@ -179,7 +169,3 @@ def _attention_forward(
         sliding_window=getattr(owner, "sliding_window", None),
     )
     return attention.o_proj(mixed.flatten(2)), None
-
-
-def _norm_forward(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
-    return rms_norm(hidden, norm.weight, norm.variance_epsilon)

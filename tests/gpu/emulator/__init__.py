@@ -9,10 +9,10 @@ After that `"cuda"` is a device, whose tensors live in host memory and are compu
 FakeTensorMode works on top of it. `servers.py` forks ranks that have it installed.
 """
 
-import functools
+import sys
 from dataclasses import dataclass
 
-from tests.gpu.emulator import native
+from tests.gpu.emulator import native, triton_driver
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,15 @@ H100 = Card("emulated H100", (9, 0), 80 << 30)
 T4 = Card("emulated T4", (7, 5), 15 << 30)
 
 
-@functools.cache
-def install():
+def install(*, with_triton=False):
     """Teach torch the device, with no card plugged in yet. The process can still be forked."""
+    if "tests.gpu.emulator.kernels" in sys.modules:
+        return
     native.library()
+    if with_triton:
+        triton_driver.attach()
+    else:
+        triton_driver.hide()
     # bitsandbytes must find no card as it is imported, or it would ask for its CUDA library.
     import bitsandbytes  # noqa: F401
 

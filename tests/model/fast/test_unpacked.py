@@ -10,8 +10,8 @@ from transformers import AutoConfig
 from qlora_dist.model.fast import unpacked
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.ops.segments import MOST_PADDING, NO_PARENT, Segments
-from qlora_dist.step.probe import find_faults
-from qlora_dist.step.small_copy import CPU
+from qlora_dist.step.check.probe import find_faults
+from qlora_dist.step.check.small_copy import CPU
 from tests.step.test_probe import small_copy
 
 

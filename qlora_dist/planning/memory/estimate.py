@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.config.training import OptimizerName, OptimizerSettings
+from qlora_dist.model.fast.dequantized import Kept
+from qlora_dist.ops.cpu.streamed_head import SLICE_ROWS, STREAMED_TOKENS
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.ops.segments import MOST_PADDING
-from qlora_dist.planning.sizes import ModelSizes, UnitSize
+from qlora_dist.planning.memory.sizes import ModelSizes, UnitSize
 
 _MIB = 2**20
 # Python with the libraries loaded, as measured: 535 MiB after the imports, and the trainer.
@@ -87,6 +89,8 @@ class Choices:
     keep_gathered: bool = False
     shard_adapters: bool = False
     lean: bool = False
+    kept: Kept = "nothing"
+    prefetched_blocks: int = 1
     example_tokens: int | None = None
     """In the longest example. Default: one example fills the micro-batch."""
     most_supervised: int | None = None
@@ -155,6 +159,8 @@ def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int
     is_sharded = _shards_trainable(sizes, setup, choices)
     own = trainable // setup.ranks_per_copy if is_sharded else trainable
     stepped = trainable // setup.world_size if setup.is_zero else own
+    keeps_stacks = choices.kept != "nothing" and not is_sharded and not sizes.trains_every_weight
+    stacks = 2 * trainable * keeps_stacks  # All of them in 16 bits, or their first halves in float32.
     held = {
         "base_weights": sum(unit.base_bytes for unit in sizes.units) // setup.ranks_per_copy,
         "scales": sum(unit.scale_bytes for unit in sizes.units),
@@ -162,7 +168,8 @@ def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int
         "gradients": 4 * (own if setup.traits.zero_stage == 1 else stepped),
         # ZeRO steps a master copy of its own.
         "optimizer": (setup.state_bytes + 4 * setup.is_zero) * stepped,
-        "buffers": 4 * min(trainable, _BUCKET) * setup.is_zero,
+        "dequantized": sizes.kept_bytes[choices.kept],
+        "buffers": 4 * min(trainable, _BUCKET) * setup.is_zero + stacks,
         "runtime": setup.runtime_bytes,
     }
     if not setup.offload or setup.on_cpu:
@@ -195,8 +202,8 @@ def _in_use(sizes: ModelSizes, setup: Setup, choices: Choices, *, at_head: bool)
         root += sum(map(gathered, sizes.embeddings))
         return root + (2 + copies) * block
     if not at_head:
-        # The next block is fetched while this one runs.
-        current, in_transit = root + 2 * block, block * (copies and (setup.on_cpu or setup.is_zero))
+        current = root + (1 + choices.prefetched_blocks) * block
+        in_transit = block * (copies and (setup.on_cpu or setup.is_zero))
     else:
         current, in_transit = gathered(sizes.head_unit) + block, gathered(sizes.head_unit) * copies
     if not choices.keep_gathered:
@@ -254,9 +261,12 @@ def _after_forward(sizes: ModelSizes, setup: Setup, choices: Choices) -> list[in
 
 def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
     tokens = choices.micro_batch_tokens
-    if Kernel.HEAD in sizes.kernels:
+    if Kernel.HEAD in sizes.kernels and setup.on_cpu and sizes.streams_head:
+        logits = min(choices.supervised_tokens, STREAMED_TOKENS) * 8 * (SLICE_ROWS + sizes.width)
+    elif Kernel.HEAD in sizes.kernels:
         # In float32: the logits, and a cap's slope. A CPU takes only a few rows of those at a time.
-        widened = 0 if setup.on_cpu else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
+        is_in_place = setup.on_cpu or Kernel.LIGER_SOFTMAX in sizes.kernels
+        widened = 0 if is_in_place else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
         chunk = min(choices.supervised_tokens, choices.head_chunk_tokens)
         logits = chunk * sizes.vocabulary * (sizes.compute_bytes + widened)
     else:
@@ -283,7 +293,7 @@ def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> 
         activations = max(activations, so_far + again + working)
     return {
         "gathered_blocks": _in_use(sizes, setup, choices, at_head=False),
-        "dequantized": max(sizes.dense_layer_bytes, sizes.dense_expert_bytes),
+        "dequantized": max(sizes.dense_layer_bytes * (choices.kept != "weights"), sizes.dense_expert_bytes),
         "activations": activations,
         "buffers": _reducing(sizes.blocks[-1].trainable, sizes, setup, choices),
     }

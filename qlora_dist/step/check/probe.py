@@ -6,24 +6,31 @@ device and in its type, which tries the very kernels that will train. Whatever d
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.model.fast.kin import usable_liger_kernels
 from qlora_dist.model.fast.unpacked import find_recurrent_layers, find_unpacked_layers, has_recurrent_kernels
 from qlora_dist.model.quantization.quantize import find_fused_experts
-from qlora_dist.model.traits import head_shapes
-from qlora_dist.ops.attention import AttentionOptions
-from qlora_dist.ops.kernels import COST_WITHOUT, NEED_PACKING, Kernel, Kernels, attend
-from qlora_dist.ops.segments import NO_PARENT, Segments
+from qlora_dist.ops.kernels import (
+    COST_WITHOUT,
+    FROM_LIGER,
+    NEED_PACKING,
+    Kernel,
+    Kernels,
+    find_triton_obstacles,
+)
 from qlora_dist.runtime.device import Device
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.step.check.real_sizes import TRIALS, compare_with_twin
+from qlora_dist.step.check.small_copy import CPU, EXAMPLES, SmallCopy
 from qlora_dist.step.continuations import PaddedContinuations, TreeContinuations
-from qlora_dist.step.small_copy import CPU, EXAMPLES, SmallCopy
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +38,11 @@ _PLAIN: Kernels = frozenset()
 _EXACT = 1e-4
 # Relative errors that rounding alone explains on a device. A card's float32 may be TF32, which rounds as float16 does.
 _ROUNDING = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_LORA_KERNELS = {Kernel.LORA, Kernel.MLP, Kernel.PROJECTIONS}
+_LORA_KERNELS = {Kernel.LORA, Kernel.MLP, Kernel.PROJECTIONS, Kernel.LIGER_GATE, Kernel.LIGER_ROTARY}
 _FAST_STEP = "the fast step"
 _DEVICE = "the device"
 _MODEL = "the model"
+_SMALL_COPY = "a small copy of the model"
 
 Errors = dict[str, float]
 
@@ -44,9 +52,11 @@ def choose_kernels(
 ) -> Kernels:
     """Those that pass on every rank. Says what it switches off, and what that costs."""
     device = ranks.device
-    kernels, unfit = _offer(bare, device, hides_adapters) if copy.source.settings.fast_path else (_PLAIN, {})
+    kernels, unfit = _offer(bare, ranks, hides_adapters) if copy.source.settings.fast_path else (_PLAIN, {})
     # Each card is tried, and each node's CPU once.
     own = find_faults(copy, kernels, device, dtype) if ranks.local_rank == 0 or not device.is_cpu else {}
+    if not device.is_cpu and not own.keys() & {_MODEL, _DEVICE, _FAST_STEP, Kernel.PACKING}:
+        own |= _find_faults_at_real_size(bare, kernels - own.keys(), device, dtype)
     faults: dict[str, str] = {}
     for rank, (host, found) in enumerate(ranks.gather((ranks.host, own))):
         for part, fault in found.items():
@@ -76,16 +86,22 @@ def choose_kernels(
                 f"Switched off {kernel}, on all ranks: {faults[kernel]}. {COST_WITHOUT[kernel]}."
                 " The rest of the fast step stays on."
             )
-        elif kernel in unfit and Kernel.PACKING not in faults:
-            logger.info(f"Running without {kernel}: {unfit[kernel]}. {COST_WITHOUT[kernel]}.")
+    for reason in dict.fromkeys(unfit.values()) if Kernel.PACKING not in faults else ():
+        missing = [kernel for kernel in Kernel if unfit.get(kernel) == reason]
+        costs = ". ".join(dict.fromkeys(COST_WITHOUT[kernel] for kernel in missing))
+        logger.info(f"Running without {', '.join(missing)}: {reason}. {costs}.")
     return kernels
 
 
-def _offer(bare: PreTrainedModel, device: Device, hides_adapters: bool) -> tuple[Kernels, dict[Kernel, str]]:
+def _offer(bare: PreTrainedModel, ranks: Ranks, hides_adapters: bool) -> tuple[Kernels, dict[Kernel, str]]:
     """The kernels that are worth trying, and why some that the model could use aren't among them."""
+    device = ranks.device
     needless = set(_LORA_KERNELS if hides_adapters else ())
     needless |= set() if device.has_varlen_attention else {Kernel.VARLEN_ATTENTION}
-    needless |= {Kernel.RECURRENT} if device.is_cpu else {Kernel.BLOCKWISE_ATTENTION}
+    needless |= {Kernel.RECURRENT} if device.is_cpu else {Kernel.BLOCKWISE_ATTENTION, Kernel.STREAMED_HEAD}
+    needless |= FROM_LIGER - usable_liger_kernels(bare) if device.type == "cuda" else FROM_LIGER
+    caps_scores = getattr(bare.config.get_text_config(), "attn_logit_softcapping", None)
+    needless |= set() if caps_scores and device.has_varlen_attention else {Kernel.FLEX_ATTENTION}
     needless |= set() if find_fused_experts(bare) else {Kernel.EXPERTS}
     needless |= set() if find_recurrent_layers(bare) else {Kernel.RECURRENT}
     unfit = {}
@@ -98,6 +114,8 @@ def _offer(bare: PreTrainedModel, device: Device, hides_adapters: bool) -> tuple
         unfit[Kernel.PREFIX_TREE] = "some of this model's layers need each example whole"
     if Kernel.RECURRENT not in needless and not has_recurrent_kernels():
         unfit[Kernel.RECURRENT] = "they need causal-conv1d, and flash-linear-attention or mamba-ssm"
+    for obstacles in ranks.gather(find_triton_obstacles()) if device.type == "cuda" else ():
+        unfit |= {kernel: reason for kernel, reason in obstacles.items() if kernel not in needless}
     return frozenset(Kernel) - needless - set(unfit), unfit
 
 
@@ -119,10 +137,6 @@ def find_faults(copy: SmallCopy, kernels: Kernels, device: Device, dtype: torch.
             return {_DEVICE: f"even on the plain path, {fault}"}
         faults = _narrow_down(comparison.find_fault, kernels)
     left = _PLAIN if Kernel.PACKING in faults else kernels - set(faults)
-    if Kernel.VARLEN_ATTENTION in left:
-        errors = functools.partial(_attention_errors, copy.source.config, device, dtype)
-        if fault := _find_fault(lambda: _too_large(errors(), _ROUNDING[dtype])):
-            faults[Kernel.VARLEN_ATTENTION] = f"at the model's own head size, {fault}"
     if Kernel.RECURRENT in left and copy.leaks_between_examples(left, device, dtype):
         faults[Kernel.RECURRENT] = "on a small copy of the model one example changes the next"
     return faults
@@ -230,12 +244,12 @@ def _narrow_down(find_fault: Callable[[Kernels], str | None], kernels: Kernels) 
     return faults
 
 
-def _find_fault(compare: Callable[[], str | None]) -> str | None:
+def _find_fault(compare: Callable[[], str | None], subject: str = _SMALL_COPY) -> str | None:
     try:
         return compare()
     except Exception as error:
         logger.debug("A start-up comparison failed:", exc_info=True)
-        return _cannot_run(error)
+        return _cannot_run(error, subject)
 
 
 def _too_large(errors: Errors, tolerance: float) -> str | None:
@@ -248,41 +262,23 @@ def _too_large(errors: Errors, tolerance: float) -> str | None:
     )
 
 
-def _cannot_run(error: Exception) -> str:
-    return f"a small copy of the model can't run it ({type(error).__name__}: {error}".splitlines()[0] + ")"
+def _cannot_run(error: Exception, subject: str = _SMALL_COPY) -> str:
+    return f"{subject} can't run it ({type(error).__name__}: {error}".splitlines()[0] + ")"
 
 
-def _attention_errors(config: PreTrainedConfig, device: Device, dtype: torch.dtype) -> Errors:
-    """The small copy's heads are narrow, and the variable-length kernel has other code for each size."""
-    lengths = [70, 130, 19, 11]
-    generator = torch.Generator().manual_seed(0)
-    errors: Errors = {"output": 0.0, "gradient": 0.0}
-    for group, size in {(shape.heads // shape.key_heads, shape.size) for shape in head_shapes(config)}:
-        inputs = [
-            torch.randn(1, heads, sum(lengths), size, generator=generator) for heads in (2 * group, 2, 2)
-        ]
-        for parents, window in (
-            ([NO_PARENT] * 4, 33),
-            ([NO_PARENT, 0, 1, 0], None),
-            ([NO_PARENT, 0, 1, 0], 90),
-        ):
-            results = []
-            for place, kind, kernels in (
-                (device, dtype, {Kernel.VARLEN_ATTENTION}),
-                (CPU, torch.float32, set()),
-            ):
-                query, key, value = (
-                    it.to(dtype).to(place.torch, kind, copy=True).requires_grad_() for it in inputs
-                )
-                segments = Segments(lengths, parents, place.torch)
-                output = attend(
-                    query, key, value, segments, AttentionOptions(size**-0.5, window), frozenset(kernels)
-                )
-                grads = torch.autograd.grad(output.float().square().sum(), (query, key, value))
-                results.append([it.detach().cpu() for it in (output, *grads)])
-            for name, found, expected in zip(("output", *["gradient"] * 3), *results, strict=True):
-                errors[name] = max(errors[name], _relative_error(found, expected))
-    return errors
+def _find_faults_at_real_size(
+    bare: PreTrainedModel, kernels: Kernels, device: Device, dtype: torch.dtype
+) -> dict[str, str]:
+    def compare(kernel: Kernel) -> str | None:
+        pairs = compare_with_twin(kernel, bare, device.torch, dtype)
+        error = max(itertools.starmap(_relative_error, pairs), default=0.0)
+        return f"its result differs by {error:.1e}" if error > _ROUNDING[dtype] else None
+
+    faults: dict[str, str] = {}
+    for kernel in filter(kernels.__contains__, TRIALS):
+        if fault := _find_fault(functools.partial(compare, kernel), subject="the device"):
+            faults[kernel] = f"at the model's own size, {fault}"
+    return faults
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:

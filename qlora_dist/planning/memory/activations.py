@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.fast.experts import experts_at_a_time
-from qlora_dist.model.fast.fused_layers import fuse_mlps, fuse_norms
+from qlora_dist.model.fast.fused_layers import Arithmetic, fuse_mlps
+from qlora_dist.model.fast.fused_norms import fuse_norms
 from qlora_dist.model.fast.unpacked import recurrent_layers_in
 from qlora_dist.model.quantization.quantize import find_fused_experts
 from qlora_dist.model.skeleton import ADAPTER_NAME, causal_lm, find_blocks
@@ -22,7 +23,7 @@ from qlora_dist.ops.attention import SINK_COLUMNS, AttentionOptions
 from qlora_dist.ops.cpu.blockwise_attention import kept_weights
 from qlora_dist.ops.gpu.varlen_attention import TAKES_GROUPED_HEADS, fits_varlen
 from qlora_dist.ops.kernels import Kernel
-from qlora_dist.planning.recurrent import measure_recurrent
+from qlora_dist.planning.memory.recurrent import measure_recurrent
 
 _EXPERTS_FOR_A_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 # As large as the largest that a scan keeps, and alive together in its backward pass.
@@ -119,10 +120,9 @@ def _count_block(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> TokenS
     )
     item = blueprint.storage.compute.itemsize
     block = copy.deepcopy(parts.adapted)
-    if Kernel.NORM in blueprint.kernels:
-        fuse_norms(block)
+    fuse_norms(block, blueprint.kernels)
     if Kernel.MLP in blueprint.kernels:
-        fuse_mlps([block], blueprint.storage.compute)
+        fuse_mlps([block], Arithmetic(blueprint.storage.compute, blueprint.kernels))
     query = parts.heads.heads * parts.heads.size
     key = parts.heads.key_heads * parts.heads.size
 
@@ -231,6 +231,8 @@ def _count_attention(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> At
         return AttentionSizes(grouped, per_kept_weight=heads * item)
 
     if getattr(config, "attn_logit_softcapping", None):
+        if Kernel.FLEX_ATTENTION in blueprint.kernels:
+            return AttentionSizes(grouped + 4 * heads)
         # The capped scores, and in float32 the weights, their gradient and that of the scores.
         return AttentionSizes(grouped, working_per_pair=heads * (item + 12))
     output = query * item

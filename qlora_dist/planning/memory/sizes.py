@@ -7,12 +7,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.fast.dequantized import Kept
 from qlora_dist.model.quantization.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
 from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_embeddings
 from qlora_dist.model.towers import towers_of
 from qlora_dist.model.traits import has_own_dropout
 from qlora_dist.ops.kernels import Kernel, Kernels
-from qlora_dist.planning.activations import TokenSizes, count_tokens, dense_share
+from qlora_dist.planning.memory.activations import TokenSizes, count_tokens, dense_share
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class ModelSizes:
     active_block_weights: int
     """Those of all blocks that one token is multiplied with."""
     caps_logits: bool
+    head_has_bias: bool
     tokens: list[TokenSizes]
     """For each block."""
     head_trainable: int
@@ -50,6 +52,8 @@ class ModelSizes:
     """Of the unquantised weight files. Where the config names no type, most are 16-bit."""
     dense_layer_bytes: int
     """The largest layer when dequantised."""
+    kept_bytes: dict[Kept, int]
+    """What the quantised linear layers take beside their codes, by what they keep."""
     dense_expert_bytes: int
     """What making experts dense takes at a time, if that is how they are used."""
 
@@ -64,6 +68,13 @@ class ModelSizes:
     @property
     def head_unit(self) -> UnitSize:
         return self.embeddings[-1] if self.embeddings else self.rest
+
+    @property
+    def streams_head(self) -> bool:
+        """On a CPU."""
+        return Kernel.STREAMED_HEAD in self.kernels and not (
+            self.head_trainable or self.caps_logits or self.head_has_bias
+        )
 
     @property
     def trainable(self) -> int:
@@ -107,6 +118,12 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
     has_dropout = getattr(blueprint.lora_config, "lora_dropout", 0) > 0 or has_own_dropout(bare.config)
     blocks = [size(block) for block in find_blocks(core)]
     item = storage.compute.itemsize
+    quantized = sum(
+        layer.get_parameter("weight").numel()
+        for name, layer in find_linear_layers(bare).items()
+        if f"{name}.weight" in storage.quantized
+    )
+    scales = 0 if storage.quantization == "int8" else 4 * quantized // BLOCK_SIZE
     return ModelSizes(
         blocks=blocks,
         embeddings=[size(embedding) for embedding in untied_embeddings(core)],
@@ -122,6 +139,7 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         width=bare.get_input_embeddings().weight.shape[-1],
         active_block_weights=_active_weights(bare),
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
+        head_has_bias=getattr(bare.get_output_embeddings(), "bias", None) is not None,
         tokens=count_tokens(blueprint, on_cpu=on_cpu),
         head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
         largest_trainable=max((t.numel() for t in model.parameters() if t.requires_grad), default=0),
@@ -130,6 +148,7 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         dense_layer_bytes=item * max((weight.numel() for weight in layers), default=0)
         if storage.quantized
         else 0,
+        kept_bytes={"nothing": 0, "scales": scales, "weights": item * quantized},
         dense_expert_bytes=item * dense_experts,
     )
 

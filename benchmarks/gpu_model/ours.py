@@ -1,0 +1,23 @@
+"""Our step, planned and built by the product's own code."""
+
+from unittest import mock
+
+from benchmarks.gpu_model.meter import EXAMPLES, LENGTH, SHAPE, Meter, Profile
+from benchmarks.plan_trace.trace import Case, fake_trainer
+from qlora_dist.ops.kernels import FROM_LIGER
+
+
+def trace_ours(blocks: int | None, *, liger: bool, gib: float = 80) -> Profile:
+    """The second update's passes, without the optimizer's step."""
+    if not liger:
+        missing = dict.fromkeys(FROM_LIGER, "not installed")
+        mock.patch("qlora_dist.step.check.probe.find_triton_obstacles", return_value=missing).start()
+    case = Case(SHAPE, gib=gib, examples=EXAMPLES, own=LENGTH, blocks=blocks, flags={"lora_r": 16})
+    meter = Meter()
+    with fake_trainer(case, meter) as (trainer, _):
+        choices = trainer.step_plan.memory_plan.choices
+        assert choices.micro_batch_tokens == EXAMPLES * LENGTH and not choices.recomputed_blocks, choices
+        trainer.update()
+        with meter.counting():
+            trainer.engine.accumulate(trainer.data.examples.train, range(EXAMPLES), 1, 1.0, lambda: None)
+    return meter.profile

@@ -1,0 +1,1 @@
+"""LoRA layers as autograd functions."""
