@@ -9,7 +9,7 @@ from qlora_dist.runtime.logs import quiet_imports
 
 with quiet_imports():
     import bitsandbytes  # noqa: F401
-    import qlora_dist.cli.sft
+    import qlora_dist.cli.training
     from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM
 

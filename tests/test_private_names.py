@@ -13,8 +13,11 @@ SOURCE = Path(__file__).parents[1] / "qlora_dist"
 # With the leading parameters of those that we call or override.
 NAMES = {
     "torch:_C._accelerator_setAllocatorSettings": None,
+    "torch:_foreach_copy_": None,
+    "torch:_foreach_mul": None,
     "torch:_foreach_mul_": None,
     "torch:ops.aten._softmax_backward_data": None,
+    "torch:ops.aten.gelu_backward": None,
     "torch:ops.aten.silu_backward": None,
     "torch:ops.mkldnn._linear_pointwise.default": None,
     "torch:ops.mkldnn._linear_pointwise.binary": None,

@@ -10,7 +10,6 @@ from tests.gpu import emulator
 CONTENDERS = {
     "ours": ("ours.trace_ours", {"liger": True}),
     "trl": ("with_trl.trace_trl", {"liger": True}),
-    "ours_in_40_gib": ("ours.trace_ours", {"liger": True, "gib": 40}),
     "ours_without_liger": ("ours.trace_ours", {"liger": False}),
     "trl_without_liger": ("with_trl.trace_trl", {"liger": False}),
 }

@@ -7,12 +7,12 @@ from benchmarks.plan_trace.trace import Case, fake_trainer
 from qlora_dist.ops.kernels import FROM_LIGER
 
 
-def trace_ours(blocks: int | None, *, liger: bool, gib: float = 80) -> Profile:
+def trace_ours(blocks: int | None, *, liger: bool) -> Profile:
     """The second update's passes, without the optimizer's step."""
     if not liger:
         missing = dict.fromkeys(FROM_LIGER, "not installed")
         mock.patch("qlora_dist.step.check.probe.find_triton_obstacles", return_value=missing).start()
-    case = Case(SHAPE, gib=gib, examples=EXAMPLES, own=LENGTH, blocks=blocks, flags={"lora_r": 16})
+    case = Case(SHAPE, examples=EXAMPLES, own=LENGTH, blocks=blocks, flags={"lora_r": 16})
     meter = Meter()
     with fake_trainer(case, meter) as (trainer, _):
         choices = trainer.step_plan.memory_plan.choices

@@ -72,7 +72,8 @@ def run_generation(
         if len(set(ranks.gather(hash(tuple(map(tuple, prompts)))))) > 1:
             raise InputError("The ranks see different prompts.", "Give every node the same files.")
         longest = max(map(len, prompts))
-        step = plan_step(spread, blueprint, Lengths(longest, longest), ranks)
+        # Nearly all passes take one token of each row.
+        step = plan_step(spread, blueprint, Lengths(longest, longest, mean=1), ranks)
         decoding = designer.choose_decoding(
             blueprint, step, formats[0].stop_token_ids, longest + wanted.max_new_tokens
         )

@@ -1,6 +1,7 @@
 """The fastest way to compute an update that fits a rank's memory."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from qlora_dist.planning.memory.sizes import ModelSizes
 USABLE_SHARE = 0.92
 _SAMPLED_EXAMPLES = 32
 _PAIRS_LOOKED_AT = 5000
+# Up to here, dequantising takes a twentieth of a card's time or more. Beyond, it isn't worth five times the memory.
+_SHORT_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Workload:
     most_supervised: int | None = None
     """Likewise. Only these tokens go through the head."""
     has_common_prefix: bool = False
+    typical_tokens: float = math.inf
+    """What they let it hold of typical rows."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +96,13 @@ def workload(sizes: ModelSizes, settings: Settings, lengths: Lengths, world_size
         )
         lengths = dataclasses.replace(lengths, longest=size, row=size, supervised=of_pair)
     supervised = lengths.supervised and rows * lengths.supervised
+    typical = rows * (lengths.mean or lengths.row)
     if not sizes.shares_prefixes or settings.optimizer.neftune_noise_alpha:
-        return Workload(lengths.longest, rows * lengths.row, most_supervised=supervised)
+        return Workload(
+            lengths.longest, rows * lengths.row, most_supervised=supervised, typical_tokens=typical
+        )
     tokens = lengths.common + rows * (lengths.row - lengths.common)
-    return Workload(lengths.longest, tokens, lengths.prefix, supervised, lengths.common > 0)
+    return Workload(lengths.longest, tokens, lengths.prefix, supervised, lengths.common > 0, typical)
 
 
 def choose(
@@ -139,7 +147,7 @@ def _fastest_first(
 
     if recompute is not True:
         for tokens in halvings:
-            for keep_gathered, kept in _worth_keeping(sizes, setup):
+            for keep_gathered, kept in _worth_keeping(sizes, setup, min(tokens, work.typical_tokens)):
                 yield Choices(tokens, roomy_chunk, keep_gathered=keep_gathered, kept=kept)
     if recompute == "auto":
         yield from (Choices(enough, roomy_chunk, count) for count in range(1, blocks))
@@ -152,14 +160,15 @@ def _fastest_first(
         yield Choices(work.longest, lean_chunk, recomputed, shard_adapters=True, lean=True)
 
 
-def _worth_keeping(sizes: ModelSizes, setup: Setup) -> Iterator[tuple[bool, Kept]]:
+def _worth_keeping(sizes: ModelSizes, setup: Setup, tokens: float) -> Iterator[tuple[bool, Kept]]:
     """Whether gathered blocks stay, and what stays dequantised, the fastest first."""
     may_keep = not setup.offload and not setup.traits.wraps_whole_model
     is_sharded = setup.ranks_per_copy > 1
+    # A CPU would gain little, and its memory is that of every other program too.
+    dense_pays = sizes.kept_bytes["weights"] and not setup.on_cpu and tokens <= _SHORT_ROW
     for keep_gathered in (True, False) if may_keep and is_sharded else (False,):
         if may_keep and sizes.kernels:
-            # A CPU would gain a fortieth of its time, and its memory is that of every other program too.
-            if sizes.kept_bytes["weights"] and not setup.on_cpu and (keep_gathered or not is_sharded):
+            if dense_pays and (keep_gathered or not is_sharded):
                 yield keep_gathered, "weights"
             yield keep_gathered, "scales"
         yield keep_gathered, "nothing"

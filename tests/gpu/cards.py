@@ -40,17 +40,19 @@ def _call(function, card, count, report):
         report.write_text(traceback.format_exc())
 
 
-def _forking():
-    return contextlib.nullcontext() if ARE_REAL else forking_with_emulator()
-
-
 def _real_cards(most):
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (visible.split(",") if visible else [str(n) for n in range(torch.cuda.device_count())])[:most]
 
 
 class Cards:
-    def __init__(self, tmp_path_factory):
+    def __init__(self, tmp_path_factory, *, interpreting=False):
+        """With `interpreting`, emulated cards have Triton."""
+        self._forking = (
+            contextlib.nullcontext
+            if ARE_REAL
+            else functools.partial(forking_with_emulator, interpreting=interpreting)
+        )
         self._new_folder = tmp_path_factory.mktemp
 
     def run(self, command, ranks=1, *, card=emulator.H100, count=None, fault=None, **flags):
@@ -66,7 +68,7 @@ class Cards:
         events = self._new_folder("events")
         folder = flags.get("output_dir")
         before = functools.partial(_prepare_rank, None if ARE_REAL else card, count, events, folder, fault)
-        with _forking():
+        with self._forking():
             job = Job([command, *as_argv(**flags)], ranks, env=env, before=before, folder=folder)
         capability = torch.cuda.get_device_capability() if ARE_REAL else card.capability
         return CardOutcome(**vars(job.wait()), events=Events(events), card_count=count, capability=capability)
@@ -75,7 +77,7 @@ class Cards:
         """Run a module-level function in a process with cards. Return how it failed, or None."""
         report = self._new_folder("call") / "failure"
         process = CONTEXT.Process(target=_call, args=(function, None if ARE_REAL else card, count, report))
-        with _forking():
+        with self._forking():
             process.start()
         process.join(240)
         code = process.exitcode

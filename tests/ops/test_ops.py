@@ -5,9 +5,11 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from qlora_dist.ops.lora.adapters import Layer
+from qlora_dist.ops.gates import TorchGate
+from qlora_dist.ops.lora.adapters import Layer, Stacks
 from qlora_dist.ops.lora.functions import gated_mlp, lora_linear, lora_linears
 from qlora_dist.ops.loss import Head, HeadOptions, head_log_probs
 from qlora_dist.ops.norm import rms_norm
@@ -80,15 +82,29 @@ def test_a_frozen_input_costs_no_second_dequantisation():
     assert len(calls) == 1 and one.down.grad.abs().sum() > 0
 
 
+def test_adapters_are_cast_once_while_they_are_unchanged_and_anew_afterwards():
+    inputs, one, stacks = leaf(5, 8), layer(8, 12), Stacks()
+    with stacks.while_unchanged():
+        assert stacks.of([one], torch.float32) is stacks.of([one], torch.float32)
+        assert_same(lora_linear(inputs, one, None, stacks), plainly(inputs, one), [inputs, one.down, one.up])
+    one.down.data.mul_(2)  # As DeepSpeed and bitsandbytes step: torch counts no new version.
+    with stacks.while_unchanged():
+        assert_same(lora_linear(inputs, one, None, stacks), plainly(inputs, one), [inputs, one.down, one.up])
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("adapted", [(True, True, True), (False, True, False), (False, False, False)])
-def test_gated_mlp(adapted):
+def test_gated_mlp(adapted, activation):
     inputs = leaf(1, 7, 8)
     gate, value, output = layers = [
         layer(*shape, on) for shape, on in zip([(8, 12), (8, 12), (12, 8)], adapted, strict=True)
     ]
-    plain = plainly(F.silu(plainly(inputs, gate)) * plainly(inputs, value), output)
+    plain = plainly(
+        ACT2FN[activation.replace("tanh", "pytorch_tanh")](plainly(inputs, gate)) * plainly(inputs, value),
+        output,
+    )
     adapters = [tensor for one in layers for tensor in (one.down, one.up) if tensor is not None]
-    assert_same(gated_mlp(inputs, layers), plain, [inputs, *adapters])
+    assert_same(gated_mlp(inputs, layers, TorchGate(activation)), plain, [inputs, *adapters])
 
 
 def test_rms_norm():
@@ -121,6 +137,31 @@ def test_the_head_in_chunks(scale, softcap, monkeypatch):
     hidden, weight, bias, targets = leaf(11, 8), leaf(30, 8), leaf(30), torch.randint(30, (11,))
     fused = head_loss(hidden, targets, Head(weight, bias), HeadOptions(torch.float32, 4, scale, softcap))
     once(fused, plain_head_loss(hidden, targets, weight, bias, scale, softcap), [hidden, weight, bias])
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+def test_the_head_in_slices_of_the_vocabulary(scale, monkeypatch):
+    monkeypatch.setattr("qlora_dist.ops.cpu.streamed_head.SLICE_ROWS", 10)
+    monkeypatch.setattr("qlora_dist.ops.loss.STREAMED_TOKENS", 4)
+    monkeypatch.setattr("qlora_dist.ops.loss._logits", None)
+    # The last slice has one row, and it is a target.
+    hidden, weight, targets = (
+        leaf(11, 8),
+        9 * torch.randn(31, 8).bfloat16(),
+        torch.tensor([30, 0, *range(6, 24, 2)]),
+    )
+    options = HeadOptions(torch.float32, 4, scale, may_stream=True)
+    plain = -F.cross_entropy(F.linear(hidden, weight.float()) * scale, targets, reduction="none")
+    assert_same(head_log_probs(hidden, targets, Head(weight), options), plain, [hidden])
+
+
+def test_in_bfloat16_a_nearly_sure_token_keeps_its_small_gradient():
+    weight = torch.randn(3000, 64).bfloat16()
+    hidden, targets = (weight[:5].float() / 3).bfloat16().float().requires_grad_(), torch.arange(5)
+    fused = head_loss(hidden, targets, Head(weight), HeadOptions(torch.bfloat16, 4, may_stream=True))
+    exact = F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
+    found, expected = (torch.autograd.grad(loss, hidden)[0] for loss in (fused, exact))
+    assert exact / 5 < 0.02 and ((found - expected).norm(dim=1) < 0.1 * expected.norm(dim=1)).all()
 
 
 def test_a_narrow_head_with_trained_rows(monkeypatch):

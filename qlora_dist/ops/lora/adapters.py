@@ -62,6 +62,7 @@ def adapter_scales(layers: Sequence[Layer]) -> list[float]:
     return [layer.scale for layer in layers if layer.down is not None]
 
 
+@torch.no_grad()
 def _stack(layers: Sequence[Layer], dtype: torch.dtype) -> Stack:
     """In two launches on a card, however many layers there are."""
     tensors = adapter_tensors(layers)

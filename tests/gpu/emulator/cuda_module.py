@@ -1,6 +1,7 @@
 """What `torch.cuda` answers. A call that is missing here fails as it does in any CPU build: add it."""
 
 import contextlib
+import time
 import types
 
 import torch
@@ -26,6 +27,13 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def record(self, stream=None):
+        """The card's work is done as soon as it is asked for, so the host's clock is its own."""
+        self.seconds = time.monotonic()
+
+    def elapsed_time(self, later):
+        return 1000 * (later.seconds - self.seconds)
 
 
 def _index(device):

@@ -15,11 +15,13 @@ from tests.gpu.emulator import native
 
 _SERVER = forkserver.ForkServer()
 _SERVER.set_forkserver_preload(["tests.gpu.emulator.preload"])
+_INTERPRETING_SERVER = forkserver.ForkServer()
+_INTERPRETING_SERVER.set_forkserver_preload(["tests.gpu.emulator.preload_interpreting"])
 
 
 @contextlib.contextmanager
-def _forking():
-    with mock.patch.object(forkserver, "connect_to_new_process", _SERVER.connect_to_new_process):
+def _forking(server=_SERVER):
+    with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
         yield
 
 
@@ -56,7 +58,7 @@ def require_emulator():
         )
 
 
-def forking_with_emulator():
+def forking_with_emulator(*, interpreting=False):
     """A context in which tests/ranks.py starts ranks that have the emulator. Each must still `plug_in`."""
     require_emulator()
-    return _forking()
+    return _forking(_INTERPRETING_SERVER if interpreting else _SERVER)

@@ -1,0 +1,59 @@
+"""`python -m tests.gpu.compile_kernels sm90 gfx942` compiles each Triton launch of a run, at real sizes."""
+
+import json
+import sys
+import types
+from unittest import mock
+
+import torch
+from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from qlora_dist.model.skeleton import build_skeleton
+from qlora_dist.ops import kernels
+from qlora_dist.ops.gpu import liger
+from qlora_dist.step.check.real_sizes import TRIALS
+
+TARGETS = {
+    "sm75": GPUTarget("cuda", 75, 32),
+    "sm80": GPUTarget("cuda", 80, 32),
+    "sm90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+
+
+def compile_for(name):
+    """Each kernel's size in the card's own code."""
+    target = TARGETS[name]
+    stand_in = types.SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: name, get_current_stream=lambda _: 0
+    )
+    driver.set_active(stand_in)
+    sizes = {}
+    run = JITFunction.run
+
+    def only_compile(kernel, *args, warmup, **named):
+        code = run(kernel, *args, warmup=True, **named).asm
+        sizes[kernel.__name__] = len(code["hsaco" if target.backend == "hip" else "cubin"])
+
+    dtype = torch.float16 if name == "sm75" else torch.bfloat16
+    with (
+        mock.patch.object(JITFunction, "run", only_compile),
+        mock.patch.object(kernels, "_liger", return_value=liger),
+        mock.patch.object(torch.version, "hip", "7.0" if target.backend == "hip" else None),
+    ):
+        for model_type, fields in (("llama", LLAMA_3_8B), ("gemma2", {})):
+            bare = build_skeleton(AutoConfig.for_model(model_type, num_hidden_layers=1, **fields), dtype)
+            for kernel in kernels.FROM_LIGER:
+                for trial in TRIALS[kernel](bare):
+                    trial.run(
+                        kernels.FROM_LIGER, *(torch.zeros(shape, dtype=dtype) for shape in trial.shapes)
+                    )
+    return sizes
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: compile_for(name) for name in sys.argv[1:]}))

@@ -1,0 +1,52 @@
+"""The mask that flex attention gets for a tree. tests/gpu/ has its gradients, which torch computes only on a card."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qlora_dist.ops.attention import AttentionOptions, attend_per_segment
+from qlora_dist.ops.gpu.flex_attention import attend_flex, block_mask
+from qlora_dist.ops.segments import NO_PARENT, Segments
+
+CPU = torch.device("cpu")
+
+
+@st.composite
+def forests(draw):
+    lengths = draw(st.lists(st.integers(1, 300), min_size=1, max_size=7))
+    return Segments(lengths, [draw(st.integers(NO_PARENT, index - 1)) for index in range(len(lengths))], CPU)
+
+
+def what_each_token_sees(segments, window):
+    tokens = sum(segments.lengths)
+    sees = np.zeros((tokens, tokens), dtype=bool)
+    for segment, length in enumerate(segments.lengths):
+        example = segments.positions(segment)
+        for place in range(len(example) - length, len(example)):
+            sees[example[place], example[: place + 1][-(window or tokens) :]] = True
+    return torch.from_numpy(sees)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(forests(), st.none() | st.integers(1, 400))
+def test_the_mask_has_just_the_pairs_and_blocks_that_meet(segments, window):
+    expected = what_each_token_sees(segments, window)
+    mask = block_mask(segments, window, CPU)
+    tokens = torch.arange(len(expected))
+    assert mask.mask_mod(0, 0, tokens[:, None], tokens).equal(expected)
+    blocks = torch.nn.functional.max_pool2d(expected[None].float(), 128, ceil_mode=True)
+    assert mask.to_dense()[0].bool().equal(blocks.bool())
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@torch.no_grad()
+def test_compiled_for_the_cpu_it_equals_the_general_kernel():
+    torch.manual_seed(0)
+    segments = Segments([300, 150, 7, 130], [NO_PARENT, 0, 1, 0], CPU)
+    inputs = [torch.randn(sum(segments.lengths), heads, 16) for heads in (4, 2, 2)]
+    options = AttentionOptions(0.7, window=100, softcap=2.0)
+    found, expected = (attend(*inputs, segments, options) for attend in (attend_flex, attend_per_segment))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
