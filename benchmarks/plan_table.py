@@ -13,7 +13,7 @@ from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.blueprint import draw_blueprint
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import open_model
-from qlora_dist.ops.kernels import Kernel
+from qlora_dist.ops.kernels import FROM_LIGER, Kernel
 from qlora_dist.planning import advice, describe
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.memory.sizes import ModelSizes, measure
@@ -26,6 +26,7 @@ CARDS = {
     "llama3-70b": [(2, 24), (4, 24), (8, 24), (2, 40), (1, 48), (2, 48), (1, 80), (8, 80)],
     "llama3-405b": [(8, 48), (4, 80), (8, 80), (16, 80), (8, 140)],
 }
+_WITHOUT_TRITON = frozenset(Kernel) - FROM_LIGER - {Kernel.FLEX_ATTENTION}
 
 
 def main() -> None:
@@ -41,7 +42,7 @@ def main() -> None:
             source = open_model(settings.model)
             bare = build_skeleton(source.config, torch.bfloat16)
             adapters = lora_config(bare, settings.adapter)
-            blueprint = draw_blueprint(source, bare, adapters, kernels=frozenset(Kernel), loadable=False)
+            blueprint = draw_blueprint(source, bare, adapters, kernels=_WITHOUT_TRITON, loadable=False)
             sizes = measure(blueprint, on_cpu=False)
 
         def measured(_settings: Settings, sizes: ModelSizes = sizes) -> ModelSizes:

@@ -9,10 +9,10 @@ from qlora_dist.runtime.logs import quiet_imports
 
 with quiet_imports():
     import bitsandbytes  # noqa: F401
-    import qlora_dist.cli.training
     from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    import qlora_dist.cli.training
     import qlora_dist.parallel.fsdp
     import qlora_dist.training.job  # noqa: F401
 

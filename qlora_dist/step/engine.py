@@ -137,6 +137,7 @@ class StepEngine:
     @torch.no_grad()
     def evaluate(self, store: TokenStore, pause: Pause = lambda: None) -> dict[str, float]:
         """The objective's loss and figures, with all of `store` as one update."""
+        self.scorer.eval()
         denominators: Counter[str] = Counter()
         sums: list[tuple[str, Tensor]] = []
         for indices in _in_parts(store):
@@ -193,7 +194,6 @@ class StepEngine:
         return answers
 
     def _prepared(self, store: TokenStore, indices: Sequence[int], step: int, pause: Pause) -> list[Group]:
-        self.scorer.eval()
         score = functools.partial(self.score, pause=pause)
         return self.objective.prepare(self.objective.groups(store, indices), score, step)
 

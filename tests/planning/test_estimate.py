@@ -14,10 +14,11 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import Example
 from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.blueprint import draw_blueprint
+from qlora_dist.model.fast.fused_layers import Arithmetic
 from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.model.source import open_model
-from qlora_dist.ops.kernels import Kernel
+from qlora_dist.ops.kernels import FROM_LIGER, Kernel
 from qlora_dist.planning.choose import USABLE_SHARE, Lengths, Workload, choose, workload
 from qlora_dist.planning.memory.estimate import Choices, Setup, estimate
 from qlora_dist.planning.memory.sizes import measure
@@ -26,14 +27,15 @@ from tests import tiny
 from tests.trees import scorer_of
 
 GIB = 2**30
-KERNELS = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION}
+WITHOUT_TRITON = frozenset(Kernel) - FROM_LIGER - {Kernel.FLEX_ATTENTION}
+KERNELS = WITHOUT_TRITON - {Kernel.VARLEN_ATTENTION}
 
 
 def sizes_of(folder, *, fast=True, dtype="float32", quantization="nf4", on_cpu=True, **adapter):
     source = open_model(ModelSettings(base_model=str(folder), dtype=dtype, quantization=quantization))
     bare, settings = build_skeleton(source.config, getattr(torch, dtype)), AdapterSettings(**adapter)
     config = None if settings.trains_every_weight else lora_config(bare, settings)
-    kernels = KERNELS if on_cpu else frozenset(Kernel)
+    kernels = KERNELS if on_cpu else WITHOUT_TRITON
     blueprint = draw_blueprint(source, bare, config, kernels=kernels if fast else frozenset(), loadable=False)
     return measure(blueprint, on_cpu=on_cpu)
 
@@ -87,7 +89,7 @@ def test_activations_are_those_that_autograd_keeps(tmp_path, family, fast, adapt
     if adapter.get("lora_r") != 0:
         model = get_peft_model(model, lora_config(model, AdapterSettings(**adapter)))
     if fast:
-        use_fast_step(causal_lm(model), torch.float32, KERNELS)
+        use_fast_step(causal_lm(model), Arithmetic(torch.float32, KERNELS))
     kept = kept_by_the_middle_block(model, fast, (48, 48) if fast else (48, 40))
 
     token = sizes_of(folder, fast=fast, quantization="none", **adapter).tokens[1]

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.plan_trace.trace import Case, fake_trainer, trace
 from benchmarks.random_model import SHAPES
 from qlora_dist.data.cache.store import IGNORE_LABEL, Example
+from qlora_dist.runtime.start.speeds import Speeds
 from qlora_dist.step.scorer import MicroBatch
 from tests.gpu.emulator import H100, T4
 from tests.gpu.emulator.servers import forking_with_emulator
@@ -21,6 +22,15 @@ CASES = {
     "a T4": Case("llama3-8b", gib=15, card=T4, blocks=3, examples=4),
     "LayerNorm": Case("pythia-6.9b", blocks=3, examples=4),
     "FSDP2, short of memory": Case("llama3-70b", 16, gib=8.5, blocks=3, **PREFIX),
+    "a slow network": Case(
+        "llama3-70b",
+        16,
+        gib=9,
+        blocks=4,
+        examples=16,
+        speeds=Speeds(650e12, 1e9),
+        flags={"gradient_checkpointing": True},
+    ),
     "a hybrid": Case("qwen3.5-9b", blocks=4, examples=1, own=1024),
     "experts and sinks": Case("gpt-oss-20b", blocks=2, examples=1, flags={"lora_targets": "attention"}),
     "FSDP1": Case("llama3-70b", 2, blocks=2, examples=2, flags={"strategy": "fsdp1"}),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from qlora_dist.model.fast.fused_layers import Arithmetic
 from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.parallel.ddp import Replicate
@@ -33,7 +34,7 @@ def tiny(model_type, **config):
 def answer(model, prompts, choose=likeliest, method="padded", *, stops=(), context=None, **limit):
     strategy = Replicate(Layout("single"), Ranks.alone())
     if method == "tree":
-        use_fast_step(model, torch.float32, ON_A_CPU)
+        use_fast_step(model, Arithmetic(torch.float32, ON_A_CPU))
     strategy.start(scorer_of(model, ON_A_CPU if method == "tree" else None), None)
     limit = AnswerLimit(**{"rows": 64, "pass_tokens": 999, "cached_tokens": 9999, **limit})
     return decode(strategy, prompts, Decoding(method, limit, stops, context), 12, choose)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaFor
 from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.fast import fused_layers
+from qlora_dist.model.fast.dequantized import keep_dequantized
 from qlora_dist.model.fast.speedups import recompute_blocks
 from qlora_dist.model.fast.unpacked import find_unpacked_layers
 from qlora_dist.model.shrunken import blocks_with_every_part
@@ -150,3 +152,20 @@ def test_the_random_state_is_untouched():
     before = torch.get_rng_state()
     assert not faults_of(LlamaConfig())
     assert torch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize(("kept", "decoded", "dequantised"), [("scales", 1, 2), ("weights", 1, 1)])
+def test_what_is_kept_dequantised_changes_no_bit_and_is_not_done_again(kept, decoded, dequantised):
+    from bitsandbytes import functional as bnb
+
+    scorer = small_copy(AutoConfig.for_model("llama", **FAMILIES["llama"][1])).build(ON_A_CPU)
+    batch = MicroBatch(EXAMPLES, head_chunk_tokens=16)
+    expected = scorer(batch)
+    layers = sum(hasattr(module, "quant_state") for module in scorer.modules())
+    keep_dequantized(scorer, kept)
+    with (
+        mock.patch.object(bnb, "dequantize_blockwise", wraps=bnb.dequantize_blockwise) as scales,
+        mock.patch.object(bnb, "dequantize_4bit", wraps=bnb.dequantize_4bit) as weights,
+    ):
+        assert scorer(batch).equal(expected) and scorer(batch).equal(expected)
+    assert (scales.call_count, weights.call_count) == (decoded * layers, dequantised * layers)

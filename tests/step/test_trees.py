@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from qlora_dist.data.batch.collate import pack_row
 from qlora_dist.data.cache.store import Example
+from qlora_dist.model.fast.fused_layers import Arithmetic
 from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.step import scorer
@@ -36,7 +37,7 @@ def twins(family):
     )
     model = get_peft_model(base, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)).eval()
     fast = copy.deepcopy(model)
-    use_fast_step(fast.get_base_model(), torch.float32, KERNELS)
+    use_fast_step(fast.get_base_model(), Arithmetic(torch.float32, KERNELS))
     return model, fast
 
 
@@ -65,7 +66,7 @@ def test_a_random_tree_gives_each_examples_own_loss_and_gradient(family, example
 def test_a_supervised_prefix_goes_through_a_trained_head_once():
     model = copy.deepcopy(twins("llama")[0]).unload().requires_grad_(True)
     fast = copy.deepcopy(model)
-    use_fast_step(fast, torch.float32, KERNELS)
+    use_fast_step(fast, Arithmetic(torch.float32, KERNELS))
     rows = np.array([[*range(3, 33), first, first] for first in (40, 41, 42)])
     examples = [Example(ids, ids) for ids in rows]
     assert len(pack_row(examples, torch.device("cpu"), share=True).targets) == 29 + 3 * 2

@@ -63,7 +63,7 @@ def _properties(device=None):
         major=card.capability[0],
         minor=card.capability[1],
         total_memory=card.memory,
-        multi_processor_count=132,
+        multi_processor_count=4,  # Some of Liger's kernels run a program on each, which is slow to interpret.
         memory_clock_rate=2_619_000,
         memory_bus_width=5120,
     )

@@ -1,0 +1,36 @@
+"""The model of the GPU step counts what the real code launches."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchmarks.gpu_model.costs import LARGE_PRODUCTS, launches_of
+from tests.gpu.emulator.servers import require_emulator
+
+
+def test_a_product_is_bound_by_its_arithmetic_and_a_sum_by_its_bytes():
+    square = torch.empty(8192, 8192, dtype=torch.bfloat16, device="meta")
+    (product,) = launches_of(torch.ops.aten.mm.default, (square, square), {}, square)
+    (added,) = launches_of(torch.ops.aten.add.Tensor, (square, square[0].expand(8192, -1)), {}, square)
+    assert (product.part, product.seconds) == (LARGE_PRODUCTS, 2 * 8192**3 / 650e12)
+    assert added.seconds == (2 * square.nbytes + square[0].nbytes) / 2.8e12
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("liger_kernel") is None, reason="Liger isn't installed")
+def test_at_full_size_the_step_stays_within_its_launches():
+    require_emulator()
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.gpu_model", "--json"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    ours, trl = (json.loads(done.stdout)[name] for name in ("ours", "trl"))
+    # By hand: 4 x 7.5e9 weights x 8,192 tokens, less the first block's input gradient, and causal attention.
+    unavoidable = ours["milliseconds"] - ours["milliseconds_outside_products_and_attention"]
+    assert unavoidable == pytest.approx(378 + 12, rel=0.01)
+    assert ours["launches"] <= 3500 and ours["milliseconds"] <= 515
+    assert all(0 < ours[name] < trl[name] for name in ours)
