@@ -31,7 +31,9 @@ def settle(tmp_path_factory):
 
     @functools.cache
     def sizes(shape):
-        return sizes_of(write_config(tmp_path_factory.mktemp(shape), shape), dtype="bfloat16", on_cpu=False)
+        folder = tmp_path_factory.mktemp(shape)
+        write_config(folder, shape)
+        return sizes_of(folder, dtype="bfloat16", on_cpu=False)
 
     def settled(shape, speeds, *, gib=40, mean=1000, earlier=None, **flags):
         settings = Settings.from_flat({"base_model": "unused", "dataset": "unused", **flags})

@@ -60,6 +60,8 @@ def kept_for_the_backward_pass(case, changes):
     answers = np.arange(16 * 10).reshape(16, 10)
     kept = []
     with fake_trainer(case) as (trainer, card):
+        # The first pass also leaves the base dequantised.
+        trainer.engine.scorer(MicroBatch([example(answers[0])], head_chunk_tokens=64))
         for examples in ([example(own) for own in answers], [example(answers.ravel())]):
             before = card.live_bytes
             log_probs = trainer.engine.scorer(MicroBatch(examples, head_chunk_tokens=64, share_prefixes=True))
