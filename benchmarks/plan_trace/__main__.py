@@ -41,6 +41,11 @@ CASES = [
     Case("gpt-oss-20b", gib=16, examples=1, flags={"lora_targets": "attention"}),
     Case("gemma4-e4b", gib=24, examples=1),
     Case("llama3-8b", 8, flags={"lora_r": 0, "quantization": "none"}, own=8192, examples=24),
+    Case("llama3-70b", 2, gib=24, examples=2, flags={"lora_r": 8}),
+    Case("llama3-405b", 8, gib=40, examples=8, flags={"lora_r": 8}),
+    Case("llama3-8b", gib=24, examples=1, own=65_536),
+    Case("llama3-8b", examples=1, own=500_000),
+    Case("llama3-70b", 8, examples=2, own=131_072),
 ]
 COLUMNS = (
     "model",
@@ -59,15 +64,20 @@ COLUMNS = (
 def name_cells(case: Case) -> list[str]:
     model = case.shape + (", every weight" if case.flags.get("lora_r") == 0 else "")
     model += ", attention" if "lora_targets" in case.flags else ""
+    model += ", r 8" if case.flags.get("lora_r") == 8 else ""
     cards = f"{case.cards} x {case.gib} GiB" + (", T4" if case.card is emulator.T4 else "")
     strategy = case.flags.get("strategy", "fsdp" if case.cards > 1 else "single")
     return [model, cards, str(strategy), f"{case.shared:,} + {case.own:,}", str(case.examples)]
 
 
 def figure_cells(result: Trace) -> list[str]:
+    setup = result.setup
     return [
-        f"{result.plan.choices.micro_batch_tokens:,}",
-        str(result.plan.choices.recomputed_blocks),
+        f"{result.plan.choices.micro_batch_tokens:,}"
+        + f" x {setup.sequence_parallel} ranks" * (setup.sequence_parallel > 1),
+        f"{result.plan.choices.recomputed_blocks}"
+        + ", from the host" * setup.offloads_activations
+        + ", in tiles" * bool(setup.tile_tokens),
         f"{result.planned_bytes / GIB:.1f}",
         f"{result.peak_bytes / GIB:.1f}",
         f"{result.error:+.1%}",

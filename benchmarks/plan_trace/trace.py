@@ -25,6 +25,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import IGNORE_LABEL
 from qlora_dist.model.quantization.codes import BLOCK_SIZE, nested_state
 from qlora_dist.planning.choose import MemoryPlan
+from qlora_dist.planning.memory.estimate import Setup
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.runtime.start.speeds import Speeds
@@ -37,6 +38,7 @@ from tests.gpu import emulator
 
 T = TypeVar("T")
 GIB = 2**30
+_HOST_FOR_A_CARD = 192 * GIB
 _TOLERANCE = 0.1
 _LISTED_TENSORS = 20
 # Past the tokenizer's special tokens, and inside every vocabulary.
@@ -62,6 +64,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Trace:
+    setup: Setup
     plan: MemoryPlan
     memory: int
     peak_bytes: int
@@ -104,7 +107,8 @@ def trace(case: Case) -> Trace:
     with fake_trainer(case) as (trainer, card):
         trainer.update()
         trainer.update()
-    return Trace(trainer.step_plan.memory_plan, trainer.step_plan.memory, card.peak_bytes, card.at_peak)
+    step = trainer.step_plan
+    return Trace(step.setup, step.memory_plan, step.memory, card.peak_bytes, card.at_peak)
 
 
 @contextlib.contextmanager
@@ -143,6 +147,11 @@ def _stand_in(case: Case) -> None:
     mock.patch("qlora_dist.step.check.probe.find_faults", return_value={}).start()
     mock.patch("qlora_dist.step.check.probe.compare_with_twin", return_value=[]).start()
     mock.patch("qlora_dist.training.prepare.measure_speeds", return_value=case.speeds).start()
+    mock.patch("qlora_dist.step.check.probe._try_dividing_vocabulary", return_value={}).start()
+    mock.patch(
+        "qlora_dist.planning.step_plan.host_memory", return_value=_HOST_FOR_A_CARD * min(case.cards, 8)
+    ).start()
+    mock.patch("qlora_dist.model.source.ModelSource.context_length", None).start()
     mock.patch("qlora_dist.parallel.fsdp1.FlatShard.is_running", return_value=True).start()
     if case.flags.get("strategy") == "zero3":
         coordinator = "deepspeed.runtime.zero.partitioned_param_coordinator"
@@ -171,6 +180,7 @@ def _write_inputs(case: Case, folder: Path) -> Settings:
         "output_dir": str(folder / "run"),
         "global_batch_size": case.examples,
         "max_steps": 2,
+        "max_length": case.shared + case.own,
         "train_tokens": "none",
     }
     return Settings.from_flat(flags | case.flags)

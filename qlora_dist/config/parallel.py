@@ -23,6 +23,16 @@ class ParallelSettings:
         "With hsdp, the ranks that share one copy. Default: a node's ranks; half of them on a single node.",
         may_change=True,
     )
+    sequence_parallel: int | Literal["auto"] = flag(
+        "auto",
+        "Ranks that share each row. auto is 1, unless the run wouldn't fit in memory.",
+        may_change=True,
+    )
+    offload_activations: bool | Literal["auto"] = flag(
+        "auto",
+        "Recompute every block, and keep their inputs in host memory. auto is false, unless the run wouldn't fit.",
+        may_change=True,
+    )
     deepspeed: str | None = flag(
         None, "A DeepSpeed JSON file; its stage picks the strategy.", may_change=True
     )
@@ -33,6 +43,8 @@ class ParallelSettings:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "shard_group_size")
         require_positive(self, "hang_minutes")
+        if self.sequence_parallel != "auto":
+            require_at_least(self, 1, "sequence_parallel")
         if self.offload and self.strategy == "ddp":
             raise InputError(
                 "ddp keeps no shards, so --offload has nothing to move.",

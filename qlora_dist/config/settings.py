@@ -36,6 +36,11 @@ class Settings:
                 f"--lora_r 0 trains every weight, but {self.model.quantization} weights can't be trained.",
                 "Use --quantization none; or a rank above 0, which trains an adapter instead.",
             )
+        if self.parallel.offload_activations is True and self.batch.gradient_checkpointing is False:
+            raise InputError(
+                "--offload_activations keeps only the blocks' inputs, and --gradient_checkpointing is false.",
+                "Remove one of them. Either way it is the same run.",
+            )
         model, is_full = self.model, self.adapter.trains_every_weight
         if not is_full and (model.freeze_embeddings or model.quantized_training != "none"):
             flag = "freeze_embeddings" if model.freeze_embeddings else "quantized_training"

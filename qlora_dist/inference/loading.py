@@ -7,6 +7,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.objectives.base import Objective
 from qlora_dist.parallel.factory import make_strategy
+from qlora_dist.planning.memory.estimate import Recomputing
 from qlora_dist.planning.step_plan import StepPlan
 from qlora_dist.runtime.memory import reuse_freed_memory
 from qlora_dist.step.build import build_model, confirm_layout
@@ -33,7 +34,9 @@ def load_engine(
     adapted = f" with {designer.saved.folder}" if designer.saved else ""
     form = "unquantised" if settings.quantization == "none" else f"as {settings.quantization}"
     logger.info(f"Loading {settings.base_model} {form}{adapted}, to compute in {settings.dtype}.")
-    scorer = build_model(blueprint, reader, strategy)
+    scorer = build_model(
+        blueprint, reader, strategy, recomputing=Recomputing(tile_tokens=step.setup.tile_tokens)
+    )
     strategy.start(scorer, None)
     confirm_layout(scorer, strategy)
     reuse_freed_memory()

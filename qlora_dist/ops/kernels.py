@@ -33,6 +33,7 @@ class Kernel(StrEnum):
     PREFIX_TREE = "the prefix tree"
     PROJECTIONS = "the fused attention projections and rotary step"
     STREAMED_HEAD = "the head in slices of the vocabulary"
+    DIVIDED_VOCABULARY = "dividing the embedding and the head among the ranks"
     FLEX_ATTENTION = "flex attention"
     LIGER_GATE = "Liger's gated activation"
     LIGER_NORM = "Liger's norms"
@@ -69,6 +70,7 @@ COST_WITHOUT = {
     Kernel.PREFIX_TREE: "A shared prefix is computed for each example",
     Kernel.PROJECTIONS: "Attention's inputs take a few more passes over memory",
     Kernel.STREAMED_HEAD: "A chunk's logits are held in memory",
+    Kernel.DIVIDED_VOCABULARY: "Each is gathered whole while it is used",
     Kernel.FLEX_ATTENTION: "Each example's capped scores are written out, and computed twice",
     **dict.fromkeys(FROM_LIGER, _MORE_PASSES),
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -36,6 +37,10 @@ class FullyShard(Replicate):
         self._blocks: list[FSDPModule] = []
         self._whole_adapters: set[nn.Parameter] = set()
         self._has_trainable_shards = False
+
+    @property
+    def shard_group(self) -> ProcessGroup:
+        return self._mesh.get_group("shard")
 
     def _own_rows(self, rows: int) -> slice:
         each = math.ceil(rows / self.layout.ranks_per_copy)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
+from qlora_dist.parallel.sequence import RowSharers
 from qlora_dist.parallel.waits import Waits
 from qlora_dist.runtime.ranks import Ranks
 
@@ -28,6 +30,9 @@ class Layout:
     """A gathered block stays for as long as its weights don't change."""
     prefetched_blocks: int = 1
     """How many are fetched while one runs."""
+    slices_vocabulary: bool = False
+    """A frozen embedding and head are never gathered whole."""
+    sequence_parallel: int = 1
     shard_adapters: bool = False
     working_dtype: torch.dtype | None = None
     """An engine may gather the weights in this type. Only for runs in which every weight is trained."""
@@ -43,13 +48,20 @@ class Strategy(abc.ABC):
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         self.layout, self.ranks = layout, ranks
         self.waits = Waits(ranks)
+        count = layout.sequence_parallel
+        self.row_sharers = RowSharers(ranks, count) if count > 1 else None
         self.root: nn.Module
         self.optimizer: torch.optim.Optimizer
 
     @property
     def can_retry_update(self) -> bool:
         """Whether a rank can give up a pass and leave no peer waiting: an engine's passes hold collectives."""
-        return self.layout.traits.engine == "none"
+        return self.layout.traits.engine == "none" and not self.row_sharers
+
+    @property
+    def shard_group(self) -> dist.ProcessGroup | None:
+        """The ranks that hold one copy of the base between them. None if each holds all of it."""
+        return dist.group.WORLD if self.layout.ranks_per_copy > 1 else None
 
     def own_range(self, shape: torch.Size) -> tuple[int, int]:
         """The elements of a flattened base tensor that `shard` keeps on this rank."""

@@ -11,14 +11,16 @@ from typing import NamedTuple
 from qlora_dist.config.combinations import refuse_unsupported
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.planning.choose import USABLE_SHARE, Lengths, MemoryPlan, Workload, choose, workload
+from qlora_dist.planning.choose import USABLE_SHARE, Lengths, MemoryPlan
 from qlora_dist.planning.duration import Duration
 from qlora_dist.planning.memory.estimate import Setup
 from qlora_dist.planning.memory.sizes import ModelSizes
+from qlora_dist.planning.stretch import stretch
 
 _MOST_GPUS_ON_A_NODE = 8
 _GPU_COUNTS = (1, 2, 3, 4, 6, *range(8, 64, 8), *range(64, 1025, 64))
 _LENGTH_STEP = 64
+_LONGEST_TRIED = 2**24
 
 MeasureModel = Callable[[Settings], ModelSizes]
 """The model's sizes under these settings: its kernels depend on the strategy, and its adapters on their targets."""
@@ -33,6 +35,10 @@ class Hardware:
     """For each rank."""
     host_memory: int | None
     """For each node, if known."""
+
+    @property
+    def host_share(self) -> int | None:
+        return self.host_memory and self.host_memory // self.ranks_per_node
 
     @classmethod
     def of_gpus(cls, count: int, memory: int, host_memory: int | None) -> "Hardware":
@@ -60,8 +66,7 @@ def judge(measure: MeasureModel, settings: Settings, hardware: Hardware, lengths
     setup = _setup(settings, hardware)
     refuse_unsupported(settings, setup.strategy)
     sizes = measure(settings)
-    work = workload(sizes, settings, lengths, hardware.ranks)
-    plan = choose(sizes, setup, work, settings.batch.gradient_checkpointing, hardware.memory)
+    setup, _, plan = stretch(sizes, setup, settings, lengths, hardware.memory, hardware.host_share)
     cost, on_node = plan.estimate, hardware.ranks_per_node
     writers = on_node if sizes.trains_every_weight else 1
     host = (
@@ -107,9 +112,10 @@ def fastest(
     return min((verdict for verdict in verdicts if verdict.fits), key=_slowness, default=None)
 
 
-def _slowness(verdict: Verdict) -> tuple[bool, int, int]:
-    choices = verdict.plan.choices
-    return verdict.setup.offload, choices.recomputed_blocks, -choices.micro_batch_tokens
+def _slowness(verdict: Verdict) -> tuple[int, ...]:
+    setup, choices = verdict.setup, verdict.plan.choices
+    stretches = bool(setup.tile_tokens), setup.sequence_parallel, setup.offloads_activations
+    return setup.offload, *stretches, choices.recomputed_blocks, -choices.micro_batch_tokens
 
 
 @dataclass(frozen=True)
@@ -124,38 +130,64 @@ class Least:
 
 
 def least_that_fits(measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths) -> Least:
-    sharded = _spread(settings, "auto")
-    try:
-        refuse_unsupported(sharded, "fsdp")
-    except InputError:
-        sharded = _spread(settings, "ddp")
-    sizes = measure(sharded)
+    lean = _leanest_settings(settings)
 
-    def smallest(length: int) -> Workload:
-        tokens = min(2 * length, lengths.pair[not sizes.shares_prefixes]) if lengths.pair else length
-        return Workload(tokens, tokens)
-
-    def leanest(on: Hardware, length: int) -> MemoryPlan:
-        return choose(sizes, _setup(sharded, on), smallest(length), True, on.memory)
-
-    def least_memory(of: ModelSizes) -> int:
-        plan = choose(of, _setup(sharded, hardware), smallest(lengths.longest), True, 0)
+    def least_memory(of: Settings) -> int:
+        plan = _leanest(measure, of, dataclasses.replace(hardware, memory=0), lengths, lengths.longest)
         return math.ceil(plan.estimate.total / USABLE_SHARE)
 
     attention_only = None
-    if sizes.adapts_experts and not settings.adapter.init_adapter:
+    if measure(lean).adapts_experts and not settings.adapter.init_adapter:
         with contextlib.suppress(InputError):  # Its attention may go by another name.
-            attention_only = least_memory(measure(sharded.replace(lora_targets="attention")))
+            attention_only = least_memory(lean.replace(lora_targets="attention"))
 
     more = (dataclasses.replace(hardware, ranks=count) for count in _GPU_COUNTS if not hardware.on_cpu)
-    shorter = range(_LENGTH_STEP, lengths.longest, _LENGTH_STEP)
-    fitting = bisect.bisect_left(shorter, True, key=lambda length: not leanest(hardware, length).fits)
+    longest = longest_example(measure, settings, hardware, lengths)
     return Least(
-        gpus=next((on.ranks for on in more if leanest(on, lengths.longest).fits), None),
-        memory_bytes=least_memory(sizes),
-        max_length=shorter[fitting - 1] if fitting else None,
+        gpus=next(
+            (on.ranks for on in more if _leanest(measure, lean, on, lengths, lengths.longest).fits), None
+        ),
+        memory_bytes=least_memory(lean),
+        max_length=(longest and min(longest, (lengths.longest - 1) // _LENGTH_STEP * _LENGTH_STEP)) or None,
         attention_only_bytes=attention_only,
     )
+
+
+def longest_example(
+    measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths
+) -> int | None:
+    """With the weights on the devices, whatever the model's context. None if even a short one doesn't fit."""
+    lean = _leanest_settings(settings)
+    tried = range(_LENGTH_STEP, _LONGEST_TRIED, _LENGTH_STEP)
+    fitting = bisect.bisect_left(
+        tried, True, key=lambda it: not _leanest(measure, lean, hardware, lengths, it).fits
+    )
+    return tried[fitting - 1] if fitting else None
+
+
+def _leanest_settings(settings: Settings) -> Settings:
+    sharded = _spread(settings, "auto").replace(
+        gradient_checkpointing=True, sequence_parallel="auto", offload_activations="auto"
+    )
+    try:
+        refuse_unsupported(sharded, "fsdp")
+    except InputError:
+        return sharded.replace(strategy="ddp")
+    return sharded
+
+
+def _leanest(
+    measure: MeasureModel, lean: Settings, hardware: Hardware, lengths: Lengths, length: int
+) -> MemoryPlan:
+    """For examples of `length` tokens. A pair's prompt stands once as far as the data shows."""
+    pair = None
+    if lengths.pair:
+        is_longer = length > lengths.longest
+        pair = (2 * length if is_longer else min(2 * length, lengths.pair[0]), 2 * length)
+    one_example = Lengths(length, length, pair=pair)
+    return stretch(
+        measure(lean), _setup(lean, hardware), lean, one_example, hardware.memory, hardware.host_share
+    ).plan
 
 
 @dataclass(frozen=True)
@@ -212,6 +244,7 @@ class Forecast(NamedTuple):
     hardware: Hardware
     disk: dict[str, int]
     change: Change | None
+    longest_example: int | None
     duration: Duration | None = None
 
 
@@ -229,4 +262,6 @@ def advise(
     least = least_that_fits(measure, settings, hardware, lengths) if is_short else None
     disk = disk_bytes(measure(settings), settings, asked.setup, is_prequantized=is_prequantized)
     change = cheapest_change(measure, settings, hardware, lengths, least) if least else None
-    return Forecast(asked, best, least, hardware, disk, change)
+    return Forecast(
+        asked, best, least, hardware, disk, change, longest_example(measure, settings, hardware, lengths)
+    )

@@ -11,6 +11,7 @@ from qlora_dist.planning.step_plan import StepPlan
 # Beyond these, more rows are hardly faster.
 _MOST_ROWS_ON_A_CPU = 64
 _MOST_ROWS_ON_A_CARD = 256
+_LONGEST_PASS = 16384
 # A recurrent layer's state for one row, for each unit of the model's width: twice that, of 128 float32 each.
 _STATE_BYTES = 1024
 
@@ -43,7 +44,7 @@ def plan_answers(step: StepPlan, blueprint: Blueprint, longest: int) -> AnswerLi
     return AnswerLimit(
         rows=1 if find_batching_obstacle(config, longest) else rows,
         # With no backward pass to come, a token takes far less memory than in training.
-        pass_tokens=2 * max(step.limit.tokens, 512),
+        pass_tokens=2 * max(min(step.memory_plan.choices.micro_batch_tokens, _LONGEST_PASS), 512),
         cached_tokens=int(idle / token_bytes),
         state_tokens=state_bytes // token_bytes,
     )

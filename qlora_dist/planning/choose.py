@@ -84,9 +84,24 @@ class MemoryPlan:
     fits: bool
 
 
-def workload(sizes: ModelSizes, settings: Settings, lengths: Lengths, world_size: int) -> Workload:
-    """Work out what a rank gets of an update."""
-    rows = -(-settings.batch.update_size(world_size) // world_size)
+def workload(
+    sizes: ModelSizes, settings: Settings, lengths: Lengths, world_size: int, sharers: int = 1
+) -> Workload:
+    """Work out what a rank gets of an update, if `sharers` ranks share each row."""
+    work = _of_rows(sizes, settings, lengths, settings.batch.update_size(world_size), world_size // sharers)
+    return dataclasses.replace(
+        work,
+        longest=math.ceil(work.longest / sharers),
+        most_tokens=math.ceil(work.most_tokens / sharers),
+        prefix=work.prefix // sharers,
+        typical_tokens=work.typical_tokens / sharers,
+    )
+
+
+def _of_rows(
+    sizes: ModelSizes, settings: Settings, lengths: Lengths, update_size: int, takers: int
+) -> Workload:
+    rows = -(-update_size // takers)
     rows = min(rows, settings.batch.per_device_batch_size or rows)
     if lengths.pair:
         # A pair is never parted, so it takes an example's place.
@@ -118,10 +133,11 @@ def choose(
 
     With `tokens`, blocks are recomputed before a micro-batch gets fewer.
     """
+    recompute = True if setup.offloads_activations or setup.tile_tokens else recompute
     for candidate in _fastest_first(sizes, setup, work, recompute, tokens):
         choices = dataclasses.replace(
             candidate,
-            example_tokens=work.longest,
+            example_tokens=work.longest * setup.sequence_parallel,
             most_supervised=work.most_supervised,
             has_common_prefix=work.has_common_prefix,
         )

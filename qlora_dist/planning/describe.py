@@ -8,20 +8,24 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.planning.advice import Forecast, Hardware, Verdict
 from qlora_dist.planning.choose import USABLE_SHARE
 from qlora_dist.planning.duration import Duration
-from qlora_dist.planning.memory.estimate import Choices
+from qlora_dist.planning.memory.estimate import Choices, Setup
 from qlora_dist.runtime.memory import format_bytes
 
 
 def as_json(forecast: Forecast) -> dict[str, object]:
-    verdict, best, least, hardware, disk, change, duration = forecast
+    verdict, best, least, hardware, disk, change, _longest, duration = forecast
     cost, choices = verdict.plan.estimate, verdict.plan.choices
     return {
         "fits": verdict.fits,
         "strategy": verdict.setup.strategy,
         "world_size": hardware.ranks,
         "memory_bytes": hardware.memory,
-        "micro_batch_tokens": choices.micro_batch_tokens,
+        "micro_batch_tokens": choices.micro_batch_tokens * verdict.setup.sequence_parallel,
         "recomputed_blocks": choices.recomputed_blocks,
+        "sequence_parallel": verdict.setup.sequence_parallel,
+        "offload_activations": verdict.setup.offloads_activations,
+        "tile_tokens": verdict.setup.tile_tokens,
+        "longest_example": forecast.longest_example,
         "per_rank_bytes": cost.parts | {"total": cost.total},
         "host_bytes": verdict.host_bytes,
         "disk_bytes": disk | {"total": sum(disk.values())},
@@ -39,7 +43,7 @@ def as_json(forecast: Forecast) -> dict[str, object]:
 
 
 def as_text(forecast: Forecast) -> str:
-    verdict, best, least, hardware, disk, change, duration = forecast
+    verdict, best, least, hardware, disk, change, _longest, duration = forecast
     cost, kind = verdict.plan.estimate, "CPU rank" if hardware.on_cpu else "GPU"
     rows = {name.replace("_", " "): size for name, size in cost.parts.items() if size} | {"total": cost.total}
     host = f" of {format_bytes(hardware.host_memory)}" if hardware.host_memory else ""
@@ -60,6 +64,10 @@ def as_text(forecast: Forecast) -> str:
     else:
         usable = format_bytes(USABLE_SHARE * hardware.memory)
         lines.append(f"It doesn't fit: a run may count on {usable}, {USABLE_SHARE:.0%} of a rank's memory.")
+    if longest := forecast.longest_example:
+        lines.append(
+            f"With the weights on these {kind}s, an example may have {longest:,} tokens, if the model takes as many."
+        )
     if least:
         ways = [f"{math.ceil(least.memory_bytes / 2**30)} GiB for each {kind}"]
         ways += [f"{least.gpus} such GPUs"] if least.gpus else []
@@ -99,10 +107,15 @@ def _two_digits(value: float) -> str:
     return f"{float(f'{value:.2g}'):,g}"
 
 
-def describe_step(strategy: str, choices: Choices) -> str:
+def describe_step(setup: Setup, choices: Choices) -> str:
+    sharers = setup.sequence_parallel
     return (
-        f"{strategy}, micro-batches of up to {choices.micro_batch_tokens:,} tokens,"
+        f"{setup.strategy}{' offloaded' if setup.offload else ''},"
+        f" micro-batches of up to {choices.micro_batch_tokens * sharers:,} tokens"
+        f"{f' shared by {sharers} ranks (--sequence_parallel)' if sharers > 1 else ''},"
         f" {choices.recomputed_blocks} blocks recomputed"
+        f"{' from inputs on the host (--offload_activations)' if setup.offloads_activations else ''}"
+        f"{f', the MLP and the norms in tiles of {setup.tile_tokens:,} tokens' if setup.tile_tokens else ''}"
         f"{', gathered blocks kept beside the shards' if choices.keep_gathered else ''}"
         f"{', the base kept dequantised' if choices.kept == 'weights' else ''}"
         f"{f', {choices.prefetched_blocks} blocks fetched ahead' if choices.prefetched_blocks > 1 else ''}"
@@ -111,7 +124,7 @@ def describe_step(strategy: str, choices: Choices) -> str:
 
 
 def _summary(verdict: Verdict) -> str:
-    return describe_step(verdict.setup.strategy + " offloaded" * verdict.setup.offload, verdict.plan.choices)
+    return describe_step(verdict.setup, verdict.plan.choices)
 
 
 def command_line(settings: Settings, hardware: Hardware) -> str:

@@ -27,7 +27,7 @@ def leaner_step(step: StepPlan) -> StepPlan:
     plan = dataclasses.replace(plan, choices=dataclasses.replace(plan.choices, recomputed_blocks=recomputed))
     logger.warning(
         "A rank ran out of memory, so all ranks repeat the update and go on leaner:"
-        f" {describe_step(step.layout.name, plan.choices)}."
+        f" {describe_step(step.setup, plan.choices)}."
     )
     limit = dataclasses.replace(step.limit, tokens=plan.choices.micro_batch_tokens)
     return dataclasses.replace(step, memory_plan=plan, limit=limit)
@@ -39,15 +39,21 @@ def explain_out_of_memory(step: StepPlan, cause: str) -> ExplainedError:
     budget = _next_budget(before)
     longest = step.work.longest
     flags = "--gradient_checkpointing true --per_device_batch_size {} --global_batch_size {}"
-    rows = max(1, before.choices.micro_batch_tokens // step.row_tokens)
+    row_tokens = -(-step.row_tokens // step.setup.sequence_parallel)
+    rows = max(1, before.choices.micro_batch_tokens // row_tokens)
     options = []
     for count in (rows >> shift for shift in range(rows.bit_length())):
-        plan = choose(step.sizes, step.setup, Workload(longest, count * step.row_tokens), True, step.memory)
+        plan = choose(step.sizes, step.setup, Workload(longest, count * row_tokens), True, step.memory)
         options.append((flags.format(count, step.batch.update_size(step.setup.world_size)), plan))
+    if not (step.setup.on_cpu or step.setup.offloads_activations):
+        on_host = dataclasses.replace(step.setup, offloads_activations=True)
+        plan = choose(step.sizes, on_host, Workload(longest, longest), True, step.memory)
+        options.append((f"{options[-1][0]} --offload_activations true", plan))
+        step = dataclasses.replace(step, setup=on_host)
     if not step.setup.offload:
         size = step.setup.world_size
         offloaded = dataclasses.replace(step.setup, strategy="fsdp", ranks_per_copy=size, offload=True)
-        plan = choose(step.sizes, offloaded, Workload(longest, step.row_tokens), True, step.memory)
+        plan = choose(step.sizes, offloaded, Workload(longest, row_tokens), True, step.memory)
         options.append((f"{options[-1][0]} --strategy fsdp --offload true", plan))
     enough = (option for option in options if option[1].estimate.total <= USABLE_SHARE * budget)
     words, plan = next(enough, min(options, key=lambda option: option[1].estimate.total))

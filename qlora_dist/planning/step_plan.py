@@ -10,11 +10,13 @@ from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.traits import find_batching_obstacle
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.parallel.strategy import Layout
-from qlora_dist.planning.choose import Lengths, MemoryPlan, Workload, choose, workload
-from qlora_dist.planning.memory.estimate import Setup
+from qlora_dist.planning.choose import Lengths, MemoryPlan, Workload
+from qlora_dist.planning.memory.estimate import Recomputing, Setup, slices_vocabulary
 from qlora_dist.planning.memory.sizes import ModelSizes, measure
 from qlora_dist.planning.network import NetworkPlanner
 from qlora_dist.planning.pacer import Pacer
+from qlora_dist.planning.stretch import stretch
+from qlora_dist.runtime.memory import host_memory
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.runtime.start.speeds import Speeds
 
@@ -34,6 +36,11 @@ class StepPlan:
     batch: BatchSettings
     work: Workload
     row_tokens: int
+
+    @property
+    def recomputing(self) -> Recomputing:
+        blocks = self.memory_plan.choices.recomputed_blocks
+        return Recomputing(blocks, self.setup.offloads_activations, self.setup.tile_tokens)
 
 
 def plan_step(
@@ -63,10 +70,12 @@ def plan_step(
     )
     sizes = measure(blueprint, on_cpu=on_cpu)
     memory = min(ranks.gather(ranks.device.memory))
-    work = workload(sizes, settings, lengths, ranks.world_size)
-    if speeds is None:
-        plan = choose(sizes, setup, work, batch.gradient_checkpointing, memory)
-    else:
+    asked = setup
+    host = min(ranks.gather(host_memory() // ranks.on_node))
+    setup, work, plan = stretch(sizes, asked, settings, lengths, memory, host)
+    if on_cpu and parallel.offload_activations is True:
+        logger.warning("A CPU's memory is the host's, so --offload_activations has nothing to move.")
+    if speeds and setup == asked:
         planner = NetworkPlanner(sizes, speeds, batch.gradient_checkpointing, memory)
         setup, plan = Pacer(planner, settings, lengths, setup, on_node).settle(earlier)
 
@@ -81,12 +90,16 @@ def plan_step(
         offload=parallel.offload,
         keep_gathered=plan.choices.keep_gathered,
         prefetched_blocks=plan.choices.prefetched_blocks,
+        slices_vocabulary=slices_vocabulary(sizes, setup, plan.choices),
+        sequence_parallel=setup.sequence_parallel,
         shard_adapters=plan.choices.shard_adapters,
         working_dtype=blueprint.storage.compute if is_mixed else None,
         max_grad_norm=optimizer.max_grad_norm,
         deepspeed_file=parallel.deepspeed,
     )
     limit = MicroBatchLimit(
-        plan.choices.micro_batch_tokens, most_examples, padded=Kernel.PACKING not in blueprint.kernels
+        plan.choices.micro_batch_tokens * setup.sequence_parallel,
+        most_examples,
+        padded=Kernel.PACKING not in blueprint.kernels,
     )
     return StepPlan(plan, layout, limit, memory, sizes, setup, batch, work, lengths.row)

@@ -1,10 +1,11 @@
 """From a blueprint to a loaded, sharded model: the one place that makes one, for training and for inference."""
 
+import functools
 import gc
 import logging
 from collections.abc import Callable
 
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from qlora_dist.model.adapters.start import AdapterStart
@@ -12,8 +13,12 @@ from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.fast.compiling import CompiledBlocks
 from qlora_dist.model.fast.experts import densify_on_use
 from qlora_dist.model.fast.fused_layers import Arithmetic, fuse_frozen_layers
-from qlora_dist.model.fast.speedups import recompute_blocks, use_fast_step
+from qlora_dist.model.fast.speedups import use_fast_step
 from qlora_dist.model.fast.unpacked import keep_projections_apart
+from qlora_dist.model.lean.host_copies import HostCopies
+from qlora_dist.model.lean.recompute import recompute_blocks, tile_blocks
+from qlora_dist.model.lean.scales import scales_as_parameters
+from qlora_dist.model.lean.vocabulary import frozen_ends, use_tables
 from qlora_dist.model.quantization.quantize import scale_bytes
 from qlora_dist.model.quantization.training import train_quantized
 from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_embeddings
@@ -24,6 +29,8 @@ from qlora_dist.model.weights.load import Loader, base_tensors
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.parallel.strategy import Role, Strategy
+from qlora_dist.parallel.vocabulary import ShardedTable
+from qlora_dist.planning.memory.estimate import Recomputing
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes, return_freed_memory
 from qlora_dist.step.scorer import Scorer
@@ -41,7 +48,7 @@ class ModelBuilder:
         self._strategy = strategy
         self._model = causal_lm(blueprint.model)
         ranks = strategy.ranks
-        self.scorer = Scorer(blueprint, ranks.device.torch)
+        self.scorer = Scorer(blueprint, ranks.device.torch, strategy.row_sharers)
         self.loader = Loader(
             blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, ranks, kept
         )
@@ -60,6 +67,12 @@ class ModelBuilder:
             *((block, "block") for block in find_blocks(self._model)),
             (self.scorer, "root"),
         ]
+        if strategy.layout.slices_vocabulary:
+            use_tables(self._model, self._read_table, ranks.device.torch)
+
+    def _read_table(self, weight: Tensor) -> ShardedTable:
+        read = functools.partial(self.loader.read_rows, weight)
+        return ShardedTable(read, weight.shape, self._strategy.ranks, self._strategy.shard_group)
 
     def load(self, unit: nn.Module, role: Role) -> None:
         """Read, quantise and shard one of `units`. They must come in order."""
@@ -73,6 +86,8 @@ class ModelBuilder:
         traits = strategy.layout.traits
         every_one = bool(blueprint.kernels) or traits.hides_adapters or traits.frees_by_reference
         fuse_frozen_layers(unit, self._arithmetic, every_one=every_one)
+        if traits.shards_weights and Kernel.LORA in blueprint.kernels and role == "block":
+            scales_as_parameters(unit)
         if blueprint.quantized_training != "none" and role == "block":
             layers = {self._model.get_submodule(name) for name in blueprint.block_layers}
             train_quantized(unit, layers, blueprint.quantized_training, dtype, strategy.ranks.device.torch)
@@ -86,18 +101,21 @@ def build_model(
     reader: WeightReader,
     strategy: Strategy,
     *,
-    recomputed_blocks: int = 0,
+    recomputing: Recomputing = Recomputing(),  # noqa: B008
     between_units: Callable[[], object] = lambda: None,
     kept: KeptBase | None = None,
 ) -> Scorer:
     """The run's model, loaded and sharded. Its strategy has yet to be started."""
     builder = ModelBuilder(blueprint, reader, strategy, kept)
     blocks = find_blocks(causal_lm(blueprint.model))
+    if recomputing.tile_tokens:
+        tile_blocks(blocks, recomputing.tile_tokens)
     if blueprint.compile:
         builder.scorer.compiled = CompiledBlocks(
             blocks, blueprint.storage.compute, has_dropout=has_own_dropout(blueprint.bare.config)
         )
-    recompute_blocks(blocks[:recomputed_blocks])
+    host = HostCopies(strategy.ranks.device.torch) if recomputing.from_host else None
+    recompute_blocks(blocks[: recomputing.blocks], host)
     layout = strategy.layout
     if layout.traits.shards_weights and not (layout.keep_gathered and blueprint.lora_config):
         strategy.waits.watch_gaps(blocks)
@@ -124,9 +142,14 @@ def confirm_layout(scorer: Scorer, strategy: Strategy) -> list[int]:
     if not strategy.is_running(find_blocks(causal_lm(scorer.model))):
         raise RuntimeError(f"The model is not wrapped as {layout.name} requires.")
     held = sum(strategy.held_bytes(tensor) for tensor in base_tensors(scorer.model)) + scale_bytes(scorer)
+    if layout.slices_vocabulary:
+        held += sum(
+            table.own.nbytes for table in {vars(end)["table"] for end in frozen_ends(causal_lm(scorer.model))}
+        )
     holdings = ranks.gather((ranks.host, held))
     logger.info(
-        f"Running {layout.name} on {ranks.world_size} rank(s){', offloaded' if layout.offload else ''}:"
+        f"Running {layout.name} on {ranks.world_size} rank(s){', offloaded' if layout.offload else ''}"
+        f"{f', each row shared by {layout.sequence_parallel}' if strategy.row_sharers else ''}:"
     )
     for rank, (host, size) in enumerate(holdings):
         level = logging.INFO if rank < 8 else logging.DEBUG

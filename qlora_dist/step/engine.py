@@ -109,7 +109,7 @@ class StepEngine:
             if self.strategy.can_retry_update and ranks.max(out_of_memory)[0]:
                 self.scorer.zero_grad()
                 raise RetryableOutOfMemory
-            ranks.sum(total)
+            ranks.sum(total).div_(self._sharing)
         if self.scorer.compiled:
             self.scorer.compiled.agree(ranks)
         # Ranks that hold the same weights must round them alike, if the optimizer rounds at random.
@@ -156,7 +156,7 @@ class StepEngine:
             totals[1 + measured.index(name) if name in measured else 0] += value.item() / (
                 denominators[name] or 1
             )
-        return Totals(self.objective, denominators, self.strategy.ranks.sum(totals)).read()
+        return Totals(self.objective, denominators, self.strategy.ranks.sum(totals) / self._sharing).read()
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group], pause: Pause = lambda: None) -> list[Tensor]:
@@ -203,10 +203,18 @@ class StepEngine:
         is_random = self.scorer.training and (self.has_dropout or self.noise_alpha > 0)
         return self.scorer.can_share_prefixes and not is_random
 
+    @property
+    def _sharing(self) -> int:
+        """So many ranks get the same micro-batch. Each has all its sums, and a part of its gradient."""
+        return self.strategy.layout.sequence_parallel
+
     def _own_parts(self, groups: Sequence[Group]) -> list[list[int]]:
         ranks = self.strategy.ranks
         tokens = [[example.input_ids for example in group.examples] for group in groups]
-        return split_update(tokens, ranks.world_size, self.limit, share=self.shares_prefixes)[ranks.rank]
+        parts = split_update(
+            tokens, ranks.world_size // self._sharing, self.limit, share=self.shares_prefixes
+        )
+        return parts[ranks.rank // self._sharing]
 
     def _own_parts_of_many(self, groups: Sequence[Group]) -> Iterator[list[int]]:
         together = _EVALUATED_TOGETHER * self.strategy.ranks.world_size

@@ -19,6 +19,7 @@ from qlora_dist.ops.kernels import Kernel, choose_softmax
 from qlora_dist.ops.lora.adapters import Stacks
 from qlora_dist.ops.loss import HeadOptions
 from qlora_dist.ops.segments import to_device
+from qlora_dist.parallel.sequence import RowSharers
 from qlora_dist.step.continuations import Continuations, PaddedContinuations, TreeContinuations
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class MicroBatch:
 class Scorer(nn.Module):
     """The root module, which a strategy shards."""
 
-    def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
+    def __init__(self, blueprint: Blueprint, device: torch.device, sharers: RowSharers | None = None) -> None:
         super().__init__()
         self.model = blueprint.model
         self.can_share_prefixes = Kernel.PREFIX_TREE in blueprint.kernels
@@ -62,6 +63,7 @@ class Scorer(nn.Module):
         self._head_name = embedding_names(blueprint.bare)[1]
         self._dtype = blueprint.storage.compute
         self._device = device
+        self._sharers = sharers
 
     def forward(self, batch: MicroBatch | Continuations) -> Tensor:
         """float32 [supervised], one example after another; of continuations, next logits [rows, vocabulary]."""
@@ -75,12 +77,22 @@ class Scorer(nn.Module):
                 return self._score_packed(batch) if self._packs else self._score_padded(batch)
 
     def _score_packed(self, batch: MicroBatch) -> Tensor:
-        row = pack_row(batch.examples, self._device, share=batch.share_prefixes)
-        inputs = {"input_ids": row.input_ids, "position_ids": row.position_ids}
+        sharers = self._sharers
+        own_span = sharers.own_span if sharers else None
+        row = pack_row(batch.examples, self._device, share=batch.share_prefixes, own_span=own_span)
+        inputs = {
+            "input_ids": self._own_part(row.input_ids),
+            "position_ids": self._own_part(row.position_ids),
+        }
         weighs_alike = batch.weighs_tokens_alike and row.repeats is None
-        with passing(Row(row.segments, row.needed, self._kernels)):
+        with passing(Row(row.segments, row.needed, self._kernels, sharers=sharers)):
             log_probs = self._log_probs(inputs, row, batch.head_chunk_tokens, weighs_alike)
+        if sharers and row.own is not None:
+            log_probs = sharers.join(log_probs, row.own, row.pairs)
         return log_probs if row.repeats is None else log_probs.index_select(0, row.repeats)
+
+    def _own_part(self, row: Tensor) -> Tensor:
+        return self._sharers.own_part(row) if self._sharers else row
 
     def _score_padded(self, batch: MicroBatch) -> Tensor:
         rows = pad_rows(batch.examples, self._device)
@@ -139,7 +151,7 @@ class Scorer(nn.Module):
                 for example, seed in zip(batch.examples, batch.noise_seeds, strict=True)
             ]
             noise = (
-                torch.cat(noises)[None]
+                self._own_part(torch.cat(noises)[None])
                 if self._packs
                 else nn.utils.rnn.pad_sequence(noises, batch_first=True)
             )

@@ -57,7 +57,7 @@ def build_trainer(
         blueprint,
         model.reader,
         strategy,
-        recomputed_blocks=choices.recomputed_blocks,
+        recomputing=run.step.recomputing,
         between_units=session.agree,
         kept=_base_to_share(model, run, session),
     )

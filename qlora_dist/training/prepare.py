@@ -25,6 +25,7 @@ from qlora_dist.model.quantization.quantize import refuse_oversized_step, stored
 from qlora_dist.model.skeleton import embedding_names
 from qlora_dist.model.source import ModelSource
 from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
+from qlora_dist.planning.answers import plan_answers
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.describe import describe_step
 from qlora_dist.planning.step_plan import StepPlan, plan_step
@@ -151,7 +152,8 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     warmup = count_warmup(settings.optimizer, cadence)
     arguments = describe_run(settings, cadence, warmup, session.folder.path, ranks.device.torch)
     optimizer = plan_optimizer(settings, arguments, cadence, ranks.device)
-    samples = choose_samples(examples.eval, settings.run.report_prompts, step.limit.tokens)
+    most_tokens = min(step.limit.tokens, plan_answers(step, blueprint, 0).cached_tokens)
+    samples = choose_samples(examples.eval, settings.run.report_prompts, most_tokens)
     lengths = [len(it.prompt) + room_to_answer(samples) for it in samples] + ([exam.longest] if exam else [])
     stops = examples.prompt_format.stop_token_ids
     decoding = designer.choose_decoding(blueprint, step, stops, max(lengths)) if lengths else None
@@ -230,12 +232,15 @@ def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: R
     if asked not in ("auto", step.layout.name):
         logger.warning(f"--strategy {asked} has only one process to spread over, so this runs as single.")
     batch_size = settings.batch.update_size(ranks.world_size)
-    if batch_size < ranks.world_size and not settings.data.packing:
-        logger.warning(f"An update has {batch_size} examples, so some of {ranks.world_size} ranks idle.")
+    if batch_size * step.setup.sequence_parallel < ranks.world_size and not settings.data.packing:
+        logger.warning(
+            f"An update has {batch_size} examples, so some of {ranks.world_size} ranks idle."
+            " With --sequence_parallel they would share the examples."
+        )
     plan = step.memory_plan
     logger.info(
         f"{'Fast step' if blueprint.fast else 'Plain path'} in {settings.model.dtype}:"
-        f" {describe_step(step.layout.name, plan.choices)},"
+        f" {describe_step(step.setup, plan.choices)},"
         f" about {format_bytes(plan.estimate.total)} of {format_bytes(step.memory)} for each rank."
     )
     if not plan.fits:

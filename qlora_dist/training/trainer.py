@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.stored import checkpoint_name
 from qlora_dist.checkpoint.write import CheckpointWriter
-from qlora_dist.model.fast.speedups import recompute_blocks
+from qlora_dist.model.lean.recompute import recompute_blocks
 from qlora_dist.model.skeleton import causal_lm, find_blocks
 from qlora_dist.objectives.rewards import find_collapse
 from qlora_dist.planning.leaner import leaner_step

@@ -143,3 +143,38 @@ def test_sft_chooses_what_plan_said(plan, base, tmp_path):
 def test_bad_questions_get_their_fix(llama, capsys, flags, message):
     assert run(["plan", *as_argv(base_model=llama, **flags)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [
+        ("llama3-70b", {"gpus": 2, "gpu_memory": "24GiB", "max_length": 2048, "lora_r": 8}),
+        ("llama3-405b", {"gpus": 8, "gpu_memory": "40GiB", "max_length": 2048, "lora_r": 8}),
+        ("llama3-8b", {"gpus": 1, "gpu_memory": "24GiB", "max_length": 65_536}),
+        ("llama3-8b", {"gpus": 1, "gpu_memory": "80GiB", "max_length": 500_000}),
+        ("llama3-70b", {"gpus": 8, "gpu_memory": "80GiB", "max_length": 131_072}),
+    ],
+    ids=str,
+)
+def test_what_is_larger_than_the_card_fits_with_the_weights_on_it(plan, tmp_path, shape, flags):
+    config = write_config(tmp_path, shape)
+    config.max_position_embeddings = 2**24
+    config.save_pretrained(tmp_path)
+    answer = plan(base_model=tmp_path, **flags)
+    assert answer["fits"] and answer["per_rank_bytes"]["base_weights"] and answer["would_fit"] is None
+    assert answer["offload_activations"] or answer["sequence_parallel"] > 1
+    assert answer["longest_example"] >= flags["max_length"]
+
+
+def test_the_longest_example_fits_and_a_longer_one_does_not(plan, eight):
+    flags = {"base_model": eight, "gpus": 2, "gpu_memory": "10GiB", "host_memory": "64GiB"}
+    longest = plan(**flags, max_length=512)["longest_example"]
+    assert plan(**flags, max_length=longest)["fits"] and not plan(**flags, max_length=longest + 64)["fits"]
+
+
+def test_a_small_host_makes_the_ranks_share_rows_and_a_named_flag_is_obeyed(plan, eight):
+    flags = {"base_model": eight, "gpus": 8, "gpu_memory": "24GiB", "max_length": 64_000}
+    roomy, small = (plan(**flags, host_memory=host) for host in ("1024GiB", "40GiB"))
+    assert (roomy["offload_activations"], roomy["sequence_parallel"]) == (True, 1)
+    assert small["fits"] and not small["offload_activations"] and small["sequence_parallel"] > 1
+    assert not plan(**flags, offload_activations=False, sequence_parallel=1)["fits"]

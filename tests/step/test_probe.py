@@ -12,8 +12,8 @@ from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.model.adapters.lora import lora_config
 from qlora_dist.model.fast import fused_layers
 from qlora_dist.model.fast.dequantized import keep_dequantized
-from qlora_dist.model.fast.speedups import recompute_blocks
 from qlora_dist.model.fast.unpacked import find_unpacked_layers
+from qlora_dist.model.lean.recompute import recompute_blocks
 from qlora_dist.model.shrunken import blocks_with_every_part
 from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.ops import kernels

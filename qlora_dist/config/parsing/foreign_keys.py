@@ -16,6 +16,7 @@ RENAMED = {
         "global_batch_size": "batch_size",
         "per_device_batch_size": "micro_batch_size",
         "max_length": "sequence_len max_seq_length cutoff_len block_size",
+        "sequence_parallel": "context_parallel_size sequence_parallel_degree",
         "overlong": "excess_length_strategy",
         "packing": "sample_packing neat_packing",
         "eval_fraction": "val_set_size val_size",

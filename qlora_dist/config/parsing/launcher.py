@@ -29,8 +29,16 @@ _LIMITS = {
         "Remove it.",
     ),
     "PARALLELISM_CONFIG_TP_SIZE": ("parallelism_config_tp_size", ("1",), "Set it to 1."),
-    "PARALLELISM_CONFIG_CP_SIZE": ("parallelism_config_cp_size", ("1",), "Set it to 1."),
-    "PARALLELISM_CONFIG_SP_SIZE": ("parallelism_config_sp_size", ("1",), "Set it to 1."),
+    "PARALLELISM_CONFIG_CP_SIZE": (
+        "parallelism_config_cp_size",
+        ("1",),
+        "Set it to 1, and give --sequence_parallel.",
+    ),
+    "PARALLELISM_CONFIG_SP_SIZE": (
+        "parallelism_config_sp_size",
+        ("1",),
+        "Set it to 1, and give --sequence_parallel.",
+    ),
     "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": (
         "offload_optimizer_device",
         ("cpu",),

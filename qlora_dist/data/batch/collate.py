@@ -1,6 +1,6 @@
 """A micro-batch's examples as tensors: one packed row, or a padded row for each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,9 @@ class PackedRow:
     """Those positions, each once."""
     targets: Tensor
     """[supervised]"""
+    own: Tensor | None
+    """If given, those three are only a span's, and this says which of the row's `pairs` they are."""
+    pairs: int
     repeats: Tensor | None
     """[supervised]: if given, `predict_from` and `targets` have each pair only once, and this says which is whose."""
 
@@ -51,8 +54,17 @@ def lay_out(tree: PrefixTree, device: torch.device) -> tuple[Segments, np.ndarra
     return segments, np.concatenate([np.arange(stop - length, stop) for length, stop in ends])
 
 
-def pack_row(examples: Sequence[Example], device: torch.device, *, share: bool) -> PackedRow:
-    """Lay the examples end to end. With `share`, the tokens that several start with stand once."""
+def pack_row(
+    examples: Sequence[Example],
+    device: torch.device,
+    *,
+    share: bool,
+    own_span: Callable[[int], slice] | None = None,
+) -> PackedRow:
+    """Lay the examples end to end. With `share`, the tokens that several start with stand once.
+
+    Given the row's length, `own_span` says for which positions this rank computes the head.
+    """
     sequences = [example.input_ids for example in examples]
     tree = PrefixTree.of(sequences) if share else PrefixTree.unshared(sequences)
     segments, positions = lay_out(tree, device)
@@ -67,7 +79,14 @@ def pack_row(examples: Sequence[Example], device: torch.device, *, share: bool) 
     if pairs.shape[1] > len(positions):
         # A supervised prefix would go through the head once for each example.
         pairs, repeats = np.unique(pairs, axis=1, return_inverse=True)
+    count, own = pairs.shape[1], None
+    if own_span:
+        span = own_span(len(positions))
+        own = np.flatnonzero((span.start <= pairs[0]) & (pairs[0] < span.stop))
+        pairs = pairs[:, own] - [[span.start], [0]]
     return PackedRow(
+        own=None if own is None else to_device(own, device),
+        pairs=count,
         input_ids=to_device(np.concatenate(tree.tokens)[None], device),
         position_ids=to_device(positions[None], device),
         segments=segments,

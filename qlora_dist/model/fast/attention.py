@@ -1,9 +1,11 @@
 """Attention over a packed row, offered to transformers under a name of its own."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,19 @@ _PACKED = "qlora_dist_packed"
 _ALIBI = "qlora_dist_alibi"
 
 
+class Sharers(Protocol):
+    """Ranks that each hold a part of the row."""
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        tokens: int,
+        kernel: Callable[[Tensor, Tensor, Tensor], Tensor],
+    ) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Row:
     """What the layers must know of the micro-batch in a forward pass."""
@@ -30,6 +45,8 @@ class Row:
     """The positions whose output is used."""
     kernels: Kernels
     cache: KeyCache | None = None
+    sharers: Sharers | None = None
+    """With them, `segments` are the whole row's, and `needed` counts within this rank's part."""
 
 
 # Not every model hands extra arguments down to its layers.
@@ -95,7 +112,10 @@ def packed_attention(
         return attend_under_mask(query, key, value, attention_mask, options), None
     if isinstance(row.segments, list):
         return attend_to_past(query, key, value, row.segments, options), None
-    return attend(query, key, value, row.segments, options, row.kernels), None
+    kernel = functools.partial(attend, segments=row.segments, options=options, kernels=row.kernels)
+    if row.sharers:
+        return row.sharers.attend(query, key, value, sum(row.segments.lengths), kernel), None
+    return kernel(query, key, value), None
 
 
 def _open_mask(*_: object, dtype: torch.dtype, device: torch.device, **__: object) -> Tensor:

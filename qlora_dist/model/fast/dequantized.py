@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from qlora_dist.model.lean.scales import whole_state
 from qlora_dist.model.quantization.int8 import Int8State
 from qlora_dist.model.quantization.quantize import dequantize, with_plain_scales
 
@@ -22,13 +23,15 @@ class _Keeper:
     """It fills in the first pass, when a sharded weight has been gathered."""
 
     kept: Kept
-    state: "QuantState | Int8State | None" = None
+    state: "QuantState | None" = None
     dense: Tensor | None = None
 
     def dequantize(self, packed: Tensor, state: "QuantState | Int8State") -> Tensor:
         if self.kept == "weights":
             self.dense = dequantize(packed, state) if self.dense is None else self.dense
             return self.dense
+        if isinstance(state, Int8State) or not state.nested:
+            return dequantize(packed, state)
         self.state = self.state or with_plain_scales(state)
         return dequantize(packed, self.state)
 
@@ -44,5 +47,7 @@ def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
     """[out, in], which the caller must not change."""
     if state := getattr(layer, "quant_state", None):
         keeper = vars(layer).get("keeper")
-        return (keeper.dequantize if keeper else dequantize)(layer.weight, state)
+        return (keeper.dequantize if keeper else dequantize)(
+            layer.weight, whole_state(layer, "weight", state)
+        )
     return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from qlora_dist.model.fast.peft_state import active_adapter
 from qlora_dist.ops.loss import Head, HeadOptions, head_log_probs, head_logits
 from qlora_dist.ops.segments import to_device
+from qlora_dist.ops.sliced_head import sliced_log_probs, sliced_logits
 
 
 def fuse_head(model: PreTrainedModel) -> None:
@@ -50,7 +51,11 @@ def _head_forward(
         frozen = module.token_adapter.base_layer
         head = Head(frozen.weight, frozen.bias, *trained_rows(module))
     else:
-        head = Head(module.weight, module.bias)
+        frozen, head = module, Head(module.weight, module.bias)
+    if table := vars(frozen).get("table"):
+        if targets is None:
+            return sliced_logits(hidden, table, head, options)
+        return sliced_log_probs(hidden, targets, table, head, options)
     if targets is None:
         return head_logits(hidden, head, options)
     return head_log_probs(hidden, targets, head, options)

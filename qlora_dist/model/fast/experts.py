@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from peft.tuners.lora.layer import ParamWrapper
@@ -12,9 +13,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qlora_dist.model.fast.peft_state import active_adapter
+from qlora_dist.model.lean.scales import whole_state
+from qlora_dist.model.quantization.int8 import Int8State
 from qlora_dist.model.quantization.quantize import dequantize, dequantize_experts
 from qlora_dist.model.skeleton import base_name
 from qlora_dist.ops.segments import to_device
+
+if TYPE_CHECKING:
+    from bitsandbytes.functional import QuantState
 
 # 256 MiB in bfloat16.
 _DENSE_ELEMENTS = 2**27
@@ -87,7 +93,7 @@ class _ExpertGroups:
     ) -> Tensor:
         """Each pair of a token and an expert is given to the module as a token that chose one expert."""
         index = to_device(torch.tensor(experts), hidden.device)
-        states = getattr(self.owner, "expert_states", {})
+        states = _states_of(self.owner)
         dense = {}
         for name in self.names:
             tensor = getattr(self.owner, name)
@@ -110,6 +116,10 @@ def find_starts(choices: Tensor, count: int) -> list[int]:
     return torch.searchsorted(choices, torch.arange(count + 1, device=choices.device)).tolist()
 
 
+def _states_of(owner: nn.Module) -> "dict[str, QuantState | Int8State]":
+    return {name: whole_state(owner, name, it) for name, it in getattr(owner, "expert_states", {}).items()}
+
+
 def _runs(numbers: Sequence[int]) -> list[range]:
     """Of neighbours among ascending numbers."""
     groups = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
@@ -118,7 +128,7 @@ def _runs(numbers: Sequence[int]) -> list[range]:
 
 
 def _run_all(owner: nn.Module, wrappers: list[ParamWrapper], *args: object, **kwargs: object) -> object:
-    states = getattr(owner, "expert_states", {})
+    states = _states_of(owner)
     dense = {name: dequantize(getattr(owner, name), state) for name, state in states.items()}
     return type(owner).forward(_with_adapters(owner, wrappers, dense), *args, **kwargs)
 

@@ -177,10 +177,8 @@ def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
     return dense.view(state.shape)
 
 
-def with_plain_scales(state: "QuantState | Int8State") -> "QuantState | Int8State":
+def with_plain_scales(state: "QuantState") -> "QuantState":
     """A state that gives the same weight in one kernel, where nested scales take three."""
-    if isinstance(state, Int8State) or not state.nested:
-        return state
     from bitsandbytes import functional as bnb
 
     scales = bnb.dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()

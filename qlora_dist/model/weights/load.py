@@ -133,6 +133,18 @@ class Loader:
                 value = self._reader.whole(name).to(buffer.dtype, copy=True) if is_stored else buffer
                 setattr(module, attribute, value.to(self._device))
 
+    def read_rows(self, tensor: Tensor, rows: range) -> Tensor:
+        """Some rows of a frozen matrix, on the device. `fill` then leaves it alone."""
+        name = self._pending.pop(tensor)
+        self.elements += tensor.numel()
+        width = tensor.shape[1]
+        dtype = self._storage.dtype(name, False, self._reader.dtype(name))
+        own = torch.empty(len(rows) * width, dtype=dtype, device=self._device)
+        for index, part in enumerate(own.split(_READ_ELEMENTS)):
+            start = rows.start * width + index * _READ_ELEMENTS
+            part.copy_(self._reader.read(name, start, start + len(part)))
+        return own.view(len(rows), width)
+
     def _on_device(self, name: str, tensor: Tensor) -> Tensor:
         return self._own_part(name, tensor).to(self._device)
 

@@ -1,6 +1,7 @@
 """What one token leaves in one block for the backward pass, counted from the block's shapes."""
 
 import copy
+import dataclasses
 import re
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from qlora_dist.model.fast.experts import experts_at_a_time
 from qlora_dist.model.fast.fused_layers import Arithmetic, fuse_mlps
 from qlora_dist.model.fast.fused_norms import fuse_norms
 from qlora_dist.model.fast.unpacked import recurrent_layers_in
+from qlora_dist.model.lean.recompute import MLP_NAMES
 from qlora_dist.model.quantization.quantize import find_fused_experts
 from qlora_dist.model.skeleton import ADAPTER_NAME, causal_lm, find_blocks
 from qlora_dist.model.traits import HeadShape, head_shapes, layer_configs
@@ -23,6 +25,7 @@ from qlora_dist.ops.attention import SINK_COLUMNS, AttentionOptions
 from qlora_dist.ops.cpu.blockwise_attention import kept_weights
 from qlora_dist.ops.gpu.varlen_attention import TAKES_GROUPED_HEADS, fits_varlen
 from qlora_dist.ops.kernels import Kernel
+from qlora_dist.parallel.sequence import count_key_repeats
 from qlora_dist.planning.memory.recurrent import measure_recurrent
 
 _EXPERTS_FOR_A_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
@@ -46,12 +49,42 @@ class AttentionSizes:
     """Alive only while one example's scores are computed again."""
     per_token_in_tree: int | None = None
     """If that is less: attention over a tree keeps no copies, and runs again."""
+    heads: HeadShape = HeadShape(0, 0, 0)  # noqa: RUF009
+    head_bytes: int = 0
+
+    def shared_among(self, ranks: int, example_tokens: int) -> int:
+        """What sequence parallelism adds for each of a rank's tokens."""
+        heads, key_heads, _ = self.heads
+        if not heads:
+            return 0
+        padded = heads + -heads % ranks
+        keys = min(padded, key_heads * count_key_repeats(heads, key_heads, ranks))
+        # The output is kept before and after its exchange, and every rank has a whole example's mask.
+        copies = (2 * padded - heads + 2 * (keys - key_heads)) * self.head_bytes
+        return copies + (ranks - 1) * self.per_pair * example_tokens * (example_tokens > self.unmasked_tokens)
 
     def kept(self, example_tokens: int) -> int:
         """For each token of an example of this length."""
         weights = self.per_kept_weight * kept_weights(example_tokens) // example_tokens
         pairs = example_tokens if example_tokens > self.unmasked_tokens else 0
         return self.per_token + weights + self.per_pair * pairs
+
+
+@dataclass(frozen=True)
+class TiledSizes:
+    """Bytes for each token, if the MLP and the norms run in tiles."""
+
+    kept: int
+    """Attention aside."""
+    in_tile: int
+    around_tiles: int
+    in_attention: int
+    """What attention's backward pass adds to `kept`, of which the MLP's part is free by then."""
+
+    def working(self, tokens: int, tile_tokens: int) -> int:
+        return max(
+            tokens * self.around_tiles + min(tokens, tile_tokens) * self.in_tile, tokens * self.in_attention
+        )
 
 
 @dataclass(frozen=True)
@@ -67,6 +100,7 @@ class TokenSizes:
     """Kept by its recurrent layers, for each token or padding that they see."""
     working: int
     """Alive only while one block's backward pass runs."""
+    tiled: TiledSizes
     stream: int
     """What passes from one block to the next."""
     at_head: int
@@ -164,10 +198,24 @@ def _count_block(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> TokenS
     # By a recurrent layer's turn, the MLP has freed what it kept.
     scan = max((_SCAN_TEMPORARIES * it.largest - mlp * item for it in recurrent), default=0)
     skips = parts.is_last and Kernel.PACKING in blueprint.kernels and _is_fused(getattr(block, "mlp", None))
+    kept = normed * (4 + item if keeps_normalised else norm_input) + inputs
+    is_tiled = any(hasattr(parts.bare, name) for name in MLP_NAMES)
+    in_tiled_norms = hidden * sum(name in norms for name, _ in block.named_children())
+    tiled = TiledSizes(
+        kept=kept
+        - in_tiled_norms * ((4 + item if keeps_normalised else norm_input) - stream)
+        + mlp * item * (not is_tiled),
+        in_tile=(mlp + working + 4 * hidden) * item,
+        around_tiles=3 * hidden * stream + working * item * (not is_tiled),
+        # The gradients of the output and the queries, the latter in float32 too; and of keys and values for each head.
+        in_attention=query * (4 * item + 4) + 2 * key * item - hidden * stream,
+    )
+    attention = _count_attention(blueprint, parts, on_cpu=on_cpu)
     return TokenSizes(
-        kept=normed * (4 + item if keeps_normalised else norm_input) + inputs + mlp * item * (not skips),
+        kept=kept + mlp * item * (not skips),
+        tiled=tiled,
         kept_if_supervised=mlp * item * skips,
-        attention=_count_attention(blueprint, parts, on_cpu=on_cpu),
+        attention=dataclasses.replace(attention, heads=parts.heads, head_bytes=parts.heads.size * item),
         recurrent=sum(it.kept for it in recurrent),
         working=max(working * item, scan) + 2 * hidden * stream,
         stream=hidden * stream,

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.config.training import OptimizerName, OptimizerSettings
@@ -9,6 +10,7 @@ from qlora_dist.model.fast.dequantized import Kept
 from qlora_dist.ops.cpu.streamed_head import SLICE_ROWS, STREAMED_TOKENS
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.ops.segments import MOST_PADDING
+from qlora_dist.ops.sliced_head import LOGITS_AT_A_TIME, SLICE_ELEMENTS
 from qlora_dist.planning.memory.sizes import ModelSizes, UnitSize
 
 _MIB = 2**20
@@ -49,6 +51,10 @@ class Setup:
     optim: OptimizerName = OptimizerSettings.optim
     device_overhead: int = 0
     """What a run has measured of the context, the collectives' buffers and other processes. 0 if nothing."""
+    sequence_parallel: int = 1
+    offloads_activations: bool = False
+    tile_tokens: int | None = None
+    """With this or the one before, every block is recomputed."""
 
     @property
     def runtime_bytes(self) -> int:
@@ -79,11 +85,18 @@ class Setup:
         return self.is_fsdp2 and not OptimizerSettings(optim=self.optim).needs_whole_tensors
 
 
+class Recomputing(NamedTuple):
+    blocks: int = 0
+    from_host: bool = False
+    tile_tokens: int | None = None
+
+
 @dataclass(frozen=True)
 class Choices:
     """What is left to choose."""
 
     micro_batch_tokens: int
+    """A rank's own, if several share the row."""
     head_chunk_tokens: int
     recomputed_blocks: int = 0
     keep_gathered: bool = False
@@ -145,7 +158,19 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
     parts = {name: held.get(name, 0) + moments[moment].get(name, 0) for name in _PARTS}
     if setup.on_cpu:
         return Estimate(parts, moment, 0, 0)
-    return Estimate(parts, moment, _HOST_RUNTIME + offloaded + loading, saving)
+    # torch's allocator of pinned memory rounds up to powers of two.
+    inputs = setup.offloads_activations * len(sizes.blocks) * 2 ** (_stream(sizes, choices) - 1).bit_length()
+    return Estimate(parts, moment, _HOST_RUNTIME + offloaded + max(loading, inputs), saving)
+
+
+def slices_vocabulary(sizes: ModelSizes, setup: Setup, choices: Choices) -> bool:
+    """Unless everything stays gathered, the embedding and the head then never are."""
+    is_regathered = setup.ranks_per_copy > 1 and not choices.keep_gathered and not setup.offload
+    return is_regathered and sizes.can_divide_vocabulary
+
+
+def _shards_scales(sizes: ModelSizes, setup: Setup) -> bool:
+    return setup.traits.shards_weights and sizes.can_shard_scales
 
 
 def _shards_trainable(sizes: ModelSizes, setup: Setup, choices: Choices) -> bool:
@@ -161,9 +186,10 @@ def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int
     stepped = trainable // setup.world_size if setup.is_zero else own
     keeps_stacks = choices.kept != "nothing" and not is_sharded and not sizes.trains_every_weight
     stacks = 2 * trainable * keeps_stacks  # All of them in 16 bits, or their first halves in float32.
+    scales = sum(unit.scale_bytes for unit in sizes.units)
     held = {
         "base_weights": sum(unit.base_bytes for unit in sizes.units) // setup.ranks_per_copy,
-        "scales": sum(unit.scale_bytes for unit in sizes.units),
+        "scales": scales // setup.ranks_per_copy if _shards_scales(sizes, setup) else scales,
         "adapters": 0 if sizes.trains_every_weight else 4 * own,
         "gradients": 4 * (own if setup.traits.zero_stage == 1 else stepped),
         # ZeRO steps a master copy of its own.
@@ -177,6 +203,7 @@ def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int
     if not setup.traits.shards_weights:
         return held | {"optimizer": 0}, held["optimizer"] + 4 * stepped
     moved = ["base_weights", *(("adapters", "gradients", "optimizer") if is_sharded else ())]
+    moved += ["scales"] if _shards_scales(sizes, setup) else []
     return held | dict.fromkeys(moved, 0), sum(held[name] for name in moved)
 
 
@@ -186,7 +213,9 @@ def _gathered(unit: UnitSize, sizes: ModelSizes, setup: Setup, choices: Choices)
         return 0
     if sizes.trains_every_weight:
         return unit.base_bytes - unit.trainable * (0 if setup.is_zero else 4 - sizes.compute_bytes)
-    return unit.base_bytes + 4 * unit.trainable * _shards_trainable(sizes, setup, choices)
+    base = unit.base_bytes - unit.table_bytes * slices_vocabulary(sizes, setup, choices)
+    scales = unit.scale_bytes * _shards_scales(sizes, setup)
+    return base + scales + 4 * unit.trainable * _shards_trainable(sizes, setup, choices)
 
 
 def _in_use(sizes: ModelSizes, setup: Setup, choices: Choices, *, at_head: bool) -> int:
@@ -228,6 +257,10 @@ def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices, index: int) ->
     attention = token.attention.kept(longest)
     if choices.has_common_prefix and (in_tree := token.attention.per_token_in_tree):
         attention = max(in_tree, attention * longest // tokens)
+    if setup.sequence_parallel > 1:
+        attention += token.attention.shared_among(setup.sequence_parallel, longest)
+    if setup.tile_tokens:
+        return tokens * (token.tiled.kept + attention)
     kept = token.kept + attention
     # Each block frees a temporary as wide as its MLP. Kept for reuse, it leaves a hole between saved tensors.
     temporary = token.working // 2
@@ -256,12 +289,21 @@ def _after_forward(sizes: ModelSizes, setup: Setup, choices: Choices) -> list[in
     """What each block holds then. The first ones are those that are recomputed."""
     kept = range(choices.recomputed_blocks, len(sizes.blocks))
     inputs = [_stream(sizes, choices)] * choices.recomputed_blocks
+    if setup.offloads_activations:
+        # One is on its way, whichever block runs.
+        inputs[1:] = [0] * (len(inputs) - 1)
     return inputs + [_per_block(sizes, setup, choices, index) for index in kept]
 
 
 def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
     tokens = choices.micro_batch_tokens
-    if Kernel.HEAD in sizes.kernels and setup.on_cpu and sizes.streams_head:
+    if slices_vocabulary(sizes, setup, choices):
+        rows = min(SLICE_ELEMENTS // sizes.width, sizes.vocabulary // setup.ranks_per_copy)
+        # Two slices, and the logits of one in float32, twice.
+        logits = 2 * rows * sizes.width * sizes.compute_bytes + 8 * min(
+            LOGITS_AT_A_TIME, choices.supervised_tokens * rows
+        )
+    elif Kernel.HEAD in sizes.kernels and setup.on_cpu and sizes.streams_head:
         logits = min(choices.supervised_tokens, STREAMED_TOKENS) * 8 * (SLICE_ROWS + sizes.width)
     elif Kernel.HEAD in sizes.kernels:
         # In float32: the logits, and a cap's slope. A CPU takes only a few rows of those at a time.
@@ -282,12 +324,14 @@ def _at_the_loss(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
 
 def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
     """At the fullest block. The activations of those before it are all still there."""
-    pairs = (choices.example_tokens or choices.micro_batch_tokens) ** 2
+    pairs = (choices.example_tokens or choices.micro_batch_tokens) ** 2 // setup.sequence_parallel
     held = itertools.accumulate(_after_forward(sizes, setup, choices))
     activations = 0
     for index, (token, so_far) in enumerate(zip(sizes.tokens, held, strict=True)):
         again = _per_block(sizes, setup, choices, index) if index < choices.recomputed_blocks else 0
         working = choices.micro_batch_tokens * token.working
+        if tile := setup.tile_tokens:
+            working = token.tiled.working(choices.micro_batch_tokens, tile)
         # By attention's turn the MLP has freed what it kept, which is at least as much.
         working = max(working, pairs * token.attention.working_per_pair - working)
         activations = max(activations, so_far + again + working)

@@ -8,10 +8,12 @@ from transformers import PreTrainedModel
 
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.fast.dequantized import Kept
+from qlora_dist.model.fast.unpacked import find_recurrent_layers
+from qlora_dist.model.lean.vocabulary import frozen_ends
 from qlora_dist.model.quantization.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
 from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_embeddings
 from qlora_dist.model.towers import towers_of
-from qlora_dist.model.traits import has_own_dropout
+from qlora_dist.model.traits import has_own_dropout, rotary_switch_length
 from qlora_dist.ops.kernels import Kernel, Kernels
 from qlora_dist.planning.memory.activations import TokenSizes, count_tokens, dense_share
 
@@ -23,6 +25,8 @@ class UnitSize:
     scale_bytes: int
     trainable: int
     """Elements."""
+    table_bytes: int = 0
+    """Of `base_bytes`, the frozen embedding's and head's."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,11 @@ class ModelSizes:
     """Those of all blocks that one token is multiplied with."""
     caps_logits: bool
     head_has_bias: bool
+    can_divide_vocabulary: bool
+    can_shard_scales: bool
+    sharing_obstacle: str | None
+    """Why ranks can't share a row of this model, however long."""
+    rotary_switch_length: int | None
     tokens: list[TokenSizes]
     """For each block."""
     head_trainable: int
@@ -91,8 +100,10 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
     is_int8 = blueprint.quantized_training == "int8_weights"
     trained_in_int8 = {f"{layer}.weight" for layer in blueprint.block_layers if is_int8}
 
+    ends = {end.weight for end in frozen_ends(core)} if core is not model else set()
+
     def size(unit: nn.Module) -> UnitSize:
-        base = scales = trainable = 0
+        base = scales = trainable = tables = 0
         for tensor in unit.parameters():
             if (name := names.pop(tensor, None)) is None:
                 continue
@@ -103,8 +114,10 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
             elif name in trained_in_int8:
                 base += tensor.numel()
             elif not is_adapter_tensor(name) and not (tensor.requires_grad and core is not model):
-                base += tensor.numel() * storage.dtype(base_name(name), tensor.requires_grad, stored).itemsize
-        return UnitSize(base, scales, trainable)
+                held = tensor.numel() * storage.dtype(base_name(name), tensor.requires_grad, stored).itemsize
+                base += held
+                tables += held * (tensor in ends)
+        return UnitSize(base, scales, trainable, tables)
 
     layers = [layer.get_parameter("weight") for layer in find_linear_layers(bare).values()]
     sparse = max(find_blocks(bare), key=lambda block: len(find_fused_experts(block)))
@@ -140,6 +153,10 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         active_block_weights=_active_weights(bare),
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
         head_has_bias=getattr(bare.get_output_embeddings(), "bias", None) is not None,
+        can_divide_vocabulary=bool(ends) and {Kernel.DIVIDED_VOCABULARY, Kernel.HEAD} <= blueprint.kernels,
+        can_shard_scales=Kernel.LORA in blueprint.kernels and storage.quantization != "int8",
+        sharing_obstacle=_find_sharing_obstacle(blueprint),
+        rotary_switch_length=rotary_switch_length(bare.config),
         tokens=count_tokens(blueprint, on_cpu=on_cpu),
         head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
         largest_trainable=max((t.numel() for t in model.parameters() if t.requires_grad), default=0),
@@ -151,6 +168,19 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         kept_bytes={"nothing": 0, "scales": scales, "weights": item * quantized},
         dense_expert_bytes=item * dense_experts,
     )
+
+
+def _find_sharing_obstacle(blueprint: Blueprint) -> str | None:
+    """A model that passed the check of the prefix tree mixes positions only in attention, and obeys their ids."""
+    if find_recurrent_layers(blueprint.bare):
+        return "its recurrent layers need each example whole"
+    if getattr(blueprint.bare.config.get_text_config(), "alibi", False):
+        return "its attention uses ALiBi"
+    if not blueprint.kernels:
+        return "it runs on the plain path (--fast_path)"
+    if Kernel.PREFIX_TREE not in blueprint.kernels:
+        return "some of its layers need each example whole"
+    return None
 
 
 def _active_weights(bare: PreTrainedModel) -> int:

@@ -57,6 +57,8 @@ def choose_kernels(
     own = find_faults(copy, kernels, device, dtype) if ranks.local_rank == 0 or not device.is_cpu else {}
     if not device.is_cpu and not own.keys() & {_MODEL, _DEVICE, _FAST_STEP, Kernel.PACKING}:
         own |= _find_faults_at_real_size(bare, kernels - own.keys(), device, dtype)
+    if ranks.rank == 0 and ranks.world_size > 1 and not own.keys() & {_MODEL, _FAST_STEP, Kernel.HEAD}:
+        own |= _try_dividing_vocabulary(copy, kernels - own.keys())
     faults: dict[str, str] = {}
     for rank, (host, found) in enumerate(ranks.gather((ranks.host, own))):
         for part, fault in found.items():
@@ -104,6 +106,7 @@ def _offer(bare: PreTrainedModel, ranks: Ranks, hides_adapters: bool) -> tuple[K
     needless |= set() if caps_scores and device.has_varlen_attention else {Kernel.FLEX_ATTENTION}
     needless |= set() if find_fused_experts(bare) else {Kernel.EXPERTS}
     needless |= set() if find_recurrent_layers(bare) else {Kernel.RECURRENT}
+    needless |= {Kernel.DIVIDED_VOCABULARY} if hides_adapters else set()
     unfit = {}
     if find_unpacked_layers(bare) and hides_adapters:
         needless |= NEED_PACKING
@@ -140,6 +143,19 @@ def find_faults(copy: SmallCopy, kernels: Kernels, device: Device, dtype: torch.
     if Kernel.RECURRENT in left and copy.leaks_between_examples(left, device, dtype):
         faults[Kernel.RECURRENT] = "on a small copy of the model one example changes the next"
     return faults
+
+
+def _try_dividing_vocabulary(copy: SmallCopy, kernels: Kernels) -> dict[str, str]:
+    """It shows a model that reads the embedding's weight by itself."""
+    if Kernel.DIVIDED_VOCABULARY not in kernels:
+        return {}
+    kernels -= NEED_PACKING if Kernel.PACKING not in kernels else frozenset()
+    copy = copy.that_runs()
+    divided = dataclasses.replace(copy, divides_vocabulary=True)
+    fault = _find_fault(
+        lambda: _too_large({"loss": _relative_error(divided.measure(kernels)[0], copy.expected[0])}, _EXACT)
+    )
+    return {Kernel.DIVIDED_VOCABULARY: fault} if fault else {}
 
 
 def _explain_plain_failure(copy: SmallCopy, error: Exception) -> dict[str, str]:

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from qlora_dist.data.cache.store import IGNORE_LABEL, Example
 from qlora_dist.model.blueprint import draw_blueprint
+from qlora_dist.model.lean.vocabulary import frozen_ends
 from qlora_dist.model.random_weights import random_weights
 from qlora_dist.model.shrunken import SPECIAL_TOKENS, VOCABULARY, shrunken_config
 from qlora_dist.model.skeleton import build_skeleton, causal_lm
@@ -57,6 +58,7 @@ class SmallCopy:
     quantization: str
     least_blocks: int = 0
     narrow_heads: bool = True
+    divides_vocabulary: bool = False
 
     def build(self, kernels: Kernels, device: Device = CPU, dtype: torch.dtype = torch.float32) -> Scorer:
         """With the same weights each time."""
@@ -79,7 +81,10 @@ class SmallCopy:
         blueprint = dataclasses.replace(
             blueprint, storage=storage, first_values=first_values, quantized_training="none"
         )
-        strategy = Replicate(Layout("single"), dataclasses.replace(Ranks.alone(), device=device))
+        is_divided = self.divides_vocabulary and bool(frozen_ends(causal_lm(blueprint.model)))
+        strategy = Replicate(
+            Layout("single", slices_vocabulary=is_divided), dataclasses.replace(Ranks.alone(), device=device)
+        )
         builder = ModelBuilder(
             blueprint, WeightReader(WeightFiles([], bare.config), bare, in_memory=weights), strategy
         )

@@ -1,0 +1,1 @@
+"""Ways of holding less on each device."""

@@ -1,0 +1,47 @@
+"""Shared rows, activations on the host and a divided vocabulary, on cards."""
+
+import pytest
+
+from tests import tiny
+from tests.gpu.cards import ARE_REAL
+from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fast_step
+from tests.gpu.emulator import H100, T4
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+@pytest.mark.parametrize(
+    ("card", "ranks", "flags"),
+    [
+        (H100, 2, {"sequence_parallel": 2, "offload_activations": True, "strategy": "fsdp"}),
+        (T4, 2, {"sequence_parallel": 2, "strategy": "ddp"}),
+        pytest.param(H100, 4, {"sequence_parallel": 4, "strategy": "hsdp"}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_it_is_the_cpus_run(cards, bundles, on_cpu, card, ranks, flags):
+    dtype = "bfloat16" if card == H100 else "float16"
+    outcome = cards.train(ranks, card=card, **{**bundles["tokens"], **flags, "dtype": dtype}).succeeded()
+    assert_whole_fast_step(outcome)
+    assert f"each row shared by {ranks}" in outcome.console
+    assert_same_run(outcome, on_cpu("tokens", dtype))
+    assert_few_syncs(outcome)
+
+
+def test_offloaded_inputs_leave_the_card_and_change_no_bit(cards, base, tmp_path):
+    blocks, tokens = 24, 500
+    rows = tiny.write_jsonl(
+        tmp_path / "rows.jsonl", [{"input_ids": [3 + place % 250 for place in range(tokens)]}]
+    )
+    flags = {**base, "dataset": rows, "eval_dataset": None, "max_steps": 2, "dtype": "bfloat16"}
+    flags |= {"base_model": tiny.save_tiny_model(tmp_path / "model", num_hidden_layers=blocks)}
+    kept, offloaded = (
+        cards.train(**flags, gradient_checkpointing=True, offload_activations=on).succeeded()
+        for on in (False, True)
+    )
+    assert "from inputs on the host" in offloaded.console
+    assert offloaded.column("grad_norm") == pytest.approx(
+        kept.column("grad_norm"), rel=1e-3 * ARE_REAL, abs=0
+    )
+    saved = kept.column("peak_memory_bytes")[-1] - offloaded.column("peak_memory_bytes")[-1]
+    assert saved >= (blocks - 3) * tokens * tiny.SHAPE["hidden_size"] * 2
