@@ -62,6 +62,8 @@ FAMILIES = {
         },
     ),
 }
+# Not in every table of tests.
+_OTHERS = {"gpt_oss": ("gpt_oss", {**SHAPE, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2})}
 
 
 def takes_fast_step(family):
@@ -72,5 +74,5 @@ def takes_fast_step(family):
 
 
 def save_family(folder, family, **config):
-    model_type, shape = FAMILIES[family]
+    model_type, shape = (FAMILIES | _OTHERS)[family]
     return save_tiny_model(folder, model_type, shape=shape, **config)

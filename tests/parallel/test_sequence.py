@@ -149,7 +149,7 @@ def test_evaluate_takes_it(base):
     [
         ("llama", 1, {}, "doesn't divide the run's 1 rank(s)"),
         ("llama", 2, {"fast_path": False}, "it runs on the plain path"),
-        ("qwen3_5", 2, {}, "its recurrent layers need each example whole"),
+        ("hybrid", 2, {}, "its recurrent layers need each example whole"),
     ],
 )
 def test_what_it_cannot_serve_is_refused_before_loading(base, tmp_path, family, ranks, flags, message):
