@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-all quick test-gpu test-lowest docs benchmark plan-trace census
+.PHONY: demo test test-all quick test-gpu test-lowest docs benchmark gpu-model plan-trace census
 
 demo: $(VENV)/installed
 	examples/demo.sh
@@ -38,6 +38,9 @@ docs: $(VENV)/installed
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks.speed
+
+gpu-model: $(VENV)/installed-for-tests
+	$(BIN)/python -m benchmarks.gpu_model --explain
 
 plan-trace: $(VENV)/installed-for-tests
 	$(BIN)/python -m benchmarks.plan_trace

@@ -44,6 +44,7 @@ CONTENDERS = {
     "ours": Contender("qlora-dist", "qlora_dist"),
     "baseline": Contender("qlora-dist, the baseline", "qlora_dist", is_baseline=True),
     "ours_lean": Contender("qlora-dist, leanest", "qlora_dist", {"gradient_checkpointing": "true"}),
+    "ours_compiled": Contender("qlora-dist, compiled", "qlora_dist", {"compile": "true"}),
     "ours_two_ranks": Contender("qlora-dist, two FSDP ranks", "qlora_dist", {"strategy": "fsdp"}, ranks=2),
     # Its default micro-batch of 8 is cut to the update's size. It pads, and recomputes every block.
     "trl_defaults": Contender("TRL, defaults", "trl", {"per_device_train_batch_size": 8}),

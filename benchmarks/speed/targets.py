@@ -36,6 +36,7 @@ TARGETS = [
         2.4,
         "speed in no more memory",
     ),
+    Target("short examples, share of the matrix rate", "short", "ours", (), 0.78, 0.68),
     Target(
         "a shared system prompt, against TRL's best",
         "shared_prompt",
@@ -52,7 +53,7 @@ TARGETS = [
         1.9,
         2.4,
     ),
-    Target("two ranks, against our own one", "two_ranks", "ours_two_ranks", ("ours",), 1.8, 1.8),
+    Target("two ranks, against our own one", "two_ranks", "ours_two_ranks", ("ours",), 1.85, 1.85),
     Target(
         "peak memory at 4,096 tokens, against TRL's leanest",
         "long",
