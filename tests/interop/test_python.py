@@ -167,6 +167,9 @@ def call_each(model, folder):
     run = qlora_dist.finetune(model, rows, output_dir=folder / "run", **flags)
     qlora_dist.merge(run.output_dir, folder / "merged")
     assert (folder / "merged" / "config.json").exists() and len(run.history) == 1
+    # It starts another, and the first rank is there long before the second.
+    time.sleep(int(os.environ["RANK"]))
+    flags["args"] = SFTConfig(use_cpu=True, bf16=False, max_steps=1)
     with pytest.raises(qlora_dist.InputError, match="seed whatever shuffles"):
         qlora_dist.finetune(model, rows[int(os.environ["RANK"]) :], output_dir=folder / "other", **flags)
     os._exit(0)

@@ -23,13 +23,15 @@ def open_store(rank: int, world_size: int) -> dist.Store:
     differs between nodes. So rank 0 names a new corner, in answer to a name that each rank has just made up.
     """
     try:
-        store = dist.PrefixStore("qlora-dist", next(dist.rendezvous("env://"))[0])
+        whole = next(dist.rendezvous("env://"))[0]
     except dist.DistError as error:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise ExplainedError(f"The ranks can't meet at {place}: {summarise(error)}", NETWORK_FIX) from error
+    store = dist.PrefixStore("qlora-dist", whole)
     corner = name = uuid.uuid4().hex
     if rank == 0:
         _welcome(store, corner, world_size)
+        _forget_closed_group(whole)
     else:
         store.set(f"hello/{rank}", name)
         corner = store.get(f"welcome/{name}").decode()
@@ -43,6 +45,13 @@ def exchange(store: dist.Store | None, topic: str, own: T) -> list[T]:
         return [own]
     store.set(f"{topic}/{launch.rank()}", json.dumps(own))
     return [json.loads(store.get(f"{topic}/{rank}")) for rank in range(launch.world_size())]
+
+
+def _forget_closed_group(store: dist.Store) -> None:
+    """Each of TRL's configs starts a group if there is none. The next would hang on the last one's addresses."""
+    for key in store.list_keys():
+        if key.lstrip("/").startswith("default_pg"):
+            store.delete_key(key)
 
 
 def _welcome(store: dist.Store, corner: str, world_size: int) -> None:
