@@ -63,7 +63,9 @@ FAMILIES = {
     ),
 }
 # Not in every table of tests.
-_OTHERS = {"gpt_oss": ("gpt_oss", {**SHAPE, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2})}
+_OTHERS = {
+    "gpt_oss": ("gpt_oss", {**SHAPE, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2})
+}
 
 
 def takes_fast_step(family):

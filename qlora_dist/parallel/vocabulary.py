@@ -44,7 +44,7 @@ class ShardedTable:
                 yield slice(part.start, part.stop), rows
 
     def look_up(self, ids: Tensor) -> Tensor:
-        """Each rank answers all ranks' ids with its own rows and with zeros, and the sums go back."""
+        """Each rank answers all ranks' ids with its own rows and with zeros, and takes its part of the sum."""
         if self._group is None:
             return self.own.index_select(0, ids)
         (longest,) = self._ranks.max(len(ids))
@@ -59,5 +59,6 @@ class ShardedTable:
             places = everyones.flatten() - own_ids.start
             within = places.clamp(0, len(own_ids) - 1)
             rows = self.own.index_select(0, within).masked_fill_((within != places)[:, None], 0)
-            dist.reduce_scatter_tensor(answers, rows, group=self._group)
+            dist.all_reduce(rows, group=self._group)
+            answers.copy_(rows.chunk(self._members)[self._member])
         return found[: len(ids)]

@@ -18,7 +18,7 @@ from qlora_dist.model.fast.unpacked import keep_projections_apart
 from qlora_dist.model.lean.host_copies import HostCopies
 from qlora_dist.model.lean.recompute import recompute_blocks, tile_blocks
 from qlora_dist.model.lean.scales import scales_as_parameters
-from qlora_dist.model.lean.vocabulary import frozen_ends, use_tables
+from qlora_dist.model.lean.vocabulary import use_tables
 from qlora_dist.model.quantization.quantize import scale_bytes
 from qlora_dist.model.quantization.training import train_quantized
 from qlora_dist.model.skeleton import causal_lm, find_blocks, untied_embeddings
@@ -142,10 +142,8 @@ def confirm_layout(scorer: Scorer, strategy: Strategy) -> list[int]:
     if not strategy.is_running(find_blocks(causal_lm(scorer.model))):
         raise RuntimeError(f"The model is not wrapped as {layout.name} requires.")
     held = sum(strategy.held_bytes(tensor) for tensor in base_tensors(scorer.model)) + scale_bytes(scorer)
-    if layout.slices_vocabulary:
-        held += sum(
-            table.own.nbytes for table in {vars(end)["table"] for end in frozen_ends(causal_lm(scorer.model))}
-        )
+    tables = {vars(module)["table"] for module in scorer.modules() if "table" in vars(module)}
+    held += sum(table.own.nbytes for table in tables if isinstance(table, ShardedTable))
     holdings = ranks.gather((ranks.host, held))
     logger.info(
         f"Running {layout.name} on {ranks.world_size} rank(s){', offloaded' if layout.offload else ''}"

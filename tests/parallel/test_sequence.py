@@ -114,7 +114,9 @@ def test_a_resume_may_change_it(base, tmp_path):
         outcome = train(tmp_path, ranks, before=kill, sequence_parallel=count, **flags)
         assert outcome.codes == [-9] * ranks and f"each row shared by {count}" in outcome.console
     resumed = train(tmp_path, 2, **flags).succeeded()
-    assert resumed.result["resumed_at"] == [2, 4] and "shared by" not in resumed.console
+    assert (
+        "checkpoint-4, saved by fsdp on 4 rank(s)" in resumed.console and "shared by" not in resumed.console
+    )
     plain.train_plainly(flags).check(resumed)
 
 
@@ -134,14 +136,15 @@ def test_evaluate_takes_it(base):
         "base_model": base["base_model"],
         "dataset": base["eval_dataset"],
         "dtype": "float32",
-        "json": None,
     }
     alone, shared = (
         Job(["evaluate", *as_argv(**flags, sequence_parallel=ranks), "--json"], ranks).wait().succeeded()
         for ranks in (1, 2)
     )
     assert "each row shared by 2" in shared.console
-    assert json.loads(shared.stdout)["loss"] == pytest.approx(json.loads(alone.stdout)["loss"], abs=1e-5)
+    assert json.loads(shared.stdout)["eval_loss"] == pytest.approx(
+        json.loads(alone.stdout)["eval_loss"], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Putting tables that are divided among the ranks in the place of a frozen embedding's and head's weights."""
 
-import copy
 import functools
 from collections.abc import Callable
 
@@ -41,8 +40,12 @@ def use_tables(model: PreTrainedModel, make_table: Callable[[Tensor], Table], de
 @torch.compiler.disable
 def _embed(embedding: nn.Module, input_ids: Tensor) -> Tensor:
     """The class may scale its rows, so its own code runs, on a table of just those that were asked for."""
-    rows = vars(embedding)["table"].look_up(input_ids.flatten())
-    of_these_rows = copy.copy(embedding)
-    vars(of_these_rows).update(weight=rows, padding_idx=None)
+    attributes = vars(embedding)
+    rows = attributes["table"].look_up(input_ids.flatten())
     places = torch.arange(len(rows), device=rows.device).view(input_ids.shape)
-    return type(embedding).forward(of_these_rows, places)
+    usual = {name: attributes[name] for name in ("weight", "padding_idx")}
+    attributes.update(weight=rows, padding_idx=None)
+    try:
+        return type(embedding).forward(embedding, places)
+    finally:
+        attributes.update(usual)
