@@ -14,7 +14,7 @@ from qlora_dist.model.blueprint import draw_blueprint
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.source import open_model
 from qlora_dist.ops.kernels import FROM_LIGER, Kernel
-from qlora_dist.planning import advice, describe
+from qlora_dist.planning import advice
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.memory.sizes import ModelSizes, measure
 
@@ -24,7 +24,7 @@ LENGTH = 2048
 CARDS = {
     "llama3-8b": [(1, 12), (1, 16), (1, 24), (2, 24), (1, 80), (8, 80)],
     "llama3-70b": [(2, 24), (4, 24), (8, 24), (2, 40), (1, 48), (2, 48), (1, 80), (8, 80)],
-    "llama3-405b": [(8, 48), (4, 80), (8, 80), (16, 80), (8, 140)],
+    "llama3-405b": [(8, 40), (4, 80), (8, 80), (16, 80), (8, 140)],
 }
 _WITHOUT_TRITON = frozenset(Kernel) - FROM_LIGER - {Kernel.FLEX_ATTENTION}
 
@@ -33,8 +33,9 @@ def main() -> None:
     lengths = Lengths(LENGTH, LENGTH)
     print(
         "| model | cards | strategy | micro-batch, tokens | blocks recomputed | each card, GiB | host, GiB |"
+        " longest example |"
     )
-    print("| --- " * 7 + "|")
+    print("| --- " * 8 + "|")
     for shape, cards in CARDS.items():
         with tempfile.TemporaryDirectory() as folder:
             write_config(folder, shape)
@@ -49,22 +50,25 @@ def main() -> None:
             return sizes
 
         for count, size in cards:
-            best = advice.fastest(
-                measured, settings, advice.Hardware.of_gpus(count, size * GIB, None), lengths
-            )
+            hardware = advice.Hardware.of_gpus(count, size * GIB, None)
+            best = advice.fastest(measured, settings, hardware, lengths)
             cells = "doesn't fit | | | |"
             if best:
-                choices = best.plan.choices
+                setup, choices = best.setup, best.plan.choices
+                words = [
+                    setup.strategy,
+                    *["offloaded"] * setup.offload,
+                    *["inputs on the host"] * setup.offloads_activations,
+                ]
+                words += [f"rows shared by {setup.sequence_parallel}"] * (setup.sequence_parallel > 1)
+                words += ["tiles"] * bool(setup.tile_tokens)
                 cells = (
-                    f"{best.setup.strategy}{', offloaded' if best.setup.offload else ''}"
-                    f" | {choices.micro_batch_tokens:,} | {choices.recomputed_blocks} of {len(sizes.blocks)}"
+                    f"{', '.join(words)} | {choices.micro_batch_tokens * setup.sequence_parallel:,}"
+                    f" | {choices.recomputed_blocks} of {len(sizes.blocks)}"
                     f" | {best.plan.estimate.total / GIB:.1f} | {best.host_bytes / GIB:.0f}"
                 )
-            print(f"| {shape} | {count} x {size} GiB | {cells} |")
-        if shape == "llama3-70b":
-            two = advice.Hardware.of_gpus(2, 24 * GIB, None)
-            on_two_cards = describe.as_text(advice.advise(measured, settings, two, lengths))
-    print(f"\n{on_two_cards}")
+            longest = advice.longest_example(measured, settings, hardware, lengths)
+            print(f"| {shape} | {count} x {size} GiB | {cells} | {f'{longest:,}' if longest else 'none'} |")
 
 
 if __name__ == "__main__":

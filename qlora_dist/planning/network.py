@@ -65,10 +65,14 @@ class NetworkPlanner:
     def with_prefetching(self, option: Option) -> Option:
         if option.gathering < _GATHERING_MATTERS or option.setup.traits.wraps_whole_model:
             return option
-        choices = dataclasses.replace(option.plan.choices, prefetched_blocks=2)
-        cost = estimate(self.sizes, option.setup, choices)
-        fits = cost.total <= USABLE_SHARE * self.memory
-        return dataclasses.replace(option, plan=MemoryPlan(choices, cost, fits)) if fits else option
+        recomputed = option.plan.choices.recomputed_blocks
+        # A plan that recomputes has filled the memory, and one more block makes room.
+        for count in (recomputed, min(recomputed + bool(recomputed), len(self.sizes.blocks))):
+            choices = dataclasses.replace(option.plan.choices, prefetched_blocks=2, recomputed_blocks=count)
+            cost = estimate(self.sizes, option.setup, choices)
+            if cost.total <= USABLE_SHARE * self.memory:
+                return dataclasses.replace(option, plan=MemoryPlan(choices, cost, fits=True))
+        return option
 
     def _with_longer_rows(self, setup: Setup, share: Share, usual: MemoryPlan) -> Iterator[MemoryPlan]:
         tokens = usual.choices.micro_batch_tokens

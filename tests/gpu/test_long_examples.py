@@ -1,6 +1,7 @@
 """Shared rows, activations on the host and a divided vocabulary, on cards."""
 
 import pytest
+import torch
 
 from tests import tiny
 from tests.gpu.cards import ARE_REAL
@@ -28,15 +29,26 @@ def test_it_is_the_cpus_run(cards, bundles, on_cpu, card, ranks, flags):
     assert_few_syncs(outcome)
 
 
+def count_the_peak_from_each_update():
+    from qlora_dist.training.trainer import Trainer
+
+    def update(trainer, plainly=Trainer.update):
+        torch.cuda.reset_peak_memory_stats()
+        return plainly(trainer)
+
+    Trainer.update = update
+
+
 def test_offloaded_inputs_leave_the_card_and_change_no_bit(cards, base, tmp_path):
-    blocks, tokens = 24, 500
+    blocks, tokens = 16, 500
     rows = tiny.write_jsonl(
         tmp_path / "rows.jsonl", [{"input_ids": [3 + place % 250 for place in range(tokens)]}]
     )
     flags = {**base, "dataset": rows, "eval_dataset": None, "max_steps": 2, "dtype": "bfloat16"}
+    flags |= {"gradient_checkpointing": True}
     flags |= {"base_model": tiny.save_tiny_model(tmp_path / "model", num_hidden_layers=blocks)}
     kept, offloaded = (
-        cards.train(**flags, gradient_checkpointing=True, offload_activations=on).succeeded()
+        cards.train(**flags, offload_activations=on, fault=count_the_peak_from_each_update).succeeded()
         for on in (False, True)
     )
     assert "from inputs on the host" in offloaded.console

@@ -122,8 +122,8 @@ LEAN = Choices(512, 256, recomputed_blocks=8, lean=True)
         ("ddp", set()),
         ("zero1", {"optimizer"}),
         ("zero2", {"optimizer", "gradients"}),
-        ("zero3", {"optimizer", "gradients", "adapters", "base_weights"}),
-        ("fsdp", {"base_weights"}),
+        ("zero3", {"optimizer", "gradients", "adapters", "base_weights", "scales"}),
+        ("fsdp", {"base_weights", "scales"}),
         ("fsdp1", {"optimizer", "gradients", "adapters", "base_weights"}),
     ],
 )
@@ -136,7 +136,9 @@ def test_each_strategy_divides_its_own_parts(sizes, strategy, divided):
 
 def test_offloading_moves_the_shard_to_the_host(sizes):
     kept, moved = (estimate(sizes, on_gpus("fsdp", 2, offload=offload), LEAN) for offload in (False, True))
-    assert kept.total - moved.total == moved.host_bytes - kept.host_bytes == kept.parts["base_weights"]
+    assert moved.parts["base_weights"] == 2 * 128256 * 4096  # Half of the embedding and the head stay.
+    shard = kept.parts["base_weights"] + kept.parts["scales"] - moved.parts["base_weights"]
+    assert kept.total - moved.total == moved.host_bytes - kept.host_bytes == shard
 
 
 def test_fsdp1_loads_the_whole_model_on_each_host(sizes):

@@ -46,7 +46,7 @@ def test_the_parts_are_those_of_llama_3_8b(plan, eight):
 
 
 def test_what_is_offered_instead_does_fit(plan, eight):
-    flags = {"base_model": eight, "max_length": 4096, "gpus": 2, "gpu_memory": "8GiB"}
+    flags = {"base_model": eight, "max_length": 32768, "gpus": 2, "gpu_memory": "5GiB"}
     answer = plan(**flags)
     least = answer["would_fit"]
     assert not answer["fits"]

@@ -165,12 +165,12 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
 
 def slices_vocabulary(sizes: ModelSizes, setup: Setup, choices: Choices) -> bool:
     """Unless everything stays gathered, the embedding and the head then never are."""
-    is_regathered = setup.ranks_per_copy > 1 and not choices.keep_gathered and not setup.offload
-    return is_regathered and sizes.can_divide_vocabulary
+    is_regathered = setup.ranks_per_copy > 1 and not choices.keep_gathered
+    return is_regathered and not setup.traits.wraps_whole_model and sizes.can_divide_vocabulary
 
 
 def _shards_scales(sizes: ModelSizes, setup: Setup) -> bool:
-    return setup.traits.shards_weights and sizes.can_shard_scales
+    return setup.traits.shards_weights and not setup.traits.wraps_whole_model and sizes.can_shard_scales
 
 
 def _shards_trainable(sizes: ModelSizes, setup: Setup, choices: Choices) -> bool:
@@ -204,7 +204,12 @@ def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int
         return held | {"optimizer": 0}, held["optimizer"] + 4 * stepped
     moved = ["base_weights", *(("adapters", "gradients", "optimizer") if is_sharded else ())]
     moved += ["scales"] if _shards_scales(sizes, setup) else []
-    return held | dict.fromkeys(moved, 0), sum(held[name] for name in moved)
+    # A rank's rows of a divided vocabulary stay on its device.
+    tables = sum(unit.table_bytes for unit in sizes.units) // setup.ranks_per_copy
+    tables *= slices_vocabulary(sizes, setup, choices)
+    return held | dict.fromkeys(moved, 0) | {"base_weights": tables}, sum(
+        held[name] for name in moved
+    ) - tables
 
 
 def _gathered(unit: UnitSize, sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
