@@ -72,7 +72,13 @@ def test_each_kernel_equals_its_twin(cards, dtype, tolerance):
 @pytest.mark.parametrize(
     ("family", "ranks", "flags"),
     [
-        ("qwen3", 2, {"strategy": "fsdp", "gradient_checkpointing": True, "train_tokens": "<|im_end|>"}),
+        ("qwen3", 1, {"train_tokens": "<|im_end|>"}),
+        pytest.param(
+            "qwen3", 2, {"strategy": "fsdp", "gradient_checkpointing": True}, marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            "qwen3", 2, {"sequence_parallel": 2, "offload_activations": True}, marks=pytest.mark.exhaustive
+        ),
         ("gemma2", 1, {}),
         pytest.param("llama", 2, {"strategy": "zero3"}, marks=[needs_deepspeed, pytest.mark.exhaustive]),
         pytest.param("llama", 1, {"lora_r": 0, "learning_rate": 1e-3}, marks=pytest.mark.exhaustive),
@@ -84,7 +90,7 @@ def test_a_run_on_them_is_the_cpus_run(cards, short, tmp_path, family, ranks, fl
     outcome = cards.train(ranks, **flags).succeeded()
     assert_whole_fast_step(outcome)
     assert "Running without" not in outcome.console
-    assert_same_run(outcome, cards.train_on_cpu(**flags | {"strategy": "auto"}))
+    assert_same_run(outcome, cards.train_on_cpu(**flags | {"strategy": "auto", "sequence_parallel": 1}))
     if flags.get("strategy") != "zero3":
         assert_few_syncs(outcome)
 

@@ -103,6 +103,7 @@ def test_a_model_that_fails_the_gate_is_not_published(channels, tmp_path):
     assert str(evaluation["metrics"]["eval_loss"]["value"]) in (tmp_path / "output/failure").read_text()
 
 
+@pytest.mark.exhaustive
 def test_the_objective_in_a_recipe_picks_the_command(llama, tmp_path):
     (tmp_path / "data/train").mkdir(parents=True)
     tiny.write_jsonl(tmp_path / "data/train/pairs.jsonl", tiny.pairs(20))

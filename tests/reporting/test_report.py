@@ -101,8 +101,8 @@ def greedy_answers(model, flags):
     [
         ("auto", 1, {"fast_path": False}),
         ("fsdp", 2, {"gradient_checkpointing": True}),
-        ("fsdp1", 2, {}),
-        ("zero2", 2, {}),
+        pytest.param("fsdp1", 2, {}, marks=pytest.mark.exhaustive),
+        pytest.param("zero2", 2, {}, marks=pytest.mark.exhaustive),
         ("zero3", 2, {}),
     ],
     ids=str,

@@ -15,8 +15,8 @@ from qlora_dist.ops.autograd import Context
 from qlora_dist.ops.segments import Segments
 
 _BLOCK = 96
-# A block that sees at most this many keys keeps its weights for the backward pass. Others compute them again.
-_KEPT_KEYS = 320
+# A block keeps its weights for the backward pass if a query's take at most this. Others compute them again.
+_KEPT_BYTES = 640
 # Past this many tokens torch's own CPU kernel is the faster in float32. In bfloat16, the blocks would have
 # more shapes than oneDNN keeps kernels for.
 _LONGEST = {torch.float32: 1024, torch.bfloat16: 2048}
@@ -38,11 +38,12 @@ def attend_blockwise(
     return _Blockwise.apply(query, key.transpose(0, 1), value.transpose(0, 1), segments, options.scale)
 
 
-def kept_weights(length: int) -> int:
+def kept_weights(length: int, itemsize: int) -> int:
     """How many attention weights each head keeps of an example with no shared prefix."""
-    length = min(length, _KEPT_KEYS + _BLOCK)
+    most_keys = _KEPT_BYTES // itemsize
+    length = min(length, most_keys + _BLOCK)
     blocks = _blocks(slice(0, length), length)
-    return sum((block.stop - block.start) * seen for block, seen in blocks if seen <= _KEPT_KEYS)
+    return sum((block.stop - block.start) * seen for block, seen in blocks if seen <= most_keys)
 
 
 class _Blockwise(torch.autograd.Function):
@@ -63,7 +64,7 @@ class _Blockwise(torch.autograd.Function):
             for block, seen in _blocks(path[-1], keys.shape[1]):
                 weights = _weights(query[:, block], keys[:, :seen], scale)
                 output[block] = _ungrouped(torch.bmm(weights, values[:, :seen]), block)
-                kept += [weights] if seen <= _KEPT_KEYS else []
+                kept += [weights] if seen * query.itemsize <= _KEPT_BYTES else []
         ctx.save_for_backward(query, key, value, *kept)
         ctx.paths = segments.paths
         ctx.scale = scale
@@ -81,7 +82,8 @@ class _Blockwise(torch.autograd.Function):
             for block, seen in _blocks(path[-1], keys.shape[1]):
                 queries = query[:, block]
                 grad = output_grad[:, block].flatten(1, 2)
-                weights = kept.pop(0) if seen <= _KEPT_KEYS else _weights(queries, keys[:, :seen], ctx.scale)
+                is_kept = seen * query.itemsize <= _KEPT_BYTES
+                weights = kept.pop(0) if is_kept else _weights(queries, keys[:, :seen], ctx.scale)
                 weights_grad = torch.bmm(grad, values[:, :seen].mT)
                 scores_grad = torch.ops.aten._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
                 unscaled = _ungrouped(torch.bmm(scores_grad, keys[:, :seen]), block)

@@ -50,22 +50,22 @@ class AttentionSizes:
     per_token_in_tree: int | None = None
     """If that is less: attention over a tree keeps no copies, and runs again."""
     heads: HeadShape = HeadShape(0, 0, 0)  # noqa: RUF009
-    head_bytes: int = 0
+    itemsize: int = 4
 
     def shared_among(self, ranks: int, example_tokens: int) -> int:
         """What sequence parallelism adds for each of a rank's tokens."""
-        heads, key_heads, _ = self.heads
+        heads, key_heads, size = self.heads
         if not heads:
             return 0
         padded = heads + -heads % ranks
         keys = min(padded, key_heads * count_key_repeats(heads, key_heads, ranks))
         # The output is kept before and after its exchange, and every rank has a whole example's mask.
-        copies = (2 * padded - heads + 2 * (keys - key_heads)) * self.head_bytes
+        copies = (2 * padded - heads + 2 * (keys - key_heads)) * size * self.itemsize
         return copies + (ranks - 1) * self.per_pair * example_tokens * (example_tokens > self.unmasked_tokens)
 
     def kept(self, example_tokens: int) -> int:
         """For each token of an example of this length."""
-        weights = self.per_kept_weight * kept_weights(example_tokens) // example_tokens
+        weights = self.per_kept_weight * kept_weights(example_tokens, self.itemsize) // example_tokens
         pairs = example_tokens if example_tokens > self.unmasked_tokens else 0
         return self.per_token + weights + self.per_pair * pairs
 
@@ -215,7 +215,7 @@ def _count_block(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> TokenS
         kept=kept + mlp * item * (not skips),
         tiled=tiled,
         kept_if_supervised=mlp * item * skips,
-        attention=dataclasses.replace(attention, heads=parts.heads, head_bytes=parts.heads.size * item),
+        attention=dataclasses.replace(attention, heads=parts.heads, itemsize=item),
         recurrent=sum(it.kept for it in recurrent),
         working=max(working * item, scan) + 2 * hidden * stream,
         stream=hidden * stream,
