@@ -68,7 +68,9 @@ def main() -> None:
                     f" | {best.plan.estimate.total / GIB:.1f} | {best.host_bytes / GIB:.0f}"
                 )
             longest = advice.longest_example(measured, settings, hardware, lengths)
-            print(f"| {shape} | {count} x {size} GiB | {cells} | {f'{longest:,}' if longest else 'none'} |")
+            print(
+                f"| {shape} | {count} x {size} GiB | {cells} | {f'{longest.tokens:,}' if longest else 'none'} |"
+            )
 
 
 if __name__ == "__main__":

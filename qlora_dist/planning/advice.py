@@ -21,6 +21,9 @@ _MOST_GPUS_ON_A_NODE = 8
 _GPU_COUNTS = (1, 2, 3, 4, 6, *range(8, 64, 8), *range(64, 1025, 64))
 _LENGTH_STEP = 64
 _LONGEST_TRIED = 2**24
+_LEFT_TO_THE_PLAN = dict.fromkeys(
+    ("gradient_checkpointing", "sequence_parallel", "offload_activations"), "auto"
+)
 
 MeasureModel = Callable[[Settings], ModelSizes]
 """The model's sizes under these settings: its kernels depend on the strategy, and its adapters on their targets."""
@@ -89,7 +92,7 @@ def _spread(settings: Settings, strategy: str, *, offload: bool = False) -> Sett
         offload=offload,
         shard_group_size=None,
         deepspeed=None,
-        gradient_checkpointing="auto",
+        **_LEFT_TO_THE_PLAN,
     )
 
 
@@ -102,7 +105,7 @@ def fastest(
         strategies.insert(1, "hsdp")
     candidates = [_spread(settings, strategy) for strategy in strategies]
     if settings.parallel.strategy != "auto":
-        candidates.insert(0, settings.replace(gradient_checkpointing="auto"))
+        candidates.insert(0, settings.replace(**_LEFT_TO_THE_PLAN))
     if not hardware.on_cpu:
         candidates.append(_spread(settings, "fsdp", offload=True))
     verdicts = []
@@ -120,13 +123,15 @@ def _slowness(verdict: Verdict) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Least:
-    """Each alone would make the run fit, with nothing offloaded. None if no value would."""
+    """Each alone would make the run fit, with the weights on the devices. None if no value would."""
 
     gpus: int | None
     memory_bytes: int
     max_length: int | None
     attention_only_bytes: int | None
     """`memory_bytes` with no adapters on the experts. None unless the run has some."""
+    host_bytes: int | None
+    """For each node."""
 
 
 def least_that_fits(measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths) -> Least:
@@ -143,32 +148,48 @@ def least_that_fits(measure: MeasureModel, settings: Settings, hardware: Hardwar
 
     more = (dataclasses.replace(hardware, ranks=count) for count in _GPU_COUNTS if not hardware.on_cpu)
     longest = longest_example(measure, settings, hardware, lengths)
+    on_any_host = _leanest(
+        measure, lean, dataclasses.replace(hardware, host_memory=None), lengths, lengths.longest
+    )
     return Least(
         gpus=next(
             (on.ranks for on in more if _leanest(measure, lean, on, lengths, lengths.longest).fits), None
         ),
         memory_bytes=least_memory(lean),
-        max_length=(longest and min(longest, (lengths.longest - 1) // _LENGTH_STEP * _LENGTH_STEP)) or None,
+        max_length=longest.tokens if longest and longest.tokens < lengths.longest else None,
         attention_only_bytes=attention_only,
+        host_bytes=_host_for(on_any_host, hardware) if on_any_host.fits else None,
     )
+
+
+class Longest(NamedTuple):
+    tokens: int
+    host_bytes: int
+    """What each node then needs."""
+
+
+def _host_for(plan: MemoryPlan, hardware: Hardware) -> int:
+    cost = plan.estimate
+    return math.ceil((hardware.ranks_per_node * cost.host_bytes + cost.saving_bytes) / USABLE_SHARE)
 
 
 def longest_example(
     measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths
-) -> int | None:
+) -> Longest | None:
     """With the weights on the devices, whatever the model's context. None if even a short one doesn't fit."""
     lean = _leanest_settings(settings)
     tried = range(_LENGTH_STEP, _LONGEST_TRIED, _LENGTH_STEP)
     fitting = bisect.bisect_left(
         tried, True, key=lambda it: not _leanest(measure, lean, hardware, lengths, it).fits
     )
-    return tried[fitting - 1] if fitting else None
+    if not fitting:
+        return None
+    tokens = tried[fitting - 1]
+    return Longest(tokens, _host_for(_leanest(measure, lean, hardware, lengths, tokens), hardware))
 
 
 def _leanest_settings(settings: Settings) -> Settings:
-    sharded = _spread(settings, "auto").replace(
-        gradient_checkpointing=True, sequence_parallel="auto", offload_activations="auto"
-    )
+    sharded = _spread(settings, "auto").replace(gradient_checkpointing=True)
     try:
         refuse_unsupported(sharded, "fsdp")
     except InputError:
@@ -201,7 +222,7 @@ class Change:
 def cheapest_change(
     measure: MeasureModel, settings: Settings, hardware: Hardware, lengths: Lengths, least: Least
 ) -> Change | None:
-    """Of those that fit with nothing offloaded, the one that gives up least of what would be learned."""
+    """Of those that fit with the weights on the devices, the one that gives up least of what would be learned."""
     changes = []
     if settings.optimizer.optim in ("adamw_torch_fused", "adamw_torch") and not hardware.on_cpu:
         changes.append(Change({"optim": "adamw_8bit"}, "rounds the optimizer's moments to 8 bits"))
@@ -244,8 +265,9 @@ class Forecast(NamedTuple):
     hardware: Hardware
     disk: dict[str, int]
     change: Change | None
-    longest_example: int | None
+    longest_example: Longest | None
     duration: Duration | None = None
+    context_length: int | None = None
 
 
 def advise(

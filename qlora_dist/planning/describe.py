@@ -13,7 +13,7 @@ from qlora_dist.runtime.memory import format_bytes
 
 
 def as_json(forecast: Forecast) -> dict[str, object]:
-    verdict, best, least, hardware, disk, change, _longest, duration = forecast
+    verdict, best, least, hardware, disk, change, longest, duration, _context = forecast
     cost, choices = verdict.plan.estimate, verdict.plan.choices
     return {
         "fits": verdict.fits,
@@ -25,7 +25,7 @@ def as_json(forecast: Forecast) -> dict[str, object]:
         "sequence_parallel": verdict.setup.sequence_parallel,
         "offload_activations": verdict.setup.offloads_activations,
         "tile_tokens": verdict.setup.tile_tokens,
-        "longest_example": forecast.longest_example,
+        "longest_example": longest and longest.tokens,
         "per_rank_bytes": cost.parts | {"total": cost.total},
         "host_bytes": verdict.host_bytes,
         "disk_bytes": disk | {"total": sum(disk.values())},
@@ -43,7 +43,7 @@ def as_json(forecast: Forecast) -> dict[str, object]:
 
 
 def as_text(forecast: Forecast) -> str:
-    verdict, best, least, hardware, disk, change, _longest, duration = forecast
+    verdict, best, least, hardware, disk, change, longest, duration, context = forecast
     cost, kind = verdict.plan.estimate, "CPU rank" if hardware.on_cpu else "GPU"
     rows = {name.replace("_", " "): size for name, size in cost.parts.items() if size} | {"total": cost.total}
     host = f" of {format_bytes(hardware.host_memory)}" if hardware.host_memory else ""
@@ -64,15 +64,22 @@ def as_text(forecast: Forecast) -> str:
     else:
         usable = format_bytes(USABLE_SHARE * hardware.memory)
         lines.append(f"It doesn't fit: a run may count on {usable}, {USABLE_SHARE:.0%} of a rank's memory.")
-    if longest := forecast.longest_example:
+    if longest:
+        line = f"With the weights on the {kind}s and the leanest settings, an example may have {longest.tokens:,} tokens"
+        line += (
+            ""
+            if hardware.on_cpu
+            else f", given {format_bytes(longest.host_bytes)} of host memory on each node"
+        )
         lines.append(
-            f"With the weights on these {kind}s, an example may have {longest:,} tokens, if the model takes as many."
+            line + (f". The model's context is {context:,}." if context and context < longest.tokens else ".")
         )
     if least:
         ways = [f"{math.ceil(least.memory_bytes / 2**30)} GiB for each {kind}"]
         ways += [f"{least.gpus} such GPUs"] if least.gpus else []
+        ways += [f"{math.ceil(least.host_bytes / 2**30)} GiB of host memory"] if least.host_bytes else []
         ways += [f"--max_length {least.max_length}, which cuts longer examples"] if least.max_length else []
-        lines.append(f"With nothing offloaded, it would fit with {', or with '.join(ways)}.")
+        lines.append(f"With the weights on the {kind}s, it would fit with {', or with '.join(ways)}.")
         if least.attention_only_bytes:
             lines.append(
                 "With --lora_targets attention, which trains no experts, it would need"

@@ -85,11 +85,11 @@ def _counts_of_sharers(sizes: ModelSizes, settings: Settings, lengths: Lengths, 
     if count not in divisors:
         raise InputError(
             f"--sequence_parallel is {count}, which doesn't divide the run's {world_size} rank(s).",
-            f"Give {' or '.join(map(str, divisors))}, or start a multiple of {count} ranks. It is the same run.",
+            f"Give {' or '.join(map(str, divisors))}, or start a multiple of {count} ranks.",
         )
     if count > 1 and obstacle:
         raise InputError(
             f"Ranks can't share a row of this model: {obstacle}.",
-            "Remove --sequence_parallel. For long examples, --offload_activations true is the same run.",
+            "Remove --sequence_parallel" + ("." if settings.model.fast_path else ", or --fast_path false."),
         )
     return [count]

@@ -83,7 +83,8 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
         rate = Rate.of_card(hardware.memory, asked.gpu_tflops)
     work = _average_update(settings, examples, lengths, hardware.ranks, shares=sizes.shares_prefixes)
     return forecast._replace(
-        duration=estimate_duration(sizes, verdict.plan.choices, work, rate, hardware.ranks)
+        duration=estimate_duration(sizes, verdict.plan.choices, work, rate, hardware.ranks),
+        context_length=source.context_length,
     )
 
 

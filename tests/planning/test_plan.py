@@ -178,3 +178,11 @@ def test_a_small_host_makes_the_ranks_share_rows_and_a_named_flag_is_obeyed(plan
     assert (roomy["offload_activations"], roomy["sequence_parallel"]) == (True, 1)
     assert small["fits"] and not small["offload_activations"] and small["sequence_parallel"] > 1
     assert not plan(**flags, offload_activations=False, sequence_parallel=1)["fits"]
+
+
+def test_the_advice_frees_a_pinned_flag_and_names_the_host_that_would_do(plan, eight):
+    flags = {"base_model": eight, "gpus": 1, "gpu_memory": "24GiB", "max_length": 65_536}
+    pinned = plan(**flags, offload_activations=False)
+    assert not pinned["fits"] and pinned["would_fit"] is None and "--offload" not in pinned["command"]
+    host = plan(**flags, host_memory="16GiB")["would_fit"]["host_bytes"]
+    assert plan(**flags, host_memory=f"{host / GIB + 0.01}GiB")["fits"]

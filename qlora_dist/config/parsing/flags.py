@@ -151,7 +151,7 @@ class Flags:
                 "Put its --flag before each value, quote values that have spaces or a *, and write lists as [a,b].",
             )
         key = re.search(r'key "(\w+)"', message)
-        value = re.search(r"(?:Got|Given) value: (.*)\Z", message, re.DOTALL)
+        value = re.search(r".*(?:Got|Given) value: (.*)\Z", message, re.DOTALL)
         if key and value and key[1] in _DTYPE_SWITCHES and value[1] == "auto":
             return InputError(
                 f"--{key[1]}{where} can't be 'auto'.", "Remove it: --dtype auto is the default."

@@ -177,7 +177,7 @@ def _find_sharing_obstacle(blueprint: Blueprint) -> str | None:
     if getattr(blueprint.bare.config.get_text_config(), "alibi", False):
         return "its attention uses ALiBi"
     if not blueprint.kernels:
-        return "it runs on the plain path (--fast_path)"
+        return "it runs on the plain path"
     if Kernel.PREFIX_TREE not in blueprint.kernels:
         return "some of its layers need each example whole"
     return None
