@@ -65,7 +65,7 @@ def as_text(forecast: Forecast) -> str:
         usable = format_bytes(USABLE_SHARE * hardware.memory)
         lines.append(f"It doesn't fit: a run may count on {usable}, {USABLE_SHARE:.0%} of a rank's memory.")
     if longest:
-        line = f"With the weights on the {kind}s and the leanest settings, an example may have {longest.tokens:,} tokens"
+        line = f"With the weights on the {kind}s and lean settings, an example may have {longest.tokens:,} tokens"
         line += (
             ""
             if hardware.on_cpu

@@ -45,7 +45,10 @@ def test_offloaded_inputs_leave_the_card_and_change_no_bit(cards, base, tmp_path
         tmp_path / "rows.jsonl", [{"input_ids": [3 + place % 250 for place in range(tokens)]}]
     )
     flags = {**base, "dataset": rows, "eval_dataset": None, "max_steps": 2, "dtype": "bfloat16"}
-    flags |= {"gradient_checkpointing": True}
+    flags |= {
+        "gradient_checkpointing": True,
+        "lora_targets": "q_proj",
+    }  # Few gradients, which would move the peak.
     flags |= {"base_model": tiny.save_tiny_model(tmp_path / "model", num_hidden_layers=blocks)}
     kept, offloaded = (
         cards.train(**flags, offload_activations=on, fault=count_the_peak_from_each_update).succeeded()
