@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 from qlora_dist.config.fields import flag, require_at_least
 from qlora_dist.config.parsing.parser import parse_settings
 from qlora_dist.errors import ExitCode
+from qlora_dist.runtime.logs import printable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from qlora_dist.data.cache.store import Example
     from qlora_dist.data.prepare import PreparedData
+    from qlora_dist.model.source import ModelSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ def main(argv: list[str]) -> int:
     count = min(parsed.extra.limit * (1 + data.train.has_pairs), len(data.train))
     examples = [data.train[index] for index in range(count)]
     if parsed.extra.json:
-        listed = [{"input_ids": it.input_ids.tolist(), "labels": it.labels.tolist()} for it in examples]
+        listed = [_as_json(example, data, model) for example in examples]
         if "preferences" in data.summary:
             listed = [
                 it | {"is_good": not is_bad} for it, is_bad in zip(listed, data.train.is_bad, strict=False)
@@ -56,6 +58,16 @@ def main(argv: list[str]) -> int:
                 "The flags and the data pass the check. Memory and output_dir are checked when the run starts."
             )
     return ExitCode.FINISHED
+
+
+def _as_json(example: "Example", data: "PreparedData", model: "ModelSource") -> dict[str, object]:
+    ids = [token if token >= 0 else model.config.image_token_id for token in example.input_ids.tolist()]
+    pictures = {"images": paths} if (paths := _picture_paths(example, data)) else {}
+    return {"input_ids": ids, "labels": example.labels.tolist(), **pictures}
+
+
+def _picture_paths(example: "Example", data: "PreparedData") -> list[str]:
+    return [str(path) for path in data.gallery.paths(example.input_ids)]
 
 
 def _show(data: "PreparedData", examples: list["Example"], tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -80,6 +92,8 @@ def _show(data: "PreparedData", examples: list["Example"], tokenizer: "PreTraine
         console.print(
             f"{name_example(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold"
         )
+        for path in _picture_paths(example, data):
+            console.print(f"Picture: {printable(path)}")
         shown = Text()
         for text, supervised in decode_spans(example, tokenizer):
             shown.append(

@@ -39,6 +39,7 @@ def _find_unsupported(settings: Settings, strategy: str) -> Iterator[InputError]
     if engine == "fsdp1":
         extras = {
             "use_dora": adapter.use_dora,
+            "train_vision": adapter.train_vision,
             "lora_modules_to_save": adapter.lora_modules_to_save,
             "freeze_embeddings": settings.model.freeze_embeddings,
             "offload": settings.parallel.offload,

@@ -26,6 +26,9 @@ _RUN_FLAGS = {
     "chat_template",
     "max_length",
     "packing",
+    "max_image_pixels",
+    "fetch_images",
+    "image_cache_gib",
 }
 
 
@@ -98,10 +101,23 @@ class DataSettings:
     )
     bad_rows: Literal["error", "drop"] = flag("error", "Refuse a bad row, or drop and list it.")
     packing: bool = flag(False, "Count the batch size in rows of max_length tokens instead of examples.")
+    max_image_pixels: int | None = flag(
+        None, "Scale larger pictures down to this many pixels. Default: the processor's limit."
+    )
+    fetch_images: bool = flag(
+        False, "Download the pictures that rows name by a web address.", may_change=True
+    )
+    image_cache_gib: float = flag(
+        8.0,
+        "Room in cache_dir for a frozen tower's outputs, so that it sees each picture once.",
+        may_change=True,
+    )
 
     def __post_init__(self) -> None:
         require_at_least(self, 2, "max_length")
         require_fraction(self, "eval_fraction")
+        require_at_least(self, 1024, "max_image_pixels")
+        require_at_least(self, 0, "image_cache_gib")
         specs = parse_sources(self.dataset, "dataset")
         if self.eval_dataset is not None:
             if self.eval_fraction:

@@ -74,6 +74,7 @@ class AdapterSettings:
         "Modules that are trained whole beside LoRA, such as embed_tokens,lm_head.",
         aliases=("modules_to_save",),
     )
+    train_vision: bool = flag(False, "Also adapt the vision tower and its projector.")
     init_adapter: str | None = flag(None, "Start a new run from this adapter, with its LoRA settings.")
 
     def __post_init__(self) -> None:

@@ -4,6 +4,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.data.cache.store import IGNORE_LABEL, Example
+from qlora_dist.data.pictures.keys import readable
 from qlora_dist.data.preference_summary import preference_line
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.runtime.logs import printable
@@ -49,7 +50,7 @@ def decode_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list
         start, end = end, end + len(list(group))
         # Decoded alone, a span would lose its leading space with SentencePiece.
         context, text = (
-            tokenizer.decode(ids[max(start - 1, 0) : stop], clean_up_tokenization_spaces=False)
+            readable(tokenizer, ids[max(start - 1, 0) : stop], clean_up_tokenization_spaces=False)
             for stop in (start, end)
         )
         spans.append((printable(text[len(context) :]), supervised))
@@ -77,6 +78,9 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         "bad": summary["bad_rows"],
     }
     lines += [preference_line(summary["preferences"])] if "preferences" in summary else []
+    if pictures := summary.get("pictures"):
+        span = " to ".join(f"{it:,}" for it in sorted({pictures["fewest_tokens"], pictures["most_tokens"]}))
+        lines.append(f"Pictures: {pictures['distinct']:,} distinct, of {span} tokens each")
     lines += [
         f"Training: {_size(summary)}; {summary['duplicates']:,} duplicates",
         f"Held out: {_size(held_out)}; {held_out['in_train']:,} also in training"

@@ -6,8 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from qlora_dist.config.data import DataSettings, parse_sources
+from qlora_dist.data.cache.entries import IN_MEMORY_FOLDER
+from qlora_dist.data.pictures.album import Album
 from qlora_dist.data.read.files import place, read_rows
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source, find_source
@@ -33,6 +36,24 @@ class FilePlan:
     label_is_class: bool  # see `is_class_label`
     ignore_columns: tuple[str, ...]
     preferences: Preferences | None = None
+
+    @property
+    def text_columns(self) -> list[str]:
+        return text_columns(self.shape, self.preferences)
+
+
+def text_columns(shape: Shape, preferences: Preferences | None) -> list[str]:
+    """Those that may hold a picture's place, the prompt's first. Plain text and token ids have none."""
+    if shape.kind in ("plain text", "token ids"):
+        return []
+    answers = (shape.answer, preferences.rejected if preferences else None)
+    extra = ["input"] if shape.kind == "Alpaca" else []
+    return list(dict.fromkeys([shape.main, *extra, *filter(None, answers), "history"]))
+
+
+def picture_folder(data_file: Path) -> Path:
+    """Where a relative path starts. Rows that were given in memory have no file of the user's to lie beside."""
+    return Path.cwd() if data_file.parent.parent.name == IN_MEMORY_FOLDER else data_file.parent.absolute()
 
 
 def read_options(
@@ -170,8 +191,16 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
         )
 
 
-def read_prompts(settings: DataSettings, hints: ColumnHints) -> Iterator[Prompt]:
-    """The rows of `--dataset`, with or without answers, each fit for `PromptFormat.encode_prompt`."""
+class ReadPrompt(NamedTuple):
+    prompt: Prompt
+    """Fit for `PromptFormat.encode_prompt`."""
+    row: dict[str, object]
+
+
+def read_prompts(
+    settings: DataSettings, hints: ColumnHints, album: Album | None = None
+) -> Iterator[ReadPrompt]:
+    """The rows of `--dataset`, with or without answers. Their pictures go into `album`."""
     sources: list[Source] = [find_source(spec) for spec in parse_sources(settings.dataset, "dataset")]
     for source in sources:
         for path, row in source.rows(read_options(settings, hints, needs_answer=False)):
@@ -185,10 +214,13 @@ def read_prompts(settings: DataSettings, hints: ColumnHints) -> Iterator[Prompt]
                     SHAPE_FIX,
                 )
             try:
-                refuse_media_columns(row.values, shape, hints)
+                marked = row.values
+                if album and (texts := text_columns(shape, pair)):
+                    marked = album.take(marked, texts, hints.ignored, picture_folder(path))
+                refuse_media_columns(marked, shape, hints)
             except BadRow as bad:
                 raise InputError(f"{place(path, row.number)}: {bad.cause}", bad.fix) from None
-            yield row.values
+            yield ReadPrompt(marked, row.values)
 
 
 def _shortened(columns: list[str]) -> list[str]:

@@ -13,14 +13,23 @@ from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, parse_sources
 from qlora_dist.data.cache.build import RECORD_FILE, Build
 from qlora_dist.data.cache.entries import cache_key, cache_root, file_digest, find_or_build
 from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.data.pictures.album import PictureRules, Processor
+from qlora_dist.data.pictures.files import Shelf
+from qlora_dist.data.pictures.gallery import Gallery
 from qlora_dist.data.read.sources import Source, find_own_held_out, find_source, report_left_out
 from qlora_dist.data.render.convert import Converter
 from qlora_dist.data.render.prompt_format import Formatter, PromptFormat
 from qlora_dist.data.render.serving import Specimen
 from qlora_dist.data.render.vocabulary import Vocabulary
 from qlora_dist.data.source_formats import Trained
-from qlora_dist.data.source_plan import SourcePlan, SourcePlanner, check_flags, trained_entries
-from qlora_dist.data.summary import summarise, warnings
+from qlora_dist.data.source_plan import (
+    SourcePlan,
+    SourcePlanner,
+    check_flags,
+    opens_with_pictures,
+    trained_entries,
+)
+from qlora_dist.data.summary import summarise, summarise_pictures, warnings
 from qlora_dist.errors import InputError
 
 if TYPE_CHECKING:
@@ -43,6 +52,11 @@ class PreparedData:
     specimens: list[Specimen]  # for the check of the saved tokenizer
     sources: list[SourcePlan]  # as the stores' `origins` count them
 
+    @property
+    def gallery(self) -> Gallery:
+        """Of the training and the held-out examples."""
+        return self.train.gallery
+
 
 def prepare_data(
     settings: DataSettings,
@@ -55,13 +69,18 @@ def prepare_data(
     objective: str = "sft",
     for_training: bool = True,
     trained: Sequence[Trained] = (),
+    processor: Processor | None = None,
 ) -> PreparedData:
-    """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources."""
+    """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources.
+
+    Without a `processor`, a picture is refused.
+    """
     refuse_beyond_context(settings.max_length, context_length)
     training, held_out = _find_sources(settings)
     report_left_out([*training, *held_out])
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
-    vocabulary = Vocabulary(tokenizer)
+    vocabulary = Vocabulary(tokenizer, processor.written_token if processor else None)
+    rules = picture_rules(processor, settings) if processor else None
     converters: dict[str, Converter] = {}  # shared among sources, since each one probes the chat template
 
     def make_converter(own: DataSettings) -> Converter:
@@ -72,11 +91,17 @@ def prepare_data(
             overlong=own.overlong,
             vocab_size=vocab_size,
             objective=objective,
+            picture_rules=rules,
         )
         return converters.setdefault(repr(own), converter)
 
     planner = SourcePlanner(settings, make_converter)
     training_plans = [planner.plan(source, trained) for source in training]
+    shows_pictures = bool(processor) and any(map(opens_with_pictures, training_plans))
+    if shows_pictures and (template := _template_for_pictures(processor, settings, tokenizer)):
+        logger.info("The tokenizer's chat template knows no pictures, so the processor's is used.")
+        planner = SourcePlanner(dataclasses.replace(settings, chat_template=template), make_converter)
+        training_plans = [planner.plan(source, trained) for source in training]
     entries = trained_entries(training_plans)
     held_out_plans = [planner.plan(source, entries) for source in held_out]
     plans = [*training_plans, *held_out_plans]
@@ -90,6 +115,7 @@ def prepare_data(
         held_out=held_out_plans,
         eval_fraction=settings.eval_fraction,
         show_progress=show_progress,
+        shows_pictures=shows_pictures,
     )
 
     def write(folder: Path) -> None:
@@ -97,19 +123,28 @@ def prepare_data(
         if changed := next((path for path, digest in digests.items() if file_digest(path) != digest), None):
             raise InputError(f"{changed} changed while it was being read.", "Start again once it is written.")
 
-    folder = find_or_build(cache_root(settings.cache_dir), _key(build, digests), write)
-    record = json.loads((folder / RECORD_FILE).read_text())
+    key = _key(build, digests)
+    while True:
+        folder = find_or_build(cache_root(settings.cache_dir), key, write)
+        record = json.loads((folder / RECORD_FILE).read_text())
+        # Only an entry can tell which pictures the rows name. If those have changed, it leads to another.
+        if (stamp := build.stamp_pictures(folder)) == record["picture_stamp"]:
+            break
+        key = cache_key([key, stamp])
     max_length = settings.max_length or max(
         part["longest"] for part in (record["train"], record["eval"]) if part
     )
     summary = summarise(record, training, held_out, [plan.files for plan in plans], max_length)
+    train = TokenStore(folder, "train")
+    if train.gallery:
+        summary["pictures"] = summarise_pictures(train.gallery)
     for warning in warnings(summary, for_training):
         logger.warning(warning)
     formatter = plans[
         0
     ].converter.formatter  # a prompt that comes alone is formatted as the first source's are
     return PreparedData(
-        train=TokenStore(folder, "train"),
+        train=train,
         eval=TokenStore(folder, "eval") if record["eval"] else None,
         max_length=max_length,
         fingerprint=record["fingerprint"],
@@ -123,6 +158,19 @@ def prepare_data(
             stop_token_ids=formatter.stop_token_ids(),
         ),
     )
+
+
+def picture_rules(processor: Processor, settings: DataSettings) -> PictureRules:
+    return PictureRules(
+        processor, Shelf(cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images)
+    )
+
+
+def _template_for_pictures(
+    processor: Processor | None, settings: DataSettings, tokenizer: "PreTrainedTokenizerBase"
+) -> str | None:
+    is_needed = settings.chat_template is None and "image" not in str(tokenizer.chat_template)
+    return processor.own_template if processor and is_needed else None
 
 
 def refuse_beyond_context(max_length: int | None, context_length: int | None) -> None:
@@ -163,10 +211,12 @@ def _key(build: Build, digests: dict[Path, str]) -> str:
 
     converter = build.training[0].converter
     vocabulary = converter.formatter.vocabulary
+    rules = converter.picture_rules
     return cache_key(
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
             (converter.length_limit, converter.vocab_size, converter.objective, build.eval_fraction),
+            rules and (rules.processor.identity, rules.shelf.may_fetch),
         ]
     )

@@ -4,12 +4,15 @@ import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.data.cache.store import TokenStore
-from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.file_plan import FilePlan, picture_folder
+from qlora_dist.data.pictures.album import Album
+from qlora_dist.data.pictures.rows import without_embedded
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.data.read.files import place
 from qlora_dist.data.render.convert import Converter
@@ -18,6 +21,7 @@ from qlora_dist.data.render.token_rows import read_token_row
 from qlora_dist.data.render.vocabulary import MarkedText
 from qlora_dist.data.rows.ledger import Ledger
 from qlora_dist.data.rows.values import BadRow
+from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -41,10 +45,13 @@ def read_questions(
     """One for each row of `store`, in order. A conversation asks for its last answer, a pair for its chosen."""
     questions = []
     answerless = overlong = 0
-    for where, row, converter, plan in _rows_of(data, store):
-        own = plan.preferences.split(row)[0].row if plan.preferences else row
-        values = Ledger(own, converter.formatter.format.hints.ignored)
-        prompt, answer = _tokens(values, converter, plan)
+    for path, number, row, source in _rows_of(data, store):
+        converter, plan = source.converter, source.files[path]
+        ignored = converter.formatter.format.hints.ignored
+        album = converter.new_album(plan)
+        own = album.take(row, plan.text_columns, ignored, picture_folder(path)) if album else row
+        values = Ledger(plan.preferences.split(own)[0].row if plan.preferences else own, ignored)
+        prompt, answer = _tokens(values, converter, plan, album)
         if not (prompt and answer):
             answerless += 1
         elif len(prompt) >= (converter.length_limit or np.inf):
@@ -54,7 +61,9 @@ def read_questions(
             expected = continuation(tokenizer, prompt, answer[: min(stops, default=len(answer))])
             closing = converter.formatter.closing_of(values, plan.shape, plan.style)
             expected = expected.rstrip().removesuffix(closing).rstrip() if closing else expected
-            questions.append(Question(where, row, prompt, expected, len(answer), closing))
+            questions.append(
+                Question(place(path, number), without_embedded(row), prompt, expected, len(answer), closing)
+            )
     if overlong and not questions:
         raise InputError(
             f"No row can be scored: all {overlong:,} prompts fill the length limit.", "Raise --max_length."
@@ -85,17 +94,19 @@ def with_own_columns(row: Mapping[str, object], ours: Mapping[str, object]) -> d
 
 def _rows_of(
     data: PreparedData, store: TokenStore
-) -> Iterator[tuple[str, dict[str, object], Converter, FilePlan]]:
+) -> Iterator[tuple[Path, int | str, dict[str, object], SourcePlan]]:
     for number, source in enumerate(data.sources):
         wanted = set(store.origins["row"][(store.origins["source"] == number) & ~store.is_bad].tolist())
         rows = islice(source.source.rows(source.options), max(wanted) + 1) if wanted else ()
         for position, (path, row) in enumerate(rows):
             if position in wanted:
                 assert not isinstance(row.values, BadRow)
-                yield place(path, row.number), row.values, source.converter, source.files[path]
+                yield path, row.number, row.values, source
 
 
-def _tokens(values: Ledger, converter: Converter, plan: FilePlan) -> tuple[list[int], list[int]]:
+def _tokens(
+    values: Ledger, converter: Converter, plan: FilePlan, album: Album | None
+) -> tuple[list[int], list[int]]:
     """Of the prompt and of the last answer. Both are empty if the row has none."""
     formatter = converter.formatter
     if plan.shape.kind == "token ids":
@@ -110,5 +121,5 @@ def _tokens(values: Ledger, converter: Converter, plan: FilePlan) -> tuple[list[
     whole = MarkedText(
         prompt.text + answer, [(len(prompt.text), len(prompt.text + answer))], [len(prompt.text)]
     )
-    tokens = formatter.vocabulary.encode([whole])
-    return formatter.vocabulary.encode([prompt]).ids.tolist(), tokens.ids[tokens.mask].tolist()
+    tokens = formatter.encode([whole], album)
+    return formatter.encode([prompt], album).ids.tolist(), tokens.ids[tokens.mask].tolist()

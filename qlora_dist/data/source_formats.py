@@ -8,7 +8,8 @@ from typing import NotRequired, TypedDict
 
 from qlora_dist.config.data import DataSettings, parse_sources, with_line_breaks
 from qlora_dist.config.fields import as_names
-from qlora_dist.data.file_plan import read_prompts
+from qlora_dist.data.file_plan import ReadPrompt, read_prompts
+from qlora_dist.data.pictures.album import Album
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
 from qlora_dist.data.rows.shapes import detect_shape
 from qlora_dist.errors import InputError
@@ -68,8 +69,8 @@ def format_for(formats: list[PromptFormat], prompt: Prompt) -> PromptFormat:
 
 
 def read_formatted_prompts(
-    settings: DataSettings, formats: list[PromptFormat]
-) -> Iterator[tuple[PromptFormat, Prompt]]:
+    settings: DataSettings, formats: list[PromptFormat], album: Album | None = None
+) -> Iterator[tuple[PromptFormat, ReadPrompt]]:
     """Yields the rows of `--dataset`, each with the format that its source is given."""
     for spec in parse_sources(settings.dataset, "dataset"):
         place = {"path": spec.path, "name": spec.name, "split": spec.split, "limit": spec.limit}
@@ -79,15 +80,17 @@ def read_formatted_prompts(
             candidates = sorted(formats, key=lambda it: it.trained[0]["source"] != Path(spec.path).name)
         if spec.flags.keys() - {"encoding"}:
             candidates = [with_flags(it, spec.flags) for it in candidates]
-        chosen = next((it for it in candidates if len(formats) > 1 and _fits(it, alone)), candidates[0])
+        chosen = next(
+            (it for it in candidates if len(formats) > 1 and _fits(it, alone, album)), candidates[0]
+        )
         if "prompt_template" in spec.flags:
             chosen = dataclasses.replace(chosen, trained=[])  # or the trained style would win
-        yield from ((chosen, prompt) for prompt in read_prompts(alone, chosen.hints))
+        yield from ((chosen, prompt) for prompt in read_prompts(alone, chosen.hints, album))
 
 
-def _fits(candidate: PromptFormat, source: DataSettings) -> bool:
+def _fits(candidate: PromptFormat, source: DataSettings, album: Album | None) -> bool:
     with suppress(InputError, StopIteration):
-        return _is_like(candidate, next(read_prompts(source, candidate.hints)))
+        return _is_like(candidate, next(read_prompts(source, candidate.hints, album)).prompt)
     return False
 
 

@@ -5,20 +5,24 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.file_plan import FilePlan, check_flags_apply, plan_file, read_options
+from qlora_dist.data.pictures.rows import take_pictures
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source
 from qlora_dist.data.render.convert import Converter
 from qlora_dist.data.rows.preferences import PreferenceFlags
+from qlora_dist.data.rows.values import BadRow
 from qlora_dist.data.source_formats import Trained, likeliest_first
 from qlora_dist.errors import InputError, UnfitFlag
 
 logger = logging.getLogger(__name__)
 
+_ROWS_LOOKED_AT = 64
 # These describe one file, and say nothing about another with the same columns.
 _OF_ONE_FILE = {"encoding", "bad_rows"}
 
@@ -75,6 +79,22 @@ class SourcePlanner:
         return SourcePlan(
             source=source, flags=flags, settings=settings, options=options, converter=converter, files=files
         )
+
+
+def opens_with_pictures(plan: SourcePlan) -> bool:
+    """Whether any of the source's first rows names a picture. None is opened."""
+    named: list[object] = []
+
+    def note(reference: object) -> str:
+        named.append(reference)
+        return ""
+
+    ignored = plan.converter.formatter.format.hints.ignored
+    for path, row in islice(plan.source.rows(plan.options), _ROWS_LOOKED_AT):
+        if (texts := plan.files[path].text_columns) and not isinstance(row.values, BadRow):
+            with suppress(BadRow):
+                take_pictures(row.values, texts, ignored, note)
+    return bool(named)
 
 
 def trained_entries(training: list[SourcePlan]) -> list[Trained]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.pictures.gallery import Gallery
 from qlora_dist.data.preference_summary import preference_warnings
 from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
@@ -59,6 +60,11 @@ def summarise_part(index: np.ndarray) -> dict[str, Any]:
             for low, count in zip(range(shortest, longest + 1, width), bins, strict=True)
         ],
     }
+
+
+def summarise_pictures(gallery: Gallery) -> dict[str, int]:
+    tokens = gallery.table["tokens"]
+    return {"distinct": len(gallery), "fewest_tokens": int(tokens.min()), "most_tokens": int(tokens.max())}
 
 
 def summarise(

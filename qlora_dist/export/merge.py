@@ -30,6 +30,7 @@ from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.skeleton import base_name, build_skeleton
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.towers import towers_of
+from qlora_dist.model.vision.processor import open_processor
 from qlora_dist.model.weights.companions import copy_companions
 from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.load import Storage
@@ -113,6 +114,7 @@ def run_merge(settings: MergeSettings) -> MergeResult:
                 config.tie_word_embeddings = False
         save_configs(folder, merged, source, prompts.stop_token_ids)
         save_tokenizer(folder, tokenizer, prompts.chat_template)
+        _save_scaled_processor(folder, adapter, source)
         copy_companions(folder, source, tokenizer, prompts.chat_template)
         if adapter.record:
             # It has the run's prompt format, for `evaluate` and `generate`.
@@ -136,6 +138,14 @@ def run_merge(settings: MergeSettings) -> MergeResult:
         logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
     _log_result(target, result)
     return result
+
+
+def _save_scaled_processor(folder: Path, adapter: SavedAdapter, source: ModelSource) -> None:
+    """A server must scale pictures as the run did."""
+    pixels = adapter.record.settings.get("max_image_pixels") if adapter.record else None
+    if pixels and (processor := open_processor(source, source.tokenizer, pixels)):
+        for name, content in processor.files.items():
+            (folder / name).write_bytes(content)
 
 
 def find_staleness(merged: Path, adapter: Path) -> str | None:

@@ -23,6 +23,7 @@ from qlora_dist.inference.loading import load_engine, without_fsdp1
 from qlora_dist.inference.reference import score_first_model
 from qlora_dist.inference.subject import Subject
 from qlora_dist.model.source import open_model
+from qlora_dist.model.vision.processor import PictureProcessor, open_processor
 from qlora_dist.objectives.factory import make_objective
 from qlora_dist.objectives.reference import Reference
 from qlora_dist.planning.choose import Lengths
@@ -34,6 +35,7 @@ from qlora_dist.scoring.exam import Exam
 from qlora_dist.scoring.metrics import UserFunction
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.step.examine import sit_exam
+from qlora_dist.step.pictures.tower import Pictures
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ _TEMPLATE_FLAGS = (
     "instruction_template",
     "completion_only",
     "sample_by",
+    "max_image_pixels",
 )
 
 
@@ -107,7 +110,13 @@ def run_evaluation(
     model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
     designer = ModelDesigner(open_model(model_settings), ranks, subject.adapter)
     blueprint = designer.draw()
-    data, store = _examples(subject, blueprint.vocab_size, settings.data, settings.objective.objective, ranks)
+    with ranks.node_leader_first():
+        processor = open_processor(subject.source, subject.tokenizer(), settings.data.max_image_pixels)
+    data, store = _examples(
+        subject, blueprint.vocab_size, settings.data, settings.objective.objective, processor, ranks
+    )
+    blueprint = designer.with_pictures(blueprint, data.gallery)
+    pictures = Pictures(data.gallery, processor) if processor and data.gallery else None
     step = plan_step(settings, blueprint, Lengths.of([store]), ranks)
     tokenizer = subject.tokenizer()
     exam = decoding = marks = None
@@ -117,8 +126,10 @@ def run_evaluation(
     reference = Reference()
     objective = make_objective(settings, reference, subject.source.context_length)
     if settings.objective.needs_reference:
-        score_first_model(subject, settings, model_settings.dtype, objective, reference, store, ranks)
-    engine = load_engine(designer, blueprint, step, objective)
+        score_first_model(
+            subject, settings, model_settings.dtype, objective, reference, store, pictures, ranks
+        )
+    engine = load_engine(designer, blueprint, step, objective, pictures)
     with ranks.watchdog.expecting_progress():
         with tqdm(desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_bars()) as bar:
             figures = engine.evaluate(store, bar.update)
@@ -168,13 +179,18 @@ def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Pa
 
 
 def _examples(
-    subject: Subject, vocab_size: int, settings: DataSettings, objective: str, ranks: Ranks
+    subject: Subject,
+    vocab_size: int,
+    settings: DataSettings,
+    objective: str,
+    processor: PictureProcessor | None,
+    ranks: Ranks,
 ) -> tuple[PreparedData, TokenStore]:
     """The held-out rows if there are any, unless --dataset names the very split that it means."""
     today = ranks.broadcast(datetime.date.today())
     date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
     with ranks.node_leader_first():
-        data = _prepare(subject, vocab_size, settings, objective, date)
+        data = _prepare(subject, vocab_size, settings, objective, processor, date)
     if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
     is_asked = settings.eval_dataset is not None or settings.eval_fraction
@@ -194,7 +210,12 @@ def _trained_sources(subject: Subject, settings: DataSettings) -> list[Trained]:
 
 
 def _prepare(
-    subject: Subject, vocab_size: int, settings: DataSettings, objective: str, date: datetime.date
+    subject: Subject,
+    vocab_size: int,
+    settings: DataSettings,
+    objective: str,
+    processor: PictureProcessor | None,
+    date: datetime.date,
 ) -> PreparedData:
     try:
         return prepare_data(
@@ -206,6 +227,7 @@ def _prepare(
             show_progress=shows_bars(),
             objective=objective,
             for_training=False,
+            processor=processor,
             trained=_trained_sources(subject, settings),
         )
     except UnfitFlag as error:
@@ -217,4 +239,4 @@ def _prepare(
         logger.warning(f"The run's --{name} doesn't apply to this data, and is left out.")
     dropped = [name, "instruction_template"] if name == "response_template" else [name]
     unset = {flag: getattr(DataSettings, flag) for flag in dropped}
-    return _prepare(subject, vocab_size, dataclasses.replace(settings, **unset), objective, date)
+    return _prepare(subject, vocab_size, dataclasses.replace(settings, **unset), objective, processor, date)

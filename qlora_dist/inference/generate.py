@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
@@ -13,14 +15,21 @@ from qlora_dist.config.data import DataSettings
 from qlora_dist.config.fields import as_names
 from qlora_dist.config.parsing.parser import settings_from_keywords
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.file_plan import ReadPrompt
+from qlora_dist.data.pictures.album import Album
+from qlora_dist.data.pictures.keys import readable
+from qlora_dist.data.pictures.rows import without_embedded
+from qlora_dist.data.prepare import picture_rules
 from qlora_dist.data.questions import with_own_columns
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
+from qlora_dist.data.rows.names import media_refusal
 from qlora_dist.data.rows.values import BadRow
 from qlora_dist.data.source_formats import format_for, read_formatted_prompts, source_formats
 from qlora_dist.errors import InputError
 from qlora_dist.inference.loading import load_engine, without_fsdp1
 from qlora_dist.inference.subject import Subject, open_subject
 from qlora_dist.model.source import open_model
+from qlora_dist.model.vision.processor import open_processor
 from qlora_dist.objectives.sft import SupervisedFineTuning
 from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.step_plan import plan_step
@@ -29,6 +38,7 @@ from qlora_dist.step.decode import Sampler, likeliest
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.step.engine import derive_seed
 from qlora_dist.step.examine import answer_text
+from qlora_dist.step.pictures.tower import Pictures
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +78,16 @@ def run_generation(
         blueprint = designer.draw()
         tokenizer = subject.tokenizer()
         formats = _prompt_formats(subject, tokenizer, asked)
-        prompts, rows = _encoded_prompts(asked, formats, tokenizer, subject.source.context_length)
+        pixels = asked.max_image_pixels or (
+            subject.record.settings.get("max_image_pixels") if subject.record else None
+        )
+        with ranks.node_leader_first():
+            processor = open_processor(subject.source, tokenizer, pixels)
+            reading = DataSettings(dataset="-", fetch_images=asked.fetch_images)
+            album = Album(picture_rules(processor, reading)) if processor else None
+            prompts, rows = _encoded_prompts(asked, formats, tokenizer, subject.source.context_length, album)
+        pictures = Pictures(album.pictures, processor) if processor and album and album.pictures else None
+        blueprint = designer.with_pictures(blueprint, pictures.gallery if pictures else {})
         if len(set(ranks.gather(hash(tuple(map(tuple, prompts)))))) > 1:
             raise InputError("The ranks see different prompts.", "Give every node the same files.")
         longest = max(map(len, prompts))
@@ -81,7 +100,7 @@ def run_generation(
             decoding.limit, rows=min(decoding.limit.rows, wanted.batch_size or sys.maxsize)
         )
         decoding = dataclasses.replace(decoding, limit=limit)
-        engine = load_engine(designer, blueprint, step, SupervisedFineTuning())
+        engine = load_engine(designer, blueprint, step, SupervisedFineTuning(), pictures)
 
         together = min(_ANSWERED_TOGETHER, 4 * limit.rows) * ranks.world_size
         cut_off = 0
@@ -97,7 +116,7 @@ def run_generation(
                 stopped = answer[-1] in decoding.stops
                 cut_off += not stopped
                 text = answer_text(tokenizer, prompts[number], answer, decoding.stops)
-                yield Answer(tokenizer.decode(prompts[number]), text, stopped, rows[number])
+                yield Answer(readable(tokenizer, prompts[number]), text, stopped, rows[number])
         engine.strategy.close()
     if cut_off:
         logger.warning(
@@ -137,18 +156,19 @@ def _encoded_prompts(
     formats: list[PromptFormat],
     tokenizer: PreTrainedTokenizerBase,
     context: int | None,
+    album: Album | None,
 ) -> tuple[list[list[int]], list[dict[str, object]]]:
     """With their rows. All of them before the weights load, so that a bad row costs nothing."""
     given: list[Prompt] = [it for it in (asked.prompt, asked.messages) if it is not None]
-    prompts = [(format_for(formats, it), it) for it in given]
+    prompts = [(format_for(formats, it), ReadPrompt(_with_marks(it, asked, album), {})) for it in given]
     if asked.dataset is not None:
         prompts += read_formatted_prompts(
-            DataSettings(dataset=asked.dataset, encoding=asked.encoding), formats
+            DataSettings(dataset=asked.dataset, encoding=asked.encoding), formats, album
         )
     encoded = []
-    for number, (prompt_format, prompt) in enumerate(prompts, start=1):
+    for number, (prompt_format, read) in enumerate(prompts, start=1):
         try:
-            ids = prompt_format.encode_prompt(tokenizer, prompt)
+            ids = prompt_format.encode_prompt(tokenizer, read.prompt, album)
         except BadRow as error:
             raise InputError(f"Prompt {number}: {error.cause}", error.fix) from None
         if not ids:
@@ -161,4 +181,14 @@ def _encoded_prompts(
         encoded.append(ids)
     if not encoded:
         raise InputError("--dataset has no rows.", "Check its path and split.")
-    return encoded, [prompt if isinstance(prompt, dict) else {} for _, prompt in prompts]
+    return encoded, [without_embedded(read.row) for _, read in prompts]
+
+
+def _with_marks(prompt: Prompt, asked: PromptSettings, album: Album | None) -> Prompt:
+    """--prompt or --messages, with a mark for each picture."""
+    if album is None and asked.image:
+        raise media_refusal("--image gives", "image", "Or leave it out.")
+    if album is None:
+        return prompt
+    row = {"prompt": prompt, **({"images": asked.image} if asked.image else {})}
+    return cast(Prompt, album.take(row, ["prompt"], (), Path.cwd())["prompt"])

@@ -13,6 +13,7 @@ from qlora_dist.runtime.memory import reuse_freed_memory
 from qlora_dist.step.build import build_model, confirm_layout
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.step.engine import StepEngine
+from qlora_dist.step.pictures.tower import Pictures
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,11 @@ def without_fsdp1(settings: Settings) -> Settings:
 
 
 def load_engine(
-    designer: ModelDesigner, blueprint: Blueprint, step: StepPlan, objective: Objective
+    designer: ModelDesigner,
+    blueprint: Blueprint,
+    step: StepPlan,
+    objective: Objective,
+    pictures: Pictures | None = None,
 ) -> StepEngine:
     """`step` is by training's estimate, which leaves room to spare."""
     settings = designer.source.settings
@@ -35,7 +40,11 @@ def load_engine(
     form = "unquantised" if settings.quantization == "none" else f"as {settings.quantization}"
     logger.info(f"Loading {settings.base_model} {form}{adapted}, to compute in {settings.dtype}.")
     scorer = build_model(
-        blueprint, reader, strategy, recomputing=Recomputing(tile_tokens=step.setup.tile_tokens)
+        blueprint,
+        reader,
+        strategy,
+        recomputing=Recomputing(tile_tokens=step.setup.tile_tokens),
+        pictures=pictures,
     )
     strategy.start(scorer, None)
     confirm_layout(scorer, strategy)

@@ -18,6 +18,7 @@ from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.step_plan import plan_step
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.design import ModelDesigner
+from qlora_dist.step.pictures.tower import Pictures
 from qlora_dist.step.referee import score_reference
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ def score_first_model(
     objective: Objective,
     reference: Reference,
     store: TokenStore,
+    pictures: Pictures | None,
     ranks: Ranks,
 ) -> None:
     """Load it, fill `reference`, and let it go again, so that only one model is ever held."""
@@ -40,7 +42,7 @@ def score_first_model(
         quantization = subject.record.settings["quantization"]
     own = first.model_settings(quantization, dtype, settings.model.fast_path, ranks.device)
     designer = ModelDesigner(open_model(own), ranks, first.adapter)
-    blueprint = designer.draw()
+    blueprint = designer.draw(gallery=store.gallery)
     if max(int(store[index].input_ids.max()) for index in range(len(store))) >= blueprint.vocab_size:
         raise InputError(
             "The data has tokens that the run added, which the model that it started from can't score.",
@@ -48,7 +50,7 @@ def score_first_model(
         )
     logger.info("Scoring the reference first.")
     engine = load_engine(
-        designer, blueprint, plan_step(settings, blueprint, Lengths.of([store]), ranks), objective
+        designer, blueprint, plan_step(settings, blueprint, Lengths.of([store]), ranks), objective, pictures
     )
     with ranks.watchdog.expecting_progress():
         score_reference(engine, reference, [(store, range(len(store)))], lambda: None, lambda: None)

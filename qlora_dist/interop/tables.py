@@ -1,7 +1,9 @@
 """Rows in memory become a file in the cache, named by its content. Every rank and a resumed run then read that."""
 
+import base64
 import datetime
 import decimal
+import io
 import json
 import os
 import tempfile
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from qlora_dist.config.data import SOURCE_FLAGS, SOURCE_KEYS
-from qlora_dist.data.cache.entries import cache_root, file_digest
+from qlora_dist.data.cache.entries import IN_MEMORY_FOLDER, cache_root, file_digest
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.files import replace_durably
 
@@ -46,7 +48,7 @@ def _is_source(entry: object) -> bool:
 
 def _save(splits: Mapping[str, object], flag: str, cache_dir: str | None) -> str:
     """Returns the file or, of named splits, their folder."""
-    root = cache_root(cache_dir).absolute() / "in-memory"
+    root = cache_root(cache_dir).absolute() / IN_MEMORY_FOLDER
     try:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root) as draft:
@@ -119,7 +121,7 @@ def _write_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
                 odd = [name for name, it in row.items() if not isinstance(it, str | int | float | None)]
                 raise InputError(
                     f"Row {number} of {flag} can't be saved: {error}, in one of the columns {odd}.",
-                    "Drop that column, or keep it to text, numbers, lists and dicts.",
+                    "Drop that column, or keep it to text, numbers, pictures, lists and dicts.",
                 ) from None
     return path
 
@@ -127,6 +129,20 @@ def _write_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
 def _plain(value: object) -> object:
     if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
         return str(value)
+    if hasattr(value, "getexif"):  # A PIL image. PNG loses nothing, and keeps its EXIF rotation.
+        value = _as_png(value)
+    if isinstance(value, bytes):
+        return f"data:image/unknown;base64,{base64.b64encode(value).decode()}"
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _as_png(picture: Any) -> bytes:
+    buffer = io.BytesIO()
+    stored = picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr", "HSV", "LAB") else picture
+    try:
+        stored.save(buffer, "PNG", exif=picture.getexif(), compress_level=1)
+    except OSError as error:
+        raise ValueError(f"its picture is broken ({error})") from None
+    return buffer.getvalue()

@@ -17,6 +17,7 @@ from qlora_dist.model.quantization.quantize import find_linear_layers
 from qlora_dist.model.quantization.training import as_trained
 from qlora_dist.model.skeleton import ADAPTER_NAME, find_blocks
 from qlora_dist.model.source import ModelSource
+from qlora_dist.model.vision.tower import TowerPlan, lend_towers, take_towers_back
 from qlora_dist.model.weights.load import Storage
 from qlora_dist.ops.kernels import Kernel, Kernels
 
@@ -38,6 +39,8 @@ class Blueprint:
     """Of trainable tensors that start from a saved adapter."""
     frozen_values: Mapping[str, Tensor] = field(default_factory=dict)
     """Tensors of the base that a saved adapter holds too, such as an embedding that has grown."""
+    tower: TowerPlan | None = None
+    """None unless there are pictures to show."""
 
     @property
     def fast(self) -> bool:
@@ -76,6 +79,7 @@ def draw_blueprint(
     seed: int = 0,
     loadable: bool = True,
     one_type: bool = False,
+    adapted_tower: TowerPlan | None = None,
 ) -> Blueprint:
     """Without `lora_config` every weight is trainable. One that isn't `loadable` takes no memory at all.
 
@@ -85,7 +89,11 @@ def draw_blueprint(
     settings = source.settings
     model = copy.deepcopy(bare)
     if lora_config is not None:
+        if adapted_tower:
+            lend_towers(adapted_tower, model)
         model = add_adapters(model, lora_config, seed, real=loadable)
+        if adapted_tower:
+            take_towers_back(adapted_tower, model)
         folder = Path(settings.base_model).expanduser()
         lora_config.base_model_name_or_path = (
             str(folder.resolve()) if folder.is_dir() else settings.base_model
@@ -106,6 +114,7 @@ def draw_blueprint(
         source.config.dtype or source.config.get_text_config().dtype,
         settings.compile,
         settings.quantized_training,
+        tower=adapted_tower,
     )
     if settings.quantized_training != "none" and (settings.dtype == "float16" or not blueprint.block_layers):
         raise InputError(

@@ -36,7 +36,8 @@ class PairPreference(Objective):
         pairs: list[Group] = []
         for own in zip(indices[::2], indices[1::2], strict=True):
             chosen, rejected = (store[index] for index in own)
-            scored = Example(chosen.input_ids, chosen.input_ids) if self._learns_prompts else chosen
+            ids = chosen.input_ids
+            scored = Example(ids, np.where(ids < 0, IGNORE_LABEL, ids)) if self._learns_prompts else chosen
             pairs.append(Pair(own, (scored, rejected), (chosen, rejected)))
         return pairs
 

@@ -53,6 +53,8 @@ class FullyShard(Replicate):
 
     def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
         layout = self.layout
+        if role == "tower adapters":
+            return  # The root takes them.
         if not layout.shard_adapters:
             self._whole_adapters |= adapters
             self._move_to_device(adapters)

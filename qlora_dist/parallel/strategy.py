@@ -14,7 +14,7 @@ from qlora_dist.parallel.sequence import RowSharers
 from qlora_dist.parallel.waits import Waits
 from qlora_dist.runtime.ranks import Ranks
 
-Role = Literal["embedding", "head", "block", "root"]
+Role = Literal["embedding", "head", "block", "tower adapters", "root"]
 TensorState = dict[str, Tensor]
 """An optimizer's state for one tensor, whole: `exp_avg`, `step` and so on."""
 

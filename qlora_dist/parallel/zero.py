@@ -209,7 +209,7 @@ class Zero3(Zero):
 
     def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: Role) -> None:
         whole: list[Any] = [tensor for tensor in unit.parameters() if not hasattr(tensor, "ds_id")]
-        if role == "block":
+        if role in ("block", "tower adapters"):
             # One gather for the unit, whichever of its experts a rank's tokens happen to use.
             self._deepspeed.utils.set_z3_leaf_module(unit, True)
             unit.register_forward_pre_hook(_needing_gradient)

@@ -67,6 +67,8 @@ class Work:
     assumption: str | None = None
     more_passes: float = 0.0
     """Forward passes with no backward one: the reference's, and that for KTO's baseline."""
+    picture_tokens: float = 0.0
+    """Those that the tower computes."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,14 @@ def count_operations(sizes: ModelSizes, work: Work, recomputed_blocks: int = 0) 
     forward = 2 * sizes.active_block_weights * work.tokens
     attention = 2 * blocks * sizes.width * work.length * work.tokens
     head = 2 * sizes.vocabulary * sizes.width * work.supervised
-    return (passes + recomputed) * forward + (3 + work.more_passes + recomputed) * attention + passes * head
+    # An adapted tower is recomputed, so it takes three passes.
+    tower = sizes.tower.operations_per_token * work.picture_tokens * (3 if sizes.tower.is_adapted else 1)
+    return (
+        tower
+        + (passes + recomputed) * forward
+        + (3 + work.more_passes + recomputed) * attention
+        + passes * head
+    )
 
 
 def estimate_duration(sizes: ModelSizes, choices: Choices, work: Work, rate: Rate, ranks: int) -> Duration:

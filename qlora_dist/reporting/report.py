@@ -27,6 +27,7 @@ class Exchange:
     expected: ShownAnswer
     before: ShownAnswer | None
     after: ShownAnswer | None
+    thumbnails: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ class ChangedRow:
     before: str
     after: str
     scores: tuple[float, float]
+    thumbnails: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Scores:
         notes: list[str],
         settings: EvaluationSettings,
         decode: Callable[[list[int]], str],
+        thumbnails: Callable[[list[int]], list[str]] = lambda _: [],
     ) -> "Scores":
         name = (
             settings.deciding_figure if settings.deciding_figure in after.scores else next(iter(after.scores))
@@ -83,7 +85,15 @@ class Scores:
                 after.answers[number],
             )
             prompt, expected, early, late = (_shortened(text, _CHARACTERS_SHOWN) for text in texts)
-            return ChangedRow(printable(question.place), prompt, expected, early, late, scores[number])
+            return ChangedRow(
+                printable(question.place),
+                prompt,
+                expected,
+                early,
+                late,
+                scores[number],
+                thumbnails(question.prompt),
+            )
 
         changed = sorted(
             (number for number, gain in enumerate(gains) if gain), key=lambda it: -abs(gains[it])

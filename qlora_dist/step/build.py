@@ -33,6 +33,8 @@ from qlora_dist.parallel.vocabulary import ShardedTable
 from qlora_dist.planning.memory.estimate import Recomputing
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes, return_freed_memory
+from qlora_dist.step.pictures.sight import Sight
+from qlora_dist.step.pictures.tower import Pictures, Tower
 from qlora_dist.step.scorer import Scorer
 
 logger = logging.getLogger(__name__)
@@ -62,7 +64,9 @@ class ModelBuilder:
             blueprint.model, blueprint.storage.quantized, few_at_a_time=Kernel.EXPERTS in blueprint.kernels
         )
         roles: list[Role] = ["embedding", "head"]
+        adapted = blueprint.tower.paths if blueprint.tower and blueprint.tower.is_adapted else []
         self.units: list[tuple[nn.Module, Role]] = [
+            *((self._model.get_submodule(path), "tower adapters") for path in adapted),
             *zip(untied_embeddings(self._model), roles, strict=False),
             *((block, "block") for block in find_blocks(self._model)),
             (self.scorer, "root"),
@@ -104,6 +108,7 @@ def build_model(
     recomputing: Recomputing = Recomputing(),  # noqa: B008
     between_units: Callable[[], object] = lambda: None,
     kept: KeptBase | None = None,
+    pictures: Pictures | None = None,
 ) -> Scorer:
     """The run's model, loaded and sharded. Its strategy has yet to be started."""
     builder = ModelBuilder(blueprint, reader, strategy, kept)
@@ -126,7 +131,15 @@ def build_model(
         # For each unit: building the skeleton left holes in the heap, where freed tensors would stay resident.
         return_freed_memory()
         builder.load(unit, role)
-    if left_out := towers_of(blueprint.bare).elements_left_out:
+    if plan := blueprint.tower:
+        assert pictures
+        between_units()
+        tower = Tower(plan, pictures, reader.files, blueprint.storage.compute, strategy.ranks)
+        packs = Kernel.PACKING in blueprint.kernels
+        builder.scorer.sight = Sight(causal_lm(blueprint.model), tower, strategy.row_sharers, packs=packs)
+        state = "with adapters" if plan.is_adapted else "frozen"
+        logger.info(f"Each rank holds the vision tower's {plan.elements:,} weights, {state}.")
+    elif left_out := towers_of(blueprint.bare).elements_left_out:
         logger.info(f"Text needs only the decoder, so the towers' {left_out:,} weights are not loaded.")
     if quantized := builder.loader.quantized_elements:
         elements = builder.loader.elements

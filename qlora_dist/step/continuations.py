@@ -17,6 +17,7 @@ from qlora_dist.model.traits import rotary_switch_length
 from qlora_dist.ops.kernels import Kernels
 from qlora_dist.ops.key_cache import KeyCache
 from qlora_dist.ops.segments import to_device
+from qlora_dist.step.pictures.sight import Scene
 
 
 class TreeContinuations:
@@ -31,6 +32,7 @@ class TreeContinuations:
         self._cache = KeyCache(list(map(len, prompts)), common_prefix(self._prompts), room, device)
         self._unread = _cut_into_passes(self._prompts, pass_tokens)
         self.first_passes = len(self._unread)
+        self._read: Scene | None = None
 
     def next_pass(self, kernels: Kernels) -> tuple[dict[str, Tensor], Row, Tensor]:
         """The model's inputs, their row, and the positions that predict the next tokens."""
@@ -40,17 +42,23 @@ class TreeContinuations:
             segments, positions = lay_out(tree, self._device)
             places = [segments.positions(leaf) for leaf in tree.leaves]
             self._cache.begin_prompts(part.start, places)
+            self._read = Scene(self._prompts[part], places)
             ids = np.concatenate(tree.tokens)
             last = to_device(np.array([it[-1] for it in places]), self._device)
             row = Row(segments, last, kernels, self._cache)
         else:
             self._cache.begin_tokens()
+            self._read = None
             ids = np.array([tokens[-1] for tokens in self.rows])
             positions = np.array([len(tokens) - 1 for tokens in self.rows])
             last = to_device(np.arange(len(ids)), self._device)
             row = Row([len(tokens) for tokens in self.rows], last, kernels, self._cache)
         arrays = {"input_ids": ids, "position_ids": positions}
         return {name: to_device(array[None], self._device) for name, array in arrays.items()}, row, last
+
+    def scene(self) -> Scene:
+        """Of the pass that `next_pass` gave."""
+        return self._read or Scene(list(map(np.array, self.rows)), list(np.arange(len(self.rows))[:, None]))
 
     def try_to_keep(self, rows: Sequence[int]) -> bool:
         """Drop the other rows, if that is worth copying the cache."""
@@ -102,6 +110,14 @@ class PaddedContinuations:
             tensors["attention_mask"] = (positions >= 0).long()
         inputs = {name: to_device(tensor, device) for name, tensor in tensors.items()}
         return {**inputs, **self._cache, "use_cache": self._use_cache}
+
+    def scene(self, columns: int) -> Scene:
+        """Of a pass over the rows' last `columns`."""
+        ends = range(columns, columns * len(self.rows) + 1, columns)
+        places = [
+            np.arange(end - min(columns, len(row)), end) for row, end in zip(self.rows, ends, strict=True)
+        ]
+        return Scene(list(map(np.array, self.rows)), places)
 
     def remember(self, output: ModelOutput) -> None:
         """Keep the cache that a forward pass returned, under the name that this model and release give it."""

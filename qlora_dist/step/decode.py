@@ -1,6 +1,6 @@
 """The one loop that answers prompts, a token at a time. Each rank takes its share of them, under any strategy."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,7 @@ from tqdm import tqdm
 from transformers import TopPLogitsWarper
 
 from qlora_dist.data.batch.prefix_tree import common_prefix
+from qlora_dist.data.pictures.keys import keys_in
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.planning.answers import AnswerLimit
 from qlora_dist.runtime.logs import shows_bars
@@ -65,8 +66,12 @@ def decode(
     most_tokens: int,
     choose: ChooseTokens = likeliest,
     pause: Callable[[], object] = lambda: None,
+    expect: Callable[[Iterable[int]], object] = lambda _: None,
 ) -> list[list[int]]:
-    """All ranks call this, and get all answers, each with its stop token if it reached one."""
+    """All ranks call this, and get all answers, each with its stop token if it reached one.
+
+    `expect` is told which pictures this rank will need.
+    """
     ranks = strategy.ranks
 
     def any_rank_works(this_one: bool) -> bool:
@@ -81,6 +86,7 @@ def decode(
         return list(prompts[number]) if decoding.method == "tree" else [len(prompts[number])]
 
     own = sorted(range(len(prompts)), key=likeness)[ranks.rank :: ranks.world_size]
+    expect(key for number in own for key in keys_in(prompts[number]))
     answers: dict[int, list[int]] = {}
     with tqdm(desc="Answering", total=len(own), leave=False, delay=2, disable=not shows_bars()) as bar:
         for numbers, room in _batches(prompts, own, decoding, most_tokens):

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -17,24 +17,28 @@ from qlora_dist.checkpoint.saved_adapter import SavedAdapter
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.data.pictures.gallery import Picture
 from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import add_adapters, find_unloadable, lora_config, with_trained_tokens
 from qlora_dist.model.blueprint import Blueprint, draw_blueprint
 from qlora_dist.model.shrunken import blocks_with_every_part
 from qlora_dist.model.skeleton import base_name, build_skeleton, causal_lm, embedding_names
 from qlora_dist.model.source import ModelSource
+from qlora_dist.model.towers import towers_of
 from qlora_dist.model.traits import find_batching_obstacle
+from qlora_dist.model.vision.tower import TowerPlan, with_tower_targets
 from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.new_tokens import grown_config, untrained_tokens
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.model.weights.save import generation_config
-from qlora_dist.ops.kernels import Kernel
+from qlora_dist.ops.kernels import Kernel, Kernels
 from qlora_dist.planning.answers import plan_answers
 from qlora_dist.planning.step_plan import StepPlan
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.check.probe import choose_kernels, generation_obstacle
 from qlora_dist.step.check.small_copy import SmallCopy
 from qlora_dist.step.decode import Decoding, Method
+from qlora_dist.step.pictures.design import sized_for
 
 logger = logging.getLogger(__name__)
 
@@ -54,25 +58,40 @@ class ModelDesigner:
     skips_unloadable: bool = True
     """Whether layers get no adapter if plain peft couldn't load one there."""
 
-    def draw(self, untrained: Sequence[int] = (), *, loadable: bool = True) -> Blueprint:
-        """Check that the parts fit, and choose the kernels. `untrained` tokens get trained rows too."""
+    def draw(
+        self,
+        untrained: Sequence[int] = (),
+        *,
+        loadable: bool = True,
+        gallery: Mapping[int, Picture] | None = None,
+        kernels: Kernels | None = None,
+    ) -> Blueprint:
+        """Check that the parts fit and, unless they are known, choose the kernels.
+
+        `untrained` tokens get trained rows too. `gallery` has the pictures to show, once the data has been read.
+        """
         source = self.source
         config = as_saved = self.saved.model_config(source, self._published) if self.saved else source.config
         if source.settings.named_tokens:
             config = grown_config(config, max(config.get_text_config().vocab_size, source.vocab_size))
         bare = self._skeleton(config)
         adapters = self._lora_config(untrained, bare) if self.saved or self.trained else None
+        tower = self._draw_tower(bare, gallery) if gallery else None
+        adapted_tower = tower if tower and tower.is_adapted else None
+        if adapted_tower and adapters:
+            adapters = self._with_tower_targets(adapters, adapted_tower)
         hides_adapters = self.strategy.hides_adapters
         if hides_adapters and adapters and (adapters.target_parameters or adapters.trainable_token_indices):
             raise InputError(
                 "fsdp1 can't train adapters on fused experts, nor single rows of the embedding.",
                 "Use --strategy fsdp; or --lora_targets attention and --train_tokens none, which trains less.",
             )
-        values = self.saved.tensors_for(self.saved.attach(self._skeleton(as_saved))) if self.saved else {}
+        values = self._saved_values(as_saved, with_towers=bool(adapted_tower))
         # A model that is only planned for has no device to try yet.
         small = self._small_copy(untrained, source.settings.quantization if loadable else "none")
         dtype = getattr(torch, source.settings.dtype) if loadable else torch.float32
-        kernels = choose_kernels(small, self.ranks, dtype, bare, hides_adapters=hides_adapters)
+        if kernels is None:
+            kernels = choose_kernels(small, self.ranks, dtype, bare, hides_adapters=hides_adapters)
         blueprint = draw_blueprint(
             source,
             bare,
@@ -81,10 +100,49 @@ class ModelDesigner:
             seed=self.seed,
             loadable=loadable,
             one_type=hides_adapters,
+            adapted_tower=adapted_tower,
         )
+        blueprint = dataclasses.replace(blueprint, tower=tower)
         if not (self.saved or self.trained):
             blueprint.model.requires_grad_(False)
         return self._with_values(blueprint, values)
+
+    def with_pictures(
+        self, blueprint: Blueprint, gallery: Mapping[int, Picture], *, loadable: bool = True
+    ) -> Blueprint:
+        """Draw it again with its tower, if there are pictures."""
+        if gallery:
+            return self.draw(loadable=loadable, gallery=gallery, kernels=blueprint.kernels)
+        if self.trained and self.trained.train_vision:
+            raise InputError(
+                "--train_vision adapts the vision tower, and the data shows it no picture.",
+                "Remove the flag, or check with `qlora-dist inspect` that the pictures are read.",
+            )
+        return blueprint
+
+    def _draw_tower(self, bare: PreTrainedModel, gallery: Mapping[int, Picture]) -> TowerPlan:
+        is_asked = bool(self.trained and self.trained.train_vision)
+        tower = TowerPlan.of(self.source, getattr(torch, self.source.settings.dtype))
+        is_adapted = is_asked if self.trained else bool(self.saved and self.saved.changes_towers(bare))
+        if is_asked and self.saved and not any(map(towers_of(bare).hold, self.saved.named_for(bare))):
+            raise InputError(
+                f"{self.saved.folder} has no adapters in the tower, and a run takes its layers from --init_adapter.",
+                "Remove --train_vision; or merge that adapter, and give the result as --base_model.",
+            )
+        return sized_for(dataclasses.replace(tower, is_adapted=is_adapted), gallery)
+
+    def _with_tower_targets(self, adapters: LoraConfig, tower: TowerPlan) -> LoraConfig:
+        if not self.saved:
+            return with_tower_targets(adapters, tower)
+        own = self.saved.lora_config(tower.bare, with_towers=True)
+        targets = ("target_modules", "target_parameters", "exclude_modules", "modules_to_save")
+        return dataclasses.replace(adapters, **{name: getattr(own, name) for name in targets})
+
+    def _saved_values(self, config: PreTrainedConfig, *, with_towers: bool) -> dict[str, torch.Tensor]:
+        if not self.saved:
+            return {}
+        model = self.saved.attach(self._skeleton(config, with_towers=with_towers), with_towers=with_towers)
+        return self.saved.tensors_for(model, with_towers=with_towers)
 
     def choose_decoding(
         self, blueprint: Blueprint, step: StepPlan, stop_token_ids: Sequence[int], longest: int
@@ -143,6 +201,7 @@ class ModelDesigner:
             return []  # Loading says what is missing.
         sample = range(0, len(examples), max(1, len(examples) // _EXAMPLES_SEARCHED))
         used = set(np.unique(np.concatenate([examples[index].input_ids for index in sample])).tolist())
+        used = {token for token in used if token >= 0}
         used -= set(self.saved.trained_tokens if self.saved else ())
         tokenizer = self.source.tokenizer
         tokens = self.ranks.broadcast(untrained_tokens(reader, blueprint.bare, tokenizer, used))
@@ -190,10 +249,12 @@ class ModelDesigner:
         model = causal_lm(blueprint.model)
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         is_beyond_training = trainable != set(values) or any(isinstance(end, lora.LoraLayer) for end in ends)
-        if self.saved and self.trained and self.saved.changes_towers(blueprint.bare):
+        is_tower_frozen = self.trained and not self.trained.train_vision
+        if self.saved and is_tower_frozen and self.saved.changes_towers(blueprint.bare):
             raise InputError(
-                f"{self.saved.folder} also adapts a tower, which training on text doesn't load.",
-                "Merge it with `qlora-dist merge`, and give the result as --base_model.",
+                f"{self.saved.folder} also adapts a tower, which this run leaves as the base has it.",
+                "Merge it with `qlora-dist merge`, and give the result as --base_model; or, on pictures, add"
+                " --train_vision true.",
             )
         if self.saved and self.trained and is_beyond_training:
             raise InputError(
@@ -211,6 +272,8 @@ class ModelDesigner:
         """The base's skeleton, before any vocabulary has grown."""
         return self._skeleton(self.source.config)
 
-    def _skeleton(self, config: PreTrainedConfig) -> PreTrainedModel:
+    def _skeleton(self, config: PreTrainedConfig, *, with_towers: bool = False) -> PreTrainedModel:
         settings = self.source.settings
-        return build_skeleton(config, getattr(torch, settings.dtype), settings.trust_remote_code)
+        return build_skeleton(
+            config, getattr(torch, settings.dtype), settings.trust_remote_code, with_towers=with_towers
+        )

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qlora_dist.data.batch.split import MicroBatchLimit, split_update
 from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.data.pictures.keys import keys_in
 from qlora_dist.model.fast.dequantized import Kept, keep_dequantized
 from qlora_dist.objectives.base import Group, Objective
 from qlora_dist.parallel.strategy import Strategy
@@ -76,9 +77,15 @@ class StepEngine:
         )
 
     def accumulate(
-        self, store: TokenStore, indices: Sequence[int], step: int, loss_scale: float, pause: Pause
+        self,
+        store: TokenStore,
+        indices: Sequence[int],
+        step: int,
+        loss_scale: float,
+        pause: Pause,
+        upcoming: Sequence[int] = (),
     ) -> Totals:
-        """Leave the update's gradient with the strategy."""
+        """Leave the update's gradient with the strategy. `upcoming` are the next update's examples."""
         ranks = self.strategy.ranks
         groups = self._prepared(store, indices, step, pause)
         denominators = self.objective.denominators(groups)
@@ -88,6 +95,9 @@ class StepEngine:
         # Dropout then depends on nothing that came before, so a checkpoint needs no generator's state.
         torch.manual_seed(derive_seed(self.seed, step, ranks.rank))
         parts = [[groups[position] for position in part] for part in self._own_parts(groups)]
+        if self.scorer.sight:
+            later = self.objective.groups(store, upcoming)
+            self._expect_pictures([*itertools.chain(*parts), *self._own_groups(later)])
         total = torch.zeros(1 + len(self.objective.measured), dtype=torch.float32, device=ranks.device.torch)
         out_of_memory = False
         waits = self.strategy.waits
@@ -186,7 +196,7 @@ class StepEngine:
         self.scorer.eval()
         try:
             with self._adapters_unchanged():
-                answers = decode(self.strategy, prompts, decoding, most_tokens, choose, pause)
+                answers = decode(self.strategy, prompts, decoding, most_tokens, choose, pause, self._expect)
         except StopRequested:
             self.strategy.release()
             raise
@@ -216,10 +226,22 @@ class StepEngine:
         )
         return parts[ranks.rank // self._sharing]
 
+    def _own_groups(self, groups: Sequence[Group]) -> list[Group]:
+        return [groups[position] for part in self._own_parts(groups) for position in part] if groups else []
+
+    def _expect_pictures(self, groups: Sequence[Group]) -> None:
+        self._expect(key for group in groups for it in group.examples for key in keys_in(it.input_ids))
+
+    def _expect(self, keys: Iterable[int]) -> None:
+        if self.scorer.sight:
+            self.scorer.sight.tower.expect(keys)
+
     def _own_parts_of_many(self, groups: Sequence[Group]) -> Iterator[list[int]]:
         together = _EVALUATED_TOGETHER * self.strategy.ranks.world_size
         for start in range(0, len(groups), together):
-            for part in self._own_parts(groups[start : start + together]):
+            parts = self._own_parts(groups[start : start + together])
+            self._expect_pictures([groups[start + position] for part in parts for position in part])
+            for part in parts:
                 yield [start + position for position in part]
 
     def _forward(self, groups: Sequence[Group], noise_seeds: Sequence[int] = ()) -> Tensor:

@@ -1,9 +1,11 @@
 """The model as the rest of a run sees it: examples in, each supervised token's log-probability out."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from qlora_dist.ops.loss import HeadOptions
 from qlora_dist.ops.segments import to_device
 from qlora_dist.parallel.sequence import RowSharers
 from qlora_dist.step.continuations import Continuations, PaddedContinuations, TreeContinuations
+from qlora_dist.step.pictures.sight import Scene, Sight
 
 if TYPE_CHECKING:
     from qlora_dist.model.fast.compiling import CompiledBlocks
@@ -46,6 +49,10 @@ class MicroBatch:
         self.noise_alpha = noise_alpha
         self.noise_seeds = noise_seeds
 
+    @property
+    def sequences(self) -> list[np.ndarray]:
+        return [example.input_ids for example in self.examples]
+
 
 class Scorer(nn.Module):
     """The root module, which a strategy shards."""
@@ -56,6 +63,7 @@ class Scorer(nn.Module):
         self.can_share_prefixes = Kernel.PREFIX_TREE in blueprint.kernels
         self.compiled: CompiledBlocks | None = None
         self.stacks = Stacks()
+        self.sight: Sight | None = None
         self._kernels = blueprint.kernels
         self._packs = Kernel.PACKING in blueprint.kernels
         # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
@@ -80,24 +88,55 @@ class Scorer(nn.Module):
         sharers = self._sharers
         own_span = sharers.own_span if sharers else None
         row = pack_row(batch.examples, self._device, share=batch.share_prefixes, own_span=own_span)
-        inputs = {
-            "input_ids": self._own_part(row.input_ids),
-            "position_ids": self._own_part(row.position_ids),
-        }
         weighs_alike = batch.weighs_tokens_alike and row.repeats is None
-        with passing(Row(row.segments, row.needed, self._kernels, sharers=sharers)):
+        with self._running(
+            {"input_ids": row.input_ids, "position_ids": row.position_ids},
+            Row(row.segments, row.needed, self._kernels, sharers=sharers),
+            lambda: Scene(batch.sequences, list(map(row.segments.positions, row.leaves))),
+        ) as whole:
+            inputs = {name: self._own_columns(tensor) for name, tensor in whole.items()}
             log_probs = self._log_probs(inputs, row, batch.head_chunk_tokens, weighs_alike)
         if sharers and row.own is not None:
             log_probs = sharers.join(log_probs, row.own, row.pairs)
         return log_probs if row.repeats is None else log_probs.index_select(0, row.repeats)
 
+    @contextlib.contextmanager
+    def _running(
+        self, inputs: dict[str, Tensor], row: Row | None, scene: Callable[[], Scene]
+    ) -> Iterator[dict[str, Tensor]]:
+        """Gives the model's inputs. Inside, its layers know the row, and its decoder gets any pictures."""
+        if self.sight is None:
+            with passing(row):
+                yield inputs
+            return
+        with self.sight.showing(inputs, scene(), training=self.model.training) as shown:
+            if row:
+                row = dataclasses.replace(
+                    row, two_way=shown.two_way, two_way_needs_window=shown.two_way_needs_window
+                )
+            with passing(row):
+                yield shown.inputs
+
     def _own_part(self, row: Tensor) -> Tensor:
         return self._sharers.own_part(row) if self._sharers else row
 
+    def _own_columns(self, tensor: Tensor) -> Tensor:
+        """[1, tokens], perhaps for each of several axes."""
+        return self._own_part(tensor) if tensor.ndim == 2 else torch.stack(list(map(self._own_part, tensor)))
+
     def _score_padded(self, batch: MicroBatch) -> Tensor:
         rows = pad_rows(batch.examples, self._device)
-        inputs = {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}
-        return self._log_probs(inputs, rows, batch.head_chunk_tokens, batch.weighs_tokens_alike)
+        width = rows.input_ids.shape[1]
+
+        def scene() -> Scene:
+            return Scene(
+                batch.sequences, [row * width + np.arange(len(it)) for row, it in enumerate(batch.sequences)]
+            )
+
+        with self._running(
+            {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}, None, scene
+        ) as inputs:
+            return self._log_probs(inputs, rows, batch.head_chunk_tokens, batch.weighs_tokens_alike)
 
     def _log_probs(
         self, inputs: dict[str, Tensor], rows: PackedRow | PaddedRows, chunk_tokens: int, weighs_alike: bool
@@ -120,17 +159,19 @@ class Scorer(nn.Module):
         return causal_lm(self.model).get_output_embeddings()(predicting, options, rows.targets)
 
     def _next_logits_of_tree(self, batch: TreeContinuations) -> Tensor:
-        inputs, row, last = batch.next_pass(self._kernels)
-        with passing(row):
+        tokens, row, last = batch.next_pass(self._kernels)
+        with self._running(tokens, row, batch.scene) as inputs:
             hidden, curve, _ = run_to_head(self.model, self._head_name, **inputs, use_cache=False)
         options = HeadOptions(self._dtype, 0, curve.scale, curve.softcap)
         return causal_lm(self.model).get_output_embeddings()(hidden[0].index_select(0, last), options)
 
     def _next_logits_of_padded(self, batch: PaddedContinuations) -> Tensor:
         model = causal_lm(self.model)
-        inputs = batch.unseen(model, self._device, with_mask=self._masks_prompts)
-        last = to_device(torch.tensor([inputs["input_ids"].shape[1] - 1]), self._device)
-        with passing(Row([len(row) for row in batch.rows], last, self._kernels)):
+        tokens = batch.unseen(model, self._device, with_mask=self._masks_prompts)
+        columns = tokens["input_ids"].shape[1]
+        last = to_device(torch.tensor([columns - 1]), self._device)
+        row = Row([len(row) for row in batch.rows], last, self._kernels)
+        with self._running(tokens, row, lambda: batch.scene(columns)) as inputs:
             if Kernel.HEAD not in self._kernels:
                 output = self.model(**inputs, logits_to_keep=1)
                 batch.remember(output)

@@ -60,6 +60,7 @@ def build_trainer(
         recomputing=run.step.recomputing,
         between_units=session.agree,
         kept=_base_to_share(model, run, session),
+        pictures=model.pictures,
     )
     trainable = trainable_tensors(blueprint.model)
     strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))

@@ -21,6 +21,7 @@ from qlora_dist.data.read.sources import is_local
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.model.vision.processor import open_processor
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.ops.matmul import matmul
 from qlora_dist.planning.advice import Forecast, Hardware, advise
@@ -56,6 +57,10 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     first_adapter = open_first_adapter(settings)
     settle_tokenizer(source, settings, first_adapter)
     lengths, examples = _find_lengths(settings, source)
+    if examples is None and (settings.adapter.train_vision or settings.data.max_image_pixels):
+        logger.warning(
+            "This plan leaves the vision tower out. Give a local --dataset, which tells its pictures' sizes."
+        )
     if settings.objective.objective == "dpo" and settings.data.max_length:
         lengths = dataclasses.replace(lengths, pair=(2 * lengths.longest, 2 * lengths.longest))
     # The cards that lack this kernel are those that lack bfloat16.
@@ -65,7 +70,10 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     def measure_with(targets: str, hides_adapters: bool) -> ModelSizes:
         adapter = dataclasses.replace(settings.adapter, lora_targets=targets)
         traits = TRAITS["fsdp1" if hides_adapters else "single"]
-        blueprint = ModelDesigner(source, Ranks.alone(), first_adapter, adapter, traits).draw(loadable=False)
+        designer = ModelDesigner(source, Ranks.alone(), first_adapter, adapter, traits)
+        blueprint = designer.draw(loadable=False)
+        if examples:
+            blueprint = designer.with_pictures(blueprint, examples.store.gallery, loadable=False)
         if has_varlen and Kernel.PACKING in blueprint.kernels:
             blueprint = dataclasses.replace(blueprint, kernels=blueprint.kernels | {Kernel.VARLEN_ATTENTION})
         return measure(blueprint, on_cpu=hardware.on_cpu)
@@ -120,8 +128,15 @@ def _average_update(
         supervised=float(share * store.supervised.sum()),
         length=float(store.lengths.mean()),
         updates=updates,
+        picture_tokens=share * _tower_tokens(store, settings, updates / per_epoch),
         assumption=None if scale == 1 else f"the first {_SAMPLED_ROWS} rows of each source are typical",
     )
+
+
+def _tower_tokens(store: TokenStore, settings: Settings, epochs: float) -> float:
+    """In one epoch. A frozen tower sees each picture once in all, if its outputs find room."""
+    tokens = sum(picture.tokens for picture in store.gallery.values())
+    return tokens if settings.adapter.train_vision else tokens / max(1, epochs)
 
 
 def _more_passes(settings: Settings, epochs: float) -> float:
@@ -193,4 +208,5 @@ def _tokenise(settings: DataSettings, source: ModelSource, objective: str) -> Pr
         show_progress=shows_bars(),
         objective=objective,
         for_training=False,
+        processor=open_processor(source, source.tokenizer, settings.max_image_pixels),
     )

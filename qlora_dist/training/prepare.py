@@ -1,5 +1,6 @@
 """Decide first, load later: the plans of a run's model, its data and its updates, made before a weight is read."""
 
+import dataclasses
 import datetime
 import importlib.util
 import logging
@@ -24,6 +25,7 @@ from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.quantization.quantize import refuse_oversized_step, stored_quantization
 from qlora_dist.model.skeleton import embedding_names
 from qlora_dist.model.source import ModelSource
+from qlora_dist.model.vision.processor import PictureProcessor, open_processor
 from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
 from qlora_dist.planning.answers import plan_answers
 from qlora_dist.planning.choose import Lengths
@@ -36,6 +38,8 @@ from qlora_dist.runtime.start.speeds import Speeds
 from qlora_dist.scoring.exam import Exam
 from qlora_dist.step.decode import Decoding
 from qlora_dist.step.design import ModelDesigner
+from qlora_dist.step.pictures.design import pictures_of_run
+from qlora_dist.step.pictures.tower import Pictures
 from qlora_dist.training.cadence import Cadence
 from qlora_dist.training.evaluation import checks
 from qlora_dist.training.optimizer import OptimizerPlan, count_warmup, plan_optimizer
@@ -60,6 +64,7 @@ class ModelPlan:
     source: ModelSource
     blueprint: Blueprint
     reader: WeightReader
+    pictures: Pictures | None = None
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,10 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
         )
 
     date = start_date(resume, ranks)
-    examples = _tokenise(settings, source, date, ranks)
+    with ranks.node_leader_first():
+        processor = open_processor(source, source.tokenizer, settings.data.max_image_pixels)
+    examples = _tokenise(settings, source, processor, date, ranks)
+    blueprint = designer.with_pictures(blueprint, examples.gallery)
     warn_of_another_format(first_adapter, examples.prompt_format)
     pack_to = examples.max_length if settings.data.packing else None
     update_size = settings.batch.update_size(ranks.world_size)
@@ -162,9 +170,13 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     # A run's own adapter has all the rows that its first start chose.
     is_settled = ranks.broadcast(own_adapter is not None)
     if not is_settled and (untrained := designer.find_untrained_tokens(blueprint, reader, examples.train)):
-        blueprint = designer.draw(untrained)
+        blueprint = designer.draw(untrained, gallery=examples.gallery)
     model = ModelPlan(source, blueprint, reader)
     record = _identify(settings, model, examples, resume, date, ranks)
+    pictures = pictures_of_run(
+        examples, processor, settings.data, record.model_fingerprint, settings.model.dtype, ranks
+    )
+    model = dataclasses.replace(model, pictures=pictures)
     resume.refuse_changes(record, session.folder)
     resume.refuse_other_rows(blueprint.lora_config and blueprint.lora_config.trainable_token_indices)
     if resume.is_extended:
@@ -208,7 +220,13 @@ def _check_saved_layers(blueprint: Blueprint, source: ModelSource) -> None:
     )
 
 
-def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, ranks: Ranks) -> PreparedData:
+def _tokenise(
+    settings: Settings,
+    source: ModelSource,
+    processor: PictureProcessor | None,
+    date: datetime.date,
+    ranks: Ranks,
+) -> PreparedData:
     with ranks.node_leader_first():
         data = prepare_data(
             settings.data,
@@ -218,6 +236,7 @@ def _tokenise(settings: Settings, source: ModelSource, date: datetime.date, rank
             start_date=date,
             show_progress=shows_bars(),
             objective=settings.objective.objective,
+            processor=processor,
         )
     _refuse_disagreement(ranks, "data", (data.fingerprint, data.eval_fingerprint))
     checks.refuse_idle_flags(settings, has_eval=data.eval is not None)

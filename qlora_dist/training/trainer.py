@@ -106,12 +106,14 @@ class Trainer:
         started = time.monotonic()
         store = self.data.examples.train
         indices = self.data.schedule.examples(self.progress.step)
+        is_last = self.progress.step + 1 == self.cadence.total_steps
+        upcoming = [] if is_last or not store.gallery else self.data.schedule.examples(self.progress.step + 1)
         self.trackers.send("on_step_begin")
         self.engine.strategy.waits.begin()
         while True:
             try:
                 totals = self.engine.accumulate(
-                    store, indices, self.progress.step, self.loss_scale.value, self.pause
+                    store, indices, self.progress.step, self.loss_scale.value, self.pause, upcoming
                 )
                 break
             except RetryableOutOfMemory:

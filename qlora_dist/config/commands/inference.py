@@ -46,6 +46,7 @@ class PromptSettings:
     """Prompts"""
 
     prompt: str | None = flag(None, "One prompt, which is put in the run's template.")
+    image: list[str] | str | None = flag(None, "The picture that --prompt is about, or a list of them.")
     messages: list[dict[str, Any]] | None = flag(None, "One conversation, as a JSON list of messages.")
     dataset: Sources | None = flag(None, "Rows to answer, in any form that sft reads. Answers are left out.")
     encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
@@ -53,12 +54,19 @@ class PromptSettings:
     ignore_columns: list[str] | str | None = flag(None, "Columns and keys to leave out, added to the run's.")
     system_prompt: str | None = flag(None, "Default: the run's.")
     chat_template_kwargs: dict[str, Any] | None = flag(None, "Template variables, added to the run's.")
+    max_image_pixels: int | None = flag(None, "Scale larger pictures down to this. Default: the run's.")
+    fetch_images: bool = flag(False, "Download the pictures that are named by a web address.")
 
     def __post_init__(self) -> None:
         given = [name for name in ("prompt", "messages", "dataset") if getattr(self, name) is not None]
         if len(given) != 1:
             cause = f"--{' and --'.join(given)} are given together." if given else "There is no prompt."
             raise InputError(cause, "Give one of --prompt, --messages and --dataset.")
+        require_at_least(self, 1024, "max_image_pixels")
+        if self.image and self.prompt is None:
+            raise InputError(
+                "--image goes with --prompt.", "In --messages or --dataset, name each picture there."
+            )
         if self.dataset is None and (self.encoding or self.prompt_column):
             raise InputError("--encoding and --prompt_column apply only to --dataset.", "Leave them out.")
 

@@ -33,6 +33,8 @@ class PackedRow:
     pairs: int
     repeats: Tensor | None
     """[supervised]: if given, `predict_from` and `targets` have each pair only once, and this says which is whose."""
+    leaves: list[int]
+    """Each example's last segment."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ def pack_row(
     return PackedRow(
         own=None if own is None else to_device(own, device),
         pairs=count,
+        leaves=tree.leaves,
         input_ids=to_device(np.concatenate(tree.tokens)[None], device),
         position_ids=to_device(positions[None], device),
         segments=segments,

@@ -15,6 +15,8 @@ from tqdm import tqdm
 from qlora_dist.data.cache.selection import apply_weight, hold_out
 from qlora_dist.data.cache.store import IDS_FILE, INDEX, MASK_FILE, fingerprint
 from qlora_dist.data.cache.workers import map_in_workers, worker_count
+from qlora_dist.data.file_plan import picture_folder
+from qlora_dist.data.pictures.gallery import GalleryWriter, stamp_files
 from qlora_dist.data.preference_summary import summarise_preferences
 from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
@@ -27,6 +29,8 @@ from qlora_dist.errors import InputError
 
 RECORD_FILE = "record.json"
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 1 << 19
+_CHUNK_ROWS_WITH_PICTURES = 64
+_PICTURE_COST = 50
 _BAD_ROWS_LISTED = 1000
 
 
@@ -47,6 +51,16 @@ class Build:
     held_out: list[SourcePlan]
     eval_fraction: float | None
     show_progress: bool
+    shows_pictures: bool = False
+    """Whether the first rows have any. Each takes far longer than its few bytes in a row suggest."""
+
+    @property
+    def data_files(self) -> list[Path]:
+        return [path for plan in (*self.training, *self.held_out) for path in plan.source.files]
+
+    def stamp_pictures(self, entry: Path) -> str | None:
+        rules = self.training[0].converter.picture_rules
+        return stamp_files(entry, list(map(picture_folder, self.data_files)), rules.shelf) if rules else None
 
     def write(self, folder: Path) -> None:
         """Writes the entry's files into `folder`."""
@@ -73,6 +87,7 @@ class Build:
             "eval_fingerprint": None,
             "train": summarise_part(train),
             "eval": None,
+            "picture_stamp": self.stamp_pictures(folder),
             "specimens": [it for result in results[: len(self.training)] for it in result.specimens],
             "sources": [
                 {"examples": len(index), "counts": +result.counts, "bad_rows": result.bad_rows}
@@ -100,14 +115,18 @@ class Build:
     def _tokenise(self, folder: Path) -> list[_Tokenised]:
         results = [_Tokenised(plan) for plan in (*self.training, *self.held_out)]
         origins: deque[tuple[_Tokenised, Path]] = deque()
+        chunk_rows = _CHUNK_ROWS_WITH_PICTURES if self.shows_pictures else _CHUNK_ROWS
+        gallery = GalleryWriter(folder)
+        file_numbers = {path: number for number, path in enumerate(self.data_files)}
 
         def chunks() -> Iterator[tuple[int, Chunk]]:
             for number, result in enumerate(results):
-                for path, rows in _grouped(result.plan.source.rows(result.plan.options)):
+                for path, rows in _grouped(result.plan.source.rows(result.plan.options), chunk_rows):
                     origins.append((result, path))
-                    yield number, Chunk(result.plan.files[path], rows)
+                    yield number, Chunk(result.plan.files[path], rows, picture_folder(path))
 
-        workers = worker_count(sum(_bytes_to_read(result.plan.source) for result in results))
+        size = sum(_bytes_to_read(result.plan.source) for result in results)
+        workers = worker_count(size * (_PICTURE_COST if self.shows_pictures else 1))
         convert = partial(_convert, [result.plan.converter for result in results])
         stored = 0
         with (
@@ -134,7 +153,8 @@ class Build:
                 result.pieces.append(converted.index)
                 result.counts.update(converted.counts)
                 result.specimens = best_specimens(result.specimens + converted.specimens)
-                ids.write(converted.ids.tobytes())
+                ids.write(gallery.stored(converted.ids, converted.pictures).tobytes())
+                gallery.note_looked_for(file_numbers[path], converted.looked_for)
                 mask.write(converted.mask.tobytes())
                 stored += len(converted.ids)
                 bar.update(converted.counts["rows"])
@@ -146,11 +166,11 @@ def _convert(converters: list[Converter], work: tuple[int, Chunk]) -> Converted:
     return converters[source_number](chunk)
 
 
-def _grouped(rows: Iterator[tuple[Path, Row]]) -> Iterator[tuple[Path, list[Row]]]:
+def _grouped(rows: Iterator[tuple[Path, Row]], most: int) -> Iterator[tuple[Path, list[Row]]]:
     group: list[Row] = []
     current, size = Path(), 0
     for path, row in rows:
-        if group and (path is not current or len(group) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS):
+        if group and (path is not current or len(group) == most or size > _CHUNK_CHARACTERS):
             yield current, group
             group, size = [], 0
         group.append(row)

@@ -17,6 +17,8 @@ from qlora_dist.runtime.files import replace_durably, sync
 
 logger = logging.getLogger(__name__)
 
+IN_MEMORY_FOLDER = "in-memory"
+"""In the cache: the files of rows that were given as Python objects."""
 _CHECKSUMS_FILE = "checksums.json"
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qlora_dist.data.pictures.gallery import Gallery
+
 IGNORE_LABEL = -100
 IDS_FILE, MASK_FILE = "ids.uint32", "mask.bool"
 
@@ -25,7 +27,7 @@ INDEX = np.dtype(
 
 
 class Example(NamedTuple):
-    input_ids: np.ndarray
+    input_ids: np.ndarray  # a picture's negative key stands for each of its placeholders
     labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised
 
 
@@ -34,6 +36,7 @@ class TokenStore:
         index = np.load(folder / f"{part}.npy", mmap_mode="r")
         self._ids = np.memmap(folder / IDS_FILE, np.uint32, "r")
         self._mask = np.memmap(folder / MASK_FILE, bool, "r")
+        self.gallery = Gallery(folder)
         self._starts = np.array(index["start"])
         self.lengths: np.ndarray = np.array(index["length"])
         # Position 0 is never counted: nothing predicts it.
@@ -53,7 +56,7 @@ class TokenStore:
 
     def __getitem__(self, index: int) -> Example:
         span = slice(self._starts[index], self._starts[index] + self.lengths[index])
-        ids = np.array(self._ids[span], np.int64)
+        ids = self.gallery.with_keys(self._ids[span])
         return Example(ids, np.where(self._mask[span], ids, IGNORE_LABEL))
 
 

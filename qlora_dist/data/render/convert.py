@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,11 @@ import xxhash
 
 from qlora_dist.data.cache.store import INDEX
 from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.pictures.album import Album, PictureRules
+from qlora_dist.data.pictures.gallery import Picture
+from qlora_dist.data.pictures.keys import MARK
 from qlora_dist.data.render.pairs import drop_broken_pairs
-from qlora_dist.data.render.prompt_format import Formatter
+from qlora_dist.data.render.prompt_format import Formatter, refuse_pictures_outside_chat
 from qlora_dist.data.render.serving import Specimen, pick_specimens
 from qlora_dist.data.render.token_rows import read_token_row
 from qlora_dist.data.render.vocabulary import MarkedText, Tokens
@@ -28,6 +32,8 @@ class Chunk:
 
     plan: FilePlan
     rows: list[Row]
+    folder: Path = Path()
+    """Where its pictures' relative paths start."""
 
 
 @dataclass
@@ -38,6 +44,8 @@ class Converted:
     counts: Counter[str]
     bad_rows: list[tuple[int | str, BadRow]] = field(default_factory=list)
     specimens: list[Specimen] = field(default_factory=list)
+    pictures: dict[int, Picture] = field(default_factory=dict)
+    looked_for: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +56,10 @@ class Converter:
     overlong: str | None
     vocab_size: int
     objective: str = "sft"
+    picture_rules: PictureRules | None = None
+
+    def new_album(self, plan: FilePlan) -> Album | None:
+        return Album(self.picture_rules) if self.picture_rules and plan.text_columns else None
 
     def __call__(self, chunk: Chunk) -> Converted:
         counts = Counter(rows=len(chunk.rows))
@@ -59,16 +71,20 @@ class Converter:
         hints = self.formatter.format.hints
         if plan.preferences:
             hints = dataclasses.replace(hints, ignored=hints.ignored.union(plan.preferences.grading))
+        album = self.new_album(plan)
         # For a row's first side and its second, so that a pair is counted once.
         accounts = [Accounts(plan.shape, hints, plan.label_is_class, Counter()) for _ in range(2)]
         for position, row in enumerate(chunk.rows):
             try:
                 if isinstance(row.values, BadRow):
                     raise row.values
+                values = row.values
+                if album:
+                    values = album.take(values, plan.text_columns, hints.ignored, chunk.folder)
                 if plan.preferences:
-                    own, verdicts = self._sides(row.values, plan, accounts)
+                    own, verdicts = self._sides(values, plan, accounts)
                 else:
-                    own = self._examples(row.values, plan, accounts[0])
+                    own = self._examples(values, plan, accounts[0])
                     verdicts = [False] * len(own)
             except BadRow as bad:
                 bad_rows.append((row.number, bad))
@@ -79,7 +95,7 @@ class Converter:
         counts.update(accounts[0].counts | accounts[1].counts)
         counts["bad_rows"] = len(bad_rows)
         has_text = plan.shape.kind != "token ids"
-        tokens = self._encode(examples, counts) if has_text else _joined(examples)
+        tokens = self._encode(examples, counts, album) if has_text else _joined(examples)
         specimens = pick_specimens(examples, tokens, self.formatter.vocabulary) if has_text else []
         overlong = self.overlong or ("split" if plan.shape.kind == "plain text" else "truncate")
         if self.objective == "dpo":
@@ -88,7 +104,8 @@ class Converter:
         ids, mask, index = _fit(tokens, positions, are_bad, self.length_limit, overlong, counts)
         if self.objective == "kto":
             index["continues"] = False  # A pair is two rows with a label each.
-        return Converted(ids, mask, index, counts, bad_rows, specimens)
+        seen = (album.pictures, list(album.looked_for)) if album else ({}, [])
+        return Converted(ids, mask, index, counts, bad_rows, specimens, *seen)
 
     def _sides(
         self, values: dict[str, object], plan: FilePlan, accounts: list[Accounts]
@@ -128,6 +145,7 @@ class Converter:
         text = "".join(it.text for it in examples)
         accounts.close(ledger, text, lambda other: "".join(it.text for it in mark(other, Counter())))
         if not text.isascii():
+            refuse_pictures_outside_chat(text, plan.style)
             counts["control_tokens_as_text"] += self.formatter.vocabulary.has_disguise(text)
             try:
                 text.encode()
@@ -139,11 +157,11 @@ class Converter:
         counts["empty_prompt"] += bool(text and is_empty)
         return examples
 
-    def _encode(self, texts: list[MarkedText], counts: Counter[str]) -> Tokens:
+    def _encode(self, texts: list[MarkedText], counts: Counter[str], album: Album | None) -> Tokens:
         vocabulary = self.formatter.vocabulary
-        if lost := vocabulary.lost_characters("".join(it.text for it in texts)):
+        if lost := vocabulary.lost_characters(MARK.sub("", "".join(it.text for it in texts))):
             counts["lost_characters"] += sum(not lost.isdisjoint(it.text) for it in texts)
-        tokens = vocabulary.encode(texts)
+        tokens = self.formatter.encode(texts, album)
         if (highest := tokens.ids.max(initial=0)) >= self.vocab_size:
             raise InputError(
                 f"The tokenizer gave the id {highest}, "
@@ -175,6 +193,7 @@ def _fit(
     def supervised(start: int, end: int) -> int:
         return int(learned[end] - learned[min(start + 1, end)])
 
+    has_keys = tokens.ids.dtype.kind == "i"
     records: list[tuple[int, int, int, int, int, bool, bool, int]] = []
     examples_of = Counter(rows)
     overlong_rows = set()
@@ -187,16 +206,28 @@ def _fit(
             counts["nothing_to_learn"] += 1
             continue
         pieces = [(start, end)]
+        has_picture = has_keys and bool((tokens.ids[start:end] < 0).any())
         if limit is not None and length > limit:
             pieces = [(first, min(first + limit, end)) for first in range(start, end, limit)]
-            pieces = pieces[: {"split": None, "truncate": 1, "drop": 0}[overlong]]
+            # A later piece would be learned without its picture.
+            fate = "truncate" if has_picture and overlong == "split" else overlong
+            pieces = pieces[: {"split": None, "truncate": 1, "drop": 0}[fate]]
             pieces = [piece for piece in pieces if supervised(*piece)]
+            if has_picture and pieces:
+                # Up to the last supervised token, which is never inside a picture.
+                pieces = [(start, start + 1 + int(np.flatnonzero(tokens.mask[start : start + limit])[-1]))]
             overlong_rows.add(row)
             counts["cut_tokens"] += length - sum(last - first for first, last in pieces)
             counts["cut_supervised_tokens"] += whole - sum(supervised(*piece) for piece in pieces)
-            counts[overlong if pieces or overlong == "drop" else "answer_cut_away"] += 1
+            counts[fate if pieces or fate == "drop" else "answer_cut_away"] += 1
         for first, last in pieces:
-            content = tokens.ids[first:last].tobytes() + tokens.mask[first + 1 : last].tobytes()
+            # A text's digest must not depend on whether its neighbours have pictures.
+            own = (
+                tokens.ids[first:last]
+                if has_picture
+                else tokens.ids[first:last].astype(np.uint32, copy=False)
+            )
+            content = own.tobytes() + tokens.mask[first + 1 : last].tobytes()
             digest = xxhash.xxh3_64_intdigest(content, seed=is_bad)
             continues = examples_of[row] > 1 and bool(records) and records[-1][3] == row
             records.append((stored, last - first, supervised(first, last), row, digest, continues, is_bad, 0))

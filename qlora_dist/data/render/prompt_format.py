@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import DataSettings, split_format, with_line_breaks
 from qlora_dist.config.fields import as_names
+from qlora_dist.data.pictures.album import Album
+from qlora_dist.data.pictures.keys import MARK_OPENING
 from qlora_dist.data.render.chat.choice import Templates, choose_templates
 from qlora_dist.data.render.chat.maskers import ChatMaskers
 from qlora_dist.data.render.chat.masks import ChatMasker
 from qlora_dist.data.render.plain_text import TextMasker
 from qlora_dist.data.render.token_rows import read_token_row
-from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
+from qlora_dist.data.render.vocabulary import MarkedText, Tokens, Vocabulary
 from qlora_dist.data.rows.conversation import Conversation, holds_messages, read_conversation
 from qlora_dist.data.rows.ledger import Ledger, bare_name
 from qlora_dist.data.rows.preferences import PreferenceFlags, Preferences
@@ -104,11 +106,17 @@ class PromptFormat:
             ignored=frozenset(map(bare_name, self.ignore_columns)),
         )
 
-    def encode_prompt(self, tokenizer: "PreTrainedTokenizerBase", prompt: Prompt) -> list[int]:
-        """The tokens that precede an answer in training. A row's own last answer is left out."""
+    def encode_prompt(
+        self, tokenizer: "PreTrainedTokenizerBase", prompt: Prompt, album: Album | None = None
+    ) -> list[int]:
+        """The tokens that precede an answer in training. A row's own last answer is left out.
+
+        `album` has the pictures that are marked in the prompt.
+        """
         if self._formatters.get("tokenizer") is not tokenizer:
-            self._formatters.update(tokenizer=tokenizer, formatter=Formatter(self, Vocabulary(tokenizer)))
-        return self._formatters["formatter"].encode_prompt(prompt)
+            vocabulary = Vocabulary(tokenizer, album.rules.processor.written_token if album else None)
+            self._formatters.update(tokenizer=tokenizer, formatter=Formatter(self, vocabulary))
+        return self._formatters["formatter"].encode_prompt(prompt, album)
 
     @cached_property
     def _formatters(self) -> dict[str, Any]:
@@ -193,7 +201,7 @@ class Formatter:
             conversation, answers_only=completion_only is not False, notes=notes
         )
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
+    def encode_prompt(self, prompt: Prompt, album: Album | None = None) -> list[int]:
         """See `PromptFormat.encode_prompt`."""
         values, shape, style = self._as_row(prompt)
         if shape.kind == "token ids":
@@ -214,7 +222,11 @@ class Formatter:
             marked = MarkedText(self.text.opened(text), [], [])
         else:
             marked = MarkedText(self.text.around_answer(values, shape, style)[0], [], [])
-        return self.vocabulary.encode([marked]).ids.tolist()
+        refuse_pictures_outside_chat(marked.text, style)
+        return self.encode([marked], album).ids.tolist()
+
+    def encode(self, texts: list[MarkedText], album: Album | None) -> Tokens:
+        return album.encode(self.vocabulary, texts) if album else self.vocabulary.encode(texts)
 
     def split_last_answer(
         self, values: dict[str, object], shape: Shape, style: str
@@ -280,7 +292,16 @@ class Formatter:
         return starts_so or (bool(markers.tags(header)) and prompt.rstrip().endswith(header))
 
 
+def refuse_pictures_outside_chat(text: str, style: str) -> None:
+    if style != "chat" and MARK_OPENING in text:
+        raise BadRow(
+            "The row has a picture, and only a chat template says how the model is shown one.",
+            "Give --prompt_template chat and, if the model has no template, --chat_template.",
+        )
+
+
 def continuation(tokenizer: "PreTrainedTokenizerBase", prompt: list[int], answer: list[int]) -> str:
     """The text of `answer`. Decoded alone, an answer would lose its leading space under SentencePiece."""
+    prompt = [token for token in prompt if token >= 0]
     before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + answer)
     return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(answer)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 
+from qlora_dist.data.pictures.keys import MARK_OPENING
 from qlora_dist.data.render.chat.template import with_fixed_date
 from qlora_dist.data.render.vocabulary import MarkedText, Tokens, Vocabulary
 
@@ -43,7 +44,8 @@ def pick_specimens(texts: list[MarkedText], tokens: Tokens, vocabulary: Vocabula
         if priority in picked or not marked.supervised or len(marked.text) > _LONGEST_TEXT:
             continue
         # A special token that the data spells out is text in training, on purpose and with a warning.
-        if vocabulary.has_disguise(marked.text):
+        # A picture's tokens are the processor's, and not the tokenizer's.
+        if vocabulary.has_disguise(marked.text) or MARK_OPENING in marked.text:
             continue
         ids = tokens.ids[ends[index] - tokens.lengths[index] : ends[index]].tolist()
         picked[priority] = {"priority": priority, "text": marked.text, "ids": ids}

@@ -46,7 +46,7 @@ class Tokens(NamedTuple):
 class Vocabulary:
     """What the data layer needs of a tokenizer, in a form that can be sent to a worker."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", picture_token: str | None = None) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError(
                 f"{type(tokenizer).__name__} does not tell which characters a token covers, "
@@ -57,6 +57,7 @@ class Vocabulary:
             raise InputError("The tokenizer has no EOS token.", "Set eos_token in its tokenizer_config.json.")
         self.definition: str = tokenizer.backend_tokenizer.to_str()
         self.named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
+        self.picture_token = picture_token  # what a chat template writes for a picture
         self.eos: str = tokenizer.eos_token
         self.bos: str = tokenizer.bos_token or ""
         opening = tokenizer.backend_tokenizer.encode("a").ids[:1]

@@ -27,6 +27,8 @@ _MEDIA_NAME = re.compile(
     r"(_?(url|uri|path|file|file_?name|bytes|base64|data|list)s?)?(_?\d+)?|pixel_values"
 )
 _MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|avi|webm)$", re.I)
+_PICTURE_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|avif)$", re.I)
+_SOUND_OR_VIDEO = re.compile("audio|video|speech|sound")
 _SHORTEST_COPY = 16  # characters
 # A longer value is prose, whatever its name: a `source` may be the text to translate, a `task` the instruction.
 _MOST_WORDS = {"bookkeeping": 6, "provenance": 6, "source": 3, "grouping": 3}
@@ -59,18 +61,45 @@ def is_harmless(name: str, value: object, *, may_be_answer: bool = False) -> boo
     return _is_tag(value, kind)
 
 
+def is_picture(name: str, value: object) -> bool:
+    """Tells whether a column or key is for pictures, even if this row has none."""
+    if isinstance(value, int | float) or _SOUND_OR_VIDEO.search(name.lower()):
+        return False
+    if name == "file_name":  # As in the metadata of datasets' folders of pictures.
+        return isinstance(value, str) and bool(_PICTURE_FILE.search(value[-6:]))
+    return _kind_of_name(name) == "media" or _embedded(value) in ("file", "image")
+
+
 def refuse_media(name: str, value: object, place: str) -> None:
-    """Refuses a picture, a sound or a video: the answer is about it, and the model would not get it."""
+    """Refuses a picture, a sound or a video that no reader took: the model would learn to answer without it."""
     first = value[0] if isinstance(value, list) and value else value
-    is_embedded = (isinstance(first, dict) and isinstance(first.get("bytes"), bytes)) or (
-        isinstance(first, str) and first.startswith(("data:image/", "data:audio/", "data:video/"))
-    )
     is_named = _kind_of_name(name) == "media" and not isinstance(value, int | float) and not is_empty(first)
-    if is_embedded or is_named:
-        raise BadRow(
-            f"The {place} {name!r} holds a picture, a sound or a video, and the model gets only text.",
-            f"Use data that has none. If the text stands without it, add {name!r} to --ignore_columns.",
+    if is_named or _embedded(value):
+        raise media_refusal(
+            f"The {place} {name!r} holds",
+            f"{name.lower()} {_embedded(value)}",
+            f"If the text stands without it, add {name!r} to --ignore_columns.",
         )
+
+
+def media_refusal(subject: str, kind: str, other_fix: str) -> BadRow:
+    if found := _SOUND_OR_VIDEO.search(kind):
+        what = "a video" if found[0] == "video" else "a sound"
+        return BadRow(f"{subject} {what}, which can't be trained on.", f"Use data that has none. {other_fix}")
+    return BadRow(
+        f"{subject} a picture, and the model gets only text here.",
+        "A picture needs a model of a family that docs/pictures.md lists, and a prompt or a user's message to"
+        f" stand in. For captions, name the picture's column with --prompt_column. {other_fix}",
+    )
+
+
+def _embedded(value: object) -> str | None:
+    """The kind of file that a value holds: image, audio, video, or just file."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict) and isinstance(first.get("bytes"), bytes):
+        return "file"
+    is_address = isinstance(first, str) and first.startswith(("data:image/", "data:audio/", "data:video/"))
+    return str(first)[5:10] if is_address else None
 
 
 def _is_tag(value: object, kind: str) -> bool:

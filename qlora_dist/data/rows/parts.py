@@ -1,9 +1,10 @@
 """A message's content as a list of parts, as OpenAI, Anthropic, Bedrock and Vertex write it."""
 
+import re
 from dataclasses import dataclass, field
 
 from qlora_dist.data.rows.ledger import Fields, Ledger, fields_of, take
-from qlora_dist.data.rows.names import snake_case
+from qlora_dist.data.rows.names import media_refusal, snake_case
 from qlora_dist.data.rows.tools import ID_KEYS, read_call
 from qlora_dist.data.rows.values import BadRow, as_object, as_text, json_text
 from qlora_dist.data.rows.verdicts import take_marks
@@ -152,4 +153,8 @@ def _result_text(value: object, what: str, ledger: Ledger) -> str:
 
 
 def _not_text(what: str, kind: object) -> BadRow:
-    return BadRow(f"{what} has a part of type {kind!r}.", "Only text can be trained on; remove the part.")
+    if re.search("image|audio|video", str(kind)):
+        return media_refusal(f"{what} has a part of type {kind!r}:", str(kind), "Or remove the part.")
+    return BadRow(
+        f"{what} has a part of type {kind!r}.", "Only text and pictures can be trained on; remove the part."
+    )

@@ -66,11 +66,11 @@ def lora_config(
         r=settings.lora_r,
         lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
         lora_dropout=settings.lora_dropout,
-        target_modules=_shortest_names(
+        target_modules=shortest_names(
             modules, [name for name, _ in model.named_modules() if not towers.hold(name)]
         ),
         exclude_modules=towers.pattern,
-        target_parameters=_shortest_names(tensors, [*dict(model.named_parameters()), *towers.names]) or None,
+        target_parameters=shortest_names(tensors, [*dict(model.named_parameters()), *towers.names]) or None,
         use_rslora=settings.use_rslora,
         use_dora=settings.use_dora,
         modules_to_save=_apart_from_towers(whole, model) or None,
@@ -162,10 +162,10 @@ def layers_to_leave_unquantized(model: PeftModel, bare: PreTrainedModel) -> list
     """The endings of the layers that a 4-bit base would quantise, and that are trained whole instead."""
     trained = {base_name(name) for name, tensor in model.named_parameters() if tensor.requires_grad}
     whole = {name for name in find_linear_layers(bare) if f"{name}.weight" in trained}
-    return _shortest_names(whole, [name for name, _ in bare.named_modules()])
+    return shortest_names(whole, [name for name, _ in bare.named_modules()])
 
 
-def _shortest_names(chosen: set[str], everything: list[str]) -> list[str]:
+def shortest_names(chosen: set[str], everything: list[str]) -> list[str]:
     """Endings that pick out exactly `chosen`. Servers expect `q_proj`, not a name for each block."""
     endings: set[str] = set()
     others = [f".{name}" for name in everything if name not in chosen]

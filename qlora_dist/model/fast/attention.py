@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,6 +16,7 @@ from qlora_dist.ops.attention import AttentionOptions, attend_to_past, attend_un
 from qlora_dist.ops.kernels import Kernels, attend
 from qlora_dist.ops.key_cache import KeyCache
 from qlora_dist.ops.segments import Segments
+from qlora_dist.ops.two_way import TwoWaySpan, attend_two_way
 
 # No mask function has the first name, so transformers builds no mask for it.
 _PACKED = "qlora_dist_packed"
@@ -47,6 +48,9 @@ class Row:
     cache: KeyCache | None = None
     sharers: Sharers | None = None
     """With them, `segments` are the whole row's, and `needed` counts within this rank's part."""
+    two_way: Sequence[TwoWaySpan] = ()
+    two_way_needs_window: bool = False
+    """Whether only the layers with a window attend both ways."""
 
 
 # Not every model hands extra arguments down to its layers.
@@ -110,12 +114,20 @@ def packed_attention(
         if isinstance(row.segments, Segments) and len(row.segments.lengths) > 1:
             raise ValueError("its attention makes a mask of its own, which knows nothing of examples")
         return attend_under_mask(query, key, value, attention_mask, options), None
-    if isinstance(row.segments, list):
-        return attend_to_past(query, key, value, row.segments, options), None
-    kernel = functools.partial(attend, segments=row.segments, options=options, kernels=row.kernels)
-    if row.sharers:
+    kernel = functools.partial(_attend_in_row, row, options)
+    if row.sharers and isinstance(row.segments, Segments):
         return row.sharers.attend(query, key, value, sum(row.segments.lengths), kernel), None
     return kernel(query, key, value), None
+
+
+def _attend_in_row(row: Row, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if isinstance(row.segments, list):
+        causal = attend_to_past(query, key, value, row.segments, options)
+    else:
+        causal = attend(query, key, value, row.segments, options, row.kernels)
+    if row.two_way and (options.window or not row.two_way_needs_window):
+        return attend_two_way(causal, query, key, value, row.two_way, options)
+    return causal
 
 
 def _open_mask(*_: object, dtype: torch.dtype, device: torch.device, **__: object) -> Tensor:

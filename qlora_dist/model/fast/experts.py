@@ -16,7 +16,8 @@ from qlora_dist.model.fast.peft_state import active_adapter
 from qlora_dist.model.lean.scales import whole_state
 from qlora_dist.model.quantization.int8 import Int8State
 from qlora_dist.model.quantization.quantize import dequantize, dequantize_experts
-from qlora_dist.model.skeleton import base_name
+from qlora_dist.model.skeleton import base_name, causal_lm
+from qlora_dist.model.towers import towers_of
 from qlora_dist.ops.segments import to_device
 
 if TYPE_CHECKING:
@@ -39,8 +40,9 @@ def experts_at_a_time(module: nn.Module) -> int | None:
 def densify_on_use(model: nn.Module, quantized: frozenset[str], *, few_at_a_time: bool) -> None:
     """Take over the forward pass of quantised experts and, with `few_at_a_time`, of every tensor-level adapter."""
     wrapped = {module.base_layer for module in model.modules() if isinstance(module, ParamWrapper)}
+    towers = towers_of(causal_lm(model))
     for name, module in model.named_modules():
-        if module in wrapped:
+        if module in wrapped or towers.hold(name):
             continue
         wrappers, owner = [], module
         while isinstance(owner, ParamWrapper):

@@ -132,6 +132,7 @@ class Estimate:
 
 def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
     held, offloaded = _held(sizes, setup, choices)
+    held["base_weights"] += sizes.tower.weight_bytes
     loading, saving = _loading(sizes, setup), _saving(sizes, setup)
     moments = {
         "the loss": _at_the_loss(sizes, setup, choices),
@@ -139,6 +140,15 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
         "the end of the backward pass": _at_the_embedding(sizes, setup, choices),
         "the optimizer's step": {"buffers": _stepping(sizes, setup, choices)},
     }
+    if sizes.tower.weight_bytes:
+        # As if the whole micro-batch were pictures.
+        pictures = choices.micro_batch_tokens * sizes.tower.bytes_per_token
+        for name in ("the loss", "the backward pass"):
+            moments[name]["activations"] += pictures
+        moments["the vision tower"] = {
+            "gathered_blocks": _in_use(sizes, setup, choices, at_head=False),
+            "activations": pictures + sizes.tower.working_bytes,
+        }
     if setup.on_cpu:
         # The gradients are gone by then, except in ZeRO's flat buffers.
         freed = 0 if setup.is_zero else held["gradients"]
@@ -147,7 +157,11 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
             moments["loading"] = {"buffers": loading, "gradients": -freed, "optimizer": -held["optimizer"]}
         if not choices.lean and _stream(sizes, choices) < _REUSED_BELOW:
             activations = moments["the backward pass"]["activations"]
-            moments = {name: added | {"activations": activations} for name, added in moments.items()}
+            moments = {
+                name: added
+                | {"activations": activations + sizes.tower.working_bytes * (name == "the vision tower")}
+                for name, added in moments.items()
+            }
     elif setup.traits.wraps_whole_model:
         # The root unit's tensors come to the device whole, and are joined into one before that is sharded.
         root = sum(unit.base_bytes for unit in (*sizes.embeddings, sizes.rest))

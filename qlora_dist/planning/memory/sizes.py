@@ -16,6 +16,7 @@ from qlora_dist.model.towers import towers_of
 from qlora_dist.model.traits import has_own_dropout, rotary_switch_length
 from qlora_dist.ops.kernels import Kernel, Kernels
 from qlora_dist.planning.memory.activations import TokenSizes, count_tokens, dense_share
+from qlora_dist.planning.memory.tower import TowerSizes, measure_tower
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class ModelSizes:
     """What the quantised linear layers take beside their codes, by what they keep."""
     dense_expert_bytes: int
     """What making experts dense takes at a time, if that is how they are used."""
+    tower: TowerSizes
 
     @property
     def units(self) -> list[UnitSize]:
@@ -167,6 +169,7 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         else 0,
         kept_bytes={"nothing": 0, "scales": scales, "weights": item * quantized},
         dense_expert_bytes=item * dense_experts,
+        tower=measure_tower(blueprint.tower, bare.get_input_embeddings().weight.shape[-1], item),
     )
 
 

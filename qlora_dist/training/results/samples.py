@@ -40,6 +40,8 @@ def _first_turn(example: Example) -> Sample:
     start = int(is_supervised.argmax())
     if start <= 1:  # Nothing marks a prompt, so the text's opening serves as one.
         start = max(1, min(_OPENING_TOKENS, len(ids) // 2))
+        while start < len(ids) - 1 and not is_supervised[start] and min(ids) < 0:
+            start += 1  # To the picture's end.
     length = int(np.append(is_supervised[start:], False).argmin())
     return Sample(ids[:start], ids[start : start + length])
 

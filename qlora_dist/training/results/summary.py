@@ -8,6 +8,8 @@ from transformers import PreTrainedTokenizerBase
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.describe import summary_lines
+from qlora_dist.data.pictures.gallery import Gallery
+from qlora_dist.data.pictures.keys import readable
 from qlora_dist.data.render.prompt_format import continuation
 from qlora_dist.data.summary import warnings
 from qlora_dist.reporting.metrics import read_metrics
@@ -118,7 +120,7 @@ def make_report(
         data_lines=summary_lines(data.examples.summary),
         data_warnings=list(warnings(data.examples.summary)),
         exchanges=[
-            _exchange(sample, model.source.tokenizer, data.decoding.stops)
+            _exchange(sample, model.source.tokenizer, data.decoding.stops, data.examples.gallery)
             for sample in data.samples
             if data.decoding
         ],
@@ -128,14 +130,17 @@ def make_report(
     )
 
 
-def _exchange(sample: Sample, tokenizer: PreTrainedTokenizerBase, stops: Collection[int]) -> Exchange:
+def _exchange(
+    sample: Sample, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], gallery: Gallery
+) -> Exchange:
     def in_words(tokens: list[int]) -> ShownAnswer:
         has_stopped = bool(tokens) and tokens[-1] in stops
         text = continuation(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
         return ShownAnswer(printable(text), is_cut_off=not has_stopped)
 
     return Exchange(
-        prompt=printable(tokenizer.decode(sample.prompt)),
+        prompt=printable(readable(tokenizer, sample.prompt)),
+        thumbnails=gallery.thumbnails(sample.prompt),
         expected=ShownAnswer(in_words(sample.expected).text),
         before=in_words(sample.before) if sample.before else None,
         after=in_words(sample.after) if sample.after else None,

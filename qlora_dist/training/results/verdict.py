@@ -1,10 +1,12 @@
 """Whether it worked: what is said of the scores, the accuracy and the best weights when a run ends."""
 
+import functools
 import math
 from pathlib import Path
 
 from qlora_dist.checkpoint.folder import BEST_FOLDER
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.pictures.keys import readable
 from qlora_dist.reporting.result import RunResult, Status
 from qlora_dist.reporting.scores import Scores
 from qlora_dist.training.evaluation.standing import Evaluation, Standing, marks_of
@@ -55,7 +57,13 @@ def show_scores(
                 f" at {data.exam.max_new_tokens:,} tokens (--max_new_tokens)."
             )
     return Scores.of(
-        data.exam, before, after.marks, notes, settings.evaluation, model.source.tokenizer.decode
+        data.exam,
+        before,
+        after.marks,
+        notes,
+        settings.evaluation,
+        functools.partial(readable, model.source.tokenizer),
+        data.examples.gallery.thumbnails,
     )
 
 

@@ -46,6 +46,8 @@ class ModelWriter:
                 save_configs(target, blueprint.bare, source, examples.prompt_format.stop_token_ids)
         if target:
             save_tokenizer(target, source.tokenizer, template)
+            for name, content in self.model.pictures.processor.files.items() if self.model.pictures else ():
+                write_durably(target / name, content)
             if not blueprint.lora_config:
                 copy_companions(target, source, source.tokenizer, template)
             wrapper = describe_wrapper(self.model)

@@ -5,6 +5,7 @@ import datetime
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.model.vision.processor import open_processor
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.training.start.tokens import (
     settle_tokenizer,
@@ -30,6 +31,7 @@ def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
         start_date=datetime.date.today(),
         show_progress=shows_bars(),
         objective=settings.objective.objective,
+        processor=open_processor(source, source.tokenizer, settings.data.max_image_pixels),
     )
     warn_about_unused_tokens(source, data.train)
     warn_of_another_format(first_adapter, data.prompt_format)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 
+from qlora_dist.data.pictures.keys import MARK, MARK_OPENING
 from qlora_dist.data.render.chat.reasoning import OPEN_TAG, split_inline, without_spaces
 from qlora_dist.data.render.chat.template import Tools
 from qlora_dist.data.render.chat.turns import Span, unprovable
@@ -49,7 +50,9 @@ def missing_context(
             continue
         # Looking between the answers first keeps a long conversation linear. A few templates move a message.
         content = message["content"].strip()
-        if (found := text.find(content, position, stop)) >= 0:
+        if MARK_OPENING in content:
+            missing |= {what for piece in MARK.split(content)[::2] if not _holds(text, piece.strip())}
+        elif (found := text.find(content, position, stop)) >= 0:
             position = found + len(content)
         elif what not in missing and not (_holds(text[position:stop], content) or _holds(text, content)):
             missing.add(what)

@@ -87,6 +87,7 @@ class ChatMaskers:
             self._vocabulary.named_tokens,
             variables,
             needs_tools=name == "tool_use",
+            picture_token=self._vocabulary.picture_token,
         )
         try:
             return ChatMasker(template, self._vocabulary, exact_context=self._exact_context)

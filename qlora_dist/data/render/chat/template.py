@@ -9,7 +9,9 @@ from typing import Any
 
 import jinja2
 
+from qlora_dist.data.pictures.keys import MARK_OPENING
 from qlora_dist.data.render.chat import reasoning
+from qlora_dist.data.render.chat.picture_parts import as_parts, with_marks_back
 from qlora_dist.data.rows.messages import REASONING_KEYS, Message
 from qlora_dist.data.rows.values import BadRow, WrittenFloat
 from qlora_dist.errors import InputError
@@ -67,11 +69,13 @@ class ChatTemplate:
         variables: Mapping[str, object],
         *,
         needs_tools: bool = False,
+        picture_token: str | None = None,
     ) -> None:
         self._text = text
         # transformers copies each variable for every rendering, so only those that are read are passed.
         self._named_tokens = {name: token for name, token in named_tokens.items() if name in text}
         self._variables = variables
+        self._picture_token = picture_token
         self._needs_tools = needs_tools  # a `tool_use` template may fail on a probe that has none
         self._checked_outlines: set[tuple[object, ...]] = set()
         self.unread_variables = [name for name in variables if not re.search(rf"\b{re.escape(name)}\b", text)]
@@ -82,12 +86,21 @@ class ChatTemplate:
 
     def spell(self, messages: list[Message]) -> list[Message]:
         """The messages in the form that this template reads."""
-        if self._wants_parts:
-            messages = [{**it, "content": [{"type": "text", "text": it["content"]}]} for it in messages]
+        if self._wants_parts or self._picture_token:
+            messages = [
+                {**it, "content": as_parts(it["content"])}
+                if self._wants_parts or MARK_OPENING in it["content"]
+                else it
+                for it in messages
+            ]
         return [_respell(it, *self._call_spelling) if "tool_calls" in it else it for it in messages]
 
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
-        """The conversation's text. `as_prompt` adds the generation prompt."""
+        """The conversation's text. `as_prompt` adds the generation prompt. Pictures stay marks."""
+        text = self._render_spelled(messages, tools, as_prompt)
+        return with_marks_back(text, messages, self._picture_token) if self._picture_token else text
+
+    def _render_spelled(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
         if not tools and not any("tool_calls" in message for message in messages):
             return self._render(self.spell(messages), None, as_prompt)
 

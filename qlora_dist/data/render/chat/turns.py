@@ -6,6 +6,7 @@ searching for an answer's text, which the prompt may hold as well.
 
 from functools import cached_property
 
+from qlora_dist.data.render.chat.picture_parts import text_bounds
 from qlora_dist.data.render.chat.reasoning import OPEN_CHANNEL
 from qlora_dist.data.render.chat.template import ChatTemplate, Tools
 from qlora_dist.data.render.chat.turn_markers import TurnMarkers
@@ -180,11 +181,10 @@ class Rendering:
         def bracket(message: Message) -> Message:
             # Inside the outer whitespace, which templates often trim.
             content = message["content"]
-            body = content.strip()
-            lead = len(content) - len(content.lstrip()) if body else 0
+            start, end = text_bounds(content)
             return {
                 **message,
-                "content": f"{content[:lead]}{_OPEN}{body}{_CLOSE}{content[lead + len(body) :]}",
+                "content": f"{content[:start]}{_OPEN}{content[start:end]}{_CLOSE}{content[end:]}",
             }
 
         roles = ["", *(message["role"] for message in self.messages), ""]

@@ -1,0 +1,229 @@
+"""Finds a row's pictures, however it spells them, and leaves a mark in its text where each one stands."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from qlora_dist.data.pictures.files import Reference
+from qlora_dist.data.pictures.keys import MARK_OPENING
+from qlora_dist.data.rows.conversation import cell_messages
+from qlora_dist.data.rows.ledger import bare_name
+from qlora_dist.data.rows.names import is_empty, is_picture, snake_case
+from qlora_dist.data.rows.values import BadRow, as_objects, column_key, parse_json
+
+_TYPED_MARK = "<image>"
+# A place for the next picture of the row's column.
+_SLOT = "\ufdd7"
+_PART_TYPES = ("image", "image_url", "input_image")
+# Where each provider puts the picture, or the object that holds it. The content comes before a path beside it.
+_HOLDERS = ("bytes", "data", "base64", "image", "image_url", "inline_data", "file_data", "source")
+_HOLDERS += ("url", "file_uri", "path", "src")
+_CONTENT_KEYS = ("content", "value", "parts")
+_NUMBERED = re.compile(r"\D+(\d+)")
+
+MarkOf = Callable[[Reference], str]
+
+
+def take_pictures(
+    row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], mark_of: MarkOf
+) -> dict[str, object]:
+    """The row without its columns of pictures, and with marks in its `texts`, of which the first is the prompt."""
+    names = {column_key(name): name for name in row}
+    present = [names[column] for column in texts if row.get(names.get(column, "")) is not None]
+    columns = [name for name, value in row.items() if _is_picture_column(name, value, present, ignored)]
+    given = _marks_of_columns(row, columns, mark_of)
+    rest = {name: value for name, value in row.items() if name not in columns}
+    if present and present[0] in columns:
+        return rest | {present[0]: "".join(given)}  # The picture is the whole prompt, as for a caption.
+    rewriter = _Rewriter(mark_of, given, reads_typed_marks=bool(columns), ignored=ignored)
+    cells = {name: rewriter.cell(row[name], column_key(name)) for name in present}
+    slots = {name: _count(cell, _SLOT) for name, cell in cells.items()}
+    if given and not any(slots.values()) and not rewriter.used_indices:
+        # Two whole conversations each get them, and so does a prompt beside those.
+        for name, cell in cells.items():
+            cells[name] = _in_front(cell, "".join(given), is_prompt=name == present[0])
+    elif set(slots.values()) <= {0, len(given)}:
+        cells = {name: _filled(cell, list(given)) if slots[name] else cell for name, cell in cells.items()}
+    elif sum(slots.values()) == len(given):
+        in_order = sorted(cells, key=lambda name: column_key(name) != "history")
+        cells = {name: _filled(cells[name], given) for name in in_order}
+    else:
+        raise BadRow(
+            f"The row has {len(given)} picture(s) in its columns, and {sum(slots.values())} place(s) for one.",
+            f"Give one {_TYPED_MARK} mark or empty image part for each picture, or none at all.",
+        )
+    if 0 < len(rewriter.used_indices) < len(given):
+        raise BadRow(
+            f"The row has {len(given)} pictures, and its image parts name only {len(rewriter.used_indices)}.",
+            "Give each picture a part.",
+        )
+    return rest | cells
+
+
+def without_embedded(row: Mapping[str, object]) -> dict[str, object]:
+    """For showing a row: a note stands in the place of each file that it holds."""
+
+    def shown(value: object) -> object:
+        if isinstance(value, dict | list):
+            return without_embedded(value) if isinstance(value, dict) else list(map(shown, value))
+        is_embedded = isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/"))
+        return "(an embedded file)" if is_embedded else value
+
+    return {name: shown(value) for name, value in row.items()}
+
+
+def _is_picture_column(name: str, value: object, texts: list[str], ignored: Collection[str]) -> bool:
+    if name in texts[1:] or (ignored and bare_name(name) in ignored):
+        return False
+    return is_picture(name, value)
+
+
+def _marks_of_columns(row: Mapping[str, object], columns: list[str], mark_of: MarkOf) -> list[str]:
+    filled = [name for name in columns if not is_empty(row[name])]
+    if len(filled) > 1:
+        numbers = {name: int(match[1]) for name in filled if (match := _NUMBERED.fullmatch(name))}
+        if len(numbers) < len(filled):
+            raise BadRow(
+                f"The columns {filled} all hold pictures, which may be the same ones.",
+                "Name all but one in --ignore_columns; or, to show them all, number them as image_1, image_2.",
+            )
+        filled.sort(key=numbers.__getitem__)
+    return [mark_of(reference) for name in filled for reference in _references(row[name], repr(name))]
+
+
+def _references(value: object, what: str) -> list[Reference]:
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        value = parse_json(value, what)  # A list in a table's cell.
+    if isinstance(value, list):
+        return [reference for item in value for reference in _references(item, what)]
+    if isinstance(value, dict):
+        fields = {snake_case(key): item for key, item in value.items()}
+        if (holder := next((key for key in _HOLDERS if not is_empty(fields.get(key))), None)) is not None:
+            return _references(fields[holder], what)
+    if isinstance(value, BadRow):
+        raise value
+    if isinstance(value, str | bytes) and not is_empty(value):
+        return [value]
+    raise BadRow(f"{what} has {value!r:.60} for a picture.", "Give its path, its bytes, or a data URL.")
+
+
+class _Rewriter:
+    """Turns each image part into a text part that holds a mark or, if it names no picture, a slot."""
+
+    def __init__(
+        self, mark_of: MarkOf, given: list[str], *, reads_typed_marks: bool, ignored: Collection[str]
+    ) -> None:
+        self._mark_of = mark_of
+        self._given = given
+        self._reads_typed_marks = reads_typed_marks
+        self._ignored = ignored
+        self.used_indices: set[int] = set()
+
+    def cell(self, value: object, column: str) -> object:
+        if isinstance(value, str) and (self._given or "image" in value):
+            value = cell_messages(value, column) or value
+        if isinstance(value, list) and any(map(_is_picture_part, value)):
+            value = [{"role": "user", "content": value}]
+        return self._rewritten(value)
+
+    def _rewritten(self, value: object) -> object:
+        if isinstance(value, str):
+            return value.replace(_TYPED_MARK, _SLOT) if self._reads_typed_marks else value
+        if isinstance(value, list):
+            return list(map(self._rewritten, value))
+        if not isinstance(value, dict):
+            return value
+        # An answer may be any JSON, so only a message's own content is searched for parts.
+        content = next((key for key in _CONTENT_KEYS if key in value), None)
+        if content is None or value.keys().isdisjoint(("role", "from", "parts")):
+            return {key: self._rewritten(it) if key == "messages" else it for key, it in value.items()}
+        own = [key for key, it in value.items() if key != content and is_picture(key, it)]
+        own = [key for key in own if bare_name(key) not in self._ignored]
+        marks = "".join(_marks_of_columns(value, own, self._mark_of))  # As Ollama has them.
+        message = {key: item for key, item in value.items() if key not in own}
+        return message | {content: _before(self._content(value[content]), marks)}
+
+    def _content(self, content: object) -> object:
+        if not isinstance(content, list):
+            return self._part(content) if _is_picture_part(content) else self._rewritten(content)
+        return list(map(self._part, content))
+
+    def _part(self, part: object) -> object:
+        if not isinstance(part, dict):
+            return self._rewritten(part)
+        if not _is_picture_part(part):
+            return {key: self._rewritten(it) if key == "text" else it for key, it in part.items()}
+        fields = {snake_case(key): item for key, item in part.items() if not is_empty(item)}
+        if not fields.keys().isdisjoint(_HOLDERS):
+            text = "".join(map(self._mark_of, _references(fields, "An image part")))
+        elif type(index := fields.get("index")) is int and 0 <= index < len(self._given):
+            self.used_indices.add(index)
+            text = self._given[index]
+        else:
+            text = _SLOT
+        known = ("type", "index", *_HOLDERS)
+        rest = {
+            key: item
+            for key, item in fields.items()
+            if key not in known and (key, item) != ("detail", "auto")
+        }
+        return rest | {"type": "text", "text": text + str(rest.get("text", ""))}
+
+
+def _is_picture_part(part: object) -> bool:
+    if not isinstance(part, dict) or "role" in part or "from" in part:
+        return False
+    if part.get("type") is not None:
+        return part["type"] in _PART_TYPES
+    fields = {snake_case(key): item for key, item in part.items() if item is not None}
+    held = fields.get("inline_data") or fields.get("file_data")
+    if isinstance(held, dict):  # Vertex's, which may hold sound or video too.
+        return str(held.get("mimeType") or held.get("mime_type")).startswith("image/")
+    return fields.keys() == {"image"}
+
+
+def _before(content: object, marks: str) -> object:
+    if not marks:
+        return content
+    if isinstance(content, list | dict):
+        return [{"type": "text", "text": marks}, *(content if isinstance(content, list) else [content])]
+    return f"{marks}{'' if content is None else content}"
+
+
+def _in_front(cell: object, marks: str, *, is_prompt: bool) -> object:
+    """Before the first words of the user."""
+    if isinstance(cell, dict) and "messages" in cell:
+        return cell | {"messages": _in_front(cell["messages"], marks, is_prompt=is_prompt)}
+    if not isinstance(cell, list | dict) or not cell_messages(cell, ""):
+        return _before(cell, marks) if is_prompt else cell
+    messages = as_objects([cell] if isinstance(cell, dict) else cell, "messages")
+    for number, message in enumerate(messages):
+        if str(message.get("role") or message.get("from") or "user").strip().lower() in ("user", "human"):
+            if _count(messages, MARK_OPENING):
+                raise BadRow(
+                    "The row has pictures both in its messages and in a column, and no place for the latter.",
+                    f"Mark their places with {_TYPED_MARK}, or name the column in --ignore_columns.",
+                )
+            key = next((key for key in _CONTENT_KEYS if key in message), "content")
+            return [
+                *messages[:number],
+                message | {key: _before(message.get(key), marks)},
+                *messages[number + 1 :],
+            ]
+    if is_prompt:
+        raise BadRow("The row has a picture, and no message of the user's to put it in.", "Add one.")
+    return cell
+
+
+def _count(value: object, character: str) -> int:
+    if isinstance(value, dict | list):
+        return sum(_count(item, character) for item in (value.values() if isinstance(value, dict) else value))
+    return value.count(character) if isinstance(value, str) else 0
+
+
+def _filled(value: object, marks: list[str]) -> object:
+    """Takes a mark from the front of `marks` for each slot."""
+    if isinstance(value, dict):
+        return {key: _filled(item, marks) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_filled(item, marks) for item in value]
+    return re.sub(_SLOT, lambda _: marks.pop(0), value) if isinstance(value, str) else value

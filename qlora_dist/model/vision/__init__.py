@@ -1,0 +1,1 @@
+"""Models that see: their families, their processor, and their tower beside the decoder."""

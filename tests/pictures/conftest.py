@@ -1,0 +1,1 @@
+from tests.pictures.runs import album, seeing  # noqa: F401
