@@ -127,7 +127,8 @@ SEEING = {
             {"use_bidirectional_attention": "vision", "vocab_size_per_layer_input": VOCABULARY},
             {"patch_size": 2, "position_embedding_size": 64},
         ),
-        named={"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"},
+        named={"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+        | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
     ),
     "smolvlm": _idefics("smolvlm.SmolVLMProcessor", "SmolVLMImageProcessor"),
     "qwen2_vl": _qwen(

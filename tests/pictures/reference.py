@@ -55,7 +55,7 @@ def prompt_inputs(processor, messages, folder, *, asking=True):
         part for message in messages if isinstance(message["content"], list) for part in message["content"]
     ]
     pictures = [Image.open(folder / part["path"]) for part in parts if part["type"] == "image"]
-    text = processor.apply_chat_template(messages, add_generation_prompt=asking, tokenize=False)
+    text = processor.tokenizer.apply_chat_template(messages, add_generation_prompt=asking, tokenize=False)
     return processor(
         text=[text], images=[pictures] if pictures else None, add_special_tokens=False, return_tensors="pt"
     )

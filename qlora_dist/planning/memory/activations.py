@@ -153,7 +153,8 @@ def _count_block(blueprint: Blueprint, parts: _Block, *, on_cpu: bool) -> TokenS
         getattr(parts.config, "hidden_size", None) or blueprint.bare.get_input_embeddings().weight.shape[1]
     )
     item = blueprint.storage.compute.itemsize
-    block = copy.deepcopy(parts.adapted)
+    # Its tensors are shared: a copy of a placeholder would take the whole weight's size.
+    block = copy.deepcopy(parts.adapted, {id(it): it for it in parts.adapted.parameters()})
     fuse_norms(block, blueprint.kernels)
     if Kernel.MLP in blueprint.kernels:
         fuse_mlps([block], Arithmetic(blueprint.storage.compute, blueprint.kernels))
