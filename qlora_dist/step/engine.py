@@ -214,6 +214,11 @@ class StepEngine:
         return self.scorer.can_share_prefixes and not is_random
 
     @property
+    def picture_tokens(self) -> int:
+        """How many this rank's tower has computed so far."""
+        return self.scorer.sight.tower.tokens_computed if self.scorer.sight else 0
+
+    @property
     def _sharing(self) -> int:
         """So many ranks get the same micro-batch. Each has all its sums, and a part of its gradient."""
         return self.strategy.layout.sequence_parallel

@@ -23,12 +23,27 @@ class Pace:
     _waited: float = 0.0
 
     def count(
-        self, store: TokenStore, indices: Sequence[int], seconds: float, waited: float, *, shares: bool
+        self,
+        store: TokenStore,
+        indices: Sequence[int],
+        seconds: float,
+        waited: float,
+        *,
+        shares: bool,
+        picture_tokens: int = 0,
     ) -> None:
-        """Only what the result needs is counted: no padding or recomputing and, if it `shares`, each prefix once."""
+        """Only what the result needs is counted: no padding or recomputing and, if it `shares`, each prefix once.
+
+        `picture_tokens` are those that this rank's tower computed.
+        """
         tokens = int(store.lengths[indices].sum())
         computed = distinct_tokens([store[index].input_ids for index in indices]) if shares else tokens
-        work = Work(computed, int(store.supervised[indices].sum()), tokens / len(indices))
+        work = Work(
+            computed,
+            int(store.supervised[indices].sum()),
+            tokens / len(indices),
+            picture_tokens=picture_tokens * self.ranks.world_size,
+        )
         self._tokens += tokens
         self._operations += count_operations(self.sizes, work)
         self._seconds += seconds

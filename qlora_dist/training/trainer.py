@@ -104,6 +104,7 @@ class Trainer:
     def update(self) -> dict[str, float]:
         """One update: the gradient over its examples, then the optimizer's step."""
         started = time.monotonic()
+        picture_tokens = self.engine.picture_tokens
         store = self.data.examples.train
         indices = self.data.schedule.examples(self.progress.step)
         is_last = self.progress.step + 1 == self.cadence.total_steps
@@ -131,7 +132,14 @@ class Trainer:
         self.unlogged_figures += [means] if means and math.isfinite(mean_loss) else []
         self._update_seconds = time.monotonic() - started
         waited = self.engine.strategy.waits.end()
-        self.pace.count(store, indices, self._update_seconds, waited, shares=self.engine.shares_prefixes)
+        self.pace.count(
+            store,
+            indices,
+            self._update_seconds,
+            waited,
+            shares=self.engine.shares_prefixes,
+            picture_tokens=self.engine.picture_tokens - picture_tokens,
+        )
         if self._has_diverged(mean_loss, figures["grad_norm"]):
             self._log(figures)
             raise Diverged

@@ -125,11 +125,11 @@ def test_a_conversation_has_the_processors_tokens_and_only_its_answers_are_learn
     picture = [{"type": "image", "path": f"{number}.png"} for number in range(4)]
     messages = [
         user([picture[0], {"type": "text", "text": " What? "}]),
-        assistant("A."),
+        assistant([{"type": "text", "text": "A."}]),
         user([picture[2]]),
-        assistant("B."),
+        assistant([{"type": "text", "text": "B."}]),
         user([{"type": "text", "text": "This "}, picture[3], {"type": "text", "text": " or\n"}, picture[1]]),
-        assistant("C."),
+        assistant([{"type": "text", "text": "C."}]),
     ]
     model = seeing(name)["base_model"]
     processor = load_processor(model, name)

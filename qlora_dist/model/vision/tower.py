@@ -100,13 +100,17 @@ def take_towers_back(tower: TowerPlan, adapted: PeftModel) -> None:
     model = adapted.get_base_model()
     for path in tower.paths:
         whole = model.get_submodule(path)
-        base = [it for name, it in whole.named_parameters(prefix=path) if not is_adapter_tensor(name)]
-        if any(tensor.requires_grad for tensor in base) or any(map(_is_dora, whole.modules())):
+        base = {name: it for name, it in whole.named_parameters() if not is_adapter_tensor(f".{name}")}
+        if any(tensor.requires_grad for tensor in base.values()) or any(map(_is_dora, whole.modules())):
             raise InputError(
                 f"The adapter has DoRA or a module that is trained whole in {path}.",
                 "Merge it with `qlora-dist merge`, and give the result as --base_model.",
             )
-        hollow = copy.deepcopy(whole, dict.fromkeys(map(id, (*base, *whole.buffers()))))
+        hollow = copy.deepcopy(whole, dict.fromkeys(map(id, (*base.values(), *whole.buffers()))))
+        for owner, _, attribute in (name.rpartition(".") for name in base):
+            # No longer a parameter, but still there for a module's repr, which DeepSpeed asks for.
+            delattr(hollow.get_submodule(owner), attribute)
+            setattr(hollow.get_submodule(owner), attribute, torch.empty(0))
         hollow.forward = functools.partial(_flat_adapters, hollow)
         model.set_submodule(path, hollow)
         tower.model.set_submodule(path, whole)

@@ -44,6 +44,7 @@ class Tower:
     ) -> None:
         self.plan = plan
         self.gallery = pictures.gallery
+        self.tokens_computed = 0
         self._processor = pictures.processor
         self._kept = None if plan.is_adapted else pictures.kept
         self._dtype = dtype
@@ -83,6 +84,7 @@ class Tower:
                 f"The tower gives {output.shape[1]} tokens for {self.gallery[key].path}, and the processor"
                 f" {self.gallery[key].tokens}. The processor's files don't fit config.json."
             )
+        self.tokens_computed += output.shape[1]
         output = output.to(self._dtype)
         if self._kept:
             self._kept.write(key, output)
