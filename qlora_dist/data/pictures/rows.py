@@ -15,8 +15,20 @@ _TYPED_MARK = "<image>"
 _SLOT = "\ufdd7"
 _PART_TYPES = ("image", "image_url", "input_image")
 # Where each provider puts the picture, or the object that holds it. The content comes before a path beside it.
-_HOLDERS = ("bytes", "data", "base64", "image", "image_url", "inline_data", "file_data", "source")
-_HOLDERS += ("url", "file_uri", "path", "src")
+_HOLDERS = (
+    "bytes",
+    "data",
+    "base64",
+    "image",
+    "image_url",
+    "inline_data",
+    "file_data",
+    "source",
+    "url",
+    "file_uri",
+    "path",
+    "src",
+)
 _CONTENT_KEYS = ("content", "value", "parts")
 _NUMBERED = re.compile(r"\D+(\d+)")
 

@@ -43,7 +43,8 @@ class TowerPlan:
     @property
     def blocks(self) -> list[nn.Module]:
         modules = (it for path in self.paths for it in self.model.get_submodule(path).modules())
-        return list(max((it for it in modules if isinstance(it, nn.ModuleList)), key=_count))
+        largest: nn.Module = max((it for it in modules if isinstance(it, nn.ModuleList)), key=_count)
+        return list(largest.children())
 
     @property
     def elements(self) -> int:
