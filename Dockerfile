@@ -25,7 +25,7 @@ ARG TORCH=torch==2.13.0
 RUN pip install --no-cache-dir $TORCH
 
 COPY . /tmp/source
-RUN pip install --no-cache-dir "/tmp/source[deepspeed,liger]" \
+RUN pip install --no-cache-dir "/tmp/source[deepspeed,liger,vision]" \
     && rm -rf /tmp/source \
     && qlora-dist init /opt/qlora
 

@@ -3,7 +3,6 @@
 python -m benchmarks.long_example [--lengths 1000 10000]
 
 It is the most bytes of tensors alive during an update, less those alive before it, by torch's profiler.
-That doesn't see what gloo's own thread frees, so a shared row's figure may come out too high.
 """
 
 import argparse

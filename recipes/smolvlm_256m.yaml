@@ -1,4 +1,4 @@
-# SmolVLM 256M on one card of 8 GiB. It learns from text, and still sees afterwards.
+# SmolVLM 256M on one card of 8 GiB. For pictures, see smolvlm_pictures.yaml.
 #
 #   qlora-dist sft --config recipes/smolvlm_256m.yaml --dataset train.jsonl
 base_model: HuggingFaceTB/SmolVLM-256M-Instruct

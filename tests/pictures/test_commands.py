@@ -4,11 +4,13 @@ import functools
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from peft import PeftModel
 
+from examples.markers import write_split
 from qlora_dist.step.pictures.kept import KeptOutputs
 from qlora_dist.step.pictures.tower import Tower
 from tests import tiny
@@ -181,3 +183,20 @@ def test_adapting_the_tower_needs_pictures(seeing, base, tmp_path):
         tmp_path, **seeing(NAME) | {"dataset": base["dataset"], "eval_dataset": None}, train_vision=True
     )
     assert refused.codes == [2] and "shows it no picture" in refused.console
+
+
+def test_the_recipe_runs_on_its_own_pictures(seeing, tmp_path):
+    write_split(tmp_path, "train", 4)
+    write_split(tmp_path, "test", 2)
+    places = {
+        "dataset": tmp_path / "train.jsonl",
+        "eval_dataset": tmp_path / "test.jsonl",
+        "cache_dir": tmp_path,
+    }
+    recipe = Path(__file__).parents[2] / "recipes" / "smolvlm_pictures.yaml"
+    outcome = train(
+        tmp_path / "run", config=recipe, base_model=seeing(NAME)["base_model"], **places
+    ).succeeded()
+    assert "Pictures: 6 distinct" in outcome.console and "exact_match" in outcome.result["eval_metrics"]
+    assert outcome.column("loss")[-1] < outcome.column("loss")[0]
+    assert (outcome.folder / "merged" / "preprocessor_config.json").exists()

@@ -52,7 +52,9 @@ def checkpoints(folder):
 
 @pytest.mark.parametrize(
     "recipe",
-    sorted(it for it in RECIPES.glob("*.yaml") if it.stem not in (*FAMILIES, "dpo_after_sft")),
+    sorted(
+        it for it in RECIPES.glob("*.yaml") if it.stem not in (*FAMILIES, "dpo_after_sft", "smolvlm_pictures")
+    ),
     ids=lambda path: path.stem,
 )
 def test_each_computes_in_bfloat16_and_all_but_one_recompute(recipe, monkeypatch):
