@@ -8,6 +8,7 @@ from typing import Any
 from qlora_dist.cli.doctor import DoctorFlags
 from qlora_dist.cli.inspect import InspectFlags
 from qlora_dist.cli.plan import PlanFlags
+from qlora_dist.config.commands.export import ExportSettings
 from qlora_dist.config.commands.inference import (
     DecodingSettings,
     EvaluateSettings,
@@ -38,6 +39,7 @@ _OTHER_COMMANDS = {
     "`plan`, beside those of `sft`": [PlanFlags],
     "`evaluate`, beside those of `sft`": [EvaluateSettings],
     "`merge`": [MergeSettings],
+    "`export`": [ExportSettings],
     "`rename`": [RenameSettings],
     "`generate`": [GenerateModelSettings, PromptSettings, DecodingSettings],
     "`doctor`": [DoctorFlags],

@@ -135,8 +135,8 @@ def measure(
     launch.refuse_unconnected_processes()
     with quiet_imports():
         from qlora_dist.inference.evaluate import defaults_for, run_evaluation
-        from qlora_dist.inference.subject import open_subject
         from qlora_dist.runtime.ranks import join_ranks
+        from qlora_dist.step.subject import open_subject
 
     parallel = first.settings.parallel
     with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:

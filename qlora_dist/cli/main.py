@@ -25,6 +25,8 @@ COMMANDS = {
     "inspect": "show the examples as the model will see them, and what is supervised",
     "plan": "say whether a run fits given hardware, and with which settings",
     "merge": "write a stand-alone model from an adapter, and check it",
+    "export": "write a GGUF file and an Ollama Modelfile, and check them in llama.cpp",
+    "convert": "print a config of Axolotl, LLaMA-Factory or TRL as ours",
     "rename": "copy an adapter under the names that its base's own class has",
     "evaluate": "measure loss, perplexity and scores on a data set",
     "generate": "answer prompts with the run's own template",

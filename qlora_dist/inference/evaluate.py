@@ -19,9 +19,7 @@ from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.source_formats import Trained, without_flags
 from qlora_dist.errors import InputError, UnfitFlag
-from qlora_dist.inference.loading import load_engine, without_fsdp1
 from qlora_dist.inference.reference import score_first_model
-from qlora_dist.inference.subject import Subject
 from qlora_dist.model.source import open_model
 from qlora_dist.model.vision.processor import PictureProcessor, open_processor
 from qlora_dist.objectives.factory import make_objective
@@ -35,7 +33,9 @@ from qlora_dist.scoring.exam import Exam
 from qlora_dist.scoring.metrics import UserFunction
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.step.examine import sit_exam
+from qlora_dist.step.loading import load_engine, without_fsdp1
 from qlora_dist.step.pictures.tower import Pictures
+from qlora_dist.step.subject import Subject
 
 logger = logging.getLogger(__name__)
 

@@ -26,8 +26,6 @@ from qlora_dist.data.rows.names import media_refusal
 from qlora_dist.data.rows.values import BadRow
 from qlora_dist.data.source_formats import format_for, read_formatted_prompts, source_formats
 from qlora_dist.errors import InputError
-from qlora_dist.inference.loading import load_engine, without_fsdp1
-from qlora_dist.inference.subject import Subject, open_subject
 from qlora_dist.model.source import open_model
 from qlora_dist.model.vision.processor import open_processor
 from qlora_dist.objectives.sft import SupervisedFineTuning
@@ -38,7 +36,9 @@ from qlora_dist.step.decode import Sampler, likeliest
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.step.engine import derive_seed
 from qlora_dist.step.examine import answer_text
+from qlora_dist.step.loading import load_engine, without_fsdp1
 from qlora_dist.step.pictures.tower import Pictures
+from qlora_dist.step.subject import Subject, open_subject
 
 logger = logging.getLogger(__name__)
 

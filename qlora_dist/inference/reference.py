@@ -9,8 +9,6 @@ from qlora_dist.checkpoint.written import adapter_digest
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.errors import InputError
-from qlora_dist.inference.loading import load_engine
-from qlora_dist.inference.subject import Subject, open_subject
 from qlora_dist.model.source import open_model
 from qlora_dist.objectives.base import Objective
 from qlora_dist.objectives.reference import Reference
@@ -18,8 +16,10 @@ from qlora_dist.planning.choose import Lengths
 from qlora_dist.planning.step_plan import plan_step
 from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.design import ModelDesigner
+from qlora_dist.step.loading import load_engine
 from qlora_dist.step.pictures.tower import Pictures
 from qlora_dist.step.referee import score_reference
+from qlora_dist.step.subject import Subject, open_subject
 
 logger = logging.getLogger(__name__)
 

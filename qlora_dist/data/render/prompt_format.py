@@ -203,15 +203,37 @@ class Formatter:
 
     def encode_prompt(self, prompt: Prompt, album: Album | None = None) -> list[int]:
         """See `PromptFormat.encode_prompt`."""
-        values, shape, style = self._as_row(prompt)
+        values, shape, _ = self._as_row(prompt)
         if shape.kind == "token ids":
             ids, mask = read_token_row(values, 2**32, None)
             return ids[: mask.argmax() or len(ids)].tolist()
+        return self.encode([self.prompt_text(prompt)], album).ids.tolist()
+
+    def plain_messages(self, prompt: Prompt, *, is_chat: bool) -> list[dict[str, str]] | None:
+        """What a client sends for a prompt. None if that takes more than roles and texts, or another format."""
+        values, shape, style = self._as_row(prompt)
+        if shape.kind == "token ids" or (style == "chat") != is_chat:
+            return None
+        if not is_chat:
+            return [{"role": "user", "content": as_text(values[shape.main], "The prompt")}]
+        conversation = self._asking(values, shape)
+        if conversation.tools or conversation.variables or any(len(it) > 2 for it in conversation.messages):
+            return None
+        # The run's own system prompt is left to the server.
+        return conversation.messages[self.format.system_prompt is not None :]
+
+    def _asking(self, values: dict[str, object], shape: Shape) -> Conversation:
+        values.pop(shape.answer or "", None)
+        conversation = read_conversation(values, shape, self.format.system_prompt)
+        while len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant":
+            conversation.messages.pop()
+        return conversation
+
+    def prompt_text(self, prompt: Prompt) -> MarkedText:
+        """The text that precedes an answer in training."""
+        values, shape, style = self._as_row(prompt)
         if style == "chat":
-            values.pop(shape.answer or "", None)
-            conversation = read_conversation(values, shape, self.format.system_prompt)
-            while len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant":
-                conversation.messages.pop()
+            conversation = self._asking(values, shape)
             marked = self._masker(conversation).prompt(conversation)
         elif shape.kind == "plain text":
             text, marker = as_text(values[shape.main], "The prompt"), self.format.response_template
@@ -223,7 +245,7 @@ class Formatter:
         else:
             marked = MarkedText(self.text.around_answer(values, shape, style)[0], [], [])
         refuse_pictures_outside_chat(marked.text, style)
-        return self.encode([marked], album).ids.tolist()
+        return marked
 
     def encode(self, texts: list[MarkedText], album: Album | None) -> Tokens:
         return album.encode(self.vocabulary, texts) if album else self.vocabulary.encode(texts)
