@@ -72,6 +72,10 @@ class DataSettings:
         "or a format string.",
     )
     system_prompt: str | None = flag(None, "The system prompt. Default: the data's or the template's own.")
+    input_separator: str | None = flag(
+        None,
+        "In a chat, what stands between an Alpaca row's instruction and its input. Default: an empty line.",
+    )
     chat_template: str | None = flag(
         None,
         "A Jinja chat template, its file, or a name: chatml, or one that TRL ships. Default: the model's.",

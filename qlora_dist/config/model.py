@@ -1,5 +1,6 @@
 """Settings of the base model and of what is trained on top of it."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,11 @@ from qlora_dist.errors import InputError
 
 TOKENS_IN_TEXT = "qlora_dist_tokens_in_text"
 """In a tokenizer's config: the special tokens of --train_tokens, which are tokens also where a row spells them."""
+
+
+def is_pattern(target: str) -> bool:
+    """Whether an entry of --lora_targets is a regular expression. A module's name has none of these signs."""
+    return not set(target).isdisjoint("\\[(|*+^$?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +70,7 @@ class AdapterSettings:
     lora_dropout: float = flag(0.0, "Dropout on the adapter's input.")
     lora_targets: list[str] | str = flag(
         "all-linear",
-        "all-linear, attention, experts, or module names such as q_proj,v_proj.",
+        "all-linear, attention, experts, module names such as q_proj,v_proj, or a regular expression for whole names.",
         aliases=("lora_target_modules",),
     )
     use_rslora: bool = flag(False, "Scale by alpha / sqrt(r) instead.")
@@ -83,6 +89,14 @@ class AdapterSettings:
         require_fraction(self, "lora_dropout")
         if not self.target_names:
             raise InputError("--lora_targets is empty.", "Give all-linear, attention, or module names.")
+        for pattern in filter(is_pattern, self.target_names):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise InputError(
+                    f"--lora_targets {pattern} is no regular expression: {error}.",
+                    "Correct it. One with a comma must stand in a list.",
+                ) from None
         if self.trains_every_weight:
             for name, default in vars(AdapterSettings()).items():
                 if name != "lora_r" and getattr(self, name) != default:

@@ -50,6 +50,7 @@ _TEMPLATE_FLAGS = (
     "ignore_columns",
     "prompt_template",
     "system_prompt",
+    "input_separator",
     "chat_template_kwargs",
     "exact_context",
     "response_template",

@@ -158,10 +158,6 @@ def _targets(config: "LoraConfig", model: ModelSettings) -> list[str]:
             raise InputError(
                 f"peft has no default target_modules for {kind}.", 'Give target_modules="all-linear".'
             )
-    if isinstance(modules, str) and modules != "all-linear":
-        raise InputError(
-            f"target_modules is the pattern {modules!r}.", 'Give a list of names, or "all-linear".'
-        )
     names = [modules] if isinstance(modules, str) else sorted(modules or ())
     return names + list(config.target_parameters or ())
 

@@ -1,5 +1,23 @@
 """The common keys of Axolotl, TRL and LLaMA-Factory that are no flags here, by what becomes of them."""
 
+from collections.abc import Collection
+
+AXOLOTL, LLAMA_FACTORY, TRL = "Axolotl", "LLaMA-Factory", "TRL"
+# Keys that only one of them has.
+_TELLTALES = {
+    LLAMA_FACTORY: {"stage", "finetuning_type", "cutoff_len", "lora_rank", "lora_target", "template"},
+    TRL: {"dataset_name", "use_peft", "dataset_train_split"},
+}
+
+
+def trainer_of(keys: Collection[str]) -> str | None:
+    """Whose config has these keys."""
+    if "base_model" in keys:
+        return AXOLOTL if "datasets" in keys or "pretraining_dataset" in keys else None
+    found = next((name for name, own in _TELLTALES.items() if not own.isdisjoint(keys)), None)
+    return found or (TRL if "datasets" in keys and "model_name_or_path" in keys else None)
+
+
 # Other names for one of our flags, which takes the same value; and what people guess.
 RENAMED = {
     name: flag

@@ -1,6 +1,7 @@
 """From a command line to settings: a flag beats the config file, which beats the launcher's config."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from qlora_dist.config.fields import flag
 from qlora_dist.config.parsing.deepspeed_file import read_deepspeed_file
 from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.config.parsing.flags import Flags
+from qlora_dist.config.parsing.foreign_keys import trainer_of
 from qlora_dist.config.parsing.launcher import read_launcher
 from qlora_dist.config.settings import PARTS, Settings, build_part
 from qlora_dist.errors import InputError
@@ -104,6 +106,11 @@ def _resolve(
         except InputError as unreadable:
             faults.add(unreadable)
             faults.raise_any()
+        if trainer := trainer_of(in_file):
+            fix = f"Run `qlora-dist convert {shlex.quote(path)} > converted.yaml`, and give that file."
+            faults.add(
+                InputError(f"{path} is a config of {trainer}, whose keys and defaults are not ours.", fix)
+            )
         layers.insert(0, (path, flags.read_mapping(in_file, f" in {path}", faults)))
     asked, _ = _merge(layers)
     launcher = read_launcher(os.environ, faults)

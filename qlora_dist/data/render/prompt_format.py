@@ -42,6 +42,7 @@ class PromptFormat:
     exact_context: bool = False
     prompt_template: str = "auto"
     system_prompt: str | None = None
+    input_separator: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
     text_column: str | None = None
@@ -66,6 +67,7 @@ class PromptFormat:
             exact_context=settings.exact_context,
             prompt_template=settings.prompt_template,
             system_prompt=settings.system_prompt,
+            input_separator=settings.input_separator,
             prompt_column=settings.prompt_column,
             completion_column=settings.completion_column,
             text_column=settings.dataset_text_field,
@@ -194,7 +196,7 @@ class Formatter:
             return [self.text.mark_text(text, answers_only=answers_only, notes=notes)]
         if style != "chat":
             return [self.text.mark_pair(values, shape, style, answers_only=completion_only is not False)]
-        conversation = read_conversation(values, shape, self.format.system_prompt)
+        conversation = self._conversation(values, shape)
         if not any(conversation.learn) and (completion_only is not False or shape.answer):
             return [MarkedText("", [], [])]
         return self._masker(conversation).mark(
@@ -222,9 +224,14 @@ class Formatter:
         # The run's own system prompt is left to the server.
         return conversation.messages[self.format.system_prompt is not None :]
 
+    def _conversation(self, values: Mapping[str, object], shape: Shape) -> Conversation:
+        given = self.format.input_separator
+        separator = "\n\n" if given is None else with_line_breaks(given)
+        return read_conversation(values, shape, self.format.system_prompt, separator)
+
     def _asking(self, values: dict[str, object], shape: Shape) -> Conversation:
         values.pop(shape.answer or "", None)
-        conversation = read_conversation(values, shape, self.format.system_prompt)
+        conversation = self._conversation(values, shape)
         while len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant":
             conversation.messages.pop()
         return conversation
@@ -255,7 +262,7 @@ class Formatter:
     ) -> tuple[MarkedText, str] | None:
         """The text that asks for a row's last answer, and that answer as it is learned. None if it has none."""
         if style == "chat":
-            conversation = read_conversation(values, shape, self.format.system_prompt)
+            conversation = self._conversation(values, shape)
             if not any(conversation.learn):
                 return None
             masker = self._masker(conversation)

@@ -45,13 +45,15 @@ def holds_messages(values: Mapping[str, object], shape: Shape) -> bool:
     )
 
 
-def read_conversation(values: Mapping[str, object], shape: Shape, system_prompt: str | None) -> Conversation:
+def read_conversation(
+    values: Mapping[str, object], shape: Shape, system_prompt: str | None, input_separator: str
+) -> Conversation:
     """Reads a row of any shape with messages or a prompt. `system_prompt` replaces the row's own."""
     ledger = Ledger.of(values)
     if shape.kind == "conversation":
         turns = read_messages(as_objects(ledger.read(shape.main), shape.main), ledger)
     else:
-        turns = _prompt_and_answer(ledger, shape)
+        turns = _prompt_and_answer(ledger, shape, input_separator)
 
     has_system = bool(turns) and turns[0].message["role"] == "system"
     opening = turns[0].message["content"] if turns else ""
@@ -125,7 +127,7 @@ def answer_text(value: object, column: str | None) -> str:
     return as_text(value, f"The column {column!r}")
 
 
-def _prompt_and_answer(ledger: Ledger, shape: Shape) -> list[Turn]:
+def _prompt_and_answer(ledger: Ledger, shape: Shape, input_separator: str) -> list[Turn]:
     prompt = ledger.read(shape.main)
     answer = ledger.read(column := shape.answer or "")
     if has_messages := _prompt_has_messages(prompt, shape.main):
@@ -138,7 +140,8 @@ def _prompt_and_answer(ledger: Ledger, shape: Shape) -> list[Turn]:
         turns = [turn._replace(learn=False) for turn in _read_cell(prompt, shape.main, ledger)]
     else:
         text = as_text(prompt, f"The column {shape.main!r}")
-        turns = [plain_turn("user", f"{text}\n\n{extra}" if (extra := read_input(ledger, shape)) else text)]
+        extra = read_input(ledger, shape)
+        turns = [plain_turn("user", text + input_separator + extra if extra else text)]
     # After messages, a list is more of them, however it is misspelled.
     if _has_messages(answer, column) or (
         has_messages and (isinstance(answer, list) or _written_roles(answer))

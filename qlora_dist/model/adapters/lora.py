@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import logging
 import re
 import warnings
 from collections.abc import Collection
@@ -12,11 +13,13 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.config.model import AdapterSettings
+from qlora_dist.config.model import AdapterSettings, is_pattern
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import find_fused_experts, find_linear_layers, find_routers
 from qlora_dist.model.skeleton import ADAPTER_NAME, base_name, embedding_names, find_blocks, untied_embeddings
 from qlora_dist.model.towers import own_name, towers_of
+
+logger = logging.getLogger(__name__)
 
 _ATTENTION_WORDS = ("attn", "attention")
 
@@ -38,6 +41,8 @@ def lora_config(
             matches = [name for name in layers if any(word in name for word in _ATTENTION_WORDS)]
         elif target == "experts":
             matches = [name for name in layers + experts if ".experts." in name]
+        elif is_pattern(target):
+            matches = _matching(target, layers, model, with_tower=settings.train_vision)
         else:
             matches = [name for name in (*layers, *experts, *routers) if f".{name}".endswith(f".{target}")]
         if not matches:
@@ -76,6 +81,24 @@ def lora_config(
         modules_to_save=_apart_from_towers(whole, model) or None,
         ensure_weight_tying=is_tied,
         fan_in_fan_out=any(isinstance(every_layer.get(name), Conv1D) for name in modules),
+    )
+
+
+def _matching(pattern: str, layers: list[str], model: PreTrainedModel, *, with_tower: bool) -> list[str]:
+    """As peft reads a pattern: it must match a layer's whole name."""
+    matches = re.compile(pattern).fullmatch
+    head = [name for name in embedding_names(model) if matches(name)]
+    tower = [] if with_tower else [name for name in towers_of(model).names if matches(name)]
+    if left_out := head + tower:
+        logger.warning(
+            f"--lora_targets also matches {left_out[0]}, but only the decoder's blocks get adapters.\n"
+            "Fix: --train_vision adapts a tower, and --lora_modules_to_save trains an embedding or head."
+        )
+    if found := [name for name in layers if matches(name)]:
+        return found
+    raise InputError(
+        f"--lora_targets: the pattern {pattern} matches no layer of this model's blocks.",
+        f"It must match a whole name, such as {layers[0]}.",
     )
 
 

@@ -12,12 +12,22 @@ from qlora_dist.export.gguf.tools import find_llama_cpp
 from tests import tiny
 from tests.ranks import train
 
-ANSWERS = {"I was billed twice.": "Billing team", "It crashes.": "Bug report", "Where is my parcel?": "Shipping"}
+ANSWERS = {
+    "I was billed twice.": "Billing team",
+    "It crashes.": "Bug report",
+    "Where is my parcel?": "Shipping",
+}
 SYSTEM = 'You sort {{ tickets }} into "teams".'
 RUNS = {
     "plain": ("instruct", {"system_prompt": SYSTEM}),
     "rslora": ("instruct", {"use_rslora": True, "lora_alpha": 8}),
-    "added_tokens": ("base", {"chat_template": "llama3", "train_tokens": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]}),
+    "added_tokens": (
+        "base",
+        {
+            "chat_template": "llama3",
+            "train_tokens": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
+        },
+    ),
     "no_chat": ("base", {}),
 }
 

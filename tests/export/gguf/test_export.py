@@ -1,8 +1,6 @@
 """The real llama.cpp writes and serves the file."""
 
-import dataclasses
 import json
-import shutil
 
 import pytest
 

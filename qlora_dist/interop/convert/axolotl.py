@@ -1,0 +1,150 @@
+"""Axolotl's own keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS
+from qlora_dist.interop.convert import common, mapping
+from qlora_dist.interop.convert.conversion import Conversion
+
+_CHAT_TYPES = ("chat_template", "chat_template.default", "chat_template.argilla_chat", "sharegpt")
+_FILE_KINDS = ("json", "csv", "parquet", "arrow", "text")
+# The values of an entry's keys with which it is read as we read it.
+_ALREADY_SO: dict[str, tuple[object, ...]] = {
+    "field_messages": CONVERSATION_COLUMNS,
+    "message_property_mappings": (
+        {"role": "role", "content": "content"},
+        {"role": "from", "content": "value"},
+    ),
+    "message_field_role": ("role", "from"),
+    "message_field_content": ("content", "value"),
+    "message_field_training": ("training", "train", "weight"),
+    "field_thinking": ("thinking", "reasoning", "reasoning_content"),
+    "template_thinking_key": ("thinking", "reasoning", "reasoning_content"),
+    "field_tools": ("tools",),
+    "roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"]),
+    "train_on_eos": ("turn",),
+    "train_on_eot": ("turn",),
+    "drop_system_message": (False,),
+    "chat_template": ("tokenizer_default",),
+    "ds_type": _FILE_KINDS,
+}
+_ROLES = {
+    "system": {"system"},
+    "user": {"user", "human"},
+    "assistant": {"assistant", "gpt"},
+    "tool": {"tool"},
+}
+
+
+def convert_axolotl(job: Conversion) -> None:
+    common.convert_objective(job, "rl", job.take("rl") or "sft")
+    for key, flag in (("datasets", "dataset"), ("test_datasets", "eval_dataset")):
+        if entries := job.take(key):
+            job.set(flag, [source for entry in entries for source in _sources(job, entry)], key)
+    common.convert_held_out_share(job, "val_set_size")
+    if job.take("train_on_inputs"):
+        job.set("completion_only", False, "train_on_inputs")
+    _convert_template(job)
+    _convert_targets(job)
+    _convert_schedule(job)
+    _convert_plumbing(job)
+    if "objective" in job.flags:
+        job.drop("sample_packing", "pairs are counted, and packed anyway")
+
+
+def _sources(job: Conversion, given: Mapping[str, Any]) -> list[dict[str, object]]:
+    entry = {key: value for key, value in given.items() if value is not None}
+    path, files = entry.pop("path"), entry.pop("data_files", None)
+    source = {key: entry.pop(key) for key in ("name", "split") if key in entry}
+    source |= _format(job, entry)
+    for key in ("chosen", "rejected"):
+        if (column := entry.pop(f"field_{key}", key)) != key:
+            source[f"{key}_column"] = column
+    if all(set(names) <= _ROLES.get(role, set()) for role, names in entry.get("roles", {}).items()):
+        entry.pop("roles", None)
+    if files and path not in _FILE_KINDS:
+        job.refuse(f"data_files of {path}", "Download those files, and give them as the path.")
+    for key, value in entry.items():
+        if value not in _ALREADY_SO.get(key, ()):
+            job.refuse(f"{key} {value} of {path}", "Rewrite the data in one of the shapes of docs/data.md.")
+    paths = ([files] if isinstance(files, str) else files) if files and path in _FILE_KINDS else [path]
+    return [{"path": it, **source} for it in paths]
+
+
+def _format(job: Conversion, entry: dict[str, Any]) -> dict[str, object]:
+    kind = entry.pop("type", None)
+    if kind is None or kind in _CHAT_TYPES:
+        return {}
+    if kind == "alpaca":
+        return {"prompt_template": "alpaca"}
+    if kind == "completion":
+        return {"dataset_text_field": entry.pop("field", "text"), "overlong": "split"}
+    if isinstance(kind, dict) and not any(kind.get(it) for it in ("system_prompt", "field_system")):
+        instruction, extra = kind.get("field_instruction", "instruction"), kind.get("field_input")
+        text = kind.get("format") if extra else kind.get("no_input_format")
+        if text and kind.get("no_input_format") in (None, text):
+            return {
+                "prompt_template": text.replace("{instruction}", "{prompt}").replace(
+                    "{input}", f"{{{extra}}}"
+                ),
+                "prompt_column": instruction,
+                "completion_column": kind.get("field_output", "output"),
+            }
+    job.refuse(f"type {kind}", "Write its wording as a prompt_template, or give the data as messages.")
+    return {}
+
+
+def _convert_template(job: Conversion) -> None:
+    name = job.left.get("chat_template", "")
+    if "chat_template_jinja" in job.left or name.startswith("tokenizer_default"):
+        job.drop("chat_template", "it is so already")
+    common.convert_template(job, "chat_template", str(job.left.get("base_model", "")))
+    roles = {role: it for role, it in job.take("special_tokens", {}).items() if role != "pad_token"}
+    if roles:
+        job.cautions.append(f"The tokenizer's own special tokens are used. They should be {roles}.")
+    else:
+        job.drop("special_tokens", "nothing is padded")
+
+
+def _convert_targets(job: Conversion) -> None:
+    keys = ("lora_target_linear", "lora_target_modules", "lora_target_parameters")
+    is_all, modules, tensors = map(job.take, keys)
+    names = ["all-linear"] if is_all else [modules] if isinstance(modules, str) else modules or []
+    if targets := names + (tensors or []):
+        job.set("lora_targets", targets, *keys)
+    elif job.left.get("adapter") and "lora_model_dir" not in job.left:
+        job.set("lora_targets", mapping.DEFAULTS[mapping.TRL]["lora_target_modules"], *keys)
+
+
+def _convert_schedule(job: Conversion) -> None:
+    if (size := job.take("batch_size")) and "gradient_accumulation_steps" not in job.left:
+        job.set("gradient_accumulation_steps", size // job.left["micro_batch_size"], "batch_size")
+    if share := job.take("cosine_min_lr_ratio"):
+        job.take("lr_scheduler")
+        job.set("lr_scheduler_type", "cosine_with_min_lr", "cosine_min_lr_ratio")
+        job.set("lr_scheduler_kwargs", {"min_lr_rate": share}, "cosine_min_lr_ratio")
+    for key, flag in (("evals_per_epoch", "eval_steps"), ("saves_per_epoch", "save_steps")):
+        times = job.left.get(key, 0) * float(job.left["num_epochs"])
+        if job.left.get(key, 0) <= 1 or times <= 1 or flag in job.left:
+            job.drop(key, "once an epoch is the default")
+        elif flag == "eval_steps" and not (job.flags.get("eval_fraction") or "eval_dataset" in job.flags):
+            job.drop(key, "nothing is held out")
+        else:
+            job.take(key)
+            job.set(flag, 1 / times, key)
+    if job.left.get("early_stopping_patience"):
+        job.set("load_best_model_at_end", True, "early_stopping_patience")
+
+
+def _convert_plumbing(job: Conversion) -> None:
+    for plugin in job.left.get("plugins", []):
+        if plugin.rpartition(".")[2].removesuffix("Plugin") not in mapping.NEEDLESS_PLUGINS:
+            job.refuse(f"the plugin {plugin}")
+    job.drop("plugins", "those that only save time or log aren't needed")
+    switches = {
+        "wandb": job.take("use_wandb", "wandb_project" in job.left),
+        "tensorboard": job.take("use_tensorboard"),
+    }
+    if trackers := [name for name, is_on in switches.items() if is_on]:
+        job.set("report_to", trackers, "use_wandb", "wandb_project", "use_tensorboard")
