@@ -3,14 +3,15 @@ VENV ?= .venv
 # The release of torch that the tests run on. For ROCm or XPU, add the maker's --index-url here.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-export PATH := $(abspath $(BIN)):$(PATH)
+LLAMA_CPP := $(VENV)/llama.cpp
+export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(LLAMA_CPP))/bin
 
 .PHONY: demo test test-all quick test-gpu test-lowest docs benchmark gpu-model plan-trace census
 
 demo: $(VENV)/installed
 	examples/demo.sh
 
-test: $(VENV)/installed-for-tests
+test: $(VENV)/installed-for-tests $(LLAMA_CPP)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -35,6 +36,7 @@ test-lowest: $(VENV)/installed
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/write_flag_reference.py
+	$(BIN)/python docs/write_migration_tables.py
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks.speed
@@ -57,3 +59,7 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/installed-for-tests: $(VENV)/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[test]"
 	touch $@
+
+# For the tests of `export`, which are skipped without it. Later builds there lack the converter.
+$(LLAMA_CPP): | $(VENV)/installed
+	if command -v micromamba; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'llama.cpp=8646=cpu*'; fi

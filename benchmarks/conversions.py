@@ -19,7 +19,11 @@ def is_lora_example(path: Path) -> bool:
         return False
     if given.get("adapter") in ("lora", "qlora"):
         return given.get("rl") in (None, "dpo")
-    return given.get("finetuning_type") == "lora" and given.get("stage") in ("sft", "dpo")
+    return (
+        given.get("finetuning_type") == "lora"
+        and given.get("stage") in ("sft", "dpo")
+        and "do_train" in given
+    )
 
 
 def main() -> None:

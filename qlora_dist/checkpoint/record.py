@@ -67,8 +67,8 @@ class RunRecord:
         ]
         contents = {
             "model_fingerprint": f"the base model's weights or config differ from those of {self.base_model}",
-            "data_fingerprint": "the training data gives other tokens",
-            "eval_fingerprint": "the held-out data gives other tokens",
+            "data_fingerprint": "the training data gives other tokens or pictures",
+            "eval_fingerprint": "the held-out data gives other tokens or pictures",
         }
         return lines + [line for name, line in contents.items() if getattr(self, name) != getattr(now, name)]
 

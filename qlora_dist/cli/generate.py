@@ -5,7 +5,7 @@ import json
 from qlora_dist.config.commands.inference import GENERATE_PARTS
 from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.config.settings import build_part
-from qlora_dist.errors import ExitCode
+from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import quiet_imports
 
@@ -13,6 +13,9 @@ DESCRIPTION = "Answer prompts with a base model, an adapter or a merged model, i
 
 
 def main(argv: list[str]) -> int:
+    # Of a repeated flag only the last counts, and here that would lose a picture.
+    if sum(word.partition("=")[0] == "--image" for word in argv) > 1:
+        raise InputError("--image is given more than once.", "Give a list, as in --image [a.png,b.png].")
     given = Flags("generate", DESCRIPTION, GENERATE_PARTS).from_argv(argv)
     model, prompts, decoding = (build_part(part, given) for part in GENERATE_PARTS)
     with quiet_imports():

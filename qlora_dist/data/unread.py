@@ -48,7 +48,10 @@ def unread_warnings(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterato
         )
         if place == "column":
             what = f"the columns {names}{more}"
-            readings = list(dict.fromkeys(it for plan in plans for it in _readings(plan, names)))
+            pictures = [name for _, name, _ in named_counts(counts, "pictures") if name in names]
+            texts = [name for name in names if name not in pictures]
+            readings = [_picture_reading(plans[0].shape, name) for name in pictures]
+            readings += dict.fromkeys(it for plan in plans for it in _readings(plan, texts))
         else:
             what = f"the keys {names}{more} of {'an' if place[0] == 'a' else 'a'} {place}"
             readings = [_KEYS_READ[place.split()[-1]]]
@@ -58,6 +61,15 @@ def unread_warnings(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterato
                 )
         lines = [*readings, f"If they are left out on purpose: {ignore_all}"]
         yield "\n  ".join([f"The model will not see {what}, filled in {share} rows.", *lines])
+
+
+def _picture_reading(shape: Shape, name: str) -> str:
+    opening = f"If {name!r} names pictures that the model should see"
+    if shape.kind != "plain text":
+        return f"{opening}: put them in a column `image`"
+    column = name if name == "file_name" else "image"
+    flags = shlex.join(["--prompt_column", column, "--completion_column", shape.main])
+    return f"{opening} and describe: {'' if column == name else 'put them in a column `image`, and give '}{flags}"
 
 
 def _readings(plan: FilePlan, unread: list[str]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from qlora_dist.config.evaluation import IN_PYTHON
 from qlora_dist.config.parsing.parser import ParsedSettings, parts_from_keywords, settings_from_keywords
 from qlora_dist.errors import InputError
 from qlora_dist.interop.configs import lora_flags, trainer_flags
-from qlora_dist.interop.tables import as_sources
+from qlora_dist.interop.tables import as_pictures, as_sources
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -78,7 +78,9 @@ class Call:
         return dataclasses.replace(parsed, notes=notes + parsed.notes)
 
     def parts(self, command: str, parts: Sequence[type]) -> list[Any]:
-        return parts_from_keywords(self._with_tables_saved(None), command, parts)
+        keywords = self._with_tables_saved(None)
+        pictures = {"image": as_pictures(keywords["image"])} if "image" in keywords else {}
+        return parts_from_keywords(keywords | pictures, command, parts)
 
     def _with_tables_saved(self, cache_dir: str | None) -> dict[str, object]:
         return {

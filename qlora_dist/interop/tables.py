@@ -126,6 +126,13 @@ def _write_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
     return path
 
 
+def as_pictures(given: object) -> object:
+    """What --image takes, with a data URL in place of each picture in memory."""
+    if isinstance(given, list | tuple):
+        return list(map(as_pictures, given))
+    return _plain(given) if isinstance(given, bytes) or hasattr(given, "getexif") else given
+
+
 def _plain(value: object) -> object:
     if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
         return str(value)

@@ -158,7 +158,7 @@ class TestAFinishedRun:
         now = dataclasses.replace(before, settings=before.settings | changes, data_fingerprint="other")
         assert before.differences(now) == [
             "--lora_r was 4, and is now 8",
-            "the training data gives other tokens",
+            "the training data gives other tokens or pictures",
         ]
         asked = dataclasses.replace(now, notes=dataclasses.replace(now.notes, is_max_length_given=True))
         assert any(line.startswith("--max_length was") for line in before.differences(asked))

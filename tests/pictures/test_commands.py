@@ -9,14 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
+from PIL import Image
 
+import qlora_dist
 from examples.markers import write_split
 from qlora_dist.step.pictures.kept import KeptOutputs
 from qlora_dist.step.pictures.tower import Tower
 from tests import tiny
 from tests.pictures import reference
 from tests.pictures.test_same_run import expected
-from tests.ranks import command, train
+from tests.ranks import Job, command, train
 
 pytestmark = pytest.mark.slow
 
@@ -200,3 +202,20 @@ def test_the_recipe_runs_on_its_own_pictures(seeing, tmp_path):
     assert "Pictures: 6 distinct" in outcome.console and "exact_match" in outcome.result["eval_metrics"]
     assert outcome.column("loss")[-1] < outcome.column("loss")[0]
     assert (outcome.folder / "merged" / "preprocessor_config.json").exists()
+
+
+def test_a_run_from_an_adapter_keeps_its_size_of_pictures(run, seeing, tmp_path):
+    flags = seeing(NAME) | {"init_adapter": run.folder, "train_vision": True, "max_steps": 1}
+    train(tmp_path, **flags).succeeded()
+    [saved] = run.folder.glob("*processor_config.json")
+    assert (tmp_path / saved.name).read_text() == saved.read_text()
+
+
+def test_generate_takes_a_picture_in_memory_and_refuses_a_repeated_flag(run, album):
+    asked = {"max_new_tokens": 4, "dtype": "float32"}
+    [by_path] = qlora_dist.generate(run.folder, "What?", image=str(album / "0.png"), **asked)
+    [in_memory] = qlora_dist.generate(run.folder, "What?", image=Image.open(album / "0.png"), **asked)
+    assert in_memory.answer == by_path.answer
+    twice = ["--image", album / "0.png", f"--image={album / '1.png'}"]
+    outcome = Job(["generate", "--adapter", run.folder, "--prompt", "What?", *twice]).wait()
+    assert outcome.codes == [2] and "--image [a.png,b.png]" in outcome.console

@@ -72,6 +72,9 @@ def spellings(content):
     return {
         "TRL": chat({"type": "image"}, TEXT, images=["0.png"]),
         "indexed": chat({"type": "image", "index": 0, "text": None}, TEXT, images=["0.png"]),
+        "Phi": {**QA, "question": "<|image_1|>What?", "images": ["0.png"]},
+        "MMMU": {**QA, "question": "<image 1>What?", "image_1": "0.png", "image_2": None},
+        "Qwen-VL": {**QA, "question": "<img>0.png</img>What?"},
         "no place": chat(TEXT, image="0.png"),
         "Qwen": chat({"type": "image", "image": "0.png"}, TEXT),
         "OpenAI": chat({"type": "image_url", "image_url": {"url": url}}, TEXT),
@@ -267,6 +270,9 @@ def test_pixels_are_what_a_viewer_shows():
         ({**QA, "image": "0.png", "image_url": "1.png"}, "may be the same ones"),
         ({**QA, "question": "<image>What?", "images": []}, r"0 picture\(s\) in its columns, and 1 place"),
         ({**QA, "question": "<image>What?", "images": ["0.png", "1.png"]}, r"2 picture\(s\) .* and 1 place"),
+        ({**QA, "question": "<image>\nWhat?"}, r"0 picture\(s\) in its columns, and 1 place"),
+        ({**QA, "question": "<image 2>What?", "image": "0.png"}, "has <image 2>, and 1 picture"),
+        ({**QA, "image": "C:\\Users\\me\\0.png"}, "on a drive of Windows"),
         ({**QA, "answer": "<image>", "image": "0.png"}, "An answer holds a picture"),
         ({**QA, "videos": ["a.mp4"]}, "holds a video"),
         ({**QA, "audio": {"path": "a.wav"}}, "holds a sound"),
@@ -337,3 +343,34 @@ def test_what_cannot_show_a_picture_is_refused(prepare, llama):
         prepare(rows, prompt_template="raw")
     with pytest.raises(InputError, match=r"0 time\(s\) for 1 picture"):
         prepare(rows, chat_template=tiny.CHAT_TEMPLATE)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({**QA, "question": "What does <image> do in SVG?"}, {}),
+        ({**QA, "answer": "<image>a.png</image>"}, {}),
+        ({**QA, "question": "<image> is a tag of what?"}, {"ignore_columns": "image"}),
+    ],
+)
+def test_a_tag_in_a_text_is_no_mark(prepare, row, flags):
+    assert min(prepare([row], **flags).train[0].input_ids) >= 0
+
+
+@pytest.mark.parametrize(
+    ("row", "hint"),
+    [
+        ({**QA, "filename": "0.png"}, "If 'filename' names pictures that the model should see: put them"),
+        ({**QA, "meta": {"image": "0.png"}}, "If 'meta' names pictures"),
+        ({"file_name": "0.png", "text": "Noise."}, "--prompt_column file_name --completion_column text"),
+    ],
+)
+def test_pictures_under_another_name_get_a_warning(prepare, caplog, row, hint):
+    prepare([row])
+    assert hint in caplog.text and "is the answer to" not in caplog.text
+
+
+def test_questions_and_answers_are_not_learned_as_a_caption(prepare):
+    row = {"images": ["0.png"], "texts": [{"user": "What?", "assistant": "Noise."}]}
+    with pytest.raises(InputError, match="not a caption"):
+        prepare([row], prompt_column="images", completion_column="texts")

@@ -61,7 +61,8 @@ class PromptSettings:
         given = [name for name in ("prompt", "messages", "dataset") if getattr(self, name) is not None]
         if len(given) != 1:
             cause = f"--{' and --'.join(given)} are given together." if given else "There is no prompt."
-            raise InputError(cause, "Give one of --prompt, --messages and --dataset.")
+            alone = ' For a picture alone, as for a caption, give --prompt "".' * bool(self.image)
+            raise InputError(cause, f"Give one of --prompt, --messages and --dataset.{alone}")
         require_at_least(self, 1024, "max_image_pixels")
         if self.image and self.prompt is None:
             raise InputError(

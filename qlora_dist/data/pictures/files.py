@@ -4,6 +4,7 @@ import base64
 import binascii
 import io
 import os
+import re
 import tempfile
 import urllib.parse
 import urllib.request
@@ -54,6 +55,11 @@ class Shelf:
             return self._fetched(reference)
         if reference.startswith("file://"):
             reference = urllib.parse.unquote(reference.removeprefix("file://"))
+        if re.match(r"[A-Za-z]:[\\/]", reference):
+            raise BadRow(
+                f"The picture {reference[:300]} is on a drive of Windows.",
+                "Copy the pictures here, and write their paths from the data file's folder.",
+            )
         # Windows writes backslashes.
         return (beside / os.path.expanduser(reference.strip().replace("\\", "/"))).absolute()  # noqa: PTH111
 
@@ -97,7 +103,7 @@ def read_file(path: Path) -> bytes:
         if not path.is_file():
             raise BadRow(
                 f"The picture {str(path)[:300]} is missing.",
-                "A relative path starts from the data file's folder.",
+                "A relative path starts from the data file's folder. Put that file where its paths start.",
             )
         with path.open("rb") as file:
             return file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)

@@ -7,7 +7,7 @@ from qlora_dist.data.pictures.files import Reference
 from qlora_dist.data.pictures.keys import MARK_OPENING
 from qlora_dist.data.rows.conversation import cell_messages
 from qlora_dist.data.rows.ledger import bare_name
-from qlora_dist.data.rows.names import is_empty, is_picture, snake_case
+from qlora_dist.data.rows.names import is_empty, is_picture, names_picture, snake_case
 from qlora_dist.data.rows.values import BadRow, as_objects, column_key, parse_json
 
 _TYPED_MARK = "<image>"
@@ -30,6 +30,11 @@ _HOLDERS = (
     "src",
 )
 _CONTENT_KEYS = ("content", "value", "parts")
+# Without a column of pictures, a mark counts only where LLaVA puts it. Elsewhere it may be a tag of XML.
+_MARK_AT_EDGE = re.compile(rf"\A\s*{_TYPED_MARK}|\n{_TYPED_MARK}\s*\Z")
+# Phi's and MMMU's marks, and those of the first Qwen-VL.
+_NUMBERED_MARK = re.compile(r"<\|image_(\d{1,3})\|>|<image (\d{1,3})>")
+_MARK_WITH_PATH = re.compile(r"<img>([^<>\n]{1,2000})</img>")
 _NUMBERED = re.compile(r"\D+(\d+)")
 
 MarkOf = Callable[[Reference], str]
@@ -45,6 +50,8 @@ def take_pictures(
     given = _marks_of_columns(row, columns, mark_of)
     rest = {name: value for name, value in row.items() if name not in columns}
     if present and present[0] in columns:
+        for name in present[1:]:
+            _refuse_turns_as_caption(name, row[name])
         return rest | {present[0]: "".join(given)}  # The picture is the whole prompt, as for a caption.
     rewriter = _Rewriter(mark_of, given, reads_typed_marks=bool(columns), ignored=ignored)
     cells = {name: rewriter.cell(row[name], column_key(name)) for name in present}
@@ -61,11 +68,12 @@ def take_pictures(
     else:
         raise BadRow(
             f"The row has {len(given)} picture(s) in its columns, and {sum(slots.values())} place(s) for one.",
-            f"Give one {_TYPED_MARK} mark or empty image part for each picture, or none at all.",
+            f"Give one {_TYPED_MARK} mark or empty image part for each picture, or none at all."
+            + " If the mark is just text, add image to --ignore_columns." * (not given),
         )
     if 0 < len(rewriter.used_indices) < len(given):
         raise BadRow(
-            f"The row has {len(given)} pictures, and its image parts name only {len(rewriter.used_indices)}.",
+            f"The row has {len(given)} pictures, and its image parts or marks name only {len(rewriter.used_indices)}.",
             "Give each picture a part.",
         )
     return rest | cells
@@ -81,6 +89,17 @@ def without_embedded(row: Mapping[str, object]) -> dict[str, object]:
         return "(an embedded file)" if is_embedded else value
 
     return {name: shown(value) for name, value in row.items()}
+
+
+def _refuse_turns_as_caption(name: str, value: object) -> None:
+    """The Cauldron and FineVision have them so. As a caption they would be learned as JSON."""
+    if isinstance(value, list) and any(
+        isinstance(it, dict) and {"user", "assistant"} <= it.keys() for it in value
+    ):
+        raise BadRow(
+            f"The column {name!r} holds questions and their answers, not a caption.",
+            "Write them as a column `messages`, each with `role` and `content`.",
+        )
 
 
 def _is_picture_column(name: str, value: object, texts: list[str], ignored: Collection[str]) -> bool:
@@ -139,7 +158,7 @@ class _Rewriter:
 
     def _rewritten(self, value: object) -> object:
         if isinstance(value, str):
-            return value.replace(_TYPED_MARK, _SLOT) if self._reads_typed_marks else value
+            return self._text(value) if "<" in value else value
         if isinstance(value, list):
             return list(map(self._rewritten, value))
         if not isinstance(value, dict):
@@ -153,6 +172,23 @@ class _Rewriter:
         marks = "".join(_marks_of_columns(value, own, self._mark_of))  # As Ollama has them.
         message = {key: item for key, item in value.items() if key not in own}
         return message | {content: _before(self._content(value[content]), marks)}
+
+    def _text(self, text: str) -> str:
+        if self._given:
+            text = _NUMBERED_MARK.sub(self._numbered, text)
+        if "image" not in self._ignored:
+            text = _MARK_WITH_PATH.sub(
+                lambda it: self._mark_of(it[1]) if names_picture(it[1]) else it[0], text
+            )
+        is_meant = self._reads_typed_marks or ("image" not in self._ignored and _MARK_AT_EDGE.search(text))
+        return text.replace(_TYPED_MARK, _SLOT) if is_meant and "</image>" not in text else text
+
+    def _numbered(self, match: re.Match[str]) -> str:
+        index = int(match[1] or match[2]) - 1
+        if not 0 <= index < len(self._given):
+            raise BadRow(f"The row has {match[0]}, and {len(self._given)} picture(s).", "Number them from 1.")
+        self.used_indices.add(index)
+        return self._given[index]
 
     def _content(self, content: object) -> object:
         if not isinstance(content, list):

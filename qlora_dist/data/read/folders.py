@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from qlora_dist.data.read.files import FORMATS, format_of
+from qlora_dist.data.rows.names import names_picture
 from qlora_dist.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ def folder_splits(folder: Path, name: str | None) -> dict[str, list[Path]]:
 def report_unread_files(folder: Path, read: set[Path]) -> None:
     """Names the files of a folder that no source takes. Notes and other programs' files call for no warning."""
     unread: dict[bool, list[str]] = {True: [], False: []}
-    for path in _all_files(folder):
+    # Rows may name a folder's pictures. Plain text can't.
+    has_rows = any(format_of(path) != "text" for path in read)
+    for path in (it for it in _all_files(folder) if not (has_rows and names_picture(it.name))):
         by_program = _has_part(path, folder, _LEFT_BY_PROGRAMS)
         if path not in read and (format_of(path) or not by_program):
             is_metadata = (
@@ -58,7 +61,8 @@ def report_unread_files(folder: Path, read: set[Path]) -> None:
             if is_metadata:
                 logger.info(text)
             else:
-                logger.warning(f"{text} To train on a file, list it in --dataset.")
+                pictures = " A picture is read where a row names it." * names_picture(names)
+                logger.warning(f"{text} To train on a file, list it in --dataset.{pictures}")
 
 
 def download(repository: str, name: str | None, splits: tuple[str, ...]) -> Path:

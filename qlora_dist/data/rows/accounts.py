@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from qlora_dist.data.rows.ledger import Ledger, UnreadKey, bare_name
 from qlora_dist.data.rows.messages import is_message, read_messages
-from qlora_dist.data.rows.names import is_copied, is_empty, is_harmless, refuse_media
+from qlora_dist.data.rows.names import is_copied, is_empty, is_harmless, names_picture, refuse_media
 from qlora_dist.data.rows.shapes import PROMPT_COLUMNS, SHAPE_COLUMNS, ColumnHints, Shape
 from qlora_dist.data.rows.values import BadRow, as_objects, column_key
 from qlora_dist.data.rows.verdicts import (
@@ -26,7 +26,8 @@ def named_counts(counts: Mapping[str, int], topic: str) -> Iterator[tuple[str, s
     """Yields the place, the name and the number of rows of what `Accounts` counted under `topic`.
 
     The topics are `unused` for any column that is not read, `unread` for the columns and keys that need a
-    warning, and `against` for the columns that kept rows from being learned.
+    warning, `pictures` for those of them that name one,
+    and `against` for the columns that kept rows from being learned.
     """
     for key, rows in counts.items():
         if key.startswith(f"{topic}:"):
@@ -85,6 +86,7 @@ class Accounts:
             found.append(f"unused:column:{name}")
             if column in ledger and self._is_lost(name, value, ledger, text):
                 found.append(f"unread:column:{name}")
+                found += [f"pictures:column:{name}"] if names_picture(value) else []
         for key, passed_on in ledger.unread_keys.items():
             if not (passed_on and self._template_reads(key, ledger, text, render)):
                 found.append(f"unread:{key.place}:{key.name}")

@@ -58,7 +58,7 @@ def is_harmless(name: str, value: object, *, may_be_answer: bool = False) -> boo
     kind = _kind_of_name(name)
     if kind not in _MOST_WORDS or (kind == "grouping" and may_be_answer):
         return False
-    return _is_tag(value, kind)
+    return _is_tag(value, kind) and not names_picture(value)
 
 
 def is_picture(name: str, value: object) -> bool:
@@ -66,8 +66,17 @@ def is_picture(name: str, value: object) -> bool:
     if isinstance(value, int | float) or _SOUND_OR_VIDEO.search(name.lower()):
         return False
     if name == "file_name":  # As in the metadata of datasets' folders of pictures.
-        return isinstance(value, str) and bool(_PICTURE_FILE.search(value[-6:]))
+        return isinstance(value, str) and names_picture(value)
     return _kind_of_name(name) == "media" or _embedded(value) in ("file", "image")
+
+
+def names_picture(value: object) -> bool:
+    """Tells whether a value, or any within it, is a picture's file name or data URL."""
+    if isinstance(value, dict | list):
+        return any(map(names_picture, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and (
+        value.startswith("data:image/") or bool(_PICTURE_FILE.search(value[-6:]))
+    )
 
 
 def refuse_media(name: str, value: object, place: str) -> None:

@@ -38,7 +38,8 @@ def _go_template(render: Render) -> str:
     dialogue = _around(render, "user", "assistant", "user")
     opening = _text(head)
     if len(with_system) == 3:
-        opening = f"{{{{ if .System }}}}{_text(with_system[0])}{{{{ .System }}}}{_text(with_system[1])}{{{{ else }}}}{opening}{{{{ end }}}}"
+        own = f"{_text(with_system[0])}{{{{ .System }}}}{_text(with_system[1])}"
+        opening = f"{{{{ if .System }}}}{own}{{{{ else }}}}{opening}{{{{ end }}}}"
     is_last = "eq (len (slice $.Messages $i)) 1"
     if len(dialogue) != 4:
         turns = f"{{{{ if {is_last} }}}}{{{{ .Content }}}}{_text(ask)}{{{{ end }}}}"

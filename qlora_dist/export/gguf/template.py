@@ -48,9 +48,8 @@ def _with_run_settings(formatter: Formatter) -> str:
     ]
     if run.system_prompt is not None:
         system = formatter.chat.for_row().template.spell([{"role": "system", "content": run.system_prompt}])
-        lines.append(
-            f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {_literal(system)} + messages %}}{{% endif %}}"
-        )
+        prepend = f"{{% set messages = {_literal(system)} + messages %}}"
+        lines.append(f"{{% if messages[0]['role'] != 'system' %}}{prepend}{{% endif %}}")
     # A block tag would swallow a line break that the template starts with.
     return "".join([*lines, "{{ '' }}" * bool(lines), template])
 

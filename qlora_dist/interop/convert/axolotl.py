@@ -46,7 +46,8 @@ def convert_axolotl(job: Conversion) -> None:
     if job.take("train_on_inputs"):
         job.set("completion_only", False, "train_on_inputs")
     _convert_template(job)
-    _convert_targets(job)
+    if "adapter" in job.left:
+        _convert_targets(job)
     _convert_schedule(job)
     _convert_plumbing(job)
     if "objective" in job.flags:
@@ -56,7 +57,7 @@ def convert_axolotl(job: Conversion) -> None:
 def _sources(job: Conversion, given: Mapping[str, Any]) -> list[dict[str, object]]:
     entry = {key: value for key, value in given.items() if value is not None}
     path, files = entry.pop("path"), entry.pop("data_files", None)
-    source = {key: entry.pop(key) for key in ("name", "split") if key in entry}
+    source: dict[str, object] = {key: entry.pop(key) for key in ("name", "split") if key in entry}
     source |= _format(job, entry)
     for key in ("chosen", "rejected"):
         if (column := entry.pop(f"field_{key}", key)) != key:
@@ -113,7 +114,7 @@ def _convert_targets(job: Conversion) -> None:
     names = ["all-linear"] if is_all else [modules] if isinstance(modules, str) else modules or []
     if targets := names + (tensors or []):
         job.set("lora_targets", targets, *keys)
-    elif job.left.get("adapter") and "lora_model_dir" not in job.left:
+    elif "lora_model_dir" not in job.left:
         job.set("lora_targets", mapping.DEFAULTS[mapping.TRL]["lora_target_modules"], *keys)
 
 

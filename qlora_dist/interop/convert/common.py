@@ -89,6 +89,9 @@ def convert_held_out_share(job: Conversion, key: str) -> None:
 
 def convert_rest(job: Conversion) -> None:
     """Whatever no other step has taken."""
+    if "constant" in (job.left.get("lr_scheduler"), job.left.get("lr_scheduler_type")):
+        for key in ("warmup_ratio", "warmup_steps"):
+            job.drop(key, "a constant schedule has no warm-up")
     if "warmup_ratio" in job.left:
         job.drop(
             "warmup_ratio" if job.given.get("warmup_steps") else "warmup_steps", "another key overrides it"

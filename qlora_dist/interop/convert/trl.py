@@ -22,7 +22,7 @@ def convert_trl(job: Conversion, objective: str | None) -> None:
         _convert_masks(job, sources)
     elif job.left.get("disable_dropout", True):
         job.drop("lora_dropout", "TRL turns dropout off for preferences")
-    if tensors := job.take("lora_target_parameters"):
+    if job.left.get("use_peft") and (tensors := job.take("lora_target_parameters")):
         modules = job.take("lora_target_modules")
         names = [modules] if isinstance(modules, str) else modules
         job.set("lora_targets", names + tensors, "lora_target_modules", "lora_target_parameters")

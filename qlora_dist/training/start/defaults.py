@@ -25,6 +25,15 @@ def open_first_adapter(settings: Settings, own: Path | None = None) -> SavedAdap
     return open_adapter(own or Path(path)) if (path := settings.adapter.init_adapter) else None
 
 
+def with_picture_size_of(settings: Settings, first_adapter: SavedAdapter | None) -> Settings:
+    """An adapter goes on seeing pictures at the size at which it learned them."""
+    record = first_adapter.record if first_adapter else None
+    if settings.data.max_image_pixels or not (pixels := record and record.settings.get("max_image_pixels")):
+        return settings
+    logger.info(f"--max_image_pixels is {pixels}, as for --init_adapter.")
+    return settings.replace(max_image_pixels=pixels)
+
+
 def fill_in_settings(
     settings: Settings, earlier: ResumeState, first_adapter: SavedAdapter | None, ranks: Ranks
 ) -> tuple[Settings, ModelSource]:
@@ -64,7 +73,7 @@ def fill_in_settings(
             "" if kind == "none" else f" and rounded again, to {kind}. --quantization none keeps its values"
         )
         logger.info(f"The checkpoint is stored as {shipped}. It is made dense while it loads{again}.")
-    settings = settings.replace(**changes)
+    settings = with_picture_size_of(settings.replace(**changes), first_adapter)
     if settings.model.quantization == "fp4" and not ranks.device.has_fp4:
         raise InputError(
             f"bitsandbytes has no fp4 on {ranks.device.type}.",

@@ -18,9 +18,10 @@ def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
     first_adapter = None
     if settings.adapter.init_adapter:
         # It imports peft, which takes seconds.
-        from qlora_dist.training.start.defaults import open_first_adapter
+        from qlora_dist.training.start.defaults import open_first_adapter, with_picture_size_of
 
         first_adapter = open_first_adapter(settings)
+        settings = with_picture_size_of(settings, first_adapter)
     source = open_model(settings.model)
     settle_tokenizer(source, settings, first_adapter)
     data = prepare_data(

@@ -28,6 +28,11 @@ RUNS = {
             "train_tokens": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
         },
     ),
+    # llama.cpp knows the usual stop tokens by their spelling, whatever the file says.
+    "own_stop": (
+        "base",
+        {"chat_template": "{% for it in messages %}{{ it.content }}<empty_output>{% endfor %}"},
+    ),
     "no_chat": ("base", {}),
 }
 

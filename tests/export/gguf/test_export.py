@@ -1,25 +1,27 @@
 """The real llama.cpp writes and serves the file."""
 
+import functools
 import json
+import os
 
+import gguf
 import pytest
 
+from qlora_dist.export.gguf.check import Findings, judge
 from qlora_dist.export.gguf.server import serving
-from tests.export.gguf.conftest import ANSWERS, RUNS
-from tests.ranks import Job, as_argv
+from qlora_dist.export.gguf.tools import ExportFailed, LlamaCpp
+from tests.export.gguf.conftest import ANSWERS
+from tests.ranks import command
 
 pytestmark = pytest.mark.slow
 
 
-def export(before=None, env=None, **flags):
-    return Job(["export", *as_argv(**flags)], before=before, env=env).wait()
-
-
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", ["plain", "rslora", "added_tokens", pytest.param("no_chat", marks=pytest.mark.exhaustive)]
+)
 def test_a_chat_client_gets_the_trained_answers_and_they_stop(llama_cpp, trained, tmp_path, name):
     target = tmp_path / "gguf"
-    outcome = export(adapter=trained(name), output_dir=target).succeeded()
-    print(outcome.console, (target / "Modelfile").read_text())
+    outcome = command("export", adapter=trained(name), output_dir=target).succeeded()
     assert "Warning" not in outcome.console
     assert sorted(it.name for it in target.iterdir()) == ["Modelfile", "export.json", "model-q8_0.gguf"]
     found = json.loads((target / "export.json").read_text())
@@ -30,3 +32,56 @@ def test_a_chat_client_gets_the_trained_answers_and_they_stop(llama_cpp, trained
             asked = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 20}
             [choice] = server.ask("/v1/chat/completions", asked)["choices"]
             assert (choice["message"]["content"].strip(), choice["finish_reason"]) == (answer, "stop")
+
+
+def damage_the_file(fault):
+    """In the rank: as a faulty converter would."""
+    write = LlamaCpp.write
+
+    def damaging(self, model, target, kind):
+        write(self, model, target, kind)
+        fields = gguf.GGUFReader(target, "r+").fields
+        if fault == "template":
+            text = fields["tokenizer.chat_template"].parts[-1]
+            text[:] = list(text.tobytes().replace(b"'<|im_start|>assistant", b"'<|im_start|>Assistant"))
+        elif fault == "tokenizer":
+            fields["tokenizer.ggml.add_bos_token"].parts[-1][0] = True
+        else:
+            fields["tokenizer.ggml.eos_token_id"].parts[-1][0] = 5
+
+    LlamaCpp.write = damaging
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "cause"),
+    [
+        ("rslora", "template", "chat template gives another prompt"),
+        ("own_stop", "stop", "doesn't stop at <empty_output>"),
+        pytest.param("rslora", "tokenizer", "tokenizer gives other tokens", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_damaged_file_fails_the_check_and_nothing_is_left(llama_cpp, trained, tmp_path, name, fault, cause):
+    before = functools.partial(damage_the_file, fault)
+    outcome = command("export", adapter=trained(name), output_dir=tmp_path / "gguf", before=before)
+    assert outcome.codes == [1] and cause in outcome.console, outcome.console
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_llama_cpp_it_says_how_to_install_it_before_any_work(tmp_path):
+    outcome = command("export", adapter="nowhere", output_dir=tmp_path / "gguf", env={"PATH": os.devnull})
+    assert outcome.codes == [2] and "conda-forge llama.cpp" in outcome.console
+    assert not list(tmp_path.iterdir())
+
+
+def findings(lost, learned):
+    counts = dict.fromkeys(("prompts", "same_answers", "stopped", "stopped_when_trained"), 3)
+    return Findings(**counts, moved_by_export=lost, moved_by_fine_tune=learned)
+
+
+def test_a_loss_is_weighed_against_what_the_fine_tune_did(caplog):
+    judge(findings(0.05, 0.6), "q4_k_m")
+    assert "is lost" not in caplog.text
+    judge(findings(0.05, 0.1), "q4_k_m")
+    assert "much of the fine-tune is lost" in caplog.text and "--gguf_type q6_k" in caplog.text
+    with pytest.raises(ExportFailed, match="even as f16"):
+        judge(findings(0.4, 0.6), "f16")
