@@ -207,8 +207,8 @@ def test_the_recipe_runs_on_its_own_pictures(seeing, tmp_path):
 def test_a_run_from_an_adapter_keeps_its_size_of_pictures(run, seeing, tmp_path):
     flags = seeing(NAME) | {"init_adapter": run.folder, "train_vision": True, "max_steps": 1}
     train(tmp_path, **flags).succeeded()
-    [saved] = run.folder.glob("*processor_config.json")
-    assert (tmp_path / saved.name).read_text() == saved.read_text()
+    name = "preprocessor_config.json"
+    assert (tmp_path / name).read_text() == (run.folder / name).read_text()
 
 
 def test_generate_takes_a_picture_in_memory_and_refuses_a_repeated_flag(run, album):

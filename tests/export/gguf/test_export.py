@@ -45,7 +45,7 @@ def damage_the_file(fault):
             text = fields["tokenizer.chat_template"].parts[-1]
             text[:] = list(text.tobytes().replace(b"'<|im_start|>assistant", b"'<|im_start|>Assistant"))
         elif fault == "tokenizer":
-            fields["tokenizer.ggml.add_bos_token"].parts[-1][0] = True
+            fields["tokenizer.ggml.pre"].parts[-1][:] = list(b"falcon")
         else:
             fields["tokenizer.ggml.eos_token_id"].parts[-1][0] = 5
 
