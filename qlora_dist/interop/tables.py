@@ -130,7 +130,12 @@ def as_pictures(given: object) -> object:
     """What --image takes, with a data URL in place of each picture in memory."""
     if isinstance(given, list | tuple):
         return list(map(as_pictures, given))
-    return _plain(given) if isinstance(given, bytes) or hasattr(given, "getexif") else given
+    content = _as_png(given) if hasattr(given, "getexif") else given
+    return _data_url(content) if isinstance(content, bytes) else given
+
+
+def _data_url(content: bytes) -> str:
+    return f"data:image/unknown;base64,{base64.b64encode(content).decode()}"
 
 
 def _plain(value: object) -> object:
@@ -139,10 +144,23 @@ def _plain(value: object) -> object:
     if hasattr(value, "getexif"):  # A PIL image. PNG loses nothing, and keeps its EXIF rotation.
         value = _as_png(value)
     if isinstance(value, bytes):
-        return f"data:image/unknown;base64,{base64.b64encode(value).decode()}"
+        _require_picture(value)
+        return _data_url(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _require_picture(content: bytes) -> None:
+    """Other bytes, such as an encoded text, would be learned as their base64."""
+    try:
+        from PIL import Image
+
+        Image.open(io.BytesIO(content))
+    except ImportError:
+        raise TypeError('it holds bytes, and pictures need `pip install "qlora-dist[vision]"`') from None
+    except (OSError, Image.DecompressionBombError):
+        raise TypeError("it holds bytes that are no usable picture") from None
 
 
 def _as_png(picture: Any) -> bytes:

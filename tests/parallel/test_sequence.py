@@ -35,11 +35,11 @@ def record_shapes(folder):
         seen["own"] = (part := own_part(scorer, row)).shape[1]
         return part
 
-    def noting_attention(query, key, value, **others):
+    def noting_attention(query, *rest, **others):
         if torch.is_grad_enabled() and attention.current_row().sharers:
             with Path(folder, os.environ["RANK"]).open("a") as file:
                 print(json.dumps([seen["own"], query.shape[2], query.shape[1]]), file=file)
-        return attend(query, key, value, **others)
+        return attend(query, *rest, **others)
 
     attention.attend, Scorer._own_part = noting_attention, noting_part
 

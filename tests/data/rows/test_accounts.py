@@ -211,7 +211,7 @@ def test_the_flags_in_a_warning_give_each_reading(prepare, row, readings):
     ],
 )
 def test_media_is_refused(prepare, row):
-    with pytest.raises(InputError, match=r"line 1: .*(a picture, a sound or a video|has a part of type)"):
+    with pytest.raises(InputError, match=r"line 1: .*(holds a (picture|sound|video)|has a part of type)"):
         prepare([row], **QWEN)
 
 

@@ -224,7 +224,7 @@ def test_a_format_gives_the_tokens_of_its_twin(prepare, name):
     settings = DataSettings(dataset=prepare.write("prompts.jsonl", [row, twin]))
     asked, twin_asked = (
         data.prompt_format.encode_prompt(prepare.tokenizer, prompt)
-        for prompt in read_prompts(settings, data.prompt_format.hints)
+        for prompt, _ in read_prompts(settings, data.prompt_format.hints)
     )
     assert asked == twin_asked
     assert asked == data.train[0].input_ids.tolist()[: len(asked)]

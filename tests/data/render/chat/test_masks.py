@@ -185,7 +185,7 @@ def test_generation_gets_the_tokens_that_precede_the_answer(prepare, row, bare, 
 def test_prompts_are_read_from_rows_without_answers(prepare):
     path = prepare.write("ask.csv", "My questions\nid;Question\n1;007\n")
     prompt_format = PromptFormat.default(prepare.tokenizer)
-    (prompt,) = read_prompts(DataSettings(dataset=path), prompt_format.hints)
+    [(prompt, _)] = read_prompts(DataSettings(dataset=path), prompt_format.hints)
     assert prompt_format.encode_prompt(prepare.tokenizer, prompt) == prompt_format.encode_prompt(
         prepare.tokenizer, "007"
     )
