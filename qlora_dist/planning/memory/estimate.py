@@ -351,6 +351,10 @@ def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> 
         working = choices.micro_batch_tokens * token.working
         if tile := setup.tile_tokens:
             working = token.tiled.working(choices.micro_batch_tokens, tile)
+        elif token.kept_if_supervised:
+            # This MLP skips the other tokens, and attention doesn't.
+            in_attention = choices.micro_batch_tokens * token.tiled.in_attention
+            working = min(working, max(choices.supervised_tokens * token.working, in_attention))
         # By attention's turn the MLP has freed what it kept, which is at least as much.
         working = max(working, pairs * token.attention.working_per_pair - working)
         activations = max(activations, so_far + again + working)
