@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qlora_dist.ops import sliced_head
+from qlora_dist.parallel.waits import Waits
 from qlora_dist.runtime.ranks import Ranks
 
 
@@ -21,10 +22,12 @@ class ShardedTable:
         shape: torch.Size,
         ranks: Ranks,
         group: dist.ProcessGroup | None,
+        waits: Waits,
     ) -> None:
         """`read` gives some rows on this rank's device. `group` is None for one rank."""
         self._ranks = ranks
         self._group = group
+        self._waits = waits
         self._members = dist.get_world_size(group) if group else 1
         self._member = dist.get_rank(group) if group else 0
         bounds = [shape[0] * member // self._members for member in range(self._members + 1)]
@@ -40,13 +43,18 @@ class ShardedTable:
                 is_own = owner == self._member
                 rows = self.own[start : start + step] if is_own else self.own.new_empty(len(part), width)
                 if self._group:
-                    dist.broadcast(rows, group=self._group, group_src=owner)
+                    with self._waits.timing():
+                        dist.broadcast(rows, group=self._group, group_src=owner)
                 yield slice(part.start, part.stop), rows
 
     def look_up(self, ids: Tensor) -> Tensor:
         """Each rank answers all ranks' ids with its own rows and with zeros, and takes its part of the sum."""
         if self._group is None:
             return self.own.index_select(0, ids)
+        with self._waits.timing():
+            return self._exchange(ids)
+
+    def _exchange(self, ids: Tensor) -> Tensor:
         (longest,) = self._ranks.max(len(ids))
         own_ids, width = self._ids[self._member], self.own.shape[1]
         step = max(1, sliced_head.SLICE_ELEMENTS // (width * self._members))

@@ -76,7 +76,8 @@ class ModelBuilder:
 
     def _read_table(self, weight: Tensor) -> ShardedTable:
         read = functools.partial(self.loader.read_rows, weight)
-        return ShardedTable(read, weight.shape, self._strategy.ranks, self._strategy.shard_group)
+        strategy = self._strategy
+        return ShardedTable(read, weight.shape, strategy.ranks, strategy.shard_group, strategy.waits)
 
     def load(self, unit: nn.Module, role: Role) -> None:
         """Read, quantise and shard one of `units`. They must come in order."""

@@ -113,7 +113,8 @@ def test_generation_gives_each_prompt_the_format_of_the_source_that_it_resembles
         return prepare.tokenizer.decode(prompt_format.encode_prompt(prepare.tokenizer, prompt))
 
     def texts(dataset):
-        return [text(*it) for it in read_formatted_prompts(DataSettings(dataset=dataset), formats)]
+        prompts = read_formatted_prompts(DataSettings(dataset=dataset), formats)
+        return [text(prompt_format, read.prompt) for prompt_format, read in prompts]
 
     assert text(data.prompt_format, "cat") == trained[0]
     assert [text(format_for(formats, it), it) for it in ("cat", [user("a")])] == trained[:2]

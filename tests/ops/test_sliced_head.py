@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from qlora_dist.ops.loss import Head, HeadOptions
 from qlora_dist.ops.sliced_head import sliced_log_probs, sliced_logits
 from qlora_dist.parallel.vocabulary import ShardedTable
+from qlora_dist.parallel.waits import Waits
 from qlora_dist.runtime.ranks import Ranks
 from tests.ops.test_ops import assert_same, leaf
 
@@ -22,7 +23,7 @@ def test_it_equals_the_whole_head(monkeypatch, trains_rows, scale, softcap, has_
     # The last slice has one row, which may be a trained one.
     hidden, frozen, rows, ids = leaf(11, 8), torch.randn(31, 8).bfloat16(), leaf(2, 8), torch.tensor([3, 30])
     targets, bias = torch.tensor([3, 30, 0, *range(9, 25, 2)]), torch.randn(31) if has_bias else None
-    table = ShardedTable(lambda own: frozen[own], frozen.shape, Ranks.alone(), None)
+    table = ShardedTable(lambda own: frozen[own], frozen.shape, Ranks.alone(), None, Waits(Ranks.alone()))
     head = Head(torch.full((31, 8), torch.nan), bias, *((rows, ids) if trains_rows else ()))
     logits = scale * F.linear(
         hidden, frozen.float().index_copy(0, ids, rows) if trains_rows else frozen.float(), bias

@@ -80,8 +80,8 @@ def record_rows(folder):
     """For each packed row of the run's own examples: their tokens, the row's, and its deepest path."""
     pack_row = scorer.pack_row
 
-    def recorded(examples, device, *, share):
-        row = pack_row(examples, device, share=share)
+    def recorded(examples, device, **options):
+        row = pack_row(examples, device, **options)
         lengths = [len(example.input_ids) for example in examples]
         if min(lengths) > 50:
             with Path(folder, f"rows-{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
