@@ -1,6 +1,7 @@
 """How a settings class declares a flag."""
 
 import dataclasses
+import json
 from typing import Any
 
 from qlora_dist.errors import InputError
@@ -43,3 +44,13 @@ def as_names(value: list[str] | str | None) -> list[str]:
     """A list, or names with commas between them."""
     names = value.split(",") if isinstance(value, str) else value or []
     return [name.strip() for name in names if name.strip()]
+
+
+def unquoted(value: object) -> object:
+    """A string that spells a JSON value, such as "false" or "5e-1", as that value. Any other stays as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except ValueError:
+        return value

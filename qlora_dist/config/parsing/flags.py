@@ -12,12 +12,20 @@ from typing import Any, Literal
 
 from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 
+from qlora_dist.config.fields import unquoted
 from qlora_dist.config.parsing.advice import advise, find_replacement
 from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.errors import InputError
 
 # TRL's switches for the compute type.
 _DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
+# jsonargparse reads each string in a dict[str, Any] as YAML again: "007" is 7, and "# Rules" is null.
+_HOLDING_TEXT = {
+    "dataset": list[str | dict] | dict | str,
+    "eval_dataset": list[str | dict] | dict | str | None,
+    "messages": list[dict] | None,
+    "chat_template_kwargs": dict | None,
+}
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 
@@ -48,6 +56,8 @@ class Flags:
         if field.type == str | None:
             # An optional string is first read as YAML, where "### Answer:" is a comment, and so null.
             options["type"] = str
+        elif field.name in _HOLDING_TEXT:
+            options["type"] = _HOLDING_TEXT[field.name]
         elif bool in _members(field.type):
             options.update(nargs="?", const=True)
         for name in (field.name, *field.metadata["aliases"]):
@@ -135,6 +145,8 @@ class Flags:
                 if given in _DTYPE_SWITCHES
                 else (self._fields[given].name, value)
             )
+            if name == "chat_template_kwargs" and isinstance(value, dict):
+                value = {variable: unquoted(it) for variable, it in value.items()}
             if values.setdefault(name, value) != value:
                 cause = f"--{given_as[name]} and --{given}{where} name one setting and disagree"
                 faults.add(InputError(f"{cause}: {values[name]} against {value}.", "Give only one of them."))
