@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from qlora_dist.config.fields import REQUIRED, flag, require_at_least, require_fraction
+from qlora_dist.config.fields import REQUIRED, flag, require_at_least, require_fraction, unquoted
 from qlora_dist.errors import InputError
 
 Sources = list[str | dict[str, Any]] | dict[str, Any] | str
@@ -22,6 +22,7 @@ _RUN_FLAGS = {
     "dataset",
     "eval_dataset",
     "eval_fraction",
+    "deduplicate",
     "cache_dir",
     "chat_template",
     "max_length",
@@ -39,7 +40,7 @@ class DataSettings:
     dataset: Sources = flag(
         REQUIRED,
         "File, folder, glob, save_to_disk folder or hub name; "
-        "or a list of {path, name, split, weight, limit}, each with its own columns and templates.",
+        "or a list of {path, name, split, data_files, weight, limit}, each with its own columns and templates.",
         aliases=("dataset_dir",),
         may_change=True,
     )
@@ -47,6 +48,7 @@ class DataSettings:
         None, "Held-out data. Default: the source's test or validation split, if any.", may_change=True
     )
     eval_fraction: float | None = flag(None, "Hold out this share of the rows, the same under every seed.")
+    deduplicate: bool = flag(False, "Keep only the first of the rows that give the same tokens.")
     cache_dir: str | None = flag(
         None, "Where tokens are cached. Default: beside Hugging Face's cache.", may_change=True
     )
@@ -71,7 +73,12 @@ class DataSettings:
         "How a prompt and an answer are joined: auto, chat, alpaca, alpaca_no_preamble, raw, "
         "or a format string.",
     )
+    no_input_template: str | None = flag(
+        None,
+        "The format string for rows whose further columns in --prompt_template, such as input, are empty.",
+    )
     system_prompt: str | None = flag(None, "The system prompt. Default: the data's or the template's own.")
+    drop_system_message: bool = flag(False, "Leave out the system prompts that the rows have.")
     input_separator: str | None = flag(
         None,
         "In a chat, what stands between an Alpaca row's instruction and its input. Default: an empty line.",
@@ -157,6 +164,16 @@ class DataSettings:
                 f"Use {', '.join(_NAMED_PROMPT_TEMPLATES)}, or a format string like 'Q: "
                 f"{{question}} A: {{answer}}'.",
             )
+        if self.no_input_template is not None:
+            full, bare = (
+                {it for _, it in split_format(text) if it}
+                for text in (self.prompt_template, self.no_input_template)
+            )
+            if not bare or not full - bare - {"system", "prompt", "completion"}:
+                raise InputError(
+                    "--no_input_template must be a format string that lacks a column of --prompt_template.",
+                    "Write them like 'Q: {instruction} A: ' and 'Q: {instruction} {input} A: '.",
+                )
         for name in ("response_template", "instruction_template", "chat_template"):
             if getattr(self, name) == "":
                 raise InputError(f"--{name} is empty.", "Give it a value, or leave it out.")
@@ -177,12 +194,18 @@ class SourceSpec:
     path: str
     name: str | None = None
     split: str | None = None
+    data_files: list[str] | str | None = None  # patterns within a folder or a hub data set
     weight: float = 1.0
     limit: int | None = None
     flags: Mapping[str, object] = dataclasses.field(default_factory=dict)  # in place of the run's
 
+    @property
+    def place(self) -> dict[str, object]:
+        """The keys that say which rows it has."""
+        return {key: getattr(self, key) for key in SOURCE_KEYS if key != "weight"}
 
-SOURCE_KEYS = ("path", "name", "split", "weight", "limit")
+
+SOURCE_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
 SOURCE_FLAGS = tuple(it.name for it in dataclasses.fields(DataSettings) if it.name not in _RUN_FLAGS)
 
 
@@ -202,12 +225,18 @@ def _source_spec(entry: Mapping[str, object], flag_name: str) -> SourceSpec:
             f"A source takes {', '.join((*keys, *SOURCE_FLAGS))}. Other flags hold for the whole run.",
         )
     given: dict[str, Any] = {key: entry[key] for key in keys if entry.get(key) is not None}
+    given |= {key: unquoted(given[key]) for key in ("weight", "limit") if key in given}
     spec = SourceSpec(**{"path": "", **given}, flags=_source_flags(entry, flag_name))
     weight_fits = type(spec.weight) in (int, float) and 0 < spec.weight <= _HIGHEST_WEIGHT
     for key, fits, wanted in (
         ("path", isinstance(spec.path, str) and spec.path, "a file, folder, glob or hub name"),
         ("name", isinstance(spec.name, str | None), "a subset's name, in quotes if it is a number"),
         ("split", isinstance(spec.split, str | None), "a split such as train or 'train[:1000]'"),
+        (
+            "data_files",
+            spec.data_files is None or (_has_type(spec.data_files, list[str] | str) and not spec.name),
+            "a file's name or pattern, or a list of them, and no subset's `name` beside it",
+        ),
         ("weight", weight_fits, f"a number above 0, up to {_HIGHEST_WEIGHT}"),
         (
             "limit",

@@ -75,6 +75,7 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         "with the answers' difference cut away": summary["dropped_difference_cut_away"],
         "with nothing to learn": summary["dropped_nothing_to_learn"],
         "marked as not to be learned": summary["dropped_marked_bad"],
+        "duplicates": summary["dropped_duplicates"],
         "bad": summary["bad_rows"],
     }
     lines += [preference_line(summary["preferences"])] if "preferences" in summary else []

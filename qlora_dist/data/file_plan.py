@@ -173,6 +173,7 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
     for flag, applies, needs in (
         ("response_template", has_text, "plain text"),
         ("system_prompt", bool(styles), "prompts or conversations"),
+        ("drop_system_message", bool(styles), "prompts or conversations"),
         ("chat_template_kwargs", "chat" in styles, "data that goes through the chat template"),
         ("input_separator", "chat" in styles, "data that goes through the chat template"),
         ("exact_context", "chat" in styles, "data that goes through the chat template"),

@@ -114,6 +114,7 @@ def prepare_data(
         training=training_plans,
         held_out=held_out_plans,
         eval_fraction=settings.eval_fraction,
+        deduplicate=settings.deduplicate,
         show_progress=show_progress,
         shows_pictures=shows_pictures,
     )
@@ -216,7 +217,8 @@ def _key(build: Build, digests: dict[Path, str]) -> str:
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
-            (converter.length_limit, converter.vocab_size, converter.objective, build.eval_fraction),
+            (converter.length_limit, converter.vocab_size, converter.objective),
+            (build.eval_fraction, build.deduplicate),
             rules and (rules.processor.identity, rules.shelf.may_fetch),
         ]
     )

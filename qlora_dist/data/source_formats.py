@@ -73,8 +73,7 @@ def read_formatted_prompts(
 ) -> Iterator[tuple[PromptFormat, ReadPrompt]]:
     """Yields the rows of `--dataset`, each with the format that its source is given."""
     for spec in parse_sources(settings.dataset, "dataset"):
-        place = {"path": spec.path, "name": spec.name, "split": spec.split, "limit": spec.limit}
-        alone = dataclasses.replace(settings.with_source_flags(spec.flags), dataset=place)
+        alone = dataclasses.replace(settings.with_source_flags(spec.flags), dataset=spec.place)
         candidates = formats
         if len(formats) > 1:
             candidates = sorted(formats, key=lambda it: it.trained[0]["source"] != Path(spec.path).name)

@@ -24,6 +24,7 @@ _COUNTS = {
     "bad_rows": "bad_rows",
     "nothing_to_learn": "dropped_nothing_to_learn",
     "marked_bad": "dropped_marked_bad",
+    "duplicate": "dropped_duplicates",
     "no_marker": "rows_without_marker",
     "overlong": "overlong",
     "truncate": "truncated",

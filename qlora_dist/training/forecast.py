@@ -185,7 +185,7 @@ def _sample(settings: DataSettings, source: ModelSource, objective: str) -> _Exa
     for spec in specs:
         if not is_local(spec):
             raise InputError(f"{spec.path} isn't on this machine.", "Leave out --max_length to read it.")
-        own = {"path": spec.path, "name": spec.name, "split": spec.split, **spec.flags}
+        own = {**spec.place, **spec.flags}
         sources.append(own | {"limit": min(_SAMPLED_ROWS, spec.limit or _SAMPLED_ROWS)})
     with tempfile.TemporaryDirectory() as cache:
         few = dataclasses.replace(

@@ -4,7 +4,10 @@ import json
 
 import pytest
 
-from qlora_dist.config.data import DataSettings
+from qlora_dist.config.commands.inference import PromptSettings
+from qlora_dist.config.data import DataSettings, parse_sources
+from qlora_dist.config.parsing.faults import Faults
+from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.data.source_formats import format_for, read_formatted_prompts, source_formats, without_flags
@@ -122,3 +125,60 @@ def test_generation_gives_each_prompt_the_format_of_the_source_that_it_resembles
     assert texts(new) == [trained[0], trained[3]]
     assert texts([mix[0], mix[1], mix[3]]) == [trained[0], trained[1], trained[3]]
     assert texts({"path": new[1], "prompt_template": "Q: {question} A:"}) == ["Q: c A:"]
+
+
+@pytest.mark.parametrize("text", ["# Rules", "Role: {x}", "007", "null", "[a]"])
+def test_text_within_a_flag_stays_text(text):
+    source = {"path": "a.csv", "system_prompt": text, "weight": "5e-1"}
+    flags = Flags("sft", "", [DataSettings])
+    typed = flags.from_argv(["--dataset", json.dumps([source]), "--eval_dataset", json.dumps(source)])
+    assert (typed["dataset"], typed["eval_dataset"]) == ([source], source)
+    assert flags.read_mapping({"dataset": [dict(source)]}, "", Faults()) == {"dataset": [source]}
+    [spec] = parse_sources(typed["dataset"], "dataset")
+    assert (spec.flags["system_prompt"], spec.weight) == (text, 0.5)
+    messages = [user(text)]
+    assert Flags("generate", "", [PromptSettings]).from_argv(["--messages", json.dumps(messages)]) == {
+        "messages": messages
+    }
+
+
+def test_a_templates_variable_is_text_unless_it_spells_a_value():
+    given = {"a": "False", "b": "3", "c": "Role: x", "d": "007", "e": True}
+    typed = Flags("sft", "", [DataSettings]).from_argv(["--chat_template_kwargs", json.dumps(given)])
+    assert typed["chat_template_kwargs"] == given | {"a": False, "b": 3}
+
+
+def test_a_row_with_no_input_takes_the_other_format_also_when_it_is_asked(prepare):
+    rows = [{"q": "a", "hint": hint, "a": "b"} for hint in ("h", "", None, 0)]
+    formats = {"prompt_template": "{q} ({hint}): {a}", "no_input_template": "{q}: {a}"}
+    path = prepare.write("rows.jsonl", rows)
+    assert prepare.marked(path, **formats) == [f"a{it}: «b{END}" for it in (" (h)", "", "", " (0)")]
+    ids = prepare(path, **formats).prompt_format.encode_prompt(prepare.tokenizer, "c")
+    assert prepare.tokenizer.decode(ids) == "c: "
+    with pytest.raises(InputError, match="lacks a column"):
+        prepare(path, no_input_template="{q}: {a}")
+
+
+@pytest.mark.parametrize("style", ["chat", "alpaca"])
+def test_the_rows_system_prompts_can_be_left_out(prepare, caplog, style):
+    def rows(**system):
+        opening = [{"role": "system", "content": it} for it in system.values()]
+        chats = prepare.write("chats.jsonl", [{"messages": [*opening, user("a"), assistant("b")]}])
+        return [chats, prepare.write("pairs.jsonl", [{"instruction": "c", "output": "d", **system}])]
+
+    without = prepare.marked(rows(), prompt_template=style)
+    assert prepare.marked(rows(system="Obey."), prompt_template=style, drop_system_message=True) == without
+    assert "system" not in caplog.text.replace(str(prepare.folder), "")
+    assert all("Obey." in it for it in prepare.marked(rows(system="Obey."), prompt_template=style))
+
+
+def test_duplicates_go_across_sources_before_rows_are_held_out_and_weighted(prepare):
+    def source(name, letters, **keys):
+        return {"path": prepare.write(name, [{"text": it} for it in letters]), **keys}
+
+    mix = [source("1.jsonl", "abab"), source("2.jsonl", "bcc", weight=2), source("3.jsonl", "a", weight=1.5)]
+    assert prepare.marked(mix, deduplicate=True) == prepare.marked([source("4.jsonl", "abcc")])
+    assert prepare(mix, deduplicate=True).summary["dropped_duplicates"] == 5
+    many = source("5.jsonl", "abcd" * 9)
+    assert prepare(many, eval_fraction=0.25).summary["eval"]["in_train"] > 0
+    assert prepare(many, eval_fraction=0.25, deduplicate=True).summary["eval"]["in_train"] == 0

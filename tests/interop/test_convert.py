@@ -10,6 +10,7 @@ import yaml
 from qlora_dist.cli.main import run
 from qlora_dist.config.parsing.parser import settings_from_keywords
 from tests import tiny
+from tests.data.runs import Preparer
 from tests.ranks import command
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -73,8 +74,17 @@ def converted_settings():
                 "quantization": "nf4",
                 "lora_alpha": 16,
                 "learning_rate": 1e-4,
-                "dataset": [{"path": "org/rows", "prompt_template": "alpaca"}],
+                "dataset": [{"path": "org/rows", "prompt_template": "alpaca", "drop_system_message": True}],
             },
+        ),
+        (
+            AXOLOTL | {"context_parallel_size": 2, "gradient_accumulation_steps": 6},
+            {"gradient_accumulation_steps": 3, "per_device_batch_size": 1},
+        ),
+        (
+            AXOLOTL
+            | {"dataset_exact_deduplication": True, "datasets": [{"path": "a/b", "data_files": ["c.json"]}]},
+            {"deduplicate": True, "dataset": [{"path": "a/b", "data_files": ["c.json"]}]},
         ),
         (AXOLOTL | {"adapter": "lora", "load_in_4bit": False}, {"quantization": "none", "lora_r": 32}),
         (AXOLOTL | {"adapter": None, "load_in_4bit": None}, {"quantization": "none", "lora_r": 0}),
@@ -157,6 +167,7 @@ def test_every_key_is_named_and_all_that_are_unsupported_at_once(convert):
             AXOLOTL | {"datasets": [{"path": "a", "type": "chat_template", "train_on_eos": "all"}]},
             "train_on_eos all",
         ),
+        (AXOLOTL | {"context_parallel_size": 2}, "--global_batch_size"),
         (AXOLOTL | {"datasets": 3}, "a value that Axolotl doesn't take"),
         ({"base_model": "m", "dataset": "d"}, "no config of Axolotl"),
         ("- a\n- b", "not a mapping"),
@@ -218,6 +229,15 @@ def test_an_alpaca_row_gets_llama_factorys_text_and_a_pattern_its_layers(convert
     command("sft", **flags, lora_targets=pattern, output_dir=tmp_path / "run", report_prompts=0).succeeded()
     saved = json.loads((tmp_path / "run" / "adapter_config.json").read_text())
     assert sorted(saved["target_modules"]) == ["1.self_attn.q_proj", "1.self_attn.v_proj"]
+
+
+def test_an_alpaca_style_has_one_wording_with_an_input_and_one_without(convert, tmp_path):
+    prepare = Preparer(tmp_path, tiny.tiny_tokenizer())
+    rows = [{"instruction": "Add.", "input": it, "output": "2"} for it in ("1 + 1", "")]
+    convert(AXOLOTL | {"datasets": [{"path": prepare.write("rows.jsonl", rows), "type": "alpaca:chat"}]})
+    full, bare = prepare.marked(converted_settings()["dataset"])
+    assert full.startswith("SYSTEM: Below") and "further context" in full and "further" not in bare
+    assert "\nUSER: Add.\n1 + 1\nASSISTANT:«2" in full and "\nUSER: Add.\nASSISTANT:«2" in bare
 
 
 def test_the_manuals_tables_are_the_mapping():

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from qlora_dist.data.cache.selection import apply_weight, hold_out
+from qlora_dist.data.cache.selection import apply_weight, hold_out, without_duplicates
 from qlora_dist.data.cache.store import IDS_FILE, INDEX, MASK_FILE, fingerprint
 from qlora_dist.data.cache.workers import map_in_workers, worker_count
 from qlora_dist.data.file_plan import picture_folder
@@ -50,6 +50,7 @@ class Build:
     training: list[SourcePlan]
     held_out: list[SourcePlan]
     eval_fraction: float | None
+    deduplicate: bool
     show_progress: bool
     shows_pictures: bool = False
     """Whether the first rows have any. Each takes far longer than its few bytes in a row suggest."""
@@ -72,6 +73,11 @@ class Build:
             if not len(index):
                 raise explain_nothing_left(result.plan.source.name, result.counts, result.bad_rows)
         training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]
+        if self.deduplicate:  # Before rows are held out, so that none has its twin in training.
+            training, held_out = without_duplicates(training), without_duplicates(held_out)
+            for result, before, after in zip(results, indexes, training + held_out, strict=True):
+                result.counts["duplicate"] = len(np.unique(before["row"])) - len(np.unique(after["row"]))
+            indexes = training + held_out
         if self.eval_fraction:
             training, picked = hold_out(training, self.eval_fraction)
             held_out = [picked]

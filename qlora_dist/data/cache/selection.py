@@ -1,8 +1,23 @@
-"""Which rows are held out, and how often a mix repeats each. Neither depends on `--seed`."""
+"""Which rows are kept, which are held out, and how often a mix repeats each. None of it depends on `--seed`."""
 
 import numpy as np
 
 from qlora_dist.errors import InputError
+
+
+def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
+    """Keeps the first of the rows that give the same examples, across the sources. A pair is one row."""
+    seen: set[bytes] = set()
+    kept = []
+    for index in indexes:
+        rows, starts = np.unique(index["row"], return_index=True)
+        firsts = []
+        for row, digests in zip(rows, np.split(index["digest"], starts[1:]), strict=True):
+            if (content := digests.tobytes()) not in seen:
+                seen.add(content)
+                firsts.append(row)
+        kept.append(index[np.isin(index["row"], firsts)])
+    return kept
 
 
 def hold_out(indexes: list[np.ndarray], fraction: float) -> tuple[list[np.ndarray], np.ndarray]:
@@ -23,7 +38,7 @@ def hold_out(indexes: list[np.ndarray], fraction: float) -> tuple[list[np.ndarra
 
 def apply_weight(index: np.ndarray, weight: float) -> np.ndarray:
     """Weight 2.5 gives every row twice, and a fixed half of them a third time."""
-    if weight == 1:
+    if weight == 1 or not len(index):
         return index
     copies, share = divmod(weight, 1)
     extra = round(share * len(np.unique(index["row"])))

@@ -70,30 +70,44 @@ def download(repository: str, name: str | None, splits: tuple[str, ...]) -> Path
 
     The `datasets` loaders would infer types for CSV and JSON values, and turn "007" into 7.
     """
+    patterns = _card_patterns(fetch(repository, ["README.md"]), name)
+    if patterns is None:
+        return fetch(repository, [f"{name + '/' if name else ''}*{suffix}*" for suffix in FORMATS])
+    return fetch(repository, ["README.md", *(it for split in splits for it in patterns.get(split, []))])
+
+
+def fetch(repository: str, patterns: list[str]) -> Path:
+    """Returns the folder of a hub data set, in which at least the files of `patterns` lie."""
     from huggingface_hub import snapshot_download
 
     from qlora_dist.runtime.hub import raise_if_outage
 
-    def fetch(patterns: list[str]) -> Path:
-        try:
-            return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
-        except Exception as error:  # A broken transfer raises the error of whichever HTTP library is in use.
-            raise_if_outage(error, f"download the data set {repository}, which is no file or folder here")
-            if not isinstance(error, OSError | ValueError):
-                raise
-            raise InputError(
-                f"{repository} is no file or folder here, and the hub did not give a data set of that name "
-                f"({type(error).__name__}).",
-                "Check the spelling and the network. A private or gated data set needs `hf auth login`.",
-            ) from None
-
-    patterns = _card_patterns(fetch(["README.md"]), name)
-    if patterns is None:
-        return fetch([f"{name + '/' if name else ''}*{suffix}*" for suffix in FORMATS])
     # In the hub's patterns a single * already crosses folders.
-    return fetch(
-        ["README.md", *(it.replace("**/", "*") for split in splits for it in patterns.get(split, []))]
-    )
+    allowed = [it.replace("**/", "*") for it in patterns]
+    try:
+        return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=allowed))
+    except Exception as error:  # A broken transfer raises the error of whichever HTTP library is in use.
+        raise_if_outage(error, f"download the data set {repository}, which is no file or folder here")
+        if not isinstance(error, OSError | ValueError):
+            raise
+        raise InputError(
+            f"{repository} is no file or folder here, and the hub did not give a data set of that name "
+            f"({type(error).__name__}).",
+            "Check the spelling and the network. A private or gated data set needs `hf auth login`.",
+        ) from None
+
+
+def chosen_files(folder: Path, patterns: list[str], source: str) -> list[Path]:
+    """The files that a source's `data_files` names, in that order."""
+    files = []
+    for pattern in patterns:
+        if _points_outside(pattern) or not (found := _matches(folder, [pattern])):
+            raise InputError(
+                f"{source} has no data file that matches {pattern!r}.",
+                f"Give `data_files` as paths within it, which end in {', '.join(FORMATS)}.",
+            )
+        files += found
+    return list(dict.fromkeys(files))
 
 
 def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | None:
@@ -128,11 +142,15 @@ def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | Non
 
 def _matches(folder: Path, patterns: list[str]) -> list[Path]:
     for pattern in patterns:
-        if pattern.startswith("/") or ".." in Path(pattern).parts:
+        if _points_outside(pattern):
             raise InputError(f"The card in {folder} points outside it, to {pattern}.", "Name the data files.")
     # Unlike Path.glob before Python 3.13, this lets a trailing ** match files.
     names = {name for it in patterns for name in glob.glob(it, root_dir=folder, recursive=True)}  # noqa: PTH207
     return _data_files([folder / name for name in sorted(names)])
+
+
+def _points_outside(pattern: str) -> bool:
+    return pattern.startswith("/") or ".." in Path(pattern).parts
 
 
 def _data_files(paths: list[Path]) -> list[Path]:

@@ -10,7 +10,14 @@ from pathlib import Path
 
 from qlora_dist.config.data import SourceSpec
 from qlora_dist.data.read.files import FORMATS, format_of, read_rows
-from qlora_dist.data.read.folders import HELD_OUT_SPLITS, download, folder_splits, report_unread_files
+from qlora_dist.data.read.folders import (
+    HELD_OUT_SPLITS,
+    chosen_files,
+    download,
+    fetch,
+    folder_splits,
+    report_unread_files,
+)
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.rows.values import Row
 from qlora_dist.errors import InputError
@@ -89,7 +96,7 @@ def report_left_out(sources: list[Source]) -> None:
     read = {path for source in sources for path in source.files}
     for spec in {(it.spec.path, it.spec.name): it.spec for it in sources}.values():
         folder = Path(spec.path).expanduser() / (spec.name or "")
-        if folder.is_dir():
+        if folder.is_dir() and not spec.data_files:
             report_unread_files(folder, read)
 
 
@@ -108,9 +115,14 @@ def _named_files(spec: SourceSpec) -> list[Path]:
 
 def _splits(spec: SourceSpec, needed: tuple[str, ...]) -> dict[str, list[Path]]:
     path = Path(spec.path).expanduser()
+    patterns = [spec.data_files] if isinstance(spec.data_files, str) else spec.data_files
     if path.is_dir():
-        return folder_splits(path, spec.name)
+        return (
+            {"train": chosen_files(path, patterns, spec.path)} if patterns else folder_splits(path, spec.name)
+        )
     if files := _named_files(spec):
+        if patterns:
+            raise InputError(f"{spec.path} names its files already.", "Leave out `data_files`.")
         if spec.name is not None and any(format_of(file) != "workbook" for file in files):
             raise InputError(
                 f"{spec.path} is a file, so it has no subset {spec.name!r}.", "Leave out `name`."
@@ -123,6 +135,8 @@ def _splits(spec: SourceSpec, needed: tuple[str, ...]) -> dict[str, list[Path]]:
         return {"train": files}
     if format_of(path) or not _HUB_NAME.fullmatch(spec.path) or ("/" in spec.path and path.parent.is_dir()):
         raise InputError(f"No file or folder matches {spec.path}.", f"Check the path, from {Path.cwd()}.")
+    if patterns:
+        return {"train": chosen_files(fetch(spec.path, patterns), patterns, spec.path)}
     return folder_splits(download(spec.path, spec.name, needed), spec.name)
 
 

@@ -25,6 +25,7 @@ class TextMasker:
     vocabulary: Vocabulary
     endings: tuple[str, ...]  # the tokens that end an answer: EOS, and the chat template's own
     system_prompt: str | None
+    no_input_template: str | None
     response_marker: str | None
     instruction_marker: str | None
 
@@ -76,7 +77,7 @@ class TextMasker:
         """The text before the answer, and what a format string puts after it."""
         ledger = Ledger.of(values)
         named = style in ("raw", "alpaca", "alpaca_no_preamble")
-        parts = [] if named else [(text, field and column_key(field)) for text, field in split_format(style)]
+        parts = [] if named else self._format_for(ledger, shape, style)
         fields = [field for _, field in parts if field]
         # A column that the format string places is read as nothing else.
         ledger.columns_read.update(fields)
@@ -132,6 +133,15 @@ class TextMasker:
                     "Correct the name. Write {{ and }} for braces that are text.",
                 )
         return self.opened(prompt), ""
+
+    def _format_for(self, ledger: Ledger, shape: Shape, style: str) -> list[tuple[str, str | None]]:
+        """The format string that fits a row, as pairs of literal text and a column's key."""
+        if self.no_input_template:
+            further = {column_key(field) for _, field in split_format(style) if field}
+            further -= {"system", "prompt", "completion", shape.main, shape.answer or ""}
+            if further and all(ledger.get(column) in (None, "") for column in further):
+                style = self.no_input_template
+        return [(text, field and column_key(field)) for text, field in split_format(style)]
 
     def opened(self, text: str) -> str:
         """With one BOS if the text has any or the tokenizer adds one."""

@@ -41,7 +41,9 @@ class PromptFormat:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     exact_context: bool = False
     prompt_template: str = "auto"
+    no_input_template: str | None = None
     system_prompt: str | None = None
+    drop_system_message: bool = False
     input_separator: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
@@ -66,7 +68,9 @@ class PromptFormat:
             chat_template_kwargs=dict(settings.chat_template_kwargs or {}),
             exact_context=settings.exact_context,
             prompt_template=settings.prompt_template,
+            no_input_template=settings.no_input_template,
             system_prompt=settings.system_prompt,
+            drop_system_message=settings.drop_system_message,
             input_separator=settings.input_separator,
             prompt_column=settings.prompt_column,
             completion_column=settings.completion_column,
@@ -152,7 +156,12 @@ class Formatter:
         endings = tuple(token for token, index in self.vocabulary.added_ids.items() if index in ids)
         given = self.format
         return TextMasker(
-            self.vocabulary, endings, given.system_prompt, given.response_template, given.instruction_template
+            vocabulary=self.vocabulary,
+            endings=endings,
+            system_prompt=given.system_prompt or ("" if given.drop_system_message else given.system_prompt),
+            no_input_template=given.no_input_template,
+            response_marker=given.response_template,
+            instruction_marker=given.instruction_template,
         )
 
     def stop_token_ids(self) -> list[int]:
@@ -227,7 +236,9 @@ class Formatter:
     def _conversation(self, values: Mapping[str, object], shape: Shape) -> Conversation:
         given = self.format.input_separator
         separator = "\n\n" if given is None else with_line_breaks(given)
-        return read_conversation(values, shape, self.format.system_prompt, separator)
+        return read_conversation(
+            values, shape, self.format.system_prompt, separator, drops_system=self.format.drop_system_message
+        )
 
     def _asking(self, values: dict[str, object], shape: Shape) -> Conversation:
         values.pop(shape.answer or "", None)

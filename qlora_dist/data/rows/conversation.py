@@ -46,7 +46,12 @@ def holds_messages(values: Mapping[str, object], shape: Shape) -> bool:
 
 
 def read_conversation(
-    values: Mapping[str, object], shape: Shape, system_prompt: str | None, input_separator: str
+    values: Mapping[str, object],
+    shape: Shape,
+    system_prompt: str | None,
+    input_separator: str,
+    *,
+    drops_system: bool,
 ) -> Conversation:
     """Reads a row of any shape with messages or a prompt. `system_prompt` replaces the row's own."""
     ledger = Ledger.of(values)
@@ -57,7 +62,7 @@ def read_conversation(
 
     has_system = bool(turns) and turns[0].message["role"] == "system"
     opening = turns[0].message["content"] if turns else ""
-    if system_prompt is not None:
+    if system_prompt is not None or drops_system:
         ledger.columns_read.update(SYSTEM_COLUMNS)
     elif not has_system:
         system_prompt = read_system(ledger, opening) or None
@@ -65,6 +70,8 @@ def read_conversation(
         ledger.read(column)
     if system_prompt is not None:
         turns = [plain_turn("system", system_prompt), *turns[has_system:]]
+    elif drops_system:
+        turns = turns[has_system:]
     if not turns:
         raise BadRow(f"The column {shape.main!r} holds no messages.", "Fill it or remove the row.")
 

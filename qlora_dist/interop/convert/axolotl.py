@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from qlora_dist.config.settings import OWN_NAMES
 from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS
 from qlora_dist.interop.convert import common, mapping
 from qlora_dist.interop.convert.conversion import Conversion
@@ -25,7 +26,6 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"]),
     "train_on_eos": ("turn",),
     "train_on_eot": ("turn",),
-    "drop_system_message": (False,),
     "chat_template": ("tokenizer_default",),
     "ds_type": _FILE_KINDS,
 }
@@ -64,8 +64,10 @@ def _sources(job: Conversion, given: Mapping[str, Any]) -> list[dict[str, object
             source[f"{key}_column"] = column
     if all(set(names) <= _ROLES.get(role, set()) for role, names in entry.get("roles", {}).items()):
         entry.pop("roles", None)
+    if entry.pop("drop_system_message", False):
+        source["drop_system_message"] = True
     if files and path not in _FILE_KINDS:
-        job.refuse(f"data_files of {path}", "Download those files, and give them as the path.")
+        source["data_files"] = files
     for key, value in entry.items():
         if value not in _ALREADY_SO.get(key, ()):
             job.refuse(f"{key} {value} of {path}", "Rewrite the data in one of the shapes of docs/data.md.")
@@ -77,18 +79,25 @@ def _format(job: Conversion, entry: dict[str, Any]) -> dict[str, object]:
     kind = entry.pop("type", None)
     if kind is None or kind in _CHAT_TYPES:
         return {}
-    if kind == "alpaca":
-        return {"prompt_template": "alpaca"}
+    unread = {"drop_system_message": True}  # Its Alpaca forms read no system column.
+    if kind in ("alpaca", "alpaca:instruct"):
+        return {"prompt_template": "alpaca", **unread}
+    if isinstance(kind, str) and kind in mapping.ALPACA_STYLES:
+        with_input, without = mapping.ALPACA_STYLES[kind]
+        return {"prompt_template": with_input, "no_input_template": without, **unread}
     if kind == "completion":
         return {"dataset_text_field": entry.pop("field", "text"), "overlong": "split"}
     if isinstance(kind, dict) and not any(kind.get(it) for it in ("system_prompt", "field_system")):
         instruction, extra = kind.get("field_instruction", "instruction"), kind.get("field_input")
-        text = kind.get("format") if extra else kind.get("no_input_format")
-        if text and kind.get("no_input_format") in (None, text):
+        bare = kind.get("no_input_format")
+        if text := kind.get("format") if extra else bare:
+            texts = {"prompt_template": text, "no_input_template": bare if bare != text else None}
             return {
-                "prompt_template": text.replace("{instruction}", "{prompt}").replace(
-                    "{input}", f"{{{extra}}}"
-                ),
+                **{
+                    flag: it.replace("{instruction}", f"{{{instruction}}}").replace("{input}", f"{{{extra}}}")
+                    for flag, it in texts.items()
+                    if it
+                },
                 "prompt_column": instruction,
                 "completion_column": kind.get("field_output", "output"),
             }
@@ -121,6 +130,8 @@ def _convert_targets(job: Conversion) -> None:
 def _convert_schedule(job: Conversion) -> None:
     if (size := job.take("batch_size")) and "gradient_accumulation_steps" not in job.left:
         job.set("gradient_accumulation_steps", size // job.left["micro_batch_size"], "batch_size")
+    if (sharers := job.take("context_parallel_size", 1)) > 1:
+        _divide_batch(job, sharers)
     if share := job.take("cosine_min_lr_ratio"):
         job.take("lr_scheduler")
         job.set("lr_scheduler_type", "cosine_with_min_lr", "cosine_min_lr_ratio")
@@ -136,6 +147,20 @@ def _convert_schedule(job: Conversion) -> None:
             job.set(flag, 1 / times, key)
     if job.left.get("early_stopping_patience"):
         job.set("load_best_model_at_end", True, "early_stopping_patience")
+
+
+def _divide_batch(job: Conversion, sharers: int) -> None:
+    """There, ranks that share a row count as one. Here, every rank counts."""
+    for key in ("gradient_accumulation_steps", "micro_batch_size"):
+        if job.left.get(key, 1) % sharers == 0:
+            job.set(
+                OWN_NAMES.get(key) or mapping.RENAMED[key],
+                job.take(key) // sharers,
+                key,
+                "context_parallel_size",
+            )
+            return
+    job.refuse("context_parallel_size", "Remove it, and give --global_batch_size, which counts no ranks.")
 
 
 def _convert_plumbing(job: Conversion) -> None:

@@ -37,7 +37,11 @@ DEFAULTS: dict[str, dict[str, object]] = {
 TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6}
 
 # These take the same value under our name.
-RENAMED = foreign_keys.RENAMED | {"adam_eps": "adam_epsilon", "image_max_pixels": "max_image_pixels"}
+RENAMED = foreign_keys.RENAMED | {
+    "adam_eps": "adam_epsilon",
+    "dataset_exact_deduplication": "deduplicate",
+    "image_max_pixels": "max_image_pixels",
+}
 
 # Patterns of keys that don't change what is trained, by the reason.
 NEEDLESS = {
@@ -63,14 +67,34 @@ NEEDLESS_PLUGINS = ("CutCrossEntropy", "Liger", "Kernels", "SwanLab", "ExpertPar
 
 # Why a key that changes what is trained can't be kept, where there is more to say than that.
 UNSUPPORTED = foreign_keys.ADVICE | {
-    "context_parallel_size": "Give --sequence_parallel, and --global_batch_size, which counts no ranks.",
-    "dataset_exact_deduplication": "Duplicates are counted and kept. Remove them from the data.",
     "loraplus_lr_ratio": "Both of an adapter's matrices have one learning rate.",
     "pissa_init": "Adapters start as peft's do by default. Make the start with peft, and give --init_adapter.",
     "relora": "An adapter is not merged and restarted within a run.",
     "unfrozen_parameters": "Use --lora_targets, --lora_modules_to_save or --train_vision.",
     "tokenized_path": "Tokens are cached by themselves. Remove it, and name the data in `dataset`.",
     "model_config": "The model's config is taken as it is. Change its config.json.",
+}
+
+# Axolotl's `alpaca:STYLE`: the text of a row with an input, and of one without.
+_TASK = "Below is an instruction that describes a task"
+_REQUEST = "Write a response that appropriately completes the request."
+_WITH_INPUT = f"{_TASK}, paired with an input that provides further context. {_REQUEST}"
+_WITHOUT_INPUT = f"{_TASK}. {_REQUEST}"
+ALPACA_STYLES = {
+    "alpaca:chat": (
+        f"SYSTEM: {_WITH_INPUT}\nUSER: {{instruction}}\n{{input}}\nASSISTANT:",
+        f"SYSTEM: {_WITHOUT_INPUT}\nUSER: {{instruction}}\nASSISTANT:",
+    ),
+    "alpaca:chatml": (
+        f"<|im_start|>system\n{_WITH_INPUT}<|im_end|>\n"
+        "<|im_start|>user\n{instruction}\n{input}<|im_end|>\n<|im_start|>assistant\n",
+        f"<|im_start|>system\n{_WITHOUT_INPUT}<|im_end|>\n"
+        "<|im_start|>user\n{instruction}<|im_end|>\n<|im_start|>assistant\n",
+    ),
+    "alpaca:phi": (
+        f"<|system|>\n{_WITH_INPUT}<|end|>\n<|user|>\n{{instruction}}<|end|>{{input}}<|assistant|>",
+        f"<|system|>\n{_WITHOUT_INPUT}<|end|>\n<|user|>\n{{instruction}}<|end|>\n<|assistant|>\n",
+    ),
 }
 
 # The template here that writes a conversation without tools as theirs does.
@@ -110,6 +134,7 @@ READ_TOGETHER = {
     "evals_per_epoch saves_per_epoch": "`eval_steps` and `save_steps`, as shares of the run",
     "cosine_min_lr_ratio": "the schedule `cosine_with_min_lr`",
     "fsdp_config": "`offload`",
+    "context_parallel_size": "a smaller batch on each rank, for the same update. The plan chooses `sequence_parallel`",
     "use_wandb use_tensorboard wandb_project": "`report_to`",
     "datasets test_datasets dataset dataset_dir max_samples dataset_name dataset_config": (
         "the sources of `dataset` and `eval_dataset`, each with its columns and its template"

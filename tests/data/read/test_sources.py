@@ -107,6 +107,12 @@ def test_a_hub_name_fetches_only_its_subset_and_keeps_values_as_typed(prepare, t
     data = prepare({"path": "someone/codes", "name": "main", "split": "train[:2]"})
     assert (names(prepare, data.train), names(prepare, data.eval)) == (["007", "1.50"], ["008"])
     assert not (snapshot / "other").exists()
+    data = prepare({"path": "someone/codes", "data_files": ["other/*.csv", "main/exam/0.csv"]})
+    assert (names(prepare, data.train), data.eval) == (["unwanted", "008"], None)
+    for place in ("someone/codes", str(tmp_path / "hub")):
+        for pattern in ("typo.csv", "../hub/other/big.csv"):
+            with pytest.raises(InputError, match="no data file that matches"):
+                prepare({"path": place, "data_files": ["other/big.csv", pattern]})
     with pytest.raises(InputError, match=r"subsets \['main', 'other'\]"):
         prepare("someone/codes")
     with pytest.raises(InputError, match="the hub did not give"):
