@@ -34,6 +34,7 @@ TRL = {"model_name_or_path": "org/model", "dataset_name": "org/rows", "use_peft"
 INDEX = {
     "rows": {"file_name": "rows.jsonl"},
     "named": {"hf_hub_url": "org/set", "subset": "en", "columns": {"prompt": "q", "response": "a"}},
+    "own": {"file_name": "rows.jsonl", "columns": {"system": "system"}},
     "films": {"file_name": "films.json", "formatting": "sharegpt", "columns": {"videos": "videos"}},
 }
 
@@ -86,6 +87,15 @@ def converted_settings():
             | {"dataset_exact_deduplication": True, "datasets": [{"path": "a/b", "data_files": ["c.json"]}]},
             {"deduplicate": True, "dataset": [{"path": "a/b", "data_files": ["c.json"]}]},
         ),
+        (
+            AXOLOTL
+            | {
+                "bnb_config_kwargs": {"bnb_4bit_quant_type": "fp4"},
+                "lora_target_modules": ["q_proj", "gate"],
+            },
+            {"quantization": "fp4", "lora_targets": ["all-linear", "gate"]},
+        ),
+        (FACTORY | {"default_system": "Obey."}, {"system_prompt": "Obey."}),
         (AXOLOTL | {"adapter": "lora", "load_in_4bit": False}, {"quantization": "none", "lora_r": 32}),
         (AXOLOTL | {"adapter": None, "load_in_4bit": None}, {"quantization": "none", "lora_r": 0}),
         (
@@ -168,6 +178,12 @@ def test_every_key_is_named_and_all_that_are_unsupported_at_once(convert):
             "train_on_eos all",
         ),
         (AXOLOTL | {"context_parallel_size": 2}, "--global_batch_size"),
+        (FACTORY | {"dataset": "rows,own", "default_system": "Obey."}, "as own has its own"),
+        (FACTORY | {"adapter_name_or_path": "sft,dpo"}, "several adapters"),
+        (AXOLOTL | {"default_system_message": "Obey."}, "replaces a row's own"),
+        (AXOLOTL | {"lora_target_modules": ["q_proj", "lm_head"]}, "an adapter on lm_head"),
+        (AXOLOTL | {"bnb_config_kwargs": {"llm_int8_skip_modules": ["mlp"]}}, "llm_int8_skip_modules"),
+        (AXOLOTL | {"datasets": "a.jsonl"}, "must be a list of entries"),
         (AXOLOTL | {"datasets": 3}, "a value that Axolotl doesn't take"),
         ({"base_model": "m", "dataset": "d"}, "no config of Axolotl"),
         ("- a\n- b", "not a mapping"),

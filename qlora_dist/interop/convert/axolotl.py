@@ -29,6 +29,10 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "chat_template": ("tokenizer_default",),
     "ds_type": _FILE_KINDS,
 }
+_ENTRY_ADVICE = {
+    **dict.fromkeys(("train_on_eos", "train_on_eot"), "Each answer's end of turn is learned, and no other."),
+    "roles_to_train": "The assistant's turns are learned, or with completion_only: false all turns.",
+}
 _ROLES = {
     "system": {"system"},
     "user": {"user", "human"},
@@ -41,6 +45,10 @@ def convert_axolotl(job: Conversion) -> None:
     common.convert_objective(job, "rl", job.take("rl") or "sft")
     for key, flag in (("datasets", "dataset"), ("test_datasets", "eval_dataset")):
         if entries := job.take(key):
+            if not (
+                isinstance(entries, list) and all(isinstance(it, dict) and "path" in it for it in entries)
+            ):
+                raise ValueError(f"{key} must be a list of entries, each with a path")
             job.set(flag, [source for entry in entries for source in _sources(job, entry)], key)
     common.convert_held_out_share(job, "val_set_size")
     if job.take("train_on_inputs"):
@@ -48,6 +56,10 @@ def convert_axolotl(job: Conversion) -> None:
     _convert_template(job)
     if "adapter" in job.left:
         _convert_targets(job)
+    job.left |= job.take("bnb_config_kwargs", {})
+    if job.left.get("model_quantization_config") == "Mxfp4Config":
+        for key in ("model_quantization_config", "model_quantization_config_kwargs"):
+            job.drop(key, "a base that ships in MXFP4 is read as it is")
     _convert_schedule(job)
     _convert_plumbing(job)
     if "objective" in job.flags:
@@ -70,7 +82,7 @@ def _sources(job: Conversion, given: Mapping[str, Any]) -> list[dict[str, object
         source["data_files"] = files
     for key, value in entry.items():
         if value not in _ALREADY_SO.get(key, ()):
-            job.refuse(f"{key} {value} of {path}", "Rewrite the data in one of the shapes of docs/data.md.")
+            job.refuse(f"{key} {value} of {path}", _ENTRY_ADVICE.get(key, common.REWRITE_DATA))
     paths = ([files] if isinstance(files, str) else files) if files and path in _FILE_KINDS else [path]
     return [{"path": it, **source} for it in paths]
 
@@ -101,7 +113,10 @@ def _format(job: Conversion, entry: dict[str, Any]) -> dict[str, object]:
                 "prompt_column": instruction,
                 "completion_column": kind.get("field_output", "output"),
             }
-    job.refuse(f"type {kind}", "Write its wording as a prompt_template, or give the data as messages.")
+    job.refuse(
+        f"type {kind}",
+        "Write its wording, with any system prompt, as the source's prompt_template and no_input_template.",
+    )
     return {}
 
 
@@ -120,7 +135,9 @@ def _convert_template(job: Conversion) -> None:
 def _convert_targets(job: Conversion) -> None:
     keys = ("lora_target_linear", "lora_target_modules", "lora_target_parameters")
     is_all, modules, tensors = map(job.take, keys)
-    names = ["all-linear"] if is_all else [modules] if isinstance(modules, str) else modules or []
+    names = [modules] if isinstance(modules, str) else modules or []
+    if is_all:  # It adds the two. A projection is in all-linear already, if the model has it.
+        names = ["all-linear", *(it for it in names if not it.endswith("_proj"))]
     if targets := names + (tensors or []):
         job.set("lora_targets", targets, *keys)
     elif "lora_model_dir" not in job.left:

@@ -3,11 +3,13 @@
 import fnmatch
 import re
 
+from qlora_dist.config.fields import as_names
 from qlora_dist.config.parsing.foreign_keys import ALREADY_SO
 from qlora_dist.config.settings import OWN_NAMES
 from qlora_dist.interop.convert import mapping
 from qlora_dist.interop.convert.conversion import NO_EQUIVALENT, Conversion
 
+REWRITE_DATA = "Rewrite the data in one of the shapes of docs/data.md."
 _NESTED_KEYS = ("use_bnb_nested_quant", "double_quantization", "bnb_4bit_use_double_quant")
 
 
@@ -114,6 +116,9 @@ def convert_rest(job: Conversion) -> None:
             job.set(flag, value, key)
         else:
             job.refuse(key, NO_EQUIVALENT)
+    for name in as_names(job.flags.get("lora_targets")):
+        if name in ("embed_tokens", "lm_head"):
+            job.refuse(f"an adapter on {name}", "Train it whole, by lora_modules_to_save, or leave it out.")
     if "hub_model_id" in job.flags and job.trainer == mapping.AXOLOTL:
         job.set("push_to_hub", True, "hub_model_id")
 

@@ -48,6 +48,10 @@ def convert_llama_factory(job: Conversion) -> None:
     if stage == "pt":
         job.left.setdefault("packing", True)
         job.drop("template", "plain text takes no template")
+    elif "template" not in job.left:
+        job.cautions.append("No template is named, so the model must have a chat template of its own.")
+    if "," in job.left.get("adapter_name_or_path", ""):
+        job.refuse("several adapters", "Merge all but the last into the base, and name only that one.")
     if job.take("enable_thinking") is False:
         job.set("chat_template_kwargs", {"enable_thinking": False}, "enable_thinking")
     common.convert_template(job, "template", str(job.left.get("model_name_or_path", "")))
@@ -87,7 +91,11 @@ def _source(
     names = {key: it for key, it in (entry.pop("columns", {}) | entry.pop("tags", {})).items() if it}
     is_alpaca = entry.pop("formatting", "alpaca") == "alpaca"
     if is_text:
-        source["dataset_text_field"] = names.pop("prompt", "instruction")
+        source["dataset_text_field"] = column = names.pop("prompt", "instruction")
+        if names.pop("query", None) or column == "instruction":
+            job.cautions.append(
+                f"Of {name}, only the column {column} is learned, without any input after it."
+            )
     else:
         for key, (flag, usual) in _COLUMN_FLAGS.items():
             if (column := names.pop(key, usual)) != usual:
@@ -95,11 +103,19 @@ def _source(
         if is_alpaca:
             source |= {"prompt_template": "chat", "input_separator": "\\n"}
         source["ignore_columns"] = [it for it in _OPTIONAL_COLUMNS if it not in names]
+    if job.left.get("default_system") and "system" in names:
+        job.refuse(
+            f"default_system, as {name} has its own", "Write it into the rows that have none, and remove it."
+        )
+    elif job.left.get("default_system") and not is_alpaca:
+        job.cautions.append(
+            f"No conversation of {name} may have a system message, which system_prompt would replace."
+        )
     if "query" in names and source.keys() & {"prompt_column", "completion_column"}:
         job.refuse(f"query of {name}", "Call the columns instruction, input and output.")
     for key, column in names.items():
         if column not in _KNOWN_NAMES.get(key, ()):
-            job.refuse(f"{key} {column} of {name}", "Rewrite the data in one of the shapes of docs/data.md.")
+            job.refuse(f"{key} {column} of {name}", common.REWRITE_DATA)
     for key in sorted(entry.keys() - {"ranking", *_OTHER_HUBS}):
         job.refuse(f"{key} of {name}")
     return source

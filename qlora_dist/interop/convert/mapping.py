@@ -50,7 +50,7 @@ NEEDLESS = {
         *_kernel *_kernels use_scattermoe use_sonicmoe experts_implementation quantize_moe_experts
         llama4_linearized_experts gemma4_hybrid_attn_impl flex_attn_* ple_cpu_offload experimental_skip_*
         expert_parallel_* dp_shard_size dp_replicate_size ddp fsdp fsdp_version use_ray ray_* use_kt kt_*
-        dsv4_fp4_grouped_mode sample_packing_* model_quantization_config* torchdistx_path bnb_config_kwargs
+        dsv4_fp4_grouped_mode sample_packing_* torchdistx_path
     """,
     "it steers the other trainer's plumbing": """
         processor_type skip_prepare_dataset tokenizer_use_* overwrite_output_dir dataset_prepared_path
@@ -67,6 +67,7 @@ NEEDLESS_PLUGINS = ("CutCrossEntropy", "Liger", "Kernels", "SwanLab", "ExpertPar
 
 # Why a key that changes what is trained can't be kept, where there is more to say than that.
 UNSUPPORTED = foreign_keys.ADVICE | {
+    "default_system_message": "Remove it, or give system_prompt, which replaces a row's own too.",
     "loraplus_lr_ratio": "Both of an adapter's matrices have one learning rate.",
     "pissa_init": "Adapters start as peft's do by default. Make the start with peft, and give --init_adapter.",
     "relora": "An adapter is not merged and restarted within a run.",
@@ -124,7 +125,7 @@ TEMPLATE_FAMILIES = {
 
 # For the manual: the keys that are read together, or whose values are translated.
 READ_TOGETHER = {
-    "adapter use_peft finetuning_type load_in_4bit load_in_8bit quantization_bit": (
+    "adapter use_peft finetuning_type load_in_4bit load_in_8bit quantization_bit bnb_config_kwargs": (
         "`quantization`, and `lora_r: 0` for a full fine-tune"
     ),
     "bf16 fp16 bfloat16 float16": "`dtype`",
@@ -139,5 +140,6 @@ READ_TOGETHER = {
     "datasets test_datasets dataset dataset_dir max_samples dataset_name dataset_config": (
         "the sources of `dataset` and `eval_dataset`, each with its columns and its template"
     ),
+    "default_system": "`system_prompt`, unless a source has a column of system prompts",
     "chat_template template": "`chat_template`, or the model's own",
 }
