@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -6,6 +8,8 @@ pytest.register_assert_rewrite("tests.reference", "tests.ranks", "tests.gpu.chec
 from tests import tiny  # noqa: E402
 
 torch.set_num_threads(1)
+# For the programs that tests start. Threads that spin while they wait would starve the other worker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):

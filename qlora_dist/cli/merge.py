@@ -6,6 +6,7 @@ from qlora_dist.config.settings import build_part
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import quiet_imports
+from qlora_dist.runtime.stop import unwinding_on_sigterm
 
 DESCRIPTION = "Write a stand-alone model from an adapter, on a CPU and a block at a time, and check it."
 
@@ -17,5 +18,6 @@ def main(argv: list[str]) -> int:
     with quiet_imports():
         from qlora_dist.export.merge import run_merge
 
-    run_merge(settings)
+    with unwinding_on_sigterm():
+        run_merge(settings)
     return ExitCode.FINISHED

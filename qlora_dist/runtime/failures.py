@@ -56,7 +56,7 @@ def describe_failure(error: BaseException, where: str) -> Failure:
     if isinstance(error, ExplainedError):
         return Failure(error.exit_code, f"{where}: {error}")
     if isinstance(error, KeyboardInterrupt):
-        return Failure(ExitCode.STOPPED, f"{where} was interrupted before it could save.")
+        return Failure(ExitCode.STOPPED, f"{where} was interrupted, and its unfinished work is lost.")
     summary = f"{type(error).__name__}: {error}".strip()
     if any(words in summary.lower() for words in _DISK_FULL):
         fix = "Free some space, then run the same command again."

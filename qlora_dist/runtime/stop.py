@@ -23,6 +23,16 @@ class StopRequested(Exception):
         self.reason = reason
 
 
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """For a command with nothing to save: SIGTERM acts as Ctrl-C does, so that its files and children go too."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 class StopListener:
     def __init__(self) -> None:
         self._started = time.time()

@@ -59,6 +59,7 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
         _set_template_and_stop(folder / "merged", template, formatter)
         tools.write(folder / "merged", folder / name, settings.gguf_type)
         context = max(len(it.prompt) for it in trials) + 2 * MOST_NEW_TOKENS
+        logger.info("Asking llama-server the same prompts.")
         with serving(tools.server, folder / name, context) as server:
             findings = check_file(server, trials, formatter.vocabulary, stops)
         judge(findings, settings.gguf_type)

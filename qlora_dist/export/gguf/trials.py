@@ -131,6 +131,7 @@ def ask_trained_model(designer: ModelDesigner, trials: list[Trial], stops: Seque
             it.answer[min(len(it.untrained), len(it.answer)) - 1] for it in map(trials.__getitem__, numbers)
         ]
 
+    logger.info(f"The trained model answers {len(prompts)} prompts, in up to {MOST_NEW_TOKENS} tokens each.")
     answers = engine.answer(prompts, decoding, MOST_NEW_TOKENS, lambda: None, note_likeliest)
     for trial, answer in zip(trials, answers, strict=True):
         trial.answer = answer

@@ -3,12 +3,14 @@
 import functools
 import json
 import os
+import signal
 
 import gguf
+import psutil
 import pytest
 
 from qlora_dist.export.gguf.check import Findings, judge
-from qlora_dist.export.gguf.server import serving
+from qlora_dist.export.gguf.server import Server, serving
 from qlora_dist.export.gguf.tools import ExportFailed, LlamaCpp
 from tests.export.gguf.conftest import ANSWERS
 from tests.ranks import command
@@ -65,6 +67,25 @@ def test_a_damaged_file_fails_the_check_and_nothing_is_left(llama_cpp, trained, 
     outcome = command("export", adapter=trained(name), output_dir=tmp_path / "gguf", before=before)
     assert outcome.codes == [1] and cause in outcome.console, outcome.console
     assert not list(tmp_path.iterdir())
+
+
+def terminate_during_the_check(noted):
+    """In the rank: as a scheduler would."""
+
+    def terminate(*_, **__):
+        noted.write_text(str(*(it.pid for it in psutil.Process().children() if "llama" in it.name())))
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    Server.tokenize = terminate
+
+
+def test_a_terminated_export_leaves_no_file_and_no_server(llama_cpp, trained, tmp_path):
+    before = functools.partial(terminate_during_the_check, tmp_path / "server")
+    flags = {"adapter": trained("rslora"), "output_dir": tmp_path / "gguf", "gguf_type": "F16"}
+    assert command("export", **flags, before=before).codes == [75]
+    assert list(tmp_path.iterdir()) == [tmp_path / "server"] and not psutil.pid_exists(
+        int((tmp_path / "server").read_text())
+    )
 
 
 def test_without_llama_cpp_it_says_how_to_install_it_before_any_work(tmp_path):
