@@ -28,11 +28,11 @@ test-gpu: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m gpu --real-card
 
 # Only the dependencies are held down, and not the tools that test them.
-test-lowest: $(VENV)/installed
+test-lowest: $(VENV)/installed $(LLAMA_CPP)
 	$(PYTHON) -m venv .venv-lowest
 	$(BIN)/python .ci/lowest_versions.py >.venv-lowest/lowest.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[test]"
-	.venv-lowest/bin/pytest -n 2 --dist loadfile
+	PATH="$(abspath .venv-lowest/bin):$$PATH" pytest -n 2 --dist loadfile -m "not exhaustive"
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/write_flag_reference.py

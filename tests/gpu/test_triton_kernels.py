@@ -79,7 +79,7 @@ def test_each_kernel_equals_its_twin(cards, dtype, tolerance):
         pytest.param(
             "qwen3", 2, {"sequence_parallel": 2, "offload_activations": True}, marks=pytest.mark.exhaustive
         ),
-        ("gemma2", 1, {}),
+        pytest.param("gemma2", 1, {}, marks=pytest.mark.exhaustive),
         pytest.param("llama", 2, {"strategy": "zero3"}, marks=[needs_deepspeed, pytest.mark.exhaustive]),
         pytest.param("llama", 1, {"lora_r": 0, "learning_rate": 1e-3}, marks=pytest.mark.exhaustive),
     ],

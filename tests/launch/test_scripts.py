@@ -68,7 +68,11 @@ def test_restarts_are_bounded(tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "number"),
-    [("accelerate.sh", signal.SIGUSR1), ("torchrun.sh", signal.SIGINT), ("torchrun.sh", signal.SIGTERM)],
+    [
+        ("accelerate.sh", signal.SIGUSR1),
+        pytest.param("torchrun.sh", signal.SIGINT, marks=pytest.mark.exhaustive),
+        ("torchrun.sh", signal.SIGTERM),
+    ],
 )
 def test_a_signal_reaches_the_ranks_and_they_get_time_to_save(tmp_path, script, number):
     stand_in = StandIn(tmp_path, "wait")

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from tests import reference as plain
 from tests.families import FAMILIES, save_family, takes_fast_step
 from tests.ranks import train
+from tests.sweeps import sampled
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +29,10 @@ def reference_for(flags, family):
     return plain.train_plainly(flags)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    sampled(FAMILIES, "mistral", "qwen3", "qwen3_moe", "gemma2", "phi3", "falcon_alibi", "gpt2", "hybrid"),
+)
 def test_a_family_matches_plain_transformers_and_merges(base, tmp_path, family):
     if family == "falcon_alibi" and not takes_fast_step(family):
         pytest.skip(

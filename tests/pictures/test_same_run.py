@@ -9,6 +9,7 @@ from qlora_dist.model.vision.families import FAMILIES
 from tests.pictures import reference
 from tests.pictures.models import MAIN, SEEING
 from tests.ranks import train
+from tests.sweeps import sampled
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +31,9 @@ def test_every_family_that_is_offered_is_tested():
     assert set(FAMILIES) == set(SEEING)
 
 
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize(
+    "name", sampled(SEEING, "idefics3", "gemma3", "qwen3_vl", "qwen3_5", "mistral3", "gemma4", "qwen2_5_vl")
+)
 def test_one_process_trains_and_answers_as_transformers_does(seeing, album, tmp_path, name):
     flags = seeing(name)
     outcome = train(tmp_path, **flags, eval_metric="chrf", max_new_tokens=4, eval_on_start=False).succeeded()

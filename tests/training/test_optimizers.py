@@ -84,8 +84,8 @@ def test_an_optimizer_takes_its_own_arguments(base, tmp_path):
     [
         ("int8_weights", "ddp", "bfloat16"),
         ("int8_mixed", "fsdp", "bfloat16"),
-        ("int8_mixed", "zero3", "float32"),
-        ("bitnet", "fsdp", "bfloat16"),
+        pytest.param("int8_mixed", "zero3", "float32", marks=pytest.mark.exhaustive),
+        pytest.param("bitnet", "fsdp", "bfloat16", marks=pytest.mark.exhaustive),
         ("bitnet", "zero3", "float32"),
     ],
 )
