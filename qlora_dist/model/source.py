@@ -146,7 +146,15 @@ class ModelSource:
         return folder
 
     def _snapshot(self, revision: str) -> Path:
-        if config := self._download(_CONFIG, revision, needs_answer=True):
+        try:
+            config = self._download(_CONFIG, revision, needs_answer=True)
+        except HubOutage:
+            # The hub's client turns to the cache by itself, but its older releases only after some faults.
+            cached = try_to_load_from_cache(self.settings.base_model, _CONFIG, revision=revision)
+            if not isinstance(cached, str):
+                raise
+            config = Path(cached)
+        if config:
             return config.parent
         raise self._lacks(
             _CONFIG, is_adapter=bool(self._download(_ADAPTER_CONFIG, revision, needs_answer=True))

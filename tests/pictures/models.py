@@ -1,5 +1,6 @@
 """Tiny models that see, each with its family's own chat template, processor and keys."""
 
+import functools
 import importlib
 import importlib.util
 import json
@@ -199,11 +200,13 @@ def save_seeing_model(folder, name):
 def load_processor(folder, name):
     """transformers' own, from the folder's files. The tests have no torchvision, which its video part needs."""
     module, class_name = SEEING[name].processor.split(".")
-    if name == "mistral3":
-        resizing = "transformers.models.pixtral.image_processing_pixtral"
-        sys.modules.setdefault(
-            resizing, importlib.import_module(resizing.replace("_pixtral", "_pil_pixtral"))
-        )
+    load = functools.partial(AutoImageProcessor.from_pretrained, backend="pil")
+    own = f"transformers.models.{module}.image_processing"
+    if module in ("pixtral", "gemma4"):
+        sys.modules.setdefault(f"{own}_{module}", importlib.import_module(f"{own}_pil_{module}"))
+    elif module in ("idefics3", "smolvlm"):  # The auto class of transformers 5.17 doesn't find these.
+        pillows = importlib.import_module(f"{own}_pil_{module}")
+        load = getattr(pillows, class_name.replace("Processor", "ImageProcessorPil")).from_pretrained
     whole = getattr(importlib.import_module(f"transformers.models.{module}.processing_{module}"), class_name)
 
     class OnlyPictures(whole):
@@ -212,7 +215,7 @@ def load_processor(folder, name):
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
     parts = {
-        "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil"),
+        "image_processor": load(folder),
         "tokenizer": tokenizer,
     }
     stored = json.loads(Path(folder, "processor_config.json").read_text())

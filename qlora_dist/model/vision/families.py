@@ -43,6 +43,8 @@ class Family:
     """The config's name for the token that a chat template writes for a picture."""
     token_types: str | None = None
     """The argument that tells the model which tokens attend both ways."""
+    image_processor: str | None = None
+    """Pillow's, where the auto class of transformers 5.17 doesn't find it without torchvision."""
 
 
 _QWEN3 = Family("qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor", _smaller_area)
@@ -51,12 +53,20 @@ FAMILIES = {
     "gemma4": Family(
         "gemma4.processing_gemma4.Gemma4Processor", _fewer_soft_tokens, token_types="mm_token_type_ids"
     ),
-    "idefics3": Family("idefics3.processing_idefics3.Idefics3Processor", _fewer_tiles),
+    "idefics3": Family(
+        "idefics3.processing_idefics3.Idefics3Processor",
+        _fewer_tiles,
+        image_processor="idefics3.image_processing_pil_idefics3.Idefics3ImageProcessorPil",
+    ),
     "mistral3": Family("pixtral.processing_pixtral.PixtralProcessor", _shorter_edge),
     "qwen2_vl": Family("qwen2_vl.processing_qwen2_vl.Qwen2VLProcessor", _smaller_area),
     "qwen2_5_vl": Family("qwen2_5_vl.processing_qwen2_5_vl.Qwen2_5_VLProcessor", _smaller_area),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3),
-    "smolvlm": Family("smolvlm.processing_smolvlm.SmolVLMProcessor", _fewer_tiles),
+    "smolvlm": Family(
+        "smolvlm.processing_smolvlm.SmolVLMProcessor",
+        _fewer_tiles,
+        image_processor="smolvlm.image_processing_pil_smolvlm.SmolVLMImageProcessorPil",
+    ),
 }
 
 

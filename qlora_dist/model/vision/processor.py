@@ -105,11 +105,14 @@ class PictureProcessor:
         """Always Pillow's, so that the pixels don't depend on whether a node has torchvision."""
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+        load = functools.partial(AutoImageProcessor.from_pretrained, backend="pil", trust_remote_code=False)
+        if own := FAMILIES[self.config.model_type].image_processor:
+            load = _find_class(own).from_pretrained
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             try:
-                return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+                return load(folder)
             except (OSError, ValueError) as error:
                 cause = str(error).splitlines()[0] if files else f"it has no {_OF_PICTURES}."
                 raise InputError(
@@ -119,8 +122,7 @@ class PictureProcessor:
 
     @functools.cached_property
     def _processor(self) -> Any:
-        module, _, name = FAMILIES[self.config.model_type].processor.rpartition(".")
-        whole = getattr(_import_without_torchvision(f"transformers.models.{module}"), name)
+        whole = _find_class(FAMILIES[self.config.model_type].processor)
         parts = {
             "image_processor": self._image_processor(self.files),
             "tokenizer": copy.deepcopy(self.tokenizer),
@@ -137,6 +139,11 @@ class PictureProcessor:
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_processor"}
+
+
+def _find_class(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(_import_without_torchvision(f"transformers.models.{module}"), name)
 
 
 def _import_without_torchvision(name: str) -> ModuleType:
