@@ -114,7 +114,8 @@ def load_own_class(folder, name):
     if hasattr(config, "quantization_config"):
         config.quantization_config |= {"dequantize": True, "run_compressed": False}
     options = {"config": config, "dtype": torch.float32, "attn_implementation": "eager"}
-    return own_class(model_type).from_pretrained(folder, **options)
+    model = own_class(model_type).from_pretrained(folder, **options)
+    return torch.nn.Module.float(model)  # transformers 5.17 leaves MXFP4's experts in bfloat16.
 
 
 def _as_mxfp4(folder):

@@ -35,9 +35,13 @@ def record_collectives(folder):
         def run(self):
             with torch.profiler.profile(record_shapes=True) as profile:
                 figures = method(self)
-            for event in sorted(profile.events(), key=lambda event: event.time_range.start):
-                if event.name.startswith("c10d::"):
-                    append(folder, [event.name, event.structured_input_shapes, event.input_dtypes])
+            trace = folder / f"trace-{os.getpid()}.json"
+            profile.export_chrome_trace(str(trace))
+            calls = [
+                it for it in json.loads(trace.read_text())["traceEvents"] if it["name"].startswith("c10d::")
+            ]
+            for call in sorted(calls, key=lambda it: it["ts"]):
+                append(folder, [call["name"], call["args"]["Input Dims"], call["args"]["Input type"]])
             return figures
 
         return run
