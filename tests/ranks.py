@@ -14,6 +14,10 @@ from safetensors.torch import load_file
 
 # Keeps the fork server from starting CUDA when a library asks whether there is a GPU.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# The server starts in the first test that needs it, which may have left the working folder.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preload"])
 
