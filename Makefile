@@ -11,11 +11,13 @@ export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(LLAMA_CPP))/bin
 demo: $(VENV)/installed
 	examples/demo.sh
 
+# Where Python may not write bytecode, each process that a test starts would compile the package anew.
 test: $(VENV)/installed-for-tests $(LLAMA_CPP)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python -m compileall -q qlora_dist benchmarks
 	$(BIN)/pytest -n 2 --dist loadfile -m "not exhaustive"
 
 test-all: test

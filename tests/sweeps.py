@@ -3,12 +3,13 @@
 import pytest
 
 
-def sampled(cases, *quick):
+def sweep(cases, usual):
     """For `parametrize`. A case that is a tuple gives several arguments."""
-    assert all(it in cases for it in quick)
+    assert all(it in cases for it in usual)
     return [
-        case
-        if case in quick
-        else pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.exhaustive)
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in usual else pytest.mark.exhaustive,
+        )
         for case in cases
     ]

@@ -5,13 +5,13 @@ import pytest
 from benchmarks.census.page import as_markdown
 from benchmarks.census.process import in_own_process
 from benchmarks.census.trial import Finding
-from tests.sweeps import sampled
+from tests.sweeps import sweep
 
 POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotron_h", "qwen2_5_vl"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", sampled(POPULAR, "glm4_moe", "nemotron_h"))
+@pytest.mark.parametrize("model_type", sweep(POPULAR, usual=["glm4_moe", "nemotron_h"]))
 def test_a_popular_architecture_takes_the_fast_step(model_type):
     finding = in_own_process(model_type)
     assert (finding.verdict, finding.switched_off) == ("fast", ()), finding.detail

@@ -7,7 +7,8 @@ from tests.gpu.checks import SYNCS_IN_AN_UPDATE, TOLERANCES, assert_whole_fast_s
 from tests.gpu.emulator import H100, T4
 from tests.pictures.models import MAIN
 from tests.pictures.runs import album, seeing  # noqa: F401
-from tests.pictures.test_same_run import expected, sweep
+from tests.pictures.test_same_run import expected
+from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

@@ -21,7 +21,7 @@ from tests.launch.scripts import (
     wait_until,
 )
 from tests.ranks import as_argv
-from tests.sweeps import sampled
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -148,7 +148,7 @@ def test_scancel_lets_the_ranks_save_and_is_final(cluster, tmp_path):
     assert len(list(tmp_path.glob("saved-*"))) == 2
 
 
-@pytest.mark.parametrize("partition", sampled(["main", "graceful", "abrupt"], "main"))
+@pytest.mark.parametrize("partition", sweep(["main", "graceful", "abrupt"], usual=["main"]))
 def test_a_preempted_job_saves_and_comes_back_once(cluster, tmp_path, partition):
     job, stand_in = play(cluster, tmp_path, "wait", "0 -", options=[f"--partition={partition}", "--nodes=1"])
     job.wait_until(stand_in.starts)

@@ -18,7 +18,7 @@ from tests.ranks import Job, as_argv, command
 from tests.reporting.browser import chromium
 from tests.reporting.test_report import texts
 from tests.runtime import faults
-from tests.sweeps import sampled
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +104,7 @@ def test_a_kill_other_layouts_and_other_micro_batches_change_nothing(data, unbro
     assert_same_run(resumed, unbroken(name))
 
 
-@pytest.mark.parametrize("name", sampled(OBJECTIVES, "dpo"))
+@pytest.mark.parametrize("name", sweep(OBJECTIVES, usual=["dpo"]))
 def test_zero3_scores_the_reference_and_fsdp_goes_on(data, unbroken, tmp_path, name):
     objective, own = OBJECTIVES[name]
     flags = {**data[objective], **own}

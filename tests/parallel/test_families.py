@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from tests import reference as plain
 from tests.families import FAMILIES, save_family, takes_fast_step
 from tests.ranks import train
-from tests.sweeps import sampled
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,9 @@ def reference_for(flags, family):
 
 @pytest.mark.parametrize(
     "family",
-    sampled(FAMILIES, "mistral", "qwen3", "qwen3_moe", "gemma2", "phi3", "falcon_alibi", "gpt2", "hybrid"),
+    sweep(
+        FAMILIES, usual=["mistral", "qwen3", "qwen3_moe", "gemma2", "phi3", "falcon_alibi", "gpt2", "hybrid"]
+    ),
 )
 def test_a_family_matches_plain_transformers_and_merges(base, tmp_path, family):
     if family == "falcon_alibi" and not takes_fast_step(family):

@@ -14,7 +14,7 @@ from tests import reference as plain
 from tests import tiny
 from tests.families import save_family
 from tests.ranks import start_training, train
-from tests.sweeps import sampled
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ def record_collectives(folder):
 
 @pytest.mark.parametrize(
     ("strategy", "lora_r"),
-    sampled([("fsdp", 4), ("fsdp", 0), ("zero3", 4), ("zero2", 4)], ("fsdp", 4), ("zero3", 4)),
+    sweep([("fsdp", 4), ("fsdp", 0), ("zero3", 4), ("zero2", 4)], usual=[("fsdp", 4), ("zero3", 4)]),
 )
 def test_a_rank_with_only_fillers_issues_the_same_collectives(base, tmp_path, strategy, lora_r):
     flags = {**base, "global_batch_size": 1, "max_steps": 2, "dtype": "bfloat16", "lora_r": lora_r}
@@ -210,7 +210,7 @@ def traced_only():
     torch.compiler.set_stance(force_backend="eager")
 
 
-@pytest.mark.parametrize("strategy", sampled(["fsdp", "zero3"], "fsdp"))
+@pytest.mark.parametrize("strategy", sweep(["fsdp", "zero3"], usual=["fsdp"]))
 def test_traced_blocks_stay_inside_the_sharding_hooks(base, tmp_path, strategy):
     flags = {**base, "max_steps": 2, "warmup_steps": 0, "compile": True, "eval_strategy": "no"}
     outcome = train(tmp_path, 2, **flags, strategy=strategy, before=traced_only).succeeded()

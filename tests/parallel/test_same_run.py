@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from tests import reference as plain
 from tests.ranks import train
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -77,7 +78,10 @@ def bfloat16_reference(base):
 
 @pytest.mark.parametrize(
     ("strategy", "ranks"),
-    [("auto", 1), ("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("zero1", 2), ("zero2", 2), ("zero3", 2)],
+    sweep(
+        [("auto", 1), ("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("zero1", 2), ("zero2", 2), ("zero3", 2)],
+        usual=[("auto", 1), ("fsdp", 2), ("zero2", 2), ("zero3", 2)],
+    ),
 )
 def test_bfloat16_stays_close_with_float32_masters(base, bfloat16_reference, tmp_path, strategy, ranks):
     outcome = train(tmp_path, ranks, **{**base, "dtype": "bfloat16"}, strategy=strategy).succeeded()

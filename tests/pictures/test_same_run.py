@@ -9,7 +9,7 @@ from qlora_dist.model.vision.families import FAMILIES
 from tests.pictures import reference
 from tests.pictures.models import MAIN, SEEING
 from tests.ranks import train
-from tests.sweeps import sampled
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -23,16 +23,13 @@ def expected(flags, name, album):
     return _EXPECTED[key]
 
 
-def sweep(cases, usual):
-    return [pytest.param(*case, marks=() if case in usual else pytest.mark.exhaustive) for case in cases]
-
-
 def test_every_family_that_is_offered_is_tested():
     assert set(FAMILIES) == set(SEEING)
 
 
 @pytest.mark.parametrize(
-    "name", sampled(SEEING, "idefics3", "gemma3", "qwen3_vl", "qwen3_5", "mistral3", "gemma4", "qwen2_5_vl")
+    "name",
+    sweep(SEEING, usual=["idefics3", "gemma3", "qwen3_vl", "qwen3_5", "mistral3", "gemma4", "qwen2_5_vl"]),
 )
 def test_one_process_trains_and_answers_as_transformers_does(seeing, album, tmp_path, name):
     flags = seeing(name)
@@ -69,7 +66,7 @@ def test_ranks_stay_in_step_whether_or_not_they_have_a_picture(
     expected(flags, name, album).check(outcome)
 
 
-@pytest.mark.parametrize("name", sweep([(name,) for name in SEEING], usual=[("gemma3",), ("mistral3",)]))
+@pytest.mark.parametrize("name", sweep(SEEING, usual=["gemma3", "qwen3_vl"]))
 def test_an_adapted_tower_comes_back_in_peft_and_in_the_merge(seeing, album, tmp_path, name):
     flags = {**seeing(name), "train_vision": True}
     outcome = train(tmp_path, **flags, merge=True).succeeded()

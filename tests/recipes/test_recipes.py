@@ -23,7 +23,7 @@ from qlora_dist.config.parsing.parser import settings_from_keywords
 from tests import tiny
 from tests.families import save_family
 from tests.ranks import command, train
-from tests.sweeps import sampled
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +93,7 @@ def mistral(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("strategy", sampled(["fsdp", "fsdp1"], "fsdp"))
+@pytest.mark.parametrize("strategy", sweep(["fsdp", "fsdp1"], usual=["fsdp"]))
 def test_mistral(mistral, tmp_path, strategy):
     outcome = train(tmp_path, 2, **mistral, strategy=strategy).succeeded()
     assert (outcome.result["strategy"], outcome.result["steps"]) == (strategy, 6)

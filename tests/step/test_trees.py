@@ -23,6 +23,7 @@ from tests import reference as plain
 from tests import tiny
 from tests.families import FAMILIES, save_family
 from tests.ranks import train
+from tests.sweeps import sweep
 from tests.trees import random_trees, scorer_of
 
 KERNELS = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION}
@@ -116,7 +117,10 @@ def prompted(base, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "ranks"),
-    [("auto", 1), ("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("fsdp1", 2), ("zero2", 2), ("zero3", 2)],
+    sweep(
+        [("auto", 1), ("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("fsdp1", 2), ("zero2", 2), ("zero3", 2)],
+        usual=[("auto", 1), ("fsdp", 2), ("zero3", 2)],
+    ),
 )
 def test_real_ranks_share_each_prompt_and_equal_the_plain_loop(prompted, tmp_path, strategy, ranks):
     flags, reference = prompted
