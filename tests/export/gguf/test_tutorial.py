@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.export.gguf.conftest import save_model
+from tests.ranks import free_port
 
 ROOT = Path(__file__).parents[3]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,8 +23,7 @@ pytestmark = pytest.mark.slow
 def follow_tutorial(folder, changes):
     """Gives the run's result, and the server's answer."""
     script = "".join(re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        changes = {**changes, "8080": str(free.getsockname()[1])}
+    changes = {**changes, "8080": str(free_port())}
     for written, used in changes.items():
         assert written in script
         script = script.replace(written, used)
