@@ -100,6 +100,30 @@ def the_attention_kernel_equals_the_dense_one():
     torch.testing.assert_close(on_card.grad.cpu().float(), on_cpu.grad, atol=3e-2, rtol=0)
 
 
+def only_the_fused_copy_of_16_bit_floats_rewrites_nans():
+    bits = torch.arange(-(2**15), 2**15).to(torch.int16)
+
+    def copied(source, *other_pair):
+        target = torch.zeros(source.shape, dtype=source.dtype, device="cuda")
+        torch._foreach_copy_([target, *other_pair[:1]], [source, *other_pair[1:]])
+        return target.cpu().view(torch.int16)
+
+    for dtype in (torch.bfloat16, torch.float16):
+        nan = 0x7FC0 if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0) else 0x7FFF
+        floats = bits.view(dtype).cuda()
+        assert copied(floats).equal(bits.masked_fill(bits.view(dtype).isnan(), nan)), dtype
+        kept = {
+            "from the host": copied(floats.cpu()),
+            "with gaps": copied(torch.stack([bits, bits], 1).cuda().view(dtype)[:, 0]),
+            "beside another type": copied(floats, *torch.zeros(2, 4, device="cuda")),
+            "as bytes": copied(floats.view(torch.uint8)),
+            "as float32": copied(floats.view(torch.float32)),
+            "by copy_": torch.empty_like(floats).copy_(floats).cpu().view(torch.int16),
+            "by cat": torch.cat(floats.chunk(2)).cpu().view(torch.int16),
+        }
+        assert not [way for way, result in kept.items() if not result.equal(bits)], dtype
+
+
 @pytest.mark.parametrize(
     "rule",
     [
@@ -110,6 +134,7 @@ def the_attention_kernel_equals_the_dense_one():
         syncs_are_reported,
         memory_is_counted_and_ends,
         the_attention_kernel_equals_the_dense_one,
+        only_the_fused_copy_of_16_bit_floats_rewrites_nans,
     ],
 )
 def test_the_card_keeps_a_rule(cards, rule):

@@ -3,6 +3,7 @@
 import enum
 
 import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
 from tests.gpu.emulator import attention, native
 from tests.gpu.emulator.cuda_module import plugged_in
@@ -60,7 +61,35 @@ def _multiply_groups(left, right, offs=None, bias=None, out_dtype=None):
     return aten._grouped_mm(*on_host, out_dtype).to(left.device, non_blocking=True)
 
 
-# Where CUDA's kernel takes other arguments than the CPU's.
+def _is_one_kernel(targets, sources):
+    """Whether CUDA copies these lists by its fused kernel. Otherwise it calls `copy_` for each pair."""
+
+    def layout(tensor):
+        return [
+            (size, size > 1 and stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        ]
+
+    return (
+        len({tensor.device for tensor in (*targets, *sources)}) == 1
+        and all(len({tensor.dtype for tensor in each}) == 1 for each in (targets, sources))
+        and all(layout(target) == layout(source) for target, source in zip(targets, sources, strict=True))
+        and all(is_dense(target) for target in targets)
+    )
+
+
+def _copy_each(targets, sources, non_blocking=False):
+    """The fused kernel takes 16-bit floats through float32, which gives all NaNs the same bits: pytorch#159333."""
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
+    dtype = targets[0].dtype
+    if dtype in (torch.bfloat16, torch.float16) and _is_one_kernel(targets, sources):
+        # Before Ampere, torch rounds to bfloat16 by code of its own.
+        nan = 0x7FC0 if dtype == torch.bfloat16 and plugged_in.card.capability < (8, 0) else 0x7FFF
+        for target in map(torch.ops.emulator.host_view, targets):
+            target.view(torch.int16).masked_fill_(target.isnan(), nan)
+
+
+# Where CUDA's kernel takes other arguments than the CPU's, or gives another result.
 _WRITTEN_HERE = {
     "aten::histc": _count_integers,
     "aten::_softmax": _softmax_by(aten._softmax.out),
@@ -75,6 +104,7 @@ _WRITTEN_HERE = {
     "aten::bmm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
     "aten::_int_mm": _multiply_int8,
     "aten::_grouped_mm": _multiply_groups,
+    "aten::_foreach_copy_": _copy_each,
     "aten::record_stream": lambda tensor, stream: None,
     **attention.KERNELS,
 }
