@@ -1,6 +1,7 @@
 """FSDP1, wrapped as peft advises, for those whose accelerate file asks for it."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -21,6 +22,7 @@ class FlatShard(Replicate):
         super().__init__(layout, ranks)
         self._units: set[nn.Module] = set()
         self._shapes: dict[Tensor, torch.Size] = {}
+        self._left_whole: set[nn.Parameter] = set()
         logger.warning(
             "Beside FSDP2, fsdp1 costs memory and speed: every rank holds the whole base in host memory while"
             " loading, each adapter matrix is gathered on its own, and LoRA isn't fused. --strategy fsdp gives"
@@ -33,18 +35,25 @@ class FlatShard(Replicate):
             self._units.add(unit)
         # As in peft's policy: a flat unit can't mix an adapter's float32 with the frozen weights' type.
         self._units |= {it for it in unit.modules() if adapters.intersection(it.parameters(recurse=False))}
-        for tensor in unit.parameters():
-            tensor.data = tensor.data.cpu()
-            self._shapes[tensor] = tensor.shape
+        new = [it for it in unit.parameters() if it not in self._shapes and it not in self._left_whole]
+        flat_dtype = _flat_dtype([tensor for tensor in new if tensor not in adapters])
+        for tensor in new:
+            if tensor in adapters or tensor.dtype == flat_dtype:
+                tensor.data = tensor.data.cpu()
+                self._shapes[tensor] = tensor.shape
+            else:
+                self._left_whole.add(tensor)
 
     def start(self, root: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None) -> None:
         working = self.layout.working_dtype
+        self._move_to_device(self._left_whole)
         wrapped = FullyShardedDataParallel(
             root,
             auto_wrap_policy=CustomPolicy(self._units.__contains__),
             mixed_precision=MixedPrecision(working, torch.float32) if working else None,
             device_id=self.ranks.device.torch,
             use_orig_params=True,
+            ignored_states=list(self._left_whole) or None,
         )
         super().start(wrapped, make_optimizer)
         # Each rank holds a run of each tensor's elements, perhaps an empty one.
@@ -52,7 +61,7 @@ class FlatShard(Replicate):
         self._counts = dict(zip(self._shapes, zip(*counts, strict=True), strict=True))
 
     def shape(self, tensor: nn.Parameter) -> torch.Size:
-        return self._shapes[tensor]
+        return self._shapes.get(tensor, tensor.shape)
 
     def is_running(self, blocks: list[nn.Module]) -> bool:
         is_split = all(sum(self._counts[tensor]) == shape.numel() for tensor, shape in self._shapes.items())
@@ -70,3 +79,14 @@ class FlatShard(Replicate):
 
     def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
         return whole.flatten().split(self._counts[tensor])[self.ranks.rank]
+
+
+def _flat_dtype(tensors: list[nn.Parameter]) -> torch.dtype | None:
+    """The one type that a flat unit holds: that of its trained tensors, or else of most of its bytes.
+
+    Beside packed weights, the norms and biases in 16 bits thus stay whole on every rank.
+    """
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in [it for it in tensors if it.requires_grad] or tensors:
+        sizes[tensor.dtype] += tensor.nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from qlora_dist.model.quantization.codes import as_shardable
 from qlora_dist.model.quantization.int8 import Int8State
 
 if TYPE_CHECKING:
@@ -21,8 +22,7 @@ def scales_as_parameters(unit: nn.Module) -> None:
             if isinstance(state, Int8State):
                 continue  # It has only one for each row.
             octets = state.absmax.view(torch.uint8)
-            # Viewed as floats like the codes, and like them never cast.
-            packed = F.pad(octets, (0, -len(octets) % 4)).view(state.dtype)
+            packed = as_shardable(F.pad(octets, (0, -len(octets) % 4)))
             module.register_parameter(f"{name}_scales", nn.Parameter(packed, requires_grad=False))
             state.absmax = state.absmax.new_empty(0)
 

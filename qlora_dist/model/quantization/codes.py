@@ -16,6 +16,15 @@ _NESTED_BLOCK_SIZE = 256
 _SMALLEST_SCALE = 1e-38
 
 
+def as_shardable(octets: Tensor) -> Tensor:
+    """View bytes as flat float32, which every strategy shards and copies bit for bit. It must never be cast.
+
+    FSDP1, and FSDP2 before torch 2.12, shard no integers. A 16-bit float won't do: CUDA copies those by way of
+    float32, which gives all that look like a NaN one value.
+    """
+    return octets.reshape(-1).view(torch.float32)
+
+
 def encode_blocks(values: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """Return the codes of the flat `values`, two in a byte, and each block's largest magnitude.
 

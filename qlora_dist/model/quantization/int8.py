@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qlora_dist.model.quantization.codes import as_shardable
+
 _CHUNK_ELEMENTS = 2**22
 
 
@@ -31,10 +33,7 @@ class Int8State:
 def quantize_int8(
     read: Callable[[int, int], Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Int8State]:
-    """Return the codes that bitsandbytes gives on a CPU, on any device. Its CUDA kernel rounds otherwise.
-
-    They are viewed as `dtype`, like 4-bit ones, and must never be cast.
-    """
+    """Return the codes that bitsandbytes gives on a CPU, on any device. Its CUDA kernel rounds otherwise."""
     width = shape[-1]
     chunk = max(1, _CHUNK_ELEMENTS // width) * width
     codes, maxima = [], []
@@ -45,7 +44,7 @@ def quantize_int8(
         codes.append(scaled.nan_to_num().round().to(torch.int8).flatten())
     # On the host: CUDA divides by a number by multiplying with its reciprocal, which may change the last bit.
     steps = (torch.cat(maxima).cpu() / 127).to(device)
-    return torch.cat(codes).view(dtype).view(-1, 1), Int8State(steps, shape, dtype)
+    return as_shardable(torch.cat(codes)).view(-1, 1), Int8State(steps, shape, dtype)
 
 
 class Int8Linear(nn.Module):

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.quantization.codes import BLOCK_SIZE, encode_blocks, nested_state
+from qlora_dist.model.quantization.codes import BLOCK_SIZE, as_shardable, encode_blocks, nested_state
 from qlora_dist.model.quantization.int8 import Int8Linear, Int8State
 from qlora_dist.model.quantization.shipped import quantization_config, shipped_format
 from qlora_dist.model.towers import towers_of
@@ -99,7 +99,7 @@ def quantized_names(model: PreTrainedModel) -> set[str]:
         for name, layer in find_linear_layers(model).items()
         if not name.endswith(_READ_DIRECTLY)
     }
-    # Eight 4-bit values fill one element of the widest storage type.
+    # Eight 4-bit values fill one float32, as which they are held.
     return {name for name, tensor in (tensors | find_fused_experts(model)).items() if tensor.numel() % 8 == 0}
 
 
@@ -120,8 +120,7 @@ def quantize(
 ) -> tuple[Tensor, "QuantState"]:
     """Return the packed weight and its state, bit for bit bitsandbytes' double quantisation on a CPU.
 
-    Each rank reads and quantises an equal run of blocks, and all get the whole result. The bytes are viewed
-    as `dtype`, since FSDP shards only floats. They must never be cast.
+    Each rank reads and quantises an equal run of blocks, and all get the whole result.
     """
     blocks = -(-shape.numel() // BLOCK_SIZE)
     own_blocks = -(-blocks // peers.world_size)
@@ -140,7 +139,7 @@ def quantize(
             packed.narrow(0, offset // 2, codes.numel()).copy_(codes)
             scales.narrow(0, offset // BLOCK_SIZE, len(maxima)).copy_(maxima)
     packed, scales = peers.concatenate(packed)[: shape.numel() // 2], peers.concatenate(scales)[:blocks]
-    return packed.view(dtype).view(-1, 1), nested_state(scales, shape, kind, dtype)
+    return as_shardable(packed).view(-1, 1), nested_state(scales, shape, kind, dtype)
 
 
 def adopt_packed(
@@ -151,7 +150,7 @@ def adopt_packed(
 
     state = bnb.QuantState.from_dict({key: part.clone() for key, part in parts.items()}, device)
     state.dtype = dtype
-    return packed.reshape(-1).view(torch.uint8).to(device, copy=True).view(dtype).view(-1, 1), state
+    return as_shardable(packed.reshape(-1).view(torch.uint8).to(device, copy=True)).view(-1, 1), state
 
 
 def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
