@@ -1,11 +1,13 @@
 """Causal attention over a packed row by torch's general kernel, one segment at a time. It runs anywhere."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from qlora_dist.ops.gathered_attention import attend_gathered
@@ -98,7 +100,30 @@ def attend_under_mask(
 def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
     """Give keys or values as many heads as the query has. The heads are the second dimension."""
     repeats = query.shape[1] // tensor.shape[1]
-    return tensor if repeats == 1 else tensor.repeat_interleave(repeats, dim=1)
+    return _with_real_heads(tensor) if repeats == 1 else tensor.repeat_interleave(repeats, dim=1)
+
+
+def _with_real_heads(tensor: Tensor) -> Tensor:
+    """A copy, if the heads are one head expanded.
+
+    Given such keys and values and no gradient, CUDA's memory-efficient kernel reads the mask's first row for a last
+    block of one query (pytorch issue 191937).
+    """
+    is_expanded = tensor.ndim == 4 and tensor.stride(1) == 0
+    return tensor.clone(memory_format=torch.contiguous_format) if is_expanded else tensor
+
+
+class RealKeyHeads(TorchFunctionMode):
+    """Within this mode no call of SDPA gets expanded heads, which transformers makes of a single key head."""
+
+    def __torch_function__(
+        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            args = (*args[:1], *map(_with_real_heads, args[1:3]), *args[3:])
+            kwargs = kwargs | {it: _with_real_heads(kwargs[it]) for it in kwargs.keys() & {"key", "value"}}
+        return func(*args, **kwargs)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -17,6 +17,7 @@ from qlora_dist.model.fast.attention import Row, passing
 from qlora_dist.model.fast.headless import run_to_head
 from qlora_dist.model.fast.unpacked import find_unpacked_layers
 from qlora_dist.model.skeleton import causal_lm, embedding_names
+from qlora_dist.ops.attention import RealKeyHeads
 from qlora_dist.ops.kernels import Kernel, choose_softmax
 from qlora_dist.ops.lora.adapters import Stacks
 from qlora_dist.ops.loss import HeadOptions
@@ -171,7 +172,9 @@ class Scorer(nn.Module):
         columns = tokens["input_ids"].shape[1]
         last = to_device(torch.tensor([columns - 1]), self._device)
         row = Row([len(row) for row in batch.rows], last, self._kernels)
-        with self._running(tokens, row, lambda: batch.scene(columns)) as inputs:
+        # Only here is a row's last position used after a masked pass over several.
+        heads = RealKeyHeads() if columns > 1 and not self._packs else contextlib.nullcontext()
+        with self._running(tokens, row, lambda: batch.scene(columns)) as inputs, heads:
             if Kernel.HEAD not in self._kernels:
                 output = self.model(**inputs, logits_to_keep=1)
                 batch.remember(output)

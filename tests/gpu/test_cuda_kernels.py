@@ -1,0 +1,51 @@
+"""Where a CUDA kernel has a fault or a cost that the CPU's lacks. Each test is quick, and says most on a real card."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import AutoConfig
+
+from qlora_dist.runtime.device import claim_device
+from qlora_dist.runtime.start.cards import without_cudnn_attention
+from qlora_dist.step.continuations import PaddedContinuations
+from tests.families import FAMILIES
+from tests.step.test_probe import small_copy
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+PLAIN = frozenset()
+
+
+class Calls(TorchFunctionMode):
+    """The arguments of the operations that have `word` in their name."""
+
+    def __init__(self, word):
+        super().__init__()
+        self.word, self.seen = word, []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if self.word in getattr(func, "__name__", ""):
+            self.seen.append((*args, *(kwargs or {}).values()))
+        return func(*args, **kwargs or {})
+
+
+def copy_of(family, adapter=None, **changes):
+    model_type, fields = FAMILIES[family]
+    return small_copy(AutoConfig.for_model(model_type, **fields | changes), **adapter or {})
+
+
+@torch.no_grad()
+def answer_padded_prompts_with_one_key_head():
+    copy = copy_of("llama", num_key_value_heads=1)
+    on_card, on_cpu = copy.build(PLAIN, claim_device(0, 1)), copy.build(PLAIN)
+    for width in (33, 65):
+        prompts = [torch.randint(3, 50, (length,)).tolist() for length in (width, 20)]
+        with without_cudnn_attention(), Calls("scaled_dot_product") as calls:
+            found = on_card(PaddedContinuations(prompts)).cpu()
+        expected = on_cpu(PaddedContinuations(prompts))
+        assert (found - expected).norm() < 5e-3 * expected.norm()
+        assert calls.seen and all(key.stride(1) and value.stride(1) for _, key, value, *_ in calls.seen)
+
+
+def test_the_first_token_is_right_when_the_last_block_has_one_query(cards):
+    assert cards.call(answer_padded_prompts_with_one_key_head) is None
