@@ -1,10 +1,14 @@
 """Where a CUDA kernel has a fault or a cost that the CPU's lacks. Each test is quick, and says most on a real card."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig
 
+from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.ops.kernels import Kernel
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.start.cards import without_cudnn_attention
 from qlora_dist.step.continuations import PaddedContinuations
@@ -49,3 +53,39 @@ def answer_padded_prompts_with_one_key_head():
 
 def test_the_first_token_is_right_when_the_last_block_has_one_query(cards):
     assert cards.call(answer_padded_prompts_with_one_key_head) is None
+
+
+def train_experts_of_which_two_get_no_token():
+    device, dtype = claim_device(0, 1), getattr(torch, claim_device(0, 1).fastest_dtype)
+    adapted = copy_of("mixtral")
+    ways = [
+        (copy_of("mixtral", {"lora_r": 0}), PLAIN),
+        (adapted, PLAIN),
+        (dataclasses.replace(adapted, quantization="none"), PLAIN),
+        (adapted, frozenset({Kernel.EXPERTS})),
+    ]
+    # Enough tokens that transformers takes the grouped product.
+    hidden, weights = torch.randn(300, 64), torch.rand(300, 2)
+    choices = torch.tensor([[0, 2]]).repeat(300, 1)
+
+    def gradients(scorer, device, dtype):
+        experts = find_blocks(causal_lm(scorer.model))[0].mlp.experts
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            output = experts(hidden.to(device, dtype), choices.to(device), weights.to(device, dtype))
+        trained = [it for it in experts.parameters() if it.requires_grad]
+        return torch.cat([it.flatten().cpu() for it in torch.autograd.grad(output.float().sum(), trained)])
+
+    for copy, kernels in ways:
+        with Calls("grouped_mm") as calls:
+            found = gradients(copy.build(kernels, device, dtype), device.torch, dtype)
+        expected = gradients(copy.build(kernels), torch.device("cpu"), torch.float32)
+        assert (found - expected).norm() < 3e-2 * expected.norm()
+        assert (expected == 0).float().mean() >= 0.5 and not found[expected == 0].any()
+        ends = [
+            it.tolist() for call in calls.seen for it in call if getattr(it, "dtype", None) == torch.int32
+        ]
+        assert ends and all(len({0, *it}) == len(it) + 1 for it in ends), ends
+
+
+def test_no_trained_expert_is_an_empty_group(cards):
+    assert cards.call(train_experts_of_which_two_get_no_token) is None

@@ -3,11 +3,12 @@
 import copy
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -38,7 +39,10 @@ def experts_at_a_time(module: nn.Module) -> int | None:
 
 
 def densify_on_use(model: nn.Module, quantized: frozenset[str], *, few_at_a_time: bool) -> None:
-    """Take over the forward pass of quantised experts and, with `few_at_a_time`, of every tensor-level adapter."""
+    """Take over the forward pass of quantised experts and, with `few_at_a_time`, of every tensor-level adapter.
+
+    No trained expert is left without a token, whichever way it runs.
+    """
     wrapped = {module.base_layer for module in model.modules() if isinstance(module, ParamWrapper)}
     towers = towers_of(causal_lm(model))
     for name, module in model.named_modules():
@@ -51,16 +55,41 @@ def densify_on_use(model: nn.Module, quantized: frozenset[str], *, few_at_a_time
         tensors = dict(owner.named_parameters(recurse=False))
         stacked = {attribute: len(tensor) for attribute, tensor in tensors.items() if tensor.ndim == 3}
         is_quantized = any(base_name(f"{name}.{attribute}") in quantized for attribute in stacked)
+        is_trained = bool(wrappers) or any(tensors[attribute].requires_grad for attribute in stacked)
+        must_use_all = is_trained and bool(stacked) and hasattr(owner, "has_gate")
         if not (is_quantized or (wrappers and few_at_a_time)):
-            continue
-        if few_at_a_time and (group_size := experts_at_a_time(owner)):
+            if must_use_all:
+                owner.forward = functools.partial(_use_every_expert, owner.forward, max(stacked.values()))
+        elif few_at_a_time and (group_size := experts_at_a_time(owner)):
             count = max(stacked.values())
             names = [attribute for attribute, it in tensors.items() if it.ndim > 1 and len(it) == count]
             module.forward = _ExpertGroups(owner, wrappers, names, count, group_size).forward
         else:
             # Recomputed always: autograd would otherwise keep every block's dense experts.
-            run = functools.partial(_run_all, owner, wrappers)
+            run: Callable[..., Any] = functools.partial(_run_all, owner, wrappers)
+            if must_use_all:
+                run = functools.partial(_use_every_expert, run, max(stacked.values()))
             module.forward = functools.partial(checkpoint, run, use_reentrant=False)
+
+
+def _use_every_expert(
+    forward: Callable[..., Tensor],
+    count: int,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    """Adds tokens of zeros that choose each of the `count` experts, and drops their outputs.
+
+    On Blackwell GPUs `grouped_mm` gives junk as the weight gradient of an empty group (pytorch issue 172439).
+    """
+    if not torch.is_grad_enabled():
+        return forward(hidden_states, top_k_index, top_k_weights)
+    tokens, each = top_k_index.shape
+    added = -(-count // each)
+    choices = torch.arange(added * each, dtype=top_k_index.dtype, device=top_k_index.device) % count
+    hidden, weights = (F.pad(it, (0, 0, 0, added)) for it in (hidden_states, top_k_weights))
+    return forward(hidden, torch.cat([top_k_index, choices.view(added, each)]), weights)[:tokens]
 
 
 @dataclass(frozen=True)
