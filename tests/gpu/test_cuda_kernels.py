@@ -1,12 +1,15 @@
 """Where a CUDA kernel has a fault or a cost that the CPU's lacks. Each test is quick, and says most on a real card."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
+from qlora_dist.model.quantization.training import padded_rows, train_quantized
 from qlora_dist.model.skeleton import causal_lm, find_blocks
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.runtime.device import claim_device
@@ -89,3 +92,49 @@ def train_experts_of_which_two_get_no_token():
 
 def test_no_trained_expert_is_an_empty_group(cards):
     assert cards.call(train_experts_of_which_two_get_no_token) is None
+
+
+class Int8Products(TorchDispatchMode):
+    """The sizes by which torchao tunes its kernel. Without Triton it calls torch's product."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name() in ("torchao::scaled_int8_mm", "aten::_int_mm"):
+            self.sizes.add((*args[0].shape, args[1].shape[1]))
+        return func(*args, **kwargs or {})
+
+
+def train_int8_on_rows_of_many_lengths(mode):
+    device = claim_device(0, 1).torch
+    layer = torch.nn.Linear(128, 128, device=device)
+    train_quantized(layer, {layer}, mode, torch.float32, device)
+
+    def results(inputs):
+        inputs = inputs.clone().requires_grad_()
+        outputs = layer(inputs)
+        return outputs, *torch.autograd.grad(outputs[:, :70].square().sum(), [inputs, *layer.parameters()])
+
+    # The tokens after the first 70 are zeros and have no gradient, so every length has one result.
+    whole = torch.nn.functional.pad(torch.randn(1, 70, 128, device=device), (0, 0, 0, 58))
+    with Int8Products() as products:
+        expected = results(whole)
+        tuned = set(products.sizes)
+        for length in (72, 99, 120):
+            for one, other in zip(results(whole[:, :length]), expected, strict=True):
+                torch.testing.assert_close(one, other[:, :length] if one.ndim == 3 else other)
+    assert tuned and products.sizes == tuned
+
+
+@pytest.mark.parametrize("mode", ["int8_mixed", "bitnet"])
+def test_a_new_row_length_is_no_new_size_for_torchao_to_tune(cards, mode):
+    pytest.importorskip("torchao")
+    assert cards.call(functools.partial(train_int8_on_rows_of_many_lengths, mode)) is None
+
+
+def test_rows_are_padded_to_few_lengths_and_long_ones_by_a_quarter_at_most():
+    padded = {rows: padded_rows(rows) for rows in range(1, 2**14 + 1)}
+    assert len(set(padded.values())) == 21
+    assert all(rows <= it <= max(1024, 1.25 * rows) for rows, it in padded.items())

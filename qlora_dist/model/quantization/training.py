@@ -6,6 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+PADDED_MODES = ("int8_mixed", "bitnet")
+"""On a GPU these use torchao's Triton product, which tunes itself for many seconds at each new number of rows."""
+
+
+def padded_rows(rows: int) -> int:
+    """The next of a few sizes: powers of two from 64 to 1,024, and then four sizes for each doubling."""
+    power = max(64, 2 ** (rows - 1).bit_length())
+    step = power if power <= 1024 else power // 8
+    return -(-rows // step) * step
+
 
 def train_quantized(
     block: nn.Module, layers: set[nn.Module], mode: str, dtype: torch.dtype, device: torch.device
@@ -40,6 +50,15 @@ def as_trained(weight: Tensor, mode: str, dtype: torch.dtype) -> Tensor:
 
 @torch.compiler.disable
 def _forward(layer: nn.Linear, mode: str, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    rows = inputs.shape[:-1].numel()
+    if mode not in PADDED_MODES or inputs.is_cpu or padded_rows(rows) == rows:
+        return _multiply(layer, mode, dtype, inputs)
+    # Rows of zeros change no scale and no sum.
+    padded = F.pad(inputs.to(dtype).reshape(rows, inputs.shape[-1]), (0, 0, 0, padded_rows(rows) - rows))
+    return _multiply(layer, mode, dtype, padded)[:rows].view(*inputs.shape[:-1], -1)
+
+
+def _multiply(layer: nn.Linear, mode: str, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     # torchao's functions ignore autocast in their backward pass, and view their inputs and gradients as matrices.
     with torch.autocast(inputs.device.type, enabled=False):
         inputs = inputs.to(dtype).contiguous()

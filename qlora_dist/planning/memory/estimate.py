@@ -7,6 +7,7 @@ from typing import NamedTuple
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.config.training import OptimizerName, OptimizerSettings
 from qlora_dist.model.fast.dequantized import Kept
+from qlora_dist.model.quantization.training import padded_rows
 from qlora_dist.ops.cpu.streamed_head import SLICE_ROWS, STREAMED_TOKENS
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.ops.segments import MOST_PADDING
@@ -271,8 +272,8 @@ def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) 
 def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices, index: int) -> int:
     """What the block keeps, if it isn't recomputed."""
     token = sizes.tokens[index]
-    tokens = choices.micro_batch_tokens
-    longest = choices.example_tokens or tokens
+    longest = choices.example_tokens or choices.micro_batch_tokens
+    tokens = padded_rows(choices.micro_batch_tokens) if sizes.pads_rows else choices.micro_batch_tokens
     attention = token.attention.kept(longest)
     if choices.has_common_prefix and (in_tree := token.attention.per_token_in_tree):
         attention = max(in_tree, attention * longest // tokens)

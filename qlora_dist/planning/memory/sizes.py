@@ -11,6 +11,7 @@ from qlora_dist.model.fast.dequantized import Kept
 from qlora_dist.model.fast.unpacked import find_recurrent_layers
 from qlora_dist.model.lean.vocabulary import frozen_ends
 from qlora_dist.model.quantization.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
+from qlora_dist.model.quantization.training import PADDED_MODES
 from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_embeddings
 from qlora_dist.model.towers import towers_of
 from qlora_dist.model.traits import has_own_dropout, rotary_switch_length
@@ -41,6 +42,8 @@ class ModelSizes:
     kernels: Kernels
     shares_prefixes: bool
     """Whether a prefix stands once in a micro-batch. With dropout it can't."""
+    pads_rows: bool
+    """Whether quantised training fills up each linear layer's input."""
     compute_bytes: int
     vocabulary: int
     width: int
@@ -149,6 +152,7 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         ),
         kernels=blueprint.kernels,
         shares_prefixes=Kernel.PREFIX_TREE in blueprint.kernels and not has_dropout,
+        pads_rows=blueprint.quantized_training in PADDED_MODES and not on_cpu,
         compute_bytes=item,
         vocabulary=blueprint.vocab_size,
         width=bare.get_input_embeddings().weight.shape[-1],
