@@ -45,7 +45,7 @@ def compile_for(name):
         mock.patch.object(kernels, "_liger", return_value=liger),
         mock.patch.object(torch.version, "hip", "7.0" if target.backend == "hip" else None),
     ):
-        for model_type, fields in (("llama", LLAMA_3_8B), ("gemma2", {})):
+        for model_type, fields in (("llama", LLAMA_3_8B), ("gemma3_text", {})):
             bare = build_skeleton(AutoConfig.for_model(model_type, num_hidden_layers=1, **fields), dtype)
             for kernel in kernels.FROM_LIGER:
                 for trial in TRIALS[kernel](bare):

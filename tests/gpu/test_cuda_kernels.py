@@ -10,12 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 from qlora_dist.model.quantization.training import padded_rows, train_quantized
-from qlora_dist.model.skeleton import causal_lm, find_blocks
+from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.start.cards import without_cudnn_attention
+from qlora_dist.step.check.real_sizes import compare_with_twin
 from qlora_dist.step.continuations import PaddedContinuations
 from tests.families import FAMILIES
+from tests.gpu.cards import ARE_REAL
 from tests.step.test_probe import small_copy
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -138,3 +140,23 @@ def test_rows_are_padded_to_few_lengths_and_long_ones_by_a_quarter_at_most():
     padded = {rows: padded_rows(rows) for rows in range(1, 2**14 + 1)}
     assert len(set(padded.values())) == 21
     assert all(rows <= it <= max(1024, 1.25 * rows) for rows, it in padded.items())
+
+
+def try_the_norms_of_gemma_3():
+    from liger_kernel.ops import rms_norm
+
+    device = claim_device(0, 1)
+    dtype = getattr(torch, device.fastest_dtype)
+    bare = build_skeleton(AutoConfig.for_model("gemma3_text", num_hidden_layers=1), dtype)
+    launches = []
+    for kernel in (rms_norm._block_rms_norm_forward_kernel, rms_norm._block_rms_norm_backward_kernel):
+        kernel.add_pre_run_hook(lambda *_, kernel=kernel, **__: launches.append(kernel))
+    for found, expected in compare_with_twin(Kernel.LIGER_NORM, bare, device.torch, dtype):
+        assert (found - expected).norm() < (3e-2 if dtype == torch.bfloat16 else 5e-3) * expected.norm()
+    assert len(set(launches)) == 2
+
+
+@pytest.mark.skipif(not ARE_REAL, reason="32,768 rows are too many for Triton's interpreter")
+def test_the_start_up_check_tries_ligers_norm_for_many_narrow_rows(cards):
+    pytest.importorskip("liger_kernel")
+    assert cards.call(try_the_norms_of_gemma_3) is None

@@ -36,6 +36,8 @@ ALL_LAUNCHES = {
     "_triton_rope",
     "liger_cross_entropy_kernel",
 }
+# For 32,768 narrow rows, which are too many to interpret.
+BLOCK_LAUNCHES = {"_block_rms_norm_forward_kernel", "_block_rms_norm_backward_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,7 @@ def short(base):
 
 
 def each_kernel_equals_its_twin(dtype, tolerance):
-    odd_sizes = {"hidden_size": 72, "intermediate_size": 200, "num_attention_heads": 6, "vocab_size": 40_003}
+    odd_sizes = {"hidden_size": 264, "intermediate_size": 200, "num_attention_heads": 6, "vocab_size": 40_003}
     for family in ("llama", "gemma2"):
         model_type, fields = FAMILIES[family]
         bare = build_skeleton(AutoConfig.for_model(model_type, **fields | odd_sizes), dtype)
@@ -86,7 +88,9 @@ def test_each_kernel_equals_its_twin(cards, dtype, tolerance):
     ids=str,
 )
 def test_a_run_on_them_is_the_cpus_run(cards, short, tmp_path, family, ranks, flags):
-    flags = {**short, **flags, "base_model": save_family(tmp_path, family)}
+    # The start-up check would try a narrower Gemma's norms on 32,768 rows.
+    wide = {"hidden_size": 264} if family == "gemma2" else {}
+    flags = {**short, **flags, "base_model": save_family(tmp_path, family, **wide)}
     outcome = cards.train(ranks, **flags).succeeded()
     assert_whole_fast_step(outcome)
     assert "Running without" not in outcome.console
@@ -137,4 +141,4 @@ def test_every_launch_compiles(targets):
     assert done.returncode == 0, done.stderr
     for target in targets:
         sizes = json.loads(done.stdout)[target]
-        assert sizes.keys() == ALL_LAUNCHES and min(sizes.values()) > 1000
+        assert sizes.keys() == ALL_LAUNCHES | BLOCK_LAUNCHES and min(sizes.values()) > 1000

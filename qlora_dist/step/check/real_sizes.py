@@ -23,6 +23,8 @@ from qlora_dist.ops.segments import NO_PARENT, Segments
 
 _TOKENS = 3
 _EPS = 1e-5
+# Liger's plain norm has a second kernel for this many rows of at most this width, as a norm of each head gets.
+_MANY_ROWS, _NARROW = 2**15, 256
 _APART = (NO_PARENT,) * 4
 _TREE = (NO_PARENT, 0, 1, 0)
 
@@ -103,19 +105,33 @@ def _gate_trials(bare: PreTrainedModel) -> Iterator[Trial]:
 
 
 def _norm_trials(bare: PreTrainedModel) -> Iterator[Trial]:
-    def offset(kernels: Kernels, inputs: Tensor, weight: Tensor) -> list[Tensor]:
-        return _with_gradients(lambda it: ops.offset_norm(it, weight / 4, _EPS, kernels), inputs)
+    def offset(kernels: Kernels, inputs: Tensor, weight: Tensor) -> Tensor:
+        return ops.offset_norm(inputs, weight / 4, _EPS, kernels)
 
-    def with_sum(kernels: Kernels, added: Tensor, residual: Tensor, weight: Tensor) -> list[Tensor]:
-        return _with_gradients(
-            lambda x, y: ops.add_and_norm(x, y, weight / 4, _EPS, kernels), added, residual
-        )
+    def with_sum(kernels: Kernels, added: Tensor, residual: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        return ops.add_and_norm(added, residual, weight / 4, _EPS, kernels)
 
+    def run(
+        norm: Callable[..., Tensor | Sequence[Tensor]], kernels: Kernels, *inputs: Tensor
+    ) -> list[Tensor]:
+        *states, weight = inputs
+        # The backward kernel is compiled once with the weight's gradient, and once without.
+        frozen = _with_gradients(lambda *it: norm(kernels, *it, weight), *states)
+        trained = _with_gradients(functools.partial(norm, kernels), *inputs)
+        # Among so many, a fault in the rows that fill no whole block would pass for rounding.
+        return [*frozen, *trained, *(it[:, -_TOKENS:] for it in frozen)]
+
+    # The backward kernels run a program on each multiprocessor, and loop only if there are more rows than those.
+    programs = (
+        torch.cuda.get_device_properties(None).multi_processor_count if torch.cuda.is_available() else 0
+    )
+    rows = programs + _TOKENS
     for width in {len(it.weight) for it in bare.modules() if type(it).__name__ in kin.OFFSET_NORMS}:
-        yield Trial(offset, [(1, _TOKENS, width), (width,)])
+        for count in (rows, _MANY_ROWS + _TOKENS) if width <= _NARROW else (rows,):
+            yield Trial(functools.partial(run, offset), [(1, count, width), (width,)])
     if any(type(it).__name__ in kin.BLOCKS for it in bare.modules()):
         width = layer_configs(bare.config)[0].hidden_size
-        yield Trial(with_sum, [(1, _TOKENS, width), (1, _TOKENS, width), (width,)])
+        yield Trial(functools.partial(run, with_sum), [(1, rows, width), (1, rows, width), (width,)])
 
 
 def _rotary_trials(bare: PreTrainedModel) -> Iterator[Trial]:
