@@ -131,7 +131,7 @@ def fake_trainer(case: Case, card: FakeCard | None = None) -> Iterator[tuple[Tra
 def unread_weight(
     _read: object, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, _peers: object
 ) -> tuple[torch.Tensor, object]:
-    packed = torch.empty(shape.numel() // 2 // dtype.itemsize, 1, dtype=dtype, device=device)
+    packed = torch.empty(shape.numel() // 2 // 4, 1, device=device)
     return packed, nested_state(torch.empty(shape.numel() // BLOCK_SIZE, device=device), shape, kind, dtype)
 
 
@@ -146,6 +146,10 @@ def _stand_in(case: Case) -> None:
     mock.patch("qlora_dist.model.weights.files.WeightFiles.fingerprint", return_value="").start()
     mock.patch("qlora_dist.step.check.probe.find_faults", return_value={}).start()
     mock.patch("qlora_dist.step.check.probe.compare_with_twin", return_value=[]).start()
+    mock.patch("qlora_dist.training.factory.Checksums", return_value=None).start()
+    mock.patch(
+        "qlora_dist.training.factory.RealModelCheck"
+    ).start().return_value.before_training.return_value = None
     mock.patch("qlora_dist.training.prepare.measure_speeds", return_value=case.speeds).start()
     mock.patch("qlora_dist.step.check.probe._try_dividing_vocabulary", return_value={}).start()
     mock.patch(

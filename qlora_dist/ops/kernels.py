@@ -56,6 +56,14 @@ NEED_PACKING = frozenset(
     }
 )
 FROM_LIGER = frozenset({Kernel.LIGER_GATE, Kernel.LIGER_NORM, Kernel.LIGER_ROTARY, Kernel.LIGER_SOFTMAX})
+BY_DEVICE = FROM_LIGER | {
+    Kernel.VARLEN_ATTENTION,
+    Kernel.FLEX_ATTENTION,
+    Kernel.RECURRENT,
+    Kernel.BLOCKWISE_ATTENTION,
+    Kernel.STREAMED_HEAD,
+}
+"""Those that are made for one kind of device. The others call only torch's general operations."""
 _MORE_PASSES = "torch's own operations take more passes over memory"
 COST_WITHOUT = {
     Kernel.PACKING: "Examples are padded to a common length, and share no prefix",

@@ -1,7 +1,7 @@
 """One process, or data parallelism: every rank holds the whole model, and gradients are averaged once an update."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,13 +25,24 @@ class Replicate(Strategy):
     def _trainable(self) -> list[nn.Parameter]:
         return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
 
-    def finish_update(self, loss_scale: float) -> float:
-        trainable = self._trainable
-        for tensor in trainable:
+    def _reduce(self) -> list[nn.Parameter]:
+        """Average the gradients that no engine has, those of the tensors that each rank holds whole. Returns these."""
+        for tensor in self._trainable:
             # An unused tensor takes a step of zero, so that its state doesn't depend on the layout.
             tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-        whole = [tensor for tensor in trainable if not self._is_sharded(tensor)]
+        whole = [tensor for tensor in self._trainable if not self._is_sharded(tensor)]
         self._average(whole)
+        return whole
+
+    def reduced_gradients(self, tensors: Sequence[nn.Parameter]) -> Iterator[Tensor]:
+        self._reduce()
+        for tensor in tensors:
+            assert tensor.grad is not None
+            yield self._whole(tensor, self._local(tensor.grad))
+
+    def finish_update(self, loss_scale: float) -> float:
+        trainable = self._trainable
+        whole = self._reduce()
         grads = {tensor: self._local(tensor.grad) for tensor in trainable if tensor.grad is not None}
         squares = _squared_norm([grads[tensor] for tensor in whole])
         if len(whole) < len(trainable):

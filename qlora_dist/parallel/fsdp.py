@@ -1,9 +1,9 @@
 """FSDP2 and HSDP. Unless memory demands otherwise the adapters stay whole, and are averaged as under DDP."""
 
 import math
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import init_device_mesh
@@ -115,12 +115,15 @@ class FullyShard(Replicate):
     def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return own
-        spread: dict[str, Any] = {
-            "placements": tensor.placements,
-            "shape": tensor.shape,
-            "stride": tensor.stride(),
-        }
-        return DTensor.from_local(own.to(self.ranks.device.torch), self._mesh, **spread).full_tensor()
+        # Not by `full_tensor`: ranks that share a GPU talk by gloo, which crashes in that coalesced all-gather.
+        size = self.layout.ranks_per_copy
+        padded = own.new_zeros(
+            math.ceil(len(tensor) / size), *tensor.shape[1:], device=self.ranks.device.torch
+        )
+        padded[: len(own)] = own.view(-1, *tensor.shape[1:])
+        whole = padded.new_empty(size * len(padded), *tensor.shape[1:])
+        dist.all_gather(list(whole.chunk(size)), padded, self.shard_group)
+        return whole[: len(tensor)]
 
     def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
         return whole[self._own_rows(len(whole))] if isinstance(tensor, DTensor) else whole

@@ -39,6 +39,12 @@ class RowSharers:
         missing = span.stop - span.start - part.shape[1]
         return torch.cat([part, part.new_zeros(1, missing, *row.shape[2:])], dim=1)
 
+    def concatenate(self, own: Tensor) -> Tensor:
+        """All members' tensors, which have one shape, along the first dimension."""
+        parts = [torch.empty_like(own, memory_format=torch.contiguous_format) for _ in range(self.count)]
+        dist.all_gather(parts, own.contiguous(), self._group)
+        return torch.cat(parts)
+
     def attend(
         self,
         query: Tensor,

@@ -1,7 +1,7 @@
 """What every strategy offers: place, shard, finish an update, gather, restore."""
 
 import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -89,6 +89,19 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def finish_update(self, loss_scale: float) -> float:
         """Average, clip and step; return the gradient's norm. If that isn't finite, no rank steps."""
+
+    @abc.abstractmethod
+    def reduced_gradients(self, tensors: Sequence[nn.Parameter]) -> Iterator[Tensor]:
+        """Between the last backward pass and `finish_update`: each one's whole gradient, averaged over the ranks."""
+
+    def finish_update_without_step(self, loss_scale: float) -> float:
+        """Do all that `finish_update` does, but leave the weights and the optimizer's state as they are."""
+        step = self.optimizer.step
+        self.optimizer.step = lambda *_, **__: None  # type: ignore[method-assign]
+        try:
+            return self.finish_update(loss_scale)
+        finally:
+            self.optimizer.step = step  # type: ignore[method-assign]
 
     def release(self) -> None:  # noqa: B027
         """Drop whatever forward passes with no backward pass have left gathered."""

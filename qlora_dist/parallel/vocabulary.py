@@ -32,7 +32,8 @@ class ShardedTable:
         self._member = dist.get_rank(group) if group else 0
         bounds = [shape[0] * member // self._members for member in range(self._members + 1)]
         self._ids = list(itertools.starmap(range, itertools.pairwise(bounds)))
-        self.own = read(self._ids[self._member])
+        self.own_rows = self._ids[self._member]
+        self.own = read(self.own_rows)
 
     def slices(self) -> Iterator[tuple[slice, Tensor]]:
         width = self.own.shape[1]
@@ -56,7 +57,7 @@ class ShardedTable:
 
     def _exchange(self, ids: Tensor) -> Tensor:
         (longest,) = self._ranks.max(len(ids))
-        own_ids, width = self._ids[self._member], self.own.shape[1]
+        own_ids, width = self.own_rows, self.own.shape[1]
         step = max(1, sliced_head.SLICE_ELEMENTS // (width * self._members))
         found = self.own.new_empty(longest, width)
         for asked, answers in zip(

@@ -6,7 +6,7 @@ packed weights stay whole, and masters, gradient sums and reductions stay float3
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -105,6 +105,9 @@ class Zero(Strategy):
         # The engine's own scaler is fixed at 1 in float32 mode, but it divides by whatever stands here.
         self._engine.optimizer.loss_scaler.cur_scale = loss_scale
         self._engine.backward(loss)
+
+    def reduced_gradients(self, tensors: Sequence[nn.Parameter]) -> Iterator[Tensor]:
+        return map(self._deepspeed.utils.safe_get_full_grad, tensors)
 
     def finish_update(self, loss_scale: float) -> float:
         self._engine.step()

@@ -33,6 +33,7 @@ from qlora_dist.parallel.vocabulary import ShardedTable
 from qlora_dist.planning.memory.estimate import Recomputing
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.runtime.memory import format_bytes, return_freed_memory
+from qlora_dist.step.check.checksums import Checksums
 from qlora_dist.step.pictures.sight import Sight
 from qlora_dist.step.pictures.tower import Pictures, Tower
 from qlora_dist.step.scorer import Scorer
@@ -44,15 +45,21 @@ class ModelBuilder:
     """Applies the speed-ups to the blueprint's model, then loads and shards it one unit at a time."""
 
     def __init__(
-        self, blueprint: Blueprint, reader: WeightReader, strategy: Strategy, kept: KeptBase | None = None
+        self,
+        blueprint: Blueprint,
+        reader: WeightReader,
+        strategy: Strategy,
+        kept: KeptBase | None = None,
+        checksums: Checksums | None = None,
     ) -> None:
         self._blueprint = blueprint
         self._strategy = strategy
+        self._checksums = checksums
         self._model = causal_lm(blueprint.model)
         ranks = strategy.ranks
         self.scorer = Scorer(blueprint, ranks.device.torch, strategy.row_sharers)
         self.loader = Loader(
-            blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, ranks, kept
+            blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, checksums or ranks, kept
         )
         self._start = AdapterStart(blueprint.model, reader, blueprint.first_values)
         self._arithmetic = Arithmetic(blueprint.storage.compute, blueprint.kernels, self.scorer.stacks)
@@ -97,7 +104,10 @@ class ModelBuilder:
             layers = {self._model.get_submodule(name) for name in blueprint.block_layers}
             train_quantized(unit, layers, blueprint.quantized_training, dtype, strategy.ranks.device.torch)
         has_adapters = self._model is not blueprint.model
-        strategy.shard(unit, {it for it in unit.parameters() if it.requires_grad and has_adapters}, role)
+        adapters = {it for it in unit.parameters() if it.requires_grad and has_adapters}
+        if self._checksums:
+            self._checksums.record(unit, adapters)
+        strategy.shard(unit, adapters, role)
         unit.register_forward_pre_hook(strategy.ranks.watchdog.tick)
 
 
@@ -110,9 +120,10 @@ def build_model(
     between_units: Callable[[], object] = lambda: None,
     kept: KeptBase | None = None,
     pictures: Pictures | None = None,
+    checksums: Checksums | None = None,
 ) -> Scorer:
     """The run's model, loaded and sharded. Its strategy has yet to be started."""
-    builder = ModelBuilder(blueprint, reader, strategy, kept)
+    builder = ModelBuilder(blueprint, reader, strategy, kept, checksums)
     blocks = find_blocks(causal_lm(blueprint.model))
     if recomputing.tile_tokens:
         tile_blocks(blocks, recomputing.tile_tokens)

@@ -1,7 +1,7 @@
 """The one loop that answers prompts, a token at a time. Each rank takes its share of them, under any strategy."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -30,6 +30,12 @@ class Decoding:
     limit: AnswerLimit
     stops: Collection[int]
     context: int | None = None
+
+    def by(self, method: Method) -> "Decoding":
+        """The same by another method. Without a KV cache, prompts go one at a time."""
+        return replace(
+            self, method=method, limit=replace(self.limit, rows=1) if method == "uncached" else self.limit
+        )
 
     def begin(self, prompts: Sequence[Sequence[int]], room: int, device: torch.device) -> Continuations:
         if self.method == "tree":

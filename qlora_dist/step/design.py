@@ -150,13 +150,8 @@ class ModelDesigner:
         """The fastest way of answering that is right for this model, up to `longest` tokens. Rank 0 decides."""
         limit = plan_answers(step, blueprint, longest)
         method = self._try_decoding(blueprint, longest) if self.ranks.rank == 0 else "padded"
-        method = self.ranks.broadcast(method)
-        return Decoding(
-            method,
-            dataclasses.replace(limit, rows=1) if method == "uncached" else limit,
-            frozenset(generation_config(self.source, stop_token_ids).eos_token_id or ()),
-            self.source.context_length,
-        )
+        stops = frozenset(generation_config(self.source, stop_token_ids).eos_token_id or ())
+        return Decoding(method, limit, stops, self.source.context_length).by(self.ranks.broadcast(method))
 
     def _try_decoding(self, blueprint: Blueprint, longest: int) -> Method:
         kernels = blueprint.kernels

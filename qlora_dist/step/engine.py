@@ -101,7 +101,7 @@ class StepEngine:
         total = torch.zeros(1 + len(self.objective.measured), dtype=torch.float32, device=ranks.device.torch)
         out_of_memory = False
         waits = self.strategy.waits
-        with self._adapters_unchanged():
+        with self.adapters_unchanged():
             for part in parts:
                 with waits.timing():
                     pause()
@@ -126,7 +126,7 @@ class StepEngine:
         torch.manual_seed(derive_seed(self.seed, step))
         return Totals(self.objective, denominators, total)
 
-    def _adapters_unchanged(self) -> contextlib.AbstractContextManager[None]:
+    def adapters_unchanged(self) -> contextlib.AbstractContextManager[None]:
         return self.scorer.stacks.while_unchanged() if self._keeps_stacks else contextlib.nullcontext()
 
     def _add_gradient(
@@ -195,7 +195,7 @@ class StepEngine:
         """The answers, each with its stop token if it reached one."""
         self.scorer.eval()
         try:
-            with self._adapters_unchanged():
+            with self.adapters_unchanged():
                 answers = decode(self.strategy, prompts, decoding, most_tokens, choose, pause, self._expect)
         except StopRequested:
             self.strategy.release()

@@ -13,6 +13,7 @@ from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.write import CheckpointWriter, adapter_config_bytes
 from qlora_dist.model.adapters.lora import trainable_tensors
+from qlora_dist.model.skeleton import causal_lm
 from qlora_dist.model.traits import has_own_dropout
 from qlora_dist.model.weights.kept import KeptBase
 from qlora_dist.model.weights.save import tokenizer_files
@@ -24,6 +25,9 @@ from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import log_to_file
 from qlora_dist.runtime.memory import grow_heap_in_huge_pages, reuse_freed_memory
 from qlora_dist.step.build import build_model, confirm_layout
+from qlora_dist.step.check.checksums import Checksums
+from qlora_dist.step.check.faults import CheckFailed
+from qlora_dist.step.check.real_model import RealModelCheck
 from qlora_dist.step.engine import StepEngine
 from qlora_dist.step.loss_scale import LossScale
 from qlora_dist.training.evaluation.evaluator import Evaluator
@@ -53,6 +57,7 @@ def build_trainer(
     metrics = _begin_folder(run, data.examples.max_length, session)
 
     strategy = make_strategy(run.step.layout, session.ranks)
+    checksums = Checksums(causal_lm(blueprint.model), strategy)
     scorer = build_model(
         blueprint,
         model.reader,
@@ -61,6 +66,7 @@ def build_trainer(
         between_units=session.agree,
         kept=_base_to_share(model, run, session),
         pictures=model.pictures,
+        checksums=checksums,
     )
     trainable = trainable_tensors(blueprint.model)
     strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))
@@ -90,6 +96,12 @@ def build_trainer(
         turns_dropout_off=turns_dropout_off,
     )
     engine.keep(choices.kept)
+    check = RealModelCheck(engine, blueprint, model.reader, checksums)
+    try:
+        data = dataclasses.replace(data, decoding=check.before_training(data.examples.train, data.decoding))
+    except CheckFailed:
+        strategy.close()
+        raise
     checkpoints = CheckpointWriter(
         session.folder,
         strategy,
@@ -127,6 +139,7 @@ def build_trainer(
         evaluator=evaluator,
         session=session,
         engine=engine,
+        check=check,
         step_plan=run.step,
         data=data,
         cadence=run.cadence,

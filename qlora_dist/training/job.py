@@ -23,6 +23,7 @@ from qlora_dist.runtime import launch
 from qlora_dist.runtime.ranks import join_ranks
 from qlora_dist.runtime.stop import StopListener, StopRequested
 from qlora_dist.scoring.metrics import ScoreFailed, UserFunction
+from qlora_dist.step.check.faults import CheckFailed
 from qlora_dist.training.evaluation.standing import Standing, marks_of
 from qlora_dist.training.factory import build_trainer
 from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan, prepare_run
@@ -30,6 +31,7 @@ from qlora_dist.training.results import files, samples, verdict
 from qlora_dist.training.results.summary import gather_result, make_report, summarise
 from qlora_dist.training.results.weights import ModelWriter, copy_model, describe_wrapper
 from qlora_dist.training.session import Session, open_session
+from qlora_dist.training.start.fallback import safer_plans
 from qlora_dist.training.trainer import Diverged, Trainer
 
 logger = logging.getLogger(__name__)
@@ -71,7 +73,12 @@ def run_in_session(settings: Settings, session: Session, callbacks: Sequence[Tra
         scores = verdict.recall_scores(result, run.settings)
     else:
         with session.ranks.watchdog.expecting_progress():
-            result, progress, standing = _train(model, data, run, session, callbacks)
+            while True:
+                try:
+                    result, progress, standing = _train(model, data, run, session, callbacks)
+                    break
+                except CheckFailed as failure:
+                    model, data, run = safer_plans(failure, model, data, run, session.ranks)
             scores = _conclude(result, progress, standing, model, data, run, folder)
     if (folder.path / REPORT_FILE).exists():
         logger.info(f"The report is {folder.path / REPORT_FILE}")

@@ -64,6 +64,9 @@ class ModelPlan:
     source: ModelSource
     blueprint: Blueprint
     reader: WeightReader
+    designer: ModelDesigner
+    untrained_tokens: list[int]
+    """With these two, the blueprint can be drawn again."""
     pictures: Pictures | None = None
 
 
@@ -76,6 +79,8 @@ class DataPlan:
     exam: Exam | None
     decoding: Decoding | None
     """None if nothing is answered."""
+    lengths: Lengths
+    longest_decoded: int
 
 
 @dataclass(frozen=True)
@@ -169,9 +174,10 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     reader = designer.open_weights(blueprint)
     # A run's own adapter has all the rows that its first start chose.
     is_settled = ranks.broadcast(own_adapter is not None)
-    if not is_settled and (untrained := designer.find_untrained_tokens(blueprint, reader, examples.train)):
+    untrained = [] if is_settled else designer.find_untrained_tokens(blueprint, reader, examples.train)
+    if untrained:
         blueprint = designer.draw(untrained, gallery=examples.gallery)
-    model = ModelPlan(source, blueprint, reader)
+    model = ModelPlan(source, blueprint, reader, designer, untrained)
     record = _identify(settings, model, examples, resume, date, ranks)
     pictures = pictures_of_run(
         examples, processor, settings.data, record.model_fingerprint, settings.model.dtype, ranks
@@ -182,7 +188,11 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     if resume.is_extended:
         check_extension(settings, resume, cadence, optimizer)
     run = RunPlan(settings, resume, record, cadence, step, speeds, optimizer, arguments, not is_settled)
-    return model, DataPlan(examples, schedule, samples, exam, decoding), run
+    return (
+        model,
+        DataPlan(examples, schedule, samples, exam, decoding, all_lengths, max(lengths, default=0)),
+        run,
+    )
 
 
 def _earlier_step(progress: Progress | None, ranks: Ranks) -> tuple[str, int] | None:

@@ -21,6 +21,7 @@ from qlora_dist.planning.step_plan import StepPlan
 from qlora_dist.reporting.console import ProgressDisplay
 from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import json_bytes
+from qlora_dist.step.check.real_model import RealModelCheck
 from qlora_dist.step.engine import RetryableOutOfMemory, StepEngine
 from qlora_dist.step.loss_scale import LossScale
 from qlora_dist.training.cadence import Cadence
@@ -45,6 +46,7 @@ class Diverged(Exception):
 class Trainer:
     session: Session
     engine: StepEngine
+    check: RealModelCheck
     evaluator: Evaluator
     step_plan: StepPlan
     data: DataPlan
@@ -68,7 +70,7 @@ class Trainer:
     _last_save: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        step = self.progress.step
+        step = self._first_step = self._checked_step = self.progress.step
         # A checkpoint that --resume named may lie elsewhere, and then this folder has none yet.
         is_here = all(self.session.ranks.gather((self.session.folder.path / checkpoint_name(step)).exists()))
         self._saved_step = step if is_here else 0
@@ -93,11 +95,13 @@ class Trainer:
                         self.evaluate()
                     is_last = bool(self._reason_to_end and cadence.save_every)
                     if cadence.saves(progress.step) or self._timed_save_is_due or asks_save or is_last:
+                        self._check_weights()
                         self.save()
                         trackers.send("on_save")
                     trackers.end_epoch_if_due()
             finally:
                 self._count_time()
+            self._check_weights()
             trackers.log({"train_loss": progress.mean_loss or 0.0, "train_runtime": progress.train_seconds})
         return self._reason_to_end if progress.step < cadence.total_steps else None
 
@@ -124,6 +128,8 @@ class Trainer:
         figures["grad_norm"] = self.engine.strategy.finish_update(self.loss_scale.value)
         self.trackers.send("on_optimizer_step")
         self.scheduler.step()
+        if self.progress.step == self._first_step:
+            self.check.after_first_update()
 
         means = totals.read()
         mean_loss = means.pop("loss")
@@ -176,6 +182,12 @@ class Trainer:
         self._last_save = time.monotonic()
         self._timed_save_is_due = False
         logger.info(f"Saved {path}")
+
+    def _check_weights(self) -> None:
+        """Before what was trained is saved. Not on a request to stop, which may leave no time for a pass."""
+        if self._checked_step != self.progress.step:
+            self.check.before_saving()
+            self._checked_step = self.progress.step
 
     def pause(self) -> None:
         """Before each micro-batch, the ranks agree whether to stop now, and whether to save after this update."""

@@ -4,9 +4,10 @@ A small copy of the model would compile to another program. So the real blocks a
 and training then uses the very program that was checked.
 """
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +34,18 @@ class CompiledBlocks:
         self._unchecked = {*blocks[:2], blocks[-1]}
         self._fault: str | None = None
         self._has_agreed = False
+        self._is_paused = False
         for block in blocks:
             block.forward = functools.partial(self._run, block, block.forward, _compile(block.forward))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The blocks run uncompiled inside."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def agree(self, ranks: Ranks) -> None:
         """After the first update's passes: if the check failed on any rank, all go on uncompiled."""
@@ -48,7 +59,7 @@ class CompiledBlocks:
     def _run(
         self, block: nn.Module, eager: Forward, compiled: Forward, *args: Tensor, **kwargs: object
     ) -> object:
-        if not torch.is_grad_enabled():
+        if self._is_paused or not torch.is_grad_enabled():
             return eager(*args, **kwargs)
         if block in self._unchecked and not self._fault:
             forwards = [functools.partial(forward, **kwargs) for forward in (eager, compiled)]

@@ -43,6 +43,16 @@ def keep_dequantized(model: nn.Module, kept: Kept) -> None:
             vars(layer)["keeper"] = None if kept == "nothing" else _Keeper(kept)
 
 
+def cached_and_fresh(layer: nn.Linear) -> list[tuple[Tensor, Tensor]]:
+    """What a gathered layer has cached, each beside the same worked out anew."""
+    if not (keeper := vars(layer).get("keeper")):
+        return []
+    state = whole_state(layer, "weight", vars(layer)["quant_state"])
+    if keeper.dense is not None:
+        return [(keeper.dense, dequantize(layer.weight, state))]
+    return [(keeper.state.absmax, with_plain_scales(state).absmax)] if keeper.state else []
+
+
 def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
     """[out, in], which the caller must not change."""
     if state := getattr(layer, "quant_state", None):

@@ -6,7 +6,7 @@ bitsandbytes is imported only where a weight really is quantised.
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -246,15 +246,19 @@ def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.P
 
 def scale_bytes(model: nn.Module) -> int:
     """What the quantisation states take. No strategy shards them."""
-    states: list[Any] = [module.quant_state for module in model.modules() if hasattr(module, "quant_state")]
-    states += [state for module in model.modules() for state in getattr(module, "expert_states", {}).values()]
-    return sum(map(_state_bytes, states))
+    return sum(tensor.nbytes for module in model.modules() for tensor in scale_tensors(module))
 
 
-def _state_bytes(state: "QuantState | Int8State") -> int:
-    if isinstance(state, Int8State):
-        return state.steps.nbytes
-    return state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0)
+def scale_tensors(module: nn.Module) -> list[Tensor]:
+    """The scales in the quantisation states of the module's own weights."""
+    own = vars(module)
+    tensors = []
+    for state in filter(None, [own.get("quant_state"), *own.get("expert_states", {}).values()]):
+        if isinstance(state, Int8State):
+            tensors.append(state.steps)
+        else:
+            tensors += [state.absmax, state.state2.absmax, state.offset] if state.nested else [state.absmax]
+    return tensors
 
 
 def keep_full_precision_moments(modules: list[nn.Embedding]) -> None:

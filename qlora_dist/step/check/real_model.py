@@ -1,0 +1,358 @@
+"""The start-up check on the real model: loaded, sharded and on its devices, it rehearses an update that it discards."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor
+
+from qlora_dist.data.batch.collate import pack_row
+from qlora_dist.data.cache.store import Example, TokenStore
+from qlora_dist.model.blueprint import Blueprint
+from qlora_dist.model.fast.embeddings import trained_rows
+from qlora_dist.model.skeleton import causal_lm, embedding_names
+from qlora_dist.model.towers import towers_of
+from qlora_dist.model.weights.reader import WeightReader
+from qlora_dist.ops.kernels import Kernel
+from qlora_dist.parallel.strategy import Strategy
+from qlora_dist.runtime.failures import summarise
+from qlora_dist.step.check.checksums import Checksums, Weight
+from qlora_dist.step.check.comparison import Comparison, choose_blocks
+from qlora_dist.step.check.faults import CheckFailed, Fault, raise_together
+from qlora_dist.step.check.reference import Reference, TrainedValues
+from qlora_dist.step.check.trace import SKETCH_SIZE, BlockRecorder, HiddenLayout, Trace, plain_name, sketch
+from qlora_dist.step.decode import Decoding
+from qlora_dist.step.engine import StepEngine
+from qlora_dist.step.scorer import MicroBatch
+
+logger = logging.getLogger(__name__)
+
+_LENGTH = 16
+# The shortest prefix that a tree shares.
+_SHARED = 8
+_DECODED = 3
+_FLOAT16_LOSS_SCALE = 2.0**6
+# What the ranks' gradients may lose as they are summed, beside their size.
+_SUM_ROUNDING = 1e-2
+# Of a decoded token's log-probability, beside the logits' spread. All blocks' rounding adds up in it.
+_DECODING_ROUNDING = 0.15
+_STATES_GATHERED = 8
+_SLOWER_DECODING = {"tree": "padded", "padded": "uncached"}
+
+
+def check_weights(checksums: Checksums, strategy: Strategy) -> None:
+    """Raise CheckFailed, on all ranks, unless a forward pass receives the bits that `checksums` expects."""
+    with torch.no_grad(), checksums.watching() as passes:
+        strategy.forward(MicroBatch([], head_chunk_tokens=_LENGTH))
+    passes.verify()
+    strategy.release()
+
+
+@dataclasses.dataclass
+class RealModelCheck:
+    """All ranks call each method together, and all raise CheckFailed if any finds a fault."""
+
+    engine: StepEngine
+    blueprint: Blueprint
+    reader: WeightReader
+    checksums: Checksums
+
+    def before_training(self, store: TokenStore, decoding: Decoding | None) -> Decoding | None:
+        """For a model that has not been restored yet. Returns a way of decoding that passes, if one is given."""
+        started = time.monotonic()
+        self.checksums.settle()
+        self.checksums.gather_trainable(unchanged=True)
+        ids = _choose_tokens(store, self._strategy.ranks.rank // self._strategy.layout.sequence_parallel)
+        bare = self.blueprint.bare
+        # Quantised training rounds in its products, so they differ from plain ones by design.
+        has_reference = self.blueprint.quantized_training == "none"
+        candidates = (
+            {*choose_blocks(bare), *choose_blocks(bare, leading_only=True)} if has_reference else set()
+        )
+        with self._nonzero_adapters(candidates) as trained:
+            rehearsal = _Rehearsal(self, ids, candidates, trained)
+            rehearsal.run()
+            decoding = decoding and self._choose_decoding(decoding, ids, rehearsal)
+        stages = ["every weight's bits", *rehearsal.describe(), "the summed gradient", "a save's gather"]
+        logger.info(
+            f"The real model passes its check, in {time.monotonic() - started:.1f} s:"
+            f" {'; '.join(stages + ['decoding'] * bool(decoding))}."
+        )
+        return decoding
+
+    def after_first_update(self) -> None:
+        """Gather some of the optimizer's state as a save does. There is none before."""
+        trainable = self.checksums.trainable
+        for weight in trainable[:: max(1, len(trainable) // _STATES_GATHERED)]:
+            self._strategy.gather_state(weight.parameter)
+
+    def before_saving(self) -> None:
+        """The base must still have the bits that were loaded, and the passes must get what the optimizer holds."""
+        self.checksums.gather_trainable(unchanged=False)
+        self.engine.scorer.eval()
+        check_weights(self.checksums, self._strategy)
+
+    @property
+    def _strategy(self) -> Strategy:
+        return self.engine.strategy
+
+    @contextlib.contextmanager
+    def _nonzero_adapters(self, blocks: set[int]) -> Iterator[TrainedValues]:
+        """An adapter starts at zero, where an error in it wouldn't show. Gives what the reference needs."""
+        strategy, checksums = self._strategy, self.checksums
+        if not self.blueprint.lora_config:
+            yield TrainedValues()
+            return
+        idle = {f"block {number}" for number in set(range(len(checksums.blocks))) - blocks}
+        towers = towers_of(self.blueprint.bare)
+        values = {
+            weight: strategy.gather(weight.parameter).to("cpu", copy=True)
+            for weight in checksums.trainable
+            if weight.place not in idle and not towers.hold(weight.name)
+        }
+        zeros = {it: value for it, value in values.items() if ".lora_B." in it.name and not value.any()}
+        generator = torch.Generator().manual_seed(0)
+        for weight in zeros:
+            values[weight] = torch.randn(weight.shape, generator=generator) * 0.1 * weight.shape[-1] ** -0.5
+        self._restore({weight: values[weight] for weight in zeros})
+        yield self._as_trained(values)
+        self._restore(zeros)
+        checksums.gather_trainable(unchanged=True)
+
+    def _restore(self, values: dict[Weight, Tensor]) -> None:
+        self._strategy.restore((weight.parameter, value, {}) for weight, value in values.items())
+        for weight, value in values.items():
+            self.checksums.expect(weight, value)
+
+    def _as_trained(self, values: dict[Weight, Tensor]) -> TrainedValues:
+        model = causal_lm(self.blueprint.model)
+        by_parameter = {weight.parameter: value for weight, value in values.items()}
+        rows = {}
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        for name, end in zip(embedding_names(self.blueprint.bare), ends, strict=True):
+            parameter, tokens = trained_rows(end) if isinstance(end, TrainableTokensWrapper) else (None, None)
+            if parameter is not None and tokens is not None:
+                rows[f"{name}.weight"] = dict(zip(tokens.tolist(), by_parameter[parameter], strict=True))  # type: ignore[index]
+        return TrainedValues({weight.name: value for weight, value in values.items()}, rows)
+
+    def _choose_decoding(self, decoding: Decoding, ids: Tensor, rehearsal: "_Rehearsal") -> Decoding:
+        ids, expected, spread = self._strategy.ranks.broadcast(
+            (ids, rehearsal.log_probs, rehearsal.logit_spread)
+        )
+        while True:
+            try:
+                self._try_decoding(decoding, ids, expected.view(len(ids), -1), spread)
+                return decoding
+            except CheckFailed as failure:
+                if decoding.method not in _SLOWER_DECODING:
+                    raise
+                decoding = decoding.by(_SLOWER_DECODING[decoding.method])  # type: ignore[arg-type]
+                logger.warning(
+                    f"Decoding fails its check {failure.summary}. Trying a slower way: {decoding.method}."
+                )
+
+    def _try_decoding(self, decoding: Decoding, ids: Tensor, expected: Tensor, spread: float | None) -> None:
+        """Force each example's own next tokens, whose log-probabilities the training pass has given."""
+        ranks = self._strategy.ranks
+        lengths = [_LENGTH - _DECODED - row for row in range(len(ids))]
+        prompts = [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)] * ranks.world_size
+        errors: dict[int, list[float]] = {}
+
+        def force(logits: Tensor, numbers: Sequence[int]) -> list[int]:
+            tokens = []
+            for row, number in zip(logits.float().cpu(), numbers, strict=True):
+                example, so_far = number % len(ids), errors.setdefault(number, [])
+                position = lengths[example] + len(so_far)
+                tokens.append(int(ids[example, position]))
+                difference = row.log_softmax(0)[tokens[-1]] - expected[example, position - 1]
+                so_far.append((difference.abs() / (spread or row.std())).nan_to_num(math.inf).item())
+            return tokens
+
+        self.engine.answer(
+            prompts, dataclasses.replace(decoding, stops=()), _DECODED, ranks.watchdog.tick, force
+        )
+        found = torch.tensor(list(errors.values()))
+        # Medians, since rounding sends the odd token to other experts.
+        error = max(found[:, 0].median().item(), found[:, 1:].median().item())
+        logger.debug(f"Relative errors of decoding: {found.tolist()}")
+        detail = f"a log-probability differs from the training pass's by {error:.1e} of the logits' spread"
+        is_wrong = error > _DECODING_ROUNDING and expected.isfinite().all()
+        raise_together(Fault("the whole model", "decoding", detail, True) if is_wrong else None, ranks)
+
+
+class _Rehearsal:
+    """One update, by the path that training takes, up to the optimizer's own step."""
+
+    def __init__(
+        self, check: RealModelCheck, ids: Tensor, candidates: set[int], trained: TrainedValues
+    ) -> None:
+        self._check, self._ids, self._candidates, self._trained = check, ids, candidates, trained
+        self._engine, self._strategy, self._ranks = (
+            check.engine,
+            check.engine.strategy,
+            check.engine.strategy.ranks,
+        )
+        self._dtype = check.blueprint.storage.compute
+        self._loss_scale = _FLOAT16_LOSS_SCALE if self._dtype == torch.float16 else 1.0
+        self._own_sketches: dict[Tensor, Tensor] = {}
+        """Of this rank's own gradients, by parameter."""
+        self._comparison: Comparison | None = None
+        self.log_probs: Tensor
+
+    @property
+    def logit_spread(self) -> float | None:
+        return self._comparison.logit_spread if self._comparison and self._comparison.has_head else None
+
+    def describe(self) -> list[str]:
+        """What was compared with the reference."""
+        if not (comparison := self._comparison):
+            return []
+        parts = [f"block {number}" for number in comparison.blocks] + ["the head"] * comparison.has_head
+        return [f"{', '.join(parts)} against plain transformers"] if parts else []
+
+    def run(self) -> None:
+        engine, strategy, checksums = self._engine, self._strategy, self._check.checksums
+        engine.scorer.train()
+        batch = MicroBatch(
+            [Example(row, row) for row in self._ids.numpy()],
+            head_chunk_tokens=engine.head_chunk_tokens,
+            share_prefixes=engine.shares_prefixes,
+            weighs_tokens_alike=engine.objective.weighs_tokens_alike,
+        )
+        if engine.has_dropout or engine.turns_dropout_off:
+            engine.scorer.model.eval()
+        places, shape = self._lay_out(batch)
+        blocks = checksums.blocks
+        recorder = BlockRecorder(blocks, {0, *self._candidates, len(blocks) - 1}, shape, strategy.row_sharers)
+        compiled = engine.scorer.compiled
+        with contextlib.ExitStack() as stack:
+            # The compiled blocks are compared with these in the first update.
+            stack.enter_context(compiled.paused() if compiled else contextlib.nullcontext())
+            stack.enter_context(engine.adapters_unchanged())
+            stack.enter_context(recorder.recording())
+            passes = stack.enter_context(checksums.watching(functools.partial(self._watch_gradient, stack)))
+            strategy.begin_micro_batch(is_last=True)
+            log_probs = strategy.forward(batch)
+            self.log_probs = log_probs.detach().cpu()
+            passes.verify()
+            self._run_reference(recorder, places)
+            self._ranks.barrier()  # On the host, so that no device's collective waits for a slower reference.
+            strategy.backward(-log_probs.sum(), self._loss_scale)
+        passes.verify()
+        own = self._gather_sketches()
+        # The update comes first, so that the strategy holds no gradient if the run goes on by other kernels.
+        unsummed = self._finish_update(own)
+        fault = self._comparison.find_fault(self._read(recorder, own)) if self._comparison else None
+        raise_together(fault, self._ranks)
+        raise_together(unsummed, self._ranks)
+
+    def _lay_out(self, batch: MicroBatch) -> tuple[Tensor, tuple[int, int]]:
+        """Where each example's tokens stand in the micro-batch, and its rows and columns."""
+        if Kernel.PACKING not in self._check.blueprint.kernels:
+            return torch.arange(self._ids.numel()).view(self._ids.shape), (len(self._ids), _LENGTH)
+        row = pack_row(batch.examples, torch.device("cpu"), share=batch.share_prefixes)
+        places = np.stack([row.segments.positions(leaf) for leaf in row.leaves])
+        return torch.from_numpy(places), (1, row.input_ids.shape[1])
+
+    def _watch_gradient(self, stack: contextlib.ExitStack, weight: Weight, received: Tensor) -> None:
+        """The hook gets this rank's gradient before any engine reduces it."""
+
+        def keep(gradient: Tensor) -> None:
+            self._own_sketches[weight.parameter] = sketch(gradient)
+
+        if received.requires_grad:
+            stack.enter_context(received.register_hook(keep))
+
+    def _run_reference(self, recorder: BlockRecorder, places: Tensor) -> None:
+        blueprint = self._check.blueprint
+        obstacle: str | None = "its hidden states have an unknown layout"
+        if recorder.axis is not None:
+            real, layout = recorder.read(self.log_probs), HiddenLayout(places, recorder.axis)
+            # A block that is skipped can't leave anything for a later one.
+            is_chain = recorder.passes_tensors or recorder.shares_state
+            chosen = self._candidates.intersection(choose_blocks(blueprint.bare, leading_only=is_chain))
+            try:
+                reference = Reference(blueprint, self._check.reader, chosen, self._trained)
+                self._comparison = Comparison(
+                    reference,
+                    blueprint.bare,
+                    self._ids,
+                    layout,
+                    real,
+                    self._dtype,
+                    with_head=not recorder.passes_tensors,
+                )
+                recorder.set_gradients(self._comparison.gradients)
+                obstacle = None
+            except Exception as error:
+                logger.debug("The reference failed:", exc_info=True)
+                obstacle = f"the reference doesn't run on the host ({summarise(error)})"
+        obstacle = next(filter(None, self._ranks.gather(obstacle)), None)
+        if obstacle:
+            logger.warning(f"The real model's blocks can't be compared with plain transformers: {obstacle}.")
+            self._comparison = None
+
+    def _gather_sketches(self) -> Tensor:
+        """[ranks, trainable tensors, sketch], sent by another way than the gradients go."""
+        zero = torch.zeros(SKETCH_SIZE, device=self._ranks.device.torch)
+        trainable = self._check.checksums.trainable
+        own = torch.stack([self._own_sketches.get(weight.parameter, zero) for weight in trainable])
+        return torch.stack(self._ranks.gather(own.cpu()))
+
+    def _read(self, recorder: BlockRecorder, sketches: Tensor) -> Trace:
+        trace = recorder.read(self.log_probs)
+        if trace.head_gradient is not None:
+            trace.head_gradient /= self._loss_scale
+        size = self._strategy.layout.sequence_parallel
+        of_micro_batch = sketches[self._ranks.rank // size * size :][:size].sum(0)
+        for number in self._candidates:
+            trace.weight_gradients[number] = {
+                plain_name(weight.name): it
+                for weight, it in zip(self._check.checksums.trainable, of_micro_batch, strict=True)
+                if weight.place == f"block {number}"
+            }
+        return trace
+
+    def _finish_update(self, sketches: Tensor) -> Fault | None:
+        """Reduce, clip and discard the gradient. A fault if it isn't the mean of the ranks' own, `sketches`."""
+        strategy, trainable = self._strategy, self._check.checksums.trainable
+        parameters = list(dict.fromkeys(weight.parameter for weight in trainable))
+        reduced = {
+            parameter: torch.cat([sketch(gradient), gradient.float().square().sum()[None]])
+            for parameter, gradient in zip(parameters, strategy.reduced_gradients(parameters), strict=True)
+        }
+        norm = strategy.finish_update_without_step(self._loss_scale)
+        if not sketches.isfinite().all():
+            return None  # Training skips such an update, and says so.
+        found = torch.stack([reduced[weight.parameter][:-1] for weight in trainable]).cpu().double()
+        sizes = sketches.double().square().sum((0, 2)).sqrt().clamp(min=1e-30)
+        errors = (found * self._ranks.world_size - sketches.double().sum(0)).norm(dim=1) / sizes
+        for weight, error in zip(trainable, errors.tolist(), strict=True):
+            if not error <= _SUM_ROUNDING:
+                detail = (
+                    f"the gradient of {weight.name} differs from the mean of the ranks' own by {error:.1e}"
+                )
+                return Fault(weight.place, "reducing the gradients", detail)
+        expected = (
+            torch.stack([it[-1] for it in reduced.values()]).cpu().double().sum().sqrt() / self._loss_scale
+        )
+        if expected.isfinite() and not math.isclose(norm, expected, rel_tol=_SUM_ROUNDING):
+            detail = f"the gradient's norm comes out as {norm:.4g}, and is {expected:.4g}"
+            return Fault("the whole model", "clipping", detail)
+        return None
+
+
+def _choose_tokens(store: TokenStore, replica: int) -> Tensor:
+    """[3, length], from the run's data. Two start alike, and each data-parallel replica has its own."""
+    texts = [store[(3 * replica + row) % len(store)].input_ids for row in range(3)]
+    first, second, third = (np.resize(text[text >= 0][::-1], _LENGTH)[::-1] for text in texts)
+    prefix = np.resize(texts[0][texts[0] >= 0], _SHARED)
+    rows = [np.concatenate([prefix, first[_SHARED:]]), np.concatenate([prefix, second[_SHARED:]]), third]
+    return torch.from_numpy(np.stack(rows).astype(np.int64))
