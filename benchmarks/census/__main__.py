@@ -1,9 +1,10 @@
 """Train, reload and merge a shrunken model of every causal and image-text architecture in transformers.
 
-python -m benchmarks.census [MODEL_TYPE ...] [--write docs/families.md]
+python -m benchmarks.census [MODEL_TYPE ...] [--write docs/families.md | --check]
 """
 
 import argparse
+import functools
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from pathlib import Path
 from benchmarks.census.checkpoints import CLASSES
 from benchmarks.census.page import as_markdown
 from benchmarks.census.process import in_own_process
-from benchmarks.census.trial import Finding
+from benchmarks.census.trial import Finding, try_architecture, try_check
 from tests.ranks import CONTEXT
 
 
@@ -20,13 +21,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*", help="Default: all.")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="How many run at once.")
-    parser.add_argument("--write", type=Path, help="Write the manual's page here.")
+    aims = parser.add_mutually_exclusive_group()
+    aims.add_argument("--write", type=Path, help="Write the manual's page here.")
+    aims.add_argument(
+        "--check", action="store_true", help="Only try the start-up check, in each compute type."
+    )
     arguments = parser.parse_args()
     CONTEXT.set_forkserver_preload(["benchmarks.census.process", "qlora_dist.export.merge", "tests.preload"])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     findings: list[Finding] = []
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        for finding in pool.map(in_own_process, arguments.model_types or sorted(CLASSES)):
+        run = functools.partial(in_own_process, trial=try_check if arguments.check else try_architecture)
+        for finding in pool.map(run, arguments.model_types or sorted(CLASSES)):
             off = f" without {', '.join(finding.switched_off)}" if finding.switched_off else ""
             print(f"{finding.model_type}: {finding.verdict}{off}. {finding.detail}", flush=True)
             findings.append(finding)

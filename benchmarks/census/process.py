@@ -2,6 +2,7 @@
 
 import resource
 import signal
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
@@ -18,9 +19,9 @@ def _limit_memory() -> None:
     signal.alarm(_MOST_SECONDS)
 
 
-def in_own_process(model_type: str) -> Finding:
+def in_own_process(model_type: str, trial: Callable[[str], Finding] = try_architecture) -> Finding:
     try:
         with ProcessPoolExecutor(1, CONTEXT, _limit_memory) as process:
-            return process.submit(try_architecture, model_type).result()
+            return process.submit(trial, model_type).result()
     except BrokenProcessPool:
         return Finding(model_type, "crash", f"its process died, or took more than {_MOST_SECONDS} s")

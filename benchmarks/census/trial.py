@@ -10,6 +10,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from unittest import mock
 
 import torch
 from peft import PeftModel
@@ -25,14 +26,17 @@ _TOLERANCE = 1e-4
 # Training must move the loss by much more, or an adapter that loads as nothing would pass.
 _LEAST_EFFECT = 10 * _TOLERANCE
 
-Verdict = Literal["fast", "plain", "refused", "not run", "crash", "wrong"]
+Verdict = Literal["fast", "plain", "refused", "not run", "crash", "wrong", "passes"]
 
 
 @dataclass(frozen=True)
 class Finding:
     model_type: str
     verdict: Verdict
-    """`not run`: plain transformers can't build it this small, or can't run it on text on a CPU."""
+    """`not run`: plain transformers can't build it this small, or can't run it on text on a CPU.
+
+    `passes`: only the start-up check was tried.
+    """
     detail: str = ""
     switched_off: tuple[str, ...] = ()
 
@@ -42,13 +46,7 @@ def try_architecture(model_type: str) -> Finding:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(io.StringIO()) as console:
         folder = Path(name)
-        flags = {
-            "base_model": str(folder / "base"),
-            "dataset": tiny.write_jsonl(folder / "train.jsonl", tiny.sums(6)),
-            "eval_dataset": tiny.write_jsonl(folder / "eval.jsonl", tiny.sums(3, seed=1)),
-            "output_dir": str(folder / "run"),
-            "cache_dir": str(folder / "cache"),
-        }
+        flags = _write_data(folder)
         try:
             before = _write_base(model_type, folder / "base", flags)
         except Exception as error:
@@ -71,12 +69,62 @@ def try_architecture(model_type: str) -> Finding:
             fault = _judge(model_type, folder, flags, before, result["eval_loss"])
         except Exception as error:
             fault = f"what the run wrote doesn't load: {_summary(error)}"
-        if fault:
+        if fault := fault or _false_alarm(log):
             return Finding(model_type, "wrong", fault)
         off = re.findall(r"Switched off (.*?), on all ranks", log)
         reasons = re.findall(r"(?:Switched off .*?ranks|fit this model|generate with this model): (.*)", log)
         verdict: Verdict = "fast" if result["fast_path"] else "plain"
         return Finding(model_type, verdict, " | ".join(reasons), tuple(off))
+
+
+def try_check(model_type: str) -> Finding:
+    """Start a run in each compute type, and report what the check on the real model says of this sound one."""
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        flags = _write_data(folder)
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):
+                _write_base(model_type, folder / "base", flags)
+        except Exception as error:
+            return Finding(model_type, "not run", _summary(error))
+        passed = []
+        for dtype in ("float32", "bfloat16", "float16"):
+            with contextlib.redirect_stderr(io.StringIO()) as console:
+                settings = {
+                    "dtype": dtype,
+                    "output_dir": folder / dtype,
+                    "report_prompts": 1,
+                    "max_length": 128,
+                }
+                # The run ends once its check has passed.
+                with mock.patch(
+                    "qlora_dist.training.factory.CheckpointWriter", side_effect=KeyboardInterrupt
+                ):
+                    code = run(["sft", *as_argv(**flags | settings)])
+            log = console.getvalue()
+            if alarm := _false_alarm(log):
+                return Finding(model_type, "wrong", f"in {dtype}: {alarm}")
+            if not (found := re.search("passes its check, in .*? s: (.*)", log)):
+                is_refusal = code == ExitCode.BAD_INPUT
+                return Finding(model_type, "refused" if is_refusal else "crash", _last_error(log, is_refusal))
+            passed += [*re.findall("can't be compared.*", log), found[1]]
+        return Finding(model_type, "passes", " | ".join(dict.fromkeys(passed)))
+
+
+def _false_alarm(log: str) -> str | None:
+    return next(iter(re.findall(".*fails its check.*", log)), None)
+
+
+def _write_data(folder: Path) -> dict[str, str]:
+    """Returns the flags of a run in `folder`."""
+    return {
+        "base_model": str(folder / "base"),
+        "dataset": tiny.write_jsonl(folder / "train.jsonl", tiny.sums(6)),
+        "eval_dataset": tiny.write_jsonl(folder / "eval.jsonl", tiny.sums(3, seed=1)),
+        "output_dir": str(folder / "run"),
+        "cache_dir": str(folder / "cache"),
+    }
 
 
 def _write_base(model_type: str, folder: Path, flags: dict[str, str]) -> float:

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.census.page import as_markdown
 from benchmarks.census.process import in_own_process
-from benchmarks.census.trial import Finding
+from benchmarks.census.trial import Finding, try_check
 from tests.sweeps import sweep
 
 POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotron_h", "qwen2_5_vl"]
@@ -15,6 +15,14 @@ POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotr
 def test_a_popular_architecture_takes_the_fast_step(model_type):
     finding = in_own_process(model_type)
     assert (finding.verdict, finding.switched_off) == ("fast", ()), finding.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sweep([*POPULAR, "mpt"], usual=["glm4_moe"]))
+def test_the_check_on_the_real_model_raises_no_false_alarm_in_any_type(model_type):
+    finding = in_own_process(model_type, try_check)
+    assert finding.verdict == "passes" and "can't be compared" not in finding.detail, finding.detail
+    assert "block 0" in finding.detail
 
 
 @pytest.mark.slow

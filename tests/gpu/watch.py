@@ -21,17 +21,20 @@ _libraries = []
 
 
 def wrap_attention_kernel(wrapper):
-    """Have `wrapper(kernel, *args, **options)` run in place of the card's FlashAttention."""
-    kernel = torch.library.get_kernel("aten::_flash_attention_forward", "CUDA")
+    wrap_kernel("aten::_flash_attention_forward", wrapper)
+
+
+def wrap_kernel(operation, wrapper):
+    """Have `wrapper(kernel, *args, **options)` run in place of the card's kernel for an operation."""
+    kernel = torch.library.get_kernel(operation, "CUDA")
+    namespace, name = operation.split("::")
 
     def replacement(keys, *args, **options):
         return wrapper(lambda *given, **named: kernel.call_boxed(keys, *given, **named), *args, **options)
 
-    _libraries.append(torch.library.Library("aten", "IMPL"))
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
     with warnings.catch_warnings(action="ignore"):
-        _libraries[-1].impl(
-            "_flash_attention_forward", replacement, "CUDA", with_keyset=True, allow_override=True
-        )
+        _libraries[-1].impl(name, replacement, "CUDA", with_keyset=True, allow_override=True)
 
 
 class Watch:
@@ -104,6 +107,10 @@ class Events:
     def used_card(self):
         """Whether every rank read something back from a card."""
         return all(any(event["kind"] == "sync" for event in events) for events in self._ranks)
+
+    @property
+    def has_stepped(self):
+        return any(event["kind"] == "step" for events in self._ranks for event in events)
 
     def varlen_calls(self, update):
         return len(self._of("varlen", update))

@@ -116,8 +116,8 @@ class Comparison:
             limits = {key: max(it, _OVER_BFLOAT16[self._dtype] * rounding[key]) for key, it in limits.items()}
         for (place, stage, quantity), error in errors.items():
             if error > (limit := limits[place, stage, quantity]):
-                detail = f"{quantity} differs from plain transformers' by {error:.1e}, and rounding explains {limit:.1e}"
-                return Fault(place, stage, detail, is_arithmetic=True)
+                detail = f"{quantity} differs from plain transformers' by {error:.1e}"
+                return Fault(place, stage, f"{detail}, and rounding explains {limit:.1e}", is_arithmetic=True)
         return None
 
     @property

@@ -325,7 +325,9 @@ class _Rehearsal:
         strategy, trainable = self._strategy, self._check.checksums.trainable
         parameters = list(dict.fromkeys(weight.parameter for weight in trainable))
         reduced = {
-            parameter: torch.cat([sketch(gradient), gradient.float().square().sum()[None]])
+            parameter: torch.cat(
+                [sketch(gradient), torch.linalg.vector_norm(gradient.flatten(), keepdim=True)]
+            )
             for parameter, gradient in zip(parameters, strategy.reduced_gradients(parameters), strict=True)
         }
         norm = strategy.finish_update_without_step(self._loss_scale)
@@ -340,9 +342,7 @@ class _Rehearsal:
                     f"the gradient of {weight.name} differs from the mean of the ranks' own by {error:.1e}"
                 )
                 return Fault(weight.place, "reducing the gradients", detail)
-        expected = (
-            torch.stack([it[-1] for it in reduced.values()]).cpu().double().sum().sqrt() / self._loss_scale
-        )
+        expected = torch.stack([it[-1] for it in reduced.values()]).cpu().double().norm() / self._loss_scale
         if expected.isfinite() and not math.isclose(norm, expected, rel_tol=_SUM_ROUNDING):
             detail = f"the gradient's norm comes out as {norm:.4g}, and is {expected:.4g}"
             return Fault("the whole model", "clipping", detail)
