@@ -38,10 +38,11 @@ def install(*, with_triton=False):
     # bitsandbytes must find no card as it is imported, or it would ask for its CUDA library.
     import bitsandbytes  # noqa: F401
 
-    from tests.gpu.emulator import collectives, cuda_module, kernels
+    from tests.gpu.emulator import collectives, cuda_module, kernels, quantization
 
     cuda_module.install()
     kernels.install()
+    quantization.install()
     collectives.install()
 
 

@@ -20,11 +20,23 @@ class _Sequence:
     scores: torch.Tensor
 
 
-def _on_host(*tensors):
+def on_host(*tensors):
+    if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {sorted(devices)}")
     return [torch.ops.emulator.host_view(tensor) for tensor in tensors]
 
 
-def _on_card(device, *tensors):
+def is_aligned(*tensors):
+    """Whether each row starts at a multiple of 16 bytes, which is how much the fused kernels load at once."""
+
+    def offsets(tensor):
+        steps = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
+        return [tensor.data_ptr(), *(stride * tensor.itemsize for size, stride in steps if size > 1)]
+
+    return not any(offset % 16 for tensor in tensors for offset in offsets(tensor))
+
+
+def on_card(device, *tensors):
     return tuple(tensor.to(device, non_blocking=True) for tensor in tensors)
 
 
@@ -46,6 +58,14 @@ def _sequences(query, key, value, query_starts, key_starts, longest, dropout, ca
     _refuse_unless(
         size == value.shape[-1] <= 256 and size % 8 == 0, "heads of one size, up to 256, in eights"
     )
+    _refuse_unless(query_starts.is_contiguous() and key_starts.is_contiguous(), "contiguous cu_seqlens")
+    _refuse_unless(
+        len(query_starts) == len(key_starts) > 1, "as many sequences of keys as of queries, and some"
+    )
+    _refuse_unless(key.shape == value.shape and query.shape[1] % key.shape[1] == 0, "whole groups of heads")
+    # The real kernel checks neither of these. It faults, or reads what lies beyond.
+    _refuse_unless(is_aligned(query, key, value), "rows that are aligned to 16 bytes")
+    _refuse_unless(query_starts[-1] <= len(query) and key_starts[-1] <= len(key), "cu_seqlens within the row")
     _refuse_unless(not dropout, "no dropout, as it is emulated")
     bounds = [
         itertools.starmap(slice, itertools.pairwise(each.tolist())) for each in (query_starts, key_starts)
@@ -66,7 +86,7 @@ def _beyond(distance, window):
 @torch.autocast("cpu", enabled=False)
 def _forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, _debug, *, scale=None, **options):
     device = query.device
-    query, key, value, cu_q, cu_k = _on_host(query, key, value, cu_q, cu_k)
+    query, key, value, cu_q, cu_k = on_host(query, key, value, cu_q, cu_k)
     scale = scale or query.shape[-1] ** -0.5
     window = options.get("window_size_left"), options.get("window_size_right")
     output = torch.full_like(query, torch.nan)
@@ -77,7 +97,7 @@ def _forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, _debu
         weights = each.scores.softmax(-1).masked_fill(is_blind[..., None], 0)
         output[each.queries] = (weights @ each.value).transpose(0, 1)
         log_sums[:, each.queries] = each.scores.logsumexp(-1).masked_fill(is_blind, torch.inf)
-    return _on_card(device, output, log_sums, torch.zeros(2), torch.zeros(()), torch.zeros(0))
+    return on_card(device, output, log_sums, torch.zeros(2), torch.zeros(()), torch.zeros(0))
 
 
 @torch.autocast("cpu", enabled=False)
@@ -100,9 +120,13 @@ def _backward(
 ):
     """It reads the output and the log-sums that it is given, as the real one does: callers may merge parts."""
     device = query.device
-    grad, query, key, value, output, log_sums, cu_q, cu_k = _on_host(
+    grad, query, key, value, output, log_sums, cu_q, cu_k = on_host(
         grad, query, key, value, output, log_sums, cu_q, cu_k
     )
+    _refuse_unless(
+        grad.dtype == output.dtype == query.dtype, "one type for the query, the output and its gradient"
+    )
+    _refuse_unless(log_sums.is_contiguous() and log_sums.dtype == torch.float32, "its own form of log-sums")
     scale = scale or query.shape[-1] ** -0.5
     window = options.get("window_size_left"), options.get("window_size_right")
     query_grad, key_grad, value_grad = (torch.full_like(tensor, torch.nan) for tensor in (query, key, value))
@@ -118,7 +142,7 @@ def _backward(
         query_grad[each.queries] = (score_grad @ each.key).transpose(0, 1)
         key_grad[each.keys] = summed_by_key_head(score_grad.mT @ each.query)
         value_grad[each.keys] = summed_by_key_head(weights.mT @ own_grad)
-    return _on_card(device, query_grad, key_grad, value_grad)
+    return on_card(device, query_grad, key_grad, value_grad)
 
 
 KERNELS = {"aten::_flash_attention_forward": _forward, "aten::_flash_attention_backward": _backward}

@@ -1,19 +1,89 @@
 // Makes "cuda" a device in the CPU build of torch. Its memory is the host's, and its kernels are the CPU's.
 // The functions in `extern "C"` are called from Python, through ctypes.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
+#include <bit>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 using namespace c10;
 using at::Tensor;
 
 namespace {
+
+// ---- Pinned memory
+
+// Its blocks, by their first and last addresses. This is never destroyed, since tensors may outlive it.
+struct PinnedAllocator : Allocator {
+  std::mutex mutex;
+  std::map<uintptr_t, uintptr_t> blocks;
+  std::atomic<int64_t> bytes{0};
+
+  DataPtr allocate(size_t size) override;
+  void copy_data(void* to, const void* from, size_t size) const override { std::memcpy(to, from, size); }
+
+  bool holds(const void* data) {
+    std::lock_guard lock(mutex);
+    auto after = blocks.upper_bound(uintptr_t(data));
+    return after != blocks.begin() && uintptr_t(data) <= std::prev(after)->second;
+  }
+}& pinned = *new PinnedAllocator;
+
+// CUDA's rounds each block up to a power of two. Here that is only counted.
+DataPtr PinnedAllocator::allocate(size_t size) {
+  if (!size) return DataPtr(nullptr, kCPU);
+  void* data = GetCPUAllocator()->raw_allocate(size);
+  std::lock_guard lock(mutex);
+  blocks[uintptr_t(data)] = uintptr_t(data) + size - 1;
+  bytes += std::bit_ceil(size);
+  return DataPtr(data, data, [](void* data) {
+    std::lock_guard lock(pinned.mutex);
+    auto block = pinned.blocks.extract(uintptr_t(data));
+    pinned.bytes -= std::bit_ceil(block.mapped() - block.key() + 1);
+    GetCPUAllocator()->raw_deallocate(data);
+  }, kCPU);
+}
+
+// A copy from or to pinned memory that the host hasn't waited for, and so may not have happened yet.
+struct PendingCopy {
+  Storage storage;
+  const void* start;  // Of the storage, which may be resized meanwhile.
+  char* data;
+  std::string bytes;
+  bool is_to_host;
+
+  PendingCopy(const Tensor& host, bool is_to_host)
+      : storage(host.storage()), start(storage.data()), data(static_cast<char*>(host.data_ptr())),
+        bytes(data, host.nbytes()), is_to_host(is_to_host) {}
+
+  void swap_bytes() { std::swap_ranges(bytes.begin(), bytes.end(), data); }
+};
+std::mutex copies_mutex;
+auto& pending_copies = *new std::vector<PendingCopy>;
+
+// Those that use `only`, or all. What goes to the host arrives now, and what left it must not have changed.
+void finish_copies(const StorageImpl* only = nullptr) {
+  std::lock_guard lock(copies_mutex);
+  bool is_intact = true;
+  std::erase_if(pending_copies, [&](PendingCopy& copy) {
+    if (only && copy.storage.unsafeGetStorageImpl() != only) return false;
+    if (copy.storage.data() != copy.start) return true;
+    if (copy.is_to_host) copy.swap_bytes();
+    else is_intact &= !std::memcmp(copy.data, copy.bytes.data(), copy.bytes.size());
+    return true;
+  });
+  TORCH_CHECK(is_intact, "a race: pinned memory was overwritten before the host had waited for its copy to the card");
+}
 
 // ---- Devices
 
@@ -29,11 +99,12 @@ Device resolved(Device device) {
 
 // The words and the modes are those of torch.cuda.set_sync_debug_mode.
 void host_waits() {
+  finish_copies();
   TORCH_CHECK(sync_debug_mode != 2, "called a synchronizing CUDA operation");
   if (sync_debug_mode == 1) TORCH_WARN("called a synchronizing CUDA operation");
 }
 
-// Work is done as soon as it is asked for, so there is one stream and every event has happened.
+// Kernels run as soon as they are asked for, so there is one stream and every event has happened.
 struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
   Device getDevice() const override { return Device(kCUDA, current_index); }
   void setDevice(Device device) const override { current_index = resolved(device).index(); }
@@ -54,8 +125,8 @@ struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
   void synchronizeDevice(const DeviceIndex) const override { host_waits(); }
   void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
+  bool queryEvent(void*) const override { return finish_copies(), true; }
+  void synchronizeEvent(void*) const override { finish_copies(); }
   double elapsedTime(void*, void*, const DeviceIndex) const override { return 1; }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
@@ -204,6 +275,31 @@ struct Call {
                "aten::_unique", "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"});
   }
 
+  // The host's side of a copy that doesn't wait. CUDA stages any other host tensor before it returns.
+  std::optional<Tensor> pinned_side(ArrayRef<IValue> arguments) const {
+    if (!is({"aten::copy_"}) || !arguments[2].toBool()) return {};
+    const Tensor& host = arguments[arguments[0].toTensor().is_cuda()].toTensor();
+    if (!host.is_cpu() || !host.numel()) return {};
+    if (host.is_non_overlapping_and_dense() && pinned.holds(host.storage().data())) return host;
+    if (arguments[0].toTensor().is_cpu()) finish_copies();
+    return {};
+  }
+
+  void refuse_integer_product(ArrayRef<IValue> arguments) const {
+    if (!is({"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::addmv", "aten::addmv_", "aten::dot"})) return;
+    ScalarType type = arguments[1].toTensor().scalar_type();
+    TORCH_CHECK_NOT_IMPLEMENTED(!isIntegralType(type, true), schema.name(), " on CUDA is not implemented for '", type, "'");
+  }
+
+  // CUDA divides by a number by multiplying with its reciprocal, which may change the last bit.
+  OperatorHandle with_reciprocal(const OperatorHandle& op, IValue* arguments) const {
+    if (!is({"aten::div", "aten::div_"}) || schema.overload_name() != "Tensor") return op;
+    const Tensor& divisor = arguments[1].toTensor();
+    if (arguments[0].toTensor().scalar_type() != kFloat || !divisor.unsafeGetTensorImpl()->is_wrapped_number()) return op;
+    arguments[1] = at::native::wrapped_scalar_tensor(1 / divisor.item<float>());
+    return Dispatcher::singleton().findSchemaOrThrow(is({"aten::div"}) ? "aten::mul" : "aten::mul_", "Tensor");
+  }
+
   ~Call() {
     for (auto& generator : generators) generator.get<CardGenerator>()->label(device.value_or(kCUDA));
   }
@@ -213,11 +309,24 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
   Call call{op.schema()};
   const auto& arguments = op.schema().arguments();
   size_t first = stack->size() - arguments.size();
-  if (call.makes_host_wait(ArrayRef<IValue>(*stack).slice(first))) host_waits();
+  auto given = ArrayRef<IValue>(*stack).slice(first);
+  if (call.makes_host_wait(given)) host_waits();
+  call.refuse_integer_product(given);
+  std::optional<PendingCopy> pending;
+  if (auto host = call.pinned_side(given)) {
+    // Copies run in their order, so this one sees what an earlier one brought.
+    finish_copies(host->storage().unsafeGetStorageImpl());
+    pending.emplace(*host, given[0].toTensor().is_cpu());
+  }
   for (size_t i = 0; i < arguments.size(); ++i) (*stack)[first + i] = call.to_host((*stack)[first + i], arguments[i]);
   {
     impl::ExcludeDispatchKeyGuard plain(autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset);
-    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+    call.with_reciprocal(op, stack->data() + first).redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  }
+  if (pending) {
+    if (pending->is_to_host) pending->swap_bytes();
+    std::lock_guard lock(copies_mutex);
+    pending_copies.push_back(std::move(*pending));
   }
   call.follow_resizes();
   for (size_t i = first; i < stack->size(); ++i) {
@@ -244,9 +353,8 @@ struct CardHooks : CUDAHooksInterface {
   bool hasPrimaryContext(DeviceIndex index) const override { return index == current_index; }
   DeviceIndex deviceCount() const override { return card_count; }
   DeviceIndex getCurrentDevice() const override { return current_index; }
-  Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
-  // All host memory counts as pinned. FSDP would otherwise pin a second copy of an offloaded shard, and lose updates.
-  bool isPinnedPtr(const void*) const override { return true; }
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
+  bool isPinnedPtr(const void* data) const override { return pinned.holds(data); }
   const Generator& getDefaultGenerator(DeviceIndex) const override { return detail::getDefaultCPUGenerator(); }
   Generator getNewGenerator(DeviceIndex index) const override {
     Generator generator = make_generator<CardGenerator>();
@@ -262,6 +370,8 @@ void set_cards(int count, int64_t bytes_each) {
   card_count = count;
   capacity = bytes_each;
   SetAllocator(kCUDA, &allocator);
+  // scaled_dot_product_attention asks this which kernel to take. dense_attention.py answers.
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&at::_fused_sdp_choice);
 }
 int device_count() { return card_count; }
 int current_device() { return current_index; }
@@ -270,6 +380,7 @@ void set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
 int get_sync_debug_mode() { return sync_debug_mode; }
 int64_t memory_allocated() { return allocated; }
 int64_t max_memory_allocated() { return peak; }
+int64_t pinned_bytes() { return pinned.bytes; }
 void reset_peak_memory() { peak = allocated.load(); }
 
 void swap_memory(StorageImpl* one, StorageImpl* other) {

@@ -1,4 +1,4 @@
-"""gloo stands in for NCCL, and carries the card's tensors as host tensors."""
+"""gloo stands in for NCCL, and carries the card's tensors as host tensors. What either can't do is refused."""
 
 import functools
 import warnings
@@ -13,8 +13,41 @@ from tests.gpu.emulator.kernels import operations_of
 _c10d = torch.library.Library("c10d", "IMPL")
 _make_group = distributed_c10d._new_process_group_helper
 
+# gloo hands these the card's addresses as if they were the host's, and crashes: pytorch#152645.
+_ONLY_ON_HOST_IN_GLOO = (
+    "allgather_coalesced_",
+    "allgather_into_tensor_coalesced_",
+    "send",
+    "recv_",
+    "recv_any_source_",
+)
+_NOT_IN_NCCL = ("allgather_coalesced_", "recv_any_source_")
+_BITWISE = (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
+
+
+def _refuse_what_the_backend_would(operation, arguments):
+    name = operation.overloadpacket.__name__
+    given = {
+        formal.name: value for formal, value in zip(operation._schema.arguments, arguments, strict=False)
+    }
+    backend, _ = distributed_c10d._world.pg_map[dist.ProcessGroup.unbox(given["process_group"])]
+    if "nccl" not in backend:
+        if name in _ONLY_ON_HOST_IN_GLOO:
+            raise RuntimeError(f"a segmentation fault: gloo has no CUDA code for {name}")
+        return
+    if name in _NOT_IN_NCCL:
+        raise NotImplementedError(f"ProcessGroupNCCL does not support {name}")
+    if "reduce_op" in given and given["reduce_op"].op() in map(int, _BITWISE):
+        raise ValueError("Cannot use a bitwise ReduceOp with NCCL")
+    # A list for all ranks is copied to or from one buffer. Of the others NCCL gets only an address and a count.
+    for value in arguments:
+        for tensor in value if isinstance(value, list) else [value]:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_contiguous():
+                raise ValueError(f"Tensors must be contiguous, in NCCL's {name}")
+
 
 def _run_on_host(operation, *arguments, **options):
+    _refuse_what_the_backend_would(operation, arguments)
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
         raise RuntimeError(f"{operation} has tensors on {' and '.join(sorted(devices))}")

@@ -30,6 +30,7 @@ class Event(torch.Event):
 
     def record(self, stream=None):
         """The card's work is done as soon as it is asked for, so the host's clock is its own."""
+        super().record()
         self.seconds = time.monotonic()
 
     def elapsed_time(self, later):
@@ -107,6 +108,7 @@ _ANSWERS = {
     "max_memory_reserved": lambda device=None: _native.max_memory_allocated(),
     "reset_peak_memory_stats": lambda device=None: _native.reset_peak_memory(),
     "memory_stats": lambda device=None: {},
+    "host_memory_stats": lambda: {"active_bytes.current": _native.pinned_bytes()},
     "empty_cache": _doing_nothing(),
     # Streams.
     "Stream": Stream,

@@ -5,7 +5,7 @@ import enum
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
-from tests.gpu.emulator import attention, native
+from tests.gpu.emulator import attention, dense_attention, native
 from tests.gpu.emulator.cuda_module import plugged_in
 
 aten = torch.ops.aten
@@ -51,14 +51,19 @@ def _multiply_int8(left, right):
 
 
 def _multiply_groups(left, right, offs=None, bias=None, out_dtype=None):
-    """Only in bfloat16 on an H100 is this one kernel. Elsewhere CUDA reads the offsets back, and loops."""
-    if left.dtype != torch.bfloat16 or plugged_in.card.capability < (9, 0):
+    """Only in bfloat16 on an H100 or a B200 is this one kernel. Elsewhere CUDA reads the offsets back, and loops."""
+    if left.data_ptr() % 16 or right.data_ptr() % 16:
+        raise RuntimeError("expected data_ptr to be aligned to 16 bytes")
+    if left.dtype != torch.bfloat16 or plugged_in.card.capability[0] not in (9, 10):
         torch.cuda.synchronize()
     on_host = [
         tensor if tensor is None else torch.ops.emulator.host_view(tensor)
         for tensor in (left, right, offs, bias)
     ]
-    return aten._grouped_mm(*on_host, out_dtype).to(left.device, non_blocking=True)
+    product = aten._grouped_mm(*on_host, out_dtype)
+    if (left.ndim, right.ndim) == (2, 3):
+        product[on_host[2][-1] :] = torch.nan  # Rows after the last group are never written.
+    return product.to(left.device, non_blocking=True)
 
 
 def _is_one_kernel(targets, sources):
@@ -107,6 +112,7 @@ _WRITTEN_HERE = {
     "aten::_foreach_copy_": _copy_each,
     "aten::record_stream": lambda tensor, stream: None,
     **attention.KERNELS,
+    **dense_attention.KERNELS,
 }
 
 

@@ -59,4 +59,5 @@ def library():
     loaded.swap_memory.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
     loaded.memory_allocated.restype = ctypes.c_int64
     loaded.max_memory_allocated.restype = ctypes.c_int64
+    loaded.pinned_bytes.restype = ctypes.c_int64
     return loaded
