@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass, field
+from operator import call
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,11 @@ def nothing_summed(kernel, tensors, *args, **options):
     return kernel(tensors, *args, **options)
 
 
+def nothing_summed_of_a_bucket(kernel, tensors, *args, **options):
+    """ZeRO gathers single tensors by an all-reduce too, and those are smaller."""
+    return (nothing_summed if tensors[0].numel() > 512 else call)(kernel, tensors, *args, **options)
+
+
 def nothing_scattered(kernel, received, sent, *args, **options):
     return kernel(received, torch.zeros_like(sent), *args, **options)
 
@@ -173,8 +179,8 @@ CASES = {
     ),
     "rank left out by zero": Case(
         "c10d::allreduce_",
-        nothing_summed,
-        "block 0, in reducing the gradients",
+        nothing_summed_of_a_bucket,
+        "in reducing the gradients",
         {"strategy": "zero2"},
         rank=1,
     ),

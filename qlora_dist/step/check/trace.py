@@ -115,9 +115,9 @@ class BlockRecorder:
         self.axis: int | None = None
         """As in `HiddenLayout`. None if the hidden states have no such two dimensions."""
         self.passes_tensors = False
-        """Whether blocks hand on more than the hidden states, in their outputs or arguments."""
+        """Whether a block gets more of the earlier ones' results than the hidden states. The head may too."""
         self.shares_state = False
-        """Whether they get a container in which one could leave something for a later one."""
+        """Whether one could leave something for a later one, in a container or among its outputs."""
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -154,7 +154,7 @@ class BlockRecorder:
         hidden = hidden_of(output)
         if isinstance(output, tuple | list):
             self._extra_outputs = len(output) - 1
-            self.passes_tensors |= any(isinstance(it, Tensor) for it in tree_leaves(output[1:]))
+            self.shares_state |= any(isinstance(it, Tensor) for it in tree_leaves(output[1:]))
         if number in self._kept:
             self._keep("output", number, hidden)
             if hidden.requires_grad:
