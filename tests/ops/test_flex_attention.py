@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import flex_attention
 
 from qlora_dist.ops.attention import AttentionOptions, attend_per_segment
 from qlora_dist.ops.gpu.flex_attention import attend_flex, block_mask
@@ -38,6 +39,22 @@ def test_the_mask_has_just_the_pairs_and_blocks_that_meet(segments, window):
     assert mask.mask_mod(0, 0, tokens[:, None], tokens).equal(expected)
     blocks = torch.nn.functional.max_pool2d(expected[None].float(), 128, ceil_mode=True)
     assert mask.to_dense()[0].bool().equal(blocks.bool())
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_it_is_compiled_once_for_each_model_however_many_there_are(monkeypatch):
+    graphs = []
+    compiled = torch.compile(flex_attention, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr("qlora_dist.ops.gpu.flex_attention.compiled_kernel", lambda: compiled)
+    segments, options = Segments([260], [NO_PARENT], CPU), AttentionOptions(0.7, softcap=2.0)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for size, caches_casts in ((16, True), (16, False), (32, True)):
+            with torch.autocast("cpu", enabled=False, cache_enabled=caches_casts):
+                attend_flex(*torch.ones(3, 260, 1, size), segments, options)
+    torch.compiler.reset()
+    assert [next(iter(graph.graph.nodes)).meta["example_value"].shape[-1] for graph in graphs] == [16, 32]
 
 
 @pytest.mark.slow

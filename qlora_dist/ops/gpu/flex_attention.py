@@ -17,6 +17,8 @@ from qlora_dist.ops.segments import Segments, to_device
 _BLOCK = 128
 SHORTEST_ROW = 2 * _BLOCK + 1
 """A shorter one has few scores, and would compile to a program of its own."""
+# Past its limit of 8, torch would write all scores out. One model takes three programs or more.
+_MOST_PROGRAMS = 256
 
 
 def fits_flex(query: Tensor, options: AttentionOptions) -> bool:
@@ -37,7 +39,12 @@ def attend_flex(
 
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     mask = block_mask(segments, options.window, query.device)
-    output = compiled_kernel()(query, key, value, cap, mask, options.scale, enable_gqa=True)
+    with (
+        torch._dynamo.config.patch(recompile_limit=_MOST_PROGRAMS),
+        # The compiler tells programs apart by this setting, and training must get the one that was checked.
+        torch.autocast(query.device.type, enabled=False, cache_enabled=False),
+    ):
+        output = compiled_kernel()(query, key, value, cap, mask, options.scale, enable_gqa=True)
     return output.squeeze(0).transpose(0, 1).contiguous()
 
 
