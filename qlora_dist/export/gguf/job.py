@@ -7,6 +7,8 @@ import json
 import logging
 from pathlib import Path
 
+import torch
+
 from qlora_dist.checkpoint.written import model_files
 from qlora_dist.config.commands.export import ExportSettings
 from qlora_dist.data.render.chat.template import ChatTemplate
@@ -26,6 +28,7 @@ from qlora_dist.model.source import open_model
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.files import json_bytes
 from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.runtime.start.cards import without_cudnn_attention
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.step.subject import Subject, open_subject
 
@@ -50,8 +53,10 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
 
     ranks = dataclasses.replace(Ranks.alone(), device=claim_device(0, 1))
     own = subject.model_settings(subject.quantization, "auto", True, ranks.device)
-    ask_trained_model(ModelDesigner(open_model(own), ranks, subject.adapter), trials, stops)
+    with without_cudnn_attention():
+        ask_trained_model(ModelDesigner(open_model(own), ranks, subject.adapter), trials, stops)
     gc.collect()
+    torch.cuda.empty_cache()  # llama-server may want the same GPU.
 
     name = f"model-{settings.gguf_type}.gguf"
     with appearing_whole(target, 0) as folder:
