@@ -34,7 +34,12 @@ def read_a_number_back():
 
 
 def double_the_scores():
-    wrap_attention_kernel(lambda kernel, query, *args, **options: kernel(2 * query, *args, **options))
+    """Only with boundaries: on a real card, dense attention calls the same kernel."""
+
+    def doubled(kernel, query, key, value, starts, *args, **options):
+        return kernel(query if starts is None else 2 * query, key, value, starts, *args, **options)
+
+    wrap_attention_kernel(doubled)
 
 
 def after_the_first_update(fault):
