@@ -97,11 +97,11 @@ class Strategy(abc.ABC):
     def finish_update_without_step(self, loss_scale: float) -> float:
         """Do all that `finish_update` does, but leave the weights and the optimizer's state as they are."""
         step = self.optimizer.step
-        self.optimizer.step = lambda *_, **__: None  # type: ignore[method-assign]
+        vars(self.optimizer)["step"] = lambda *_, **__: None
         try:
             return self.finish_update(loss_scale)
         finally:
-            self.optimizer.step = step  # type: ignore[method-assign]
+            vars(self.optimizer)["step"] = step
 
     def release(self) -> None:  # noqa: B027
         """Drop whatever forward passes with no backward pass have left gathered."""

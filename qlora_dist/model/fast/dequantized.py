@@ -1,7 +1,7 @@
 """A frozen layer's dense weight, and what the layer keeps of it so that the next pass has less to do."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -43,13 +43,13 @@ def keep_dequantized(model: nn.Module, kept: Kept) -> None:
             vars(layer)["keeper"] = None if kept == "nothing" else _Keeper(kept)
 
 
-def cached_and_fresh(layer: nn.Linear) -> list[tuple[Tensor, Tensor]]:
+def cached_and_fresh(layer: nn.Module) -> list[tuple[Tensor, Tensor]]:
     """What a gathered layer has cached, each beside the same worked out anew."""
     if not (keeper := vars(layer).get("keeper")):
         return []
     state = whole_state(layer, "weight", vars(layer)["quant_state"])
     if keeper.dense is not None:
-        return [(keeper.dense, dequantize(layer.weight, state))]
+        return [(keeper.dense, dequantize(cast(Tensor, layer.weight), state))]
     return [(keeper.state.absmax, with_plain_scales(state).absmax)] if keeper.state else []
 
 

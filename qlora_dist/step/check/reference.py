@@ -163,9 +163,9 @@ class Reference:
             if isinstance(module, nn.Embedding) and (
                 module is embedding or module.weight.numel() > _LARGEST_WHOLE_TABLE
             ):
-                module.forward = functools.partial(self._embed, module, own.pop("weight"))
+                chain[0].forward = functools.partial(self._embed, module, own.pop("weight"))
             elif module is head and isinstance(module, nn.Linear):
-                module.forward = functools.partial(self._project, module, own.pop("weight"))
+                chain[0].forward = functools.partial(self._project, module, own.pop("weight"))
             elif large and hasattr(module, "has_gate"):
                 chain[-1].forward = functools.partial(self._run_experts, module, chain[1:], large)
             elif large:
