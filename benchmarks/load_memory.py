@@ -21,6 +21,7 @@ from tests.ranks import Job, as_argv
 def load_and_exit(argv: list[str]) -> None:
     """On each rank: print its peak, and what it holds at the end."""
     from qlora_dist.config.parsing.parser import parse_settings
+    from qlora_dist.runtime.ranks import join_ranks
     from qlora_dist.runtime.stop import StopListener
     from qlora_dist.training.factory import build_trainer
     from qlora_dist.training.prepare import prepare_run
@@ -35,7 +36,10 @@ def load_and_exit(argv: list[str]) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     settings = parse_settings(argv, command="sft", description="").settings
-    with open_session(settings, StopListener()) as session:
+    with (
+        join_ranks(hang_minutes=settings.parallel.hang_minutes) as ranks,
+        open_session(settings, ranks, StopListener()) as session,
+    ):
         _loaded = build_trainer(*prepare_run(settings, session), session)
         done.set()
         held = private_bytes(os.getpid())

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -16,7 +16,20 @@ if TYPE_CHECKING:
 ReadRange = Callable[[int, int], Tensor]
 """Gives the elements from one index to another of a flattened tensor."""
 
+LARGEST_LAYER = 2**30
+"""In weights. The reference holds one layer at a time in float32, and leaves out a block with a larger one."""
 _CHUNK_ELEMENTS = 2**20
+
+
+def largest_layer(block: nn.Module) -> int:
+    """The most weights of a block that are dense at once. Experts with transformers' interface run one by one."""
+    return max(
+        sum(
+            tensor.shape[1:].numel() if hasattr(layer, "has_gate") else tensor.numel()
+            for tensor in layer.parameters(recurse=False)
+        )
+        for layer in block.modules()
+    )
 
 
 def rounded(read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype) -> ReadRange:

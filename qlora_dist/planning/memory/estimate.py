@@ -163,6 +163,8 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
                 | {"activations": activations + sizes.tower.working_bytes * (name == "the vision tower")}
                 for name, added in moments.items()
             }
+        unmade = {"gradients": -freed, "optimizer": 0 if setup.is_zero else -held["optimizer"]}
+        moments["the start-up check"] = {"buffers": sizes.reference_bytes} | unmade
     elif setup.traits.wraps_whole_model:
         # The root unit's tensors come to the device whole, and are joined into one before that is sharded.
         root = sum(unit.base_bytes for unit in (*sizes.embeddings, sizes.rest))
@@ -175,7 +177,9 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
         return Estimate(parts, moment, 0, 0)
     # torch's allocator of pinned memory rounds up to powers of two.
     inputs = setup.offloads_activations * len(sizes.blocks) * 2 ** (_stream(sizes, choices) - 1).bit_length()
-    return Estimate(parts, moment, _HOST_RUNTIME + offloaded + max(loading, inputs), saving)
+    return Estimate(
+        parts, moment, _HOST_RUNTIME + offloaded + max(loading, sizes.reference_bytes, inputs), saving
+    )
 
 
 def slices_vocabulary(sizes: ModelSizes, setup: Setup, choices: Choices) -> bool:

@@ -10,6 +10,7 @@ from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.fast.dequantized import Kept
 from qlora_dist.model.fast.unpacked import find_recurrent_layers
 from qlora_dist.model.lean.vocabulary import frozen_ends
+from qlora_dist.model.quantization.on_host import LARGEST_LAYER, largest_layer
 from qlora_dist.model.quantization.quantize import BLOCK_SIZE, find_fused_experts, find_linear_layers
 from qlora_dist.model.quantization.training import PADDED_MODES
 from qlora_dist.model.skeleton import base_name, causal_lm, find_blocks, is_adapter_tensor, untied_embeddings
@@ -18,6 +19,9 @@ from qlora_dist.model.traits import has_own_dropout, rotary_switch_length
 from qlora_dist.ops.kernels import Kernel, Kernels
 from qlora_dist.planning.memory.activations import TokenSizes, count_tokens, dense_share
 from qlora_dist.planning.memory.tower import TowerSizes, measure_tower
+
+# For 48 tokens: the logits, their softmax, and the gradients of both, in float32, with a copy.
+_REFERENCE_BYTES_PER_LOGIT = 48 * 4 * 5
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class ModelSizes:
     """What the quantised linear layers take beside their codes, by what they keep."""
     dense_expert_bytes: int
     """What making experts dense takes at a time, if that is how they are used."""
+    reference_bytes: int
+    """What the start-up check's reference takes on the host."""
     tower: TowerSizes
 
     @property
@@ -173,8 +179,23 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         else 0,
         kept_bytes={"nothing": 0, "scales": scales, "weights": item * quantized},
         dense_expert_bytes=item * dense_experts,
+        reference_bytes=_reference_bytes(blueprint, blocks),
         tower=measure_tower(blueprint.tower, bare.get_input_embeddings().weight.shape[-1], item),
     )
+
+
+def _reference_bytes(blueprint: Blueprint, blocks: list[UnitSize]) -> int:
+    """A block's 4-bit codes, twice while they are joined, and its largest layer in float32 with its source."""
+    holds_codes = blueprint.storage.quantization in ("nf4", "fp4")
+    # DoRA's norms take the adapter's product, and its sum with the weight.
+    each = 6 + 12 * bool(blueprint.lora_config and blueprint.lora_config.use_dora)
+    layers = map(largest_layer, find_blocks(blueprint.bare))
+    in_a_block = (
+        2 * size.base_bytes * holds_codes + each * layer
+        for size, layer in zip(blocks, layers, strict=True)
+        if layer <= LARGEST_LAYER
+    )
+    return max([*in_a_block, _REFERENCE_BYTES_PER_LOGIT * blueprint.vocab_size])
 
 
 def _find_sharing_obstacle(blueprint: Blueprint) -> str | None:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Collection, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from qlora_dist.model.quantization.on_host import LARGEST_LAYER, largest_layer
 from qlora_dist.model.quantization.quantize import find_routers
 from qlora_dist.model.skeleton import find_blocks
 from qlora_dist.step.check.faults import Fault
@@ -27,17 +28,15 @@ _RESIDUAL_SHARE = 0.1
 _GRADIENT_SIZE = 2.0**-4
 
 _MOST_BLOCKS = 4
-# The host rounds about 25 million weights a second on one core.
-_MOST_WEIGHTS = 2**31
-LARGEST_LAYER = 2**30
-"""In weights. The reference holds one layer at a time in float32."""
+# About 15 s of the reference's work, most of it rounding. More threads than these gain little.
+_WEIGHTS_FOR_A_THREAD, _MOST_THREADS = 2**28, 12
 
 _FORWARD, _BACKWARD = "the forward pass", "the backward pass"
 Errors = dict[tuple[str, str, str], float]
 """By place, stage and quantity."""
 
 
-def choose_blocks(bare: PreTrainedModel, *, leading_only: bool = False) -> list[int]:
+def choose_blocks(bare: PreTrainedModel, threads: int, *, leading_only: bool = False) -> list[int]:
     """The first block, the first of each other kind, and the last, as far as the host can afford them."""
     blocks = find_blocks(bare)
     types = getattr(bare.config.get_text_config(), "layer_types", None) or ()
@@ -46,21 +45,16 @@ def choose_blocks(bare: PreTrainedModel, *, leading_only: bool = False) -> list[
         shapes = tuple((name, tensor.shape) for name, tensor in block.named_parameters())
         firsts.setdefault((shapes, types[number] if number < len(types) else None), number)
     wanted = range(min(2, len(blocks))) if leading_only else [*firsts.values(), len(blocks) - 1]
+    budget = _WEIGHTS_FOR_A_THREAD * min(threads, _MOST_THREADS)
     chosen: list[int] = []
     for number in dict.fromkeys(wanted):
         weights = sum(tensor.numel() for it in (*chosen, number) for tensor in blocks[it].parameters())
-        is_affordable = len(chosen) < _MOST_BLOCKS and (not chosen or weights <= _MOST_WEIGHTS)
-        if is_affordable and _largest_layer(blocks[number]) <= LARGEST_LAYER:
+        is_affordable = len(chosen) < _MOST_BLOCKS and (not chosen or weights <= budget)
+        if is_affordable and largest_layer(blocks[number]) <= LARGEST_LAYER:
             chosen.append(number)
         elif leading_only:
             break
     return chosen
-
-
-def _largest_layer(block: nn.Module) -> int:
-    """Experts with transformers' interface run one at a time."""
-    layers = (module for module in block.modules() if not hasattr(module, "has_gate"))
-    return max(sum(tensor.numel() for tensor in layer.parameters(recurse=False)) for layer in layers)
 
 
 class Comparison:

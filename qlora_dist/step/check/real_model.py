@@ -70,14 +70,9 @@ class RealModelCheck:
         self.checksums.settle()
         self.checksums.gather_trainable(unchanged=True)
         ids = _choose_tokens(store, self._strategy.ranks.rank // self._strategy.layout.sequence_parallel)
-        bare = self.blueprint.bare
-        # Quantised training rounds in its products, so they differ from plain ones by design.
-        has_reference = self.blueprint.quantized_training == "none"
-        candidates = (
-            {*choose_blocks(bare), *choose_blocks(bare, leading_only=True)} if has_reference else set()
-        )
-        with self._nonzero_adapters(candidates) as trained:
-            rehearsal = _Rehearsal(self, ids, candidates, trained)
+        spread, leading = self._choose_blocks()
+        with self._nonzero_adapters({*spread, *leading}) as trained:
+            rehearsal = _Rehearsal(self, ids, spread, leading, trained)
             rehearsal.run()
             decoding = decoding and self._choose_decoding(decoding, ids, rehearsal)
         stages = ["every weight's bits", *rehearsal.describe(), "the summed gradient", "a save's gather"]
@@ -102,6 +97,13 @@ class RealModelCheck:
     @property
     def _strategy(self) -> Strategy:
         return self.engine.strategy
+
+    def _choose_blocks(self) -> tuple[list[int], list[int]]:
+        """Those to compare, and those in their place if it turns out that none can be skipped."""
+        if self.blueprint.quantized_training != "none":
+            return [], []  # It rounds in its products, so they differ from plain ones by design.
+        bare, threads = self.blueprint.bare, min(self._strategy.ranks.gather(torch.get_num_threads()))
+        return choose_blocks(bare, threads), choose_blocks(bare, threads, leading_only=True)
 
     @contextlib.contextmanager
     def _nonzero_adapters(self, blocks: set[int]) -> Iterator[TrainedValues]:
@@ -191,9 +193,16 @@ class _Rehearsal:
     """One update, by the path that training takes, up to the optimizer's own step."""
 
     def __init__(
-        self, check: RealModelCheck, ids: Tensor, candidates: set[int], trained: TrainedValues
+        self,
+        check: RealModelCheck,
+        ids: Tensor,
+        spread: list[int],
+        leading: list[int],
+        trained: TrainedValues,
     ) -> None:
-        self._check, self._ids, self._candidates, self._trained = check, ids, candidates, trained
+        self._check, self._ids, self._trained = check, ids, trained
+        self._spread, self._leading = spread, leading
+        self._candidates = {*spread, *leading}
         self._engine, self._strategy, self._ranks = (
             check.engine,
             check.engine.strategy,
@@ -277,7 +286,7 @@ class _Rehearsal:
             real, layout = recorder.read(self.log_probs), HiddenLayout(places, recorder.axis)
             # A block that is skipped can't leave anything for a later one.
             is_chain = recorder.passes_tensors or recorder.shares_state
-            chosen = self._candidates.intersection(choose_blocks(blueprint.bare, leading_only=is_chain))
+            chosen = self._leading if is_chain else self._spread
             try:
                 reference = Reference(blueprint, self._check.reader, chosen, self._trained)
                 self._comparison = Comparison(

@@ -1,0 +1,73 @@
+"""The time and the host memory that the start-up check's reference takes for a model of a real shape.
+
+    python -m benchmarks.check_reference --shape llama3-70b --threads 8
+
+The reference runs the same blocks however many a model has, so the random model here has only two.
+"""
+
+import argparse
+import os
+import tempfile
+import threading
+import time
+
+import torch
+
+from benchmarks.processes import private_bytes
+from benchmarks.random_model import SHAPES, write_random_model
+from qlora_dist.config.model import AdapterSettings, ModelSettings
+from qlora_dist.model.source import open_model
+from qlora_dist.planning.memory.sizes import measure
+from qlora_dist.runtime.memory import format_bytes, reuse_freed_memory
+from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.step.check.reference import Reference, TrainedValues
+from qlora_dist.step.check.trace import HiddenLayout, Trace
+from qlora_dist.step.design import ModelDesigner
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="llama3-70b")
+    parser.add_argument(
+        "--threads", type=int, default=torch.get_num_threads(), help="A rank's share of the cores."
+    )
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    with tempfile.TemporaryDirectory() as folder:
+        write_random_model(folder, arguments.shape, blocks=2)
+        source = open_model(ModelSettings(base_model=folder, dtype="bfloat16"))
+        designer = ModelDesigner(source, Ranks.alone(), trained=AdapterSettings())
+        blueprint = designer.draw(kernels=frozenset())
+        reader = designer.open_weights(blueprint)
+        named = blueprint.model.get_base_model().named_parameters()
+        trained = TrainedValues({name: tensor.detach() for name, tensor in named if tensor.requires_grad})
+        hidden = torch.randn(48, source.config.get_text_config().hidden_size)
+        real = Trace(inputs={0: hidden, 1: hidden})
+        real.last_output = hidden
+        tokens = torch.arange(48).view(3, 16)
+
+        reuse_freed_memory()
+        before = peak = private_bytes(os.getpid())
+        done = threading.Event()
+
+        def watch() -> None:
+            nonlocal peak
+            while not done.wait(0.02):
+                peak = max(peak, private_bytes(os.getpid()))
+
+        threading.Thread(target=watch, daemon=True).start()
+        started = time.monotonic()
+        reference = Reference(blueprint, reader, [0, 1], trained)
+        trace = reference.run(tokens, HiddenLayout(tokens), real, lambda _, output: torch.ones_like(output))
+        seconds = time.monotonic() - started
+        done.set()
+    assert trace.log_probs.isfinite().all() and all(it.isfinite().all() for it in trace.outputs.values())
+    planned = measure(blueprint, on_cpu=False).reference_bytes
+    print(
+        f"{arguments.shape}, {arguments.threads} thread(s): {seconds:.1f} s, and {format_bytes(peak - before)}"
+        f" of private memory, where the plan has {format_bytes(planned)}."
+    )
+
+
+if __name__ == "__main__":
+    main()
