@@ -22,6 +22,7 @@ from transformers import (
 )
 
 from qlora_dist.errors import InputError
+from qlora_dist.model.recurrent_on_cpu import use_torch_code_on_cpu
 from qlora_dist.model.towers import set_towers_aside, towers_of
 
 ADAPTER_NAME = "default"
@@ -107,6 +108,7 @@ def build_skeleton(
             if isinstance(error, ImportError)
             else "Give a decoder model, one that AutoModelForCausalLM or AutoModelForImageTextToText loads.",
         ) from None
+    use_torch_code_on_cpu(model)
     return model
 
 
