@@ -22,6 +22,7 @@ NAMES = {
     "torch:ops.mkldnn._linear_pointwise.default": None,
     "torch:ops.mkldnn._linear_pointwise.binary": None,
     "torch.cpu:_is_avx512_bf16_supported": [],
+    "torch.distributed.distributed_c10d:_world.pg_map": None,
     "torch.fx.experimental._config:use_duck_shape": None,
     "transformers:PreTrainedConfig._attn_implementation": None,
     "transformers:PreTrainedModel._get_dtype_plan": ["self", "dtype"],

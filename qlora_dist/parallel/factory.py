@@ -5,6 +5,12 @@ from qlora_dist.runtime.ranks import Ranks
 
 
 def make_strategy(layout: Layout, ranks: Ranks) -> Strategy:
+    strategy = _choose(layout, ranks)
+    ranks.lift_timeouts()
+    return strategy
+
+
+def _choose(layout: Layout, ranks: Ranks) -> Strategy:
     match layout.traits.engine:
         case "deepspeed":
             from qlora_dist.parallel.zero import Zero, Zero3

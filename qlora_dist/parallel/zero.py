@@ -94,6 +94,7 @@ class Zero(Strategy):
         self._engine, *_ = self._deepspeed.initialize(
             model=root, optimizer=optimizer, config=self._config(trainable)
         )
+        self.ranks.lift_timeouts()
 
     def begin_micro_batch(self, *, is_last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(is_last)

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import logging
 import math
+import os
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 # A download can take hours, so collectives never time out: the watchdog finds hangs.
 _NO_TIMEOUT = datetime.timedelta(days=14)
+_NCCL_HEARTBEAT, _NCCL_HEARTBEAT_SECONDS = "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,16 @@ class Ranks:
         dist.all_gather(list(whole.chunk(self.world_size)), tensor)
         return whole
 
+    def lift_timeouts(self) -> None:
+        """Call it after a library has made process groups: each has torch's 10 or 30 minutes, not its parent's."""
+        for group in dist.distributed_c10d._world.pg_map:
+            try:
+                group.set_timeout(_NO_TIMEOUT)
+            except RuntimeError as error:
+                # gloo and NCCL do. Another backend keeps its own.
+                if "does not support setting timeout" not in str(error):
+                    raise
+
     @contextlib.contextmanager
     def node_leader_first(self) -> Iterator[None]:
         """For work whose result is cached on disk: the node's other ranks then find it there."""
@@ -111,6 +123,7 @@ def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ra
     roster = call_roster(store)
     watchdog = Watchdog(store, rank, world_size, deadline=60 * hang_minutes)
     with hub.sharing_answers(store or dist.HashStore()), contextlib.ExitStack() as stack:
+        stack.enter_context(_nccl_monitor_after(60 * hang_minutes))
         with watchdog.running(roster.hosts):
             with watchdog.starting():
                 device = claim_device(roster.device_index, roster.ranks_on_node)
@@ -130,6 +143,20 @@ def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ra
     # Not after a failure: the peers may be inside a collective, and leaving the group would wait for them.
     if store is not None:
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _nccl_monitor_after(deadline: float) -> Iterator[None]:
+    """torch aborts a rank whose NCCL thread is stuck in CUDA, as when a peer hangs. Let the watchdog go first."""
+    if _NCCL_HEARTBEAT in os.environ:
+        yield
+        return
+    seconds = min(deadline + _NCCL_HEARTBEAT_SECONDS, _NO_TIMEOUT.total_seconds())
+    os.environ[_NCCL_HEARTBEAT] = str(math.ceil(seconds))
+    try:
+        yield
+    finally:
+        os.environ.pop(_NCCL_HEARTBEAT, None)
 
 
 def connect_ranks(store: dist.Store | None, roster: Roster, device: Device, watchdog: Watchdog) -> Ranks:
