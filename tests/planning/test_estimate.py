@@ -134,6 +134,19 @@ def test_each_strategy_divides_its_own_parts(sizes, strategy, divided):
         assert two[part] == four[part] * (2 if part in divided else 1) > 0
 
 
+def test_hsdp_holds_a_second_gradient_shard_by_the_end_of_the_backward_pass(folder, sizes):
+    full = sizes_of(folder, dtype="bfloat16", quantization="none", on_cpu=False, lora_r=0)
+    layouts = on_gpus("fsdp", 8), on_gpus("hsdp", 16, ranks_per_copy=8)
+    fsdp, hsdp = (estimate(full, setup, LEAN) for setup in layouts)
+    assert hsdp.moment == "the end of the backward pass"
+    # Beside the embedding's whole gradient, in both types.
+    assert hsdp.parts["buffers"] == fsdp.parts["gradients"] + 6 * 128256 * 4096
+    kept = estimate(full, layouts[1], dataclasses.replace(LEAN, keep_gathered=True))
+    assert (kept.moment, kept.parts["gathered_blocks"]) == (hsdp.moment, 2 * full.trainable)
+    # Adapters that stay whole are averaged apart from FSDP.
+    assert len({estimate(sizes, setup, LEAN).total for setup in layouts}) == 1
+
+
 def test_offloading_moves_the_shard_to_the_host(sizes):
     kept, moved = (estimate(sizes, on_gpus("fsdp", 2, offload=offload), LEAN) for offload in (False, True))
     assert moved.parts["base_weights"] == 2 * 128256 * 4096  # Half of the embedding and the head stay.

@@ -59,6 +59,14 @@ def test_the_plan_is_within_a_tenth_of_the_trace(name):
     assert result.find_fault() is None, result.explain()
 
 
+@pytest.mark.exhaustive
+def test_hsdps_second_gradient_shard_is_in_the_plan():
+    """The last micro-batch frees gathered blocks, so there are three."""
+    flags = {"strategy": "hsdp", "shard_group_size": 2, "lora_r": 0, "per_device_batch_size": 1}
+    result = in_a_fresh_process(trace, Case("llama3-8b", 4, blocks=12, examples=12, own=256, flags=flags))
+    assert abs(result.error) < 0.02, result.explain()
+
+
 def kept_for_the_backward_pass(case, changes):
     """By sixteen examples behind one prefix, and by one example of as many tokens."""
     SHAPES[case.shape] = SHAPES[case.shape] | changes

@@ -269,6 +269,12 @@ def _reducing(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) 
     return elements * (sizes.compute_bytes + 4 + 4 * setup.on_cpu)
 
 
+def _kept_for_replicas(elements: int, sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
+    """Under HSDP a unit's float32 shard of one micro-batch's gradient lives until the backward pass ends."""
+    is_kept = setup.traits.has_shard_groups and _shards_trainable(sizes, setup, choices)
+    return 4 * elements // setup.ranks_per_copy * is_kept
+
+
 def _per_block(sizes: ModelSizes, setup: Setup, choices: Choices, index: int) -> int:
     """What the block keeps, if it isn't recomputed."""
     token = sizes.tokens[index]
@@ -346,7 +352,9 @@ def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> 
     """At the fullest block. The activations of those before it are all still there."""
     pairs = (choices.example_tokens or choices.micro_batch_tokens) ** 2 // setup.sequence_parallel
     held = itertools.accumulate(_after_forward(sizes, setup, choices))
-    activations = 0
+    activations = reduced = 0
+    # The trainable elements of the head and of the blocks from this one on.
+    done = sizes.trainable - sizes.rest.trainable - sum(it.trainable for it in sizes.embeddings[:1])
     for index, (token, so_far) in enumerate(zip(sizes.tokens, held, strict=True)):
         again = _per_block(sizes, setup, choices, index) if index < choices.recomputed_blocks else 0
         working = choices.micro_batch_tokens * token.working
@@ -358,19 +366,23 @@ def _in_the_backward_pass(sizes: ModelSizes, setup: Setup, choices: Choices) -> 
             working = min(working, max(choices.supervised_tokens * token.working, in_attention))
         # By attention's turn the MLP has freed what it kept, which is at least as much.
         working = max(working, pairs * token.attention.working_per_pair - working)
-        activations = max(activations, so_far + again + working)
+        buffers = _kept_for_replicas(done, sizes, setup, choices)
+        activations, reduced = max((activations, reduced), (so_far + again + working, buffers), key=sum)
+        done -= sizes.blocks[index].trainable
     return {
         "gathered_blocks": _in_use(sizes, setup, choices, at_head=False),
         "dequantized": max(sizes.dense_layer_bytes * (choices.kept != "weights"), sizes.dense_expert_bytes),
         "activations": activations,
-        "buffers": _reducing(sizes.blocks[-1].trainable, sizes, setup, choices),
+        "buffers": _reducing(sizes.blocks[-1].trainable, sizes, setup, choices) + reduced,
     }
 
 
 def _at_the_embedding(sizes: ModelSizes, setup: Setup, choices: Choices) -> Parts:
+    own = _gathered(sizes.embedding_unit, sizes, setup, choices)
     return {
-        "gathered_blocks": _gathered(sizes.embedding_unit, sizes, setup, choices),
-        "buffers": _reducing(sizes.embedding_unit.trainable, sizes, setup, choices),
+        "gathered_blocks": _in_use(sizes, setup, choices, at_head=False) if choices.keep_gathered else own,
+        "buffers": _reducing(sizes.embedding_unit.trainable, sizes, setup, choices)
+        + _kept_for_replicas(sizes.trainable, sizes, setup, choices),
     }
 
 
