@@ -151,7 +151,10 @@ def test_offloading_moves_the_shard_to_the_host(sizes):
     kept, moved = (estimate(sizes, on_gpus("fsdp", 2, offload=offload), LEAN) for offload in (False, True))
     assert moved.parts["base_weights"] == 2 * 128256 * 4096  # Half of the embedding and the head stay.
     shard = kept.parts["base_weights"] + kept.parts["scales"] - moved.parts["base_weights"]
-    assert kept.total - moved.total == moved.host_bytes - kept.host_bytes == shard
+    assert kept.total - moved.total == shard
+    # Pinned, half of each MLP matrix's codes takes 16 MiB for 14, and scales just over a power of two take double.
+    codes, scales = 3 * 16 + 2 * 4 + 2 * 1, 3 * 0.5 + 2 * 0.25 + 2 * 0.0625
+    assert moved.host_bytes - kept.host_bytes == pytest.approx(8 * (codes + scales) * 2**20, rel=1e-3)
 
 
 def test_fsdp1_loads_the_whole_model_on_each_host(sizes):

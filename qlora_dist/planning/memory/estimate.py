@@ -12,7 +12,7 @@ from qlora_dist.ops.cpu.streamed_head import SLICE_ROWS, STREAMED_TOKENS
 from qlora_dist.ops.kernels import Kernel
 from qlora_dist.ops.segments import MOST_PADDING
 from qlora_dist.ops.sliced_head import LOGITS_AT_A_TIME, SLICE_ELEMENTS
-from qlora_dist.planning.memory.sizes import ModelSizes, UnitSize
+from qlora_dist.planning.memory.sizes import ModelSizes, TensorKind, UnitSize
 
 _MIB = 2**20
 # Python with the libraries loaded, as measured: 535 MiB after the imports, and the trainer.
@@ -21,6 +21,8 @@ _CPU_RUNTIME = 580 * _MIB
 _DEVICE_RUNTIME, _DEVICE_COLLECTIVES, _HOST_RUNTIME = 600 * _MIB, 400 * _MIB, 2048 * _MIB
 # Elements in a buffer of gradients, and in a file of a full fine-tune's checkpoint.
 _BUCKET, _CHECKPOINT_FILE = 2**26, 2**27
+# Elements in each of ZeRO-3's sub-groups.
+_SUB_GROUP = 10**9
 # Unless a run is lean, glibc keeps freed tensors smaller than this for reuse.
 _REUSED_BELOW = 32 * _MIB
 
@@ -173,8 +175,7 @@ def estimate(sizes: ModelSizes, setup: Setup, choices: Choices) -> Estimate:
     parts = {name: held.get(name, 0) + moments[moment].get(name, 0) for name in _PARTS}
     if setup.on_cpu:
         return Estimate(parts, moment, 0, 0)
-    # torch's allocator of pinned memory rounds up to powers of two.
-    inputs = setup.offloads_activations * len(sizes.blocks) * 2 ** (_stream(sizes, choices) - 1).bit_length()
+    inputs = setup.offloads_activations * len(sizes.blocks) * _pinned(_stream(sizes, choices))
     return Estimate(parts, moment, _HOST_RUNTIME + offloaded + max(loading, inputs), saving)
 
 
@@ -216,15 +217,43 @@ def _held(sizes: ModelSizes, setup: Setup, choices: Choices) -> tuple[Parts, int
     if not setup.offload or setup.on_cpu:
         return held, 0
     if not setup.traits.shards_weights:
-        return held | {"optimizer": 0}, held["optimizer"] + 4 * stepped
+        return held | {"optimizer": 0}, pinned_bytes(sizes, setup, choices) + setup.state_bytes * stepped
     moved = ["base_weights", *(("adapters", "gradients", "optimizer") if is_sharded else ())]
     moved += ["scales"] if _shards_scales(sizes, setup) else []
     # A rank's rows of a divided vocabulary stay on its device.
     tables = sum(unit.table_bytes for unit in sizes.units) // setup.ranks_per_copy
     tables *= slices_vocabulary(sizes, setup, choices)
-    return held | dict.fromkeys(moved, 0) | {"base_weights": tables}, sum(
-        held[name] for name in moved
-    ) - tables
+    on_host = pinned_bytes(sizes, setup, choices) + setup.state_bytes * stepped * is_sharded
+    return held | dict.fromkeys(moved, 0) | {"base_weights": tables}, on_host
+
+
+def _pinned(size: int) -> int:
+    """torch's allocator of pinned memory rounds each tensor up to a power of two."""
+    return size and 2 ** (size - 1).bit_length()
+
+
+def pinned_bytes(sizes: ModelSizes, setup: Setup, choices: Choices) -> int:
+    """What a rank that offloads holds on the host, but for the optimizer's moments, which aren't pinned."""
+
+    def shards(kind: TensorKind) -> int:
+        return sum(
+            count * _pinned(-(-size // setup.ranks_per_copy)) for size, count in sizes.tensors[kind].items()
+        )
+
+    stepped = -(-sizes.trainable // setup.world_size)
+    if not setup.traits.shards_weights:
+        # Flat buffers: the masters, a copy on its way to the device, the gradients, and their sum so far.
+        return 4 * _pinned(4 * stepped)
+    total = shards("base") + shards("scales") * _shards_scales(sizes, setup)
+    total += shards("table") * (not slices_vocabulary(sizes, setup, choices))
+    if _shards_trainable(sizes, setup, choices):
+        total += shards("trainable") * (not sizes.trains_every_weight)
+        if setup.is_zero:
+            # Flat buffers of the weights and the gradients, and in each sub-group the masters and theirs.
+            whole, rest = divmod(stepped, _SUB_GROUP)
+            return total + 2 * (_pinned(4 * stepped) + whole * _pinned(4 * _SUB_GROUP) + _pinned(4 * rest))
+        total += shards("trainable")  # The gradients.
+    return total
 
 
 def _gathered(unit: UnitSize, sizes: ModelSizes, setup: Setup, choices: Choices) -> int:

@@ -1,6 +1,8 @@
 """What a model's tensors will take, counted on its blueprint."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import nn
@@ -18,6 +20,8 @@ from qlora_dist.model.traits import has_own_dropout, rotary_switch_length
 from qlora_dist.ops.kernels import Kernel, Kernels
 from qlora_dist.planning.memory.activations import TokenSizes, count_tokens, dense_share
 from qlora_dist.planning.memory.tower import TowerSizes, measure_tower
+
+TensorKind = Literal["base", "table", "scales", "trainable"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class ModelSizes:
     embeddings: list[UnitSize]
     """The input embedding and the head, unless they are tied, and so part of `rest`."""
     rest: UnitSize
+    tensors: dict[TensorKind, Counter[int]]
+    """How many tensors have each size in bytes. A trainable one counts as float32, and a table not as base."""
     trains_every_weight: bool
     adapts_experts: bool
     kernels: Kernels
@@ -107,21 +113,28 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
 
     ends = {end.weight for end in frozen_ends(core)} if core is not model else set()
 
+    tensors: dict[TensorKind, Counter[int]] = defaultdict(Counter)
+
     def size(unit: nn.Module) -> UnitSize:
         base = scales = trainable = tables = 0
         for tensor in unit.parameters():
             if (name := names.pop(tensor, None)) is None:
                 continue
             trainable += tensor.numel() * tensor.requires_grad
+            tensors["trainable"][4 * tensor.numel()] += tensor.requires_grad
             if storage.is_quantized(base_name(name), tensor.requires_grad):
                 codes, own_scales = _quantized_bytes(tensor.shape, storage.quantization)
                 base, scales = base + codes, scales + own_scales
+                tensors["base"][codes] += 1
+                tensors["scales"][own_scales] += 1
             elif name in trained_in_int8:
                 base += tensor.numel()
+                tensors["base"][tensor.numel()] += 1
             elif not is_adapter_tensor(name) and not (tensor.requires_grad and core is not model):
                 held = tensor.numel() * storage.dtype(base_name(name), tensor.requires_grad, stored).itemsize
                 base += held
                 tables += held * (tensor in ends)
+                tensors["table" if tensor in ends else "base"][held] += 1
         return UnitSize(base, scales, trainable, tables)
 
     layers = [layer.get_parameter("weight") for layer in find_linear_layers(bare).values()]
@@ -146,6 +159,7 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         blocks=blocks,
         embeddings=[size(embedding) for embedding in untied_embeddings(core)],
         rest=size(model),
+        tensors=tensors,
         trains_every_weight=core is model,
         adapts_experts=any(
             is_adapter_tensor(name) and ".experts." in name for name, _ in model.named_parameters()
