@@ -50,6 +50,8 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
             "The run's format has several fields. The file's template adds nothing, so send whole prompts."
         )
     trials = choose_trials(settings.dataset, given, formatter, template)
+    name = f"model-{settings.gguf_type}.gguf"
+    for_ollama = _modelfile(name, template, formatter, subject)
 
     ranks = dataclasses.replace(Ranks.alone(), device=claim_device(0, 1))
     own = subject.model_settings(subject.quantization, "auto", True, ranks.device)
@@ -58,7 +60,6 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
     gc.collect()
     torch.cuda.empty_cache()  # llama-server may want the same GPU.
 
-    name = f"model-{settings.gguf_type}.gguf"
     with appearing_whole(target, 0) as folder:
         _gather_model(folder / "merged", given, subject, settings)
         _set_template_and_stop(folder / "merged", template, formatter)
@@ -68,11 +69,11 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
         with serving(tools.server, folder / name, context) as server:
             findings = check_file(server, trials, formatter.vocabulary, stops)
         judge(findings, settings.gguf_type)
-        (folder / MODELFILE).write_bytes(_modelfile(name, template, formatter, subject))
+        if for_ollama:
+            (folder / MODELFILE).write_bytes(for_ollama)
         (folder / EXPORT_FILE).write_bytes(json_bytes({"gguf_type": settings.gguf_type, **vars(findings)}))
-    logger.info(
-        f"Wrote {target / name}, for `llama-server --jinja -m`, and {MODELFILE}, for `ollama create NAME -f`."
-    )
+    also = f", and {MODELFILE}, for `ollama create NAME -f`" if for_ollama else ""
+    logger.info(f"Wrote {target / name}, for `llama-server --jinja -m`{also}.")
 
 
 def _open(folder: Path, settings: ExportSettings) -> Subject:
@@ -128,7 +129,7 @@ def _set_template_and_stop(folder: Path, template: ServedTemplate, formatter: Fo
         (folder / name).unlink(missing_ok=True)
 
 
-def _modelfile(name: str, template: ServedTemplate, formatter: Formatter, subject: Subject) -> bytes:
+def _modelfile(name: str, template: ServedTemplate, formatter: Formatter, subject: Subject) -> bytes | None:
     vocabulary = formatter.vocabulary
     jinja = ChatTemplate(template.jinja, vocabulary.named_tokens, {})
 
@@ -138,6 +139,6 @@ def _modelfile(name: str, template: ServedTemplate, formatter: Formatter, subjec
 
     stops = [it for it in vocabulary.spellings(formatter.format.stop_token_ids) if it]
     max_length = subject.record.settings["max_length"] if subject.record else 0
-    return modelfile(
-        name, render, formatter.format.system_prompt if template.is_chat else None, stops, max_length
-    )
+    system_prompt = formatter.format.system_prompt if template.is_chat else None
+    model_type = subject.source.config.get_text_config().model_type
+    return modelfile(name, model_type, render, system_prompt, stops, max_length)
