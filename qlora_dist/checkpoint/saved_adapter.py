@@ -103,6 +103,19 @@ class SavedAdapter:
             {index for group in rows.values() for index in group} if isinstance(rows, dict) else rows
         )
 
+    @property
+    def vllm_obstacle(self) -> str | None:
+        """What vLLM refuses in the adapter, or would ignore. It takes only LoRA matrices, with one alpha and rank."""
+        config = self.config
+        found = {
+            "trained token rows": config.trainable_token_indices,
+            "DoRA": config.use_dora,
+            "modules that are trained whole": config.modules_to_save,
+            "trained biases": config.bias != "none" or config.lora_bias,
+            "a rank or alpha for each layer": config.rank_pattern or config.alpha_pattern,
+        }
+        return " and ".join(name for name, is_used in found.items() if is_used) or None
+
     def named_for(self, model: PreTrainedModel) -> dict[str, Tensor]:
         """The tensors under this class's names. They may have been saved from its text-only class, or its wrapper."""
         return {own_name(name, model): tensor for name, tensor in self.tensors.items()}

@@ -136,7 +136,7 @@ def run_merge(settings: MergeSettings) -> MergeResult:
         (folder / LIST_FILE).write_bytes(list_bytes(folder))
     if merger.is_untied:
         logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
-    _log_result(target, result)
+    _log_result(target, result, adapter)
     return result
 
 
@@ -216,7 +216,7 @@ def _probe_tokens(adapter: SavedAdapter, vocab_size: int) -> Tensor:
     return torch.tensor([drawn + adapter.trained_tokens[-_PROBE_TOKENS:]])
 
 
-def _log_result(target: Path, result: MergeResult) -> None:
+def _log_result(target: Path, result: MergeResult, adapter: SavedAdapter) -> None:
     logger.info(
         f"Wrote {target} in {result.dtype}. Block by block, its outputs differ from those of base plus"
         f" adapter by at most {result.difference:.3%}; the adapter itself changes them by up to"
@@ -230,8 +230,13 @@ def _log_result(target: Path, result: MergeResult) -> None:
     if not result.adapter_effect:
         logger.warning("The adapter changes no block's output. Was it saved before it was trained?")
     elif result.rounding_share > _ROUNDING_WORTH_A_WARNING and result.dtype != "float32":
+        obstacle = adapter.vllm_obstacle
+        otherwise = (
+            f". Unmerged, peft can run this adapter, but vLLM can't: it has {obstacle}"
+            if obstacle
+            else ", or serve the adapter unmerged"
+        )
         logger.warning(
             f"Rounding to {result.dtype} blurs this fine-tune: its error is {result.rounding_share:.0%} of"
-            " the adapter's whole effect.\nFix: Merge with --dtype float32 and serve in that type, or serve"
-            " the adapter unmerged."
+            f" the adapter's whole effect.\nFix: Merge with --dtype float32 and serve in that type{otherwise}."
         )

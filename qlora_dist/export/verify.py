@@ -28,7 +28,8 @@ class MergeFailed(ExplainedError):
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"The merge failed its check, so nothing was written: {cause}",
-            "Use the adapter unmerged. If a second try fails too, report it with adapter_config.json.",
+            "Use the adapter unmerged, with peft or `qlora-dist generate`. If a second try fails too, report it"
+            " with adapter_config.json.",
         )
 
 

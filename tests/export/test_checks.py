@@ -102,6 +102,24 @@ def test_it_says_when_rounding_loses_the_fine_tune(adapter, llama, tmp_path, cap
     assert (logits(load_merged(tmp_path / "narrow")) - logits(model)).norm() > 0.25 * effect
 
 
+@pytest.mark.parametrize(
+    ("options", "obstacle"),
+    [
+        ({}, None),
+        ({"use_dora": True}, "DoRA"),
+        ({"trainable_token_indices": [5]}, "trained token rows"),
+        ({"modules_to_save": ["norm"]}, "modules that are trained whole"),
+    ],
+    ids=str,
+)
+def test_serving_unmerged_is_advised_only_where_vllm_can(adapter, llama, tmp_path, caplog, options, obstacle):
+    peft_adapter(adapter, llama, size=5e-5, **options)
+    merge_adapter(adapter, tmp_path / "merged")
+    assert "blurs" in caplog.text
+    assert ("serve the adapter unmerged" in caplog.text) == (obstacle is None)
+    assert obstacle is None or f"vLLM can't: it has {obstacle}." in caplog.text
+
+
 def test_the_original_base_is_merged_into_and_its_difference_measured(adapter, llama, tmp_path):
     on_original = peft_adapter(adapter, llama)
     result = merge_adapter(
