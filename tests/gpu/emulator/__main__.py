@@ -12,6 +12,8 @@ with quiet_imports():
     emulator.install()
 
 from qlora_dist.cli.main import main
+from tests.gpu.emulator import wide_products
 
+wide_products.install()
 emulator.plug_in(emulator.H100, count=int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 main()
