@@ -1,6 +1,5 @@
 """Writes flags.md from the settings classes: `make docs`."""
 
-import dataclasses
 import html
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from qlora_dist.config.commands.inference import (
 )
 from qlora_dist.config.commands.merge import MergeSettings, RenameSettings
 from qlora_dist.config.commands.sweep import SweepSettings
+from qlora_dist.config.fields import flags_of
 from qlora_dist.config.parsing.flags import describe_flag
 from qlora_dist.config.parsing.parser import ConfigFlags
 from qlora_dist.config.settings import PARTS
@@ -57,7 +57,7 @@ def flag_reference() -> str:
 
 def _table(parts: list[Any], *, marks_fixed: bool) -> str:
     lines = ["| flag | meaning |", "| --- | --- |"]
-    for field in (field for part in parts for field in dataclasses.fields(part)):
+    for field in (field for part in parts for field in flags_of(part)):
         mark = " *fixed*" if marks_fixed and not field.metadata["may_change"] else ""
         lines.append(f"| `--{field.name}`{mark} | {html.escape(describe_flag(field), quote=False)} |")
     return "\n".join(lines)

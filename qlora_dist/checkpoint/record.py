@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.config.settings import FLAGS
+from qlora_dist.checkpoint.migrate import stored_value
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.files import json_bytes
 
 FORMAT_VERSION = 1
 RECORD_FILE = "qlora_dist.json"
-DATA_RULES = 2
-"""Goes up with each release that reads some files into other tokens than before."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +19,7 @@ class Notes:
     """What the first release didn't record. Stored among the settings, where it ignores what it doesn't know."""
 
     data_rules: int = 1
+    """The `DATA_RULES` of the release that began the run."""
     is_max_length_given: bool = False
     first_adapter_digest: str | None = None
     first_adapter_path: str | None = None
@@ -49,8 +48,7 @@ class RunRecord:
 
     def differences(self, now: "RunRecord") -> list[str]:
         """What `now` changes of this stored run."""
-        # A flag that is newer than the stored run had its default there.
-        stored = {name: self.settings.get(name, FLAGS[name].default) for name in now.settings}
+        stored = {name: stored_value(name, self.settings, self.notes.data_rules) for name in now.settings}
         before, after = json.loads(json.dumps([stored, now.settings]))
         # What only follows from another difference would send the user to the wrong flag.
         is_length_given = self.notes.is_max_length_given or now.notes.is_max_length_given

@@ -24,7 +24,8 @@ from qlora_dist.checkpoint.folder import (
 from qlora_dist.checkpoint.newest import newest_whole
 from qlora_dist.checkpoint.outputs import best
 from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import DATA_RULES, RECORD_FILE, RunRecord, read_record
+from qlora_dist.checkpoint.record import RECORD_FILE, RunRecord, read_record
+from qlora_dist.config.data import DATA_RULES
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.model.towers import own_name, towers_of

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from qlora_dist.config.fields import REQUIRED, flag, require_at_least, require_fraction, unquoted
+from qlora_dist.config.fields import REQUIRED, flag, flags_of, require_at_least, require_fraction, unquoted
 from qlora_dist.errors import InputError
 
 Sources = list[str | dict[str, Any]] | dict[str, Any] | str
+
+DATA_RULES = 3
+"""Goes up with each release that changes a default, or reads some files into other tokens than before."""
 
 _NAMED_PROMPT_TEMPLATES = ("auto", "chat", "alpaca", "alpaca_no_preamble", "raw")
 # Arguments of transformers' renderer, which a template's variable must not set.
@@ -123,6 +126,8 @@ class DataSettings:
         "Room in cache_dir for a frozen tower's outputs, so that it sees each picture once.",
         may_change=True,
     )
+    rules: int = DATA_RULES
+    """No flag: a stored run goes on under the number that it began with. See `checkpoint/migrate.py`."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 2, "max_length")
@@ -206,7 +211,7 @@ class SourceSpec:
 
 
 SOURCE_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
-SOURCE_FLAGS = tuple(it.name for it in dataclasses.fields(DataSettings) if it.name not in _RUN_FLAGS)
+SOURCE_FLAGS = tuple(it.name for it in flags_of(DataSettings) if it.name not in _RUN_FLAGS)
 
 
 def parse_sources(sources: Sources, flag_name: str) -> list[SourceSpec]:

@@ -19,6 +19,11 @@ def flag(default: object, help: str, *, aliases: tuple[str, ...] = (), may_chang
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def flags_of(part: type) -> list[dataclasses.Field[Any]]:
+    """The fields of a settings class that `flag` made."""
+    return [field for field in dataclasses.fields(part) if "help" in field.metadata]
+
+
 def require_at_least(settings: object, lowest: float, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)

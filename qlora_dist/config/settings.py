@@ -9,6 +9,7 @@ import yaml
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.evaluation import EvaluationSettings
+from qlora_dist.config.fields import flags_of
 from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.objective import PREFERENCE_LEARNING_RATES, ObjectiveSettings
 from qlora_dist.config.parallel import ParallelSettings
@@ -71,13 +72,14 @@ class Settings:
         return cls(**{name: build_part(part, values) for name, part in PARTS.items()})
 
     def to_flat(self) -> dict[str, Any]:
-        return {name: value for part in PARTS for name, value in vars(getattr(self, part)).items()}
+        values = {name: value for part in PARTS for name, value in vars(getattr(self, part)).items()}
+        return {name: value for name, value in values.items() if name in FLAGS}
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_flat(), sort_keys=False, allow_unicode=True)
 
     def replace(self, **changes: object) -> "Settings":
-        return Settings.from_flat({**self.to_flat(), **changes})
+        return Settings.from_flat({**self.to_flat(), "rules": self.data.rules, **changes})
 
     def result_defining(self) -> dict[str, Any]:
         """The settings that a resumed run may not change."""
@@ -87,7 +89,7 @@ class Settings:
 
 
 PARTS: dict[str, Any] = get_type_hints(Settings)
-FLAGS = {field.name: field for part in PARTS.values() for field in dataclasses.fields(part)}
+FLAGS = {field.name: field for part in PARTS.values() for field in flags_of(part)}
 OWN_NAMES = {
     name: field.name for field in FLAGS.values() for name in (field.name, *field.metadata["aliases"])
 }

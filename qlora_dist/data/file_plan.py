@@ -70,7 +70,7 @@ def read_options(
             return Preferences.find(names, preferences, hints) is not None
         return detect_shape(names, hints, needs_answer=needs_answer) is not None
 
-    return ReadOptions(settings.encoding, settings.sample_by, is_header)
+    return ReadOptions(settings.encoding, settings.sample_by, is_header, rules=hints.rules)
 
 
 def plan_file(

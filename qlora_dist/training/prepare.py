@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from qlora_dist.checkpoint.migrate import adapts_misnamed_layers, as_begun
 from qlora_dist.checkpoint.outputs.hub import claim_repository
 from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import DATA_RULES, Notes, RunRecord
+from qlora_dist.checkpoint.record import Notes, RunRecord
 from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run, refuse_moving_inputs, reopen
 from qlora_dist.checkpoint.written import adapter_digest
 from qlora_dist.config.combinations import refuse_unsupported
@@ -103,6 +104,8 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     strategy = settings.parallel.strategy_on(ranks.world_size)
     _refuse_missing_packages(settings, strategy)
     resume = find_earlier_run(session.folder, settings.run.resume)
+    if resume.record:
+        settings = as_begun(settings, resume.record.settings, resume.record.notes.data_rules)
     if asks_for_extension(settings, resume.record):
         resume = reopen(resume, session.folder)
     refuse_moving_inputs(session.folder, resume, settings)
@@ -125,8 +128,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     with ranks.node_leader_first():
         settle_tokenizer(source, settings, first_adapter)
     seed = settings.optimizer.seed
-    # A run of the first release goes on with the adapters that it has.
-    skips_unloadable = not (resume.record and resume.record.notes.data_rules == 1)
+    skips_unloadable = not adapts_misnamed_layers(settings.data.rules)
     designer = ModelDesigner(
         source, ranks, first_adapter, settings.adapter, TRAITS[strategy], seed, skips_unloadable
     )
@@ -284,7 +286,7 @@ def _identify(
     digest = adapter_digest(Path(first)) if first and ranks.rank == 0 else None
     known = resume.record.notes if resume.record else Notes()
     notes = Notes(
-        data_rules=DATA_RULES,
+        data_rules=settings.data.rules,
         is_max_length_given=settings.data.max_length is not None,
         first_adapter_digest=known.first_adapter_digest or ranks.broadcast(digest),
         first_adapter_path=ranks.broadcast(str(Path(first).expanduser().absolute()))

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 
-from qlora_dist.config.fields import unquoted
+from qlora_dist.config.fields import flags_of, unquoted
 from qlora_dist.config.parsing.advice import advise, find_replacement
 from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.errors import InputError
@@ -43,7 +43,7 @@ class Flags:
         self._fields: dict[str, dataclasses.Field[object]] = {}
         for part in parts:
             group = self._parser.add_argument_group(part.__doc__)
-            for field in dataclasses.fields(part):
+            for field in flags_of(part):
                 self._add(group.add_argument, field)
         if "dtype" in self._fields:
             for name in _DTYPE_SWITCHES:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from qlora_dist.config.data import DataSettings, split_format, with_line_breaks
+from qlora_dist.config.data import DATA_RULES, DataSettings, split_format, with_line_breaks
 from qlora_dist.config.fields import as_names
 from qlora_dist.data.pictures.album import Album
 from qlora_dist.data.pictures.keys import MARK_OPENING
@@ -54,6 +54,7 @@ class PromptFormat:
     # Each shape that was trained on, with the style it was given. A bare prompt takes the first.
     trained: list[dict[str, Any]] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
+    rules: int = DATA_RULES
 
     @classmethod
     def from_settings(
@@ -79,6 +80,7 @@ class PromptFormat:
             response_template=settings.response_template and with_line_breaks(settings.response_template),
             instruction_template=settings.instruction_template
             and with_line_breaks(settings.instruction_template),
+            rules=settings.rules,
         )
 
     @classmethod
@@ -92,7 +94,7 @@ class PromptFormat:
     @classmethod
     def from_json(cls, stored: Mapping[str, object]) -> "PromptFormat":
         """Reads what `to_json` gave, in this release or an earlier one."""
-        return cls(**stored)  # type: ignore[arg-type]
+        return cls(**{"rules": 2, **stored})  # type: ignore[arg-type]
 
     def to_json(self) -> dict[str, Any]:
         """The form in which a run stores it."""
@@ -110,6 +112,7 @@ class PromptFormat:
             format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
             ignored=frozenset(map(bare_name, self.ignore_columns)),
+            rules=self.rules,
         )
 
     def encode_prompt(

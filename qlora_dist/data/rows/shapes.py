@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from qlora_dist.config.data import DATA_RULES
 from qlora_dist.data.rows.ledger import bare_name
 from qlora_dist.data.rows.values import column_key
 
@@ -66,6 +67,7 @@ class ColumnHints:
     format_ends_in_field: bool = False
     has_marker: bool = False
     ignored: frozenset[str] = frozenset()  # as `bare_name`s
+    rules: int = DATA_RULES
 
 
 def detect_shape(columns: Iterable[str], hints: ColumnHints, *, needs_answer: bool = True) -> Shape | None:
