@@ -48,6 +48,7 @@ NAMES = {
         "self"
     ],
     "deepspeed.runtime.zero.partition_parameters:Init._convert_to_deepspeed_param": ["self", "param"],
+    "openpyxl.worksheet._reader:WorkSheetParser.parse_cell": ["self", "element"],
     "torchao.prototype.quantized_training:BitNetTrainingLinearWeight": None,
     "torchao.prototype.quantized_training:Int8MixedPrecisionTrainingConfig": None,
     "torchao.prototype.quantized_training:Int8QuantizedTrainingLinearWeight.from_float": None,
@@ -56,6 +57,7 @@ NAMES = {
 }
 # Attributes that only an instance has, by the class or module that sets them.
 ATTRIBUTES = {
+    "openpyxl:Workbook": ["_date_formats", "_timedelta_formats"],
     "torch.nn:Module": ["_non_persistent_buffers_set"],
     "bitsandbytes.nn:Linear4bit": ["support_avx512bf16_for_cpu"],
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": [

@@ -71,6 +71,19 @@ class DataSettings:
         None, "Columns and keys that are left out on purpose, with no warning.", may_change=True
     )
     sample_by: Literal["document", "paragraph", "line"] = flag("document", "What one row of a .txt file is.")
+    txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(
+        None,
+        "What a .txt file holds. Default: text, unless it looks like rows, which is refused.",
+        may_change=True,
+    )
+    tsv_quotes: Literal["csv", "text"] | None = flag(
+        None,
+        "Whether quotes in a TSV file enclose cells or are text. Default: as the file shows.",
+        may_change=True,
+    )
+    record_path: str | None = flag(
+        None, "In nested data, the keys under which the rows stand, such as data.questions.", may_change=True
+    )
     prompt_template: str = flag(
         "auto",
         "How a prompt and an answer are joined: auto, chat, alpaca, alpaca_no_preamble, raw, "
@@ -121,6 +134,14 @@ class DataSettings:
     fetch_images: bool = flag(
         False, "Download the pictures that rows name by a web address.", may_change=True
     )
+    image_folder: str | None = flag(
+        None, "Where the relative paths of images start. Default: the data file's folder.", may_change=True
+    )
+    box_units: Literal["pixels", "as_typed"] | None = flag(
+        None,
+        "Convert bounding boxes from the image file's pixels, or leave them unchecked. Default: they must fit"
+        " the model's coordinates.",
+    )
     image_cache_gib: float = flag(
         8.0,
         "Room in cache_dir for a frozen tower's outputs, so that it sees each picture once.",
@@ -159,6 +180,8 @@ class DataSettings:
     def with_source_flags(self, flags: Mapping[str, object]) -> "DataSettings":
         """Returns the settings for reading one source. They name no data, so that equal ones can be shared."""
         changes: dict[str, Any] = {**flags, "dataset": "-", "eval_dataset": None}
+        if isinstance(variables := flags.get("chat_template_kwargs"), dict) and self.rules >= 3:
+            changes["chat_template_kwargs"] = {name: unquoted(it) for name, it in variables.items()}
         return dataclasses.replace(self, **changes)
 
     def _check_templates(self) -> None:
@@ -210,6 +233,8 @@ class SourceSpec:
         return {key: getattr(self, key) for key in SOURCE_KEYS if key != "weight"}
 
 
+# These describe one source's files, and say nothing about another's with the same columns.
+FILE_FLAGS = ("encoding", "txt_format", "tsv_quotes", "record_path", "image_folder")
 SOURCE_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
 SOURCE_FLAGS = tuple(it.name for it in flags_of(DataSettings) if it.name not in _RUN_FLAGS)
 

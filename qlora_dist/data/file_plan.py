@@ -12,6 +12,7 @@ from qlora_dist.config.data import DataSettings, parse_sources
 from qlora_dist.data.cache.entries import IN_MEMORY_FOLDER
 from qlora_dist.data.pictures.album import Album
 from qlora_dist.data.read.files import place, read_rows
+from qlora_dist.data.read.nested import nested_advice
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source, find_source
 from qlora_dist.data.render.prompt_format import Formatter, Prompt
@@ -51,8 +52,10 @@ def text_columns(shape: Shape, preferences: Preferences | None) -> list[str]:
     return list(dict.fromkeys([shape.main, *extra, *filter(None, answers), "history"]))
 
 
-def picture_folder(data_file: Path) -> Path:
+def picture_folder(data_file: Path, settings: DataSettings) -> Path:
     """Where a relative path starts. Rows that were given in memory have no file of the user's to lie beside."""
+    if settings.image_folder is not None:
+        return Path(settings.image_folder).expanduser().absolute()
     return Path.cwd() if data_file.parent.parent.name == IN_MEMORY_FOLDER else data_file.parent.absolute()
 
 
@@ -70,22 +73,34 @@ def read_options(
             return Preferences.find(names, preferences, hints) is not None
         return detect_shape(names, hints, needs_answer=needs_answer) is not None
 
-    return ReadOptions(settings.encoding, settings.sample_by, is_header, rules=hints.rules)
+    return ReadOptions(
+        settings.encoding,
+        settings.sample_by,
+        is_header,
+        rules=hints.rules,
+        txt_format=settings.txt_format,
+        tsv_quotes=settings.tsv_quotes,
+        record_path=settings.record_path,
+    )
 
 
 def plan_file(
     path: Path, options: ReadOptions, formatter: Formatter, preferences: PreferenceFlags | None = None
 ) -> FilePlan:
     """Decides a file's shape and style from its first rows."""
-    rows = list(islice(read_rows(path, options), _SAMPLE_ROWS))
+    every_row = read_rows(path, options)
+    rows = list(islice(every_row, _SAMPLE_ROWS))
     readable = [row.values for row in rows if not isinstance(row.values, BadRow)]
+    # A workbook's filter may hide all of the first ones.
+    later = (row.values for row in every_row if not isinstance(row.values, BadRow))
+    readable = readable or list(islice(later, _SAMPLE_ROWS))
     if not rows:
         raise InputError(f"{path} has no rows.", "Fill it, or leave it out.")
     hints = formatter.format.hints
     ignored = tuple(formatter.format.ignore_columns)
     columns = list(dict.fromkeys(name for values in readable for name in values))
     if preferences and readable:
-        return _plan_preferences(path, readable, columns, formatter, preferences)
+        return _plan_preferences(path, options, readable, columns, formatter, preferences)
     shapes = Counter(shape for values in readable if (shape := detect_shape(values, hints)))
     if not shapes:
         if isinstance(bad := rows[0].values, BadRow):
@@ -96,7 +111,8 @@ def plan_file(
             raise InputError(f"{path}: {bad.cause}", bad.fix)
         without = f" without {list(ignored)}, which --ignore_columns names" if ignored else ""
         raise InputError(
-            f"{path} has the columns {_shortened(columns)}, which match no known shape{without}.", SHAPE_FIX
+            f"{path} has the columns {_shortened(columns)}, which match no known shape{without}.",
+            nested_advice(readable[0], options, SHAPE_FIX),
         )
     shape = shapes.most_common(1)[0][0]
     sample = [{column_key(name): value for name, value in values.items()} for values in readable]
@@ -106,6 +122,7 @@ def plan_file(
 
 def _plan_preferences(
     path: Path,
+    options: ReadOptions,
     rows: list[dict[str, object]],
     columns: list[str],
     formatter: Formatter,
@@ -129,7 +146,7 @@ def _plan_preferences(
                 )
         raise InputError(
             f"{path} has the columns {_shortened(columns)}, which {flags.objective} can't train on.",
-            flags.fix,
+            nested_advice(rows[0], options, flags.fix),
         )
     preferences = found.most_common(1)[0][0]
     sample = []
@@ -204,8 +221,9 @@ def read_prompts(
 ) -> Iterator[ReadPrompt]:
     """The rows of `--dataset`, with or without answers. Their pictures go into `album`."""
     sources: list[Source] = [find_source(spec) for spec in parse_sources(settings.dataset, "dataset")]
+    options = read_options(settings, hints, needs_answer=False)
     for source in sources:
-        for path, row in source.rows(read_options(settings, hints, needs_answer=False)):
+        for path, row in source.rows(options):
             if isinstance(row.values, BadRow):
                 raise InputError(f"{place(path, row.number)}: {row.values.cause}", row.values.fix)
             pair = Preferences.find(row.values, PreferenceFlags("dpo"), hints)
@@ -213,12 +231,12 @@ def read_prompts(
                 raise InputError(
                     f"{place(path, row.number)}: None of the columns {_shortened(list(row.values))} "
                     "is a prompt.",
-                    SHAPE_FIX,
+                    nested_advice(row.values, options, SHAPE_FIX),
                 )
             try:
                 marked = row.values
                 if album and (texts := text_columns(shape, pair)):
-                    marked = album.take(marked, texts, hints.ignored, picture_folder(path))
+                    marked = album.take(marked, texts, hints.ignored, picture_folder(path, settings))
                 refuse_media_columns(marked, shape, hints)
             except BadRow as bad:
                 raise InputError(f"{place(path, row.number)}: {bad.cause}", bad.fix) from None

@@ -77,10 +77,9 @@ def prepare_data(
     """
     refuse_beyond_context(settings.max_length, context_length)
     training, held_out = _find_sources(settings)
-    report_left_out([*training, *held_out])
+    report_left_out([*training, *held_out], settings.rules)
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
     vocabulary = Vocabulary(tokenizer, processor.written_token if processor else None)
-    rules = picture_rules(processor, settings) if processor else None
     converters: dict[str, Converter] = {}  # shared among sources, since each one probes the chat template
 
     def make_converter(own: DataSettings) -> Converter:
@@ -91,11 +90,12 @@ def prepare_data(
             overlong=own.overlong,
             vocab_size=vocab_size,
             objective=objective,
-            picture_rules=rules,
+            picture_rules=picture_rules(processor, own) if processor else None,
         )
         return converters.setdefault(repr(own), converter)
 
     planner = SourcePlanner(settings, make_converter)
+    training, held_out = planner.by_sheets(training), planner.by_sheets(held_out)
     training_plans = [planner.plan(source, trained) for source in training]
     shows_pictures = bool(processor) and any(map(opens_with_pictures, training_plans))
     if shows_pictures and (template := _template_for_pictures(processor, settings, tokenizer)):
@@ -162,9 +162,8 @@ def prepare_data(
 
 
 def picture_rules(processor: Processor, settings: DataSettings) -> PictureRules:
-    return PictureRules(
-        processor, Shelf(cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images)
-    )
+    shelf = Shelf(cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images)
+    return PictureRules(processor, shelf, settings.box_units, is_lenient=settings.rules < 3)
 
 
 def _template_for_pictures(
@@ -202,7 +201,7 @@ def _key(build: Build, digests: dict[Path, str]) -> str:
         source, formatter = plan.source, plan.converter.formatter
         return [
             [(digests[path], path.suffixes[-2:], plan.files[path]) for path in source.files],
-            (source.bounds, source.sheet, source.spec.limit, source.spec.weight),
+            (source.bounds, source.sheet, source.class_names, source.spec.limit, source.spec.weight),
             {name: getattr(plan.settings, name) for name in SOURCE_FLAGS},
             {
                 **formatter.format.to_json(),

@@ -49,7 +49,11 @@ def read_questions(
         converter, plan = source.converter, source.files[path]
         ignored = converter.formatter.format.hints.ignored
         album = converter.new_album(plan)
-        own = album.take(row, plan.text_columns, ignored, picture_folder(path)) if album else row
+        own = (
+            album.take(row, plan.text_columns, ignored, picture_folder(path, source.settings))
+            if album
+            else row
+        )
         values = Ledger(plan.preferences.split(own)[0].row if plan.preferences else own, ignored)
         prompt, answer = _tokens(values, converter, plan, album)
         if not (prompt and answer):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
-from qlora_dist.config.data import DataSettings, parse_sources, with_line_breaks
+from qlora_dist.config.data import FILE_FLAGS, DataSettings, parse_sources, with_line_breaks
 from qlora_dist.config.fields import as_names
 from qlora_dist.data.file_plan import ReadPrompt, read_prompts
 from qlora_dist.data.pictures.album import Album
@@ -77,7 +77,7 @@ def read_formatted_prompts(
         candidates = formats
         if len(formats) > 1:
             candidates = sorted(formats, key=lambda it: it.trained[0]["source"] != Path(spec.path).name)
-        if spec.flags.keys() - {"encoding"}:
+        if spec.flags.keys() - set(FILE_FLAGS):
             candidates = [with_flags(it, spec.flags) for it in candidates]
         chosen = next(
             (it for it in candidates if len(formats) > 1 and _fits(it, alone, album)), candidates[0]

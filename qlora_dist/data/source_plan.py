@@ -9,11 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import cast
 
-from qlora_dist.config.data import DataSettings
+from qlora_dist.config.data import FILE_FLAGS, DataSettings
 from qlora_dist.data.file_plan import FilePlan, check_flags_apply, plan_file, read_options
 from qlora_dist.data.pictures.rows import take_pictures
 from qlora_dist.data.read.options import ReadOptions
-from qlora_dist.data.read.sources import Source
+from qlora_dist.data.read.sources import Source, split_sheets
 from qlora_dist.data.render.convert import Converter
 from qlora_dist.data.rows.preferences import PreferenceFlags
 from qlora_dist.data.rows.values import BadRow
@@ -23,8 +23,7 @@ from qlora_dist.errors import InputError, UnfitFlag
 logger = logging.getLogger(__name__)
 
 _ROWS_LOOKED_AT = 64
-# These describe one file, and say nothing about another with the same columns.
-_OF_ONE_FILE = {"encoding", "bad_rows"}
+_OF_ONE_FILE = {*FILE_FLAGS, "bad_rows"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,16 +64,25 @@ class SourcePlanner:
         )
         return self._plan(source, own)
 
-    def _plan(self, source: Source, flags: Mapping[str, object]) -> SourcePlan:
+    def by_sheets(self, sources: list[Source]) -> list[Source]:
+        """Returns the sources, with one for each sheet of a workbook whose sheets differ in their columns."""
+        return [it for source in sources for it in split_sheets(source, self._reading(source.spec.flags)[2])]
+
+    def _reading(
+        self, flags: Mapping[str, object]
+    ) -> tuple[DataSettings, Converter, ReadOptions, PreferenceFlags | None]:
         settings = self.settings.with_source_flags(flags)
         converter = self.make_converter(settings)
         preferences = None
         if converter.objective != "sft":
             named = (settings.chosen_column, settings.rejected_column, settings.label_column)
             preferences = PreferenceFlags(converter.objective, *named)
-        options = dataclasses.replace(
-            read_options(settings, converter.formatter.format.hints, preferences), sheet=source.sheet
-        )
+        options = read_options(settings, converter.formatter.format.hints, preferences)
+        return settings, converter, options, preferences
+
+    def _plan(self, source: Source, flags: Mapping[str, object]) -> SourcePlan:
+        settings, converter, options, preferences = self._reading(flags)
+        options = source.own_options(options)
         files = {path: plan_file(path, options, converter.formatter, preferences) for path in source.files}
         return SourcePlan(
             source=source, flags=flags, settings=settings, options=options, converter=converter, files=files

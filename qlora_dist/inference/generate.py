@@ -11,7 +11,7 @@ from typing import cast
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.commands.inference import DecodingSettings, GenerateModelSettings, PromptSettings
-from qlora_dist.config.data import DataSettings
+from qlora_dist.config.data import FILE_FLAGS, DataSettings
 from qlora_dist.config.fields import as_names
 from qlora_dist.config.parsing.parser import settings_from_keywords
 from qlora_dist.config.settings import Settings
@@ -83,7 +83,8 @@ def run_generation(
         )
         with ranks.node_leader_first():
             processor = open_processor(subject.source, tokenizer, pixels)
-            reading = DataSettings(dataset="-", fetch_images=asked.fetch_images)
+            units = subject.record.settings.get("box_units") if subject.record else None
+            reading = DataSettings(dataset="-", fetch_images=asked.fetch_images, box_units=units)
             album = Album(picture_rules(processor, reading)) if processor else None
             prompts, rows = _encoded_prompts(asked, formats, tokenizer, subject.source.context_length, album)
         pictures = Pictures(album.pictures, processor) if processor and album and album.pictures else None
@@ -163,7 +164,9 @@ def _encoded_prompts(
     prompts = [(format_for(formats, it), ReadPrompt(_with_marks(it, asked, album), {})) for it in given]
     if asked.dataset is not None:
         prompts += read_formatted_prompts(
-            DataSettings(dataset=asked.dataset, encoding=asked.encoding), formats, album
+            DataSettings(dataset=asked.dataset, **{it: getattr(asked, it) for it in FILE_FLAGS}),
+            formats,
+            album,
         )
     encoded = []
     for number, (prompt_format, read) in enumerate(prompts, start=1):

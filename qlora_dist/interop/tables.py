@@ -77,7 +77,9 @@ def _write(table: Any, stem: Path, flag: str) -> Path:
         return _write_rows(_rows_of_frame(table, flag), stem, flag)
     if library == "datasets" and table.format["type"] != "custom":
         shown = table.select_columns(table.format["columns"]).with_format("arrow")
-        schema, batches = shown[:0].schema, shown.iter(_BATCH_ROWS)
+        # The features' own metadata has the names of a ClassLabel.
+        schema = shown[:0].schema.with_metadata(shown.features.arrow_schema.metadata)
+        batches = shown.iter(_BATCH_ROWS)
     elif hasattr(table, "__arrow_c_stream__"):
         batches = pa.RecordBatchReader.from_stream(table)
         schema = batches.schema

@@ -26,7 +26,16 @@ class Pair(Group):
 class PairPreference(Objective):
     weighs_tokens_alike = False
 
-    def __init__(self, settings: ObjectiveSettings, reference: Reference, *, learns_prompts: bool) -> None:
+    def __init__(
+        self,
+        settings: ObjectiveSettings,
+        reference: Reference,
+        *,
+        learns_prompts: bool,
+        learns_frames: bool = False,
+    ) -> None:
+        """`learns_frames` is for older runs, in whose prompts the tokens around an image were learned."""
+        self._learns_frames = learns_frames
         self._settings = settings
         self._reference = reference
         self._learns_prompts = learns_prompts and "orpo" in settings.losses
@@ -37,7 +46,10 @@ class PairPreference(Objective):
         for own in zip(indices[::2], indices[1::2], strict=True):
             chosen, rejected = (store[index] for index in own)
             ids = chosen.input_ids
-            scored = Example(ids, np.where(ids < 0, IGNORE_LABEL, ids)) if self._learns_prompts else chosen
+            scored = chosen
+            if self._learns_prompts:
+                of_images = ids < 0 if self._learns_frames else store.gallery.covered(ids)
+                scored = Example(ids, np.where(of_images, chosen.labels, ids))
             pairs.append(Pair(own, (scored, rejected), (chosen, rejected)))
         return pairs
 

@@ -12,7 +12,12 @@ def make_objective(settings: Settings, reference: Reference, context: int | None
     """`reference` may still be empty. `context` is the model's, in tokens."""
     wanted = settings.objective
     if wanted.objective == "dpo":
-        return PairPreference(wanted, reference, learns_prompts=not settings.data.completion_only)
+        return PairPreference(
+            wanted,
+            reference,
+            learns_prompts=not settings.data.completion_only,
+            learns_frames=settings.data.rules < 3,
+        )
     if wanted.objective == "kto":
         return Kto(wanted, reference, settings.optimizer.seed, context)
     return SupervisedFineTuning()

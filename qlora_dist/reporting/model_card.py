@@ -43,13 +43,14 @@ def model_card(
     wrapper: Wrapper | None = None,
     *,
     is_best: bool = False,
+    saw_images: bool = False,
 ) -> bytes:
     model, is_adapter = settings.model, not settings.adapter.trains_every_weight
     base, is_local = _public_name(model.base_model), Path(model.base_model).expanduser().is_dir()
     header = ModelCardData(
         base_model=None if is_local else base,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag="image-text-to-text" if saw_images else "text-generation",
         tags=["qlora-dist", result.objective, *(["lora"] if is_adapter else [])],
     )
     sources = [_public_name(source.path) for source in parse_sources(settings.data.dataset, "dataset")]

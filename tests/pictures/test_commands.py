@@ -79,6 +79,10 @@ def test_evaluate_gives_the_runs_figures_on_other_ranks(run, album):
     assert found["eval_metrics"] == run.result["eval_metrics"]
 
 
+def test_the_card_says_that_the_model_sees(run):
+    assert "pipeline_tag: image-text-to-text" in (run.folder / "README.md").read_text()
+
+
 def test_the_report_has_thumbnails(run):
     page = (run.folder / "report.html").read_text()
     assert page.count('<img class="thumbnail"') >= 3 and "[4 picture tokens]" in page

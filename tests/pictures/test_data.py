@@ -17,6 +17,7 @@ from PIL import Image
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.model import ModelSettings
+from qlora_dist.config.objective import ObjectiveSettings
 from qlora_dist.data.batch.prefix_tree import distinct_tokens
 from qlora_dist.data.pictures import files
 from qlora_dist.data.prepare import prepare_data
@@ -24,11 +25,14 @@ from qlora_dist.errors import InputError
 from qlora_dist.interop.tables import as_sources
 from qlora_dist.model.source import open_model
 from qlora_dist.model.vision.processor import open_processor
+from qlora_dist.objectives.dpo import PairPreference
+from qlora_dist.objectives.reference import Reference
 from tests import tiny
 from tests.data.runs import DATE, assistant, user
 from tests.pictures import reference
 from tests.pictures.models import SEEING, load_processor
 
+PATCH = 4  # pixels, in the tiny Qwen models
 TEXT = {"type": "text", "text": "What?"}
 QA = {"question": "What?", "answer": "Noise."}
 
@@ -89,6 +93,16 @@ def spellings(content):
         "Ollama": {"messages": [{**user("What?"), "images": [encoded]}, assistant("Noise.")]},
         "LLaMA-Factory": {"conversations": turns, "images": ["0.png"]},
         "Alpaca": {"instruction": "<image>What?", "input": "", "output": "Noise.", "images": ["./0.png"]},
+        "the Cauldron": {
+            "images": ["0.png"],
+            "texts": [{"user": "What?", "assistant": "Noise.", "source": "X"}],
+        },
+        "Responses": {
+            "input": [
+                user([{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What?"}])
+            ],
+            "output": [assistant([{"type": "output_text", "text": "Noise."}])],
+        },
         "a column": {**QA, "image": url},
         "a list in a cell": {**QA, "images": '["0.png"]'},
         "a folder's metadata": {**QA, "file_name": "0.png"},
@@ -144,10 +158,11 @@ def test_a_conversation_has_the_processors_tokens_and_only_its_answers_are_learn
     assert learned == "".join(f"{answer}.{SEEING[name].end_of_turn}" for answer in "ABC")
 
 
-def test_even_when_prompts_are_learned_no_token_of_a_picture_is(prepare):
-    ids, labels = prepare([{**QA, "image": "0.png"}], "idefics3", completion_only=False).train[0]
+@pytest.mark.parametrize(("name", "before"), [("idefics3", 2), ("qwen3_vl", 1)])
+def test_even_when_prompts_are_learned_no_token_of_a_picture_is(prepare, name, before):
+    ids, labels = prepare([{**QA, "image": "0.png"}], name, completion_only=False).train[0]
     places = np.flatnonzero(ids < 0)
-    assert (labels[places[0] - 2 : places[-1] + 2] == -100).all()
+    assert (labels[places[0] - before : places[-1] + 2] == -100).all()
     assert (labels[places[-1] + 2 :] != -100).all()
 
 
@@ -188,6 +203,12 @@ def test_questions_share_their_picture_and_two_pictures_never_do(prepare):
             "image": "0.png",
         },
         {
+            "messages": [user("<image>What?"), assistant("Noise.")],
+            "rejected_messages": [user("<image>What?"), assistant("No.")],
+            "images": ["0.png"],
+            "rejected_images": None,
+        },
+        {
             "prompt": "What?",
             "chosen": [user("What?"), assistant("Noise.")],
             "rejected": [user("What?"), assistant("No.")],
@@ -199,6 +220,112 @@ def test_both_sides_of_a_pair_see_the_picture(prepare, row):
     clean = prepare([{**QA, "image": "0.png"}, {**QA, "answer": "No.", "image": "0.png"}]).train
     for ours, theirs in zip(prepare([row], objective="dpo").train, clean, strict=True):
         assert np.array_equal(ours, theirs)
+
+
+ASKED = {"messages": [user("<image>What?"), assistant("Noise.")], "images": ["0.png"]}
+
+
+@pytest.mark.parametrize(
+    ("row", "rejected"),
+    [
+        ({**ASKED, "rejected_response": "No.", "rejected_images": ["1.png"]}, "No."),
+        ({**ASKED, "rejected_messages": ASKED["messages"], "rejected_images": ["1.png"]}, "Noise."),
+        ({**ASKED, "rejected_images": ["1.png"]}, "Noise."),
+        (
+            {
+                "prompt": "What?",
+                "chosen": "Noise.",
+                "rejected": "No.",
+                "image_chosen": "0.png",
+                "image_rejected": "1.png",
+            },
+            "No.",
+        ),
+    ],
+)
+def test_a_rejected_answer_sees_its_own_image(prepare, row, rejected):
+    clean = prepare([{**QA, "image": "0.png"}, {**QA, "answer": rejected, "image": "1.png"}]).train
+    for ours, theirs in zip(prepare([row], objective="dpo").train, clean, strict=True):
+        assert np.array_equal(ours, theirs)
+
+
+def test_an_older_run_goes_on_with_the_chosen_image_on_both_sides(prepare):
+    row = {**ASKED, "rejected_response": "No.", "rejected_images": ["1.png"]}
+    assert len(prepare([row], objective="dpo", rules=2).gallery) == 1
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "mistral3", "gemma3"])
+def test_orpo_learns_the_prompts_words_and_no_token_around_an_image(prepare, seeing, name):
+    row = {"prompt": "Is <image> it?", "chosen": "Noise.", "rejected": "No.", "image": "0.png"}
+    tokenizer = open_model(ModelSettings(base_model=seeing(name)["base_model"])).tokenizer
+
+    def learned(row, **flags):
+        orpo = PairPreference(
+            ObjectiveSettings(objective="dpo", loss_type="orpo"), Reference(), learns_prompts=True, **flags
+        )
+        [pair] = orpo.groups(prepare([row], name, objective="dpo").train, [0, 1])
+        labels = pair.examples[0].labels
+        return "".join(tokenizer.decode(labels[labels != -100]).split())
+
+    without = learned({**row, "prompt": "Is it?", "image": None})
+    assert learned(row) == without != learned(row, learns_frames=True)
+
+
+def test_images_may_lie_in_another_folder_which_the_refusal_names(prepare, folder):
+    clean = prepare([{**QA, "image": "0.png"}])
+    (folder / "photos").mkdir()
+    shutil.copy(folder / "0.png", folder / "photos" / "moved.png")
+    rows = [{**QA, "image": "moved.png"}]
+    with pytest.raises(InputError, match=f"Give --image_folder {folder / 'photos'}\\."):
+        prepare(rows)
+    assert prepare(rows, image_folder=str(folder / "photos")).fingerprint == clean.fingerprint
+    shutil.copy(folder / "1.png", folder / "photos" / "moved.png")
+    assert prepare(rows, image_folder=str(folder / "photos")).fingerprint != clean.fingerprint
+
+
+@pytest.fixture
+def with_box(prepare, folder):
+    """Prepares a question about a large image, which the tiny models scale down."""
+    Image.new("RGB", (2000, 1000)).save(folder / "large.png")
+
+    def run(answer, name, question="Where?", columns=(), **flags):
+        row = {"question": question, "answer": answer, "image": "large.png", **dict(columns)}
+        return prepare([row], name, max_image_pixels=2048, **flags)
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("spelling", ['[{"bbox_2d": [%d, %d, %d, %d]}]', "<box>(%d,%d),(%d,%d)</box>", None])
+def test_a_box_that_cannot_fit_is_refused_with_both_readings(with_box, name, spelling):
+    def answer(*box):
+        return spelling % box if spelling else {"bbox_2d": list(box)}
+
+    typed = answer(0, 500, 2000, 1000)
+    with pytest.raises(InputError, match=r"(?s)--box_units pixels.*--box_units as_typed"):
+        with_box(typed, name, bad_rows="drop")
+    as_typed = with_box(typed, name, box_units="as_typed")
+    assert as_typed.fingerprint == with_box(typed, name, rules=2).fingerprint
+    [image] = as_typed.gallery.values()
+    width, height = (1000, 1000) if name == "qwen3_vl" else (PATCH * image.grid[2], PATCH * image.grid[1])
+    by_hand = with_box(answer(0, height // 2, width, height), name)
+    assert with_box(typed, name, box_units="pixels").fingerprint == by_hand.fingerprint
+
+
+def test_placeholders_are_filled_from_objects(with_box):
+    by_hand = with_box("[100, 200, 500, 1000] and [10, 20]", "qwen3_vl", "Find the sheep")
+    asked = ("<bbox> and <bbox>", "qwen3_vl", "Find the <ref-object>")
+    for boxes in (
+        {"bbox": [[200, 200.2, 1000, 1000], [20, 20]]},
+        {"bbox": [[0.1, 0.2, 0.5, 1], [0.01, 0.02]], "bbox_type": "norm1"},
+    ):
+        assert with_box(*asked, {"objects": {"ref": ["sheep"], **boxes}}).fingerprint == by_hand.fingerprint
+    for boxes, cause in (
+        ([[1, 2]], r"<bbox> 2 time\(s\), and 'objects' has 1"),
+        ([[1, 2], [1, 1500]], "outside"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            with_box(*asked, {"objects": {"ref": ["sheep"], "bbox": boxes}})
 
 
 def test_a_picture_alone_may_be_the_prompt(prepare):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from qlora_dist.config.data import Sources
+from qlora_dist.config.data import FILE_FLAGS, Sources
 from qlora_dist.config.fields import flag, require_at_least, require_positive
 from qlora_dist.errors import InputError
 
@@ -50,6 +50,10 @@ class PromptSettings:
     messages: list[dict[str, Any]] | None = flag(None, "One conversation, as a JSON list of messages.")
     dataset: Sources | None = flag(None, "Rows to answer, in any form that sft reads. Answers are left out.")
     encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
+    txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(None, "What a .txt file holds.")
+    tsv_quotes: Literal["csv", "text"] | None = flag(None, "Whether a TSV file's quotes enclose cells.")
+    record_path: str | None = flag(None, "In nested data, the keys under which the rows stand.")
+    image_folder: str | None = flag(None, "Where the paths of its images start. Default: its own folder.")
     prompt_column: str | None = flag(None, "The prompt's column. Default: the run's, or a known one.")
     ignore_columns: list[str] | str | None = flag(None, "Columns and keys to leave out, added to the run's.")
     system_prompt: str | None = flag(None, "Default: the run's.")
@@ -68,8 +72,9 @@ class PromptSettings:
             raise InputError(
                 "--image goes with --prompt.", "In --messages or --dataset, name each picture there."
             )
-        if self.dataset is None and (self.encoding or self.prompt_column):
-            raise InputError("--encoding and --prompt_column apply only to --dataset.", "Leave them out.")
+        for name in (*FILE_FLAGS, "prompt_column"):
+            if self.dataset is None and getattr(self, name):
+                raise InputError(f"--{name} applies only to --dataset.", "Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

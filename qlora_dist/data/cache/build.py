@@ -56,12 +56,14 @@ class Build:
     """Whether the first rows have any. Each takes far longer than its few bytes in a row suggest."""
 
     @property
-    def data_files(self) -> list[Path]:
-        return [path for plan in (*self.training, *self.held_out) for path in plan.source.files]
+    def image_folders(self) -> list[Path]:
+        """Where the relative paths of each data file's images start."""
+        plans = (*self.training, *self.held_out)
+        return [picture_folder(path, plan.settings) for plan in plans for path in plan.source.files]
 
     def stamp_pictures(self, entry: Path) -> str | None:
         rules = self.training[0].converter.picture_rules
-        return stamp_files(entry, list(map(picture_folder, self.data_files)), rules.shelf) if rules else None
+        return stamp_files(entry, self.image_folders, rules.shelf) if rules else None
 
     def write(self, folder: Path) -> None:
         """Writes the entry's files into `folder`."""
@@ -123,13 +125,17 @@ class Build:
         origins: deque[tuple[_Tokenised, Path]] = deque()
         chunk_rows = _CHUNK_ROWS_WITH_PICTURES if self.shows_pictures else _CHUNK_ROWS
         gallery = GalleryWriter(folder)
-        file_numbers = {path: number for number, path in enumerate(self.data_files)}
+        files = [(id(result), path) for result in results for path in result.plan.source.files]
+        file_numbers = {file: number for number, file in enumerate(files)}
 
         def chunks() -> Iterator[tuple[int, Chunk]]:
             for number, result in enumerate(results):
                 for path, rows in _grouped(result.plan.source.rows(result.plan.options), chunk_rows):
                     origins.append((result, path))
-                    yield number, Chunk(result.plan.files[path], rows, picture_folder(path))
+                    yield (
+                        number,
+                        Chunk(result.plan.files[path], rows, picture_folder(path, result.plan.settings)),
+                    )
 
         size = sum(_bytes_to_read(result.plan.source) for result in results)
         workers = worker_count(size * (_PICTURE_COST if self.shows_pictures else 1))
@@ -160,7 +166,7 @@ class Build:
                 result.counts.update(converted.counts)
                 result.specimens = best_specimens(result.specimens + converted.specimens)
                 ids.write(gallery.stored(converted.ids, converted.pictures).tobytes())
-                gallery.note_looked_for(file_numbers[path], converted.looked_for)
+                gallery.note_looked_for(file_numbers[id(result), path], converted.looked_for)
                 mask.write(converted.mask.tobytes())
                 stored += len(converted.ids)
                 bar.update(converted.counts["rows"])

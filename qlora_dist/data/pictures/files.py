@@ -2,15 +2,19 @@
 
 import base64
 import binascii
+import contextlib
+import functools
 import io
 import os
 import re
+import shlex
 import tempfile
 import urllib.parse
 import urllib.request
 import warnings
 from dataclasses import dataclass
 from http.client import HTTPException
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +36,7 @@ MAX_FILE_BYTES = 256 << 20
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _BASE64_OPENINGS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")
 _FETCH_SECONDS = 30
+_FOLDERS_TRIED = 50
 _THUMBNAIL = (240, 240)
 
 
@@ -98,13 +103,32 @@ class Shelf:
         return path
 
 
+def missing(path: Path, reference: str, folder: Path) -> BadRow:
+    """Words the refusal of a missing image, with the folder that has it if one nearby does."""
+    relative = reference.strip().replace("\\", "/")
+    fix = "Check its path."
+    if not os.path.isabs(relative):  # noqa: PTH117
+        found = next((it for it in _nearby(folder) if os.path.isfile(it / relative)), None)  # noqa: PTH113
+        fix = (
+            f"Give --image_folder {shlex.quote(str(found)) if found else 'the folder where its path starts'}."
+        )
+    return BadRow(f"The picture {str(path)[:300]} is missing.", fix)
+
+
+@functools.lru_cache(8)
+def _nearby(folder: Path) -> list[Path]:
+    """The working folder, the two above `folder`, those beside it, and those up to two below it."""
+    places = [Path.cwd(), *folder.parents[:2]]
+    with contextlib.suppress(OSError):
+        for top, pattern in ((folder, "*/"), (folder.parent, "*/"), (folder, "*/*/")):
+            places += islice(top.glob(pattern), _FOLDERS_TRIED)
+    return places
+
+
 def read_file(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise BadRow(
-                f"The picture {str(path)[:300]} is missing.",
-                "A relative path starts from the data file's folder. Put that file where its paths start.",
-            )
+            raise BadRow(f"The picture {str(path)[:300]} is missing.", "Check its path.")
         with path.open("rb") as file:
             return file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)
     except OSError as error:

@@ -23,6 +23,7 @@ _RECORD = np.dtype(
         ("tokens", np.int64),
         ("grid", np.int64, 3),
         ("pixel_values", np.int64),
+        ("margins", np.int64, 2),
         ("path", np.int64, 2),
     ]
 )
@@ -35,6 +36,8 @@ class Picture(NamedTuple):
     grid: tuple[int, ...]
     """Its patches along time, height and width, if the model's positions have those axes."""
     pixel_values: int
+    margins: tuple[int, int] = (0, 0)
+    """How many tokens frame it before its first placeholder, and after its last."""
 
 
 class Gallery(Mapping[int, Picture]):
@@ -61,7 +64,11 @@ class Gallery(Mapping[int, Picture]):
             paths.seek(record["path"][0])
             path = Path(os.fsdecode(paths.read(record["path"][1])))
         return Picture(
-            path, int(record["tokens"]), tuple(record["grid"].tolist()), int(record["pixel_values"])
+            path,
+            int(record["tokens"]),
+            tuple(record["grid"].tolist()),
+            int(record["pixel_values"]),
+            tuple(record["margins"].tolist()),
         )
 
     def paths(self, ids: np.ndarray) -> list[Path]:
@@ -73,6 +80,16 @@ class Gallery(Mapping[int, Picture]):
             paths.append(picture.path)
             keys = keys[picture.tokens :]
         return paths
+
+    def covered(self, ids: np.ndarray) -> np.ndarray:
+        """Returns which of `ids` belong to an image: its placeholders, and the tokens around and between them."""
+        covered, places = np.zeros(len(ids), bool), np.flatnonzero(ids < 0)
+        while len(places):
+            picture = self[int(ids[places[0]])]
+            own, places = places[: picture.tokens], places[picture.tokens :]
+            before, after = picture.margins
+            covered[max(own[0] - before, 0) : own[-1] + 1 + after] = True
+        return covered
 
     def thumbnails(self, ids: Sequence[int]) -> list[str]:
         """Data URLs of the pictures that `ids` have."""

@@ -35,6 +35,7 @@ _MARK_AT_EDGE = re.compile(rf"\A\s*{_TYPED_MARK}|\n{_TYPED_MARK}\s*\Z")
 # Phi's and MMMU's marks, and those of the first Qwen-VL.
 _NUMBERED_MARK = re.compile(r"<\|image_(\d{1,3})\|>|<image (\d{1,3})>")
 _MARK_WITH_PATH = re.compile(r"<img>([^<>\n]{1,2000})</img>")
+_OF_ONE_SIDE = re.compile(r"(chosen|rejected)_(.+)|(.+)_(chosen|rejected)")
 _NUMBERED = re.compile(r"\D+(\d+)")
 
 MarkOf = Callable[[Reference], str]
@@ -79,6 +80,34 @@ def take_pictures(
     return rest | cells
 
 
+def rejected_variant(
+    row: Mapping[str, object], texts: list[str], ignored: Collection[str]
+) -> tuple[Mapping[str, object], dict[str, dict[str, object]]]:
+    """Returns a pair's row with the chosen side's images; and with the rejected side's, by their column."""
+    sides = {
+        name: (match[1] or match[4], match[2] or match[3])
+        for name in row
+        if (match := _OF_ONE_SIDE.fullmatch(snake_case(name))) and column_key(name) not in texts
+        if bare_name(name) not in ignored and is_picture(match[2] or match[3], row[name])
+    }
+    if not sides:
+        return row, {}
+    shared = {name: value for name, value in row.items() if name not in sides}
+
+    def variant(side: str) -> dict[str, object] | None:
+        own = {
+            column: row[name]
+            for name, (its, column) in sides.items()
+            if its == side and not is_empty(row[name])
+        }
+        rest = {name: it for name, it in shared.items() if not _is_picture_column(name, it, texts, ignored)}
+        return rest | own if own else None
+
+    rejected = variant("rejected")
+    name = next((name for name, (side, _) in sides.items() if side == "rejected"), "")
+    return variant("chosen") or shared, {name: rejected} if rejected else {}
+
+
 def without_embedded(row: Mapping[str, object]) -> dict[str, object]:
     """For showing a row: a note stands in the place of each file that it holds."""
 
@@ -98,7 +127,8 @@ def _refuse_turns_as_caption(name: str, value: object) -> None:
     ):
         raise BadRow(
             f"The column {name!r} holds questions and their answers, not a caption.",
-            "Write them as a column `messages`, each with `role` and `content`.",
+            "Leave out --prompt_column and --completion_column. A column `texts` or `messages` is then read as"
+            " a conversation.",
         )
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from qlora_dist.data.read.class_labels import classes_of_schema, with_names
+from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.streams import COMPRESSIONS, open_bytes
 from qlora_dist.data.rows.values import MAX_ROW_CHARACTERS, BadRow, Row, parse_json, too_large
 from qlora_dist.errors import InputError
@@ -15,14 +17,15 @@ from qlora_dist.errors import InputError
 _BATCH_ROWS = 256
 
 
-def read_columnar(path: Path, *, parquet: bool) -> Iterator[Row]:
+def read_columnar(path: Path, options: ReadOptions, *, parquet: bool) -> Iterator[Row]:
     number = 0
     try:
         for batch in _batches(path, parquet):
+            classes = {} if options.is_lenient else classes_of_schema(batch.schema.metadata)
             for start in range(0, batch.num_rows, _BATCH_ROWS):
                 for values, size in _rows(batch.slice(start, _BATCH_ROWS)):
                     number += 1
-                    yield Row(number, values, size)
+                    yield Row(number, with_names(values, classes) if classes else values, size)
     except pa.ArrowException as error:
         raise InputError(
             f"{path} is not a whole {'Parquet' if parquet else 'Arrow'} file: {error}",

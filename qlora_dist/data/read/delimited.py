@@ -35,14 +35,17 @@ def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterato
     header = find_header(readings, options.is_header, top)
     if header is None:
         return
-    check_header(header, f"{path}, line {header.line}", options.warn)
+    check_header(header, f"{path}, line {header.line}", options.note)
     for line, cells in header.above:
         is_sentence = f"{header.delimiter} " in top[line - 1] and not header.spaced
-        if header.width > 1 and sum(map(bool, cells)) >= max(header.width, 3) and not is_sentence:
+        if header.fills_row(cells) and not is_sentence:
             yield Row(line, BadRow("This row stands above the header.", "Move it down or remove it."), 0)
     typed, delimiter = top[header.line - 1], header.delimiter
     padded = header.width > 1 and typed.count(f"{delimiter} ") == typed.count(delimiter)  # as people type it
-    quoted = delimiter != "\t" or padded or '"' in typed or _uses_quoting(path, options, header)
+    if delimiter == "\t" and options.tsv_quotes:
+        quoted = options.tsv_quotes == "csv"
+    else:
+        quoted = delimiter != "\t" or padded or '"' in typed or _uses_quoting(path, options, header)
     line = first = next((number for number, _ in readings[delimiter] if number > header.line), len(top) + 1)
     reader = csv.reader(
         islice(read_lines(path, options.encoding), first - 1, None),
@@ -53,9 +56,11 @@ def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterato
     )
     try:
         for cells in reader:
-            if len(header.names) == 1 and cells[1:] == [""]:  # such as "Dear Sir,", from a semicolon locale
-                options.warn(f"{path}: A {delimiter!r} that ends a line is taken for a delimiter. {_QUOTING}")
-            if (text := "".join(cells)).strip():
+            text = "".join(cells)
+            # Such as "Dear Sir,", from a semicolon locale.
+            if len(header.names) == 1 < len(cells) and text.strip() and not options.is_lenient:
+                yield Row(line, _misfit(cells, header), 0)
+            elif text.strip():
                 yield Row(line, _values(cells, header, len(text), f"{path}, line {line}"), len(text))
             line = first + reader.line_num
     except csv.Error as error:
@@ -88,15 +93,21 @@ def _uses_quoting(path: Path, options: ReadOptions, header: Header) -> bool:
             if cell.startswith('"'):
                 first_quoted = first_quoted or number
                 needs_quoting |= is_escaped and ('""' in cell or (header.width == 1 and cell[-1] != '"'))
-    if first_quoted and needs_quoting == has_bare_quote:
-        options.warn(
-            f"{path}, line {first_quoted}: Quotes around a cell are taken for CSV's quoting, and left out. "
-            "If they belong to the text, save the table as .xlsx or as CSV."
+    if first_quoted and needs_quoting == has_bare_quote and not options.is_lenient:
+        raise InputError(
+            f"{path}, line {first_quoted}: A cell starts with a quote, and the file does not show whether that"
+            " is text.",
+            "If quotes belong to the text, give --tsv_quotes text. If they only enclose cells, as Excel and"
+            " pandas write them, give --tsv_quotes csv.",
         )
     return needs_quoting or not has_bare_quote
 
 
 def _values(cells: list[str], header: Header, size: int, place: str) -> dict[str, object] | BadRow:
     if not fits_header(cells, header.names):
-        return BadRow(f"The row has {len(cells)} cells, and the header names {header.width}.", _QUOTING)
+        return _misfit(cells, header)
     return too_large() if size > MAX_ROW_CHARACTERS else name_cells(cells, header, place)
+
+
+def _misfit(cells: list[str], header: Header) -> BadRow:
+    return BadRow(f"The row has {len(cells)} cells, and the header names {header.width}.", _QUOTING)

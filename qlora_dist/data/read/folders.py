@@ -4,11 +4,13 @@ import glob
 import json
 import logging
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from qlora_dist.data.read.class_labels import Classes, classes_of_card
 from qlora_dist.data.read.files import FORMATS, format_of
 from qlora_dist.data.rows.names import names_picture
 from qlora_dist.errors import InputError
@@ -17,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _FILES_NAMED = 20
 _METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json"}
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".html", ".htm", ".rst", ".tex")
 HELD_OUT_SPLITS = ("validation", "test")
 # Of text files only. Among other text files, only one named just so is a note: notices.txt is data there.
 _NOTE = re.compile(r"readme|licen[cs]e|notice|changelog", re.I)
@@ -65,6 +69,39 @@ def report_unread_files(folder: Path, read: set[Path]) -> None:
                 logger.warning(f"{text} To train on a file, list it in --dataset.{pictures}")
 
 
+def refuse_unread_data(folder: Path, read: set[Path]) -> None:
+    """Refuses a spreadsheet beside rows, or a document beside texts, that no file there is the export of."""
+    files = [it for it in _all_files(folder) if not _has_part(it, folder, _LEFT_BY_PROGRAMS)]
+    own = [it for it in files if it in read]
+    if not own or _card(folder).get("configs"):
+        return
+    kinds = _SPREADSHEETS + _DOCUMENTS * all(format_of(it) == "text" for it in own)
+    # Beside other workbooks, one that is not read is of another split.
+    kinds = tuple(
+        it for it in kinds if not (it in FORMATS and any(format_of(path) == "workbook" for path in own))
+    )
+    exports = [it.name.lower() for it in files if format_of(it) and it.suffix.lower() not in kinds]
+    for path in (it for it in files if it not in read and it.suffix.lower() in kinds):
+        is_exported = any(name.startswith(path.stem.lower()) for name in exports)
+        if not is_exported and not _is_note(path, folder, _SURELY_NOTE):
+            step = "list it in --dataset too" if format_of(path) else "save it as .txt, .csv or .xlsx"
+            patterns = json.dumps(list(dict.fromkeys(str(it.with_name(f"*{it.suffix}")) for it in own)))
+            raise InputError(
+                f"{path} looks like data, and would not be read with the rest of {folder}.",
+                f"To train on it, {step}. To leave it out, move it away or name the others: --dataset"
+                f" {shlex.quote(patterns)}, with any held-out files in --eval_dataset instead.",
+            )
+
+
+def card_classes(folder: Path, name: str | None) -> dict[str, Classes]:
+    """Returns the names of each column's classes, if the data set's card lists them."""
+    card = _card(folder)
+    configs = [it for it in card.get("configs") or () if isinstance(it, dict) and it.get("default")]
+    return classes_of_card(
+        card.get("dataset_info"), name or next((it.get("config_name") for it in configs), "default")
+    )
+
+
 def download(repository: str, name: str | None, splits: tuple[str, ...]) -> Path:
     """Fetches a hub data set's own files, which our readers then take like any others.
 
@@ -110,25 +147,36 @@ def chosen_files(folder: Path, patterns: list[str], source: str) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | None:
-    """The file patterns of each split, if the data set's card lists them."""
-    card = folder / "README.md"
-    text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
+def _card(folder: Path) -> dict[str, Any]:
+    """The YAML at the top of a data set's card."""
+    path = folder / "README.md"
+    text = path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
     if not text.lstrip().startswith("---"):
-        return None
-    from datasets.data_files import sanitize_patterns
-    from datasets.utils.metadata import MetadataConfigs
+        return {}
     from huggingface_hub import DatasetCard
 
     try:
-        configs = MetadataConfigs(
-            {it["config_name"]: it for it in DatasetCard(text).data.get("configs") or ()}
-        )
-        config = configs.get(name or configs.get_default_config_name(), {})
-        patterns = sanitize_patterns(config.get("data_files") or {})
+        return DatasetCard(text).data.to_dict()
     except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"The `configs` at the top of {card} cannot be read: {error}",
+            f"The YAML at the top of {path} cannot be read: {error}", "Correct it, or name the data files."
+        ) from None
+
+
+def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | None:
+    """The file patterns of each split, if the data set's card lists them."""
+    if not (listed := _card(folder).get("configs")):
+        return None
+    from datasets.data_files import sanitize_patterns
+    from datasets.utils.metadata import MetadataConfigs
+
+    try:
+        configs = MetadataConfigs({it["config_name"]: it for it in listed})
+        config = configs.get(name or configs.get_default_config_name(), {})
+        patterns = sanitize_patterns(config.get("data_files") or {})
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The `configs` at the top of {folder / 'README.md'} cannot be read: {error}",
             "Correct them, or name the data files.",
         ) from None
     if configs and not config:

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files read one element at a time so that their size does not matter."""
+"""JSON Lines and JSON. An array is read one element at a time, so that its size does not matter."""
 
 import json
 import re
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from qlora_dist.data.read.nested import file_rows
+from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.streams import read_lines, read_pieces
 from qlora_dist.data.rows.values import (
     JSON_DECODER,
@@ -22,14 +24,16 @@ from qlora_dist.data.rows.values import (
 from qlora_dist.errors import InputError
 
 _BLOCK = 1 << 16
+_LARGEST_OBJECT = 512 << 20  # characters of a file that is one object, which is held whole
 _NOT_SPACE = re.compile(r"\S")
 
 
-def read_json_lines(path: Path, encoding: str | None) -> Iterator[Row]:
+def read_json_lines(path: Path, options: ReadOptions) -> Iterator[Row]:
+    encoding = options.encoding
     # An array or indented objects under this name are still unambiguous.
     opening = next((piece.strip() for piece in read_pieces(path, encoding, _BLOCK) if piece.strip()), "")
     if opening == "{" or opening.startswith("["):
-        yield from read_json(path, encoding)
+        yield from read_json(path, options)
         return
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.isspace():
@@ -40,10 +44,22 @@ def read_json_lines(path: Path, encoding: str | None) -> Iterator[Row]:
             yield Row(number, bad, 0)
 
 
-def read_json(path: Path, encoding: str | None) -> Iterator[Row]:
-    """The elements of an array, or objects that follow one another."""
-    cursor = _Cursor(path, encoding)
+def read_json(path: Path, options: ReadOptions) -> Iterator[Row]:
+    """The elements of an array, objects that follow one another, or the rows within the only object."""
+    cursor = _Cursor(path, options.encoding)
     if not cursor.take("["):
+        if cursor.peek():
+            first = cursor.row(_LARGEST_OBJECT)
+            rows = None
+            if isinstance(first.values, dict) and not cursor.peek():
+                rows = file_rows(first.values, options.is_header, options.record_path)
+            if rows is None:
+                # One of no known shape is refused anyway, and its keys tell how to read it.
+                is_row = isinstance(first.values, dict) and options.is_header(list(first.values))
+                rows = [
+                    Row(first.number, too_large(), 0) if is_row and first.size > MAX_ROW_CHARACTERS else first
+                ]
+            yield from rows
         while cursor.peek():
             yield cursor.row()
         return
@@ -88,13 +104,13 @@ class _Cursor:
         self._at += 1
         return True
 
-    def row(self) -> Row:
+    def row(self, most: int = MAX_ROW_CHARACTERS) -> Row:
         self.peek()
-        value, end = self._decode()
+        value, end = self._decode(most)
         line, size = self._line, end - self._at
         self._move_to(end)
         try:
-            if size > MAX_ROW_CHARACTERS:
+            if size > most:
                 raise too_large()
             check_nesting(value)
         except BadRow as bad:
@@ -104,14 +120,15 @@ class _Cursor:
     def error(self, cause: str, fix: str = JSON_FIX) -> InputError:
         return InputError(f"{self._path}, line {self._line}: {cause}", fix)
 
-    def _decode(self) -> tuple[Any, int]:
+    def _decode(self, most: int) -> tuple[Any, int]:
         while True:
             try:
                 return JSON_DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_short and len(self._text) - self._at > MAX_ROW_CHARACTERS:
-                    raise self.error(too_large().cause, too_large().fix) from None
+                if cut_short and len(self._text) - self._at > most:
+                    cause = f"The object is over the limit of {most:,} characters."
+                    raise self.error(cause, "Write its rows as JSON Lines, and split long ones.") from None
                 if not (cut_short and self._read_more()):
                     self._move_to(error.pos)
                     raise self.error(f"This is not valid JSON: {json_fault(error)}.") from None

@@ -1,7 +1,7 @@
 """What a reader needs to know beside the file."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -19,5 +19,14 @@ class ReadOptions:
     is_header: Callable[[list[str]], bool]
     sheet: str | None = None
     rules: int = DATA_RULES
+    txt_format: str | None = None
+    tsv_quotes: str | None = None
+    record_path: str | None = None
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # from a data set's card
     # A file is opened several times, and each thing about it is said once.
-    warn: Callable[[str], None] = field(default_factory=lambda: cache(logger.warning))
+    note: Callable[[str], None] = field(default_factory=lambda: cache(logger.info))
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether an older run goes on, which took each row as it was stored, and read on where in doubt."""
+        return self.rules < 3

@@ -3,7 +3,7 @@
 import dataclasses
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,10 +12,12 @@ from qlora_dist.config.data import SourceSpec
 from qlora_dist.data.read.files import FORMATS, format_of, read_rows
 from qlora_dist.data.read.folders import (
     HELD_OUT_SPLITS,
+    card_classes,
     chosen_files,
     download,
     fetch,
     folder_splits,
+    refuse_unread_data,
     report_unread_files,
 )
 from qlora_dist.data.read.options import ReadOptions
@@ -35,10 +37,14 @@ class Source:
     files: tuple[Path, ...]
     bounds: tuple[str | None, str | None] = (None, None)  # of a slice, each a count or a percentage
     sheet: str | None = None
+    class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # from its card
+
+    def own_options(self, options: ReadOptions) -> ReadOptions:
+        return dataclasses.replace(options, sheet=self.sheet, class_names=self.class_names)
 
     def rows(self, options: ReadOptions) -> Iterator[tuple[Path, Row]]:
         """Yields each row within the slice and the limit, with its file."""
-        options = dataclasses.replace(options, sheet=self.sheet)
+        options = self.own_options(options)
 
         def every_row() -> Iterator[tuple[Path, Row]]:
             return ((path, row) for path in self.files for row in read_rows(path, options))
@@ -73,7 +79,38 @@ def find_source(spec: SourceSpec, *, held_out: bool = False) -> Source:
     name = spec.path if spec.split is None and len(splits) == 1 else f"{spec.path} ({spec.split or split})"
     sheet = spec.name if _named_files(spec) else None
     name += f", sheet {sheet!r}" if sheet else ""
-    return Source(spec, name, tuple(splits[split]), (parsed[2], parsed[3]), sheet)
+    files = tuple(splits[split])
+    classes = {} if _named_files(spec) else card_classes(_top_folder(spec, files[0]), spec.name)
+    return Source(spec, name, files, (parsed[2], parsed[3]), sheet, classes)
+
+
+def split_sheets(source: Source, options: ReadOptions) -> list[Source]:
+    """Returns a source for each sheet of a workbook whose sheets differ in their columns, and one for the rest."""
+    workbooks = [path for path in source.files if format_of(path) == "workbook"]
+    if source.sheet or options.is_lenient or not workbooks:
+        return [source]
+    from qlora_dist.data.read.workbook import sheet_advice, sheet_columns
+
+    mixed = {}
+    for path in workbooks:
+        notes: list[str] = []
+        sheets = sheet_columns(path, dataclasses.replace(options, note=notes.append))
+        if len(set(sheets.values())) > 1:
+            mixed[path] = list(sheets)
+            for note in notes:  # No reader of one sheet will tell which others are left out.
+                options.note(note)
+    if mixed and (source.spec.limit or any(source.bounds)):
+        path, titles = next(iter(mixed.items()))
+        raise InputError(
+            f"The sheets {titles} of {path} have different columns, so a limit or slice can't count through them.",
+            f"Give each sheet its own, in {sheet_advice(path, titles)}.",
+        )
+    rest = tuple(path for path in source.files if path not in mixed)
+    return [dataclasses.replace(source, files=rest)] * bool(rest) + [
+        dataclasses.replace(source, name=f"{path}, sheet {title!r}", files=(path,), sheet=title)
+        for path, titles in mixed.items()
+        for title in titles
+    ]
 
 
 def find_own_held_out(training: list[Source]) -> list[Source]:
@@ -91,18 +128,27 @@ def find_own_held_out(training: list[Source]) -> list[Source]:
     return found
 
 
-def report_left_out(sources: list[Source]) -> None:
-    """Names the files in the sources' folders that none of them reads."""
+def report_left_out(sources: list[Source], rules: int) -> None:
+    """Names the files in the sources' folders that none of them reads, and refuses those that look like data."""
     read = {path for source in sources for path in source.files}
     for spec in {(it.spec.path, it.spec.name): it.spec for it in sources}.values():
         folder = Path(spec.path).expanduser() / (spec.name or "")
         if folder.is_dir() and not spec.data_files:
+            if rules >= 3:
+                refuse_unread_data(folder, read)
             report_unread_files(folder, read)
 
 
 def is_local(spec: SourceSpec) -> bool:
     """Whether the source is on this machine, so that reading it downloads nothing."""
     return Path(spec.path).expanduser().is_dir() or bool(_named_files(spec))
+
+
+def _top_folder(spec: SourceSpec, file: Path) -> Path:
+    """Of a folder or a hub data set, where its card lies."""
+    if (local := Path(spec.path).expanduser()).is_dir():
+        return local
+    return next((it for it in file.parents if it.parent.name == "snapshots"), file.parent)
 
 
 def _named_files(spec: SourceSpec) -> list[Path]:
@@ -136,7 +182,7 @@ def _splits(spec: SourceSpec, needed: tuple[str, ...]) -> dict[str, list[Path]]:
     if format_of(path) or not _HUB_NAME.fullmatch(spec.path) or ("/" in spec.path and path.parent.is_dir()):
         raise InputError(f"No file or folder matches {spec.path}.", f"Check the path, from {Path.cwd()}.")
     if patterns:
-        return {"train": chosen_files(fetch(spec.path, patterns), patterns, spec.path)}
+        return {"train": chosen_files(fetch(spec.path, ["README.md", *patterns]), patterns, spec.path)}
     return folder_splits(download(spec.path, spec.name, needed), spec.name)
 
 

@@ -4,7 +4,6 @@ import bz2
 import gzip
 import io
 import lzma
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -71,10 +70,6 @@ def read_text(path: Path, options: ReadOptions) -> Iterator[Row]:
     lines: list[str] = []
     first = size = 0
     for number, line in enumerate(read_lines(path, options.encoding), 1):
-        if number == 1 and (suffix := _format_of_rows(line, options)):
-            options.warn(
-                f"{path} is learned as plain text, but opens like rows of data. If so, name it *{suffix}."
-            )
         blank = line.isspace()
         if blank and not lines:
             continue
@@ -92,12 +87,3 @@ def read_text(path: Path, options: ReadOptions) -> Iterator[Row]:
             lines, size = [], 0
     if lines:
         yield Row(first, {"text": "".join(lines).rstrip("\n")}, size)
-
-
-def _format_of_rows(first_line: str, options: ReadOptions) -> str | None:
-    """Excel names its tab-separated exports .txt, and editors name anything so."""
-    if first_line.startswith('{"') and first_line.rstrip().endswith("}"):
-        return ".jsonl"
-    # A sentence may well hold one such word as "text".
-    names = [it for it in re.split('[\t,;"]', first_line[:200]) if not options.is_header([it])]
-    return ".csv" if options.is_header(names) else None

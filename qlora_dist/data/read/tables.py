@@ -32,6 +32,15 @@ class Header:
         """The number of names."""
         return sum(map(bool, self.names))
 
+    @property
+    def heads_table(self) -> bool:
+        """Whether it and the rows below it look like a table, whatever its names are."""
+        return self.fits and self.width > 1 and all(map(_could_be_name, self.names))
+
+    def fills_row(self, cells: Sequence[object]) -> bool:
+        """Whether cells that stand above it are too many for a title."""
+        return self.width > 1 and sum(map(bool, cells)) >= max(self.width, 3)
+
     @cached_property
     def positions(self) -> dict[str, int]:
         """Each column's place in a row, by its `column_key`."""
@@ -50,7 +59,7 @@ def find_header(
     # A line with no delimiter in it is the same under each, and stands for the likeliest.
     rows = [row for row in rows if len(row.names) > 1 or row.delimiter == next(iter(readings))]
     rows.sort(key=lambda row: (row.line, -row.width, -len(row.names)))
-    tables = [row for row in rows if row.fits and row.width > 1 and all(map(_could_be_name, row.names))]
+    tables = [row for row in rows if row.heads_table]
     known = [row for row in rows if row.known and not any(_is_inside(row, table) for table in tables)]
     # A lone word or a sentence may be a title, so it gives way to a header that can be nothing else.
     certain = [it for it in known if it.width > 1 and not it.spaced and (it.fits or not it.known_by_one_name)]
@@ -59,13 +68,13 @@ def find_header(
     return next(iter(certain or known or several or rows), None)
 
 
-def check_header(header: Header, place: str, warn: Callable[[str], None]) -> None:
+def check_header(header: Header, place: str, note: Callable[[str], None]) -> None:
     """Refuses a name that is given twice, and says what stands above the header."""
     if len(header.positions) < header.width:
         raise InputError(f"{place}: The header {header.names} names a column twice.", "Rename one.")
     texts = [" ".join(filter(None, cells))[:60] for _, cells in header.above]
     if titles := [text for text in texts if not text.startswith("sep=")]:
-        warn(f"{place} is the header. What stands above it is left out: {titles}.")
+        note(f"{place} is the header. What stands above it is left out: {titles}.")
 
 
 def name_cells(cells: Sequence[str | BadRow], header: Header, place: str) -> dict[str, object] | BadRow:

@@ -1,39 +1,67 @@
 """Excel workbooks: the tables of their visible sheets, with each cell as the text that it shows."""
 
 import io
-import re
+import json
+import shlex
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from xml.etree.ElementTree import ParseError
+from typing import Any
+from xml.etree.ElementTree import Element, ParseError
 from zipfile import BadZipFile, ZipFile
 
-import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.packaging.relationship import get_dependents, get_rels_path
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+from openpyxl.xml.functions import fromstring
 
 from qlora_dist.data.read.cell_text import cell_text
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.streams import open_bytes
 from qlora_dist.data.read.tables import TOP_LINES, Header, check_header, find_header, name_cells
-from qlora_dist.data.rows.values import BadRow, Row
+from qlora_dist.data.rows.values import BadRow, Row, column_key
 from qlora_dist.errors import InputError
 
-_MAX_UNPACKED_BYTES = 256 << 20  # openpyxl holds about ten times that
+_MAX_UNPACKED_BYTES = 256 << 20
 _LOCAL_FORMAT_IDS = {*range(23, 37), *range(50, 164)}
-# In a cell's font, or in that of some of its words. A conditional format's follows the fonts.
-_STRUCK = re.compile(rb'<strike(?: val="(?:1|true)")? ?/>')
 _HELD_OUT_TITLES = {"test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"}
 
 
 def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
     """Yields the rows of the sheet that is named, or else of each visible sheet with a known header."""
+    with _refusing_damage(path):
+        for sheet, header in _tables(path, options):
+            for number, cells in sheet.rows():
+                size = sum(len(str(cell).strip()) for cell in cells)
+                place = f"sheet {sheet.title!r}, row {number}"
+                if size and number > header.line:
+                    values = name_cells(cells, header, f"{path}, {place}")
+                    yield Row(place, values if options.is_lenient else sheet.checked(values, number), size)
+                elif number < header.line and header.fills_row(cells) and not options.is_lenient:
+                    yield Row(place, BadRow("This row stands above the header.", "Move or remove it."), 0)
+
+
+def sheet_columns(path: Path, options: ReadOptions) -> dict[str, frozenset[str]]:
+    """Returns the columns of each sheet that is read, by its title."""
+    with _refusing_damage(path):
+        return {sheet.title: frozenset(header.positions) for sheet, header in _tables(path, options)}
+
+
+def sheet_advice(path: Path, titles: list[str]) -> str:
+    """Words the flag that reads these sheets, each as a source of its own."""
+    sources = json.dumps([{"path": str(path), "name": title} for title in titles], ensure_ascii=False)
+    return f"--dataset {shlex.quote(sources)}"
+
+
+@contextmanager
+def _refusing_damage(path: Path) -> Iterator[None]:
     try:
-        sheets = _open(path, options)
-        for sheet, header in _tables(path, sheets, options):
-            for number, cells in islice(sheet.rows(), header.line, None):
-                if size := sum(len(str(cell).strip()) for cell in cells):
-                    place = f"sheet {sheet.title!r}, row {number}"
-                    yield Row(place, name_cells(cells, header, f"{path}, {place}"), size)
+        yield
     except (
         BadZipFile,
         ParseError,
@@ -48,64 +76,142 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
         ) from None
 
 
-class _Sheet:
-    """One sheet, opened twice: openpyxl gives either formulas or the values that were stored for them."""
+class _Parser(WorkSheetParser):
+    """Gives only the cells that a file stores. `load_workbook` makes an object for each cell of a merged range."""
 
-    def __init__(
-        self, title: str, formulas: openpyxl.Workbook, values: openpyxl.Workbook, *, calculated: bool
-    ) -> None:
+    def parse_cell(self, element: Element) -> dict[str, Any]:
+        return {**super().parse_cell(element), "has_formula": element.find(FORMULA_TAG) is not None}
+
+
+@dataclass
+class _Cells:
+    """What a sheet stores, by the numbers of rows and columns."""
+
+    filled: dict[int, dict[int, str | BadRow]] = field(default_factory=dict)
+    merged_down_to: dict[tuple[int, int], int] = field(default_factory=dict)
+    hidden_rows: set[int] = field(default_factory=set)
+
+
+class _Sheet:
+    def __init__(self, reader: ExcelReader, title: str, part: str, options: ReadOptions) -> None:
         self.title = title
-        self.layout = formulas[title]
-        self._values = values[title]
-        self._values.reset_dimensions()  # some programs store wrong ones
-        self._calculated = calculated
+        self.is_visible = reader.wb[title].sheet_state == "visible"
+        self._reader = reader
+        self._part = part
+        self._options = options
+        # openpyxl reports this request as made wherever it is absent.
+        self._calculated = b'fullCalcOnLoad="1"' not in reader.archive.read("xl/workbook.xml")
 
     def rows(self) -> Iterator[tuple[int, list[str | BadRow]]]:
-        """A cell that is merged downwards belongs to each of its rows."""
-        merged_down_to = {(it.min_row, it.min_col): it.max_row for it in self.layout.merged_cells.ranges}
+        """Those that hold anything. A cell that is merged downwards belongs to each of them."""
         carried: dict[int, tuple[int, str | BadRow]] = {}
-        for number, cells in enumerate(self._values.iter_rows(), 1):
-            texts = [self._text(cell) if isinstance(cell, ReadOnlyCell) else "" for cell in cells]
-            for column, text in enumerate(texts, 1):
-                if (number, column) in merged_down_to:
-                    carried[column] = (merged_down_to[number, column], text)
-            for column, (last_row, text) in carried.items():
-                if number <= last_row and any(texts):
-                    texts += [""] * (column - len(texts))
-                    texts[column - 1] = text
-            yield number, texts
+        for number, own in sorted(self._cells.filled.items()):
+            for column, text in own.items():
+                if (number, column) in self._cells.merged_down_to:
+                    carried[column] = (self._cells.merged_down_to[number, column], text)
+            texts = own | {column: text for column, (last_row, text) in carried.items() if number <= last_row}
+            yield number, [texts.get(column, "") for column in range(1, max(texts) + 1)]
 
-    def header(self, options: ReadOptions) -> Header | None:
-        top = [(number, list(map(str, cells))) for number, cells in islice(self.rows(), TOP_LINES)]
-        width = max((len(cells) for _, cells in top), default=0)
+    @cached_property
+    def header(self) -> Header | None:
+        top = dict(takewhile(lambda row: row[0] <= TOP_LINES, self.rows()))
+        width = max(map(len, top.values()), default=0)
         padded = [
-            (number, [it.strip() for it in cells] + [""] * (width - len(cells))) for number, cells in top
+            (number, ([str(it).strip() for it in top.get(number, ())] + [""] * width)[:width])
+            for number in range(1, max(top, default=0) + 1)
         ]
-        return find_header({"": padded}, options.is_header)
+        return find_header({"": padded}, self._options.is_header)
 
-    def _text(self, cell: ReadOnlyCell) -> str | BadRow:
+    @property
+    def is_filled(self) -> bool:
+        return bool(self._cells.filled)
+
+    def checked(self, values: dict[str, object] | BadRow, number: int) -> dict[str, object] | BadRow:
+        """A row with what its cells don't tell: that it is hidden, or that an image lies on it."""
+        if number in self._cells.hidden_rows:
+            return BadRow("The row is hidden or filtered out.", "To learn it, unhide it or clear the filter.")
+        if isinstance(values, BadRow) or number not in self._rows_with_images:
+            return values
+        column = next((name for name in values if column_key(name) == "image"), "image")
+        image = BadRow(
+            "An image lies on the row, and a workbook's images are not read.",
+            "Save it as a file, and name that in a column `image`; or give --ignore_columns image.",
+        )
+        return values | {column: values.get(column) or image}
+
+    @cached_property
+    def _cells(self) -> _Cells:
+        book, cells = self._reader.wb, _Cells()
+        with self._reader.archive.open(self._part) as source:
+            parser = _Parser(
+                source,
+                self._reader.shared_strings,
+                data_only=True,
+                epoch=book.epoch,
+                date_formats=book._date_formats,
+                timedelta_formats=book._timedelta_formats,
+                rich_text=True,
+            )
+            sheet = book[self.title]
+            for number, stored in parser.parse():
+                for it in stored:
+                    has_formula = it.pop("has_formula")
+                    if text := self._text(ReadOnlyCell(sheet, **it), has_formula=has_formula):
+                        cells.filled.setdefault(number, {})[it["column"]] = text
+                if parser.row_dimensions.pop(str(number), {}).get("hidden") in ("1", "true"):
+                    cells.hidden_rows.add(number)
+        for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
+            cells.merged_down_to[merged.min_row, merged.min_col] = merged.max_row
+        return cells
+
+    @cached_property
+    def _rows_with_images(self) -> set[int]:
+        archive, listing = self._reader.archive, get_rels_path(self._part)
+        parts = get_dependents(archive, listing) if listing in self._reader.valid_files else ()
+        return {
+            int(row) + 1
+            for part in parts
+            if part.Type.endswith("/drawing")
+            for anchor in fromstring(archive.read(part.target))
+            if anchor.find(".//{*}pic") is not None and (row := anchor.findtext("{*}from/{*}row"))
+        }
+
+    def _text(self, cell: ReadOnlyCell, *, has_formula: bool) -> str | BadRow:
         """A cell that cannot be read makes its row bad only if its column is used."""
-        name = f"The cell {cell.coordinate}"
         if cell.data_type == "e":
-            return BadRow(f"{name} shows the error {cell.value}.", "Correct it.")
+            return BadRow(f"The cell {cell.coordinate} shows the error {cell.value}.", "Correct it.")
         # Programs that write formulas store no value for them, or a 0 and a request to calculate.
         is_placeholder = cell.data_type == "n" and (
             cell.value is None or not (cell.value or self._calculated)
         )
-        if is_placeholder and self.layout.cell(cell.row, cell.column).data_type == "f":
+        if is_placeholder and has_formula:
             return BadRow(
-                f"{name} has a formula, and the file has no value for it.",
+                f"The cell {cell.coordinate} has a formula, and the file has no value for it.",
                 "Open the file in a spreadsheet program and save it; or store the cell as text, if it is that.",
+            )
+        if cell.value is None:
+            return ""
+        if _is_struck(cell) and not self._options.is_lenient:
+            return BadRow(
+                f"The cell {cell.coordinate} has text that is struck through.",
+                "Delete that text, or take the line away.",
             )
         # openpyxl calls these General, which would show an East Asian date as a count of days.
         is_local = cell.data_type == "n" and cell.value and cell.style_array.numFmtId in _LOCAL_FORMAT_IDS
-        text = None if is_local else cell_text(cell.value, cell.number_format)
+        value = str(cell.value) if isinstance(cell.value, CellRichText) else cell.value
+        text = None if is_local else cell_text(value, cell.number_format)
         if text is None:
             return BadRow(
-                f"{name} has a number format that cannot be reproduced.",
+                f"The cell {cell.coordinate} has a number format that cannot be reproduced.",
                 "Store it as text, or save the sheet as CSV UTF-8.",
             )
         return text
+
+
+def _is_struck(cell: ReadOnlyCell) -> bool:
+    """Some of a cell's words may have a font of their own, which takes the place of the cell's."""
+    runs = cell.value if isinstance(cell.value, CellRichText) else [cell.value]
+    return any((it if isinstance(it, TextBlock) else cell).font.strike and str(it).strip() for it in runs)
 
 
 def _open(path: Path, options: ReadOptions) -> list[_Sheet]:
@@ -118,43 +224,44 @@ def _open(path: Path, options: ReadOptions) -> list[_Sheet]:
             f"{path} is over the limit of {_MAX_UNPACKED_BYTES >> 20} MiB for an unpacked workbook.",
             "Save its sheets as CSV UTF-8.",
         )
-    archive = ZipFile(file)
-    if any(name.startswith("xl/media/") for name in archive.namelist()):
-        options.warn(f"{path} holds pictures, which the model will not see.")
-    if any(_STRUCK.search(archive.read(name).partition(b"<dxfs")[0]) for name in archive.namelist()):
-        options.warn(f"{path} has text that is struck through, and is read all the same.")
-    # openpyxl reports this request as made wherever it is absent.
-    calculated = b'fullCalcOnLoad="1"' not in archive.read("xl/workbook.xml")
-    formulas = openpyxl.load_workbook(file, keep_links=False)
-    values = openpyxl.load_workbook(file, keep_links=False, read_only=True, data_only=True)
-    return [_Sheet(sheet.title, formulas, values, calculated=calculated) for sheet in formulas.worksheets]
+    reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False, rich_text=True)
+    reader.read()
+    parts = {sheet.name: part.target for sheet, part in reader.parser.find_sheets()}
+    return [_Sheet(reader, sheet.title, parts[sheet.title], options) for sheet in reader.wb.worksheets]
 
 
-def _tables(path: Path, sheets: list[_Sheet], options: ReadOptions) -> list[tuple[_Sheet, Header]]:
+def _tables(path: Path, options: ReadOptions) -> list[tuple[_Sheet, Header]]:
     """Chooses the sheets, and says at once all that is left out: a caller may stop after a few rows."""
+    sheets = _open(path, options)
     titles = [sheet.title for sheet in sheets]
-    fix = f"Name each sheet to read, like --dataset '{{path: {path}, name: {titles[0]}}}'."
     if options.sheet not in (None, *titles):
-        raise InputError(f"{path} has no sheet {options.sheet!r}; its sheets are {titles}.", fix)
-    filled = [(it, it.header(options)) for it in sheets if options.sheet in (None, it.title)]
-    visible = [
-        (sheet, header)
-        for sheet, header in filled
-        if header and (options.sheet or sheet.layout.sheet_state == "visible")
-    ]
-    tables = [(sheet, header) for sheet, header in visible if header.known] or visible[:1]
+        raise InputError(
+            f"{path} has no sheet {options.sheet!r}; its sheets are {titles}.",
+            f"Name one of them, like {sheet_advice(path, titles[:1])}.",
+        )
+    filled = [it for it in sheets if options.sheet in (None, it.title) and it.is_filled]
+    visible = [(it, it.header) for it in filled if it.header and (options.sheet or it.is_visible)]
+    tables = [(sheet, header) for sheet, header in visible if header.known]
+    unknown = [(sheet, header) for sheet, header in visible if header.heads_table and not header.known]
+    tables = tables or unknown[:1] or visible[:1]
     read = [sheet.title for sheet, _ in tables]
-    if len(read) > 1 and any(
-        _HELD_OUT_TITLES.intersection(it.lower().replace("_", " ").split()) for it in read
-    ):
-        raise InputError(f"Among the sheets {read} of {path}, one seems meant to be held out.", fix)
-    if left := [
-        it.title for it, _ in filled if it.title not in read and any(any(row) for _, row in it.rows())
-    ]:
-        options.warn(f"{path}: The sheets {left} are hidden or have no known header, and are left out. {fix}")
+    held_out = [it for it in read if _HELD_OUT_TITLES.intersection(it.lower().replace("_", " ").split())]
+    if len(read) > 1 and held_out:
+        raise InputError(
+            f"Among the sheets {read} of {path}, {held_out[0]!r} seems meant to be held out.",
+            f"Name the sheets to train on: {sheet_advice(path, [it for it in read if it not in held_out] or read)}."
+            " --eval_dataset takes a sheet in the same way.",
+        )
+    if unknown and tables[0][1].known and not options.is_lenient:
+        sheet, header = unknown[0]
+        raise InputError(
+            f"The sheet {sheet.title!r} of {path} is a table, but its columns"
+            f" {list(filter(None, header.names))[:30]} match no known shape.",
+            f"To leave it out, name the others: {sheet_advice(path, read)}. To read it too, add it to that"
+            " list, with its own prompt_column and completion_column.",
+        )
+    if left := [it.title for it in filled if it.title not in read]:
+        options.note(f"{path}: The sheets {left} are hidden or hold no known table, and are left out.")
     for sheet, header in tables:
-        place = f"{path}, sheet {sheet.title!r}"
-        check_header(header, f"{place}, row {header.line}", options.warn)
-        if hidden := sum(row.hidden for row in sheet.layout.row_dimensions.values()):
-            options.warn(f"{place}: {hidden:,} rows are hidden or filtered out, and are read all the same.")
+        check_header(header, f"{path}, sheet {sheet.title!r}, row {header.line}", options.note)
     return tables

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from qlora_dist.data.rows.ledger import Fields, Ledger, fields_of, take
-from qlora_dist.data.rows.messages import REASONING_KEYS, Message, Turn, is_message, plain_turn, read_messages
+from qlora_dist.data.rows.messages import (
+    REASONING_KEYS,
+    Message,
+    Turn,
+    is_item,
+    is_message,
+    plain_turn,
+    read_messages,
+)
 from qlora_dist.data.rows.names import is_copied
 from qlora_dist.data.rows.parts import is_typed_part, read_content
 from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS, Shape
@@ -186,7 +194,9 @@ def _written_roles(cell: object) -> list[str]:
 def _has_messages(cell: object, column: str) -> bool:
     if isinstance(cell, str):
         return column in CONVERSATION_COLUMNS and cell.startswith('[{"')
-    return any(map(is_message, cell if isinstance(cell, list) else [cell]))
+    if isinstance(cell, list):
+        return any(is_message(it) or (is_item(it) and "call_id" in it) for it in cell)
+    return is_message(cell)
 
 
 def _read_cell(cell: object, column: str, ledger: Ledger) -> list[Turn]:

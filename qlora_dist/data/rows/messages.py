@@ -1,6 +1,6 @@
 """Messages in each provider's spelling, brought to the one that chat templates read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from qlora_dist.data.rows.ledger import Fields, Ledger, fields_of, take
@@ -16,13 +16,24 @@ MAX_MESSAGES = 5000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "parts")
+_CALL_ROLES = ("function_call", "tool_call")  # The content of such a message is the call.
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"), "assistant"),
-    "function_call": "assistant",
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(_CALL_ROLES, "assistant"),
+    **dict.fromkeys(
+        ("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"
+    ),
     "system": "system",
     "developer": "developer",
+}
+# The keys of an entry that holds a prompt and its answer, as in the Cauldron, ms-swift and XTuner.
+_EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
+# The entries of OpenAI's Responses format that have no role, each with the keys of which it needs one.
+_ITEMS = {
+    "function_call": ("arguments",),
+    "function_call_output": ("output",),
+    "reasoning": ("summary", "content"),
 }
 
 
@@ -48,22 +59,101 @@ def is_message(value: object) -> bool:
     return has_role and not fields.keys().isdisjoint((*_CONTENT_KEYS, "text", "tool_calls", "function_call"))
 
 
+def is_item(value: object) -> bool:
+    """Tells whether a value is a call, a result or reasoning in OpenAI's Responses format."""
+    if not isinstance(value, dict) or "role" in value:
+        return False
+    kind = str(value.get("type"))
+    is_built_in = kind.endswith(("_call", "_call_output"))  # such as a web search
+    return not value.keys().isdisjoint(_ITEMS.get(kind, ("call_id", "status") * is_built_in))
+
+
+def is_exchange(value: object) -> bool:
+    """Tells whether a value holds both a prompt and its answer."""
+    return bool(_exchange_keys(value))
+
+
 def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
     """Reads a list of messages. One that carries tools' results gives a turn for each."""
     _check_count(entries)
     turns: list[Turn] = []
-    for number, entry in enumerate(entries, 1):
+    is_open = False  # whether the last turn is a piece of an answer, which the next piece continues
+    for number, entry in _single_messages(entries):
         if isinstance(entry, dict) and len(entry) == 2:  # nearly all are a role and a text
             role = entry.get("role") or entry.get("from")
             text = entry.get("content") or entry.get("value")
-            if isinstance(text, str) and isinstance(role, str) and role in _ROLES and role != "function_call":
-                turns.append(plain_turn(_ROLES[role], text))
+            if isinstance(text, str) and isinstance(role, str) and role in _ROLES and role not in _CALL_ROLES:
+                _append(turns, [plain_turn(_ROLES[role], text)], may_join=is_open)
+                is_open = False
                 continue
         what = f"Message {number}"
         is_asked = bool(turns) and turns[-1].message["role"] in ("user", "tool")
-        turns += _read_message(as_object(entry, what), what, ledger, is_asked=is_asked)
+        entry = as_object(entry, what)
+        is_piece = is_item(entry) or (entry.get("role") or entry.get("from")) == "tool_call"
+        message = _from_item(entry, what) if is_item(entry) else entry
+        _append(turns, _read_message(message, what, ledger, is_asked=is_asked), may_join=is_piece or is_open)
+        is_open = entry.get("type") == "reasoning"
     _check_count(turns)
     return turns
+
+
+def _exchange_keys(value: object) -> tuple[str, str] | None:
+    if not isinstance(value, dict) or not value.keys().isdisjoint(_ROLE_KEYS):
+        return None
+    return next((keys for keys in _EXCHANGES if all(isinstance(value.get(it), str) for it in keys)), None)
+
+
+def _single_messages(entries: Sequence[object]) -> Iterator[tuple[int, object]]:
+    """Yields each entry with its number, and one that holds a prompt and its answer as its messages."""
+    for number, entry in enumerate(entries, 1):
+        if isinstance(entry, dict) and "role" not in entry and (keys := _exchange_keys(entry)):
+            rest = dict(entry)
+            if system := rest.pop("system", None):
+                yield number, {"role": "system", "content": system}
+            yield number, {"role": "user", "content": rest.pop(keys[0])}
+            answer = rest.pop(keys[1])
+            yield number, {**rest, "role": "assistant", "content": answer}
+        else:
+            yield number, entry
+
+
+def _from_item(item: Fields, what: str) -> Fields:
+    """Returns an item of the Responses format as a message."""
+    rest = {key: it for key, it in item.items() if key not in ("type", "id")}
+    state = {"type": "message", "status": rest.pop("status", None)}
+    match item["type"]:
+        case "function_call":
+            return {"role": "assistant", "tool_calls": [rest], **state}
+        case "function_call_output":
+            result = {"content": rest.pop("output", None), "tool_call_id": rest.pop("call_id", None)}
+            return {"role": "tool", **result, **rest, **state}
+        case "reasoning":
+            rest.pop("encrypted_content", None)
+            summary, whole = rest.pop("summary", None), rest.pop("content", None)
+            parts = whole or summary or []
+            if isinstance(parts, list):  # Each part is a paragraph.
+                parts = [it for part in parts for it in ({"type": "text", "text": "\n\n"}, part)][1:]
+            return {"role": "assistant", "content": [{"type": "reasoning", "text": parts}], **rest, **state}
+    raise BadRow(
+        f"{what} is a {item['type']!r}, which no chat template can show.",
+        "Write it as a function_call and its function_call_output.",
+    )
+
+
+def _append(turns: list[Turn], new: list[Turn], *, may_join: bool) -> None:
+    """Some formats give an answer's reasoning, its text and each of its calls an entry of their own."""
+    if not (may_join and turns and turns[-1].message["role"] == new[0].message["role"] == "assistant"):
+        turns += new
+        return
+    first, second = turns[-1], new[0]
+    joined = dict(first.message)
+    for key, value in second.message.items():
+        if key in ("content", "tool_calls", *REASONING_KEYS) and joined.get(key):
+            value = joined[key] + ("\n\n" + value if value and isinstance(value, str) else value)
+        joined[key] = value
+    # A mark on any piece holds for the whole answer.
+    context_only = first.context_only or second.context_only
+    turns[-1] = Turn(joined, (first.learn or second.learn) and not context_only, context_only)
 
 
 def _check_count(messages: Sequence[object]) -> None:
@@ -90,6 +180,10 @@ def _read_message(entry: Fields, what: str, ledger: Ledger, *, is_asked: bool) -
     value = take(fields, *_CONTENT_KEYS)
     if fields.get("type") == "message":
         del fields["type"]
+    if fields.get("status") == "completed":
+        del fields["status"]
+    elif fields.get("status") in ("incomplete", "in_progress") and entry.get("type") == "message":
+        raise BadRow(f"{what} is {fields['status']}, so it is no whole answer.", "Remove the row.")
     # Some data sets spell each message both ways.
     if fields.get("value") == value and _ROLES.get(str(fields.get("from"))) == role:
         fields = {key: item for key, item in fields.items() if key not in ("from", "value")}
@@ -99,9 +193,9 @@ def _read_message(entry: Fields, what: str, ledger: Ledger, *, is_asked: bool) -
     calls = as_objects(take(fields, "tool_calls"), "tool_calls")
     if function_call := take(fields, "function_call"):
         calls.append(as_object(function_call, f"{what}'s function_call"))
-    if spelled == "function_call":
+    if spelled in _CALL_ROLES:
         parsed = parse_json(value, what) if isinstance(value, str) else value
-        calls += as_objects(parsed if isinstance(parsed, list) else [parsed], "function_call")
+        calls += as_objects(parsed if isinstance(parsed, list) else [parsed], spelled)
         value = None
     if value is None and not calls and not any(snake_case(key) in _CONTENT_KEYS for key in entry):
         raise BadRow(f"{what} has no 'content' or 'value', only {list(entry)}.", "Give it its text.")

@@ -19,12 +19,17 @@ from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, LABEL_COLUMNS, REJECTE
 _IDS = "prompt_ids"
 _SHORTEST_REPEAT = 16  # characters
 _LAST_ANSWER = "last answer"
+_OF_REJECTED = ("tools", "system")
 # How the pair was picked, which its order already says.
 _GRADING = re.compile(
     r"(chosen|rejected)(avg)?(score|rating|model|reward)|(score|rating|model|reward)(chosen|rejected)"
 )
 # In Anthropic's transcripts, which are plain text.
 _ANSWER_MARKER = "\n\nAssistant:"
+
+
+class RejectedSide(dict[str, object]):
+    """A pair's row with the rejected side's own images in it. It stands in the column that named those."""
 
 
 class Side(NamedTuple):
@@ -63,6 +68,8 @@ class Preferences:
     """The `bare_name`s of columns that nothing is lost with."""
     of_neither: tuple[str, ...] = ()
     """Columns that sft would add to an answer. Beside a pair, nothing says whose they are."""
+    of_rejected: tuple[str, ...] = ()
+    """Columns of which the rejected side may have its own, with `rejected_` in front."""
 
     @classmethod
     def find(cls, columns: Iterable[str], flags: PreferenceFlags, hints: ColumnHints) -> "Preferences | None":
@@ -71,7 +78,7 @@ class Preferences:
         def first(named: str | None, known: Iterable[str]) -> str | None:
             return next((name for name in ([column_key(named)] if named else known) if name in present), None)
 
-        chosen = first(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids"))
+        chosen = first(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids", "chosen_messages"))
         rejected = first(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
         if rejected and chosen != rejected and not flags.label:
             if chosen == "chosen_ids" and _IDS in present:
@@ -80,6 +87,8 @@ class Preferences:
             prompt = first(hints.prompt, (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
             if not (chosen or flags.chosen) and rejected == "rejected_response" and "messages" in present:
                 prompt, chosen = "messages", _LAST_ANSWER  # As ms-swift has it.
+            elif not (chosen or flags.chosen) and rejected == "rejected_messages" and "messages" in present:
+                prompt, chosen = None if prompt == "messages" else prompt, "messages"
             if chosen and (prompt or not hints.prompt):
                 is_alpaca = prompt == "instruction" and "input" in present
                 return cls(
@@ -89,6 +98,7 @@ class Preferences:
                     rejected,
                     grading=tuple(name for name in map(bare_name, present) if _GRADING.fullmatch(name)),
                     of_neither=tuple(name for name in present if name in REASONING_KEYS),
+                    of_rejected=_OF_REJECTED if hints.rules >= 3 else (),
                 )
         if flags.objective != "kto" or not (label := first(flags.label, LABEL_COLUMNS)):
             return None
@@ -111,6 +121,20 @@ class Preferences:
 
     def split(self, row: Mapping[str, object]) -> list[Side]:
         """Of a pair, the chosen side comes first."""
+        if not self.rejected:
+            return self._split(row)
+        own = {name: it for name in self.of_rejected if (it := row.get(f"rejected_{name}")) is not None}
+        variant = next((it for it in row.values() if isinstance(it, RejectedSide)), None)
+        sides = self._split(self._shared(row))
+        if variant or own:
+            sides[1] = self._split(self._shared(variant or row) | own)[1]
+        return sides
+
+    def _shared(self, row: Mapping[str, object]) -> dict[str, object]:
+        own = [f"rejected_{name}" for name in self.of_rejected]
+        return {name: it for name, it in row.items() if name not in own and not isinstance(it, RejectedSide)}
+
+    def _split(self, row: Mapping[str, object]) -> list[Side]:
         cells = Ledger(row)
         for column in self.columns:
             # Two whole conversations need no prompt beside them.
@@ -122,7 +146,7 @@ class Preferences:
                 raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
         prompt, answer = cells.get(self.prompt or ""), cells.get(self.answer)
         if self.answer == _LAST_ANSWER:
-            prompt, answer = _cut_before_last_answer(as_objects(prompt, self.shape.main))
+            prompt, answer = cut_before_last_answer(as_objects(prompt, self.shape.main))
         answers = [answer, *([cells[self.rejected]] if self.rejected else [])]
         others = self._other_columns(row, answers)
         if self.rejected and self.prompt != _IDS:
@@ -232,7 +256,7 @@ def _without_own_answer(prompt: list[dict[str, object]], chosen: list[str]) -> l
     )
 
 
-def _cut_before_last_answer(messages: list[dict[str, object]]) -> tuple[object, object]:
+def cut_before_last_answer(messages: list[dict[str, object]]) -> tuple[object, object]:
     """What is judged is all that follows the user's last message, with any calls of tools."""
     asked = [place for place, entry in enumerate(messages) if _role(entry) == "user"]
     if not asked or asked[-1] + 1 == len(messages):

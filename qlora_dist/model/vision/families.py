@@ -45,6 +45,8 @@ class Family:
     """The argument that tells the model which tokens attend both ways."""
     image_processor: str | None = None
     """Pillow's, where the auto class of transformers 5.17 doesn't find it without torchvision."""
+    boxes_in_pixels: bool = False
+    """Its bounding boxes are in the pixels of the scaled image, and not in thousandths of its sides."""
 
 
 _QWEN3 = Family("qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor", _smaller_area)
@@ -60,7 +62,9 @@ FAMILIES = {
     ),
     "mistral3": Family("pixtral.processing_pixtral.PixtralProcessor", _shorter_edge),
     "qwen2_vl": Family("qwen2_vl.processing_qwen2_vl.Qwen2VLProcessor", _smaller_area),
-    "qwen2_5_vl": Family("qwen2_5_vl.processing_qwen2_5_vl.Qwen2_5_VLProcessor", _smaller_area),
+    "qwen2_5_vl": Family(
+        "qwen2_5_vl.processing_qwen2_5_vl.Qwen2_5_VLProcessor", _smaller_area, boxes_in_pixels=True
+    ),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3),
     "smolvlm": Family(
         "smolvlm.processing_smolvlm.SmolVLMProcessor",

@@ -49,6 +49,12 @@ class PictureProcessor:
         return self.config.image_token_id
 
     @property
+    def frame_ids(self) -> list[int]:
+        """The tokens that the chat template itself puts before and after an image, as Qwen's does."""
+        names = ("vision_start_token_id", "vision_end_token_id")
+        return [getattr(self.config, name) for name in names if hasattr(self.config, name)]
+
+    @property
     def written_token(self) -> str | None:
         """What a chat template writes for a picture, and the processor then expands."""
         index = getattr(self.config, FAMILIES[self.config.model_type].written_token)
@@ -71,8 +77,8 @@ class PictureProcessor:
             )
         )
 
-    def measure(self, width: int, height: int) -> tuple[str, int, tuple[int, ...], int]:
-        """Of a picture of this size: its text, its placeholders, its grid if it has one, and its pixel values."""
+    def measure(self, width: int, height: int) -> tuple[str, int, tuple[int, ...], int, tuple[int, int]]:
+        """Of an image of this size: its text, placeholders, grid, pixel values, and tokens before and after."""
         self.require_libraries()
         from PIL import Image
 
@@ -82,7 +88,16 @@ class PictureProcessor:
         ids = inputs["input_ids"][0].tolist()
         grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else (0, 0, 0)
         text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return text, ids.count(self.placeholder_id), tuple(grid), inputs["pixel_values"].numel()
+        framed = [*self.frame_ids[:1], *ids, *self.frame_ids[1:]]
+        margins = (framed.index(self.placeholder_id), framed[::-1].index(self.placeholder_id))
+        return text, ids.count(self.placeholder_id), tuple(grid), inputs["pixel_values"].numel(), margins
+
+    def box_extent(self, grid: tuple[int, ...]) -> tuple[int, int] | None:
+        """The width and height of an image with this grid, if the family's boxes are in those pixels."""
+        if not FAMILIES[self.config.model_type].boxes_in_pixels:
+            return None
+        patch = self._processor.image_processor.patch_size
+        return grid[2] * patch, grid[1] * patch
 
     def require_libraries(self) -> None:
         if importlib.util.find_spec("PIL") is None:

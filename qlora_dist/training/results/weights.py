@@ -51,7 +51,14 @@ class ModelWriter:
             if not blueprint.lora_config:
                 copy_companions(target, source, source.tokenizer, template)
             wrapper = describe_wrapper(self.model)
-            card = model_card(self.run.settings, result, len(examples.train), wrapper, is_best=is_best)
+            card = model_card(
+                self.run.settings,
+                result,
+                len(examples.train),
+                wrapper,
+                is_best=is_best,
+                saw_images=bool(examples.gallery),
+            )
             write_durably(target / CARD_FILE, card)
 
     def write_best(self, progress: Progress, standing: Standing, target: Path | None) -> None:

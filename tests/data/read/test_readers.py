@@ -130,19 +130,6 @@ def test_text_files(prepare, sample_by, expected):
     assert prepare.marked(path, sample_by=sample_by) == [f"«{it}<|im_end|>»" for it in expected]
 
 
-@pytest.mark.parametrize(
-    ("content", "advised"),
-    [
-        ("Question\tAnswer\nq\ta", [".csv"]),
-        ('{"text": "a"}', [".jsonl"]),
-        ("You can call, text, or email us.", []),
-    ],
-)
-def test_rows_in_a_text_file_get_a_warning(prepare, caplog, content, advised):
-    assert prepare.marked(prepare.write("faq.txt", content)) == [f"«{content}<|im_end|>»"]
-    assert [it for it in (".csv", ".jsonl") if f"name it *{it}" in caplog.text] == advised
-
-
 GOOD = '{"text": "a"}\n'
 REFUSED = {
     "comma.csv": ("question,answer\na,b\nc, d,e\n", "line 3: The row has 3 cells"),

@@ -1,4 +1,5 @@
 import fnmatch
+import json
 import shutil
 from collections import Counter
 
@@ -54,6 +55,17 @@ def test_among_text_files_only_a_plain_readme_or_licence_is_a_note(prepare, tmp_
         "notices.txt",
     ]
     assert "['LICENSE.txt', 'README.md']" in caplog.text
+
+
+@pytest.mark.parametrize(("read", "other"), [("chats.jsonl", "faq.xlsx"), ("guide.txt", "manual.pdf")])
+def test_data_that_a_folder_would_leave_out_is_refused(prepare, tmp_path, read, other):
+    prepare.write(f"set/{read}", texts("a", 1) if read.endswith("l") else "a0")
+    prepare.write(f"set/{other}", "unread")
+    with pytest.raises(InputError, match=f"{other} looks like data") as refusal:
+        prepare(tmp_path / "set")
+    named = json.loads(refusal.value.fix.split("'")[1])
+    for data in (prepare(named), prepare(tmp_path / "set", rules=2)):
+        assert names(prepare, data.train) == ["a0"]
 
 
 def test_a_run_inside_the_folder_is_not_data(prepare, tmp_path):

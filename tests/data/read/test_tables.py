@@ -84,7 +84,7 @@ def read(path):
     """The rows, or None if they are refused; and the warnings."""
     said = []
     options = ReadOptions(
-        None, "document", lambda it: bool(detect_shape(it, ColumnHints())), warn=said.append
+        None, "document", lambda it: bool(detect_shape(it, ColumnHints())), note=said.append
     )
     try:
         rows = [row.values for row in read_rows(path, options)]
@@ -112,7 +112,7 @@ def test_prose_arrives_as_written(way, data, header, title, ending, pads_title):
     is_ambiguous = way == "unquoted.tsv" and any(it.startswith('"') for row in rows for it in row)
     # One column shows no delimiter, so the name's ending stands for it.
     is_ambiguous |= len(header) == 1 and way in ("semicolon.csv", "bar.csv", "tab.csv")
-    if not (is_ambiguous and (found is None or any("Quotes around" in it for it in said))):
+    if not (is_ambiguous and found is None):
         assert found == [dict(zip(header, row, strict=True)) for row in rows]
     if title and found:
         assert title[0][:8] in said[0]
@@ -168,9 +168,23 @@ def test_a_row_below_an_unknown_header_is_not_taken_for_one(prepare, content):
         prepare(prepare.write("a.tsv", content))
 
 
-def test_a_comma_that_may_be_text_is_not_dropped_unsaid(tmp_path):
-    (tmp_path / "a.csv").write_text("text\nDear Sir,\n")
-    assert "',' that ends a line is taken for a delimiter" in read(tmp_path / "a.csv")[1][0]
+def test_a_comma_that_may_be_text_is_not_dropped(prepare):
+    path = prepare.write("a.csv", "text\nDear Sir,\n")
+    with pytest.raises(InputError, match="line 2: The row has 2 cells"):
+        prepare(path)
+    assert prepare.marked(path, rules=2) == ["«Dear Sir<|im_end|>»"]
+
+
+def test_quotes_that_may_be_text_are_refused_with_both_readings(prepare):
+    path = prepare.write("a.tsv", 'question\tanswer\nq\t"Go"\n')
+    with pytest.raises(InputError, match=r"(?s)line 2: .*--tsv_quotes text.*--tsv_quotes csv"):
+        prepare(path)
+    for flags, answer in (
+        ({"tsv_quotes": "text"}, '"Go"'),
+        ({"tsv_quotes": "csv"}, "Go"),
+        ({"rules": 2}, "Go"),
+    ):
+        assert prepare.marked(path, prompt_template="raw", **flags) == [f"q«{answer}<|im_end|>»"]
 
 
 def test_text_in_a_column_with_no_name_is_accounted_for(prepare):

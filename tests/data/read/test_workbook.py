@@ -1,10 +1,15 @@
 import datetime
+import json
+import re
+import tracemalloc
 import zipfile
 
 import openpyxl
+import PIL.Image
 import pytest
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
+from openpyxl.drawing.image import Image
 from openpyxl.styles import Font
 
 from qlora_dist.data.read import workbook
@@ -122,15 +127,70 @@ def test_a_formula_gives_its_stored_value_whatever_size_the_sheet_claims(prepare
     assert pairs(prepare, saved(prepare, book(FAQ=[HEADER, ["a", "=1-1"]]), *edits)) == [("a", "0")]
 
 
-def test_a_merged_cell_belongs_to_each_of_its_rows(prepare, caplog):
+def test_a_merged_cell_belongs_to_each_of_its_rows(prepare):
     made = book(FAQ=[HEADER, ["a", "same"], ["b"], ["c", "other"]])
     made["FAQ"].merge_cells("B2:B3")
-    made["FAQ"].row_dimensions[4].hidden = True
     assert pairs(prepare, saved(prepare, made)) == [("a", "same"), ("b", "same"), ("c", "other")]
-    assert "1 rows are hidden" in caplog.text
+
+
+def test_a_huge_merged_range_costs_no_more_than_its_filled_cells(prepare):
+    made = book(FAQ=[HEADER, ["a", "b"]])
+    made["FAQ"].merge_cells("C1:D2")
+    pairs(prepare, saved(prepare, book(FAQ=[HEADER, ["c", "d"]])))  # So that no import is measured.
+    path = saved(prepare, made, (b'mergeCell ref="C1:D2"', b'mergeCell ref="C1:D1048576"'))
+    tracemalloc.start()
+    try:
+        assert pairs(prepare, path) == [("a", "b")]
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_hidden_row_is_bad(prepare):
+    made = book(FAQ=[HEADER, *[["old", "wrong"]] * 40, ["a", "b"]])
+    for number in range(2, 42):
+        made["FAQ"].row_dimensions[number].hidden = True
+    path = saved(prepare, made)
+    with pytest.raises(InputError, match="row 2: The row is hidden"):
+        prepare(path)
+    assert pairs(prepare, path, bad_rows="drop") == [("a", "b")]
+    assert len(prepare(path, rules=2).train) == 41
+
+
+def test_an_image_on_a_row_is_refused_and_a_logo_above_the_header_is_not(prepare):
+    made = book(FAQ=[["Our FAQ"], HEADER, ["a", "b"], ["What is this?", "c"]])
+    PIL.Image.new("L", (4, 4)).save(prepare.folder / "a.png")
+    for cell in ("C1", "C4"):
+        made["FAQ"].add_image(Image(prepare.folder / "a.png"), cell)
+    path = saved(prepare, made)
+    with pytest.raises(InputError, match=r"(?s)row 4: .*--ignore_columns"):
+        prepare(path)
+    assert len(pairs(prepare, path, ignore_columns="image")) == len(pairs(prepare, path, rules=2)) == 2
+
+
+def test_sheets_of_different_shapes_are_each_read_in_their_own(prepare):
+    made = book(
+        FAQ=[HEADER, ["a", "b"]],
+        Tasks=[["instruction", "input", "output"], ["c", "d", "e"]],
+        Prose=[["text"], ["f"]],
+    )
+    path = saved(prepare, made)
+    assert pairs(prepare, path) == [("a", "b"), ("c\n\nd", "e"), ("", "f")]
+    assert len(prepare(path, bad_rows="drop", rules=2).train) == 1
+    with pytest.raises(InputError, match="have different columns"):
+        prepare({"path": path, "limit": 2})
+
+
+def test_a_table_with_an_unknown_header_is_not_left_out_unasked(prepare):
+    path = saved(prepare, book(FAQ=[HEADER, ["a", "b"]], Deutsch=[["Frage", "Antwort"], ["c", "d"]]))
+    with pytest.raises(InputError, match=r"'Deutsch' .* is a table") as refusal:
+        prepare(path)
+    sources = json.loads(re.search(r"--dataset '(.*)'", refusal.value.fix)[1])
+    assert pairs(prepare, sources) == pairs(prepare, path, rules=2) == [("a", "b")]
 
 
 def test_every_sheet_is_read_or_named(prepare, caplog):
+    caplog.set_level("INFO", "qlora_dist")
     made = book(
         Notes=[["Ask the team first."]],
         March=[HEADER, ["a", "b"]],
@@ -159,12 +219,15 @@ def test_a_workbook_past_the_limit_is_refused(prepare, monkeypatch):
         prepare(saved(prepare, book(FAQ=[HEADER, ["a" * 30_000, "b"]])))
 
 
-@pytest.mark.parametrize("struck", [None, "cell", "word"])
-def test_struck_text_gets_a_warning(prepare, tmp_path, caplog, struck):
-    book = openpyxl.Workbook()
-    book.active.append(["question", "answer"])
-    book.active.append(["q", CellRichText(TextBlock(InlineFont(strike=struck == "word"), "10"), " 12")])
-    book.active["A2"].font = Font(strike=struck == "cell")
-    book.save(tmp_path / "prices.xlsx")
-    assert prepare.marked(tmp_path / "prices.xlsx", prompt_template="raw") == ["q«10 12<|im_end|>»"]
-    assert ("struck through" in caplog.text) == bool(struck)
+@pytest.mark.parametrize(("struck", "cell"), [("cell", "A3"), ("word", "B3")])
+def test_struck_text_makes_a_bad_row(prepare, struck, cell):
+    def price(strike):
+        return CellRichText(TextBlock(InlineFont(strike=strike), "10"), " 12")
+
+    made = book(FAQ=[HEADER, ["q", price(False)], ["r", price(struck == "word")]])
+    made["FAQ"]["A3"].font = Font(strike=struck == "cell")
+    path = saved(prepare, made)
+    with pytest.raises(InputError, match=f"row 3: The cell {cell} has text that is struck through"):
+        prepare(path)
+    assert pairs(prepare, path, bad_rows="drop") == [("q", "10 12")]
+    assert pairs(prepare, path, rules=2) == [("q", "10 12"), ("r", "10 12")]

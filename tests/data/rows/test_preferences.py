@@ -72,6 +72,7 @@ ONE_TURN = {
     "text": {"prompt": "Q", "chosen": "good", "rejected": "bad"},
     "messages": {"prompt": said("Q"), "chosen": answer("good"), "rejected": answer("bad")},
     "implicit": {"chosen": said("Q", "good"), "rejected": said("Q", "bad")},
+    "ms-swift's whole conversations": {"messages": said("Q", "good"), "rejected_messages": said("Q", "bad")},
     "whole answers after messages": {
         "prompt": said("Q"),
         "chosen": said("Q", "good"),
@@ -281,3 +282,9 @@ def test_inspect_shows_both_answers(llama, tmp_path):
     assert all(
         part in text for part in ("Pair 1, chosen", "⟦good<|im_end|>⟧", "Pair 1, rejected", "⟦bad<|im_end|>⟧")
     )
+
+
+def test_the_rejected_side_may_have_its_own_system_prompt(prepare):
+    row = {**ONE_TURN["text"], "system": "Be kind.", "rejected_system": "Be rude."}
+    chosen, rejected = shown(prepare([row]))
+    assert "Be kind." in chosen and "Be rude." in rejected and "Be kind." not in rejected

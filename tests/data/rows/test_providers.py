@@ -32,6 +32,7 @@ def thinking(*parts):
     return {"messages": [user("q"), assistant([*parts, {"type": "text", "text": "a"}])]}
 
 
+OUTPUT_TEXT = {"type": "output_text", "text": "a", "annotations": [], "logprobs": []}
 VERTEX_SCHEMA = {"type": "OBJECT", "properties": {"city": {"type": "STRING", "description": "A city."}}}
 TWINS = {
     "Vertex": (
@@ -124,6 +125,81 @@ TWINS = {
             ]
         },
         {"messages": [*with_tool()["messages"][:3], user("r"), assistant("a")]},
+    ),
+    "ms-swift's tools": (
+        {
+            "tools": json.dumps(TOOLS),
+            "messages": [
+                user("q"),
+                assistant("Wait."),
+                *[{"role": "tool_call", "content": json.dumps({"name": "weather", "arguments": OSLO})}] * 2,
+                *[{"role": "tool_response", "content": "rain"}] * 2,
+                assistant("a"),
+            ],
+        },
+        {
+            "tools": TOOLS,
+            "messages": [
+                user("q"),
+                assistant("Wait.", tool_calls=[call(1, **OSLO), call(2, **OSLO)]),
+                *[result(number, "rain") for number in (1, 2)],
+                assistant("a"),
+            ],
+        },
+    ),
+    "ms-swift's exchanges": (
+        {"conversation": [{"human": "q", "assistant": "a"}, {"human": "r", "assistant": "b"}]},
+        TWO_TURNS,
+    ),
+    "the Cauldron's exchanges": (
+        {"texts": [{"user": "q", "assistant": "a", "source": "AI2D"}, {"user": "r", "assistant": "b"}]},
+        TWO_TURNS,
+    ),
+    "a logged response": (
+        {
+            "id": "resp_1",
+            "object": "response",
+            "status": "completed",
+            "instructions": "Be brief.",
+            "input": "q",
+            "output": [
+                {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "x"},
+                {"type": "message", "id": "msg_1", "status": "completed", **assistant([OUTPUT_TEXT])},
+            ],
+            "text": {"format": {"type": "text"}},
+            "reasoning": {"effort": "low"},
+            "store": True,
+            "previous_response_id": None,
+        },
+        PLAIN,
+    ),
+    "a response's reasoning": (
+        {
+            "input": [user([{"type": "input_text", "text": "q"}])],
+            "output": [
+                {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Think it over."}]},
+                assistant([OUTPUT_TEXT]),
+            ],
+        },
+        THOUGHTFUL,
+    ),
+    "a response's tools": (
+        {
+            "input": [
+                user("q"),
+                {
+                    "type": "function_call",
+                    "id": "fc_1",
+                    "call_id": "t1",
+                    "name": "weather",
+                    "arguments": json.dumps(OSLO),
+                },
+                {"type": "function_call_output", "call_id": "t1", "output": "rain"},
+                assistant("a"),
+            ],
+            "tools": [{"type": "function", **TOOLS[0]["function"]}],
+        },
+        with_tool(),
     ),
     "a thinking part": (
         thinking({"type": "thinking", "thinking": "Think it over.", "signature": "x"}),
@@ -258,6 +334,16 @@ def test_a_row_sets_the_variables_of_its_template(prepare):
         (
             {"messages": [user([{"type": "text", "body": "q"}]), assistant("a")]},
             r"no 'text', only \['body'\]",
+        ),
+        ({"input": "q", "output": [assistant("a", type="message", status="incomplete")]}, "no whole answer"),
+        ({"input": "q", "output": [assistant("a")], "previous_response_id": "resp_1"}, "not in the row"),
+        (
+            {"input": [user("q"), {"type": "web_search_call", "status": "completed"}]},
+            "no chat template can show",
+        ),
+        (
+            {"messages": [user("<ref-object>?"), assistant("<bbox>")], "objects": {"ref": ["a"]}},
+            "placeholders",
         ),
         ({"messages": [user(None), assistant("a")]}, "content is null"),
         ({"messages": [user([]), assistant("a")]}, "content is null or an empty list"),
