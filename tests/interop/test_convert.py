@@ -8,9 +8,13 @@ import pytest
 import yaml
 
 from qlora_dist.cli.main import run
+from qlora_dist.config.data import parse_sources
+from qlora_dist.config.model import AdapterSettings
 from qlora_dist.config.parsing.parser import settings_from_keywords
+from qlora_dist.data.prepare import prepare_data
+from qlora_dist.errors import InputError
 from tests import tiny
-from tests.data.runs import Preparer
+from tests.data.runs import DATE, Preparer
 from tests.ranks import command
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -35,6 +39,7 @@ INDEX = {
     "rows": {"file_name": "rows.jsonl"},
     "named": {"hf_hub_url": "org/set", "subset": "en", "columns": {"prompt": "q", "response": "a"}},
     "own": {"file_name": "rows.jsonl", "columns": {"system": "system"}},
+    "photos": {"file_name": "sub/rows.jsonl", "columns": {"images": "images"}},
     "films": {"file_name": "films.json", "formatting": "sharegpt", "columns": {"videos": "videos"}},
 }
 
@@ -141,7 +146,32 @@ def converted_settings():
                 "quantization": "none",
                 "max_length": 1024,
                 "completion_only": False,
+                "overlong": "truncate",
             },
+        ),
+        (
+            AXOLOTL | {"adapter": "lora", "load_in_4bit": "false", "train_on_inputs": "False", "fp16": "no"},
+            {"quantization": "none", "completion_only": None, "dtype": "auto"},
+        ),
+        (
+            AXOLOTL | {"fsdp_config": {"offload_params": "false"}, "sample_packing": "yes"},
+            {"offload": False, "packing": True},
+        ),
+        (TRL | {"use_peft": "false", "assistant_only_loss": "true"}, {"lora_r": 0, "completion_only": True}),
+        (yaml.safe_dump(AXOLOTL) + "wandb_name: 2024-13-45", {"run_name": "2024-13-45"}),
+        (
+            FACTORY | {"adapter_name_or_path": "sft", "create_new_adapter": False},
+            {"init_adapter": "sft", "lora_r": AdapterSettings.lora_r},
+        ),
+        (
+            FACTORY
+            | {
+                "stage": "dpo",
+                "adapter_name_or_path": "./sft",
+                "ref_model": "org/Qwen3-4B",
+                "ref_model_adapters": "sft",
+            },
+            {"init_adapter": "./sft", "objective": "dpo", "overlong": "truncate"},
         ),
         (TRL | {"beta": 0.2}, {"objective": "dpo", "learning_rate": 1e-6, "lora_dropout": 0}),
         (TRL | {"use_peft": False, "assistant_only_loss": True}, {"lora_r": 0, "completion_only": True}),
@@ -188,6 +218,21 @@ def test_every_key_is_named_and_all_that_are_unsupported_at_once(convert):
         ({"base_model": "m", "dataset": "d"}, "no config of Axolotl"),
         ("- a\n- b", "not a mapping"),
         ("a: [", "Can't read"),
+        (yaml.safe_dump(AXOLOTL) + "lora_r: 8", "lora_r is set twice"),
+        ("base_model: m\ndatasets:\n- path: a\n  path: b", "line 4: path is set twice"),
+        (FACTORY | {"train_on_prompt": "false"}, "takes for true"),
+        (AXOLOTL | {"load_in_4bit": "maybe"}, "Write true or false"),
+        (FACTORY | {"stage": "dpo", "adapter_name_or_path": "sft"}, "the reference org/Qwen3-4B:"),
+        (
+            FACTORY | {"stage": "dpo", "adapter_name_or_path": "a", "ref_model_adapters": "b"},
+            "Qwen3-4B with b",
+        ),
+        (FACTORY | {"adapter_name_or_path": "sft", "create_new_adapter": True}, "Merge the adapter"),
+        (FACTORY | {"dataset": "films", "default_system": "Obey."}, "films may have its own"),
+        (
+            AXOLOTL | {"rl": "dpo", "datasets": [{"path": "a", "type": {"chosen_format": "{chosen}!"}}]},
+            "Give them one format",
+        ),
     ],
 )
 def test_what_cannot_be_kept_is_named(convert, config, cause):
@@ -207,10 +252,89 @@ def test_the_index_gives_each_source_its_place_and_columns(convert):
     ]
 
 
+def test_images_start_from_the_media_folder(convert):
+    for given, folder in (({}, "data"), ({"media_dir": "media"}, "media")):
+        convert(FACTORY | {"dataset": "photos"} | given)
+        assert converted_settings()["dataset"][0]["image_folder"] == folder
+
+
+CHATML = "<|im_start|>system\ns<|im_end|>\n<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+OWN_FIELDS = {"field_prompt": "ask", "field_system": "rules", "field_chosen": "yes", "field_rejected": "no"}
+OWN_FORMATS = {
+    "prompt_format": "{system} [{prompt}] ",
+    "chosen_format": "{chosen}.",
+    "rejected_format": "{rejected}.",
+}
+OWN_ROW = {"ask": "q", "rules": "s", "yes": "a", "no": "b"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "row", "text"),
+    [
+        (
+            {"type": "chatml.intel"},
+            {"system": "s", "question": "q", "chosen": "a", "rejected": "b"},
+            CHATML + "«%s",
+        ),
+        ({"type": OWN_FIELDS | OWN_FORMATS}, OWN_ROW, "s [q] «%s."),
+        ({"type": "user_defined.default", **OWN_FIELDS, **OWN_FORMATS}, OWN_ROW, "s [q] «%s."),
+        ({"type": OWN_FIELDS}, OWN_ROW, "q«%s"),
+        (
+            {"type": "chat_template.default", "field_prompt": "ask"},
+            {"system": "s", "ask": "q", "chosen": "a", "rejected": "b"},
+            CHATML + "«%s",
+        ),
+    ],
+)
+def test_axolotls_pairs_get_its_text(convert, tmp_path, entry, row, text):
+    prepare = Preparer(tmp_path, tiny.tiny_tokenizer())
+    code, _, console = convert(
+        AXOLOTL | {"rl": "dpo", "datasets": [{"path": prepare.write("a.jsonl", [row]), **entry}]}
+    )
+    assert code == 0, console
+    flags = {"config": "ours.yaml", "cache_dir": tmp_path / "cache"}
+    data = prepare_data(
+        settings_from_keywords(flags, command="inspect").settings.data,
+        prepare.tokenizer,
+        context_length=None,
+        vocab_size=len(prepare.tokenizer),
+        start_date=DATE,
+        show_progress=False,
+        objective="dpo",
+    )
+    assert [it.strip() for it in prepare.show(data.train)] == [text % it + "<|im_end|>»" for it in "ab"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config", "dataset:\n  path: a\n  path: b", "line 3: path is set twice"),
+        ("deepspeed", '{"zero_optimization": {"stage": 2, "stage": 3}}', "stage is set twice"),
+        ("deepspeed", '{"fp16": {"enabled": "true"}}', "Remove the quotes"),
+    ],
+)
+def test_our_other_config_files_are_as_strict(tmp_path, name, content, cause):
+    (tmp_path / "file").write_text(content)
+    with pytest.raises(InputError, match=cause):
+        settings_from_keywords({"base_model": "m", "dataset": "d", name: tmp_path / "file"})
+
+
+def test_our_own_config_keeps_a_date_as_text_and_reads_a_quoted_variable(tmp_path):
+    source = "{path: a, chat_template_kwargs: {enable_thinking: 'false', day: 2024-13-45}}"
+    (tmp_path / "file").write_text(f"run_name: 2024-13-45\nbase_model: m\ndataset: {source}")
+    data = settings_from_keywords({"config": tmp_path / "file"}).settings.data
+    own = data.with_source_flags(parse_sources(data.dataset, "dataset")[0].flags)
+    assert own.chat_template_kwargs == {"enable_thinking": False, "day": "2024-13-45"}
+
+
 def test_trl_learns_only_the_completion_where_the_rows_have_one(convert):
     tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": "a", "completion": "b"}])
     _, _, console = convert(TRL | {"dataset_name": "rows.jsonl"}, "--objective", "sft")
     assert converted_settings()["completion_only"] is True and "Warning" not in console
+    assert converted_settings()["prompt_template"] == "raw"
+    tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": "a", "completion": "b", "label": False}])
+    convert(TRL | {"dataset_name": "rows.jsonl"})
+    assert converted_settings()["objective"] == "kto"
 
 
 @pytest.mark.parametrize(

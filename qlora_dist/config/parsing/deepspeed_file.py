@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from qlora_dist.config.parsing.documents import KeyTwice, load_json
 from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.errors import InputError
 
@@ -73,7 +74,9 @@ class DeepSpeedFile:
 
 def read_deepspeed_file(path: str) -> DeepSpeedFile:
     try:
-        values = dict(_leaves(json.loads(Path(path).read_text(encoding="utf-8-sig"))))
+        values = dict(_leaves(load_json(Path(path).read_text(encoding="utf-8-sig"))))
+    except KeyTwice as twice:
+        raise InputError(f"In the DeepSpeed file {path}, {twice}.", "Keep the one that you mean.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(
             f"Can't read the DeepSpeed file {path}: {error}", "Give a JSON file in UTF-8."
@@ -81,6 +84,9 @@ def read_deepspeed_file(path: str) -> DeepSpeedFile:
     result = DeepSpeedFile(flags={"strategy": "ddp"})
     faults = Faults()
     for key, value in values.items():
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            faults.add(InputError(f"`{key}` in {path} is text: {json.dumps(value)}.", "Remove the quotes."))
+            continue
         is_idle = key.startswith("fp16.") and values.get("fp16.enabled") is not True
         if (
             (value == "auto" and not key.startswith("scheduler"))

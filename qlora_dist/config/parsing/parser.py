@@ -11,6 +11,7 @@ import yaml
 
 from qlora_dist.config.fields import flag
 from qlora_dist.config.parsing.deepspeed_file import read_deepspeed_file
+from qlora_dist.config.parsing.documents import KeyTwice, load_yaml
 from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.config.parsing.foreign_keys import trainer_of
@@ -171,8 +172,13 @@ def _drop_superseded(values: dict[str, object], asked: Mapping[str, object]) -> 
 def _read_config_file(path: str, faults: Faults) -> dict[str, Any]:
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
-        document, loaded = yaml.compose(text), yaml.safe_load(text)
-    except (OSError, UnicodeError, yaml.YAMLError, RecursionError) as error:
+        document = yaml.compose(text)
+        try:
+            loaded = load_yaml(text)
+        except KeyTwice as twice:
+            faults.add(InputError(f"{path}, {twice}.", "Keep the line that you mean."))
+            loaded = load_yaml(text, last_wins=True)  # So that its other faults are found too.
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"Can't read --config {path}: {error}", "Give a YAML file in UTF-8.") from None
     if document is None:
         return {}
@@ -181,13 +187,9 @@ def _read_config_file(path: str, faults: Faults) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, node in document.value:
         name = str(key.value)
-        if name in values or name == "config":
-            problem, fix = (
-                ("is set twice", "Keep the line that you mean.")
-                if name in values
-                else ("names another config file", "Copy that file's lines here instead.")
-            )
-            faults.add(InputError(f"{path}, line {key.start_mark.line + 1}: {name} {problem}.", fix))
+        if name == "config":
+            cause = f"{path}, line {key.start_mark.line + 1}: config names another config file."
+            faults.add(InputError(cause, "Copy that file's lines here instead."))
             continue
         # A scalar is taken as typed, like a flag's value: YAML would turn `no` into false and `007` into 7.
         is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")

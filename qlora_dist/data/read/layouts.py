@@ -5,14 +5,17 @@ from itertools import starmap
 from typing import Any
 
 from qlora_dist.data.pictures.boxes import has_placeholders
-from qlora_dist.data.rows.messages import is_exchange, is_item, is_message
+from qlora_dist.data.rows.messages import is_item, is_message
 from qlora_dist.data.rows.names import is_empty, is_picture
 from qlora_dist.data.rows.preferences import cut_before_last_answer
+from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS
 from qlora_dist.data.rows.values import BadRow, as_objects
 from qlora_dist.data.rows.verdicts import REJECTED_COLUMNS
 
 Values = dict[str, Any]
 
+# The keys of an entry that holds a prompt and its answer, as in the Cauldron, ms-swift and XTuner.
+_EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
 # What OpenAI's Responses API stores beside `input`, `output`, `instructions` and `tools`.
 _RESPONSE_SETTINGS = """
     object status error incomplete_details store background truncation service_tier include user billing
@@ -34,9 +37,13 @@ def standard_row(values: Values, is_header: Callable[[list[str]], bool]) -> Valu
         )
     if values.get("rejected_images") and isinstance(values.get("messages"), list):
         return _with_rejected_answer(values)
-    texts = values.get("texts")
-    if isinstance(texts, list) and texts and all(map(is_exchange, texts)) and not is_header(list(values)):
-        return _from_cauldron(values)
+    for column in ("texts", *CONVERSATION_COLUMNS):
+        cell = values.get(column)
+        if isinstance(cell, list) and cell and all(map(_exchange_keys, cell)):
+            if column == "texts" and is_header(list(values)):
+                continue
+            messages = [message for entry in cell for message in _exchange_messages(entry)]
+            return _renamed(values | {column: messages}, {"texts": "messages"})
     return values
 
 
@@ -59,10 +66,23 @@ def _with_rejected_answer(values: Values) -> Values:
     }
 
 
-def _from_cauldron(values: Values) -> Values:
-    # Each exchange names the data set that it is from.
-    exchanges = [{key: it for key, it in entry.items() if key != "source"} for entry in values["texts"]]
-    return _renamed(values | {"texts": exchanges}, {"texts": "messages"})
+def _exchange_keys(entry: object) -> tuple[str, str] | None:
+    if not isinstance(entry, dict) or "role" in entry or "from" in entry:
+        return None
+    return next((keys for keys in _EXCHANGES if all(isinstance(entry.get(it), str) for it in keys)), None)
+
+
+def _exchange_messages(entry: Values) -> list[Values]:
+    keys = _exchange_keys(entry)
+    assert keys
+    # The Cauldron's `source` names the data set that it is from.
+    rest = {name: it for name, it in entry.items() if name not in (*keys, "system", "source")}
+    system = [{"role": "system", "content": entry["system"]}] if entry.get("system") else []
+    return [
+        *system,
+        {"role": "user", "content": entry[keys[0]]},
+        {**rest, "role": "assistant", "content": entry[keys[1]]},
+    ]
 
 
 def _from_responses(values: Values, is_header: Callable[[list[str]], bool]) -> Values:

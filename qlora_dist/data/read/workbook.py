@@ -215,8 +215,10 @@ def _is_struck(cell: ReadOnlyCell) -> bool:
 
 
 def _open(path: Path, options: ReadOptions) -> list[_Sheet]:
+    file = io.BytesIO()
     with open_bytes(path) as stream:
-        file = io.BytesIO(stream.read(_MAX_UNPACKED_BYTES + 1))
+        while file.tell() <= _MAX_UNPACKED_BYTES and (block := stream.read(1 << 20)):
+            file.write(block)
     if file.seek(0, io.SEEK_END) > _MAX_UNPACKED_BYTES or (
         sum(part.file_size for part in ZipFile(file).infolist()) > _MAX_UNPACKED_BYTES
     ):

@@ -1,6 +1,6 @@
 """Messages in each provider's spelling, brought to the one that chat templates read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from qlora_dist.data.rows.ledger import Fields, Ledger, fields_of, take
@@ -27,8 +27,6 @@ _ROLES = {
     "system": "system",
     "developer": "developer",
 }
-# The keys of an entry that holds a prompt and its answer, as in the Cauldron, ms-swift and XTuner.
-_EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
 # The entries of OpenAI's Responses format that have no role, each with the keys of which it needs one.
 _ITEMS = {
     "function_call": ("arguments",),
@@ -68,17 +66,12 @@ def is_item(value: object) -> bool:
     return not value.keys().isdisjoint(_ITEMS.get(kind, ("call_id", "status") * is_built_in))
 
 
-def is_exchange(value: object) -> bool:
-    """Tells whether a value holds both a prompt and its answer."""
-    return bool(_exchange_keys(value))
-
-
 def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
     """Reads a list of messages. One that carries tools' results gives a turn for each."""
     _check_count(entries)
     turns: list[Turn] = []
     is_open = False  # whether the last turn is a piece of an answer, which the next piece continues
-    for number, entry in _single_messages(entries):
+    for number, entry in enumerate(entries, 1):
         if isinstance(entry, dict) and len(entry) == 2:  # nearly all are a role and a text
             role = entry.get("role") or entry.get("from")
             text = entry.get("content") or entry.get("value")
@@ -95,26 +88,6 @@ def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
         is_open = entry.get("type") == "reasoning"
     _check_count(turns)
     return turns
-
-
-def _exchange_keys(value: object) -> tuple[str, str] | None:
-    if not isinstance(value, dict) or not value.keys().isdisjoint(_ROLE_KEYS):
-        return None
-    return next((keys for keys in _EXCHANGES if all(isinstance(value.get(it), str) for it in keys)), None)
-
-
-def _single_messages(entries: Sequence[object]) -> Iterator[tuple[int, object]]:
-    """Yields each entry with its number, and one that holds a prompt and its answer as its messages."""
-    for number, entry in enumerate(entries, 1):
-        if isinstance(entry, dict) and "role" not in entry and (keys := _exchange_keys(entry)):
-            rest = dict(entry)
-            if system := rest.pop("system", None):
-                yield number, {"role": "system", "content": system}
-            yield number, {"role": "user", "content": rest.pop(keys[0])}
-            answer = rest.pop(keys[1])
-            yield number, {**rest, "role": "assistant", "content": answer}
-        else:
-            yield number, entry
 
 
 def _from_item(item: Fields, what: str) -> Fields:

@@ -1,5 +1,6 @@
 """Axolotl's own keys."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,13 @@ from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS
 from qlora_dist.interop.convert import common, mapping
 from qlora_dist.interop.convert.conversion import Conversion
 
-_CHAT_TYPES = ("chat_template", "chat_template.default", "chat_template.argilla_chat", "sharegpt")
+_CHAT_TYPES = (
+    "chat_template",
+    "chat_template.default",
+    "chat_template.argilla_chat",
+    "chat_template.argilla",
+    "sharegpt",
+)
 _FILE_KINDS = ("json", "csv", "parquet", "arrow", "text")
 # The values of an entry's keys with which it is read as we read it.
 _ALREADY_SO: dict[str, tuple[object, ...]] = {
@@ -33,6 +40,15 @@ _ENTRY_ADVICE = {
     **dict.fromkeys(("train_on_eos", "train_on_eot"), "Each answer's end of turn is learned, and no other."),
     "roles_to_train": "The assistant's turns are learned, or with completion_only: false all turns.",
 }
+# The prompt's column in each `chatml.` and `llama3.` type for preferences. None if it is found by its name.
+_PROMPT_COLUMNS = {
+    **dict.fromkeys(("default", "argilla_chat", "prompt_pairs", "ultra")),
+    **{"argilla": "instruction", "icr": "input", "intel": "question"},
+}
+_OWN_FORMAT_KEYS = """
+    field_prompt field_system field_chosen field_rejected field_completion field_label
+    prompt_format chosen_format rejected_format completion_format
+""".split()  # noqa: SIM905
 _ROLES = {
     "system": {"system"},
     "user": {"user", "human"},
@@ -50,12 +66,21 @@ def convert_axolotl(job: Conversion) -> None:
             ):
                 raise ValueError(f"{key} must be a list of entries, each with a path")
             job.set(flag, [source for entry in entries for source in _sources(job, entry)], key)
+    kinds = {str(it.get("type")).partition(".")[0] for it in job.given.get("datasets") or ()}
+    if (
+        "chat_template" in job.flags
+        and "chat_template" in kinds
+        and job.left.get("chat_template") != job.flags["chat_template"]
+    ):
+        job.refuse(f"the types {sorted(kinds)} together", "A run has one chat template. Give all one type.")
     common.convert_held_out_share(job, "val_set_size")
     if job.take("train_on_inputs"):
         job.set("completion_only", False, "train_on_inputs")
     _convert_template(job)
-    if "adapter" in job.left:
+    if "adapter" in job.left and "lora_model_dir" not in job.left:
         _convert_targets(job)
+    elif "adapter" in job.left:
+        job.drop("lora_target_linear", "the adapter that the run starts from has its own")
     job.left |= job.take("bnb_config_kwargs", {})
     if job.left.get("model_quantization_config") == "Mxfp4Config":
         for key in ("model_quantization_config", "model_quantization_config_kwargs"):
@@ -70,7 +95,7 @@ def _sources(job: Conversion, given: Mapping[str, Any]) -> list[dict[str, object
     entry = {key: value for key, value in given.items() if value is not None}
     path, files = entry.pop("path"), entry.pop("data_files", None)
     source: dict[str, object] = {key: entry.pop(key) for key in ("name", "split") if key in entry}
-    source |= _format(job, entry)
+    source |= _preference_format(job, entry) if "objective" in job.flags else _format(job, entry)
     for key in ("chosen", "rejected"):
         if (column := entry.pop(f"field_{key}", key)) != key:
             source[f"{key}_column"] = column
@@ -120,6 +145,53 @@ def _format(job: Conversion, entry: dict[str, Any]) -> dict[str, object]:
     return {}
 
 
+def _preference_format(job: Conversion, entry: dict[str, Any]) -> dict[str, object]:
+    kind = entry.get("type")
+    if isinstance(kind, dict) or kind in ("user_defined", "user_defined.default"):
+        own = {key: entry.pop(key) for key in _OWN_FORMAT_KEYS if key in entry}
+        del entry["type"]
+        return _own_preference_format(job, own | kind if isinstance(kind, dict) else own)
+    template, _, variant = str(kind).partition(".")
+    named = entry.pop("field_prompt", None) or entry.pop("field_messages", None)
+    source: dict[str, object] = {"prompt_column": named} if named not in (None, *CONVERSATION_COLUMNS) else {}
+    if template in ("chatml", "llama3") and (variant or "default") in _PROMPT_COLUMNS:
+        # Such a type writes that template's text itself, whatever the config's chat_template is.
+        job.set("chat_template", template, "datasets")
+        column = named or _PROMPT_COLUMNS[variant or "default"]
+        del entry["type"]
+        return {"prompt_column": column} if column else {}
+    if template == "passthrough":
+        del entry["type"]
+    return source | _format(job, entry)
+
+
+def _own_preference_format(job: Conversion, given: dict[str, Any]) -> dict[str, object]:
+    """Its formats call the columns prompt, system, chosen and so on, or in older releases by their own names."""
+    sides = ("completion",) if job.flags["objective"] == "kto" else ("chosen", "rejected")
+    columns = {it: given.get(f"field_{it}") or it for it in ("prompt", "system", "label", *sides)}
+    for key in sorted(given.keys() - set(_OWN_FORMAT_KEYS)):
+        job.refuse(f"{key} of a type")
+
+    def renamed(role: str, names: Mapping[str, str]) -> str:
+        text = given.get(f"{role}_format") or f"{{{role}}}"
+        return re.sub(
+            r"\{\{|\{([^{}]+)\}", lambda it: f"{{{names[it[1]]}}}" if it[1] in names else it[0], text
+        )
+
+    answer = columns[sides[0]]
+    answers = [renamed(it, {it: answer, columns[it]: answer}) for it in sides]
+    if answers[0] != answers[-1]:
+        job.refuse(
+            "chosen_format and rejected_format", "Both answers are written alike here. Give them one format."
+        )
+    template = renamed("prompt", {it: columns[it] for it in ("prompt", "system")}) + answers[0]
+    source: dict[str, object] = {"prompt_template": template, "prompt_column": columns["prompt"]}
+    source |= {f"{it}_column": columns[it] for it in ("label", *sides) if columns[it] != it}
+    if columns["system"] != "system" and f"{{{columns['system']}}}" not in template:
+        source["ignore_columns"] = [columns["system"]]
+    return source if "{system}" in template else source | {"drop_system_message": True}
+
+
 def _convert_template(job: Conversion) -> None:
     name = job.left.get("chat_template", "")
     if "chat_template_jinja" in job.left or name.startswith("tokenizer_default"):
@@ -140,7 +212,7 @@ def _convert_targets(job: Conversion) -> None:
         names = ["all-linear", *(it for it in names if not it.endswith("_proj"))]
     if targets := names + (tensors or []):
         job.set("lora_targets", targets, *keys)
-    elif "lora_model_dir" not in job.left:
+    else:
         job.set("lora_targets", mapping.DEFAULTS[mapping.TRL]["lora_target_modules"], *keys)
 
 

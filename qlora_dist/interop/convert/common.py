@@ -1,15 +1,22 @@
 """The keys that all three trainers spell alike, or nearly."""
 
+import contextlib
 import fnmatch
 import re
+from collections.abc import Iterator
+from pathlib import Path
 
 from qlora_dist.config.fields import as_names
 from qlora_dist.config.parsing.foreign_keys import ALREADY_SO
 from qlora_dist.config.settings import OWN_NAMES
+from qlora_dist.data.read.files import format_of, read_rows
+from qlora_dist.data.read.options import ReadOptions
+from qlora_dist.errors import InputError
 from qlora_dist.interop.convert import mapping
 from qlora_dist.interop.convert.conversion import NO_EQUIVALENT, Conversion
 
 REWRITE_DATA = "Rewrite the data in one of the shapes of docs/data.md."
+_OF_THE_ADAPTER = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "use_dora", "use_rslora")
 _NESTED_KEYS = ("use_bnb_nested_quant", "double_quantization", "bnb_4bit_use_double_quant")
 
 
@@ -25,6 +32,11 @@ def convert_method(job: Conversion) -> None:
         for key in [it for it in job.left if it.startswith(("lora_", "peft_"))]:
             job.drop(key, "there is no adapter")
         job.set("lora_r", 0, *keys)
+    elif job.left.keys() & {"adapter_name_or_path", "lora_model_dir"}:
+        for key in [
+            it for it in job.left if (OWN_NAMES.get(it) or mapping.RENAMED.get(it)) in _OF_THE_ADAPTER
+        ]:
+            job.drop(key, "the adapter that the run starts from has its own")
     is_4_bit = in_4_bits or bits == 4 or kind == "qlora"
     stored = code if is_4_bit else "int8" if in_8_bits or bits == 8 else "none"
     job.set("quantization", stored, *keys, "load_in_4bit", "load_in_8bit", "quantization_bit")
@@ -89,6 +101,15 @@ def convert_held_out_share(job: Conversion, key: str) -> None:
         job.set("eval_fraction", float(size), key)
 
 
+def local_rows(path: Path) -> Iterator[dict[str, object]]:
+    """Yields the rows of a file that is at hand, or of the first training file in a folder; else none."""
+    for file in [path] if path.is_file() else sorted(path.glob("**/train*.*"))[:1]:
+        if format_of(file):
+            with contextlib.suppress(InputError):
+                rows = read_rows(file, ReadOptions(None, "document", lambda _: True))
+                yield from (row.values for row in rows if isinstance(row.values, dict))
+
+
 def convert_rest(job: Conversion) -> None:
     """Whatever no other step has taken."""
     if "constant" in (job.left.get("lr_scheduler"), job.left.get("lr_scheduler_type")):
@@ -96,7 +117,8 @@ def convert_rest(job: Conversion) -> None:
             job.drop(key, "a constant schedule has no warm-up")
     if "warmup_ratio" in job.left:
         job.drop(
-            "warmup_ratio" if job.given.get("warmup_steps") else "warmup_steps", "another key overrides it"
+            "warmup_ratio" if float(str(job.given.get("warmup_steps", 0))) else "warmup_steps",
+            "another key overrides it",
         )
     if not job.flags.get("eval_fraction") and "eval_dataset" not in job.flags:
         for key in ("eval_steps", "eval_strategy", "evaluation_strategy"):

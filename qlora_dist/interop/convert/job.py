@@ -4,6 +4,7 @@ from pathlib import Path
 
 import yaml
 
+from qlora_dist.config.parsing.documents import KeyTwice, load_yaml
 from qlora_dist.config.parsing.faults import Faults, ManyFaults
 from qlora_dist.config.parsing.flags import Flags
 from qlora_dist.config.parsing.foreign_keys import AXOLOTL, LLAMA_FACTORY, TRL, trainer_of
@@ -13,6 +14,7 @@ from qlora_dist.interop.convert import common
 from qlora_dist.interop.convert.axolotl import convert_axolotl
 from qlora_dist.interop.convert.conversion import Conversion
 from qlora_dist.interop.convert.llama_factory import convert_llama_factory
+from qlora_dist.interop.convert.switches import settle_switches
 from qlora_dist.interop.convert.trl import convert_trl
 
 _LARGEST_FILE = 2**20
@@ -30,6 +32,7 @@ def convert_file(path: Path, objective: str | None = None) -> Conversion:
         raise InputError(f"A config of {trainer} says itself what is trained.", "Remove --objective.")
     job = Conversion(path, trainer, given)
     try:
+        settle_switches(job)
         if trainer == AXOLOTL:
             convert_axolotl(job)
         elif trainer == LLAMA_FACTORY:
@@ -39,7 +42,7 @@ def convert_file(path: Path, objective: str | None = None) -> Conversion:
         common.convert_method(job)
         common.convert_dtype(job)
         common.convert_rest(job)
-    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(
             f"{path} has a value that {trainer} doesn't take ({type(error).__name__}: {error}).",
             f"Check that {trainer} runs it.",
@@ -52,8 +55,10 @@ def _read(path: Path) -> dict[str, object]:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise InputError(f"{path} has more than 1 MiB.", "Give the trainer's config, not its data.")
-        given = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+        given = load_yaml(path.read_bytes())
+    except KeyTwice as twice:
+        raise InputError(f"{path}, {twice}.", "Keep the line that you mean.") from None
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"Can't read {path}: {error}", "Give a YAML file.") from None
     if not isinstance(given, dict):
         raise InputError(f"{path} is not a mapping of keys.", "Give the trainer's config.")

@@ -1,10 +1,11 @@
 """LLaMA-Factory's own keys, and its dataset_info.json."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from qlora_dist.config.fields import as_names
+from qlora_dist.config.parsing.documents import KeyTwice, load_json
+from qlora_dist.data.rows.messages import is_message
 from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS
 from qlora_dist.interop.convert import common
 from qlora_dist.interop.convert.conversion import Conversion
@@ -48,10 +49,11 @@ def convert_llama_factory(job: Conversion) -> None:
     if stage == "pt":
         job.left.setdefault("packing", True)
         job.drop("template", "plain text takes no template")
-    elif "template" not in job.left:
-        job.cautions.append("No template is named, so the model must have a chat template of its own.")
-    if "," in job.left.get("adapter_name_or_path", ""):
-        job.refuse("several adapters", "Merge all but the last into the base, and name only that one.")
+    else:
+        job.set("overlong", "truncate")
+    _convert_start(
+        job, has_reference=stage in ("dpo", "kto") and job.given.get("pref_loss") not in ("orpo", "simpo")
+    )
     if job.take("enable_thinking") is False:
         job.set("chat_template_kwargs", {"enable_thinking": False}, "enable_thinking")
     common.convert_template(job, "template", str(job.left.get("model_name_or_path", "")))
@@ -63,6 +65,39 @@ def convert_llama_factory(job: Conversion) -> None:
         job.set("train_vision", True, "freeze_vision_tower")
 
 
+def _convert_start(job: Conversion, *, has_reference: bool) -> None:
+    """The adapter that the run starts from. Here that is also the reference; there, only if the config says so."""
+    adapters = as_names(job.left.get("adapter_name_or_path"))
+    if len(adapters) > 1:
+        job.refuse("several adapters", "Merge all but the last into the base, and name only that one.")
+    if job.left.get("create_new_adapter") and adapters:
+        job.refuse("create_new_adapter", "Merge the adapter, and name the merged model as the base instead.")
+    job.drop("create_new_adapter", "a run goes on with the adapter that it starts from")
+    base = job.left.get("model_name_or_path", "")
+    theirs = [job.left.get("ref_model", base), *as_names(job.left.get("ref_model_adapters"))]
+    if has_reference and list(map(Path, theirs)) != list(map(Path, [base, *adapters])):
+        job.refuse(
+            f"the reference {' with '.join(theirs)}",
+            "Here it is always the model that the run starts from, with its adapter. To accept that, name those"
+            " as ref_model and ref_model_adapters.",
+        )
+    for key in ("ref_model", "ref_model_adapters"):
+        job.drop(key, "the reference is the model that the run starts from")
+
+
+def _may_have_system(path: Path) -> bool:
+    """True also of data that is not at hand."""
+    has_rows = False
+    for row in common.local_rows(path):
+        has_rows = True
+        openings = (
+            cell[0] for cell in row.values() if isinstance(cell, list) and cell and is_message(cell[0])
+        )
+        if any("system" in (it.get("role"), it.get("from")) for it in openings):
+            return True
+    return not has_rows
+
+
 def _convert_data(job: Conversion, *, is_text: bool) -> None:
     given, limit = job.take("dataset_dir", "data"), job.take("max_samples")
     lists = {key: as_names(job.take(key)) for key in ("dataset", "eval_dataset") if key in job.left}
@@ -72,16 +107,21 @@ def _convert_data(job: Conversion, *, is_text: bool) -> None:
     if folder is None:
         job.refuse("dataset_dir", f"There is no {given}/{_INDEX}. Run convert where LLaMA-Factory ran.")
         return
-    index = json.loads((folder / _INDEX).read_bytes())
+    try:
+        index = load_json((folder / _INDEX).read_bytes())
+    except KeyTwice as twice:
+        job.refuse(str(folder / _INDEX), f"In it, {twice}. Keep the one that you mean.")
+        return
+    media = job.take("media_dir", str(folder))
     for key, names in lists.items():
         for name in (it for it in names if it not in index):
             job.refuse(f"{key} {name}", f"{folder / _INDEX} has no such entry.")
-        sources = [_source(job, name, dict(index[name]), folder, is_text) for name in names if name in index]
+        sources = [_source(job, it, dict(index[it]), folder, media, is_text) for it in names if it in index]
         job.set(key, [it | {"limit": limit} if limit else it for it in sources], key, "max_samples")
 
 
 def _source(
-    job: Conversion, name: str, entry: dict[str, Any], folder: Path, is_text: bool
+    job: Conversion, name: str, entry: dict[str, Any], folder: Path, media: str, is_text: bool
 ) -> dict[str, object]:
     hub, file = entry.pop("hf_hub_url", None), entry.pop("file_name", None)
     if not (hub or file):
@@ -90,12 +130,12 @@ def _source(
     source |= {own: entry.pop(key) for key, own in (("subset", "name"), ("split", "split")) if key in entry}
     names = {key: it for key, it in (entry.pop("columns", {}) | entry.pop("tags", {})).items() if it}
     is_alpaca = entry.pop("formatting", "alpaca") == "alpaca"
+    if "images" in names and not hub:
+        source["image_folder"] = media
     if is_text:
-        source["dataset_text_field"] = column = names.pop("prompt", "instruction")
-        if names.pop("query", None) or column == "instruction":
-            job.cautions.append(
-                f"Of {name}, only the column {column} is learned, without any input after it."
-            )
+        source["dataset_text_field"] = names.pop("prompt", "instruction")
+        if column := names.pop("query", None):
+            job.refuse(f"query of {name}", f"Put the text of {column} at the end of the prompt's column.")
     else:
         for key, (flag, usual) in _COLUMN_FLAGS.items():
             if (column := names.pop(key, usual)) != usual:
@@ -107,9 +147,10 @@ def _source(
         job.refuse(
             f"default_system, as {name} has its own", "Write it into the rows that have none, and remove it."
         )
-    elif job.left.get("default_system") and not is_alpaca:
-        job.cautions.append(
-            f"No conversation of {name} may have a system message, which system_prompt would replace."
+    elif job.left.get("default_system") and not is_alpaca and _may_have_system(Path(str(source["path"]))):
+        job.refuse(
+            f"default_system, as {name} may have its own",
+            "Write it into the rows that have none, and remove it. If none has one, give it as system_prompt.",
         )
     if "query" in names and source.keys() & {"prompt_column", "completion_column"}:
         job.refuse(f"query of {name}", "Call the columns instruction, input and output.")

@@ -140,6 +140,8 @@ READ_TOGETHER = {
     "datasets test_datasets dataset dataset_dir max_samples dataset_name dataset_config": (
         "the sources of `dataset` and `eval_dataset`, each with its columns and its template"
     ),
+    "media_dir": "each source's `image_folder`",
+    "create_new_adapter ref_model ref_model_adapters": "nothing, if the run and its reference start alike",
     "default_system": "`system_prompt`, unless a source has a column of system prompts",
     "chat_template template": "`chat_template`, or the model's own",
 }

@@ -1,11 +1,7 @@
 """The keys of TRL's command line and scripts."""
 
-import contextlib
 from pathlib import Path
 
-from qlora_dist.data.read.files import read_rows
-from qlora_dist.data.read.options import ReadOptions
-from qlora_dist.errors import InputError
 from qlora_dist.interop.convert import common, mapping
 from qlora_dist.interop.convert.conversion import Conversion
 
@@ -14,12 +10,16 @@ def convert_trl(job: Conversion, objective: str | None) -> None:
     """Its file doesn't say which command it is for."""
     if job.left.get("loss_type") in ("nll", "chunked_nll"):
         job.drop("loss_type", "it is so already")
-    objective = objective or _guess_objective(job)
+    sources = _convert_data(job)
+    row = next(common.local_rows(Path(sources[0]["path"])), {}) if sources else {}
+    objective = objective or _guess_objective(job, row)
     common.convert_objective(job, "loss_type", objective)
     job.left.setdefault("learning_rate", mapping.TRL_LEARNING_RATES[objective])
-    sources = _convert_data(job)
+    job.set("overlong", "truncate")
+    if isinstance(row.get("prompt"), str) and isinstance(row.get("completion", row.get("chosen")), str):
+        job.set("prompt_template", "raw")
     if objective == "sft":
-        _convert_masks(job, sources)
+        _convert_masks(job, set(row))
     elif job.left.get("disable_dropout", True):
         job.drop("lora_dropout", "TRL turns dropout off for preferences")
     if job.left.get("use_peft") and (tensors := job.take("lora_target_parameters")):
@@ -28,12 +28,16 @@ def convert_trl(job: Conversion, objective: str | None) -> None:
         job.set("lora_targets", names + tensors, "lora_target_modules", "lora_target_parameters")
 
 
-def _guess_objective(job: Conversion) -> str:
+def _guess_objective(job: Conversion, row: dict[str, object]) -> str:
+    """`row` is the data's first, if that is at hand."""
+    if row.keys() >= {"completion", "label"}:
+        return "kto"
     if job.left.keys() & {"desirable_weight", "undesirable_weight"} or job.left.get("loss_type") == "kto":
         return "kto"
-    if job.left.keys() & {"beta", "loss_type"}:
+    if job.left.keys() & {"beta", "loss_type"} or "rejected" in row:
         return "dpo"
-    job.cautions.append("It was taken for a config of sft. If it isn't, convert it with --objective.")
+    if not row:
+        job.cautions.append("It was taken for a config of sft. If it isn't, convert it with --objective.")
     return "sft"
 
 
@@ -62,26 +66,16 @@ def _convert_data(job: Conversion) -> list[dict[str, str]]:
     return sources
 
 
-def _convert_masks(job: Conversion, sources: list[dict[str, str]]) -> None:
+def _convert_masks(job: Conversion, columns: set[str]) -> None:
     """Unasked, it learns a conversation whole, and of a prompt and a completion only the latter."""
     keys = ("assistant_only_loss", "completion_only_loss")
     assistant_only, completion_only = map(job.take, keys)
     if assistant_only or completion_only is not None:
         job.set("completion_only", bool(assistant_only or completion_only), *keys)
         return
-    columns = _columns(Path(sources[0]["path"])) if sources else set()
     if not columns:
         job.cautions.append(
             "completion_only: false is what TRL does with messages and text. If the rows have prompt and"
             " completion, it learns only the completion: remove that line."
         )
     job.set("completion_only", {"prompt", "completion"} <= columns, *keys)
-
-
-def _columns(path: Path) -> set[str]:
-    """Of a file that is at hand, or of the first training file in a folder."""
-    for file in [path] if path.is_file() else sorted(path.glob("**/train*.*")):
-        with contextlib.suppress(InputError):
-            for row in read_rows(file, ReadOptions(None, "document", lambda _: True)):
-                return set(row.values) if isinstance(row.values, dict) else set()
-    return set()
