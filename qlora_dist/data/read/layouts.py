@@ -22,6 +22,7 @@ _RESPONSE_SETTINGS = """
     safety_identifier prompt_cache_key prompt_cache_retention top_logprobs max_tool_calls
     presence_penalty frequency_penalty
 """.split()  # noqa: SIM905
+_RESPONSE_OBJECTS = {"text": {"format", "verbosity"}, "reasoning": {"effort", "summary", "generate_summary"}}
 
 
 def standard_row(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
@@ -100,6 +101,8 @@ def _from_responses(values: Values, is_header: Callable[[list[str]], bool]) -> V
         )
     row = {name: it for name, it in values.items() if not _is_response_setting(name, it)}
     row = _renamed(row, {"instructions": "system"})
+    if isinstance(row.get("text"), dict):  # Or it would pass for plain text.
+        row = _renamed(row, {"text": "text_format"})
     if asked is None or is_header(list(row)):
         return row
     if answered is not None:
@@ -116,8 +119,9 @@ def _from_responses(values: Values, is_header: Callable[[list[str]], bool]) -> V
 
 def _is_response_setting(name: str, value: object) -> bool:
     """With words in it, such a key is a column of the user's own."""
-    if name in ("text", "reasoning"):
-        return isinstance(value, dict | None)
+    if name in _RESPONSE_OBJECTS and isinstance(value, dict):
+        # A schema under `format` is what the answer was written to.
+        return value.keys() <= _RESPONSE_OBJECTS[name] and value.get("format") in (None, {"type": "text"})
     is_prose = isinstance(value, str) and len(value.split()) > 1
     return value is None or name == "output_text" or (name in _RESPONSE_SETTINGS and not is_prose)
 

@@ -6,6 +6,7 @@ import pytest
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.file_plan import read_prompts
+from qlora_dist.data.read.layouts import standard_row
 from qlora_dist.errors import InputError
 from tests.data.runs import PARAMETERS, TOOLS, assistant, call, result, trl_template, user
 
@@ -166,8 +167,6 @@ TWINS = {
                 {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "x"},
                 {"type": "message", "id": "msg_1", "status": "completed", **assistant([OUTPUT_TEXT])},
             ],
-            "text": {"format": {"type": "text"}},
-            "reasoning": {"effort": "low"},
             "store": True,
             "previous_response_id": None,
         },
@@ -304,6 +303,14 @@ def test_a_format_gives_the_tokens_of_its_twin(prepare, name):
     )
     assert asked == twin_asked
     assert asked == data.train[0].input_ids.tolist()[: len(asked)]
+
+
+def test_a_responses_settings_are_left_out_but_not_the_schema_of_its_answer():
+    row = {"prompt": "q", "completion": [assistant("a")]}
+    logged = {"input": "q", "output": row["completion"], "reasoning": {"effort": "low"}}
+    assert standard_row(logged | {"text": {"format": {"type": "text"}}}, lambda _: False) == row
+    schema = {"format": {"type": "json_schema", "schema": PARAMETERS}}
+    assert standard_row(logged | {"text": schema}, lambda _: False) == row | {"text_format": schema}
 
 
 def test_known_columns_are_read_without_a_chat_template(prepare):
