@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from qlora_dist.config.evaluation import EvaluationSettings
 from qlora_dist.runtime.logs import printable
-from qlora_dist.scoring.built_in import final_text
 from qlora_dist.scoring.comparison import Comparison
 from qlora_dist.scoring.exam import Exam, Marks
+from qlora_dist.scoring.reasoning import final_text
 
 _ROWS_SHOWN = 10
 _MOST_CLASSES = 15

@@ -8,27 +8,22 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-# A minus after a digit, a letter or a bracket is a subtraction or a hyphen.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-\u2212][$€£]?)?(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
+from qlora_dist.scoring.final_number import find_final_number
+
 _CODE_FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _NO_JSON = object()
-
-
-def final_text(answer: str) -> str:
-    """Without a model's reasoning, and the space around it."""
-    return answer.rpartition("</think>")[2].rpartition("<|channel|>final<|message|>")[2].strip()
 
 
 def exact_match(answer: str, expected: str) -> float:
     return float(answer == expected)
 
 
-def final_number(answer: str, expected: str) -> float:
-    number = _final_number(expected)
-    return float(number is not None and _final_number(answer) == number)
+def final_number(answer: str, expected: str, *, is_cut_off: bool = False) -> float:
+    """The last number of an answer that was cut off is not its final one, unless it is marked so."""
+    wanted = find_final_number(expected)
+    given = find_final_number(answer, only_marked=is_cut_off)
+    return float(bool(wanted and given and wanted.matches(given)))
 
 
 def json_match(answer: str, expected: str) -> float:
@@ -43,14 +38,6 @@ def chrf(answer: str, expected: str) -> float:
 BUILT_IN: dict[str, Callable[[str, str], float]] = {
     function.__name__: function for function in (exact_match, final_number, json_match, chrf)
 }
-
-
-def _final_number(text: str) -> Decimal | None:
-    """The first one after GSM8K's mark, or else the last one."""
-    _, mark, rest = text.rpartition("####")
-    marked = list(_NUMBER.finditer(rest))[:1] if mark else []
-    found = marked or list(_NUMBER.finditer(text))[-1:]
-    return Decimal("-" * bool(found[0]["minus"]) + found[0]["digits"].replace(",", "")) if found else None
 
 
 def _json_value(text: str) -> object:

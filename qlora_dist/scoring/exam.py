@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
+from qlora_dist.config.data import DATA_RULES
 from qlora_dist.config.evaluation import EvaluationSettings
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData
@@ -28,6 +29,8 @@ class Marks:
     cut_off: int
     """How many of them reached the limit before a stop token."""
     scores: dict[str, list[float]]
+    cut_off_rows: list[int] = field(default_factory=list)
+    """Which did. Earlier releases stored only the count."""
 
     @property
     def means(self) -> dict[str, float]:
@@ -48,9 +51,10 @@ class Exam:
         store: TokenStore,
         tokenizer: PreTrainedTokenizerBase,
         functions: Mapping[str, UserFunction],
+        rules: int = DATA_RULES,
     ) -> "Exam":
         """Read the rows of `store`, and refuse scores that can't work on them."""
-        metrics = load_metrics(settings.metrics, functions)
+        metrics = load_metrics(settings.metrics, functions, rules)
         questions = read_questions(data, store, tokenizer)
         try_metrics(metrics, questions)
         most = settings.max_new_tokens or 8 + math.ceil(1.25 * max(it.expected_tokens for it in questions))
@@ -70,25 +74,26 @@ class Exam:
         """Tokens in a prompt and its answer."""
         return max(len(it.prompt) for it in self.questions) + self.max_new_tokens
 
-    def mark(self, answers: list[str], cut_off: int, ranks: Ranks) -> Marks:
+    def mark(self, answers: list[str], cut_off_rows: Sequence[int], ranks: Ranks) -> Marks:
         """All ranks call this. Rank 0 scores, since a user's function may be costly, or not repeat itself."""
         scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
         fault = None
+        cut_off = set(cut_off_rows)
         pairs = zip(answers, self.questions, strict=True)
         answers = [
             text.rstrip().removesuffix(it.closing).rstrip() if it.closing else text for text, it in pairs
         ]
         try:
             for metric in self.metrics if ranks.rank == 0 else ():
-                for answer, question in zip(answers, self.questions, strict=True):
+                for row, (answer, question) in enumerate(zip(answers, self.questions, strict=True)):
                     ranks.watchdog.tick()
-                    scores[metric.name].append(metric.score(answer, question))
+                    scores[metric.name].append(metric.score(answer, question, is_cut_off=row in cut_off))
         except ScoreFailed as error:
             fault = error
         scores, told = ranks.broadcast((scores, fault and fault.args))
         if told:
             raise fault or ScoreFailed(*told)
-        return Marks(answers, cut_off, scores)
+        return Marks(answers, len(cut_off), scores, sorted(cut_off))
 
     def predictions(self, marks: Mapping[str, Marks | None]) -> bytes:
         """A JSON line for each question. `marks` are by the ending of their fields' names."""

@@ -13,10 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
+from qlora_dist.config.data import DATA_RULES
 from qlora_dist.config.evaluation import IN_PYTHON
 from qlora_dist.data.questions import Question
 from qlora_dist.errors import InputError
-from qlora_dist.scoring.built_in import BUILT_IN, final_text
+from qlora_dist.scoring.built_in import BUILT_IN, final_number
+from qlora_dist.scoring.former import former_score
+from qlora_dist.scoring.reasoning import ends_in_reasoning, final_text
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +39,24 @@ class Metric:
     name: str
     function: UserFunction | None = None
     """None for a built-in score."""
+    rules: int = DATA_RULES
 
-    def score(self, answer: str, question: Question) -> float:
-        if self.function is None:
-            return BUILT_IN[self.name](final_text(answer), final_text(question.expected))
+    def score(self, answer: str, question: Question, *, is_cut_off: bool = False) -> float:
+        has_no_answer = self.rules >= 3 and ends_in_reasoning(answer, question.expected)
+        if self.function:
+            # Not 0, which is the best score where less is better.
+            return self._call("" if has_no_answer else answer, question)
+        if self.rules < 3:
+            return former_score(self.name, answer, question.expected)
+        if has_no_answer:
+            return 0.0
+        texts = final_text(answer), final_text(question.expected)
+        if self.name == "final_number":
+            return final_number(*texts, is_cut_off=is_cut_off)
+        return BUILT_IN[self.name](*texts)
+
+    def _call(self, answer: str, question: Question) -> float:
+        assert self.function
         start = f"For {question.place} and the answer {answer[:200]!r}, the score {self.name}"
         try:
             value = self.function(answer, copy.deepcopy(question.row))
@@ -50,7 +67,9 @@ class Metric:
         return float(value)
 
 
-def load_metrics(specs: Mapping[str, str], functions: Mapping[str, UserFunction]) -> list[Metric]:
+def load_metrics(
+    specs: Mapping[str, str], functions: Mapping[str, UserFunction], rules: int = DATA_RULES
+) -> list[Metric]:
     """`specs` are by name, and `functions` are those that a Python call was given."""
     metrics = []
     for name, spec in specs.items():
@@ -61,7 +80,7 @@ def load_metrics(specs: Mapping[str, str], functions: Mapping[str, UserFunction]
                 f"Give it there again, or save it in a file and give --eval_metric FILE.py:{name}.",
             )
         own = functions[name] if file == IN_PYTHON else _function_in(file, name) if file else None
-        metrics.append(Metric(name, own))
+        metrics.append(Metric(name, own, rules))
     return metrics
 
 

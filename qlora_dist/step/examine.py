@@ -17,7 +17,7 @@ def sit_exam(
     prompts = [question.prompt for question in exam.questions]
     answers = engine.answer(prompts, decoding, exam.max_new_tokens, pause)
     texts = [answer_text(tokenizer, *pair, decoding.stops) for pair in zip(prompts, answers, strict=True)]
-    cut_off = sum(answer[-1] not in decoding.stops for answer in answers)
+    cut_off = [row for row, answer in enumerate(answers) if answer[-1] not in decoding.stops]
     return exam.mark(texts, cut_off, engine.strategy.ranks)
 
 

@@ -154,7 +154,14 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     checks.warn_of_idle_patience(settings, cadence)
     exam = None
     if examples.eval is not None and settings.evaluation.metrics:
-        exam = Exam.of(settings.evaluation, examples, examples.eval, source.tokenizer, session.functions)
+        exam = Exam.of(
+            settings.evaluation,
+            examples,
+            examples.eval,
+            source.tokenizer,
+            session.functions,
+            settings.data.rules,
+        )
     speeds = measure_speeds(ranks, blueprint.storage.compute, TRAITS[strategy])
     all_lengths = Lengths.of([examples.train, examples.eval], pack_to)
     step = plan_step(settings, blueprint, all_lengths, ranks, speeds, _earlier_step(resume.progress, ranks))

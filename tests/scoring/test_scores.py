@@ -1,5 +1,7 @@
 """The built-in scores, users' functions and the intervals."""
 
+import threading
+
 import numpy as np
 import pytest
 from sacrebleu import sentence_chrf
@@ -7,7 +9,9 @@ from sacrebleu import sentence_chrf
 from qlora_dist import InputError
 from qlora_dist.config.evaluation import EvaluationSettings
 from qlora_dist.data.questions import Question, with_own_columns
+from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.scoring.comparison import Comparison
+from qlora_dist.scoring.exam import Exam
 from qlora_dist.scoring.metrics import Metric, load_metrics, try_metrics
 
 
@@ -28,6 +32,40 @@ def question(expected, **row):
         ("final_number", "1,2,30", "30", 1),
         ("final_number", "about .50", "0.5", 1),
         ("final_number", "none", "none", 0),
+        ("final_number", r"\boxed{\frac{1}{3}}", r"\boxed{\frac{2}{3}}", 0),
+        ("final_number", r"So \boxed{\dfrac{4}{6}}, in 2 steps.", r"\boxed{\frac{2}{3}}", 1),
+        ("final_number", "1/2", "2", 0),
+        ("final_number", "0.5", "1/2", 1),
+        ("final_number", "0.333", "1/3", 0),
+        ("final_number", r"It is $-\frac12$.", "#### -0.5", 1),
+        ("final_number", "2 1/2 cups", "2.5", 1),
+        ("final_number", "2½", "5/2", 1),
+        ("final_number", r"$2\sqrt{3}$", r"\boxed{\sqrt{12}}", 1),
+        ("final_number", r"$1+\sqrt{2}$", r"$3 + \sqrt{2}$", 0),
+        ("final_number", "√2", "2", 0),
+        ("final_number", r"\boxed{2\pi}", "2", 0),
+        ("final_number", "10^3", "3", 0),
+        ("final_number", r"1.5 \times 10^{-3}", "1.5e-3", 1),
+        ("final_number", "It is 25 m^2", "25", 1),
+        ("final_number", r"\boxed{x = 1{,}200 \text{ dollars}}", "1200", 1),
+        ("final_number", r"\boxed{90^\circ}", "90", 1),
+        ("final_number", "50%", "0.5", 1),
+        ("final_number", "50%", "#### 50", 1),
+        ("final_number", "at 3:30", "4:30", 0),
+        ("final_number", r"\boxed{x^2+1}", r"\boxed{x+1}", 0),
+        ("final_number", r"\boxed{(1, 2)}", r"\boxed{(3,2)}", 0),
+        ("final_number", r"\boxed{(1, 2)}", r"\boxed{(1,2)}", 1),
+        ("final_number", "#### Step 1\nSo \\boxed{4}", "4", 1),
+        ("final_number", "12345678901234567891", "12345678901234567892", 0),
+        ("final_number", "1/0", "0", 0),
+        ("final_number", "<think>perhaps 7 or", "7", 0),
+        ("final_number", "perhaps 7 or", "The prompt opened this.</think>7", 0),
+        ("final_number", "It is 3.</think>7", "The prompt opened this.</think>7", 1),
+        ("final_number", "<|channel|>analysis<|message|>perhaps 7", "<|channel|>final<|message|>7", 0),
+        ("exact_match", "<|channel>thought\nhm<channel|>billing", "billing", 1),
+        ("exact_match", "billing", "Opened by the prompt.</think>billing", 0),
+        ("exact_match", "It writes <think>", "It writes <think>", 1),
+        ("chrf", "[THINK]a cat sits", "a cat sits", 0),
         ("json_match", '```json\n{"b": [1.0], "a": null}\n```', '{"a":null,"b":[1]}', 1),
         ("json_match", '{"a": true}', '{"a": 1}', 0),
         ("json_match", '{"a": "1"}', '{"a": 1}', 0),
@@ -42,6 +80,44 @@ def question(expected, **row):
 )
 def test_a_built_in_score(name, answer, expected, score):
     assert Metric(name).score(answer, question(expected)) == score
+
+
+def test_an_answer_that_was_cut_off_has_a_final_number_only_if_it_marked_one():
+    exam = Exam([question("7")] * 3, [Metric("final_number")], 8)
+    marks = exam.mark(["perhaps 7 or", "#### 7\nNext,", "It is 7"], [0, 1], Ranks.alone())
+    assert (marks.scores, marks.cut_off) == ({"final_number": [0, 1, 1]}, 2)
+
+
+def test_a_function_gets_no_unfinished_reasoning():
+    metric = Metric("mine", lambda answer, row: "7" in answer)
+    assert [metric.score(it, question("7")) for it in ("<think>7 or", "<think>8</think>7")] == [0, 1]
+
+
+def test_a_run_of_an_earlier_release_keeps_its_scale():
+    for answer, expected in [("1/2", "2"), ("<think>perhaps 7 or", "7")]:
+        assert Metric("final_number", rules=2).score(answer, question(expected), is_cut_off=True) == 1
+
+
+def test_no_answer_runs_as_code_or_without_end_also_in_a_thread(tmp_path):
+    answers = [
+        r"\boxed{9^{9^{9^{9}}}}",
+        r"\boxed{-\sqrt{99^{99^{99}}}}",
+        r"\boxed{99999999!}",
+        "9**9**9**9",
+        "1e999999999",
+        "7" * 50_000,
+        r"\boxed{" + "(" * 55 + "2" + ")" * 55 + "}",
+        r"\frac{" * 5000,
+        rf"\boxed{{open('{tmp_path}/ran', 'w')}}",
+    ]
+    scores = []
+    thread = threading.Thread(
+        target=lambda: scores.extend(Metric("final_number").score(it, question("1/3")) for it in answers),
+        daemon=True,
+    )
+    thread.start()
+    thread.join(120)
+    assert scores == [0] * len(answers) and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Evaluates the live model, and keeps best/ true to the run's standing through kills and resumes."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import math
@@ -106,7 +107,8 @@ class Evaluator:
         for evaluation in filter(None, (self.standing.first, self.standing.best, self.standing.last)):
             marks = evaluation.marks
             if exam and marks and len(marks.answers) == len(exam.questions):
-                evaluation.marks = exam.mark(marks.answers, marks.cut_off, self.engine.strategy.ranks)
+                again = exam.mark(marks.answers, marks.cut_off_rows, self.engine.strategy.ranks)
+                evaluation.marks = dataclasses.replace(marks, scores=again.scores)
                 changed |= {
                     name for name, it in evaluation.marks.means.items() if marks.means.get(name, it) != it
                 }
