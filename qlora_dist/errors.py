@@ -10,6 +10,7 @@ class ExitCode(IntEnum):
     FAILED_GATE = 3
     DIVERGED = 4
     STOPPED = 75
+    CLOSED_PIPE = 141  # What a shell reports of a program that SIGPIPE ended.
 
 
 class ExplainedError(Exception):

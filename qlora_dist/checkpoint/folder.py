@@ -31,6 +31,7 @@ START_AFRESH = "add --resume never, which moves the earlier run aside, or give a
 RESULT_FILE = "result.json"
 MERGED_FOLDER = "merged"
 BEST_FOLDER = "best"
+DISCARDED = "old-best"
 # What a run writes as it goes, besides the checkpoints.
 RUN_FILES = (
     "qlora_dist.json",
@@ -48,7 +49,7 @@ _BUILT_HIDDEN = (
     "checkpoint-[0-9]*",
     "final",
     "[0-9a-f]" * 32,
-    *(MERGED_FOLDER, BEST_FOLDER, RESULT_FILE, LIST_FILE, LAUNCH_FILE, _MOVE_FILE),
+    *(MERGED_FOLDER, BEST_FOLDER, DISCARDED, RESULT_FILE, LIST_FILE, LAUNCH_FILE, _MOVE_FILE),
     *(name for name in RUN_FILES if "/" not in name),
 )
 
@@ -99,13 +100,17 @@ class RunFolder:
                     f"Give another --output_dir, or copy it out of {self.path} and give the copy as --{flag}.",
                 )
 
+    def free_name(self, label: str) -> Path:
+        """The first `label-N` that is not taken."""
+        names = (self.path / f"{label}-{number}" for number in itertools.count(1))
+        return next(name for name in names if not os.path.lexists(name))
+
     def move_aside(self, paths: list[Path], label: str) -> None:
         """On the writer. Nothing is overwritten, and the next start finishes a move that a kill cut short."""
         if not self.is_writer or not paths:
             return
         self.refuse_moving_inputs(paths)
-        names = (self.path / f"{label}-{number}" for number in itertools.count(1))
-        target = next(name for name in names if not name.exists())
+        target = self.free_name(label)
         moved = [path.relative_to(self.path).as_posix() for path in paths]
         write_atomically(self.path / _MOVE_FILE, json_bytes([target.name, moved]))
         self.finish_move()

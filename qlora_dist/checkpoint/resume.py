@@ -274,7 +274,11 @@ def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
         # Without its record, the model couldn't be merged as it was trained.
         return later + final + folder.find([*_ABOUT_THE_MODEL, *([RECORD_FILE] if model else [])])
     # With no record here, these are the user's own.
-    return [] if has_record else [*bests, *folder.find((RESULT_FILE, *_ABOUT_THE_MODEL, "run_config.yaml"))]
+    return (
+        []
+        if has_record
+        else [*bests, *folder.find((RESULT_FILE, *_ABOUT_THE_MODEL, "run_config.yaml", "reference.npz"))]
+    )
 
 
 def restore(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from qlora_dist.checkpoint import stored
 from qlora_dist.checkpoint.folder import RunFolder, partial_path
 from qlora_dist.checkpoint.progress import Progress
+from qlora_dist.checkpoint.written import foreign_entries, remove_files, unedited
 from qlora_dist.errors import ExplainedError
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_durably
@@ -135,13 +136,13 @@ def remove_oldest(output_dir: Path, keep: int) -> None:
     ours = {}
     for path in stored.list_checkpoints(output_dir).values():
         with contextlib.suppress(stored.Damaged):
-            ours[path] = [*stored.read_manifest(path).files, stored.MANIFEST_FILE]
-    for old, names in list(ours.items())[:-keep]:
-        if old.is_symlink() or all(path.name in names for path in old.iterdir()):
+            ours[path] = stored.read_manifest(path).files
+    for old, digests in list(ours.items())[:-keep]:
+        names = [*unedited(old, digests, stored.MANIFEST_FILE), stored.MANIFEST_FILE]
+        if old.is_symlink() or not foreign_entries(old, names):
             remove(old.rename(partial_path(old)))
         else:
-            for name in names:
-                (old / name).unlink(missing_ok=True)
+            remove_files(old, names)
 
 
 def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:

@@ -1,7 +1,9 @@
 """The list of the model's files that a run or a merge wrote, by which they are checked, moved and uploaded."""
 
+import contextlib
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -15,6 +17,7 @@ _ADAPTER = (stored.ADAPTER_FILE, "adapter_model.bin", "adapter_config.json")
 _WHOLE_MODEL = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 MODEL_FILES = (*_ADAPTER, *_WHOLE_MODEL)
 _CARD = "README.md"
+_LARGE_BYTES = 2**26
 _BESIDE_ANY = (_CARD, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 WITH_AN_ADAPTER = (*_ADAPTER, *_BESIDE_ANY)
 WITH_A_WHOLE_MODEL = (*_WHOLE_MODEL, *_BESIDE_ANY, "config.json", "generation_config.json")
@@ -92,3 +95,42 @@ def _adapter_digest_in_manifest(checkpoint: Path) -> str | None:
         return stored.read_manifest(checkpoint).files.get(stored.ADAPTER_FILE)
     except stored.Damaged:
         return None
+
+
+def foreign_entries(folder: Path, own: Collection[str]) -> list[Path]:
+    """The files and whole subfolders of `folder` that hold none of the files `own`."""
+    ours = {folder / name for name in own}
+    ways = {parent for path in ours for parent in path.parents}
+    found, unseen = [], [folder]
+    while unseen:
+        for path in sorted(unseen.pop().iterdir()):
+            if path in ways and path.is_dir() and not path.is_symlink():
+                unseen.append(path)
+            elif path not in ours:
+                found.append(path)
+    return found
+
+
+def unedited(folder: Path, digests: Mapping[str, str], list_file: str) -> list[str]:
+    """The listed files that are still as they were written. A large one is read only if touched since `list_file`."""
+    listed_at = (folder / list_file).stat().st_mtime_ns if digests else 0
+    return [
+        name
+        for name, digest in digests.items()
+        if (path := folder / name).is_file()
+        and not any(it.is_symlink() for it in (path, path.parent) if it != folder)
+        and (_is_untouched(path.stat(), listed_at) or stored.file_digest(path) == digest)
+    ]
+
+
+def _is_untouched(status: os.stat_result, since: int) -> bool:
+    return status.st_size > _LARGE_BYTES and status.st_ctime_ns < since
+
+
+def remove_files(folder: Path, names: Collection[str]) -> None:
+    """Remove these files, and the subfolders that this leaves empty."""
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        for parent in Path(name).parents[:-1]:
+            with contextlib.suppress(OSError):
+                (folder / parent).rmdir()

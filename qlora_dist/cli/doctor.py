@@ -18,8 +18,10 @@ DESCRIPTION = (
 class DoctorFlags:
     """Doctor"""
 
-    output_dir: str = flag("output", "Where the run will go.")
-    cache_dir: str | None = flag(None, "Where tokens will be cached. Default: beside Hugging Face's cache.")
+    output_dir: str = flag("output", "Where the run will go.", is_path=True)
+    cache_dir: str | None = flag(
+        None, "Where tokens will be cached. Default: beside Hugging Face's cache.", is_path=True
+    )
     timeout: float = flag(120.0, "Seconds to wait for the other ranks.")
     json: bool = flag(False, "Print one JSON object.")
 

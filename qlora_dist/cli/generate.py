@@ -22,7 +22,15 @@ def main(argv: list[str]) -> int:
         from qlora_dist.inference.generate import run_generation
 
     as_json = decoding.json or prompts.dataset is not None
-    for answer in run_generation(model, prompts, decoding):
-        if launch.rank() == 0:
-            print(json.dumps(answer.to_json(), default=str) if as_json else answer.answer, flush=True)
-    return ExitCode.FINISHED
+    is_read = True
+
+    def is_wanted() -> bool:
+        return is_read
+
+    for answer in run_generation(model, prompts, decoding, is_wanted):
+        if launch.rank() == 0 and is_read:
+            try:
+                print(json.dumps(answer.to_json(), default=str) if as_json else answer.answer, flush=True)
+            except BrokenPipeError:
+                is_read = False  # The ranks must end together.
+    return ExitCode.FINISHED if is_read else ExitCode.CLOSED_PIPE

@@ -4,6 +4,7 @@ import argparse
 from importlib import resources
 from pathlib import Path
 
+from qlora_dist.config.fields import refuse_url
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime.logs import printable
 
@@ -16,10 +17,10 @@ _FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="qlora-dist init", description=DESCRIPTION)
-    parser.add_argument(
-        "folder", metavar="DIR", type=Path, nargs="?", default=".", help="Default: this folder."
-    )
-    target = parser.parse_args(argv).folder.expanduser()
+    parser.add_argument("folder", metavar="DIR", nargs="?", default=".", help="Default: this folder.")
+    given = parser.parse_args(argv).folder
+    refuse_url("DIR", given)
+    target = Path(given).expanduser()
 
     written, differing = 0, []
     for folder in _FOLDERS:

@@ -1,6 +1,7 @@
 """`qlora-dist inspect`: the examples as the model will see them."""
 
 import json
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -84,6 +85,8 @@ def _show(data: "PreparedData", examples: list["Example"], tokenizer: "PreTraine
     )
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    # rich would exit with 1, the code of a crash.
+    vars(console)["on_broken_pipe"] = lambda: sys.exit(ExitCode.CLOSED_PIPE)
     for index, example in enumerate(examples):
         counts = f"{len(example.input_ids):,} tokens, {data.train.supervised[index]:,} supervised"
         counts += (

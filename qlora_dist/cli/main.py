@@ -4,6 +4,7 @@ import difflib
 import importlib
 import logging
 import os
+import select
 import socket
 import sys
 from importlib import metadata
@@ -38,10 +39,16 @@ COMMANDS = {
 def run(argv: list[str]) -> int:
     with logging_to_console():
         try:
-            return _dispatch(argv)
+            code = _dispatch(argv)
+            if code == ExitCode.FINISHED:
+                sys.stdout.flush()
+            return code
         except AlreadyReported as failure:
             code = failure.code
         except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, BrokenPipeError) and _is_closed_pipe(1):
+                launch.record_exit(ExitCode.CLOSED_PIPE)
+                return ExitCode.CLOSED_PIPE
             logger.debug("This process's own failure:", exc_info=error)
             described = describe_failure(error, f"rank {launch.rank()} on {socket.gethostname()}")
             code = described.code
@@ -50,6 +57,13 @@ def run(argv: list[str]) -> int:
                 logger.error(described.message)
         launch.record_exit(code)
         return code
+
+
+def _is_closed_pipe(descriptor: int) -> bool:
+    """Whether its reader has gone, as `head` does."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -75,7 +89,12 @@ def _dispatch(argv: list[str]) -> int:
 
 def main(*prefix: str) -> NoReturn:
     prefer_huge_pages()
-    code = int(run([*prefix, *sys.argv[1:]]))
+    try:
+        code = int(run([*prefix, *sys.argv[1:]]))
+    finally:
+        # What is still buffered would fail once more as the interpreter ends, with a message and another code.
+        for descriptor in filter(_is_closed_pipe, (1, 2)):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     if code in (ExitCode.CRASHED, ExitCode.BAD_INPUT) and launch.world_size() > 1:
         # A process group whose peers are inside a collective would block the interpreter's shutdown.
         sys.stdout.flush()

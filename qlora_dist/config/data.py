@@ -53,7 +53,7 @@ class DataSettings:
     eval_fraction: float | None = flag(None, "Hold out this share of the rows, the same under every seed.")
     deduplicate: bool = flag(False, "Keep only the first of the rows that give the same tokens.")
     cache_dir: str | None = flag(
-        None, "Where tokens are cached. Default: beside Hugging Face's cache.", may_change=True
+        None, "Where tokens are cached. Default: beside Hugging Face's cache.", may_change=True, is_path=True
     )
     prompt_column: str | None = flag(None, "The prompt's column, when the shape isn't a known one.")
     completion_column: str | None = flag(None, "The answer's column, when the shape isn't a known one.")
@@ -103,6 +103,7 @@ class DataSettings:
         None,
         "A Jinja chat template, its file, or a name: chatml, or one that TRL ships. Default: the model's.",
         may_change=True,
+        is_path=True,
     )
     chat_template_kwargs: dict[str, Any] | None = flag(None, "Variables for the chat template.")
     exact_context: bool = flag(

@@ -18,6 +18,7 @@ class EvaluationSettings:
         None,
         f"Score generated answers to the held-out rows: {', '.join(BUILT_IN_METRICS)}, FILE.py:FUNCTION, or a list.",
         may_change=True,
+        is_path=True,
     )
     max_new_tokens: int | None = flag(
         None,

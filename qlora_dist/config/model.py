@@ -27,7 +27,9 @@ def is_pattern(target: str) -> bool:
 class ModelSettings:
     """Base model"""
 
-    base_model: str = flag(REQUIRED, "Hub name or folder.", aliases=("model_name_or_path",), may_change=True)
+    base_model: str = flag(
+        REQUIRED, "Hub name or folder.", aliases=("model_name_or_path",), may_change=True, is_path=True
+    )
     revision: str | None = flag(
         None, "Branch, tag or commit on the hub.", aliases=("model_revision",), may_change=True
     )
@@ -81,7 +83,9 @@ class AdapterSettings:
         aliases=("modules_to_save",),
     )
     train_vision: bool = flag(False, "Also adapt the vision tower and its projector.")
-    init_adapter: str | None = flag(None, "Start a new run from this adapter, with its LoRA settings.")
+    init_adapter: str | None = flag(
+        None, "Start a new run from this adapter, with its LoRA settings.", is_path=True
+    )
 
     def __post_init__(self) -> None:
         require_at_least(self, 0, "lora_r")

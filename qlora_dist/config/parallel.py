@@ -34,7 +34,7 @@ class ParallelSettings:
         may_change=True,
     )
     deepspeed: str | None = flag(
-        None, "A DeepSpeed JSON file; its stage picks the strategy.", may_change=True
+        None, "A DeepSpeed JSON file; its stage picks the strategy.", may_change=True, is_path=True
     )
     hang_minutes: float = flag(
         15.0, "End the job and name the hung rank after this long without progress.", may_change=True

@@ -14,12 +14,13 @@ IntervalStrategy = Literal["epoch", "steps", "no"]
 class RunSettings:
     """Output, evaluation and checkpoints"""
 
-    output_dir: str = flag("output", "Where the run goes.", may_change=True)
+    output_dir: str = flag("output", "Where the run goes.", may_change=True, is_path=True)
     resume: str = flag(
         "auto",
         "auto (the newest whole checkpoint in output_dir), never, or a checkpoint's path.",
         aliases=("resume_from_checkpoint",),
         may_change=True,
+        is_path=True,
     )
     extend: bool = flag(
         False,

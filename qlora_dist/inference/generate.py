@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -63,9 +63,12 @@ class Answer:
 
 
 def run_generation(
-    model: GenerateModelSettings, asked: PromptSettings, wanted: DecodingSettings
+    model: GenerateModelSettings,
+    asked: PromptSettings,
+    wanted: DecodingSettings,
+    goes_on: Callable[[], bool] = lambda: True,
 ) -> Iterator[Answer]:
-    """In the prompts' order, on every rank."""
+    """In the prompts' order, on every rank, until `goes_on` is false on any."""
     spread = _spread(model.strategy)
     with join_ranks(hang_minutes=spread.parallel.hang_minutes, needs_group=spread.parallel.offload) as ranks:
         with ranks.node_leader_first():
@@ -106,6 +109,8 @@ def run_generation(
         together = min(_ANSWERED_TOGETHER, 4 * limit.rows) * ranks.world_size
         cut_off = 0
         for start in range(0, len(prompts), together):
+            if ranks.max(not goes_on())[0]:
+                break
             numbers = range(start, min(start + together, len(prompts)))
             seeds = [derive_seed(wanted.seed, number) if number else wanted.seed for number in numbers]
             choose = Sampler(wanted.temperature, wanted.top_p, seeds) if wanted.temperature else likeliest

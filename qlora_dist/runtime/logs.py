@@ -66,7 +66,8 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         if record.name.startswith(_OURS):
-            tqdm.write(prefix + self.format(record), file=sys.stderr)
+            with contextlib.suppress(BrokenPipeError):  # A run outlives the reader of its log.
+                tqdm.write(prefix + self.format(record), file=sys.stderr)
 
 
 class _LossyFile(logging.FileHandler):

@@ -1,96 +1,127 @@
 """A sweep's results side by side: for the console, in sweep.json and in sweep.html."""
 
-from dataclasses import dataclass, field
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from qlora_dist.config.evaluation import EvaluationSettings
+from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder
 from qlora_dist.errors import ExitCode
 from qlora_dist.reporting.charts import draw_trials
 from qlora_dist.reporting.report import render_page
 from qlora_dist.reporting.result import RunResult
 from qlora_dist.runtime.files import json_bytes, write_atomically
-from qlora_dist.sweep.trials import Trial, spell
+from qlora_dist.sweep.trials import spell
 
 PAGE_FILE = "sweep.html"
 JSON_FILE = "sweep.json"
 
 
-@dataclass(frozen=True)
+@dataclass
+class Entry:
+    """A trial of this grid, or of an earlier one in the same folder."""
+
+    name: str
+    values: dict[str, object]
+    tests: dict[str, str]
+    """For each figure, a digest of what it measures. Only figures of one test can be compared."""
+    result: RunResult | None = None
+
+    @property
+    def figures(self) -> dict[str, float]:
+        if self.result is None:
+            return {}
+        loss = self.result.eval_loss
+        return ({} if loss is None else {"loss": loss}) | self.result.eval_metrics
+
+
+def stored_result(trial: Path) -> RunResult | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return RunResult.from_json(json.loads((trial / RESULT_FILE).read_bytes())).found_in(trial)
+    return None
+
+
+def read_entries(folder: RunFolder) -> list[Entry]:
+    """The trials that sweep.json lists and that have a result. A user's files of our names are moved aside."""
+    try:
+        listed = json.loads((folder.path / JSON_FILE).read_bytes())["trials"]
+        entries = [Entry(it["folder"], dict(it["values"]), dict(it.get("tests", {}))) for it in listed]
+    except (OSError, ValueError, KeyError, TypeError):
+        folder.move_aside(folder.find([JSON_FILE, PAGE_FILE]), "replaced")
+        return []
+    for entry in entries:
+        entry.result = stored_result(folder.path / Path(entry.name).name)
+    return [entry for entry in entries if entry.result]
+
+
+@dataclass
 class SweepTable:
-    trials: list[Trial]
-    settings: EvaluationSettings
-    is_one_test: bool
-    """Whether the trials' deciding figures are of the same thing."""
-    results: list[RunResult] = field(default_factory=list)
-    """Of the first trials."""
+    folder: Path
+    entries: Sequence[Entry]
+    figure: str
+    wants_greater: bool
+    tests: set[str]
+    """Those of this grid's trials, for `figure`. Only a sweep that an earlier release began may have several."""
+    stop_reason: str | None = None
 
     @property
-    def best(self) -> int | None:
-        """The place of the finished trial that delivers the best model. Of equals, that with the lower loss."""
-        name = self.settings.deciding_figure
-        sign = -1 if self.settings.wants_greater else 1
+    def best(self) -> Entry | None:
+        """The finished trial that delivers the best model. Of equals, that with the lower loss."""
+        sign = -1 if self.wants_greater else 1
         ranked = [
-            (sign * figures[name], figures.get("loss", 0), place)
-            for place, result in enumerate(self.results)
-            if result.status == "finished" and name in (figures := _figures(result))
+            it
+            for it in self.entries
+            if it.result and it.result.status == "finished" and self.figure in it.figures and self._counts(it)
         ]
-        return min(ranked)[-1] if ranked else None
+        return min(
+            ranked, key=lambda it: (sign * it.figures[self.figure], it.figures.get("loss", 0)), default=None
+        )
 
-    @property
-    def stop_reason(self) -> str | None:
-        return self.results[-1].stop_reason if self.results[-1].status == "stopped" else None
+    def _counts(self, entry: Entry) -> bool:
+        return entry.tests.get(self.figure) in self.tests
 
     @property
     def exit_code(self) -> int:
         if self.stop_reason:
             return ExitCode.STOPPED
-        if self.best is not None:
+        if self.best:
             return ExitCode.FINISHED
-        return (
-            ExitCode.FAILED_GATE
-            if any(it.status == "failed_gate" for it in self.results)
-            else ExitCode.DIVERGED
-        )
+        has_failed_gate = any(it.result and it.result.status == "failed_gate" for it in self.entries)
+        return ExitCode.FAILED_GATE if has_failed_gate else ExitCode.DIVERGED
 
     def cells(self) -> list[list[str]]:
         """The heading, then a row for each trial."""
-        names = [*dict.fromkeys(name for it in self.results for name in _figures(it) if "logps" not in name)]
-        rows = [
-            [
-                "trial",
-                *self.trials[0].values,
-                "status",
-                "updates",
-                *(f"eval_{it}" for it in names),
-                "best_step",
-            ]
-        ]
-        for place, trial in enumerate(self.trials):
+        flags = [*dict.fromkeys(flag for it in self.entries for flag in it.values)]
+        names = [*dict.fromkeys(name for it in self.entries for name in it.figures if "logps" not in name)]
+        rows = [["trial", *flags, "status", "updates", *(f"eval_{it}" for it in names), "best_step"]]
+        for number, entry in enumerate(self.entries, start=1):
             outcome = ["not begun", *[""] * (len(names) + 2)]
-            if place < len(self.results):
-                result = self.results[place]
-                figures = _figures(result)
-                shown = [f"{figures[name]:.4f}" if name in figures else "" for name in names]
-                outcome = [result.status, str(result.steps), *shown, str(result.best_step or "")]
-            rows.append([str(place + 1), *map(spell, trial.values.values()), *outcome])
+            if result := entry.result:
+                status = result.status + ("" if self._counts(entry) else ", on another test")
+                shown = [f"{entry.figures[name]:.4f}" if name in entry.figures else "" for name in names]
+                outcome = [status, str(result.steps), *shown, str(result.best_step or "")]
+            values = [spell(entry.values[flag]) if flag in entry.values else "" for flag in flags]
+            rows.append([str(number), *values, *outcome])
         return rows
 
     def verdict(self) -> list[str]:
-        name = self.settings.deciding_figure
         lines = []
         if self.stop_reason:
             lines.append(f"The sweep was stopped ({self.stop_reason}). The same command goes on with it.")
-        if self.best is None:
+        if (best := self.best) is None:
             return [*lines, "No trial has finished with a result."]
-        if not self.is_one_test:
+        if len(self.tests) > 1:
             lines.append(
-                f"The trials' eval_{name} is of different tokens, rows or objectives, so its best need not be the best"
-                " model. Hold out the same rows, and choose by a score or an accuracy with --metric_for_best_model."
+                f"The trials' eval_{self.figure} is of different tokens, rows or objectives, so its best need not be"
+                " the best model."
             )
-        so_far = " so far" if len(self.results) < len(self.trials) or self.stop_reason else ""
-        value = _figures(self.results[self.best])[name]
-        folder = self.trials[self.best].settings.run.output_dir
-        return [*lines, f"The best{so_far} is trial {self.best + 1}, with eval_{name} {value:.4f}: {folder}"]
+        so_far = " so far" if self.stop_reason or not all(it.result for it in self.entries) else ""
+        return [
+            *lines,
+            f"The best{so_far} is trial {self.entries.index(best) + 1},"
+            f" with eval_{self.figure} {best.figures[self.figure]:.4f}: {self.folder / best.name}",
+        ]
 
     def as_text(self) -> str:
         cells = self.cells()
@@ -98,24 +129,30 @@ class SweepTable:
         rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
         return "\n".join([*rows, "", *self.verdict()])
 
-    def write(self, folder: Path) -> None:
-        key = f"eval_{self.settings.deciding_figure}"
-        results = [it.to_json() for it in self.results] + [None] * (len(self.trials) - len(self.results))
+    def write(self) -> None:
+        key, best = f"eval_{self.figure}", self.best
         trials = [
-            {"folder": trial.name, "values": trial.values, "result": result}
-            for trial, result in zip(self.trials, results, strict=True)
+            {
+                "folder": it.name,
+                "values": it.values,
+                "result": it.result and it.result.to_json(),
+                "tests": it.tests,
+            }
+            for it in self.entries
         ]
-        best = None if self.best is None else self.trials[self.best].name
-        write_atomically(folder / JSON_FILE, json_bytes({"metric": key, "best": best, "trials": trials}))
+        summary = {"metric": key, "best": best and best.name, "trials": trials}
+        write_atomically(self.folder / JSON_FILE, json_bytes(summary))
         curves = {
-            number: [(line["step"], line[key]) for line in result.history if key in line]
-            for number, result in enumerate(self.results, start=1)
+            number: [(line["step"], line[key]) for line in entry.result.history if key in line]
+            for number, entry in enumerate(self.entries, start=1)
+            if entry.result
         }
-        page = {"cells": self.cells(), "verdict": self.verdict(), "best": self.best, "trials": self.trials}
+        page = {
+            "cells": self.cells(),
+            "verdict": self.verdict(),
+            "best": best and self.entries.index(best),
+            "trials": self.entries,
+        }
         write_atomically(
-            folder / PAGE_FILE, render_page("sweep.html.jinja", page, {key: draw_trials(curves)})
+            self.folder / PAGE_FILE, render_page("sweep.html.jinja", page, {key: draw_trials(curves)})
         )
-
-
-def _figures(result: RunResult) -> dict[str, float]:
-    return ({} if result.eval_loss is None else {"loss": result.eval_loss}) | result.eval_metrics

@@ -14,6 +14,8 @@ from qlora_dist.objectives.reference import Reference
 from qlora_dist.step import referee
 from tests import reference as plain
 from tests import tiny
+from tests.export.adapters import peft_adapter
+from tests.export.test_checks import edit_json
 from tests.ranks import Job, as_argv, command
 from tests.reporting.browser import chromium
 from tests.reporting.test_report import texts
@@ -134,6 +136,24 @@ def test_a_stop_while_scoring_keeps_the_scores_so_far(data, unbroken, tmp_path):
     resumed = train("dpo", tmp_path, **flags).succeeded()
     assert "An earlier start scored 16." in resumed.console
     assert_same_run(resumed, unbroken("dpo"))
+
+
+def test_scores_that_are_stale_or_damaged_are_computed_again(base, data, tmp_path):
+    first, folder = tmp_path / "first", tmp_path / "dpo"
+    peft_adapter(first, base["base_model"])
+    flags = {**data["dpo"], "init_adapter": first, "max_steps": 1, "lora_r": None, "eval_dataset": None}
+    assert train("dpo", folder, **flags, before=faults.kill_in_update(1)).codes == [-9]
+    stored = (folder / "reference.npz").read_bytes()
+    edit_json(first / "adapter_config.json", alpha_pattern={"up_proj": 32})
+    assert train("dpo", folder, **flags).succeeded().column("loss") == pytest.approx([0.69315], abs=1e-5)
+
+    # The directory asks for a version of zip that there isn't.
+    place = stored.index(b"PK\x01\x02") + 6
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / "reference.npz").write_bytes(stored[:place] + b"\xff" + stored[place + 1 :])
+    (folder / "qlora_dist.json").touch()
+    assert train("dpo", folder, **flags).succeeded().column("loss") == pytest.approx([0.69315], abs=1e-5)
 
 
 def test_after_sft_the_first_adapter_is_the_reference_through_an_extension_and_a_merge(base, data, tmp_path):

@@ -2,12 +2,14 @@
 
 import gc
 import json
+import shutil
 
 import pytest
 
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.step.scorer import Scorer
 from qlora_dist.sweep import run as sweep_run
+from tests import tiny
 from tests.ranks import Outcome, command, train
 from tests.reporting.browser import chromium
 from tests.reporting.test_report import HOSTILE, texts
@@ -63,6 +65,24 @@ def test_each_trial_equals_its_run_alone_and_the_best_is_named_and_merged(base, 
     assert summary["best"] == best["folder"] and outcome.stdout.strip().endswith(best["folder"])
     assert [path.parent.name for path in tmp_path.glob("sweep/*/merged")] == [best["folder"]]
 
+    worst = max(summary["trials"], key=lambda it: it["result"]["eval_loss"])
+    shutil.rmtree(tmp_path / "sweep" / best["folder"] / "merged")
+    fewer = {name: [value] for name, value in worst["values"].items()}
+    for listed in (summary["trials"], [{**it, "tests": {}} for it in summary["trials"]]):
+        (tmp_path / "sweep" / "sweep.json").write_text(json.dumps(summary | {"trials": listed}))
+        assert command("sweep", **flags, grid=fewer).succeeded().stdout.strip().endswith(best["folder"])
+        assert json.loads((tmp_path / "sweep" / "sweep.json").read_text()) == summary
+    assert [path.parent.name for path in tmp_path.glob("sweep/*/merged")] == [best["folder"]]
+
+
+def test_trials_are_ranked_by_a_figure_that_measures_the_same_in_all(base, tmp_path):
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(4))
+    flags = {**base, "dataset": pairs, "eval_dataset": pairs, "max_steps": 1, "objective": "dpo"}
+    (tmp_path / "sweep.json").write_text("the user's")
+    command("sweep", **flags, output_dir=tmp_path, grid={"beta": [0.1, 5]}).succeeded()
+    assert json.loads((tmp_path / "sweep.json").read_text())["metric"] == "eval_rewards/accuracies"
+    assert (tmp_path / "replaced-1" / "sweep.json").read_text() == "the user's"
+
 
 def test_it_goes_on_after_a_kill_on_other_ranks(base, alone, tmp_path):
     flags = {**base, "output_dir": tmp_path, "grid": {"learning_rate": [1e-4, 1e-3, 1e-2], "lora_r": [4]}}
@@ -84,7 +104,7 @@ def test_a_stop_file_stops_it_and_its_page_shows_values_as_text(base, tmp_path):
     }
     stopped = command("sweep", **flags, before=faults.in_update(2, faults.touch(tmp_path / "sweep" / "STOP")))
     assert stopped.codes == [75] and "not begun" in stopped.stdout
-    assert "different tokens" in command("sweep", **flags).succeeded().stdout
+    assert "The best is trial" in command("sweep", **flags).succeeded().stdout
     assert len(list(tmp_path.glob("sweep/*/result.json"))) == 2
     with chromium(tmp_path / "profile") as browser:
         browser.get((tmp_path / "sweep" / "sweep.html").as_uri())
@@ -104,6 +124,7 @@ def test_a_stop_file_stops_it_and_its_page_shows_values_as_text(base, tmp_path):
         ({"grid": {"lora_r": 8}}, "has no list of values"),
         ({"grid": {"lora_r": [8, 8]}}, "twice"),
         ({"grid": {"lora_targets": ["q_proj", "nowhere"]}}, "In the trial lora_targets=nowhere"),
+        ({"grid": {"completion_only": [True, False]}}, "so it can't rank them"),
         ({"grid": {"lora_r": [2]}, "eval_dataset": None, "check": True}, "on held-out data"),
     ],
 )

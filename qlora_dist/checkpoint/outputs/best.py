@@ -2,15 +2,28 @@
 
 import contextlib
 import json
+import logging
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from qlora_dist.checkpoint.folder import BEST_FOLDER, RunFolder, partial_folder, partial_path
-from qlora_dist.checkpoint.written import LIST_FILE, find_change, list_bytes, read_list
+from qlora_dist.checkpoint.folder import BEST_FOLDER, DISCARDED, RunFolder, partial_folder, partial_path
+from qlora_dist.checkpoint.written import (
+    LIST_FILE,
+    find_change,
+    foreign_entries,
+    list_bytes,
+    read_list,
+    remove_files,
+    unedited,
+)
 from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_durably
 
+logger = logging.getLogger(__name__)
+
 EVALUATION_FILE = "evaluation.json"
+_BESIDE_THE_LIST = (LIST_FILE, EVALUATION_FILE)
 
 
 def step_of(folder: Path) -> int | None:
@@ -67,23 +80,47 @@ class BestWeights:
         """Of the hidden ones."""
         for path, step in kept_in(self.folder.path).items() if self.folder.is_writer else ():
             if path != self.path and step not in steps:
-                remove(path.rename(partial_path(self.path)))
+                self._discard(path)
 
     def _put_in_place(self, source: Path) -> None:
-        if source == self.path:
-            return
-        if step_of(self.path) == step_of(source):
-            remove(self.path)  # It is damaged, or is being written again.
-        self._hide()
-        replace_durably(source, self.path)
+        if source != self.path:
+            is_same_step = step_of(self.path) == step_of(source)  # It is damaged, or is being written again.
+            hidden = self._hide(ending="-old" * is_same_step)
+            replace_durably(source, self.path)
+            if hidden and is_same_step:
+                self._discard(hidden)
+        self._return_users_files()
 
-    def _hide(self) -> None:
-        if (step := step_of(self.path)) is not None:
-            hidden = self.path.with_name(f".{BEST_FOLDER}-{step}")
-            remove(hidden)
-            self.path.rename(hidden)
-        elif self.path.is_symlink() or self.path.exists():
-            self.folder.move_aside([self.path], "replaced")
+    def _return_users_files(self) -> None:
+        """What a user put in best/ stays there. After a kill it may be in any of the hidden ones."""
+        for hidden in kept_in(self.folder.path):
+            if hidden == self.path or hidden.is_symlink():
+                continue
+            for entry in foreign_entries(hidden, [*(read_list(hidden) or ()), *_BESIDE_THE_LIST]):
+                target = self.path / entry.relative_to(hidden)
+                if step_of(self.path) is not None and target.parent.is_dir() and not os.path.lexists(target):
+                    entry.rename(target)
+
+    def _discard(self, hidden: Path) -> None:
+        """Remove what we wrote. Anything else that can't go back to best/, such as an edited card, is moved aside."""
+        self._return_users_files()
+        own = [*unedited(hidden, read_list(hidden) or {}, LIST_FILE), *_BESIDE_THE_LIST]
+        if hidden.is_symlink() or not foreign_entries(hidden, own):
+            remove(hidden.rename(partial_path(self.path.with_name(DISCARDED))))
+            return
+        aside = self.folder.free_name("replaced") / BEST_FOLDER
+        aside.parent.mkdir()
+        remove_files(hidden.rename(aside), own)
+        logger.warning(f"The files that you changed or added in an earlier {self.path} are in {aside}.")
+
+    def _hide(self, ending: str = "") -> Path | None:
+        if (step := step_of(self.path)) is None:
+            self.folder.move_aside([self.path] if os.path.lexists(self.path) else [], "replaced")
+            return None
+        hidden = self.path.with_name(f".{BEST_FOLDER}-{step}{ending}")
+        if os.path.lexists(hidden):
+            self._discard(hidden)
+        return self.path.rename(hidden)
 
     def _copy(self, source: Path | None, holder: int, lacks_it: bool) -> None:
         ranks = self.folder.ranks

@@ -1,5 +1,6 @@
 """What a finished run leaves: one whole adapter that plain peft loads, or the whole model."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
     with partial_folder(folder.path / "final") as partial:
         write(partial)
         paths = sorted(partial.iterdir())
-        taken = [folder.path / path.name for path in paths if (folder.path / path.name).exists()]
+        taken = [folder.path / path.name for path in paths if os.path.lexists(folder.path / path.name)]
         folder.move_aside(taken, "replaced")
         write_atomically(folder.path / LIST_FILE, list_bytes(partial, folder.ranks.watchdog.tick))
         for path in paths:

@@ -17,18 +17,22 @@ GGUF_TYPES: tuple[str, ...] = get_args(GgufType)
 class ExportSettings:
     """Export"""
 
-    adapter: str = flag(REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.")
+    adapter: str = flag(
+        REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.", is_path=True
+    )
     output_dir: str = flag(
-        REQUIRED, "A new or empty folder. The files appear there once they have been checked."
+        REQUIRED, "A new or empty folder. The files appear there once they have been checked.", is_path=True
     )
     format: Literal["gguf"] = flag("gguf", "For llama.cpp and Ollama.")
     gguf_type: GgufType = flag("q8_0", "How the file stores its weights.")
     llama_cpp: str | None = flag(
-        None, "The folder of llama.cpp's programs, or a built clone. Default: on PATH."
+        None, "The folder of llama.cpp's programs, or a built clone. Default: on PATH.", is_path=True
     )
     dataset: Sources | None = flag(
         None, "Rows whose prompts the check uses. Default: the run's, if they are still there."
     )
-    base_model: str | None = flag(None, "Hub name or folder. Default: the one that the adapter names.")
+    base_model: str | None = flag(
+        None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
+    )
     revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")

@@ -14,9 +14,11 @@ _ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that pe
 class EvaluateSettings:
     """Evaluate"""
 
-    adapter: str | None = flag(None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.")
+    adapter: str | None = flag(
+        None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.", is_path=True
+    )
     predictions: str | None = flag(
-        None, "With eval_metric, write each row with its answer and scores to this new file."
+        None, "With eval_metric, write each row with its answer and scores to this new file.", is_path=True
     )
     json: bool = flag(False, "Print one JSON object.")
 
@@ -25,8 +27,10 @@ class EvaluateSettings:
 class GenerateModelSettings:
     """Model"""
 
-    adapter: str | None = flag(None, _ADAPTER_HELP)
-    base_model: str | None = flag(None, "A base or merged model. Default: the one that the adapter names.")
+    adapter: str | None = flag(None, _ADAPTER_HELP, is_path=True)
+    base_model: str | None = flag(
+        None, "A base or merged model. Default: the one that the adapter names.", is_path=True
+    )
     revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
     quantization: Literal["nf4", "fp4", "int8", "none"] | None = flag(

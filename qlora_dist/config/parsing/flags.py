@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 
-from qlora_dist.config.fields import flags_of, unquoted
+from qlora_dist.config.fields import flags_of, refuse_url, unquoted
 from qlora_dist.config.parsing.advice import advise, find_replacement
 from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.errors import InputError
@@ -145,6 +145,12 @@ class Flags:
                 if given in _DTYPE_SWITCHES
                 else (self._fields[given].name, value)
             )
+            if self._fields[name].metadata["is_path"]:
+                try:
+                    refuse_url(f"--{given}{where}", value)
+                except InputError as error:
+                    faults.add(error, about=name)
+                    continue
             if name == "chat_template_kwargs" and isinstance(value, dict):
                 value = {variable: unquoted(it) for variable, it in value.items()}
             if values.setdefault(name, value) != value:

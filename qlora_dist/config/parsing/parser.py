@@ -24,7 +24,9 @@ from qlora_dist.errors import InputError
 class ConfigFlags:
     """Config file"""
 
-    config: str | None = flag(None, "A YAML file of these flags. Flags on the command line beat it.")
+    config: str | None = flag(
+        None, "A YAML file of these flags. Flags on the command line beat it.", is_path=True
+    )
     print_config: bool = flag(False, "Print the resulting settings as YAML, and exit. It takes no value.")
 
 

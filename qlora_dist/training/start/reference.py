@@ -1,12 +1,19 @@
 """A preference run's reference: scored once by the first weights, and stored with the run and in each checkpoint."""
 
 import contextlib
+import dataclasses
 import json
 import logging
+import os
 import time
-import zipfile
+from pathlib import Path
 
 from qlora_dist.checkpoint.record import RunRecord
+from qlora_dist.checkpoint.stored import file_digest
+from qlora_dist.config.evaluation import EvaluationSettings
+from qlora_dist.config.objective import ObjectiveSettings
+from qlora_dist.config.run import RunSettings
+from qlora_dist.config.training import BatchSettings, OptimizerSettings
 from qlora_dist.errors import InputError
 from qlora_dist.objectives.reference import REFERENCE_FILE, Reference
 from qlora_dist.runtime.files import write_atomically
@@ -18,13 +25,8 @@ from qlora_dist.training.session import Session
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 120
-_OF_THE_FIRST_WEIGHTS = (
-    "quantization",
-    "dtype",
-    "quantized_training",
-    "train_tokens",
-    "lora_modules_to_save",
-)
+# Any other setting may change the first weights, or what they are shown.
+_OF_THE_UPDATES_ALONE = (BatchSettings, EvaluationSettings, ObjectiveSettings, OptimizerSettings, RunSettings)
 
 
 def recall_reference(run: RunPlan, session: Session) -> Reference:
@@ -33,8 +35,8 @@ def recall_reference(run: RunPlan, session: Session) -> Reference:
         return Reference()
     reference = Reference()
     if session.ranks.rank == 0:
-        # No checksum covers this one. If it is damaged, it is scored again.
-        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        # A damaged one is scored again. zipfile and NumPy raise errors of a dozen kinds for it.
+        with contextlib.suppress(Exception):
             reference = Reference.read(session.folder.path / REFERENCE_FILE, _name_model(run.record))
         if run.resume.checkpoint:
             reference.log_probs |= Reference.read(run.resume.checkpoint / REFERENCE_FILE, None).log_probs
@@ -90,5 +92,10 @@ def _wanted(data: DataPlan, run: RunPlan) -> Wanted:
 
 
 def _name_model(record: RunRecord) -> str:
-    settings = [record.settings[name] for name in _OF_THE_FIRST_WEIGHTS]
-    return json.dumps([record.model_fingerprint, record.notes.first_adapter_digest, settings])
+    """All that the first weights depend on. An adapter's config scales its tensors."""
+    spared = {field.name for part in _OF_THE_UPDATES_ALONE for field in dataclasses.fields(part)}
+    settings = {name: value for name, value in record.settings.items() if name not in spared}
+    config = Path(settings.pop("init_adapter") or os.devnull, "adapter_config.json").expanduser()
+    notes = record.notes
+    first_adapter = [notes.first_adapter_digest, file_digest(config) if config.is_file() else None]
+    return json.dumps([record.model_fingerprint, notes.data_rules, first_adapter, settings], sort_keys=True)
