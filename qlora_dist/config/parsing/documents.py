@@ -10,7 +10,7 @@ class _Loader(yaml.SafeLoader):
     """A run's name may look like a date, even an impossible one."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 class _StrictLoader(_Loader):

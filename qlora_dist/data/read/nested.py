@@ -63,11 +63,16 @@ def squad_path(values: Mapping[str, object]) -> tuple[str, ...]:
 def nested_advice(values: Values, options: ReadOptions, flat_fix: str) -> str:
     """Words how to read a row of no known shape. Each flag has been tried on it. `flat_fix` names columns."""
     above = options.record_path.split(".") if options.record_path else []
-    found = list(islice(_paths(values, ()), _PATHS_TRIED))
-    if known := [path for path, own, whole in found if options.is_header(whole) and not _is_turn(own)]:
-        return (
-            f"Its rows are nested. Give {' or '.join(_flag([*above, *it]) for it in known[:_PATHS_ADVISED])}."
-        )
+    found = sorted(islice(_paths(values, ()), _PATHS_TRIED), key=lambda it: "train" not in it[0])
+    # A `text` within a row is more often a part of it, such as an answer, than a document.
+    known = [
+        path
+        for path, own, whole in found
+        if options.is_header([name for name in whole if name != "text"]) and not _is_turn(own)
+    ]
+    if known:
+        flags = (_flag([*above, *path]) for path in known[:_PATHS_ADVISED])
+        return f"Its rows are nested. Give {' or '.join(flags)}."
     if turns := next((path for path, own, _ in found if _is_turn(own)), None):
         fix = f"If {turns[-1]!r} holds a conversation, call it `messages`, each with `role` and `content`."
     elif found:
@@ -75,7 +80,7 @@ def nested_advice(values: Values, options: ReadOptions, flat_fix: str) -> str:
             f"{_flag([*above, *path])} gives the columns {own[:_KEYS_LOOKED_AT]}"
             for path, own, _ in found[:_PATHS_ADVISED]
         )
-        fix = f"No flag names a nested value, so first make rows of those: {'; '.join(choices)}."
+        fix = f"If the examples are nested, first make rows of them: {'; '.join(choices)}."
     else:
         return flat_fix
     return f"{fix} {flat_fix}"
@@ -94,7 +99,9 @@ def _paths(values: Values, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, 
     """Yields each path to objects, with the first one's own columns and those of the row that it becomes."""
     for key, held in islice(values.items(), _KEYS_LOOKED_AT):
         first = (
-            _entries(held[:1] if isinstance(held, list) else held, key, {}) if _holds_objects(held) else []
+            _entries(held[:1] if isinstance(held, list) else held, key, {})
+            if _holds_objects(held, list)
+            else []
         )
         if first and isinstance(own := first[0].values, dict) and "." not in key:
             path = (*above, key)
@@ -116,6 +123,8 @@ def _entries(held: Values | list[Any], place: str, around: Values) -> list[Row]:
 
 
 def _joined(entry: object, around: Values) -> Values | BadRow:
+    if isinstance(entry, list):  # As a table's columns with no name are called.
+        entry = {f"column {number}": cell for number, cell in enumerate(entry, 1)}
     if not isinstance(entry, dict):
         return BadRow("The entry is not a JSON object.", "Write it as an object, with named fields.")
     outer = {name: it for name, it in around.items() if name not in entry or entry[name] != it}
@@ -146,7 +155,7 @@ def _key_of_rows(whole: Values, is_header: IsHeader, record_path: str | None) ->
 
 def _as_columns(whole: Values) -> list[Values] | None:
     """The rows of a table that is stored by its columns, as pandas and `Dataset.to_dict` store it."""
-    names, rows = whole.get("columns"), whole.get("data")
+    names, rows = whole.get("columns", []), whole.get("data")
     if whole.keys() <= {"columns", "index", "data"} and _is_text(names) and isinstance(rows, list):
         is_table = all(isinstance(it, list) and len(it) == len(names) for it in rows)
         return [dict(zip(names, it, strict=True)) for it in rows] if is_table else None
@@ -177,8 +186,8 @@ def _with_key(key: str, values: Values) -> Values:
     return values if key in values.values() else {f"row_{name}" if name in values else name: key, **values}
 
 
-def _holds_objects(held: object) -> bool:
-    return bool(held) and isinstance(held[0] if isinstance(held, list) else held, dict)
+def _holds_objects(held: object, *others: type) -> bool:
+    return bool(held) and isinstance(held[0] if isinstance(held, list) else held, (dict, *others))
 
 
 def _is_text(value: object) -> bool:

@@ -59,6 +59,7 @@ _ROLES = {
 
 def convert_axolotl(job: Conversion) -> None:
     common.convert_objective(job, "rl", job.take("rl") or "sft")
+    listed = job.left.get("datasets") or ()
     for key, flag in (("datasets", "dataset"), ("test_datasets", "eval_dataset")):
         if entries := job.take(key):
             if not (
@@ -66,7 +67,7 @@ def convert_axolotl(job: Conversion) -> None:
             ):
                 raise ValueError(f"{key} must be a list of entries, each with a path")
             job.set(flag, [source for entry in entries for source in _sources(job, entry)], key)
-    kinds = {str(it.get("type")).partition(".")[0] for it in job.given.get("datasets") or ()}
+    kinds = {str(it.get("type")).partition(".")[0] for it in listed}
     if (
         "chat_template" in job.flags
         and "chat_template" in kinds

@@ -117,6 +117,16 @@ def test_nested_values_of_unknown_names_can_be_made_columns(prepare, tmp_path):
         prepare(tmp_path / "a.parquet", record_path="translations", **flags)
 
 
+def test_rows_that_are_lists_get_numbered_columns(prepare):
+    path = prepare.write("a.json", json.dumps({"val": [["v", "w"]], "train": [["q", "a"], ["r", "b"]]}))
+    with pytest.raises(
+        InputError, match=r"them: --record_path train gives the columns \['column 1', 'column 2'"
+    ):
+        prepare(path)
+    flags = {"prompt_column": "column 1", "completion_column": "column 2", **RAW}
+    assert prepare.marked(path, record_path="train", **flags) == EXPECTED
+
+
 def test_a_dialogues_turns_are_not_offered_as_rows(prepare):
     with pytest.raises(InputError, match="'turns' holds a conversation") as refusal:
         prepare([{"id": 1, "turns": [{"speaker": "A", "text": "Hi"}, {"speaker": "B", "text": "Yes"}]}])
