@@ -136,7 +136,10 @@ class DataSettings:
         False, "Download the pictures that rows name by a web address.", may_change=True
     )
     image_folder: str | None = flag(
-        None, "Where the relative paths of images start. Default: the data file's folder.", may_change=True
+        None,
+        "Where the relative paths of images start. Default: the data file's folder.",
+        may_change=True,
+        is_path=True,
     )
     box_units: Literal["pixels", "as_typed"] | None = flag(
         None,

@@ -57,7 +57,9 @@ class PromptSettings:
     txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(None, "What a .txt file holds.")
     tsv_quotes: Literal["csv", "text"] | None = flag(None, "Whether a TSV file's quotes enclose cells.")
     record_path: str | None = flag(None, "In nested data, the keys under which the rows stand.")
-    image_folder: str | None = flag(None, "Where the paths of its images start. Default: its own folder.")
+    image_folder: str | None = flag(
+        None, "Where the paths of its images start. Default: its own folder.", is_path=True
+    )
     prompt_column: str | None = flag(None, "The prompt's column. Default: the run's, or a known one.")
     ignore_columns: list[str] | str | None = flag(None, "Columns and keys to leave out, added to the run's.")
     system_prompt: str | None = flag(None, "Default: the run's.")

@@ -56,8 +56,10 @@ def _classes(feature: object) -> Classes | None:
         return _classes(feature[0]) if len(feature) == 1 else None
     if not isinstance(feature, dict):
         return None
-    if "class_label" in feature or feature.get("_type") == "ClassLabel":
-        names = feature.get("class_label", feature).get("names") or ()
+    in_card = feature.get("class_label")  # unless a column is called so
+    is_in_card = isinstance(in_card, dict) and in_card.keys() == {"names"}
+    if is_in_card or feature.get("_type") == "ClassLabel":
+        names = (feature["class_label"] if is_in_card else feature).get("names") or ()
         if isinstance(names, dict):
             names = [names[key] for key in sorted(names, key=int)]
         return list(map(str, names)) or None

@@ -95,7 +95,10 @@ def refuse_unread_data(folder: Path, read: set[Path]) -> None:
 
 def card_classes(folder: Path, name: str | None) -> dict[str, Classes]:
     """Returns the names of each column's classes, if the data set's card lists them."""
-    card = _card(folder)
+    try:
+        card = _card(folder)
+    except InputError:  # Naming the data files is the way past a damaged card.
+        return {}
     configs = [it for it in card.get("configs") or () if isinstance(it, dict) and it.get("default")]
     return classes_of_card(
         card.get("dataset_info"), name or next((it.get("config_name") for it in configs), "default")

@@ -14,11 +14,11 @@ from xml.etree.ElementTree import Element, ParseError
 from zipfile import BadZipFile, ZipFile
 
 from openpyxl.cell.read_only import ReadOnlyCell
-from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
-from openpyxl.xml.functions import fromstring
+from openpyxl.worksheet._reader import FORMULA_TAG, INLINE_STRING, VALUE_TAG, WorkSheetParser
+from openpyxl.xml.constants import SHARED_STRINGS
+from openpyxl.xml.functions import fromstring, iterparse
 
 from qlora_dist.data.read.cell_text import cell_text
 from qlora_dist.data.read.options import ReadOptions
@@ -79,8 +79,13 @@ def _refusing_damage(path: Path) -> Iterator[None]:
 class _Parser(WorkSheetParser):
     """Gives only the cells that a file stores. `load_workbook` makes an object for each cell of a merged range."""
 
+    struck_strings: list[bool | None]
+
     def parse_cell(self, element: Element) -> dict[str, Any]:
-        return {**super().parse_cell(element), "has_formula": element.find(FORMULA_TAG) is not None}
+        index = element.findtext(VALUE_TAG) if element.get("t") == "s" else None
+        struck = self.struck_strings[int(index)] if index else _struck(element.find(INLINE_STRING))
+        has_formula = element.find(FORMULA_TAG) is not None
+        return {**super().parse_cell(element), "has_formula": has_formula, "struck": struck}
 
 
 @dataclass
@@ -93,14 +98,22 @@ class _Cells:
 
 
 class _Sheet:
-    def __init__(self, reader: ExcelReader, title: str, part: str, options: ReadOptions) -> None:
+    def __init__(
+        self,
+        reader: ExcelReader,
+        struck_strings: list[bool | None],
+        title: str,
+        part: str,
+        options: ReadOptions,
+    ) -> None:
         self.title = title
         self.is_visible = reader.wb[title].sheet_state == "visible"
         self._reader = reader
+        self._struck_strings = struck_strings
         self._part = part
         self._options = options
         # openpyxl reports this request as made wherever it is absent.
-        self._calculated = b'fullCalcOnLoad="1"' not in reader.archive.read("xl/workbook.xml")
+        self._calculated = b'fullCalcOnLoad="1"' not in reader.archive.read(reader.parser.workbook_part_name)
 
     def rows(self) -> Iterator[tuple[int, list[str | BadRow]]]:
         """Those that hold anything. A cell that is merged downwards belongs to each of them."""
@@ -150,13 +163,13 @@ class _Sheet:
                 epoch=book.epoch,
                 date_formats=book._date_formats,
                 timedelta_formats=book._timedelta_formats,
-                rich_text=True,
             )
+            parser.struck_strings = self._struck_strings
             sheet = book[self.title]
             for number, stored in parser.parse():
                 for it in stored:
-                    has_formula = it.pop("has_formula")
-                    if text := self._text(ReadOnlyCell(sheet, **it), has_formula=has_formula):
+                    notes = {name: it.pop(name) for name in ("has_formula", "struck")}
+                    if text := self._text(ReadOnlyCell(sheet, **it), **notes):
                         cells.filled.setdefault(number, {})[it["column"]] = text
                 if parser.row_dimensions.pop(str(number), {}).get("hidden") in ("1", "true"):
                     cells.hidden_rows.add(number)
@@ -176,7 +189,7 @@ class _Sheet:
             if anchor.find(".//{*}pic") is not None and (row := anchor.findtext("{*}from/{*}row"))
         }
 
-    def _text(self, cell: ReadOnlyCell, *, has_formula: bool) -> str | BadRow:
+    def _text(self, cell: ReadOnlyCell, *, has_formula: bool, struck: bool | None) -> str | BadRow:
         """A cell that cannot be read makes its row bad only if its column is used."""
         if cell.data_type == "e":
             return BadRow(f"The cell {cell.coordinate} shows the error {cell.value}.", "Correct it.")
@@ -191,15 +204,15 @@ class _Sheet:
             )
         if cell.value is None:
             return ""
-        if _is_struck(cell) and not self._options.is_lenient:
+        is_struck = cell.font.strike if struck is None else struck
+        if is_struck and str(cell.value).strip() and not self._options.is_lenient:
             return BadRow(
                 f"The cell {cell.coordinate} has text that is struck through.",
                 "Delete that text, or take the line away.",
             )
         # openpyxl calls these General, which would show an East Asian date as a count of days.
         is_local = cell.data_type == "n" and cell.value and cell.style_array.numFmtId in _LOCAL_FORMAT_IDS
-        value = str(cell.value) if isinstance(cell.value, CellRichText) else cell.value
-        text = None if is_local else cell_text(value, cell.number_format)
+        text = None if is_local else cell_text(cell.value, cell.number_format)
         if text is None:
             return BadRow(
                 f"The cell {cell.coordinate} has a number format that cannot be reproduced.",
@@ -208,10 +221,27 @@ class _Sheet:
         return text
 
 
-def _is_struck(cell: ReadOnlyCell) -> bool:
-    """Some of a cell's words may have a font of their own, which takes the place of the cell's."""
-    runs = cell.value if isinstance(cell.value, CellRichText) else [cell.value]
-    return any((it if isinstance(it, TextBlock) else cell).font.strike and str(it).strip() for it in runs)
+def _struck(string: Element | None) -> bool | None:
+    """Whether any words of a string are struck through. None if some have no font but their cell's."""
+    found = set()
+    for run in [] if string is None else [string, *string.iterfind("{*}r")]:
+        if run.findtext("{*}t", "").strip():
+            line = run.find("{*}rPr/{*}strike")
+            is_struck = line is not None and line.get("val") not in ("0", "false")
+            found.add(None if run.find("{*}rPr") is None else is_struck)
+    return True if True in found else False if found == {False} else None
+
+
+def _struck_strings(reader: ExcelReader) -> list[bool | None]:
+    """`_struck` of each shared string. openpyxl's own rich text loses words of some."""
+    found = []
+    if part := reader.package.find(SHARED_STRINGS):
+        with reader.archive.open(part.PartName[1:]) as source:
+            for _, element in iterparse(source):
+                if element.tag.endswith("}si"):
+                    found.append(_struck(element))
+                    element.clear()
+    return found
 
 
 def _open(path: Path, options: ReadOptions) -> list[_Sheet]:
@@ -226,10 +256,13 @@ def _open(path: Path, options: ReadOptions) -> list[_Sheet]:
             f"{path} is over the limit of {_MAX_UNPACKED_BYTES >> 20} MiB for an unpacked workbook.",
             "Save its sheets as CSV UTF-8.",
         )
-    reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False, rich_text=True)
+    reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
     reader.read()
     parts = {sheet.name: part.target for sheet, part in reader.parser.find_sheets()}
-    return [_Sheet(reader, sheet.title, parts[sheet.title], options) for sheet in reader.wb.worksheets]
+    struck = _struck_strings(reader)
+    return [
+        _Sheet(reader, struck, sheet.title, parts[sheet.title], options) for sheet in reader.wb.worksheets
+    ]
 
 
 def _tables(path: Path, options: ReadOptions) -> list[tuple[_Sheet, Header]]:

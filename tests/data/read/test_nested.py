@@ -165,12 +165,12 @@ def test_a_class_is_learned_by_its_name(prepare, tmp_path):
 def test_classes_inside_lists_and_objects_and_a_missing_one(tmp_path):
     label = ClassLabel(names=NAMES)
     features = Features(
-        {"tags": List(label), "spans": List({"kind": label, "at": Value("int8")}), "label": label}
+        {"tags": List(label), "spans": List({"kind": label, "at": Value("int8")}), "class_label": label}
     )
-    columns = {"tags": [[0, 1]], "spans": [[{"kind": 1, "at": 0}]], "label": [-1]}
+    columns = {"tags": [[0, 1]], "spans": [[{"kind": 1, "at": 0}]], "class_label": [-1]}
     Dataset.from_dict(columns, features).to_parquet(tmp_path / "a.parquet")
     [row] = rows_of(tmp_path / "a.parquet")
-    assert row.values == {"tags": NAMES, "spans": [{"kind": "lost_card", "at": 0}], "label": None}
+    assert row.values == {"tags": NAMES, "spans": [{"kind": "lost_card", "at": 0}], "class_label": None}
 
 
 @pytest.mark.parametrize(

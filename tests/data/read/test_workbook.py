@@ -11,6 +11,7 @@ from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 from openpyxl.drawing.image import Image
 from openpyxl.styles import Font
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from qlora_dist.data.read import workbook
 from qlora_dist.data.read.cell_text import cell_text
@@ -231,3 +232,27 @@ def test_struck_text_makes_a_bad_row(prepare, struck, cell):
         prepare(path)
     assert pairs(prepare, path, bad_rows="drop") == [("q", "10 12")]
     assert pairs(prepare, path, rules=2) == [("q", "10 12"), ("r", "10 12")]
+
+
+def test_a_shared_string_keeps_all_its_runs_and_shows_its_struck_ones(prepare):
+    """As Excel stores text. openpyxl writes each string into its cell."""
+    path = saved(
+        prepare,
+        book(FAQ=[HEADER, ["q", "first"], ["r", "second"]]),
+        *[
+            (b't="inlineStr"><is><t>%b</t></is>' % text, b't="s"><v>%d</v>' % index)
+            for index, text in enumerate((b"first", b"second"))
+        ],
+    )
+    strings = "".join(
+        f"<si><t>10</t><r><rPr>{font}</rPr><t>0</t></r></si>" for font in ('<strike val="0"/>', "<strike/>")
+    )
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    parts["xl/sharedStrings.xml"] = f'<sst xmlns="{SHEET_MAIN_NS}">{strings}</sst>'
+    listed = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{SHARED_STRINGS}"/></Types>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].decode().replace("</Types>", listed)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in parts.items():
+            archive.writestr(name, content)
+    assert pairs(prepare, path, bad_rows="drop") == [("q", "100")]
