@@ -17,11 +17,11 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.record import RunRecord, read_record
-from qlora_dist.checkpoint.stored import ADAPTER_FILE
-from qlora_dist.checkpoint.written import adapter_digest, expected_adapter_digest
+from qlora_dist.checkpoint.stored import ADAPTER_FILE, MANIFEST_FILE
+from qlora_dist.checkpoint.written import LIST_FILE, adapter_digest, expected_adapter_digest
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters.lora import as_peft_loads, for_decoder_of, wrap_with_peft
+from qlora_dist.model.adapters.lora import as_peft_loads, for_decoder_of, unbound, wrap_with_peft
 from qlora_dist.model.skeleton import (
     base_name,
     build_skeleton,
@@ -263,9 +263,10 @@ def open_adapter(folder: Path) -> SavedAdapter:
     except (ValueError, TypeError, AttributeError, SafetensorError) as error:
         raise InputError(f"The adapter in {folder} is damaged: {error}", "Copy it again.") from None
     if (expected := expected_adapter_digest(folder)) and expected != adapter_digest(folder):
-        logger.warning(
-            f"{path} is no longer what its run wrote. Unless you changed it on purpose, it is damaged."
-            "\nFix: Use a whole checkpoint, or run the training command again, which restores it."
+        raise InputError(
+            f"{path} is no longer what its run wrote.",
+            "Use a whole checkpoint, or run the training command again, which restores it. If you changed it on"
+            f" purpose, give a copy of the folder without {LIST_FILE} and {MANIFEST_FILE}.",
         )
     return SavedAdapter(folder, config, read_record(folder), tensors)
 
@@ -282,4 +283,4 @@ def _supported_config(folder: Path, stored: dict[str, object]) -> LoraConfig:
             f"{folder} was started with {start}, which changes the base's weights without saving them.",
             "Make it plain LoRA with peft's save_pretrained(path_initial_model_for_weight_conversion=...).",
         )
-    return LoraConfig.from_pretrained(str(folder))
+    return unbound(LoraConfig.from_pretrained(str(folder)))

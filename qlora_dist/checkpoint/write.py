@@ -10,12 +10,14 @@ from pathlib import Path
 import safetensors.torch
 from peft import LoraConfig
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint import stored
 from qlora_dist.checkpoint.folder import RunFolder, partial_path
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.written import foreign_entries, remove_files, unedited
 from qlora_dist.errors import ExplainedError
+from qlora_dist.model.adapters.lora import bound_to_class
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_durably
 
@@ -149,8 +151,9 @@ def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
 
 
-def adapter_config_bytes(lora_config: LoraConfig) -> bytes:
-    fields = lora_config.to_dict() | {"inference_mode": True}
+def adapter_config_bytes(lora_config: LoraConfig, model: PreTrainedModel) -> bytes:
+    """`model` is the skeleton that it adapts."""
+    fields = bound_to_class(lora_config, model).to_dict() | {"inference_mode": True}
     return json_bytes(json.loads(json.dumps(fields, default=sorted, sort_keys=True)))
 
 

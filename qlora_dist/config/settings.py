@@ -90,6 +90,7 @@ class Settings:
 
 PARTS: dict[str, Any] = get_type_hints(Settings)
 FLAGS = {field.name: field for part in PARTS.values() for field in flags_of(part)}
+PATH_FLAGS = {name for name, field in FLAGS.items() if field.metadata.get("is_path")}
 OWN_NAMES = {
     name: field.name for field in FLAGS.values() for name in (field.name, *field.metadata["aliases"])
 }

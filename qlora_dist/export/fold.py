@@ -1,5 +1,6 @@
 """One forward pass in which each part is loaded, run with its adapter, merged, written and freed."""
 
+import math
 import warnings
 from collections.abc import Callable
 
@@ -141,7 +142,11 @@ class Merger:
             else:
                 tensors[plain] = self._model.get(name).to(dtype)
                 self._model.release(name)
-            if not all(chunk.isfinite().all() for chunk in tensors[plain].reshape(-1).split(2**22)):
+            maxima = [
+                float(it.float().abs().max()) for it in tensors[plain].reshape(-1).split(2**22) if len(it)
+            ]
+            self._evidence.largest_weight = max([self._evidence.largest_weight, *maxima])
+            if not all(map(math.isfinite, maxima)):
                 raise InputError(
                     f"Merged, {plain} has values that aren't finite in {dtype}.",
                     "Use --dtype bfloat16 or float32. If that fails too, the adapter is broken.",

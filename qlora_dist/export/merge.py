@@ -36,13 +36,22 @@ from qlora_dist.model.weights.files import WeightFiles
 from qlora_dist.model.weights.load import Storage
 from qlora_dist.model.weights.reader import WeightReader
 from qlora_dist.model.weights.save import WeightWriter, save_configs, save_tokenizer
+from qlora_dist.reporting.model_card import CARD_FILE, merged_card
 from qlora_dist.runtime.files import json_bytes
 from qlora_dist.runtime.memory import return_freed_memory
 
 logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 32
-_ROUNDING_WORTH_A_WARNING = 0.25
+_MOST_ROUNDING = 0.25
+"""Of the adapter's effect. A type that rounds by more doesn't keep the fine-tune."""
+# Other tokens, and the values inside a block, may be larger than what the probe saw.
+_FLOAT16_HEADROOM = 2
+
+
+class _TooNarrow(Exception):
+    def __init__(self, wider: str) -> None:
+        self.wider = wider
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +78,16 @@ def merge_adapter(adapter: Path, output_dir: Path, **options: object) -> MergeRe
 
 
 def run_merge(settings: MergeSettings) -> MergeResult:
+    """With no dtype, in the base's type or the narrowest wider one that keeps the fine-tune."""
+    asked = settings.dtype
+    while True:
+        try:
+            return _merge_in(asked, settings)
+        except _TooNarrow as narrow:
+            asked = narrow.wider  # type: ignore[assignment]
+
+
+def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
     return_freed_memory()
     target, trust = Path(settings.output_dir).expanduser().resolve(), settings.trust_remote_code
     refuse_occupied(target)
@@ -99,7 +118,7 @@ def run_merge(settings: MergeSettings) -> MergeResult:
         if name not in tensors and ".original_module." not in name:
             base.require(base_name(name))
 
-    dtype, dtypes = _written_types(settings.dtype, merged, base)
+    dtype, dtypes = _written_types(asked, merged, base)
     size = sum(tensor.numel() * dtypes[name].itemsize for name, tensor in merged.named_parameters())
     size += sum(math.prod(files.shapes[key]) * files.dtype(key).itemsize for key in reader.other_keys())
     into_original = settings.merge_base == "original"
@@ -130,6 +149,21 @@ def run_merge(settings: MergeSettings) -> MergeResult:
             rounding_share=verify.rounding_share(differences),
             difference_from_trained=max(merger.from_trained, default=None),
         )
+        if settings.dtype == "auto" and result.rounding_share > _MOST_ROUNDING and dtype != torch.float32:
+            wider = _wider_type(dtype, result.rounding_share, evidence)
+            logger.info(
+                f"Rounding to {result.dtype} would blur the fine-tune by {result.rounding_share:.0%}, so it is"
+                f" merged again, in {wider}."
+            )
+            raise _TooNarrow(wider)
+        card = merged_card(
+            adapter.record.settings if adapter.record else None,
+            located["base_model"],
+            result.dtype,
+            type(merged).__name__,
+            sees_images=any(adapter.folder.glob("*processor_config.json")),
+        )
+        (folder / CARD_FILE).write_bytes(card)
         (folder / MERGE_FILE).write_bytes(
             json_bytes(vars(result) | {"adapter_sha256": adapter_digest(adapter.folder)})
         )
@@ -138,6 +172,14 @@ def run_merge(settings: MergeSettings) -> MergeResult:
         logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
     _log_result(target, result)
     return result
+
+
+def _wider_type(dtype: torch.dtype, rounding_share: float, evidence: verify.Evidence) -> str:
+    """float16 has three more bits than bfloat16, but a server computes in it too, and it ends at 65,504."""
+    half = torch.finfo(torch.float16)
+    largest = max(evidence.largest_weight, *(it.output.abs().max().item() for it in evidence.outputs))
+    is_fine_enough = rounding_share * half.eps / torch.finfo(dtype).eps <= _MOST_ROUNDING
+    return "float16" if is_fine_enough and _FLOAT16_HEADROOM * largest < half.max else "float32"
 
 
 def _save_scaled_processor(folder: Path, adapter: SavedAdapter, source: ModelSource) -> None:
@@ -229,9 +271,8 @@ def _log_result(target: Path, result: MergeResult) -> None:
         )
     if not result.adapter_effect:
         logger.warning("The adapter changes no block's output. Was it saved before it was trained?")
-    elif result.rounding_share > _ROUNDING_WORTH_A_WARNING and result.dtype != "float32":
+    elif result.rounding_share > _MOST_ROUNDING and result.dtype != "float32":
         logger.warning(
             f"Rounding to {result.dtype} blurs this fine-tune: its error is {result.rounding_share:.0%} of"
-            " the adapter's whole effect.\nFix: Merge with --dtype float32 and serve in that type, or serve"
-            " the adapter unmerged."
+            " the adapter's whole effect.\nFix: Leave --dtype out, and the merge takes a type that keeps it."
         )

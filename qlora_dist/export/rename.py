@@ -48,7 +48,9 @@ def run_rename(settings: RenameSettings) -> None:
     tokenizer = adapter.tokenizer(source)
     with appearing_whole(target, sum(tensor.nbytes for tensor in tensors.values())) as folder:
         (folder / ADAPTER_FILE).write_bytes(tensor_bytes(tensors))
-        (folder / "adapter_config.json").write_bytes(adapter_config_bytes(for_decoder_of(config, model)))
+        (folder / "adapter_config.json").write_bytes(
+            adapter_config_bytes(for_decoder_of(config, model), model)
+        )
         save_tokenizer(folder, tokenizer, tokenizer.chat_template)
         if adapter.record:
             shutil.copyfile(adapter.folder / RECORD_FILE, folder / RECORD_FILE)

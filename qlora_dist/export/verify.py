@@ -49,6 +49,7 @@ class Evidence:
     input_ids: Tensor
     outputs: list[Expected] = field(default_factory=list)
     checksums: dict[str, int] = field(default_factory=dict)
+    largest_weight: float = 0.0
 
 
 @dataclass(frozen=True)

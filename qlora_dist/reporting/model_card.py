@@ -10,7 +10,7 @@ from huggingface_hub import ModelCardData
 
 from qlora_dist.config.data import parse_sources
 from qlora_dist.config.model import AdapterSettings
-from qlora_dist.config.settings import Settings
+from qlora_dist.config.settings import PATH_FLAGS, Settings
 from qlora_dist.reporting.result import RunResult
 
 CARD_FILE = "README.md"
@@ -22,7 +22,7 @@ class Wrapper:
 
     own_class: str
     text_only_class: str | None
-    """On it the names differ, and peft only warns that it has loaded nothing."""
+    """On it the names differ, so the adapter's config names the right class and excludes this one."""
     grown_vocabulary: int | None
 
     @property
@@ -31,9 +31,7 @@ class Wrapper:
             self.grown_vocabulary
         )
         text = f"With peft, load the base as `{self.own_class}`,{resize} and give it to `PeftModel.from_pretrained`."
-        if self.text_only_class:
-            text += f" `AutoModelForCausalLM` gives `{self.text_only_class}`, on which peft loads none of the adapter."
-        return text
+        return text + " `AutoPeftModelForCausalLM` does that by itself." * bool(self.text_only_class)
 
 
 def model_card(
@@ -54,9 +52,6 @@ def model_card(
         tags=["qlora-dist", result.objective, *(["lora"] if is_adapter else [])],
     )
     sources = [_public_name(source.path) for source in parse_sources(settings.data.dataset, "dataset")]
-    flags = {name: value for name, value in settings.result_defining().items() if value not in (None, False)}
-    if "init_adapter" in flags:
-        flags["init_adapter"] = _public_name(flags["init_adapter"])
     figures = {
         **({"pairs": f"{examples // 2:,}"} if result.objective == "dpo" else {"examples": f"{examples:,}"}),
         "updates": f"{result.steps:,}",
@@ -76,10 +71,45 @@ def model_card(
         "## Use",
         _usage(settings.adapter, model.quantization, wrapper),
         "## Settings",
-        _yaml_block(flags),
+        _settings_block(settings.result_defining()),
         "The licence and the limits of the base model and of the data apply.",
     ]
     return ("\n\n".join(sections) + "\n").encode(errors="backslashreplace")
+
+
+def merged_card(
+    settings: Mapping[str, object] | None, base_model: str, dtype: str, own_class: str, *, sees_images: bool
+) -> bytes:
+    """`settings` are those that the adapter's run recorded, if we trained it."""
+    is_local = Path(base_model).expanduser().is_dir()
+    task = "image-text-to-text" if sees_images else "text-generation"
+    header = ModelCardData(
+        base_model=None if is_local else base_model,
+        library_name="transformers",
+        pipeline_tag=task,
+        tags=["qlora-dist", *([str(settings.get("objective", "sft"))] if settings else [])],
+    )
+    sections = [
+        f"---\n{header.to_yaml()}\n---",
+        "# A fine-tuned model, merged with qlora-dist",
+        _yaml_block({"base_model": _public_name(base_model), "dtype": dtype}),
+        "## Use",
+        f"transformers' `{own_class}.from_pretrained` and its `{task}` pipeline load this folder."
+        f" Keep it in {dtype}, in which it was checked: `merge.json` has the figures.",
+        *(["## Settings", _settings_block(settings)] if settings else []),
+        "The licence and the limits of the base model and of the data apply.",
+    ]
+    return ("\n\n".join(sections) + "\n").encode(errors="backslashreplace")
+
+
+def _settings_block(settings: Mapping[str, object]) -> str:
+    return _yaml_block(
+        {
+            name: Path(str(value)).name if name in PATH_FLAGS else value
+            for name, value in settings.items()
+            if value not in (None, False)
+        }
+    )
 
 
 def _usage(adapter: AdapterSettings, quantization: str, wrapper: Wrapper | None) -> str:

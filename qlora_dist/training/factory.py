@@ -103,7 +103,9 @@ def build_trainer(
         template = data.examples.prompt_format.chat_template
         checkpoints.constant_files |= tokenizer_files(model.source.tokenizer, template)
     if blueprint.lora_config:
-        checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(blueprint.lora_config)
+        checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(
+            blueprint.lora_config, blueprint.bare
+        )
     counted = reference.seconds if run.resume.checkpoint else 0.0
     if settings.objective.needs_reference:
         checkpoints.constant_files[REFERENCE_FILE] = complete_reference(reference, engine, data, run, session)

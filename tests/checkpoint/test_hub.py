@@ -10,6 +10,8 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from qlora_dist.checkpoint.outputs.hub import _public
+from qlora_dist.export.merge import merge_adapter
 from tests.model.test_source import use_hub
 from tests.ranks import train
 
@@ -93,8 +95,40 @@ def test_the_adapter_and_its_card_go_up_once_and_nothing_that_quotes_the_data(hu
         *("adapter_model.safetensors", "adapter_config.json", "README.md", "qlora_dist.json"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
-    assert all(content == (folder / name).read_bytes() for name, content in files.items())
+    changed = {name for name, content in files.items() if content != (folder / name).read_bytes()}
+    assert changed == {"adapter_config.json", "qlora_dist.json"}
+    assert not any(str(tmp_path.parent).encode() in content for content in files.values())
+    assert json.loads(files["adapter_config.json"])["base_model_name_or_path"] is None
+    assert base["base_model"] not in (folder / "report.html").read_text()
+    (copy := tmp_path / "downloaded").mkdir()
+    for name, content in files.items():
+        (copy / name).write_bytes(content)
+    assert merge_adapter(copy, tmp_path / "merged", base_model=base["base_model"]).quantization == "nf4"
     assert not any(TOKEN.encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "public"),
+    [
+        (
+            "adapter_config.json",
+            {"base_model_name_or_path": f"/home/ada/hub/models--org--model/snapshots/{'a' * 40}"},
+            {"base_model_name_or_path": "org/model", "revision": "a" * 40},
+        ),
+        ("adapter_config.json", {"base_model_name_or_path": "org/model"}, None),
+        ("tokenizer_config.json", {"vocab_file": "/home/ada/v.model"}, {"vocab_file": "v.model"}),
+        ("config.json", {"text": {"_name_or_path": "../ada/base"}}, {"text": {"_name_or_path": "base"}}),
+        (
+            "qlora_dist.json",
+            {"init_adapter": "ada/sft", "notes": {"first_adapter_path": "/ada/sft"}, "system_prompt": "/a/b"},
+            {"init_adapter": "sft", "notes": {"first_adapter_path": "sft"}, "system_prompt": "/a/b"},
+        ),
+    ],
+)
+def test_a_config_goes_up_without_local_paths(tmp_path, name, stored, public):
+    (tmp_path / name).write_text(json.dumps(stored))
+    sent = _public(tmp_path / name)
+    assert json.loads(sent) == public if public else sent == tmp_path / name
 
 
 def test_a_bad_token_is_refused_before_the_weights_load(hub, base, tmp_path):

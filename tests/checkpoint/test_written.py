@@ -64,10 +64,10 @@ def start(folder, config=None, **flags):
 
 @pytest.mark.slow
 class TestAFinishedRun:
-    def test_gets_its_adapter_back_from_the_checkpoint(self, short, unbroken, finished, caplog):
+    def test_gets_its_adapter_back_from_the_checkpoint(self, short, unbroken, finished):
         flip_last_bit(finished / ADAPTER)
-        open_adapter(finished)
-        assert "no longer what its run wrote" in caplog.text
+        with pytest.raises(InputError, match="no longer what its run wrote"):
+            open_adapter(finished)
         again = train(finished, **short, merge=True)
         assert "restored from checkpoint-2" in again.console and "merged model already" in again.console
         assert_same_run(again, unbroken)

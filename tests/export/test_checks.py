@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft.tuners import lora
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
@@ -91,15 +92,34 @@ def test_wrong_arithmetic_is_caught_even_below_the_rounding(factor, adapter, lla
     fails("before rounding, block 0", MergeFailed)
 
 
-def test_it_says_when_rounding_loses_the_fine_tune(adapter, llama, tmp_path, caplog):
-    assert merge_adapter(adapter, tmp_path / "strong").rounding_share < 0.05
-    model = peft_adapter(adapter, llama, size=5e-5)
-    assert merge_adapter(adapter, tmp_path / "wide", dtype="float32").rounding_share < 0.01
+def test_the_default_type_is_the_narrowest_that_keeps_the_fine_tune(adapter, llama, tmp_path, caplog):
+    untrained = logits(load_base(llama, quantization="none"))
+    for size, dtype in [(0.05, "bfloat16"), (7e-4, "float16"), (2e-6, "float32")]:
+        model = peft_adapter(adapter, llama, size=size)
+        assert merge_adapter(adapter, tmp_path / dtype).dtype == dtype
+        assert json.loads((tmp_path / dtype / "config.json").read_text())["dtype"] == dtype
+        error = logits(load_merged(tmp_path / dtype)) - logits(model)
+        assert error.norm() < 0.25 * (logits(model) - untrained).norm()
     assert "blurs" not in caplog.text
-    result = merge_adapter(adapter, tmp_path / "narrow")
+    model = peft_adapter(adapter, llama, size=5e-5)
+    result = merge_adapter(adapter, tmp_path / "narrow", dtype="bfloat16")
     assert (result.dtype, "blurs this fine-tune" in caplog.text) == ("bfloat16", True)
     effect = (logits(model) - logits(load_base(llama, quantization="none"))).norm()
     assert (logits(load_merged(tmp_path / "narrow")) - logits(model)).norm() > 0.25 * effect
+
+
+def test_float16_is_not_chosen_for_a_model_that_would_overflow_in_it(adapter, llama, tmp_path):
+    base = shutil.copytree(llama, tmp_path / "base")
+    edit_tensors(base / "model.safetensors", lambda it: it["model.norm.weight"].mul_(2**15))
+    peft_adapter(adapter, str(base), size=7e-4)
+    assert merge_adapter(adapter, tmp_path / "merged").dtype == "float32"
+
+
+def test_the_merged_model_has_a_card_with_no_local_path(adapter, llama, tmp_path):
+    merge_adapter(adapter, tmp_path / "merged")
+    card = ModelCard.load(tmp_path / "merged" / "README.md")
+    assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
+    assert "LlamaForCausalLM" in card.text and "bfloat16" in card.text and llama not in card.content
 
 
 def test_the_original_base_is_merged_into_and_its_difference_measured(adapter, llama, tmp_path):

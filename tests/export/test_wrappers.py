@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -14,7 +14,7 @@ from qlora_dist.export.merge import merge_adapter
 from qlora_dist.model.weights.save import WeightWriter
 from tests import reference as plain
 from tests.checkpoint.test_folder import FORMAT_1
-from tests.hub_layouts import load_own_class, rewrite, save_checkpoint
+from tests.hub_layouts import CONFIGS, load_own_class, rewrite, save_checkpoint
 from tests.ranks import command, train
 
 pytestmark = pytest.mark.slow
@@ -55,6 +55,30 @@ def test_an_adapter_of_either_class_evaluates_merges_and_trains_on(base, tmp_pat
     assert [outcome.result["eval_loss"], plain.held_out_loss(trained, flags)] == pytest.approx(
         [expected] * 2, abs=1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_each_usual_way_of_loading_gives_the_trained_model_or_raises(base, tmp_path, name, monkeypatch):
+    text = {**CONFIGS["qwen3_5"]["text_config"], "num_experts": 4, "num_experts_per_tok": 2}
+    text |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    monkeypatch.setitem(CONFIGS, "qwen3_5_moe", CONFIGS["qwen3_5"] | {"text_config": text})
+    folder = save_checkpoint(tmp_path / "base", name)
+    flags = {**base, "base_model": folder, "quantization": "none", "max_steps": 2}
+    run = train(tmp_path / "run", **flags).succeeded()
+    trained = pytest.approx(run.result["eval_loss"], abs=1e-4)
+    assert plain.held_out_loss(load_own_class(folder, name), flags) != trained
+    for adapter in (run.folder, run.folder / "checkpoint-2"):
+        for model in (
+            AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32"),
+            PeftModel.from_pretrained(load_own_class(folder, name), adapter),
+        ):
+            assert plain.held_out_loss(model, flags) == trained
+        with pytest.raises(ValueError, match=r"(?i)target|excluded"):
+            PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), adapter)
+        with pytest.raises(ValueError, match=r"(?i)target|excluded"):
+            AutoModelForCausalLM.from_pretrained(adapter)
+    merge_adapter(run.folder, tmp_path / "merged", dtype="float32")
+    assert plain.held_out_loss(load_own_class(tmp_path / "merged", name), flags) == trained
 
 
 def test_an_adapter_that_trained_a_tower_merges_there_too_and_is_not_trained_on(base, tmp_path):

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from peft import LoraConfig
 from torch import nn
 
 from qlora_dist.checkpoint.folder import RunFolder, partial_folder
@@ -35,9 +34,10 @@ def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
 
 
 def write_adapter(
-    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], lora_config: LoraConfig
+    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], blueprint: Blueprint
 ) -> None:
     """Gathers the trainable tensors alone, never the frozen base."""
+    assert blueprint.lora_config
     tensors = {}
     for name, tensor in trainable.items():
         whole = strategy.gather(tensor)
@@ -45,7 +45,9 @@ def write_adapter(
             tensors[name] = whole.to("cpu", copy=True)
     if target is not None:
         write_durably(target / ADAPTER_FILE, tensor_bytes(tensors))
-        write_durably(target / "adapter_config.json", adapter_config_bytes(lora_config))
+        write_durably(
+            target / "adapter_config.json", adapter_config_bytes(blueprint.lora_config, blueprint.bare)
+        )
 
 
 def write_whole_model(

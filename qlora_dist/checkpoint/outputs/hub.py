@@ -1,18 +1,27 @@
 """A finished run's adapter or model, uploaded to the Hugging Face hub."""
 
+import json
 import logging
+import re
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.written import model_files
 from qlora_dist.config.run import RunSettings
+from qlora_dist.config.settings import PATH_FLAGS
 from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.runtime.files import json_bytes
 from qlora_dist.runtime.hub import raise_if_outage
 from qlora_dist.runtime.logs import hide_secrets
 
 logger = logging.getLogger(__name__)
+
+# The keys under which transformers, peft and we note where something came from.
+_PLACE = re.compile(r"(.*_)?(path|file|dir|folder)s?|base_model")
+_SNAPSHOT = re.compile(r"models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?$")
 
 
 def claim_repository(run: RunSettings) -> str:
@@ -43,7 +52,7 @@ def push_run(run: RunSettings, repository: str) -> None:
     # Checkpoints, logs and the report stay at home: they quote the data.
     paths = [*model_files(folder), folder / RECORD_FILE]
     try:
-        files = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
+        files = [CommitOperationAdd(path.relative_to(folder).as_posix(), _public(path)) for path in paths]
         HfApi().create_commit(repository, files, commit_message="Add the result of a qlora-dist run")
     except Exception as error:
         raise ExplainedError(
@@ -51,6 +60,40 @@ def push_run(run: RunSettings, repository: str) -> None:
             "Run the same command again: it trains nothing, and pushes.",
         ) from None
     logger.info(f"Pushed {len(paths)} files to {repository}.")
+
+
+def _public(path: Path) -> Path | bytes:
+    """The file as it may leave the machine: of a local path, a config keeps only the last part."""
+    if not (path.name == RECORD_FILE or path.name.endswith("config.json")):
+        return path
+    stored = json.loads(path.read_bytes())
+    public = _without_paths(stored)
+    if path.name == "adapter_config.json" and _is_local(base := stored["base_model_name_or_path"] or ""):
+        # peft would fetch whichever model on the hub has the folder's name.
+        found = _SNAPSHOT.search(base)
+        public["base_model_name_or_path"] = found and found["name"].replace("--", "/")
+        public["revision"] = found and found["commit"]
+    return path if public == stored else json_bytes(public)
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        # A template's variables are text that the model saw.
+        return {
+            name: it if name == "chat_template_kwargs" else _without_paths(it, name)
+            for name, it in value.items()
+        }
+    if isinstance(value, list):
+        return [_without_paths(it, key) for it in value]
+    if not isinstance(value, str) or key == "chat_template":
+        return value
+    is_path = _is_local(value) if _PLACE.fullmatch(key) else key in PATH_FLAGS
+    return Path(value).name if is_path else value
+
+
+def _is_local(name: str) -> bool:
+    """Whether it is no name on the hub, or is a path here."""
+    return not re.fullmatch(r"(\w[\w.-]*/)?[\w.-]*", name) or bool(name and Path(name).exists())
 
 
 def _reason(error: Exception) -> str:

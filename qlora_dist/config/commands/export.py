@@ -24,7 +24,9 @@ class ExportSettings:
         REQUIRED, "A new or empty folder. The files appear there once they have been checked.", is_path=True
     )
     format: Literal["gguf"] = flag("gguf", "For llama.cpp and Ollama.")
-    gguf_type: GgufType = flag("q8_0", "How the file stores its weights.")
+    gguf_type: Literal["auto", GgufType] = flag(
+        "auto", "How the file stores its weights. auto is q8_0, or finer if that loses the fine-tune."
+    )
     llama_cpp: str | None = flag(
         None, "The folder of llama.cpp's programs, or a built clone. Default: on PATH.", is_path=True
     )

@@ -20,7 +20,8 @@ class MergeSettings:
         "dequantized", "Merge into the base as it was trained against, or as it was before quantising."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
-        "auto", "Type of the written weights. auto is that of the base's files."
+        "auto",
+        "Type of the written weights. auto is the base's, or the narrowest wider one that keeps the fine-tune.",
     )
     quantization: Literal["nf4", "fp4", "int8", "none"] | None = flag(
         None, "For an adapter from plain peft: how its base was quantised in training. Default: not at all."

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # Pre-tokenizers differ in how they cut numbers, contractions and runs of spaces.
 _TRICKY_TEXT = "In 2024 we'd paid $1,234.56 (net)...  OK?\n\n    x += 100000; naïve café"
-_SHARE_WORTH_A_WARNING = 0.25
+_MOST_LOST = 0.25
 _TOO_SMALL_TO_MATTER = 0.01
 _BEYOND_ROUNDING = 0.25
 _NEWER = "Use a newer llama.cpp, or serve the folder that `qlora-dist merge` writes."
@@ -36,6 +36,11 @@ class Findings:
     stopped_when_trained: int
     moved_by_export: float
     moved_by_fine_tune: float | None
+
+    @property
+    def loses_fine_tune(self) -> bool:
+        learned = self.moved_by_fine_tune or _BEYOND_ROUNDING
+        return self.moved_by_export > max(_TOO_SMALL_TO_MATTER, _MOST_LOST * learned)
 
 
 def check_file(server: Server, trials: list[Trial], vocabulary: Vocabulary, stops: Sequence[int]) -> Findings:
@@ -88,7 +93,7 @@ def judge(findings: Findings, kind: str) -> None:
             f"The trained model itself ends only {findings.stopped_when_trained} of these answers within"
             f" {MOST_NEW_TOKENS} tokens."
         )
-    if lost > max(_TOO_SMALL_TO_MATTER, _SHARE_WORTH_A_WARNING * (learned or _BEYOND_ROUNDING)):
+    if findings.loses_fine_tune:
         logger.warning(f"As {kind}, much of the fine-tune is lost.\nFix: {_finer(kind)}")
     elif findings.stopped < findings.stopped_when_trained:
         logger.warning(f"As {kind}, answers run on that the trained model ends.\nFix: {_finer(kind)}")

@@ -32,6 +32,7 @@ from qlora_dist.step.subject import Subject, open_subject
 logger = logging.getLogger(__name__)
 
 EXPORT_FILE = "export.json"
+_AUTOMATIC_TYPES = ("q8_0", "f16", "f32")
 
 
 def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
@@ -53,18 +54,24 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
     ask_trained_model(ModelDesigner(open_model(own), ranks, subject.adapter), trials, stops)
     gc.collect()
 
-    name = f"model-{settings.gguf_type}.gguf"
+    context = max(len(it.prompt) for it in trials) + 2 * MOST_NEW_TOKENS
+    kinds = _AUTOMATIC_TYPES if settings.gguf_type == "auto" else (settings.gguf_type,)
     with appearing_whole(target, 0) as folder:
-        _gather_model(folder / "merged", given, subject, settings)
-        _set_template_and_stop(folder / "merged", template, formatter)
-        tools.write(folder / "merged", folder / name, settings.gguf_type)
-        context = max(len(it.prompt) for it in trials) + 2 * MOST_NEW_TOKENS
-        logger.info("Asking llama-server the same prompts.")
-        with serving(tools.server, folder / name, context) as server:
-            findings = check_file(server, trials, formatter.vocabulary, stops)
-        judge(findings, settings.gguf_type)
+        for kind in kinds:
+            name = f"model-{kind}.gguf"
+            _gather_model(folder / "merged", given, subject, settings, kind)
+            _set_template_and_stop(folder / "merged", template, formatter)
+            tools.write(folder / "merged", folder / name, kind)
+            logger.info("Asking llama-server the same prompts.")
+            with serving(tools.server, folder / name, context) as server:
+                findings = check_file(server, trials, formatter.vocabulary, stops)
+            if kind == kinds[-1] or not findings.loses_fine_tune:
+                break
+            logger.info(f"As {kind}, much of the fine-tune would be lost, so a finer type is tried.")
+            (folder / name).unlink()
+        judge(findings, kind)
         (folder / MODELFILE).write_bytes(_modelfile(name, template, formatter, subject))
-        (folder / EXPORT_FILE).write_bytes(json_bytes({"gguf_type": settings.gguf_type, **vars(findings)}))
+        (folder / EXPORT_FILE).write_bytes(json_bytes({"gguf_type": kind, **vars(findings)}))
     logger.info(
         f"Wrote {target / name}, for `llama-server --jinja -m`, and {MODELFILE}, for `ollama create NAME -f`."
     )
@@ -94,10 +101,10 @@ def _formatter(subject: Subject) -> Formatter:
     return Formatter(first, Vocabulary(tokenizer))
 
 
-def _gather_model(folder: Path, given: Path, subject: Subject, settings: ExportSettings) -> None:
+def _gather_model(folder: Path, given: Path, subject: Subject, settings: ExportSettings, kind: str) -> None:
     if subject.adapter:
         located = {name: getattr(settings, name) for name in ("base_model", "revision", "trust_remote_code")}
-        merge_adapter(given, folder, **located, dtype=UNQUANTIZED.get(settings.gguf_type, "auto"))
+        merge_adapter(given, folder, **located, dtype=UNQUANTIZED.get(kind, "auto"))
         return
     folder.mkdir()
     for path in model_files(given):

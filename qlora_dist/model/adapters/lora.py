@@ -1,5 +1,7 @@
 """LoRA on a model that has no weights yet."""
 
+import copy
+import dataclasses
 import difflib
 import importlib.util
 import logging
@@ -16,12 +18,20 @@ from transformers.pytorch_utils import Conv1D
 from qlora_dist.config.model import AdapterSettings, is_pattern
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import find_fused_experts, find_linear_layers, find_routers
-from qlora_dist.model.skeleton import ADAPTER_NAME, base_name, embedding_names, find_blocks, untied_embeddings
-from qlora_dist.model.towers import own_name, towers_of
+from qlora_dist.model.skeleton import (
+    ADAPTER_NAME,
+    base_name,
+    embedding_names,
+    find_blocks,
+    text_only_class,
+    untied_embeddings,
+)
+from qlora_dist.model.towers import find_decoder, own_name, towers_of
 
 logger = logging.getLogger(__name__)
 
 _ATTENTION_WORDS = ("attn", "attention")
+_OTHER_CLASSES = "|(?#any other class)"
 
 
 def lora_config(
@@ -160,6 +170,35 @@ def for_decoder_of(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
         )
         config.exclude_modules = "|".join([*patterns, towers.pattern])
     return config
+
+
+def bound_to_class(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
+    """The config as it is saved: peft loads it on this model's class, and raises on the text-only one.
+
+    There the short names of the targets would match, and no tensor's name, for which peft only warns.
+    """
+    if not (text_only_class(model.config) and isinstance(config.exclude_modules, str)):
+        return config
+    paths = {module: path for path, module in model.named_modules()}
+    own = (paths[find_decoder(model)], paths[model.get_output_embeddings()], *towers_of(model).paths)
+    # peft excludes no tensors, so those are named in full.
+    endings = tuple(f".{name}" for name in config.target_parameters or ())
+    tensors = [name for name, _ in model.named_parameters() if f".{name}".endswith(endings)]
+    bound = copy.copy(config)
+    bound.exclude_modules = f"{config.exclude_modules}{_OTHER_CLASSES}(?!{'|'.join(map(re.escape, own))}).*"
+    bound.target_parameters = tensors or None
+    # Only with no task do peft's auto classes look here.
+    bound.task_type = None
+    bound.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+    return bound
+
+
+def unbound(config: LoraConfig) -> LoraConfig:
+    """Undo `bound_to_class`, since we rename the tensors for any class."""
+    if not (isinstance(config.exclude_modules, str) and _OTHER_CLASSES in config.exclude_modules):
+        return config
+    excluded = config.exclude_modules.partition(_OTHER_CLASSES)[0]
+    return dataclasses.replace(config, exclude_modules=excluded, task_type="CAUSAL_LM", auto_mapping=None)
 
 
 def with_trained_tokens(config: LoraConfig, model: PreTrainedModel, tokens: list[int]) -> LoraConfig:

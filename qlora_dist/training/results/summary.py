@@ -1,5 +1,6 @@
 """What is said of a run that has ended: its result, a sentence for the console, and its report."""
 
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
@@ -110,7 +111,7 @@ def make_report(
     run: RunPlan,
     folder: Path,
 ) -> Report:
-    return Report(
+    report = Report(
         base_model=run.settings.model.base_model,
         result=result,
         verdict=summarise(result, run.settings),
@@ -128,6 +129,12 @@ def make_report(
         run_warnings=[],
         settings=run.settings.to_yaml(),
     )
+    base = Path(report.base_model).expanduser()
+    if not (run.settings.run.push_to_hub and base.is_dir()):
+        return report
+    # It doesn't go up, but is the first thing to be passed on with a published model.
+    shown = run.settings.replace(base_model=base.resolve().name)
+    return dataclasses.replace(report, base_model=shown.model.base_model, settings=shown.to_yaml())
 
 
 def _exchange(

@@ -39,7 +39,7 @@ class ModelWriter:
         examples = self.data.examples
         template = examples.prompt_format.chat_template
         if blueprint.lora_config:
-            final.write_adapter(target, self.strategy, self.trainable, blueprint.lora_config)
+            final.write_adapter(target, self.strategy, self.trainable, blueprint)
         else:
             final.write_whole_model(target, self.strategy, self.trainable, blueprint, self.model.reader)
             if target:

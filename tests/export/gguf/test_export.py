@@ -1,5 +1,6 @@
 """The real llama.cpp writes and serves the file."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -9,6 +10,7 @@ import gguf
 import psutil
 import pytest
 
+from qlora_dist.export.gguf import job
 from qlora_dist.export.gguf.check import Findings, judge
 from qlora_dist.export.gguf.server import Server, serving
 from qlora_dist.export.gguf.tools import ExportFailed, LlamaCpp
@@ -34,6 +36,19 @@ def test_a_chat_client_gets_the_trained_answers_and_they_stop(llama_cpp, trained
             asked = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 20}
             [choice] = server.ask("/v1/chat/completions", asked)["choices"]
             assert (choice["message"]["content"].strip(), choice["finish_reason"]) == (answer, "stop")
+
+
+def damage_the_first_type():
+    """In the rank: as if q8_0 were too coarse."""
+    check, moves = job.check_file, iter([0.9])
+    job.check_file = lambda *it: dataclasses.replace(check(*it), moved_by_export=next(moves, 0))
+
+
+def test_by_default_a_type_that_loses_the_fine_tune_gives_way_to_a_finer(llama_cpp, trained, tmp_path):
+    target = tmp_path / "gguf"
+    command("export", adapter=trained("rslora"), output_dir=target, before=damage_the_first_type).succeeded()
+    assert sorted(it.name for it in target.iterdir()) == ["Modelfile", "export.json", "model-f16.gguf"]
+    assert "model-f16.gguf" in (target / "Modelfile").read_text()
 
 
 def damage_the_file(fault):
