@@ -55,8 +55,15 @@ class DataSettings:
     cache_dir: str | None = flag(
         None, "Where tokens are cached. Default: beside Hugging Face's cache.", may_change=True, is_path=True
     )
-    prompt_column: str | None = flag(None, "The prompt's column, when the shape isn't a known one.")
+    prompt_column: list[str] | str | None = flag(
+        None,
+        "The prompt's column, when the shape isn't a known one; or a list of columns, joined in that order.",
+    )
     completion_column: str | None = flag(None, "The answer's column, when the shape isn't a known one.")
+    option_index_base: int | None = flag(
+        None,
+        "The number of the first option, 0 or 1, where answers are indices. Default: what the answers show.",
+    )
     chosen_column: str | None = flag(
         None, "dpo and kto: the better answer's column, when it isn't a known one."
     )
@@ -68,7 +75,7 @@ class DataSettings:
     )
     dataset_text_field: str | None = flag(None, "The column of plain text, when it isn't `text`.")
     ignore_columns: list[str] | str | None = flag(
-        None, "Columns and keys that are left out on purpose, with no warning.", may_change=True
+        None, "Columns and keys that are left out on purpose.", may_change=True
     )
     sample_by: Literal["document", "paragraph", "line"] = flag("document", "What one row of a .txt file is.")
     txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(
@@ -97,7 +104,7 @@ class DataSettings:
     drop_system_message: bool = flag(False, "Leave out the system prompts that the rows have.")
     input_separator: str | None = flag(
         None,
-        "In a chat, what stands between an Alpaca row's instruction and its input. Default: an empty line.",
+        "In a chat, what stands between the columns of a prompt. Default: an empty line.",
     )
     chat_template: str | None = flag(
         None,
@@ -159,6 +166,8 @@ class DataSettings:
         require_fraction(self, "eval_fraction")
         require_at_least(self, 1024, "max_image_pixels")
         require_at_least(self, 0, "image_cache_gib")
+        if self.option_index_base not in (None, 0, 1):
+            raise InputError(f"--option_index_base is {self.option_index_base}.", "Give 0 or 1.")
         specs = parse_sources(self.dataset, "dataset")
         if self.eval_dataset is not None:
             if self.eval_fraction:

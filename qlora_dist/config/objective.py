@@ -48,6 +48,8 @@ _OWN_FLAGS = {
     **dict.fromkeys(("response_template", "instruction_template"), ("sft",)),
 }
 _WAYS_ON = {
+    "label_column": "If it names the label to learn, give it as --completion_column instead."
+    " kto is only for a column that says whether each answer is good or bad.",
     "packing": "Remove it. Micro-batches are packed anyway, and --global_batch_size counts pairs or rows.",
     "completion_column": "Name the answers with --chosen_column and --rejected_column.",
 }

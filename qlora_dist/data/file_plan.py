@@ -1,14 +1,17 @@
 """Looks at the first rows of each file to decide how it will be read, and checks the flags against that."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from qlora_dist.config.data import DataSettings, parse_sources
+from qlora_dist.config.fields import as_names
 from qlora_dist.data.cache.entries import IN_MEMORY_FOLDER
 from qlora_dist.data.pictures.album import Album
 from qlora_dist.data.read.files import place, read_rows
@@ -16,15 +19,38 @@ from qlora_dist.data.read.nested import nested_advice
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source, find_source
 from qlora_dist.data.render.prompt_format import Formatter, Prompt
-from qlora_dist.data.rows.accounts import refuse_media_columns
+from qlora_dist.data.rows.accounts import refuse_media_columns, refuse_unasked_prose
 from qlora_dist.data.rows.conversation import holds_messages
+from qlora_dist.data.rows.ledger import Ledger, bare_name
+from qlora_dist.data.rows.names import is_empty, is_picture, is_telling
+from qlora_dist.data.rows.options import Options, index_bases
 from qlora_dist.data.rows.preferences import PreferenceFlags, Preferences
-from qlora_dist.data.rows.shapes import PROMPT_COLUMNS, SHAPE_FIX, ColumnHints, Shape, detect_shape
-from qlora_dist.data.rows.values import BadRow, column_key
-from qlora_dist.data.rows.verdicts import REJECTED_COLUMNS, is_class_label, pairs_refusal
+from qlora_dist.data.rows.prompts import find_options, prompt_columns
+from qlora_dist.data.rows.shapes import LABELS, PROMPT_COLUMNS, SHAPE_FIX, ColumnHints, Shape, detect_shape
+from qlora_dist.data.rows.values import BadRow, Row, column_key
+from qlora_dist.data.rows.verdicts import REJECTED_COLUMNS, is_class_label, label_fixes_answer, pairs_refusal
 from qlora_dist.errors import InputError, UnfitFlag
 
 _SAMPLE_ROWS = 32
+_ROWS_SEARCHED = 20_000  # for an answer that shows how options are numbered
+_LONGEST_MESSAGE = 280  # characters; longer texts with a `category` may as well be a corpus with topics
+_MOST_GRADES = 10
+COLUMN_FLAGS = ("prompt_column", "completion_column", "dataset_text_field")
+
+
+class UnclearColumns(InputError):
+    """A file that only flags can make sense of. Whoever can try those puts the ones that work in the fix's place."""
+
+    def __init__(
+        self,
+        cause: str,
+        fix: str,
+        opening: str = "",
+        readings: Sequence[tuple[str, Mapping[str, object]]] = (),
+    ) -> None:
+        super().__init__(cause, fix)
+        self.opening = opening
+        self.readings = readings
 
 
 @dataclass(frozen=True)
@@ -33,22 +59,30 @@ class FilePlan:
 
     shape: Shape
     style: str
-    columns: tuple[str, ...]  # of the first rows
+    columns: tuple[str, ...]  # of the first rows, and those that `--prompt_column` names in later ones
     label_is_class: bool  # see `is_class_label`
     ignore_columns: tuple[str, ...]
     preferences: Preferences | None = None
+    idle_columns: tuple[str, ...] = ()  # by the first rows, nothing is lost with these
+
+    @property
+    def prompt_columns(self) -> tuple[str, ...]:
+        return prompt_columns(tuple(map(column_key, self.columns)), self.shape)
 
     @property
     def text_columns(self) -> list[str]:
-        return text_columns(self.shape, self.preferences)
+        return text_columns(self.shape, self.preferences, self.columns)
 
 
-def text_columns(shape: Shape, preferences: Preferences | None) -> list[str]:
+def text_columns(shape: Shape, preferences: Preferences | None, columns: Iterable[str]) -> list[str]:
     """Those that may hold a picture's place, the prompt's first. Plain text and token ids have none."""
     if shape.kind in ("plain text", "token ids"):
         return []
     answers = (shape.answer, preferences.rejected if preferences else None)
     extra = ["input"] if shape.kind == "Alpaca" else []
+    extra += [
+        it for it in prompt_columns(tuple(map(column_key, columns)), shape) if not is_picture(it, "a.png")
+    ]
     return list(dict.fromkeys([shape.main, *extra, *filter(None, answers), "history"]))
 
 
@@ -99,6 +133,7 @@ def plan_file(
     hints = formatter.format.hints
     ignored = tuple(formatter.format.ignore_columns)
     columns = list(dict.fromkeys(name for values in readable for name in values))
+    columns += _late_columns(read_rows(path, options), columns, hints)
     if preferences and readable:
         return _plan_preferences(path, options, readable, columns, formatter, preferences)
     shapes = Counter(shape for values in readable if (shape := detect_shape(values, hints)))
@@ -108,16 +143,85 @@ def plan_file(
         if not set(keys := list(map(column_key, columns))).isdisjoint(REJECTED_COLUMNS):
             prompt = next((name for name in keys if name in PROMPT_COLUMNS), None)
             bad = pairs_refusal(keys, "no column is the one answer to learn", prompt)
-            raise InputError(f"{path}: {bad.cause}", bad.fix)
+            raise UnclearColumns(f"{path}: {bad.cause}", bad.fix, "To learn from both, run dpo or kto.")
         without = f" without {list(ignored)}, which --ignore_columns names" if ignored else ""
-        raise InputError(
-            f"{path} has the columns {_shortened(columns)}, which match no known shape{without}.",
+        raise UnclearColumns(
+            f"{path} has the columns {_shortened(columns)}, which match no known shape{without}."
+            + "".join(f" None is called {name!r}." for name in _misnamed(hints, columns)),
             nested_advice(readable[0], options, SHAPE_FIX),
         )
     shape = shapes.most_common(1)[0][0]
     sample = [{column_key(name): value for name, value in values.items()} for values in readable]
+    if shape.joins and all(is_empty(row.get(shape.answer or shape.main)) for row in sample):
+        # Files that hold several tasks keep an empty column for the other tasks' answers.
+        other = detect_shape([it for it in columns if column_key(it) != shape.answer], hints)
+        shape = other if other and other.answer and other.main == shape.main else shape
+    if _may_be_corpus(shape, sample, hints):
+        shape = Shape(
+            "plain text", shape.main
+        )  # Its `category` is then unread, and refused with both readings.
+    if shape.index_base is None and any(_answered(rows, shape, hints)):
+        answered = _answered(islice(read_rows(path, options), _ROWS_SEARCHED), shape, hints)
+        shape = dataclasses.replace(shape, index_base=_index_base(path, shape, index_bases(answered)))
     style = formatter.choose_style(shape, sample)
-    return FilePlan(shape, style, tuple(columns), is_class_label(sample, shape.answer), ignored)
+    is_class = is_class_label(sample, shape.answer) or (shape.joins and shape.answer in LABELS)
+    idle = [it for it in sample[0] if _numbers_rows([row.get(it) for row in sample]) and not is_telling(it)]
+    idle += ["label"] * (is_class and label_fixes_answer(sample, shape.answer))
+    return FilePlan(shape, style, tuple(columns), is_class, ignored, idle_columns=tuple(idle))
+
+
+def _numbers_rows(values: list[object]) -> bool:
+    """Whole numbers that never repeat are ids, and no labels."""
+    is_whole = all(str(value).isdecimal() for value in values)
+    return is_whole and len(values) == len(set(values)) > _MOST_GRADES
+
+
+def _late_columns(rows: Iterator[Row], columns: Collection[str], hints: ColumnHints) -> list[str]:
+    """Finds the columns of a `--prompt_column` list that the first rows leave out."""
+    keys = set(map(column_key, columns))
+    wanted = set(listed := hints.listed(keys)) - keys
+    found: list[str] = []
+    while wanted and len(listed) > 1 and (row := next(rows, None)):
+        found += [
+            it for it in ({} if isinstance(row.values, BadRow) else row.values) if column_key(it) in wanted
+        ]
+        wanted.difference_update(map(column_key, found))
+    return found
+
+
+def _misnamed(hints: ColumnHints, columns: Collection[str]) -> list[str]:
+    keys = set(map(column_key, columns))
+    return [it for it in (*hints.listed(keys), hints.answer, hints.text) if it and column_key(it) not in keys]
+
+
+def _may_be_corpus(shape: Shape, sample: list[dict[str, object]], hints: ColumnHints) -> bool:
+    if (
+        (shape.main, shape.answer) != ("text", "category")
+        or hints.prompt
+        or hints.answer
+        or hints.format_fields
+    ):
+        return False
+    is_long = median(len(str(row.get("text"))) for row in sample) > _LONGEST_MESSAGE
+    return is_long or any("url" in row for row in sample)
+
+
+def _answered(rows: Iterable[Row], shape: Shape, hints: ColumnHints) -> Iterator[tuple[Options, object]]:
+    for row in rows:
+        with suppress(BadRow):  # It is refused when it is read, by its line.
+            ledger = Ledger({} if isinstance(row.values, BadRow) else row.values, hints.ignored)
+            if options := find_options(ledger, shape):
+                yield options, ledger.get(shape.answer or "")
+
+
+def _index_base(path: Path, shape: Shape, bases: set[int | None]) -> int | None:
+    if len(bases) == 1:
+        return bases.pop()
+    raise UnclearColumns(
+        f"{path}: The numbers in {shape.answer!r} don't show whether the first option is 0 or 1.",
+        "Give --option_index_base 0 or 1, or write each answer as its option's letter.",
+        readings=[(f"If {base} is the first option", {"option_index_base": base}) for base in (0, 1)],
+    )
 
 
 def _plan_preferences(
@@ -132,7 +236,7 @@ def _plan_preferences(
     found = Counter(filter(None, (Preferences.find(row, flags, hints) for row in rows)))
     if not found:
         named = {
-            "prompt": hints.prompt,
+            "prompt": hints.question(list(map(column_key, columns))),
             "chosen": flags.chosen,
             "rejected": flags.rejected,
             "label": flags.label,
@@ -171,21 +275,32 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
     styles = {plan.style for plan in plans.values() if plan.shape.kind not in ("plain text", "token ids")}
     has_text = any(shape.kind == "plain text" for shape in shapes)
     columns = list(dict.fromkeys(it for plan in plans.values() for it in plan.columns))
+    keys = set(map(column_key, columns))
     preferences = [plan.preferences for plan in plans.values() if plan.preferences]
     for flag, named in (
         ("chosen_column", {it.answer for it in preferences}),
         ("rejected_column", {it.rejected for it in preferences}),
         ("label_column", {it.label for it in preferences}),
-        ("prompt_column", {shape.main for shape in shapes if shape.answer}),
+        (
+            "prompt_column",
+            {it for shape in shapes if shape.answer or shape.listed for it in (shape.main, *shape.listed)},
+        ),
         ("completion_column", {shape.answer for shape in shapes}),
         ("dataset_text_field", {shape.main for shape in shapes if shape.kind == "plain text"}),
     ):
-        if (name := getattr(settings, flag)) is not None and column_key(name) not in named:
-            raise UnfitFlag(
-                flag,
-                f"{name} fits no file; the columns are {_shortened(columns)}.",
-                "Correct the name. A prompt's column needs an answer's column beside it.",
-            )
+        given = getattr(settings, flag) or []
+        is_one = isinstance(given, str) and (flag != "prompt_column" or column_key(given) in keys)
+        for name in [given] if is_one else as_names(given):
+            if column_key(name) not in keys:
+                raise UnfitFlag(
+                    flag, f"{name} fits no file; the columns are {_shortened(columns)}.", "Correct the name."
+                )
+            if column_key(name) not in named:
+                raise UnfitFlag(
+                    flag,
+                    f"{name} names a column, but which of {_shortened(columns)} go with it is not known.",
+                    "Name the prompt and its answers, each by its flag, and leave out the flags of other shapes.",
+                )
     kinds = " and ".join(sorted({shape.kind for shape in shapes}))
     for flag, applies, needs in (
         ("response_template", has_text, "plain text"),
@@ -223,6 +338,7 @@ def read_prompts(
     sources: list[Source] = [find_source(spec) for spec in parse_sources(settings.dataset, "dataset")]
     options = read_options(settings, hints, needs_answer=False)
     for source in sources:
+        _refuse_part_of_prompt(source, options, hints)
         for path, row in source.rows(options):
             if isinstance(row.values, BadRow):
                 raise InputError(f"{place(path, row.number)}: {row.values.cause}", row.values.fix)
@@ -235,12 +351,26 @@ def read_prompts(
                 )
             try:
                 marked = row.values
-                if album and (texts := text_columns(shape, pair)):
+                if album and (texts := text_columns(shape, pair, marked)):
                     marked = album.take(marked, texts, hints.ignored, picture_folder(path, settings))
                 refuse_media_columns(marked, shape, hints)
+                refuse_unasked_prose(marked, shape, hints)
             except BadRow as bad:
                 raise InputError(f"{place(path, row.number)}: {bad.cause}", bad.fix) from None
             yield ReadPrompt(marked, row.values)
+
+
+def _refuse_part_of_prompt(source: Source, options: ReadOptions, hints: ColumnHints) -> None:
+    """A row may lack a column of a `--prompt_column` list, but a source that has only the others is misnamed."""
+    if len(hints.listed()) < 2:
+        return
+    found = set(map(column_key, _late_columns((row for _, row in source.rows(options)), (), hints)))
+    lacking = [it for it in hints.listed() if it not in found and bare_name(it) not in hints.ignored]
+    if found and lacking:
+        raise InputError(
+            f"{source.name} has no columns {lacking}, which --prompt_column makes a part of the prompt.",
+            "Add them, or give --prompt_column the columns that it has.",
+        )
 
 
 def _shortened(columns: list[str]) -> list[str]:

@@ -25,7 +25,6 @@ from qlora_dist.data.source_formats import Trained
 from qlora_dist.data.source_plan import (
     SourcePlan,
     SourcePlanner,
-    check_flags,
     opens_with_pictures,
     trained_entries,
 )
@@ -105,7 +104,7 @@ def prepare_data(
     entries = trained_entries(training_plans)
     held_out_plans = [planner.plan(source, entries) for source in held_out]
     plans = [*training_plans, *held_out_plans]
-    check_flags(plans)
+    planner.check_flags(plans)
     if chat := next((plan for plan in plans if settings.chat_template or _uses_chat(plan)), None):
         for warning in chat.converter.formatter.chat.warnings(is_models_own=settings.chat_template is None):
             logger.warning(warning)
@@ -132,6 +131,7 @@ def prepare_data(
         if (stamp := build.stamp_pictures(folder)) == record["picture_stamp"]:
             break
         key = cache_key([key, stamp])
+    planner.refuse_lost(plans, [it["counts"] for it in record["sources"]])
     max_length = settings.max_length or max(
         part["longest"] for part in (record["train"], record["eval"]) if part
     )

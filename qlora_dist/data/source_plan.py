@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -10,14 +10,22 @@ from pathlib import Path
 from typing import cast
 
 from qlora_dist.config.data import FILE_FLAGS, DataSettings
-from qlora_dist.data.file_plan import FilePlan, check_flags_apply, plan_file, read_options
+from qlora_dist.data.file_plan import (
+    COLUMN_FLAGS,
+    FilePlan,
+    UnclearColumns,
+    check_flags_apply,
+    plan_file,
+    read_options,
+)
 from qlora_dist.data.pictures.rows import take_pictures
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source, split_sheets
 from qlora_dist.data.render.convert import Converter
 from qlora_dist.data.rows.preferences import PreferenceFlags
-from qlora_dist.data.rows.values import BadRow
+from qlora_dist.data.rows.values import BadRow, Row
 from qlora_dist.data.source_formats import Trained, likeliest_first
+from qlora_dist.data.unread import Adviser, Planned
 from qlora_dist.errors import InputError, UnfitFlag
 
 logger = logging.getLogger(__name__)
@@ -49,7 +57,7 @@ class SourcePlanner:
         """A source with no flags of its own takes those of the one among `trained` that has its shape."""
         own = source.spec.flags
         if own.keys() - _OF_ONE_FILE or not any(it.get("flags") for it in trained):
-            return self._plan(source, own)
+            return self._plan_or_advise(source, own)
         for entry in likeliest_first(trained, source.spec.path):
             with suppress(InputError):
                 plan = self._plan(source, {**entry["flags"], **own})
@@ -59,10 +67,49 @@ class SourcePlanner:
                         f"{source.name} is read as {entry['source']} is in training: {entry['flags']}."
                     )
                     return plan
-        logger.warning(
-            f"{source.name} has the columns of no training source, so their own flags do not apply."
-        )
-        return self._plan(source, own)
+        logger.info(f"{source.name} has the columns of no training source, so their own flags do not apply.")
+        return self._plan_or_advise(source, own)
+
+    def check_flags(self, plans: list[SourcePlan]) -> None:
+        """Refuses a source's flag that it would not obey, and a run's flag that none of the others would."""
+        unfit = [(plan, _unfit_flags(plan)) for plan in plans]
+        for plan, errors in unfit:
+            for flag, error in errors.items():
+                is_own = flag in plan.source.spec.flags
+                fits_another = any(flag not in its for other, its in unfit if flag not in other.flags)
+                # Where completion_only is unfit it is not idle: prompts would be learned against the user's word.
+                if is_own or (flag not in plan.flags and (flag == "completion_only" or not fits_another)):
+                    is_of_columns = flag in COLUMN_FLAGS and plan.converter.objective == "sft"
+                    said = self._adviser(plan.source, plan.flags).unclear(error) if is_of_columns else error
+                    raise (
+                        InputError(f"In the source {plan.source.name}: {said.cause}", said.fix)
+                        if is_own
+                        else said
+                    )
+
+    def refuse_lost(self, plans: list[SourcePlan], counts: Sequence[Mapping[str, int]]) -> None:
+        """Refuses a source whose rows hold free text that is neither in the tokens nor in `--ignore_columns`."""
+        for plan, own in zip(plans, counts, strict=True) if self.settings.rules >= 3 else ():
+            self._adviser(plan.source, plan.flags).refuse_lost(own, list(plan.files.values()))
+
+    def _plan_or_advise(self, source: Source, flags: Mapping[str, object]) -> SourcePlan:
+        try:
+            return self._plan(source, flags)
+        except UnclearColumns as error:
+            raise self._adviser(source, flags).unclear(error) from None
+
+    def _adviser(self, source: Source, flags: Mapping[str, object]) -> Adviser:
+        def rows(further: Mapping[str, object]) -> Iterator[tuple[Path, Row]]:
+            return source.rows(self._reading({**flags, **further})[2])
+
+        def plan(further: Mapping[str, object]) -> Planned:
+            tried = self._plan(source, {**flags, **further})
+            if error := next((it for name, it in _unfit_flags(tried).items() if name in COLUMN_FLAGS), None):
+                raise error
+            return tried.converter, tried.files, tried.settings
+
+        settings, converter, _, _ = self._reading(flags)
+        return Adviser(source, settings, converter.formatter.format.hints, rows, plan)
 
     def by_sheets(self, sources: list[Source]) -> list[Source]:
         """Returns the sources, with one for each sheet of a workbook whose sheets differ in their columns."""
@@ -113,23 +160,11 @@ def trained_entries(training: list[SourcePlan]) -> list[Trained]:
         flags = {name: getattr(plan.settings, name) for name in varied}
         origin = {"source": Path(plan.source.spec.path).name, "flags": flags} if flags else {}
         for file in plan.files.values():
-            entry = cast(Trained, {**dataclasses.asdict(file.shape), "style": file.style, **origin})
+            shape = {"kind": file.shape.kind, "main": file.shape.main, "answer": file.shape.answer}
+            entry = cast(Trained, {**shape, "style": file.style, **origin})
             if entry not in entries:
                 entries.append(entry)
     return entries
-
-
-def check_flags(plans: list[SourcePlan]) -> None:
-    """Refuses a source's flag that it would not obey, and a run's flag that none of the others would."""
-    unfit = [(plan, _unfit_flags(plan)) for plan in plans]
-    for plan, errors in unfit:
-        for flag, error in errors.items():
-            if flag in plan.source.spec.flags:
-                raise InputError(f"In the source {plan.source.name}: {error.cause}", error.fix)
-            fits_another = any(flag not in its for other, its in unfit if flag not in other.flags)
-            # Where completion_only is unfit it is not idle: prompts would be learned against the user's word.
-            if flag not in plan.flags and (flag == "completion_only" or not fits_another):
-                raise error
 
 
 def _unfit_flags(plan: SourcePlan) -> dict[str, UnfitFlag]:

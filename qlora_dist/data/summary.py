@@ -13,8 +13,7 @@ from qlora_dist.data.preference_summary import preference_warnings
 from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
 from qlora_dist.data.render.chat.notes import template_notes, template_warnings
-from qlora_dist.data.rows.accounts import named_counts
-from qlora_dist.data.unread import unread_warnings
+from qlora_dist.data.rows.accounts import against_warnings, named_counts
 from qlora_dist.errors import InputError
 
 _BINS = 10
@@ -90,7 +89,11 @@ def summarise(
                     {"place": where, "name": name, "rows": rows}
                     for where, name, rows in named_counts(stored["counts"], "unread")
                 ],
-                "unread_warnings": list(unread_warnings(stored["counts"], own_plans)),
+                "unread_warnings": list(
+                    against_warnings(
+                        stored["counts"], own_plans[0].ignore_columns, is_sft=not own_plans[0].preferences
+                    )
+                ),
                 "examples": stored["examples"],
                 **{name: stored["counts"].get(key, 0) for key, name in _COUNTS.items()},
                 "template_notes": template_notes(stored["counts"]),
@@ -164,9 +167,8 @@ def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[st
 
 def _read_as(plan: FilePlan) -> str:
     shape = plan.shape
-    columns = ", ".join(
-        plan.preferences.columns if plan.preferences else filter(None, (shape.main, shape.answer))
-    )
+    own = plan.preferences.columns if plan.preferences else filter(None, (shape.main, shape.answer))
+    columns = ", ".join(" + ".join(plan.prompt_columns) if name == shape.main else name for name in own)
     if shape.kind in ("plain text", "token ids"):
         return f"{shape.kind} ({columns})"
     styles = {"chat": "in the chat template", "raw": "joined as they are", "alpaca": "in Alpaca's form"}

@@ -1,132 +1,180 @@
-"""The warnings about columns and keys that the model will not see, with the flags for each likely reading."""
+"""Refusals of columns and keys that the model would not see. Each flag that one suggests is first tried on the rows."""
 
-import json
-import re
-import shlex
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+from pathlib import Path
 
-from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.config.data import DataSettings
+from qlora_dist.config.fields import as_names
+from qlora_dist.data.file_plan import FilePlan, UnclearColumns, picture_folder
+from qlora_dist.data.read.nested import record_paths
+from qlora_dist.data.read.sources import Source
+from qlora_dist.data.readings import Columns, Reading
+from qlora_dist.data.render.convert import Chunk, Converter
 from qlora_dist.data.rows.accounts import named_counts
-from qlora_dist.data.rows.messages import REASONING_KEYS
-from qlora_dist.data.rows.shapes import PROMPT_COLUMNS, Shape
-from qlora_dist.data.rows.values import column_key
-from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, REJECTED_COLUMNS
+from qlora_dist.data.rows.names import is_empty, matters, names_reasoning
+from qlora_dist.data.rows.shapes import ColumnHints
+from qlora_dist.data.rows.values import BadRow, Row, column_key
+from qlora_dist.errors import InputError
 
 _NAMES_LISTED = 40
-_ANSWER_NAME = re.compile("response|answer|output|completion|target|summary|solution|reply|label")
-_CHAT_ONLY_COLUMNS = ("history", "chat_template_kwargs", *REASONING_KEYS)
+_ROWS_SURVEYED, _FIRST_ROWS, _MOST_ROWS_TRIED = 20_000, 16, 200
 _KEYS_READ = {
     "message": "Text is read from 'content', an answer's reasoning from 'reasoning_content', "
-    "and 'weight': 0 keeps an answer from being learned.",
+    "and 'weight': 0 keeps an answer from being learned. Another key needs a --chat_template that prints it.",
     "request": "A request's 'messages' and 'tools' are read.",
     "part": "A part's text is read from 'text'.",
     "call": "A call's arguments are read from 'arguments'.",
     "tool": "A tool's schema is read from 'parameters'.",
 }
 
+Rows = Iterable[tuple[Path, Row]]
+Flags = Mapping[str, object]
+Planned = tuple[Converter, Mapping[Path, FilePlan], DataSettings]
 
-def unread_warnings(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterator[str]:
-    """Words what was counted in one source's rows."""
-    # The flag takes one list, so each warning gives the whole of it.
-    ignored = plans[0].ignore_columns
-    for _, name, rows in named_counts(counts, "against"):
-        yield (
-            f"Rows dropped because the column {name!r} marks them as bad, or as not to be learned: {rows:,}. "
-            f"If it means something else, {_ignore_flag([*ignored, name])} learns them too."
-        ) + " kto learns from bad answers." * (plans[0].preferences is None)
-    by_place: dict[str, dict[str, int]] = {}
-    for place, name, rows in named_counts(counts, "unread"):
-        by_place.setdefault(place, {})[name] = rows
-    listed = {place: sorted(it, key=lambda name: -it[name])[:_NAMES_LISTED] for place, it in by_place.items()}
-    ignore_all = _ignore_flag(list(dict.fromkeys(chain(ignored, *listed.values()))))
-    for place, names in listed.items():
-        rows_with = by_place[place]
-        more = f" and {len(rows_with) - len(names):,} more" if len(rows_with) > len(names) else ""
-        share = (
-            "up to " * (len(set(rows_with.values())) > 1) + f"{rows_with[names[0]]:,} of {counts['rows']:,}"
-        )
-        if place == "column":
-            what = f"the columns {names}{more}"
-            pictures = [name for _, name, _ in named_counts(counts, "pictures") if name in names]
-            texts = [name for name in names if name not in pictures]
-            readings = [_picture_reading(plans[0].shape, name) for name in pictures]
-            readings += dict.fromkeys(it for plan in plans for it in _readings(plan, texts))
-        else:
-            what = f"the keys {names}{more} of {'an' if place[0] == 'a' else 'a'} {place}"
-            readings = [_KEYS_READ[place.split()[-1]]]
-            if place.endswith(("message", "tool")):
-                readings.append(
-                    "If the model should see them as they are: a --chat_template that prints them"
+
+@dataclass(frozen=True)
+class Adviser:
+    """Words the refusals of one source."""
+
+    source: Source
+    settings: DataSettings
+    hints: ColumnHints
+    rows: Callable[[Flags], Rows]
+    """Its rows, under further flags."""
+    plan: Callable[[Flags], Planned]
+    """How it is read under further flags. Raises InputError if they don't fit it."""
+
+    def unclear(self, error: InputError) -> InputError:
+        """The refusal of a file with no shape, or of a column's flag, with the readings that do work."""
+        rows = _values(_witnesses(self.rows({})))
+        own = [Reading(*it) for it in error.readings] if isinstance(error, UnclearColumns) else []
+        opening = error.opening if isinstance(error, UnclearColumns) else ""
+        if lines := self._tried(own or Columns(rows, self.hints).without_shape()):
+            return InputError(error.cause, self._fix(lines, opening))
+        if lines := self._nested(rows[0] if rows else {}):
+            return InputError(error.cause, self._fix(lines, "Its rows are nested."))
+        return InputError(error.cause, error.fix)
+
+    def _nested(self, row: dict[str, object]) -> list[str]:
+        """The paths that lead to rows of a known shape or, if there is none, to rows that flags can name."""
+        above = [self.settings.record_path] if self.settings.record_path else []
+        paths = [{"record_path": ".".join([*above, *path])} for path in record_paths(row)]
+        known = self._tried(Reading(f"If they stand under {it['record_path']!r}", it) for it in paths)
+        # One that leaves columns out has more likely found a part of a row, such as its answers.
+        if whole := [line for line in known if "--ignore_columns" not in line]:
+            return whole
+        for path in paths:
+            readings = Columns(_values(_witnesses(self.rows(path))), self.hints).without_shape()
+            if lines := self._tried(Reading(it.meaning, {**path, **it.flags}) for it in readings):
+                return lines
+        return known
+
+    def refuse_lost(self, counts: Mapping[str, int], plans: list[FilePlan]) -> None:
+        """Refuses the source if its rows, by their `counts`, hold what the model may need and would not see."""
+        by_place: dict[str, dict[str, int]] = {}
+        for place, name, rows in _lost(counts, plans):
+            by_place.setdefault(place, {})[name] = rows
+        if not by_place:
+            return
+        what = " and ".join(_described(place, rows, counts["rows"]) for place, rows in by_place.items())
+        columns = Columns(_values(_witnesses(self.rows({}))), self.hints)
+        plan, lost = plans[0], by_place.get("column", {})
+        readings = [
+            *columns.beside(plan.shape, lost, is_chat=plan.style == "chat", are_pairs=bool(plan.preferences))
+        ]
+        if plan.shape.kind != "plain text":
+            readings.append(Reading("If the answers can do without", {}))
+        lines = self._tried(readings, [name for names in by_place.values() for name in names])
+        if pictures := [name for _, name, _ in named_counts(counts, "pictures") if name in lost]:
+            lines.append(
+                f"If {pictures} name pictures that the model should see: put them in a column `image`"
+            )
+        if plan.shape.answer and not plan.preferences and (why := next(filter(names_reasoning, lost), None)):
+            lines.append(f"If {why!r} is reasoning, to be learned before the answer: rename it `reasoning`")
+        lines += dict.fromkeys(filter(None, (_KEYS_READ.get(place.split()[-1]) for place in by_place)))
+        fix = self._fix(lines) if lines else "Move their text into the prompt or the answer, or remove them."
+        raise InputError(f"{self.source.name}: The model would not see {what}.", fix)
+
+    def _fix(self, lines: list[str], opening: str = "") -> str:
+        where = ", as keys of this source" * bool(self.source.spec.flags)
+        return "\n  ".join([f"{opening} Say how to read the rows{where}.".lstrip(), *lines])
+
+    def _tried(self, readings: Iterable[Reading], lost: Iterable[str] = ()) -> list[str]:
+        working = filter(None, (self._completed(reading, list(lost)) for reading in readings))
+        return list(dict.fromkeys(map(str, working)))
+
+    def _completed(self, reading: Reading, lost: list[str]) -> Reading | None:
+        """Returns the reading with what it must ignore or drop to be accepted. None if it reads no example."""
+        flags = dict(reading.flags)
+        try:
+            counts, plans, names = self._trial(flags)
+            left_out = [name for _, name, _ in _lost(counts, plans)]
+            left_out += [name for name in lost if name not in names]  # in rows beyond the survey
+            if left_out:  # The flag takes one list, so the advice gives the whole of it.
+                flags["ignore_columns"] = list(
+                    dict.fromkeys(chain(as_names(self.settings.ignore_columns), left_out))
                 )
-        lines = [*readings, f"If they are left out on purpose: {ignore_all}"]
-        yield "\n  ".join([f"The model will not see {what}, filled in {share} rows.", *lines])
+                counts, plans, _ = self._trial(flags)
+        except InputError:
+            return None
+        if not counts["examples"] or any(_lost(counts, plans)) or counts["bad_rows"] > counts["examples"]:
+            return None
+        if counts["bad_rows"]:
+            return Reading(f"{reading.meaning}, and bad rows are left out", flags | {"bad_rows": "drop"})
+        return Reading(reading.meaning, flags)
+
+    def _trial(self, flags: Mapping[str, object]) -> tuple[Counter[str], list[FilePlan], set[str]]:
+        """Converts a row of each form, as the run would. Returns the counts, the plans and the names in those rows."""
+        converter, files, settings = self.plan(flags)
+        witnesses = _witnesses(self.rows(flags))
+        counts: Counter[str] = Counter()
+        for path, group in groupby(witnesses, key=lambda it: it[0]):
+            converted = converter(
+                Chunk(files[path], [row for _, row in group], picture_folder(path, settings))
+            )
+            counts.update(converted.counts)
+            counts["examples"] += len(converted.index)
+        return +counts, list(files.values()), {name for it in _values(witnesses) for name, _ in _form(it)}
 
 
-def _picture_reading(shape: Shape, name: str) -> str:
-    opening = f"If {name!r} names pictures that the model should see"
-    if shape.kind != "plain text":
-        return f"{opening}: put them in a column `image`"
-    column = name if name == "file_name" else "image"
-    flags = shlex.join(["--prompt_column", column, "--completion_column", shape.main])
-    return f"{opening} and describe: {'' if column == name else 'put them in a column `image`, and give '}{flags}"
+def _lost(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterator[tuple[str, str, int]]:
+    for place, name, rows in named_counts(counts, "lost"):
+        if place != "column" or not all(column_key(name) in plan.idle_columns for plan in plans):
+            yield place, name, rows
 
 
-def _readings(plan: FilePlan, unread: list[str]) -> Iterator[str]:
-    shape = plan.shape
-    names = list(dict.fromkeys(map(column_key, unread)))
-    if plan.preferences:
-        if name := next((name for name in names if name in map(column_key, plan.columns)), None):
-            yield f"If {name!r} is the prompt: {shlex.join(['--prompt_column', name])}"
-            fields = "".join(rf"{{{it}}}\n\n" for it in (name, plan.preferences.prompt) if it)
-            template = shlex.quote(fields + "{completion}")
-            yield f"If it is a part of the prompt, outside any chat template: --prompt_template {template}"
-        return
-    if sides := [name for name in names if name in (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)]:
-        learned = shape.answer or shape.main
-        yield f"The rows look like dpo's preference pairs. Only {learned!r} is learned, and nothing from {sides}."
-    if shape.kind not in ("plain text", "token ids"):
-        if "label" in names:
-            yield "If 'label' tells good answers from bad: write it as true and false, and the bad are dropped"
-        if plan.style != "chat" and (chat_only := [name for name in names if name in _CHAT_ONLY_COLUMNS]):
-            yield f"To read {chat_only}: --prompt_template chat"
-    # A flag or a format string can name only these.
-    names = [name for name in names if name not in sides and re.fullmatch(r"\w[\w -]*", name)]
-    if names and shape.kind != "token ids":
-        yield from _column_readings(shape, names, [column_key(name) for name in plan.columns])
+def _described(place: str, rows_with: Mapping[str, int], rows: int) -> str:
+    names = sorted(rows_with, key=lambda name: -rows_with[name])[:_NAMES_LISTED]
+    more = f" and {len(rows_with) - len(names):,} more" if len(rows_with) > len(names) else ""
+    what = f"the keys {names}{more} of {'an' if place[0] in 'ao' else 'a'} {place}"
+    share = "up to " * (len(set(rows_with.values())) > 1) + f"{rows_with[names[0]]:,} of {rows:,}"
+    return f"{f'the columns {names}{more}' if place == 'column' else what}, filled in {share} rows"
 
 
-def _column_readings(shape: Shape, names: list[str], columns: list[str]) -> Iterator[str]:
-    def pair(prompt: str, answer: str) -> str:
-        flags = shlex.join(["--prompt_column", prompt, "--completion_column", answer])
-        return f"If {answer!r} is the answer to {prompt!r}: {flags}"
-
-    def joined(prompts: list[str], answer: str) -> str:
-        template = r"\n\n".join(f"{{{name}}}" for name in (*prompts, answer))
-        flags = shlex.join(["--prompt_column", shape.main, "--completion_column", answer])
-        return (
-            f"If {prompts} make up the prompt of {answer!r}, outside any chat template: "
-            f"{flags} --prompt_template {shlex.quote(template)}"
-        )
-
-    answer = next(filter(_ANSWER_NAME.search, names), None)
-    context = [name for name in names if name != answer]
-    if shape.kind == "plain text":
-        prompt = next((name for name in context if name in PROMPT_COLUMNS), None)
-        yield pair(prompt or shape.main, answer or (shape.main if prompt else names[0]))
-        if answer and context:
-            yield joined([*context, shape.main], answer)
-        elif not answer and not prompt:
-            yield pair(names[0], shape.main)
-        return
-    yield pair(shape.main, answer or names[0])
-    if shape.answer is None:
-        yield "If they are part of the conversation: put their text in a message"
-    elif context:
-        extra = [name for name in ("input", "context") if shape.kind == "Alpaca" and name in columns][:1]
-        yield joined(list(dict.fromkeys([*context, shape.main, *extra])), shape.answer)
+def _witnesses(rows: Rows) -> list[tuple[Path, Row]]:
+    """The first rows, and each later one that has a key, or a kind of value under it, that none before it had."""
+    seen: set[object] = set()
+    found = []
+    for number, (path, row) in enumerate(islice(rows, _ROWS_SURVEYED)):
+        form = {path, None} if isinstance(row.values, BadRow) else {path, *_form(row.values)}
+        if number < _FIRST_ROWS or not form <= seen:
+            seen |= form
+            found.append((path, row))
+    return found[:_MOST_ROWS_TRIED]
 
 
-def _ignore_flag(names: list[str]) -> str:
-    is_plain = all(re.fullmatch(r"[^\W\d][\w ]*", name) for name in names)
-    return f"--ignore_columns {shlex.quote(','.join(names) if is_plain else json.dumps(names))}"
+def _form(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            is_text = isinstance(item, str) and matters(name, item)
+            yield name, (type(item), is_empty(item), is_text)
+            yield from _form(item)
+    elif isinstance(value, list):
+        yield from (pair for item in value if isinstance(item, dict | list) for pair in _form(item))
+
+
+def _values(rows: Rows) -> list[dict[str, object]]:
+    return [row.values for _, row in rows if not isinstance(row.values, BadRow)]

@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 _TEMPLATE_FLAGS = (
     "prompt_column",
     "completion_column",
+    "option_index_base",
     "chosen_column",
     "rejected_column",
     "label_column",

@@ -3,14 +3,18 @@
 import datetime
 import importlib.util
 import json
+import re
+import shlex
 from itertools import groupby
 from pathlib import Path
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.prepare import prepare_data
+from qlora_dist.errors import InputError
 
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 DATE = datetime.date(2031, 2, 3)
@@ -46,6 +50,11 @@ class Preparer:
     def marked(self, dataset, **flags):
         return self.show(self(dataset, **flags).train)
 
+    def refusal(self, dataset, **flags):
+        with pytest.raises(InputError) as refused:
+            self(dataset, **flags)
+        return refused.value
+
     def show(self, store):
         """Each example's text, with what is supervised between « and »."""
         return ["".join(f"«{text}»" if learn else text for text, learn in self.runs(it)) for it in store]
@@ -57,6 +66,16 @@ class Preparer:
 
     def answers(self, example):
         return [text for text, learn in self.runs(example) if learn]
+
+
+def advised(refusal):
+    """The flags of each reading that a refusal suggests."""
+    readings = []
+    for line in re.findall(r"^  .*?: (--.*)", refusal.fix, re.MULTILINE):
+        words = shlex.split(line)
+        values = (json.loads(it) if it[0] == "[" or it.isdigit() else it for it in words[1::2])
+        readings.append(dict(zip((word.removeprefix("--") for word in words[::2]), values, strict=True)))
+    return readings
 
 
 def llama_like_tokenizer(prepend_scheme="first"):

@@ -34,10 +34,12 @@ def test_json_holds_the_first_examples_and_counts_for_all(run, prepare):
 
 
 def test_json_holds_the_warnings(run):
-    rows = [{**row, "hint": "h", "note": "n"} for row in sums(2)]
+    rows = [
+        {**row, "train": keep, "id": 7, "note": "n"} for row, keep in zip(sums(2), (True, False), strict=True)
+    ]
     summary = json.loads(run(rows, "--json", "--ignore_columns", "note"))["summary"]
-    assert "will not see the columns ['hint']" in summary["warnings"][0]
-    assert summary["sources"][0]["unused_columns"] == ["hint", "note"]
+    assert "the column 'train' marks them" in summary["warnings"][0]
+    assert summary["sources"][0]["unused_columns"] == ["id", "note"]
 
 
 def test_answers_are_coloured_and_the_data_stays_text(run, monkeypatch):

@@ -45,16 +45,15 @@ def test_each_source_gives_what_it_gives_alone_under_those_flags(prepare, mix):
     assert alone[0] == [f"French for cat: «chat{END}"]
 
 
-def test_a_source_ignores_only_its_own_columns(prepare, caplog):
+def test_a_source_ignores_only_its_own_columns(prepare):
     row = {"question": "a", "answer": "b", "hint": "Look twice."}
-    prepare(
+    refusal = prepare.refusal(
         [
             {"path": prepare.write("quiet.jsonl", [row]), "ignore_columns": ["hint"]},
             {"path": prepare.write("loud.jsonl", [row])},
         ]
     )
-    (warning,) = [it for it in caplog.messages if "hint" in it]
-    assert "loud.jsonl" in warning
+    assert "loud.jsonl: The model would not see the columns ['hint']" in refusal.cause
 
 
 def test_one_file_can_be_listed_twice_and_each_reading_has_its_own_cache_entry(prepare, mix):

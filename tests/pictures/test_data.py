@@ -487,14 +487,15 @@ def test_a_tag_in_a_text_is_no_mark(prepare, row, flags):
 @pytest.mark.parametrize(
     ("row", "hint"),
     [
-        ({**QA, "filename": "0.png"}, "If 'filename' names pictures that the model should see: put them"),
-        ({**QA, "meta": {"image": "0.png"}}, "If 'meta' names pictures"),
+        ({**QA, "filename": "0.png"}, "If ['filename'] name pictures that the model should see: put them"),
+        ({**QA, "meta": {"image": "0.png"}}, "If ['meta'] name pictures"),
         ({"file_name": "0.png", "text": "Noise."}, "--prompt_column file_name --completion_column text"),
     ],
 )
-def test_pictures_under_another_name_get_a_warning(prepare, caplog, row, hint):
-    prepare([row])
-    assert hint in caplog.text and "is the answer to" not in caplog.text
+def test_pictures_under_another_name_are_refused(prepare, row, hint):
+    with pytest.raises(InputError, match="would not see") as refusal:
+        prepare([row])
+    assert hint in refusal.value.fix and "should be given" not in refusal.value.fix
 
 
 def test_questions_and_answers_are_not_learned_as_a_caption(prepare):

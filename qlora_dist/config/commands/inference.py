@@ -60,7 +60,9 @@ class PromptSettings:
     image_folder: str | None = flag(
         None, "Where the paths of its images start. Default: its own folder.", is_path=True
     )
-    prompt_column: str | None = flag(None, "The prompt's column. Default: the run's, or a known one.")
+    prompt_column: list[str] | str | None = flag(
+        None, "The prompt's column, or a list of them. Default: the run's, or a known one."
+    )
     ignore_columns: list[str] | str | None = flag(None, "Columns and keys to leave out, added to the run's.")
     system_prompt: str | None = flag(None, "Default: the run's.")
     chat_template_kwargs: dict[str, Any] | None = flag(None, "Template variables, added to the run's.")

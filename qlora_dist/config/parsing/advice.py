@@ -11,7 +11,7 @@ import yaml
 from qlora_dist.config.parsing.foreign_keys import ADVICE, ALREADY_SO, METHOD_KEYS, NO_EFFECT, RENAMED
 
 _HARMLESS = "Remove it: that doesn't change what is trained."
-_NO_EQUIVALENT = "Nothing here does that, so a run without it may give another result than the config meant."
+_NO_EQUIVALENT = "Nothing here does that, so a run without it may give another result than was meant."
 
 
 def find_replacement(name: str, flags: Collection[str]) -> str | None:

@@ -24,6 +24,7 @@ _HOLDING_TEXT = {
     "dataset": list[str | dict] | dict | str,
     "eval_dataset": list[str | dict] | dict | str | None,
     "messages": list[dict] | None,
+    "prompt_column": list[str] | str,
     "chat_template_kwargs": dict | None,
 }
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)

@@ -149,7 +149,7 @@ ADVICE = {
     "dataset_train_split": _IN_SOURCE % "split: SPLIT",
     "dataset_test_split": "Use --eval_dataset '{path: NAME, split: SPLIT}'.",
     "special_tokens": "No pad token is needed. Name new tokens in --train_tokens. The other roles stay as the"
-    " model's tokenizer has them, so setting one here changes what is trained against your config.",
+    " model's tokenizer has them, so setting one here changes what is trained.",
     "tokenizer_config": _SAME_TOKENIZER,
     "tokenizer_name": _SAME_TOKENIZER,
     "data_seed": "Use --seed, which also fixes the adapter's start and dropout.",

@@ -86,6 +86,12 @@ def nested_advice(values: Values, options: ReadOptions, flat_fix: str) -> str:
     return f"{fix} {flat_fix}"
 
 
+def record_paths(values: Values) -> list[tuple[str, ...]]:
+    """Returns the first few paths within a row that may lead to examples."""
+    found = sorted(islice(_paths(values, ()), _PATHS_TRIED), key=lambda it: "train" not in it[0])
+    return [path for path, own, _ in found if not _is_turn(own)][: 2 * _PATHS_ADVISED]
+
+
 def _is_turn(columns: list[str]) -> bool:
     """A speaker's words are no example by themselves."""
     return not {"speaker", "role", "from", "sender", "agent"}.isdisjoint(columns)

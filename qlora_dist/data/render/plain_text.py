@@ -8,9 +8,10 @@ from qlora_dist.config.data import split_format
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary, any_of
 from qlora_dist.data.rows.conversation import SYSTEM_COLUMNS, answer_text, read_input, read_system
 from qlora_dist.data.rows.ledger import Ledger
+from qlora_dist.data.rows.prompts import around_question, cell_text, read_answer
 from qlora_dist.data.rows.shapes import Shape
 from qlora_dist.data.rows.tools import read_tools
-from qlora_dist.data.rows.values import BadRow, as_text, column_key
+from qlora_dist.data.rows.values import BadRow, column_key
 
 # Stanford Alpaca's wording, which models tuned on it expect to the letter.
 _ALPACA = (
@@ -62,7 +63,8 @@ class TextMasker:
     ) -> MarkedText:
         """Joins a row's prompt and answer in a style that is not `chat`, and marks the answer."""
         ledger = Ledger.of(values)
-        answer = answer_text(ledger.read(shape.answer or ""), shape.answer)
+        placed = [column_key(field) for _, field in split_format(style) if field]
+        answer = answer_text(read_answer(ledger, shape, placed), shape.answer)
         prompt, closing = self.around_answer(ledger, shape, style)
         if not self._without_ending(answer).strip():
             return MarkedText("", [], [])
@@ -90,10 +92,16 @@ class TextMasker:
             return text if style == "raw" else self.vocabulary.disguise(text)
 
         def cell(column: str) -> str:
-            return shown(as_text(ledger.read(column), f"The column {column!r}"))
+            return shown(cell_text(ledger, shape, column))
 
-        def request() -> str:
-            return cell(shape.main) + ((extra := shown(read_input(ledger, shape))) and f"\n\n{extra}")
+        def request(*, with_input: bool = True) -> str:
+            text = cell(shape.main)
+            extra = shown(read_input(ledger, shape)) if with_input else ""
+            text += extra and f"\n\n{extra}"
+            if style == "raw" and self.vocabulary.disguise(text) != text:
+                return text  # It is in a template already, and has no place for more.
+            before, after = around_question(ledger, shape, text, "\n\n", fields)
+            return shown(before) + text + shown(after)
 
         if self.system_prompt is not None:
             ledger.columns_read.update(SYSTEM_COLUMNS)
@@ -110,7 +118,7 @@ class TextMasker:
             prompt += _ALPACA.format(extra and _ALPACA_INPUT) + "\n\n" if style == "alpaca" else ""
             section = extra and f"### Input:\n{extra}\n\n"
             return self.opened(
-                f"{prompt}### Instruction:\n{cell(shape.main)}\n\n{section}### Response:\n"
+                f"{prompt}### Instruction:\n{request(with_input=False)}\n\n{section}### Response:\n"
             ), ""
 
         for index, (literal, field) in enumerate(parts):

@@ -23,6 +23,7 @@ from qlora_dist.data.render.vocabulary import MarkedText, Tokens, Vocabulary
 from qlora_dist.data.rows.conversation import Conversation, holds_messages, read_conversation
 from qlora_dist.data.rows.ledger import Ledger, bare_name
 from qlora_dist.data.rows.preferences import PreferenceFlags, Preferences
+from qlora_dist.data.rows.prompts import around_question, cell_text
 from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
 from qlora_dist.data.rows.values import BadRow, as_text, column_key
 
@@ -45,8 +46,9 @@ class PromptFormat:
     system_prompt: str | None = None
     drop_system_message: bool = False
     input_separator: str | None = None
-    prompt_column: str | None = None
+    prompt_column: list[str] | str | None = None
     completion_column: str | None = None
+    option_index_base: int | None = None
     text_column: str | None = None
     ignore_columns: list[str] = field(default_factory=list)
     response_template: str | None = None
@@ -75,6 +77,7 @@ class PromptFormat:
             input_separator=settings.input_separator,
             prompt_column=settings.prompt_column,
             completion_column=settings.completion_column,
+            option_index_base=settings.option_index_base,
             text_column=settings.dataset_text_field,
             ignore_columns=as_names(settings.ignore_columns),
             response_template=settings.response_template and with_line_breaks(settings.response_template),
@@ -105,9 +108,10 @@ class PromptFormat:
         """What the settings say about a file's columns."""
         fields = [name for _, name in split_format(self.prompt_template) if name]
         return ColumnHints(
-            prompt=self.prompt_column,
+            prompt=tuple(self.prompt_column) if isinstance(self.prompt_column, list) else self.prompt_column,
             answer=self.completion_column,
             text=self.text_column,
+            index_base=self.option_index_base,
             format_fields=tuple(map(column_key, fields)),
             format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
@@ -229,7 +233,9 @@ class Formatter:
         if shape.kind == "token ids" or (style == "chat") != is_chat:
             return None
         if not is_chat:
-            return [{"role": "user", "content": as_text(values[shape.main], "The prompt")}]
+            ledger = Ledger.of(values)
+            text = cell_text(ledger, shape, shape.main)
+            return [{"role": "user", "content": text.join(around_question(ledger, shape, text, "\n\n"))}]
         conversation = self._asking(values, shape)
         if conversation.tools or conversation.variables or any(len(it) > 2 for it in conversation.messages):
             return None
@@ -322,7 +328,7 @@ class Formatter:
             raise BadRow(f"The columns {list(values)} hold no prompt that is known.", SHAPE_FIX)
         for shape, style in trained:
             if shape.main == found.main and not holds_messages(values, found):
-                return values, shape, style
+                return values, hints.shape(shape.kind, shape.main, shape.answer), style
         return values, found, self.choose_style(found, [values])
 
     def _is_templated(self, prompt: object) -> bool:

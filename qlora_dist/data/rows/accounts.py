@@ -1,32 +1,53 @@
-"""Accounts for all of a row: each column and key is read, or is harmless, or is counted for a warning."""
+"""Accounts for all of a row: each column and key is read, or is harmless, or is counted for a refusal."""
 
+import json
+import re
+import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from qlora_dist.data.pictures.keys import MARK_OPENING
+from qlora_dist.data.rows.conversation import SYSTEM_COLUMNS
 from qlora_dist.data.rows.ledger import Ledger, UnreadKey, bare_name
 from qlora_dist.data.rows.messages import is_message, read_messages
-from qlora_dist.data.rows.names import is_copied, is_empty, is_harmless, names_picture, refuse_media
-from qlora_dist.data.rows.shapes import PROMPT_COLUMNS, SHAPE_COLUMNS, ColumnHints, Shape
+from qlora_dist.data.rows.names import (
+    is_copied,
+    is_empty,
+    is_harmless,
+    is_known_name,
+    is_short,
+    is_telling,
+    matters,
+    may_hold_answer,
+    names_picture,
+    refuse_media,
+)
+from qlora_dist.data.rows.prompts import is_input, prompt_columns
+from qlora_dist.data.rows.shapes import LABELS, PROMPT_COLUMNS, SHAPE_COLUMNS, ColumnHints, Shape
 from qlora_dist.data.rows.values import BadRow, as_objects, column_key
 from qlora_dist.data.rows.verdicts import (
     CHOSEN_COLUMNS,
     REJECTED_COLUMNS,
     VERDICT_COLUMNS,
     column_against_learning,
+    cut_off_column,
     pairs_refusal,
 )
 
 _PAIR_COLUMNS = (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)
 _JUDGING_COLUMNS = frozenset((*VERDICT_COLUMNS, *_PAIR_COLUMNS))
+_BESIDE_A_PROMPT = (*SHAPE_COLUMNS, *SYSTEM_COLUMNS, *_PAIR_COLUMNS, "history", "chat_template_kwargs")
 _KEYS_TRIED = 32  # each costs one more rendering; further ones are reported untried
+_LONGEST_NUMBER = 5  # characters, of a label in a table
+_WORDS_IN_LABEL, _WORDS_IN_TITLE = 6, 20
 
 
 def named_counts(counts: Mapping[str, int], topic: str) -> Iterator[tuple[str, str, int]]:
     """Yields the place, the name and the number of rows of what `Accounts` counted under `topic`.
 
-    The topics are `unused` for any column that is not read, `unread` for the columns and keys that need a
-    warning, `pictures` for those of them that name one,
+    The topics are `unused` for any column that is not read, `unread` for the columns and keys that are not
+    known to be harmless, `lost` for those of them that the run is refused for, `pictures` for those that name one,
     and `against` for the columns that kept rows from being learned.
     """
     for key, rows in counts.items():
@@ -41,6 +62,39 @@ def refuse_media_columns(row: Mapping[str, object], shape: Shape, hints: ColumnH
     for name, value in row.items():
         if column_key(name) not in named and bare_name(name) not in hints.ignored:
             _refuse_media_column(name, value, shape, hints)
+
+
+def refuse_unasked_prose(row: Mapping[str, object], shape: Shape, hints: ColumnHints) -> None:
+    """Refuses a row to answer that has prose outside its prompt. Tags and reference answers just go along."""
+    if not shape.joins or len(row) == 1:
+        return
+    ledger = Ledger(row, hints.ignored)
+    own = prompt_columns(tuple(ledger), shape)
+    asked = str([ledger.get(column) for column in own]) + "".join(_texts(ledger.get(shape.main)))
+    placed = (*own, shape.answer, *hints.format_fields, *_BESIDE_A_PROMPT)
+    for name, value in row.items():
+        column = column_key(name)
+        if column not in ledger or column in placed or is_input(column) or may_hold_answer(name):
+            continue
+        words = _WORDS_IN_TITLE if column == "title" else _WORDS_IN_LABEL
+        is_prose = isinstance(value, str) and not is_short(value, words) and matters(name, value)
+        if is_prose and str(value).strip() not in asked:
+            raise BadRow(
+                f"The model would not see the column {name!r}.",
+                f"To show it, give {shlex.join(['--prompt_column', json.dumps([name, *own])])}; "
+                f"to leave it out, {shlex.join(['--ignore_columns', json.dumps([name])])}.",
+            )
+
+
+def against_warnings(counts: Mapping[str, int], ignored: Sequence[str], *, is_sft: bool) -> Iterator[str]:
+    """Words how many of a source's rows were dropped on their own word."""
+    for why, name, rows in named_counts(counts, "against"):
+        marks = "cut off" if why == "cut off" else "bad, or as not to be learned"
+        flag = shlex.join(["--ignore_columns", ",".join([*ignored, name])])
+        yield (
+            f"Rows dropped because the column {name!r} marks them as {marks}: {rows:,}. "
+            f"If it means something else, {flag} learns them too."
+        ) + " kto learns from bad answers." * (is_sft and why != "cut off")
 
 
 @dataclass
@@ -63,10 +117,15 @@ class Accounts:
             if ledger.get(column) is None:
                 cause = "is null" if column in ledger else f"is missing; the row has {list(row)[:30]}"
                 raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
+        placed = (*needed, *self.shape.listed, *self.hints.format_fields)
+        is_whole = self.hints.rules < 3 or len(ledger) == len(needed)
+        if not is_whole and (cut_off := cut_off_column(ledger, self.shape)) and cut_off not in placed:
+            self.counts.update(("marked_bad", f"against:cut off:{cut_off}"))
+            return None
         if _JUDGING_COLUMNS.isdisjoint(ledger):
             return ledger
         # A column that the flags place in the text judges nothing.
-        ledger.columns_read.update(_JUDGING_COLUMNS.intersection((*needed, *self.hints.format_fields)))
+        ledger.columns_read.update(_JUDGING_COLUMNS.intersection(placed))
         if against := column_against_learning(ledger, self.shape, label_is_class=self.label_is_class):
             self.counts.update(("marked_bad", f"against:column:{against}"))
             return None
@@ -84,21 +143,25 @@ class Accounts:
             if column in ledger.columns_read or (column in SHAPE_COLUMNS and is_empty(value)):
                 continue
             found.append(f"unused:column:{name}")
-            if column in ledger and self._is_lost(name, value, ledger, text):
+            if column in ledger and self._is_unread(name, value, ledger, text):
                 found.append(f"unread:column:{name}")
+                found += [f"lost:column:{name}"] if self._is_lost(name, value, ledger, text) else []
                 found += [f"pictures:column:{name}"] if names_picture(value) else []
         for key, passed_on in ledger.unread_keys.items():
             if not (passed_on and self._template_reads(key, ledger, text, render)):
                 found.append(f"unread:{key.place}:{key.name}")
+                found += [f"lost:{key.place}:{key.name}"] if key in ledger.lost_keys else []
         for entry in found:
             self.counts[entry] += 1
 
-    def _is_lost(self, name: str, value: object, ledger: Ledger, text: str) -> bool:
+    def _is_unread(self, name: str, value: object, ledger: Ledger, text: str) -> bool:
         if is_empty(value):
             return False
         kind = self.shape.kind
         _refuse_media_column(name, value, self.shape, self.hints)
-        if is_harmless(name, value, may_be_answer=kind == "plain text"):
+        # Of two labels beside a text, either may be the one to learn.
+        is_rival = self.shape.answer in LABELS and column_key(name) in LABELS and not self.hints.answer
+        if is_harmless(name, value, may_be_answer=kind == "plain text" or is_rival):
             return False
         if kind == "token ids":
             return column_key(name) not in SHAPE_COLUMNS  # the ids were made from these
@@ -109,6 +172,36 @@ class Accounts:
         if is_copied(value, text) or (column_key(name) == "prompt" and value.strip() in text):
             return False
         return not (column_key(name) == "text" and self._is_made_from_row(value, ledger))
+
+    def _is_lost(self, name: str, value: object, ledger: Ledger, text: str) -> bool:
+        """Whether the model may need an unread column, so that only the user can leave it out."""
+        shape, column = self.shape, column_key(name)
+        if shape.kind == "plain text":
+            if not (self.hints.text or self.hints.has_marker):
+                # Even a number or a topic may be the text's label.
+                items = value if isinstance(value, list) else [value]
+                is_number = all(isinstance(it, int) for it in items) or len(str(value)) <= _LONGEST_NUMBER
+                return is_number or is_known_name(name) or matters(name, value)
+            is_tag = column in LABELS or is_telling(name) or names_picture(value)
+            return matters(name, value) and not (is_tag and is_short(value, _WORDS_IN_LABEL))
+        if not matters(name, value):
+            return column in LABELS
+        if any(value == ledger.get(rejected) for rejected in REJECTED_COLUMNS):
+            return False  # The row itself says that this is not to be learned.
+        if "stopped" in ledger.columns_read and (column == "prompt" or column.startswith("row_")):
+            return (
+                False  # `generate` wrote these: the prompt in its template, and the answer that it replaced.
+            )
+        if column == "title" and any(map(is_input, ledger.columns_read)):
+            return not is_short(value, _WORDS_IN_TITLE)  # It names the passage's source.
+        if "image" in column and MARK_OPENING in text:
+            return names_picture(value) or not is_short(
+                value, 1
+            )  # such as the id of the picture that is shown
+        # A short copy, such as the final number of a worked answer.
+        whole = ledger.get(shape.answer or "") if is_telling(name) else ledger[shape.main]
+        is_word = isinstance(whole, str) and isinstance(value, str | int | float) and column != "label"
+        return not (is_word and re.search(rf"(?<!\w){re.escape(str(value).strip())}(?!\w)", str(whole)))
 
     def _is_made_from_row(self, text: str, ledger: Ledger) -> bool:
         """Many data sets carry their columns once more, joined in some model's template."""

@@ -16,6 +16,7 @@ from qlora_dist.data.rows.messages import (
 )
 from qlora_dist.data.rows.names import is_copied
 from qlora_dist.data.rows.parts import is_typed_part, read_content
+from qlora_dist.data.rows.prompts import around_question, cell_text, read_answer
 from qlora_dist.data.rows.shapes import CONVERSATION_COLUMNS, Shape
 from qlora_dist.data.rows.tools import read_tools
 from qlora_dist.data.rows.values import BadRow, as_object, as_objects, as_text, json_text, parse_json
@@ -65,6 +66,7 @@ def read_conversation(
     ledger = Ledger.of(values)
     if shape.kind == "conversation":
         turns = read_messages(as_objects(ledger.read(shape.main), shape.main), ledger)
+        _add_columns(turns, ledger, shape, input_separator)
     else:
         turns = _prompt_and_answer(ledger, shape, input_separator)
 
@@ -144,7 +146,7 @@ def answer_text(value: object, column: str | None) -> str:
 
 def _prompt_and_answer(ledger: Ledger, shape: Shape, input_separator: str) -> list[Turn]:
     prompt = ledger.read(shape.main)
-    answer = ledger.read(column := shape.answer or "")
+    answer, column = read_answer(ledger, shape), shape.answer or ""
     if has_messages := _prompt_has_messages(prompt, shape.main):
         if isinstance(request := prompt, dict) and "messages" in request:  # as in OpenAI's preference pairs
             fields = fields_of(request, repr(shape.main))
@@ -154,9 +156,10 @@ def _prompt_and_answer(ledger: Ledger, shape: Shape, input_separator: str) -> li
             ledger.leave("request", fields, request)
         turns = [turn._replace(learn=False) for turn in _read_cell(prompt, shape.main, ledger)]
     else:
-        text = as_text(prompt, f"The column {shape.main!r}")
+        text = cell_text(ledger, shape, shape.main)
         extra = read_input(ledger, shape)
         turns = [plain_turn("user", text + input_separator + extra if extra else text)]
+    _add_columns(turns, ledger, shape, input_separator)
     # After messages, a list is more of them, however it is misspelled.
     if _has_messages(answer, column) or (
         has_messages and (isinstance(answer, list) or _written_roles(answer))
@@ -168,6 +171,15 @@ def _prompt_and_answer(ledger: Ledger, shape: Shape, input_separator: str) -> li
         start = int(turns[0].message["role"] == "system")
         turns[start:start] = _history(ledger)
     return turns
+
+
+def _add_columns(turns: list[Turn], ledger: Ledger, shape: Shape, separator: str) -> None:
+    """Puts the prompt's other columns in the user's turn that comes before the first answer to learn."""
+    if len(ledger) == 1 or not (asking := [it.message for it in turns if it.message["role"] == "user"]):
+        return
+    message = asking[0 if shape.kind == "conversation" else -1]
+    before, after = around_question(ledger, shape, "".join(it.message["content"] for it in turns), separator)
+    message["content"] = before + message["content"] + after
 
 
 def cell_messages(cell: object, column: str) -> list[dict[str, object]] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from qlora_dist.data.rows.names import is_empty, is_harmless, refuse_media, snake_case
+from qlora_dist.data.rows.names import is_empty, is_harmless, is_short, matters, refuse_media, snake_case
 from qlora_dist.data.rows.values import BadRow, column_key
 
 Fields = dict[str, object]
@@ -31,6 +31,7 @@ class Ledger(dict[str, object]):
         self.ignored = ignored
         self.columns_read: set[str] = set()
         self.unread_keys: dict[UnreadKey, bool] = {}  # with whether the chat template is given the key
+        self.lost_keys: set[UnreadKey] = set()  # those of them that must not be left out unasked
         self.has_empty_prompt = False
         self._hidden = hidden
         for name in [name for name in self if self.ignores(name)] if ignored else ():
@@ -77,6 +78,10 @@ class Ledger(dict[str, object]):
                 refuse_media(key.name, value, f"{place}'s key")
             if not is_empty(value) and not is_harmless(key.name, value):
                 self.unread_keys[key] = passed_on
+                # A template that doesn't print a speaker's name leaves it out at inference too.
+                is_speaker = key.name == "name" and place.endswith("message") and is_short(value, 3)
+                if matters(key.name, value) and not is_speaker:
+                    self.lost_keys.add(key)
         return kept
 
 

@@ -1,4 +1,4 @@
-"""What the name and the value of an unread column or key say about it: harmless, media, or worth a warning."""
+"""What the name and the value of an unread column or key say about it: harmless, media, or a loss to the model."""
 
 import re
 from functools import lru_cache
@@ -7,21 +7,35 @@ from qlora_dist.data.rows.values import BadRow
 
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
 _BOOKKEEPING = re.compile(
-    r"(.+_)?(id|uid|uuid|guid|idx|index|hash|sha256|md5|url|timestamp)|.+_at|unnamed:_\d+"
-    r"|_*index_level_\d+_*|_id"
+    r"(.+_)?(ids?|uid|uuid|guid|idx|index|hash|sha\d*|md5|url|uri|link|timestamp)|.+_at|unnamed:_\d+"
+    r"|_*index_level_\d+_*|_id|(q|doc|row|pair)id|(row|line|page)_?(no|num|number)"
     # Settings of the request that a row was logged from.
     r"|(schema|anthropic)_version|parallel_tool_calls|tool_choice|cache_control|strict|usage|stream|top_[pk]"
     r"|(function_calling|generation|inference)_config|max_(\w+_)?tokens|(finish|stop)_reason|safety_settings"
 )
 _PROVENANCE = re.compile(
-    r"licen[cs]e|date|time|datetime|created|updated|model(_name)?|generator|author|annotator|version"
-    r"|lang|language|meta|metadata|file(_?name)?|path|length|(n|num)_tokens|token_count|temperature"
+    r"licen[cs]e|(.+_)?(date|time|datetime|version)|date_.+|year|created|updated|modified|published|.+ed_(by|on)"
+    r"|model(_name)?|generator|author|annotator|reviewer|contributor|user_?name|dump"
+    r"|lang|language|locale|meta(_?data|_info)?|file(_?name|_?path)?|fname|db_name|path|temperature"
+    r"|(.+_)?(length|count|perplexity)|(n|num)_.+|(language|quality|int)_score"
 )
 _SOURCE = re.compile(
     r"(data_?|dataset_|original_)?(source|src|origin|dataset|subset|split)(_name|_file|_dataset)?"
 )
-_GROUPING = re.compile(r"(sub_?)?(category|topic|domain|subject|task)(_type|_name)?|tags?|difficulty|level")
-_TELLING = re.compile(r"label|answer|class|correct|target|gold|image|img|video|audio")
+_GROUPING = re.compile(
+    r"(sub_?)?(category|topic|domain|subject|task)(_name)?|(.+_)?(type|category)|tags?|difficulty|level|genre|grade"
+)
+# Even a number under such a name is an answer, a picture that is missing, or a wish about how to learn.
+_TELLING = re.compile(
+    r"label|answer(?!s?_(id|url|date|type|start|end|count))|class|correct|target|gold|image|img|video|audio"
+    r"|^((sample|loss)_)?(weight|scale|mask)$|^(train|training|trainable|learn|chat_template_kwargs)$"
+)
+# Values that are no free text under any name: numbers, truths, dates, addresses, hashes and serial numbers.
+_NO_TEXT = re.compile(
+    r"[-+]?\d[\d.,:/T+Z -]*|(?i:true|false|null|none|nan)|https?://\S+|(?=.*\d)[\da-fA-F-]{16,}"
+    r"|[A-Z]{1,5}[-_#]\d+|(?=.*\d)[\w+/-]{60,}=*",
+    re.ASCII,
+)
 _MEDIA_NAME = re.compile(
     r"(decoded_|input_)?(image|img|picture|photo|screenshot|video|audio)s?"
     r"(_?(url|uri|path|file|file_?name|bytes|base64|data|list)s?)?(_?\d+)?|pixel_values"
@@ -32,7 +46,28 @@ _SOUND_OR_VIDEO = re.compile("audio|video|speech|sound")
 _SHORTEST_COPY = 16  # characters
 # A longer value is prose, whatever its name: a `source` may be the text to translate, a `task` the instruction.
 _MOST_WORDS = {"bookkeeping": 6, "provenance": 6, "source": 3, "grouping": 3}
+_MOST_WORDS_IN_METADATA = 20
 _LONGEST_NON_ASCII = 24  # characters, for scripts that have no spaces
+
+
+def any_word(pattern: str) -> re.Pattern[str]:
+    """Matches a name in snake case that has one of these words, also as a plural or with a number."""
+    return re.compile(rf"(^|_)({pattern})(e?s)?\d*(_|$)")
+
+
+_ANSWER = any_word(
+    "response|answer|output|completion|target|tgt|summary|highlight|abstract|solution|reply|label|translation"
+    "|sql|code|result|correction|corrected|caption|gold|reference|assistant"
+)
+# These are written with the answer known. In a prompt they would give it away.
+_REASONING = any_word(
+    "justification|explanation|exp|rationale|reason|why|because|thought|cot|analysis|proof|derivation|step|working"
+)
+_GIVES_AWAY = any_word(
+    "reasoning|thinking|critique|feedback|verdict|distractor|incorrect|wrong|correct|resolution|outcome|decision"
+    "|conclusion|expected|truth|annotated|formula|program|equation|alias|test"
+)
+_OF_THE_PROMPT = re.compile(r".+_(prompt|question|context|instruction)")
 
 
 @lru_cache(maxsize=4096)
@@ -58,7 +93,54 @@ def is_harmless(name: str, value: object, *, may_be_answer: bool = False) -> boo
     kind = _kind_of_name(name)
     if kind not in _MOST_WORDS or (kind == "grouping" and may_be_answer):
         return False
+    if isinstance(value, str) and " " in value.strip() and snake_case(name) == "task":
+        return False  # such as "Translate into French"
     return _is_tag(value, kind) and not names_picture(value)
+
+
+def is_known_name(name: str) -> bool:
+    """Tells whether a name is that of an id, a source, a date or the like."""
+    return _kind_of_name(name) in _MOST_WORDS
+
+
+def is_telling(name: str) -> bool:
+    """Tells whether a name says that its value matters, whatever that is."""
+    return bool(_TELLING.search(snake_case(name)))
+
+
+def names_answer(name: str) -> bool:
+    """Tells whether a name is one that answers go by, such as `reply` or `gold_sql`."""
+    return bool(_ANSWER.search(name := snake_case(name))) and not _OF_THE_PROMPT.fullmatch(name)
+
+
+def names_reasoning(name: str) -> bool:
+    """Tells whether a name is one that the grounds for an answer go by, such as `rationale`."""
+    return bool(_REASONING.search(snake_case(name)))
+
+
+def may_hold_answer(name: str) -> bool:
+    """Tells whether a name is that of an answer, or of something that would give the answer away."""
+    return names_answer(name) or names_reasoning(name) or bool(_GIVES_AWAY.search(snake_case(name)))
+
+
+def matters(name: str, value: object) -> bool:
+    """Tells whether a run may leave a value out only on the user's word: it is free text, or its name is telling."""
+    if is_empty(value) or is_harmless(name, value):
+        return False
+    if is_telling(name):
+        return True
+    if isinstance(value, dict):
+        return any(matters(str(key), item) for key, item in value.items())
+    if isinstance(value, list):
+        return any(matters(name, item) for item in value)
+    if isinstance(value, str):
+        return names_picture(value) or not _NO_TEXT.fullmatch(value.strip())
+    return isinstance(value, bytes)
+
+
+def is_short(value: object, words: int) -> bool:
+    """Tells whether a value is a number, or a text of a few words."""
+    return not isinstance(value, list | dict | bytes) and len(str(value).split()) <= words
 
 
 def is_picture(name: str, value: object) -> bool:
@@ -112,14 +194,23 @@ def _embedded(value: object) -> str | None:
 
 
 def _is_tag(value: object, kind: str) -> bool:
-    # An object of settings or `metadata` may hold anything, but a `source` may hold the passage to draw on.
+    # An object of settings may hold anything, but a `source` may hold the passage to draw on.
     may_hold_text = kind in ("source", "grouping")
+    if kind == "provenance" and _has_prose(value):
+        return False
     if isinstance(value, list) or (isinstance(value, dict) and may_hold_text):
         return all(_is_tag(item, kind) for item in (value.values() if isinstance(value, dict) else value))
     if not isinstance(value, str) or (value.startswith("{") and not may_hold_text):
         return True
     is_short = value.isascii() or len(value) <= _LONGEST_NON_ASCII or value.startswith("http")
     return is_short and len(value.split()) <= _MOST_WORDS[kind] and not _MEDIA_FILE.search(value[-6:])
+
+
+def _has_prose(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_prose, value.values() if isinstance(value, dict) else value))
+    texts = value.split('"') if isinstance(value, str) else ()  # A table holds an object as JSON text.
+    return any(len(text.split()) > _MOST_WORDS_IN_METADATA for text in texts)
 
 
 @lru_cache(maxsize=4096)

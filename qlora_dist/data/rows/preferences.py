@@ -84,15 +84,15 @@ class Preferences:
             if chosen == "chosen_ids" and _IDS in present:
                 return cls(Shape("token ids", "input_ids"), _IDS, chosen, rejected)
             placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
-            prompt = first(hints.prompt, (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
+            prompt = first(hints.question(present), (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
             if not (chosen or flags.chosen) and rejected == "rejected_response" and "messages" in present:
                 prompt, chosen = "messages", _LAST_ANSWER  # As ms-swift has it.
             elif not (chosen or flags.chosen) and rejected == "rejected_messages" and "messages" in present:
                 prompt, chosen = None if prompt == "messages" else prompt, "messages"
             if chosen and (prompt or not hints.prompt):
-                is_alpaca = prompt == "instruction" and "input" in present
+                is_alpaca = prompt == "instruction" and "input" in present and len(hints.listed()) < 2
                 return cls(
-                    Shape("Alpaca" if is_alpaca else "prompt and answer", prompt or "prompt", chosen),
+                    hints.shape("Alpaca" if is_alpaca else "prompt and answer", prompt or "prompt", chosen),
                     prompt,
                     chosen,
                     rejected,
@@ -107,7 +107,7 @@ class Preferences:
         own = detect_shape([name for name in present if name != label], hints)
         if own and own.kind == "conversation":
             return cls(
-                Shape("prompt and answer", own.main, _LAST_ANSWER), own.main, _LAST_ANSWER, label=label
+                hints.shape("prompt and answer", own.main, _LAST_ANSWER), own.main, _LAST_ANSWER, label=label
             )
         return cls(own, own.main, own.answer, label=label) if own and own.answer else None
 

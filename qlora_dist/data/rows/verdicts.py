@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from qlora_dist.data.rows.ledger import Fields, Ledger
+from qlora_dist.data.rows.ledger import Fields, Ledger, bare_name
 from qlora_dist.data.rows.shapes import Shape
 from qlora_dist.data.rows.values import BadRow
 
@@ -33,6 +33,7 @@ _LABELS = {
 LABEL_COLUMNS = tuple(_LABELS)
 # As anything but true or false, these hold an answer.
 _BOOLEAN_LABELS = {"chosen": True, "accepted": True, "preferred": True, "correct": True, "rejected": False}
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "content_filter")
 _BOOLEANS = {"true": True, "false": False}
 _NUMBERS = {"1": True, "1.0": True, "0": False, "0.0": False}
 _WORDS = {
@@ -89,6 +90,21 @@ def column_against_learning(ledger: Ledger, shape: Shape, *, label_is_class: boo
         if said != VERDICT_COLUMNS[column] and not is_the_answer:
             against = column
     return against
+
+
+def cut_off_column(ledger: Ledger, shape: Shape) -> str | None:
+    """Reads the columns that say how a generated answer ended. Returns one that says it was cut off, if any."""
+    if shape.answer == "answer" and (stopped := _truth(ledger.get("stopped"), _TRUTHS)) is not None:
+        ledger.read("stopped")
+        return None if stopped else "stopped"
+    reasons = (name for name in ledger if bare_name(name) in ("finishreason", "stopreason", "donereason"))
+    return next((name for name in reasons if str(ledger[name]).lower() in _CUT_OFF), None)
+
+
+def label_fixes_answer(sample: Sequence[Mapping[str, object]], answer: str | None) -> bool:
+    """Tells whether `label` only says the answer once more, as a class's number does beside its name."""
+    pairs = {(repr(row["label"]), repr(row.get(answer))) for row in sample if answer and "label" in row}
+    return 0 < len(pairs) == len(dict(pairs))
 
 
 def is_class_label(sample: Sequence[Mapping[str, object]], answer: str | None) -> bool:

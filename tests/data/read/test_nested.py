@@ -109,7 +109,9 @@ def test_a_nested_file_is_told_the_path_that_reads_it(prepare, name, content, pa
 
 def test_nested_values_of_unknown_names_can_be_made_columns(prepare, tmp_path):
     pq.write_table(pa.Table.from_pylist([{"translation": {"en": "q", "fr": "a"}}]), tmp_path / "a.parquet")
-    with pytest.raises(InputError, match=r"--record_path translation gives the columns \['en', 'fr'\]"):
+    with pytest.raises(
+        InputError, match="--record_path translation --prompt_column en --completion_column fr"
+    ):
         prepare(tmp_path / "a.parquet")
     flags = {"prompt_column": "en", "completion_column": "fr", **RAW}
     assert prepare.marked(tmp_path / "a.parquet", record_path="translation", **flags) == EXPECTED[:1]
@@ -119,9 +121,7 @@ def test_nested_values_of_unknown_names_can_be_made_columns(prepare, tmp_path):
 
 def test_rows_that_are_lists_get_numbered_columns(prepare):
     path = prepare.write("a.json", json.dumps({"val": [["v", "w"]], "train": [["q", "a"], ["r", "b"]]}))
-    with pytest.raises(
-        InputError, match=r"them: --record_path train gives the columns \['column 1', 'column 2'"
-    ):
+    with pytest.raises(InputError, match="--record_path train --prompt_column 'column 1'"):
         prepare(path)
     flags = {"prompt_column": "column 1", "completion_column": "column 2", **RAW}
     assert prepare.marked(path, record_path="train", **flags) == EXPECTED

@@ -188,8 +188,8 @@ def test_quotes_that_may_be_text_are_refused_with_both_readings(prepare):
 
 
 def test_text_in_a_column_with_no_name_is_accounted_for(prepare):
-    data = prepare(prepare.write("a.csv", ",question,,answer\n0,a,Read this first.,b\n"))
-    assert data.summary["sources"][0]["unused_columns"] == ["column 3"]
+    refusal = prepare.refusal(prepare.write("a.csv", ",question,,answer\n0,a,Read this first.,b\n"))
+    assert "--prompt_column 'column 3,question'" in refusal.fix
 
 
 def test_a_second_header_is_not_learned(prepare):

@@ -1,21 +1,21 @@
-"""Each column and key of each row is read, or is harmless, or is named in a warning or an error."""
+"""Each column and key of each row is read, or is harmless, or is refused until the user says what it is."""
 
 import copy
-import re
-import shlex
+import json
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from qlora_dist.config.data import DataSettings
+from qlora_dist.config.fields import as_names
 from qlora_dist.data.file_plan import read_prompts
 from qlora_dist.data.rows.shapes import ColumnHints
 from qlora_dist.data.source_formats import source_formats
 from qlora_dist.data.summary import warnings
 from qlora_dist.errors import InputError
 from tests.data.rows.test_providers import PLAIN, QWEN, TWINS, with_tool
-from tests.data.runs import assistant, user
+from tests.data.runs import advised, assistant, user
 
 PAIR = {"question": "q", "answer": "a"}
 OTHER_SHAPES = [
@@ -25,8 +25,9 @@ OTHER_SHAPES = [
     ({"prompt": [user("q")], "completion": [assistant("a")]}, {}),
     ({"instruction": "q", "input": "i", "output": "a"}, {"prompt_template": "alpaca"}),
     (PAIR, {"prompt_template": "raw"}),
+    ({"question": {"stem": "q", "choices": [{"label": "A", "text": "x"}]}, "answerKey": "A"}, {}),
+    ({"text": "abc", "label": "x"}, {}),
     (PAIR, {"prompt_template": "Q: {question} A: {answer}"}),
-    ({**PLAIN, "chat_template_kwargs": {"enable_thinking": False}}, QWEN),
 ]
 KNOWN_ROWS = [*OTHER_SHAPES, *((row, QWEN) for row, _ in TWINS.values()), (with_tool(), QWEN)]
 
@@ -54,31 +55,51 @@ def said(data):
 )
 @given(
     stem=st.text("abcXYZ_- é", min_size=1, max_size=6).map(str.strip),
+    text=st.sampled_from(["secret{}y", "The secret {} is that the parcel was lost twice.", "秘密{}号"]),
     wrap=st.sampled_from([str, lambda text: [text], lambda text: {"deep": text}]),
     rows_before=st.sampled_from([1, 33]),
+    bad_rows=st.sampled_from(["error", "drop"]),
 )
-def test_an_unknown_key_anywhere_arrives_or_is_named(prepare, known, flags, stem, wrap, rows_before):
+def test_free_text_anywhere_is_in_the_tokens_or_is_refused_until_it_is_ignored(
+    prepare, known, flags, stem, text, wrap, rows_before, bad_rows
+):
     rows, secrets = [known] * rows_before, {}
     for index in range(len(list(objects_in(known)))):
         rows.append(copy.deepcopy(known))
         name = f"{stem}Zq{index}x"
-        secrets[name] = f"secret{index}y"
+        secrets[name] = text.format(index)
         list(objects_in(rows[-1]))[index][name] = wrap(secrets[name])
-    data = prepare(rows, bad_rows="drop", **flags)
+    ignored = []
+    try:
+        data = prepare(rows, bad_rows=bad_rows, **flags)
+    except InputError as refusal:
+        if not advised(refusal):  # A row is bad for its key, as where a call's arguments are missing.
+            assert bad_rows == "error"
+            assert any(name in refusal.cause for name in secrets)
+            return
+        leaving_out = advised(refusal)[-1]
+        ignored = as_names(leaving_out["ignore_columns"])
+        data = prepare(rows, **{"bad_rows": bad_rows, **flags, **leaving_out})
     tokens = "".join(prepare.show(data.train)[rows_before:])
-    assert [name for name, secret in secrets.items() if secret not in tokens and name not in said(data)] == []
+    listed = "".join(data.summary["sources"][0]["bad_row_list"])
+    seen = {
+        name for name, it in secrets.items() if it in tokens or json.dumps(it) in tokens or name in listed
+    }
+    assert seen.isdisjoint(ignored)
+    assert seen.union(ignored) == secrets.keys()
 
 
-def test_a_late_column_and_key_are_named_again_when_the_cache_is_reused(prepare, caplog):
+def test_a_late_column_and_key_are_refused_again_when_the_cache_is_reused(prepare):
     late = {"messages": [user("q"), assistant("a", Mood="glum")], "Hint": "h"}
+    rows = [PLAIN] * 1100 + [late]
     for _ in range(2):
-        caplog.clear()
-        source = prepare([PLAIN] * 1500 + [late]).summary["sources"][0]
-        assert "will not see the columns ['Hint'], filled in 1 of 1,501 rows" in caplog.text
-        assert "will not see the keys ['Mood'] of an assistant message" in caplog.text
-        assert "--ignore_columns Hint,Mood" in caplog.text
-    assert source["unused_columns"] == ["Hint"]
-    assert {"place": "assistant message", "name": "Mood", "rows": 1} in source["unread"]
+        refusal = prepare.refusal(rows, bad_rows="drop")
+        assert "would not see the columns ['Hint'], filled in 1 of 1,101 rows" in refusal.cause
+        assert "the keys ['Mood'] of an assistant message" in refusal.cause
+    assert advised(refusal) == [
+        {"prompt_column": "Hint,messages", "ignore_columns": "Mood"},
+        {"ignore_columns": "Hint,Mood"},
+    ]
 
 
 def test_ignored_columns_and_keys_are_left_out_without_a_warning(prepare):
@@ -94,17 +115,21 @@ def test_ignored_columns_and_keys_are_left_out_without_a_warning(prepare):
 
 
 def test_the_advice_keeps_what_is_ignored_already(prepare):
-    data = prepare([{**PAIR, "image": "cat.jpg", "hint": "h"}], ignore_columns="image")
-    assert said(data).endswith("--ignore_columns image,hint")
+    refusal = prepare.refusal([{**PAIR, "image": "cat.jpg", "hint": "h"}], ignore_columns="image")
+    assert refusal.fix.endswith("--ignore_columns image,hint")
     with pytest.raises(InputError, match=r"no known shape without \['answer'\]"):
         prepare([PAIR], ignore_columns="answer")
 
 
 def test_a_source_ignores_columns_of_its_own(prepare):
     first, second = (prepare.write(name, [{**PAIR, "hint": "h"}]) for name in ("a.jsonl", "b.jsonl"))
-    data = prepare([{"path": first, "ignore_columns": "hint,note"}, {"path": second}])
-    assert [len(source["unread"]) for source in data.summary["sources"]] == [0, 1]
-    assert [it.ignore_columns for it in source_formats(data.prompt_format)] == [["hint", "note"], []]
+    sources = [{"path": first, "ignore_columns": "hint,note"}, {"path": second}]
+    assert prepare.refusal(sources).cause.startswith(f"{second}: The model would not see")
+    sources[1]["prompt_column"] = ["hint", "question"]
+    assert [it.ignore_columns for it in source_formats(prepare(sources).prompt_format)] == [
+        ["hint", "note"],
+        [],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -119,9 +144,27 @@ def test_a_source_ignores_columns_of_its_own(prepare):
         {**PLAIN, "max_tokens": 64, "top_p": 0.9, "generationConfig": {"temperature": 0}},
         {**PAIR, "source": {"name": "forum", "url": "https://example.org/a", "page": 3}},
         {"input_ids": [5, 6], "text": "ab"},
+        {
+            **PAIR,
+            "votes": 12,
+            "verified": True,
+            "seen": "2031-02-03 10:00",
+            "ticket": "T-1042",
+            "type": "Algebra",
+        },
+        {**PAIR, "ref": "1b4e28ba-2fa1-11d2-883f-0016d3cca427", "answer_id": "x7", "reviewed_by": "Kari N."},
+        {"question": "q", "answer": "6 * 12 = 72", "final_answer": 72},
+        {
+            "text": "abc",
+            "id": "x",
+            "dump": "CC-2031",
+            "language_score": 0.9,
+            "token_count": 3,
+            "seen": "2031-02-03",
+        },
     ],
 )
-def test_what_loses_nothing_gets_no_warning(prepare, row):
+def test_what_loses_nothing_needs_no_flag(prepare, row):
     assert said(prepare([row])) == ""
 
 
@@ -136,7 +179,15 @@ def test_what_loses_nothing_gets_no_warning(prepare, row):
         ({"messages": [user("q"), assistant("a", reasoning=["One.", "Two."])]}, QWEN, "reasoning"),
         ({"messages": [user("q"), assistant([{"text": "a", "thought": "Hmm."}])]}, QWEN, "thought"),
         ({**PAIR, "signature": "add(a, b)"}, {}, "signature"),
-        ({"caption": "A cat.", "image": "cat.jpg"}, {"dataset_text_field": "caption"}, "image"),
+        ({**PAIR, "task": "Translate into French"}, {}, "task"),
+        ({**PAIR, "weight": 2.5}, {}, "weight"),
+        ({**PAIR, "title": "Lost parcel"}, {}, "title"),
+        ({**PAIR, "metadata": {"note": "word " * 30}}, {}, "metadata"),
+        ({"text": "abc", "stars": 4}, {}, "stars"),
+        ({"text": "abc", "body": "More."}, {"dataset_text_field": "text"}, "body"),
+        ({"text": "abc", "intent": "greet", "category": "talk"}, {}, "category"),
+        ({**PAIR, "context": "c"}, {"prompt_template": "{question} {answer}"}, "context"),
+        ({"prompt": "<|im_start|>user\nq", "completion": "a", "context": "c"}, {}, "context"),
         (with_tool({"name": "weather", "arguments": "{}", "why": "To know."}), QWEN, "why"),
         ({**PAIR, "image_id": 17}, {}, "image_id"),
         ({**PAIR, "history": "Smoked until 2020."}, {}, "history"),
@@ -145,7 +196,7 @@ def test_what_loses_nothing_gets_no_warning(prepare, row):
         ({**PAIR, "chat_template_kwargs": {"a": 1}}, {"prompt_template": "raw"}, "chat_template_kwargs"),
         ({**PAIR, "system": "s", "system_prompt": "another"}, {}, "system_prompt"),
         ({**PLAIN, "system": "another"}, {}, "system"),
-        ({"text": "abc", "category": "sport"}, {}, "category"),
+        ({"text": "abc", "topic": "sport"}, {}, "topic"),
         ({"text": "abc", "image_url": "https://example.org/a.png"}, {}, "image_url"),
         (
             {"instruction": "q", "input": "i", "output": "a"},
@@ -155,8 +206,12 @@ def test_what_loses_nothing_gets_no_warning(prepare, row):
         ({"messages": [{**user("q"), "train": True}, assistant("a")]}, {}, "train"),
     ],
 )
-def test_a_known_name_that_is_not_read_is_named(prepare, row, flags, name):
-    assert f"['{name}']" in said(prepare([row], **flags))
+def test_a_known_name_that_is_not_read_is_refused_with_flags_that_work(prepare, row, flags, name):
+    refusal = prepare.refusal([row], **flags)
+    assert f"['{name}']" in refusal.cause
+    assert advised(refusal)
+    for reading in advised(refusal):
+        assert len(prepare([row], **flags | reading).train) == 1
 
 
 def test_a_key_is_read_if_the_template_prints_it(prepare):
@@ -168,26 +223,6 @@ def test_a_key_is_read_if_the_template_prints_it(prepare):
     data = prepare(rows, chat_template=template)
     assert prepare.show(data.train)[0].startswith("Kari: q")
     assert data.summary["sources"][0]["unread"] == [{"place": "assistant message", "name": "name", "rows": 1}]
-
-
-@pytest.mark.parametrize(
-    ("row", "readings"),
-    [
-        ({"text": "T", "label": "L"}, {"T«L"}),
-        ({"text": "T", "title": "H"}, {"T«H", "H«T"}),
-        ({"instruction": "I", "text": "T", "response": "R"}, {"I«R", "IT«R"}),
-        ({"context": "C", "question": "Q", "answer": "A"}, {"Q«C", "CQ«A"}),
-        ({"instruction": "I", "context": "C", "response": "R", "the hint": "H"}, {"I«H", "HIC«R"}),
-        ({"messages": [user("P"), assistant("B"), user("Q")], "reply": "R"}, {"PBQ«R"}),
-    ],
-)
-def test_the_flags_in_a_warning_give_each_reading(prepare, row, readings):
-    texts = set()
-    for advice in re.findall(r": (--prompt_column .*)", said(prepare([row]))):
-        words = shlex.split(advice)
-        flags = dict(zip((word.removeprefix("--") for word in words[::2]), words[1::2], strict=True))
-        texts.add(re.sub("[^A-Z«]", "", prepare.marked([row], **flags)[0]))
-    assert texts == readings
 
 
 @pytest.mark.parametrize(

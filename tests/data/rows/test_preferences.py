@@ -12,6 +12,7 @@ from qlora_dist.data.describe import decode_spans
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.data.summary import warnings
 from tests import tiny
+from tests.data.runs import advised
 from tests.ranks import command
 
 TOKENIZER = tiny.tiny_tokenizer()
@@ -159,7 +160,7 @@ def test_an_answer_may_equal_its_prompt(prepare):
     )
 
 
-def test_what_may_be_misread_is_warned_of_with_flags_that_work(prepare):
+def test_what_may_be_misread_is_refused_with_flags_that_work(prepare):
     prompt = "Human: What is it? Assistant:"
     row = {
         "prompt": prompt,
@@ -167,17 +168,33 @@ def test_what_may_be_misread_is_warned_of_with_flags_that_work(prepare):
         "rejected": f"{prompt} bad",
         "reasoning": "The first is kinder.",
     }
-    unread, repeated = warnings(prepare([row]).summary, for_training=False)
-    assert "reasoning of the pair" in unread and "repeat the prompt" in repeated
+    with pytest.raises(InputError, match="reasoning of the pair") as refusal:
+        prepare([row])
+    [repeated] = warnings(prepare([row], **advised(refusal.value)[-1]).summary, for_training=False)
+    assert "repeat the prompt" in repeated
 
     row = {"problem": "Q", "chosen": "It is good", "rejected": "It is bad"}
-    [advice] = warnings(prepare([row]).summary, for_training=False)
-    assert "--prompt_column problem" in advice and "--prompt_template '{problem}\\n\\n{completion}'" in advice
+    with pytest.raises(InputError, match="--prompt_column problem\n"):
+        prepare([row])
     assert shown(prepare([row], prompt_column="problem"))[1] == chat("Q", "It is bad")
     assert (
         shown(prepare([row], prompt_template="{problem}\\n\\n{completion}"))[1]
         == "Q\n\n[It is bad<|im_end|>]"
     )
+
+
+def test_a_pairs_inputs_are_in_the_prompt_of_both_sides(prepare):
+    both = [chat("C\n\nQ", "good"), chat("C\n\nQ", "bad")]
+    texts = {"chosen": "good", "rejected": "bad"}
+    assert shown(prepare([{"context": "C", "question": "Q", **texts}])) == both
+    assert (
+        shown(prepare([{"passage": "C", "chosen": said("Q", "good"), "rejected": said("Q", "bad")}])) == both
+    )
+    assert shown(prepare([{"ask": "Q", "notes": "C", **texts}], prompt_column=["notes", "ask"])) == both
+    labelled = [
+        {"context": "C", "prompt": "Q", "completion": it, "label": it == "good"} for it in texts.values()
+    ]
+    assert shown(prepare(labelled, "kto")) == both
 
 
 def test_token_ids_are_taken_as_they_are(prepare):
@@ -227,14 +244,14 @@ def test_holding_out_and_weights_part_no_pair(prepare, tmp_path):
         assert (store.origins[::2] == store.origins[1::2]).all()
 
 
-def test_warnings_of_identical_answers_length_and_unread_columns(prepare):
+def test_warnings_of_identical_answers_and_length(prepare):
     rows = [
         {"prompt": f"Q{it}", "chosen": "long answer", "rejected": "no", "context": "A passage."}
         for it in range(9)
     ]
     rows.append({"prompt": "Q", "chosen": "same", "rejected": "same"})
-    unread, identical, length = warnings(prepare(rows).summary, for_training=False)
-    assert "['context'], filled in 9 of 10 rows" in unread and "In 1 pairs" in identical
+    identical, length = warnings(prepare(rows).summary, for_training=False)
+    assert "In 1 pairs" in identical
     assert "the longer one in 90% of the pairs" in length
 
 

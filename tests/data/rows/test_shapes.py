@@ -13,7 +13,7 @@ CHAT = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n«a<|im_end|>»\n"
         {"prompt": "q", "completion": "a<|im_end|>\n"},
         {"question": "q", "answer": "a", "system": None},
         {"prompt": [user("q")], "completion": [assistant("a")]},
-        {"instruction": "q", "input": None, "output": "a", "text": "made from the others"},
+        {"instruction": "q", "input": None, "output": "a", "text": "Made from q and a."},
         {"messages": [user([{"type": "text", "text": "q"}]), assistant("a", tool_calls=None)], "tools": None},
         {"messages": '[{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]'},
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
@@ -26,7 +26,7 @@ def test_known_shapes_need_no_flags(prepare, row):
 def test_named_columns(prepare):
     rows = [{"Ask": "q", "Tell": "a"}]
     assert prepare.marked(rows, prompt_column="Ask", completion_column="tell") == [CHAT]
-    assert prepare.marked(rows, dataset_text_field="Ask") == ["«q<|im_end|>»"]
+    assert prepare.marked(rows, dataset_text_field="Ask", ignore_columns="Tell") == ["«q<|im_end|>»"]
 
 
 def test_context_only_turns(prepare):
@@ -149,7 +149,7 @@ TEXT, PAIR = {"text": "abc"}, {"prompt": "q", "completion": "a"}
 @pytest.mark.parametrize(
     ("row", "flags", "message"),
     [
-        ({"foo": "q", "bar": "a"}, {}, r"(?s)\['foo', 'bar'\].*--prompt_column and --completion_column"),
+        ({"foo": "q", "bar": "a"}, {}, r"(?s)\['foo', 'bar'\].*--prompt_column foo --completion_column bar"),
         ({"foo": "q", "bar": "a"}, {"prompt_template": "{foo} {bar} Answer:"}, "no known shape"),
         (PAIR, {"completion_column": "nope"}, "--completion_column nope fits no file"),
         (PAIR, {"prompt_template": "{promt} {completion}"}, "names the column 'promt'"),
@@ -179,7 +179,7 @@ def test_refusals(prepare, row, flags, message):
         prepare([row], **flags)
 
 
-def test_a_column_that_the_model_will_not_see_is_named(prepare, caplog):
-    data = prepare([{"id": 1, "context": "c", "question": "q", "answer": "a"}])
-    assert data.summary["sources"][0]["unused_columns"] == ["id", "context"]
-    assert "will not see the columns ['context']" in caplog.text
+def test_the_summary_names_the_columns_that_are_read_and_those_that_are_not(prepare):
+    [source] = prepare([{"id": 1, "context": "c", "question": "q", "answer": "a"}]).summary["sources"]
+    assert source["unused_columns"] == ["id"]
+    assert source["read_as"] == ["prompt and answer (context + question, answer), in the chat template"]

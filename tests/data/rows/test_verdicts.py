@@ -3,6 +3,7 @@
 import pytest
 
 from qlora_dist.errors import InputError
+from qlora_dist.inference.generate import Answer
 from tests.data.runs import assistant, user
 
 GOOD = {"prompt": "q", "completion": "good"}
@@ -81,13 +82,38 @@ def test_a_label_counts_in_a_conversation_and_in_a_late_row(prepare):
         prepare(rows[-1:])
 
 
-def test_a_label_that_numbers_classes_drops_nothing(prepare, caplog):
+def test_a_label_that_numbers_classes_drops_nothing(prepare):
     rows = [{"prompt": f"q{n}", "completion": ("sad", "glad")[n % 2], "label": n % 2} for n in range(4)]
     assert len(learned(prepare, rows)) == 4
-    assert "If 'label' tells good answers from bad" in caplog.text
+    graded = [{"prompt": "q", "completion": f"a{n}", "label": n % 3 - 1} for n in range(6)]
+    assert "['label']" in prepare.refusal(graded).cause
     assert len(learned(prepare, [{**GOOD, "label": 2}, {**BAD, "label": 0}])) == 2
     assert learned(prepare, [{"question": "q", "answer": "False.", "label": False}]) == ["False."]
-    assert len(prepare([{"text": "abc", "label": False}]).train) == 1
+    assert learned(prepare, [{"text": "abc", "label": False}]) == ["false"]
+    assert learned(prepare, [{"text": "abc", "label": 0, "label_text": "sad"}]) == ["sad"]
+
+
+@pytest.mark.parametrize(
+    ("whole", "cut_off"),
+    [
+        ({"stopped": True}, {"stopped": False}),
+        ({"stopped": "True"}, {"stopped": "False"}),
+        ({"finish_reason": "stop"}, {"finish_reason": "length"}),
+        ({"stopReason": "end_turn"}, {"stopReason": "max_tokens"}),
+    ],
+)
+def test_an_answer_that_was_cut_off_is_not_learned(prepare, caplog, whole, cut_off):
+    rows = [{"question": "q", "answer": "whole", **whole}, {"question": "r", "answer": "cut o", **cut_off}]
+    assert learned(prepare, rows) == ["whole"]
+    assert "marks them as cut off: 1." in caplog.text
+    assert learned(prepare, rows, rules=2) == ["whole", "cut o"]
+
+
+@pytest.mark.parametrize("row", [{"question": "q", "answer": "The true one."}, {"prompt": "q"}, {}])
+def test_what_generate_writes_is_read_with_no_flag(prepare, row):
+    prompt = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+    rows = [Answer(prompt, text, text == "whole", row).to_json() for text in ("whole", "cut o")]
+    assert [it.rstrip() for it in prepare.marked(rows)] == [f"{prompt}«whole<|im_end|>»"]
 
 
 def sharegpt(role, text):
@@ -126,11 +152,10 @@ def test_the_advice_for_openais_pairs_learns_the_preferred_answer(prepare):
     assert learned(prepare, rows, prompt_column="input", completion_column="preferred_output") == ["good"]
 
 
-def test_pairs_whose_messages_are_the_chosen_side_are_learned(prepare, caplog):
+def test_pairs_whose_messages_are_the_chosen_side_are_learned(prepare):
     chosen, rejected = ([user("q"), assistant(text)] for text in ("good", "bad"))
     row = {"prompt": "q", "messages": chosen, "chosen": chosen, "rejected": rejected}
     assert learned(prepare, [row]) == ["good"]
-    assert "Only 'messages' is learned, and nothing from ['rejected']" in caplog.text
     with pytest.raises(InputError, match="ends in the rejected one"):
         prepare([{**row, "messages": rejected}])
 

@@ -1,0 +1,210 @@
+"""The likely readings of a file whose columns are unclear, each as the flags that would give it."""
+
+import json
+import re
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from qlora_dist.data.rows.conversation import SYSTEM_COLUMNS
+from qlora_dist.data.rows.ledger import bare_name
+from qlora_dist.data.rows.messages import REASONING_KEYS, is_message
+from qlora_dist.data.rows.names import (
+    any_word,
+    is_empty,
+    is_harmless,
+    is_picture,
+    matters,
+    may_hold_answer,
+    names_answer,
+    names_picture,
+    snake_case,
+)
+from qlora_dist.data.rows.options import option_columns
+from qlora_dist.data.rows.prompts import is_input, names_labels, prompt_columns
+from qlora_dist.data.rows.shapes import LABELS, OPTION_ANSWERS, PROMPT_COLUMNS, ColumnHints, Shape
+from qlora_dist.data.rows.values import column_key
+from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, REJECTED_COLUMNS, VERDICT_COLUMNS
+
+_MOST_ANSWERS = 3
+_SHORTEST_DOCUMENT = 200  # characters
+
+
+_QUESTION = any_word("question|query|prompt|instruction|problem|request|task|goal|user|ask")
+_MATERIAL = any_word(
+    "evidence|note|hint|fact|snippet|excerpt|source|src|text|body|content|dialog|dialogue|description|input"
+    "|title|heading|headline"
+)
+_CHAT_ONLY = ("history", "chat_template_kwargs", *REASONING_KEYS)
+_OF_THE_TURN = (*SYSTEM_COLUMNS, "tools", "functions", *_CHAT_ONLY)
+_JUDGING = (*REJECTED_COLUMNS, *(name for name in VERDICT_COLUMNS if name not in ("label", "chosen")))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to read a file."""
+
+    meaning: str  # a condition, such as "If 'reply' is the answer"
+    flags: Mapping[str, object]
+
+    def __str__(self) -> str:
+        words = [word for name, value in self.flags.items() for word in (f"--{name}", _typed(value))]
+        return f"{self.meaning}: {shlex.join(words)}"
+
+
+class Columns:
+    """A file's columns, with the values of some rows. A reading spells them as the file does."""
+
+    def __init__(self, rows: Sequence[Mapping[str, object]], hints: ColumnHints) -> None:
+        self._hints = hints
+        self._spelled = {column_key(name): name for row in rows for name in row}
+        self._values = {
+            column: [row[name] for row in rows if not is_empty(row.get(name))]
+            for column, name in self._spelled.items()
+            if bare_name(name) not in hints.ignored
+        }
+
+    def without_shape(self) -> Iterator[Reading]:
+        """Guesses the answer by its name, and makes the prompt of the other texts."""
+        hints = self._hints
+        columns = [
+            it for it in self._values if self._has_content(it) and it not in (*_OF_THE_TURN, *_JUDGING)
+        ]
+        texts = [it for it in columns if self._is_text(it)]
+        if self._holds_the_rows(max(columns, key=self._length, default="")):
+            return
+        named = [it for it in hints.listed(self._values) if it in self._values]
+        free = [it for it in columns if it not in named]
+        given = [it for it in (hints.answer and column_key(hints.answer), *CHOSEN_COLUMNS) if it in free]
+        # Beside a question, a `query` is its SQL.
+        answers = given[:1] or self._answers(free) or ["query"] * ({"question", "query"} <= set(free))
+        for answer in answers or [it for it in free if not self._is_nested(it)][:-_MOST_ANSWERS:-1]:
+            others = [it for it in texts if it not in answers and not it.startswith(f"{answer}_")]
+            others = [it for it in others if it != answer]
+            if prompts := named or self._in_order(self._safe(others) or others[:1]):
+                yield self._pair(prompts, answer)
+        if texts and not (hints.prompt or hints.answer):
+            longest = max(texts, key=self._length)
+            if len(texts) == 1 or (not answers and self._length(longest) > _SHORTEST_DOCUMENT):
+                yield self._corpus(longest)
+
+    def beside(
+        self, shape: Shape, lost: Collection[str], *, is_chat: bool, are_pairs: bool
+    ) -> Iterator[Reading]:
+        """The places that the `lost` columns may have in a file of a known shape."""
+        lost = [it for it in self._values if it in map(column_key, lost)]
+        if shape.kind == "token ids":
+            return
+        if shape.kind == "plain text":
+            yield from self._beside_text(shape.main, lost)
+            return
+        if not is_chat and (chat_only := [it for it in lost if it in _CHAT_ONLY]):
+            yield Reading(f"To read {self._said(chat_only)}", {"prompt_template": "chat"})
+        lost = [
+            it for it in lost if it not in (*_OF_THE_TURN, *_JUDGING) and not names_picture(self._values[it])
+        ]
+        own = [it for it in prompt_columns(tuple(self._values), shape) if self._values.get(it)]
+        if shape.kind == "Alpaca":
+            own += [it for it in ("input", "context") if self._values.get(it) and it not in own]
+        answers = [] if are_pairs else self._answers(lost)
+        inputs = self._safe([it for it in lost if self._is_text(it) or self._is_nested(it)])
+        inputs = [it for it in inputs if it not in own]
+        if inputs:
+            flags = {"prompt_column": self._names([*inputs, *own])}
+            yield Reading(f"If the model should be given {self._said(inputs)}", flags)
+        for answer in answers:
+            yield self._pair(own, answer)
+
+    def _beside_text(self, text: str, lost: list[str]) -> Iterator[Reading]:
+        for picture in (it for it in lost if is_picture(it, self._values[it][0])):
+            yield self._pair([picture], text)
+        lost = [it for it in lost if not names_picture(self._values[it])]
+        answers = self._answers(lost)
+        questions = [it for it in lost if it not in answers and _QUESTION.search(snake_case(it))]
+        for answer in answers or ([] if questions else lost[:_MOST_ANSWERS]):
+            yield self._pair([text, *questions], answer)
+        if not answers:
+            prompts = questions or [it for it in lost if self._is_text(it) and it not in LABELS][:1]
+            yield from [self._pair(prompts, text)] if prompts else ()
+        yield self._corpus(text)
+
+    def _answers(self, columns: list[str]) -> list[str]:
+        named = [
+            it
+            for it in columns
+            if (it in (*LABELS, *OPTION_ANSWERS) or names_answer(self._spelled[it]) or names_labels(it))
+            and not (is_input(it) or it in option_columns(tuple(columns)) or _QUESTION.search(snake_case(it)))
+            and not re.search("incorrect|wrong|distractor", it)
+        ]
+        # Beside a real answer, a `category` is the row's topic.
+        return ([it for it in named if it != "category"] or named)[:_MOST_ANSWERS]
+
+    def _safe(self, columns: list[str]) -> list[str]:
+        """Those that a prompt may have. Where names tell some to be its material, only those."""
+        names = {it: snake_case(self._spelled[it]) for it in columns}
+        options = option_columns(tuple(columns))
+        sure = [it for it in columns if is_input(it) or it in (*PROMPT_COLUMNS, *options)]
+        safe = [it for it in columns if it in sure or not (it in LABELS or may_hold_answer(names[it]))]
+        material = [it for it in safe if _MATERIAL.search(names[it])]
+        plain = [it for it in safe if all(isinstance(value, str | int | float) for value in self._values[it])]
+        likely = {*sure, *material, *(it for it in plain if _QUESTION.search(names[it]))}
+        return [it for it in safe if it in likely] or plain
+
+    def _in_order(self, columns: list[str]) -> list[str]:
+        """What the question is about, the question, its options."""
+        options = option_columns(tuple(columns))
+        questions = [
+            it for it in columns if not is_input(it) and _QUESTION.search(snake_case(self._spelled[it]))
+        ]
+        return sorted(columns, key=lambda it: (it in options, it in questions))
+
+    def _pair(self, prompts: list[str], answer: str) -> Reading:
+        return Reading(
+            f"If {self._said([answer])} is the answer to {self._said(prompts)}",
+            {"prompt_column": self._names(prompts), "completion_column": self._spelled[answer]},
+        )
+
+    def _corpus(self, text: str) -> Reading:
+        flags = {"dataset_text_field": self._spelled[text]}
+        return Reading(f"If {self._said([text])} is plain text, to be learned whole", flags)
+
+    def _names(self, columns: list[str]) -> list[str]:
+        return [self._spelled.get(column, column) for column in columns]
+
+    def _said(self, columns: list[str]) -> str:
+        return " and ".join(map(repr, self._names(columns)))
+
+    def _has_content(self, column: str) -> bool:
+        name = self._spelled[column]
+        return any(not is_harmless(name, it, may_be_answer=column in LABELS) for it in self._values[column])
+
+    def _is_text(self, column: str) -> bool:
+        values = self._values[column]
+        is_shown = is_input(column) or not self._is_nested(column) or bool(option_columns((column,)))
+        has_text = any(
+            isinstance(it, str | list | dict) and matters(self._spelled[column], it) for it in values
+        )
+        return is_shown and has_text
+
+    def _is_nested(self, column: str) -> bool:
+        items = [
+            it for value in self._values[column] for it in (value if isinstance(value, list) else [value])
+        ]
+        return any(isinstance(it, dict) and not is_message(it) and "messages" not in it for it in items)
+
+    def _holds_the_rows(self, column: str) -> bool:
+        """Whether a column is nested, and is no input, list of options or answer by its name."""
+        is_named = is_input(column) or option_columns((column,)) or names_answer(column)
+        return bool(column) and not is_named and self._is_nested(column)
+
+    def _length(self, column: str) -> float:
+        return median(len(str(value)) for value in self._values[column] or [""])
+
+
+def _typed(value: object) -> str:
+    """A flag's value, as the command line takes it."""
+    if not isinstance(value, list):
+        return str(value)
+    is_plain = all(re.fullmatch(r"[^\W\d][\w .-]*", name) and name.lower() != "null" for name in value)
+    return ",".join(value) if is_plain else json.dumps(value, ensure_ascii=False)

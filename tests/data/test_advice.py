@@ -1,0 +1,80 @@
+"""A refusal of columns gives the flags for each likely reading, and each of them reads the file."""
+
+import re
+
+import pytest
+
+from qlora_dist.config.parsing.parser import settings_from_keywords
+from qlora_dist.errors import InputError
+from tests.data.runs import advised, assistant, user
+
+PAIR = {"question": "Q", "answer": "A"}
+LONG = "T" + " and so on" * 40
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "readings"),
+    [
+        ({**PAIR, "customer_notes": "N"}, {}, ["NQ«A", "Q«A"]),
+        ({**PAIR, "evidence": "E", "justification": "J"}, {}, ["EQ«A", "Q«A"]),
+        ({**PAIR, "Dossier": "D", "Rationale": "R", "context": "C"}, {}, ["DCQ«A", "CQ«A"]),
+        ({**PAIR, "solution": "S"}, {}, ["Q«S", "Q«A"]),
+        ({"instruction": "I", "context": "C", "response": "R", "the, hint": "H"}, {}, ["HIC«R", "IC«R"]),
+        ({"messages": [user("P"), assistant("B"), user("Q")], "reply": "R"}, {}, ["PBQ«R", "P«BQ"]),
+        ({"text": LONG, "category": "C"}, {}, ["T«C", "«T"]),
+        ({"text": "T", "topic": "C"}, {}, ["T«C", "«T"]),
+        ({"text": "T", "title": "H"}, {}, ["T«H", "H«T", "«T"]),
+        ({"en": "E", "fr": "F"}, {}, ["E«F", "F«E"]),
+        ({"id": 1, "body": "B"}, {}, ["«B"]),
+        ({"dialogue": "D", "summary": "S", "topic": "T"}, {}, ["D«S"]),
+        ({"db_id": "x", "query": "S", "query_toks": ["S"], "question": "Q"}, {}, ["Q«S"]),
+        ({"prompt": "P", "canonical_solution": "S", "test": "T"}, {}, ["P«S"]),
+        ({"heading": "H", "body": "B", "team": "T"}, {"completion_column": "team"}, ["HB«T"]),
+        ({"ticket": "Q", "team": "T"}, {"prompt_column": "ticket"}, ["Q«T"]),
+        (PAIR, {"completion_column": "anwser"}, ["Q«A"]),
+        ({"prompt": "Q", "chosen": "C", "rejected": "R", "critique": "X"}, {}, ["Q«C"]),
+    ],
+)
+def test_each_suggestion_gives_its_reading(prepare, row, flags, readings):
+    suggested = advised(prepare.refusal([row], **flags))
+    texts = [prepare.marked([row], **flags | it)[0] for it in suggested]
+    assert [re.sub("[^A-Z«]", "", text) for text in texts] == readings
+
+
+def test_a_suggestion_also_covers_the_rows_far_down_the_file(prepare):
+    rows = [{"ask": "Q", "reply": "R"}] * 50 + [
+        {"ask": "Q", "reply": "R", "why": "W"},
+        {"ask": "Q", "reply": None},
+    ]
+    [flags] = advised(prepare.refusal(rows))
+    assert flags == {
+        "prompt_column": "ask",
+        "completion_column": "reply",
+        "ignore_columns": "why",
+        "bad_rows": "drop",
+    }
+    assert len(prepare(rows, **flags).train) == 51
+
+
+def test_a_column_that_only_a_late_row_has_can_be_put_in_the_prompt(prepare):
+    rows = [PAIR] * 40 + [{**PAIR, "notes": "N"}]
+    assert "\nN\n\nQ<" in prepare.marked(rows, **advised(prepare.refusal(rows))[0])[-1]
+
+
+def test_a_nested_file_is_told_the_path_to_its_rows_and_their_columns(prepare):
+    rows = [{"version": "one", "rounds": [{"items": [{"ask": "Q", "reply": "A"}]}]}] * 2
+    assert advised(prepare.refusal(rows)) == [
+        {"record_path": "rounds.items", "prompt_column": "ask", "completion_column": "reply"}
+    ]
+
+
+def test_flags_that_are_not_sfts_get_advice_that_fits_the_command():
+    def fix(**flags):
+        with pytest.raises(InputError) as refusal:
+            settings_from_keywords({"base_model": "-", "dataset": "-", **flags})
+        return refusal.value.fix
+
+    assert fix(label_column="category").startswith(
+        "If it names the label to learn, give it as --completion_column"
+    )
+    assert "config" not in fix(frobnicate=1)
