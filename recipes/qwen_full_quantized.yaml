@@ -6,6 +6,7 @@ lora_r: 0
 dtype: bfloat16
 
 dataset: meta-math/MetaMathQA
+ignore_columns: original_question  # `query` is a rewording of it.
 prompt_template: |-
   Below is an instruction that describes a task. Write a response that appropriately completes the request.
 

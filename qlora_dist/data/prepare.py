@@ -119,6 +119,7 @@ def prepare_data(
     )
 
     def write(folder: Path) -> None:
+        planner.refuse_lost_early(plans)
         build.write(folder)
         if changed := next((path for path, digest in digests.items() if file_digest(path) != digest), None):
             raise InputError(f"{changed} changed while it was being read.", "Start again once it is written.")

@@ -90,7 +90,7 @@ class Columns:
                 yield self._corpus(longest)
 
     def beside(
-        self, shape: Shape, lost: Collection[str], *, is_chat: bool, are_pairs: bool
+        self, shape: Shape, style: str, lost: Collection[str], *, are_pairs: bool
     ) -> Iterator[Reading]:
         """The places that the `lost` columns may have in a file of a known shape."""
         lost = [it for it in self._values if it in map(column_key, lost)]
@@ -99,22 +99,28 @@ class Columns:
         if shape.kind == "plain text":
             yield from self._beside_text(shape.main, lost)
             return
-        if not is_chat and (chat_only := [it for it in lost if it in _CHAT_ONLY]):
+        if style != "chat" and (chat_only := [it for it in lost if it in _CHAT_ONLY]):
             yield Reading(f"To read {self._said(chat_only)}", {"prompt_template": "chat"})
         lost = [
             it for it in lost if it not in (*_OF_THE_TURN, *_JUDGING) and not names_picture(self._values[it])
         ]
         own = [it for it in prompt_columns(tuple(self._values), shape) if self._values.get(it)]
         if shape.kind == "Alpaca":
-            own += [it for it in ("input", "context") if self._values.get(it) and it not in own]
+            own += [it for it in ("input", "context") if self._values.get(it) and it not in own + lost]
         answers = [] if are_pairs else self._answers(lost)
         inputs = self._safe([it for it in lost if self._is_text(it) or self._is_nested(it)])
-        inputs = [it for it in inputs if it not in own]
-        if inputs:
-            flags = {"prompt_column": self._names([*inputs, *own])}
-            yield Reading(f"If the model should be given {self._said(inputs)}", flags)
+        given = f"If the model should be given {self._said(inputs)}"
+        if inputs and self._hints.format_fields:
+            gap = "\n\n" if "\n" in style else r"\n\n"
+            yield Reading(given, {"prompt_template": "".join(f"{{{it}}}{gap}" for it in inputs) + style})
+        elif inputs:
+            yield Reading(
+                given, {"prompt_column": self._names([*(it for it in inputs if it not in own), *own])}
+            )
         for answer in answers:
             yield self._pair(own, answer)
+        if shape.main == "text" and shape.answer in LABELS:
+            yield self._corpus(shape.main)
 
     def _beside_text(self, text: str, lost: list[str]) -> Iterator[Reading]:
         for picture in (it for it in lost if is_picture(it, self._values[it][0])):

@@ -31,6 +31,7 @@ from qlora_dist.errors import InputError, UnfitFlag
 logger = logging.getLogger(__name__)
 
 _ROWS_LOOKED_AT = 64
+_LARGE_SOURCE = 16 << 20  # bytes
 _OF_ONE_FILE = {*FILE_FLAGS, "bad_rows"}
 
 
@@ -79,13 +80,17 @@ class SourcePlanner:
                 fits_another = any(flag not in its for other, its in unfit if flag not in other.flags)
                 # Where completion_only is unfit it is not idle: prompts would be learned against the user's word.
                 if is_own or (flag not in plan.flags and (flag == "completion_only" or not fits_another)):
-                    is_of_columns = flag in COLUMN_FLAGS and plan.converter.objective == "sft"
-                    said = self._adviser(plan.source, plan.flags).unclear(error) if is_of_columns else error
-                    raise (
-                        InputError(f"In the source {plan.source.name}: {said.cause}", said.fix)
-                        if is_own
-                        else said
-                    )
+                    if flag in COLUMN_FLAGS and plan.converter.objective == "sft":
+                        error.fix = self._adviser(plan.source, plan.flags).fix_for(error)
+                    if is_own:
+                        raise InputError(f"In the source {plan.source.name}: {error.cause}", error.fix)
+                    raise error
+
+    def refuse_lost_early(self, plans: list[SourcePlan]) -> None:
+        """Does as `refuse_lost` by the first rows of each large source, so that no one waits for its tokens."""
+        for plan in plans if self.settings.rules >= 3 else ():
+            if sum(path.stat().st_size for path in plan.source.files) > _LARGE_SOURCE:
+                self._adviser(plan.source, plan.flags).refuse_lost_in_sample()
 
     def refuse_lost(self, plans: list[SourcePlan], counts: Sequence[Mapping[str, int]]) -> None:
         """Refuses a source whose rows hold free text that is neither in the tokens nor in `--ignore_columns`."""
@@ -96,7 +101,7 @@ class SourcePlanner:
         try:
             return self._plan(source, flags)
         except UnclearColumns as error:
-            raise self._adviser(source, flags).unclear(error) from None
+            raise InputError(error.cause, self._adviser(source, flags).fix_for(error)) from None
 
     def _adviser(self, source: Source, flags: Mapping[str, object]) -> Adviser:
         def rows(further: Mapping[str, object]) -> Iterator[tuple[Path, Row]]:

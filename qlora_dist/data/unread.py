@@ -14,7 +14,7 @@ from qlora_dist.data.read.sources import Source
 from qlora_dist.data.readings import Columns, Reading
 from qlora_dist.data.render.convert import Chunk, Converter
 from qlora_dist.data.rows.accounts import named_counts
-from qlora_dist.data.rows.names import is_empty, matters, names_reasoning
+from qlora_dist.data.rows.names import is_empty, is_judgement, matters, names_reasoning
 from qlora_dist.data.rows.shapes import ColumnHints
 from qlora_dist.data.rows.values import BadRow, Row, column_key
 from qlora_dist.errors import InputError
@@ -47,16 +47,16 @@ class Adviser:
     plan: Callable[[Flags], Planned]
     """How it is read under further flags. Raises InputError if they don't fit it."""
 
-    def unclear(self, error: InputError) -> InputError:
-        """The refusal of a file with no shape, or of a column's flag, with the readings that do work."""
+    def fix_for(self, error: InputError) -> str:
+        """The readings that work, for a file with no shape or a column's flag that doesn't fit it."""
         rows = _values(_witnesses(self.rows({})))
         own = [Reading(*it) for it in error.readings] if isinstance(error, UnclearColumns) else []
         opening = error.opening if isinstance(error, UnclearColumns) else ""
         if lines := self._tried(own or Columns(rows, self.hints).without_shape()):
-            return InputError(error.cause, self._fix(lines, opening))
+            return self._fix(lines, opening)
         if lines := self._nested(rows[0] if rows else {}):
-            return InputError(error.cause, self._fix(lines, "Its rows are nested."))
-        return InputError(error.cause, error.fix)
+            return self._fix(lines, "Its rows are nested.")
+        return error.fix
 
     def _nested(self, row: dict[str, object]) -> list[str]:
         """The paths that lead to rows of a known shape or, if there is none, to rows that flags can name."""
@@ -72,19 +72,24 @@ class Adviser:
                 return lines
         return known
 
-    def refuse_lost(self, counts: Mapping[str, int], plans: list[FilePlan]) -> None:
+    def refuse_lost_in_sample(self) -> None:
+        """Does as `refuse_lost`, by a row of each form."""
+        counts, plans, _ = self._trial({})
+        self.refuse_lost(counts, plans, "sampled rows")
+
+    def refuse_lost(self, counts: Mapping[str, int], plans: list[FilePlan], unit: str = "rows") -> None:
         """Refuses the source if its rows, by their `counts`, hold what the model may need and would not see."""
         by_place: dict[str, dict[str, int]] = {}
         for place, name, rows in _lost(counts, plans):
             by_place.setdefault(place, {})[name] = rows
         if not by_place:
             return
-        what = " and ".join(_described(place, rows, counts["rows"]) for place, rows in by_place.items())
+        what = " and ".join(
+            f"{_described(place, rows, counts['rows'])} {unit}" for place, rows in by_place.items()
+        )
         columns = Columns(_values(_witnesses(self.rows({}))), self.hints)
         plan, lost = plans[0], by_place.get("column", {})
-        readings = [
-            *columns.beside(plan.shape, lost, is_chat=plan.style == "chat", are_pairs=bool(plan.preferences))
-        ]
+        readings = list(columns.beside(plan.shape, plan.style, lost, are_pairs=bool(plan.preferences)))
         if plan.shape.kind != "plain text":
             readings.append(Reading("If the answers can do without", {}))
         lines = self._tried(readings, [name for names in by_place.values() for name in names])
@@ -94,6 +99,10 @@ class Adviser:
             )
         if plan.shape.answer and not plan.preferences and (why := next(filter(names_reasoning, lost), None)):
             lines.append(f"If {why!r} is reasoning, to be learned before the answer: rename it `reasoning`")
+        if judging := [name for name in lost if column_key(name) == "label" or is_judgement(name)]:
+            lines.append(
+                f"To drop the rows that {judging} mark as bad: give those a column `train` that is false"
+            )
         lines += dict.fromkeys(filter(None, (_KEYS_READ.get(place.split()[-1]) for place in by_place)))
         fix = self._fix(lines) if lines else "Move their text into the prompt or the answer, or remove them."
         raise InputError(f"{self.source.name}: The model would not see {what}.", fix)
@@ -151,7 +160,7 @@ def _described(place: str, rows_with: Mapping[str, int], rows: int) -> str:
     more = f" and {len(rows_with) - len(names):,} more" if len(rows_with) > len(names) else ""
     what = f"the keys {names}{more} of {'an' if place[0] in 'ao' else 'a'} {place}"
     share = "up to " * (len(set(rows_with.values())) > 1) + f"{rows_with[names[0]]:,} of {rows:,}"
-    return f"{f'the columns {names}{more}' if place == 'column' else what}, filled in {share} rows"
+    return f"{f'the columns {names}{more}' if place == 'column' else what}, filled in {share}"
 
 
 def _witnesses(rows: Rows) -> list[tuple[Path, Row]]:

@@ -22,6 +22,9 @@ LONG = "T" + " and so on" * 40
         ({"instruction": "I", "context": "C", "response": "R", "the, hint": "H"}, {}, ["HIC«R", "IC«R"]),
         ({"messages": [user("P"), assistant("B"), user("Q")], "reply": "R"}, {}, ["PBQ«R", "P«BQ"]),
         ({"text": LONG, "category": "C"}, {}, ["T«C", "«T"]),
+        ({"text": "T", "category": "C", "title": "H"}, {}, ["HT«C", "«T", "T«C"]),
+        ({**PAIR, "context": "C"}, {"prompt_template": r"{question}\n{answer}"}, ["CQ«A", "Q«A"]),
+        ({"instruction": "I", "context": ["C", "D"], "response": "R"}, {}, ["CDI«R", "I«R"]),
         ({"text": "T", "topic": "C"}, {}, ["T«C", "«T"]),
         ({"text": "T", "title": "H"}, {}, ["T«H", "H«T", "«T"]),
         ({"en": "E", "fr": "F"}, {}, ["E«F", "F«E"]),
@@ -54,6 +57,17 @@ def test_a_suggestion_also_covers_the_rows_far_down_the_file(prepare):
         "bad_rows": "drop",
     }
     assert len(prepare(rows, **flags).train) == 51
+
+
+def test_a_large_source_is_refused_before_it_is_tokenised(prepare, monkeypatch):
+    monkeypatch.setattr("qlora_dist.data.source_plan._LARGE_SOURCE", 1000)
+    refusal = prepare.refusal([PAIR] * 100 + [{**PAIR, "notes": "N"}])
+    assert "['notes'], filled in 1 of 17 sampled rows" in refusal.cause
+    assert len(advised(refusal)) == 2
+
+
+def test_an_unfit_flag_is_still_known_by_its_name(prepare):
+    assert prepare.refusal([PAIR], prompt_column="ask").flag == "prompt_column"
 
 
 def test_a_column_that_only_a_late_row_has_can_be_put_in_the_prompt(prepare):

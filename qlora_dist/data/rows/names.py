@@ -30,6 +30,14 @@ _TELLING = re.compile(
     r"label|answer(?!s?_(id|url|date|type|start|end|count))|class|correct|target|gold|image|img|video|audio"
     r"|^((sample|loss)_)?(weight|scale|mask)$|^(train|training|trainable|learn|chat_template_kwargs)$"
 )
+# As true or false, these judge an answer, though not so surely that a row is dropped on their word.
+_PRAISE = re.compile(
+    r"(is_)?(valid|verified|approved|accepted|safe|helpful|passed|success(ful)?|solved|resolved)"
+)
+_BLAME = re.compile(
+    r"(is_|has_)?(bad|wrong|invalid|flagged|toxic|harmful|unsafe|hallucinat\w+|failed|error|truncated|deleted|spam)"
+)
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "content_filter")
 # Values that are no free text under any name: numbers, truths, dates, addresses, hashes and serial numbers.
 _NO_TEXT = re.compile(
     r"[-+]?\d[\d.,:/T+Z -]*|(?i:true|false|null|none|nan)|https?://\S+|(?=.*\d)[\da-fA-F-]{16,}"
@@ -91,7 +99,7 @@ def is_copied(value: str, text: str) -> bool:
 def is_harmless(name: str, value: object, *, may_be_answer: bool = False) -> bool:
     """Tells whether nothing is lost with a value. Beside plain text, a `category` may be the answer."""
     kind = _kind_of_name(name)
-    if kind not in _MOST_WORDS or (kind == "grouping" and may_be_answer):
+    if kind not in _MOST_WORDS or says_cut_off(name, value) or (kind == "grouping" and may_be_answer):
         return False
     if isinstance(value, str) and " " in value.strip() and snake_case(name) == "task":
         return False  # such as "Translate into French"
@@ -106,6 +114,17 @@ def is_known_name(name: str) -> bool:
 def is_telling(name: str) -> bool:
     """Tells whether a name says that its value matters, whatever that is."""
     return bool(_TELLING.search(snake_case(name)))
+
+
+def is_judgement(name: str) -> bool:
+    """Tells whether a name is that of a verdict on a row, such as `verified` or `is_toxic`."""
+    return bool(_PRAISE.fullmatch(name := snake_case(name)) or _BLAME.fullmatch(name))
+
+
+def says_cut_off(name: str, value: object) -> bool:
+    """Tells whether a value is a provider's word for an answer that did not reach its end."""
+    is_reason = snake_case(name) in ("finish_reason", "stop_reason", "done_reason")
+    return is_reason and str(value).lower() in _CUT_OFF
 
 
 def names_answer(name: str) -> bool:
@@ -129,6 +148,8 @@ def matters(name: str, value: object) -> bool:
         return False
     if is_telling(name):
         return True
+    if is_judgement(name) and (said := str(value).lower()) in ("true", "1", "false", "0"):
+        return (said in ("true", "1")) == bool(_BLAME.fullmatch(snake_case(name)))
     if isinstance(value, dict):
         return any(matters(str(key), item) for key, item in value.items())
     if isinstance(value, list):

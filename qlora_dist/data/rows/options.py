@@ -17,7 +17,7 @@ _LIST_NAME = re.compile(
     r"|(candidate|possible|mc)[_ ]?(answers|labels)"
 )
 _ONE_OPTION = re.compile(r"(|option|opt|op|choice|ending|alternative|answer|ans|sol)[_ -]?([a-j]|\d)")
-# Columns such as `a` and `b`, or `answer_1` and `answer_2`, are options only if the answer picks one.
+# Columns such as `a` and `b`, or `answer_1` and `answer_2`, are options only if the answer points to one.
 _DOUBTFUL_STEMS = ("answer", "ans", "sol")
 _OWN_LETTER = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -41,26 +41,26 @@ class Options:
         """The options as the prompt shows them."""
         return "\n".join(f"{_letter(index)}. {text}" for index, text in enumerate(self.texts) if text)
 
-    def answer(self, value: object, index_base: int | None) -> object:
+    def answer(self, value: object, index_base: int | None, *, are_named: bool) -> object:
         """Returns the answer to learn. An index or a label becomes the option's letter; text stays as typed."""
         if isinstance(value, list) and value and all(map(_is_single, value)):
-            return ", ".join(as_text(self.answer(item, index_base), "The answer") for item in value)
+            answers = (self.answer(item, index_base, are_named=are_named) for item in value)
+            return ", ".join(as_text(answer, "The answer") for answer in answers)
         if not _is_single(value) or is_empty(value):
             return value
         text = as_text(value, "The answer").strip()
-        if text not in self.labels and not _counts(text, index_base) and text in self.texts:
-            return value
-        if (index := self.index_of(text, index_base)) is not None:
+        is_spelled_out = text not in self.labels and not _counts(text, index_base) and text in self.texts
+        if not is_spelled_out and (index := self.index_of(text, index_base)) is not None:
             return _letter(index)
-        if _NUMBER.fullmatch(text) or (len(text) == 1 and text.upper() in ascii_uppercase):
+        if self._are_doubtful() and not are_named:
             raise BadRow(
-                f"The answer {text!r} is none of the row's {len(self.texts)} options.",
-                "Correct it." + self._other_reading(),
+                f"The columns {list(self.columns)} may be options, but the answer is no letter or index of one.",
+                "If they are, list them in --prompt_column after the question's column. If not, place them with"
+                " --prompt_template, or name them in --ignore_columns.",
             )
-        if self._are_doubtful():
+        if not is_spelled_out and (_NUMBER.fullmatch(text) or re.fullmatch("[A-Za-z]", text)):
             raise BadRow(
-                f"The columns {list(self.columns)} look like options, but the answer is none of them.",
-                self._other_reading().strip(),
+                f"The answer {text!r} is none of the row's {len(self.texts)} options.", "Correct it."
             )
         return value
 
@@ -80,11 +80,6 @@ class Options:
     def _are_doubtful(self) -> bool:
         stem = (found := _ONE_OPTION.fullmatch(self.columns[0])) and found[1]
         return stem in _DOUBTFUL_STEMS or (stem == "" and len(self.columns) < 4)
-
-    def _other_reading(self) -> str:
-        if len(self.columns) < 2:
-            return ""
-        return " If they are no options, place them with --prompt_template, or name them in --ignore_columns."
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from qlora_dist.data.rows.shapes import OPTION_ANSWERS, Shape
 from qlora_dist.data.rows.values import BadRow, as_text, json_text
 
 _INPUT = re.compile(
-    r"(\w+_)?(context|passage|schema)s?|(context|passage|document|paragraph)(s|_text|_?\d)?"
+    r"(?!answer|chosen|rejected|negative)(\w+_)?(context|passage|schema)s?|(context|passage|document|paragraph)(s|_text|_?\d)?"
     r"|input(_text)?|article|story|background|table|premise|sentence1|create_(table_)?statements?"
 )
 _LABEL_LIST = re.compile(r"(\w+_)?(label|intent|tag|emotion|keyword|topic)s?|category|categories|class(es)?")
@@ -61,8 +61,8 @@ def around_question(
     for column in columns:
         if column == shape.main or column in placed or column in of_options:
             continue
-        if column not in shape.listed and not is_input(column) and not isinstance(ledger[column], str | None):
-            continue  # It only has the name of options, and is left to be reported.
+        if column not in shape.listed and not _fits_name(column, ledger[column]):
+            continue
         text = cell_text(ledger, shape, column)
         if text.strip() and (column in shape.listed or not is_copied(text, asked)):
             texts[column] = text
@@ -118,7 +118,7 @@ def read_answer(ledger: Ledger, shape: Shape, placed: Collection[str] = ()) -> o
     if options := find_options(ledger, shape):
         if len(options.columns) > 1 and not set(placed).isdisjoint(options.columns):
             return value  # The format string labels them in its own way.
-        answer = options.answer(value, shape.index_base)
+        answer = options.answer(value, shape.index_base, are_named=options.columns[0] in shape.listed)
         _read_other_spellings(ledger, options, options.index_of(str(answer).strip(), None))
         return answer
     if shape.main in ("hypothesis", "sentence2") and value in _NO_LABEL:
@@ -133,6 +133,13 @@ def read_answer(ledger: Ledger, shape: Shape, placed: Collection[str] = ()) -> o
             "Write there what the model should say to such a question.",
         )
     return spans[0]
+
+
+def _fits_name(column: str, value: object) -> bool:
+    """A `paragraph` may be its number, and `options` a request's settings. Those are left to be accounted for."""
+    if is_input(column):
+        return column == "input" or not isinstance(value, int)
+    return isinstance(value, str | None)
 
 
 def _option_columns(columns: Iterable[str], shape: Shape) -> tuple[str, ...]:

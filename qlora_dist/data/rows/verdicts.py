@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from qlora_dist.data.rows.ledger import Fields, Ledger, bare_name
+from qlora_dist.data.rows.ledger import Fields, Ledger
+from qlora_dist.data.rows.names import says_cut_off
 from qlora_dist.data.rows.shapes import Shape
-from qlora_dist.data.rows.values import BadRow
+from qlora_dist.data.rows.values import BadRow, column_key
 
 CHOSEN_COLUMNS = ("chosen", "chosen_response", "response_chosen", "preferred_output")
 REJECTED_COLUMNS = (
@@ -33,7 +34,6 @@ _LABELS = {
 LABEL_COLUMNS = tuple(_LABELS)
 # As anything but true or false, these hold an answer.
 _BOOLEAN_LABELS = {"chosen": True, "accepted": True, "preferred": True, "correct": True, "rejected": False}
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "content_filter")
 _BOOLEANS = {"true": True, "false": False}
 _NUMBERS = {"1": True, "1.0": True, "0": False, "0.0": False}
 _WORDS = {
@@ -94,11 +94,13 @@ def column_against_learning(ledger: Ledger, shape: Shape, *, label_is_class: boo
 
 def cut_off_column(ledger: Ledger, shape: Shape) -> str | None:
     """Reads the columns that say how a generated answer ended. Returns one that says it was cut off, if any."""
-    if shape.answer == "answer" and (stopped := _truth(ledger.get("stopped"), _TRUTHS)) is not None:
+    # `generate` writes `stopped` of its `answer`, which may since have been renamed.
+    is_of_answer = shape.answer == "answer" or (shape.kind != "plain text" and "answer" not in ledger)
+    if is_of_answer and (stopped := _truth(ledger.get("stopped"), _TRUTHS)) is not None:
         ledger.read("stopped")
         return None if stopped else "stopped"
-    reasons = (name for name in ledger if bare_name(name) in ("finishreason", "stopreason", "donereason"))
-    return next((name for name in reasons if str(ledger[name]).lower() in _CUT_OFF), None)
+    reasons = (column_key(name) for name, value in ledger.row.items() if says_cut_off(name, value))
+    return next((column for column in reasons if column in ledger), None)
 
 
 def label_fixes_answer(sample: Sequence[Mapping[str, object]], answer: str | None) -> bool:

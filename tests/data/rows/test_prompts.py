@@ -116,6 +116,13 @@ def generated_prompts(prepare, data, rows):
         ),
         ({"question": "Q", "options": "['x' 'y'\n 'z']", "correct": "B"}, {}, ASKED, "B"),
         ({"question": "Q", "options": "a) x, b) y", "correct": "b"}, {}, "Q\n\na) x, b) y", "b"),
+        (
+            {"question": "Q", "ans0": "x", "ans1": "y", "ans2": "z", "answer": "y"},
+            {"prompt_column": "question,ans0,ans1,ans2"},
+            ASKED,
+            "y",
+        ),
+        ({**PAIR, "paragraph": 3}, {}, "Q", "R"),
         ({"text": "Q", "category": "R"}, {}, "Q", "R"),
         ({"Text": "Q", "Label": 0}, {}, "Q", "0"),
         ({"sentence": "Q", "intent": "R"}, {}, "Q", "R"),
@@ -164,7 +171,7 @@ def test_the_whole_file_tells_how_its_options_are_numbered(prepare):
     [
         ({"question": "Q", "choices": XYZ, "answer": "E"}, {}, "none of the row's 3 options"),
         ({"question": "Q", "choices": XYZ, "answer": -1}, {"option_index_base": 0}, "none of the row's"),
-        ({"question": "Q", "a": "x", "b": "y", "answer": "xy"}, {}, "look like options"),
+        ({"question": "Q", "a": "x", "b": "y", "answer": "xy"}, {}, "may be options"),
         (
             {"question": "Q", "options": {"tone": "dry"}, "answer": "R"},
             {},
