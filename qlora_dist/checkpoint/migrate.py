@@ -6,7 +6,9 @@ from typing import Any
 from qlora_dist.config.settings import FLAGS, Settings
 
 FORMER_DEFAULTS: dict[int, dict[str, Any]] = {
-    3: {},
+    3: {
+        "router_aux_loss_coef": 0.0,
+    },
 }
 """For each number of `DATA_RULES`: the flags whose default changed with it, and what runs did before.
 

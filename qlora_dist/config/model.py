@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from qlora_dist.config.fields import (
     REQUIRED,
@@ -16,6 +16,9 @@ from qlora_dist.errors import InputError
 
 TOKENS_IN_TEXT = "qlora_dist_tokens_in_text"
 """In a tokenizer's config: the special tokens of --train_tokens, which are tokens also where a row spells them."""
+OwnFourBits = Literal["mxfp4", "nvfp4", "int4"]
+OWN_FOUR_BITS: tuple[str, ...] = get_args(OwnFourBits)
+"""The values of --quantization that round nothing: the checkpoint's own codes are held."""
 
 
 def is_pattern(target: str) -> bool:
@@ -34,8 +37,10 @@ class ModelSettings:
         None, "Branch, tag or commit on the hub.", aliases=("model_revision",), may_change=True
     )
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.", may_change=True)
-    quantization: Literal["nf4", "fp4", "int8", "none"] = flag(
-        "nf4", "How the frozen weights are stored; nf4 and fp4 are double-quantised. With lora_r 0: none."
+    quantization: Literal["nf4", "fp4", "int8", "none", OwnFourBits] = flag(
+        "nf4",
+        "How the frozen weights are stored; nf4 and fp4 are double-quantised. With lora_r 0: none."
+        " A base that ships in mxfp4, nvfp4 or int4 keeps that in place of nf4.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
         "auto", "Compute type. auto is the fastest that the device runs natively."

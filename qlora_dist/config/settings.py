@@ -57,6 +57,11 @@ class Settings:
             raise InputError(
                 "--freeze_embeddings and --train_tokens contradict each other.", "Remove one of them."
             )
+        if self.adapter.use_dora and model.quantization in ("int4", "nvfp4"):
+            raise InputError(
+                f"DoRA isn't available on a base that is held in {model.quantization}.",
+                "Use --quantization none, which keeps its values in more memory; or train plain LoRA.",
+            )
         if self.adapter.use_dora and model.quantization == "int8":
             raise InputError(
                 "DoRA isn't available on an int8 base.",

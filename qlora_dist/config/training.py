@@ -109,6 +109,9 @@ class OptimizerSettings:
     adam_beta2: float = flag(0.999, "Adam's second decay rate.")
     adam_epsilon: float = flag(1e-8, "Adam's epsilon.")
     max_grad_norm: float = flag(1.0, "Clip the gradient to this norm. 0 turns clipping off.")
+    router_aux_loss_coef: float | None = flag(
+        None, "Weight of the balance loss, where a mixture's routers are trained. Default: the model's own."
+    )
     neftune_noise_alpha: float | None = flag(None, "Strength of NEFTune's noise on the embeddings.")
     seed: int = flag(42, "Fixes the order of the data, the adapters' start, dropout and noise.")
 
@@ -122,6 +125,7 @@ class OptimizerSettings:
             "warmup_epochs",
             "weight_decay",
             "max_grad_norm",
+            "router_aux_loss_coef",
             "neftune_noise_alpha",
         )
         require_fraction(self, "adam_beta1", "adam_beta2")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from qlora_dist.config.model import OWN_FOUR_BITS
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import quantized_names
 from qlora_dist.model.weights import load
@@ -26,7 +27,7 @@ class DenseWeights:
         stored = {id(tensor): name for name, tensor in reversed(self._tensors.items()) if name in self.reader}
         # The files hold a tied tensor under any one of its names.
         self._stored_as = {name: stored[id(it)] for name, it in self._tensors.items() if id(it) in stored}
-        names = set() if quantization == "none" else quantized_names(bare)
+        names = set() if quantization in ("none", *OWN_FOUR_BITS) else quantized_names(bare)
         self.quantized = {name for name in names if self.reader.is_packed(name)} or names
 
     def __contains__(self, name: str) -> bool:

@@ -122,7 +122,7 @@ def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
     size = sum(tensor.numel() * dtypes[name].itemsize for name, tensor in merged.named_parameters())
     size += sum(math.prod(files.shapes[key]) * files.dtype(key).itemsize for key in reader.other_keys())
     into_original = settings.merge_base == "original"
-    form = "unquantised" if into_original or quantization == "none" else f"dequantised from {quantization}"
+    form = "unquantised" if into_original or not base.quantized else f"dequantised from {quantization}"
     logger.info(f"Merging the adapter in {adapter.folder} with {source.settings.base_model}, {form}.")
     merger = Merger(model, tensors, base, dtypes, _ties(merged), into_original=into_original)
     with appearing_whole(target, size) as folder:

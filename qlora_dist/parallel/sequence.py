@@ -67,6 +67,12 @@ class RowSharers:
             dist.all_reduce(total, group=self._group)
         return spread + total.index_fill(0, places, 0)
 
+    def add_up(self, own: Tensor) -> Tensor:
+        """The sum over these ranks. Only this rank's term gets a gradient here."""
+        total = own.detach().clone()
+        dist.all_reduce(total, group=self._group)
+        return total + (own - own.detach())
+
     def _to_own_heads(self, states: Tensor) -> Tensor:
         """[1, heads, own tokens, dim] -> [1, own heads, tokens, dim]. Heads of zeros even out the ranks."""
         if filling := -states.shape[1] % self.count:

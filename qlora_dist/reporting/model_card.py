@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from qlora_dist.config.data import parse_sources
-from qlora_dist.config.model import AdapterSettings
+from qlora_dist.config.model import OWN_FOUR_BITS, AdapterSettings
 from qlora_dist.config.settings import PATH_FLAGS, Settings
 from qlora_dist.reporting.result import RunResult
 
@@ -31,7 +31,12 @@ class Wrapper:
             self.grown_vocabulary
         )
         text = f"With peft, load the base as `{self.own_class}`,{resize} and give it to `PeftModel.from_pretrained`."
-        return text + " `AutoPeftModelForCausalLM` does that by itself." * bool(self.text_only_class)
+        if self.text_only_class:
+            text += (
+                " `AutoPeftModelForCausalLM` does that by itself."
+                f" `AutoModelForCausalLM` gives `{self.text_only_class}`, on which loading the adapter raises."
+            )
+        return text
 
 
 def model_card(
@@ -124,7 +129,7 @@ def _usage(adapter: AdapterSettings, quantization: str, wrapper: Wrapper | None)
         "",
         wrapper.advice if wrapper else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
     ]
-    if quantization != "none":
+    if quantization not in ("none", *OWN_FOUR_BITS):
         lines.append(
             f"It was trained against the base in {quantization}, and is another model on the unquantised one."
         )

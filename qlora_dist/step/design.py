@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from qlora_dist.checkpoint.saved_adapter import SavedAdapter
-from qlora_dist.config.model import AdapterSettings
+from qlora_dist.config.model import OWN_FOUR_BITS, AdapterSettings
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.pictures.gallery import Picture
@@ -214,6 +214,8 @@ class ModelDesigner:
 
     def _small_copy(self, untrained: Sequence[int], quantization: str) -> SmallCopy:
         make_config = functools.partial(self._lora_config, untrained)
+        # Its random weights have no codes of their own, and int8 takes the same way through the layers.
+        quantization = "int8" if quantization in OWN_FOUR_BITS else quantization
         return SmallCopy(self.source, make_config, quantization, blocks_with_every_part(self._published))
 
     def _lora_config(self, untrained: Sequence[int], model: PreTrainedModel) -> LoraConfig | None:

@@ -19,6 +19,7 @@ from qlora_dist.model.fast.dequantized import Kept, keep_dequantized
 from qlora_dist.objectives.base import Group, Objective
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.runtime.stop import StopRequested
+from qlora_dist.step.balance import BALANCE
 from qlora_dist.step.decode import ChooseTokens, Decoding, decode, likeliest
 from qlora_dist.step.scorer import MicroBatch, Scorer
 
@@ -44,15 +45,16 @@ class Totals:
     objective: Objective
     denominators: Mapping[str, float]
     values: Tensor
-    """The loss, then the objective's measured sums over their denominators."""
+    """The loss, then the objective's measured sums over their denominators, then any `others`."""
+    others: Sequence[str] = ()
 
     def read(self) -> dict[str, float]:
         """A figure of which the update has nothing is left out."""
         loss, *means = self.values.tolist()
-        named = zip(self.objective.measured, means, strict=True)
-        return {"loss": loss} | self.objective.conclude(
-            {name: it for name, it in named if self.denominators[name]}
-        )
+        named = dict(zip((*self.objective.measured, *self.others), means, strict=True))
+        others = {name: named.pop(name) for name in self.others}
+        own = {name: it for name, it in named.items() if self.denominators[name]}
+        return {"loss": loss} | self.objective.conclude(own) | others
 
 
 @dataclass
@@ -88,7 +90,9 @@ class StepEngine:
         """Leave the update's gradient with the strategy. `upcoming` are the next update's examples."""
         ranks = self.strategy.ranks
         groups = self._prepared(store, indices, step, pause)
+        others = [BALANCE] if self.scorer.balance else []
         denominators = self.objective.denominators(groups)
+        denominators |= dict.fromkeys(others, sum(len(group.examples) for group in groups))
         self.scorer.train()
         if self.turns_dropout_off:
             self.scorer.model.eval()
@@ -98,7 +102,9 @@ class StepEngine:
         if self.scorer.sight:
             later = self.objective.groups(store, upcoming)
             self._expect_pictures([*itertools.chain(*parts), *self._own_groups(later)])
-        total = torch.zeros(1 + len(self.objective.measured), dtype=torch.float32, device=ranks.device.torch)
+        total = torch.zeros(
+            1 + len(self.objective.measured) + len(others), dtype=torch.float32, device=ranks.device.torch
+        )
         out_of_memory = False
         waits = self.strategy.waits
         with self._adapters_unchanged():
@@ -124,7 +130,7 @@ class StepEngine:
             self.scorer.compiled.agree(ranks)
         # Ranks that hold the same weights must round them alike, if the optimizer rounds at random.
         torch.manual_seed(derive_seed(self.seed, step))
-        return Totals(self.objective, denominators, total)
+        return Totals(self.objective, denominators, total, others)
 
     def _adapters_unchanged(self) -> contextlib.AbstractContextManager[None]:
         return self.scorer.stacks.while_unchanged() if self._keeps_stacks else contextlib.nullcontext()
@@ -133,15 +139,22 @@ class StepEngine:
         self, groups: list[Group], denominators: dict[str, float], step: int, loss_scale: float
     ) -> Tensor:
         indices = [index for group in groups for index in group.indices] if self.noise_alpha else []
-        log_probs = self._forward(groups, [derive_seed(self.seed, step, index, 1) for index in indices])
+        balance = self.scorer.balance
+        with balance.watching() if balance else contextlib.nullcontext():
+            log_probs = self._forward(groups, [derive_seed(self.seed, step, index, 1) for index in indices])
         sums = self.objective.sums(log_probs, groups) if groups else {}
         shares = {name: value / (denominators[name] or 1) for name, value in sums.items()}
         # A rank with no group still needs a backward pass, to stay in step.
         zero = log_probs[:0].sum()
         figures = [shares.pop(name, zero) for name in self.objective.measured]
         loss = sum(shares.values(), start=zero)
+        trained_on = loss
+        if balance:
+            # A rank with no group ran a filler, which counts for nothing.
+            figures.append(balance.take_sum(self.strategy.row_sharers) * bool(groups) / denominators[BALANCE])
+            trained_on = loss + balance.coefficient * figures[-1]
         # The strategies average over ranks.
-        self.strategy.backward(loss * self.strategy.ranks.world_size, loss_scale)
+        self.strategy.backward(trained_on * self.strategy.ranks.world_size, loss_scale)
         return torch.stack([it.detach() for it in (loss, *figures)])
 
     @torch.no_grad()

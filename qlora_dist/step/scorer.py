@@ -22,6 +22,7 @@ from qlora_dist.ops.lora.adapters import Stacks
 from qlora_dist.ops.loss import HeadOptions
 from qlora_dist.ops.segments import to_device
 from qlora_dist.parallel.sequence import RowSharers
+from qlora_dist.step.balance import RouterBalance
 from qlora_dist.step.continuations import Continuations, PaddedContinuations, TreeContinuations
 from qlora_dist.step.pictures.sight import Scene, Sight
 
@@ -64,6 +65,7 @@ class Scorer(nn.Module):
         self.compiled: CompiledBlocks | None = None
         self.stacks = Stacks()
         self.sight: Sight | None = None
+        self.balance: RouterBalance | None = None
         self._kernels = blueprint.kernels
         self._packs = Kernel.PACKING in blueprint.kernels
         # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
@@ -105,6 +107,8 @@ class Scorer(nn.Module):
         self, inputs: dict[str, Tensor], row: Row | None, scene: Callable[[], Scene]
     ) -> Iterator[dict[str, Tensor]]:
         """Gives the model's inputs. Inside, its layers know the row, and its decoder gets any pictures."""
+        if self.balance and torch.is_grad_enabled():
+            self.balance.expect(scene().places, inputs["input_ids"].shape)
         if self.sight is None:
             with passing(row):
                 yield inputs

@@ -12,6 +12,7 @@ from qlora_dist.checkpoint.saved_adapter import MERGE_FILE, SavedAdapter, open_a
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
+from qlora_dist.model.quantization.shipped import own_four_bits
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.runtime.device import Device
 
@@ -78,4 +79,10 @@ def open_subject(
     if adapter:
         return Subject(source, adapter, record, stored or "none", False)
     is_trained = bool(record or source.file(MERGE_FILE))
-    return Subject(source, None, record, stored or ("none" if is_trained else "nf4"), is_trained)
+    return Subject(
+        source,
+        None,
+        record,
+        stored or ("none" if is_trained else own_four_bits(source.config) or "nf4"),
+        is_trained,
+    )

@@ -23,6 +23,7 @@ from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import log_to_file
 from qlora_dist.runtime.memory import grow_heap_in_huge_pages, reuse_freed_memory
+from qlora_dist.step.balance import RouterBalance
 from qlora_dist.step.build import build_model, confirm_layout
 from qlora_dist.step.engine import StepEngine
 from qlora_dist.step.loss_scale import LossScale
@@ -50,6 +51,7 @@ def build_trainer(
     blueprint = model.blueprint
     settings = run.settings
     choices = run.step.memory_plan.choices
+    balance = RouterBalance.of(blueprint, settings.optimizer.router_aux_loss_coef)
     metrics = _begin_folder(run, data.examples.max_length, session)
 
     strategy = make_strategy(run.step.layout, session.ranks)
@@ -62,6 +64,7 @@ def build_trainer(
         kept=_base_to_share(model, run, session),
         pictures=model.pictures,
     )
+    scorer.balance = balance
     trainable = trainable_tensors(blueprint.model)
     strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))
     held_bytes = confirm_layout(scorer, strategy)

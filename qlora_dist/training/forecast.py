@@ -20,6 +20,7 @@ from qlora_dist.data.prepare import PreparedData, prepare_data, refuse_beyond_co
 from qlora_dist.data.read.sources import is_local
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
+from qlora_dist.model.quantization.shipped import held_as
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.vision.processor import open_processor
 from qlora_dist.ops.kernels import Kernel
@@ -52,6 +53,7 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     """Judge the settings on the hardware asked for, and look for better ones."""
     hardware, fastest_dtype = _find_hardware(asked)
     typed = settings.replace(dtype=fastest_dtype) if settings.model.dtype == "auto" else settings
+    typed = typed.replace(quantization=held_as(open_model(typed.model).config, typed))
     source = open_model(typed.model)
     is_prequantized = bool(stored_quantization(source.config, settings.model))
     first_adapter = open_first_adapter(settings)

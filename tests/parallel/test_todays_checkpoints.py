@@ -19,7 +19,8 @@ NAMES = [*WRAPPERS, "gpt_oss", "granitemoehybrid", "lfm2", *SHIPPED]
 
 def flags_for(base, folder, name):
     """The others' weights lose nothing in NF4, so that transformers' unquantised model is their reference."""
-    quantization = "none" if name in SHIPPED else "nf4"
+    # A base that ships in 4 bits keeps its values by default.
+    quantization = "none" if "fp8" in name else "nf4"
     model = save_checkpoint(folder, name)
     return {
         **base,

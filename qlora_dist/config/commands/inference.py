@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from qlora_dist.config.data import FILE_FLAGS, Sources
 from qlora_dist.config.fields import flag, require_at_least, require_positive
+from qlora_dist.config.model import OwnFourBits
 from qlora_dist.errors import InputError
 
 _ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that peft saved."
@@ -33,7 +34,7 @@ class GenerateModelSettings:
     )
     revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
-    quantization: Literal["nf4", "fp4", "int8", "none"] | None = flag(
+    quantization: Literal["nf4", "fp4", "int8", "none", OwnFourBits] | None = flag(
         None, "Default: as the adapter was trained; none for a merged model; nf4 for a base alone."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.config.model import ModelSettings
+from qlora_dist.config.model import OWN_FOUR_BITS, ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.codes import BLOCK_SIZE, encode_blocks, nested_state
 from qlora_dist.model.quantization.int8 import Int8Linear, Int8State
-from qlora_dist.model.quantization.shipped import quantization_config, shipped_format
+from qlora_dist.model.quantization.shipped import own_four_bits, quantization_config, shipped_format
 from qlora_dist.model.towers import towers_of
 
 if TYPE_CHECKING:
@@ -105,6 +105,11 @@ def quantized_names(model: PreTrainedModel) -> set[str]:
 
 def stored_quantization(config: PreTrainedConfig, settings: ModelSettings) -> str | None:
     """`nf4` or `fp4` if the checkpoint is in bitsandbytes' 4 bits, which are used as they are."""
+    if settings.quantization in OWN_FOUR_BITS and settings.quantization != own_four_bits(config):
+        raise InputError(
+            f"--quantization {settings.quantization} holds a base that ships so, and {settings.base_model} doesn't.",
+            "Remove the flag.",
+        )
     if shipped_format(config, settings.base_model) != "bitsandbytes":
         return None
     if settings.quantization not in ("nf4", "fp4"):

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
+from qlora_dist.model.quantization.table import E2M1, INT4, Codes
 
 Parts = dict[str, Tensor]
 Shapes = Mapping[str, list[int]]
 ReadTensor = Callable[[str], Tensor]
 
+_KEPT_AS = {"pack-quantized": "int4", "nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"}
 _FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 # Only kernels that quantise the activations or the cache use these.
 _ACTIVATION_SCALES = re.compile(
@@ -32,6 +35,8 @@ class EncodedWeight:
     """Takes the parts of some whole rows, and the shape of those."""
     has_rows: bool = True
     """Whether its parts can be cut along their first dimension."""
+    as_codes: Callable[[Parts, list[int]], Codes] | None = None
+    """For 4 bits that can be held as they are. Takes all its parts, and its shape."""
 
 
 def quantization_config(config: PreTrainedConfig) -> dict:
@@ -56,6 +61,28 @@ def shipped_format(config: PreTrainedConfig, model: str) -> str | None:
             f"{model} is stored {'sparse' if is_sparse else 'rotated'}, which can't be undone here."
         )
     return method
+
+
+def own_four_bits(config: PreTrainedConfig) -> str | None:
+    """The value of --quantization that holds the checkpoint's codes as they are, if it ships in such 4 bits."""
+    stored = quantization_config(config)
+    if stored.get("quant_method") != "compressed-tensors":
+        return "mxfp4" if stored.get("quant_method") == "mxfp4" else None
+    return next(filter(None, (_kept_as(group, stored) for group in stored["config_groups"].values())), None)
+
+
+def held_as(config: PreTrainedConfig, settings: Settings) -> str:
+    """A run's --quantization: in place of NF4, the base's own 4 bits. Earlier releases rounded those again."""
+    asked = settings.model.quantization
+    own = own_four_bits(config) if asked == "nf4" and settings.data.rules >= 3 else None
+    return own or asked
+
+
+def _kept_as(group: dict, config: dict) -> str | None:
+    weights = group.get("weights") or {}
+    has_scales_along_rows = weights.get("strategy") in ("group", "tensor_group", "channel")
+    name = group.get("format") or config.get("format")
+    return _KEPT_AS.get(name or "") if weights.get("num_bits") == 4 and has_scales_along_rows else None
 
 
 def find_encoded(config: PreTrainedConfig, shapes: Shapes, read: ReadTensor) -> dict[str, EncodedWeight]:
@@ -97,8 +124,15 @@ def _find_mxfp4(_config: dict, shapes: Shapes, _read: ReadTensor) -> dict[str, E
     for key in (key.removesuffix("_blocks") for key in shapes if key.endswith("_blocks")):
         experts, outputs, blocks, block_bytes = shapes[f"{key}_blocks"]
         keys = {part: f"{key}_{part}" for part in ("blocks", "scales")}
-        found[key] = EncodedWeight([experts, 2 * blocks * block_bytes, outputs], keys, _decode_mxfp4)
+        shape = [experts, 2 * blocks * block_bytes, outputs]
+        found[key] = EncodedWeight(shape, keys, _decode_mxfp4, as_codes=_mxfp4_codes)
     return found
+
+
+def _mxfp4_codes(parts: Parts, _shape: list[int]) -> Codes:
+    return Codes(
+        E2M1, parts["blocks"].flatten(0, 1).flatten(1), parts["scales"].flatten(0, 1), is_transposed=True
+    )
 
 
 def _decode_mxfp4(parts: Parts, _shape: list[int]) -> Tensor:
@@ -153,8 +187,25 @@ def _find_compressed(config: dict, shapes: Shapes, read: ReadTensor) -> dict[str
             raise _unreadable(f"The base's quantization_config has no scheme for {layer}.")
         group = groups[targets[0]]
         decode = functools.partial(_decode_compressed, group.get("format") or config["format"], group)
-        found[f"{layer}.weight"] = EncodedWeight(shape, keys, decode)
+        kind = _kept_as(group, config)
+        has_whole_groups = shape[-1] % 8 == 0 and shape[-1] % (group["weights"].get("group_size") or 1) == 0
+        as_codes = functools.partial(_compressed_codes, kind) if kind and has_whole_groups else None
+        found[f"{layer}.weight"] = EncodedWeight(shape, keys, decode, as_codes=as_codes)
     return found
+
+
+def _compressed_codes(kind: str, parts: Parts, shape: list[int]) -> Codes:
+    from compressed_tensors.compressors.pack_quantized import unpack_from_int32
+
+    pairs, scales = parts["weight_packed"].view(torch.uint8), parts["weight_scale"]
+    if kind == "nvfp4":
+        return Codes(E2M1, pairs, scales.float() / parts["weight_global_scale"].float())
+    if kind == "mxfp4":
+        return Codes(E2M1, pairs, scales)
+    zeros = parts.get("weight_zero_point")
+    if zeros is not None and zeros.dtype == torch.int32:
+        zeros = unpack_from_int32(zeros, 4, torch.Size([shape[0], scales.shape[1]]), packed_dim=0)
+    return Codes(INT4, pairs, scales, None if zeros is None else zeros.to(torch.int8))
 
 
 def _decode_compressed(name: str, group: dict, parts: Parts, shape: list[int]) -> Tensor:

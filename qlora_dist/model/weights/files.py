@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.shipped import EncodedWeight, find_encoded, is_activation_scale
+from qlora_dist.model.quantization.table import Codes
 
 _HASHED_WHOLE_UP_TO = 2**29  # elements in the model
 _SAMPLED_ROWS = 16
@@ -60,6 +61,15 @@ class WeightFiles:
     def is_packed(self, key: str) -> bool:
         """Whether bitsandbytes stored it in 4 bits."""
         return key in self._encoded and "absmax" in self._encoded[key].keys
+
+    def has_codes(self, key: str) -> bool:
+        """Whether it is stored in 4 bits that `codes` gives."""
+        return key in self._encoded and self._encoded[key].as_codes is not None
+
+    def codes(self, key: str) -> Codes:
+        weight = self._encoded[key]
+        assert weight.as_codes
+        return weight.as_codes(self.parts(key), weight.shape)
 
     def parts(self, key: str) -> dict[str, Tensor]:
         """Of a quantised tensor, as they are stored."""

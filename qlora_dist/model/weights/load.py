@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from qlora_dist.config.model import OWN_FOUR_BITS
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization import quantize
 from qlora_dist.model.quantization.int8 import quantize_int8
+from qlora_dist.model.quantization.table import hold_codes
 from qlora_dist.model.skeleton import base_name, causal_lm, is_adapter_tensor
 from qlora_dist.model.weights.kept import KeptBase
 from qlora_dist.model.weights.reader import WeightReader
@@ -47,10 +49,13 @@ class Storage:
         # A subclass may compute in its weight's type, as Gemma's scaled embedding does.
         narrow = {embedding.weight, head.weight} if widens and type(embedding) is nn.Embedding else set()
         named = skeleton.named_parameters(remove_duplicate=False)
+        quantized = set() if quantization == "none" else quantize.quantized_names(skeleton)
+        if quantization == "mxfp4" and skeleton.config.model_type == "gpt_oss":
+            quantized &= quantize.find_fused_experts(skeleton).keys()  # It ships the rest in bfloat16.
         return cls(
             compute,
             quantization,
-            quantized=frozenset(() if quantization == "none" else quantize.quantized_names(skeleton)),
+            quantized=frozenset(quantized),
             as_stored=frozenset(name for name, tensor in named if tensor in narrow),
             in_float32=tuple(pattern.replace("*", ".*") for pattern in skeleton._get_dtype_plan(compute)),
         )
@@ -118,6 +123,8 @@ class Loader:
                     continue
                 self.elements += tensor.numel()
                 is_quantized = self._storage.is_quantized(name, tensor.requires_grad)
+                if self._storage.quantization in OWN_FOUR_BITS:
+                    is_quantized = is_quantized and bool(self._reader.keys_of_codes(name))
                 if is_quantized and (not self._is_prequantized or self._reader.is_packed(name)):
                     self.quantized_elements += tensor.numel()
                     self._fill_quantized(module, attribute, name)
@@ -200,6 +207,8 @@ def quantized_tensor(
             "Give the unquantised model; it is quantised while loading.",
         )
     shape = module.get_parameter(name.rpartition(".")[2]).shape
+    if kind in OWN_FOUR_BITS:
+        return hold_codes(map(reader.files.codes, reader.keys_of_codes(name)), shape, dtype, device)
     read: Callable[[int, int], Tensor] = functools.partial(reader.read, name)
     if isinstance(module, Conv1D):
         transposed = reader.whole(name).T.reshape(-1)

@@ -124,6 +124,20 @@ class WeightReader:
         parts = self.files.parts(self.keys[name])
         return parts.pop("codes"), parts
 
+    def keys_of_codes(self, name: str) -> list[str]:
+        """If the files have this tensor in 4 bits that can be held as they are: the keys of its rows, in order."""
+        keys = [] if name in self._in_memory else self._sources(name)
+        if keys and name in self._conversions:
+            _, converter, sources = self._conversions[name]
+            stack, *joins = converter.operations
+            by_row = isinstance(stack, loading.MergeModulelist) and stack.dim == 0
+            by_row = by_row and all(isinstance(it, loading.Concatenate) and it.dim == 1 for it in joins)
+            parts = [sources[pattern] for pattern in converter.source_patterns if pattern in sources]
+            keys = [key for expert in zip(*parts, strict=False) for key in expert] if by_row else []
+        # Reading it densely says what is wrong with one of another size.
+        is_whole = sum(math.prod(self.files.shapes[key]) for key in keys) == self._shapes[name].numel()
+        return keys if is_whole and all(map(self.files.has_codes, keys)) else []
+
     def is_packed(self, name: str) -> bool:
         return any(map(self.files.is_packed, self._sources(name)))
 

@@ -18,6 +18,9 @@ from qlora_dist.ops.kernels import Kernel, Kernels
 from qlora_dist.planning.memory.activations import TokenSizes, count_tokens, dense_share
 from qlora_dist.planning.memory.tower import TowerSizes, measure_tower
 
+# int4's groups are taken to be small: 32 weights with a scale and a zero.
+_WEIGHTS_FOR_A_SCALE_BYTE = {"mxfp4": 32, "nvfp4": 4, "int4": 10}
+
 
 @dataclass(frozen=True)
 class UnitSize:
@@ -138,7 +141,8 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         for name, layer in find_linear_layers(bare).items()
         if f"{name}.weight" in storage.quantized
     )
-    scales = 0 if storage.quantization == "int8" else 4 * quantized // BLOCK_SIZE
+    has_nested_scales = storage.quantization not in ("int8", *_WEIGHTS_FOR_A_SCALE_BYTE)
+    scales = 4 * quantized // BLOCK_SIZE if has_nested_scales else 0
     return ModelSizes(
         blocks=blocks,
         embeddings=[size(embedding) for embedding in untied_embeddings(core)],
@@ -156,7 +160,7 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
         head_has_bias=getattr(bare.get_output_embeddings(), "bias", None) is not None,
         can_divide_vocabulary=bool(ends) and {Kernel.DIVIDED_VOCABULARY, Kernel.HEAD} <= blueprint.kernels,
-        can_shard_scales=Kernel.LORA in blueprint.kernels and storage.quantization != "int8",
+        can_shard_scales=Kernel.LORA in blueprint.kernels and has_nested_scales,
         sharing_obstacle=_find_sharing_obstacle(blueprint),
         rotary_switch_length=rotary_switch_length(bare.config),
         tokens=count_tokens(blueprint, on_cpu=on_cpu),
@@ -202,5 +206,7 @@ def _quantized_bytes(shape: torch.Size, kind: str) -> tuple[int, int]:
     """Of the codes, and of their scales."""
     if kind == "int8":
         return shape.numel(), 4 * shape[:-1].numel()
+    if kind in _WEIGHTS_FOR_A_SCALE_BYTE:
+        return shape.numel() // 2 + shape.numel() // _WEIGHTS_FOR_A_SCALE_BYTE[kind], 0  # They lie together.
     # A byte for each block, and a float32 for each 256 of those.
     return shape.numel() // 2, shape.numel() // BLOCK_SIZE * 260 // 256

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from qlora_dist.checkpoint.folder import BEST_FOLDER
+from qlora_dist.config.model import OWN_FOUR_BITS
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.pictures.keys import readable
 from qlora_dist.reporting.result import RunResult, Status
@@ -99,6 +100,8 @@ def recall_scores(result: RunResult, settings: Settings) -> list[str]:
 
 def _what_came_before(settings: Settings) -> str:
     kind = settings.model.quantization
+    if kind in OWN_FOUR_BITS and not settings.adapter.init_adapter:
+        return "Before is the base as it ships."
     base = "the unquantised base" if kind == "none" else f"the base quantised to {kind}"
     if settings.adapter.init_adapter:
         return f"Before is the first adapter, on {base}."

@@ -9,11 +9,11 @@ from typing import Any
 from qlora_dist.checkpoint.resume import ResumeState
 from qlora_dist.checkpoint.saved_adapter import SavedAdapter, open_adapter
 from qlora_dist.config.fields import as_names
-from qlora_dist.config.model import AdapterSettings
+from qlora_dist.config.model import OWN_FOUR_BITS, AdapterSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
-from qlora_dist.model.quantization.shipped import shipped_format
+from qlora_dist.model.quantization.shipped import held_as, shipped_format
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.runtime.ranks import Ranks
 
@@ -67,6 +67,9 @@ def fill_in_settings(
     if stored:
         logger.info(f"The checkpoint is {stored} already, and is used as it is.")
         changes["quantization"] = stored
+    elif (held := held_as(source.config, settings)) in OWN_FOUR_BITS:
+        logger.info(f"The checkpoint is {held} already, and is used as it is.")
+        changes["quantization"] = held
     elif shipped := shipped_format(source.config, settings.model.base_model):
         kind = settings.model.quantization
         again = (

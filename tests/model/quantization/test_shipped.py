@@ -5,13 +5,17 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, LlamaConfig
 
+from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
+from qlora_dist.export.base import DenseWeights
 from qlora_dist.model.quantization import shipped
+from qlora_dist.model.quantization.quantize import Alone, dequantize, dequantize_experts
 from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.model.weights.files import WeightFiles
+from qlora_dist.model.weights.load import quantized_tensor
 from qlora_dist.model.weights.reader import WeightReader
 from tests import tiny
-from tests.hub_layouts import SHIPPED, compress, load_own_class, rewrite, save_checkpoint
+from tests.hub_layouts import CONFIGS, SHIPPED, compress, load_own_class, rewrite, save_checkpoint
 
 
 def open_reader(folder):
@@ -88,6 +92,69 @@ def test_fp8_scales_reach_their_own_values(tmp_path, shape, scales, block):
 def test_other_formats_are_refused_by_their_config(stored, cause):
     with pytest.raises(InputError, match=cause):
         shipped.shipped_format(LlamaConfig(quantization_config=stored), "model")
+
+
+def save_in_four_bits(folder, name):
+    """A mixture's experts are stored one at a time, and fused while loading."""
+    if name == "mxfp4":
+        return save_checkpoint(folder, name)
+    if name == "int4 experts":
+        tiny.save_tiny_model(folder, "qwen3_moe", shape=CONFIGS["qwen3_moe"])
+    else:
+        tiny.save_tiny_model(folder, "qwen3")
+    kind = name.split()[0]
+    group = {"int4": 32, "nvfp4": 16}[kind]
+
+    def encode(tensors):
+        for key in [key for key in tensors if key.endswith(("gate_proj.weight", "up_proj.weight"))]:
+            rows, width = tensors.pop(key).shape
+            codes = torch.randint(256, (rows, width // 2), dtype=torch.uint8)
+            scales = 1 + torch.rand(rows, width // group)
+            if kind == "int4":
+                parts = {"packed": codes.view(torch.int32), "scale": scales.half() / 64}
+                parts["shape"] = torch.tensor([rows, width])
+            else:
+                parts = {"packed": codes, "scale": scales.to(torch.float8_e4m3fn)}
+                parts["global_scale"] = torch.tensor([64.0])
+            tensors |= {f"{key}_{part}": it for part, it in parts.items()}
+        return tensors
+
+    weights = {"num_bits": 4, "group_size": group, "strategy": "group"}
+    weights |= {"type": "float", "strategy": "tensor_group"} if kind == "nvfp4" else {}
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized" if kind == "int4" else "nvfp4-pack-quantized",
+        "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
+    }
+    return rewrite(folder, encode, quantization_config=config)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "int4 experts", "nvfp4"])
+def test_four_bits_are_held_with_their_values_in_about_their_size(tmp_path, name):
+    save_in_four_bits(tmp_path, name)
+    kind = shipped.own_four_bits(AutoConfig.from_pretrained(tmp_path))
+    reader, skeleton = open_reader(tmp_path)
+    held = [key for key, _ in skeleton.named_parameters() if reader.keys_of_codes(key)]
+    assert kind == name.split()[0] and len(held) >= 2
+    for key in held:
+        module = skeleton.get_submodule(key.rpartition(".")[0])
+        for dtype in (torch.float32, torch.bfloat16):
+            packed, state = quantized_tensor(reader, key, module, kind, dtype, torch.device("cpu"), Alone())
+            expected = reader.whole(key).to(dtype)
+            assert dequantize(packed, state).equal(expected), key
+            assert dequantize_experts(packed, state, range(1, 3)).equal(expected[1:3])
+            assert 8 * packed.nbytes / expected.numel() == {"mxfp4": 4.25, "int4": 4.5, "nvfp4": 6}[kind]
+
+
+def test_a_run_of_an_earlier_release_goes_on_in_nf4_and_merges_into_that(tmp_path):
+    folder = save_checkpoint(tmp_path / "base", "mxfp4")
+    config = AutoConfig.from_pretrained(folder)
+    settings = Settings.from_flat({"base_model": folder, "dataset": "-"})
+    assert [shipped.held_as(config, settings.replace(rules=it)) for it in (2, 3)] == ["nf4", "mxfp4"]
+    reader, skeleton = open_reader(tmp_path / "base")
+    key = "model.layers.0.mlp.experts.down_proj"
+    rounded, kept = (DenseWeights(reader, skeleton, it).trained_against(key) for it in ("nf4", "mxfp4"))
+    assert kept.equal(reader.whole(key)) and not rounded.allclose(kept, atol=1e-3)
 
 
 def test_codes_are_never_taken_for_values(tmp_path):
