@@ -36,6 +36,7 @@ _MATERIAL = any_word(
     "evidence|note|hint|fact|snippet|excerpt|source|src|text|body|content|dialog|dialogue|description|input"
     "|title|heading|headline"
 )
+_PLAIN_ENDING = re.compile(r"_(text|str|string|[a-z]{1,2}|\d+)$")
 _CHAT_ONLY = ("history", "chat_template_kwargs", *REASONING_KEYS)
 _OF_THE_TURN = (*SYSTEM_COLUMNS, "tools", "functions", *_CHAT_ONLY)
 _JUDGING = (*REJECTED_COLUMNS, *(name for name in VERDICT_COLUMNS if name not in ("label", "chosen")))
@@ -80,8 +81,7 @@ class Columns:
         # Beside a question, a `query` is its SQL.
         answers = given[:1] or self._answers(free) or ["query"] * ({"question", "query"} <= set(free))
         for answer in answers or [it for it in free if not self._is_nested(it)][:-_MOST_ANSWERS:-1]:
-            others = [it for it in texts if it not in answers and not it.startswith(f"{answer}_")]
-            others = [it for it in others if it != answer]
+            others = [it for it in texts if it not in (answer, *answers)]
             if prompts := named or self._in_order(self._safe(others) or others[:1]):
                 yield self._pair(prompts, answer)
         if texts and not (hints.prompt or hints.answer):
@@ -108,6 +108,8 @@ class Columns:
         if shape.kind == "Alpaca":
             own += [it for it in ("input", "context") if self._values.get(it) and it not in own + lost]
         answers = [] if are_pairs else self._answers(lost)
+        if shape.answer:  # such as `annotator_labels`, which only describes the row
+            answers = [it for it in answers if it in LABELS or not names_labels(it)]
         inputs = self._safe([it for it in lost if self._is_text(it) or self._is_nested(it)])
         given = f"If the model should be given {self._said(inputs)}"
         if inputs and self._hints.format_fields:
@@ -143,8 +145,14 @@ class Columns:
             and not (is_input(it) or it in option_columns(tuple(columns)) or _QUESTION.search(snake_case(it)))
             and not re.search("incorrect|wrong|distractor", it)
         ]
-        # Beside a real answer, a `category` is the row's topic.
-        return ([it for it in named if it != "category"] or named)[:_MOST_ANSWERS]
+        # A name's last word says what it holds, as in `sql_complexity`. Beside an answer, a `category` is a topic.
+        heads = {it: _PLAIN_ENDING.sub("", snake_case(self._spelled[it])).rpartition("_")[2] for it in named}
+        sure = [
+            it
+            for it in named
+            if it != "category" and (it in LABELS + OPTION_ANSWERS or names_answer(heads[it]))
+        ]
+        return (sure or named)[:_MOST_ANSWERS]
 
     def _safe(self, columns: list[str]) -> list[str]:
         """Those that a prompt may have. Where names tell some to be its material, only those."""
@@ -155,7 +163,7 @@ class Columns:
         material = [it for it in safe if _MATERIAL.search(names[it])]
         plain = [it for it in safe if all(isinstance(value, str | int | float) for value in self._values[it])]
         likely = {*sure, *material, *(it for it in plain if _QUESTION.search(names[it]))}
-        return [it for it in safe if it in likely] or plain
+        return [it for it in safe if it in likely or (it in plain and likely <= set(options))]
 
     def _in_order(self, columns: list[str]) -> list[str]:
         """What the question is about, the question, its options."""

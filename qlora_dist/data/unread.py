@@ -1,7 +1,7 @@
 """Refusals of columns and keys that the model would not see. Each flag that one suggests is first tried on the rows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -63,14 +63,26 @@ class Adviser:
         above = [self.settings.record_path] if self.settings.record_path else []
         paths = [{"record_path": ".".join([*above, *path])} for path in record_paths(row)]
         known = self._tried(Reading(f"If they stand under {it['record_path']!r}", it) for it in paths)
-        # One that leaves columns out has more likely found a part of a row, such as its answers.
         if whole := [line for line in known if "--ignore_columns" not in line]:
             return whole
         for path in paths:
-            readings = Columns(_values(_witnesses(self.rows(path))), self.hints).without_shape()
+            try:
+                counts, plans, _ = self._trial(path)
+                lost = [name for _, name, _ in _lost(counts, plans)]
+                # A `text` beside other things is more likely a part of a row than a document.
+                readings = self._beside(plans[0], lost, path) if plans[0].shape.kind != "plain text" else []
+            except InputError:
+                readings = list(self._columns(path).without_shape())
             if lines := self._tried(Reading(it.meaning, {**path, **it.flags}) for it in readings):
                 return lines
-        return known
+        return []
+
+    def _columns(self, flags: Flags) -> Columns:
+        return Columns(_values(_witnesses(self.rows(flags))), self.hints)
+
+    def _beside(self, plan: FilePlan, lost: Collection[str], flags: Flags) -> list[Reading]:
+        placed = self._columns(flags).beside(plan.shape, plan.style, lost, are_pairs=bool(plan.preferences))
+        return [*placed, *[Reading("If the answers can do without", {})] * (plan.shape.kind != "plain text")]
 
     def refuse_lost_in_sample(self) -> None:
         """Does as `refuse_lost`, by a row of each form."""
@@ -87,11 +99,8 @@ class Adviser:
         what = " and ".join(
             f"{_described(place, rows, counts['rows'])} {unit}" for place, rows in by_place.items()
         )
-        columns = Columns(_values(_witnesses(self.rows({}))), self.hints)
         plan, lost = plans[0], by_place.get("column", {})
-        readings = list(columns.beside(plan.shape, plan.style, lost, are_pairs=bool(plan.preferences)))
-        if plan.shape.kind != "plain text":
-            readings.append(Reading("If the answers can do without", {}))
+        readings = self._beside(plan, lost, {})
         lines = self._tried(readings, [name for names in by_place.values() for name in names])
         if pictures := [name for _, name, _ in named_counts(counts, "pictures") if name in lost]:
             lines.append(

@@ -167,7 +167,12 @@ def _accepted_answers(value: object, ledger: Ledger, shape: Shape) -> list[objec
     if not all(isinstance(item, str) for item in value):
         return None
     # With no passage, several texts may as well be one answer's parts.
-    return value if len(set(value)) == 1 or (is_plural and any(map(is_input, ledger))) else None
+    if len(set(value)) > 1 and not (is_plural and any(map(is_input, ledger))):
+        raise BadRow(
+            f"The column {shape.answer!r} is a list of {len(value)} texts, not text.",
+            "If any of them is right, keep one. If the answer is all of them, join them in one string.",
+        )
+    return value
 
 
 def _is_span(value: dict[str, object], *, is_plural: bool) -> bool:
