@@ -51,10 +51,16 @@ class Handler(BaseHTTPRequestHandler):
         if action == ["commit"]:
             if hub.is_full:
                 return 403, {"error": "Storage limit reached"}
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            lines = list(map(json.loads, body.splitlines()))
+            files = [line["value"] for line in lines if line["key"] == "file"]
+            hub.deleted = [line["value"]["path"] for line in lines if line["key"] == "deletedFile"]
             hub.commits.append((name, {it["path"]: base64.b64decode(it["content"]) for it in files}))
             return 200, {"commitUrl": f"{hub.url}/{name}/commit/{'a' * 40}", "commitOid": "a" * 40}
-        return 200, {"id": name, "private": hub.is_private[name]}
+        return 200, {
+            "id": name,
+            "private": hub.is_private[name],
+            "siblings": [{"rfilename": it} for it in hub.there],
+        }
 
     def log_message(self, *_):
         pass
@@ -65,6 +71,7 @@ def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.is_private, server.commits, server.is_full = {}, [], False
+        server.there = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -143,6 +150,15 @@ def test_a_public_repository_takes_asking(hub, base, tmp_path):
     assert refused.codes == [2] and "is public" in refused.console and not hub.commits
     push(hub, base, tmp_path / "run", hub_model_id="me/open", hub_private_repo=False).succeeded()
     assert [name for name, _ in hub.commits] == ["me/open"]
+
+
+def test_no_other_model_stays_in_the_repository_and_a_strangers_is_not_touched(hub, base, tmp_path):
+    hub.there = ["model.safetensors", "config.json", "README.md", "notes.txt"]
+    refused = push(hub, base, tmp_path / "run")
+    assert refused.codes == [2] and "no run of ours pushed" in refused.console and not hub.commits
+    hub.there.append("qlora_dist.json")
+    push(hub, base, tmp_path / "run").succeeded()
+    assert hub.deleted == ["config.json", "model.safetensors"]
 
 
 def test_a_failed_push_is_made_up_for_by_the_same_command(hub, base, tmp_path):

@@ -1,6 +1,7 @@
 """On a card, the product equals plain transformers and peft, and the fast step equals the plain path."""
 
 import pytest
+from safetensors.torch import load_file
 
 from tests import reference as plain
 from tests.families import save_family, takes_fast_step
@@ -11,6 +12,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 # What emulation can't show, or has shown in test_layouts.py.
 needs_real_card = pytest.mark.skipif(not ARE_REAL, reason="only for a real card")
+
+
+def distance(one, other, names):
+    """Between two sets of tensors. One that `other` lacks counts as zeros."""
+    return sum((one[name] - other.get(name, 0)).square().sum().item() for name in names) ** 0.5
 
 
 def on_real_card(*values, marks=()):
@@ -50,6 +56,13 @@ def test_a_family_takes_the_fast_step(cards, base, tmp_path, family):
     fast, slow = (cards.train(**flags, fast_path=on).succeeded() for on in (True, False))
     assert_whole_fast_step(fast)
     assert fast.column("loss") == pytest.approx(slow.column("loss"), abs=1e-2)
+    # Three updates hardly move the loss, so it says nothing of the backward pass.
+    assert fast.column("grad_norm") == pytest.approx(slow.column("grad_norm"), rel=2e-2)
+    # Each of these starts at zero. Adam takes a whole step also where a gradient is only rounding.
+    trained = [name for name in slow.weights if ".lora_B." in name]
+    assert trained and distance(fast.weights, slow.weights, trained) < 0.25 * distance(
+        slow.weights, {}, trained
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,3 +79,7 @@ def test_it_learns_and_resumes(cards, base, flags):
     assert whole.column("loss")[-1] < whole.column("loss")[0] - 0.3
     resumed = cards.train(**flags, resume=whole.folder / "checkpoint-8").succeeded()
     assert resumed.column("loss") == pytest.approx(whole.column("loss"), abs=1e-2)
+    # Eight of those losses are copies, and the others would pass with an optimizer that began afresh.
+    assert "Resuming from" in resumed.console
+    saved = load_file(whole.folder / "checkpoint-8" / "adapter_model.safetensors")
+    assert distance(resumed.weights, whole.weights, saved) < 0.1 * distance(whole.weights, saved, saved)

@@ -1,5 +1,7 @@
 """A trained router's balance loss is transformers' own of each example, on any layout."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -10,6 +12,7 @@ from qlora_dist.step import build
 from tests import reference as plain
 from tests import tiny
 from tests.families import save_family
+from tests.hub_layouts import save_checkpoint
 from tests.ranks import train
 
 pytestmark = pytest.mark.slow
@@ -92,6 +95,23 @@ def test_an_adapter_on_the_router_gets_it_and_a_frozen_router_has_none(flags, tm
     assert refused.codes == [2] and "trains none" in refused.console
 
 
-def test_a_run_of_an_earlier_release_goes_on_without_it():
-    settings = Settings.from_flat({"base_model": "m", "dataset": "d"})
-    assert as_begun(settings, {}, rules=2).optimizer.router_aux_loss_coef == 0
+def as_an_earlier_release():
+    from_flat = Settings.from_flat
+    Settings.from_flat = lambda values: from_flat({**values, "rules": 2, "router_aux_loss_coef": 0.0})
+
+
+def test_a_run_of_an_earlier_release_goes_on_without_it_and_on_its_base_in_nf4(base, tmp_path):
+    assert (
+        as_begun(
+            Settings.from_flat({"base_model": "m", "dataset": "d"}), {}, rules=2
+        ).optimizer.router_aux_loss_coef
+        == 0
+    )
+    flags = {**base, "base_model": save_checkpoint(tmp_path / "base", "mxfp4"), "max_steps": 3}
+    flags |= {"lora_targets": "q_proj,router", "save_steps": 2}
+    whole = train(tmp_path / "whole", **flags, before=as_an_earlier_release).succeeded()
+    resumed = train(tmp_path / "run", **flags, resume=whole.folder / "checkpoint-2", merge=True).succeeded()
+    assert resumed.column("grad_norm") == whole.column("grad_norm") and not resumed.column("router_aux_loss")
+    merged = AutoModelForCausalLM.from_pretrained(resumed.folder / "merged")
+    assert json.loads((resumed.folder / "merged" / "merge.json").read_text())["quantization"] == "nf4"
+    assert plain.held_out_loss(merged, flags) == pytest.approx(whole.result["eval_loss"], abs=1e-4)

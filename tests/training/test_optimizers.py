@@ -89,14 +89,16 @@ def test_an_optimizer_takes_its_own_arguments(base, tmp_path):
         ("bitnet", "zero3", "float32"),
     ],
 )
-def test_quantised_training_lowers_the_loss_and_saves_a_plain_model(
-    full, exact, tmp_path, mode, strategy, dtype
-):
+def test_quantised_training_lowers_the_loss_and_saves_a_plain_model(full, tmp_path, mode, strategy, dtype):
     flags = {**full, "quantized_training": mode, "strategy": strategy, "dtype": dtype}
     outcome = train(tmp_path, 2, **flags).succeeded()
     losses = outcome.column("loss")
     assert losses[-1] < losses[0] - 0.3
-    assert losses != pytest.approx(exact.losses, abs=1e-4)
+    # The same run but for the mode: in bfloat16 any run differs from the exact one.
+    twin = train(tmp_path / "twin", 2, **flags | {"quantized_training": "none"}).succeeded()
+    differences = [abs(ours - theirs) for ours, theirs in zip(losses, twin.column("loss"), strict=True)]
+    assert max(differences) > 1e-4
+    assert mode == "bitnet" or max(differences) < 0.05  # 8 bits follow the run, and 1.58 don't.
     # Plain transformers doesn't quantise the activations, as two of the modes do.
     assert saved_loss(tmp_path, flags) == pytest.approx(outcome.result["eval_loss"], abs=0.02)
     weights = outcome.weights

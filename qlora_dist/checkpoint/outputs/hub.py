@@ -1,15 +1,17 @@
 """A finished run's adapter or model, uploaded to the Hugging Face hub."""
 
+import fnmatch
 import json
 import logging
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from qlora_dist.checkpoint.record import RECORD_FILE
-from qlora_dist.checkpoint.written import model_files
+from qlora_dist.checkpoint.written import MODEL_FILES, WITH_A_WHOLE_MODEL, WITH_AN_ADAPTER, model_files
 from qlora_dist.config.run import RunSettings
 from qlora_dist.config.settings import PATH_FLAGS
 from qlora_dist.errors import ExplainedError, InputError
@@ -31,7 +33,7 @@ def claim_repository(run: RunSettings) -> str:
         name = hub.create_repo(name, private=run.hub_private_repo, exist_ok=True).repo_id
         # A repository that exists is returned to anyone who may read it.
         hub.auth_check(name, write=True)
-        is_exposed = run.hub_private_repo and not hub.model_info(name).private
+        found = hub.model_info(name)
     except Exception as error:  # Each release of the hub's client raises those of another HTTP library.
         raise_if_outage(error, f"prepare {name} for --push_to_hub")
         raise InputError(
@@ -39,12 +41,22 @@ def claim_repository(run: RunSettings) -> str:
             "Check --hub_model_id and offline mode, and run `hf auth login` or set HF_TOKEN to a token that may write."
             " Or train without --push_to_hub, and run the same command with it later.",
         ) from None
-    if is_exposed:
+    if run.hub_private_repo and not found.private:
         raise InputError(
             f"{name} exists on the hub, and is public.",
             "Add --hub_private_repo false to publish there, or give another --hub_model_id.",
         )
+    there = [file.rfilename for file in found.siblings or ()]
+    if RECORD_FILE not in there and (theirs := _matching(there, MODEL_FILES)):
+        raise InputError(
+            f"{name} on the hub holds a model that no run of ours pushed ({theirs[0]}), which this would change.",
+            "Give another --hub_model_id.",
+        )
     return name
+
+
+def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
 
 
 def push_run(run: RunSettings, repository: str) -> None:
@@ -53,7 +65,13 @@ def push_run(run: RunSettings, repository: str) -> None:
     paths = [*model_files(folder), folder / RECORD_FILE]
     try:
         files = [CommitOperationAdd(path.relative_to(folder).as_posix(), _public(path)) for path in paths]
-        HfApi().create_commit(repository, files, commit_message="Add the result of a qlora-dist run")
+        # What an earlier push left would be loaded in place of this model. The repository's history keeps it.
+        there = {file.rfilename for file in HfApi().model_info(repository).siblings or ()}
+        left = sorted(there - {file.path_in_repo for file in files}) if RECORD_FILE in there else []
+        stale = map(CommitOperationDelete, _matching(left, (*WITH_AN_ADAPTER, *WITH_A_WHOLE_MODEL)))
+        HfApi().create_commit(
+            repository, [*files, *stale], commit_message="Add the result of a qlora-dist run"
+        )
     except Exception as error:
         raise ExplainedError(
             f"The run is whole in {folder}, but pushing it to {repository} failed: {_reason(error)}",
