@@ -290,7 +290,7 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
     ):
         given = getattr(settings, flag) or []
         is_one = isinstance(given, str) and (flag != "prompt_column" or column_key(given) in keys)
-        for name in [given] if is_one else as_names(given):
+        for name in [str(given)] if is_one else as_names(given):
             if column_key(name) not in keys:
                 raise UnfitFlag(
                     flag, f"{name} fits no file; the columns are {_shortened(columns)}.", "Correct the name."
