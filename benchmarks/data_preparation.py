@@ -63,7 +63,7 @@ def ours(tokenizer: Any, data: str, cache: str) -> Callable[[], tuple[int, int]]
     from qlora_dist.data.prepare import prepare_data
 
     def prepare() -> tuple[int, int]:
-        settings = DataSettings(dataset=data, cache_dir=cache, max_length=MAX_LENGTH)
+        settings = DataSettings(dataset=data, cache_dir=cache, max_length=MAX_LENGTH, overlong="truncate")
         today = datetime.date.today()
         train = prepare_data(
             settings,

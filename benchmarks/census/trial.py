@@ -60,6 +60,7 @@ def try_architecture(model_type: str) -> Finding:
             "report_prompts": 1,
             "merge": True,
             "max_length": 128,
+            "overlong": "truncate",
         }
         code = run(["sft", *as_argv(**flags, **settings)])
         log = console.getvalue()

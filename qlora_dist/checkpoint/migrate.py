@@ -7,6 +7,7 @@ from qlora_dist.config.settings import FLAGS, Settings
 
 FORMER_DEFAULTS: dict[int, dict[str, Any]] = {
     3: {
+        "exact_context": False,
         "router_aux_loss_coef": 0.0,
     },
 }

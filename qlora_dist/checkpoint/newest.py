@@ -69,5 +69,6 @@ def _copy_between_disks(folder: RunFolder, checkpoint: Path, source: int, *, nee
         return
     with partial_folder(checkpoint) as partial:
         for name, content in contents:
+            (partial / name).parent.mkdir(exist_ok=True)
             write_durably(partial / name, content)
         replace_durably(partial, checkpoint)

@@ -50,6 +50,8 @@ class RunRecord:
         """What `now` changes of this stored run."""
         stored = {name: stored_value(name, self.settings, self.notes.data_rules) for name in now.settings}
         before, after = json.loads(json.dumps([stored, now.settings]))
+        for it in (before, after):
+            it["chat_template_kwargs"] = it.get("chat_template_kwargs") or None
         # What only follows from another difference would send the user to the wrong flag.
         is_length_given = self.notes.is_max_length_given or now.notes.is_max_length_given
         if self.has_other_tokens(now) and not is_length_given:

@@ -18,6 +18,7 @@ from qlora_dist.runtime.files import json_bytes
 
 MANIFEST_FILE = "checkpoint.json"
 ADAPTER_FILE = "adapter_model.safetensors"
+_TEMPLATES_FOLDER = "additional_chat_templates/"
 # An optimizer's tensor is stored as "<plain name>/<key>". No plain name has a slash.
 STATE_SEPARATOR = "/"
 
@@ -63,7 +64,9 @@ def read_manifest(folder: Path) -> Manifest:
         is_whole = content.pop("sha256") == _digest_of(content)
     except (OSError, ValueError, KeyError, TypeError):
         raise Damaged(f"{MANIFEST_FILE} is missing or unreadable") from None
-    if not is_whole or any(Path(name).name != name for name in content["files"]):
+    if not is_whole or any(
+        Path(name).name != name.removeprefix(_TEMPLATES_FOLDER) for name in content["files"]
+    ):
         raise Damaged(f"{MANIFEST_FILE} fails its checksum")
     return Manifest(Progress(**content["progress"]), content["files"], content["has_optimizer"])
 

@@ -159,6 +159,7 @@ def adapter_config_bytes(lora_config: LoraConfig, model: PreTrainedModel) -> byt
 
 def _write_checked(path: Path, content: bytes) -> str:
     digest = hashlib.sha256(content).hexdigest()
+    path.parent.mkdir(exist_ok=True)
     write_durably(path, content)
     if stored.file_digest(path) != digest:
         raise OSError(0, f"{path.name} read back differently")

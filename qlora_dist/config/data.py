@@ -50,7 +50,9 @@ class DataSettings:
     eval_dataset: Sources | None = flag(
         None, "Held-out data. Default: the source's test or validation split, if any.", may_change=True
     )
-    eval_fraction: float | None = flag(None, "Hold out this share of the rows, the same under every seed.")
+    eval_fraction: float | None = flag(
+        None, "Hold out this share of the rows. Those with one prompt stay together."
+    )
     deduplicate: bool = flag(False, "Keep only the first of the rows that give the same tokens.")
     cache_dir: str | None = flag(
         None, "Where tokens are cached. Default: beside Hugging Face's cache.", may_change=True, is_path=True
@@ -100,7 +102,10 @@ class DataSettings:
         None,
         "The format string for rows whose further columns in --prompt_template, such as input, are empty.",
     )
-    system_prompt: str | None = flag(None, "The system prompt. Default: the data's or the template's own.")
+    system_prompt: str | None = flag(
+        None,
+        "The system prompt, in place of the rows' own; null for none. Default: that of init_adapter, if any.",
+    )
     drop_system_message: bool = flag(False, "Leave out the system prompts that the rows have.")
     input_separator: str | None = flag(
         None,
@@ -113,10 +118,10 @@ class DataSettings:
         is_path=True,
     )
     chat_template_kwargs: dict[str, Any] | None = flag(None, "Variables for the chat template.")
-    exact_context: bool = flag(
-        False,
-        "Learn each answer of a conversation in the context that inference gives it, "
-        "also where the template rewrites earlier turns, as by dropping their reasoning.",
+    exact_context: bool | None = flag(
+        None,
+        "Learn each answer in the context that inference gives it. false learns earlier turns as the template "
+        "rewrites them, as without their reasoning. Default: true.",
     )
     completion_only: bool | None = flag(
         None,
@@ -128,8 +133,10 @@ class DataSettings:
     max_length: int | None = flag(
         None, "Tokens in an example or packed row. Default: the longest example, within the model's context."
     )
-    overlong: Literal["truncate", "drop", "split"] | None = flag(
-        None, "What becomes of a longer example. Default: split for plain text, else truncate."
+    overlong: Literal["whole_answers", "drop", "truncate", "split"] | None = flag(
+        None,
+        "What becomes of a longer example. Default: split for plain text; else whole_answers, "
+        "unless over a fifth of the rows would lose an answer.",
     )
     encoding: str | None = flag(
         None, "Of text files. Default: UTF-8, with or without a byte-order mark.", may_change=True
@@ -319,6 +326,11 @@ def _has_type(value: object, kind: object) -> bool:
     if origin in (None, dict):
         return type(value) is (origin or kind)
     return any(_has_type(value, option) for option in get_args(kind))
+
+
+def is_null(typed: str | None) -> bool:
+    """Whether a flag's text is the word for no value. Unlike a flag left out, that sets an inherited one aside."""
+    return typed is not None and typed.strip().lower() in ("null", "none")
 
 
 def with_line_breaks(typed: str) -> str:

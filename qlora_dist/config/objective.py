@@ -154,7 +154,8 @@ class ObjectiveSettings:
                 continue
             if flags.get("overlong") == "split":
                 raise InputError(
-                    "--overlong split would part an answer from its prompt.", "Use truncate or drop."
+                    "--overlong split would part an answer from its prompt.",
+                    "Use whole_answers, drop or truncate.",
                 )
             if flags.get("sample_by", "document") != "document":
                 raise InputError(

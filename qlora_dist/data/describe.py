@@ -89,7 +89,8 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         else "Held out: nothing",
         f"Length: {summary['shortest']:,} to {summary['longest']:,} tokens, median {summary['median']:,}, "
         f"max_length {summary['max_length']:,}",
-        f"Cut: {summary['truncated']:,} examples truncated, {summary['split']:,} split; "
+        f"Cut: {summary['cut_after_an_answer']:,} examples after a whole answer, {summary['truncated']:,} truncated, "
+        f"{summary['split']:,} split; "
         f"{summary['cut_supervised_tokens']:,} supervised tokens lost",
         f"Dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items() if count) or 'nothing'}",
     ]

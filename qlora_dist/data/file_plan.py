@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from qlora_dist.config.data import DataSettings, parse_sources
+from qlora_dist.config.data import DataSettings, is_null, parse_sources
 from qlora_dist.config.fields import as_names
 from qlora_dist.data.cache.entries import IN_MEMORY_FOLDER
 from qlora_dist.data.pictures.album import Album
@@ -304,7 +304,7 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
     kinds = " and ".join(sorted({shape.kind for shape in shapes}))
     for flag, applies, needs in (
         ("response_template", has_text, "plain text"),
-        ("system_prompt", bool(styles), "prompts or conversations"),
+        ("system_prompt", bool(styles) or is_null(settings.system_prompt), "prompts or conversations"),
         ("drop_system_message", bool(styles), "prompts or conversations"),
         ("chat_template_kwargs", "chat" in styles, "data that goes through the chat template"),
         ("input_separator", "chat" in styles, "data that goes through the chat template"),

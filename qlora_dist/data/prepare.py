@@ -4,7 +4,9 @@ import dataclasses
 import datetime
 import json
 import logging
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +15,16 @@ from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, parse_sources
 from qlora_dist.data.cache.build import RECORD_FILE, Build
 from qlora_dist.data.cache.entries import cache_key, cache_root, file_digest, find_or_build
 from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.data.framing import fitted_formats, left_open, unread_variables
 from qlora_dist.data.pictures.album import PictureRules, Processor
 from qlora_dist.data.pictures.files import Shelf
 from qlora_dist.data.pictures.gallery import Gallery
 from qlora_dist.data.read.sources import Source, find_own_held_out, find_source, report_left_out
 from qlora_dist.data.render.convert import Converter
-from qlora_dist.data.render.prompt_format import Formatter, PromptFormat
+from qlora_dist.data.render.prompt_format import SHARED, Formatter, Framing, PromptFormat
 from qlora_dist.data.render.serving import Specimen
 from qlora_dist.data.render.vocabulary import Vocabulary
+from qlora_dist.data.rows.accounts import named_counts
 from qlora_dist.data.source_formats import Trained
 from qlora_dist.data.source_plan import (
     SourcePlan,
@@ -29,7 +33,7 @@ from qlora_dist.data.source_plan import (
     trained_entries,
 )
 from qlora_dist.data.summary import summarise, summarise_pictures, warnings
-from qlora_dist.errors import InputError
+from qlora_dist.errors import InputError, UnfitFlag
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -69,10 +73,11 @@ def prepare_data(
     for_training: bool = True,
     trained: Sequence[Trained] = (),
     processor: Processor | None = None,
+    inherited: Framing | None = None,
 ) -> PreparedData:
     """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources.
 
-    Without a `processor`, a picture is refused.
+    Without a `processor`, a picture is refused. `inherited` frames the prompts where no flag or row does.
     """
     refuse_beyond_context(settings.max_length, context_length)
     training, held_out = _find_sources(settings)
@@ -81,9 +86,15 @@ def prepare_data(
     vocabulary = Vocabulary(tokenizer, processor.written_token if processor else None)
     converters: dict[str, Converter] = {}  # shared among sources, since each one probes the chat template
 
+    templates = PromptFormat.from_settings(settings, tokenizer, start_date).chat_template
+    framing = left_open(inherited or {}, settings, templates)
+    formats: dict[str, Any] = {}  # the inherited format strings, once they are fitted to the data
+
     def make_converter(own: DataSettings) -> Converter:
+        own = dataclasses.replace(own, **formats) if own.prompt_template == "auto" else own
+        prompt_format = PromptFormat.from_settings(own, tokenizer, start_date, objective)
         converter = Converter(
-            formatter=Formatter(PromptFormat.from_settings(own, tokenizer, start_date), vocabulary),
+            formatter=Formatter(dataclasses.replace(prompt_format, inherited=framing), vocabulary),
             completion_only=own.completion_only if objective == "sft" else None,
             length_limit=own.max_length or context_length,
             overlong=own.overlong,
@@ -95,6 +106,8 @@ def prepare_data(
 
     planner = SourcePlanner(settings, make_converter)
     training, held_out = planner.by_sheets(training), planner.by_sheets(held_out)
+    if "prompt_template" in framing:
+        formats |= _inherited_formats(framing, planner, training, trained)
     training_plans = [planner.plan(source, trained) for source in training]
     shows_pictures = bool(processor) and any(map(opens_with_pictures, training_plans))
     if shows_pictures and (template := _template_for_pictures(processor, settings, tokenizer)):
@@ -105,9 +118,11 @@ def prepare_data(
     held_out_plans = [planner.plan(source, entries) for source in held_out]
     plans = [*training_plans, *held_out_plans]
     planner.check_flags(plans)
-    if chat := next((plan for plan in plans if settings.chat_template or _uses_chat(plan)), None):
-        for warning in chat.converter.formatter.chat.warnings(is_models_own=settings.chat_template is None):
-            logger.warning(warning)
+    for plan in plans if settings.rules >= 3 else ():
+        _refuse_unread_variables(plan)
+    chat = next((plan for plan in plans if settings.chat_template or uses_chat(plan)), None)
+    if chat and (added := chat.converter.formatter.chat.added_ending()):
+        logger.info(f"The chat template does not end the last answer, so {added} is added.")
 
     build = Build(
         training=training_plans,
@@ -142,9 +157,11 @@ def prepare_data(
         summary["pictures"] = summarise_pictures(train.gallery)
     for warning in warnings(summary, for_training):
         logger.warning(warning)
-    formatter = plans[
-        0
-    ].converter.formatter  # a prompt that comes alone is formatted as the first source's are
+    # A prompt that comes alone is formatted as the first source's are.
+    formatter = plans[0].converter.formatter
+    shared = _shared_framing(record["sources"]) if settings.rules >= 3 else {}
+    if any(plan.converter.formatter.format.system_prompt is not None for plan in plans):
+        shared.pop("system_prompt", None)  # The flag has it.
     return PreparedData(
         train=train,
         eval=TokenStore(folder, "eval") if record["eval"] else None,
@@ -158,8 +175,65 @@ def prepare_data(
             formatter.format,
             trained=[dict(entry) for entry in entries],
             stop_token_ids=formatter.stop_token_ids(),
+            shared=shared,
+            is_pretemplated=any(_is_pretemplated(plan, record["specimens"]) for plan in training_plans),
         ),
     )
+
+
+def _inherited_formats(
+    framing: Framing, planner: SourcePlanner, training: list[Source], trained: Sequence[Trained]
+) -> dict[str, str]:
+    """None for prompts that come framed already."""
+    try:
+        plans = [planner.plan(source, trained) for source in training]
+    except InputError:  # Only the format string may tell which columns to read.
+        return fitted_formats(framing, framing["columns"])
+    if any(_is_pretemplated(plan, []) for plan in plans):
+        return {}
+    return fitted_formats(
+        framing, [it for plan in plans for file in plan.files.values() for it in file.columns]
+    )
+
+
+def _is_pretemplated(plan: SourcePlan, specimens: list[Specimen]) -> bool:
+    """Whether it has prompts that are joined as they are because they are framed already, or are whole texts."""
+    formatter = plan.converter.formatter
+    files = [file for file in plan.files.values() if file.style == "raw" and file.shape.answer]
+    if any(file.preferences and file.preferences.prompt is None for file in files):
+        return True
+    if not files or "default" not in formatter.chat.dated_templates:
+        return False
+    with suppress(InputError):  # A template that no row uses may be faulty.
+        return formatter.format.prompt_template == "auto" or any(
+            formatter.is_templated(it["text"]) for it in specimens
+        )
+    return False
+
+
+def _shared_framing(sources: list[dict[str, Any]]) -> Framing:
+    """The system prompt and the template's variables, if every row has the same."""
+    seen = {entry[:2] for source in sources for entry in named_counts(source["counts"], SHARED)}
+    values = Counter(name for name, _ in seen)
+    return {
+        name: text if name == "system_prompt" else json.loads(text)
+        for name, text in seen
+        if text and values[name] == 1
+    }
+
+
+def _refuse_unread_variables(plan: SourcePlan) -> None:
+    templates = plan.converter.formatter.format.chat_template
+    if (
+        uses_chat(plan)
+        and templates
+        and (unread := unread_variables(plan.settings.chat_template_kwargs or {}, templates))
+    ):
+        raise UnfitFlag(
+            "chat_template_kwargs",
+            f"sets {unread[0]!r}, which the chat template never reads.",
+            "Correct the name, or leave it out.",
+        )
 
 
 def picture_rules(processor: Processor, settings: DataSettings) -> PictureRules:
@@ -191,7 +265,7 @@ def _find_sources(settings: DataSettings) -> tuple[list[Source], list[Source]]:
     return training, find_own_held_out(training) if settings.eval_fraction is None else []
 
 
-def _uses_chat(plan: SourcePlan) -> bool:
+def uses_chat(plan: SourcePlan) -> bool:
     return any(file.style == "chat" for file in plan.files.values())
 
 
@@ -206,7 +280,7 @@ def _key(build: Build, digests: dict[Path, str]) -> str:
             {name: getattr(plan.settings, name) for name in SOURCE_FLAGS},
             {
                 **formatter.format.to_json(),
-                "date": formatter.chat.dated_templates if _uses_chat(plan) else None,
+                "date": formatter.chat.dated_templates if uses_chat(plan) else None,
             },
         ]
 

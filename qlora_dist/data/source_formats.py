@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
-from qlora_dist.config.data import FILE_FLAGS, DataSettings, parse_sources, with_line_breaks
+from qlora_dist.config.data import FILE_FLAGS, DataSettings, is_null, parse_sources, with_line_breaks
 from qlora_dist.config.fields import as_names
 from qlora_dist.data.file_plan import ReadPrompt, read_prompts
 from qlora_dist.data.pictures.album import Album
@@ -47,6 +47,9 @@ def with_flags(run: PromptFormat, flags: Mapping[str, object]) -> PromptFormat:
     for name in ("response_template", "instruction_template"):
         if isinstance(marker := changes.get(name), str):
             changes[name] = with_line_breaks(marker)
+    for name in ("system_prompt", "input_separator"):
+        if run.rules >= 3 and is_null(str(changes.get(name, ""))):
+            changes[name] = None
     if changes.get("chat_template_kwargs", {}) is None:
         changes["chat_template_kwargs"] = {}
     if not isinstance(ignored := changes.get("ignore_columns", []), list):

@@ -14,10 +14,32 @@ from qlora_dist.data.read.files import place
 from qlora_dist.data.read.sources import Source
 from qlora_dist.data.render.chat.notes import template_notes, template_warnings
 from qlora_dist.data.rows.accounts import against_warnings, named_counts
+from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.errors import InputError
 
 _BINS = 10
 _BAD_ROWS_LOGGED = 20
+_MOST_ROWS_LOSING_AN_ANSWER = 0.2
+# What is an accident in a few rows, and in most of them shows that the data is misread: the cause, and the fix.
+_SIGNS_OF_MISREADING = {
+    "no_marker": (
+        "lack --response_template",
+        "Copy the marker from the text exactly. To leave those rows out, use --bad_rows drop.",
+    ),
+    "nothing_to_learn": (
+        "have no answer to learn",
+        "Check that the right columns are read. To leave those rows out, use --bad_rows drop.",
+    ),
+    "repeats_prompt": (
+        "have answers that both start with the prompt, which would stand twice",
+        "Give --ignore_columns prompt, or take the prompt out of the answers.",
+    ),
+    "lost_characters": (
+        "have characters that the tokenizer drops or does not know",
+        "Choose a model for that script, or add the characters with --train_tokens.",
+    ),
+}
+_FEWEST_ROWS_FOR_A_SIGN = 8
 _COUNTS = {
     "rows": "rows",
     "bad_rows": "bad_rows",
@@ -26,6 +48,8 @@ _COUNTS = {
     "duplicate": "dropped_duplicates",
     "no_marker": "rows_without_marker",
     "overlong": "overlong",
+    "lost_answers": "rows_losing_an_answer",
+    "whole_answers": "cut_after_an_answer",
     "truncate": "truncated",
     "split": "split",
     "drop": "dropped_overlong",
@@ -120,9 +144,29 @@ def warnings(summary: dict[str, Any], for_training: bool = True) -> Iterator[str
             yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
     elif overlap := summary["eval"]["in_train"]:
         yield (
-            f"{overlap:,} of {summary['eval']['examples']:,} held-out examples are also in the "
+            f"{overlap:,} of {summary['eval']['examples']:,} held-out examples have a prompt that is also in the "
             "training data, so the eval loss will look better than it is."
         )
+
+
+def refuse_great_losses(plan: SourcePlan, counts: Counter[str]) -> None:
+    """Refuses a source of which the defaults would lose so much that the rest is other data."""
+    settings, rows = plan.settings, counts["rows"]
+    if settings.rules < 3:
+        return
+    if settings.overlong is None and counts["lost_answers"] > _MOST_ROWS_LOSING_AN_ANSWER * rows:
+        limit = "--max_length" if settings.max_length else "the model's context"
+        raise InputError(
+            f"{plan.source.name}: in {counts['lost_answers']:,} of {rows:,} rows an answer ends beyond {limit},"
+            f" which is {plan.converter.length_limit:,} tokens.",
+            f"{'Raise --max_length' if settings.max_length else 'Choose a model with a longer context'}."
+            " Or give --overlong whole_answers to leave those answers out, or --overlong truncate to learn"
+            " their beginnings, with no end.",
+        )
+    for key, (cause, fix) in _SIGNS_OF_MISREADING.items():
+        is_allowed = settings.bad_rows == "drop" and key in ("no_marker", "nothing_to_learn")
+        if counts[key] >= max(rows // 2 + 1, _FEWEST_ROWS_FOR_A_SIGN) and not is_allowed:
+            raise InputError(f"{plan.source.name}: {counts[key]:,} of {rows:,} rows {cause}.", fix)
 
 
 def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[str, str]]) -> InputError:
@@ -139,7 +183,9 @@ def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[st
             else "have their answers beyond"
         )
         return InputError(
-            f"{start}: {counts['overlong']:,} rows {lost} the length limit.", "Raise --max_length."
+            f"{start}: {counts['overlong']:,} rows {lost} the length limit.",
+            "Raise --max_length, as far as the model's context allows. With --overlong truncate, an answer's"
+            " beginning is learned with no end.",
         )
     if counts["no_marker"]:
         return InputError(
@@ -180,6 +226,7 @@ def _read_as(plan: FilePlan) -> str:
 def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: int) -> Iterator[str]:
     if source["overlong"]:
         outcomes = {
+            "cut_after_an_answer": "cut after a whole answer",
             "truncated": "truncated",
             "split": "split",
             "dropped_overlong": "dropped",

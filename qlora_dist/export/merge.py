@@ -20,6 +20,7 @@ from qlora_dist.checkpoint.written import LIST_FILE, adapter_digest, find_change
 from qlora_dist.config.commands.merge import MergeSettings
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.settings import build_part
+from qlora_dist.data.framing import saved_templates
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.errors import InputError
 from qlora_dist.export import verify
@@ -132,9 +133,10 @@ def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
             if merger.is_untied:
                 config.tie_word_embeddings = False
         save_configs(folder, merged, source, prompts.stop_token_ids)
-        save_tokenizer(folder, tokenizer, prompts.chat_template)
+        template = saved_templates(prompts, tokenizer)
+        save_tokenizer(folder, tokenizer, template)
         _save_scaled_processor(folder, adapter, source)
-        copy_companions(folder, source, tokenizer, prompts.chat_template)
+        copy_companions(folder, source, tokenizer, template)
         if adapter.record:
             # It has the run's prompt format, for `evaluate` and `generate`.
             shutil.copyfile(adapter.folder / RECORD_FILE, folder / RECORD_FILE)

@@ -12,11 +12,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, parse_sources
+from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, is_null, parse_sources
 from qlora_dist.config.objective import ObjectiveSettings, has_meaning
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache.store import TokenStore
+from qlora_dist.data.framing import describe_framing
 from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.render.prompt_format import Framing, PromptFormat
 from qlora_dist.data.source_formats import Trained, without_flags
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.inference.reference import score_first_model
@@ -107,7 +109,7 @@ def run_evaluation(
     functions: Mapping[str, UserFunction] | None = None,
 ) -> Evaluation:
     """All ranks call this. Rank 0 writes the file `predictions`."""
-    settings = without_fsdp1(settings)
+    settings = _as_the_run_read(subject, without_fsdp1(settings))
     asked = settings.model
     target = _check_predictions(predictions, settings, ranks)
     own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
@@ -168,6 +170,35 @@ def run_evaluation(
     )
 
 
+def _as_the_run_read(subject: Subject, settings: Settings) -> Settings:
+    """With the rules of the release that began the run, so that it gets the tokens and held-out rows that it had."""
+    if subject.record is None:
+        return settings
+    stored, rules = subject.record.settings, subject.record.notes.data_rules
+    if rules < 3 and is_null(settings.data.system_prompt) and not is_null(stored.get("system_prompt")):
+        settings = settings.replace(system_prompt=None)
+    return settings.replace(rules=rules)
+
+
+def _framing(subject: Subject) -> Framing:
+    """What framed the run's prompts beside its flags."""
+    if subject.record is None:
+        return {}
+    run = PromptFormat.from_json(subject.record.prompt_format)
+    return run.inherited | run.shared
+
+
+def _say_framing(subject: Subject, settings: DataSettings, data: PreparedData) -> None:
+    own = {name: it for name, it in defaults_for(subject).items() if getattr(settings, name, None) == it}
+    if data.prompt_format.system_prompt is None:
+        own.pop("system_prompt", None)
+    if framing := describe_framing(data.prompt_format.inherited | own):
+        logger.info(
+            f"Prompts are framed as the model was trained: {framing}."
+            " To compare it with its base, frame them alike for both."
+        )
+
+
 def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Path | None:
     if name is None:
         return None
@@ -197,6 +228,7 @@ def _examples(
         data = _prepare(subject, vocab_size, settings, objective, processor, date)
     if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
+    _say_framing(subject, settings, data)
     is_asked = settings.eval_dataset is not None or settings.eval_fraction
     names_a_split = any(spec.split for spec in parse_sources(settings.dataset, "dataset"))
     return data, data.eval if data.eval is not None and (is_asked or not names_a_split) else data.train
@@ -232,6 +264,7 @@ def _prepare(
             objective=objective,
             for_training=False,
             processor=processor,
+            inherited=_framing(subject),
             trained=_trained_sources(subject, settings),
         )
     except UnfitFlag as error:

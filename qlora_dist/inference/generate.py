@@ -145,15 +145,17 @@ def _prompt_formats(
         if subject.record
         else PromptFormat.default(tokenizer)
     )
+    formats = source_formats(run)
+    if asked.system_prompt is None and asked.messages and asked.messages[0].get("role") == "system":
+        # As in the saved template, a request's own goes over the run's.
+        formats = [dataclasses.replace(it, system_prompt=None, drop_system_message=False) for it in formats]
     return [
         dataclasses.replace(
-            own,
-            system_prompt=own.system_prompt if asked.system_prompt is None else asked.system_prompt,
+            own.reframed(asked.system_prompt, asked.chat_template_kwargs),
             prompt_column=asked.prompt_column or own.prompt_column,
             ignore_columns=own.ignore_columns + as_names(asked.ignore_columns),
-            chat_template_kwargs=own.chat_template_kwargs | (asked.chat_template_kwargs or {}),
         )
-        for own in source_formats(run)
+        for own in formats
     ]
 
 

@@ -37,6 +37,8 @@ class ModelSource:
     settings: ModelSettings
     run_tokenizer: Any = None
     """Set by a run whose tokenizer is not the published one."""
+    template_tokens: tuple[str, ...] = ()
+    """Those that the run adds because its chat template marks turns with them."""
 
     @functools.cached_property
     def config(self) -> Any:
@@ -90,7 +92,9 @@ class ModelSource:
 
     @property
     def named_token_ids(self) -> list[int]:
-        found = (find_token(self.tokenizer, name) for name in self.settings.named_tokens)
+        found = (
+            find_token(self.tokenizer, name) for name in (*self.settings.named_tokens, *self.template_tokens)
+        )
         return [token for token in found if token is not None]
 
     def weight_files(self) -> list[Path]:

@@ -43,6 +43,10 @@ def add_named_tokens(
         tokenizer.add_tokens([AddedToken(name, special=special, normalized=False) for name in group], special)
 
 
+def add_control_tokens(tokenizer: "PreTrainedTokenizerBase", names: Sequence[str]) -> None:
+    tokenizer.add_tokens([AddedToken(name, special=True, normalized=False) for name in names], True)
+
+
 def allow_in_text(tokenizer: "PreTrainedTokenizerBase", names: Collection[str], template: str | None) -> None:
     """Let rows spell these special tokens, except those that mark turns. The saved tokenizer remembers them."""
     frame = _frame_of_turns(tokenizer, template)

@@ -72,7 +72,7 @@ class ModelDesigner:
         """
         source = self.source
         config = as_saved = self.saved.model_config(source, self._published) if self.saved else source.config
-        if source.settings.named_tokens:
+        if source.settings.named_tokens or source.template_tokens:
             config = grown_config(config, max(config.get_text_config().vocab_size, source.vocab_size))
         bare = self._skeleton(config)
         adapters = self._lora_config(untrained, bare) if self.saved or self.trained else None

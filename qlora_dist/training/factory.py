@@ -12,6 +12,7 @@ from qlora_dist.checkpoint.outputs.best import BestWeights
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.write import CheckpointWriter, adapter_config_bytes
+from qlora_dist.data.framing import saved_templates
 from qlora_dist.model.adapters.lora import trainable_tensors
 from qlora_dist.model.traits import has_own_dropout
 from qlora_dist.model.weights.kept import KeptBase
@@ -103,7 +104,7 @@ def build_trainer(
     )
     checkpoints.constant_files[RECORD_FILE] = run.record.to_bytes()
     if session.folder.is_writer:
-        template = data.examples.prompt_format.chat_template
+        template = saved_templates(data.examples.prompt_format, model.source.tokenizer)
         checkpoints.constant_files |= tokenizer_files(model.source.tokenizer, template)
     if blueprint.lora_config:
         checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(

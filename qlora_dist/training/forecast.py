@@ -18,6 +18,7 @@ from qlora_dist.config.strategies import TRAITS
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.prepare import PreparedData, prepare_data, refuse_beyond_context
 from qlora_dist.data.read.sources import is_local
+from qlora_dist.data.render.prompt_format import Framing
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.quantization.shipped import held_as
@@ -36,7 +37,7 @@ from qlora_dist.runtime.ranks import Ranks
 from qlora_dist.step.design import ModelDesigner
 from qlora_dist.training.cadence import Cadence
 from qlora_dist.training.start.defaults import open_first_adapter
-from qlora_dist.training.start.tokens import settle_tokenizer
+from qlora_dist.training.start.tokens import inherited_framing, settle_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     is_prequantized = bool(stored_quantization(source.config, settings.model))
     first_adapter = open_first_adapter(settings)
     settle_tokenizer(source, settings, first_adapter)
-    lengths, examples = _find_lengths(settings, source)
+    lengths, examples = _find_lengths(settings, source, inherited_framing(source, first_adapter))
     if examples is None and (settings.adapter.train_vision or settings.data.max_image_pixels):
         logger.warning(
             "This plan leaves the vision tower out. Give a local --dataset, which tells its pictures' sizes."
@@ -163,14 +164,16 @@ def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
     return Hardware(device.count, device.count, False, device.memory, host), device.fastest_dtype
 
 
-def _find_lengths(settings: Settings, source: ModelSource) -> tuple[Lengths, _Examples | None]:
+def _find_lengths(
+    settings: Settings, source: ModelSource, inherited: Framing
+) -> tuple[Lengths, _Examples | None]:
     if not (length := settings.data.max_length):
-        data = _tokenise(settings.data, source, settings.objective.objective)
+        data = _tokenise(settings.data, source, settings.objective.objective, inherited)
         pack_to = data.max_length if settings.data.packing else None
         return Lengths.of([data.train, data.eval], pack_to), _Examples(data.train, 1)
     refuse_beyond_context(length, source.context_length)
     try:
-        sample = _sample(settings.data, source, settings.objective.objective)
+        sample = _sample(settings.data, source, settings.objective.objective, inherited)
     except InputError as error:
         if settings.data.dataset != NO_DATASET:
             logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")
@@ -180,7 +183,7 @@ def _find_lengths(settings: Settings, source: ModelSource) -> tuple[Lengths, _Ex
     ), sample
 
 
-def _sample(settings: DataSettings, source: ModelSource, objective: str) -> _Examples:
+def _sample(settings: DataSettings, source: ModelSource, objective: str, inherited: Framing) -> _Examples:
     """The first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
     specs = parse_sources(settings.dataset, "dataset")
     sources: list[str | dict[str, object]] = []
@@ -193,14 +196,16 @@ def _sample(settings: DataSettings, source: ModelSource, objective: str) -> _Exa
         few = dataclasses.replace(
             settings, dataset=sources, eval_dataset=None, eval_fraction=0.0, cache_dir=cache
         )
-        data = _tokenise(few, source, objective)
+        data = _tokenise(few, source, objective, inherited)
     rows = 0.0
     for spec, plan in zip(specs, data.sources, strict=True):
         rows += spec.weight * sum(1 for _ in dataclasses.replace(plan.source, spec=spec).rows(plan.options))
     return _Examples(data.train, rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"])
 
 
-def _tokenise(settings: DataSettings, source: ModelSource, objective: str) -> PreparedData:
+def _tokenise(
+    settings: DataSettings, source: ModelSource, objective: str, inherited: Framing
+) -> PreparedData:
     return prepare_data(
         settings,
         source.tokenizer,
@@ -209,6 +214,7 @@ def _tokenise(settings: DataSettings, source: ModelSource, objective: str) -> Pr
         start_date=datetime.date.today(),
         show_progress=shows_bars(),
         objective=objective,
+        inherited=inherited,
         for_training=False,
         processor=open_processor(source, source.tokenizer, settings.max_image_pixels),
     )

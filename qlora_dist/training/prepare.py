@@ -20,6 +20,7 @@ from qlora_dist.config.strategies import TRAITS
 from qlora_dist.data.batch.schedule import Schedule
 from qlora_dist.data.describe import describe
 from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.render.prompt_format import Framing
 from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import layers_to_leave_unquantized
 from qlora_dist.model.blueprint import Blueprint
@@ -49,11 +50,7 @@ from qlora_dist.training.session import Session
 from qlora_dist.training.start.defaults import fill_in_settings, open_first_adapter, start_date
 from qlora_dist.training.start.extension import asks_for_extension, check_extension
 from qlora_dist.training.start.speeds import measure_speeds
-from qlora_dist.training.start.tokens import (
-    settle_tokenizer,
-    warn_about_unused_tokens,
-    warn_of_another_format,
-)
+from qlora_dist.training.start.tokens import check_framing, inherited_framing, settle_tokenizer
 from qlora_dist.training.trackers import RunArguments, describe_run, refuse_missing_trackers
 
 logger = logging.getLogger(__name__)
@@ -127,6 +124,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
 
     with ranks.node_leader_first():
         settle_tokenizer(source, settings, first_adapter)
+        inherited = inherited_framing(source, first_adapter, resume.record)
     seed = settings.optimizer.seed
     skips_unloadable = not adapts_misnamed_layers(settings.data.rules)
     designer = ModelDesigner(
@@ -142,9 +140,8 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     date = start_date(resume, ranks)
     with ranks.node_leader_first():
         processor = open_processor(source, source.tokenizer, settings.data.max_image_pixels)
-    examples = _tokenise(settings, source, processor, date, ranks)
+    examples = _tokenise(settings, source, processor, inherited, date, ranks)
     blueprint = designer.with_pictures(blueprint, examples.gallery)
-    warn_of_another_format(first_adapter, examples.prompt_format)
     pack_to = examples.max_length if settings.data.packing else None
     update_size = settings.batch.update_size(ranks.world_size)
     schedule = Schedule(
@@ -233,6 +230,7 @@ def _tokenise(
     settings: Settings,
     source: ModelSource,
     processor: PictureProcessor | None,
+    inherited: Framing,
     date: datetime.date,
     ranks: Ranks,
 ) -> PreparedData:
@@ -246,11 +244,12 @@ def _tokenise(
             show_progress=shows_bars(),
             objective=settings.objective.objective,
             processor=processor,
+            inherited=inherited,
         )
     _refuse_disagreement(ranks, "data", (data.fingerprint, data.eval_fingerprint))
     checks.refuse_idle_flags(settings, has_eval=data.eval is not None)
     logger.info(describe(data, source.tokenizer))
-    warn_about_unused_tokens(source, data.train)
+    check_framing(source, data)
     checks.warn_of_unequal_classes(settings, data.train)
     return data
 
@@ -274,7 +273,7 @@ def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: R
     if not plan.fits:
         logger.warning(
             "This run probably won't fit in memory. `qlora-dist plan` with the same flags says what would:"
-            " more ranks, --strategy fsdp, --offload true, or a lower --max_length, which cuts examples."
+            " more ranks, --strategy fsdp, --offload true, or a lower --max_length, which loses answers."
         )
 
 

@@ -1,12 +1,26 @@
 """Runs that earlier releases stored go on under the defaults that they began with."""
 
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 
 from qlora_dist.checkpoint import migrate
+from qlora_dist.checkpoint.record import read_record
 from qlora_dist.config.data import DATA_RULES
 from qlora_dist.config.parsing.parser import settings_from_keywords
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
+from tests.data.runs import Preparer
+from tests.ranks import command, train
+from tests.runtime import faults
+from tests.runtime.outcomes import assert_stopped
+from tests.tiny import tiny_tokenizer
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+# Written by commit 7d8ab44, on the model in format_1. Never write it again: every release must go on from it.
+RULES_2 = Path(__file__).with_name("rules_2")
 
 NAMED = {"base_model": "m", "dataset": "d"}
 
@@ -36,3 +50,32 @@ def test_a_flag_left_open_has_the_default_of_the_release_that_began_the_run(
 ):
     monkeypatch.setattr(migrate, "FORMER_DEFAULTS", {2: {"seed": 1}, 3: {"seed": 2}})
     assert migrate.as_begun(Settings.from_flat(NAMED | given), stored, rules).optimizer.seed == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stored", "rules"), [(FORMAT_1, 1), (RULES_2, 2)])
+def test_a_stored_run_resumes_again_and_again_as_its_own_release_ran_it(tmp_path, stored, rules):
+    shutil.copytree(stored / "checkpoint-2", tmp_path / "checkpoint-2")
+    files = {"dataset": FORMAT_1 / "train.jsonl"}
+    if stored == RULES_2:
+        sources = [str(RULES_2 / f"{it}.jsonl") for it in ("chats", "passages", "tickets")]
+        files = {"dataset": sources, "chat_template": RULES_2 / "template.jinja"}
+    files |= {"base_model": FORMAT_1 / "model", "cache_dir": tmp_path / "cache"}
+    flags = {"config": stored / "settings.yaml", **files}
+    assert_stopped(train(tmp_path, **flags, before=faults.stop_in_update(5)), "SIGTERM", 4)
+    ended = train(tmp_path, **flags).succeeded()
+    for name, expected in json.loads((stored / "unbroken.json").read_text()).items():
+        assert ended.column(name) == pytest.approx(expected, abs=1e-4)
+    assert read_record(tmp_path).notes.data_rules == rules
+    if stored == RULES_2:
+        assert "nothing is trained" in train(tmp_path, **flags).succeeded().console
+        cut = {"eval_fraction": 0.25, "max_length": 140}
+        again = command("evaluate", adapter=tmp_path, **files, **cut, json=True).succeeded()
+        assert json.loads(again.stdout)["eval_loss"] == pytest.approx(ended.result["eval_loss"], abs=1e-4)
+
+
+def test_todays_defaults_read_the_stored_runs_rows_into_other_tokens(tmp_path):
+    prepare = Preparer(tmp_path, tiny_tokenizer())
+    flags = {"chat_template": str(RULES_2 / "template.jinja"), "eval_fraction": 0.25}
+    then, today = (prepare(RULES_2 / "chats.jsonl", **flags, rules=it) for it in (2, DATA_RULES))
+    assert then.fingerprint != today.fingerprint

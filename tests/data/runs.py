@@ -25,7 +25,7 @@ class Preparer:
         self.folder = folder
         self.tokenizer = tokenizer
 
-    def __call__(self, dataset, *, context_length=None, date=DATE, **flags):
+    def __call__(self, dataset, *, context_length=None, date=DATE, objective="sft", inherited=None, **flags):
         """`dataset` is a list of rows, or what the flag takes."""
         if isinstance(dataset, list) and isinstance(dataset[0], dict) and "path" not in dataset[0]:
             dataset = self.write("rows.jsonl", dataset)
@@ -37,6 +37,8 @@ class Preparer:
             vocab_size=len(self.tokenizer),
             start_date=date,
             show_progress=False,
+            objective=objective,
+            inherited=inherited,
         )
 
     def write(self, name, content):

@@ -42,7 +42,7 @@ def prepare(folder, rows, **flags):
         ),
         (
             {"prompt": "Q", "completion": "long"},
-            {"prompt_template": "raw", "max_length": 3, "completion_only": False},
+            {"prompt_template": "raw", "max_length": 3, "overlong": "truncate", "completion_only": False},
             "Q",
             "long",
         ),

@@ -179,5 +179,6 @@ def test_duplicates_go_across_sources_before_rows_are_held_out_and_weighted(prep
     assert prepare.marked(mix, deduplicate=True) == prepare.marked([source("4.jsonl", "abcc")])
     assert prepare(mix, deduplicate=True).summary["dropped_duplicates"] == 5
     many = source("5.jsonl", "abcd" * 9)
-    assert prepare(many, eval_fraction=0.25).summary["eval"]["in_train"] > 0
-    assert prepare(many, eval_fraction=0.25, deduplicate=True).summary["eval"]["in_train"] == 0
+    for deduplicate, examples in ((False, 9), (True, 1)):
+        held = prepare(many, eval_fraction=0.25, deduplicate=deduplicate).summary["eval"]
+        assert (held["examples"], held["in_train"]) == (examples, 0)

@@ -159,8 +159,6 @@ def test_scores_that_are_stale_or_damaged_are_computed_again(base, data, tmp_pat
 def test_after_sft_the_first_adapter_is_the_reference_through_an_extension_and_a_merge(base, data, tmp_path):
     first = train("sft", tmp_path / "sft", **base, lora_dropout=0.1).succeeded().folder
     flags = {**data["dpo"], "init_adapter": first, "lr_scheduler_type": "constant", "warmup_steps": None}
-    framed = command("inspect", **flags, objective="dpo", prompt_template="raw").succeeded()
-    assert "To frame them alike, give --prompt_template chat" in framed.console
     short = train("dpo", tmp_path / "dpo", **flags | {"max_steps": 2}).succeeded()
     assert short.column("loss")[0] == pytest.approx(0.69315, abs=1e-5) and "Dropout is off" in short.console
     run = train("dpo", tmp_path / "dpo", 2, **flags, extend=True, merge=True, strategy="zero3").succeeded()

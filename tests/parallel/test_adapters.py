@@ -112,11 +112,11 @@ def test_a_base_model_learns_tokens_that_it_never_saw(short, tmp_path):
     check_reloaded(tmp_path / "run", flags, expected)
 
 
-def test_new_tokens_grow_the_vocabulary(short, tmp_path):
+def test_a_templates_new_tokens_grow_the_vocabulary(short, tmp_path):
     model = tiny.save_tiny_model(tmp_path / "model", vocab_size=259, dtype=torch.float32)
     template = tiny.CHAT_TEMPLATE.replace("<|im_start|>", "<turn>").replace("<|im_end|>", "</turn>")
     flags = {**short, "base_model": model, "chat_template": template, "quantization": "none", "merge": True}
-    outcome = train(tmp_path / "run", 2, **flags, train_tokens="<turn>,</turn>").succeeded()
+    outcome = train(tmp_path / "run", 2, **flags).succeeded()
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run")
     assert tokenizer.encode("<turn></turn>") == [259, 260]
     stops = json.loads((tmp_path / "run" / "merged" / "generation_config.json").read_text())["eos_token_id"]

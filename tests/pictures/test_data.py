@@ -150,7 +150,7 @@ def test_a_conversation_has_the_processors_tokens_and_only_its_answers_are_learn
     ]
     model = seeing(name)["base_model"]
     processor = load_processor(model, name)
-    ids, labels = prepare([{"messages": messages}], name).train[0]
+    ids, labels = prepare([{"messages": messages}], name, exact_context=False).train[0]
     theirs = reference.prompt_inputs(processor, messages, folder, asking=False)["input_ids"][0].tolist()
     placeholder = open_model(ModelSettings(base_model=model)).config.image_token_id
     assert np.where(ids < 0, placeholder, ids).tolist() == theirs
@@ -166,7 +166,7 @@ def test_even_when_prompts_are_learned_no_token_of_a_picture_is(prepare, name, b
     assert (labels[places[-1] + 2 :] != -100).all()
 
 
-@pytest.mark.parametrize("overlong", ["truncate", "split"])
+@pytest.mark.parametrize("overlong", ["whole_answers", "truncate", "split"])
 def test_no_cut_goes_through_a_picture(prepare, overlong):
     turns = [user("<image>What?"), assistant("A."), user("<image>And?"), assistant("B.")]
     row = {"messages": turns, "images": ["0.png", "1.png"]}
@@ -174,8 +174,9 @@ def test_no_cut_goes_through_a_picture(prepare, overlong):
     first, second = (np.flatnonzero(whole == key) for key in dict.fromkeys(whole[whole < 0]))
     data = prepare([row], "idefics3", max_length=int(second[5]), overlong=overlong)
     [(ids, labels)] = data.train
-    assert (ids < 0).sum() == len(first) and labels[-1] != -100 and data.summary["truncated"] == 1
-    with pytest.raises(InputError, match="answers beyond the length limit"):
+    assert (ids < 0).sum() == len(first) and labels[-1] != -100
+    assert data.summary["cut_after_an_answer" if overlong == "whole_answers" else "truncated"] == 1
+    with pytest.raises(InputError, match="the length limit"):
         prepare([row], "idefics3", max_length=int(first[5]), overlong=overlong)
 
 

@@ -1,6 +1,7 @@
 """One tokenizer a run: in training, in its checkpoints, in a run that starts from it, and in each command."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -9,11 +10,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from qlora_dist.checkpoint.saved_adapter import open_adapter
 from qlora_dist.config.model import ModelSettings
+from qlora_dist.config.settings import Settings
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
 from qlora_dist.errors import InputError
 from qlora_dist.export.merge import merge_adapter
 from qlora_dist.model.source import open_model
 from qlora_dist.model.tokenizer import add_named_tokens, allow_in_text, find_token
+from qlora_dist.training.start.rehearsal import tokenise_ahead
 from tests import tiny
 from tests.checkpoint.test_folder import FORMAT_1, edit
 from tests.export.test_option_pairs import with_tags
@@ -142,3 +145,47 @@ def test_a_run_keeps_its_first_adapters_rows_trains_new_ones_and_outlives_that_f
     )
     other = train(tmp_path / "run", **{**flags, "init_adapter": unbroken.folder})
     assert_fails_with(other, 2, "is not the adapter that it started from")
+
+
+def rehearse(llama, tmp_path, **flags):
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.sums(1))
+    return tokenise_ahead(
+        Settings.from_flat({"base_model": llama, "dataset": dataset, "cache_dir": str(tmp_path), **flags})
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "stop", "others"),
+    [
+        ("llama3_2", "<|eot_id|>", ["<|start_header_id|>", "<|end_header_id|>"]),
+        ("gemma3", "<end_of_turn>", ["<start_of_turn>"]),
+        ("phi3", "<|end|>", ["<|user|>", "<|assistant|>", "<|system|>"]),
+        ("gptoss", "<|return|>", ["<|start|>", "<|message|>", "<|end|>", "<|channel|>", "<|call|>"]),
+        ("glm4moe", "<|user|>", ["<|assistant|>", "<|system|>", "<|observation|>"]),
+        ("qwen3", "<|im_end|>", []),
+    ],
+)
+def test_a_templates_tokens_are_added_and_trained_and_one_ends_the_answer(
+    llama, tmp_path, template, stop, others
+):
+    source, data = rehearse(llama, tmp_path, chat_template=template)
+    assert set(source.template_tokens) == {stop, *others} - set(tiny.SPECIAL_TOKENS)
+    assert source.tokenizer.convert_ids_to_tokens(source.named_token_ids) == list(source.template_tokens)
+    assert source.tokenizer.decode(source.named_token_ids, skip_special_tokens=True) == ""
+    stop_id = source.tokenizer.convert_tokens_to_ids(stop)
+    assert stop_id in data.train[0].labels and stop_id in data.prompt_format.stop_token_ids
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"chat_template": "llama3_2", "train_tokens": "none"},
+        {"chat_template": "{% for m in messages %}{{ m.role }}: {{ m.content }} DONE\n{% endfor %}"},
+    ],
+)
+def test_an_ending_at_which_nothing_can_stop_is_refused_with_the_flag_that_adds_it(llama, tmp_path, flags):
+    with pytest.raises(InputError, match="would never stop") as refusal:
+        rehearse(llama, tmp_path, **flags)
+    names = json.loads(re.search("--train_tokens '(.*)'", refusal.value.fix)[1])
+    _, data = rehearse(llama, tmp_path, **flags | {"train_tokens": names})
+    assert data.prompt_format.stop_token_ids[0] in data.train[0].labels

@@ -65,8 +65,10 @@ class PromptSettings:
         None, "The prompt's column, or a list of them. Default: the run's, or a known one."
     )
     ignore_columns: list[str] | str | None = flag(None, "Columns and keys to leave out, added to the run's.")
-    system_prompt: str | None = flag(None, "Default: the run's.")
-    chat_template_kwargs: dict[str, Any] | None = flag(None, "Template variables, added to the run's.")
+    system_prompt: str | None = flag(None, "Default: the run's. null for none.")
+    chat_template_kwargs: dict[str, Any] | None = flag(
+        None, "Template variables, added to the run's. null for none."
+    )
     max_image_pixels: int | None = flag(None, "Scale larger pictures down to this. Default: the run's.")
     fetch_images: bool = flag(False, "Download the pictures that are named by a web address.")
 

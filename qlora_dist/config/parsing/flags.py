@@ -152,8 +152,8 @@ class Flags:
                 except InputError as error:
                     faults.add(error, about=name)
                     continue
-            if name == "chat_template_kwargs" and isinstance(value, dict):
-                value = {variable: unquoted(it) for variable, it in value.items()}
+            if name == "chat_template_kwargs" and isinstance(value, dict | None):  # null: not even a run's
+                value = {variable: unquoted(it) for variable, it in (value or {}).items()}
             if values.setdefault(name, value) != value:
                 cause = f"--{given_as[name]} and --{given}{where} name one setting and disagree"
                 faults.add(InputError(f"{cause}: {values[name]} against {value}.", "Give only one of them."))

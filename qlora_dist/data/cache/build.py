@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from qlora_dist.data.cache.selection import apply_weight, hold_out, without_duplicates
+from qlora_dist.data.cache.selection import apply_weight, count_overlap, hold_out, without_duplicates
 from qlora_dist.data.cache.store import IDS_FILE, INDEX, MASK_FILE, fingerprint
 from qlora_dist.data.cache.workers import map_in_workers, worker_count
 from qlora_dist.data.file_plan import picture_folder
@@ -24,7 +24,7 @@ from qlora_dist.data.render.convert import Chunk, Converted, Converter
 from qlora_dist.data.render.serving import Specimen, best_specimens
 from qlora_dist.data.rows.values import Row
 from qlora_dist.data.source_plan import SourcePlan
-from qlora_dist.data.summary import explain_nothing_left, summarise_part
+from qlora_dist.data.summary import explain_nothing_left, refuse_great_losses, summarise_part
 from qlora_dist.errors import InputError
 
 RECORD_FILE = "record.json"
@@ -74,6 +74,7 @@ class Build:
             index["source"] = number
             if not len(index):
                 raise explain_nothing_left(result.plan.source.name, result.counts, result.bad_rows)
+            refuse_great_losses(result.plan, result.counts)
         training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]
         if self.deduplicate:  # Before rows are held out, so that none has its twin in training.
             training, held_out = without_duplicates(training), without_duplicates(held_out)
@@ -81,7 +82,9 @@ class Build:
                 result.counts["duplicate"] = len(np.unique(before["row"])) - len(np.unique(after["row"]))
             indexes = training + held_out
         if self.eval_fraction:
-            training, picked = hold_out(training, self.eval_fraction)
+            training, picked = hold_out(
+                training, self.eval_fraction, by_prompt=self.training[0].settings.rules >= 3
+            )
             held_out = [picked]
         weighted = [
             apply_weight(index, it.source.spec.weight)
@@ -105,7 +108,7 @@ class Build:
         if held_out:
             held = np.concatenate(held_out)
             np.save(folder / "eval.npy", held)
-            overlap = int(np.isin(held["digest"], train["digest"]).sum())
+            overlap = count_overlap(training, held_out)
             record.update(
                 eval_fingerprint=fingerprint(held), eval={**summarise_part(held), "in_train": overlap}
             )

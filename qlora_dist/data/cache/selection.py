@@ -4,6 +4,8 @@ import numpy as np
 
 from qlora_dist.errors import InputError
 
+_MOST_ANSWERS_TO_A_PROMPT = 20
+
 
 def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
     """Keeps the first of the rows that give the same examples, across the sources. A pair is one row."""
@@ -20,8 +22,35 @@ def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
     return kept
 
 
-def hold_out(indexes: list[np.ndarray], fraction: float) -> tuple[list[np.ndarray], np.ndarray]:
-    """Takes the same share of each source's rows. Returns what is left of each, and the held-out examples."""
+def prompt_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
+    """For each example, a number that it shares with all those whose rows ask the same.
+
+    That is a row's first prompt, unless so many conversations open with it that it is only a greeting.
+    """
+    every = np.concatenate(indexes)
+    firsts = every["first_prompt"][
+        np.unique(every["source"].astype(np.int64) << 40 | every["row"], return_index=True)[1]
+    ]
+    openings, counts = np.unique(firsts, return_counts=True)
+    greetings = openings[counts > min(len(firsts) / 2, max(len(firsts) / 10, _MOST_ANSWERS_TO_A_PROMPT))]
+    return [
+        np.where(np.isin(it["first_prompt"], greetings), it["last_prompt"], it["first_prompt"])
+        for it in indexes
+    ]
+
+
+def count_overlap(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
+    """The held-out examples whose prompts are trained on."""
+    keys = prompt_keys([*training, *held_out])
+    trained, held = np.concatenate(training), np.concatenate(held_out)
+    is_asked = np.isin(np.concatenate(keys[len(training) :]), np.concatenate(keys[: len(training)]))
+    return int((is_asked | np.isin(held["digest"], trained["digest"])).sum())
+
+
+def hold_out(
+    indexes: list[np.ndarray], fraction: float, *, by_prompt: bool
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Takes about the same share of each source's rows. Returns what is left of each, and the held-out examples."""
     sizes = [len(np.unique(index["row"])) for index in indexes]
     shares = [round(fraction * size) for size in sizes]
     if not any(shares):
@@ -31,9 +60,40 @@ def hold_out(indexes: list[np.ndarray], fraction: float) -> tuple[list[np.ndarra
             f"--eval_fraction {fraction} leaves none of the {sum(sizes):,} usable rows to train on.",
             "Lower it, or add rows. A text file is one row unless --sample_by says otherwise.",
         )
-    picks = [_pick_rows(index, share, stream=0) for index, share in zip(indexes, shares, strict=True)]
+    if by_prompt:
+        picks = _pick_prompts(indexes, shares)
+    else:
+        picks = [_pick_rows(index, share, stream=0) for index, share in zip(indexes, shares, strict=True)]
+    if all(pick.all() for pick in picks):
+        raise InputError(
+            f"--eval_fraction {fraction} leaves no row to train on, since rows with one prompt stay together.",
+            "Lower it, add rows with other prompts, or name the held-out rows with --eval_dataset.",
+        )
     pairs = list(zip(indexes, picks, strict=True))
     return [index[~pick] for index, pick in pairs], np.concatenate([index[pick] for index, pick in pairs])
+
+
+def _pick_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:
+    """Whole prompts, each by its first row's lot, as long as that brings a source closer to its share."""
+    keys = prompt_keys(indexes)
+    held: list[int] = []
+    decided = np.zeros(0, np.uint64)  # by an earlier source
+    smallest = (np.inf, 0)
+    for index, own, share in zip(indexes, keys, shares, strict=True):
+        rows, starts = np.unique(index["row"], return_index=True)
+        prompts, firsts, sizes = np.unique(own[starts], return_index=True, return_counts=True)
+        lacking = share - int(sizes[np.isin(prompts, np.array(held, np.uint64))].sum())
+        order = np.argsort(_lots(rows, 0)[firsts], kind="stable")
+        order = order[~np.isin(prompts[order], decided)]
+        for prompt, size in zip(prompts[order].tolist(), sizes[order].tolist(), strict=True):
+            if lacking <= 0:
+                break
+            smallest = min(smallest, (size, prompt))
+            if size < 2 * lacking:
+                held.append(prompt)
+                lacking -= size
+        decided = np.concatenate([decided, prompts])
+    return [np.isin(own, np.array(held or [smallest[1]], np.uint64)) for own in keys]
 
 
 def apply_weight(index: np.ndarray, weight: float) -> np.ndarray:
@@ -49,7 +109,10 @@ def apply_weight(index: np.ndarray, weight: float) -> np.ndarray:
 
 def _pick_rows(index: np.ndarray, count: int, stream: int) -> np.ndarray:
     rows = np.unique(index["row"])
+    return np.isin(index["row"], rows[np.argsort(_lots(rows, stream), kind="stable")[:count]])
+
+
+def _lots(rows: np.ndarray, stream: int) -> np.ndarray:
     # RandomState's numbers are frozen across numpy's versions. Drawing one for each position, dropped rows
     # included, keeps the choice steady when rows are appended or the length limit changes.
-    lots = np.random.RandomState(stream).random_sample(rows.max(initial=0) + 1)[rows]
-    return np.isin(index["row"], rows[np.argsort(lots, kind="stable")[:count]])
+    return np.random.RandomState(stream).random_sample(rows.max(initial=0) + 1)[rows]

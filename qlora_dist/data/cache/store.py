@@ -22,6 +22,9 @@ INDEX = np.dtype(
         ("continues", bool),  # it is of the same conversation or pair as the example before it
         ("is_bad", bool),  # in preference data: the rejected answer of a pair, or one labelled bad
         ("source", np.int32),  # the training sources come first, then the held-out ones
+        # Digests of what its row asks: the text before the row's first answer, and before its last.
+        ("first_prompt", np.uint64),
+        ("last_prompt", np.uint64),
     ]
 )
 
@@ -41,7 +44,7 @@ class TokenStore:
         self.lengths: np.ndarray = np.array(index["length"])
         # Position 0 is never counted: nothing predicts it.
         self.supervised: np.ndarray = np.array(index["supervised"])
-        # Under --exact_context a conversation may be several examples in a row. True for all but its first.
+        # For the exact context a conversation may be several examples in a row. True for all but its first.
         self.continues: np.ndarray = np.array(index["continues"])
         self.is_bad: np.ndarray = np.array(index["is_bad"])
         self.origins: np.ndarray = index[["source", "row"]]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -15,8 +16,13 @@ from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.pictures.album import Album, PictureRules
 from qlora_dist.data.pictures.gallery import Picture
 from qlora_dist.data.pictures.keys import MARK
+from qlora_dist.data.render.chat.reasoning import without_spaces
 from qlora_dist.data.render.pairs import drop_broken_pairs
-from qlora_dist.data.render.prompt_format import Formatter, refuse_pictures_outside_chat
+from qlora_dist.data.render.prompt_format import (
+    Formatter,
+    forget_varied_framing,
+    refuse_pictures_outside_chat,
+)
 from qlora_dist.data.render.serving import Specimen, pick_specimens
 from qlora_dist.data.render.token_rows import read_token_row
 from qlora_dist.data.render.vocabulary import MarkedText, Tokens
@@ -93,19 +99,43 @@ class Converter:
             are_bad += verdicts
             positions += [position] * len(own)
         counts.update(accounts[0].counts | accounts[1].counts)
+        forget_varied_framing(counts)
         counts["bad_rows"] = len(bad_rows)
         has_text = plan.shape.kind != "token ids"
         tokens = self._encode(examples, counts, album) if has_text else _joined(examples)
         specimens = pick_specimens(examples, tokens, self.formatter.vocabulary) if has_text else []
-        overlong = self.overlong or ("split" if plan.shape.kind == "plain text" else "truncate")
+        prompts = _prompt_digests(examples, positions, len(chunk.rows))
+        overlong = self.overlong or self._default_fate(plan, tokens)
         if self.objective == "dpo":
             tokens, kept = drop_broken_pairs(tokens, self.length_limit, overlong, counts)
             positions, are_bad = list(compress(positions, kept)), list(compress(are_bad, kept))
-        ids, mask, index = _fit(tokens, positions, are_bad, self.length_limit, overlong, counts)
+
+        def answer_ends(number: int, mask: np.ndarray) -> np.ndarray:
+            if has_text and self.completion_only is False:
+                marked = examples[number]
+                mask = self.formatter.encode([marked._replace(supervised=marked.answer_spans)], album).mask
+            ends = np.flatnonzero(mask & ~np.append(mask[1:], False)) + 1
+            return ends if self.objective == "sft" else ends[-1:]  # A preference is for all of them together.
+
+        ids, mask, index = _fit(tokens, positions, are_bad, self.length_limit, overlong, answer_ends, counts)
+        index["first_prompt"], index["last_prompt"] = prompts[index["row"]].T
         if self.objective == "kto":
             index["continues"] = False  # A pair is two rows with a label each.
         seen = (album.pictures, list(album.looked_for)) if album else ({}, [])
         return Converted(ids, mask, index, counts, bad_rows, specimens, *seen)
+
+    def _default_fate(self, plan: FilePlan, tokens: Tokens) -> str:
+        """Of an overlong example. Only text that has no answers can go on in another piece."""
+        is_text = plan.shape.kind == "plain text"
+        if self.formatter.format.rules < 3:
+            return "split" if is_text else "truncate"
+        if plan.shape.kind == "token ids":
+            # Nothing predicts a first token, so its label says nothing.
+            is_first = np.zeros(len(tokens.mask) + 1, bool)
+            is_first[tokens.lengths.cumsum() - tokens.lengths] = True
+            return "split" if (tokens.mask | is_first[:-1]).all() else "whole_answers"
+        has_marker = self.formatter.format.response_template and self.completion_only is not False
+        return "split" if is_text and not has_marker else "whole_answers"
 
     def _sides(
         self, values: dict[str, object], plan: FilePlan, accounts: list[Accounts]
@@ -179,27 +209,57 @@ def _joined(examples: list[tuple[np.ndarray, np.ndarray]]) -> Tokens:
     )
 
 
+def _prompt_digests(examples: list[Any], rows: list[int], count: int) -> np.ndarray:
+    """For each row, of what precedes its first answer and its last. With no prompt, the whole text stands in."""
+    digests = np.zeros((count, 2), np.uint64)
+    seen = set()
+    for example, row in zip(examples, rows, strict=True):
+        if starts := _answer_starts(example):
+            first = _digest_before(example, starts[0] or None)
+            last = _digest_before(example, starts[-1]) if len(starts) > 1 else first
+            digests[row] = (digests[row, 0] if row in seen else first, last)
+            seen.add(row)
+    return digests
+
+
+def _answer_starts(example: MarkedText | tuple[np.ndarray, np.ndarray]) -> list[int]:
+    if isinstance(example, MarkedText):
+        return [start for start, _ in example.answer_spans]
+    starts = np.flatnonzero(example[1] & ~np.append(False, example[1][:-1]))
+    return np.where(starts > 1, starts, 0).tolist()  # BOS alone is no prompt.
+
+
+def _digest_before(example: MarkedText | tuple[np.ndarray, np.ndarray], end: int | None) -> int:
+    if isinstance(example, MarkedText):  # Other spacing makes no other question of it.
+        return xxhash.xxh3_64_intdigest(without_spaces(example.text[:end]).encode())
+    return xxhash.xxh3_64_intdigest(example[0][:end].tobytes())
+
+
 def _fit(
     tokens: Tokens,
     rows: list[int],
     are_bad: list[bool],
     limit: int | None,
     overlong: str,
+    answer_ends: Callable[[int, np.ndarray], np.ndarray],
     counts: Counter[str],
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Applies the length limit and drops what has nothing to learn. Returns ids, mask and index."""
+    """Applies the length limit and drops what has nothing to learn. Returns ids, mask and index.
+
+    `answer_ends` takes an example's number and its mask, and gives the places after which it may be cut.
+    """
     learned = np.concatenate([[0], tokens.mask.cumsum()])
 
     def supervised(start: int, end: int) -> int:
         return int(learned[end] - learned[min(start + 1, end)])
 
     has_keys = tokens.ids.dtype.kind == "i"
-    records: list[tuple[int, int, int, int, int, bool, bool, int]] = []
+    records: list[tuple[int, int, int, int, int, bool, bool, int, int, int]] = []
     examples_of = Counter(rows)
-    overlong_rows = set()
+    overlong_rows, losing_rows = set(), set()
     keep = np.zeros(len(tokens.ids), bool)
     stored = end = 0
-    for row, is_bad, length in zip(rows, are_bad, tokens.lengths.tolist(), strict=True):
+    for number, (row, is_bad, length) in enumerate(zip(rows, are_bad, tokens.lengths.tolist(), strict=True)):
         start, end = end, end + length
         whole = supervised(start, end)
         if not whole:
@@ -208,12 +268,18 @@ def _fit(
         pieces = [(start, end)]
         has_picture = has_keys and bool((tokens.ids[start:end] < 0).any())
         if limit is not None and length > limit:
-            pieces = [(first, min(first + limit, end)) for first in range(start, end, limit)]
             # A later piece would be learned without its picture.
             fate = "truncate" if has_picture and overlong == "split" else overlong
-            pieces = pieces[: {"split": None, "truncate": 1, "drop": 0}[fate]]
+            if fate == "whole_answers":
+                ends = answer_ends(number, tokens.mask[start:end])
+                pieces = [(start, start + last) for last in ends[ends <= limit][-1:].tolist()]
+                losing_rows.update([row] if (ends > limit).any() else [])
+                fate = "whole_answers" if pieces else "drop"
+            else:
+                pieces = [(first, min(first + limit, end)) for first in range(start, end, limit)]
+                pieces = pieces[: {"split": None, "truncate": 1, "drop": 0}[fate]]
             pieces = [piece for piece in pieces if supervised(*piece)]
-            if has_picture and pieces:
+            if has_picture and pieces and fate == "truncate":
                 # Up to the last supervised token, which is never inside a picture.
                 pieces = [(start, start + 1 + int(np.flatnonzero(tokens.mask[start : start + limit])[-1]))]
             overlong_rows.add(row)
@@ -230,8 +296,11 @@ def _fit(
             content = own.tobytes() + tokens.mask[first + 1 : last].tobytes()
             digest = xxhash.xxh3_64_intdigest(content, seed=is_bad)
             continues = examples_of[row] > 1 and bool(records) and records[-1][3] == row
-            records.append((stored, last - first, supervised(first, last), row, digest, continues, is_bad, 0))
+            records.append(
+                (stored, last - first, supervised(first, last), row, digest, continues, is_bad, 0, 0, 0)
+            )
             keep[first:last] = True
             stored += last - first
     counts["overlong"] += len(overlong_rows)
+    counts["lost_answers"] += len(losing_rows)
     return tokens.ids[keep], tokens.mask[keep], np.array(records, INDEX)

@@ -22,6 +22,7 @@ def drop_broken_pairs(
             counts[fate] += 1
         if fate and fate != "nothing_to_learn":
             counts["overlong"] += 1
+            counts["lost_answers"] += 1
             counts["cut_tokens"] += int(tokens.lengths[pair].sum())
             counts["cut_supervised_tokens"] += sum(int(mask[1:].sum()) for mask in masks[pair])
     kept = np.repeat(keep, tokens.lengths)
@@ -36,6 +37,8 @@ def _fate(ids: list[np.ndarray], masks: list[np.ndarray], limit: int | None, ove
         return None
     if overlong == "drop":
         return "drop"
+    if overlong == "whole_answers":
+        return "drop" if any(mask[limit:].any() for mask in masks) else None
     if not all(mask[1:limit].any() for mask in masks):
         return "answer_cut_away"
     chosen, rejected = ids

@@ -25,7 +25,8 @@ _ALPACA_INPUT = ", paired with an input that provides further context"
 class TextMasker:
     vocabulary: Vocabulary
     endings: tuple[str, ...]  # the tokens that end an answer: EOS, and the chat template's own
-    system_prompt: str | None
+    system_prompt: str | None  # in place of a row's own
+    default_system_prompt: str
     no_input_template: str | None
     response_marker: str | None
     instruction_marker: str | None
@@ -73,7 +74,8 @@ class TextMasker:
         elif self.vocabulary.adds_bos:
             answer = answer.removeprefix(self.vocabulary.bos)
         text = prompt + self._closed(answer + closing)
-        return MarkedText(text, [(len(prompt) if answers_only else 0, len(text))], [len(prompt)])
+        answers = [(len(prompt), len(text))]
+        return MarkedText(text, answers if answers_only else [(0, len(text))], [len(prompt)], answers=answers)
 
     def around_answer(self, values: Mapping[str, object], shape: Shape, style: str) -> tuple[str, str]:
         """The text before the answer, and what a format string puts after it."""
@@ -103,13 +105,7 @@ class TextMasker:
             before, after = around_question(ledger, shape, text, "\n\n", fields)
             return shown(before) + text + shown(after)
 
-        if self.system_prompt is not None:
-            ledger.columns_read.update(SYSTEM_COLUMNS)
-            system = shown(self.system_prompt)
-        elif "system" in fields and "system" in ledger:
-            system = cell("system")
-        else:
-            system = shown(read_system(ledger, str(ledger.get(shape.main))))
+        system = shown(self.system_of(ledger, shape, style))
         prompt = f"{system}\n\n" if system and "system" not in fields else ""
         if style == "raw":
             return self.opened(prompt + request()), ""
@@ -141,6 +137,17 @@ class TextMasker:
                     "Correct the name. Write {{ and }} for braces that are text.",
                 )
         return self.opened(prompt), ""
+
+    def system_of(self, ledger: Ledger, shape: Shape, style: str) -> str:
+        """A row's system prompt, or else nothing."""
+        if self.system_prompt is not None:
+            ledger.columns_read.update(SYSTEM_COLUMNS)
+            return self.system_prompt
+        if "system" in ledger and any(
+            field == "system" for _, field in self._format_for(ledger, shape, style)
+        ):
+            return cell_text(ledger, shape, "system") or self.default_system_prompt
+        return read_system(ledger, str(ledger.get(shape.main))) or self.default_system_prompt
 
     def _format_for(self, ledger: Ledger, shape: Shape, style: str) -> list[tuple[str, str | None]]:
         """The format string that fits a row, as pairs of literal text and a column's key."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from qlora_dist.config.data import DATA_RULES, DataSettings, split_format, with_line_breaks
+from qlora_dist.config.data import DATA_RULES, DataSettings, is_null, split_format, with_line_breaks
 from qlora_dist.config.fields import as_names
 from qlora_dist.data.pictures.album import Album
 from qlora_dist.data.pictures.keys import MARK_OPENING
@@ -31,6 +32,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Prompt = str | list[dict[str, Any]] | dict[str, Any]
+Framing = dict[str, Any]
+"""What frames prompts unless a flag or a row says otherwise, by the names of the flags."""
+SHARED = "shared"
+"""In a source's counts, the topic of the rows' system prompts and template variables."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +45,8 @@ class PromptFormat:
     chat_template: Templates
     date: str  # what a template that asks for today's date is told
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    exact_context: bool = False
+    # None: a row must be one example, and is refused if the template rewrites its answers.
+    exact_context: bool | None = False
     prompt_template: str = "auto"
     no_input_template: str | None = None
     system_prompt: str | None = None
@@ -57,24 +63,42 @@ class PromptFormat:
     trained: list[dict[str, Any]] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
     rules: int = DATA_RULES
+    inherited: Framing = field(
+        default_factory=dict
+    )  # from the adapter or the model that the run started from
+    shared: Framing = field(default_factory=dict)  # what every one of the run's rows had
+    is_pretemplated: bool = False  # the prompts that were joined as they are came framed already
 
     @classmethod
     def from_settings(
-        cls, settings: DataSettings, tokenizer: "PreTrainedTokenizerBase", date: datetime.date
+        cls,
+        settings: DataSettings,
+        tokenizer: "PreTrainedTokenizerBase",
+        date: datetime.date,
+        objective: str = "sft",
     ) -> "PromptFormat":
         """For a run that starts on `date`."""
+        exact_context = settings.exact_context
+        if exact_context is None and settings.rules < 3:
+            exact_context = False
+        elif exact_context is None and objective == "sft" and settings.completion_only is not False:
+            exact_context = True
+        system_prompt, input_separator = (
+            None if settings.rules >= 3 and is_null(it) else it
+            for it in (settings.system_prompt, settings.input_separator)
+        )
         return cls(
             chat_template=choose_templates(
                 settings.chat_template, tokenizer.chat_template, has_bos=bool(tokenizer.bos_token)
             ),
             date=date.isoformat(),
             chat_template_kwargs=dict(settings.chat_template_kwargs or {}),
-            exact_context=settings.exact_context,
+            exact_context=exact_context,
             prompt_template=settings.prompt_template,
             no_input_template=settings.no_input_template,
-            system_prompt=settings.system_prompt,
+            system_prompt=system_prompt,
             drop_system_message=settings.drop_system_message,
-            input_separator=settings.input_separator,
+            input_separator=input_separator,
             prompt_column=settings.prompt_column,
             completion_column=settings.completion_column,
             option_index_base=settings.option_index_base,
@@ -102,6 +126,34 @@ class PromptFormat:
     def to_json(self) -> dict[str, Any]:
         """The form in which a run stores it."""
         return dataclasses.asdict(self)
+
+    @property
+    def default_system_prompt(self) -> str | None:
+        """For a row that has none."""
+        return (self.inherited | self.shared).get("system_prompt")
+
+    @property
+    def opening_system_prompt(self) -> str | None:
+        """For a prompt that comes alone."""
+        return self.default_system_prompt if self.system_prompt is None else self.system_prompt
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """For the chat template."""
+        name = "chat_template_kwargs"
+        return self.inherited.get(name, {}) | self.chat_template_kwargs | self.shared.get(name, {})
+
+    def reframed(self, system_prompt: str | None, variables: Mapping[str, object] | None) -> "PromptFormat":
+        """With a command's own flags, where they are given. Null, or no variables, sets the run's aside."""
+        own = self.system_prompt if system_prompt is None else system_prompt
+        default = None if is_null(system_prompt) else self.default_system_prompt
+        return dataclasses.replace(
+            self,
+            system_prompt=None if is_null(system_prompt) else own,
+            chat_template_kwargs={} if variables == {} else {**self.variables, **(variables or {})},
+            inherited={**self.inherited, "system_prompt": default, "chat_template_kwargs": {}},
+            shared={},
+        )
 
     @property
     def hints(self) -> ColumnHints:
@@ -151,9 +203,10 @@ class Formatter:
         return ChatMaskers(
             given.chat_template,
             datetime.date.fromisoformat(given.date),
-            given.chat_template_kwargs,
+            given.variables,
             self.vocabulary,
             exact_context=given.exact_context,
+            is_strict=given.rules >= 3,
         )
 
     @cached_property
@@ -165,7 +218,10 @@ class Formatter:
         return TextMasker(
             vocabulary=self.vocabulary,
             endings=endings,
-            system_prompt=given.system_prompt or ("" if given.drop_system_message else given.system_prompt),
+            system_prompt=given.opening_system_prompt or ""
+            if given.drop_system_message
+            else given.system_prompt,
+            default_system_prompt=given.default_system_prompt or "",
             no_input_template=given.no_input_template,
             response_marker=given.response_template,
             instruction_marker=given.instruction_template,
@@ -194,7 +250,7 @@ class Formatter:
             return self.format.prompt_template
         if "default" not in self.chat.dated_templates:
             return "alpaca" if shape.kind == "Alpaca" else "raw"
-        templated = sum(self._is_templated(values.get(shape.main)) for values in sample)
+        templated = sum(self.is_templated(values.get(shape.main)) for values in sample)
         return "raw" if 2 * templated > len(sample) else "chat"
 
     def mark(
@@ -205,16 +261,22 @@ class Formatter:
         completion_only: bool | None,
         notes: Counter[str],
     ) -> list[MarkedText]:
-        """A row's examples, as text. Only `exact_context` gives more than one."""
+        """A row's examples, as text. Only the exact context gives more than one."""
         if shape.kind == "plain text":
             text = as_text(values[shape.main], f"The column {shape.main!r}")
             answers_only = self.format.response_template is not None and completion_only is not False
             return [self.text.mark_text(text, answers_only=answers_only, notes=notes)]
         if style != "chat":
-            return [self.text.mark_pair(values, shape, style, answers_only=completion_only is not False)]
+            ledger = Ledger.of(values)
+            marked = self.text.mark_pair(ledger, shape, style, answers_only=completion_only is not False)
+            if marked.text:
+                _count_framing(notes, self.text.system_of(ledger, shape, style), {})
+            return [marked]
         conversation = self._conversation(values, shape)
         if not any(conversation.learn) and (completion_only is not False or shape.answer):
             return [MarkedText("", [], [])]
+        first = conversation.messages[0]
+        _count_framing(notes, first["content"] if first["role"] == "system" else "", conversation.variables)
         return self._masker(conversation).mark(
             conversation, answers_only=completion_only is not False, notes=notes
         )
@@ -240,13 +302,24 @@ class Formatter:
         if conversation.tools or conversation.variables or any(len(it) > 2 for it in conversation.messages):
             return None
         # The run's own system prompt is left to the server.
-        return conversation.messages[self.format.system_prompt is not None :]
+        is_runs = conversation.messages[0] == {"role": "system", "content": self.format.opening_system_prompt}
+        return conversation.messages[is_runs:]
 
     def _conversation(self, values: Mapping[str, object], shape: Shape) -> Conversation:
         given = self.format.input_separator
+        given = self.format.inherited.get("input_separator") if given is None else given
         separator = "\n\n" if given is None else with_line_breaks(given)
-        return read_conversation(
+        conversation = read_conversation(
             values, shape, self.format.system_prompt, separator, drops_system=self.format.drop_system_message
+        )
+        default = self.format.default_system_prompt
+        if default is None or conversation.messages[0]["role"] in ("system", "developer"):
+            return conversation
+        return dataclasses.replace(
+            conversation,
+            messages=[{"role": "system", "content": default}, *conversation.messages],
+            learn=[False, *conversation.learn],
+            context_only=[index + 1 for index in conversation.context_only],
         )
 
     def _asking(self, values: dict[str, object], shape: Shape) -> Conversation:
@@ -331,7 +404,8 @@ class Formatter:
                 return values, hints.shape(shape.kind, shape.main, shape.answer), style
         return values, found, self.choose_style(found, [values])
 
-    def _is_templated(self, prompt: object) -> bool:
+    def is_templated(self, prompt: object) -> bool:
+        """Whether a text is in the chat template already."""
         if not isinstance(prompt, str):
             return False
         markers = self.chat.for_row().markers
@@ -339,6 +413,19 @@ class Formatter:
         header = markers.header.strip()
         starts_so = bool(opening) and prompt.lstrip().startswith((*opening, self.vocabulary.bos + opening[0]))
         return starts_so or (bool(markers.tags(header)) and prompt.rstrip().endswith(header))
+
+
+def _count_framing(notes: Counter[str], system_prompt: str, variables: Mapping[str, object]) -> None:
+    """So that a run can tell what all its rows share. See `PromptFormat.shared`."""
+    notes[f"{SHARED}:system_prompt:{'' if MARK_OPENING in system_prompt else system_prompt}"] += 1
+    notes[f"{SHARED}:chat_template_kwargs:{json.dumps(variables, default=str) if variables else ''}"] += 1
+
+
+def forget_varied_framing(counts: Counter[str]) -> None:
+    """Each row may have a system prompt of its own, and then it is enough to know that none is shared."""
+    for topic in (f"{SHARED}:system_prompt:", f"{SHARED}:chat_template_kwargs:"):
+        if len(keys := [key for key in counts if key.startswith(topic)]) > 1:
+            counts[topic] = sum(counts.pop(key) for key in keys)
 
 
 def refuse_pictures_outside_chat(text: str, style: str) -> None:

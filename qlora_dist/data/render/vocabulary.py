@@ -33,6 +33,11 @@ class MarkedText(NamedTuple):
     # In a chat template: gives what a client sends for the last answer, and the length of that prompt.
     request: Callable[[], tuple[dict[str, object], int]] | None = None
     has_tools: bool = False  # then the tokenizer may have another template for it
+    answers: list[tuple[int, int]] | None = None  # their spans, where more than those is supervised
+
+    @property
+    def answer_spans(self) -> list[tuple[int, int]]:
+        return self.answers or self.supervised
 
 
 class Tokens(NamedTuple):

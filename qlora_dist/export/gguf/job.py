@@ -141,5 +141,5 @@ def _modelfile(name: str, template: ServedTemplate, formatter: Formatter, subjec
     stops = [it for it in vocabulary.spellings(formatter.format.stop_token_ids) if it]
     max_length = subject.record.settings["max_length"] if subject.record else 0
     return modelfile(
-        name, render, formatter.format.system_prompt if template.is_chat else None, stops, max_length
+        name, render, formatter.format.opening_system_prompt if template.is_chat else None, stops, max_length
     )

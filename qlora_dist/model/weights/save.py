@@ -133,7 +133,8 @@ def save_tokenizer(
 def tokenizer_files(
     tokenizer: PreTrainedTokenizerBase, chat_template: str | dict[str, str] | None
 ) -> dict[str, bytes]:
-    """What `save_tokenizer` writes at the top level, by name."""
+    """What `save_tokenizer` writes, by its path in the folder."""
     with tempfile.TemporaryDirectory() as scratch:
         save_tokenizer(Path(scratch), tokenizer, chat_template)
-        return {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
+        paths = filter(Path.is_file, Path(scratch).rglob("*"))
+        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}

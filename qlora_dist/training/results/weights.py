@@ -11,6 +11,7 @@ from qlora_dist.checkpoint.outputs import final
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.written import model_files
+from qlora_dist.data.framing import saved_templates
 from qlora_dist.model.skeleton import text_only_class
 from qlora_dist.model.towers import towers_of
 from qlora_dist.model.weights.companions import copy_companions
@@ -37,7 +38,6 @@ class ModelWriter:
     def write(self, result: RunResult, target: Path | None, *, is_best: bool = False) -> None:
         blueprint, source = self.model.blueprint, self.model.source
         examples = self.data.examples
-        template = examples.prompt_format.chat_template
         if blueprint.lora_config:
             final.write_adapter(target, self.strategy, self.trainable, blueprint)
         else:
@@ -45,6 +45,7 @@ class ModelWriter:
             if target:
                 save_configs(target, blueprint.bare, source, examples.prompt_format.stop_token_ids)
         if target:
+            template = saved_templates(examples.prompt_format, source.tokenizer)
             save_tokenizer(target, source.tokenizer, template)
             for name, content in self.model.pictures.processor.files.items() if self.model.pictures else ():
                 write_durably(target / name, content)

@@ -7,11 +7,7 @@ from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.vision.processor import open_processor
 from qlora_dist.runtime.logs import shows_bars
-from qlora_dist.training.start.tokens import (
-    settle_tokenizer,
-    warn_about_unused_tokens,
-    warn_of_another_format,
-)
+from qlora_dist.training.start.tokens import check_framing, inherited_framing, settle_tokenizer
 
 
 def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
@@ -33,9 +29,9 @@ def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
         show_progress=shows_bars(),
         objective=settings.objective.objective,
         processor=open_processor(source, source.tokenizer, settings.data.max_image_pixels),
+        inherited=inherited_framing(source, first_adapter),
     )
-    warn_about_unused_tokens(source, data.train)
-    warn_of_another_format(first_adapter, data.prompt_format)
+    check_framing(source, data)
     return source, data
 
 

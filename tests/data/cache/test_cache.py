@@ -45,7 +45,7 @@ def test_whatever_changes_the_tokens_changes_the_entry(prepare):
         {"completion_only": False},
         {"system_prompt": "s"},
         {"prompt_template": "raw"},
-        {"max_length": 45},
+        {"max_length": 45, "overlong": "truncate"},
         {"max_length": 45, "overlong": "split"},
         {"eval_fraction": 0.2},
         {"chat_template": template, "chat_template_kwargs": {"mark": "1"}},

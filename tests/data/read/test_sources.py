@@ -171,7 +171,7 @@ def test_duplicates_overlap_and_nothing_held_out_are_reported(prepare, caplog):
     assert prepare(rows).summary["duplicates"] == 1
     assert "Nothing is held out" in caplog.text
     prepare(rows, eval_dataset=prepare.write("held.jsonl", texts("a", 2) + texts("b", 1)))
-    assert "2 of 3 held-out examples are also in the training data" in caplog.text
+    assert "2 of 3 held-out examples have a prompt that is also in the training data" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from qlora_dist.data.framing import saved_templates
 from qlora_dist.data.render.serving import check_saved_tokenizer
 from qlora_dist.model.weights.save import save_tokenizer
 from tests.data.runs import DATE, TOOLS, assistant, call, llama_like_tokenizer, result, user
@@ -15,7 +16,7 @@ PAIR = {"prompt": "The capital is Par", "completion": "is"}
 
 def check(prepare, data, spoil=lambda folder: None):
     folder = prepare.folder / "saved"
-    save_tokenizer(folder, prepare.tokenizer, data.prompt_format.chat_template)
+    save_tokenizer(folder, prepare.tokenizer, saved_templates(data.prompt_format, prepare.tokenizer))
     spoil(folder)
     return check_saved_tokenizer(folder, data.specimens, prepare.tokenizer, DATE, trust_remote_code=False)
 
@@ -24,7 +25,10 @@ def check(prepare, data, spoil=lambda folder: None):
     ("rows", "flags"),
     [
         ([{"messages": CHAT}], {"chat_template": "deepseek_r1_distill", "exact_context": True}),
-        ([{"messages": [*CHAT, user("?")]}], {"chat_template": "qwen3_6", "completion_only": False}),
+        (
+            [{"messages": [*CHAT, user("?")]}],
+            {"chat_template": "qwen3_6", "completion_only": False, "exact_context": False},
+        ),
         ([{"messages": TOOL_CHAT, "tools": TOOLS}], {"chat_template": "llama3_2", "system_prompt": "s"}),
         ([PAIR], {"chat_template": "qwen3", "chat_template_kwargs": {"enable_thinking": False}}),
         (

@@ -111,7 +111,7 @@ def test_ignored_columns_and_keys_are_left_out_without_a_warning(prepare):
     assert said(data) == ""
     assert data.fingerprint == prepare([with_tool()], **QWEN).fingerprint
     asked = data.prompt_format.encode_prompt(prepare.tokenizer, row)
-    assert asked == data.train[0].input_ids.tolist()[: len(asked)]
+    assert asked == data.train[-1].input_ids.tolist()[: len(asked)]
 
 
 def test_the_advice_keeps_what_is_ignored_already(prepare):
@@ -214,7 +214,7 @@ def test_a_known_name_that_is_not_read_is_refused_with_flags_that_work(prepare, 
     assert f"['{name}']" in refusal.cause
     assert advised(refusal)
     for reading in advised(refusal):
-        assert len(prepare([row], **flags | reading).train) == 1
+        assert (~prepare([row], **flags | reading).train.continues).sum() == 1
 
 
 def test_a_key_is_read_if_the_template_prints_it(prepare):

@@ -224,7 +224,7 @@ def test_cutting_keeps_a_pair_whole_and_different(prepare):
         {"prompt": "Q", "chosen": "a", "rejected": ""},
         {"prompt": "Q", "chosen": "c", "rejected": "d"},
     ]
-    data = prepare(rows, max_length=10, prompt_template="raw")
+    data = prepare(rows, max_length=10, prompt_template="raw", overlong="truncate")
     assert shown(data) == ["Q[aaaaaaaaa]", "Q[b<|im_end|>]", "Q[c<|im_end|>]", "Q[d<|im_end|>]"]
     counts = (
         "truncated",
@@ -234,6 +234,10 @@ def test_cutting_keeps_a_pair_whole_and_different(prepare):
     )
     assert [data.summary[name] for name in counts] == [1, 1, 1, 1]
     assert len(prepare(rows, max_length=10, prompt_template="raw", overlong="drop").train) == 2
+    whole = prepare(rows + rows[-1:] * 10, max_length=10, prompt_template="raw")
+    assert shown(whole) == ["Q[c<|im_end|>]", "Q[d<|im_end|>]"] * 11
+    with pytest.raises(InputError, match="in 3 of 5 rows an answer ends beyond --max_length"):
+        prepare(rows, max_length=10, prompt_template="raw")
 
 
 def test_holding_out_and_weights_part_no_pair(prepare, tmp_path):

@@ -302,7 +302,7 @@ def test_a_format_gives_the_tokens_of_its_twin(prepare, name):
         for prompt, _ in read_prompts(settings, data.prompt_format.hints)
     )
     assert asked == twin_asked
-    assert asked == data.train[0].input_ids.tolist()[: len(asked)]
+    assert asked == data.train[-1].input_ids.tolist()[: len(asked)]
 
 
 def test_a_responses_settings_are_left_out_but_not_the_schema_of_its_answer():

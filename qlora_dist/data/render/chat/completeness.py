@@ -11,6 +11,8 @@ from qlora_dist.data.rows.messages import Message
 from qlora_dist.data.rows.values import BadRow, as_text
 
 _ROLE_TEXTS = {"user": "a user's message", "tool": "a tool's result", "assistant": "an earlier answer"}
+_SYSTEM_TEXT = "the system prompt"
+MESSAGE_TEXTS = (*_ROLE_TEXTS.values(), _SYSTEM_TEXT)
 # In a JSON schema, the keys under these are the author's names. All other keys are the schema's own words.
 _NAMED_CHILDREN = ("properties", "$defs", "definitions")
 
@@ -41,7 +43,7 @@ def missing_context(
     stops = iter([*(start for start, _ in turns.values()), len(text)])
     stop = next(stops)
     for index, message in enumerate(messages):
-        what = _ROLE_TEXTS.get(message["role"], "the system prompt")
+        what = _ROLE_TEXTS.get(message["role"], _SYSTEM_TEXT)
         if index in turns:
             start, position = turns[index]
             stop = next(stops)

@@ -2,7 +2,7 @@
 
 import datetime
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from qlora_dist.config.data import RESERVED_VARIABLES
 from qlora_dist.data.render.chat.choice import Templates, template_name
@@ -25,13 +25,15 @@ class ChatMaskers:
         variables: Mapping[str, object],
         vocabulary: Vocabulary,
         *,
-        exact_context: bool,
+        exact_context: bool | None,
+        is_strict: bool,
     ) -> None:
         named = templates if isinstance(templates, dict) else {"default": templates}
         self.dated_templates = {name: with_fixed_date(text, date) for name, text in named.items() if text}
         self._variables = variables
         self._vocabulary = vocabulary
         self._exact_context = exact_context
+        self._is_strict = is_strict
         self._maskers: dict[tuple[str, str], ChatMasker] = {}
 
     def for_row(
@@ -56,25 +58,19 @@ class ChatMaskers:
                 continue
         return list(dict.fromkeys(found))
 
-    def warnings(self, *, is_models_own: bool) -> Iterator[str]:
-        """What is amiss between the template and the tokenizer."""
-        markers = self.for_row(has_tools="default" not in self.dated_templates).markers
-        ending = markers.text
-        if markers.unknown_tokens and not is_models_own:
-            yield (
-                f"The tokenizer has no token for {', '.join(markers.unknown_tokens)} in the chat template, so "
-                "each is learned as pieces of ordinary text. To add them as tokens, and train their "
-                f"embeddings too, give --train_tokens {shlex.quote(','.join(markers.unknown_tokens))}."
-            )
-        if not ending.last:
-            added = ending.earlier or self._vocabulary.eos
-            yield f"The chat template does not end the last answer, so {added} is added."
-        elif ending.last not in self._vocabulary.added_ids:
-            yield (
-                f"The chat template ends an answer with {ending.last!r}, which is no special token of this "
-                "tokenizer, so generation will not stop there. Add it with --train_tokens, or end answers with "
-                "{{ eos_token }} in the template."
-            )
+    def added_ending(self) -> str | None:
+        """What is put after the last answer, if the template leaves that open."""
+        ending = self.for_row(has_tools="default" not in self.dated_templates).markers.text
+        return None if ending.last else ending.earlier or self._vocabulary.eos
+
+    def control_tokens(self) -> list[str]:
+        """What the templates mark turns with, whether or not the tokenizer has it."""
+        return list(dict.fromkeys(it for masker in self.usable() for it in masker.markers.control_tokens))
+
+    def endless(self) -> str | None:
+        """The text with which a template ends an answer, if that is no token at which generation could stop."""
+        endings = (masker.markers.text.last for masker in self.usable())
+        return next((it for it in endings if it and it not in self._vocabulary.added_ids), None)
 
     def _make(self, name: str, own_variables: Mapping[str, object]) -> ChatMasker:
         if name not in self.dated_templates:
@@ -89,8 +85,17 @@ class ChatMaskers:
             needs_tools=name == "tool_use",
             picture_token=self._vocabulary.picture_token,
         )
+        # A switch that the template lacks loses nothing, but a text that it never prints is lost.
+        lost = [it for it in template.unread_variables if _holds_text(own_variables.get(it))]
+        if lost and self._is_strict:
+            raise BadRow(
+                f"The chat template never reads {lost[0]!r} of the row's chat_template_kwargs.",
+                f"Give a --chat_template that does, or leave it out with --ignore_columns {shlex.quote(lost[0])}.",
+            )
         try:
-            return ChatMasker(template, self._vocabulary, exact_context=self._exact_context)
+            return ChatMasker(
+                template, self._vocabulary, exact_context=self._exact_context, is_strict=self._is_strict
+            )
         except InputError as error:
             if own_variables:  # the template may be sound, and only this row's variables at fault
                 raise BadRow(f"With the row's chat_template_kwargs: {error.cause}", error.fix) from None
@@ -108,3 +113,10 @@ class ChatMaskers:
             "The smallest template, which needs no new tokens, is --chat_template "
             "'{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}'.",
         )
+
+
+def _holds_text(value: object) -> bool:
+    """More than one word, such as `high`, which is a setting."""
+    if isinstance(value, dict | list):
+        return bool(value)
+    return isinstance(value, str) and (len(value.split()) > 1 or not value.isascii())

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from qlora_dist.data.render.chat import reasoning
 from qlora_dist.data.render.chat.completeness import check_answer, missing_context
-from qlora_dist.data.render.chat.notes import MISSING, UNREAD
+from qlora_dist.data.render.chat.notes import MISSING, UNREAD, refuse_losses
 from qlora_dist.data.render.chat.template import ChatTemplate, Tools, map_leaves
 from qlora_dist.data.render.chat.transcript import Transcript, ending_in_answer, is_as_inferred
 from qlora_dist.data.render.chat.turn_markers import TurnMarkers
@@ -16,28 +16,39 @@ from qlora_dist.data.rows.conversation import Conversation
 from qlora_dist.data.rows.messages import Message
 from qlora_dist.data.rows.values import MAX_ROW_CHARACTERS, BadRow
 
-# With --exact_context each answer's prompt is rendered, so the work grows with the square of their number.
+# For the exact context each answer's prompt is rendered, so the work grows with the square of their number.
 MAX_EXACT_ANSWERS = 250
+_ANSWERS_TRIED = 8
 
 
 class ChatMasker:
-    """Marks conversations in one template, with one set of its variables."""
+    """Marks conversations in one template, with one set of its variables.
 
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, *, exact_context: bool) -> None:
+    Unless it `is_strict`, as for the runs of earlier releases, what the template loses of a row is only counted.
+    """
+
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, *, exact_context: bool | None, is_strict: bool
+    ) -> None:
         self.template = template
         self.markers = TurnMarkers(template, vocabulary)
         self._vocabulary = vocabulary
         self._exact_context = exact_context
+        self._is_strict = is_strict
 
     def mark(
         self, conversation: Conversation, *, answers_only: bool, notes: Counter[str]
     ) -> list[MarkedText]:
         """The conversation's examples: one, unless the context is to be exact and the template rewrites turns."""
         answers = [index for index, learn in enumerate(conversation.learn) if learn]
-        if self._exact_context and len(answers) > MAX_EXACT_ANSWERS:
-            raise _too_much(f"has {len(answers):,} answers, over the limit of {MAX_EXACT_ANSWERS}")
         whole = self._render(conversation)
-        if self._exact_context:
+        if self._exact_context and len(answers) > MAX_EXACT_ANSWERS:
+            # It stays one example if the template leaves its first answers as they were written.
+            (transcript, _), *others = self._exact_examples(whole, [*answers[:_ANSWERS_TRIED], answers[-1]])
+            if others:
+                raise _too_much(f"has {len(answers):,} answers, over the limit of {MAX_EXACT_ANSWERS}")
+            examples = [(transcript, answers)]
+        elif self._exact_context:
             examples = self._exact_examples(whole, answers)
         else:
             examples = [(self._one_example(whole, answers, answers_only), answers)]
@@ -45,6 +56,8 @@ class ChatMasker:
         findings = [UNREAD + name for name in self.template.unread_variables]
         for transcript, learned in examples:
             self._check(transcript, learned, whole, conversation.learn, findings)
+        if self._is_strict:
+            refuse_losses(findings, self.template, may_rewrite=self._exact_context is False)
         for finding in findings:
             notes[finding] += 1
         return [
@@ -69,6 +82,8 @@ class ChatMasker:
     def _exact_examples(self, whole: Rendering, answers: list[int]) -> list[tuple[Transcript, list[int]]]:
         """Texts and the answers learned in each. An answer joins a later text that holds it unchanged."""
         examples: list[tuple[Transcript, list[int]]] = []
+        if self._is_strict and answers and answers[-1] + 1 < len(whole.messages):
+            examples.append((Transcript(whole.text, whole, {}), []))  # What follows the last answer may stay.
         for index in reversed(answers):
             own = ending_in_answer(whole.up_to(index))
             start, end = own.last_turn[index]
@@ -81,7 +96,7 @@ class ChatMasker:
                 examples.insert(0, (own, [index]))
                 if sum(len(it.text) for it, _ in examples) > MAX_ROW_CHARACTERS:
                     raise _too_much(f"gives examples over the limit of {MAX_ROW_CHARACTERS:,} characters")
-        return examples
+        return [it for it in examples if it[1]]
 
     def _check(
         self,
@@ -100,7 +115,7 @@ class ChatMasker:
                 continue
             if not reasoning.shows_reasoning(text[start:end], messages[index]):
                 findings.append("reasoning_dropped")
-            elif self.markers.turns_reasoning_off:
+            elif self.template.thinking_switch or reasoning.closes_reasoning(text[:start]):
                 findings.append("reasoning_while_off")
             elif self.template.ignores_reasoning and reasoning.CLOSE_TAG not in messages[index]["content"]:
                 findings.append("reasoning_inlined")
@@ -129,7 +144,8 @@ class ChatMasker:
             prompt_length = turns[learned[-1]][0] - len(self.markers.missing_header)
             return self.template.request(whole.messages[: learned[-1]], whole.tools), prompt_length
 
-        return MarkedText(text, spans, cuts, request, has_tools=bool(whole.tools))
+        answers = [turns[index] for index in learned]
+        return MarkedText(text, spans, cuts, request, has_tools=bool(whole.tools), answers=answers)
 
     def _cuts(self, text: str, turns: Iterable[Span]) -> list[int]:
         cuts = set()
@@ -174,4 +190,7 @@ class ChatMasker:
 
 
 def _too_much(what: str) -> BadRow:
-    return BadRow(f"With --exact_context, the conversation {what}.", "Split it into several rows.")
+    return BadRow(
+        f"The chat template rewrites earlier turns, so each answer needs its own example. The conversation {what}.",
+        "Split it into several rows, or learn the turns as rewritten with --exact_context false.",
+    )

@@ -52,6 +52,11 @@ def opens_reasoning(prompt: str) -> bool:
     return prompt.rstrip().endswith(OPEN_TAG)
 
 
+def closes_reasoning(prompt: str) -> bool:
+    """Whether the prompt closes the reasoning block, or writes an empty one, so that the model answers at once."""
+    return prompt.rstrip().endswith((CLOSE_TAG, CLOSE_CHANNEL))
+
+
 def with_reasoning_field(message: Message, *, is_opened: bool) -> Message:
     """Moves inline reasoning to the field. Where prompts open the block, data may lack the opening tag."""
     thought, closed, answer = message["content"].lstrip().partition(CLOSE_TAG)

@@ -1,5 +1,6 @@
 """Renders conversations with a Jinja chat template, and refuses those it would not render whole."""
 
+import copy
 import datetime
 import json
 import re
@@ -19,6 +20,14 @@ from qlora_dist.errors import InputError
 Tools = list[dict[str, Any]] | None
 
 _PROBE_TEXT = re.compile(r"Zq[0-9a-z]+?probe")
+# Each variable with its value for on, and for off.
+_THINKING_SWITCHES = (
+    ("enable_thinking", True, False),
+    ("thinking", True, False),
+    ("thinking_mode", "thinking", "chat"),
+    ("reasoning_effort", "high", "none"),
+    ("reasoning", True, False),
+)
 _NUMBER_STAND_IN = 8_190_273_645_500_000
 _SPELLED_NUMBER = re.compile(r"81902736455\d{5}")
 
@@ -206,6 +215,29 @@ class ChatTemplate:
         """Whether the template has a form for reasoning, but would take <think> tags for part of the answer."""
         in_field, inline = map(reasoning.without_spaces, self._reasoning_probes)
         return not self.ignores_reasoning and in_field != inline
+
+    @cached_property
+    def thinking_switch(self) -> dict[str, object]:
+        """The variable that would turn thinking on. Empty if it is on, or if the template has no such switch."""
+
+        def prompt(**changes: object) -> str | None:
+            other = copy.copy(self)
+            other._variables = {**self._variables, **changes}
+            try:
+                return other.render([{"role": "user", "content": "?"}], as_prompt=True)
+            except BadRow:
+                return None
+
+        if reasoning.opens_reasoning(prompt() or ""):
+            return {}
+        for name, on, off in _THINKING_SWITCHES:
+            if (
+                name in self._text
+                and prompt(**{name: off}) == prompt() != (thinking := prompt(**{name: on}))
+                and thinking
+            ):
+                return {name: on}
+        return {}
 
     @cached_property
     def _reasoning_probes(self) -> list[str]:

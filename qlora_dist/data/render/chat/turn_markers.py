@@ -1,10 +1,10 @@
 """Learns how a chat template opens and ends the assistant's turns, by rendering small probe conversations."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from qlora_dist.data.render.chat.reasoning import CLOSE_CHANNEL, CLOSE_TAG
 from qlora_dist.data.render.chat.template import ChatTemplate, probe_call, probe_text, probe_tools
 from qlora_dist.data.render.vocabulary import Vocabulary
 from qlora_dist.data.rows.messages import Message
@@ -61,8 +61,6 @@ class TurnMarkers:
         self.header = cue[:shared] + self.missing_header
         # What a prompt puts in the model's mouth, such as "<think>", and finished turns may lack.
         self.prefill = cue[shared:]
-        # The prompt closes the reasoning block, or writes an empty one, so that the model answers at once.
-        self.turns_reasoning_off = cue.rstrip().endswith((CLOSE_TAG, CLOSE_CHANNEL))
         self.role_header = self._tag.split(self.header, maxsplit=1)[-1].lstrip()  # without the user's ending
         self.opening = prompt.partition(question)[0].removeprefix(
             vocabulary.bos if vocabulary.adds_bos else ""
@@ -75,10 +73,19 @@ class TurnMarkers:
         self.text = self._text_ending(closing, _between(two_turns, answer, follow_up), vocabulary)
         self.call = self._call_ending(chat[0]) or self.text
 
-        # Default system prompts mention tags such as <functions> as plain words, but none with bars.
-        framing = self.tags(_THINKING_TAG.sub("", self.header + closing))
-        barred = [tag for tag in self.tags(two_turns) if "|" in tag or "\uff5c" in tag]
-        self.unknown_tokens = [it for it in dict.fromkeys(barred + framing) if it not in vocabulary.added_ids]
+        self._plain_text = two_turns
+        self._framing = self.header + closing + _between(two_turns, answer, follow_up)
+
+    @cached_property
+    def control_tokens(self) -> list[str]:
+        """The tags that mark turns. Default system prompts mention such tags as <functions>, but none with bars."""
+        system = [{"role": role, "content": "-"} for role in ("system", "user")]
+        text = self._plain_text
+        with suppress(BadRow):
+            text += self._template.render(system)
+        barred = [tag for tag in self.tags(text) if "|" in tag or "\uff5c" in tag]
+        framing = self.tags(_THINKING_TAG.sub("", f"{self._framing} {self.call.last} {self.call.earlier}"))
+        return list(dict.fromkeys(it for it in self.tags(text) + framing if it in barred + framing))
 
     @cached_property
     def closes_thinking_in_header(self) -> bool:

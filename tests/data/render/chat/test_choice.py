@@ -1,9 +1,9 @@
-import shlex
 import shutil
 
 import pytest
 from transformers import AutoTokenizer
 
+from qlora_dist.checkpoint import stored
 from qlora_dist.errors import InputError
 from qlora_dist.model.weights.save import save_tokenizer
 from tests.data.runs import TOOLS, assistant, call, trl_template, user
@@ -39,19 +39,6 @@ def test_an_unknown_name_lists_the_close_ones(prepare, typed, meant):
     assert meant in refusal.value.fix
 
 
-def test_tokens_that_the_tokenizer_lacks_are_named_with_the_flag_that_adds_them(prepare, caplog):
-    prepare([CHAT], chat_template="chatml")
-    assert "--train_tokens" not in caplog.text
-    prepare([CHAT], chat_template="llama3")
-    (advice,) = (it for it in caplog.messages if "has no token for" in it)
-    tokens = shlex.split(advice.rpartition("--train_tokens")[2].removesuffix("."))[0].split(",")
-    assert sorted(tokens) == ["<|end_header_id|>", "<|eot_id|>", "<|start_header_id|>"]
-    prepare.tokenizer.add_tokens(tokens, special_tokens=True)
-    caplog.clear()
-    prepare([CHAT], chat_template="llama3")
-    assert "--train_tokens" not in caplog.text
-
-
 def test_named_templates_are_picked_as_transformers_picks_them_also_once_saved(prepare):
     prepare.tokenizer.chat_template = {"default": CHAT_TEMPLATE, "tool_use": TOOL_USE}
     data = prepare([CHAT, WITH_TOOLS])
@@ -71,10 +58,14 @@ def test_a_run_and_its_merge_keep_the_named_templates(base, tmp_path):
     model = shutil.copytree(base["base_model"], tmp_path / "model")
     save_tokenizer(model, AutoTokenizer.from_pretrained(model), templates)
     flags = {"base_model": model, "dataset": write_jsonl(tmp_path / "rows.jsonl", [CHAT, WITH_TOOLS])}
-    run = train(tmp_path / "run", **{**base, **flags, "max_steps": 1}, merge=True).succeeded()
+    run = train(
+        tmp_path / "run", **{**base, **flags, "max_steps": 3}, merge=True, save_steps=1, save_total_limit=1
+    ).succeeded()
     assert "The saved tokenizer gives the ids that were trained on" in run.console
-    for folder in (run.folder, run.folder / "merged"):
+    for folder in (run.folder, run.folder / "merged", run.folder / "checkpoint-3"):
         assert AutoTokenizer.from_pretrained(folder).chat_template == templates
+    assert stored.find_damage(run.folder / "checkpoint-3") is None
+    assert [it.name for it in run.folder.glob("checkpoint-*")] == ["checkpoint-3"]
 
 
 def test_without_a_default_template_one_can_be_named(prepare):
@@ -99,3 +90,12 @@ def test_a_rows_variables_go_over_the_runs(prepare, caplog):
     )
     with pytest.raises(InputError, match=r"line 1.*\['messages'\]"):
         prepare([{**CHAT, "chat_template_kwargs": {"messages": "none"}}])
+
+
+def test_a_variable_that_the_template_never_reads_is_refused_if_it_is_a_flag_or_holds_text(prepare):
+    with pytest.raises(InputError, match="sets 'enable_thinkng', which the chat template never reads"):
+        prepare([CHAT], chat_template="qwen3", chat_template_kwargs={"enable_thinkng": False})
+    rows = [{**CHAT, "chat_template_kwargs": {"custom_instructions": "Answer in French."}}]
+    with pytest.raises(InputError, match="--ignore_columns custom_instructions"):
+        prepare(rows)
+    assert prepare(rows, ignore_columns="custom_instructions").fingerprint == prepare([CHAT]).fingerprint

@@ -28,13 +28,19 @@ ROWS = [{"messages": MESSAGES, "tools": TOOLS}]
         ("/no_think", "the system prompt"),
         ("today", "a user's message"),
         ("grå", "a tool's result"),
-        ("A city.", "a tool's 'description'"),
     ],
 )
-def test_lost_context_is_reported(prepare, caplog, lost, what):
-    prepare(ROWS, chat_template=TEMPLATE, chat_template_kwargs={"lose": lost})
-    (warning,) = (it for it in caplog.messages if "drops or changes" in it)
-    assert f"drops or changes {what}: 1." in warning
+def test_a_message_that_would_be_seen_in_part_is_refused(prepare, caplog, lost, what):
+    flags = {"chat_template": TEMPLATE, "chat_template_kwargs": {"lose": lost}}
+    with pytest.raises(InputError, match=f"line 1: .* would drop or change a part of {what}"):
+        prepare(ROWS, **flags)
+    prepare(ROWS, **flags, rules=2)
+    assert f"drops or changes {what}: 1." in caplog.text
+
+
+def test_what_the_template_shows_no_request_of_a_tools_schema_is_counted(prepare, caplog):
+    prepare(ROWS, chat_template=TEMPLATE, chat_template_kwargs={"lose": "A city."})
+    assert "drops or changes a tool's 'description': 1." in caplog.text
 
 
 @pytest.mark.parametrize("lost", ["slo", "days", "17", "weather"])

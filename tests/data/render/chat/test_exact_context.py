@@ -27,7 +27,7 @@ def written(n):
 
 @pytest.fixture
 def exact(prepare):
-    return lambda rows, **flags: prepare(rows, **{"chat_template": "qwen3", "exact_context": True, **flags})
+    return lambda rows, **flags: prepare(rows, **{"chat_template": "qwen3", **flags})
 
 
 def conversations(store):
@@ -35,13 +35,14 @@ def conversations(store):
 
 
 @pytest.mark.parametrize("turns", [3, 12])
-def test_each_answer_is_learned_once_and_the_warning_names_the_flag(prepare, exact, caplog, turns):
+def test_each_answer_is_learned_once_unless_the_flag_says_otherwise(prepare, exact, caplog, turns):
     store = exact([reasoned("q", turns)]).train
     assert [prepare.answers(it) for it in store] == [[written(n)] for n in range(turns)]
     assert prepare.show(store)[-1].count("<think>") == 1
     assert "--exact_context" not in caplog.text
     assert len(exact([reasoned("q", turns)], exact_context=False).train) == 1
-    assert "add --exact_context true" in caplog.text
+    assert "With --exact_context false" in caplog.text
+    assert len(exact([reasoned("q", turns)], rules=2).train) == 1
 
 
 def test_answers_that_the_template_keeps_share_an_example(prepare, exact):
@@ -64,6 +65,7 @@ def test_answers_that_the_template_keeps_share_an_example(prepare, exact):
 @pytest.mark.parametrize("template", ["chatml", "phi3", "qwen3_training", "llama3_1_v2"])
 def test_a_template_that_rewrites_nothing_gives_the_same_tokens(exact, template):
     rows = [{"messages": [user("q"), assistant("a"), user("r"), assistant("b")]}]
+    rows += [{"messages": rows[0]["messages"][:3]}]
     assert (
         len({exact(rows, chat_template=template, exact_context=it).fingerprint for it in (True, False)}) == 1
     )
@@ -90,9 +92,11 @@ def test_refusals(exact):
     with pytest.raises(InputError, match="251 answers, over the limit of 250"):
         exact([reasoned("q", 251)])
     with pytest.raises(InputError, match="--completion_only is false"):
+        exact([reasoned("q", 2)], completion_only=False, exact_context=True)
+    with pytest.raises(InputError, match=r"(?s)reasoning of an earlier answer.*--exact_context false"):
         exact([reasoned("q", 2)], completion_only=False)
     with pytest.raises(InputError, match="--exact_context applies only to"):
-        exact([{"text": "plain"}])
+        exact([{"text": "plain"}], exact_context=True)
 
 
 @pytest.mark.parametrize("packs", [False, True])
@@ -133,7 +137,7 @@ def test_real_ranks_learn_what_plain_peft_learns_one_answer_at_a_time(base, tmp_
         "weight_decay": 0,
         "lr_scheduler_type": "constant",
     }
-    run = train(tmp_path / "run", 2, **flags, strategy="fsdp", chat_template="qwen3", exact_context=True)
+    run = train(tmp_path / "run", 2, **flags, strategy="fsdp", chat_template="qwen3")
     run.succeeded()
 
     tokenizer = AutoTokenizer.from_pretrained(base["base_model"])

@@ -1,11 +1,14 @@
 """For every template that trl ships: an answer is learned after the prompt that inference gives."""
 
 import datetime
+import json
+import re
 from collections import Counter
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from qlora_dist.config.data import DATA_RULES
 from qlora_dist.data.render.chat.choice import trl_templates
 from qlora_dist.data.render.prompt_format import Formatter, PromptFormat
 from qlora_dist.data.render.vocabulary import Vocabulary
@@ -31,11 +34,15 @@ def vocabulary():
     return Vocabulary(tokenizer)
 
 
-def learned(template, vocabulary, variables, messages, tools=None, *, exact_context=False):
+def learned(template, vocabulary, variables, messages, tools=None, *, exact_context=False, rules=DATA_RULES):
     """Yields the text before each learned answer, the generation prompt for it, and the answer."""
     today = datetime.date.today().isoformat()
     prompt_format = PromptFormat(
-        chat_template=template, date=today, chat_template_kwargs=variables, exact_context=exact_context
+        chat_template=template,
+        date=today,
+        chat_template_kwargs=variables,
+        exact_context=exact_context,
+        rules=rules,
     )
     formatter = Formatter(prompt_format, vocabulary)
     row = {"messages": messages, "tools": tools}
@@ -61,23 +68,41 @@ def learned(template, vocabulary, variables, messages, tools=None, *, exact_cont
         yield text[:start], prompt, text[start:end]
 
 
+def is_thinking_off(template, vocabulary, variables):
+    """Then reasoning is refused, with a flag that has it learned."""
+    messages = [user("2 + 3?"), ANSWERS[2]]
+    try:
+        list(learned(template, vocabulary, variables, messages))
+    except BadRow as refusal:
+        advised = json.loads(re.search("--chat_template_kwargs '(.*)'", refusal.fix)[1])
+        ((_, prompt, turn),) = learned(template, vocabulary, variables | advised, messages)
+        assert THOUGHT in turn and not prompt.rstrip().endswith("</think>")
+        return True
+    return False
+
+
 @pytest.mark.parametrize("name", trl_templates())
 def test_an_answer_follows_the_generation_prompt_with_its_reasoning(name, vocabulary):
     template = trl_templates()[name].read_text()
     switches = [switch for switch in ("enable_thinking", "thinking") if switch in template][:1]
     for variables in [{}, *({switch: value} for switch in switches for value in (False, True))]:
+        # A run of an earlier release learns reasoning also while thinking is off.
+        rules = 2 if is_thinking_off(template, vocabulary, variables) else DATA_RULES
         for answer in ANSWERS[:3] if variables else ANSWERS:
-            ((before, prompt, turn),) = learned(template, vocabulary, variables, [user("2 + 3?"), answer])
+            ((before, prompt, turn),) = learned(
+                template, vocabulary, variables, [user("2 + 3?"), answer], rules=rules
+            )
             assert before == prompt
             assert turn.count("Five.") == 1
             assert turn.partition("Five.")[0].count(THOUGHT) == (answer != ANSWERS[0])
             if prompt.rstrip().endswith("<think>"):
+                assert rules == DATA_RULES
                 assert turn.count("</think>") == 1 and "<think>" not in turn
         if variables and name.endswith("_training"):
             continue  # the longer conversations take most of the time, and its original has them
 
         *_, (before, prompt, turn) = learned(
-            template, vocabulary, variables, [*HISTORY, ANSWERS[1], user("?")]
+            template, vocabulary, variables, [*HISTORY, ANSWERS[1], user("?")], rules=rules
         )
         assert before == prompt and THOUGHT in turn
 
@@ -86,7 +111,9 @@ def test_an_answer_follows_the_generation_prompt_with_its_reasoning(name, vocabu
             ([*ASK, result(1, "rain"), assistant("Wet.")], TOOLS, ["look it up", "Wet."]),
         ):
             try:
-                answers = list(learned(template, vocabulary, variables, messages, tools, exact_context=True))
+                answers = list(
+                    learned(template, vocabulary, variables, messages, tools, exact_context=True, rules=rules)
+                )
             except BadRow as refusal:
                 assert tools and refusal.cause.startswith("The chat template ")  # it has no place for tools
                 continue
@@ -126,8 +153,15 @@ def test_reasoning_with_no_place_of_its_own_is_reported(prepare, caplog):
     assert "reason" not in caplog.text.replace(str(prepare.folder), "")
     prepare(rows)
     assert "the chat template has no place for it: 1." in caplog.text
-    prepare(rows, chat_template="qwen3", chat_template_kwargs={"enable_thinking": False})
-    assert "prompt turns thinking off: 1." in caplog.text
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gemma4_v5", "glm4moe"])
+def test_reasoning_is_refused_while_the_prompt_turns_thinking_off(prepare, template):
+    row = {"messages": [user("2 + 3?"), ANSWERS[1]]}
+    off = {"chat_template": template, "chat_template_kwargs": {"enable_thinking": False}}
+    with pytest.raises(InputError, match=r"line 1: .* prompt turns thinking off"):
+        prepare([row], **off)
+    assert THOUGHT in prepare.marked([{**row, "chat_template_kwargs": {"enable_thinking": True}}], **off)[0]
 
 
 def test_reasoning_that_was_cut_off_is_refused_where_the_prompt_opens_it(prepare):

@@ -98,16 +98,16 @@ def test_a_template_that_rewrites_earlier_turns(prepare, caplog, turns):
     messages = [
         it for n in range(turns) for it in (user(f"a{n}"), assistant(f"<think>\nhm\n</think>\n\na{n}"))
     ]
-    data = prepare([{"messages": messages}], chat_template=trl_template("qwen3"))
+    data = prepare([{"messages": messages}], chat_template=trl_template("qwen3"), exact_context=False)
     earlier = [f"a{n}<|im_end|>" for n in range(turns - 1)]
     assert prepare.answers(data.train[0]) == [*earlier, messages[-1]["content"] + "<|im_end|>"]
-    assert f"so it is not learned: {turns - 1}." in caplog.text
+    assert f"reasoning of an earlier answer: {turns - 1} time(s)." in caplog.text
 
 
 def test_what_the_prompt_prefills_is_not_supervised(prepare):
     flags = {"chat_template": trl_template("qwen3"), "chat_template_kwargs": {"enable_thinking": False}}
     data = prepare([{"messages": [user("q"), assistant("a"), user("r"), assistant("b")]}], **flags)
-    assert prepare.answers(data.train[0]) == ["a<|im_end|>", "b<|im_end|>"]
+    assert [prepare.answers(it) for it in data.train] == [["a<|im_end|>"], ["b<|im_end|>"]]
 
 
 def test_the_template_that_the_refusal_suggests_works(prepare):
@@ -122,6 +122,7 @@ def test_the_template_that_the_refusal_suggests_works(prepare):
 
 
 def test_a_template_with_no_end_of_turn(prepare, caplog):
+    caplog.set_level("INFO", "qlora_dist")
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     turn = [user("q"), assistant("a")]
     assert prepare.marked([{"messages": turn}], chat_template=template) == [

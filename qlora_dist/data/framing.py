@@ -1,0 +1,252 @@
+"""How a run framed its prompts, for what comes after it: the chat template that it saves, and a later run."""
+
+import dataclasses
+import json
+import re
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from qlora_dist.config.data import DataSettings, split_format
+from qlora_dist.data.render.chat.choice import Templates
+from qlora_dist.data.render.chat.template import probe_text
+from qlora_dist.data.render.prompt_format import Formatter, Framing, PromptFormat
+from qlora_dist.data.render.vocabulary import Vocabulary
+from qlora_dist.data.rows.shapes import Shape
+from qlora_dist.data.rows.values import BadRow, column_key
+from qlora_dist.data.source_formats import source_formats
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Jinja drops the line break after a comment or a block.
+_HEADING = "{# qlora-dist: frames a request as the model was trained. #}\n"
+_SYSTEM, _QUESTION, _ANSWER = map(probe_text, ("system", "question", "answer"))
+_SLOTS = {_SYSTEM: "system", _QUESTION: "message['content']", _ANSWER: "message['content']"}
+_LONGEST_SHOWN = 200
+
+
+def saved_templates(run: PromptFormat, tokenizer: "PreTrainedTokenizerBase") -> Templates:
+    """The chat template to save. It frames a user's turn as the run did, unless the request says otherwise.
+
+    The run's record keeps the template without these defaults, and our own commands use that one.
+    """
+    served = _served_format(run)
+    if served is None:
+        return run.chat_template
+    is_chat = served.trained[0]["style"] == "chat"
+    if is_chat and served.opening_system_prompt is None and not served.variables:
+        return run.chat_template
+    formatter = Formatter(served, Vocabulary(tokenizer))
+    if not is_chat:
+        text = format_as_template(formatter) or _taking_whole_prompts(formatter)
+        return {**run.chat_template, "default": text} if isinstance(run.chat_template, dict) else text
+    if isinstance(run.chat_template, dict):
+        return {name: with_defaults(text, formatter) for name, text in run.chat_template.items()}
+    return with_defaults(run.chat_template or "", formatter)
+
+
+def has_saved_framing(templates: Templates) -> bool:
+    """Whether `saved_templates` has written a run's framing into these."""
+    texts = templates.values() if isinstance(templates, dict) else [templates or ""]
+    return any(text.startswith(_HEADING) for text in texts)
+
+
+def with_defaults(template: str, formatter: Formatter, fixed: Mapping[str, object] | None = None) -> str:
+    """A chat template with the run's system prompt and variables as its defaults. No request changes `fixed` ones."""
+    run = formatter.format
+    lines = [f"{{% set {name} = {literal(value)} %}}" for name, value in (fixed or {}).items()]
+    lines += [
+        f"{{% if {name} is not defined %}}{{% set {name} = {literal(value)} %}}{{% endif %}}"
+        for name, value in run.variables.items()
+        if name.isidentifier()
+    ]
+    if (text := run.opening_system_prompt) is not None:
+        masker = formatter.chat.for_row(has_tools="default" not in formatter.chat.dated_templates)
+        system = masker.template.spell([{"role": "system", "content": text}])
+        lines.append(
+            "{% if messages[0]['role'] not in ['system', 'developer'] %}"
+            f"{{% set messages = {literal(system)} + messages %}}{{% endif %}}"
+        )
+    return "".join([_HEADING, *(f"{line}\n" for line in lines), template]) if lines else template
+
+
+def format_as_template(formatter: Formatter) -> str | None:
+    """A chat template for a run with another --prompt_template. None if a user's turn can't fill that."""
+    try:
+        return _turns_in_format(formatter, "")
+    except BadRow:
+        return None
+
+
+def literal(value: object) -> str:
+    """In Jinja. Whatever a text holds, it stays a text."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def framing_of(run: PromptFormat) -> Framing:
+    """What a later run takes over."""
+    if (served := _served_format(run)) is None:
+        return {}
+    shape = served.trained[0]
+    framing: Framing = {
+        "system_prompt": served.opening_system_prompt,
+        "chat_template_kwargs": served.variables or None,
+        "input_separator": served.input_separator,
+    }
+    if shape["style"] != "chat":
+        framing |= {"prompt_template": shape["style"], "no_input_template": served.no_input_template}
+        framing["columns"] = {shape["main"]: "prompt", shape["answer"]: "completion"}
+    return {name: value for name, value in framing.items() if value is not None}
+
+
+def left_open(framing: Framing, settings: DataSettings, templates: Templates) -> Framing:
+    """The part of an inherited framing that the flags don't set, and that these chat templates can show."""
+    taken = {
+        "system_prompt": settings.system_prompt is not None,
+        "input_separator": settings.input_separator is not None,
+        "chat_template_kwargs": settings.chat_template_kwargs == {},
+        **dict.fromkeys(
+            ("prompt_template", "no_input_template", "columns"),
+            settings.prompt_template != "auto" or settings.chat_template is not None,
+        ),
+    }
+    kept = {name: value for name, value in framing.items() if not taken[name]}
+    variables = kept.pop("chat_template_kwargs", {})
+    unread = unread_variables(variables, templates)
+    read = {name: value for name, value in variables.items() if name not in unread}
+    return kept | ({"chat_template_kwargs": read} if read else {})
+
+
+def unread_variables(names: Collection[str], templates: Templates) -> list[str]:
+    text = " ".join(templates.values()) if isinstance(templates, dict) else templates or ""
+    return [name for name in names if not re.search(rf"\b{re.escape(name)}\b", text)]
+
+
+def fitted_formats(framing: Framing, columns: Collection[str]) -> dict[str, str]:
+    """The inherited format strings for data with these columns, whose prompt and answer may have other names."""
+    present = set(map(column_key, columns))
+    renamed = {name: role for name, role in framing.get("columns", {}).items() if name not in present}
+
+    def fitted(text: str) -> str:
+        parts = split_format(text)
+        if not any(field and column_key(field) in renamed for _, field in parts):
+            return text
+        return "".join(
+            words.replace("{", "{{").replace("}", "}}")
+            + (f"{{{renamed.get(column_key(field), field)}}}" if field else "")
+            for words, field in parts
+        )
+
+    return {
+        name: fitted(framing[name]) for name in ("prompt_template", "no_input_template") if name in framing
+    }
+
+
+def describe_framing(framing: Mapping[str, object]) -> str:
+    """As flags, each with the value that turns it off. Empty if there are none."""
+    return "; ".join(_described(framing))
+
+
+def _described(framing: Mapping[str, object]) -> Iterator[str]:
+    for name, off in (
+        ("system_prompt", "null"),
+        ("chat_template_kwargs", "null"),
+        ("prompt_template", "chat"),
+    ):
+        if (value := framing.get(name)) not in (None, {}, "auto", "chat"):
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            text = text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+            yield f"--{name} {shlex.quote(text)} (--{name} {off} turns it off)"
+
+
+def _served_format(run: PromptFormat) -> PromptFormat | None:
+    """The format in which a request's messages were trained, with its one shape. None if no prompts were."""
+    own = [
+        dataclasses.replace(source, trained=[entry])
+        for source in source_formats(run)
+        for entry in source.trained
+        if entry["kind"] not in ("plain text", "token ids")
+    ]
+    # Prompts that came in the chat template were joined as they are, and a request still needs that template.
+    own = [it for it in own if not (it.trained[0]["style"] == "raw" and run.is_pretemplated)]
+    alike = [it for it in own if it.trained[0]["style"] == "chat"] or own
+    if not alike and run.inherited:  # A stage on plain text leaves the framing as it was.
+        formats = fitted_formats(run.inherited, [])
+        entry = {"kind": "prompt and answer", "main": "prompt", "answer": "completion"}
+        entry["style"] = formats.get("prompt_template", "chat")
+        alike = [
+            dataclasses.replace(run, trained=[entry], no_input_template=formats.get("no_input_template"))
+        ]
+    if not alike or (alike[0].trained[0]["style"] == "chat" and not run.chat_template):
+        return None
+    # A request can't take a default away, so there is none that a source did without.
+    first = alike[0]
+    has_system = all(it.opening_system_prompt is not None for it in alike)
+    return dataclasses.replace(
+        first,
+        system_prompt=first.opening_system_prompt if has_system else None,
+        chat_template_kwargs={
+            name: value
+            for name, value in first.variables.items()
+            if all(name in it.variables for it in alike)
+        },
+        inherited={},
+        shared={},
+    )
+
+
+def _turns_in_format(formatter: Formatter, check: str) -> str:
+    """Each user's turn goes into the format, and each answer after it. `check` is run on each user's turn."""
+    run, vocabulary = formatter.format, formatter.vocabulary
+    entry = run.trained[0]
+    shape = Shape(entry["kind"], entry["main"], entry["answer"])
+
+    def exchange(system: str) -> tuple[str, str]:
+        own = Formatter(dataclasses.replace(run, system_prompt=system), vocabulary)
+        row: dict[str, object] = {shape.main: _QUESTION, shape.answer or "": _ANSWER}
+        [marked] = own.mark(row, shape, entry["style"], True, Counter())
+        start = marked.supervised[0][0]
+        return marked.text[:start], marked.text[start:]
+
+    (opening, _), (bare, answer) = exchange(_SYSTEM), exchange("")
+    later = bare.removeprefix(vocabulary.bos)
+    return (
+        f"{_HEADING}{{% set has_system = messages[0]['role'] in ['system', 'developer'] %}}\n"
+        f"{{% set system = messages[0]['content'] if has_system else {literal(run.opening_system_prompt or '')} %}}\n"
+        "{% for message in (messages[1:] if has_system else messages) %}\n"
+        f"{{% if message['role'] == 'assistant' %}}{_printed(answer)}{{% else %}}{check}"
+        f"{{% if not loop.first %}}{_printed(later)}{{% elif system %}}{_printed(opening)}"
+        f"{{% else %}}{_printed(bare)}{{% endif %}}\n{{% endif %}}\n{{% endfor %}}"
+    )
+
+
+def _taking_whole_prompts(formatter: Formatter) -> str:
+    """Only the client can fill a format of several fields. A turn that shows no sign of that is refused."""
+    run = formatter.format
+    entry = run.trained[0]
+    parts = split_format(entry["style"])
+    ends = [number for number, (_, field) in enumerate(parts) if field in (entry["answer"], "completion")]
+    asking = parts[: ends[0] + 1] if ends else parts
+    words = [text.strip() for text, _ in asking if text.strip()]
+    refusal = f"This model was trained on prompts of the form {entry['style']!r}. Send one that is filled in."
+    lacks = " or ".join(f"{literal(text)} not in message['content']" for text in words)
+    check = f"{{% if {lacks} %}}{{{{ raise_exception({literal(refusal)}) }}}}{{% endif %}}" if words else ""
+    places_system = any(field == "system" for _, field in parts)
+    whole = dataclasses.replace(
+        run,
+        system_prompt="" if places_system else run.opening_system_prompt,
+        trained=[{**entry, "kind": "prompt and answer", "style": "raw"}],
+    )
+    return _turns_in_format(Formatter(whole, formatter.vocabulary), check)
+
+
+def _printed(text: str) -> str:
+    """Jinja that prints `text`, with the request's texts in place of the probes."""
+    pieces = re.split(f"({'|'.join(_SLOTS)})", text)
+    return "".join(f"{{{{ {_SLOTS.get(piece) or literal(piece)} }}}}" for piece in pieces if piece)
