@@ -53,6 +53,10 @@ class Adviser:
         own = [Reading(*it) for it in error.readings] if isinstance(error, UnclearColumns) else []
         opening = error.opening if isinstance(error, UnclearColumns) else ""
         if lines := self._tried(own or Columns(rows, self.hints).without_shape()):
+            if not own and all(
+                "--ignore_columns" in it for it in lines
+            ):  # What they leave out may be the rows.
+                lines = [it for it in self._nested(rows[0]) if "--ignore_columns" not in it] + lines
             return self._fix(lines, opening)
         if lines := self._nested(rows[0] if rows else {}):
             return self._fix(lines, "Its rows are nested.")

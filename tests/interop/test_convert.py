@@ -76,6 +76,7 @@ def converted_settings():
                 "lr_scheduler_type": "cosine",
                 "max_length": 512,
                 "overlong": "drop",
+                "exact_context": False,
                 "eval_fraction": 0,
                 "quantization": "nf4",
                 "lora_alpha": 16,

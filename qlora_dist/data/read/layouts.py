@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import starmap
-from typing import Any
+from typing import Any, TypeGuard
 
 from qlora_dist.data.pictures.boxes import has_placeholders
 from qlora_dist.data.rows.messages import is_item, is_message
@@ -22,6 +22,7 @@ _RESPONSE_SETTINGS = """
     safety_identifier prompt_cache_key prompt_cache_retention top_logprobs max_tool_calls
     presence_penalty frequency_penalty
 """.split()  # noqa: SIM905
+_UNFINISHED = ("incomplete", "in_progress", "failed", "cancelled")
 _RESPONSE_OBJECTS = {"text": {"format", "verbosity"}, "reasoning": {"effort", "summary", "generate_summary"}}
 
 
@@ -90,10 +91,9 @@ def _from_responses(values: Values, is_header: Callable[[list[str]], bool]) -> V
     asked, answered = values.get("input"), values.get("output")
     if not (_are_items(answered) or (_are_items(asked) and answered is None)):
         return values
-    if values.get("status") not in (None, "completed") and values.get("object") == "response":
-        raise BadRow(
-            f"The response's status is {values['status']!r}, so it has no whole answer.", "Remove it."
-        )
+    entries = [values, *(it for cell in (asked, answered) if _are_items(cell) for it in cell)]
+    if states := [it["status"] for it in entries if it.get("status") in _UNFINISHED]:
+        raise BadRow(f"The response is {states[0]}, so it is no whole answer.", "Remove the row.")
     if not is_empty(values.get("previous_response_id")):
         raise BadRow(
             "The response follows a `previous_response_id`, whose turns are not in the row.",
@@ -126,7 +126,7 @@ def _is_response_setting(name: str, value: object) -> bool:
     return value is None or name == "output_text" or (name in _RESPONSE_SETTINGS and not is_prose)
 
 
-def _are_items(cell: object) -> bool:
+def _are_items(cell: object) -> TypeGuard[list[Values]]:
     return isinstance(cell, list) and bool(cell) and all(is_message(it) or is_item(it) for it in cell)
 
 

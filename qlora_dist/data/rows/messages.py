@@ -93,7 +93,7 @@ def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
 def _from_item(item: Fields, what: str) -> Fields:
     """Returns an item of the Responses format as a message."""
     rest = {key: it for key, it in item.items() if key not in ("type", "id")}
-    state = {"type": "message", "status": rest.pop("status", None)}
+    state = {"status": rest.pop("status", None)}
     match item["type"]:
         case "function_call":
             return {"role": "assistant", "tool_calls": [rest], **state}
@@ -155,8 +155,6 @@ def _read_message(entry: Fields, what: str, ledger: Ledger, *, is_asked: bool) -
         del fields["type"]
     if fields.get("status") == "completed":
         del fields["status"]
-    elif fields.get("status") in ("incomplete", "in_progress") and entry.get("type") == "message":
-        raise BadRow(f"{what} is {fields['status']}, so it is no whole answer.", "Remove the row.")
     # Some data sets spell each message both ways.
     if fields.get("value") == value and _ROLES.get(str(fields.get("from"))) == role:
         fields = {key: item for key, item in fields.items() if key not in ("from", "value")}

@@ -141,6 +141,9 @@ def convert_rest(job: Conversion) -> None:
     for name in as_names(job.flags.get("lora_targets")):
         if name in ("embed_tokens", "lm_head"):
             job.refuse(f"an adapter on {name}", "Train it whole, by lora_modules_to_save, or leave it out.")
+    # These two render a conversation once, so they learn earlier answers as the template rewrites them.
+    if job.trainer != mapping.LLAMA_FACTORY and "objective" not in job.flags:
+        job.set("exact_context", False)
     if "hub_model_id" in job.flags and job.trainer == mapping.AXOLOTL:
         job.set("push_to_hub", True, "hub_model_id")
 

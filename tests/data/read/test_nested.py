@@ -88,6 +88,7 @@ def test_squads_file_gives_the_rows_of_the_hubs_copy(prepare, tmp_path, monkeypa
             {**around, "id": "1", "question": "Where?", "answers": {"text": ["Oslo"], "answer_start": [0]}},
             {**around, "id": "2", "question": "When?", "answers": {"text": [], "answer_start": []}},
         ]
+    assert "Oslo is.\n\nWhere?" in prepare.marked(tmp_path / "a.json", bad_rows="drop")[0]
     assert rows[1].number == "data[0], paragraphs[0], qas[1]"
 
 
@@ -125,6 +126,17 @@ def test_rows_that_are_lists_get_numbered_columns(prepare):
         prepare(path)
     flags = {"prompt_column": "column 1", "completion_column": "column 2", **RAW}
     assert prepare.marked(path, record_path="train", **flags) == EXPECTED
+
+
+def test_the_nested_reading_is_offered_beside_those_that_would_leave_it_out(prepare):
+    row = {
+        "story": "Oslo lies by a fjord in the south.",
+        "headline": "On the capital",
+        "pairs": [{"query": "Where is it?", "reply": "By a fjord."}],
+    }
+    with pytest.raises(InputError) as refusal:
+        prepare([row])
+    assert advised(refusal, "record_path")[0] == "pairs"
 
 
 def test_a_dialogues_turns_are_not_offered_as_rows(prepare):
