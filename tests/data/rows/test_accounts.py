@@ -16,6 +16,7 @@ from qlora_dist.data.summary import warnings
 from qlora_dist.errors import InputError
 from tests.data.rows.test_providers import PLAIN, QWEN, TWINS, with_tool
 from tests.data.runs import advised, assistant, user
+from tests.sweeps import sweep
 
 PAIR = {"question": "q", "answer": "a"}
 OTHER_SHAPES = [
@@ -28,6 +29,7 @@ OTHER_SHAPES = [
     ({"question": {"stem": "q", "choices": [{"label": "A", "text": "x"}]}, "answerKey": "A"}, {}),
     ({"text": "abc", "label": "x"}, {}),
     (PAIR, {"prompt_template": "Q: {question} A: {answer}"}),
+    ({**PLAIN, "chat_template_kwargs": {"enable_thinking": False}}, QWEN),
 ]
 KNOWN_ROWS = [*OTHER_SHAPES, *((row, QWEN) for row, _ in TWINS.values()), (with_tool(), QWEN)]
 
@@ -45,7 +47,7 @@ def said(data):
     return "\n".join(warnings(data.summary, for_training=False))
 
 
-@pytest.mark.parametrize(("known", "flags"), KNOWN_ROWS)
+@pytest.mark.parametrize(("known", "flags"), sweep(KNOWN_ROWS, [*OTHER_SHAPES, *KNOWN_ROWS[::-4]]))
 @settings(
     max_examples=3,
     derandomize=True,

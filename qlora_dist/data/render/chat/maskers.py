@@ -1,6 +1,7 @@
 """A run's chat templates, and the choice of one, with its variables, for each row."""
 
 import datetime
+import re
 import shlex
 from collections.abc import Mapping
 
@@ -116,7 +117,7 @@ class ChatMaskers:
 
 
 def _holds_text(value: object) -> bool:
-    """More than one word, such as `high`, which is a setting."""
+    """Anything but a short word in lower case, such as `high`, which is a setting."""
     if isinstance(value, dict | list):
         return bool(value)
-    return isinstance(value, str) and (len(value.split()) > 1 or not value.isascii())
+    return isinstance(value, str) and not re.fullmatch("[a-z]{0,8}", value)
