@@ -24,7 +24,8 @@ from qlora_dist.checkpoint.folder import (
 from qlora_dist.checkpoint.newest import newest_whole
 from qlora_dist.checkpoint.outputs import best
 from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import DATA_RULES, RECORD_FILE, RunRecord, read_record
+from qlora_dist.checkpoint.record import RECORD_FILE, RunRecord, read_record
+from qlora_dist.config.data import DATA_RULES
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.model.towers import own_name, towers_of
@@ -273,7 +274,11 @@ def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
         # Without its record, the model couldn't be merged as it was trained.
         return later + final + folder.find([*_ABOUT_THE_MODEL, *([RECORD_FILE] if model else [])])
     # With no record here, these are the user's own.
-    return [] if has_record else [*bests, *folder.find((RESULT_FILE, *_ABOUT_THE_MODEL, "run_config.yaml"))]
+    return (
+        []
+        if has_record
+        else [*bests, *folder.find((RESULT_FILE, *_ABOUT_THE_MODEL, "run_config.yaml", "reference.npz"))]
+    )
 
 
 def restore(

@@ -17,11 +17,11 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.record import RunRecord, read_record
-from qlora_dist.checkpoint.stored import ADAPTER_FILE
-from qlora_dist.checkpoint.written import adapter_digest, expected_adapter_digest
+from qlora_dist.checkpoint.stored import ADAPTER_FILE, MANIFEST_FILE
+from qlora_dist.checkpoint.written import LIST_FILE, adapter_digest, expected_adapter_digest
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters.lora import as_peft_loads, for_decoder_of, wrap_with_peft
+from qlora_dist.model.adapters.lora import as_peft_loads, for_decoder_of, unbound, wrap_with_peft
 from qlora_dist.model.skeleton import (
     base_name,
     build_skeleton,
@@ -102,19 +102,6 @@ class SavedAdapter:
         return sorted(
             {index for group in rows.values() for index in group} if isinstance(rows, dict) else rows
         )
-
-    @property
-    def vllm_obstacle(self) -> str | None:
-        """What vLLM refuses in the adapter, or would ignore. It takes only LoRA matrices, with one alpha and rank."""
-        config = self.config
-        found = {
-            "trained token rows": config.trainable_token_indices,
-            "DoRA": config.use_dora,
-            "modules that are trained whole": config.modules_to_save,
-            "trained biases": config.bias != "none" or config.lora_bias,
-            "a rank or alpha for each layer": config.rank_pattern or config.alpha_pattern,
-        }
-        return " and ".join(name for name, is_used in found.items() if is_used) or None
 
     def named_for(self, model: PreTrainedModel) -> dict[str, Tensor]:
         """The tensors under this class's names. They may have been saved from its text-only class, or its wrapper."""
@@ -276,9 +263,10 @@ def open_adapter(folder: Path) -> SavedAdapter:
     except (ValueError, TypeError, AttributeError, SafetensorError) as error:
         raise InputError(f"The adapter in {folder} is damaged: {error}", "Copy it again.") from None
     if (expected := expected_adapter_digest(folder)) and expected != adapter_digest(folder):
-        logger.warning(
-            f"{path} is no longer what its run wrote. Unless you changed it on purpose, it is damaged."
-            "\nFix: Use a whole checkpoint, or run the training command again, which restores it."
+        raise InputError(
+            f"{path} is no longer what its run wrote.",
+            "Use a whole checkpoint, or run the training command again, which restores it. If you changed it on"
+            f" purpose, give a copy of the folder without {LIST_FILE} and {MANIFEST_FILE}.",
         )
     return SavedAdapter(folder, config, read_record(folder), tensors)
 
@@ -295,4 +283,4 @@ def _supported_config(folder: Path, stored: dict[str, object]) -> LoraConfig:
             f"{folder} was started with {start}, which changes the base's weights without saving them.",
             "Make it plain LoRA with peft's save_pretrained(path_initial_model_for_weight_conversion=...).",
         )
-    return LoraConfig.from_pretrained(str(folder))
+    return unbound(LoraConfig.from_pretrained(str(folder)))

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from qlora_dist.config.fields import REQUIRED, flag, require_at_least, require_fraction, unquoted
+from qlora_dist.config.fields import REQUIRED, flag, flags_of, require_at_least, require_fraction, unquoted
 from qlora_dist.errors import InputError
 
 Sources = list[str | dict[str, Any]] | dict[str, Any] | str
+
+DATA_RULES = 3
+"""Goes up with each release that changes a default, or reads some files into other tokens than before."""
 
 _NAMED_PROMPT_TEMPLATES = ("auto", "chat", "alpaca", "alpaca_no_preamble", "raw")
 # Arguments of transformers' renderer, which a template's variable must not set.
@@ -47,13 +50,22 @@ class DataSettings:
     eval_dataset: Sources | None = flag(
         None, "Held-out data. Default: the source's test or validation split, if any.", may_change=True
     )
-    eval_fraction: float | None = flag(None, "Hold out this share of the rows, the same under every seed.")
+    eval_fraction: float | None = flag(
+        None, "Hold out this share of the rows. Those with one prompt stay together."
+    )
     deduplicate: bool = flag(False, "Keep only the first of the rows that give the same tokens.")
     cache_dir: str | None = flag(
-        None, "Where tokens are cached. Default: beside Hugging Face's cache.", may_change=True
+        None, "Where tokens are cached. Default: beside Hugging Face's cache.", may_change=True, is_path=True
     )
-    prompt_column: str | None = flag(None, "The prompt's column, when the shape isn't a known one.")
+    prompt_column: list[str] | str | None = flag(
+        None,
+        "The prompt's column, when the shape isn't a known one; or a list of columns, joined in that order.",
+    )
     completion_column: str | None = flag(None, "The answer's column, when the shape isn't a known one.")
+    option_index_base: int | None = flag(
+        None,
+        "The number of the first option, 0 or 1, where answers are indices. Default: what the answers show.",
+    )
     chosen_column: str | None = flag(
         None, "dpo and kto: the better answer's column, when it isn't a known one."
     )
@@ -65,9 +77,22 @@ class DataSettings:
     )
     dataset_text_field: str | None = flag(None, "The column of plain text, when it isn't `text`.")
     ignore_columns: list[str] | str | None = flag(
-        None, "Columns and keys that are left out on purpose, with no warning.", may_change=True
+        None, "Columns and keys that are left out on purpose.", may_change=True
     )
     sample_by: Literal["document", "paragraph", "line"] = flag("document", "What one row of a .txt file is.")
+    txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(
+        None,
+        "What a .txt file holds. Default: text, unless it looks like rows, which is refused.",
+        may_change=True,
+    )
+    tsv_quotes: Literal["csv", "text"] | None = flag(
+        None,
+        "Whether quotes in a TSV file enclose cells or are text. Default: as the file shows.",
+        may_change=True,
+    )
+    record_path: str | None = flag(
+        None, "In nested data, the keys under which the rows stand, such as data.questions.", may_change=True
+    )
     prompt_template: str = flag(
         "auto",
         "How a prompt and an answer are joined: auto, chat, alpaca, alpaca_no_preamble, raw, "
@@ -77,22 +102,26 @@ class DataSettings:
         None,
         "The format string for rows whose further columns in --prompt_template, such as input, are empty.",
     )
-    system_prompt: str | None = flag(None, "The system prompt. Default: the data's or the template's own.")
+    system_prompt: str | None = flag(
+        None,
+        "The system prompt, in place of the rows' own; null for none. Default: that of init_adapter, if any.",
+    )
     drop_system_message: bool = flag(False, "Leave out the system prompts that the rows have.")
     input_separator: str | None = flag(
         None,
-        "In a chat, what stands between an Alpaca row's instruction and its input. Default: an empty line.",
+        "In a chat, what stands between the columns of a prompt. Default: an empty line.",
     )
     chat_template: str | None = flag(
         None,
         "A Jinja chat template, its file, or a name: chatml, or one that TRL ships. Default: the model's.",
         may_change=True,
+        is_path=True,
     )
     chat_template_kwargs: dict[str, Any] | None = flag(None, "Variables for the chat template.")
-    exact_context: bool = flag(
-        False,
-        "Learn each answer of a conversation in the context that inference gives it, "
-        "also where the template rewrites earlier turns, as by dropping their reasoning.",
+    exact_context: bool | None = flag(
+        None,
+        "Learn each answer in the context that inference gives it. false learns earlier turns as the template "
+        "rewrites them, as without their reasoning. Default: true.",
     )
     completion_only: bool | None = flag(
         None,
@@ -104,8 +133,10 @@ class DataSettings:
     max_length: int | None = flag(
         None, "Tokens in an example or packed row. Default: the longest example, within the model's context."
     )
-    overlong: Literal["truncate", "drop", "split"] | None = flag(
-        None, "What becomes of a longer example. Default: split for plain text, else truncate."
+    overlong: Literal["whole_answers", "drop", "truncate", "split"] | None = flag(
+        None,
+        "What becomes of a longer example. Default: split for plain text; else whole_answers, "
+        "unless over a fifth of the rows would lose an answer.",
     )
     encoding: str | None = flag(
         None, "Of text files. Default: UTF-8, with or without a byte-order mark.", may_change=True
@@ -118,17 +149,32 @@ class DataSettings:
     fetch_images: bool = flag(
         False, "Download the pictures that rows name by a web address.", may_change=True
     )
+    image_folder: str | None = flag(
+        None,
+        "Where the relative paths of images start. Default: the data file's folder.",
+        may_change=True,
+        is_path=True,
+    )
+    box_units: Literal["pixels", "as_typed"] | None = flag(
+        None,
+        "Convert bounding boxes from the image file's pixels, or leave them unchecked. Default: they must fit"
+        " the model's coordinates.",
+    )
     image_cache_gib: float = flag(
         8.0,
         "Room in cache_dir for a frozen tower's outputs, so that it sees each picture once.",
         may_change=True,
     )
+    rules: int = DATA_RULES
+    """No flag: a stored run goes on under the number that it began with. See `checkpoint/migrate.py`."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 2, "max_length")
         require_fraction(self, "eval_fraction")
         require_at_least(self, 1024, "max_image_pixels")
         require_at_least(self, 0, "image_cache_gib")
+        if self.option_index_base not in (None, 0, 1):
+            raise InputError(f"--option_index_base is {self.option_index_base}.", "Give 0 or 1.")
         specs = parse_sources(self.dataset, "dataset")
         if self.eval_dataset is not None:
             if self.eval_fraction:
@@ -154,6 +200,8 @@ class DataSettings:
     def with_source_flags(self, flags: Mapping[str, object]) -> "DataSettings":
         """Returns the settings for reading one source. They name no data, so that equal ones can be shared."""
         changes: dict[str, Any] = {**flags, "dataset": "-", "eval_dataset": None}
+        if isinstance(variables := flags.get("chat_template_kwargs"), dict) and self.rules >= 3:
+            changes["chat_template_kwargs"] = {name: unquoted(it) for name, it in variables.items()}
         return dataclasses.replace(self, **changes)
 
     def _check_templates(self) -> None:
@@ -205,8 +253,10 @@ class SourceSpec:
         return {key: getattr(self, key) for key in SOURCE_KEYS if key != "weight"}
 
 
+# These describe one source's files, and say nothing about another's with the same columns.
+FILE_FLAGS = ("encoding", "txt_format", "tsv_quotes", "record_path", "image_folder")
 SOURCE_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
-SOURCE_FLAGS = tuple(it.name for it in dataclasses.fields(DataSettings) if it.name not in _RUN_FLAGS)
+SOURCE_FLAGS = tuple(it.name for it in flags_of(DataSettings) if it.name not in _RUN_FLAGS)
 
 
 def parse_sources(sources: Sources, flag_name: str) -> list[SourceSpec]:
@@ -276,6 +326,11 @@ def _has_type(value: object, kind: object) -> bool:
     if origin in (None, dict):
         return type(value) is (origin or kind)
     return any(_has_type(value, option) for option in get_args(kind))
+
+
+def is_null(typed: str | None) -> bool:
+    """Whether a flag's text is the word for no value. Unlike a flag left out, that sets an inherited one aside."""
+    return typed is not None and typed.strip().lower() in ("null", "none")
 
 
 def with_line_breaks(typed: str) -> str:

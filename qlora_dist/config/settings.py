@@ -9,6 +9,7 @@ import yaml
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.evaluation import EvaluationSettings
+from qlora_dist.config.fields import flags_of
 from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.objective import PREFERENCE_LEARNING_RATES, ObjectiveSettings
 from qlora_dist.config.parallel import ParallelSettings
@@ -56,6 +57,11 @@ class Settings:
             raise InputError(
                 "--freeze_embeddings and --train_tokens contradict each other.", "Remove one of them."
             )
+        if self.adapter.use_dora and model.quantization in ("int4", "nvfp4"):
+            raise InputError(
+                f"DoRA isn't available on a base that is held in {model.quantization}.",
+                "Use --quantization none, which keeps its values in more memory; or train plain LoRA.",
+            )
         if self.adapter.use_dora and model.quantization == "int8":
             raise InputError(
                 "DoRA isn't available on an int8 base.",
@@ -71,13 +77,14 @@ class Settings:
         return cls(**{name: build_part(part, values) for name, part in PARTS.items()})
 
     def to_flat(self) -> dict[str, Any]:
-        return {name: value for part in PARTS for name, value in vars(getattr(self, part)).items()}
+        values = {name: value for part in PARTS for name, value in vars(getattr(self, part)).items()}
+        return {name: value for name, value in values.items() if name in FLAGS}
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_flat(), sort_keys=False, allow_unicode=True)
 
     def replace(self, **changes: object) -> "Settings":
-        return Settings.from_flat({**self.to_flat(), **changes})
+        return Settings.from_flat({**self.to_flat(), "rules": self.data.rules, **changes})
 
     def result_defining(self) -> dict[str, Any]:
         """The settings that a resumed run may not change."""
@@ -87,7 +94,8 @@ class Settings:
 
 
 PARTS: dict[str, Any] = get_type_hints(Settings)
-FLAGS = {field.name: field for part in PARTS.values() for field in dataclasses.fields(part)}
+FLAGS = {field.name: field for part in PARTS.values() for field in flags_of(part)}
+PATH_FLAGS = {name for name, field in FLAGS.items() if field.metadata.get("is_path")}
 OWN_NAMES = {
     name: field.name for field in FLAGS.values() for name in (field.name, *field.metadata["aliases"])
 }

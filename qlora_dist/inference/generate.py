@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -11,7 +11,7 @@ from typing import cast
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.commands.inference import DecodingSettings, GenerateModelSettings, PromptSettings
-from qlora_dist.config.data import DataSettings
+from qlora_dist.config.data import FILE_FLAGS, DataSettings
 from qlora_dist.config.fields import as_names
 from qlora_dist.config.parsing.parser import settings_from_keywords
 from qlora_dist.config.settings import Settings
@@ -63,9 +63,12 @@ class Answer:
 
 
 def run_generation(
-    model: GenerateModelSettings, asked: PromptSettings, wanted: DecodingSettings
+    model: GenerateModelSettings,
+    asked: PromptSettings,
+    wanted: DecodingSettings,
+    goes_on: Callable[[], bool] = lambda: True,
 ) -> Iterator[Answer]:
-    """In the prompts' order, on every rank."""
+    """In the prompts' order, on every rank, until `goes_on` is false on any."""
     spread = _spread(model.strategy)
     with join_ranks(hang_minutes=spread.parallel.hang_minutes, needs_group=spread.parallel.offload) as ranks:
         with ranks.node_leader_first():
@@ -83,7 +86,8 @@ def run_generation(
         )
         with ranks.node_leader_first():
             processor = open_processor(subject.source, tokenizer, pixels)
-            reading = DataSettings(dataset="-", fetch_images=asked.fetch_images)
+            units = subject.record.settings.get("box_units") if subject.record else None
+            reading = DataSettings(dataset="-", fetch_images=asked.fetch_images, box_units=units)
             album = Album(picture_rules(processor, reading)) if processor else None
             prompts, rows = _encoded_prompts(asked, formats, tokenizer, subject.source.context_length, album)
         pictures = Pictures(album.pictures, processor) if processor and album and album.pictures else None
@@ -105,6 +109,8 @@ def run_generation(
         together = min(_ANSWERED_TOGETHER, 4 * limit.rows) * ranks.world_size
         cut_off = 0
         for start in range(0, len(prompts), together):
+            if ranks.max(not goes_on())[0]:
+                break
             numbers = range(start, min(start + together, len(prompts)))
             seeds = [derive_seed(wanted.seed, number) if number else wanted.seed for number in numbers]
             choose = Sampler(wanted.temperature, wanted.top_p, seeds) if wanted.temperature else likeliest
@@ -139,15 +145,17 @@ def _prompt_formats(
         if subject.record
         else PromptFormat.default(tokenizer)
     )
+    formats = source_formats(run)
+    if asked.system_prompt is None and asked.messages and asked.messages[0].get("role") == "system":
+        # As in the saved template, a request's own goes over the run's.
+        formats = [dataclasses.replace(it, system_prompt=None, drop_system_message=False) for it in formats]
     return [
         dataclasses.replace(
-            own,
-            system_prompt=own.system_prompt if asked.system_prompt is None else asked.system_prompt,
+            own.reframed(asked.system_prompt, asked.chat_template_kwargs),
             prompt_column=asked.prompt_column or own.prompt_column,
             ignore_columns=own.ignore_columns + as_names(asked.ignore_columns),
-            chat_template_kwargs=own.chat_template_kwargs | (asked.chat_template_kwargs or {}),
         )
-        for own in source_formats(run)
+        for own in formats
     ]
 
 
@@ -163,7 +171,9 @@ def _encoded_prompts(
     prompts = [(format_for(formats, it), ReadPrompt(_with_marks(it, asked, album), {})) for it in given]
     if asked.dataset is not None:
         prompts += read_formatted_prompts(
-            DataSettings(dataset=asked.dataset, encoding=asked.encoding), formats, album
+            DataSettings(dataset=asked.dataset, **{it: getattr(asked, it) for it in FILE_FLAGS}),
+            formats,
+            album,
         )
     encoded = []
     for number, (prompt_format, read) in enumerate(prompts, start=1):

@@ -107,7 +107,7 @@ def _with_real_heads(tensor: Tensor) -> Tensor:
     """A copy, if the heads are one head expanded.
 
     Given such keys and values and no gradient, CUDA's memory-efficient kernel reads the mask's first row for a last
-    block of one query (pytorch issue 191937).
+    block of one query (pytorch#191937).
     """
     is_expanded = tensor.ndim == 4 and tensor.stride(1) == 0
     return tensor.clone(memory_format=torch.contiguous_format) if is_expanded else tensor

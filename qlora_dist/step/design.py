@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from qlora_dist.checkpoint.saved_adapter import SavedAdapter
-from qlora_dist.config.model import AdapterSettings
+from qlora_dist.config.model import OWN_FOUR_BITS, AdapterSettings
 from qlora_dist.config.strategies import TRAITS, StrategyTraits
 from qlora_dist.data.cache.store import TokenStore
 from qlora_dist.data.pictures.gallery import Picture
@@ -72,7 +72,7 @@ class ModelDesigner:
         """
         source = self.source
         config = as_saved = self.saved.model_config(source, self._published) if self.saved else source.config
-        if source.settings.named_tokens:
+        if source.settings.named_tokens or source.template_tokens:
             config = grown_config(config, max(config.get_text_config().vocab_size, source.vocab_size))
         bare = self._skeleton(config)
         adapters = self._lora_config(untrained, bare) if self.saved or self.trained else None
@@ -209,6 +209,8 @@ class ModelDesigner:
 
     def _small_copy(self, untrained: Sequence[int], quantization: str) -> SmallCopy:
         make_config = functools.partial(self._lora_config, untrained)
+        # Its random weights have no codes of their own, and int8 takes the same way through the layers.
+        quantization = "int8" if quantization in OWN_FOUR_BITS else quantization
         return SmallCopy(self.source, make_config, quantization, blocks_with_every_part(self._published))
 
     def _lora_config(self, untrained: Sequence[int], model: PreTrainedModel) -> LoraConfig | None:

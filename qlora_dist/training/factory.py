@@ -12,6 +12,7 @@ from qlora_dist.checkpoint.outputs.best import BestWeights
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RECORD_FILE
 from qlora_dist.checkpoint.write import CheckpointWriter, adapter_config_bytes
+from qlora_dist.data.framing import saved_templates
 from qlora_dist.model.adapters.lora import trainable_tensors
 from qlora_dist.model.skeleton import causal_lm
 from qlora_dist.model.traits import has_own_dropout
@@ -24,6 +25,7 @@ from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import log_to_file
 from qlora_dist.runtime.memory import grow_heap_in_huge_pages, reuse_freed_memory
+from qlora_dist.step.balance import RouterBalance
 from qlora_dist.step.build import build_model, confirm_layout
 from qlora_dist.step.check.checksums import Checksums
 from qlora_dist.step.check.faults import CheckFailed
@@ -54,6 +56,7 @@ def build_trainer(
     blueprint = model.blueprint
     settings = run.settings
     choices = run.step.memory_plan.choices
+    balance = RouterBalance.of(blueprint, settings.optimizer.router_aux_loss_coef)
     metrics = _begin_folder(run, data.examples.max_length, session)
 
     strategy = make_strategy(run.step.layout, session.ranks)
@@ -68,6 +71,7 @@ def build_trainer(
         pictures=model.pictures,
         checksums=checksums,
     )
+    scorer.balance = balance
     trainable = trainable_tensors(blueprint.model)
     strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))
     held_bytes = confirm_layout(scorer, strategy)
@@ -112,10 +116,12 @@ def build_trainer(
     )
     checkpoints.constant_files[RECORD_FILE] = run.record.to_bytes()
     if session.folder.is_writer:
-        template = data.examples.prompt_format.chat_template
+        template = saved_templates(data.examples.prompt_format, model.source.tokenizer)
         checkpoints.constant_files |= tokenizer_files(model.source.tokenizer, template)
     if blueprint.lora_config:
-        checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(blueprint.lora_config)
+        checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(
+            blueprint.lora_config, blueprint.bare
+        )
     counted = reference.seconds if run.resume.checkpoint else 0.0
     if settings.objective.needs_reference:
         checkpoints.constant_files[REFERENCE_FILE] = complete_reference(reference, engine, data, run, session)

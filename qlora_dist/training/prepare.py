@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from qlora_dist.checkpoint.migrate import adapts_misnamed_layers, as_begun
 from qlora_dist.checkpoint.outputs.hub import claim_repository
 from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import DATA_RULES, Notes, RunRecord
+from qlora_dist.checkpoint.record import Notes, RunRecord
 from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run, refuse_moving_inputs, reopen
 from qlora_dist.checkpoint.written import adapter_digest
 from qlora_dist.config.combinations import refuse_unsupported
@@ -19,6 +20,7 @@ from qlora_dist.config.strategies import TRAITS
 from qlora_dist.data.batch.schedule import Schedule
 from qlora_dist.data.describe import describe
 from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.render.prompt_format import Framing
 from qlora_dist.errors import InputError
 from qlora_dist.model.adapters.lora import layers_to_leave_unquantized
 from qlora_dist.model.blueprint import Blueprint
@@ -48,11 +50,7 @@ from qlora_dist.training.session import Session
 from qlora_dist.training.start.defaults import fill_in_settings, open_first_adapter, start_date
 from qlora_dist.training.start.extension import asks_for_extension, check_extension
 from qlora_dist.training.start.speeds import measure_speeds
-from qlora_dist.training.start.tokens import (
-    settle_tokenizer,
-    warn_about_unused_tokens,
-    warn_of_another_format,
-)
+from qlora_dist.training.start.tokens import check_framing, inherited_framing, settle_tokenizer
 from qlora_dist.training.trackers import RunArguments, describe_run, refuse_missing_trackers
 
 logger = logging.getLogger(__name__)
@@ -108,6 +106,8 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     strategy = settings.parallel.strategy_on(ranks.world_size)
     _refuse_missing_packages(settings, strategy)
     resume = find_earlier_run(session.folder, settings.run.resume)
+    if resume.record:
+        settings = as_begun(settings, resume.record.settings, resume.record.notes.data_rules)
     if asks_for_extension(settings, resume.record):
         resume = reopen(resume, session.folder)
     refuse_moving_inputs(session.folder, resume, settings)
@@ -129,9 +129,9 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
 
     with ranks.node_leader_first():
         settle_tokenizer(source, settings, first_adapter)
+        inherited = inherited_framing(source, first_adapter, resume.record)
     seed = settings.optimizer.seed
-    # A run of the first release goes on with the adapters that it has.
-    skips_unloadable = not (resume.record and resume.record.notes.data_rules == 1)
+    skips_unloadable = not adapts_misnamed_layers(settings.data.rules)
     designer = ModelDesigner(
         source, ranks, first_adapter, settings.adapter, TRAITS[strategy], seed, skips_unloadable
     )
@@ -145,9 +145,8 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     date = start_date(resume, ranks)
     with ranks.node_leader_first():
         processor = open_processor(source, source.tokenizer, settings.data.max_image_pixels)
-    examples = _tokenise(settings, source, processor, date, ranks)
+    examples = _tokenise(settings, source, processor, inherited, date, ranks)
     blueprint = designer.with_pictures(blueprint, examples.gallery)
-    warn_of_another_format(first_adapter, examples.prompt_format)
     pack_to = examples.max_length if settings.data.packing else None
     update_size = settings.batch.update_size(ranks.world_size)
     schedule = Schedule(
@@ -157,7 +156,14 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     checks.warn_of_idle_patience(settings, cadence)
     exam = None
     if examples.eval is not None and settings.evaluation.metrics:
-        exam = Exam.of(settings.evaluation, examples, examples.eval, source.tokenizer, session.functions)
+        exam = Exam.of(
+            settings.evaluation,
+            examples,
+            examples.eval,
+            source.tokenizer,
+            session.functions,
+            settings.data.rules,
+        )
     speeds = measure_speeds(ranks, blueprint.storage.compute, TRAITS[strategy])
     all_lengths = Lengths.of([examples.train, examples.eval], pack_to)
     step = plan_step(settings, blueprint, all_lengths, ranks, speeds, _earlier_step(resume.progress, ranks))
@@ -234,6 +240,7 @@ def _tokenise(
     settings: Settings,
     source: ModelSource,
     processor: PictureProcessor | None,
+    inherited: Framing,
     date: datetime.date,
     ranks: Ranks,
 ) -> PreparedData:
@@ -247,11 +254,12 @@ def _tokenise(
             show_progress=shows_bars(),
             objective=settings.objective.objective,
             processor=processor,
+            inherited=inherited,
         )
     _refuse_disagreement(ranks, "data", (data.fingerprint, data.eval_fingerprint))
     checks.refuse_idle_flags(settings, has_eval=data.eval is not None)
     logger.info(describe(data, source.tokenizer))
-    warn_about_unused_tokens(source, data.train)
+    check_framing(source, data)
     checks.warn_of_unequal_classes(settings, data.train)
     return data
 
@@ -275,7 +283,7 @@ def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: R
     if not plan.fits:
         logger.warning(
             "This run probably won't fit in memory. `qlora-dist plan` with the same flags says what would:"
-            " more ranks, --strategy fsdp, --offload true, or a lower --max_length, which cuts examples."
+            " more ranks, --strategy fsdp, --offload true, or a lower --max_length, which loses answers."
         )
 
 
@@ -294,7 +302,7 @@ def _identify(
     digest = adapter_digest(Path(first)) if first and ranks.rank == 0 else None
     known = resume.record.notes if resume.record else Notes()
     notes = Notes(
-        data_rules=DATA_RULES,
+        data_rules=settings.data.rules,
         is_max_length_given=settings.data.max_length is not None,
         first_adapter_digest=known.first_adapter_digest or ranks.broadcast(digest),
         first_adapter_path=ranks.broadcast(str(Path(first).expanduser().absolute()))

@@ -45,16 +45,15 @@ def test_each_source_gives_what_it_gives_alone_under_those_flags(prepare, mix):
     assert alone[0] == [f"French for cat: «chat{END}"]
 
 
-def test_a_source_ignores_only_its_own_columns(prepare, caplog):
+def test_a_source_ignores_only_its_own_columns(prepare):
     row = {"question": "a", "answer": "b", "hint": "Look twice."}
-    prepare(
+    refusal = prepare.refusal(
         [
             {"path": prepare.write("quiet.jsonl", [row]), "ignore_columns": ["hint"]},
             {"path": prepare.write("loud.jsonl", [row])},
         ]
     )
-    (warning,) = [it for it in caplog.messages if "hint" in it]
-    assert "loud.jsonl" in warning
+    assert "loud.jsonl: The model would not see the columns ['hint']" in refusal.cause
 
 
 def test_one_file_can_be_listed_twice_and_each_reading_has_its_own_cache_entry(prepare, mix):
@@ -180,5 +179,6 @@ def test_duplicates_go_across_sources_before_rows_are_held_out_and_weighted(prep
     assert prepare.marked(mix, deduplicate=True) == prepare.marked([source("4.jsonl", "abcc")])
     assert prepare(mix, deduplicate=True).summary["dropped_duplicates"] == 5
     many = source("5.jsonl", "abcd" * 9)
-    assert prepare(many, eval_fraction=0.25).summary["eval"]["in_train"] > 0
-    assert prepare(many, eval_fraction=0.25, deduplicate=True).summary["eval"]["in_train"] == 0
+    for deduplicate, examples in ((False, 9), (True, 1)):
+        held = prepare(many, eval_fraction=0.25, deduplicate=deduplicate).summary["eval"]
+        assert (held["examples"], held["in_train"]) == (examples, 0)

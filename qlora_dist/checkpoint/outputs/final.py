@@ -1,9 +1,9 @@
 """What a finished run leaves: one whole adapter that plain peft loads, or the whole model."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from peft import LoraConfig
 from torch import nn
 
 from qlora_dist.checkpoint.folder import RunFolder, partial_folder
@@ -25,7 +25,7 @@ def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
     with partial_folder(folder.path / "final") as partial:
         write(partial)
         paths = sorted(partial.iterdir())
-        taken = [folder.path / path.name for path in paths if (folder.path / path.name).exists()]
+        taken = [folder.path / path.name for path in paths if os.path.lexists(folder.path / path.name)]
         folder.move_aside(taken, "replaced")
         write_atomically(folder.path / LIST_FILE, list_bytes(partial, folder.ranks.watchdog.tick))
         for path in paths:
@@ -34,9 +34,10 @@ def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
 
 
 def write_adapter(
-    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], lora_config: LoraConfig
+    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], blueprint: Blueprint
 ) -> None:
     """Gathers the trainable tensors alone, never the frozen base."""
+    assert blueprint.lora_config
     tensors = {}
     for name, tensor in trainable.items():
         whole = strategy.gather(tensor)
@@ -44,7 +45,9 @@ def write_adapter(
             tensors[name] = whole.to("cpu", copy=True)
     if target is not None:
         write_durably(target / ADAPTER_FILE, tensor_bytes(tensors))
-        write_durably(target / "adapter_config.json", adapter_config_bytes(lora_config))
+        write_durably(
+            target / "adapter_config.json", adapter_config_bytes(blueprint.lora_config, blueprint.bare)
+        )
 
 
 def write_whole_model(

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from qlora_dist.config.data import Sources
+from qlora_dist.config.data import FILE_FLAGS, Sources
 from qlora_dist.config.fields import flag, require_at_least, require_positive
+from qlora_dist.config.model import OwnFourBits
 from qlora_dist.errors import InputError
 
 _ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that peft saved."
@@ -14,9 +15,11 @@ _ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that pe
 class EvaluateSettings:
     """Evaluate"""
 
-    adapter: str | None = flag(None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.")
+    adapter: str | None = flag(
+        None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.", is_path=True
+    )
     predictions: str | None = flag(
-        None, "With eval_metric, write each row with its answer and scores to this new file."
+        None, "With eval_metric, write each row with its answer and scores to this new file.", is_path=True
     )
     json: bool = flag(False, "Print one JSON object.")
 
@@ -25,11 +28,13 @@ class EvaluateSettings:
 class GenerateModelSettings:
     """Model"""
 
-    adapter: str | None = flag(None, _ADAPTER_HELP)
-    base_model: str | None = flag(None, "A base or merged model. Default: the one that the adapter names.")
+    adapter: str | None = flag(None, _ADAPTER_HELP, is_path=True)
+    base_model: str | None = flag(
+        None, "A base or merged model. Default: the one that the adapter names.", is_path=True
+    )
     revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
-    quantization: Literal["nf4", "fp4", "int8", "none"] | None = flag(
+    quantization: Literal["nf4", "fp4", "int8", "none", OwnFourBits] | None = flag(
         None, "Default: as the adapter was trained; none for a merged model; nf4 for a base alone."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
@@ -50,10 +55,20 @@ class PromptSettings:
     messages: list[dict[str, Any]] | None = flag(None, "One conversation, as a JSON list of messages.")
     dataset: Sources | None = flag(None, "Rows to answer, in any form that sft reads. Answers are left out.")
     encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
-    prompt_column: str | None = flag(None, "The prompt's column. Default: the run's, or a known one.")
+    txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(None, "What a .txt file holds.")
+    tsv_quotes: Literal["csv", "text"] | None = flag(None, "Whether a TSV file's quotes enclose cells.")
+    record_path: str | None = flag(None, "In nested data, the keys under which the rows stand.")
+    image_folder: str | None = flag(
+        None, "Where the paths of its images start. Default: its own folder.", is_path=True
+    )
+    prompt_column: list[str] | str | None = flag(
+        None, "The prompt's column, or a list of them. Default: the run's, or a known one."
+    )
     ignore_columns: list[str] | str | None = flag(None, "Columns and keys to leave out, added to the run's.")
-    system_prompt: str | None = flag(None, "Default: the run's.")
-    chat_template_kwargs: dict[str, Any] | None = flag(None, "Template variables, added to the run's.")
+    system_prompt: str | None = flag(None, "Default: the run's. null for none.")
+    chat_template_kwargs: dict[str, Any] | None = flag(
+        None, "Template variables, added to the run's. null for none."
+    )
     max_image_pixels: int | None = flag(None, "Scale larger pictures down to this. Default: the run's.")
     fetch_images: bool = flag(False, "Download the pictures that are named by a web address.")
 
@@ -68,8 +83,9 @@ class PromptSettings:
             raise InputError(
                 "--image goes with --prompt.", "In --messages or --dataset, name each picture there."
             )
-        if self.dataset is None and (self.encoding or self.prompt_column):
-            raise InputError("--encoding and --prompt_column apply only to --dataset.", "Leave them out.")
+        for name in (*FILE_FLAGS, "prompt_column"):
+            if self.dataset is None and getattr(self, name):
+                raise InputError(f"--{name} applies only to --dataset.", "Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 
-from qlora_dist.config.fields import unquoted
+from qlora_dist.config.fields import flags_of, refuse_url, unquoted
 from qlora_dist.config.parsing.advice import advise, find_replacement
 from qlora_dist.config.parsing.faults import Faults
 from qlora_dist.errors import InputError
@@ -24,6 +24,7 @@ _HOLDING_TEXT = {
     "dataset": list[str | dict] | dict | str,
     "eval_dataset": list[str | dict] | dict | str | None,
     "messages": list[dict] | None,
+    "prompt_column": list[str] | str,
     "chat_template_kwargs": dict | None,
 }
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
@@ -43,7 +44,7 @@ class Flags:
         self._fields: dict[str, dataclasses.Field[object]] = {}
         for part in parts:
             group = self._parser.add_argument_group(part.__doc__)
-            for field in dataclasses.fields(part):
+            for field in flags_of(part):
                 self._add(group.add_argument, field)
         if "dtype" in self._fields:
             for name in _DTYPE_SWITCHES:
@@ -145,8 +146,14 @@ class Flags:
                 if given in _DTYPE_SWITCHES
                 else (self._fields[given].name, value)
             )
-            if name == "chat_template_kwargs" and isinstance(value, dict):
-                value = {variable: unquoted(it) for variable, it in value.items()}
+            if self._fields[name].metadata["is_path"]:
+                try:
+                    refuse_url(f"--{given}{where}", value)
+                except InputError as error:
+                    faults.add(error, about=name)
+                    continue
+            if name == "chat_template_kwargs" and isinstance(value, dict | None):  # null: not even a run's
+                value = {variable: unquoted(it) for variable, it in (value or {}).items()}
             if values.setdefault(name, value) != value:
                 cause = f"--{given_as[name]} and --{given}{where} name one setting and disagree"
                 faults.add(InputError(f"{cause}: {values[name]} against {value}.", "Give only one of them."))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from qlora_dist.data.cache.selection import apply_weight, hold_out, without_duplicates
+from qlora_dist.data.cache.selection import apply_weight, count_overlap, hold_out, without_duplicates
 from qlora_dist.data.cache.store import IDS_FILE, INDEX, MASK_FILE, fingerprint
 from qlora_dist.data.cache.workers import map_in_workers, worker_count
 from qlora_dist.data.file_plan import picture_folder
@@ -24,7 +24,7 @@ from qlora_dist.data.render.convert import Chunk, Converted, Converter
 from qlora_dist.data.render.serving import Specimen, best_specimens
 from qlora_dist.data.rows.values import Row
 from qlora_dist.data.source_plan import SourcePlan
-from qlora_dist.data.summary import explain_nothing_left, summarise_part
+from qlora_dist.data.summary import explain_nothing_left, refuse_great_losses, summarise_part
 from qlora_dist.errors import InputError
 
 RECORD_FILE = "record.json"
@@ -56,12 +56,14 @@ class Build:
     """Whether the first rows have any. Each takes far longer than its few bytes in a row suggest."""
 
     @property
-    def data_files(self) -> list[Path]:
-        return [path for plan in (*self.training, *self.held_out) for path in plan.source.files]
+    def image_folders(self) -> list[Path]:
+        """Where the relative paths of each data file's images start."""
+        plans = (*self.training, *self.held_out)
+        return [picture_folder(path, plan.settings) for plan in plans for path in plan.source.files]
 
     def stamp_pictures(self, entry: Path) -> str | None:
         rules = self.training[0].converter.picture_rules
-        return stamp_files(entry, list(map(picture_folder, self.data_files)), rules.shelf) if rules else None
+        return stamp_files(entry, self.image_folders, rules.shelf) if rules else None
 
     def write(self, folder: Path) -> None:
         """Writes the entry's files into `folder`."""
@@ -72,6 +74,7 @@ class Build:
             index["source"] = number
             if not len(index):
                 raise explain_nothing_left(result.plan.source.name, result.counts, result.bad_rows)
+            refuse_great_losses(result.plan, result.counts)
         training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]
         if self.deduplicate:  # Before rows are held out, so that none has its twin in training.
             training, held_out = without_duplicates(training), without_duplicates(held_out)
@@ -79,7 +82,9 @@ class Build:
                 result.counts["duplicate"] = len(np.unique(before["row"])) - len(np.unique(after["row"]))
             indexes = training + held_out
         if self.eval_fraction:
-            training, picked = hold_out(training, self.eval_fraction)
+            training, picked = hold_out(
+                training, self.eval_fraction, by_prompt=self.training[0].settings.rules >= 3
+            )
             held_out = [picked]
         weighted = [
             apply_weight(index, it.source.spec.weight)
@@ -103,7 +108,7 @@ class Build:
         if held_out:
             held = np.concatenate(held_out)
             np.save(folder / "eval.npy", held)
-            overlap = int(np.isin(held["digest"], train["digest"]).sum())
+            overlap = count_overlap(training, held_out)
             record.update(
                 eval_fingerprint=fingerprint(held), eval={**summarise_part(held), "in_train": overlap}
             )
@@ -123,13 +128,17 @@ class Build:
         origins: deque[tuple[_Tokenised, Path]] = deque()
         chunk_rows = _CHUNK_ROWS_WITH_PICTURES if self.shows_pictures else _CHUNK_ROWS
         gallery = GalleryWriter(folder)
-        file_numbers = {path: number for number, path in enumerate(self.data_files)}
+        files = [(id(result), path) for result in results for path in result.plan.source.files]
+        file_numbers = {file: number for number, file in enumerate(files)}
 
         def chunks() -> Iterator[tuple[int, Chunk]]:
             for number, result in enumerate(results):
                 for path, rows in _grouped(result.plan.source.rows(result.plan.options), chunk_rows):
                     origins.append((result, path))
-                    yield number, Chunk(result.plan.files[path], rows, picture_folder(path))
+                    yield (
+                        number,
+                        Chunk(result.plan.files[path], rows, picture_folder(path, result.plan.settings)),
+                    )
 
         size = sum(_bytes_to_read(result.plan.source) for result in results)
         workers = worker_count(size * (_PICTURE_COST if self.shows_pictures else 1))
@@ -160,7 +169,7 @@ class Build:
                 result.counts.update(converted.counts)
                 result.specimens = best_specimens(result.specimens + converted.specimens)
                 ids.write(gallery.stored(converted.ids, converted.pictures).tobytes())
-                gallery.note_looked_for(file_numbers[path], converted.looked_for)
+                gallery.note_looked_for(file_numbers[id(result), path], converted.looked_for)
                 mask.write(converted.mask.tobytes())
                 stored += len(converted.ids)
                 bar.update(converted.counts["rows"])

@@ -8,9 +8,10 @@ from qlora_dist.config.data import split_format
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary, any_of
 from qlora_dist.data.rows.conversation import SYSTEM_COLUMNS, answer_text, read_input, read_system
 from qlora_dist.data.rows.ledger import Ledger
+from qlora_dist.data.rows.prompts import around_question, cell_text, read_answer
 from qlora_dist.data.rows.shapes import Shape
 from qlora_dist.data.rows.tools import read_tools
-from qlora_dist.data.rows.values import BadRow, as_text, column_key
+from qlora_dist.data.rows.values import BadRow, column_key
 
 # Stanford Alpaca's wording, which models tuned on it expect to the letter.
 _ALPACA = (
@@ -24,7 +25,8 @@ _ALPACA_INPUT = ", paired with an input that provides further context"
 class TextMasker:
     vocabulary: Vocabulary
     endings: tuple[str, ...]  # the tokens that end an answer: EOS, and the chat template's own
-    system_prompt: str | None
+    system_prompt: str | None  # in place of a row's own
+    default_system_prompt: str
     no_input_template: str | None
     response_marker: str | None
     instruction_marker: str | None
@@ -62,7 +64,8 @@ class TextMasker:
     ) -> MarkedText:
         """Joins a row's prompt and answer in a style that is not `chat`, and marks the answer."""
         ledger = Ledger.of(values)
-        answer = answer_text(ledger.read(shape.answer or ""), shape.answer)
+        placed = [column_key(field) for _, field in split_format(style) if field]
+        answer = answer_text(read_answer(ledger, shape, placed), shape.answer)
         prompt, closing = self.around_answer(ledger, shape, style)
         if not self._without_ending(answer).strip():
             return MarkedText("", [], [])
@@ -71,7 +74,8 @@ class TextMasker:
         elif self.vocabulary.adds_bos:
             answer = answer.removeprefix(self.vocabulary.bos)
         text = prompt + self._closed(answer + closing)
-        return MarkedText(text, [(len(prompt) if answers_only else 0, len(text))], [len(prompt)])
+        answers = [(len(prompt), len(text))]
+        return MarkedText(text, answers if answers_only else [(0, len(text))], [len(prompt)], answers=answers)
 
     def around_answer(self, values: Mapping[str, object], shape: Shape, style: str) -> tuple[str, str]:
         """The text before the answer, and what a format string puts after it."""
@@ -90,18 +94,18 @@ class TextMasker:
             return text if style == "raw" else self.vocabulary.disguise(text)
 
         def cell(column: str) -> str:
-            return shown(as_text(ledger.read(column), f"The column {column!r}"))
+            return shown(cell_text(ledger, shape, column))
 
-        def request() -> str:
-            return cell(shape.main) + ((extra := shown(read_input(ledger, shape))) and f"\n\n{extra}")
+        def request(*, with_input: bool = True) -> str:
+            text = cell(shape.main)
+            extra = shown(read_input(ledger, shape)) if with_input else ""
+            text += extra and f"\n\n{extra}"
+            if style == "raw" and self.vocabulary.disguise(text) != text:
+                return text  # It is in a template already, and has no place for more.
+            before, after = around_question(ledger, shape, text, "\n\n", fields)
+            return shown(before) + text + shown(after)
 
-        if self.system_prompt is not None:
-            ledger.columns_read.update(SYSTEM_COLUMNS)
-            system = shown(self.system_prompt)
-        elif "system" in fields and "system" in ledger:
-            system = cell("system")
-        else:
-            system = shown(read_system(ledger, str(ledger.get(shape.main))))
+        system = shown(self.system_of(ledger, shape, style))
         prompt = f"{system}\n\n" if system and "system" not in fields else ""
         if style == "raw":
             return self.opened(prompt + request()), ""
@@ -110,7 +114,7 @@ class TextMasker:
             prompt += _ALPACA.format(extra and _ALPACA_INPUT) + "\n\n" if style == "alpaca" else ""
             section = extra and f"### Input:\n{extra}\n\n"
             return self.opened(
-                f"{prompt}### Instruction:\n{cell(shape.main)}\n\n{section}### Response:\n"
+                f"{prompt}### Instruction:\n{request(with_input=False)}\n\n{section}### Response:\n"
             ), ""
 
         for index, (literal, field) in enumerate(parts):
@@ -133,6 +137,17 @@ class TextMasker:
                     "Correct the name. Write {{ and }} for braces that are text.",
                 )
         return self.opened(prompt), ""
+
+    def system_of(self, ledger: Ledger, shape: Shape, style: str) -> str:
+        """A row's system prompt, or else nothing."""
+        if self.system_prompt is not None:
+            ledger.columns_read.update(SYSTEM_COLUMNS)
+            return self.system_prompt
+        if "system" in ledger and any(
+            field == "system" for _, field in self._format_for(ledger, shape, style)
+        ):
+            return cell_text(ledger, shape, "system") or self.default_system_prompt
+        return read_system(ledger, str(ledger.get(shape.main))) or self.default_system_prompt
 
     def _format_for(self, ledger: Ledger, shape: Shape, style: str) -> list[tuple[str, str | None]]:
         """The format string that fits a row, as pairs of literal text and a column's key."""

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from qlora_dist.data.rows.ledger import Fields, Ledger
+from qlora_dist.data.rows.names import says_cut_off
 from qlora_dist.data.rows.shapes import Shape
-from qlora_dist.data.rows.values import BadRow
+from qlora_dist.data.rows.values import BadRow, column_key
 
 CHOSEN_COLUMNS = ("chosen", "chosen_response", "response_chosen", "preferred_output")
 REJECTED_COLUMNS = (
@@ -89,6 +90,23 @@ def column_against_learning(ledger: Ledger, shape: Shape, *, label_is_class: boo
         if said != VERDICT_COLUMNS[column] and not is_the_answer:
             against = column
     return against
+
+
+def cut_off_column(ledger: Ledger, shape: Shape) -> str | None:
+    """Reads the columns that say how a generated answer ended. Returns one that says it was cut off, if any."""
+    # `generate` writes `stopped` of its `answer`, which may since have been renamed.
+    is_of_answer = shape.answer == "answer" or (shape.kind != "plain text" and "answer" not in ledger)
+    if is_of_answer and (stopped := _truth(ledger.get("stopped"), _TRUTHS)) is not None:
+        ledger.read("stopped")
+        return None if stopped else "stopped"
+    reasons = (column_key(name) for name, value in ledger.row.items() if says_cut_off(name, value))
+    return next((column for column in reasons if column in ledger), None)
+
+
+def label_fixes_answer(sample: Sequence[Mapping[str, object]], answer: str | None) -> bool:
+    """Tells whether `label` only says the answer once more, as a class's number does beside its name."""
+    pairs = {(repr(row["label"]), repr(row.get(answer))) for row in sample if answer and "label" in row}
+    return 0 < len(pairs) == len(dict(pairs))
 
 
 def is_class_label(sample: Sequence[Mapping[str, object]], answer: str | None) -> bool:

@@ -35,6 +35,7 @@ from qlora_dist.step.subject import Subject, open_subject
 logger = logging.getLogger(__name__)
 
 EXPORT_FILE = "export.json"
+_AUTOMATIC_TYPES = ("q8_0", "f16", "f32")
 
 
 def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
@@ -50,8 +51,7 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
             "The run's format has several fields. The file's template adds nothing, so send whole prompts."
         )
     trials = choose_trials(settings.dataset, given, formatter, template)
-    name = f"model-{settings.gguf_type}.gguf"
-    for_ollama = _modelfile(name, template, formatter, subject)
+    for_ollama = _modelfile(template, formatter, subject)
 
     ranks = dataclasses.replace(Ranks.alone(), device=claim_device(0, 1))
     own = subject.model_settings(subject.quantization, "auto", True, ranks.device)
@@ -60,18 +60,25 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
     gc.collect()
     torch.cuda.empty_cache()  # llama-server may want the same GPU.
 
+    context = max(len(it.prompt) for it in trials) + 2 * MOST_NEW_TOKENS
+    kinds = _AUTOMATIC_TYPES if settings.gguf_type == "auto" else (settings.gguf_type,)
     with appearing_whole(target, 0) as folder:
-        _gather_model(folder / "merged", given, subject, settings)
-        _set_template_and_stop(folder / "merged", template, formatter)
-        tools.write(folder / "merged", folder / name, settings.gguf_type)
-        context = max(len(it.prompt) for it in trials) + 2 * MOST_NEW_TOKENS
-        logger.info("Asking llama-server the same prompts.")
-        with serving(tools.server, folder / name, context) as server:
-            findings = check_file(server, trials, formatter.vocabulary, stops)
-        judge(findings, settings.gguf_type)
+        for kind in kinds:
+            name = f"model-{kind}.gguf"
+            _gather_model(folder / "merged", given, subject, settings, kind)
+            _set_template_and_stop(folder / "merged", template, formatter)
+            tools.write(folder / "merged", folder / name, kind)
+            logger.info("Asking llama-server the same prompts.")
+            with serving(tools.server, folder / name, context) as server:
+                findings = check_file(server, trials, formatter.vocabulary, stops)
+            if kind == kinds[-1] or not findings.loses_fine_tune:
+                break
+            logger.info(f"As {kind}, much of the fine-tune would be lost, so a finer type is tried.")
+            (folder / name).unlink()
+        judge(findings, kind)
         if for_ollama:
-            (folder / MODELFILE).write_bytes(for_ollama)
-        (folder / EXPORT_FILE).write_bytes(json_bytes({"gguf_type": settings.gguf_type, **vars(findings)}))
+            (folder / MODELFILE).write_bytes(f"FROM ./{name}\n".encode() + for_ollama)
+        (folder / EXPORT_FILE).write_bytes(json_bytes({"gguf_type": kind, **vars(findings)}))
     also = f", and {MODELFILE}, for `ollama create NAME -f`" if for_ollama else ""
     logger.info(f"Wrote {target / name}, for `llama-server --jinja -m`{also}.")
 
@@ -100,10 +107,10 @@ def _formatter(subject: Subject) -> Formatter:
     return Formatter(first, Vocabulary(tokenizer))
 
 
-def _gather_model(folder: Path, given: Path, subject: Subject, settings: ExportSettings) -> None:
+def _gather_model(folder: Path, given: Path, subject: Subject, settings: ExportSettings, kind: str) -> None:
     if subject.adapter:
         located = {name: getattr(settings, name) for name in ("base_model", "revision", "trust_remote_code")}
-        merge_adapter(given, folder, **located, dtype=UNQUANTIZED.get(settings.gguf_type, "auto"))
+        merge_adapter(given, folder, **located, dtype=UNQUANTIZED.get(kind, "auto"))
         return
     folder.mkdir()
     for path in model_files(given):
@@ -129,7 +136,7 @@ def _set_template_and_stop(folder: Path, template: ServedTemplate, formatter: Fo
         (folder / name).unlink(missing_ok=True)
 
 
-def _modelfile(name: str, template: ServedTemplate, formatter: Formatter, subject: Subject) -> bytes | None:
+def _modelfile(template: ServedTemplate, formatter: Formatter, subject: Subject) -> bytes | None:
     vocabulary = formatter.vocabulary
     jinja = ChatTemplate(template.jinja, vocabulary.named_tokens, {})
 
@@ -139,6 +146,6 @@ def _modelfile(name: str, template: ServedTemplate, formatter: Formatter, subjec
 
     stops = [it for it in vocabulary.spellings(formatter.format.stop_token_ids) if it]
     max_length = subject.record.settings["max_length"] if subject.record else 0
-    system_prompt = formatter.format.system_prompt if template.is_chat else None
+    system_prompt = formatter.format.opening_system_prompt if template.is_chat else None
     model_type = subject.source.config.get_text_config().model_type
-    return modelfile(name, model_type, render, system_prompt, stops, max_length)
+    return modelfile(model_type, render, system_prompt, stops, max_length)

@@ -60,14 +60,13 @@ _ANY_BOS = re.compile(r"^(<bos>|\u3008\|EOS\|\u3009)")
 
 
 def modelfile(
-    gguf_name: str,
     model_type: str,
     render: Render,
     system_prompt: str | None,
     stops: Sequence[str],
     max_length: int,
 ) -> bytes | None:
-    """None, with a warning, if no Modelfile can make Ollama prompt the model as it was trained."""
+    """All lines after `FROM`. None, with a warning, if none can make Ollama prompt the model as it was trained."""
     # The format has no escapes. The template falls back on the run's system prompt in any case.
     if system_prompt and ('"""' in system_prompt or system_prompt.endswith('"')):
         system_prompt = None
@@ -83,7 +82,7 @@ def modelfile(
             " llama-server, or train in the stock chat template."
         )
         return None
-    lines = [f"FROM ./{gguf_name}", prompting]
+    lines = [prompting]
     lines += [f'SYSTEM """{system_prompt}"""'] if system_prompt else []
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if not {'"', "\n"} & set(stop)]
     # Ollama's defaults would punish repeated tokens, and drop the start of a long prompt.

@@ -81,7 +81,7 @@ def _use_every_expert(
 ) -> Tensor:
     """Adds tokens of zeros that choose each of the `count` experts, and drops their outputs.
 
-    On Blackwell GPUs `grouped_mm` gives junk as the weight gradient of an empty group (pytorch issue 172439).
+    On Blackwell GPUs `grouped_mm` has given junk as the weight gradient of an empty group (pytorch#172439).
     """
     if not torch.is_grad_enabled():
         return forward(hidden_states, top_k_index, top_k_weights)

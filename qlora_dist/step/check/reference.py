@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from qlora_dist.config.model import OWN_FOUR_BITS
 from qlora_dist.model.blueprint import Blueprint
 from qlora_dist.model.quantization import on_host
 from qlora_dist.model.quantization.quantize import quantized_names
@@ -54,7 +55,8 @@ class Reference:
         self._model = model = copy.deepcopy(blueprint.bare).float().eval()
         self._blocks = find_blocks(model)
         self._large = quantized_names(model)
-        self._is_prequantized = any(map(reader.is_packed, self._storage.quantized))
+        is_prequantized = any(map(reader.is_packed, self._storage.quantized))
+        self._is_rounded = not (is_prequantized or self._storage.quantization in OWN_FOUR_BITS)
         self._dtype = torch.float32
         self._readers: dict[str, on_host.ReadRange] = {}
         self._aliases = self._give_placeholders()
@@ -196,10 +198,11 @@ class Reference:
         read: on_host.ReadRange = functools.partial(self._reader.read, stored)
         if transposed and not self._reader.is_packed(stored):
             read = _reading(self._reader.whole(stored).T)
+        kind = self._storage.quantization
         if packed := self._reader.packed(stored):
             read = on_host.unpacked(*packed)
-        elif self._storage.is_quantized(name, self._trains_every_weight) and not self._is_prequantized:
-            read = on_host.rounded(read, shape, self._storage.quantization, self._storage.compute)
+        elif self._storage.is_quantized(name, self._trains_every_weight) and self._is_rounded:
+            read = on_host.rounded(read, shape, kind, self._storage.compute)
         self._readers[name] = read
         return read
 

@@ -12,6 +12,7 @@ from qlora_dist.data.describe import decode_spans
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.data.summary import warnings
 from tests import tiny
+from tests.data.runs import advised
 from tests.ranks import command
 
 TOKENIZER = tiny.tiny_tokenizer()
@@ -72,6 +73,7 @@ ONE_TURN = {
     "text": {"prompt": "Q", "chosen": "good", "rejected": "bad"},
     "messages": {"prompt": said("Q"), "chosen": answer("good"), "rejected": answer("bad")},
     "implicit": {"chosen": said("Q", "good"), "rejected": said("Q", "bad")},
+    "ms-swift's whole conversations": {"messages": said("Q", "good"), "rejected_messages": said("Q", "bad")},
     "whole answers after messages": {
         "prompt": said("Q"),
         "chosen": said("Q", "good"),
@@ -158,7 +160,7 @@ def test_an_answer_may_equal_its_prompt(prepare):
     )
 
 
-def test_what_may_be_misread_is_warned_of_with_flags_that_work(prepare):
+def test_what_may_be_misread_is_refused_with_flags_that_work(prepare):
     prompt = "Human: What is it? Assistant:"
     row = {
         "prompt": prompt,
@@ -166,17 +168,33 @@ def test_what_may_be_misread_is_warned_of_with_flags_that_work(prepare):
         "rejected": f"{prompt} bad",
         "reasoning": "The first is kinder.",
     }
-    unread, repeated = warnings(prepare([row]).summary, for_training=False)
-    assert "reasoning of the pair" in unread and "repeat the prompt" in repeated
+    with pytest.raises(InputError, match="reasoning of the pair") as refusal:
+        prepare([row])
+    [repeated] = warnings(prepare([row], **advised(refusal.value)[-1]).summary, for_training=False)
+    assert "repeat the prompt" in repeated
 
     row = {"problem": "Q", "chosen": "It is good", "rejected": "It is bad"}
-    [advice] = warnings(prepare([row]).summary, for_training=False)
-    assert "--prompt_column problem" in advice and "--prompt_template '{problem}\\n\\n{completion}'" in advice
+    with pytest.raises(InputError, match="--prompt_column problem\n"):
+        prepare([row])
     assert shown(prepare([row], prompt_column="problem"))[1] == chat("Q", "It is bad")
     assert (
         shown(prepare([row], prompt_template="{problem}\\n\\n{completion}"))[1]
         == "Q\n\n[It is bad<|im_end|>]"
     )
+
+
+def test_a_pairs_inputs_are_in_the_prompt_of_both_sides(prepare):
+    both = [chat("C\n\nQ", "good"), chat("C\n\nQ", "bad")]
+    texts = {"chosen": "good", "rejected": "bad"}
+    assert shown(prepare([{"context": "C", "question": "Q", **texts}])) == both
+    assert (
+        shown(prepare([{"passage": "C", "chosen": said("Q", "good"), "rejected": said("Q", "bad")}])) == both
+    )
+    assert shown(prepare([{"ask": "Q", "notes": "C", **texts}], prompt_column=["notes", "ask"])) == both
+    labelled = [
+        {"context": "C", "prompt": "Q", "completion": it, "label": it == "good"} for it in texts.values()
+    ]
+    assert shown(prepare(labelled, "kto")) == both
 
 
 def test_token_ids_are_taken_as_they_are(prepare):
@@ -206,7 +224,7 @@ def test_cutting_keeps_a_pair_whole_and_different(prepare):
         {"prompt": "Q", "chosen": "a", "rejected": ""},
         {"prompt": "Q", "chosen": "c", "rejected": "d"},
     ]
-    data = prepare(rows, max_length=10, prompt_template="raw")
+    data = prepare(rows, max_length=10, prompt_template="raw", overlong="truncate")
     assert shown(data) == ["Q[aaaaaaaaa]", "Q[b<|im_end|>]", "Q[c<|im_end|>]", "Q[d<|im_end|>]"]
     counts = (
         "truncated",
@@ -216,6 +234,10 @@ def test_cutting_keeps_a_pair_whole_and_different(prepare):
     )
     assert [data.summary[name] for name in counts] == [1, 1, 1, 1]
     assert len(prepare(rows, max_length=10, prompt_template="raw", overlong="drop").train) == 2
+    whole = prepare(rows + rows[-1:] * 10, max_length=10, prompt_template="raw")
+    assert shown(whole) == ["Q[c<|im_end|>]", "Q[d<|im_end|>]"] * 11
+    with pytest.raises(InputError, match="in 3 of 5 rows an answer ends beyond --max_length"):
+        prepare(rows, max_length=10, prompt_template="raw")
 
 
 def test_holding_out_and_weights_part_no_pair(prepare, tmp_path):
@@ -226,14 +248,14 @@ def test_holding_out_and_weights_part_no_pair(prepare, tmp_path):
         assert (store.origins[::2] == store.origins[1::2]).all()
 
 
-def test_warnings_of_identical_answers_length_and_unread_columns(prepare):
+def test_warnings_of_identical_answers_and_length(prepare):
     rows = [
         {"prompt": f"Q{it}", "chosen": "long answer", "rejected": "no", "context": "A passage."}
         for it in range(9)
     ]
     rows.append({"prompt": "Q", "chosen": "same", "rejected": "same"})
-    unread, identical, length = warnings(prepare(rows).summary, for_training=False)
-    assert "['context'], filled in 9 of 10 rows" in unread and "In 1 pairs" in identical
+    identical, length = warnings(prepare(rows).summary, for_training=False)
+    assert "In 1 pairs" in identical
     assert "the longer one in 90% of the pairs" in length
 
 
@@ -281,3 +303,9 @@ def test_inspect_shows_both_answers(llama, tmp_path):
     assert all(
         part in text for part in ("Pair 1, chosen", "⟦good<|im_end|>⟧", "Pair 1, rejected", "⟦bad<|im_end|>⟧")
     )
+
+
+def test_the_rejected_side_may_have_its_own_system_prompt(prepare):
+    row = {**ONE_TURN["text"], "system": "Be kind.", "rejected_system": "Be rude."}
+    chosen, rejected = shown(prepare([row]))
+    assert "Be kind." in chosen and "Be rude." in rejected and "Be kind." not in rejected

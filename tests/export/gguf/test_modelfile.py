@@ -11,7 +11,7 @@ ALPACA = "### Instruction:\n{}\n\n### Response:\n"
 
 
 def written(model_type, prompt, system=None):
-    content = modelfile("m.gguf", model_type, lambda it: prompt.format(it[-1]["content"]), system, [], 0)
+    content = modelfile(model_type, lambda it: prompt.format(it[-1]["content"]), system, [], 0)
     return content and content.decode()
 
 
