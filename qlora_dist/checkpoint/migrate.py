@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.config.settings import FLAGS, Settings
 
 FORMER_DEFAULTS: dict[int, dict[str, Any]] = {
@@ -44,3 +45,14 @@ def as_begun(settings: Settings, stored: Mapping[str, Any], rules: int) -> Setti
 def adapts_misnamed_layers(rules: int) -> bool:
     """Whether `all-linear` takes in the layers whose adapters peft can't load again, as in the first release."""
     return rules == 1
+
+
+def may_have_had_damaged_base(stored: Mapping[str, Any], rules: int, progress: Progress) -> bool:
+    """Whether FSDP2 rewrote the run's packed weights, if it ran on GPUs. A checkpoint doesn't name its devices."""
+    is_packed_in_16_bits = stored["quantization"] != "none" and stored["dtype"] != "float32"
+    return (
+        rules < 3
+        and is_packed_in_16_bits
+        and progress.strategy in ("fsdp", "hsdp")
+        and progress.world_size > 1
+    )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from transformers import TrainerCallback
 
 from qlora_dist.checkpoint import resume
+from qlora_dist.checkpoint.migrate import may_have_had_damaged_base
 from qlora_dist.checkpoint.outputs.best import BestWeights
 from qlora_dist.checkpoint.progress import Progress
 from qlora_dist.checkpoint.record import RECORD_FILE
@@ -207,6 +208,11 @@ def _progress_on_this_layout(run: RunPlan, world_size: int, has_dropout: bool) -
         logger.info(
             f"Resuming from {run.resume.checkpoint}, saved by {before.strategy} on {before.world_size} rank(s)."
         )
+        if may_have_had_damaged_base(run.record.settings, run.record.notes.data_rules, before):
+            logger.warning(
+                "An earlier release began this run under FSDP. If that was on GPUs, it trained against a damaged base."
+                "\nFix: Then start afresh with --resume never. CHANGELOG.md says how to tell."
+            )
         layout = ("strategy", "world_size", "micro_batch")
         if has_dropout and any(getattr(before, name) != getattr(now, name) for name in layout):
             logger.warning(
