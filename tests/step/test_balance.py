@@ -74,7 +74,7 @@ def exhaustive(*values):
         exhaustive(2, {"strategy": "fsdp1"}),
         exhaustive(1, {"compile": True, "gradient_checkpointing": True}),
     ],
-    ids=str,
+    ids=lambda it: "-".join(it) if isinstance(it, dict) else None,
 )
 def test_the_update_is_that_of_transformers_on_each_example(flags, tmp_path, ranks, layout):
     expected = plain_update(flags)
