@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
     from qlora_dist.data.summary import warnings
     from qlora_dist.training.start.rehearsal import check_ahead, tokenise_ahead
 
-    model, data = tokenise_ahead(parsed.settings)
+    model, data = tokenise_ahead(parsed.settings, may_resume=parsed.extra.check)
     if parsed.extra.check:
         check_ahead(parsed.settings, model, data)
     count = min(parsed.extra.limit * (1 + data.train.has_pairs), len(data.train))

@@ -47,10 +47,9 @@ def saved_templates(run: PromptFormat, tokenizer: "PreTrainedTokenizerBase") -> 
     return with_defaults(run.chat_template or "", formatter)
 
 
-def has_saved_framing(templates: Templates) -> bool:
-    """Whether `saved_templates` has written a run's framing into these."""
-    texts = templates.values() if isinstance(templates, dict) else [templates or ""]
-    return any(text.startswith(_HEADING) for text in texts)
+def has_saved_framing(template: bytes) -> bool:
+    """Whether `saved_templates` has written a run's framing into a file with this content."""
+    return template.startswith(_HEADING.encode())
 
 
 def with_defaults(template: str, formatter: Formatter, fixed: Mapping[str, object] | None = None) -> str:

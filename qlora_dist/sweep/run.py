@@ -44,7 +44,7 @@ def check_trials(trials: Sequence[Trial]) -> None:
     """With no device and no weights."""
     for trial in trials:
         with _naming(trial):
-            source, data = tokenise_ahead(trial.settings)
+            source, data = tokenise_ahead(trial.settings, may_resume=True)
             check_ahead(trial.settings, source, data)
         _refuse_unjudged(trial, has_eval=data.eval is not None)
     logger.info(f"All {len(trials)} trials pass the check, and their tokens are in the cache.")

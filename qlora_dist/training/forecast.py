@@ -58,7 +58,11 @@ def forecast_run(settings: Settings, asked: HardwareSettings) -> Forecast:
     source = open_model(typed.model)
     is_prequantized = bool(stored_quantization(source.config, settings.model))
     first_adapter = open_first_adapter(settings)
-    settle_tokenizer(source, settings, first_adapter)
+    # A template's few new tokens are no reason to need more of the model than its config.
+    has_tokenizer = not settings.data.chat_template or source.file("tokenizer_config.json")
+    settle_tokenizer(
+        source, settings if has_tokenizer else settings.replace(chat_template=None), first_adapter
+    )
     lengths, examples = _find_lengths(settings, source, inherited_framing(source, first_adapter))
     if examples is None and (settings.adapter.train_vision or settings.data.max_image_pixels):
         logger.warning(

@@ -62,6 +62,10 @@ def test_a_stored_run_resumes_again_and_again_as_its_own_release_ran_it(tmp_path
         files = {"dataset": sources, "chat_template": RULES_2 / "template.jinja"}
     files |= {"base_model": FORMAT_1 / "model", "cache_dir": tmp_path / "cache"}
     flags = {"config": stored / "settings.yaml", **files}
+    if stored == RULES_2:  # A Slurm job is checked before it is submitted.
+        for resume, truncated in (("auto", 2), ("never", 0)):
+            checked = command("inspect", **flags, output_dir=tmp_path, check=True, resume=resume, json=True)
+            assert json.loads(checked.succeeded().stdout)["summary"]["truncated"] == truncated
     assert_stopped(train(tmp_path, **flags, before=faults.stop_in_update(5)), "SIGTERM", 4)
     ended = train(tmp_path, **flags).succeeded()
     for name, expected in json.loads((stored / "unbroken.json").read_text()).items():

@@ -1,16 +1,25 @@
 """What can be checked with no device and no weights, such as on a login node. It leaves the tokens in the cache."""
 
+import contextlib
 import datetime
+from pathlib import Path
 
+from qlora_dist.checkpoint.migrate import as_begun
+from qlora_dist.checkpoint.record import RunRecord, read_record
+from qlora_dist.config.run import RunSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.errors import InputError
 from qlora_dist.model.source import ModelSource, open_model
 from qlora_dist.model.vision.processor import open_processor
 from qlora_dist.runtime.logs import shows_bars
 from qlora_dist.training.start.tokens import check_framing, inherited_framing, settle_tokenizer
 
 
-def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
+def tokenise_ahead(settings: Settings, *, may_resume: bool = False) -> tuple[ModelSource, PreparedData]:
+    """With `may_resume`, as the run that the same flags would go on with, if there is one."""
+    if stored := _stored_run(settings.run) if may_resume else None:
+        settings = as_begun(settings, stored.settings, stored.notes.data_rules)
     first_adapter = None
     if settings.adapter.init_adapter:
         # It imports peft, which takes seconds.
@@ -29,10 +38,28 @@ def tokenise_ahead(settings: Settings) -> tuple[ModelSource, PreparedData]:
         show_progress=shows_bars(),
         objective=settings.objective.objective,
         processor=open_processor(source, source.tokenizer, settings.data.max_image_pixels),
-        inherited=inherited_framing(source, first_adapter),
+        inherited=inherited_framing(source, first_adapter, stored),
     )
     check_framing(source, data)
     return source, data
+
+
+def _stored_run(run: RunSettings) -> RunRecord | None:
+    if run.resume != "auto":
+        return None if run.resume == "never" else read_record(Path(run.resume).expanduser())
+    folder = Path(run.output_dir).expanduser()
+    # One that crashed before it logged an update starts anew.
+    places = [
+        *folder.glob("checkpoint-*"),
+        *(it.parent for it in folder.glob("metrics.jsonl") if it.stat().st_size),
+    ]
+    return next(filter(None, map(_whole_record, places)), None)
+
+
+def _whole_record(folder: Path) -> RunRecord | None:
+    with contextlib.suppress(InputError):  # The run itself deals with a damaged checkpoint.
+        return read_record(folder)
+    return None
 
 
 def check_ahead(settings: Settings, source: ModelSource, data: PreparedData) -> None:

@@ -87,7 +87,8 @@ def _add_template_tokens(
 
 def _run_behind(source: ModelSource) -> RunRecord | None:
     """That which made the base, if it wrote its framing into the chat template."""
-    path = has_saved_framing(source.published_tokenizer.chat_template) and source.file(RECORD_FILE)
+    template = source.file("chat_template.jinja")  # `plan` may have no tokenizer.
+    path = template and has_saved_framing(template.read_bytes()) and source.file(RECORD_FILE)
     return read_record(path.parent) if path else None
 
 
