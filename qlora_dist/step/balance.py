@@ -42,6 +42,8 @@ class RouterBalance:
         """For a model that isn't loaded yet. None if no router is trained, or the coefficient is 0."""
         config = blueprint.bare.config.get_text_config()
         own = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
+        dbrx = getattr(config, "ffn_config", None)
+        own = own or getattr(dbrx, "moe_loss_weight", None)
         model = causal_lm(blueprint.model)
         # With an adapter, this is peft's layer around the router.
         routers = {model.get_submodule(path): index for path, index in _find_routers(blueprint.bare).items()}
@@ -54,7 +56,7 @@ class RouterBalance:
             return None
         if not (coefficient := own if coefficient is None else coefficient):
             return None
-        chosen = getattr(config, "num_experts_per_tok", None)
+        chosen = getattr(dbrx, "moe_top_k", None) or getattr(config, "num_experts_per_tok", None)
         if not chosen or hasattr(next(iter(routers)), "num_keys"):
             raise InputError(
                 f"The routers of {config.model_type} have a balance loss of another form, which isn't computed here.",
@@ -119,9 +121,11 @@ def _whole(tiles: list[Tensor], rows: int, tokens: int) -> Tensor:
 
 def _find_routers(bare: PreTrainedModel) -> dict[str, int]:
     """The modules whose outputs transformers itself records as `router_logits`, and which output."""
-    decoder = find_decoder(bare)
-    recorders = getattr(decoder, "can_record_outputs", {}).get("router_logits") or []
-    inside = set(decoder.modules())
+    inside = set(find_decoder(bare).modules())
+    declared = (
+        it.can_record_outputs.get("router_logits") for it in inside if isinstance(it, PreTrainedModel)
+    )
+    recorders = next(filter(None, declared), [])
     return {
         path: recorder.index
         for recorder in (recorders if isinstance(recorders, list) else [recorders])
