@@ -125,7 +125,7 @@ def _find_routers(bare: PreTrainedModel) -> dict[str, int]:
     declared = (
         it.can_record_outputs.get("router_logits") for it in inside if isinstance(it, PreTrainedModel)
     )
-    recorders = next(filter(None, declared), [])
+    recorders: Any = next(filter(None, declared), [])
     return {
         path: recorder.index
         for recorder in (recorders if isinstance(recorders, list) else [recorders])
