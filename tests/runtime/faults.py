@@ -76,7 +76,9 @@ def in_answering(when, action):
     """Before the second token of the report's answers, `before` or `after` training."""
     answer, calls = StepEngine.answer, iter(("before", "after"))
 
-    def answer_with_action(engine, prompts, stops, most_tokens, before_token):
+    def answer_with_action(engine, prompts, stops, most_tokens, before_token, *forcing):
+        if forcing:  # The start-up check.
+            return answer(engine, prompts, stops, most_tokens, before_token, *forcing)
         is_there, count = next(calls) == when, itertools.count()
 
         def after_action():

@@ -358,7 +358,7 @@ def test_a_row_sets_the_variables_of_its_template(prepare):
             {"messages": [user([{"type": "tool_result", "data": 1}]), assistant("a")]},
             "result with no 'content'",
         ),
-        ({"question": "q", "answer": ["one way", "another"]}, "is a list value, not text"),
+        ({"question": "q", "answer": ["one way", "another"]}, "is a list of 2 texts, not text"),
         ({"prompt": "q", "completion": [{"type": "text", "text": "a"}]}, "holds a message's parts"),
         ({"prompt": "q", "completion": [{"role": "asistant", "content": "a"}]}, "unknown role 'asistant'"),
         ({"prompt": [user("q")], "completion": [{"speaker": "bot", "content": "a"}]}, "no 'role'"),

@@ -1,6 +1,5 @@
 """Renders conversations with a Jinja chat template, and refuses those it would not render whole."""
 
-import copy
 import datetime
 import json
 import re
@@ -221,8 +220,9 @@ class ChatTemplate:
         """The variable that would turn thinking on. Empty if it is on, or if the template has no such switch."""
 
         def prompt(**changes: object) -> str | None:
-            other = copy.copy(self)
-            other._variables = {**self._variables, **changes}
+            other = ChatTemplate(
+                self._text, self._named_tokens, {**self._variables, **changes}, needs_tools=self._needs_tools
+            )
             try:
                 return other.render([{"role": "user", "content": "?"}], as_prompt=True)
             except BadRow:
