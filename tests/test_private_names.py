@@ -23,6 +23,9 @@ NAMES = {
     "torch:ops.mkldnn._linear_pointwise.binary": None,
     "torch.cpu:_is_avx512_bf16_supported": [],
     "torch.distributed.distributed_c10d:_world.pg_map": None,
+    "torch.distributed.fsdp._flat_param:FlatParamHandle.needs_unshard": ["self"],
+    "torch.distributed.fsdp._flat_param:FlatParamHandle.reshard": ["self", "free_unsharded_flat_param"],
+    "torch.distributed.fsdp._flat_param:FlatParamHandle.uses_sharded_strategy": None,
     "torch.fx.experimental._config:use_duck_shape": None,
     "transformers:PreTrainedConfig._attn_implementation": None,
     "transformers:PreTrainedModel._get_dtype_plan": ["self", "dtype"],
@@ -59,6 +62,7 @@ NAMES = {
 # Attributes that only an instance has, by the class or module that sets them.
 ATTRIBUTES = {
     "openpyxl:Workbook": ["_date_formats", "_timedelta_formats"],
+    "torch.distributed.fsdp:FullyShardedDataParallel": ["_handle", "_is_root"],
     "torch.nn:Module": ["_non_persistent_buffers_set"],
     "bitsandbytes.nn:Linear4bit": ["support_avx512bf16_for_cpu"],
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": [

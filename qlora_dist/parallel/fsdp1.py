@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +60,14 @@ class FlatShard(Replicate):
         # Each rank holds a run of each tensor's elements, perhaps an empty one.
         counts = self.ranks.gather([tensor.numel() for tensor in self._shapes])
         self._counts = dict(zip(self._shapes, zip(*counts, strict=True), strict=True))
+
+    def release(self) -> None:
+        """FSDP1 keeps the root's gathered weights until a backward pass, and uses them even after a `restore`."""
+        root: Any = self.root
+        # `_is_root` is None until the first pass.
+        handle = root._handle if root._is_root else None
+        if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+            handle.reshard(free_unsharded_flat_param=True)
 
     def shape(self, tensor: nn.Parameter) -> torch.Size:
         return self._shapes.get(tensor, tensor.shape)

@@ -70,6 +70,14 @@ def test_fsdp1_equals_the_plain_loop_and_resumes_as_fsdp2(base, tmp_path):
     expected.check(train(tmp_path / "third", 3, **base, strategy="fsdp1", resume=resume).succeeded())
 
 
+def test_a_full_fine_tune_under_fsdp1_resumes_with_its_own_embedding_and_head(base, tmp_path):
+    """With prompts to answer, the last pass before the checkpoint is read has no backward pass."""
+    flags = {**base, "lora_r": 0, "max_steps": 3, "save_steps": 2, "report_prompts": 1, "strategy": "fsdp1"}
+    first = train(tmp_path / "first", 2, **flags).succeeded()
+    second = train(tmp_path / "second", 2, **flags, resume=first.folder / "checkpoint-2").succeeded()
+    assert second.column("loss") == pytest.approx(first.column("loss"), abs=1e-6)
+
+
 def test_tied_tables_stay_tied_when_trained_whole(short, tmp_path):
     flags = {**short, "base_model": tiny.save_tiny_model(tmp_path / "model", tie_word_embeddings=True)}
     expected = plain.train_plainly(flags, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
