@@ -6,10 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
+from transformers import AutoConfig
 
+from qlora_dist.model.skeleton import build_skeleton
 from qlora_dist.ops.attention import AttentionOptions, attend_per_segment
 from qlora_dist.ops.gpu.flex_attention import attend_flex, block_mask
+from qlora_dist.ops.kernels import Kernel
 from qlora_dist.ops.segments import NO_PARENT, Segments
+from qlora_dist.step.check.real_sizes import TRIALS
 
 CPU = torch.device("cpu")
 
@@ -39,6 +43,13 @@ def test_the_mask_has_just_the_pairs_and_blocks_that_meet(segments, window):
     assert mask.mask_mod(0, 0, tokens[:, None], tokens).equal(expected)
     blocks = torch.nn.functional.max_pool2d(expected[None].float(), 128, ceil_mode=True)
     assert mask.to_dense()[0].bool().equal(blocks.bool())
+
+
+def test_the_start_up_check_tries_the_scale_that_training_compiles():
+    config = AutoConfig.for_model("gemma2", num_hidden_layers=1, head_dim=128, query_pre_attn_scalar=144)
+    bare = build_skeleton(config, torch.bfloat16)
+    tried = {trial.run.args[-1].scale for trial in TRIALS[Kernel.FLEX_ATTENTION](bare)}
+    assert tried == {bare.model.layers[0].self_attn.scaling}
 
 
 @pytest.mark.slow

@@ -82,12 +82,14 @@ def _varlen_trials(bare: PreTrainedModel) -> Iterator[Trial]:
 
 def _flex_trials(bare: PreTrainedModel) -> Iterator[Trial]:
     """The second length makes torch compile the program that serves all others."""
+    config = bare.config.get_text_config()
     for heads, key_heads, size in head_shapes(bare.config):
-        softcap = bare.config.get_text_config().attn_logit_softcapping
+        # The scale is compiled into the program, so it must be the one that the model's layers give.
+        scale = (getattr(config, "query_pre_attn_scalar", None) or size) ** -0.5
         for longest, parents, window in ((SHORTEST_ROW, _APART, 33), (SHORTEST_ROW + 140, _TREE, None)):
             lengths = [70, longest, 19, 11]
             shapes = [(1, sum(lengths), count, size) for count in (heads, key_heads, key_heads)]
-            options = AttentionOptions(size**-0.5, window, softcap)
+            options = AttentionOptions(scale, window, config.attn_logit_softcapping)
             yield Trial(functools.partial(_attend, lengths, parents, options), shapes)
 
 
