@@ -98,9 +98,14 @@ class Device:
         return "float32" if self.is_cpu else "float16"
 
     @property
+    def is_before_ampere(self) -> bool:
+        """Whether it is an NVIDIA GPU below sm80, such as a T4 or a V100. AMD's report 9 or more."""
+        return self.type == "cuda" and torch.cuda.get_device_capability(self.torch)[0] < 8
+
+    @property
     def has_varlen_attention(self) -> bool:
         """Whether to try torch's variable-length kernel, which is FlashAttention 2."""
-        return self.type == "cuda" and torch.cuda.get_device_capability(self.torch)[0] >= 8
+        return self.type == "cuda" and not self.is_before_ampere
 
     @property
     def has_bitsandbytes_optimizers(self) -> bool:

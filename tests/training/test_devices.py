@@ -38,6 +38,26 @@ def test_gaudi_refuses_to_compile(llama):
         fill_in_settings(settings, SimpleNamespace(record=None), None, ranks)
 
 
+def fill_in_on_gpu(monkeypatch, capability, **flags):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(Device, "has_native_bfloat16", capability >= (8, 0))
+    ranks = dataclasses.replace(Ranks.alone(), device=Device(torch.device("cuda"), count=1, sharers=1))
+    fill_in_settings(Settings.from_flat({"dataset": "d", **flags}), SimpleNamespace(record=None), None, ranks)
+
+
+@pytest.mark.parametrize("mode", ["int8_mixed", "bitnet"])
+def test_int8_products_are_refused_before_ampere(monkeypatch, llama, mode):
+    flags = {"base_model": str(llama), "lora_r": 0, "quantized_training": mode}
+    fill_in_on_gpu(monkeypatch, (8, 0), **flags)
+    with pytest.raises(InputError, match="needs Ampere"):
+        fill_in_on_gpu(monkeypatch, (7, 5), **flags)
+
+
+def test_bfloat16_before_ampere_is_said_to_need_more_memory_than_planned(monkeypatch, caplog, llama):
+    fill_in_on_gpu(monkeypatch, (7, 5), base_model=str(llama), dtype="bfloat16")
+    assert "The memory plan doesn't count that" in caplog.text
+
+
 def test_gaudi_takes_the_unfused_adamw(tmp_path):
     assert optimizer_on(GAUDI, "adamw_torch_fused", tmp_path).arguments["fused"] is False
 

@@ -14,7 +14,9 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.model.quantization.quantize import stored_quantization
 from qlora_dist.model.quantization.shipped import held_as, shipped_format
+from qlora_dist.model.quantization.training import PADDED_MODES
 from qlora_dist.model.source import ModelSource, open_model
+from qlora_dist.runtime.device import Device
 from qlora_dist.runtime.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -43,9 +45,7 @@ def fill_in_settings(
     if dtype == "auto":
         dtype = first.get("dtype") or ranks.broadcast(ranks.device.fastest_dtype)
     if dtype == "bfloat16" and not ranks.device.has_native_bfloat16:
-        logger.warning(
-            f"This device has no native bfloat16: {ranks.device.fastest_dtype} is many times faster."
-        )
+        _warn_of_emulated_bfloat16(ranks.device)
     changes: dict[str, Any] = {
         "dtype": dtype,
         "global_batch_size": _update_size(settings, first, ranks.world_size),
@@ -87,7 +87,23 @@ def fill_in_settings(
             f"torch's compiler makes no code for {ranks.device.type}.",
             "Remove --compile: it changes only the speed.",
         )
+    if settings.model.quantized_training in PADDED_MODES and any(ranks.gather(ranks.device.is_before_ampere)):
+        raise InputError(
+            f"--quantized_training {settings.model.quantized_training} needs Ampere GPUs or later:"
+            " Triton compiles no int8 matrix product for older ones, such as a T4.",
+            "Remove --quantized_training, or use newer GPUs.",
+        )
     return settings, open_model(settings.model)
+
+
+def _warn_of_emulated_bfloat16(device: Device) -> None:
+    message = f"This device has no native bfloat16: {device.fastest_dtype} is many times faster."
+    if device.is_before_ampere:
+        message += (
+            " No fused attention kernel takes bfloat16 here, so attention's memory grows with the square of"
+            " an example's length. The memory plan doesn't count that, and long examples may not fit."
+        )
+    logger.warning(message)
 
 
 def _lora_settings_of(adapter: SavedAdapter, given: AdapterSettings) -> dict[str, Any]:
