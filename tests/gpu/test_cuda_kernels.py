@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -134,6 +135,30 @@ def train_int8_on_rows_of_many_lengths(mode):
 def test_a_new_row_length_is_no_new_size_for_torchao_to_tune(cards, mode):
     pytest.importorskip("torchao")
     assert cards.call(functools.partial(train_int8_on_rows_of_many_lengths, mode)) is None
+
+
+def multiply_more_rows_than_torchao_can_address():
+    device = claim_device(0, 1).torch
+    layer = torch.nn.Linear(128, 192, device=device)
+    train_quantized(layer, {layer}, "int8_mixed", torch.float32, device)
+    inputs = torch.randn(1, 300, 128, device=device, requires_grad=True)
+
+    def results():
+        outputs = layer(inputs)
+        return outputs, *torch.autograd.grad(outputs.square().sum(), [inputs, layer.weight])
+
+    *expected, weight_grad = results()
+    with mock.patch("qlora_dist.model.quantization.training._MOST_ELEMENTS", 2**15), Int8Products() as seen:
+        *found, found_weight_grad = results()
+    assert max(max(m * k, k * n, m * n) for m, k, n in seen.sizes) <= 2**15
+    torch.testing.assert_close(found, expected)
+    # Its int8 scales are taken over the rows of each part.
+    assert (found_weight_grad - weight_grad).norm() < 0.02 * weight_grad.norm()
+
+
+def test_torchao_gets_no_matrix_beyond_its_int32_offsets(cards):
+    pytest.importorskip("torchao")
+    assert cards.call(multiply_more_rows_than_torchao_can_address) is None
 
 
 def test_rows_are_padded_to_few_lengths_and_long_ones_by_a_quarter_at_most():

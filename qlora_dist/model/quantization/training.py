@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 PADDED_MODES = ("int8_mixed", "bitnet")
 """On a GPU these use torchao's Triton product, which tunes itself for many seconds at each new number of rows."""
+_MOST_ELEMENTS = 2**31
+"""Of a matrix in that product, whose offsets are int32."""
 
 
 def padded_rows(rows: int) -> int:
@@ -50,8 +52,15 @@ def as_trained(weight: Tensor, mode: str, dtype: torch.dtype) -> Tensor:
 
 @torch.compiler.disable
 def _forward(layer: nn.Linear, mode: str, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    if mode not in PADDED_MODES or inputs.is_cpu:
+        return _multiply(layer, mode, dtype, inputs)
     rows = inputs.shape[:-1].numel()
-    if mode not in PADDED_MODES or inputs.is_cpu or padded_rows(rows) == rows:
+    # A power of two, so that padding never passes it.
+    most_rows = _MOST_ELEMENTS >> (max(layer.in_features, layer.out_features) - 1).bit_length()
+    if rows > most_rows:
+        parts = [_forward(layer, mode, dtype, part) for part in inputs.reshape(rows, -1).split(most_rows)]
+        return torch.cat(parts).view(*inputs.shape[:-1], -1)
+    if padded_rows(rows) == rows:
         return _multiply(layer, mode, dtype, inputs)
     # Rows of zeros change no scale and no sum.
     padded = F.pad(inputs.to(dtype).reshape(rows, inputs.shape[-1]), (0, 0, 0, padded_rows(rows) - rows))
