@@ -137,6 +137,7 @@ def join_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ra
                 stack.enter_context(cards.local_rank_as_index(device.torch))
             if device.type == "cuda":
                 stack.enter_context(cards.without_cudnn_attention())
+                stack.enter_context(cards.own_triton_cache(rank))
             yield ranks
             ranks.barrier()
         ranks.barrier()

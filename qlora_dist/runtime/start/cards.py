@@ -114,6 +114,20 @@ def local_rank_as_index(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def own_triton_cache(rank: int) -> Iterator[None]:
+    """Give a rank its own Triton cache: ranks that compile one kernel at once into a home on NFS can crash."""
+    if rank == 0 or "TRITON_HOME" in os.environ:
+        yield
+        return
+    # As Triton expands it: pathlib would raise for a user who has no home.
+    os.environ["TRITON_HOME"] = os.path.expanduser(f"~/.triton/rank-{rank}")  # noqa: PTH111
+    try:
+        yield
+    finally:
+        os.environ.pop("TRITON_HOME", None)
+
+
+@contextlib.contextmanager
 def without_cudnn_attention() -> Iterator[None]:
     """Keep torch's attention off cuDNN, which builds a graph for each new length, and so for each generated token."""
     was_on = torch.backends.cuda.cudnn_sdp_enabled()

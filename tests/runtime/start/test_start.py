@@ -68,6 +68,7 @@ def describe_place(first=nothing):
             "overhead": ranks.device_overhead / 2**30,
             "cudnn": torch.backends.cuda.cudnn_sdp_enabled(),
             "allocator": os.environ.get("PYTORCH_CUDA_ALLOC_CONF"),
+            "triton": os.environ.get("TRITON_HOME"),
         }
         everyone = ranks.gather(place)
     assert torch.backends.cuda.cudnn_sdp_enabled()
@@ -86,6 +87,7 @@ def test_under_deepspeeds_launcher_each_rank_has_a_whole_card():
     assert (found.on_node, found.local_rank, found.card) == ([2] * 4, [0, 1, 0, 1], [0, 1, 0, 1])
     assert (found.backend, found.gib) == ([NCCL] * 4, [80] * 4) and "device" not in found.console
     assert (found.cudnn, found.allocator) == ([False] * 4, ["expandable_segments:True"] * 4)
+    assert len(set(found.triton)) == 4
 
 
 @pytest.mark.parametrize(
