@@ -39,6 +39,8 @@ class ModelSource:
     """Set by a run whose tokenizer is not the published one."""
     template_tokens: tuple[str, ...] = ()
     """Those that the run adds because its chat template marks turns with them."""
+    new_endings: tuple[int, ...] = ()
+    """The ids of those that end an answer. They start as EOS, so that the model knows at once where they go."""
 
     @functools.cached_property
     def config(self) -> Any:

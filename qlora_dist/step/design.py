@@ -177,7 +177,9 @@ class ModelDesigner:
         is_grown = blueprint.vocab_size != self.source.config.get_text_config().vocab_size
         published = self._published if is_grown else blueprint.bare
         rows = blueprint.vocab_size if is_grown else None
-        reader = WeightReader(files, published, rows, blueprint.frozen_values)
+        endings = self.source.new_endings
+        twins = dict.fromkeys(endings, self.source.tokenizer.eos_token_id) if endings else None
+        reader = WeightReader(files, published, rows, blueprint.frozen_values, twins)
         if self.saved and self.ranks.local_rank == 0:
             self.saved.refuse_wrong_base(self.source, files)
         self.ranks.barrier()
@@ -197,7 +199,7 @@ class ModelDesigner:
         sample = range(0, len(examples), max(1, len(examples) // _EXAMPLES_SEARCHED))
         used = set(np.unique(np.concatenate([examples[index].input_ids for index in sample])).tolist())
         used = {token for token in used if token >= 0}
-        used -= set(self.saved.trained_tokens if self.saved else ())
+        used -= {*(self.saved.trained_tokens if self.saved else ()), *self.source.named_token_ids}
         tokenizer = self.source.tokenizer
         tokens = self.ranks.broadcast(untrained_tokens(reader, blueprint.bare, tokenizer, used))
         if tokens:

@@ -5,17 +5,20 @@ import re
 import shutil
 
 import pytest
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from qlora_dist.checkpoint.saved_adapter import open_adapter
-from qlora_dist.config.model import ModelSettings
+from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
 from qlora_dist.errors import InputError
 from qlora_dist.export.merge import merge_adapter
 from qlora_dist.model.source import open_model
 from qlora_dist.model.tokenizer import add_named_tokens, allow_in_text, find_token
+from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.step.design import ModelDesigner
 from qlora_dist.training.start.rehearsal import tokenise_ahead
 from tests import tiny
 from tests.checkpoint.test_folder import FORMAT_1, edit
@@ -189,3 +192,19 @@ def test_an_ending_at_which_nothing_can_stop_is_refused_with_the_flag_that_adds_
     names = json.loads(re.search("--train_tokens '(.*)'", refusal.value.fix)[1])
     _, data = rehearse(llama, tmp_path, **flags | {"train_tokens": names})
     assert data.prompt_format.stop_token_ids[0] in data.train[0].labels
+
+
+@pytest.mark.parametrize("rows", [259, 272])
+def test_a_templates_new_ending_starts_as_eos(tmp_path, rows):
+    model = tiny.save_tiny_model(tmp_path / "model", vocab_size=rows)
+    source, _ = rehearse(model, tmp_path, chat_template="llama3_2", dtype="float32")
+    designer = ModelDesigner(source, Ranks.alone(), trained=AdapterSettings())
+    reader = designer.open_weights(designer.draw(loadable=False))
+    header, ending = source.tokenizer.convert_tokens_to_ids(["<|start_header_id|>", "<|eot_id|>"])
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        table = reader.whole(name)
+        assert table[ending].equal(table[2]) and not table[header].equal(table[2])
+        middle = ending * table.shape[1] + 5
+        assert torch.cat([reader.read(name, 0, middle), reader.read(name, middle, table.numel())]).equal(
+            table.flatten()
+        )

@@ -27,6 +27,7 @@ class WeightReader:
     """`model` is the published skeleton. transformers' own rules rename old keys and fuse experts.
 
     The embedding and the head read as if they had `vocab_size` rows, and `in_memory` stands in for the files.
+    A token among `twins` reads as if it had the rows of that other token.
     """
 
     def __init__(
@@ -35,12 +36,14 @@ class WeightReader:
         model: PreTrainedModel,
         vocab_size: int | None = None,
         in_memory: Mapping[str, Tensor] | None = None,
+        twins: Mapping[int, int] | None = None,
     ) -> None:
         self._model = model
         self._in_memory = in_memory or {}
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._floating = {name for name, tensor in model.named_parameters() if tensor.is_floating_point()}
-        layers = tuple(f"{name}." for name in embedding_names(model)) if vocab_size else ()
+        layers = tuple(f"{name}." for name in embedding_names(model)) if vocab_size or twins else ()
+        self._twins = {name: twins for name in self._shapes if twins and name.startswith(layers)}
         self._rows = {name: vocab_size for name in self._shapes if vocab_size and name.startswith(layers)}
         self.files = files
         self.keys: dict[str, str] = {}
@@ -84,11 +87,22 @@ class WeightReader:
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Elements `start` to `stop` of the flattened tensor, as `WeightFiles.read` gives them."""
+        values = self._read(name, start, stop)
+        for token, twin in self._twins.get(name, {}).items():
+            width = math.prod(self._shapes[name][1:])
+            first, last = max(start, token * width), min(stop, (token + 1) * width)
+            if first < last:
+                shift = (twin - token) * width
+                values = values.clone()  # It may map the file.
+                values[first - start : last - start] = self._read(name, first + shift, last + shift)
+        return values
+
+    def _read(self, name: str, start: int, stop: int) -> Tensor:
         if name in self._in_memory:
             return self._in_memory[name].reshape(-1)[start:stop]
         shape = self._shapes[name]
         if stop > (size := shape.numel()):
-            old = self.read(name, 0, size).view(shape)
+            old = self._read(name, 0, size).view(shape)
             # A new row is the mean of the old.
             mean = old[:: max(1, len(old) // _AVERAGED_ROWS)].float().mean(dim=0).to(old.dtype)
             new = mean.flatten().repeat(self._rows[name] - len(old))

@@ -81,7 +81,10 @@ def _add_template_tokens(
             " whose embeddings --freeze_embeddings would leave untrained.",
             "Remove --freeze_embeddings, or use the model's own template.",
         )
-    add_control_tokens(tokenizer, source.template_tokens)
+    if source.template_tokens:
+        add_control_tokens(tokenizer, source.template_tokens)
+        stops = Formatter(given, Vocabulary(tokenizer)).stop_token_ids()
+        source.new_endings = tuple(it for it in stops if it not in vocabulary.added_ids.values())[:1]
     return controls
 
 
