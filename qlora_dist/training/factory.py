@@ -128,6 +128,7 @@ def build_trainer(
         checkpoints.constant_files[REFERENCE_FILE] = complete_reference(reference, engine, data, run, session)
     if run.resume.checkpoint:
         resume.restore(run.resume.checkpoint, strategy, trainable, blueprint.bare)
+        check.compare_weights()
     progress = _progress_on_this_layout(run, session.ranks.world_size, engine.has_dropout)
     progress.train_seconds += reference.seconds - counted
     scheduler = run.optimizer.make_scheduler(strategy.optimizer, progress.step)

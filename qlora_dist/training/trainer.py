@@ -186,7 +186,7 @@ class Trainer:
     def _check_weights(self) -> None:
         """Before what was trained is saved. Not on a request to stop, which may leave no time for a pass."""
         if self._checked_step != self.progress.step:
-            self.check.before_saving()
+            self.check.compare_weights()
             self._checked_step = self.progress.step
 
     def pause(self) -> None:

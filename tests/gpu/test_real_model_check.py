@@ -15,11 +15,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import AutoModelForCausalLM
 
+from tests.families import save_family
 from tests.gpu.checks import assert_same_run, needs_deepspeed
 from tests.gpu.test_faults_are_caught import needs_varlen_kernel
 from tests.gpu.watch import wrap_kernel
-from tests.tiny import SHAPE
+from tests.tiny import SHAPE, sums, tiny_tokenizer, write_jsonl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -127,6 +129,21 @@ def no_value_gradient(kernel, *args, **options):
     query, key, value = kernel(*args, **options)
     is_varlen = query.ndim == 3
     return query, key, value * (not is_varlen)
+
+
+def no_key_gradient(kernel, *args, **options):
+    query, key, value = kernel(*args, **options)
+    return query, key * (query.ndim != 3), value
+
+
+def own_gradient_twice(kernel, tensors, *args, **options):
+    """As if both ranks had read one buffer."""
+    own = [tensor.clone() for tensor in tensors]
+    result = kernel(tensors, *args, **options)
+    dist.Work.unbox(result[-1]).wait()
+    for tensor, kept in zip(tensors, own, strict=True):
+        tensor.copy_(2 * kept)
+    return result
 
 
 def half_the_vocabulary(kernel, left, right, **options):
@@ -250,6 +267,53 @@ def test_a_fault_is_caught_before_the_first_update(cards, flags, on_cpu, name):
     else:
         assert set(outcome.codes) == {1} and "Traceback" not in outcome.console, outcome.console
         assert not outcome.events.has_stepped and not outcome.metrics
+
+
+@needs_varlen_kernel
+@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=pytest.mark.exhaustive)])
+def test_a_wrong_gradient_is_caught_where_it_is_small(cards, flags, tmp_path, family):
+    """As in real models, the keys have a small share of a block's gradient. GPT-2's layers are Conv1D."""
+    model = save_family(tmp_path, family, initializer_range=0.02)
+    faulty = no_key_gradient if family == "llama" else no_value_gradient
+    fault = functools.partial(inject, "aten::_flash_attention_backward", faulty, None)
+    outcome = cards.train(fault=fault, **flags | {"base_model": model, "max_steps": 1}).succeeded()
+    assert re.search("block 0, in the backward pass.*train without .*variable-length", outcome.console)
+
+
+@pytest.mark.exhaustive
+def test_an_unsummed_gradient_is_caught_though_all_examples_end_alike(cards, flags, tmp_path):
+    rows = [row | {"completion": "That is a sum that I can't do."} for row in sums(12)]
+    flags = flags | {"dataset": write_jsonl(tmp_path / "rows.jsonl", rows), "strategy": "ddp"}
+    fault = functools.partial(inject, "c10d::allreduce_", own_gradient_twice, None)
+    outcome = cards.train(2, fault=fault, **flags)
+    assert set(outcome.codes) == {1} and "in reducing the gradients" in outcome.console, outcome.console
+
+
+@pytest.mark.exhaustive
+def test_large_logits_raise_no_false_alarm_in_decoding(cards, flags, tmp_path):
+    """Beyond 128, as GPT-2's own can be, bfloat16 has only whole numbers."""
+    model = AutoModelForCausalLM.from_pretrained(save_family(tmp_path / "plain", "gpt2"))
+    with torch.no_grad():
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, -150
+        model.transformer.wte.weight[:, 0] = 1
+    model.save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    flags = flags | {"base_model": tmp_path / "base", "max_steps": 1, "report_prompts": 1}
+    outcome = cards.train(fault=round_decoding_otherwise, **flags).succeeded()
+    assert "decoding." in outcome.console and "fails its check" not in outcome.console, outcome.console
+
+
+def round_decoding_otherwise():
+    """A GPU multiplies a few rows by another kernel than many. Here the logits then lie one step off."""
+
+    def next_number(kernel, left, right, **options):
+        product = kernel(left, right, **options)
+        if product.shape[1] == SHAPE["vocab_size"] and len(product) <= 3:
+            product[:, ::2] += 1
+            product[:, 1::2] -= torch.arange(product.shape[1] // 2, device=product.device) % 2
+        return product
+
+    inject("aten::mm", next_number, None)
 
 
 def damage_after_the_fourth_update(target):

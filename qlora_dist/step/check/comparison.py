@@ -26,25 +26,32 @@ _OVER_BFLOAT16 = {torch.float32: 3 / 8, torch.float16: 3 / 8, torch.bfloat16: 3}
 # An error counts against what a block adds to the residual stream, and this share of the stream, which rounds too.
 _RESIDUAL_SHARE = 0.1
 _GRADIENT_SIZE = 2.0**-4
+# The queries' and keys' adapters have a few hundredths of a block's gradient, so each adapter is also compared alone.
+# Its error counts against its own size and this share of the block's, and may be so many times a block's.
+_BLOCK_SHARE, _ONE_ADAPTER_TIMES = 0.02, 3
+_ONE_ADAPTER = "an adapter's gradient"
 
 _MOST_BLOCKS = 4
 # About 15 s of the reference's work, most of it rounding. More threads than these gain little.
 _WEIGHTS_FOR_A_THREAD, _MOST_THREADS = 2**28, 12
 
 _FORWARD, _BACKWARD = "the forward pass", "the backward pass"
-Errors = dict[tuple[str, str, str], float]
-"""By place, stage and quantity."""
+Key = tuple[str, str, str]
+"""An error's place, stage and quantity."""
 
 
-def choose_blocks(bare: PreTrainedModel, threads: int, *, leading_only: bool = False) -> list[int]:
-    """The first block, the first of each other kind, and the last, as far as the host can afford them."""
+def choose_blocks(
+    bare: PreTrainedModel, trained: Collection[int], threads: int, *, leading_only: bool = False
+) -> list[int]:
+    """The first block, the first that is trained, the first of each other kind and the last, if affordable."""
     blocks = find_blocks(bare)
     types = getattr(bare.config.get_text_config(), "layer_types", None) or ()
     firsts: dict[object, int] = {}
     for number, block in enumerate(blocks):
         shapes = tuple((name, tensor.shape) for name, tensor in block.named_parameters())
         firsts.setdefault((shapes, types[number] if number < len(types) else None), number)
-    wanted = range(min(2, len(blocks))) if leading_only else [*firsts.values(), len(blocks) - 1]
+    spread = [0, min(trained, default=0), *firsts.values(), len(blocks) - 1]
+    wanted = range(min(2, len(blocks))) if leading_only else spread
     budget = _WEIGHTS_FOR_A_THREAD * min(threads, _MOST_THREADS)
     chosen: list[int] = []
     for number in dict.fromkeys(wanted):
@@ -54,7 +61,7 @@ def choose_blocks(bare: PreTrainedModel, threads: int, *, leading_only: bool = F
             chosen.append(number)
         elif leading_only:
             break
-    return chosen
+    return sorted(chosen)
 
 
 class Comparison:
@@ -75,6 +82,8 @@ class Comparison:
         self._routed = {number for number, block in enumerate(find_blocks(bare)) if find_routers(block)}
         self._compared: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
+        self.left_out: list[str] = []
+        """The passes of which `find_fault` could compare only a part, or nothing."""
         self._run_reference = functools.partial(reference.run, ids, layout, real, self._choose_gradient)
         self._expected = self._run_reference()
 
@@ -101,18 +110,26 @@ class Comparison:
 
     def find_fault(self, real: Trace) -> Fault | None:
         """`real` is the trace after the backward pass."""
-        errors = dict(self._errors(real))
-        logger.debug(f"Relative errors of the real model: {errors}")
-        limits = {key: _ROUNDING[self._dtype] * (1 + (key[1] == _BACKWARD)) for key in errors}
+        measured = dict(self._errors(real))
+        logger.debug(f"Relative errors of the real model: {measured}")
+        errors = {key: it for key, it in measured.items() if it is not None}
+        self.left_out = list(dict.fromkeys(f"{key[1]} of {key[0]}" for key in measured if key not in errors))
+        limits = {key: self._limit(*key[1:]) for key in errors}
         if any(errors[key] > limit for key, limit in limits.items()):
             rounding = dict(self._errors(self._run_reference(torch.bfloat16)))
             logger.debug(f"Relative errors of the reference in bfloat16: {rounding}")
-            limits = {key: max(it, _OVER_BFLOAT16[self._dtype] * rounding[key]) for key, it in limits.items()}
+            for key in limits:
+                if (rounded := rounding.get(key)) is not None and math.isfinite(rounded):
+                    limits[key] = max(limits[key], _OVER_BFLOAT16[self._dtype] * rounded)
         for (place, stage, quantity), error in errors.items():
             if error > (limit := limits[place, stage, quantity]):
                 detail = f"{quantity} differs from plain transformers' by {error:.1e}"
                 return Fault(place, stage, f"{detail}, and rounding explains {limit:.1e}", is_arithmetic=True)
         return None
+
+    def _limit(self, stage: str, quantity: str) -> float:
+        times = _ONE_ADAPTER_TIMES if quantity == _ONE_ADAPTER else 1
+        return _ROUNDING[self._dtype] * (2 * times if stage == _BACKWARD else 1)
 
     @property
     def blocks(self) -> Collection[int]:
@@ -127,51 +144,63 @@ class Comparison:
     def logit_spread(self) -> float:
         return self._expected.logit_spread
 
-    def _errors(self, found: Trace) -> Iterator[tuple[tuple[str, str, str], float]]:
-        """In the order of a pass, so that the first fault is the cause."""
+    def _errors(self, found: Trace) -> Iterator[tuple[Key, float | None]]:
+        """In the order of a pass, so that the first fault is the cause. None where there is nothing to go by."""
         expected = self._expected
-        if expected.inputs[0].isfinite().all():
-            embedded = _token_errors(found.inputs[0], expected.inputs[0], torch.zeros(()))
-            yield ("the embedding", _FORWARD, "its output"), _worst([embedded.square().mean().sqrt()])
-        for number in self.blocks:
-            errors = _token_errors(found.outputs[number], expected.outputs[number], self._real.inputs[number])
-            by_example = [errors[tokens].square().mean().sqrt() for tokens in self._examples(number)]
-            yield (f"block {number}", _FORWARD, "its output"), _worst(by_example)
-        if self.has_head:
-            error = (found.log_probs - expected.log_probs).square().mean().sqrt() / expected.logit_spread
-            yield ("the head", _FORWARD, "a log-probability"), _worst([error])
-            if (gradient := found.head_gradient) is not None and self._is_in_range(gradient):
-                yield (
-                    ("the head", _BACKWARD, "its input's gradient"),
-                    _error(gradient, expected.head_gradient),
-                )
+        embedded = _token_errors(found.inputs[0], expected.inputs[0], torch.zeros(()))
+        error = _worst([embedded.square().mean().sqrt()])
+        yield ("the embedding", _FORWARD, "its output"), _if_finite(expected.inputs[0], error)
+        for number, output in expected.outputs.items():
+            errors = _token_errors(found.outputs[number], output, self._real.inputs[number])
+            error = _worst([errors[tokens].square().mean().sqrt() for tokens in self._examples(number)])
+            yield (f"block {number}", _FORWARD, "its output"), _if_finite(output, error)
+        if self._with_head:
+            error = _worst(
+                [(found.log_probs - expected.log_probs).square().mean().sqrt() / self.logit_spread]
+            )
+            yield ("the head", _FORWARD, "a log-probability"), _if_finite(expected.log_probs, error)
+        if self.has_head and found.head_gradient is not None and expected.head_gradient is not None:
+            pair = found.head_gradient, expected.head_gradient
+            yield ("the head", _BACKWARD, "its input's gradient"), self._if_in_range(*pair, _error(*pair))
         for number in self.blocks:
             yield from self._gradient_errors(number, found)
 
-    def _gradient_errors(self, number: int, found: Trace) -> Iterator[tuple[tuple[str, str, str], float]]:
+    def _gradient_errors(self, number: int, found: Trace) -> Iterator[tuple[Key, float | None]]:
         expected, place = self._expected, f"block {number}"
-        if (gradient := found.input_gradients.get(number)) is not None and self._is_in_range(gradient):
-            tensors = gradient, expected.input_gradients[number], self.gradients[number]
+        if number in found.input_gradients:
+            pair = found.input_gradients[number], expected.input_gradients[number]
+            tensors = *pair, self.gradients[number]
             by_example = [
                 _token_errors(*(it[tokens][None] for it in tensors)) for tokens in self._examples(number)
             ]
-            yield (place, _BACKWARD, "its input's gradient"), _worst(by_example)
+            yield (place, _BACKWARD, "its input's gradient"), self._if_in_range(*pair, _worst(by_example))
         sketches = found.weight_gradients.get(number, {})
         if names := sorted(sketches.keys() & expected.weight_gradients[number].keys()):
             ours, theirs = (
-                torch.cat([it[name] for name in names])
+                torch.stack([it[name] for name in names])
                 for it in (sketches, expected.weight_gradients[number])
             )
-            if self._is_in_range(ours):
-                yield (place, _BACKWARD, "its weights' gradient"), _error(ours, theirs)
+            error = _error(ours, theirs)
+            yield (place, _BACKWARD, "its weights' gradient"), self._if_in_range(ours, theirs, error)
+            errors = (ours - theirs).norm(dim=1) / (theirs.norm(dim=1) + _BLOCK_SHARE * theirs.norm() + 1e-30)
+            # One token that goes to another expert may be all that this expert has.
+            is_steady = [".lora_" in it and (number not in self._routed or "att" in it) for it in names]
+            if any(is_steady):
+                error = _worst(list(errors[torch.tensor(is_steady)]))
+                yield (place, _BACKWARD, _ONE_ADAPTER), self._if_in_range(ours, theirs, error)
 
     def _examples(self, number: int) -> list[Tensor]:
         """Each one's tokens that are compared. A fault at a boundary touches only some examples."""
         return [tokens[self._compared[number][tokens]] for tokens in self._layout.places]
 
-    def _is_in_range(self, gradient: Tensor) -> bool:
+    def _if_in_range(self, found: Tensor, expected: Tensor, error: float) -> float | None:
         """When a gradient overflows float16, training skips the update and lowers the loss scale."""
-        return self._dtype != torch.float16 or bool(gradient.isfinite().all())
+        has_overflowed = self._dtype == torch.float16 and not found.isfinite().all()
+        return None if has_overflowed else _if_finite(expected, error)
+
+
+def _if_finite(expected: Tensor, error: float) -> float | None:
+    return error if expected.isfinite().all() else None
 
 
 def _token_errors(found: Tensor, expected: Tensor, residual: Tensor) -> Tensor:
@@ -182,8 +211,7 @@ def _token_errors(found: Tensor, expected: Tensor, residual: Tensor) -> Tensor:
     return norms(found - expected) / size.clamp(min=1e-30)
 
 
-def _error(found: Tensor, expected: Tensor | None) -> float:
-    assert expected is not None
+def _error(found: Tensor, expected: Tensor) -> float:
     return _worst([(found - expected).double().norm() / expected.double().norm().clamp(min=1e-30)])
 
 

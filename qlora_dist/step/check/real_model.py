@@ -44,6 +44,7 @@ _SUM_ROUNDING = 1e-2
 # Of a decoded token's log-probability, beside the logits' spread. All blocks' rounding adds up in it.
 _DECODING_ROUNDING = 0.15
 _STATES_GATHERED = 8
+_SUM = "the summed gradient"
 _SLOWER_DECODING = {"tree": "padded", "padded": "uncached"}
 
 
@@ -69,13 +70,19 @@ class RealModelCheck:
         started = time.monotonic()
         self.checksums.settle()
         self.checksums.gather_trainable(unchanged=True)
-        ids = _choose_tokens(store, self._strategy.ranks.rank // self._strategy.layout.sequence_parallel)
+        replica = self._strategy.ranks.rank // self._strategy.layout.sequence_parallel
+        context = getattr(self.blueprint.bare.config.get_text_config(), "max_position_embeddings", None)
+        ids = choose_tokens(store, replica, context if context and 0 < context < _LENGTH else _LENGTH)
         spread, leading = self._choose_blocks()
         with self._nonzero_adapters({*spread, *leading}) as trained:
             rehearsal = _Rehearsal(self, ids, spread, leading, trained)
             rehearsal.run()
             decoding = decoding and self._choose_decoding(decoding, ids, rehearsal)
-        stages = ["every weight's bits", *rehearsal.describe(), "the summed gradient", "a save's gather"]
+        if rehearsal.left_out:
+            logger.warning(
+                f"Some values can't be compared, since they aren't finite: {', '.join(rehearsal.left_out)}."
+            )
+        stages = ["every weight's bits", *rehearsal.describe(), "a save's gather"]
         logger.info(
             f"The real model passes its check, in {time.monotonic() - started:.1f} s:"
             f" {'; '.join(stages + ['decoding'] * bool(decoding))}."
@@ -88,8 +95,8 @@ class RealModelCheck:
         for weight in trainable[:: max(1, len(trainable) // _STATES_GATHERED)]:
             self._strategy.gather_state(weight.parameter)
 
-    def before_saving(self) -> None:
-        """The base must still have the bits that were loaded, and the passes must get what the optimizer holds."""
+    def compare_weights(self) -> None:
+        """After a restore and before a save: a pass must get the base as loaded, and what the optimizer holds."""
         self.checksums.gather_trainable(unchanged=False)
         self.engine.scorer.eval()
         check_weights(self.checksums, self._strategy)
@@ -103,7 +110,9 @@ class RealModelCheck:
         if self.blueprint.quantized_training != "none":
             return [], []  # It rounds in its products, so they differ from plain ones by design.
         bare, threads = self.blueprint.bare, min(self._strategy.ranks.gather(torch.get_num_threads()))
-        return choose_blocks(bare, threads), choose_blocks(bare, threads, leading_only=True)
+        places = {weight.place for weight in self.checksums.trainable}
+        trained = [number for number in range(len(self.checksums.blocks)) if f"block {number}" in places]
+        return choose_blocks(bare, trained, threads), choose_blocks(bare, trained, threads, leading_only=True)
 
     @contextlib.contextmanager
     def _nonzero_adapters(self, blocks: set[int]) -> Iterator[TrainedValues]:
@@ -163,9 +172,10 @@ class RealModelCheck:
     def _try_decoding(self, decoding: Decoding, ids: Tensor, expected: Tensor, spread: float | None) -> None:
         """Force each example's own next tokens, whose log-probabilities the training pass has given."""
         ranks = self._strategy.ranks
-        lengths = [_LENGTH - _DECODED - row for row in range(len(ids))]
+        lengths = [max(1, ids.shape[1] - _DECODED - row) for row in range(len(ids))]
         prompts = [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)] * ranks.world_size
         errors: dict[int, list[float]] = {}
+        resolution = torch.finfo(self.blueprint.storage.compute).eps
 
         def force(logits: Tensor, numbers: Sequence[int]) -> list[int]:
             tokens = []
@@ -174,7 +184,9 @@ class RealModelCheck:
                 position = lengths[example] + len(so_far)
                 tokens.append(int(ids[example, position]))
                 difference = row.log_softmax(0)[tokens[-1]] - expected[example, position - 1]
-                so_far.append((difference.abs() / (spread or row.std())).nan_to_num(math.inf).item())
+                # GPT-2's logits lie near -100, where bfloat16 has steps of a seventh of their spread.
+                beyond = (difference.abs() - resolution * row.max().abs()).clamp(min=0)
+                so_far.append((beyond / (spread or row.std())).nan_to_num(math.inf).item())
             return tokens
 
         self.engine.answer(
@@ -214,17 +226,20 @@ class _Rehearsal:
         """Of this rank's own gradients, by parameter."""
         self._comparison: Comparison | None = None
         self.log_probs: Tensor
+        self.left_out: list[str] = []
+        """What overflowed float16, or isn't finite in the reference."""
 
     @property
     def logit_spread(self) -> float | None:
         return self._comparison.logit_spread if self._comparison and self._comparison.has_head else None
 
     def describe(self) -> list[str]:
-        """What was compared with the reference."""
-        if not (comparison := self._comparison):
-            return []
-        parts = [f"block {number}" for number in comparison.blocks] + ["the head"] * comparison.has_head
-        return [f"{', '.join(parts)} against plain transformers"] if parts else []
+        """What was compared."""
+        parts = []
+        if comparison := self._comparison:
+            parts = [f"block {number}" for number in comparison.blocks] + ["the head"] * comparison.has_head
+        compared = [f"{', '.join(parts)} against plain transformers"] if parts else []
+        return compared + [_SUM] * (_SUM not in self.left_out)
 
     def run(self) -> None:
         engine, strategy, checksums = self._engine, self._strategy, self._check.checksums
@@ -261,11 +276,12 @@ class _Rehearsal:
         fault = self._comparison.find_fault(self._read(recorder, own)) if self._comparison else None
         raise_together(fault, self._ranks)
         raise_together(unsummed, self._ranks)
+        self.left_out += self._comparison.left_out if self._comparison else []
 
     def _lay_out(self, batch: MicroBatch) -> tuple[Tensor, tuple[int, int]]:
         """Where each example's tokens stand in the micro-batch, and its rows and columns."""
         if Kernel.PACKING not in self._check.blueprint.kernels:
-            return torch.arange(self._ids.numel()).view(self._ids.shape), (len(self._ids), _LENGTH)
+            return torch.arange(self._ids.numel()).view(self._ids.shape), (len(self._ids), self._ids.shape[1])
         row = pack_row(batch.examples, torch.device("cpu"), share=batch.share_prefixes)
         places = np.stack([row.segments.positions(leaf) for leaf in row.leaves])
         return torch.from_numpy(places), (1, row.input_ids.shape[1])
@@ -341,6 +357,7 @@ class _Rehearsal:
         }
         norm = strategy.finish_update_without_step(self._loss_scale)
         if not sketches.isfinite().all():
+            self.left_out.append(_SUM)
             return None  # Training skips such an update, and says so.
         found = torch.stack([reduced[weight.parameter][:-1] for weight in trainable]).cpu().double()
         sizes = sketches.double().square().sum((0, 2)).sqrt().clamp(min=1e-30)
@@ -358,10 +375,14 @@ class _Rehearsal:
         return None
 
 
-def _choose_tokens(store: TokenStore, replica: int) -> Tensor:
+def choose_tokens(store: TokenStore, replica: int, length: int) -> Tensor:
     """[3, length], from the run's data. Two start alike, and each data-parallel replica has its own."""
-    texts = [store[(3 * replica + row) % len(store)].input_ids for row in range(3)]
-    first, second, third = (np.resize(text[text >= 0][::-1], _LENGTH)[::-1] for text in texts)
-    prefix = np.resize(texts[0][texts[0] >= 0], _SHARED)
-    rows = [np.concatenate([prefix, first[_SHARED:]]), np.concatenate([prefix, second[_SHARED:]]), third]
-    return torch.from_numpy(np.stack(rows).astype(np.int64))
+    numbers = range(3 * replica, 3 * replica + 3)
+    texts = [ids[ids >= 0] for ids in (store[number % len(store)].input_ids for number in numbers)]
+    # Each ends at another distance from its example's end, since a template may end all examples alike.
+    rows = np.stack(
+        [np.resize(np.roll(text, it)[::-1], length)[::-1] for text, it in zip(texts, numbers, strict=True)]
+    )
+    shared = min(_SHARED, length // 2)
+    rows[:2, :shared] = np.resize(texts[0], shared)
+    return torch.from_numpy(rows.astype(np.int64))

@@ -60,7 +60,14 @@ class Reference:
         self._dtype = torch.float32
         self._readers: dict[str, on_host.ReadRange] = {}
         self._aliases = self._give_placeholders()
-        if blueprint.lora_config and any(".lora_" in name for name in trained.tensors):
+        idle = tuple(
+            f"{path}."
+            for path, module in model.named_modules()
+            if module in self._blocks and self._blocks.index(module) not in chosen
+        )
+        if blueprint.lora_config and any(
+            ".lora_" in it and not it.startswith(idle) for it in trained.tensors
+        ):
             config = dataclasses.replace(
                 blueprint.lora_config,
                 modules_to_save=None,
@@ -249,19 +256,20 @@ class Reference:
         hidden: Tensor,
         *rest: object,
     ) -> Tensor:
-        tensors = {name: owner.get_parameter(attribute) for attribute, name in large.items()}
+        placeholders = {attribute: owner.get_parameter(attribute) for attribute in large}
         is_conv = isinstance(owner, Conv1D)
         try:
-            for name, tensor in tensors.items():
+            for attribute, tensor in placeholders.items():
                 shape = torch.Size(tensor.shape[::-1]) if is_conv else tensor.shape
-                dense = self._rows(name, shape, 0, shape[0], transposed=is_conv)
-                tensor.data = dense.T if is_conv else dense
+                dense = self._rows(large[attribute], shape, 0, shape[0], transposed=is_conv)
+                # A new parameter, since autograd may keep this very object for the backward pass.
+                setattr(owner, attribute, nn.Parameter(dense.T if is_conv else dense, requires_grad=False))
             # Most CPUs are slow in 16 bits, and a product is summed in float32 anyway.
             with torch.autocast("cpu", enabled=False):
                 return forward(hidden.to(self._dtype).float(), *rest).to(self._dtype)
         finally:
-            for tensor in tensors.values():
-                tensor.data = _unfilled(tensor.shape)
+            for attribute, tensor in placeholders.items():
+                setattr(owner, attribute, tensor)
 
     def _run_experts(
         self,

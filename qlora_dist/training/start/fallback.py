@@ -22,13 +22,18 @@ def safer_plans(
         raise failure
     kernels: Kernels = before - BY_DEVICE if before & BY_DEVICE else frozenset()
     blueprint = model.designer.draw(model.untrained_tokens, gallery=data.examples.gallery, kernels=kernels)
+    way = f"without {', '.join(sorted(before - kernels))}" if kernels else "on the plain path"
     try:
         step = plan_step(run.settings, blueprint, data.lengths, ranks, run.speeds)
-    except InputError:
+    except InputError as refusal:
+        logger.warning(f"Training {way} might pass the check, but isn't possible: {refusal}")
         raise failure from None
     if run.step.memory_plan.fits and not step.memory_plan.fits:
+        logger.warning(
+            f"Training {way} might pass the check, but wouldn't fit in memory."
+            "\nFix: Give it more ranks or a lower --max_length."
+        )
         raise failure
-    way = f"without {', '.join(sorted(before - kernels))}" if kernels else "on the plain path"
     logger.warning(
         f"The model fails its check {failure.summary}. Loading it again to train {way}, which is slower."
     )
