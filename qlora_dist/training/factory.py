@@ -174,7 +174,9 @@ def _base_to_share(model: ModelPlan, run: RunPlan, session: Session) -> KeptBase
         kept.expect(None)
         logger.info(f"Each trial loads the base again, since it is {'changed' if is_whole else 'sharded'}.")
         return None
-    kept.expect((run.record.model_fingerprint, blueprint.storage, blueprint.vocab_size))
+    kept.expect(
+        (run.record.model_fingerprint, blueprint.storage, blueprint.vocab_size, model.source.new_endings)
+    )
     if kept:
         logger.info("The base is loaded already.")
     return kept
