@@ -69,14 +69,16 @@ class Replicate(Strategy):
                 tensor.grad = grad.view(tensor.shape).to(tensor.dtype)
 
     def gather(self, tensor: nn.Parameter) -> Tensor:
-        return self._whole(tensor, _dense(self._local(tensor.detach())))
+        return self._whole(tensor, dense_values(self._local(tensor.detach())))
 
     def gather_state(self, tensor: nn.Parameter) -> TensorState:
         state = {
             key: torch.as_tensor(value) for key, value in sorted(self.optimizer.state.get(tensor, {}).items())
         }
         return {
-            key: self._whole(tensor, _dense(self._local(value))) if value.shape == tensor.shape else value
+            key: self._whole(tensor, dense_values(self._local(value)))
+            if value.shape == tensor.shape
+            else value
             for key, value in state.items()
         }
 
@@ -123,7 +125,7 @@ class Replicate(Strategy):
         return whole
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense_values(tensor: Tensor) -> Tensor:
     """torchao holds low-bit weights and moments in subclasses. A checkpoint has their values."""
     return tensor.dequantize().float() if type(tensor).__module__.startswith("torchao") else tensor
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from qlora_dist.model.weights.reader import WeightReader
+from qlora_dist.model.weights import load
 from qlora_dist.step.scorer import Scorer
 from qlora_dist.sweep import run as sweep_run
 from tests import tiny
@@ -22,19 +22,20 @@ LAST = "learning_rate=0.01,lora_r=4"
 
 
 def count_loads_and_models():
-    run_in_session, read = sweep_run.run_in_session, WeightReader.read
+    """The start-up check reads some blocks in every trial, but not through the loader."""
+    run_in_session, read = sweep_run.run_in_session, load.quantized_tensor
 
-    def noted(reader, name, *span):
+    def noted(reader, name, *others):
         if name.endswith("layers.1.mlp.up_proj.weight") and not reader._in_memory:
             print("read a block's weight", flush=True)
-        return read(reader, name, *span)
+        return read(reader, name, *others)
 
     def reported(*arguments):
         gc.collect()
         print("models alive:", sum(type(it) is Scorer for it in gc.get_objects()), flush=True)
         return run_in_session(*arguments)
 
-    WeightReader.read, sweep_run.run_in_session = noted, reported
+    load.quantized_tensor, sweep_run.run_in_session = noted, reported
 
 
 @pytest.fixture(scope="module")

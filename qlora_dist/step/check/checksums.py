@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from qlora_dist.model.fast.dequantized import cached_and_fresh
 from qlora_dist.model.quantization.quantize import scale_tensors
 from qlora_dist.model.skeleton import find_blocks
+from qlora_dist.parallel.ddp import dense_values
 from qlora_dist.parallel.strategy import Strategy
 from qlora_dist.parallel.vocabulary import ShardedTable
 from qlora_dist.step.check.faults import Fault, raise_together
@@ -117,16 +118,14 @@ class Checksums:
     ) -> Iterator[Weight]:
         layout = self._strategy.layout
         for attribute, tensor in module.named_parameters(recurse=False):
-            if type(tensor.data) is not Tensor and not hasattr(tensor, "quant_state"):
-                continue  # torchao's int8 weights, which are never sharded, and are rounded anew in each step.
             weight = Weight(
                 f"{path}.{attribute}", place, module, attribute, tensor.shape, tensor.requires_grad
             )
             is_whole = tensor in adapters and not (layout.shard_adapters or layout.traits.shards_adapters)
             is_split = layout.traits.shards_weights and not (layout.traits.wraps_whole_model or is_whole)
             first, last = self._strategy.own_range(tensor.shape) if is_split else (0, tensor.numel())
-            own = tensor.data.reshape(-1)[first:last]
-            self._at_loading[weight] = tensor.dtype, checksum(own, first), is_split
+            own = dense_values(tensor.data).reshape(-1)[first:last]
+            self._at_loading[weight] = own.dtype, checksum(own, first), is_split
             self.weights.append(weight)
             yield weight
         if scale_tensors(module):
@@ -222,7 +221,8 @@ class Passes:
             if (weight, stage) in self._seen or (tensor := weight.received()) is None:
                 continue
             self._seen.add((weight, stage))
-            self._found.append((weight, stage, tensor.dtype, checksum(tensor)))
+            values = dense_values(tensor.detach())
+            self._found.append((weight, stage, values.dtype, checksum(values)))
             if stage == _FORWARD and weight.is_trainable and self._on_trainable:
                 self._on_trainable(weight, tensor)
             # A pass with gradients comes only at the start, when it has just filled the cache.
