@@ -22,7 +22,7 @@ from qlora_dist.data.render.prompt_format import Formatter, Prompt
 from qlora_dist.data.rows.accounts import refuse_media_columns, refuse_unasked_prose
 from qlora_dist.data.rows.conversation import holds_messages
 from qlora_dist.data.rows.ledger import Ledger, bare_name
-from qlora_dist.data.rows.names import is_empty, is_picture, is_telling
+from qlora_dist.data.rows.names import is_empty, is_picture, is_telling, may_be_numeric_input
 from qlora_dist.data.rows.options import Options, index_bases
 from qlora_dist.data.rows.preferences import PreferenceFlags, Preferences
 from qlora_dist.data.rows.prompts import find_options, prompt_columns
@@ -64,6 +64,7 @@ class FilePlan:
     ignore_columns: tuple[str, ...]
     preferences: Preferences | None = None
     idle_columns: tuple[str, ...] = ()  # by the first rows, nothing is lost with these
+    first_numbers: tuple[tuple[str, str], ...] = ()  # the first row's numeric columns, to see which vary
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -165,13 +166,22 @@ def plan_file(
         shape = dataclasses.replace(shape, index_base=_index_base(path, shape, index_bases(answered)))
     style = formatter.choose_style(shape, sample)
     is_class = is_class_label(sample, shape.answer) or (shape.joins and shape.answer in LABELS)
-    idle = [it for it in sample[0] if _numbers_rows([row.get(it) for row in sample]) and not is_telling(it)]
+    idle = [
+        it for it in sample[0] if _numbers_rows([row.get(it) for row in sample], shape) and not is_telling(it)
+    ]
     idle += ["label"] * (is_class and label_fixes_answer(sample, shape.answer))
-    return FilePlan(shape, style, tuple(columns), is_class, ignored, idle_columns=tuple(idle))
+    return FilePlan(shape, style, tuple(columns), is_class, ignored, None, tuple(idle), _numbers(readable[0]))
 
 
-def _numbers_rows(values: list[object]) -> bool:
-    """Whole numbers that never repeat are ids, and no labels."""
+def _numbers(row: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
+    return tuple((name, str(value)) for name, value in row.items() if may_be_numeric_input(name, value))
+
+
+def _numbers_rows(values: list[object], shape: Shape) -> bool:
+    """Whole numbers that never repeat are no labels. They may be inputs, unless they count the rows."""
+    if shape.answer:
+        counted = [str(number) for number in range(len(values) + 1)]
+        return len(values) > 2 and list(map(str, values)) in (counted[:-1], counted[1:])
     is_whole = all(str(value).isdecimal() for value in values)
     return is_whole and len(values) == len(set(values)) > _MOST_GRADES
 
@@ -266,7 +276,9 @@ def _plan_preferences(
     if is_one_text and formatter.format.prompt_template == "auto":
         style = "raw"  # Where two whole texts part is no end of a turn.
     ignored = tuple(formatter.format.ignore_columns)
-    return FilePlan(preferences.shape, style, tuple(columns), False, ignored, preferences)
+    return FilePlan(
+        preferences.shape, style, tuple(columns), False, ignored, preferences, (), _numbers(rows[0])
+    )
 
 
 def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> None:

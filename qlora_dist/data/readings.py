@@ -14,18 +14,22 @@ from qlora_dist.data.rows.names import (
     any_word,
     is_empty,
     is_harmless,
+    is_judgement,
     is_picture,
+    is_telling,
     matters,
+    may_be_numeric_input,
     may_hold_answer,
     names_answer,
     names_picture,
+    names_reasoning,
     snake_case,
 )
 from qlora_dist.data.rows.options import option_columns
 from qlora_dist.data.rows.prompts import is_input, names_labels, prompt_columns
 from qlora_dist.data.rows.shapes import LABELS, OPTION_ANSWERS, PROMPT_COLUMNS, ColumnHints, Shape
 from qlora_dist.data.rows.values import column_key
-from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, REJECTED_COLUMNS, VERDICT_COLUMNS
+from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, REJECTED_COLUMNS, VERDICT_COLUMNS, says_good
 
 _MOST_ANSWERS = 3
 _SHORTEST_DOCUMENT = 200  # characters
@@ -80,14 +84,29 @@ class Columns:
         given = [it for it in (hints.answer and column_key(hints.answer), *CHOSEN_COLUMNS) if it in free]
         # Beside a question, a `query` is its SQL.
         answers = given[:1] or self._answers(free) or ["query"] * ({"question", "query"} <= set(free))
-        for answer in answers or [it for it in free if not self._is_nested(it)][:-_MOST_ANSWERS:-1]:
+        verdicts = [it for it in map(column_key, self.verdicts()) if it in free and not given]
+        for answer in dict.fromkeys([*(answers or self._last_columns(free)), *verdicts]):
             others = [it for it in texts if it not in (answer, *answers)]
-            if prompts := named or self._in_order(self._safe(others) or others[:1]):
+            others = [it for it in others if _stem(it) != _stem(answer)] or others
+            prompts = named or self._in_order(self._safe(others) or others[:1])
+            further = self._further(columns, prompts, answer) if prompts and not named else []
+            if further or (prompts and answer in verdicts):
+                whole = self._in_order([it for it in self._values if it in (*prompts, *further)])
+                yield self._pair(sorted(whole, key=lambda it: it in answers and _is_verdict(answer)), answer)
+            if prompts and answer not in verdicts:
                 yield self._pair(prompts, answer)
         if texts and not (hints.prompt or hints.answer):
             longest = max(texts, key=self._length)
             if len(texts) == 1 or (not answers and self._length(longest) > _SHORTEST_DOCUMENT):
                 yield self._corpus(longest)
+
+    def verdicts(self) -> list[str]:
+        """The columns that say yes or no of a row, such as `is_toxic`."""
+        return [
+            self._spelled[column]
+            for column, values in self._values.items()
+            if is_judgement(self._spelled[column]) and all(says_good(column, it) is not None for it in values)
+        ]
 
     def beside(
         self, shape: Shape, style: str, lost: Collection[str], *, are_pairs: bool
@@ -111,18 +130,58 @@ class Columns:
         if shape.answer:  # such as `annotator_labels`, which only describes the row
             answers = [it for it in answers if it in LABELS or not names_labels(it)]
         inputs = self._safe([it for it in lost if self._is_text(it) or self._is_nested(it)])
-        given = f"If the model should be given {self._said(inputs)}"
-        if inputs and self._hints.format_fields:
-            gap = "\n\n" if "\n" in style else r"\n\n"
-            yield Reading(given, {"prompt_template": "".join(f"{{{it}}}{gap}" for it in inputs) + style})
-        elif inputs:
-            yield Reading(
-                given, {"prompt_column": self._names([*(it for it in inputs if it not in own), *own])}
-            )
+        if inputs:
+            yield self._given(f"If the model should be given {self._said(inputs)}", inputs, own, style)
+        if further := self._further(lost, [*inputs, *own], shape.answer or shape.main):
+            inputs = [it for it in lost if it in (*inputs, *further)]
+            meaning = f"If a request will come with {self._said(inputs)}, for the model to see"
+            yield self._given(meaning, inputs, own, style)
         for answer in answers:
+            if _is_verdict(answer) and shape.answer and shape.answer not in LABELS:
+                yield self._pair([*own, shape.answer], answer)
             yield self._pair(own, answer)
         if shape.main == "text" and shape.answer in LABELS:
             yield self._corpus(shape.main)
+
+    def _given(self, meaning: str, inputs: list[str], own: list[str], style: str) -> Reading:
+        if self._hints.format_fields:
+            gap = "\n\n" if "\n" in style else r"\n\n"
+            return Reading(meaning, {"prompt_template": "".join(f"{{{it}}}{gap}" for it in inputs) + style})
+        return Reading(
+            meaning, {"prompt_column": self._names([*(it for it in inputs if it not in own), *own])}
+        )
+
+    def _further(self, columns: list[str], prompts: list[str], answer: str) -> list[str]:
+        """Those that the answer may depend on too, though their names don't say so.
+
+        One that is named like an answer, as `code` is, counts if it stands before the prompt, or is what is judged.
+        """
+        places = {column: place for place, column in enumerate(self._values)}
+        last = max(places.get(it, 0) for it in prompts)
+        forms = tuple(f"{snake_case(self._spelled.get(it, it))}_" for it in (*prompts, answer))
+        found = []
+        for column in columns:
+            name = snake_case(self._spelled[column])
+            if column in (*prompts, answer) or _is_verdict(column) or _stem(column) == _stem(answer):
+                continue
+            if (
+                name.startswith(forms)
+                or names_reasoning(name)
+                or (is_telling(name) and not names_answer(name))
+            ):
+                continue  # such as `query_toks` beside `query`
+            is_judged = _is_verdict(answer) and names_answer(name) and not names_labels(name)
+            is_early = places[column] < places.get(answer, 0) and (places[column] < last or is_judged)
+            is_number = any(may_be_numeric_input(name, it) for it in self._values[column])
+            if (is_early or not may_hold_answer(name)) and (is_number or self._is_text(column)):
+                found.append(column)
+        return found
+
+    def _last_columns(self, columns: list[str]) -> list[str]:
+        """Where no name tells the answer, it is likely to stand last. `ref2` is then an alternative to `ref1`."""
+        columns = [it for it in columns if not self._is_nested(it)]
+        firsts = list({_stem(it): it for it in reversed(columns)}.values())
+        return [it for it in columns if it in firsts or len(firsts) == 1][:-_MOST_ANSWERS:-1]
 
     def _beside_text(self, text: str, lost: list[str]) -> Iterator[Reading]:
         for picture in (it for it in lost if is_picture(it, self._values[it][0])):
@@ -171,7 +230,9 @@ class Columns:
         questions = [
             it for it in columns if not is_input(it) and _QUESTION.search(snake_case(self._spelled[it]))
         ]
-        return sorted(columns, key=lambda it: (it in options, it in questions))
+        # The question is one text, so a list stands before it.
+        texts = [it for it in columns if not any(isinstance(value, list) for value in self._values[it])]
+        return sorted(columns, key=lambda it: (it in options, it in questions, it in texts))
 
     def _pair(self, prompts: list[str], answer: str) -> Reading:
         return Reading(
@@ -214,6 +275,15 @@ class Columns:
 
     def _length(self, column: str) -> float:
         return median(len(str(value)) for value in self._values[column] or [""])
+
+
+def _stem(column: str) -> str:
+    """A name without its number."""
+    return re.sub(r"(?<=[a-z])_?\d+$", "", column)
+
+
+def _is_verdict(column: str) -> bool:
+    return column in LABELS or is_judgement(column)
 
 
 def _typed(value: object) -> str:

@@ -52,12 +52,13 @@ class Adviser:
         rows = _values(_witnesses(self.rows({})))
         own = [Reading(*it) for it in error.readings] if isinstance(error, UnclearColumns) else []
         opening = error.opening if isinstance(error, UnclearColumns) else ""
-        if lines := self._tried(own or Columns(rows, self.hints).without_shape()):
+        columns = Columns(rows, self.hints)
+        if lines := self._tried(own or columns.without_shape()):
             if not own and all(
                 "--ignore_columns" in it for it in lines
             ):  # What they leave out may be the rows.
                 lines = [it for it in self._nested(rows[0]) if "--ignore_columns" not in it] + lines
-            return self._fix(lines, opening)
+            return self._fix([*lines, *_dropping(columns.verdicts())], opening)
         if lines := self._nested(rows[0] if rows else {}):
             return self._fix(lines, "Its rows are nested.")
         return error.fix
@@ -105,17 +106,15 @@ class Adviser:
         )
         plan, lost = plans[0], by_place.get("column", {})
         readings = self._beside(plan, lost, {})
-        lines = self._tried(readings, [name for names in by_place.values() for name in names])
+        shown = {name for _, name, _ in _lost(*self._trial({})[:2])}
+        lines = self._tried(readings, [it for names in by_place.values() for it in names if it not in shown])
         if pictures := [name for _, name, _ in named_counts(counts, "pictures") if name in lost]:
             lines.append(
                 f"If {pictures} name pictures that the model should see: put them in a column `image`"
             )
         if plan.shape.answer and not plan.preferences and (why := next(filter(names_reasoning, lost), None)):
             lines.append(f"If {why!r} is reasoning, to be learned before the answer: rename it `reasoning`")
-        if judging := [name for name in lost if column_key(name) == "label" or is_judgement(name)]:
-            lines.append(
-                f"To drop the rows that {judging} mark as bad: give those a column `train` that is false"
-            )
+        lines += _dropping(name for name in lost if column_key(name) == "label" or is_judgement(name))
         lines += dict.fromkeys(filter(None, (_KEYS_READ.get(place.split()[-1]) for place in by_place)))
         fix = self._fix(lines) if lines else "Move their text into the prompt or the answer, or remove them."
         raise InputError(f"{self.source.name}: The model would not see {what}.", fix)
@@ -129,12 +128,15 @@ class Adviser:
         return list(dict.fromkeys(map(str, working)))
 
     def _completed(self, reading: Reading, lost: list[str]) -> Reading | None:
-        """Returns the reading with what it must ignore or drop to be accepted. None if it reads no example."""
+        """Returns the reading with what it must ignore or drop to be accepted. None if it reads no example.
+
+        `lost` names what is lost only in rows that a trial does not convert.
+        """
         flags = dict(reading.flags)
         try:
             counts, plans, names = self._trial(flags)
             left_out = [name for _, name, _ in _lost(counts, plans)]
-            left_out += [name for name in lost if name not in names]  # in rows beyond the survey
+            left_out += [name for name in lost if name not in names or counts[f"unused:column:{name}"]]
             if left_out:  # The flag takes one list, so the advice gives the whole of it.
                 flags["ignore_columns"] = list(
                     dict.fromkeys(chain(as_names(self.settings.ignore_columns), left_out))
@@ -144,7 +146,7 @@ class Adviser:
             return None
         if not counts["examples"] or any(_lost(counts, plans)) or counts["bad_rows"] > counts["examples"]:
             return None
-        if counts["bad_rows"]:
+        if counts["bad_rows"] or counts["nothing_to_learn"] > counts["examples"]:
             return Reading(f"{reading.meaning}, and bad rows are left out", flags | {"bad_rows": "drop"})
         return Reading(reading.meaning, flags)
 
@@ -163,9 +165,18 @@ class Adviser:
 
 
 def _lost(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterator[tuple[str, str, int]]:
-    for place, name, rows in named_counts(counts, "lost"):
+    varying = [(it, name, counts[f"unread:{it}:{name}"]) for it, name, _ in named_counts(counts, "varies")]
+    for place, name, rows in (*named_counts(counts, "lost"), *varying):
         if place != "column" or not all(column_key(name) in plan.idle_columns for plan in plans):
             yield place, name, rows
+
+
+def _dropping(verdicts: Iterable[str]) -> list[str]:
+    return [
+        f"To learn only the answers that {name!r} marks as good: rename it `desirable` if 1 or true is good, "
+        "`undesirable` if that is bad, or give the bad rows a column `train` that is false"
+        for name in verdicts
+    ]
 
 
 def _described(place: str, rows_with: Mapping[str, int], rows: int) -> str:

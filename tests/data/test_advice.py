@@ -28,6 +28,11 @@ LONG = "T" + " and so on" * 40
         ({"text": "T", "topic": "C"}, {}, ["T«C", "«T"]),
         ({"text": "T", "title": "H"}, {}, ["T«H", "H«T", "«T"]),
         ({"en": "E", "fr": "F"}, {}, ["E«F", "F«E"]),
+        ({"code": "C", "input": "I", "output": "O"}, {}, ["I«C", "CI«O", "I«O"]),
+        ({"code": "C", **PAIR}, {}, ["CQ«A", "Q«C", "Q«A"]),
+        ({"conclusion": "C", "premises": ["P", "R"], "premises-fol": ["F"], "label": "L"}, {}, ["PRC«L"]),
+        ({"rude": "R", "polite1": "P", "polite2": "Q"}, {}, ["R«P", "PQ«R"]),
+        ({"user_query": "Q", "bot_response": "R", "hallucination": "No"}, {}, ["Q«R", "QR«N"]),
         ({"id": 1, "body": "B"}, {}, ["«B"]),
         ({"sent1": "S", "sent2": "T", "ending0": "x", "ending1": "y", "label": 0}, {}, ["STAB«A"]),
         (
@@ -70,6 +75,16 @@ def test_a_suggestion_also_covers_the_rows_far_down_the_file(prepare):
         "bad_rows": "drop",
     }
     assert len(prepare(rows, **flags).train) == 51
+
+
+def test_a_suggestion_covers_a_column_that_is_a_copy_in_the_rows_that_are_tried(prepare):
+    rows = [{**PAIR, "second_opinion": "A"}] * 20 + [{**PAIR, "second_opinion": "B"}]
+    assert len(prepare(rows, **advised(prepare.refusal(rows))[-1]).train) == 21
+
+
+def test_a_suggestion_says_so_if_most_rows_have_no_answer(prepare):
+    rows = [{"ask": "Q", "reply": it} for it in ("R", "", "")]
+    assert len(prepare(rows, **advised(prepare.refusal(rows))[0]).train) == 1
 
 
 def test_a_large_source_is_refused_before_it_is_tokenised(prepare, monkeypatch):

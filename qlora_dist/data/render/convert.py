@@ -79,7 +79,8 @@ class Converter:
             hints = dataclasses.replace(hints, ignored=hints.ignored.union(plan.preferences.grading))
         album = self.new_album(plan)
         # For a row's first side and its second, so that a pair is counted once.
-        accounts = [Accounts(plan.shape, hints, plan.label_is_class, Counter()) for _ in range(2)]
+        numbers = dict(plan.first_numbers)
+        accounts = [Accounts(plan.shape, hints, plan.label_is_class, Counter(), numbers) for _ in range(2)]
         for position, row in enumerate(chunk.rows):
             try:
                 if isinstance(row.values, BadRow):

@@ -19,6 +19,7 @@ from qlora_dist.data.rows.names import (
     is_short,
     is_telling,
     matters,
+    may_be_numeric_input,
     may_hold_answer,
     names_picture,
     refuse_media,
@@ -47,7 +48,8 @@ def named_counts(counts: Mapping[str, int], topic: str) -> Iterator[tuple[str, s
     """Yields the place, the name and the number of rows of what `Accounts` counted under `topic`.
 
     The topics are `unused` for any column that is not read, `unread` for the columns and keys that are not
-    known to be harmless, `lost` for those of them that the run is refused for, `pictures` for those that name one,
+    known to be harmless, `lost` for those of them that the run is refused for, `varies` for numbers that it is
+    refused for since they differ between rows, `pictures` for those that name one,
     and `against` for the columns that kept rows from being learned.
     """
     for key, rows in counts.items():
@@ -105,6 +107,7 @@ class Accounts:
     hints: ColumnHints
     label_is_class: bool
     counts: Counter[str]
+    first_numbers: Mapping[str, str] = field(default_factory=dict)  # see `FilePlan`
     _printed: dict[UnreadKey, bool] = field(default_factory=dict)
 
     def open(self, row: Mapping[str, object]) -> Ledger | None:
@@ -126,7 +129,9 @@ class Accounts:
             return ledger
         # A column that the flags place in the text judges nothing.
         ledger.columns_read.update(_JUDGING_COLUMNS.intersection(placed))
-        if against := column_against_learning(ledger, self.shape, label_is_class=self.label_is_class):
+        if against := column_against_learning(
+            ledger, self.shape, label_is_class=self.label_is_class, rules=self.hints.rules
+        ):
             self.counts.update(("marked_bad", f"against:column:{against}"))
             return None
         if self.shape.kind != "token ids" and ledger.find(_PAIR_COLUMNS):
@@ -145,7 +150,10 @@ class Accounts:
             found.append(f"unused:column:{name}")
             if column in ledger and self._is_unread(name, value, ledger, text):
                 found.append(f"unread:column:{name}")
-                found += [f"lost:column:{name}"] if self._is_lost(name, value, ledger, text) else []
+                if self._is_lost(name, value, ledger, text):
+                    found.append(f"lost:column:{name}")
+                elif self._is_varying_number(name, value, ledger):
+                    found.append(f"varies:column:{name}")
                 found += [f"pictures:column:{name}"] if names_picture(value) else []
         for key, passed_on in ledger.unread_keys.items():
             if not (passed_on and self._template_reads(key, ledger, text, render)):
@@ -200,8 +208,17 @@ class Accounts:
             )  # such as the id of the picture that is shown
         # A short copy, such as the final number of a worked answer.
         whole = ledger.get(shape.answer or "") if is_telling(name) else ledger[shape.main]
-        is_word = isinstance(whole, str) and isinstance(value, str | int | float) and column != "label"
-        return not (is_word and re.search(rf"(?<!\w){re.escape(str(value).strip())}(?!\w)", str(whole)))
+        return column == "label" or not _is_word_of(value, whole)
+
+    def _is_varying_number(self, name: str, value: object, ledger: Ledger) -> bool:
+        """Whether a number beside a prompt may be an input. One that all rows share tells nothing."""
+        return (
+            bool(self.shape.answer)
+            and not matters(name, value)
+            and may_be_numeric_input(name, value)
+            and self.first_numbers.get(name) != str(value)
+            and not _is_word_of(value, ledger[self.shape.main])
+        )
 
     def _is_made_from_row(self, text: str, ledger: Ledger) -> bool:
         """Many data sets carry their columns once more, joined in some model's template."""
@@ -249,6 +266,11 @@ def _refuse_media_column(name: str, value: object, shape: Shape, hints: ColumnHi
     is_address = isinstance(value, str) and value.startswith("http")
     if not (shape.kind == "plain text" and (hints.text or is_address)):
         refuse_media(name, value, "column")
+
+
+def _is_word_of(value: object, text: object) -> bool:
+    is_word = isinstance(text, str) and isinstance(value, str | int | float)
+    return is_word and bool(re.search(rf"(?<!\w){re.escape(str(value).strip())}(?!\w)", str(text)))
 
 
 def _texts(cell: object) -> list[str]:

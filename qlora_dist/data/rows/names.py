@@ -75,6 +75,13 @@ _GIVES_AWAY = any_word(
     "reasoning|thinking|critique|feedback|verdict|distractor|incorrect|wrong|correct|resolution|outcome|decision"
     "|conclusion|expected|truth|annotated|formula|program|equation|alias|test"
 )
+# Numbers under these names measure or place the row itself, so its answer does not depend on them.
+_MEASURE = any_word(
+    "score|rating|rank|reward|vote|upvote|downvote|like|view|quality|confidence|prob|probability|logprob|loss"
+    "|similarity|accuracy|match|f1|token|word|char|len|latency|ms|seed|fold|batch|epoch|turn|round|order|row"
+    "|line|page|paragraph|chunk|offset|position|start|end|span|embedding|impossible|stopped"
+)
+_NUMBER = re.compile(r"[-+]?\d+(,\d{3})*([.,]\d+)?|(?i:true|false)")
 _OF_THE_PROMPT = re.compile(r".+_(prompt|question|context|instruction)")
 
 
@@ -157,6 +164,17 @@ def matters(name: str, value: object) -> bool:
     if isinstance(value, str):
         return names_picture(value) or not _NO_TEXT.fullmatch(value.strip())
     return isinstance(value, bytes)
+
+
+def may_be_numeric_input(name: str, value: object) -> bool:
+    """Tells whether a value holds a number or a boolean that an answer may depend on, such as an `age`."""
+    if is_known_name(name) or is_judgement(name) or _MEASURE.search(snake_case(name)):
+        return False
+    if isinstance(value, dict):
+        return any(may_be_numeric_input(str(key), item) for key, item in value.items())
+    if isinstance(value, list):
+        return any(may_be_numeric_input(name, item) for item in value)
+    return bool(_NUMBER.fullmatch(str(value).strip()))
 
 
 def is_short(value: object, words: int) -> bool:

@@ -13,7 +13,7 @@ from qlora_dist.data.rows.values import BadRow, as_text, json_text
 
 _INPUT = re.compile(
     r"(?!answer|chosen|rejected|negative)(\w+_)?(context|passage|schema)s?|(context|passage|document|paragraph)(s|_text|_?\d)?"
-    r"|input(_text)?|article|story|background|table|premise|sentence1|create_(table_)?statements?"
+    r"|input(_text)?|article|story|background|table|premises?|sentence1|create_(table_)?statements?"
 )
 _LABEL_LIST = re.compile(r"(\w+_)?(label|intent|tag|emotion|keyword|topic)s?|category|categories|class(es)?")
 # What stands for the label where an inference data set's annotators did not agree.

@@ -73,7 +73,7 @@ def take_marks(fields: Fields, what: str, ledger: Ledger, *, is_answer: bool = T
     return allowed
 
 
-def column_against_learning(ledger: Ledger, shape: Shape, *, label_is_class: bool) -> str | None:
+def column_against_learning(ledger: Ledger, shape: Shape, *, label_is_class: bool, rules: int) -> str | None:
     """Reads the columns that judge a row. Returns one that says it is not to be learned, if any does."""
     against = None
     for column in [name for name in ledger if name in VERDICT_COLUMNS and name not in ledger.columns_read]:
@@ -81,12 +81,17 @@ def column_against_learning(ledger: Ledger, shape: Shape, *, label_is_class: boo
             continue  # there is no answer to judge
         if column == "loss" or column in _BOOLEAN_LABELS or (column == "label" and label_is_class):
             said = _truth(ledger[column], _BOOLEANS)
+        elif column in _MARKS:
+            said = _truth(ledger[column], _TRUTHS)
         else:
-            said = _truth(ledger[column], _TRUTHS if column in _MARKS else _GRADES)
+            said = _truth(ledger[column], _GRADES if column == "label" or rules < 3 else _GRADES | _TRUTHS)
         if said is None:
             continue
-        value = str(ledger.read(column)).lower()
+        value = str(ledger[column]).strip().lower()
         is_the_answer = column in _LABELS and value == str(ledger.get(shape.answer or "")).strip(" .").lower()
+        if column == "label" and value in _NUMBERS and not is_the_answer and rules >= 3:
+            continue  # 1 may mean "good" or "toxic", so it is left unread, and refused.
+        ledger.read(column)
         if said != VERDICT_COLUMNS[column] and not is_the_answer:
             against = column
     return against

@@ -219,6 +219,24 @@ def test_a_known_name_that_is_not_read_is_refused_with_flags_that_work(prepare, 
         assert (~prepare([row], **flags | reading).train.continues).sum() == 1
 
 
+@pytest.mark.parametrize(
+    "spell", [int, str, lambda n: n / 2, lambda n: n > 34, lambda n: [n], lambda n: {"years": n}]
+)
+def test_a_number_that_varies_beside_a_prompt_is_refused_until_it_is_placed(prepare, spell):
+    rows = [{**PAIR, "age": spell(34 if n < 40 else 71)} for n in range(41)]
+    shown, left_out = advised(prepare.refusal(rows))
+    assert f"user\n{json.dumps(spell(71)).strip(chr(34))}\n\nq<" in prepare.marked(rows, **shown)[-1]
+    assert prepare.marked(rows, **left_out) == prepare.marked(rows, rules=2)
+
+
+def test_numbers_that_count_or_measure_rows_or_are_in_the_prompt_need_no_flag(prepare):
+    rows = [
+        {"question": f"I am {30 + n}.", "answer": "a", "nr": n, "age": 30 + n, "votes": n * n, "run": 7}
+        for n in range(4)
+    ]
+    assert len(prepare(rows).train) == 4
+
+
 def test_a_key_is_read_if_the_template_prints_it(prepare):
     template = (
         "{% for m in messages %}{{ m.name if m.role == 'user' else m.role }}: "

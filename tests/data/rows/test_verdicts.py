@@ -4,7 +4,7 @@ import pytest
 
 from qlora_dist.errors import InputError
 from qlora_dist.inference.generate import Answer
-from tests.data.runs import assistant, user
+from tests.data.runs import advised, assistant, user
 
 GOOD = {"prompt": "q", "completion": "good"}
 BAD = {"prompt": "q", "completion": "bad"}
@@ -58,7 +58,8 @@ def test_a_mark_that_cannot_be_obeyed_is_refused(prepare, message, cause):
     [
         ("label", True, False),
         ("label", "TRUE", "FALSE"),
-        ("label", 1, 0),
+        ("desirable", 1, 0),
+        ("undesirable", "no", "yes"),
         ("label", "desirable", "undesirable"),
         ("kto_tag", True, False),
         ("rejected", False, True),
@@ -72,6 +73,23 @@ def test_rows_marked_bad_are_dropped_with_a_warning(prepare, caplog, column, goo
     assert learned(prepare, rows) == ["good"]
     assert f"the column {column!r} marks them as bad, or as not to be learned: 1." in caplog.text
     assert learned(prepare, rows, ignore_columns=column) == ["good", "bad"]
+
+
+@pytest.mark.parametrize("number", [int, str])
+def test_a_label_of_0_or_1_is_refused_since_1_may_be_the_bad_one(prepare, number):
+    def rows(column):
+        return [
+            {**row, column: number(int(row is BAD))} for row in (GOOD, BAD, {**GOOD, "completion": "fine"})
+        ]
+
+    refusal = prepare.refusal(rows("label"))
+    assert "`undesirable` if that is bad" in refusal.fix
+    assert learned(prepare, rows("undesirable")) == ["good", "fine"]
+    assert (
+        "q\n\nbad<|im_end|>\n<|im_start|>assistant\n«1"
+        in prepare.marked(rows("label"), **advised(refusal)[0])[1]
+    )
+    assert learned(prepare, rows("label"), rules=2) == ["bad"]
 
 
 def test_a_label_counts_in_a_conversation_and_in_a_late_row(prepare):
