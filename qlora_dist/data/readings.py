@@ -16,6 +16,7 @@ from qlora_dist.data.rows.names import (
     is_harmless,
     is_judgement,
     is_picture,
+    is_short,
     is_telling,
     matters,
     may_be_numeric_input,
@@ -32,6 +33,7 @@ from qlora_dist.data.rows.values import column_key
 from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, REJECTED_COLUMNS, VERDICT_COLUMNS, says_good
 
 _MOST_ANSWERS = 3
+_WORDS_IN_NAME = 5
 _SHORTEST_DOCUMENT = 200  # characters
 
 
@@ -76,6 +78,12 @@ class Columns:
         columns = [
             it for it in self._values if self._has_content(it) and it not in (*_OF_THE_TURN, *_JUDGING)
         ]
+        # What every row has is no answer, where other columns make a pair.
+        varied = [
+            it for it in columns if len(self._values[it]) < 3 or len(set(map(str, self._values[it]))) > 1
+        ]
+        if len(varied) > 1:
+            columns = [it for it in columns if it in varied or self._is_named(it)]
         texts = [it for it in columns if self._is_text(it)]
         if self._holds_the_rows(max(columns, key=self._length, default="")):
             return
@@ -99,6 +107,13 @@ class Columns:
             longest = max(texts, key=self._length)
             if len(texts) == 1 or (not answers and self._length(longest) > _SHORTEST_DOCUMENT):
                 yield self._corpus(longest)
+
+    def may_lack_header(self) -> bool:
+        """Whether the names look like a row: one is a sentence, or is also among its column's values."""
+        return any(
+            not is_short(name, _WORDS_IN_NAME) or name in self._values.get(column, ())
+            for column, name in self._spelled.items()
+        )
 
     def verdicts(self) -> list[str]:
         """The columns that say yes or no of a row, such as `is_toxic`."""
@@ -249,6 +264,13 @@ class Columns:
 
     def _said(self, columns: list[str]) -> str:
         return " and ".join(map(repr, self._names(columns)))
+
+    def _is_named(self, column: str) -> bool:
+        """Whether its name, or a flag, gives it a part in the example."""
+        name = snake_case(self._spelled[column])
+        flagged = (*self._hints.listed(self._values), column_key(self._hints.answer or ""))
+        is_asked = is_input(column) or _QUESTION.search(name) or _MATERIAL.search(name)
+        return column in (*flagged, *CHOSEN_COLUMNS) or bool(is_asked or self._answers([column]))
 
     def _has_content(self, column: str) -> bool:
         name = self._spelled[column]

@@ -53,6 +53,8 @@ class Adviser:
         own = [Reading(*it) for it in error.readings] if isinstance(error, UnclearColumns) else []
         opening = error.opening if isinstance(error, UnclearColumns) else ""
         columns = Columns(rows, self.hints)
+        if not own and columns.may_lack_header():
+            opening = "If its first line is a row, put the columns' names above it, such as `prompt` and `completion`."
         if lines := self._tried(own or columns.without_shape()):
             if not own and all(
                 "--ignore_columns" in it for it in lines

@@ -87,6 +87,17 @@ def test_a_suggestion_says_so_if_most_rows_have_no_answer(prepare):
     assert len(prepare(rows, **advised(prepare.refusal(rows))[0]).train) == 1
 
 
+def test_a_table_with_no_header_is_told_so_and_a_constant_is_not_its_answer(prepare):
+    path = prepare.write("rows.tsv", "".join(f"ask{n}x\treply{n}x\tseen\n" for n in range(5)))
+    refusal = prepare.refusal(path)
+    assert refusal.fix.startswith("If its first line is a row")
+    assert advised(refusal)[0] == {
+        "prompt_column": "ask0x",
+        "completion_column": "reply0x",
+        "ignore_columns": "seen",
+    }
+
+
 def test_a_large_source_is_refused_before_it_is_tokenised(prepare, monkeypatch):
     monkeypatch.setattr("qlora_dist.data.source_plan._LARGE_SOURCE", 1000)
     refusal = prepare.refusal([PAIR] * 100 + [{**PAIR, "notes": "N"}])
