@@ -2,13 +2,15 @@
 
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaModel
 
+from qlora_dist.parallel.fsdp1 import FlatShard
 from qlora_dist.step.check.real_model import choose_tokens
 from qlora_dist.step.check.reference import Reference
 from tests import tiny
@@ -69,11 +71,32 @@ def test_a_reference_that_is_not_finite_is_reported(flags, tmp_path):
     assert "aren't finite: the backward pass of block 1." in outcome.console
 
 
+def loop_twice():
+    """As looped transformers do. LlamaModel runs a slice of its blocks."""
+    forward = LlamaModel.forward
+
+    def looped(*args, **options):
+        with mock.patch.object(torch.nn.ModuleList, "__getitem__", lambda blocks, _: 2 * [*blocks]):
+            return forward(*args, **options)
+
+    LlamaModel.forward = looped
+
+
 @pytest.mark.slow
-def test_fsdp1_resumes_with_its_restored_root_after_the_check_has_decoded(base, tmp_path):
+def test_blocks_that_run_twice_raise_no_false_alarm(flags, tmp_path):
+    outcome = train(tmp_path, before=loop_twice, **flags).succeeded()
+    assert "they don't run once each" in outcome.console and "fails its check" not in outcome.console
+
+
+def forget_to_free_the_root():
+    FlatShard.release = lambda _: None
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_pass_that_misses_the_restored_weights_is_caught(base, tmp_path):
     flags = base | {"strategy": "fsdp1", "lora_r": 0, "report_prompts": 1, "max_steps": 3, "save_steps": 2}
-    whole = train(tmp_path / "whole", 2, **flags).succeeded()
+    train(tmp_path / "whole", 2, **flags).succeeded()
     shutil.copytree(tmp_path / "whole" / "checkpoint-2", tmp_path / "again" / "checkpoint-2")
-    resumed = train(tmp_path / "again", 2, **flags).succeeded()
-    assert "Resuming" in resumed.console and "decoding." in resumed.console
-    assert resumed.column("loss") == whole.column("loss")
+    resumed = train(tmp_path / "again", 2, before=forget_to_free_the_root, **flags)
+    assert set(resumed.codes) == {1} and "not those that the optimizer holds" in resumed.console

@@ -28,10 +28,11 @@ class CheckFailed(ExplainedError):
         self.fault = fault
         self.summary = f"on {where}, at {fault}"
         super().__init__(
-            f"The model fails its check {self.summary}. Any checkpoints had passed it, and stay valid.",
+            f"The model fails its check {self.summary}. No checkpoint is written from this state.",
             "Run the same command on other devices, or with other releases of torch and the driver;"
             " `qlora-dist doctor` tests a node and its links."
-            + (" If the values overflow float16, use --dtype bfloat16." if fault.is_arithmetic else ""),
+            + (" If 16 bits overflow or round too much, try another --dtype." if fault.is_arithmetic else "")
+            + " If it fails alike everywhere, report it with that rank's log, from `logs/` in the run's folder.",
         )
 
 

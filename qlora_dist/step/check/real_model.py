@@ -297,12 +297,17 @@ class _Rehearsal:
 
     def _run_reference(self, recorder: BlockRecorder, places: Tensor) -> None:
         blueprint = self._check.blueprint
-        obstacle: str | None = "its hidden states have an unknown layout"
-        if recorder.axis is not None:
+        # A block that is skipped can't leave anything for a later one.
+        is_chain = recorder.passes_tensors or recorder.shares_state
+        chosen = self._leading if is_chain else self._spread
+        last = len(self._check.checksums.blocks) - 1
+        obstacle: str | None
+        if recorder.axis is None:
+            obstacle = "its hidden states have an unknown layout"
+        elif not recorder.calls[last] or any(recorder.calls[it] > 1 for it in (0, *chosen, last)):
+            obstacle = "they don't run once each"
+        else:
             real, layout = recorder.read(self.log_probs), HiddenLayout(places, recorder.axis)
-            # A block that is skipped can't leave anything for a later one.
-            is_chain = recorder.passes_tensors or recorder.shares_state
-            chosen = self._leading if is_chain else self._spread
             try:
                 reference = Reference(blueprint, self._check.reader, chosen, self._trained)
                 self._comparison = Comparison(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -112,6 +113,8 @@ class BlockRecorder:
         self._seen: dict[tuple[str, int], Tensor] = {}
         self._gradients: Mapping[int, Tensor] = {}
         self._extra_outputs: int | None = None
+        self.calls: Counter[int] = Counter()
+        """How often each block has run. Only its last run is kept."""
         self.axis: int | None = None
         """As in `HiddenLayout`. None if the hidden states have no such two dimensions."""
         self.passes_tensors = False
@@ -130,6 +133,7 @@ class BlockRecorder:
             yield
 
     def _before(self, number: int, _block: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        self.calls[number] += 1
         hidden = hidden_of(args, kwargs)
         others = [it for it in (*args, *kwargs.values()) if it is not hidden]
         self.passes_tensors |= any(isinstance(it, Tensor) and it.requires_grad for it in tree_leaves(others))
