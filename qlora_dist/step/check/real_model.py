@@ -225,6 +225,8 @@ class _Rehearsal:
         self._own_sketches: dict[Tensor, Tensor] = {}
         """Of this rank's own gradients, by parameter."""
         self._comparison: Comparison | None = None
+        self._bypassed: set[int] = set()
+        """The blocks that get a gradient from later ones too, which the reference doesn't run."""
         self.log_probs: Tensor
         self.left_out: list[str] = []
         """What overflowed float16, or isn't finite in the reference."""
@@ -261,10 +263,13 @@ class _Rehearsal:
             stack.enter_context(compiled.paused() if compiled else contextlib.nullcontext())
             stack.enter_context(engine.adapters_unchanged())
             stack.enter_context(recorder.recording())
-            passes = stack.enter_context(checksums.watching(functools.partial(self._watch_gradient, stack)))
+            passes = stack.enter_context(
+                checksums.watching(functools.partial(self._watch_gradient, stack, recorder))
+            )
             strategy.begin_micro_batch(is_last=True)
             log_probs = strategy.forward(batch)
             self.log_probs = log_probs.detach().cpu()
+            self._bypassed = recorder.find_bypassed(log_probs)
             passes.verify()
             self._run_reference(recorder, places)
             self._ranks.barrier()  # On the host, so that no device's collective waits for a slower reference.
@@ -286,7 +291,9 @@ class _Rehearsal:
         places = np.stack([row.segments.positions(leaf) for leaf in row.leaves])
         return torch.from_numpy(places), (1, row.input_ids.shape[1])
 
-    def _watch_gradient(self, stack: contextlib.ExitStack, weight: Weight, received: Tensor) -> None:
+    def _watch_gradient(
+        self, stack: contextlib.ExitStack, recorder: BlockRecorder, weight: Weight, received: Tensor
+    ) -> None:
         """The hook gets this rank's gradient before any engine reduces it."""
 
         def keep(gradient: Tensor) -> None:
@@ -294,6 +301,8 @@ class _Rehearsal:
 
         if received.requires_grad:
             stack.enter_context(received.register_hook(keep))
+            if weight.place.startswith("block "):
+                recorder.note_weight(int(weight.place.removeprefix("block ")), received)
 
     def _run_reference(self, recorder: BlockRecorder, places: Tensor) -> None:
         blueprint = self._check.blueprint
@@ -342,7 +351,9 @@ class _Rehearsal:
             trace.head_gradient /= self._loss_scale
         size = self._strategy.layout.sequence_parallel
         of_micro_batch = sketches[self._ranks.rank // size * size :][:size].sum(0)
-        for number in self._candidates:
+        for number in self._bypassed:
+            trace.input_gradients.pop(number, None)
+        for number in self._candidates - self._bypassed:
             trace.weight_gradients[number] = {
                 plain_name(weight.name): it
                 for weight, it in zip(self._check.checksums.trainable, of_micro_batch, strict=True)

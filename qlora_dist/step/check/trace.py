@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 
 from qlora_dist.model.skeleton import base_name, is_adapter_tensor
@@ -113,6 +114,9 @@ class BlockRecorder:
         self._seen: dict[tuple[str, int], Tensor] = {}
         self._gradients: Mapping[int, Tensor] = {}
         self._extra_outputs: int | None = None
+        self._exits: dict[int, Node | None] = {}
+        self._entries: dict[int, list[Tensor]] = defaultdict(list)
+        """Of each block: the node of its output, and the tensors whose gradients are compared."""
         self.calls: Counter[int] = Counter()
         """How often each block has run. Only its last run is kept."""
         self.axis: int | None = None
@@ -152,6 +156,7 @@ class BlockRecorder:
             return None
         own = hidden.clone()  # Its gradient is this block's alone.
         own.register_hook(functools.partial(self._keep, "input gradient", number))
+        self._entries[number].append(own)
         return with_hidden(args, kwargs, own)
 
     def _after(self, number: int, _block: nn.Module, _args: tuple, output: object) -> None:
@@ -162,10 +167,29 @@ class BlockRecorder:
         if number in self._kept:
             self._keep("output", number, hidden)
             if hidden.requires_grad:
+                self._exits[number] = hidden.grad_fn
                 hidden.register_hook(functools.partial(self._replace_gradient, number))
 
     def _keep(self, kind: str, number: int, tensor: Tensor) -> None:
         self._seen[kind, number] = tensor.detach().clone()
+
+    def note_weight(self, number: int, tensor: Tensor) -> None:
+        """A trainable tensor as a block received it."""
+        self._entries[number].append(tensor)
+
+    def find_bypassed(self, result: Tensor) -> set[int]:
+        """The blocks that `result` depends on by more than their output, as by keys that later blocks share."""
+        bypassed = set()
+        for number, output in self._exits.items():
+            entries = {it if it.is_leaf else it.grad_fn for it in self._entries[number]}
+            seen, waiting = {output, None}, [result.grad_fn]
+            while waiting:
+                if (node := waiting.pop()) is not None and node not in seen:
+                    seen.add(node)
+                    waiting += [earlier for earlier, _ in node.next_functions]
+            if entries & {getattr(node, "variable", node) for node in seen - {output}}:
+                bypassed.add(number)
+        return bypassed
 
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
         """The backward pass gives these blocks' outputs these gradients, in place of their own."""
