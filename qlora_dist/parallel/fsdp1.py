@@ -69,6 +69,12 @@ class FlatShard(Replicate):
         if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
             handle.reshard(free_unsharded_flat_param=True)
 
+    def close(self) -> None:
+        # A flat parameter keeps views of itself, a cycle that Python's collector can't see.
+        for unit in FullyShardedDataParallel.fsdp_modules(self.root):
+            if unit._handle:
+                vars(unit._handle.flat_param).clear()
+
     def shape(self, tensor: nn.Parameter) -> torch.Size:
         return self._shapes.get(tensor, tensor.shape)
 

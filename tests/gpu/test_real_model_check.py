@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import sys
+import weakref
 from dataclasses import dataclass, field
 from operator import call
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM
 
+from qlora_dist.step.build import ModelBuilder
 from tests.families import save_family
 from tests.gpu.checks import assert_same_run, needs_deepspeed
 from tests.gpu.test_faults_are_caught import needs_varlen_kernel
@@ -314,6 +316,29 @@ def round_decoding_otherwise():
         return product
 
     inject("aten::mm", next_number, None)
+
+
+def fail_once_and_count_what_stays():
+    inject("aten::_flash_attention_forward", no_boundaries, None)
+    load, earlier = ModelBuilder.load, []
+
+    def counting(builder, unit, role):
+        if role == "embedding" and earlier:
+            print(f"{sum(it() is not None for it in earlier)} modules stay.", file=sys.stderr)
+        load(builder, unit, role)
+        if role == "root" and is_loading():
+            earlier.extend(map(weakref.ref, builder.scorer.modules()))
+
+    ModelBuilder.load = counting
+
+
+@needs_varlen_kernel
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp1", pytest.param("zero3", marks=needs_deepspeed)])
+def test_the_model_that_failed_is_freed_before_the_next_is_loaded(cards, flags, strategy):
+    flags = flags | {"strategy": strategy, "max_steps": 1}
+    outcome = cards.train(2, fault=fail_once_and_count_what_stays, **flags).succeeded()
+    assert re.findall(r"(\d+) modules stay", outcome.console) == ["0", "0"]
 
 
 def damage_after_the_fourth_update(target):
