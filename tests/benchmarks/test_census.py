@@ -18,7 +18,9 @@ def test_a_popular_architecture_takes_the_fast_step(model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", sweep([*POPULAR, "mpt"], usual=["glm4_moe"]))
+@pytest.mark.parametrize(
+    "model_type", sweep([*POPULAR, "mpt", "gemma3n_text", "longcat_flash"], usual=["glm4_moe"])
+)
 def test_the_check_on_the_real_model_raises_no_false_alarm_in_any_type(model_type):
     finding = in_own_process(model_type, try_check)
     assert finding.verdict == "passes" and "can't be compared" not in finding.detail, finding.detail

@@ -55,6 +55,8 @@ def record_collectives(folder):
 )
 def test_a_rank_with_only_fillers_issues_the_same_collectives(base, tmp_path, strategy, lora_r):
     flags = {**base, "global_batch_size": 1, "max_steps": 2, "dtype": "bfloat16", "lora_r": lora_r}
+    # Or a frozen base would stay gathered from the start-up check on.
+    flags |= {"gradient_checkpointing": True} if (strategy, lora_r) == ("fsdp", 4) else {}
     outcome = train(
         tmp_path / "run",
         2,
@@ -87,8 +89,8 @@ def test_gradients_are_reduced_in_float32(base, tmp_path, strategy):
     _test_of_the_fabric, *large = [call for call in read(tmp_path, 0) if call[1] > 100]
     assert {dtype for dtype, _ in large} == {"torch.float32"}
     if strategy != "zero2":
-        # Once an update and in one buffer, though each rank has two micro-batches.
-        assert large == [["torch.float32", sum(tensor.numel() for tensor in outcome.weights.values())]] * 2
+        # Once an update and in one buffer, though each rank has two micro-batches. The start-up check takes two.
+        assert large == [["torch.float32", sum(tensor.numel() for tensor in outcome.weights.values())]] * 4
 
 
 def with_little_memory():

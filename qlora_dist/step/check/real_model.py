@@ -271,7 +271,7 @@ class _Rehearsal:
             self.log_probs = log_probs.detach().cpu()
             self._bypassed = recorder.find_bypassed(log_probs)
             passes.verify()
-            self._run_reference(recorder, places)
+            self._run_reference(recorder, places, recorder.reads_only_last_block(log_probs))
             self._ranks.barrier()  # On the host, so that no device's collective waits for a slower reference.
             strategy.backward(-log_probs.sum(), self._loss_scale)
         passes.verify()
@@ -304,7 +304,7 @@ class _Rehearsal:
             if weight.place.startswith("block "):
                 recorder.note_weight(int(weight.place.removeprefix("block ")), received)
 
-    def _run_reference(self, recorder: BlockRecorder, places: Tensor) -> None:
+    def _run_reference(self, recorder: BlockRecorder, places: Tensor, with_head: bool) -> None:
         blueprint = self._check.blueprint
         # A block that is skipped can't leave anything for a later one.
         is_chain = recorder.passes_tensors or recorder.shares_state
@@ -318,7 +318,8 @@ class _Rehearsal:
         else:
             real, layout = recorder.read(self.log_probs), HiddenLayout(places, recorder.axis)
             try:
-                reference = Reference(blueprint, self._check.reader, chosen, self._trained)
+                training = self._engine.scorer.model.training
+                reference = Reference(blueprint, self._check.reader, chosen, self._trained, training=training)
                 self._comparison = Comparison(
                     reference,
                     blueprint.bare,
@@ -326,7 +327,7 @@ class _Rehearsal:
                     layout,
                     real,
                     self._dtype,
-                    with_head=not recorder.passes_tensors,
+                    with_head=with_head and not recorder.passes_tensors,
                 )
                 recorder.set_gradients(self._comparison.gradients)
                 obstacle = None

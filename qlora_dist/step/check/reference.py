@@ -44,9 +44,15 @@ class TrainedValues:
 
 class Reference:
     def __init__(
-        self, blueprint: Blueprint, reader: WeightReader, chosen: Collection[int], trained: TrainedValues
+        self,
+        blueprint: Blueprint,
+        reader: WeightReader,
+        chosen: Collection[int],
+        trained: TrainedValues,
+        *,
+        training: bool = True,
     ) -> None:
-        """`chosen` are the numbers of the blocks that run."""
+        """`chosen` are the numbers of the blocks that run. Some compute otherwise in `training`."""
         self._storage, self._reader, self._chosen, self._trained = blueprint.storage, reader, chosen, trained
         self._copies = {
             base_name(name): it for name, it in trained.tensors.items() if not is_adapter_tensor(name)
@@ -82,6 +88,8 @@ class Reference:
             config._experts_implementation = "eager"
         with self._without_idle_blocks():
             self._fill(model)
+        for block in self._blocks:
+            block.train(training)
 
     def run(
         self,
@@ -231,7 +239,10 @@ class Reference:
     def _embed(self, table: nn.Embedding, name: str, ids: Tensor) -> Tensor:
         """By the class's own code, which may scale the rows, on a table of just those in use."""
         used, renumbered = ids.unique(return_inverse=True)
-        rows = torch.cat([self._rows(name, table.weight.shape, row, row + 1) for row in used.tolist()])
+        # Copies, since each row that is read maps its whole file.
+        rows = torch.cat(
+            [self._rows(name, table.weight.shape, row, row + 1).clone() for row in used.tolist()]
+        )
         few = copy.copy(table)
         vars(few).update(weight=rows.to(self._dtype), padding_idx=None)
         return type(table).forward(few, renumbered)

@@ -179,17 +179,15 @@ class BlockRecorder:
 
     def find_bypassed(self, result: Tensor) -> set[int]:
         """The blocks that `result` depends on by more than their output, as by keys that later blocks share."""
-        bypassed = set()
-        for number, output in self._exits.items():
-            entries = {it if it.is_leaf else it.grad_fn for it in self._entries[number]}
-            seen, waiting = {output, None}, [result.grad_fn]
-            while waiting:
-                if (node := waiting.pop()) is not None and node not in seen:
-                    seen.add(node)
-                    waiting += [earlier for earlier, _ in node.next_functions]
-            if entries & {getattr(node, "variable", node) for node in seen - {output}}:
-                bypassed.add(number)
-        return bypassed
+        return {
+            number
+            for number, output in self._exits.items()
+            if _reached(result, output) & {it if it.is_leaf else it.grad_fn for it in self._entries[number]}
+        }
+
+    def reads_only_last_block(self, result: Tensor) -> bool:
+        """Whether all that the other blocks do comes to `result` through the last one's output."""
+        return not _reached(result, self._exits.get(len(self._blocks) - 1)) & set(self._exits.values())
 
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
         """The backward pass gives these blocks' outputs these gradients, in place of their own."""
@@ -218,3 +216,14 @@ class BlockRecorder:
             own = self._seen[kind, number].movedim((self.axis, self.axis + 1), (0, 1)).flatten(0, 1).float()
             found[number] = (self._sharers.concatenate(own) if self._sharers else own)[: self._tokens].cpu()
         return found
+
+
+def _reached(result: Tensor, barrier: Node | None) -> set[object]:
+    """The nodes and leaves of `result`'s autograd graph, as far as the way to them isn't through `barrier`."""
+    seen: set[Node] = set()
+    waiting = [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node is not barrier and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {getattr(node, "variable", node) for node in seen}
