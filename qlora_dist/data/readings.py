@@ -35,6 +35,7 @@ from qlora_dist.data.rows.verdicts import CHOSEN_COLUMNS, REJECTED_COLUMNS, VERD
 _MOST_ANSWERS = 3
 _WORDS_IN_NAME = 5
 _SHORTEST_DOCUMENT = 200  # characters
+_LENGTH_RATIO = 4  # between translations, as of English to Chinese
 
 
 _QUESTION = any_word("question|query|prompt|instruction|problem|request|task|goal|user|ask")
@@ -43,6 +44,7 @@ _MATERIAL = any_word(
     "|title|heading|headline"
 )
 _PLAIN_ENDING = re.compile(r"_(text|str|string|[a-z]{1,2}|\d+)$")
+_POINTER = re.compile(r".+_(ids?|url|link)")
 _CHAT_ONLY = ("history", "chat_template_kwargs", *REASONING_KEYS)
 _OF_THE_TURN = (*SYSTEM_COLUMNS, "tools", "functions", *_CHAT_ONLY)
 _JUDGING = (*REJECTED_COLUMNS, *(name for name in VERDICT_COLUMNS if name not in ("label", "chosen")))
@@ -98,9 +100,14 @@ class Columns:
             others = [it for it in others if _stem(it) != _stem(answer)] or others
             prompts = named or self._in_order(self._safe(others) or others[:1])
             further = self._further(columns, prompts, answer) if prompts and not named else []
-            if further or (prompts and answer in verdicts):
-                whole = self._in_order([it for it in self._values if it in (*prompts, *further)])
-                yield self._pair(sorted(whole, key=lambda it: it in answers and _is_verdict(answer)), answer)
+            if not (answers or named) and self._are_versions([*prompts, answer]):
+                yield self._pair(prompts[:1], answer)
+            # A number may as well have been computed from the answer, so the texts are also offered alone.
+            for added in (further, [it for it in further if self._is_text(it)]):
+                if added or (prompts and answer in verdicts):
+                    whole = self._in_order([it for it in self._values if it in (*prompts, *added)])
+                    whole.sort(key=lambda it: it in answers and _is_verdict(answer))
+                    yield self._pair(whole, answer)
             if prompts and answer not in verdicts:
                 yield self._pair(prompts, answer)
         if texts and not (hints.prompt or hints.answer):
@@ -185,12 +192,32 @@ class Columns:
                 or (is_telling(name) and not names_answer(name))
             ):
                 continue  # such as `query_toks` beside `query`
+            if _POINTER.fullmatch(name) or self._repeats_labels(column, answer):
+                continue
             is_judged = _is_verdict(answer) and names_answer(name) and not names_labels(name)
             is_early = places[column] < places.get(answer, 0) and (places[column] < last or is_judged)
             is_number = any(may_be_numeric_input(name, it) for it in self._values[column])
             if (is_early or not may_hold_answer(name)) and (is_number or self._is_text(column)):
                 found.append(column)
         return found
+
+    def _repeats_labels(self, column: str, answer: str) -> bool:
+        """Whether it holds other verdicts in the answer's own words, such as each annotator's vote."""
+        if not names_labels(answer) or option_columns((column,)):
+            return False
+        labels = {it for it in self._values.get(answer, ()) if isinstance(it, str)}
+        lists = [it if isinstance(it, list) else [it] * names_labels(column) for it in self._values[column]]
+        if len(lists) > 1 and all(it == lists[0] for it in lists):
+            return False  # the labels to choose from
+        said = [str(it) for items in lists for it in items if it is not None]
+        return 2 * sum(it in labels for it in said) > len(said)
+
+    def _are_versions(self, columns: list[str]) -> bool:
+        """Whether several texts may say the same, as translations do: no name sets one apart, nor its length."""
+        if len(columns) < 3 or any(self._is_named(it) or not self._is_text(it) for it in columns):
+            return False
+        lengths = list(map(self._length, columns))
+        return len(set(map(_stem, columns))) == len(columns) and max(lengths) <= _LENGTH_RATIO * min(lengths)
 
     def _last_columns(self, columns: list[str]) -> list[str]:
         """Where no name tells the answer, it is likely to stand last. `ref2` is then an alternative to `ref1`."""
@@ -234,7 +261,7 @@ class Columns:
         options = option_columns(tuple(columns))
         sure = [it for it in columns if is_input(it) or it in (*PROMPT_COLUMNS, *options)]
         safe = [it for it in columns if it in sure or not (it in LABELS or may_hold_answer(names[it]))]
-        material = [it for it in safe if _MATERIAL.search(names[it])]
+        material = [it for it in safe if _MATERIAL.search(names[it]) and not _POINTER.fullmatch(names[it])]
         plain = [it for it in safe if all(isinstance(value, str | int | float) for value in self._values[it])]
         likely = {*sure, *material, *(it for it in plain if _QUESTION.search(names[it]))}
         return [it for it in safe if it in likely or (it in plain and likely <= set(options))]

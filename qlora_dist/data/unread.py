@@ -54,7 +54,10 @@ class Adviser:
         opening = error.opening if isinstance(error, UnclearColumns) else ""
         columns = Columns(rows, self.hints)
         if not own and columns.may_lack_header():
-            opening = "If its first line is a row, put the columns' names above it, such as `prompt` and `completion`."
+            opening = (
+                "If its first line is a row, put the columns' names above it, such as `prompt` and `completion`: "
+                "no flag makes that line an example."
+            )
         if lines := self._tried(own or columns.without_shape()):
             if not own and all(
                 "--ignore_columns" in it for it in lines
@@ -80,6 +83,8 @@ class Adviser:
                 readings = self._beside(plans[0], lost, path) if plans[0].shape.kind != "plain text" else []
             except InputError:
                 readings = list(self._columns(path).without_shape())
+            # An answer that stands outside the rows is more likely that of them all together.
+            readings.sort(key=lambda it: it.flags.get("completion_column") in row)
             if lines := self._tried(Reading(it.meaning, {**path, **it.flags}) for it in readings):
                 return lines
         return []

@@ -28,6 +28,7 @@ LONG = "T" + " and so on" * 40
         ({"text": "T", "topic": "C"}, {}, ["T«C", "«T"]),
         ({"text": "T", "title": "H"}, {}, ["T«H", "H«T", "«T"]),
         ({"en": "E", "fr": "F"}, {}, ["E«F", "F«E"]),
+        ({"en": "E", "de": "D", "fr": "F"}, {}, ["E«F", "ED«F", "E«D", "EF«D"]),
         ({"code": "C", "input": "I", "output": "O"}, {}, ["I«C", "CI«O", "I«O"]),
         ({"code": "C", **PAIR}, {}, ["CQ«A", "Q«C", "Q«A"]),
         ({"conclusion": "C", "premises": ["P", "R"], "premises-fol": ["F"], "label": "L"}, {}, ["PRC«L"]),
@@ -119,6 +120,32 @@ def test_a_nested_file_is_told_the_path_to_its_rows_and_their_columns(prepare):
     assert advised(prepare.refusal(rows)) == [
         {"record_path": "rounds.items", "prompt_column": "ask", "completion_column": "reply"}
     ]
+
+
+def test_a_labels_prompt_is_offered_whole_without_the_votes_that_made_the_label(prepare):
+    rows = [
+        {
+            "claim": f"C{n}",
+            "claim_label": label,
+            "findings": [
+                {
+                    "evidence_id": f"the page with the long name, line {n}",
+                    "evidence_label": label,
+                    "evidence": f"E{n}",
+                    "spread": n / 7,
+                    "votes": [label, label, None],
+                }
+            ],
+        }
+        for n, label in enumerate(["holds", "fails"] * 2)
+    ]
+    suggested = advised(prepare.refusal(rows))
+    assert [(it["prompt_column"], it["completion_column"]) for it in suggested[:2]] == [
+        ("claim,evidence,spread", "evidence_label"),
+        ("claim,evidence", "evidence_label"),
+    ]
+    assert not any("votes" in it["prompt_column"] for it in suggested)
+    assert prepare.marked(rows, **suggested[1])[1].count("fails") == 1
 
 
 def test_flags_that_are_not_sfts_get_advice_that_fits_the_command():
