@@ -296,18 +296,17 @@ class Reference:
         count = len(own[next(iter(large))])
 
         def run(expert: int, hidden: Tensor, weights: Tensor) -> Tensor:
-            dense = {
-                name: it[expert : expert + 1] for name, it in own.items() if it.ndim > 1 and len(it) == count
-            }
-            dense |= {it: self._rows(name, own[it].shape, expert, expert + 1) for it, name in large.items()}
+            dense = {it: self._rows(name, own[it].shape, expert, expert + 1)[0] for it, name in large.items()}
             single = copy.copy(owner)
             with torch.autocast("cpu", enabled=False):
                 for wrapper in wrappers:
                     left, right, scale = wrapper.get_delta_factors(ADAPTER_NAME)
                     name = wrapper.parameter_name
-                    dense[name] = dense[name] + scale * left[expert] @ right[expert]
-                vars(single).update(dense, num_experts=1)
-                choices = torch.zeros(len(hidden), 1, dtype=torch.int64)
+                    weight = dense[name] if name in dense else own[name][expert]
+                    dense[name] = weight + scale * left[expert] @ right[expert]
+                # The expert keeps its number, by which the class looks up these and its other tensors.
+                vars(single).update({name: [matrix] * count for name, matrix in dense.items()})
+                choices = torch.full((len(hidden), 1), expert)
                 return type(owner).forward(single, hidden.float(), choices, weights.float()[:, None])
 
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
