@@ -90,6 +90,9 @@ class DataSettings:
         "Whether quotes in a TSV file enclose cells or are text. Default: as the file shows.",
         may_change=True,
     )
+    column_names: list[str] | str | None = flag(
+        None, "Names for the columns of a table that has no header. Line 1 is then a row.", may_change=True
+    )
     record_path: str | None = flag(
         None, "In nested data, the keys under which the rows stand, such as data.questions.", may_change=True
     )
@@ -254,7 +257,7 @@ class SourceSpec:
 
 
 # These describe one source's files, and say nothing about another's with the same columns.
-FILE_FLAGS = ("encoding", "txt_format", "tsv_quotes", "record_path", "image_folder")
+FILE_FLAGS = ("encoding", "txt_format", "tsv_quotes", "column_names", "record_path", "image_folder")
 SOURCE_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
 SOURCE_FLAGS = tuple(it.name for it in flags_of(DataSettings) if it.name not in _RUN_FLAGS)
 

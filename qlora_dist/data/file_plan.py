@@ -115,6 +115,7 @@ def read_options(
         rules=hints.rules,
         txt_format=settings.txt_format,
         tsv_quotes=settings.tsv_quotes,
+        column_names=tuple(as_names(settings.column_names)),
         record_path=settings.record_path,
     )
 

@@ -116,9 +116,11 @@ class Columns:
                 yield self._corpus(longest)
 
     def may_lack_header(self) -> bool:
-        """Whether the names look like a row: one is a sentence, or is also among its column's values."""
+        """Whether the names look like a row: one is a sentence or a number, or is also among its column's values."""
         return any(
-            not is_short(name, _WORDS_IN_NAME) or name in self._values.get(column, ())
+            not is_short(name, _WORDS_IN_NAME)
+            or not any(map(str.isalpha, name))
+            or name in self._values.get(column, ())
             for column, name in self._spelled.items()
         )
 

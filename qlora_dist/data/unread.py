@@ -53,11 +53,9 @@ class Adviser:
         own = [Reading(*it) for it in error.readings] if isinstance(error, UnclearColumns) else []
         opening = error.opening if isinstance(error, UnclearColumns) else ""
         columns = Columns(rows, self.hints)
-        if not own and columns.may_lack_header():
-            opening = (
-                "If its first line is a row, put the columns' names above it, such as `prompt` and `completion`: "
-                "no flag makes that line an example."
-            )
+        if not own and columns.may_lack_header() and (lines := self._without_header(rows)):
+            headed = (_supposing("line 1 is the header", it) for it in columns.without_shape())
+            return self._fix([*lines, *self._tried(headed)], "Its first line looks like a row.")
         if lines := self._tried(own or columns.without_shape()):
             if not own and all(
                 "--ignore_columns" in it for it in lines
@@ -67,6 +65,19 @@ class Adviser:
         if lines := self._nested(rows[0] if rows else {}):
             return self._fix(lines, "Its rows are nested.")
         return error.fix
+
+    def _without_header(self, rows: list[dict[str, object]]) -> list[str]:
+        """The readings of a table whose first line is an example."""
+        names = [f"column {number + 1}" for number in range(max(map(len, rows)))]
+        named = {"column_names": names}
+        try:
+            renamed = _values(_witnesses(self.rows(named)))
+        except InputError:
+            return []
+        if self.settings.column_names or not any(names[0] in row for row in renamed):  # It is no table.
+            return []
+        readings = Columns(renamed, self.hints).without_shape()
+        return self._tried(Reading(it.meaning, {**named, **it.flags}) for it in readings)
 
     def _nested(self, row: dict[str, object]) -> list[str]:
         """The paths that lead to rows of a known shape or, if there is none, to rows that flags can name."""
@@ -176,6 +187,10 @@ def _lost(counts: Mapping[str, int], plans: list[FilePlan]) -> Iterator[tuple[st
     for place, name, rows in (*named_counts(counts, "lost"), *varying):
         if place != "column" or not all(column_key(name) in plan.idle_columns for plan in plans):
             yield place, name, rows
+
+
+def _supposing(condition: str, reading: Reading) -> Reading:
+    return Reading(f"If {condition}, and {reading.meaning.removeprefix('If ')}", reading.flags)
 
 
 def _dropping(verdicts: Iterable[str]) -> list[str]:

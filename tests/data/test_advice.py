@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from openpyxl import Workbook
 
 from qlora_dist.config.parsing.parser import settings_from_keywords
 from qlora_dist.errors import InputError
@@ -91,12 +92,36 @@ def test_a_suggestion_says_so_if_most_rows_have_no_answer(prepare):
 def test_a_table_with_no_header_is_told_so_and_a_constant_is_not_its_answer(prepare):
     path = prepare.write("rows.tsv", "".join(f"ask{n}x\treply{n}x\tseen\n" for n in range(5)))
     refusal = prepare.refusal(path)
-    assert refusal.fix.startswith("If its first line is a row")
-    assert advised(refusal)[0] == {
-        "prompt_column": "ask0x",
-        "completion_column": "reply0x",
-        "ignore_columns": "seen",
+    assert refusal.fix.startswith("Its first line looks like a row")
+    flags = advised(refusal)[0]
+    assert flags == {
+        "column_names": "column 1,column 2,column 3",
+        "prompt_column": "column 1",
+        "completion_column": "column 2",
+        "ignore_columns": "column 3",
     }
+    texts = prepare.marked(path, prompt_template="raw", **flags)
+    assert texts == [f"ask{n}x«reply{n}x<|im_end|>»" for n in range(5)]
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.tsv", "rows.xlsx"])
+def test_column_names_make_line_1_an_example(prepare, name):
+    rows = [['Say "A"', "A"], ["Q, then", "007"]]
+    path = prepare.write(name, "\n".join(map((";" if name == "rows.csv" else "\t").join, rows)))
+    if name == "rows.xlsx":
+        book = Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    source = {"path": str(path), "column_names": ["prompt", "completion"]}
+    texts = prepare.marked(source, prompt_template="raw")
+    assert texts == [f"{prompt}«{answer}<|im_end|>»" for prompt, answer in rows]
+    assert "names 3" in prepare.refusal(path, column_names="prompt,completion,id").cause
+
+
+def test_column_names_do_not_make_a_header_an_example(prepare):
+    path = prepare.write("rows.csv", "answer,question\nA,Q\n")
+    assert "has the header" in prepare.refusal(path, column_names="prompt,completion").cause
 
 
 def test_a_large_source_is_refused_before_it_is_tokenised(prepare, monkeypatch):

@@ -57,6 +57,7 @@ class PromptSettings:
     encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
     txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(None, "What a .txt file holds.")
     tsv_quotes: Literal["csv", "text"] | None = flag(None, "Whether a TSV file's quotes enclose cells.")
+    column_names: list[str] | str | None = flag(None, "Names for the columns of a table that has no header.")
     record_path: str | None = flag(None, "In nested data, the keys under which the rows stand.")
     image_folder: str | None = flag(
         None, "Where the paths of its images start. Default: its own folder.", is_path=True

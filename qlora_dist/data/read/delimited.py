@@ -9,12 +9,14 @@ from pathlib import Path
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.streams import read_lines
 from qlora_dist.data.read.tables import (
+    NO_HEADER_FIX,
     TOP_LINES,
     Header,
     Record,
     check_header,
     find_header,
     fits_header,
+    given_header,
     name_cells,
 )
 from qlora_dist.data.rows.values import MAX_ROW_CHARACTERS, BadRow, Row, too_large
@@ -32,16 +34,21 @@ def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterato
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     top = list(islice(read_lines(path, options.encoding), TOP_LINES))
     readings = {it: list(_records(top, it)) for it in delimiters}
-    header = find_header(readings, options.is_header, top)
+    if options.column_names:
+        header = given_header(readings, options.column_names, options.is_header, str(path))
+    else:
+        header = find_header(readings, options.is_header, top)
     if header is None:
         return
     check_header(header, f"{path}, line {header.line}", options.note)
     for line, cells in header.above:
         is_sentence = f"{header.delimiter} " in top[line - 1] and not header.spaced
         if header.fills_row(cells) and not is_sentence:
-            yield Row(line, BadRow("This row stands above the header.", "Move it down or remove it."), 0)
-    typed, delimiter = top[header.line - 1], header.delimiter
-    padded = header.width > 1 and typed.count(f"{delimiter} ") == typed.count(delimiter)  # as people type it
+            fix = f"Move it down or remove it. {NO_HEADER_FIX}"
+            yield Row(line, BadRow("This row stands above the header.", fix), 0)
+    typed, delimiter = top[header.line - 1] if header.line else "", header.delimiter
+    shown = typed or "".join(top)
+    padded = header.width > 1 and shown.count(f"{delimiter} ") == shown.count(delimiter)  # as people type it
     if delimiter == "\t" and options.tsv_quotes:
         quoted = options.tsv_quotes == "csv"
     else:

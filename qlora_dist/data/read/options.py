@@ -21,6 +21,7 @@ class ReadOptions:
     rules: int = DATA_RULES
     txt_format: str | None = None
     tsv_quotes: str | None = None
+    column_names: tuple[str, ...] = ()
     record_path: str | None = None
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # from a data set's card
     # A file is opened several times, and each thing about it is said once.

@@ -10,6 +10,7 @@ from qlora_dist.errors import InputError
 
 TOP_LINES = 60  # the header is in the first half, and the rest shows whether rows fit it
 _LONGEST_NAME = 200  # characters; a longer cell is not compared with the header's names
+NO_HEADER_FIX = "If the table has no header, name its columns with --column_names."
 Record = tuple[int, list[str]]  # the number of a row's first line, and its cells
 
 
@@ -17,7 +18,7 @@ Record = tuple[int, list[str]]  # the number of a row's first line, and its cell
 class Header:
     """A row that may be the header, when the lines are split at one delimiter."""
 
-    line: int
+    line: int  # 0 if --column_names stands in for it
     names: list[str]  # one for each cell; empty where the column has none
     delimiter: str
     spaced: bool  # a space follows a delimiter, as in a sentence
@@ -68,10 +69,51 @@ def find_header(
     return next(iter(certain or known or several or rows), None)
 
 
+def given_header(
+    readings: Mapping[str, list[Record]],
+    names: Sequence[str],
+    is_header: Callable[[list[str]], bool],
+    place: str,
+) -> Header | None:
+    """Returns `--column_names` as the header above line 1, with the delimiter that gives as many cells."""
+    filled = {it: [cells for _, cells in rows if "".join(cells).strip()] for it, rows in readings.items()}
+    fitting = {it: sum(fits_header(cells, names) for cells in rows) for it, rows in filled.items()}
+    # One name fits under any delimiter that the file doesn't use.
+    delimiter = max(fitting, key=fitting.__getitem__) if len(names) > 1 else next(iter(fitting))
+    if not filled[delimiter]:
+        return None
+    first = [cell.strip() for cell in filled[delimiter][0]]
+    if len(set(map(column_key, names))) < len(names):
+        raise InputError(f"--column_names {list(names)} names a column twice.", "Rename one.")
+    if not fitting[delimiter]:
+        raise InputError(
+            f"{place}: The first row has {len(first)} cells, and --column_names names {len(names)}.",
+            "Give a name for each column.",
+        )
+    if is_header(first) and all(len(cell.split()) < 3 and _could_be_name(cell) for cell in first):
+        raise InputError(
+            f"{place} has the header {first}, which --column_names would make an example.",
+            "Leave the flag out, or give it only to the source that has no header.",
+        )
+    return Header(
+        line=0,
+        names=list(names),
+        delimiter=delimiter,
+        spaced=False,
+        known=is_header(list(names)),
+        known_by_one_name=False,
+        fits=True,
+        above=[],
+        gaps=0,
+    )
+
+
 def check_header(header: Header, place: str, note: Callable[[str], None]) -> None:
     """Refuses a name that is given twice, and says what stands above the header."""
     if len(header.positions) < header.width:
-        raise InputError(f"{place}: The header {header.names} names a column twice.", "Rename one.")
+        raise InputError(
+            f"{place}: The header {header.names} names a column twice.", f"Rename one. {NO_HEADER_FIX}"
+        )
     texts = [" ".join(filter(None, cells))[:60] for _, cells in header.above]
     if titles := [text for text in texts if not text.startswith("sep=")]:
         note(f"{place} is the header. What stands above it is left out: {titles}.")

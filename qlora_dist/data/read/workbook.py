@@ -23,7 +23,15 @@ from openpyxl.xml.functions import fromstring, iterparse
 from qlora_dist.data.read.cell_text import cell_text
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.streams import open_bytes
-from qlora_dist.data.read.tables import TOP_LINES, Header, check_header, find_header, name_cells
+from qlora_dist.data.read.tables import (
+    NO_HEADER_FIX,
+    TOP_LINES,
+    Header,
+    check_header,
+    find_header,
+    given_header,
+    name_cells,
+)
 from qlora_dist.data.rows.values import BadRow, Row, column_key
 from qlora_dist.errors import InputError
 
@@ -43,7 +51,8 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
                     values = name_cells(cells, header, f"{path}, {place}")
                     yield Row(place, values if options.is_lenient else sheet.checked(values, number), size)
                 elif number < header.line and header.fills_row(cells) and not options.is_lenient:
-                    yield Row(place, BadRow("This row stands above the header.", "Move or remove it."), 0)
+                    fix = f"Move or remove it. {NO_HEADER_FIX}"
+                    yield Row(place, BadRow("This row stands above the header.", fix), 0)
 
 
 def sheet_columns(path: Path, options: ReadOptions) -> dict[str, frozenset[str]]:
@@ -133,6 +142,8 @@ class _Sheet:
             (number, ([str(it).strip() for it in top.get(number, ())] + [""] * width)[:width])
             for number in range(1, max(top, default=0) + 1)
         ]
+        if names := self._options.column_names:
+            return given_header({"": padded}, names, self._options.is_header, f"The sheet {self.title!r}")
         return find_header({"": padded}, self._options.is_header)
 
     @property
@@ -275,7 +286,7 @@ def _tables(path: Path, options: ReadOptions) -> list[tuple[_Sheet, Header]]:
             f"Name one of them, like {sheet_advice(path, titles[:1])}.",
         )
     filled = [it for it in sheets if options.sheet in (None, it.title) and it.is_filled]
-    visible = [(it, it.header) for it in filled if it.header and (options.sheet or it.is_visible)]
+    visible = [(it, it.header) for it in filled if (options.sheet or it.is_visible) and it.header]
     tables = [(sheet, header) for sheet, header in visible if header.known]
     unknown = [(sheet, header) for sheet, header in visible if header.heads_table and not header.known]
     tables = tables or unknown[:1] or visible[:1]
