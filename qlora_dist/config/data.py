@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from qlora_dist.config.fields import REQUIRED, flag, flags_of, require_at_least, require_fraction, unquoted
+from qlora_dist.config.fields import (
+    REQUIRED,
+    as_names,
+    flag,
+    flags_of,
+    require_at_least,
+    require_fraction,
+    unquoted,
+)
 from qlora_dist.errors import InputError
 
 Sources = list[str | dict[str, Any]] | dict[str, Any] | str
@@ -95,6 +103,11 @@ class DataSettings:
     )
     record_path: str | None = flag(
         None, "In nested data, the keys under which the rows stand, such as data.questions.", may_change=True
+    )
+    roles: list[str] | str | None = flag(
+        None,
+        "The role of each speaker in conversations, such as client:user,agent:assistant.",
+        may_change=True,
     )
     prompt_template: str = flag(
         "auto",
@@ -187,6 +200,7 @@ class DataSettings:
             if any(spec.weight != 1 for spec in held_out):
                 raise InputError("--eval_dataset has a weight.", "Use `limit` to evaluate on fewer rows.")
         self._check_templates()
+        parse_roles(self.roles)
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -257,7 +271,7 @@ class SourceSpec:
 
 
 # These describe one source's files, and say nothing about another's with the same columns.
-FILE_FLAGS = ("encoding", "txt_format", "tsv_quotes", "column_names", "record_path", "image_folder")
+FILE_FLAGS = ("encoding", "txt_format", "tsv_quotes", "column_names", "record_path", "roles", "image_folder")
 SOURCE_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
 SOURCE_FLAGS = tuple(it.name for it in flags_of(DataSettings) if it.name not in _RUN_FLAGS)
 
@@ -329,6 +343,23 @@ def _has_type(value: object, kind: object) -> bool:
     if origin in (None, dict):
         return type(value) is (origin or kind)
     return any(_has_type(value, option) for option in get_args(kind))
+
+
+def parse_roles(typed: list[str] | str | None) -> dict[str, str]:
+    """Returns `--roles` as the role of each speaker's name, in lower case."""
+    roles: dict[str, str] = {}
+    for pair in as_names(typed):
+        name, _, role = (it.strip() for it in pair.lower().rpartition(":"))
+        if (
+            not name
+            or role not in ("system", "user", "assistant", "tool")
+            or roles.setdefault(name, role) != role
+        ):
+            raise InputError(
+                f"--roles has {pair!r}.",
+                "Give each name one of system, user, assistant and tool, like client:user,agent:assistant.",
+            )
+    return roles
 
 
 def is_null(typed: str | None) -> bool:

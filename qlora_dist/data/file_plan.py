@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from qlora_dist.config.data import DataSettings, is_null, parse_sources
+from qlora_dist.config.data import DataSettings, is_null, parse_roles, parse_sources
 from qlora_dist.config.fields import as_names
 from qlora_dist.data.cache.entries import IN_MEMORY_FOLDER
 from qlora_dist.data.pictures.album import Album
@@ -117,6 +117,7 @@ def read_options(
         tsv_quotes=settings.tsv_quotes,
         column_names=tuple(as_names(settings.column_names)),
         record_path=settings.record_path,
+        roles=parse_roles(settings.roles),
     )
 
 

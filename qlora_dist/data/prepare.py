@@ -135,7 +135,11 @@ def prepare_data(
 
     def write(folder: Path) -> None:
         planner.refuse_lost_early(plans)
-        build.write(folder)
+        try:
+            build.write(folder)
+        except InputError as error:
+            planner.advise_roles(plans, error)
+            raise
         if changed := next((path for path, digest in digests.items() if file_digest(path) != digest), None):
             raise InputError(f"{changed} changed while it was being read.", "Start again once it is written.")
 

@@ -22,6 +22,7 @@ from qlora_dist.data.pictures.rows import take_pictures
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.sources import Source, split_sheets
 from qlora_dist.data.render.convert import Converter
+from qlora_dist.data.rows.messages import ROLE_FIX
 from qlora_dist.data.rows.preferences import PreferenceFlags
 from qlora_dist.data.rows.values import BadRow, Row
 from qlora_dist.data.source_formats import Trained, likeliest_first
@@ -96,6 +97,12 @@ class SourcePlanner:
         """Refuses a source whose rows hold free text that is neither in the tokens nor in `--ignore_columns`."""
         for plan, own in zip(plans, counts, strict=True) if self.settings.rules >= 3 else ():
             self._adviser(plan.source, plan.flags).refuse_lost(own, list(plan.files.values()))
+
+    def advise_roles(self, plans: list[SourcePlan], error: InputError) -> None:
+        """Gives the refusal of a message's role the `--roles` that read its source."""
+        for plan in plans:
+            if error.fix.startswith(ROLE_FIX) and any(str(path) in error.cause for path in plan.files):
+                error.fix = self._adviser(plan.source, plan.flags).fix_for_speakers() or error.fix
 
     def _plan_or_advise(self, source: Source, flags: Mapping[str, object]) -> SourcePlan:
         try:

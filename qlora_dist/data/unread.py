@@ -11,15 +11,19 @@ from qlora_dist.config.fields import as_names
 from qlora_dist.data.file_plan import FilePlan, UnclearColumns, picture_folder
 from qlora_dist.data.read.nested import record_paths
 from qlora_dist.data.read.sources import Source
+from qlora_dist.data.read.speakers import find_speakers
 from qlora_dist.data.readings import Columns, Reading
 from qlora_dist.data.render.convert import Chunk, Converter
 from qlora_dist.data.rows.accounts import named_counts
+from qlora_dist.data.rows.conversation import SYSTEM_COLUMNS
+from qlora_dist.data.rows.messages import known_role
 from qlora_dist.data.rows.names import is_empty, is_judgement, matters, names_reasoning
 from qlora_dist.data.rows.shapes import ColumnHints
 from qlora_dist.data.rows.values import BadRow, Row, column_key
 from qlora_dist.errors import InputError
 
 _NAMES_LISTED = 40
+_MOST_SPEAKERS = 4
 _ROWS_SURVEYED, _FIRST_ROWS, _MOST_ROWS_TRIED = 20_000, 16, 200
 _KEYS_READ = {
     "message": "Text is read from 'content', an answer's reasoning from 'reasoning_content', "
@@ -56,7 +60,10 @@ class Adviser:
         if not own and columns.may_lack_header() and (lines := self._without_header(rows)):
             headed = (_supposing("line 1 is the header", it) for it in columns.without_shape())
             return self._fix([*lines, *self._tried(headed)], "Its first line looks like a row.")
-        if lines := self._tried(own or columns.without_shape()):
+        lines = self._tried(own or columns.without_shape())
+        if not own and (fix := self.fix_for_speakers(lines)):
+            return fix
+        if lines:
             if not own and all(
                 "--ignore_columns" in it for it in lines
             ):  # What they leave out may be the rows.
@@ -65,6 +72,37 @@ class Adviser:
         if lines := self._nested(rows[0] if rows else {}):
             return self._fix(lines, "Its rows are nested.")
         return error.fix
+
+    def fix_for_speakers(self, other_lines: Iterable[str] = ()) -> str | None:
+        """The roles that work, for conversations whose speakers have other names. None if there are no such."""
+        rows = _values(_witnesses(self.rows({})))
+        names = [] if self.settings.roles else find_speakers(rows)
+        if not names:
+            return None
+        opening = f"Its speakers are {names[:_NAMES_LISTED]}."
+        unknown = [name for name in names if not known_role(name)]
+        # Either one of them answers, or none does and a speaker of a known role is the assistant.
+        answering = [""] if "assistant" in map(known_role, names) else unknown[::-1]
+        has_system = self.settings.system_prompt is not None or not set(SYSTEM_COLUMNS).isdisjoint(
+            map(column_key, chain(names, *rows))
+        )
+        readings = []
+        for one in answering if len(unknown) <= _MOST_SPEAKERS else ():
+            roles = [f"{name}:{'assistant' if name == one else 'user'}" for name in unknown]
+            meaning = f"If the model should speak as {one!r}" if one else f"If {unknown} stand for the user"
+            plain = Reading(meaning, {"roles": roles if "," in "".join(roles) else ",".join(roles)})
+            # A conversation may open with an answer only after a system prompt.
+            system = {"system_prompt": f"You are the {one or 'assistant'}."}
+            prompted = Reading(f"{meaning}, after a system prompt", {**plain.flags, **system})
+            needs_system = not has_system and not self._keeps_rows(plain) and self._keeps_rows(prompted)
+            readings.append(prompted if needs_system else plain)
+        if lines := self._tried(readings):
+            return self._fix([*lines, *other_lines], opening)
+        return None
+
+    def _keeps_rows(self, reading: Reading) -> bool:
+        completed = self._completed(reading, [])
+        return completed is not None and "bad_rows" not in completed.flags
 
     def _without_header(self, rows: list[dict[str, object]]) -> list[str]:
         """The readings of a table whose first line is an example."""

@@ -183,3 +183,26 @@ def test_flags_that_are_not_sfts_get_advice_that_fits_the_command():
         "If it names the label to learn, give it as --completion_column"
     )
     assert "config" not in fix(frobnicate=1)
+
+
+@pytest.mark.parametrize(
+    ("column", "who", "what"),
+    [("dialog", "speaker", "content"), ("messages", "role", "content"), ("turns", "party", "text")],
+)
+def test_speakers_with_other_names_are_offered_each_role(prepare, column, who, what):
+    turns = zip(["Seeker", "helper", "Seeker"], "QAB", strict=True)
+    rows = [{column: [{who: name, what: text} for name, text in turns]}]
+    refusal = prepare.refusal(rows)
+    assert "['seeker', 'helper']" in refusal.fix
+    first, second = advised(refusal)[:2]
+    assert first == {"roles": "seeker:user,helper:assistant"}
+    assert second == {"roles": "seeker:assistant,helper:user", "system_prompt": "You are the seeker."}
+    assert re.findall("«(.)", prepare.marked(rows, **second)[0]) == ["Q", "B"]
+    source = {"path": prepare.write("own.jsonl", rows), **first}
+    assert prepare.marked(source) == prepare.marked([{"messages": [user("Q"), assistant("A"), user("B")]}])
+
+
+def test_roles_must_name_every_speaker_and_only_known_roles(prepare):
+    rows = [{"dialog": [{"speaker": "a", "content": "Q"}, {"speaker": "b", "content": "A"}]}]
+    assert "unknown role 'b'" in prepare.refusal(rows, roles="a:user").cause
+    assert "'b:helper'" in prepare.refusal(rows, roles="a:user,b:helper").cause

@@ -59,6 +59,9 @@ class PromptSettings:
     tsv_quotes: Literal["csv", "text"] | None = flag(None, "Whether a TSV file's quotes enclose cells.")
     column_names: list[str] | str | None = flag(None, "Names for the columns of a table that has no header.")
     record_path: str | None = flag(None, "In nested data, the keys under which the rows stand.")
+    roles: list[str] | str | None = flag(
+        None, "The role of each speaker, such as client:user,agent:assistant."
+    )
     image_folder: str | None = flag(
         None, "Where the paths of its images start. Default: its own folder.", is_path=True
     )

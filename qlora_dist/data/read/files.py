@@ -12,6 +12,7 @@ from qlora_dist.data.read.layouts import standard_row
 from qlora_dist.data.read.nested import inner_rows, squad_path
 from qlora_dist.data.read.options import ReadOptions
 from qlora_dist.data.read.plain_text import refuse_rows_as_text
+from qlora_dist.data.read.speakers import with_roles
 from qlora_dist.data.read.streams import COMPRESSIONS, read_text
 from qlora_dist.data.rows.values import BadRow, Row
 from qlora_dist.errors import InputError
@@ -70,7 +71,8 @@ def _standard_rows(path: Path, row: Row, options: ReadOptions) -> Iterator[Row]:
             yield from _standard_rows(path, it, options)
     else:
         try:
-            yield Row(row.number, standard_row(row.values, options.is_header), row.size)
+            values = with_roles(row.values, options.roles, options.is_header) if options.roles else row.values
+            yield Row(row.number, standard_row(values, options.is_header), row.size)
         except BadRow as bad:
             yield Row(row.number, bad, 0)
 

@@ -23,6 +23,7 @@ class ReadOptions:
     tsv_quotes: str | None = None
     column_names: tuple[str, ...] = ()
     record_path: str | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)  # by a speaker's name
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # from a data set's card
     # A file is opened several times, and each thing about it is said once.
     note: Callable[[str], None] = field(default_factory=lambda: cache(logger.info))

@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 MAX_MESSAGES = 5000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+ROLE_FIX = "Use system, user, assistant or tool, or give each speaker one of them with --roles."
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "parts")
 _CALL_ROLES = ("function_call", "tool_call")  # The content of such a message is the call.
@@ -44,6 +45,11 @@ class Turn(NamedTuple):
 def plain_turn(role: str, text: str) -> Turn:
     """Makes the turn of a message that is only text."""
     return Turn({"role": role, "content": text}, role == "assistant" and bool(text.strip()))
+
+
+def known_role(name: str) -> str | None:
+    """Returns the role that a speaker's name, in lower case, stands for with no flag."""
+    return _ROLES.get(name)
 
 
 def is_message(value: object) -> bool:
@@ -148,7 +154,7 @@ def _read_message(entry: Fields, what: str, ledger: Ledger, *, is_asked: bool) -
             spelled = "user"
     if spelled not in _ROLES:
         cause = f"has the unknown role {spelled!r}" if spelled else "has no 'role' or 'from'"
-        raise BadRow(f"{what} {cause}.", "Use system, user, assistant or tool.")
+        raise BadRow(f"{what} {cause}.", ROLE_FIX)
     role = _ROLES[spelled]
     value = take(fields, *_CONTENT_KEYS)
     if fields.get("type") == "message":

@@ -140,7 +140,7 @@ def test_the_nested_reading_is_offered_beside_those_that_would_leave_it_out(prep
 
 
 def test_a_dialogues_turns_are_not_offered_as_rows(prepare):
-    with pytest.raises(InputError, match="'turns' holds a conversation") as refusal:
+    with pytest.raises(InputError, match="--roles a:user,b:assistant") as refusal:
         prepare([{"id": 1, "turns": [{"speaker": "A", "text": "Hi"}, {"speaker": "B", "text": "Yes"}]}])
     assert not advised(refusal, "record_path")
 
