@@ -56,16 +56,16 @@ def main() -> None:
                 peak = max(peak, private_bytes(os.getpid()))
 
         threading.Thread(target=watch, daemon=True).start()
-        started = time.monotonic()
+        started, cpu_started = time.monotonic(), time.process_time()
         reference = Reference(blueprint, reader, [0, 1], trained)
         trace = reference.run(tokens, HiddenLayout(tokens), real, lambda _, output: torch.ones_like(output))
-        seconds = time.monotonic() - started
+        seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
         done.set()
     assert trace.log_probs.isfinite().all() and all(it.isfinite().all() for it in trace.outputs.values())
     planned = measure(blueprint, on_cpu=False).reference_bytes
     print(
-        f"{arguments.shape}, {arguments.threads} thread(s): {seconds:.1f} s, and {format_bytes(peak - before)}"
-        f" of private memory, where the plan has {format_bytes(planned)}."
+        f"{arguments.shape}, {arguments.threads} thread(s): {seconds:.1f} s, {cpu_seconds:.1f} CPU seconds,"
+        f" and {format_bytes(peak - before)} of private memory, where the plan has {format_bytes(planned)}."
     )
 
 
