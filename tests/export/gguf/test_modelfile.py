@@ -27,7 +27,7 @@ def written(model_type, prompt, system=None):
 )
 def test_a_run_in_the_stock_format_names_its_renderer(caplog, model_type, prompt, system, renderer, thinks):
     content = written(model_type, prompt, system)
-    assert f"\nRENDERER {renderer}\n" in content and "TEMPLATE" not in content
+    assert f"RENDERER {renderer}\n" in content and "TEMPLATE" not in content
     assert ('SYSTEM """Sort."""' in content) == bool(system)
     assert ("--think=false" in caplog.text) != thinks
 
