@@ -201,13 +201,16 @@ def measure(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
 
 
 def _reference_bytes(blueprint: Blueprint, blocks: list[UnitSize]) -> int:
-    """A block's 4-bit codes, twice while they are joined, and its largest layer in float32 with its source."""
+    """A block's 4-bit codes and its largest layer in float32, with what is freed on the way and stays in the heap.
+
+    The factors cover what `benchmarks.check_reference` measures for Llama 3's shapes.
+    """
     holds_codes = blueprint.storage.quantization in ("nf4", "fp4")
     # DoRA's norms take the adapter's product, and its sum with the weight.
-    each = 6 + 12 * bool(blueprint.lora_config and blueprint.lora_config.use_dora)
+    each = 7 + 12 * bool(blueprint.lora_config and blueprint.lora_config.use_dora)
     layers = map(largest_layer, find_blocks(blueprint.bare))
     in_a_block = (
-        2 * size.base_bytes * holds_codes + each * layer
+        3 * size.base_bytes * holds_codes + each * layer
         for size, layer in zip(blocks, layers, strict=True)
         if layer <= LARGEST_LAYER
     )
