@@ -129,6 +129,9 @@ class BlockRecorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
+            # These nodes' hooks refer back here, in a cycle that Python's collector can't see.
+            hooks.callback(self._exits.clear)
+            hooks.callback(self._entries.clear)
             for number, block in enumerate(self._blocks):
                 before, after = (functools.partial(it, number) for it in (self._before, self._after))
                 # Inside the engine's own hooks.
