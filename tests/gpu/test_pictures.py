@@ -1,5 +1,7 @@
 """Pictures on a card."""
 
+import re
+
 import pytest
 
 from tests.gpu.cards import ARE_REAL
@@ -44,5 +46,7 @@ def test_16_bits_stay_within_rounding(cards, seeing, album, name, card, dtype, r
         # In the second epoch the tower's outputs are read back, which makes the host wait for nothing.
         # The run's last update also saves, which waits in other places.
         syncs = outcome.events.syncs(3)
-        in_step = sum(count for place, count in syncs.items() if "/qlora_dist/step/" in place)
+        in_step = sum(
+            count for place, count in syncs.items() if re.search("/qlora_dist/step/(?!check/)", place)
+        )
         assert in_step == SYNCS_IN_AN_UPDATE, syncs

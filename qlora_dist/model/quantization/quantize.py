@@ -251,7 +251,7 @@ def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.P
 
 def scale_bytes(model: nn.Module) -> int:
     """What the quantisation states take. No strategy shards them."""
-    return sum(tensor.nbytes for module in model.modules() for tensor in scale_tensors(module))
+    return sum(it.nbytes for module in model.modules() for it in scale_tensors(module) if it.ndim)
 
 
 def scale_tensors(module: nn.Module) -> list[Tensor]:

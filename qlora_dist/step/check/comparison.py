@@ -23,6 +23,8 @@ _ROUNDING = {torch.float32: 2e-3, torch.float16: 8e-3, torch.bfloat16: 4e-2}
 # Some blocks round far worse than most. A pass of the reference in bfloat16 then shows by how much, and this many
 # times that is allowed. float16, and the TF32 that a GPU may use for float32, have three more bits.
 _OVER_BFLOAT16 = {torch.float32: 3 / 8, torch.float16: 3 / 8, torch.bfloat16: 3}
+# The error of such a block varies with how the roundings fall, so the worst of some passes counts.
+_MOST_DRAWS, _BEYOND_ANY_DRAW = 8, 5
 # An error counts against what a block adds to the residual stream, and this share of the stream, which rounds too.
 _RESIDUAL_SHARE = 0.1
 _GRADIENT_SIZE = 2.0**-4
@@ -115,8 +117,13 @@ class Comparison:
         errors = {key: it for key, it in measured.items() if it is not None}
         self.left_out = list(dict.fromkeys(f"{key[1]} of {key[0]}" for key in measured if key not in errors))
         limits = {key: self._limit(*key[1:]) for key in errors}
-        if any(errors[key] > limit for key, limit in limits.items()):
-            rounding = dict(self._errors(self._run_reference(torch.bfloat16)))
+        for draw in range(_MOST_DRAWS):
+            excess = max((errors[key] / limit for key, limit in limits.items()), default=0)
+            if excess <= 1 or (draw and excess > _BEYOND_ANY_DRAW):
+                break
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(draw)
+                rounding = dict(self._errors(self._run_reference(torch.bfloat16)))
             logger.debug(f"Relative errors of the reference in bfloat16: {rounding}")
             for key in limits:
                 if (rounded := rounding.get(key)) is not None and math.isfinite(rounded):

@@ -102,7 +102,7 @@ class Reference:
         """Give each block the input that it had in the `real` pass, and the head the last block's real output.
 
         `choose_gradient` gets a block's number and output, and gives that output's gradient. With a 16-bit `dtype`,
-        the activations are rounded to it.
+        the activations and the layers' weights are rounded to it.
         """
         self._dtype = dtype
         trace = Trace()
@@ -273,11 +273,16 @@ class Reference:
             for attribute, tensor in placeholders.items():
                 shape = torch.Size(tensor.shape[::-1]) if is_conv else tensor.shape
                 dense = self._rows(large[attribute], shape, 0, shape[0], transposed=is_conv)
+                dense = dense.to(self._dtype).float()
                 # A new parameter, since autograd may keep this very object for the backward pass.
                 setattr(owner, attribute, nn.Parameter(dense.T if is_conv else dense, requires_grad=False))
             # Most CPUs are slow in 16 bits, and a product is summed in float32 anyway.
             with torch.autocast("cpu", enabled=False):
-                return forward(hidden.to(self._dtype).float(), *rest).to(self._dtype)
+                output = forward(hidden.to(self._dtype).float(), *rest)
+            if self._dtype != torch.float32:
+                # Dither, so that each pass rounds in another way.
+                output = output * (1 + (torch.rand_like(output) - 0.5) * torch.finfo(self._dtype).eps / 2)
+            return output.to(self._dtype)
         finally:
             for attribute, tensor in placeholders.items():
                 setattr(owner, attribute, tensor)
