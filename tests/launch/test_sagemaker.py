@@ -86,6 +86,7 @@ def test_the_recipe_on_two_hosts_publishes_one_model_with_its_evaluation(network
     assert [event.value for event in events.Scalars("eval/loss")] == pytest.approx([loss])
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_fails_the_gate_is_not_published(channels, tmp_path):
     # As the SDK's framework estimators write them.
     given = {
@@ -121,6 +122,7 @@ def test_the_objective_in_a_recipe_picks_the_command(llama, tmp_path):
     assert (tmp_path / "ml/model/merged/config.json").exists()
 
 
+@pytest.mark.exhaustive
 def test_under_the_toolkits_torchrun_each_copy_is_one_rank(channels, tmp_path):
     given = {"config": "falcon_sagemaker", "max_steps": "1", "max_eval_loss": "99", "report_prompts": "0"}
     lay_out(tmp_path, given, dict.fromkeys(("model", "train", "validation"), FILE), data=channels)
