@@ -3,6 +3,7 @@
 Its GPU kernels round some of both otherwise, so a merge on a CPU wouldn't be into the base that was trained.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
+
+ReadRange = Callable[[int, int], Tensor]
+"""Gives the elements from one index to another of a flattened tensor."""
 
 BLOCK_SIZE = 64
 _NESTED_BLOCK_SIZE = 256

@@ -4,17 +4,15 @@ The start-up check's reference computes with these.
 """
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from qlora_dist.model.quantization.codes import ReadRange
+
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
-
-ReadRange = Callable[[int, int], Tensor]
-"""Gives the elements from one index to another of a flattened tensor."""
 
 LARGEST_LAYER = 2**30
 """In weights. The reference holds one layer at a time in float32, and leaves out a block with a larger one."""

@@ -4,7 +4,6 @@ bitsandbytes is imported only where a weight really is quantised.
 """
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -15,7 +14,13 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import OWN_FOUR_BITS, ModelSettings
 from qlora_dist.errors import InputError
-from qlora_dist.model.quantization.codes import BLOCK_SIZE, as_shardable, encode_blocks, nested_state
+from qlora_dist.model.quantization.codes import (
+    BLOCK_SIZE,
+    ReadRange,
+    as_shardable,
+    encode_blocks,
+    nested_state,
+)
 from qlora_dist.model.quantization.int8 import Int8Linear, Int8State
 from qlora_dist.model.quantization.shipped import own_four_bits, quantization_config, shipped_format
 from qlora_dist.model.towers import towers_of
@@ -36,8 +41,6 @@ _FUSED_CHUNK_ELEMENTS = 2**24
 _NOT_LINEAR = ("DeepseekV4GroupedLinear",)
 # Their parents multiply by the weight without calling the layer: in Mamba, and in Gemma 3n.
 _READ_DIRECTLY = (".dt_proj", ".correction_coefs", ".prediction_coefs")
-
-ReadRange = Callable[[int, int], Tensor]
 
 
 class Peers(Protocol):

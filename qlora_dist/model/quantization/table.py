@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qlora_dist.model.quantization.codes import as_shardable
 from qlora_dist.model.quantization.int8 import Int8State
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -75,8 +76,7 @@ def hold_codes(
     for place, part in zip(octets[:size].split([it.nbytes for it in parts]), parts, strict=True):
         place.copy_(part.contiguous().view(-1).view(torch.uint8))
     table, each = torch.tensor(first.table, dtype=dtype), torch.arange(256)
-    # As float32, which every strategy shards and copies bit for bit. It must never be cast.
-    return octets.view(torch.float32).view(-1, 1), TableState(
+    return as_shardable(octets).view(-1, 1), TableState(
         torch.stack([table[each % 16], table[each // 16]], dim=1).to(device),
         shape,
         dtype,
