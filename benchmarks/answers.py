@@ -17,11 +17,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import qlora_dist
-from qlora_dist.inference import evaluate
-from qlora_dist.scoring.exam import Exam, Marks
-from qlora_dist.step.decode import Decoding
-from qlora_dist.step.engine import StepEngine
-from qlora_dist.step.examine import sit_exam
+from qlora_dist.engine.loading import sit_exam
+from qlora_dist.engine.step import StepEngine
+from qlora_dist.eval.eval_set import Exam, Marks
+from qlora_dist.generation import Decoding
+from qlora_dist.tools import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_TOKENS = 8

@@ -16,13 +16,13 @@ import torch
 from benchmarks.processes import private_bytes
 from benchmarks.random_model import SHAPES, write_random_model
 from qlora_dist.config.model import AdapterSettings, ModelSettings
-from qlora_dist.model.source import open_model
-from qlora_dist.planning.memory.sizes import measure
-from qlora_dist.runtime.memory import format_bytes, reuse_freed_memory
-from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.check.reference import Reference, TrainedValues
-from qlora_dist.step.check.trace import HiddenLayout, Trace
-from qlora_dist.step.design import ModelDesigner
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.checks.reference import HostReferenceModel, TrainedValues
+from qlora_dist.engine.checks.trace import ActivationTrace, HiddenLayout
+from qlora_dist.engine.plan import ModelDesigner
+from qlora_dist.memory.sizes import measure_model_sizes
+from qlora_dist.models.source import open_model
+from qlora_dist.runtime.host_memory import format_bytes, reuse_freed_memory
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def main() -> None:
         named = blueprint.model.get_base_model().named_parameters()
         trained = TrainedValues({name: tensor.detach() for name, tensor in named if tensor.requires_grad})
         hidden = torch.randn(48, source.config.get_text_config().hidden_size)
-        real = Trace(inputs={0: hidden, 1: hidden})
+        real = ActivationTrace(inputs={0: hidden, 1: hidden})
         real.last_output = hidden
         tokens = torch.arange(48).view(3, 16)
 
@@ -57,12 +57,12 @@ def main() -> None:
 
         threading.Thread(target=watch, daemon=True).start()
         started, cpu_started = time.monotonic(), time.process_time()
-        reference = Reference(blueprint, reader, [0, 1], trained)
+        reference = HostReferenceModel(blueprint, reader, [0, 1], trained)
         trace = reference.run(tokens, HiddenLayout(tokens), real, lambda _, output: torch.ones_like(output))
         seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
         done.set()
     assert trace.log_probs.isfinite().all() and all(it.isfinite().all() for it in trace.outputs.values())
-    planned = measure(blueprint, on_cpu=False).reference_bytes
+    planned = measure_model_sizes(blueprint, on_cpu=False).reference_bytes
     print(
         f"{arguments.shape}, {arguments.threads} thread(s): {seconds:.1f} s, {cpu_seconds:.1f} CPU seconds,"
         f" and {format_bytes(peak - before)} of private memory, where the plan has {format_bytes(planned)}."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from qlora_dist.interop.convert.job import convert_file
+from qlora_dist.tools.convert import convert_file
 
 
 def is_lora_example(path: Path) -> bool:

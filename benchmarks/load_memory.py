@@ -20,10 +20,10 @@ from tests.ranks import Job, as_argv
 
 def load_and_exit(argv: list[str]) -> None:
     """On each rank: print its peak, and what it holds at the end."""
-    from qlora_dist.config.parsing.parser import parse_settings
-    from qlora_dist.runtime.ranks import join_ranks
-    from qlora_dist.runtime.stop import StopListener
-    from qlora_dist.training.factory import build_trainer
+    from qlora_dist.config.parser import parse_settings
+    from qlora_dist.distributed.ranks import init_distributed_ranks
+    from qlora_dist.runtime.launch import StopListener
+    from qlora_dist.training.job import build_trainer
     from qlora_dist.training.prepare import prepare_run
     from qlora_dist.training.session import open_session
 
@@ -37,7 +37,7 @@ def load_and_exit(argv: list[str]) -> None:
     threading.Thread(target=watch, daemon=True).start()
     settings = parse_settings(argv, command="sft", description="").settings
     with (
-        join_ranks(hang_minutes=settings.parallel.hang_minutes) as ranks,
+        init_distributed_ranks(hang_minutes=settings.parallel.hang_minutes) as ranks,
         open_session(settings, ranks, StopListener()) as session,
     ):
         _loaded = build_trainer(*prepare_run(settings, session), session)

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.processes import write_examples
 from benchmarks.random_model import write_random_model
-from qlora_dist.step.engine import StepEngine
+from qlora_dist.engine.step import StepEngine
 from tests.ranks import start_training
 
 

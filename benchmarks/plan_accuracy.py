@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.processes import run_command, write_examples
 from benchmarks.random_model import write_random_model
-from qlora_dist.cli import plan
+from qlora_dist import cli
 from tests.ranks import Job, as_argv
 
 
@@ -56,7 +56,7 @@ def compare(run: Run, scratch: Path, *, forked: bool) -> str:
         **run.flags,
     )
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        plan.main([*flags, "--cpu_ranks", str(run.ranks), "--json"])
+        cli.plan_command([*flags, "--cpu_ranks", str(run.ranks), "--json"])
     parts = json.loads(printed.getvalue())["per_rank_bytes"]
     if forked:
         Job(["sft", *flags], run.ranks).wait(timeout=3600).succeeded()

@@ -9,14 +9,14 @@ import torch
 
 from benchmarks.random_model import write_config
 from qlora_dist.config.settings import Settings
-from qlora_dist.model.adapters.lora import lora_config
-from qlora_dist.model.blueprint import draw_blueprint
-from qlora_dist.model.skeleton import build_skeleton
-from qlora_dist.model.source import open_model
-from qlora_dist.ops.kernels import FROM_LIGER, Kernel
-from qlora_dist.planning import advice
-from qlora_dist.planning.choose import Lengths
-from qlora_dist.planning.memory.sizes import ModelSizes, measure
+from qlora_dist.kernels.registry import FROM_LIGER, Kernel
+from qlora_dist.memory import advice
+from qlora_dist.memory.planner import DataLengths
+from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
+from qlora_dist.models.lora import lora_config
+from qlora_dist.models.meta_model import draw_blueprint
+from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.models.source import open_model
 
 GIB = 2**30
 LENGTH = 2048
@@ -30,7 +30,7 @@ _WITHOUT_TRITON = frozenset(Kernel) - FROM_LIGER - {Kernel.FLEX_ATTENTION}
 
 
 def main() -> None:
-    lengths = Lengths(LENGTH, LENGTH)
+    lengths = DataLengths(LENGTH, LENGTH)
     print(
         "| model | cards | strategy | micro-batch, tokens | blocks recomputed | each card, GiB | host, GiB |"
         " longest example |"
@@ -44,7 +44,7 @@ def main() -> None:
             bare = build_skeleton(source.config, torch.bfloat16)
             adapters = lora_config(bare, settings.adapter)
             blueprint = draw_blueprint(source, bare, adapters, kernels=_WITHOUT_TRITON, loadable=False)
-            sizes = measure(blueprint, on_cpu=False)
+            sizes = measure_model_sizes(blueprint, on_cpu=False)
 
         def measured(_settings: Settings, sizes: ModelSizes = sizes) -> ModelSizes:
             return sizes

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from qlora_dist.model.skeleton import build_skeleton
+from qlora_dist.models.skeleton import build_skeleton
 from tests.tiny import tiny_tokenizer
 
 

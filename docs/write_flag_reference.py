@@ -4,21 +4,19 @@ import html
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.cli.doctor import DoctorFlags
-from qlora_dist.cli.inspect import InspectFlags
-from qlora_dist.cli.plan import PlanFlags
-from qlora_dist.config.commands.export import ExportSettings
-from qlora_dist.config.commands.inference import (
+from qlora_dist.cli import DoctorFlags, InspectFlags, PlanFlags
+from qlora_dist.config.commands import (
     DecodingSettings,
     EvaluateSettings,
+    ExportSettings,
     GenerateModelSettings,
+    MergeSettings,
     PromptSettings,
+    RenameSettings,
+    SweepSettings,
 )
-from qlora_dist.config.commands.merge import MergeSettings, RenameSettings
-from qlora_dist.config.commands.sweep import SweepSettings
-from qlora_dist.config.fields import flags_of
-from qlora_dist.config.parsing.flags import describe_flag
-from qlora_dist.config.parsing.parser import ConfigFlags
+from qlora_dist.config.flags import describe_flag, get_flag_fields
+from qlora_dist.config.parser import ConfigFlags
 from qlora_dist.config.settings import PARTS
 
 _OPENING = """# Flags
@@ -57,7 +55,7 @@ def flag_reference() -> str:
 
 def _table(parts: list[Any], *, marks_fixed: bool) -> str:
     lines = ["| flag | meaning |", "| --- | --- |"]
-    for field in (field for part in parts for field in flags_of(part)):
+    for field in (field for part in parts for field in get_flag_fields(part)):
         mark = " *fixed*" if marks_fixed and not field.metadata["may_change"] else ""
         lines.append(f"| `--{field.name}`{mark} | {html.escape(describe_flag(field), quote=False)} |")
     return "\n".join(lines)

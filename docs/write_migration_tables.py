@@ -4,18 +4,18 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from qlora_dist.config.parsing.foreign_keys import ALREADY_SO
-from qlora_dist.interop.convert import mapping
+from qlora_dist.config import foreign_keys
+from qlora_dist.config.foreign_keys import ALREADY_SO
 
-_MARK = "<!-- `make docs` writes the rest of this page from qlora_dist/interop/convert/mapping.py. -->\n"
+_MARK = "<!-- `make docs` writes the rest of this page from qlora_dist/config/foreign_keys.py. -->\n"
 
 
 def tables() -> str:
-    read_together = {key for keys in mapping.READ_TOGETHER for key in keys.split()}
-    needless = {key for keys in mapping.NEEDLESS.values() for key in keys.split()}
+    read_together = {key for keys in foreign_keys.READ_TOGETHER for key in keys.split()}
+    needless = {key for keys in foreign_keys.NEEDLESS.values() for key in keys.split()}
     renamed: dict[str, list[str]] = {}
-    for key, flag in mapping.RENAMED.items():
-        if key not in {*read_together, *needless, *mapping.UNSUPPORTED}:
+    for key, flag in foreign_keys.CONVERTED_NAMES.items():
+        if key not in {*read_together, *needless, *foreign_keys.UNSUPPORTED}:
             renamed.setdefault(flag, []).append(key)
     sections = [
         _table(
@@ -23,13 +23,13 @@ def tables() -> str:
             ("trainer", "where the file says nothing"),
             (
                 (name, _code(f"{key}: {_value(it)}" for key, it in own.items()))
-                for name, own in mapping.DEFAULTS.items()
+                for name, own in foreign_keys.DEFAULTS.items()
             ),
         ),
         _table(
             "Keys that are translated",
             ("theirs", "ours"),
-            [(_code(keys.split()), ours) for keys, ours in mapping.READ_TOGETHER.items()]
+            [(_code(keys.split()), ours) for keys, ours in foreign_keys.READ_TOGETHER.items()]
             + [(_code(keys), f"`{flag}`") for flag, keys in renamed.items()],
         ),
         _table(
@@ -37,13 +37,13 @@ def tables() -> str:
             ("trainer", "theirs: ours"),
             (
                 (name, _code(f"{key}: {it}" for key, it in own.items()))
-                for name, own in mapping.SAME_TEMPLATES.items()
+                for name, own in foreign_keys.SAME_TEMPLATES.items()
             ),
         ),
         _table(
             "Keys that are needless",
             ("because", "keys"),
-            [(reason, _code(keys.split())) for reason, keys in mapping.NEEDLESS.items()]
+            [(reason, _code(keys.split())) for reason, keys in foreign_keys.NEEDLESS.items()]
             + [("it is so already", _code(f"{key}: {_value(it[0])}" for key, it in ALREADY_SO.items()))],
         ),
         _table(
@@ -51,7 +51,7 @@ def tables() -> str:
             ("key", "the way on"),
             (
                 (f"`{key}`", why)
-                for key, why in mapping.UNSUPPORTED.items()
+                for key, why in foreign_keys.UNSUPPORTED.items()
                 if key not in read_together | needless
             ),
         ),

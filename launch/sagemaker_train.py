@@ -129,7 +129,7 @@ def write_evaluation(result: dict[str, Any]) -> None:
 
 
 def publish(output_dir: Path) -> None:
-    from qlora_dist.checkpoint.written import model_files
+    from qlora_dist.checkpoint.folder import model_files
 
     others = [output_dir / name for name in ("merged", "result.json", "qlora_dist.json", "run_config.yaml")]
     for path in filter(Path.exists, [*model_files(output_dir), *others]):

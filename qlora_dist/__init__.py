@@ -2,6 +2,6 @@
 
 from qlora_dist.api import evaluate, finetune, generate, merge
 from qlora_dist.errors import InputError
-from qlora_dist.reporting.result import RankResult, RunResult
+from qlora_dist.result import RankResult, RunResult
 
 __all__ = ["InputError", "RankResult", "RunResult", "evaluate", "finetune", "generate", "merge"]

@@ -1,4 +1,4 @@
-from qlora_dist.cli.main import main
+from qlora_dist.cli import main
 
 if __name__ == "__main__":
     main()

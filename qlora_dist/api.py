@@ -8,21 +8,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 from qlora_dist.errors import ExitCode, InputError
-from qlora_dist.reporting.result import RunResult
+from qlora_dist.result import RunResult
 from qlora_dist.runtime import launch
-from qlora_dist.runtime.failures import AlreadyReported
-from qlora_dist.runtime.logs import logging_as_guest, quiet_imports
-from qlora_dist.runtime.stop import StopListener
+from qlora_dist.runtime.launch import StopListener
+from qlora_dist.runtime.logs import AlreadyReported, logging_as_library, quiet_imports
 
 if TYPE_CHECKING:
     from peft import LoraConfig
     from transformers import TrainerCallback, TrainingArguments
 
-    from qlora_dist.config.parsing.parser import ParsedSettings
+    from qlora_dist.config.parser import ParsedSettings
+    from qlora_dist.eval.metrics import UserFunction
     from qlora_dist.export.merge import MergeResult
-    from qlora_dist.inference.evaluate import Evaluation
-    from qlora_dist.inference.generate import Answer
-    from qlora_dist.scoring.metrics import UserFunction
+    from qlora_dist.tools.evaluate import Evaluation
+    from qlora_dist.tools.generate import GeneratedAnswer
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +45,12 @@ def finetune(
     `dataset` is what --dataset takes, or a Dataset, a DataFrame or a list of rows. Bad settings or data raise
     InputError. A run that stops, diverges or fails its gate returns with that status.
     """
-    from qlora_dist.interop.call import Call
+    from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        call = Call.of(flags, base_model=base_model, dataset=dataset, output_dir=output_dir, config=config)
+        call = ApiCallArguments.of(
+            flags, base_model=base_model, dataset=dataset, output_dir=output_dir, config=config
+        )
         return train(
             functools.partial(call.training_settings, args, peft_config), callbacks or (), call.functions
         )
@@ -57,45 +58,49 @@ def finetune(
 
 def evaluate(adapter: PathLike | None = None, dataset: object = None, **flags: object) -> "Evaluation":
     """Measure as `qlora-dist evaluate` does. The result has the fields of its JSON."""
-    from qlora_dist.config.commands.inference import EvaluateSettings
-    from qlora_dist.interop.call import Call
+    from qlora_dist.config.commands import EvaluateSettings
+    from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        call = Call.of(flags, adapter=adapter, dataset=dataset)
+        call = ApiCallArguments.of(flags, adapter=adapter, dataset=dataset)
         result, _ = measure(
             lambda defaults, _: call.settings("evaluate", EvaluateSettings, defaults), call.functions
         )
         return result
 
 
-def generate(adapter: PathLike | None = None, prompt: str | None = None, **flags: object) -> list["Answer"]:
+def generate(
+    adapter: PathLike | None = None, prompt: str | None = None, **flags: object
+) -> list["GeneratedAnswer"]:
     """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped` and its `row`."""
-    from qlora_dist.config.commands.inference import GENERATE_PARTS
-    from qlora_dist.interop.call import Call
+    from qlora_dist.config.commands import GENERATE_PARTS
+    from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        parts = Call.of(flags, adapter=adapter, prompt=prompt).parts("generate", GENERATE_PARTS)
+        parts = ApiCallArguments.of(flags, adapter=adapter, prompt=prompt).parts("generate", GENERATE_PARTS)
         with quiet_imports():
-            from qlora_dist.inference.generate import run_generation
+            from qlora_dist.tools.generate import run_generation
 
         return list(run_generation(*parts))
 
 
 def merge(adapter: PathLike, output_dir: PathLike, **flags: object) -> "MergeResult":
     """Write a stand-alone model as `qlora-dist merge` does. The result has the figures of its check."""
-    from qlora_dist.config.commands.merge import MergeSettings
-    from qlora_dist.config.parallel import ParallelSettings
-    from qlora_dist.interop.call import Call
+    from qlora_dist.config.commands import MergeSettings
+    from qlora_dist.config.model import ParallelSettings
+    from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        [settings] = Call.of(flags, adapter=adapter, output_dir=output_dir).parts("merge", [MergeSettings])
+        [settings] = ApiCallArguments.of(flags, adapter=adapter, output_dir=output_dir).parts(
+            "merge", [MergeSettings]
+        )
         with quiet_imports():
+            from qlora_dist.distributed.ranks import init_distributed_ranks
             from qlora_dist.export.merge import run_merge
-            from qlora_dist.runtime.ranks import join_ranks
 
         if launch.world_size() == 1:
             return run_merge(settings)
-        with join_ranks(hang_minutes=ParallelSettings.hang_minutes) as ranks:
+        with init_distributed_ranks(hang_minutes=ParallelSettings.hang_minutes) as ranks:
             return ranks.broadcast(run_merge(settings) if ranks.rank == 0 else cast("MergeResult", None))
 
 
@@ -112,11 +117,11 @@ def train(
         for note in parsed.notes:
             logger.info(note)
         with quiet_imports():
-            from qlora_dist.export.deliver import deliver
+            from qlora_dist.export.merge import merge_and_push
             from qlora_dist.training.job import run_training
 
         result, last_lines = run_training(parsed.settings, listener, callbacks, parsed.config_file, functions)
-    deliver(parsed.settings, result)
+    merge_and_push(parsed.settings, result)
     for line in last_lines:
         logger.info(line)
     return result
@@ -134,12 +139,12 @@ def measure(
         raise InputError("There is no data.", "Give --dataset.")
     launch.refuse_unconnected_processes()
     with quiet_imports():
-        from qlora_dist.inference.evaluate import defaults_for, run_evaluation
-        from qlora_dist.runtime.ranks import join_ranks
-        from qlora_dist.step.subject import open_subject
+        from qlora_dist.distributed.ranks import init_distributed_ranks
+        from qlora_dist.engine.plan import open_subject
+        from qlora_dist.tools.evaluate import defaults_for, run_evaluation
 
     parallel = first.settings.parallel
-    with join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
+    with init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
         with ranks.node_leader_first():
             subject = open_subject(
                 first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
@@ -160,7 +165,7 @@ def measure(
 
 @contextlib.contextmanager
 def _as_a_call() -> Iterator[None]:
-    with logging_as_guest():
+    with logging_as_library():
         try:
             yield
         except AlreadyReported as failure:

@@ -12,8 +12,8 @@ with quiet_imports():
     from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    import qlora_dist.cli.training
-    import qlora_dist.parallel.fsdp
+    import qlora_dist.cli
+    import qlora_dist.distributed.fsdp
     import qlora_dist.training.job  # noqa: F401
 
     # On a GPU machine, importing DeepSpeed starts CUDA, which a forked process can't use.

@@ -40,7 +40,7 @@ def as_argv(**flags):
 def _rank_main(argv, environ, streams, before):
     import torch
 
-    from qlora_dist.cli.main import main
+    from qlora_dist.cli import main
 
     os.environ.clear()
     os.environ.update(environ)

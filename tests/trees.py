@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from qlora_dist.data.cache.store import Example
-from qlora_dist.model.skeleton import causal_lm
-from qlora_dist.step.scorer import Scorer
+from qlora_dist.data.cache import Example
+from qlora_dist.engine.forward import Scorer
+from qlora_dist.models.skeleton import causal_lm
 
 
 @st.composite

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from benchmarks.census.configs import full_config
-from qlora_dist.model.shrunken import shrunken_config
+from qlora_dist.engine.checks.small_model import shrunken_config
 from tests.tiny import tiny_tokenizer
 
 CLASSES = {

@@ -17,7 +17,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from benchmarks.census.checkpoints import own_class, small_configs, write_checkpoint
-from qlora_dist.cli.main import run
+from qlora_dist.cli import run
 from qlora_dist.errors import ExitCode
 from tests import reference, tiny
 from tests.ranks import as_argv
@@ -99,9 +99,7 @@ def try_check(model_type: str) -> Finding:
                     "max_length": 128,
                 }
                 # The run ends once its check has passed.
-                with mock.patch(
-                    "qlora_dist.training.factory.CheckpointWriter", side_effect=KeyboardInterrupt
-                ):
+                with mock.patch("qlora_dist.training.job.CheckpointWriter", side_effect=KeyboardInterrupt):
                     code = run(["sft", *as_argv(**flags | settings)])
             log = console.getvalue()
             if alarm := _false_alarm(log):

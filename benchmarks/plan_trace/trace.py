@@ -22,15 +22,14 @@ from benchmarks.plan_trace.fake_tensors import FakeCard
 from benchmarks.random_model import write_random_model
 from qlora_dist.checkpoint.folder import RunFolder
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.cache.store import IGNORE_LABEL
-from qlora_dist.model.quantization.codes import BLOCK_SIZE, nested_state
-from qlora_dist.planning.choose import MemoryPlan
-from qlora_dist.planning.memory.estimate import Setup
+from qlora_dist.data.cache import IGNORE_LABEL
+from qlora_dist.distributed.ranks import MeasuredSpeeds, Ranks
+from qlora_dist.memory.estimate import ParallelSetup
+from qlora_dist.memory.planner import MemoryPlan
+from qlora_dist.models.quant_formats import BLOCK_SIZE, nested_state
 from qlora_dist.runtime.device import claim_device
-from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.runtime.start.speeds import Speeds
-from qlora_dist.runtime.stop import StopListener
-from qlora_dist.training.factory import build_trainer
+from qlora_dist.runtime.launch import StopListener
+from qlora_dist.training.job import build_trainer
 from qlora_dist.training.prepare import prepare_run
 from qlora_dist.training.session import Session
 from qlora_dist.training.trainer import Trainer
@@ -58,13 +57,13 @@ class Case:
     own: int = 2048
     supervises_shared: bool = False
     blocks: int | None = None
-    speeds: Speeds = Speeds(650e12)  # noqa: RUF009
+    speeds: MeasuredSpeeds = MeasuredSpeeds(650e12)  # noqa: RUF009
     flags: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Trace:
-    setup: Setup
+    setup: ParallelSetup
     plan: MemoryPlan
     memory: int
     peak_bytes: int
@@ -141,22 +140,22 @@ def _even_starts(choices: torch.Tensor, count: int) -> list[int]:
 
 def _stand_in(case: Case) -> None:
     """For reading the weights, the start-up check and timings, the router, and checks of what the other ranks say."""
-    mock.patch("qlora_dist.model.fast.experts.find_starts", _even_starts).start()
-    mock.patch("qlora_dist.model.quantization.quantize.quantize", unread_weight).start()
-    mock.patch("qlora_dist.model.weights.files.WeightFiles.fingerprint", return_value="").start()
-    mock.patch("qlora_dist.step.check.probe.find_faults", return_value={}).start()
-    mock.patch("qlora_dist.step.check.probe.compare_with_twin", return_value=[]).start()
-    mock.patch("qlora_dist.training.factory.Checksums", return_value=None).start()
+    mock.patch("qlora_dist.models.experts.find_starts", _even_starts).start()
+    mock.patch("qlora_dist.models.quantize.quantize", unread_weight).start()
+    mock.patch("qlora_dist.models.weight_files.WeightFiles.fingerprint", return_value="").start()
+    mock.patch("qlora_dist.engine.checks.kernels.find_faults", return_value={}).start()
+    mock.patch("qlora_dist.engine.checks.kernels.compare_with_twin", return_value=[]).start()
+    mock.patch("qlora_dist.training.job.Checksums", return_value=None).start()
     mock.patch(
-        "qlora_dist.training.factory.RealModelCheck"
+        "qlora_dist.training.job.RealModelCheck"
     ).start().return_value.before_training.return_value = None
     mock.patch("qlora_dist.training.prepare.measure_speeds", return_value=case.speeds).start()
-    mock.patch("qlora_dist.step.check.probe._try_dividing_vocabulary", return_value={}).start()
+    mock.patch("qlora_dist.engine.checks.kernels._try_dividing_vocabulary", return_value={}).start()
     mock.patch(
-        "qlora_dist.planning.step_plan.host_memory", return_value=_HOST_FOR_A_CARD * min(case.cards, 8)
+        "qlora_dist.memory.step_plan.host_memory", return_value=_HOST_FOR_A_CARD * min(case.cards, 8)
     ).start()
-    mock.patch("qlora_dist.model.source.ModelSource.context_length", None).start()
-    mock.patch("qlora_dist.parallel.fsdp1.FlatShard.is_running", return_value=True).start()
+    mock.patch("qlora_dist.models.source.ModelSource.context_length", None).start()
+    mock.patch("qlora_dist.distributed.fsdp.FSDP1Strategy.is_running", return_value=True).start()
     if case.flags.get("strategy") == "zero3":
         coordinator = "deepspeed.runtime.zero.partitioned_param_coordinator"
         mock.patch(f"{coordinator}.assert_ints_same_as_other_ranks").start()

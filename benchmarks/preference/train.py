@@ -32,8 +32,8 @@ def load_base(dtype_name: str, attention: str = "sdpa") -> Any:
 
 
 def with_ours(job: dict[str, Any]) -> tuple[float, list[float]]:
-    from qlora_dist.cli.main import run
-    from qlora_dist.runtime.memory import prefer_huge_pages
+    from qlora_dist.cli import run
+    from qlora_dist.runtime.host_memory import prefer_huge_pages
 
     prefer_huge_pages()
     flags = {

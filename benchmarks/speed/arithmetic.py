@@ -61,7 +61,7 @@ def measure_matrix_rate(device: str, dtype: str, seconds: float = 2.0) -> float:
     """Operations a second, in the fastest of several rounds, each long enough for a card to throttle."""
     import torch
 
-    from qlora_dist.ops.matmul import matmul
+    from qlora_dist.kernels.layers import matmul
 
     size, products = (8192, 200) if device == "cuda" else (2048, 1)
     left, right = torch.randn(2, size, size, device=device).to(getattr(torch, dtype))

@@ -23,7 +23,7 @@ from benchmarks.speed.launch import Failed, find_python, run_once
 from benchmarks.speed.options import Options
 from benchmarks.speed.results import Record, Setting
 from benchmarks.speed.workloads import WORKLOADS, in_updates, make_examples, write_rows
-from qlora_dist.runtime.memory import reuse_freed_memory
+from qlora_dist.runtime.host_memory import reuse_freed_memory
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ def in_updates(examples: Sequence[Example], size: int) -> list[list[Example]]:
     """As qlora-dist shuffles them. The peers are given this order, so that all make the same updates."""
     import numpy as np
 
-    from qlora_dist.data.batch.schedule import Schedule
+    from qlora_dist.data.batch import Schedule
 
     schedule = Schedule(np.array([len(example.ids) for example in examples]), size, SEED)
     return [

@@ -1,4 +1,4 @@
-"""What an output folder already holds, and where the run goes on from."""
+"""Finds the newest whole checkpoint in an output folder, and restores it."""
 
 import dataclasses
 import json
@@ -11,34 +11,114 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qlora_dist.checkpoint import stored, written
 from qlora_dist.checkpoint.folder import (
     BEST_FOLDER,
     LAUNCH_FILE,
+    LIST_FILE,
     MERGED_FOLDER,
+    MODEL_FILES,
     RESULT_FILE,
     RUN_FILES,
     START_AFRESH,
+    WITH_A_WHOLE_MODEL,
+    WITH_AN_ADAPTER,
     RunFolder,
+    adapter_digest,
+    find_damage_to_model,
+    model_files,
+    partial_folder,
 )
-from qlora_dist.checkpoint.newest import newest_whole
-from qlora_dist.checkpoint.outputs import best
-from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import RECORD_FILE, RunRecord, read_record
+from qlora_dist.checkpoint.format import (
+    ADAPTER_FILE,
+    MANIFEST_FILE,
+    RUN_RECORD_FILE,
+    RunRecord,
+    checkpoint_name,
+    find_damage,
+    list_checkpoints,
+    read_manifest,
+    read_record,
+    read_tensors,
+)
+from qlora_dist.checkpoint.migrate import Progress
+from qlora_dist.checkpoint.write import kept_in
 from qlora_dist.config.data import DATA_RULES
 from qlora_dist.config.settings import Settings
+from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.errors import InputError
-from qlora_dist.model.towers import own_name, towers_of
-from qlora_dist.parallel.strategy import Strategy
+from qlora_dist.models.skeleton import own_name, towers_of
 from qlora_dist.runtime import launch
-from qlora_dist.runtime.files import write_atomically
+from qlora_dist.runtime.files import replace_durably, write_atomically, write_durably
 
 logger = logging.getLogger(__name__)
+
+_ABSENT = "absent"
 
 _METRICS_FILE = "metrics.jsonl"
 _ABOUT_THE_MODEL = (_METRICS_FILE, "report.html", "predictions.jsonl")
 LENGTH_FLAGS = ("num_epochs", "max_steps", "early_stopping_patience")
 """Those that --extend may change."""
+
+
+def newest_whole(folder: RunFolder) -> Path | None:
+    """It is copied to the disks that lack it. Newer, damaged ones are moved aside."""
+    ranks, own = folder.ranks, list_checkpoints(folder.path)
+    damaged: list[tuple[int, int, str]] = []
+    for step in sorted({step for steps in ranks.gather(list(own)) for step in steps}, reverse=True):
+        faults = _faults_by_disk(folder, own.get(step))
+        damaged += [(writer, step, fault) for writer, fault in faults.items() if fault != _ABSENT]
+        if whole := sorted(set(folder.writers) - set(faults)):
+            for writer, bad_step, fault in damaged:
+                disk = "" if folder.is_shared else f" on the disk of rank {writer}"
+                logger.warning(f"{checkpoint_name(bad_step)}{disk} is damaged: {fault}.")
+            folder.move_aside([own[bad] for writer, bad, _ in damaged if writer == ranks.rank], "damaged")
+            checkpoint = folder.path / checkpoint_name(step)
+            if faults:
+                _copy_between_disks(folder, checkpoint, whole[0], needs_it=ranks.rank in faults)
+            ranks.barrier()
+            return checkpoint
+    if damaged:
+        faults_found = "; ".join(f"{checkpoint_name(step)}: {fault}" for _, step, fault in damaged)
+        raise InputError(
+            f"No checkpoint in {folder.path} is whole ({faults_found}).",
+            f"Restore one from a backup. To start afresh, {START_AFRESH}.",
+        )
+    return None
+
+
+def _faults_by_disk(folder: RunFolder, own: Path | None) -> dict[int, str]:
+    """Why a disk's copy of one checkpoint can't be used, by the disk's writer."""
+    ranks = folder.ranks
+    damages = ranks.gather(find_damage(own, folder.own_share) if own else _ABSENT)
+    faults = {folder.writers[rank]: damage for rank, damage in enumerate(damages) if damage}
+    # A node may keep a checkpoint of this step from another attempt, and the ranks must start out equal.
+    is_candidate = folder.is_writer and ranks.rank not in faults
+    identities = ranks.gather(read_manifest(own).identity if own and is_candidate else None)
+    first, *others = [rank for rank, identity in enumerate(identities) if identity] or [0]
+    return faults | {
+        rank: f"it differs from the copy of rank {first}"
+        for rank in others
+        if identities[rank] != identities[first]
+    }
+
+
+def _copy_between_disks(folder: RunFolder, checkpoint: Path, source: int, *, needs_it: bool) -> None:
+    ranks = folder.ranks
+    logger.info(f"Copying {checkpoint.name} from the disk of rank {source} to the nodes that lack it.")
+    names = [*read_manifest(checkpoint).files, MANIFEST_FILE] if ranks.rank == source else []
+    contents = (
+        (name, ranks.broadcast((checkpoint / name).read_bytes() if ranks.rank == source else b"", source))
+        for name in ranks.broadcast(names, source)
+    )
+    if not needs_it:
+        for _ in contents:
+            pass
+        return
+    with partial_folder(checkpoint) as partial:
+        for name, content in contents:
+            (partial / name).parent.mkdir(exist_ok=True)
+            write_durably(partial / name, content)
+        replace_durably(partial, checkpoint)
 
 
 @dataclass(frozen=True)
@@ -60,8 +140,8 @@ class ResumeState:
         """Where a run that began from --init_adapter has its own, so that the first may have moved or gone."""
         if not (self.record and self.record.settings.get("init_adapter")):
             return None
-        ended = [folder.path, *reversed(stored.list_checkpoints(folder.path).values())] if self.result else []
-        return self.checkpoint or next((it for it in ended if (it / stored.ADAPTER_FILE).is_file()), None)
+        ended = [folder.path, *reversed(list_checkpoints(folder.path).values())] if self.result else []
+        return self.checkpoint or next((it for it in ended if (it / ADAPTER_FILE).is_file()), None)
 
     def refuse_other_rows(self, trained_rows: object) -> None:
         """A checkpoint has the rows of trained tokens without their ids, so those must be the same."""
@@ -98,7 +178,7 @@ class ResumeState:
         if not others:
             fix = "To train it for longer, with its optimizer's state, add --extend true."
         saved = self.checkpoint or folder.path
-        if (saved / stored.ADAPTER_FILE).exists():
+        if (saved / ADAPTER_FILE).exists():
             fix += f" To train its adapter further, give --init_adapter {saved} and another --output_dir."
         raise InputError(cause, f"{fix} To start afresh, {START_AFRESH}.")
 
@@ -109,14 +189,14 @@ def _other_first_adapter(before: RunRecord, now: RunRecord) -> list[str]:
     new_path = now.settings["init_adapter"]
     if not (old_path and new_path):
         return []
-    found = written.adapter_digest(Path(new_path))
+    found = adapter_digest(Path(new_path))
     if found is None:
         return (
             []
             if new_path == old_path
             else [f"--init_adapter was {old_path}, and {new_path} holds no adapter"]
         )
-    expected = before.notes.first_adapter_digest or written.adapter_digest(Path(old_path)) or found
+    expected = before.notes.first_adapter_digest or adapter_digest(Path(old_path)) or found
     return [] if found == expected else [f"--init_adapter {new_path} is not the adapter that it started from"]
 
 
@@ -136,7 +216,7 @@ def find_earlier_run(folder: RunFolder, resume: str) -> ResumeState:
         return _unless_damaged(folder, ended)
     if checkpoint := newest_whole(folder):
         return _from_checkpoint(checkpoint)
-    if any(ranks.gather(bool(folder.find(written.MODEL_FILES)) and not (folder.path / RECORD_FILE).exists())):
+    if any(ranks.gather(bool(folder.find(MODEL_FILES)) and not (folder.path / RUN_RECORD_FILE).exists())):
         raise InputError(
             f"{folder.path} holds a model that no run of ours wrote there.", f"To train, {START_AFRESH}."
         )
@@ -145,7 +225,7 @@ def find_earlier_run(folder: RunFolder, resume: str) -> ResumeState:
     return unsaved or ResumeState()
 
 
-def reopen(earlier: ResumeState, folder: RunFolder) -> ResumeState:
+def reopen_finished_run(earlier: ResumeState, folder: RunFolder) -> ResumeState:
     """For --extend: a run that has ended goes on from its last checkpoint."""
     if earlier.result:
         if earlier.result["status"] == "diverged":
@@ -174,7 +254,7 @@ def _is_restart(folder: RunFolder) -> bool:
 
 def _ended_run(folder: Path) -> ResumeState | None:
     path = folder / RESULT_FILE
-    if not (path.exists() and (folder / RECORD_FILE).exists()):
+    if not (path.exists() and (folder / RUN_RECORD_FILE).exists()):
         return None
     try:
         result = json.loads(path.read_bytes())
@@ -189,19 +269,17 @@ def _unless_damaged(folder: RunFolder, ended: ResumeState) -> ResumeState:
     """A run whose model is no longer what it wrote goes back to its newest checkpoint, and writes it again."""
     assert ended.result is not None
     has_model = folder.is_writer and ended.result["status"] != "diverged" and folder.find([RESULT_FILE])
-    own = written.find_damage_to_model(folder.path, ended.result["steps"]) if has_model else None
+    own = find_damage_to_model(folder.path, ended.result["steps"]) if has_model else None
     if not (damage := next(filter(None, folder.ranks.gather(own)), None)):
         return ended
     cause = f"The run in {folder.path} has ended, but its model is no longer what it wrote: {damage}."
     checkpoint = newest_whole(folder)
-    if not (checkpoint and stored.read_manifest(checkpoint).has_optimizer):
+    if not (checkpoint and read_manifest(checkpoint).has_optimizer):
         saved = f" {checkpoint} has the weights of that step." if checkpoint else ""
         raise InputError(cause, f"Restore it from a backup.{saved} To train again, {START_AFRESH}.")
     logger.warning(f"{cause} It is restored from {checkpoint.name}.")
     state = _from_checkpoint(checkpoint)
-    return dataclasses.replace(
-        state, keeps_merged=checkpoint.name == stored.checkpoint_name(ended.result["steps"])
-    )
+    return dataclasses.replace(state, keeps_merged=checkpoint.name == checkpoint_name(ended.result["steps"]))
 
 
 def _unsaved_run(folder: Path) -> ResumeState | None:
@@ -212,7 +290,7 @@ def _unsaved_run(folder: Path) -> ResumeState | None:
 
 
 def _from_checkpoint(checkpoint: Path, *, displaces_run: bool = False) -> ResumeState:
-    manifest = stored.read_manifest(checkpoint)
+    manifest = read_manifest(checkpoint)
     if not manifest.has_optimizer:
         raise InputError(
             f"{checkpoint} was saved with --save_only_model, so it has no optimizer state to resume from.",
@@ -222,13 +300,13 @@ def _from_checkpoint(checkpoint: Path, *, displaces_run: bool = False) -> Resume
 
 
 def _from_path(folder: RunFolder, checkpoint: Path) -> ResumeState:
-    for rank, damage in enumerate(folder.ranks.gather(stored.find_damage(checkpoint, folder.own_share))):
+    for rank, damage in enumerate(folder.ranks.gather(find_damage(checkpoint, folder.own_share))):
         if damage:
             raise InputError(
                 f"--resume {checkpoint} is not a whole checkpoint for rank {rank}: {damage}.",
                 "Give auto, never, or a checkpoint-STEP folder that every node can read.",
             )
-    own = [path.resolve() for path in stored.list_checkpoints(folder.path).values()]
+    own = [path.resolve() for path in list_checkpoints(folder.path).values()]
     return _from_checkpoint(checkpoint, displaces_run=checkpoint.resolve() not in own)
 
 
@@ -237,7 +315,7 @@ def refuse_moving_inputs(folder: RunFolder, earlier: ResumeState, settings: Sett
     paths = folder.find([MERGED_FOLDER] if settings.run.merge else [])
     if not earlier.result:
         is_whole = settings.adapter.trains_every_weight
-        paths += folder.find(written.WITH_A_WHOLE_MODEL if is_whole else written.WITH_AN_ADAPTER)
+        paths += folder.find(WITH_A_WHOLE_MODEL if is_whole else WITH_AN_ADAPTER)
         paths += _in_the_way(folder, earlier)
         paths += folder.find([BEST_FOLDER])
     folder.refuse_moving_inputs(paths)
@@ -255,13 +333,11 @@ def clear_the_way(folder: RunFolder, earlier: ResumeState) -> None:
 
 
 def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
-    checkpoints = stored.list_checkpoints(folder.path)
-    has_record = (folder.path / RECORD_FILE).exists()
-    model = written.model_files(folder.path)
-    bests = best.kept_in(folder.path)
-    final = model + folder.find(
-        [written.LIST_FILE, RESULT_FILE, *([] if earlier.keeps_merged else [MERGED_FOLDER])]
-    )
+    checkpoints = list_checkpoints(folder.path)
+    has_record = (folder.path / RUN_RECORD_FILE).exists()
+    model = model_files(folder.path)
+    bests = kept_in(folder.path)
+    final = model + folder.find([LIST_FILE, RESULT_FILE, *([] if earlier.keeps_merged else [MERGED_FOLDER])])
     if earlier.displaces_run and (has_record or model or checkpoints):
         return [*checkpoints.values(), *final, *bests, *folder.find(RUN_FILES)]
     step = earlier.progress.step if earlier.progress else 0
@@ -272,7 +348,7 @@ def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
         if model and config.exists() and config.resolve() not in {it.resolve() for it in folder.inputs}:
             later.append(config)
         # Without its record, the model couldn't be merged as it was trained.
-        return later + final + folder.find([*_ABOUT_THE_MODEL, *([RECORD_FILE] if model else [])])
+        return later + final + folder.find([*_ABOUT_THE_MODEL, *([RUN_RECORD_FILE] if model else [])])
     # With no record here, these are the user's own.
     return (
         []
@@ -288,7 +364,7 @@ def restore(
     missing = set(trainable)
 
     def tensors() -> Iterator[tuple[nn.Parameter, Tensor, dict[str, Tensor]]]:
-        for stored_name, weight, state in stored.read_tensors(checkpoint):
+        for stored_name, weight, state in read_tensors(checkpoint):
             name = own_name(stored_name, model)
             if name not in trainable and towers_of(model).hold(name):
                 continue

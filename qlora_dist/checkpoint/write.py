@@ -1,10 +1,13 @@
-"""Write a checkpoint: into a hidden folder, read back, renamed, and only then the old ones go."""
+"""Writes checkpoints, the best weights and the final adapter, each whole or not at all."""
 
 import contextlib
 import hashlib
 import json
+import logging
+import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
@@ -12,17 +15,47 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qlora_dist.checkpoint import stored
-from qlora_dist.checkpoint.folder import RunFolder, partial_path
-from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.written import foreign_entries, remove_files, unedited
+from qlora_dist.checkpoint.folder import (
+    BEST_FOLDER,
+    DISCARDED,
+    LIST_FILE,
+    RunFolder,
+    find_change,
+    foreign_entries,
+    list_bytes,
+    partial_folder,
+    partial_path,
+    read_list,
+    remove_files,
+    unedited,
+)
+from qlora_dist.checkpoint.format import (
+    ADAPTER_FILE,
+    MANIFEST_FILE,
+    STATE_SEPARATOR,
+    Damaged,
+    Manifest,
+    checkpoint_name,
+    file_digest,
+    list_checkpoints,
+    read_manifest,
+)
+from qlora_dist.checkpoint.migrate import Progress
+from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.errors import ExplainedError
-from qlora_dist.model.adapters.lora import bound_to_class
-from qlora_dist.parallel.strategy import Strategy
-from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_durably
+from qlora_dist.models.load import WeightReader
+from qlora_dist.models.lora import bound_to_class
+from qlora_dist.models.meta_model import Blueprint
+from qlora_dist.models.save import WeightWriter, stored_names_by_block
+from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_atomically, write_durably
+
+logger = logging.getLogger(__name__)
 
 # With its two moments, this many elements make a file of 1.5 GiB.
 _SHARD_ELEMENTS = 2**27
+
+EVALUATION_FILE = "evaluation.json"
+_BESIDE_THE_LIST = (LIST_FILE, EVALUATION_FILE)
 
 
 class CheckpointWriter:
@@ -44,7 +77,7 @@ class CheckpointWriter:
 
     def save(self, progress: Progress, small_files: Mapping[str, bytes]) -> Path:
         """All ranks call this. `small_files` go in beside the tensors."""
-        target = self._folder.path / stored.checkpoint_name(progress.step)
+        target = self._folder.path / checkpoint_name(progress.step)
         partial, is_writer = partial_path(target), self._folder.is_writer
         with self._on_every_disk(target):
             if is_writer:
@@ -54,8 +87,8 @@ class CheckpointWriter:
             if is_writer:
                 for name, content in {**self.constant_files, **small_files}.items():
                     digests[name] = _write_checked(partial / name, content)
-                manifest = stored.Manifest(progress, digests, self._with_optimizer)
-                _write_checked(partial / stored.MANIFEST_FILE, manifest.to_bytes())
+                manifest = Manifest(progress, digests, self._with_optimizer)
+                _write_checked(partial / MANIFEST_FILE, manifest.to_bytes())
                 replace_durably(partial, target)
         if is_writer and self._keep:
             remove_oldest(self._folder.path, self._keep)
@@ -85,7 +118,7 @@ class CheckpointWriter:
         tensors = self._collect(list(self.trainable), keep=self._folder.is_writer)
         files = {}
         if self._folder.is_writer:
-            files[stored.ADAPTER_FILE] = {name: tensors.pop(name) for name in self.trainable}
+            files[ADAPTER_FILE] = {name: tensors.pop(name) for name in self.trainable}
             if self._with_optimizer:
                 files["optimizer.safetensors"] = tensors
         return self._write_tensors(target, files)
@@ -127,7 +160,7 @@ class CheckpointWriter:
             self._ranks.watchdog.tick()
             tensors = {name: self._strategy.gather(self.trainable[name])}
             state = self._strategy.gather_state(self.trainable[name]) if self._with_optimizer else {}
-            tensors |= {f"{name}{stored.STATE_SEPARATOR}{key}": value for key, value in state.items()}
+            tensors |= {f"{name}{STATE_SEPARATOR}{key}": value for key, value in state.items()}
             if keep:
                 kept |= {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
         return kept
@@ -136,11 +169,11 @@ class CheckpointWriter:
 def remove_oldest(output_dir: Path, keep: int) -> None:
     """Remove what we wrote of all but `keep` checkpoints. Another trainer's stay, and so do a user's files."""
     ours = {}
-    for path in stored.list_checkpoints(output_dir).values():
-        with contextlib.suppress(stored.Damaged):
-            ours[path] = stored.read_manifest(path).files
+    for path in list_checkpoints(output_dir).values():
+        with contextlib.suppress(Damaged):
+            ours[path] = read_manifest(path).files
     for old, digests in list(ours.items())[:-keep]:
-        names = [*unedited(old, digests, stored.MANIFEST_FILE), stored.MANIFEST_FILE]
+        names = [*unedited(old, digests, MANIFEST_FILE), MANIFEST_FILE]
         if old.is_symlink() or not foreign_entries(old, names):
             remove(old.rename(partial_path(old)))
         else:
@@ -161,6 +194,183 @@ def _write_checked(path: Path, content: bytes) -> str:
     digest = hashlib.sha256(content).hexdigest()
     path.parent.mkdir(exist_ok=True)
     write_durably(path, content)
-    if stored.file_digest(path) != digest:
+    if file_digest(path) != digest:
         raise OSError(0, f"{path.name} read back differently")
     return digest
+
+
+def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
+    """All ranks call `write`; the writers with a hidden folder, whose files appear once all are whole."""
+    if not folder.is_writer:
+        write(None)
+        return
+    with partial_folder(folder.path / "final") as partial:
+        write(partial)
+        paths = sorted(partial.iterdir())
+        taken = [folder.path / path.name for path in paths if os.path.lexists(folder.path / path.name)]
+        folder.move_aside(taken, "replaced")
+        write_atomically(folder.path / LIST_FILE, list_bytes(partial, folder.ranks.watchdog.tick))
+        for path in paths:
+            replace_durably(path, folder.path / path.name)
+        partial.rmdir()
+
+
+def write_adapter(
+    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], blueprint: Blueprint
+) -> None:
+    """Gathers the trainable tensors alone, never the frozen base."""
+    assert blueprint.lora_config
+    tensors = {}
+    for name, tensor in trainable.items():
+        whole = strategy.gather(tensor)
+        if target is not None:
+            tensors[name] = whole.to("cpu", copy=True)
+    if target is not None:
+        write_durably(target / ADAPTER_FILE, tensor_bytes(tensors))
+        write_durably(
+            target / "adapter_config.json", adapter_config_bytes(blueprint.lora_config, blueprint.bare)
+        )
+
+
+def write_whole_model(
+    target: Path | None,
+    strategy: Strategy,
+    trainable: Mapping[str, nn.Parameter],
+    blueprint: Blueprint,
+    reader: WeightReader,
+) -> None:
+    """In the compute type, which is the model that was evaluated. A rank holds one file's worth at a time."""
+    writer = None if target is None else WeightWriter(target, blueprint.bare, reader)
+    untrained = blueprint.bare.state_dict()
+    for names in stored_names_by_block(blueprint.bare):
+        strategy.ranks.watchdog.tick()
+        block = {}
+        for name in names:
+            if name in trainable:
+                whole = blueprint.exported(name, strategy.gather(trainable[name]))
+                dtype = blueprint.storage.dtype(name, trainable=False, stored=whole.dtype)
+                block[name] = whole.to("cpu", dtype, copy=True) if writer else whole
+            elif writer:
+                block[name] = (
+                    reader.whole(name).to(reader.dtype(name), copy=True)
+                    if name in reader
+                    else untrained[name]
+                )
+        if writer:
+            writer.add(block)
+    if writer:
+        writer.close()
+
+
+def step_of(folder: Path) -> int | None:
+    """The update whose weights a folder like best/ holds. None if we didn't write it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return int(json.loads((folder / EVALUATION_FILE).read_bytes())["step"])
+    return None
+
+
+def kept_in(run: Path) -> dict[Path, int]:
+    """best/ and the hidden ones, with their steps."""
+    paths = [run / BEST_FOLDER, *sorted(run.glob(f".{BEST_FOLDER}-[0-9]*"))]
+    return {path: step for path in paths if (step := step_of(path)) is not None}
+
+
+@dataclass(frozen=True)
+class BestWeights:
+    folder: RunFolder
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path / BEST_FOLDER
+
+    def replace(self, line: Mapping[str, object], write: Callable[[Path | None], None]) -> None:
+        """All ranks call `write`, the writers with a folder. `line` is the evaluation's, as in metrics.jsonl."""
+        if not self.folder.is_writer:
+            write(None)
+            return
+        with partial_folder(self.path) as partial:
+            write(partial)
+            write_durably(partial / LIST_FILE, list_bytes(partial, self.folder.ranks.watchdog.tick))
+            write_durably(partial / EVALUATION_FILE, json_bytes(line))
+            self._put_in_place(partial)
+
+    def bring_back(self, step: int | None, elsewhere: Path | None) -> bool:
+        """Make best/ that of `step`, on every disk. Returns whether it is. `elsewhere` is another run's folder."""
+        ranks = self.folder.ranks
+        found = None
+        if self.folder.is_writer:
+            places = kept_in(self.folder.path) | (kept_in(elsewhere) if elsewhere else {})
+            found = next((it for it in places if places[it] == step and not find_change(it)), None)
+            if found and found.parent == self.folder.path:
+                self._put_in_place(found)
+                found = self.path
+            else:
+                self._hide()
+        holders = [rank for rank, has_it in enumerate(ranks.gather(bool(found))) if has_it]
+        lacks_it = self.folder.is_writer and found != self.path
+        if holders and ranks.max(lacks_it)[0]:
+            self._copy(found, holders[0], lacks_it)
+        return bool(holders)
+
+    def forget_all_but(self, steps: Collection[int | None]) -> None:
+        """Of the hidden ones."""
+        for path, step in kept_in(self.folder.path).items() if self.folder.is_writer else ():
+            if path != self.path and step not in steps:
+                self._discard(path)
+
+    def _put_in_place(self, source: Path) -> None:
+        if source != self.path:
+            is_same_step = step_of(self.path) == step_of(source)  # It is damaged, or is being written again.
+            hidden = self._hide(ending="-old" * is_same_step)
+            replace_durably(source, self.path)
+            if hidden and is_same_step:
+                self._discard(hidden)
+        self._return_users_files()
+
+    def _return_users_files(self) -> None:
+        """What a user put in best/ stays there. After a kill it may be in any of the hidden ones."""
+        for hidden in kept_in(self.folder.path):
+            if hidden == self.path or hidden.is_symlink():
+                continue
+            for entry in foreign_entries(hidden, [*(read_list(hidden) or ()), *_BESIDE_THE_LIST]):
+                target = self.path / entry.relative_to(hidden)
+                if step_of(self.path) is not None and target.parent.is_dir() and not os.path.lexists(target):
+                    entry.rename(target)
+
+    def _discard(self, hidden: Path) -> None:
+        """Remove what we wrote. Anything else that can't go back to best/, such as an edited card, is moved aside."""
+        self._return_users_files()
+        own = [*unedited(hidden, read_list(hidden) or {}, LIST_FILE), *_BESIDE_THE_LIST]
+        if hidden.is_symlink() or not foreign_entries(hidden, own):
+            remove(hidden.rename(partial_path(self.path.with_name(DISCARDED))))
+            return
+        aside = self.folder.free_name("replaced") / BEST_FOLDER
+        aside.parent.mkdir()
+        remove_files(hidden.rename(aside), own)
+        logger.warning(f"The files that you changed or added in an earlier {self.path} are in {aside}.")
+
+    def _hide(self, ending: str = "") -> Path | None:
+        if (step := step_of(self.path)) is None:
+            self.folder.move_aside([self.path] if os.path.lexists(self.path) else [], "replaced")
+            return None
+        hidden = self.path.with_name(f".{BEST_FOLDER}-{step}{ending}")
+        if os.path.lexists(hidden):
+            self._discard(hidden)
+        return self.path.rename(hidden)
+
+    def _copy(self, source: Path | None, holder: int, lacks_it: bool) -> None:
+        ranks = self.folder.ranks
+        held = source if ranks.rank == holder else None
+        names = ranks.broadcast(
+            [*(read_list(held) or ()), LIST_FILE, EVALUATION_FILE] if held else [], holder
+        )
+        with partial_folder(self.path) if lacks_it else contextlib.nullcontext() as partial:
+            for name in names:
+                ranks.watchdog.tick()
+                content = (held / name).read_bytes() if held else b""
+                content = content if self.folder.is_shared else ranks.broadcast(content, holder)
+                if partial:
+                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                    write_durably(partial / name, content)
+            if partial:
+                self._put_in_place(partial)

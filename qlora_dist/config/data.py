@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from qlora_dist.config.fields import (
+from qlora_dist.config.flags import (
     REQUIRED,
     as_names,
     flag,
-    flags_of,
+    get_flag_fields,
+    parse_json_or_keep,
     require_at_least,
     require_fraction,
-    unquoted,
 )
 from qlora_dist.errors import InputError
 
@@ -218,7 +218,7 @@ class DataSettings:
         """Returns the settings for reading one source. They name no data, so that equal ones can be shared."""
         changes: dict[str, Any] = {**flags, "dataset": "-", "eval_dataset": None}
         if isinstance(variables := flags.get("chat_template_kwargs"), dict) and self.rules >= 3:
-            changes["chat_template_kwargs"] = {name: unquoted(it) for name, it in variables.items()}
+            changes["chat_template_kwargs"] = {name: parse_json_or_keep(it) for name, it in variables.items()}
         return dataclasses.replace(self, **changes)
 
     def _check_templates(self) -> None:
@@ -273,7 +273,7 @@ class SourceSpec:
 # These describe one source's files, and say nothing about another's with the same columns.
 FILE_FLAGS = ("encoding", "txt_format", "tsv_quotes", "column_names", "record_path", "roles", "image_folder")
 SOURCE_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
-SOURCE_FLAGS = tuple(it.name for it in flags_of(DataSettings) if it.name not in _RUN_FLAGS)
+SOURCE_FLAGS = tuple(it.name for it in get_flag_fields(DataSettings) if it.name not in _RUN_FLAGS)
 
 
 def parse_sources(sources: Sources, flag_name: str) -> list[SourceSpec]:
@@ -292,7 +292,7 @@ def _source_spec(entry: Mapping[str, object], flag_name: str) -> SourceSpec:
             f"A source takes {', '.join((*keys, *SOURCE_FLAGS))}. Other flags hold for the whole run.",
         )
     given: dict[str, Any] = {key: entry[key] for key in keys if entry.get(key) is not None}
-    given |= {key: unquoted(given[key]) for key in ("weight", "limit") if key in given}
+    given |= {key: parse_json_or_keep(given[key]) for key in ("weight", "limit") if key in given}
     spec = SourceSpec(**{"path": "", **given}, flags=_source_flags(entry, flag_name))
     weight_fits = type(spec.weight) in (int, float) and 0 < spec.weight <= _HIGHEST_WEIGHT
     for key, fits, wanted in (

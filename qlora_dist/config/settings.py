@@ -1,21 +1,211 @@
-"""All settings of a run, and their flat form: one name for each flag."""
+"""All settings of a run, their flat form with one name for each flag, and the combinations that are refused."""
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 import yaml
 
 from qlora_dist.config.data import DataSettings
-from qlora_dist.config.evaluation import EvaluationSettings
-from qlora_dist.config.fields import flags_of
-from qlora_dist.config.model import AdapterSettings, ModelSettings
-from qlora_dist.config.objective import PREFERENCE_LEARNING_RATES, ObjectiveSettings
-from qlora_dist.config.parallel import ParallelSettings
-from qlora_dist.config.run import RunSettings
-from qlora_dist.config.training import BatchSettings, OptimizerSettings
+from qlora_dist.config.flags import (
+    Faults,
+    as_names,
+    flag,
+    get_flag_fields,
+    require_at_least,
+    require_positive,
+)
+from qlora_dist.config.model import TRAITS, AdapterSettings, ModelSettings, ParallelSettings
+from qlora_dist.config.training import (
+    PREFERENCE_LEARNING_RATES,
+    BatchSettings,
+    ObjectiveSettings,
+    OptimizerSettings,
+)
 from qlora_dist.errors import InputError
+
+IntervalStrategy = Literal["epoch", "steps", "no"]
+
+BUILT_IN_METRICS = ("exact_match", "final_number", "json_match", "chrf")
+IN_PYTHON = "<python>"
+"""Stands for the file of a function that was given to a Python call."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """Output, evaluation and checkpoints"""
+
+    output_dir: str = flag("output", "Where the run goes.", may_change=True, is_path=True)
+    resume: str = flag(
+        "auto",
+        "auto (the newest whole checkpoint in output_dir), never, or a checkpoint's path.",
+        aliases=("resume_from_checkpoint",),
+        may_change=True,
+        is_path=True,
+    )
+    extend: bool = flag(
+        False,
+        "Let a run go on to a larger num_epochs, max_steps or early_stopping_patience.",
+        may_change=True,
+    )
+    logging_steps: float = flag(1, "Updates between lines of metrics.", may_change=True)
+    eval_strategy: IntervalStrategy | None = flag(
+        None,
+        "When to evaluate; unless no, also at the end. Default: steps if eval_steps is given, else epoch.",
+        aliases=("evaluation_strategy",),
+        may_change=True,
+    )
+    eval_steps: float | None = flag(
+        None, "Updates between evaluations or, below 1, their share of the run.", may_change=True
+    )
+    max_eval_loss: float | None = flag(None, "Fail the run when the final eval loss is above this.")
+    save_strategy: IntervalStrategy | None = flag(
+        None, "When to write checkpoints. Default: steps if save_steps is given, else epoch.", may_change=True
+    )
+    save_steps: float | None = flag(
+        None, "Updates between checkpoints or, below 1, their share of the run.", may_change=True
+    )
+    save_minutes: float = flag(15.0, "Save at least this often, unless save_strategy is no.", may_change=True)
+    save_total_limit: int = flag(2, "Checkpoints to keep. 0 keeps all.", may_change=True)
+    save_only_model: bool = flag(
+        False, "Leave the optimizer's state out of checkpoints, which then can't be resumed.", may_change=True
+    )
+    time_limit: str | None = flag(
+        None,
+        "Stop and save before this much time has passed: 90m, 12h, or Slurm's forms. Default: Slurm's limit.",
+        may_change=True,
+    )
+    merge: bool = flag(False, "Also write the merged model to merged/.", may_change=True)
+    push_to_hub: bool = flag(False, "Upload the finished adapter or model, with its card.", may_change=True)
+    hub_model_id: str | None = flag(
+        None, "The repository to push to. Default: output_dir's name.", may_change=True
+    )
+    hub_private_repo: bool = flag(True, "false lets the repository be public.", may_change=True)
+    report_prompts: int = flag(
+        3, "Held-out prompts that report.html shows, answered before and after training.", may_change=True
+    )
+    report_to: list[str] | str = flag("none", "Trackers, such as tensorboard or wandb.", may_change=True)
+    run_name: str | None = flag(None, "The run's name in the trackers.", may_change=True)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "logging_steps", "eval_steps", "save_steps", "save_minutes")
+        require_at_least(self, 0, "save_total_limit", "max_eval_loss", "report_prompts")
+        if self.hub_model_id is not None and not self.push_to_hub:
+            raise InputError("--hub_model_id would be ignored.", "Add --push_to_hub true, or remove it.")
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            steps = getattr(self, name)
+            if steps is not None and steps > 1 and steps % 1:
+                raise InputError(f"--{name} is {steps}.", "Give a whole number, or a share below 1.")
+        for kind in ("eval", "save"):
+            strategy, steps = getattr(self, f"{kind}_strategy"), getattr(self, f"{kind}_steps")
+            if strategy == "steps" and steps is None:
+                raise InputError(f"--{kind}_strategy steps needs --{kind}_steps.", f"Add --{kind}_steps.")
+            if strategy in ("epoch", "no") and steps is not None:
+                raise InputError(
+                    f"--{kind}_steps would be ignored with --{kind}_strategy {strategy}.",
+                    f"Use --{kind}_strategy steps, or remove --{kind}_steps.",
+                )
+        if self.time_limit is not None:
+            parse_duration(self.time_limit)
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in as_names(self.report_to) if name != "none"]
+
+    @property
+    def time_limit_seconds(self) -> float | None:
+        return None if self.time_limit is None else parse_duration(self.time_limit)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `1h30m` and the like, or in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M, D-H:M:S."""
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    number = r"\d+(?:\.\d+)?"
+    text = text.strip().lower()
+    seconds = 0.0
+    if re.fullmatch(rf"(?:{number} ?[dhms] ?)+", text):
+        seconds = sum(float(count) * units[unit] for count, unit in re.findall(rf"({number}) ?(\w)", text))
+    elif re.fullmatch(rf"(?:\d+-)?{number}(?::\d+){{0,2}}", text):
+        counts = re.split("[-:]", text)
+        order = "dhms" if "-" in text else "hms" if len(counts) == 3 else "ms"
+        seconds = sum(float(count) * units[unit] for count, unit in zip(counts, order, strict=False))
+    if seconds <= 0:
+        raise InputError(
+            f"--time_limit {text} is not a length of time.",
+            "Write it as 45s, 90m, 12h, 1-12:00:00 or minutes.",
+        )
+    return seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings:
+    """Scores and the best weights"""
+
+    eval_metric: list[str] | str | None = flag(
+        None,
+        f"Score generated answers to the held-out rows: {', '.join(BUILT_IN_METRICS)}, FILE.py:FUNCTION, or a list.",
+        may_change=True,
+        is_path=True,
+    )
+    max_new_tokens: int | None = flag(
+        None,
+        "The longest answer that is scored. Default: a quarter more than the longest held-out one, and 8.",
+    )
+    eval_on_start: bool | None = flag(
+        None, "Also evaluate before the first update. Default: true with eval_metric.", may_change=True
+    )
+    metric_for_best_model: str | None = flag(
+        None, "What best/ is chosen by: eval_loss or a score's name. Default: eval_loss."
+    )
+    greater_is_better: bool | None = flag(
+        None, "Of that figure. Default: true, unless its name ends in loss."
+    )
+    load_best_model_at_end: bool = flag(False, "The run's adapter and merge are the best one, not the last.")
+    early_stopping_patience: int | None = flag(None, "Finish after this many evaluations without a new best.")
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "max_new_tokens", "early_stopping_patience")
+        for spec in as_names(self.eval_metric):
+            file, _, function = spec.rpartition(":")
+            is_function = (file.endswith(".py") or file == IN_PYTHON) and function.isidentifier()
+            if spec not in BUILT_IN_METRICS and not is_function:
+                guess = " For a classification's accuracy, that is exact_match." if "acc" in spec else ""
+                raise InputError(
+                    f"--eval_metric {spec} is no known score.",
+                    f"Give {', '.join(BUILT_IN_METRICS)}, or a function of your own as FILE.py:FUNCTION.{guess}",
+                )
+        if len(self.metrics) < len(as_names(self.eval_metric)) or "loss" in self.metrics:
+            raise InputError(
+                f"Two figures would have one name, among loss and {as_names(self.eval_metric)}.",
+                "In --eval_metric, give each score once. Give each function a name of its own, and not `loss`.",
+            )
+        if self.max_new_tokens and not self.metrics:
+            raise InputError("--max_new_tokens limits the answers that are scored.", "Add --eval_metric.")
+
+    @property
+    def metrics(self) -> dict[str, str]:
+        """Each score as it was given, by its name."""
+        return {spec.rpartition(":")[2]: spec for spec in as_names(self.eval_metric)}
+
+    @property
+    def starts_with_one(self) -> bool:
+        return bool(self.metrics) if self.eval_on_start is None else self.eval_on_start
+
+    @property
+    def deciding_figure(self) -> str:
+        """What the best evaluation is chosen by, named without `eval_`."""
+        name = self.metric_for_best_model or "loss"
+        return name if name in self.metrics else name.removeprefix("eval_")
+
+    @property
+    def wants_greater(self) -> bool:
+        given = self.greater_is_better
+        return not self.deciding_figure.endswith("loss") if given is None else given
+
+    def is_better(self, value: float, than: float) -> bool:
+        return value > than if self.wants_greater else value < than
 
 
 @dataclass(frozen=True)
@@ -78,7 +268,7 @@ class Settings:
 
     def to_flat(self) -> dict[str, Any]:
         values = {name: value for part in PARTS for name, value in vars(getattr(self, part)).items()}
-        return {name: value for name, value in values.items() if name in FLAGS}
+        return {name: value for name, value in values.items() if name in FLAG_FIELDS}
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_flat(), sort_keys=False, allow_unicode=True)
@@ -89,15 +279,17 @@ class Settings:
     def result_defining(self) -> dict[str, Any]:
         """The settings that a resumed run may not change."""
         return {
-            name: value for name, value in self.to_flat().items() if not FLAGS[name].metadata["may_change"]
+            name: value
+            for name, value in self.to_flat().items()
+            if not FLAG_FIELDS[name].metadata["may_change"]
         }
 
 
 PARTS: dict[str, Any] = get_type_hints(Settings)
-FLAGS = {field.name: field for part in PARTS.values() for field in flags_of(part)}
-PATH_FLAGS = {name for name, field in FLAGS.items() if field.metadata.get("is_path")}
+FLAG_FIELDS = {field.name: field for part in PARTS.values() for field in get_flag_fields(part)}
+PATH_FLAGS = {name for name, field in FLAG_FIELDS.items() if field.metadata.get("is_path")}
 OWN_NAMES = {
-    name: field.name for field in FLAGS.values() for name in (field.name, *field.metadata["aliases"])
+    name: field.name for field in FLAG_FIELDS.values() for name in (field.name, *field.metadata["aliases"])
 }
 """Each flag, by any of its names."""
 
@@ -109,3 +301,44 @@ def build_part(part: type, values: Mapping[str, object]) -> Any:
         if field.default is dataclasses.MISSING and field.name not in values:
             raise InputError(f"--{field.name} is missing.", f"Add --{field.name}: {field.metadata['help']}")
     return part(**{field.name: values[field.name] for field in fields if field.name in values})
+
+
+def refuse_unsupported(settings: Settings, strategy: str) -> None:
+    """Raise all that `strategy` can't do of these settings."""
+    faults = Faults()
+    for fault in _find_unsupported(settings, strategy):
+        faults.add(fault)
+    faults.raise_any()
+
+
+def _find_unsupported(settings: Settings, strategy: str) -> Iterator[InputError]:
+    optim, adapter = settings.optimizer, settings.adapter
+    engine = TRAITS[strategy].engine
+    if engine == "deepspeed" and not optim.is_elementwise:
+        yield InputError(
+            f"ZeRO cuts the optimizer's state into flat pieces, which {optim.optim} can't be saved from.",
+            "Use --strategy fsdp; or --optim adamw_torch_fused, another optimizer, which changes the result.",
+        )
+    if engine == "fsdp1" and (optim.needs_whole_tensors or optim.is_low_bit):
+        yield InputError(f"{optim.optim} doesn't work on fsdp1's flat pieces.", "Use --strategy fsdp.")
+    if engine == "fsdp2" and adapter.trains_every_weight and optim.needs_whole_tensors:
+        yield InputError(
+            f"{optim.optim} can't step the sharded weights of a full fine-tune under FSDP2.",
+            "Use --strategy ddp; or --optim adamw_torch_8bit or adamw_torch_fused, which changes the result.",
+        )
+    if settings.model.quantized_training == "int8_weights" and engine != "none":
+        yield InputError(
+            f"int8_weights keeps no float master that {strategy} could shard.",
+            "Use --strategy ddp; or --quantized_training int8_mixed, which changes the result.",
+        )
+    if engine == "fsdp1":
+        extras = {
+            "use_dora": adapter.use_dora,
+            "train_vision": adapter.train_vision,
+            "lora_modules_to_save": adapter.lora_modules_to_save,
+            "freeze_embeddings": settings.model.freeze_embeddings,
+            "offload": settings.parallel.offload,
+            "compile": settings.model.compile,
+        }
+        for extra in (name for name, is_on in extras.items() if is_on):
+            yield InputError(f"fsdp1 doesn't take --{extra}.", "Use --strategy fsdp, which is FSDP2.")

@@ -11,25 +11,38 @@ from statistics import median
 from typing import NamedTuple
 
 from qlora_dist.config.data import DataSettings, is_null, parse_roles, parse_sources
-from qlora_dist.config.fields import as_names
-from qlora_dist.data.cache.entries import IN_MEMORY_FOLDER
-from qlora_dist.data.pictures.album import Album
+from qlora_dist.config.flags import as_names
+from qlora_dist.data.cache import IN_MEMORY_FOLDER
+from qlora_dist.data.parse.columns import (
+    Ledger,
+    bare_name,
+    is_empty,
+    is_image_column,
+    is_telling,
+    may_be_numeric_input,
+)
+from qlora_dist.data.parse.conversation import find_options, holds_messages, prompt_columns
+from qlora_dist.data.parse.labels import REJECTED_COLUMNS, is_class_label, label_fixes_answer, pairs_refusal
+from qlora_dist.data.parse.preferences import PreferenceFlags, Preferences
+from qlora_dist.data.parse.shapes import (
+    LABELS,
+    PROMPT_COLUMNS,
+    SHAPE_FIX,
+    ColumnHints,
+    MultipleChoiceOptions,
+    Shape,
+    detect_shape,
+    index_bases,
+)
+from qlora_dist.data.parse.unread import refuse_media_columns, refuse_unasked_prose
+from qlora_dist.data.parse.values import BadRow, Row, column_key
 from qlora_dist.data.read.files import place, read_rows
-from qlora_dist.data.read.nested import nested_advice
-from qlora_dist.data.read.options import ReadOptions
+from qlora_dist.data.read.json_rows import nested_advice
 from qlora_dist.data.read.sources import Source, find_source
-from qlora_dist.data.render.prompt_format import Formatter, Prompt
-from qlora_dist.data.rows.accounts import refuse_media_columns, refuse_unasked_prose
-from qlora_dist.data.rows.conversation import holds_messages
-from qlora_dist.data.rows.ledger import Ledger, bare_name
-from qlora_dist.data.rows.names import is_empty, is_picture, is_telling, may_be_numeric_input
-from qlora_dist.data.rows.options import Options, index_bases
-from qlora_dist.data.rows.preferences import PreferenceFlags, Preferences
-from qlora_dist.data.rows.prompts import find_options, prompt_columns
-from qlora_dist.data.rows.shapes import LABELS, PROMPT_COLUMNS, SHAPE_FIX, ColumnHints, Shape, detect_shape
-from qlora_dist.data.rows.values import BadRow, Row, column_key
-from qlora_dist.data.rows.verdicts import REJECTED_COLUMNS, is_class_label, label_fixes_answer, pairs_refusal
+from qlora_dist.data.read.streams import ReadOptions
+from qlora_dist.data.render.prompt_format import Prompt, PromptRenderer
 from qlora_dist.errors import InputError, UnfitFlag
+from qlora_dist.vision.processor import Album
 
 _SAMPLE_ROWS = 32
 _ROWS_SEARCHED = 20_000  # for an answer that shows how options are numbered
@@ -82,7 +95,9 @@ def text_columns(shape: Shape, preferences: Preferences | None, columns: Iterabl
     answers = (shape.answer, preferences.rejected if preferences else None)
     extra = ["input"] if shape.kind == "Alpaca" else []
     extra += [
-        it for it in prompt_columns(tuple(map(column_key, columns)), shape) if not is_picture(it, "a.png")
+        it
+        for it in prompt_columns(tuple(map(column_key, columns)), shape)
+        if not is_image_column(it, "a.png")
     ]
     return list(dict.fromkeys([shape.main, *extra, *filter(None, answers), "history"]))
 
@@ -94,7 +109,7 @@ def picture_folder(data_file: Path, settings: DataSettings) -> Path:
     return Path.cwd() if data_file.parent.parent.name == IN_MEMORY_FOLDER else data_file.parent.absolute()
 
 
-def read_options(
+def build_read_options(
     settings: DataSettings,
     hints: ColumnHints,
     preferences: PreferenceFlags | None = None,
@@ -122,7 +137,7 @@ def read_options(
 
 
 def plan_file(
-    path: Path, options: ReadOptions, formatter: Formatter, preferences: PreferenceFlags | None = None
+    path: Path, options: ReadOptions, formatter: PromptRenderer, preferences: PreferenceFlags | None = None
 ) -> FilePlan:
     """Decides a file's shape and style from its first rows."""
     every_row = read_rows(path, options)
@@ -149,7 +164,7 @@ def plan_file(
             raise UnclearColumns(f"{path}: {bad.cause}", bad.fix, "To learn from both, run dpo or kto.")
         without = f" without {list(ignored)}, which --ignore_columns names" if ignored else ""
         raise UnclearColumns(
-            f"{path} has the columns {_shortened(columns)}, which match no known shape{without}."
+            f"{path} has the columns {_abbreviate_columns(columns)}, which match no known shape{without}."
             + "".join(f" None is called {name!r}." for name in _misnamed(hints, columns)),
             nested_advice(readable[0], options, SHAPE_FIX),
         )
@@ -218,7 +233,9 @@ def _may_be_corpus(shape: Shape, sample: list[dict[str, object]], hints: ColumnH
     return is_long or any("url" in row for row in sample)
 
 
-def _answered(rows: Iterable[Row], shape: Shape, hints: ColumnHints) -> Iterator[tuple[Options, object]]:
+def _answered(
+    rows: Iterable[Row], shape: Shape, hints: ColumnHints
+) -> Iterator[tuple[MultipleChoiceOptions, object]]:
     for row in rows:
         with suppress(BadRow):  # It is refused when it is read, by its line.
             ledger = Ledger({} if isinstance(row.values, BadRow) else row.values, hints.ignored)
@@ -241,7 +258,7 @@ def _plan_preferences(
     options: ReadOptions,
     rows: list[dict[str, object]],
     columns: list[str],
-    formatter: Formatter,
+    formatter: PromptRenderer,
     flags: PreferenceFlags,
 ) -> FilePlan:
     hints = formatter.format.hints
@@ -257,11 +274,11 @@ def _plan_preferences(
             if name and column_key(name) not in map(column_key, columns):
                 raise UnfitFlag(
                     f"{role}_column",
-                    f"{name} fits no column of {path}: {_shortened(columns)}.",
+                    f"{name} fits no column of {path}: {_abbreviate_columns(columns)}.",
                     "Correct it.",
                 )
         raise InputError(
-            f"{path} has the columns {_shortened(columns)}, which {flags.objective} can't train on.",
+            f"{path} has the columns {_abbreviate_columns(columns)}, which {flags.objective} can't train on.",
             nested_advice(rows[0], options, flags.fix),
         )
     preferences = found.most_common(1)[0][0]
@@ -307,12 +324,14 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
         for name in [str(given)] if is_one else as_names(given):
             if column_key(name) not in keys:
                 raise UnfitFlag(
-                    flag, f"{name} fits no file; the columns are {_shortened(columns)}.", "Correct the name."
+                    flag,
+                    f"{name} fits no file; the columns are {_abbreviate_columns(columns)}.",
+                    "Correct the name.",
                 )
             if column_key(name) not in named:
                 raise UnfitFlag(
                     flag,
-                    f"{name} names a column, but which of {_shortened(columns)} go with it is not known.",
+                    f"{name} names a column, but which of {_abbreviate_columns(columns)} go with it is not known.",
                     "Name the prompt and its answers, each by its flag, and leave out the flags of other shapes.",
                 )
     kinds = " and ".join(sorted({shape.kind for shape in shapes}))
@@ -350,7 +369,7 @@ def read_prompts(
 ) -> Iterator[ReadPrompt]:
     """The rows of `--dataset`, with or without answers. Their pictures go into `album`."""
     sources: list[Source] = [find_source(spec) for spec in parse_sources(settings.dataset, "dataset")]
-    options = read_options(settings, hints, needs_answer=False)
+    options = build_read_options(settings, hints, needs_answer=False)
     for source in sources:
         _refuse_part_of_prompt(source, options, hints)
         for path, row in source.rows(options):
@@ -359,7 +378,7 @@ def read_prompts(
             pair = Preferences.find(row.values, PreferenceFlags("dpo"), hints)
             if (shape := pair.shape if pair else detect_shape(row.values, hints, needs_answer=False)) is None:
                 raise InputError(
-                    f"{place(path, row.number)}: None of the columns {_shortened(list(row.values))} "
+                    f"{place(path, row.number)}: None of the columns {_abbreviate_columns(list(row.values))} "
                     "is a prompt.",
                     nested_advice(row.values, options, SHAPE_FIX),
                 )
@@ -387,5 +406,5 @@ def _refuse_part_of_prompt(source: Source, options: ReadOptions, hints: ColumnHi
         )
 
 
-def _shortened(columns: list[str]) -> list[str]:
+def _abbreviate_columns(columns: list[str]) -> list[str]:
     return [name if len(name) <= 40 else name[:37] + "..." for name in columns[:30]]

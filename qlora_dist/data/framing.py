@@ -1,21 +1,32 @@
-"""How a run framed its prompts, for what comes after it: the chat template that it saves, and a later run."""
+"""The prompt format and chat template that a run saves, for the commands and servers that come after it."""
 
 import dataclasses
 import json
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
-from qlora_dist.config.data import DataSettings, split_format
-from qlora_dist.data.render.chat.choice import Templates
-from qlora_dist.data.render.chat.template import probe_text
-from qlora_dist.data.render.prompt_format import Formatter, Framing, PromptFormat
-from qlora_dist.data.render.vocabulary import Vocabulary
-from qlora_dist.data.rows.shapes import Shape
-from qlora_dist.data.rows.values import BadRow, column_key
-from qlora_dist.data.source_formats import source_formats
+from qlora_dist.config.data import (
+    FILE_FLAGS,
+    DataSettings,
+    is_null,
+    parse_sources,
+    split_format,
+    with_line_breaks,
+)
+from qlora_dist.config.flags import as_names
+from qlora_dist.data.file_plan import ReadPrompt, read_prompts
+from qlora_dist.data.parse.shapes import Shape, detect_shape
+from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.render.prompt_format import Framing, Prompt, PromptFormat, PromptRenderer
+from qlora_dist.data.render.template import Templates, probe_text
+from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.errors import InputError
+from qlora_dist.vision.processor import Album
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -25,6 +36,95 @@ _HEADING = "{# qlora-dist: frames a request as the model was trained. #}\n"
 _SYSTEM, _QUESTION, _ANSWER = map(probe_text, ("system", "question", "answer"))
 _SLOTS = {_SYSTEM: "system", _QUESTION: "message['content']", _ANSWER: "message['content']"}
 _LONGEST_SHOWN = 200
+
+
+class Trained(TypedDict):
+    """A shape that a run trained on, as `PromptFormat.trained` stores it."""
+
+    kind: str
+    main: str
+    answer: str | None
+    style: str
+    source: NotRequired[str]  # the last part of its path
+    flags: NotRequired[dict[str, object]]  # its value of each flag that any source has set for itself
+
+
+def likeliest_first(trained: Sequence[Trained], path: str) -> list[Trained]:
+    """Keeps the order of the mix, but puts a source of the same name first."""
+    return sorted(trained, key=lambda entry: entry.get("source") != Path(path).name)
+
+
+def without_flags(trained: Sequence[Trained], names: Collection[str]) -> list[Trained]:
+    """Takes out the flags that the user gives now, so that those hold for every source."""
+    return [
+        {**entry, "flags": {name: value for name, value in entry["flags"].items() if name not in names}}
+        if "flags" in entry
+        else entry
+        for entry in trained
+    ]
+
+
+def with_flags(run: PromptFormat, flags: Mapping[str, object]) -> PromptFormat:
+    """Returns the format with a source's flags in place of its own."""
+    changes = {"text_column" if name == "dataset_text_field" else name: it for name, it in flags.items()}
+    for name in ("response_template", "instruction_template"):
+        if isinstance(marker := changes.get(name), str):
+            changes[name] = with_line_breaks(marker)
+    for name in ("system_prompt", "input_separator"):
+        if run.rules >= 3 and is_null(str(changes.get(name, ""))):
+            changes[name] = None
+    if changes.get("chat_template_kwargs", {}) is None:
+        changes["chat_template_kwargs"] = {}
+    if not isinstance(ignored := changes.get("ignore_columns", []), list):
+        changes["ignore_columns"] = as_names(str(ignored or ""))
+    stored = run.to_json()
+    return PromptFormat.from_json({name: changes.get(name, value) for name, value in stored.items()})
+
+
+def source_formats(run: PromptFormat) -> list[PromptFormat]:
+    """Returns the format of each training source, or only the run's if they all shared it."""
+    formats = [
+        dataclasses.replace(with_flags(run, it["flags"]), trained=[it]) for it in run.trained if "flags" in it
+    ]
+    return formats or [run]
+
+
+def format_for(formats: list[PromptFormat], prompt: Prompt) -> PromptFormat:
+    """Returns the first format that was trained on rows like this prompt; for a string, the first."""
+    return next((it for it in formats if _is_like(it, prompt)), formats[0])
+
+
+def read_formatted_prompts(
+    settings: DataSettings, formats: list[PromptFormat], album: Album | None = None
+) -> Iterator[tuple[PromptFormat, ReadPrompt]]:
+    """Yields the rows of `--dataset`, each with the format that its source is given."""
+    for spec in parse_sources(settings.dataset, "dataset"):
+        alone = dataclasses.replace(settings.with_source_flags(spec.flags), dataset=spec.place)
+        candidates = formats
+        if len(formats) > 1:
+            candidates = sorted(formats, key=lambda it: it.trained[0]["source"] != Path(spec.path).name)
+        if spec.flags.keys() - set(FILE_FLAGS):
+            candidates = [with_flags(it, spec.flags) for it in candidates]
+        chosen = next(
+            (it for it in candidates if len(formats) > 1 and _format_matches_source(it, alone, album)),
+            candidates[0],
+        )
+        if "prompt_template" in spec.flags:
+            chosen = dataclasses.replace(chosen, trained=[])  # or the trained style would win
+        yield from ((chosen, prompt) for prompt in read_prompts(alone, chosen.hints, album))
+
+
+def _format_matches_source(candidate: PromptFormat, source: DataSettings, album: Album | None) -> bool:
+    with suppress(InputError, StopIteration):
+        return _is_like(candidate, next(read_prompts(source, candidate.hints, album)).prompt)
+    return False
+
+
+def _is_like(candidate: PromptFormat, prompt: Prompt) -> bool:
+    if not isinstance(prompt, dict):
+        return isinstance(prompt, str) or any(it["kind"] == "conversation" for it in candidate.trained)
+    shape = detect_shape(prompt, candidate.hints, needs_answer=False)
+    return shape is not None and any(it["main"] == shape.main for it in candidate.trained)
 
 
 def saved_templates(run: PromptFormat, tokenizer: "PreTrainedTokenizerBase") -> Templates:
@@ -38,7 +138,7 @@ def saved_templates(run: PromptFormat, tokenizer: "PreTrainedTokenizerBase") -> 
     is_chat = served.trained[0]["style"] == "chat"
     if is_chat and served.opening_system_prompt is None and not served.variables:
         return run.chat_template
-    formatter = Formatter(served, Vocabulary(tokenizer))
+    formatter = PromptRenderer(served, Vocabulary(tokenizer))
     if not is_chat:
         text = format_as_template(formatter) or _taking_whole_prompts(formatter)
         return {**run.chat_template, "default": text} if isinstance(run.chat_template, dict) else text
@@ -52,12 +152,12 @@ def has_saved_framing(template: bytes) -> bool:
     return template.startswith(_HEADING.encode())
 
 
-def with_defaults(template: str, formatter: Formatter, fixed: Mapping[str, object] | None = None) -> str:
+def with_defaults(template: str, formatter: PromptRenderer, fixed: Mapping[str, object] | None = None) -> str:
     """A chat template with the run's system prompt and variables as its defaults. No request changes `fixed` ones."""
     run = formatter.format
-    lines = [f"{{% set {name} = {literal(value)} %}}" for name, value in (fixed or {}).items()]
+    lines = [f"{{% set {name} = {jinja_literal(value)} %}}" for name, value in (fixed or {}).items()]
     lines += [
-        f"{{% if {name} is not defined %}}{{% set {name} = {literal(value)} %}}{{% endif %}}"
+        f"{{% if {name} is not defined %}}{{% set {name} = {jinja_literal(value)} %}}{{% endif %}}"
         for name, value in run.variables.items()
         if name.isidentifier()
     ]
@@ -66,12 +166,12 @@ def with_defaults(template: str, formatter: Formatter, fixed: Mapping[str, objec
         system = masker.template.spell([{"role": "system", "content": text}])
         lines.append(
             "{% if messages[0]['role'] not in ['system', 'developer'] %}"
-            f"{{% set messages = {literal(system)} + messages %}}{{% endif %}}"
+            f"{{% set messages = {jinja_literal(system)} + messages %}}{{% endif %}}"
         )
     return "".join([_HEADING, *(f"{line}\n" for line in lines), template]) if lines else template
 
 
-def format_as_template(formatter: Formatter) -> str | None:
+def format_as_template(formatter: PromptRenderer) -> str | None:
     """A chat template for a run with another --prompt_template. None if a user's turn can't fill that."""
     try:
         return _turns_in_format(formatter, "")
@@ -79,12 +179,16 @@ def format_as_template(formatter: Formatter) -> str | None:
         return None
 
 
-def literal(value: object) -> str:
+def jinja_literal(value: object) -> str:
     """In Jinja. Whatever a text holds, it stays a text."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
+        return (
+            "{ "
+            + ", ".join(f"{jinja_literal(key)}: {jinja_literal(item)}" for key, item in value.items())
+            + " }"
+        )
     if isinstance(value, list):
-        return "[" + ", ".join(map(literal, value)) + "]"
+        return "[" + ", ".join(map(jinja_literal, value)) + "]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
@@ -117,12 +221,12 @@ def left_open(framing: Framing, settings: DataSettings, templates: Templates) ->
     }
     kept = {name: value for name, value in framing.items() if not taken[name]}
     variables = kept.pop("chat_template_kwargs", {})
-    unread = unread_variables(variables, templates)
+    unread = unused_template_kwargs(variables, templates)
     read = {name: value for name, value in variables.items() if name not in unread}
     return kept | ({"chat_template_kwargs": read} if read else {})
 
 
-def unread_variables(names: Collection[str], templates: Templates) -> list[str]:
+def unused_template_kwargs(names: Collection[str], templates: Templates) -> list[str]:
     text = " ".join(templates.values()) if isinstance(templates, dict) else templates or ""
     return [name for name in names if not re.search(rf"\b{re.escape(name)}\b", text)]
 
@@ -149,10 +253,10 @@ def fitted_formats(framing: Framing, columns: Collection[str]) -> dict[str, str]
 
 def describe_framing(framing: Mapping[str, object]) -> str:
     """As flags, each with the value that turns it off. Empty if there are none."""
-    return "; ".join(_described(framing))
+    return "; ".join(_defaults_as_flags(framing))
 
 
-def _described(framing: Mapping[str, object]) -> Iterator[str]:
+def _defaults_as_flags(framing: Mapping[str, object]) -> Iterator[str]:
     for name, off in (
         ("system_prompt", "null"),
         ("chat_template_kwargs", "null"),
@@ -200,14 +304,14 @@ def _served_format(run: PromptFormat) -> PromptFormat | None:
     )
 
 
-def _turns_in_format(formatter: Formatter, check: str) -> str:
+def _turns_in_format(formatter: PromptRenderer, check: str) -> str:
     """Each user's turn goes into the format, and each answer after it. `check` is run on each user's turn."""
     run, vocabulary = formatter.format, formatter.vocabulary
     entry = run.trained[0]
     shape = Shape(entry["kind"], entry["main"], entry["answer"])
 
     def exchange(system: str) -> tuple[str, str]:
-        own = Formatter(dataclasses.replace(run, system_prompt=system), vocabulary)
+        own = PromptRenderer(dataclasses.replace(run, system_prompt=system), vocabulary)
         row: dict[str, object] = {shape.main: _QUESTION, shape.answer or "": _ANSWER}
         [marked] = own.mark(row, shape, entry["style"], True, Counter())
         start = marked.supervised[0][0]
@@ -217,15 +321,15 @@ def _turns_in_format(formatter: Formatter, check: str) -> str:
     later = bare.removeprefix(vocabulary.bos)
     return (
         f"{_HEADING}{{% set has_system = messages[0]['role'] in ['system', 'developer'] %}}\n"
-        f"{{% set system = messages[0]['content'] if has_system else {literal(run.opening_system_prompt or '')} %}}\n"
+        f"{{% set system = messages[0]['content'] if has_system else {jinja_literal(run.opening_system_prompt or '')} %}}\n"
         "{% for message in (messages[1:] if has_system else messages) %}\n"
-        f"{{% if message['role'] == 'assistant' %}}{_printed(answer)}{{% else %}}{check}"
-        f"{{% if not loop.first %}}{_printed(later)}{{% elif system %}}{_printed(opening)}"
-        f"{{% else %}}{_printed(bare)}{{% endif %}}\n{{% endif %}}\n{{% endfor %}}"
+        f"{{% if message['role'] == 'assistant' %}}{_jinja_print(answer)}{{% else %}}{check}"
+        f"{{% if not loop.first %}}{_jinja_print(later)}{{% elif system %}}{_jinja_print(opening)}"
+        f"{{% else %}}{_jinja_print(bare)}{{% endif %}}\n{{% endif %}}\n{{% endfor %}}"
     )
 
 
-def _taking_whole_prompts(formatter: Formatter) -> str:
+def _taking_whole_prompts(formatter: PromptRenderer) -> str:
     """Only the client can fill a format of several fields. A turn that shows no sign of that is refused."""
     run = formatter.format
     entry = run.trained[0]
@@ -234,18 +338,20 @@ def _taking_whole_prompts(formatter: Formatter) -> str:
     asking = parts[: ends[0] + 1] if ends else parts
     words = [text.strip() for text, _ in asking if text.strip()]
     refusal = f"This model was trained on prompts of the form {entry['style']!r}. Send one that is filled in."
-    lacks = " or ".join(f"{literal(text)} not in message['content']" for text in words)
-    check = f"{{% if {lacks} %}}{{{{ raise_exception({literal(refusal)}) }}}}{{% endif %}}" if words else ""
+    lacks = " or ".join(f"{jinja_literal(text)} not in message['content']" for text in words)
+    check = (
+        f"{{% if {lacks} %}}{{{{ raise_exception({jinja_literal(refusal)}) }}}}{{% endif %}}" if words else ""
+    )
     places_system = any(field == "system" for _, field in parts)
     whole = dataclasses.replace(
         run,
         system_prompt="" if places_system else run.opening_system_prompt,
         trained=[{**entry, "kind": "prompt and answer", "style": "raw"}],
     )
-    return _turns_in_format(Formatter(whole, formatter.vocabulary), check)
+    return _turns_in_format(PromptRenderer(whole, formatter.vocabulary), check)
 
 
-def _printed(text: str) -> str:
+def _jinja_print(text: str) -> str:
     """Jinja that prints `text`, with the request's texts in place of the probes."""
     pieces = re.split(f"({'|'.join(_SLOTS)})", text)
-    return "".join(f"{{{{ {_SLOTS.get(piece) or literal(piece)} }}}}" for piece in pieces if piece)
+    return "".join(f"{{{{ {_SLOTS.get(piece) or jinja_literal(piece)} }}}}" for piece in pieces if piece)

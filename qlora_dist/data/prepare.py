@@ -1,4 +1,4 @@
-"""From the data settings to tokenised examples, through the cache."""
+"""Prepares the train and eval sets from the data settings, through the cache, and describes them."""
 
 import dataclasses
 import datetime
@@ -8,37 +8,44 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, parse_sources
-from qlora_dist.data.cache.build import RECORD_FILE, Build
-from qlora_dist.data.cache.entries import cache_key, cache_root, file_digest, find_or_build
-from qlora_dist.data.cache.store import TokenStore
-from qlora_dist.data.framing import fitted_formats, left_open, unread_variables
-from qlora_dist.data.pictures.album import PictureRules, Processor
-from qlora_dist.data.pictures.files import Shelf
-from qlora_dist.data.pictures.gallery import Gallery
-from qlora_dist.data.read.sources import Source, find_own_held_out, find_source, report_left_out
-from qlora_dist.data.render.convert import Converter
-from qlora_dist.data.render.prompt_format import SHARED, Formatter, Framing, PromptFormat
-from qlora_dist.data.render.serving import Specimen
-from qlora_dist.data.render.vocabulary import Vocabulary
-from qlora_dist.data.rows.accounts import named_counts
-from qlora_dist.data.source_formats import Trained
-from qlora_dist.data.source_plan import (
-    SourcePlan,
-    SourcePlanner,
-    opens_with_pictures,
-    trained_entries,
+from qlora_dist.data.cache import (
+    IGNORE_LABEL,
+    Example,
+    TokenStore,
+    cache_key,
+    cache_root,
+    file_digest,
+    find_or_build,
 )
-from qlora_dist.data.summary import summarise, summarise_pictures, warnings
+from qlora_dist.data.framing import Trained, fitted_formats, left_open, unused_template_kwargs
+from qlora_dist.data.parse.unread import named_counts
+from qlora_dist.data.read.sources import Source, find_own_held_out, find_source, report_left_out
+from qlora_dist.data.render.examples import Converter, Specimen
+from qlora_dist.data.render.prompt_format import SHARED, Framing, PromptFormat, PromptRenderer
+from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.data.source_plan import SourcePlan, SourcePlanner, opens_with_pictures, trained_entries
+from qlora_dist.data.summary import dataset_warnings, preference_line, summarise_dataset, summarise_pictures
+from qlora_dist.data.tokenize import CACHE_RECORD_FILE, Build
 from qlora_dist.errors import InputError, UnfitFlag
+from qlora_dist.runtime.logs import escape_control_chars
+from qlora_dist.vision.files import Gallery, Shelf, decode_with_images
+from qlora_dist.vision.processor import PictureRules, Processor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
+
+OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
+_BAR_WIDTH = 40
+_LISTED_COLUMNS = 40
+_LOGGED_SPANS = 12
+_LOGGED_SPAN_CHARACTERS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +101,7 @@ def prepare_data(
         own = dataclasses.replace(own, **formats) if own.prompt_template == "auto" else own
         prompt_format = PromptFormat.from_settings(own, tokenizer, start_date, objective)
         converter = Converter(
-            formatter=Formatter(dataclasses.replace(prompt_format, inherited=framing), vocabulary),
+            formatter=PromptRenderer(dataclasses.replace(prompt_format, inherited=framing), vocabulary),
             completion_only=own.completion_only if objective == "sft" else None,
             length_limit=own.max_length or context_length,
             overlong=own.overlong,
@@ -143,10 +150,10 @@ def prepare_data(
         if changed := next((path for path, digest in digests.items() if file_digest(path) != digest), None):
             raise InputError(f"{changed} changed while it was being read.", "Start again once it is written.")
 
-    key = _key(build, digests)
+    key = _token_cache_key(build, digests)
     while True:
         folder = find_or_build(cache_root(settings.cache_dir), key, write)
-        record = json.loads((folder / RECORD_FILE).read_text())
+        record = json.loads((folder / CACHE_RECORD_FILE).read_text())
         # Only an entry can tell which pictures the rows name. If those have changed, it leads to another.
         if (stamp := build.stamp_pictures(folder)) == record["picture_stamp"]:
             break
@@ -155,11 +162,11 @@ def prepare_data(
     max_length = settings.max_length or max(
         part["longest"] for part in (record["train"], record["eval"]) if part
     )
-    summary = summarise(record, training, held_out, [plan.files for plan in plans], max_length)
+    summary = summarise_dataset(record, training, held_out, [plan.files for plan in plans], max_length)
     train = TokenStore(folder, "train")
     if train.gallery:
         summary["pictures"] = summarise_pictures(train.gallery)
-    for warning in warnings(summary, for_training):
+    for warning in dataset_warnings(summary, for_training):
         logger.warning(warning)
     # A prompt that comes alone is formatted as the first source's are.
     formatter = plans[0].converter.formatter
@@ -231,7 +238,7 @@ def _refuse_unread_variables(plan: SourcePlan) -> None:
     if (
         uses_chat(plan)
         and templates
-        and (unread := unread_variables(plan.settings.chat_template_kwargs or {}, templates))
+        and (unread := unused_template_kwargs(plan.settings.chat_template_kwargs or {}, templates))
     ):
         raise UnfitFlag(
             "chat_template_kwargs",
@@ -273,7 +280,7 @@ def uses_chat(plan: SourcePlan) -> bool:
     return any(file.style == "chat" for file in plan.files.values())
 
 
-def _key(build: Build, digests: dict[Path, str]) -> str:
+def _token_cache_key(build: Build, digests: dict[Path, str]) -> str:
     """Names no path, and a date only if the template in use prints one."""
 
     def inputs(plan: SourcePlan) -> list[object]:
@@ -300,3 +307,104 @@ def _key(build: Build, digests: dict[Path, str]) -> str:
             rules and (rules.processor.identity, rules.shelf.may_fetch),
         ]
     )
+
+
+def describe_dataset(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -> str:
+    """Returns the summary and the first example, shortened for the log."""
+    lines = summary_lines(data.summary)
+    for index in range(1 + data.train.has_pairs):
+        spans = decode_spans(data.train[index], tokenizer)
+        shown = "".join(
+            f"{OPEN_MARK}{_elide_middle(text)}{CLOSE_MARK}" if supervised else _elide_middle(text)
+            for text, supervised in spans[:_LOGGED_SPANS]
+        )
+        name = name_example(data, index) if "preferences" in data.summary else "The first example"
+        lines.append(f"{name}, with what is supervised between {OPEN_MARK} and {CLOSE_MARK}:")
+        lines.append(shown.rstrip("\n") + (" [...]" if len(spans) > _LOGGED_SPANS else ""))
+    return "\n".join(lines)
+
+
+def name_example(data: PreparedData, index: int) -> str:
+    is_bad = data.train.is_bad[index]
+    if data.train.has_pairs:
+        return f"Pair {index // 2 + 1}, {'rejected' if is_bad else 'chosen'}"
+    label = f", labelled {'bad' if is_bad else 'good'}" if "preferences" in data.summary else ""
+    return f"Example {index + 1}{label}"
+
+
+def decode_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[tuple[str, bool]]:
+    """The example's text in spans, each with whether it is supervised. It is decoded from the stored ids."""
+    ids = example.input_ids.tolist()
+    spans, end = [], 0
+    for supervised, group in groupby((example.labels != IGNORE_LABEL).tolist()):
+        start, end = end, end + len(list(group))
+        # Decoded alone, a span would lose its leading space with SentencePiece.
+        context, text = (
+            decode_with_images(tokenizer, ids[max(start - 1, 0) : stop], clean_up_tokenization_spaces=False)
+            for stop in (start, end)
+        )
+        spans.append((escape_control_chars(text[len(context) :]), supervised))
+    return spans
+
+
+def summary_lines(summary: dict[str, Any]) -> list[str]:
+    """Returns a line for each source, and the totals."""
+    lines = []
+    for source in summary["sources"]:
+        use = "Data" if source["use"] == "train" else "Held-out data"
+        weight = f", weight {source['weight']:g}" if source["weight"] != 1 else ""
+        names = source["unused_columns"]
+        unused = f"; not used: {', '.join(names[:_LISTED_COLUMNS])}" if names else ""
+        unused += f" and {len(names) - _LISTED_COLUMNS:,} more" if len(names) > _LISTED_COLUMNS else ""
+        read_as = " and ".join(source["read_as"])
+        lines.append(f"{use}: {source['name']}{weight}: {source['rows']:,} rows of {read_as}{unused}")
+    held_out = summary["eval"]
+    dropped = {
+        "too long": summary["dropped_overlong"],
+        "with the answer cut away": summary["dropped_answer_cut_away"],
+        "with the answers' difference cut away": summary["dropped_difference_cut_away"],
+        "with nothing to learn": summary["dropped_nothing_to_learn"],
+        "marked as not to be learned": summary["dropped_marked_bad"],
+        "duplicates": summary["dropped_duplicates"],
+        "bad": summary["bad_rows"],
+    }
+    lines += [preference_line(summary["preferences"])] if "preferences" in summary else []
+    if pictures := summary.get("pictures"):
+        span = " to ".join(f"{it:,}" for it in sorted({pictures["fewest_tokens"], pictures["most_tokens"]}))
+        lines.append(f"Pictures: {pictures['distinct']:,} distinct, of {span} tokens each")
+    lines += [
+        f"Training: {_format_split_size(summary)}; {summary['duplicates']:,} duplicates",
+        f"Held out: {_format_split_size(held_out)}; {held_out['in_train']:,} also in training"
+        if held_out
+        else "Held out: nothing",
+        f"Length: {summary['shortest']:,} to {summary['longest']:,} tokens, median {summary['median']:,}, "
+        f"max_length {summary['max_length']:,}",
+        f"Cut: {summary['cut_after_an_answer']:,} examples after a whole answer, {summary['truncated']:,} truncated, "
+        f"{summary['split']:,} split; "
+        f"{summary['cut_supervised_tokens']:,} supervised tokens lost",
+        f"Dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items() if count) or 'nothing'}",
+    ]
+    return [escape_control_chars(line) for line in lines]
+
+
+def histogram_lines(histogram: list[dict[str, int]]) -> list[str]:
+    """Draws a bar for each range of lengths."""
+    tallest = max(it["examples"] for it in histogram)
+    digits = len(str(histogram[-1]["to"]))
+    return [
+        f"{it['from']:>{digits}} - {it['to']:>{digits}} | "
+        f"{'#' * -(-it['examples'] * _BAR_WIDTH // tallest):<{_BAR_WIDTH}} {it['examples']:,}"
+        for it in histogram
+    ]
+
+
+def _format_split_size(counts: dict[str, float]) -> str:
+    return (
+        f"{counts['examples']:,} examples, {counts['tokens']:,} tokens, "
+        f"{counts['supervised_tokens']:,} supervised ({counts['supervised_share']:.0%})"
+    )
+
+
+def _elide_middle(text: str) -> str:
+    half = _LOGGED_SPAN_CHARACTERS // 2
+    return text if len(text) <= _LOGGED_SPAN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -1,23 +1,283 @@
-"""One forward pass in which each part is loaded, run with its adapter, merged, written and freed."""
+"""Folds an adapter into its base one block at a time, and verifies the merged model's outputs."""
 
+import functools
 import math
 import warnings
+import zlib
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
-from qlora_dist.errors import InputError
-from qlora_dist.export import verify
-from qlora_dist.export.base import DenseWeights
-from qlora_dist.export.streamed import Part, StreamedModel
-from qlora_dist.model.skeleton import base_name, is_adapter_tensor
-from qlora_dist.model.weights.save import WeightWriter
-from qlora_dist.runtime.logs import shows_bars
+from qlora_dist.config.model import OWN_FOUR_BITS, ModelSettings
+from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.models.load import WeightReader, dequantized_weight
+from qlora_dist.models.lora import give_placeholders
+from qlora_dist.models.quantize import quantized_names
+from qlora_dist.models.save import WeightWriter
+from qlora_dist.models.skeleton import base_name, build_skeleton, causal_lm, find_blocks, is_adapter_tensor
+from qlora_dist.models.source import open_model
+from qlora_dist.models.weight_files import WeightFiles
+from qlora_dist.runtime.logs import shows_progress_bars
+
+_READ_ELEMENTS = 2**24
+
+EMBEDDING, HEAD, REST = "the embedding", "the head", "the other weights"
+
+# Before rounding, merged and unmerged differ only in the order of float32 sums.
+_FLOAT32_NOISE, _SHARE_OF_EFFECT = 1e-4, 0.01
+# Rounding moves a block's output by about half the type's epsilon, and sharp attention by several times that.
+_EPSILONS_ALLOWED = 16
+
+
+class DenseWeights:
+    def __init__(
+        self,
+        reader: WeightReader,
+        bare: PreTrainedModel,
+        quantization: str = "none",
+        compute: torch.dtype = torch.float32,
+    ) -> None:
+        self.reader = reader
+        self._bare, self._quantization, self._compute = bare, quantization, compute
+        self._tensors = bare.state_dict(keep_vars=True)
+        stored = {id(tensor): name for name, tensor in reversed(self._tensors.items()) if name in self.reader}
+        # The files hold a tied tensor under any one of its names.
+        self._stored_as = {name: stored[id(it)] for name, it in self._tensors.items() if id(it) in stored}
+        names = set() if quantization in ("none", *OWN_FOUR_BITS) else quantized_names(bare)
+        self.quantized = {name for name in names if self.reader.is_packed(name)} or names
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored_as
+
+    def require(self, name: str) -> None:
+        if name not in self:
+            raise InputError(
+                f"The weight files lack {name}.",
+                "Give a whole checkpoint of a causal language model, with the config that belongs to it.",
+            )
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return self.reader.dtype(self._stored_as[name])
+
+    def stored(self, name: str, dtype: torch.dtype) -> Tensor:
+        """A copy, read in pieces so that the file's pages never add up to a second one."""
+        whole = torch.empty(self._tensors[name].shape, dtype=dtype)
+        step = max(_READ_ELEMENTS, whole.shape[1:].numel())
+        for start in range(0, whole.numel(), step):
+            stop = min(start + step, whole.numel())
+            whole.view(-1)[start:stop] = self.reader.read(self._stored_as[name], start, stop)
+        return whole
+
+    def original(self, name: str) -> Tensor:
+        dtype = self.stored_dtype(name)
+        return self.stored(name, torch.float32 if dtype.is_floating_point else dtype)
+
+    def trained_against(self, name: str) -> Tensor:
+        if name not in self.quantized:
+            return self.original(name)
+        module = self._bare.get_submodule(name.rpartition(".")[0])
+        dense = dequantized_weight(self.reader, name, module, self._quantization, self._compute)
+        return dense.float().contiguous()
+
+
+@dataclass(frozen=True)
+class Part:
+    label: str
+    module: nn.Module
+    names: list[str]
+    """Of its tensors, in the whole model."""
+
+    @property
+    def is_embedding_layer(self) -> bool:
+        return self.label in (EMBEDDING, HEAD)
+
+
+Visit = Callable[[Part, Callable[[], Tensor]], Tensor]
+"""Gets a part and a function that runs it on its input, and gives the output with which the pass goes on."""
+
+
+class StreamedModel:
+    def __init__(self, model: PeftModel | PreTrainedModel) -> None:
+        give_placeholders(model)
+        self.model, core = model, causal_lm(model)
+        self._empty = model.state_dict(keep_vars=True)
+        paths = {module: path for path, module in model.named_modules()}
+        blocks = {f"block {index}": block for index, block in enumerate(find_blocks(core))}
+        modules = {EMBEDDING: core.get_input_embeddings(), **blocks, HEAD: core.get_output_embeddings()}
+        self.parts = [
+            Part(label, module, [name for name in self._empty if name.startswith(f"{paths[module]}.")])
+            for label, module in modules.items()
+        ]
+        taken = {name for part in self.parts for name in part.names}
+        self.rest = Part(REST, model, [name for name in self._empty if name not in taken])
+
+    def get(self, name: str) -> Tensor:
+        path, _, attribute = name.rpartition(".")
+        return getattr(self.model.get_submodule(path), attribute).data
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        """Only this name gets the tensor, even if another is tied to it."""
+        path, _, attribute = name.rpartition(".")
+        is_parameter = isinstance(self._empty[name], nn.Parameter)
+        value = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+        setattr(self.model.get_submodule(path), attribute, value)
+
+    def release(self, *names: str) -> None:
+        for name in names:
+            self.put(name, self._empty[name].data)
+
+    @torch.no_grad()
+    def walk(self, input_ids: Tensor, visit: Visit) -> None:
+        """The model makes each block's arguments itself, so this fits any family. `rest` must be loaded."""
+        for part in self.parts:
+            part.module.forward = functools.partial(_visited, visit, part, part.module.forward)
+        try:
+            self.model(input_ids=input_ids, use_cache=False)
+        finally:
+            for part in self.parts:
+                del part.module.forward
+
+
+def _visited(
+    visit: Visit, part: Part, forward: Callable[..., object], *args: object, **kwargs: object
+) -> Any:
+    outputs: Any = None
+
+    def run() -> Tensor:
+        nonlocal outputs
+        outputs = forward(*args, **kwargs)
+        return outputs if isinstance(outputs, Tensor) else outputs[0]
+
+    hidden = visit(part, run).clone()
+    return hidden if isinstance(outputs, Tensor) else (hidden, *outputs[1:])
+
+
+class MergeFailed(ExplainedError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"The merge failed its check, so nothing was written: {cause}",
+            "Use the adapter unmerged, with peft or `qlora-dist generate`. If a second try fails too, report it"
+            " with adapter_config.json.",
+        )
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One part's output on the probe tokens, from the base with the unmerged adapter."""
+
+    label: str
+    output: Tensor
+    effect: Tensor
+    """For each token, how far the adapter moves that output."""
+
+
+@dataclass
+class Evidence:
+    """What merging leaves for the check of the files."""
+
+    input_ids: Tensor
+    outputs: list[Expected] = field(default_factory=list)
+    checksums: dict[str, int] = field(default_factory=dict)
+    largest_weight: float = 0.0
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Shares of a part's output, for its median token."""
+
+    label: str
+    error: float
+    effect: float
+
+
+def distances(output: Tensor, reference: Tensor) -> Tensor:
+    """For each token, as a share of the reference's length."""
+    return ((output - reference).norm(dim=-1) / reference.norm(dim=-1).clamp_min(1e-30)).flatten()
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def check_arithmetic(part: Part, merged: Tensor, expected: Expected) -> None:
+    """Before rounding, which would hide a small adapter that was merged wrongly."""
+    errors = distances(merged, expected.output)
+    wrong = ~(errors <= _FLOAT32_NOISE + _SHARE_OF_EFFECT * expected.effect)
+    # A near tie in a router may send one token to another expert.
+    if wrong.sum() > (0 if part.is_embedding_layer else 1):
+        raise MergeFailed(f"before rounding, {part.label} is off by {errors.max():.2%} of its output.")
+
+
+def check_files(
+    folder: Path,
+    evidence: Evidence,
+    base: WeightReader,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    *,
+    with_towers: bool,
+) -> list[Difference]:
+    """Run the model that the folder alone describes, each part on the input that it had with the adapter."""
+    source = open_model(ModelSettings(base_model=str(folder), trust_remote_code=trust_remote_code))
+    skeleton = build_skeleton(source.config, torch.float32, trust_remote_code, with_towers=with_towers).eval()
+    files = WeightFiles(source.weight_files(), source.config)
+    _check_unloaded_tensors(files, base)
+    weights = DenseWeights(WeightReader(files, skeleton), skeleton)
+    model = StreamedModel(skeleton)
+    allowed = max(_EPSILONS_ALLOWED * torch.finfo(dtype).eps, 10 * _FLOAT32_NOISE)
+    unread, outputs, differences = dict(evidence.checksums), iter(evidence.outputs), []
+
+    def check_bytes(name: str) -> None:
+        if name not in weights:
+            raise MergeFailed(f"the files lack {name}.")
+        if name in unread and unread.pop(name) != checksum(weights.stored(name, weights.stored_dtype(name))):
+            raise MergeFailed(f"{name} reads back with other values than were merged.")
+
+    def load(part: Part) -> None:
+        for name in part.names:
+            check_bytes(name)
+            model.put(name, weights.original(name))
+
+    def compare(part: Part, run: Callable[[], Tensor]) -> Tensor:
+        expected = next(outputs)
+        load(part)
+        error = distances(run(), expected.output).median().item()
+        model.release(*part.names)
+        if not error <= allowed:
+            raise MergeFailed(f"as written, {part.label} is off by {error:.2%} of its output.")
+        differences.append(Difference(part.label, error, expected.effect.median().item()))
+        return expected.output
+
+    load(model.rest)
+    model.walk(evidence.input_ids, compare)
+    for name in list(unread):
+        check_bytes(name)
+    return differences
+
+
+def _check_unloaded_tensors(files: WeightFiles, base: WeightReader) -> None:
+    """Text never reaches the towers, so only their bytes can show that they are whole."""
+    for key in base.other_keys():
+        if files.shapes.get(key) != base.files.shapes[key]:
+            raise MergeFailed(f"the files lack the base's {key}.")
+        if checksum(files.read(key)) != checksum(base.files.copy(key)):
+            raise MergeFailed(f"{key} is not bit for bit the base's.")
+
+
+def rounding_share(differences: list[Difference]) -> float:
+    """The error in the adapted parts, over the adapter's effect. At 1, as much is lost as was learnt."""
+    adapted = [it for it in differences if it.effect > 0]
+    effect = math.hypot(*(it.effect for it in adapted))
+    return math.hypot(*(it.error for it in adapted)) / effect if adapted else 0.0
 
 
 class Merger:
@@ -41,11 +301,15 @@ class Merger:
         self.from_trained: list[float] = []
         """With the original base: how far each quantised part then is from the one that was trained."""
 
-    def fold(self, writer: WeightWriter, input_ids: Tensor) -> verify.Evidence:
-        self._writer, self._evidence = writer, verify.Evidence(input_ids)
+    def fold(self, writer: WeightWriter, input_ids: Tensor) -> Evidence:
+        self._writer, self._evidence = writer, Evidence(input_ids)
         model = self._model
         with tqdm(
-            total=len(model.parts), desc="Merging", unit="part", leave=False, disable=not shows_bars()
+            total=len(model.parts),
+            desc="Merging",
+            unit="part",
+            leave=False,
+            disable=not shows_progress_bars(),
         ) as self._bar:
             self._load(model.rest, original=self._into_original)
             model.walk(input_ids, self._visit)
@@ -66,19 +330,19 @@ class Merger:
         if self._into_original and any(base_name(name) in self._base.quantized for name in part.names):
             self._load(part, original=True)
             trained, output = output, run()
-            self.from_trained.append(verify.distances(output, trained).median().item())
+            self.from_trained.append(distances(output, trained).median().item())
         if not output.isfinite().all():
             raise InputError(
                 f"With the adapter, {part.label} gives values that aren't finite.",
                 "Merge an earlier checkpoint, from before the run diverged.",
             )
         is_adapted = any(name in self._tensors for name in part.names)
-        effect = verify.distances(self._without_adapter(part, run) if is_adapted else output, output)
-        expected = verify.Expected(part.label, output, effect)
+        effect = distances(self._without_adapter(part, run) if is_adapted else output, output)
+        expected = Expected(part.label, output, effect)
         self._evidence.outputs.append(expected)
         if is_adapted:
             self._merge(part)
-            verify.check_arithmetic(part, run(), expected)
+            check_arithmetic(part, run(), expected)
         if part.label not in self._written:
             self._write(part)
         self._model.release(*part.names)
@@ -151,7 +415,7 @@ class Merger:
                     f"Merged, {plain} has values that aren't finite in {dtype}.",
                     "Use --dtype bfloat16 or float32. If that fails too, the adapter is broken.",
                 )
-            self._evidence.checksums[plain] = verify.checksum(tensors[plain])
+            self._evidence.checksums[plain] = checksum(tensors[plain])
         self._model.release(*part.names)
         self._writer.add(tensors)
         self._written.add(part.label)

@@ -1,45 +1,60 @@
-"""A merge from start to end: decide, fold the adapter in, write what a server needs, check, publish."""
+"""`merge`: writes a stand-alone model from an adapter, whole and verified or not at all."""
 
 import collections
+import contextlib
 import copy
+import dataclasses
+import gc
 import json
 import logging
 import math
+import os
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from filelock import FileLock, Timeout
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qlora_dist.checkpoint.record import RECORD_FILE
-from qlora_dist.checkpoint.saved_adapter import MERGE_FILE, SavedAdapter, open_adapter
-from qlora_dist.checkpoint.written import LIST_FILE, adapter_digest, find_change, list_bytes
-from qlora_dist.config.commands.merge import MergeSettings
+from qlora_dist.checkpoint.adapter import MERGE_FILE, SavedAdapter, open_adapter
+from qlora_dist.checkpoint.folder import (
+    LIST_FILE,
+    MERGED_FOLDER,
+    adapter_digest,
+    claim_folder,
+    find_change,
+    list_bytes,
+    partial_folder,
+)
+from qlora_dist.checkpoint.format import ADAPTER_FILE, RUN_RECORD_FILE
+from qlora_dist.checkpoint.write import adapter_config_bytes, tensor_bytes
+from qlora_dist.config.commands import MergeSettings, RenameSettings
 from qlora_dist.config.model import ModelSettings
-from qlora_dist.config.settings import build_part
+from qlora_dist.config.settings import Settings, build_part
 from qlora_dist.data.framing import saved_templates
 from qlora_dist.data.render.prompt_format import PromptFormat
-from qlora_dist.errors import InputError
-from qlora_dist.export import verify
-from qlora_dist.export.base import DenseWeights
-from qlora_dist.export.destination import appearing_whole, refuse_occupied
-from qlora_dist.export.fold import Merger
-from qlora_dist.model.quantization.quantize import stored_quantization
-from qlora_dist.model.skeleton import base_name, build_skeleton
-from qlora_dist.model.source import ModelSource, open_model
-from qlora_dist.model.towers import towers_of
-from qlora_dist.model.vision.processor import open_processor
-from qlora_dist.model.weights.companions import copy_companions
-from qlora_dist.model.weights.files import WeightFiles
-from qlora_dist.model.weights.load import Storage
-from qlora_dist.model.weights.reader import WeightReader
-from qlora_dist.model.weights.save import WeightWriter, save_configs, save_tokenizer
-from qlora_dist.reporting.model_card import CARD_FILE, merged_card
-from qlora_dist.runtime.files import json_bytes
-from qlora_dist.runtime.memory import return_freed_memory
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.errors import ExitCode, ExplainedError, InputError
+from qlora_dist.export import fold
+from qlora_dist.export.fold import DenseWeights, Merger
+from qlora_dist.models.load import Storage, WeightReader
+from qlora_dist.models.lora import for_decoder_of
+from qlora_dist.models.quantize import stored_quantization
+from qlora_dist.models.save import WeightWriter, copy_companions, save_configs, save_tokenizer
+from qlora_dist.models.skeleton import base_name, build_skeleton, towers_of
+from qlora_dist.models.source import ModelSource, open_model
+from qlora_dist.models.weight_files import WeightFiles
+from qlora_dist.result import RunResult
+from qlora_dist.runtime import launch
+from qlora_dist.runtime.files import fsync_path, json_bytes, replace_durably
+from qlora_dist.runtime.host_memory import format_bytes, return_freed_memory
+from qlora_dist.training.report import CARD_FILE, merged_card
+from qlora_dist.vision.processor import open_processor
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +63,46 @@ _MOST_ROUNDING = 0.25
 """Of the adapter's effect. A type that rounds by more doesn't keep the fine-tune."""
 # Other tokens, and the values inside a block, may be larger than what the probe saw.
 _FLOAT16_HEADROOM = 2
+
+
+def refuse_occupied(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(
+            f"{target} exists already, and is not an empty folder.", "Give another --output_dir."
+        )
+    if target.is_mount():
+        raise InputError(f"{target} is a mount point, which can't be replaced.", "Give a folder inside it.")
+
+
+@contextlib.contextmanager
+def appearing_whole(target: Path, needed_bytes: int) -> Iterator[Path]:
+    """A hidden folder that becomes `target` if the body succeeds."""
+    lock = target.with_name(f".{target.name}.lock")
+    with contextlib.ExitStack() as stack:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(lock, timeout=0))
+        except Timeout:
+            raise InputError(f"Another merge is writing {target}.", "Give another --output_dir.") from None
+        except OSError as error:
+            raise InputError(
+                f"Can't write {target}: {error.strerror}.", "Give another --output_dir."
+            ) from None
+        stack.callback(lock.unlink, missing_ok=True)
+        refuse_occupied(target)  # Another merge may have ended meanwhile.
+        partial = stack.enter_context(partial_folder(target))
+        shutil.rmtree(partial)  # What a killed merge left.
+        partial.mkdir()
+        if (free := shutil.disk_usage(partial).free) < needed_bytes:
+            raise ExplainedError(
+                f"The model takes {format_bytes(needed_bytes)}, and {target.parent} has"
+                f" {format_bytes(free)} free.",
+                "Make room and run the same command again, or `qlora-dist merge` onto another disk.",
+            )
+        yield partial
+        for path in partial.iterdir():
+            fsync_path(path)
+        replace_durably(partial, target)
 
 
 class _TooNarrow(Exception):
@@ -125,7 +180,7 @@ def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
     into_original = settings.merge_base == "original"
     form = "unquantised" if into_original or not base.quantized else f"dequantised from {quantization}"
     logger.info(f"Merging the adapter in {adapter.folder} with {source.settings.base_model}, {form}.")
-    merger = Merger(model, tensors, base, dtypes, _ties(merged), into_original=into_original)
+    merger = Merger(model, tensors, base, dtypes, _tied_weight_names(merged), into_original=into_original)
     with appearing_whole(target, size) as folder:
         evidence = merger.fold(WeightWriter(folder, merged, reader), _probe_tokens(adapter, vocab_size))
         for config in (merged.config, merged.config.get_text_config()):
@@ -139,16 +194,16 @@ def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
         copy_companions(folder, source, tokenizer, template)
         if adapter.record:
             # It has the run's prompt format, for `evaluate` and `generate`.
-            shutil.copyfile(adapter.folder / RECORD_FILE, folder / RECORD_FILE)
+            shutil.copyfile(adapter.folder / RUN_RECORD_FILE, folder / RUN_RECORD_FILE)
         logger.info("Reading the merged model back, to check it.")
-        differences = verify.check_files(folder, evidence, reader, dtype, trust, with_towers=with_towers)
+        differences = fold.check_files(folder, evidence, reader, dtype, trust, with_towers=with_towers)
         result = MergeResult(
             merge_base=settings.merge_base,
             quantization=quantization,
             dtype=str(dtype).removeprefix("torch."),
             difference=max(it.error for it in differences),
             adapter_effect=max(it.effect for it in differences),
-            rounding_share=verify.rounding_share(differences),
+            rounding_share=fold.rounding_share(differences),
             difference_from_trained=max(merger.from_trained, default=None),
         )
         if settings.dtype == "auto" and result.rounding_share > _MOST_ROUNDING and dtype != torch.float32:
@@ -176,7 +231,7 @@ def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
     return result
 
 
-def _wider_type(dtype: torch.dtype, rounding_share: float, evidence: verify.Evidence) -> str:
+def _wider_type(dtype: torch.dtype, rounding_share: float, evidence: fold.Evidence) -> str:
     """float16 has three more bits than bfloat16, but a server computes in it too, and it ends at 65,504."""
     half = torch.finfo(torch.float16)
     largest = max(evidence.largest_weight, *(it.output.abs().max().item() for it in evidence.outputs))
@@ -246,7 +301,7 @@ def _written_types(
     return dtype, {name: written_type(name, tensor) for name, tensor in tensors.items()}
 
 
-def _ties(skeleton: PreTrainedModel) -> dict[str, str]:
+def _tied_weight_names(skeleton: PreTrainedModel) -> dict[str, str]:
     """For each name of a tensor that has several, the first."""
     names = collections.defaultdict(list)
     for name, tensor in skeleton.named_parameters(remove_duplicate=False):
@@ -278,3 +333,79 @@ def _log_result(target: Path, result: MergeResult) -> None:
             f"Rounding to {result.dtype} blurs this fine-tune: its error is {result.rounding_share:.0%} of"
             " the adapter's whole effect.\nFix: Leave --dtype out, and the merge takes a type that keeps it."
         )
+
+
+def run_rename(settings: RenameSettings) -> None:
+    """It needs the base's config and tokenizer, and none of its weights."""
+    target = Path(settings.output_dir).expanduser().resolve()
+    refuse_occupied(target)
+    adapter = open_adapter(Path(settings.adapter))
+    located = adapter.base_settings(settings.base_model, settings.revision)
+    source = open_model(ModelSettings(**located, trust_remote_code=settings.trust_remote_code))
+    published = build_skeleton(source.config, torch.float32, settings.trust_remote_code)
+    model = build_skeleton(adapter.model_config(source, published), torch.float32, settings.trust_remote_code)
+    if adapter.changes_towers(model):
+        raise InputError(
+            f"{adapter.folder} adapts a tower, so it was made on {type(model).__name__} already.",
+            "Use it as it is.",
+        )
+    adapter.tensors_for(adapter.attach(copy.deepcopy(model)))  # It refuses an adapter of another model.
+    tensors = {name: it for name, it in adapter.named_for(model).items() if not towers_of(model).hold(name)}
+    config = dataclasses.replace(
+        adapter.config, base_model_name_or_path=located["base_model"], revision=located["revision"]
+    )
+    tokenizer = adapter.tokenizer(source)
+    with appearing_whole(target, sum(tensor.nbytes for tensor in tensors.values())) as folder:
+        (folder / ADAPTER_FILE).write_bytes(tensor_bytes(tensors))
+        (folder / "adapter_config.json").write_bytes(
+            adapter_config_bytes(for_decoder_of(config, model), model)
+        )
+        save_tokenizer(folder, tokenizer, tokenizer.chat_template)
+        if adapter.record:
+            shutil.copyfile(adapter.folder / RUN_RECORD_FILE, folder / RUN_RECORD_FILE)
+        (folder / LIST_FILE).write_bytes(list_bytes(folder))
+    renamed = len(tensors.keys() - adapter.tensors.keys())
+    logger.info(
+        f"Wrote {target} for {type(model).__name__}: {renamed} of {len(tensors)} tensors have a new name."
+    )
+
+
+def merge_and_push(settings: Settings, result: RunResult) -> None:
+    """Merge and push, if asked. On rank 0 alone, once the process group is gone, so that no rank waits for it."""
+    if result.status != "finished" or launch.rank() != 0:
+        return
+    run = settings.run
+    # Until this is done, a kill must not pass for success.
+    launch.record_exit(ExitCode.CRASHED)
+    if run.merge:
+        _merge_unless_done(settings)
+    if run.push_to_hub:
+        from qlora_dist.checkpoint.hub import claim_repository, push_run
+
+        push_run(run, claim_repository(run))
+    launch.record_exit(ExitCode.FINISHED)
+
+
+def _merge_unless_done(settings: Settings) -> None:
+    pass
+
+    with claim_folder(settings.run.output_dir, Ranks.alone()) as folder:
+        merged = folder.path / MERGED_FOLDER
+        if os.path.lexists(merged) and not (merged.is_dir() and not any(merged.iterdir())):
+            if not (reason := find_staleness(merged, folder.path)):
+                logger.info(f"{merged} holds this run's merged model already.")
+                return
+            logger.warning(f"{merged} can't be taken for this run's merged model: {reason}.")
+            folder.move_aside([merged], "replaced")
+        gc.collect()
+        model = settings.model
+        located = {"base_model": model.base_model, "revision": _commit_of_run(model)}
+        merge_adapter(folder.path, merged, **located, trust_remote_code=model.trust_remote_code)
+
+
+def _commit_of_run(model: ModelSettings) -> str | None:
+    """As the run noted it in the hub's cache. By now the hub may name a newer one, or be out of reach."""
+    if Path(model.base_model).expanduser().is_dir():
+        return model.revision
+    config = try_to_load_from_cache(model.base_model, "config.json", revision=model.revision)
+    return Path(config).parent.name if isinstance(config, str) else model.revision

@@ -1,1 +1,1 @@
-"""The process and its peers."""
+"""This process: its launcher, device, memory, files and logs."""

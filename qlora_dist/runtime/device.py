@@ -1,21 +1,30 @@
-"""The one place where CUDA, ROCm, XPU, Gaudi and CPU differ: device, collectives, types and kernels."""
+"""The one place where CUDA, ROCm, XPU, Gaudi and CPU differ: starting the device, its dtypes and its memory."""
 
+import contextlib
 import importlib
 import importlib.util
 import logging
 import os
 import platform
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
 
 from qlora_dist.errors import ExplainedError
-from qlora_dist.runtime.failures import summarise
-from qlora_dist.runtime.memory import host_memory, limit_kernel_caches, peak_resident_bytes
-from qlora_dist.runtime.start import cards
+from qlora_dist.runtime.host_memory import host_memory, limit_kernel_caches, peak_resident_bytes
+from qlora_dist.runtime.logs import summarize_error
 
 logger = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+# The last is Slurm's word in a job that has no GPUs.
+_NO_CARDS = ("", "-1", "nodevfiles")
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
+_ALLOCATOR_CONFIGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 # ROCm builds of torch answer to "cuda" and "nccl".
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl", "hpu": "hccl"}
@@ -25,6 +34,125 @@ _CAVEATS = {
     " no release of Gaudi's bridge. ZeRO there needs Intel's own DeepSpeed, which we don't test.",
 }
 _OVERHEAD_STEP = 2**29
+
+
+def refuse_dead_card() -> None:
+    """Call it when torch offers no accelerator. Raises torch's own reason if this job has a GPU all the same."""
+    if any(os.environ.get(name, "all").strip().lower() in _NO_CARDS for name in _VISIBILITY):
+        return
+    # torch counts through the management library, which still answers when CUDA doesn't start.
+    is_counted = torch.cuda.device_count() > 0
+    if not (is_counted or _may_open_a_card() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"):
+        return
+    if is_counted or torch.version.cuda or torch.version.hip:
+        torch.cuda.init()
+        raise RuntimeError("torch finds no GPU that it can use")
+    logger.warning(
+        f"This machine has a GPU, but torch {torch.__version__} was built without CUDA or ROCm, so the CPU"
+        " is used. Install torch for that GPU, or set CUDA_VISIBLE_DEVICES= to ask for the CPU."
+    )
+
+
+def _may_open_a_card() -> bool:
+    """A scheduler denies a job the cards that aren't its own. Any other error is the card's."""
+    for path in _DEVICE_FILES.glob("kfd" if torch.version.hip else "nvidia[0-9]*"):
+        try:
+            os.close(os.open(path, os.O_RDWR))
+        except PermissionError:
+            continue
+        except OSError:
+            pass
+        return True
+    return False
+
+
+def start_card(device: torch.device) -> None:
+    """Make `device` the current one, and check a small product on it. Raises RuntimeError if it fails."""
+    is_expandable = device.type == "cuda" and _may_expand_segments()
+    if is_expandable:
+        _set_expandable_segments(True)
+    torch.get_device_module(device.type).set_device(device.index)
+    try:
+        _check_product(device)
+    except RuntimeError:
+        if not is_expandable:
+            raise
+        # Some virtual GPUs lack the driver's calls for it, which shows only at the first allocation.
+        _set_expandable_segments(False)
+        _check_product(device)
+        logger.info("This GPU has no expandable segments, so its memory may fragment.")
+
+
+def _check_product(device: torch.device) -> None:
+    # Small whole numbers, which are exact in any type.
+    matrix = (torch.arange(64 * 64) % 3).float().view(64, 64)
+    placed = matrix.to(device)
+    if not torch.equal((placed @ placed).cpu(), matrix @ matrix):
+        raise RuntimeError("a test product on it is wrong")
+
+
+def _may_expand_segments() -> bool:
+    """Not against the user's own config, and not on ROCm, WSL or a Jetson, where they are missing or fail."""
+    is_unsupported = torch.version.hip or any(
+        it in platform.release().lower() for it in ("microsoft", "tegra")
+    )
+    return not is_unsupported and not any(name in os.environ for name in _ALLOCATOR_CONFIGS)
+
+
+def _set_expandable_segments(is_on: bool) -> None:
+    """With them, rows of every length reuse the same memory, and a card can be filled without fragments."""
+    os.environ[_ALLOCATOR_CONFIGS[0]] = setting = f"expandable_segments:{is_on}"
+    # torch reads the variable once, and a notebook or a library's import may have started CUDA by now.
+    torch._C._accelerator_setAllocatorSettings(setting)
+
+
+def identify_card(device: torch.device) -> str:
+    """Name the card alike in all processes of a node, whichever of the node's cards each of them sees."""
+    module = torch.get_device_module(device.type)
+    listed = [entry.strip() for entry in os.environ.get(_VISIBILITY[0], "").split(",") if entry.strip()]
+    labels = [
+        str(getattr(module.get_device_properties(index), "uuid", listed[index : index + 1]))
+        for index in range(device.index + 1)
+    ]
+    # The partitions of a card can have one UUID.
+    return f"{labels[-1]} {labels.count(labels[-1])}"
+
+
+@contextlib.contextmanager
+def local_rank_as_index(device: torch.device) -> Iterator[None]:
+    """DeepSpeed takes LOCAL_RANK for the card's index. It isn't, where ranks share a card or each sees only one."""
+    before = {name: os.environ[name] for name in _LOCAL_RANKS if name in os.environ}
+    os.environ.update(dict.fromkeys({"LOCAL_RANK", *before}, str(device.index)))
+    try:
+        yield
+    finally:
+        os.environ.pop("LOCAL_RANK", None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def own_triton_cache(rank: int) -> Iterator[None]:
+    """Give a rank its own Triton cache: ranks that compile one kernel at once into a home on NFS can crash."""
+    if rank == 0 or "TRITON_HOME" in os.environ:
+        yield
+        return
+    # As Triton expands it: pathlib would raise for a user who has no home.
+    os.environ["TRITON_HOME"] = os.path.expanduser(f"~/.triton/rank-{rank}")  # noqa: PTH111
+    try:
+        yield
+    finally:
+        os.environ.pop("TRITON_HOME", None)
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep torch's attention off cuDNN, which builds a graph for each new length, and so for each generated token."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
 @dataclass(frozen=True)
@@ -140,12 +268,12 @@ def claim_device(local_rank: int, ranks_on_node: int) -> Device:
             device = Device(torch.device(kind, local_rank % count), count, -(-ranks_on_node // count))
             if kind in _CAVEATS:
                 logger.warning(f"{_CAVEATS[kind]} Check its results against a short run on a CPU.")
-            cards.start_card(device.torch)
+            start_card(device.torch)
             return device
-        cards.refuse_dead_card()
+        refuse_dead_card()
     except (RuntimeError, AssertionError) as error:
         raise ExplainedError(
-            f"This node's GPU fails to start: {summarise(error)}",
+            f"This node's GPU fails to start: {summarize_error(error)}",
             f"Check its driver (nvidia-smi, rocm-smi), that torch {torch.__version__} was built for it, and"
             " CUDA_VISIBLE_DEVICES; or leave the node out. To use the CPU, set CUDA_VISIBLE_DEVICES= (empty).",
         ) from error
@@ -166,7 +294,7 @@ def _find_accelerator() -> str | None:
             importlib.import_module("habana_frameworks.torch.distributed.hccl")
         except Exception as error:  # It refuses a torch that it wasn't built for, by any kind of error.
             raise ExplainedError(
-                f"Gaudi's bridge doesn't load with torch {torch.__version__}: {summarise(error)}",
+                f"Gaudi's bridge doesn't load with torch {torch.__version__}: {summarize_error(error)}",
                 f"{_CAVEATS['hpu']} To train on this machine's CPU, use an environment without the bridge.",
             ) from error
     return next(
@@ -174,7 +302,7 @@ def _find_accelerator() -> str | None:
     )
 
 
-def share_cores(ranks_on_node: int) -> None:
+def divide_cpu_threads(ranks_on_node: int) -> None:
     """Divide the cores among the ranks. Launchers set OMP_NUM_THREADS=1 unasked; any other value is kept."""
     if ranks_on_node > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

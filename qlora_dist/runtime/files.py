@@ -13,7 +13,7 @@ def write_durably(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def sync(path: Path) -> None:
+def fsync_path(path: Path) -> None:
     """A file's content, or a folder's list of names."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -23,9 +23,9 @@ def sync(path: Path) -> None:
 
 
 def replace_durably(source: Path, target: Path) -> None:
-    sync(source)
+    fsync_path(source)
     source.replace(target)
-    sync(target.parent)
+    fsync_path(target.parent)
 
 
 def remove(path: Path) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from huggingface_hub.errors import OfflineModeIsEnabled
 
 from qlora_dist.errors import ExplainedError
-from qlora_dist.runtime.failures import causes, summarise
+from qlora_dist.runtime.logs import exception_chain, summarize_error
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -22,16 +22,16 @@ _BROKEN_TRANSFERS = {
     "ProxyError",
     "XetDownloadError",
 }
-_answers: ContextVar["Store | None"] = ContextVar("answers", default=None)
+_lookup_store: ContextVar["Store | None"] = ContextVar("answers", default=None)
 
 
 class HubOutage(ExplainedError):
     """The hub can't answer now. It exits with 1, so that the launch scripts try again."""
 
 
-def raise_if_outage(error: BaseException, task: str) -> None:
+def raise_if_hub_outage(error: BaseException, task: str) -> None:
     """Raise HubOutage if one is behind `error`. `task` ends the sentence "Can't ...". Offline mode is no outage."""
-    for cause in causes(error):
+    for cause in exception_chain(error):
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if isinstance(cause, OfflineModeIsEnabled) or (
             status and status < 500 and status not in _BUSY_STATUSES
@@ -39,7 +39,7 @@ def raise_if_outage(error: BaseException, task: str) -> None:
             return
         is_broken = not _BROKEN_TRANSFERS.isdisjoint(kind.__name__ for kind in type(cause).__mro__)
         if status or is_broken or isinstance(cause, ConnectionError | TimeoutError):
-            reason = f"it answers with status {status}" if status else summarise(cause)
+            reason = f"it answers with status {status}" if status else summarize_error(cause)
             raise HubOutage(
                 f"Can't {task}: the hub is busy or out of reach ({reason}).",
                 "Run the same command again later; the scripts in launch/ do. On a node with no network,"
@@ -49,20 +49,20 @@ def raise_if_outage(error: BaseException, task: str) -> None:
 
 @contextlib.contextmanager
 def sharing_answers(store: "Store") -> Iterator[None]:
-    """In here, `once_a_job` keeps its answers in `store`, which all ranks of the job see."""
-    token = _answers.set(store)
+    """In here, `lookup_once_per_job` keeps its answers in `store`, which all ranks of the job see."""
+    token = _lookup_store.set(store)
     try:
         yield
     finally:
-        _answers.reset(token)
+        _lookup_store.reset(token)
 
 
-def once_a_job(question: str, ask: Callable[[], str]) -> str:
+def lookup_once_per_job(question: str, ask: Callable[[], str]) -> str:
     """Let the first rank that has this question `ask`; all others, and later calls, get its answer.
 
     It is no collective, so any rank may call it at any time. Outside a job, each call asks.
     """
-    store = _answers.get()
+    store = _lookup_store.get()
     if store is None:
         return ask()
     if store.add(f"asking/{question}", 1) == 1:

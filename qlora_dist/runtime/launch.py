@@ -1,10 +1,18 @@
-"""What the launcher tells this process, and what the process tells it back. Imports no torch."""
+"""What passes between the launcher and this process: its rank, its exit status and requests to stop."""
 
 import contextlib
 import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from qlora_dist.errors import InputError
+
+# Of several reasons the last one here wins, so that a user's stop is never taken for preemption.
+STOP_REASONS = (None, "SIGTERM", "SIGUSR1", "time_limit", "SIGINT", "stop_file")
+STOP_FILE = "STOP"
 
 
 def rank() -> int:
@@ -63,3 +71,81 @@ def launch_id() -> str:
 
 def may_be_restart() -> bool:
     return "QLORA_DIST_LAUNCH_ID" in os.environ or int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+
+
+class StopRequested(Exception):
+    """Raised on all ranks at the same point."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """For a command with nothing to save: SIGTERM acts as Ctrl-C does, so that its files and children go too."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+class StopListener:
+    def __init__(self) -> None:
+        self._started = time.time()
+        self._signals: dict[str, float] = {}
+        self._stop_files: set[Path] = set()
+        self._deadline: float | None = None
+        self._last_check: float | None = None
+        self._longest_gap = 0.0
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator["StopListener"]:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) if in_main_thread else ()
+        before = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield self
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        name = signal.Signals(number).name
+        if name == "SIGINT" and name not in self._signals and rank() == 0:
+            os.write(2, b"\nStopping at the next safe point. Press Ctrl-C again to quit without saving.\n")
+        first = self._signals.setdefault(name, time.monotonic())
+        # Launchers forward one Ctrl-C twice in quick succession.
+        if name == "SIGINT" and time.monotonic() - first > 1:
+            raise KeyboardInterrupt
+
+    def watch(self, output_dir: Path, time_limit: float | None) -> None:
+        """Folders add up: a sweep's trial obeys the sweep's STOP file too."""
+        self._stop_files.add(output_dir / STOP_FILE)
+        if time_limit is not None:
+            self._deadline = self._started + time_limit
+        elif slurm_end := os.environ.get("SLURM_JOB_END_TIME"):
+            self._deadline = float(slurm_end)
+
+    def forget(self, output_dir: Path) -> None:
+        self._stop_files.discard(output_dir / STOP_FILE)
+
+    def local_reason(self) -> str | None:
+        reasons: list[str | None] = [None, *self._signals]
+        if any(path.exists() for path in self._stop_files):
+            reasons.append("stop_file")
+        folder = status_folder()
+        if self._is_out_of_time() or (folder is not None and (folder / "time_limit").exists()):
+            reasons.append("time_limit")
+        return max(reasons, key=STOP_REASONS.index)
+
+    def _is_out_of_time(self) -> bool:
+        now = time.time()
+        self._longest_gap = max(self._longest_gap, now - (self._last_check or now))
+        self._last_check = now
+        if self._deadline is None:
+            return False
+        # Leave time to reach the next check and to save; the gaps between checks include earlier saves.
+        reserve = min(60.0, 0.1 * (self._deadline - self._started)) + 2 * self._longest_gap
+        return now + reserve >= self._deadline

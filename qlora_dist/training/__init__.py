@@ -1,1 +1,1 @@
-"""Puts the parts together into a training job."""
+"""The trainer: the schedule, evaluation, checkpoints and logs around the engine."""

@@ -1,4 +1,4 @@
-"""A training job from start to end, however it ends: plans, a trainer, updates, a result."""
+"""A training job from start to end, however it ends: its plans, its trainer, its updates and its result."""
 
 import contextlib
 import dataclasses
@@ -10,34 +10,253 @@ from typing import NamedTuple
 import torch
 from transformers import TrainerCallback
 
-from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder
-from qlora_dist.checkpoint.outputs import final
-from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.written import MODEL_FILES
+from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE, RunFolder
+from qlora_dist.checkpoint.format import RUN_RECORD_FILE
+from qlora_dist.checkpoint.migrate import Progress, may_have_had_damaged_base
+from qlora_dist.checkpoint.resume import clear_the_way, restore
+from qlora_dist.checkpoint.write import BestWeights, CheckpointWriter, adapter_config_bytes, publish
 from qlora_dist.config.settings import Settings
-from qlora_dist.objectives.rewards import find_collapse
-from qlora_dist.planning.leaner import explain_out_of_memory
-from qlora_dist.reporting.report import REPORT_FILE
-from qlora_dist.reporting.result import RunResult, Status
+from qlora_dist.data.framing import saved_templates
+from qlora_dist.distributed.ranks import init_distributed_ranks
+from qlora_dist.engine.build import build_model, confirm_layout, make_strategy
+from qlora_dist.engine.checks.checksums import CheckFailed, Checksums
+from qlora_dist.engine.checks.real_model import RealModelCheck
+from qlora_dist.engine.forward import RouterBalance
+from qlora_dist.engine.step import LossScale, StepEngine
+from qlora_dist.eval.metrics import ScoreFailed, UserFunction
+from qlora_dist.losses.base import REFERENCE_FILE, find_collapse
+from qlora_dist.losses.sft import make_objective
+from qlora_dist.memory.step_plan import explain_out_of_memory
+from qlora_dist.models.load import KeptBase
+from qlora_dist.models.lora import trainable_tensors
+from qlora_dist.models.save import tokenizer_files
+from qlora_dist.models.skeleton import causal_lm, has_own_dropout
+from qlora_dist.result import METRICS_FILE, MetricsFile, RunResult, Status
 from qlora_dist.runtime import launch
-from qlora_dist.runtime.ranks import join_ranks
-from qlora_dist.runtime.stop import StopListener, StopRequested
-from qlora_dist.scoring.metrics import ScoreFailed, UserFunction
-from qlora_dist.step.check.faults import CheckFailed
-from qlora_dist.training.evaluation.standing import Standing, marks_of
-from qlora_dist.training.factory import build_trainer
-from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan, prepare_run
-from qlora_dist.training.results import files, samples, verdict
-from qlora_dist.training.results.summary import gather_result, make_report, summarise
-from qlora_dist.training.results.weights import ModelWriter, copy_model, describe_wrapper
+from qlora_dist.runtime.files import write_atomically
+from qlora_dist.runtime.host_memory import grow_heap_in_huge_pages, reuse_freed_memory
+from qlora_dist.runtime.launch import StopListener, StopRequested
+from qlora_dist.runtime.logs import log_to_file
+from qlora_dist.training.callbacks import Pace, Trackers
+from qlora_dist.training.evaluator import Evaluator, complete_reference, recall_reference
+from qlora_dist.training.intervals import Standing, generation_scores_of
+from qlora_dist.training.prepare import (
+    ANSWERS_FILE,
+    DataPlan,
+    ModelPlan,
+    RunPlan,
+    first_answers_bytes,
+    prepare_run,
+    recall_first_answers,
+    safer_plans,
+)
+from qlora_dist.training.report import REPORT_FILE
+from qlora_dist.training.results import (
+    ModelWriter,
+    check_tokenizer,
+    copy_model,
+    describe_preference,
+    describe_wrapper,
+    evaluation_after,
+    format_run_summary,
+    gather_result,
+    make_report,
+    recall_scores,
+    show_scores,
+    warn_of_a_worse_end,
+    write_predictions,
+    write_report,
+    write_result,
+)
 from qlora_dist.training.session import Session, open_session
-from qlora_dist.training.start.fallback import safer_plans
-from qlora_dist.training.trainer import Diverged, Trainer
+from qlora_dist.training.trainer import Diverged, Trainer, read_unlogged_figures
 
 logger = logging.getLogger(__name__)
 
 
-class Ending(NamedTuple):
+def build_trainer(
+    model: ModelPlan,
+    data: DataPlan,
+    run: RunPlan,
+    session: Session,
+    callbacks: Sequence[TrainerCallback] = (),
+) -> Trainer:
+    """Load and shard the model, and put it where the run's checkpoint left it."""
+    blueprint = model.blueprint
+    settings = run.settings
+    choices = run.step.memory_plan.choices
+    balance = RouterBalance.of(blueprint, settings.optimizer.router_aux_loss_coef)
+    metrics = _begin_folder(run, data.examples.max_length, session)
+
+    strategy = make_strategy(run.step.layout, session.ranks)
+    checksums = Checksums(causal_lm(blueprint.model), strategy)
+    scorer = build_model(
+        blueprint,
+        model.reader,
+        strategy,
+        recomputing=run.step.recomputing,
+        between_units=session.agree,
+        kept=_base_to_share(model, run, session),
+        pictures=model.pictures,
+        checksums=checksums,
+    )
+    scorer.balance = balance
+    trainable = trainable_tensors(blueprint.model)
+    strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))
+    held_bytes = confirm_layout(scorer, strategy)
+    if not choices.lean:
+        reuse_freed_memory()
+        # Not where units are gathered: each large buffer would leave a hole of its size.
+        if session.ranks.device.is_cpu and strategy.layout.ranks_per_copy == 1:
+            grow_heap_in_huge_pages()
+
+    has_dropout = settings.adapter.lora_dropout > 0 or has_own_dropout(model.source.config)
+    turns_dropout_off = has_dropout and settings.objective.objective != "sft"
+    if turns_dropout_off:
+        logger.warning(
+            "Dropout is off in a preference run, as in TRL: its noise would drown the answers' margins."
+        )
+    reference = recall_reference(run, session)
+    engine = StepEngine(
+        scorer,
+        strategy,
+        make_objective(settings, reference, model.source.context_length),
+        run.step.limit,
+        choices.head_chunk_tokens,
+        seed=settings.optimizer.seed,
+        noise_alpha=settings.optimizer.neftune_noise_alpha or 0.0,
+        has_dropout=has_dropout and not turns_dropout_off,
+        turns_dropout_off=turns_dropout_off,
+    )
+    engine.keep(choices.kept)
+    check = RealModelCheck(engine, blueprint, model.reader, checksums)
+    try:
+        data = dataclasses.replace(data, decoding=check.before_training(data.examples.train, data.decoding))
+    except CheckFailed:
+        strategy.close()
+        raise
+    checkpoints = CheckpointWriter(
+        session.folder,
+        strategy,
+        trainable,
+        is_adapter=bool(blueprint.lora_config),
+        keep=settings.run.save_total_limit,
+        with_optimizer=not settings.run.save_only_model,
+    )
+    checkpoints.constant_files[RUN_RECORD_FILE] = run.record.to_bytes()
+    if session.folder.is_writer:
+        template = saved_templates(data.examples.prompt_format, model.source.tokenizer)
+        checkpoints.constant_files |= tokenizer_files(model.source.tokenizer, template)
+    if blueprint.lora_config:
+        checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(
+            blueprint.lora_config, blueprint.bare
+        )
+    counted = reference.seconds if run.resume.checkpoint else 0.0
+    if settings.objective.needs_reference:
+        checkpoints.constant_files[REFERENCE_FILE] = complete_reference(reference, engine, data, run, session)
+    if run.resume.checkpoint:
+        restore(run.resume.checkpoint, strategy, trainable, blueprint.bare)
+        check.compare_weights()
+    progress = _progress_on_this_layout(run, session.ranks.world_size, engine.has_dropout)
+    progress.train_seconds += reference.seconds - counted
+    scheduler = run.optimizer.make_scheduler(strategy.optimizer, progress.step)
+    writer = ModelWriter(model, data, run, strategy, trainable)
+    evaluator = Evaluator(
+        settings=settings.evaluation,
+        engine=engine,
+        data=data,
+        tokenizer=model.source.tokenizer,
+        standing=Standing.read(run.resume.checkpoint),
+        best_weights=BestWeights(session.folder),
+        write_model=functools.partial(writer.write_best, progress),
+    )
+    evaluator.take_over(progress, run.resume.checkpoint)
+    return Trainer(
+        evaluator=evaluator,
+        session=session,
+        engine=engine,
+        check=check,
+        step_plan=run.step,
+        data=data,
+        cadence=run.cadence,
+        progress=progress,
+        scheduler=scheduler,
+        loss_scale=LossScale.of(settings.model.dtype, progress.loss_scale, progress.loss_scale_good_updates),
+        trackers=Trackers(
+            run.arguments, run.cadence, callbacks, blueprint.model, model.source.tokenizer, scheduler
+        ),
+        metrics=metrics,
+        pace=Pace(session.ranks, run.step.sizes, run.speeds.matrix),
+        checkpoints=checkpoints,
+        unlogged_figures=read_unlogged_figures(run.resume.checkpoint),
+        base_weight_bytes=held_bytes[session.ranks.rank],
+    )
+
+
+def _base_to_share(model: ModelPlan, run: RunPlan, session: Session) -> KeptBase | None:
+    """Only a frozen base that each rank holds whole can pass from one run of a sweep to the next."""
+    if (kept := session.kept_base) is None:
+        return None
+    blueprint = model.blueprint
+    is_whole = not run.step.layout.traits.shards_weights
+    if not (is_whole and blueprint.lora_config and not blueprint.frozen_values):
+        kept.expect(None)
+        logger.info(f"Each trial loads the base again, since it is {'changed' if is_whole else 'sharded'}.")
+        return None
+    kept.expect(
+        (run.record.model_fingerprint, blueprint.storage, blueprint.vocab_size, model.source.new_endings)
+    )
+    if kept:
+        logger.info("The base is loaded already.")
+    return kept
+
+
+def _begin_folder(run: RunPlan, max_length: int, session: Session) -> MetricsFile:
+    folder = session.folder
+    clear_the_way(folder, run.resume)
+    log_to_file(folder.path / "logs" / f"rank-{session.ranks.rank}.log")
+    if folder.is_writer:
+        strategy = run.step.layout.name
+        named = {} if strategy == "single" else {"strategy": strategy}
+        repeatable = run.settings.replace(resume="auto", max_length=max_length, **named)
+        write_atomically(folder.path / "run_config.yaml", repeatable.to_yaml().encode())
+        write_atomically(folder.path / RUN_RECORD_FILE, run.record.to_bytes())
+    history = (run.resume.checkpoint / METRICS_FILE).read_bytes() if run.resume.checkpoint else b""
+    return MetricsFile(folder.path if folder.is_writer else None, history)
+
+
+def _progress_on_this_layout(run: RunPlan, world_size: int, has_dropout: bool) -> Progress:
+    before = run.progress
+    limit = run.step.limit
+    now = dataclasses.replace(
+        before,
+        world_size=world_size,
+        strategy=run.step.layout.name,
+        micro_batch=[limit.tokens, limit.examples],
+    )
+    if run.resume.checkpoint:
+        now.resumed_at = [*before.resumed_at, before.step]
+        logger.info(
+            f"Resuming from {run.resume.checkpoint}, saved by {before.strategy} on {before.world_size} rank(s)."
+        )
+        if may_have_had_damaged_base(run.record.settings, run.record.notes.data_rules, before):
+            logger.warning(
+                "An earlier release began this run under FSDP. If that was on GPUs, it trained against a damaged base."
+                "\nFix: Then start afresh with --resume never. CHANGELOG.md says how to tell."
+            )
+        layout = ("strategy", "world_size", "micro_batch")
+        if has_dropout and any(getattr(before, name) != getattr(now, name) for name in layout):
+            logger.warning(
+                "The layout has changed, so dropout's masks differ from the unbroken run's from here on."
+            )
+    elif has_dropout:
+        logger.info(
+            "Dropout is on: its masks depend on the layout, so only the same layout repeats this run exactly."
+        )
+    return now
+
+
+class TrainingOutcome(NamedTuple):
     result: RunResult
     last_lines: list[str]
     """The scores, for the console once all else is said."""
@@ -49,11 +268,11 @@ def run_training(
     callbacks: Sequence[TrainerCallback] = (),
     config_file: str | None = None,
     functions: Mapping[str, UserFunction] | None = None,
-) -> Ending:
+) -> TrainingOutcome:
     """Start the run, go on with it, or say that it has ended. Every rank calls this."""
     parallel = settings.parallel
     with (
-        join_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
+        init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
         open_session(settings, ranks, listener, config_file) as session,
     ):
         ending = run_in_session(settings, dataclasses.replace(session, functions=functions or {}), callbacks)
@@ -61,16 +280,20 @@ def run_training(
     return ending
 
 
-def run_in_session(settings: Settings, session: Session, callbacks: Sequence[TrainerCallback] = ()) -> Ending:
+def run_in_session(
+    settings: Settings, session: Session, callbacks: Sequence[TrainerCallback] = ()
+) -> TrainingOutcome:
     """The same on ranks that have met already."""
     folder = session.folder
     model, data, run = prepare_run(settings, session)
     if run.resume.result:
         result = RunResult.from_json(run.resume.result)
         if folder.find(MODEL_FILES) and not folder.find([RESULT_FILE]):
-            files.write_result(result, folder)  # A kill came before this node's copy.
-        logger.info(f"This run has ended already, so nothing is trained. {summarise(result, run.settings)}")
-        scores = verdict.recall_scores(result, run.settings)
+            write_result(result, folder)  # A kill came before this node's copy.
+        logger.info(
+            f"This run has ended already, so nothing is trained. {format_run_summary(result, run.settings)}"
+        )
+        scores = recall_scores(result, run.settings)
     else:
         with session.ranks.watchdog.expecting_progress():
             while True:
@@ -83,7 +306,7 @@ def run_in_session(settings: Settings, session: Session, callbacks: Sequence[Tra
     if (folder.path / REPORT_FILE).exists():
         logger.info(f"The report is {folder.path / REPORT_FILE}")
     session.ranks.barrier()  # The writer's files are whole by now.
-    return Ending(result.found_in(folder.path), verdict.describe_preference(result) + scores)
+    return TrainingOutcome(result.found_in(folder.path), describe_preference(result) + scores)
 
 
 def _conclude(
@@ -96,23 +319,23 @@ def _conclude(
     folder: RunFolder,
 ) -> list[str]:
     """Write the report, the predictions and the result, and say how it ended. Returns the scores' lines."""
-    scores = verdict.show_scores(result, standing, data, model, run.settings)
-    warnings = verdict.warn_of_a_worse_end(result, standing, run.settings)
+    scores = show_scores(result, standing, data, model, run.settings)
+    warnings = warn_of_a_worse_end(result, standing, run.settings)
     if folder.is_writer:
         report = make_report(result, progress, scores, model, data, run, folder.path)
         report.run_warnings.extend([*warnings, *filter(None, [find_collapse(report.metrics)])])
         if result.status in ("finished", "failed_gate"):
-            report.data_warnings.extend(files.check_tokenizer(model, data, folder.path))
-        files.write_report(report, folder.path)
-        after = marks_of(verdict.evaluation_after(result.status, standing, run.settings))
+            report.data_warnings.extend(check_tokenizer(model, data, folder.path))
+        write_report(report, folder.path)
+        after = generation_scores_of(evaluation_after(result.status, standing, run.settings))
         if data.exam and after:
-            files.write_predictions(data.exam, marks_of(standing.first), after, folder.path)
-    files.write_result(result, folder)
+            write_predictions(data.exam, generation_scores_of(standing.first), after, folder.path)
+    write_result(result, folder)
 
     if result.stop_reason == "time_limit" and progress.step == run.progress.step:
         logger.warning("The time limit came before a single update ended. Give the job more time.")
     is_well = result.status in ("finished", "stopped")
-    logger.log(logging.INFO if is_well else logging.WARNING, summarise(result, run.settings))
+    logger.log(logging.INFO if is_well else logging.WARNING, format_run_summary(result, run.settings))
     for warning in warnings:
         logger.warning(warning)
     return scores.lines() if scores else []
@@ -149,11 +372,11 @@ def _take_updates(trainer: Trainer, run: RunPlan) -> tuple[Status, str | None]:
     shown = trainer.data.samples
     try:
         if run.resume.checkpoint:
-            samples.recall_first_answers(shown, run.resume.checkpoint)
+            recall_first_answers(shown, run.resume.checkpoint)
         else:
             _answer_samples(trainer, "before")
         if shown:
-            trainer.checkpoints.constant_files[samples.ANSWERS_FILE] = samples.first_answers_bytes(shown)
+            trainer.checkpoints.constant_files[ANSWERS_FILE] = first_answers_bytes(shown)
         return "finished", trainer.train()
     except StopRequested as stop:
         trainer.save()
@@ -170,13 +393,13 @@ def _publish(trainer: Trainer, model: ModelPlan, run: RunPlan, result: RunResult
     evaluator = trainer.evaluator
     delivered = evaluator.standing.delivered(evaluator.settings)
     if delivered and delivered.step != result.steps and evaluator.settings.load_best_model_at_end:
-        final.publish(trainer.session.folder, functools.partial(copy_model, evaluator.best_weights.path))
+        publish(trainer.session.folder, functools.partial(copy_model, evaluator.best_weights.path))
         if len(delivered.samples or ()) == len(trainer.data.samples):
             for sample, answer in zip(trainer.data.samples, delivered.samples or (), strict=True):
                 sample.after = answer
     else:
         writer = ModelWriter(model, trainer.data, run, trainer.engine.strategy, trainer.checkpoints.trainable)
-        final.publish(trainer.session.folder, functools.partial(writer.write, result))
+        publish(trainer.session.folder, functools.partial(writer.write, result))
         # The model is safe by now, so a stop costs only these answers.
         with contextlib.suppress(StopRequested):
             _answer_samples(trainer, "after")

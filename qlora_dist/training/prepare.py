@@ -1,60 +1,148 @@
-"""Decide first, load later: the plans of a run's model, its data and its updates, made before a weight is read."""
+"""Plans a run's model, data and updates before a weight is read."""
 
 import dataclasses
 import datetime
 import importlib.util
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from qlora_dist.checkpoint.migrate import adapts_misnamed_layers, as_begun
-from qlora_dist.checkpoint.outputs.hub import claim_repository
-from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.record import Notes, RunRecord
-from qlora_dist.checkpoint.resume import ResumeState, find_earlier_run, refuse_moving_inputs, reopen
-from qlora_dist.checkpoint.written import adapter_digest
-from qlora_dist.config.combinations import refuse_unsupported
-from qlora_dist.config.settings import Settings
-from qlora_dist.config.strategies import TRAITS
-from qlora_dist.data.batch.schedule import Schedule
-from qlora_dist.data.describe import describe
-from qlora_dist.data.prepare import PreparedData, prepare_data
+import numpy as np
+import torch
+
+from qlora_dist.checkpoint.folder import adapter_digest
+from qlora_dist.checkpoint.format import Notes, RunRecord
+from qlora_dist.checkpoint.hub import claim_repository
+from qlora_dist.checkpoint.migrate import Progress, adapts_misnamed_layers, as_begun
+from qlora_dist.checkpoint.resume import (
+    ResumeState,
+    find_earlier_run,
+    refuse_moving_inputs,
+    reopen_finished_run,
+)
+from qlora_dist.config.model import TRAITS, StrategyTraits
+from qlora_dist.config.settings import Settings, refuse_unsupported
+from qlora_dist.data.batch import Schedule
+from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenStore
+from qlora_dist.data.prepare import PreparedData, describe_dataset, prepare_data
 from qlora_dist.data.render.prompt_format import Framing
+from qlora_dist.distributed.ranks import (
+    MeasuredSpeeds,
+    Ranks,
+    measure_all_gather_bandwidth,
+    measure_matmul_flops,
+)
+from qlora_dist.engine.checks.checksums import CheckFailed
+from qlora_dist.engine.optimizer import OptimizerPlan, count_warmup, plan_optimizer
+from qlora_dist.engine.plan import ModelDesigner
 from qlora_dist.errors import InputError
-from qlora_dist.model.adapters.lora import layers_to_leave_unquantized
-from qlora_dist.model.blueprint import Blueprint
-from qlora_dist.model.quantization.quantize import refuse_oversized_step, stored_quantization
-from qlora_dist.model.skeleton import embedding_names
-from qlora_dist.model.source import ModelSource
-from qlora_dist.model.vision.processor import PictureProcessor, open_processor
-from qlora_dist.model.weights.reader import WeightReader, model_fingerprint
-from qlora_dist.planning.answers import plan_answers
-from qlora_dist.planning.choose import Lengths
-from qlora_dist.planning.describe import describe_step
-from qlora_dist.planning.step_plan import StepPlan, plan_step
-from qlora_dist.runtime.logs import shows_bars
-from qlora_dist.runtime.memory import format_bytes
-from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.runtime.start.speeds import Speeds
-from qlora_dist.scoring.exam import Exam
-from qlora_dist.step.decode import Decoding
-from qlora_dist.step.design import ModelDesigner
-from qlora_dist.step.pictures.design import pictures_of_run
-from qlora_dist.step.pictures.tower import Pictures
-from qlora_dist.training.cadence import Cadence
-from qlora_dist.training.evaluation import checks
-from qlora_dist.training.optimizer import OptimizerPlan, count_warmup, plan_optimizer
-from qlora_dist.training.results.samples import Sample, choose_samples, room_to_answer
+from qlora_dist.eval.eval_set import Exam
+from qlora_dist.generation import Decoding
+from qlora_dist.kernels.layers import matmul
+from qlora_dist.kernels.registry import BY_DEVICE, Kernels
+from qlora_dist.memory.advice import describe_memory_plan
+from qlora_dist.memory.planner import DataLengths
+from qlora_dist.memory.step_plan import StepPlan, plan_generation, plan_step
+from qlora_dist.models.load import WeightReader, model_fingerprint
+from qlora_dist.models.lora import layers_to_leave_unquantized
+from qlora_dist.models.meta_model import Blueprint
+from qlora_dist.models.quantize import refuse_oversized_step, stored_quantization
+from qlora_dist.models.skeleton import embedding_names
+from qlora_dist.models.source import ModelSource
+from qlora_dist.runtime.host_memory import format_bytes
+from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.training.callbacks import RunArguments, describe_run, refuse_missing_trackers
+from qlora_dist.training.defaults import (
+    asks_for_extension,
+    check_extension,
+    fill_in_settings,
+    open_first_adapter,
+    start_date,
+)
+from qlora_dist.training.intervals import (
+    Cadence,
+    refuse_idle_flags,
+    refuse_unknown_figure,
+    warn_of_idle_patience,
+    warn_of_unequal_classes,
+)
 from qlora_dist.training.session import Session
-from qlora_dist.training.start.defaults import fill_in_settings, open_first_adapter, start_date
-from qlora_dist.training.start.extension import asks_for_extension, check_extension
-from qlora_dist.training.start.speeds import measure_speeds
-from qlora_dist.training.start.tokens import check_framing, inherited_framing, settle_tokenizer
-from qlora_dist.training.trackers import RunArguments, describe_run, refuse_missing_trackers
+from qlora_dist.training.tokenizer import check_framing, inherited_framing, settle_tokenizer
+from qlora_dist.vision.encoder import Pictures, pictures_of_run
+from qlora_dist.vision.processor import PictureProcessor, open_processor
 
 logger = logging.getLogger(__name__)
+
+ANSWERS_FILE = "first_answers.json"
+_CANDIDATES = 64
+_MOST_NEW_TOKENS = 128
+_OPENING_TOKENS = 32
+
 T = TypeVar("T")
+
+
+@dataclass
+class Sample:
+    prompt: list[int]
+    expected: list[int]
+    before: list[int] | None = None
+    after: list[int] | None = None
+
+
+def choose_samples(held_out: TokenStore | None, count: int, most_tokens: int) -> list[Sample]:
+    """The shortest of the first prompts. Side by side they take no more tokens than a micro-batch."""
+    if held_out is None:
+        return []
+    firsts = np.flatnonzero(~held_out.is_bad)[: max(count, _CANDIDATES)].tolist()
+    candidates = (_first_turn(held_out[index]) for index in firsts)
+    distinct = {tuple(sample.prompt): sample for sample in candidates}
+    shortest = sorted(distinct.values(), key=lambda sample: len(sample.prompt))[:count]
+    return [
+        sample for rows, sample in enumerate(shortest, start=1) if rows * len(sample.prompt) <= most_tokens
+    ]
+
+
+def _first_turn(example: Example) -> Sample:
+    ids, is_supervised = example.input_ids.tolist(), example.labels != IGNORE_LABEL
+    start = int(is_supervised.argmax())
+    if start <= 1:  # Nothing marks a prompt, so the text's opening serves as one.
+        start = max(1, min(_OPENING_TOKENS, len(ids) // 2))
+        while start < len(ids) - 1 and not is_supervised[start] and min(ids) < 0:
+            start += 1  # To the picture's end.
+    length = int(np.append(is_supervised[start:], False).argmin())
+    return Sample(ids[:start], ids[start : start + length])
+
+
+def room_to_answer(samples: list[Sample]) -> int:
+    return min(_MOST_NEW_TOKENS, 8 + 2 * max(len(sample.expected) for sample in samples))
+
+
+def first_answers_bytes(samples: list[Sample]) -> bytes:
+    """For the checkpoints: after a resume the untrained model is gone."""
+    return json.dumps([{"prompt": it.prompt, "answer": it.before} for it in samples if it.before]).encode()
+
+
+def recall_first_answers(samples: list[Sample], checkpoint: Path) -> None:
+    if (path := checkpoint / ANSWERS_FILE).exists():
+        known = {tuple(it["prompt"]): it["answer"] for it in json.loads(path.read_bytes())}
+        for sample in samples:
+            sample.before = known.get(tuple(sample.prompt))
+
+
+def measure_speeds(ranks: Ranks, dtype: torch.dtype, strategy: StrategyTraits) -> MeasuredSpeeds:
+    """The network only if weights will cross it."""
+    matrix = measure_matmul_flops(ranks, matmul, dtype)
+    speeds = MeasuredSpeeds(
+        matrix,
+        *(measure_all_gather_bandwidth(ranks) if strategy.shards_weights and ranks.world_size > 1 else ()),
+    )
+    words = f"Each rank multiplies large matrices at {matrix / 1e9:,.0f} GFLOP/s"
+    words += f", and all gather at {speeds.gather / 1e9:,.1f} GB/s" if speeds.gather else ""
+    words += f"; within a node, at {speeds.gather_in_node / 1e9:,.1f} GB/s" if speeds.gather_in_node else ""
+    logger.info(f"{words}.")
+    return speeds
 
 
 @dataclass(frozen=True)
@@ -77,7 +165,7 @@ class DataPlan:
     exam: Exam | None
     decoding: Decoding | None
     """None if nothing is answered."""
-    lengths: Lengths
+    lengths: DataLengths
     longest_decoded: int
 
 
@@ -88,7 +176,7 @@ class RunPlan:
     record: RunRecord
     cadence: Cadence
     step: StepPlan
-    speeds: Speeds
+    speeds: MeasuredSpeeds
     optimizer: OptimizerPlan
     arguments: RunArguments
     loads_first_weights: bool
@@ -109,7 +197,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     if resume.record:
         settings = as_begun(settings, resume.record.settings, resume.record.notes.data_rules)
     if asks_for_extension(settings, resume.record):
-        resume = reopen(resume, session.folder)
+        resume = reopen_finished_run(resume, session.folder)
     refuse_moving_inputs(session.folder, resume, settings)
     own_adapter = resume.own_adapter(session.folder)
     first = settings.adapter.init_adapter
@@ -123,7 +211,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     first_adapter = open_first_adapter(settings, own_adapter)
     settings, source = fill_in_settings(settings, resume, first_adapter, ranks)
     refuse_unsupported(settings, strategy)
-    checks.refuse_unknown_figure(settings)
+    refuse_unknown_figure(settings)
     if settings.run.push_to_hub and ranks.rank == 0:
         claim_repository(settings.run)
 
@@ -153,7 +241,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
         examples.train.lengths, update_size, seed, pack_to, continues=examples.train.continues
     )
     cadence = Cadence.of(settings, schedule.steps_per_epoch, examples.eval is not None)
-    checks.warn_of_idle_patience(settings, cadence)
+    warn_of_idle_patience(settings, cadence)
     exam = None
     if examples.eval is not None and settings.evaluation.metrics:
         exam = Exam.of(
@@ -165,13 +253,13 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
             settings.data.rules,
         )
     speeds = measure_speeds(ranks, blueprint.storage.compute, TRAITS[strategy])
-    all_lengths = Lengths.of([examples.train, examples.eval], pack_to)
+    all_lengths = DataLengths.of([examples.train, examples.eval], pack_to)
     step = plan_step(settings, blueprint, all_lengths, ranks, speeds, _earlier_step(resume.progress, ranks))
     _announce(step, settings, blueprint, ranks)
     warmup = count_warmup(settings.optimizer, cadence)
     arguments = describe_run(settings, cadence, warmup, session.folder.path, ranks.device.torch)
     optimizer = plan_optimizer(settings, arguments, cadence, ranks.device)
-    most_tokens = min(step.limit.tokens, plan_answers(step, blueprint, 0).cached_tokens)
+    most_tokens = min(step.limit.tokens, plan_generation(step, blueprint, 0).cached_tokens)
     samples = choose_samples(examples.eval, settings.run.report_prompts, most_tokens)
     lengths = [len(it.prompt) + room_to_answer(samples) for it in samples] + ([exam.longest] if exam else [])
     stops = examples.prompt_format.stop_token_ids
@@ -251,16 +339,16 @@ def _tokenise(
             context_length=source.context_length,
             vocab_size=source.vocab_size,
             start_date=date,
-            show_progress=shows_bars(),
+            show_progress=shows_progress_bars(),
             objective=settings.objective.objective,
             processor=processor,
             inherited=inherited,
         )
     _refuse_disagreement(ranks, "data", (data.fingerprint, data.eval_fingerprint))
-    checks.refuse_idle_flags(settings, has_eval=data.eval is not None)
-    logger.info(describe(data, source.tokenizer))
+    refuse_idle_flags(settings, has_eval=data.eval is not None)
+    logger.info(describe_dataset(data, source.tokenizer))
     check_framing(source, data)
-    checks.warn_of_unequal_classes(settings, data.train)
+    warn_of_unequal_classes(settings, data.train)
     return data
 
 
@@ -277,7 +365,7 @@ def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: R
     plan = step.memory_plan
     logger.info(
         f"{'Fast step' if blueprint.fast else 'Plain path'} in {settings.model.dtype}:"
-        f" {describe_step(step.setup, plan.choices)},"
+        f" {describe_memory_plan(step.setup, plan.choices)},"
         f" about {format_bytes(plan.estimate.total)} of {format_bytes(step.memory)} for each rank."
     )
     if not plan.fits:
@@ -331,3 +419,40 @@ def _refuse_disagreement(ranks: Ranks, what: str, own: T) -> T:
                 "Give every node the same files. In a script, seed whatever shuffles or splits the rows.",
             )
     return values[0]
+
+
+def safer_plans(
+    failure: CheckFailed, model: ModelPlan, data: DataPlan, run: RunPlan, ranks: Ranks
+) -> tuple[ModelPlan, DataPlan, RunPlan]:
+    """First without the kernels that are made for the device, then on the plain path. After that, raise `failure`."""
+    before = model.blueprint.kernels
+    if not (failure.fault.is_arithmetic and before):
+        raise failure
+    kernels: Kernels = before - BY_DEVICE if before & BY_DEVICE else frozenset()
+    blueprint = model.designer.draw(model.untrained_tokens, gallery=data.examples.gallery, kernels=kernels)
+    way = f"without {', '.join(sorted(before - kernels))}" if kernels else "on the plain path"
+    try:
+        step = plan_step(run.settings, blueprint, data.lengths, ranks, run.speeds)
+    except InputError as refusal:
+        logger.warning(f"Training {way} might pass the check, but isn't possible: {refusal}")
+        raise failure from None
+    if run.step.memory_plan.fits and not step.memory_plan.fits:
+        logger.warning(
+            f"Training {way} might pass the check, but wouldn't fit in memory."
+            "\nFix: Give it more ranks or a lower --max_length."
+        )
+        raise failure
+    logger.warning(
+        f"The model fails its check {failure.summary}. Loading it again to train {way}, which is slower."
+    )
+    if data.decoding:
+        stops = data.examples.prompt_format.stop_token_ids
+        decoding = model.designer.choose_decoding(blueprint, step, stops, data.longest_decoded)
+        data = dataclasses.replace(data, decoding=decoding)
+    # Any earlier run has been moved aside by now.
+    resume = dataclasses.replace(run.resume, displaces_run=False)
+    return (
+        dataclasses.replace(model, blueprint=blueprint),
+        data,
+        dataclasses.replace(run, step=step, resume=resume),
+    )

@@ -1,20 +1,45 @@
-"""What a training job holds from start to end: its ranks, its folder and its ear for requests to stop."""
+"""What a training job holds from start to end: its ranks, its folder and its listener for requests to stop."""
 
 import contextlib
+import glob
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from qlora_dist.checkpoint.folder import RunFolder, claim_folder
-from qlora_dist.checkpoint.record import RECORD_FILE
-from qlora_dist.checkpoint.stored import MANIFEST_FILE
+from qlora_dist.checkpoint.format import MANIFEST_FILE, RUN_RECORD_FILE
+from qlora_dist.config.data import parse_sources
 from qlora_dist.config.settings import Settings
+from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
-from qlora_dist.model.weights.kept import KeptBase
-from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.runtime.stop import REASONS, StopListener, StopRequested
-from qlora_dist.scoring.metrics import UserFunction
-from qlora_dist.training.start.inputs import find_inputs
+from qlora_dist.eval.metrics import UserFunction
+from qlora_dist.models.load import KeptBase
+from qlora_dist.runtime.launch import STOP_REASONS, StopListener, StopRequested
+
+
+def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
+    """Each path that the settings name, and what lies directly in such a folder, with its flag."""
+    data = settings.data
+    named = [
+        ("base_model", settings.model.base_model),
+        ("init_adapter", settings.adapter.init_adapter),
+        ("chat_template", data.chat_template),
+        ("deepspeed", settings.parallel.deepspeed),
+        ("config", config_file),
+        *(("eval_metric", spec.rpartition(":")[0]) for spec in settings.evaluation.metrics.values()),
+    ]
+    for flag, sources in (("dataset", data.dataset), ("eval_dataset", data.eval_dataset)):
+        for source in parse_sources(sources, flag) if sources else ():
+            pattern = os.path.expanduser(source.path)  # noqa: PTH111
+            named += [(flag, it) for it in (source.path, *glob.glob(pattern, recursive=True))]  # noqa: PTH207
+    inputs: dict[Path, str] = {}
+    for flag, name in named:
+        # os.path takes what is no path at all, such as a template's text.
+        if name and os.path.exists(expanded := os.path.expanduser(name)):  # noqa: PTH110, PTH111
+            path = Path(expanded).absolute()
+            inputs |= dict.fromkeys([path, *path.glob("*")], flag)
+    return inputs
 
 
 @dataclass(frozen=True)
@@ -30,9 +55,9 @@ class Session:
     def agree(self, save_is_due: bool = False) -> bool:
         """All ranks stop here if any was asked to. Returns whether any rank's clock asks for a save."""
         self.ranks.watchdog.tick()
-        reason, save = self.ranks.max(REASONS.index(self.listener.local_reason()), save_is_due)
+        reason, save = self.ranks.max(STOP_REASONS.index(self.listener.local_reason()), save_is_due)
         if reason:
-            raise StopRequested(str(REASONS[reason]))
+            raise StopRequested(str(STOP_REASONS[reason]))
         return bool(save)
 
 
@@ -60,7 +85,7 @@ def _refuse_writing_into_an_input(settings: Settings) -> None:
         )
     if (output / "sweep.json").exists() and (output / "sweep.html").exists():
         raise InputError(f"--output_dir {output} holds a sweep.", "Give another --output_dir.")
-    if (output / MANIFEST_FILE).exists() and (output / RECORD_FILE).exists():
+    if (output / MANIFEST_FILE).exists() and (output / RUN_RECORD_FILE).exists():
         raise InputError(
             f"--output_dir {output} is a checkpoint.", "Give the run's folder; --resume picks a checkpoint."
         )

@@ -10,27 +10,22 @@ from pathlib import Path
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from qlora_dist.checkpoint.progress import Progress
-from qlora_dist.checkpoint.stored import checkpoint_name
+from qlora_dist.checkpoint.format import checkpoint_name
+from qlora_dist.checkpoint.migrate import Progress
 from qlora_dist.checkpoint.write import CheckpointWriter
-from qlora_dist.model.lean.recompute import recompute_blocks
-from qlora_dist.model.skeleton import causal_lm, find_blocks
-from qlora_dist.objectives.rewards import find_collapse
-from qlora_dist.planning.leaner import leaner_step
-from qlora_dist.planning.step_plan import StepPlan
-from qlora_dist.reporting.console import ProgressDisplay
-from qlora_dist.reporting.metrics import METRICS_FILE, MetricsFile
+from qlora_dist.engine.checks.real_model import RealModelCheck
+from qlora_dist.engine.step import LossScale, RetryableOutOfMemory, StepEngine
+from qlora_dist.losses.base import find_collapse
+from qlora_dist.memory.step_plan import StepPlan, plan_after_oom
+from qlora_dist.models.checkpointing import recompute_blocks
+from qlora_dist.models.skeleton import causal_lm, find_blocks
+from qlora_dist.result import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import json_bytes
-from qlora_dist.step.check.real_model import RealModelCheck
-from qlora_dist.step.engine import RetryableOutOfMemory, StepEngine
-from qlora_dist.step.loss_scale import LossScale
-from qlora_dist.training.cadence import Cadence
-from qlora_dist.training.evaluation.evaluator import Evaluator
-from qlora_dist.training.evaluation.standing import STANDING_FILE
-from qlora_dist.training.pace import Pace
+from qlora_dist.training.callbacks import Pace, ProgressDisplay, Trackers
+from qlora_dist.training.evaluator import Evaluator
+from qlora_dist.training.intervals import STANDING_FILE, Cadence
 from qlora_dist.training.prepare import DataPlan
 from qlora_dist.training.session import Session
-from qlora_dist.training.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -226,7 +221,7 @@ class Trainer:
 
     def _take_leaner_step(self) -> None:
         recomputed = self.step_plan.memory_plan.choices.recomputed_blocks
-        self.step_plan = leaner_step(self.step_plan)
+        self.step_plan = plan_after_oom(self.step_plan)
         choices = self.step_plan.memory_plan.choices
         self.engine.limit = self.step_plan.limit
         self.engine.head_chunk_tokens = choices.head_chunk_tokens

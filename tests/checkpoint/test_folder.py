@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from qlora_dist.checkpoint import resume, stored
+from qlora_dist.checkpoint import format, resume, write
 from qlora_dist.checkpoint.folder import claim_folder
-from qlora_dist.checkpoint.outputs import final
 from qlora_dist.config.settings import Settings
+from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
 from qlora_dist.errors import InputError
-from qlora_dist.runtime.ranks import Ranks, join_ranks
-from qlora_dist.runtime.stop import StopListener
+from qlora_dist.runtime.launch import StopListener
 from qlora_dist.training.session import open_session
 from tests.ranks import train
 from tests.runtime.outcomes import checkpoints, contents, flip_last_bit
@@ -23,7 +22,7 @@ FORMAT_1 = Path(__file__).with_name("format_1")
 
 @pytest.fixture
 def folder(tmp_path):
-    with join_ranks(hang_minutes=15) as ranks, claim_folder(str(tmp_path), ranks) as folder:
+    with init_distributed_ranks(hang_minutes=15) as ranks, claim_folder(str(tmp_path), ranks) as folder:
         yield folder
 
 
@@ -54,9 +53,9 @@ def cut_short(path):
 def test_harm_to_any_file_is_found(checkpoint, harm):
     for path in list(checkpoint.iterdir()):
         content = path.read_bytes()
-        assert stored.find_damage(checkpoint) is None
+        assert format.find_damage(checkpoint) is None
         harm(path)
-        assert path.name in stored.find_damage(checkpoint)
+        assert path.name in format.find_damage(checkpoint)
         path.write_bytes(content)
 
 
@@ -113,7 +112,7 @@ def test_the_users_own_files_are_moved_only_when_they_would_be_overwritten(folde
     for name in ("result.json", "config.json", "tokenizer.json"):
         (folder.path / name).write_text("mine")
     resume.clear_the_way(folder, resume.find_earlier_run(folder, "never"))
-    final.publish(folder, lambda target: (target / "tokenizer.json").write_text("new"))
+    write.publish(folder, lambda target: (target / "tokenizer.json").write_text("new"))
     assert {str(path): content for path, content in contents(folder.path).items()} == {
         "config.json": b"mine",
         "earlier-run-1/result.json": b"mine",

@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from qlora_dist.checkpoint.outputs.hub import _public
+from qlora_dist.checkpoint.hub import _public
 from qlora_dist.export.merge import merge_adapter
-from tests.model.test_source import use_hub
+from tests.models.test_source import use_hub
 from tests.ranks import train
 
 pytestmark = pytest.mark.slow

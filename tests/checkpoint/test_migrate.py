@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from qlora_dist.checkpoint import migrate
-from qlora_dist.checkpoint.record import read_record
+from qlora_dist.checkpoint.format import read_record
 from qlora_dist.config.data import DATA_RULES
-from qlora_dist.config.parsing.parser import settings_from_keywords
+from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from tests.data.runs import Preparer

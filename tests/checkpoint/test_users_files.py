@@ -6,9 +6,9 @@ import pytest
 
 from qlora_dist import InputError, finetune
 from qlora_dist.checkpoint.folder import RunFolder
-from qlora_dist.checkpoint.outputs.best import BestWeights, step_of
-from qlora_dist.cli.main import run
-from qlora_dist.runtime.ranks import Ranks
+from qlora_dist.checkpoint.write import BestWeights, step_of
+from qlora_dist.cli import run
+from qlora_dist.distributed.ranks import Ranks
 
 
 def write_best(best, step):

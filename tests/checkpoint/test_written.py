@@ -9,18 +9,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from qlora_dist.checkpoint import resume, written
+from qlora_dist.checkpoint import folder as written
+from qlora_dist.checkpoint import resume
+from qlora_dist.checkpoint.adapter import open_adapter
 from qlora_dist.checkpoint.folder import claim_folder
-from qlora_dist.checkpoint.record import read_record
-from qlora_dist.checkpoint.saved_adapter import open_adapter
+from qlora_dist.checkpoint.format import read_record
 from qlora_dist.checkpoint.write import remove_oldest
 from qlora_dist.config.settings import Settings
+from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
-from qlora_dist.export.deliver import deliver
-from qlora_dist.export.merge import merge_adapter
-from qlora_dist.reporting.result import RunResult
-from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.training.start.inputs import find_inputs
+from qlora_dist.export.merge import merge_adapter, merge_and_push
+from qlora_dist.result import RunResult
+from qlora_dist.training.session import find_inputs
 from tests import tiny
 from tests.checkpoint.test_folder import FORMAT_1, cut_short
 from tests.export.adapters import peft_adapter
@@ -102,7 +102,9 @@ class TestAFinishedRun:
             merge_adapter(tmp_path / "older", merged)
         elif state != "cut short":
             (merged.mkdir if state == "empty" else merged.touch)()
-        deliver(settings_for(finished, base_model=llama, merge=True), RunResult.from_json(unbroken.result))
+        merge_and_push(
+            settings_for(finished, base_model=llama, merge=True), RunResult.from_json(unbroken.result)
+        )
         now, right = (load_file(it / "merged/model.safetensors") for it in (finished, unbroken.folder))
         torch.testing.assert_close(now, right, rtol=0, atol=0)
         assert (finished / "replaced-1/merged").exists() == (state != "empty")

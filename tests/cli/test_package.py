@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from docs.write_flag_reference import flag_reference
-from qlora_dist.cli.main import run
+from qlora_dist.cli import run
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")

@@ -115,7 +115,7 @@ def test_a_terminal_gets_a_bar_instead_of_lines(base, tmp_path):
 def with_eight_gpus():
     import torch
 
-    from qlora_dist.runtime import ranks
+    from qlora_dist.distributed import ranks
     from qlora_dist.runtime.device import Device
 
     ranks.claim_device = lambda *_: Device(torch.device("cpu"), count=8, sharers=1)

@@ -7,10 +7,9 @@ import re
 import pytest
 import yaml
 
-from qlora_dist.config.combinations import refuse_unsupported
-from qlora_dist.config.parsing import foreign_keys
-from qlora_dist.config.parsing.parser import parse_settings, settings_from_keywords
-from qlora_dist.config.settings import FLAGS
+from qlora_dist.config import foreign_keys
+from qlora_dist.config.parser import parse_settings, settings_from_keywords
+from qlora_dist.config.settings import FLAG_FIELDS, refuse_unsupported
 from qlora_dist.errors import InputError
 
 HARMLESS = "Remove it: that doesn't change what is trained."
@@ -90,7 +89,7 @@ def test_a_key_is_not_sent_to_a_flag_that_the_config_sets_otherwise():
 
 
 def test_the_tables_name_only_flags_that_exist_and_no_key_that_is_one():
-    names = {alias for field in FLAGS.values() for alias in (field.name, *field.metadata["aliases"])}
+    names = {alias for field in FLAG_FIELDS.values() for alias in (field.name, *field.metadata["aliases"])}
     advised = set(re.findall(r"--(\w+)", " ".join(foreign_keys.ADVICE.values()))) - {"no_local_rank"}
     assert advised | set(foreign_keys.RENAMED.values()) <= names
     keys = {*foreign_keys.RENAMED, *foreign_keys.ADVICE, *foreign_keys.ALREADY_SO, *foreign_keys.NO_EFFECT}

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from accelerate.commands import launch
 
-from qlora_dist.config.parsing.deepspeed_file import read_deepspeed_file
-from qlora_dist.config.parsing.parser import parse_settings
+from qlora_dist.config.parser import parse_settings, read_deepspeed_file
 from qlora_dist.errors import InputError
 
 ROOT = Path(__file__).parents[2]

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import yaml
 
-from qlora_dist.config.combinations import refuse_unsupported
-from qlora_dist.config.parsing.parser import parse_settings, settings_from_keywords
-from qlora_dist.config.run import parse_duration
+from qlora_dist.config.parser import parse_settings, settings_from_keywords
+from qlora_dist.config.settings import parse_duration, refuse_unsupported
 from qlora_dist.errors import InputError
 
 

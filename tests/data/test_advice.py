@@ -5,7 +5,7 @@ import re
 import pytest
 from openpyxl import Workbook
 
-from qlora_dist.config.parsing.parser import settings_from_keywords
+from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.errors import InputError
 from tests.data.runs import advised, assistant, user
 

@@ -8,8 +8,7 @@ import pytest
 from transformers import AutoTokenizer, pipeline
 
 from qlora_dist.data.framing import framing_of, saved_templates
-from qlora_dist.data.render.chat.choice import trl_templates
-from qlora_dist.data.render.chat.template import with_fixed_date
+from qlora_dist.data.render.template import trl_templates, with_fixed_date
 from qlora_dist.errors import InputError
 from tests import tiny
 from tests.data.runs import DATE, assistant, llama_like_tokenizer, user

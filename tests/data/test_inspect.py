@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from qlora_dist.cli import inspect
-from qlora_dist.data.describe import decode_spans, describe
+from qlora_dist import cli
+from qlora_dist.data.prepare import decode_spans, describe_dataset
 from tests.data.runs import Preparer, llama_like_tokenizer
 from tests.tiny import save_tiny_model, sums
 
@@ -16,7 +16,7 @@ def run(prepare, tmp_path, capsys):
     def run(rows, *flags):
         places = ["--dataset", prepare.write("rows.jsonl", rows), "--cache_dir", str(tmp_path / "cache")]
         capsys.readouterr()
-        assert inspect.main(["--base_model", model, *places, *flags]) == 0
+        assert cli.inspect_command(["--base_model", model, *places, *flags]) == 0
         return capsys.readouterr().out
 
     return run
@@ -53,7 +53,7 @@ def test_answers_are_coloured_and_the_data_stays_text(run, monkeypatch):
 
 
 def test_the_log_shows_counts_and_a_shortened_example(prepare):
-    text = describe(prepare([{"prompt": "q" * 5000, "completion": "yes"}]), prepare.tokenizer)
+    text = describe_dataset(prepare([{"prompt": "q" * 5000, "completion": "yes"}]), prepare.tokenizer)
     assert "4 supervised" in text
     assert text.endswith("assistant\n⟦yes<|im_end|>⟧")
     assert len(text) < 1500

@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from qlora_dist.config.commands.inference import PromptSettings
+from qlora_dist.config.commands import PromptSettings
 from qlora_dist.config.data import DataSettings, parse_sources
-from qlora_dist.config.parsing.faults import Faults
-from qlora_dist.config.parsing.flags import Flags
+from qlora_dist.config.flags import Faults, FlagParser
+from qlora_dist.data.framing import format_for, read_formatted_prompts, source_formats, without_flags
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.data.render.prompt_format import PromptFormat
-from qlora_dist.data.source_formats import format_for, read_formatted_prompts, source_formats, without_flags
 from qlora_dist.errors import InputError
 from tests.data.runs import DATE, assistant, user
 
@@ -129,21 +128,21 @@ def test_generation_gives_each_prompt_the_format_of_the_source_that_it_resembles
 @pytest.mark.parametrize("text", ["# Rules", "Role: {x}", "007", "null", "[a]"])
 def test_text_within_a_flag_stays_text(text):
     source = {"path": "a.csv", "system_prompt": text, "weight": "5e-1"}
-    flags = Flags("sft", "", [DataSettings])
+    flags = FlagParser("sft", "", [DataSettings])
     typed = flags.from_argv(["--dataset", json.dumps([source]), "--eval_dataset", json.dumps(source)])
     assert (typed["dataset"], typed["eval_dataset"]) == ([source], source)
     assert flags.read_mapping({"dataset": [dict(source)]}, "", Faults()) == {"dataset": [source]}
     [spec] = parse_sources(typed["dataset"], "dataset")
     assert (spec.flags["system_prompt"], spec.weight) == (text, 0.5)
     messages = [user(text)]
-    assert Flags("generate", "", [PromptSettings]).from_argv(["--messages", json.dumps(messages)]) == {
+    assert FlagParser("generate", "", [PromptSettings]).from_argv(["--messages", json.dumps(messages)]) == {
         "messages": messages
     }
 
 
 def test_a_templates_variable_is_text_unless_it_spells_a_value():
     given = {"a": "False", "b": "3", "c": "Role: x", "d": "007", "e": True}
-    typed = Flags("sft", "", [DataSettings]).from_argv(["--chat_template_kwargs", json.dumps(given)])
+    typed = FlagParser("sft", "", [DataSettings]).from_argv(["--chat_template_kwargs", json.dumps(given)])
     assert typed["chat_template_kwargs"] == given | {"a": False, "b": 3}
 
 

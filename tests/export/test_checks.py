@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.export import merge
+from qlora_dist.export.fold import MergeFailed
 from qlora_dist.export.merge import merge_adapter
-from qlora_dist.export.verify import MergeFailed
-from qlora_dist.model.weights import save
+from qlora_dist.models import save
 from tests import tiny
 from tests.export.adapters import load_merged, logits, peft_adapter
 from tests.reference import load_base

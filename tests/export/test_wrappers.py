@@ -9,9 +9,9 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from qlora_dist.export import verify
+from qlora_dist.export import fold
 from qlora_dist.export.merge import merge_adapter
-from qlora_dist.model.weights.save import WeightWriter
+from qlora_dist.models.save import WeightWriter
 from tests import reference as plain
 from tests.checkpoint.test_folder import FORMAT_1
 from tests.hub_layouts import CONFIGS, load_own_class, rewrite, save_checkpoint
@@ -108,7 +108,7 @@ def test_the_towers_keep_their_type_and_the_check_sees_them(tmp_path, monkeypatc
         "_queue",
         lambda self, it: queue(self, it | {key: -it[key] for key in it.keys() & towers[:1]}),
     )
-    with pytest.raises(verify.MergeFailed, match="not bit for bit the base's"):
+    with pytest.raises(fold.MergeFailed, match="not bit for bit the base's"):
         merge_adapter(tmp_path / "a", tmp_path / "damaged")
 
 

@@ -11,10 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from qlora_dist.model.skeleton import build_skeleton
-from qlora_dist.ops import kernels
-from qlora_dist.ops.gpu import liger
-from qlora_dist.step.check.real_sizes import TRIALS
+from qlora_dist.engine.checks.kernels import TRIALS
+from qlora_dist.kernels import liger, registry
+from qlora_dist.models.skeleton import build_skeleton
 
 TARGETS = {
     "sm75": GPUTarget("cuda", 75, 32),
@@ -42,15 +41,15 @@ def compile_for(name):
     dtype = torch.float16 if name == "sm75" else torch.bfloat16
     with (
         mock.patch.object(JITFunction, "run", only_compile),
-        mock.patch.object(kernels, "_liger", return_value=liger),
+        mock.patch.object(registry, "_liger", return_value=liger),
         mock.patch.object(torch.version, "hip", "7.0" if target.backend == "hip" else None),
     ):
         for model_type, fields in (("llama", LLAMA_3_8B), ("gemma3_text", {})):
             bare = build_skeleton(AutoConfig.for_model(model_type, num_hidden_layers=1, **fields), dtype)
-            for kernel in kernels.FROM_LIGER:
+            for kernel in registry.FROM_LIGER:
                 for trial in TRIALS[kernel](bare):
                     trial.run(
-                        kernels.FROM_LIGER, *(torch.zeros(shape, dtype=dtype) for shape in trial.shapes)
+                        registry.FROM_LIGER, *(torch.zeros(shape, dtype=dtype) for shape in trial.shapes)
                     )
     return sizes
 

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from tests.families import save_family
-from tests.gpu.cards import ARE_REAL, Cards
+from tests.gpu.devices import ARE_REAL, Cards
 from tests.gpu.emulator.servers import require_emulator
 
 SYSTEM_PROMPT = "You add numbers. Write the sum out, and then give its value."

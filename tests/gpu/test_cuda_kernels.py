@@ -10,16 +10,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
-from qlora_dist.model.quantization.training import padded_rows, train_quantized
-from qlora_dist.model.skeleton import build_skeleton, causal_lm, find_blocks
-from qlora_dist.ops.kernels import Kernel
-from qlora_dist.runtime.device import claim_device
-from qlora_dist.runtime.start.cards import without_cudnn_attention
-from qlora_dist.step.check.real_sizes import compare_with_twin
-from qlora_dist.step.continuations import PaddedContinuations
+from qlora_dist.engine.checks.kernels import compare_with_twin
+from qlora_dist.generation import PaddedContinuations
+from qlora_dist.kernels.registry import Kernel
+from qlora_dist.models.quantize import padded_rows, train_quantized
+from qlora_dist.models.skeleton import build_skeleton, causal_lm, find_blocks
+from qlora_dist.runtime.device import claim_device, without_cudnn_attention
+from tests.engine.test_probe import small_copy
 from tests.families import FAMILIES
-from tests.gpu.cards import ARE_REAL
-from tests.step.test_probe import small_copy
+from tests.gpu.devices import ARE_REAL
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -148,7 +147,7 @@ def multiply_more_rows_than_torchao_can_address():
         return outputs, *torch.autograd.grad(outputs.square().sum(), [inputs, layer.weight])
 
     *expected, weight_grad = results()
-    with mock.patch("qlora_dist.model.quantization.training._MOST_ELEMENTS", 2**15), Int8Products() as seen:
+    with mock.patch("qlora_dist.models.quantize._MOST_ELEMENTS", 2**15), Int8Products() as seen:
         *found, found_weight_grad = results()
     assert max(max(m * k, k * n, m * n) for m, k, n in seen.sizes) <= 2**15
     torch.testing.assert_close(found, expected)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from tests.gpu import emulator
-from tests.gpu.cards import ARE_REAL
+from tests.gpu.devices import ARE_REAL
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tests.gpu.cards import ARE_REAL
 from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fast_step
+from tests.gpu.devices import ARE_REAL
 from tests.gpu.watch import wrap_attention_kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

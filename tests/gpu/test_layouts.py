@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.gpu.cards import ARE_REAL
 from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fast_step, needs_deepspeed
+from tests.gpu.devices import ARE_REAL
 from tests.gpu.emulator import H100, T4, Card
 from tests.ranks import Outcome, as_argv, free_port
 

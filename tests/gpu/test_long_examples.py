@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.gpu.cards import ARE_REAL
 from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fast_step
+from tests.gpu.devices import ARE_REAL
 from tests.gpu.emulator import H100, T4
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from qlora_dist.planning.memory import estimate
+from qlora_dist.memory import estimate
 from qlora_dist.training import job
 from tests.families import save_family
-from tests.gpu.cards import ARE_REAL
 from tests.gpu.checks import needs_deepspeed
+from tests.gpu.devices import ARE_REAL
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

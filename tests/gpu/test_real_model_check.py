@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM
 
-from qlora_dist.step.build import ModelBuilder
+from qlora_dist.engine.build import ModelBuilder
 from tests.families import save_family
 from tests.gpu.checks import assert_same_run, needs_deepspeed
 from tests.gpu.test_faults_are_caught import needs_varlen_kernel

@@ -6,9 +6,9 @@ import itertools
 import pytest
 import torch
 
-from qlora_dist.step.check import probe
+from qlora_dist.engine.checks import kernels
+from tests.distributed.test_todays_checkpoints import flags_for
 from tests.gpu.checks import assert_same_run, assert_whole_fast_step
-from tests.parallel.test_todays_checkpoints import flags_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -34,7 +34,7 @@ def install_kernels(note, *, scan_obeys):
         ), None
 
     model.causal_conv1d_fn, model.torch_chunk_gated_delta_rule = packed_convolution, packed_scan
-    probe.has_recurrent_kernels = lambda: True
+    kernels.has_recurrent_kernels = lambda: True
 
 
 @pytest.mark.parametrize("scan_obeys", [True, False])

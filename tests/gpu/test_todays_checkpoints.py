@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.distributed.test_todays_checkpoints import NAMES, assert_comes_back_intact, flags_for
 from tests.gpu.checks import SYNCS_IN_AN_UPDATE, TOLERANCES, assert_whole_fast_step
 from tests.hub_layouts import WRAPPERS
-from tests.parallel.test_todays_checkpoints import NAMES, assert_comes_back_intact, flags_for
 from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

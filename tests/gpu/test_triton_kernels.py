@@ -10,13 +10,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from qlora_dist.model.skeleton import build_skeleton
-from qlora_dist.ops.kernels import FROM_LIGER, Kernel
-from qlora_dist.step.check.real_sizes import compare_with_twin
+from qlora_dist.engine.checks.kernels import compare_with_twin
+from qlora_dist.kernels.registry import FROM_LIGER, Kernel
+from qlora_dist.models.skeleton import build_skeleton
 from tests.families import FAMILIES, save_family
 from tests.gpu import emulator
-from tests.gpu.cards import ARE_REAL, Cards
 from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fast_step, needs_deepspeed
+from tests.gpu.devices import ARE_REAL, Cards
 
 pytestmark = [
     pytest.mark.gpu,
@@ -101,7 +101,7 @@ def test_a_run_on_them_is_the_cpus_run(cards, short, tmp_path, family, ranks, fl
 
 def break_two_kernels():
     """The rotary step everywhere, and the gate only at a width that the small copy doesn't have."""
-    from qlora_dist.ops.gpu import liger
+    from qlora_dist.kernels import liger
 
     rotate, forward = liger.rotate_both, liger.LigerGate.forward
     liger.rotate_both = lambda query, key, cos, sin: rotate(query, key, cos, -sin)

@@ -19,7 +19,7 @@ from datasets import Dataset, DatasetDict
 from transformers import AutoModelForCausalLM
 
 from benchmarks.random_model import write_config
-from qlora_dist.config.parsing.parser import settings_from_keywords
+from qlora_dist.config.parser import settings_from_keywords
 from tests import tiny
 from tests.families import save_family
 from tests.ranks import command, train

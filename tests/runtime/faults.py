@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
+from qlora_dist.engine.forward import Scorer
+from qlora_dist.engine.step import StepEngine
 from qlora_dist.runtime import launch
-from qlora_dist.step.engine import StepEngine
-from qlora_dist.step.scorer import Scorer
 from qlora_dist.training.session import Session
 from qlora_dist.training.trainer import Trainer
 

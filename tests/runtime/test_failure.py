@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from qlora_dist.checkpoint.stored import find_damage
+from qlora_dist.checkpoint.format import find_damage
 from tests import reference as plain
 from tests.ranks import start_training, train
 from tests.runtime import faults
@@ -60,7 +60,7 @@ def test_a_hung_rank_is_named_with_its_stack(base, tmp_path, ranks):
 
 
 def test_a_frozen_first_rank_is_named_though_it_holds_the_store(base, tmp_path):
-    impatient = faults.assign("qlora_dist.runtime.watchdog", "_STORE_SECONDS", 1)
+    impatient = faults.assign("qlora_dist.distributed.watchdog", "_STORE_SECONDS", 1)
     freeze = faults.together(
         impatient, strike(0, faults.send("SIGSTOP")), strike(1, faults.shorten_deadline())
     )

@@ -8,15 +8,14 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from qlora_dist.checkpoint.outputs.hub import claim_repository
+from qlora_dist.checkpoint.hub import claim_repository
 from qlora_dist.config.data import SourceSpec
-from qlora_dist.config.run import RunSettings
+from qlora_dist.config.settings import RunSettings
 from qlora_dist.data.read.sources import find_source
 from qlora_dist.errors import ExplainedError
 from qlora_dist.runtime import launch
-from qlora_dist.runtime.failures import describe_failure
-from qlora_dist.runtime.logs import log_to_file, logging_to_console
-from tests.model.test_source import Handler, hub, sharded, source, use_hub  # noqa: F401
+from qlora_dist.runtime.logs import describe_failure, log_to_file, logging_to_console
+from tests.models.test_source import Handler, hub, sharded, source, use_hub  # noqa: F401
 from tests.ranks import Job, as_argv, free_port
 
 TASKS = {

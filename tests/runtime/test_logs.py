@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from qlora_dist.cli.main import run
+from qlora_dist.cli import run
 from qlora_dist.runtime.logs import hide_secrets, log_to_file, logging_to_console
 
 

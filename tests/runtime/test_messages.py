@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from qlora_dist.errors import InputError
-from qlora_dist.runtime.failures import describe_failure
+from qlora_dist.runtime.logs import describe_failure
 
 
 def failure_of(action):

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from qlora_dist.runtime import stop
+from qlora_dist.runtime import launch
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
-    monkeypatch.setattr(stop, "time", SimpleNamespace(time=lambda: clock.now, monotonic=lambda: clock.now))
+    monkeypatch.setattr(launch, "time", SimpleNamespace(time=lambda: clock.now, monotonic=lambda: clock.now))
     return clock
 
 
@@ -18,7 +18,7 @@ def test_the_time_limit_leaves_room_for_two_micro_batches_and_a_save(
     clock, monkeypatch, tmp_path, time_limit
 ):
     monkeypatch.setenv("SLURM_JOB_END_TIME", "99999" if time_limit else "4600")
-    listener = stop.StopListener()
+    listener = launch.StopListener()
     listener.watch(tmp_path, time_limit)
     while not (reason := listener.local_reason()):
         clock.now += 100
@@ -26,7 +26,7 @@ def test_the_time_limit_leaves_room_for_two_micro_batches_and_a_save(
 
 
 def test_a_users_stop_is_never_taken_for_preemption(tmp_path):
-    with stop.StopListener().catching_signals() as listener:
+    with launch.StopListener().catching_signals() as listener:
         listener.watch(tmp_path, None)
         signal.raise_signal(signal.SIGTERM)
         assert listener.local_reason() == "SIGTERM"
@@ -35,7 +35,7 @@ def test_a_users_stop_is_never_taken_for_preemption(tmp_path):
 
 
 def test_only_a_later_second_ctrl_c_quits(clock):
-    with stop.StopListener().catching_signals() as listener:
+    with launch.StopListener().catching_signals() as listener:
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         assert listener.local_reason() == "SIGINT"

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.training.cadence import Cadence
+from qlora_dist.training.intervals import Cadence
 
 
 def cadence(total, **run):

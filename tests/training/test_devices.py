@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from qlora_dist.config.settings import Settings
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.optimizer import plan_optimizer
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.device import Device
-from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.training.cadence import Cadence
-from qlora_dist.training.optimizer import plan_optimizer
-from qlora_dist.training.start.defaults import fill_in_settings
-from qlora_dist.training.trackers import describe_run
+from qlora_dist.training.callbacks import describe_run
+from qlora_dist.training.defaults import fill_in_settings
+from qlora_dist.training.intervals import Cadence
 
 GAUDI = Device(torch.device("hpu"), count=8, sharers=1)
 

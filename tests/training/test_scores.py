@@ -8,9 +8,9 @@ from peft import PeftModel
 from tests import reference as plain
 from tests import tiny
 from tests.ranks import command, train
-from tests.reporting.browser import chromium
-from tests.reporting.test_report import HOSTILE, texts
 from tests.runtime import faults
+from tests.training.browser import chromium
+from tests.training.test_report import HOSTILE, texts
 
 pytestmark = pytest.mark.slow
 

@@ -9,17 +9,16 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from qlora_dist.checkpoint.saved_adapter import open_adapter
+from qlora_dist.checkpoint.adapter import open_adapter
 from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.render.vocabulary import MarkedText, Vocabulary
+from qlora_dist.data.render.tokens import MarkedText, Vocabulary
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.plan import ModelDesigner
 from qlora_dist.errors import InputError
 from qlora_dist.export.merge import merge_adapter
-from qlora_dist.model.source import open_model
-from qlora_dist.model.tokenizer import add_named_tokens, allow_in_text, find_token
-from qlora_dist.runtime.ranks import Ranks
-from qlora_dist.step.design import ModelDesigner
-from qlora_dist.training.start.rehearsal import tokenise_ahead
+from qlora_dist.models.source import add_named_tokens, allow_in_text, find_token, open_model
+from qlora_dist.tools.dry_run import tokenise_ahead
 from tests import tiny
 from tests.checkpoint.test_folder import FORMAT_1, edit
 from tests.export.test_option_pairs import with_tags

@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from qlora_dist.cli import training
-from qlora_dist.step.engine import StepEngine
+from qlora_dist import cli
+from qlora_dist.engine.step import StepEngine
 from tests import reference as plain
 from tests.ranks import train
 from tests.runtime import faults
@@ -45,7 +45,7 @@ def with_a_listener_and_no_network():
 
     assert "trl" not in sys.modules
     sys.addaudithook(refuse)
-    training.train = functools.partial(training.train, callbacks=[Listener()])
+    cli.train = functools.partial(cli.train, callbacks=[Listener()])
 
 
 def test_callbacks_get_every_event_and_all_ranks_obey_them(base, tmp_path):

@@ -1,28 +1,50 @@
-"""A data file as a stream of rows. No reader infers a type."""
+"""Reads any data file as a stream of rows, under the column names that the parsers know."""
 
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
+from typing import Any, TypeGuard
 
-from qlora_dist.data.read.class_labels import with_names
-from qlora_dist.data.read.delimited import read_delimited
-from qlora_dist.data.read.json_rows import read_json, read_json_lines
-from qlora_dist.data.read.layouts import standard_row
-from qlora_dist.data.read.nested import inner_rows, squad_path
-from qlora_dist.data.read.options import ReadOptions
-from qlora_dist.data.read.plain_text import refuse_rows_as_text
-from qlora_dist.data.read.speakers import with_roles
-from qlora_dist.data.read.streams import COMPRESSIONS, read_text
-from qlora_dist.data.rows.values import BadRow, Row
+from qlora_dist.data.parse.columns import is_empty, is_image_column
+from qlora_dist.data.parse.labels import REJECTED_COLUMNS
+from qlora_dist.data.parse.messages import is_item, is_message, known_role
+from qlora_dist.data.parse.preferences import cut_before_last_answer
+from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
+from qlora_dist.data.parse.values import BadRow, Row, as_objects
+from qlora_dist.data.read.json_rows import inner_rows, read_json, read_json_lines, squad_path
+from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, read_text_rows, refuse_rows_as_text
+from qlora_dist.data.read.tables import read_delimited, with_names
 from qlora_dist.errors import InputError
+from qlora_dist.vision.rows import has_placeholders
+
+Values = dict[str, Any]
+
+# The keys of an entry that holds a prompt and its answer, as in the Cauldron, ms-swift and XTuner.
+_EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
+# What OpenAI's Responses API stores beside `input`, `output`, `instructions` and `tools`.
+_RESPONSE_SETTINGS = """
+    object status error incomplete_details store background truncation service_tier include user billing
+    safety_identifier prompt_cache_key prompt_cache_retention top_logprobs max_tool_calls
+    presence_penalty frequency_penalty
+""".split()  # noqa: SIM905
+_UNFINISHED = ("incomplete", "in_progress", "failed", "cancelled")
+_RESPONSE_OBJECTS = {"text": {"format", "verbosity"}, "reasoning": {"effort", "summary", "generate_summary"}}
+
+
+_SPEAKER_KEYS = ("role", "from", "speaker", "sender", "agent", "author")
+_TEXT_KEYS = ("content", "value", "parts", "text", "utterance", "message", "msg")
+_READ_KEYS = _TEXT_KEYS[:3]
+_MOST_SPEAKERS = 3  # under a key that is not named like a speaker's
+_MAX_SPEAKER_NAME_CHARS = 40  # characters
 
 FORMATS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".json": "json",
     ".csv": "csv",
-    ".tsv": "tsv",
     ".xlsx": "workbook",
     ".xlsm": "workbook",
     ".parquet": "parquet",
@@ -31,6 +53,190 @@ FORMATS = {
     ".txt": "text",
     ".md": "text",
 }
+
+
+def standard_row(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
+    """Returns a row in a layout that we know under our columns, and any other as it is."""
+    if isinstance(values.get("input"), list) or isinstance(values.get("output"), list):
+        return _from_responses(values, is_header)
+    if isinstance(values.get("answers"), list) and "context" in values and "question" in values:
+        return _from_squad(values)
+    if "objects" in values and has_placeholders(values) and not any(starmap(is_image_column, values.items())):
+        raise BadRow(
+            "The row has placeholders that 'objects' fills, and no column of images that its boxes are on.",
+            "Name the image in a column `images`, or write the names and boxes into the text.",
+        )
+    if values.get("rejected_images") and isinstance(values.get("messages"), list):
+        return _with_rejected_answer(values)
+    for column in ("texts", *CONVERSATION_COLUMNS):
+        cell = values.get(column)
+        if isinstance(cell, list) and cell and all(map(_exchange_keys, cell)):
+            if column == "texts" and is_header(list(values)):
+                continue
+            messages = [message for entry in cell for message in _exchange_messages(entry)]
+            return _renamed(values | {column: messages}, {"texts": "messages"})
+    return values
+
+
+def _from_squad(values: Values) -> Values:
+    """One question of the nested file, as the hub's copy has it."""
+    answers = [] if values.get("is_impossible") is True else values["answers"]
+    if not all(isinstance(it, dict) and it.keys() >= {"text", "answer_start"} for it in answers):
+        return values
+    # An unanswerable question has no answers, which says all that these two do.
+    row = {name: it for name, it in values.items() if name not in ("is_impossible", "plausible_answers")}
+    return row | {"answers": {key: [it[key] for it in answers] for key in ("text", "answer_start")}}
+
+
+def _with_rejected_answer(values: Values) -> Values:
+    """In ms-swift a pair may differ in its image alone."""
+    if any(values.get(name) is not None for name in REJECTED_COLUMNS):
+        return values
+    return values | {
+        "rejected_response": cut_before_last_answer(as_objects(values["messages"], "messages"))[1]
+    }
+
+
+def _exchange_keys(entry: object) -> tuple[str, str] | None:
+    if not isinstance(entry, dict) or "role" in entry or "from" in entry:
+        return None
+    return next((keys for keys in _EXCHANGES if all(isinstance(entry.get(it), str) for it in keys)), None)
+
+
+def _exchange_messages(entry: Values) -> list[Values]:
+    keys = _exchange_keys(entry)
+    assert keys
+    # The Cauldron's `source` names the data set that it is from.
+    rest = {name: it for name, it in entry.items() if name not in (*keys, "system", "source")}
+    system = [{"role": "system", "content": entry["system"]}] if entry.get("system") else []
+    return [
+        *system,
+        {"role": "user", "content": entry[keys[0]]},
+        {**rest, "role": "assistant", "content": entry[keys[1]]},
+    ]
+
+
+def _from_responses(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
+    asked, answered = values.get("input"), values.get("output")
+    if not (_are_items(answered) or (_are_items(asked) and answered is None)):
+        return values
+    entries = [values, *(it for cell in (asked, answered) if _are_items(cell) for it in cell)]
+    if states := [it["status"] for it in entries if it.get("status") in _UNFINISHED]:
+        raise BadRow(f"The response is {states[0]}, so it is no whole answer.", "Remove the row.")
+    if not is_empty(values.get("previous_response_id")):
+        raise BadRow(
+            "The response follows a `previous_response_id`, whose turns are not in the row.",
+            "Put them at the start of `input`, and remove that key.",
+        )
+    row = {name: it for name, it in values.items() if not _is_response_setting(name, it)}
+    row = _renamed(row, {"instructions": "system"})
+    if isinstance(row.get("text"), dict):  # Or it would pass for plain text.
+        row = _renamed(row, {"text": "text_format"})
+    if asked is None or is_header(list(row)):
+        return row
+    if answered is not None:
+        return _renamed(row, {"input": "prompt", "output": "completion"})
+    # Beside a prompt that asks for it, another column may hold the answer.
+    is_whole = asked[-1].get("role") in (None, "assistant") or row.keys() <= {
+        "input",
+        "system",
+        "tools",
+        "model",
+    }
+    return _renamed(row, {"input": "messages"}) if is_whole else row
+
+
+def _is_response_setting(name: str, value: object) -> bool:
+    """With words in it, such a key is a column of the user's own."""
+    if name in _RESPONSE_OBJECTS and isinstance(value, dict):
+        # A schema under `format` is what the answer was written to.
+        return value.keys() <= _RESPONSE_OBJECTS[name] and value.get("format") in (None, {"type": "text"})
+    is_prose = isinstance(value, str) and len(value.split()) > 1
+    return value is None or name == "output_text" or (name in _RESPONSE_SETTINGS and not is_prose)
+
+
+def _are_items(cell: object) -> TypeGuard[list[Values]]:
+    return isinstance(cell, list) and bool(cell) and all(is_message(it) or is_item(it) for it in cell)
+
+
+def _renamed(values: Values, names: dict[str, str]) -> Values:
+    if not values.keys().isdisjoint(names.values()):
+        return values
+    return {names.get(name, name): it for name, it in values.items()}
+
+
+def with_roles(values: Values, roles: Mapping[str, str], is_header: Callable[[list[str]], bool]) -> Values:
+    """Returns a row with its speakers' turns as messages. If it has no shape, they become its `messages`."""
+    row = {}
+    has_shape = is_header([name for name in values if name != "text"])
+    needs_name = not has_shape and values.keys().isdisjoint(CONVERSATION_COLUMNS)
+    for name, cell in values.items():
+        if _are_turns(cell) and (key := _key_of(cell, roles)):
+            row["messages" if needs_name else name] = [
+                _speaker_turn_to_message(turn, key, roles) for turn in cell
+            ]
+            needs_name = False
+        else:
+            row[name] = cell
+    return row
+
+
+def find_speakers(rows: Iterable[Values]) -> list[str]:
+    """Returns who speaks in the first column of turns with a speaker of no known role, in order of appearance."""
+    columns: dict[str, list[Values]] = {}
+    for row in rows:
+        for name, cell in row.items():
+            if _are_turns(cell):
+                columns.setdefault(name, []).extend(cell)
+    for turns in columns.values():
+        said = {key: _count_speakers(turns, key) for key in turns[0] if key not in _TEXT_KEYS}
+        named = [said[key] for key in _SPEAKER_KEYS if said.get(key)]
+        few = [
+            it for it in said.values() if 1 < len(it) <= _MOST_SPEAKERS and it.total() == len(turns) > len(it)
+        ]
+        if (names := next(iter(named + few), None)) and not all(map(known_role, names)):
+            return list(names)
+    return []
+
+
+def _are_turns(cell: object) -> TypeGuard[list[Values]]:
+    if not isinstance(cell, list) or not all(isinstance(it, dict) for it in cell):
+        return False
+    return any(key in turn for turn in cell for key in _TEXT_KEYS)
+
+
+def _speaker_name(value: object) -> str:
+    return str(value).strip().lower() if isinstance(value, str | int) else ""
+
+
+def _count_speakers(turns: list[Values], key: str) -> Counter[str]:
+    names = (_speaker_name(turn.get(key)) for turn in turns)
+    return Counter(name for name in names if 0 < len(name) <= _MAX_SPEAKER_NAME_CHARS)
+
+
+def _key_of(turns: list[Values], roles: Mapping[str, str]) -> str | None:
+    """The key that says who speaks: the usual one or, if there is none, one that has only mapped names."""
+    if key := next((key for key in _SPEAKER_KEYS if key in turns[0]), None):
+        return key if any(_speaker_name(turn.get(key)) in roles for turn in turns) else None
+    for key in turns[0]:
+        names = {_speaker_name(turn.get(key)) for turn in turns}
+        if (
+            key not in _TEXT_KEYS
+            and names & roles.keys()
+            and all(it in roles or known_role(it) for it in names)
+        ):
+            return key
+    return None
+
+
+def _speaker_turn_to_message(turn: Values, key: str, roles: Mapping[str, str]) -> Values:
+    if key not in turn:
+        return turn
+    message = {name: it for name, it in turn.items() if name != key}
+    text = next((name for name in _TEXT_KEYS if name in message), None)
+    if text and text not in _READ_KEYS:
+        message["content"] = message.pop(text)
+    return {"role": roles.get(_speaker_name(turn[key]), turn[key]), **message}
 
 
 def format_of(path: Path) -> str | None:
@@ -92,14 +298,14 @@ def _stored_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
             case "text":
                 if not (options.txt_format or options.is_lenient):
                     refuse_rows_as_text(path, options)
-                yield from read_text(path, options)
+                yield from read_text_rows(path, options)
             case "workbook":
                 from qlora_dist.data.read.workbook import read_workbook
 
                 yield from read_workbook(path, options)
             case binary_format:
                 # Importing pyarrow takes longer than reading a small text file.
-                from qlora_dist.data.read.columnar import read_columnar
+                from qlora_dist.data.read.tables import read_columnar
 
                 yield from read_columnar(path, options, parquet=binary_format == "parquet")
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:

@@ -1,31 +1,281 @@
-"""From what `--dataset` names to files, and the rows to take from them."""
+"""Resolves `--dataset` to files, splits and the rows to take from them."""
 
 import dataclasses
 import glob
+import json
+import logging
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from qlora_dist.config.data import SourceSpec
+from qlora_dist.data.parse.columns import names_picture
+from qlora_dist.data.parse.values import Row
 from qlora_dist.data.read.files import FORMATS, format_of, read_rows
-from qlora_dist.data.read.folders import (
-    HELD_OUT_SPLITS,
-    card_classes,
-    chosen_files,
-    download,
-    fetch,
-    folder_splits,
-    refuse_unread_data,
-    report_unread_files,
-)
-from qlora_dist.data.read.options import ReadOptions
-from qlora_dist.data.rows.values import Row
+from qlora_dist.data.read.streams import ReadOptions
+from qlora_dist.data.read.tables import Classes, classes_of_card
 from qlora_dist.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_FILES_NAMED = 20
+_METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json"}
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".html", ".htm", ".rst", ".tex")
+HELD_OUT_SPLITS = ("validation", "test")
+# Of text files only. Among other text files, only one named just so is a note: notices.txt is data there.
+_NOTE = re.compile(r"readme|licen[cs]e|notice|changelog", re.I)
+_SURELY_NOTE = re.compile(rf"({_NOTE.pattern}|licen[cs]es)(\.|$)|readme[-_]|(?-i:LICEN[CS]E-)", re.I)
+# What other programs leave in a folder: hidden files, Excel's locks, macOS's copies, a table's logs.
+_LEFT_BY_PROGRAMS = re.compile(r"\.|~\$|__\w+__$|__MACOSX$|_delta_log$|_temporary$|dataset_infos?\.json$")
 
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def folder_splits(folder: Path, name: str | None) -> dict[str, list[Path]]:
+    """Returns the files of each split of the subset `name`."""
+    if (patterns := _card_patterns(folder, name)) is not None:
+        return {split: _glob_data_files(folder, globs) for split, globs in patterns.items()}
+    if name is not None:
+        if not (folder / name).is_dir():
+            raise InputError(f"{folder} has no subset named {name!r}.", "Leave out `name`, or correct it.")
+        folder = folder / name
+    if (folder / "dataset_dict.json").is_file():
+        return {
+            split: _saved_files(folder / split)
+            for split in _read_saved_dataset_list(folder / "dataset_dict.json", "splits")
+        }
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return {"train": _saved_files(folder)}
+    return _splits_by_name(folder)
+
+
+def report_unread_files(folder: Path, read: set[Path]) -> None:
+    """Names the files of a folder that no source takes. Notes and other programs' files call for no warning."""
+    unread: dict[bool, list[str]] = {True: [], False: []}
+    # Rows may name a folder's pictures. Plain text can't.
+    has_rows = any(format_of(path) != "text" for path in read)
+    for path in (it for it in _all_files(folder) if not (has_rows and names_picture(it.name))):
+        by_program = _has_part(path, folder, _LEFT_BY_PROGRAMS)
+        if path not in read and (format_of(path) or not by_program):
+            is_metadata = (
+                path.name in _METADATA or _is_saved_state(path) or _is_note(path, folder, _SURELY_NOTE)
+            )
+            unread[is_metadata].append(str(path.relative_to(folder)))
+    for is_metadata, names in unread.items():
+        if names:
+            more = f" and {len(names) - _FILES_NAMED:,} more" if len(names) > _FILES_NAMED else ""
+            text = f"Not read in {folder}: {names[:_FILES_NAMED]}{more}."
+            if is_metadata:
+                logger.info(text)
+            else:
+                pictures = " A picture is read where a row names it." * names_picture(names)
+                logger.warning(f"{text} To train on a file, list it in --dataset.{pictures}")
+
+
+def refuse_unread_data(folder: Path, read: set[Path]) -> None:
+    """Refuses a spreadsheet beside rows, or a document beside texts, that no file there is the export of."""
+    files = [it for it in _all_files(folder) if not _has_part(it, folder, _LEFT_BY_PROGRAMS)]
+    own = [it for it in files if it in read]
+    if not own or _card(folder).get("configs"):
+        return
+    kinds = _SPREADSHEETS + _DOCUMENTS * all(format_of(it) == "text" for it in own)
+    # Beside other workbooks, one that is not read is of another split.
+    kinds = tuple(
+        it for it in kinds if not (it in FORMATS and any(format_of(path) == "workbook" for path in own))
+    )
+    exports = [it.name.lower() for it in files if format_of(it) and it.suffix.lower() not in kinds]
+    for path in (it for it in files if it not in read and it.suffix.lower() in kinds):
+        is_exported = any(name.startswith(path.stem.lower()) for name in exports)
+        if not is_exported and not _is_note(path, folder, _SURELY_NOTE):
+            step = "list it in --dataset too" if format_of(path) else "save it as .txt, .csv or .xlsx"
+            patterns = json.dumps(list(dict.fromkeys(str(it.with_name(f"*{it.suffix}")) for it in own)))
+            raise InputError(
+                f"{path} looks like data, and would not be read with the rest of {folder}.",
+                f"To train on it, {step}. To leave it out, move it away or name the others: --dataset"
+                f" {shlex.quote(patterns)}, with any held-out files in --eval_dataset instead.",
+            )
+
+
+def card_classes(folder: Path, name: str | None) -> dict[str, Classes]:
+    """Returns the names of each column's classes, if the data set's card lists them."""
+    try:
+        card = _card(folder)
+    except InputError:  # Naming the data files is the way past a damaged card.
+        return {}
+    configs = [it for it in card.get("configs") or () if isinstance(it, dict) and it.get("default")]
+    return classes_of_card(
+        card.get("dataset_info"), name or next((it.get("config_name") for it in configs), "default")
+    )
+
+
+def download(repository: str, name: str | None, splits: tuple[str, ...]) -> Path:
+    """Fetches a hub data set's own files, which our readers then take like any others.
+
+    The `datasets` loaders would infer types for CSV and JSON values, and turn "007" into 7.
+    """
+    patterns = _card_patterns(fetch(repository, ["README.md"]), name)
+    if patterns is None:
+        return fetch(repository, [f"{name + '/' if name else ''}*{suffix}*" for suffix in FORMATS])
+    return fetch(repository, ["README.md", *(it for split in splits for it in patterns.get(split, []))])
+
+
+def fetch(repository: str, patterns: list[str]) -> Path:
+    """Returns the folder of a hub data set, in which at least the files of `patterns` lie."""
+    from huggingface_hub import snapshot_download
+
+    from qlora_dist.runtime.hub import raise_if_hub_outage
+
+    # In the hub's patterns a single * already crosses folders.
+    allowed = [it.replace("**/", "*") for it in patterns]
+    try:
+        return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=allowed))
+    except Exception as error:  # A broken transfer raises the error of whichever HTTP library is in use.
+        raise_if_hub_outage(error, f"download the data set {repository}, which is no file or folder here")
+        if not isinstance(error, OSError | ValueError):
+            raise
+        raise InputError(
+            f"{repository} is no file or folder here, and the hub did not give a data set of that name "
+            f"({type(error).__name__}).",
+            "Check the spelling and the network. A private or gated data set needs `hf auth login`.",
+        ) from None
+
+
+def chosen_files(folder: Path, patterns: list[str], source: str) -> list[Path]:
+    """The files that a source's `data_files` names, in that order."""
+    files = []
+    for pattern in patterns:
+        if _points_outside(pattern) or not (found := _glob_data_files(folder, [pattern])):
+            raise InputError(
+                f"{source} has no data file that matches {pattern!r}.",
+                f"Give `data_files` as paths within it, which end in {', '.join(FORMATS)}.",
+            )
+        files += found
+    return list(dict.fromkeys(files))
+
+
+def _card(folder: Path) -> dict[str, Any]:
+    """The YAML at the top of a data set's card."""
+    path = folder / "README.md"
+    text = path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
+    if not text.lstrip().startswith("---"):
+        return {}
+    from huggingface_hub import DatasetCard
+
+    try:
+        return DatasetCard(text).data.to_dict()
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The YAML at the top of {path} cannot be read: {error}", "Correct it, or name the data files."
+        ) from None
+
+
+def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | None:
+    """The file patterns of each split, if the data set's card lists them."""
+    if not (listed := _card(folder).get("configs")):
+        return None
+    from datasets.data_files import sanitize_patterns
+    from datasets.utils.metadata import MetadataConfigs
+
+    try:
+        configs = MetadataConfigs({it["config_name"]: it for it in listed})
+        config = configs.get(name or configs.get_default_config_name(), {})
+        patterns = sanitize_patterns(config.get("data_files") or {})
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The `configs` at the top of {folder / 'README.md'} cannot be read: {error}",
+            "Correct them, or name the data files.",
+        ) from None
+    if configs and not config:
+        raise InputError(
+            f"The data set in {folder} has the subsets {list(configs)}.",
+            f"Name one: --dataset '{{path: ..., name: {next(iter(configs))}}}'.",
+        )
+    prefix = f"{config['data_dir']}/" if "data_dir" in config else ""
+    return {split: [f"{prefix}{it}" for it in globs] for split, globs in patterns.items()} or None
+
+
+def _glob_data_files(folder: Path, patterns: list[str]) -> list[Path]:
+    for pattern in patterns:
+        if _points_outside(pattern):
+            raise InputError(f"The card in {folder} points outside it, to {pattern}.", "Name the data files.")
+    # Unlike Path.glob before Python 3.13, this lets a trailing ** match files.
+    names = {name for it in patterns for name in glob.glob(it, root_dir=folder, recursive=True)}  # noqa: PTH207
+    return _data_files([folder / name for name in sorted(names)])
+
+
+def _points_outside(pattern: str) -> bool:
+    return pattern.startswith("/") or ".." in Path(pattern).parts
+
+
+def _data_files(paths: list[Path]) -> list[Path]:
+    """A workbook beside files of other formats is most often what those were exported from."""
+    exported = [path for path in paths if format_of(path) not in (None, "workbook")]
+    return exported or [path for path in paths if format_of(path)]
+
+
+def _all_files(folder: Path) -> list[Path]:
+    """Except those in the folder of a run, which may well lie beside its data."""
+    files = [path for path in sorted(folder.rglob("*")) if not path.is_dir()]
+    runs = {path.parent for path in files if path.name == "qlora_dist.json"} - {folder}
+    return [path for path in files if runs.isdisjoint(path.parents)] if runs else files
+
+
+def _has_part(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.match, path.relative_to(folder).parts))
+
+
+def _is_note(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
+    return format_of(path) in (None, "text") and _has_part(path, folder, pattern)
+
+
+def _is_saved_state(path: Path) -> bool:
+    return path.name == "state.json" and path.with_name("dataset_info.json").exists()
+
+
+def _read_saved_dataset_list(path: Path, key: str) -> list[Any]:
+    try:
+        return list(json.loads(path.read_bytes())[key])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} cannot be read: {error}", "Save the data set again with save_to_disk."
+        ) from None
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    return [
+        folder / entry["filename"] for entry in _read_saved_dataset_list(folder / "state.json", "_data_files")
+    ]
+
+
+def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    # With the words alone: the library's own search would drop, unsaid, each file that has none of them.
+    split_of = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
+    own = [path for path in _all_files(folder) if not _has_part(path, folder, _LEFT_BY_PROGRAMS)]
+    notes = _NOTE if any(format_of(path) not in (None, "text", "workbook") for path in own) else _SURELY_NOTE
+    files = _data_files([it for it in own if not (_is_note(it, folder, notes) or _is_saved_state(it))])
+    splits: dict[str, list[Path]] = {}
+    for path in files:
+        words = re.findall(r"[a-z]+", str(path.relative_to(folder)).lower())
+        splits.setdefault(next((split_of[it] for it in words if it in split_of), ""), []).append(path)
+    unnamed = splits.pop("", [])
+    notes_beside_data = {format_of(path) == "text" for path in files} == {True, False}
+    if unnamed and ("train" in splits or notes_beside_data):
+        odd = next((path for path in unnamed if format_of(path) == "text"), unnamed[0])
+        raise InputError(
+            f"It is unclear whether {odd} belongs to the training data in {folder}.",
+            f"Move it away, or name the files, for example --dataset '{folder}/*{files[-1].suffix}'.",
+        )
+    return {"train": unnamed, **splits} if unnamed else splits
 
 
 @dataclass(frozen=True)
@@ -139,7 +389,7 @@ def report_left_out(sources: list[Source], rules: int) -> None:
             report_unread_files(folder, read)
 
 
-def is_local(spec: SourceSpec) -> bool:
+def is_local_source(spec: SourceSpec) -> bool:
     """Whether the source is on this machine, so that reading it downloads nothing."""
     return Path(spec.path).expanduser().is_dir() or bool(_named_files(spec))
 

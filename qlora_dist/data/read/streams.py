@@ -1,16 +1,55 @@
-"""Files as bytes, lines or plain text."""
+"""Opens data files as bytes, lines or plain text."""
 
 import bz2
+import csv
 import gzip
 import io
+import logging
 import lzma
-from collections.abc import Callable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.data.read.options import ReadOptions
-from qlora_dist.data.rows.values import MAX_ROW_CHARACTERS, Row, too_large
+from qlora_dist.config.data import DATA_RULES
+from qlora_dist.data.parse.values import MAX_ROW_CHARACTERS, Row, row_too_large_error
 from qlora_dist.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_LINES = 40
+_LONGEST_LINE = 1 << 16
+_MIN_TABLE_ROWS = {"\t": 3, ",": 5, ";": 5, "|": 5}  # of a table that nothing but its regularity shows
+_JSON_ROW = re.compile(r"""\s*(\[\s*)?\{\s*(["'])[^"'\n]*\2\s*:""")
+_FASTTEXT_LABEL = "__label__"  # fastText's mark
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How the files of one source are read."""
+
+    encoding: str | None
+    sample_by: str
+    is_header: Callable[[list[str]], bool]
+    sheet: str | None = None
+    rules: int = DATA_RULES
+    txt_format: str | None = None
+    tsv_quotes: str | None = None
+    column_names: tuple[str, ...] = ()
+    record_path: str | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)  # by a speaker's name
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # from a data set's card
+    # A file is opened several times, and each thing about it is said once.
+    note: Callable[[str], None] = field(default_factory=lambda: cache(logger.info))
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether an older run goes on, which took each row as it was stored, and read on where in doubt."""
+        return self.rules < 3
 
 
 def _open_zstandard(path: Path) -> Any:
@@ -61,11 +100,13 @@ def read_pieces(path: Path, encoding: str | None, longest: int) -> Iterator[str]
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
     for number, line in enumerate(read_pieces(path, encoding, MAX_ROW_CHARACTERS + 2), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{path}, line {number}: {too_large().cause}", too_large().fix)
+            raise InputError(
+                f"{path}, line {number}: {row_too_large_error().cause}", row_too_large_error().fix
+            )
         yield line
 
 
-def read_text(path: Path, options: ReadOptions) -> Iterator[Row]:
+def read_text_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
     sample_by = options.sample_by
     lines: list[str] = []
     first = size = 0
@@ -87,3 +128,53 @@ def read_text(path: Path, options: ReadOptions) -> Iterator[Row]:
             lines, size = [], 0
     if lines:
         yield Row(first, {"text": "".join(lines).rstrip("\n")}, size)
+
+
+def refuse_rows_as_text(path: Path, options: ReadOptions) -> None:
+    """Refuses a text file that opens like JSON or like a table, whose syntax would be learned as prose."""
+    lines = [it for it in islice(read_pieces(path, options.encoding, _LONGEST_LINE), _LINES) if it.strip()]
+    if lines and (found := _as_rows(lines, options)):
+        raise InputError(
+            f"{path} is named as plain text, but opens like {found[0]}.",
+            f"To read its rows, {found[1]}. To learn it as it stands, give --txt_format text.",
+        )
+
+
+def _as_rows(lines: list[str], options: ReadOptions) -> tuple[str, str] | None:
+    """What the lines look like, and how to read them so."""
+    if opening := _JSON_ROW.match("".join(lines[:3])):
+        if opening[2] == "'":
+            return "Python's dicts", "write them with json.dumps, and give --txt_format jsonl"
+        return "JSON", "give --txt_format jsonl"
+    if all(_FASTTEXT_LABEL in line for line in lines):
+        return "fastText's labelled lines", "write them as JSON Lines, with `text` and `label`"
+    for delimiter, fewest in _MIN_TABLE_ROWS.items():
+        flag = f"--txt_format {'tsv' if delimiter == chr(9) else 'csv'}"
+        first = [cell.strip(' "\n') for cell in lines[0][:400].split(delimiter)]
+        is_spaced = delimiter != "\t" and f"{delimiter} " in lines[0]
+        # A sentence may well hold one such word as "text".
+        names = [it for it in first if not (is_spaced and options.is_header([it]))]
+        if len(first) > 1 and options.is_header(names):
+            return "a table", f"give {flag}"
+        if _is_regular(lines, delimiter, fewest):
+            return "a table", f"let its first line name the columns, and give {flag}"
+    return None
+
+
+def _is_regular(lines: list[str], delimiter: str, fewest: int) -> bool:
+    """Whether nearly all lines have the same number of cells. Prose puts a space after its commas."""
+    try:
+        rows = (
+            [line.split("\t") for line in lines]
+            if delimiter == "\t"
+            else list(csv.reader(lines, delimiter=delimiter))
+        )
+    except csv.Error:
+        return False
+    widths = Counter(
+        len(cells)
+        for cells in rows
+        if cells[0].strip() and any(map(str.strip, cells[1:]))
+        if delimiter == "\t" or not any(cell.startswith(" ") for cell in cells)
+    )
+    return max(widths.values(), default=0) >= max(fewest, 0.9 * len(rows))

@@ -1,17 +1,47 @@
-"""Finds the header among the first rows of a table, and names the cells below it."""
+"""Reads tabular files: CSV, TSV, Parquet and Arrow."""
 
-from collections.abc import Callable, Mapping, Sequence
+import csv
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any
 
-from qlora_dist.data.rows.values import BadRow, column_key
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from qlora_dist.data.parse.values import (
+    MAX_ROW_CHARACTERS,
+    BadRow,
+    Row,
+    column_key,
+    parse_json,
+    row_too_large_error,
+)
+from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, open_bytes, read_lines
 from qlora_dist.errors import InputError
 
 TOP_LINES = 60  # the header is in the first half, and the rest shows whether rows fit it
-_LONGEST_NAME = 200  # characters; a longer cell is not compared with the header's names
+_MAX_COLUMN_NAME_CHARS = 200  # characters; a longer cell is not compared with the header's names
 NO_HEADER_FIX = "If the table has no header, name its columns with --column_names."
-Record = tuple[int, list[str]]  # the number of a row's first line, and its cells
+TableRecord = tuple[int, list[str]]  # the number of a row's first line, and its cells
+
+_QUOTING = (
+    'Put a cell in double quotes if it holds a delimiter, a quote or a line break; write a quote in it as "".'
+)
+# A quoted cell, or the part of one that lies on one line.
+_ESCAPED = re.compile(r'"?(?:[^"]|"")*+"?')
+
+Classes = Any
+"""A list of names; or, for a column of objects, a mapping from keys to the same."""
+
+_LISTS = ("feature", "list", "sequence", "large_list")
+
+_BATCH_ROWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +55,7 @@ class Header:
     known: bool  # it names the columns of a shape
     known_by_one_name: bool  # a word such as "text" is enough, which a title or a cell may well hold
     fits: bool  # most rows below have its number of cells
-    above: list[Record]  # the rows before it that are not empty
+    above: list[TableRecord]  # the rows before it that are not empty
     gaps: int  # the number of empty ones
 
     @property
@@ -49,14 +79,16 @@ class Header:
 
 
 def find_header(
-    readings: Mapping[str, list[Record]], is_header: Callable[[list[str]], bool], lines: Sequence[str] = ()
+    readings: Mapping[str, list[TableRecord]],
+    is_header: Callable[[list[str]], bool],
+    lines: Sequence[str] = (),
 ) -> Header | None:
     """Returns the first row that is a known header, or else the row that looks most like an unknown one.
 
     `readings` has the top of the table as each possible delimiter splits it, the likeliest first.
     `lines` is its text, if it has any.
     """
-    rows = [row for item in readings.items() for row in _candidates(*item, is_header, lines)]
+    rows = [row for item in readings.items() for row in _header_candidates(*item, is_header, lines)]
     # A line with no delimiter in it is the same under each, and stands for the likeliest.
     rows = [row for row in rows if len(row.names) > 1 or row.delimiter == next(iter(readings))]
     rows.sort(key=lambda row: (row.line, -row.width, -len(row.names)))
@@ -70,7 +102,7 @@ def find_header(
 
 
 def given_header(
-    readings: Mapping[str, list[Record]],
+    readings: Mapping[str, list[TableRecord]],
     names: Sequence[str],
     is_header: Callable[[list[str]], bool],
     place: str,
@@ -119,7 +151,7 @@ def check_header(header: Header, place: str, note: Callable[[str], None]) -> Non
         note(f"{place} is the header. What stands above it is left out: {titles}.")
 
 
-def name_cells(cells: Sequence[str | BadRow], header: Header, place: str) -> dict[str, object] | BadRow:
+def cells_to_row(cells: Sequence[str | BadRow], header: Header, place: str) -> dict[str, object] | BadRow:
     """Returns a row's values. Text in a column with no name is kept, under the column's number."""
     values: dict[str, object] = dict(zip(header.names, cells, strict=False))
     if "" in values or len(cells) != len(header.names):
@@ -131,7 +163,7 @@ def name_cells(cells: Sequence[str | BadRow], header: Header, place: str) -> dic
     named_again = {
         key: index
         for index, cell in enumerate(cells)
-        if isinstance(cell, str) and len(cell) <= _LONGEST_NAME
+        if isinstance(cell, str) and len(cell) <= _MAX_COLUMN_NAME_CHARS
         if (key := column_key(cell).lstrip("\ufeff")) in header.positions
     }
     if len(named_again) < max(2, len(header.positions) // 2 + 1):
@@ -153,8 +185,8 @@ def fits_header(cells: Sequence[str], names: Sequence[str]) -> bool:
     return len(cells) == width or (len(cells) > width and not "".join(cells[width:]).strip())
 
 
-def _candidates(
-    delimiter: str, records: list[Record], is_header: Callable[[list[str]], bool], lines: Sequence[str]
+def _header_candidates(
+    delimiter: str, records: list[TableRecord], is_header: Callable[[list[str]], bool], lines: Sequence[str]
 ) -> list[Header]:
     filled = [(line, cells) for line, cells in records if "".join(cells).strip(',;|\t "\n')]
     candidates = []
@@ -192,3 +224,226 @@ def _is_inside(row: Header, table: Header) -> bool:
     if table.delimiter != row.delimiter:
         return row.spaced or not row.fits or row.known_by_one_name
     return table.known or (row.known_by_one_name and row.gaps == table.gaps)
+
+
+def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterator[Row]:
+    """Yields the rows below the header, which also decides among the `delimiters`."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    top = list(islice(read_lines(path, options.encoding), TOP_LINES))
+    readings = {it: list(_records(top, it)) for it in delimiters}
+    if options.column_names:
+        header = given_header(readings, options.column_names, options.is_header, str(path))
+    else:
+        header = find_header(readings, options.is_header, top)
+    if header is None:
+        return
+    check_header(header, f"{path}, line {header.line}", options.note)
+    for line, cells in header.above:
+        is_sentence = f"{header.delimiter} " in top[line - 1] and not header.spaced
+        if header.fills_row(cells) and not is_sentence:
+            fix = f"Move it down or remove it. {NO_HEADER_FIX}"
+            yield Row(line, BadRow("This row stands above the header.", fix), 0)
+    typed, delimiter = top[header.line - 1] if header.line else "", header.delimiter
+    shown = typed or "".join(top)
+    padded = header.width > 1 and shown.count(f"{delimiter} ") == shown.count(delimiter)  # as people type it
+    if delimiter == "\t" and options.tsv_quotes:
+        quoted = options.tsv_quotes == "csv"
+    else:
+        quoted = delimiter != "\t" or padded or '"' in typed or _uses_quoting(path, options, header)
+    line = first = next((number for number, _ in readings[delimiter] if number > header.line), len(top) + 1)
+    reader = csv.reader(
+        islice(read_lines(path, options.encoding), first - 1, None),
+        delimiter=delimiter,
+        skipinitialspace=padded,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            text = "".join(cells)
+            # Such as "Dear Sir,", from a semicolon locale.
+            if len(header.names) == 1 < len(cells) and text.strip() and not options.is_lenient:
+                yield Row(line, _misfit(cells, header), 0)
+            elif text.strip():
+                yield Row(line, _csv_row_values(cells, header, len(text), f"{path}, line {line}"), len(text))
+            line = first + reader.line_num
+    except csv.Error as error:
+        # After a stray quote nobody knows where the next row starts, so this one cannot be dropped.
+        raise InputError(
+            f"{path}, line {line}: The row cannot be split into cells: {error}.", _QUOTING
+        ) from None
+
+
+def _records(lines: Iterable[str], delimiter: str) -> Iterator[TableRecord]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        yield line, cells
+        line = reader.line_num + 1
+
+
+def _uses_quoting(path: Path, options: ReadOptions, header: Header) -> bool:
+    """Tells the two kinds of TSV apart: Excel and pandas quote cells, and Google Sheets and scripts do not."""
+    first_quoted = None  # the first line with a cell that starts with a quote
+    needs_quoting = has_bare_quote = False
+    for number, line in enumerate(read_lines(path, options.encoding), 1):
+        if number <= header.line or '"' not in line:
+            continue
+        cells = line.removesuffix("\n").split("\t")
+        needs_quoting |= not fits_header(cells, header.names)  # a cell holds a line break or a tab
+        for cell in cells:
+            is_escaped = bool(_ESCAPED.fullmatch(cell))
+            has_bare_quote |= not is_escaped
+            if cell.startswith('"'):
+                first_quoted = first_quoted or number
+                needs_quoting |= is_escaped and ('""' in cell or (header.width == 1 and cell[-1] != '"'))
+    if first_quoted and needs_quoting == has_bare_quote and not options.is_lenient:
+        raise InputError(
+            f"{path}, line {first_quoted}: A cell starts with a quote, and the file does not show whether that"
+            " is text.",
+            "If quotes belong to the text, give --tsv_quotes text. If they only enclose cells, as Excel and"
+            " pandas write them, give --tsv_quotes csv.",
+        )
+    return needs_quoting or not has_bare_quote
+
+
+def _csv_row_values(cells: list[str], header: Header, size: int, place: str) -> dict[str, object] | BadRow:
+    if not fits_header(cells, header.names):
+        return _misfit(cells, header)
+    return row_too_large_error() if size > MAX_ROW_CHARACTERS else cells_to_row(cells, header, place)
+
+
+def _misfit(cells: list[str], header: Header) -> BadRow:
+    return BadRow(f"The row has {len(cells)} cells, and the header names {header.width}.", _QUOTING)
+
+
+def classes_of_schema(metadata: Mapping[bytes, bytes] | None) -> dict[str, Classes]:
+    """Returns the names by column, from the metadata of a Parquet or Arrow file."""
+    try:
+        return _classes(json.loads((metadata or {})[b"huggingface"])["info"]["features"]) or {}
+    except (LookupError, TypeError, ValueError):
+        return {}
+
+
+def classes_of_card(info: object, subset: str | None) -> dict[str, Classes]:
+    """Returns the names by column, from the `dataset_info` of a data set's card."""
+    entries = [it for it in (info if isinstance(info, list) else [info]) if isinstance(it, dict)]
+    own = [it for it in entries if it.get("config_name", "default") == subset] or entries[: len(entries) == 1]
+    found = _classes(own[0].get("features")) if own else None
+    return found if isinstance(found, dict) else {}
+
+
+def with_names(value: object, classes: Classes) -> Any:
+    """Returns a row, or a value in it, with each class's name in place of its number."""
+    if isinstance(value, list):
+        return [with_names(item, classes) for item in value]
+    if isinstance(classes, Mapping):
+        if not isinstance(value, dict):
+            return value
+        return value | {key: with_names(value[key], own) for key, own in classes.items() if key in value}
+    # A table holds the number as text, or else the name itself.
+    if isinstance(value, str) and value not in classes and value.removeprefix("-").isdecimal():
+        value = int(value)
+    if type(value) is not int:
+        return value
+    if value == -1:  # No label, as in a test split whose answers are secret.
+        return None
+    if not 0 <= value < len(classes):
+        return BadRow(f"The class {value} is not among the {len(classes)} that have a name.", "Correct it.")
+    return classes[value]
+
+
+def _classes(feature: object) -> Classes | None:
+    """Of features as JSON has them, or as a card's YAML does."""
+    if isinstance(feature, list):
+        if all(isinstance(it, dict) and isinstance(it.get("name"), str) for it in feature):
+            return _classes({it["name"]: it for it in feature})
+        return _classes(feature[0]) if len(feature) == 1 else None
+    if not isinstance(feature, dict):
+        return None
+    in_card = feature.get("class_label")  # unless a column is called so
+    is_in_card = isinstance(in_card, dict) and in_card.keys() == {"names"}
+    if is_in_card or feature.get("_type") == "ClassLabel":
+        names = (feature["class_label"] if is_in_card else feature).get("names") or ()
+        if isinstance(names, dict):
+            names = [names[key] for key in sorted(names, key=int)]
+        return list(map(str, names)) or None
+    if isinstance(feature.get("_type") or feature.get("name"), str):
+        inner = (_classes(feature[key]) for key in (*_LISTS, "dtype", "struct") if key in feature)
+        return next(filter(None, inner), None)
+    return {key: found for key, it in feature.items() if (found := _classes(it))} or None
+
+
+def read_columnar(path: Path, options: ReadOptions, *, parquet: bool) -> Iterator[Row]:
+    number = 0
+    try:
+        for batch in _record_batches(path, parquet):
+            classes = {} if options.is_lenient else classes_of_schema(batch.schema.metadata)
+            for start in range(0, batch.num_rows, _BATCH_ROWS):
+                for values, size in _record_batch_rows(batch.slice(start, _BATCH_ROWS)):
+                    number += 1
+                    yield Row(number, with_names(values, classes) if classes else values, size)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"{path} is not a whole {'Parquet' if parquet else 'Arrow'} file: {error}",
+            "Export or copy it again.",
+        ) from None
+
+
+def _record_batches(path: Path, parquet: bool) -> Iterator[pa.RecordBatch]:
+    if path.suffix.lower() in COMPRESSIONS:
+        with open_bytes(path) as stream:
+            file = pa.BufferReader(stream.read())
+    else:
+        file = pa.memory_map(str(path))
+    if parquet:
+        yield from pq.ParquetFile(file).iter_batches(_BATCH_ROWS)
+    elif file.read_at(6, 0) == b"ARROW1":
+        reader = pa.ipc.open_file(file)
+        yield from (reader.get_batch(index) for index in range(reader.num_record_batches))
+    else:
+        yield from pa.ipc.open_stream(file)
+
+
+def _record_batch_rows(batch: pa.RecordBatch) -> Iterator[tuple[dict[str, Any] | BadRow, int]]:
+    # Widening 0.1 to Python's float would print it as 0.10000000149011612.
+    columns = [
+        column.cast(pa.string()) if column.type == pa.float32() else column for column in batch.columns
+    ]
+    restore = [field for field in batch.schema if _needs_restoring(field.type)]
+    size = batch.nbytes // batch.num_rows
+    for index, cells in enumerate(zip(*(column.to_pylist() for column in columns), strict=True)):
+        values = dict(zip(batch.schema.names, cells, strict=True))
+        try:
+            if batch.nbytes > MAX_ROW_CHARACTERS and batch.slice(index, 1).nbytes > MAX_ROW_CHARACTERS:
+                raise row_too_large_error()
+            for field in restore:
+                values[field.name] = _restore_arrow_value(values[field.name], field.type)
+            yield values, size
+        except BadRow as bad:
+            yield bad, 0
+
+
+def _needs_restoring(kind: pa.DataType) -> bool:
+    if hasattr(kind, "value_field"):
+        return _needs_restoring(kind.value_type)
+    return isinstance(kind, pa.StructType | pa.MapType | pa.JsonType) or pa.types.is_floating(kind)
+
+
+def _restore_arrow_value(value: object, kind: pa.DataType) -> object:
+    """Undoes what a shared schema did to one value: above all, the null keys it gained from other rows."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(kind, pa.JsonType) and isinstance(value, str):
+        return parse_json(value, "A JSON column")
+    if isinstance(kind, pa.StructType) and isinstance(value, dict):
+        return {
+            it.name: _restore_arrow_value(value[it.name], it.type)
+            for it in kind
+            if value[it.name] is not None
+        }
+    if isinstance(kind, pa.MapType) and isinstance(value, list):
+        return {key: _restore_arrow_value(item, kind.item_type) for key, item in value}
+    if isinstance(value, list):
+        return [_restore_arrow_value(item, kind.value_type) for item in value]
+    return value

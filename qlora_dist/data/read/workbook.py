@@ -1,11 +1,14 @@
-"""Excel workbooks: the tables of their visible sheets, with each cell as the text that it shows."""
+"""Reads Excel workbooks, with each cell's value as its number format shows it."""
 
+import datetime
 import io
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -16,39 +19,127 @@ from zipfile import BadZipFile, ZipFile
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, INLINE_STRING, VALUE_TAG, WorkSheetParser
 from openpyxl.xml.constants import SHARED_STRINGS
 from openpyxl.xml.functions import fromstring, iterparse
 
-from qlora_dist.data.read.cell_text import cell_text
-from qlora_dist.data.read.options import ReadOptions
-from qlora_dist.data.read.streams import open_bytes
+from qlora_dist.data.parse.values import BadRow, Row, column_key
+from qlora_dist.data.read.streams import ReadOptions, open_bytes
 from qlora_dist.data.read.tables import (
     NO_HEADER_FIX,
     TOP_LINES,
     Header,
+    cells_to_row,
     check_header,
     find_header,
     given_header,
-    name_cells,
 )
-from qlora_dist.data.rows.values import BadRow, Row, column_key
 from qlora_dist.errors import InputError
+
+# Excel shows these two by the reader's own locale, which the file does not tell.
+_LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
+_DIGITS = r"[#0,]*[#0](?:\.[0#]+)?"
+_TOKEN = re.compile(rf'"[^"]*"|\[[^\]]*\]|[\\_*].|general|am/pm|{_DIGITS}|y+|m+|d+|h+|s+|.', re.I)
 
 _MAX_UNPACKED_BYTES = 256 << 20
 _LOCAL_FORMAT_IDS = {*range(23, 37), *range(50, 164)}
 _HELD_OUT_TITLES = {"test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"}
 
 
+def format_excel_cell(value: object, number_format: str) -> str | None:
+    """Returns what the cell shows, or None for a format that is not understood, such as a fraction."""
+    if value is None or isinstance(value, str):
+        return unescape(value or "").replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    sections: list[list[str]] = [[]]  # for positive numbers, negative ones and zero
+    # openpyxl's copy of the accounting format lacks its semicolons.
+    for token in _TOKEN.findall(_LOCAL_DATES.get(number_format, number_format).replace(")_(", ");_(")):
+        if token == ";":
+            sections.append([])
+        else:
+            sections[-1].append(token)
+    if isinstance(value, int | float):
+        index = 1 if value < 0 else 2 if value == 0 else 0
+        index = index if index < len(sections) and "@" not in sections[index] else 0
+        sign = "-" if value < 0 and not index else ""
+        pieces = [sign, *_number(abs(value), sections[index])]
+    else:
+        pieces = _moment(value, sections[0])
+    return None if None in pieces else "".join(filter(None, pieces)).strip()
+
+
+def _literal(token: str) -> str | None:
+    if token.startswith('"'):
+        return token.strip('"')
+    if token.startswith("[$"):  # a currency's sign, then a locale
+        return token[2:-1].partition("-")[0]
+    if token.startswith("["):  # a colour; else a condition
+        return "" if token[1:2].isalpha() else None
+    if len(token) == 2 and token[0] in "\\_*":  # an escaped character, or padding
+        return token[1] if token[0] == "\\" else ""
+    return None if token.isascii() and token.isalnum() else token.replace("?", "")
+
+
+def _number(value: float, tokens: list[str]) -> list[str | None]:
+    # Excel keeps 15 digits, so 0.1 + 0.2 shows as 0.3.
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}").scaleb(2 * tokens.count("%"))
+    slots = [it for it in tokens if re.fullmatch(f"general|@|{_DIGITS}", it, re.I)]
+    if len(slots) > 1 or {"/", ",", "."}.intersection(tokens):
+        return [None]
+    return [_digits(number, token) if token in slots else _literal(token) for token in tokens]
+
+
+def _digits(number: Decimal, pattern: str) -> str:
+    if pattern.lower() in ("general", "@"):
+        return f"{number:f}"
+    whole, _, decimals = pattern.partition(".")
+    with localcontext(rounding=ROUND_HALF_UP):
+        left, _, right = f"{number:{',' if ',' in whole else ''}.{len(decimals)}f}".partition(".")
+    right = right.rstrip("0").ljust(decimals.count("0"), "0")
+    return left.lstrip("0").zfill(whole.count("0")) + (f".{right}" if decimals else "")
+
+
+def _moment(value: object, tokens: list[str]) -> list[str | None]:
+    """Of a date, a time of day or a duration."""
+    start = datetime.datetime(1899, 12, 30)
+    if isinstance(value, datetime.timedelta) and value.days >= 0:
+        moment = start + value
+    elif isinstance(value, datetime.date | datetime.time):
+        moment = datetime.datetime.fromisoformat(
+            f"{start.date()} {value}" if isinstance(value, datetime.time) else str(value)
+        )
+    else:
+        return [None]
+    codes = [token.lower() for token in tokens]
+    hour = (moment.hour - 1) % 12 + 1 if "am/pm" in codes else moment.hour
+    elapsed_hours = (moment - start) // datetime.timedelta(hours=1)
+    numbers = {"d": moment.day, "m": moment.month, "h": hour, "s": moment.second, "[h]": elapsed_hours}
+    names = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "am/pm": "%p"}
+    pieces: list[str | None] = []
+    for index, code in enumerate(codes):
+        before, after = "".join(codes[:index]), "".join(codes[index + 1 :])
+        if code in ("m", "mm") and (re.search(r"h\W*$", before) or re.match(r"\W*s", after)):
+            pieces.append(f"{moment.minute:0{len(code)}}")
+        elif code in names:
+            pieces.append(moment.strftime(names[code]))
+        elif code in numbers or code in ("dd", "mm", "hh", "ss"):
+            pieces.append(str(numbers[code]) if code in numbers else f"{numbers[code[0]]:02}")
+        else:
+            pieces.append(None if re.fullmatch(r"\[(hh|m+|s+)\]", code) else _literal(tokens[index]))
+    return pieces if any(code in names or code[0] in "dmhs" for code in codes) else [str(value)]
+
+
 def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
     """Yields the rows of the sheet that is named, or else of each visible sheet with a known header."""
     with _refusing_damage(path):
-        for sheet, header in _tables(path, options):
+        for sheet, header in _select_sheets(path, options):
             for number, cells in sheet.rows():
                 size = sum(len(str(cell).strip()) for cell in cells)
                 place = f"sheet {sheet.title!r}, row {number}"
                 if size and number > header.line:
-                    values = name_cells(cells, header, f"{path}, {place}")
+                    values = cells_to_row(cells, header, f"{path}, {place}")
                     yield Row(place, values if options.is_lenient else sheet.checked(values, number), size)
                 elif number < header.line and header.fills_row(cells) and not options.is_lenient:
                     fix = f"Move or remove it. {NO_HEADER_FIX}"
@@ -58,7 +149,7 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
 def sheet_columns(path: Path, options: ReadOptions) -> dict[str, frozenset[str]]:
     """Returns the columns of each sheet that is read, by its title."""
     with _refusing_damage(path):
-        return {sheet.title: frozenset(header.positions) for sheet, header in _tables(path, options)}
+        return {sheet.title: frozenset(header.positions) for sheet, header in _select_sheets(path, options)}
 
 
 def sheet_advice(path: Path, titles: list[str]) -> str:
@@ -223,7 +314,7 @@ class _Sheet:
             )
         # openpyxl calls these General, which would show an East Asian date as a count of days.
         is_local = cell.data_type == "n" and cell.value and cell.style_array.numFmtId in _LOCAL_FORMAT_IDS
-        text = None if is_local else cell_text(cell.value, cell.number_format)
+        text = None if is_local else format_excel_cell(cell.value, cell.number_format)
         if text is None:
             return BadRow(
                 f"The cell {cell.coordinate} has a number format that cannot be reproduced.",
@@ -255,7 +346,7 @@ def _struck_strings(reader: ExcelReader) -> list[bool | None]:
     return found
 
 
-def _open(path: Path, options: ReadOptions) -> list[_Sheet]:
+def _open_sheets(path: Path, options: ReadOptions) -> list[_Sheet]:
     file = io.BytesIO()
     with open_bytes(path) as stream:
         while file.tell() <= _MAX_UNPACKED_BYTES and (block := stream.read(1 << 20)):
@@ -276,9 +367,9 @@ def _open(path: Path, options: ReadOptions) -> list[_Sheet]:
     ]
 
 
-def _tables(path: Path, options: ReadOptions) -> list[tuple[_Sheet, Header]]:
+def _select_sheets(path: Path, options: ReadOptions) -> list[tuple[_Sheet, Header]]:
     """Chooses the sheets, and says at once all that is left out: a caller may stop after a few rows."""
-    sheets = _open(path, options)
+    sheets = _open_sheets(path, options)
     titles = [sheet.title for sheet in sheets]
     if options.sheet not in (None, *titles):
         raise InputError(

@@ -1,1 +1,1 @@
-"""From a row to token ids, with the answers marked."""
+"""Renders a row into token ids and a loss mask."""

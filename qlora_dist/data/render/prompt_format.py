@@ -12,21 +12,23 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import DATA_RULES, DataSettings, is_null, split_format, with_line_breaks
-from qlora_dist.config.fields import as_names
-from qlora_dist.data.pictures.album import Album
-from qlora_dist.data.pictures.keys import MARK_OPENING
-from qlora_dist.data.render.chat.choice import Templates, choose_templates
-from qlora_dist.data.render.chat.maskers import ChatMaskers
-from qlora_dist.data.render.chat.masks import ChatMasker
-from qlora_dist.data.render.plain_text import TextMasker
-from qlora_dist.data.render.token_rows import read_token_row
-from qlora_dist.data.render.vocabulary import MarkedText, Tokens, Vocabulary
-from qlora_dist.data.rows.conversation import Conversation, holds_messages, read_conversation
-from qlora_dist.data.rows.ledger import Ledger, bare_name
-from qlora_dist.data.rows.preferences import PreferenceFlags, Preferences
-from qlora_dist.data.rows.prompts import around_question, cell_text
-from qlora_dist.data.rows.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
-from qlora_dist.data.rows.values import BadRow, as_text, column_key
+from qlora_dist.config.flags import as_names
+from qlora_dist.data.parse.columns import Ledger, bare_name
+from qlora_dist.data.parse.conversation import (
+    Conversation,
+    around_question,
+    holds_messages,
+    prompt_column_text,
+    read_conversation,
+)
+from qlora_dist.data.parse.preferences import PreferenceFlags, Preferences
+from qlora_dist.data.parse.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
+from qlora_dist.data.parse.values import BadRow, as_text, column_key
+from qlora_dist.data.render.masks import ChatMasker, ChatMaskers
+from qlora_dist.data.render.template import Templates, choose_templates
+from qlora_dist.data.render.tokens import MarkedText, TextMasker, Tokens, Vocabulary, read_token_row
+from qlora_dist.vision.files import MARK_OPENING
+from qlora_dist.vision.processor import Album
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -115,7 +117,7 @@ class PromptFormat:
         """For a model with no run behind it: its own chat template if it has one, else raw text."""
         bare = cls(chat_template=tokenizer.chat_template, date=datetime.date.today().isoformat())
         return dataclasses.replace(
-            bare, stop_token_ids=Formatter(bare, Vocabulary(tokenizer)).stop_token_ids()
+            bare, stop_token_ids=PromptRenderer(bare, Vocabulary(tokenizer)).stop_token_ids()
         )
 
     @classmethod
@@ -180,7 +182,7 @@ class PromptFormat:
         """
         if self._formatters.get("tokenizer") is not tokenizer:
             vocabulary = Vocabulary(tokenizer, album.rules.processor.written_token if album else None)
-            self._formatters.update(tokenizer=tokenizer, formatter=Formatter(self, vocabulary))
+            self._formatters.update(tokenizer=tokenizer, formatter=PromptRenderer(self, vocabulary))
         return self._formatters["formatter"].encode_prompt(prompt, album)
 
     @cached_property
@@ -189,7 +191,7 @@ class PromptFormat:
         return {}
 
 
-class Formatter:
+class PromptRenderer:
     """A prompt format bound to a vocabulary. A style is `chat`, `raw`, an Alpaca form or a format string."""
 
     def __init__(self, prompt_format: PromptFormat, vocabulary: Vocabulary) -> None:
@@ -296,7 +298,7 @@ class Formatter:
             return None
         if not is_chat:
             ledger = Ledger.of(values)
-            text = cell_text(ledger, shape, shape.main)
+            text = prompt_column_text(ledger, shape, shape.main)
             return [{"role": "user", "content": text.join(around_question(ledger, shape, text, "\n\n"))}]
         conversation = self._asking(values, shape)
         if conversation.tools or conversation.variables or any(len(it) > 2 for it in conversation.messages):

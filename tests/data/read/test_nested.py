@@ -10,11 +10,11 @@ import pytest
 from datasets import ClassLabel, Dataset, Features, List, Value
 
 from qlora_dist.config.data import DataSettings
-from qlora_dist.data.file_plan import read_options
+from qlora_dist.data.file_plan import build_read_options
+from qlora_dist.data.parse.shapes import ColumnHints
 from qlora_dist.data.read.files import read_rows
-from qlora_dist.data.rows.shapes import ColumnHints
 from qlora_dist.errors import InputError
-from qlora_dist.interop.tables import as_sources
+from qlora_dist.python_args import as_sources
 
 ROWS = [{"question": "q", "answer": "a"}, {"question": "r", "answer": "b"}]
 EXPECTED = ["q«a<|im_end|>»", "r«b<|im_end|>»"]
@@ -22,7 +22,7 @@ RAW = {"prompt_template": "raw"}
 
 
 def rows_of(path, **flags):
-    options = read_options(DataSettings(dataset="-", **flags), ColumnHints())
+    options = build_read_options(DataSettings(dataset="-", **flags), ColumnHints())
     return list(read_rows(path, options))
 
 

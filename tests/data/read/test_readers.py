@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from qlora_dist.data.rows.values import MAX_ROW_CHARACTERS
+from qlora_dist.data.parse.values import MAX_ROW_CHARACTERS
 from qlora_dist.errors import InputError
 from tests.data.runs import TOOLS, assistant, call, trl_template, user
 

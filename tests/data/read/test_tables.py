@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qlora_dist.data.parse.shapes import ColumnHints, detect_shape
+from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.read.files import read_rows
-from qlora_dist.data.read.options import ReadOptions
-from qlora_dist.data.rows.shapes import ColumnHints, detect_shape
-from qlora_dist.data.rows.values import BadRow
+from qlora_dist.data.read.streams import ReadOptions
 from qlora_dist.errors import InputError
 
 WORDS = [

@@ -14,7 +14,7 @@ from openpyxl.styles import Font
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from qlora_dist.data.read import workbook
-from qlora_dist.data.read.cell_text import cell_text
+from qlora_dist.data.read.workbook import format_excel_cell
 from qlora_dist.errors import InputError
 
 HEADER = ["question", "answer"]
@@ -104,7 +104,7 @@ def test_cells_arrive_as_they_show(prepare):
     ],
 )
 def test_number_formats(value, number_format, expected):
-    assert cell_text(value, number_format) == expected
+    assert format_excel_cell(value, number_format) == expected
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from qlora_dist.data.framing import saved_templates
-from qlora_dist.data.render.serving import check_saved_tokenizer
-from qlora_dist.model.weights.save import save_tokenizer
+from qlora_dist.data.render.examples import check_saved_tokenizer
+from qlora_dist.models.save import save_tokenizer
 from tests.data.runs import DATE, TOOLS, assistant, call, llama_like_tokenizer, result, user
 from tests.ranks import train
 from tests.tiny import tiny_tokenizer
@@ -85,9 +85,9 @@ def test_another_template_a_lost_bos_and_a_damaged_file_are_found(prepare):
 
 
 def save_another_template():
-    from qlora_dist.training.results import weights
+    from qlora_dist.training import results
 
-    weights.save_tokenizer = lambda folder, tokenizer, template: save_tokenizer(
+    results.save_tokenizer = lambda folder, tokenizer, template: save_tokenizer(
         folder, tokenizer, "{{ messages }}"
     )
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from qlora_dist.errors import InputError
-from qlora_dist.export.gguf.tools import find_llama_cpp
+from qlora_dist.export.llama_cpp import find_llama_cpp
 from tests import tiny
 from tests.ranks import train
 

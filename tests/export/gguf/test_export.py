@@ -10,10 +10,15 @@ import gguf
 import psutil
 import pytest
 
-from qlora_dist.export.gguf import job
-from qlora_dist.export.gguf.check import Findings, judge
-from qlora_dist.export.gguf.server import Server, serving
-from qlora_dist.export.gguf.tools import ExportFailed, LlamaCpp
+from qlora_dist.export import gguf as job
+from qlora_dist.export.llama_cpp import (
+    ExportFailed,
+    Findings,
+    LlamaCpp,
+    Server,
+    report_gguf_check,
+    start_llama_server,
+)
 from tests.export.gguf.conftest import ANSWERS
 from tests.ranks import command
 
@@ -31,7 +36,7 @@ def test_a_chat_client_gets_the_trained_answers_and_they_stop(llama_cpp, trained
     found = json.loads((target / "export.json").read_text())
     assert found["prompts"] == found["same_answers"] == found["stopped"] == len(ANSWERS)
     assert found["moved_by_export"] < 0.02 < 0.5 < found["moved_by_fine_tune"]
-    with serving(llama_cpp.server, target / "model-q8_0.gguf", 512) as server:
+    with start_llama_server(llama_cpp.server, target / "model-q8_0.gguf", 512) as server:
         for prompt, answer in ANSWERS.items():
             asked = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 20}
             [choice] = server.ask("/v1/chat/completions", asked)["choices"]
@@ -115,9 +120,9 @@ def findings(lost, learned):
 
 
 def test_a_loss_is_weighed_against_what_the_fine_tune_did(caplog):
-    judge(findings(0.05, 0.6), "q4_k_m")
+    report_gguf_check(findings(0.05, 0.6), "q4_k_m")
     assert "is lost" not in caplog.text
-    judge(findings(0.05, 0.1), "q4_k_m")
+    report_gguf_check(findings(0.05, 0.1), "q4_k_m")
     assert "much of the fine-tune is lost" in caplog.text and "--gguf_type q6_k" in caplog.text
     with pytest.raises(ExportFailed, match="even as f16"):
-        judge(findings(0.4, 0.6), "f16")
+        report_gguf_check(findings(0.4, 0.6), "f16")

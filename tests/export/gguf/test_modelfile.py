@@ -2,7 +2,7 @@
 
 import pytest
 
-from qlora_dist.export.gguf.modelfile import modelfile
+from qlora_dist.export.gguf import build_ollama_modelfile
 
 GEMMA = "<|turn>user\n{}<turn|>\n<|turn>model\n"
 NEMOTRON = "<|im_start|>system\n<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n"
@@ -11,7 +11,7 @@ ALPACA = "### Instruction:\n{}\n\n### Response:\n"
 
 
 def written(model_type, prompt, system=None):
-    content = modelfile(model_type, lambda it: prompt.format(it[-1]["content"]), system, [], 0)
+    content = build_ollama_modelfile(model_type, lambda it: prompt.format(it[-1]["content"]), system, [], 0)
     return content and content.decode()
 
 

@@ -11,7 +11,7 @@ from tests.gpu import emulator
 with quiet_imports():
     emulator.install()
 
-from qlora_dist.cli.main import main
+from qlora_dist.cli import main
 from tests.gpu.emulator import wide_products
 
 wide_products.install()

@@ -39,7 +39,7 @@ def interpret():
     from torch.nn.attention.flex_attention import flex_attention
     from triton.runtime.interpreter import InterpretedFunction
 
-    from qlora_dist.ops.gpu import flex_attention as our_flex
+    from qlora_dist.kernels import fast_attention as our_flex
 
     class Scalar(float):
         """On a card a number is a tensor of Triton's, and the interpreter leaves it Python's."""

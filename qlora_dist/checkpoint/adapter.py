@@ -1,0 +1,285 @@
+"""An adapter's folder, from a run or from plain peft: its base model, its tensors and its tokenizer."""
+
+import copy
+import dataclasses
+import json
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from qlora_dist.checkpoint.folder import LIST_FILE, adapter_digest, expected_adapter_digest
+from qlora_dist.checkpoint.format import ADAPTER_FILE, MANIFEST_FILE, RunRecord, read_record
+from qlora_dist.config.model import ModelSettings
+from qlora_dist.errors import InputError
+from qlora_dist.models.load import model_fingerprint
+from qlora_dist.models.lora import as_peft_loads, for_decoder_of, unbound, wrap_with_peft
+from qlora_dist.models.save import grown_config
+from qlora_dist.models.skeleton import (
+    base_name,
+    build_skeleton,
+    embedding_names,
+    is_adapter_tensor,
+    own_name,
+    towers_of,
+    untied_embeddings,
+)
+from qlora_dist.models.source import ModelSource, add_as_first_release, find_token, open_model, refuse_empty
+from qlora_dist.models.weight_files import WeightFiles
+
+logger = logging.getLogger(__name__)
+
+MERGE_FILE = "merge.json"
+"""In a merged model's folder: what its check measured."""
+
+# With any of these, the adapter is more than a fixed change to the base's weights.
+_UNSUPPORTED_OPTIONS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "megatron_config",
+    "use_qalora",
+)
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_WRONG_BASE_FIX = "Give the model that the adapter was trained on as --base_model."
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    folder: Path
+    config: LoraConfig
+    record: RunRecord | None
+    tensors: dict[str, Tensor]
+    """By their names in the file, which they map."""
+
+    def base_settings(self, base_model: str | None, revision: str | None) -> dict[str, Any]:
+        """Where the base is, unless the user says."""
+        named = self.config.base_model_name_or_path
+        if not (base_model or named):
+            raise InputError(f"{self.folder} doesn't name its base model.", "Add --base_model.")
+        if base_model in (None, named):
+            return {"base_model": named, "revision": revision or self.config.revision}
+        return {"base_model": base_model, "revision": revision}
+
+    def refuse_wrong_base(self, source: ModelSource, files: WeightFiles) -> None:
+        named, given = self.config.base_model_name_or_path, source.settings.base_model
+        if self.record:
+            expected = self.record.model_fingerprint
+        elif named == given:
+            return
+        elif named and Path(named, "config.json").is_file():
+            other = open_model(
+                ModelSettings(base_model=named, trust_remote_code=source.settings.trust_remote_code)
+            )
+            expected = model_fingerprint(other, WeightFiles(other.weight_files(), other.config))
+        else:
+            logger.warning(
+                f"The adapter names {named} as its base. Only the shapes show that {given} is the same."
+            )
+            return
+        found = model_fingerprint(source, files)
+        if found != expected:
+            part = "config.json" if found.split("-")[0] == expected.split("-")[0] else "weights"
+            raise InputError(
+                f"{given} is not the base of {self.folder}: it differs in its {part} from {named},"
+                " as that was in training.",
+                f"{_WRONG_BASE_FIX} If that has changed on the hub since, add its earlier --revision.",
+            )
+
+    @property
+    def trained_tokens(self) -> list[int]:
+        rows = self.config.trainable_token_indices or []
+        return sorted(
+            {index for group in rows.values() for index in group} if isinstance(rows, dict) else rows
+        )
+
+    def named_for(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """The tensors under this class's names. They may have been saved from its text-only class, or its wrapper."""
+        return {own_name(name, model): tensor for name, tensor in self.tensors.items()}
+
+    def changes_towers(self, model: PreTrainedModel) -> bool:
+        """Trained on text alone, adapters in a tower stay zero."""
+        towers = towers_of(model)
+        return any(
+            towers.hold(name) and ".lora_A." not in name and bool(tensor.any())
+            for name, tensor in self.named_for(model).items()
+        )
+
+    def model_config(self, source: ModelSource, published: PreTrainedModel) -> PreTrainedConfig:
+        """The base's config, with the vocabulary that the adapter was trained with."""
+        names = {f"{name}.weight" for name in embedding_names(published)}
+        tensors = self.named_for(published).items()
+        saved = {base_name(name): len(it) for name, it in tensors if base_name(name) in names}
+        before = source.config.get_text_config().vocab_size
+        rows = max([*(saved.values() or [before]), *(token + 1 for token in self.trained_tokens)])
+        # A run trains each row that it adds. Plain peft leaves them random, so they must have been saved.
+        needed = len(untied_embeddings(published)) or 1
+        if rows > before and not self.record and list(saved.values()).count(rows) < needed:
+            raise InputError(
+                f"The adapter grew the vocabulary to {rows:,} tokens, but didn't save"
+                f" {min(names - saved.keys() or names)}.",
+                "Save it with save_embedding_layers=True, or train it with both layers in modules_to_save.",
+            )
+        return grown_config(source.config, rows)
+
+    def tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
+        """The one that the adapter was trained with, and its chat template."""
+        published = source.published_tokenizer
+        flag = self.record.settings["train_tokens"] if self.record else "none"
+        named = dataclasses.replace(source.settings, train_tokens=flag).named_tokens
+        # The first release saved none in its checkpoints, and elsewhere one that makes ordinary tokens special.
+        is_from_first_release = self.record and self.record.notes.data_rules == 1
+        if (self.folder / "tokenizer_config.json").is_file() and not (named and is_from_first_release):
+            tokenizer = self._saved_tokenizer(source)
+        else:
+            tokenizer = copy.deepcopy(published)
+            add_as_first_release(tokenizer, named if is_from_first_release else ())
+        if is_from_first_release and (new := [it for it in named if find_token(published, it) is None]):
+            logger.warning(
+                f"The release that trained {self.folder} cut {', '.join(new)} into pieces wherever a row had it."
+                " It is one token now, which the model has not learned there."
+                "\nFix: Train again, or train further with --init_adapter."
+            )
+        elif self.record and not is_from_first_release:
+            self._refuse_lost_tokens(tokenizer, named)
+        own = tokenizer.chat_template or published.chat_template
+        tokenizer.chat_template = self.record.prompt_format["chat_template"] if self.record else own
+        return tokenizer
+
+    def _refuse_lost_tokens(self, tokenizer: PreTrainedTokenizerBase, named: Sequence[str]) -> None:
+        lost = [repr(name) for name in named if find_token(tokenizer, name) is None]
+        lost += [f"the token {token}" for token in self.trained_tokens if token >= len(tokenizer)]
+        if lost:
+            raise InputError(
+                f"{self.folder} was trained with {lost[0]}, but its tokenizer files are missing or lack that.",
+                "Copy tokenizer.json and tokenizer_config.json from the run's folder or one of its checkpoints.",
+            )
+
+    def _saved_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
+        trust = source.settings.trust_remote_code
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.folder, config=source.config, trust_remote_code=trust
+            )
+        except Exception as error:  # tokenizers raises a bare one for a damaged file.
+            raise InputError(
+                f"Can't load the tokenizer in {self.folder}: {error}", "Save it there again."
+            ) from None
+        refuse_empty(tokenizer, str(self.folder))
+        if len(tokenizer) > len(source.published_tokenizer):
+            config = self.model_config(source, build_skeleton(source.config, torch.float32, trust))
+            if len(tokenizer) > (rows := config.get_text_config().vocab_size):
+                raise InputError(
+                    f"The tokenizer in {self.folder} has {len(tokenizer):,} tokens, and the embedding {rows:,}.",
+                    "Save the adapter again with save_embedding_layers=True.",
+                )
+        return tokenizer
+
+    def lora_config(self, model: PreTrainedModel, *, with_towers: bool = False) -> LoraConfig:
+        """A copy for this class that peft may change, and whose start needs no weights."""
+        config = dataclasses.replace(
+            copy.deepcopy(self.config), init_lora_weights=True, eva_config=None, base_model_name_or_path=None
+        )
+        return config if with_towers else for_decoder_of(config, model)
+
+    def attach(self, skeleton: PreTrainedModel, *, with_towers: bool = False) -> PeftModel:
+        """The peft model, all of it still on the meta device."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                config = self.lora_config(skeleton, with_towers=with_towers)
+                return wrap_with_peft(skeleton, config, low_cpu_mem_usage=True).eval()
+        except (ValueError, TypeError, IndexError) as error:
+            raise InputError(f"{self.folder} doesn't fit this model: {error}", _WRONG_BASE_FIX) from None
+
+    def tensors_for(self, model: PeftModel, *, with_towers: bool = False) -> dict[str, Tensor]:
+        """Under the peft model's own names, a tied tensor under all of its. None is left over or lacking."""
+        towers = towers_of(model.get_base_model())
+        tensors = self.named_for(model.get_base_model())
+        wanted = {name: tensor for name, tensor in tensors.items() if with_towers or not towers.hold(name)}
+        try:
+            named = as_peft_loads(model, wanted)
+        except KeyError as error:
+            raise self._lacks(error.args[0]) from None
+        places = model.state_dict(keep_vars=True)
+        strays = {name: named.pop(name) for name in list(named) if name not in places}
+        if unused := [name for name, tensor in strays.items() if not _is_second_copy(name, tensor, named)]:
+            raise InputError(
+                f"{len(unused)} of the adapter's tensors would be left unused, such as {unused[0]}.",
+                f"{_WRONG_BASE_FIX} Check that adapter_config.json belongs to this {ADAPTER_FILE}.",
+            )
+        for name, tensor in named.items():
+            if tensor.shape != places[name].shape:
+                raise InputError(
+                    f"{name} has the shape {list(tensor.shape)} in the adapter, and"
+                    f" {list(places[name].shape)} here.",
+                    _WRONG_BASE_FIX,
+                )
+        by_place = {id(places[name]): tensor for name, tensor in named.items()}
+        named = {name: by_place[id(it)] for name, it in places.items() if id(it) in by_place} | named
+        if lacking := [name for name in places if is_adapter_tensor(name) and name not in named]:
+            raise self._lacks(lacking[0])
+        return named
+
+    def _lacks(self, name: str) -> InputError:
+        return InputError(
+            f"{self.folder} lacks {name}, which its adapter_config.json asks for on this model.",
+            f"{_WRONG_BASE_FIX} Check that the adapter was saved whole, and not as one rank's shard.",
+        )
+
+
+def _is_second_copy(name: str, tensor: Tensor, used: dict[str, Tensor]) -> bool:
+    """With the embedding layers, peft saves what is trained in them once more, under another name."""
+    is_candidate = ".modules_to_save." in name or name.endswith(".trainable_tokens_delta")
+    return is_candidate and any(tensor.equal(other) for other in used.values())
+
+
+def open_adapter(folder: Path) -> SavedAdapter:
+    folder = folder.expanduser()
+    config_path, path = folder / "adapter_config.json", folder / ADAPTER_FILE
+    if not path.is_file() and (folder / "adapter_model.bin").is_file():
+        raise InputError(
+            f"{folder} has only adapter_model.bin. It is a pickle, which can run code, and isn't loaded.",
+            "If you trust it, load it with peft and write it again with save_pretrained.",
+        )
+    if missing := next((file.name for file in (config_path, path) if not file.is_file()), None):
+        raise InputError(
+            f"{folder} has no {missing}.",
+            "Give a finished LoRA run's output_dir, one of its checkpoints, or a folder that peft saved.",
+        )
+    try:
+        config = _supported_config(folder, json.loads(config_path.read_bytes()))
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (ValueError, TypeError, AttributeError, SafetensorError) as error:
+        raise InputError(f"The adapter in {folder} is damaged: {error}", "Copy it again.") from None
+    if (expected := expected_adapter_digest(folder)) and expected != adapter_digest(folder):
+        raise InputError(
+            f"{path} is no longer what its run wrote.",
+            "Use a whole checkpoint, or run the training command again, which restores it. If you changed it on"
+            f" purpose, give a copy of the folder without {LIST_FILE} and {MANIFEST_FILE}.",
+        )
+    return SavedAdapter(folder, config, read_record(folder), tensors)
+
+
+def _supported_config(folder: Path, stored: dict[str, object]) -> LoraConfig:
+    option = next((name for name in _UNSUPPORTED_OPTIONS if stored.get(name)), None)
+    if stored.get("peft_type") != "LORA" or option:
+        raise InputError(
+            f"{folder} uses {option or stored.get('peft_type')}, and only LoRA and DoRA are read.",
+            "Load it with peft.",
+        )
+    if (start := str(stored.get("init_lora_weights")).lower()).startswith(_STARTS_THAT_CHANGE_THE_BASE):
+        raise InputError(
+            f"{folder} was started with {start}, which changes the base's weights without saving them.",
+            "Make it plain LoRA with peft's save_pretrained(path_initial_model_for_weight_conversion=...).",
+        )
+    return unbound(LoraConfig.from_pretrained(str(folder)))

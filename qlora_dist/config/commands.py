@@ -1,0 +1,288 @@
+"""Settings of the commands that don't train."""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from qlora_dist.config.data import FILE_FLAGS, Sources
+from qlora_dist.config.flags import REQUIRED, flag, require_at_least, require_positive
+from qlora_dist.config.model import OwnFourBits
+from qlora_dist.errors import InputError
+
+_ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that peft saved."
+
+GgufType = Literal[
+    "q2_k", "q3_k_m", "q4_0", "q4_k_s", "q4_k_m", "q5_0", "q5_k_m", "q6_k", "q8_0", "bf16", "f16", "f32"
+]
+GGUF_TYPES: tuple[str, ...] = get_args(GgufType)
+"""From the coarsest on."""
+
+NO_DATASET = "YOUR_DATA"
+"""Stands in the command that `plan` prints, if the data isn't named."""
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B", re.IGNORECASE)
+
+_MOST_TRIALS = 256
+_OF_THE_WHOLE_SWEEP = (
+    *(
+        "grid",
+        "check",
+        "config",
+        "print_config",
+        "output_dir",
+        "resume",
+        "resume_from_checkpoint",
+        "time_limit",
+    ),
+    *("merge", "push_to_hub", "hub_model_id", "eval_metric", "metric_for_best_model", "greater_is_better"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings:
+    """Evaluate"""
+
+    adapter: str | None = flag(
+        None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.", is_path=True
+    )
+    predictions: str | None = flag(
+        None, "With eval_metric, write each row with its answer and scores to this new file.", is_path=True
+    )
+    json: bool = flag(False, "Print one JSON object.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateModelSettings:
+    """Model"""
+
+    adapter: str | None = flag(None, _ADAPTER_HELP, is_path=True)
+    base_model: str | None = flag(
+        None, "A base or merged model. Default: the one that the adapter names.", is_path=True
+    )
+    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+    quantization: Literal["nf4", "fp4", "int8", "none", OwnFourBits] | None = flag(
+        None, "Default: as the adapter was trained; none for a merged model; nf4 for a base alone."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
+        "auto", "Compute type. auto is the run's if the device runs it natively, else the fastest."
+    )
+    strategy: Literal["auto", "ddp", "fsdp", "zero3"] = flag(
+        "auto",
+        "How several ranks hold the model; each answers its share. auto is the launcher's, or fsdp.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings:
+    """Prompts"""
+
+    prompt: str | None = flag(None, "One prompt, which is put in the run's template.")
+    image: list[str] | str | None = flag(None, "The picture that --prompt is about, or a list of them.")
+    messages: list[dict[str, Any]] | None = flag(None, "One conversation, as a JSON list of messages.")
+    dataset: Sources | None = flag(None, "Rows to answer, in any form that sft reads. Answers are left out.")
+    encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
+    txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(None, "What a .txt file holds.")
+    tsv_quotes: Literal["csv", "text"] | None = flag(None, "Whether a TSV file's quotes enclose cells.")
+    column_names: list[str] | str | None = flag(None, "Names for the columns of a table that has no header.")
+    record_path: str | None = flag(None, "In nested data, the keys under which the rows stand.")
+    roles: list[str] | str | None = flag(
+        None, "The role of each speaker, such as client:user,agent:assistant."
+    )
+    image_folder: str | None = flag(
+        None, "Where the paths of its images start. Default: its own folder.", is_path=True
+    )
+    prompt_column: list[str] | str | None = flag(
+        None, "The prompt's column, or a list of them. Default: the run's, or a known one."
+    )
+    ignore_columns: list[str] | str | None = flag(None, "Columns and keys to leave out, added to the run's.")
+    system_prompt: str | None = flag(None, "Default: the run's. null for none.")
+    chat_template_kwargs: dict[str, Any] | None = flag(
+        None, "Template variables, added to the run's. null for none."
+    )
+    max_image_pixels: int | None = flag(None, "Scale larger pictures down to this. Default: the run's.")
+    fetch_images: bool = flag(False, "Download the pictures that are named by a web address.")
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("prompt", "messages", "dataset") if getattr(self, name) is not None]
+        if len(given) != 1:
+            cause = f"--{' and --'.join(given)} are given together." if given else "There is no prompt."
+            alone = ' For a picture alone, as for a caption, give --prompt "".' * bool(self.image)
+            raise InputError(cause, f"Give one of --prompt, --messages and --dataset.{alone}")
+        require_at_least(self, 1024, "max_image_pixels")
+        if self.image and self.prompt is None:
+            raise InputError(
+                "--image goes with --prompt.", "In --messages or --dataset, name each picture there."
+            )
+        for name in (*FILE_FLAGS, "prompt_column"):
+            if self.dataset is None and getattr(self, name):
+                raise InputError(f"--{name} applies only to --dataset.", "Leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingSettings:
+    """Answers"""
+
+    max_new_tokens: int = flag(512, "The longest answer. The model's context may cut it shorter.")
+    temperature: float = flag(0.0, "0 takes the likeliest token each time; above 0, tokens are sampled.")
+    top_p: float = flag(1.0, "Sample from the likeliest tokens that together have this probability.")
+    seed: int = flag(42, "For sampling.")
+    batch_size: int | None = flag(
+        None, "The most prompts that a rank answers together. Default: what memory allows."
+    )
+    json: bool = flag(False, "Print a JSON line for each answer, as --dataset always does.")
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "max_new_tokens", "batch_size")
+        require_at_least(self, 0, "temperature", "seed")
+        require_positive(self, "top_p")
+        if self.top_p > 1:
+            raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
+        if self.top_p < 1 and not self.temperature:
+            raise InputError("--top_p applies only to sampling.", "Add a --temperature above 0.")
+
+
+GENERATE_PARTS = (GenerateModelSettings, PromptSettings, DecodingSettings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings:
+    """Merge"""
+
+    adapter: str = flag(
+        REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.", is_path=True
+    )
+    output_dir: str = flag(
+        REQUIRED, "A new or empty folder. The model appears there once it has been checked.", is_path=True
+    )
+    merge_base: Literal["dequantized", "original"] = flag(
+        "dequantized", "Merge into the base as it was trained against, or as it was before quantising."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
+        "auto",
+        "Type of the written weights. auto is the base's, or the narrowest wider one that keeps the fine-tune.",
+    )
+    quantization: Literal["nf4", "fp4", "int8", "none"] | None = flag(
+        None, "For an adapter from plain peft: how its base was quantised in training. Default: not at all."
+    )
+    base_model: str | None = flag(
+        None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
+    )
+    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenameSettings:
+    """Rename"""
+
+    adapter: str = flag(
+        REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.", is_path=True
+    )
+    output_dir: str = flag(REQUIRED, "A new or empty folder, for the copy.", is_path=True)
+    base_model: str | None = flag(
+        None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
+    )
+    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    """Export"""
+
+    adapter: str = flag(
+        REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.", is_path=True
+    )
+    output_dir: str = flag(
+        REQUIRED, "A new or empty folder. The files appear there once they have been checked.", is_path=True
+    )
+    format: Literal["gguf"] = flag("gguf", "For llama.cpp and Ollama.")
+    gguf_type: Literal["auto", GgufType] = flag(
+        "auto", "How the file stores its weights. auto is q8_0, or finer if that loses the fine-tune."
+    )
+    llama_cpp: str | None = flag(
+        None, "The folder of llama.cpp's programs, or a built clone. Default: on PATH.", is_path=True
+    )
+    dataset: Sources | None = flag(
+        None, "Rows whose prompts the check uses. Default: the run's, if they are still there."
+    )
+    base_model: str | None = flag(
+        None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
+    )
+    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareSettings:
+    """Hardware"""
+
+    gpus: int | None = flag(None, "GPUs in the job, up to 8 on a node. Default: this machine's.")
+    gpu_memory: str | None = flag(None, "Of each GPU, such as 24GiB. Default: that of this machine's.")
+    gpu_tflops: float | None = flag(
+        None, "Each GPU's dense 16-bit rate, for the time. Default: that of common cards of its size."
+    )
+    cpu_ranks: int | None = flag(None, "Plan for this many ranks on one node's CPU instead.")
+    host_memory: str | None = flag(
+        None, "Of each node, such as 256GiB. Default: this machine's; with gpu_memory, not checked."
+    )
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "gpus", "cpu_ranks")
+        require_positive(self, "gpu_tflops")
+        if self.cpu_ranks and (self.gpus or self.gpu_memory or self.gpu_tflops):
+            raise InputError(
+                "--cpu_ranks plans for a run without GPUs.", "Remove it, or --gpus and --gpu_memory."
+            )
+        self.in_bytes("gpu_memory")
+        self.in_bytes("host_memory")
+
+    def in_bytes(self, name: str) -> int | None:
+        if (text := getattr(self, name)) is None:
+            return None
+        match = _SIZE.fullmatch(text.strip())
+        size = match and int(
+            float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2].upper()))
+        )
+        if not size:
+            raise InputError(
+                f"--{name} can't be {text!r}.", "Give a size with its unit, such as 24GiB or 80GB."
+            )
+        return size
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    """Sweep"""
+
+    grid: dict[str, Any] = flag(
+        REQUIRED, "Flags with a list of values each: {learning_rate: [1e-4, 3e-4], lora_r: [8, 32]}."
+    )
+    check: bool = flag(
+        False, "Only check each trial's settings and tokenise its data, with no device and no weights."
+    )
+
+    def __post_init__(self) -> None:
+        if not self.grid:
+            raise InputError("--grid is empty.", "Write it like '{learning_rate: [1e-4, 3e-4]}'.")
+        for name, values in self.grid.items():
+            if name in _OF_THE_WHOLE_SWEEP:
+                raise InputError(
+                    f"--grid varies {name}, which holds for the whole sweep.", f"Give it as --{name}."
+                )
+            if not (isinstance(values, list) and values):
+                raise InputError(
+                    f"In --grid, {name} has no list of values.", f"Write {name}: [FIRST, SECOND]."
+                )
+        if (count := math.prod(map(len, self.grid.values()))) > _MOST_TRIALS:
+            raise InputError(
+                f"--grid has {count:,} combinations, over the limit of {_MOST_TRIALS}.", "Split it."
+            )
+
+    @property
+    def points(self) -> list[dict[str, object]]:
+        return [
+            dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())
+        ]

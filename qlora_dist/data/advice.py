@@ -1,0 +1,352 @@
+"""The likely readings of a file whose columns are unclear, each as the flags that would give it."""
+
+import json
+import re
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from qlora_dist.data.parse.columns import (
+    any_word,
+    bare_name,
+    is_empty,
+    is_harmless,
+    is_image_column,
+    is_judgement,
+    is_short_value,
+    is_telling,
+    matters,
+    may_be_numeric_input,
+    may_hold_answer,
+    names_answer,
+    names_picture,
+    names_reasoning,
+    snake_case,
+)
+from qlora_dist.data.parse.conversation import SYSTEM_COLUMNS, is_input, names_labels, prompt_columns
+from qlora_dist.data.parse.labels import CHOSEN_COLUMNS, REJECTED_COLUMNS, VERDICT_COLUMNS, says_good
+from qlora_dist.data.parse.messages import REASONING_KEYS, is_message
+from qlora_dist.data.parse.shapes import (
+    LABELS,
+    OPTION_ANSWERS,
+    PROMPT_COLUMNS,
+    ColumnHints,
+    Shape,
+    option_columns,
+)
+from qlora_dist.data.parse.values import column_key
+
+_MOST_ANSWERS = 3
+_WORDS_IN_NAME = 5
+_SHORTEST_DOCUMENT = 200  # characters
+_LENGTH_RATIO = 4  # between translations, as of English to Chinese
+
+
+_QUESTION_NAME = any_word("question|query|prompt|instruction|problem|request|task|goal|user|ask")
+_MATERIAL = any_word(
+    "evidence|note|hint|fact|snippet|excerpt|source|src|text|body|content|dialog|dialogue|description|input"
+    "|title|heading|headline"
+)
+_PLAIN_ENDING = re.compile(r"_(text|str|string|[a-z]{1,2}|\d+)$")
+_POINTER = re.compile(r".+_(ids?|url|link)")
+_CHAT_ONLY = ("history", "chat_template_kwargs", *REASONING_KEYS)
+_OF_THE_TURN = (*SYSTEM_COLUMNS, "tools", "functions", *_CHAT_ONLY)
+_JUDGING = (*REJECTED_COLUMNS, *(name for name in VERDICT_COLUMNS if name not in ("label", "chosen")))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to read a file."""
+
+    meaning: str  # a condition, such as "If 'reply' is the answer"
+    flags: Mapping[str, object]
+
+    def __str__(self) -> str:
+        words = [word for name, value in self.flags.items() for word in (f"--{name}", _typed(value))]
+        return f"{self.meaning}: {shlex.join(words)}"
+
+
+class Columns:
+    """A file's columns, with the values of some rows. A reading spells them as the file does."""
+
+    def __init__(self, rows: Sequence[Mapping[str, object]], hints: ColumnHints) -> None:
+        self._hints = hints
+        self._spelled = {column_key(name): name for row in rows for name in row}
+        self._values = {
+            column: [row[name] for row in rows if not is_empty(row.get(name))]
+            for column, name in self._spelled.items()
+            if bare_name(name) not in hints.ignored
+        }
+
+    def without_shape(self) -> Iterator[Reading]:
+        """Guesses the answer by its name, and makes the prompt of the other texts."""
+        hints = self._hints
+        columns = [
+            it for it in self._values if self._has_content(it) and it not in (*_OF_THE_TURN, *_JUDGING)
+        ]
+        # What every row has is no answer, where other columns make a pair.
+        varied = [
+            it for it in columns if len(self._values[it]) < 3 or len(set(map(str, self._values[it]))) > 1
+        ]
+        if len(varied) > 1:
+            columns = [it for it in columns if it in varied or self._is_named(it)]
+        texts = [it for it in columns if self._is_text(it)]
+        if self._holds_the_rows(max(columns, key=self._length, default="")):
+            return
+        named = [it for it in hints.listed(self._values) if it in self._values]
+        free = [it for it in columns if it not in named]
+        given = [it for it in (hints.answer and column_key(hints.answer), *CHOSEN_COLUMNS) if it in free]
+        # Beside a question, a `query` is its SQL.
+        answers = given[:1] or self._answers(free) or ["query"] * ({"question", "query"} <= set(free))
+        verdicts = [it for it in map(column_key, self.verdicts()) if it in free and not given]
+        for answer in dict.fromkeys([*(answers or self._last_columns(free)), *verdicts]):
+            others = [it for it in texts if it not in (answer, *answers)]
+            others = [it for it in others if _stem(it) != _stem(answer)] or others
+            prompts = named or self._in_order(self._safe(others) or others[:1])
+            further = self._further(columns, prompts, answer) if prompts and not named else []
+            if not (answers or named) and self._are_versions([*prompts, answer]):
+                yield self._pair(prompts[:1], answer)
+            # A number may as well have been computed from the answer, so the texts are also offered alone.
+            for added in (further, [it for it in further if self._is_text(it)]):
+                if added or (prompts and answer in verdicts):
+                    whole = self._in_order([it for it in self._values if it in (*prompts, *added)])
+                    whole.sort(key=lambda it: it in answers and _is_verdict(answer))
+                    yield self._pair(whole, answer)
+            if prompts and answer not in verdicts:
+                yield self._pair(prompts, answer)
+        if texts and not (hints.prompt or hints.answer):
+            longest = max(texts, key=self._length)
+            if len(texts) == 1 or (not answers and self._length(longest) > _SHORTEST_DOCUMENT):
+                yield self._corpus(longest)
+
+    def may_lack_header(self) -> bool:
+        """Whether the names look like a row: one is a sentence or a number, or is also among its column's values."""
+        return any(
+            not is_short_value(name, _WORDS_IN_NAME)
+            or not any(map(str.isalpha, name))
+            or name in self._values.get(column, ())
+            for column, name in self._spelled.items()
+        )
+
+    def verdicts(self) -> list[str]:
+        """The columns that say yes or no of a row, such as `is_toxic`."""
+        return [
+            self._spelled[column]
+            for column, values in self._values.items()
+            if is_judgement(self._spelled[column]) and all(says_good(column, it) is not None for it in values)
+        ]
+
+    def beside(
+        self, shape: Shape, style: str, lost: Collection[str], *, are_pairs: bool
+    ) -> Iterator[Reading]:
+        """The places that the `lost` columns may have in a file of a known shape."""
+        lost = [it for it in self._values if it in map(column_key, lost)]
+        if shape.kind == "token ids":
+            return
+        if shape.kind == "plain text":
+            yield from self._beside_text(shape.main, lost)
+            return
+        if style != "chat" and (chat_only := [it for it in lost if it in _CHAT_ONLY]):
+            yield Reading(f"To read {self._said(chat_only)}", {"prompt_template": "chat"})
+        lost = [
+            it for it in lost if it not in (*_OF_THE_TURN, *_JUDGING) and not names_picture(self._values[it])
+        ]
+        own = [it for it in prompt_columns(tuple(self._values), shape) if self._values.get(it)]
+        if shape.kind == "Alpaca":
+            own += [it for it in ("input", "context") if self._values.get(it) and it not in own + lost]
+        answers = [] if are_pairs else self._answers(lost)
+        if shape.answer:  # such as `annotator_labels`, which only describes the row
+            answers = [it for it in answers if it in LABELS or not names_labels(it)]
+        inputs = self._safe([it for it in lost if self._is_text(it) or self._is_nested(it)])
+        if inputs:
+            yield self._given(f"If the model should be given {self._said(inputs)}", inputs, own, style)
+        if further := self._further(lost, [*inputs, *own], shape.answer or shape.main):
+            inputs = [it for it in lost if it in (*inputs, *further)]
+            meaning = f"If a request will come with {self._said(inputs)}, for the model to see"
+            yield self._given(meaning, inputs, own, style)
+        for answer in answers:
+            if _is_verdict(answer) and shape.answer and shape.answer not in LABELS:
+                yield self._pair([*own, shape.answer], answer)
+            yield self._pair(own, answer)
+        if shape.main == "text" and shape.answer in LABELS:
+            yield self._corpus(shape.main)
+
+    def _given(self, meaning: str, inputs: list[str], own: list[str], style: str) -> Reading:
+        if self._hints.format_fields:
+            gap = "\n\n" if "\n" in style else r"\n\n"
+            return Reading(meaning, {"prompt_template": "".join(f"{{{it}}}{gap}" for it in inputs) + style})
+        return Reading(
+            meaning, {"prompt_column": self._names([*(it for it in inputs if it not in own), *own])}
+        )
+
+    def _further(self, columns: list[str], prompts: list[str], answer: str) -> list[str]:
+        """Those that the answer may depend on too, though their names don't say so.
+
+        One that is named like an answer, as `code` is, counts if it stands before the prompt, or is what is judged.
+        """
+        places = {column: place for place, column in enumerate(self._values)}
+        last = max(places.get(it, 0) for it in prompts)
+        forms = tuple(f"{snake_case(self._spelled.get(it, it))}_" for it in (*prompts, answer))
+        found = []
+        for column in columns:
+            name = snake_case(self._spelled[column])
+            if column in (*prompts, answer) or _is_verdict(column) or _stem(column) == _stem(answer):
+                continue
+            if (
+                name.startswith(forms)
+                or names_reasoning(name)
+                or (is_telling(name) and not names_answer(name))
+            ):
+                continue  # such as `query_toks` beside `query`
+            if _POINTER.fullmatch(name) or self._repeats_labels(column, answer):
+                continue
+            is_judged = _is_verdict(answer) and names_answer(name) and not names_labels(name)
+            is_early = places[column] < places.get(answer, 0) and (places[column] < last or is_judged)
+            is_number = any(may_be_numeric_input(name, it) for it in self._values[column])
+            if (is_early or not may_hold_answer(name)) and (is_number or self._is_text(column)):
+                found.append(column)
+        return found
+
+    def _repeats_labels(self, column: str, answer: str) -> bool:
+        """Whether it holds other verdicts in the answer's own words, such as each annotator's vote."""
+        if not names_labels(answer) or option_columns((column,)):
+            return False
+        labels = {it for it in self._values.get(answer, ()) if isinstance(it, str)}
+        lists = [it if isinstance(it, list) else [it] * names_labels(column) for it in self._values[column]]
+        if len(lists) > 1 and all(it == lists[0] for it in lists):
+            return False  # the labels to choose from
+        said = [str(it) for items in lists for it in items if it is not None]
+        return 2 * sum(it in labels for it in said) > len(said)
+
+    def _are_versions(self, columns: list[str]) -> bool:
+        """Whether several texts may say the same, as translations do: no name sets one apart, nor its length."""
+        if len(columns) < 3 or any(self._is_named(it) or not self._is_text(it) for it in columns):
+            return False
+        lengths = list(map(self._length, columns))
+        return len(set(map(_stem, columns))) == len(columns) and max(lengths) <= _LENGTH_RATIO * min(lengths)
+
+    def _last_columns(self, columns: list[str]) -> list[str]:
+        """Where no name tells the answer, it is likely to stand last. `ref2` is then an alternative to `ref1`."""
+        columns = [it for it in columns if not self._is_nested(it)]
+        firsts = list({_stem(it): it for it in reversed(columns)}.values())
+        return [it for it in columns if it in firsts or len(firsts) == 1][:-_MOST_ANSWERS:-1]
+
+    def _beside_text(self, text: str, lost: list[str]) -> Iterator[Reading]:
+        for picture in (it for it in lost if is_image_column(it, self._values[it][0])):
+            yield self._pair([picture], text)
+        lost = [it for it in lost if not names_picture(self._values[it])]
+        answers = self._answers(lost)
+        questions = [it for it in lost if it not in answers and _QUESTION_NAME.search(snake_case(it))]
+        for answer in answers or ([] if questions else lost[:_MOST_ANSWERS]):
+            yield self._pair([text, *questions], answer)
+        if not answers:
+            prompts = questions or [it for it in lost if self._is_text(it) and it not in LABELS][:1]
+            yield from [self._pair(prompts, text)] if prompts else ()
+        yield self._corpus(text)
+
+    def _answers(self, columns: list[str]) -> list[str]:
+        named = [
+            it
+            for it in columns
+            if (it in (*LABELS, *OPTION_ANSWERS) or names_answer(self._spelled[it]) or names_labels(it))
+            and not (
+                is_input(it) or it in option_columns(tuple(columns)) or _QUESTION_NAME.search(snake_case(it))
+            )
+            and not re.search("incorrect|wrong|distractor", it)
+        ]
+        # A name's last word says what it holds, as in `sql_complexity`. Beside an answer, a `category` is a topic.
+        heads = {it: _PLAIN_ENDING.sub("", snake_case(self._spelled[it])).rpartition("_")[2] for it in named}
+        sure = [
+            it
+            for it in named
+            if it != "category" and (it in LABELS + OPTION_ANSWERS or names_answer(heads[it]))
+        ]
+        return (sure or named)[:_MOST_ANSWERS]
+
+    def _safe(self, columns: list[str]) -> list[str]:
+        """Those that a prompt may have. Where names tell some to be its material, only those."""
+        names = {it: snake_case(self._spelled[it]) for it in columns}
+        options = option_columns(tuple(columns))
+        sure = [it for it in columns if is_input(it) or it in (*PROMPT_COLUMNS, *options)]
+        safe = [it for it in columns if it in sure or not (it in LABELS or may_hold_answer(names[it]))]
+        material = [it for it in safe if _MATERIAL.search(names[it]) and not _POINTER.fullmatch(names[it])]
+        plain = [it for it in safe if all(isinstance(value, str | int | float) for value in self._values[it])]
+        likely = {*sure, *material, *(it for it in plain if _QUESTION_NAME.search(names[it]))}
+        return [it for it in safe if it in likely or (it in plain and likely <= set(options))]
+
+    def _in_order(self, columns: list[str]) -> list[str]:
+        """What the question is about, the question, its options."""
+        options = option_columns(tuple(columns))
+        questions = [
+            it for it in columns if not is_input(it) and _QUESTION_NAME.search(snake_case(self._spelled[it]))
+        ]
+        # The question is one text, so a list stands before it.
+        texts = [it for it in columns if not any(isinstance(value, list) for value in self._values[it])]
+        return sorted(columns, key=lambda it: (it in options, it in questions, it in texts))
+
+    def _pair(self, prompts: list[str], answer: str) -> Reading:
+        return Reading(
+            f"If {self._said([answer])} is the answer to {self._said(prompts)}",
+            {"prompt_column": self._names(prompts), "completion_column": self._spelled[answer]},
+        )
+
+    def _corpus(self, text: str) -> Reading:
+        flags = {"dataset_text_field": self._spelled[text]}
+        return Reading(f"If {self._said([text])} is plain text, to be learned whole", flags)
+
+    def _names(self, columns: list[str]) -> list[str]:
+        return [self._spelled.get(column, column) for column in columns]
+
+    def _said(self, columns: list[str]) -> str:
+        return " and ".join(map(repr, self._names(columns)))
+
+    def _is_named(self, column: str) -> bool:
+        """Whether its name, or a flag, gives it a part in the example."""
+        name = snake_case(self._spelled[column])
+        flagged = (*self._hints.listed(self._values), column_key(self._hints.answer or ""))
+        is_asked = is_input(column) or _QUESTION_NAME.search(name) or _MATERIAL.search(name)
+        return column in (*flagged, *CHOSEN_COLUMNS) or bool(is_asked or self._answers([column]))
+
+    def _has_content(self, column: str) -> bool:
+        name = self._spelled[column]
+        return any(not is_harmless(name, it, may_be_answer=column in LABELS) for it in self._values[column])
+
+    def _is_text(self, column: str) -> bool:
+        values = self._values[column]
+        is_shown = is_input(column) or not self._is_nested(column) or bool(option_columns((column,)))
+        has_text = any(
+            isinstance(it, str | list | dict) and matters(self._spelled[column], it) for it in values
+        )
+        return is_shown and has_text
+
+    def _is_nested(self, column: str) -> bool:
+        items = [
+            it for value in self._values[column] for it in (value if isinstance(value, list) else [value])
+        ]
+        return any(isinstance(it, dict) and not is_message(it) and "messages" not in it for it in items)
+
+    def _holds_the_rows(self, column: str) -> bool:
+        """Whether a column is nested, and is no input, list of options or answer by its name."""
+        is_named = is_input(column) or option_columns((column,)) or names_answer(column)
+        return bool(column) and not is_named and self._is_nested(column)
+
+    def _length(self, column: str) -> float:
+        return median(len(str(value)) for value in self._values[column] or [""])
+
+
+def _stem(column: str) -> str:
+    """A name without its number."""
+    return re.sub(r"(?<=[a-z])_?\d+$", "", column)
+
+
+def _is_verdict(column: str) -> bool:
+    return column in LABELS or is_judgement(column)
+
+
+def _typed(value: object) -> str:
+    """A flag's value, as the command line takes it."""
+    if not isinstance(value, list):
+        return str(value)
+    is_plain = all(re.fullmatch(r"[^\W\d][\w .-]*", name) and name.lower() != "null" for name in value)
+    return ",".join(value) if is_plain else json.dumps(value, ensure_ascii=False)

@@ -1,1 +1,0 @@
-"""From examples to updates, micro-batches and tensors."""

@@ -1,1 +1,0 @@
-"""Tokenised examples on disk, built once for the same inputs."""

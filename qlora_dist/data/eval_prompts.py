@@ -1,0 +1,128 @@
+"""Rows as questions: the prompt that a server would be given, the answer that is expected, and the row itself."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from qlora_dist.data.cache import TokenStore
+from qlora_dist.data.file_plan import FilePlan, picture_folder
+from qlora_dist.data.parse.columns import Ledger
+from qlora_dist.data.parse.values import BadRow
+from qlora_dist.data.prepare import PreparedData
+from qlora_dist.data.read.files import place
+from qlora_dist.data.render.examples import Converter
+from qlora_dist.data.render.prompt_format import continuation
+from qlora_dist.data.render.tokens import MarkedText, read_token_row
+from qlora_dist.data.source_plan import SourcePlan
+from qlora_dist.errors import InputError
+from qlora_dist.vision.processor import Album
+from qlora_dist.vision.rows import without_embedded
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Question:
+    place: str
+    """Its file and line."""
+    row: dict[str, object]
+    prompt: list[int]
+    expected: str
+    expected_tokens: int
+    closing: str = ""
+    """What a format string puts after each answer. It is learned, but is no part of `expected`."""
+
+
+def read_questions(
+    data: PreparedData, store: TokenStore, tokenizer: PreTrainedTokenizerBase
+) -> list[Question]:
+    """One for each row of `store`, in order. A conversation asks for its last answer, a pair for its chosen."""
+    questions = []
+    answerless = overlong = 0
+    for path, number, row, source in _rows_of(data, store):
+        converter, plan = source.converter, source.files[path]
+        ignored = converter.formatter.format.hints.ignored
+        album = converter.new_album(plan)
+        own = (
+            album.take(row, plan.text_columns, ignored, picture_folder(path, source.settings))
+            if album
+            else row
+        )
+        values = Ledger(plan.preferences.split(own)[0].row if plan.preferences else own, ignored)
+        prompt, answer = _prompt_and_completion_ids(values, converter, plan, album)
+        if not (prompt and answer):
+            answerless += 1
+        elif len(prompt) >= (converter.length_limit or np.inf):
+            overlong += 1
+        else:
+            stops = [index for index, it in enumerate(answer) if it in data.prompt_format.stop_token_ids]
+            expected = continuation(tokenizer, prompt, answer[: min(stops, default=len(answer))])
+            closing = converter.formatter.closing_of(values, plan.shape, plan.style)
+            expected = expected.rstrip().removesuffix(closing).rstrip() if closing else expected
+            questions.append(
+                Question(place(path, number), without_embedded(row), prompt, expected, len(answer), closing)
+            )
+    if overlong and not questions:
+        raise InputError(
+            f"No row can be scored: all {overlong:,} prompts fill the length limit.", "Raise --max_length."
+        )
+    if not questions:
+        raise InputError(
+            "--eval_metric scores answers, but no row has a prompt and an answer to it.",
+            "Give prompts and answers, or conversations. In plain text, use --response_template; in token ids, labels.",
+        )
+    if answerless or overlong:
+        logger.warning(
+            f"Only {len(questions):,} rows are scored: {answerless:,} have no prompt and answer, and"
+            f" {overlong:,} have a prompt that fills the length limit."
+        )
+    return questions
+
+
+def with_own_columns(row: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
+    """A row's columns, then ours. One of its own that has the name of one of ours gets `row_` in front."""
+    line = {}
+    for column, value in row.items():
+        name = column
+        while name in ours or (name != column and name in row):
+            name = f"row_{name}"
+        line[name] = value
+    return line | dict(ours)
+
+
+def _rows_of(
+    data: PreparedData, store: TokenStore
+) -> Iterator[tuple[Path, int | str, dict[str, object], SourcePlan]]:
+    for number, source in enumerate(data.sources):
+        wanted = set(store.origins["row"][(store.origins["source"] == number) & ~store.is_bad].tolist())
+        rows = islice(source.source.rows(source.options), max(wanted) + 1) if wanted else ()
+        for position, (path, row) in enumerate(rows):
+            if position in wanted:
+                assert not isinstance(row.values, BadRow)
+                yield path, row.number, row.values, source
+
+
+def _prompt_and_completion_ids(
+    values: Ledger, converter: Converter, plan: FilePlan, album: Album | None
+) -> tuple[list[int], list[int]]:
+    """Of the prompt and of the last answer. Both are empty if the row has none."""
+    formatter = converter.formatter
+    if plan.shape.kind == "token ids":
+        ids, mask = read_token_row(values, converter.vocab_size, None)
+        edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+        start, stop = edges[-2:] if len(edges) else (0, 0)
+        return ids[:start].tolist(), ids[start:stop].tolist()
+    if not (parts := formatter.split_last_answer(values, plan.shape, plan.style)):
+        return [], []
+    prompt, answer = parts
+    # Together, since an answer that is tokenised alone may gain a space.
+    whole = MarkedText(
+        prompt.text + answer, [(len(prompt.text), len(prompt.text + answer))], [len(prompt.text)]
+    )
+    tokens = formatter.encode([whole], album)
+    return formatter.encode([prompt], album).ids.tolist(), tokens.ids[tokens.mask].tolist()

@@ -1,0 +1,1 @@
+"""Parses a row's columns, messages and values."""

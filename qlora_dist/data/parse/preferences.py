@@ -1,0 +1,290 @@
+"""A row of preference data as one or two rows of a prompt and an answer, each good or bad.
+
+Those are then read as sft reads any row, so an answer's tokens are the ones that sft supervises.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qlora_dist.data.parse.columns import Ledger, bare_name
+from qlora_dist.data.parse.conversation import cell_messages, history_entries
+from qlora_dist.data.parse.labels import CHOSEN_COLUMNS, LABEL_COLUMNS, REJECTED_COLUMNS, says_good
+from qlora_dist.data.parse.messages import REASONING_KEYS, read_messages
+from qlora_dist.data.parse.shapes import (
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    ColumnHints,
+    Shape,
+    detect_shape,
+)
+from qlora_dist.data.parse.values import BadRow, as_objects, as_text, column_key
+
+_IDS = "prompt_ids"
+_SHORTEST_REPEAT = 16  # characters
+_LAST_ANSWER = "last answer"
+_OF_REJECTED = ("tools", "system")
+# How the pair was picked, which its order already says.
+_GRADING = re.compile(
+    r"(chosen|rejected)(avg)?(score|rating|model|reward)|(score|rating|model|reward)(chosen|rejected)"
+)
+# In Anthropic's transcripts, which are plain text.
+_ANSWER_MARKER = "\n\nAssistant:"
+
+
+class RejectedSide(dict[str, object]):
+    """A pair's row with the rejected side's own images in it. It stands in the column that named those."""
+
+
+class Side(NamedTuple):
+    row: dict[str, object]
+    is_good: bool
+
+
+@dataclass(frozen=True)
+class PreferenceFlags:
+    objective: str
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
+
+    @property
+    def fix(self) -> str:
+        pairs = "Pairs have `chosen` and `rejected`, or the columns of --chosen_column and --rejected_column."
+        if self.objective == "dpo":
+            return (
+                f"{pairs} For answers with a label, run kto; for answers alone, sft, or give --objective sft."
+            )
+        return f"A row has a prompt, an answer, and `label` or the column of --label_column. {pairs}"
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """Where the rows of one file keep their good and bad answers."""
+
+    shape: Shape
+    """Of the rows that `split` gives."""
+    prompt: str | None
+    answer: str
+    rejected: str | None = None
+    label: str | None = None
+    grading: tuple[str, ...] = ()
+    """The `bare_name`s of columns that nothing is lost with."""
+    of_neither: tuple[str, ...] = ()
+    """Columns that sft would add to an answer. Beside a pair, nothing says whose they are."""
+    of_rejected: tuple[str, ...] = ()
+    """Columns of which the rejected side may have its own, with `rejected_` in front."""
+
+    @classmethod
+    def find(cls, columns: Iterable[str], flags: PreferenceFlags, hints: ColumnHints) -> "Preferences | None":
+        present = [column_key(name) for name in columns if bare_name(name) not in hints.ignored]
+
+        def first(named: str | None, known: Iterable[str]) -> str | None:
+            return next((name for name in ([column_key(named)] if named else known) if name in present), None)
+
+        chosen = first(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids", "chosen_messages"))
+        rejected = first(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
+        if rejected and chosen != rejected and not flags.label:
+            if chosen == "chosen_ids" and _IDS in present:
+                return cls(Shape("token ids", "input_ids"), _IDS, chosen, rejected)
+            placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
+            prompt = first(hints.question(present), (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
+            if not (chosen or flags.chosen) and rejected == "rejected_response" and "messages" in present:
+                prompt, chosen = "messages", _LAST_ANSWER  # As ms-swift has it.
+            elif not (chosen or flags.chosen) and rejected == "rejected_messages" and "messages" in present:
+                prompt, chosen = None if prompt == "messages" else prompt, "messages"
+            if chosen and (prompt or not hints.prompt):
+                is_alpaca = prompt == "instruction" and "input" in present and len(hints.listed()) < 2
+                return cls(
+                    hints.shape("Alpaca" if is_alpaca else "prompt and answer", prompt or "prompt", chosen),
+                    prompt,
+                    chosen,
+                    rejected,
+                    grading=tuple(name for name in map(bare_name, present) if _GRADING.fullmatch(name)),
+                    of_neither=tuple(name for name in present if name in REASONING_KEYS),
+                    of_rejected=_OF_REJECTED if hints.rules >= 3 else (),
+                )
+        if flags.objective != "kto" or not (label := first(flags.label, LABEL_COLUMNS)):
+            return None
+        if {_IDS, "completion_ids"} <= set(present):
+            return cls(Shape("token ids", "input_ids"), _IDS, "completion_ids", label=label)
+        own = detect_shape([name for name in present if name != label], hints)
+        if own and own.kind == "conversation":
+            return cls(
+                hints.shape("prompt and answer", own.main, _LAST_ANSWER), own.main, _LAST_ANSWER, label=label
+            )
+        return cls(own, own.main, own.answer, label=label) if own and own.answer else None
+
+    @property
+    def columns(self) -> list[str]:
+        return [
+            name
+            for name in (self.prompt, self.answer, self.rejected, self.label)
+            if name and name != _LAST_ANSWER
+        ]
+
+    def split(self, row: Mapping[str, object]) -> list[Side]:
+        """Of a pair, the chosen side comes first."""
+        if not self.rejected:
+            return self._split(row)
+        own = {name: it for name in self.of_rejected if (it := row.get(f"rejected_{name}")) is not None}
+        variant = next((it for it in row.values() if isinstance(it, RejectedSide)), None)
+        sides = self._split(self._shared(row))
+        if variant or own:
+            sides[1] = self._split(self._shared(variant or row) | own)[1]
+        return sides
+
+    def _shared(self, row: Mapping[str, object]) -> dict[str, object]:
+        own = [f"rejected_{name}" for name in self.of_rejected]
+        return {name: it for name, it in row.items() if name not in own and not isinstance(it, RejectedSide)}
+
+    def _split(self, row: Mapping[str, object]) -> list[Side]:
+        cells = Ledger(row)
+        for column in self.columns:
+            # Two whole conversations need no prompt beside them.
+            is_optional = (
+                column == self.prompt and cell_messages(cells.get(self.answer), self.answer) and self.rejected
+            )
+            if cells.get(column) is None and not is_optional:
+                cause = "is null" if column in cells else f"is missing; the row has {list(row)[:30]}"
+                raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
+        prompt, answer = cells.get(self.prompt or ""), cells.get(self.answer)
+        if self.answer == _LAST_ANSWER:
+            prompt, answer = cut_before_last_answer(as_objects(prompt, self.shape.main))
+        answers = [answer, *([cells[self.rejected]] if self.rejected else [])]
+        others = self._other_columns(row, answers)
+        if self.rejected and self.prompt != _IDS:
+            prompt, answers = self._settle_prompt(prompt, answers, others)
+        verdicts = [self._verdict(cells[self.label])] if self.label else [True, False]
+        return [
+            Side(others | self._cells(prompt, answer), it)
+            for answer, it in zip(answers, verdicts, strict=True)
+        ]
+
+    def repeats_prompt(self, sides: list[Side]) -> bool:
+        """Whether both answers are texts that start with their prompt, which then stands twice."""
+        prompt = sides[0].row.get(self.shape.main)
+        if len(sides) < 2 or not isinstance(prompt, str) or len(prompt) < _SHORTEST_REPEAT:
+            return False
+        return all(str(side.row[self.answer]).startswith(prompt) for side in sides)
+
+    def _other_columns(self, row: Mapping[str, object], answers: list[object]) -> dict[str, object]:
+        others: dict[str, object] = {}
+        for name, value in row.items():
+            column = column_key(name)
+            # Such as UltraFeedback's `messages`, which is the chosen side once more.
+            is_copy = column in CONVERSATION_COLUMNS and value in answers
+            if column in self.of_neither:
+                others[f"{name} of the pair"] = value  # So that it is reported.
+            elif column == "history" and (entries := history_entries(value)):
+                others[name] = [entry | {"weight": 0} for entry in entries]
+            elif column not in self.columns and not is_copy:
+                others[name] = value
+        return others
+
+    def _cells(self, prompt: object, answer: object) -> dict[str, object]:
+        if self.prompt != _IDS:
+            return {self.shape.main: prompt, self.answer: answer}
+        if not (isinstance(prompt, list) and isinstance(answer, list)):
+            raise BadRow(
+                f"The columns {self.columns} don't hold lists of token ids.", "Store each as a list."
+            )
+        return {"input_ids": prompt + answer, "completion_mask": [0] * len(prompt) + [1] * len(answer)}
+
+    def _verdict(self, value: object) -> bool:
+        if (is_good := says_good(self.label or "", value)) is None:
+            raise BadRow(
+                f"The column {self.label!r} is {value!r:.60}, not good or bad.", "Write true or false."
+            )
+        return is_good
+
+    def _settle_prompt(
+        self, prompt: object, answers: list[object], others: dict[str, object]
+    ) -> tuple[object, list[object]]:
+        """The answers may have their prompt in them, as what they both start with."""
+        names = (self.answer, self.rejected or "")
+        if any(isinstance(answer, bool) for answer in answers):
+            raise BadRow(
+                f"The columns {list(names)} hold true or false, not answers.",
+                "For labels, run kto with --label_column.",
+            )
+        chosen, rejected = (cell_messages(answer, name) for answer, name in zip(answers, names, strict=True))
+        if self.prompt in CONVERSATION_COLUMNS and prompt in answers:
+            prompt = None
+        elif asked := cell_messages(prompt, self.shape.main):
+            prompt = _without_own_answer(asked, _message_texts(chosen) if chosen else [str(answers[0])])
+        if chosen is None or rejected is None:
+            texts = (
+                as_text(answer, f"The column {name!r}") for answer, name in zip(answers, names, strict=True)
+            )
+            return (prompt, answers) if prompt is not None else _cut_after_common_text(*texts)
+        if (
+            isinstance(prompt, list | dict)
+            or not (chosen and rejected)
+            or {_role(chosen[0]), _role(rejected[0])} == {"assistant"}
+        ):
+            if prompt is None:
+                raise BadRow(
+                    "The row has two answers and no prompt.", "Add one, or name it with --prompt_column."
+                )
+            return prompt, [chosen, rejected]
+        most = min(len(chosen), len(rejected)) - 1
+        shared = next((place for place in range(most) if chosen[place] != rejected[place]), most)
+        if not shared or {_role(chosen[shared]), _role(rejected[shared])} != {"assistant"}:
+            raise BadRow(
+                f"The two conversations first differ or end in message {shared + 1}, which is no answer.",
+                "Give both the same prompt, and an answer each.",
+            )
+        if isinstance(prompt, str) and not any(
+            prompt.strip() in text for text in _message_texts(chosen[:shared])
+        ):
+            others[f"{self.prompt} beside the messages"] = prompt  # So that it is reported.
+        return chosen[:shared], [chosen[shared:], rejected[shared:]]
+
+
+def _role(entry: object) -> str:
+    turns = read_messages([entry], Ledger({}))
+    return turns[0].message["role"] if turns else ""
+
+
+def _message_texts(entries: list[dict[str, object]]) -> list[str]:
+    return [str(turn.message["content"]) for turn in read_messages(entries, Ledger({}))]
+
+
+def _without_own_answer(prompt: list[dict[str, object]], chosen: list[str]) -> list[dict[str, object]]:
+    """A prompt's column may hold the whole chosen conversation."""
+    if _role(prompt[-1]) != "assistant":
+        return prompt
+    if len(prompt) > 1 and _message_texts(prompt[-1:]) == chosen[-1:]:
+        return prompt[:-1]
+    raise BadRow(
+        "The prompt ends in an answer that is not the chosen one.", "End it with the user's message."
+    )
+
+
+def cut_before_last_answer(messages: list[dict[str, object]]) -> tuple[object, object]:
+    """What is judged is all that follows the user's last message, with any calls of tools."""
+    asked = [place for place, entry in enumerate(messages) if _role(entry) == "user"]
+    if not asked or asked[-1] + 1 == len(messages):
+        raise BadRow(
+            "The conversation doesn't end in an answer to the user.", "Add the answer that is judged."
+        )
+    return messages[: asked[-1] + 1], messages[asked[-1] + 1 :]
+
+
+def _cut_after_common_text(chosen: str, rejected: str) -> tuple[object, list[object]]:
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    if _ANSWER_MARKER in common:
+        length = common.rindex(_ANSWER_MARKER) + len(_ANSWER_MARKER)
+    else:
+        # Before the last space, which belongs to the next word's token; in a script with none, where they part.
+        words = re.search(r"\s\S*\Z", common)
+        length = words.start() if words else min(len(common), len(chosen) - 1, len(rejected) - 1)
+    if length <= 0:
+        raise BadRow(
+            "The row has no prompt, and its two texts don't start alike.",
+            "Name the prompt's column with --prompt_column.",
+        )
+    return chosen[:length], [chosen[length:], rejected[length:]]

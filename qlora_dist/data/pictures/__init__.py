@@ -1,1 +1,0 @@
-"""Pictures in rows: where they are, which tokens they become, and how an example refers to them."""

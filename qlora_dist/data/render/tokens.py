@@ -1,0 +1,492 @@
+"""Tokenises text with marked answers into ids and a loss mask, with no chat template."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, pairwise
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+from unicodedata import normalize
+
+import numpy as np
+from tokenizers import AddedToken, Encoding, Tokenizer
+
+from qlora_dist.config.data import split_format
+from qlora_dist.config.model import TOKENS_IN_TEXT
+from qlora_dist.data.cache import IGNORE_LABEL
+from qlora_dist.data.parse.columns import Ledger
+from qlora_dist.data.parse.conversation import (
+    SYSTEM_COLUMNS,
+    around_question,
+    completion_as_text,
+    prompt_column_text,
+    read_answer,
+    read_input,
+    read_system,
+)
+from qlora_dist.data.parse.messages import read_tools
+from qlora_dist.data.parse.shapes import MASK_COLUMNS, Shape
+from qlora_dist.data.parse.values import BadRow, column_key, parse_json
+from qlora_dist.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Unicode reserves these noncharacters for a program's own use.
+_DISGUISE = "\ufdd0"
+_CUT = "\ufdd1\ufdd2\ufdd1"
+_BATCH_CHARACTERS = 1 << 20  # tokenising takes about 150 bytes of memory for each
+
+# Stanford Alpaca's wording, which models tuned on it expect to the letter.
+_ALPACA = (
+    "Below is an instruction that describes a task{}. "
+    "Write a response that appropriately completes the request."
+)
+_ALPACA_INPUT = ", paired with an input that provides further context"
+
+
+class MarkedText(NamedTuple):
+    """One example, before it is tokenised."""
+
+    text: str
+    supervised: list[tuple[int, int]]  # character spans
+    cuts: list[int]  # no token crosses these positions, given in order
+    # In a chat template: gives what a client sends for the last answer, and the length of that prompt.
+    request: Callable[[], tuple[dict[str, object], int]] | None = None
+    has_tools: bool = False  # then the tokenizer may have another template for it
+    answers: list[tuple[int, int]] | None = None  # their spans, where more than those is supervised
+
+    @property
+    def answer_spans(self) -> list[tuple[int, int]]:
+        return self.answers or self.supervised
+
+
+class Tokens(NamedTuple):
+    """Several examples, end to end."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+    lengths: np.ndarray
+
+
+class Vocabulary:
+    """What the data layer needs of a tokenizer, in a form that can be sent to a worker."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", picture_token: str | None = None) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"{type(tokenizer).__name__} does not tell which characters a token covers, "
+                "so masks cannot be made.",
+                "Use a copy of the model that has a tokenizer.json.",
+            )
+        if tokenizer.eos_token is None:
+            raise InputError("The tokenizer has no EOS token.", "Set eos_token in its tokenizer_config.json.")
+        self.definition: str = tokenizer.backend_tokenizer.to_str()
+        self.named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
+        self.picture_token = picture_token  # what a chat template writes for a picture
+        self.eos: str = tokenizer.eos_token
+        self.bos: str = tokenizer.bos_token or ""
+        opening = tokenizer.backend_tokenizer.encode("a").ids[:1]
+        self.adds_bos = bool(self.bos) and opening == [tokenizer.bos_token_id]
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: index for index, token in sorted(added.items())}
+        self.added_ids.setdefault(self.eos, tokenizer.eos_token_id)
+        self.tokens_in_text: list[str] = tokenizer.init_kwargs.get(TOKENS_IN_TEXT, [])
+        self._survives: dict[str, bool] = {}
+        # Answers spell out their reasoning tags on purpose, and templates look for them there.
+        self._controls = [
+            token.content
+            for token in added.values()
+            if token.special and len(token.content) > 1 and "think" not in token.content.lower()
+            if token.content not in self.tokens_in_text
+        ]
+
+    def disguise(self, text: str) -> str:
+        """Marks the control tokens spelled out in a user's text, so that `encode` takes them for text."""
+        return self._control_pattern.sub(lambda match: _DISGUISE + match[0][1:], text)
+
+    def disguise_leaf(self, leaf: object) -> object:
+        """Like `disguise`, for a JSON value that may not be text."""
+        return self.disguise(leaf) if isinstance(leaf, str) else leaf
+
+    def with_bos(self, text: str) -> str:
+        """Text whose tokens are those that the tokenizer gives `text` when it may add its BOS."""
+        if not self.adds_bos:
+            return text
+        # SentencePiece puts a space before the first word, unless a spelled-out BOS comes before that.
+        needs_space = self._spaces_only_the_start and text and not text.startswith((" ", *self.added_ids))
+        return f"{self.bos} {text}" if needs_space else self.bos + text
+
+    def spellings(self, ids: list[int]) -> list[str | None]:
+        """Each token as the vocabulary spells it."""
+        return [self._backend.id_to_token(index) for index in ids]
+
+    def has_disguise(self, text: str) -> bool:
+        """Whether `disguise` has marked anything in `text`."""
+        return _DISGUISE in text
+
+    def lost_characters(self, text: str) -> set[str]:
+        """Those that the tokenizer drops or turns into its unknown token. SmolLM2's lacks some bytes."""
+        characters = set(text) - {_DISGUISE}
+        for character in characters - self._survives.keys():
+            ids = self._backend.encode(f"a{character}a", add_special_tokens=False).ids
+            back = self._backend.decode(ids)
+            self._survives[character] = normalize("NFKD", character).strip() in normalize("NFKD", back)
+        return {character for character in characters if not self._survives[character]}
+
+    def encode(self, texts: list[MarkedText]) -> Tokens:
+        """The ids of all the texts, with the tokens that touch a supervised span marked."""
+        parts = [self._encode_batch(batch) for batch in _batch_by_characters(texts)]
+        return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _encode_batch(self, texts: list[MarkedText]) -> Tokens:
+        cut = _CUT if self._cuts_cleanly else ""
+        joined = [cut.join(it.text[a:b] for a, b in pairwise([0, *it.cuts, len(it.text)])) for it in texts]
+        needs_offsets = any(it.supervised != [(0, len(it.text))] for it in texts)
+        encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
+        encodings = encode(joined, add_special_tokens=False)
+        rows = [encoding.ids for encoding in encodings]
+        for index, text in enumerate(joined):
+            if _DISGUISE in text:
+                rows[index], encodings[index] = self._encode_disguised(text)
+
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        ids = np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum()))
+        mask = np.zeros(len(ids), bool)
+        for marked, encoding, base in zip(
+            texts, encodings, (lengths.cumsum() - lengths).tolist(), strict=True
+        ):
+            if marked.supervised == [(0, len(marked.text))]:
+                mask[base : base + len(encoding)] = True
+                continue
+            offsets = encoding.offsets
+            for start, end in marked.supervised:
+                start += len(cut) * bisect_right(marked.cuts, start)
+                end += len(cut) * bisect_left(marked.cuts, end)
+                first = bisect_right(offsets, start, key=itemgetter(1))
+                mask[base + first : base + bisect_left(offsets, end, key=itemgetter(0))] = True
+
+        is_cut = ids == self._backend.token_to_id(_CUT)
+        owners = np.searchsorted(lengths.cumsum(), np.flatnonzero(is_cut), side="right")
+        return Tokens(ids[~is_cut], mask[~is_cut], lengths - np.bincount(owners, minlength=len(lengths)))
+
+    def _encode_disguised(self, text: str) -> tuple[list[int], Encoding]:
+        """Swaps real and disguised control tokens, for a tokenizer that knows only the disguised spelling."""
+        backend, swaps, pattern, real_ids = self._disguised_backend
+        encoding = backend.encode(pattern.sub(lambda match: swaps[match[0]], text), add_special_tokens=False)
+        return [real_ids.get(index, index) for index in encoding.ids], encoding
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return any_of(self._controls)
+
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        return self._new_backend()
+
+    @cached_property
+    def _disguised_backend(self) -> tuple[Tokenizer, dict[str, str], re.Pattern[str], dict[int, int]]:
+        backend = self._new_backend()
+        backend.encode_special_tokens = True
+        swaps, stand_ins = {}, {}
+        for index, token in backend.get_added_tokens_decoder().items():
+            if token.special:
+                spelling = _DISGUISE + token.content[1:]
+                swaps.update({token.content: spelling, spelling: token.content})
+                stand_ins[index] = AddedToken(
+                    spelling, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+                )
+        backend.add_tokens(list(stand_ins.values()))
+        ids = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
+        real_ids = {ids[token.content]: index for index, token in stand_ins.items()}
+        return backend, swaps, any_of(list(swaps)), real_ids
+
+    @cached_property
+    def _spaces_only_the_start(self) -> bool:
+        alone, joined, spaced = (
+            self._backend.encode(text, add_special_tokens=False).ids
+            for text in ("a", f"{self.bos}a", f"{self.bos} a")
+        )
+        return alone == spaced[1:] != joined[1:]
+
+    @cached_property
+    def _cuts_cleanly(self) -> bool:
+        """False for tokenizers that put a space before every piece of text, where a cut would add one."""
+        cut, whole = (self._backend.encode(f"1\n{it}1", add_special_tokens=False).tokens for it in (_CUT, ""))
+        return "".join(cut).replace(_CUT, "") == "".join(whole)
+
+    def _new_backend(self) -> Tokenizer:
+        backend = Tokenizer.from_str(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None  # some trim the offsets of spaces
+        backend.add_tokens([AddedToken(_CUT, normalized=False)])
+        return backend
+
+
+def _batch_by_characters(texts: list[MarkedText]) -> Iterator[list[MarkedText]]:
+    start = size = 0
+    for index, marked in enumerate(texts):
+        if size > _BATCH_CHARACTERS:
+            yield texts[start:index]
+            start = index
+            size = 0
+        size += len(marked.text)
+    yield texts[start:]
+
+
+def any_of(strings: list[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of the strings, or nothing if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+
+
+def drop_broken_pairs(
+    tokens: Tokens, limit: int | None, overlong: str, counts: Counter[str]
+) -> tuple[Tokens, np.ndarray]:
+    """Of chosen and rejected examples in turn. Returns those that stay, and for each example whether it does."""
+    bounds = tokens.lengths.cumsum()[:-1]
+    ids, masks = (np.split(it, bounds) for it in (tokens.ids, tokens.mask))
+    keep = np.zeros(len(tokens.lengths), bool)
+    for first in range(0, len(keep), 2):
+        pair = slice(first, first + 2)
+        fate = _fate(ids[pair], masks[pair], limit, overlong)
+        keep[pair] = fate is None
+        if fate:
+            counts[fate] += 1
+        if fate and fate != "nothing_to_learn":
+            counts["overlong"] += 1
+            counts["lost_answers"] += 1
+            counts["cut_tokens"] += int(tokens.lengths[pair].sum())
+            counts["cut_supervised_tokens"] += sum(int(mask[1:].sum()) for mask in masks[pair])
+    kept = np.repeat(keep, tokens.lengths)
+    return Tokens(tokens.ids[kept], tokens.mask[kept], tokens.lengths[keep]), keep
+
+
+def _fate(ids: list[np.ndarray], masks: list[np.ndarray], limit: int | None, overlong: str) -> str | None:
+    """Why the pair is dropped, as the summary counts it."""
+    if not all(mask[1:].any() for mask in masks):
+        return "nothing_to_learn"
+    if limit is None or max(map(len, ids)) <= limit:
+        return None
+    if overlong == "drop":
+        return "drop"
+    if overlong == "whole_answers":
+        return "drop" if any(mask[limit:].any() for mask in masks) else None
+    if not all(mask[1:limit].any() for mask in masks):
+        return "answer_cut_away"
+    chosen, rejected = ids
+    are_alike_once_cut = np.array_equal(chosen[:limit], rejected[:limit])
+    return "difference_cut_away" if are_alike_once_cut and not np.array_equal(chosen, rejected) else None
+
+
+def read_token_row(
+    values: Mapping[str, object], vocab_size: int, completion_only: bool | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ids without padding, and which of them are supervised."""
+    ledger = Ledger.of(values)
+    ids = _integers(ledger, "input_ids")
+    columns = {
+        name: _integers(ledger, name)
+        for name in ("labels", "attention_mask", *MASK_COLUMNS)
+        if ledger.get(name) is not None
+    }
+    for name, column in columns.items():
+        if len(column) != len(ids):
+            raise BadRow(f"{name!r} has {len(column)} entries for {len(ids)} ids.", "Give one for each id.")
+    if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+        raise BadRow(
+            f"The token id {outside[0]} is outside the model's vocabulary of {vocab_size:,}.",
+            "Tokenise the data with this model's tokenizer, or give the text instead.",
+        )
+    real = columns.pop("attention_mask", np.ones_like(ids)) != 0
+    if completion_only and not columns:
+        raise BadRow(
+            "--completion_only is true, but the token ids come with no 'labels'.",
+            "Add labels, with -100 on the prompt, or leave the flag out.",
+        )
+    mask = np.ones(len(ids), bool)
+    for name, column in columns.items() if completion_only is not False else ():
+        mask &= column != (IGNORE_LABEL if name == "labels" else 0)
+        if name == "labels" and (column != ids)[mask & real].any():
+            raise BadRow(
+                "A label differs from the token id at its position; the labels may be shifted.",
+                "Make each label the id at the same position, or -100. Training does the shift.",
+            )
+    return ids[real].astype(np.uint32), mask[real]
+
+
+def _integers(ledger: Ledger, name: str) -> np.ndarray:
+    cell = ledger.read(name)
+    if isinstance(cell, str):
+        cell = parse_json(cell, repr(name))
+    if (
+        isinstance(cell, list)
+        and set(map(type, cell)) <= {int, bool}
+        and max(map(abs, cell), default=0) < 2**63
+    ):
+        return np.array(cell, np.int64)
+    raise BadRow(f"{name!r} is not a flat list of whole numbers.", "Store one example's numbers in each row.")
+
+
+@dataclass(frozen=True)
+class TextMasker:
+    vocabulary: Vocabulary
+    endings: tuple[str, ...]  # the tokens that end an answer: EOS, and the chat template's own
+    system_prompt: str | None  # in place of a row's own
+    default_system_prompt: str
+    no_input_template: str | None
+    response_marker: str | None
+    instruction_marker: str | None
+
+    def mark_text(self, text: str, *, answers_only: bool, notes: Counter[str]) -> MarkedText:
+        """Marks all of a plain text, or what follows each response marker in it."""
+        if not self._without_ending(text).removeprefix(self.vocabulary.bos).strip():
+            return MarkedText("", [], [])
+        text = self._closed(self.opened(text))
+        if not answers_only:
+            return MarkedText(text, [(0, len(text))], [])
+        assert self.response_marker is not None
+        stop = any_of([*self.endings, *filter(None, [self.instruction_marker])])
+        spans, cuts, position = [], [], 0
+        while (found := text.find(self.response_marker, position)) >= 0:
+            start = found + len(self.response_marker)
+            if (ending := stop.search(text, start)) is None:
+                break
+            at_marker = ending[0] not in self.endings
+            position = ending.start() if at_marker else ending.end()
+            if self.response_marker in text[start:position]:
+                raise BadRow(
+                    f"{self.response_marker!r} appears again before its answer has ended, "
+                    "so a prompt would be supervised.",
+                    "Give the marker that starts a prompt as --instruction_template, "
+                    "or end each answer with EOS.",
+                )
+            spans.append((start, position))
+            cuts += [start, position] if at_marker else [start]
+        notes["no_marker"] += not spans
+        return MarkedText(text, spans, cuts)
+
+    def mark_pair(
+        self, values: Mapping[str, object], shape: Shape, style: str, *, answers_only: bool
+    ) -> MarkedText:
+        """Joins a row's prompt and answer in a style that is not `chat`, and marks the answer."""
+        ledger = Ledger.of(values)
+        placed = [column_key(field) for _, field in split_format(style) if field]
+        answer = completion_as_text(read_answer(ledger, shape, placed), shape.answer)
+        prompt, closing = self.around_answer(ledger, shape, style)
+        if not self._without_ending(answer).strip():
+            return MarkedText("", [], [])
+        if style != "raw":
+            answer = self.vocabulary.disguise(self._without_ending(answer))
+        elif self.vocabulary.adds_bos:
+            answer = answer.removeprefix(self.vocabulary.bos)
+        text = prompt + self._closed(answer + closing)
+        answers = [(len(prompt), len(text))]
+        return MarkedText(text, answers if answers_only else [(0, len(text))], [len(prompt)], answers=answers)
+
+    def around_answer(self, values: Mapping[str, object], shape: Shape, style: str) -> tuple[str, str]:
+        """The text before the answer, and what a format string puts after it."""
+        ledger = Ledger.of(values)
+        named = style in ("raw", "alpaca", "alpaca_no_preamble")
+        parts = [] if named else self._format_for(ledger, shape, style)
+        fields = [field for _, field in parts if field]
+        # A column that the format string places is read as nothing else.
+        ledger.columns_read.update(fields)
+        if read_tools(ledger):
+            raise BadRow(
+                "The row has tools, which only a chat template can show.", "Use --prompt_template chat."
+            )
+
+        def shown(text: str) -> str:
+            return text if style == "raw" else self.vocabulary.disguise(text)
+
+        def cell(column: str) -> str:
+            return shown(prompt_column_text(ledger, shape, column))
+
+        def request(*, with_input: bool = True) -> str:
+            text = cell(shape.main)
+            extra = shown(read_input(ledger, shape)) if with_input else ""
+            text += extra and f"\n\n{extra}"
+            if style == "raw" and self.vocabulary.disguise(text) != text:
+                return text  # It is in a template already, and has no place for more.
+            before, after = around_question(ledger, shape, text, "\n\n", fields)
+            return shown(before) + text + shown(after)
+
+        system = shown(self.system_of(ledger, shape, style))
+        prompt = f"{system}\n\n" if system and "system" not in fields else ""
+        if style == "raw":
+            return self.opened(prompt + request()), ""
+        if named:
+            extra = shown(read_input(ledger, shape))
+            prompt += _ALPACA.format(extra and _ALPACA_INPUT) + "\n\n" if style == "alpaca" else ""
+            section = extra and f"### Input:\n{extra}\n\n"
+            return self.opened(
+                f"{prompt}### Instruction:\n{request(with_input=False)}\n\n{section}### Response:\n"
+            ), ""
+
+        for index, (literal, field) in enumerate(parts):
+            prompt += literal
+            if field and (field == shape.answer or (field == "completion" and field not in ledger)):
+                if any(later for _, later in parts[index + 1 :]):
+                    raise BadRow(
+                        f"--prompt_template has a field after the answer, {field!r}.", "Put the answer last."
+                    )
+                return self.opened(prompt), "".join(literal for literal, _ in parts[index + 1 :])
+            if field == "system":
+                prompt += system
+            elif field in ledger or field in shape.columns:
+                prompt += cell(field or "")
+            elif field == "prompt":
+                prompt += request()
+            elif field:
+                raise BadRow(
+                    f"--prompt_template names the column {field!r}, but the row has only {list(ledger)}.",
+                    "Correct the name. Write {{ and }} for braces that are text.",
+                )
+        return self.opened(prompt), ""
+
+    def system_of(self, ledger: Ledger, shape: Shape, style: str) -> str:
+        """A row's system prompt, or else nothing."""
+        if self.system_prompt is not None:
+            ledger.columns_read.update(SYSTEM_COLUMNS)
+            return self.system_prompt
+        if "system" in ledger and any(
+            field == "system" for _, field in self._format_for(ledger, shape, style)
+        ):
+            return prompt_column_text(ledger, shape, "system") or self.default_system_prompt
+        return read_system(ledger, str(ledger.get(shape.main))) or self.default_system_prompt
+
+    def _format_for(self, ledger: Ledger, shape: Shape, style: str) -> list[tuple[str, str | None]]:
+        """The format string that fits a row, as pairs of literal text and a column's key."""
+        if self.no_input_template:
+            further = {column_key(field) for _, field in split_format(style) if field}
+            further -= {"system", "prompt", "completion", shape.main, shape.answer or ""}
+            if further and all(ledger.get(column) in (None, "") for column in further):
+                style = self.no_input_template
+        return [(text, field and column_key(field)) for text, field in split_format(style)]
+
+    def opened(self, text: str) -> str:
+        """With one BOS if the text has any or the tokenizer adds one."""
+        bos = self.vocabulary.bos
+        if not bos or not text.lstrip().startswith(bos):
+            return self.vocabulary.with_bos(text)
+        while text.lstrip().startswith(bos):
+            text = text.lstrip().removeprefix(bos)
+        return bos + text
+
+    def _closed(self, text: str) -> str:
+        eos = self.vocabulary.eos
+        if not text.rstrip().endswith(self.endings):
+            return text + eos
+        text = text.rstrip()
+        while text.endswith(eos) and (shorter := text.removesuffix(eos).rstrip()).endswith(eos):
+            text = shorter
+        return text
+
+    def _without_ending(self, text: str) -> str:
+        while (trimmed := text.rstrip()).endswith(self.endings):
+            text = trimmed.removesuffix(next(filter(trimmed.endswith, self.endings)))
+        return text

@@ -1,1 +1,0 @@
-"""What a row means: its columns, its messages and their values."""

@@ -1,0 +1,387 @@
+"""Reads the sources in worker processes, selects and splits their rows, and writes one cache entry.
+
+loky starts fresh interpreters. A fork would inherit the collectives' threads and the cache's lock, and
+multiprocessing's spawn would run the user's main script again.
+"""
+
+import json
+import os
+import pickle
+import signal
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import loky
+import numpy as np
+from tqdm import tqdm
+
+from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, IDS_FILE, MASK_FILE, dataset_fingerprint
+from qlora_dist.data.file_plan import picture_folder
+from qlora_dist.data.parse.values import Row
+from qlora_dist.data.read.files import place
+from qlora_dist.data.read.sources import Source
+from qlora_dist.data.render.examples import Chunk, Converted, Converter, Specimen, best_specimens
+from qlora_dist.data.source_plan import SourcePlan
+from qlora_dist.data.summary import (
+    explain_nothing_left,
+    refuse_great_losses,
+    summarise_part,
+    summarise_preferences,
+)
+from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.vision.files import GalleryWriter, stamp_files
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Each one imports transformers for its templates, which costs seconds and some hundred MiB.
+_MOST_WORKERS = 6
+_BYTES_WORTH_A_WORKER = 8 << 20
+_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+_worker_function: Callable[[object], object]  # in a worker: sent once, since it holds a whole tokenizer
+
+_MOST_ANSWERS_TO_A_PROMPT = 20
+
+CACHE_RECORD_FILE = "record.json"
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 1 << 19
+_CHUNK_ROWS_WITH_PICTURES = 64
+_PICTURE_COST = 50
+_BAD_ROWS_LISTED = 1000
+
+
+def worker_count(data_bytes: int) -> int:
+    """Returns how many workers pay off for this much data; 0 means that this process does the work."""
+    count = min(_MOST_WORKERS, data_bytes // _BYTES_WORTH_A_WORKER, loky.cpu_count())
+    return count if count > 1 else 0
+
+
+def map_in_workers(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Generator[Result, None, None]:
+    """Yields `function(item)` for each item, reading only a few items ahead."""
+    if not workers:
+        yield from map(function, items)
+        return
+    arguments = (pickle.dumps(function), os.getpid())
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=_init_tokenizer_worker, initargs=arguments, env=_ENVIRONMENT
+    )
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(
+                pool.submit(_run_worker_item, pickle.dumps(item))
+            )  # faster than loky's cloudpickle
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except loky.BrokenProcessPool as error:
+        raise ExplainedError(
+            f"A tokenising worker ended. {error}", "If it ran out of memory, give the job more."
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _init_tokenizer_worker(pickled_function: bytes, parent: int) -> None:
+    global _worker_function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    _worker_function = pickle.loads(pickled_function)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _run_worker_item(pickled_item: bytes) -> object:
+    return _worker_function(pickle.loads(pickled_item))
+
+
+def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
+    """Keeps the first of the rows that give the same examples, across the sources. A pair is one row."""
+    seen: set[bytes] = set()
+    kept = []
+    for index in indexes:
+        rows, starts = np.unique(index["row"], return_index=True)
+        firsts = []
+        for row, digests in zip(rows, np.split(index["digest"], starts[1:]), strict=True):
+            if (content := digests.tobytes()) not in seen:
+                seen.add(content)
+                firsts.append(row)
+        kept.append(index[np.isin(index["row"], firsts)])
+    return kept
+
+
+def prompt_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
+    """For each example, a number that it shares with all those whose rows ask the same.
+
+    That is a row's first prompt, unless so many conversations open with it that it is only a greeting.
+    """
+    every = np.concatenate(indexes)
+    firsts = every["first_prompt"][
+        np.unique(every["source"].astype(np.int64) << 40 | every["row"], return_index=True)[1]
+    ]
+    openings, counts = np.unique(firsts, return_counts=True)
+    greetings = openings[counts > min(len(firsts) / 2, max(len(firsts) / 10, _MOST_ANSWERS_TO_A_PROMPT))]
+    return [
+        np.where(np.isin(it["first_prompt"], greetings), it["last_prompt"], it["first_prompt"])
+        for it in indexes
+    ]
+
+
+def count_overlap(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
+    """The held-out examples whose prompts are trained on."""
+    keys = prompt_keys([*training, *held_out])
+    trained, held = np.concatenate(training), np.concatenate(held_out)
+    is_asked = np.isin(np.concatenate(keys[len(training) :]), np.concatenate(keys[: len(training)]))
+    return int((is_asked | np.isin(held["digest"], trained["digest"])).sum())
+
+
+def hold_out(
+    indexes: list[np.ndarray], fraction: float, *, by_prompt: bool
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Takes about the same share of each source's rows. Returns what is left of each, and the held-out examples."""
+    sizes = [len(np.unique(index["row"])) for index in indexes]
+    shares = [round(fraction * size) for size in sizes]
+    if not any(shares):
+        shares[sizes.index(max(sizes))] = 1
+    if sum(shares) >= sum(sizes):
+        raise InputError(
+            f"--eval_fraction {fraction} leaves none of the {sum(sizes):,} usable rows to train on.",
+            "Lower it, or add rows. A text file is one row unless --sample_by says otherwise.",
+        )
+    if by_prompt:
+        picks = _pick_prompts(indexes, shares)
+    else:
+        picks = [_pick_rows(index, share, stream=0) for index, share in zip(indexes, shares, strict=True)]
+    if all(pick.all() for pick in picks):
+        raise InputError(
+            f"--eval_fraction {fraction} leaves no row to train on, since rows with one prompt stay together.",
+            "Lower it, add rows with other prompts, or name the held-out rows with --eval_dataset.",
+        )
+    pairs = list(zip(indexes, picks, strict=True))
+    return [index[~pick] for index, pick in pairs], np.concatenate([index[pick] for index, pick in pairs])
+
+
+def _pick_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:
+    """Whole prompts, each by its first row's lot, as long as that brings a source closer to its share."""
+    keys = prompt_keys(indexes)
+    held: list[int] = []
+    decided = np.zeros(0, np.uint64)  # by an earlier source
+    smallest = (np.inf, 0)
+    for index, own, share in zip(indexes, keys, shares, strict=True):
+        rows, starts = np.unique(index["row"], return_index=True)
+        prompts, firsts, sizes = np.unique(own[starts], return_index=True, return_counts=True)
+        lacking = share - int(sizes[np.isin(prompts, np.array(held, np.uint64))].sum())
+        order = np.argsort(_lots(rows, 0)[firsts], kind="stable")
+        order = order[~np.isin(prompts[order], decided)]
+        for prompt, size in zip(prompts[order].tolist(), sizes[order].tolist(), strict=True):
+            if lacking <= 0:
+                break
+            smallest = min(smallest, (size, prompt))
+            if size < 2 * lacking:
+                held.append(prompt)
+                lacking -= size
+        decided = np.concatenate([decided, prompts])
+    return [np.isin(own, np.array(held or [smallest[1]], np.uint64)) for own in keys]
+
+
+def apply_weight(index: np.ndarray, weight: float) -> np.ndarray:
+    """Weight 2.5 gives every row twice, and a fixed half of them a third time."""
+    if weight == 1 or not len(index):
+        return index
+    copies, share = divmod(weight, 1)
+    extra = round(share * len(np.unique(index["row"])))
+    return np.concatenate(
+        [*[index] * int(copies), index[_pick_rows(index, extra if copies else max(extra, 1), 1)]]
+    )
+
+
+def _pick_rows(index: np.ndarray, count: int, stream: int) -> np.ndarray:
+    rows = np.unique(index["row"])
+    return np.isin(index["row"], rows[np.argsort(_lots(rows, stream), kind="stable")[:count]])
+
+
+def _lots(rows: np.ndarray, stream: int) -> np.ndarray:
+    # RandomState's numbers are frozen across numpy's versions. Drawing one for each position, dropped rows
+    # included, keeps the choice steady when rows are appended or the length limit changes.
+    return np.random.RandomState(stream).random_sample(rows.max(initial=0) + 1)[rows]
+
+
+@dataclass
+class _Tokenised:
+    plan: SourcePlan
+    pieces: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, EXAMPLE_INDEX_DTYPE)])
+    counts: Counter[str] = field(default_factory=Counter)
+    bad_rows: list[dict[str, Any]] = field(default_factory=list)
+    specimens: list[Specimen] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    """What one cache entry is made from."""
+
+    training: list[SourcePlan]
+    held_out: list[SourcePlan]
+    eval_fraction: float | None
+    deduplicate: bool
+    show_progress: bool
+    shows_pictures: bool = False
+    """Whether the first rows have any. Each takes far longer than its few bytes in a row suggest."""
+
+    @property
+    def image_folders(self) -> list[Path]:
+        """Where the relative paths of each data file's images start."""
+        plans = (*self.training, *self.held_out)
+        return [picture_folder(path, plan.settings) for plan in plans for path in plan.source.files]
+
+    def stamp_pictures(self, entry: Path) -> str | None:
+        rules = self.training[0].converter.picture_rules
+        return stamp_files(entry, self.image_folders, rules.shelf) if rules else None
+
+    def write(self, folder: Path) -> None:
+        """Writes the entry's files into `folder`."""
+        results = self._tokenise(folder)
+        indexes = [np.concatenate(result.pieces) for result in results]
+        for number, (result, index) in enumerate(zip(results, indexes, strict=True)):
+            result.pieces.clear()
+            index["source"] = number
+            if not len(index):
+                raise explain_nothing_left(result.plan.source.name, result.counts, result.bad_rows)
+            refuse_great_losses(result.plan, result.counts)
+        training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]
+        if self.deduplicate:  # Before rows are held out, so that none has its twin in training.
+            training, held_out = without_duplicates(training), without_duplicates(held_out)
+            for result, before, after in zip(results, indexes, training + held_out, strict=True):
+                result.counts["duplicate"] = len(np.unique(before["row"])) - len(np.unique(after["row"]))
+            indexes = training + held_out
+        if self.eval_fraction:
+            training, picked = hold_out(
+                training, self.eval_fraction, by_prompt=self.training[0].settings.rules >= 3
+            )
+            held_out = [picked]
+        weighted = [
+            apply_weight(index, it.source.spec.weight)
+            for index, it in zip(training, self.training, strict=True)
+        ]
+
+        train = np.concatenate(weighted)
+        np.save(folder / "train.npy", train)
+        record: dict[str, Any] = {
+            "fingerprint": dataset_fingerprint(train),
+            "eval_fingerprint": None,
+            "train": summarise_part(train),
+            "eval": None,
+            "picture_stamp": self.stamp_pictures(folder),
+            "specimens": [it for result in results[: len(self.training)] for it in result.specimens],
+            "sources": [
+                {"examples": len(index), "counts": +result.counts, "bad_rows": result.bad_rows}
+                for result, index in zip(results, [*weighted, *indexes[len(weighted) :]], strict=True)
+            ],
+        }
+        if held_out:
+            held = np.concatenate(held_out)
+            np.save(folder / "eval.npy", held)
+            overlap = count_overlap(training, held_out)
+            record.update(
+                eval_fingerprint=dataset_fingerprint(held), eval={**summarise_part(held), "in_train": overlap}
+            )
+        # A weight's repeats are on purpose, so duplicates are counted before them.
+        digests = np.concatenate([index["digest"] for index in training])
+        if self.training[0].converter.objective == "dpo":
+            digests = digests[::2] ^ digests[1::2]  # An answer may well be in several pairs.
+        record["train"]["duplicates"] = len(digests) - len(np.unique(digests))
+        if (objective := self.training[0].converter.objective) != "sft":
+            record["train"]["preferences"] = summarise_preferences(
+                train, folder, are_pairs=objective == "dpo"
+            )
+        (folder / CACHE_RECORD_FILE).write_text(json.dumps(record))
+
+    def _tokenise(self, folder: Path) -> list[_Tokenised]:
+        results = [_Tokenised(plan) for plan in (*self.training, *self.held_out)]
+        origins: deque[tuple[_Tokenised, Path]] = deque()
+        chunk_rows = _CHUNK_ROWS_WITH_PICTURES if self.shows_pictures else _CHUNK_ROWS
+        gallery = GalleryWriter(folder)
+        files = [(id(result), path) for result in results for path in result.plan.source.files]
+        file_numbers = {file: number for number, file in enumerate(files)}
+
+        def chunks() -> Iterator[tuple[int, Chunk]]:
+            for number, result in enumerate(results):
+                for path, rows in _chunk_rows(result.plan.source.rows(result.plan.options), chunk_rows):
+                    origins.append((result, path))
+                    yield (
+                        number,
+                        Chunk(result.plan.files[path], rows, picture_folder(path, result.plan.settings)),
+                    )
+
+        size = sum(_bytes_to_read(result.plan.source) for result in results)
+        workers = worker_count(size * (_PICTURE_COST if self.shows_pictures else 1))
+        convert = partial(_convert, [result.plan.converter for result in results])
+        stored = 0
+        with (
+            (folder / IDS_FILE).open("wb") as ids,
+            (folder / MASK_FILE).open("wb") as mask,
+            tqdm(
+                desc="Tokenising", unit=" rows", disable=not self.show_progress, leave=False, delay=1
+            ) as bar,
+            closing(map_in_workers(convert, chunks(), workers)) as converted_chunks,
+        ):
+            for converted in converted_chunks:
+                result, path = origins.popleft()
+                for number, bad in converted.bad_rows:
+                    if result.plan.settings.bad_rows != "drop":
+                        fix = f"{bad.fix} To leave such rows out, use --bad_rows drop."
+                        raise InputError(f"{place(path, number)}: {bad.cause}", fix)
+                    if len(result.bad_rows) < _BAD_ROWS_LISTED:
+                        file = result.plan.source.files.index(path)
+                        result.bad_rows.append(
+                            {"file": file, "number": number, "cause": bad.cause, "fix": bad.fix}
+                        )
+                converted.index["start"] += stored
+                converted.index["row"] += result.counts["rows"]
+                result.pieces.append(converted.index)
+                result.counts.update(converted.counts)
+                result.specimens = best_specimens(result.specimens + converted.specimens)
+                ids.write(gallery.stored(converted.ids, converted.pictures).tobytes())
+                gallery.note_looked_for(file_numbers[id(result), path], converted.looked_for)
+                mask.write(converted.mask.tobytes())
+                stored += len(converted.ids)
+                bar.update(converted.counts["rows"])
+        return results
+
+
+def _convert(converters: list[Converter], work: tuple[int, Chunk]) -> Converted:
+    source_number, chunk = work
+    return converters[source_number](chunk)
+
+
+def _chunk_rows(rows: Iterator[tuple[Path, Row]], most: int) -> Iterator[tuple[Path, list[Row]]]:
+    group: list[Row] = []
+    current, size = Path(), 0
+    for path, row in rows:
+        if group and (path is not current or len(group) == most or size > _CHUNK_CHARACTERS):
+            yield current, group
+            group, size = [], 0
+        group.append(row)
+        current, size = path, size + row.size
+    if group:
+        yield current, group
+
+
+def _bytes_to_read(source: Source) -> int:
+    """A rough figure, to choose the number of workers."""
+    size = sum(path.stat().st_size for path in source.files)
+    stop = source.bounds[1]
+    most_rows = source.spec.limit or (int(stop) if stop and stop.isdigit() else None)
+    return min(size, 1000 * most_rows) if most_rows else size

@@ -1,0 +1,322 @@
+"""The process group: joining it, its collectives, and the measured speed of its devices and network."""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import logging
+import math
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from qlora_dist.distributed.rendezvous import (
+    ClusterTopology,
+    all_gather_via_store,
+    choose_gloo_interface,
+    explaining_connection,
+    gather_topology,
+    open_store,
+    prove_fabric,
+)
+from qlora_dist.distributed.watchdog import Watchdog
+from qlora_dist.errors import ExplainedError
+from qlora_dist.runtime import launch
+from qlora_dist.runtime.device import (
+    Device,
+    claim_device,
+    divide_cpu_threads,
+    identify_card,
+    local_rank_as_index,
+    own_triton_cache,
+    without_cudnn_attention,
+)
+from qlora_dist.runtime.hub import sharing_answers
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A download can take hours, so collectives never time out: the watchdog finds hangs.
+_NO_TIMEOUT = datetime.timedelta(days=14)
+_NCCL_HEARTBEAT, _NCCL_HEARTBEAT_SECONDS = "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480
+
+# Each test grows until it takes this long, so that starting it counts for little.
+_LONG_ENOUGH_SECONDS = 0.002
+_MATRIX_SIDES = [128 << shift for shift in range(7)]
+_GATHERED_BYTES = [2**22, 2**24, 2**26, 2**28]
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    local_rank: int
+    on_node: int
+    device: Device
+    watchdog: Watchdog
+    device_overhead: int = 0
+    """Bytes of `device.memory` that no tensor of the run can have: the most that any rank measured at the start."""
+
+    @classmethod
+    def alone(cls) -> "Ranks":
+        """For work that touches no device."""
+        return cls(0, 1, 0, 1, Device(torch.device("cpu"), 0, 1), Watchdog(None, 0, 1, deadline=math.inf))
+
+    @property
+    def host(self) -> str:
+        return socket.gethostname()
+
+    def barrier(self) -> None:
+        self.sum(torch.zeros(1))
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, *values: int) -> list[int]:
+        tensor = torch.tensor(values)
+        if self.world_size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box, source)
+        return box[0]
+
+    def concatenate(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's flat tensor, end to end. They must have one size."""
+        if self.world_size == 1:
+            return tensor
+        whole = tensor.new_empty(self.world_size * tensor.numel())
+        dist.all_gather(list(whole.chunk(self.world_size)), tensor)
+        return whole
+
+    def lift_timeouts(self) -> None:
+        """Call it after a library has made process groups: each has torch's 10 or 30 minutes, not its parent's."""
+        for group in dist.distributed_c10d._world.pg_map:
+            try:
+                group.set_timeout(_NO_TIMEOUT)
+            except RuntimeError as error:
+                # gloo and NCCL do. Another backend keeps its own.
+                if "does not support setting timeout" not in str(error):
+                    raise
+
+    @contextlib.contextmanager
+    def node_leader_first(self) -> Iterator[None]:
+        """For work whose result is cached on disk: the node's other ranks then find it there."""
+        if self.local_rank != 0:
+            self.barrier()
+        yield
+        if self.local_rank == 0:
+            self.barrier()
+
+
+@contextlib.contextmanager
+def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ranks]:
+    """Connect to the other ranks, and prove each device and the network under the watchdog's deadline.
+
+    `needs_group` makes a process group even of one, as the engines require.
+    """
+    launch.refuse_unconnected_processes()
+    if dist.is_initialized() and (needs_group or launch.world_size() > 1):
+        # Making one of TRL's configs starts a group, with another backend and deadline than ours.
+        logger.info("This process has a process group already. It is closed, and the run makes its own.")
+        dist.destroy_process_group()
+    rank = launch.rank()
+    world_size = launch.world_size()
+    store = open_store(rank, world_size) if world_size > 1 else None
+    roster = gather_topology(store)
+    watchdog = Watchdog(store, rank, world_size, deadline=60 * hang_minutes)
+    with sharing_answers(store or dist.HashStore()), contextlib.ExitStack() as stack:
+        stack.enter_context(_nccl_monitor_after(60 * hang_minutes))
+        with watchdog.running(roster.hosts):
+            with watchdog.starting():
+                device = claim_device(roster.device_index, roster.ranks_on_node)
+                watchdog.tick()
+                ranks = connect_ranks(store, roster, device, watchdog)
+                if store is None and needs_group:
+                    _init_process_group(ranks.device.backend, ranks.device, dist.HashStore())
+                    stack.callback(dist.destroy_process_group)
+                ranks = _check_devices_and_network(ranks, roster.hosts)
+            if not device.is_cpu:
+                stack.enter_context(local_rank_as_index(device.torch))
+            if device.type == "cuda":
+                stack.enter_context(without_cudnn_attention())
+                stack.enter_context(own_triton_cache(rank))
+            yield ranks
+            ranks.barrier()
+        ranks.barrier()
+    # Not after a failure: the peers may be inside a collective, and leaving the group would wait for them.
+    if store is not None:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _nccl_monitor_after(deadline: float) -> Iterator[None]:
+    """torch aborts a rank whose NCCL thread is stuck in CUDA, as when a peer hangs. Let the watchdog go first."""
+    if _NCCL_HEARTBEAT in os.environ:
+        yield
+        return
+    seconds = min(deadline + _NCCL_HEARTBEAT_SECONDS, _NO_TIMEOUT.total_seconds())
+    os.environ[_NCCL_HEARTBEAT] = str(math.ceil(seconds))
+    try:
+        yield
+    finally:
+        os.environ.pop(_NCCL_HEARTBEAT, None)
+
+
+def connect_ranks(
+    store: dist.Store | None, roster: ClusterTopology, device: Device, watchdog: Watchdog
+) -> Ranks:
+    """Find out which ranks share a card and, if there are several ranks, make the process group."""
+    divide_cpu_threads(roster.ranks_on_node)
+    own_card = None if device.is_cpu else identify_card(device.torch)
+    all_cards = all_gather_via_store(store, "card", own_card)
+    node_cards = [all_cards[rank] for rank in roster.neighbours]
+    if own_card:
+        device = dataclasses.replace(device, sharers=node_cards.count(own_card))
+    if (idle := device.count - len(set(node_cards))) > 0:
+        logger.warning(
+            f"{idle} of this node's {device.count} devices are idle. To use them all,"
+            f" start {device.count} processes for each node"
+            " (accelerate: --num_processes, torchrun: --nproc_per_node)."
+        )
+    if store is not None:
+        backends = all_gather_via_store(store, "backend", device.backend)
+        if not device.is_cpu and "gloo" in backends:
+            host = roster.hosts[backends.index("gloo")]
+            logger.warning(
+                f"On {host} not every rank has a device of its own, so all talk by gloo, which is slow."
+            )
+        choose_gloo_interface([member.address for member in roster.members], roster.rank)
+        with explaining_connection():
+            _init_process_group(device.backend if len(set(backends)) == 1 else "gloo", device, store)
+    return Ranks(roster.rank, len(roster.members), roster.local_rank, roster.ranks_on_node, device, watchdog)
+
+
+def _init_process_group(backend: str, device: Device, store: dist.Store) -> None:
+    if backend == "gloo" and device.type == "cuda":
+        # Under the bare name DeepSpeed copies a card's tensors to the host and back, and with that overwrites
+        # ZeRO-3's reduced gradients by each rank's own.
+        backend = "cpu:gloo,cuda:gloo"
+    dist.init_process_group(
+        backend, store=store, rank=launch.rank(), world_size=launch.world_size(), timeout=_NO_TIMEOUT
+    )
+
+
+def _check_devices_and_network(ranks: Ranks, hosts: list[str]) -> Ranks:
+    """Check that all ranks have one kind of device and that data crosses whole; then measure what that took."""
+    kinds = ranks.gather(ranks.device.type)
+    first = next((rank for rank, kind in enumerate(kinds) if kind != "cpu"), 0)
+    if ranks.device.type != kinds[first]:
+        raise ExplainedError(
+            f"Its device is {ranks.device.type}, but that of rank {first} on {hosts[first]} is {kinds[first]}.",
+            "Check this node's driver, its torch and its CUDA_VISIBLE_DEVICES, or leave the node out.",
+        )
+    ranks.barrier()  # The others wait here for that rank's word.
+    if ranks.world_size > 1:
+        ranks.watchdog.tick()
+        prove_fabric(ranks.device.torch, hosts)
+        ranks.barrier()
+    [overhead] = ranks.max(ranks.device.measure_overhead())
+    return dataclasses.replace(ranks, device_overhead=overhead)
+
+
+def first_rank_on_each_disk(folder: Path, ranks: Ranks) -> list[int]:
+    """For each rank, the lowest rank whose `folder` is the same one. Found by trying: paths prove nothing."""
+    if ranks.world_size == 1:
+        return [0]
+    mark = folder / f".{uuid.uuid4().hex}.partial"  # Under this name the next start clears it after a kill.
+    if ranks.local_rank == 0:
+        mark.touch()
+    names = ranks.gather(mark.name if ranks.local_rank == 0 else None)
+    seen = (rank for rank, name in enumerate(names) if name and (folder / name).exists())
+    firsts = ranks.gather(next(seen, ranks.rank))
+    mark.unlink(missing_ok=True)
+    return firsts
+
+
+@dataclass(frozen=True)
+class MeasuredSpeeds:
+    """Of the slowest rank, and the same on all."""
+
+    matrix: float
+    """Operations a second."""
+    gather: float | None = None
+    """Bytes a second of what all ranks put together, if that was measured."""
+    gather_in_node: float | None = None
+    """The same among a node's ranks. Only for several nodes, which all have as many ranks."""
+
+
+def measure_matmul_flops(
+    ranks: Ranks, multiply: Callable[[Tensor, Tensor], Tensor], dtype: torch.dtype
+) -> float:
+    """All ranks call it."""
+    for side in _MATRIX_SIDES:
+        # A card multiplies constant values faster, for they draw less power.
+        row = torch.arange(side, device=ranks.device.torch).sin()
+        matrix = (64 * torch.outer(row, row)).sin_().to(dtype)
+        seconds = _time_slowest_rank(ranks, functools.partial(multiply, matrix, matrix.T))
+        if seconds > _LONG_ENOUGH_SECONDS:
+            break
+    return 2 * side**3 / seconds
+
+
+def measure_all_gather_bandwidth(ranks: Ranks) -> tuple[float, float | None]:
+    """The two gather rates of `MeasuredSpeeds`. All ranks call it."""
+    among_all = _measure_gather(ranks, None)
+    on_node = ranks.broadcast(ranks.on_node)
+    is_even = all(ranks.gather((ranks.on_node, ranks.local_rank) == (on_node, ranks.rank % on_node)))
+    if not (is_even and 1 < on_node < ranks.world_size):
+        return among_all, None
+    node, _ = dist.new_subgroups(on_node)
+    in_node = _measure_gather(ranks, node)
+    dist.destroy_process_group(node)
+    return among_all, in_node
+
+
+def _measure_gather(ranks: Ranks, group: dist.ProcessGroup | None) -> float:
+    members = dist.get_world_size(group)
+
+    def gather(whole: Tensor, own: Tensor) -> Tensor:
+        dist.all_gather(list(whole), own, group)
+        return whole
+
+    for size in _GATHERED_BYTES:
+        own = torch.zeros(size // 4 // members, device=ranks.device.torch)
+        seconds = _time_slowest_rank(ranks, functools.partial(gather, own.new_empty(members, len(own)), own))
+        if seconds > _LONG_ENOUGH_SECONDS:
+            break
+    return size / seconds
+
+
+def _time_slowest_rank(ranks: Ranks, work: Callable[[], Tensor]) -> float:
+    """The slowest rank's best round. The first also sets up kernels and connections."""
+    rounds = []
+    for _ in range(_ROUNDS):
+        started = time.perf_counter_ns()
+        work()[0, 0].item()  # Waits for the device.
+        rounds.append(time.perf_counter_ns() - started)
+    return ranks.max(min(rounds))[0] / 1e9

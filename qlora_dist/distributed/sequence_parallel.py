@@ -1,0 +1,111 @@
+"""Sequence parallelism: some ranks share each row, and exchange heads for positions around attention.
+
+Each holds a run of the row's tokens in every layer but attention, where it holds all tokens of some heads.
+DeepSpeed's exchange would need DeepSpeed, and heads and lengths that divide, so this one calls torch's all-to-all.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.kernels.layers import AutogradContext
+
+
+class RowSharers:
+    """Neighbouring ranks, since those have the fastest links."""
+
+    def __init__(self, ranks: Ranks, count: int) -> None:
+        mesh = init_device_mesh(
+            ranks.device.type, (ranks.world_size // count, count), mesh_dim_names=("row", "part")
+        )
+        self.count = count
+        self._group = mesh.get_group("part")
+        self._member = mesh.get_local_rank("part")
+
+    def own_span(self, tokens: int) -> slice:
+        """Of a row of this many. The last ranks' may reach past its end."""
+        each = -(-tokens // self.count)
+        return slice(self._member * each, (self._member + 1) * each)
+
+    def own_part(self, row: Tensor) -> Tensor:
+        """[1, tokens, ...] -> [1, own tokens, ...], filled up with zeros."""
+        span = self.own_span(row.shape[1])
+        part = row[:, span]
+        missing = span.stop - span.start - part.shape[1]
+        return torch.cat([part, part.new_zeros(1, missing, *row.shape[2:])], dim=1)
+
+    def concatenate(self, own: Tensor) -> Tensor:
+        """All members' tensors, which have one shape, along the first dimension."""
+        parts = [torch.empty_like(own, memory_format=torch.contiguous_format) for _ in range(self.count)]
+        dist.all_gather(parts, own.contiguous(), self._group)
+        return torch.cat(parts)
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        tokens: int,
+        kernel: Callable[[Tensor, Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """[1, heads, own tokens, dim] each -> [1, own tokens, heads, dim]. `kernel` does that for a whole row."""
+        heads = query.shape[1]
+        repeats = count_kv_head_repeats(heads, key.shape[1], self.count)
+        key, value = (it if repeats == 1 else it.repeat_interleave(repeats, dim=1) for it in (key, value))
+        query, key, value = (self._to_own_heads(it)[:, :, :tokens] for it in (query, key, value))
+        mixed = kernel(query, key, value)[0]
+        if filling := -tokens % self.count:
+            mixed = F.pad(mixed, (0, 0, 0, 0, 0, filling))
+        # [ranks, own tokens, a rank's heads, dim]
+        mixed = _AllToAll.apply(mixed.unflatten(0, (self.count, -1)), self._group)
+        return mixed.transpose(0, 1).flatten(1, 2)[None, :, :heads].contiguous()
+
+    def join(self, own: Tensor, places: Tensor, count: int) -> Tensor:
+        """All ranks' values, each at its place among `count`. Only this rank's own get a gradient here."""
+        spread = own.new_zeros(count).index_copy(0, places, own)
+        total = spread.detach().clone()
+        if count:
+            dist.all_reduce(total, group=self._group)
+        return spread + total.index_fill(0, places, 0)
+
+    def add_up(self, own: Tensor) -> Tensor:
+        """The sum over these ranks. Only this rank's term gets a gradient here."""
+        total = own.detach().clone()
+        dist.all_reduce(total, group=self._group)
+        return total + (own - own.detach())
+
+    def _to_own_heads(self, states: Tensor) -> Tensor:
+        """[1, heads, own tokens, dim] -> [1, own heads, tokens, dim]. Heads of zeros even out the ranks."""
+        if filling := -states.shape[1] % self.count:
+            states = F.pad(states, (0, 0, 0, 0, 0, filling))
+        by_rank = states.squeeze(0).unflatten(0, (self.count, -1)).transpose(1, 2)
+        return _AllToAll.apply(by_rank, self._group).flatten(0, 1).transpose(0, 1)[None]
+
+
+def count_kv_head_repeats(heads: int, key_heads: int, ranks: int) -> int:
+    """How often each key head is repeated, so that every rank's query heads find theirs."""
+    group = heads // key_heads
+    return next(
+        (times for times in range(1, group) if group % times == 0 and key_heads * times % ranks == 0), group
+    )
+
+
+class _AllToAll(torch.autograd.Function):
+    """Along the first dimension. It is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: AutogradContext, sent: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        sent = sent.contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *output_grads: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(output_grads[0], ctx.group), None

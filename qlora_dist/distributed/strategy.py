@@ -1,0 +1,412 @@
+"""The interface of a parallelism strategy, and data parallelism, on which FSDP's strategies build."""
+
+import abc
+import contextlib
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qlora_dist.config.model import TRAITS, StrategyTraits
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.distributed.sequence_parallel import RowSharers
+from qlora_dist.kernels.head import SLICE_ELEMENTS
+
+ShardUnitRole = Literal["embedding", "head", "block", "tower adapters", "root"]
+ParamOptimizerState = dict[str, Tensor]
+"""An optimizer's state for one tensor, whole: `exp_avg`, `step` and so on."""
+
+_BUCKET_ELEMENTS = 2**26
+
+
+class _HostEvent:
+    """What a card's event offers, by the host's clock."""
+
+    def record(self) -> None:
+        self.seconds = time.monotonic()
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later.seconds - self.seconds)
+
+
+class CommWaitTimer:
+    """A stopwatch. A card runs behind its host, so there it marks the card's own queue, and reads the marks later."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._marks: list[_HostEvent] | None = None
+        """Starts and stops in turn. None while nothing is measured."""
+
+    def begin(self) -> None:
+        self._marks = [] if self._ranks.world_size > 1 else None
+
+    def end(self) -> float:
+        """The seconds since `begin`. Call it once the host has read a result that came after the last wait."""
+        marks, self._marks = self._marks or [], None
+        return (
+            sum(start.elapsed_time(stop) for start, stop in zip(marks[::2], marks[1::2], strict=False)) / 1000
+        )
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        self._start()
+        yield
+        self._stop()
+
+    def watch_gaps(self, blocks: Sequence[nn.Module]) -> None:
+        """Also time what passes between two blocks, in both directions. That is where an engine gathers them."""
+        for block in blocks:
+            block.forward = functools.partial(self._run_block, block.forward, block is blocks[-1])
+
+    def _run_block(
+        self,
+        forward: Callable[..., Tensor | tuple],
+        is_last: bool,
+        hidden: Tensor,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        self._stop()
+        result = forward(hidden, *args, **kwargs)
+        output = result[0] if isinstance(result, tuple) else result
+        if self._marks is not None and output.grad_fn:
+            # DeepSpeed gathers between these two tensors. FSDP does it in a later hook on the second.
+            for tensor in filter(lambda it: it.requires_grad, (hidden, output)):
+                tensor.register_hook(self._start)
+            output.grad_fn.register_prehook(self._stop)
+        if not is_last:
+            self._start()
+        return result
+
+    def _start(self, _grad: object = None) -> None:
+        if self._marks is not None and len(self._marks) % 2 == 0:
+            self._marks.append(self._mark())
+
+    def _stop(self, _grads: object = None) -> None:
+        if self._marks is not None and len(self._marks) % 2 == 1:
+            self._marks.append(self._mark())
+
+    def _mark(self) -> _HostEvent:
+        device = self._ranks.device
+        event = (
+            _HostEvent() if device.is_cpu else torch.get_device_module(device.type).Event(enable_timing=True)
+        )
+        event.record()
+        return event
+
+
+@dataclass(frozen=True)
+class ParallelLayout:
+    """The choices that a strategy is built from. All ranks make the same."""
+
+    name: str
+    ranks_per_copy: int = 1
+    offload: bool = False
+    keep_gathered: bool = False
+    """A gathered block stays for as long as its weights don't change."""
+    prefetched_blocks: int = 1
+    """How many are fetched while one runs."""
+    slices_vocabulary: bool = False
+    """A frozen embedding and head are never gathered whole."""
+    sequence_parallel: int = 1
+    shard_adapters: bool = False
+    working_dtype: torch.dtype | None = None
+    """An engine may gather the weights in this type. Only for runs in which every weight is trained."""
+    max_grad_norm: float = 0.0
+    deepspeed_file: str | None = None
+
+    @property
+    def traits(self) -> StrategyTraits:
+        return TRAITS[self.name]
+
+
+class Strategy(abc.ABC):
+    def __init__(self, layout: ParallelLayout, ranks: Ranks) -> None:
+        self.layout, self.ranks = layout, ranks
+        self.waits = CommWaitTimer(ranks)
+        count = layout.sequence_parallel
+        self.row_sharers = RowSharers(ranks, count) if count > 1 else None
+        self.root: nn.Module
+        self.optimizer: torch.optim.Optimizer
+
+    @property
+    def can_retry_update(self) -> bool:
+        """Whether a rank can give up a pass and leave no peer waiting: an engine's passes hold collectives."""
+        return self.layout.traits.engine == "none" and not self.row_sharers
+
+    @property
+    def shard_group(self) -> dist.ProcessGroup | None:
+        """The ranks that hold one copy of the base between them. None if each holds all of it."""
+        return dist.group.WORLD if self.layout.ranks_per_copy > 1 else None
+
+    def own_range(self, shape: torch.Size) -> tuple[int, int]:
+        """The elements of a flattened base tensor that `shard` keeps on this rank."""
+        return 0, shape.numel()
+
+    @abc.abstractmethod
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: ShardUnitRole) -> None:
+        """Make a loaded module a shard unit. The root comes last, and takes whatever is left."""
+
+    def start(self, root: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None) -> None:
+        """Get ready to train or, without an optimizer, only to evaluate."""
+        self.root = root
+        if make_optimizer is not None:
+            self.optimizer = make_optimizer()
+
+    def begin_micro_batch(self, *, is_last: bool) -> None:  # noqa: B027
+        pass
+
+    def forward(self, batch: object) -> Tensor:
+        return self.root(batch)
+
+    def backward(self, loss: Tensor, loss_scale: float) -> None:
+        (loss * loss_scale).backward()
+
+    @abc.abstractmethod
+    def finish_update(self, loss_scale: float) -> float:
+        """Average, clip and step; return the gradient's norm. If that isn't finite, no rank steps."""
+
+    @abc.abstractmethod
+    def reduced_gradients(self, tensors: Sequence[nn.Parameter]) -> Iterator[Tensor]:
+        """Between the last backward pass and `finish_update`: each one's whole gradient, averaged over the ranks."""
+
+    def finish_update_without_step(self, loss_scale: float) -> float:
+        """Do all that `finish_update` does, but leave the weights and the optimizer's state as they are."""
+        step = self.optimizer.step
+        vars(self.optimizer)["step"] = lambda *_, **__: None
+        try:
+            return self.finish_update(loss_scale)
+        finally:
+            vars(self.optimizer)["step"] = step
+
+    def release(self) -> None:  # noqa: B027
+        """Drop whatever forward passes with no backward pass have left gathered."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the model, so that the process can train another."""
+
+    @abc.abstractmethod
+    def gather(self, tensor: nn.Parameter) -> Tensor:
+        """A trainable tensor's whole master copy. All ranks must call this, in the same order."""
+
+    @abc.abstractmethod
+    def gather_state(self, tensor: nn.Parameter) -> ParamOptimizerState:
+        """Likewise its optimizer state."""
+
+    @abc.abstractmethod
+    def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, ParamOptimizerState]]) -> None:
+        """Take what `gather` and `gather_state` gave, under any strategy and number of ranks."""
+
+    def shape(self, tensor: nn.Parameter) -> torch.Size:
+        """Of the whole tensor."""
+        return tensor.shape
+
+    def held_bytes(self, tensor: nn.Parameter) -> int:
+        return tensor.nbytes
+
+    def is_running(self, blocks: list[nn.Module]) -> bool:
+        """Whether the wrapped model really is what was asked for."""
+        return True
+
+
+class DDPStrategy(Strategy):
+    def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: ShardUnitRole) -> None:
+        self._move_to_device(unit.parameters())
+
+    def _move_to_device(self, tensors: Iterable[nn.Parameter]) -> None:
+        for tensor in tensors:
+            if tensor.device != self.ranks.device.torch:
+                tensor.data = tensor.data.to(self.ranks.device.torch)
+
+    @property
+    def _trainable(self) -> list[nn.Parameter]:
+        return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
+
+    def _reduce(self) -> list[nn.Parameter]:
+        """Average the gradients that no engine has, those of the tensors that each rank holds whole. Returns these."""
+        for tensor in self._trainable:
+            # An unused tensor takes a step of zero, so that its state doesn't depend on the layout.
+            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        whole = [tensor for tensor in self._trainable if not self._is_sharded(tensor)]
+        self._average(whole)
+        return whole
+
+    def reduced_gradients(self, tensors: Sequence[nn.Parameter]) -> Iterator[Tensor]:
+        self._reduce()
+        for tensor in tensors:
+            assert tensor.grad is not None
+            yield self._whole(tensor, self._local(tensor.grad))
+
+    def finish_update(self, loss_scale: float) -> float:
+        trainable = self._trainable
+        whole = self._reduce()
+        grads = {tensor: self._local(tensor.grad) for tensor in trainable if tensor.grad is not None}
+        squares = _squared_norm([grads[tensor] for tensor in whole])
+        if len(whole) < len(trainable):
+            sharded = _squared_norm([grad for tensor, grad in grads.items() if self._is_sharded(tensor)])
+            squares += self.ranks.sum(sharded) * self.layout.ranks_per_copy / self.ranks.world_size
+        norm = math.sqrt(squares) / loss_scale
+        if math.isfinite(norm):
+            factor = min(1.0, (self.layout.max_grad_norm or math.inf) / (norm + 1e-6)) / loss_scale
+            if factor != 1:
+                torch._foreach_mul_(list(grads.values()), factor)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _average(self, tensors: list[nn.Parameter]) -> None:
+        if self.ranks.world_size == 1:
+            return
+        for group in _gradient_buckets(tensors):
+            buffer = torch.cat([tensor.grad.flatten() for tensor in group if tensor.grad is not None])
+            with self.waits.timing():
+                self.ranks.sum(buffer)
+            buffer.div_(self.ranks.world_size)
+            for tensor, grad in zip(group, buffer.split([tensor.numel() for tensor in group]), strict=True):
+                tensor.grad = grad.view(tensor.shape).to(tensor.dtype)
+
+    def gather(self, tensor: nn.Parameter) -> Tensor:
+        return self._whole(tensor, dequantize_torchao(self._local(tensor.detach())))
+
+    def gather_state(self, tensor: nn.Parameter) -> ParamOptimizerState:
+        state = {
+            key: torch.as_tensor(value) for key, value in sorted(self.optimizer.state.get(tensor, {}).items())
+        }
+        return {
+            key: self._whole(tensor, dequantize_torchao(self._local(value)))
+            if value.shape == tensor.shape
+            else value
+            for key, value in state.items()
+        }
+
+    @torch.no_grad()
+    def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, ParamOptimizerState]]) -> None:
+        for tensor, weight, state in stored:
+            if state and not self.optimizer.state:
+                self._create_state()
+            own, local = self._own(tensor, weight), self._local(tensor)
+            # Copying floats into torchao's int8 weight would round them at random.
+            local.copy_(type(local).from_float(own.to(local.device)) if hasattr(local, "from_float") else own)
+            live = self.optimizer.state[tensor] if state else {}
+            for key, value in state.items():
+                if isinstance(live[key], Tensor):
+                    part = self._own(tensor, value) if value.shape == weight.shape else value
+                    self._local(live[key]).copy_(part.to(live[key].device))
+                else:
+                    live[key] = value.item()
+
+    def _create_state(self) -> None:
+        """Each optimizer makes its own kind of state in its first step. What that step does is then overwritten."""
+        for tensor in self._trainable:
+            tensor.grad = torch.zeros_like(tensor)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def held_bytes(self, tensor: nn.Parameter) -> int:
+        local: Any = self._local(tensor)
+        return local.int_data.nbytes + local.scale.nbytes if hasattr(local, "int_data") else local.nbytes
+
+    # A sharding subclass changes only these.
+
+    def _is_sharded(self, tensor: Tensor) -> bool:
+        return False
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
+        """From this rank's part of something that is spread as `tensor` is."""
+        return own
+
+    def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
+        return whole
+
+
+def dequantize_torchao(tensor: Tensor) -> Tensor:
+    """torchao holds low-bit weights and moments in subclasses. A checkpoint has their values."""
+    return tensor.dequantize().float() if type(tensor).__module__.startswith("torchao") else tensor
+
+
+def _squared_norm(grads: list[Tensor]) -> Tensor:
+    return nn.utils.get_total_norm(grads).cpu().double().square()
+
+
+def _gradient_buckets(tensors: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    group: list[nn.Parameter] = []
+    size = 0
+    for tensor in tensors:
+        if group and size + tensor.numel() > _BUCKET_ELEMENTS:
+            yield group
+            group, size = [], 0
+        group.append(tensor)
+        size += tensor.numel()
+    if group:
+        yield group
+
+
+class VocabShardedWeight:
+    """A `Table` among the ranks that hold one copy of the model."""
+
+    def __init__(
+        self,
+        read: Callable[[range], Tensor],
+        shape: torch.Size,
+        ranks: Ranks,
+        group: dist.ProcessGroup | None,
+        waits: CommWaitTimer,
+    ) -> None:
+        """`read` gives some rows on this rank's device. `group` is None for one rank."""
+        self._ranks = ranks
+        self._group = group
+        self._waits = waits
+        self._members = dist.get_world_size(group) if group else 1
+        self._member = dist.get_rank(group) if group else 0
+        bounds = [shape[0] * member // self._members for member in range(self._members + 1)]
+        self._ids = list(itertools.starmap(range, itertools.pairwise(bounds)))
+        self.own_rows = self._ids[self._member]
+        self.own = read(self.own_rows)
+
+    def slices(self) -> Iterator[tuple[slice, Tensor]]:
+        width = self.own.shape[1]
+        step = max(1, SLICE_ELEMENTS // width)
+        for owner, ids in enumerate(self._ids):
+            for start in range(0, len(ids), step):
+                part = ids[start : start + step]
+                is_own = owner == self._member
+                rows = self.own[start : start + step] if is_own else self.own.new_empty(len(part), width)
+                if self._group:
+                    with self._waits.timing():
+                        dist.broadcast(rows, group=self._group, group_src=owner)
+                yield slice(part.start, part.stop), rows
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """Each rank answers all ranks' ids with its own rows and with zeros, and takes its part of the sum."""
+        if self._group is None:
+            return self.own.index_select(0, ids)
+        with self._waits.timing():
+            return self._exchange(ids)
+
+    def _exchange(self, ids: Tensor) -> Tensor:
+        (longest,) = self._ranks.max(len(ids))
+        own_ids, width = self.own_rows, self.own.shape[1]
+        step = max(1, SLICE_ELEMENTS // (width * self._members))
+        found = self.own.new_empty(longest, width)
+        for asked, answers in zip(
+            F.pad(ids, (0, longest - len(ids))).split(step), found.split(step), strict=True
+        ):
+            everyones = asked.new_empty(self._members, len(asked))
+            dist.all_gather(list(everyones), asked, self._group)
+            places = everyones.flatten() - own_ids.start
+            within = places.clamp(0, len(own_ids) - 1)
+            rows = self.own.index_select(0, within).masked_fill_((within != places)[:, None], 0)
+            dist.all_reduce(rows, group=self._group)
+            answers.copy_(rows.chunk(self._members)[self._member])
+        return found[: len(ids)]

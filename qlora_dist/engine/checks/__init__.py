@@ -1,0 +1,1 @@
+"""The start-up checks of the kernels and of the loaded model."""

@@ -1,0 +1,414 @@
+"""The start-up check on the real model: loaded, sharded and on its devices, it rehearses an update that it discards."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor
+
+from qlora_dist.data.batch import pack_row
+from qlora_dist.data.cache import Example, TokenStore
+from qlora_dist.distributed.strategy import Strategy
+from qlora_dist.engine.checks.checksums import CheckFailed, Checksums, Fault, Weight, raise_together
+from qlora_dist.engine.checks.compare import ReferenceComparison, choose_blocks
+from qlora_dist.engine.checks.reference import HostReferenceModel, TrainedValues
+from qlora_dist.engine.checks.trace import (
+    SKETCH_SIZE,
+    ActivationTrace,
+    BlockRecorder,
+    HiddenLayout,
+    count_sketch,
+    plain_name,
+)
+from qlora_dist.engine.forward import MicroBatch
+from qlora_dist.engine.step import StepEngine
+from qlora_dist.generation import Decoding
+from qlora_dist.kernels.registry import Kernel
+from qlora_dist.models.load import WeightReader
+from qlora_dist.models.meta_model import Blueprint
+from qlora_dist.models.patching import trainable_token_rows
+from qlora_dist.models.skeleton import causal_lm, embedding_names, towers_of
+from qlora_dist.runtime.logs import summarize_error
+
+logger = logging.getLogger(__name__)
+
+_LENGTH = 16
+# The shortest prefix that a tree shares.
+_SHARED = 8
+_DECODED = 3
+_FLOAT16_LOSS_SCALE = 2.0**6
+# What the ranks' gradients may lose as they are summed, beside their size.
+_SUM_ROUNDING = 1e-2
+# Of a decoded token's log-probability, beside the logits' spread. All blocks' rounding adds up in it.
+_DECODING_ROUNDING = 0.15
+_STATES_GATHERED = 8
+_SUM = "the summed gradient"
+_SLOWER_DECODING = {"tree": "padded", "padded": "uncached"}
+
+
+def check_weights(checksums: Checksums, strategy: Strategy) -> None:
+    """Raise CheckFailed, on all ranks, unless a forward pass receives the bits that `checksums` expects."""
+    with torch.no_grad(), checksums.watching() as passes:
+        strategy.forward(MicroBatch([], head_chunk_tokens=_LENGTH))
+    passes.verify()
+    strategy.release()
+
+
+@dataclasses.dataclass
+class RealModelCheck:
+    """All ranks call each method together, and all raise CheckFailed if any finds a fault."""
+
+    engine: StepEngine
+    blueprint: Blueprint
+    reader: WeightReader
+    checksums: Checksums
+
+    def before_training(self, store: TokenStore, decoding: Decoding | None) -> Decoding | None:
+        """For a model that has not been restored yet. Returns a way of decoding that passes, if one is given."""
+        started = time.monotonic()
+        self.checksums.settle()
+        self.checksums.gather_trainable(unchanged=True)
+        replica = self._strategy.ranks.rank // self._strategy.layout.sequence_parallel
+        context = getattr(self.blueprint.bare.config.get_text_config(), "max_position_embeddings", None)
+        ids = choose_tokens(store, replica, context if context and 0 < context < _LENGTH else _LENGTH)
+        spread, leading = self._choose_blocks()
+        with self._nonzero_adapters({*spread, *leading}) as trained:
+            rehearsal = _Rehearsal(self, ids, spread, leading, trained)
+            rehearsal.run()
+            decoding = decoding and self._choose_decoding(decoding, ids, rehearsal)
+        if rehearsal.left_out:
+            logger.warning(
+                f"Some values can't be compared, since they aren't finite: {', '.join(rehearsal.left_out)}."
+            )
+        stages = ["every weight's bits", *rehearsal.describe(), "a save's gather"]
+        logger.info(
+            f"The real model passes its check, in {time.monotonic() - started:.1f} s:"
+            f" {'; '.join(stages + ['decoding'] * bool(decoding))}."
+        )
+        return decoding
+
+    def after_first_update(self) -> None:
+        """Gather some of the optimizer's state as a save does. There is none before."""
+        trainable = self.checksums.trainable
+        for weight in trainable[:: max(1, len(trainable) // _STATES_GATHERED)]:
+            self._strategy.gather_state(weight.parameter)
+
+    def compare_weights(self) -> None:
+        """After a restore and before a save: a pass must get the base as loaded, and what the optimizer holds."""
+        self.checksums.gather_trainable(unchanged=False)
+        self.engine.scorer.eval()
+        check_weights(self.checksums, self._strategy)
+
+    @property
+    def _strategy(self) -> Strategy:
+        return self.engine.strategy
+
+    def _choose_blocks(self) -> tuple[list[int], list[int]]:
+        """Those to compare, and those in their place if it turns out that none can be skipped."""
+        if self.blueprint.quantized_training != "none":
+            return [], []  # It rounds in its products, so they differ from plain ones by design.
+        bare, threads = self.blueprint.bare, min(self._strategy.ranks.gather(torch.get_num_threads()))
+        places = {weight.place for weight in self.checksums.trainable}
+        trained = [number for number in range(len(self.checksums.blocks)) if f"block {number}" in places]
+        return choose_blocks(bare, trained, threads), choose_blocks(bare, trained, threads, leading_only=True)
+
+    @contextlib.contextmanager
+    def _nonzero_adapters(self, blocks: set[int]) -> Iterator[TrainedValues]:
+        """An adapter starts at zero, where an error in it wouldn't show. Gives what the reference needs."""
+        strategy, checksums = self._strategy, self.checksums
+        if not self.blueprint.lora_config:
+            yield TrainedValues()
+            return
+        idle = {f"block {number}" for number in set(range(len(checksums.blocks))) - blocks}
+        towers = towers_of(self.blueprint.bare)
+        values = {
+            weight: strategy.gather(weight.parameter).to("cpu", copy=True)
+            for weight in checksums.trainable
+            if weight.place not in idle and not towers.hold(weight.name)
+        }
+        zeros = {it: value for it, value in values.items() if ".lora_B." in it.name and not value.any()}
+        generator = torch.Generator().manual_seed(0)
+        for weight in zeros:
+            values[weight] = torch.randn(weight.shape, generator=generator) * 0.1 * weight.shape[-1] ** -0.5
+        self._restore({weight: values[weight] for weight in zeros})
+        yield self._as_trained(values)
+        self._restore(zeros)
+        checksums.gather_trainable(unchanged=True)
+
+    def _restore(self, values: dict[Weight, Tensor]) -> None:
+        self._strategy.restore((weight.parameter, value, {}) for weight, value in values.items())
+        for weight, value in values.items():
+            self.checksums.expect(weight, value)
+
+    def _as_trained(self, values: dict[Weight, Tensor]) -> TrainedValues:
+        model = causal_lm(self.blueprint.model)
+        by_parameter = {weight.parameter: value for weight, value in values.items()}
+        rows = {}
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        for name, end in zip(embedding_names(self.blueprint.bare), ends, strict=True):
+            parameter, tokens = (
+                trainable_token_rows(end) if isinstance(end, TrainableTokensWrapper) else (None, None)
+            )
+            if parameter is not None and tokens is not None:
+                rows[f"{name}.weight"] = dict(zip(tokens.tolist(), by_parameter[parameter], strict=True))  # type: ignore[index]
+        return TrainedValues({weight.name: value for weight, value in values.items()}, rows)
+
+    def _choose_decoding(self, decoding: Decoding, ids: Tensor, rehearsal: "_Rehearsal") -> Decoding:
+        ids, expected, spread = self._strategy.ranks.broadcast(
+            (ids, rehearsal.log_probs, rehearsal.logit_spread)
+        )
+        while True:
+            try:
+                self._try_decoding(decoding, ids, expected.view(len(ids), -1), spread)
+                return decoding
+            except CheckFailed as failure:
+                if decoding.method not in _SLOWER_DECODING:
+                    raise
+                decoding = decoding.by(_SLOWER_DECODING[decoding.method])  # type: ignore[arg-type]
+                logger.warning(
+                    f"Decoding fails its check {failure.summary}. Trying a slower way: {decoding.method}."
+                )
+
+    def _try_decoding(self, decoding: Decoding, ids: Tensor, expected: Tensor, spread: float | None) -> None:
+        """Force each example's own next tokens, whose log-probabilities the training pass has given."""
+        ranks = self._strategy.ranks
+        lengths = [max(1, ids.shape[1] - _DECODED - row) for row in range(len(ids))]
+        prompts = [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)] * ranks.world_size
+        errors: dict[int, list[float]] = {}
+        resolution = torch.finfo(self.blueprint.storage.compute).eps
+
+        def force(logits: Tensor, numbers: Sequence[int]) -> list[int]:
+            tokens = []
+            for row, number in zip(logits.float().cpu(), numbers, strict=True):
+                example, so_far = number % len(ids), errors.setdefault(number, [])
+                position = lengths[example] + len(so_far)
+                tokens.append(int(ids[example, position]))
+                difference = row.log_softmax(0)[tokens[-1]] - expected[example, position - 1]
+                # GPT-2's logits lie near -100, where bfloat16 has steps of a seventh of their spread.
+                beyond = (difference.abs() - resolution * row.max().abs()).clamp(min=0)
+                so_far.append((beyond / (spread or row.std())).nan_to_num(math.inf).item())
+            return tokens
+
+        self.engine.answer(
+            prompts, dataclasses.replace(decoding, stops=()), _DECODED, ranks.watchdog.tick, force
+        )
+        found = torch.tensor(list(errors.values()))
+        # Medians, since rounding sends the odd token to other experts.
+        error = max(found[:, 0].median().item(), found[:, 1:].median().item())
+        logger.debug(f"Relative errors of decoding: {found.tolist()}")
+        detail = f"a log-probability differs from the training pass's by {error:.1e} of the logits' spread"
+        is_wrong = error > _DECODING_ROUNDING and expected.isfinite().all()
+        raise_together(Fault("the whole model", "decoding", detail, True) if is_wrong else None, ranks)
+
+
+class _Rehearsal:
+    """One update, by the path that training takes, up to the optimizer's own step."""
+
+    def __init__(
+        self,
+        check: RealModelCheck,
+        ids: Tensor,
+        spread: list[int],
+        leading: list[int],
+        trained: TrainedValues,
+    ) -> None:
+        self._check, self._ids, self._trained = check, ids, trained
+        self._spread, self._leading = spread, leading
+        self._candidates = {*spread, *leading}
+        self._engine, self._strategy, self._ranks = (
+            check.engine,
+            check.engine.strategy,
+            check.engine.strategy.ranks,
+        )
+        self._dtype = check.blueprint.storage.compute
+        self._loss_scale = _FLOAT16_LOSS_SCALE if self._dtype == torch.float16 else 1.0
+        self._own_sketches: dict[Tensor, Tensor] = {}
+        """Of this rank's own gradients, by parameter."""
+        self._comparison: ReferenceComparison | None = None
+        self._bypassed: set[int] = set()
+        """The blocks that get a gradient from later ones too, which the reference doesn't run."""
+        self.log_probs: Tensor
+        self.left_out: list[str] = []
+        """What overflowed float16, or isn't finite in the reference."""
+
+    @property
+    def logit_spread(self) -> float | None:
+        return self._comparison.logit_spread if self._comparison and self._comparison.has_head else None
+
+    def describe(self) -> list[str]:
+        """What was compared."""
+        parts = []
+        if comparison := self._comparison:
+            parts = [f"block {number}" for number in comparison.blocks] + ["the head"] * comparison.has_head
+        compared = [f"{', '.join(parts)} against plain transformers"] if parts else []
+        return compared + [_SUM] * (_SUM not in self.left_out)
+
+    def run(self) -> None:
+        engine, strategy, checksums = self._engine, self._strategy, self._check.checksums
+        engine.scorer.train()
+        batch = MicroBatch(
+            [Example(row, row) for row in self._ids.numpy()],
+            head_chunk_tokens=engine.head_chunk_tokens,
+            share_prefixes=engine.shares_prefixes,
+            weighs_tokens_alike=engine.objective.weighs_tokens_alike,
+        )
+        if engine.has_dropout or engine.turns_dropout_off:
+            engine.scorer.model.eval()
+        places, shape = self._lay_out(batch)
+        blocks = checksums.blocks
+        recorder = BlockRecorder(blocks, {0, *self._candidates, len(blocks) - 1}, shape, strategy.row_sharers)
+        compiled = engine.scorer.compiled
+        with contextlib.ExitStack() as stack:
+            # The compiled blocks are compared with these in the first update.
+            stack.enter_context(compiled.paused() if compiled else contextlib.nullcontext())
+            stack.enter_context(engine.adapters_unchanged())
+            stack.enter_context(recorder.recording())
+            passes = stack.enter_context(
+                checksums.watching(functools.partial(self._watch_gradient, stack, recorder))
+            )
+            strategy.begin_micro_batch(is_last=True)
+            log_probs = strategy.forward(batch)
+            self.log_probs = log_probs.detach().cpu()
+            self._bypassed = recorder.find_bypassed(log_probs)
+            passes.verify()
+            self._run_reference(recorder, places, recorder.reads_only_last_block(log_probs))
+            self._ranks.barrier()  # On the host, so that no device's collective waits for a slower reference.
+            strategy.backward(-log_probs.sum(), self._loss_scale)
+        passes.verify()
+        own = self._gather_sketches()
+        # The update comes first, so that the strategy holds no gradient if the run goes on by other kernels.
+        unsummed = self._finish_update(own)
+        fault = self._comparison.find_fault(self._read(recorder, own)) if self._comparison else None
+        raise_together(fault, self._ranks)
+        raise_together(unsummed, self._ranks)
+        self.left_out += self._comparison.left_out if self._comparison else []
+
+    def _lay_out(self, batch: MicroBatch) -> tuple[Tensor, tuple[int, int]]:
+        """Where each example's tokens stand in the micro-batch, and its rows and columns."""
+        if Kernel.PACKING not in self._check.blueprint.kernels:
+            return torch.arange(self._ids.numel()).view(self._ids.shape), (len(self._ids), self._ids.shape[1])
+        row = pack_row(batch.examples, torch.device("cpu"), share=batch.share_prefixes)
+        places = np.stack([row.segments.positions(leaf) for leaf in row.leaves])
+        return torch.from_numpy(places), (1, row.input_ids.shape[1])
+
+    def _watch_gradient(
+        self, stack: contextlib.ExitStack, recorder: BlockRecorder, weight: Weight, received: Tensor
+    ) -> None:
+        """The hook gets this rank's gradient before any engine reduces it."""
+
+        def keep(gradient: Tensor) -> None:
+            self._own_sketches[weight.parameter] = count_sketch(gradient)
+
+        if received.requires_grad:
+            stack.enter_context(received.register_hook(keep))
+            if weight.place.startswith("block "):
+                recorder.note_weight(int(weight.place.removeprefix("block ")), received)
+
+    def _run_reference(self, recorder: BlockRecorder, places: Tensor, with_head: bool) -> None:
+        blueprint = self._check.blueprint
+        # A block that is skipped can't leave anything for a later one.
+        is_chain = recorder.passes_tensors or recorder.shares_state
+        chosen = self._leading if is_chain else self._spread
+        last = len(self._check.checksums.blocks) - 1
+        obstacle: str | None
+        if recorder.axis is None:
+            obstacle = "its hidden states have an unknown layout"
+        elif not recorder.calls[last] or any(recorder.calls[it] > 1 for it in (0, *chosen, last)):
+            obstacle = "they don't run once each"
+        else:
+            real, layout = recorder.read(self.log_probs), HiddenLayout(places, recorder.axis)
+            try:
+                training = self._engine.scorer.model.training
+                reference = HostReferenceModel(
+                    blueprint, self._check.reader, chosen, self._trained, training=training
+                )
+                self._comparison = ReferenceComparison(
+                    reference,
+                    blueprint.bare,
+                    self._ids,
+                    layout,
+                    real,
+                    self._dtype,
+                    with_head=with_head and not recorder.passes_tensors,
+                )
+                recorder.set_gradients(self._comparison.gradients)
+                obstacle = None
+            except Exception as error:
+                logger.debug("The reference failed:", exc_info=True)
+                obstacle = f"the reference doesn't run on the host ({summarize_error(error)})"
+        obstacle = next(filter(None, self._ranks.gather(obstacle)), None)
+        if obstacle:
+            logger.warning(f"The real model's blocks can't be compared with plain transformers: {obstacle}.")
+            self._comparison = None
+
+    def _gather_sketches(self) -> Tensor:
+        """[ranks, trainable tensors, sketch], sent by another way than the gradients go."""
+        zero = torch.zeros(SKETCH_SIZE, device=self._ranks.device.torch)
+        trainable = self._check.checksums.trainable
+        own = torch.stack([self._own_sketches.get(weight.parameter, zero) for weight in trainable])
+        return torch.stack(self._ranks.gather(own.cpu()))
+
+    def _read(self, recorder: BlockRecorder, sketches: Tensor) -> ActivationTrace:
+        trace = recorder.read(self.log_probs)
+        if trace.head_gradient is not None:
+            trace.head_gradient /= self._loss_scale
+        size = self._strategy.layout.sequence_parallel
+        of_micro_batch = sketches[self._ranks.rank // size * size :][:size].sum(0)
+        for number in self._bypassed:
+            trace.input_gradients.pop(number, None)
+        for number in self._candidates - self._bypassed:
+            trace.weight_gradients[number] = {
+                plain_name(weight.name): it
+                for weight, it in zip(self._check.checksums.trainable, of_micro_batch, strict=True)
+                if weight.place == f"block {number}"
+            }
+        return trace
+
+    def _finish_update(self, sketches: Tensor) -> Fault | None:
+        """Reduce, clip and discard the gradient. A fault if it isn't the mean of the ranks' own, `sketches`."""
+        strategy, trainable = self._strategy, self._check.checksums.trainable
+        parameters = list(dict.fromkeys(weight.parameter for weight in trainable))
+        reduced = {
+            parameter: torch.cat(
+                [count_sketch(gradient), torch.linalg.vector_norm(gradient.flatten(), keepdim=True)]
+            )
+            for parameter, gradient in zip(parameters, strategy.reduced_gradients(parameters), strict=True)
+        }
+        norm = strategy.finish_update_without_step(self._loss_scale)
+        if not sketches.isfinite().all():
+            self.left_out.append(_SUM)
+            return None  # Training skips such an update, and says so.
+        found = torch.stack([reduced[weight.parameter][:-1] for weight in trainable]).cpu().double()
+        sizes = sketches.double().square().sum((0, 2)).sqrt().clamp(min=1e-30)
+        errors = (found * self._ranks.world_size - sketches.double().sum(0)).norm(dim=1) / sizes
+        for weight, error in zip(trainable, errors.tolist(), strict=True):
+            if not error <= _SUM_ROUNDING:
+                detail = (
+                    f"the gradient of {weight.name} differs from the mean of the ranks' own by {error:.1e}"
+                )
+                return Fault(weight.place, "reducing the gradients", detail)
+        expected = torch.stack([it[-1] for it in reduced.values()]).cpu().double().norm() / self._loss_scale
+        if expected.isfinite() and not math.isclose(norm, expected, rel_tol=_SUM_ROUNDING):
+            detail = f"the gradient's norm comes out as {norm:.4g}, and is {expected:.4g}"
+            return Fault("the whole model", "clipping", detail)
+        return None
+
+
+def choose_tokens(store: TokenStore, replica: int, length: int) -> Tensor:
+    """[3, length], from the run's data. Two start alike, and each data-parallel replica has its own."""
+    numbers = range(3 * replica, 3 * replica + 3)
+    texts = [ids[ids >= 0] for ids in (store[number % len(store)].input_ids for number in numbers)]
+    # Each ends at another distance from its example's end, since a template may end all examples alike.
+    rows = np.stack(
+        [np.resize(np.roll(text, it)[::-1], length)[::-1] for text, it in zip(texts, numbers, strict=True)]
+    )
+    shared = min(_SHARED, length // 2)
+    rows[:2, :shared] = np.resize(texts[0], shared)
+    return torch.from_numpy(rows.astype(np.int64))

@@ -1,0 +1,393 @@
+"""The forward pass: examples in, each supervised token's log-probability out.
+
+It is transformers' `load_balancing_loss_func` of each example alone, so no layout or micro-batch changes it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from qlora_dist.data.batch import FILLER, PackedRow, PaddedRows, pack_row, pad_rows
+from qlora_dist.data.cache import Example
+from qlora_dist.distributed.sequence_parallel import RowSharers
+from qlora_dist.errors import InputError
+from qlora_dist.generation import Continuations, PaddedContinuations, TreeContinuations
+from qlora_dist.kernels.attention import RealKeyHeads, to_device
+from qlora_dist.kernels.head import HeadOptions
+from qlora_dist.kernels.lora import Stacks
+from qlora_dist.kernels.registry import Kernel, choose_softmax
+from qlora_dist.models.attention import ForwardContext, find_unpacked_layers, passing
+from qlora_dist.models.meta_model import Blueprint
+from qlora_dist.models.skeleton import causal_lm, embedding_names, find_decoder
+from qlora_dist.vision.encoder import Scene, Sight
+
+if TYPE_CHECKING:
+    from qlora_dist.models.patching import CompiledBlocks
+
+# One logit that no soft cap bends, and one that any cap flattens.
+_SMALL = 2.0**-20
+_LARGE_PROBE_LOGIT = 2.0**30
+
+BALANCE = "router_aux_loss"
+
+
+@dataclass(frozen=True)
+class LogitCurve:
+    """What a model does to its head's output: softcap * tanh(scale * logits / softcap)."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+class _StandIn(nn.Module):
+    """Takes the head's input, and answers with two logits on the host."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self._weight_of_head = lambda: head.weight
+        self.hidden: Tensor
+
+    @property
+    def weight(self) -> object:
+        """Some models ask for its type. With trained rows, peft makes a whole copy to answer."""
+        return self._weight_of_head()
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        self.hidden = hidden
+        return torch.tensor([[[_SMALL, _LARGE_PROBE_LOGIT]]], dtype=torch.float64)
+
+
+def run_to_head(
+    model: PeftModel | PreTrainedModel, head_name: str, **inputs: object
+) -> tuple[Tensor, LogitCurve, ModelOutput]:
+    """Return the head's input [rows, tokens, width], what would follow the head, and the model's other outputs.
+
+    Configs name scales and caps in many ways, so the curve is read from what the model makes of two logits. The
+    start-up check shows if it does anything else.
+    """
+    core = causal_lm(model)
+    head = core.get_submodule(head_name)
+    stand_in = _StandIn(head)
+    core.set_submodule(head_name, stand_in)
+    try:
+        output = model(**inputs)
+    finally:
+        core.set_submodule(head_name, head)
+    small, large = output.logits.flatten().tolist()
+    scale = small / _SMALL
+    curve = LogitCurve(
+        1.0 if math.isclose(scale, 1) else scale, large if large < scale * _LARGE_PROBE_LOGIT / 2 else None
+    )
+    return stand_in.hidden, curve, output
+
+
+class RouterBalance:
+    """Takes the routers' logits from a forward pass. Those of a recomputed block stay in the graph as any tensor."""
+
+    def __init__(self, routers: dict[nn.Module, int], coefficient: float, chosen: int) -> None:
+        """`routers` have the place of the logits among each one's outputs. A token goes to `chosen` experts."""
+        self.coefficient = coefficient
+        self._chosen = chosen
+        self._is_watching = False
+        self._logits: dict[nn.Module, list[Tensor]] = {}
+        self._places: Sequence[np.ndarray] = ()
+        self._shape = torch.Size()
+        for router, index in routers.items():
+            router.register_forward_hook(functools.partial(self._take, index))
+
+    @classmethod
+    def of(cls, blueprint: Blueprint, coefficient: float | None) -> "RouterBalance | None":
+        """For a model that isn't loaded yet. None if no router is trained, or the coefficient is 0."""
+        config = blueprint.bare.config.get_text_config()
+        own = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
+        dbrx = getattr(config, "ffn_config", None)
+        own = own or getattr(dbrx, "moe_loss_weight", None)
+        model = causal_lm(blueprint.model)
+        # With an adapter, this is peft's layer around the router.
+        routers = {model.get_submodule(path): index for path, index in _find_routers(blueprint.bare).items()}
+        if not any(tensor.requires_grad for router in routers for tensor in router.parameters()):
+            if coefficient:
+                raise InputError(
+                    "--router_aux_loss_coef weighs a loss of trained routers, and this run trains none that has one.",
+                    "Remove it; or, in a mixture of experts, name the router in --lora_targets.",
+                )
+            return None
+        if not (coefficient := own if coefficient is None else coefficient):
+            return None
+        chosen = getattr(dbrx, "moe_top_k", None) or getattr(config, "num_experts_per_tok", None)
+        if not chosen or hasattr(next(iter(routers)), "num_keys"):
+            raise InputError(
+                f"The routers of {config.model_type} have a balance loss of another form, which isn't computed here.",
+                "Give --router_aux_loss_coef 0 to train them without, or leave them out of --lora_targets.",
+            )
+        return cls(routers, coefficient, chosen)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one forward pass, and not the backward pass, which may run the routers again."""
+        self._is_watching = True
+        try:
+            yield
+        except BaseException:
+            self._logits = {}  # They hold the graph of a pass that may have run out of memory.
+            raise
+        finally:
+            self._is_watching = False
+
+    def expect(self, places: Sequence[np.ndarray], shape: torch.Size) -> None:
+        """Where each example's tokens lie in a pass of [rows, tokens], counted through all rows."""
+        self._places = places
+        self._shape = shape
+
+    @torch.compiler.disable
+    def _take(self, index: int, router: nn.Module, _inputs: object, output: Any) -> None:
+        if self._is_watching:
+            self._logits.setdefault(router, []).append(
+                output if isinstance(output, Tensor) else output[index]
+            )
+
+    def take_sum(self, sharers: RowSharers | None) -> Tensor:
+        """The loss of the pass that was watched, summed over its examples."""
+        layers, self._logits = list(self._logits.values()), {}
+        rows, tokens = self._shape
+        # A shared prefix counts for each of its examples, and padding for none.
+        shares = np.zeros((len(self._places), rows * tokens), dtype=np.float32)
+        for own, places in zip(shares, self._places, strict=True):
+            own[places] = 1 / (len(places) * len(layers))
+        weights = to_device(shares, layers[0][0].device)
+        weights = sharers.own_part(weights.T[None])[0].T if sharers else weights
+        routed = sum(self._routing(_whole(tiles, rows, weights.shape[1] // rows)) for tiles in layers)
+        means = weights @ routed
+        probabilities, choices = (sharers.add_up(means) if sharers else means).chunk(2, dim=1)
+        return (probabilities * choices.detach()).sum() * probabilities.shape[1]
+
+    def _routing(self, logits: Tensor) -> Tensor:
+        """[tokens, 2 x experts]: each expert's probability, then whether it is among the likeliest."""
+        probabilities = logits.float().softmax(dim=-1)
+        likeliest = probabilities.detach().topk(self._chosen, dim=-1).indices
+        return torch.cat([probabilities, torch.zeros_like(probabilities).scatter_(1, likeliest, 1.0)], dim=1)
+
+
+def _whole(tiles: list[Tensor], rows: int, tokens: int) -> Tensor:
+    """[rows x tokens, experts] from a router's last calls. Any before them were trials of a compiled block."""
+    parts: list[Tensor] = []
+    while sum(part.shape[1] for part in parts) < tokens:
+        tile = tiles[-1 - len(parts)]
+        parts.insert(0, tile.view(rows, -1, tile.shape[-1]))
+    return (torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]).flatten(0, 1)
+
+
+def _find_routers(bare: PreTrainedModel) -> dict[str, int]:
+    """The modules whose outputs transformers itself records as `router_logits`, and which output."""
+    inside = set(find_decoder(bare).modules())
+    declared = (
+        it.can_record_outputs.get("router_logits") for it in inside if isinstance(it, PreTrainedModel)
+    )
+    recorders: Any = next(filter(None, declared), [])
+    return {
+        path: recorder.index
+        for recorder in (recorders if isinstance(recorders, list) else [recorders])
+        for path, module in bare.named_modules()
+        if module in inside
+        and isinstance(module, recorder.target_class)
+        and (not recorder.layer_name or f".{recorder.layer_name.strip('.')}." in f".{path}.")
+    }
+
+
+class MicroBatch:
+    """Not a dataclass, which the engines would search for tensors and rebuild."""
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        *,
+        head_chunk_tokens: int,
+        share_prefixes: bool = False,
+        weighs_tokens_alike: bool = False,
+        noise_alpha: float = 0.0,
+        noise_seeds: Sequence[int] = (),
+    ) -> None:
+        self.examples = examples or [FILLER]
+        self.head_chunk_tokens = head_chunk_tokens
+        self.share_prefixes = share_prefixes
+        self.weighs_tokens_alike = weighs_tokens_alike
+        self.noise_alpha = noise_alpha
+        self.noise_seeds = noise_seeds
+
+    @property
+    def sequences(self) -> list[np.ndarray]:
+        return [example.input_ids for example in self.examples]
+
+
+class Scorer(nn.Module):
+    """The root module, which a strategy shards."""
+
+    def __init__(self, blueprint: Blueprint, device: torch.device, sharers: RowSharers | None = None) -> None:
+        super().__init__()
+        self.model = blueprint.model
+        self.can_share_prefixes = Kernel.PREFIX_TREE in blueprint.kernels
+        self.compiled: CompiledBlocks | None = None
+        self.stacks = Stacks()
+        self.sight: Sight | None = None
+        self.balance: RouterBalance | None = None
+        self._kernels = blueprint.kernels
+        self._packs = Kernel.PACKING in blueprint.kernels
+        # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
+        self._masks_prompts = not self._packs or bool(find_unpacked_layers(blueprint.bare))
+        self._head_name = embedding_names(blueprint.bare)[1]
+        self._dtype = blueprint.storage.compute
+        self._device = device
+        self._sharers = sharers
+
+    def forward(self, batch: MicroBatch | Continuations) -> Tensor:
+        """float32 [supervised], one example after another; of continuations, next logits [rows, vocabulary]."""
+        is_mixed = self._dtype != torch.float32
+        with torch.autocast(self._device.type, self._dtype, enabled=is_mixed, cache_enabled=False):
+            if isinstance(batch, TreeContinuations):
+                return self._next_logits_of_tree(batch)
+            if isinstance(batch, PaddedContinuations):
+                return self._next_logits_of_padded(batch)
+            with self._noise_on_embeddings(batch):
+                return self._score_packed(batch) if self._packs else self._score_padded(batch)
+
+    def _score_packed(self, batch: MicroBatch) -> Tensor:
+        sharers = self._sharers
+        own_span = sharers.own_span if sharers else None
+        row = pack_row(batch.examples, self._device, share=batch.share_prefixes, own_span=own_span)
+        weighs_alike = batch.weighs_tokens_alike and row.repeats is None
+        with self._running(
+            {"input_ids": row.input_ids, "position_ids": row.position_ids},
+            ForwardContext(row.segments, row.needed, self._kernels, sharers=sharers),
+            lambda: Scene(batch.sequences, list(map(row.segments.positions, row.leaves))),
+        ) as whole:
+            inputs = {name: self._own_columns(tensor) for name, tensor in whole.items()}
+            log_probs = self._log_probs(inputs, row, batch.head_chunk_tokens, weighs_alike)
+        if sharers and row.own is not None:
+            log_probs = sharers.join(log_probs, row.own, row.pairs)
+        return log_probs if row.repeats is None else log_probs.index_select(0, row.repeats)
+
+    @contextlib.contextmanager
+    def _running(
+        self, inputs: dict[str, Tensor], row: ForwardContext | None, scene: Callable[[], Scene]
+    ) -> Iterator[dict[str, Tensor]]:
+        """Gives the model's inputs. Inside, its layers know the row, and its decoder gets any pictures."""
+        if self.balance and torch.is_grad_enabled():
+            self.balance.expect(scene().places, inputs["input_ids"].shape)
+        if self.sight is None:
+            with passing(row):
+                yield inputs
+            return
+        with self.sight.showing(inputs, scene(), training=self.model.training) as shown:
+            if row:
+                row = dataclasses.replace(
+                    row, two_way=shown.two_way, two_way_needs_window=shown.two_way_needs_window
+                )
+            with passing(row):
+                yield shown.inputs
+
+    def _own_part(self, row: Tensor) -> Tensor:
+        return self._sharers.own_part(row) if self._sharers else row
+
+    def _own_columns(self, tensor: Tensor) -> Tensor:
+        """[1, tokens], perhaps for each of several axes."""
+        return self._own_part(tensor) if tensor.ndim == 2 else torch.stack(list(map(self._own_part, tensor)))
+
+    def _score_padded(self, batch: MicroBatch) -> Tensor:
+        rows = pad_rows(batch.examples, self._device)
+        width = rows.input_ids.shape[1]
+
+        def scene() -> Scene:
+            return Scene(
+                batch.sequences, [row * width + np.arange(len(it)) for row, it in enumerate(batch.sequences)]
+            )
+
+        with self._running(
+            {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}, None, scene
+        ) as inputs:
+            return self._log_probs(inputs, rows, batch.head_chunk_tokens, batch.weighs_tokens_alike)
+
+    def _log_probs(
+        self, inputs: dict[str, Tensor], rows: PackedRow | PaddedRows, chunk_tokens: int, weighs_alike: bool
+    ) -> Tensor:
+        if Kernel.HEAD not in self._kernels:
+            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
+            logits = logits.index_select(0, rows.predict_from).float()
+            return -F.cross_entropy(logits, rows.targets, reduction="none")
+        hidden, curve, _ = run_to_head(self.model, self._head_name, **inputs, use_cache=False)
+        predicting = hidden.flatten(0, 1).index_select(0, rows.predict_from)
+        options = HeadOptions(
+            self._dtype,
+            chunk_tokens,
+            curve.scale,
+            curve.softcap,
+            weighs_alike,
+            softmax=choose_softmax(predicting, self._kernels),
+            may_stream=predicting.is_cpu and Kernel.STREAMED_HEAD in self._kernels,
+        )
+        return causal_lm(self.model).get_output_embeddings()(predicting, options, rows.targets)
+
+    def _next_logits_of_tree(self, batch: TreeContinuations) -> Tensor:
+        tokens, row, last = batch.next_pass(self._kernels)
+        with self._running(tokens, row, batch.scene) as inputs:
+            hidden, curve, _ = run_to_head(self.model, self._head_name, **inputs, use_cache=False)
+        options = HeadOptions(self._dtype, 0, curve.scale, curve.softcap)
+        return causal_lm(self.model).get_output_embeddings()(hidden[0].index_select(0, last), options)
+
+    def _next_logits_of_padded(self, batch: PaddedContinuations) -> Tensor:
+        model = causal_lm(self.model)
+        tokens = batch.unseen(model, self._device, with_mask=self._masks_prompts)
+        columns = tokens["input_ids"].shape[1]
+        last = to_device(torch.tensor([columns - 1]), self._device)
+        row = ForwardContext([len(row) for row in batch.rows], last, self._kernels)
+        # Only here is a row's last position used after a masked pass over several.
+        heads = RealKeyHeads() if columns > 1 and not self._packs else contextlib.nullcontext()
+        with self._running(tokens, row, lambda: batch.scene(columns)) as inputs, heads:
+            if Kernel.HEAD not in self._kernels:
+                output = self.model(**inputs, logits_to_keep=1)
+                batch.remember(output)
+                return output.logits[:, -1].float()
+            hidden, curve, output = run_to_head(self.model, self._head_name, **inputs)
+        batch.remember(output)
+        return model.get_output_embeddings()(
+            hidden[:, -1], HeadOptions(self._dtype, 0, curve.scale, curve.softcap)
+        )
+
+    @contextlib.contextmanager
+    def _noise_on_embeddings(self, batch: MicroBatch) -> Iterator[None]:
+        """NEFTune, with each example's noise drawn from its own seed and scaled by its own length."""
+
+        def add_noise(_module: nn.Module, _inputs: object, embedded: Tensor) -> Tensor:
+            noises = [
+                _neftune_noise(len(example.input_ids), embedded.shape[-1], batch.noise_alpha, seed)
+                for example, seed in zip(batch.examples, batch.noise_seeds, strict=True)
+            ]
+            noise = (
+                self._own_part(torch.cat(noises)[None])
+                if self._packs
+                else nn.utils.rnn.pad_sequence(noises, batch_first=True)
+            )
+            return embedded + to_device(noise.to(embedded.dtype), self._device)
+
+        if not batch.noise_seeds:
+            yield
+            return
+        with causal_lm(self.model).get_input_embeddings().register_forward_hook(add_noise):
+            yield
+
+
+def _neftune_noise(length: int, width: int, alpha: float, seed: int) -> Tensor:
+    """On the host: a card's generator gives other numbers, and the run would depend on the device."""
+    bound = alpha / (length * width) ** 0.5
+    return torch.empty(length, width).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))

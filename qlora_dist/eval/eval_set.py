@@ -1,0 +1,301 @@
+"""The evaluation set, its scores, and their comparison before and after training."""
+
+import logging
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from transformers import PreTrainedTokenizerBase
+
+from qlora_dist.config.data import DATA_RULES
+from qlora_dist.config.settings import EvaluationSettings
+from qlora_dist.data.cache import TokenStore
+from qlora_dist.data.eval_prompts import Question, read_questions, with_own_columns
+from qlora_dist.data.parse.values import json_text
+from qlora_dist.data.prepare import PreparedData
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.eval.metrics import Metric, ScoreFailed, UserFunction, final_text, load_metrics, try_metrics
+from qlora_dist.runtime.logs import escape_control_chars
+
+logger = logging.getLogger(__name__)
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+# Below this, neither of the intervals covers what it says.
+_MIN_ROWS_FOR_INTERVAL = 10
+
+PREDICTIONS_FILE = "predictions.jsonl"
+
+_ROWS_SHOWN = 10
+_MOST_CLASSES = 15
+_CHARACTERS_SHOWN = 1500
+
+
+@dataclass(frozen=True)
+class PairedScoreComparison:
+    name: str
+    rows: int
+    before: float
+    after: float
+    rose: int
+    fell: int
+    interval: tuple[float, float] | None
+
+    @classmethod
+    def of(cls, name: str, before: Sequence[float], after: Sequence[float]) -> "PairedScoreComparison":
+        changes = [late - early for early, late in zip(before, after, strict=True)]
+        rose = sum(change > 0 for change in changes)
+        fell = sum(change < 0 for change in changes)
+        interval = None
+        if len(changes) >= _MIN_ROWS_FOR_INTERVAL:
+            is_right_or_wrong = {*before, *after} <= {0, 1}
+            interval = _bonett_price(rose, fell, len(changes)) if is_right_or_wrong else _student(changes)
+        return cls(
+            name, len(changes), statistics.fmean(before), statistics.fmean(after), rose, fell, interval
+        )
+
+    @property
+    def change(self) -> str:
+        interval = (
+            f", 95% interval {self.interval[0]:+.3f} to {self.interval[1]:+.3f}" if self.interval else ""
+        )
+        return f"{self.after - self.before:+.3f}{interval}"
+
+    @property
+    def verdict(self) -> str:
+        if self.interval and self.interval[0] > 0:
+            return "It rose."
+        if self.interval and self.interval[1] < 0:
+            return "It fell."
+        unchanged = "" if self.rose or self.fell else "No row's score changed. "
+        return (
+            f"{unchanged}The held-out set, of {self.rows:,} rows, is too small to tell a change from chance."
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: {self.before:.3f} before, {self.after:.3f} after ({self.change}). {self.verdict}"
+        )
+
+
+def _bonett_price(rose: int, fell: int, rows: int) -> tuple[float, float]:
+    """For paired shares (Bonett and Price, 2012): Wald's interval, with one more row that rose and one that fell."""
+    up = (rose + 1) / (rows + 2)
+    down = (fell + 1) / (rows + 2)
+    margin = _Z * math.sqrt((up + down - (up - down) ** 2) / (rows + 2))
+    return max(-1.0, up - down - margin), min(1.0, up - down + margin)
+
+
+def _student(changes: Sequence[float]) -> tuple[float, float]:
+    freedom = len(changes) - 1
+    # Fisher's series for the t quantile. From 9 degrees of freedom on it is within 0.2%.
+    quantile = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+    margin = quantile * statistics.stdev(changes) / math.sqrt(len(changes))
+    mean = statistics.fmean(changes)
+    return mean - margin, mean + margin
+
+
+@dataclass(frozen=True)
+class Marks:
+    """One model's answers to the questions."""
+
+    answers: list[str]
+    cut_off: int
+    """How many of them reached the limit before a stop token."""
+    scores: dict[str, list[float]]
+    cut_off_rows: list[int] = field(default_factory=list)
+    """Which did. Earlier releases stored only the count."""
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: math.fsum(rows) / len(rows) for name, rows in self.scores.items()}
+
+
+@dataclass(frozen=True)
+class Exam:
+    questions: list[Question]
+    metrics: list[Metric]
+    max_new_tokens: int
+
+    @classmethod
+    def of(
+        cls,
+        settings: EvaluationSettings,
+        data: PreparedData,
+        store: TokenStore,
+        tokenizer: PreTrainedTokenizerBase,
+        functions: Mapping[str, UserFunction],
+        rules: int = DATA_RULES,
+    ) -> "Exam":
+        """Read the rows of `store`, and refuse scores that can't work on them."""
+        metrics = load_metrics(settings.metrics, functions, rules)
+        questions = read_questions(data, store, tokenizer)
+        try_metrics(metrics, questions)
+        most = settings.max_new_tokens or 8 + math.ceil(1.25 * max(it.expected_tokens for it in questions))
+        # The stop token may be cut, and the text still be whole.
+        if longer := sum(it.expected_tokens - 1 > most for it in questions):
+            logger.warning(
+                f"{longer:,} expected answers are longer than --max_new_tokens, which is {most:,}."
+            )
+        logger.info(
+            f"Scoring {', '.join(settings.metrics)} on {len(questions):,} rows,"
+            f" by greedy answers of at most {most:,} tokens."
+        )
+        return cls(questions, metrics, most)
+
+    @property
+    def longest(self) -> int:
+        """Tokens in a prompt and its answer."""
+        return max(len(it.prompt) for it in self.questions) + self.max_new_tokens
+
+    def mark(self, answers: list[str], cut_off_rows: Sequence[int], ranks: Ranks) -> Marks:
+        """All ranks call this. Rank 0 scores, since a user's function may be costly, or not repeat itself."""
+        scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
+        fault = None
+        cut_off = set(cut_off_rows)
+        pairs = zip(answers, self.questions, strict=True)
+        answers = [
+            text.rstrip().removesuffix(it.closing).rstrip() if it.closing else text for text, it in pairs
+        ]
+        try:
+            for metric in self.metrics if ranks.rank == 0 else ():
+                for row, (answer, question) in enumerate(zip(answers, self.questions, strict=True)):
+                    ranks.watchdog.tick()
+                    scores[metric.name].append(metric.score(answer, question, is_cut_off=row in cut_off))
+        except ScoreFailed as error:
+            fault = error
+        scores, told = ranks.broadcast((scores, fault and fault.args))
+        if told:
+            raise fault or ScoreFailed(*told)
+        return Marks(answers, len(cut_off), scores, sorted(cut_off))
+
+    def predictions(self, marks: Mapping[str, Marks | None]) -> bytes:
+        """A JSON line for each question. `marks` are by the ending of their fields' names."""
+        lines = []
+        for number, question in enumerate(self.questions):
+            ours: dict[str, object] = {"expected": question.expected}
+            for ending, it in marks.items():
+                ours[f"answer{ending}"] = it and it.answers[number]
+                ours[f"scores{ending}"] = it and {name: rows[number] for name, rows in it.scores.items()}
+            lines.append(json_text(with_own_columns(question.row, ours)) + "\n")
+        return "".join(lines).encode(errors="backslashreplace")
+
+
+@dataclass(frozen=True)
+class ChangedRow:
+    place: str
+    prompt: str
+    expected: str
+    before: str
+    after: str
+    scores: tuple[float, float]
+    thumbnails: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Confusion:
+    classes: list[str]
+    counts: list[list[int]]
+    """For each expected class, how often each class was answered, and last how often anything else was."""
+
+    @classmethod
+    def of(cls, expected: Sequence[str], answers: Sequence[str]) -> "Confusion | None":
+        """None unless the expected answers are a few classes."""
+        expected, answers = ([final_text(text) for text in texts] for texts in (expected, answers))
+        classes = sorted(set(expected))
+        if not 2 <= len(classes) <= min(_MOST_CLASSES, len(expected) // 2):
+            return None
+        pairs = Counter(zip(expected, (it if it in classes else None for it in answers), strict=True))
+        counts = [[pairs[wanted, given] for given in (*classes, None)] for wanted in classes]
+        return cls([_truncate_middle(name, 80) for name in classes], counts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    means: dict[str, float]
+    """After training."""
+    comparisons: list[PairedScoreComparison]
+    notes: list[str]
+    ranked_by: str
+    better: list[ChangedRow]
+    worse: list[ChangedRow]
+    changed: tuple[int, int]
+    """How many rows got better, and worse. Only those that changed most are listed."""
+    confusions: dict[str, Confusion]
+
+    @classmethod
+    def of(
+        cls,
+        exam: Exam,
+        before: Marks | None,
+        after: Marks,
+        notes: list[str],
+        settings: EvaluationSettings,
+        decode: Callable[[list[int]], str],
+        thumbnails: Callable[[list[int]], list[str]] = lambda _: [],
+    ) -> "Scores":
+        name = (
+            settings.deciding_figure if settings.deciding_figure in after.scores else next(iter(after.scores))
+        )
+        sign = -1 if name == settings.deciding_figure and not settings.wants_greater else 1
+        scores = list(zip(before.scores[name], after.scores[name], strict=True)) if before else []
+        gains = [sign * (late - early) for early, late in scores]
+
+        def row(number: int) -> ChangedRow:
+            assert before
+            question = exam.questions[number]
+            texts = (
+                decode(question.prompt),
+                question.expected,
+                before.answers[number],
+                after.answers[number],
+            )
+            prompt, expected, early, late = (_truncate_middle(text, _CHARACTERS_SHOWN) for text in texts)
+            return ChangedRow(
+                escape_control_chars(question.place),
+                prompt,
+                expected,
+                early,
+                late,
+                scores[number],
+                thumbnails(question.prompt),
+            )
+
+        changed = sorted(
+            (number for number, gain in enumerate(gains) if gain), key=lambda it: -abs(gains[it])
+        )
+        better = [number for number in changed if gains[number] > 0]
+        worse = [number for number in changed if gains[number] < 0]
+        expected = [question.expected for question in exam.questions]
+        tables = {
+            when: it and Confusion.of(expected, it.answers)
+            for when, it in (("Before", before), ("After", after))
+        }
+        return cls(
+            means=after.means,
+            comparisons=compare_before_and_after(before, after),
+            notes=notes,
+            ranked_by=name,
+            better=list(map(row, better[:_ROWS_SHOWN])),
+            worse=list(map(row, worse[:_ROWS_SHOWN])),
+            changed=(len(better), len(worse)),
+            confusions={when: table for when, table in tables.items() if table},
+        )
+
+    def lines(self) -> list[str]:
+        """For the console."""
+        alone = [f"{name}: {mean:.3f} after training." for name, mean in self.means.items()]
+        return [" ".join(self.notes), *(list(map(str, self.comparisons)) or alone)]
+
+
+def compare_before_and_after(before: Marks | None, after: Marks | None) -> list[PairedScoreComparison]:
+    if not (before and after):
+        return []
+    return [PairedScoreComparison.of(name, before.scores[name], rows) for name, rows in after.scores.items()]
+
+
+def _truncate_middle(text: str, most: int) -> str:
+    return escape_control_chars(
+        text if len(text) <= most else f"{text[: most // 3]} [...] {text[-2 * most // 3 :]}"
+    )

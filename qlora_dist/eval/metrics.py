@@ -1,0 +1,390 @@
+"""The metrics that --eval_metric names: each scores one completion against the expected answer.
+
+math-verify's LaTeX parser reads it. math-verify's own search and comparison aren't used, since they pass a model's
+text to `eval` and need a signal to end. Here the parser gets only short arithmetic, which is computed at a fixed
+precision, so the same answer always gets the same score, and soon.
+"""
+
+import contextlib
+import copy
+import decimal
+import functools
+import json
+import logging
+import math
+import numbers
+import re
+import runpy
+import sys
+import traceback
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qlora_dist.config.data import DATA_RULES
+from qlora_dist.config.settings import IN_PYTHON
+from qlora_dist.data.eval_prompts import Question
+from qlora_dist.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# What opens and what closes reasoning, in each family's form.
+_BLOCKS = (
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("<reasoning>", "</reasoning>"),
+    ("<seed:think>", "</seed:think>"),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis", "<|end|>"),
+)
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
+
+_MAX_EXPRESSION_LENGTH = 120
+_DEEPEST = 4
+_COMPUTED = decimal.Context(prec=150, Emin=-9999, Emax=9999)
+_COMPARED = decimal.Context(prec=130)
+
+_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}(?:(?:,\\!|,|\{,\}|\\,|[\u2009\u202f])\d{3})+(?!\d)")
+_NUMERAL = r"(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+_GROUP = r"(?:\{(?:[^{}\n]|\{(?:[^{}\n]|\{[^{}\n]{0,40}\}){0,40}\}){0,40}\})"
+_SYMBOL = (
+    rf"(?:\\[dt]?frac ?(?:{_GROUP}|\d) ?(?:{_GROUP}|\d)|\\sqrt(?:\[\d\])? ?(?:{_GROUP}|\d)|\\pi(?![a-z]))"
+)
+_POWER = rf"(?:\^(?:{_GROUP}|-?\d+))*"
+_TERM = rf"(?:\d+ \d+/\d+|(?:{_NUMERAL} ?)?{_SYMBOL}+|{_NUMERAL}|\(-?[\d./+-]{{1,40}}\)(?=[/^])){_POWER}"
+_OPERATOR = r"(?: ?(?:[/*+]|\\times|\\cdot|\\div) ?-?|[-:]| - (?=\d*\\)|(?<=\}) - )"
+# A minus after a digit, a letter or a bracket is a subtraction or a hyphen.
+_QUANTITY = re.compile(
+    rf"(?P<exponent>\^\{{?-?)?(?:(?<![\w)])-(?:\\?[$€£])?)?{_TERM}(?:{_OPERATOR}{_TERM})*(?: ?(?:\\?%|percent))?"
+)
+_RANGE_TIME_OR_DATE = re.compile(r"\d+(?:[-:]\d+)+|\d+(?:/\d+){2,}")
+_ARITHMETIC = re.compile(r"(?:[\d.+\-*/^(){} ]|\\(?:frac|sqrt(?:\[\d\])?|pi|times|cdot|div))+")
+_BOXED_PATTERN = re.compile(r"\\(?:boxed|fbox) ?\{")
+_SPELLINGS = str.maketrans(
+    {"\u2212": "-", "\u00d7": r"\times ", "·": r"\cdot ", "÷": r"\div ", "π": r"\pi", "\u2044": "/"}
+)
+_SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
+
+_CODE_FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+_TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_NO_JSON = object()
+
+_LEGACY_NUMBER_PATTERN = re.compile(
+    r"(?P<minus>(?<![\w)])[-\u2212][$€£]?)?(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
+
+UserFunction = Callable[[str, dict[str, object]], object]
+_SIGNATURE = (
+    "It must take an answer and its row, a dict, and return a finite number or a bool for any answer."
+)
+_ROWS_TRIED = 3
+
+
+def final_text(answer: str) -> str:
+    """Without a model's reasoning, and the space around it."""
+    for opening, closing in _BLOCKS:
+        # Many templates end a turn with <|end|>, which closes reasoning only where some was opened.
+        if closing != "<|end|>" or opening in answer:
+            answer = answer.rpartition(closing)[2]
+    return answer.rpartition(_FINAL_CHANNEL)[2].removeprefix("<|start|>assistant").strip()
+
+
+def ends_in_reasoning(answer: str, expected: str) -> bool:
+    """Whether the answer never left its reasoning. The prompt opened a block if `expected` only closes it."""
+    for opening, closing in _BLOCKS:
+        is_opened = closing in expected and opening not in expected and closing != "<|end|>"
+        is_mere_text = expected.rfind(opening) > expected.rfind(closing)
+        text = opening * is_opened + answer
+        if text.rfind(opening) > text.rfind(closing) and not is_mere_text:
+            return True
+    return False
+
+
+class ParsedNumber(NamedTuple):
+    value: Decimal | str
+    """What has no value, such as `x+1` or `3:45`, is compared as it is spelled."""
+    is_percentage: bool = False
+
+    def matches(self, other: "ParsedNumber") -> bool:
+        """50% is both 50 and 0.5."""
+        shares = [
+            it.value.scaleb(-2, _COMPARED) if it.is_percentage and isinstance(it.value, Decimal) else it.value
+            for it in (self, other)
+        ]
+        return self.value == other.value or shares[0] == shares[1]
+
+
+def find_final_number(text: str, *, only_marked: bool = False) -> ParsedNumber | None:
+    r"""The first number after GSM8K's `####`, else what the last `\boxed` holds, else the last number."""
+    text = _in_latex(text)
+    _, mark, rest = text.rpartition("####")
+    boxed = _last_box(text)
+    # Markdown's headings have the same mark.
+    if mark and not _BOXED_PATTERN.search(rest) and (found := _quantities(rest)):
+        return _parse_math_number(found[0])
+    if boxed is not None:
+        return _parse_math_number(
+            boxed.rpartition("=")[2] if re.fullmatch(r"[^=,<>]+=[^=,<>]+", boxed) else boxed
+        )
+    found = [] if only_marked else _quantities(text)
+    return _parse_math_number(found[-1]) if found else None
+
+
+def _in_latex(text: str) -> str:
+    text = _THOUSANDS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]), text)
+    text = re.sub(r"(?<=\d)[⁻⁰¹²³⁴-⁹]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}", text)
+    text = re.sub(r"(?:√|(?<!\\)sqrt)(?:\(([\d./]+)\)|([\d.]*\d))", r"\\sqrt{\1\2}", text)
+    return re.sub(r"(?<=\d)\*\*(?=-?\d)", "^", re.sub(" +", " ", text.translate(_SPELLINGS)))
+
+
+def _quantities(text: str) -> list[str]:
+    """The 2 of `m^2` is none."""
+    return [found[0] for found in _QUANTITY.finditer(text) if not found["exponent"]]
+
+
+def _last_box(text: str) -> str | None:
+    if not (boxes := list(_BOXED_PATTERN.finditer(text))):
+        return None
+    content = text[boxes[-1].end() :]
+    depth = 1
+    for position, letter in enumerate(content):
+        depth += (letter == "{") - (letter == "}")
+        if not depth:
+            return content[:position]
+    return None
+
+
+def _parse_math_number(text: str) -> ParsedNumber:
+    text, percent_signs = re.subn(r"\\?%|percent", "", re.sub(r"\\?[$€£]", "", text))
+    text = text.strip()
+    if len(text) <= _MAX_EXPRESSION_LENGTH and not _RANGE_TIME_OR_DATE.fullmatch(text):
+        try:
+            if re.fullmatch(f"-?{_NUMERAL}", text):
+                return ParsedNumber(_COMPARED.plus(Decimal(text)), bool(percent_signs))
+            text = _normalized(text)
+            if _ARITHMETIC.fullmatch(text) and _depth(text) <= _DEEPEST:
+                return ParsedNumber(_COMPARED.plus(_value_of(text)), bool(percent_signs))
+        except (ArithmeticError, ValueError):
+            pass
+    return ParsedNumber("".join(text.split()))
+
+
+def _depth(text: str) -> int:
+    """Of brackets and powers. The parser's time grows steeply with it."""
+    depth = deepest = 0
+    for letter in text:
+        depth += (letter in "({") - (letter in ")}")
+        deepest = max(deepest, depth)
+    return max(deepest, text.count("^"))
+
+
+def _normalized(text: str) -> str:
+    """Without units and spacing, and with one spelling for each command."""
+    from latex2sympy2_extended import NormalizationConfig, normalize_latex
+
+    config = NormalizationConfig(basic_latex=True, units=True, malformed_operators=True, boxed="none")
+    text = re.sub(r"(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", re.sub(r"\^\{?\\circ\}?|°", "", text))
+    return re.sub(r"\\text\{([\d.-]+)\}", r"\1", normalize_latex(text, config))
+
+
+@functools.lru_cache(maxsize=4096)
+def _value_of(arithmetic: str) -> Decimal:
+    from latex2sympy2_extended import latex2sympy
+
+    try:
+        tree = latex2sympy(arithmetic, normalization_config=None)
+    except Exception as error:  # It raises a bare one for a fault of syntax.
+        raise ValueError(arithmetic) from error
+    with decimal.localcontext(_COMPUTED):
+        if not (value := _compute(tree)).is_finite():
+            raise ValueError(arithmetic)
+        return value
+
+
+def _compute(node: Any) -> Decimal:
+    """sympy itself would compute 9^{9^9} exactly, for hours."""
+    if node.is_Rational:
+        return Decimal(node.p) / Decimal(node.q)
+    if node.is_Float or node.is_NumberSymbol:
+        return Decimal(str(node if node.is_Float else node.evalf(_COMPUTED.prec)))
+    parts = list(map(_compute, node.args))
+    if node.is_Add:
+        return sum(parts, Decimal(0))
+    if node.is_Mul:
+        return math.prod(parts, start=Decimal(1))
+    if node.is_Pow:
+        return parts[0] ** parts[1]
+    raise ValueError(node.func)
+
+
+def exact_match(answer: str, expected: str) -> float:
+    return float(answer == expected)
+
+
+def final_number(answer: str, expected: str, *, is_cut_off: bool = False) -> float:
+    """The last number of an answer that was cut off is not its final one, unless it is marked so."""
+    wanted = find_final_number(expected)
+    given = find_final_number(answer, only_marked=is_cut_off)
+    return float(bool(wanted and given and wanted.matches(given)))
+
+
+def json_match(answer: str, expected: str) -> float:
+    value = _json_value(expected)
+    return float(value is not _NO_JSON and _json_value(answer) == value)
+
+
+def chrf(answer: str, expected: str) -> float:
+    return _chrf_scorer().sentence_score(answer, [expected]).score / 100
+
+
+BUILT_IN: dict[str, Callable[[str, str], float]] = {
+    function.__name__: function for function in (exact_match, final_number, json_match, chrf)
+}
+
+
+def _json_value(text: str) -> object:
+    def number(digits: str) -> tuple[Decimal]:
+        return (Decimal(digits),)  # In a tuple, 1 equals 1.0 and differs from true.
+
+    if (calls := _TOOL_CALL.findall(text)) and text.endswith("</tool_call>"):
+        text = f"[{','.join(calls)}]"
+    fenced = _CODE_FENCE.fullmatch(text)
+    with contextlib.suppress(ValueError, ArithmeticError, RecursionError):
+        return json.loads(fenced[1] if fenced else text, parse_int=number, parse_float=number)
+    return _NO_JSON
+
+
+@functools.cache
+def _chrf_scorer() -> Any:
+    from sacrebleu.metrics import CHRF
+
+    return CHRF()
+
+
+def former_score(name: str, answer: str, expected: str) -> float:
+    answer, expected = (
+        text.rpartition("</think>")[2].rpartition("<|channel|>final<|message|>")[2].strip()
+        for text in (answer, expected)
+    )
+    if name != "final_number":
+        return BUILT_IN[name](answer, expected)
+    number = _last_numeral(expected)
+    return float(number is not None and _last_numeral(answer) == number)
+
+
+def _last_numeral(text: str) -> Decimal | None:
+    _, mark, rest = text.rpartition("####")
+    marked = list(_LEGACY_NUMBER_PATTERN.finditer(rest))[:1] if mark else []
+    found = marked or list(_LEGACY_NUMBER_PATTERN.finditer(text))[-1:]
+    return Decimal("-" * bool(found[0]["minus"]) + found[0]["digits"].replace(",", "")) if found else None
+
+
+class ScoreFailed(InputError):
+    """A user's function gave no number for an answer."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    function: UserFunction | None = None
+    """None for a built-in score."""
+    rules: int = DATA_RULES
+
+    def score(self, answer: str, question: Question, *, is_cut_off: bool = False) -> float:
+        has_no_answer = self.rules >= 3 and ends_in_reasoning(answer, question.expected)
+        if self.function:
+            # Not 0, which is the best score where less is better.
+            return self._call("" if has_no_answer else answer, question)
+        if self.rules < 3:
+            return former_score(self.name, answer, question.expected)
+        if has_no_answer:
+            return 0.0
+        texts = final_text(answer), final_text(question.expected)
+        if self.name == "final_number":
+            return final_number(*texts, is_cut_off=is_cut_off)
+        return BUILT_IN[self.name](*texts)
+
+    def _call(self, answer: str, question: Question) -> float:
+        assert self.function
+        start = f"For {question.place} and the answer {answer[:200]!r}, the score {self.name}"
+        try:
+            value = self.function(answer, copy.deepcopy(question.row))
+        except Exception as error:
+            raise ScoreFailed(f"{start} raised {_format_user_exception(error)}", _SIGNATURE) from error
+        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+            raise ScoreFailed(f"{start} returned {value!r:.200}.", _SIGNATURE)
+        return float(value)
+
+
+def load_metrics(
+    specs: Mapping[str, str], functions: Mapping[str, UserFunction], rules: int = DATA_RULES
+) -> list[Metric]:
+    """`specs` are by name, and `functions` are those that a Python call was given."""
+    metrics = []
+    for name, spec in specs.items():
+        file = spec.rpartition(":")[0]
+        if file == IN_PYTHON and name not in functions:
+            raise InputError(
+                f"The score {name} was a function given to a Python call.",
+                f"Give it there again, or save it in a file and give --eval_metric FILE.py:{name}.",
+            )
+        own = functions[name] if file == IN_PYTHON else _function_in(file, name) if file else None
+        metrics.append(Metric(name, own, rules))
+    return metrics
+
+
+def try_metrics(metrics: Sequence[Metric], questions: Sequence[Question]) -> None:
+    """Score the expected answers themselves, to learn of a function that fails or a score that can't be reached."""
+    for metric in metrics:
+        if metric.function:
+            for question in questions[:_ROWS_TRIED]:
+                metric.score(question.expected, question)
+            continue
+        if metric.name not in ("final_number", "json_match"):
+            continue
+        if not (unfit := [it for it in questions if not metric.score(it.expected, it)]):
+            continue
+        cause = (
+            f"{metric.name} can't be reached on {len(unfit):,} of {len(questions):,} rows: their own answers"
+            f" {'hold no number' if metric.name == 'final_number' else 'are no JSON'}, as in {unfit[0].place}."
+        )
+        if len(unfit) == len(questions):
+            raise InputError(cause, "Choose another --eval_metric, such as exact_match or chrf.")
+        logger.warning(f"{cause} They score 0.")
+
+
+def _function_in(file: str, name: str) -> UserFunction:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise InputError(
+            f"--eval_metric names {file}, which is no file.", f"Check the path, from {Path.cwd()}."
+        )
+    # As when it is run, it may import its neighbours.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    try:
+        names = runpy.run_path(str(path))
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{file} can't be imported: {_format_user_exception(error)}", "Correct it."
+        ) from error
+    if not callable(names.get(name)):
+        raise InputError(f"{file} has no function {name}.", "Give its name after the colon.")
+    return names[name]
+
+
+def _format_user_exception(error: BaseException) -> str:
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    is_theirs = last.filename != __file__ and not isinstance(error, SyntaxError)
+    where = f" ({Path(last.filename).name}, line {last.lineno})" if is_theirs else ""
+    return f"{type(error).__name__}: {error}{where}."

@@ -1,0 +1,293 @@
+"""`export`: writes a GGUF file and an Ollama Modelfile."""
+
+import dataclasses
+import datetime
+import functools
+import gc
+import itertools
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from qlora_dist.checkpoint.folder import model_files
+from qlora_dist.config.commands import ExportSettings
+from qlora_dist.data.framing import source_formats
+from qlora_dist.data.parse.values import BadRow
+from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
+from qlora_dist.data.render.template import ChatTemplate, probe_text
+from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.plan import ModelDesigner, Subject, open_subject
+from qlora_dist.errors import InputError
+from qlora_dist.export.llama_cpp import (
+    CHECK_MAX_NEW_TOKENS,
+    UNQUANTIZED,
+    LlamaCpp,
+    ServedTemplate,
+    ask_trained_model,
+    check_file,
+    choose_trials,
+    report_gguf_check,
+    served_template,
+    start_llama_server,
+)
+from qlora_dist.export.merge import appearing_whole, merge_adapter, refuse_occupied
+from qlora_dist.models.source import open_model
+from qlora_dist.runtime.device import claim_device, without_cudnn_attention
+from qlora_dist.runtime.files import json_bytes
+
+logger = logging.getLogger(__name__)
+
+MODELFILE = "Modelfile"
+_OLLAMAS_CONTEXT = 4096
+_ANY_PROBE = re.compile(probe_text("[a-z]+"))
+
+Render = Callable[[list[dict[str, str]]], str]
+"""From messages to the prompt, without a BOS that the server adds by itself."""
+
+_OwnRenderer = Callable[[str, bool], tuple[str, str]]
+"""From the system prompt and whether to think, to what Ollama writes before and after a first user message."""
+
+EXPORT_FILE = "export.json"
+_AUTOMATIC_TYPES = ("q8_0", "f16", "f32")
+
+
+def _gemma4(system: str, thinks: bool, *, is_large: bool) -> tuple[str, str]:
+    opening = "<|think|>\n" * thinks + system.strip()
+    before = f"<|turn>system\n{opening}<turn|>\n" if opening else ""
+    no_thought = "<|channel>thought\n<channel|>" if is_large and not thinks else ""
+    return f"<bos>{before}<|turn>user\n", f"<turn|>\n<|turn>model\n{no_thought}"
+
+
+def _laguna(system: str, thinks: bool) -> tuple[str, str]:
+    system = system.rstrip() or (
+        "You are a helpful, conversationally-fluent assistant made by Poolside."
+        " You are here to be helpful to users through natural language conversations."
+    )
+    thought = "<think>" if thinks else "</think>"
+    return f"\u3008|EOS|\u3009<system>\n\n{system}\n</system>\n<user>\n", f"\n</user>\n<assistant>\n{thought}"
+
+
+def _nemotron(system: str, thinks: bool) -> tuple[str, str]:
+    thought = "<think>\n" if thinks else "<think></think>"
+    return (
+        f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n",
+        f"<|im_end|>\n<|im_start|>assistant\n{thought}",
+    )
+
+
+# `ollama create` gives these architectures a renderer in Go, and a Modelfile can only name another one.
+_OWN_RENDERERS: dict[str, dict[str, _OwnRenderer]] = {
+    "gemma4": {
+        "gemma4-small": functools.partial(_gemma4, is_large=False),
+        "gemma4-large": functools.partial(_gemma4, is_large=True),
+    },
+    "laguna": {"laguna": _laguna},
+    "nemotron_h": {"nemotron-3-nano": _nemotron},
+}
+_ANY_BOS = re.compile(r"^(<bos>|\u3008\|EOS\|\u3009)")
+
+
+def build_ollama_modelfile(
+    model_type: str,
+    render: Render,
+    system_prompt: str | None,
+    stops: Sequence[str],
+    max_length: int,
+) -> bytes | None:
+    """All lines after `FROM`. None, with a warning, if none can make Ollama prompt the model as it was trained."""
+    # The format has no escapes. The template falls back on the run's system prompt in any case.
+    if system_prompt and ('"""' in system_prompt or system_prompt.endswith('"')):
+        system_prompt = None
+    renderers = next((it for start, it in _OWN_RENDERERS.items() if model_type.startswith(start)), None)
+    if renderers is None:
+        prompting = f'TEMPLATE """{_go_template(render)}"""'
+    elif name := _choose_renderer(renderers, render, system_prompt):
+        prompting = f"RENDERER {name}"
+    else:
+        logger.warning(
+            f"There will be no {MODELFILE}. For a {model_type} model Ollama ignores every template and writes the"
+            " stock prompt, which is not the one that this model was trained on.\nFix: Serve the file with"
+            " llama-server, or train in the stock chat template."
+        )
+        return None
+    lines = [prompting]
+    lines += [f'SYSTEM """{system_prompt}"""'] if system_prompt else []
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops if not {'"', "\n"} & set(stop)]
+    # Ollama's defaults would punish repeated tokens, and drop the start of a long prompt.
+    lines.append("PARAMETER repeat_penalty 1")
+    lines += [f"PARAMETER num_ctx {max_length}"] if max_length > _OLLAMAS_CONTEXT else []
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _choose_renderer(
+    renderers: dict[str, _OwnRenderer], render: Render, system_prompt: str | None
+) -> str | None:
+    """The one that writes a first turn as the run did. Ollama thinks unless a request says otherwise."""
+    for thinks, (name, own) in itertools.product((True, False), renderers.items()):
+        before, after = own(system_prompt or "", thinks)
+        # The run's text has its BOS only if the tokenizer adds none.
+        if _around(render, "user") in ([before, after], [_ANY_BOS.sub("", before), after]):
+            if not thinks:
+                logger.warning(
+                    'The model was trained without thinking, which Ollama turns on. Send "think": false, or use'
+                    " `ollama run --think=false`."
+                )
+            return name
+    return None
+
+
+def _go_template(render: Render) -> str:
+    head, ask = _around(render, "user")
+    with_system = _around(render, "system", "user")
+    dialogue = _around(render, "user", "assistant", "user")
+    opening = _go_string_literal(head)
+    if len(with_system) == 3:
+        own = f"{_go_string_literal(with_system[0])}{{{{ .System }}}}{_go_string_literal(with_system[1])}"
+        opening = f"{{{{ if .System }}}}{own}{{{{ else }}}}{opening}{{{{ end }}}}"
+    is_last = "eq (len (slice $.Messages $i)) 1"
+    if len(dialogue) != 4:
+        turns = f"{{{{ if {is_last} }}}}{{{{ .Content }}}}{_go_string_literal(ask)}{{{{ end }}}}"
+    else:
+        _, answer_opening, between, _ = dialogue
+        longer = _around(render, *2 * ("user", "assistant"), "user")
+        if longer != [head, *2 * (answer_opening, between), ask]:
+            logger.warning(
+                "The chat template frames turns by their place, so Ollama gets only a first turn exactly."
+            )
+        turns = (
+            f'{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}'
+            f"{{{{ if {is_last} }}}}{_go_string_literal(ask)}{{{{ else }}}}{_go_string_literal(answer_opening)}{{{{ end }}}}"
+            f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{_go_string_literal(between)}{{{{ end }}}}'
+        )
+    return f"{opening}{{{{ range $i, $_ := .Messages }}}}{turns}{{{{ end }}}}"
+
+
+def _around(render: Render, *roles: str) -> list[str]:
+    """What the template writes before, between and after these messages. Nothing if it refuses them."""
+    try:
+        return _ANY_PROBE.split(render([{"role": role, "content": probe_text(role)} for role in roles]))
+    except BadRow:
+        return []
+
+
+def _go_string_literal(text: str) -> str:
+    """As a Go string, so that braces and quotes in it stay text."""
+    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
+
+
+def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
+    target = Path(settings.output_dir).expanduser().resolve()
+    refuse_occupied(target)
+    given = Path(settings.adapter).expanduser()
+    subject = _open_model_to_export(given, settings)
+    formatter = _formatter(subject)
+    stops = formatter.format.stop_token_ids
+    template = served_template(formatter)
+    if template.takes_whole_prompts:
+        logger.warning(
+            "The run's format has several fields. The file's template adds nothing, so send whole prompts."
+        )
+    trials = choose_trials(settings.dataset, given, formatter, template)
+    for_ollama = _modelfile(template, formatter, subject)
+
+    ranks = dataclasses.replace(Ranks.alone(), device=claim_device(0, 1))
+    own = subject.model_settings(subject.quantization, "auto", True, ranks.device)
+    with without_cudnn_attention():
+        ask_trained_model(ModelDesigner(open_model(own), ranks, subject.adapter), trials, stops)
+    gc.collect()
+    torch.cuda.empty_cache()  # llama-server may want the same GPU.
+
+    context = max(len(it.prompt) for it in trials) + 2 * CHECK_MAX_NEW_TOKENS
+    kinds = _AUTOMATIC_TYPES if settings.gguf_type == "auto" else (settings.gguf_type,)
+    with appearing_whole(target, 0) as folder:
+        for kind in kinds:
+            name = f"model-{kind}.gguf"
+            _gather_model(folder / "merged", given, subject, settings, kind)
+            _set_template_and_stop(folder / "merged", template, formatter)
+            tools.write(folder / "merged", folder / name, kind)
+            logger.info("Asking llama-server the same prompts.")
+            with start_llama_server(tools.server, folder / name, context) as server:
+                findings = check_file(server, trials, formatter.vocabulary, stops)
+            if kind == kinds[-1] or not findings.loses_fine_tune:
+                break
+            logger.info(f"As {kind}, much of the fine-tune would be lost, so a finer type is tried.")
+            (folder / name).unlink()
+        report_gguf_check(findings, kind)
+        if for_ollama:
+            (folder / MODELFILE).write_bytes(f"FROM ./{name}\n".encode() + for_ollama)
+        (folder / EXPORT_FILE).write_bytes(json_bytes({"gguf_type": kind, **vars(findings)}))
+    also = f", and {MODELFILE}, for `ollama create NAME -f`" if for_ollama else ""
+    logger.info(f"Wrote {target / name}, for `llama-server --jinja -m`{also}.")
+
+
+def _open_model_to_export(folder: Path, settings: ExportSettings) -> Subject:
+    is_whole = (folder / "config.json").is_file() and not (folder / "adapter_config.json").exists()
+    adapter, base = (None, str(folder)) if is_whole else (str(folder), settings.base_model)
+    subject = open_subject(adapter, base, settings.revision, settings.trust_remote_code)
+    if subject.adapter and any(folder.glob("*processor_config.json")):
+        raise InputError(
+            f"{folder} was trained on pictures, and export writes only a text model.",
+            "Serve the folder that `qlora-dist merge` writes.",
+        )
+    return subject
+
+
+def _formatter(subject: Subject) -> PromptRenderer:
+    """That of the run's first source. A template that prints the date gets today's, as a server gives it."""
+    tokenizer = subject.tokenizer()
+    run = (
+        PromptFormat.from_json(subject.record.prompt_format)
+        if subject.record
+        else PromptFormat.default(tokenizer)
+    )
+    first = dataclasses.replace(source_formats(run)[0], date=datetime.date.today().isoformat())
+    return PromptRenderer(first, Vocabulary(tokenizer))
+
+
+def _gather_model(folder: Path, given: Path, subject: Subject, settings: ExportSettings, kind: str) -> None:
+    if subject.adapter:
+        located = {name: getattr(settings, name) for name in ("base_model", "revision", "trust_remote_code")}
+        merge_adapter(given, folder, **located, dtype=UNQUANTIZED.get(kind, "auto"))
+        return
+    folder.mkdir()
+    for path in model_files(given):
+        if path.parent == given:
+            (folder / path.name).symlink_to(path.absolute())
+
+
+def _set_template_and_stop(folder: Path, template: ServedTemplate, formatter: PromptRenderer) -> None:
+    """The converter takes one end token, from these files."""
+    [stop] = formatter.format.stop_token_ids[:1]
+    changes: dict[str, dict[str, object]] = {
+        "tokenizer_config.json": {
+            "eos_token": formatter.vocabulary.spellings([stop])[0],
+            "chat_template": template.jinja,
+        },
+        "config.json": {"eos_token_id": stop},
+    }
+    for name, changed in changes.items():
+        content = json.loads((folder / name).read_bytes()) | changed
+        (folder / name).unlink()  # It may be a link to the user's file.
+        (folder / name).write_bytes(json_bytes(content))
+    for name in ("chat_template.jinja", "chat_template.json", "special_tokens_map.json"):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _modelfile(template: ServedTemplate, formatter: PromptRenderer, subject: Subject) -> bytes | None:
+    vocabulary = formatter.vocabulary
+    jinja = ChatTemplate(template.jinja, vocabulary.named_tokens, {})
+
+    def render(messages: list[dict[str, str]]) -> str:
+        text = jinja.render(messages, as_prompt=True)
+        return text.removeprefix(vocabulary.bos) if vocabulary.adds_bos else text
+
+    stops = [it for it in vocabulary.spellings(formatter.format.stop_token_ids) if it]
+    max_length = subject.record.settings["max_length"] if subject.record else 0
+    system_prompt = formatter.format.opening_system_prompt if template.is_chat else None
+    model_type = subject.source.config.get_text_config().model_type
+    return build_ollama_modelfile(model_type, render, system_prompt, stops, max_length)

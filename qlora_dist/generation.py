@@ -1,0 +1,289 @@
+"""Autoregressive decoding: batches of prompts with their KV cache, and the loop that generates a token at a time."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import PreTrainedModel, TopPLogitsWarper
+from transformers.utils import ModelOutput
+
+from qlora_dist.data.batch import (
+    SHORTEST_SHARED,
+    PrefixTree,
+    common_prefix,
+    flatten_prefix_tree,
+    sort_by_prefix,
+)
+from qlora_dist.distributed.strategy import Strategy
+from qlora_dist.kernels.attention import to_device
+from qlora_dist.kernels.kv_cache import KeyCache
+from qlora_dist.kernels.registry import Kernels
+from qlora_dist.memory.step_plan import GenerationLimits
+from qlora_dist.models.attention import ForwardContext
+from qlora_dist.models.skeleton import rotary_switch_length
+from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.vision.encoder import Scene
+from qlora_dist.vision.files import keys_in
+
+DecodingMethod = Literal["tree", "padded", "uncached"]
+ChooseTokens = Callable[[Tensor, Sequence[int]], list[int]]
+"""From logits [rows, vocabulary] and the number of each row's prompt, to tokens."""
+
+
+class TreeContinuations:
+    """The first passes each read some of the prompts, as a prefix tree. Each later one adds a token to all rows."""
+
+    def __init__(
+        self, prompts: Sequence[Sequence[int]], room: int, pass_tokens: int, device: torch.device
+    ) -> None:
+        self.rows = [list(prompt) for prompt in prompts]
+        self._prompts = [np.array(prompt, np.int64) for prompt in prompts]
+        self._device = device
+        self._cache = KeyCache(list(map(len, prompts)), common_prefix(self._prompts), room, device)
+        self._unread = _cut_into_passes(self._prompts, pass_tokens)
+        self.first_passes = len(self._unread)
+        self._read: Scene | None = None
+
+    def next_pass(self, kernels: Kernels) -> tuple[dict[str, Tensor], ForwardContext, Tensor]:
+        """The model's inputs, their row, and the positions that predict the next tokens."""
+        if self._unread:
+            part = self._unread.pop(0)
+            tree = PrefixTree.of(self._prompts[part])
+            segments, positions = flatten_prefix_tree(tree, self._device)
+            places = [segments.positions(leaf) for leaf in tree.leaves]
+            self._cache.begin_prompts(part.start, places)
+            self._read = Scene(self._prompts[part], places)
+            ids = np.concatenate(tree.tokens)
+            last = to_device(np.array([it[-1] for it in places]), self._device)
+            row = ForwardContext(segments, last, kernels, self._cache)
+        else:
+            self._cache.begin_tokens()
+            self._read = None
+            ids = np.array([tokens[-1] for tokens in self.rows])
+            positions = np.array([len(tokens) - 1 for tokens in self.rows])
+            last = to_device(np.arange(len(ids)), self._device)
+            row = ForwardContext([len(tokens) for tokens in self.rows], last, kernels, self._cache)
+        arrays = {"input_ids": ids, "position_ids": positions}
+        return {name: to_device(array[None], self._device) for name, array in arrays.items()}, row, last
+
+    def scene(self) -> Scene:
+        """Of the pass that `next_pass` gave."""
+        return self._read or Scene(list(map(np.array, self.rows)), list(np.arange(len(self.rows))[:, None]))
+
+    def try_to_keep(self, rows: Sequence[int]) -> bool:
+        """Drop the other rows, if that is worth copying the cache."""
+        if len(rows) > 0.75 * len(self.rows):
+            return False
+        self.rows = [self.rows[row] for row in rows]
+        self._cache.keep_rows(rows)
+        return True
+
+
+def _cut_into_passes(prompts: Sequence[np.ndarray], most_tokens: int) -> list[slice]:
+    """Runs of neighbours, counting what one shares with the one before it only once."""
+    starts = [0]
+    tokens = len(prompts[0])
+    for number in range(1, len(prompts)):
+        _, (_, overlap) = sort_by_prefix(prompts[number - 1 : number + 1])
+        tokens += len(prompts[number]) - max(0, overlap - SHORTEST_SHARED)
+        if tokens > most_tokens:
+            starts.append(number)
+            tokens = len(prompts[number])
+    return list(map(slice, starts, [*starts[1:], len(prompts)]))
+
+
+class PaddedContinuations:
+    """Padded on the left. It serves any model, but computes a shared prefix for each row."""
+
+    first_passes = 1
+
+    def __init__(self, prompts: Sequence[Sequence[int]], *, use_cache: bool = True) -> None:
+        self.rows = [list(prompt) for prompt in prompts]
+        self._use_cache = use_cache
+        self._cache: dict[str, object] = {}
+
+    def unseen(self, model: PreTrainedModel, device: torch.device, *, with_mask: bool) -> dict[str, Any]:
+        """The model's inputs for the tokens that the cache lacks."""
+        width = max(map(len, self.rows))
+        if width - 1 == rotary_switch_length(model.config):
+            self._cache = {}  # Every earlier key now has another encoding.
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in self.rows])
+        positions = torch.stack([torch.arange(len(row) - width, len(row)) for row in self.rows])
+        new = slice(-1 if self._cache else 0, None)
+        tensors = {"input_ids": ids[:, new].contiguous()}
+        if "position_ids" in inspect.signature(model.forward).parameters:
+            tensors["position_ids"] = positions[:, new].clamp(min=0)
+        # A purely recurrent model's state holds no padding, so it takes the mask only once.
+        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+        has_attention = set(layer_types) != {"linear_attention"}
+        if with_mask and (has_attention or not self._cache):
+            tensors["attention_mask"] = (positions >= 0).long()
+        inputs = {name: to_device(tensor, device) for name, tensor in tensors.items()}
+        return {**inputs, **self._cache, "use_cache": self._use_cache}
+
+    def scene(self, columns: int) -> Scene:
+        """Of a pass over the rows' last `columns`."""
+        ends = range(columns, columns * len(self.rows) + 1, columns)
+        places = [
+            np.arange(end - min(columns, len(row)), end) for row, end in zip(self.rows, ends, strict=True)
+        ]
+        return Scene(list(map(np.array, self.rows)), places)
+
+    def remember(self, output: ModelOutput) -> None:
+        """Keep the cache that a forward pass returned, under the name that this model and release give it."""
+        names = ("cache", "past_key_values", "cache_params") if self._use_cache else ()
+        self._cache = {name: value for name, value in output.items() if name in names}
+
+    def try_to_keep(self, rows: Sequence[int]) -> bool:
+        """Not every one of transformers' caches can drop rows."""
+        return False
+
+
+Continuations = TreeContinuations | PaddedContinuations
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a model answers. But for near ties, only `stops` and `context` change an answer."""
+
+    method: DecodingMethod
+    limit: GenerationLimits
+    stops: Collection[int]
+    context: int | None = None
+
+    def by(self, method: DecodingMethod) -> "Decoding":
+        """The same by another method. Without a KV cache, prompts go one at a time."""
+        return replace(
+            self, method=method, limit=replace(self.limit, rows=1) if method == "uncached" else self.limit
+        )
+
+    def begin(self, prompts: Sequence[Sequence[int]], room: int, device: torch.device) -> Continuations:
+        if self.method == "tree":
+            return TreeContinuations(prompts, room, self.limit.pass_tokens, device)
+        return PaddedContinuations(prompts, use_cache=self.method == "padded")
+
+
+def likeliest(logits: Tensor, numbers: Sequence[int]) -> list[int]:
+    return logits.argmax(dim=-1).tolist()
+
+
+class Sampler:
+    """Each prompt draws from a generator of its own, on the host, so no batch, rank or device changes its answer."""
+
+    def __init__(self, temperature: float, top_p: float, seeds: Sequence[int]) -> None:
+        self._temperature = temperature
+        self._top_p = top_p
+        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+
+    def __call__(self, logits: Tensor, numbers: Sequence[int]) -> list[int]:
+        logits = logits.cpu() / self._temperature
+        kept = TopPLogitsWarper(self._top_p)(None, logits) if self._top_p < 1 else logits
+        return [
+            int(torch.multinomial(row, 1, generator=self._generators[number]))
+            for row, number in zip(kept.softmax(dim=-1), numbers, strict=True)
+        ]
+
+
+@torch.no_grad()
+def generate_tokens(
+    strategy: Strategy,
+    prompts: Sequence[Sequence[int]],
+    decoding: Decoding,
+    most_tokens: int,
+    choose: ChooseTokens = likeliest,
+    pause: Callable[[], object] = lambda: None,
+    expect: Callable[[Iterable[int]], object] = lambda _: None,
+) -> list[list[int]]:
+    """All ranks call this, and get all answers, each with its stop token if it reached one.
+
+    `expect` is told which pictures this rank will need.
+    """
+    ranks = strategy.ranks
+
+    def any_rank_works(this_one: bool) -> bool:
+        pause()
+        return bool(ranks.max(this_one)[0])
+
+    def forward(batch: Continuations) -> Tensor:
+        any_rank_works(True)
+        return strategy.forward(batch)
+
+    def likeness(number: int) -> list[int]:
+        return list(prompts[number]) if decoding.method == "tree" else [len(prompts[number])]
+
+    own = sorted(range(len(prompts)), key=likeness)[ranks.rank :: ranks.world_size]
+    expect(key for number in own for key in keys_in(prompts[number]))
+    answers: dict[int, list[int]] = {}
+    with tqdm(
+        desc="Answering", total=len(own), leave=False, delay=2, disable=not shows_progress_bars()
+    ) as bar:
+        for numbers, room in _split_prompts(prompts, own, decoding, most_tokens):
+            batch = decoding.begin([prompts[number] for number in numbers], room, ranks.device.torch)
+            answers |= _answer_batch(batch, numbers, room, decoding.stops, choose, forward)
+            del batch  # Or two caches would be alive at once.
+            bar.update(len(numbers))
+    # A sharded model needs every rank in every pass.
+    while any_rank_works(False):
+        strategy.forward(decoding.begin([[0, 0]], 1, ranks.device.torch))
+    answers = {number: answer for theirs in ranks.gather(answers) for number, answer in theirs.items()}
+    return [answers[number] for number in range(len(prompts))]
+
+
+def _answer_batch(
+    batch: Continuations,
+    numbers: list[int],
+    room: int,
+    stops: Collection[int],
+    choose: ChooseTokens,
+    forward: Callable[[Continuations], Tensor],
+) -> dict[int, list[int]]:
+    answers: dict[int, list[int]] = {number: [] for number in numbers}
+    logits = torch.cat([forward(batch) for _ in range(batch.first_passes)])
+    for length in range(1, room + 1):
+        for row, number, token in zip(batch.rows, numbers, choose(logits, numbers), strict=True):
+            row.append(token)
+            if length == 1 or answers[number][-1] not in stops:
+                answers[number].append(token)
+        unfinished = [row for row, number in enumerate(numbers) if answers[number][-1] not in stops]
+        if not unfinished or length == room:
+            break
+        if batch.try_to_keep(unfinished):
+            numbers = [numbers[row] for row in unfinished]
+        logits = forward(batch)
+    return answers
+
+
+def _split_prompts(
+    prompts: Sequence[Sequence[int]], numbers: list[int], decoding: Decoding, most_tokens: int
+) -> Iterator[tuple[list[int], int]]:
+    """Each with the most tokens to add. A prompt near the context's end has less room, and cuts no other short."""
+    limit = decoding.limit
+    by_room: dict[int, list[int]] = {}
+    for number in numbers:
+        left = decoding.context - len(prompts[number]) if decoding.context else most_tokens
+        by_room.setdefault(min(most_tokens, left), []).append(number)
+
+    def fits(batch: list[int], room: int) -> bool:
+        longest = max(len(prompts[number]) for number in batch)
+        common = 0
+        if decoding.method == "tree":
+            # They are sorted, so all share what the first and the last do.
+            common = common_prefix([np.array(prompts[number]) for number in (batch[0], batch[-1])])
+        elif len(batch) * longest > limit.pass_tokens:
+            return False
+        cached = common + len(batch) * (longest - common + room + limit.state_tokens)
+        return len(batch) <= limit.rows and cached <= limit.cached_tokens
+
+    for room, waiting in by_room.items():
+        batch: list[int] = []
+        for number in waiting:
+            if batch and not fits([*batch, number], room):
+                yield batch, room
+                batch = []
+            batch.append(number)
+        yield batch, room

@@ -1,1 +1,0 @@
-"""Another trainer's config file as ours. `mapping` is the data, and docs/migrating.md is made from it."""

@@ -1,0 +1,1 @@
+"""Fused tensor operations, each with a reference implementation."""

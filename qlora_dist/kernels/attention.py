@@ -1,0 +1,388 @@
+"""The layout of a packed sequence or prefix tree, and the reference implementation of attention over it.
+
+Such a kernel needs a copy of a shared prefix for each example. Those copies are made for one run of segments at a
+time and dropped, and the backward pass makes them again.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from qlora_dist.kernels.layers import AutogradContext
+
+NO_PARENT = -1
+MOST_PADDING = 0.25
+"""In `padded_groups`, as a share of an example's length."""
+
+# The fused kernels need a head size that is a multiple of this.
+SINK_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class SegmentRun:
+    """Neighbouring segments, whose attention is one call of a kernel."""
+
+    queries: slice
+    key_index: Tensor
+    """[keys]: for one segment after another, the positions that it sees."""
+    bounds: Tensor
+    """[2, segments + 1], int32: where each segment's queries and keys start within the run."""
+    longest_query: int
+    longest_key: int
+
+
+@dataclass(frozen=True)
+class PaddedGroups:
+    """A row's examples as a few batches, each padded on the right."""
+
+    batches: list[Tensor]
+    """[examples, longest] each: positions in the row."""
+    row: Tensor
+    """[tokens]: where each position lies once the batches are flattened and joined."""
+
+
+class Segments:
+    """Runs of tokens that lie end to end, each after its parent. A leaf and its ancestors make one example."""
+
+    def __init__(self, lengths: Sequence[int], parents: Sequence[int], device: torch.device) -> None:
+        self.lengths = list(lengths)
+        self.paths: list[list[slice]] = []
+        """For each segment, the spans of the row that it sees: its ancestors' from the root on, then its own."""
+        for stop, length, parent in zip(itertools.accumulate(lengths), lengths, parents, strict=True):
+            ancestors = [] if parent == NO_PARENT else self.paths[parent]
+            self.paths.append([*ancestors, slice(stop - length, stop)])
+        self.key_lengths = [sum(span.stop - span.start for span in path) for path in self.paths]
+        self.shares_tokens = any(parent != NO_PARENT for parent in parents)
+        self._device = device
+
+    def positions(self, segment: int) -> np.ndarray:
+        """Where in the row the segment's ancestors and its own tokens lie."""
+        return np.concatenate([np.arange(span.start, span.stop) for span in self.paths[segment]])
+
+    @functools.cached_property
+    def single_runs(self) -> list[SegmentRun]:
+        """A run for each segment."""
+        return [self._run(segment, segment + 1) for segment in range(len(self.lengths))]
+
+    @functools.cached_property
+    def long_runs(self) -> list[SegmentRun]:
+        """As few runs as can be, if none may see more keys than the row has tokens."""
+        tokens = sum(self.lengths)
+        starts = [0]
+        keys = 0
+        for segment, length in enumerate(self.key_lengths):
+            if keys + length > tokens:
+                starts.append(segment)
+                keys = 0
+            keys += length
+        return [self._run(*ends) for ends in itertools.pairwise([*starts, len(self.lengths)])]
+
+    @functools.cached_property
+    def padded_groups(self) -> PaddedGroups:
+        """For layers that know no segments. Examples of like length go together."""
+        assert not self.shares_tokens
+        groups: list[list[int]] = []
+        for segment in sorted(range(len(self.lengths)), key=lambda segment: -self.lengths[segment]):
+            if not groups or self.lengths[segment] * (1 + MOST_PADDING) < self.lengths[groups[-1][0]]:
+                groups.append([])
+            groups[-1].append(segment)
+        batches = []
+        row = np.empty(sum(self.lengths), dtype=np.int64)
+        start = 0
+        for group in groups:
+            longest = self.lengths[group[0]]
+            positions = [self.positions(segment) for segment in group]
+            for own in positions:
+                row[own] = np.arange(start, start + len(own))
+                start += longest
+            batches.append(np.stack([np.pad(own, (0, longest - len(own)), "edge") for own in positions]))
+        return PaddedGroups([to_device(it, self._device) for it in batches], to_device(row, self._device))
+
+    @functools.cached_property
+    def owners(self) -> Tensor:
+        """int32 [1, tokens]: each position's segment."""
+        numbers = np.arange(len(self.lengths), dtype=np.int32)
+        return to_device(np.repeat(numbers, self.lengths)[None], self._device)
+
+    def _run(self, first: int, stop: int) -> SegmentRun:
+        queries = self.lengths[first:stop]
+        keys = self.key_lengths[first:stop]
+        key_index = np.concatenate([self.positions(segment) for segment in range(first, stop)])
+        return SegmentRun(
+            queries=slice(self.paths[first][-1].start, self.paths[stop - 1][-1].stop),
+            key_index=to_device(key_index, self._device),
+            bounds=to_device(np.cumsum([[0, *queries], [0, *keys]], axis=1, dtype=np.int32), self._device),
+            longest_query=max(queries),
+            longest_key=max(keys),
+        )
+
+
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device's queue, as a copy from pageable memory would."""
+    tensor = torch.as_tensor(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+AttendRun = Callable[[Tensor, Tensor, Tensor, SegmentRun], Tensor]
+
+
+def attend_gathered(
+    query: Tensor, key: Tensor, value: Tensor, runs: Sequence[SegmentRun], attend: AttendRun
+) -> Tensor:
+    """Call `attend` on each run's queries and the keys that they see. All tensors are [tokens, heads, dim]."""
+    return _Gathered.apply(query, key, value, runs, attend)
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: AutogradContext,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        runs: Sequence[SegmentRun],
+        attend: AttendRun,
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.runs = runs
+        ctx.attend = attend
+        return torch.cat([attend(*_gather(query, key, value, run), run) for run in runs])
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        query_grad = torch.empty_like(query)
+        # In bfloat16, a sum over many examples would lose the later ones.
+        key_grad, value_grad = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
+        for run in ctx.runs:
+            inputs = [tensor.detach().requires_grad_() for tensor in _gather(query, key, value, run)]
+            with torch.enable_grad():
+                output = ctx.attend(*inputs, run)
+            grads = torch.autograd.grad(output, inputs, output_grads[0][run.queries])
+            query_grad[run.queries] = grads[0]
+            key_grad.index_add_(0, run.key_index, grads[1].float())
+            value_grad.index_add_(0, run.key_index, grads[2].float())
+        return query_grad, key_grad, value_grad, None, None
+
+
+def _gather(query: Tensor, key: Tensor, value: Tensor, run: SegmentRun) -> tuple[Tensor, Tensor, Tensor]:
+    return query[run.queries], key.index_select(0, run.key_index), value.index_select(0, run.key_index)
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    scale: float
+    window: int | None = None
+    """A token sees this many tokens, itself included."""
+    softcap: float | None = None
+    dropout: float = 0.0
+    key_bias: Tensor | None = None
+    """[1, heads, 1, tokens]: ALiBi, added to the scaled score by the key's position in its example."""
+    has_sinks: bool = False
+    """The query comes from `with_sinks`."""
+    chunk: int | None = None
+    """An example is cut into parts of this many tokens, and a token sees only its own."""
+
+    @property
+    def has_extras(self) -> bool:
+        """Whether it asks for more than a window, which only the general kernel offers."""
+        return bool(self.softcap or self.dropout or self.has_sinks or self.chunk) or self.key_bias is not None
+
+
+def with_sinks(query: Tensor, sinks: Tensor, scale: float) -> Tensor:
+    """Widen the query [rows, heads, tokens, dim] by each head's sink [heads].
+
+    A sink is a score that takes weight from the keys and adds no value. One more key, which reads only the new
+    column, has that score, so the fused kernels serve.
+    """
+    column = (sinks / scale).to(query.dtype)[:, None, None].expand(*query.shape[:3], 1)
+    return F.pad(torch.cat([query, column], dim=-1), (0, SINK_COLUMNS - 1))
+
+
+def attend_per_segment(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
+) -> Tensor:
+    """[tokens, heads, dim] each, with fewer heads allowed in key and value -> [tokens, heads, dim]."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, _run: SegmentRun | None = None) -> Tensor:
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        return _attend_one_sequence(query, key, value, options).squeeze(0).transpose(0, 1)
+
+    if segments.shares_tokens:
+        assert not options.dropout, "Examples with dropout share no tokens."
+        return attend_gathered(query, key, value, segments.single_runs, attend)
+    examples = zip(*(tensor.split(segments.lengths) for tensor in (query, key, value)), strict=True)
+    if options.softcap is None:
+        outputs = [attend(*example) for example in examples]
+    else:
+        # No fused kernel caps scores, and the unfused ones are too large to keep for the backward pass.
+        outputs = [checkpoint(attend, *example, use_reentrant=False) for example in examples]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def attend_to_past(
+    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], options: AttentionOptions
+) -> Tensor:
+    """While generating: [rows, heads, tokens, dim], padded on the left -> [rows, tokens, heads, dim].
+
+    Key and value have the earlier tokens too.
+    """
+    if query.shape[2] == 1 and options.key_bias is None and not options.chunk:
+        # Then a mask takes little room, and one call serves all rows.
+        is_token = torch.arange(-key.shape[2], 0) >= -torch.tensor(lengths)[:, None, None, None]
+        return attend_under_mask(query, key, value, to_device(is_token, query.device), options)
+    output = value.new_zeros(*query.shape[:3], value.shape[-1])
+    bias = options.key_bias
+    alone = dataclasses.replace(options, key_bias=None if bias is None else bias[:1])
+    for row, length in enumerate(lengths):
+        own = (slice(row, row + 1), slice(None), slice(-length, None))
+        output[own] = _attend_one_sequence(
+            query[own].to(value.dtype), key[own].to(value.dtype), value[own], alone
+        )
+    return output.transpose(1, 2).contiguous()
+
+
+def attend_under_mask(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
+) -> Tensor:
+    """For a model that says which pairs meet, by a mask [rows, 1 or heads, queries, keys]. Shapes as above."""
+    bias = torch.where(mask, 0.0, torch.finfo(value.dtype).min) if mask.dtype == torch.bool else mask
+    options = dataclasses.replace(options, key_bias=bias)
+    return (
+        _attend_one_sequence(query.to(value.dtype), key.to(value.dtype), value, options)
+        .transpose(1, 2)
+        .contiguous()
+    )
+
+
+def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
+    """Give keys or values as many heads as the query has. The heads are the second dimension."""
+    repeats = query.shape[1] // tensor.shape[1]
+    return _with_real_heads(tensor) if repeats == 1 else tensor.repeat_interleave(repeats, dim=1)
+
+
+def _with_real_heads(tensor: Tensor) -> Tensor:
+    """A copy, if the heads are one head expanded.
+
+    Given such keys and values and no gradient, CUDA's memory-efficient kernel reads the mask's first row for a last
+    block of one query (pytorch#191937).
+    """
+    is_expanded = tensor.ndim == 4 and tensor.stride(1) == 0
+    return tensor.clone(memory_format=torch.contiguous_format) if is_expanded else tensor
+
+
+class RealKeyHeads(TorchFunctionMode):
+    """Within this mode no call of SDPA gets expanded heads, which transformers makes of a single key head."""
+
+    def __torch_function__(
+        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            args = (*args[:1], *map(_with_real_heads, args[1:3]), *args[3:])
+            kwargs = kwargs | {it: _with_real_heads(kwargs[it]) for it in kwargs.keys() & {"key", "value"}}
+        return func(*args, **kwargs)
+
+
+def _attend_one_sequence(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """One example, [1, heads, tokens, dim], whose queries are its last positions."""
+    keys = key.shape[2]
+    if options.softcap is not None:
+        assert not options.has_sinks
+        scores = query @ repeat_heads(key, query).mT * (options.scale / options.softcap)
+        scores = scores.tanh() * options.softcap + _score_bias(query, keys, options)
+        weights = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), options.dropout)
+        return weights @ repeat_heads(value, query)
+    is_plain = (
+        query.shape[2] == keys
+        and options.key_bias is None
+        and keys <= (options.window or options.chunk or keys)
+    )
+    bias = None if is_plain else _score_bias(query, keys, options)
+    if not options.has_sinks:
+        return _fused(query, key, value, bias, options)
+    key, value = (F.pad(tensor, (0, SINK_COLUMNS, 1, 0)) for tensor in (key, value))
+    key[:, :, 0, -SINK_COLUMNS].fill_(1)
+    if bias is not None:
+        return _fused(query, key, value, F.pad(bias, (1, 0)), options)[..., :-SINK_COLUMNS]
+    # The causal kernel needs as many queries as keys.
+    return _fused(F.pad(query, (0, 0, 1, 0)), key, value, None, options)[:, :, 1:, :-SINK_COLUMNS]
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
+    """Causal, unless `bias` says what is hidden."""
+    if not query.is_cpu:
+        # CUDA's memory-efficient kernel takes no grouped heads, and would give way to the unfused one.
+        key = repeat_heads(key, query)
+        value = repeat_heads(value, query)
+    return F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=bias,
+        is_causal=bias is None,
+        dropout_p=options.dropout,
+        scale=options.scale,
+        enable_gqa=key.shape[1] != query.shape[1],
+    )
+
+
+def _score_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
+    """[1, 1 or heads, queries, keys]"""
+    positions = torch.arange(keys, device=query.device, dtype=torch.int32)
+    distance = positions[keys - query.shape[2] :, None] - positions
+    hidden = (distance < 0) | (distance >= (options.window or keys))
+    if options.chunk:
+        hidden |= positions[keys - query.shape[2] :, None] // options.chunk != positions // options.chunk
+    bias = query.new_zeros(()) if options.key_bias is None else options.key_bias[..., :keys]
+    return torch.where(hidden[None, None], -torch.inf, bias.to(query.dtype))
+
+
+class TwoWaySpan(NamedTuple):
+    row: int
+    queries: slice
+    keys: Tensor
+    """Where in the row its example lies, from the first token to the span's last."""
+
+
+def attend_two_way(
+    causal: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Sequence[TwoWaySpan],
+    options: AttentionOptions,
+) -> Tensor:
+    """Replace the spans in a `causal` result [rows, tokens, heads, dim]. The others are [rows, heads, tokens, dim].
+
+    Only a picture's own outputs differ from causal ones, so every fast kernel still serves the rest.
+    """
+    if options.softcap or options.has_sinks:
+        raise ValueError("two-way attention has neither a soft cap nor sinks")
+    result = causal.clone()
+    for row, queries, keys in spans:
+        own = query[row : row + 1, :, queries].to(value.dtype)
+        seen_keys, seen_values = (
+            repeat_heads(it[row : row + 1].index_select(2, keys).to(value.dtype), own) for it in (key, value)
+        )
+        mask = None
+        if options.window and len(keys) > options.window:
+            positions = torch.arange(len(keys), device=keys.device)
+            mask = positions[-own.shape[2] :, None] - positions < options.window
+        mixed = F.scaled_dot_product_attention(
+            own, seen_keys, seen_values, mask, options.dropout, scale=options.scale
+        )
+        result[row, queries] = mixed[0].transpose(0, 1)
+    return result

@@ -1,0 +1,224 @@
+"""Frozen linear layers and MLPs with their LoRA adapters, as fused autograd functions."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qlora_dist.kernels.layers import AutogradContext, Gate, TorchGate, matmul, sum_of_products
+
+
+class Layer(NamedTuple):
+    weight: Callable[[], Tensor]
+    """Gives the frozen [out, in] weight, dequantised. It reads the layer's parameter anew in each pass: under
+    ZeRO-3 a view of its data, kept for the backward pass, would keep every gathered block alive."""
+    bias: Tensor | None = None
+    down: Tensor | None = None
+    """[r, in], float32"""
+    up: Tensor | None = None
+    """[out, r], float32"""
+    scale: float = 1.0
+
+
+class Stack(NamedTuple):
+    """In the compute type."""
+
+    downs: Tensor
+    """[all ranks, in], scaled: one product then serves every adapter that reads the same input."""
+    ups: list[Tensor]
+
+
+class Stacks:
+    """Makes each stack when it is asked for or, while the adapters don't change, only once."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[int, ...], Stack] | None = None
+
+    @contextlib.contextmanager
+    def while_unchanged(self) -> Iterator[None]:
+        """Only for adapters that each rank holds whole."""
+        self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
+
+    def of(self, layers: Sequence[Layer], dtype: torch.dtype) -> Stack:
+        """Of those layers that have an adapter. At least one must."""
+        if self._kept is None:
+            return _stack(layers, dtype)
+        key = tuple(id(layer.down) for layer in layers)
+        if key not in self._kept:
+            self._kept[key] = _stack(layers, dtype)
+        return self._kept[key]
+
+
+def adapter_tensors(layers: Sequence[Layer]) -> list[Tensor]:
+    """For one layer after another, `down` and then `up`."""
+    return [tensor for layer in layers for tensor in (layer.down, layer.up) if tensor is not None]
+
+
+def adapter_scales(layers: Sequence[Layer]) -> list[float]:
+    return [layer.scale for layer in layers if layer.down is not None]
+
+
+@torch.no_grad()
+def _stack(layers: Sequence[Layer], dtype: torch.dtype) -> Stack:
+    """In two launches on a card, however many layers there are."""
+    tensors = adapter_tensors(layers)
+    downs, ups = tensors[::2], tensors[1::2]
+    stacked = downs[0].new_empty(sum(map(len, downs)), downs[0].shape[1], dtype=dtype)
+    targets = list(stacked.split([len(down) for down in downs]))
+    sources = list(torch._foreach_mul(downs, adapter_scales(layers)))
+    if ups[0].dtype != dtype:
+        sources += ups
+        ups = [torch.empty_like(up, dtype=dtype) for up in ups]
+        targets += ups
+    torch._foreach_copy_(targets, sources)
+    return Stack(stacked, ups)
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    layers: Sequence[Layer]
+    stacks: Stacks
+
+    def project(self, rows: Tensor, dropped: Tensor | None = None) -> tuple[list[Tensor], Tensor | None]:
+        """The layers' outputs, and their low-rank activations side by side if any has an adapter."""
+        outputs = []
+        low_rank = None
+        thin: list[tuple[Tensor, Tensor]] = []
+        for layer in self.layers:
+            weight = layer.weight()
+            rows = rows.to(weight.dtype)
+            if layer.up is not None and low_rank is None:
+                stack = self.stacks.of(self.layers, rows.dtype)
+                low_rank = matmul(rows if dropped is None else dropped.to(rows.dtype), stack.downs.T)
+                parts = low_rank.split([up.shape[1] for up in stack.ups], dim=1)
+                thin = [(own, up.T) for own, up in zip(parts, stack.ups, strict=True)]
+            outputs.append(sum_of_products([(rows, weight.T)], None if layer.up is None else thin.pop(0)))
+            del weight
+            if layer.bias is not None:
+                outputs[-1] += layer.bias
+        return outputs, low_rank
+
+    def through_adapters(
+        self, grads: Sequence[Tensor], rows: Tensor | None, low_rank: Tensor | None
+    ) -> tuple[tuple[Tensor, Tensor] | None, list[Tensor]]:
+        """Two factors of the adapters' share in the input's gradient, and the gradients of `adapter_tensors`."""
+        if rows is None or low_rank is None:
+            return None, []
+        downs, ups = self.stacks.of(self.layers, low_rank.dtype)
+        ranks = [up.shape[1] for up in ups]
+        sizes = [downs.numel(), *(up.numel() for up in ups)]
+        # All in one buffer, so that one launch widens them.
+        narrow = downs.new_empty(sum(sizes))
+        downs_grad, *up_grads = narrow.split(sizes)
+        low_rank_grad = torch.empty_like(low_rank)
+        adapted = [grad for grad, layer in zip(grads, self.layers, strict=True) if layer.up is not None]
+        for grad, up, up_grad, own, own_grad in zip(
+            adapted, ups, up_grads, low_rank.split(ranks, 1), low_rank_grad.split(ranks, 1), strict=True
+        ):
+            matmul(grad, up, out=own_grad)
+            matmul(own.T, grad, out=up_grad.view(up.shape).T)
+        matmul(low_rank_grad.T, rows.to(downs.dtype), out=downs_grad.view(downs.shape))
+
+        downs_grad, *up_grads = narrow.float().split(sizes)
+        down_grads = downs_grad.view(downs.shape).split(ranks)
+        torch._foreach_mul_(down_grads, adapter_scales(self.layers))
+        pairs = zip(down_grads, up_grads, ups, strict=True)
+        return (low_rank_grad, downs), [it for down, flat, up in pairs for it in (down, flat.view(up.shape))]
+
+    def input_gradient(self, grads: Sequence[Tensor], thin: tuple[Tensor, Tensor] | None) -> Tensor:
+        large = ((grad, layer.weight()) for grad, layer in zip(grads, self.layers, strict=True))
+        return sum_of_products(large, thin)
+
+
+def lora_linears(
+    inputs: Tensor, layers: Sequence[Layer], dropped: Tensor | None = None, stacks: Stacks | None = None
+) -> list[Tensor]:
+    """For each layer: inputs @ weight.T + bias + scale * dropped @ down.T @ up.T, with inputs [..., in].
+
+    `dropped` is `inputs` after dropout, if there is any.
+    """
+    # The views are made out here: autograd forbids changing one that a custom function returns, as some models do.
+    rows, dropped = inputs.flatten(0, -2), None if dropped is None else dropped.flatten(0, -2)
+    group = LayerGroup(layers, stacks or Stacks())
+    outputs = _LoraLinears.apply(rows, dropped, group, *adapter_tensors(layers))
+    return [output.unflatten(0, inputs.shape[:-1]) for output in outputs]
+
+
+def lora_linear(
+    inputs: Tensor, layer: Layer, dropped: Tensor | None = None, stacks: Stacks | None = None
+) -> Tensor:
+    return lora_linears(inputs, [layer], dropped, stacks)[0]
+
+
+def gated_mlp(
+    inputs: Tensor, layers: Sequence[Layer], middle: Gate | None = None, stacks: Stacks | None = None
+) -> Tensor:
+    """output(middle(gate(inputs), value(inputs))), with `layers` in the order gate, value, output.
+
+    It keeps half of what the three layers would, one by one.
+    """
+    first, last = (LayerGroup(part, stacks or Stacks()) for part in (layers[:2], layers[2:]))
+    rows = _GatedMLP.apply(
+        inputs.flatten(0, -2), first, middle or TorchGate(), last, *adapter_tensors(layers)
+    )
+    return rows.unflatten(0, inputs.shape[:-1])
+
+
+class _LoraLinears(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: AutogradContext, rows: Tensor, dropped: Tensor | None, group: LayerGroup, *_adapters: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs, low_rank = group.project(rows, dropped)
+        ctx.group, ctx.has_dropout = group, dropped is not None
+        ctx.save_for_backward(None if low_rank is None else rows if dropped is None else dropped, low_rank)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [grad.contiguous() for grad in output_grads]
+        thin, adapter_grads = ctx.group.through_adapters(grads, *ctx.saved_tensors)
+        rows_grad = dropped_grad = None
+        if ctx.needs_input_grad[0]:
+            rows_grad = ctx.group.input_gradient(grads, None if ctx.has_dropout else thin)
+        if ctx.needs_input_grad[1]:
+            dropped_grad = matmul(*thin)
+        return rows_grad, dropped_grad, None, *adapter_grads
+
+
+class _GatedMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: AutogradContext,
+        rows: Tensor,
+        first: LayerGroup,
+        middle: Gate,
+        last: LayerGroup,
+        *_adapters: Tensor,
+    ) -> Tensor:
+        (gate, value), low_rank = first.project(rows)
+        (result,), output_low_rank = last.project(middle.forward(gate, value))
+        ctx.parts = first, middle, last
+        ctx.save_for_backward(None if low_rank is None else rows, gate, value, low_rank, output_low_rank)
+        return result
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        rows, gate, value, low_rank, output_low_rank = ctx.saved_tensors
+        first, middle, last = ctx.parts
+        grads = [output_grads[0].contiguous()]
+        inner, through_middle = middle.backward(gate, value, with_output=output_low_rank is not None)
+        thin, last_grads = last.through_adapters(grads, inner, output_low_rank)
+        del inner
+        grads = through_middle(last.input_gradient(grads, thin))
+
+        thin, first_grads = first.through_adapters(grads, rows, low_rank)
+        rows_grad = first.input_gradient(grads, thin) if ctx.needs_input_grad[0] else None
+        return rows_grad, None, None, None, *first_grads, *last_grads

@@ -1,0 +1,156 @@
+"""The parts of the fast step that can be switched off one by one, and the one place where a kernel is chosen."""
+
+import importlib
+import importlib.util
+from enum import StrEnum
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from qlora_dist.kernels import layers
+from qlora_dist.kernels.attention import AttentionOptions, Segments, attend_per_segment
+from qlora_dist.kernels.fast_attention import (
+    attend_blockwise,
+    attend_flex,
+    attend_varlen,
+    fits_blockwise,
+    fits_flex,
+    fits_varlen,
+)
+from qlora_dist.kernels.head import SoftmaxKernel
+from qlora_dist.kernels.layers import Activation, Gate, TorchGate
+
+
+class Kernel(StrEnum):
+    """Each by the name that the log gives it."""
+
+    PACKING = "packed rows"
+    HEAD = "the chunked loss"
+    LORA = "fused LoRA"
+    EXPERTS = "experts a few at a time"
+    NORM = "the fused norm"
+    MLP = "the fused MLP"
+    VARLEN_ATTENTION = "variable-length attention"
+    BLOCKWISE_ATTENTION = "blockwise attention"
+    RECURRENT = "the recurrent layers' kernels for packed rows"
+    PREFIX_TREE = "the prefix tree"
+    PROJECTIONS = "the fused attention projections and rotary step"
+    STREAMED_HEAD = "the head in slices of the vocabulary"
+    DIVIDED_VOCABULARY = "dividing the embedding and the head among the ranks"
+    FLEX_ATTENTION = "flex attention"
+    LIGER_GATE = "Liger's gated activation"
+    LIGER_NORM = "Liger's norms"
+    LIGER_ROTARY = "Liger's rotary step"
+    LIGER_SOFTMAX = "Liger's softmax"
+
+
+Kernels = frozenset[Kernel]
+"""The plain path has none."""
+
+NEED_PACKING = frozenset(
+    {
+        Kernel.VARLEN_ATTENTION,
+        Kernel.BLOCKWISE_ATTENTION,
+        Kernel.RECURRENT,
+        Kernel.PREFIX_TREE,
+        Kernel.PROJECTIONS,
+        Kernel.FLEX_ATTENTION,
+        Kernel.LIGER_ROTARY,
+    }
+)
+FROM_LIGER = frozenset({Kernel.LIGER_GATE, Kernel.LIGER_NORM, Kernel.LIGER_ROTARY, Kernel.LIGER_SOFTMAX})
+BY_DEVICE = FROM_LIGER | {
+    Kernel.VARLEN_ATTENTION,
+    Kernel.FLEX_ATTENTION,
+    Kernel.RECURRENT,
+    Kernel.BLOCKWISE_ATTENTION,
+    Kernel.STREAMED_HEAD,
+}
+"""Those that are made for one kind of device. The others call only torch's general operations."""
+_MORE_PASSES = "torch's own operations take more passes over memory"
+COST_WITHOUT = {
+    Kernel.PACKING: "Examples are padded to a common length, and share no prefix",
+    Kernel.HEAD: "The logits of a whole micro-batch are held in memory",
+    Kernel.LORA: "peft's own layers run, which are slower",
+    Kernel.EXPERTS: "All of a block's experts are held dense at once",
+    Kernel.NORM: "Norms keep their input in float32",
+    Kernel.MLP: "Each MLP keeps twice as much for the backward pass",
+    Kernel.VARLEN_ATTENTION: "Attention takes a call for each example",
+    Kernel.BLOCKWISE_ATTENTION: "Attention takes up to twice as long",
+    Kernel.RECURRENT: "Those layers take a call for each group of examples of like length",
+    Kernel.PREFIX_TREE: "A shared prefix is computed for each example",
+    Kernel.PROJECTIONS: "Attention's inputs take a few more passes over memory",
+    Kernel.STREAMED_HEAD: "A chunk's logits are held in memory",
+    Kernel.DIVIDED_VOCABULARY: "Each is gathered whole while it is used",
+    Kernel.FLEX_ATTENTION: "Each example's capped scores are written out, and computed twice",
+    **dict.fromkeys(FROM_LIGER, _MORE_PASSES),
+}
+
+
+def find_triton_obstacles() -> dict[Kernel, str]:
+    """Why this process can't run some of the kernels that Triton compiles."""
+    try:
+        from triton.runtime import driver
+
+        # This builds Triton's launcher, and so shows a missing C compiler too.
+        driver.active.get_current_target()
+    except Exception as error:
+        reason = f"Triton doesn't start ({type(error).__name__}: {error}".splitlines()[0] + ")"
+        return dict.fromkeys({Kernel.FLEX_ATTENTION, *FROM_LIGER}, reason)
+    if importlib.util.find_spec("liger_kernel") is None:
+        return dict.fromkeys(FROM_LIGER, """`pip install "liger-kernel<0.9"` adds them""")
+    return {}
+
+
+def choose_gate(activation: Activation, inputs: Tensor, kernels: Kernels) -> Gate:
+    liger = _liger(Kernel.LIGER_GATE, kernels, inputs)
+    return liger.LigerGate(activation) if liger else TorchGate(activation)
+
+
+def choose_softmax(hidden: Tensor, kernels: Kernels) -> SoftmaxKernel | None:
+    liger = _liger(Kernel.LIGER_SOFTMAX, kernels, hidden)
+    return liger.losses_leaving_gradient if liger else None
+
+
+def rotate_both(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels
+) -> tuple[Tensor, Tensor]:
+    return (_liger(Kernel.LIGER_ROTARY, kernels, query) or layers).rotate_both(query, key, cos, sin)
+
+
+def add_and_norm(
+    added: Tensor, residual: Tensor, weight: Tensor, eps: float, kernels: Kernels
+) -> tuple[Tensor, Tensor]:
+    # Behind a trained embedding the residual is float32, and Liger's sum would have the narrower type.
+    liger = _liger(Kernel.LIGER_NORM, kernels, added) if added.dtype == residual.dtype else None
+    return (liger or layers).add_and_norm(added, residual, weight, eps)
+
+
+def offset_norm(inputs: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> Tensor:
+    return (_liger(Kernel.LIGER_NORM, kernels, inputs) or layers).offset_norm(inputs, weight, eps)
+
+
+def _liger(kernel: Kernel, kernels: Kernels, tensor: Tensor) -> ModuleType | None:
+    """The start-up check also runs a card's kernels on the CPU, and `--compile` fuses the plain code itself."""
+    if kernel not in kernels or not tensor.is_cuda or torch.compiler.is_compiling() or not tensor.numel():
+        return None
+    return importlib.import_module("qlora_dist.kernels.liger")
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions, kernels: Kernels
+) -> Tensor:
+    """By the fastest of `kernels` that fits: [1, heads, tokens, dim] each -> [1, tokens, heads, dim]."""
+    dtype = value.dtype
+    work_dtype = torch.float32 if query.is_cpu and dtype == torch.float16 else dtype
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(work_dtype) for tensor in (query, key, value))
+    kernel = attend_per_segment
+    if Kernel.BLOCKWISE_ATTENTION in kernels and fits_blockwise(query, segments, options):
+        kernel = attend_blockwise
+    elif Kernel.VARLEN_ATTENTION in kernels and fits_varlen(query, value, options):
+        kernel = attend_varlen
+    elif Kernel.FLEX_ATTENTION in kernels and query.is_cuda and fits_flex(query, options):
+        kernel = attend_flex
+    with torch.autocast(query.device.type, enabled=False):
+        return kernel(query, key, value, segments, options)[None].to(dtype)

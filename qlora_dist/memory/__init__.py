@@ -1,0 +1,1 @@
+"""Memory estimates, and the plans that follow from them."""

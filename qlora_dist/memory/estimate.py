@@ -1,0 +1,463 @@
+"""A rank's peak memory, part by part: what it holds throughout, and what the fullest moment adds."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qlora_dist.config.model import TRAITS, StrategyTraits
+from qlora_dist.config.training import OptimizerName, OptimizerSettings
+from qlora_dist.kernels.attention import MOST_PADDING
+from qlora_dist.kernels.head import LOGITS_AT_A_TIME, SLICE_ELEMENTS, SLICE_ROWS, STREAMED_TOKENS
+from qlora_dist.kernels.registry import Kernel
+from qlora_dist.memory.sizes import ModelSizes, ShardUnitSize, TensorKind
+from qlora_dist.models.patching import Kept
+from qlora_dist.models.quantize import padded_rows
+
+_MIB = 2**20
+# Python with the libraries loaded, as measured: 535 MiB after the imports, and the trainer.
+_CPU_RUNTIME = 580 * _MIB
+# Allowances, not measurements: the context and kernels, the collectives' buffers, and their host side.
+_DEVICE_RUNTIME, _DEVICE_COLLECTIVES, _HOST_RUNTIME = 600 * _MIB, 400 * _MIB, 2048 * _MIB
+# Elements in a buffer of gradients, and in a file of a full fine-tune's checkpoint.
+_BUCKET, _CHECKPOINT_FILE = 2**26, 2**27
+# Elements in each of ZeRO-3's sub-groups.
+_SUB_GROUP = 10**9
+# Unless a run is lean, glibc keeps freed tensors smaller than this for reuse.
+_REUSED_BELOW = 32 * _MIB
+
+_PARTS = (
+    "base_weights",
+    "scales",
+    "adapters",
+    "gradients",
+    "optimizer",
+    "gathered_blocks",
+    "dequantized",
+    "activations",
+    "head_chunk",
+    "buffers",
+    "runtime",
+)
+BytesByPart = dict[str, int]
+
+
+@dataclass(frozen=True)
+class ParallelSetup:
+    """What the user fixed."""
+
+    strategy: str
+    world_size: int
+    ranks_per_copy: int
+    offload: bool
+    on_cpu: bool
+    optim: OptimizerName = OptimizerSettings.optim
+    device_overhead: int = 0
+    """What a run has measured of the context, the collectives' buffers and other processes. 0 if nothing."""
+    sequence_parallel: int = 1
+    offloads_activations: bool = False
+    tile_tokens: int | None = None
+    """With this or the one before, every block is recomputed."""
+
+    @property
+    def runtime_bytes(self) -> int:
+        if self.on_cpu:
+            return _CPU_RUNTIME
+        return self.device_overhead or _DEVICE_RUNTIME + _DEVICE_COLLECTIVES * (self.world_size > 1)
+
+    @property
+    def traits(self) -> StrategyTraits:
+        return TRAITS[self.strategy]
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.traits.engine == "fsdp2"
+
+    @property
+    def is_zero(self) -> bool:
+        return self.traits.engine == "deepspeed"
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the optimizer's state, for each trainable element. SGD is taken to have momentum."""
+        sizes = {"adafactor": 0, "4bit": 1, "8bit": 2, "sgd": 4}
+        return next((size for ending, size in sizes.items() if self.optim.endswith(ending)), 8)
+
+    @property
+    def may_shard_adapters(self) -> bool:
+        return self.is_fsdp2 and not OptimizerSettings(optim=self.optim).needs_whole_tensors
+
+
+class GradientCheckpointing(NamedTuple):
+    blocks: int = 0
+    from_host: bool = False
+    tile_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    """What is left to choose."""
+
+    micro_batch_tokens: int
+    """A rank's own, if several share the row."""
+    head_chunk_tokens: int
+    recomputed_blocks: int = 0
+    keep_gathered: bool = False
+    shard_adapters: bool = False
+    lean: bool = False
+    kept: Kept = "nothing"
+    prefetched_blocks: int = 1
+    example_tokens: int | None = None
+    """In the longest example. Default: one example fills the micro-batch."""
+    most_supervised: int | None = None
+    has_common_prefix: bool = False
+    """Then each row of several examples is a tree."""
+
+    @property
+    def supervised_tokens(self) -> int:
+        return min(self.micro_batch_tokens, self.most_supervised or self.micro_batch_tokens)
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    parts: BytesByPart
+    """At the peak. A part that isn't alive then is 0."""
+    moment: str
+    host_bytes: int
+    """What each rank with an accelerator holds on the host."""
+    saving_bytes: int
+    """What a rank that writes a checkpoint adds to that. On a CPU both are 0, being among the parts."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+
+def estimate(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> MemoryEstimate:
+    held, offloaded = _persistent_bytes(sizes, setup, choices)
+    held["base_weights"] += sizes.tower.weight_bytes
+    loading, saving = _model_loading_bytes(sizes, setup), _checkpoint_saving_bytes(sizes, setup)
+    moments = {
+        "the loss": _bytes_at_loss(sizes, setup, choices),
+        "the backward pass": _bytes_in_backward(sizes, setup, choices),
+        "the end of the backward pass": _bytes_at_embedding_backward(sizes, setup, choices),
+        "the optimizer's step": {"buffers": _optimizer_step_bytes(sizes, setup, choices)},
+    }
+    if sizes.tower.weight_bytes:
+        # As if the whole micro-batch were pictures.
+        pictures = choices.micro_batch_tokens * sizes.tower.bytes_per_token
+        for name in ("the loss", "the backward pass"):
+            moments[name]["activations"] += pictures
+        moments["the vision tower"] = {
+            "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=False),
+            "activations": pictures + sizes.tower.working_bytes,
+        }
+    if setup.on_cpu:
+        # The gradients are gone by then, except in ZeRO's flat buffers.
+        freed = 0 if setup.is_zero else held["gradients"]
+        moments["saving"] = {"buffers": saving, "gradients": -freed}
+        if setup.traits.wraps_whole_model:
+            moments["loading"] = {"buffers": loading, "gradients": -freed, "optimizer": -held["optimizer"]}
+        if not choices.lean and _hidden_state_bytes(sizes, choices) < _REUSED_BELOW:
+            activations = moments["the backward pass"]["activations"]
+            moments = {
+                name: added
+                | {"activations": activations + sizes.tower.working_bytes * (name == "the vision tower")}
+                for name, added in moments.items()
+            }
+        unmade = {"gradients": -freed, "optimizer": 0 if setup.is_zero else -held["optimizer"]}
+        moments["the start-up check"] = {"buffers": sizes.reference_bytes} | unmade
+    elif setup.traits.wraps_whole_model:
+        # The root unit's tensors come to the device whole, and are joined into one before that is sharded.
+        root = sum(unit.base_bytes for unit in (*sizes.embeddings, sizes.rest))
+        moments["loading"] = {"buffers": 2 * root} | {
+            name: -held[name] for name in ("gradients", "optimizer")
+        }
+    moment = max(moments, key=lambda name: sum(moments[name].values()))
+    parts = {name: held.get(name, 0) + moments[moment].get(name, 0) for name in _PARTS}
+    if setup.on_cpu:
+        return MemoryEstimate(parts, moment, 0, 0)
+    inputs = (
+        setup.offloads_activations * len(sizes.blocks) * _pinned_size(_hidden_state_bytes(sizes, choices))
+    )
+    return MemoryEstimate(
+        parts, moment, _HOST_RUNTIME + offloaded + max(loading, sizes.reference_bytes, inputs), saving
+    )
+
+
+def slices_vocabulary(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
+    """Unless everything stays gathered, the embedding and the head then never are."""
+    is_regathered = setup.ranks_per_copy > 1 and not choices.keep_gathered
+    return is_regathered and not setup.traits.wraps_whole_model and sizes.can_divide_vocabulary
+
+
+def _shards_scales(sizes: ModelSizes, setup: ParallelSetup) -> bool:
+    return setup.traits.shards_weights and not setup.traits.wraps_whole_model and sizes.can_shard_scales
+
+
+def _shards_trainable(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
+    is_asked = sizes.trains_every_weight or choices.shard_adapters
+    return setup.traits.shards_adapters or (setup.is_fsdp2 and is_asked)
+
+
+def _persistent_bytes(
+    sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions
+) -> tuple[BytesByPart, int]:
+    """What stays on the device from the second update on, and the bytes that offloading takes to the host."""
+    trainable = sizes.trainable
+    is_sharded = _shards_trainable(sizes, setup, choices)
+    own = trainable // setup.ranks_per_copy if is_sharded else trainable
+    stepped = trainable // setup.world_size if setup.is_zero else own
+    keeps_stacks = choices.kept != "nothing" and not is_sharded and not sizes.trains_every_weight
+    stacks = 2 * trainable * keeps_stacks  # All of them in 16 bits, or their first halves in float32.
+    scales = sum(unit.scale_bytes for unit in sizes.units)
+    held = {
+        "base_weights": sum(unit.base_bytes for unit in sizes.units) // setup.ranks_per_copy,
+        "scales": scales // setup.ranks_per_copy if _shards_scales(sizes, setup) else scales,
+        "adapters": 0 if sizes.trains_every_weight else 4 * own,
+        "gradients": 4 * (own if setup.traits.zero_stage == 1 else stepped),
+        # ZeRO steps a master copy of its own.
+        "optimizer": (setup.state_bytes + 4 * setup.is_zero) * stepped,
+        "dequantized": sizes.kept_bytes[choices.kept],
+        "buffers": 4 * min(trainable, _BUCKET) * setup.is_zero + stacks,
+        "runtime": setup.runtime_bytes,
+    }
+    if not setup.offload or setup.on_cpu:
+        return held, 0
+    if not setup.traits.shards_weights:
+        return held | {"optimizer": 0}, pinned_bytes(sizes, setup, choices) + setup.state_bytes * stepped
+    moved = ["base_weights", *(("adapters", "gradients", "optimizer") if is_sharded else ())]
+    moved += ["scales"] if _shards_scales(sizes, setup) else []
+    # A rank's rows of a divided vocabulary stay on its device.
+    tables = sum(unit.table_bytes for unit in sizes.units) // setup.ranks_per_copy
+    tables *= slices_vocabulary(sizes, setup, choices)
+    on_host = pinned_bytes(sizes, setup, choices) + setup.state_bytes * stepped * is_sharded
+    return held | dict.fromkeys(moved, 0) | {"base_weights": tables}, on_host
+
+
+def _pinned_size(size: int) -> int:
+    """torch's allocator of pinned memory rounds each tensor up to a power of two."""
+    return size and 2 ** (size - 1).bit_length()
+
+
+def pinned_bytes(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> int:
+    """What a rank that offloads holds on the host, but for the optimizer's moments, which aren't pinned."""
+
+    def shards(kind: TensorKind) -> int:
+        return sum(
+            count * _pinned_size(-(-size // setup.ranks_per_copy))
+            for size, count in sizes.tensors[kind].items()
+        )
+
+    stepped = -(-sizes.trainable // setup.world_size)
+    if not setup.traits.shards_weights:
+        # Flat buffers: the masters, a copy on its way to the device, the gradients, and their sum so far.
+        return 4 * _pinned_size(4 * stepped)
+    total = shards("base") + shards("scales") * _shards_scales(sizes, setup)
+    total += shards("table") * (not slices_vocabulary(sizes, setup, choices))
+    if _shards_trainable(sizes, setup, choices):
+        total += shards("trainable") * (not sizes.trains_every_weight)
+        if setup.is_zero:
+            # Flat buffers of the weights and the gradients, and in each sub-group the masters and theirs.
+            whole, rest = divmod(stepped, _SUB_GROUP)
+            return total + 2 * (
+                _pinned_size(4 * stepped) + whole * _pinned_size(4 * _SUB_GROUP) + _pinned_size(4 * rest)
+            )
+        total += shards("trainable")  # The gradients.
+    return total
+
+
+def _unsharded_bytes(
+    unit: ShardUnitSize, sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions
+) -> int:
+    """A unit's bytes while it is in use, over and above its shard."""
+    if not setup.traits.shards_weights:
+        return 0
+    if sizes.trains_every_weight:
+        return unit.base_bytes - unit.trainable * (0 if setup.is_zero else 4 - sizes.compute_bytes)
+    base = unit.base_bytes - unit.table_bytes * slices_vocabulary(sizes, setup, choices)
+    scales = unit.scale_bytes * _shards_scales(sizes, setup)
+    return base + scales + 4 * unit.trainable * _shards_trainable(sizes, setup, choices)
+
+
+def _live_unsharded_bytes(
+    sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions, *, at_head: bool
+) -> int:
+    """The gathered bytes around the use of the head, or else of a block."""
+
+    def gathered(unit: ShardUnitSize) -> int:
+        return _unsharded_bytes(unit, sizes, setup, choices)
+
+    block, root = max(map(gathered, sizes.blocks)), gathered(sizes.rest)
+    # gloo receives into a buffer of its own. FSDP2 and ZeRO-3 copy each unit out of the one they gathered into.
+    copies = setup.world_size > 1 and (setup.on_cpu or not setup.traits.wraps_whole_model)
+    if setup.traits.wraps_whole_model:
+        root += sum(map(gathered, sizes.embeddings))
+        return root + (2 + copies) * block
+    if not at_head:
+        current = root + (1 + choices.prefetched_blocks) * block
+        in_transit = block * (copies and (setup.on_cpu or setup.is_zero))
+    else:
+        current, in_transit = gathered(sizes.head_unit) + block, gathered(sizes.head_unit) * copies
+    if not choices.keep_gathered:
+        return current + in_transit
+    # ZeRO-3 keeps only what the update will use again, and a frozen embedding has no backward pass.
+    released = [unit for unit in sizes.embeddings[:1] if setup.is_zero and not unit.trainable]
+    return sum(map(gathered, sizes.units)) - sum(map(gathered, released)) + in_transit
+
+
+def _grad_reduce_bytes(elements: int, sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> int:
+    """A unit's whole gradient before it is scattered, and the float32 copy that the collective takes."""
+    if not _shards_trainable(sizes, setup, choices) and setup.traits.zero_stage < 2:
+        return 4 * elements  # One micro-batch's, before it is added to the sum.
+    return elements * (sizes.compute_bytes + 4 + 4 * setup.on_cpu)
+
+
+def _hsdp_gradient_bytes(
+    elements: int, sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions
+) -> int:
+    """Under HSDP a unit's float32 shard of one micro-batch's gradient lives until the backward pass ends."""
+    is_kept = setup.traits.has_shard_groups and _shards_trainable(sizes, setup, choices)
+    return 4 * elements // setup.ranks_per_copy * is_kept
+
+
+def _block_activation_bytes(
+    sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions, index: int
+) -> int:
+    """What the block keeps, if it isn't recomputed."""
+    token = sizes.tokens[index]
+    longest = choices.example_tokens or choices.micro_batch_tokens
+    tokens = padded_rows(choices.micro_batch_tokens) if sizes.pads_rows else choices.micro_batch_tokens
+    attention = token.attention.kept(longest)
+    if choices.has_common_prefix and (in_tree := token.attention.per_token_in_tree):
+        attention = max(in_tree, attention * longest // tokens)
+    if setup.sequence_parallel > 1:
+        attention += token.attention.shared_among(setup.sequence_parallel, longest)
+    if setup.tile_tokens:
+        return tokens * (token.tiled.kept + attention)
+    kept = token.kept + attention
+    # Each block frees a temporary as wide as its MLP. Kept for reuse, it leaves a hole between saved tensors.
+    temporary = token.working // 2
+    is_fused = Kernel.LORA in sizes.kernels
+    # peft's own layer frees three: the base's output, the adapter's, and the latter scaled.
+    holes = 1 if sizes.kernels or sizes.trains_every_weight else 3
+    kept += holes * temporary * (setup.on_cpu and not choices.lean and tokens * temporary < _REUSED_BELOW)
+    # Autocast keeps a narrow copy of each trained weight that isn't fused. FSDP2 gathers whole models narrow.
+    is_cast = not (setup.is_fsdp2 if sizes.trains_every_weight else is_fused)
+    narrows = is_cast and sizes.compute_bytes < 4
+    # The longest example of a group isn't padded.
+    padding = int(MOST_PADDING * max(0, tokens - longest))
+    recurrent = (tokens + padding) * token.recurrent
+    supervised = choices.supervised_tokens * token.kept_if_supervised
+    return (
+        tokens * kept + supervised + recurrent + narrows * sizes.compute_bytes * sizes.blocks[index].trainable
+    )
+
+
+def _hidden_state_bytes(sizes: ModelSizes, choices: MemoryOptions) -> int:
+    """What passes from one block to the next."""
+    return choices.micro_batch_tokens * sizes.tokens[-1].stream
+
+
+def _saved_bytes_by_block(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> list[int]:
+    """What each block holds then. The first ones are those that are recomputed."""
+    kept = range(choices.recomputed_blocks, len(sizes.blocks))
+    inputs = [_hidden_state_bytes(sizes, choices)] * choices.recomputed_blocks
+    if setup.offloads_activations:
+        # One is on its way, whichever block runs.
+        inputs[1:] = [0] * (len(inputs) - 1)
+    return inputs + [_block_activation_bytes(sizes, setup, choices, index) for index in kept]
+
+
+def _bytes_at_loss(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> BytesByPart:
+    tokens = choices.micro_batch_tokens
+    if slices_vocabulary(sizes, setup, choices):
+        rows = min(SLICE_ELEMENTS // sizes.width, sizes.vocabulary // setup.ranks_per_copy)
+        # Two slices, and the logits of one in float32, twice.
+        logits = 2 * rows * sizes.width * sizes.compute_bytes + 8 * min(
+            LOGITS_AT_A_TIME, choices.supervised_tokens * rows
+        )
+    elif Kernel.HEAD in sizes.kernels and setup.on_cpu and sizes.streams_head:
+        logits = min(choices.supervised_tokens, STREAMED_TOKENS) * 8 * (SLICE_ROWS + sizes.width)
+    elif Kernel.HEAD in sizes.kernels:
+        # In float32: the logits, and a cap's slope. A CPU takes only a few rows of those at a time.
+        is_in_place = setup.on_cpu or Kernel.LIGER_SOFTMAX in sizes.kernels
+        widened = 0 if is_in_place else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
+        chunk = min(choices.supervised_tokens, choices.head_chunk_tokens)
+        logits = chunk * sizes.vocabulary * (sizes.compute_bytes + widened)
+    else:
+        # The log-probabilities, their gradient and that of the logits.
+        logits = tokens * sizes.vocabulary * 12
+    return {
+        "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=True),
+        "activations": sum(_saved_bytes_by_block(sizes, setup, choices)) + tokens * sizes.tokens[-1].at_head,
+        "head_chunk": logits,
+        "buffers": 4 * sizes.head_trainable,
+    }
+
+
+def _bytes_in_backward(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> BytesByPart:
+    """At the fullest block. The activations of those before it are all still there."""
+    pairs = (choices.example_tokens or choices.micro_batch_tokens) ** 2 // setup.sequence_parallel
+    held = itertools.accumulate(_saved_bytes_by_block(sizes, setup, choices))
+    activations = reduced = 0
+    # The trainable elements of the head and of the blocks from this one on.
+    done = sizes.trainable - sizes.rest.trainable - sum(it.trainable for it in sizes.embeddings[:1])
+    for index, (token, so_far) in enumerate(zip(sizes.tokens, held, strict=True)):
+        again = (
+            _block_activation_bytes(sizes, setup, choices, index) if index < choices.recomputed_blocks else 0
+        )
+        working = choices.micro_batch_tokens * token.working
+        if tile := setup.tile_tokens:
+            working = token.tiled.working(choices.micro_batch_tokens, tile)
+        elif token.kept_if_supervised:
+            # This MLP skips the other tokens, and attention doesn't.
+            in_attention = choices.micro_batch_tokens * token.tiled.in_attention
+            working = min(working, max(choices.supervised_tokens * token.working, in_attention))
+        # By attention's turn the MLP has freed what it kept, which is at least as much.
+        working = max(working, pairs * token.attention.working_per_pair - working)
+        buffers = _hsdp_gradient_bytes(done, sizes, setup, choices)
+        activations, reduced = max((activations, reduced), (so_far + again + working, buffers), key=sum)
+        done -= sizes.blocks[index].trainable
+    return {
+        "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=False),
+        "dequantized": max(sizes.dense_layer_bytes * (choices.kept != "weights"), sizes.dense_expert_bytes),
+        "activations": activations,
+        "buffers": _grad_reduce_bytes(sizes.blocks[-1].trainable, sizes, setup, choices) + reduced,
+    }
+
+
+def _bytes_at_embedding_backward(
+    sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions
+) -> BytesByPart:
+    own = _unsharded_bytes(sizes.embedding_unit, sizes, setup, choices)
+    return {
+        "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=False)
+        if choices.keep_gathered
+        else own,
+        "buffers": _grad_reduce_bytes(sizes.embedding_unit.trainable, sizes, setup, choices)
+        + _hsdp_gradient_bytes(sizes.trainable, sizes, setup, choices),
+    }
+
+
+def _optimizer_step_bytes(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> int:
+    trainable = sizes.trainable
+    if setup.is_zero:
+        return 0 if setup.offload and not setup.on_cpu else 4 * trainable // setup.world_size
+    is_averaged = setup.world_size > 1 and not _shards_trainable(sizes, setup, choices)
+    return 4 * min(trainable, max(_BUCKET, sizes.largest_trainable)) * is_averaged
+
+
+def _model_loading_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:
+    """On the host. Every rank starts the whole adapter there, and FSDP1 shards only once all is loaded."""
+    bases = [unit.base_bytes for unit in sizes.units]
+    adapters = 0 if sizes.trains_every_weight else 4 * sizes.trainable
+    return adapters + (sum(bases) if setup.traits.wraps_whole_model else max(bases))
+
+
+def _checkpoint_saving_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:
+    """On the host: a copy of the tensors and their moments, and the largest file's bytes twice over."""
+    trainable, each = sizes.trainable, 4 + setup.state_bytes
+    if not sizes.trains_every_weight:
+        return trainable * (each + 2 * max(4, setup.state_bytes))
+    in_file = max(sizes.largest_trainable, min(_CHECKPOINT_FILE, trainable // setup.world_size))
+    return 3 * each * in_file

@@ -1,0 +1,299 @@
+"""Counts the bytes and FLOPs of a model's tensors, on its meta-device model."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from qlora_dist.engine.checks.reference import LARGEST_LAYER, largest_layer
+from qlora_dist.kernels.registry import Kernel, Kernels
+from qlora_dist.memory.activations import ActivationSizes, dequantized_expert_fraction, measure_activations
+from qlora_dist.models.attention import find_recurrent_layers
+from qlora_dist.models.load import frozen_ends
+from qlora_dist.models.meta_model import Blueprint, TowerPlan
+from qlora_dist.models.patching import Kept
+from qlora_dist.models.quantize import BLOCK_SIZE, PADDED_MODES, find_fused_experts, find_linear_layers
+from qlora_dist.models.skeleton import (
+    base_name,
+    causal_lm,
+    find_blocks,
+    has_own_dropout,
+    is_adapter_tensor,
+    rotary_switch_length,
+    towers_of,
+    untied_embeddings,
+)
+
+# The pixels in float32, and their copy in the compute type.
+_PIXEL_BYTES = 4
+
+TensorKind = Literal["base", "table", "scales", "trainable"]
+# For 48 tokens: the logits, their softmax, and the gradients of both, in float32, with a copy.
+_REFERENCE_BYTES_PER_LOGIT = 48 * 4 * 5
+# int4's groups are taken to be small: 32 weights with a scale and a zero.
+_WEIGHTS_FOR_A_SCALE_BYTE = {"mxfp4": 32, "nvfp4": 4, "int4": 10}
+
+
+@dataclass(frozen=True)
+class VisionEncoderSizes:
+    weight_bytes: int = 0
+    """On every rank."""
+    working_bytes: int = 0
+    """While the largest picture passes through one block, forward or, if it is adapted, backward."""
+    bytes_per_token: int = 0
+    """What stays until the backward pass for each of a picture's tokens in the decoder."""
+    operations_per_token: float = 0.0
+    """Of one forward pass, likewise."""
+    is_adapted: bool = False
+
+
+def measure_vision_encoder(plan: TowerPlan | None, decoder_width: int, item: int) -> VisionEncoderSizes:
+    if plan is None:
+        return VisionEncoderSizes()
+    blocks = plan.blocks
+    layers = [
+        it for name, it in blocks[0].named_modules() if isinstance(it, nn.Linear) and ".lora_" not in name
+    ]
+    width = min(layer.in_features for layer in layers)
+    inner = max(layer.in_features for layer in layers)
+    config = plan.bare.config.vision_config
+    depths = 1 + len(getattr(config, "deepstack_visual_indexes", None) or ())
+    patches_per_token = plan.patches(plan.pixel_values_per_token)
+    # Mistral's projector takes its input from a list of every block's output.
+    streams = len(blocks) if plan.is_adapted or hasattr(plan.bare.config, "vision_feature_layer") else 0
+    in_block = (12 * width + 6 * inner) if plan.is_adapted else (6 * width + 3 * inner + streams * width)
+    kept = patches_per_token * (streams + 4) * width if plan.is_adapted else 0
+    return VisionEncoderSizes(
+        weight_bytes=plan.elements * item,
+        working_bytes=plan.patches(plan.most_pixel_values) * in_block * item
+        + plan.most_pixel_values * (_PIXEL_BYTES + item),
+        bytes_per_token=(2 * depths * decoder_width + kept) * item,
+        operations_per_token=2.0 * plan.elements * patches_per_token,
+        is_adapted=plan.is_adapted,
+    )
+
+
+@dataclass(frozen=True)
+class ShardUnitSize:
+    base_bytes: int
+    """Without adapters and trained copies. In a full fine-tune these are the float32 masters."""
+    scale_bytes: int
+    trainable: int
+    """Elements."""
+    table_bytes: int = 0
+    """Of `base_bytes`, the frozen embedding's and head's."""
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    blocks: list[ShardUnitSize]
+    embeddings: list[ShardUnitSize]
+    """The input embedding and the head, unless they are tied, and so part of `rest`."""
+    rest: ShardUnitSize
+    tensors: dict[TensorKind, Counter[int]]
+    """How many tensors have each size in bytes. A trainable one counts as float32, and a table not as base."""
+    trains_every_weight: bool
+    adapts_experts: bool
+    kernels: Kernels
+    shares_prefixes: bool
+    """Whether a prefix stands once in a micro-batch. With dropout it can't."""
+    pads_rows: bool
+    """Whether quantised training fills up each linear layer's input."""
+    compute_bytes: int
+    vocabulary: int
+    width: int
+    active_block_weights: int
+    """Those of all blocks that one token is multiplied with."""
+    caps_logits: bool
+    head_has_bias: bool
+    can_divide_vocabulary: bool
+    can_shard_scales: bool
+    sharing_obstacle: str | None
+    """Why ranks can't share a row of this model, however long."""
+    rotary_switch_length: int | None
+    tokens: list[ActivationSizes]
+    """For each block."""
+    head_trainable: int
+    """Elements. With tied embeddings they are among those of `rest`."""
+    largest_trainable: int
+    file_bytes: int
+    """Of the unquantised weight files. Where the config names no type, most are 16-bit."""
+    dense_layer_bytes: int
+    """The largest layer when dequantised."""
+    kept_bytes: dict[Kept, int]
+    """What the quantised linear layers take beside their codes, by what they keep."""
+    dense_expert_bytes: int
+    """What making experts dense takes at a time, if that is how they are used."""
+    reference_bytes: int
+    """What the start-up check's reference takes on the host."""
+    tower: VisionEncoderSizes
+
+    @property
+    def units(self) -> list[ShardUnitSize]:
+        return [*self.blocks, *self.embeddings, self.rest]
+
+    @property
+    def embedding_unit(self) -> ShardUnitSize:
+        return self.embeddings[0] if self.embeddings else self.rest
+
+    @property
+    def head_unit(self) -> ShardUnitSize:
+        return self.embeddings[-1] if self.embeddings else self.rest
+
+    @property
+    def streams_head(self) -> bool:
+        """On a CPU."""
+        return Kernel.STREAMED_HEAD in self.kernels and not (
+            self.head_trainable or self.caps_logits or self.head_has_bias
+        )
+
+    @property
+    def trainable(self) -> int:
+        """Elements."""
+        return sum(unit.trainable for unit in self.units)
+
+
+def measure_model_sizes(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
+    """Count the model as it would run on a CPU, or else on an accelerator."""
+    model, bare, storage = blueprint.model, blueprint.bare, blueprint.storage
+    core, config = causal_lm(model), bare.config.get_text_config()
+    names = {tensor: name for name, tensor in model.named_parameters()}
+    stored = blueprint.stored_dtype or torch.float32
+    is_int8 = blueprint.quantized_training == "int8_weights"
+    trained_in_int8 = {f"{layer}.weight" for layer in blueprint.block_layers if is_int8}
+
+    ends = {end.weight for end in frozen_ends(core)} if core is not model else set()
+
+    tensors: dict[TensorKind, Counter[int]] = defaultdict(Counter)
+
+    def size(unit: nn.Module) -> ShardUnitSize:
+        base = scales = trainable = tables = 0
+        for tensor in unit.parameters():
+            if (name := names.pop(tensor, None)) is None:
+                continue
+            trainable += tensor.numel() * tensor.requires_grad
+            tensors["trainable"][4 * tensor.numel()] += tensor.requires_grad
+            if storage.is_quantized(base_name(name), tensor.requires_grad):
+                codes, own_scales = _quantized_bytes(tensor.shape, storage.quantization)
+                base, scales = base + codes, scales + own_scales
+                tensors["base"][codes] += 1
+                tensors["scales"][own_scales] += 1
+            elif name in trained_in_int8:
+                base += tensor.numel()
+                tensors["base"][tensor.numel()] += 1
+            elif not is_adapter_tensor(name) and not (tensor.requires_grad and core is not model):
+                held = tensor.numel() * storage.dtype(base_name(name), tensor.requires_grad, stored).itemsize
+                base += held
+                tables += held * (tensor in ends)
+                tensors["table" if tensor in ends else "base"][held] += 1
+        return ShardUnitSize(base, scales, trainable, tables)
+
+    layers = [layer.get_parameter("weight") for layer in find_linear_layers(bare).values()]
+    sparse = max(find_blocks(bare), key=lambda block: len(find_fused_experts(block)))
+    share = dequantized_expert_fraction(blueprint, sparse)
+    experts = [int(share * tensor.numel()) for tensor in find_fused_experts(sparse).values()]
+    if getattr(blueprint.lora_config, "target_parameters", None):
+        # One tensor at a time stands twice: without its adapter, or as its gradient.
+        dense_experts = sum(experts) + max(experts, default=0)
+    else:
+        dense_experts = sum(experts) if storage.quantized else 0
+    has_dropout = getattr(blueprint.lora_config, "lora_dropout", 0) > 0 or has_own_dropout(bare.config)
+    blocks = [size(block) for block in find_blocks(core)]
+    item = storage.compute.itemsize
+    quantized = sum(
+        layer.get_parameter("weight").numel()
+        for name, layer in find_linear_layers(bare).items()
+        if f"{name}.weight" in storage.quantized
+    )
+    has_nested_scales = storage.quantization not in ("int8", *_WEIGHTS_FOR_A_SCALE_BYTE)
+    scales = 4 * quantized // BLOCK_SIZE if has_nested_scales else 0
+    return ModelSizes(
+        blocks=blocks,
+        embeddings=[size(embedding) for embedding in untied_embeddings(core)],
+        rest=size(model),
+        tensors=tensors,
+        trains_every_weight=core is model,
+        adapts_experts=any(
+            is_adapter_tensor(name) and ".experts." in name for name, _ in model.named_parameters()
+        ),
+        kernels=blueprint.kernels,
+        shares_prefixes=Kernel.PREFIX_TREE in blueprint.kernels and not has_dropout,
+        pads_rows=blueprint.quantized_training in PADDED_MODES and not on_cpu,
+        compute_bytes=item,
+        vocabulary=blueprint.vocab_size,
+        width=bare.get_input_embeddings().weight.shape[-1],
+        active_block_weights=_active_parameter_count(bare),
+        caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
+        head_has_bias=getattr(bare.get_output_embeddings(), "bias", None) is not None,
+        can_divide_vocabulary=bool(ends) and {Kernel.DIVIDED_VOCABULARY, Kernel.HEAD} <= blueprint.kernels,
+        can_shard_scales=Kernel.LORA in blueprint.kernels and has_nested_scales,
+        sharing_obstacle=_sequence_parallel_obstacle(blueprint),
+        rotary_switch_length=rotary_switch_length(bare.config),
+        tokens=measure_activations(blueprint, on_cpu=on_cpu),
+        head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
+        largest_trainable=max((t.numel() for t in model.parameters() if t.requires_grad), default=0),
+        file_bytes=(bare.num_parameters() + towers_of(bare).elements_left_out)
+        * (blueprint.stored_dtype or torch.bfloat16).itemsize,
+        dense_layer_bytes=item * max((weight.numel() for weight in layers), default=0)
+        if storage.quantized
+        else 0,
+        kept_bytes={"nothing": 0, "scales": scales, "weights": item * quantized},
+        dense_expert_bytes=item * dense_experts,
+        reference_bytes=_reference_check_bytes(blueprint, blocks),
+        tower=measure_vision_encoder(blueprint.tower, bare.get_input_embeddings().weight.shape[-1], item),
+    )
+
+
+def _reference_check_bytes(blueprint: Blueprint, blocks: list[ShardUnitSize]) -> int:
+    """A block's 4-bit codes and its largest layer in float32, with what is freed on the way and stays in the heap.
+
+    The factors cover what `benchmarks.check_reference` measures for Llama 3's shapes.
+    """
+    holds_codes = blueprint.storage.quantization in ("nf4", "fp4")
+    # DoRA's norms take the adapter's product, and its sum with the weight.
+    each = 7 + 12 * bool(blueprint.lora_config and blueprint.lora_config.use_dora)
+    layers = map(largest_layer, find_blocks(blueprint.bare))
+    in_a_block = (
+        3 * size.base_bytes * holds_codes + each * layer
+        for size, layer in zip(blocks, layers, strict=True)
+        if layer <= LARGEST_LAYER
+    )
+    return max([*in_a_block, _REFERENCE_BYTES_PER_LOGIT * blueprint.vocab_size])
+
+
+def _sequence_parallel_obstacle(blueprint: Blueprint) -> str | None:
+    """A model that passed the check of the prefix tree mixes positions only in attention, and obeys their ids."""
+    if find_recurrent_layers(blueprint.bare):
+        return "its recurrent layers need each example whole"
+    if getattr(blueprint.bare.config.get_text_config(), "alibi", False):
+        return "its attention uses ALiBi"
+    if not blueprint.kernels:
+        return "it runs on the plain path"
+    if Kernel.PREFIX_TREE not in blueprint.kernels:
+        return "some of its layers need each example whole"
+    return None
+
+
+def _active_parameter_count(bare: PreTrainedModel) -> int:
+    config = bare.config.get_text_config()
+    chosen = next(
+        filter(None, (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts"))), 2
+    )
+    total = 0
+    for block in find_blocks(bare):
+        idle = (it.numel() * max(0, len(it) - chosen) // len(it) for it in find_fused_experts(block).values())
+        total += sum(tensor.numel() for tensor in block.parameters()) - sum(idle)
+    return total
+
+
+def _quantized_bytes(shape: torch.Size, kind: str) -> tuple[int, int]:
+    """Of the codes, and of their scales."""
+    if kind == "int8":
+        return shape.numel(), 4 * shape[:-1].numel()
+    if kind in _WEIGHTS_FOR_A_SCALE_BYTE:
+        return shape.numel() // 2 + shape.numel() // _WEIGHTS_FOR_A_SCALE_BYTE[kind], 0  # They lie together.
+    # A byte for each block, and a float32 for each 256 of those.
+    return shape.numel() // 2, shape.numel() // BLOCK_SIZE * 260 // 256

@@ -1,1 +1,0 @@
-"""LoRA adapters and their first values."""

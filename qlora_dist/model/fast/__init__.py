@@ -1,1 +1,0 @@
-"""What the fast step changes in a model."""

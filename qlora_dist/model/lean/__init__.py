@@ -1,1 +1,0 @@
-"""Ways of holding less on each device."""

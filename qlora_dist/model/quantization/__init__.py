@@ -1,1 +1,0 @@
-"""Weights that are held in few bits."""

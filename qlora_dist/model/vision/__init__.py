@@ -1,1 +1,0 @@
-"""Models that see: their families, their processor, and their tower beside the decoder."""

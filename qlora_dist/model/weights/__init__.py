@@ -1,1 +1,0 @@
-"""Weight files: reading, loading and saving them a part at a time."""

@@ -1,0 +1,261 @@
+"""Attention over packed sequences for transformers' models, and the layers that must get examples one by one.
+
+A recurrent or convolutional layer would carry its state from one example into the next. Some attention layers choose
+their keys among all pairs of the row, or scale by the place in it.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from qlora_dist.kernels.attention import (
+    AttentionOptions,
+    PaddedGroups,
+    Segments,
+    TwoWaySpan,
+    attend_to_past,
+    attend_two_way,
+    attend_under_mask,
+    with_sinks,
+)
+from qlora_dist.kernels.kv_cache import KeyCache
+from qlora_dist.kernels.registry import Kernel, Kernels, attend
+from qlora_dist.models.skeleton import find_blocks, find_decoder
+
+# No mask function has the first name, so transformers builds no mask for it.
+_PACKED = "qlora_dist_packed"
+_ALIBI = "qlora_dist_alibi"
+
+# Nearly all such layers begin with a convolution. These don't.
+_WITHOUT_CONVOLUTION = re.compile(
+    r"(Lightning|Linear)Attention$|^Rwkv(SelfAttention|FeedForward)$|^xLSTMLayer$"
+)
+
+
+class Sharers(Protocol):
+    """Ranks that each hold a part of the row."""
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        tokens: int,
+        kernel: Callable[[Tensor, Tensor, Tensor], Tensor],
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    """What the layers must know of the micro-batch in a forward pass."""
+
+    segments: Segments | list[int]
+    """While generating, only how many tokens each padded row has so far."""
+    needed: Tensor
+    """The positions whose output is used."""
+    kernels: Kernels
+    cache: KeyCache | None = None
+    sharers: Sharers | None = None
+    """With them, `segments` are the whole row's, and `needed` counts within this rank's part."""
+    two_way: Sequence[TwoWaySpan] = ()
+    two_way_needs_window: bool = False
+    """Whether only the layers with a window attend both ways."""
+
+
+# Not every model hands extra arguments down to its layers.
+ROW_IN_PASS: ContextVar[ForwardContext | None] = ContextVar("row", default=None)
+
+
+@contextlib.contextmanager
+def passing(row: ForwardContext | None) -> Iterator[None]:
+    """Run the decoder, or some of its blocks again, on `row`."""
+    token = ROW_IN_PASS.set(row)
+    try:
+        yield
+    finally:
+        ROW_IN_PASS.reset(token)
+
+
+def current_row() -> ForwardContext:
+    row = ROW_IN_PASS.get()
+    assert row is not None, "A model on the fast step runs only inside `passing`."
+    return row
+
+
+def use_packed_attention(model: PreTrainedModel) -> None:
+    # A wrapper may have given its decoder a copy of the config.
+    for config in (model.config.get_text_config(), find_decoder(model).config):
+        config._attn_implementation = _ALIBI if getattr(config, "alibi", False) else _PACKED
+
+
+@torch.compiler.disable
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: [rows, heads, tokens, dim] each -> [rows, tokens, heads, dim]."""
+    scale = scaling or query.shape[-1] ** -0.5
+    config = getattr(module, "config", None)
+    alibi = attention_mask if getattr(config, "alibi", False) else None
+    # Llama 4 has chunks in the layers that rotate.
+    chunk = getattr(config, "attention_chunk_size", None) if getattr(module, "use_rope", False) else None
+    options = AttentionOptions(scale, sliding_window, softcap, dropout, alibi, s_aux is not None, chunk)
+    row = current_row()
+    if row.cache:
+        if attention_mask is not alibi and attention_mask is not None:
+            raise ValueError("its attention makes a mask of its own")
+        if not row.cache.reads_prompts:
+            return row.cache.attend(query, key, value, options, s_aux), None
+        row.cache.store(key, value)
+    if s_aux is not None:
+        query = with_sinks(query, s_aux, scale)
+    if attention_mask is not alibi and attention_mask is not None:
+        if isinstance(row.segments, Segments) and len(row.segments.lengths) > 1:
+            raise ValueError("its attention makes a mask of its own, which knows nothing of examples")
+        return attend_under_mask(query, key, value, attention_mask, options), None
+    kernel = functools.partial(_attend_in_row, row, options)
+    if row.sharers and isinstance(row.segments, Segments):
+        return row.sharers.attend(query, key, value, sum(row.segments.lengths), kernel), None
+    return kernel(query, key, value), None
+
+
+def _attend_in_row(
+    row: ForwardContext, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    if isinstance(row.segments, list):
+        causal = attend_to_past(query, key, value, row.segments, options)
+    else:
+        causal = attend(query, key, value, row.segments, options, row.kernels)
+    if row.two_way and (options.window or not row.two_way_needs_window):
+        return attend_two_way(causal, query, key, value, row.two_way, options)
+    return causal
+
+
+def _open_mask(*_: object, dtype: torch.dtype, device: torch.device, **__: object) -> Tensor:
+    """Falcon adds ALiBi to the mask. Given one that hides nothing, it passes on a bias for each key alone."""
+    return torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
+
+
+AttentionMaskInterface.register(_ALIBI, _open_mask)
+AttentionInterface.register(_ALIBI, packed_attention)
+AttentionInterface.register(_PACKED, packed_attention)
+
+
+def find_recurrent_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The blocks' layers that mix positions other than by attention. The start-up check shows if one is missed."""
+    return [layer for block in find_blocks(model) for layer in recurrent_layers_in(block)]
+
+
+def find_unpacked_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The recurrent layers, and the attention layers that need their examples apart too."""
+    recurrent = find_recurrent_layers(model)
+    inside = {module for layer in recurrent for module in layer.modules()}
+    others = (module for block in find_blocks(model) for module in block.modules() if module not in inside)
+    return recurrent + [
+        it for it in others if hasattr(it, "indexer") or getattr(it, "attn_temperature_tuning", False)
+    ]
+
+
+def recurrent_layers_in(module: nn.Module) -> list[nn.Module]:
+    """The outermost ones."""
+    found = []
+    for child in module.children():
+        has_convolution = any(isinstance(it, nn.Conv1d) for it in child.children())
+        is_layer = has_convolution or _WITHOUT_CONVOLUTION.search(type(child).__name__)
+        found += [child] if is_layer else recurrent_layers_in(child)
+    return found
+
+
+def has_recurrent_kernels() -> bool:
+    """Whether any are installed. transformers refuses a packed row if one that a layer needs is missing."""
+    return importlib.util.find_spec("causal_conv1d") is not None
+
+
+def keep_examples_apart(model: PreTrainedModel) -> None:
+    """Make these layers take a packed row."""
+    recurrent = find_recurrent_layers(model)
+    for layer in find_unpacked_layers(model):
+        layer.forward = functools.partial(_unpacked_forward, layer.forward, layer in recurrent)
+
+
+def keep_projections_apart(model: PreTrainedModel) -> None:
+    """In training mode, Mamba's fused GPU kernel takes `out_proj`'s raw weight: packed, and without its adapter."""
+
+    def leave_training_mode(layer: nn.Module, _inputs: object) -> None:
+        layer.training = False  # Its children stay as they are.
+
+    for layer in find_recurrent_layers(model):
+        if hasattr(layer, "A_log") and hasattr(layer, "D"):
+            layer.register_forward_pre_hook(leave_training_mode)
+
+
+@torch.compiler.disable
+def _unpacked_forward(
+    forward: Callable[..., object], is_recurrent: bool, *args: object, **kwargs: object
+) -> object:
+    row = current_row()
+    segments = row.segments
+    if isinstance(segments, list) or len(segments.lengths) == 1:
+        return forward(*args, **kwargs)
+    if is_recurrent and Kernel.RECURRENT in row.kernels and row.needed.is_cuda:
+        return forward(*args, **kwargs | _boundaries(forward, segments))
+
+    tokens = sum(segments.lengths)
+    outputs: list[Any] = []
+    for positions in segments.padded_groups.batches:
+        own_args = [_unpack_argument(value, positions, tokens) for value in args]
+        own_kwargs = {name: _unpack_argument(value, positions, tokens) for name, value in kwargs.items()}
+        # Padding comes last, so attention inside such a layer can treat it as tokens.
+        with passing(ForwardContext([positions.shape[1]] * len(positions), row.needed, row.kernels)):
+            outputs.append(forward(*own_args, **own_kwargs))
+    if isinstance(outputs[0], Tensor):
+        return _repack_outputs(outputs, segments.padded_groups)
+    return tuple(_repack_outputs(parts, segments.padded_groups) for parts in zip(*outputs, strict=True))
+
+
+def _repack_outputs(parts: Sequence[Any], groups: PaddedGroups) -> object:
+    """[examples, longest, ...] for each group -> [1, tokens, ...]. What has no such shape is dropped."""
+    if not isinstance(parts[0], Tensor) or parts[0].shape[:2] != groups.batches[0].shape:
+        return None
+    return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, groups.row)[None]
+
+
+def _unpack_argument(value: object, positions: Tensor, tokens: int) -> object:
+    """[1, tokens, ...] -> [examples, longest, ...], also in a tuple. Anything else stays as it is."""
+    if isinstance(value, tuple):
+        return tuple(_unpack_argument(part, positions, tokens) for part in value)
+    if isinstance(value, Tensor) and not value.is_floating_point() and value.shape[-1:] == (tokens + 1,):
+        # An indexer's mask, which counts the tokens so far.
+        counts = torch.arange(positions.shape[1] + 1, dtype=value.dtype, device=value.device)
+        return counts.repeat(len(positions), 1)
+    if not isinstance(value, Tensor) or value.shape[:2] != (1, tokens):
+        return value
+    return value.squeeze(0).index_select(0, positions.flatten()).unflatten(0, positions.shape)
+
+
+def _boundaries(forward: Callable[..., object], segments: Segments) -> dict[str, Tensor]:
+    """For the convolution and Mamba's scan, and for the delta rule's, as far as the layer takes them."""
+    both = {"seq_idx": segments.owners, "cu_seq_lens_q": segments.long_runs[0].bounds[0]}
+    parameters = inspect.signature(forward).parameters
+    takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
+    return {name: tensor for name, tensor in both.items() if takes_any or name in parameters}

@@ -1,0 +1,183 @@
+"""Fused expert weights that are quantised or adapted: made dense for one call, and never kept."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora.layer import ParamWrapper
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from qlora_dist.kernels.attention import to_device
+from qlora_dist.models.patching import active_adapter
+from qlora_dist.models.quant_formats import Int8State, whole_state
+from qlora_dist.models.quantize import dequantize, dequantize_experts
+from qlora_dist.models.skeleton import base_name, causal_lm, towers_of
+
+if TYPE_CHECKING:
+    from bitsandbytes.functional import QuantState
+
+# 256 MiB in bfloat16.
+_DENSE_ELEMENTS = 2**27
+
+
+def experts_at_a_time(module: nn.Module) -> int | None:
+    """Of a module without weights or adapters. None if it doesn't have transformers' interface for experts."""
+    if not hasattr(module, "has_gate"):
+        return None
+    tensors = [tensor for tensor in module.parameters(recurse=False) if tensor.ndim == 3]
+    each = sum(tensor.shape[1:].numel() for tensor in tensors)
+    # Never all, so that the start-up check's small model takes the same way.
+    return max(1, min(len(tensors[0]) // 2, _DENSE_ELEMENTS // each))
+
+
+def densify_on_use(model: nn.Module, quantized: frozenset[str], *, few_at_a_time: bool) -> None:
+    """Take over the forward pass of quantised experts and, with `few_at_a_time`, of every tensor-level adapter.
+
+    No trained expert is left without a token, whichever way it runs.
+    """
+    wrapped = {module.base_layer for module in model.modules() if isinstance(module, ParamWrapper)}
+    towers = towers_of(causal_lm(model))
+    for name, module in model.named_modules():
+        if module in wrapped or towers.hold(name):
+            continue
+        wrappers, owner = [], module
+        while isinstance(owner, ParamWrapper):
+            wrappers.append(owner)
+            owner = owner.base_layer
+        tensors = dict(owner.named_parameters(recurse=False))
+        stacked = {attribute: len(tensor) for attribute, tensor in tensors.items() if tensor.ndim == 3}
+        is_quantized = any(base_name(f"{name}.{attribute}") in quantized for attribute in stacked)
+        is_trained = bool(wrappers) or any(tensors[attribute].requires_grad for attribute in stacked)
+        must_use_all = is_trained and bool(stacked) and hasattr(owner, "has_gate")
+        if not (is_quantized or (wrappers and few_at_a_time)):
+            if must_use_all:
+                owner.forward = functools.partial(_use_every_expert, owner.forward, max(stacked.values()))
+        elif few_at_a_time and (group_size := experts_at_a_time(owner)):
+            count = max(stacked.values())
+            names = [attribute for attribute, it in tensors.items() if it.ndim > 1 and len(it) == count]
+            module.forward = _ExpertGroups(owner, wrappers, names, count, group_size).forward
+        else:
+            # Recomputed always: autograd would otherwise keep every block's dense experts.
+            run: Callable[..., Any] = functools.partial(_run_all, owner, wrappers)
+            if must_use_all:
+                run = functools.partial(_use_every_expert, run, max(stacked.values()))
+            module.forward = functools.partial(checkpoint, run, use_reentrant=False)
+
+
+def _use_every_expert(
+    forward: Callable[..., Tensor],
+    count: int,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    """Adds tokens of zeros that choose each of the `count` experts, and drops their outputs.
+
+    On Blackwell GPUs `grouped_mm` has given junk as the weight gradient of an empty group (pytorch#172439).
+    """
+    if not torch.is_grad_enabled():
+        return forward(hidden_states, top_k_index, top_k_weights)
+    tokens, each = top_k_index.shape
+    added = -(-count // each)
+    choices = torch.arange(added * each, dtype=top_k_index.dtype, device=top_k_index.device) % count
+    hidden, weights = (F.pad(it, (0, 0, 0, added)) for it in (hidden_states, top_k_weights))
+    return forward(hidden, torch.cat([top_k_index, choices.view(added, each)]), weights)[:tokens]
+
+
+@dataclass(frozen=True)
+class _ExpertGroups:
+    """Runs the experts that a row uses, a few at a time."""
+
+    owner: nn.Module
+    wrappers: list[ParamWrapper]
+    names: list[str]
+    """Of the tensors that have a row for each expert."""
+    count: int
+    group_size: int
+
+    @torch.compiler.disable
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[tokens, width], and each token's experts and their weights [tokens, k] -> [tokens, width]."""
+        choices, order = top_k_index.flatten().sort(stable=True)
+        starts = find_starts(choices, self.count)
+        used = [expert for expert in range(self.count) if starts[expert + 1] > starts[expert]]
+        tokens = order // top_k_index.shape[1]
+        weights = top_k_weights.flatten().index_select(0, order)
+        total = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for first in range(0, len(used), self.group_size):
+            experts = used[first : first + self.group_size]
+            part = slice(starts[experts[0]], starts[experts[-1] + 1])
+            inputs = (hidden_states, tokens[part], choices[part], weights[part])
+            total = total + checkpoint(self._run, experts, *inputs, use_reentrant=False)
+        return total.to(hidden_states.dtype)
+
+    def _run(
+        self, experts: list[int], hidden: Tensor, tokens: Tensor, choices: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Each pair of a token and an expert is given to the module as a token that chose one expert."""
+        index = to_device(torch.tensor(experts), hidden.device)
+        states = _states_of(self.owner)
+        dense = {}
+        for name in self.names:
+            tensor = getattr(self.owner, name)
+            if name in states:
+                runs = [dequantize_experts(tensor, states[name], run) for run in _runs(experts)]
+                dense[name] = torch.cat(runs) if len(runs) > 1 else runs[0]
+            else:
+                dense[name] = tensor.index_select(0, index)
+        stand_in = _with_adapters(self.owner, self.wrappers, dense, index)
+        vars(stand_in)["num_experts"] = len(experts)
+        renumbered = torch.searchsorted(index, choices)
+        outputs = type(self.owner).forward(
+            stand_in, hidden.index_select(0, tokens), renumbered[:, None], weights[:, None]
+        )
+        return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, outputs.float())
+
+
+def find_starts(choices: Tensor, count: int) -> list[int]:
+    """Where each expert begins among the sorted `choices`, and where the last ends. The host waits for this."""
+    return torch.searchsorted(choices, torch.arange(count + 1, device=choices.device)).tolist()
+
+
+def _states_of(owner: nn.Module) -> "dict[str, QuantState | Int8State]":
+    return {name: whole_state(owner, name, it) for name, it in getattr(owner, "expert_states", {}).items()}
+
+
+def _runs(numbers: Sequence[int]) -> list[range]:
+    """Of neighbours among ascending numbers."""
+    groups = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in group] for _, group in groups]
+    return [range(run[0], run[-1] + 1) for run in runs]
+
+
+def _run_all(owner: nn.Module, wrappers: list[ParamWrapper], *args: object, **kwargs: object) -> object:
+    states = _states_of(owner)
+    dense = {name: dequantize(getattr(owner, name), state) for name, state in states.items()}
+    return type(owner).forward(_with_adapters(owner, wrappers, dense), *args, **kwargs)
+
+
+def _with_adapters(
+    owner: nn.Module, wrappers: list[ParamWrapper], dense: dict[str, Tensor], experts: Tensor | None = None
+) -> nn.Module:
+    """A shallow copy whose own attributes hide the parameters, so that the real module is never changed."""
+    for wrapper in wrappers:
+        if (adapter := active_adapter(wrapper)) is None:
+            continue
+        name = wrapper.parameter_name
+        weight = dense[name] if name in dense else getattr(owner, name)
+        left, right, scale = wrapper.get_delta_factors(adapter)
+        if experts is not None:
+            left, right = left.index_select(0, experts), right.index_select(0, experts)
+        if weight.ndim == 2:
+            dense[name] = weight + scale * (left @ right)[0].T
+        else:
+            dense[name] = torch.baddbmm(weight, left, right, alpha=scale)
+    stand_in = copy.copy(owner)
+    vars(stand_in).update(dense)
+    return stand_in

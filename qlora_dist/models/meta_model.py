@@ -1,0 +1,232 @@
+"""The meta-device model with its adapters: all that is known of a model before its weights are read.
+
+So no collective depends on a rank's pictures. Only their adapters are in the model, which trains and saves them.
+"""
+
+import copy
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qlora_dist.errors import InputError
+from qlora_dist.kernels.registry import Kernel, Kernels
+from qlora_dist.models.load import Storage
+from qlora_dist.models.lora import add_adapters, give_placeholders, shortest_names
+from qlora_dist.models.quantize import as_trained, find_linear_layers
+from qlora_dist.models.skeleton import ADAPTER_NAME, build_skeleton, find_blocks, is_adapter_tensor, towers_of
+from qlora_dist.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class TowerPlan:
+    model: PreTrainedModel
+    """A skeleton of its own, of which only the towers will be loaded."""
+    bare: PreTrainedModel
+    """The same with no adapters, which keeps the names that the weight files have."""
+    is_adapted: bool = False
+    most_pixel_values: int = 0
+    """Of one picture."""
+    pixel_values_per_token: float = 0.0
+
+    @classmethod
+    def of(cls, source: ModelSource, dtype: torch.dtype) -> "TowerPlan":
+        bare = build_skeleton(source.config, dtype, source.settings.trust_remote_code, with_towers=True)
+        return cls(copy.deepcopy(bare), bare)
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path in towers_of(self.bare).paths if "audio" not in path]
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        modules = (it for path in self.paths for it in self.model.get_submodule(path).modules())
+        largest: nn.Module = max((it for it in modules if isinstance(it, nn.ModuleList)), key=_module_numel)
+        return list(largest.children())
+
+    @property
+    def elements(self) -> int:
+        return sum(_module_numel(self.bare.get_submodule(path)) for path in self.paths)
+
+    def patches(self, pixel_values: float) -> int:
+        config = self.bare.config.vision_config
+        return math.ceil(
+            pixel_values / (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1))
+        )
+
+
+def _module_numel(module: nn.Module) -> int:
+    return sum(tensor.numel() for tensor in module.parameters())
+
+
+def with_tower_targets(config: LoraConfig, tower: TowerPlan) -> LoraConfig:
+    """Also target each linear layer of the tower and its projector. Gemma 3's projector is a bare matrix."""
+    modules = dict(tower.bare.named_modules())
+    in_tower = [name for name in modules if any(f"{name}.".startswith(f"{path}.") for path in tower.paths)]
+    endings = tuple(f".{name}" for name in config.target_modules)
+    chosen = {
+        name for name in modules if f".{name}".endswith(endings) and not towers_of(tower.bare).hold(name)
+    }
+    # A pooling head, as SigLIP may have, gives nothing to the decoder.
+    chosen |= {name for name in in_tower if isinstance(modules[name], nn.Linear) and ".head." not in name}
+    matrices = [
+        f"{path}.{name}"
+        for path in tower.paths
+        for name, tensor in modules[path].named_parameters(recurse=False)
+        if tensor.ndim == 2
+    ]
+    if config.use_dora or (matrices and config.lora_dropout):
+        flag = "use_dora" if config.use_dora else "lora_dropout"
+        raise InputError(
+            f"--train_vision doesn't take --{flag} on this model.",
+            "Leave one of them out. Either changes the run.",
+        )
+    config = copy.deepcopy(config)
+    config.target_modules = set(shortest_names(chosen, list(modules)))
+    config.target_parameters = [*(config.target_parameters or []), *matrices] or None
+    config.exclude_modules = None
+    return config
+
+
+def lend_towers(tower: TowerPlan, model: PreTrainedModel) -> None:
+    """Put the towers into a skeleton that has none, so that peft adapts both together."""
+    for path in tower.paths:
+        model.set_submodule(path, tower.model.get_submodule(path))
+
+
+def take_towers_back(tower: TowerPlan, adapted: PeftModel) -> None:
+    """The model keeps a hollow copy of each, which has only the adapters, and gives them as one flat tensor."""
+    model = adapted.get_base_model()
+    for path in tower.paths:
+        whole = model.get_submodule(path)
+        base = {name: it for name, it in whole.named_parameters() if not is_adapter_tensor(f".{name}")}
+        if any(tensor.requires_grad for tensor in base.values()) or any(map(_is_dora, whole.modules())):
+            raise InputError(
+                f"The adapter has DoRA or a module that is trained whole in {path}.",
+                "Merge it with `qlora-dist merge`, and give the result as --base_model.",
+            )
+        hollow = copy.deepcopy(whole, dict.fromkeys(map(id, (*base.values(), *whole.buffers()))))
+        for owner, _, attribute in (name.rpartition(".") for name in base):
+            # No longer a parameter, but still there for a module's repr, which DeepSpeed asks for.
+            delattr(hollow.get_submodule(owner), attribute)
+            setattr(hollow.get_submodule(owner), attribute, torch.empty(0))
+        hollow.forward = functools.partial(_flat_adapters, hollow)
+        model.set_submodule(path, hollow)
+        tower.model.set_submodule(path, whole)
+
+
+def _is_dora(module: nn.Module) -> bool:
+    return any(getattr(module, "use_dora", {}).values())
+
+
+def _flat_adapters(hollow: nn.Module, empty: Tensor) -> Tensor:
+    """ZeRO-3 gathers a unit when it is called, and needs an input to tell when its backward pass has ended."""
+    return torch.cat([empty, *(tensor.flatten() for tensor in hollow.parameters())])
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    model: PeftModel | PreTrainedModel
+    """With its adapters, if it has any. Loading fills this one."""
+    bare: PreTrainedModel
+    """The skeleton, which keeps the names and shapes that the weight files have."""
+    storage: Storage
+    kernels: Kernels
+    """Of the fast step, as far as they passed the start-up check."""
+    stored_dtype: torch.dtype | None
+    """What the published config says of the weight files."""
+    compile: bool = False
+    quantized_training: str = "none"
+    first_values: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """Of trainable tensors that start from a saved adapter."""
+    frozen_values: Mapping[str, Tensor] = field(default_factory=dict)
+    """Tensors of the base that a saved adapter holds too, such as an embedding that has grown."""
+    tower: TowerPlan | None = None
+    """None unless there are pictures to show."""
+
+    @property
+    def fast(self) -> bool:
+        """Whether rows are packed and the loss is chunked, which are the parts that matter most."""
+        return {Kernel.PACKING, Kernel.HEAD} <= self.kernels
+
+    @property
+    def lora_config(self) -> LoraConfig | None:
+        return self.model.peft_config[ADAPTER_NAME] if isinstance(self.model, PeftModel) else None
+
+    @property
+    def vocab_size(self) -> int:
+        return self.bare.config.get_text_config().vocab_size
+
+    @functools.cached_property
+    def block_layers(self) -> list[str]:
+        """The linear layers inside the blocks, which quantised training applies to."""
+        inside = {module for block in find_blocks(self.bare) for module in block.modules()}
+        layers = find_linear_layers(self.bare).items()
+        return [name for name, layer in layers if layer in inside and isinstance(layer, nn.Linear)]
+
+    def exported(self, name: str, tensor: Tensor) -> Tensor:
+        """What a stand-alone model stores for a trained tensor."""
+        is_block_weight = name.removesuffix(".weight") in self.block_layers
+        return (
+            as_trained(tensor, self.quantized_training, self.storage.compute) if is_block_weight else tensor
+        )
+
+
+def draw_blueprint(
+    source: ModelSource,
+    bare: PreTrainedModel,
+    lora_config: LoraConfig | None,
+    *,
+    kernels: Kernels,
+    seed: int = 0,
+    loadable: bool = True,
+    one_type: bool = False,
+    adapted_tower: TowerPlan | None = None,
+) -> Blueprint:
+    """Without `lora_config` every weight is trainable. One that isn't `loadable` takes no memory at all.
+
+    With `one_type` the embedding and the head are held in the compute
+    type, however they are stored.
+    """
+    settings = source.settings
+    model = copy.deepcopy(bare)
+    if lora_config is not None:
+        if adapted_tower:
+            lend_towers(adapted_tower, model)
+        model = add_adapters(model, lora_config, seed, real=loadable)
+        if adapted_tower:
+            take_towers_back(adapted_tower, model)
+        folder = Path(settings.base_model).expanduser()
+        lora_config.base_model_name_or_path = (
+            str(folder.resolve()) if folder.is_dir() else settings.base_model
+        )
+        lora_config.revision = settings.revision
+    elif loadable:
+        give_placeholders(model)
+    if settings.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
+    storage = Storage.of(
+        bare, getattr(torch, settings.dtype), settings.quantization, Kernel.HEAD in kernels and not one_type
+    )
+    blueprint = Blueprint(
+        model,
+        bare,
+        storage,
+        kernels,
+        source.config.dtype or source.config.get_text_config().dtype,
+        settings.compile,
+        settings.quantized_training,
+        tower=adapted_tower,
+    )
+    if settings.quantized_training != "none" and (settings.dtype == "float16" or not blueprint.block_layers):
+        raise InputError(
+            "Quantised training needs blocks of torch's own linear layers, and bfloat16 or float32.",
+            "Change --dtype; or remove --quantized_training, and train unquantised.",
+        )
+    return blueprint

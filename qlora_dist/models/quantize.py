@@ -1,0 +1,384 @@
+"""Decides which weights are quantised, and quantises them, on all ranks together.
+
+bitsandbytes is imported only where a weight really is quantised.
+"""
+
+import copy
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from qlora_dist.config.model import OWN_FOUR_BITS, ModelSettings
+from qlora_dist.errors import InputError
+from qlora_dist.models.quant_formats import (
+    BLOCK_SIZE,
+    Int8Linear,
+    Int8State,
+    ReadRange,
+    as_shardable,
+    encode_blocks,
+    nested_state,
+)
+from qlora_dist.models.skeleton import towers_of
+from qlora_dist.models.weight_files import own_four_bits, quantization_config, shipped_format
+
+if TYPE_CHECKING:
+    from bitsandbytes.functional import QuantState
+
+# bitsandbytes takes a size as a 32-bit integer, and some of its kernels count to twice that size.
+LARGEST_CALL = 2**30
+# Its optimizers' kernels only round the size up to whole blocks.
+LARGEST_STEP = 2**31 - 2**16
+_ZERO3_GROUP_ELEMENTS = 10**9
+# On a CPU, quantising takes about 20 bytes of scratch for each element.
+_CHUNK_ELEMENTS = 2**20
+_FUSED_CHUNK_ELEMENTS = 2**24
+
+# A subclass of torch's linear layer that computes something else.
+_NOT_LINEAR = ("DeepseekV4GroupedLinear",)
+# Their parents multiply by the weight without calling the layer: in Mamba, and in Gemma 3n.
+_READ_DIRECTLY = (".dt_proj", ".correction_coefs", ".prediction_coefs")
+
+PADDED_MODES = ("int8_mixed", "bitnet")
+"""On a GPU these use torchao's Triton product, which tunes itself for many seconds at each new number of rows."""
+_MOST_ELEMENTS = 2**31
+"""Of a matrix in that product, whose offsets are int32."""
+
+
+class Peers(Protocol):
+    @property
+    def rank(self) -> int: ...
+    @property
+    def world_size(self) -> int: ...
+    def concatenate(self, tensor: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Alone:
+    rank: int = 0
+    world_size: int = 1
+
+    def concatenate(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def find_routers(model: nn.Module) -> dict[str, nn.Module]:
+    """The layers that pick experts. A small change in one flips a choice, so they stay as they are."""
+    return {
+        f"{name}.{child}": router
+        for name, module in model.named_modules()
+        if hasattr(module, "experts")
+        for child, router in module.named_children()
+        if child in ("gate", "router")
+    }
+
+
+def find_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Of a model without adapters: all but the head, the routers and those in towers."""
+    spared = {
+        model.get_output_embeddings(),
+        *(m for router in find_routers(model).values() for m in router.modules()),
+    }
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__name__ not in _NOT_LINEAR
+        and isinstance(module, nn.Linear | Conv1D)
+        and module not in spared
+        and not towers_of(model).hold(name)
+    }
+
+
+def find_fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        name: tensor
+        for name, tensor in model.named_parameters()
+        if tensor.ndim == 3 and ".experts." in name and not towers_of(model).hold(name)
+    }
+
+
+def quantized_names(model: PreTrainedModel) -> set[str]:
+    """The tensors of a model without adapters that a quantised run stores in few bits."""
+    tensors = {
+        f"{name}.weight": layer.get_parameter("weight")
+        for name, layer in find_linear_layers(model).items()
+        if not name.endswith(_READ_DIRECTLY)
+    }
+    # Eight 4-bit values fill one float32, as which they are held.
+    return {name for name, tensor in (tensors | find_fused_experts(model)).items() if tensor.numel() % 8 == 0}
+
+
+def stored_quantization(config: PreTrainedConfig, settings: ModelSettings) -> str | None:
+    """`nf4` or `fp4` if the checkpoint is in bitsandbytes' 4 bits, which are used as they are."""
+    if settings.quantization in OWN_FOUR_BITS and settings.quantization != own_four_bits(config):
+        raise InputError(
+            f"--quantization {settings.quantization} holds a base that ships so, and {settings.base_model} doesn't.",
+            "Remove the flag.",
+        )
+    if shipped_format(config, settings.base_model) != "bitsandbytes":
+        return None
+    if settings.quantization not in ("nf4", "fp4"):
+        raise InputError(
+            f"{settings.base_model} is stored in 4 bits, and --quantization is {settings.quantization}.",
+            "Give the unquantised model, or train LoRA with --quantization nf4.",
+        )
+    return quantization_config(config).get("bnb_4bit_quant_type", "fp4")
+
+
+def quantize(
+    read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, peers: Peers
+) -> tuple[Tensor, "QuantState"]:
+    """Return the packed weight and its state, bit for bit bitsandbytes' double quantisation on a CPU.
+
+    Each rank reads and quantises an equal run of blocks, and all get the whole result.
+    """
+    blocks = -(-shape.numel() // BLOCK_SIZE)
+    own_blocks = -(-blocks // peers.world_size)
+    packed = torch.zeros(own_blocks * BLOCK_SIZE // 2, dtype=torch.uint8, device=device)
+    scales = torch.zeros(own_blocks, dtype=torch.float32, device=device)
+    first = peers.rank * own_blocks * BLOCK_SIZE
+    last = min(first + own_blocks * BLOCK_SIZE, shape.numel())
+    step = _CHUNK_ELEMENTS if device.type == "cpu" else _FUSED_CHUNK_ELEMENTS
+    # A whole expert is read to get at any part of it, so read in runs of at least one.
+    run = max(step, -(-shape[1:].numel() // step) * step)
+    for run_start in range(first, last, run):
+        values = read(run_start, min(run_start + run, last))
+        for index, chunk in enumerate(values.split(step)):
+            offset = run_start - first + index * step
+            codes, maxima = encode_blocks(chunk.to(device, dtype), kind)
+            packed.narrow(0, offset // 2, codes.numel()).copy_(codes)
+            scales.narrow(0, offset // BLOCK_SIZE, len(maxima)).copy_(maxima)
+    packed, scales = peers.concatenate(packed)[: shape.numel() // 2], peers.concatenate(scales)[:blocks]
+    return as_shardable(packed).view(-1, 1), nested_state(scales, shape, kind, dtype)
+
+
+def adopt_packed(
+    packed: Tensor, parts: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, "QuantState"]:
+    """The same, from a checkpoint that is 4-bit already."""
+    from bitsandbytes import functional as bnb
+
+    state = bnb.QuantState.from_dict({key: part.clone() for key, part in parts.items()}, device)
+    state.dtype = dtype
+    return as_shardable(packed.reshape(-1).view(torch.uint8).to(device, copy=True)).view(-1, 1), state
+
+
+def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
+    """Return the dense weight, in the state's shape and type."""
+    if isinstance(state, Int8State):
+        return state.dequantize(packed)
+    from bitsandbytes import functional as bnb
+
+    # bitsandbytes transposes a weight whose packed form has one row, and viewed as bytes ours never has.
+    codes, size = packed.detach().view(torch.uint8).view(-1, 1), state.shape.numel()
+    if not needs_own_product(state):
+        return bnb.dequantize_4bit(codes, state)
+    if size <= LARGEST_CALL:
+        return bnb.dequantize_4bit(codes, _as_one_row(state, 0, size)).view(state.shape)
+    dense = torch.empty(size, dtype=state.dtype, device=packed.device)
+    # Each slice is held twice for a moment, so they are far smaller than they might be.
+    step = LARGEST_CALL // 16
+    for start in range(0, size, step):
+        stop = min(start + step, size)
+        dense[start:stop] = bnb.dequantize_4bit(
+            codes[start // 2 : stop // 2], _as_one_row(state, start, stop)
+        )
+    return dense.view(state.shape)
+
+
+def with_plain_scales(state: "QuantState") -> "QuantState":
+    """A state that gives the same weight in one kernel, where nested scales take three."""
+    from bitsandbytes import functional as bnb
+
+    scales = bnb.dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
+    return bnb.QuantState(scales, state.shape, state.code, state.blocksize, state.quant_type, state.dtype)
+
+
+def dequantize_experts(packed: Tensor, state: "QuantState | Int8State", experts: range) -> Tensor:
+    """Return only these rows, along the first dimension, of the dense weight."""
+    if isinstance(state, Int8State):
+        return state.dequantize(packed, experts)
+    from bitsandbytes import functional as bnb
+
+    each = state.shape[1:].numel()
+    aligned = state.blocksize * (state.state2.blocksize if state.nested else 1)
+    start = experts.start * each // aligned * aligned
+    stop = min(-(-experts.stop * each // state.blocksize) * state.blocksize, state.shape.numel())
+    codes = packed.detach().view(torch.uint8).view(-1, 1)[start // 2 : stop // 2]
+    dense = bnb.dequantize_4bit(codes, _as_one_row(state, start, stop)).view(-1)
+    return dense[experts.start * each - start : experts.stop * each - start].view(-1, *state.shape[1:])
+
+
+def _as_one_row(state: "QuantState", start: int, stop: int) -> "QuantState":
+    """The state of these elements of the flat weight. `start` must begin a block of the nested scales."""
+    part = copy.copy(state)
+    part.shape = torch.Size([1, stop - start])
+    first, last = start // state.blocksize, -(-stop // state.blocksize)
+    part.absmax = state.absmax[first:last]
+    if state.nested:
+        nested = part.state2 = copy.copy(state.state2)
+        nested.absmax = nested.absmax[first // nested.blocksize : -(-last // nested.blocksize)]
+    return part
+
+
+def needs_own_product(state: "QuantState | Int8State") -> bool:
+    """Whether bitsandbytes, given the weight as it is, may get it wrong without a word.
+
+    It does if the weight is too large or, with AVX-512, if a block lies across two rows.
+    """
+    if isinstance(state, Int8State):
+        return False
+    return state.shape.numel() > LARGEST_CALL or state.shape[-1] % state.blocksize != 0
+
+
+def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.Parameter | None) -> nn.Module:
+    if isinstance(state, Int8State):
+        return Int8Linear(packed, state, bias)
+    import bitsandbytes as bnb
+
+    options = {
+        "quant_type": state.quant_type,
+        "quant_storage": packed.dtype,
+        "compress_statistics": state.nested,
+    }
+    out_features, in_features = state.shape
+    layer = bnb.nn.Linear4bit(
+        in_features, out_features, False, compute_dtype=state.dtype, device="meta", **options
+    )
+    layer.weight = bnb.nn.Params4bit(packed, quant_state=state, module=layer, bnb_quantized=True, **options)
+    # FSDP drops the weight's own attributes; the module's stay.
+    layer.quant_state = state
+    layer.bias = bias
+    # With AVX512-BF16 an evaluation would repack the weight for inference, and later training would be wrong.
+    layer.support_avx512bf16_for_cpu = False
+    return layer
+
+
+def quant_scale_bytes(model: nn.Module) -> int:
+    """What the quantisation states take. No strategy shards them."""
+    return sum(it.nbytes for module in model.modules() for it in scale_tensors(module) if it.ndim)
+
+
+def scale_tensors(module: nn.Module) -> list[Tensor]:
+    """The scales in the quantisation states of the module's own weights."""
+    own = vars(module)
+    tensors = []
+    for state in filter(None, [own.get("quant_state"), *own.get("expert_states", {}).values()]):
+        if isinstance(state, Int8State):
+            tensors.append(state.steps)
+        else:
+            tensors += [state.absmax, state.state2.absmax, state.offset] if state.nested else [state.absmax]
+    return tensors
+
+
+def keep_full_precision_moments(modules: list[nn.Embedding]) -> None:
+    """Tell bitsandbytes' 8-bit optimizers so. Few rows of an embedding have a gradient, which 8 bits serve badly."""
+    from bitsandbytes.optim import GlobalOptimManager
+
+    for module in modules:
+        GlobalOptimManager.get_instance().register_module_override(module, "weight", {"optim_bits": 32})
+
+
+def refuse_oversized_step(model: nn.Module, optim: str, zero_stage: int, world_size: int) -> None:
+    """Refuse a model of which bitsandbytes' optimizer would get a tensor that its GPU kernels can't count."""
+    sizes = [tensor.numel() for tensor in model.parameters() if tensor.requires_grad]
+    largest = max(sizes)
+    if zero_stage:
+        # ZeRO steps a rank's share as one flat tensor. Stage 3 begins another once one has grown large.
+        share = sum(sizes) // world_size
+        largest = min(share, _ZERO3_GROUP_ELEMENTS + largest // world_size) if zero_stage == 3 else share
+    if largest > LARGEST_STEP:
+        raise InputError(
+            f"{optim} would step {largest:,} values at once, and bitsandbytes counts only to {LARGEST_STEP:,}.",
+            "Use more ranks with --strategy zero3, or --optim adamw_torch_fused, whose state isn't paged or 8-bit.",
+        )
+
+
+def padded_rows(rows: int) -> int:
+    """The next of a few sizes: powers of two from 64 to 1,024, and then four sizes for each doubling."""
+    power = max(64, 2 ** (rows - 1).bit_length())
+    step = power if power <= 1024 else power // 8
+    return -(-rows // step) * step
+
+
+def train_quantized(
+    block: nn.Module, layers: set[nn.Module], mode: str, dtype: torch.dtype, device: torch.device
+) -> None:
+    """For a block that is loaded and not yet sharded.
+
+    Only `int8_weights` changes how a weight is held. The other modes keep plain float32 masters, which every
+    strategy can shard and every checkpoint can store.
+    """
+    from torchao.prototype import quantized_training as ao
+    from torchao.quantization import quantize_
+
+    for layer in (module for module in block.modules() if module in layers and isinstance(module, nn.Linear)):
+        if mode == "int8_weights":
+            layer.weight = nn.Parameter(
+                ao.Int8QuantizedTrainingLinearWeight.from_float(layer.weight.to(device, dtype))
+            )
+        elif mode == "int8_mixed":
+            quantize_(layer, ao.Int8MixedPrecisionTrainingConfig(module_swap=True))
+        layer.forward = functools.partial(_quantized_training_forward, layer, mode, dtype)  # type: ignore[method-assign]
+
+
+def as_trained(weight: Tensor, mode: str, dtype: torch.dtype) -> Tensor:
+    """The dense weight that the layer's products used. BitNet's master is only the source of a ternary one."""
+    if mode != "bitnet":
+        return weight
+    from torchao.prototype.quantized_training.bitnet import get_bitnet_scale, quantize_bitnet_weight
+
+    scale = get_bitnet_scale(weight.to(dtype))
+    return quantize_bitnet_weight(weight.to(dtype), scale) * scale
+
+
+@torch.compiler.disable
+def _quantized_training_forward(layer: nn.Linear, mode: str, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    if mode not in PADDED_MODES or inputs.is_cpu:
+        return _torchao_linear(layer, mode, dtype, inputs)
+    rows = inputs.shape[:-1].numel()
+    # A power of two, so that padding never passes it.
+    most_rows = _MOST_ELEMENTS >> (max(layer.in_features, layer.out_features) - 1).bit_length()
+    if rows > most_rows:
+        parts = [
+            _quantized_training_forward(layer, mode, dtype, part)
+            for part in inputs.reshape(rows, -1).split(most_rows)
+        ]
+        return torch.cat(parts).view(*inputs.shape[:-1], -1)
+    if padded_rows(rows) == rows:
+        return _torchao_linear(layer, mode, dtype, inputs)
+    # Rows of zeros change no scale and no sum.
+    padded = F.pad(inputs.to(dtype).reshape(rows, inputs.shape[-1]), (0, 0, 0, padded_rows(rows) - rows))
+    return _torchao_linear(layer, mode, dtype, padded)[:rows].view(*inputs.shape[:-1], -1)
+
+
+def _torchao_linear(layer: nn.Linear, mode: str, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    # torchao's functions ignore autocast in their backward pass, and view their inputs and gradients as matrices.
+    with torch.autocast(inputs.device.type, enabled=False):
+        inputs = inputs.to(dtype).contiguous()
+        if mode == "int8_mixed":
+            outputs = type(layer).forward(layer, inputs)
+        else:
+            weight = _AsBitNet.apply(layer.weight.to(dtype)) if mode == "bitnet" else layer.weight
+            outputs = F.linear(inputs, weight, layer.bias)
+    if outputs.requires_grad:
+        outputs.register_hook(Tensor.contiguous)
+    return outputs.to(dtype)
+
+
+class _AsBitNet(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, weight: Tensor) -> Tensor:
+        from torchao.prototype.quantized_training import BitNetTrainingLinearWeight
+
+        return BitNetTrainingLinearWeight(weight.detach())
+
+    @staticmethod
+    def backward(ctx: object, *output_grads: Tensor) -> Tensor:
+        return output_grads[0]

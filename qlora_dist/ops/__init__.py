@@ -1,1 +1,0 @@
-"""Tensor functions that know nothing of trainers."""

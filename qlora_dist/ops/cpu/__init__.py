@@ -1,1 +1,0 @@
-"""Kernels for a CPU."""

@@ -1,1 +1,0 @@
-"""Memory estimates, and the choices that follow from them."""

@@ -1,1 +1,0 @@
-"""What a run takes of a rank's memory."""

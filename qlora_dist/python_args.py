@@ -1,0 +1,421 @@
+"""Turns the Python API's arguments into flags: in-memory tables, metric functions, and TRL's and peft's configs."""
+
+import base64
+import dataclasses
+import datetime
+import decimal
+import enum
+import fnmatch
+import io
+import json
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qlora_dist.config.data import SOURCE_FLAGS, SOURCE_KEYS
+from qlora_dist.config.flags import Faults
+from qlora_dist.config.foreign_keys import ADVICE, ALREADY_SO, NO_EFFECT, RENAMED
+from qlora_dist.config.model import ModelSettings
+from qlora_dist.config.parser import ParsedSettings, parts_from_keywords, settings_from_keywords
+from qlora_dist.config.settings import IN_PYTHON, OWN_NAMES
+from qlora_dist.config.training import OptimizerSettings
+from qlora_dist.data.cache import IN_MEMORY_FOLDER, cache_root, file_digest
+from qlora_dist.errors import InputError
+from qlora_dist.runtime import launch
+from qlora_dist.runtime.files import replace_durably
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+    from transformers import TrainingArguments
+
+    from qlora_dist.eval.metrics import UserFunction
+
+_ARROW_BATCH_ROWS = 1000
+_FORMS = "Give a path, a Dataset, a DataFrame, or a list with a dict for each row."
+
+# These make the run that the object describes, so they count even at its defaults.
+_ALWAYS_TAKEN = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
+_OBJECTIVES = {"SFTConfig": "sft", "DPOConfig": "dpo", "KTOConfig": "kto"}
+_BATCH_FLAGS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
+_REPLACED_WITH = {
+    "num_epochs": ("max_steps",),
+    "warmup_epochs": ("warmup_steps",),
+    "metric_for_best_model": ("greater_is_better",),
+    "eval_strategy": ("eval_steps",),
+    "eval_steps": ("eval_strategy",),
+    "save_strategy": ("save_steps",),
+    "save_steps": ("save_strategy",),
+    "loss_type": ("loss_weights",),
+}
+_READ_APART = {
+    "bf16",
+    "fp16",
+    "use_cpu",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "local_rank",
+}
+_LORA_NAMES = {"r": "lora_r", "modules_to_save": "lora_modules_to_save"} | {
+    name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")
+}
+_IDLE_IN_LORA = {
+    "task_type",
+    "peft_type",
+    "peft_version",
+    "base_model_name_or_path",
+    "revision",
+    "auto_mapping",
+}
+_IDLE_IN_LORA |= {"inference_mode", "fan_in_fan_out", "runtime_config", "target_modules", "target_parameters"}
+_LEAVE_AT_DEFAULT_FIX = "Nothing here does that. Leave it at its default, and the run is made without it."
+
+_DATA_FLAGS = ("dataset", "dataset_dir", "eval_dataset")
+
+
+def as_sources(given: object, flag: str, cache_dir: str | None) -> object:
+    """What the flag takes, with a path in place of each table."""
+    if given is None or isinstance(given, str | os.PathLike):
+        return given
+    if _is_source(given):
+        assert isinstance(given, Mapping)
+        return {**given, "path": as_sources(given["path"], flag, cache_dir)}
+    if isinstance(given, list | tuple) and all(_is_source(it) or not isinstance(it, Mapping) for it in given):
+        return [as_sources(entry, flag, cache_dir) for entry in given]
+    if type(given).__name__ == "DatasetDict":
+        assert isinstance(given, Mapping)
+        return _save(given, flag, cache_dir)
+    if isinstance(given, Mapping):
+        if "path" in given:
+            return given  # A source with a misspelt key, which is refused by name.
+        raise InputError(
+            f"{flag} is a dict with no `path`.", f"{_FORMS} pandas.DataFrame takes a dict of columns."
+        )
+    return _save({"rows": given}, flag, cache_dir)
+
+
+def _is_source(entry: object) -> bool:
+    return isinstance(entry, Mapping) and "path" in entry and set(entry) <= {*SOURCE_KEYS, *SOURCE_FLAGS}
+
+
+def _save(splits: Mapping[str, object], flag: str, cache_dir: str | None) -> str:
+    """Returns the file or, of named splits, their folder."""
+    root = cache_root(cache_dir).absolute() / IN_MEMORY_FOLDER
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=root) as draft:
+            files = [_write_table_file(table, Path(draft, split), flag) for split, table in splits.items()]
+            contents = [(path.name, file_digest(path)) for path in files]
+            folder = root / uuid.uuid5(uuid.NAMESPACE_OID, repr(contents)).hex[:16]
+            folder.mkdir(exist_ok=True)
+            for path in files:
+                replace_durably(path, folder / path.name)
+    except OSError as error:
+        raise InputError(
+            f"The rows can't be saved in {root}: {error}", "Give cache_dir a writable folder with room."
+        ) from None
+    return str(folder / files[0].name if list(splits) == ["rows"] else folder)
+
+
+def _write_table_file(table: Any, stem: Path, flag: str) -> Path:
+    import pyarrow as pa
+
+    library = type(table).__module__.partition(".")[0]
+    if library == "datasets" and not hasattr(table, "num_rows"):
+        raise InputError(
+            f"{flag} is a stream, and a run must know all its rows.", "Give `list(rows.take(N))`."
+        )
+    if library == "pandas" and hasattr(table, "columns"):
+        return _write_rows(_rows_of_frame(table, flag), stem, flag)
+    if library == "datasets" and table.format["type"] != "custom":
+        shown = table.select_columns(table.format["columns"]).with_format("arrow")
+        # The features' own metadata has the names of a ClassLabel.
+        schema = shown[:0].schema.with_metadata(shown.features.arrow_schema.metadata)
+        batches = shown.iter(_ARROW_BATCH_ROWS)
+    elif hasattr(table, "__arrow_c_stream__"):
+        batches = pa.RecordBatchReader.from_stream(table)
+        schema = batches.schema
+    elif isinstance(table, Iterable):
+        return _write_rows(table, stem, flag)
+    else:
+        raise InputError(f"{flag} is a {type(table).__name__}.", _FORMS)
+    path = stem.with_name(f"{stem.name}.arrow")
+    with pa.ipc.new_file(str(path), schema) as writer:
+        for batch in batches:
+            writer.write(batch)
+    return path
+
+
+def _rows_of_frame(frame: Any, flag: str) -> list[dict[str, object]]:
+    """Not by Arrow, which refuses a column of mixed types."""
+    if not frame.columns.is_unique:
+        raise InputError(f"Two columns of {flag} have one name.", "Rename one of them.")
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index()
+    # Whole numbers stay whole beside a gap, and 0.1 in float32 stays 0.1.
+    frame = frame.copy()
+    for name in frame.select_dtypes("floating"):
+        column = frame[name]
+        is_whole = (
+            column.hasnans and (column.dropna().abs() < 2**53).all() and not (column.dropna() % 1).any()
+        )
+        frame[name] = column.astype("Int64") if is_whole else column.astype("string").astype("Float64")
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def _write_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
+    path = stem.with_name(f"{stem.name}.jsonl")
+    with path.open("w") as file:
+        for number, row in enumerate(rows, start=1):
+            if not isinstance(row, Mapping):
+                raise InputError(f"Row {number} of {flag} is a {type(row).__name__}, not a dict.", _FORMS)
+            try:
+                file.write(json.dumps(dict(row), default=_to_json_value) + "\n")
+            except (TypeError, ValueError, RecursionError) as error:
+                odd = [name for name, it in row.items() if not isinstance(it, str | int | float | None)]
+                raise InputError(
+                    f"Row {number} of {flag} can't be saved: {error}, in one of the columns {odd}.",
+                    "Drop that column, or keep it to text, numbers, pictures, lists and dicts.",
+                ) from None
+    return path
+
+
+def as_pictures(given: object) -> object:
+    """What --image takes, with a data URL in place of each picture in memory."""
+    if isinstance(given, list | tuple):
+        return list(map(as_pictures, given))
+    content = _as_png(given) if hasattr(given, "getexif") else given
+    return _data_url(content) if isinstance(content, bytes) else given
+
+
+def _data_url(content: bytes) -> str:
+    return f"data:image/unknown;base64,{base64.b64encode(content).decode()}"
+
+
+def _to_json_value(value: object) -> object:
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
+        return str(value)
+    if hasattr(value, "getexif"):  # A PIL image. PNG loses nothing, and keeps its EXIF rotation.
+        value = _as_png(value)
+    if isinstance(value, bytes):
+        _require_picture(value)
+        return _data_url(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _require_picture(content: bytes) -> None:
+    """Other bytes, such as an encoded text, would be learned as their base64."""
+    try:
+        from PIL import Image
+
+        Image.open(io.BytesIO(content))
+    except ImportError:
+        raise TypeError('it holds bytes, and pictures need `pip install "qlora-dist[vision]"`') from None
+    except (OSError, Image.DecompressionBombError):
+        raise TypeError("it holds bytes that are no usable picture") from None
+
+
+def _as_png(picture: Any) -> bytes:
+    buffer = io.BytesIO()
+    stored = picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr", "HSV", "LAB") else picture
+    try:
+        stored.save(buffer, "PNG", exif=picture.getexif(), compress_level=1)
+    except OSError as error:
+        raise ValueError(f"its picture is broken ({error})") from None
+    return buffer.getvalue()
+
+
+def trainer_flags(args: "TrainingArguments", keywords: Mapping[str, object]) -> dict[str, object]:
+    """Those of an SFTConfig or the like, but for the flags that `keywords` give."""
+    import torch
+    from transformers import TrainingArguments
+
+    if not isinstance(args, TrainingArguments):
+        raise InputError(
+            f"args is a {type(args).__name__}.", "Give TRL's config object, or each flag as a keyword."
+        )
+    classes = [kind.__name__ for kind in type(args).__mro__]
+    objective = next((_OBJECTIVES[name] for name in classes if name in _OBJECTIVES), None)
+    if objective is None and type(args) is not TrainingArguments:
+        raise InputError(
+            f"args is a {classes[0]}.", f"Give one of {', '.join(_OBJECTIVES)}, or each flag as a keyword."
+        )
+    if objective and keywords.get("objective", objective) != objective:
+        raise InputError(
+            f"args is a {classes[0]}, and objective is {keywords['objective']}.", "Remove one of them."
+        )
+    if args.use_cpu and torch.cuda.is_available():
+        raise InputError("args has use_cpu, and there is a GPU.", ADVICE["use_cpu"])
+    untouched = type(args)(use_cpu=args.use_cpu, bf16=args.bf16, fp16=args.fp16)
+    flags: dict[str, object] = {"dtype": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"}
+    faults = Faults()
+    for name in (
+        field.name for field in dataclasses.fields(args) if field.init and field.name not in _READ_APART
+    ):
+        value = getattr(args, name)
+        is_changed = value != getattr(untouched, name)
+        value = value.value if isinstance(value, enum.Enum) else value
+        own = OWN_NAMES.get(name) or RENAMED.get(name)
+        if name == "loss_type" and objective == "sft" and value in ("nll", "chunked_nll"):
+            continue
+        if own and value is not None and (is_changed or own in _ALWAYS_TAKEN):
+            flags[own] = value
+        elif is_changed and not own and not _is_idle(name, value):
+            faults.add(
+                InputError(
+                    f"args sets {name}, which is no flag here.", ADVICE.get(name, _LEAVE_AT_DEFAULT_FIX)
+                )
+            )
+    faults.raise_any()
+    flags |= {"objective": objective} if objective else {}
+
+    return _beside_keywords(flags, args, keywords)
+
+
+def _beside_keywords(
+    flags: dict[str, object], args: "TrainingArguments", keywords: Collection[str]
+) -> dict[str, object]:
+    """Leave out what a keyword gives, and what would undo a keyword."""
+    given = {OWN_NAMES.get(name, "dtype" if name in ("bf16", "fp16") else name) for name in keywords}
+    if given.isdisjoint(_BATCH_FLAGS):
+        # Only the product changes the run. The micro-batch is left to what memory allows.
+        size = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        flags["global_batch_size"] = size * launch.world_size()
+    elif "global_batch_size" not in given:
+        flags["per_device_batch_size"] = args.per_device_train_batch_size
+        flags["gradient_accumulation_steps"] = args.gradient_accumulation_steps
+    given |= {other for name in given for other in _REPLACED_WITH.get(name, ())}
+    if flags.get("lr_scheduler_type") == "constant" and "lr_scheduler_type" not in given:
+        given.add("warmup_steps")  # transformers' constant schedule has none, whatever this says.
+    return {name: value for name, value in flags.items() if name not in given}
+
+
+def lora_flags(config: "LoraConfig", keywords: Collection[str], model: ModelSettings) -> dict[str, object]:
+    """Those of a LoraConfig, but for the flags that `keywords` give."""
+    from peft import LoraConfig
+
+    if type(config) is not LoraConfig:
+        raise InputError(
+            f"peft_config is a {type(config).__name__}.", "Give a LoraConfig: only LoRA and DoRA are trained."
+        )
+    untouched = LoraConfig()
+    faults = Faults()
+    for name in (field.name for field in dataclasses.fields(config)):
+        if name not in (*_LORA_NAMES, *_IDLE_IN_LORA) and getattr(config, name) != getattr(untouched, name):
+            advice = (
+                "Name those tokens in train_tokens."
+                if name == "trainable_token_indices"
+                else _LEAVE_AT_DEFAULT_FIX
+            )
+            faults.add(InputError(f"peft_config sets {name}, which is no flag here.", advice))
+    faults.raise_any()
+    flags = {
+        own: getattr(config, name) for name, own in _LORA_NAMES.items() if getattr(config, name) is not None
+    }
+    if "lora_targets" not in keywords:
+        flags["lora_targets"] = _targets(config, model)
+    return {name: value for name, value in flags.items() if name not in keywords}
+
+
+def _targets(config: "LoraConfig", model: ModelSettings) -> list[str]:
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
+    from qlora_dist.models.source import open_model
+
+    modules = config.target_modules
+    if modules is None:
+        kind = open_model(model).config.model_type
+        if (
+            not (modules := TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind))
+            and not config.target_parameters
+        ):
+            raise InputError(
+                f"peft has no default target_modules for {kind}.", 'Give target_modules="all-linear".'
+            )
+    names = [modules] if isinstance(modules, str) else sorted(modules or ())
+    return names + list(config.target_parameters or ())
+
+
+def _is_idle(name: str, value: object) -> bool:
+    if name == "dataset_kwargs" and isinstance(value, Mapping):
+        return not value.get("skip_prepare_dataset")  # TRL reads no other key.
+    return value in ALREADY_SO.get(name, ()) or any(
+        fnmatch.fnmatchcase(name, pattern) for pattern in NO_EFFECT
+    )
+
+
+@dataclass(frozen=True)
+class ApiCallArguments:
+    keywords: dict[str, object]
+    functions: dict[str, "UserFunction"]
+    """The scores that were given as functions, by name."""
+
+    @classmethod
+    def of(cls, flags: Mapping[str, object], **named: object) -> "ApiCallArguments":
+        """Of `named`, None means not given."""
+        keywords = {name: value for name, value in named.items() if value is not None} | dict(flags)
+        for name in ("base_model", "adapter"):
+            if not isinstance(given := keywords.get(name), str | os.PathLike | None):
+                raise InputError(
+                    f"{name} is a {type(given).__name__}, but each rank loads its own part from files.",
+                    "Give its name on the hub or its folder. A finished run has that as `run.output_dir`.",
+                )
+        functions = {}
+        if (metrics := keywords.get("eval_metric")) is not None:
+            specs = []
+            for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
+                if callable(metric):
+                    name = re.sub(r"\W", "", getattr(metric, "__name__", type(metric).__name__))
+                    functions[name] = metric
+                specs.append(f"{IN_PYTHON}:{name}" if callable(metric) else metric)
+            keywords["eval_metric"] = specs if functions else metrics
+        return cls(keywords, functions)
+
+    def settings(
+        self, command: str, extra: type | None = None, defaults: Mapping[str, object] | None = None
+    ) -> ParsedSettings:
+        def parse(keywords: Mapping[str, object]) -> ParsedSettings:
+            return settings_from_keywords(keywords, command=command, extra=extra, defaults=defaults)
+
+        # The other flags come first: they say where a table is saved.
+        without_data = self.keywords | {
+            name: "-" for name in _DATA_FLAGS if self.keywords.get(name) is not None
+        }
+        return parse(self._with_tables_saved(parse(without_data).settings.data.cache_dir))
+
+    def training_settings(
+        self, args: "TrainingArguments | None", peft_config: "LoraConfig | None"
+    ) -> ParsedSettings:
+        theirs: dict[str, object] = {}
+        notes = []
+        if args is not None:
+            theirs |= trainer_flags(args, self.keywords)
+            notes.append(f"From {type(args).__name__}: {_format_flag_values(theirs)}.")
+        if peft_config is not None:
+            model = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft").settings.model
+            lora = lora_flags(peft_config, self.keywords, model)
+            theirs |= lora
+            notes.append(f"From {type(peft_config).__name__}: {_format_flag_values(lora)}.")
+        parsed = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft")
+        return dataclasses.replace(parsed, notes=notes + parsed.notes)
+
+    def parts(self, command: str, parts: Sequence[type]) -> list[Any]:
+        keywords = self._with_tables_saved(None)
+        pictures = {"image": as_pictures(keywords["image"])} if "image" in keywords else {}
+        return parts_from_keywords(keywords | pictures, command, parts)
+
+    def _with_tables_saved(self, cache_dir: str | None) -> dict[str, object]:
+        return {
+            name: as_sources(value, name, cache_dir) if name in _DATA_FLAGS else value
+            for name, value in self.keywords.items()
+        }
+
+
+def _format_flag_values(flags: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in flags.items())

@@ -1,1 +1,0 @@
-"""What a run tells its user: progress, metrics and the result."""

@@ -1,1 +1,0 @@
-"""Scores of generated answers, and whether two sets of them differ."""

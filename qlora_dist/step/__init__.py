@@ -1,1 +1,0 @@
-"""An update's loss and gradients, for training and evaluation alike."""

@@ -1,1 +1,0 @@
-"""Showing pictures to the model: decoded ahead, put through the tower once, and laid over their placeholders."""

@@ -1,6 +1,0 @@
-"""`python -m qlora_dist.sweep`, for the launchers."""
-
-from qlora_dist.cli.main import main
-
-if __name__ == "__main__":
-    main("sweep")

@@ -1,0 +1,1 @@
+"""The commands around a run: evaluate, generate, doctor, plan, sweep and convert."""

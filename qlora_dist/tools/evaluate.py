@@ -1,0 +1,348 @@
+"""`evaluate`: loss, perplexity and metrics of a model on a data set."""
+
+import dataclasses
+import datetime
+import gc
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from qlora_dist.checkpoint.folder import adapter_digest
+from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, is_null, parse_sources
+from qlora_dist.config.settings import Settings
+from qlora_dist.config.training import ObjectiveSettings, has_meaning
+from qlora_dist.data.cache import TokenStore
+from qlora_dist.data.framing import Trained, describe_framing, without_flags
+from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.render.prompt_format import Framing, PromptFormat
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.loading import load_engine, score_reference, sit_exam, without_fsdp1
+from qlora_dist.engine.plan import ModelDesigner, Subject, open_subject
+from qlora_dist.errors import InputError, UnfitFlag
+from qlora_dist.eval.eval_set import Exam
+from qlora_dist.eval.metrics import UserFunction
+from qlora_dist.losses.base import Objective, ReferenceLogProbs
+from qlora_dist.losses.sft import make_objective
+from qlora_dist.memory.planner import DataLengths
+from qlora_dist.memory.step_plan import plan_step
+from qlora_dist.models.source import open_model
+from qlora_dist.runtime.files import write_atomically
+from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.vision.encoder import Pictures
+from qlora_dist.vision.processor import PictureProcessor, open_processor
+
+logger = logging.getLogger(__name__)
+
+# The flags by which a run turned rows into tokens and masks. Its length limit fitted only its own data.
+_TEMPLATE_FLAGS = (
+    "prompt_column",
+    "completion_column",
+    "option_index_base",
+    "chosen_column",
+    "rejected_column",
+    "label_column",
+    "dataset_text_field",
+    "ignore_columns",
+    "prompt_template",
+    "no_input_template",
+    "system_prompt",
+    "drop_system_message",
+    "input_separator",
+    "chat_template_kwargs",
+    "exact_context",
+    "response_template",
+    "instruction_template",
+    "completion_only",
+    "sample_by",
+    "max_image_pixels",
+)
+
+
+def score_first_model(
+    subject: Subject,
+    settings: Settings,
+    dtype: str,
+    objective: Objective,
+    reference: ReferenceLogProbs,
+    store: TokenStore,
+    pictures: Pictures | None,
+    ranks: Ranks,
+) -> None:
+    """Load it, fill `reference`, and let it go again, so that only one model is ever held."""
+    with ranks.node_leader_first():
+        first = dataclasses.replace(_first_model(subject, settings), is_trained=False)
+    quantization = settings.model.quantization
+    if subject.record and not subject.adapter:
+        quantization = subject.record.settings["quantization"]
+    own = first.model_settings(quantization, dtype, settings.model.fast_path, ranks.device)
+    designer = ModelDesigner(open_model(own), ranks, first.adapter)
+    blueprint = designer.draw(gallery=store.gallery)
+    if max(int(store[index].input_ids.max()) for index in range(len(store))) >= blueprint.vocab_size:
+        raise InputError(
+            "The data has tokens that the run added, which the model that it started from can't score.",
+            "The run's result.json has its held-out figures. Here only --loss_type simpo and orpo work.",
+        )
+    logger.info("Scoring the reference first.")
+    engine = load_engine(
+        designer,
+        blueprint,
+        plan_step(settings, blueprint, DataLengths.of([store]), ranks),
+        objective,
+        pictures,
+    )
+    with ranks.watchdog.expecting_progress():
+        score_reference(engine, reference, [(store, range(len(store)))], lambda: None, lambda: None)
+    engine.strategy.close()
+    del engine, blueprint, designer
+    gc.collect()
+
+
+def _first_model(subject: Subject, settings: Settings) -> Subject:
+    """--init_adapter names it, if the run's own has moved."""
+    record, located = subject.record, subject.source.settings
+    first = settings.adapter.init_adapter
+    is_merged = record and not subject.adapter
+    is_own_run = not subject.adapter or subject.adapter.record
+    if (
+        record
+        and is_own_run
+        and (stored := record.notes.first_adapter_path or record.settings.get("init_adapter"))
+    ):
+        found = adapter_digest(Path(first or stored))
+        is_another = found is None or record.notes.first_adapter_digest not in (None, found)
+        if is_another and not first:
+            raise InputError(
+                f"The run's reference was the adapter in {stored}, which is gone or has changed.",
+                "Give it as --init_adapter.",
+            )
+        if is_another:
+            logger.warning(
+                f"{first} is not the adapter that the run started from, so this is another reference."
+            )
+        first = first or stored
+    if record and is_merged:
+        return open_subject(
+            first, record.base_model, record.settings.get("revision"), located.trust_remote_code
+        )
+    return open_subject(first, located.base_model, located.revision, located.trust_remote_code)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    eval_loss: float
+    perplexity: float
+    """Not a number for a preference loss."""
+    objective: str
+    eval_metrics: dict[str, float]
+    scored_rows: int
+    examples: int
+    supervised_tokens: int
+    held_out: bool
+    """Whether these are the held-out rows, as sft finds them, and not those of --dataset."""
+    quantization: str
+    dtype: str
+    strategy: str
+    world_size: int
+
+
+def defaults_for(subject: Subject, objective: str | None = None) -> dict[str, Any]:
+    """The flags that the user needn't repeat. `objective` is the one that was asked for, if any was."""
+    located = subject.source.settings
+    defaults = {"base_model": located.base_model, "quantization": subject.quantization}
+    recorded = dict(subject.record.settings) if subject.record else {}
+    if subject.record:  # a resume may change this flag, so it is stored only with the format
+        recorded["ignore_columns"] = subject.record.prompt_format.get("ignore_columns") or None
+    inherited = {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
+    if objective not in (None, recorded.get("objective", "sft")):
+        unfit = ("completion_only", "sample_by")
+        return defaults | {
+            name: it for name, it in inherited.items() if has_meaning(name, objective) and name not in unfit
+        }
+    of_loss = ("seed", *(field.name for field in dataclasses.fields(ObjectiveSettings)))
+    return defaults | inherited | {name: recorded[name] for name in of_loss if recorded.get(name) is not None}
+
+
+def run_evaluation(
+    subject: Subject,
+    settings: Settings,
+    ranks: Ranks,
+    predictions: str | None = None,
+    functions: Mapping[str, UserFunction] | None = None,
+) -> Evaluation:
+    """All ranks call this. Rank 0 writes the file `predictions`."""
+    settings = _as_the_run_read(subject, without_fsdp1(settings))
+    asked = settings.model
+    target = _check_predictions(predictions, settings, ranks)
+    own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
+    model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
+    designer = ModelDesigner(open_model(model_settings), ranks, subject.adapter)
+    blueprint = designer.draw()
+    with ranks.node_leader_first():
+        processor = open_processor(subject.source, subject.tokenizer(), settings.data.max_image_pixels)
+    data, store = _examples(
+        subject, blueprint.vocab_size, settings.data, settings.objective.objective, processor, ranks
+    )
+    blueprint = designer.with_pictures(blueprint, data.gallery)
+    pictures = Pictures(data.gallery, processor) if processor and data.gallery else None
+    step = plan_step(settings, blueprint, DataLengths.of([store]), ranks)
+    tokenizer = subject.tokenizer()
+    exam = decoding = marks = None
+    if settings.evaluation.metrics:
+        exam = Exam.of(settings.evaluation, data, store, tokenizer, functions or {})
+        decoding = designer.choose_decoding(blueprint, step, data.prompt_format.stop_token_ids, exam.longest)
+    reference = ReferenceLogProbs()
+    objective = make_objective(settings, reference, subject.source.context_length)
+    if settings.objective.needs_reference:
+        score_first_model(
+            subject, settings, model_settings.dtype, objective, reference, store, pictures, ranks
+        )
+    engine = load_engine(designer, blueprint, step, objective, pictures)
+    with ranks.watchdog.expecting_progress():
+        with tqdm(
+            desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_progress_bars()
+        ) as bar:
+            figures = engine.evaluate(store, bar.update)
+        if exam and decoding:
+            marks = sit_exam(exam, engine, decoding, tokenizer, lambda: None)
+    engine.strategy.close()
+    if exam and marks:
+        if marks.cut_off:
+            logger.warning(
+                f"{marks.cut_off:,} answer(s) were cut off at {exam.max_new_tokens:,} tokens (--max_new_tokens)."
+            )
+        if target:
+            write_atomically(target, exam.predictions({"_given": marks}))
+    loss = figures.pop("loss")
+    return Evaluation(
+        eval_loss=loss,
+        perplexity=math.nan
+        if settings.objective.objective != "sft"
+        else math.inf
+        if loss > 700
+        else math.exp(loss),
+        objective=settings.objective.objective,
+        eval_metrics=figures | (marks.means if marks else {}),
+        scored_rows=len(marks.answers) if marks else 0,
+        examples=len(store),
+        supervised_tokens=int(store.supervised.sum()),
+        held_out=store is data.eval,
+        quantization=model_settings.quantization,
+        dtype=model_settings.dtype,
+        strategy=step.layout.name,
+        world_size=ranks.world_size,
+    )
+
+
+def _as_the_run_read(subject: Subject, settings: Settings) -> Settings:
+    """With the rules of the release that began the run, so that it gets the tokens and held-out rows that it had."""
+    if subject.record is None:
+        return settings
+    stored, rules = subject.record.settings, subject.record.notes.data_rules
+    if rules < 3 and is_null(settings.data.system_prompt) and not is_null(stored.get("system_prompt")):
+        settings = settings.replace(system_prompt=None)
+    return settings.replace(rules=rules)
+
+
+def _framing(subject: Subject) -> Framing:
+    """What framed the run's prompts beside its flags."""
+    if subject.record is None:
+        return {}
+    run = PromptFormat.from_json(subject.record.prompt_format)
+    return run.inherited | run.shared
+
+
+def _say_framing(subject: Subject, settings: DataSettings, data: PreparedData) -> None:
+    own = {name: it for name, it in defaults_for(subject).items() if getattr(settings, name, None) == it}
+    if data.prompt_format.system_prompt is None:
+        own.pop("system_prompt", None)
+    if framing := describe_framing(data.prompt_format.inherited | own):
+        logger.info(
+            f"Prompts are framed as the model was trained: {framing}."
+            " To compare it with its base, frame them alike for both."
+        )
+
+
+def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Path | None:
+    if name is None:
+        return None
+    if not settings.evaluation.metrics:
+        raise InputError("--predictions holds the answers that are scored.", "Add --eval_metric.")
+    path = Path(name).expanduser()
+    if ranks.broadcast(path.exists() or not os.access(path.parent, os.W_OK)):
+        raise InputError(
+            f"--predictions {name} exists already, or its folder is missing or read-only.",
+            "Name a new file in a folder of yours.",
+        )
+    return path if ranks.rank == 0 else None
+
+
+def _examples(
+    subject: Subject,
+    vocab_size: int,
+    settings: DataSettings,
+    objective: str,
+    processor: PictureProcessor | None,
+    ranks: Ranks,
+) -> tuple[PreparedData, TokenStore]:
+    """The held-out rows if there are any, unless --dataset names the very split that it means."""
+    today = ranks.broadcast(datetime.date.today())
+    date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
+    with ranks.node_leader_first():
+        data = _prepare(subject, vocab_size, settings, objective, processor, date)
+    if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
+        raise InputError("The ranks see different content in the data.", "Give every node the same files.")
+    _say_framing(subject, settings, data)
+    is_asked = settings.eval_dataset is not None or settings.eval_fraction
+    names_a_split = any(spec.split for spec in parse_sources(settings.dataset, "dataset"))
+    return data, data.eval if data.eval is not None and (is_asked or not names_a_split) else data.train
+
+
+def _trained_sources(subject: Subject, settings: DataSettings) -> list[Trained]:
+    """How the run read each of its sources, apart from the flags that are given now."""
+    if subject.record is None:
+        return []
+    inherited = defaults_for(subject)
+    given = [
+        it for it in SOURCE_FLAGS if getattr(settings, it) != inherited.get(it, getattr(DataSettings, it))
+    ]
+    return without_flags(subject.record.prompt_format["trained"], given)
+
+
+def _prepare(
+    subject: Subject,
+    vocab_size: int,
+    settings: DataSettings,
+    objective: str,
+    processor: PictureProcessor | None,
+    date: datetime.date,
+) -> PreparedData:
+    try:
+        return prepare_data(
+            settings,
+            subject.tokenizer(),
+            context_length=subject.source.context_length,
+            vocab_size=vocab_size,
+            start_date=date,
+            show_progress=shows_progress_bars(),
+            objective=objective,
+            for_training=False,
+            processor=processor,
+            inherited=_framing(subject),
+            trained=_trained_sources(subject, settings),
+        )
+    except UnfitFlag as error:
+        # The data may have another shape than the run's, which one of the run's flags doesn't fit.
+        name = error.flag
+        inherited = defaults_for(subject)
+        if name not in _TEMPLATE_FLAGS or name not in inherited or getattr(settings, name) != inherited[name]:
+            raise
+        logger.warning(f"The run's --{name} doesn't apply to this data, and is left out.")
+    dropped = [name, "instruction_template"] if name == "response_template" else [name]
+    unset = {flag: getattr(DataSettings, flag) for flag in dropped}
+    return _prepare(subject, vocab_size, dataclasses.replace(settings, **unset), objective, processor, date)

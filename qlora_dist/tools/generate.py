@@ -1,0 +1,205 @@
+"""Answers to prompts, in the run's own template and up to its own stop tokens."""
+
+import dataclasses
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from transformers import PreTrainedTokenizerBase
+
+from qlora_dist.config.commands import DecodingSettings, GenerateModelSettings, PromptSettings
+from qlora_dist.config.data import FILE_FLAGS, DataSettings
+from qlora_dist.config.flags import as_names
+from qlora_dist.config.parser import settings_from_keywords
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.eval_prompts import with_own_columns
+from qlora_dist.data.file_plan import ReadPrompt
+from qlora_dist.data.framing import format_for, read_formatted_prompts, source_formats
+from qlora_dist.data.parse.columns import media_refusal
+from qlora_dist.data.parse.values import BadRow
+from qlora_dist.data.prepare import picture_rules
+from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
+from qlora_dist.distributed.ranks import init_distributed_ranks
+from qlora_dist.engine.loading import answer_text, load_engine, without_fsdp1
+from qlora_dist.engine.plan import ModelDesigner, Subject, open_subject
+from qlora_dist.engine.step import derive_seed
+from qlora_dist.errors import InputError
+from qlora_dist.generation import Sampler, likeliest
+from qlora_dist.losses.sft import SupervisedFineTuning
+from qlora_dist.memory.planner import DataLengths
+from qlora_dist.memory.step_plan import plan_step
+from qlora_dist.models.source import open_model
+from qlora_dist.vision.encoder import Pictures
+from qlora_dist.vision.files import decode_with_images
+from qlora_dist.vision.processor import Album, open_processor
+from qlora_dist.vision.rows import without_embedded
+
+logger = logging.getLogger(__name__)
+
+# For each rank. Sorting so many makes good batches, and the first answers still come soon.
+_ANSWERED_TOGETHER = 512
+
+
+@dataclass(frozen=True)
+class GeneratedAnswer:
+    prompt: str
+    """As the model saw it."""
+    answer: str
+    stopped: bool
+    """Whether the model ended its turn, and wasn't cut off."""
+    row: dict[str, object]
+    """The columns of its row in --dataset."""
+
+    def to_json(self) -> dict[str, object]:
+        return with_own_columns(
+            self.row, {"prompt": self.prompt, "answer": self.answer, "stopped": self.stopped}
+        )
+
+
+def run_generation(
+    model: GenerateModelSettings,
+    asked: PromptSettings,
+    wanted: DecodingSettings,
+    goes_on: Callable[[], bool] = lambda: True,
+) -> Iterator[GeneratedAnswer]:
+    """In the prompts' order, on every rank, until `goes_on` is false on any."""
+    spread = _spread(model.strategy)
+    with init_distributed_ranks(
+        hang_minutes=spread.parallel.hang_minutes, needs_group=spread.parallel.offload
+    ) as ranks:
+        with ranks.node_leader_first():
+            subject = open_subject(model.adapter, model.base_model, model.revision, model.trust_remote_code)
+        own = subject.model_settings(
+            model.quantization or subject.quantization, model.dtype, True, ranks.device
+        )
+        settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
+        designer = ModelDesigner(open_model(settings), ranks, subject.adapter)
+        blueprint = designer.draw()
+        tokenizer = subject.tokenizer()
+        formats = _prompt_formats(subject, tokenizer, asked)
+        pixels = asked.max_image_pixels or (
+            subject.record.settings.get("max_image_pixels") if subject.record else None
+        )
+        with ranks.node_leader_first():
+            processor = open_processor(subject.source, tokenizer, pixels)
+            units = subject.record.settings.get("box_units") if subject.record else None
+            reading = DataSettings(dataset="-", fetch_images=asked.fetch_images, box_units=units)
+            album = Album(picture_rules(processor, reading)) if processor else None
+            prompts, rows = _encoded_prompts(asked, formats, tokenizer, subject.source.context_length, album)
+        pictures = Pictures(album.pictures, processor) if processor and album and album.pictures else None
+        blueprint = designer.with_pictures(blueprint, pictures.gallery if pictures else {})
+        if len(set(ranks.gather(hash(tuple(map(tuple, prompts)))))) > 1:
+            raise InputError("The ranks see different prompts.", "Give every node the same files.")
+        longest = max(map(len, prompts))
+        # Nearly all passes take one token of each row.
+        step = plan_step(spread, blueprint, DataLengths(longest, longest, mean=1), ranks)
+        decoding = designer.choose_decoding(
+            blueprint, step, formats[0].stop_token_ids, longest + wanted.max_new_tokens
+        )
+        limit = dataclasses.replace(
+            decoding.limit, rows=min(decoding.limit.rows, wanted.batch_size or sys.maxsize)
+        )
+        decoding = dataclasses.replace(decoding, limit=limit)
+        engine = load_engine(designer, blueprint, step, SupervisedFineTuning(), pictures)
+
+        together = min(_ANSWERED_TOGETHER, 4 * limit.rows) * ranks.world_size
+        cut_off = 0
+        for start in range(0, len(prompts), together):
+            if ranks.max(not goes_on())[0]:
+                break
+            numbers = range(start, min(start + together, len(prompts)))
+            seeds = [derive_seed(wanted.seed, number) if number else wanted.seed for number in numbers]
+            choose = Sampler(wanted.temperature, wanted.top_p, seeds) if wanted.temperature else likeliest
+            with ranks.watchdog.expecting_progress():
+                answers = engine.answer(
+                    prompts[start : numbers.stop], decoding, wanted.max_new_tokens, lambda: None, choose
+                )
+            for number, answer in zip(numbers, answers, strict=True):
+                stopped = answer[-1] in decoding.stops
+                cut_off += not stopped
+                text = answer_text(tokenizer, prompts[number], answer, decoding.stops)
+                yield GeneratedAnswer(
+                    decode_with_images(tokenizer, prompts[number]), text, stopped, rows[number]
+                )
+        engine.strategy.close()
+    if cut_off:
+        logger.warning(
+            f"{cut_off} answer(s) reached --max_new_tokens or the context's end before a stop token."
+        )
+
+
+def _spread(strategy: str) -> Settings:
+    """A run's settings, of which only the layout counts: that of the flag, or else the launcher's."""
+    return without_fsdp1(
+        settings_from_keywords({"base_model": "-", "dataset": "-", "strategy": strategy}).settings
+    )
+
+
+def _prompt_formats(
+    subject: Subject, tokenizer: PreTrainedTokenizerBase, asked: PromptSettings
+) -> list[PromptFormat]:
+    run = (
+        PromptFormat.from_json(subject.record.prompt_format)
+        if subject.record
+        else PromptFormat.default(tokenizer)
+    )
+    formats = source_formats(run)
+    if asked.system_prompt is None and asked.messages and asked.messages[0].get("role") == "system":
+        # As in the saved template, a request's own goes over the run's.
+        formats = [dataclasses.replace(it, system_prompt=None, drop_system_message=False) for it in formats]
+    return [
+        dataclasses.replace(
+            own.reframed(asked.system_prompt, asked.chat_template_kwargs),
+            prompt_column=asked.prompt_column or own.prompt_column,
+            ignore_columns=own.ignore_columns + as_names(asked.ignore_columns),
+        )
+        for own in formats
+    ]
+
+
+def _encoded_prompts(
+    asked: PromptSettings,
+    formats: list[PromptFormat],
+    tokenizer: PreTrainedTokenizerBase,
+    context: int | None,
+    album: Album | None,
+) -> tuple[list[list[int]], list[dict[str, object]]]:
+    """With their rows. All of them before the weights load, so that a bad row costs nothing."""
+    given: list[Prompt] = [it for it in (asked.prompt, asked.messages) if it is not None]
+    prompts = [(format_for(formats, it), ReadPrompt(_with_marks(it, asked, album), {})) for it in given]
+    if asked.dataset is not None:
+        prompts += read_formatted_prompts(
+            DataSettings(dataset=asked.dataset, **{it: getattr(asked, it) for it in FILE_FLAGS}),
+            formats,
+            album,
+        )
+    encoded = []
+    for number, (prompt_format, read) in enumerate(prompts, start=1):
+        try:
+            ids = prompt_format.encode_prompt(tokenizer, read.prompt, album)
+        except BadRow as error:
+            raise InputError(f"Prompt {number}: {error.cause}", error.fix) from None
+        if not ids:
+            raise InputError(f"Prompt {number} is empty.", "Give some text for the model to continue.")
+        if context and len(ids) >= context:
+            raise InputError(
+                f"Prompt {number} has {len(ids):,} tokens, and the model's context is {context:,}.",
+                "Shorten it.",
+            )
+        encoded.append(ids)
+    if not encoded:
+        raise InputError("--dataset has no rows.", "Check its path and split.")
+    return encoded, [without_embedded(read.row) for _, read in prompts]
+
+
+def _with_marks(prompt: Prompt, asked: PromptSettings, album: Album | None) -> Prompt:
+    """--prompt or --messages, with a mark for each picture."""
+    if album is None and asked.image:
+        raise media_refusal("--image gives", "image", "Or leave it out.")
+    if album is None:
+        return prompt
+    row = {"prompt": prompt, **({"images": asked.image} if asked.image else {})}
+    return cast(Prompt, album.take(row, ["prompt"], (), Path.cwd())["prompt"])

@@ -1,0 +1,390 @@
+"""`sweep`: one run for each combination of some settings, and a table of their results."""
+
+import contextlib
+import dataclasses
+import gc
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+import yaml
+
+from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, claim_folder
+from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_record
+from qlora_dist.checkpoint.hub import claim_repository
+from qlora_dist.config.settings import OWN_NAMES, EvaluationSettings, Settings
+from qlora_dist.config.training import ObjectiveSettings
+from qlora_dist.data.cache import IGNORE_LABEL
+from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
+from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.export.merge import merge_and_push
+from qlora_dist.losses.sft import figures_of
+from qlora_dist.models.load import KeptBase
+from qlora_dist.result import RunResult
+from qlora_dist.runtime import launch
+from qlora_dist.runtime.files import json_bytes, write_atomically
+from qlora_dist.runtime.launch import STOP_FILE, StopListener
+from qlora_dist.runtime.logs import escape_control_chars, log_only_errors, log_to_file
+from qlora_dist.tools.dry_run import check_ahead, tokenise_ahead
+from qlora_dist.training.job import run_in_session
+from qlora_dist.training.prepare import prepare_run
+from qlora_dist.training.report import draw_trials, render_page
+from qlora_dist.training.session import find_inputs, open_session
+
+logger = logging.getLogger(__name__)
+
+_MAX_TRIAL_NAME_LENGTH = 120
+
+PAGE_FILE = "sweep.html"
+JSON_FILE = "sweep.json"
+
+_ACCURACY = "rewards/accuracies"
+
+
+@dataclass(frozen=True)
+class SweepTrial:
+    name: str
+    values: dict[str, object]
+    settings: Settings
+
+
+def make_trial(point: Mapping[str, object], settings: Settings) -> SweepTrial:
+    """`settings` are the sweep's, with `point` applied."""
+    if settings.run.resume not in ("auto", "never"):
+        raise InputError("--resume names one checkpoint, and a sweep has many runs.", "Give auto or never.")
+    flat = settings.to_flat()
+    named = {OWN_NAMES.get(name, name): value for name, value in point.items()}
+    values = {name: flat.get(name, value) for name, value in named.items()}
+    spelled = ",".join(f"{name}={format_grid_value(value)}" for name, value in sorted(values.items()))
+    name = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", spelled)[:_MAX_TRIAL_NAME_LENGTH]
+    if name != spelled:
+        name += "-" + hashlib.sha256(spelled.encode(errors="backslashreplace")).hexdigest()[:8]
+    run = settings.run
+    own_settings = settings.replace(
+        output_dir=str(Path(run.output_dir, name)),
+        run_name=f"{run.run_name}-{name}" if run.run_name else name,
+        # Only the best is merged and pushed.
+        merge=False,
+        push_to_hub=False,
+        hub_model_id=None,
+    )
+    return SweepTrial(name, values, own_settings)
+
+
+def format_grid_value(value: object) -> str:
+    if isinstance(value, list) and value:
+        return "+".join(map(format_grid_value, value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def refuse_repeats(trials: Sequence[SweepTrial]) -> None:
+    names = [trial.name for trial in trials]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"--grid has {repeated} twice.", "Give each value once.")
+
+
+@dataclass
+class TrialRecord:
+    """A trial of this grid, or of an earlier one in the same folder."""
+
+    name: str
+    values: dict[str, object]
+    tests: dict[str, str]
+    """For each figure, a digest of what it measures. Only figures of one test can be compared."""
+    result: RunResult | None = None
+
+    @property
+    def figures(self) -> dict[str, float]:
+        if self.result is None:
+            return {}
+        loss = self.result.eval_loss
+        return ({} if loss is None else {"loss": loss}) | self.result.eval_metrics
+
+
+def stored_result(trial: Path) -> RunResult | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return RunResult.from_json(json.loads((trial / RESULT_FILE).read_bytes())).found_in(trial)
+    return None
+
+
+def read_entries(folder: RunFolder) -> list[TrialRecord]:
+    """The trials that sweep.json lists and that have a result. A user's files of our names are moved aside."""
+    try:
+        listed = json.loads((folder.path / JSON_FILE).read_bytes())["trials"]
+        entries = [TrialRecord(it["folder"], dict(it["values"]), dict(it.get("tests", {}))) for it in listed]
+    except (OSError, ValueError, KeyError, TypeError):
+        folder.move_aside(folder.find([JSON_FILE, PAGE_FILE]), "replaced")
+        return []
+    for entry in entries:
+        entry.result = stored_result(folder.path / Path(entry.name).name)
+    return [entry for entry in entries if entry.result]
+
+
+@dataclass
+class SweepTable:
+    folder: Path
+    entries: Sequence[TrialRecord]
+    figure: str
+    wants_greater: bool
+    tests: set[str]
+    """Those of this grid's trials, for `figure`. Only a sweep that an earlier release began may have several."""
+    stop_reason: str | None = None
+
+    @property
+    def best(self) -> TrialRecord | None:
+        """The finished trial that delivers the best model. Of equals, that with the lower loss."""
+        sign = -1 if self.wants_greater else 1
+        ranked = [
+            it
+            for it in self.entries
+            if it.result and it.result.status == "finished" and self.figure in it.figures and self._counts(it)
+        ]
+        return min(
+            ranked, key=lambda it: (sign * it.figures[self.figure], it.figures.get("loss", 0)), default=None
+        )
+
+    def _counts(self, entry: TrialRecord) -> bool:
+        return entry.tests.get(self.figure) in self.tests
+
+    @property
+    def exit_code(self) -> int:
+        if self.stop_reason:
+            return ExitCode.STOPPED
+        if self.best:
+            return ExitCode.FINISHED
+        has_failed_gate = any(it.result and it.result.status == "failed_gate" for it in self.entries)
+        return ExitCode.FAILED_GATE if has_failed_gate else ExitCode.DIVERGED
+
+    def cells(self) -> list[list[str]]:
+        """The heading, then a row for each trial."""
+        flags = [*dict.fromkeys(flag for it in self.entries for flag in it.values)]
+        names = [*dict.fromkeys(name for it in self.entries for name in it.figures if "logps" not in name)]
+        rows = [["trial", *flags, "status", "updates", *(f"eval_{it}" for it in names), "best_step"]]
+        for number, entry in enumerate(self.entries, start=1):
+            outcome = ["not begun", *[""] * (len(names) + 2)]
+            if result := entry.result:
+                status = result.status + ("" if self._counts(entry) else ", on another test")
+                shown = [f"{entry.figures[name]:.4f}" if name in entry.figures else "" for name in names]
+                outcome = [status, str(result.steps), *shown, str(result.best_step or "")]
+            values = [format_grid_value(entry.values[flag]) if flag in entry.values else "" for flag in flags]
+            rows.append([str(number), *values, *outcome])
+        return rows
+
+    def verdict(self) -> list[str]:
+        lines = []
+        if self.stop_reason:
+            lines.append(f"The sweep was stopped ({self.stop_reason}). The same command goes on with it.")
+        if (best := self.best) is None:
+            return [*lines, "No trial has finished with a result."]
+        if len(self.tests) > 1:
+            lines.append(
+                f"The trials' eval_{self.figure} is of different tokens, rows or objectives, so its best need not be"
+                " the best model."
+            )
+        so_far = " so far" if self.stop_reason or not all(it.result for it in self.entries) else ""
+        return [
+            *lines,
+            f"The best{so_far} is trial {self.entries.index(best) + 1},"
+            f" with eval_{self.figure} {best.figures[self.figure]:.4f}: {self.folder / best.name}",
+        ]
+
+    def as_text(self) -> str:
+        cells = self.cells()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        return "\n".join([*rows, "", *self.verdict()])
+
+    def write(self) -> None:
+        key, best = f"eval_{self.figure}", self.best
+        trials = [
+            {
+                "folder": it.name,
+                "values": it.values,
+                "result": it.result and it.result.to_json(),
+                "tests": it.tests,
+            }
+            for it in self.entries
+        ]
+        summary = {"metric": key, "best": best and best.name, "trials": trials}
+        write_atomically(self.folder / JSON_FILE, json_bytes(summary))
+        curves = {
+            number: [(line["step"], line[key]) for line in entry.result.history if key in line]
+            for number, entry in enumerate(self.entries, start=1)
+            if entry.result
+        }
+        page = {
+            "cells": self.cells(),
+            "verdict": self.verdict(),
+            "best": best and self.entries.index(best),
+            "trials": self.entries,
+        }
+        write_atomically(
+            self.folder / PAGE_FILE, render_page("sweep.html.jinja", page, {key: draw_trials(curves)})
+        )
+
+
+def check_trials(trials: Sequence[SweepTrial]) -> None:
+    """With no device and no weights."""
+    for trial in trials:
+        with _naming(trial):
+            source, data = tokenise_ahead(trial.settings, may_resume=True)
+            check_ahead(trial.settings, source, data)
+        _refuse_unjudged(trial, has_eval=data.eval is not None)
+    logger.info(f"All {len(trials)} trials pass the check, and their tokens are in the cache.")
+
+
+def run_trials(
+    settings: Settings, trials: Sequence[SweepTrial], listener: StopListener, config_file: str | None
+) -> SweepTable:
+    """Every rank calls this. It returns early if a trial is stopped."""
+    run = settings.run
+    offloads = any(trial.settings.parallel.offload for trial in trials)
+    with (
+        init_distributed_ranks(hang_minutes=settings.parallel.hang_minutes, needs_group=offloads) as ranks,
+        claim_folder(run.output_dir, ranks, find_inputs(settings, config_file)) as folder,
+    ):
+        if any(ranks.gather((folder.path / RUN_RECORD_FILE).exists())):
+            raise InputError(f"{folder.path} holds a single run.", "Give the sweep another --output_dir.")
+        if run.push_to_hub and ranks.rank == 0:
+            claim_repository(run)
+        listener.watch(folder.path, run.time_limit_seconds)
+        logger.info(f"Checking all {len(trials)} trials before any weights load.")
+        checked = [_validate_trial(trial, ranks, listener, config_file) for trial in trials]
+        table = _begin_table(settings, trials, checked, folder)
+        entries = {entry.name: entry for entry in table.entries}
+        kept = KeptBase()
+        for number, trial in enumerate(trials, start=1):
+            logger.info(f"Trial {number} of {len(trials)}: {trial.name}")
+            with open_session(trial.settings, ranks, listener, config_file) as session:
+                result, _ = run_in_session(trial.settings, dataclasses.replace(session, kept_base=kept))
+            listener.forget(session.folder.path)
+            log_to_file(None)
+            gc.collect()
+            entries[trial.name].result = result
+            table.stop_reason = result.stop_reason if result.status == "stopped" else None
+            if folder.is_writer:
+                table.write()
+            if result.status == "stopped":
+                break
+        if folder.is_writer and table.stop_reason in (None, "stop_file"):
+            (folder.path / STOP_FILE).unlink(missing_ok=True)
+        launch.record_exit(table.exit_code, table.stop_reason)
+    return table
+
+
+def finish_sweep(settings: Settings, table: SweepTable) -> int:
+    """Merge and push the best trial if asked, and show the table. Returns the exit code."""
+    run = settings.run
+    if table.exit_code == ExitCode.FINISHED and (best := table.best) and best.result and launch.rank() == 0:
+        name = run.hub_model_id or Path(run.output_dir).expanduser().resolve().name
+        # It may be of an earlier grid. Its own config says where its base is.
+        trial = table.folder / best.name
+        own = yaml.safe_load((trial / "run_config.yaml").read_bytes()) if run.merge else {}
+        located = {flag: own[flag] for flag in ("base_model", "revision", "trust_remote_code") if flag in own}
+        hub_model_id = name if run.push_to_hub else None
+        merge_and_push(
+            settings.replace(**located, output_dir=str(trial), hub_model_id=hub_model_id), best.result
+        )
+    logger.info(f"The table and its chart are in {Path(run.output_dir, PAGE_FILE)}")
+    if launch.rank() == 0:
+        print(escape_control_chars(table.as_text()))
+    return table.exit_code
+
+
+class _Checked(NamedTuple):
+    tests: dict[str, str]
+    """For each figure by which trials can be ranked, a digest of what it measures."""
+    record: RunRecord
+
+
+def _validate_trial(
+    trial: SweepTrial, ranks: Ranks, listener: StopListener, config_file: str | None
+) -> _Checked:
+    """Its warnings come when it runs."""
+    settings = trial.settings
+    with log_only_errors(), open_session(settings, ranks, listener, config_file) as session, _naming(trial):
+        _, data, run = prepare_run(settings, session)
+    listener.forget(session.folder.path)
+    held_out = data.examples.eval
+    _refuse_unjudged(trial, has_eval=held_out is not None)
+    assert held_out is not None
+    # A loss is that of the supervised tokens, however their prompts are framed.
+    answers = xxhash.xxh3_64()
+    for index in range(len(held_out)):
+        labels = held_out[index].labels
+        answers.update(labels[labels != IGNORE_LABEL].astype("<i8").tobytes())
+    objective = json.dumps(vars(settings.objective), sort_keys=True)
+    rows = json.dumps([it.row for it in data.exam.questions] if data.exam else [], default=str)
+    tests = {name: answers.hexdigest() + objective for name in ("loss", *figures_of(settings))}
+    tests |= {name: answers.hexdigest() for name in tests if name == _ACCURACY}
+    tests |= dict.fromkeys(settings.evaluation.metrics, rows)
+    return _Checked({name: xxhash.xxh3_64_hexdigest(it.encode()) for name, it in tests.items()}, run.record)
+
+
+def _begin_table(
+    settings: Settings, trials: Sequence[SweepTrial], checked: Sequence[_Checked], folder: RunFolder
+) -> SweepTable:
+    """With this grid's trials and those that earlier grids left in the folder, in the order of their first runs."""
+    figure, wants_greater = _choose_figure(settings.evaluation, checked)
+    entries = {entry.name: entry for entry in (read_entries(folder) if folder.is_writer else [])}
+    for entry in entries.values():
+        # Earlier releases stored no tests.
+        record = None if entry.tests else read_record(folder.path / entry.name)
+        alike = (it.tests for it in checked if record and _is_same_test(record, it.record))
+        entry.tests = next(alike, entry.tests)
+    for trial, own in zip(trials, checked, strict=True):
+        result = None if settings.run.resume == "never" else stored_result(folder.path / trial.name)
+        entries[trial.name] = TrialRecord(trial.name, trial.values, own.tests, result)
+    tests = {it.tests[figure] for it in checked}
+    return SweepTable(
+        folder.path, folder.ranks.broadcast(list(entries.values())), figure, wants_greater, tests
+    )
+
+
+def _is_same_test(one: RunRecord, other: RunRecord) -> bool:
+    flags = [field.name for field in dataclasses.fields(ObjectiveSettings)]
+    objectives = (json.dumps([it.settings.get(flag) for flag in flags]) for it in (one, other))
+    return one.eval_fingerprint == other.eval_fingerprint and len(set(objectives)) == 1
+
+
+def _choose_figure(settings: EvaluationSettings, checked: Sequence[_Checked]) -> tuple[str, bool]:
+    """A figure that measures the same in all trials, and whether more of it is better."""
+    figure = settings.deciding_figure
+    shared = [
+        name
+        for name in (figure, *settings.metrics, _ACCURACY)
+        if name in checked[0].tests and len({it.tests.get(name) for it in checked}) == 1
+    ]
+    if figure in shared or any(it.record.notes.data_rules < 3 for it in checked):
+        return figure, settings.wants_greater
+    if shared and settings.metric_for_best_model is None:
+        logger.info(f"The trials' losses measure different things, so eval_{shared[0]} ranks them.")
+        return shared[0], not shared[0].endswith("loss")
+    raise InputError(
+        f"The trials' eval_{figure} would be of different tokens, rows or objectives, so it can't rank them.",
+        f"Give --metric_for_best_model {shared[0]}."
+        if shared
+        else "Hold out the same rows in each, and add --eval_metric, whose score then ranks them. Or run each alone.",
+    )
+
+
+@contextlib.contextmanager
+def _naming(trial: SweepTrial) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In the trial {trial.name}: {error.cause}", error.fix) from None
+
+
+def _refuse_unjudged(trial: SweepTrial, *, has_eval: bool) -> None:
+    if not has_eval or (trial.settings.run.eval_strategy == "no" and not trial.settings.evaluation.metrics):
+        raise InputError(
+            "A sweep compares its trials on held-out data, and these are never evaluated.",
+            "Add --eval_dataset or --eval_fraction, and don't give --eval_strategy no.",
+        )

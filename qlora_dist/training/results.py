@@ -1,0 +1,381 @@
+"""What a run leaves when it ends: its model, its result, its predictions and its summary."""
+
+import dataclasses
+import datetime
+import functools
+import logging
+import math
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from qlora_dist.checkpoint.folder import BEST_FOLDER, RESULT_FILE, RunFolder, model_files, partial_path
+from qlora_dist.checkpoint.format import RUN_RECORD_FILE
+from qlora_dist.checkpoint.migrate import Progress
+from qlora_dist.checkpoint.write import write_adapter, write_whole_model
+from qlora_dist.config.model import OWN_FOUR_BITS
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.framing import saved_templates
+from qlora_dist.data.prepare import summary_lines
+from qlora_dist.data.render.examples import check_saved_tokenizer
+from qlora_dist.data.render.prompt_format import continuation
+from qlora_dist.data.summary import dataset_warnings
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.distributed.strategy import Strategy
+from qlora_dist.eval.eval_set import PREDICTIONS_FILE, Exam, Marks, Scores, compare_before_and_after
+from qlora_dist.models.save import copy_companions, save_configs, save_tokenizer
+from qlora_dist.models.skeleton import text_only_class, towers_of
+from qlora_dist.result import RankResult, RunResult, Status, read_metrics
+from qlora_dist.runtime.files import fsync_path, json_bytes, write_atomically, write_durably
+from qlora_dist.runtime.launch import STOP_FILE
+from qlora_dist.runtime.logs import escape_control_chars
+from qlora_dist.training.intervals import Evaluation, Standing, generation_scores_of
+from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan, Sample
+from qlora_dist.training.report import (
+    CARD_FILE,
+    REPORT_FILE,
+    Exchange,
+    Report,
+    ShownAnswer,
+    Wrapper,
+    model_card,
+)
+from qlora_dist.vision.files import Gallery, decode_with_images
+
+logger = logging.getLogger(__name__)
+
+
+def evaluation_after(status: Status, standing: Standing, settings: Settings) -> Evaluation | None:
+    """That of the model that the run leaves or, if it leaves none, its last."""
+    return standing.delivered(settings.evaluation) if status in ("finished", "failed_gate") else standing.last
+
+
+def warn_of_a_worse_end(result: RunResult, standing: Standing, settings: Settings) -> list[str]:
+    """If the run leaves other weights than its best."""
+    best, last = standing.best, evaluation_after(result.status, standing, settings)
+    if not (best and last and result.status in ("finished", "failed_gate")):
+        return []
+    name = settings.evaluation.deciding_figure
+    theirs = last.figures.get(name, math.nan)
+    if theirs == best.figures[name]:
+        return []
+    kind = "model" if settings.adapter.trains_every_weight else "adapter"
+    merged = ", and is the one that is merged" if settings.run.merge else ""
+    return [
+        f"The last {kind} is worse than that of update {best.step}{merged}:"
+        f" eval_{name} is {theirs:.4f}, against {best.figures[name]:.4f}."
+        f"\nFix: Use {Path(settings.run.output_dir, BEST_FOLDER)}, which `merge`, `evaluate` and `generate` take too."
+        " --load_best_model_at_end true makes a run deliver its best."
+    ]
+
+
+def show_scores(
+    result: RunResult, standing: Standing, data: DataPlan, model: ModelPlan, settings: Settings
+) -> Scores | None:
+    """What the report and the console say of the answers."""
+    after = evaluation_after(result.status, standing, settings)
+    if not (data.exam and after and after.marks):
+        return None
+    before = generation_scores_of(standing.first)
+    notes = [_what_came_before(settings) if before else "Nothing was scored before training."]
+    if after.step != result.steps:
+        notes.append(f"After is update {after.step:,}.")
+    if settings.evaluation.load_best_model_at_end:
+        notes.append("The best weights were chosen on these same rows, which flatters them a little.")
+    for when, marks in (("Before", before), ("After", after.marks)):
+        if marks and marks.cut_off:
+            notes.append(
+                f"{when}, {marks.cut_off:,} of {len(marks.answers):,} answers were cut off,"
+                f" at {data.exam.max_new_tokens:,} tokens (--max_new_tokens)."
+            )
+    return Scores.of(
+        data.exam,
+        before,
+        after.marks,
+        notes,
+        settings.evaluation,
+        functools.partial(decode_with_images, model.source.tokenizer),
+        data.examples.gallery.thumbnails,
+    )
+
+
+def describe_preference(result: RunResult) -> list[str]:
+    """The held-out accuracy and margin of a preference run."""
+    figures = result.eval_metrics
+    if "rewards/accuracies" not in figures:
+        return []
+    what = (
+        "pairs the chosen answer has the higher reward"
+        if result.objective == "dpo"
+        else "answers the reward is on its label's side of the baseline"
+    )
+    margin = f" The mean margin is {figures['rewards/margins']:.3g}." if "rewards/margins" in figures else ""
+    return [f"Accuracy: in {figures['rewards/accuracies']:.1%} of the held-out {what}.{margin}"]
+
+
+def recall_scores(result: RunResult, settings: Settings) -> list[str]:
+    """For a run that had ended before this start."""
+    lines = []
+    for name in settings.evaluation.metrics:
+        if name not in result.eval_metrics:
+            lines.append(f"It was not scored by {name}. `qlora-dist evaluate --adapter` does that.")
+            continue
+        before = f"{result.base_metrics[name]:.3f} before, " if name in result.base_metrics else ""
+        interval = result.change_intervals.get(name)
+        change = (
+            f" (95% interval of the change: {interval[0]:+.3f} to {interval[1]:+.3f})" if interval else ""
+        )
+        lines.append(f"{name}: {before}{result.eval_metrics[name]:.3f} after{change}.")
+    return lines
+
+
+def _what_came_before(settings: Settings) -> str:
+    kind = settings.model.quantization
+    if kind in OWN_FOUR_BITS and not settings.adapter.init_adapter:
+        return "Before is the base as it ships."
+    base = "the unquantised base" if kind == "none" else f"the base quantised to {kind}"
+    if settings.adapter.init_adapter:
+        return f"Before is the first adapter, on {base}."
+    return f"Before is {base}." + " Unquantised, it may score otherwise." * (kind != "none")
+
+
+def gather_result(
+    status: Status,
+    reason: str | None,
+    progress: Progress,
+    standing: Standing,
+    *,
+    run: RunPlan,
+    is_fast: bool,
+    ranks: Ranks,
+    held: int,
+) -> RunResult:
+    """All ranks call this, each with the bytes of base weights that it `held`."""
+    own = RankResult(host=ranks.host, base_weight_bytes=held, peak_memory_bytes=ranks.device.peak_memory)
+    first = standing.first
+    after = evaluation_after(status, standing, run.settings)
+    comparisons = compare_before_and_after(generation_scores_of(first), generation_scores_of(after))
+    return RunResult(
+        status=status,
+        stop_reason=reason,
+        strategy=run.step.layout.name,
+        world_size=ranks.world_size,
+        device=ranks.device.type,
+        device_name=ranks.device.name,
+        dtype=run.settings.model.dtype,
+        fast_path=is_fast,
+        steps=progress.step,
+        skipped_updates=progress.skipped_updates,
+        train_loss=progress.mean_loss,
+        eval_loss=after.loss if after else progress.eval_loss,
+        best_eval_loss=progress.best_eval_loss,
+        objective=run.settings.objective.objective,
+        best_step=standing.best.step if standing.best else None,
+        base_eval_loss=first.loss if first else None,
+        base_metrics=first.metrics if first else {},
+        eval_metrics=after.metrics if after else {},
+        change_intervals={it.name: list(it.interval) for it in comparisons if it.interval},
+        tokens=progress.tokens,
+        train_seconds=progress.train_seconds,
+        tokens_per_s=progress.tokens / progress.train_seconds if progress.train_seconds else 0.0,
+        ranks=ranks.gather(own),
+    )
+
+
+def format_run_summary(result: RunResult, settings: Settings) -> str:
+    """How the run ended, in a sentence or two."""
+    run = settings.run
+    if result.status == "stopped":
+        stopped = f"Stopped ({result.stop_reason}) after {result.steps} updates."
+        if run.save_only_model and result.steps:
+            return f"{stopped} With --save_only_model its checkpoint can't be resumed."
+        command = "The same command" if run.resume == "auto" else "With --resume auto, the same command"
+        return f"{stopped} {command} continues the run."
+    if result.status == "diverged":
+        return (
+            f"The run diverged: its last updates, up to {result.steps}, had gradients that weren't finite.\n"
+            "Fix: lower --learning_rate or use a wider --dtype, and add --resume never."
+        )
+    if result.status == "failed_gate":
+        return (
+            f"The run failed its gate: the eval loss is {result.eval_loss},"
+            f" and --max_eval_loss is {run.max_eval_loss}."
+        )
+    skipped = f", {result.skipped_updates} of them skipped," if result.skipped_updates else ""
+    saved = "model" if settings.adapter.trains_every_weight else "adapter"
+    patience = settings.evaluation.early_stopping_patience
+    early = {
+        "early_stopping": f" It ended early, after {patience} evaluation(s) with no new best.",
+        "callback": " A callback ended it early.",
+    }.get(result.stop_reason or "", "")
+    if settings.evaluation.load_best_model_at_end and result.best_step:
+        saved = f"best {saved}, that of update {result.best_step},"
+    return (
+        f"Finished {result.steps} updates{skipped} in {result.train_seconds:,.0f} s"
+        f" at {result.tokens_per_s:,.0f} tokens/s.{early} The {saved} is in {run.output_dir}."
+    )
+
+
+def make_report(
+    result: RunResult,
+    progress: Progress,
+    scores: Scores | None,
+    model: ModelPlan,
+    data: DataPlan,
+    run: RunPlan,
+    folder: Path,
+) -> Report:
+    report = Report(
+        base_model=run.settings.model.base_model,
+        result=result,
+        verdict=format_run_summary(result, run.settings),
+        total_steps=run.cadence.total_steps,
+        metrics=read_metrics(folder),
+        resumed_at=progress.resumed_at,
+        data_lines=summary_lines(data.examples.summary),
+        data_warnings=list(dataset_warnings(data.examples.summary)),
+        exchanges=[
+            _decode_report_sample(sample, model.source.tokenizer, data.decoding.stops, data.examples.gallery)
+            for sample in data.samples
+            if data.decoding
+        ],
+        scores=scores,
+        run_warnings=[],
+        settings=run.settings.to_yaml(),
+    )
+    base = Path(report.base_model).expanduser()
+    if not (run.settings.run.push_to_hub and base.is_dir()):
+        return report
+    # It doesn't go up, but is the first thing to be passed on with a published model.
+    shown = run.settings.replace(base_model=base.resolve().name)
+    return dataclasses.replace(report, base_model=shown.model.base_model, settings=shown.to_yaml())
+
+
+def _decode_report_sample(
+    sample: Sample, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], gallery: Gallery
+) -> Exchange:
+    def in_words(tokens: list[int]) -> ShownAnswer:
+        has_stopped = bool(tokens) and tokens[-1] in stops
+        text = continuation(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
+        return ShownAnswer(escape_control_chars(text), is_cut_off=not has_stopped)
+
+    return Exchange(
+        prompt=escape_control_chars(decode_with_images(tokenizer, sample.prompt)),
+        thumbnails=gallery.thumbnails(sample.prompt),
+        expected=ShownAnswer(in_words(sample.expected).text),
+        before=in_words(sample.before) if sample.before else None,
+        after=in_words(sample.after) if sample.after else None,
+    )
+
+
+def check_tokenizer(model: ModelPlan, data: DataPlan, folder: Path) -> list[str]:
+    """Compare the tokenizer that the run saved with the trained ids. Returns the warnings that it logged."""
+    mismatch = check_saved_tokenizer(
+        folder,
+        data.examples.specimens,
+        model.source.tokenizer,
+        datetime.date.fromisoformat(data.examples.prompt_format.date),
+        trust_remote_code=model.source.settings.trust_remote_code,
+    )
+    return [mismatch] if mismatch else []
+
+
+def write_report(report: Report, folder: Path) -> None:
+    path = folder / REPORT_FILE
+    try:
+        write_atomically(path, report.to_html())
+    except OSError as error:
+        # It is larger than many a checkpoint, and must not cost the run its result.
+        for stale in (path, partial_path(path)):
+            stale.unlink(missing_ok=True)
+        logger.warning(f"There is no report: can't write {path} ({error.strerror}).")
+
+
+def write_predictions(exam: Exam, before: Marks | None, after: Marks, folder: Path) -> None:
+    write_atomically(folder / PREDICTIONS_FILE, exam.predictions({"_before": before, "_after": after}))
+
+
+def write_result(result: RunResult, folder: RunFolder) -> None:
+    if folder.is_writer:
+        write_atomically(folder.path / RESULT_FILE, json_bytes(result.to_json()))
+        # A STOP that came while the run was stopping for preemption is left for the requeued job.
+        if result.status != "stopped" or result.stop_reason == "stop_file":
+            (folder.path / STOP_FILE).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    """All ranks call each method. Those with no `target` only help to gather."""
+
+    model: ModelPlan
+    data: DataPlan
+    run: RunPlan
+    strategy: Strategy
+    trainable: Mapping[str, nn.Parameter]
+
+    def write(self, result: RunResult, target: Path | None, *, is_best: bool = False) -> None:
+        blueprint, source = self.model.blueprint, self.model.source
+        examples = self.data.examples
+        if blueprint.lora_config:
+            write_adapter(target, self.strategy, self.trainable, blueprint)
+        else:
+            write_whole_model(target, self.strategy, self.trainable, blueprint, self.model.reader)
+            if target:
+                save_configs(target, blueprint.bare, source, examples.prompt_format.stop_token_ids)
+        if target:
+            template = saved_templates(examples.prompt_format, source.tokenizer)
+            save_tokenizer(target, source.tokenizer, template)
+            for name, content in self.model.pictures.processor.files.items() if self.model.pictures else ():
+                write_durably(target / name, content)
+            if not blueprint.lora_config:
+                copy_companions(target, source, source.tokenizer, template)
+            wrapper = describe_wrapper(self.model)
+            card = model_card(
+                self.run.settings,
+                result,
+                len(examples.train),
+                wrapper,
+                is_best=is_best,
+                saw_images=bool(examples.gallery),
+            )
+            write_durably(target / CARD_FILE, card)
+
+    def write_best(self, progress: Progress, standing: Standing, target: Path | None) -> None:
+        """The live model, whose evaluation is the best in `standing`."""
+        so_far = gather_result(
+            "finished",
+            None,
+            progress,
+            standing,
+            run=self.run,
+            is_fast=self.model.blueprint.fast,
+            ranks=self.strategy.ranks,
+            held=0,
+        )
+        self.write(so_far, target, is_best=True)
+        if target:
+            write_durably(target / RUN_RECORD_FILE, self.run.record.to_bytes())
+
+
+def copy_model(source: Path, target: Path | None) -> None:
+    """What `write_best` wrote, without the record, which the run's folder has."""
+    if target is None:
+        return
+    for path in model_files(source):
+        if path != source / RUN_RECORD_FILE:
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            fsync_path(shutil.copyfile(path, copy))
+
+
+def describe_wrapper(model: ModelPlan) -> Wrapper | None:
+    bare = model.blueprint.bare
+    if not towers_of(bare).paths:
+        return None
+    rows = model.blueprint.vocab_size
+    is_grown = rows > model.source.config.get_text_config().vocab_size
+    return Wrapper(type(bare).__name__, text_only_class(bare.config), rows if is_grown else None)

@@ -1,1 +1,0 @@
-"""What a run leaves when it ends: its model, its result and its report."""

@@ -1,0 +1,1 @@
+"""All that images need, from their files to the vision encoder."""

@@ -1,0 +1,418 @@
+"""Runs the vision encoder, caches its outputs, and puts them in the place of the image tokens."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import logging
+import os
+import tempfile
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn, uint8
+from transformers import PreTrainedModel
+
+from qlora_dist.config.data import DataSettings
+from qlora_dist.data.cache import cache_key, cache_root
+from qlora_dist.data.prepare import PreparedData
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.distributed.sequence_parallel import RowSharers
+from qlora_dist.distributed.strategy import DDPStrategy, ParallelLayout
+from qlora_dist.kernels.attention import TwoWaySpan, to_device
+from qlora_dist.models.checkpointing import recompute_blocks
+from qlora_dist.models.load import Loader, Storage, WeightReader
+from qlora_dist.models.lora import give_placeholders
+from qlora_dist.models.meta_model import TowerPlan
+from qlora_dist.models.patching import Arithmetic, fuse_frozen_layers
+from qlora_dist.models.skeleton import find_decoder, is_adapter_tensor
+from qlora_dist.models.weight_files import WeightFiles
+from qlora_dist.runtime.host_memory import format_bytes
+from qlora_dist.vision.files import Gallery, Picture, load_verified_image
+from qlora_dist.vision.processor import VISION_FAMILIES, PictureProcessor, two_way_layers
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Pillow and numpy let go of the interpreter's lock. A decoded picture may take 50 MB.
+_THREADS = 4
+_PICTURES_AHEAD = 8
+
+
+class Ahead(Generic[T]):
+    def __init__(self, prepare: Callable[[int], T], *, is_on_cpu: bool) -> None:
+        self._prepare = prepare
+        self._threads = ThreadPoolExecutor(1 if is_on_cpu else _THREADS, "pictures")
+        self._started: dict[int, Future[T]] = {}
+        self._waiting: deque[int] = deque()
+
+    def expect(self, keys: Iterable[int]) -> None:
+        """These come next, in about this order."""
+        wanted = dict.fromkeys(keys)
+        for key in self._started.keys() - wanted.keys():
+            self._started.pop(key).cancel()
+        self._waiting = deque(key for key in wanted if key not in self._started)
+        self._top_up()
+
+    def take(self, key: int) -> T:
+        started = self._started.pop(key, None)
+        if started is None and key in self._waiting:
+            self._waiting.remove(key)
+        self._top_up()
+        return started.result() if started else self._prepare(key)
+
+    def _top_up(self) -> None:
+        while self._waiting and len(self._started) < _PICTURES_AHEAD:
+            key = self._waiting.popleft()
+            self._started[key] = self._threads.submit(self._prepare, key)
+
+
+class KeptOutputs:
+    """The first ones stay. Epochs go round in a cycle, in which any eviction would lose each just before its turn."""
+
+    def __init__(self, folder: Path, budget: int, writers: int) -> None:
+        self._folder = folder
+        self._budget = budget
+        used = sum(it.stat().st_size for it in folder.glob("*.safetensors"))
+        self._room = (budget - used) // writers
+        self._is_closed = not budget
+
+    def read(self, key: int) -> Tensor | None:
+        """None if it isn't there, or is damaged."""
+        try:
+            with safe_open(self._path(key), "pt") as file:
+                output = file.get_tensor("output").clone()
+                return output if file.metadata() == _checksum(output) else None
+        except (OSError, SafetensorError):
+            return None
+
+    def write(self, key: int, output: Tensor) -> None:
+        if self._is_closed:
+            return
+        if output.nbytes > self._room:
+            self._close(
+                f"The kept tower outputs fill --image_cache_gib, which is {format_bytes(self._budget)}"
+            )
+            return
+        self._room -= output.nbytes
+        output = output.cpu().contiguous()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._folder) as draft:
+                Path(draft, "output").write_bytes(save({"output": output}, _checksum(output)))
+                Path(draft, "output").replace(self._path(key))
+        except OSError as error:
+            self._close(
+                f"No more tower outputs can be kept in {self._folder} ({os.strerror(error.errno or 0)})"
+            )
+
+    def _close(self, cause: str) -> None:
+        logger.warning(f"{cause}. Further pictures go through the tower each time, which is only slower.")
+        self._is_closed = True
+
+    def _path(self, key: int) -> Path:
+        return self._folder / f"{-key:x}.safetensors"
+
+
+def _checksum(output: Tensor) -> dict[str, str]:
+    return {"crc32": str(zlib.crc32(output.view(uint8).numpy().data))}
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Those that a model will be shown."""
+
+    gallery: Mapping[int, Picture]
+    processor: PictureProcessor
+    kept: KeptOutputs | None = None
+
+
+class Tower:
+    """Each picture goes through alone, so its output depends on no batch."""
+
+    def __init__(
+        self, plan: TowerPlan, pictures: Pictures, files: WeightFiles, dtype: torch.dtype, ranks: Ranks
+    ) -> None:
+        self.plan = plan
+        self.gallery = pictures.gallery
+        self.tokens_computed = 0
+        self._processor = pictures.processor
+        self._kept = None if plan.is_adapted else pictures.kept
+        self._dtype = dtype
+        self._device = ranks.device.torch
+        self._tick = ranks.watchdog.tick
+        self._ahead = Ahead(self._prepare, is_on_cpu=ranks.device.is_cpu)
+        self._describe = plan.model.base_model.get_image_features
+        self._adapters = self._unhook_adapters()
+        self._load(files, dataclasses.replace(Ranks.alone(), device=ranks.device))
+
+    def expect(self, keys: Iterable[int]) -> None:
+        self._ahead.expect(keys)
+
+    def adapt(self, flat: Tensor, *, training: bool) -> None:
+        """Use these adapters, which are the model's, until the next call."""
+        parts = flat.split([shape.numel() for _, shape in self._adapters])
+        for (module, shape), part in zip(self._adapters, parts, strict=True):
+            module.weight = part.view(shape)
+        for module in self.plan.model.modules():
+            if hasattr(module, "lora_dropout"):
+                module.lora_dropout.train(training)
+
+    def output(self, key: int) -> Tensor:
+        """[depths, tokens, width]: the picture's embeddings, then what Qwen3-VL adds after its first blocks."""
+        self._tick()
+        prepared = self._ahead.take(key)
+        if isinstance(prepared, Tensor):
+            return to_device(prepared, self._device)
+        with torch.set_grad_enabled(self.plan.is_adapted and torch.is_grad_enabled()):
+            described = self._describe(**{name: to_device(it, self._device) for name, it in prepared.items()})
+        depths = (described.pooler_output, *(described.get("deepstack_features") or ()))
+        output = torch.stack(
+            [(it if isinstance(it, Tensor) else torch.cat(it)).flatten(0, -2) for it in depths]
+        )
+        if output.shape[1] != self.gallery[key].tokens:
+            raise RuntimeError(
+                f"The tower gives {output.shape[1]} tokens for {self.gallery[key].path}, and the processor"
+                f" {self.gallery[key].tokens}. The processor's files don't fit config.json."
+            )
+        self.tokens_computed += output.shape[1]
+        output = output.to(self._dtype)
+        if self._kept:
+            self._kept.write(key, output)
+        return output
+
+    def _prepare(self, key: int) -> Tensor | dict[str, Tensor]:
+        """Its kept output, or else the tower's inputs."""
+        if self._kept and (output := self._kept.read(key)) is not None:
+            return output
+        inputs = self._processor.inputs(load_verified_image(self.gallery[key].path, key))
+        return {name: inputs[name] for name in inspect.signature(self._describe).parameters if name in inputs}
+
+    def _unhook_adapters(self) -> list[tuple[nn.Module, torch.Size]]:
+        """In the order of the model's flat tensor."""
+        found = []
+        for path in self.plan.paths:
+            for name, tensor in list(self.plan.model.get_submodule(path).named_parameters(prefix=path)):
+                if is_adapter_tensor(name):
+                    module = self.plan.model.get_submodule(name.removesuffix(".weight"))
+                    del module.weight
+                    found.append((module, tensor.shape))
+        return found
+
+    def _load(self, files: WeightFiles, alone: Ranks) -> None:
+        model, bare = self.plan.model, self.plan.bare
+        give_placeholders(model)
+        model.requires_grad_(False).eval()
+        reader = WeightReader(files, bare)
+        # Only what the checkpoint itself holds in 4 bits stays so.
+        packed = frozenset(name for name, _ in bare.named_parameters() if reader.is_packed(name))
+        storage = dataclasses.replace(Storage.of(bare, self._dtype, "none", widens=False), quantized=packed)
+        whole = DDPStrategy(ParallelLayout("single"), alone)
+        loader = Loader(model, reader, storage, self._device, whole, alone)
+        for unit in map(model.get_submodule, self.plan.paths):
+            loader.fill(unit)
+            fuse_frozen_layers(unit, Arithmetic(self._dtype, frozenset()), every_one=True)
+            whole.shard(unit, set(), "root")
+        if self.plan.is_adapted:
+            recompute_blocks(self.plan.blocks)
+
+
+def sized_for(tower: TowerPlan, gallery: Mapping[int, Picture]) -> TowerPlan:
+    """With the sizes that its memory depends on."""
+    if isinstance(gallery, Gallery):
+        values, tokens = gallery.table["pixel_values"], gallery.table["tokens"]
+        most, densest = values.max(), (values / tokens).max()
+    else:
+        most = max(it.pixel_values for it in gallery.values())
+        densest = max(it.pixel_values / it.tokens for it in gallery.values())
+    return dataclasses.replace(tower, most_pixel_values=int(most), pixel_values_per_token=float(densest))
+
+
+def pictures_of_run(
+    data: PreparedData,
+    processor: PictureProcessor | None,
+    settings: DataSettings,
+    model_fingerprint: str,
+    dtype: str,
+    ranks: Ranks,
+) -> Pictures | None:
+    """With a folder for the tower's outputs, named by all that those depend on."""
+    if not (processor and data.gallery):
+        return None
+    computed_by = (model_fingerprint, processor.identity, dtype, ranks.device.name, torch.__version__)
+    name = cache_key([computed_by, data.fingerprint, data.eval_fingerprint])
+    folder = cache_root(settings.cache_dir) / "tower-outputs" / name
+    kept = KeptOutputs(folder, int(settings.image_cache_gib * 2**30), ranks.world_size)
+    return Pictures(data.gallery, processor, kept)
+
+
+def picture_runs(ids: np.ndarray) -> list[slice]:
+    """Each run of one key."""
+    edges = np.flatnonzero(np.diff(np.minimum(ids, 0), prepend=0, append=0)).tolist()
+    return [slice(start, stop) for start, stop in zip(edges, edges[1:], strict=False) if ids[start] < 0]  # noqa: RUF007
+
+
+class AxisPositions:
+    def __init__(self, model: PreTrainedModel, gallery: Mapping[int, Picture]) -> None:
+        self._model = model
+        self._gallery = gallery
+        self._within = functools.lru_cache(1024)(self._ask_the_model)
+
+    def of(self, ids: np.ndarray) -> np.ndarray:
+        """[3, tokens]. The text after a picture goes on from the picture's highest position."""
+        positions = np.tile(np.arange(len(ids)), (3, 1))
+        for run in picture_runs(ids):
+            picture = self._gallery[int(ids[run.start])]
+            within = self._within(picture.tokens, picture.grid)
+            count = run.stop - run.start
+            positions[:, run] = positions[0, run.start] + within[:, :count]
+            positions[:, run.stop :] += within.max() + 1 - count
+        return positions
+
+    def _ask_the_model(self, tokens: int, grid: tuple[int, ...]) -> np.ndarray:
+        positions, _ = self._model.base_model.get_rope_index(
+            input_ids=torch.full((1, tokens), self._model.config.image_token_id),
+            mm_token_type_ids=torch.ones(1, tokens, dtype=torch.int32),
+            image_grid_thw=torch.tensor([grid]),
+        )
+        return positions[:, 0].numpy()
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The sequences of one pass."""
+
+    sequences: Sequence[np.ndarray]
+    """Whole, from their first token."""
+    places: Sequence[np.ndarray]
+    """For each, where its last tokens lie in the pass, counted through all rows. The others are in a cache."""
+
+
+@dataclass
+class Shown:
+    inputs: dict[str, Any]
+    two_way: list[TwoWaySpan] = field(default_factory=list)
+    two_way_needs_window: bool = False
+
+
+class Sight:
+    def __init__(
+        self, model: PreTrainedModel, tower: Tower, sharers: RowSharers | None, *, packs: bool
+    ) -> None:
+        self.tower = tower
+        self._model = model
+        self._sharers = sharers
+        self._packs = packs
+        self._two_way = two_way_layers(model.config)
+        has_axes = hasattr(model.base_model, "get_rope_index")
+        self._positions = AxisPositions(model, tower.gallery) if has_axes else None
+
+    @contextlib.contextmanager
+    def showing(self, inputs: dict[str, Any], scene: Scene, *, training: bool) -> Iterator[Shown]:
+        """`inputs` are those of whole rows, with keys among the ids. Run the model inside, on what this gives."""
+        ids = inputs["input_ids"]
+        shown = Shown(inputs | {"input_ids": ids.masked_fill(ids < 0, self._model.config.image_token_id)})
+        if self._positions and any((sequence < 0).any() for sequence in scene.sequences):
+            shown.inputs["position_ids"] = self._lay_positions(self._positions, scene, ids)
+        if self._two_way != "no layer" and self._packs:
+            shown.two_way = _two_way_spans(scene, ids)
+            shown.two_way_needs_window = self._two_way == "windowed layers"
+        elif self._two_way != "no layer" and ids.shape[1] > 1:
+            shown.inputs[str(VISION_FAMILIES[self._model.config.model_type].token_types)] = (ids < 0).long()
+
+        adapters = self._adapt(ids.device, training)
+        own = self._sharers.own_span(ids.numel()) if self._sharers else slice(0, ids.numel())
+        places, outputs = self._look(scene, own, ids.device)
+        replace = functools.partial(_lay_over, places, outputs, adapters)
+        with find_decoder(self._model).register_forward_pre_hook(replace, with_kwargs=True):
+            yield shown
+
+    def _adapt(self, device: torch.device, training: bool) -> Tensor | None:
+        """Every rank does this in every pass, with a picture or without, since the adapters may be sharded."""
+        if not self.tower.plan.is_adapted:
+            return None
+        empty = torch.zeros(0, device=device, requires_grad=True)
+        flat = torch.cat([self._model.get_submodule(path)(empty) for path in self.tower.plan.paths])
+        self.tower.adapt(flat, training=training)
+        return flat
+
+    def _look(
+        self, scene: Scene, own: slice, device: torch.device
+    ) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The placeholders' places within `own`, in order, and the tower's output [depths, places, width] there."""
+        outputs: dict[int, Tensor] = {}
+        rows: dict[int, Tensor] = {}
+        for sequence, places in zip(scene.sequences, scene.places, strict=True):
+            ids = sequence[len(sequence) - len(places) :]
+            seen: dict[int, int] = {}
+            for run in picture_runs(ids):
+                key, start, count = int(ids[run.start]), int(places[run.start]), run.stop - run.start
+                # A picture may be several runs, with its tiles' or lines' own tokens between them.
+                before = seen.get(key, 0)
+                seen[key] = before + count
+                first, stop = max(start, own.start), min(start + count, own.stop)
+                if first < stop and first - own.start not in rows:
+                    outputs[key] = outputs[key] if key in outputs else self.tower.output(key)
+                    offset = before % outputs[key].shape[1] - start
+                    rows[first - own.start] = outputs[key][:, first + offset : stop + offset]
+        if not rows:
+            return None, None
+        starts = sorted(rows)
+        where = np.concatenate([np.arange(start, start + rows[start].shape[1]) for start in starts])
+        return to_device(where, device), torch.cat([rows[start] for start in starts], dim=1)
+
+    @staticmethod
+    def _lay_positions(positions: AxisPositions, scene: Scene, ids: Tensor) -> Tensor:
+        laid = np.zeros((3, ids.numel()), np.int64)
+        for sequence, places in zip(scene.sequences, scene.places, strict=True):
+            laid[:, places] = positions.of(sequence)[:, len(sequence) - len(places) :]
+        return to_device(laid.reshape(3, *ids.shape), ids.device)
+
+
+def _two_way_spans(scene: Scene, ids: Tensor) -> list[TwoWaySpan]:
+    spans: dict[int, TwoWaySpan] = {}
+    for sequence, places in zip(scene.sequences, scene.places, strict=True):
+        for run in picture_runs(sequence) if len(places) == len(sequence) else ():
+            if (start := int(places[run.start])) not in spans:
+                row, column = divmod(start, ids.shape[1])
+                keys = to_device(places[: run.stop] % ids.shape[1], ids.device)
+                spans[start] = TwoWaySpan(row, slice(column, column + run.stop - run.start), keys)
+    return list(spans.values())
+
+
+def _lay_over(
+    places: Tensor | None,
+    outputs: Tensor | None,
+    adapters: Tensor | None,
+    decoder: nn.Module,
+    args: tuple,
+    kwargs: dict[str, Any],
+) -> tuple[tuple, dict[str, Any]]:
+    embedded = kwargs["inputs_embeds"]
+    if adapters is not None:
+        # So that the adapters get a gradient on every rank, if only one of zeros.
+        embedded = embedded + adapters[:0].sum().to(embedded.dtype)
+    if places is None or outputs is None:
+        return args, kwargs | {"inputs_embeds": embedded}
+    first, *deeper = outputs.to(embedded.dtype)
+    changes = {"inputs_embeds": embedded.flatten(0, 1).index_copy(0, places, first).view_as(embedded)}
+    if deeper:
+        assert "deepstack_visual_embeds" in inspect.signature(decoder.forward).parameters
+        is_picture = embedded.new_zeros(embedded.shape[:2].numel(), dtype=torch.bool).index_fill_(
+            0, places, True
+        )
+        changes |= {
+            "visual_pos_masks": is_picture.view(embedded.shape[:2]),
+            "deepstack_visual_embeds": deeper,
+        }
+    return args, kwargs | changes

@@ -1,0 +1,388 @@
+"""Image files: their content keys, their decoding, and the memory-mapped store of their paths and sizes.
+
+In an example, each placeholder token is replaced by its picture's key. So whatever compares ids, such as the prefix
+tree or the reference's scores, tells two pictures apart with no help.
+"""
+
+import base64
+import binascii
+import contextlib
+import functools
+import io
+import json
+import os
+import re
+import shlex
+import tempfile
+import urllib.parse
+import urllib.request
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from http.client import HTTPException
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import xxhash
+
+from qlora_dist.data.parse.values import BadRow
+from qlora_dist.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from transformers import PreTrainedTokenizerBase
+
+# Between two noncharacters, which Unicode reserves for a program's own use.
+MARK = re.compile("\ufdd5(-[0-9]+)\ufdd6")
+MARK_OPENING = "\ufdd5"
+
+ImageReference = str | bytes
+"""A path, a web address, a data URL, base64, or a file's content."""
+
+MAX_PIXELS = 100_000_000
+MAX_FILE_BYTES = 256 << 20
+# Not EPS, for which Pillow would run Ghostscript on the user's file.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_BASE64_OPENINGS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")
+_FETCH_SECONDS = 30
+_FOLDERS_TRIED = 50
+_THUMBNAIL = (240, 240)
+
+FIRST_NUMBER = 2**31
+"""In a stored id from here on, the rest is a picture's place in the table."""
+_TABLE_FILE = "pictures.table"
+_PATHS_FILE = "pictures.paths"
+_LOOKED_FOR_FILE = "pictures.jsonl"
+_RECORD = np.dtype(
+    [
+        ("key", np.int64),
+        ("tokens", np.int64),
+        ("grid", np.int64, 3),
+        ("pixel_values", np.int64),
+        ("margins", np.int64, 2),
+        ("path", np.int64, 2),
+    ]
+)
+
+
+def key_of(content: bytes) -> int:
+    return -(xxhash.xxh3_64_intdigest(content) >> 2 | 1 << 62)
+
+
+def image_marker(key: int) -> str:
+    """What stands for the picture in a message's text, until that is tokenised."""
+    return f"\ufdd5{key}\ufdd6"
+
+
+def keys_in(ids: Sequence[int] | np.ndarray) -> list[int]:
+    """Each once, in order."""
+    array = np.asarray(ids)
+    return list(dict.fromkeys(array[array < 0].tolist()))
+
+
+def decode_with_images(tokenizer: "PreTrainedTokenizerBase", ids: Sequence[int], **options: bool) -> str:
+    """The text of `ids`, with each run of placeholders counted and not spelled out."""
+    runs = ((is_picture, list(run)) for is_picture, run in groupby(ids, lambda it: it < 0))
+    return "".join(
+        f"[{len(run)} picture tokens]" if is_picture else tokenizer.decode(run, **options)
+        for is_picture, run in runs
+    )
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Gives each picture a file. One that is embedded in a row or fetched is copied to `folder`, as it is."""
+
+    folder: Path
+    may_fetch: bool
+
+    def locate(self, reference: ImageReference, beside: Path) -> Path:
+        """A relative path starts from the folder `beside`."""
+        if isinstance(reference, bytes):
+            return self._keep(f"{-key_of(reference):x}", reference)
+        if reference.startswith(("data:", *_BASE64_OPENINGS)):
+            try:
+                return self.locate(base64.b64decode(reference.rpartition(",")[2]), beside)
+            except (binascii.Error, ValueError):
+                raise BadRow("A picture's base64 is damaged.", "Encode the file again.") from None
+        if reference.startswith(("http://", "https://")):
+            return self._fetched(reference)
+        if reference.startswith("file://"):
+            reference = urllib.parse.unquote(reference.removeprefix("file://"))
+        if re.match(r"[A-Za-z]:[\\/]", reference):
+            raise BadRow(
+                f"The picture {reference[:300]} is on a drive of Windows.",
+                "Copy the pictures here, and write their paths from the data file's folder.",
+            )
+        # Windows writes backslashes.
+        return (beside / os.path.expanduser(reference.strip().replace("\\", "/"))).absolute()  # noqa: PTH111
+
+    def _fetched(self, address: str) -> Path:
+        shown = address.partition("?")[0][:200]  # The rest may be a signature.
+        if not self.may_fetch:
+            raise BadRow(
+                f"The picture {shown} is a web address, and none is fetched unasked.",
+                "Give --fetch_images true, or download the pictures and name their files.",
+            )
+        name = f"fetched-{xxhash.xxh3_128_hexdigest(address.encode())}"
+        if (self.folder / name).is_file():
+            return self.folder / name
+        try:
+            quoted = urllib.parse.quote(address, safe="%/:=&?~#+!$,;'@()*[]")
+            with urllib.request.urlopen(quoted, timeout=_FETCH_SECONDS) as response:
+                content = response.read(MAX_FILE_BYTES + 1)
+        except (OSError, ValueError, HTTPException) as error:
+            raise BadRow(f"The picture {shown} can't be fetched: {error}.", "Check the address.") from None
+        decode_image(content, shown)  # An error page must not be kept in its place.
+        return self._keep(name, content)
+
+    def _keep(self, name: str, content: bytes) -> Path:
+        path = self.folder / name
+        try:
+            if not path.is_file() or path.read_bytes() != content:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(dir=self.folder) as draft:
+                    Path(draft, name).write_bytes(content)
+                    Path(draft, name).replace(path)
+        except OSError as error:
+            raise InputError(
+                f"A picture can't be kept in {self.folder}: {error}",
+                "Give --cache_dir a writable folder with room.",
+            ) from None
+        return path
+
+
+def missing_image_error(path: Path, reference: str, folder: Path) -> BadRow:
+    """Words the refusal of a missing image, with the folder that has it if one nearby does."""
+    relative = reference.strip().replace("\\", "/")
+    fix = "Check its path."
+    if not os.path.isabs(relative):  # noqa: PTH117
+        found = next((it for it in _nearby(folder) if os.path.isfile(it / relative)), None)  # noqa: PTH113
+        fix = (
+            f"Give --image_folder {shlex.quote(str(found)) if found else 'the folder where its path starts'}."
+        )
+    return BadRow(f"The picture {str(path)[:300]} is missing.", fix)
+
+
+@functools.lru_cache(8)
+def _nearby(folder: Path) -> list[Path]:
+    """The working folder, the two above `folder`, those beside it, and those up to two below it."""
+    places = [Path.cwd(), *folder.parents[:2]]
+    with contextlib.suppress(OSError):
+        for top, pattern in ((folder, "*/"), (folder.parent, "*/"), (folder, "*/*/")):
+            places += islice(top.glob(pattern), _FOLDERS_TRIED)
+    return places
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise BadRow(f"The picture {str(path)[:300]} is missing.", "Check its path.")
+        with path.open("rb") as file:
+            return file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)
+    except OSError as error:
+        raise BadRow(
+            f"The picture {str(path)[:300]} can't be read: {error.strerror}.", "Check its path."
+        ) from None
+
+
+def decode_image(content: bytes, name: str) -> "Image":
+    """As a viewer shows it: turned by its EXIF tag, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    too_large = BadRow(
+        f"The picture {name} is over the limit of {MAX_PIXELS:,} pixels or {MAX_FILE_BYTES >> 20} MiB.",
+        "Scale it down.",
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+            if picture.width * picture.height > MAX_PIXELS or len(content) > MAX_FILE_BYTES:
+                raise too_large
+            # A phone's MPO is one photo with its previews.
+            if getattr(picture, "is_animated", False) and picture.format != "MPO":
+                raise BadRow(
+                    f"The picture {name} has several frames or pages, and video can't be trained on.",
+                    "Save each frame that matters as a file of its own.",
+                )
+            return _as_rgb(ImageOps.exif_transpose(picture))
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Image.UnidentifiedImageError:
+        raise BadRow(
+            f"The picture {name} is none of {', '.join(_FORMATS)}.",
+            "Save it as one of those. Sound and video can't be trained on.",
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise BadRow(f"The picture {name} is broken: {error}.", "Save or copy it again.") from None
+
+
+def _as_rgb(picture: "Image") -> "Image":
+    from PIL import Image
+
+    if picture.mode.startswith("I;16"):
+        # Pillow would clip 16 bits to 8, and leave a white page.
+        picture = picture.convert("I").point(lambda value: value / 257).convert("L")
+    elif picture.mode in ("I", "F"):
+        raise ValueError("its 32-bit values have no fixed range")
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def load_verified_image(path: Path, key: int) -> "Image":
+    """A picture that was checked when the data was prepared."""
+    try:
+        content = read_file(path)
+    except BadRow as bad:
+        raise InputError(
+            f"{bad.cause} It was there when the run started.", "Put it back, and start again."
+        ) from None
+    if key_of(content) != key:
+        raise InputError(
+            f"The picture {path} has changed since the data was prepared.",
+            "Put the earlier one back; or, to train on this one, touch it and start a new run.",
+        )
+    return decode_image(content, str(path))
+
+
+def thumbnail_data_url(path: Path, key: int) -> str | None:
+    """A data URL. None if the file is gone or has changed, which must not cost a run its report."""
+    try:
+        picture = load_verified_image(path, key)
+    except InputError:
+        return None
+    picture.thumbnail(_THUMBNAIL)
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+class Picture(NamedTuple):
+    path: Path
+    tokens: int
+    """Its placeholders."""
+    grid: tuple[int, ...]
+    """Its patches along time, height and width, if the model's positions have those axes."""
+    pixel_values: int
+    margins: tuple[int, int] = (0, 0)
+    """How many tokens frame it before its first placeholder, and after its last."""
+
+
+class Gallery(Mapping[int, Picture]):
+    """By key, memory-mapped."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        has_any = (folder / _TABLE_FILE).exists()
+        self.table = np.memmap(folder / _TABLE_FILE, _RECORD, "r") if has_any else np.zeros(0, _RECORD)
+        self._keys, self._places = np.unique(self.table["key"], return_index=True)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self._keys)
+
+    def __getitem__(self, key: int) -> Picture:
+        place = np.searchsorted(self._keys, key)
+        if place == len(self._keys) or self._keys[place] != key:
+            raise KeyError(key)
+        record = self.table[self._places[place]]
+        with (self._folder / _PATHS_FILE).open("rb") as paths:
+            paths.seek(record["path"][0])
+            path = Path(os.fsdecode(paths.read(record["path"][1])))
+        return Picture(
+            path,
+            int(record["tokens"]),
+            tuple(record["grid"].tolist()),
+            int(record["pixel_values"]),
+            tuple(record["margins"].tolist()),
+        )
+
+    def paths(self, ids: np.ndarray) -> list[Path]:
+        """Of the pictures that `ids` have, in order, and as often as each is shown."""
+        keys = ids[ids < 0]
+        paths = []
+        while len(keys):
+            picture = self[int(keys[0])]
+            paths.append(picture.path)
+            keys = keys[picture.tokens :]
+        return paths
+
+    def covered(self, ids: np.ndarray) -> np.ndarray:
+        """Returns which of `ids` belong to an image: its placeholders, and the tokens around and between them."""
+        covered, places = np.zeros(len(ids), bool), np.flatnonzero(ids < 0)
+        while len(places):
+            picture = self[int(ids[places[0]])]
+            own, places = places[: picture.tokens], places[picture.tokens :]
+            before, after = picture.margins
+            covered[max(own[0] - before, 0) : own[-1] + 1 + after] = True
+        return covered
+
+    def thumbnails(self, ids: Sequence[int]) -> list[str]:
+        """Data URLs of the pictures that `ids` have."""
+        return [shown for key in keys_in(ids) if (shown := thumbnail_data_url(self[key].path, key))]
+
+    def with_keys(self, stored: np.ndarray) -> np.ndarray:
+        """Stored ids as an example's."""
+        ids = np.array(stored, np.int64)
+        if len(self.table):
+            is_picture = ids >= FIRST_NUMBER
+            ids[is_picture] = self.table["key"][ids[is_picture] - FIRST_NUMBER]
+        return ids
+
+
+class GalleryWriter:
+    """Appends to an entry's files, so that nothing grows in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._count = 0
+
+    def stored(self, ids: np.ndarray, pictures: Mapping[int, Picture]) -> np.ndarray:
+        """Add the pictures that `ids` have, and return the ids as they are stored."""
+        is_picture = ids < 0
+        if not is_picture.any():
+            return ids.astype(np.uint32, copy=False)
+        keys, numbers = np.unique(ids[is_picture], return_inverse=True)
+        with (
+            (self._folder / _TABLE_FILE).open("ab") as table,
+            (self._folder / _PATHS_FILE).open("ab") as paths,
+        ):
+            for key in keys.tolist():
+                path, *sizes = pictures[key]
+                span = (paths.tell(), paths.write(os.fsencode(path)))
+                table.write(np.array((key, *sizes, span), _RECORD).tobytes())
+        stored = ids.astype(np.uint32)
+        stored[is_picture] = FIRST_NUMBER + self._count + numbers
+        self._count += len(keys)
+        return stored
+
+    def note_looked_for(self, data_file: int, references: Iterable[str]) -> None:
+        if listed := list(references):
+            with (self._folder / _LOOKED_FOR_FILE).open("a") as file:
+                print(json.dumps([data_file, listed]), file=file)
+
+
+def stamp_files(entry: Path, folders: Sequence[Path], shelf: Shelf) -> str | None:
+    """Changes when a picture that the entry looked for is changed, moved, added or removed. None if it has none.
+
+    `folders` are those of the data files. Hashing every picture at every start would take too long.
+    """
+    if not (entry / _LOOKED_FOR_FILE).exists():
+        return None
+    stamp = xxhash.xxh3_128()
+    with (entry / _LOOKED_FOR_FILE).open() as lines:
+        for data_file, references in map(json.loads, lines):
+            for path in (shelf.locate(reference, folders[data_file]) for reference in references):
+                try:
+                    status = path.stat()
+                    # A file on the shelf is named by its content, and may be written anew.
+                    state = (status.st_size, path.parent == shelf.folder or status.st_mtime_ns)
+                except (OSError, ValueError):
+                    state = (-1, 0)
+                stamp.update(repr((path, state)).encode(errors="backslashreplace"))
+    return stamp.hexdigest()

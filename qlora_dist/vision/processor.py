@@ -1,0 +1,432 @@
+"""The supported vision-language families, and their processor, which decides an image's tokens and pixels."""
+
+import copy
+import functools
+import importlib
+import importlib.util
+import inspect
+import json
+import logging
+import math
+import os
+import sys
+import tempfile
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
+
+from qlora_dist.data.parse.preferences import RejectedSide
+from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.render.tokens import MarkedText, Tokens, Vocabulary
+from qlora_dist.errors import InputError
+from qlora_dist.models.source import ModelSource
+from qlora_dist.runtime.files import json_bytes
+from qlora_dist.vision.files import (
+    MARK,
+    ImageReference,
+    Picture,
+    Shelf,
+    decode_image,
+    image_marker,
+    key_of,
+    missing_image_error,
+    read_file,
+)
+from qlora_dist.vision.rows import THOUSANDTHS, Boxes, Frame, rejected_variant, take_pictures
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+ProcessorSettings = dict[str, Any]
+TwoWay = Literal["no layer", "windowed layers", "every layer"]
+
+_OF_PICTURES = "preprocessor_config.json"
+_OF_THE_WHOLE = "processor_config.json"
+_INSTALL_VISION_HINT = 'Run `pip install "qlora-dist[vision]"`.'
+
+_SIZES_REMEMBERED = 1024
+Measures = tuple[str, int, tuple[int, ...], int, tuple[int, int]]
+"""An image's text, and the fields of its `Picture` after the path."""
+
+
+def _fewer_tiles(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
+    tile = settings["max_image_size"]["longest_edge"]
+    edge = max(1, math.isqrt(pixels) // tile) * tile
+    return {"size": {"longest_edge": min(edge, settings["size"]["longest_edge"])}}
+
+
+def _smaller_area(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
+    least, most = (min(pixels, settings["size"][name]) for name in ("shortest_edge", "longest_edge"))
+    return {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": least, "max_pixels": most}
+
+
+def _shorter_edge(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
+    return {"size": {"longest_edge": min(math.isqrt(pixels), settings["size"]["longest_edge"])}}
+
+
+def _fewer_soft_tokens(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
+    each = (settings["patch_size"] * settings["pooling_kernel_size"]) ** 2
+    allowed = max((count for count in (140, 280, 560, 1120) if count * each <= pixels), default=70)
+    return {"max_soft_tokens": min(allowed, settings["max_soft_tokens"])}
+
+
+@dataclass(frozen=True)
+class Family:
+    processor: str
+    """Its module in `transformers.models`, and its class."""
+    shrink: Callable[[ProcessorSettings, int], ProcessorSettings] | None
+    """The image processor's settings for at most so many pixels. None if all pictures get one size."""
+    written_token: str = "image_token_id"
+    """The config's name for the token that a chat template writes for a picture."""
+    token_types: str | None = None
+    """The argument that tells the model which tokens attend both ways."""
+    image_processor: str | None = None
+    """Pillow's, where the auto class of transformers 5.17 doesn't find it without torchvision."""
+    boxes_in_pixels: bool = False
+    """Its bounding boxes are in the pixels of the scaled image, and not in thousandths of its sides."""
+
+
+_QWEN3 = Family("qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor", _smaller_area)
+VISION_FAMILIES = {
+    "gemma3": Family("gemma3.processing_gemma3.Gemma3Processor", None, "boi_token_id", "token_type_ids"),
+    "gemma4": Family(
+        "gemma4.processing_gemma4.Gemma4Processor", _fewer_soft_tokens, token_types="mm_token_type_ids"
+    ),
+    "idefics3": Family(
+        "idefics3.processing_idefics3.Idefics3Processor",
+        _fewer_tiles,
+        image_processor="idefics3.image_processing_pil_idefics3.Idefics3ImageProcessorPil",
+    ),
+    "mistral3": Family("pixtral.processing_pixtral.PixtralProcessor", _shorter_edge),
+    "qwen2_vl": Family("qwen2_vl.processing_qwen2_vl.Qwen2VLProcessor", _smaller_area),
+    "qwen2_5_vl": Family(
+        "qwen2_5_vl.processing_qwen2_5_vl.Qwen2_5_VLProcessor", _smaller_area, boxes_in_pixels=True
+    ),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3),
+    "smolvlm": Family(
+        "smolvlm.processing_smolvlm.SmolVLMProcessor",
+        _fewer_tiles,
+        image_processor="smolvlm.image_processing_pil_smolvlm.SmolVLMImageProcessorPil",
+    ),
+}
+
+
+def two_way_layers(config: "PreTrainedConfig") -> TwoWay:
+    """Those in which a picture's tokens also see the later ones of that picture."""
+    if config.model_type == "gemma3":
+        return "every layer"
+    is_asked = getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+    return "windowed layers" if is_asked else "no layer"
+
+
+@dataclass
+class PictureProcessor:
+    """It loads nothing until the first picture comes, so text needs neither Pillow nor a processor's files."""
+
+    model: str
+    config: "PreTrainedConfig"
+    tokenizer: "PreTrainedTokenizerBase"
+    published: dict[str, bytes]
+    max_pixels: int | None
+    own_template: str | None
+    """Older checkpoints keep the chat template that knows pictures apart from the tokenizer's."""
+
+    @property
+    def placeholder_id(self) -> int:
+        """The token whose embedding the tower's output replaces."""
+        return self.config.image_token_id
+
+    @property
+    def frame_ids(self) -> list[int]:
+        """The tokens that the chat template itself puts before and after an image, as Qwen's does."""
+        names = ("vision_start_token_id", "vision_end_token_id")
+        return [getattr(self.config, name) for name in names if hasattr(self.config, name)]
+
+    @property
+    def written_token(self) -> str | None:
+        """What a chat template writes for a picture, and the processor then expands."""
+        index = getattr(self.config, VISION_FAMILIES[self.config.model_type].written_token)
+        return self.tokenizer.convert_ids_to_tokens(index) if index < len(self.tokenizer) else None
+
+    @property
+    def identity(self) -> list[object]:
+        """All that a picture's tokens and pixels depend on, beside the tokenizer."""
+        return [self.config.model_type, self.placeholder_id, self.published, self.max_pixels]
+
+    def inputs(self, picture: "Image", **options: object) -> dict[str, "Tensor"]:
+        """What the model is given for this picture alone."""
+        return dict(
+            self._processor(
+                text=[self.written_token],
+                images=[[picture]],
+                add_special_tokens=False,
+                return_tensors="pt",
+                **options,
+            )
+        )
+
+    def measure(self, width: int, height: int) -> tuple[str, int, tuple[int, ...], int, tuple[int, int]]:
+        """Of an image of this size: its text, placeholders, grid, pixel values, and tokens before and after."""
+        self.require_libraries()
+        from PIL import Image
+
+        # Only shapes matter, so the costly steps are left out.
+        quick = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
+        inputs = self.inputs(Image.new("RGB", (width, height), "gray"), **quick)
+        ids = inputs["input_ids"][0].tolist()
+        grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else (0, 0, 0)
+        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        framed = [*self.frame_ids[:1], *ids, *self.frame_ids[1:]]
+        margins = (framed.index(self.placeholder_id), framed[::-1].index(self.placeholder_id))
+        return text, ids.count(self.placeholder_id), tuple(grid), inputs["pixel_values"].numel(), margins
+
+    def box_extent(self, grid: tuple[int, ...]) -> tuple[int, int] | None:
+        """The width and height of an image with this grid, if the family's boxes are in those pixels."""
+        if not VISION_FAMILIES[self.config.model_type].boxes_in_pixels:
+            return None
+        patch = self._processor.image_processor.patch_size
+        return grid[2] * patch, grid[1] * patch
+
+    def require_libraries(self) -> None:
+        if importlib.util.find_spec("PIL") is None:
+            raise InputError("The data has pictures, and Pillow isn't installed.", _INSTALL_VISION_HINT)
+
+    @functools.cached_property
+    def files(self) -> dict[str, bytes]:
+        """The published ones, with --max_image_pixels written in, so that a server scales as training did."""
+        shrink = VISION_FAMILIES[self.config.model_type].shrink
+        if not (self.max_pixels and shrink):
+            return self.published
+        changes = shrink(self._image_processor(self.published).to_dict(), self.max_pixels)
+        stored = {name: json.loads(content) for name, content in self.published.items()}
+        for settings in (stored.get(_OF_PICTURES), stored.get(_OF_THE_WHOLE, {}).get("image_processor")):
+            if settings:
+                settings.update(changes)
+        return {name: json_bytes(settings) for name, settings in stored.items()}
+
+    def _image_processor(self, files: dict[str, bytes]) -> Any:
+        """Always Pillow's, so that the pixels don't depend on whether a node has torchvision."""
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        load = functools.partial(AutoImageProcessor.from_pretrained, backend="pil", trust_remote_code=False)
+        if own := VISION_FAMILIES[self.config.model_type].image_processor:
+            load = _find_class(own).from_pretrained
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            try:
+                return load(folder)
+            except (OSError, ValueError) as error:
+                cause = str(error).splitlines()[0] if files else f"it has no {_OF_PICTURES}."
+                raise InputError(
+                    f"Can't load the picture processor of {self.model}: {cause}",
+                    f"Copy {_OF_PICTURES} and any {_OF_THE_WHOLE} from the model that it was made from.",
+                ) from None
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        whole = _find_class(VISION_FAMILIES[self.config.model_type].processor)
+        parts = {
+            "image_processor": self._image_processor(self.files),
+            "tokenizer": copy.deepcopy(self.tokenizer),
+        }
+        stored = json.loads(self.published.get(_OF_THE_WHOLE, "{}"))
+        accepted = inspect.signature(whole.__init__).parameters
+        arguments = {key: stored[key] for key in accepted if key in stored}
+        try:
+            return _without_sound_and_video(whole)(
+                **arguments | dict.fromkeys(whole.get_attributes()) | parts
+            )
+        except ImportError as error:
+            raise InputError(
+                f"The processor of {self.model} lacks a package: {error}", _INSTALL_VISION_HINT
+            ) from None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_processor"}
+
+
+def _find_class(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(_import_without_torchvision(f"transformers.models.{module}"), name)
+
+
+def _import_without_torchvision(name: str) -> ModuleType:
+    """Pixtral's processor imports one function from a module that needs torchvision. Pillow's twin has it too."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != "torchvision":
+            raise
+    needed = name.replace(".processing_", ".image_processing_")
+    sys.modules[needed] = importlib.import_module(name.replace(".processing_", ".image_processing_pil_"))
+    try:
+        return importlib.import_module(name)
+    finally:
+        del sys.modules[needed]
+
+
+def _without_sound_and_video(processor_class: type) -> type:
+    """Their parts need torchvision, and no picture passes through them."""
+
+    def accept(_self: object, _name: str, _part: object) -> None:
+        return None
+
+    return type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": accept})
+
+
+def open_processor(
+    source: ModelSource, tokenizer: "PreTrainedTokenizerBase", max_pixels: int | None
+) -> PictureProcessor | None:
+    """None for a model that we show no pictures."""
+    if (family := VISION_FAMILIES.get(source.config.model_type)) is None:
+        return None
+    if max_pixels and not family.shrink:
+        logger.warning("This model scales every picture to one size, so --max_image_pixels changes nothing.")
+    files = {name: path.read_bytes() for name in (_OF_PICTURES, _OF_THE_WHOLE) if (path := source.file(name))}
+    template_file = source.file("chat_template.json")
+    template = json.loads(template_file.read_bytes()).get("chat_template") if template_file else None
+    return PictureProcessor(source.settings.base_model, source.config, tokenizer, files, max_pixels, template)
+
+
+class Processor(Protocol):
+    """What the data layer needs of a model's processor."""
+
+    own_template: str | None
+
+    @property
+    def placeholder_id(self) -> int: ...
+    @property
+    def frame_ids(self) -> list[int]: ...
+    @property
+    def written_token(self) -> str | None: ...
+    @property
+    def identity(self) -> list[object]: ...
+    def require_libraries(self) -> None: ...
+    def measure(self, width: int, height: int) -> Measures: ...
+    def box_extent(self, grid: tuple[int, ...]) -> tuple[int, int] | None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class PictureRules:
+    """How a run reads pictures."""
+
+    processor: Processor
+    shelf: Shelf
+    box_units: str | None = None
+    is_lenient: bool = False
+    """Whether an older run goes on, which left boxes alone, and gave both sides of a pair the same images."""
+
+    @functools.lru_cache(_SIZES_REMEMBERED)  # noqa: B019
+    def measure(self, width: int, height: int) -> Measures:
+        return self.processor.measure(width, height)
+
+
+@dataclass
+class Album:
+    """The pictures that have been seen in some rows."""
+
+    rules: PictureRules
+    pictures: dict[int, Picture] = field(default_factory=dict)
+    looked_for: dict[str, None] = field(default_factory=dict)
+    """The files, found or not: as a row names them, or on the shelf."""
+    _texts: dict[int, str] = field(default_factory=dict)
+    _frames: dict[str, Frame] = field(default_factory=dict)  # by mark
+
+    def take(
+        self, row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], folder: Path
+    ) -> dict[str, object]:
+        """The row with a mark for each picture. See `take_pictures`."""
+        texts = list(texts)
+        if self.rules.is_lenient:
+            return take_pictures(row, texts, ignored, functools.partial(self.mark_of, folder=folder))
+        row, rejected = rejected_variant(row, texts, ignored)
+        marked = self._take(row, texts, ignored, folder)
+        return marked | {
+            name: RejectedSide(self._take(it, texts, ignored, folder)) for name, it in rejected.items()
+        }
+
+    def _take(
+        self, row: Mapping[str, object], texts: list[str], ignored: Collection[str], folder: Path
+    ) -> dict[str, object]:
+        frames = []
+
+        def mark_of(reference: ImageReference) -> str:
+            frames.append(self._frames[found := self.mark_of(reference, folder)])
+            return found
+
+        marked = take_pictures(row, texts, ignored, mark_of)
+        columns = [name for name in marked if column_key(name) in texts]
+        return Boxes(frames, self.rules.box_units).settled(marked, columns)
+
+    def mark_of(self, reference: ImageReference, folder: Path) -> str:
+        self.rules.processor.require_libraries()
+        path = self.rules.shelf.locate(reference, folder)
+        is_shelved = path.parent == self.rules.shelf.folder
+        self.looked_for[str(path if is_shelved else reference)] = None
+        if isinstance(reference, str) and not os.path.isfile(path):  # noqa: PTH113
+            raise missing_image_error(path, reference, folder)
+        content = read_file(path)
+        if (key := key_of(content)) not in self.pictures:
+            name = "in the row" if is_shelved else str(path)
+            size = decode_image(content, name).size
+            try:
+                self._texts[key], tokens, grid, pixel_values, margins = self.rules.measure(*size)
+                if not tokens:
+                    raise ValueError("it gets no tokens")
+            except (ValueError, ZeroDivisionError) as error:
+                raise BadRow(
+                    f"The model's processor can't take the picture {name}, of {size[0]} x {size[1]}: {error}.",
+                    "Crop or pad it.",
+                ) from None
+            self.pictures[key] = Picture(path, tokens, grid, pixel_values, margins)
+            self._frames[image_marker(key)] = Frame(
+                size, self.rules.processor.box_extent(grid) or THOUSANDTHS
+            )
+        return image_marker(key)
+
+    def encode(self, vocabulary: Vocabulary, texts: list[MarkedText]) -> Tokens:
+        """Like `Vocabulary.encode`. With any picture the ids are int64, and its key stands for each placeholder."""
+        keys = [int(key) for it in texts for key in MARK.findall(it.text)] if self.pictures else []
+        if not keys:
+            return vocabulary.encode(texts)
+        tokens = vocabulary.encode(list(map(self._expanded, texts)))
+        ids = tokens.ids.astype(np.int64)
+        has_picture = np.repeat([bool(MARK.search(it.text)) for it in texts], tokens.lengths)
+        places = np.flatnonzero(has_picture & (ids == self.rules.processor.placeholder_id))
+        wanted = np.repeat(keys, [self.pictures[key].tokens for key in keys])
+        if len(places) != len(wanted):
+            raise InputError(
+                f"The tokenizer gives {len(places):,} picture tokens where the processor has {len(wanted):,}.",
+                "Use the model's own tokenizer, and keep the picture's token out of the rows' text.",
+            )
+        ids[places] = wanted
+        frames = [] if self.rules.is_lenient else self.rules.processor.frame_ids
+        return tokens._replace(ids=ids, mask=tokens.mask & ~np.isin(ids, frames))
+
+    def _expanded(self, marked: MarkedText) -> MarkedText:
+        """With each picture's own text, none of which is supervised."""
+        matches = list(MARK.finditer(marked.text))
+        starts = [match.start() for match in matches]
+        shifts = [0, *accumulate(len(self._texts[int(match[1])]) - len(match[0]) for match in matches)]
+
+        def moved(position: int) -> int:
+            return position + shifts[bisect_left(starts, position)]
+
+        spans: list[tuple[int, int]] = []
+        for start, end in marked.supervised:
+            inside = [edge for match in matches if start <= match.start() < end for edge in match.span()]
+            edges = list(map(moved, (start, *inside, end)))
+            spans += zip(edges[::2], edges[1::2], strict=True)
+        text = MARK.sub(lambda match: self._texts[int(match[1])], marked.text)
+        return MarkedText(text, [it for it in spans if it[0] < it[1]], list(map(moved, marked.cuts)))

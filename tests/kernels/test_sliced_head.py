@@ -1,0 +1,35 @@
+"""The head whose rows pass by in slices, against the whole logits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.distributed.strategy import CommWaitTimer, VocabShardedWeight
+from qlora_dist.kernels.head import Head, HeadOptions, sliced_log_probs, sliced_logits
+from tests.kernels.test_ops import assert_same, leaf
+
+
+@pytest.mark.parametrize("trains_rows", [False, True])
+@pytest.mark.parametrize(
+    ("scale", "softcap", "has_bias"), [(1.0, None, False), (0.5, None, True), (2.0, 1.5, True)]
+)
+def test_it_equals_the_whole_head(monkeypatch, trains_rows, scale, softcap, has_bias):
+    torch.manual_seed(0)
+    monkeypatch.setattr("qlora_dist.kernels.head.SLICE_ELEMENTS", 10 * 8)
+    monkeypatch.setattr("qlora_dist.kernels.head.LOGITS_AT_A_TIME", 40)
+    # The last slice has one row, which may be a trained one.
+    hidden, frozen, rows, ids = leaf(11, 8), torch.randn(31, 8).bfloat16(), leaf(2, 8), torch.tensor([3, 30])
+    targets, bias = torch.tensor([3, 30, 0, *range(9, 25, 2)]), torch.randn(31) if has_bias else None
+    table = VocabShardedWeight(
+        lambda own: frozen[own], frozen.shape, Ranks.alone(), None, CommWaitTimer(Ranks.alone())
+    )
+    head = Head(torch.full((31, 8), torch.nan), bias, *((rows, ids) if trains_rows else ()))
+    logits = scale * F.linear(
+        hidden, frozen.float().index_copy(0, ids, rows) if trains_rows else frozen.float(), bias
+    )
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    options = HeadOptions(torch.float32, 0, scale, softcap)
+    torch.testing.assert_close(sliced_logits(hidden, table, head, options), logits)
+    found = sliced_log_probs(hidden, targets, table, head, options)
+    assert_same(found, -F.cross_entropy(logits, targets, reduction="none"), [hidden, rows][: 1 + trains_rows])

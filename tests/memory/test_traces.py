@@ -1,0 +1,109 @@
+"""The real step on an emulated card with fake tensors, at full width with few blocks. `make plan-trace` has all."""
+
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+from benchmarks.plan_trace.trace import Case, fake_trainer, trace
+from benchmarks.random_model import SHAPES
+from qlora_dist.data.cache import IGNORE_LABEL, Example
+from qlora_dist.distributed.ranks import MeasuredSpeeds
+from qlora_dist.engine.forward import MicroBatch
+from tests.gpu.emulator import H100, T4
+from tests.gpu.emulator.servers import forking_with_emulator
+from tests.ranks import CONTEXT
+
+pytestmark = pytest.mark.slow
+
+PREFIX = {"examples": 64, "shared": 2000, "own": 100}
+CASES = {
+    "a supervised prefix": Case("llama3-8b", blocks=3, **PREFIX, supervises_shared=True),
+    "a T4": Case("llama3-8b", gib=15, card=T4, blocks=3, examples=4),
+    "LayerNorm": Case("pythia-6.9b", blocks=3, examples=4),
+    "FSDP2, short of memory": Case("llama3-70b", 16, gib=8.5, blocks=3, **PREFIX),
+    "a slow network": Case(
+        "llama3-70b",
+        16,
+        gib=9,
+        blocks=4,
+        examples=16,
+        speeds=MeasuredSpeeds(650e12, 1e9),
+        flags={"gradient_checkpointing": True},
+    ),
+    "inputs on the host, and tiles": Case("llama3-8b", gib=8, blocks=3, examples=1, own=32768),
+    "shared rows": Case(
+        "llama3-70b",
+        8,
+        blocks=2,
+        examples=1,
+        own=32768,
+        flags={"sequence_parallel": 8, "gradient_checkpointing": True},
+    ),
+    "a hybrid": Case("qwen3.5-9b", blocks=4, examples=1, own=1024),
+    "experts and sinks": Case("gpt-oss-20b", blocks=2, examples=1, flags={"lora_targets": "attention"}),
+    "FSDP1": Case("llama3-70b", 2, blocks=2, examples=2, flags={"strategy": "fsdp1"}),
+    "ZeRO-3": Case("llama3-70b", 2, blocks=2, examples=2, flags={"strategy": "zero3"}),
+}
+
+
+def in_a_fresh_process(function, *arguments):
+    with forking_with_emulator(), ProcessPoolExecutor(1, CONTEXT) as process:
+        return process.submit(function, *arguments).result(timeout=240)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_plan_is_within_a_tenth_of_the_trace(name):
+    result = in_a_fresh_process(trace, CASES[name])
+    assert result.plan.fits
+    assert result.find_fault() is None, result.explain()
+
+
+@pytest.mark.exhaustive
+def test_hsdps_second_gradient_shard_is_in_the_plan():
+    """The last micro-batch frees gathered blocks, so there are three."""
+    flags = {"strategy": "hsdp", "shard_group_size": 2, "lora_r": 0, "per_device_batch_size": 1}
+    result = in_a_fresh_process(trace, Case("llama3-8b", 4, blocks=12, examples=12, own=256, flags=flags))
+    assert abs(result.error) < 0.02, result.explain()
+
+
+def kept_for_the_backward_pass(case, changes):
+    """By sixteen examples behind one prefix, and by one example of as many tokens."""
+    SHAPES[case.shape] = SHAPES[case.shape] | changes
+
+    def example(own):
+        return Example(np.r_[np.arange(400), own], np.r_[np.full(400, IGNORE_LABEL), own])
+
+    answers = np.arange(16 * 10).reshape(16, 10)
+    kept = []
+    with fake_trainer(case) as (trainer, card):
+        # The first pass also leaves the base dequantised.
+        trainer.engine.scorer(MicroBatch([example(answers[0])], head_chunk_tokens=64))
+        for examples in ([example(own) for own in answers], [example(answers.ravel())]):
+            before = card.live_bytes
+            log_probs = trainer.engine.scorer(MicroBatch(examples, head_chunk_tokens=64, share_prefixes=True))
+            kept.append(card.live_bytes - before)
+            del log_probs
+    return kept
+
+
+WINDOW = {"model_type": "mistral", "sliding_window": 128}
+
+
+@pytest.mark.parametrize(
+    ("shape", "card", "changes"),
+    [
+        pytest.param("llama3-8b", H100, {}, id="variable-length"),
+        pytest.param("llama3-8b", T4, {}, id="per-segment"),
+        pytest.param("llama3-8b", H100, WINDOW, id="variable-length with a window"),
+        pytest.param("llama3-8b", T4, WINDOW, id="per-segment with a window"),
+        pytest.param("gemma2-9b", H100, {}, id="soft cap"),
+    ],
+)
+def test_a_shared_prefix_is_kept_once(shape, card, changes):
+    # A thin MLP, whose activations would otherwise hide attention's.
+    changes = changes | {"intermediate_size": 256, "vocab_size": 2048}
+    case = Case(shape, card=card, blocks=2, examples=1, own=16)
+    shared, alone = in_a_fresh_process(kept_for_the_backward_pass, case, changes)
+    print(f"Sixteen examples keep {shared / alone:.3f} times what one keeps.")
+    assert 0 < shared <= 1.2 * alone

@@ -1,1 +1,0 @@
-from tests.pictures.runs import album, seeing  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.vision.runs import album, seeing  # noqa: F401
