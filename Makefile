@@ -27,7 +27,7 @@ quick: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m "not slow"
 
 test-gpu: $(VENV)/installed-for-tests
-	$(BIN)/pytest -m gpu --real-card
+	$(BIN)/pytest -m gpu --real-GPU
 
 # Only the dependencies are held down, and not the tools that test them.
 test-lowest: $(VENV)/installed $(LLAMA_CPP)

@@ -17,10 +17,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import qlora_dist
-from qlora_dist.engine.loading import sit_exam
+from qlora_dist.engine.loading import score_eval_set
 from qlora_dist.engine.step import StepEngine
-from qlora_dist.eval.eval_set import Exam, Marks
-from qlora_dist.generation import Decoding
+from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
+from qlora_dist.generation import DecodingPlan
 from qlora_dist.tools import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,11 +60,13 @@ def compare_speed(held_out: Path, adapter: Path | None) -> None:
     """On the first 64 rows, without loading."""
     seconds: dict[str, float] = {}
 
-    def timed(exam: Exam, engine: StepEngine, decoding: Decoding, *rest: Callable[[], object]) -> Marks:
+    def timed(
+        eval_set: EvalSet, engine: StepEngine, decoding: DecodingPlan, *rest: Callable[[], object]
+    ) -> ScoredCompletions:
         alone = dataclasses.replace(decoding, limit=dataclasses.replace(decoding.limit, rows=1))
         for name, way in (("qlora-dist, one row at a time", alone), ("qlora-dist", decoding)):
             started = time.perf_counter()
-            marks = sit_exam(exam, engine, way, *rest)
+            marks = score_eval_set(eval_set, engine, way, *rest)
             seconds[name] = time.perf_counter() - started
         return marks
 
@@ -74,7 +76,7 @@ def compare_speed(held_out: Path, adapter: Path | None) -> None:
         "eval_metric": "exact_match",
         "max_new_tokens": MOST_TOKENS,
     }
-    with mock.patch.object(evaluate, "sit_exam", timed):
+    with mock.patch.object(evaluate, "score_eval_set", timed):
         qlora_dist.evaluate(adapter, {"path": str(held_out), "limit": 64}, **flags)
     rows = [json.loads(line) for line in held_out.read_text().splitlines()]
     _, seconds["transformers, one row at a time"] = answer_plainly(rows[:64], adapter)

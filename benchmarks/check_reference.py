@@ -17,9 +17,9 @@ from benchmarks.processes import private_bytes
 from benchmarks.random_model import SHAPES, write_random_model
 from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.checks.reference import HostReferenceModel, TrainedValues
-from qlora_dist.engine.checks.trace import ActivationTrace, HiddenLayout
-from qlora_dist.engine.plan import ModelDesigner
+from qlora_dist.engine.checks.reference import HostReferenceModel, TrainableTensors
+from qlora_dist.engine.checks.trace import ActivationTrace, HiddenStateLayout
+from qlora_dist.engine.plan import ModelPlanner
 from qlora_dist.memory.sizes import measure_model_sizes
 from qlora_dist.models.source import open_model
 from qlora_dist.runtime.host_memory import format_bytes, reuse_freed_memory
@@ -36,11 +36,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(folder, arguments.shape, blocks=2)
         source = open_model(ModelSettings(base_model=folder, dtype="bfloat16"))
-        designer = ModelDesigner(source, Ranks.alone(), trained=AdapterSettings())
-        blueprint = designer.draw(kernels=frozenset())
-        reader = designer.open_weights(blueprint)
-        named = blueprint.model.get_base_model().named_parameters()
-        trained = TrainedValues({name: tensor.detach() for name, tensor in named if tensor.requires_grad})
+        model_planner = ModelPlanner(source, Ranks.alone(), trained=AdapterSettings())
+        meta_model = model_planner.draw(kernels=frozenset())
+        reader = model_planner.open_weights(meta_model)
+        named = meta_model.model.get_base_model().named_parameters()
+        trained = TrainableTensors({name: tensor.detach() for name, tensor in named if tensor.requires_grad})
         hidden = torch.randn(48, source.config.get_text_config().hidden_size)
         real = ActivationTrace(inputs={0: hidden, 1: hidden})
         real.last_output = hidden
@@ -57,12 +57,14 @@ def main() -> None:
 
         threading.Thread(target=watch, daemon=True).start()
         started, cpu_started = time.monotonic(), time.process_time()
-        reference = HostReferenceModel(blueprint, reader, [0, 1], trained)
-        trace = reference.run(tokens, HiddenLayout(tokens), real, lambda _, output: torch.ones_like(output))
+        reference = HostReferenceModel(meta_model, reader, [0, 1], trained)
+        trace = reference.run(
+            tokens, HiddenStateLayout(tokens), real, lambda _, output: torch.ones_like(output)
+        )
         seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
         done.set()
     assert trace.log_probs.isfinite().all() and all(it.isfinite().all() for it in trace.outputs.values())
-    planned = measure_model_sizes(blueprint, on_cpu=False).reference_bytes
+    planned = measure_model_sizes(meta_model, on_cpu=False).reference_bytes
     print(
         f"{arguments.shape}, {arguments.threads} thread(s): {seconds:.1f} s, {cpu_seconds:.1f} CPU seconds,"
         f" and {format_bytes(peak - before)} of private memory, where the plan has {format_bytes(planned)}."

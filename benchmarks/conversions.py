@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from qlora_dist.tools.convert import convert_file
+from qlora_dist.tools.convert import convert_config_file
 
 
 def is_lora_example(path: Path) -> bool:
@@ -30,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.conversions", description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
     for folder in parser.parse_args().folders:
-        jobs = [convert_file(it) for it in sorted(folder.rglob("*.y*ml")) if is_lora_example(it)]
+        jobs = [convert_config_file(it) for it in sorted(folder.rglob("*.y*ml")) if is_lora_example(it)]
         whole = [job for job in jobs if not job.unsupported]
         cautioned = sum(bool(job.cautions) for job in whole)
         print(f"{folder}: {len(whole)} of {len(jobs)} convert, {cautioned} of them with something to check.")

@@ -1,4 +1,4 @@
-"""The estimates in docs/memory.md: Llama 3's shapes on common cards, with the default settings.
+"""The estimates in docs/memory.md: Llama 3's shapes on common GPUs, with the default settings.
 
 python -m benchmarks.plan_table
 """
@@ -9,47 +9,47 @@ import torch
 
 from benchmarks.random_model import write_config
 from qlora_dist.config.settings import Settings
-from qlora_dist.kernels.registry import FROM_LIGER, Kernel
+from qlora_dist.kernels.registry import LIGER_KERNELS, Kernel
 from qlora_dist.memory import advice
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
 from qlora_dist.models.lora import lora_config
-from qlora_dist.models.meta_model import draw_blueprint
-from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.models.meta_model import build_meta_model
+from qlora_dist.models.skeleton import build_empty_model
 from qlora_dist.models.source import open_model
 
 GIB = 2**30
 LENGTH = 2048
-# Counts of cards, and the GiB of each.
-CARDS = {
+# Counts of GPUs, and the GiB of each.
+GPUS = {
     "llama3-8b": [(1, 12), (1, 16), (1, 24), (2, 24), (1, 80), (8, 80)],
     "llama3-70b": [(2, 24), (4, 24), (8, 24), (2, 40), (1, 48), (2, 48), (1, 80), (8, 80)],
     "llama3-405b": [(8, 40), (4, 80), (8, 80), (16, 80), (8, 140)],
 }
-_WITHOUT_TRITON = frozenset(Kernel) - FROM_LIGER - {Kernel.FLEX_ATTENTION}
+_WITHOUT_TRITON = frozenset(Kernel) - LIGER_KERNELS - {Kernel.FLEX_ATTENTION}
 
 
 def main() -> None:
     lengths = DataLengths(LENGTH, LENGTH)
     print(
-        "| model | cards | strategy | micro-batch, tokens | blocks recomputed | each card, GiB | host, GiB |"
+        "| model | GPUs | strategy | micro-batch, tokens | blocks recomputed | each GPU, GiB | host, GiB |"
         " longest example |"
     )
     print("| --- " * 8 + "|")
-    for shape, cards in CARDS.items():
+    for shape, gpus in GPUS.items():
         with tempfile.TemporaryDirectory() as folder:
             write_config(folder, shape)
             settings = Settings.from_flat({"base_model": folder, "dataset": "data", "dtype": "bfloat16"})
             source = open_model(settings.model)
-            bare = build_skeleton(source.config, torch.bfloat16)
+            bare = build_empty_model(source.config, torch.bfloat16)
             adapters = lora_config(bare, settings.adapter)
-            blueprint = draw_blueprint(source, bare, adapters, kernels=_WITHOUT_TRITON, loadable=False)
-            sizes = measure_model_sizes(blueprint, on_cpu=False)
+            meta_model = build_meta_model(source, bare, adapters, kernels=_WITHOUT_TRITON, loadable=False)
+            sizes = measure_model_sizes(meta_model, on_cpu=False)
 
         def measured(_settings: Settings, sizes: ModelSizes = sizes) -> ModelSizes:
             return sizes
 
-        for count, size in cards:
+        for count, size in gpus:
             hardware = advice.Hardware.of_gpus(count, size * GIB, None)
             best = advice.fastest(measured, settings, hardware, lengths)
             cells = "doesn't fit | | | |"

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.models.skeleton import build_empty_model
 from tests.tiny import tiny_tokenizer
 
 
@@ -106,7 +106,7 @@ def write_random_model(
 ) -> Path:
     """In bfloat16. `blocks` replaces the shape's own number of them. `hollow` files hold zeros, and take no disk."""
     folder = Path(folder)
-    skeleton = build_skeleton(write_config(folder, shape, blocks), torch.bfloat16)
+    skeleton = build_empty_model(write_config(folder, shape, blocks), torch.bfloat16)
     tiny_tokenizer().save_pretrained(folder)
     files: list[dict[str, torch.Size]] = [{}]
     for name, tensor in skeleton.named_parameters():

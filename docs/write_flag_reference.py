@@ -4,7 +4,7 @@ import html
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.cli import DoctorFlags, InspectFlags, PlanFlags
+from qlora_dist.cli import DoctorSettings, InspectSettings, PlanSettings
 from qlora_dist.config.commands import (
     DecodingSettings,
     EvaluateSettings,
@@ -15,9 +15,9 @@ from qlora_dist.config.commands import (
     RenameSettings,
     SweepSettings,
 )
-from qlora_dist.config.flags import describe_flag, get_flag_fields
-from qlora_dist.config.parser import ConfigFlags
-from qlora_dist.config.settings import PARTS
+from qlora_dist.config.flags import format_flag_help, get_flag_fields
+from qlora_dist.config.parser import ConfigFileSettings
+from qlora_dist.config.settings import SETTINGS_SECTIONS
 
 _OPENING = """# Flags
 
@@ -33,21 +33,21 @@ A resumed run may change all but those marked *fixed*. Where a flag names a mode
 
 _OTHER_COMMANDS = {
     "`sweep`, beside those of `sft`": [SweepSettings],
-    "`inspect`, beside those of `sft`": [InspectFlags],
-    "`plan`, beside those of `sft`": [PlanFlags],
+    "`inspect`, beside those of `sft`": [InspectSettings],
+    "`plan`, beside those of `sft`": [PlanSettings],
     "`evaluate`, beside those of `sft`": [EvaluateSettings],
     "`merge`": [MergeSettings],
     "`export`": [ExportSettings],
     "`rename`": [RenameSettings],
     "`generate`": [GenerateModelSettings, PromptSettings, DecodingSettings],
-    "`doctor`": [DoctorFlags],
+    "`doctor`": [DoctorSettings],
 }
 
 
 def flag_reference() -> str:
     sections = [_OPENING]
-    for part in (ConfigFlags, *PARTS.values()):
-        sections += [f"### {part.__doc__}", _table([part], marks_fixed=part is not ConfigFlags)]
+    for part in (ConfigFileSettings, *SETTINGS_SECTIONS.values()):
+        sections += [f"### {part.__doc__}", _table([part], marks_fixed=part is not ConfigFileSettings)]
     for title, parts in _OTHER_COMMANDS.items():
         sections += [f"## {title}", _table(parts, marks_fixed=False)]
     return "\n\n".join(sections) + "\n"
@@ -57,7 +57,7 @@ def _table(parts: list[Any], *, marks_fixed: bool) -> str:
     lines = ["| flag | meaning |", "| --- | --- |"]
     for field in (field for part in parts for field in get_flag_fields(part)):
         mark = " *fixed*" if marks_fixed and not field.metadata["may_change"] else ""
-        lines.append(f"| `--{field.name}`{mark} | {html.escape(describe_flag(field), quote=False)} |")
+        lines.append(f"| `--{field.name}`{mark} | {html.escape(format_flag_help(field), quote=False)} |")
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Draws pictures of one coloured shape each, and writes rows that ask which it is.
+"""Draws images of one coloured shape each, and writes rows that ask which it is.
 
 python examples/markers.py markers
 
@@ -20,18 +20,18 @@ _EDGE = 256
 
 
 def draw(colour: str, shape: str, chance: random.Random) -> Image.Image:
-    picture = Image.new("RGB", (_EDGE, _EDGE), (chance.randint(225, 255),) * 3)
+    image = Image.new("RGB", (_EDGE, _EDGE), (chance.randint(225, 255),) * 3)
     radius = chance.randint(35, 80)
     x, y = (chance.randint(radius, _EDGE - radius) for _ in range(2))
     fill = tuple(channel + chance.randint(-20, 20) for channel in COLOURS[colour])
-    pen = ImageDraw.Draw(picture)
+    pen = ImageDraw.Draw(image)
     if shape == "triangle":
         pen.regular_polygon((x, y, radius), 3, fill=fill)
     else:
         (pen.ellipse if shape == "circle" else pen.rectangle)(
             (x - radius, y - radius, x + radius, y + radius), fill
         )
-    return picture
+    return image
 
 
 def write_split(folder: Path, split: str, count: int) -> None:
@@ -49,7 +49,7 @@ def write_split(folder: Path, split: str, count: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--train", type=int, default=36, help="how many pictures; default: 36")
+    parser.add_argument("--train", type=int, default=36, help="how many images; default: 36")
     parser.add_argument("--test", type=int, default=24, help="how many are held out; default: 24")
     flags = parser.parse_args()
     write_split(flags.folder, "train", flags.train)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import TrainerCallback, TrainingArguments
 
     from qlora_dist.config.parser import ParsedSettings
-    from qlora_dist.eval.metrics import UserFunction
+    from qlora_dist.eval.metrics import MetricFunction
     from qlora_dist.export.merge import MergeResult
     from qlora_dist.tools.evaluate import Evaluation
     from qlora_dist.tools.generate import GeneratedAnswer
@@ -73,11 +73,13 @@ def generate(
     adapter: PathLike | None = None, prompt: str | None = None, **flags: object
 ) -> list["GeneratedAnswer"]:
     """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped` and its `row`."""
-    from qlora_dist.config.commands import GENERATE_PARTS
+    from qlora_dist.config.commands import GENERATE_SECTIONS
     from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        parts = ApiCallArguments.of(flags, adapter=adapter, prompt=prompt).parts("generate", GENERATE_PARTS)
+        parts = ApiCallArguments.of(flags, adapter=adapter, prompt=prompt).parts(
+            "generate", GENERATE_SECTIONS
+        )
         with quiet_imports():
             from qlora_dist.tools.generate import run_generation
 
@@ -107,7 +109,7 @@ def merge(adapter: PathLike, output_dir: PathLike, **flags: object) -> "MergeRes
 def train(
     parse: Callable[[], "ParsedSettings"],
     callbacks: Sequence["TrainerCallback"] = (),
-    functions: Mapping[str, "UserFunction"] | None = None,
+    functions: Mapping[str, "MetricFunction"] | None = None,
 ) -> RunResult:
     """Internal: train with the settings that `parse` gives, then merge and push if they ask for it."""
     # Listen from the first moment: a signal may come while the libraries are still being imported.
@@ -129,7 +131,7 @@ def train(
 
 def measure(
     parse: Callable[[Mapping[str, object], bool], "ParsedSettings"],
-    functions: Mapping[str, "UserFunction"] | None = None,
+    functions: Mapping[str, "MetricFunction"] | None = None,
 ) -> tuple["Evaluation", "ParsedSettings"]:
     """Internal: evaluate. `parse` takes defaults, and whether this is the second and last time that it is called."""
     # The flags name the model, and the model's run then supplies defaults for them.
@@ -140,13 +142,13 @@ def measure(
     launch.refuse_unconnected_processes()
     with quiet_imports():
         from qlora_dist.distributed.ranks import init_distributed_ranks
-        from qlora_dist.engine.plan import open_subject
+        from qlora_dist.engine.plan import open_inference_model
         from qlora_dist.tools.evaluate import defaults_for, run_evaluation
 
     parallel = first.settings.parallel
     with init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
-        with ranks.node_leader_first():
-            subject = open_subject(
+        with ranks.local_main_first():
+            subject = open_inference_model(
                 first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
             )
         defaults = defaults_for(

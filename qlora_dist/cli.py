@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from qlora_dist.api import measure, train
 from qlora_dist.config.commands import (
-    GENERATE_PARTS,
-    NO_DATASET,
+    DATASET_PLACEHOLDER,
+    GENERATE_SECTIONS,
     EvaluateSettings,
     ExportSettings,
     HardwareSettings,
@@ -28,9 +28,9 @@ from qlora_dist.config.commands import (
     RenameSettings,
     SweepSettings,
 )
-from qlora_dist.config.flags import FlagParser, flag, refuse_url, require_at_least, require_positive
+from qlora_dist.config.flags import FlagParser, flag, require_at_least, require_local_path, require_positive
 from qlora_dist.config.parser import ParsedSettings, parse_settings
-from qlora_dist.config.settings import build_part
+from qlora_dist.config.settings import build_settings_section
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.host_memory import prefer_huge_pages
@@ -92,7 +92,7 @@ _INIT_HELP = (
     "Write the launch scripts, the accelerate and DeepSpeed configs and the recipes. Overwrites nothing."
 )
 
-_FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")
+_TEMPLATE_FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")
 
 COMMANDS = {
     "sft": "train on examples",
@@ -137,10 +137,10 @@ def sweep_command(argv: list[str]) -> int:
         )
         whole = parse(defaults={"base_model": "-", "dataset": "-"})  # The grid may name these.
         with quiet_imports():
-            from qlora_dist.tools.sweep import make_trial, refuse_repeats
+            from qlora_dist.tools.sweep import make_trial, reject_duplicate_trials
 
         trials = [make_trial(point, parse(overrides=point).settings) for point in whole.extra.points]
-        refuse_repeats(trials)
+        reject_duplicate_trials(trials)
         launch.refuse_unconnected_processes()
         with quiet_imports():
             from qlora_dist.tools.sweep import check_trials, finish_sweep, run_trials
@@ -153,7 +153,7 @@ def sweep_command(argv: list[str]) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectFlags:
+class InspectSettings:
     """Inspect"""
 
     json: bool = flag(False, "Print one JSON object: the examples' ids and labels, and the summary.")
@@ -168,7 +168,7 @@ class InspectFlags:
 
 def inspect_command(argv: list[str]) -> int:
     description = "Show the examples as the model will see them, and what is supervised. Loads no weights."
-    parsed = parse_settings(argv, command="inspect", description=description, extra=InspectFlags)
+    parsed = parse_settings(argv, command="inspect", description=description, extra=InspectSettings)
 
     from qlora_dist.data.summary import dataset_warnings
     from qlora_dist.tools.dry_run import check_ahead, tokenise_ahead
@@ -187,7 +187,7 @@ def inspect_command(argv: list[str]) -> int:
         summary = {**data.summary, "warnings": list(dataset_warnings(data.summary))}
         print(json.dumps({"examples": listed, "summary": summary}))
     else:
-        _show(data, examples, model.tokenizer)
+        _print_examples(data, examples, model.tokenizer)
         if parsed.extra.check:
             print(
                 "The flags and the data pass the check. Memory and output_dir are checked when the run starts."
@@ -197,25 +197,27 @@ def inspect_command(argv: list[str]) -> int:
 
 def _example_to_json(example: "Example", data: "PreparedData", model: "ModelSource") -> dict[str, object]:
     ids = [token if token >= 0 else model.config.image_token_id for token in example.input_ids.tolist()]
-    pictures = {"images": paths} if (paths := _picture_paths(example, data)) else {}
-    return {"input_ids": ids, "labels": example.labels.tolist(), **pictures}
+    images = {"images": paths} if (paths := _image_paths(example, data)) else {}
+    return {"input_ids": ids, "labels": example.labels.tolist(), **images}
 
 
-def _picture_paths(example: "Example", data: "PreparedData") -> list[str]:
-    return [str(path) for path in data.gallery.paths(example.input_ids)]
+def _image_paths(example: "Example", data: "PreparedData") -> list[str]:
+    return [str(path) for path in data.image_store.paths(example.input_ids)]
 
 
-def _show(data: "PreparedData", examples: list["Example"], tokenizer: "PreTrainedTokenizerBase") -> None:
+def _print_examples(
+    data: "PreparedData", examples: list["Example"], tokenizer: "PreTrainedTokenizerBase"
+) -> None:
     from rich.console import Console
     from rich.text import Text
 
     from qlora_dist.data.prepare import (
         CLOSE_MARK,
         OPEN_MARK,
-        decode_spans,
+        decode_supervised_spans,
+        example_title,
+        format_data_summary,
         histogram_lines,
-        name_example,
-        summary_lines,
     )
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -227,22 +229,24 @@ def _show(data: "PreparedData", examples: list["Example"], tokenizer: "PreTraine
             ", of the same conversation" if data.train.continues[index] and not data.train.has_pairs else ""
         )
         console.print(
-            f"{name_example(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold"
+            f"{example_title(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold"
         )
-        for path in _picture_paths(example, data):
-            console.print(f"Picture: {escape_control_chars(path)}")
+        for path in _image_paths(example, data):
+            console.print(f"Image: {escape_control_chars(path)}")
         shown = Text()
-        for text, supervised in decode_spans(example, tokenizer):
+        for text, supervised in decode_supervised_spans(example, tokenizer):
             shown.append(
                 f"{OPEN_MARK}{text}{CLOSE_MARK}" if supervised else text, "green" if supervised else "dim"
             )
         console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
     console.print("Lengths in tokens", style="bold")
-    console.print("\n".join([*histogram_lines(data.summary["histogram"]), "", *summary_lines(data.summary)]))
+    console.print(
+        "\n".join([*histogram_lines(data.summary["histogram"]), "", *format_data_summary(data.summary)])
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanFlags(HardwareSettings):
+class PlanSettings(HardwareSettings):
     """Plan"""
 
     json: bool = flag(False, "Print one JSON object.")
@@ -253,10 +257,14 @@ def plan_command(argv: list[str]) -> int:
         "Estimate a run's memory, disk and time. Given --max_length, it needs only the model's config."
     )
     parsed = parse_settings(
-        argv, command="plan", description=description, extra=PlanFlags, defaults={"dataset": NO_DATASET}
+        argv,
+        command="plan",
+        description=description,
+        extra=PlanSettings,
+        defaults={"dataset": DATASET_PLACEHOLDER},
     )
     settings = parsed.settings
-    if settings.data.max_length is None and settings.data.dataset == NO_DATASET:
+    if settings.data.max_length is None and settings.data.dataset == DATASET_PLACEHOLDER:
         raise InputError("The plan depends on the examples' length.", "Add --max_length, or --dataset.")
 
     with quiet_imports():
@@ -275,7 +283,9 @@ def plan_command(argv: list[str]) -> int:
 
 
 def merge_command(argv: list[str]) -> int:
-    settings = build_part(MergeSettings, FlagParser("merge", _MERGE_HELP, [MergeSettings]).from_argv(argv))
+    settings = build_settings_section(
+        MergeSettings, FlagParser("merge", _MERGE_HELP, [MergeSettings]).from_argv(argv)
+    )
     if launch.world_size() > 1:
         raise InputError("merge runs in one process.", "Start it without a launcher.")
     with quiet_imports():
@@ -289,7 +299,7 @@ def merge_command(argv: list[str]) -> int:
 def export_command(argv: list[str]) -> int:
     # llama.cpp spells its types in capitals.
     argv = [word.lower() if before == "--gguf_type" else word for before, word in pairwise(["", *argv])]
-    settings = build_part(
+    settings = build_settings_section(
         ExportSettings, FlagParser("export", _EXPORT_HELP, [ExportSettings]).from_argv(argv)
     )
     if launch.world_size() > 1:
@@ -313,9 +323,9 @@ def convert_command(argv: list[str]) -> int:
         "--objective", choices=["sft", "dpo", "kto"], help="TRL's command, which its file omits."
     )
     flags = parser.parse_args(argv)
-    from qlora_dist.tools.convert import convert_file
+    from qlora_dist.tools.convert import convert_config_file
 
-    job = convert_file(flags.file.expanduser(), flags.objective)
+    job = convert_config_file(flags.file.expanduser(), flags.objective)
     print(escape_control_chars(job.to_yaml()), end="")
     for caution in job.cautions:
         logger.warning(caution)
@@ -329,15 +339,15 @@ def convert_command(argv: list[str]) -> int:
 
 
 def rename_command(argv: list[str]) -> int:
-    settings = build_part(
+    settings = build_settings_section(
         RenameSettings, FlagParser("rename", _RENAME_HELP, [RenameSettings]).from_argv(argv)
     )
     if launch.world_size() > 1:
         raise InputError("rename runs in one process.", "Start it without a launcher.")
     with quiet_imports():
-        from qlora_dist.export.merge import run_rename
+        from qlora_dist.export.merge import run_rename_adapter
 
-    run_rename(settings)
+    run_rename_adapter(settings)
     return ExitCode.FINISHED
 
 
@@ -350,7 +360,7 @@ def evaluate_command(argv: list[str]) -> int:
         lambda defaults, is_final: parse(argv if is_final else silent, defaults=defaults)
     )
     if launch.rank() == 0:
-        print(_format_evaluation_json(result) if parsed.extra.json else _as_text(result))
+        print(_format_evaluation_json(result) if parsed.extra.json else _format_evaluation_text(result))
     if not math.isfinite(result.eval_loss):
         logger.warning("The loss isn't finite. Try a wider --dtype, or an earlier checkpoint.")
         return ExitCode.DIVERGED
@@ -367,7 +377,7 @@ def _format_evaluation_json(result: "Evaluation") -> str:
     )
 
 
-def _as_text(result: "Evaluation") -> str:
+def _format_evaluation_text(result: "Evaluation") -> str:
     rows = f", over {result.scored_rows:,} rows" if result.scored_rows else ""
     scores = "".join(
         f"\n{name}: {it:.4f}{'' if '/' in name or name == 'kl' else rows}."
@@ -386,11 +396,11 @@ def _as_text(result: "Evaluation") -> str:
 
 
 def generate_command(argv: list[str]) -> int:
-    # Of a repeated flag only the last counts, and here that would lose a picture.
+    # Of a repeated flag only the last counts, and here that would lose an image.
     if sum(word.partition("=")[0] == "--image" for word in argv) > 1:
         raise InputError("--image is given more than once.", "Give a list, as in --image [a.png,b.png].")
-    given = FlagParser("generate", _GENERATE_HELP, GENERATE_PARTS).from_argv(argv)
-    model, prompts, decoding = (build_part(part, given) for part in GENERATE_PARTS)
+    given = FlagParser("generate", _GENERATE_HELP, GENERATE_SECTIONS).from_argv(argv)
+    model, prompts, decoding = (build_settings_section(part, given) for part in GENERATE_SECTIONS)
     with quiet_imports():
         from qlora_dist.tools.generate import run_generation
 
@@ -410,7 +420,7 @@ def generate_command(argv: list[str]) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DoctorFlags:
+class DoctorSettings:
     """Doctor"""
 
     output_dir: str = flag("output", "Where the run will go.", is_path=True)
@@ -425,7 +435,9 @@ class DoctorFlags:
 
 
 def doctor_command(argv: list[str]) -> int:
-    flags = build_part(DoctorFlags, FlagParser("doctor", _DOCTOR_HELP, [DoctorFlags]).from_argv(argv))
+    flags = build_settings_section(
+        DoctorSettings, FlagParser("doctor", _DOCTOR_HELP, [DoctorSettings]).from_argv(argv)
+    )
     with quiet_imports():
         from qlora_dist.tools.doctor import run_doctor
 
@@ -439,17 +451,17 @@ def init_command(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="qlora-dist init", description=_INIT_HELP)
     parser.add_argument("folder", metavar="DIR", nargs="?", default=".", help="Default: this folder.")
     given = parser.parse_args(argv).folder
-    refuse_url("DIR", given)
+    require_local_path("DIR", given)
     target = Path(given).expanduser()
 
     written, differing = 0, []
-    for folder in _FOLDERS:
+    for folder in _TEMPLATE_FOLDERS:
         for source in (resources.files("qlora_dist") / "templates" / folder).iterdir():
             if not source.is_file():
                 continue
             path, content = target / folder / source.name, source.read_bytes()
             try:
-                if _write_new(path, content):
+                if _write_if_absent(path, content):
                     written += 1
                 elif not path.is_file() or path.read_bytes() != content:
                     differing.append(path)
@@ -459,7 +471,7 @@ def init_command(argv: list[str]) -> int:
                 ) from None
     print(
         escape_control_chars(
-            f"Wrote {written} files to {', '.join(f'{target / folder}/' for folder in _FOLDERS)}."
+            f"Wrote {written} files to {', '.join(f'{target / folder}/' for folder in _TEMPLATE_FOLDERS)}."
         )
     )
     for path in sorted(differing):
@@ -471,7 +483,7 @@ def init_command(argv: list[str]) -> int:
     return ExitCode.FINISHED
 
 
-def _write_new(path: Path, content: bytes) -> bool:
+def _write_if_absent(path: Path, content: bytes) -> bool:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         path.touch(0o777 if content.startswith(b"#!") else 0o666, exist_ok=False)
@@ -484,7 +496,7 @@ def _write_new(path: Path, content: bytes) -> bool:
 def run(argv: list[str]) -> int:
     with logging_to_console():
         try:
-            code = _dispatch(argv)
+            code = _dispatch_command(argv)
             if code == ExitCode.FINISHED:
                 sys.stdout.flush()
             return code
@@ -511,7 +523,7 @@ def _is_closed_pipe(descriptor: int) -> bool:
     return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
 
-def _dispatch(argv: list[str]) -> int:
+def _dispatch_command(argv: list[str]) -> int:
     command = argv[0] if argv else "--help"
     if command in ("-h", "--help"):
         lines = "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items())

@@ -13,29 +13,29 @@ from transformers import PreTrainedModel, TopPLogitsWarper
 from transformers.utils import ModelOutput
 
 from qlora_dist.data.batch import (
-    SHORTEST_SHARED,
+    MIN_SHARED_PREFIX,
     PrefixTree,
-    common_prefix,
+    common_prefix_length,
     flatten_prefix_tree,
     sort_by_prefix,
 )
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.kernels.attention import to_device
-from qlora_dist.kernels.kv_cache import KeyCache
+from qlora_dist.kernels.kv_cache import KVCache
 from qlora_dist.kernels.registry import Kernels
 from qlora_dist.memory.step_plan import GenerationLimits
 from qlora_dist.models.attention import ForwardContext
 from qlora_dist.models.skeleton import rotary_switch_length
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.vision.encoder import Scene
-from qlora_dist.vision.files import keys_in
+from qlora_dist.vision.encoder import SequencePlacement
+from qlora_dist.vision.files import image_keys_in
 
 DecodingMethod = Literal["tree", "padded", "uncached"]
-ChooseTokens = Callable[[Tensor, Sequence[int]], list[int]]
+TokenSelector = Callable[[Tensor, Sequence[int]], list[int]]
 """From logits [rows, vocabulary] and the number of each row's prompt, to tokens."""
 
 
-class TreeContinuations:
+class TreeDecodeBatch:
     """The first passes each read some of the prompts, as a prefix tree. Each later one adds a token to all rows."""
 
     def __init__(
@@ -44,10 +44,10 @@ class TreeContinuations:
         self.rows = [list(prompt) for prompt in prompts]
         self._prompts = [np.array(prompt, np.int64) for prompt in prompts]
         self._device = device
-        self._cache = KeyCache(list(map(len, prompts)), common_prefix(self._prompts), room, device)
-        self._unread = _cut_into_passes(self._prompts, pass_tokens)
+        self._cache = KVCache(list(map(len, prompts)), common_prefix_length(self._prompts), room, device)
+        self._unread = _split_prefill(self._prompts, pass_tokens)
         self.first_passes = len(self._unread)
-        self._read: Scene | None = None
+        self._read: SequencePlacement | None = None
 
     def next_pass(self, kernels: Kernels) -> tuple[dict[str, Tensor], ForwardContext, Tensor]:
         """The model's inputs, their row, and the positions that predict the next tokens."""
@@ -56,13 +56,13 @@ class TreeContinuations:
             tree = PrefixTree.of(self._prompts[part])
             segments, positions = flatten_prefix_tree(tree, self._device)
             places = [segments.positions(leaf) for leaf in tree.leaves]
-            self._cache.begin_prompts(part.start, places)
-            self._read = Scene(self._prompts[part], places)
+            self._cache.begin_prefill(part.start, places)
+            self._read = SequencePlacement(self._prompts[part], places)
             ids = np.concatenate(tree.tokens)
             last = to_device(np.array([it[-1] for it in places]), self._device)
             row = ForwardContext(segments, last, kernels, self._cache)
         else:
-            self._cache.begin_tokens()
+            self._cache.begin_decode()
             self._read = None
             ids = np.array([tokens[-1] for tokens in self.rows])
             positions = np.array([len(tokens) - 1 for tokens in self.rows])
@@ -71,9 +71,11 @@ class TreeContinuations:
         arrays = {"input_ids": ids, "position_ids": positions}
         return {name: to_device(array[None], self._device) for name, array in arrays.items()}, row, last
 
-    def scene(self) -> Scene:
+    def scene(self) -> SequencePlacement:
         """Of the pass that `next_pass` gave."""
-        return self._read or Scene(list(map(np.array, self.rows)), list(np.arange(len(self.rows))[:, None]))
+        return self._read or SequencePlacement(
+            list(map(np.array, self.rows)), list(np.arange(len(self.rows))[:, None])
+        )
 
     def try_to_keep(self, rows: Sequence[int]) -> bool:
         """Drop the other rows, if that is worth copying the cache."""
@@ -84,20 +86,20 @@ class TreeContinuations:
         return True
 
 
-def _cut_into_passes(prompts: Sequence[np.ndarray], most_tokens: int) -> list[slice]:
+def _split_prefill(prompts: Sequence[np.ndarray], most_tokens: int) -> list[slice]:
     """Runs of neighbours, counting what one shares with the one before it only once."""
     starts = [0]
     tokens = len(prompts[0])
     for number in range(1, len(prompts)):
         _, (_, overlap) = sort_by_prefix(prompts[number - 1 : number + 1])
-        tokens += len(prompts[number]) - max(0, overlap - SHORTEST_SHARED)
+        tokens += len(prompts[number]) - max(0, overlap - MIN_SHARED_PREFIX)
         if tokens > most_tokens:
             starts.append(number)
             tokens = len(prompts[number])
     return list(map(slice, starts, [*starts[1:], len(prompts)]))
 
 
-class PaddedContinuations:
+class PaddedDecodeBatch:
     """Padded on the left. It serves any model, but computes a shared prefix for each row."""
 
     first_passes = 1
@@ -126,13 +128,13 @@ class PaddedContinuations:
         inputs = {name: to_device(tensor, device) for name, tensor in tensors.items()}
         return {**inputs, **self._cache, "use_cache": self._use_cache}
 
-    def scene(self, columns: int) -> Scene:
+    def scene(self, columns: int) -> SequencePlacement:
         """Of a pass over the rows' last `columns`."""
         ends = range(columns, columns * len(self.rows) + 1, columns)
         places = [
             np.arange(end - min(columns, len(row)), end) for row, end in zip(self.rows, ends, strict=True)
         ]
-        return Scene(list(map(np.array, self.rows)), places)
+        return SequencePlacement(list(map(np.array, self.rows)), places)
 
     def remember(self, output: ModelOutput) -> None:
         """Keep the cache that a forward pass returned, under the name that this model and release give it."""
@@ -144,11 +146,11 @@ class PaddedContinuations:
         return False
 
 
-Continuations = TreeContinuations | PaddedContinuations
+DecodeBatch = TreeDecodeBatch | PaddedDecodeBatch
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodingPlan:
     """How a model answers. But for near ties, only `stops` and `context` change an answer."""
 
     method: DecodingMethod
@@ -156,19 +158,19 @@ class Decoding:
     stops: Collection[int]
     context: int | None = None
 
-    def by(self, method: DecodingMethod) -> "Decoding":
+    def by(self, method: DecodingMethod) -> "DecodingPlan":
         """The same by another method. Without a KV cache, prompts go one at a time."""
         return replace(
             self, method=method, limit=replace(self.limit, rows=1) if method == "uncached" else self.limit
         )
 
-    def begin(self, prompts: Sequence[Sequence[int]], room: int, device: torch.device) -> Continuations:
+    def begin(self, prompts: Sequence[Sequence[int]], room: int, device: torch.device) -> DecodeBatch:
         if self.method == "tree":
-            return TreeContinuations(prompts, room, self.limit.pass_tokens, device)
-        return PaddedContinuations(prompts, use_cache=self.method == "padded")
+            return TreeDecodeBatch(prompts, room, self.limit.pass_tokens, device)
+        return PaddedDecodeBatch(prompts, use_cache=self.method == "padded")
 
 
-def likeliest(logits: Tensor, numbers: Sequence[int]) -> list[int]:
+def greedy(logits: Tensor, numbers: Sequence[int]) -> list[int]:
     return logits.argmax(dim=-1).tolist()
 
 
@@ -193,15 +195,15 @@ class Sampler:
 def generate_tokens(
     strategy: Strategy,
     prompts: Sequence[Sequence[int]],
-    decoding: Decoding,
+    decoding: DecodingPlan,
     most_tokens: int,
-    choose: ChooseTokens = likeliest,
+    choose: TokenSelector = greedy,
     pause: Callable[[], object] = lambda: None,
     expect: Callable[[Iterable[int]], object] = lambda _: None,
 ) -> list[list[int]]:
     """All ranks call this, and get all answers, each with its stop token if it reached one.
 
-    `expect` is told which pictures this rank will need.
+    `expect` is told which images this rank will need.
     """
     ranks = strategy.ranks
 
@@ -209,7 +211,7 @@ def generate_tokens(
         pause()
         return bool(ranks.max(this_one)[0])
 
-    def forward(batch: Continuations) -> Tensor:
+    def forward(batch: DecodeBatch) -> Tensor:
         any_rank_works(True)
         return strategy.forward(batch)
 
@@ -217,14 +219,14 @@ def generate_tokens(
         return list(prompts[number]) if decoding.method == "tree" else [len(prompts[number])]
 
     own = sorted(range(len(prompts)), key=likeness)[ranks.rank :: ranks.world_size]
-    expect(key for number in own for key in keys_in(prompts[number]))
+    expect(key for number in own for key in image_keys_in(prompts[number]))
     answers: dict[int, list[int]] = {}
     with tqdm(
         desc="Answering", total=len(own), leave=False, delay=2, disable=not shows_progress_bars()
     ) as bar:
         for numbers, room in _split_prompts(prompts, own, decoding, most_tokens):
             batch = decoding.begin([prompts[number] for number in numbers], room, ranks.device.torch)
-            answers |= _answer_batch(batch, numbers, room, decoding.stops, choose, forward)
+            answers |= _decode_batch(batch, numbers, room, decoding.stops, choose, forward)
             del batch  # Or two caches would be alive at once.
             bar.update(len(numbers))
     # A sharded model needs every rank in every pass.
@@ -234,13 +236,13 @@ def generate_tokens(
     return [answers[number] for number in range(len(prompts))]
 
 
-def _answer_batch(
-    batch: Continuations,
+def _decode_batch(
+    batch: DecodeBatch,
     numbers: list[int],
     room: int,
     stops: Collection[int],
-    choose: ChooseTokens,
-    forward: Callable[[Continuations], Tensor],
+    choose: TokenSelector,
+    forward: Callable[[DecodeBatch], Tensor],
 ) -> dict[int, list[int]]:
     answers: dict[int, list[int]] = {number: [] for number in numbers}
     logits = torch.cat([forward(batch) for _ in range(batch.first_passes)])
@@ -259,7 +261,7 @@ def _answer_batch(
 
 
 def _split_prompts(
-    prompts: Sequence[Sequence[int]], numbers: list[int], decoding: Decoding, most_tokens: int
+    prompts: Sequence[Sequence[int]], numbers: list[int], decoding: DecodingPlan, most_tokens: int
 ) -> Iterator[tuple[list[int], int]]:
     """Each with the most tokens to add. A prompt near the context's end has less room, and cuts no other short."""
     limit = decoding.limit
@@ -273,7 +275,7 @@ def _split_prompts(
         common = 0
         if decoding.method == "tree":
             # They are sorted, so all share what the first and the last do.
-            common = common_prefix([np.array(prompts[number]) for number in (batch[0], batch[-1])])
+            common = common_prefix_length([np.array(prompts[number]) for number in (batch[0], batch[-1])])
         elif len(batch) * longest > limit.pass_tokens:
             return False
         cached = common + len(batch) * (longest - common + room + limit.state_tokens)

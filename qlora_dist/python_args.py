@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qlora_dist.config.data import SOURCE_FLAGS, SOURCE_KEYS
-from qlora_dist.config.flags import Faults
+from qlora_dist.config.data import DATASET_SPEC_KEYS, PER_DATASET_FLAGS
+from qlora_dist.config.flags import ErrorCollector
 from qlora_dist.config.foreign_keys import ADVICE, ALREADY_SO, NO_EFFECT, RENAMED
 from qlora_dist.config.model import ModelSettings
-from qlora_dist.config.parser import ParsedSettings, parts_from_keywords, settings_from_keywords
-from qlora_dist.config.settings import IN_PYTHON, OWN_NAMES
+from qlora_dist.config.parser import ParsedSettings, sections_from_keywords, settings_from_keywords
+from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, PYTHON_CALLABLE_MARKER
 from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.data.cache import IN_MEMORY_FOLDER, cache_root, file_digest
 from qlora_dist.errors import InputError
@@ -33,14 +33,14 @@ if TYPE_CHECKING:
     from peft import LoraConfig
     from transformers import TrainingArguments
 
-    from qlora_dist.eval.metrics import UserFunction
+    from qlora_dist.eval.metrics import MetricFunction
 
 _ARROW_BATCH_ROWS = 1000
-_FORMS = "Give a path, a Dataset, a DataFrame, or a list with a dict for each row."
+_DATASET_TYPES_FIX = "Give a path, a Dataset, a DataFrame, or a list with a dict for each row."
 
 # These make the run that the object describes, so they count even at its defaults.
 _ALWAYS_TAKEN = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
-_OBJECTIVES = {"SFTConfig": "sft", "DPOConfig": "dpo", "KTOConfig": "kto"}
+_OBJECTIVE_BY_CONFIG_CLASS = {"SFTConfig": "sft", "DPOConfig": "dpo", "KTOConfig": "kto"}
 _BATCH_FLAGS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
 _REPLACED_WITH = {
     "num_epochs": ("max_steps",),
@@ -77,32 +77,39 @@ _LEAVE_AT_DEFAULT_FIX = "Nothing here does that. Leave it at its default, and th
 _DATA_FLAGS = ("dataset", "dataset_dir", "eval_dataset")
 
 
-def as_sources(given: object, flag: str, cache_dir: str | None) -> object:
+def save_in_memory_datasets(given: object, flag: str, cache_dir: str | None) -> object:
     """What the flag takes, with a path in place of each table."""
     if given is None or isinstance(given, str | os.PathLike):
         return given
-    if _is_source(given):
+    if _is_dataset_spec(given):
         assert isinstance(given, Mapping)
-        return {**given, "path": as_sources(given["path"], flag, cache_dir)}
-    if isinstance(given, list | tuple) and all(_is_source(it) or not isinstance(it, Mapping) for it in given):
-        return [as_sources(entry, flag, cache_dir) for entry in given]
+        return {**given, "path": save_in_memory_datasets(given["path"], flag, cache_dir)}
+    if isinstance(given, list | tuple) and all(
+        _is_dataset_spec(it) or not isinstance(it, Mapping) for it in given
+    ):
+        return [save_in_memory_datasets(entry, flag, cache_dir) for entry in given]
     if type(given).__name__ == "DatasetDict":
         assert isinstance(given, Mapping)
-        return _save(given, flag, cache_dir)
+        return _save_splits_to_cache(given, flag, cache_dir)
     if isinstance(given, Mapping):
         if "path" in given:
             return given  # A source with a misspelt key, which is refused by name.
         raise InputError(
-            f"{flag} is a dict with no `path`.", f"{_FORMS} pandas.DataFrame takes a dict of columns."
+            f"{flag} is a dict with no `path`.",
+            f"{_DATASET_TYPES_FIX} pandas.DataFrame takes a dict of columns.",
         )
-    return _save({"rows": given}, flag, cache_dir)
+    return _save_splits_to_cache({"rows": given}, flag, cache_dir)
 
 
-def _is_source(entry: object) -> bool:
-    return isinstance(entry, Mapping) and "path" in entry and set(entry) <= {*SOURCE_KEYS, *SOURCE_FLAGS}
+def _is_dataset_spec(entry: object) -> bool:
+    return (
+        isinstance(entry, Mapping)
+        and "path" in entry
+        and set(entry) <= {*DATASET_SPEC_KEYS, *PER_DATASET_FLAGS}
+    )
 
 
-def _save(splits: Mapping[str, object], flag: str, cache_dir: str | None) -> str:
+def _save_splits_to_cache(splits: Mapping[str, object], flag: str, cache_dir: str | None) -> str:
     """Returns the file or, of named splits, their folder."""
     root = cache_root(cache_dir).absolute() / IN_MEMORY_FOLDER
     try:
@@ -130,7 +137,7 @@ def _write_table_file(table: Any, stem: Path, flag: str) -> Path:
             f"{flag} is a stream, and a run must know all its rows.", "Give `list(rows.take(N))`."
         )
     if library == "pandas" and hasattr(table, "columns"):
-        return _write_rows(_rows_of_frame(table, flag), stem, flag)
+        return _write_jsonl_rows(_dataframe_to_rows(table, flag), stem, flag)
     if library == "datasets" and table.format["type"] != "custom":
         shown = table.select_columns(table.format["columns"]).with_format("arrow")
         # The features' own metadata has the names of a ClassLabel.
@@ -140,9 +147,9 @@ def _write_table_file(table: Any, stem: Path, flag: str) -> Path:
         batches = pa.RecordBatchReader.from_stream(table)
         schema = batches.schema
     elif isinstance(table, Iterable):
-        return _write_rows(table, stem, flag)
+        return _write_jsonl_rows(table, stem, flag)
     else:
-        raise InputError(f"{flag} is a {type(table).__name__}.", _FORMS)
+        raise InputError(f"{flag} is a {type(table).__name__}.", _DATASET_TYPES_FIX)
     path = stem.with_name(f"{stem.name}.arrow")
     with pa.ipc.new_file(str(path), schema) as writer:
         for batch in batches:
@@ -150,7 +157,7 @@ def _write_table_file(table: Any, stem: Path, flag: str) -> Path:
     return path
 
 
-def _rows_of_frame(frame: Any, flag: str) -> list[dict[str, object]]:
+def _dataframe_to_rows(frame: Any, flag: str) -> list[dict[str, object]]:
     """Not by Arrow, which refuses a column of mixed types."""
     if not frame.columns.is_unique:
         raise InputError(f"Two columns of {flag} have one name.", "Rename one of them.")
@@ -167,32 +174,34 @@ def _rows_of_frame(frame: Any, flag: str) -> list[dict[str, object]]:
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def _write_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
+def _write_jsonl_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
     path = stem.with_name(f"{stem.name}.jsonl")
     with path.open("w") as file:
         for number, row in enumerate(rows, start=1):
             if not isinstance(row, Mapping):
-                raise InputError(f"Row {number} of {flag} is a {type(row).__name__}, not a dict.", _FORMS)
+                raise InputError(
+                    f"Row {number} of {flag} is a {type(row).__name__}, not a dict.", _DATASET_TYPES_FIX
+                )
             try:
                 file.write(json.dumps(dict(row), default=_to_json_value) + "\n")
             except (TypeError, ValueError, RecursionError) as error:
                 odd = [name for name, it in row.items() if not isinstance(it, str | int | float | None)]
                 raise InputError(
                     f"Row {number} of {flag} can't be saved: {error}, in one of the columns {odd}.",
-                    "Drop that column, or keep it to text, numbers, pictures, lists and dicts.",
+                    "Drop that column, or keep it to text, numbers, images, lists and dicts.",
                 ) from None
     return path
 
 
-def as_pictures(given: object) -> object:
-    """What --image takes, with a data URL in place of each picture in memory."""
+def images_to_data_urls(given: object) -> object:
+    """What --image takes, with a data URL in place of each image in memory."""
     if isinstance(given, list | tuple):
-        return list(map(as_pictures, given))
-    content = _as_png(given) if hasattr(given, "getexif") else given
-    return _data_url(content) if isinstance(content, bytes) else given
+        return list(map(images_to_data_urls, given))
+    content = _encode_png(given) if hasattr(given, "getexif") else given
+    return _to_data_url(content) if isinstance(content, bytes) else given
 
 
-def _data_url(content: bytes) -> str:
+def _to_data_url(content: bytes) -> str:
     return f"data:image/unknown;base64,{base64.b64encode(content).decode()}"
 
 
@@ -200,38 +209,38 @@ def _to_json_value(value: object) -> object:
     if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
         return str(value)
     if hasattr(value, "getexif"):  # A PIL image. PNG loses nothing, and keeps its EXIF rotation.
-        value = _as_png(value)
+        value = _encode_png(value)
     if isinstance(value, bytes):
-        _require_picture(value)
-        return _data_url(value)
+        _require_image_bytes(value)
+        return _to_data_url(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def _require_picture(content: bytes) -> None:
+def _require_image_bytes(content: bytes) -> None:
     """Other bytes, such as an encoded text, would be learned as their base64."""
     try:
         from PIL import Image
 
         Image.open(io.BytesIO(content))
     except ImportError:
-        raise TypeError('it holds bytes, and pictures need `pip install "qlora-dist[vision]"`') from None
+        raise TypeError('it holds bytes, and images need `pip install "qlora-dist[vision]"`') from None
     except (OSError, Image.DecompressionBombError):
-        raise TypeError("it holds bytes that are no usable picture") from None
+        raise TypeError("it holds bytes that are no usable image") from None
 
 
-def _as_png(picture: Any) -> bytes:
+def _encode_png(image: Any) -> bytes:
     buffer = io.BytesIO()
-    stored = picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr", "HSV", "LAB") else picture
+    stored = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV", "LAB") else image
     try:
-        stored.save(buffer, "PNG", exif=picture.getexif(), compress_level=1)
+        stored.save(buffer, "PNG", exif=image.getexif(), compress_level=1)
     except OSError as error:
-        raise ValueError(f"its picture is broken ({error})") from None
+        raise ValueError(f"its image is broken ({error})") from None
     return buffer.getvalue()
 
 
-def trainer_flags(args: "TrainingArguments", keywords: Mapping[str, object]) -> dict[str, object]:
+def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, object]) -> dict[str, object]:
     """Those of an SFTConfig or the like, but for the flags that `keywords` give."""
     import torch
     from transformers import TrainingArguments
@@ -241,10 +250,13 @@ def trainer_flags(args: "TrainingArguments", keywords: Mapping[str, object]) -> 
             f"args is a {type(args).__name__}.", "Give TRL's config object, or each flag as a keyword."
         )
     classes = [kind.__name__ for kind in type(args).__mro__]
-    objective = next((_OBJECTIVES[name] for name in classes if name in _OBJECTIVES), None)
+    objective = next(
+        (_OBJECTIVE_BY_CONFIG_CLASS[name] for name in classes if name in _OBJECTIVE_BY_CONFIG_CLASS), None
+    )
     if objective is None and type(args) is not TrainingArguments:
         raise InputError(
-            f"args is a {classes[0]}.", f"Give one of {', '.join(_OBJECTIVES)}, or each flag as a keyword."
+            f"args is a {classes[0]}.",
+            f"Give one of {', '.join(_OBJECTIVE_BY_CONFIG_CLASS)}, or each flag as a keyword.",
         )
     if objective and keywords.get("objective", objective) != objective:
         raise InputError(
@@ -254,14 +266,14 @@ def trainer_flags(args: "TrainingArguments", keywords: Mapping[str, object]) -> 
         raise InputError("args has use_cpu, and there is a GPU.", ADVICE["use_cpu"])
     untouched = type(args)(use_cpu=args.use_cpu, bf16=args.bf16, fp16=args.fp16)
     flags: dict[str, object] = {"dtype": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"}
-    faults = Faults()
+    faults = ErrorCollector()
     for name in (
         field.name for field in dataclasses.fields(args) if field.init and field.name not in _READ_APART
     ):
         value = getattr(args, name)
         is_changed = value != getattr(untouched, name)
         value = value.value if isinstance(value, enum.Enum) else value
-        own = OWN_NAMES.get(name) or RENAMED.get(name)
+        own = CANONICAL_FLAG_NAMES.get(name) or RENAMED.get(name)
         if name == "loss_type" and objective == "sft" and value in ("nll", "chunked_nll"):
             continue
         if own and value is not None and (is_changed or own in _ALWAYS_TAKEN):
@@ -275,14 +287,16 @@ def trainer_flags(args: "TrainingArguments", keywords: Mapping[str, object]) -> 
     faults.raise_any()
     flags |= {"objective": objective} if objective else {}
 
-    return _beside_keywords(flags, args, keywords)
+    return _drop_overridden_flags(flags, args, keywords)
 
 
-def _beside_keywords(
+def _drop_overridden_flags(
     flags: dict[str, object], args: "TrainingArguments", keywords: Collection[str]
 ) -> dict[str, object]:
     """Leave out what a keyword gives, and what would undo a keyword."""
-    given = {OWN_NAMES.get(name, "dtype" if name in ("bf16", "fp16") else name) for name in keywords}
+    given = {
+        CANONICAL_FLAG_NAMES.get(name, "dtype" if name in ("bf16", "fp16") else name) for name in keywords
+    }
     if given.isdisjoint(_BATCH_FLAGS):
         # Only the product changes the run. The micro-batch is left to what memory allows.
         size = args.per_device_train_batch_size * args.gradient_accumulation_steps
@@ -296,7 +310,9 @@ def _beside_keywords(
     return {name: value for name, value in flags.items() if name not in given}
 
 
-def lora_flags(config: "LoraConfig", keywords: Collection[str], model: ModelSettings) -> dict[str, object]:
+def flags_from_lora_config(
+    config: "LoraConfig", keywords: Collection[str], model: ModelSettings
+) -> dict[str, object]:
     """Those of a LoraConfig, but for the flags that `keywords` give."""
     from peft import LoraConfig
 
@@ -305,7 +321,7 @@ def lora_flags(config: "LoraConfig", keywords: Collection[str], model: ModelSett
             f"peft_config is a {type(config).__name__}.", "Give a LoraConfig: only LoRA and DoRA are trained."
         )
     untouched = LoraConfig()
-    faults = Faults()
+    faults = ErrorCollector()
     for name in (field.name for field in dataclasses.fields(config)):
         if name not in (*_LORA_NAMES, *_IDLE_IN_LORA) and getattr(config, name) != getattr(untouched, name):
             advice = (
@@ -319,11 +335,11 @@ def lora_flags(config: "LoraConfig", keywords: Collection[str], model: ModelSett
         own: getattr(config, name) for name, own in _LORA_NAMES.items() if getattr(config, name) is not None
     }
     if "lora_targets" not in keywords:
-        flags["lora_targets"] = _targets(config, model)
+        flags["lora_targets"] = _lora_config_targets(config, model)
     return {name: value for name, value in flags.items() if name not in keywords}
 
 
-def _targets(config: "LoraConfig", model: ModelSettings) -> list[str]:
+def _lora_config_targets(config: "LoraConfig", model: ModelSettings) -> list[str]:
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 
     from qlora_dist.models.source import open_model
@@ -353,7 +369,7 @@ def _is_idle(name: str, value: object) -> bool:
 @dataclass(frozen=True)
 class ApiCallArguments:
     keywords: dict[str, object]
-    functions: dict[str, "UserFunction"]
+    functions: dict[str, "MetricFunction"]
     """The scores that were given as functions, by name."""
 
     @classmethod
@@ -373,7 +389,7 @@ class ApiCallArguments:
                 if callable(metric):
                     name = re.sub(r"\W", "", getattr(metric, "__name__", type(metric).__name__))
                     functions[name] = metric
-                specs.append(f"{IN_PYTHON}:{name}" if callable(metric) else metric)
+                specs.append(f"{PYTHON_CALLABLE_MARKER}:{name}" if callable(metric) else metric)
             keywords["eval_metric"] = specs if functions else metrics
         return cls(keywords, functions)
 
@@ -395,11 +411,11 @@ class ApiCallArguments:
         theirs: dict[str, object] = {}
         notes = []
         if args is not None:
-            theirs |= trainer_flags(args, self.keywords)
+            theirs |= flags_from_training_args(args, self.keywords)
             notes.append(f"From {type(args).__name__}: {_format_flag_values(theirs)}.")
         if peft_config is not None:
             model = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft").settings.model
-            lora = lora_flags(peft_config, self.keywords, model)
+            lora = flags_from_lora_config(peft_config, self.keywords, model)
             theirs |= lora
             notes.append(f"From {type(peft_config).__name__}: {_format_flag_values(lora)}.")
         parsed = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft")
@@ -407,12 +423,12 @@ class ApiCallArguments:
 
     def parts(self, command: str, parts: Sequence[type]) -> list[Any]:
         keywords = self._with_tables_saved(None)
-        pictures = {"image": as_pictures(keywords["image"])} if "image" in keywords else {}
-        return parts_from_keywords(keywords | pictures, command, parts)
+        images = {"image": images_to_data_urls(keywords["image"])} if "image" in keywords else {}
+        return sections_from_keywords(keywords | images, command, parts)
 
     def _with_tables_saved(self, cache_dir: str | None) -> dict[str, object]:
         return {
-            name: as_sources(value, name, cache_dir) if name in _DATA_FLAGS else value
+            name: save_in_memory_datasets(value, name, cache_dir) if name in _DATA_FLAGS else value
             for name, value in self.keywords.items()
         }
 

@@ -13,7 +13,7 @@ from qlora_dist.runtime.files import write_atomically
 
 METRICS_FILE = "metrics.jsonl"
 
-Status = Literal["finished", "stopped", "failed_gate", "diverged"]
+RunStatus = Literal["finished", "stopped", "failed_gate", "diverged"]
 
 
 class MetricsFile:
@@ -26,13 +26,13 @@ class MetricsFile:
     def append(self, line: Mapping[str, object]) -> None:
         if self._path:
             with self._path.open("a") as file:
-                file.write(json.dumps(finite(line)) + "\n")
+                file.write(json.dumps(replace_non_finite(line)) + "\n")
 
     def content(self) -> bytes:
         return self._path.read_bytes() if self._path else b""
 
 
-def finite(line: Mapping[str, object]) -> dict[str, object]:
+def replace_non_finite(line: Mapping[str, object]) -> dict[str, object]:
     """JSON has no NaN."""
     return {key: None if isinstance(it, float) and not math.isfinite(it) else it for key, it in line.items()}
 
@@ -50,7 +50,7 @@ class RankResult:
 
 @dataclass(frozen=True, kw_only=True)
 class RunResult:
-    status: Status
+    status: RunStatus
     stop_reason: str | None
     strategy: str
     world_size: int

@@ -1,4 +1,4 @@
-# Gemma 3 12B on one card of 24 GiB. Accept its terms on the hub first.
+# Gemma 3 12B on one GPU of 24 GiB. Accept its terms on the hub first.
 #
 #   qlora-dist sft --config recipes/gemma3_12b.yaml --dataset train.jsonl
 base_model: google/gemma-3-12b-it

@@ -1,4 +1,4 @@
-# Gemma 4 E4B on one card of 16 GiB.
+# Gemma 4 E4B on one GPU of 16 GiB.
 #
 #   qlora-dist sft --config recipes/gemma4_e4b.yaml --dataset train.jsonl
 base_model: google/gemma-4-E4B-it

@@ -1,4 +1,4 @@
-# Mistral Small 3.1 24B on one card of 24 GiB.
+# Mistral Small 3.1 24B on one GPU of 24 GiB.
 #
 #   qlora-dist sft --config recipes/mistral3_24b.yaml --dataset train.jsonl
 base_model: mistralai/Mistral-Small-3.1-24B-Instruct-2503

@@ -1,4 +1,4 @@
-# Qwen3.5 9B on one card of 16 GiB, with long examples. Its recurrent layers are much faster with
+# Qwen3.5 9B on one GPU of 16 GiB, with long examples. Its recurrent layers are much faster with
 # `pip install flash-linear-attention causal-conv1d`.
 #
 #   qlora-dist sft --config recipes/qwen3_5_9b.yaml --dataset train.jsonl

@@ -1,4 +1,4 @@
-# SmolVLM 256M on one card of 8 GiB. For pictures, see smolvlm_pictures.yaml.
+# SmolVLM 256M on one GPU of 8 GiB. For images, see smolvlm_pictures.yaml.
 #
 #   qlora-dist sft --config recipes/smolvlm_256m.yaml --dataset train.jsonl
 base_model: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -1,10 +1,10 @@
-# SmolVLM 256M learns to name the marker in a picture. It takes minutes on a CPU.
+# SmolVLM 256M learns to name the marker in an image. It takes minutes on a CPU.
 #
 #   pip install "qlora-dist[vision]"
 #   python examples/markers.py markers
 #   qlora-dist sft --config recipes/smolvlm_pictures.yaml --dataset markers/train.jsonl --eval_dataset markers/test.jsonl
 base_model: HuggingFaceTB/SmolVLM-256M-Instruct
-# One tile of 512 x 512. By itself the processor would cut each picture into 17.
+# One tile of 512 x 512. By itself the processor would cut each image into 17.
 max_image_pixels: 262144
 num_epochs: 3
 global_batch_size: 4

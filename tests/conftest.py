@@ -14,15 +14,15 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--real-card", action="store_true", help="fail if there is no card, rather than emulate one"
+        "--real-gpu", action="store_true", help="fail if there is no GPU, rather than emulate one"
     )
 
 
 def pytest_configure(config):
-    if config.getoption("--real-card") and not torch.cuda.is_available():
+    if config.getoption("--real-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError(
-            f"torch {torch.__version__} finds no CUDA or ROCm card here. Check the driver, CUDA_VISIBLE_DEVICES"
-            " and the build of torch. Without a card, `pytest -m gpu` runs these tests on an emulated one."
+            f"torch {torch.__version__} finds no CUDA or ROCm GPU here. Check the driver, CUDA_VISIBLE_DEVICES"
+            " and the build of torch. Without a GPU, `pytest -m gpu` runs these tests on an emulated one."
         )
 
 

@@ -26,7 +26,7 @@ from trl import DPOConfig, KTOConfig, SFTConfig
 import qlora_dist
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.streams import ReadOptions
-from qlora_dist.python_args import ApiCallArguments, as_sources
+from qlora_dist.python_args import ApiCallArguments, save_in_memory_datasets
 from tests import reference as plain
 from tests import tiny
 from tests.launch.scripts import environment
@@ -54,15 +54,15 @@ ROWS = [
     ],
 )
 def test_rows_in_memory_are_read_as_they_are(make, tmp_path):
-    path = as_sources(make(ROWS), "dataset", str(tmp_path))
+    path = save_in_memory_datasets(make(ROWS), "dataset", str(tmp_path))
     rows = [row.values for row in read_rows(Path(path), ReadOptions(None, "document", lambda _: True))]
     assert json.dumps(rows, sort_keys=True) == json.dumps(ROWS, sort_keys=True)
-    assert as_sources(make(ROWS), "dataset", str(tmp_path)) == path
+    assert save_in_memory_datasets(make(ROWS), "dataset", str(tmp_path)) == path
 
 
 def test_what_a_table_shows_is_what_is_saved(tmp_path):
     def saved(table):
-        path = Path(as_sources(table, "dataset", str(tmp_path)))
+        path = Path(save_in_memory_datasets(table, "dataset", str(tmp_path)))
         return [row.values for row in read_rows(path, ReadOptions(None, "document", lambda _: True))]
 
     rows = datasets.Dataset.from_list([{"text": letter} for letter in "abc"])
@@ -76,9 +76,13 @@ def test_what_a_table_shows_is_what_is_saved(tmp_path):
 
 def test_sources_stay_sources_and_rows_with_a_path_are_rows(tmp_path):
     sources = [{"path": "a.jsonl", "weight": 2, "prompt_column": "q"}, "b.jsonl"]
-    assert as_sources(sources, "dataset", str(tmp_path)) == sources
-    assert as_sources([{"path": "a.py", "text": "print()"}], "dataset", str(tmp_path)).endswith("rows.jsonl")
-    [mixed, _] = as_sources([{"path": pd.DataFrame(ROWS), "weight": 2}, "b.jsonl"], "dataset", str(tmp_path))
+    assert save_in_memory_datasets(sources, "dataset", str(tmp_path)) == sources
+    assert save_in_memory_datasets([{"path": "a.py", "text": "print()"}], "dataset", str(tmp_path)).endswith(
+        "rows.jsonl"
+    )
+    [mixed, _] = save_in_memory_datasets(
+        [{"path": pd.DataFrame(ROWS), "weight": 2}, "b.jsonl"], "dataset", str(tmp_path)
+    )
     assert mixed["weight"] == 2 and Path(mixed["path"]).is_file()
 
 

@@ -8,10 +8,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import DDPStrategy, ParallelLayout
-from qlora_dist.generation import Decoding, Sampler, generate_tokens, likeliest
+from qlora_dist.generation import DecodingPlan, Sampler, generate_tokens, greedy
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.step_plan import GenerationLimits
-from qlora_dist.models.patching import Arithmetic, use_fast_step
+from qlora_dist.models.patching import FusedLayerConfig, apply_kernels
 from tests.tiny import SHAPE
 from tests.trees import scorer_of
 
@@ -29,13 +29,13 @@ def tiny(model_type, **config):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
-def answer(model, prompts, choose=likeliest, method="padded", *, stops=(), context=None, **limit):
+def answer(model, prompts, choose=greedy, method="padded", *, stops=(), context=None, **limit):
     strategy = DDPStrategy(ParallelLayout("single"), Ranks.alone())
     if method == "tree":
-        use_fast_step(model, Arithmetic(torch.float32, ON_A_CPU))
+        apply_kernels(model, FusedLayerConfig(torch.float32, ON_A_CPU))
     strategy.start(scorer_of(model, ON_A_CPU if method == "tree" else None), None)
     limit = GenerationLimits(**{"rows": 64, "pass_tokens": 999, "cached_tokens": 9999, **limit})
-    return generate_tokens(strategy, prompts, Decoding(method, limit, stops, context), 12, choose)
+    return generate_tokens(strategy, prompts, DecodingPlan(method, limit, stops, context), 12, choose)
 
 
 @torch.no_grad()

@@ -7,8 +7,8 @@ import torch
 from hypothesis import strategies as st
 
 from qlora_dist.data.cache import Example
-from qlora_dist.engine.forward import Scorer
-from qlora_dist.models.skeleton import causal_lm
+from qlora_dist.engine.forward import LogProbModel
+from qlora_dist.models.skeleton import unwrap_peft
 
 
 @st.composite
@@ -29,7 +29,7 @@ def random_trees(draw, most=8):
 def scorer_of(model, kernels):
     """Around a float32 model that the test has built itself. Without `kernels`, on the plain path."""
     storage = types.SimpleNamespace(compute=torch.float32)
-    blueprint = types.SimpleNamespace(
-        model=model, bare=causal_lm(model), kernels=kernels or frozenset(), storage=storage
+    meta_model = types.SimpleNamespace(
+        model=model, bare=unwrap_peft(model), kernels=kernels or frozenset(), storage=storage
     )
-    return Scorer(blueprint, torch.device("cpu"))
+    return LogProbModel(meta_model, torch.device("cpu"))

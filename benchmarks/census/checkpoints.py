@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from benchmarks.census.configs import full_config
-from qlora_dist.engine.checks.small_model import shrunken_config
+from qlora_dist.engine.checks.small_model import make_tiny_config
 from tests.tiny import tiny_tokenizer
 
 CLASSES = {
@@ -36,7 +36,7 @@ def small_configs(model_type: str) -> Iterator[PreTrainedConfig]:
     """From the smallest on. Not every architecture takes every cut."""
     for narrow_heads, narrow_towers in itertools.product((True, False), repeat=2):
         full = full_config(model_type)
-        config = shrunken_config(full, VOCABULARY, narrow_heads=narrow_heads)
+        config = make_tiny_config(full, VOCABULARY, narrow_heads=narrow_heads)
         text = config.get_text_config()
         for part in {id(it): it for it in (config, text)}.values():
             for name, value in vars(part).items():
@@ -52,7 +52,7 @@ def small_configs(model_type: str) -> Iterator[PreTrainedConfig]:
 
 
 def _shrink_towers(config: PreTrainedConfig, text: PreTrainedConfig, narrow: bool) -> None:
-    """They need only build, since no picture is shown."""
+    """They need only build, since no image is shown."""
     for part in vars(config).values():
         if not isinstance(part, PreTrainedConfig) or part is text:
             continue

@@ -29,7 +29,7 @@ def as_markdown(findings: list[Finding]) -> str:
     order = ["fast", "plain", "refused", "crash", "wrong", "not run"]
     summary = (
         f"With transformers {transformers.__version__} and peft {peft.__version__} there are {len(findings)}."
-        f" Plain transformers runs {ran} of them at that size. The others are listed as not run: they need a picture"
+        f" Plain transformers runs {ran} of them at that size. The others are listed as not run: they need an image"
         " or another package, or their default config doesn't build or shrink."
         f" Of the {ran}, {counts['fast']} take the fast step ({counts['fast'] / ran:.0%}), {counts['plain']} train"
         f" without packed rows or the chunked loss, and {counts['refused']} are refused, each with its cause."

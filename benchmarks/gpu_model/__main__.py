@@ -1,6 +1,6 @@
 """Launches, time and memory of 8 x 1,024 tokens on Llama-3-8B's shape, LoRA r 16, as modelled for an H100.
 
-It needs g++, the CPU build of torch and the extra `benchmark`, and no card.
+It needs g++, the CPU build of torch and the extra `benchmark`, and no GPU.
 """
 
 import argparse

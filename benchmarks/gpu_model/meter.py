@@ -1,4 +1,4 @@
-"""A card with fake tensors that lists what is launched on it."""
+"""A GPU with fake tensors that lists what is launched on it."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu_model.costs import ATTENTION, LARGE_PRODUCTS, Launch, launch_of_triton, launches_of
-from benchmarks.plan_trace.fake_tensors import FakeCard, only_relabels
+from benchmarks.plan_trace.fake_tensors import FakeGPU, only_relabels
 
 EXAMPLES = 8
 LENGTH = 1024
@@ -47,7 +47,7 @@ class Profile:
         }
 
 
-class Meter(FakeCard):
+class Meter(FakeGPU):
     """Token ids, labels and masks keep their values, so that the code takes the branches that it would take."""
 
     def __init__(self) -> None:
@@ -82,8 +82,8 @@ class Meter(FakeCard):
             results = super().__torch_dispatch__(
                 operation, types, self._without_masks(operation, args), kwargs
             )
-        is_on_card = any(isinstance(it, Tensor) and it.is_cuda for it in tree_leaves([args, results]))
-        if is_on_card and results is not NotImplemented and not only_relabels(operation):
+        is_on_gpu = any(isinstance(it, Tensor) and it.is_cuda for it in tree_leaves([args, results]))
+        if is_on_gpu and results is not NotImplemented and not only_relabels(operation):
             self._launches += launches_of(operation, args, kwargs, results)
         return results
 

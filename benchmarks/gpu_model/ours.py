@@ -4,14 +4,16 @@ from unittest import mock
 
 from benchmarks.gpu_model.meter import EXAMPLES, LENGTH, SHAPE, Meter, Profile
 from benchmarks.plan_trace.trace import Case, fake_trainer
-from qlora_dist.kernels.registry import FROM_LIGER
+from qlora_dist.kernels.registry import LIGER_KERNELS
 
 
 def trace_ours(blocks: int | None, *, liger: bool) -> Profile:
     """The second update's passes, without the optimizer's step."""
     if not liger:
-        missing = dict.fromkeys(FROM_LIGER, "not installed")
-        mock.patch("qlora_dist.engine.checks.kernels.find_triton_obstacles", return_value=missing).start()
+        missing = dict.fromkeys(LIGER_KERNELS, "not installed")
+        mock.patch(
+            "qlora_dist.engine.checks.kernels.unavailable_triton_kernels", return_value=missing
+        ).start()
     case = Case(SHAPE, examples=EXAMPLES, own=LENGTH, blocks=blocks, flags={"lora_r": 16})
     meter = Meter()
     with fake_trainer(case, meter) as (trainer, _):

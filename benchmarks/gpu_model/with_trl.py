@@ -61,12 +61,12 @@ def trace_trl(blocks: int | None, *, liger: bool) -> Profile:
 
 
 def _four_bit_model(folder: Path) -> PreTrainedModel:
-    card = torch.device("cuda", 0)
-    with card:
+    gpu = torch.device("cuda", 0)
+    with gpu:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
     for name, layer in find_linear_layers(model).items():
         assert isinstance(layer, nn.Linear)
-        packed = unread_weight(None, layer.weight.shape, "nf4", torch.bfloat16, card, None)
+        packed = unread_weight(None, layer.weight.shape, "nf4", torch.bfloat16, gpu, None)
         model.set_submodule(name, quantized_linear(*packed, None))
     model.is_loaded_in_4bit = True
     return model

@@ -1,1 +1,1 @@
-"""Training on pictures, beside TRL."""
+"""Training on images, beside TRL."""

@@ -22,7 +22,7 @@ def measure(kind: str, **job: object) -> dict[str, Any]:
 
 
 def compare_speed(folder: Path, flags: argparse.Namespace) -> None:
-    write_split(folder, "train", flags.pictures or 36)
+    write_split(folder, "train", flags.images or 36)
     job = {"rows": folder / "train.jsonl", "dtype": flags.dtype}
     ours = measure("ours", **job)
     print("| | seconds | over ours | peak MiB |\n| --- | --- | --- | --- |")
@@ -36,7 +36,7 @@ def compare_speed(folder: Path, flags: argparse.Namespace) -> None:
 
 
 def judge_merge(folder: Path, flags: argparse.Namespace) -> None:
-    write_split(folder, "test", flags.pictures or 24)
+    write_split(folder, "test", flags.images or 24)
     plain = measure("judge", rows=folder / "test.jsonl", model=flags.run / "merged")
     lines = (flags.run / "predictions.jsonl").read_text().splitlines()
     same = sum(
@@ -50,17 +50,17 @@ def judge_merge(folder: Path, flags: argparse.Namespace) -> None:
 
 
 def grow_rows(folder: Path, flags: argparse.Namespace) -> None:
-    for count in (flags.pictures or 2000, 10 * (flags.pictures or 2000)):
+    for count in (flags.images or 2000, 10 * (flags.images or 2000)):
         write_split(folder, "train", count)
         found = measure("prepare", rows=folder / "train.jsonl")
-        print(f"{count:,} pictures: {found['seconds']:.0f} s, {found['peak_mib']:,.0f} MiB", flush=True)
+        print(f"{count:,} images: {found['seconds']:.0f} s, {found['peak_mib']:,.0f} MiB", flush=True)
 
 
 def main() -> None:
     jobs = {"speed": compare_speed, "judge": judge_merge, "prepare": grow_rows}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
     parser.add_argument("job", choices=jobs)
-    parser.add_argument("--pictures", type=int)
+    parser.add_argument("--images", type=int)
     parser.add_argument("--run", type=Path, default="output", help="for judge: the recipe's output_dir")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument(

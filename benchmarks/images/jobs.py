@@ -103,7 +103,7 @@ def with_trl(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def judge(job: dict[str, Any]) -> dict[str, Any]:
-    """Plain transformers answers with a merged model, and also with a white page in each picture's place."""
+    """Plain transformers answers with a merged model, and also with a white page in each image's place."""
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
 

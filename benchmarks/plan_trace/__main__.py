@@ -31,10 +31,10 @@ CASES = [
     Case("llama3-70b", 2, **PREFIX, flags=FSDP1),
     Case("llama3-70b", 16, flags=FSDP1),
     Case("llama3-70b", 16, **PREFIX, flags=FSDP1),
-    Case("llama3-8b", gib=15, card=emulator.T4, examples=2),
+    Case("llama3-8b", gib=15, gpu=emulator.T4, examples=2),
     Case("pythia-6.9b", gib=24, examples=2),
     Case("llama3-70b", 16, flags=ZERO3),
-    Case("llama3-8b", gib=15, card=emulator.T4, **PREFIX),
+    Case("llama3-8b", gib=15, gpu=emulator.T4, **PREFIX),
     Case("gemma2-9b", gib=40, examples=2, own=6000),
     Case("mixtral-8x7b", gib=48, examples=2),
     Case("qwen3.5-9b", gib=16, examples=1, own=8192),
@@ -49,7 +49,7 @@ CASES = [
 ]
 COLUMNS = (
     "model",
-    "cards",
+    "gpus",
     "strategy",
     "shared + own tokens",
     "examples",
@@ -65,9 +65,9 @@ def name_cells(case: Case) -> list[str]:
     model = case.shape + (", every weight" if case.flags.get("lora_r") == 0 else "")
     model += ", attention" if "lora_targets" in case.flags else ""
     model += ", r 8" if case.flags.get("lora_r") == 8 else ""
-    cards = f"{case.cards} x {case.gib} GiB" + (", T4" if case.card is emulator.T4 else "")
-    strategy = case.flags.get("strategy", "fsdp" if case.cards > 1 else "single")
-    return [model, cards, str(strategy), f"{case.shared:,} + {case.own:,}", str(case.examples)]
+    gpus = f"{case.gpus} x {case.gib} GiB" + (", T4" if case.gpu is emulator.T4 else "")
+    strategy = case.flags.get("strategy", "fsdp" if case.gpus > 1 else "single")
+    return [model, gpus, str(strategy), f"{case.shared:,} + {case.own:,}", str(case.examples)]
 
 
 def figure_cells(result: Trace) -> list[str]:

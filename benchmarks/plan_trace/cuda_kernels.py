@@ -21,7 +21,7 @@ def _memory_efficient_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """The only fused kernel on a T4, and on any card if there is a mask."""
+    """The only fused kernel on a T4, and on any GPU if there is a mask."""
     key = key.repeat_interleave(len(query[0]) // len(key[0]), dim=1) if enable_gqa else key
     value = value.repeat_interleave(len(query[0]) // len(value[0]), dim=1) if enable_gqa else value
     if attn_mask is not None:
@@ -66,6 +66,6 @@ def scratch_bytes(operation: OpOverload, args: Sequence[Tensor]) -> int:
 
 
 def install(attention: Callable[..., Tensor] = _memory_efficient_attention) -> None:
-    """Make the card choose the kernels that CUDA would. From then on it serves only fake tensors."""
+    """Make the GPU choose the kernels that CUDA would. From then on it serves only fake tensors."""
     _library.impl("_fused_rms_norm", _rms_norm, "CUDA", allow_override=True)
     _library.impl("scaled_dot_product_attention", attention, "AutogradCUDA")

@@ -1,4 +1,4 @@
-"""Tensors on the emulated card that have a size and no memory, and a count of the bytes that they would take.
+"""Tensors on the emulated GPU that have a size and no memory, and a count of the bytes that they would take.
 
 torch's FakeTensor is a subclass, which bitsandbytes' parameters, `tensor.data = ...` and DeepSpeed don't take.
 These are plain tensors whose storage points nowhere, so no kernel may run on them: outside the mode, one crashes.
@@ -35,8 +35,8 @@ class _Result(NamedTuple):
     """Its offset, shape and strides."""
 
 
-class FakeCard(TorchDispatchMode):
-    """Gives each operation on the card its results, by their shapes alone. A number read back is 1.0, 0 or False."""
+class FakeGPU(TorchDispatchMode):
+    """Gives each operation on the GPU its results, by their shapes alone. A number read back is 1.0, 0 or False."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class FakeCard(TorchDispatchMode):
         """Nothing is compiled here, and the wrapper that would keep the compiler out is slow."""
         return False
 
-    def __enter__(self) -> "FakeCard":
+    def __enter__(self) -> "FakeGPU":
         self._resize_before = torch.UntypedStorage.resize_
         torch.UntypedStorage.resize_ = lambda storage, size: self._resize(storage, size)  # type: ignore[method-assign]
         return super().__enter__()
@@ -74,10 +74,10 @@ class FakeCard(TorchDispatchMode):
         if only_relabels(operation):
             return operation(*args, **kwargs)
         tensors = list(_tensors_in((*args, *kwargs.values())))
-        card = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-        device = kwargs.get("device") or card or torch.device("cpu")
+        gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        device = kwargs.get("device") or gpu or torch.device("cpu")
         is_small = all(tensor.numel() < _LARGE for tensor in tensors)
-        if device.type == "meta" or (card is None and device.type == "cpu" and is_small):
+        if device.type == "meta" or (gpu is None and device.type == "cpu" and is_small):
             return operation(*args, **kwargs)
         if operation.namespace == "c10d":
             work = torch._C._distributed_c10d.FakeWork().boxed()

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.plan_trace import cuda_kernels
-from benchmarks.plan_trace.fake_tensors import FakeCard
+from benchmarks.plan_trace.fake_tensors import FakeGPU
 from benchmarks.random_model import write_random_model
 from qlora_dist.checkpoint.folder import RunFolder
 from qlora_dist.config.settings import Settings
@@ -26,7 +26,7 @@ from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.distributed.ranks import MeasuredSpeeds, Ranks
 from qlora_dist.memory.estimate import ParallelSetup
 from qlora_dist.memory.planner import MemoryPlan
-from qlora_dist.models.quant_formats import BLOCK_SIZE, nested_state
+from qlora_dist.models.quant_formats import BLOCK_SIZE, double_quantize_scales
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.launch import StopListener
 from qlora_dist.training.job import build_trainer
@@ -37,7 +37,7 @@ from tests.gpu import emulator
 
 T = TypeVar("T")
 GIB = 2**30
-_HOST_FOR_A_CARD = 192 * GIB
+_HOST_FOR_A_GPU = 192 * GIB
 _TOLERANCE = 0.1
 _LISTED_TENSORS = 20
 # Past the tokenizer's special tokens, and inside every vocabulary.
@@ -47,9 +47,9 @@ _TOKENS = (300, 2000)
 @dataclass(frozen=True)
 class Case:
     shape: str
-    cards: int = 1
+    gpus: int = 1
     gib: float = 80
-    card: emulator.Card = emulator.H100
+    gpu: emulator.GPU = emulator.H100
     examples: int = 16
     """In an update."""
     shared: int = 0
@@ -103,15 +103,15 @@ class _FirstRank(Ranks):
 
 def trace(case: Case) -> Trace:
     """Load the model and take two updates, the second with the optimizer's state in place."""
-    with fake_trainer(case) as (trainer, card):
+    with fake_trainer(case) as (trainer, gpu):
         trainer.update()
         trainer.update()
     step = trainer.step_plan
-    return Trace(step.setup, step.memory_plan, step.memory, card.peak_bytes, card.at_peak)
+    return Trace(step.setup, step.memory_plan, step.memory, gpu.peak_bytes, gpu.at_peak)
 
 
 @contextlib.contextmanager
-def fake_trainer(case: Case, card: FakeCard | None = None) -> Iterator[tuple[Trainer, FakeCard]]:
+def fake_trainer(case: Case, gpu: FakeGPU | None = None) -> Iterator[tuple[Trainer, FakeGPU]]:
     """Build the case's trainer. It uses up the process, which must have the emulator installed."""
     logging.disable(logging.WARNING)
     _stand_in(case)
@@ -119,19 +119,21 @@ def fake_trainer(case: Case, card: FakeCard | None = None) -> Iterator[tuple[Tra
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         settings = _write_inputs(case, folder)
-        session = Session(ranks, RunFolder(folder / "run", ranks, [0] * case.cards), StopListener())
+        session = Session(ranks, RunFolder(folder / "run", ranks, [0] * case.gpus), StopListener())
         session.folder.path.mkdir()
         model, data, run = prepare_run(settings, session)
         cuda_kernels.install()
-        with card or FakeCard() as card:
-            yield build_trainer(model, data, run, session), card
+        with gpu or FakeGPU() as gpu:
+            yield build_trainer(model, data, run, session), gpu
 
 
 def unread_weight(
     _read: object, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, _peers: object
 ) -> tuple[torch.Tensor, object]:
     packed = torch.empty(shape.numel() // 2 // 4, 1, device=device)
-    return packed, nested_state(torch.empty(shape.numel() // BLOCK_SIZE, device=device), shape, kind, dtype)
+    return packed, double_quantize_scales(
+        torch.empty(shape.numel() // BLOCK_SIZE, device=device), shape, kind, dtype
+    )
 
 
 def _even_starts(choices: torch.Tensor, count: int) -> list[int]:
@@ -140,19 +142,19 @@ def _even_starts(choices: torch.Tensor, count: int) -> list[int]:
 
 def _stand_in(case: Case) -> None:
     """For reading the weights, the start-up check and timings, the router, and checks of what the other ranks say."""
-    mock.patch("qlora_dist.models.experts.find_starts", _even_starts).start()
+    mock.patch("qlora_dist.models.experts.expert_token_offsets", _even_starts).start()
     mock.patch("qlora_dist.models.quantize.quantize", unread_weight).start()
     mock.patch("qlora_dist.models.weight_files.WeightFiles.fingerprint", return_value="").start()
-    mock.patch("qlora_dist.engine.checks.kernels.find_faults", return_value={}).start()
-    mock.patch("qlora_dist.engine.checks.kernels.compare_with_twin", return_value=[]).start()
-    mock.patch("qlora_dist.training.job.Checksums", return_value=None).start()
+    mock.patch("qlora_dist.engine.checks.kernels.find_kernel_faults", return_value={}).start()
+    mock.patch("qlora_dist.engine.checks.kernels.compare_kernel_to_reference", return_value=[]).start()
+    mock.patch("qlora_dist.training.job.WeightChecksums", return_value=None).start()
     mock.patch(
-        "qlora_dist.training.job.RealModelCheck"
+        "qlora_dist.training.job.LoadedModelCheck"
     ).start().return_value.before_training.return_value = None
     mock.patch("qlora_dist.training.prepare.measure_speeds", return_value=case.speeds).start()
-    mock.patch("qlora_dist.engine.checks.kernels._try_dividing_vocabulary", return_value={}).start()
+    mock.patch("qlora_dist.engine.checks.kernels._check_vocabulary_sharding", return_value={}).start()
     mock.patch(
-        "qlora_dist.memory.step_plan.host_memory", return_value=_HOST_FOR_A_CARD * min(case.cards, 8)
+        "qlora_dist.memory.step_plan.host_memory", return_value=_HOST_FOR_A_GPU * min(case.gpus, 8)
     ).start()
     mock.patch("qlora_dist.models.source.ModelSource.context_length", None).start()
     mock.patch("qlora_dist.distributed.fsdp.FSDP1Strategy.is_running", return_value=True).start()
@@ -162,11 +164,11 @@ def _stand_in(case: Case) -> None:
 
 
 def _join(case: Case) -> Ranks:
-    on_node = min(case.cards, 8)
-    emulator.plug_in(dataclasses.replace(case.card, memory=int(case.gib * GIB)), on_node)
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.cards))
-    dist.init_process_group("fake", rank=0, world_size=case.cards, store=FakeStore())
-    return _FirstRank(0, case.cards, 0, on_node, claim_device(0, on_node), Ranks.alone().watchdog)
+    on_node = min(case.gpus, 8)
+    emulator.plug_in(dataclasses.replace(case.gpu, memory=int(case.gib * GIB)), on_node)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.gpus))
+    dist.init_process_group("fake", rank=0, world_size=case.gpus, store=FakeStore())
+    return _FirstRank(0, case.gpus, 0, on_node, claim_device(0, on_node), Ranks.alone().watchdog)
 
 
 def _write_inputs(case: Case, folder: Path) -> Settings:

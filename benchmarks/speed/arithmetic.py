@@ -58,7 +58,7 @@ def count_operations(shape: ModelShape, updates: Sequence[Sequence[Example]]) ->
 
 
 def measure_matrix_rate(device: str, dtype: str, seconds: float = 2.0) -> float:
-    """Operations a second, in the fastest of several rounds, each long enough for a card to throttle."""
+    """Operations a second, in the fastest of several rounds, each long enough for a GPU to throttle."""
     import torch
 
     from qlora_dist.kernels.layers import matmul

@@ -48,7 +48,7 @@ CONTENDERS = {
     "ours_two_ranks": Contender("qlora-dist, two FSDP ranks", "qlora_dist", {"strategy": "fsdp"}, ranks=2),
     # Its default micro-batch of 8 is cut to the update's size. It pads, and recomputes every block.
     "trl_defaults": Contender("TRL, defaults", "trl", {"per_device_train_batch_size": 8}),
-    # On a core, one example at a time needs no padding and no mask. On a card, the examples are of one
+    # On a core, one example at a time needs no padding and no mask. On a GPU, the examples are of one
     # length, and a whole update shares each dequantisation: about 60 GB at the 8B shape.
     "trl_best": Contender("TRL, best", "trl", _trl(1), on_gpu=_trl(4), in_cpu_bfloat16=_attention("eager")),
     # Its head is always chunked, at a fixed size, and offloading does nothing on a CPU.

@@ -69,8 +69,8 @@ def _environment(job: Job) -> dict[str, str]:
     environment["HF_DATASETS_CACHE"] = f"{job.folder}/datasets"
     if job.device == "cpu":
         return environment | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
-    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(cards[: job.ranks])}
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[: job.ranks])}
 
 
 def _our_flags(job: Job) -> list[str]:

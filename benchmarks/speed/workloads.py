@@ -135,9 +135,9 @@ def in_updates(examples: Sequence[Example], size: int) -> list[list[Example]]:
     """As qlora-dist shuffles them. The peers are given this order, so that all make the same updates."""
     import numpy as np
 
-    from qlora_dist.data.batch import Schedule
+    from qlora_dist.data.batch import GlobalBatchSampler
 
-    schedule = Schedule(np.array([len(example.ids) for example in examples]), size, SEED)
+    schedule = GlobalBatchSampler(np.array([len(example.ids) for example in examples]), size, SEED)
     return [
         [examples[index] for index in schedule.examples(step)] for step in range(schedule.steps_per_epoch)
     ]

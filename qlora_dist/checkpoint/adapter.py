@@ -16,23 +16,34 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from qlora_dist.checkpoint.folder import LIST_FILE, adapter_digest, expected_adapter_digest
-from qlora_dist.checkpoint.format import ADAPTER_FILE, MANIFEST_FILE, RunRecord, read_record
+from qlora_dist.checkpoint.folder import CHECKSUMS_FILE, adapter_digest, expected_adapter_digest
+from qlora_dist.checkpoint.format import ADAPTER_FILE, MANIFEST_FILE, RunRecord, read_run_record
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.models.load import model_fingerprint
-from qlora_dist.models.lora import as_peft_loads, for_decoder_of, unbound, wrap_with_peft
-from qlora_dist.models.save import grown_config
+from qlora_dist.models.lora import (
+    convert_peft_state_dict,
+    retarget_lora_config,
+    unbind_lora_config,
+    wrap_with_peft,
+)
+from qlora_dist.models.save import config_with_vocab_size
 from qlora_dist.models.skeleton import (
-    base_name,
-    build_skeleton,
-    embedding_names,
+    build_empty_model,
+    embedding_and_head_names,
+    get_towers,
     is_adapter_tensor,
-    own_name,
-    towers_of,
+    strip_peft_name,
+    translate_weight_name,
     untied_embeddings,
 )
-from qlora_dist.models.source import ModelSource, add_as_first_release, find_token, open_model, refuse_empty
+from qlora_dist.models.source import (
+    ModelSource,
+    add_tokens_legacy,
+    check_tokenizer_not_empty,
+    find_token_id,
+    open_model,
+)
 from qlora_dist.models.weight_files import WeightFiles
 
 logger = logging.getLogger(__name__)
@@ -49,7 +60,7 @@ _UNSUPPORTED_OPTIONS = (
     "megatron_config",
     "use_qalora",
 )
-_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _WRONG_BASE_FIX = "Give the model that the adapter was trained on as --base_model."
 
 
@@ -104,11 +115,11 @@ class SavedAdapter:
 
     def named_for(self, model: PreTrainedModel) -> dict[str, Tensor]:
         """The tensors under this class's names. They may have been saved from its text-only class, or its wrapper."""
-        return {own_name(name, model): tensor for name, tensor in self.tensors.items()}
+        return {translate_weight_name(name, model): tensor for name, tensor in self.tensors.items()}
 
     def changes_towers(self, model: PreTrainedModel) -> bool:
         """Trained on text alone, adapters in a tower stay zero."""
-        towers = towers_of(model)
+        towers = get_towers(model)
         return any(
             towers.hold(name) and ".lora_A." not in name and bool(tensor.any())
             for name, tensor in self.named_for(model).items()
@@ -116,9 +127,9 @@ class SavedAdapter:
 
     def model_config(self, source: ModelSource, published: PreTrainedModel) -> PreTrainedConfig:
         """The base's config, with the vocabulary that the adapter was trained with."""
-        names = {f"{name}.weight" for name in embedding_names(published)}
+        names = {f"{name}.weight" for name in embedding_and_head_names(published)}
         tensors = self.named_for(published).items()
-        saved = {base_name(name): len(it) for name, it in tensors if base_name(name) in names}
+        saved = {strip_peft_name(name): len(it) for name, it in tensors if strip_peft_name(name) in names}
         before = source.config.get_text_config().vocab_size
         rows = max([*(saved.values() or [before]), *(token + 1 for token in self.trained_tokens)])
         # A run trains each row that it adds. Plain peft leaves them random, so they must have been saved.
@@ -129,7 +140,7 @@ class SavedAdapter:
                 f" {min(names - saved.keys() or names)}.",
                 "Save it with save_embedding_layers=True, or train it with both layers in modules_to_save.",
             )
-        return grown_config(source.config, rows)
+        return config_with_vocab_size(source.config, rows)
 
     def tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
         """The one that the adapter was trained with, and its chat template."""
@@ -142,8 +153,8 @@ class SavedAdapter:
             tokenizer = self._saved_tokenizer(source)
         else:
             tokenizer = copy.deepcopy(published)
-            add_as_first_release(tokenizer, named if is_from_first_release else ())
-        if is_from_first_release and (new := [it for it in named if find_token(published, it) is None]):
+            add_tokens_legacy(tokenizer, named if is_from_first_release else ())
+        if is_from_first_release and (new := [it for it in named if find_token_id(published, it) is None]):
             logger.warning(
                 f"The release that trained {self.folder} cut {', '.join(new)} into pieces wherever a row had it."
                 " It is one token now, which the model has not learned there."
@@ -156,7 +167,7 @@ class SavedAdapter:
         return tokenizer
 
     def _refuse_lost_tokens(self, tokenizer: PreTrainedTokenizerBase, named: Sequence[str]) -> None:
-        lost = [repr(name) for name in named if find_token(tokenizer, name) is None]
+        lost = [repr(name) for name in named if find_token_id(tokenizer, name) is None]
         lost += [f"the token {token}" for token in self.trained_tokens if token >= len(tokenizer)]
         if lost:
             raise InputError(
@@ -174,9 +185,9 @@ class SavedAdapter:
             raise InputError(
                 f"Can't load the tokenizer in {self.folder}: {error}", "Save it there again."
             ) from None
-        refuse_empty(tokenizer, str(self.folder))
+        check_tokenizer_not_empty(tokenizer, str(self.folder))
         if len(tokenizer) > len(source.published_tokenizer):
-            config = self.model_config(source, build_skeleton(source.config, torch.float32, trust))
+            config = self.model_config(source, build_empty_model(source.config, torch.float32, trust))
             if len(tokenizer) > (rows := config.get_text_config().vocab_size):
                 raise InputError(
                     f"The tokenizer in {self.folder} has {len(tokenizer):,} tokens, and the embedding {rows:,}.",
@@ -189,7 +200,7 @@ class SavedAdapter:
         config = dataclasses.replace(
             copy.deepcopy(self.config), init_lora_weights=True, eva_config=None, base_model_name_or_path=None
         )
-        return config if with_towers else for_decoder_of(config, model)
+        return config if with_towers else retarget_lora_config(config, model)
 
     def attach(self, skeleton: PreTrainedModel, *, with_towers: bool = False) -> PeftModel:
         """The peft model, all of it still on the meta device."""
@@ -202,16 +213,18 @@ class SavedAdapter:
 
     def tensors_for(self, model: PeftModel, *, with_towers: bool = False) -> dict[str, Tensor]:
         """Under the peft model's own names, a tied tensor under all of its. None is left over or lacking."""
-        towers = towers_of(model.get_base_model())
+        towers = get_towers(model.get_base_model())
         tensors = self.named_for(model.get_base_model())
         wanted = {name: tensor for name, tensor in tensors.items() if with_towers or not towers.hold(name)}
         try:
-            named = as_peft_loads(model, wanted)
+            named = convert_peft_state_dict(model, wanted)
         except KeyError as error:
             raise self._lacks(error.args[0]) from None
         places = model.state_dict(keep_vars=True)
         strays = {name: named.pop(name) for name in list(named) if name not in places}
-        if unused := [name for name, tensor in strays.items() if not _is_second_copy(name, tensor, named)]:
+        if unused := [
+            name for name, tensor in strays.items() if not _is_duplicate_tensor(name, tensor, named)
+        ]:
             raise InputError(
                 f"{len(unused)} of the adapter's tensors would be left unused, such as {unused[0]}.",
                 f"{_WRONG_BASE_FIX} Check that adapter_config.json belongs to this {ADAPTER_FILE}.",
@@ -236,7 +249,7 @@ class SavedAdapter:
         )
 
 
-def _is_second_copy(name: str, tensor: Tensor, used: dict[str, Tensor]) -> bool:
+def _is_duplicate_tensor(name: str, tensor: Tensor, used: dict[str, Tensor]) -> bool:
     """With the embedding layers, peft saves what is trained in them once more, under another name."""
     is_candidate = ".modules_to_save." in name or name.endswith(".trainable_tokens_delta")
     return is_candidate and any(tensor.equal(other) for other in used.values())
@@ -256,7 +269,7 @@ def open_adapter(folder: Path) -> SavedAdapter:
             "Give a finished LoRA run's output_dir, one of its checkpoints, or a folder that peft saved.",
         )
     try:
-        config = _supported_config(folder, json.loads(config_path.read_bytes()))
+        config = _read_lora_config(folder, json.loads(config_path.read_bytes()))
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (ValueError, TypeError, AttributeError, SafetensorError) as error:
@@ -265,21 +278,21 @@ def open_adapter(folder: Path) -> SavedAdapter:
         raise InputError(
             f"{path} is no longer what its run wrote.",
             "Use a whole checkpoint, or run the training command again, which restores it. If you changed it on"
-            f" purpose, give a copy of the folder without {LIST_FILE} and {MANIFEST_FILE}.",
+            f" purpose, give a copy of the folder without {CHECKSUMS_FILE} and {MANIFEST_FILE}.",
         )
-    return SavedAdapter(folder, config, read_record(folder), tensors)
+    return SavedAdapter(folder, config, read_run_record(folder), tensors)
 
 
-def _supported_config(folder: Path, stored: dict[str, object]) -> LoraConfig:
+def _read_lora_config(folder: Path, stored: dict[str, object]) -> LoraConfig:
     option = next((name for name in _UNSUPPORTED_OPTIONS if stored.get(name)), None)
     if stored.get("peft_type") != "LORA" or option:
         raise InputError(
             f"{folder} uses {option or stored.get('peft_type')}, and only LoRA and DoRA are read.",
             "Load it with peft.",
         )
-    if (start := str(stored.get("init_lora_weights")).lower()).startswith(_STARTS_THAT_CHANGE_THE_BASE):
+    if (start := str(stored.get("init_lora_weights")).lower()).startswith(_INITS_THAT_CHANGE_THE_BASE):
         raise InputError(
             f"{folder} was started with {start}, which changes the base's weights without saving them.",
             "Make it plain LoRA with peft's save_pretrained(path_initial_model_for_weight_conversion=...).",
         )
-    return unbound(LoraConfig.from_pretrained(str(folder)))
+    return unbind_lora_config(LoraConfig.from_pretrained(str(folder)))

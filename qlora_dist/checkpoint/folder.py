@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from qlora_dist.checkpoint.format import (
     ADAPTER_FILE,
-    Damaged,
+    CorruptCheckpointError,
     checkpoint_name,
     file_digest,
     find_changed_file,
@@ -28,28 +28,28 @@ from qlora_dist.runtime.files import json_bytes, remove, write_atomically
 
 logger = logging.getLogger(__name__)
 
-LIST_FILE = ".written.json"
+CHECKSUMS_FILE = ".written.json"
 # No wider than this: a user's adapter_model.gguf or model.safetensors.bak is not to be moved or uploaded.
-_ADAPTER = (ADAPTER_FILE, "adapter_model.bin", "adapter_config.json")
-_WHOLE_MODEL = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
-MODEL_FILES = (*_ADAPTER, *_WHOLE_MODEL)
-_CARD = "README.md"
-_LARGE_BYTES = 2**26
-_BESIDE_ANY = (_CARD, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-WITH_AN_ADAPTER = (*_ADAPTER, *_BESIDE_ANY)
-WITH_A_WHOLE_MODEL = (*_WHOLE_MODEL, *_BESIDE_ANY, "config.json", "generation_config.json")
+_ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin", "adapter_config.json")
+_FULL_MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+MODEL_FILES = (*_ADAPTER_FILES, *_FULL_MODEL_FILES)
+_README_FILE = "README.md"
+_LARGE_FILE_BYTES = 2**26
+_COMMON_OUTPUT_FILES = (_README_FILE, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+ADAPTER_OUTPUT_FILES = (*_ADAPTER_FILES, *_COMMON_OUTPUT_FILES)
+FULL_MODEL_OUTPUT_FILES = (*_FULL_MODEL_FILES, *_COMMON_OUTPUT_FILES, "config.json", "generation_config.json")
 
 # Long enough for the ranks of a job that was just killed to be gone.
 _LOCK_WAIT_SECONDS = 5
-_MOVE_FILE = ".moving"
-_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.ENOENT)
+_MOVE_JOURNAL_FILE = ".moving"
+_UNWRITABLE_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.ENOENT)
 
-START_AFRESH = "add --resume never, which moves the earlier run aside, or give another --output_dir"
+START_AFRESH_HINT = "add --resume never, which moves the earlier run aside, or give another --output_dir"
 
 RESULT_FILE = "result.json"
 MERGED_FOLDER = "merged"
 BEST_FOLDER = "best"
-DISCARDED = "old-best"
+DISCARDED_BEST_FOLDER = "old-best"
 # What a run writes as it goes, besides the checkpoints.
 RUN_FILES = (
     "qlora_dist.json",
@@ -63,16 +63,24 @@ RUN_FILES = (
 )
 LAUNCH_FILE = ".launch"
 # All that is built under a hidden name. The 32 digits are the mark by which the ranks find their disks.
-_BUILT_HIDDEN = (
+_STAGED_NAMES = (
     "checkpoint-[0-9]*",
     "final",
     "[0-9a-f]" * 32,
-    *(MERGED_FOLDER, BEST_FOLDER, DISCARDED, RESULT_FILE, LIST_FILE, LAUNCH_FILE, _MOVE_FILE),
+    *(
+        MERGED_FOLDER,
+        BEST_FOLDER,
+        DISCARDED_BEST_FOLDER,
+        RESULT_FILE,
+        CHECKSUMS_FILE,
+        LAUNCH_FILE,
+        _MOVE_JOURNAL_FILE,
+    ),
     *(name for name in RUN_FILES if "/" not in name),
 )
 
 
-def list_bytes(folder: Path, after_each_file: Callable[[], object] = lambda: None) -> bytes:
+def serialize_checksums(folder: Path, after_each_file: Callable[[], object] = lambda: None) -> bytes:
     """The list of all that `folder` holds: each file's SHA-256, by its path there."""
     digests = {}
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
@@ -81,10 +89,10 @@ def list_bytes(folder: Path, after_each_file: Callable[[], object] = lambda: Non
     return json_bytes(digests)
 
 
-def read_list(folder: Path) -> dict[str, str] | None:
+def read_checksums(folder: Path) -> dict[str, str] | None:
     """None if there is no readable one. The first release wrote none."""
     try:
-        digests = dict(json.loads((folder / LIST_FILE).read_bytes()))
+        digests = dict(json.loads((folder / CHECKSUMS_FILE).read_bytes()))
         leads_outside = any(Path(name).is_absolute() or ".." in Path(name).parts for name in digests)
     except (OSError, ValueError, TypeError):
         return None
@@ -93,27 +101,27 @@ def read_list(folder: Path) -> dict[str, str] | None:
 
 def model_files(folder: Path) -> list[Path]:
     """Those of the listed files that are there. Without a list, those named like a model's, if there is one."""
-    if (digests := read_list(folder)) is not None:
+    if (digests := read_checksums(folder)) is not None:
         return [folder / name for name in digests if (folder / name).is_file()]
-    for patterns in (WITH_AN_ADAPTER, WITH_A_WHOLE_MODEL):
+    for patterns in (ADAPTER_OUTPUT_FILES, FULL_MODEL_OUTPUT_FILES):
         paths = {path for pattern in patterns for path in folder.glob(pattern)}
         if any(path.match(pattern) for path in paths for pattern in MODEL_FILES):
             return sorted(paths)
     return []
 
 
-def find_change(folder: Path) -> str | None:
-    """What is no longer as the list has it. The card is the user's to edit."""
-    digests = read_list(folder)
+def find_checksum_mismatch(folder: Path) -> str | None:
+    """What is no longer as the list has it. The GPU is the user's to edit."""
+    digests = read_checksums(folder)
     if digests is None:
         return "it has no list of its files"
-    return find_changed_file(folder, {name: it for name, it in digests.items() if name != _CARD})
+    return find_changed_file(folder, {name: it for name, it in digests.items() if name != _README_FILE})
 
 
 def find_damage_to_model(folder: Path, steps: int) -> str | None:
     """Check what a run wrote after `steps` updates. Without a list, check what can be."""
-    if read_list(folder) is not None:
-        return find_change(folder)
+    if read_checksums(folder) is not None:
+        return find_checksum_mismatch(folder)
     weights = [path for path in model_files(folder) if path.suffix == ".safetensors"]
     for path in weights:
         try:
@@ -130,7 +138,7 @@ def find_damage_to_model(folder: Path, steps: int) -> str | None:
 
 def expected_adapter_digest(folder: Path) -> str | None:
     """What the adapter of a run's folder or of a checkpoint had when it was written."""
-    return (read_list(folder) or {}).get(ADAPTER_FILE) or _adapter_digest_in_manifest(folder)
+    return (read_checksums(folder) or {}).get(ADAPTER_FILE) or _adapter_digest_in_manifest(folder)
 
 
 def adapter_digest(folder: Path) -> str | None:
@@ -142,11 +150,11 @@ def adapter_digest(folder: Path) -> str | None:
 def _adapter_digest_in_manifest(checkpoint: Path) -> str | None:
     try:
         return read_manifest(checkpoint).files.get(ADAPTER_FILE)
-    except Damaged:
+    except CorruptCheckpointError:
         return None
 
 
-def foreign_entries(folder: Path, own: Collection[str]) -> list[Path]:
+def find_user_files(folder: Path, own: Collection[str]) -> list[Path]:
     """The files and whole subfolders of `folder` that hold none of the files `own`."""
     ours = {folder / name for name in own}
     ways = {parent for path in ours for parent in path.parents}
@@ -160,7 +168,7 @@ def foreign_entries(folder: Path, own: Collection[str]) -> list[Path]:
     return found
 
 
-def unedited(folder: Path, digests: Mapping[str, str], list_file: str) -> list[str]:
+def unmodified_files(folder: Path, digests: Mapping[str, str], list_file: str) -> list[str]:
     """The listed files that are still as they were written. A large one is read only if touched since `list_file`."""
     listed_at = (folder / list_file).stat().st_mtime_ns if digests else 0
     return [
@@ -168,12 +176,12 @@ def unedited(folder: Path, digests: Mapping[str, str], list_file: str) -> list[s
         for name, digest in digests.items()
         if (path := folder / name).is_file()
         and not any(it.is_symlink() for it in (path, path.parent) if it != folder)
-        and (_is_untouched(path.stat(), listed_at) or file_digest(path) == digest)
+        and (_is_large_and_unmodified(path.stat(), listed_at) or file_digest(path) == digest)
     ]
 
 
-def _is_untouched(status: os.stat_result, since: int) -> bool:
-    return status.st_size > _LARGE_BYTES and status.st_ctime_ns < since
+def _is_large_and_unmodified(status: os.stat_result, since: int) -> bool:
+    return status.st_size > _LARGE_FILE_BYTES and status.st_ctime_ns < since
 
 
 def remove_files(folder: Path, names: Collection[str]) -> None:
@@ -205,17 +213,17 @@ class RunFolder:
     @property
     def own_share(self) -> slice:
         """Of work that the ranks on one disk can split."""
-        sharers = [
+        sp_group = [
             rank for rank, writer in enumerate(self.writers) if writer == self.writers[self.ranks.rank]
         ]
-        return slice(sharers.index(self.ranks.rank), None, len(sharers))
+        return slice(sp_group.index(self.ranks.rank), None, len(sp_group))
 
     def find(self, patterns: Iterable[str]) -> list[Path]:
         return sorted({path for pattern in patterns for path in self.path.glob(pattern)})
 
     def refuse_moving_inputs(self, paths: Iterable[Path]) -> None:
         """Refuse if moving `paths` would take an input away, or a folder or link on the way to one."""
-        if not (doomed := {_entry(path): path for path in paths}):
+        if not (doomed := {_canonical_path(path): path for path in paths}):
             return
         # The files of a data set share their folders, so each of those is looked up once.
         ways = {
@@ -225,7 +233,7 @@ class RunFolder:
             for part in (path, *path.parents)
         }
         for part, flag in ways.items():
-            if hit := doomed.get(_entry(part)):
+            if hit := doomed.get(_canonical_path(part)):
                 raise InputError(
                     f"--{flag} needs {hit}, which this run would move aside or replace.",
                     f"Give another --output_dir, or copy it out of {self.path} and give the copy as --{flag}.",
@@ -243,31 +251,31 @@ class RunFolder:
         self.refuse_moving_inputs(paths)
         target = self.free_name(label)
         moved = [path.relative_to(self.path).as_posix() for path in paths]
-        write_atomically(self.path / _MOVE_FILE, json_bytes([target.name, moved]))
+        write_atomically(self.path / _MOVE_JOURNAL_FILE, json_bytes([target.name, moved]))
         self.finish_move()
 
     def finish_move(self) -> None:
-        if not (self.path / _MOVE_FILE).exists():
+        if not (self.path / _MOVE_JOURNAL_FILE).exists():
             return
-        target, names = json.loads((self.path / _MOVE_FILE).read_bytes())
+        target, names = json.loads((self.path / _MOVE_JOURNAL_FILE).read_bytes())
         (self.path / target).mkdir(exist_ok=True)
         for name in names:
             path = self.path / name
             if os.path.lexists(path) and ".." not in Path(name).parts:
                 (self.path / target / name).parent.mkdir(parents=True, exist_ok=True)
                 path.rename(self.path / target / name)
-        (self.path / _MOVE_FILE).unlink()
-        shown = dict.fromkeys(name.partition("/")[0] for name in names if name != LIST_FILE)
+        (self.path / _MOVE_JOURNAL_FILE).unlink()
+        shown = dict.fromkeys(name.partition("/")[0] for name in names if name != CHECKSUMS_FILE)
         logger.warning(f"Moved {', '.join(shown)} to {self.path / target}.")
 
 
-def _entry(path: Path) -> Path:
+def _canonical_path(path: Path) -> Path:
     """One spelling for a name in a folder, whatever links lead to that folder."""
     return path.parent.resolve() / path.name
 
 
 @contextlib.contextmanager
-def claim_folder(
+def lock_run_folder(
     output_dir: str, ranks: Ranks, inputs: Mapping[Path, str] | None = None
 ) -> Iterator[RunFolder]:
     """Lock the folder on each disk, and clear up after a job that was killed there."""
@@ -286,28 +294,28 @@ def claim_folder(
                 f" If it is dead, this file system has no real locks: remove {path / '.lock'}.",
             ) from None
         except OSError as error:
-            if error.errno not in _UNWRITABLE:
+            if error.errno not in _UNWRITABLE_ERRNOS:
                 raise
             raise InputError(
                 f"Can't write to {path}: {error.strerror}.", "Give another --output_dir."
             ) from None
         if folder.is_writer:
-            for leftover in folder.find(f".{name}.partial" for name in _BUILT_HIDDEN):
+            for leftover in folder.find(f".{name}.partial" for name in _STAGED_NAMES):
                 remove(leftover)
             folder.finish_move()
         ranks.barrier()
         yield folder
 
 
-def partial_path(target: Path) -> Path:
+def staging_path(target: Path) -> Path:
     """The hidden name under which `target` is built."""
     return target.with_name(f".{target.name}.partial")
 
 
 @contextlib.contextmanager
-def partial_folder(target: Path) -> Iterator[Path]:
+def staging_folder(target: Path) -> Iterator[Path]:
     """A hidden place in which to build `target`, removed if anything fails."""
-    partial = partial_path(target)
+    partial = staging_path(target)
     partial.mkdir(exist_ok=True)
     try:
         yield partial

@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from qlora_dist.checkpoint.migrate import Progress, stored_value
+from qlora_dist.checkpoint.migrate import TrainingState, stored_value
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.files import json_bytes
 
@@ -24,7 +24,7 @@ MANIFEST_FILE = "checkpoint.json"
 ADAPTER_FILE = "adapter_model.safetensors"
 _TEMPLATES_FOLDER = "additional_chat_templates/"
 # An optimizer's tensor is stored as "<plain name>/<key>". No plain name has a slash.
-STATE_SEPARATOR = "/"
+OPTIMIZER_STATE_SEPARATOR = "/"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Notes:
     """What the first release didn't record. Stored among the settings, where it ignores what it doesn't know."""
 
     data_rules: int = 1
-    """The `DATA_RULES` of the release that began the run."""
+    """The `DATA_RULES_VERSION` of the release that began the run."""
     is_max_length_given: bool = False
     first_adapter_digest: str | None = None
     first_adapter_path: str | None = None
@@ -80,13 +80,13 @@ class RunRecord:
         ]
         contents = {
             "model_fingerprint": f"the base model's weights or config differ from those of {self.base_model}",
-            "data_fingerprint": "the training data gives other tokens or pictures",
-            "eval_fingerprint": "the held-out data gives other tokens or pictures",
+            "data_fingerprint": "the training data gives other tokens or images",
+            "eval_fingerprint": "the held-out data gives other tokens or images",
         }
         return lines + [line for name, line in contents.items() if getattr(self, name) != getattr(now, name)]
 
 
-def read_record(folder: Path) -> RunRecord | None:
+def read_run_record(folder: Path) -> RunRecord | None:
     """None for a folder that we didn't write, such as an adapter from plain peft."""
     path = folder / RUN_RECORD_FILE
     if not path.is_file():
@@ -111,13 +111,13 @@ def refuse_newer_format(version: int, folder: Path) -> None:
         )
 
 
-class Damaged(Exception):
+class CorruptCheckpointError(Exception):
     pass
 
 
 @dataclass(frozen=True)
-class Manifest:
-    progress: Progress
+class CheckpointManifest:
+    progress: TrainingState
     files: dict[str, str]
     """The SHA-256 of every other file."""
     has_optimizer: bool = True
@@ -133,10 +133,10 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        return json_bytes({**content, "sha256": _digest_of(content)})
+        return json_bytes({**content, "sha256": _json_sha256(content)})
 
 
-def _digest_of(content: Mapping[str, object]) -> str:
+def _json_sha256(content: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -145,25 +145,27 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> CheckpointManifest:
     try:
         content = json.loads((folder / MANIFEST_FILE).read_bytes())
         refuse_newer_format(content["format_version"], folder)
-        is_whole = content.pop("sha256") == _digest_of(content)
+        is_whole = content.pop("sha256") == _json_sha256(content)
     except (OSError, ValueError, KeyError, TypeError):
-        raise Damaged(f"{MANIFEST_FILE} is missing or unreadable") from None
+        raise CorruptCheckpointError(f"{MANIFEST_FILE} is missing or unreadable") from None
     if not is_whole or any(
         Path(name).name != name.removeprefix(_TEMPLATES_FOLDER) for name in content["files"]
     ):
-        raise Damaged(f"{MANIFEST_FILE} fails its checksum")
-    return Manifest(Progress(**content["progress"]), content["files"], content["has_optimizer"])
+        raise CorruptCheckpointError(f"{MANIFEST_FILE} fails its checksum")
+    return CheckpointManifest(
+        TrainingState(**content["progress"]), content["files"], content["has_optimizer"]
+    )
 
 
-def find_damage(folder: Path, share: slice = slice(None)) -> str | None:
+def find_checkpoint_damage(folder: Path, share: slice = slice(None)) -> str | None:
     """Check the manifest and this `share` of the files, so that ranks can split the reading."""
     try:
         files = sorted(read_manifest(folder).files.items())
-    except Damaged as damage:
+    except CorruptCheckpointError as damage:
         return str(damage)
     return find_changed_file(folder, dict(files[share]))
 
@@ -189,18 +191,22 @@ def list_checkpoints(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), output_dir / match[0]) for match in matches if match))
 
 
-def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
+def read_checkpoint_tensors(folder: Path) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
     """Each trainable tensor, by name, with its optimizer state. The tensors map the files."""
     places: dict[str, dict[str, Path]] = defaultdict(dict)
     for file_name in read_manifest(folder).files:
         if file_name.endswith(".safetensors"):
             with safe_open(folder / file_name, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
-                    places[key.partition(STATE_SEPARATOR)[0]][key] = folder / file_name
+                    places[key.partition(OPTIMIZER_STATE_SEPARATOR)[0]][key] = folder / file_name
     for name, keys in sorted(places.items()):
         tensors: dict[str, Tensor] = {}
         for path in set(keys.values()):
             with safe_open(path, "pt") as file:
                 tensors |= {key: file.get_tensor(key) for key in keys if keys[key] == path}
         weight = tensors.pop(name)
-        yield name, weight, {key.partition(STATE_SEPARATOR)[2]: tensors[key] for key in sorted(tensors)}
+        yield (
+            name,
+            weight,
+            {key.partition(OPTIMIZER_STATE_SEPARATOR)[2]: tensors[key] for key in sorted(tensors)},
+        )

@@ -13,14 +13,14 @@ FORMER_DEFAULTS: dict[int, dict[str, Any]] = {
         "router_aux_loss_coef": 0.0,
     },
 }
-"""For each number of `DATA_RULES`: the flags whose default changed with it, and what runs did before.
+"""For each number of `DATA_RULES_VERSION`: the flags whose default changed with it, and what runs did before.
 
 A new flag belongs here too, unless its default gives what runs did without it.
 """
 
 
 @dataclass
-class Progress:
+class TrainingState:
     step: int = 0
     """Finished updates. With the seed it fixes the data, the learning rate and all random state."""
     tokens: int = 0
@@ -88,7 +88,7 @@ def adapts_misnamed_layers(rules: int) -> bool:
     return rules == 1
 
 
-def may_have_had_damaged_base(stored: Mapping[str, Any], rules: int, progress: Progress) -> bool:
+def may_have_had_damaged_base(stored: Mapping[str, Any], rules: int, progress: TrainingState) -> bool:
     """Whether FSDP2 rewrote the run's packed weights, if it ran on GPUs. A checkpoint doesn't name its devices."""
     is_packed_in_16_bits = stored["quantization"] != "none" and stored["dtype"] != "float32"
     return (

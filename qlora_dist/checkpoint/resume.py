@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint.folder import (
+    ADAPTER_OUTPUT_FILES,
     BEST_FOLDER,
+    CHECKSUMS_FILE,
+    FULL_MODEL_OUTPUT_FILES,
     LAUNCH_FILE,
-    LIST_FILE,
     MERGED_FOLDER,
     MODEL_FILES,
     RESULT_FILE,
     RUN_FILES,
-    START_AFRESH,
-    WITH_A_WHOLE_MODEL,
-    WITH_AN_ADAPTER,
+    START_AFRESH_HINT,
     RunFolder,
     adapter_digest,
     find_damage_to_model,
     model_files,
-    partial_folder,
+    staging_folder,
 )
 from qlora_dist.checkpoint.format import (
     ADAPTER_FILE,
@@ -34,19 +34,19 @@ from qlora_dist.checkpoint.format import (
     RUN_RECORD_FILE,
     RunRecord,
     checkpoint_name,
-    find_damage,
+    find_checkpoint_damage,
     list_checkpoints,
+    read_checkpoint_tensors,
     read_manifest,
-    read_record,
-    read_tensors,
+    read_run_record,
 )
-from qlora_dist.checkpoint.migrate import Progress
-from qlora_dist.checkpoint.write import kept_in
-from qlora_dist.config.data import DATA_RULES
+from qlora_dist.checkpoint.migrate import TrainingState
+from qlora_dist.checkpoint.write import list_best_folders
+from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.errors import InputError
-from qlora_dist.models.skeleton import own_name, towers_of
+from qlora_dist.models.skeleton import get_towers, translate_weight_name
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import replace_durably, write_atomically, write_durably
 
@@ -55,17 +55,17 @@ logger = logging.getLogger(__name__)
 _ABSENT = "absent"
 
 _METRICS_FILE = "metrics.jsonl"
-_ABOUT_THE_MODEL = (_METRICS_FILE, "report.html", "predictions.jsonl")
-LENGTH_FLAGS = ("num_epochs", "max_steps", "early_stopping_patience")
+_MODEL_RESULT_FILES = (_METRICS_FILE, "report.html", "predictions.jsonl")
+RUN_LENGTH_FLAGS = ("num_epochs", "max_steps", "early_stopping_patience")
 """Those that --extend may change."""
 
 
-def newest_whole(folder: RunFolder) -> Path | None:
+def find_latest_checkpoint(folder: RunFolder) -> Path | None:
     """It is copied to the disks that lack it. Newer, damaged ones are moved aside."""
     ranks, own = folder.ranks, list_checkpoints(folder.path)
     damaged: list[tuple[int, int, str]] = []
     for step in sorted({step for steps in ranks.gather(list(own)) for step in steps}, reverse=True):
-        faults = _faults_by_disk(folder, own.get(step))
+        faults = _checkpoint_damage_by_disk(folder, own.get(step))
         damaged += [(writer, step, fault) for writer, fault in faults.items() if fault != _ABSENT]
         if whole := sorted(set(folder.writers) - set(faults)):
             for writer, bad_step, fault in damaged:
@@ -74,22 +74,22 @@ def newest_whole(folder: RunFolder) -> Path | None:
             folder.move_aside([own[bad] for writer, bad, _ in damaged if writer == ranks.rank], "damaged")
             checkpoint = folder.path / checkpoint_name(step)
             if faults:
-                _copy_between_disks(folder, checkpoint, whole[0], needs_it=ranks.rank in faults)
+                _copy_checkpoint_to_nodes(folder, checkpoint, whole[0], needs_it=ranks.rank in faults)
             ranks.barrier()
             return checkpoint
     if damaged:
         faults_found = "; ".join(f"{checkpoint_name(step)}: {fault}" for _, step, fault in damaged)
         raise InputError(
             f"No checkpoint in {folder.path} is whole ({faults_found}).",
-            f"Restore one from a backup. To start afresh, {START_AFRESH}.",
+            f"Restore one from a backup. To start afresh, {START_AFRESH_HINT}.",
         )
     return None
 
 
-def _faults_by_disk(folder: RunFolder, own: Path | None) -> dict[int, str]:
+def _checkpoint_damage_by_disk(folder: RunFolder, own: Path | None) -> dict[int, str]:
     """Why a disk's copy of one checkpoint can't be used, by the disk's writer."""
     ranks = folder.ranks
-    damages = ranks.gather(find_damage(own, folder.own_share) if own else _ABSENT)
+    damages = ranks.gather(find_checkpoint_damage(own, folder.own_share) if own else _ABSENT)
     faults = {folder.writers[rank]: damage for rank, damage in enumerate(damages) if damage}
     # A node may keep a checkpoint of this step from another attempt, and the ranks must start out equal.
     is_candidate = folder.is_writer and ranks.rank not in faults
@@ -102,7 +102,7 @@ def _faults_by_disk(folder: RunFolder, own: Path | None) -> dict[int, str]:
     }
 
 
-def _copy_between_disks(folder: RunFolder, checkpoint: Path, source: int, *, needs_it: bool) -> None:
+def _copy_checkpoint_to_nodes(folder: RunFolder, checkpoint: Path, source: int, *, needs_it: bool) -> None:
     ranks = folder.ranks
     logger.info(f"Copying {checkpoint.name} from the disk of rank {source} to the nodes that lack it.")
     names = [*read_manifest(checkpoint).files, MANIFEST_FILE] if ranks.rank == source else []
@@ -114,7 +114,7 @@ def _copy_between_disks(folder: RunFolder, checkpoint: Path, source: int, *, nee
         for _ in contents:
             pass
         return
-    with partial_folder(checkpoint) as partial:
+    with staging_folder(checkpoint) as partial:
         for name, content in contents:
             (partial / name).parent.mkdir(exist_ok=True)
             write_durably(partial / name, content)
@@ -127,7 +127,7 @@ class ResumeState:
 
     record: RunRecord | None = None
     checkpoint: Path | None = None
-    progress: Progress | None = None
+    progress: TrainingState | None = None
     result: dict[str, Any] | None = None
     """Of a run that has ended for good."""
     displaces_run: bool = False
@@ -151,16 +151,16 @@ class ResumeState:
             raise InputError(
                 f"{self.checkpoint} trained the rows of the tokens {before}, and this release finds {trained_rows}.",
                 f"To train its adapter further, give --init_adapter {self.checkpoint} and another --output_dir."
-                f" To start afresh, {START_AFRESH}.",
+                f" To start afresh, {START_AFRESH_HINT}.",
             )
 
     def refuse_changes(self, now: RunRecord, folder: RunFolder) -> None:
         """Refuse to go on with a stored run if `now` would give another result."""
         if self.record is None:
             return
-        differences = self.record.differences(now) + _other_first_adapter(self.record, now)
+        differences = self.record.differences(now) + _init_adapter_differences(self.record, now)
         others = [
-            line for line in differences if not line.startswith(tuple(f"--{it} " for it in LENGTH_FLAGS))
+            line for line in differences if not line.startswith(tuple(f"--{it} " for it in RUN_LENGTH_FLAGS))
         ]
         differences = others if self.is_extended else differences
         if not differences:
@@ -169,7 +169,7 @@ class ResumeState:
             differences
         )
         fix = "To go on with it, put those back."
-        if self.record.notes.data_rules < DATA_RULES and self.record.has_other_tokens(now):
+        if self.record.notes.data_rules < DATA_RULES_VERSION and self.record.has_other_tokens(now):
             cause += (
                 "\nIf neither the files nor the flags have changed, the release that started it misread this data."
                 " Then it can't be resumed, though `merge` and `evaluate` still take what it saved."
@@ -180,10 +180,10 @@ class ResumeState:
         saved = self.checkpoint or folder.path
         if (saved / ADAPTER_FILE).exists():
             fix += f" To train its adapter further, give --init_adapter {saved} and another --output_dir."
-        raise InputError(cause, f"{fix} To start afresh, {START_AFRESH}.")
+        raise InputError(cause, f"{fix} To start afresh, {START_AFRESH_HINT}.")
 
 
-def _other_first_adapter(before: RunRecord, now: RunRecord) -> list[str]:
+def _init_adapter_differences(before: RunRecord, now: RunRecord) -> list[str]:
     """It may have moved, or be gone from where it was: the run's own tensors have taken over."""
     old_path = before.settings.get("init_adapter")
     new_path = now.settings["init_adapter"]
@@ -200,27 +200,27 @@ def _other_first_adapter(before: RunRecord, now: RunRecord) -> list[str]:
     return [] if found == expected else [f"--init_adapter {new_path} is not the adapter that it started from"]
 
 
-def find_earlier_run(folder: RunFolder, resume: str) -> ResumeState:
+def find_resume_state(folder: RunFolder, resume: str) -> ResumeState:
     """All ranks get the same answer. Only damaged checkpoints are moved at this point."""
     ranks = folder.ranks
-    if resume != "auto" and any(ranks.gather(_is_restart(folder))):
-        earlier = find_earlier_run(folder, "auto")
+    if resume != "auto" and any(ranks.gather(_is_job_restart(folder))):
+        earlier = find_resume_state(folder, "auto")
         if earlier.checkpoint or earlier.result or resume == "never":
             logger.info(f"This is a restart, so --resume {resume} has been obeyed already.")
             return earlier
     if resume == "never":
         return ResumeState(displaces_run=True)
     if resume != "auto":
-        return _from_path(folder, Path(resume).expanduser())
-    if ended := _on_any_disk(folder, _ended_run):
-        return _unless_damaged(folder, ended)
-    if checkpoint := newest_whole(folder):
-        return _from_checkpoint(checkpoint)
+        return _resume_from_given_path(folder, Path(resume).expanduser())
+    if ended := _find_run_on_any_disk(folder, _read_finished_run):
+        return _verify_finished_run(folder, ended)
+    if checkpoint := find_latest_checkpoint(folder):
+        return _resume_from_checkpoint(checkpoint)
     if any(ranks.gather(bool(folder.find(MODEL_FILES)) and not (folder.path / RUN_RECORD_FILE).exists())):
         raise InputError(
-            f"{folder.path} holds a model that no run of ours wrote there.", f"To train, {START_AFRESH}."
+            f"{folder.path} holds a model that no run of ours wrote there.", f"To train, {START_AFRESH_HINT}."
         )
-    if unsaved := _on_any_disk(folder, _unsaved_run):
+    if unsaved := _find_run_on_any_disk(folder, _read_run_without_checkpoint):
         logger.warning(f"The run in {folder.path} has no checkpoint, so it starts from its first update.")
     return unsaved or ResumeState()
 
@@ -231,41 +231,43 @@ def reopen_finished_run(earlier: ResumeState, folder: RunFolder) -> ResumeState:
         if earlier.result["status"] == "diverged":
             raise InputError(
                 f"The run in {folder.path} diverged, so it can't be extended.",
-                f"Lower --learning_rate, and {START_AFRESH}.",
+                f"Lower --learning_rate, and {START_AFRESH_HINT}.",
             )
-        if not (checkpoint := newest_whole(folder)):
+        if not (checkpoint := find_latest_checkpoint(folder)):
             raise InputError(
                 f"The run in {folder.path} has no checkpoint, so its optimizer's state is gone.",
                 "To train its weights further, give it as --init_adapter (a whole model as --base_model),"
                 " and another --output_dir.",
             )
-        earlier = _from_checkpoint(checkpoint)
+        earlier = _resume_from_checkpoint(checkpoint)
     return dataclasses.replace(earlier, is_extended=True)
 
 
-def _on_any_disk(folder: RunFolder, look: Callable[[Path], ResumeState | None]) -> ResumeState | None:
+def _find_run_on_any_disk(
+    folder: RunFolder, look: Callable[[Path], ResumeState | None]
+) -> ResumeState | None:
     return next(filter(None, folder.ranks.gather(look(folder.path) if folder.is_writer else None)), None)
 
 
-def _is_restart(folder: RunFolder) -> bool:
+def _is_job_restart(folder: RunFolder) -> bool:
     mark = folder.path / LAUNCH_FILE
     return launch.may_be_restart() and mark.exists() and mark.read_text() == launch.launch_id()
 
 
-def _ended_run(folder: Path) -> ResumeState | None:
+def _read_finished_run(folder: Path) -> ResumeState | None:
     path = folder / RESULT_FILE
     if not (path.exists() and (folder / RUN_RECORD_FILE).exists()):
         return None
     try:
         result = json.loads(path.read_bytes())
-        return None if result["status"] == "stopped" else ResumeState(read_record(folder), result=result)
+        return None if result["status"] == "stopped" else ResumeState(read_run_record(folder), result=result)
     except (ValueError, KeyError, TypeError):
         raise InputError(
             f"{path} is damaged.", "Remove it, and the run goes on from its last checkpoint."
         ) from None
 
 
-def _unless_damaged(folder: RunFolder, ended: ResumeState) -> ResumeState:
+def _verify_finished_run(folder: RunFolder, ended: ResumeState) -> ResumeState:
     """A run whose model is no longer what it wrote goes back to its newest checkpoint, and writes it again."""
     assert ended.result is not None
     has_model = folder.is_writer and ended.result["status"] != "diverged" and folder.find([RESULT_FILE])
@@ -273,58 +275,60 @@ def _unless_damaged(folder: RunFolder, ended: ResumeState) -> ResumeState:
     if not (damage := next(filter(None, folder.ranks.gather(own)), None)):
         return ended
     cause = f"The run in {folder.path} has ended, but its model is no longer what it wrote: {damage}."
-    checkpoint = newest_whole(folder)
+    checkpoint = find_latest_checkpoint(folder)
     if not (checkpoint and read_manifest(checkpoint).has_optimizer):
         saved = f" {checkpoint} has the weights of that step." if checkpoint else ""
-        raise InputError(cause, f"Restore it from a backup.{saved} To train again, {START_AFRESH}.")
+        raise InputError(cause, f"Restore it from a backup.{saved} To train again, {START_AFRESH_HINT}.")
     logger.warning(f"{cause} It is restored from {checkpoint.name}.")
-    state = _from_checkpoint(checkpoint)
+    state = _resume_from_checkpoint(checkpoint)
     return dataclasses.replace(state, keeps_merged=checkpoint.name == checkpoint_name(ended.result["steps"]))
 
 
-def _unsaved_run(folder: Path) -> ResumeState | None:
+def _read_run_without_checkpoint(folder: Path) -> ResumeState | None:
     """One that crashed before it logged an update doesn't count, so that its settings can be mended."""
     metrics = folder / _METRICS_FILE
     has_begun = (folder / RESULT_FILE).exists() or (metrics.exists() and metrics.stat().st_size > 0)
-    return ResumeState(record) if has_begun and (record := read_record(folder)) else None
+    return ResumeState(record) if has_begun and (record := read_run_record(folder)) else None
 
 
-def _from_checkpoint(checkpoint: Path, *, displaces_run: bool = False) -> ResumeState:
+def _resume_from_checkpoint(checkpoint: Path, *, displaces_run: bool = False) -> ResumeState:
     manifest = read_manifest(checkpoint)
     if not manifest.has_optimizer:
         raise InputError(
             f"{checkpoint} was saved with --save_only_model, so it has no optimizer state to resume from.",
-            f"To start afresh, {START_AFRESH}; --init_adapter starts the new run from a saved adapter.",
+            f"To start afresh, {START_AFRESH_HINT}; --init_adapter starts the new run from a saved adapter.",
         )
-    return ResumeState(read_record(checkpoint), checkpoint, manifest.progress, displaces_run=displaces_run)
+    return ResumeState(
+        read_run_record(checkpoint), checkpoint, manifest.progress, displaces_run=displaces_run
+    )
 
 
-def _from_path(folder: RunFolder, checkpoint: Path) -> ResumeState:
-    for rank, damage in enumerate(folder.ranks.gather(find_damage(checkpoint, folder.own_share))):
+def _resume_from_given_path(folder: RunFolder, checkpoint: Path) -> ResumeState:
+    for rank, damage in enumerate(folder.ranks.gather(find_checkpoint_damage(checkpoint, folder.own_share))):
         if damage:
             raise InputError(
                 f"--resume {checkpoint} is not a whole checkpoint for rank {rank}: {damage}.",
                 "Give auto, never, or a checkpoint-STEP folder that every node can read.",
             )
     own = [path.resolve() for path in list_checkpoints(folder.path).values()]
-    return _from_checkpoint(checkpoint, displaces_run=checkpoint.resolve() not in own)
+    return _resume_from_checkpoint(checkpoint, displaces_run=checkpoint.resolve() not in own)
 
 
 def refuse_moving_inputs(folder: RunFolder, earlier: ResumeState, settings: Settings) -> None:
     """Refuse at the start if this run would ever move one of its own inputs, or write over one."""
     paths = folder.find([MERGED_FOLDER] if settings.run.merge else [])
     if not earlier.result:
-        is_whole = settings.adapter.trains_every_weight
-        paths += folder.find(WITH_A_WHOLE_MODEL if is_whole else WITH_AN_ADAPTER)
-        paths += _in_the_way(folder, earlier)
+        is_whole = settings.adapter.is_full_finetune
+        paths += folder.find(FULL_MODEL_OUTPUT_FILES if is_whole else ADAPTER_OUTPUT_FILES)
+        paths += _outputs_to_move_aside(folder, earlier)
         paths += folder.find([BEST_FOLDER])
     folder.refuse_moving_inputs(paths)
 
 
-def clear_the_way(folder: RunFolder, earlier: ResumeState) -> None:
+def move_earlier_outputs_aside(folder: RunFolder, earlier: ResumeState) -> None:
     """Once the settings are known to be good: move aside whatever this start would otherwise overwrite."""
     if folder.is_writer:
-        folder.move_aside(_in_the_way(folder, earlier), "earlier-run")
+        folder.move_aside(_outputs_to_move_aside(folder, earlier), "earlier-run")
         (folder.path / RESULT_FILE).unlink(missing_ok=True)
     # Only when every disk is clear may a restart take --resume for obeyed.
     folder.ranks.barrier()
@@ -332,12 +336,14 @@ def clear_the_way(folder: RunFolder, earlier: ResumeState) -> None:
         write_atomically(folder.path / LAUNCH_FILE, launch.launch_id().encode())
 
 
-def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
+def _outputs_to_move_aside(folder: RunFolder, earlier: ResumeState) -> list[Path]:
     checkpoints = list_checkpoints(folder.path)
     has_record = (folder.path / RUN_RECORD_FILE).exists()
     model = model_files(folder.path)
-    bests = kept_in(folder.path)
-    final = model + folder.find([LIST_FILE, RESULT_FILE, *([] if earlier.keeps_merged else [MERGED_FOLDER])])
+    bests = list_best_folders(folder.path)
+    final = model + folder.find(
+        [CHECKSUMS_FILE, RESULT_FILE, *([] if earlier.keeps_merged else [MERGED_FOLDER])]
+    )
     if earlier.displaces_run and (has_record or model or checkpoints):
         return [*checkpoints.values(), *final, *bests, *folder.find(RUN_FILES)]
     step = earlier.progress.step if earlier.progress else 0
@@ -348,12 +354,12 @@ def _in_the_way(folder: RunFolder, earlier: ResumeState) -> list[Path]:
         if model and config.exists() and config.resolve() not in {it.resolve() for it in folder.inputs}:
             later.append(config)
         # Without its record, the model couldn't be merged as it was trained.
-        return later + final + folder.find([*_ABOUT_THE_MODEL, *([RUN_RECORD_FILE] if model else [])])
+        return later + final + folder.find([*_MODEL_RESULT_FILES, *([RUN_RECORD_FILE] if model else [])])
     # With no record here, these are the user's own.
     return (
         []
         if has_record
-        else [*bests, *folder.find((RESULT_FILE, *_ABOUT_THE_MODEL, "run_config.yaml", "reference.npz"))]
+        else [*bests, *folder.find((RESULT_FILE, *_MODEL_RESULT_FILES, "run_config.yaml", "reference.npz"))]
     )
 
 
@@ -364,13 +370,13 @@ def restore(
     missing = set(trainable)
 
     def tensors() -> Iterator[tuple[nn.Parameter, Tensor, dict[str, Tensor]]]:
-        for stored_name, weight, state in read_tensors(checkpoint):
-            name = own_name(stored_name, model)
-            if name not in trainable and towers_of(model).hold(name):
+        for stored_name, weight, state in read_checkpoint_tensors(checkpoint):
+            name = translate_weight_name(stored_name, model)
+            if name not in trainable and get_towers(model).hold(name):
                 continue
             if name not in missing or weight.shape != strategy.shape(trainable[name]):
                 raise InputError(
-                    f"{checkpoint} holds {name}, which this model lacks.", f"To train, {START_AFRESH}."
+                    f"{checkpoint} holds {name}, which this model lacks.", f"To train, {START_AFRESH_HINT}."
                 )
             missing.remove(name)
             strategy.ranks.watchdog.tick()
@@ -378,4 +384,4 @@ def restore(
 
     strategy.restore(tensors())
     if missing:
-        raise InputError(f"{checkpoint} lacks {min(missing)}.", f"To train, {START_AFRESH}.")
+        raise InputError(f"{checkpoint} lacks {min(missing)}.", f"To train, {START_AFRESH_HINT}.")

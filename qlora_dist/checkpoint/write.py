@@ -17,35 +17,35 @@ from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint.folder import (
     BEST_FOLDER,
-    DISCARDED,
-    LIST_FILE,
+    CHECKSUMS_FILE,
+    DISCARDED_BEST_FOLDER,
     RunFolder,
-    find_change,
-    foreign_entries,
-    list_bytes,
-    partial_folder,
-    partial_path,
-    read_list,
+    find_checksum_mismatch,
+    find_user_files,
+    read_checksums,
     remove_files,
-    unedited,
+    serialize_checksums,
+    staging_folder,
+    staging_path,
+    unmodified_files,
 )
 from qlora_dist.checkpoint.format import (
     ADAPTER_FILE,
     MANIFEST_FILE,
-    STATE_SEPARATOR,
-    Damaged,
-    Manifest,
+    OPTIMIZER_STATE_SEPARATOR,
+    CheckpointManifest,
+    CorruptCheckpointError,
     checkpoint_name,
     file_digest,
     list_checkpoints,
     read_manifest,
 )
-from qlora_dist.checkpoint.migrate import Progress
+from qlora_dist.checkpoint.migrate import TrainingState
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.errors import ExplainedError
 from qlora_dist.models.load import WeightReader
-from qlora_dist.models.lora import bound_to_class
-from qlora_dist.models.meta_model import Blueprint
+from qlora_dist.models.lora import bind_config_to_model_class
+from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.save import WeightWriter, stored_names_by_block
 from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_atomically, write_durably
 
@@ -55,7 +55,7 @@ logger = logging.getLogger(__name__)
 _SHARD_ELEMENTS = 2**27
 
 EVALUATION_FILE = "evaluation.json"
-_BESIDE_THE_LIST = (LIST_FILE, EVALUATION_FILE)
+_BEST_METADATA_FILES = (CHECKSUMS_FILE, EVALUATION_FILE)
 
 
 class CheckpointWriter:
@@ -75,10 +75,10 @@ class CheckpointWriter:
         self.constant_files: dict[str, bytes] = {}
         """They go into every checkpoint."""
 
-    def save(self, progress: Progress, small_files: Mapping[str, bytes]) -> Path:
+    def save(self, progress: TrainingState, small_files: Mapping[str, bytes]) -> Path:
         """All ranks call this. `small_files` go in beside the tensors."""
         target = self._folder.path / checkpoint_name(progress.step)
-        partial, is_writer = partial_path(target), self._folder.is_writer
+        partial, is_writer = staging_path(target), self._folder.is_writer
         with self._on_every_disk(target):
             if is_writer:
                 partial.mkdir()
@@ -86,12 +86,12 @@ class CheckpointWriter:
         with self._on_every_disk(target):
             if is_writer:
                 for name, content in {**self.constant_files, **small_files}.items():
-                    digests[name] = _write_checked(partial / name, content)
-                manifest = Manifest(progress, digests, self._with_optimizer)
-                _write_checked(partial / MANIFEST_FILE, manifest.to_bytes())
+                    digests[name] = _write_and_verify(partial / name, content)
+                manifest = CheckpointManifest(progress, digests, self._with_optimizer)
+                _write_and_verify(partial / MANIFEST_FILE, manifest.to_bytes())
                 replace_durably(partial, target)
         if is_writer and self._keep:
-            remove_oldest(self._folder.path, self._keep)
+            rotate_checkpoints(self._folder.path, self._keep)
         return target
 
     @contextlib.contextmanager
@@ -105,7 +105,7 @@ class CheckpointWriter:
         if not self._ranks.max(fault is not None)[0]:
             return
         if self._folder.is_writer:
-            shutil.rmtree(partial_path(target), ignore_errors=True)
+            shutil.rmtree(staging_path(target), ignore_errors=True)
         self._ranks.barrier()
         if fault:
             raise ExplainedError(
@@ -140,7 +140,7 @@ class CheckpointWriter:
         digests = {}
         with self._on_every_disk(target):
             for name, tensors in files.items():
-                digests[name] = _write_checked(partial_path(target) / name, tensor_bytes(tensors))
+                digests[name] = _write_and_verify(staging_path(target) / name, serialize_tensors(tensors))
         return digests
 
     def _groups(self) -> Iterator[list[str]]:
@@ -160,37 +160,37 @@ class CheckpointWriter:
             self._ranks.watchdog.tick()
             tensors = {name: self._strategy.gather(self.trainable[name])}
             state = self._strategy.gather_state(self.trainable[name]) if self._with_optimizer else {}
-            tensors |= {f"{name}{STATE_SEPARATOR}{key}": value for key, value in state.items()}
+            tensors |= {f"{name}{OPTIMIZER_STATE_SEPARATOR}{key}": value for key, value in state.items()}
             if keep:
                 kept |= {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
         return kept
 
 
-def remove_oldest(output_dir: Path, keep: int) -> None:
+def rotate_checkpoints(output_dir: Path, keep: int) -> None:
     """Remove what we wrote of all but `keep` checkpoints. Another trainer's stay, and so do a user's files."""
     ours = {}
     for path in list_checkpoints(output_dir).values():
-        with contextlib.suppress(Damaged):
+        with contextlib.suppress(CorruptCheckpointError):
             ours[path] = read_manifest(path).files
     for old, digests in list(ours.items())[:-keep]:
-        names = [*unedited(old, digests, MANIFEST_FILE), MANIFEST_FILE]
-        if old.is_symlink() or not foreign_entries(old, names):
-            remove(old.rename(partial_path(old)))
+        names = [*unmodified_files(old, digests, MANIFEST_FILE), MANIFEST_FILE]
+        if old.is_symlink() or not find_user_files(old, names):
+            remove(old.rename(staging_path(old)))
         else:
             remove_files(old, names)
 
 
-def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
+def serialize_tensors(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
 
 
-def adapter_config_bytes(lora_config: LoraConfig, model: PreTrainedModel) -> bytes:
+def serialize_adapter_config(lora_config: LoraConfig, model: PreTrainedModel) -> bytes:
     """`model` is the skeleton that it adapts."""
-    fields = bound_to_class(lora_config, model).to_dict() | {"inference_mode": True}
+    fields = bind_config_to_model_class(lora_config, model).to_dict() | {"inference_mode": True}
     return json_bytes(json.loads(json.dumps(fields, default=sorted, sort_keys=True)))
 
 
-def _write_checked(path: Path, content: bytes) -> str:
+def _write_and_verify(path: Path, content: bytes) -> str:
     digest = hashlib.sha256(content).hexdigest()
     path.parent.mkdir(exist_ok=True)
     write_durably(path, content)
@@ -204,51 +204,53 @@ def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
     if not folder.is_writer:
         write(None)
         return
-    with partial_folder(folder.path / "final") as partial:
+    with staging_folder(folder.path / "final") as partial:
         write(partial)
         paths = sorted(partial.iterdir())
         taken = [folder.path / path.name for path in paths if os.path.lexists(folder.path / path.name)]
         folder.move_aside(taken, "replaced")
-        write_atomically(folder.path / LIST_FILE, list_bytes(partial, folder.ranks.watchdog.tick))
+        write_atomically(
+            folder.path / CHECKSUMS_FILE, serialize_checksums(partial, folder.ranks.watchdog.tick)
+        )
         for path in paths:
             replace_durably(path, folder.path / path.name)
         partial.rmdir()
 
 
 def write_adapter(
-    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], blueprint: Blueprint
+    target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], meta_model: MetaModel
 ) -> None:
     """Gathers the trainable tensors alone, never the frozen base."""
-    assert blueprint.lora_config
+    assert meta_model.lora_config
     tensors = {}
     for name, tensor in trainable.items():
         whole = strategy.gather(tensor)
         if target is not None:
             tensors[name] = whole.to("cpu", copy=True)
     if target is not None:
-        write_durably(target / ADAPTER_FILE, tensor_bytes(tensors))
+        write_durably(target / ADAPTER_FILE, serialize_tensors(tensors))
         write_durably(
-            target / "adapter_config.json", adapter_config_bytes(blueprint.lora_config, blueprint.bare)
+            target / "adapter_config.json", serialize_adapter_config(meta_model.lora_config, meta_model.bare)
         )
 
 
-def write_whole_model(
+def write_full_model(
     target: Path | None,
     strategy: Strategy,
     trainable: Mapping[str, nn.Parameter],
-    blueprint: Blueprint,
+    meta_model: MetaModel,
     reader: WeightReader,
 ) -> None:
     """In the compute type, which is the model that was evaluated. A rank holds one file's worth at a time."""
-    writer = None if target is None else WeightWriter(target, blueprint.bare, reader)
-    untrained = blueprint.bare.state_dict()
-    for names in stored_names_by_block(blueprint.bare):
+    writer = None if target is None else WeightWriter(target, meta_model.bare, reader)
+    untrained = meta_model.bare.state_dict()
+    for names in stored_names_by_block(meta_model.bare):
         strategy.ranks.watchdog.tick()
         block = {}
         for name in names:
             if name in trainable:
-                whole = blueprint.exported(name, strategy.gather(trainable[name]))
-                dtype = blueprint.storage.dtype(name, trainable=False, stored=whole.dtype)
+                whole = meta_model.exported(name, strategy.gather(trainable[name]))
+                dtype = meta_model.storage.dtype(name, trainable=False, stored=whole.dtype)
                 block[name] = whole.to("cpu", dtype, copy=True) if writer else whole
             elif writer:
                 block[name] = (
@@ -262,21 +264,21 @@ def write_whole_model(
         writer.close()
 
 
-def step_of(folder: Path) -> int | None:
+def read_best_step(folder: Path) -> int | None:
     """The update whose weights a folder like best/ holds. None if we didn't write it."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         return int(json.loads((folder / EVALUATION_FILE).read_bytes())["step"])
     return None
 
 
-def kept_in(run: Path) -> dict[Path, int]:
+def list_best_folders(run: Path) -> dict[Path, int]:
     """best/ and the hidden ones, with their steps."""
     paths = [run / BEST_FOLDER, *sorted(run.glob(f".{BEST_FOLDER}-[0-9]*"))]
-    return {path: step for path in paths if (step := step_of(path)) is not None}
+    return {path: step for path in paths if (step := read_best_step(path)) is not None}
 
 
 @dataclass(frozen=True)
-class BestWeights:
+class BestModelFolder:
     folder: RunFolder
 
     @property
@@ -288,9 +290,11 @@ class BestWeights:
         if not self.folder.is_writer:
             write(None)
             return
-        with partial_folder(self.path) as partial:
+        with staging_folder(self.path) as partial:
             write(partial)
-            write_durably(partial / LIST_FILE, list_bytes(partial, self.folder.ranks.watchdog.tick))
+            write_durably(
+                partial / CHECKSUMS_FILE, serialize_checksums(partial, self.folder.ranks.watchdog.tick)
+            )
             write_durably(partial / EVALUATION_FILE, json_bytes(line))
             self._put_in_place(partial)
 
@@ -299,8 +303,8 @@ class BestWeights:
         ranks = self.folder.ranks
         found = None
         if self.folder.is_writer:
-            places = kept_in(self.folder.path) | (kept_in(elsewhere) if elsewhere else {})
-            found = next((it for it in places if places[it] == step and not find_change(it)), None)
+            places = list_best_folders(self.folder.path) | (list_best_folders(elsewhere) if elsewhere else {})
+            found = next((it for it in places if places[it] == step and not find_checksum_mismatch(it)), None)
             if found and found.parent == self.folder.path:
                 self._put_in_place(found)
                 found = self.path
@@ -314,13 +318,15 @@ class BestWeights:
 
     def forget_all_but(self, steps: Collection[int | None]) -> None:
         """Of the hidden ones."""
-        for path, step in kept_in(self.folder.path).items() if self.folder.is_writer else ():
+        for path, step in list_best_folders(self.folder.path).items() if self.folder.is_writer else ():
             if path != self.path and step not in steps:
                 self._discard(path)
 
     def _put_in_place(self, source: Path) -> None:
         if source != self.path:
-            is_same_step = step_of(self.path) == step_of(source)  # It is damaged, or is being written again.
+            is_same_step = read_best_step(self.path) == read_best_step(
+                source
+            )  # It is damaged, or is being written again.
             hidden = self._hide(ending="-old" * is_same_step)
             replace_durably(source, self.path)
             if hidden and is_same_step:
@@ -329,20 +335,24 @@ class BestWeights:
 
     def _return_users_files(self) -> None:
         """What a user put in best/ stays there. After a kill it may be in any of the hidden ones."""
-        for hidden in kept_in(self.folder.path):
+        for hidden in list_best_folders(self.folder.path):
             if hidden == self.path or hidden.is_symlink():
                 continue
-            for entry in foreign_entries(hidden, [*(read_list(hidden) or ()), *_BESIDE_THE_LIST]):
+            for entry in find_user_files(hidden, [*(read_checksums(hidden) or ()), *_BEST_METADATA_FILES]):
                 target = self.path / entry.relative_to(hidden)
-                if step_of(self.path) is not None and target.parent.is_dir() and not os.path.lexists(target):
+                if (
+                    read_best_step(self.path) is not None
+                    and target.parent.is_dir()
+                    and not os.path.lexists(target)
+                ):
                     entry.rename(target)
 
     def _discard(self, hidden: Path) -> None:
-        """Remove what we wrote. Anything else that can't go back to best/, such as an edited card, is moved aside."""
+        """Remove what we wrote. Anything else that can't go back to best/, such as an edited GPU, is moved aside."""
         self._return_users_files()
-        own = [*unedited(hidden, read_list(hidden) or {}, LIST_FILE), *_BESIDE_THE_LIST]
-        if hidden.is_symlink() or not foreign_entries(hidden, own):
-            remove(hidden.rename(partial_path(self.path.with_name(DISCARDED))))
+        own = [*unmodified_files(hidden, read_checksums(hidden) or {}, CHECKSUMS_FILE), *_BEST_METADATA_FILES]
+        if hidden.is_symlink() or not find_user_files(hidden, own):
+            remove(hidden.rename(staging_path(self.path.with_name(DISCARDED_BEST_FOLDER))))
             return
         aside = self.folder.free_name("replaced") / BEST_FOLDER
         aside.parent.mkdir()
@@ -350,7 +360,7 @@ class BestWeights:
         logger.warning(f"The files that you changed or added in an earlier {self.path} are in {aside}.")
 
     def _hide(self, ending: str = "") -> Path | None:
-        if (step := step_of(self.path)) is None:
+        if (step := read_best_step(self.path)) is None:
             self.folder.move_aside([self.path] if os.path.lexists(self.path) else [], "replaced")
             return None
         hidden = self.path.with_name(f".{BEST_FOLDER}-{step}{ending}")
@@ -362,9 +372,9 @@ class BestWeights:
         ranks = self.folder.ranks
         held = source if ranks.rank == holder else None
         names = ranks.broadcast(
-            [*(read_list(held) or ()), LIST_FILE, EVALUATION_FILE] if held else [], holder
+            [*(read_checksums(held) or ()), CHECKSUMS_FILE, EVALUATION_FILE] if held else [], holder
         )
-        with partial_folder(self.path) if lacks_it else contextlib.nullcontext() as partial:
+        with staging_folder(self.path) if lacks_it else contextlib.nullcontext() as partial:
             for name in names:
                 ranks.watchdog.tick()
                 content = (held / name).read_bytes() if held else b""

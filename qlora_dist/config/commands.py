@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from qlora_dist.config.data import FILE_FLAGS, Sources
+from qlora_dist.config.data import FILE_READING_FLAGS, DatasetSources
 from qlora_dist.config.flags import REQUIRED, flag, require_at_least, require_positive
-from qlora_dist.config.model import OwnFourBits
+from qlora_dist.config.model import PrequantizedFormat
 from qlora_dist.errors import InputError
 
 _ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that peft saved."
@@ -19,12 +19,12 @@ GgufType = Literal[
 GGUF_TYPES: tuple[str, ...] = get_args(GgufType)
 """From the coarsest on."""
 
-NO_DATASET = "YOUR_DATA"
+DATASET_PLACEHOLDER = "YOUR_DATA"
 """Stands in the command that `plan` prints, if the data isn't named."""
-_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B", re.IGNORECASE)
+_MEMORY_SIZE_PATTERN = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B", re.IGNORECASE)
 
-_MOST_TRIALS = 256
-_OF_THE_WHOLE_SWEEP = (
+_MAX_SWEEP_TRIALS = 256
+_SWEEP_WIDE_FLAGS = (
     *(
         "grid",
         "check",
@@ -62,7 +62,7 @@ class GenerateModelSettings:
     )
     revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
-    quantization: Literal["nf4", "fp4", "int8", "none", OwnFourBits] | None = flag(
+    quantization: Literal["nf4", "fp4", "int8", "none", PrequantizedFormat] | None = flag(
         None, "Default: as the adapter was trained; none for a merged model; nf4 for a base alone."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
@@ -79,9 +79,11 @@ class PromptSettings:
     """Prompts"""
 
     prompt: str | None = flag(None, "One prompt, which is put in the run's template.")
-    image: list[str] | str | None = flag(None, "The picture that --prompt is about, or a list of them.")
+    image: list[str] | str | None = flag(None, "The image that --prompt is about, or a list of them.")
     messages: list[dict[str, Any]] | None = flag(None, "One conversation, as a JSON list of messages.")
-    dataset: Sources | None = flag(None, "Rows to answer, in any form that sft reads. Answers are left out.")
+    dataset: DatasetSources | None = flag(
+        None, "Rows to answer, in any form that sft reads. Answers are left out."
+    )
     encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
     txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(None, "What a .txt file holds.")
     tsv_quotes: Literal["csv", "text"] | None = flag(None, "Whether a TSV file's quotes enclose cells.")
@@ -101,21 +103,21 @@ class PromptSettings:
     chat_template_kwargs: dict[str, Any] | None = flag(
         None, "Template variables, added to the run's. null for none."
     )
-    max_image_pixels: int | None = flag(None, "Scale larger pictures down to this. Default: the run's.")
-    fetch_images: bool = flag(False, "Download the pictures that are named by a web address.")
+    max_image_pixels: int | None = flag(None, "Scale larger images down to this. Default: the run's.")
+    fetch_images: bool = flag(False, "Download the images that are named by a web address.")
 
     def __post_init__(self) -> None:
         given = [name for name in ("prompt", "messages", "dataset") if getattr(self, name) is not None]
         if len(given) != 1:
             cause = f"--{' and --'.join(given)} are given together." if given else "There is no prompt."
-            alone = ' For a picture alone, as for a caption, give --prompt "".' * bool(self.image)
+            alone = ' For an image alone, as for a caption, give --prompt "".' * bool(self.image)
             raise InputError(cause, f"Give one of --prompt, --messages and --dataset.{alone}")
         require_at_least(self, 1024, "max_image_pixels")
         if self.image and self.prompt is None:
             raise InputError(
-                "--image goes with --prompt.", "In --messages or --dataset, name each picture there."
+                "--image goes with --prompt.", "In --messages or --dataset, name each image there."
             )
-        for name in (*FILE_FLAGS, "prompt_column"):
+        for name in (*FILE_READING_FLAGS, "prompt_column"):
             if self.dataset is None and getattr(self, name):
                 raise InputError(f"--{name} applies only to --dataset.", "Leave it out.")
 
@@ -143,7 +145,7 @@ class DecodingSettings:
             raise InputError("--top_p applies only to sampling.", "Add a --temperature above 0.")
 
 
-GENERATE_PARTS = (GenerateModelSettings, PromptSettings, DecodingSettings)
+GENERATE_SECTIONS = (GenerateModelSettings, PromptSettings, DecodingSettings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +207,7 @@ class ExportSettings:
     llama_cpp: str | None = flag(
         None, "The folder of llama.cpp's programs, or a built clone. Default: on PATH.", is_path=True
     )
-    dataset: Sources | None = flag(
+    dataset: DatasetSources | None = flag(
         None, "Rows whose prompts the check uses. Default: the run's, if they are still there."
     )
     base_model: str | None = flag(
@@ -222,7 +224,7 @@ class HardwareSettings:
     gpus: int | None = flag(None, "GPUs in the job, up to 8 on a node. Default: this machine's.")
     gpu_memory: str | None = flag(None, "Of each GPU, such as 24GiB. Default: that of this machine's.")
     gpu_tflops: float | None = flag(
-        None, "Each GPU's dense 16-bit rate, for the time. Default: that of common cards of its size."
+        None, "Each GPU's dense 16-bit rate, for the time. Default: that of common GPUs of its size."
     )
     cpu_ranks: int | None = flag(None, "Plan for this many ranks on one node's CPU instead.")
     host_memory: str | None = flag(
@@ -242,7 +244,7 @@ class HardwareSettings:
     def in_bytes(self, name: str) -> int | None:
         if (text := getattr(self, name)) is None:
             return None
-        match = _SIZE.fullmatch(text.strip())
+        match = _MEMORY_SIZE_PATTERN.fullmatch(text.strip())
         size = match and int(
             float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2].upper()))
         )
@@ -268,7 +270,7 @@ class SweepSettings:
         if not self.grid:
             raise InputError("--grid is empty.", "Write it like '{learning_rate: [1e-4, 3e-4]}'.")
         for name, values in self.grid.items():
-            if name in _OF_THE_WHOLE_SWEEP:
+            if name in _SWEEP_WIDE_FLAGS:
                 raise InputError(
                     f"--grid varies {name}, which holds for the whole sweep.", f"Give it as --{name}."
                 )
@@ -276,9 +278,9 @@ class SweepSettings:
                 raise InputError(
                     f"In --grid, {name} has no list of values.", f"Write {name}: [FIRST, SECOND]."
                 )
-        if (count := math.prod(map(len, self.grid.values()))) > _MOST_TRIALS:
+        if (count := math.prod(map(len, self.grid.values()))) > _MAX_SWEEP_TRIALS:
             raise InputError(
-                f"--grid has {count:,} combinations, over the limit of {_MOST_TRIALS}.", "Split it."
+                f"--grid has {count:,} combinations, over the limit of {_MAX_SWEEP_TRIALS}.", "Split it."
             )
 
     @property

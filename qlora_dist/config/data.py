@@ -8,28 +8,28 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from qlora_dist.config.flags import (
     REQUIRED,
-    as_names,
     flag,
     get_flag_fields,
     parse_json_or_keep,
     require_at_least,
     require_fraction,
+    split_comma_list,
 )
 from qlora_dist.errors import InputError
 
-Sources = list[str | dict[str, Any]] | dict[str, Any] | str
+DatasetSources = list[str | dict[str, Any]] | dict[str, Any] | str
 
-DATA_RULES = 3
+DATA_RULES_VERSION = 3
 """Goes up with each release that changes a default, or reads some files into other tokens than before."""
 
 _NAMED_PROMPT_TEMPLATES = ("auto", "chat", "alpaca", "alpaca_no_preamble", "raw")
 # Arguments of transformers' renderer, which a template's variable must not set.
-RESERVED_VARIABLES = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
-RESERVED_VARIABLES |= {"conversation", "continue_final_message", "return_assistant_tokens_mask"}
-_HIGHEST_WEIGHT = 1000
+RESERVED_TEMPLATE_VARIABLES = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
+RESERVED_TEMPLATE_VARIABLES |= {"conversation", "continue_final_message", "return_assistant_tokens_mask"}
+_MAX_SOURCE_WEIGHT = 1000
 _COLUMN_FLAGS = ({"prompt_column", "completion_column"}, {"dataset_text_field"})
 # The flags that hold for the whole run. A source may set each of the others for itself.
-_RUN_FLAGS = {
+_RUN_WIDE_DATA_FLAGS = {
     "dataset",
     "eval_dataset",
     "eval_fraction",
@@ -48,14 +48,14 @@ _RUN_FLAGS = {
 class DataSettings:
     """Data"""
 
-    dataset: Sources = flag(
+    dataset: DatasetSources = flag(
         REQUIRED,
         "File, folder, glob, save_to_disk folder or hub name; "
         "or a list of {path, name, split, data_files, weight, limit}, each with its own columns and templates.",
         aliases=("dataset_dir",),
         may_change=True,
     )
-    eval_dataset: Sources | None = flag(
+    eval_dataset: DatasetSources | None = flag(
         None, "Held-out data. Default: the source's test or validation split, if any.", may_change=True
     )
     eval_fraction: float | None = flag(
@@ -160,11 +160,9 @@ class DataSettings:
     bad_rows: Literal["error", "drop"] = flag("error", "Refuse a bad row, or drop and list it.")
     packing: bool = flag(False, "Count the batch size in rows of max_length tokens instead of examples.")
     max_image_pixels: int | None = flag(
-        None, "Scale larger pictures down to this many pixels. Default: the processor's limit."
+        None, "Scale larger images down to this many pixels. Default: the processor's limit."
     )
-    fetch_images: bool = flag(
-        False, "Download the pictures that rows name by a web address.", may_change=True
-    )
+    fetch_images: bool = flag(False, "Download the images that rows name by a web address.", may_change=True)
     image_folder: str | None = flag(
         None,
         "Where the relative paths of images start. Default: the data file's folder.",
@@ -178,10 +176,10 @@ class DataSettings:
     )
     image_cache_gib: float = flag(
         8.0,
-        "Room in cache_dir for a frozen tower's outputs, so that it sees each picture once.",
+        "Room in cache_dir for a frozen tower's outputs, so that it sees each image once.",
         may_change=True,
     )
-    rules: int = DATA_RULES
+    rules: int = DATA_RULES_VERSION
     """No flag: a stored run goes on under the number that it began with. See `checkpoint/migrate.py`."""
 
     def __post_init__(self) -> None:
@@ -191,11 +189,11 @@ class DataSettings:
         require_at_least(self, 0, "image_cache_gib")
         if self.option_index_base not in (None, 0, 1):
             raise InputError(f"--option_index_base is {self.option_index_base}.", "Give 0 or 1.")
-        specs = parse_sources(self.dataset, "dataset")
+        specs = parse_dataset_specs(self.dataset, "dataset")
         if self.eval_dataset is not None:
             if self.eval_fraction:
                 raise InputError("--eval_dataset and --eval_fraction are both given.", "Keep one of them.")
-            held_out = parse_sources(self.eval_dataset, "eval_dataset")
+            held_out = parse_dataset_specs(self.eval_dataset, "eval_dataset")
             specs += held_out
             if any(spec.weight != 1 for spec in held_out):
                 raise InputError("--eval_dataset has a weight.", "Use `limit` to evaluate on fewer rows.")
@@ -222,7 +220,7 @@ class DataSettings:
         return dataclasses.replace(self, **changes)
 
     def _check_templates(self) -> None:
-        has_fields = any(field for _, field in split_format(self.prompt_template))
+        has_fields = any(field for _, field in parse_format_string(self.prompt_template))
         if not has_fields and self.prompt_template not in _NAMED_PROMPT_TEMPLATES:
             raise InputError(
                 f"--prompt_template {self.prompt_template!r} is no known name and has no {{column}} in it.",
@@ -231,7 +229,7 @@ class DataSettings:
             )
         if self.no_input_template is not None:
             full, bare = (
-                {it for _, it in split_format(text) if it}
+                {it for _, it in parse_format_string(text) if it}
                 for text in (self.prompt_template, self.no_input_template)
             )
             if not bare or not full - bare - {"system", "prompt", "completion"}:
@@ -248,12 +246,12 @@ class DataSettings:
             raise InputError(
                 "--exact_context learns only answers, but --completion_only is false.", "Keep one of them."
             )
-        if reserved := RESERVED_VARIABLES.intersection(self.chat_template_kwargs or ()):
+        if reserved := RESERVED_TEMPLATE_VARIABLES.intersection(self.chat_template_kwargs or ()):
             raise InputError(f"--chat_template_kwargs sets {sorted(reserved)}.", "Leave those to the data.")
 
 
 @dataclass(frozen=True)
-class SourceSpec:
+class DatasetSpec:
     """One entry of `--dataset` or `--eval_dataset`."""
 
     path: str
@@ -267,44 +265,57 @@ class SourceSpec:
     @property
     def place(self) -> dict[str, object]:
         """The keys that say which rows it has."""
-        return {key: getattr(self, key) for key in SOURCE_KEYS if key != "weight"}
+        return {key: getattr(self, key) for key in DATASET_SPEC_KEYS if key != "weight"}
 
 
 # These describe one source's files, and say nothing about another's with the same columns.
-FILE_FLAGS = ("encoding", "txt_format", "tsv_quotes", "column_names", "record_path", "roles", "image_folder")
-SOURCE_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
-SOURCE_FLAGS = tuple(it.name for it in get_flag_fields(DataSettings) if it.name not in _RUN_FLAGS)
+FILE_READING_FLAGS = (
+    "encoding",
+    "txt_format",
+    "tsv_quotes",
+    "column_names",
+    "record_path",
+    "roles",
+    "image_folder",
+)
+DATASET_SPEC_KEYS = ("path", "name", "split", "data_files", "weight", "limit")
+PER_DATASET_FLAGS = tuple(
+    it.name for it in get_flag_fields(DataSettings) if it.name not in _RUN_WIDE_DATA_FLAGS
+)
 
 
-def parse_sources(sources: Sources, flag_name: str) -> list[SourceSpec]:
+def parse_dataset_specs(sources: DatasetSources, flag_name: str) -> list[DatasetSpec]:
     """Returns the checked entries of `--dataset` or `--eval_dataset`."""
     entries = sources if isinstance(sources, list) else [sources]
     if not entries:
         raise InputError(f"--{flag_name} is an empty list.", "Name at least one source.")
-    return [_source_spec(it if isinstance(it, dict) else {"path": it}, f"--{flag_name}") for it in entries]
+    return [
+        _parse_dataset_spec(it if isinstance(it, dict) else {"path": it}, f"--{flag_name}") for it in entries
+    ]
 
 
-def _source_spec(entry: Mapping[str, object], flag_name: str) -> SourceSpec:
-    keys = SOURCE_KEYS
-    if unknown := [key for key in entry if key not in (*keys, *SOURCE_FLAGS)]:
+def _parse_dataset_spec(entry: Mapping[str, object], flag_name: str) -> DatasetSpec:
+    keys = DATASET_SPEC_KEYS
+    if unknown := [key for key in entry if key not in (*keys, *PER_DATASET_FLAGS)]:
         raise InputError(
             f"{flag_name} has the unknown keys {unknown}.",
-            f"A source takes {', '.join((*keys, *SOURCE_FLAGS))}. Other flags hold for the whole run.",
+            f"A source takes {', '.join((*keys, *PER_DATASET_FLAGS))}. Other flags hold for the whole run.",
         )
     given: dict[str, Any] = {key: entry[key] for key in keys if entry.get(key) is not None}
     given |= {key: parse_json_or_keep(given[key]) for key in ("weight", "limit") if key in given}
-    spec = SourceSpec(**{"path": "", **given}, flags=_source_flags(entry, flag_name))
-    weight_fits = type(spec.weight) in (int, float) and 0 < spec.weight <= _HIGHEST_WEIGHT
+    spec = DatasetSpec(**{"path": "", **given}, flags=_parse_per_dataset_flags(entry, flag_name))
+    weight_fits = type(spec.weight) in (int, float) and 0 < spec.weight <= _MAX_SOURCE_WEIGHT
     for key, fits, wanted in (
         ("path", isinstance(spec.path, str) and spec.path, "a file, folder, glob or hub name"),
         ("name", isinstance(spec.name, str | None), "a subset's name, in quotes if it is a number"),
         ("split", isinstance(spec.split, str | None), "a split such as train or 'train[:1000]'"),
         (
             "data_files",
-            spec.data_files is None or (_has_type(spec.data_files, list[str] | str) and not spec.name),
+            spec.data_files is None
+            or (_matches_type_hint(spec.data_files, list[str] | str) and not spec.name),
             "a file's name or pattern, or a list of them, and no subset's `name` beside it",
         ),
-        ("weight", weight_fits, f"a number above 0, up to {_HIGHEST_WEIGHT}"),
+        ("weight", weight_fits, f"a number above 0, up to {_MAX_SOURCE_WEIGHT}"),
         (
             "limit",
             spec.limit is None or (type(spec.limit) is int and spec.limit > 0),
@@ -316,13 +327,13 @@ def _source_spec(entry: Mapping[str, object], flag_name: str) -> SourceSpec:
     return dataclasses.replace(spec, weight=float(spec.weight))
 
 
-def _source_flags(entry: Mapping[str, object], flag_name: str) -> dict[str, object]:
+def _parse_per_dataset_flags(entry: Mapping[str, object], flag_name: str) -> dict[str, object]:
     """Null stands for a flag's default. Naming columns of one kind sets the run's of the other kind aside."""
-    flags = {name: entry[name] for name in SOURCE_FLAGS if name in entry}
+    flags = {name: entry[name] for name in PER_DATASET_FLAGS if name in entry}
     for name, value in flags.items():
         if value is None:
             flags[name] = getattr(DataSettings, name)
-        elif not _has_type(value, kind := get_type_hints(DataSettings)[name]):
+        elif not _matches_type_hint(value, kind := get_type_hints(DataSettings)[name]):
             wanted = kind.__name__ if isinstance(kind, type) else str(kind)
             raise InputError(
                 f"In {flag_name}, `{name}` is {value!r}.",
@@ -334,21 +345,21 @@ def _source_flags(entry: Mapping[str, object], flag_name: str) -> dict[str, obje
     return flags
 
 
-def _has_type(value: object, kind: object) -> bool:
+def _matches_type_hint(value: object, kind: object) -> bool:
     origin = get_origin(kind)
     if origin is Literal:
         return value in get_args(kind)
     if origin is list:
-        return isinstance(value, list) and all(_has_type(it, *get_args(kind)) for it in value)
+        return isinstance(value, list) and all(_matches_type_hint(it, *get_args(kind)) for it in value)
     if origin in (None, dict):
         return type(value) is (origin or kind)
-    return any(_has_type(value, option) for option in get_args(kind))
+    return any(_matches_type_hint(value, option) for option in get_args(kind))
 
 
 def parse_roles(typed: list[str] | str | None) -> dict[str, str]:
     """Returns `--roles` as the role of each speaker's name, in lower case."""
     roles: dict[str, str] = {}
-    for pair in as_names(typed):
+    for pair in split_comma_list(typed):
         name, _, role = (it.strip() for it in pair.lower().rpartition(":"))
         if (
             not name
@@ -362,21 +373,21 @@ def parse_roles(typed: list[str] | str | None) -> dict[str, str]:
     return roles
 
 
-def is_null(typed: str | None) -> bool:
+def is_null_string(typed: str | None) -> bool:
     """Whether a flag's text is the word for no value. Unlike a flag left out, that sets an inherited one aside."""
     return typed is not None and typed.strip().lower() in ("null", "none")
 
 
-def with_line_breaks(typed: str) -> str:
+def unescape_newlines(typed: str) -> str:
     """A shell passes \\n as two characters. In a value with no real line break, they stand for one."""
     return typed if "\n" in typed else typed.replace("\\n", "\n")
 
 
-def split_format(template: str) -> list[tuple[str, str | None]]:
+def parse_format_string(template: str) -> list[tuple[str, str | None]]:
     """A format string as pairs of literal text and the column that follows it."""
     fix = "Write a column as {name}, and braces that are text as {{ and }}."
     try:
-        parts = list(string.Formatter().parse(with_line_breaks(template)))
+        parts = list(string.Formatter().parse(unescape_newlines(template)))
     except ValueError as error:
         raise InputError(f"--prompt_template is not a valid format string: {error}.", fix) from None
     if any(field == "" or spec or conversion for _, field, spec, conversion in parts):

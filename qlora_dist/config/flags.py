@@ -15,25 +15,25 @@ from typing import Any, Literal, TypeVar
 import yaml
 from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 
-from qlora_dist.config.foreign_keys import advise_on_unknown_key, find_replacement
+from qlora_dist.config.foreign_keys import advise_on_unknown_key, find_equivalent_flag
 from qlora_dist.errors import InputError
 
 REQUIRED: Any = dataclasses.MISSING
-_URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+._-]+):/")
+_URL_SCHEME_PATTERN = re.compile(r"\s*([A-Za-z][A-Za-z0-9+._-]+):/")
 
 T = TypeVar("T")
 
 # TRL's switches for the compute type.
 _DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
 # jsonargparse reads each string in a dict[str, Any] as YAML again: "007" is 7, and "# Rules" is null.
-_HOLDING_TEXT = {
+_VERBATIM_TEXT_FLAG_TYPES = {
     "dataset": list[str | dict] | dict | str,
     "eval_dataset": list[str | dict] | dict | str | None,
     "messages": list[dict] | None,
     "prompt_column": list[str] | str,
     "chat_template_kwargs": dict | None,
 }
-_FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
+_FLAG_PATTERN = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 
 def flag(
@@ -59,10 +59,10 @@ def get_flag_fields(part: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(part) if "help" in field.metadata]
 
 
-def refuse_url(name: str, value: object) -> None:
+def require_local_path(name: str, value: object) -> None:
     """A path would be made of it. `Path` has by now turned a caller's `s3://` into `s3:/`."""
     for text in value if isinstance(value, list) else [value]:
-        if isinstance(text, str) and (scheme := _URL.match(text)):
+        if isinstance(text, str) and (scheme := _URL_SCHEME_PATTERN.match(text)):
             raise InputError(
                 f"{name} takes a local path, and is a URL that starts with {scheme[1]}://.",
                 "Give a local or mounted folder or file, and copy it to or from there yourself."
@@ -91,7 +91,7 @@ def require_fraction(settings: object, *names: str) -> None:
             raise InputError(f"--{name} is {value}.", "Give a value from 0 up to, but not including, 1.")
 
 
-def as_names(value: list[str] | str | None) -> list[str]:
+def split_comma_list(value: list[str] | str | None) -> list[str]:
     """A list, or names with commas between them."""
     names = value.split(",") if isinstance(value, str) else value or []
     return [name.strip() for name in names if name.strip()]
@@ -107,14 +107,14 @@ def parse_json_or_keep(value: object) -> object:
         return value
 
 
-class _Loader(yaml.SafeLoader):
+class _DatesAsTextYamlLoader(yaml.SafeLoader):
     """A run's name may look like a date, even an impossible one."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_DatesAsTextYamlLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-class _StrictLoader(_Loader):
+class _UniqueKeyYamlLoader(_DatesAsTextYamlLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         # Before any `<<` is merged in, whose keys may be overridden on purpose.
         node = super().compose_mapping_node(anchor)
@@ -122,35 +122,35 @@ class _StrictLoader(_Loader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
                 if key.value in seen:
-                    raise KeyTwice(f"line {key.start_mark.line + 1}: {key.value} is set twice")
+                    raise DuplicateKeyError(f"line {key.start_mark.line + 1}: {key.value} is set twice")
                 seen.add(key.value)
         return node
 
 
-class KeyTwice(ValueError):
+class DuplicateKeyError(ValueError):
     """A mapping has one key twice. The parsers would take the last, with no word."""
 
 
 def load_yaml(content: str | bytes, *, last_wins: bool = False) -> Any:
-    """Raises a `yaml.YAMLError` or a `ValueError`, such as `KeyTwice`."""
-    return yaml.load(content, _Loader if last_wins else _StrictLoader)
+    """Raises a `yaml.YAMLError` or a `ValueError`, such as `DuplicateKeyError`."""
+    return yaml.load(content, _DatesAsTextYamlLoader if last_wins else _UniqueKeyYamlLoader)
 
 
 def load_json(content: str | bytes) -> Any:
-    """Raises a `ValueError`, such as `KeyTwice`."""
-    return json.loads(content, object_pairs_hook=_unique)
+    """Raises a `ValueError`, such as `DuplicateKeyError`."""
+    return json.loads(content, object_pairs_hook=_reject_duplicate_keys)
 
 
-def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _reject_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     values: dict[str, object] = {}
     for key, value in pairs:
         if key in values:
-            raise KeyTwice(f"{key} is set twice")
+            raise DuplicateKeyError(f"{key} is set twice")
         values[key] = value
     return values
 
 
-class ManyFaults(InputError):
+class MultipleInputErrors(InputError):
     """Several faults, each with its own fix."""
 
     def __init__(self, faults: list[InputError]) -> None:
@@ -159,10 +159,10 @@ class ManyFaults(InputError):
         self.faults = faults
 
     def __reduce__(self) -> tuple[type, tuple[list[InputError]]]:
-        return ManyFaults, (self.faults,)
+        return MultipleInputErrors, (self.faults,)
 
 
-class Faults:
+class ErrorCollector:
     def __init__(self) -> None:
         self._found: dict[str, InputError] = {}
         self._unsettled: set[str] = set()
@@ -172,7 +172,7 @@ class Faults:
 
     def add(self, fault: InputError, about: str | None = None) -> None:
         """Note a fault. `about` is the flag whose value is therefore not known."""
-        for one in fault.faults if isinstance(fault, ManyFaults) else [fault]:
+        for one in fault.faults if isinstance(fault, MultipleInputErrors) else [fault]:
             self._found.setdefault(str(one), one)
         if about:
             self._unsettled.add(about)
@@ -187,7 +187,7 @@ class Faults:
 
     def raise_any(self) -> None:
         if found := list(self._found.values()):
-            raise found[0] if len(found) == 1 else ManyFaults(found) from None
+            raise found[0] if len(found) == 1 else MultipleInputErrors(found) from None
 
     def build(
         self,
@@ -200,7 +200,7 @@ class Faults:
         `make` raises only its first fault. The next shows once the flag behind that one is set aside: left
         out or, if it is among `required`, given the harmless value that stands there.
         """
-        while fault := _first_fault(make, values):
+        while fault := _first_input_error(make, values):
             named = set(re.findall(r"--(\w+)", str(fault)))
             # A fault that names a flag which is set aside may be only a consequence of that.
             if named.isdisjoint(self._unsettled):
@@ -209,7 +209,7 @@ class Faults:
                 rest = {key: value for key, value in values.items() if key != name}
                 if name in required:
                     rest[name] = required[name]
-                if str(_first_fault(make, rest)) != str(fault):
+                if str(_first_input_error(make, rest)) != str(fault):
                     self._unsettled.add(name)
                     values = rest
                     break
@@ -219,7 +219,7 @@ class Faults:
         return make(values)
 
 
-def _first_fault(
+def _first_input_error(
     make: Callable[[Mapping[str, object]], object], values: Mapping[str, object]
 ) -> InputError | None:
     try:
@@ -256,23 +256,23 @@ class FlagParser:
         if field.type == str | None:
             # An optional string is first read as YAML, where "### Answer:" is a comment, and so null.
             options["type"] = str
-        elif field.name in _HOLDING_TEXT:
-            options["type"] = _HOLDING_TEXT[field.name]
-        elif bool in _members(field.type):
+        elif field.name in _VERBATIM_TEXT_FLAG_TYPES:
+            options["type"] = _VERBATIM_TEXT_FLAG_TYPES[field.name]
+        elif bool in _union_members(field.type):
             options.update(nargs="?", const=True)
         for name in (field.name, *field.metadata["aliases"]):
             self._fields[name] = field
-            shown = describe_flag(field).replace("%", "%%") if name == field.name else SUPPRESS
+            shown = format_flag_help(field).replace("%", "%%") if name == field.name else SUPPRESS
             add_argument(f"--{name}", help=shown, **options)
 
     def from_argv(self, argv: Sequence[str]) -> dict[str, Any]:
         """Read a command line, or raise all its faults."""
-        faults = Faults()
+        faults = ErrorCollector()
         values = self.read_argv(argv, faults)
         faults.raise_any()
         return values
 
-    def read_argv(self, argv: Sequence[str], faults: Faults) -> dict[str, Any]:
+    def read_argv(self, argv: Sequence[str], faults: ErrorCollector) -> dict[str, Any]:
         """Return the good flags of a command line, and note the others in `faults`."""
         # jsonargparse rewrites a bare --print_config for an action of its own, which we don't use.
         words = [f"{word}=true" if word == "--print_config" else word for word in argv]
@@ -281,9 +281,9 @@ class FlagParser:
         except ArgumentError as error:
             first_fault = self._explain(str(error), "")
         # jsonargparse stops at the first fault, so it gets the flags one by one.
-        starts = sorted({0, *(index for index, word in enumerate(words) if _FLAG.fullmatch(word))})
+        starts = sorted({0, *(index for index, word in enumerate(words) if _FLAG_PATTERN.fullmatch(word))})
         groups = [words[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
-        named = [_name_and_value(group) for group in groups]
+        named = [_split_flag_and_value(group) for group in groups]
         parsed: dict[str, object] = {}
         for group, (name, _) in zip(groups, named, strict=True):
             parsed |= self._parse_one(
@@ -293,7 +293,9 @@ class FlagParser:
             faults.add(first_fault)
         return self._settle(parsed, "", faults)
 
-    def read_mapping(self, values: Mapping[str, object], where: str, faults: Faults) -> dict[str, Any]:
+    def read_mapping(
+        self, values: Mapping[str, object], where: str, faults: ErrorCollector
+    ) -> dict[str, Any]:
         """Return the good flags of a file or a call, and note the others in `faults`. None unsets a flag."""
         parsed: dict[str, object] = {}
         unset: dict[str, object] = {}
@@ -311,12 +313,12 @@ class FlagParser:
         parse: Callable[..., Namespace],
         given: Mapping[str, object],
         where: str,
-        faults: Faults,
+        faults: ErrorCollector,
     ) -> dict[str, object]:
         is_switch = name in _DTYPE_SWITCHES and "dtype" in self._fields
         if name and name not in self._fields and not is_switch:
             cause = f"--{name}{where} is not a flag of `{self._parser.prog}`."
-            meant = self._fields.get(find_replacement(name, self._fields) or "")
+            meant = self._fields.get(find_equivalent_flag(name, self._fields) or "")
             faults.add(
                 InputError(cause, advise_on_unknown_key(name, given, self._fields)),
                 about=meant.name if meant else None,
@@ -331,7 +333,7 @@ class FlagParser:
             )
             return {}
 
-    def _settle(self, parsed: Mapping[str, object], where: str, faults: Faults) -> dict[str, Any]:
+    def _settle(self, parsed: Mapping[str, object], where: str, faults: ErrorCollector) -> dict[str, Any]:
         """Put each value under its flag's own name."""
         values: dict[str, Any] = {}
         given_as: dict[str, str] = {}
@@ -348,7 +350,7 @@ class FlagParser:
             )
             if self._fields[name].metadata["is_path"]:
                 try:
-                    refuse_url(f"--{given}{where}", value)
+                    require_local_path(f"--{given}{where}", value)
                 except InputError as error:
                     faults.add(error, about=name)
                     continue
@@ -377,23 +379,23 @@ class FlagParser:
             )
         if key and value:
             hint = self._fields[key[1]].type if key[1] in self._fields else bool
-            return InputError(f"--{key[1]}{where} can't be {value[1]!r}.", f"Give {describe_type(hint)}.")
+            return InputError(f"--{key[1]}{where} can't be {value[1]!r}.", f"Give {format_type_hint(hint)}.")
         return InputError(f"{message}{where}.", f"See `{self._parser.prog} --help`.")
 
 
-def _name_and_value(words: Sequence[str]) -> tuple[str, object]:
+def _split_flag_and_value(words: Sequence[str]) -> tuple[str, object]:
     """Of a flag and the words after it. Words that follow no flag have an empty name."""
-    found = _FLAG.fullmatch(words[0])
+    found = _FLAG_PATTERN.fullmatch(words[0])
     if found is None:
         return "", None
     return found[1], found[2] if found[2] is not None else " ".join(words[1:]) or True
 
 
-def describe_flag(field: dataclasses.Field[object]) -> str:
+def format_flag_help(field: dataclasses.Field[object]) -> str:
     """A flag's help, with its choices, default and other names."""
     text = field.metadata["help"]
-    if typing.get_origin(functools.reduce(operator.or_, _members(field.type))) is Literal:
-        text += f" Choices: {describe_type(field.type)}."
+    if typing.get_origin(functools.reduce(operator.or_, _union_members(field.type))) is Literal:
+        text += f" Choices: {format_type_hint(field.type)}."
     if field.default is dataclasses.MISSING:
         text += " Required."
     elif field.default is not None:
@@ -401,10 +403,10 @@ def describe_flag(field: dataclasses.Field[object]) -> str:
     return text + "".join(f" Also --{alias}." for alias in field.metadata["aliases"])
 
 
-def describe_type(hint: object) -> str:
+def format_type_hint(hint: object) -> str:
     words = {int: "a whole number", float: "a number", str: "text", list: "a list", dict: "a mapping"}
     choices: list[str] = []
-    for member in _members(hint):
+    for member in _union_members(hint):
         if typing.get_origin(member) is Literal:
             choices += typing.get_args(member)
         else:
@@ -412,6 +414,6 @@ def describe_type(hint: object) -> str:
     return " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
 
 
-def _members(hint: object) -> list[Any]:
+def _union_members(hint: object) -> list[Any]:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return [member for member in (typing.get_args(hint) if is_union else [hint]) if member is not type(None)]

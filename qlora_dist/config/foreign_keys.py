@@ -10,7 +10,7 @@ import yaml
 
 AXOLOTL, LLAMA_FACTORY, TRL = "Axolotl", "LLaMA-Factory", "TRL"
 # Keys that only one of them has.
-_TELLTALES = {
+_TRAINER_SIGNATURE_KEYS = {
     LLAMA_FACTORY: {"stage", "finetuning_type", "cutoff_len", "lora_rank", "lora_target", "template"},
     TRL: {"dataset_name", "use_peft", "dataset_train_split"},
 }
@@ -19,11 +19,11 @@ _HARMLESS = "Remove it: that doesn't change what is trained."
 _NO_EQUIVALENT = "Nothing here does that, so a run without it may give another result than was meant."
 
 
-def trainer_of(keys: Collection[str]) -> str | None:
+def detect_config_trainer(keys: Collection[str]) -> str | None:
     """Whose config has these keys."""
     if "base_model" in keys:
         return AXOLOTL if "datasets" in keys or "pretraining_dataset" in keys else None
-    found = next((name for name, own in _TELLTALES.items() if not own.isdisjoint(keys)), None)
+    found = next((name for name, own in _TRAINER_SIGNATURE_KEYS.items() if not own.isdisjoint(keys)), None)
     return found or (TRL if "datasets" in keys and "model_name_or_path" in keys else None)
 
 
@@ -185,7 +185,7 @@ ADVICE = {
 }
 
 
-def find_replacement(name: str, flags: Collection[str]) -> str | None:
+def find_equivalent_flag(name: str, flags: Collection[str]) -> str | None:
     """Find the flag that `name` stands for, or is a misspelling of."""
     name = name.replace("-", "_")
     if name in ADVICE or name in ALREADY_SO or name in METHOD_KEYS:
@@ -200,7 +200,7 @@ def advise_on_unknown_key(name: str, given: Mapping[str, object], flags: Mapping
 
     `flags` are the command's, by each name. Advice about training is for the commands that take training's flags.
     """
-    values = {key.replace("-", "_"): _as_typed(value) for key, value in given.items()}
+    values = {key.replace("-", "_"): _parse_yaml_scalar(value) for key, value in given.items()}
     name = name.replace("-", "_")
     if name in flags:
         return f"Did you mean --{name}?"
@@ -208,7 +208,7 @@ def advise_on_unknown_key(name: str, given: Mapping[str, object], flags: Mapping
         values.pop("adapter", None)  # Ours names a folder.
     if ("lora_r" in flags or name.endswith("token")) and (advice := _advise_training(name, values)):
         return advice
-    flag = find_replacement(name, flags)
+    flag = find_equivalent_flag(name, flags)
     if flag and name in RENAMED:
         for other, value in values.items():
             is_rival = flag == (flags[other].name if other in flags else RENAMED.get(other))
@@ -276,7 +276,7 @@ def _carry_value(name: str, value: object) -> str:
     return "It takes the same value."
 
 
-def _as_typed(value: object) -> object:
+def _parse_yaml_scalar(value: object) -> object:
     """Flags, and the scalars of a config file, arrive as text."""
     if isinstance(value, str):
         with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):

@@ -6,22 +6,22 @@ from typing import Literal, get_args
 
 from qlora_dist.config.flags import (
     REQUIRED,
-    as_names,
     flag,
     require_at_least,
     require_fraction,
     require_positive,
+    split_comma_list,
 )
 from qlora_dist.errors import InputError
 
-TOKENS_IN_TEXT = "qlora_dist_tokens_in_text"
+TRAINED_TOKENS_CONFIG_KEY = "qlora_dist_tokens_in_text"
 """In a tokenizer's config: the special tokens of --train_tokens, which are tokens also where a row spells them."""
-OwnFourBits = Literal["mxfp4", "nvfp4", "int4"]
-OWN_FOUR_BITS: tuple[str, ...] = get_args(OwnFourBits)
+PrequantizedFormat = Literal["mxfp4", "nvfp4", "int4"]
+PREQUANTIZED_FORMATS: tuple[str, ...] = get_args(PrequantizedFormat)
 """The values of --quantization that round nothing: the checkpoint's own codes are held."""
 
 
-def is_pattern(target: str) -> bool:
+def is_regex_target(target: str) -> bool:
     """Whether an entry of --lora_targets is a regular expression. A module's name has none of these signs."""
     return not set(target).isdisjoint("\\[(|*+^$?")
 
@@ -37,7 +37,7 @@ class ModelSettings:
         None, "Branch, tag or commit on the hub.", aliases=("model_revision",), may_change=True
     )
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.", may_change=True)
-    quantization: Literal["nf4", "fp4", "int8", "none", OwnFourBits] = flag(
+    quantization: Literal["nf4", "fp4", "int8", "none", PrequantizedFormat] = flag(
         "nf4",
         "How the frozen weights are stored; nf4 and fp4 are double-quantised. With lora_r 0: none."
         " A base that ships in mxfp4, nvfp4 or int4 keeps that in place of nf4.",
@@ -65,7 +65,7 @@ class ModelSettings:
 
     @property
     def named_tokens(self) -> list[str]:
-        return [] if self.train_tokens in ("auto", "none") else as_names(self.train_tokens)
+        return [] if self.train_tokens in ("auto", "none") else split_comma_list(self.train_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +98,7 @@ class AdapterSettings:
         require_fraction(self, "lora_dropout")
         if not self.target_names:
             raise InputError("--lora_targets is empty.", "Give all-linear, attention, or module names.")
-        for pattern in filter(is_pattern, self.target_names):
+        for pattern in filter(is_regex_target, self.target_names):
             try:
                 re.compile(pattern)
             except re.error as error:
@@ -106,7 +106,7 @@ class AdapterSettings:
                     f"--lora_targets {pattern} is no regular expression: {error}.",
                     "Correct it. One with a comma must stand in a list.",
                 ) from None
-        if self.trains_every_weight:
+        if self.is_full_finetune:
             for name, default in vars(AdapterSettings()).items():
                 if name != "lora_r" and getattr(self, name) != default:
                     raise InputError(
@@ -115,7 +115,7 @@ class AdapterSettings:
                     )
 
     @property
-    def trains_every_weight(self) -> bool:
+    def is_full_finetune(self) -> bool:
         return self.lora_r == 0
 
     @property
@@ -124,11 +124,11 @@ class AdapterSettings:
 
     @property
     def target_names(self) -> list[str]:
-        return sorted(set(as_names(self.lora_targets)))
+        return sorted(set(split_comma_list(self.lora_targets)))
 
     @property
     def saved_module_names(self) -> list[str]:
-        return sorted(set(as_names(self.lora_modules_to_save)))
+        return sorted(set(split_comma_list(self.lora_modules_to_save)))
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ class StrategyTraits:
         return self.zero_stage == 3
 
 
-TRAITS = {
+STRATEGY_TRAITS = {
     "single": StrategyTraits("none"),
     "ddp": StrategyTraits("none"),
     "fsdp": StrategyTraits("fsdp2", shards_weights=True),
@@ -220,15 +220,15 @@ class ParallelSettings:
                 "Add --strategy hsdp, or remove --shard_group_size.",
             )
 
-    def strategy_on(self, world_size: int) -> str:
+    def resolve_strategy(self, world_size: int) -> str:
         """What really runs. One process has nothing to share, so it takes an engine only to offload."""
         if world_size == 1 and not self.offload:
             return "single"
         return "fsdp" if self.strategy == "auto" else self.strategy
 
-    def ranks_per_copy(self, world_size: int, ranks_per_node: int) -> int:
+    def shard_degree(self, world_size: int, ranks_per_node: int) -> int:
         """How many ranks hold one copy of the base weights between them."""
-        traits = TRAITS[self.strategy_on(world_size)]
+        traits = STRATEGY_TRAITS[self.resolve_strategy(world_size)]
         if not traits.has_shard_groups:
             return world_size if traits.shards_weights else 1
         halves = ranks_per_node == world_size and world_size >= 4 and world_size % 2 == 0

@@ -10,15 +10,15 @@ from typing import Any
 
 import yaml
 
-from qlora_dist.config.flags import Faults, FlagParser, KeyTwice, flag, load_json, load_yaml
-from qlora_dist.config.foreign_keys import trainer_of
-from qlora_dist.config.settings import PARTS, Settings, build_part
+from qlora_dist.config.flags import DuplicateKeyError, ErrorCollector, FlagParser, flag, load_json, load_yaml
+from qlora_dist.config.foreign_keys import detect_config_trainer
+from qlora_dist.config.settings import SETTINGS_SECTIONS, Settings, build_settings_section
 from qlora_dist.errors import InputError
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+_MIXED_PRECISION_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 # Keys with the values that we honour, and the way on for any other value.
-_LIMITS = {
+_ACCELERATE_ALLOWED_VALUES = {
     "ACCELERATE_MIXED_PRECISION": (
         "mixed_precision",
         ("no", "bf16", "fp16"),
@@ -56,9 +56,9 @@ _LIMITS = {
     "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": ("offload_param_device", ("cpu",), "Use cpu or none."),
     "ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES": ("deepspeed_moe_layer_cls_names", (), "Remove it."),
 }
-_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
+_ACCELERATE_ENV_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
 
-_AS_FLAG = {
+_DEEPSPEED_KEY_TO_FLAG = {
     "train_batch_size": "global_batch_size",
     "train_micro_batch_size_per_gpu": "per_device_batch_size",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
@@ -68,7 +68,7 @@ _AS_FLAG = {
     "optimizer.params.weight_decay": "weight_decay",
 }
 # Tuning of the engine, which leaves the result alone.
-_FOR_ENGINE = {"steps_per_print", "wall_clock_breakdown"} | {
+_DEEPSPEED_PASSTHROUGH_KEYS = {"steps_per_print", "wall_clock_breakdown"} | {
     f"zero_optimization.{key}"
     for key in (
         "allgather_bucket_size",
@@ -102,26 +102,26 @@ _DEEPSPEED_NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "fp16.loss_scale_window": (1000,),
     "fp16.min_loss_scale": (1,),
 }
-_FIXES = {
+_DEEPSPEED_KEY_FIXES = {
     "scheduler": "Remove `scheduler`, and give its schedule as --lr_scheduler_type and --warmup_steps."
     " Without them it becomes the default one.",
     "optimizer": "Remove that key, and choose the optimizer with --optim and --optim_args. Without them it is AdamW.",
 }
-_OTHER_FIX = (
+_DEEPSPEED_DEFAULT_FIX = (
     "Remove that key; the run then goes without what it asks for, which may change the result."
     " docs/strategies.md lists the keys that are honoured."
 )
 
 
-def launcher_variables(environ: Mapping[str, str]) -> list[str]:
-    return [name for name in environ if name.startswith(_PREFIXES)]
+def accelerate_env_names(environ: Mapping[str, str]) -> list[str]:
+    return [name for name in environ if name.startswith(_ACCELERATE_ENV_PREFIXES)]
 
 
-def read_launcher(environ: Mapping[str, str], faults: Faults) -> dict[str, Any]:
+def read_accelerate_env(environ: Mapping[str, str], faults: ErrorCollector) -> dict[str, Any]:
     """The flags that the launcher's config amounts to. What can't be honoured is noted in `faults`."""
-    given = {name: environ[name].lower() for name in launcher_variables(environ)}
+    given = {name: environ[name].lower() for name in accelerate_env_names(environ)}
     given = {name: value for name, value in given.items() if value not in ("none", "auto", "")}
-    for name, (key, honoured, fix) in _LIMITS.items():
+    for name, (key, honoured, fix) in _ACCELERATE_ALLOWED_VALUES.items():
         if name in given and given[name] not in honoured:
             faults.add(
                 InputError(
@@ -129,21 +129,21 @@ def read_launcher(environ: Mapping[str, str], faults: Faults) -> dict[str, Any]:
                 )
             )
     flags: dict[str, Any] = {}
-    if dtype := _DTYPES.get(given.get("ACCELERATE_MIXED_PRECISION", "no")):
+    if dtype := _MIXED_PRECISION_DTYPES.get(given.get("ACCELERATE_MIXED_PRECISION", "no")):
         flags["dtype"] = dtype
     if int(given.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)) > 1:
         flags["gradient_accumulation_steps"] = int(given["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"])
     if given.get("ACCELERATE_USE_FSDP") == "true":
         with faults.collecting(about="strategy"):
-            flags |= _fsdp_flags(given)
+            flags |= _flags_from_fsdp_env(given)
     elif given.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        flags |= _deepspeed_flags(given, environ)
+        flags |= _flags_from_deepspeed_env(given, environ)
     elif "ACCELERATE_MIXED_PRECISION" in given and "RANK" in environ:
         flags["strategy"] = "ddp"
     return flags
 
 
-def _fsdp_flags(given: Mapping[str, str]) -> dict[str, Any]:
+def _flags_from_fsdp_env(given: Mapping[str, str]) -> dict[str, Any]:
     # accelerate takes a file without `fsdp_version` for FSDP1.
     is_first = given.get("FSDP_VERSION", "1") == "1"
     flags: dict[str, Any] = {"strategy": "fsdp1" if is_first else "fsdp"}
@@ -175,7 +175,7 @@ def _fsdp_flags(given: Mapping[str, str]) -> dict[str, Any]:
     return flags
 
 
-def _deepspeed_flags(given: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
+def _flags_from_deepspeed_env(given: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
     stage = given.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
     flags: dict[str, Any] = {}
     if "ACCELERATE_DEEPSPEED_CONFIG_FILE" in given:
@@ -190,23 +190,23 @@ def _deepspeed_flags(given: Mapping[str, str], environ: Mapping[str, str]) -> di
 
 
 @dataclass
-class DeepSpeedFile:
+class ParsedDeepSpeedConfig:
     flags: dict[str, Any] = field(default_factory=dict)
     engine: dict[str, Any] = field(default_factory=dict)
     """Dotted keys of the engine's config."""
 
 
-def read_deepspeed_file(path: str) -> DeepSpeedFile:
+def read_deepspeed_config(path: str) -> ParsedDeepSpeedConfig:
     try:
-        values = dict(_leaves(load_json(Path(path).read_text(encoding="utf-8-sig"))))
-    except KeyTwice as twice:
+        values = dict(_flatten_config(load_json(Path(path).read_text(encoding="utf-8-sig"))))
+    except DuplicateKeyError as twice:
         raise InputError(f"In the DeepSpeed file {path}, {twice}.", "Keep the one that you mean.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(
             f"Can't read the DeepSpeed file {path}: {error}", "Give a JSON file in UTF-8."
         ) from None
-    result = DeepSpeedFile(flags={"strategy": "ddp"})
-    faults = Faults()
+    result = ParsedDeepSpeedConfig(flags={"strategy": "ddp"})
+    faults = ErrorCollector()
     for key, value in values.items():
         if isinstance(value, str) and value.lower() in ("true", "false"):
             faults.add(InputError(f"`{key}` in {path} is text: {json.dumps(value)}.", "Remove the quotes."))
@@ -218,12 +218,12 @@ def read_deepspeed_file(path: str) -> DeepSpeedFile:
             or value in _DEEPSPEED_NO_OP_VALUES.get(key, ())
         ):
             continue
-        if key in _FOR_ENGINE:
+        if key in _DEEPSPEED_PASSTHROUGH_KEYS:
             result.engine[key] = value
-        elif (flags := _flags_for(key, value)) is not None:
+        elif (flags := _translate_deepspeed_key(key, value)) is not None:
             result.flags |= flags
         else:
-            fix = _FIXES.get(key.partition(".")[0], _OTHER_FIX)
+            fix = _DEEPSPEED_KEY_FIXES.get(key.partition(".")[0], _DEEPSPEED_DEFAULT_FIX)
             faults.add(InputError(f"`{key}: {json.dumps(value)}` in {path} can't be honoured.", fix))
     faults.raise_any()
     if result.flags.get("gradient_accumulation_steps") == 1 or "global_batch_size" in result.flags:
@@ -235,9 +235,9 @@ def read_deepspeed_file(path: str) -> DeepSpeedFile:
     return result
 
 
-def _flags_for(key: str, value: object) -> dict[str, Any] | None:
-    if key in _AS_FLAG:
-        return {_AS_FLAG[key]: value}
+def _translate_deepspeed_key(key: str, value: object) -> dict[str, Any] | None:
+    if key in _DEEPSPEED_KEY_TO_FLAG:
+        return {_DEEPSPEED_KEY_TO_FLAG[key]: value}
     if key == "zero_optimization.stage" and value in (0, 1, 2, 3):
         return {"strategy": f"zero{value}" if value else "ddp"}
     if key in ("bf16.enabled", "fp16.enabled") and isinstance(value, bool):
@@ -249,16 +249,16 @@ def _flags_for(key: str, value: object) -> dict[str, Any] | None:
     return None
 
 
-def _leaves(value: object, key: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten_config(value: object, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for name, child in value.items():
-            yield from _leaves(child, f"{key}.{name}" if key else name)
+            yield from _flatten_config(child, f"{key}.{name}" if key else name)
     else:
         yield key, value
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConfigFlags:
+class ConfigFileSettings:
     """Config file"""
 
     config: str | None = flag(
@@ -292,10 +292,12 @@ def parse_settings(
     `defaults` stand below everything that the user gave, and so can make a required flag optional. `overrides` are
     one point of a sweep's grid.
     """
-    flags = FlagParser(command, description, [ConfigFlags, *([extra] if extra else []), *PARTS.values()])
-    faults = Faults()
+    flags = FlagParser(
+        command, description, [ConfigFileSettings, *([extra] if extra else []), *SETTINGS_SECTIONS.values()]
+    )
+    faults = ErrorCollector()
     given = flags.read_argv(argv, faults) | flags.read_mapping(overrides or {}, " in --grid", faults)
-    return _resolve(flags, given, "the command line", extra, defaults or {}, faults)
+    return _resolve_settings(flags, given, "the command line", extra, defaults or {}, faults)
 
 
 def settings_from_keywords(
@@ -306,18 +308,23 @@ def settings_from_keywords(
     defaults: Mapping[str, object] | None = None,
 ) -> ParsedSettings:
     """The same for a Python call, whose keywords are the flags' names."""
-    flags = FlagParser(command, "", [ConfigFlags, *([extra] if extra else []), *PARTS.values()])
-    faults = Faults()
+    flags = FlagParser(
+        command, "", [ConfigFileSettings, *([extra] if extra else []), *SETTINGS_SECTIONS.values()]
+    )
+    faults = ErrorCollector()
     given = flags.read_mapping(_to_builtin_types(keywords), "", faults)
-    return _resolve(flags, given | {"print_config": None}, "the call", extra, defaults or {}, faults)
+    return _resolve_settings(flags, given | {"print_config": None}, "the call", extra, defaults or {}, faults)
 
 
-def parts_from_keywords(keywords: Mapping[str, object], command: str, parts: Sequence[type]) -> list[Any]:
+def sections_from_keywords(keywords: Mapping[str, object], command: str, parts: Sequence[type]) -> list[Any]:
     """For a Python call whose command has only settings classes of its own."""
-    faults = Faults()
+    faults = ErrorCollector()
     given = FlagParser(command, "", parts).read_mapping(_to_builtin_types(keywords), "", faults)
     faults.raise_any()
-    return [build_part(part, {name: it for name, it in given.items() if it is not None}) for part in parts]
+    return [
+        build_settings_section(part, {name: it for name, it in given.items() if it is not None})
+        for part in parts
+    ]
 
 
 def _to_builtin_types(value: object) -> Any:
@@ -331,13 +338,13 @@ def _to_builtin_types(value: object) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _resolve(
+def _resolve_settings(
     flags: FlagParser,
     given: Mapping[str, object],
     origin: str,
     extra: type | None,
     defaults: Mapping[str, object],
-    faults: Faults,
+    faults: ErrorCollector,
 ) -> ParsedSettings:
     layers = [(origin, given)]
     if path := str(given.get("config") or ""):
@@ -346,22 +353,22 @@ def _resolve(
         except InputError as unreadable:
             faults.add(unreadable)
             faults.raise_any()
-        if trainer := trainer_of(in_file):
+        if trainer := detect_config_trainer(in_file):
             fix = f"Run `qlora-dist convert {shlex.quote(path)} > converted.yaml`, and give that file."
             faults.add(
                 InputError(f"{path} is a config of {trainer}, whose keys and defaults are not ours.", fix)
             )
         layers.insert(0, (path, flags.read_mapping(in_file, f" in {path}", faults)))
     asked, _ = _merge_config_layers(layers)
-    launcher = read_launcher(os.environ, faults)
+    launcher = read_accelerate_env(os.environ, faults)
     if path := str(asked.get("deepspeed") or launcher.get("deepspeed") or ""):
         with faults.collecting(about="strategy"):
             layers.insert(
-                0, (path, flags.read_mapping(read_deepspeed_file(path).flags, f" from {path}", faults))
+                0, (path, flags.read_mapping(read_deepspeed_config(path).flags, f" from {path}", faults))
             )
     layers.insert(0, ("the launcher's config", launcher))
     values, notes = _merge_config_layers(layers)
-    notes += _drop_superseded(values, asked)
+    notes += _drop_stale_launcher_flags(values, asked)
     names = frozenset(values)
     values = {**defaults, **values}
     required = {"base_model": "-", "dataset": "-", "objective": values.get("objective", "sft")}
@@ -370,7 +377,7 @@ def _resolve(
         print(settings.to_yaml(), end="")
         raise SystemExit(0)
     return ParsedSettings(
-        settings, build_part(extra, values) if extra else None, notes, values.get("config"), names
+        settings, build_settings_section(extra, values) if extra else None, notes, values.get("config"), names
     )
 
 
@@ -394,7 +401,7 @@ def _merge_config_layers(
     return {name: value for name, value in values.items() if value is not None}, notes
 
 
-def _drop_superseded(values: dict[str, object], asked: Mapping[str, object]) -> list[str]:
+def _drop_stale_launcher_flags(values: dict[str, object], asked: Mapping[str, object]) -> list[str]:
     """Remove what the launcher's files set only for the sake of something that the user has overridden."""
     strategy = str(values.get("strategy", "auto"))
     superseded = {
@@ -410,13 +417,13 @@ def _drop_superseded(values: dict[str, object], asked: Mapping[str, object]) -> 
     ]
 
 
-def _read_config_file(path: str, faults: Faults) -> dict[str, Any]:
+def _read_config_file(path: str, faults: ErrorCollector) -> dict[str, Any]:
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         document = yaml.compose(text)
         try:
             loaded = load_yaml(text)
-        except KeyTwice as twice:
+        except DuplicateKeyError as twice:
             faults.add(InputError(f"{path}, {twice}.", "Keep the line that you mean."))
             loaded = load_yaml(text, last_wins=True)  # So that its other faults are found too.
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:

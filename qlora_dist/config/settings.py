@@ -10,14 +10,14 @@ import yaml
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.flags import (
-    Faults,
-    as_names,
+    ErrorCollector,
     flag,
     get_flag_fields,
     require_at_least,
     require_positive,
+    split_comma_list,
 )
-from qlora_dist.config.model import TRAITS, AdapterSettings, ModelSettings, ParallelSettings
+from qlora_dist.config.model import STRATEGY_TRAITS, AdapterSettings, ModelSettings, ParallelSettings
 from qlora_dist.config.training import (
     PREFERENCE_LEARNING_RATES,
     BatchSettings,
@@ -29,7 +29,7 @@ from qlora_dist.errors import InputError
 IntervalStrategy = Literal["epoch", "steps", "no"]
 
 BUILT_IN_METRICS = ("exact_match", "final_number", "json_match", "chrf")
-IN_PYTHON = "<python>"
+PYTHON_CALLABLE_MARKER = "<python>"
 """Stands for the file of a function that was given to a Python call."""
 
 
@@ -112,7 +112,7 @@ class RunSettings:
 
     @property
     def trackers(self) -> list[str]:
-        return [name for name in as_names(self.report_to) if name != "none"]
+        return [name for name in split_comma_list(self.report_to) if name != "none"]
 
     @property
     def time_limit_seconds(self) -> float | None:
@@ -167,18 +167,18 @@ class EvaluationSettings:
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_new_tokens", "early_stopping_patience")
-        for spec in as_names(self.eval_metric):
+        for spec in split_comma_list(self.eval_metric):
             file, _, function = spec.rpartition(":")
-            is_function = (file.endswith(".py") or file == IN_PYTHON) and function.isidentifier()
+            is_function = (file.endswith(".py") or file == PYTHON_CALLABLE_MARKER) and function.isidentifier()
             if spec not in BUILT_IN_METRICS and not is_function:
                 guess = " For a classification's accuracy, that is exact_match." if "acc" in spec else ""
                 raise InputError(
                     f"--eval_metric {spec} is no known score.",
                     f"Give {', '.join(BUILT_IN_METRICS)}, or a function of your own as FILE.py:FUNCTION.{guess}",
                 )
-        if len(self.metrics) < len(as_names(self.eval_metric)) or "loss" in self.metrics:
+        if len(self.metrics) < len(split_comma_list(self.eval_metric)) or "loss" in self.metrics:
             raise InputError(
-                f"Two figures would have one name, among loss and {as_names(self.eval_metric)}.",
+                f"Two figures would have one name, among loss and {split_comma_list(self.eval_metric)}.",
                 "In --eval_metric, give each score once. Give each function a name of its own, and not `loss`.",
             )
         if self.max_new_tokens and not self.metrics:
@@ -187,25 +187,25 @@ class EvaluationSettings:
     @property
     def metrics(self) -> dict[str, str]:
         """Each score as it was given, by its name."""
-        return {spec.rpartition(":")[2]: spec for spec in as_names(self.eval_metric)}
+        return {spec.rpartition(":")[2]: spec for spec in split_comma_list(self.eval_metric)}
 
     @property
-    def starts_with_one(self) -> bool:
+    def evaluates_on_start(self) -> bool:
         return bool(self.metrics) if self.eval_on_start is None else self.eval_on_start
 
     @property
-    def deciding_figure(self) -> str:
+    def best_metric_name(self) -> str:
         """What the best evaluation is chosen by, named without `eval_`."""
         name = self.metric_for_best_model or "loss"
         return name if name in self.metrics else name.removeprefix("eval_")
 
     @property
-    def wants_greater(self) -> bool:
+    def maximizes_metric(self) -> bool:
         given = self.greater_is_better
-        return not self.deciding_figure.endswith("loss") if given is None else given
+        return not self.best_metric_name.endswith("loss") if given is None else given
 
     def is_better(self, value: float, than: float) -> bool:
-        return value > than if self.wants_greater else value < than
+        return value > than if self.maximizes_metric else value < than
 
 
 @dataclass(frozen=True)
@@ -221,8 +221,8 @@ class Settings:
     objective: ObjectiveSettings
 
     def __post_init__(self) -> None:
-        self.objective.refuse_idle_data_flags(self.data, self.optimizer.neftune_noise_alpha)
-        if self.adapter.trains_every_weight and self.model.quantization != "none":
+        self.objective.reject_inapplicable_data_flags(self.data, self.optimizer.neftune_noise_alpha)
+        if self.adapter.is_full_finetune and self.model.quantization != "none":
             raise InputError(
                 f"--lora_r 0 trains every weight, but {self.model.quantization} weights can't be trained.",
                 "Use --quantization none; or a rank above 0, which trains an adapter instead.",
@@ -232,7 +232,7 @@ class Settings:
                 "--offload_activations keeps only the blocks' inputs, and --gradient_checkpointing is false.",
                 "Remove one of them. Either way it is the same run.",
             )
-        model, is_full = self.model, self.adapter.trains_every_weight
+        model, is_full = self.model, self.adapter.is_full_finetune
         if not is_full and (model.freeze_embeddings or model.quantized_training != "none"):
             flag = "freeze_embeddings" if model.freeze_embeddings else "quantized_training"
             raise InputError(
@@ -264,10 +264,12 @@ class Settings:
             values = {"quantization": "none", **values}
         if values.get("objective", "sft") != "sft":
             values = {"learning_rate": PREFERENCE_LEARNING_RATES[values.get("lora_r") == 0], **values}
-        return cls(**{name: build_part(part, values) for name, part in PARTS.items()})
+        return cls(**{name: build_settings_section(part, values) for name, part in SETTINGS_SECTIONS.items()})
 
     def to_flat(self) -> dict[str, Any]:
-        values = {name: value for part in PARTS for name, value in vars(getattr(self, part)).items()}
+        values = {
+            name: value for part in SETTINGS_SECTIONS for name, value in vars(getattr(self, part)).items()
+        }
         return {name: value for name, value in values.items() if name in FLAG_FIELDS}
 
     def to_yaml(self) -> str:
@@ -276,7 +278,7 @@ class Settings:
     def replace(self, **changes: object) -> "Settings":
         return Settings.from_flat({**self.to_flat(), "rules": self.data.rules, **changes})
 
-    def result_defining(self) -> dict[str, Any]:
+    def fixed_on_resume(self) -> dict[str, Any]:
         """The settings that a resumed run may not change."""
         return {
             name: value
@@ -285,16 +287,16 @@ class Settings:
         }
 
 
-PARTS: dict[str, Any] = get_type_hints(Settings)
-FLAG_FIELDS = {field.name: field for part in PARTS.values() for field in get_flag_fields(part)}
+SETTINGS_SECTIONS: dict[str, Any] = get_type_hints(Settings)
+FLAG_FIELDS = {field.name: field for part in SETTINGS_SECTIONS.values() for field in get_flag_fields(part)}
 PATH_FLAGS = {name for name, field in FLAG_FIELDS.items() if field.metadata.get("is_path")}
-OWN_NAMES = {
+CANONICAL_FLAG_NAMES = {
     name: field.name for field in FLAG_FIELDS.values() for name in (field.name, *field.metadata["aliases"])
 }
 """Each flag, by any of its names."""
 
 
-def build_part(part: type, values: Mapping[str, object]) -> Any:
+def build_settings_section(part: type, values: Mapping[str, object]) -> Any:
     """Make one settings class from those of the flat `values` that are its own."""
     fields = dataclasses.fields(part)
     for field in fields:
@@ -303,17 +305,17 @@ def build_part(part: type, values: Mapping[str, object]) -> Any:
     return part(**{field.name: values[field.name] for field in fields if field.name in values})
 
 
-def refuse_unsupported(settings: Settings, strategy: str) -> None:
+def check_strategy_support(settings: Settings, strategy: str) -> None:
     """Raise all that `strategy` can't do of these settings."""
-    faults = Faults()
-    for fault in _find_unsupported(settings, strategy):
+    faults = ErrorCollector()
+    for fault in _find_strategy_conflicts(settings, strategy):
         faults.add(fault)
     faults.raise_any()
 
 
-def _find_unsupported(settings: Settings, strategy: str) -> Iterator[InputError]:
+def _find_strategy_conflicts(settings: Settings, strategy: str) -> Iterator[InputError]:
     optim, adapter = settings.optimizer, settings.adapter
-    engine = TRAITS[strategy].engine
+    engine = STRATEGY_TRAITS[strategy].engine
     if engine == "deepspeed" and not optim.is_elementwise:
         yield InputError(
             f"ZeRO cuts the optimizer's state into flat pieces, which {optim.optim} can't be saved from.",
@@ -321,7 +323,7 @@ def _find_unsupported(settings: Settings, strategy: str) -> Iterator[InputError]
         )
     if engine == "fsdp1" and (optim.needs_whole_tensors or optim.is_low_bit):
         yield InputError(f"{optim.optim} doesn't work on fsdp1's flat pieces.", "Use --strategy fsdp.")
-    if engine == "fsdp2" and adapter.trains_every_weight and optim.needs_whole_tensors:
+    if engine == "fsdp2" and adapter.is_full_finetune and optim.needs_whole_tensors:
         yield InputError(
             f"{optim.optim} can't step the sharded weights of a full fine-tune under FSDP2.",
             "Use --strategy ddp; or --optim adamw_torch_8bit or adamw_torch_fused, which changes the result.",

@@ -6,8 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from qlora_dist.config.data import DataSettings, parse_sources
-from qlora_dist.config.flags import as_names, flag, require_at_least, require_fraction, require_positive
+from qlora_dist.config.data import DataSettings, parse_dataset_specs
+from qlora_dist.config.flags import (
+    flag,
+    require_at_least,
+    require_fraction,
+    require_positive,
+    split_comma_list,
+)
 from qlora_dist.errors import InputError
 
 DEFAULT_GLOBAL_BATCH_SIZE = 16
@@ -26,7 +32,7 @@ OptimizerName = Literal[
 ]
 
 ObjectiveName = Literal["sft", "dpo", "kto"]
-REFERENCE_FREE = ("orpo", "simpo")
+REFERENCE_FREE_LOSSES = ("orpo", "simpo")
 LOSS_TYPES = {
     "dpo": (
         "sigmoid",
@@ -37,11 +43,11 @@ LOSS_TYPES = {
         "apo_zero",
         "apo_down",
         "sft",
-        *REFERENCE_FREE,
+        *REFERENCE_FREE_LOSSES,
     ),
     "kto": ("kto", "apo_zero_unpaired"),
 }
-_ONLY_IN_TRL = (
+_UNSUPPORTED_TRL_LOSSES = (
     "exo_pair",
     "nca_pair",
     "bco_pair",
@@ -55,7 +61,7 @@ _ONLY_IN_TRL = (
 # For an adapter, and for every weight. At sft's rate a preference loss soon drives both answers down.
 PREFERENCE_LEARNING_RATES = (2e-5, 1e-6)
 # The objectives for which each flag has a meaning.
-_OWN_FLAGS = {
+_OBJECTIVES_BY_FLAG = {
     **dict.fromkeys(("beta", "loss_type", "chosen_column", "rejected_column"), ("dpo", "kto")),
     **dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"), ("dpo",)),
     **dict.fromkeys(("desirable_weight", "undesirable_weight", "label_column"), ("kto",)),
@@ -63,7 +69,7 @@ _OWN_FLAGS = {
     **dict.fromkeys(("packing", "neftune_noise_alpha", "exact_context", "dataset_text_field"), ("sft",)),
     **dict.fromkeys(("response_template", "instruction_template"), ("sft",)),
 }
-_WAYS_ON = {
+_INAPPLICABLE_FLAG_FIXES = {
     "label_column": "If it names the label to learn, give it as --completion_column instead."
     " kto is only for a column that says whether each answer is good or bad.",
     "packing": "Remove it. Micro-batches are packed anyway, and --global_batch_size counts pairs or rows.",
@@ -207,7 +213,7 @@ class OptimizerSettings:
     def optimizer_arguments(self) -> dict[str, Any]:
         if not isinstance(self.optim_args, str):
             return self.optim_args or {}
-        pairs = [name.partition("=") for name in as_names(self.optim_args)]
+        pairs = [name.partition("=") for name in split_comma_list(self.optim_args)]
         try:
             return {key.strip(): json.loads(value.lower()) for key, _, value in pairs}
         except ValueError:
@@ -269,8 +275,8 @@ class ObjectiveSettings:
             return
         require_positive(self, "beta")
         require_at_least(self, 0, "label_smoothing", "simpo_gamma", "desirable_weight", "undesirable_weight")
-        types = as_names(self.loss_type) or [LOSS_TYPES[self.objective][0]]
-        self._check_types(types)
+        types = split_comma_list(self.loss_type) or [LOSS_TYPES[self.objective][0]]
+        self._check_loss_types(types)
         # Filled in, so that a default and the same value typed out are one run.
         defaults: dict[str, object] = {"beta": 0.1}
         if self.objective == "kto":
@@ -282,13 +288,13 @@ class ObjectiveSettings:
             {name: it for name, it in defaults.items() if vars(self)[name] is None}, loss_type=types
         )
 
-    def _check_types(self, types: list[str]) -> None:
+    def _check_loss_types(self, types: list[str]) -> None:
         known = LOSS_TYPES[self.objective]
         if unknown := next((name for name in types if name not in known), None):
             other = next((name for name, theirs in LOSS_TYPES.items() if unknown in theirs), None)
             why = (
                 "is in TRL, but not here"
-                if unknown in _ONLY_IN_TRL
+                if unknown in _UNSUPPORTED_TRL_LOSSES
                 else f"is {other}'s"
                 if other
                 else "is unknown"
@@ -316,17 +322,20 @@ class ObjectiveSettings:
     @property
     def losses(self) -> dict[str, float]:
         """Each loss type, with its weight."""
-        types = as_names(self.loss_type)
+        types = split_comma_list(self.loss_type)
         return dict(zip(types, self.loss_weights or [1.0] * len(types), strict=True))
 
     @property
     def needs_reference(self) -> bool:
-        return any(name not in REFERENCE_FREE for name in self.losses)
+        return any(name not in REFERENCE_FREE_LOSSES for name in self.losses)
 
-    def refuse_idle_data_flags(self, data: DataSettings, neftune_noise_alpha: float | None) -> None:
+    def reject_inapplicable_data_flags(self, data: DataSettings, neftune_noise_alpha: float | None) -> None:
         """Also those that a source sets for itself."""
         sources = [
-            spec for it in (data.dataset, data.eval_dataset) if it for spec in parse_sources(it, "dataset")
+            spec
+            for it in (data.dataset, data.eval_dataset)
+            if it
+            for spec in parse_dataset_specs(it, "dataset")
         ]
         for flags in (
             vars(data) | {"neftune_noise_alpha": neftune_noise_alpha},
@@ -350,15 +359,15 @@ class ObjectiveSettings:
                 )
 
 
-def has_meaning(flag_name: str, objective: str) -> bool:
-    return objective in _OWN_FLAGS.get(flag_name, (objective,))
+def flag_applies_to_objective(flag_name: str, objective: str) -> bool:
+    return objective in _OBJECTIVES_BY_FLAG.get(flag_name, (objective,))
 
 
 def reject_inapplicable_flags(objective: str, flags: Mapping[str, object]) -> None:
-    for name, owners in _OWN_FLAGS.items():
+    for name, owners in _OBJECTIVES_BY_FLAG.items():
         value = flags.get(name)
         if objective not in owners and value is not None and value is not False:
-            fix = _WAYS_ON.get(
+            fix = _INAPPLICABLE_FLAG_FIXES.get(
                 name, f"Remove it; or run {owners[0]}, which other commands take as --objective."
             )
             if value in ("nll", "chunked_nll"):

@@ -8,31 +8,41 @@ from dataclasses import dataclass
 from statistics import median
 
 from qlora_dist.data.parse.columns import (
-    any_word,
-    bare_name,
+    canonical_name,
+    has_trainable_content,
+    is_answer_name,
     is_empty,
-    is_harmless,
+    is_ignorable_metadata,
     is_image_column,
-    is_judgement,
+    is_image_reference,
+    is_quality_flag_name,
+    is_reasoning_name,
     is_short_value,
-    is_telling,
-    matters,
+    is_significant_name,
     may_be_numeric_input,
-    may_hold_answer,
-    names_answer,
-    names_picture,
-    names_reasoning,
+    may_leak_answer,
+    name_word_pattern,
     snake_case,
 )
-from qlora_dist.data.parse.conversation import SYSTEM_COLUMNS, is_input, names_labels, prompt_columns
-from qlora_dist.data.parse.labels import CHOSEN_COLUMNS, REJECTED_COLUMNS, VERDICT_COLUMNS, says_good
+from qlora_dist.data.parse.conversation import (
+    SYSTEM_COLUMNS,
+    is_context_column,
+    is_label_list_name,
+    prompt_columns,
+)
+from qlora_dist.data.parse.labels import (
+    CHOSEN_COLUMNS,
+    QUALITY_COLUMNS,
+    REJECTED_COLUMNS,
+    parse_desirable_label,
+)
 from qlora_dist.data.parse.messages import REASONING_KEYS, is_message
 from qlora_dist.data.parse.shapes import (
-    LABELS,
+    CLASS_LABEL_COLUMNS,
     OPTION_ANSWERS,
     PROMPT_COLUMNS,
     ColumnHints,
-    Shape,
+    RowSchema,
     option_columns,
 )
 from qlora_dist.data.parse.values import column_key
@@ -43,31 +53,36 @@ _SHORTEST_DOCUMENT = 200  # characters
 _LENGTH_RATIO = 4  # between translations, as of English to Chinese
 
 
-_QUESTION_NAME = any_word("question|query|prompt|instruction|problem|request|task|goal|user|ask")
-_MATERIAL = any_word(
+_QUESTION_NAME = name_word_pattern("question|query|prompt|instruction|problem|request|task|goal|user|ask")
+_CONTEXT_NAME = name_word_pattern(
     "evidence|note|hint|fact|snippet|excerpt|source|src|text|body|content|dialog|dialogue|description|input"
     "|title|heading|headline"
 )
 _PLAIN_ENDING = re.compile(r"_(text|str|string|[a-z]{1,2}|\d+)$")
-_POINTER = re.compile(r".+_(ids?|url|link)")
+_ID_OR_URL_NAME = re.compile(r".+_(ids?|url|link)")
 _CHAT_ONLY = ("history", "chat_template_kwargs", *REASONING_KEYS)
-_OF_THE_TURN = (*SYSTEM_COLUMNS, "tools", "functions", *_CHAT_ONLY)
-_JUDGING = (*REJECTED_COLUMNS, *(name for name in VERDICT_COLUMNS if name not in ("label", "chosen")))
+_CONVERSATION_EXTRAS = (*SYSTEM_COLUMNS, "tools", "functions", *_CHAT_ONLY)
+_NON_ANSWER_FEEDBACK = (
+    *REJECTED_COLUMNS,
+    *(name for name in QUALITY_COLUMNS if name not in ("label", "chosen")),
+)
 
 
 @dataclass(frozen=True)
-class Reading:
+class FlagSuggestion:
     """One way to read a file."""
 
     meaning: str  # a condition, such as "If 'reply' is the answer"
     flags: Mapping[str, object]
 
     def __str__(self) -> str:
-        words = [word for name, value in self.flags.items() for word in (f"--{name}", _typed(value))]
+        words = [
+            word for name, value in self.flags.items() for word in (f"--{name}", _format_flag_value(value))
+        ]
         return f"{self.meaning}: {shlex.join(words)}"
 
 
-class Columns:
+class ColumnRoleGuesser:
     """A file's columns, with the values of some rows. A reading spells them as the file does."""
 
     def __init__(self, rows: Sequence[Mapping[str, object]], hints: ColumnHints) -> None:
@@ -76,14 +91,16 @@ class Columns:
         self._values = {
             column: [row[name] for row in rows if not is_empty(row.get(name))]
             for column, name in self._spelled.items()
-            if bare_name(name) not in hints.ignored
+            if canonical_name(name) not in hints.ignored
         }
 
-    def without_shape(self) -> Iterator[Reading]:
+    def suggest_without_schema(self) -> Iterator[FlagSuggestion]:
         """Guesses the answer by its name, and makes the prompt of the other texts."""
         hints = self._hints
         columns = [
-            it for it in self._values if self._has_content(it) and it not in (*_OF_THE_TURN, *_JUDGING)
+            it
+            for it in self._values
+            if self._has_content(it) and it not in (*_CONVERSATION_EXTRAS, *_NON_ANSWER_FEEDBACK)
         ]
         # What every row has is no answer, where other columns make a pair.
         varied = [
@@ -102,7 +119,9 @@ class Columns:
         verdicts = [it for it in map(column_key, self.verdicts()) if it in free and not given]
         for answer in dict.fromkeys([*(answers or self._last_columns(free)), *verdicts]):
             others = [it for it in texts if it not in (answer, *answers)]
-            others = [it for it in others if _stem(it) != _stem(answer)] or others
+            others = [
+                it for it in others if _strip_number_suffix(it) != _strip_number_suffix(answer)
+            ] or others
             prompts = named or self._in_order(self._safe(others) or others[:1])
             further = self._further(columns, prompts, answer) if prompts and not named else []
             if not (answers or named) and self._are_versions([*prompts, answer]):
@@ -111,7 +130,7 @@ class Columns:
             for added in (further, [it for it in further if self._is_text(it)]):
                 if added or (prompts and answer in verdicts):
                     whole = self._in_order([it for it in self._values if it in (*prompts, *added)])
-                    whole.sort(key=lambda it: it in answers and _is_verdict(answer))
+                    whole.sort(key=lambda it: it in answers and _is_label_column(answer))
                     yield self._pair(whole, answer)
             if prompts and answer not in verdicts:
                 yield self._pair(prompts, answer)
@@ -134,12 +153,13 @@ class Columns:
         return [
             self._spelled[column]
             for column, values in self._values.items()
-            if is_judgement(self._spelled[column]) and all(says_good(column, it) is not None for it in values)
+            if is_quality_flag_name(self._spelled[column])
+            and all(parse_desirable_label(column, it) is not None for it in values)
         ]
 
     def beside(
-        self, shape: Shape, style: str, lost: Collection[str], *, are_pairs: bool
-    ) -> Iterator[Reading]:
+        self, shape: RowSchema, style: str, lost: Collection[str], *, are_pairs: bool
+    ) -> Iterator[FlagSuggestion]:
         """The places that the `lost` columns may have in a file of a known shape."""
         lost = [it for it in self._values if it in map(column_key, lost)]
         if shape.kind == "token ids":
@@ -148,16 +168,19 @@ class Columns:
             yield from self._beside_text(shape.main, lost)
             return
         if style != "chat" and (chat_only := [it for it in lost if it in _CHAT_ONLY]):
-            yield Reading(f"To read {self._said(chat_only)}", {"prompt_template": "chat"})
+            yield FlagSuggestion(f"To read {self._said(chat_only)}", {"prompt_template": "chat"})
         lost = [
-            it for it in lost if it not in (*_OF_THE_TURN, *_JUDGING) and not names_picture(self._values[it])
+            it
+            for it in lost
+            if it not in (*_CONVERSATION_EXTRAS, *_NON_ANSWER_FEEDBACK)
+            and not is_image_reference(self._values[it])
         ]
         own = [it for it in prompt_columns(tuple(self._values), shape) if self._values.get(it)]
         if shape.kind == "Alpaca":
             own += [it for it in ("input", "context") if self._values.get(it) and it not in own + lost]
         answers = [] if are_pairs else self._answers(lost)
         if shape.answer:  # such as `annotator_labels`, which only describes the row
-            answers = [it for it in answers if it in LABELS or not names_labels(it)]
+            answers = [it for it in answers if it in CLASS_LABEL_COLUMNS or not is_label_list_name(it)]
         inputs = self._safe([it for it in lost if self._is_text(it) or self._is_nested(it)])
         if inputs:
             yield self._given(f"If the model should be given {self._said(inputs)}", inputs, own, style)
@@ -166,17 +189,19 @@ class Columns:
             meaning = f"If a request will come with {self._said(inputs)}, for the model to see"
             yield self._given(meaning, inputs, own, style)
         for answer in answers:
-            if _is_verdict(answer) and shape.answer and shape.answer not in LABELS:
+            if _is_label_column(answer) and shape.answer and shape.answer not in CLASS_LABEL_COLUMNS:
                 yield self._pair([*own, shape.answer], answer)
             yield self._pair(own, answer)
-        if shape.main == "text" and shape.answer in LABELS:
+        if shape.main == "text" and shape.answer in CLASS_LABEL_COLUMNS:
             yield self._corpus(shape.main)
 
-    def _given(self, meaning: str, inputs: list[str], own: list[str], style: str) -> Reading:
+    def _given(self, meaning: str, inputs: list[str], own: list[str], style: str) -> FlagSuggestion:
         if self._hints.format_fields:
             gap = "\n\n" if "\n" in style else r"\n\n"
-            return Reading(meaning, {"prompt_template": "".join(f"{{{it}}}{gap}" for it in inputs) + style})
-        return Reading(
+            return FlagSuggestion(
+                meaning, {"prompt_template": "".join(f"{{{it}}}{gap}" for it in inputs) + style}
+            )
+        return FlagSuggestion(
             meaning, {"prompt_column": self._names([*(it for it in inputs if it not in own), *own])}
         )
 
@@ -191,29 +216,35 @@ class Columns:
         found = []
         for column in columns:
             name = snake_case(self._spelled[column])
-            if column in (*prompts, answer) or _is_verdict(column) or _stem(column) == _stem(answer):
+            if (
+                column in (*prompts, answer)
+                or _is_label_column(column)
+                or _strip_number_suffix(column) == _strip_number_suffix(answer)
+            ):
                 continue
             if (
                 name.startswith(forms)
-                or names_reasoning(name)
-                or (is_telling(name) and not names_answer(name))
+                or is_reasoning_name(name)
+                or (is_significant_name(name) and not is_answer_name(name))
             ):
                 continue  # such as `query_toks` beside `query`
-            if _POINTER.fullmatch(name) or self._repeats_labels(column, answer):
+            if _ID_OR_URL_NAME.fullmatch(name) or self._repeats_labels(column, answer):
                 continue
-            is_judged = _is_verdict(answer) and names_answer(name) and not names_labels(name)
+            is_judged = _is_label_column(answer) and is_answer_name(name) and not is_label_list_name(name)
             is_early = places[column] < places.get(answer, 0) and (places[column] < last or is_judged)
             is_number = any(may_be_numeric_input(name, it) for it in self._values[column])
-            if (is_early or not may_hold_answer(name)) and (is_number or self._is_text(column)):
+            if (is_early or not may_leak_answer(name)) and (is_number or self._is_text(column)):
                 found.append(column)
         return found
 
     def _repeats_labels(self, column: str, answer: str) -> bool:
         """Whether it holds other verdicts in the answer's own words, such as each annotator's vote."""
-        if not names_labels(answer) or option_columns((column,)):
+        if not is_label_list_name(answer) or option_columns((column,)):
             return False
         labels = {it for it in self._values.get(answer, ()) if isinstance(it, str)}
-        lists = [it if isinstance(it, list) else [it] * names_labels(column) for it in self._values[column]]
+        lists = [
+            it if isinstance(it, list) else [it] * is_label_list_name(column) for it in self._values[column]
+        ]
         if len(lists) > 1 and all(it == lists[0] for it in lists):
             return False  # the labels to choose from
         said = [str(it) for items in lists for it in items if it is not None]
@@ -224,24 +255,28 @@ class Columns:
         if len(columns) < 3 or any(self._is_named(it) or not self._is_text(it) for it in columns):
             return False
         lengths = list(map(self._length, columns))
-        return len(set(map(_stem, columns))) == len(columns) and max(lengths) <= _LENGTH_RATIO * min(lengths)
+        return len(set(map(_strip_number_suffix, columns))) == len(columns) and max(
+            lengths
+        ) <= _LENGTH_RATIO * min(lengths)
 
     def _last_columns(self, columns: list[str]) -> list[str]:
         """Where no name tells the answer, it is likely to stand last. `ref2` is then an alternative to `ref1`."""
         columns = [it for it in columns if not self._is_nested(it)]
-        firsts = list({_stem(it): it for it in reversed(columns)}.values())
+        firsts = list({_strip_number_suffix(it): it for it in reversed(columns)}.values())
         return [it for it in columns if it in firsts or len(firsts) == 1][:-_MOST_ANSWERS:-1]
 
-    def _beside_text(self, text: str, lost: list[str]) -> Iterator[Reading]:
-        for picture in (it for it in lost if is_image_column(it, self._values[it][0])):
-            yield self._pair([picture], text)
-        lost = [it for it in lost if not names_picture(self._values[it])]
+    def _beside_text(self, text: str, lost: list[str]) -> Iterator[FlagSuggestion]:
+        for image in (it for it in lost if is_image_column(it, self._values[it][0])):
+            yield self._pair([image], text)
+        lost = [it for it in lost if not is_image_reference(self._values[it])]
         answers = self._answers(lost)
         questions = [it for it in lost if it not in answers and _QUESTION_NAME.search(snake_case(it))]
         for answer in answers or ([] if questions else lost[:_MOST_ANSWERS]):
             yield self._pair([text, *questions], answer)
         if not answers:
-            prompts = questions or [it for it in lost if self._is_text(it) and it not in LABELS][:1]
+            prompts = (
+                questions or [it for it in lost if self._is_text(it) and it not in CLASS_LABEL_COLUMNS][:1]
+            )
             yield from [self._pair(prompts, text)] if prompts else ()
         yield self._corpus(text)
 
@@ -249,9 +284,15 @@ class Columns:
         named = [
             it
             for it in columns
-            if (it in (*LABELS, *OPTION_ANSWERS) or names_answer(self._spelled[it]) or names_labels(it))
+            if (
+                it in (*CLASS_LABEL_COLUMNS, *OPTION_ANSWERS)
+                or is_answer_name(self._spelled[it])
+                or is_label_list_name(it)
+            )
             and not (
-                is_input(it) or it in option_columns(tuple(columns)) or _QUESTION_NAME.search(snake_case(it))
+                is_context_column(it)
+                or it in option_columns(tuple(columns))
+                or _QUESTION_NAME.search(snake_case(it))
             )
             and not re.search("incorrect|wrong|distractor", it)
         ]
@@ -260,7 +301,7 @@ class Columns:
         sure = [
             it
             for it in named
-            if it != "category" and (it in LABELS + OPTION_ANSWERS or names_answer(heads[it]))
+            if it != "category" and (it in CLASS_LABEL_COLUMNS + OPTION_ANSWERS or is_answer_name(heads[it]))
         ]
         return (sure or named)[:_MOST_ANSWERS]
 
@@ -268,9 +309,15 @@ class Columns:
         """Those that a prompt may have. Where names tell some to be its material, only those."""
         names = {it: snake_case(self._spelled[it]) for it in columns}
         options = option_columns(tuple(columns))
-        sure = [it for it in columns if is_input(it) or it in (*PROMPT_COLUMNS, *options)]
-        safe = [it for it in columns if it in sure or not (it in LABELS or may_hold_answer(names[it]))]
-        material = [it for it in safe if _MATERIAL.search(names[it]) and not _POINTER.fullmatch(names[it])]
+        sure = [it for it in columns if is_context_column(it) or it in (*PROMPT_COLUMNS, *options)]
+        safe = [
+            it
+            for it in columns
+            if it in sure or not (it in CLASS_LABEL_COLUMNS or may_leak_answer(names[it]))
+        ]
+        material = [
+            it for it in safe if _CONTEXT_NAME.search(names[it]) and not _ID_OR_URL_NAME.fullmatch(names[it])
+        ]
         plain = [it for it in safe if all(isinstance(value, str | int | float) for value in self._values[it])]
         likely = {*sure, *material, *(it for it in plain if _QUESTION_NAME.search(names[it]))}
         return [it for it in safe if it in likely or (it in plain and likely <= set(options))]
@@ -279,21 +326,23 @@ class Columns:
         """What the question is about, the question, its options."""
         options = option_columns(tuple(columns))
         questions = [
-            it for it in columns if not is_input(it) and _QUESTION_NAME.search(snake_case(self._spelled[it]))
+            it
+            for it in columns
+            if not is_context_column(it) and _QUESTION_NAME.search(snake_case(self._spelled[it]))
         ]
         # The question is one text, so a list stands before it.
         texts = [it for it in columns if not any(isinstance(value, list) for value in self._values[it])]
         return sorted(columns, key=lambda it: (it in options, it in questions, it in texts))
 
-    def _pair(self, prompts: list[str], answer: str) -> Reading:
-        return Reading(
+    def _pair(self, prompts: list[str], answer: str) -> FlagSuggestion:
+        return FlagSuggestion(
             f"If {self._said([answer])} is the answer to {self._said(prompts)}",
             {"prompt_column": self._names(prompts), "completion_column": self._spelled[answer]},
         )
 
-    def _corpus(self, text: str) -> Reading:
+    def _corpus(self, text: str) -> FlagSuggestion:
         flags = {"dataset_text_field": self._spelled[text]}
-        return Reading(f"If {self._said([text])} is plain text, to be learned whole", flags)
+        return FlagSuggestion(f"If {self._said([text])} is plain text, to be learned whole", flags)
 
     def _names(self, columns: list[str]) -> list[str]:
         return [self._spelled.get(column, column) for column in columns]
@@ -305,18 +354,22 @@ class Columns:
         """Whether its name, or a flag, gives it a part in the example."""
         name = snake_case(self._spelled[column])
         flagged = (*self._hints.listed(self._values), column_key(self._hints.answer or ""))
-        is_asked = is_input(column) or _QUESTION_NAME.search(name) or _MATERIAL.search(name)
+        is_asked = is_context_column(column) or _QUESTION_NAME.search(name) or _CONTEXT_NAME.search(name)
         return column in (*flagged, *CHOSEN_COLUMNS) or bool(is_asked or self._answers([column]))
 
     def _has_content(self, column: str) -> bool:
         name = self._spelled[column]
-        return any(not is_harmless(name, it, may_be_answer=column in LABELS) for it in self._values[column])
+        return any(
+            not is_ignorable_metadata(name, it, may_be_answer=column in CLASS_LABEL_COLUMNS)
+            for it in self._values[column]
+        )
 
     def _is_text(self, column: str) -> bool:
         values = self._values[column]
-        is_shown = is_input(column) or not self._is_nested(column) or bool(option_columns((column,)))
+        is_shown = is_context_column(column) or not self._is_nested(column) or bool(option_columns((column,)))
         has_text = any(
-            isinstance(it, str | list | dict) and matters(self._spelled[column], it) for it in values
+            isinstance(it, str | list | dict) and has_trainable_content(self._spelled[column], it)
+            for it in values
         )
         return is_shown and has_text
 
@@ -328,23 +381,23 @@ class Columns:
 
     def _holds_the_rows(self, column: str) -> bool:
         """Whether a column is nested, and is no input, list of options or answer by its name."""
-        is_named = is_input(column) or option_columns((column,)) or names_answer(column)
+        is_named = is_context_column(column) or option_columns((column,)) or is_answer_name(column)
         return bool(column) and not is_named and self._is_nested(column)
 
     def _length(self, column: str) -> float:
         return median(len(str(value)) for value in self._values[column] or [""])
 
 
-def _stem(column: str) -> str:
+def _strip_number_suffix(column: str) -> str:
     """A name without its number."""
     return re.sub(r"(?<=[a-z])_?\d+$", "", column)
 
 
-def _is_verdict(column: str) -> bool:
-    return column in LABELS or is_judgement(column)
+def _is_label_column(column: str) -> bool:
+    return column in CLASS_LABEL_COLUMNS or is_quality_flag_name(column)
 
 
-def _typed(value: object) -> str:
+def _format_flag_value(value: object) -> str:
     """A flag's value, as the command line takes it."""
     if not isinstance(value, list):
         return str(value)

@@ -15,13 +15,13 @@ from qlora_dist.data.cache import IGNORE_LABEL, Example
 from qlora_dist.kernels.attention import NO_PARENT, Segments, to_device
 
 # Sharing fewer tokens saves less than the extra segment's attention call costs.
-SHORTEST_SHARED = 8
+MIN_SHARED_PREFIX = 8
 
 # What a round of micro-batches costs beside its tokens, in tokens.
-_ROUND_COST = 64
+_MICRO_BATCH_OVERHEAD = 64
 
 # Runs on a rank that has no example left, because a sharded model needs every rank in every pass.
-FILLER = Example(np.zeros(2, dtype=np.int64), np.full(2, IGNORE_LABEL, dtype=np.int64))
+DUMMY_EXAMPLE = Example(np.zeros(2, dtype=np.int64), np.full(2, IGNORE_LABEL, dtype=np.int64))
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class PrefixTree:
                 tree.leaves[order[first]] = tree.add(sequence[depth:], parent)
                 continue
             common = min(overlaps[first + 1 : stop])
-            if common - depth >= SHORTEST_SHARED:
+            if common - depth >= MIN_SHARED_PREFIX:
                 parent = tree.add(sequence[depth:common], parent)
                 depth = common
             forks = [index for index in range(first + 1, stop) if overlaps[index] == common]
@@ -80,22 +80,22 @@ def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int
     return order, overlaps
 
 
-def distinct_tokens(sequences: Sequence[np.ndarray]) -> int:
+def count_prefix_tree_tokens(sequences: Sequence[np.ndarray]) -> int:
     """How many tokens the tree of these sequences has."""
     return len(sequences[0]) if len(sequences) == 1 else sum(map(len, PrefixTree.of(sequences).tokens))
 
 
-def common_prefix(sequences: Sequence[np.ndarray]) -> int:
+def common_prefix_length(sequences: Sequence[np.ndarray]) -> int:
     """How many leading tokens all sequences share, if that is worth sharing."""
     least = min(sort_by_prefix(sequences)[1][1:], default=0)
-    return least if least >= SHORTEST_SHARED else 0
+    return least if least >= MIN_SHARED_PREFIX else 0
 
 
-def typical_prefix(sequences: Sequence[np.ndarray]) -> int:
+def median_prefix_length(sequences: Sequence[np.ndarray]) -> int:
     """How many leading tokens the median sequence shares with its neighbour, if that is worth sharing."""
     _, overlaps = sort_by_prefix(sequences)
     median = sorted(overlaps)[len(overlaps) // 2]
-    return median if median >= SHORTEST_SHARED else 0
+    return median if median >= MIN_SHARED_PREFIX else 0
 
 
 def pack_best_fit(lengths: np.ndarray, max_length: int, seed: int) -> list[list[int]]:
@@ -122,7 +122,7 @@ def pack_best_fit(lengths: np.ndarray, max_length: int, seed: int) -> list[list[
     return rows
 
 
-class Schedule:
+class GlobalBatchSampler:
     """Depends only on the seed, the data and the global batch size: nothing here knows of ranks."""
 
     def __init__(
@@ -168,7 +168,7 @@ class MicroBatchLimit:
 
 
 @dataclass(frozen=True)
-class _Load:
+class _MicroBatchBin:
     """Some groups of an update, and what they take together."""
 
     groups: tuple[int, ...] = ()
@@ -177,9 +177,9 @@ class _Load:
     rows: int = 0
     longest: int = 0
 
-    def join(self, other: "_Load", shared: int = 0) -> "_Load":
+    def join(self, other: "_MicroBatchBin", shared: int = 0) -> "_MicroBatchBin":
         tokens = self.tokens + other.tokens - shared
-        return _Load(
+        return _MicroBatchBin(
             self.groups + other.groups, tokens, self.rows + other.rows, max(self.longest, other.longest)
         )
 
@@ -190,7 +190,7 @@ class _Load:
         )
 
 
-def split_update(
+def split_into_micro_batches(
     groups: Sequence[Sequence[np.ndarray]], world_size: int, limit: MicroBatchLimit, *, share: bool = False
 ) -> list[list[list[int]]]:
     """Positions in `groups`, by rank and micro-batch. A group is the token ids of examples that stay together.
@@ -200,12 +200,12 @@ def split_update(
     """
     order, overlaps = sort_by_prefix([group[0] for group in groups]) if share else ([], [0])
     common = min(overlaps[1:], default=0)
-    common = common if common >= SHORTEST_SHARED else 0
+    common = common if common >= MIN_SHARED_PREFIX else 0
     limit = MicroBatchLimit(limit.tokens - common, limit.examples, limit.padded)
     singles = [
-        _Load(
+        _MicroBatchBin(
             (position,),
-            (distinct_tokens(group) if share else sum(map(len, group))) - common,
+            (count_prefix_tree_tokens(group) if share else sum(map(len, group))) - common,
             len(group),
             max(map(len, group)),
         )
@@ -213,20 +213,22 @@ def split_update(
     ]
     candidates = [singles]
     # The tree may leave an overlap's last few tokens unshared, so only the rest is counted on.
-    savings = [max(0, overlap - common - (SHORTEST_SHARED - 1)) for overlap in overlaps]
+    savings = [max(0, overlap - common - (MIN_SHARED_PREFIX - 1)) for overlap in overlaps]
     if any(savings):
         neighbours = [singles[position] for position in order]
-        for tokens in _bundle_sizes(singles, limit.tokens, world_size):
-            candidates.append(list(_bundle(neighbours, savings, MicroBatchLimit(tokens, limit.examples))))
+        for tokens in _prefix_bundle_sizes(singles, limit.tokens, world_size):
+            candidates.append(
+                list(_bundle_by_prefix(neighbours, savings, MicroBatchLimit(tokens, limit.examples)))
+            )
 
-    def duration(bins: list[_Load]) -> int:
-        return sum(fullest.tokens + common + _ROUND_COST for fullest in bins[::world_size])
+    def duration(bins: list[_MicroBatchBin]) -> int:
+        return sum(fullest.tokens + common + _MICRO_BATCH_OVERHEAD for fullest in bins[::world_size])
 
     bins = min((_balance_micro_batches(loads, world_size, limit) for loads in candidates), key=duration)
     return [[list(load.groups) for load in bins[rank::world_size]] for rank in range(world_size)]
 
 
-def _bundle_sizes(singles: list[_Load], most: int, world_size: int) -> Iterator[int]:
+def _prefix_bundle_sizes(singles: list[_MicroBatchBin], most: int, world_size: int) -> Iterator[int]:
     """Large bundles share the most, and small ones keep more ranks busy."""
     tokens = min(most, sum(load.tokens for load in singles))
     shortest = min(load.tokens for load in singles)
@@ -235,7 +237,9 @@ def _bundle_sizes(singles: list[_Load], most: int, world_size: int) -> Iterator[
         yield tokens
 
 
-def _bundle(neighbours: list[_Load], savings: list[int], limit: MicroBatchLimit) -> Iterator[_Load]:
+def _bundle_by_prefix(
+    neighbours: list[_MicroBatchBin], savings: list[int], limit: MicroBatchLimit
+) -> Iterator[_MicroBatchBin]:
     """Join neighbours that share tokens. Where they are too many, cut where about the fewest are shared."""
     first = 0
     while first < len(neighbours):
@@ -250,7 +254,9 @@ def _bundle(neighbours: list[_Load], savings: list[int], limit: MicroBatchLimit)
         first = stop
 
 
-def _balance_micro_batches(loads: list[_Load], world_size: int, limit: MicroBatchLimit) -> list[_Load]:
+def _balance_micro_batches(
+    loads: list[_MicroBatchBin], world_size: int, limit: MicroBatchLimit
+) -> list[_MicroBatchBin]:
     """The fewest rounds of micro-batches that hold `loads`, the fullest first."""
     loads = sorted(loads, key=lambda load: -load.tokens)
     by_tokens = sum(load.tokens for load in loads) / max(limit.tokens, loads[0].tokens)
@@ -261,9 +267,11 @@ def _balance_micro_batches(loads: list[_Load], world_size: int, limit: MicroBatc
     return sorted(bins, key=lambda load: -load.tokens)
 
 
-def _fill_lightest_bins(loads: list[_Load], count: int, limit: MicroBatchLimit) -> list[_Load] | None:
+def _fill_lightest_bins(
+    loads: list[_MicroBatchBin], count: int, limit: MicroBatchLimit
+) -> list[_MicroBatchBin] | None:
     """Put each load into the lightest of `count` bins that has room for it."""
-    bins = [_Load()] * count
+    bins = [_MicroBatchBin()] * count
     lightest = [(0, index) for index in range(count)]
     for load in loads:
         passed_over = []
@@ -281,7 +289,7 @@ def _fill_lightest_bins(loads: list[_Load], count: int, limit: MicroBatchLimit) 
 
 
 @dataclass(frozen=True)
-class PackedRow:
+class PackedBatch:
     input_ids: Tensor
     """[1, tokens]"""
     position_ids: Tensor
@@ -303,7 +311,7 @@ class PackedRow:
 
 
 @dataclass(frozen=True)
-class PaddedRows:
+class PaddedBatch:
     input_ids: Tensor
     """[examples, longest], padded on the right"""
     attention_mask: Tensor
@@ -321,16 +329,16 @@ def flatten_prefix_tree(tree: PrefixTree, device: torch.device) -> tuple[Segment
     return segments, np.concatenate([np.arange(stop - length, stop) for length, stop in ends])
 
 
-def pack_row(
+def collate_packed(
     examples: Sequence[Example],
     device: torch.device,
     *,
     share: bool,
-    own_span: Callable[[int], slice] | None = None,
-) -> PackedRow:
+    local_span: Callable[[int], slice] | None = None,
+) -> PackedBatch:
     """Lay the examples end to end. With `share`, the tokens that several start with stand once.
 
-    Given the row's length, `own_span` says for which positions this rank computes the head.
+    Given the row's length, `local_span` says for which positions this rank computes the head.
     """
     sequences = [example.input_ids for example in examples]
     tree = PrefixTree.of(sequences) if share else PrefixTree.unshared(sequences)
@@ -347,11 +355,11 @@ def pack_row(
         # A supervised prefix would go through the head once for each example.
         pairs, repeats = np.unique(pairs, axis=1, return_inverse=True)
     count, own = pairs.shape[1], None
-    if own_span:
-        span = own_span(len(positions))
+    if local_span:
+        span = local_span(len(positions))
         own = np.flatnonzero((span.start <= pairs[0]) & (pairs[0] < span.stop))
         pairs = pairs[:, own] - [[span.start], [0]]
-    return PackedRow(
+    return PackedBatch(
         own=None if own is None else to_device(own, device),
         pairs=count,
         leaves=tree.leaves,
@@ -365,7 +373,7 @@ def pack_row(
     )
 
 
-def pad_rows(examples: Sequence[Example], device: torch.device) -> PaddedRows:
+def collate_padded(examples: Sequence[Example], device: torch.device) -> PaddedBatch:
     """Give each example a row as long as the longest."""
     shape = (len(examples), max(len(example.input_ids) for example in examples))
     input_ids, mask, next_labels = (np.full(shape, fill, dtype=np.int64) for fill in (0, 0, IGNORE_LABEL))
@@ -376,4 +384,4 @@ def pad_rows(examples: Sequence[Example], device: torch.device) -> PaddedRows:
         next_labels[row, : length - 1] = example.labels[1:]
     is_supervised = next_labels != IGNORE_LABEL
     arrays = (input_ids, mask, np.flatnonzero(is_supervised), next_labels[is_supervised])
-    return PaddedRows(*(to_device(array, device) for array in arrays))
+    return PaddedBatch(*(to_device(array, device) for array in arrays))

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.files import fsync_path, replace_durably
-from qlora_dist.vision.files import Gallery
+from qlora_dist.vision.files import ImageStore
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def cache_key(inputs: object) -> str:
     )
 
 
-def find_or_build(root: Path, key: str, build: Callable[[Path], None]) -> Path:
+def find_or_build_cache(root: Path, key: str, build: Callable[[Path], None]) -> Path:
     """Returns the folder of a whole entry. Of the processes that share `root`, one builds while others wait."""
     entry = root / key
     if not _damaged_files(entry):
@@ -95,7 +95,7 @@ def find_or_build(root: Path, key: str, build: Callable[[Path], None]) -> Path:
                     logger.warning(
                         f"The token cache in {entry} is damaged ({', '.join(damaged)}), and is rebuilt."
                     )
-                _build_atomically(entry, build)
+                _build_cache_atomically(entry, build)
         finally:
             lock.release()
     except OSError as error:
@@ -129,7 +129,7 @@ def _has_digest(path: Path, digest: str) -> bool:
         return False
 
 
-def _build_atomically(entry: Path, build: Callable[[Path], None]) -> None:
+def _build_cache_atomically(entry: Path, build: Callable[[Path], None]) -> None:
     # Some shared disks lock only within a node, so each node has a draft of its own. Under the lock, a draft
     # of this node can only be what a killed process left behind.
     draft = entry.with_name(f"{entry.name}.{os.uname().nodename}.draft")
@@ -154,16 +154,16 @@ def _build_atomically(entry: Path, build: Callable[[Path], None]) -> None:
 
 
 class Example(NamedTuple):
-    input_ids: np.ndarray  # a picture's negative key stands for each of its placeholders
+    input_ids: np.ndarray  # an image's negative key stands for each of its placeholders
     labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised
 
 
-class TokenStore:
+class TokenizedDataset:
     def __init__(self, folder: Path, part: str) -> None:
         index = np.load(folder / f"{part}.npy", mmap_mode="r")
         self._ids = np.memmap(folder / IDS_FILE, np.uint32, "r")
         self._mask = np.memmap(folder / MASK_FILE, bool, "r")
-        self.gallery = Gallery(folder)
+        self.image_store = ImageStore(folder)
         self._starts = np.array(index["start"])
         self.lengths: np.ndarray = np.array(index["length"])
         # Position 0 is never counted: nothing predicts it.
@@ -183,7 +183,7 @@ class TokenStore:
 
     def __getitem__(self, index: int) -> Example:
         span = slice(self._starts[index], self._starts[index] + self.lengths[index])
-        ids = self.gallery.with_keys(self._ids[span])
+        ids = self.image_store.with_keys(self._ids[span])
         return Example(ids, np.where(self._mask[span], ids, IGNORE_LABEL))
 
 

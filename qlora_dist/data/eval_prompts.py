@@ -9,25 +9,25 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.data.cache import TokenStore
-from qlora_dist.data.file_plan import FilePlan, picture_folder
-from qlora_dist.data.parse.columns import Ledger
+from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.data.file_plan import FilePlan, image_base_folder
+from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.data.read.files import place
-from qlora_dist.data.render.examples import Converter
-from qlora_dist.data.render.prompt_format import continuation
-from qlora_dist.data.render.tokens import MarkedText, read_token_row
+from qlora_dist.data.render.examples import RowTokenizer
+from qlora_dist.data.render.prompt_format import decode_completion
+from qlora_dist.data.render.tokens import RenderedText, read_pretokenized_row
 from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.errors import InputError
-from qlora_dist.vision.processor import Album
-from qlora_dist.vision.rows import without_embedded
+from qlora_dist.vision.processor import ImageIndex
+from qlora_dist.vision.rows import without_embedded_files
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Question:
+class EvalPrompt:
     place: str
     """Its file and line."""
     row: dict[str, object]
@@ -38,34 +38,36 @@ class Question:
     """What a format string puts after each answer. It is learned, but is no part of `expected`."""
 
 
-def read_questions(
-    data: PreparedData, store: TokenStore, tokenizer: PreTrainedTokenizerBase
-) -> list[Question]:
+def read_eval_prompts(
+    data: PreparedData, store: TokenizedDataset, tokenizer: PreTrainedTokenizerBase
+) -> list[EvalPrompt]:
     """One for each row of `store`, in order. A conversation asks for its last answer, a pair for its chosen."""
     questions = []
     answerless = overlong = 0
-    for path, number, row, source in _rows_of(data, store):
+    for path, number, row, source in _source_rows(data, store):
         converter, plan = source.converter, source.files[path]
         ignored = converter.formatter.format.hints.ignored
-        album = converter.new_album(plan)
+        image_index = converter.new_image_index(plan)
         own = (
-            album.take(row, plan.text_columns, ignored, picture_folder(path, source.settings))
-            if album
+            image_index.take(row, plan.text_columns, ignored, image_base_folder(path, source.settings))
+            if image_index
             else row
         )
-        values = Ledger(plan.preferences.split(own)[0].row if plan.preferences else own, ignored)
-        prompt, answer = _prompt_and_completion_ids(values, converter, plan, album)
+        values = ColumnUsage(plan.preferences.split(own)[0].row if plan.preferences else own, ignored)
+        prompt, answer = _prompt_and_completion_ids(values, converter, plan, image_index)
         if not (prompt and answer):
             answerless += 1
         elif len(prompt) >= (converter.length_limit or np.inf):
             overlong += 1
         else:
             stops = [index for index, it in enumerate(answer) if it in data.prompt_format.stop_token_ids]
-            expected = continuation(tokenizer, prompt, answer[: min(stops, default=len(answer))])
-            closing = converter.formatter.closing_of(values, plan.shape, plan.style)
+            expected = decode_completion(tokenizer, prompt, answer[: min(stops, default=len(answer))])
+            closing = converter.formatter.completion_suffix(values, plan.shape, plan.style)
             expected = expected.rstrip().removesuffix(closing).rstrip() if closing else expected
             questions.append(
-                Question(place(path, number), without_embedded(row), prompt, expected, len(answer), closing)
+                EvalPrompt(
+                    place(path, number), without_embedded_files(row), prompt, expected, len(answer), closing
+                )
             )
     if overlong and not questions:
         raise InputError(
@@ -84,7 +86,7 @@ def read_questions(
     return questions
 
 
-def with_own_columns(row: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
+def merge_output_columns(row: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
     """A row's columns, then ours. One of its own that has the name of one of ours gets `row_` in front."""
     line = {}
     for column, value in row.items():
@@ -95,8 +97,8 @@ def with_own_columns(row: Mapping[str, object], ours: Mapping[str, object]) -> d
     return line | dict(ours)
 
 
-def _rows_of(
-    data: PreparedData, store: TokenStore
+def _source_rows(
+    data: PreparedData, store: TokenizedDataset
 ) -> Iterator[tuple[Path, int | str, dict[str, object], SourcePlan]]:
     for number, source in enumerate(data.sources):
         wanted = set(store.origins["row"][(store.origins["source"] == number) & ~store.is_bad].tolist())
@@ -108,12 +110,12 @@ def _rows_of(
 
 
 def _prompt_and_completion_ids(
-    values: Ledger, converter: Converter, plan: FilePlan, album: Album | None
+    values: ColumnUsage, converter: RowTokenizer, plan: FilePlan, image_index: ImageIndex | None
 ) -> tuple[list[int], list[int]]:
     """Of the prompt and of the last answer. Both are empty if the row has none."""
     formatter = converter.formatter
     if plan.shape.kind == "token ids":
-        ids, mask = read_token_row(values, converter.vocab_size, None)
+        ids, mask = read_pretokenized_row(values, converter.vocab_size, None)
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
         start, stop = edges[-2:] if len(edges) else (0, 0)
         return ids[:start].tolist(), ids[start:stop].tolist()
@@ -121,8 +123,8 @@ def _prompt_and_completion_ids(
         return [], []
     prompt, answer = parts
     # Together, since an answer that is tokenised alone may gain a space.
-    whole = MarkedText(
+    whole = RenderedText(
         prompt.text + answer, [(len(prompt.text), len(prompt.text + answer))], [len(prompt.text)]
     )
-    tokens = formatter.encode([whole], album)
-    return formatter.encode([prompt], album).ids.tolist(), tokens.ids[tokens.mask].tolist()
+    tokens = formatter.encode([whole], image_index)
+    return formatter.encode([prompt], image_index).ids.tolist(), tokens.ids[tokens.mask].tolist()

@@ -10,39 +10,44 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from qlora_dist.config.data import DataSettings, is_null, parse_roles, parse_sources
-from qlora_dist.config.flags import as_names
+from qlora_dist.config.data import DataSettings, is_null_string, parse_dataset_specs, parse_roles
+from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.cache import IN_MEMORY_FOLDER
 from qlora_dist.data.parse.columns import (
-    Ledger,
-    bare_name,
+    ColumnUsage,
+    canonical_name,
     is_empty,
     is_image_column,
-    is_telling,
+    is_significant_name,
     may_be_numeric_input,
 )
-from qlora_dist.data.parse.conversation import find_options, holds_messages, prompt_columns
-from qlora_dist.data.parse.labels import REJECTED_COLUMNS, is_class_label, label_fixes_answer, pairs_refusal
-from qlora_dist.data.parse.preferences import PreferenceFlags, Preferences
+from qlora_dist.data.parse.conversation import find_options, prompt_columns, row_has_messages
+from qlora_dist.data.parse.labels import (
+    REJECTED_COLUMNS,
+    is_class_label,
+    label_determines_answer,
+    preference_data_error,
+)
+from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
 from qlora_dist.data.parse.shapes import (
-    LABELS,
+    CLASS_LABEL_COLUMNS,
     PROMPT_COLUMNS,
-    SHAPE_FIX,
+    SCHEMA_FIX,
     ColumnHints,
     MultipleChoiceOptions,
-    Shape,
-    detect_shape,
-    index_bases,
+    RowSchema,
+    detect_schema,
+    infer_index_bases,
 )
-from qlora_dist.data.parse.unread import refuse_media_columns, refuse_unasked_prose
+from qlora_dist.data.parse.unread import check_no_media_columns, check_no_unused_text
 from qlora_dist.data.parse.values import BadRow, Row, column_key
 from qlora_dist.data.read.files import place, read_rows
-from qlora_dist.data.read.json_rows import nested_advice
-from qlora_dist.data.read.sources import Source, find_source
+from qlora_dist.data.read.json_rows import suggest_record_path
+from qlora_dist.data.read.sources import DataSource, resolve_source
 from qlora_dist.data.read.streams import ReadOptions
 from qlora_dist.data.render.prompt_format import Prompt, PromptRenderer
 from qlora_dist.errors import InputError, UnfitFlag
-from qlora_dist.vision.processor import Album
+from qlora_dist.vision.processor import ImageIndex
 
 _SAMPLE_ROWS = 32
 _ROWS_SEARCHED = 20_000  # for an answer that shows how options are numbered
@@ -51,7 +56,7 @@ _MOST_GRADES = 10
 COLUMN_FLAGS = ("prompt_column", "completion_column", "dataset_text_field")
 
 
-class UnclearColumns(InputError):
+class AmbiguousColumnsError(InputError):
     """A file that only flags can make sense of. Whoever can try those puts the ones that work in the fix's place."""
 
     def __init__(
@@ -70,13 +75,13 @@ class UnclearColumns(InputError):
 class FilePlan:
     """How the rows of one file are read."""
 
-    shape: Shape
+    shape: RowSchema
     style: str
     columns: tuple[str, ...]  # of the first rows, and those that `--prompt_column` names in later ones
     label_is_class: bool  # see `is_class_label`
     ignore_columns: tuple[str, ...]
-    preferences: Preferences | None = None
-    idle_columns: tuple[str, ...] = ()  # by the first rows, nothing is lost with these
+    preferences: PreferenceColumns | None = None
+    ignorable_columns: tuple[str, ...] = ()  # by the first rows, nothing is lost with these
     first_numbers: tuple[tuple[str, str], ...] = ()  # the first row's numeric columns, to see which vary
 
     @property
@@ -88,8 +93,10 @@ class FilePlan:
         return text_columns(self.shape, self.preferences, self.columns)
 
 
-def text_columns(shape: Shape, preferences: Preferences | None, columns: Iterable[str]) -> list[str]:
-    """Those that may hold a picture's place, the prompt's first. Plain text and token ids have none."""
+def text_columns(
+    shape: RowSchema, preferences: PreferenceColumns | None, columns: Iterable[str]
+) -> list[str]:
+    """Those that may hold an image's place, the prompt's first. Plain text and token ids have none."""
     if shape.kind in ("plain text", "token ids"):
         return []
     answers = (shape.answer, preferences.rejected if preferences else None)
@@ -102,7 +109,7 @@ def text_columns(shape: Shape, preferences: Preferences | None, columns: Iterabl
     return list(dict.fromkeys([shape.main, *extra, *filter(None, answers), "history"]))
 
 
-def picture_folder(data_file: Path, settings: DataSettings) -> Path:
+def image_base_folder(data_file: Path, settings: DataSettings) -> Path:
     """Where a relative path starts. Rows that were given in memory have no file of the user's to lie beside."""
     if settings.image_folder is not None:
         return Path(settings.image_folder).expanduser().absolute()
@@ -120,8 +127,8 @@ def build_read_options(
 
     def is_header(names: list[str]) -> bool:
         if preferences:
-            return Preferences.find(names, preferences, hints) is not None
-        return detect_shape(names, hints, needs_answer=needs_answer) is not None
+            return PreferenceColumns.find(names, preferences, hints) is not None
+        return detect_schema(names, hints, needs_answer=needs_answer) is not None
 
     return ReadOptions(
         settings.encoding,
@@ -130,7 +137,7 @@ def build_read_options(
         rules=hints.rules,
         txt_format=settings.txt_format,
         tsv_quotes=settings.tsv_quotes,
-        column_names=tuple(as_names(settings.column_names)),
+        column_names=tuple(split_comma_list(settings.column_names)),
         record_path=settings.record_path,
         roles=parse_roles(settings.roles),
     )
@@ -151,50 +158,58 @@ def plan_file(
     hints = formatter.format.hints
     ignored = tuple(formatter.format.ignore_columns)
     columns = list(dict.fromkeys(name for values in readable for name in values))
-    columns += _late_columns(read_rows(path, options), columns, hints)
+    columns += _find_late_prompt_columns(read_rows(path, options), columns, hints)
     if preferences and readable:
-        return _plan_preferences(path, options, readable, columns, formatter, preferences)
-    shapes = Counter(shape for values in readable if (shape := detect_shape(values, hints)))
+        return _plan_preference_file(path, options, readable, columns, formatter, preferences)
+    shapes = Counter(shape for values in readable if (shape := detect_schema(values, hints)))
     if not shapes:
         if isinstance(bad := rows[0].values, BadRow):
             raise InputError(f"{place(path, rows[0].number)}: {bad.cause}", bad.fix)
         if not set(keys := list(map(column_key, columns))).isdisjoint(REJECTED_COLUMNS):
             prompt = next((name for name in keys if name in PROMPT_COLUMNS), None)
-            bad = pairs_refusal(keys, "no column is the one answer to learn", prompt)
-            raise UnclearColumns(f"{path}: {bad.cause}", bad.fix, "To learn from both, run dpo or kto.")
+            bad = preference_data_error(keys, "no column is the one answer to learn", prompt)
+            raise AmbiguousColumnsError(
+                f"{path}: {bad.cause}", bad.fix, "To learn from both, run dpo or kto."
+            )
         without = f" without {list(ignored)}, which --ignore_columns names" if ignored else ""
-        raise UnclearColumns(
+        raise AmbiguousColumnsError(
             f"{path} has the columns {_abbreviate_columns(columns)}, which match no known shape{without}."
-            + "".join(f" None is called {name!r}." for name in _misnamed(hints, columns)),
-            nested_advice(readable[0], options, SHAPE_FIX),
+            + "".join(f" None is called {name!r}." for name in _missing_flag_columns(hints, columns)),
+            suggest_record_path(readable[0], options, SCHEMA_FIX),
         )
     shape = shapes.most_common(1)[0][0]
     sample = [{column_key(name): value for name, value in values.items()} for values in readable]
     if shape.joins and all(is_empty(row.get(shape.answer or shape.main)) for row in sample):
         # Files that hold several tasks keep an empty column for the other tasks' answers.
-        other = detect_shape([it for it in columns if column_key(it) != shape.answer], hints)
+        other = detect_schema([it for it in columns if column_key(it) != shape.answer], hints)
         shape = other if other and other.answer and other.main == shape.main else shape
     if _may_be_corpus(shape, sample, hints):
-        shape = Shape(
+        shape = RowSchema(
             "plain text", shape.main
         )  # Its `category` is then unread, and refused with both readings.
-    if shape.index_base is None and any(_answered(rows, shape, hints)):
-        answered = _answered(islice(read_rows(path, options), _ROWS_SEARCHED), shape, hints)
-        shape = dataclasses.replace(shape, index_base=_index_base(path, shape, index_bases(answered)))
+    if shape.index_base is None and any(_options_with_answers(rows, shape, hints)):
+        answered = _options_with_answers(islice(read_rows(path, options), _ROWS_SEARCHED), shape, hints)
+        shape = dataclasses.replace(
+            shape, index_base=_require_index_base(path, shape, infer_index_bases(answered))
+        )
     style = formatter.choose_style(shape, sample)
-    is_class = is_class_label(sample, shape.answer) or (shape.joins and shape.answer in LABELS)
+    is_class = is_class_label(sample, shape.answer) or (shape.joins and shape.answer in CLASS_LABEL_COLUMNS)
     idle = [
-        it for it in sample[0] if _numbers_rows([row.get(it) for row in sample], shape) and not is_telling(it)
+        it
+        for it in sample[0]
+        if _is_row_counter([row.get(it) for row in sample], shape) and not is_significant_name(it)
     ]
-    idle += ["label"] * (is_class and label_fixes_answer(sample, shape.answer))
-    return FilePlan(shape, style, tuple(columns), is_class, ignored, None, tuple(idle), _numbers(readable[0]))
+    idle += ["label"] * (is_class and label_determines_answer(sample, shape.answer))
+    return FilePlan(
+        shape, style, tuple(columns), is_class, ignored, None, tuple(idle), _numeric_columns(readable[0])
+    )
 
 
-def _numbers(row: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
+def _numeric_columns(row: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
     return tuple((name, str(value)) for name, value in row.items() if may_be_numeric_input(name, value))
 
 
-def _numbers_rows(values: list[object], shape: Shape) -> bool:
+def _is_row_counter(values: list[object], shape: RowSchema) -> bool:
     """Whole numbers that never repeat are no labels. They may be inputs, unless they count the rows."""
     if shape.answer:
         counted = [str(number) for number in range(len(values) + 1)]
@@ -203,7 +218,7 @@ def _numbers_rows(values: list[object], shape: Shape) -> bool:
     return is_whole and len(values) == len(set(values)) > _MOST_GRADES
 
 
-def _late_columns(rows: Iterator[Row], columns: Collection[str], hints: ColumnHints) -> list[str]:
+def _find_late_prompt_columns(rows: Iterator[Row], columns: Collection[str], hints: ColumnHints) -> list[str]:
     """Finds the columns of a `--prompt_column` list that the first rows leave out."""
     keys = set(map(column_key, columns))
     wanted = set(listed := hints.listed(keys)) - keys
@@ -216,12 +231,12 @@ def _late_columns(rows: Iterator[Row], columns: Collection[str], hints: ColumnHi
     return found
 
 
-def _misnamed(hints: ColumnHints, columns: Collection[str]) -> list[str]:
+def _missing_flag_columns(hints: ColumnHints, columns: Collection[str]) -> list[str]:
     keys = set(map(column_key, columns))
     return [it for it in (*hints.listed(keys), hints.answer, hints.text) if it and column_key(it) not in keys]
 
 
-def _may_be_corpus(shape: Shape, sample: list[dict[str, object]], hints: ColumnHints) -> bool:
+def _may_be_corpus(shape: RowSchema, sample: list[dict[str, object]], hints: ColumnHints) -> bool:
     if (
         (shape.main, shape.answer) != ("text", "category")
         or hints.prompt
@@ -233,27 +248,27 @@ def _may_be_corpus(shape: Shape, sample: list[dict[str, object]], hints: ColumnH
     return is_long or any("url" in row for row in sample)
 
 
-def _answered(
-    rows: Iterable[Row], shape: Shape, hints: ColumnHints
+def _options_with_answers(
+    rows: Iterable[Row], shape: RowSchema, hints: ColumnHints
 ) -> Iterator[tuple[MultipleChoiceOptions, object]]:
     for row in rows:
         with suppress(BadRow):  # It is refused when it is read, by its line.
-            ledger = Ledger({} if isinstance(row.values, BadRow) else row.values, hints.ignored)
-            if options := find_options(ledger, shape):
-                yield options, ledger.get(shape.answer or "")
+            usage = ColumnUsage({} if isinstance(row.values, BadRow) else row.values, hints.ignored)
+            if options := find_options(usage, shape):
+                yield options, usage.get(shape.answer or "")
 
 
-def _index_base(path: Path, shape: Shape, bases: set[int | None]) -> int | None:
+def _require_index_base(path: Path, shape: RowSchema, bases: set[int | None]) -> int | None:
     if len(bases) == 1:
         return bases.pop()
-    raise UnclearColumns(
+    raise AmbiguousColumnsError(
         f"{path}: The numbers in {shape.answer!r} don't show whether the first option is 0 or 1.",
         "Give --option_index_base 0 or 1, or write each answer as its option's letter.",
         readings=[(f"If {base} is the first option", {"option_index_base": base}) for base in (0, 1)],
     )
 
 
-def _plan_preferences(
+def _plan_preference_file(
     path: Path,
     options: ReadOptions,
     rows: list[dict[str, object]],
@@ -262,7 +277,7 @@ def _plan_preferences(
     flags: PreferenceFlags,
 ) -> FilePlan:
     hints = formatter.format.hints
-    found = Counter(filter(None, (Preferences.find(row, flags, hints) for row in rows)))
+    found = Counter(filter(None, (PreferenceColumns.find(row, flags, hints) for row in rows)))
     if not found:
         named = {
             "prompt": hints.question(list(map(column_key, columns))),
@@ -279,7 +294,7 @@ def _plan_preferences(
                 )
         raise InputError(
             f"{path} has the columns {_abbreviate_columns(columns)}, which {flags.objective} can't train on.",
-            nested_advice(rows[0], options, flags.fix),
+            suggest_record_path(rows[0], options, flags.fix),
         )
     preferences = found.most_common(1)[0][0]
     sample = []
@@ -290,13 +305,13 @@ def _plan_preferences(
             ]
     style = formatter.choose_style(preferences.shape, sample)
     is_one_text = preferences.prompt is None and not any(
-        holds_messages(it, preferences.shape) for it in sample
+        row_has_messages(it, preferences.shape) for it in sample
     )
     if is_one_text and formatter.format.prompt_template == "auto":
         style = "raw"  # Where two whole texts part is no end of a turn.
     ignored = tuple(formatter.format.ignore_columns)
     return FilePlan(
-        preferences.shape, style, tuple(columns), False, ignored, preferences, (), _numbers(rows[0])
+        preferences.shape, style, tuple(columns), False, ignored, preferences, (), _numeric_columns(rows[0])
     )
 
 
@@ -321,7 +336,7 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
     ):
         given = getattr(settings, flag) or []
         is_one = isinstance(given, str) and (flag != "prompt_column" or column_key(given) in keys)
-        for name in [str(given)] if is_one else as_names(given):
+        for name in [str(given)] if is_one else split_comma_list(given):
             if column_key(name) not in keys:
                 raise UnfitFlag(
                     flag,
@@ -337,7 +352,7 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
     kinds = " and ".join(sorted({shape.kind for shape in shapes}))
     for flag, applies, needs in (
         ("response_template", has_text, "plain text"),
-        ("system_prompt", bool(styles) or is_null(settings.system_prompt), "prompts or conversations"),
+        ("system_prompt", bool(styles) or is_null_string(settings.system_prompt), "prompts or conversations"),
         ("drop_system_message", bool(styles), "prompts or conversations"),
         ("chat_template_kwargs", "chat" in styles, "data that goes through the chat template"),
         ("input_separator", "chat" in styles, "data that goes through the chat template"),
@@ -358,47 +373,53 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
         )
 
 
-class ReadPrompt(NamedTuple):
+class PromptRow(NamedTuple):
     prompt: Prompt
     """Fit for `PromptFormat.encode_prompt`."""
     row: dict[str, object]
 
 
 def read_prompts(
-    settings: DataSettings, hints: ColumnHints, album: Album | None = None
-) -> Iterator[ReadPrompt]:
-    """The rows of `--dataset`, with or without answers. Their pictures go into `album`."""
-    sources: list[Source] = [find_source(spec) for spec in parse_sources(settings.dataset, "dataset")]
+    settings: DataSettings, hints: ColumnHints, image_index: ImageIndex | None = None
+) -> Iterator[PromptRow]:
+    """The rows of `--dataset`, with or without answers. Their images go into `image_index`."""
+    sources: list[DataSource] = [
+        resolve_source(spec) for spec in parse_dataset_specs(settings.dataset, "dataset")
+    ]
     options = build_read_options(settings, hints, needs_answer=False)
     for source in sources:
-        _refuse_part_of_prompt(source, options, hints)
+        _check_prompt_columns_exist(source, options, hints)
         for path, row in source.rows(options):
             if isinstance(row.values, BadRow):
                 raise InputError(f"{place(path, row.number)}: {row.values.cause}", row.values.fix)
-            pair = Preferences.find(row.values, PreferenceFlags("dpo"), hints)
-            if (shape := pair.shape if pair else detect_shape(row.values, hints, needs_answer=False)) is None:
+            pair = PreferenceColumns.find(row.values, PreferenceFlags("dpo"), hints)
+            if (
+                shape := pair.shape if pair else detect_schema(row.values, hints, needs_answer=False)
+            ) is None:
                 raise InputError(
                     f"{place(path, row.number)}: None of the columns {_abbreviate_columns(list(row.values))} "
                     "is a prompt.",
-                    nested_advice(row.values, options, SHAPE_FIX),
+                    suggest_record_path(row.values, options, SCHEMA_FIX),
                 )
             try:
                 marked = row.values
-                if album and (texts := text_columns(shape, pair, marked)):
-                    marked = album.take(marked, texts, hints.ignored, picture_folder(path, settings))
-                refuse_media_columns(marked, shape, hints)
-                refuse_unasked_prose(marked, shape, hints)
+                if image_index and (texts := text_columns(shape, pair, marked)):
+                    marked = image_index.take(marked, texts, hints.ignored, image_base_folder(path, settings))
+                check_no_media_columns(marked, shape, hints)
+                check_no_unused_text(marked, shape, hints)
             except BadRow as bad:
                 raise InputError(f"{place(path, row.number)}: {bad.cause}", bad.fix) from None
-            yield ReadPrompt(marked, row.values)
+            yield PromptRow(marked, row.values)
 
 
-def _refuse_part_of_prompt(source: Source, options: ReadOptions, hints: ColumnHints) -> None:
+def _check_prompt_columns_exist(source: DataSource, options: ReadOptions, hints: ColumnHints) -> None:
     """A row may lack a column of a `--prompt_column` list, but a source that has only the others is misnamed."""
     if len(hints.listed()) < 2:
         return
-    found = set(map(column_key, _late_columns((row for _, row in source.rows(options)), (), hints)))
-    lacking = [it for it in hints.listed() if it not in found and bare_name(it) not in hints.ignored]
+    found = set(
+        map(column_key, _find_late_prompt_columns((row for _, row in source.rows(options)), (), hints))
+    )
+    lacking = [it for it in hints.listed() if it not in found and canonical_name(it) not in hints.ignored]
     if found and lacking:
         raise InputError(
             f"{source.name} has no columns {lacking}, which --prompt_column makes a part of the prompt.",

@@ -11,34 +11,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from qlora_dist.config.data import (
-    FILE_FLAGS,
+    FILE_READING_FLAGS,
     DataSettings,
-    is_null,
-    parse_sources,
-    split_format,
-    with_line_breaks,
+    is_null_string,
+    parse_dataset_specs,
+    parse_format_string,
+    unescape_newlines,
 )
-from qlora_dist.config.flags import as_names
-from qlora_dist.data.file_plan import ReadPrompt, read_prompts
-from qlora_dist.data.parse.shapes import Shape, detect_shape
+from qlora_dist.config.flags import split_comma_list
+from qlora_dist.data.file_plan import PromptRow, read_prompts
+from qlora_dist.data.parse.shapes import RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow, column_key
-from qlora_dist.data.render.prompt_format import Framing, Prompt, PromptFormat, PromptRenderer
+from qlora_dist.data.render.prompt_format import Prompt, PromptDefaults, PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import Templates, probe_text
-from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.errors import InputError
-from qlora_dist.vision.processor import Album
+from qlora_dist.vision.processor import ImageIndex
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Jinja drops the line break after a comment or a block.
-_HEADING = "{# qlora-dist: frames a request as the model was trained. #}\n"
+_SAVED_TEMPLATE_HEADER = "{# qlora-dist: frames a request as the model was trained. #}\n"
 _SYSTEM, _QUESTION, _ANSWER = map(probe_text, ("system", "question", "answer"))
-_SLOTS = {_SYSTEM: "system", _QUESTION: "message['content']", _ANSWER: "message['content']"}
+_PROBE_TO_JINJA = {_SYSTEM: "system", _QUESTION: "message['content']", _ANSWER: "message['content']"}
 _LONGEST_SHOWN = 200
 
 
-class Trained(TypedDict):
+class TrainedRowFormat(TypedDict):
     """A shape that a run trained on, as `PromptFormat.trained` stores it."""
 
     kind: str
@@ -49,12 +49,14 @@ class Trained(TypedDict):
     flags: NotRequired[dict[str, object]]  # its value of each flag that any source has set for itself
 
 
-def likeliest_first(trained: Sequence[Trained], path: str) -> list[Trained]:
+def same_source_first(trained: Sequence[TrainedRowFormat], path: str) -> list[TrainedRowFormat]:
     """Keeps the order of the mix, but puts a source of the same name first."""
     return sorted(trained, key=lambda entry: entry.get("source") != Path(path).name)
 
 
-def without_flags(trained: Sequence[Trained], names: Collection[str]) -> list[Trained]:
+def without_source_flags(
+    trained: Sequence[TrainedRowFormat], names: Collection[str]
+) -> list[TrainedRowFormat]:
     """Takes out the flags that the user gives now, so that those hold for every source."""
     return [
         {**entry, "flags": {name: value for name, value in entry["flags"].items() if name not in names}}
@@ -64,19 +66,19 @@ def without_flags(trained: Sequence[Trained], names: Collection[str]) -> list[Tr
     ]
 
 
-def with_flags(run: PromptFormat, flags: Mapping[str, object]) -> PromptFormat:
+def format_with_source_flags(run: PromptFormat, flags: Mapping[str, object]) -> PromptFormat:
     """Returns the format with a source's flags in place of its own."""
     changes = {"text_column" if name == "dataset_text_field" else name: it for name, it in flags.items()}
     for name in ("response_template", "instruction_template"):
         if isinstance(marker := changes.get(name), str):
-            changes[name] = with_line_breaks(marker)
+            changes[name] = unescape_newlines(marker)
     for name in ("system_prompt", "input_separator"):
-        if run.rules >= 3 and is_null(str(changes.get(name, ""))):
+        if run.rules >= 3 and is_null_string(str(changes.get(name, ""))):
             changes[name] = None
     if changes.get("chat_template_kwargs", {}) is None:
         changes["chat_template_kwargs"] = {}
     if not isinstance(ignored := changes.get("ignore_columns", []), list):
-        changes["ignore_columns"] = as_names(str(ignored or ""))
+        changes["ignore_columns"] = split_comma_list(str(ignored or ""))
     stored = run.to_json()
     return PromptFormat.from_json({name: changes.get(name, value) for name, value in stored.items()})
 
@@ -84,75 +86,83 @@ def with_flags(run: PromptFormat, flags: Mapping[str, object]) -> PromptFormat:
 def source_formats(run: PromptFormat) -> list[PromptFormat]:
     """Returns the format of each training source, or only the run's if they all shared it."""
     formats = [
-        dataclasses.replace(with_flags(run, it["flags"]), trained=[it]) for it in run.trained if "flags" in it
+        dataclasses.replace(format_with_source_flags(run, it["flags"]), trained=[it])
+        for it in run.trained
+        if "flags" in it
     ]
     return formats or [run]
 
 
-def format_for(formats: list[PromptFormat], prompt: Prompt) -> PromptFormat:
+def select_prompt_format(formats: list[PromptFormat], prompt: Prompt) -> PromptFormat:
     """Returns the first format that was trained on rows like this prompt; for a string, the first."""
-    return next((it for it in formats if _is_like(it, prompt)), formats[0])
+    return next((it for it in formats if _format_matches_prompt(it, prompt)), formats[0])
 
 
 def read_formatted_prompts(
-    settings: DataSettings, formats: list[PromptFormat], album: Album | None = None
-) -> Iterator[tuple[PromptFormat, ReadPrompt]]:
+    settings: DataSettings, formats: list[PromptFormat], image_index: ImageIndex | None = None
+) -> Iterator[tuple[PromptFormat, PromptRow]]:
     """Yields the rows of `--dataset`, each with the format that its source is given."""
-    for spec in parse_sources(settings.dataset, "dataset"):
+    for spec in parse_dataset_specs(settings.dataset, "dataset"):
         alone = dataclasses.replace(settings.with_source_flags(spec.flags), dataset=spec.place)
         candidates = formats
         if len(formats) > 1:
             candidates = sorted(formats, key=lambda it: it.trained[0]["source"] != Path(spec.path).name)
-        if spec.flags.keys() - set(FILE_FLAGS):
-            candidates = [with_flags(it, spec.flags) for it in candidates]
+        if spec.flags.keys() - set(FILE_READING_FLAGS):
+            candidates = [format_with_source_flags(it, spec.flags) for it in candidates]
         chosen = next(
-            (it for it in candidates if len(formats) > 1 and _format_matches_source(it, alone, album)),
+            (it for it in candidates if len(formats) > 1 and _format_matches_source(it, alone, image_index)),
             candidates[0],
         )
         if "prompt_template" in spec.flags:
             chosen = dataclasses.replace(chosen, trained=[])  # or the trained style would win
-        yield from ((chosen, prompt) for prompt in read_prompts(alone, chosen.hints, album))
+        yield from ((chosen, prompt) for prompt in read_prompts(alone, chosen.hints, image_index))
 
 
-def _format_matches_source(candidate: PromptFormat, source: DataSettings, album: Album | None) -> bool:
+def _format_matches_source(
+    candidate: PromptFormat, source: DataSettings, image_index: ImageIndex | None
+) -> bool:
     with suppress(InputError, StopIteration):
-        return _is_like(candidate, next(read_prompts(source, candidate.hints, album)).prompt)
+        return _format_matches_prompt(
+            candidate, next(read_prompts(source, candidate.hints, image_index)).prompt
+        )
     return False
 
 
-def _is_like(candidate: PromptFormat, prompt: Prompt) -> bool:
+def _format_matches_prompt(candidate: PromptFormat, prompt: Prompt) -> bool:
     if not isinstance(prompt, dict):
         return isinstance(prompt, str) or any(it["kind"] == "conversation" for it in candidate.trained)
-    shape = detect_shape(prompt, candidate.hints, needs_answer=False)
+    shape = detect_schema(prompt, candidate.hints, needs_answer=False)
     return shape is not None and any(it["main"] == shape.main for it in candidate.trained)
 
 
-def saved_templates(run: PromptFormat, tokenizer: "PreTrainedTokenizerBase") -> Templates:
+def chat_templates_to_save(run: PromptFormat, tokenizer: "PreTrainedTokenizerBase") -> Templates:
     """The chat template to save. It frames a user's turn as the run did, unless the request says otherwise.
 
     The run's record keeps the template without these defaults, and our own commands use that one.
     """
-    served = _served_format(run)
+    served = _format_for_serving(run)
     if served is None:
         return run.chat_template
     is_chat = served.trained[0]["style"] == "chat"
-    if is_chat and served.opening_system_prompt is None and not served.variables:
+    if is_chat and served.default_system is None and not served.variables:
         return run.chat_template
-    formatter = PromptRenderer(served, Vocabulary(tokenizer))
+    formatter = PromptRenderer(served, SpanTokenizer(tokenizer))
     if not is_chat:
-        text = format_as_template(formatter) or _taking_whole_prompts(formatter)
+        text = format_to_chat_template(formatter) or _jinja_for_filled_prompts(formatter)
         return {**run.chat_template, "default": text} if isinstance(run.chat_template, dict) else text
     if isinstance(run.chat_template, dict):
-        return {name: with_defaults(text, formatter) for name, text in run.chat_template.items()}
-    return with_defaults(run.chat_template or "", formatter)
+        return {name: template_with_defaults(text, formatter) for name, text in run.chat_template.items()}
+    return template_with_defaults(run.chat_template or "", formatter)
 
 
-def has_saved_framing(template: bytes) -> bool:
-    """Whether `saved_templates` has written a run's framing into a file with this content."""
-    return template.startswith(_HEADING.encode())
+def has_saved_defaults(template: bytes) -> bool:
+    """Whether `chat_templates_to_save` has written a run's framing into a file with this content."""
+    return template.startswith(_SAVED_TEMPLATE_HEADER.encode())
 
 
-def with_defaults(template: str, formatter: PromptRenderer, fixed: Mapping[str, object] | None = None) -> str:
+def template_with_defaults(
+    template: str, formatter: PromptRenderer, fixed: Mapping[str, object] | None = None
+) -> str:
     """A chat template with the run's system prompt and variables as its defaults. No request changes `fixed` ones."""
     run = formatter.format
     lines = [f"{{% set {name} = {jinja_literal(value)} %}}" for name, value in (fixed or {}).items()]
@@ -161,20 +171,22 @@ def with_defaults(template: str, formatter: PromptRenderer, fixed: Mapping[str, 
         for name, value in run.variables.items()
         if name.isidentifier()
     ]
-    if (text := run.opening_system_prompt) is not None:
+    if (text := run.default_system) is not None:
         masker = formatter.chat.for_row(has_tools="default" not in formatter.chat.dated_templates)
         system = masker.template.spell([{"role": "system", "content": text}])
         lines.append(
             "{% if messages[0]['role'] not in ['system', 'developer'] %}"
             f"{{% set messages = {jinja_literal(system)} + messages %}}{{% endif %}}"
         )
-    return "".join([_HEADING, *(f"{line}\n" for line in lines), template]) if lines else template
+    return (
+        "".join([_SAVED_TEMPLATE_HEADER, *(f"{line}\n" for line in lines), template]) if lines else template
+    )
 
 
-def format_as_template(formatter: PromptRenderer) -> str | None:
+def format_to_chat_template(formatter: PromptRenderer) -> str | None:
     """A chat template for a run with another --prompt_template. None if a user's turn can't fill that."""
     try:
-        return _turns_in_format(formatter, "")
+        return _jinja_for_turns(formatter, "")
     except BadRow:
         return None
 
@@ -192,13 +204,13 @@ def jinja_literal(value: object) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def framing_of(run: PromptFormat) -> Framing:
+def prompt_defaults_of(run: PromptFormat) -> PromptDefaults:
     """What a later run takes over."""
-    if (served := _served_format(run)) is None:
+    if (served := _format_for_serving(run)) is None:
         return {}
     shape = served.trained[0]
-    framing: Framing = {
-        "system_prompt": served.opening_system_prompt,
+    framing: PromptDefaults = {
+        "system_prompt": served.default_system,
         "chat_template_kwargs": served.variables or None,
         "input_separator": served.input_separator,
     }
@@ -208,7 +220,9 @@ def framing_of(run: PromptFormat) -> Framing:
     return {name: value for name, value in framing.items() if value is not None}
 
 
-def left_open(framing: Framing, settings: DataSettings, templates: Templates) -> Framing:
+def defaults_not_overridden(
+    framing: PromptDefaults, settings: DataSettings, templates: Templates
+) -> PromptDefaults:
     """The part of an inherited framing that the flags don't set, and that these chat templates can show."""
     taken = {
         "system_prompt": settings.system_prompt is not None,
@@ -231,13 +245,13 @@ def unused_template_kwargs(names: Collection[str], templates: Templates) -> list
     return [name for name in names if not re.search(rf"\b{re.escape(name)}\b", text)]
 
 
-def fitted_formats(framing: Framing, columns: Collection[str]) -> dict[str, str]:
+def adapt_formats_to_columns(framing: PromptDefaults, columns: Collection[str]) -> dict[str, str]:
     """The inherited format strings for data with these columns, whose prompt and answer may have other names."""
     present = set(map(column_key, columns))
     renamed = {name: role for name, role in framing.get("columns", {}).items() if name not in present}
 
     def fitted(text: str) -> str:
-        parts = split_format(text)
+        parts = parse_format_string(text)
         if not any(field and column_key(field) in renamed for _, field in parts):
             return text
         return "".join(
@@ -251,7 +265,7 @@ def fitted_formats(framing: Framing, columns: Collection[str]) -> dict[str, str]
     }
 
 
-def describe_framing(framing: Mapping[str, object]) -> str:
+def describe_prompt_defaults(framing: Mapping[str, object]) -> str:
     """As flags, each with the value that turns it off. Empty if there are none."""
     return "; ".join(_defaults_as_flags(framing))
 
@@ -268,7 +282,7 @@ def _defaults_as_flags(framing: Mapping[str, object]) -> Iterator[str]:
             yield f"--{name} {shlex.quote(text)} (--{name} {off} turns it off)"
 
 
-def _served_format(run: PromptFormat) -> PromptFormat | None:
+def _format_for_serving(run: PromptFormat) -> PromptFormat | None:
     """The format in which a request's messages were trained, with its one shape. None if no prompts were."""
     own = [
         dataclasses.replace(source, trained=[entry])
@@ -280,7 +294,7 @@ def _served_format(run: PromptFormat) -> PromptFormat | None:
     own = [it for it in own if not (it.trained[0]["style"] == "raw" and run.is_pretemplated)]
     alike = [it for it in own if it.trained[0]["style"] == "chat"] or own
     if not alike and run.inherited:  # A stage on plain text leaves the framing as it was.
-        formats = fitted_formats(run.inherited, [])
+        formats = adapt_formats_to_columns(run.inherited, [])
         entry = {"kind": "prompt and answer", "main": "prompt", "answer": "completion"}
         entry["style"] = formats.get("prompt_template", "chat")
         alike = [
@@ -290,10 +304,10 @@ def _served_format(run: PromptFormat) -> PromptFormat | None:
         return None
     # A request can't take a default away, so there is none that a source did without.
     first = alike[0]
-    has_system = all(it.opening_system_prompt is not None for it in alike)
+    has_system = all(it.default_system is not None for it in alike)
     return dataclasses.replace(
         first,
-        system_prompt=first.opening_system_prompt if has_system else None,
+        system_prompt=first.default_system if has_system else None,
         chat_template_kwargs={
             name: value
             for name, value in first.variables.items()
@@ -304,11 +318,11 @@ def _served_format(run: PromptFormat) -> PromptFormat | None:
     )
 
 
-def _turns_in_format(formatter: PromptRenderer, check: str) -> str:
+def _jinja_for_turns(formatter: PromptRenderer, check: str) -> str:
     """Each user's turn goes into the format, and each answer after it. `check` is run on each user's turn."""
     run, vocabulary = formatter.format, formatter.vocabulary
     entry = run.trained[0]
-    shape = Shape(entry["kind"], entry["main"], entry["answer"])
+    shape = RowSchema(entry["kind"], entry["main"], entry["answer"])
 
     def exchange(system: str) -> tuple[str, str]:
         own = PromptRenderer(dataclasses.replace(run, system_prompt=system), vocabulary)
@@ -320,8 +334,8 @@ def _turns_in_format(formatter: PromptRenderer, check: str) -> str:
     (opening, _), (bare, answer) = exchange(_SYSTEM), exchange("")
     later = bare.removeprefix(vocabulary.bos)
     return (
-        f"{_HEADING}{{% set has_system = messages[0]['role'] in ['system', 'developer'] %}}\n"
-        f"{{% set system = messages[0]['content'] if has_system else {jinja_literal(run.opening_system_prompt or '')} %}}\n"
+        f"{_SAVED_TEMPLATE_HEADER}{{% set has_system = messages[0]['role'] in ['system', 'developer'] %}}\n"
+        f"{{% set system = messages[0]['content'] if has_system else {jinja_literal(run.default_system or '')} %}}\n"
         "{% for message in (messages[1:] if has_system else messages) %}\n"
         f"{{% if message['role'] == 'assistant' %}}{_jinja_print(answer)}{{% else %}}{check}"
         f"{{% if not loop.first %}}{_jinja_print(later)}{{% elif system %}}{_jinja_print(opening)}"
@@ -329,11 +343,11 @@ def _turns_in_format(formatter: PromptRenderer, check: str) -> str:
     )
 
 
-def _taking_whole_prompts(formatter: PromptRenderer) -> str:
+def _jinja_for_filled_prompts(formatter: PromptRenderer) -> str:
     """Only the client can fill a format of several fields. A turn that shows no sign of that is refused."""
     run = formatter.format
     entry = run.trained[0]
-    parts = split_format(entry["style"])
+    parts = parse_format_string(entry["style"])
     ends = [number for number, (_, field) in enumerate(parts) if field in (entry["answer"], "completion")]
     asking = parts[: ends[0] + 1] if ends else parts
     words = [text.strip() for text, _ in asking if text.strip()]
@@ -345,13 +359,15 @@ def _taking_whole_prompts(formatter: PromptRenderer) -> str:
     places_system = any(field == "system" for _, field in parts)
     whole = dataclasses.replace(
         run,
-        system_prompt="" if places_system else run.opening_system_prompt,
+        system_prompt="" if places_system else run.default_system,
         trained=[{**entry, "kind": "prompt and answer", "style": "raw"}],
     )
-    return _turns_in_format(PromptRenderer(whole, formatter.vocabulary), check)
+    return _jinja_for_turns(PromptRenderer(whole, formatter.vocabulary), check)
 
 
 def _jinja_print(text: str) -> str:
     """Jinja that prints `text`, with the request's texts in place of the probes."""
-    pieces = re.split(f"({'|'.join(_SLOTS)})", text)
-    return "".join(f"{{{{ {_SLOTS.get(piece) or jinja_literal(piece)} }}}}" for piece in pieces if piece)
+    pieces = re.split(f"({'|'.join(_PROBE_TO_JINJA)})", text)
+    return "".join(
+        f"{{{{ {_PROBE_TO_JINJA.get(piece) or jinja_literal(piece)} }}}}" for piece in pieces if piece
+    )

@@ -12,29 +12,49 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, parse_sources
+from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
 from qlora_dist.data.cache import (
     IGNORE_LABEL,
     Example,
-    TokenStore,
+    TokenizedDataset,
     cache_key,
     cache_root,
     file_digest,
-    find_or_build,
+    find_or_build_cache,
 )
-from qlora_dist.data.framing import Trained, fitted_formats, left_open, unused_template_kwargs
-from qlora_dist.data.parse.unread import named_counts
-from qlora_dist.data.read.sources import Source, find_own_held_out, find_source, report_left_out
-from qlora_dist.data.render.examples import Converter, Specimen
-from qlora_dist.data.render.prompt_format import SHARED, Framing, PromptFormat, PromptRenderer
-from qlora_dist.data.render.tokens import Vocabulary
-from qlora_dist.data.source_plan import SourcePlan, SourcePlanner, opens_with_pictures, trained_entries
-from qlora_dist.data.summary import dataset_warnings, preference_line, summarise_dataset, summarise_pictures
-from qlora_dist.data.tokenize import CACHE_RECORD_FILE, Build
+from qlora_dist.data.framing import (
+    TrainedRowFormat,
+    adapt_formats_to_columns,
+    defaults_not_overridden,
+    unused_template_kwargs,
+)
+from qlora_dist.data.parse.unread import column_counts
+from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_skipped_files, resolve_source
+from qlora_dist.data.render.examples import RowTokenizer, TokenizerTestCase
+from qlora_dist.data.render.prompt_format import (
+    SHARED_DEFAULTS_KEY,
+    PromptDefaults,
+    PromptFormat,
+    PromptRenderer,
+)
+from qlora_dist.data.render.tokens import SpanTokenizer
+from qlora_dist.data.source_plan import (
+    SourcePlan,
+    SourcePlanner,
+    first_rows_have_images,
+    trained_source_formats,
+)
+from qlora_dist.data.summary import (
+    dataset_warnings,
+    format_preference_stats,
+    summarise_dataset,
+    summarise_images,
+)
+from qlora_dist.data.tokenize import CACHE_RECORD_FILE, TokenCacheBuilder
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.runtime.logs import escape_control_chars
-from qlora_dist.vision.files import Gallery, Shelf, decode_with_images
-from qlora_dist.vision.processor import PictureRules, Processor
+from qlora_dist.vision.files import ImageFileResolver, ImageStore, decode_with_images
+from qlora_dist.vision.processor import ImageProcessorProtocol, ImageReadOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -52,20 +72,20 @@ _LOGGED_SPAN_CHARACTERS = 600
 class PreparedData:
     """The examples of a run, and what is known about them."""
 
-    train: TokenStore
-    eval: TokenStore | None
+    train: TokenizedDataset
+    eval: TokenizedDataset | None
     max_length: int
     fingerprint: str  # of the tokens and masks alone: the same rows give the same one from any file
     eval_fingerprint: str | None
     summary: dict[str, Any]
     prompt_format: PromptFormat
-    specimens: list[Specimen]  # for the check of the saved tokenizer
+    specimens: list[TokenizerTestCase]  # for the check of the saved tokenizer
     sources: list[SourcePlan]  # as the stores' `origins` count them
 
     @property
-    def gallery(self) -> Gallery:
+    def image_store(self) -> ImageStore:
         """Of the training and the held-out examples."""
-        return self.train.gallery
+        return self.train.image_store
 
 
 def prepare_data(
@@ -78,70 +98,70 @@ def prepare_data(
     show_progress: bool,
     objective: str = "sft",
     for_training: bool = True,
-    trained: Sequence[Trained] = (),
-    processor: Processor | None = None,
-    inherited: Framing | None = None,
+    trained: Sequence[TrainedRowFormat] = (),
+    processor: ImageProcessorProtocol | None = None,
+    inherited: PromptDefaults | None = None,
 ) -> PreparedData:
     """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources.
 
-    Without a `processor`, a picture is refused. `inherited` frames the prompts where no flag or row does.
+    Without a `processor`, an image is refused. `inherited` frames the prompts where no flag or row does.
     """
-    refuse_beyond_context(settings.max_length, context_length)
+    check_max_length(settings.max_length, context_length)
     training, held_out = _find_sources(settings)
-    report_left_out([*training, *held_out], settings.rules)
+    report_skipped_files([*training, *held_out], settings.rules)
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
-    vocabulary = Vocabulary(tokenizer, processor.written_token if processor else None)
-    converters: dict[str, Converter] = {}  # shared among sources, since each one probes the chat template
+    vocabulary = SpanTokenizer(tokenizer, processor.written_token if processor else None)
+    converters: dict[str, RowTokenizer] = {}  # shared among sources, since each one probes the chat template
 
     templates = PromptFormat.from_settings(settings, tokenizer, start_date).chat_template
-    framing = left_open(inherited or {}, settings, templates)
+    framing = defaults_not_overridden(inherited or {}, settings, templates)
     formats: dict[str, Any] = {}  # the inherited format strings, once they are fitted to the data
 
-    def make_converter(own: DataSettings) -> Converter:
+    def make_converter(own: DataSettings) -> RowTokenizer:
         own = dataclasses.replace(own, **formats) if own.prompt_template == "auto" else own
         prompt_format = PromptFormat.from_settings(own, tokenizer, start_date, objective)
-        converter = Converter(
+        converter = RowTokenizer(
             formatter=PromptRenderer(dataclasses.replace(prompt_format, inherited=framing), vocabulary),
             completion_only=own.completion_only if objective == "sft" else None,
             length_limit=own.max_length or context_length,
             overlong=own.overlong,
             vocab_size=vocab_size,
             objective=objective,
-            picture_rules=picture_rules(processor, own) if processor else None,
+            image_rules=image_rules(processor, own) if processor else None,
         )
         return converters.setdefault(repr(own), converter)
 
     planner = SourcePlanner(settings, make_converter)
-    training, held_out = planner.by_sheets(training), planner.by_sheets(held_out)
+    training, held_out = planner.split_by_sheet(training), planner.split_by_sheet(held_out)
     if "prompt_template" in framing:
         formats |= _inherited_formats(framing, planner, training, trained)
     training_plans = [planner.plan(source, trained) for source in training]
-    shows_pictures = bool(processor) and any(map(opens_with_pictures, training_plans))
-    if shows_pictures and (template := _template_for_pictures(processor, settings, tokenizer)):
-        logger.info("The tokenizer's chat template knows no pictures, so the processor's is used.")
+    shows_images = bool(processor) and any(map(first_rows_have_images, training_plans))
+    if shows_images and (template := _template_for_images(processor, settings, tokenizer)):
+        logger.info("The tokenizer's chat template knows no images, so the processor's is used.")
         planner = SourcePlanner(dataclasses.replace(settings, chat_template=template), make_converter)
         training_plans = [planner.plan(source, trained) for source in training]
-    entries = trained_entries(training_plans)
+    entries = trained_source_formats(training_plans)
     held_out_plans = [planner.plan(source, entries) for source in held_out]
     plans = [*training_plans, *held_out_plans]
     planner.check_flags(plans)
     for plan in plans if settings.rules >= 3 else ():
-        _refuse_unread_variables(plan)
-    chat = next((plan for plan in plans if settings.chat_template or uses_chat(plan)), None)
+        _check_template_kwargs(plan)
+    chat = next((plan for plan in plans if settings.chat_template or uses_chat_template(plan)), None)
     if chat and (added := chat.converter.formatter.chat.added_ending()):
         logger.info(f"The chat template does not end the last answer, so {added} is added.")
 
-    build = Build(
+    build = TokenCacheBuilder(
         training=training_plans,
         held_out=held_out_plans,
         eval_fraction=settings.eval_fraction,
         deduplicate=settings.deduplicate,
         show_progress=show_progress,
-        shows_pictures=shows_pictures,
+        shows_images=shows_images,
     )
 
     def write(folder: Path) -> None:
-        planner.refuse_lost_early(plans)
+        planner.check_large_sources_early(plans)
         try:
             build.write(folder)
         except InputError as error:
@@ -152,30 +172,30 @@ def prepare_data(
 
     key = _token_cache_key(build, digests)
     while True:
-        folder = find_or_build(cache_root(settings.cache_dir), key, write)
+        folder = find_or_build_cache(cache_root(settings.cache_dir), key, write)
         record = json.loads((folder / CACHE_RECORD_FILE).read_text())
-        # Only an entry can tell which pictures the rows name. If those have changed, it leads to another.
-        if (stamp := build.stamp_pictures(folder)) == record["picture_stamp"]:
+        # Only an entry can tell which images the rows name. If those have changed, it leads to another.
+        if (stamp := build.stamp_images(folder)) == record["image_stamp"]:
             break
         key = cache_key([key, stamp])
-    planner.refuse_lost(plans, [it["counts"] for it in record["sources"]])
+    planner.check_no_lost_columns(plans, [it["counts"] for it in record["sources"]])
     max_length = settings.max_length or max(
         part["longest"] for part in (record["train"], record["eval"]) if part
     )
     summary = summarise_dataset(record, training, held_out, [plan.files for plan in plans], max_length)
-    train = TokenStore(folder, "train")
-    if train.gallery:
-        summary["pictures"] = summarise_pictures(train.gallery)
+    train = TokenizedDataset(folder, "train")
+    if train.image_store:
+        summary["pictures"] = summarise_images(train.image_store)
     for warning in dataset_warnings(summary, for_training):
         logger.warning(warning)
     # A prompt that comes alone is formatted as the first source's are.
     formatter = plans[0].converter.formatter
-    shared = _shared_framing(record["sources"]) if settings.rules >= 3 else {}
+    shared = _shared_prompt_defaults(record["sources"]) if settings.rules >= 3 else {}
     if any(plan.converter.formatter.format.system_prompt is not None for plan in plans):
         shared.pop("system_prompt", None)  # The flag has it.
     return PreparedData(
         train=train,
-        eval=TokenStore(folder, "eval") if record["eval"] else None,
+        eval=TokenizedDataset(folder, "eval") if record["eval"] else None,
         max_length=max_length,
         fingerprint=record["fingerprint"],
         eval_fingerprint=record["eval_fingerprint"],
@@ -193,21 +213,24 @@ def prepare_data(
 
 
 def _inherited_formats(
-    framing: Framing, planner: SourcePlanner, training: list[Source], trained: Sequence[Trained]
+    framing: PromptDefaults,
+    planner: SourcePlanner,
+    training: list[DataSource],
+    trained: Sequence[TrainedRowFormat],
 ) -> dict[str, str]:
     """None for prompts that come framed already."""
     try:
         plans = [planner.plan(source, trained) for source in training]
     except InputError:  # Only the format string may tell which columns to read.
-        return fitted_formats(framing, framing["columns"])
+        return adapt_formats_to_columns(framing, framing["columns"])
     if any(_is_pretemplated(plan, []) for plan in plans):
         return {}
-    return fitted_formats(
+    return adapt_formats_to_columns(
         framing, [it for plan in plans for file in plan.files.values() for it in file.columns]
     )
 
 
-def _is_pretemplated(plan: SourcePlan, specimens: list[Specimen]) -> bool:
+def _is_pretemplated(plan: SourcePlan, specimens: list[TokenizerTestCase]) -> bool:
     """Whether it has prompts that are joined as they are because they are framed already, or are whole texts."""
     formatter = plan.converter.formatter
     files = [file for file in plan.files.values() if file.style == "raw" and file.shape.answer]
@@ -222,9 +245,9 @@ def _is_pretemplated(plan: SourcePlan, specimens: list[Specimen]) -> bool:
     return False
 
 
-def _shared_framing(sources: list[dict[str, Any]]) -> Framing:
+def _shared_prompt_defaults(sources: list[dict[str, Any]]) -> PromptDefaults:
     """The system prompt and the template's variables, if every row has the same."""
-    seen = {entry[:2] for source in sources for entry in named_counts(source["counts"], SHARED)}
+    seen = {entry[:2] for source in sources for entry in column_counts(source["counts"], SHARED_DEFAULTS_KEY)}
     values = Counter(name for name, _ in seen)
     return {
         name: text if name == "system_prompt" else json.loads(text)
@@ -233,10 +256,10 @@ def _shared_framing(sources: list[dict[str, Any]]) -> Framing:
     }
 
 
-def _refuse_unread_variables(plan: SourcePlan) -> None:
+def _check_template_kwargs(plan: SourcePlan) -> None:
     templates = plan.converter.formatter.format.chat_template
     if (
-        uses_chat(plan)
+        uses_chat_template(plan)
         and templates
         and (unread := unused_template_kwargs(plan.settings.chat_template_kwargs or {}, templates))
     ):
@@ -247,19 +270,19 @@ def _refuse_unread_variables(plan: SourcePlan) -> None:
         )
 
 
-def picture_rules(processor: Processor, settings: DataSettings) -> PictureRules:
-    shelf = Shelf(cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images)
-    return PictureRules(processor, shelf, settings.box_units, is_lenient=settings.rules < 3)
+def image_rules(processor: ImageProcessorProtocol, settings: DataSettings) -> ImageReadOptions:
+    shelf = ImageFileResolver(cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images)
+    return ImageReadOptions(processor, shelf, settings.box_units, is_lenient=settings.rules < 3)
 
 
-def _template_for_pictures(
-    processor: Processor | None, settings: DataSettings, tokenizer: "PreTrainedTokenizerBase"
+def _template_for_images(
+    processor: ImageProcessorProtocol | None, settings: DataSettings, tokenizer: "PreTrainedTokenizerBase"
 ) -> str | None:
     is_needed = settings.chat_template is None and "image" not in str(tokenizer.chat_template)
     return processor.own_template if processor and is_needed else None
 
 
-def refuse_beyond_context(max_length: int | None, context_length: int | None) -> None:
+def check_max_length(max_length: int | None, context_length: int | None) -> None:
     if max_length and context_length and max_length > context_length:
         raise InputError(
             f"--max_length is {max_length:,}, but the model's context is {context_length:,} tokens.",
@@ -267,20 +290,21 @@ def refuse_beyond_context(max_length: int | None, context_length: int | None) ->
         )
 
 
-def _find_sources(settings: DataSettings) -> tuple[list[Source], list[Source]]:
-    training = [find_source(spec) for spec in parse_sources(settings.dataset, "dataset")]
+def _find_sources(settings: DataSettings) -> tuple[list[DataSource], list[DataSource]]:
+    training = [resolve_source(spec) for spec in parse_dataset_specs(settings.dataset, "dataset")]
     if settings.eval_dataset is not None:
         return training, [
-            find_source(it, held_out=True) for it in parse_sources(settings.eval_dataset, "eval_dataset")
+            resolve_source(it, held_out=True)
+            for it in parse_dataset_specs(settings.eval_dataset, "eval_dataset")
         ]
-    return training, find_own_held_out(training) if settings.eval_fraction is None else []
+    return training, find_eval_splits(training) if settings.eval_fraction is None else []
 
 
-def uses_chat(plan: SourcePlan) -> bool:
+def uses_chat_template(plan: SourcePlan) -> bool:
     return any(file.style == "chat" for file in plan.files.values())
 
 
-def _token_cache_key(build: Build, digests: dict[Path, str]) -> str:
+def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str]) -> str:
     """Names no path, and a date only if the template in use prints one."""
 
     def inputs(plan: SourcePlan) -> list[object]:
@@ -288,16 +312,16 @@ def _token_cache_key(build: Build, digests: dict[Path, str]) -> str:
         return [
             [(digests[path], path.suffixes[-2:], plan.files[path]) for path in source.files],
             (source.bounds, source.sheet, source.class_names, source.spec.limit, source.spec.weight),
-            {name: getattr(plan.settings, name) for name in SOURCE_FLAGS},
+            {name: getattr(plan.settings, name) for name in PER_DATASET_FLAGS},
             {
                 **formatter.format.to_json(),
-                "date": formatter.chat.dated_templates if uses_chat(plan) else None,
+                "date": formatter.chat.dated_templates if uses_chat_template(plan) else None,
             },
         ]
 
     converter = build.training[0].converter
     vocabulary = converter.formatter.vocabulary
-    rules = converter.picture_rules
+    rules = converter.image_rules
     return cache_key(
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
@@ -311,20 +335,20 @@ def _token_cache_key(build: Build, digests: dict[Path, str]) -> str:
 
 def describe_dataset(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -> str:
     """Returns the summary and the first example, shortened for the log."""
-    lines = summary_lines(data.summary)
+    lines = format_data_summary(data.summary)
     for index in range(1 + data.train.has_pairs):
-        spans = decode_spans(data.train[index], tokenizer)
+        spans = decode_supervised_spans(data.train[index], tokenizer)
         shown = "".join(
             f"{OPEN_MARK}{_elide_middle(text)}{CLOSE_MARK}" if supervised else _elide_middle(text)
             for text, supervised in spans[:_LOGGED_SPANS]
         )
-        name = name_example(data, index) if "preferences" in data.summary else "The first example"
+        name = example_title(data, index) if "preferences" in data.summary else "The first example"
         lines.append(f"{name}, with what is supervised between {OPEN_MARK} and {CLOSE_MARK}:")
         lines.append(shown.rstrip("\n") + (" [...]" if len(spans) > _LOGGED_SPANS else ""))
     return "\n".join(lines)
 
 
-def name_example(data: PreparedData, index: int) -> str:
+def example_title(data: PreparedData, index: int) -> str:
     is_bad = data.train.is_bad[index]
     if data.train.has_pairs:
         return f"Pair {index // 2 + 1}, {'rejected' if is_bad else 'chosen'}"
@@ -332,7 +356,7 @@ def name_example(data: PreparedData, index: int) -> str:
     return f"Example {index + 1}{label}"
 
 
-def decode_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[tuple[str, bool]]:
+def decode_supervised_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[tuple[str, bool]]:
     """The example's text in spans, each with whether it is supervised. It is decoded from the stored ids."""
     ids = example.input_ids.tolist()
     spans, end = [], 0
@@ -347,7 +371,7 @@ def decode_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list
     return spans
 
 
-def summary_lines(summary: dict[str, Any]) -> list[str]:
+def format_data_summary(summary: dict[str, Any]) -> list[str]:
     """Returns a line for each source, and the totals."""
     lines = []
     for source in summary["sources"]:
@@ -368,10 +392,10 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         "duplicates": summary["dropped_duplicates"],
         "bad": summary["bad_rows"],
     }
-    lines += [preference_line(summary["preferences"])] if "preferences" in summary else []
-    if pictures := summary.get("pictures"):
-        span = " to ".join(f"{it:,}" for it in sorted({pictures["fewest_tokens"], pictures["most_tokens"]}))
-        lines.append(f"Pictures: {pictures['distinct']:,} distinct, of {span} tokens each")
+    lines += [format_preference_stats(summary["preferences"])] if "preferences" in summary else []
+    if images := summary.get("pictures"):
+        span = " to ".join(f"{it:,}" for it in sorted({images["fewest_tokens"], images["most_tokens"]}))
+        lines.append(f"Images: {images['distinct']:,} distinct, of {span} tokens each")
     lines += [
         f"Training: {_format_split_size(summary)}; {summary['duplicates']:,} duplicates",
         f"Held out: {_format_split_size(held_out)}; {held_out['in_train']:,} also in training"

@@ -9,18 +9,18 @@ import numpy as np
 
 from qlora_dist.data.cache import IDS_FILE
 from qlora_dist.data.file_plan import FilePlan
-from qlora_dist.data.parse.unread import against_warnings, named_counts
+from qlora_dist.data.parse.unread import column_counts, dropped_row_warnings
 from qlora_dist.data.read.files import place
-from qlora_dist.data.read.sources import Source
+from qlora_dist.data.read.sources import DataSource
 from qlora_dist.data.render.masks import template_notes, template_warnings
 from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import Gallery
+from qlora_dist.vision.files import ImageStore
 
 # With fewer answers, a difference in length may well be chance.
-_FEWEST_ANSWERS = 8
+_MIN_ANSWERS_FOR_BIAS = 8
 
-_BINS = 10
+_HISTOGRAM_BINS = 10
 _BAD_ROWS_LOGGED = 20
 _MOST_ROWS_LOSING_AN_ANSWER = 0.2
 # What is an accident in a few rows, and in most of them shows that the data is misread: the cause, and the fix.
@@ -43,7 +43,7 @@ _SIGNS_OF_MISREADING = {
     ),
 }
 _FEWEST_ROWS_FOR_A_SIGN = 8
-_COUNTS = {
+_SUMMARY_COUNT_NAMES = {
     "rows": "rows",
     "bad_rows": "bad_rows",
     "nothing_to_learn": "dropped_nothing_to_learn",
@@ -93,7 +93,7 @@ def summarise_preferences(index: np.ndarray, folder: Path, *, are_pairs: bool) -
     return counts
 
 
-def preference_line(counts: Mapping[str, float]) -> str:
+def format_preference_stats(counts: Mapping[str, float]) -> str:
     lengths = f"{counts['good_tokens']:,.0f} and {counts['bad_tokens']:,.0f} tokens on average"
     if "chosen_longer" in counts:
         return f"Pairs: {counts['good']:,}; the chosen and the rejected answers have {lengths}"
@@ -110,7 +110,7 @@ def preference_warnings(counts: Mapping[str, float]) -> Iterator[str]:
     ratio = counts["good_tokens"] / counts["bad_tokens"]
     direction = "longer" if ratio > 1 else "shorter"
     share = counts.get(f"chosen_{direction}", 0) / counts["good"]
-    if min(counts["good"], counts["bad"]) >= _FEWEST_ANSWERS and max(ratio, 1 / ratio) >= (
+    if min(counts["good"], counts["bad"]) >= _MIN_ANSWERS_FOR_BIAS and max(ratio, 1 / ratio) >= (
         1.2 if share >= 0.8 else 1.5
     ):
         often = f", and the {direction} one in {share:.0%} of the pairs" if share else ""
@@ -120,11 +120,11 @@ def preference_warnings(counts: Mapping[str, float]) -> Iterator[str]:
         )
 
 
-def summarise_part(index: np.ndarray) -> dict[str, Any]:
+def summarise_split(index: np.ndarray) -> dict[str, Any]:
     """Counts the tokens of the training or the held-out examples, and bins their lengths."""
     lengths = index["length"]
     shortest, longest = int(lengths.min()), int(lengths.max())
-    width = (longest - shortest) // _BINS + 1
+    width = (longest - shortest) // _HISTOGRAM_BINS + 1
     bins = np.bincount((lengths - shortest) // width).tolist()
     return {
         "examples": len(index),
@@ -141,15 +141,19 @@ def summarise_part(index: np.ndarray) -> dict[str, Any]:
     }
 
 
-def summarise_pictures(gallery: Gallery) -> dict[str, int]:
-    tokens = gallery.table["tokens"]
-    return {"distinct": len(gallery), "fewest_tokens": int(tokens.min()), "most_tokens": int(tokens.max())}
+def summarise_images(image_store: ImageStore) -> dict[str, int]:
+    tokens = image_store.table["tokens"]
+    return {
+        "distinct": len(image_store),
+        "fewest_tokens": int(tokens.min()),
+        "most_tokens": int(tokens.max()),
+    }
 
 
 def summarise_dataset(
     record: dict[str, Any],
-    training: list[Source],
-    held_out: list[Source],
+    training: list[DataSource],
+    held_out: list[DataSource],
     plans: list[dict[Path, FilePlan]],
     max_length: int,
 ) -> dict[str, Any]:
@@ -162,19 +166,19 @@ def summarise_dataset(
                 "name": source.name,
                 "use": "train" if number < len(training) else "eval",
                 "weight": source.spec.weight,
-                "read_as": list(dict.fromkeys(map(_read_as, own_plans))),
-                "unused_columns": [name for _, name, _ in named_counts(stored["counts"], "unused")],
+                "read_as": list(dict.fromkeys(map(_describe_row_format, own_plans))),
+                "unused_columns": [name for _, name, _ in column_counts(stored["counts"], "unused")],
                 "unread": [
                     {"place": where, "name": name, "rows": rows}
-                    for where, name, rows in named_counts(stored["counts"], "unread")
+                    for where, name, rows in column_counts(stored["counts"], "unread")
                 ],
                 "unread_warnings": list(
-                    against_warnings(
+                    dropped_row_warnings(
                         stored["counts"], own_plans[0].ignore_columns, is_sft=not own_plans[0].preferences
                     )
                 ),
                 "examples": stored["examples"],
-                **{name: stored["counts"].get(key, 0) for key, name in _COUNTS.items()},
+                **{name: stored["counts"].get(key, 0) for key, name in _SUMMARY_COUNT_NAMES.items()},
                 "template_notes": template_notes(stored["counts"]),
                 "bad_row_list": [
                     f"{place(source.files[bad['file']], bad['number'])}: {bad['cause']}"
@@ -182,7 +186,10 @@ def summarise_dataset(
                 ],
             }
         )
-    totals = {name: sum(it[name] for it in sources if it["use"] == "train") for name in _COUNTS.values()}
+    totals = {
+        name: sum(it[name] for it in sources if it["use"] == "train")
+        for name in _SUMMARY_COUNT_NAMES.values()
+    }
     return {**record["train"], **totals, "max_length": max_length, "eval": record["eval"], "sources": sources}
 
 
@@ -204,7 +211,7 @@ def dataset_warnings(summary: dict[str, Any], for_training: bool = True) -> Iter
         )
 
 
-def refuse_great_losses(plan: SourcePlan, counts: Counter[str]) -> None:
+def check_dropped_rows(plan: SourcePlan, counts: Counter[str]) -> None:
     """Refuses a source of which the defaults would lose so much that the rest is other data."""
     settings, rows = plan.settings, counts["rows"]
     if settings.rules < 3:
@@ -224,7 +231,7 @@ def refuse_great_losses(plan: SourcePlan, counts: Counter[str]) -> None:
             raise InputError(f"{plan.source.name}: {counts[key]:,} of {rows:,} rows {cause}.", fix)
 
 
-def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[str, str]]) -> InputError:
+def empty_dataset_error(name: str, counts: Counter[str], bad_rows: list[dict[str, str]]) -> InputError:
     """Words the refusal of a source that gave no example, by the likeliest cause."""
     start = f"No example of {name} is left to learn from"
     if not counts["rows"]:
@@ -251,13 +258,13 @@ def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[st
         return InputError(
             f"{start}: {counts['bad_rows']:,} rows are bad. {bad_rows[0]['cause']}", bad_rows[0]["fix"]
         )
-    if against := [name for _, name, _ in named_counts(counts, "against")]:
+    if against := [name for _, name, _ in column_counts(counts, "against")]:
         return InputError(
             f"{start}: the columns {against} mark {counts['marked_bad']:,} rows as bad, or as not to be learned.",
             "Add good answers. If those columns mean something else, name them in --ignore_columns.",
         )
     cause = f"{start}: no row has an answer or text to supervise"
-    if unread := [name for _, name, _ in named_counts(counts, "unread")][:30]:
+    if unread := [name for _, name, _ in column_counts(counts, "unread")][:30]:
         return InputError(
             f"{cause}, and {unread} are not read.",
             "Name an answer's column with --completion_column, and its prompt's or its messages' with "
@@ -266,7 +273,7 @@ def explain_nothing_left(name: str, counts: Counter[str], bad_rows: list[dict[st
     return InputError(f"{cause}.", "Check that the right columns are read.")
 
 
-def _read_as(plan: FilePlan) -> str:
+def _describe_row_format(plan: FilePlan) -> str:
     shape = plan.shape
     own = plan.preferences.columns if plan.preferences else filter(None, (shape.main, shape.answer))
     columns = ", ".join(" + ".join(plan.prompt_columns) if name == shape.main else name for name in own)

@@ -24,42 +24,48 @@ import numpy as np
 from tqdm import tqdm
 
 from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, IDS_FILE, MASK_FILE, dataset_fingerprint
-from qlora_dist.data.file_plan import picture_folder
+from qlora_dist.data.file_plan import image_base_folder
 from qlora_dist.data.parse.values import Row
 from qlora_dist.data.read.files import place
-from qlora_dist.data.read.sources import Source
-from qlora_dist.data.render.examples import Chunk, Converted, Converter, Specimen, best_specimens
+from qlora_dist.data.read.sources import DataSource
+from qlora_dist.data.render.examples import (
+    RowChunk,
+    RowTokenizer,
+    TokenizedChunk,
+    TokenizerTestCase,
+    merge_tokenizer_cases,
+)
 from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.data.summary import (
-    explain_nothing_left,
-    refuse_great_losses,
-    summarise_part,
+    check_dropped_rows,
+    empty_dataset_error,
     summarise_preferences,
+    summarise_split,
 )
 from qlora_dist.errors import ExplainedError, InputError
-from qlora_dist.vision.files import GalleryWriter, stamp_files
+from qlora_dist.vision.files import ImageStoreWriter, fingerprint_image_files
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Each one imports transformers for its templates, which costs seconds and some hundred MiB.
-_MOST_WORKERS = 6
+_MAX_TOKENIZER_WORKERS = 6
 _BYTES_WORTH_A_WORKER = 8 << 20
-_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+_WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
 _worker_function: Callable[[object], object]  # in a worker: sent once, since it holds a whole tokenizer
 
 _MOST_ANSWERS_TO_A_PROMPT = 20
 
 CACHE_RECORD_FILE = "record.json"
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 1 << 19
-_CHUNK_ROWS_WITH_PICTURES = 64
-_PICTURE_COST = 50
+_CHUNK_ROWS_WITH_IMAGES = 64
+_IMAGE_COST = 50
 _BAD_ROWS_LISTED = 1000
 
 
 def worker_count(data_bytes: int) -> int:
     """Returns how many workers pay off for this much data; 0 means that this process does the work."""
-    count = min(_MOST_WORKERS, data_bytes // _BYTES_WORTH_A_WORKER, loky.cpu_count())
+    count = min(_MAX_TOKENIZER_WORKERS, data_bytes // _BYTES_WORTH_A_WORKER, loky.cpu_count())
     return count if count > 1 else 0
 
 
@@ -72,7 +78,7 @@ def map_in_workers(
         return
     arguments = (pickle.dumps(function), os.getpid())
     pool = loky.ProcessPoolExecutor(
-        workers, initializer=_init_tokenizer_worker, initargs=arguments, env=_ENVIRONMENT
+        workers, initializer=_init_tokenizer_worker, initargs=arguments, env=_WORKER_ENVIRONMENT
     )
     pending: deque[Future[Result]] = deque()
     try:
@@ -94,11 +100,11 @@ def map_in_workers(
 def _init_tokenizer_worker(pickled_function: bytes, parent: int) -> None:
     global _worker_function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     _worker_function = pickle.loads(pickled_function)
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)
@@ -123,7 +129,7 @@ def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
     return kept
 
 
-def prompt_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
+def prompt_group_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
     """For each example, a number that it shares with all those whose rows ask the same.
 
     That is a row's first prompt, unless so many conversations open with it that it is only a greeting.
@@ -140,15 +146,15 @@ def prompt_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
     ]
 
 
-def count_overlap(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
+def count_train_eval_overlap(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
     """The held-out examples whose prompts are trained on."""
-    keys = prompt_keys([*training, *held_out])
+    keys = prompt_group_keys([*training, *held_out])
     trained, held = np.concatenate(training), np.concatenate(held_out)
     is_asked = np.isin(np.concatenate(keys[len(training) :]), np.concatenate(keys[: len(training)]))
     return int((is_asked | np.isin(held["digest"], trained["digest"])).sum())
 
 
-def hold_out(
+def split_train_eval(
     indexes: list[np.ndarray], fraction: float, *, by_prompt: bool
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Takes about the same share of each source's rows. Returns what is left of each, and the held-out examples."""
@@ -162,9 +168,9 @@ def hold_out(
             "Lower it, or add rows. A text file is one row unless --sample_by says otherwise.",
         )
     if by_prompt:
-        picks = _pick_prompts(indexes, shares)
+        picks = _pick_eval_prompts(indexes, shares)
     else:
-        picks = [_pick_rows(index, share, stream=0) for index, share in zip(indexes, shares, strict=True)]
+        picks = [_sample_rows(index, share, stream=0) for index, share in zip(indexes, shares, strict=True)]
     if all(pick.all() for pick in picks):
         raise InputError(
             f"--eval_fraction {fraction} leaves no row to train on, since rows with one prompt stay together.",
@@ -174,9 +180,9 @@ def hold_out(
     return [index[~pick] for index, pick in pairs], np.concatenate([index[pick] for index, pick in pairs])
 
 
-def _pick_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:
+def _pick_eval_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:
     """Whole prompts, each by its first row's lot, as long as that brings a source closer to its share."""
-    keys = prompt_keys(indexes)
+    keys = prompt_group_keys(indexes)
     held: list[int] = []
     decided = np.zeros(0, np.uint64)  # by an earlier source
     smallest = (np.inf, 0)
@@ -184,7 +190,7 @@ def _pick_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarr
         rows, starts = np.unique(index["row"], return_index=True)
         prompts, firsts, sizes = np.unique(own[starts], return_index=True, return_counts=True)
         lacking = share - int(sizes[np.isin(prompts, np.array(held, np.uint64))].sum())
-        order = np.argsort(_lots(rows, 0)[firsts], kind="stable")
+        order = np.argsort(_stable_random_keys(rows, 0)[firsts], kind="stable")
         order = order[~np.isin(prompts[order], decided)]
         for prompt, size in zip(prompts[order].tolist(), sizes[order].tolist(), strict=True):
             if lacking <= 0:
@@ -197,39 +203,39 @@ def _pick_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarr
     return [np.isin(own, np.array(held or [smallest[1]], np.uint64)) for own in keys]
 
 
-def apply_weight(index: np.ndarray, weight: float) -> np.ndarray:
+def repeat_by_source_weight(index: np.ndarray, weight: float) -> np.ndarray:
     """Weight 2.5 gives every row twice, and a fixed half of them a third time."""
     if weight == 1 or not len(index):
         return index
     copies, share = divmod(weight, 1)
     extra = round(share * len(np.unique(index["row"])))
     return np.concatenate(
-        [*[index] * int(copies), index[_pick_rows(index, extra if copies else max(extra, 1), 1)]]
+        [*[index] * int(copies), index[_sample_rows(index, extra if copies else max(extra, 1), 1)]]
     )
 
 
-def _pick_rows(index: np.ndarray, count: int, stream: int) -> np.ndarray:
+def _sample_rows(index: np.ndarray, count: int, stream: int) -> np.ndarray:
     rows = np.unique(index["row"])
-    return np.isin(index["row"], rows[np.argsort(_lots(rows, stream), kind="stable")[:count]])
+    return np.isin(index["row"], rows[np.argsort(_stable_random_keys(rows, stream), kind="stable")[:count]])
 
 
-def _lots(rows: np.ndarray, stream: int) -> np.ndarray:
+def _stable_random_keys(rows: np.ndarray, stream: int) -> np.ndarray:
     # RandomState's numbers are frozen across numpy's versions. Drawing one for each position, dropped rows
     # included, keeps the choice steady when rows are appended or the length limit changes.
     return np.random.RandomState(stream).random_sample(rows.max(initial=0) + 1)[rows]
 
 
 @dataclass
-class _Tokenised:
+class _TokenizedSource:
     plan: SourcePlan
     pieces: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, EXAMPLE_INDEX_DTYPE)])
     counts: Counter[str] = field(default_factory=Counter)
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
-    specimens: list[Specimen] = field(default_factory=list)
+    specimens: list[TokenizerTestCase] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Build:
+class TokenCacheBuilder:
     """What one cache entry is made from."""
 
     training: list[SourcePlan]
@@ -237,18 +243,18 @@ class Build:
     eval_fraction: float | None
     deduplicate: bool
     show_progress: bool
-    shows_pictures: bool = False
+    shows_images: bool = False
     """Whether the first rows have any. Each takes far longer than its few bytes in a row suggest."""
 
     @property
     def image_folders(self) -> list[Path]:
         """Where the relative paths of each data file's images start."""
         plans = (*self.training, *self.held_out)
-        return [picture_folder(path, plan.settings) for plan in plans for path in plan.source.files]
+        return [image_base_folder(path, plan.settings) for plan in plans for path in plan.source.files]
 
-    def stamp_pictures(self, entry: Path) -> str | None:
-        rules = self.training[0].converter.picture_rules
-        return stamp_files(entry, self.image_folders, rules.shelf) if rules else None
+    def stamp_images(self, entry: Path) -> str | None:
+        rules = self.training[0].converter.image_rules
+        return fingerprint_image_files(entry, self.image_folders, rules.shelf) if rules else None
 
     def write(self, folder: Path) -> None:
         """Writes the entry's files into `folder`."""
@@ -258,8 +264,8 @@ class Build:
             result.pieces.clear()
             index["source"] = number
             if not len(index):
-                raise explain_nothing_left(result.plan.source.name, result.counts, result.bad_rows)
-            refuse_great_losses(result.plan, result.counts)
+                raise empty_dataset_error(result.plan.source.name, result.counts, result.bad_rows)
+            check_dropped_rows(result.plan, result.counts)
         training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]
         if self.deduplicate:  # Before rows are held out, so that none has its twin in training.
             training, held_out = without_duplicates(training), without_duplicates(held_out)
@@ -267,12 +273,12 @@ class Build:
                 result.counts["duplicate"] = len(np.unique(before["row"])) - len(np.unique(after["row"]))
             indexes = training + held_out
         if self.eval_fraction:
-            training, picked = hold_out(
+            training, picked = split_train_eval(
                 training, self.eval_fraction, by_prompt=self.training[0].settings.rules >= 3
             )
             held_out = [picked]
         weighted = [
-            apply_weight(index, it.source.spec.weight)
+            repeat_by_source_weight(index, it.source.spec.weight)
             for index, it in zip(training, self.training, strict=True)
         ]
 
@@ -281,9 +287,9 @@ class Build:
         record: dict[str, Any] = {
             "fingerprint": dataset_fingerprint(train),
             "eval_fingerprint": None,
-            "train": summarise_part(train),
+            "train": summarise_split(train),
             "eval": None,
-            "picture_stamp": self.stamp_pictures(folder),
+            "image_stamp": self.stamp_images(folder),
             "specimens": [it for result in results[: len(self.training)] for it in result.specimens],
             "sources": [
                 {"examples": len(index), "counts": +result.counts, "bad_rows": result.bad_rows}
@@ -293,9 +299,10 @@ class Build:
         if held_out:
             held = np.concatenate(held_out)
             np.save(folder / "eval.npy", held)
-            overlap = count_overlap(training, held_out)
+            overlap = count_train_eval_overlap(training, held_out)
             record.update(
-                eval_fingerprint=dataset_fingerprint(held), eval={**summarise_part(held), "in_train": overlap}
+                eval_fingerprint=dataset_fingerprint(held),
+                eval={**summarise_split(held), "in_train": overlap},
             )
         # A weight's repeats are on purpose, so duplicates are counted before them.
         digests = np.concatenate([index["digest"] for index in training])
@@ -308,26 +315,28 @@ class Build:
             )
         (folder / CACHE_RECORD_FILE).write_text(json.dumps(record))
 
-    def _tokenise(self, folder: Path) -> list[_Tokenised]:
-        results = [_Tokenised(plan) for plan in (*self.training, *self.held_out)]
-        origins: deque[tuple[_Tokenised, Path]] = deque()
-        chunk_rows = _CHUNK_ROWS_WITH_PICTURES if self.shows_pictures else _CHUNK_ROWS
-        gallery = GalleryWriter(folder)
+    def _tokenise(self, folder: Path) -> list[_TokenizedSource]:
+        results = [_TokenizedSource(plan) for plan in (*self.training, *self.held_out)]
+        origins: deque[tuple[_TokenizedSource, Path]] = deque()
+        chunk_rows = _CHUNK_ROWS_WITH_IMAGES if self.shows_images else _CHUNK_ROWS
+        image_store = ImageStoreWriter(folder)
         files = [(id(result), path) for result in results for path in result.plan.source.files]
         file_numbers = {file: number for number, file in enumerate(files)}
 
-        def chunks() -> Iterator[tuple[int, Chunk]]:
+        def chunks() -> Iterator[tuple[int, RowChunk]]:
             for number, result in enumerate(results):
                 for path, rows in _chunk_rows(result.plan.source.rows(result.plan.options), chunk_rows):
                     origins.append((result, path))
                     yield (
                         number,
-                        Chunk(result.plan.files[path], rows, picture_folder(path, result.plan.settings)),
+                        RowChunk(
+                            result.plan.files[path], rows, image_base_folder(path, result.plan.settings)
+                        ),
                     )
 
         size = sum(_bytes_to_read(result.plan.source) for result in results)
-        workers = worker_count(size * (_PICTURE_COST if self.shows_pictures else 1))
-        convert = partial(_convert, [result.plan.converter for result in results])
+        workers = worker_count(size * (_IMAGE_COST if self.shows_images else 1))
+        convert = partial(_tokenize_chunk, [result.plan.converter for result in results])
         stored = 0
         with (
             (folder / IDS_FILE).open("wb") as ids,
@@ -352,16 +361,16 @@ class Build:
                 converted.index["row"] += result.counts["rows"]
                 result.pieces.append(converted.index)
                 result.counts.update(converted.counts)
-                result.specimens = best_specimens(result.specimens + converted.specimens)
-                ids.write(gallery.stored(converted.ids, converted.pictures).tobytes())
-                gallery.note_looked_for(file_numbers[id(result), path], converted.looked_for)
+                result.specimens = merge_tokenizer_cases(result.specimens + converted.specimens)
+                ids.write(image_store.stored(converted.ids, converted.images).tobytes())
+                image_store.note_looked_for(file_numbers[id(result), path], converted.looked_for)
                 mask.write(converted.mask.tobytes())
                 stored += len(converted.ids)
                 bar.update(converted.counts["rows"])
         return results
 
 
-def _convert(converters: list[Converter], work: tuple[int, Chunk]) -> Converted:
+def _tokenize_chunk(converters: list[RowTokenizer], work: tuple[int, RowChunk]) -> TokenizedChunk:
     source_number, chunk = work
     return converters[source_number](chunk)
 
@@ -379,7 +388,7 @@ def _chunk_rows(rows: Iterator[tuple[Path, Row]], most: int) -> Iterator[tuple[P
         yield current, group
 
 
-def _bytes_to_read(source: Source) -> int:
+def _bytes_to_read(source: DataSource) -> int:
     """A rough figure, to choose the number of workers."""
     size = sum(path.stat().st_size for path in source.files)
     stop = source.bounds[1]

@@ -35,7 +35,7 @@ class FSDP2Strategy(DDPStrategy):
 
     def __init__(self, layout: ParallelLayout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
-        size = layout.ranks_per_copy
+        size = layout.shard_degree
         dims = (
             {"replicate": ranks.world_size // size, "shard": size}
             if layout.traits.has_shard_groups
@@ -52,11 +52,11 @@ class FSDP2Strategy(DDPStrategy):
         return self._mesh.get_group("shard")
 
     def _own_rows(self, rows: int) -> slice:
-        each = math.ceil(rows / self.layout.ranks_per_copy)
+        each = math.ceil(rows / self.layout.shard_degree)
         start = each * self._mesh.get_local_rank("shard")
         return slice(min(start, rows), min(start + each, rows))
 
-    def own_range(self, shape: torch.Size) -> tuple[int, int]:
+    def local_range(self, shape: torch.Size) -> tuple[int, int]:
         rows, width = self._own_rows(shape[0]), shape[1:].numel()
         return rows.start * width, rows.stop * width
 
@@ -125,7 +125,7 @@ class FSDP2Strategy(DDPStrategy):
         if not isinstance(tensor, DTensor):
             return own
         # Not by `full_tensor`: ranks that share a GPU talk by gloo, which crashes in that coalesced all-gather.
-        size = self.layout.ranks_per_copy
+        size = self.layout.shard_degree
         padded = own.new_zeros(
             math.ceil(len(tensor) / size), *tensor.shape[1:], device=self.ranks.device.torch
         )

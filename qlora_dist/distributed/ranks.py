@@ -22,11 +22,11 @@ from torch import Tensor
 from qlora_dist.distributed.rendezvous import (
     ClusterTopology,
     all_gather_via_store,
+    check_collectives,
     choose_gloo_interface,
-    explaining_connection,
+    explain_connection_errors,
     gather_topology,
-    open_store,
-    prove_fabric,
+    open_rendezvous_store,
 )
 from qlora_dist.distributed.watchdog import Watchdog
 from qlora_dist.errors import ExplainedError
@@ -35,12 +35,12 @@ from qlora_dist.runtime.device import (
     Device,
     claim_device,
     divide_cpu_threads,
-    identify_card,
-    local_rank_as_index,
-    own_triton_cache,
+    identify_gpu,
+    local_rank_as_device_index,
+    per_rank_triton_cache,
     without_cudnn_attention,
 )
-from qlora_dist.runtime.hub import sharing_answers
+from qlora_dist.runtime.hub import sharing_hub_lookups
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class Ranks:
         dist.all_gather(list(whole.chunk(self.world_size)), tensor)
         return whole
 
-    def lift_timeouts(self) -> None:
+    def disable_timeouts(self) -> None:
         """Call it after a library has made process groups: each has torch's 10 or 30 minutes, not its parent's."""
         for group in dist.distributed_c10d._world.pg_map:
             try:
@@ -124,7 +124,7 @@ class Ranks:
                     raise
 
     @contextlib.contextmanager
-    def node_leader_first(self) -> Iterator[None]:
+    def local_main_first(self) -> Iterator[None]:
         """For work whose result is cached on disk: the node's other ranks then find it there."""
         if self.local_rank != 0:
             self.barrier()
@@ -146,10 +146,10 @@ def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) ->
         dist.destroy_process_group()
     rank = launch.rank()
     world_size = launch.world_size()
-    store = open_store(rank, world_size) if world_size > 1 else None
+    store = open_rendezvous_store(rank, world_size) if world_size > 1 else None
     roster = gather_topology(store)
     watchdog = Watchdog(store, rank, world_size, deadline=60 * hang_minutes)
-    with sharing_answers(store or dist.HashStore()), contextlib.ExitStack() as stack:
+    with sharing_hub_lookups(store or dist.HashStore()), contextlib.ExitStack() as stack:
         stack.enter_context(_nccl_monitor_after(60 * hang_minutes))
         with watchdog.running(roster.hosts):
             with watchdog.starting():
@@ -161,10 +161,10 @@ def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) ->
                     stack.callback(dist.destroy_process_group)
                 ranks = _check_devices_and_network(ranks, roster.hosts)
             if not device.is_cpu:
-                stack.enter_context(local_rank_as_index(device.torch))
+                stack.enter_context(local_rank_as_device_index(device.torch))
             if device.type == "cuda":
                 stack.enter_context(without_cudnn_attention())
-                stack.enter_context(own_triton_cache(rank))
+                stack.enter_context(per_rank_triton_cache(rank))
             yield ranks
             ranks.barrier()
         ranks.barrier()
@@ -190,14 +190,14 @@ def _nccl_monitor_after(deadline: float) -> Iterator[None]:
 def connect_ranks(
     store: dist.Store | None, roster: ClusterTopology, device: Device, watchdog: Watchdog
 ) -> Ranks:
-    """Find out which ranks share a card and, if there are several ranks, make the process group."""
+    """Find out which ranks share a GPU and, if there are several ranks, make the process group."""
     divide_cpu_threads(roster.ranks_on_node)
-    own_card = None if device.is_cpu else identify_card(device.torch)
-    all_cards = all_gather_via_store(store, "card", own_card)
-    node_cards = [all_cards[rank] for rank in roster.neighbours]
-    if own_card:
-        device = dataclasses.replace(device, sharers=node_cards.count(own_card))
-    if (idle := device.count - len(set(node_cards))) > 0:
+    own_gpu = None if device.is_cpu else identify_gpu(device.torch)
+    all_gpus = all_gather_via_store(store, "gpu", own_gpu)
+    node_gpus = [all_gpus[rank] for rank in roster.neighbours]
+    if own_gpu:
+        device = dataclasses.replace(device, sp_group=node_gpus.count(own_gpu))
+    if (idle := device.count - len(set(node_gpus))) > 0:
         logger.warning(
             f"{idle} of this node's {device.count} devices are idle. To use them all,"
             f" start {device.count} processes for each node"
@@ -211,14 +211,14 @@ def connect_ranks(
                 f"On {host} not every rank has a device of its own, so all talk by gloo, which is slow."
             )
         choose_gloo_interface([member.address for member in roster.members], roster.rank)
-        with explaining_connection():
+        with explain_connection_errors():
             _init_process_group(device.backend if len(set(backends)) == 1 else "gloo", device, store)
     return Ranks(roster.rank, len(roster.members), roster.local_rank, roster.ranks_on_node, device, watchdog)
 
 
 def _init_process_group(backend: str, device: Device, store: dist.Store) -> None:
     if backend == "gloo" and device.type == "cuda":
-        # Under the bare name DeepSpeed copies a card's tensors to the host and back, and with that overwrites
+        # Under the bare name DeepSpeed copies a GPU's tensors to the host and back, and with that overwrites
         # ZeRO-3's reduced gradients by each rank's own.
         backend = "cpu:gloo,cuda:gloo"
     dist.init_process_group(
@@ -238,7 +238,7 @@ def _check_devices_and_network(ranks: Ranks, hosts: list[str]) -> Ranks:
     ranks.barrier()  # The others wait here for that rank's word.
     if ranks.world_size > 1:
         ranks.watchdog.tick()
-        prove_fabric(ranks.device.torch, hosts)
+        check_collectives(ranks.device.torch, hosts)
         ranks.barrier()
     [overhead] = ranks.max(ranks.device.measure_overhead())
     return dataclasses.replace(ranks, device_overhead=overhead)
@@ -275,7 +275,7 @@ def measure_matmul_flops(
 ) -> float:
     """All ranks call it."""
     for side in _MATRIX_SIDES:
-        # A card multiplies constant values faster, for they draw less power.
+        # A GPU multiplies constant values faster, for they draw less power.
         row = torch.arange(side, device=ranks.device.torch).sin()
         matrix = (64 * torch.outer(row, row)).sin_().to(dtype)
         seconds = _time_slowest_rank(ranks, functools.partial(multiply, matrix, matrix.T))

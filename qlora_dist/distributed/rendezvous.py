@@ -95,7 +95,7 @@ def _running_interfaces() -> dict[str, list[str]]:
     return {name: held for name, held in interfaces.items() if held and name not in down}
 
 
-def open_store(rank: int, world_size: int) -> dist.Store:
+def open_rendezvous_store(rank: int, world_size: int) -> dist.Store:
     """An empty corner of the launcher's store.
 
     A torchrun that restarts its workers keeps the keys of the attempt before, and its count of restarts
@@ -208,13 +208,13 @@ def gather_topology(store: dist.Store | None) -> ClusterTopology:
     return ClusterTopology([RankInfo(**fields) for fields in everyone], launch.rank())
 
 
-def prove_fabric(device: torch.device, hosts: Sequence[str]) -> None:
+def check_collectives(device: torch.device, hosts: Sequence[str]) -> None:
     """Run an all-gather and an all-reduce on `device`, and check every value. All ranks call it."""
     world_size = dist.get_world_size()
     size = (_CPU_VALUES if device.type == "cpu" else _DEVICE_VALUES) // world_size
     # Small whole numbers, whose sums are exact in any order.
     expected = (torch.arange(size) % 251 + torch.arange(1, world_size + 1)[:, None]).float()
-    with explaining_connection():
+    with explain_connection_errors():
         own = expected[dist.get_rank()].to(device, copy=True)
         gathered = own.new_zeros(world_size, size)
         dist.all_gather(list(gathered), own)
@@ -228,7 +228,7 @@ def prove_fabric(device: torch.device, hosts: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def explaining_connection() -> Iterator[None]:
+def explain_connection_errors() -> Iterator[None]:
     """Give gloo's and NCCL's errors a fix. That of a peer which has died is left for the watchdog to name."""
     try:
         yield

@@ -16,7 +16,7 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.kernels.layers import AutogradContext
 
 
-class RowSharers:
+class SequenceParallelGroup:
     """Neighbouring ranks, since those have the fastest links."""
 
     def __init__(self, ranks: Ranks, count: int) -> None:
@@ -27,14 +27,14 @@ class RowSharers:
         self._group = mesh.get_group("part")
         self._member = mesh.get_local_rank("part")
 
-    def own_span(self, tokens: int) -> slice:
+    def local_span(self, tokens: int) -> slice:
         """Of a row of this many. The last ranks' may reach past its end."""
         each = -(-tokens // self.count)
         return slice(self._member * each, (self._member + 1) * each)
 
-    def own_part(self, row: Tensor) -> Tensor:
+    def local_shard(self, row: Tensor) -> Tensor:
         """[1, tokens, ...] -> [1, own tokens, ...], filled up with zeros."""
-        span = self.own_span(row.shape[1])
+        span = self.local_span(row.shape[1])
         part = row[:, span]
         missing = span.stop - span.start - part.shape[1]
         return torch.cat([part, part.new_zeros(1, missing, *row.shape[2:])], dim=1)
@@ -57,7 +57,7 @@ class RowSharers:
         heads = query.shape[1]
         repeats = count_kv_head_repeats(heads, key.shape[1], self.count)
         key, value = (it if repeats == 1 else it.repeat_interleave(repeats, dim=1) for it in (key, value))
-        query, key, value = (self._to_own_heads(it)[:, :, :tokens] for it in (query, key, value))
+        query, key, value = (self._scatter_heads(it)[:, :, :tokens] for it in (query, key, value))
         mixed = kernel(query, key, value)[0]
         if filling := -tokens % self.count:
             mixed = F.pad(mixed, (0, 0, 0, 0, 0, filling))
@@ -79,7 +79,7 @@ class RowSharers:
         dist.all_reduce(total, group=self._group)
         return total + (own - own.detach())
 
-    def _to_own_heads(self, states: Tensor) -> Tensor:
+    def _scatter_heads(self, states: Tensor) -> Tensor:
         """[1, heads, own tokens, dim] -> [1, own heads, tokens, dim]. Heads of zeros even out the ranks."""
         if filling := -states.shape[1] % self.count:
             states = F.pad(states, (0, 0, 0, 0, 0, filling))

@@ -15,9 +15,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qlora_dist.config.model import TRAITS, StrategyTraits
+from qlora_dist.config.model import STRATEGY_TRAITS, StrategyTraits
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.distributed.sequence_parallel import RowSharers
+from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
 from qlora_dist.kernels.head import SLICE_ELEMENTS
 
 ShardUnitRole = Literal["embedding", "head", "block", "tower adapters", "root"]
@@ -28,7 +28,7 @@ _BUCKET_ELEMENTS = 2**26
 
 
 class _HostEvent:
-    """What a card's event offers, by the host's clock."""
+    """What a GPU's event offers, by the host's clock."""
 
     def record(self) -> None:
         self.seconds = time.monotonic()
@@ -38,7 +38,7 @@ class _HostEvent:
 
 
 class CommWaitTimer:
-    """A stopwatch. A card runs behind its host, so there it marks the card's own queue, and reads the marks later."""
+    """A stopwatch. A GPU runs behind its host, so there it marks the GPU's own queue, and reads the marks later."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -61,7 +61,7 @@ class CommWaitTimer:
         yield
         self._stop()
 
-    def watch_gaps(self, blocks: Sequence[nn.Module]) -> None:
+    def time_between_blocks(self, blocks: Sequence[nn.Module]) -> None:
         """Also time what passes between two blocks, in both directions. That is where an engine gathers them."""
         for block in blocks:
             block.forward = functools.partial(self._run_block, block.forward, block is blocks[-1])
@@ -108,13 +108,13 @@ class ParallelLayout:
     """The choices that a strategy is built from. All ranks make the same."""
 
     name: str
-    ranks_per_copy: int = 1
+    shard_degree: int = 1
     offload: bool = False
     keep_gathered: bool = False
     """A gathered block stays for as long as its weights don't change."""
     prefetched_blocks: int = 1
     """How many are fetched while one runs."""
-    slices_vocabulary: bool = False
+    shards_vocabulary: bool = False
     """A frozen embedding and head are never gathered whole."""
     sequence_parallel: int = 1
     shard_adapters: bool = False
@@ -125,7 +125,7 @@ class ParallelLayout:
 
     @property
     def traits(self) -> StrategyTraits:
-        return TRAITS[self.name]
+        return STRATEGY_TRAITS[self.name]
 
 
 class Strategy(abc.ABC):
@@ -133,21 +133,21 @@ class Strategy(abc.ABC):
         self.layout, self.ranks = layout, ranks
         self.waits = CommWaitTimer(ranks)
         count = layout.sequence_parallel
-        self.row_sharers = RowSharers(ranks, count) if count > 1 else None
+        self.sp_group = SequenceParallelGroup(ranks, count) if count > 1 else None
         self.root: nn.Module
         self.optimizer: torch.optim.Optimizer
 
     @property
     def can_retry_update(self) -> bool:
         """Whether a rank can give up a pass and leave no peer waiting: an engine's passes hold collectives."""
-        return self.layout.traits.engine == "none" and not self.row_sharers
+        return self.layout.traits.engine == "none" and not self.sp_group
 
     @property
     def shard_group(self) -> dist.ProcessGroup | None:
         """The ranks that hold one copy of the base between them. None if each holds all of it."""
-        return dist.group.WORLD if self.layout.ranks_per_copy > 1 else None
+        return dist.group.WORLD if self.layout.shard_degree > 1 else None
 
-    def own_range(self, shape: torch.Size) -> tuple[int, int]:
+    def local_range(self, shape: torch.Size) -> tuple[int, int]:
         """The elements of a flattened base tensor that `shard` keeps on this rank."""
         return 0, shape.numel()
 
@@ -252,7 +252,7 @@ class DDPStrategy(Strategy):
         squares = _squared_norm([grads[tensor] for tensor in whole])
         if len(whole) < len(trainable):
             sharded = _squared_norm([grad for tensor, grad in grads.items() if self._is_sharded(tensor)])
-            squares += self.ranks.sum(sharded) * self.layout.ranks_per_copy / self.ranks.world_size
+            squares += self.ranks.sum(sharded) * self.layout.shard_degree / self.ranks.world_size
         norm = math.sqrt(squares) / loss_scale
         if math.isfinite(norm):
             factor = min(1.0, (self.layout.max_grad_norm or math.inf) / (norm + 1e-6)) / loss_scale

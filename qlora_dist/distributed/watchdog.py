@@ -64,8 +64,8 @@ class Watchdog:
         self._expects_progress = False
         self._idle_seconds = 0.0
         self._done = threading.Event()
-        self._last_word = threading.Lock()
-        self._has_spoken = False
+        self._report_lock = threading.Lock()
+        self._has_reported = False
         self._worker = threading.get_ident()
 
     def tick(self, *_: object) -> None:
@@ -124,9 +124,9 @@ class Watchdog:
             self._idle_seconds = self._idle_seconds + _POLL_SECONDS if is_idle else 0.0
             seen = self._ticks
             if self._store is None and self._idle_seconds > self._deadline:
-                os._exit(self._report_alone(self._describe_hang({0: self._own_place()})).code)
+                os._exit(self._report_alone(self._describe_hang({0: self._own_status()})).code)
             if self._idle_seconds > self._deadline + _STORE_SECONDS:
-                others = dict.fromkeys(range(1, self._world_size), self._own_place())
+                others = dict.fromkeys(range(1, self._world_size), self._own_status())
                 os._exit(self._report_alone(self._describe_hang(others)).code)
 
     def _listen(self, store: Store) -> None:
@@ -137,7 +137,7 @@ class Watchdog:
                 if store.check(["failure"]):
                     failure = self._publish(store, None)
                 elif self._idle_seconds > self._deadline:
-                    failure = self._publish(store, self._describe_hang(self._call_roll(store)))
+                    failure = self._publish(store, self._describe_hang(self._poll_ranks(store)))
                 else:
                     continue
                 if not self._done.is_set():
@@ -155,7 +155,7 @@ class Watchdog:
                 _wait_for_keys(store, ["failure"], _EXIT_GRACE_SECONDS if self._rank else 0)
                 failure = Failure(failure.code, f"{self._name(self._rank)}: {failure.message}")
             elif is_peer_disconnect(error) and not store.check(["failure"]):
-                answers = self._call_roll(store)
+                answers = self._poll_ranks(store)
                 if gone := [self._name(rank) for rank in range(self._world_size) if rank not in answers]:
                     failure = Failure(
                         ExitCode.CRASHED, f"{', '.join(gone)} ended without a word.\nFix: {_KILLED_FIX}"
@@ -171,10 +171,10 @@ class Watchdog:
         """With no store to agree through, one rank speaks for each node. Rank 0 may be what is gone."""
         leads_node = self._hosts.index(self._hosts[self._rank]) == self._rank
         is_speaker = self._rank == 1 or (leads_node and self._rank > 0) or self._world_size == 1
-        with self._last_word:
-            speaks = is_speaker and not self._has_spoken
+        with self._report_lock:
+            speaks = is_speaker and not self._has_reported
             logger.log(logging.ERROR if speaks else logging.DEBUG, failure.message)
-            self._has_spoken = True
+            self._has_reported = True
         launch.record_exit(failure.code)
         return failure
 
@@ -205,15 +205,15 @@ class Watchdog:
                 )
         return first
 
-    def _own_place(self) -> RankStatus:
+    def _own_status(self) -> RankStatus:
         frames = traceback.extract_stack(sys._current_frames()[self._worker])
         waiting = any(part in frames[-1].filename for part in _COLLECTIVE_CODE)
         return {"waiting": waiting, "ticks": self._ticks, "stack": "".join(frames.format()[-12:])}
 
     def _answer(self, store: Store) -> None:
-        store.set(f"answer/{self._rank}", json.dumps(self._own_place()))
+        store.set(f"answer/{self._rank}", json.dumps(self._own_status()))
 
-    def _call_roll(self, store: Store) -> dict[int, RankStatus]:
+    def _poll_ranks(self, store: Store) -> dict[int, RankStatus]:
         store.set("roll-call", "1")
         self._answer(store)
         keys = [f"answer/{rank}" for rank in range(self._world_size)]

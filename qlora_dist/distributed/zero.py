@@ -13,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qlora_dist.config.parser import read_deepspeed_file
+from qlora_dist.config.parser import read_deepspeed_config
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import ParallelLayout, ParamOptimizerState, ShardUnitRole, Strategy
 from qlora_dist.runtime.logs import quiet_imports
 
 
 def _import_deepspeed(ranks: Ranks) -> Any:
-    # DeepSpeed takes this for the card's number, which differs where ranks share a card or each sees only its own.
+    # DeepSpeed takes this for the GPU's number, which differs where ranks share a GPU or each sees only its own.
     os.environ["LOCAL_RANK"] = str(ranks.local_rank if ranks.device.is_cpu else ranks.device.torch.index)
     if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:  # It insists that the two agree.
         os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
@@ -58,7 +58,7 @@ class ZeroStrategy(Strategy):
     def _config(self, trainable: int) -> dict[str, Any]:
         flat = {f"zero_optimization.{key}": value for key, value in self._tuning(trainable).items()}
         if self.layout.deepspeed_file:
-            theirs = read_deepspeed_file(self.layout.deepspeed_file).engine
+            theirs = read_deepspeed_config(self.layout.deepspeed_file).engine
             flat |= {
                 key: value for key, value in theirs.items() if self.layout.offload or "offload" not in key
             }
@@ -67,7 +67,7 @@ class ZeroStrategy(Strategy):
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": self.layout.max_grad_norm,
-            # This timer would make the host wait for the card in the middle of each update.
+            # This timer would make the host wait for the GPU in the middle of each update.
             "timers": {"throughput": {"enabled": False}},
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
@@ -94,7 +94,7 @@ class ZeroStrategy(Strategy):
         self._engine, *_ = self._deepspeed.initialize(
             model=root, optimizer=optimizer, config=self._config(trainable)
         )
-        self.ranks.lift_timeouts()
+        self.ranks.disable_timeouts()
 
     def begin_micro_batch(self, *, is_last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(is_last)
@@ -207,7 +207,7 @@ class Zero3Strategy(ZeroStrategy):
             }
         return tuning
 
-    def own_range(self, shape: torch.Size) -> tuple[int, int]:
+    def local_range(self, shape: torch.Size) -> tuple[int, int]:
         each = math.ceil(shape.numel() / self.ranks.world_size)
         return min(each * self.ranks.rank, shape.numel()), min(each * (self.ranks.rank + 1), shape.numel())
 
@@ -230,7 +230,7 @@ class Zero3Strategy(ZeroStrategy):
     def _set(self, tensor: Any, weight: Tensor, moments: ParamOptimizerState) -> None:
         # The setters for whole tensors fail on one that doesn't divide evenly among the ranks.
         def own(whole: Tensor) -> Tensor:
-            part = whole.flatten()[slice(*self.own_range(whole.shape))]
+            part = whole.flatten()[slice(*self.local_range(whole.shape))]
             return F.pad(part, (0, tensor.ds_tensor.numel() - len(part)))
 
         self._deepspeed.utils.safe_set_local_fp32_param(tensor, own(weight))

@@ -16,45 +16,51 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import ParallelLayout, ShardUnitRole, Strategy, VocabShardedWeight
-from qlora_dist.engine.checks.checksums import Checksums
-from qlora_dist.engine.forward import Scorer
+from qlora_dist.engine.checks.checksums import WeightChecksums
+from qlora_dist.engine.forward import LogProbModel
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.estimate import GradientCheckpointing
-from qlora_dist.models.attention import keep_projections_apart
-from qlora_dist.models.checkpointing import HostCopies, recompute_blocks, tile_blocks
-from qlora_dist.models.experts import densify_on_use
-from qlora_dist.models.load import KeptBase, Loader, WeightReader, base_tensors, use_tables
-from qlora_dist.models.meta_model import Blueprint
+from qlora_dist.models.attention import disable_mamba_fused_path
+from qlora_dist.models.checkpointing import ActivationOffloader, checkpoint_blocks, tile_mlps_and_norms
+from qlora_dist.models.experts import patch_expert_forward
+from qlora_dist.models.load import (
+    BaseWeightCache,
+    WeightLoader,
+    WeightReader,
+    base_model_parameters,
+    shard_vocabulary,
+)
+from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.patching import (
-    Arithmetic,
     CompiledBlocks,
+    FusedLayerConfig,
+    apply_kernels,
     dense_weight,
     fuse_frozen_layers,
     trainable_token_rows,
-    use_fast_step,
 )
-from qlora_dist.models.quant_formats import scales_as_parameters
-from qlora_dist.models.quantize import quant_scale_bytes, train_quantized
+from qlora_dist.models.quant_formats import make_quant_scales_shardable
+from qlora_dist.models.quantize import apply_quantized_training, quant_scale_bytes
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
-    ask_for_no_pictures,
-    base_name,
-    causal_lm,
-    find_blocks,
-    has_own_dropout,
-    towers_of,
+    allow_text_only_training,
+    config_has_dropout,
+    find_decoder_blocks,
+    get_towers,
+    strip_peft_name,
     untied_embeddings,
+    unwrap_peft,
 )
 from qlora_dist.runtime.host_memory import format_bytes, return_freed_memory
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.vision.encoder import Pictures, Sight, Tower
+from qlora_dist.vision.encoder import ImageSource, VisionEncoder, VisionInputs
 
 logger = logging.getLogger(__name__)
 
 
 def make_strategy(layout: ParallelLayout, ranks: Ranks) -> Strategy:
     strategy = _construct_strategy(layout, ranks)
-    ranks.lift_timeouts()
+    ranks.disable_timeouts()
     return strategy
 
 
@@ -77,13 +83,13 @@ def _construct_strategy(layout: ParallelLayout, ranks: Ranks) -> Strategy:
     return DDPStrategy(layout, ranks)
 
 
-class AdapterStart:
+class AdapterInitializer:
     def __init__(
         self, model: PeftModel | PreTrainedModel, reader: WeightReader, given: Mapping[Tensor, Tensor]
     ) -> None:
         self._reader, self._given = reader, dict(given)
-        self._embedding = causal_lm(model).get_input_embeddings()
-        self._pending = {module: f"{base_name(name)}.weight" for name, module in model.named_modules()}
+        self._embedding = unwrap_peft(model).get_input_embeddings()
+        self._pending = {module: f"{strip_peft_name(name)}.weight" for name, module in model.named_modules()}
         self._embedding_name = self._pending[self._embedding]
 
     @torch.no_grad()
@@ -92,7 +98,7 @@ class AdapterStart:
         for module in unit.modules():
             name = self._pending.pop(module, None)
             if name and isinstance(module, lora.Linear) and module.use_dora[ADAPTER_NAME]:
-                module.lora_magnitude_vector[ADAPTER_NAME].weight.data = self._row_norms(
+                module.lora_magnitude_vector[ADAPTER_NAME].weight.data = self._dora_magnitudes(
                     module.base_layer, name
                 )
             elif name and isinstance(module, TrainableTokensWrapper):
@@ -107,7 +113,7 @@ class AdapterStart:
                 is_whole = given.shape == tensor.shape
                 tensor.data = given if is_whole else torch.cat([given, tensor.data[len(given) :]])
 
-    def _row_norms(self, layer: nn.Linear | Conv1D, name: str) -> Tensor:
+    def _dora_magnitudes(self, layer: nn.Linear | Conv1D, name: str) -> Tensor:
         """DoRA's magnitudes, with which it changes nothing."""
         if hasattr(layer, "quant_state"):
             return dense_weight(layer, torch.float32).float().norm(dim=1).cpu()
@@ -125,40 +131,48 @@ class ModelBuilder:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        meta_model: MetaModel,
         reader: WeightReader,
         strategy: Strategy,
-        kept: KeptBase | None = None,
-        checksums: Checksums | None = None,
+        kept: BaseWeightCache | None = None,
+        checksums: WeightChecksums | None = None,
     ) -> None:
-        self._blueprint = blueprint
+        self._blueprint = meta_model
         self._strategy = strategy
         self._checksums = checksums
-        self._model = causal_lm(blueprint.model)
+        self._model = unwrap_peft(meta_model.model)
         ranks = strategy.ranks
-        self.scorer = Scorer(blueprint, ranks.device.torch, strategy.row_sharers)
-        self.loader = Loader(
-            blueprint.model, reader, blueprint.storage, ranks.device.torch, strategy, checksums or ranks, kept
+        self.scorer = LogProbModel(meta_model, ranks.device.torch, strategy.sp_group)
+        self.loader = WeightLoader(
+            meta_model.model,
+            reader,
+            meta_model.storage,
+            ranks.device.torch,
+            strategy,
+            checksums or ranks,
+            kept,
         )
-        self._start = AdapterStart(blueprint.model, reader, blueprint.first_values)
-        self._arithmetic = Arithmetic(blueprint.storage.compute, blueprint.kernels, self.scorer.stacks)
-        use_fast_step(self._model, self._arithmetic)
-        if self._model is not blueprint.model or blueprint.quantized_training != "none":
-            keep_projections_apart(self._model)
-        ask_for_no_pictures(self._model)
-        densify_on_use(
-            blueprint.model, blueprint.storage.quantized, few_at_a_time=Kernel.EXPERTS in blueprint.kernels
+        self._start = AdapterInitializer(meta_model.model, reader, meta_model.first_values)
+        self._arithmetic = FusedLayerConfig(
+            meta_model.storage.compute, meta_model.kernels, self.scorer.stacks
+        )
+        apply_kernels(self._model, self._arithmetic)
+        if self._model is not meta_model.model or meta_model.quantized_training != "none":
+            disable_mamba_fused_path(self._model)
+        allow_text_only_training(self._model)
+        patch_expert_forward(
+            meta_model.model, meta_model.storage.quantized, few_at_a_time=Kernel.EXPERTS in meta_model.kernels
         )
         roles: list[ShardUnitRole] = ["embedding", "head"]
-        adapted = blueprint.tower.paths if blueprint.tower and blueprint.tower.is_adapted else []
+        adapted = meta_model.tower.paths if meta_model.tower and meta_model.tower.is_adapted else []
         self.units: list[tuple[nn.Module, ShardUnitRole]] = [
             *((self._model.get_submodule(path), "tower adapters") for path in adapted),
             *zip(untied_embeddings(self._model), roles, strict=False),
-            *((block, "block") for block in find_blocks(self._model)),
+            *((block, "block") for block in find_decoder_blocks(self._model)),
             (self.scorer, "root"),
         ]
-        if strategy.layout.slices_vocabulary:
-            use_tables(self._model, self._read_table, ranks.device.torch)
+        if strategy.layout.shards_vocabulary:
+            shard_vocabulary(self._model, self._read_table, ranks.device.torch)
 
     def _read_table(self, weight: Tensor) -> VocabShardedWeight:
         read = functools.partial(self.loader.read_rows, weight)
@@ -167,22 +181,24 @@ class ModelBuilder:
 
     def load(self, unit: nn.Module, role: ShardUnitRole) -> None:
         """Read, quantise and shard one of `units`. They must come in order."""
-        blueprint = self._blueprint
+        meta_model = self._blueprint
         strategy = self._strategy
-        dtype = blueprint.storage.compute
+        dtype = meta_model.storage.compute
         self.loader.fill(unit)
         self._start.apply(unit)
         # bitsandbytes' layer replaces its weight with a copy, which FSDP1 would take for a change. It also keeps
         # a view of that for its backward pass, so ZeRO-3 could free no gathered block.
         traits = strategy.layout.traits
-        every_one = bool(blueprint.kernels) or traits.hides_adapters or traits.frees_by_reference
+        every_one = bool(meta_model.kernels) or traits.hides_adapters or traits.frees_by_reference
         fuse_frozen_layers(unit, self._arithmetic, every_one=every_one)
-        if traits.shards_weights and Kernel.LORA in blueprint.kernels and role == "block":
-            scales_as_parameters(unit)
-        if blueprint.quantized_training != "none" and role == "block":
-            layers = {self._model.get_submodule(name) for name in blueprint.block_layers}
-            train_quantized(unit, layers, blueprint.quantized_training, dtype, strategy.ranks.device.torch)
-        has_adapters = self._model is not blueprint.model
+        if traits.shards_weights and Kernel.LORA in meta_model.kernels and role == "block":
+            make_quant_scales_shardable(unit)
+        if meta_model.quantized_training != "none" and role == "block":
+            layers = {self._model.get_submodule(name) for name in meta_model.block_linear_names}
+            apply_quantized_training(
+                unit, layers, meta_model.quantized_training, dtype, strategy.ranks.device.torch
+            )
+        has_adapters = self._model is not meta_model.model
         adapters = {it for it in unit.parameters() if it.requires_grad and has_adapters}
         if self._checksums:
             self._checksums.record(unit, adapters)
@@ -191,30 +207,30 @@ class ModelBuilder:
 
 
 def build_model(
-    blueprint: Blueprint,
+    meta_model: MetaModel,
     reader: WeightReader,
     strategy: Strategy,
     *,
     recomputing: GradientCheckpointing = GradientCheckpointing(),  # noqa: B008
     between_units: Callable[[], object] = lambda: None,
-    kept: KeptBase | None = None,
-    pictures: Pictures | None = None,
-    checksums: Checksums | None = None,
-) -> Scorer:
+    kept: BaseWeightCache | None = None,
+    images: ImageSource | None = None,
+    checksums: WeightChecksums | None = None,
+) -> LogProbModel:
     """The run's model, loaded and sharded. Its strategy has yet to be started."""
-    builder = ModelBuilder(blueprint, reader, strategy, kept, checksums)
-    blocks = find_blocks(causal_lm(blueprint.model))
+    builder = ModelBuilder(meta_model, reader, strategy, kept, checksums)
+    blocks = find_decoder_blocks(unwrap_peft(meta_model.model))
     if recomputing.tile_tokens:
-        tile_blocks(blocks, recomputing.tile_tokens)
-    if blueprint.compile:
+        tile_mlps_and_norms(blocks, recomputing.tile_tokens)
+    if meta_model.compile:
         builder.scorer.compiled = CompiledBlocks(
-            blocks, blueprint.storage.compute, has_dropout=has_own_dropout(blueprint.bare.config)
+            blocks, meta_model.storage.compute, has_dropout=config_has_dropout(meta_model.bare.config)
         )
-    host = HostCopies(strategy.ranks.device.torch) if recomputing.from_host else None
-    recompute_blocks(blocks[: recomputing.blocks], host)
+    host = ActivationOffloader(strategy.ranks.device.torch) if recomputing.from_host else None
+    checkpoint_blocks(blocks[: recomputing.blocks], host)
     layout = strategy.layout
-    if layout.traits.shards_weights and not (layout.keep_gathered and blueprint.lora_config):
-        strategy.waits.watch_gaps(blocks)
+    if layout.traits.shards_weights and not (layout.keep_gathered and meta_model.lora_config):
+        strategy.waits.time_between_blocks(blocks)
 
     gc.collect()  # The small models of the start-up checks.
     for unit, role in tqdm(
@@ -224,38 +240,40 @@ def build_model(
         # For each unit: building the skeleton left holes in the heap, where freed tensors would stay resident.
         return_freed_memory()
         builder.load(unit, role)
-    if plan := blueprint.tower:
-        assert pictures
+    if plan := meta_model.tower:
+        assert images
         between_units()
-        tower = Tower(plan, pictures, reader.files, blueprint.storage.compute, strategy.ranks)
-        packs = Kernel.PACKING in blueprint.kernels
-        builder.scorer.sight = Sight(causal_lm(blueprint.model), tower, strategy.row_sharers, packs=packs)
+        tower = VisionEncoder(plan, images, reader.files, meta_model.storage.compute, strategy.ranks)
+        packs = Kernel.PACKING in meta_model.kernels
+        builder.scorer.vision = VisionInputs(
+            unwrap_peft(meta_model.model), tower, strategy.sp_group, packs=packs
+        )
         state = "with adapters" if plan.is_adapted else "frozen"
         logger.info(f"Each rank holds the vision tower's {plan.elements:,} weights, {state}.")
-    elif left_out := towers_of(blueprint.bare).elements_left_out:
+    elif left_out := get_towers(meta_model.bare).elements_left_out:
         logger.info(f"Text needs only the decoder, so the towers' {left_out:,} weights are not loaded.")
     if quantized := builder.loader.quantized_elements:
         elements = builder.loader.elements
-        kind = blueprint.storage.quantization
+        kind = meta_model.storage.quantization
         logger.info(f"{quantized / elements:.1%} of the {elements:,} base weights are quantised to {kind}.")
     return builder.scorer
 
 
-def confirm_layout(scorer: Scorer, strategy: Strategy) -> list[int]:
+def confirm_layout(scorer: LogProbModel, strategy: Strategy) -> list[int]:
     """Check that the strategy asked for is the one running. Returns, and logs, each rank's bytes of base weights."""
     layout = strategy.layout
     ranks = strategy.ranks
-    if not strategy.is_running(find_blocks(causal_lm(scorer.model))):
+    if not strategy.is_running(find_decoder_blocks(unwrap_peft(scorer.model))):
         raise RuntimeError(f"The model is not wrapped as {layout.name} requires.")
-    held = sum(strategy.held_bytes(tensor) for tensor in base_tensors(scorer.model)) + quant_scale_bytes(
-        scorer
-    )
+    held = sum(
+        strategy.held_bytes(tensor) for tensor in base_model_parameters(scorer.model)
+    ) + quant_scale_bytes(scorer)
     tables = {vars(module)["table"] for module in scorer.modules() if "table" in vars(module)}
     held += sum(table.own.nbytes for table in tables if isinstance(table, VocabShardedWeight))
     holdings = ranks.gather((ranks.host, held))
     logger.info(
         f"Running {layout.name} on {ranks.world_size} rank(s){', offloaded' if layout.offload else ''}"
-        f"{f', each row shared by {layout.sequence_parallel}' if strategy.row_sharers else ''}:"
+        f"{f', each row shared by {layout.sequence_parallel}' if strategy.sp_group else ''}:"
     )
     for rank, (host, size) in enumerate(holdings):
         level = logging.INFO if rank < 8 else logging.DEBUG

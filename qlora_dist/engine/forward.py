@@ -19,39 +19,39 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from qlora_dist.data.batch import FILLER, PackedRow, PaddedRows, pack_row, pad_rows
+from qlora_dist.data.batch import DUMMY_EXAMPLE, PackedBatch, PaddedBatch, collate_packed, collate_padded
 from qlora_dist.data.cache import Example
-from qlora_dist.distributed.sequence_parallel import RowSharers
+from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
 from qlora_dist.errors import InputError
-from qlora_dist.generation import Continuations, PaddedContinuations, TreeContinuations
-from qlora_dist.kernels.attention import RealKeyHeads, to_device
-from qlora_dist.kernels.head import HeadOptions
-from qlora_dist.kernels.lora import Stacks
-from qlora_dist.kernels.registry import Kernel, choose_softmax
-from qlora_dist.models.attention import ForwardContext, find_unpacked_layers, passing
-from qlora_dist.models.meta_model import Blueprint
-from qlora_dist.models.skeleton import causal_lm, embedding_names, find_decoder
-from qlora_dist.vision.encoder import Scene, Sight
+from qlora_dist.generation import DecodeBatch, PaddedDecodeBatch, TreeDecodeBatch
+from qlora_dist.kernels.attention import MaterializeKVHeadsMode, to_device
+from qlora_dist.kernels.head import LMHeadOptions
+from qlora_dist.kernels.lora import StackedLoraCache
+from qlora_dist.kernels.registry import Kernel, choose_cross_entropy_kernel
+from qlora_dist.models.attention import ForwardContext, find_unpackable_layers, set_forward_context
+from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.models.skeleton import embedding_and_head_names, find_decoder, unwrap_peft
+from qlora_dist.vision.encoder import SequencePlacement, VisionInputs
 
 if TYPE_CHECKING:
     from qlora_dist.models.patching import CompiledBlocks
 
 # One logit that no soft cap bends, and one that any cap flattens.
-_SMALL = 2.0**-20
+_SMALL_PROBE_LOGIT = 2.0**-20
 _LARGE_PROBE_LOGIT = 2.0**30
 
 BALANCE = "router_aux_loss"
 
 
 @dataclass(frozen=True)
-class LogitCurve:
+class LogitTransform:
     """What a model does to its head's output: softcap * tanh(scale * logits / softcap)."""
 
     scale: float = 1.0
     softcap: float | None = None
 
 
-class _StandIn(nn.Module):
+class _LMHeadProbe(nn.Module):
     """Takes the head's input, and answers with two logits on the host."""
 
     def __init__(self, head: nn.Module) -> None:
@@ -66,34 +66,34 @@ class _StandIn(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         self.hidden = hidden
-        return torch.tensor([[[_SMALL, _LARGE_PROBE_LOGIT]]], dtype=torch.float64)
+        return torch.tensor([[[_SMALL_PROBE_LOGIT, _LARGE_PROBE_LOGIT]]], dtype=torch.float64)
 
 
-def run_to_head(
+def forward_without_lm_head(
     model: PeftModel | PreTrainedModel, head_name: str, **inputs: object
-) -> tuple[Tensor, LogitCurve, ModelOutput]:
+) -> tuple[Tensor, LogitTransform, ModelOutput]:
     """Return the head's input [rows, tokens, width], what would follow the head, and the model's other outputs.
 
     Configs name scales and caps in many ways, so the curve is read from what the model makes of two logits. The
     start-up check shows if it does anything else.
     """
-    core = causal_lm(model)
+    core = unwrap_peft(model)
     head = core.get_submodule(head_name)
-    stand_in = _StandIn(head)
+    stand_in = _LMHeadProbe(head)
     core.set_submodule(head_name, stand_in)
     try:
         output = model(**inputs)
     finally:
         core.set_submodule(head_name, head)
     small, large = output.logits.flatten().tolist()
-    scale = small / _SMALL
-    curve = LogitCurve(
+    scale = small / _SMALL_PROBE_LOGIT
+    curve = LogitTransform(
         1.0 if math.isclose(scale, 1) else scale, large if large < scale * _LARGE_PROBE_LOGIT / 2 else None
     )
     return stand_in.hidden, curve, output
 
 
-class RouterBalance:
+class RouterAuxLoss:
     """Takes the routers' logits from a forward pass. Those of a recomputed block stay in the graph as any tensor."""
 
     def __init__(self, routers: dict[nn.Module, int], coefficient: float, chosen: int) -> None:
@@ -108,15 +108,15 @@ class RouterBalance:
             router.register_forward_hook(functools.partial(self._take, index))
 
     @classmethod
-    def of(cls, blueprint: Blueprint, coefficient: float | None) -> "RouterBalance | None":
+    def of(cls, meta_model: MetaModel, coefficient: float | None) -> "RouterAuxLoss | None":
         """For a model that isn't loaded yet. None if no router is trained, or the coefficient is 0."""
-        config = blueprint.bare.config.get_text_config()
+        config = meta_model.bare.config.get_text_config()
         own = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
         dbrx = getattr(config, "ffn_config", None)
         own = own or getattr(dbrx, "moe_loss_weight", None)
-        model = causal_lm(blueprint.model)
+        model = unwrap_peft(meta_model.model)
         # With an adapter, this is peft's layer around the router.
-        routers = {model.get_submodule(path): index for path, index in _find_routers(blueprint.bare).items()}
+        routers = {model.get_submodule(path): index for path, index in _find_routers(meta_model.bare).items()}
         if not any(tensor.requires_grad for router in routers for tensor in router.parameters()):
             if coefficient:
                 raise InputError(
@@ -158,7 +158,7 @@ class RouterBalance:
                 output if isinstance(output, Tensor) else output[index]
             )
 
-    def take_sum(self, sharers: RowSharers | None) -> Tensor:
+    def take_sum(self, sp_group: SequenceParallelGroup | None) -> Tensor:
         """The loss of the pass that was watched, summed over its examples."""
         layers, self._logits = list(self._logits.values()), {}
         rows, tokens = self._shape
@@ -167,17 +167,17 @@ class RouterBalance:
         for own, places in zip(shares, self._places, strict=True):
             own[places] = 1 / (len(places) * len(layers))
         weights = to_device(shares, layers[0][0].device)
-        weights = sharers.own_part(weights.T[None])[0].T if sharers else weights
+        weights = sp_group.local_shard(weights.T[None])[0].T if sp_group else weights
         routed = sum(self._routing(_whole(tiles, rows, weights.shape[1] // rows)) for tiles in layers)
         means = weights @ routed
-        probabilities, choices = (sharers.add_up(means) if sharers else means).chunk(2, dim=1)
+        probabilities, choices = (sp_group.add_up(means) if sp_group else means).chunk(2, dim=1)
         return (probabilities * choices.detach()).sum() * probabilities.shape[1]
 
     def _routing(self, logits: Tensor) -> Tensor:
         """[tokens, 2 x experts]: each expert's probability, then whether it is among the likeliest."""
         probabilities = logits.float().softmax(dim=-1)
-        likeliest = probabilities.detach().topk(self._chosen, dim=-1).indices
-        return torch.cat([probabilities, torch.zeros_like(probabilities).scatter_(1, likeliest, 1.0)], dim=1)
+        top_k = probabilities.detach().topk(self._chosen, dim=-1).indices
+        return torch.cat([probabilities, torch.zeros_like(probabilities).scatter_(1, top_k, 1.0)], dim=1)
 
 
 def _whole(tiles: list[Tensor], rows: int, tokens: int) -> Tensor:
@@ -213,16 +213,16 @@ class MicroBatch:
         self,
         examples: Sequence[Example],
         *,
-        head_chunk_tokens: int,
+        loss_chunk_tokens: int,
         share_prefixes: bool = False,
-        weighs_tokens_alike: bool = False,
+        has_uniform_token_weights: bool = False,
         noise_alpha: float = 0.0,
         noise_seeds: Sequence[int] = (),
     ) -> None:
-        self.examples = examples or [FILLER]
-        self.head_chunk_tokens = head_chunk_tokens
+        self.examples = examples or [DUMMY_EXAMPLE]
+        self.loss_chunk_tokens = loss_chunk_tokens
         self.share_prefixes = share_prefixes
-        self.weighs_tokens_alike = weighs_tokens_alike
+        self.has_uniform_token_weights = has_uniform_token_weights
         self.noise_alpha = noise_alpha
         self.noise_seeds = noise_seeds
 
@@ -231,137 +231,143 @@ class MicroBatch:
         return [example.input_ids for example in self.examples]
 
 
-class Scorer(nn.Module):
+class LogProbModel(nn.Module):
     """The root module, which a strategy shards."""
 
-    def __init__(self, blueprint: Blueprint, device: torch.device, sharers: RowSharers | None = None) -> None:
+    def __init__(
+        self, meta_model: MetaModel, device: torch.device, sp_group: SequenceParallelGroup | None = None
+    ) -> None:
         super().__init__()
-        self.model = blueprint.model
-        self.can_share_prefixes = Kernel.PREFIX_TREE in blueprint.kernels
+        self.model = meta_model.model
+        self.can_share_prefixes = Kernel.PREFIX_TREE in meta_model.kernels
         self.compiled: CompiledBlocks | None = None
-        self.stacks = Stacks()
-        self.sight: Sight | None = None
-        self.balance: RouterBalance | None = None
-        self._kernels = blueprint.kernels
-        self._packs = Kernel.PACKING in blueprint.kernels
+        self.stacks = StackedLoraCache()
+        self.vision: VisionInputs | None = None
+        self.balance: RouterAuxLoss | None = None
+        self._kernels = meta_model.kernels
+        self._packs = Kernel.PACKING in meta_model.kernels
         # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
-        self._masks_prompts = not self._packs or bool(find_unpacked_layers(blueprint.bare))
-        self._head_name = embedding_names(blueprint.bare)[1]
-        self._dtype = blueprint.storage.compute
+        self._masks_prompts = not self._packs or bool(find_unpackable_layers(meta_model.bare))
+        self._head_name = embedding_and_head_names(meta_model.bare)[1]
+        self._dtype = meta_model.storage.compute
         self._device = device
-        self._sharers = sharers
+        self._sp_group = sp_group
 
-    def forward(self, batch: MicroBatch | Continuations) -> Tensor:
+    def forward(self, batch: MicroBatch | DecodeBatch) -> Tensor:
         """float32 [supervised], one example after another; of continuations, next logits [rows, vocabulary]."""
         is_mixed = self._dtype != torch.float32
         with torch.autocast(self._device.type, self._dtype, enabled=is_mixed, cache_enabled=False):
-            if isinstance(batch, TreeContinuations):
+            if isinstance(batch, TreeDecodeBatch):
                 return self._next_logits_of_tree(batch)
-            if isinstance(batch, PaddedContinuations):
+            if isinstance(batch, PaddedDecodeBatch):
                 return self._next_logits_of_padded(batch)
             with self._noise_on_embeddings(batch):
                 return self._score_packed(batch) if self._packs else self._score_padded(batch)
 
     def _score_packed(self, batch: MicroBatch) -> Tensor:
-        sharers = self._sharers
-        own_span = sharers.own_span if sharers else None
-        row = pack_row(batch.examples, self._device, share=batch.share_prefixes, own_span=own_span)
-        weighs_alike = batch.weighs_tokens_alike and row.repeats is None
+        sp_group = self._sp_group
+        local_span = sp_group.local_span if sp_group else None
+        row = collate_packed(batch.examples, self._device, share=batch.share_prefixes, local_span=local_span)
+        weighs_alike = batch.has_uniform_token_weights and row.repeats is None
         with self._running(
             {"input_ids": row.input_ids, "position_ids": row.position_ids},
-            ForwardContext(row.segments, row.needed, self._kernels, sharers=sharers),
-            lambda: Scene(batch.sequences, list(map(row.segments.positions, row.leaves))),
+            ForwardContext(row.segments, row.needed, self._kernels, sp_group=sp_group),
+            lambda: SequencePlacement(batch.sequences, list(map(row.segments.positions, row.leaves))),
         ) as whole:
             inputs = {name: self._own_columns(tensor) for name, tensor in whole.items()}
-            log_probs = self._log_probs(inputs, row, batch.head_chunk_tokens, weighs_alike)
-        if sharers and row.own is not None:
-            log_probs = sharers.join(log_probs, row.own, row.pairs)
+            log_probs = self._log_probs(inputs, row, batch.loss_chunk_tokens, weighs_alike)
+        if sp_group and row.own is not None:
+            log_probs = sp_group.join(log_probs, row.own, row.pairs)
         return log_probs if row.repeats is None else log_probs.index_select(0, row.repeats)
 
     @contextlib.contextmanager
     def _running(
-        self, inputs: dict[str, Tensor], row: ForwardContext | None, scene: Callable[[], Scene]
+        self, inputs: dict[str, Tensor], row: ForwardContext | None, scene: Callable[[], SequencePlacement]
     ) -> Iterator[dict[str, Tensor]]:
-        """Gives the model's inputs. Inside, its layers know the row, and its decoder gets any pictures."""
+        """Gives the model's inputs. Inside, its layers know the row, and its decoder gets any images."""
         if self.balance and torch.is_grad_enabled():
             self.balance.expect(scene().places, inputs["input_ids"].shape)
-        if self.sight is None:
-            with passing(row):
+        if self.vision is None:
+            with set_forward_context(row):
                 yield inputs
             return
-        with self.sight.showing(inputs, scene(), training=self.model.training) as shown:
+        with self.vision.showing(inputs, scene(), training=self.model.training) as shown:
             if row:
                 row = dataclasses.replace(
-                    row, two_way=shown.two_way, two_way_needs_window=shown.two_way_needs_window
+                    row, two_way=shown.two_way, bidirectional_needs_window=shown.bidirectional_needs_window
                 )
-            with passing(row):
+            with set_forward_context(row):
                 yield shown.inputs
 
     def _own_part(self, row: Tensor) -> Tensor:
-        return self._sharers.own_part(row) if self._sharers else row
+        return self._sp_group.local_shard(row) if self._sp_group else row
 
     def _own_columns(self, tensor: Tensor) -> Tensor:
         """[1, tokens], perhaps for each of several axes."""
         return self._own_part(tensor) if tensor.ndim == 2 else torch.stack(list(map(self._own_part, tensor)))
 
     def _score_padded(self, batch: MicroBatch) -> Tensor:
-        rows = pad_rows(batch.examples, self._device)
+        rows = collate_padded(batch.examples, self._device)
         width = rows.input_ids.shape[1]
 
-        def scene() -> Scene:
-            return Scene(
+        def scene() -> SequencePlacement:
+            return SequencePlacement(
                 batch.sequences, [row * width + np.arange(len(it)) for row, it in enumerate(batch.sequences)]
             )
 
         with self._running(
             {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}, None, scene
         ) as inputs:
-            return self._log_probs(inputs, rows, batch.head_chunk_tokens, batch.weighs_tokens_alike)
+            return self._log_probs(inputs, rows, batch.loss_chunk_tokens, batch.has_uniform_token_weights)
 
     def _log_probs(
-        self, inputs: dict[str, Tensor], rows: PackedRow | PaddedRows, chunk_tokens: int, weighs_alike: bool
+        self,
+        inputs: dict[str, Tensor],
+        rows: PackedBatch | PaddedBatch,
+        chunk_tokens: int,
+        weighs_alike: bool,
     ) -> Tensor:
         if Kernel.HEAD not in self._kernels:
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             logits = logits.index_select(0, rows.predict_from).float()
             return -F.cross_entropy(logits, rows.targets, reduction="none")
-        hidden, curve, _ = run_to_head(self.model, self._head_name, **inputs, use_cache=False)
+        hidden, curve, _ = forward_without_lm_head(self.model, self._head_name, **inputs, use_cache=False)
         predicting = hidden.flatten(0, 1).index_select(0, rows.predict_from)
-        options = HeadOptions(
+        options = LMHeadOptions(
             self._dtype,
             chunk_tokens,
             curve.scale,
             curve.softcap,
             weighs_alike,
-            softmax=choose_softmax(predicting, self._kernels),
+            softmax=choose_cross_entropy_kernel(predicting, self._kernels),
             may_stream=predicting.is_cpu and Kernel.STREAMED_HEAD in self._kernels,
         )
-        return causal_lm(self.model).get_output_embeddings()(predicting, options, rows.targets)
+        return unwrap_peft(self.model).get_output_embeddings()(predicting, options, rows.targets)
 
-    def _next_logits_of_tree(self, batch: TreeContinuations) -> Tensor:
+    def _next_logits_of_tree(self, batch: TreeDecodeBatch) -> Tensor:
         tokens, row, last = batch.next_pass(self._kernels)
         with self._running(tokens, row, batch.scene) as inputs:
-            hidden, curve, _ = run_to_head(self.model, self._head_name, **inputs, use_cache=False)
-        options = HeadOptions(self._dtype, 0, curve.scale, curve.softcap)
-        return causal_lm(self.model).get_output_embeddings()(hidden[0].index_select(0, last), options)
+            hidden, curve, _ = forward_without_lm_head(self.model, self._head_name, **inputs, use_cache=False)
+        options = LMHeadOptions(self._dtype, 0, curve.scale, curve.softcap)
+        return unwrap_peft(self.model).get_output_embeddings()(hidden[0].index_select(0, last), options)
 
-    def _next_logits_of_padded(self, batch: PaddedContinuations) -> Tensor:
-        model = causal_lm(self.model)
+    def _next_logits_of_padded(self, batch: PaddedDecodeBatch) -> Tensor:
+        model = unwrap_peft(self.model)
         tokens = batch.unseen(model, self._device, with_mask=self._masks_prompts)
         columns = tokens["input_ids"].shape[1]
         last = to_device(torch.tensor([columns - 1]), self._device)
         row = ForwardContext([len(row) for row in batch.rows], last, self._kernels)
         # Only here is a row's last position used after a masked pass over several.
-        heads = RealKeyHeads() if columns > 1 and not self._packs else contextlib.nullcontext()
+        heads = MaterializeKVHeadsMode() if columns > 1 and not self._packs else contextlib.nullcontext()
         with self._running(tokens, row, lambda: batch.scene(columns)) as inputs, heads:
             if Kernel.HEAD not in self._kernels:
                 output = self.model(**inputs, logits_to_keep=1)
                 batch.remember(output)
                 return output.logits[:, -1].float()
-            hidden, curve, output = run_to_head(self.model, self._head_name, **inputs)
+            hidden, curve, output = forward_without_lm_head(self.model, self._head_name, **inputs)
         batch.remember(output)
         return model.get_output_embeddings()(
-            hidden[:, -1], HeadOptions(self._dtype, 0, curve.scale, curve.softcap)
+            hidden[:, -1], LMHeadOptions(self._dtype, 0, curve.scale, curve.softcap)
         )
 
     @contextlib.contextmanager
@@ -383,11 +389,11 @@ class Scorer(nn.Module):
         if not batch.noise_seeds:
             yield
             return
-        with causal_lm(self.model).get_input_embeddings().register_forward_hook(add_noise):
+        with unwrap_peft(self.model).get_input_embeddings().register_forward_hook(add_noise):
             yield
 
 
 def _neftune_noise(length: int, width: int, alpha: float, seed: int) -> Tensor:
-    """On the host: a card's generator gives other numbers, and the run would depend on the device."""
+    """On the host: a GPU's generator gives other numbers, and the run would depend on the device."""
     bound = alpha / (length * width) ** 0.5
     return torch.empty(length, width).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))

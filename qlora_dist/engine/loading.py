@@ -10,23 +10,23 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.cache import TokenStore
-from qlora_dist.data.render.prompt_format import continuation
+from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.engine.build import build_model, confirm_layout, make_strategy
-from qlora_dist.engine.checks.checksums import Checksums
-from qlora_dist.engine.checks.real_model import check_weights
-from qlora_dist.engine.plan import ModelDesigner
+from qlora_dist.engine.checks.checksums import WeightChecksums
+from qlora_dist.engine.checks.real_model import verify_weight_checksums
+from qlora_dist.engine.plan import ModelPlanner
 from qlora_dist.engine.step import Pause, StepEngine
-from qlora_dist.eval.eval_set import Exam, Marks
-from qlora_dist.generation import Decoding
+from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
+from qlora_dist.generation import DecodingPlan
 from qlora_dist.losses.base import Objective, ReferenceLogProbs
 from qlora_dist.memory.estimate import GradientCheckpointing
 from qlora_dist.memory.step_plan import StepPlan
-from qlora_dist.models.meta_model import Blueprint
-from qlora_dist.models.skeleton import causal_lm
+from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.models.skeleton import unwrap_peft
 from qlora_dist.runtime.host_memory import reuse_freed_memory
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.vision.encoder import Pictures
+from qlora_dist.vision.encoder import ImageSource
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 _SCORED_TOGETHER = 128
 _SECONDS_BETWEEN_LINES = 30
 
-Wanted = Sequence[tuple[TokenStore, Sequence[int]]]
+Wanted = Sequence[tuple[TokenizedDataset, Sequence[int]]]
 """Examples by their store. Those of a pair are neighbours."""
 
 
@@ -46,41 +46,41 @@ def without_fsdp1(settings: Settings) -> Settings:
 
 
 def load_engine(
-    designer: ModelDesigner,
-    blueprint: Blueprint,
+    model_planner: ModelPlanner,
+    meta_model: MetaModel,
     step: StepPlan,
     objective: Objective,
-    pictures: Pictures | None = None,
+    images: ImageSource | None = None,
 ) -> StepEngine:
     """`step` is by training's estimate, which leaves room to spare."""
-    settings = designer.source.settings
-    strategy = make_strategy(dataclasses.replace(step.layout, working_dtype=None), designer.ranks)
-    reader = designer.open_weights(blueprint)
-    adapted = f" with {designer.saved.folder}" if designer.saved else ""
+    settings = model_planner.source.settings
+    strategy = make_strategy(dataclasses.replace(step.layout, working_dtype=None), model_planner.ranks)
+    reader = model_planner.open_weights(meta_model)
+    adapted = f" with {model_planner.saved.folder}" if model_planner.saved else ""
     form = "unquantised" if settings.quantization == "none" else f"as {settings.quantization}"
     logger.info(f"Loading {settings.base_model} {form}{adapted}, to compute in {settings.dtype}.")
-    checksums = Checksums(causal_lm(blueprint.model), strategy)
+    checksums = WeightChecksums(unwrap_peft(meta_model.model), strategy)
     scorer = build_model(
-        blueprint,
+        meta_model,
         reader,
         strategy,
         recomputing=GradientCheckpointing(tile_tokens=step.setup.tile_tokens),
-        pictures=pictures,
+        images=images,
         checksums=checksums,
     )
     strategy.start(scorer, None)
     confirm_layout(scorer, strategy)
     checksums.settle()
     scorer.eval()
-    check_weights(checksums, strategy)
+    verify_weight_checksums(checksums, strategy)
     reuse_freed_memory()
     choices = step.memory_plan.choices
-    engine = StepEngine(scorer, strategy, objective, step.limit, choices.head_chunk_tokens)
+    engine = StepEngine(scorer, strategy, objective, step.limit, choices.loss_chunk_tokens)
     engine.keep(choices.kept)
     return engine
 
 
-def in_portions(wanted: Wanted, world_size: int = 1) -> Iterable[tuple[TokenStore, Sequence[int]]]:
+def in_portions(wanted: Wanted, world_size: int = 1) -> Iterable[tuple[TokenizedDataset, Sequence[int]]]:
     size = _SCORED_TOGETHER * world_size
     return ((store, it[start : start + size]) for store, it in wanted for start in range(0, len(it), size))
 
@@ -112,19 +112,23 @@ def score_reference(
                 last_line = time.monotonic()
 
 
-def sit_exam(
-    exam: Exam, engine: StepEngine, decoding: Decoding, tokenizer: PreTrainedTokenizerBase, pause: Pause
-) -> Marks:
+def score_eval_set(
+    eval_set: EvalSet,
+    engine: StepEngine,
+    decoding: DecodingPlan,
+    tokenizer: PreTrainedTokenizerBase,
+    pause: Pause,
+) -> ScoredCompletions:
     """All ranks call this, and get the same marks."""
-    prompts = [question.prompt for question in exam.questions]
-    answers = engine.answer(prompts, decoding, exam.max_new_tokens, pause)
-    texts = [answer_text(tokenizer, *pair, decoding.stops) for pair in zip(prompts, answers, strict=True)]
+    prompts = [question.prompt for question in eval_set.questions]
+    answers = engine.answer(prompts, decoding, eval_set.max_new_tokens, pause)
+    texts = [completion_text(tokenizer, *pair, decoding.stops) for pair in zip(prompts, answers, strict=True)]
     cut_off = [row for row, answer in enumerate(answers) if answer[-1] not in decoding.stops]
-    return exam.mark(texts, cut_off, engine.strategy.ranks)
+    return eval_set.mark(texts, cut_off, engine.strategy.ranks)
 
 
-def answer_text(
+def completion_text(
     tokenizer: PreTrainedTokenizerBase, prompt: list[int], answer: list[int], stops: Collection[int]
 ) -> str:
     """Without its stop token."""
-    return continuation(tokenizer, prompt, answer[:-1] if answer and answer[-1] in stops else answer)
+    return decode_completion(tokenizer, prompt, answer[:-1] if answer and answer[-1] in stops else answer)

@@ -16,9 +16,9 @@ from transformers.trainer_pt_utils import get_parameter_names
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.errors import InputError
-from qlora_dist.models.quantize import keep_full_precision_moments
+from qlora_dist.models.quantize import use_32bit_optimizer_state
 from qlora_dist.runtime.device import Device
-from qlora_dist.training.intervals import Cadence
+from qlora_dist.training.intervals import Intervals
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class OptimizerPlan:
             **self.arguments,
         )
         if self.arguments.get("optim_bits") == 8:
-            keep_full_precision_moments([it for it in model.modules() if isinstance(it, nn.Embedding)])
+            use_32bit_optimizer_state([it for it in model.modules() if isinstance(it, nn.Embedding)])
         return optimizer
 
     def make_scheduler(self, optimizer: torch.optim.Optimizer, step: int) -> LRScheduler:
@@ -69,12 +69,12 @@ class OptimizerPlan:
 
 
 def plan_optimizer(
-    settings: Settings, args: TrainingArguments, cadence: Cadence, device: Device
+    settings: Settings, args: TrainingArguments, intervals: Intervals, device: Device
 ) -> OptimizerPlan:
     """Refuse what can't be made, and say what this device does differently."""
     wanted = settings.optimizer
     optimizer_class, arguments = _choose_class(settings, args, device)
-    plan = OptimizerPlan(optimizer_class, arguments, wanted, args.warmup_steps, cadence.total_steps)
+    plan = OptimizerPlan(optimizer_class, arguments, wanted, args.warmup_steps, intervals.total_steps)
     try:
         optimizer = optimizer_class([nn.Parameter(torch.zeros(1))], **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -89,17 +89,17 @@ def plan_optimizer(
     return plan
 
 
-def count_warmup(settings: OptimizerSettings, cadence: Cadence) -> int:
+def count_warmup(settings: OptimizerSettings, intervals: Intervals) -> int:
     """In updates. At least one comes after it: the first has a learning rate of 0, and may be the only one."""
     given = settings.warmup
     if given is None:
-        given = math.ceil((settings.warmup_epochs or 0) * cadence.steps_per_epoch)
-    updates = int(given) if given >= 1 else math.ceil(given * cadence.total_steps)
-    if updates >= cadence.total_steps:
+        given = math.ceil((settings.warmup_epochs or 0) * intervals.steps_per_epoch)
+    updates = int(given) if given >= 1 else math.ceil(given * intervals.total_steps)
+    if updates >= intervals.total_steps:
         logger.info(
-            f"The run has {cadence.total_steps} update(s), so the warm-up is cut to {cadence.total_steps - 1}."
+            f"The run has {intervals.total_steps} update(s), so the warm-up is cut to {intervals.total_steps - 1}."
         )
-    return min(updates, cadence.total_steps - 1)
+    return min(updates, intervals.total_steps - 1)
 
 
 def _choose_class(settings: Settings, args: TrainingArguments, device: Device) -> tuple[Any, dict[str, Any]]:

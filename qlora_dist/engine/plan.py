@@ -17,34 +17,45 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from qlora_dist.checkpoint.adapter import MERGE_FILE, SavedAdapter, open_adapter
-from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_record
-from qlora_dist.config.model import OWN_FOUR_BITS, TRAITS, AdapterSettings, ModelSettings, StrategyTraits
-from qlora_dist.data.cache import TokenStore
+from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_record
+from qlora_dist.config.model import (
+    PREQUANTIZED_FORMATS,
+    STRATEGY_TRAITS,
+    AdapterSettings,
+    ModelSettings,
+    StrategyTraits,
+)
+from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.checks.kernels import choose_kernels, generation_obstacle
-from qlora_dist.engine.checks.small_model import SmallCopy, blocks_with_every_part
+from qlora_dist.engine.checks.kernels import choose_kernels, find_kv_cache_fault
+from qlora_dist.engine.checks.small_model import TinyModelCopy, min_representative_blocks
 from qlora_dist.errors import InputError
-from qlora_dist.generation import Decoding, DecodingMethod
+from qlora_dist.generation import DecodingMethod, DecodingPlan
 from qlora_dist.kernels.registry import Kernel, Kernels
 from qlora_dist.memory.step_plan import StepPlan, plan_generation
 from qlora_dist.models.load import WeightReader
-from qlora_dist.models.lora import add_adapters, find_unloadable, lora_config, with_trained_tokens
-from qlora_dist.models.meta_model import Blueprint, TowerPlan, draw_blueprint, with_tower_targets
-from qlora_dist.models.quantize import stored_quantization
-from qlora_dist.models.save import build_generation_config, detect_untrained_tokens, grown_config
+from qlora_dist.models.lora import add_adapters, add_trainable_tokens, find_unloadable_adapters, lora_config
+from qlora_dist.models.meta_model import (
+    MetaModel,
+    VisionEncoderPlan,
+    build_meta_model,
+    with_vision_lora_targets,
+)
+from qlora_dist.models.quantize import stored_bnb_quant_type
+from qlora_dist.models.save import build_generation_config, config_with_vocab_size, detect_untrained_tokens
 from qlora_dist.models.skeleton import (
-    base_name,
-    build_skeleton,
-    causal_lm,
-    embedding_names,
+    build_empty_model,
+    embedding_and_head_names,
     find_batching_obstacle,
-    towers_of,
+    get_towers,
+    strip_peft_name,
+    unwrap_peft,
 )
 from qlora_dist.models.source import ModelSource, open_model
-from qlora_dist.models.weight_files import WeightFiles, own_four_bits
+from qlora_dist.models.weight_files import WeightFiles, native_4bit_format
 from qlora_dist.runtime.device import Device
-from qlora_dist.vision.encoder import sized_for
-from qlora_dist.vision.files import Picture
+from qlora_dist.vision.encoder import with_image_sizes
+from qlora_dist.vision.files import ImageInfo
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +63,7 @@ _EXAMPLES_SEARCHED = 2000
 
 
 @dataclass(frozen=True)
-class Subject:
+class InferenceModel:
     source: ModelSource
     adapter: SavedAdapter | None
     record: RunRecord | None
@@ -67,7 +78,7 @@ class Subject:
             dtype = "float32" if is_float32 else device.fastest_dtype
         asked: dict[str, Any] = {"quantization": quantization, "dtype": dtype, "fast_path": fast_path}
         settings = ModelSettings(**vars(self.source.settings) | asked)
-        asked["quantization"] = stored_quantization(self.source.config, settings) or quantization
+        asked["quantization"] = stored_bnb_quant_type(self.source.config, settings) or quantization
         if self.is_trained and asked["quantization"] != self.quantization:
             logger.warning(
                 f"With --quantization {quantization} this is not the model that was trained,"
@@ -83,9 +94,9 @@ class Subject:
         return tokenizer
 
 
-def open_subject(
+def open_inference_model(
     adapter_folder: str | None, base_model: str | None, revision: str | None, trust_remote_code: bool
-) -> Subject:
+) -> InferenceModel:
     if not (adapter_folder or base_model):
         raise InputError("There is no model.", "Give --adapter DIR, or a base or merged one as --base_model.")
     if not adapter_folder and Path(str(base_model), "adapter_config.json").expanduser().is_file():
@@ -103,32 +114,32 @@ def open_subject(
     located: dict[str, Any] = {"base_model": base_model, "revision": revision}
     located |= adapter.base_settings(base_model, revision) if adapter else {}
     source = open_model(ModelSettings(**located, trust_remote_code=trust_remote_code))
-    stored = stored_quantization(source.config, source.settings)
+    stored = stored_bnb_quant_type(source.config, source.settings)
     if adapter and adapter.record:
-        return Subject(source, adapter, adapter.record, adapter.record.settings["quantization"], True)
+        return InferenceModel(source, adapter, adapter.record, adapter.record.settings["quantization"], True)
     path = source.file(RUN_RECORD_FILE)
-    record = read_record(path.parent) if path else None
+    record = read_run_record(path.parent) if path else None
     if adapter:
-        return Subject(source, adapter, record, stored or "none", False)
+        return InferenceModel(source, adapter, record, stored or "none", False)
     is_trained = bool(record or source.file(MERGE_FILE))
-    return Subject(
+    return InferenceModel(
         source,
         None,
         record,
-        stored or ("none" if is_trained else own_four_bits(source.config) or "nf4"),
+        stored or ("none" if is_trained else native_4bit_format(source.config) or "nf4"),
         is_trained,
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelDesigner:
+class ModelPlanner:
     source: ModelSource
     ranks: Ranks
     saved: SavedAdapter | None = None
     """The adapter that training starts from, or that inference uses."""
     trained: AdapterSettings | None = None
     """What will be trained. None for inference."""
-    strategy: StrategyTraits = TRAITS["single"]
+    strategy: StrategyTraits = STRATEGY_TRAITS["single"]
     seed: int = 0
     skips_unloadable: bool = True
     """Whether layers get no adapter if plain peft couldn't load one there."""
@@ -138,20 +149,22 @@ class ModelDesigner:
         untrained: Sequence[int] = (),
         *,
         loadable: bool = True,
-        gallery: Mapping[int, Picture] | None = None,
+        image_store: Mapping[int, ImageInfo] | None = None,
         kernels: Kernels | None = None,
-    ) -> Blueprint:
+    ) -> MetaModel:
         """Check that the parts fit and, unless they are known, choose the kernels.
 
-        `untrained` tokens get trained rows too. `gallery` has the pictures to show, once the data has been read.
+        `untrained` tokens get trained rows too. `image_store` has the images to show, once the data has been read.
         """
         source = self.source
         config = as_saved = self.saved.model_config(source, self._published) if self.saved else source.config
         if source.settings.named_tokens or source.template_tokens:
-            config = grown_config(config, max(config.get_text_config().vocab_size, source.vocab_size))
+            config = config_with_vocab_size(
+                config, max(config.get_text_config().vocab_size, source.vocab_size)
+            )
         bare = self._skeleton(config)
         adapters = self._lora_config(untrained, bare) if self.saved or self.trained else None
-        tower = self._draw_tower(bare, gallery) if gallery else None
+        tower = self._draw_tower(bare, image_store) if image_store else None
         adapted_tower = tower if tower and tower.is_adapted else None
         if adapted_tower and adapters:
             adapters = self._with_tower_targets(adapters, adapted_tower)
@@ -167,7 +180,7 @@ class ModelDesigner:
         dtype = getattr(torch, source.settings.dtype) if loadable else torch.float32
         if kernels is None:
             kernels = choose_kernels(small, self.ranks, dtype, bare, hides_adapters=hides_adapters)
-        blueprint = draw_blueprint(
+        meta_model = build_meta_model(
             source,
             bare,
             adapters,
@@ -177,38 +190,38 @@ class ModelDesigner:
             one_type=hides_adapters,
             adapted_tower=adapted_tower,
         )
-        blueprint = dataclasses.replace(blueprint, tower=tower)
+        meta_model = dataclasses.replace(meta_model, tower=tower)
         if not (self.saved or self.trained):
-            blueprint.model.requires_grad_(False)
-        return self._with_values(blueprint, values)
+            meta_model.model.requires_grad_(False)
+        return self._with_values(meta_model, values)
 
-    def with_pictures(
-        self, blueprint: Blueprint, gallery: Mapping[int, Picture], *, loadable: bool = True
-    ) -> Blueprint:
-        """Draw it again with its tower, if there are pictures."""
-        if gallery:
-            return self.draw(loadable=loadable, gallery=gallery, kernels=blueprint.kernels)
+    def with_images(
+        self, meta_model: MetaModel, image_store: Mapping[int, ImageInfo], *, loadable: bool = True
+    ) -> MetaModel:
+        """Draw it again with its tower, if there are images."""
+        if image_store:
+            return self.draw(loadable=loadable, image_store=image_store, kernels=meta_model.kernels)
         if self.trained and self.trained.train_vision:
             raise InputError(
-                "--train_vision adapts the vision tower, and the data shows it no picture.",
-                "Remove the flag, or check with `qlora-dist inspect` that the pictures are read.",
+                "--train_vision adapts the vision tower, and the data shows it no image.",
+                "Remove the flag, or check with `qlora-dist inspect` that the images are read.",
             )
-        return blueprint
+        return meta_model
 
-    def _draw_tower(self, bare: PreTrainedModel, gallery: Mapping[int, Picture]) -> TowerPlan:
+    def _draw_tower(self, bare: PreTrainedModel, image_store: Mapping[int, ImageInfo]) -> VisionEncoderPlan:
         is_asked = bool(self.trained and self.trained.train_vision)
-        tower = TowerPlan.of(self.source, getattr(torch, self.source.settings.dtype))
+        tower = VisionEncoderPlan.of(self.source, getattr(torch, self.source.settings.dtype))
         is_adapted = is_asked if self.trained else bool(self.saved and self.saved.changes_towers(bare))
-        if is_asked and self.saved and not any(map(towers_of(bare).hold, self.saved.named_for(bare))):
+        if is_asked and self.saved and not any(map(get_towers(bare).hold, self.saved.named_for(bare))):
             raise InputError(
                 f"{self.saved.folder} has no adapters in the tower, and a run takes its layers from --init_adapter.",
                 "Remove --train_vision; or merge that adapter, and give the result as --base_model.",
             )
-        return sized_for(dataclasses.replace(tower, is_adapted=is_adapted), gallery)
+        return with_image_sizes(dataclasses.replace(tower, is_adapted=is_adapted), image_store)
 
-    def _with_tower_targets(self, adapters: LoraConfig, tower: TowerPlan) -> LoraConfig:
+    def _with_tower_targets(self, adapters: LoraConfig, tower: VisionEncoderPlan) -> LoraConfig:
         if not self.saved:
-            return with_tower_targets(adapters, tower)
+            return with_vision_lora_targets(adapters, tower)
         own = self.saved.lora_config(tower.bare, with_towers=True)
         targets = ("target_modules", "target_parameters", "exclude_modules", "modules_to_save")
         return dataclasses.replace(adapters, **{name: getattr(own, name) for name in targets})
@@ -220,63 +233,66 @@ class ModelDesigner:
         return self.saved.tensors_for(model, with_towers=with_towers)
 
     def choose_decoding(
-        self, blueprint: Blueprint, step: StepPlan, stop_token_ids: Sequence[int], longest: int
-    ) -> Decoding:
+        self, meta_model: MetaModel, step: StepPlan, stop_token_ids: Sequence[int], longest: int
+    ) -> DecodingPlan:
         """The fastest way of answering that is right for this model, up to `longest` tokens. Rank 0 decides."""
-        limit = plan_generation(step, blueprint, longest)
-        method = self._try_decoding(blueprint, longest) if self.ranks.rank == 0 else "padded"
+        limit = plan_generation(step, meta_model, longest)
+        method = self._try_decoding(meta_model, longest) if self.ranks.rank == 0 else "padded"
         stops = frozenset(build_generation_config(self.source, stop_token_ids).eos_token_id or ())
-        return Decoding(method, limit, stops, self.source.context_length).by(self.ranks.broadcast(method))
+        return DecodingPlan(method, limit, stops, self.source.context_length).by(self.ranks.broadcast(method))
 
-    def _try_decoding(self, blueprint: Blueprint, longest: int) -> DecodingMethod:
-        kernels = blueprint.kernels
+    def _try_decoding(self, meta_model: MetaModel, longest: int) -> DecodingMethod:
+        kernels = meta_model.kernels
         small = (
             self._small_copy((), "none")
-            if blueprint.lora_config
-            else SmallCopy(self.source, lambda _: None, "none")
+            if meta_model.lora_config
+            else TinyModelCopy(self.source, lambda _: None, "none")
         )
-        is_batched = not find_batching_obstacle(blueprint.bare.config, longest)
+        is_batched = not find_batching_obstacle(meta_model.bare.config, longest)
         if is_batched and kernels >= {Kernel.PREFIX_TREE, Kernel.HEAD}:
-            if not (obstacle := generation_obstacle(small, kernels, as_tree=True)):
+            if not (obstacle := find_kv_cache_fault(small, kernels, as_tree=True)):
                 return "tree"
             logger.info(f"Prompts are padded and share no prefix. As a tree, {obstacle}.")
-        if not (obstacle := generation_obstacle(small, kernels)):
+        if not (obstacle := find_kv_cache_fault(small, kernels)):
             return "padded"
         logger.warning(f"Answering one prompt at a time with no cache, which is slow. With one, {obstacle}.")
         return "uncached"
 
-    def open_weights(self, blueprint: Blueprint) -> WeightReader:
+    def open_weights(self, meta_model: MetaModel) -> WeightReader:
         """Download once for each node, and check that a saved adapter belongs to these weights."""
-        with self.ranks.node_leader_first():
+        with self.ranks.local_main_first():
             files = WeightFiles(self.source.weight_files(), self.source.config)
-        is_grown = blueprint.vocab_size != self.source.config.get_text_config().vocab_size
-        published = self._published if is_grown else blueprint.bare
-        rows = blueprint.vocab_size if is_grown else None
-        endings = self.source.new_endings
+        is_grown = meta_model.vocab_size != self.source.config.get_text_config().vocab_size
+        published = self._published if is_grown else meta_model.bare
+        rows = meta_model.vocab_size if is_grown else None
+        endings = self.source.new_stop_token_ids
         twins = dict.fromkeys(endings, self.source.tokenizer.eos_token_id) if endings else None
-        reader = WeightReader(files, published, rows, blueprint.frozen_values, twins)
+        reader = WeightReader(files, published, rows, meta_model.frozen_values, twins)
         if self.saved and self.ranks.local_rank == 0:
             self.saved.refuse_wrong_base(self.source, files)
         self.ranks.barrier()
         return reader
 
     def find_untrained_tokens(
-        self, blueprint: Blueprint, reader: WeightReader, examples: TokenStore
+        self, meta_model: MetaModel, reader: WeightReader, examples: TokenizedDataset
     ) -> list[int]:
         """Those that the data uses and that nothing trains yet."""
         trained = self.trained
-        if self.source.settings.train_tokens != "auto" or not trained or trained.trains_every_weight:
+        if self.source.settings.train_tokens != "auto" or not trained or trained.is_full_finetune:
             return []
-        if all(name.endswith(tuple(trained.saved_module_names)) for name in embedding_names(blueprint.bare)):
+        if all(
+            name.endswith(tuple(trained.saved_module_names))
+            for name in embedding_and_head_names(meta_model.bare)
+        ):
             return []
-        if not any(f"{name}.weight" in reader for name in embedding_names(blueprint.bare)):
+        if not any(f"{name}.weight" in reader for name in embedding_and_head_names(meta_model.bare)):
             return []  # Loading says what is missing.
         sample = range(0, len(examples), max(1, len(examples) // _EXAMPLES_SEARCHED))
         used = set(np.unique(np.concatenate([examples[index].input_ids for index in sample])).tolist())
         used = {token for token in used if token >= 0}
         used -= {*(self.saved.trained_tokens if self.saved else ()), *self.source.named_token_ids}
         tokenizer = self.source.tokenizer
-        tokens = self.ranks.broadcast(detect_untrained_tokens(reader, blueprint.bare, tokenizer, used))
+        tokens = self.ranks.broadcast(detect_untrained_tokens(reader, meta_model.bare, tokenizer, used))
         if tokens:
             names = ", ".join(tokenizer.convert_ids_to_tokens(tokens))
             logger.info(
@@ -284,24 +300,26 @@ class ModelDesigner:
             )
         return tokens
 
-    def _small_copy(self, untrained: Sequence[int], quantization: str) -> SmallCopy:
+    def _small_copy(self, untrained: Sequence[int], quantization: str) -> TinyModelCopy:
         make_config = functools.partial(self._lora_config, untrained)
         # Its random weights have no codes of their own, and int8 takes the same way through the layers.
-        quantization = "int8" if quantization in OWN_FOUR_BITS else quantization
-        return SmallCopy(self.source, make_config, quantization, blocks_with_every_part(self._published))
+        quantization = "int8" if quantization in PREQUANTIZED_FORMATS else quantization
+        return TinyModelCopy(
+            self.source, make_config, quantization, min_representative_blocks(self._published)
+        )
 
     def _lora_config(self, untrained: Sequence[int], model: PreTrainedModel) -> LoraConfig | None:
         tokens = sorted({*self.source.named_token_ids, *untrained})
         if self.saved:
             # For inference too, since a saved module stays unquantised only if it is trainable.
             config = dataclasses.replace(self.saved.lora_config(model), inference_mode=False)
-            return with_trained_tokens(config, model, tokens)
+            return add_trainable_tokens(config, model, tokens)
         if not self.trained:
             # The start-up check compares gradients, so it gives even a bare model an adapter.
             return lora_config(model, AdapterSettings())
-        if self.trained.trains_every_weight:
+        if self.trained.is_full_finetune:
             return None
-        return with_trained_tokens(lora_config(model, self.trained, self._unloadable), model, tokens)
+        return add_trainable_tokens(lora_config(model, self.trained, self._unloadable), model, tokens)
 
     @functools.cached_property
     def _unloadable(self) -> set[str]:
@@ -309,25 +327,27 @@ class ModelDesigner:
         if not (self.skips_unloadable and get_model_conversion_mapping(self._published, add_legacy=False)):
             return set()
         config = lora_config(self._published, self.trained)
-        if layers := find_unloadable(add_adapters(copy.deepcopy(self._published), config, 0, real=False)):
+        if layers := find_unloadable_adapters(
+            add_adapters(copy.deepcopy(self._published), config, 0, real=False)
+        ):
             logger.warning(
                 f"{len(layers)} of the targeted layers get no adapter, such as {min(layers)}:"
                 " this release of peft would misname it, and load nothing there."
             )
         return layers
 
-    def _with_values(self, blueprint: Blueprint, values: dict[str, torch.Tensor]) -> Blueprint:
+    def _with_values(self, meta_model: MetaModel, values: dict[str, torch.Tensor]) -> MetaModel:
         """Give the blueprint a saved adapter's tensors, which come by their names in the peft model."""
-        own = dict(blueprint.model.named_parameters(remove_duplicate=False))
+        own = dict(meta_model.model.named_parameters(remove_duplicate=False))
         trainable = {name for name in values if name in own and own[name].requires_grad}
-        model = causal_lm(blueprint.model)
+        model = unwrap_peft(meta_model.model)
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         is_beyond_training = trainable != set(values) or any(isinstance(end, lora.LoraLayer) for end in ends)
         is_tower_frozen = self.trained and not self.trained.train_vision
-        if self.saved and is_tower_frozen and self.saved.changes_towers(blueprint.bare):
+        if self.saved and is_tower_frozen and self.saved.changes_towers(meta_model.bare):
             raise InputError(
                 f"{self.saved.folder} also adapts a tower, which this run leaves as the base has it.",
-                "Merge it with `qlora-dist merge`, and give the result as --base_model; or, on pictures, add"
+                "Merge it with `qlora-dist merge`, and give the result as --base_model; or, on images, add"
                 " --train_vision true.",
             )
         if self.saved and self.trained and is_beyond_training:
@@ -336,9 +356,9 @@ class ModelDesigner:
                 "Merge it with `qlora-dist merge`, and give the result as --base_model.",
             )
         return dataclasses.replace(
-            blueprint,
+            meta_model,
             first_values={own[name]: values[name] for name in trainable},
-            frozen_values={base_name(name): values[name] for name in (values.keys() & own) - trainable},
+            frozen_values={strip_peft_name(name): values[name] for name in (values.keys() & own) - trainable},
         )
 
     @functools.cached_property
@@ -348,6 +368,6 @@ class ModelDesigner:
 
     def _skeleton(self, config: PreTrainedConfig, *, with_towers: bool = False) -> PreTrainedModel:
         settings = self.source.settings
-        return build_skeleton(
+        return build_empty_model(
             config, getattr(torch, settings.dtype), settings.trust_remote_code, with_towers=with_towers
         )

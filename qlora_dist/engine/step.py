@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qlora_dist.data.batch import MicroBatchLimit, split_update
-from qlora_dist.data.cache import TokenStore
+from qlora_dist.data.batch import MicroBatchLimit, split_into_micro_batches
+from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.distributed.strategy import Strategy
-from qlora_dist.engine.forward import BALANCE, MicroBatch, Scorer
-from qlora_dist.generation import ChooseTokens, Decoding, generate_tokens, likeliest
+from qlora_dist.engine.forward import BALANCE, LogProbModel, MicroBatch
+from qlora_dist.generation import DecodingPlan, TokenSelector, generate_tokens, greedy
 from qlora_dist.losses.base import ExampleGroup, Objective
-from qlora_dist.models.patching import Kept, keep_dequantized
+from qlora_dist.models.patching import DequantCacheLevel, set_dequant_cache
 from qlora_dist.runtime.launch import StopRequested
-from qlora_dist.vision.files import keys_in
+from qlora_dist.vision.files import image_keys_in
 
 logger = logging.getLogger(__name__)
 
@@ -85,20 +85,20 @@ class Totals:
 
 @dataclass
 class StepEngine:
-    scorer: Scorer
+    scorer: LogProbModel
     strategy: Strategy
     objective: Objective
     limit: MicroBatchLimit
-    head_chunk_tokens: int
+    loss_chunk_tokens: int
     seed: int = 0
     noise_alpha: float = 0.0
     has_dropout: bool = False
     turns_dropout_off: bool = False
     _keeps_stacks: bool = False
 
-    def keep(self, kept: Kept) -> None:
+    def keep(self, kept: DequantCacheLevel) -> None:
         """From now on, keep this much of the base dequantised. With any, adapters are cast once an update too."""
-        keep_dequantized(self.scorer, kept)
+        set_dequant_cache(self.scorer, kept)
         layout = self.strategy.layout
         self._keeps_stacks = kept != "nothing" and not (
             layout.shard_adapters or layout.traits.shards_adapters
@@ -106,7 +106,7 @@ class StepEngine:
 
     def accumulate(
         self,
-        store: TokenStore,
+        store: TokenizedDataset,
         indices: Sequence[int],
         step: int,
         loss_scale: float,
@@ -125,9 +125,9 @@ class StepEngine:
         # Dropout then depends on nothing that came before, so a checkpoint needs no generator's state.
         torch.manual_seed(derive_seed(self.seed, step, ranks.rank))
         parts = [[groups[position] for position in part] for part in self._own_parts(groups)]
-        if self.scorer.sight:
+        if self.scorer.vision:
             later = self.objective.groups(store, upcoming)
-            self._expect_pictures([*itertools.chain(*parts), *self._own_groups(later)])
+            self._expect_images([*itertools.chain(*parts), *self._own_groups(later)])
         total = torch.zeros(
             1 + len(self.objective.measured) + len(others), dtype=torch.float32, device=ranks.device.torch
         )
@@ -177,14 +177,14 @@ class StepEngine:
         trained_on = loss
         if balance:
             # A rank with no group ran a filler, which counts for nothing.
-            figures.append(balance.take_sum(self.strategy.row_sharers) * bool(groups) / denominators[BALANCE])
+            figures.append(balance.take_sum(self.strategy.sp_group) * bool(groups) / denominators[BALANCE])
             trained_on = loss + balance.coefficient * figures[-1]
         # The strategies average over ranks.
         self.strategy.backward(trained_on * self.strategy.ranks.world_size, loss_scale)
         return torch.stack([it.detach() for it in (loss, *figures)])
 
     @torch.no_grad()
-    def evaluate(self, store: TokenStore, pause: Pause = lambda: None) -> dict[str, float]:
+    def evaluate(self, store: TokenizedDataset, pause: Pause = lambda: None) -> dict[str, float]:
         """The objective's loss and figures, with all of `store` as one update."""
         self.scorer.eval()
         denominators: Counter[str] = Counter()
@@ -226,10 +226,10 @@ class StepEngine:
     def answer(
         self,
         prompts: Sequence[list[int]],
-        decoding: Decoding,
+        decoding: DecodingPlan,
         most_tokens: int,
         pause: Pause,
-        choose: ChooseTokens = likeliest,
+        choose: TokenSelector = greedy,
     ) -> list[list[int]]:
         """The answers, each with its stop token if it reached one."""
         self.scorer.eval()
@@ -245,7 +245,7 @@ class StepEngine:
         return answers
 
     def _prepared(
-        self, store: TokenStore, indices: Sequence[int], step: int, pause: Pause
+        self, store: TokenizedDataset, indices: Sequence[int], step: int, pause: Pause
     ) -> list[ExampleGroup]:
         score = functools.partial(self.score, pause=pause)
         return self.objective.prepare(self.objective.groups(store, indices), score, step)
@@ -257,9 +257,9 @@ class StepEngine:
         return self.scorer.can_share_prefixes and not is_random
 
     @property
-    def picture_tokens(self) -> int:
+    def image_tokens(self) -> int:
         """How many this rank's tower has computed so far."""
-        return self.scorer.sight.tower.tokens_computed if self.scorer.sight else 0
+        return self.scorer.vision.tower.tokens_computed if self.scorer.vision else 0
 
     @property
     def _sharing(self) -> int:
@@ -269,7 +269,7 @@ class StepEngine:
     def _own_parts(self, groups: Sequence[ExampleGroup]) -> list[list[int]]:
         ranks = self.strategy.ranks
         tokens = [[example.input_ids for example in group.examples] for group in groups]
-        parts = split_update(
+        parts = split_into_micro_batches(
             tokens, ranks.world_size // self._sharing, self.limit, share=self.shares_prefixes
         )
         return parts[ranks.rank // self._sharing]
@@ -277,34 +277,34 @@ class StepEngine:
     def _own_groups(self, groups: Sequence[ExampleGroup]) -> list[ExampleGroup]:
         return [groups[position] for part in self._own_parts(groups) for position in part] if groups else []
 
-    def _expect_pictures(self, groups: Sequence[ExampleGroup]) -> None:
-        self._expect(key for group in groups for it in group.examples for key in keys_in(it.input_ids))
+    def _expect_images(self, groups: Sequence[ExampleGroup]) -> None:
+        self._expect(key for group in groups for it in group.examples for key in image_keys_in(it.input_ids))
 
     def _expect(self, keys: Iterable[int]) -> None:
-        if self.scorer.sight:
-            self.scorer.sight.tower.expect(keys)
+        if self.scorer.vision:
+            self.scorer.vision.tower.expect(keys)
 
     def _own_parts_of_many(self, groups: Sequence[ExampleGroup]) -> Iterator[list[int]]:
         together = _EVALUATED_TOGETHER * self.strategy.ranks.world_size
         for start in range(0, len(groups), together):
             parts = self._own_parts(groups[start : start + together])
-            self._expect_pictures([groups[start + position] for part in parts for position in part])
+            self._expect_images([groups[start + position] for part in parts for position in part])
             for part in parts:
                 yield [start + position for position in part]
 
     def _forward(self, groups: Sequence[ExampleGroup], noise_seeds: Sequence[int] = ()) -> Tensor:
         batch = MicroBatch(
             [example for group in groups for example in group.examples],
-            head_chunk_tokens=self.head_chunk_tokens,
+            loss_chunk_tokens=self.loss_chunk_tokens,
             share_prefixes=self.shares_prefixes,
-            weighs_tokens_alike=self.objective.weighs_tokens_alike,
+            has_uniform_token_weights=self.objective.has_uniform_token_weights,
             noise_alpha=self.noise_alpha,
             noise_seeds=noise_seeds,
         )
         return self.strategy.forward(batch)
 
 
-def _in_parts(store: TokenStore) -> Iterator[range]:
+def _in_parts(store: TokenizedDataset) -> Iterator[range]:
     """The whole store, never cut between examples that belong together."""
     bounds = [*np.flatnonzero(~store.continues)[::_PREPARED_TOGETHER].tolist(), len(store)]
     return itertools.starmap(range, itertools.pairwise(bounds))

@@ -9,26 +9,33 @@ from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.config.data import DATA_RULES
+from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.settings import EvaluationSettings
-from qlora_dist.data.cache import TokenStore
-from qlora_dist.data.eval_prompts import Question, read_questions, with_own_columns
+from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.data.eval_prompts import EvalPrompt, merge_output_columns, read_eval_prompts
 from qlora_dist.data.parse.values import json_text
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.eval.metrics import Metric, ScoreFailed, UserFunction, final_text, load_metrics, try_metrics
+from qlora_dist.eval.metrics import (
+    Metric,
+    MetricFunction,
+    MetricFunctionError,
+    load_metrics,
+    strip_reasoning_blocks,
+    validate_metrics,
+)
 from qlora_dist.runtime.logs import escape_control_chars
 
 logger = logging.getLogger(__name__)
 
-_Z = statistics.NormalDist().inv_cdf(0.975)
+_Z_SCORE_95 = statistics.NormalDist().inv_cdf(0.975)
 # Below this, neither of the intervals covers what it says.
 _MIN_ROWS_FOR_INTERVAL = 10
 
 PREDICTIONS_FILE = "predictions.jsonl"
 
 _ROWS_SHOWN = 10
-_MOST_CLASSES = 15
+_MAX_CONFUSION_CLASSES = 15
 _CHARACTERS_SHOWN = 1500
 
 
@@ -50,7 +57,11 @@ class PairedScoreComparison:
         interval = None
         if len(changes) >= _MIN_ROWS_FOR_INTERVAL:
             is_right_or_wrong = {*before, *after} <= {0, 1}
-            interval = _bonett_price(rose, fell, len(changes)) if is_right_or_wrong else _student(changes)
+            interval = (
+                _bonett_price_interval(rose, fell, len(changes))
+                if is_right_or_wrong
+                else _student_t_interval(changes)
+            )
         return cls(
             name, len(changes), statistics.fmean(before), statistics.fmean(after), rose, fell, interval
         )
@@ -79,25 +90,29 @@ class PairedScoreComparison:
         )
 
 
-def _bonett_price(rose: int, fell: int, rows: int) -> tuple[float, float]:
+def _bonett_price_interval(rose: int, fell: int, rows: int) -> tuple[float, float]:
     """For paired shares (Bonett and Price, 2012): Wald's interval, with one more row that rose and one that fell."""
     up = (rose + 1) / (rows + 2)
     down = (fell + 1) / (rows + 2)
-    margin = _Z * math.sqrt((up + down - (up - down) ** 2) / (rows + 2))
+    margin = _Z_SCORE_95 * math.sqrt((up + down - (up - down) ** 2) / (rows + 2))
     return max(-1.0, up - down - margin), min(1.0, up - down + margin)
 
 
-def _student(changes: Sequence[float]) -> tuple[float, float]:
+def _student_t_interval(changes: Sequence[float]) -> tuple[float, float]:
     freedom = len(changes) - 1
     # Fisher's series for the t quantile. From 9 degrees of freedom on it is within 0.2%.
-    quantile = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+    quantile = (
+        _Z_SCORE_95
+        + (_Z_SCORE_95**3 + _Z_SCORE_95) / (4 * freedom)
+        + (5 * _Z_SCORE_95**5 + 16 * _Z_SCORE_95**3 + 3 * _Z_SCORE_95) / (96 * freedom**2)
+    )
     margin = quantile * statistics.stdev(changes) / math.sqrt(len(changes))
     mean = statistics.fmean(changes)
     return mean - margin, mean + margin
 
 
 @dataclass(frozen=True)
-class Marks:
+class ScoredCompletions:
     """One model's answers to the questions."""
 
     answers: list[str]
@@ -113,8 +128,8 @@ class Marks:
 
 
 @dataclass(frozen=True)
-class Exam:
-    questions: list[Question]
+class EvalSet:
+    questions: list[EvalPrompt]
     metrics: list[Metric]
     max_new_tokens: int
 
@@ -123,15 +138,15 @@ class Exam:
         cls,
         settings: EvaluationSettings,
         data: PreparedData,
-        store: TokenStore,
+        store: TokenizedDataset,
         tokenizer: PreTrainedTokenizerBase,
-        functions: Mapping[str, UserFunction],
-        rules: int = DATA_RULES,
-    ) -> "Exam":
+        functions: Mapping[str, MetricFunction],
+        rules: int = DATA_RULES_VERSION,
+    ) -> "EvalSet":
         """Read the rows of `store`, and refuse scores that can't work on them."""
         metrics = load_metrics(settings.metrics, functions, rules)
-        questions = read_questions(data, store, tokenizer)
-        try_metrics(metrics, questions)
+        questions = read_eval_prompts(data, store, tokenizer)
+        validate_metrics(metrics, questions)
         most = settings.max_new_tokens or 8 + math.ceil(1.25 * max(it.expected_tokens for it in questions))
         # The stop token may be cut, and the text still be whole.
         if longer := sum(it.expected_tokens - 1 > most for it in questions):
@@ -149,7 +164,7 @@ class Exam:
         """Tokens in a prompt and its answer."""
         return max(len(it.prompt) for it in self.questions) + self.max_new_tokens
 
-    def mark(self, answers: list[str], cut_off_rows: Sequence[int], ranks: Ranks) -> Marks:
+    def mark(self, answers: list[str], cut_off_rows: Sequence[int], ranks: Ranks) -> ScoredCompletions:
         """All ranks call this. Rank 0 scores, since a user's function may be costly, or not repeat itself."""
         scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
         fault = None
@@ -163,14 +178,14 @@ class Exam:
                 for row, (answer, question) in enumerate(zip(answers, self.questions, strict=True)):
                     ranks.watchdog.tick()
                     scores[metric.name].append(metric.score(answer, question, is_cut_off=row in cut_off))
-        except ScoreFailed as error:
+        except MetricFunctionError as error:
             fault = error
         scores, told = ranks.broadcast((scores, fault and fault.args))
         if told:
-            raise fault or ScoreFailed(*told)
-        return Marks(answers, len(cut_off), scores, sorted(cut_off))
+            raise fault or MetricFunctionError(*told)
+        return ScoredCompletions(answers, len(cut_off), scores, sorted(cut_off))
 
-    def predictions(self, marks: Mapping[str, Marks | None]) -> bytes:
+    def predictions(self, marks: Mapping[str, ScoredCompletions | None]) -> bytes:
         """A JSON line for each question. `marks` are by the ending of their fields' names."""
         lines = []
         for number, question in enumerate(self.questions):
@@ -178,7 +193,7 @@ class Exam:
             for ending, it in marks.items():
                 ours[f"answer{ending}"] = it and it.answers[number]
                 ours[f"scores{ending}"] = it and {name: rows[number] for name, rows in it.scores.items()}
-            lines.append(json_text(with_own_columns(question.row, ours)) + "\n")
+            lines.append(json_text(merge_output_columns(question.row, ours)) + "\n")
         return "".join(lines).encode(errors="backslashreplace")
 
 
@@ -194,17 +209,19 @@ class ChangedRow:
 
 
 @dataclass(frozen=True)
-class Confusion:
+class ConfusionMatrix:
     classes: list[str]
     counts: list[list[int]]
     """For each expected class, how often each class was answered, and last how often anything else was."""
 
     @classmethod
-    def of(cls, expected: Sequence[str], answers: Sequence[str]) -> "Confusion | None":
+    def of(cls, expected: Sequence[str], answers: Sequence[str]) -> "ConfusionMatrix | None":
         """None unless the expected answers are a few classes."""
-        expected, answers = ([final_text(text) for text in texts] for texts in (expected, answers))
+        expected, answers = (
+            [strip_reasoning_blocks(text) for text in texts] for texts in (expected, answers)
+        )
         classes = sorted(set(expected))
-        if not 2 <= len(classes) <= min(_MOST_CLASSES, len(expected) // 2):
+        if not 2 <= len(classes) <= min(_MAX_CONFUSION_CLASSES, len(expected) // 2):
             return None
         pairs = Counter(zip(expected, (it if it in classes else None for it in answers), strict=True))
         counts = [[pairs[wanted, given] for given in (*classes, None)] for wanted in classes]
@@ -212,7 +229,7 @@ class Confusion:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scores:
+class ScoreReport:
     means: dict[str, float]
     """After training."""
     comparisons: list[PairedScoreComparison]
@@ -222,29 +239,31 @@ class Scores:
     worse: list[ChangedRow]
     changed: tuple[int, int]
     """How many rows got better, and worse. Only those that changed most are listed."""
-    confusions: dict[str, Confusion]
+    confusions: dict[str, ConfusionMatrix]
 
     @classmethod
     def of(
         cls,
-        exam: Exam,
-        before: Marks | None,
-        after: Marks,
+        eval_set: EvalSet,
+        before: ScoredCompletions | None,
+        after: ScoredCompletions,
         notes: list[str],
         settings: EvaluationSettings,
         decode: Callable[[list[int]], str],
         thumbnails: Callable[[list[int]], list[str]] = lambda _: [],
-    ) -> "Scores":
+    ) -> "ScoreReport":
         name = (
-            settings.deciding_figure if settings.deciding_figure in after.scores else next(iter(after.scores))
+            settings.best_metric_name
+            if settings.best_metric_name in after.scores
+            else next(iter(after.scores))
         )
-        sign = -1 if name == settings.deciding_figure and not settings.wants_greater else 1
+        sign = -1 if name == settings.best_metric_name and not settings.maximizes_metric else 1
         scores = list(zip(before.scores[name], after.scores[name], strict=True)) if before else []
         gains = [sign * (late - early) for early, late in scores]
 
         def row(number: int) -> ChangedRow:
             assert before
-            question = exam.questions[number]
+            question = eval_set.questions[number]
             texts = (
                 decode(question.prompt),
                 question.expected,
@@ -267,9 +286,9 @@ class Scores:
         )
         better = [number for number in changed if gains[number] > 0]
         worse = [number for number in changed if gains[number] < 0]
-        expected = [question.expected for question in exam.questions]
+        expected = [question.expected for question in eval_set.questions]
         tables = {
-            when: it and Confusion.of(expected, it.answers)
+            when: it and ConfusionMatrix.of(expected, it.answers)
             for when, it in (("Before", before), ("After", after))
         }
         return cls(
@@ -289,7 +308,9 @@ class Scores:
         return [" ".join(self.notes), *(list(map(str, self.comparisons)) or alone)]
 
 
-def compare_before_and_after(before: Marks | None, after: Marks | None) -> list[PairedScoreComparison]:
+def compare_before_and_after(
+    before: ScoredCompletions | None, after: ScoredCompletions | None
+) -> list[PairedScoreComparison]:
     if not (before and after):
         return []
     return [PairedScoreComparison.of(name, before.scores[name], rows) for name, rows in after.scores.items()]

@@ -26,15 +26,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qlora_dist.config.data import DATA_RULES
-from qlora_dist.config.settings import IN_PYTHON
-from qlora_dist.data.eval_prompts import Question
+from qlora_dist.config.data import DATA_RULES_VERSION
+from qlora_dist.config.settings import PYTHON_CALLABLE_MARKER
+from qlora_dist.data.eval_prompts import EvalPrompt
 from qlora_dist.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 # What opens and what closes reasoning, in each family's form.
-_BLOCKS = (
+_REASONING_DELIMITERS = (
     ("<think>", "</think>"),
     ("<thinking>", "</thinking>"),
     ("<reasoning>", "</reasoning>"),
@@ -49,18 +49,18 @@ _BLOCKS = (
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 _MAX_EXPRESSION_LENGTH = 120
-_DEEPEST = 4
-_COMPUTED = decimal.Context(prec=150, Emin=-9999, Emax=9999)
-_COMPARED = decimal.Context(prec=130)
+_MAX_EXPRESSION_DEPTH = 4
+_COMPUTE_PRECISION = decimal.Context(prec=150, Emin=-9999, Emax=9999)
+_COMPARE_PRECISION = decimal.Context(prec=130)
 
 _THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}(?:(?:,\\!|,|\{,\}|\\,|[\u2009\u202f])\d{3})+(?!\d)")
 _NUMERAL = r"(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-_GROUP = r"(?:\{(?:[^{}\n]|\{(?:[^{}\n]|\{[^{}\n]{0,40}\}){0,40}\}){0,40}\})"
-_SYMBOL = (
-    rf"(?:\\[dt]?frac ?(?:{_GROUP}|\d) ?(?:{_GROUP}|\d)|\\sqrt(?:\[\d\])? ?(?:{_GROUP}|\d)|\\pi(?![a-z]))"
+_BRACES = r"(?:\{(?:[^{}\n]|\{(?:[^{}\n]|\{[^{}\n]{0,40}\}){0,40}\}){0,40}\})"
+_LATEX = (
+    rf"(?:\\[dt]?frac ?(?:{_BRACES}|\d) ?(?:{_BRACES}|\d)|\\sqrt(?:\[\d\])? ?(?:{_BRACES}|\d)|\\pi(?![a-z]))"
 )
-_POWER = rf"(?:\^(?:{_GROUP}|-?\d+))*"
-_TERM = rf"(?:\d+ \d+/\d+|(?:{_NUMERAL} ?)?{_SYMBOL}+|{_NUMERAL}|\(-?[\d./+-]{{1,40}}\)(?=[/^])){_POWER}"
+_POWER = rf"(?:\^(?:{_BRACES}|-?\d+))*"
+_TERM = rf"(?:\d+ \d+/\d+|(?:{_NUMERAL} ?)?{_LATEX}+|{_NUMERAL}|\(-?[\d./+-]{{1,40}}\)(?=[/^])){_POWER}"
 _OPERATOR = r"(?: ?(?:[/*+]|\\times|\\cdot|\\div) ?-?|[-:]| - (?=\d*\\)|(?<=\}) - )"
 # A minus after a digit, a letter or a bracket is a subtraction or a hyphen.
 _QUANTITY = re.compile(
@@ -69,7 +69,7 @@ _QUANTITY = re.compile(
 _RANGE_TIME_OR_DATE = re.compile(r"\d+(?:[-:]\d+)+|\d+(?:/\d+){2,}")
 _ARITHMETIC = re.compile(r"(?:[\d.+\-*/^(){} ]|\\(?:frac|sqrt(?:\[\d\])?|pi|times|cdot|div))+")
 _BOXED_PATTERN = re.compile(r"\\(?:boxed|fbox) ?\{")
-_SPELLINGS = str.maketrans(
+_UNICODE_TO_LATEX = str.maketrans(
     {"\u2212": "-", "\u00d7": r"\times ", "·": r"\cdot ", "÷": r"\div ", "π": r"\pi", "\u2044": "/"}
 )
 _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
@@ -82,16 +82,16 @@ _LEGACY_NUMBER_PATTERN = re.compile(
     r"(?P<minus>(?<![\w)])[-\u2212][$€£]?)?(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
 
-UserFunction = Callable[[str, dict[str, object]], object]
-_SIGNATURE = (
+MetricFunction = Callable[[str, dict[str, object]], object]
+_METRIC_SIGNATURE_FIX = (
     "It must take an answer and its row, a dict, and return a finite number or a bool for any answer."
 )
-_ROWS_TRIED = 3
+_METRIC_CHECK_ROWS = 3
 
 
-def final_text(answer: str) -> str:
+def strip_reasoning_blocks(answer: str) -> str:
     """Without a model's reasoning, and the space around it."""
-    for opening, closing in _BLOCKS:
+    for opening, closing in _REASONING_DELIMITERS:
         # Many templates end a turn with <|end|>, which closes reasoning only where some was opened.
         if closing != "<|end|>" or opening in answer:
             answer = answer.rpartition(closing)[2]
@@ -100,7 +100,7 @@ def final_text(answer: str) -> str:
 
 def ends_in_reasoning(answer: str, expected: str) -> bool:
     """Whether the answer never left its reasoning. The prompt opened a block if `expected` only closes it."""
-    for opening, closing in _BLOCKS:
+    for opening, closing in _REASONING_DELIMITERS:
         is_opened = closing in expected and opening not in expected and closing != "<|end|>"
         is_mere_text = expected.rfind(opening) > expected.rfind(closing)
         text = opening * is_opened + answer
@@ -117,7 +117,9 @@ class ParsedNumber(NamedTuple):
     def matches(self, other: "ParsedNumber") -> bool:
         """50% is both 50 and 0.5."""
         shares = [
-            it.value.scaleb(-2, _COMPARED) if it.is_percentage and isinstance(it.value, Decimal) else it.value
+            it.value.scaleb(-2, _COMPARE_PRECISION)
+            if it.is_percentage and isinstance(it.value, Decimal)
+            else it.value
             for it in (self, other)
         ]
         return self.value == other.value or shares[0] == shares[1]
@@ -125,34 +127,34 @@ class ParsedNumber(NamedTuple):
 
 def find_final_number(text: str, *, only_marked: bool = False) -> ParsedNumber | None:
     r"""The first number after GSM8K's `####`, else what the last `\boxed` holds, else the last number."""
-    text = _in_latex(text)
+    text = _unicode_math_to_latex(text)
     _, mark, rest = text.rpartition("####")
-    boxed = _last_box(text)
+    boxed = _last_boxed_content(text)
     # Markdown's headings have the same mark.
-    if mark and not _BOXED_PATTERN.search(rest) and (found := _quantities(rest)):
+    if mark and not _BOXED_PATTERN.search(rest) and (found := _find_numeric_expressions(rest)):
         return _parse_math_number(found[0])
     if boxed is not None:
         return _parse_math_number(
             boxed.rpartition("=")[2] if re.fullmatch(r"[^=,<>]+=[^=,<>]+", boxed) else boxed
         )
-    found = [] if only_marked else _quantities(text)
+    found = [] if only_marked else _find_numeric_expressions(text)
     return _parse_math_number(found[-1]) if found else None
 
 
-def _in_latex(text: str) -> str:
+def _unicode_math_to_latex(text: str) -> str:
     text = _THOUSANDS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
     text = re.sub("[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]), text)
     text = re.sub(r"(?<=\d)[⁻⁰¹²³⁴-⁹]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub(r"(?:√|(?<!\\)sqrt)(?:\(([\d./]+)\)|([\d.]*\d))", r"\\sqrt{\1\2}", text)
-    return re.sub(r"(?<=\d)\*\*(?=-?\d)", "^", re.sub(" +", " ", text.translate(_SPELLINGS)))
+    return re.sub(r"(?<=\d)\*\*(?=-?\d)", "^", re.sub(" +", " ", text.translate(_UNICODE_TO_LATEX)))
 
 
-def _quantities(text: str) -> list[str]:
+def _find_numeric_expressions(text: str) -> list[str]:
     """The 2 of `m^2` is none."""
     return [found[0] for found in _QUANTITY.finditer(text) if not found["exponent"]]
 
 
-def _last_box(text: str) -> str | None:
+def _last_boxed_content(text: str) -> str | None:
     if not (boxes := list(_BOXED_PATTERN.finditer(text))):
         return None
     content = text[boxes[-1].end() :]
@@ -170,16 +172,16 @@ def _parse_math_number(text: str) -> ParsedNumber:
     if len(text) <= _MAX_EXPRESSION_LENGTH and not _RANGE_TIME_OR_DATE.fullmatch(text):
         try:
             if re.fullmatch(f"-?{_NUMERAL}", text):
-                return ParsedNumber(_COMPARED.plus(Decimal(text)), bool(percent_signs))
-            text = _normalized(text)
-            if _ARITHMETIC.fullmatch(text) and _depth(text) <= _DEEPEST:
-                return ParsedNumber(_COMPARED.plus(_value_of(text)), bool(percent_signs))
+                return ParsedNumber(_COMPARE_PRECISION.plus(Decimal(text)), bool(percent_signs))
+            text = _clean_latex(text)
+            if _ARITHMETIC.fullmatch(text) and _nesting_depth(text) <= _MAX_EXPRESSION_DEPTH:
+                return ParsedNumber(_COMPARE_PRECISION.plus(_evaluate_latex(text)), bool(percent_signs))
         except (ArithmeticError, ValueError):
             pass
     return ParsedNumber("".join(text.split()))
 
 
-def _depth(text: str) -> int:
+def _nesting_depth(text: str) -> int:
     """Of brackets and powers. The parser's time grows steeply with it."""
     depth = deepest = 0
     for letter in text:
@@ -188,7 +190,7 @@ def _depth(text: str) -> int:
     return max(deepest, text.count("^"))
 
 
-def _normalized(text: str) -> str:
+def _clean_latex(text: str) -> str:
     """Without units and spacing, and with one spelling for each command."""
     from latex2sympy2_extended import NormalizationConfig, normalize_latex
 
@@ -198,26 +200,26 @@ def _normalized(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _value_of(arithmetic: str) -> Decimal:
+def _evaluate_latex(arithmetic: str) -> Decimal:
     from latex2sympy2_extended import latex2sympy
 
     try:
         tree = latex2sympy(arithmetic, normalization_config=None)
     except Exception as error:  # It raises a bare one for a fault of syntax.
         raise ValueError(arithmetic) from error
-    with decimal.localcontext(_COMPUTED):
-        if not (value := _compute(tree)).is_finite():
+    with decimal.localcontext(_COMPUTE_PRECISION):
+        if not (value := _evaluate_sympy_tree(tree)).is_finite():
             raise ValueError(arithmetic)
         return value
 
 
-def _compute(node: Any) -> Decimal:
+def _evaluate_sympy_tree(node: Any) -> Decimal:
     """sympy itself would compute 9^{9^9} exactly, for hours."""
     if node.is_Rational:
         return Decimal(node.p) / Decimal(node.q)
     if node.is_Float or node.is_NumberSymbol:
-        return Decimal(str(node if node.is_Float else node.evalf(_COMPUTED.prec)))
-    parts = list(map(_compute, node.args))
+        return Decimal(str(node if node.is_Float else node.evalf(_COMPUTE_PRECISION.prec)))
+    parts = list(map(_evaluate_sympy_tree, node.args))
     if node.is_Add:
         return sum(parts, Decimal(0))
     if node.is_Mul:
@@ -239,20 +241,20 @@ def final_number(answer: str, expected: str, *, is_cut_off: bool = False) -> flo
 
 
 def json_match(answer: str, expected: str) -> float:
-    value = _json_value(expected)
-    return float(value is not _NO_JSON and _json_value(answer) == value)
+    value = _parse_json_completion(expected)
+    return float(value is not _NO_JSON and _parse_json_completion(answer) == value)
 
 
 def chrf(answer: str, expected: str) -> float:
     return _chrf_scorer().sentence_score(answer, [expected]).score / 100
 
 
-BUILT_IN: dict[str, Callable[[str, str], float]] = {
+METRIC_FUNCTIONS: dict[str, Callable[[str, str], float]] = {
     function.__name__: function for function in (exact_match, final_number, json_match, chrf)
 }
 
 
-def _json_value(text: str) -> object:
+def _parse_json_completion(text: str) -> object:
     def number(digits: str) -> tuple[Decimal]:
         return (Decimal(digits),)  # In a tuple, 1 equals 1.0 and differs from true.
 
@@ -271,83 +273,91 @@ def _chrf_scorer() -> Any:
     return CHRF()
 
 
-def former_score(name: str, answer: str, expected: str) -> float:
+def legacy_metric_score(name: str, answer: str, expected: str) -> float:
     answer, expected = (
         text.rpartition("</think>")[2].rpartition("<|channel|>final<|message|>")[2].strip()
         for text in (answer, expected)
     )
     if name != "final_number":
-        return BUILT_IN[name](answer, expected)
-    number = _last_numeral(expected)
-    return float(number is not None and _last_numeral(answer) == number)
+        return METRIC_FUNCTIONS[name](answer, expected)
+    number = _legacy_final_number(expected)
+    return float(number is not None and _legacy_final_number(answer) == number)
 
 
-def _last_numeral(text: str) -> Decimal | None:
+def _legacy_final_number(text: str) -> Decimal | None:
     _, mark, rest = text.rpartition("####")
     marked = list(_LEGACY_NUMBER_PATTERN.finditer(rest))[:1] if mark else []
     found = marked or list(_LEGACY_NUMBER_PATTERN.finditer(text))[-1:]
     return Decimal("-" * bool(found[0]["minus"]) + found[0]["digits"].replace(",", "")) if found else None
 
 
-class ScoreFailed(InputError):
+class MetricFunctionError(InputError):
     """A user's function gave no number for an answer."""
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    function: UserFunction | None = None
+    function: MetricFunction | None = None
     """None for a built-in score."""
-    rules: int = DATA_RULES
+    rules: int = DATA_RULES_VERSION
 
-    def score(self, answer: str, question: Question, *, is_cut_off: bool = False) -> float:
+    def score(self, answer: str, question: EvalPrompt, *, is_cut_off: bool = False) -> float:
         has_no_answer = self.rules >= 3 and ends_in_reasoning(answer, question.expected)
         if self.function:
             # Not 0, which is the best score where less is better.
             return self._call("" if has_no_answer else answer, question)
         if self.rules < 3:
-            return former_score(self.name, answer, question.expected)
+            return legacy_metric_score(self.name, answer, question.expected)
         if has_no_answer:
             return 0.0
-        texts = final_text(answer), final_text(question.expected)
+        texts = strip_reasoning_blocks(answer), strip_reasoning_blocks(question.expected)
         if self.name == "final_number":
             return final_number(*texts, is_cut_off=is_cut_off)
-        return BUILT_IN[self.name](*texts)
+        return METRIC_FUNCTIONS[self.name](*texts)
 
-    def _call(self, answer: str, question: Question) -> float:
+    def _call(self, answer: str, question: EvalPrompt) -> float:
         assert self.function
         start = f"For {question.place} and the answer {answer[:200]!r}, the score {self.name}"
         try:
             value = self.function(answer, copy.deepcopy(question.row))
         except Exception as error:
-            raise ScoreFailed(f"{start} raised {_format_user_exception(error)}", _SIGNATURE) from error
+            raise MetricFunctionError(
+                f"{start} raised {_format_user_exception(error)}", _METRIC_SIGNATURE_FIX
+            ) from error
         if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-            raise ScoreFailed(f"{start} returned {value!r:.200}.", _SIGNATURE)
+            raise MetricFunctionError(f"{start} returned {value!r:.200}.", _METRIC_SIGNATURE_FIX)
         return float(value)
 
 
 def load_metrics(
-    specs: Mapping[str, str], functions: Mapping[str, UserFunction], rules: int = DATA_RULES
+    specs: Mapping[str, str], functions: Mapping[str, MetricFunction], rules: int = DATA_RULES_VERSION
 ) -> list[Metric]:
     """`specs` are by name, and `functions` are those that a Python call was given."""
     metrics = []
     for name, spec in specs.items():
         file = spec.rpartition(":")[0]
-        if file == IN_PYTHON and name not in functions:
+        if file == PYTHON_CALLABLE_MARKER and name not in functions:
             raise InputError(
                 f"The score {name} was a function given to a Python call.",
                 f"Give it there again, or save it in a file and give --eval_metric FILE.py:{name}.",
             )
-        own = functions[name] if file == IN_PYTHON else _function_in(file, name) if file else None
+        own = (
+            functions[name]
+            if file == PYTHON_CALLABLE_MARKER
+            else _load_function_from_file(file, name)
+            if file
+            else None
+        )
         metrics.append(Metric(name, own, rules))
     return metrics
 
 
-def try_metrics(metrics: Sequence[Metric], questions: Sequence[Question]) -> None:
+def validate_metrics(metrics: Sequence[Metric], questions: Sequence[EvalPrompt]) -> None:
     """Score the expected answers themselves, to learn of a function that fails or a score that can't be reached."""
     for metric in metrics:
         if metric.function:
-            for question in questions[:_ROWS_TRIED]:
+            for question in questions[:_METRIC_CHECK_ROWS]:
                 metric.score(question.expected, question)
             continue
         if metric.name not in ("final_number", "json_match"):
@@ -363,7 +373,7 @@ def try_metrics(metrics: Sequence[Metric], questions: Sequence[Question]) -> Non
         logger.warning(f"{cause} They score 0.")
 
 
-def _function_in(file: str, name: str) -> UserFunction:
+def _load_function_from_file(file: str, name: str) -> MetricFunction:
     path = Path(file).expanduser()
     if not path.is_file():
         raise InputError(

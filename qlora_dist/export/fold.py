@@ -17,13 +17,19 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from qlora_dist.config.model import OWN_FOUR_BITS, ModelSettings
+from qlora_dist.config.model import PREQUANTIZED_FORMATS, ModelSettings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.models.load import WeightReader, dequantized_weight
-from qlora_dist.models.lora import give_placeholders
-from qlora_dist.models.quantize import quantized_names
+from qlora_dist.models.lora import replace_meta_parameters
+from qlora_dist.models.quantize import quantizable_weight_names
 from qlora_dist.models.save import WeightWriter
-from qlora_dist.models.skeleton import base_name, build_skeleton, causal_lm, find_blocks, is_adapter_tensor
+from qlora_dist.models.skeleton import (
+    build_empty_model,
+    find_decoder_blocks,
+    is_adapter_tensor,
+    strip_peft_name,
+    unwrap_peft,
+)
 from qlora_dist.models.source import open_model
 from qlora_dist.models.weight_files import WeightFiles
 from qlora_dist.runtime.logs import shows_progress_bars
@@ -33,12 +39,12 @@ _READ_ELEMENTS = 2**24
 EMBEDDING, HEAD, REST = "the embedding", "the head", "the other weights"
 
 # Before rounding, merged and unmerged differ only in the order of float32 sums.
-_FLOAT32_NOISE, _SHARE_OF_EFFECT = 1e-4, 0.01
+_FLOAT32_MERGE_TOLERANCE, _SHARE_OF_EFFECT = 1e-4, 0.01
 # Rounding moves a block's output by about half the type's epsilon, and sharp attention by several times that.
 _EPSILONS_ALLOWED = 16
 
 
-class DenseWeights:
+class DequantizedWeights:
     def __init__(
         self,
         reader: WeightReader,
@@ -52,7 +58,7 @@ class DenseWeights:
         stored = {id(tensor): name for name, tensor in reversed(self._tensors.items()) if name in self.reader}
         # The files hold a tied tensor under any one of its names.
         self._stored_as = {name: stored[id(it)] for name, it in self._tensors.items() if id(it) in stored}
-        names = set() if quantization in ("none", *OWN_FOUR_BITS) else quantized_names(bare)
+        names = set() if quantization in ("none", *PREQUANTIZED_FORMATS) else quantizable_weight_names(bare)
         self.quantized = {name for name in names if self.reader.is_packed(name)} or names
 
     def __contains__(self, name: str) -> bool:
@@ -90,7 +96,7 @@ class DenseWeights:
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     label: str
     module: nn.Module
     names: list[str]
@@ -101,24 +107,24 @@ class Part:
         return self.label in (EMBEDDING, HEAD)
 
 
-Visit = Callable[[Part, Callable[[], Tensor]], Tensor]
+PartVisitor = Callable[[ModelPart, Callable[[], Tensor]], Tensor]
 """Gets a part and a function that runs it on its input, and gives the output with which the pass goes on."""
 
 
-class StreamedModel:
+class BlockwiseLoadedModel:
     def __init__(self, model: PeftModel | PreTrainedModel) -> None:
-        give_placeholders(model)
-        self.model, core = model, causal_lm(model)
+        replace_meta_parameters(model)
+        self.model, core = model, unwrap_peft(model)
         self._empty = model.state_dict(keep_vars=True)
         paths = {module: path for path, module in model.named_modules()}
-        blocks = {f"block {index}": block for index, block in enumerate(find_blocks(core))}
+        blocks = {f"block {index}": block for index, block in enumerate(find_decoder_blocks(core))}
         modules = {EMBEDDING: core.get_input_embeddings(), **blocks, HEAD: core.get_output_embeddings()}
         self.parts = [
-            Part(label, module, [name for name in self._empty if name.startswith(f"{paths[module]}.")])
+            ModelPart(label, module, [name for name in self._empty if name.startswith(f"{paths[module]}.")])
             for label, module in modules.items()
         ]
         taken = {name for part in self.parts for name in part.names}
-        self.rest = Part(REST, model, [name for name in self._empty if name not in taken])
+        self.rest = ModelPart(REST, model, [name for name in self._empty if name not in taken])
 
     def get(self, name: str) -> Tensor:
         path, _, attribute = name.rpartition(".")
@@ -136,10 +142,10 @@ class StreamedModel:
             self.put(name, self._empty[name].data)
 
     @torch.no_grad()
-    def walk(self, input_ids: Tensor, visit: Visit) -> None:
+    def walk(self, input_ids: Tensor, visit: PartVisitor) -> None:
         """The model makes each block's arguments itself, so this fits any family. `rest` must be loaded."""
         for part in self.parts:
-            part.module.forward = functools.partial(_visited, visit, part, part.module.forward)
+            part.module.forward = functools.partial(_forward_with_visitor, visit, part, part.module.forward)
         try:
             self.model(input_ids=input_ids, use_cache=False)
         finally:
@@ -147,8 +153,8 @@ class StreamedModel:
                 del part.module.forward
 
 
-def _visited(
-    visit: Visit, part: Part, forward: Callable[..., object], *args: object, **kwargs: object
+def _forward_with_visitor(
+    visit: PartVisitor, part: ModelPart, forward: Callable[..., object], *args: object, **kwargs: object
 ) -> Any:
     outputs: Any = None
 
@@ -161,7 +167,7 @@ def _visited(
     return hidden if isinstance(outputs, Tensor) else (hidden, *outputs[1:])
 
 
-class MergeFailed(ExplainedError):
+class MergeCheckError(ExplainedError):
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"The merge failed its check, so nothing was written: {cause}",
@@ -171,7 +177,7 @@ class MergeFailed(ExplainedError):
 
 
 @dataclass(frozen=True)
-class Expected:
+class UnmergedOutput:
     """One part's output on the probe tokens, from the base with the unmerged adapter."""
 
     label: str
@@ -181,17 +187,17 @@ class Expected:
 
 
 @dataclass
-class Evidence:
+class MergeCheckData:
     """What merging leaves for the check of the files."""
 
     input_ids: Tensor
-    outputs: list[Expected] = field(default_factory=list)
+    outputs: list[UnmergedOutput] = field(default_factory=list)
     checksums: dict[str, int] = field(default_factory=dict)
     largest_weight: float = 0.0
 
 
 @dataclass(frozen=True)
-class Difference:
+class MergeDifference:
     """Shares of a part's output, for its median token."""
 
     label: str
@@ -199,7 +205,7 @@ class Difference:
     effect: float
 
 
-def distances(output: Tensor, reference: Tensor) -> Tensor:
+def relative_token_errors(output: Tensor, reference: Tensor) -> Tensor:
     """For each token, as a share of the reference's length."""
     return ((output - reference).norm(dim=-1) / reference.norm(dim=-1).clamp_min(1e-30)).flatten()
 
@@ -208,53 +214,55 @@ def checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def check_arithmetic(part: Part, merged: Tensor, expected: Expected) -> None:
+def check_merged_output(part: ModelPart, merged: Tensor, expected: UnmergedOutput) -> None:
     """Before rounding, which would hide a small adapter that was merged wrongly."""
-    errors = distances(merged, expected.output)
-    wrong = ~(errors <= _FLOAT32_NOISE + _SHARE_OF_EFFECT * expected.effect)
+    errors = relative_token_errors(merged, expected.output)
+    wrong = ~(errors <= _FLOAT32_MERGE_TOLERANCE + _SHARE_OF_EFFECT * expected.effect)
     # A near tie in a router may send one token to another expert.
     if wrong.sum() > (0 if part.is_embedding_layer else 1):
-        raise MergeFailed(f"before rounding, {part.label} is off by {errors.max():.2%} of its output.")
+        raise MergeCheckError(f"before rounding, {part.label} is off by {errors.max():.2%} of its output.")
 
 
-def check_files(
+def check_merged_files(
     folder: Path,
-    evidence: Evidence,
+    evidence: MergeCheckData,
     base: WeightReader,
     dtype: torch.dtype,
     trust_remote_code: bool,
     *,
     with_towers: bool,
-) -> list[Difference]:
+) -> list[MergeDifference]:
     """Run the model that the folder alone describes, each part on the input that it had with the adapter."""
     source = open_model(ModelSettings(base_model=str(folder), trust_remote_code=trust_remote_code))
-    skeleton = build_skeleton(source.config, torch.float32, trust_remote_code, with_towers=with_towers).eval()
+    skeleton = build_empty_model(
+        source.config, torch.float32, trust_remote_code, with_towers=with_towers
+    ).eval()
     files = WeightFiles(source.weight_files(), source.config)
-    _check_unloaded_tensors(files, base)
-    weights = DenseWeights(WeightReader(files, skeleton), skeleton)
-    model = StreamedModel(skeleton)
-    allowed = max(_EPSILONS_ALLOWED * torch.finfo(dtype).eps, 10 * _FLOAT32_NOISE)
+    _check_copied_tensors(files, base)
+    weights = DequantizedWeights(WeightReader(files, skeleton), skeleton)
+    model = BlockwiseLoadedModel(skeleton)
+    allowed = max(_EPSILONS_ALLOWED * torch.finfo(dtype).eps, 10 * _FLOAT32_MERGE_TOLERANCE)
     unread, outputs, differences = dict(evidence.checksums), iter(evidence.outputs), []
 
     def check_bytes(name: str) -> None:
         if name not in weights:
-            raise MergeFailed(f"the files lack {name}.")
+            raise MergeCheckError(f"the files lack {name}.")
         if name in unread and unread.pop(name) != checksum(weights.stored(name, weights.stored_dtype(name))):
-            raise MergeFailed(f"{name} reads back with other values than were merged.")
+            raise MergeCheckError(f"{name} reads back with other values than were merged.")
 
-    def load(part: Part) -> None:
+    def load(part: ModelPart) -> None:
         for name in part.names:
             check_bytes(name)
             model.put(name, weights.original(name))
 
-    def compare(part: Part, run: Callable[[], Tensor]) -> Tensor:
+    def compare(part: ModelPart, run: Callable[[], Tensor]) -> Tensor:
         expected = next(outputs)
         load(part)
-        error = distances(run(), expected.output).median().item()
+        error = relative_token_errors(run(), expected.output).median().item()
         model.release(*part.names)
         if not error <= allowed:
-            raise MergeFailed(f"as written, {part.label} is off by {error:.2%} of its output.")
-        differences.append(Difference(part.label, error, expected.effect.median().item()))
+            raise MergeCheckError(f"as written, {part.label} is off by {error:.2%} of its output.")
+        differences.append(MergeDifference(part.label, error, expected.effect.median().item()))
         return expected.output
 
     load(model.rest)
@@ -264,36 +272,36 @@ def check_files(
     return differences
 
 
-def _check_unloaded_tensors(files: WeightFiles, base: WeightReader) -> None:
+def _check_copied_tensors(files: WeightFiles, base: WeightReader) -> None:
     """Text never reaches the towers, so only their bytes can show that they are whole."""
-    for key in base.other_keys():
+    for key in base.unused_keys():
         if files.shapes.get(key) != base.files.shapes[key]:
-            raise MergeFailed(f"the files lack the base's {key}.")
+            raise MergeCheckError(f"the files lack the base's {key}.")
         if checksum(files.read(key)) != checksum(base.files.copy(key)):
-            raise MergeFailed(f"{key} is not bit for bit the base's.")
+            raise MergeCheckError(f"{key} is not bit for bit the base's.")
 
 
-def rounding_share(differences: list[Difference]) -> float:
+def rounding_share(differences: list[MergeDifference]) -> float:
     """The error in the adapted parts, over the adapter's effect. At 1, as much is lost as was learnt."""
     adapted = [it for it in differences if it.effect > 0]
     effect = math.hypot(*(it.effect for it in adapted))
     return math.hypot(*(it.error for it in adapted)) / effect if adapted else 0.0
 
 
-class Merger:
+class AdapterMerger:
     """Folds an adapter into its base. `tensors` are the adapter's, under the names of the peft `model`."""
 
     def __init__(
         self,
         model: PeftModel,
         tensors: dict[str, Tensor],
-        base: DenseWeights,
+        base: DequantizedWeights,
         dtypes: dict[str, torch.dtype],
         ties: dict[str, str],
         *,
         into_original: bool,
     ) -> None:
-        self._model, self._tensors, self._base = StreamedModel(model), tensors, base
+        self._model, self._tensors, self._base = BlockwiseLoadedModel(model), tensors, base
         self._dtypes, self._ties, self._into_original = dtypes, ties, into_original
         self._sketches: dict[str, Tensor] = {}
         self._written: set[str] = set()
@@ -301,8 +309,8 @@ class Merger:
         self.from_trained: list[float] = []
         """With the original base: how far each quantised part then is from the one that was trained."""
 
-    def fold(self, writer: WeightWriter, input_ids: Tensor) -> Evidence:
-        self._writer, self._evidence = writer, Evidence(input_ids)
+    def fold(self, writer: WeightWriter, input_ids: Tensor) -> MergeCheckData:
+        self._writer, self._evidence = writer, MergeCheckData(input_ids)
         model = self._model
         with tqdm(
             total=len(model.parts),
@@ -324,37 +332,37 @@ class Merger:
         writer.close()
         return self._evidence
 
-    def _visit(self, part: Part, run: Callable[[], Tensor]) -> Tensor:
+    def _visit(self, part: ModelPart, run: Callable[[], Tensor]) -> Tensor:
         self._load(part, original=False)
         output = run()
-        if self._into_original and any(base_name(name) in self._base.quantized for name in part.names):
+        if self._into_original and any(strip_peft_name(name) in self._base.quantized for name in part.names):
             self._load(part, original=True)
             trained, output = output, run()
-            self.from_trained.append(distances(output, trained).median().item())
+            self.from_trained.append(relative_token_errors(output, trained).median().item())
         if not output.isfinite().all():
             raise InputError(
                 f"With the adapter, {part.label} gives values that aren't finite.",
                 "Merge an earlier checkpoint, from before the run diverged.",
             )
         is_adapted = any(name in self._tensors for name in part.names)
-        effect = distances(self._without_adapter(part, run) if is_adapted else output, output)
-        expected = Expected(part.label, output, effect)
+        effect = relative_token_errors(self._without_adapter(part, run) if is_adapted else output, output)
+        expected = UnmergedOutput(part.label, output, effect)
         self._evidence.outputs.append(expected)
         if is_adapted:
             self._merge(part)
-            check_arithmetic(part, run(), expected)
+            check_merged_output(part, run(), expected)
         if part.label not in self._written:
             self._write(part)
         self._model.release(*part.names)
         self._bar.update()
         return output
 
-    def _load(self, part: Part, *, original: bool) -> None:
+    def _load(self, part: ModelPart, *, original: bool) -> None:
         self._model.release(*part.names)
         for layer in self._layers(part):
             layer.merged_adapters = []
         for name in part.names:
-            plain = base_name(name)
+            plain = strip_peft_name(name)
             if (tensor := self._tensors.get(name)) is not None:
                 # Merging changes a base layer in place, and a tied one stands for two.
                 tensor = (
@@ -368,13 +376,13 @@ class Merger:
                 tensor = self._base.original(plain) if original else self._base.trained_against(plain)
             self._model.put(name, tensor)
 
-    def _layers(self, part: Part) -> list[BaseTunerLayer]:
+    def _layers(self, part: ModelPart) -> list[BaseTunerLayer]:
         """Those with an adapter to merge. Every module lies under `rest`, so go by the part's own names."""
         paths = {name[:end] for name in part.names for end, letter in enumerate(name) if letter == "."}
         modules = map(self._model.model.get_submodule, sorted(paths))
         return [module for module in modules if isinstance(module, BaseTunerLayer)]
 
-    def _without_adapter(self, part: Part, run: Callable[[], Tensor]) -> Tensor:
+    def _without_adapter(self, part: ModelPart, run: Callable[[], Tensor]) -> Tensor:
         switches = [
             it for it in part.module.modules() if isinstance(it, BaseTunerLayer | AuxiliaryTrainingWrapper)
         ]
@@ -387,15 +395,15 @@ class Merger:
         return output
 
     @torch.no_grad()
-    def _merge(self, part: Part) -> None:
+    def _merge(self, part: ModelPart) -> None:
         for layer in self._layers(part):
             with warnings.catch_warnings(action="ignore"):
                 layer.merge()
 
-    def _write(self, part: Part) -> None:
+    def _write(self, part: ModelPart) -> None:
         tensors = {}
         for name in part.names:
-            plain = base_name(name)
+            plain = strip_peft_name(name)
             if is_adapter_tensor(name) or ".original_module." in name or self._is_still_tied(name):
                 continue
             dtype = self._dtypes[plain]
@@ -422,7 +430,7 @@ class Merger:
 
     def _is_still_tied(self, name: str) -> bool:
         """Whether an equal tensor is written already. An adapter may change a tied head alone."""
-        plain = base_name(name)
+        plain = strip_peft_name(name)
         if plain not in self._ties:
             return False
         tensor = self._model.get(name)

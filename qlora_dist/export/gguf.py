@@ -19,23 +19,23 @@ from qlora_dist.data.framing import source_formats
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import ChatTemplate, probe_text
-from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.plan import ModelDesigner, Subject, open_subject
+from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_model
 from qlora_dist.errors import InputError
 from qlora_dist.export.llama_cpp import (
     CHECK_MAX_NEW_TOKENS,
-    UNQUANTIZED,
-    LlamaCpp,
+    UNQUANTIZED_GGUF_TYPES,
+    LlamaCppTools,
     ServedTemplate,
-    ask_trained_model,
-    check_file,
-    choose_trials,
+    check_gguf_file,
+    choose_check_prompts,
+    generate_expected_outputs,
     report_gguf_check,
     served_template,
     start_llama_server,
 )
-from qlora_dist.export.merge import appearing_whole, merge_adapter, refuse_occupied
+from qlora_dist.export.merge import atomic_output_dir, merge_adapter, require_empty_output_dir
 from qlora_dist.models.source import open_model
 from qlora_dist.runtime.device import claim_device, without_cudnn_attention
 from qlora_dist.runtime.files import json_bytes
@@ -43,27 +43,27 @@ from qlora_dist.runtime.files import json_bytes
 logger = logging.getLogger(__name__)
 
 MODELFILE = "Modelfile"
-_OLLAMAS_CONTEXT = 4096
+_OLLAMA_DEFAULT_CONTEXT = 4096
 _ANY_PROBE = re.compile(probe_text("[a-z]+"))
 
-Render = Callable[[list[dict[str, str]]], str]
+RenderPrompt = Callable[[list[dict[str, str]]], str]
 """From messages to the prompt, without a BOS that the server adds by itself."""
 
-_OwnRenderer = Callable[[str, bool], tuple[str, str]]
+_OllamaRenderer = Callable[[str, bool], tuple[str, str]]
 """From the system prompt and whether to think, to what Ollama writes before and after a first user message."""
 
 EXPORT_FILE = "export.json"
-_AUTOMATIC_TYPES = ("q8_0", "f16", "f32")
+_AUTO_GGUF_TYPES = ("q8_0", "f16", "f32")
 
 
-def _gemma4(system: str, thinks: bool, *, is_large: bool) -> tuple[str, str]:
+def _render_gemma4(system: str, thinks: bool, *, is_large: bool) -> tuple[str, str]:
     opening = "<|think|>\n" * thinks + system.strip()
     before = f"<|turn>system\n{opening}<turn|>\n" if opening else ""
     no_thought = "<|channel>thought\n<channel|>" if is_large and not thinks else ""
     return f"<bos>{before}<|turn>user\n", f"<turn|>\n<|turn>model\n{no_thought}"
 
 
-def _laguna(system: str, thinks: bool) -> tuple[str, str]:
+def _render_laguna(system: str, thinks: bool) -> tuple[str, str]:
     system = system.rstrip() or (
         "You are a helpful, conversationally-fluent assistant made by Poolside."
         " You are here to be helpful to users through natural language conversations."
@@ -72,7 +72,7 @@ def _laguna(system: str, thinks: bool) -> tuple[str, str]:
     return f"\u3008|EOS|\u3009<system>\n\n{system}\n</system>\n<user>\n", f"\n</user>\n<assistant>\n{thought}"
 
 
-def _nemotron(system: str, thinks: bool) -> tuple[str, str]:
+def _render_nemotron(system: str, thinks: bool) -> tuple[str, str]:
     thought = "<think>\n" if thinks else "<think></think>"
     return (
         f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n",
@@ -81,20 +81,20 @@ def _nemotron(system: str, thinks: bool) -> tuple[str, str]:
 
 
 # `ollama create` gives these architectures a renderer in Go, and a Modelfile can only name another one.
-_OWN_RENDERERS: dict[str, dict[str, _OwnRenderer]] = {
+_OLLAMA_RENDERERS: dict[str, dict[str, _OllamaRenderer]] = {
     "gemma4": {
-        "gemma4-small": functools.partial(_gemma4, is_large=False),
-        "gemma4-large": functools.partial(_gemma4, is_large=True),
+        "gemma4-small": functools.partial(_render_gemma4, is_large=False),
+        "gemma4-large": functools.partial(_render_gemma4, is_large=True),
     },
-    "laguna": {"laguna": _laguna},
-    "nemotron_h": {"nemotron-3-nano": _nemotron},
+    "laguna": {"laguna": _render_laguna},
+    "nemotron_h": {"nemotron-3-nano": _render_nemotron},
 }
 _ANY_BOS = re.compile(r"^(<bos>|\u3008\|EOS\|\u3009)")
 
 
 def build_ollama_modelfile(
     model_type: str,
-    render: Render,
+    render: RenderPrompt,
     system_prompt: str | None,
     stops: Sequence[str],
     max_length: int,
@@ -103,10 +103,10 @@ def build_ollama_modelfile(
     # The format has no escapes. The template falls back on the run's system prompt in any case.
     if system_prompt and ('"""' in system_prompt or system_prompt.endswith('"')):
         system_prompt = None
-    renderers = next((it for start, it in _OWN_RENDERERS.items() if model_type.startswith(start)), None)
+    renderers = next((it for start, it in _OLLAMA_RENDERERS.items() if model_type.startswith(start)), None)
     if renderers is None:
         prompting = f'TEMPLATE """{_go_template(render)}"""'
-    elif name := _choose_renderer(renderers, render, system_prompt):
+    elif name := _choose_ollama_renderer(renderers, render, system_prompt):
         prompting = f"RENDERER {name}"
     else:
         logger.warning(
@@ -120,18 +120,18 @@ def build_ollama_modelfile(
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if not {'"', "\n"} & set(stop)]
     # Ollama's defaults would punish repeated tokens, and drop the start of a long prompt.
     lines.append("PARAMETER repeat_penalty 1")
-    lines += [f"PARAMETER num_ctx {max_length}"] if max_length > _OLLAMAS_CONTEXT else []
+    lines += [f"PARAMETER num_ctx {max_length}"] if max_length > _OLLAMA_DEFAULT_CONTEXT else []
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def _choose_renderer(
-    renderers: dict[str, _OwnRenderer], render: Render, system_prompt: str | None
+def _choose_ollama_renderer(
+    renderers: dict[str, _OllamaRenderer], render: RenderPrompt, system_prompt: str | None
 ) -> str | None:
     """The one that writes a first turn as the run did. Ollama thinks unless a request says otherwise."""
     for thinks, (name, own) in itertools.product((True, False), renderers.items()):
         before, after = own(system_prompt or "", thinks)
         # The run's text has its BOS only if the tokenizer adds none.
-        if _around(render, "user") in ([before, after], [_ANY_BOS.sub("", before), after]):
+        if _text_around_messages(render, "user") in ([before, after], [_ANY_BOS.sub("", before), after]):
             if not thinks:
                 logger.warning(
                     'The model was trained without thinking, which Ollama turns on. Send "think": false, or use'
@@ -141,33 +141,33 @@ def _choose_renderer(
     return None
 
 
-def _go_template(render: Render) -> str:
-    head, ask = _around(render, "user")
-    with_system = _around(render, "system", "user")
-    dialogue = _around(render, "user", "assistant", "user")
-    opening = _go_string_literal(head)
+def _go_template(render: RenderPrompt) -> str:
+    head, ask = _text_around_messages(render, "user")
+    with_system = _text_around_messages(render, "system", "user")
+    dialogue = _text_around_messages(render, "user", "assistant", "user")
+    opening = _go_string(head)
     if len(with_system) == 3:
-        own = f"{_go_string_literal(with_system[0])}{{{{ .System }}}}{_go_string_literal(with_system[1])}"
+        own = f"{_go_string(with_system[0])}{{{{ .System }}}}{_go_string(with_system[1])}"
         opening = f"{{{{ if .System }}}}{own}{{{{ else }}}}{opening}{{{{ end }}}}"
     is_last = "eq (len (slice $.Messages $i)) 1"
     if len(dialogue) != 4:
-        turns = f"{{{{ if {is_last} }}}}{{{{ .Content }}}}{_go_string_literal(ask)}{{{{ end }}}}"
+        turns = f"{{{{ if {is_last} }}}}{{{{ .Content }}}}{_go_string(ask)}{{{{ end }}}}"
     else:
         _, answer_opening, between, _ = dialogue
-        longer = _around(render, *2 * ("user", "assistant"), "user")
+        longer = _text_around_messages(render, *2 * ("user", "assistant"), "user")
         if longer != [head, *2 * (answer_opening, between), ask]:
             logger.warning(
                 "The chat template frames turns by their place, so Ollama gets only a first turn exactly."
             )
         turns = (
             f'{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}'
-            f"{{{{ if {is_last} }}}}{_go_string_literal(ask)}{{{{ else }}}}{_go_string_literal(answer_opening)}{{{{ end }}}}"
-            f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{_go_string_literal(between)}{{{{ end }}}}'
+            f"{{{{ if {is_last} }}}}{_go_string(ask)}{{{{ else }}}}{_go_string(answer_opening)}{{{{ end }}}}"
+            f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{_go_string(between)}{{{{ end }}}}'
         )
     return f"{opening}{{{{ range $i, $_ := .Messages }}}}{turns}{{{{ end }}}}"
 
 
-def _around(render: Render, *roles: str) -> list[str]:
+def _text_around_messages(render: RenderPrompt, *roles: str) -> list[str]:
     """What the template writes before, between and after these messages. Nothing if it refuses them."""
     try:
         return _ANY_PROBE.split(render([{"role": role, "content": probe_text(role)} for role in roles]))
@@ -175,44 +175,44 @@ def _around(render: Render, *roles: str) -> list[str]:
         return []
 
 
-def _go_string_literal(text: str) -> str:
+def _go_string(text: str) -> str:
     """As a Go string, so that braces and quotes in it stay text."""
     return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
 
 
-def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
+def run_export(settings: ExportSettings, tools: LlamaCppTools) -> None:
     target = Path(settings.output_dir).expanduser().resolve()
-    refuse_occupied(target)
+    require_empty_output_dir(target)
     given = Path(settings.adapter).expanduser()
     subject = _open_model_to_export(given, settings)
-    formatter = _formatter(subject)
+    formatter = _export_formatter(subject)
     stops = formatter.format.stop_token_ids
     template = served_template(formatter)
     if template.takes_whole_prompts:
         logger.warning(
             "The run's format has several fields. The file's template adds nothing, so send whole prompts."
         )
-    trials = choose_trials(settings.dataset, given, formatter, template)
-    for_ollama = _modelfile(template, formatter, subject)
+    trials = choose_check_prompts(settings.dataset, given, formatter, template)
+    for_ollama = _modelfile_for_run(template, formatter, subject)
 
     ranks = dataclasses.replace(Ranks.alone(), device=claim_device(0, 1))
     own = subject.model_settings(subject.quantization, "auto", True, ranks.device)
     with without_cudnn_attention():
-        ask_trained_model(ModelDesigner(open_model(own), ranks, subject.adapter), trials, stops)
+        generate_expected_outputs(ModelPlanner(open_model(own), ranks, subject.adapter), trials, stops)
     gc.collect()
     torch.cuda.empty_cache()  # llama-server may want the same GPU.
 
     context = max(len(it.prompt) for it in trials) + 2 * CHECK_MAX_NEW_TOKENS
-    kinds = _AUTOMATIC_TYPES if settings.gguf_type == "auto" else (settings.gguf_type,)
-    with appearing_whole(target, 0) as folder:
+    kinds = _AUTO_GGUF_TYPES if settings.gguf_type == "auto" else (settings.gguf_type,)
+    with atomic_output_dir(target, 0) as folder:
         for kind in kinds:
             name = f"model-{kind}.gguf"
-            _gather_model(folder / "merged", given, subject, settings, kind)
+            _stage_model_for_converter(folder / "merged", given, subject, settings, kind)
             _set_template_and_stop(folder / "merged", template, formatter)
             tools.write(folder / "merged", folder / name, kind)
             logger.info("Asking llama-server the same prompts.")
             with start_llama_server(tools.server, folder / name, context) as server:
-                findings = check_file(server, trials, formatter.vocabulary, stops)
+                findings = check_gguf_file(server, trials, formatter.vocabulary, stops)
             if kind == kinds[-1] or not findings.loses_fine_tune:
                 break
             logger.info(f"As {kind}, much of the fine-tune would be lost, so a finer type is tried.")
@@ -225,19 +225,19 @@ def run_export(settings: ExportSettings, tools: LlamaCpp) -> None:
     logger.info(f"Wrote {target / name}, for `llama-server --jinja -m`{also}.")
 
 
-def _open_model_to_export(folder: Path, settings: ExportSettings) -> Subject:
+def _open_model_to_export(folder: Path, settings: ExportSettings) -> InferenceModel:
     is_whole = (folder / "config.json").is_file() and not (folder / "adapter_config.json").exists()
     adapter, base = (None, str(folder)) if is_whole else (str(folder), settings.base_model)
-    subject = open_subject(adapter, base, settings.revision, settings.trust_remote_code)
+    subject = open_inference_model(adapter, base, settings.revision, settings.trust_remote_code)
     if subject.adapter and any(folder.glob("*processor_config.json")):
         raise InputError(
-            f"{folder} was trained on pictures, and export writes only a text model.",
+            f"{folder} was trained on images, and export writes only a text model.",
             "Serve the folder that `qlora-dist merge` writes.",
         )
     return subject
 
 
-def _formatter(subject: Subject) -> PromptRenderer:
+def _export_formatter(subject: InferenceModel) -> PromptRenderer:
     """That of the run's first source. A template that prints the date gets today's, as a server gives it."""
     tokenizer = subject.tokenizer()
     run = (
@@ -246,13 +246,15 @@ def _formatter(subject: Subject) -> PromptRenderer:
         else PromptFormat.default(tokenizer)
     )
     first = dataclasses.replace(source_formats(run)[0], date=datetime.date.today().isoformat())
-    return PromptRenderer(first, Vocabulary(tokenizer))
+    return PromptRenderer(first, SpanTokenizer(tokenizer))
 
 
-def _gather_model(folder: Path, given: Path, subject: Subject, settings: ExportSettings, kind: str) -> None:
+def _stage_model_for_converter(
+    folder: Path, given: Path, subject: InferenceModel, settings: ExportSettings, kind: str
+) -> None:
     if subject.adapter:
         located = {name: getattr(settings, name) for name in ("base_model", "revision", "trust_remote_code")}
-        merge_adapter(given, folder, **located, dtype=UNQUANTIZED.get(kind, "auto"))
+        merge_adapter(given, folder, **located, dtype=UNQUANTIZED_GGUF_TYPES.get(kind, "auto"))
         return
     folder.mkdir()
     for path in model_files(given):
@@ -278,7 +280,9 @@ def _set_template_and_stop(folder: Path, template: ServedTemplate, formatter: Pr
         (folder / name).unlink(missing_ok=True)
 
 
-def _modelfile(template: ServedTemplate, formatter: PromptRenderer, subject: Subject) -> bytes | None:
+def _modelfile_for_run(
+    template: ServedTemplate, formatter: PromptRenderer, subject: InferenceModel
+) -> bytes | None:
     vocabulary = formatter.vocabulary
     jinja = ChatTemplate(template.jinja, vocabulary.named_tokens, {})
 
@@ -288,6 +292,6 @@ def _modelfile(template: ServedTemplate, formatter: PromptRenderer, subject: Sub
 
     stops = [it for it in vocabulary.spellings(formatter.format.stop_token_ids) if it]
     max_length = subject.record.settings["max_length"] if subject.record else 0
-    system_prompt = formatter.format.opening_system_prompt if template.is_chat else None
+    system_prompt = formatter.format.default_system if template.is_chat else None
     model_type = subject.source.config.get_text_config().model_type
     return build_ollama_modelfile(model_type, render, system_prompt, stops, max_length)

@@ -23,49 +23,49 @@ from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint.adapter import MERGE_FILE, SavedAdapter, open_adapter
 from qlora_dist.checkpoint.folder import (
-    LIST_FILE,
+    CHECKSUMS_FILE,
     MERGED_FOLDER,
     adapter_digest,
-    claim_folder,
-    find_change,
-    list_bytes,
-    partial_folder,
+    find_checksum_mismatch,
+    lock_run_folder,
+    serialize_checksums,
+    staging_folder,
 )
 from qlora_dist.checkpoint.format import ADAPTER_FILE, RUN_RECORD_FILE
-from qlora_dist.checkpoint.write import adapter_config_bytes, tensor_bytes
+from qlora_dist.checkpoint.write import serialize_adapter_config, serialize_tensors
 from qlora_dist.config.commands import MergeSettings, RenameSettings
 from qlora_dist.config.model import ModelSettings
-from qlora_dist.config.settings import Settings, build_part
-from qlora_dist.data.framing import saved_templates
+from qlora_dist.config.settings import Settings, build_settings_section
+from qlora_dist.data.framing import chat_templates_to_save
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import ExitCode, ExplainedError, InputError
 from qlora_dist.export import fold
-from qlora_dist.export.fold import DenseWeights, Merger
-from qlora_dist.models.load import Storage, WeightReader
-from qlora_dist.models.lora import for_decoder_of
-from qlora_dist.models.quantize import stored_quantization
-from qlora_dist.models.save import WeightWriter, copy_companions, save_configs, save_tokenizer
-from qlora_dist.models.skeleton import base_name, build_skeleton, towers_of
+from qlora_dist.export.fold import AdapterMerger, DequantizedWeights
+from qlora_dist.models.load import WeightReader, WeightStoragePolicy
+from qlora_dist.models.lora import retarget_lora_config
+from qlora_dist.models.quantize import stored_bnb_quant_type
+from qlora_dist.models.save import WeightWriter, copy_auxiliary_files, save_configs, save_tokenizer
+from qlora_dist.models.skeleton import build_empty_model, get_towers, strip_peft_name
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import WeightFiles
 from qlora_dist.result import RunResult
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import fsync_path, json_bytes, replace_durably
 from qlora_dist.runtime.host_memory import format_bytes, return_freed_memory
-from qlora_dist.training.report import CARD_FILE, merged_card
-from qlora_dist.vision.processor import open_processor
+from qlora_dist.training.report import MODEL_CARD_FILE, merged_model_card
+from qlora_dist.vision.processor import load_image_processor
 
 logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 32
-_MOST_ROUNDING = 0.25
+_MAX_ROUNDING_SHARE = 0.25
 """Of the adapter's effect. A type that rounds by more doesn't keep the fine-tune."""
 # Other tokens, and the values inside a block, may be larger than what the probe saw.
 _FLOAT16_HEADROOM = 2
 
 
-def refuse_occupied(target: Path) -> None:
+def require_empty_output_dir(target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(
             f"{target} exists already, and is not an empty folder.", "Give another --output_dir."
@@ -75,7 +75,7 @@ def refuse_occupied(target: Path) -> None:
 
 
 @contextlib.contextmanager
-def appearing_whole(target: Path, needed_bytes: int) -> Iterator[Path]:
+def atomic_output_dir(target: Path, needed_bytes: int) -> Iterator[Path]:
     """A hidden folder that becomes `target` if the body succeeds."""
     lock = target.with_name(f".{target.name}.lock")
     with contextlib.ExitStack() as stack:
@@ -89,8 +89,8 @@ def appearing_whole(target: Path, needed_bytes: int) -> Iterator[Path]:
                 f"Can't write {target}: {error.strerror}.", "Give another --output_dir."
             ) from None
         stack.callback(lock.unlink, missing_ok=True)
-        refuse_occupied(target)  # Another merge may have ended meanwhile.
-        partial = stack.enter_context(partial_folder(target))
+        require_empty_output_dir(target)  # Another merge may have ended meanwhile.
+        partial = stack.enter_context(staging_folder(target))
         shutil.rmtree(partial)  # What a killed merge left.
         partial.mkdir()
         if (free := shutil.disk_usage(partial).free) < needed_bytes:
@@ -105,7 +105,7 @@ def appearing_whole(target: Path, needed_bytes: int) -> Iterator[Path]:
         replace_durably(partial, target)
 
 
-class _TooNarrow(Exception):
+class _NeedsWiderDtype(Exception):
     def __init__(self, wider: str) -> None:
         self.wider = wider
 
@@ -130,7 +130,7 @@ class MergeResult:
 def merge_adapter(adapter: Path, output_dir: Path, **options: object) -> MergeResult:
     """Merge as `qlora-dist merge` does. `options` are its other flags."""
     flags = {"adapter": str(adapter), "output_dir": str(output_dir), **options}
-    return run_merge(build_part(MergeSettings, flags))
+    return run_merge(build_settings_section(MergeSettings, flags))
 
 
 def run_merge(settings: MergeSettings) -> MergeResult:
@@ -138,24 +138,26 @@ def run_merge(settings: MergeSettings) -> MergeResult:
     asked = settings.dtype
     while True:
         try:
-            return _merge_in(asked, settings)
-        except _TooNarrow as narrow:
+            return _merge_in_dtype(asked, settings)
+        except _NeedsWiderDtype as narrow:
             asked = narrow.wider  # type: ignore[assignment]
 
 
-def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
+def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
     return_freed_memory()
     target, trust = Path(settings.output_dir).expanduser().resolve(), settings.trust_remote_code
-    refuse_occupied(target)
+    require_empty_output_dir(target)
     adapter = open_adapter(Path(settings.adapter))
     located = adapter.base_settings(settings.base_model, settings.revision)
     source = open_model(ModelSettings(**located, trust_remote_code=trust))
     quantization = _trained_quantization(settings, adapter, source)
 
-    bare = build_skeleton(source.config, torch.float32, trust)
+    bare = build_empty_model(source.config, torch.float32, trust)
     if with_towers := adapter.changes_towers(bare):
-        bare = build_skeleton(source.config, torch.float32, trust, with_towers=True)
-    merged = build_skeleton(adapter.model_config(source, bare), torch.float32, trust, with_towers=with_towers)
+        bare = build_empty_model(source.config, torch.float32, trust, with_towers=True)
+    merged = build_empty_model(
+        adapter.model_config(source, bare), torch.float32, trust, with_towers=with_towers
+    )
     model = adapter.attach(copy.deepcopy(merged), with_towers=with_towers)
     tensors = adapter.tensors_for(model, with_towers=with_towers)
     vocab_size = merged.config.get_text_config().vocab_size
@@ -169,34 +171,36 @@ def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
     files = WeightFiles(source.weight_files(), source.config)
     reader = WeightReader(files, bare, vocab_size)
     adapter.refuse_wrong_base(source, files)
-    base = DenseWeights(reader, merged, quantization, compute)
+    base = DequantizedWeights(reader, merged, quantization, compute)
     for name, _ in model.named_parameters(remove_duplicate=False):
         if name not in tensors and ".original_module." not in name:
-            base.require(base_name(name))
+            base.require(strip_peft_name(name))
 
-    dtype, dtypes = _written_types(asked, merged, base)
+    dtype, dtypes = _choose_output_dtypes(asked, merged, base)
     size = sum(tensor.numel() * dtypes[name].itemsize for name, tensor in merged.named_parameters())
-    size += sum(math.prod(files.shapes[key]) * files.dtype(key).itemsize for key in reader.other_keys())
+    size += sum(math.prod(files.shapes[key]) * files.dtype(key).itemsize for key in reader.unused_keys())
     into_original = settings.merge_base == "original"
     form = "unquantised" if into_original or not base.quantized else f"dequantised from {quantization}"
     logger.info(f"Merging the adapter in {adapter.folder} with {source.settings.base_model}, {form}.")
-    merger = Merger(model, tensors, base, dtypes, _tied_weight_names(merged), into_original=into_original)
-    with appearing_whole(target, size) as folder:
-        evidence = merger.fold(WeightWriter(folder, merged, reader), _probe_tokens(adapter, vocab_size))
+    merger = AdapterMerger(
+        model, tensors, base, dtypes, _tied_weight_names(merged), into_original=into_original
+    )
+    with atomic_output_dir(target, size) as folder:
+        evidence = merger.fold(WeightWriter(folder, merged, reader), _merge_check_tokens(adapter, vocab_size))
         for config in (merged.config, merged.config.get_text_config()):
             config.dtype = dtype
             if merger.is_untied:
                 config.tie_word_embeddings = False
         save_configs(folder, merged, source, prompts.stop_token_ids)
-        template = saved_templates(prompts, tokenizer)
+        template = chat_templates_to_save(prompts, tokenizer)
         save_tokenizer(folder, tokenizer, template)
-        _save_scaled_processor(folder, adapter, source)
-        copy_companions(folder, source, tokenizer, template)
+        _save_image_processor(folder, adapter, source)
+        copy_auxiliary_files(folder, source, tokenizer, template)
         if adapter.record:
             # It has the run's prompt format, for `evaluate` and `generate`.
             shutil.copyfile(adapter.folder / RUN_RECORD_FILE, folder / RUN_RECORD_FILE)
         logger.info("Reading the merged model back, to check it.")
-        differences = fold.check_files(folder, evidence, reader, dtype, trust, with_towers=with_towers)
+        differences = fold.check_merged_files(folder, evidence, reader, dtype, trust, with_towers=with_towers)
         result = MergeResult(
             merge_base=settings.merge_base,
             quantization=quantization,
@@ -206,50 +210,54 @@ def _merge_in(asked: str, settings: MergeSettings) -> MergeResult:
             rounding_share=fold.rounding_share(differences),
             difference_from_trained=max(merger.from_trained, default=None),
         )
-        if settings.dtype == "auto" and result.rounding_share > _MOST_ROUNDING and dtype != torch.float32:
-            wider = _wider_type(dtype, result.rounding_share, evidence)
+        if (
+            settings.dtype == "auto"
+            and result.rounding_share > _MAX_ROUNDING_SHARE
+            and dtype != torch.float32
+        ):
+            wider = _choose_wider_dtype(dtype, result.rounding_share, evidence)
             logger.info(
                 f"Rounding to {result.dtype} would blur the fine-tune by {result.rounding_share:.0%}, so it is"
                 f" merged again, in {wider}."
             )
-            raise _TooNarrow(wider)
-        card = merged_card(
+            raise _NeedsWiderDtype(wider)
+        card = merged_model_card(
             adapter.record.settings if adapter.record else None,
             located["base_model"],
             result.dtype,
             type(merged).__name__,
             sees_images=any(adapter.folder.glob("*processor_config.json")),
         )
-        (folder / CARD_FILE).write_bytes(card)
+        (folder / MODEL_CARD_FILE).write_bytes(card)
         (folder / MERGE_FILE).write_bytes(
             json_bytes(vars(result) | {"adapter_sha256": adapter_digest(adapter.folder)})
         )
-        (folder / LIST_FILE).write_bytes(list_bytes(folder))
+        (folder / CHECKSUMS_FILE).write_bytes(serialize_checksums(folder))
     if merger.is_untied:
         logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
-    _log_result(target, result)
+    _log_merge_result(target, result)
     return result
 
 
-def _wider_type(dtype: torch.dtype, rounding_share: float, evidence: fold.Evidence) -> str:
+def _choose_wider_dtype(dtype: torch.dtype, rounding_share: float, evidence: fold.MergeCheckData) -> str:
     """float16 has three more bits than bfloat16, but a server computes in it too, and it ends at 65,504."""
     half = torch.finfo(torch.float16)
     largest = max(evidence.largest_weight, *(it.output.abs().max().item() for it in evidence.outputs))
-    is_fine_enough = rounding_share * half.eps / torch.finfo(dtype).eps <= _MOST_ROUNDING
+    is_fine_enough = rounding_share * half.eps / torch.finfo(dtype).eps <= _MAX_ROUNDING_SHARE
     return "float16" if is_fine_enough and _FLOAT16_HEADROOM * largest < half.max else "float32"
 
 
-def _save_scaled_processor(folder: Path, adapter: SavedAdapter, source: ModelSource) -> None:
-    """A server must scale pictures as the run did."""
+def _save_image_processor(folder: Path, adapter: SavedAdapter, source: ModelSource) -> None:
+    """A server must scale images as the run did."""
     pixels = adapter.record.settings.get("max_image_pixels") if adapter.record else None
-    if pixels and (processor := open_processor(source, source.tokenizer, pixels)):
+    if pixels and (processor := load_image_processor(source, source.tokenizer, pixels)):
         for name, content in processor.files.items():
             (folder / name).write_bytes(content)
 
 
-def find_staleness(merged: Path, adapter: Path) -> str | None:
+def why_merge_is_stale(merged: Path, adapter: Path) -> str | None:
     """Why `merged` is not the model that this adapter was trained to be, if it isn't."""
-    if change := find_change(merged):
+    if change := find_checksum_mismatch(merged):
         return change
     noted = json.loads((merged / MERGE_FILE).read_bytes()) if (merged / MERGE_FILE).is_file() else {}
     if noted.get("adapter_sha256") != adapter_digest(adapter):
@@ -258,7 +266,7 @@ def find_staleness(merged: Path, adapter: Path) -> str | None:
 
 
 def _trained_quantization(settings: MergeSettings, adapter: SavedAdapter, source: ModelSource) -> str:
-    stored = stored_quantization(source.config, source.settings)
+    stored = stored_bnb_quant_type(source.config, source.settings)
     if stored and settings.merge_base == "original":
         raise InputError(
             f"{source.settings.base_model} is stored in 4 bits, so it has no original weights.",
@@ -278,20 +286,20 @@ def _trained_quantization(settings: MergeSettings, adapter: SavedAdapter, source
     return known or settings.quantization or "none"
 
 
-def _written_types(
-    asked: str, merged: PreTrainedModel, base: DenseWeights
+def _choose_output_dtypes(
+    asked: str, merged: PreTrainedModel, base: DequantizedWeights
 ) -> tuple[torch.dtype, dict[str, torch.dtype]]:
     """The model's type, and each tensor's: what its authors keep in float32 stays so."""
     tensors = merged.state_dict(keep_vars=True)
     embedding = next(name for name, it in tensors.items() if it is merged.get_input_embeddings().weight)
     stored = base.stored_dtype(embedding)
     dtype = stored if asked == "auto" else getattr(torch, asked)
-    in_float32 = Storage.of(merged, dtype, "none", widens=False).in_float32
+    in_float32 = WeightStoragePolicy.of(merged, dtype, "none", widens=False).in_float32
 
     def written_type(name: str, tensor: Tensor) -> torch.dtype:
         if not tensor.is_floating_point():
             return tensor.dtype
-        if towers_of(merged).hold(name) and name in base:
+        if get_towers(merged).hold(name) and name in base:
             return base.stored_dtype(name)
         is_wider = (
             name in base and name not in base.quantized and base.stored_dtype(name).itemsize > stored.itemsize
@@ -309,13 +317,13 @@ def _tied_weight_names(skeleton: PreTrainedModel) -> dict[str, str]:
     return {name: group[0] for group in names.values() if len(group) > 1 for name in group}
 
 
-def _probe_tokens(adapter: SavedAdapter, vocab_size: int) -> Tensor:
+def _merge_check_tokens(adapter: SavedAdapter, vocab_size: int) -> Tensor:
     """Random tokens, and some of those whose own rows were trained."""
     drawn = torch.randint(vocab_size, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
     return torch.tensor([drawn + adapter.trained_tokens[-_PROBE_TOKENS:]])
 
 
-def _log_result(target: Path, result: MergeResult) -> None:
+def _log_merge_result(target: Path, result: MergeResult) -> None:
     logger.info(
         f"Wrote {target} in {result.dtype}. Block by block, its outputs differ from those of base plus"
         f" adapter by at most {result.difference:.3%}; the adapter itself changes them by up to"
@@ -328,42 +336,44 @@ def _log_result(target: Path, result: MergeResult) -> None:
         )
     if not result.adapter_effect:
         logger.warning("The adapter changes no block's output. Was it saved before it was trained?")
-    elif result.rounding_share > _MOST_ROUNDING and result.dtype != "float32":
+    elif result.rounding_share > _MAX_ROUNDING_SHARE and result.dtype != "float32":
         logger.warning(
             f"Rounding to {result.dtype} blurs this fine-tune: its error is {result.rounding_share:.0%} of"
             " the adapter's whole effect.\nFix: Leave --dtype out, and the merge takes a type that keeps it."
         )
 
 
-def run_rename(settings: RenameSettings) -> None:
+def run_rename_adapter(settings: RenameSettings) -> None:
     """It needs the base's config and tokenizer, and none of its weights."""
     target = Path(settings.output_dir).expanduser().resolve()
-    refuse_occupied(target)
+    require_empty_output_dir(target)
     adapter = open_adapter(Path(settings.adapter))
     located = adapter.base_settings(settings.base_model, settings.revision)
     source = open_model(ModelSettings(**located, trust_remote_code=settings.trust_remote_code))
-    published = build_skeleton(source.config, torch.float32, settings.trust_remote_code)
-    model = build_skeleton(adapter.model_config(source, published), torch.float32, settings.trust_remote_code)
+    published = build_empty_model(source.config, torch.float32, settings.trust_remote_code)
+    model = build_empty_model(
+        adapter.model_config(source, published), torch.float32, settings.trust_remote_code
+    )
     if adapter.changes_towers(model):
         raise InputError(
             f"{adapter.folder} adapts a tower, so it was made on {type(model).__name__} already.",
             "Use it as it is.",
         )
     adapter.tensors_for(adapter.attach(copy.deepcopy(model)))  # It refuses an adapter of another model.
-    tensors = {name: it for name, it in adapter.named_for(model).items() if not towers_of(model).hold(name)}
+    tensors = {name: it for name, it in adapter.named_for(model).items() if not get_towers(model).hold(name)}
     config = dataclasses.replace(
         adapter.config, base_model_name_or_path=located["base_model"], revision=located["revision"]
     )
     tokenizer = adapter.tokenizer(source)
-    with appearing_whole(target, sum(tensor.nbytes for tensor in tensors.values())) as folder:
-        (folder / ADAPTER_FILE).write_bytes(tensor_bytes(tensors))
+    with atomic_output_dir(target, sum(tensor.nbytes for tensor in tensors.values())) as folder:
+        (folder / ADAPTER_FILE).write_bytes(serialize_tensors(tensors))
         (folder / "adapter_config.json").write_bytes(
-            adapter_config_bytes(for_decoder_of(config, model), model)
+            serialize_adapter_config(retarget_lora_config(config, model), model)
         )
         save_tokenizer(folder, tokenizer, tokenizer.chat_template)
         if adapter.record:
             shutil.copyfile(adapter.folder / RUN_RECORD_FILE, folder / RUN_RECORD_FILE)
-        (folder / LIST_FILE).write_bytes(list_bytes(folder))
+        (folder / CHECKSUMS_FILE).write_bytes(serialize_checksums(folder))
     renamed = len(tensors.keys() - adapter.tensors.keys())
     logger.info(
         f"Wrote {target} for {type(model).__name__}: {renamed} of {len(tensors)} tensors have a new name."
@@ -380,30 +390,30 @@ def merge_and_push(settings: Settings, result: RunResult) -> None:
     if run.merge:
         _merge_unless_done(settings)
     if run.push_to_hub:
-        from qlora_dist.checkpoint.hub import claim_repository, push_run
+        from qlora_dist.checkpoint.hub import prepare_hub_repo, push_run_to_hub
 
-        push_run(run, claim_repository(run))
+        push_run_to_hub(run, prepare_hub_repo(run))
     launch.record_exit(ExitCode.FINISHED)
 
 
 def _merge_unless_done(settings: Settings) -> None:
     pass
 
-    with claim_folder(settings.run.output_dir, Ranks.alone()) as folder:
+    with lock_run_folder(settings.run.output_dir, Ranks.alone()) as folder:
         merged = folder.path / MERGED_FOLDER
         if os.path.lexists(merged) and not (merged.is_dir() and not any(merged.iterdir())):
-            if not (reason := find_staleness(merged, folder.path)):
+            if not (reason := why_merge_is_stale(merged, folder.path)):
                 logger.info(f"{merged} holds this run's merged model already.")
                 return
             logger.warning(f"{merged} can't be taken for this run's merged model: {reason}.")
             folder.move_aside([merged], "replaced")
         gc.collect()
         model = settings.model
-        located = {"base_model": model.base_model, "revision": _commit_of_run(model)}
+        located = {"base_model": model.base_model, "revision": _cached_base_revision(model)}
         merge_adapter(folder.path, merged, **located, trust_remote_code=model.trust_remote_code)
 
 
-def _commit_of_run(model: ModelSettings) -> str | None:
+def _cached_base_revision(model: ModelSettings) -> str | None:
     """As the run noted it in the hub's cache. By now the hub may name a newer one, or be out of reach."""
     if Path(model.base_model).expanduser().is_dir():
         return model.revision

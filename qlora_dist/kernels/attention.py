@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from qlora_dist.kernels.layers import AutogradContext
 
 NO_PARENT = -1
-MOST_PADDING = 0.25
+MAX_PADDING_FRACTION = 0.25
 """In `padded_groups`, as a share of an example's length."""
 
 # The fused kernels need a head size that is a multiple of this.
@@ -93,7 +93,7 @@ class Segments:
         assert not self.shares_tokens
         groups: list[list[int]] = []
         for segment in sorted(range(len(self.lengths)), key=lambda segment: -self.lengths[segment]):
-            if not groups or self.lengths[segment] * (1 + MOST_PADDING) < self.lengths[groups[-1][0]]:
+            if not groups or self.lengths[segment] * (1 + MAX_PADDING_FRACTION) < self.lengths[groups[-1][0]]:
                 groups.append([])
             groups[-1].append(segment)
         batches = []
@@ -136,14 +136,14 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 AttendRun = Callable[[Tensor, Tensor, Tensor, SegmentRun], Tensor]
 
 
-def attend_gathered(
+def attend_with_shared_prefixes(
     query: Tensor, key: Tensor, value: Tensor, runs: Sequence[SegmentRun], attend: AttendRun
 ) -> Tensor:
     """Call `attend` on each run's queries and the keys that they see. All tensors are [tokens, heads, dim]."""
-    return _Gathered.apply(query, key, value, runs, attend)
+    return _SharedPrefixAttention.apply(query, key, value, runs, attend)
 
 
-class _Gathered(torch.autograd.Function):
+class _SharedPrefixAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: AutogradContext,
@@ -156,7 +156,7 @@ class _Gathered(torch.autograd.Function):
         ctx.save_for_backward(query, key, value)
         ctx.runs = runs
         ctx.attend = attend
-        return torch.cat([attend(*_gather(query, key, value, run), run) for run in runs])
+        return torch.cat([attend(*_gather_qkv(query, key, value, run), run) for run in runs])
 
     @staticmethod
     def backward(ctx: AutogradContext, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -165,7 +165,7 @@ class _Gathered(torch.autograd.Function):
         # In bfloat16, a sum over many examples would lose the later ones.
         key_grad, value_grad = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
         for run in ctx.runs:
-            inputs = [tensor.detach().requires_grad_() for tensor in _gather(query, key, value, run)]
+            inputs = [tensor.detach().requires_grad_() for tensor in _gather_qkv(query, key, value, run)]
             with torch.enable_grad():
                 output = ctx.attend(*inputs, run)
             grads = torch.autograd.grad(output, inputs, output_grads[0][run.queries])
@@ -175,7 +175,7 @@ class _Gathered(torch.autograd.Function):
         return query_grad, key_grad, value_grad, None, None
 
 
-def _gather(query: Tensor, key: Tensor, value: Tensor, run: SegmentRun) -> tuple[Tensor, Tensor, Tensor]:
+def _gather_qkv(query: Tensor, key: Tensor, value: Tensor, run: SegmentRun) -> tuple[Tensor, Tensor, Tensor]:
     return query[run.queries], key.index_select(0, run.key_index), value.index_select(0, run.key_index)
 
 
@@ -189,7 +189,7 @@ class AttentionOptions:
     key_bias: Tensor | None = None
     """[1, heads, 1, tokens]: ALiBi, added to the scaled score by the key's position in its example."""
     has_sinks: bool = False
-    """The query comes from `with_sinks`."""
+    """The query comes from `append_attention_sinks`."""
     chunk: int | None = None
     """An example is cut into parts of this many tokens, and a token sees only its own."""
 
@@ -199,7 +199,7 @@ class AttentionOptions:
         return bool(self.softcap or self.dropout or self.has_sinks or self.chunk) or self.key_bias is not None
 
 
-def with_sinks(query: Tensor, sinks: Tensor, scale: float) -> Tensor:
+def append_attention_sinks(query: Tensor, sinks: Tensor, scale: float) -> Tensor:
     """Widen the query [rows, heads, tokens, dim] by each head's sink [heads].
 
     A sink is a score that takes weight from the keys and adds no value. One more key, which reads only the new
@@ -220,7 +220,7 @@ def attend_per_segment(
 
     if segments.shares_tokens:
         assert not options.dropout, "Examples with dropout share no tokens."
-        return attend_gathered(query, key, value, segments.single_runs, attend)
+        return attend_with_shared_prefixes(query, key, value, segments.single_runs, attend)
     examples = zip(*(tensor.split(segments.lengths) for tensor in (query, key, value)), strict=True)
     if options.softcap is None:
         outputs = [attend(*example) for example in examples]
@@ -230,7 +230,7 @@ def attend_per_segment(
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
 
-def attend_to_past(
+def attend_left_padded(
     query: Tensor, key: Tensor, value: Tensor, lengths: list[int], options: AttentionOptions
 ) -> Tensor:
     """While generating: [rows, heads, tokens, dim], padded on the left -> [rows, tokens, heads, dim].
@@ -240,7 +240,7 @@ def attend_to_past(
     if query.shape[2] == 1 and options.key_bias is None and not options.chunk:
         # Then a mask takes little room, and one call serves all rows.
         is_token = torch.arange(-key.shape[2], 0) >= -torch.tensor(lengths)[:, None, None, None]
-        return attend_under_mask(query, key, value, to_device(is_token, query.device), options)
+        return attend_with_mask(query, key, value, to_device(is_token, query.device), options)
     output = value.new_zeros(*query.shape[:3], value.shape[-1])
     bias = options.key_bias
     alone = dataclasses.replace(options, key_bias=None if bias is None else bias[:1])
@@ -252,7 +252,7 @@ def attend_to_past(
     return output.transpose(1, 2).contiguous()
 
 
-def attend_under_mask(
+def attend_with_mask(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
 ) -> Tensor:
     """For a model that says which pairs meet, by a mask [rows, 1 or heads, queries, keys]. Shapes as above."""
@@ -265,13 +265,13 @@ def attend_under_mask(
     )
 
 
-def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
+def repeat_kv_heads(tensor: Tensor, query: Tensor) -> Tensor:
     """Give keys or values as many heads as the query has. The heads are the second dimension."""
     repeats = query.shape[1] // tensor.shape[1]
-    return _with_real_heads(tensor) if repeats == 1 else tensor.repeat_interleave(repeats, dim=1)
+    return _materialize_kv_heads(tensor) if repeats == 1 else tensor.repeat_interleave(repeats, dim=1)
 
 
-def _with_real_heads(tensor: Tensor) -> Tensor:
+def _materialize_kv_heads(tensor: Tensor) -> Tensor:
     """A copy, if the heads are one head expanded.
 
     Given such keys and values and no gradient, CUDA's memory-efficient kernel reads the mask's first row for a last
@@ -281,7 +281,7 @@ def _with_real_heads(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format) if is_expanded else tensor
 
 
-class RealKeyHeads(TorchFunctionMode):
+class MaterializeKVHeadsMode(TorchFunctionMode):
     """Within this mode no call of SDPA gets expanded heads, which transformers makes of a single key head."""
 
     def __torch_function__(
@@ -289,8 +289,10 @@ class RealKeyHeads(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            args = (*args[:1], *map(_with_real_heads, args[1:3]), *args[3:])
-            kwargs = kwargs | {it: _with_real_heads(kwargs[it]) for it in kwargs.keys() & {"key", "value"}}
+            args = (*args[:1], *map(_materialize_kv_heads, args[1:3]), *args[3:])
+            kwargs = kwargs | {
+                it: _materialize_kv_heads(kwargs[it]) for it in kwargs.keys() & {"key", "value"}
+            }
         return func(*args, **kwargs)
 
 
@@ -299,34 +301,34 @@ def _attend_one_sequence(query: Tensor, key: Tensor, value: Tensor, options: Att
     keys = key.shape[2]
     if options.softcap is not None:
         assert not options.has_sinks
-        scores = query @ repeat_heads(key, query).mT * (options.scale / options.softcap)
-        scores = scores.tanh() * options.softcap + _score_bias(query, keys, options)
+        scores = query @ repeat_kv_heads(key, query).mT * (options.scale / options.softcap)
+        scores = scores.tanh() * options.softcap + _attention_bias(query, keys, options)
         weights = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), options.dropout)
-        return weights @ repeat_heads(value, query)
+        return weights @ repeat_kv_heads(value, query)
     is_plain = (
         query.shape[2] == keys
         and options.key_bias is None
         and keys <= (options.window or options.chunk or keys)
     )
-    bias = None if is_plain else _score_bias(query, keys, options)
+    bias = None if is_plain else _attention_bias(query, keys, options)
     if not options.has_sinks:
-        return _fused(query, key, value, bias, options)
+        return _call_sdpa(query, key, value, bias, options)
     key, value = (F.pad(tensor, (0, SINK_COLUMNS, 1, 0)) for tensor in (key, value))
     key[:, :, 0, -SINK_COLUMNS].fill_(1)
     if bias is not None:
-        return _fused(query, key, value, F.pad(bias, (1, 0)), options)[..., :-SINK_COLUMNS]
+        return _call_sdpa(query, key, value, F.pad(bias, (1, 0)), options)[..., :-SINK_COLUMNS]
     # The causal kernel needs as many queries as keys.
-    return _fused(F.pad(query, (0, 0, 1, 0)), key, value, None, options)[:, :, 1:, :-SINK_COLUMNS]
+    return _call_sdpa(F.pad(query, (0, 0, 1, 0)), key, value, None, options)[:, :, 1:, :-SINK_COLUMNS]
 
 
-def _fused(
+def _call_sdpa(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
 ) -> Tensor:
     """Causal, unless `bias` says what is hidden."""
     if not query.is_cpu:
         # CUDA's memory-efficient kernel takes no grouped heads, and would give way to the unfused one.
-        key = repeat_heads(key, query)
-        value = repeat_heads(value, query)
+        key = repeat_kv_heads(key, query)
+        value = repeat_kv_heads(value, query)
     return F.scaled_dot_product_attention(
         query,
         key,
@@ -339,7 +341,7 @@ def _fused(
     )
 
 
-def _score_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
+def _attention_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
     """[1, 1 or heads, queries, keys]"""
     positions = torch.arange(keys, device=query.device, dtype=torch.int32)
     distance = positions[keys - query.shape[2] :, None] - positions
@@ -350,24 +352,24 @@ def _score_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
     return torch.where(hidden[None, None], -torch.inf, bias.to(query.dtype))
 
 
-class TwoWaySpan(NamedTuple):
+class BidirectionalSpan(NamedTuple):
     row: int
     queries: slice
     keys: Tensor
     """Where in the row its example lies, from the first token to the span's last."""
 
 
-def attend_two_way(
+def attend_bidirectional(
     causal: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    spans: Sequence[TwoWaySpan],
+    spans: Sequence[BidirectionalSpan],
     options: AttentionOptions,
 ) -> Tensor:
     """Replace the spans in a `causal` result [rows, tokens, heads, dim]. The others are [rows, heads, tokens, dim].
 
-    Only a picture's own outputs differ from causal ones, so every fast kernel still serves the rest.
+    Only an image's own outputs differ from causal ones, so every fast kernel still serves the rest.
     """
     if options.softcap or options.has_sinks:
         raise ValueError("two-way attention has neither a soft cap nor sinks")
@@ -375,7 +377,8 @@ def attend_two_way(
     for row, queries, keys in spans:
         own = query[row : row + 1, :, queries].to(value.dtype)
         seen_keys, seen_values = (
-            repeat_heads(it[row : row + 1].index_select(2, keys).to(value.dtype), own) for it in (key, value)
+            repeat_kv_heads(it[row : row + 1].index_select(2, keys).to(value.dtype), own)
+            for it in (key, value)
         )
         mask = None
         if options.window and len(keys) > options.window:

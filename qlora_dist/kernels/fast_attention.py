@@ -20,30 +20,30 @@ from qlora_dist.kernels.attention import (
     AttentionOptions,
     SegmentRun,
     Segments,
-    attend_gathered,
-    repeat_heads,
+    attend_with_shared_prefixes,
+    repeat_kv_heads,
     to_device,
 )
 from qlora_dist.kernels.layers import AutogradContext
 
 _QUERY_BLOCK_SIZE = 96
 # A block keeps its weights for the backward pass if a query's take at most this. Others compute them again.
-_KEPT_BYTES = 640
+_SAVED_WEIGHT_BYTES = 640
 # Past this many tokens torch's own CPU kernel is the faster in float32. In bfloat16, the blocks would have
 # more shapes than oneDNN keeps kernels for.
 _BLOCKWISE_MAX_LENGTH = {torch.float32: 1024, torch.bfloat16: 2048}
 
-TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+VARLEN_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 """Else keys and values are repeated for each query head, as torch 2.11 needs them."""
 
 _FLEX_BLOCK_SIZE = 128
-SHORTEST_ROW = 2 * _FLEX_BLOCK_SIZE + 1
+FLEX_MIN_TOKENS = 2 * _FLEX_BLOCK_SIZE + 1
 """A shorter one has few scores, and would compile to a program of its own."""
 # Past its limit of 8, torch would write all scores out. One model takes three programs or more.
-_MOST_PROGRAMS = 256
+_FLEX_RECOMPILE_LIMIT = 256
 
 
-def fits_blockwise(query: Tensor, segments: Segments, options: AttentionOptions) -> bool:
+def supports_blockwise_attention(query: Tensor, segments: Segments, options: AttentionOptions) -> bool:
     """Whether blocks can compute this, and are the fastest way."""
     longest = max(segments.key_lengths)
     if options.has_extras or longest > (options.window or longest):
@@ -58,18 +58,20 @@ def attend_blockwise(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
     """[tokens, heads, dim] each, with fewer heads allowed in key and value -> [tokens, heads, dim]."""
-    return _Blockwise.apply(query, key.transpose(0, 1), value.transpose(0, 1), segments, options.scale)
+    return _BlockwiseAttention.apply(
+        query, key.transpose(0, 1), value.transpose(0, 1), segments, options.scale
+    )
 
 
-def kept_weights(length: int, itemsize: int) -> int:
+def saved_attention_weight_count(length: int, itemsize: int) -> int:
     """How many attention weights each head keeps of an example with no shared prefix."""
-    most_keys = _KEPT_BYTES // itemsize
+    most_keys = _SAVED_WEIGHT_BYTES // itemsize
     length = min(length, most_keys + _QUERY_BLOCK_SIZE)
     blocks = _query_blocks(slice(0, length), length)
     return sum((block.stop - block.start) * seen for block, seen in blocks if seen <= most_keys)
 
 
-class _Blockwise(torch.autograd.Function):
+class _BlockwiseAttention(torch.autograd.Function):
     """Key and value come heads first."""
 
     @staticmethod
@@ -82,12 +84,12 @@ class _Blockwise(torch.autograd.Function):
         output = query.new_empty(query.shape[1], len(key), query.shape[2], value.shape[-1])
         kept = []
         for path in segments.paths:
-            keys = _along(key, path)
-            values = _along(value, path)
+            keys = _gather_spans(key, path)
+            values = _gather_spans(value, path)
             for block, seen in _query_blocks(path[-1], keys.shape[1]):
                 weights = _attention_weights(query[:, block], keys[:, :seen], scale)
-                output[block] = _ungrouped(torch.bmm(weights, values[:, :seen]), block)
-                kept += [weights] if seen * query.itemsize <= _KEPT_BYTES else []
+                output[block] = _ungroup_query_heads(torch.bmm(weights, values[:, :seen]), block)
+                kept += [weights] if seen * query.itemsize <= _SAVED_WEIGHT_BYTES else []
         ctx.save_for_backward(query, key, value, *kept)
         ctx.paths = segments.paths
         ctx.scale = scale
@@ -100,20 +102,20 @@ class _Blockwise(torch.autograd.Function):
         query_grad = torch.empty_like(query.transpose(0, 1), memory_format=torch.contiguous_format)
         key_grad, value_grad = (torch.zeros_like(it, dtype=torch.float32) for it in (key, value))
         for path in ctx.paths:
-            keys = _along(key, path)
-            values = _along(value, path)
+            keys = _gather_spans(key, path)
+            values = _gather_spans(value, path)
             for block, seen in _query_blocks(path[-1], keys.shape[1]):
                 queries = query[:, block]
                 grad = output_grad[:, block].flatten(1, 2)
-                is_kept = seen * query.itemsize <= _KEPT_BYTES
+                is_kept = seen * query.itemsize <= _SAVED_WEIGHT_BYTES
                 weights = kept.pop(0) if is_kept else _attention_weights(queries, keys[:, :seen], ctx.scale)
                 weights_grad = torch.bmm(grad, values[:, :seen].mT)
                 scores_grad = torch.ops.aten._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
-                unscaled = _ungrouped(torch.bmm(scores_grad, keys[:, :seen]), block)
+                unscaled = _ungroup_query_heads(torch.bmm(scores_grad, keys[:, :seen]), block)
                 torch.mul(unscaled, ctx.scale, out=query_grad[block])
                 spans = [*path[:-1], slice(path[-1].start, block.stop)]
-                _add_along(key_grad, spans, torch.bmm(scores_grad.mT, queries.flatten(1, 2)))
-                _add_along(value_grad, spans, torch.bmm(weights.mT, grad))
+                _add_to_spans(key_grad, spans, torch.bmm(scores_grad.mT, queries.flatten(1, 2)))
+                _add_to_spans(value_grad, spans, torch.bmm(weights.mT, grad))
         return query_grad.flatten(1, 2), key_grad.mul_(ctx.scale), value_grad, None, None
 
 
@@ -122,15 +124,15 @@ def _group_query_heads(tensor: Tensor, groups: int) -> Tensor:
     return tensor.unflatten(1, (groups, -1)).transpose(0, 1).contiguous()
 
 
-def _ungrouped(product: Tensor, block: slice) -> Tensor:
+def _ungroup_query_heads(product: Tensor, block: slice) -> Tensor:
     return product.unflatten(1, (block.stop - block.start, -1)).transpose(0, 1)
 
 
-def _along(tensor: Tensor, spans: list[slice]) -> Tensor:
+def _gather_spans(tensor: Tensor, spans: list[slice]) -> Tensor:
     return torch.cat([tensor[:, span] for span in spans], dim=1) if len(spans) > 1 else tensor[:, spans[0]]
 
 
-def _add_along(whole: Tensor, spans: list[slice], added: Tensor) -> None:
+def _add_to_spans(whole: Tensor, spans: list[slice], added: Tensor) -> None:
     for span, part in zip(spans, added.split([span.stop - span.start for span in spans], dim=1), strict=True):
         whole[:, span].add_(part)
 
@@ -145,18 +147,18 @@ def _query_blocks(own: slice, keys: int) -> Iterator[tuple[slice, int]]:
 def _attention_weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
     _, count, heads, _ = queries.shape
     scores = torch.bmm(queries.flatten(1, 2), keys.mT).float().mul_(scale)
-    scores[:, :, -count:].add_(_future(heads)[: count * heads, :count])
+    scores[:, :, -count:].add_(_causal_block_mask(heads)[: count * heads, :count])
     return scores.softmax(-1).to(queries.dtype)
 
 
 @functools.cache
-def _future(heads: int) -> Tensor:
+def _causal_block_mask(heads: int) -> Tensor:
     return (
         torch.full((_QUERY_BLOCK_SIZE, _QUERY_BLOCK_SIZE), -torch.inf).triu(1).repeat_interleave(heads, dim=0)
     )
 
 
-def fits_varlen(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+def supports_varlen_attention(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     """Whether the kernel takes this type, this head size and these options."""
     dim = query.shape[-1]
     has_head_size = dim == value.shape[-1] <= 256 and dim % 8 == 0
@@ -170,11 +172,11 @@ def attend_varlen(
 
     def attend(query: Tensor, key: Tensor, value: Tensor, run: SegmentRun) -> Tensor:
         keywords: dict = {"scale": options.scale, "window_size": ((options.window or 0) - 1, 0)}
-        if TAKES_GROUPED_HEADS:
+        if VARLEN_SUPPORTS_GQA:
             keywords["enable_gqa"] = True
         else:
-            key = repeat_heads(key, query)
-            value = repeat_heads(value, query)
+            key = repeat_kv_heads(key, query)
+            value = repeat_kv_heads(value, query)
         output = varlen_attn(
             query, key, value, run.bounds[0], run.bounds[1], run.longest_query, run.longest_key, **keywords
         )
@@ -182,14 +184,14 @@ def attend_varlen(
         return output
 
     if segments.shares_tokens:
-        return attend_gathered(query, key, value, segments.long_runs, attend)
+        return attend_with_shared_prefixes(query, key, value, segments.long_runs, attend)
     return attend(query, key, value, segments.long_runs[0])
 
 
-def fits_flex(query: Tensor, options: AttentionOptions) -> bool:
+def supports_flex_attention(query: Tensor, options: AttentionOptions) -> bool:
     """Whether it caps scores, and asks for nothing else but a window."""
     has_more = options.dropout or options.has_sinks or options.chunk or options.key_bias is not None
-    return bool(options.softcap) and not has_more and len(query) >= SHORTEST_ROW
+    return bool(options.softcap) and not has_more and len(query) >= FLEX_MIN_TOKENS
 
 
 def attend_flex(
@@ -203,26 +205,26 @@ def attend_flex(
         return torch.tanh(score / softcap) * softcap
 
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    mask = block_mask(segments, options.window, query.device)
+    mask = flex_block_mask(segments, options.window, query.device)
     with (
-        torch._dynamo.config.patch(recompile_limit=_MOST_PROGRAMS),
+        torch._dynamo.config.patch(recompile_limit=_FLEX_RECOMPILE_LIMIT),
         # The compiler tells programs apart by this setting, and training must get the one that was checked.
         torch.autocast(query.device.type, enabled=False, cache_enabled=False),
     ):
-        output = compiled_kernel()(query, key, value, cap, mask, options.scale, enable_gqa=True)
+        output = compiled_flex_attention()(query, key, value, cap, mask, options.scale, enable_gqa=True)
     return output.squeeze(0).transpose(0, 1).contiguous()
 
 
 @functools.cache
-def compiled_kernel() -> Callable[..., Tensor]:
+def compiled_flex_attention() -> Callable[..., Tensor]:
     return torch.compile(flex_attention)
 
 
 @functools.lru_cache(maxsize=2)  # For the row's layers with a window, and those without.
-def block_mask(segments: Segments, window: int | None, device: torch.device) -> BlockMask:
+def flex_block_mask(segments: Segments, window: int | None, device: torch.device) -> BlockMask:
     """Which blocks of keys each block of queries needs, worked out on the host, and the rule within them."""
     tokens = sum(segments.lengths)
-    order, last_descendant, positions = _describe_tokens(segments)
+    order, last_descendant, positions = _token_tree_positions(segments)
     too_old = positions - (window or tokens)
     facts = np.pad(
         np.stack([order, last_descendant, positions, too_old]),
@@ -235,7 +237,7 @@ def block_mask(segments: Segments, window: int | None, device: torch.device) -> 
         is_on_path = (ranks[key] <= ranks[query]) & (ranks[query] <= last_ranks[key])
         return is_on_path & (key <= query) & (places[key] > forgotten[query])
 
-    needed = _needed_blocks(segments, window or tokens)
+    needed = _visible_key_blocks(segments, window or tokens)
     tables = needed.sum(axis=1), np.argsort(~needed, axis=1, kind="stable")
     counts, indices = (to_device(it.astype(np.int32)[None, None], device) for it in tables)
     return BlockMask.from_kv_blocks(
@@ -243,7 +245,7 @@ def block_mask(segments: Segments, window: int | None, device: torch.device) -> 
     )
 
 
-def _describe_tokens(segments: Segments) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _token_tree_positions(segments: Segments) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each token: its segment's place in a depth-first walk, that of its last descendant, and its position."""
     paths = [[span.start for span in path] for path in segments.paths]
     places: dict[int, int] = {}
@@ -259,7 +261,7 @@ def _describe_tokens(segments: Segments) -> tuple[np.ndarray, np.ndarray, np.nda
     )
 
 
-def _needed_blocks(segments: Segments, window: int) -> np.ndarray:
+def _visible_key_blocks(segments: Segments, window: int) -> np.ndarray:
     """bool [blocks of queries, blocks of keys]"""
     count = -(-sum(segments.lengths) // _FLEX_BLOCK_SIZE)
     needed = np.zeros((count, count), dtype=bool)

@@ -25,11 +25,11 @@ _LOG2_OF_E = math.log2(math.e)
 _WIDENED_ELEMENTS = 2**20
 # On a CPU the softmax takes this many logits at a time, which then stay in the core's cache.
 _CACHED_LOGITS = 2**18
-# A card's fast products need sizes that are multiples of this, which a grown vocabulary seldom is.
+# A GPU's fast products need sizes that are multiples of this, which a grown vocabulary seldom is.
 _ALIGNMENT = 8
 _LOG2_E = math.log2(math.e)
 
-SoftmaxKernel = Callable[[Tensor, Tensor, float | None], Tensor]
+CrossEntropyKernel = Callable[[Tensor, Tensor, float | None], Tensor]
 """Given logits in any type, targets and a soft cap: returns each loss, and overwrites the logits with its gradient."""
 
 SLICE_ELEMENTS = 2**25
@@ -75,20 +75,20 @@ def stream_losses(
 
 
 @dataclass(frozen=True)
-class HeadOptions:
+class LMHeadOptions:
     dtype: torch.dtype
     chunk_tokens: int
     logit_scale: float = 1.0
     softcap: float | None = None
-    weighs_tokens_alike: bool = False
+    has_uniform_token_weights: bool = False
     """A promise that all log-probabilities get the same gradient. It spares a trained head a second pass."""
-    softmax: SoftmaxKernel | None = None
+    softmax: CrossEntropyKernel | None = None
     """Without one, torch's operations work on a float32 copy of the logits."""
     may_stream: bool = False
     """Whether a frozen head with no bias or cap runs by `stream_losses`."""
 
 
-class Head(NamedTuple):
+class LMHeadWeights(NamedTuple):
     weight: Tensor
     """[vocabulary, width]"""
     bias: Tensor | None = None
@@ -97,14 +97,14 @@ class Head(NamedTuple):
     row_ids: Tensor | None = None
 
 
-def head_log_probs(hidden: Tensor, targets: Tensor, head: Head, options: HeadOptions) -> Tensor:
+def head_log_probs(hidden: Tensor, targets: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
     """float32 [tokens]: the log-probability of each of `targets` [tokens], given `hidden` [tokens, width]."""
     with torch.autocast(hidden.device.type, enabled=False):
         return _HeadLogProbs.apply(hidden, *head, targets, options, torch.is_grad_enabled())
 
 
 @torch.no_grad()
-def head_logits(hidden: Tensor, head: Head, options: HeadOptions) -> Tensor:
+def head_logits(hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
     """float32 [tokens, vocabulary], for generating."""
     with torch.autocast(hidden.device.type, enabled=False):
         weight = head.weight if options.dtype == torch.float32 else head.weight.to(options.dtype)
@@ -125,17 +125,19 @@ class _HeadLogProbs(torch.autograd.Function):
         rows: Tensor | None,
         row_ids: Tensor | None,
         targets: Tensor,
-        options: HeadOptions,
+        options: LMHeadOptions,
         with_grad: bool,
     ) -> Tensor:
         wanted = [with_grad and needed for needed in ctx.needs_input_grad[:4]]
         # The head's own gradient sums over the tokens, so it needs their weights first.
-        ctx.runs_again = any(wanted[1:]) and not options.weighs_tokens_alike
+        ctx.runs_again = any(wanted[1:]) and not options.has_uniform_token_weights
         if ctx.runs_again:
             ctx.save_for_backward(hidden, weight, bias, rows, row_ids, targets)
             ctx.options = options
             wanted = [False] * 4
-        losses, ctx.grads = _losses(hidden, targets, Head(weight, bias, rows, row_ids), options, wanted)
+        losses, ctx.grads = _losses(
+            hidden, targets, LMHeadWeights(weight, bias, rows, row_ids), options, wanted
+        )
         return -losses
 
     @staticmethod
@@ -143,7 +145,9 @@ class _HeadLogProbs(torch.autograd.Function):
         loss_weights = -output_grads[0][:, None]
         if ctx.runs_again:
             hidden, *head, targets = ctx.saved_tensors
-            _, grads = _losses(hidden, targets, Head(*head), ctx.options, ctx.needs_input_grad, loss_weights)
+            _, grads = _losses(
+                hidden, targets, LMHeadWeights(*head), ctx.options, ctx.needs_input_grad, loss_weights
+            )
         else:
             factors = (loss_weights, *[loss_weights[:1].sum()] * 3)
             grads = [it if it is None else it.mul_(by) for it, by in zip(ctx.grads, factors, strict=True)]
@@ -154,8 +158,8 @@ class _HeadLogProbs(torch.autograd.Function):
 def _losses(
     hidden: Tensor,
     targets: Tensor,
-    head: Head,
-    options: HeadOptions,
+    head: LMHeadWeights,
+    options: LMHeadOptions,
     wanted: Sequence[bool],
     loss_weights: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
@@ -182,7 +186,7 @@ def _losses(
                 wide[:, row_ids] = (inputs[few].float() @ rows.T).to(wide.dtype)
             if bias is not None:
                 wide += bias
-            losses[chunk][few] = losses_leaving_gradient(wide, targets[chunk][few], options)
+            losses[chunk][few] = cross_entropy_in_place(wide, targets[chunk][few], options)
             if loss_weights is not None:
                 wide *= loss_weights[chunk][few]
             if bias_grad is not None:
@@ -206,7 +210,7 @@ def _losses(
 
 
 def _streamed(
-    hidden: Tensor, targets: Tensor, weight: Tensor, options: HeadOptions, *, with_grad: bool
+    hidden: Tensor, targets: Tensor, weight: Tensor, options: LMHeadOptions, *, with_grad: bool
 ) -> tuple[Tensor, list[Tensor | None]]:
     losses = hidden.new_zeros(len(targets), dtype=torch.float32)
     hidden_grad = torch.zeros_like(hidden, dtype=torch.float32) if with_grad else None
@@ -242,7 +246,7 @@ def _vocabulary_parts(weight: Tensor, dtype: torch.dtype) -> list[slice]:
     )
 
 
-def losses_leaving_gradient(logits: Tensor, targets: Tensor, options: HeadOptions) -> Tensor:
+def cross_entropy_in_place(logits: Tensor, targets: Tensor, options: LMHeadOptions) -> Tensor:
     """Return each token's loss, and overwrite `logits` with its gradient."""
     if options.softmax:
         is_scaled = options.logit_scale != 1
@@ -285,7 +289,7 @@ class VocabShards(Protocol):
 
 
 def sliced_log_probs(
-    hidden: Tensor, targets: Tensor, table: VocabShards, head: Head, options: HeadOptions
+    hidden: Tensor, targets: Tensor, table: VocabShards, head: LMHeadWeights, options: LMHeadOptions
 ) -> Tensor:
     """As `head_log_probs`. Of `head.weight`, only the shape is read."""
     with torch.autocast(hidden.device.type, enabled=False):
@@ -299,7 +303,7 @@ def sliced_log_probs(
 
 
 @torch.no_grad()
-def sliced_logits(hidden: Tensor, table: VocabShards, head: Head, options: HeadOptions) -> Tensor:
+def sliced_logits(hidden: Tensor, table: VocabShards, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
     """As `head_logits`."""
     with torch.autocast(hidden.device.type, enabled=False):
         logits = hidden.new_empty(len(hidden), len(head.weight), dtype=torch.float32)
@@ -319,8 +323,8 @@ class _FrozenRows(torch.autograd.Function):
         hidden: Tensor,
         targets: Tensor,
         table: VocabShards,
-        head: Head,
-        options: HeadOptions,
+        head: LMHeadWeights,
+        options: LMHeadOptions,
     ) -> tuple[Tensor, Tensor]:
         log_sums = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
         picked = torch.zeros_like(log_sums)
@@ -349,7 +353,7 @@ class _FrozenRows(torch.autograd.Function):
         return hidden_grad, None, None, None, None
 
 
-def _tiles(table: VocabShards, tokens: int, options: HeadOptions) -> Iterator[tuple[slice, slice, Tensor]]:
+def _tiles(table: VocabShards, tokens: int, options: LMHeadOptions) -> Iterator[tuple[slice, slice, Tensor]]:
     """Some tokens, some of the vocabulary, and its rows. A rank with no tokens still passes the slices on."""
     for ids, rows in table.slices():
         rows = rows.to(options.dtype)
@@ -357,23 +361,25 @@ def _tiles(table: VocabShards, tokens: int, options: HeadOptions) -> Iterator[tu
         yield from ((slice(start, start + step), ids, rows) for start in range(0, tokens, step))
 
 
-def _slice_logits(hidden: Tensor, rows: Tensor, ids: slice, head: Head, options: HeadOptions) -> Tensor:
+def _slice_logits(
+    hidden: Tensor, rows: Tensor, ids: slice, head: LMHeadWeights, options: LMHeadOptions
+) -> Tensor:
     logits = matmul(hidden.to(rows.dtype), rows.T).float()
     return _bend(logits if head.bias is None else logits.add_(head.bias[ids]), options)
 
 
-def _trained_logits(hidden: Tensor, head: Head, options: HeadOptions) -> Tensor:
+def _trained_logits(hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
     assert head.rows is not None
     logits = (hidden @ head.rows.T.to(hidden.dtype)).float()
     return _bend(logits if head.bias is None else logits + head.bias[head.row_ids], options)
 
 
-def _bend(logits: Tensor, options: HeadOptions) -> Tensor:
+def _bend(logits: Tensor, options: LMHeadOptions) -> Tensor:
     logits = logits if options.logit_scale == 1 else logits * options.logit_scale
     return logits if options.softcap is None else (logits / options.softcap).tanh() * options.softcap
 
 
-def _hide_trained(logits: Tensor, ids: slice, head: Head) -> Tensor:
+def _hide_trained(logits: Tensor, ids: slice, head: LMHeadWeights) -> Tensor:
     if head.row_ids is None:
         return logits
     own = torch.arange(ids.start, ids.stop, device=logits.device)

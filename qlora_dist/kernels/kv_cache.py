@@ -13,29 +13,29 @@ _PADDING = -1
 
 
 @dataclass
-class _Layer:
+class _LayerKV:
     common: list[Tensor]
     """Keys and values, [heads, common, dim] each."""
     own: list[Tensor]
     """Likewise [rows, heads, columns, dim]. All prompts end in one column, and the answers follow."""
 
 
-class KeyCache:
+class KVCache:
     """Layers are told apart by the order of their calls in a pass."""
 
     def __init__(self, lengths: Sequence[int], common: int, room: int, device: torch.device) -> None:
-        self.reads_prompts = True
+        self.is_prefill = True
         self._common = common
         self._device = device
         self._filled = max(lengths) - common
         own = np.arange(-self._filled, room) + np.array(lengths)[:, None]
         shared = np.broadcast_to(np.arange(common), (len(lengths), common))
         self._positions = to_device(np.hstack([shared, np.where(own < common, _PADDING, own)]), device)
-        self._layers: list[_Layer] = []
+        self._layers: list[_LayerKV] = []
         self._calls = 0
         self._masks: dict[tuple[int | None, int | None], Tensor] = {}
 
-    def begin_prompts(self, first_row: int, places: Sequence[np.ndarray]) -> None:
+    def begin_prefill(self, first_row: int, places: Sequence[np.ndarray]) -> None:
         """Before a pass over some of the prompts. `places` says where each one's tokens lie in the packed row."""
         own = [it[self._common :] for it in places]
         padded = np.stack([np.pad(it, (self._filled - len(it), 0)) for it in own])
@@ -44,9 +44,9 @@ class KeyCache:
         self._common_places = to_device(places[0][: self._common], self._device)
         self._calls = 0
 
-    def begin_tokens(self) -> None:
+    def begin_decode(self) -> None:
         """Before a pass over one more token of each row."""
-        self.reads_prompts = False
+        self.is_prefill = False
         self._filled += 1
         self._calls = 0
         self._masks.clear()
@@ -63,7 +63,7 @@ class KeyCache:
         if self._calls == len(self._layers):
             rows, columns = self._positions[:, self._common :].shape
             self._layers.append(
-                _Layer(
+                _LayerKV(
                     [it.index_select(1, self._common_places) for it in tensors],
                     [it.new_zeros(rows, len(it), columns, it.shape[-1]) for it in tensors],
                 )
@@ -100,7 +100,7 @@ class KeyCache:
             output += torch.einsum("rhgk,hkd->rhgd", weights[..., : self._common], common_values)
         return output.flatten(1, 2)[None]
 
-    def _next_layer(self) -> _Layer:
+    def _next_layer(self) -> _LayerKV:
         self._calls += 1
         return self._layers[self._calls - 1]
 

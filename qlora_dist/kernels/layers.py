@@ -55,7 +55,7 @@ def sum_of_products(large: Iterable[tuple[Tensor, Tensor]], thin: tuple[Tensor, 
     """Each is a pair of factors. There is at least one large product, and only one is held at a time."""
     total = None
     if thin and not thin[0].is_cpu:
-        # On a card a large product hides the reading of the sum behind its arithmetic, and a thin one can't.
+        # On a GPU a large product hides the reading of the sum behind its arithmetic, and a thin one can't.
         total, thin = matmul(*thin), None
     for left, right in large:
         total = matmul(left, right, plus=total)
@@ -72,13 +72,13 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _FrozenRMSNorm.apply(inputs, weight, eps)
 
 
-def add_and_norm(added: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(added: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The norm of the sum, and the sum."""
     total = residual + added
     return rms_norm(total, weight, eps), total
 
 
-def offset_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+def gemma_rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Gemma's: all in float32, and scaled by 1 + weight."""
     return rms_norm(inputs.float(), 1 + weight.float(), eps).to(inputs.dtype)
 
@@ -113,15 +113,15 @@ def apply_rotary(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         # The compiler fuses this itself. With the function below in a block, its gradients come out wrong.
         return states * cos + states.roll(states.shape[-1] // 2, -1) * signed_sin
-    return _Rotation.apply(states, cos, signed_sin)
+    return _RotaryEmbedding.apply(states, cos, signed_sin)
 
 
-def rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def apply_rotary_qk(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """[rows, tokens, heads, dim] each -> [rows, heads, tokens, dim] each."""
     return apply_rotary(query, cos, sin).transpose(1, 2), apply_rotary(key, cos, sin).transpose(1, 2)
 
 
-class _Rotation(torch.autograd.Function):
+class _RotaryEmbedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: AutogradContext, states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, signed_sin)
@@ -133,7 +133,7 @@ class _Rotation(torch.autograd.Function):
         return (grad * cos).addcmul_(grad.roll(grad.shape[-1] // 2, -1), signed_sin, value=-1), None, None
 
 
-class Gate(Protocol):
+class GatedActivation(Protocol):
     """Outside autograd. All tensors are [tokens, width], with no gaps."""
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor: ...
@@ -145,7 +145,7 @@ class Gate(Protocol):
 
 
 @dataclass(frozen=True)
-class TorchGate:
+class TorchGatedActivation:
     activation: Activation = "silu"
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ _GATES = {
 
 
 @dataclass(frozen=True)
-class LigerGate:
+class LigerGatedActivation:
     activation: Activation
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
@@ -34,26 +34,26 @@ class LigerGate:
         return self.forward(gate, value) if with_output else None, gradients
 
 
-def rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """As `rotary.rotate_both`. It overwrites query and key, and later their gradients."""
+def apply_rotary_qk(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """As `rotary.apply_rotary_qk`. It overwrites query and key, and later their gradients."""
     return LigerRopeFunction.apply(query.transpose(1, 2), key.transpose(1, 2), cos, sin)
 
 
-def add_and_norm(added: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """As `norm.add_and_norm`."""
+def add_rms_norm(added: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """As `norm.add_rms_norm`."""
     return LigerFusedAddRMSNormFunction.apply(
         added, residual, weight.to(added.dtype), eps, 0.0, "llama", False
     )
 
 
-def offset_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """As `norm.offset_norm`."""
+def gemma_rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """As `norm.gemma_rms_norm`."""
     # Not in place: the output's gradient may be the residual's too.
     return LigerRMSNormFunction.apply(inputs, weight, eps, 1.0, "gemma", False)
 
 
-def losses_leaving_gradient(logits: Tensor, targets: Tensor, softcap: float | None) -> Tensor:
-    """A `SoftmaxKernel`. Liger's own function around this kernel makes the host wait three times."""
+def cross_entropy_in_place(logits: Tensor, targets: Tensor, softcap: float | None) -> Tensor:
+    """A `CrossEntropyKernel`. Liger's own function around this kernel makes the host wait three times."""
     tokens, vocabulary = logits.shape
     losses = logits.new_empty(tokens, dtype=torch.float32)
     cross_entropy.liger_cross_entropy_kernel[(tokens,)](

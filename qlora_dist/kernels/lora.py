@@ -8,10 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qlora_dist.kernels.layers import AutogradContext, Gate, TorchGate, matmul, sum_of_products
+from qlora_dist.kernels.layers import (
+    AutogradContext,
+    GatedActivation,
+    TorchGatedActivation,
+    matmul,
+    sum_of_products,
+)
 
 
-class Layer(NamedTuple):
+class LoraWeights(NamedTuple):
     weight: Callable[[], Tensor]
     """Gives the frozen [out, in] weight, dequantised. It reads the layer's parameter anew in each pass: under
     ZeRO-3 a view of its data, kept for the backward pass, would keep every gathered block alive."""
@@ -23,7 +29,7 @@ class Layer(NamedTuple):
     scale: float = 1.0
 
 
-class Stack(NamedTuple):
+class StackedLora(NamedTuple):
     """In the compute type."""
 
     downs: Tensor
@@ -31,11 +37,11 @@ class Stack(NamedTuple):
     ups: list[Tensor]
 
 
-class Stacks:
+class StackedLoraCache:
     """Makes each stack when it is asked for or, while the adapters don't change, only once."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[int, ...], Stack] | None = None
+        self._kept: dict[tuple[int, ...], StackedLora] | None = None
 
     @contextlib.contextmanager
     def while_unchanged(self) -> Iterator[None]:
@@ -46,28 +52,28 @@ class Stacks:
         finally:
             self._kept = None
 
-    def of(self, layers: Sequence[Layer], dtype: torch.dtype) -> Stack:
+    def of(self, layers: Sequence[LoraWeights], dtype: torch.dtype) -> StackedLora:
         """Of those layers that have an adapter. At least one must."""
         if self._kept is None:
-            return _stack(layers, dtype)
+            return _stack_lora_weights(layers, dtype)
         key = tuple(id(layer.down) for layer in layers)
         if key not in self._kept:
-            self._kept[key] = _stack(layers, dtype)
+            self._kept[key] = _stack_lora_weights(layers, dtype)
         return self._kept[key]
 
 
-def adapter_tensors(layers: Sequence[Layer]) -> list[Tensor]:
+def adapter_tensors(layers: Sequence[LoraWeights]) -> list[Tensor]:
     """For one layer after another, `down` and then `up`."""
     return [tensor for layer in layers for tensor in (layer.down, layer.up) if tensor is not None]
 
 
-def adapter_scales(layers: Sequence[Layer]) -> list[float]:
+def adapter_scales(layers: Sequence[LoraWeights]) -> list[float]:
     return [layer.scale for layer in layers if layer.down is not None]
 
 
 @torch.no_grad()
-def _stack(layers: Sequence[Layer], dtype: torch.dtype) -> Stack:
-    """In two launches on a card, however many layers there are."""
+def _stack_lora_weights(layers: Sequence[LoraWeights], dtype: torch.dtype) -> StackedLora:
+    """In two launches on a GPU, however many layers there are."""
     tensors = adapter_tensors(layers)
     downs, ups = tensors[::2], tensors[1::2]
     stacked = downs[0].new_empty(sum(map(len, downs)), downs[0].shape[1], dtype=dtype)
@@ -78,13 +84,13 @@ def _stack(layers: Sequence[Layer], dtype: torch.dtype) -> Stack:
         ups = [torch.empty_like(up, dtype=dtype) for up in ups]
         targets += ups
     torch._foreach_copy_(targets, sources)
-    return Stack(stacked, ups)
+    return StackedLora(stacked, ups)
 
 
 @dataclass(frozen=True)
-class LayerGroup:
-    layers: Sequence[Layer]
-    stacks: Stacks
+class SharedInputLayers:
+    layers: Sequence[LoraWeights]
+    stacks: StackedLoraCache
 
     def project(self, rows: Tensor, dropped: Tensor | None = None) -> tuple[list[Tensor], Tensor | None]:
         """The layers' outputs, and their low-rank activations side by side if any has an adapter."""
@@ -105,7 +111,7 @@ class LayerGroup:
                 outputs[-1] += layer.bias
         return outputs, low_rank
 
-    def through_adapters(
+    def adapter_backward(
         self, grads: Sequence[Tensor], rows: Tensor | None, low_rank: Tensor | None
     ) -> tuple[tuple[Tensor, Tensor] | None, list[Tensor]]:
         """Two factors of the adapters' share in the input's gradient, and the gradients of `adapter_tensors`."""
@@ -138,7 +144,10 @@ class LayerGroup:
 
 
 def lora_linears(
-    inputs: Tensor, layers: Sequence[Layer], dropped: Tensor | None = None, stacks: Stacks | None = None
+    inputs: Tensor,
+    layers: Sequence[LoraWeights],
+    dropped: Tensor | None = None,
+    stacks: StackedLoraCache | None = None,
 ) -> list[Tensor]:
     """For each layer: inputs @ weight.T + bias + scale * dropped @ down.T @ up.T, with inputs [..., in].
 
@@ -146,27 +155,30 @@ def lora_linears(
     """
     # The views are made out here: autograd forbids changing one that a custom function returns, as some models do.
     rows, dropped = inputs.flatten(0, -2), None if dropped is None else dropped.flatten(0, -2)
-    group = LayerGroup(layers, stacks or Stacks())
+    group = SharedInputLayers(layers, stacks or StackedLoraCache())
     outputs = _LoraLinears.apply(rows, dropped, group, *adapter_tensors(layers))
     return [output.unflatten(0, inputs.shape[:-1]) for output in outputs]
 
 
 def lora_linear(
-    inputs: Tensor, layer: Layer, dropped: Tensor | None = None, stacks: Stacks | None = None
+    inputs: Tensor, layer: LoraWeights, dropped: Tensor | None = None, stacks: StackedLoraCache | None = None
 ) -> Tensor:
     return lora_linears(inputs, [layer], dropped, stacks)[0]
 
 
 def gated_mlp(
-    inputs: Tensor, layers: Sequence[Layer], middle: Gate | None = None, stacks: Stacks | None = None
+    inputs: Tensor,
+    layers: Sequence[LoraWeights],
+    middle: GatedActivation | None = None,
+    stacks: StackedLoraCache | None = None,
 ) -> Tensor:
     """output(middle(gate(inputs), value(inputs))), with `layers` in the order gate, value, output.
 
     It keeps half of what the three layers would, one by one.
     """
-    first, last = (LayerGroup(part, stacks or Stacks()) for part in (layers[:2], layers[2:]))
+    first, last = (SharedInputLayers(part, stacks or StackedLoraCache()) for part in (layers[:2], layers[2:]))
     rows = _GatedMLP.apply(
-        inputs.flatten(0, -2), first, middle or TorchGate(), last, *adapter_tensors(layers)
+        inputs.flatten(0, -2), first, middle or TorchGatedActivation(), last, *adapter_tensors(layers)
     )
     return rows.unflatten(0, inputs.shape[:-1])
 
@@ -174,7 +186,11 @@ def gated_mlp(
 class _LoraLinears(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: AutogradContext, rows: Tensor, dropped: Tensor | None, group: LayerGroup, *_adapters: Tensor
+        ctx: AutogradContext,
+        rows: Tensor,
+        dropped: Tensor | None,
+        group: SharedInputLayers,
+        *_adapters: Tensor,
     ) -> tuple[Tensor, ...]:
         outputs, low_rank = group.project(rows, dropped)
         ctx.group, ctx.has_dropout = group, dropped is not None
@@ -184,7 +200,7 @@ class _LoraLinears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: AutogradContext, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         grads = [grad.contiguous() for grad in output_grads]
-        thin, adapter_grads = ctx.group.through_adapters(grads, *ctx.saved_tensors)
+        thin, adapter_grads = ctx.group.adapter_backward(grads, *ctx.saved_tensors)
         rows_grad = dropped_grad = None
         if ctx.needs_input_grad[0]:
             rows_grad = ctx.group.input_gradient(grads, None if ctx.has_dropout else thin)
@@ -198,9 +214,9 @@ class _GatedMLP(torch.autograd.Function):
     def forward(
         ctx: AutogradContext,
         rows: Tensor,
-        first: LayerGroup,
-        middle: Gate,
-        last: LayerGroup,
+        first: SharedInputLayers,
+        middle: GatedActivation,
+        last: SharedInputLayers,
         *_adapters: Tensor,
     ) -> Tensor:
         (gate, value), low_rank = first.project(rows)
@@ -215,10 +231,10 @@ class _GatedMLP(torch.autograd.Function):
         first, middle, last = ctx.parts
         grads = [output_grads[0].contiguous()]
         inner, through_middle = middle.backward(gate, value, with_output=output_low_rank is not None)
-        thin, last_grads = last.through_adapters(grads, inner, output_low_rank)
+        thin, last_grads = last.adapter_backward(grads, inner, output_low_rank)
         del inner
         grads = through_middle(last.input_gradient(grads, thin))
 
-        thin, first_grads = first.through_adapters(grads, rows, low_rank)
+        thin, first_grads = first.adapter_backward(grads, rows, low_rank)
         rows_grad = first.input_gradient(grads, thin) if ctx.needs_input_grad[0] else None
         return rows_grad, None, None, None, *first_grads, *last_grads

@@ -14,12 +14,12 @@ from qlora_dist.kernels.fast_attention import (
     attend_blockwise,
     attend_flex,
     attend_varlen,
-    fits_blockwise,
-    fits_flex,
-    fits_varlen,
+    supports_blockwise_attention,
+    supports_flex_attention,
+    supports_varlen_attention,
 )
-from qlora_dist.kernels.head import SoftmaxKernel
-from qlora_dist.kernels.layers import Activation, Gate, TorchGate
+from qlora_dist.kernels.head import CrossEntropyKernel
+from qlora_dist.kernels.layers import Activation, GatedActivation, TorchGatedActivation
 
 
 class Kernel(StrEnum):
@@ -48,7 +48,7 @@ class Kernel(StrEnum):
 Kernels = frozenset[Kernel]
 """The plain path has none."""
 
-NEED_PACKING = frozenset(
+KERNELS_NEEDING_PACKING = frozenset(
     {
         Kernel.VARLEN_ATTENTION,
         Kernel.BLOCKWISE_ATTENTION,
@@ -59,8 +59,8 @@ NEED_PACKING = frozenset(
         Kernel.LIGER_ROTARY,
     }
 )
-FROM_LIGER = frozenset({Kernel.LIGER_GATE, Kernel.LIGER_NORM, Kernel.LIGER_ROTARY, Kernel.LIGER_SOFTMAX})
-BY_DEVICE = FROM_LIGER | {
+LIGER_KERNELS = frozenset({Kernel.LIGER_GATE, Kernel.LIGER_NORM, Kernel.LIGER_ROTARY, Kernel.LIGER_SOFTMAX})
+DEVICE_SPECIFIC_KERNELS = LIGER_KERNELS | {
     Kernel.VARLEN_ATTENTION,
     Kernel.FLEX_ATTENTION,
     Kernel.RECURRENT,
@@ -69,7 +69,7 @@ BY_DEVICE = FROM_LIGER | {
 }
 """Those that are made for one kind of device. The others call only torch's general operations."""
 _MORE_PASSES = "torch's own operations take more passes over memory"
-COST_WITHOUT = {
+COST_WITHOUT_KERNEL = {
     Kernel.PACKING: "Examples are padded to a common length, and share no prefix",
     Kernel.HEAD: "The logits of a whole micro-batch are held in memory",
     Kernel.LORA: "peft's own layers run, which are slower",
@@ -84,11 +84,11 @@ COST_WITHOUT = {
     Kernel.STREAMED_HEAD: "A chunk's logits are held in memory",
     Kernel.DIVIDED_VOCABULARY: "Each is gathered whole while it is used",
     Kernel.FLEX_ATTENTION: "Each example's capped scores are written out, and computed twice",
-    **dict.fromkeys(FROM_LIGER, _MORE_PASSES),
+    **dict.fromkeys(LIGER_KERNELS, _MORE_PASSES),
 }
 
 
-def find_triton_obstacles() -> dict[Kernel, str]:
+def unavailable_triton_kernels() -> dict[Kernel, str]:
     """Why this process can't run some of the kernels that Triton compiles."""
     try:
         from triton.runtime import driver
@@ -97,42 +97,46 @@ def find_triton_obstacles() -> dict[Kernel, str]:
         driver.active.get_current_target()
     except Exception as error:
         reason = f"Triton doesn't start ({type(error).__name__}: {error}".splitlines()[0] + ")"
-        return dict.fromkeys({Kernel.FLEX_ATTENTION, *FROM_LIGER}, reason)
+        return dict.fromkeys({Kernel.FLEX_ATTENTION, *LIGER_KERNELS}, reason)
     if importlib.util.find_spec("liger_kernel") is None:
-        return dict.fromkeys(FROM_LIGER, """`pip install "liger-kernel<0.9"` adds them""")
+        return dict.fromkeys(LIGER_KERNELS, """`pip install "liger-kernel<0.9"` adds them""")
     return {}
 
 
-def choose_gate(activation: Activation, inputs: Tensor, kernels: Kernels) -> Gate:
-    liger = _liger(Kernel.LIGER_GATE, kernels, inputs)
-    return liger.LigerGate(activation) if liger else TorchGate(activation)
+def choose_gated_activation(activation: Activation, inputs: Tensor, kernels: Kernels) -> GatedActivation:
+    liger = _liger_if_enabled(Kernel.LIGER_GATE, kernels, inputs)
+    return liger.LigerGatedActivation(activation) if liger else TorchGatedActivation(activation)
 
 
-def choose_softmax(hidden: Tensor, kernels: Kernels) -> SoftmaxKernel | None:
-    liger = _liger(Kernel.LIGER_SOFTMAX, kernels, hidden)
-    return liger.losses_leaving_gradient if liger else None
+def choose_cross_entropy_kernel(hidden: Tensor, kernels: Kernels) -> CrossEntropyKernel | None:
+    liger = _liger_if_enabled(Kernel.LIGER_SOFTMAX, kernels, hidden)
+    return liger.cross_entropy_in_place if liger else None
 
 
-def rotate_both(
+def apply_rotary_qk(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
-    return (_liger(Kernel.LIGER_ROTARY, kernels, query) or layers).rotate_both(query, key, cos, sin)
+    return (_liger_if_enabled(Kernel.LIGER_ROTARY, kernels, query) or layers).apply_rotary_qk(
+        query, key, cos, sin
+    )
 
 
-def add_and_norm(
+def add_rms_norm(
     added: Tensor, residual: Tensor, weight: Tensor, eps: float, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
     # Behind a trained embedding the residual is float32, and Liger's sum would have the narrower type.
-    liger = _liger(Kernel.LIGER_NORM, kernels, added) if added.dtype == residual.dtype else None
-    return (liger or layers).add_and_norm(added, residual, weight, eps)
+    liger = _liger_if_enabled(Kernel.LIGER_NORM, kernels, added) if added.dtype == residual.dtype else None
+    return (liger or layers).add_rms_norm(added, residual, weight, eps)
 
 
-def offset_norm(inputs: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> Tensor:
-    return (_liger(Kernel.LIGER_NORM, kernels, inputs) or layers).offset_norm(inputs, weight, eps)
+def gemma_rms_norm(inputs: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> Tensor:
+    return (_liger_if_enabled(Kernel.LIGER_NORM, kernels, inputs) or layers).gemma_rms_norm(
+        inputs, weight, eps
+    )
 
 
-def _liger(kernel: Kernel, kernels: Kernels, tensor: Tensor) -> ModuleType | None:
-    """The start-up check also runs a card's kernels on the CPU, and `--compile` fuses the plain code itself."""
+def _liger_if_enabled(kernel: Kernel, kernels: Kernels, tensor: Tensor) -> ModuleType | None:
+    """The start-up check also runs a GPU's kernels on the CPU, and `--compile` fuses the plain code itself."""
     if kernel not in kernels or not tensor.is_cuda or torch.compiler.is_compiling() or not tensor.numel():
         return None
     return importlib.import_module("qlora_dist.kernels.liger")
@@ -146,11 +150,11 @@ def attend(
     work_dtype = torch.float32 if query.is_cpu and dtype == torch.float16 else dtype
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(work_dtype) for tensor in (query, key, value))
     kernel = attend_per_segment
-    if Kernel.BLOCKWISE_ATTENTION in kernels and fits_blockwise(query, segments, options):
+    if Kernel.BLOCKWISE_ATTENTION in kernels and supports_blockwise_attention(query, segments, options):
         kernel = attend_blockwise
-    elif Kernel.VARLEN_ATTENTION in kernels and fits_varlen(query, value, options):
+    elif Kernel.VARLEN_ATTENTION in kernels and supports_varlen_attention(query, value, options):
         kernel = attend_varlen
-    elif Kernel.FLEX_ATTENTION in kernels and query.is_cuda and fits_flex(query, options):
+    elif Kernel.FLEX_ATTENTION in kernels and query.is_cuda and supports_flex_attention(query, options):
         kernel = attend_flex
     with torch.autocast(query.device.type, enabled=False):
         return kernel(query, key, value, segments, options)[None].to(dtype)

@@ -15,18 +15,24 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
-from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenStore
+from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 
 REFERENCE_FILE = "reference.npz"
 
-PER_TOKEN = "logps/chosen_per_token"
-SHIFT = "logps/chosen_shift"
+CHOSEN_LOGP_PER_TOKEN_KEY = "logps/chosen_per_token"
+CHOSEN_LOGP_SHIFT_KEY = "logps/chosen_shift"
 """For each token of the chosen answers: its log-probability, less the reference's."""
-REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/accuracies", "logps/chosen", "logps/rejected")
+REWARD_METRIC_KEYS = (
+    "rewards/chosen",
+    "rewards/rejected",
+    "rewards/accuracies",
+    "logps/chosen",
+    "logps/rejected",
+)
 # In nats. Before the first update a lead is only rounding, whose sign would depend on the layout.
-LEAST_LEAD = 1e-3
-_COLLAPSE = math.log(0.5)
-_LINES_TAKEN = 3
+MIN_REWARD_MARGIN = 1e-3
+_COLLAPSE_LOG_RATIO = math.log(0.5)
+_COLLAPSE_WINDOW = 3
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,10 @@ class ExampleGroup:
     @property
     def supervised(self) -> int:
         """How many log-probabilities the group gets."""
-        return sum(map(count_supervised, self.examples))
+        return sum(map(count_supervised_tokens, self.examples))
 
 
-def count_supervised(example: Example) -> int:
+def count_supervised_tokens(example: Example) -> int:
     """Nothing predicts an example's first token."""
     return int((example.labels[1:] != IGNORE_LABEL).sum())
 
@@ -53,15 +59,15 @@ GroupLogProbFn = Callable[[Sequence[ExampleGroup]], list[Tensor]]
 
 
 class Objective(Protocol):
-    weighs_tokens_alike: bool
+    has_uniform_token_weights: bool
     """Whether every log-probability always gets the same gradient. A trained head then needs only one pass."""
     measured: tuple[str, ...] = ()
     """Those of its sums that are only logged, and are no part of the loss."""
 
-    def groups(self, store: TokenStore, indices: Sequence[int]) -> list[ExampleGroup]:
+    def groups(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
         """Group the examples of an update."""
 
-    def referenced(self, store: TokenStore, indices: Sequence[int]) -> list[ExampleGroup]:
+    def referenced(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
         """What the reference must have scored before these examples can be trained on or evaluated."""
         return []
 
@@ -89,17 +95,21 @@ class ReferenceLogProbs:
     """That scoring has taken."""
 
     def __getitem__(self, example: Example) -> float:
-        return self.log_probs[_digest(example)]
+        return self.log_probs[_hash_example(example)]
 
     def lacking(self, groups: Iterable[ExampleGroup]) -> list[ExampleGroup]:
-        return [it for it in groups if any(_digest(example) not in self.log_probs for example in it.examples)]
+        return [
+            it
+            for it in groups
+            if any(_hash_example(example) not in self.log_probs for example in it.examples)
+        ]
 
     def add(self, groups: list[ExampleGroup], score: GroupLogProbFn) -> None:
         """The live model must be the reference."""
         for group, log_probs in zip(groups, score(groups), strict=True):
-            parts = log_probs.split(list(map(count_supervised, group.examples)))
+            parts = log_probs.split(list(map(count_supervised_tokens, group.examples)))
             for example, part in zip(group.examples, parts, strict=True):
-                self.log_probs.setdefault(_digest(example), part.sum().item())
+                self.log_probs.setdefault(_hash_example(example), part.sum().item())
 
     def to_bytes(self, model: str) -> bytes:
         """`model` tells this reference from others."""
@@ -121,26 +131,26 @@ class ReferenceLogProbs:
             return cls(dict(pairs), float(stored["seconds"]))
 
 
-def _digest(example: Example) -> int:
+def _hash_example(example: Example) -> int:
     return xxhash.xxh3_64_intdigest(np.stack(example).astype("<i8").tobytes())
 
 
-def with_margin(means: dict[str, float]) -> dict[str, float]:
+def add_reward_margin(means: dict[str, float]) -> dict[str, float]:
     if "rewards/chosen" not in means or "rewards/rejected" not in means:
         return means
     return means | {"rewards/margins": means["rewards/chosen"] - means["rewards/rejected"]}
 
 
-def find_collapse(lines: Sequence[Mapping[str, float | None]]) -> str | None:
+def detect_chosen_logp_collapse(lines: Sequence[Mapping[str, float | None]]) -> str | None:
     """A warning if, by a run's latest lines of metrics, a chosen token has lost half its probability."""
-    shifts = [value for line in lines if (value := line.get(SHIFT)) is not None]
+    shifts = [value for line in lines if (value := line.get(CHOSEN_LOGP_SHIFT_KEY)) is not None]
     if not shifts:
         # With no reference, the first line stands for it.
-        levels = [value for line in lines if (value := line.get(PER_TOKEN)) is not None]
+        levels = [value for line in lines if (value := line.get(CHOSEN_LOGP_PER_TOKEN_KEY)) is not None]
         shifts = [level - levels[0] for level in levels]
-    held_out = [value for line in lines if (value := line.get(f"eval_{SHIFT}")) is not None]
-    shift = min([statistics.median(shifts[-_LINES_TAKEN:] or [0]), *held_out[-1:]])
-    if not shift < _COLLAPSE:
+    held_out = [value for line in lines if (value := line.get(f"eval_{CHOSEN_LOGP_SHIFT_KEY}")) is not None]
+    shift = min([statistics.median(shifts[-_COLLAPSE_WINDOW:] or [0]), *held_out[-1:]])
+    if not shift < _COLLAPSE_LOG_RATIO:
         return None
     return (
         f"The chosen answers' probability has collapsed: a token of theirs is {math.exp(shift):.0%} as likely as at"

@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qlora_dist.config.training import ObjectiveSettings
-from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenStore
+from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.losses.base import (
-    LEAST_LEAD,
-    PER_TOKEN,
-    REWARDS,
-    SHIFT,
+    CHOSEN_LOGP_PER_TOKEN_KEY,
+    CHOSEN_LOGP_SHIFT_KEY,
+    MIN_REWARD_MARGIN,
+    REWARD_METRIC_KEYS,
     ExampleGroup,
     Objective,
     ReferenceLogProbs,
-    count_supervised,
-    with_margin,
+    add_reward_margin,
+    count_supervised_tokens,
 )
 
 
@@ -130,8 +130,8 @@ class PreferencePair(ExampleGroup):
     """The chosen and the rejected one. `examples` are the same, but for ORPO the chosen one's prompt is scored too."""
 
 
-class PairPreference(Objective):
-    weighs_tokens_alike = False
+class DPOObjective(Objective):
+    has_uniform_token_weights = False
 
     def __init__(
         self,
@@ -146,21 +146,24 @@ class PairPreference(Objective):
         self._settings = settings
         self._reference = reference
         self._learns_prompts = learns_prompts and "orpo" in settings.losses
-        self.measured = (*REWARDS, SHIFT if settings.needs_reference else PER_TOKEN)
+        self.measured = (
+            *REWARD_METRIC_KEYS,
+            CHOSEN_LOGP_SHIFT_KEY if settings.needs_reference else CHOSEN_LOGP_PER_TOKEN_KEY,
+        )
 
-    def groups(self, store: TokenStore, indices: Sequence[int]) -> list[ExampleGroup]:
+    def groups(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
         pairs: list[ExampleGroup] = []
         for own in zip(indices[::2], indices[1::2], strict=True):
             chosen, rejected = (store[index] for index in own)
             ids = chosen.input_ids
             scored = chosen
             if self._learns_prompts:
-                of_images = ids < 0 if self._learns_frames else store.gallery.covered(ids)
+                of_images = ids < 0 if self._learns_frames else store.image_store.covered(ids)
                 scored = Example(ids, np.where(of_images, chosen.labels, ids))
             pairs.append(PreferencePair(own, (scored, rejected), (chosen, rejected)))
         return pairs
 
-    def referenced(self, store: TokenStore, indices: Sequence[int]) -> list[ExampleGroup]:
+    def referenced(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
         pairs = (
             cast(list[PreferencePair], self.groups(store, indices)) if self._settings.needs_reference else []
         )
@@ -168,17 +171,17 @@ class PairPreference(Objective):
 
     def denominators(self, groups: Sequence[ExampleGroup]) -> dict[str, float]:
         chosen_tokens = sum(
-            count_supervised(pair.answers[0]) for pair in cast(Sequence[PreferencePair], groups)
+            count_supervised_tokens(pair.answers[0]) for pair in cast(Sequence[PreferencePair], groups)
         )
         return {
-            **dict.fromkeys((*PAIR_LOSSES, *REWARDS), len(groups)),
-            **dict.fromkeys(("sft", PER_TOKEN, SHIFT), chosen_tokens),
-            "orpo_cross_entropy": sum(count_supervised(pair.examples[0]) for pair in groups),
+            **dict.fromkeys((*PAIR_LOSSES, *REWARD_METRIC_KEYS), len(groups)),
+            **dict.fromkeys(("sft", CHOSEN_LOGP_PER_TOKEN_KEY, CHOSEN_LOGP_SHIFT_KEY), chosen_tokens),
+            "orpo_cross_entropy": sum(count_supervised_tokens(pair.examples[0]) for pair in groups),
         }
 
     def sums(self, log_probs: Tensor, groups: Sequence[ExampleGroup]) -> dict[str, Tensor]:
         scored = [example for pair in groups for example in pair.examples]
-        counts = list(map(count_supervised, scored))
+        counts = list(map(count_supervised_tokens, scored))
         pairs = self._pairs(log_probs, counts, cast(Sequence[PreferencePair], groups))
         weights = self._settings.losses
         sums = {
@@ -191,7 +194,7 @@ class PairPreference(Objective):
         return sums | self._measure(pairs)
 
     def conclude(self, means: dict[str, float]) -> dict[str, float]:
-        return with_margin(means)
+        return add_reward_margin(means)
 
     def _pairs(
         self, log_probs: Tensor, counts: list[int], groups: Sequence[PreferencePair]
@@ -207,7 +210,7 @@ class PairPreference(Objective):
         totals = torch.stack([part.sum() for part in log_probs.split(counts)])
         reference = [self._reference[it] if self._settings.needs_reference else 0 for it in answers]
         known = to_device(
-            np.array([reference, list(map(count_supervised, answers))], np.float32), log_probs.device
+            np.array([reference, list(map(count_supervised_tokens, answers))], np.float32), log_probs.device
         )
         chosen, rejected = (CompletionLogProbs(totals[side::2], *known[:, side::2]) for side in (0, 1))
         return PairLossInputs.of(chosen, rejected, self._settings)
@@ -221,8 +224,12 @@ class PairPreference(Objective):
         return {
             "rewards/chosen": pairs.beta * chosen.sum(),
             "rewards/rejected": pairs.beta * rejected.sum(),
-            "rewards/accuracies": (chosen - rejected > (LEAST_LEAD if has_reference else 0)).float().sum(),
+            "rewards/accuracies": (chosen - rejected > (MIN_REWARD_MARGIN if has_reference else 0))
+            .float()
+            .sum(),
             "logps/chosen": pairs.chosen.log_prob.sum(),
             "logps/rejected": pairs.rejected.log_prob.sum(),
-            SHIFT if has_reference else PER_TOKEN: pairs.chosen.log_ratio.sum(),
+            CHOSEN_LOGP_SHIFT_KEY
+            if has_reference
+            else CHOSEN_LOGP_PER_TOKEN_KEY: pairs.chosen.log_ratio.sum(),
         }

@@ -15,31 +15,31 @@ import torch
 from torch import Tensor
 
 from qlora_dist.config.training import ObjectiveSettings
-from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenStore
+from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.losses.base import (
-    LEAST_LEAD,
-    REWARDS,
-    SHIFT,
+    CHOSEN_LOGP_SHIFT_KEY,
+    MIN_REWARD_MARGIN,
+    REWARD_METRIC_KEYS,
     ExampleGroup,
     GroupLogProbFn,
     Objective,
     ReferenceLogProbs,
-    with_margin,
+    add_reward_margin,
 )
 
 
 @dataclass(frozen=True)
-class Labelled(ExampleGroup):
+class KTOExample(ExampleGroup):
     is_good: bool
     mismatched: ExampleGroup | None
     """Its prompt with another row's answer."""
     baseline: float = 0.0
 
 
-class Kto(Objective):
-    weighs_tokens_alike = False
-    measured = (*REWARDS, SHIFT, "kl")
+class KTOObjective(Objective):
+    has_uniform_token_weights = False
+    measured = (*REWARD_METRIC_KEYS, CHOSEN_LOGP_SHIFT_KEY, "kl")
 
     def __init__(
         self, settings: ObjectiveSettings, reference: ReferenceLogProbs, seed: int, context: int | None
@@ -49,19 +49,19 @@ class Kto(Objective):
         self._seed = seed
         self._context = context
 
-    def groups(self, store: TokenStore, indices: Sequence[int]) -> list[ExampleGroup]:
+    def groups(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
         rows: list[ExampleGroup] = []
-        partners = _partners(len(store), self._seed)
+        partners = _kl_partner_indices(len(store), self._seed)
         for index in indices:
             example = store[index]
             mismatched = None
             if "kto" in self._settings.losses:
                 mismatched = ExampleGroup((index,), (self._mismatch(example, store[partners[index]]),))
-            rows.append(Labelled((index,), (example,), not store.is_bad[index], mismatched))
+            rows.append(KTOExample((index,), (example,), not store.is_bad[index], mismatched))
         return rows
 
-    def referenced(self, store: TokenStore, indices: Sequence[int]) -> list[ExampleGroup]:
-        rows = cast(list[Labelled], self.groups(store, indices))
+    def referenced(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
+        rows = cast(list[KTOExample], self.groups(store, indices))
         # Together, so that their prompt is computed once.
         return [
             ExampleGroup(it.indices, it.examples + (it.mismatched.examples if it.mismatched else ()))
@@ -69,7 +69,7 @@ class Kto(Objective):
         ]
 
     def prepare(self, groups: list[ExampleGroup], score: GroupLogProbFn, step: int) -> list[ExampleGroup]:
-        rows = cast(list[Labelled], groups)
+        rows = cast(list[KTOExample], groups)
         if not (others := [row.mismatched for row in rows if row.mismatched]):
             return groups
         scores = zip(others, score(others), strict=True)
@@ -77,12 +77,12 @@ class Kto(Objective):
         return [dataclasses.replace(row, baseline=max(moved, 0.0)) for row in rows]
 
     def denominators(self, groups: Sequence[ExampleGroup]) -> dict[str, float]:
-        good = [row for row in cast(Sequence[Labelled], groups) if row.is_good]
+        good = [row for row in cast(Sequence[KTOExample], groups) if row.is_good]
         return {
             **dict.fromkeys(("kto", "kl", "rewards/accuracies"), len(groups)),
             **dict.fromkeys(("rewards/chosen", "logps/chosen"), len(good)),
             **dict.fromkeys(("rewards/rejected", "logps/rejected"), len(groups) - len(good)),
-            SHIFT: sum(row.supervised for row in good),
+            CHOSEN_LOGP_SHIFT_KEY: sum(row.supervised for row in good),
         }
 
     def sums(self, log_probs: Tensor, groups: Sequence[ExampleGroup]) -> dict[str, Tensor]:
@@ -95,7 +95,7 @@ class Kto(Objective):
                 row.is_good,
                 settings.desirable_weight if row.is_good else settings.undesirable_weight,
             )
-            for row in cast(Sequence[Labelled], groups)
+            for row in cast(Sequence[KTOExample], groups)
         ]
         reference, baseline, good, weight = to_device(np.array(known, np.float32), log_probs.device).T
         totals = torch.stack([part.sum() for part in log_probs.split([row.supervised for row in groups])])
@@ -105,16 +105,16 @@ class Kto(Objective):
         return {
             "kto": (weight * torch.sigmoid(-settings.beta * lead)).sum(),
             "kl": baseline.sum(),
-            "rewards/accuracies": (lead > LEAST_LEAD).float().sum(),
+            "rewards/accuracies": (lead > MIN_REWARD_MARGIN).float().sum(),
             "rewards/chosen": settings.beta * (good * log_ratio).sum(),
             "rewards/rejected": settings.beta * (bad * log_ratio).sum(),
             "logps/chosen": (good * totals).sum(),
             "logps/rejected": (bad * totals).sum(),
-            SHIFT: (good * log_ratio).sum(),
+            CHOSEN_LOGP_SHIFT_KEY: (good * log_ratio).sum(),
         }
 
     def conclude(self, means: dict[str, float]) -> dict[str, float]:
-        return with_margin(means)
+        return add_reward_margin(means)
 
     def _mismatch(self, asking: Example, answering: Example) -> Example:
         end, start = (int((it.labels != IGNORE_LABEL).argmax()) for it in (asking, answering))
@@ -125,7 +125,7 @@ class Kto(Objective):
 
 
 @functools.lru_cache(maxsize=4)
-def _partners(count: int, seed: int) -> np.ndarray:
+def _kl_partner_indices(count: int, seed: int) -> np.ndarray:
     """For each row, the one before it in the first epoch's order. It never changes, so the reference scores it once."""
     order = np.random.default_rng([seed, 0]).permutation(count)
     partners = np.empty(count, np.int64)

@@ -18,21 +18,25 @@ from transformers.utils import logging as transformers_logging
 
 from qlora_dist.distributed.sequence_parallel import count_kv_head_repeats
 from qlora_dist.kernels.attention import SINK_COLUMNS, AttentionOptions
-from qlora_dist.kernels.fast_attention import TAKES_GROUPED_HEADS, fits_varlen, kept_weights
+from qlora_dist.kernels.fast_attention import (
+    VARLEN_SUPPORTS_GQA,
+    saved_attention_weight_count,
+    supports_varlen_attention,
+)
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models.attention import recurrent_layers_in
 from qlora_dist.models.checkpointing import MLP_NAMES
-from qlora_dist.models.experts import experts_at_a_time
-from qlora_dist.models.meta_model import Blueprint
-from qlora_dist.models.patching import Arithmetic, fuse_mlps, fuse_norms
+from qlora_dist.models.experts import expert_group_size
+from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.models.patching import FusedLayerConfig, fuse_mlps, fuse_norms
 from qlora_dist.models.quantize import find_fused_experts
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
-    HeadShape,
-    causal_lm,
-    find_blocks,
-    head_shapes,
+    AttentionHeadShape,
+    attention_head_shapes,
+    find_decoder_blocks,
     layer_configs,
+    unwrap_peft,
 )
 
 logger = logging.getLogger(__name__)
@@ -101,7 +105,7 @@ class AttentionSizes:
     """Alive only while one example's scores are computed again."""
     per_token_in_tree: int | None = None
     """If that is less: attention over a tree keeps no copies, and runs again."""
-    heads: HeadShape = HeadShape(0, 0, 0)  # noqa: RUF009
+    heads: AttentionHeadShape = AttentionHeadShape(0, 0, 0)  # noqa: RUF009
     itemsize: int = 4
 
     def shared_among(self, ranks: int, example_tokens: int) -> int:
@@ -117,7 +121,11 @@ class AttentionSizes:
 
     def kept(self, example_tokens: int) -> int:
         """For each token of an example of this length."""
-        weights = self.per_kept_weight * kept_weights(example_tokens, self.itemsize) // example_tokens
+        weights = (
+            self.per_kept_weight
+            * saved_attention_weight_count(example_tokens, self.itemsize)
+            // example_tokens
+        )
         pairs = example_tokens if example_tokens > self.unmasked_tokens else 0
         return self.per_token + weights + self.per_pair * pairs
 
@@ -159,21 +167,21 @@ class ActivationSizes:
     """The last norm's input and output, the copy of that which the head gets, and its float32 gradient."""
 
 
-def measure_activations(blueprint: Blueprint, *, on_cpu: bool) -> list[ActivationSizes]:
+def measure_activations(meta_model: MetaModel, *, on_cpu: bool) -> list[ActivationSizes]:
     """Count what a token takes in each block, with the blueprint's kernels."""
-    blocks = find_blocks(causal_lm(blueprint.model))
-    configs = layer_configs(blueprint.bare.config)
+    blocks = find_decoder_blocks(unwrap_peft(meta_model.model))
+    configs = layer_configs(meta_model.bare.config)
     kinds = getattr(configs[0], "layer_types", None) or ()
     counted: dict[object, ActivationSizes] = {}
     sizes = []
-    for index, (block, bare) in enumerate(zip(blocks, find_blocks(blueprint.bare), strict=True)):
+    for index, (block, bare) in enumerate(zip(blocks, find_decoder_blocks(meta_model.bare), strict=True)):
         has_window = index >= len(kinds) or kinds[index] != "full_attention"
         is_last = block is blocks[-1]
         likeness = (has_window, is_last, *(tensor.shape for tensor in block.parameters()))
         if likeness not in counted:
             config = configs[index % len(configs)]
             counted[likeness] = _block_activations(
-                blueprint, _DecoderBlock(block, bare, config, has_window, is_last), on_cpu=on_cpu
+                meta_model, _DecoderBlock(block, bare, config, has_window, is_last), on_cpu=on_cpu
             )
         sizes.append(counted[likeness])
     return sizes
@@ -189,33 +197,33 @@ class _DecoderBlock:
     is_last: bool
 
     @property
-    def heads(self) -> HeadShape:
+    def heads(self) -> AttentionHeadShape:
         """Of no heads, if all that mixes its positions is recurrent."""
         recurrent = {module for layer in recurrent_layers_in(self.bare) for module in layer.modules()}
         attends = not recurrent or any(
             "Attention" in type(it).__name__ for it in set(self.bare.modules()) - recurrent
         )
-        return max(head_shapes(self.config) if attends else (), default=HeadShape(0, 0, 0))
+        return max(attention_head_shapes(self.config) if attends else (), default=AttentionHeadShape(0, 0, 0))
 
 
-def _block_activations(blueprint: Blueprint, parts: _DecoderBlock, *, on_cpu: bool) -> ActivationSizes:
-    core = causal_lm(blueprint.model)
-    trains_every_weight = core is blueprint.model
+def _block_activations(meta_model: MetaModel, parts: _DecoderBlock, *, on_cpu: bool) -> ActivationSizes:
+    core = unwrap_peft(meta_model.model)
+    is_full_finetune = core is meta_model.model
     hidden = (
-        getattr(parts.config, "hidden_size", None) or blueprint.bare.get_input_embeddings().weight.shape[1]
+        getattr(parts.config, "hidden_size", None) or meta_model.bare.get_input_embeddings().weight.shape[1]
     )
-    item = blueprint.storage.compute.itemsize
+    item = meta_model.storage.compute.itemsize
     # Its tensors are shared: a copy of a placeholder would take the whole weight's size.
     block = copy.deepcopy(parts.adapted, {id(it): it for it in parts.adapted.parameters()})
-    fuse_norms(block, blueprint.kernels)
-    if Kernel.MLP in blueprint.kernels:
-        fuse_mlps([block], Arithmetic(blueprint.storage.compute, blueprint.kernels))
+    fuse_norms(block, meta_model.kernels)
+    if Kernel.MLP in meta_model.kernels:
+        fuse_mlps([block], FusedLayerConfig(meta_model.storage.compute, meta_model.kernels))
     query = parts.heads.heads * parts.heads.size
     key = parts.heads.key_heads * parts.heads.size
 
     # A trained embedding is float32, and so is everything that is added to it.
     embedding = core.get_input_embeddings()
-    is_trained = any(it.requires_grad and len(it) >= blueprint.vocab_size for it in embedding.parameters())
+    is_trained = any(it.requires_grad and len(it) >= meta_model.vocab_size for it in embedding.parameters())
     stream = 4 if is_trained else item
     scanned = {module for layer in recurrent_layers_in(block) for module in layer.modules()}
     norms = {
@@ -223,8 +231,8 @@ def _block_activations(blueprint: Blueprint, parts: _DecoderBlock, *, on_cpu: bo
     }
     is_fused = all(map(_is_fused, norms.values()))
     norm_input = stream if is_fused else 4
-    # For its weight's gradient, which a card's fused kernel computes from the input.
-    keeps_normalised = trains_every_weight and (on_cpu or not is_fused)
+    # For its weight's gradient, which a GPU's fused kernel computes from the input.
+    keeps_normalised = is_full_finetune and (on_cpu or not is_fused)
     # On an accelerator, autocast runs LayerNorm in float32.
     norm_output = 4 if not on_cpu and any(isinstance(it, nn.LayerNorm) for it in norms.values()) else stream
     normed = sum(
@@ -235,22 +243,22 @@ def _block_activations(blueprint: Blueprint, parts: _DecoderBlock, *, on_cpu: bo
     adapted = [module for module in block.modules() if isinstance(module, lora.Linear)]
     has_dropout = any(isinstance(layer.lora_dropout[ADAPTER_NAME], nn.Dropout) for layer in adapted)
     # On the plain path, autocast makes each adapter a copy of its input.
-    copies_inputs = has_dropout or (bool(adapted) and not blueprint.kernels and item < 4)
-    inputs = 0 if copies_inputs else 2 * hidden * (item if trains_every_weight else norm_output)
+    copies_inputs = has_dropout or (bool(adapted) and not meta_model.kernels and item < 4)
+    inputs = 0 if copies_inputs else 2 * hidden * (item if is_full_finetune else norm_output)
     for layer in adapted:
         inputs += (layer.r[ADAPTER_NAME] + layer.out_features * layer.use_dora[ADAPTER_NAME]) * item
         # The MLP's last layer keeps its copy in place of its input. Dropout keeps a mask as well.
         copies = has_dropout + (copies_inputs and layer.in_features in (hidden, query))
         inputs += copies * layer.in_features * item
 
-    mlp, working = _mlp_activations(blueprint, parts, block, hidden)
+    mlp, working = _mlp_activations(meta_model, parts, block, hidden)
     recurrent = [
-        measure_recurrent(layer, hidden, blueprint.storage.compute)
+        measure_recurrent(layer, hidden, meta_model.storage.compute)
         for layer in recurrent_layers_in(parts.bare)
     ]
     # By a recurrent layer's turn, the MLP has freed what it kept.
     scan = max((_SCAN_TEMPORARIES * it.largest - mlp * item for it in recurrent), default=0)
-    skips = parts.is_last and Kernel.PACKING in blueprint.kernels and _is_fused(getattr(block, "mlp", None))
+    skips = parts.is_last and Kernel.PACKING in meta_model.kernels and _is_fused(getattr(block, "mlp", None))
     kept = normed * (4 + item if keeps_normalised else norm_input) + inputs
     is_tiled = any(hasattr(parts.bare, name) for name in MLP_NAMES)
     in_tiled_norms = hidden * sum(name in norms for name, _ in block.named_children())
@@ -263,7 +271,7 @@ def _block_activations(blueprint: Blueprint, parts: _DecoderBlock, *, on_cpu: bo
         # The gradients of the output and the queries, the latter in float32 too; and of keys and values for each head.
         in_attention=query * (4 * item + 4) + 2 * key * item - hidden * stream,
     )
-    attention = _attention_activations(blueprint, parts, on_cpu=on_cpu)
+    attention = _attention_activations(meta_model, parts, on_cpu=on_cpu)
     return ActivationSizes(
         kept=kept + mlp * item * (not skips),
         tiled=tiled,
@@ -277,7 +285,7 @@ def _block_activations(blueprint: Blueprint, parts: _DecoderBlock, *, on_cpu: bo
 
 
 def _mlp_activations(
-    blueprint: Blueprint, parts: _DecoderBlock, fused: nn.Module, hidden: int
+    meta_model: MetaModel, parts: _DecoderBlock, fused: nn.Module, hidden: int
 ) -> tuple[int, int]:
     """The elements that it keeps, and those that its backward pass adds."""
     recurrent = {module for layer in recurrent_layers_in(parts.bare) for module in layer.modules()}
@@ -300,24 +308,24 @@ def _mlp_activations(
     chosen = max((getattr(parts.config, name, None) or 1 for name in _EXPERTS_FOR_A_TOKEN), key=np.max)
     experts = int(np.max(chosen)) * (4 * each_inner + 3 * hidden)
     # Quantised or adapted experts are always recomputed.
-    if not (blueprint.storage.quantized or getattr(blueprint.lora_config, "target_parameters", None)):
+    if not (meta_model.storage.quantized or getattr(meta_model.lora_config, "target_parameters", None)):
         return kept + experts, experts // 2
     # A router may favour some experts, so a group is taken to get twice its share. Its sums are float32.
-    share = min(1, 2 * dequantized_expert_fraction(blueprint, parts.bare))
+    share = min(1, 2 * dequantized_expert_fraction(meta_model, parts.bare))
     return kept, int(1.5 * share * experts) + 4 * hidden
 
 
-def dequantized_expert_fraction(blueprint: Blueprint, block: nn.Module) -> float:
+def dequantized_expert_fraction(meta_model: MetaModel, block: nn.Module) -> float:
     """How many of a bare block's experts are dense at a time."""
-    for module in block.modules() if Kernel.EXPERTS in blueprint.kernels else ():
-        if count := experts_at_a_time(module):
+    for module in block.modules() if Kernel.EXPERTS in meta_model.kernels else ():
+        if count := expert_group_size(module):
             return count / max(len(it) for it in module.parameters(recurse=False) if it.ndim == 3)
     return 1
 
 
-def _attention_activations(blueprint: Blueprint, parts: _DecoderBlock, *, on_cpu: bool) -> AttentionSizes:
+def _attention_activations(meta_model: MetaModel, parts: _DecoderBlock, *, on_cpu: bool) -> AttentionSizes:
     config = parts.config
-    dtype = blueprint.storage.compute
+    dtype = meta_model.storage.compute
     item = dtype.itemsize
     heads, key_heads, size = parts.heads
     if not heads:
@@ -327,14 +335,14 @@ def _attention_activations(blueprint: Blueprint, parts: _DecoderBlock, *, on_cpu
     grouped = 2 * (query + key) * item
     # Most kernels need keys and values repeated for each query head.
     repeated = 4 * query * item
-    if Kernel.PACKING not in blueprint.kernels:
-        is_eager = blueprint.bare.config._attn_implementation == "eager"
+    if Kernel.PACKING not in meta_model.kernels:
+        is_eager = meta_model.bare.config._attn_implementation == "eager"
         return AttentionSizes(repeated, per_pair=heads * (4 + 2 * item) if is_eager else item)
     if on_cpu:
         return AttentionSizes(grouped, per_kept_weight=heads * item)
 
     if getattr(config, "attn_logit_softcapping", None):
-        if Kernel.FLEX_ATTENTION in blueprint.kernels:
+        if Kernel.FLEX_ATTENTION in meta_model.kernels:
             return AttentionSizes(grouped + 4 * heads)
         # The capped scores, and in float32 the weights, their gradient and that of the scores.
         return AttentionSizes(grouped, working_per_pair=heads * (item + 12))
@@ -351,10 +359,14 @@ def _attention_activations(blueprint: Blueprint, parts: _DecoderBlock, *, on_cpu
         1.0, dropout=getattr(config, "attention_dropout", None) or 0.0, has_sinks=has_sinks
     )
     head = torch.empty(query // heads, dtype=dtype, device="meta")
-    if Kernel.VARLEN_ATTENTION in blueprint.kernels and fits_varlen(head, head, options) and not has_alibi:
+    if (
+        Kernel.VARLEN_ATTENTION in meta_model.kernels
+        and supports_varlen_attention(head, head, options)
+        and not has_alibi
+    ):
         # Such a model's queries lie head by head, as the output then does, which is copied.
         copied = output * has_one_projection
-        return AttentionSizes((grouped if TAKES_GROUPED_HEADS else repeated) + small + unsplit + copied)
+        return AttentionSizes((grouped if VARLEN_SUPPORTS_GQA else repeated) + small + unsplit + copied)
     # Each segment's output is kept beside the row that joins them.
     per_token = repeated + output + small + unsplit
     in_tree = grouped + small + unsplit

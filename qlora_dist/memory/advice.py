@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qlora_dist.config.settings import Settings, refuse_unsupported
+from qlora_dist.config.settings import Settings, check_strategy_support
 from qlora_dist.errors import InputError
 from qlora_dist.memory.estimate import MemoryOptions, ParallelSetup
 from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, MemoryPlan, stretch
@@ -70,11 +70,11 @@ def plan_on_hardware(
 ) -> HardwareFit:
     """What `sft` would choose with these settings."""
     setup = _setup(settings, hardware)
-    refuse_unsupported(settings, setup.strategy)
+    check_strategy_support(settings, setup.strategy)
     sizes = measure(settings)
     setup, _, plan = stretch(sizes, setup, settings, lengths, hardware.memory, hardware.host_share)
     cost, on_node = plan.estimate, hardware.ranks_per_node
-    writers = on_node if sizes.trains_every_weight else 1
+    writers = on_node if sizes.is_full_finetune else 1
     host = (
         on_node * cost.total if hardware.on_cpu else on_node * cost.host_bytes + writers * cost.saving_bytes
     )
@@ -84,8 +84,8 @@ def plan_on_hardware(
 
 def _setup(settings: Settings, hardware: Hardware) -> ParallelSetup:
     parallel, ranks = settings.parallel, hardware.ranks
-    per_copy = parallel.ranks_per_copy(ranks, hardware.ranks_per_node)
-    strategy = parallel.strategy_on(ranks)
+    per_copy = parallel.shard_degree(ranks, hardware.ranks_per_node)
+    strategy = parallel.resolve_strategy(ranks)
     return ParallelSetup(
         strategy, ranks, per_copy, parallel.offload, hardware.on_cpu, settings.optimizer.optim
     )
@@ -203,7 +203,7 @@ def longest_example(
 def _min_memory_settings(settings: Settings) -> Settings:
     sharded = _with_strategy(settings, "auto").replace(gradient_checkpointing=True)
     try:
-        refuse_unsupported(sharded, "fsdp")
+        check_strategy_support(sharded, "fsdp")
     except InputError:
         return sharded.replace(strategy="ddp")
     return sharded
@@ -266,7 +266,7 @@ def disk_bytes(
     packed = sum(unit.base_bytes + unit.scale_bytes for unit in sizes.units)
     # The oldest checkpoint goes only once the newest is whole. With no limit, this counts one.
     checkpoints = settings.run.save_total_limit + 1
-    result = trainable * (sizes.compute_bytes if sizes.trains_every_weight else 4)
+    result = trainable * (sizes.compute_bytes if sizes.is_full_finetune else 4)
     is_held_out = settings.data.eval_dataset or settings.data.eval_fraction
     return {
         "base_model": packed if is_prequantized else sizes.file_bytes,
@@ -414,11 +414,11 @@ def _two_digits(value: float) -> str:
 
 
 def describe_memory_plan(setup: ParallelSetup, choices: MemoryOptions) -> str:
-    sharers = setup.sequence_parallel
+    sp_size = setup.sequence_parallel
     return (
         f"{setup.strategy}{' offloaded' if setup.offload else ''},"
-        f" micro-batches of up to {choices.micro_batch_tokens * sharers:,} tokens"
-        f"{f' shared by {sharers} ranks (--sequence_parallel)' if sharers > 1 else ''},"
+        f" micro-batches of up to {choices.micro_batch_tokens * sp_size:,} tokens"
+        f"{f' shared by {sp_size} ranks (--sequence_parallel)' if sp_size > 1 else ''},"
         f" {choices.recomputed_blocks} blocks recomputed"
         f"{' from inputs on the host (--offload_activations)' if setup.offloads_activations else ''}"
         f"{f', the MLP and the norms in tiles of {setup.tile_tokens:,} tokens' if setup.tile_tokens else ''}"
@@ -437,7 +437,7 @@ def training_command(settings: Settings, hardware: Hardware) -> str:
     """The whole training command, with every setting that isn't its default."""
     objective = settings.objective.objective
     defaults = Settings.from_flat({"base_model": "", "dataset": "\0", "objective": objective}).to_flat()
-    if settings.adapter.trains_every_weight and objective != "sft":
+    if settings.adapter.is_full_finetune and objective != "sft":
         del defaults["learning_rate"]
     words = ["qlora-dist", objective]
     if hardware.ranks > 1:

@@ -4,14 +4,14 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qlora_dist.config.model import TRAITS, StrategyTraits
+from qlora_dist.config.model import STRATEGY_TRAITS, StrategyTraits
 from qlora_dist.config.training import OptimizerName, OptimizerSettings
-from qlora_dist.kernels.attention import MOST_PADDING
+from qlora_dist.kernels.attention import MAX_PADDING_FRACTION
 from qlora_dist.kernels.head import LOGITS_AT_A_TIME, SLICE_ELEMENTS, SLICE_ROWS, STREAMED_TOKENS
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.sizes import ModelSizes, ShardUnitSize, TensorKind
-from qlora_dist.models.patching import Kept
-from qlora_dist.models.quantize import padded_rows
+from qlora_dist.models.patching import DequantCacheLevel
+from qlora_dist.models.quantize import padded_row_count
 
 _MIB = 2**20
 # Python with the libraries loaded, as measured: 535 MiB after the imports, and the trainer.
@@ -47,7 +47,7 @@ class ParallelSetup:
 
     strategy: str
     world_size: int
-    ranks_per_copy: int
+    shard_degree: int
     offload: bool
     on_cpu: bool
     optim: OptimizerName = OptimizerSettings.optim
@@ -66,7 +66,7 @@ class ParallelSetup:
 
     @property
     def traits(self) -> StrategyTraits:
-        return TRAITS[self.strategy]
+        return STRATEGY_TRAITS[self.strategy]
 
     @property
     def is_fsdp2(self) -> bool:
@@ -99,22 +99,22 @@ class MemoryOptions:
 
     micro_batch_tokens: int
     """A rank's own, if several share the row."""
-    head_chunk_tokens: int
+    loss_chunk_tokens: int
     recomputed_blocks: int = 0
     keep_gathered: bool = False
     shard_adapters: bool = False
     lean: bool = False
-    kept: Kept = "nothing"
+    kept: DequantCacheLevel = "nothing"
     prefetched_blocks: int = 1
     example_tokens: int | None = None
     """In the longest example. Default: one example fills the micro-batch."""
-    most_supervised: int | None = None
+    max_supervised_tokens: int | None = None
     has_common_prefix: bool = False
     """Then each row of several examples is a tree."""
 
     @property
     def supervised_tokens(self) -> int:
-        return min(self.micro_batch_tokens, self.most_supervised or self.micro_batch_tokens)
+        return min(self.micro_batch_tokens, self.max_supervised_tokens or self.micro_batch_tokens)
 
 
 @dataclass(frozen=True)
@@ -143,13 +143,13 @@ def estimate(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) ->
         "the optimizer's step": {"buffers": _optimizer_step_bytes(sizes, setup, choices)},
     }
     if sizes.tower.weight_bytes:
-        # As if the whole micro-batch were pictures.
-        pictures = choices.micro_batch_tokens * sizes.tower.bytes_per_token
+        # As if the whole micro-batch were images.
+        images = choices.micro_batch_tokens * sizes.tower.bytes_per_token
         for name in ("the loss", "the backward pass"):
-            moments[name]["activations"] += pictures
+            moments[name]["activations"] += images
         moments["the vision tower"] = {
             "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=False),
-            "activations": pictures + sizes.tower.working_bytes,
+            "activations": images + sizes.tower.working_bytes,
         }
     if setup.on_cpu:
         # The gradients are gone by then, except in ZeRO's flat buffers.
@@ -184,10 +184,10 @@ def estimate(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) ->
     )
 
 
-def slices_vocabulary(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
+def shards_vocabulary(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
     """Unless everything stays gathered, the embedding and the head then never are."""
-    is_regathered = setup.ranks_per_copy > 1 and not choices.keep_gathered
-    return is_regathered and not setup.traits.wraps_whole_model and sizes.can_divide_vocabulary
+    is_regathered = setup.shard_degree > 1 and not choices.keep_gathered
+    return is_regathered and not setup.traits.wraps_whole_model and sizes.can_shard_vocabulary
 
 
 def _shards_scales(sizes: ModelSizes, setup: ParallelSetup) -> bool:
@@ -195,7 +195,7 @@ def _shards_scales(sizes: ModelSizes, setup: ParallelSetup) -> bool:
 
 
 def _shards_trainable(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
-    is_asked = sizes.trains_every_weight or choices.shard_adapters
+    is_asked = sizes.is_full_finetune or choices.shard_adapters
     return setup.traits.shards_adapters or (setup.is_fsdp2 and is_asked)
 
 
@@ -205,15 +205,15 @@ def _persistent_bytes(
     """What stays on the device from the second update on, and the bytes that offloading takes to the host."""
     trainable = sizes.trainable
     is_sharded = _shards_trainable(sizes, setup, choices)
-    own = trainable // setup.ranks_per_copy if is_sharded else trainable
+    own = trainable // setup.shard_degree if is_sharded else trainable
     stepped = trainable // setup.world_size if setup.is_zero else own
-    keeps_stacks = choices.kept != "nothing" and not is_sharded and not sizes.trains_every_weight
+    keeps_stacks = choices.kept != "nothing" and not is_sharded and not sizes.is_full_finetune
     stacks = 2 * trainable * keeps_stacks  # All of them in 16 bits, or their first halves in float32.
     scales = sum(unit.scale_bytes for unit in sizes.units)
     held = {
-        "base_weights": sum(unit.base_bytes for unit in sizes.units) // setup.ranks_per_copy,
-        "scales": scales // setup.ranks_per_copy if _shards_scales(sizes, setup) else scales,
-        "adapters": 0 if sizes.trains_every_weight else 4 * own,
+        "base_weights": sum(unit.base_bytes for unit in sizes.units) // setup.shard_degree,
+        "scales": scales // setup.shard_degree if _shards_scales(sizes, setup) else scales,
+        "adapters": 0 if sizes.is_full_finetune else 4 * own,
         "gradients": 4 * (own if setup.traits.zero_stage == 1 else stepped),
         # ZeRO steps a master copy of its own.
         "optimizer": (setup.state_bytes + 4 * setup.is_zero) * stepped,
@@ -228,8 +228,8 @@ def _persistent_bytes(
     moved = ["base_weights", *(("adapters", "gradients", "optimizer") if is_sharded else ())]
     moved += ["scales"] if _shards_scales(sizes, setup) else []
     # A rank's rows of a divided vocabulary stay on its device.
-    tables = sum(unit.table_bytes for unit in sizes.units) // setup.ranks_per_copy
-    tables *= slices_vocabulary(sizes, setup, choices)
+    tables = sum(unit.table_bytes for unit in sizes.units) // setup.shard_degree
+    tables *= shards_vocabulary(sizes, setup, choices)
     on_host = pinned_bytes(sizes, setup, choices) + setup.state_bytes * stepped * is_sharded
     return held | dict.fromkeys(moved, 0) | {"base_weights": tables}, on_host
 
@@ -244,7 +244,7 @@ def pinned_bytes(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions
 
     def shards(kind: TensorKind) -> int:
         return sum(
-            count * _pinned_size(-(-size // setup.ranks_per_copy))
+            count * _pinned_size(-(-size // setup.shard_degree))
             for size, count in sizes.tensors[kind].items()
         )
 
@@ -253,9 +253,9 @@ def pinned_bytes(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions
         # Flat buffers: the masters, a copy on its way to the device, the gradients, and their sum so far.
         return 4 * _pinned_size(4 * stepped)
     total = shards("base") + shards("scales") * _shards_scales(sizes, setup)
-    total += shards("table") * (not slices_vocabulary(sizes, setup, choices))
+    total += shards("table") * (not shards_vocabulary(sizes, setup, choices))
     if _shards_trainable(sizes, setup, choices):
-        total += shards("trainable") * (not sizes.trains_every_weight)
+        total += shards("trainable") * (not sizes.is_full_finetune)
         if setup.is_zero:
             # Flat buffers of the weights and the gradients, and in each sub-group the masters and theirs.
             whole, rest = divmod(stepped, _SUB_GROUP)
@@ -272,9 +272,9 @@ def _unsharded_bytes(
     """A unit's bytes while it is in use, over and above its shard."""
     if not setup.traits.shards_weights:
         return 0
-    if sizes.trains_every_weight:
+    if sizes.is_full_finetune:
         return unit.base_bytes - unit.trainable * (0 if setup.is_zero else 4 - sizes.compute_bytes)
-    base = unit.base_bytes - unit.table_bytes * slices_vocabulary(sizes, setup, choices)
+    base = unit.base_bytes - unit.table_bytes * shards_vocabulary(sizes, setup, choices)
     scales = unit.scale_bytes * _shards_scales(sizes, setup)
     return base + scales + 4 * unit.trainable * _shards_trainable(sizes, setup, choices)
 
@@ -317,7 +317,7 @@ def _hsdp_gradient_bytes(
 ) -> int:
     """Under HSDP a unit's float32 shard of one micro-batch's gradient lives until the backward pass ends."""
     is_kept = setup.traits.has_shard_groups and _shards_trainable(sizes, setup, choices)
-    return 4 * elements // setup.ranks_per_copy * is_kept
+    return 4 * elements // setup.shard_degree * is_kept
 
 
 def _block_activation_bytes(
@@ -326,7 +326,7 @@ def _block_activation_bytes(
     """What the block keeps, if it isn't recomputed."""
     token = sizes.tokens[index]
     longest = choices.example_tokens or choices.micro_batch_tokens
-    tokens = padded_rows(choices.micro_batch_tokens) if sizes.pads_rows else choices.micro_batch_tokens
+    tokens = padded_row_count(choices.micro_batch_tokens) if sizes.pads_rows else choices.micro_batch_tokens
     attention = token.attention.kept(longest)
     if choices.has_common_prefix and (in_tree := token.attention.per_token_in_tree):
         attention = max(in_tree, attention * longest // tokens)
@@ -339,13 +339,13 @@ def _block_activation_bytes(
     temporary = token.working // 2
     is_fused = Kernel.LORA in sizes.kernels
     # peft's own layer frees three: the base's output, the adapter's, and the latter scaled.
-    holes = 1 if sizes.kernels or sizes.trains_every_weight else 3
+    holes = 1 if sizes.kernels or sizes.is_full_finetune else 3
     kept += holes * temporary * (setup.on_cpu and not choices.lean and tokens * temporary < _REUSED_BELOW)
     # Autocast keeps a narrow copy of each trained weight that isn't fused. FSDP2 gathers whole models narrow.
-    is_cast = not (setup.is_fsdp2 if sizes.trains_every_weight else is_fused)
+    is_cast = not (setup.is_fsdp2 if sizes.is_full_finetune else is_fused)
     narrows = is_cast and sizes.compute_bytes < 4
     # The longest example of a group isn't padded.
-    padding = int(MOST_PADDING * max(0, tokens - longest))
+    padding = int(MAX_PADDING_FRACTION * max(0, tokens - longest))
     recurrent = (tokens + padding) * token.recurrent
     supervised = choices.supervised_tokens * token.kept_if_supervised
     return (
@@ -370,8 +370,8 @@ def _saved_bytes_by_block(sizes: ModelSizes, setup: ParallelSetup, choices: Memo
 
 def _bytes_at_loss(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> BytesByPart:
     tokens = choices.micro_batch_tokens
-    if slices_vocabulary(sizes, setup, choices):
-        rows = min(SLICE_ELEMENTS // sizes.width, sizes.vocabulary // setup.ranks_per_copy)
+    if shards_vocabulary(sizes, setup, choices):
+        rows = min(SLICE_ELEMENTS // sizes.width, sizes.vocabulary // setup.shard_degree)
         # Two slices, and the logits of one in float32, twice.
         logits = 2 * rows * sizes.width * sizes.compute_bytes + 8 * min(
             LOGITS_AT_A_TIME, choices.supervised_tokens * rows
@@ -382,7 +382,7 @@ def _bytes_at_loss(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptio
         # In float32: the logits, and a cap's slope. A CPU takes only a few rows of those at a time.
         is_in_place = setup.on_cpu or Kernel.LIGER_SOFTMAX in sizes.kernels
         widened = 0 if is_in_place else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
-        chunk = min(choices.supervised_tokens, choices.head_chunk_tokens)
+        chunk = min(choices.supervised_tokens, choices.loss_chunk_tokens)
         logits = chunk * sizes.vocabulary * (sizes.compute_bytes + widened)
     else:
         # The log-probabilities, their gradient and that of the logits.
@@ -450,14 +450,14 @@ def _optimizer_step_bytes(sizes: ModelSizes, setup: ParallelSetup, choices: Memo
 def _model_loading_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:
     """On the host. Every rank starts the whole adapter there, and FSDP1 shards only once all is loaded."""
     bases = [unit.base_bytes for unit in sizes.units]
-    adapters = 0 if sizes.trains_every_weight else 4 * sizes.trainable
+    adapters = 0 if sizes.is_full_finetune else 4 * sizes.trainable
     return adapters + (sum(bases) if setup.traits.wraps_whole_model else max(bases))
 
 
 def _checkpoint_saving_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:
     """On the host: a copy of the tensors and their moments, and the largest file's bytes twice over."""
     trainable, each = sizes.trainable, 4 + setup.state_bytes
-    if not sizes.trains_every_weight:
+    if not sizes.is_full_finetune:
         return trainable * (each + 2 * max(4, setup.state_bytes))
     in_file = max(sizes.largest_trainable, min(_CHECKPOINT_FILE, trainable // setup.world_size))
     return 3 * each * in_file

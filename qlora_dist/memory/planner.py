@@ -9,19 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.batch import common_prefix, distinct_tokens, typical_prefix
-from qlora_dist.data.cache import TokenStore
+from qlora_dist.data.batch import common_prefix_length, count_prefix_tree_tokens, median_prefix_length
+from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.estimate import MemoryEstimate, MemoryOptions, ParallelSetup, estimate
 from qlora_dist.memory.sizes import ModelSizes
-from qlora_dist.models.patching import Kept
+from qlora_dist.models.patching import DequantCacheLevel
 
 # Room for the allocator's fragments and the estimate's error.
 USABLE_MEMORY_FRACTION = 0.92
 _SAMPLED_EXAMPLES = 32
 _MAX_PAIRS_CHECKED = 5000
-# Up to here, dequantising takes a twentieth of a card's time or more. Beyond, it isn't worth five times the memory.
+# Up to here, dequantising takes a twentieth of a GPU's time or more. Beyond, it isn't worth five times the memory.
 _DEQUANTIZED_CACHE_MAX_TOKENS = 4096
 
 # Each tile dequantises the MLP again, so the larger is tried first.
@@ -45,7 +45,7 @@ class DataLengths:
     """Of a row, if that is known."""
 
     @classmethod
-    def of(cls, stores: Sequence[TokenStore | None], pack_to: int | None = None) -> "DataLengths":
+    def of(cls, stores: Sequence[TokenizedDataset | None], pack_to: int | None = None) -> "DataLengths":
         first, *_ = present = [store for store in stores if store is not None]
         longest = max(int(store.lengths.max()) for store in present)
         step = max(1, len(first) // _SAMPLED_EXAMPLES)
@@ -54,18 +54,26 @@ class DataLengths:
         pair = (max(map(_max_pair_tokens, present)), 2 * longest) if first.has_pairs else None
         mean = pack_to or float(first.lengths.mean()) * (1 + first.has_pairs)
         return cls(
-            longest, pack_to or longest, typical_prefix(sample), common_prefix(sample), supervised, pair, mean
+            longest,
+            pack_to or longest,
+            median_prefix_length(sample),
+            common_prefix_length(sample),
+            supervised,
+            pair,
+            mean,
         )
 
 
-def _max_pair_tokens(pairs: TokenStore) -> int:
+def _max_pair_tokens(pairs: TokenizedDataset) -> int:
     """A bound on the distinct tokens of a pair. Only the longest are looked at."""
     totals = pairs.lengths[::2] + pairs.lengths[1::2]
     largest = 0
     for count, pair in enumerate(np.argsort(-totals).tolist()):
         if totals[pair] <= largest or count == _MAX_PAIRS_CHECKED:
             return max(largest, int(totals[pair]))
-        largest = max(largest, distinct_tokens([pairs[2 * pair + side].input_ids for side in (0, 1)]))
+        largest = max(
+            largest, count_prefix_tree_tokens([pairs[2 * pair + side].input_ids for side in (0, 1)])
+        )
     return largest
 
 
@@ -76,7 +84,7 @@ class RankWorkload:
     most_tokens: int
     """The most that the batch settings let a rank's micro-batch hold."""
     prefix: int = 0
-    most_supervised: int | None = None
+    max_supervised_tokens: int | None = None
     """Likewise. Only these tokens go through the head."""
     has_common_prefix: bool = False
     typical_tokens: float = math.inf
@@ -91,16 +99,16 @@ class MemoryPlan:
 
 
 def workload(
-    sizes: ModelSizes, settings: Settings, lengths: DataLengths, world_size: int, sharers: int = 1
+    sizes: ModelSizes, settings: Settings, lengths: DataLengths, world_size: int, sp_group: int = 1
 ) -> RankWorkload:
-    """Work out what a rank gets of an update, if `sharers` ranks share each row."""
-    work = _of_rows(sizes, settings, lengths, settings.batch.update_size(world_size), world_size // sharers)
+    """Work out what a rank gets of an update, if `sp_group` ranks share each row."""
+    work = _of_rows(sizes, settings, lengths, settings.batch.update_size(world_size), world_size // sp_group)
     return dataclasses.replace(
         work,
-        longest=math.ceil(work.longest / sharers),
-        most_tokens=math.ceil(work.most_tokens / sharers),
-        prefix=work.prefix // sharers,
-        typical_tokens=work.typical_tokens / sharers,
+        longest=math.ceil(work.longest / sp_group),
+        most_tokens=math.ceil(work.most_tokens / sp_group),
+        prefix=work.prefix // sp_group,
+        typical_tokens=work.typical_tokens / sp_group,
     )
 
 
@@ -120,7 +128,7 @@ def _of_rows(
     typical = rows * (lengths.mean or lengths.row)
     if not sizes.shares_prefixes or settings.optimizer.neftune_noise_alpha:
         return RankWorkload(
-            lengths.longest, rows * lengths.row, most_supervised=supervised, typical_tokens=typical
+            lengths.longest, rows * lengths.row, max_supervised_tokens=supervised, typical_tokens=typical
         )
     tokens = lengths.common + rows * (lengths.row - lengths.common)
     return RankWorkload(lengths.longest, tokens, lengths.prefix, supervised, lengths.common > 0, typical)
@@ -144,7 +152,7 @@ def choose(
         choices = dataclasses.replace(
             candidate,
             example_tokens=work.longest * setup.sequence_parallel,
-            most_supervised=work.most_supervised,
+            max_supervised_tokens=work.max_supervised_tokens,
             has_common_prefix=work.has_common_prefix,
         )
         cost = estimate(sizes, setup, choices)
@@ -186,10 +194,12 @@ def _fastest_first(
         yield MemoryOptions(work.longest, lean_chunk, recomputed, shard_adapters=True, lean=True)
 
 
-def _worth_keeping(sizes: ModelSizes, setup: ParallelSetup, tokens: float) -> Iterator[tuple[bool, Kept]]:
+def _worth_keeping(
+    sizes: ModelSizes, setup: ParallelSetup, tokens: float
+) -> Iterator[tuple[bool, DequantCacheLevel]]:
     """Whether gathered blocks stay, and what stays dequantised, the fastest first."""
     may_keep = not setup.offload and not setup.traits.wraps_whole_model
-    is_sharded = setup.ranks_per_copy > 1
+    is_sharded = setup.shard_degree > 1
     # A CPU would gain little, and its memory is that of every other program too.
     dense_pays = sizes.kept_bytes["weights"] and not setup.on_cpu and tokens <= _DEQUANTIZED_CACHE_MAX_TOKENS
     for keep_gathered in (True, False) if may_keep and is_sharded else (False,):
@@ -216,7 +226,7 @@ def stretch(
 ) -> Stretched:
     """The fastest that fits or, if none does, the leanest. Both memories are for each rank.
 
-    An unknown host is first taken to be as large as its cards.
+    An unknown host is first taken to be as large as its GPUs.
     """
     tried = []
     for setup in _fallback_setups(sizes, asked, settings, lengths):
@@ -247,8 +257,8 @@ def _fallback_setups(
         offloads = [False, True] if wish == "auto" else [wish]
     # fsdp1 can run a layer only once in a pass.
     may_tile = may_recompute and Kernel.PACKING in sizes.kernels and not asked.traits.hides_adapters
-    sharers = _sequence_parallel_sizes(sizes, settings, lengths, asked.world_size)
-    plain, *others = [(count, offload) for count in sharers for offload in offloads]
+    sp_group = _sequence_parallel_sizes(sizes, settings, lengths, asked.world_size)
+    plain, *others = [(count, offload) for count in sp_group for offload in offloads]
     # Sharing costs nothing as far as ranks would otherwise idle.
     idle = math.ceil(asked.world_size / settings.batch.update_size(asked.world_size))
     others.sort(key=lambda other: other[0] < idle)
@@ -263,7 +273,7 @@ def _sequence_parallel_sizes(
     sizes: ModelSizes, settings: Settings, lengths: DataLengths, world_size: int
 ) -> list[int]:
     count = settings.parallel.sequence_parallel
-    obstacle = sizes.sharing_obstacle
+    obstacle = sizes.sequence_parallel_obstacle
     if lengths.longest > (sizes.rotary_switch_length or math.inf):
         obstacle = (
             f"beyond {sizes.rotary_switch_length:,} tokens its rotary scaling depends on the whole length"

@@ -8,23 +8,22 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from qlora_dist.engine.checks.reference import LARGEST_LAYER, largest_layer
 from qlora_dist.kernels.registry import Kernel, Kernels
 from qlora_dist.memory.activations import ActivationSizes, dequantized_expert_fraction, measure_activations
 from qlora_dist.models.attention import find_recurrent_layers
-from qlora_dist.models.load import frozen_ends
-from qlora_dist.models.meta_model import Blueprint, TowerPlan
-from qlora_dist.models.patching import Kept
+from qlora_dist.models.load import frozen_embedding_and_head
+from qlora_dist.models.meta_model import MetaModel, VisionEncoderPlan
+from qlora_dist.models.patching import DequantCacheLevel
 from qlora_dist.models.quantize import BLOCK_SIZE, PADDED_MODES, find_fused_experts, find_linear_layers
 from qlora_dist.models.skeleton import (
-    base_name,
-    causal_lm,
-    find_blocks,
-    has_own_dropout,
+    config_has_dropout,
+    find_decoder_blocks,
+    get_towers,
     is_adapter_tensor,
     rotary_switch_length,
-    towers_of,
+    strip_peft_name,
     untied_embeddings,
+    unwrap_peft,
 )
 
 # The pixels in float32, and their copy in the compute type.
@@ -36,21 +35,26 @@ _REFERENCE_BYTES_PER_LOGIT = 48 * 4 * 5
 # int4's groups are taken to be small: 32 weights with a scale and a zero.
 _WEIGHTS_FOR_A_SCALE_BYTE = {"mxfp4": 32, "nvfp4": 4, "int4": 10}
 
+MAX_REFERENCE_LAYER_NUMEL = 2**30
+"""In weights. The reference holds one layer at a time in float32, and leaves out a block with a larger one."""
+
 
 @dataclass(frozen=True)
 class VisionEncoderSizes:
     weight_bytes: int = 0
     """On every rank."""
     working_bytes: int = 0
-    """While the largest picture passes through one block, forward or, if it is adapted, backward."""
+    """While the largest image passes through one block, forward or, if it is adapted, backward."""
     bytes_per_token: int = 0
-    """What stays until the backward pass for each of a picture's tokens in the decoder."""
-    operations_per_token: float = 0.0
+    """What stays until the backward pass for each of an image's tokens in the decoder."""
+    flops_per_token: float = 0.0
     """Of one forward pass, likewise."""
     is_adapted: bool = False
 
 
-def measure_vision_encoder(plan: TowerPlan | None, decoder_width: int, item: int) -> VisionEncoderSizes:
+def measure_vision_encoder(
+    plan: VisionEncoderPlan | None, decoder_width: int, item: int
+) -> VisionEncoderSizes:
     if plan is None:
         return VisionEncoderSizes()
     blocks = plan.blocks
@@ -71,7 +75,7 @@ def measure_vision_encoder(plan: TowerPlan | None, decoder_width: int, item: int
         working_bytes=plan.patches(plan.most_pixel_values) * in_block * item
         + plan.most_pixel_values * (_PIXEL_BYTES + item),
         bytes_per_token=(2 * depths * decoder_width + kept) * item,
-        operations_per_token=2.0 * plan.elements * patches_per_token,
+        flops_per_token=2.0 * plan.elements * patches_per_token,
         is_adapted=plan.is_adapted,
     )
 
@@ -95,7 +99,7 @@ class ModelSizes:
     rest: ShardUnitSize
     tensors: dict[TensorKind, Counter[int]]
     """How many tensors have each size in bytes. A trainable one counts as float32, and a table not as base."""
-    trains_every_weight: bool
+    is_full_finetune: bool
     adapts_experts: bool
     kernels: Kernels
     shares_prefixes: bool
@@ -109,9 +113,9 @@ class ModelSizes:
     """Those of all blocks that one token is multiplied with."""
     caps_logits: bool
     head_has_bias: bool
-    can_divide_vocabulary: bool
+    can_shard_vocabulary: bool
     can_shard_scales: bool
-    sharing_obstacle: str | None
+    sequence_parallel_obstacle: str | None
     """Why ranks can't share a row of this model, however long."""
     rotary_switch_length: int | None
     tokens: list[ActivationSizes]
@@ -123,7 +127,7 @@ class ModelSizes:
     """Of the unquantised weight files. Where the config names no type, most are 16-bit."""
     dense_layer_bytes: int
     """The largest layer when dequantised."""
-    kept_bytes: dict[Kept, int]
+    kept_bytes: dict[DequantCacheLevel, int]
     """What the quantised linear layers take beside their codes, by what they keep."""
     dense_expert_bytes: int
     """What making experts dense takes at a time, if that is how they are used."""
@@ -156,16 +160,16 @@ class ModelSizes:
         return sum(unit.trainable for unit in self.units)
 
 
-def measure_model_sizes(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
+def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool) -> ModelSizes:
     """Count the model as it would run on a CPU, or else on an accelerator."""
-    model, bare, storage = blueprint.model, blueprint.bare, blueprint.storage
-    core, config = causal_lm(model), bare.config.get_text_config()
+    model, bare, storage = meta_model.model, meta_model.bare, meta_model.storage
+    core, config = unwrap_peft(model), bare.config.get_text_config()
     names = {tensor: name for name, tensor in model.named_parameters()}
-    stored = blueprint.stored_dtype or torch.float32
-    is_int8 = blueprint.quantized_training == "int8_weights"
-    trained_in_int8 = {f"{layer}.weight" for layer in blueprint.block_layers if is_int8}
+    stored = meta_model.stored_dtype or torch.float32
+    is_int8 = meta_model.quantized_training == "int8_weights"
+    trained_in_int8 = {f"{layer}.weight" for layer in meta_model.block_linear_names if is_int8}
 
-    ends = {end.weight for end in frozen_ends(core)} if core is not model else set()
+    ends = {end.weight for end in frozen_embedding_and_head(core)} if core is not model else set()
 
     tensors: dict[TensorKind, Counter[int]] = defaultdict(Counter)
 
@@ -176,7 +180,7 @@ def measure_model_sizes(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
                 continue
             trainable += tensor.numel() * tensor.requires_grad
             tensors["trainable"][4 * tensor.numel()] += tensor.requires_grad
-            if storage.is_quantized(base_name(name), tensor.requires_grad):
+            if storage.is_quantized(strip_peft_name(name), tensor.requires_grad):
                 codes, own_scales = _quantized_bytes(tensor.shape, storage.quantization)
                 base, scales = base + codes, scales + own_scales
                 tensors["base"][codes] += 1
@@ -185,23 +189,26 @@ def measure_model_sizes(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
                 base += tensor.numel()
                 tensors["base"][tensor.numel()] += 1
             elif not is_adapter_tensor(name) and not (tensor.requires_grad and core is not model):
-                held = tensor.numel() * storage.dtype(base_name(name), tensor.requires_grad, stored).itemsize
+                held = (
+                    tensor.numel()
+                    * storage.dtype(strip_peft_name(name), tensor.requires_grad, stored).itemsize
+                )
                 base += held
                 tables += held * (tensor in ends)
                 tensors["table" if tensor in ends else "base"][held] += 1
         return ShardUnitSize(base, scales, trainable, tables)
 
     layers = [layer.get_parameter("weight") for layer in find_linear_layers(bare).values()]
-    sparse = max(find_blocks(bare), key=lambda block: len(find_fused_experts(block)))
-    share = dequantized_expert_fraction(blueprint, sparse)
+    sparse = max(find_decoder_blocks(bare), key=lambda block: len(find_fused_experts(block)))
+    share = dequantized_expert_fraction(meta_model, sparse)
     experts = [int(share * tensor.numel()) for tensor in find_fused_experts(sparse).values()]
-    if getattr(blueprint.lora_config, "target_parameters", None):
+    if getattr(meta_model.lora_config, "target_parameters", None):
         # One tensor at a time stands twice: without its adapter, or as its gradient.
         dense_experts = sum(experts) + max(experts, default=0)
     else:
         dense_experts = sum(experts) if storage.quantized else 0
-    has_dropout = getattr(blueprint.lora_config, "lora_dropout", 0) > 0 or has_own_dropout(bare.config)
-    blocks = [size(block) for block in find_blocks(core)]
+    has_dropout = getattr(meta_model.lora_config, "lora_dropout", 0) > 0 or config_has_dropout(bare.config)
+    blocks = [size(block) for block in find_decoder_blocks(core)]
     item = storage.compute.itemsize
     quantized = sum(
         layer.get_parameter("weight").numel()
@@ -215,64 +222,64 @@ def measure_model_sizes(blueprint: Blueprint, *, on_cpu: bool) -> ModelSizes:
         embeddings=[size(embedding) for embedding in untied_embeddings(core)],
         rest=size(model),
         tensors=tensors,
-        trains_every_weight=core is model,
+        is_full_finetune=core is model,
         adapts_experts=any(
             is_adapter_tensor(name) and ".experts." in name for name, _ in model.named_parameters()
         ),
-        kernels=blueprint.kernels,
-        shares_prefixes=Kernel.PREFIX_TREE in blueprint.kernels and not has_dropout,
-        pads_rows=blueprint.quantized_training in PADDED_MODES and not on_cpu,
+        kernels=meta_model.kernels,
+        shares_prefixes=Kernel.PREFIX_TREE in meta_model.kernels and not has_dropout,
+        pads_rows=meta_model.quantized_training in PADDED_MODES and not on_cpu,
         compute_bytes=item,
-        vocabulary=blueprint.vocab_size,
+        vocabulary=meta_model.vocab_size,
         width=bare.get_input_embeddings().weight.shape[-1],
         active_block_weights=_active_parameter_count(bare),
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
         head_has_bias=getattr(bare.get_output_embeddings(), "bias", None) is not None,
-        can_divide_vocabulary=bool(ends) and {Kernel.DIVIDED_VOCABULARY, Kernel.HEAD} <= blueprint.kernels,
-        can_shard_scales=Kernel.LORA in blueprint.kernels and has_nested_scales,
-        sharing_obstacle=_sequence_parallel_obstacle(blueprint),
+        can_shard_vocabulary=bool(ends) and {Kernel.DIVIDED_VOCABULARY, Kernel.HEAD} <= meta_model.kernels,
+        can_shard_scales=Kernel.LORA in meta_model.kernels and has_nested_scales,
+        sequence_parallel_obstacle=_sequence_parallel_obstacle(meta_model),
         rotary_switch_length=rotary_switch_length(bare.config),
-        tokens=measure_activations(blueprint, on_cpu=on_cpu),
+        tokens=measure_activations(meta_model, on_cpu=on_cpu),
         head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
         largest_trainable=max((t.numel() for t in model.parameters() if t.requires_grad), default=0),
-        file_bytes=(bare.num_parameters() + towers_of(bare).elements_left_out)
-        * (blueprint.stored_dtype or torch.bfloat16).itemsize,
+        file_bytes=(bare.num_parameters() + get_towers(bare).elements_left_out)
+        * (meta_model.stored_dtype or torch.bfloat16).itemsize,
         dense_layer_bytes=item * max((weight.numel() for weight in layers), default=0)
         if storage.quantized
         else 0,
         kept_bytes={"nothing": 0, "scales": scales, "weights": item * quantized},
         dense_expert_bytes=item * dense_experts,
-        reference_bytes=_reference_check_bytes(blueprint, blocks),
-        tower=measure_vision_encoder(blueprint.tower, bare.get_input_embeddings().weight.shape[-1], item),
+        reference_bytes=_reference_check_bytes(meta_model, blocks),
+        tower=measure_vision_encoder(meta_model.tower, bare.get_input_embeddings().weight.shape[-1], item),
     )
 
 
-def _reference_check_bytes(blueprint: Blueprint, blocks: list[ShardUnitSize]) -> int:
+def _reference_check_bytes(meta_model: MetaModel, blocks: list[ShardUnitSize]) -> int:
     """A block's 4-bit codes and its largest layer in float32, with what is freed on the way and stays in the heap.
 
     The factors cover what `benchmarks.check_reference` measures for Llama 3's shapes.
     """
-    holds_codes = blueprint.storage.quantization in ("nf4", "fp4")
+    holds_codes = meta_model.storage.quantization in ("nf4", "fp4")
     # DoRA's norms take the adapter's product, and its sum with the weight.
-    each = 7 + 12 * bool(blueprint.lora_config and blueprint.lora_config.use_dora)
-    layers = map(largest_layer, find_blocks(blueprint.bare))
+    each = 7 + 12 * bool(meta_model.lora_config and meta_model.lora_config.use_dora)
+    layers = map(largest_layer_numel, find_decoder_blocks(meta_model.bare))
     in_a_block = (
         3 * size.base_bytes * holds_codes + each * layer
         for size, layer in zip(blocks, layers, strict=True)
-        if layer <= LARGEST_LAYER
+        if layer <= MAX_REFERENCE_LAYER_NUMEL
     )
-    return max([*in_a_block, _REFERENCE_BYTES_PER_LOGIT * blueprint.vocab_size])
+    return max([*in_a_block, _REFERENCE_BYTES_PER_LOGIT * meta_model.vocab_size])
 
 
-def _sequence_parallel_obstacle(blueprint: Blueprint) -> str | None:
+def _sequence_parallel_obstacle(meta_model: MetaModel) -> str | None:
     """A model that passed the check of the prefix tree mixes positions only in attention, and obeys their ids."""
-    if find_recurrent_layers(blueprint.bare):
+    if find_recurrent_layers(meta_model.bare):
         return "its recurrent layers need each example whole"
-    if getattr(blueprint.bare.config.get_text_config(), "alibi", False):
+    if getattr(meta_model.bare.config.get_text_config(), "alibi", False):
         return "its attention uses ALiBi"
-    if not blueprint.kernels:
+    if not meta_model.kernels:
         return "it runs on the plain path"
-    if Kernel.PREFIX_TREE not in blueprint.kernels:
+    if Kernel.PREFIX_TREE not in meta_model.kernels:
         return "some of its layers need each example whole"
     return None
 
@@ -283,7 +290,7 @@ def _active_parameter_count(bare: PreTrainedModel) -> int:
         filter(None, (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts"))), 2
     )
     total = 0
-    for block in find_blocks(bare):
+    for block in find_decoder_blocks(bare):
         idle = (it.numel() * max(0, len(it) - chosen) // len(it) for it in find_fused_experts(block).values())
         total += sum(tensor.numel() for tensor in block.parameters()) - sum(idle)
     return total
@@ -297,3 +304,14 @@ def _quantized_bytes(shape: torch.Size, kind: str) -> tuple[int, int]:
         return shape.numel() // 2 + shape.numel() // _WEIGHTS_FOR_A_SCALE_BYTE[kind], 0  # They lie together.
     # A byte for each block, and a float32 for each 256 of those.
     return shape.numel() // 2, shape.numel() // BLOCK_SIZE * 260 // 256
+
+
+def largest_layer_numel(block: nn.Module) -> int:
+    """The most weights of a block that are dense at once. Experts with transformers' interface run one by one."""
+    return max(
+        sum(
+            tensor.shape[1:].numel() if hasattr(layer, "has_gate") else tensor.numel()
+            for tensor in layer.parameters(recurse=False)
+        )
+        for layer in block.modules()
+    )

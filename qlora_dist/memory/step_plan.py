@@ -12,7 +12,7 @@ from qlora_dist.distributed.strategy import ParallelLayout
 from qlora_dist.errors import ExplainedError
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.advice import describe_memory_plan
-from qlora_dist.memory.estimate import GradientCheckpointing, ParallelSetup, slices_vocabulary
+from qlora_dist.memory.estimate import GradientCheckpointing, ParallelSetup, shards_vocabulary
 from qlora_dist.memory.planner import (
     USABLE_MEMORY_FRACTION,
     DataLengths,
@@ -24,8 +24,8 @@ from qlora_dist.memory.planner import (
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
 from qlora_dist.memory.step_time import NetworkPlanner, Pacer
 from qlora_dist.models.attention import find_recurrent_layers
-from qlora_dist.models.meta_model import Blueprint
-from qlora_dist.models.skeleton import find_batching_obstacle, head_shapes
+from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.models.skeleton import attention_head_shapes, find_batching_obstacle
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class StepPlan:
 
 def plan_step(
     settings: Settings,
-    blueprint: Blueprint,
+    meta_model: MetaModel,
     lengths: DataLengths,
     ranks: Ranks,
     speeds: MeasuredSpeeds | None = None,
@@ -78,15 +78,15 @@ def plan_step(
     on_node = ranks.broadcast(ranks.on_node)
     on_cpu = ranks.device.is_cpu
     setup = ParallelSetup(
-        parallel.strategy_on(ranks.world_size),
+        parallel.resolve_strategy(ranks.world_size),
         ranks.world_size,
-        parallel.ranks_per_copy(ranks.world_size, on_node),
+        parallel.shard_degree(ranks.world_size, on_node),
         parallel.offload,
         on_cpu,
         optimizer.optim,
         ranks.device_overhead,
     )
-    sizes = measure_model_sizes(blueprint, on_cpu=on_cpu)
+    sizes = measure_model_sizes(meta_model, on_cpu=on_cpu)
     memory = min(ranks.gather(ranks.device.memory))
     asked = setup
     host = min(ranks.gather(host_memory() // ranks.on_node))
@@ -98,27 +98,27 @@ def plan_step(
         setup, plan = Pacer(planner, settings, lengths, setup, on_node).settle(earlier)
 
     most_examples = None if settings.data.packing else batch.per_device_batch_size
-    if obstacle := find_batching_obstacle(blueprint.bare.config, lengths.longest):
+    if obstacle := find_batching_obstacle(meta_model.bare.config, lengths.longest):
         logger.info(f"This model's {obstacle}, so each example is a micro-batch.")
         most_examples = 1
-    is_mixed = settings.adapter.trains_every_weight and settings.model.dtype != "float32"
+    is_mixed = settings.adapter.is_full_finetune and settings.model.dtype != "float32"
     layout = ParallelLayout(
         name=setup.strategy,
-        ranks_per_copy=setup.ranks_per_copy,
+        shard_degree=setup.shard_degree,
         offload=parallel.offload,
         keep_gathered=plan.choices.keep_gathered,
         prefetched_blocks=plan.choices.prefetched_blocks,
-        slices_vocabulary=slices_vocabulary(sizes, setup, plan.choices),
+        shards_vocabulary=shards_vocabulary(sizes, setup, plan.choices),
         sequence_parallel=setup.sequence_parallel,
         shard_adapters=plan.choices.shard_adapters,
-        working_dtype=blueprint.storage.compute if is_mixed else None,
+        working_dtype=meta_model.storage.compute if is_mixed else None,
         max_grad_norm=optimizer.max_grad_norm,
         deepspeed_file=parallel.deepspeed,
     )
     limit = MicroBatchLimit(
         plan.choices.micro_batch_tokens * setup.sequence_parallel,
         most_examples,
-        padded=Kernel.PACKING not in blueprint.kernels,
+        padded=Kernel.PACKING not in meta_model.kernels,
     )
     return StepPlan(plan, layout, limit, memory, sizes, setup, batch, work, lengths.row)
 
@@ -133,21 +133,21 @@ class GenerationLimits:
     """What a row's recurrent state takes, counted as cached tokens."""
 
 
-def plan_generation(step: StepPlan, blueprint: Blueprint, longest: int) -> GenerationLimits:
+def plan_generation(step: StepPlan, meta_model: MetaModel, longest: int) -> GenerationLimits:
     """For prompts that, with their answers, have up to `longest` tokens."""
-    config = blueprint.bare.config
+    config = meta_model.bare.config
     text = config.get_text_config()
-    widths = [2 * shape.key_heads * shape.size for shape in head_shapes(config)]
+    widths = [2 * shape.key_heads * shape.size for shape in attention_head_shapes(config)]
     if latent := getattr(text, "qk_nope_head_dim", None):
         widths.append(text.num_attention_heads * (latent + text.qk_rope_head_dim + text.v_head_dim))
     token_bytes = max(widths, default=1) * len(step.sizes.blocks) * step.sizes.compute_bytes
-    state_bytes = len(find_recurrent_layers(blueprint.bare)) * text.hidden_size * _RECURRENT_STATE_BYTES
+    state_bytes = len(find_recurrent_layers(meta_model.bare)) * text.hidden_size * _RECURRENT_STATE_BYTES
 
     # The other half is for the pass itself, and for the logits.
     cost = step.memory_plan.estimate
     idle = (cost.parts["activations"] + max(0, USABLE_MEMORY_FRACTION * step.memory - cost.total)) / 2
     rows = _MAX_CPU_BATCH if step.setup.on_cpu else _MAX_GPU_BATCH
-    rows = min(rows, step.memory_plan.choices.head_chunk_tokens)
+    rows = min(rows, step.memory_plan.choices.loss_chunk_tokens)
     return GenerationLimits(
         rows=1 if find_batching_obstacle(config, longest) else rows,
         # With no backward pass to come, a token takes far less memory than in training.
@@ -194,14 +194,14 @@ def explain_out_of_memory(step: StepPlan, cause: str) -> ExplainedError:
         step = dataclasses.replace(step, setup=on_host)
     if not step.setup.offload:
         size = step.setup.world_size
-        offloaded = dataclasses.replace(step.setup, strategy="fsdp", ranks_per_copy=size, offload=True)
+        offloaded = dataclasses.replace(step.setup, strategy="fsdp", shard_degree=size, offload=True)
         plan = choose(step.sizes, offloaded, RankWorkload(longest, row_tokens), True, step.memory)
         options.append((f"{options[-1][0]} --strategy fsdp --offload true", plan))
     enough = (option for option in options if option[1].estimate.total <= USABLE_MEMORY_FRACTION * budget)
     words, plan = next(enough, min(options, key=lambda option: option[1].estimate.total))
     if plan.estimate.total >= before.estimate.total:
         fix = (
-            "The run can't be leaner. Use more or larger cards, or a lower --max_length, which cuts examples."
+            "The run can't be leaner. Use more or larger GPUs, or a lower --max_length, which cuts examples."
         )
     else:
         fix = (

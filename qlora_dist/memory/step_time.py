@@ -24,14 +24,14 @@ from qlora_dist.memory.sizes import ModelSizes
 
 logger = logging.getLogger(__name__)
 
-# Dense 16-bit TFLOP/s in the makers' data sheets, of common cards with up to this many GiB.
+# Dense 16-bit TFLOP/s in the makers' data sheets, of common GPUs with up to this many GiB.
 _GPU_PEAK_TFLOPS = (
     (17, (65, 125), "a T4 to a V100"),
     (33, (70, 210), "an RTX 3090 to an RTX 5090"),
     (49, (150, 362), "an A40 to an L40S"),
     (float("inf"), (312, 989), "an A100 to an H100"),
 )
-# The share of that rate which a whole run reaches. A CPU's is measured, and a card's is assumed.
+# The share of that rate which a whole run reaches. A CPU's is measured, and a GPU's is assumed.
 _CPU_MFU_RANGE = (0.3, 0.75)
 _GPU_MFU_RANGE = (0.2, 0.5)
 
@@ -57,20 +57,18 @@ class FlopsRange:
     assumption: str
 
     @classmethod
-    def of_card(cls, memory: int, tflops: float | None) -> "FlopsRange":
-        (slow, fast), cards = next(
-            (rates, cards) for most, rates, cards in _GPU_PEAK_TFLOPS if memory <= most * 2**30
+    def of_gpu(cls, memory: int, tflops: float | None) -> "FlopsRange":
+        (slow, fast), gpus = next(
+            (rates, gpus) for most, rates, gpus in _GPU_PEAK_TFLOPS if memory <= most * 2**30
         )
         source = (
-            f"{tflops:g} TFLOP/s"
-            if tflops
-            else f"{slow} to {fast} TFLOP/s ({cards}; --gpu_tflops narrows it)"
+            f"{tflops:g} TFLOP/s" if tflops else f"{slow} to {fast} TFLOP/s ({gpus}; --gpu_tflops narrows it)"
         )
         low, high = _GPU_MFU_RANGE
         return cls(
             1e12 * low * (tflops or slow),
             1e12 * high * (tflops or fast),
-            f"each card does {source} and the run reaches {low:.0%} to {high:.0%} of that,"
+            f"each GPU does {source} and the run reaches {low:.0%} to {high:.0%} of that,"
             " which no real GPU has confirmed",
         )
 
@@ -96,9 +94,9 @@ class UpdateTokens:
     """Of an example."""
     updates: int | None = None
     assumption: str | None = None
-    more_passes: float = 0.0
+    extra_forward_passes: float = 0.0
     """Forward passes with no backward one: the reference's, and that for KTO's baseline."""
-    picture_tokens: float = 0.0
+    image_tokens: float = 0.0
     """Those that the tower computes."""
 
 
@@ -116,17 +114,17 @@ def count_flops(sizes: ModelSizes, work: UpdateTokens, recomputed_blocks: int = 
     """Of the update's matrix products."""
     blocks = len(sizes.blocks)
     # A forward pass, and one for the input's gradient. A trained weight's gradient takes a third.
-    passes = (3 if sizes.trains_every_weight else 2) + work.more_passes
+    passes = (3 if sizes.is_full_finetune else 2) + work.extra_forward_passes
     recomputed = recomputed_blocks / blocks
     forward = 2 * sizes.active_block_weights * work.tokens
     attention = 2 * blocks * sizes.width * work.length * work.tokens
     head = 2 * sizes.vocabulary * sizes.width * work.supervised
     # An adapted tower is recomputed, so it takes three passes.
-    tower = sizes.tower.operations_per_token * work.picture_tokens * (3 if sizes.tower.is_adapted else 1)
+    tower = sizes.tower.flops_per_token * work.image_tokens * (3 if sizes.tower.is_adapted else 1)
     return (
         tower
         + (passes + recomputed) * forward
-        + (3 + work.more_passes + recomputed) * attention
+        + (3 + work.extra_forward_passes + recomputed) * attention
         + passes * head
     )
 
@@ -218,17 +216,17 @@ class NetworkPlanner:
     def _gather_seconds(self, setup: ParallelSetup, plan: MemoryPlan) -> float:
         """For one micro-batch. In a full fine-tune, narrow weights twice and float32 gradients come to as much."""
         speeds = self.speeds
-        if not speeds.gather or setup.ranks_per_copy == 1 or setup.offload:
+        if not speeds.gather or setup.shard_degree == 1 or setup.offload:
             return 0
         moved = 2 * sum(unit.base_bytes for unit in self.sizes.units)
-        if self.sizes.trains_every_weight:
+        if self.sizes.is_full_finetune:
             moved //= 1 + plan.choices.keep_gathered
         elif plan.choices.keep_gathered:
             return 0
-        if setup.ranks_per_copy == setup.world_size:
+        if setup.shard_degree == setup.world_size:
             return moved / speeds.gather
         # The groups still sum their shards' gradients.
-        between_groups = moved * self.sizes.trains_every_weight / speeds.gather
+        between_groups = moved * self.sizes.is_full_finetune / speeds.gather
         return moved / (speeds.gather_in_node or speeds.gather) + between_groups / 2
 
 
@@ -269,7 +267,7 @@ class Pacer:
         share = self._share(settings)
         options = self.planner.options(self.asked, share)
         if may_group and self.asked.strategy == "fsdp" and self.planner.speeds.gather_in_node:
-            grouped = dataclasses.replace(self.asked, strategy="hsdp", ranks_per_copy=self.on_node)
+            grouped = dataclasses.replace(self.asked, strategy="hsdp", shard_degree=self.on_node)
             options += [it for it in self.planner.options(grouped, share) if it.plan.fits]
         return options
 

@@ -20,21 +20,21 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from qlora_dist.kernels.attention import (
     AttentionOptions,
+    BidirectionalSpan,
     PaddedGroups,
     Segments,
-    TwoWaySpan,
-    attend_to_past,
-    attend_two_way,
-    attend_under_mask,
-    with_sinks,
+    append_attention_sinks,
+    attend_bidirectional,
+    attend_left_padded,
+    attend_with_mask,
 )
-from qlora_dist.kernels.kv_cache import KeyCache
+from qlora_dist.kernels.kv_cache import KVCache
 from qlora_dist.kernels.registry import Kernel, Kernels, attend
-from qlora_dist.models.skeleton import find_blocks, find_decoder
+from qlora_dist.models.skeleton import find_decoder, find_decoder_blocks
 
 # No mask function has the first name, so transformers builds no mask for it.
-_PACKED = "qlora_dist_packed"
-_ALIBI = "qlora_dist_alibi"
+_PACKED_ATTENTION = "qlora_dist_packed"
+_ALIBI_ATTENTION = "qlora_dist_alibi"
 
 # Nearly all such layers begin with a convolution. These don't.
 _WITHOUT_CONVOLUTION = re.compile(
@@ -42,7 +42,7 @@ _WITHOUT_CONVOLUTION = re.compile(
 )
 
 
-class Sharers(Protocol):
+class SequenceParallelAttention(Protocol):
     """Ranks that each hold a part of the row."""
 
     def attend(
@@ -64,38 +64,40 @@ class ForwardContext:
     needed: Tensor
     """The positions whose output is used."""
     kernels: Kernels
-    cache: KeyCache | None = None
-    sharers: Sharers | None = None
+    cache: KVCache | None = None
+    sp_group: SequenceParallelAttention | None = None
     """With them, `segments` are the whole row's, and `needed` counts within this rank's part."""
-    two_way: Sequence[TwoWaySpan] = ()
-    two_way_needs_window: bool = False
+    two_way: Sequence[BidirectionalSpan] = ()
+    bidirectional_needs_window: bool = False
     """Whether only the layers with a window attend both ways."""
 
 
 # Not every model hands extra arguments down to its layers.
-ROW_IN_PASS: ContextVar[ForwardContext | None] = ContextVar("row", default=None)
+FORWARD_CONTEXT: ContextVar[ForwardContext | None] = ContextVar("row", default=None)
 
 
 @contextlib.contextmanager
-def passing(row: ForwardContext | None) -> Iterator[None]:
+def set_forward_context(row: ForwardContext | None) -> Iterator[None]:
     """Run the decoder, or some of its blocks again, on `row`."""
-    token = ROW_IN_PASS.set(row)
+    token = FORWARD_CONTEXT.set(row)
     try:
         yield
     finally:
-        ROW_IN_PASS.reset(token)
+        FORWARD_CONTEXT.reset(token)
 
 
-def current_row() -> ForwardContext:
-    row = ROW_IN_PASS.get()
-    assert row is not None, "A model on the fast step runs only inside `passing`."
+def get_forward_context() -> ForwardContext:
+    row = FORWARD_CONTEXT.get()
+    assert row is not None, "A model on the fast step runs only inside `set_forward_context`."
     return row
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
     # A wrapper may have given its decoder a copy of the config.
     for config in (model.config.get_text_config(), find_decoder(model).config):
-        config._attn_implementation = _ALIBI if getattr(config, "alibi", False) else _PACKED
+        config._attn_implementation = (
+            _ALIBI_ATTENTION if getattr(config, "alibi", False) else _PACKED_ATTENTION
+        )
 
 
 @torch.compiler.disable
@@ -120,57 +122,59 @@ def packed_attention(
     # Llama 4 has chunks in the layers that rotate.
     chunk = getattr(config, "attention_chunk_size", None) if getattr(module, "use_rope", False) else None
     options = AttentionOptions(scale, sliding_window, softcap, dropout, alibi, s_aux is not None, chunk)
-    row = current_row()
+    row = get_forward_context()
     if row.cache:
         if attention_mask is not alibi and attention_mask is not None:
             raise ValueError("its attention makes a mask of its own")
-        if not row.cache.reads_prompts:
+        if not row.cache.is_prefill:
             return row.cache.attend(query, key, value, options, s_aux), None
         row.cache.store(key, value)
     if s_aux is not None:
-        query = with_sinks(query, s_aux, scale)
+        query = append_attention_sinks(query, s_aux, scale)
     if attention_mask is not alibi and attention_mask is not None:
         if isinstance(row.segments, Segments) and len(row.segments.lengths) > 1:
             raise ValueError("its attention makes a mask of its own, which knows nothing of examples")
-        return attend_under_mask(query, key, value, attention_mask, options), None
-    kernel = functools.partial(_attend_in_row, row, options)
-    if row.sharers and isinstance(row.segments, Segments):
-        return row.sharers.attend(query, key, value, sum(row.segments.lengths), kernel), None
+        return attend_with_mask(query, key, value, attention_mask, options), None
+    kernel = functools.partial(_attend_local, row, options)
+    if row.sp_group and isinstance(row.segments, Segments):
+        return row.sp_group.attend(query, key, value, sum(row.segments.lengths), kernel), None
     return kernel(query, key, value), None
 
 
-def _attend_in_row(
+def _attend_local(
     row: ForwardContext, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
     if isinstance(row.segments, list):
-        causal = attend_to_past(query, key, value, row.segments, options)
+        causal = attend_left_padded(query, key, value, row.segments, options)
     else:
         causal = attend(query, key, value, row.segments, options, row.kernels)
-    if row.two_way and (options.window or not row.two_way_needs_window):
-        return attend_two_way(causal, query, key, value, row.two_way, options)
+    if row.two_way and (options.window or not row.bidirectional_needs_window):
+        return attend_bidirectional(causal, query, key, value, row.two_way, options)
     return causal
 
 
-def _open_mask(*_: object, dtype: torch.dtype, device: torch.device, **__: object) -> Tensor:
+def _all_visible_mask(*_: object, dtype: torch.dtype, device: torch.device, **__: object) -> Tensor:
     """Falcon adds ALiBi to the mask. Given one that hides nothing, it passes on a bias for each key alone."""
     return torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
 
 
-AttentionMaskInterface.register(_ALIBI, _open_mask)
-AttentionInterface.register(_ALIBI, packed_attention)
-AttentionInterface.register(_PACKED, packed_attention)
+AttentionMaskInterface.register(_ALIBI_ATTENTION, _all_visible_mask)
+AttentionInterface.register(_ALIBI_ATTENTION, packed_attention)
+AttentionInterface.register(_PACKED_ATTENTION, packed_attention)
 
 
 def find_recurrent_layers(model: PreTrainedModel) -> list[nn.Module]:
     """The blocks' layers that mix positions other than by attention. The start-up check shows if one is missed."""
-    return [layer for block in find_blocks(model) for layer in recurrent_layers_in(block)]
+    return [layer for block in find_decoder_blocks(model) for layer in recurrent_layers_in(block)]
 
 
-def find_unpacked_layers(model: PreTrainedModel) -> list[nn.Module]:
+def find_unpackable_layers(model: PreTrainedModel) -> list[nn.Module]:
     """The recurrent layers, and the attention layers that need their examples apart too."""
     recurrent = find_recurrent_layers(model)
     inside = {module for layer in recurrent for module in layer.modules()}
-    others = (module for block in find_blocks(model) for module in block.modules() if module not in inside)
+    others = (
+        module for block in find_decoder_blocks(model) for module in block.modules() if module not in inside
+    )
     return recurrent + [
         it for it in others if hasattr(it, "indexer") or getattr(it, "attn_temperature_tuning", False)
     ]
@@ -191,14 +195,14 @@ def has_recurrent_kernels() -> bool:
     return importlib.util.find_spec("causal_conv1d") is not None
 
 
-def keep_examples_apart(model: PreTrainedModel) -> None:
+def patch_unpackable_layers(model: PreTrainedModel) -> None:
     """Make these layers take a packed row."""
     recurrent = find_recurrent_layers(model)
-    for layer in find_unpacked_layers(model):
+    for layer in find_unpackable_layers(model):
         layer.forward = functools.partial(_unpacked_forward, layer.forward, layer in recurrent)
 
 
-def keep_projections_apart(model: PreTrainedModel) -> None:
+def disable_mamba_fused_path(model: PreTrainedModel) -> None:
     """In training mode, Mamba's fused GPU kernel takes `out_proj`'s raw weight: packed, and without its adapter."""
 
     def leave_training_mode(layer: nn.Module, _inputs: object) -> None:
@@ -213,12 +217,12 @@ def keep_projections_apart(model: PreTrainedModel) -> None:
 def _unpacked_forward(
     forward: Callable[..., object], is_recurrent: bool, *args: object, **kwargs: object
 ) -> object:
-    row = current_row()
+    row = get_forward_context()
     segments = row.segments
     if isinstance(segments, list) or len(segments.lengths) == 1:
         return forward(*args, **kwargs)
     if is_recurrent and Kernel.RECURRENT in row.kernels and row.needed.is_cuda:
-        return forward(*args, **kwargs | _boundaries(forward, segments))
+        return forward(*args, **kwargs | _sequence_boundary_kwargs(forward, segments))
 
     tokens = sum(segments.lengths)
     outputs: list[Any] = []
@@ -226,7 +230,9 @@ def _unpacked_forward(
         own_args = [_unpack_argument(value, positions, tokens) for value in args]
         own_kwargs = {name: _unpack_argument(value, positions, tokens) for name, value in kwargs.items()}
         # Padding comes last, so attention inside such a layer can treat it as tokens.
-        with passing(ForwardContext([positions.shape[1]] * len(positions), row.needed, row.kernels)):
+        with set_forward_context(
+            ForwardContext([positions.shape[1]] * len(positions), row.needed, row.kernels)
+        ):
             outputs.append(forward(*own_args, **own_kwargs))
     if isinstance(outputs[0], Tensor):
         return _repack_outputs(outputs, segments.padded_groups)
@@ -253,7 +259,7 @@ def _unpack_argument(value: object, positions: Tensor, tokens: int) -> object:
     return value.squeeze(0).index_select(0, positions.flatten()).unflatten(0, positions.shape)
 
 
-def _boundaries(forward: Callable[..., object], segments: Segments) -> dict[str, Tensor]:
+def _sequence_boundary_kwargs(forward: Callable[..., object], segments: Segments) -> dict[str, Tensor]:
     """For the convolution and Mamba's scan, and for the delta rule's, as far as the layer takes them."""
     both = {"seq_idx": segments.owners, "cu_seq_lens_q": segments.long_runs[0].bounds[0]}
     parameters = inspect.signature(forward).parameters

@@ -15,34 +15,34 @@ from torch.utils.checkpoint import checkpoint
 
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.models.patching import active_adapter
-from qlora_dist.models.quant_formats import Int8State, whole_state
+from qlora_dist.models.quant_formats import Int8State, gathered_quant_state
 from qlora_dist.models.quantize import dequantize, dequantize_experts
-from qlora_dist.models.skeleton import base_name, causal_lm, towers_of
+from qlora_dist.models.skeleton import get_towers, strip_peft_name, unwrap_peft
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
 # 256 MiB in bfloat16.
-_DENSE_ELEMENTS = 2**27
+_MAX_DENSE_EXPERT_ELEMENTS = 2**27
 
 
-def experts_at_a_time(module: nn.Module) -> int | None:
+def expert_group_size(module: nn.Module) -> int | None:
     """Of a module without weights or adapters. None if it doesn't have transformers' interface for experts."""
     if not hasattr(module, "has_gate"):
         return None
     tensors = [tensor for tensor in module.parameters(recurse=False) if tensor.ndim == 3]
     each = sum(tensor.shape[1:].numel() for tensor in tensors)
     # Never all, so that the start-up check's small model takes the same way.
-    return max(1, min(len(tensors[0]) // 2, _DENSE_ELEMENTS // each))
+    return max(1, min(len(tensors[0]) // 2, _MAX_DENSE_EXPERT_ELEMENTS // each))
 
 
-def densify_on_use(model: nn.Module, quantized: frozenset[str], *, few_at_a_time: bool) -> None:
+def patch_expert_forward(model: nn.Module, quantized: frozenset[str], *, few_at_a_time: bool) -> None:
     """Take over the forward pass of quantised experts and, with `few_at_a_time`, of every tensor-level adapter.
 
     No trained expert is left without a token, whichever way it runs.
     """
     wrapped = {module.base_layer for module in model.modules() if isinstance(module, ParamWrapper)}
-    towers = towers_of(causal_lm(model))
+    towers = get_towers(unwrap_peft(model))
     for name, module in model.named_modules():
         if module in wrapped or towers.hold(name):
             continue
@@ -52,19 +52,19 @@ def densify_on_use(model: nn.Module, quantized: frozenset[str], *, few_at_a_time
             owner = owner.base_layer
         tensors = dict(owner.named_parameters(recurse=False))
         stacked = {attribute: len(tensor) for attribute, tensor in tensors.items() if tensor.ndim == 3}
-        is_quantized = any(base_name(f"{name}.{attribute}") in quantized for attribute in stacked)
+        is_quantized = any(strip_peft_name(f"{name}.{attribute}") in quantized for attribute in stacked)
         is_trained = bool(wrappers) or any(tensors[attribute].requires_grad for attribute in stacked)
         must_use_all = is_trained and bool(stacked) and hasattr(owner, "has_gate")
         if not (is_quantized or (wrappers and few_at_a_time)):
             if must_use_all:
                 owner.forward = functools.partial(_use_every_expert, owner.forward, max(stacked.values()))
-        elif few_at_a_time and (group_size := experts_at_a_time(owner)):
+        elif few_at_a_time and (group_size := expert_group_size(owner)):
             count = max(stacked.values())
             names = [attribute for attribute, it in tensors.items() if it.ndim > 1 and len(it) == count]
-            module.forward = _ExpertGroups(owner, wrappers, names, count, group_size).forward
+            module.forward = _GroupedExpertRunner(owner, wrappers, names, count, group_size).forward
         else:
             # Recomputed always: autograd would otherwise keep every block's dense experts.
-            run: Callable[..., Any] = functools.partial(_run_all, owner, wrappers)
+            run: Callable[..., Any] = functools.partial(_run_all_experts, owner, wrappers)
             if must_use_all:
                 run = functools.partial(_use_every_expert, run, max(stacked.values()))
             module.forward = functools.partial(checkpoint, run, use_reentrant=False)
@@ -91,7 +91,7 @@ def _use_every_expert(
 
 
 @dataclass(frozen=True)
-class _ExpertGroups:
+class _GroupedExpertRunner:
     """Runs the experts that a row uses, a few at a time."""
 
     owner: nn.Module
@@ -105,7 +105,7 @@ class _ExpertGroups:
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, width], and each token's experts and their weights [tokens, k] -> [tokens, width]."""
         choices, order = top_k_index.flatten().sort(stable=True)
-        starts = find_starts(choices, self.count)
+        starts = expert_token_offsets(choices, self.count)
         used = [expert for expert in range(self.count) if starts[expert + 1] > starts[expert]]
         tokens = order // top_k_index.shape[1]
         weights = top_k_weights.flatten().index_select(0, order)
@@ -122,16 +122,16 @@ class _ExpertGroups:
     ) -> Tensor:
         """Each pair of a token and an expert is given to the module as a token that chose one expert."""
         index = to_device(torch.tensor(experts), hidden.device)
-        states = _states_of(self.owner)
+        states = _expert_quant_states(self.owner)
         dense = {}
         for name in self.names:
             tensor = getattr(self.owner, name)
             if name in states:
-                runs = [dequantize_experts(tensor, states[name], run) for run in _runs(experts)]
+                runs = [dequantize_experts(tensor, states[name], run) for run in _consecutive_ranges(experts)]
                 dense[name] = torch.cat(runs) if len(runs) > 1 else runs[0]
             else:
                 dense[name] = tensor.index_select(0, index)
-        stand_in = _with_adapters(self.owner, self.wrappers, dense, index)
+        stand_in = _copy_with_merged_lora(self.owner, self.wrappers, dense, index)
         vars(stand_in)["num_experts"] = len(experts)
         renumbered = torch.searchsorted(index, choices)
         outputs = type(self.owner).forward(
@@ -140,29 +140,34 @@ class _ExpertGroups:
         return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, outputs.float())
 
 
-def find_starts(choices: Tensor, count: int) -> list[int]:
+def expert_token_offsets(choices: Tensor, count: int) -> list[int]:
     """Where each expert begins among the sorted `choices`, and where the last ends. The host waits for this."""
     return torch.searchsorted(choices, torch.arange(count + 1, device=choices.device)).tolist()
 
 
-def _states_of(owner: nn.Module) -> "dict[str, QuantState | Int8State]":
-    return {name: whole_state(owner, name, it) for name, it in getattr(owner, "expert_states", {}).items()}
+def _expert_quant_states(owner: nn.Module) -> "dict[str, QuantState | Int8State]":
+    return {
+        name: gathered_quant_state(owner, name, it)
+        for name, it in getattr(owner, "expert_states", {}).items()
+    }
 
 
-def _runs(numbers: Sequence[int]) -> list[range]:
+def _consecutive_ranges(numbers: Sequence[int]) -> list[range]:
     """Of neighbours among ascending numbers."""
     groups = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in group] for _, group in groups]
     return [range(run[0], run[-1] + 1) for run in runs]
 
 
-def _run_all(owner: nn.Module, wrappers: list[ParamWrapper], *args: object, **kwargs: object) -> object:
-    states = _states_of(owner)
+def _run_all_experts(
+    owner: nn.Module, wrappers: list[ParamWrapper], *args: object, **kwargs: object
+) -> object:
+    states = _expert_quant_states(owner)
     dense = {name: dequantize(getattr(owner, name), state) for name, state in states.items()}
-    return type(owner).forward(_with_adapters(owner, wrappers, dense), *args, **kwargs)
+    return type(owner).forward(_copy_with_merged_lora(owner, wrappers, dense), *args, **kwargs)
 
 
-def _with_adapters(
+def _copy_with_merged_lora(
     owner: nn.Module, wrappers: list[ParamWrapper], dense: dict[str, Tensor], experts: Tensor | None = None
 ) -> nn.Module:
     """A shallow copy whose own attributes hide the parameters, so that the real module is never changed."""

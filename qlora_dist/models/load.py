@@ -20,17 +20,22 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.config.model import OWN_FOUR_BITS
+from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.head import VocabShards
 from qlora_dist.models import quantize
-from qlora_dist.models.quant_formats import hold_codes, quantize_int8
-from qlora_dist.models.skeleton import base_name, causal_lm, embedding_names, is_adapter_tensor
+from qlora_dist.models.quant_formats import pack_native_4bit, quantize_int8
+from qlora_dist.models.skeleton import (
+    embedding_and_head_names,
+    is_adapter_tensor,
+    strip_peft_name,
+    unwrap_peft,
+)
 from qlora_dist.models.source import ModelSource
 from qlora_dist.models.weight_files import WeightFiles
 
 _AVERAGED_ROWS = 1024
-_CONFIG_NOTES = ("transformers_version", "_name_or_path", "use_cache")
+_UNHASHED_CONFIG_KEYS = ("transformers_version", "_name_or_path", "use_cache")
 
 T = TypeVar("T")
 
@@ -56,7 +61,7 @@ class WeightReader:
         self._in_memory = in_memory or {}
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._floating = {name for name, tensor in model.named_parameters() if tensor.is_floating_point()}
-        layers = tuple(f"{name}." for name in embedding_names(model)) if vocab_size or twins else ()
+        layers = tuple(f"{name}." for name in embedding_and_head_names(model)) if vocab_size or twins else ()
         self._twins = {name: twins for name in self._shapes if twins and name.startswith(layers)}
         self._rows = {name: vocab_size for name in self._shapes if vocab_size and name.startswith(layers)}
         self.files = files
@@ -152,7 +157,7 @@ class WeightReader:
         parts = self.files.parts(self.keys[name])
         return parts.pop("codes"), parts
 
-    def keys_of_codes(self, name: str) -> list[str]:
+    def native_4bit_keys(self, name: str) -> list[str]:
         """If the files have this tensor in 4 bits that can be held as they are: the keys of its rows, in order."""
         keys = [] if name in self._in_memory else self._sources(name)
         if keys and name in self._conversions:
@@ -169,7 +174,7 @@ class WeightReader:
     def is_packed(self, name: str) -> bool:
         return any(map(self.files.is_packed, self._sources(name)))
 
-    def other_keys(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
         """Of the files' tensors that the model doesn't load: towers, and heads for speculative decoding."""
         loaded = {key for name in self._shapes for key in self._sources(name)}
         return [key for key in self.files.shapes if key not in loaded]
@@ -204,12 +209,14 @@ def model_fingerprint(source: ModelSource, files: WeightFiles) -> str:
     """`<weights>-<config>`, the same for any copy of the model."""
     path = source.file("config.json", required=True)
     assert path is not None
-    config = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _CONFIG_NOTES}
+    config = {
+        key: value for key, value in json.loads(path.read_bytes()).items() if key not in _UNHASHED_CONFIG_KEYS
+    }
     of_config = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
     return f"{files.fingerprint()[:32]}-{of_config[:16]}"
 
 
-class KeptBase:
+class BaseWeightCache:
     def __init__(self) -> None:
         self._form: Hashable = None
         self._tensors: dict[tuple[str, str], Any] = {}
@@ -229,13 +236,13 @@ class KeptBase:
         return self._tensors[name, kind]
 
 
-class Placement(Protocol):
-    def own_range(self, shape: torch.Size) -> tuple[int, int]:
+class ShardPlacement(Protocol):
+    def local_range(self, shape: torch.Size) -> tuple[int, int]:
         """The elements of a flattened tensor that this rank will keep. The others are never read."""
 
 
 @dataclass(frozen=True)
-class Storage:
+class WeightStoragePolicy:
     """In what form each base tensor is held."""
 
     compute: torch.dtype
@@ -249,12 +256,12 @@ class Storage:
     @classmethod
     def of(
         cls, skeleton: PreTrainedModel, compute: torch.dtype, quantization: str, widens: bool
-    ) -> "Storage":
+    ) -> "WeightStoragePolicy":
         embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         # A subclass may compute in its weight's type, as Gemma's scaled embedding does.
         narrow = {embedding.weight, head.weight} if widens and type(embedding) is nn.Embedding else set()
         named = skeleton.named_parameters(remove_duplicate=False)
-        quantized = set() if quantization == "none" else quantize.quantized_names(skeleton)
+        quantized = set() if quantization == "none" else quantize.quantizable_weight_names(skeleton)
         if quantization == "mxfp4" and skeleton.config.model_type == "gpt_oss":
             quantized &= quantize.find_fused_experts(skeleton).keys()  # It ships the rest in bfloat16.
         return cls(
@@ -274,16 +281,16 @@ class Storage:
         return stored if name in self.as_stored and stored.itemsize < self.compute.itemsize else self.compute
 
 
-class Loader:
+class WeightLoader:
     def __init__(
         self,
         model: PeftModel | PreTrainedModel,
         reader: WeightReader,
-        storage: Storage,
+        storage: WeightStoragePolicy,
         device: torch.device,
-        placement: Placement,
-        peers: quantize.Peers,
-        kept: KeptBase | None = None,
+        placement: ShardPlacement,
+        peers: quantize.QuantizationGroup,
+        kept: BaseWeightCache | None = None,
     ) -> None:
         self._kept = kept
         self._model, self._reader, self._storage = model, reader, storage
@@ -298,7 +305,7 @@ class Loader:
         aliases: dict[Tensor, list[str]] = {}
         for name, tensor in self._model.named_parameters(remove_duplicate=False):
             if not is_adapter_tensor(name):
-                aliases.setdefault(tensor, []).append(base_name(name))
+                aliases.setdefault(tensor, []).append(strip_peft_name(name))
         # A trained copy of a tied embedding has only one of the names.
         ties = {name: names for names in sorted(aliases.values(), key=len) for name in names}
         found = {
@@ -328,11 +335,11 @@ class Loader:
                     continue
                 self.elements += tensor.numel()
                 is_quantized = self._storage.is_quantized(name, tensor.requires_grad)
-                if self._storage.quantization in OWN_FOUR_BITS:
-                    is_quantized = is_quantized and bool(self._reader.keys_of_codes(name))
+                if self._storage.quantization in PREQUANTIZED_FORMATS:
+                    is_quantized = is_quantized and bool(self._reader.native_4bit_keys(name))
                 if is_quantized and (not self._is_prequantized or self._reader.is_packed(name)):
                     self.quantized_elements += tensor.numel()
-                    self._fill_quantized(module, attribute, name)
+                    self._load_quantized(module, attribute, name)
                 elif self._kept is None or tensor.requires_grad:
                     tensor.data = self._own_part(name, tensor)
                 else:
@@ -340,7 +347,7 @@ class Loader:
                         name, "dense", functools.partial(self._on_device, name, tensor)
                     )
             for attribute, buffer in list(module.named_buffers(recurse=False)):
-                name = base_name(f"{self._paths.get(module)}.{attribute}")
+                name = strip_peft_name(f"{self._paths.get(module)}.{attribute}")
                 is_stored = name in self._reader and attribute not in module._non_persistent_buffers_set
                 value = self._reader.whole(name).to(buffer.dtype, copy=True) if is_stored else buffer
                 setattr(module, attribute, value.to(self._device))
@@ -365,17 +372,17 @@ class Loader:
         dtype = self._storage.dtype(name, tensor.requires_grad, self._reader.dtype(name))
         whole = torch.empty(tensor.shape, dtype=dtype)
         # A module that is trained beside LoRA counts as an adapter, which a strategy may keep whole.
-        is_adapter = tensor.requires_grad and causal_lm(self._model) is not self._model
-        first, last = (0, tensor.numel()) if is_adapter else self._placement.own_range(tensor.shape)
+        is_adapter = tensor.requires_grad and unwrap_peft(self._model) is not self._model
+        first, last = (0, tensor.numel()) if is_adapter else self._placement.local_range(tensor.shape)
         step = max(_READ_ELEMENTS, tensor.shape[1:].numel())
         for start in range(first, last, step):
             stop = min(start + step, last)
             whole.view(-1)[start:stop] = self._reader.read(name, start, stop)
         return whole
 
-    def _fill_quantized(self, module: nn.Module, attribute: str, name: str) -> None:
+    def _load_quantized(self, module: nn.Module, attribute: str, name: str) -> None:
         load = functools.partial(
-            quantized_tensor,
+            load_quantized_weight,
             self._reader,
             name,
             module,
@@ -394,26 +401,26 @@ class Loader:
             )
 
 
-def quantized_tensor(
+def load_quantized_weight(
     reader: WeightReader,
     name: str,
     module: nn.Module,
     kind: str,
     dtype: torch.dtype,
     device: torch.device,
-    peers: quantize.Peers,
+    peers: quantize.QuantizationGroup,
 ) -> tuple[Tensor, Any]:
     """The quantised form of `module`'s tensor `name`, exactly as a run trains against it. A Conv1D's is transposed."""
     if stored := reader.packed(name):
-        return quantize.adopt_packed(*stored, dtype, device)
+        return quantize.load_prequantized_4bit(*stored, dtype, device)
     if reader.is_packed(name):
         raise InputError(
             f"{name} is stored in 4 bits one expert at a time, and can't be fused.",
             "Give the unquantised model; it is quantised while loading.",
         )
     shape = module.get_parameter(name.rpartition(".")[2]).shape
-    if kind in OWN_FOUR_BITS:
-        return hold_codes(map(reader.files.codes, reader.keys_of_codes(name)), shape, dtype, device)
+    if kind in PREQUANTIZED_FORMATS:
+        return pack_native_4bit(map(reader.files.codes, reader.native_4bit_keys(name)), shape, dtype, device)
     read: Callable[[int, int], Tensor] = functools.partial(reader.read, name)
     if isinstance(module, Conv1D):
         transposed = reader.whole(name).T.reshape(-1)
@@ -428,16 +435,18 @@ def dequantized_weight(
 ) -> Tensor:
     """The dense tensor that a run with this quantisation and compute type trains against, in `module`'s layout."""
     dense = quantize.dequantize(
-        *quantized_tensor(reader, name, module, kind, dtype, torch.device("cpu"), quantize.Alone())
+        *load_quantized_weight(
+            reader, name, module, kind, dtype, torch.device("cpu"), quantize.SingleRankGroup()
+        )
     )
     return dense.T.contiguous() if isinstance(module, Conv1D) else dense
 
 
-def base_tensors(model: PeftModel | PreTrainedModel) -> list[nn.Parameter]:
-    return [tensor for name, tensor in causal_lm(model).named_parameters() if not is_adapter_tensor(name)]
+def base_model_parameters(model: PeftModel | PreTrainedModel) -> list[nn.Parameter]:
+    return [tensor for name, tensor in unwrap_peft(model).named_parameters() if not is_adapter_tensor(name)]
 
 
-def frozen_ends(model: PreTrainedModel) -> list[nn.Module]:
+def frozen_embedding_and_head(model: PreTrainedModel) -> list[nn.Module]:
     """The embedding's and the head's own layers, if both are plain and frozen. Some rows may be trained."""
     embedding, head = (
         end.token_adapter.base_layer if isinstance(end, TrainableTokensWrapper) else end
@@ -448,11 +457,11 @@ def frozen_ends(model: PreTrainedModel) -> list[nn.Module]:
     return [embedding, head] if is_plain and is_frozen else []
 
 
-def use_tables(
+def shard_vocabulary(
     model: PreTrainedModel, make_table: Callable[[Tensor], VocabShards], device: torch.device
 ) -> None:
     """Before the model is loaded. Each of the two gets the attribute `table`, and its weight is no parameter."""
-    embedding, _head = ends = frozen_ends(model)
+    embedding, _head = ends = frozen_embedding_and_head(model)
     tables = {
         weight: make_table(weight) for weight in dict.fromkeys(end.get_parameter("weight") for end in ends)
     }

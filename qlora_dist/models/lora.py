@@ -15,32 +15,32 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.config.model import AdapterSettings, is_pattern
+from qlora_dist.config.model import AdapterSettings, is_regex_target
 from qlora_dist.errors import InputError
 from qlora_dist.models.quantize import find_fused_experts, find_linear_layers, find_routers
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
-    base_name,
-    embedding_names,
-    find_blocks,
+    embedding_and_head_names,
     find_decoder,
-    own_name,
+    find_decoder_blocks,
+    get_towers,
+    strip_peft_name,
     text_only_class,
-    towers_of,
+    translate_weight_name,
     untied_embeddings,
 )
 
 logger = logging.getLogger(__name__)
 
 _ATTENTION_WORDS = ("attn", "attention")
-_OTHER_CLASSES = "|(?#any other class)"
+_OTHER_CLASSES_MARKER = "|(?#any other class)"
 
 
 def lora_config(
     model: PreTrainedModel, settings: AdapterSettings, skipped: Collection[str] = ()
 ) -> LoraConfig:
     """Resolve the targets against the real model. Fused experts and routers are tensors, not layers."""
-    inside_blocks = {module for block in find_blocks(model) for module in block.modules()}
+    inside_blocks = {module for block in find_decoder_blocks(model) for module in block.modules()}
     every_layer = find_linear_layers(model)
     layers = [name for name, layer in every_layer.items() if layer in inside_blocks]
     experts = list(find_fused_experts(model))
@@ -53,12 +53,12 @@ def lora_config(
             matches = [name for name in layers if any(word in name for word in _ATTENTION_WORDS)]
         elif target == "experts":
             matches = [name for name in layers + experts if ".experts." in name]
-        elif is_pattern(target):
+        elif is_regex_target(target):
             matches = _layers_matching_pattern(target, layers, model, with_tower=settings.train_vision)
         else:
             matches = [name for name in (*layers, *experts, *routers) if f".{name}".endswith(f".{target}")]
         if not matches:
-            raise _unknown_target(target, [*layers, *experts, *routers])
+            raise _unknown_target_error(target, [*layers, *experts, *routers])
         chosen.update(matches)
     chosen = {name for name in chosen if name not in skipped and name.rpartition(".")[0] not in skipped}
     if not chosen:
@@ -75,22 +75,23 @@ def lora_config(
             "peft has neither dropout nor DoRA for adapters on fused experts or routers.",
             "Leave those off, or use --lora_targets attention, which trains no experts. Either changes the run.",
         )
-    whole, is_tied = _modules_to_save(model, settings.saved_module_names)
+    whole, is_tied = _resolve_modules_to_save(model, settings.saved_module_names)
     modules = {name for name in modules if not any(f".{part}." in f".{name}." for part in whole)}
-    towers = towers_of(model)
+    towers = get_towers(model)
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_r,
         lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
         lora_dropout=settings.lora_dropout,
-        target_modules=shortest_names(
+        target_modules=shortest_unique_suffixes(
             modules, [name for name, _ in model.named_modules() if not towers.hold(name)]
         ),
         exclude_modules=towers.pattern,
-        target_parameters=shortest_names(tensors, [*dict(model.named_parameters()), *towers.names]) or None,
+        target_parameters=shortest_unique_suffixes(tensors, [*dict(model.named_parameters()), *towers.names])
+        or None,
         use_rslora=settings.use_rslora,
         use_dora=settings.use_dora,
-        modules_to_save=_apart_from_towers(whole, model) or None,
+        modules_to_save=_names_excluding_towers(whole, model) or None,
         ensure_weight_tying=is_tied,
         fan_in_fan_out=any(isinstance(every_layer.get(name), Conv1D) for name in modules),
     )
@@ -101,8 +102,8 @@ def _layers_matching_pattern(
 ) -> list[str]:
     """As peft reads a pattern: it must match a layer's whole name."""
     matches = re.compile(pattern).fullmatch
-    head = [name for name in embedding_names(model) if matches(name)]
-    tower = [] if with_tower else [name for name in towers_of(model).names if matches(name)]
+    head = [name for name in embedding_and_head_names(model) if matches(name)]
+    tower = [] if with_tower else [name for name in get_towers(model).names if matches(name)]
     if left_out := head + tower:
         logger.warning(
             f"--lora_targets also matches {left_out[0]}, but only the decoder's blocks get adapters.\n"
@@ -122,12 +123,12 @@ def _is_barred_by_peft(name: str, model: PreTrainedModel) -> bool:
     return model.config.model_type in mamba and name.endswith(".out_proj")
 
 
-def _modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[list[str], bool]:
+def _resolve_modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[list[str], bool]:
     """Also whether they include a tied embedding, whose head must then stay tied to it."""
     modules = [
         name
         for name, module in model.named_modules()
-        if any(True for _ in module.parameters()) and not towers_of(model).hold(name)
+        if any(True for _ in module.parameters()) and not get_towers(model).hold(name)
     ]
     for name in names:
         if not any(f".{module}".endswith(f".{name}") for module in modules):
@@ -136,14 +137,14 @@ def _modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[list[str
                 f"--lora_modules_to_save: this model has no {name}.",
                 f"Name some of {', '.join(name for name in real if not name.isdigit())}.",
             )
-    embeddings = embedding_names(model)
+    embeddings = embedding_and_head_names(model)
     is_tied = not untied_embeddings(model) and any(name.endswith(tuple(names)) for name in embeddings)
     return (sorted({*names, *(it.rpartition(".")[2] for it in embeddings)}) if is_tied else names), is_tied
 
 
-def _apart_from_towers(endings: list[str], model: PreTrainedModel) -> list[str]:
+def _names_excluding_towers(endings: list[str], model: PreTrainedModel) -> list[str]:
     """peft takes every module whose name ends so. Where a tower has such a one, spell out the decoder's."""
-    towers = towers_of(model)
+    towers = get_towers(model)
     own = [name for name, _ in model.named_modules() if not towers.hold(name)]
     spelled_out = []
     for ending in endings:
@@ -152,13 +153,15 @@ def _apart_from_towers(endings: list[str], model: PreTrainedModel) -> list[str]:
     return spelled_out
 
 
-def for_decoder_of(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
+def retarget_lora_config(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
     """Make a config that was saved for any class of this checkpoint pick the decoder's parts in this one."""
-    towers = towers_of(model)
+    towers = get_towers(model)
 
     def renamed(names: Collection[str]) -> list[str]:
         own = (
-            own_name(name, model) if name.startswith(("model.", "language_model.model.")) else name
+            translate_weight_name(name, model)
+            if name.startswith(("model.", "language_model.model."))
+            else name
             for name in names
         )
         return [name for name in own if not towers.hold(name)]
@@ -166,7 +169,7 @@ def for_decoder_of(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
     if not isinstance(config.target_modules, str | None):
         config.target_modules = set(renamed(config.target_modules))
     config.target_parameters = renamed(config.target_parameters or []) or None
-    config.modules_to_save = _apart_from_towers(renamed(config.modules_to_save or []), model) or None
+    config.modules_to_save = _names_excluding_towers(renamed(config.modules_to_save or []), model) or None
     if towers.pattern and config.exclude_modules != towers.pattern:
         given = config.exclude_modules or []
         patterns = (
@@ -176,7 +179,7 @@ def for_decoder_of(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
     return config
 
 
-def bound_to_class(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
+def bind_config_to_model_class(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
     """The config as it is saved: peft loads it on this model's class, and raises on the text-only one.
 
     There the short names of the targets would match, and no tensor's name, for which peft only warns.
@@ -184,12 +187,14 @@ def bound_to_class(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
     if not (text_only_class(model.config) and isinstance(config.exclude_modules, str)):
         return config
     paths = {module: path for path, module in model.named_modules()}
-    own = (paths[find_decoder(model)], paths[model.get_output_embeddings()], *towers_of(model).paths)
+    own = (paths[find_decoder(model)], paths[model.get_output_embeddings()], *get_towers(model).paths)
     # peft excludes no tensors, so those are named in full.
     endings = tuple(f".{name}" for name in config.target_parameters or ())
     tensors = [name for name, _ in model.named_parameters() if f".{name}".endswith(endings)]
     bound = copy.copy(config)
-    bound.exclude_modules = f"{config.exclude_modules}{_OTHER_CLASSES}(?!{'|'.join(map(re.escape, own))}).*"
+    bound.exclude_modules = (
+        f"{config.exclude_modules}{_OTHER_CLASSES_MARKER}(?!{'|'.join(map(re.escape, own))}).*"
+    )
     bound.target_parameters = tensors or None
     # Only with no task do peft's auto classes look here.
     bound.task_type = None
@@ -197,24 +202,24 @@ def bound_to_class(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
     return bound
 
 
-def unbound(config: LoraConfig) -> LoraConfig:
-    """Undo `bound_to_class`, since we rename the tensors for any class."""
-    if not (isinstance(config.exclude_modules, str) and _OTHER_CLASSES in config.exclude_modules):
+def unbind_lora_config(config: LoraConfig) -> LoraConfig:
+    """Undo `bind_config_to_model_class`, since we rename the tensors for any class."""
+    if not (isinstance(config.exclude_modules, str) and _OTHER_CLASSES_MARKER in config.exclude_modules):
         return config
-    excluded = config.exclude_modules.partition(_OTHER_CLASSES)[0]
+    excluded = config.exclude_modules.partition(_OTHER_CLASSES_MARKER)[0]
     return dataclasses.replace(config, exclude_modules=excluded, task_type="CAUSAL_LM", auto_mapping=None)
 
 
-def with_trained_tokens(config: LoraConfig, model: PreTrainedModel, tokens: list[int]) -> LoraConfig:
+def add_trainable_tokens(config: LoraConfig, model: PreTrainedModel, tokens: list[int]) -> LoraConfig:
     """Also train these tokens' rows of the embedding and of the head, in each that isn't trained whole.
 
     They come after any rows that `config` trains already.
     """
-    names = embedding_names(model)
+    names = embedding_and_head_names(model)
     given = config.trainable_token_indices or {}
     rows = dict(given) if isinstance(given, dict) else {names[0].rpartition(".")[2]: given}
     for name in names if untied_embeddings(model) else names[:1]:
-        shortest = _apart_from_towers([name.rpartition(".")[2]], model)
+        shortest = _names_excluding_towers([name.rpartition(".")[2]], model)
         key = next(key for key in (*rows, *shortest) if name.endswith(key))
         old = rows.get(key, [])
         new = [token for token in tokens if token not in old]
@@ -226,12 +231,12 @@ def with_trained_tokens(config: LoraConfig, model: PreTrainedModel, tokens: list
 
 def layers_to_leave_unquantized(model: PeftModel, bare: PreTrainedModel) -> list[str]:
     """The endings of the layers that a 4-bit base would quantise, and that are trained whole instead."""
-    trained = {base_name(name) for name, tensor in model.named_parameters() if tensor.requires_grad}
+    trained = {strip_peft_name(name) for name, tensor in model.named_parameters() if tensor.requires_grad}
     whole = {name for name in find_linear_layers(bare) if f"{name}.weight" in trained}
-    return shortest_names(whole, [name for name, _ in bare.named_modules()])
+    return shortest_unique_suffixes(whole, [name for name, _ in bare.named_modules()])
 
 
-def shortest_names(chosen: set[str], everything: list[str]) -> list[str]:
+def shortest_unique_suffixes(chosen: set[str], everything: list[str]) -> list[str]:
     """Endings that pick out exactly `chosen`. Servers expect `q_proj`, not a name for each block."""
     endings: set[str] = set()
     others = [f".{name}" for name in everything if name not in chosen]
@@ -245,7 +250,7 @@ def shortest_names(chosen: set[str], everything: list[str]) -> list[str]:
     return sorted(endings)
 
 
-def _unknown_target(target: str, names: list[str]) -> InputError:
+def _unknown_target_error(target: str, names: list[str]) -> InputError:
     real = sorted({name.rpartition(".")[2] for name in names})
     close = difflib.get_close_matches(target, real, n=1)
     return InputError(
@@ -257,7 +262,7 @@ def _unknown_target(target: str, names: list[str]) -> InputError:
 def add_adapters(skeleton: PreTrainedModel, config: LoraConfig, seed: int, *, real: bool = True) -> PeftModel:
     """The adapters start as plain peft starts them under this seed. Without `real` they stay on the meta device."""
     if real:
-        give_placeholders(skeleton)
+        replace_meta_parameters(skeleton)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return wrap_with_peft(skeleton, config, low_cpu_mem_usage=not real)
@@ -283,7 +288,7 @@ def wrap_with_peft(
         return get_peft_model(model, config, ADAPTER_NAME, low_cpu_mem_usage=low_cpu_mem_usage)
 
 
-def give_placeholders(skeleton: nn.Module) -> None:
+def replace_meta_parameters(skeleton: nn.Module) -> None:
     """Swap meta parameters for one float32 zero each, stretched to their shape.
 
     peft gives an adapter the device and type of its layer, and loading then only replaces each one's data.
@@ -313,7 +318,7 @@ def trainable_tensors(model: PeftModel | PreTrainedModel) -> dict[str, nn.Parame
     return trainable
 
 
-def as_peft_loads(model: PeftModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def convert_peft_state_dict(model: PeftModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """peft renames and converts saved tensors as if to load them, and we take them just before it would."""
     named: dict[str, torch.Tensor] = {}
 
@@ -326,7 +331,7 @@ def as_peft_loads(model: PeftModel, tensors: dict[str, torch.Tensor]) -> dict[st
     return named
 
 
-def find_unloadable(model: PeftModel) -> set[str]:
+def find_unloadable_adapters(model: PeftModel) -> set[str]:
     """The layers and experts whose adapters peft would save and then not find.
 
     In a few models, its rules for old key names also rewrite the present ones.
@@ -334,5 +339,7 @@ def find_unloadable(model: PeftModel) -> set[str]:
     saved = {
         name: torch.empty_like(tensor, device="meta") for name, tensor in trainable_tensors(model).items()
     }
-    lost = {name for name in model.state_dict() if ".lora_" in name} - as_peft_loads(model, saved).keys()
-    return {base_name(name.partition(".lora_")[0]) for name in lost}
+    lost = {name for name in model.state_dict() if ".lora_" in name} - convert_peft_state_dict(
+        model, saved
+    ).keys()
+    return {strip_peft_name(name.partition(".lora_")[0]) for name in lost}

@@ -1,6 +1,6 @@
 """The meta-device model with its adapters: all that is known of a model before its weights are read.
 
-So no collective depends on a rank's pictures. Only their adapters are in the model, which trains and saves them.
+So no collective depends on a rank's images. Only their adapters are in the model, which trains and saves them.
 """
 
 import copy
@@ -17,32 +17,38 @@ from transformers import PreTrainedModel
 
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.registry import Kernel, Kernels
-from qlora_dist.models.load import Storage
-from qlora_dist.models.lora import add_adapters, give_placeholders, shortest_names
-from qlora_dist.models.quantize import as_trained, find_linear_layers
-from qlora_dist.models.skeleton import ADAPTER_NAME, build_skeleton, find_blocks, is_adapter_tensor, towers_of
+from qlora_dist.models.load import WeightStoragePolicy
+from qlora_dist.models.lora import add_adapters, replace_meta_parameters, shortest_unique_suffixes
+from qlora_dist.models.quantize import effective_trained_weight, find_linear_layers
+from qlora_dist.models.skeleton import (
+    ADAPTER_NAME,
+    build_empty_model,
+    find_decoder_blocks,
+    get_towers,
+    is_adapter_tensor,
+)
 from qlora_dist.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class TowerPlan:
+class VisionEncoderPlan:
     model: PreTrainedModel
     """A skeleton of its own, of which only the towers will be loaded."""
     bare: PreTrainedModel
     """The same with no adapters, which keeps the names that the weight files have."""
     is_adapted: bool = False
     most_pixel_values: int = 0
-    """Of one picture."""
+    """Of one image."""
     pixel_values_per_token: float = 0.0
 
     @classmethod
-    def of(cls, source: ModelSource, dtype: torch.dtype) -> "TowerPlan":
-        bare = build_skeleton(source.config, dtype, source.settings.trust_remote_code, with_towers=True)
+    def of(cls, source: ModelSource, dtype: torch.dtype) -> "VisionEncoderPlan":
+        bare = build_empty_model(source.config, dtype, source.settings.trust_remote_code, with_towers=True)
         return cls(copy.deepcopy(bare), bare)
 
     @property
     def paths(self) -> list[str]:
-        return [path for path in towers_of(self.bare).paths if "audio" not in path]
+        return [path for path in get_towers(self.bare).paths if "audio" not in path]
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -65,13 +71,13 @@ def _module_numel(module: nn.Module) -> int:
     return sum(tensor.numel() for tensor in module.parameters())
 
 
-def with_tower_targets(config: LoraConfig, tower: TowerPlan) -> LoraConfig:
+def with_vision_lora_targets(config: LoraConfig, tower: VisionEncoderPlan) -> LoraConfig:
     """Also target each linear layer of the tower and its projector. Gemma 3's projector is a bare matrix."""
     modules = dict(tower.bare.named_modules())
     in_tower = [name for name in modules if any(f"{name}.".startswith(f"{path}.") for path in tower.paths)]
     endings = tuple(f".{name}" for name in config.target_modules)
     chosen = {
-        name for name in modules if f".{name}".endswith(endings) and not towers_of(tower.bare).hold(name)
+        name for name in modules if f".{name}".endswith(endings) and not get_towers(tower.bare).hold(name)
     }
     # A pooling head, as SigLIP may have, gives nothing to the decoder.
     chosen |= {name for name in in_tower if isinstance(modules[name], nn.Linear) and ".head." not in name}
@@ -88,19 +94,19 @@ def with_tower_targets(config: LoraConfig, tower: TowerPlan) -> LoraConfig:
             "Leave one of them out. Either changes the run.",
         )
     config = copy.deepcopy(config)
-    config.target_modules = set(shortest_names(chosen, list(modules)))
+    config.target_modules = set(shortest_unique_suffixes(chosen, list(modules)))
     config.target_parameters = [*(config.target_parameters or []), *matrices] or None
     config.exclude_modules = None
     return config
 
 
-def lend_towers(tower: TowerPlan, model: PreTrainedModel) -> None:
+def attach_vision_encoder(tower: VisionEncoderPlan, model: PreTrainedModel) -> None:
     """Put the towers into a skeleton that has none, so that peft adapts both together."""
     for path in tower.paths:
         model.set_submodule(path, tower.model.get_submodule(path))
 
 
-def take_towers_back(tower: TowerPlan, adapted: PeftModel) -> None:
+def detach_vision_encoder(tower: VisionEncoderPlan, adapted: PeftModel) -> None:
     """The model keeps a hollow copy of each, which has only the adapters, and gives them as one flat tensor."""
     model = adapted.get_base_model()
     for path in tower.paths:
@@ -131,12 +137,12 @@ def _flat_adapters(hollow: nn.Module, empty: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class MetaModel:
     model: PeftModel | PreTrainedModel
     """With its adapters, if it has any. Loading fills this one."""
     bare: PreTrainedModel
     """The skeleton, which keeps the names and shapes that the weight files have."""
-    storage: Storage
+    storage: WeightStoragePolicy
     kernels: Kernels
     """Of the fast step, as far as they passed the start-up check."""
     stored_dtype: torch.dtype | None
@@ -147,8 +153,8 @@ class Blueprint:
     """Of trainable tensors that start from a saved adapter."""
     frozen_values: Mapping[str, Tensor] = field(default_factory=dict)
     """Tensors of the base that a saved adapter holds too, such as an embedding that has grown."""
-    tower: TowerPlan | None = None
-    """None unless there are pictures to show."""
+    tower: VisionEncoderPlan | None = None
+    """None unless there are images to show."""
 
     @property
     def fast(self) -> bool:
@@ -164,21 +170,23 @@ class Blueprint:
         return self.bare.config.get_text_config().vocab_size
 
     @functools.cached_property
-    def block_layers(self) -> list[str]:
+    def block_linear_names(self) -> list[str]:
         """The linear layers inside the blocks, which quantised training applies to."""
-        inside = {module for block in find_blocks(self.bare) for module in block.modules()}
+        inside = {module for block in find_decoder_blocks(self.bare) for module in block.modules()}
         layers = find_linear_layers(self.bare).items()
         return [name for name, layer in layers if layer in inside and isinstance(layer, nn.Linear)]
 
     def exported(self, name: str, tensor: Tensor) -> Tensor:
         """What a stand-alone model stores for a trained tensor."""
-        is_block_weight = name.removesuffix(".weight") in self.block_layers
+        is_block_weight = name.removesuffix(".weight") in self.block_linear_names
         return (
-            as_trained(tensor, self.quantized_training, self.storage.compute) if is_block_weight else tensor
+            effective_trained_weight(tensor, self.quantized_training, self.storage.compute)
+            if is_block_weight
+            else tensor
         )
 
 
-def draw_blueprint(
+def build_meta_model(
     source: ModelSource,
     bare: PreTrainedModel,
     lora_config: LoraConfig | None,
@@ -187,8 +195,8 @@ def draw_blueprint(
     seed: int = 0,
     loadable: bool = True,
     one_type: bool = False,
-    adapted_tower: TowerPlan | None = None,
-) -> Blueprint:
+    adapted_tower: VisionEncoderPlan | None = None,
+) -> MetaModel:
     """Without `lora_config` every weight is trainable. One that isn't `loadable` takes no memory at all.
 
     With `one_type` the embedding and the head are held in the compute
@@ -198,23 +206,23 @@ def draw_blueprint(
     model = copy.deepcopy(bare)
     if lora_config is not None:
         if adapted_tower:
-            lend_towers(adapted_tower, model)
+            attach_vision_encoder(adapted_tower, model)
         model = add_adapters(model, lora_config, seed, real=loadable)
         if adapted_tower:
-            take_towers_back(adapted_tower, model)
+            detach_vision_encoder(adapted_tower, model)
         folder = Path(settings.base_model).expanduser()
         lora_config.base_model_name_or_path = (
             str(folder.resolve()) if folder.is_dir() else settings.base_model
         )
         lora_config.revision = settings.revision
     elif loadable:
-        give_placeholders(model)
+        replace_meta_parameters(model)
     if settings.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
-    storage = Storage.of(
+    storage = WeightStoragePolicy.of(
         bare, getattr(torch, settings.dtype), settings.quantization, Kernel.HEAD in kernels and not one_type
     )
-    blueprint = Blueprint(
+    meta_model = MetaModel(
         model,
         bare,
         storage,
@@ -224,9 +232,11 @@ def draw_blueprint(
         settings.quantized_training,
         tower=adapted_tower,
     )
-    if settings.quantized_training != "none" and (settings.dtype == "float16" or not blueprint.block_layers):
+    if settings.quantized_training != "none" and (
+        settings.dtype == "float16" or not meta_model.block_linear_names
+    ):
         raise InputError(
             "Quantised training needs blocks of torch's own linear layers, and bfloat16 or float32.",
             "Change --dtype; or remove --quantized_training, and train unquantised.",
         )
-    return blueprint
+    return meta_model

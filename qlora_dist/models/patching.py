@@ -24,32 +24,39 @@ from transformers.pytorch_utils import Conv1D
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.kernels.head import (
-    Head,
-    HeadOptions,
+    LMHeadOptions,
+    LMHeadWeights,
     head_log_probs,
     head_logits,
     sliced_log_probs,
     sliced_logits,
 )
 from qlora_dist.kernels.layers import Activation, rms_norm
-from qlora_dist.kernels.lora import Layer, Stacks, gated_mlp, lora_linear, lora_linears
-from qlora_dist.kernels.registry import Kernel, Kernels, add_and_norm, choose_gate, offset_norm, rotate_both
+from qlora_dist.kernels.lora import LoraWeights, StackedLoraCache, gated_mlp, lora_linear, lora_linears
+from qlora_dist.kernels.registry import (
+    Kernel,
+    Kernels,
+    add_rms_norm,
+    apply_rotary_qk,
+    choose_gated_activation,
+    gemma_rms_norm,
+)
 from qlora_dist.models.attention import (
-    ROW_IN_PASS,
-    keep_examples_apart,
+    FORWARD_CONTEXT,
     packed_attention,
+    patch_unpackable_layers,
     use_packed_attention,
 )
-from qlora_dist.models.quant_formats import Int8State, whole_state
-from qlora_dist.models.quantize import dequantize, needs_own_product, with_plain_scales
-from qlora_dist.models.skeleton import find_blocks
+from qlora_dist.models.quant_formats import Int8State, gathered_quant_state
+from qlora_dist.models.quantize import dequantize, is_unsafe_for_bnb_matmul, undo_double_quantization
+from qlora_dist.models.skeleton import find_decoder_blocks
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
 logger = logging.getLogger(__name__)
 
-_LIKE_LLAMA = (
+_LLAMA_FAMILIES = (
     "Llama",
     "Mistral",
     "Mixtral",
@@ -61,22 +68,22 @@ _LIKE_LLAMA = (
     "SmolLM3",
     "Granite",
 )
-_LIKE_GEMMA = ("Gemma", "Gemma2", "Gemma3", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe")
-_ATTENDING_LIKE_LLAMA = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
+_GEMMA_FAMILIES = ("Gemma", "Gemma2", "Gemma3", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe")
+_LLAMA_ATTENTION_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
 
-NORMS = {f"{family}RMSNorm" for family in _LIKE_LLAMA}
-OFFSET_NORMS = {f"{family}RMSNorm" for family in _LIKE_GEMMA}
-ATTENTIONS = {f"{family}Attention" for family in _ATTENDING_LIKE_LLAMA}
-BLOCKS = {f"{family}DecoderLayer" for family in _ATTENDING_LIKE_LLAMA}
-_MLPS = {f"{family}MLP" for family in (*_LIKE_LLAMA, *_LIKE_GEMMA, "Gemma4Text")}
+RMS_NORM_CLASSES = {f"{family}RMSNorm" for family in _LLAMA_FAMILIES}
+GEMMA_NORM_CLASSES = {f"{family}RMSNorm" for family in _GEMMA_FAMILIES}
+LLAMA_ATTENTION_CLASSES = {f"{family}Attention" for family in _LLAMA_ATTENTION_FAMILIES}
+LLAMA_BLOCK_CLASSES = {f"{family}DecoderLayer" for family in _LLAMA_ATTENTION_FAMILIES}
+_GATED_MLP_CLASSES = {f"{family}MLP" for family in (*_LLAMA_FAMILIES, *_GEMMA_FAMILIES, "Gemma4Text")}
 
-Kept = Literal["nothing", "scales", "weights"]
+DequantCacheLevel = Literal["nothing", "scales", "weights"]
 """Decoded scales take an eighth of the 4-bit codes' memory, and 16-bit weights four times it. No value changes."""
 
 # For the median token, and for all trained weights together. In 16 bits, rounding sends a few tokens to other
 # experts, which leaves the median alone.
-_FLOAT32_BOUNDS = (1e-4, 1e-3)
-_HALF_BOUNDS = (0.05, 0.25)
+_FLOAT32_TOLERANCES = (1e-4, 1e-3)
+_HALF_TOLERANCES = (0.05, 0.25)
 
 BlockForward = Callable[..., Tensor | tuple[Tensor, ...]]
 
@@ -91,7 +98,7 @@ def active_adapter(layer: nn.Module) -> str | None:
 
 def mlp_activation(module: nn.Module | None) -> Activation | None:
     """None unless it is a gated MLP that can be fused."""
-    if type(module).__name__ not in _MLPS or not hasattr(module, "gate_proj"):
+    if type(module).__name__ not in _GATED_MLP_CLASSES or not hasattr(module, "gate_proj"):
         return None
     name = type(getattr(module, "act_fn", None)).__name__
     return "silu" if "SiLU" in name else "gelu_tanh" if "GELUTanh" in name else None
@@ -102,18 +109,18 @@ def usable_liger_kernels(model: nn.Module) -> Kernels:
     names = {type(module).__name__ for module in model.modules()}
     is_used = {
         Kernel.LIGER_GATE: any(map(mlp_activation, model.modules())),
-        Kernel.LIGER_NORM: bool(names & (OFFSET_NORMS | BLOCKS)),
-        Kernel.LIGER_ROTARY: bool(names & ATTENTIONS),
+        Kernel.LIGER_NORM: bool(names & (GEMMA_NORM_CLASSES | LLAMA_BLOCK_CLASSES)),
+        Kernel.LIGER_ROTARY: bool(names & LLAMA_ATTENTION_CLASSES),
         Kernel.LIGER_SOFTMAX: True,
     }
     return frozenset(filter(is_used.__getitem__, is_used))
 
 
 @dataclass
-class _Keeper:
+class _DequantCache:
     """It fills in the first pass, when a sharded weight has been gathered."""
 
-    kept: Kept
+    kept: DequantCacheLevel
     state: "QuantState | None" = None
     dense: Tensor | None = None
 
@@ -123,25 +130,25 @@ class _Keeper:
             return self.dense
         if isinstance(state, Int8State) or not state.nested:
             return dequantize(packed, state)
-        self.state = self.state or with_plain_scales(state)
+        self.state = self.state or undo_double_quantization(state)
         return dequantize(packed, self.state)
 
 
-def keep_dequantized(model: nn.Module, kept: Kept) -> None:
+def set_dequant_cache(model: nn.Module, kept: DequantCacheLevel) -> None:
     """For a loaded model. Whatever it kept before is dropped."""
     for layer in model.modules():
         if hasattr(layer, "quant_state"):
-            vars(layer)["keeper"] = None if kept == "nothing" else _Keeper(kept)
+            vars(layer)["keeper"] = None if kept == "nothing" else _DequantCache(kept)
 
 
-def cached_and_fresh(layer: nn.Module) -> list[tuple[Tensor, Tensor]]:
+def dequant_cache_comparisons(layer: nn.Module) -> list[tuple[Tensor, Tensor]]:
     """What a gathered layer has cached, each beside the same worked out anew."""
     if not (keeper := vars(layer).get("keeper")):
         return []
-    state = whole_state(layer, "weight", vars(layer)["quant_state"])
+    state = gathered_quant_state(layer, "weight", vars(layer)["quant_state"])
     if keeper.dense is not None:
         return [(keeper.dense, dequantize(cast(Tensor, layer.weight), state))]
-    return [(keeper.state.absmax, with_plain_scales(state).absmax)] if keeper.state else []
+    return [(keeper.state.absmax, undo_double_quantization(state).absmax)] if keeper.state else []
 
 
 def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
@@ -149,21 +156,21 @@ def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
     if state := getattr(layer, "quant_state", None):
         keeper = vars(layer).get("keeper")
         return (keeper.dequantize if keeper else dequantize)(
-            layer.weight, whole_state(layer, "weight", state)
+            layer.weight, gathered_quant_state(layer, "weight", state)
         )
     return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class FusedLayerConfig:
     """What all fused layers of one model share."""
 
     dtype: torch.dtype
     kernels: Kernels
-    stacks: Stacks = field(default_factory=Stacks)
+    stacks: StackedLoraCache = field(default_factory=StackedLoraCache)
 
 
-def fuse_adapters(model: PreTrainedModel, arithmetic: Arithmetic) -> None:
+def fuse_lora_layers(model: PreTrainedModel, arithmetic: FusedLayerConfig) -> None:
     for module in model.modules():
         if type(module) is lora.Linear and not module.lora_variant:
             module.forward = functools.partial(_lora_forward, module, arithmetic)
@@ -171,14 +178,14 @@ def fuse_adapters(model: PreTrainedModel, arithmetic: Arithmetic) -> None:
             module.forward = functools.partial(_dora_forward, module, arithmetic)
 
 
-def share_adapter_inputs(model: PreTrainedModel) -> None:
+def disable_lora_input_cast(model: PreTrainedModel) -> None:
     """peft would widen each adapter's input to float32, for autocast to narrow it again and keep that copy."""
     for module in model.modules():
         if isinstance(module, lora.Linear) and not module.lora_variant:
             module.cast_input_dtype_enabled = False
 
 
-def fuse_mlps(blocks: list[nn.Module], arithmetic: Arithmetic) -> None:
+def fuse_mlps(blocks: list[nn.Module], arithmetic: FusedLayerConfig) -> None:
     for block in blocks:
         mlp: Any = getattr(block, "mlp", None)
         layers = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
@@ -186,18 +193,18 @@ def fuse_mlps(blocks: list[nn.Module], arithmetic: Arithmetic) -> None:
             mlp.forward = functools.partial(_mlp_forward, mlp, arithmetic, activation, block is blocks[-1])
 
 
-def fuse_attention(blocks: list[nn.Module], arithmetic: Arithmetic) -> None:
+def fuse_attention(blocks: list[nn.Module], arithmetic: FusedLayerConfig) -> None:
     for block in blocks:
         attention: Any = getattr(block, "self_attn", None)
         layers = [getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj")]
-        if type(attention).__name__ in ATTENTIONS and all(map(_is_frozen_or_plain_lora, layers)):
+        if type(attention).__name__ in LLAMA_ATTENTION_CLASSES and all(map(_is_frozen_or_plain_lora, layers)):
             attention.forward = functools.partial(_attention_forward, attention, arithmetic)
 
 
-def fuse_frozen_layers(unit: nn.Module, arithmetic: Arithmetic, *, every_one: bool) -> None:
+def fuse_frozen_layers(unit: nn.Module, arithmetic: FusedLayerConfig, *, every_one: bool) -> None:
     """For a loaded unit. Without `every_one`, only the layers that bitsandbytes may get wrong."""
     for module in unit.modules():
-        if hasattr(module, "quant_state") and (every_one or needs_own_product(module.quant_state)):
+        if hasattr(module, "quant_state") and (every_one or is_unsafe_for_bnb_matmul(module.quant_state)):
             module.forward = functools.partial(_lora_forward, module, arithmetic)
 
 
@@ -209,9 +216,9 @@ def _is_frozen_or_plain_lora(module: lora.Linear | nn.Module | None) -> bool:
     return type(module) is nn.Linear and not module.weight.requires_grad
 
 
-def _lora_weights(module: lora.Linear | nn.Linear, dtype: torch.dtype) -> Layer:
+def _lora_weights(module: lora.Linear | nn.Linear, dtype: torch.dtype) -> LoraWeights:
     if not isinstance(module, lora.Linear):
-        return Layer(functools.partial(dense_weight, module, dtype), module.bias)
+        return LoraWeights(functools.partial(dense_weight, module, dtype), module.bias)
     frozen = _lora_weights(module.base_layer, dtype)
     if (name := active_adapter(module)) is None:
         return frozen
@@ -228,7 +235,7 @@ def _apply_lora_dropout(module: lora.Linear | nn.Linear, inputs: Tensor) -> Tens
 
 
 @torch.compiler.disable
-def _lora_forward(module: lora.Linear | nn.Linear, arithmetic: Arithmetic, inputs: Tensor) -> Tensor:
+def _lora_forward(module: lora.Linear | nn.Linear, arithmetic: FusedLayerConfig, inputs: Tensor) -> Tensor:
     return lora_linear(
         inputs,
         _lora_weights(module, arithmetic.dtype),
@@ -238,7 +245,7 @@ def _lora_forward(module: lora.Linear | nn.Linear, arithmetic: Arithmetic, input
 
 
 @torch.compiler.disable
-def _dora_forward(module: lora.Linear, arithmetic: Arithmetic, inputs: Tensor) -> Tensor:
+def _dora_forward(module: lora.Linear, arithmetic: FusedLayerConfig, inputs: Tensor) -> Tensor:
     """DoRA rescales each output of the adapted layer to a trained magnitude."""
     layer, dropped = _lora_weights(module, arithmetic.dtype), _apply_lora_dropout(module, inputs)
     if layer.down is None or layer.up is None:
@@ -248,22 +255,22 @@ def _dora_forward(module: lora.Linear, arithmetic: Arithmetic, inputs: Tensor) -
     adapted = lora_linear(inputs if dropped is None else dropped, layer._replace(bias=None))
     result = adapted * (module.lora_magnitude_vector[active_adapter(module)].weight / norms)
     if dropped is not None:
-        result = result + lora_linear(inputs - dropped, Layer(layer.weight))
+        result = result + lora_linear(inputs - dropped, LoraWeights(layer.weight))
     return (result if layer.bias is None else result + layer.bias).to(adapted.dtype)
 
 
 @torch.compiler.disable
 def _mlp_forward(
-    mlp: LlamaMLP, arithmetic: Arithmetic, activation: Activation, is_last_block: bool, hidden: Tensor
+    mlp: LlamaMLP, arithmetic: FusedLayerConfig, activation: Activation, is_last_block: bool, hidden: Tensor
 ) -> Tensor:
     layers = [
         _lora_weights(module, arithmetic.dtype) for module in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
     ]
-    row = ROW_IN_PASS.get()
+    row = FORWARD_CONTEXT.get()
 
     def run(inputs: Tensor) -> Tensor:
         return gated_mlp(
-            inputs, layers, choose_gate(activation, inputs, arithmetic.kernels), arithmetic.stacks
+            inputs, layers, choose_gated_activation(activation, inputs, arithmetic.kernels), arithmetic.stacks
         )
 
     if not is_last_block or row is None:
@@ -275,7 +282,7 @@ def _mlp_forward(
 
 
 @torch.compiler.disable
-def _project_heads(attention: LlamaAttention, arithmetic: Arithmetic, hidden: Tensor) -> list[Tensor]:
+def _project_qkv(attention: LlamaAttention, arithmetic: FusedLayerConfig, hidden: Tensor) -> list[Tensor]:
     layers = [
         _lora_weights(module, arithmetic.dtype)
         for module in (attention.q_proj, attention.k_proj, attention.v_proj)
@@ -286,17 +293,17 @@ def _project_heads(attention: LlamaAttention, arithmetic: Arithmetic, hidden: Te
 
 def _attention_forward(
     attention: LlamaAttention,
-    arithmetic: Arithmetic,
+    arithmetic: FusedLayerConfig,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     **others: object,
 ) -> tuple[Tensor, None]:
     if others.get("use_cache"):
         return type(attention).forward(attention, hidden_states, position_embeddings, **others)
-    query, key, value = _project_heads(attention, arithmetic, hidden_states)
+    query, key, value = _project_qkv(attention, arithmetic, hidden_states)
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = rotate_both(query, key, *position_embeddings, arithmetic.kernels)
+    query, key = apply_rotary_qk(query, key, *position_embeddings, arithmetic.kernels)
     # Qwen decides for each layer, Mistral for all, and Llama has no window whatever its config says.
     owner = attention.config if type(attention).__name__.startswith(("Mistral", "Mixtral")) else attention
     mixed, _weights = packed_attention(
@@ -315,17 +322,17 @@ def _attention_forward(
 def fuse_norms(model: nn.Module, kernels: Kernels) -> None:
     for module in model.modules():
         name = type(module).__name__
-        if Kernel.NORM in kernels and name in NORMS:
+        if Kernel.NORM in kernels and name in RMS_NORM_CLASSES:
             module.forward = functools.partial(_norm_forward, module)
-        elif Kernel.LIGER_NORM in kernels and name in OFFSET_NORMS:
+        elif Kernel.LIGER_NORM in kernels and name in GEMMA_NORM_CLASSES:
             module.forward = functools.partial(_offset_norm_forward, module, kernels)
-        elif Kernel.LIGER_NORM in kernels and name in BLOCKS and _has_own_norm(module):
+        elif Kernel.LIGER_NORM in kernels and name in LLAMA_BLOCK_CLASSES and _has_unwrapped_norm(module):
             module.forward = functools.partial(_block_forward, module, kernels)
 
 
-def _has_own_norm(block: LlamaDecoderLayer) -> bool:
+def _has_unwrapped_norm(block: LlamaDecoderLayer) -> bool:
     """Else peft has wrapped it, to train a copy."""
-    return type(block.post_attention_layernorm).__name__ in NORMS
+    return type(block.post_attention_layernorm).__name__ in RMS_NORM_CLASSES
 
 
 def _norm_forward(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
@@ -333,7 +340,7 @@ def _norm_forward(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
 
 
 def _offset_norm_forward(norm: GemmaRMSNorm, kernels: Kernels, hidden: Tensor) -> Tensor:
-    return offset_norm(hidden, norm.weight, norm.eps, kernels)
+    return gemma_rms_norm(hidden, norm.weight, norm.eps, kernels)
 
 
 def _block_forward(
@@ -341,11 +348,11 @@ def _block_forward(
 ) -> Tensor:
     mixed, _weights = block.self_attn(hidden_states=block.input_layernorm(hidden_states), **others)
     norm = block.post_attention_layernorm
-    normed, residual = add_and_norm(mixed, hidden_states, norm.weight, norm.variance_epsilon, kernels)
+    normed, residual = add_rms_norm(mixed, hidden_states, norm.weight, norm.variance_epsilon, kernels)
     return residual + block.mlp(normed)
 
 
-def fuse_head(model: PreTrainedModel) -> None:
+def patch_lm_head(model: PreTrainedModel) -> None:
     """Afterwards the head takes options and targets beside the hidden states, and gives their log-probabilities."""
     head = model.get_output_embeddings()
     has_rows = isinstance(head, TrainableTokensWrapper)
@@ -354,13 +361,13 @@ def fuse_head(model: PreTrainedModel) -> None:
         module.forward = functools.partial(_head_forward, module)
 
 
-def widen_embedding(model: PreTrainedModel, dtype: torch.dtype) -> None:
+def upcast_embedding_output(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Make the embedding give at least the compute type, however its weight is stored."""
     embedding = model.get_input_embeddings()
     if isinstance(embedding, TrainableTokensWrapper):
         # peft's own forward pass copies the whole weight, and makes a gradient of that size.
-        embedding.forward = functools.partial(_embed_with_rows, embedding, dtype)
-    embedding.register_forward_hook(functools.partial(_widen, dtype))
+        embedding.forward = functools.partial(_embed_trainable_tokens, embedding, dtype)
+    embedding.register_forward_hook(functools.partial(_upcast_output_hook, dtype))
 
 
 def trainable_token_rows(wrapper: TrainableTokensWrapper) -> tuple[Tensor, Tensor] | tuple[None, None]:
@@ -375,15 +382,15 @@ def trainable_token_rows(wrapper: TrainableTokensWrapper) -> tuple[Tensor, Tenso
 def _head_forward(
     module: nn.Linear | TrainableTokensWrapper,
     hidden: Tensor,
-    options: HeadOptions,
+    options: LMHeadOptions,
     targets: Tensor | None = None,
 ) -> Tensor:
     """Without targets, the logits."""
     if isinstance(module, TrainableTokensWrapper):
         frozen = module.token_adapter.base_layer
-        head = Head(frozen.weight, frozen.bias, *trainable_token_rows(module))
+        head = LMHeadWeights(frozen.weight, frozen.bias, *trainable_token_rows(module))
     else:
-        frozen, head = module, Head(module.weight, module.bias)
+        frozen, head = module, LMHeadWeights(module.weight, module.bias)
     if table := vars(frozen).get("table"):
         if targets is None:
             return sliced_logits(hidden, table, head, options)
@@ -393,7 +400,7 @@ def _head_forward(
     return head_log_probs(hidden, targets, head, options)
 
 
-def _embed_with_rows(wrapper: TrainableTokensWrapper, dtype: torch.dtype, input_ids: Tensor) -> Tensor:
+def _embed_trainable_tokens(wrapper: TrainableTokensWrapper, dtype: torch.dtype, input_ids: Tensor) -> Tensor:
     frozen = wrapper.token_adapter.base_layer
     rows, ids = trainable_token_rows(wrapper)
     if rows is None or ids is None:
@@ -403,35 +410,35 @@ def _embed_with_rows(wrapper: TrainableTokensWrapper, dtype: torch.dtype, input_
     return torch.where(matches.any(dim=-1, keepdim=True), trained, frozen(input_ids))
 
 
-def _widen(dtype: torch.dtype, _module: nn.Module, _inputs: object, embedded: Tensor) -> Tensor:
+def _upcast_output_hook(dtype: torch.dtype, _module: nn.Module, _inputs: object, embedded: Tensor) -> Tensor:
     return embedded.to(torch.promote_types(embedded.dtype, dtype))
 
 
-def use_fast_step(model: PreTrainedModel, arithmetic: Arithmetic) -> None:
+def apply_kernels(model: PreTrainedModel, arithmetic: FusedLayerConfig) -> None:
     """Put each of the kernels in the place of the plain code."""
     kernels = arithmetic.kernels
     if Kernel.PACKING in kernels:
         use_packed_attention(model)
-        keep_examples_apart(model)
+        patch_unpackable_layers(model)
     if Kernel.HEAD in kernels:
-        fuse_head(model)
-        widen_embedding(model, arithmetic.dtype)
+        patch_lm_head(model)
+        upcast_embedding_output(model, arithmetic.dtype)
     fuse_norms(model, kernels)
     if Kernel.LORA in kernels:
-        fuse_adapters(model, arithmetic)
+        fuse_lora_layers(model, arithmetic)
     elif kernels:
-        share_adapter_inputs(model)
+        disable_lora_input_cast(model)
     if Kernel.PROJECTIONS in kernels:
-        fuse_attention(find_blocks(model), arithmetic)
+        fuse_attention(find_decoder_blocks(model), arithmetic)
     if Kernel.MLP in kernels:
-        fuse_mlps(find_blocks(model), arithmetic)
+        fuse_mlps(find_decoder_blocks(model), arithmetic)
 
 
 class CompiledBlocks:
     """One program for all blocks and lengths. Only `forward` is replaced, so no tensor changes its name."""
 
     def __init__(self, blocks: Sequence[nn.Module], dtype: torch.dtype, *, has_dropout: bool) -> None:
-        self._bounds = _FLOAT32_BOUNDS if dtype == torch.float32 else _HALF_BOUNDS
+        self._bounds = _FLOAT32_TOLERANCES if dtype == torch.float32 else _HALF_TOLERANCES
         self._has_dropout = has_dropout
         # The first block's input needs no gradient and the last one skips positions, so their programs differ.
         self._unchecked = {*blocks[:2], blocks[-1]}
@@ -439,7 +446,9 @@ class CompiledBlocks:
         self._has_agreed = False
         self._is_paused = False
         for block in blocks:
-            block.forward = functools.partial(self._run, block, block.forward, _compile(block.forward))
+            block.forward = functools.partial(
+                self._run, block, block.forward, _compile_dynamic(block.forward)
+            )
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -496,7 +505,7 @@ class CompiledBlocks:
         return None
 
 
-def _compile(forward: BlockForward) -> BlockForward:
+def _compile_dynamic(forward: BlockForward) -> BlockForward:
     # By default the compiler takes two sizes for one when they first happen to be equal, and starts again later.
     def with_open_length(*args: object, **kwargs: object) -> Tensor | tuple[Tensor, ...]:
         with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]

@@ -32,7 +32,7 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3
 INT4 = tuple(map(float, range(-8, 8)))
 
 
-def as_shardable(octets: Tensor) -> Tensor:
+def view_bytes_as_float32(octets: Tensor) -> Tensor:
     """View bytes as flat float32, which every strategy shards and copies bit for bit. It must never be cast.
 
     FSDP1, and FSDP2 before torch 2.12, shard no integers. A 16-bit float won't do: CUDA copies those by way of
@@ -41,7 +41,7 @@ def as_shardable(octets: Tensor) -> Tensor:
     return octets.reshape(-1).view(torch.float32)
 
 
-def encode_blocks(values: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+def quantize_4bit_blocks(values: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """Return the codes of the flat `values`, two in a byte, and each block's largest magnitude.
 
     It runs where `values` are, in operations that every device must round alike.
@@ -63,7 +63,7 @@ def encode_blocks(values: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     return pairs[:, 0] * 16 + pairs[:, 1], scales
 
 
-def nested_state(scales: Tensor, shape: torch.Size, kind: str, dtype: torch.dtype) -> "QuantState":
+def double_quantize_scales(scales: Tensor, shape: torch.Size, kind: str, dtype: torch.dtype) -> "QuantState":
     """Quantise the blocks' scales to 8 bits. There is one for 64 weights, so the host can afford to."""
     from bitsandbytes import functional as bnb
 
@@ -114,7 +114,7 @@ def quantize_int8(
         codes.append(scaled.nan_to_num().round().to(torch.int8).flatten())
     # On the host: CUDA divides by a number by multiplying with its reciprocal, which may change the last bit.
     steps = (torch.cat(maxima).cpu() / 127).to(device)
-    return as_shardable(torch.cat(codes)).view(-1, 1), Int8State(steps, shape, dtype)
+    return view_bytes_as_float32(torch.cat(codes)).view(-1, 1), Int8State(steps, shape, dtype)
 
 
 class Int8Linear(nn.Module):
@@ -126,7 +126,7 @@ class Int8Linear(nn.Module):
         return F.linear(inputs, self.quant_state.dequantize(self.weight), self.bias)
 
 
-class Codes(NamedTuple):
+class Native4BitCodes(NamedTuple):
     """Rows of a weight. A value is its code's entry in the table, less its group's zero, times its group's scale."""
 
     table: tuple[float, ...]
@@ -141,7 +141,7 @@ class Codes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TableState(Int8State):
+class Native4BitState(Int8State):
     """It is used as an int8 state is. Its scales lie behind the codes, so they are sharded together.
 
     Here `steps` has the two values of each byte.
@@ -174,9 +174,9 @@ class TableState(Int8State):
         return values.view(-1, *inner)
 
 
-def hold_codes(
-    pieces: Iterable[Codes], shape: torch.Size, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, TableState]:
+def pack_native_4bit(
+    pieces: Iterable[Native4BitCodes], shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Native4BitState]:
     """Return the bytes and the state of the weight whose rows these are, one piece after another."""
     first, *_ = pieces = list(pieces)
     parts = [it.pairs for it in pieces] + [it.scales for it in pieces]
@@ -186,7 +186,7 @@ def hold_codes(
     for place, part in zip(octets[:size].split([it.nbytes for it in parts]), parts, strict=True):
         place.copy_(part.contiguous().view(-1).view(torch.uint8))
     table, each = torch.tensor(first.table, dtype=dtype), torch.arange(256)
-    return as_shardable(octets).view(-1, 1), TableState(
+    return view_bytes_as_float32(octets).view(-1, 1), Native4BitState(
         torch.stack([table[each % 16], table[each // 16]], dim=1).to(device),
         shape,
         dtype,
@@ -197,7 +197,7 @@ def hold_codes(
     )
 
 
-def scales_as_parameters(unit: nn.Module) -> None:
+def make_quant_scales_shardable(unit: nn.Module) -> None:
     """For a loaded unit on the fast step. bitsandbytes' own layers can't run afterwards."""
     for module in unit.modules():
         own: dict[str, Any] = {"weight": module.quant_state} if hasattr(module, "quant_state") else {}
@@ -205,12 +205,14 @@ def scales_as_parameters(unit: nn.Module) -> None:
             if isinstance(state, Int8State):
                 continue  # It has only one for each row.
             octets = state.absmax.view(torch.uint8)
-            packed = as_shardable(F.pad(octets, (0, -len(octets) % 4)))
+            packed = view_bytes_as_float32(F.pad(octets, (0, -len(octets) % 4)))
             module.register_parameter(f"{name}_scales", nn.Parameter(packed, requires_grad=False))
             state.absmax = state.absmax.new_empty(0)
 
 
-def whole_state(module: nn.Module, name: str, state: "QuantState | Int8State") -> "QuantState | Int8State":
+def gathered_quant_state(
+    module: nn.Module, name: str, state: "QuantState | Int8State"
+) -> "QuantState | Int8State":
     """The state of `module`'s tensor `name`, with the scales that are gathered now. Don't keep it."""
     if isinstance(state, Int8State) or state.absmax.numel():
         return state

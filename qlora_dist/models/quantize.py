@@ -14,27 +14,27 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.config.model import OWN_FOUR_BITS, ModelSettings
+from qlora_dist.config.model import PREQUANTIZED_FORMATS, ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.models.quant_formats import (
     BLOCK_SIZE,
     Int8Linear,
     Int8State,
     ReadRange,
-    as_shardable,
-    encode_blocks,
-    nested_state,
+    double_quantize_scales,
+    quantize_4bit_blocks,
+    view_bytes_as_float32,
 )
-from qlora_dist.models.skeleton import towers_of
-from qlora_dist.models.weight_files import own_four_bits, quantization_config, shipped_format
+from qlora_dist.models.skeleton import get_towers
+from qlora_dist.models.weight_files import checkpoint_quant_method, native_4bit_format, quantization_config
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
 # bitsandbytes takes a size as a 32-bit integer, and some of its kernels count to twice that size.
-LARGEST_CALL = 2**30
+BNB_MAX_ELEMENTS = 2**30
 # Its optimizers' kernels only round the size up to whole blocks.
-LARGEST_STEP = 2**31 - 2**16
+BNB_MAX_ELEMENTS = 2**31 - 2**16
 _ZERO3_GROUP_ELEMENTS = 10**9
 # On a CPU, quantising takes about 20 bytes of scratch for each element.
 _CHUNK_ELEMENTS = 2**20
@@ -43,15 +43,15 @@ _FUSED_CHUNK_ELEMENTS = 2**24
 # A subclass of torch's linear layer that computes something else.
 _NOT_LINEAR = ("DeepseekV4GroupedLinear",)
 # Their parents multiply by the weight without calling the layer: in Mamba, and in Gemma 3n.
-_READ_DIRECTLY = (".dt_proj", ".correction_coefs", ".prediction_coefs")
+_UNQUANTIZABLE_SUFFIXES = (".dt_proj", ".correction_coefs", ".prediction_coefs")
 
 PADDED_MODES = ("int8_mixed", "bitnet")
 """On a GPU these use torchao's Triton product, which tunes itself for many seconds at each new number of rows."""
-_MOST_ELEMENTS = 2**31
+_TRITON_MAX_ELEMENTS = 2**31
 """Of a matrix in that product, whose offsets are int32."""
 
 
-class Peers(Protocol):
+class QuantizationGroup(Protocol):
     @property
     def rank(self) -> int: ...
     @property
@@ -60,7 +60,7 @@ class Peers(Protocol):
 
 
 @dataclass(frozen=True)
-class Alone:
+class SingleRankGroup:
     rank: int = 0
     world_size: int = 1
 
@@ -91,7 +91,7 @@ def find_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
         if type(module).__name__ not in _NOT_LINEAR
         and isinstance(module, nn.Linear | Conv1D)
         and module not in spared
-        and not towers_of(model).hold(name)
+        and not get_towers(model).hold(name)
     }
 
 
@@ -99,29 +99,29 @@ def find_fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
     return {
         name: tensor
         for name, tensor in model.named_parameters()
-        if tensor.ndim == 3 and ".experts." in name and not towers_of(model).hold(name)
+        if tensor.ndim == 3 and ".experts." in name and not get_towers(model).hold(name)
     }
 
 
-def quantized_names(model: PreTrainedModel) -> set[str]:
+def quantizable_weight_names(model: PreTrainedModel) -> set[str]:
     """The tensors of a model without adapters that a quantised run stores in few bits."""
     tensors = {
         f"{name}.weight": layer.get_parameter("weight")
         for name, layer in find_linear_layers(model).items()
-        if not name.endswith(_READ_DIRECTLY)
+        if not name.endswith(_UNQUANTIZABLE_SUFFIXES)
     }
     # Eight 4-bit values fill one float32, as which they are held.
     return {name for name, tensor in (tensors | find_fused_experts(model)).items() if tensor.numel() % 8 == 0}
 
 
-def stored_quantization(config: PreTrainedConfig, settings: ModelSettings) -> str | None:
+def stored_bnb_quant_type(config: PreTrainedConfig, settings: ModelSettings) -> str | None:
     """`nf4` or `fp4` if the checkpoint is in bitsandbytes' 4 bits, which are used as they are."""
-    if settings.quantization in OWN_FOUR_BITS and settings.quantization != own_four_bits(config):
+    if settings.quantization in PREQUANTIZED_FORMATS and settings.quantization != native_4bit_format(config):
         raise InputError(
             f"--quantization {settings.quantization} holds a base that ships so, and {settings.base_model} doesn't.",
             "Remove the flag.",
         )
-    if shipped_format(config, settings.base_model) != "bitsandbytes":
+    if checkpoint_quant_method(config, settings.base_model) != "bitsandbytes":
         return None
     if settings.quantization not in ("nf4", "fp4"):
         raise InputError(
@@ -132,7 +132,12 @@ def stored_quantization(config: PreTrainedConfig, settings: ModelSettings) -> st
 
 
 def quantize(
-    read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype, device: torch.device, peers: Peers
+    read: ReadRange,
+    shape: torch.Size,
+    kind: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    peers: QuantizationGroup,
 ) -> tuple[Tensor, "QuantState"]:
     """Return the packed weight and its state, bit for bit bitsandbytes' double quantisation on a CPU.
 
@@ -151,14 +156,14 @@ def quantize(
         values = read(run_start, min(run_start + run, last))
         for index, chunk in enumerate(values.split(step)):
             offset = run_start - first + index * step
-            codes, maxima = encode_blocks(chunk.to(device, dtype), kind)
+            codes, maxima = quantize_4bit_blocks(chunk.to(device, dtype), kind)
             packed.narrow(0, offset // 2, codes.numel()).copy_(codes)
             scales.narrow(0, offset // BLOCK_SIZE, len(maxima)).copy_(maxima)
     packed, scales = peers.concatenate(packed)[: shape.numel() // 2], peers.concatenate(scales)[:blocks]
-    return as_shardable(packed).view(-1, 1), nested_state(scales, shape, kind, dtype)
+    return view_bytes_as_float32(packed).view(-1, 1), double_quantize_scales(scales, shape, kind, dtype)
 
 
-def adopt_packed(
+def load_prequantized_4bit(
     packed: Tensor, parts: dict[str, Tensor], dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, "QuantState"]:
     """The same, from a checkpoint that is 4-bit already."""
@@ -166,7 +171,9 @@ def adopt_packed(
 
     state = bnb.QuantState.from_dict({key: part.clone() for key, part in parts.items()}, device)
     state.dtype = dtype
-    return as_shardable(packed.reshape(-1).view(torch.uint8).to(device, copy=True)).view(-1, 1), state
+    return view_bytes_as_float32(packed.reshape(-1).view(torch.uint8).to(device, copy=True)).view(
+        -1, 1
+    ), state
 
 
 def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
@@ -177,22 +184,22 @@ def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
 
     # bitsandbytes transposes a weight whose packed form has one row, and viewed as bytes ours never has.
     codes, size = packed.detach().view(torch.uint8).view(-1, 1), state.shape.numel()
-    if not needs_own_product(state):
+    if not is_unsafe_for_bnb_matmul(state):
         return bnb.dequantize_4bit(codes, state)
-    if size <= LARGEST_CALL:
-        return bnb.dequantize_4bit(codes, _as_one_row(state, 0, size)).view(state.shape)
+    if size <= BNB_MAX_ELEMENTS:
+        return bnb.dequantize_4bit(codes, _slice_quant_state(state, 0, size)).view(state.shape)
     dense = torch.empty(size, dtype=state.dtype, device=packed.device)
     # Each slice is held twice for a moment, so they are far smaller than they might be.
-    step = LARGEST_CALL // 16
+    step = BNB_MAX_ELEMENTS // 16
     for start in range(0, size, step):
         stop = min(start + step, size)
         dense[start:stop] = bnb.dequantize_4bit(
-            codes[start // 2 : stop // 2], _as_one_row(state, start, stop)
+            codes[start // 2 : stop // 2], _slice_quant_state(state, start, stop)
         )
     return dense.view(state.shape)
 
 
-def with_plain_scales(state: "QuantState") -> "QuantState":
+def undo_double_quantization(state: "QuantState") -> "QuantState":
     """A state that gives the same weight in one kernel, where nested scales take three."""
     from bitsandbytes import functional as bnb
 
@@ -211,11 +218,11 @@ def dequantize_experts(packed: Tensor, state: "QuantState | Int8State", experts:
     start = experts.start * each // aligned * aligned
     stop = min(-(-experts.stop * each // state.blocksize) * state.blocksize, state.shape.numel())
     codes = packed.detach().view(torch.uint8).view(-1, 1)[start // 2 : stop // 2]
-    dense = bnb.dequantize_4bit(codes, _as_one_row(state, start, stop)).view(-1)
+    dense = bnb.dequantize_4bit(codes, _slice_quant_state(state, start, stop)).view(-1)
     return dense[experts.start * each - start : experts.stop * each - start].view(-1, *state.shape[1:])
 
 
-def _as_one_row(state: "QuantState", start: int, stop: int) -> "QuantState":
+def _slice_quant_state(state: "QuantState", start: int, stop: int) -> "QuantState":
     """The state of these elements of the flat weight. `start` must begin a block of the nested scales."""
     part = copy.copy(state)
     part.shape = torch.Size([1, stop - start])
@@ -227,14 +234,14 @@ def _as_one_row(state: "QuantState", start: int, stop: int) -> "QuantState":
     return part
 
 
-def needs_own_product(state: "QuantState | Int8State") -> bool:
+def is_unsafe_for_bnb_matmul(state: "QuantState | Int8State") -> bool:
     """Whether bitsandbytes, given the weight as it is, may get it wrong without a word.
 
     It does if the weight is too large or, with AVX-512, if a block lies across two rows.
     """
     if isinstance(state, Int8State):
         return False
-    return state.shape.numel() > LARGEST_CALL or state.shape[-1] % state.blocksize != 0
+    return state.shape.numel() > BNB_MAX_ELEMENTS or state.shape[-1] % state.blocksize != 0
 
 
 def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.Parameter | None) -> nn.Module:
@@ -262,10 +269,10 @@ def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.P
 
 def quant_scale_bytes(model: nn.Module) -> int:
     """What the quantisation states take. No strategy shards them."""
-    return sum(it.nbytes for module in model.modules() for it in scale_tensors(module) if it.ndim)
+    return sum(it.nbytes for module in model.modules() for it in quant_scale_tensors(module) if it.ndim)
 
 
-def scale_tensors(module: nn.Module) -> list[Tensor]:
+def quant_scale_tensors(module: nn.Module) -> list[Tensor]:
     """The scales in the quantisation states of the module's own weights."""
     own = vars(module)
     tensors = []
@@ -277,7 +284,7 @@ def scale_tensors(module: nn.Module) -> list[Tensor]:
     return tensors
 
 
-def keep_full_precision_moments(modules: list[nn.Embedding]) -> None:
+def use_32bit_optimizer_state(modules: list[nn.Embedding]) -> None:
     """Tell bitsandbytes' 8-bit optimizers so. Few rows of an embedding have a gradient, which 8 bits serve badly."""
     from bitsandbytes.optim import GlobalOptimManager
 
@@ -285,7 +292,7 @@ def keep_full_precision_moments(modules: list[nn.Embedding]) -> None:
         GlobalOptimManager.get_instance().register_module_override(module, "weight", {"optim_bits": 32})
 
 
-def refuse_oversized_step(model: nn.Module, optim: str, zero_stage: int, world_size: int) -> None:
+def check_bnb_optimizer_size(model: nn.Module, optim: str, zero_stage: int, world_size: int) -> None:
     """Refuse a model of which bitsandbytes' optimizer would get a tensor that its GPU kernels can't count."""
     sizes = [tensor.numel() for tensor in model.parameters() if tensor.requires_grad]
     largest = max(sizes)
@@ -293,21 +300,21 @@ def refuse_oversized_step(model: nn.Module, optim: str, zero_stage: int, world_s
         # ZeRO steps a rank's share as one flat tensor. Stage 3 begins another once one has grown large.
         share = sum(sizes) // world_size
         largest = min(share, _ZERO3_GROUP_ELEMENTS + largest // world_size) if zero_stage == 3 else share
-    if largest > LARGEST_STEP:
+    if largest > BNB_MAX_ELEMENTS:
         raise InputError(
-            f"{optim} would step {largest:,} values at once, and bitsandbytes counts only to {LARGEST_STEP:,}.",
+            f"{optim} would step {largest:,} values at once, and bitsandbytes counts only to {BNB_MAX_ELEMENTS:,}.",
             "Use more ranks with --strategy zero3, or --optim adamw_torch_fused, whose state isn't paged or 8-bit.",
         )
 
 
-def padded_rows(rows: int) -> int:
+def padded_row_count(rows: int) -> int:
     """The next of a few sizes: powers of two from 64 to 1,024, and then four sizes for each doubling."""
     power = max(64, 2 ** (rows - 1).bit_length())
     step = power if power <= 1024 else power // 8
     return -(-rows // step) * step
 
 
-def train_quantized(
+def apply_quantized_training(
     block: nn.Module, layers: set[nn.Module], mode: str, dtype: torch.dtype, device: torch.device
 ) -> None:
     """For a block that is loaded and not yet sharded.
@@ -328,7 +335,7 @@ def train_quantized(
         layer.forward = functools.partial(_quantized_training_forward, layer, mode, dtype)  # type: ignore[method-assign]
 
 
-def as_trained(weight: Tensor, mode: str, dtype: torch.dtype) -> Tensor:
+def effective_trained_weight(weight: Tensor, mode: str, dtype: torch.dtype) -> Tensor:
     """The dense weight that the layer's products used. BitNet's master is only the source of a ternary one."""
     if mode != "bitnet":
         return weight
@@ -344,17 +351,17 @@ def _quantized_training_forward(layer: nn.Linear, mode: str, dtype: torch.dtype,
         return _torchao_linear(layer, mode, dtype, inputs)
     rows = inputs.shape[:-1].numel()
     # A power of two, so that padding never passes it.
-    most_rows = _MOST_ELEMENTS >> (max(layer.in_features, layer.out_features) - 1).bit_length()
+    most_rows = _TRITON_MAX_ELEMENTS >> (max(layer.in_features, layer.out_features) - 1).bit_length()
     if rows > most_rows:
         parts = [
             _quantized_training_forward(layer, mode, dtype, part)
             for part in inputs.reshape(rows, -1).split(most_rows)
         ]
         return torch.cat(parts).view(*inputs.shape[:-1], -1)
-    if padded_rows(rows) == rows:
+    if padded_row_count(rows) == rows:
         return _torchao_linear(layer, mode, dtype, inputs)
     # Rows of zeros change no scale and no sum.
-    padded = F.pad(inputs.to(dtype).reshape(rows, inputs.shape[-1]), (0, 0, 0, padded_rows(rows) - rows))
+    padded = F.pad(inputs.to(dtype).reshape(rows, inputs.shape[-1]), (0, 0, 0, padded_row_count(rows) - rows))
     return _torchao_linear(layer, mode, dtype, padded)[:rows].view(*inputs.shape[:-1], -1)
 
 

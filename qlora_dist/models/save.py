@@ -19,15 +19,15 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from qlora_dist.errors import InputError
 from qlora_dist.models.load import WeightReader
-from qlora_dist.models.skeleton import embedding_names
+from qlora_dist.models.skeleton import embedding_and_head_names
 from qlora_dist.models.source import ModelSource
 from qlora_dist.runtime.files import json_bytes
 
 logger = logging.getLogger(__name__)
 
 # In lower case.
-_ALWAYS_TRUE = ("*processor_config.json", "licen[cs]e*", "notice*", "use_policy*")
-_OF_THE_VOCABULARY = (
+_ALWAYS_COPIED_FILES = ("*processor_config.json", "licen[cs]e*", "notice*", "use_policy*")
+_VOCABULARY_FILES = (
     "*.model",
     "*.tiktoken",
     "vocab.json",
@@ -37,7 +37,7 @@ _OF_THE_VOCABULARY = (
     "special_tokens_map.json",
 )
 # Readers take the prompt's form from these, and ignore the saved template.
-_OF_THE_TEMPLATE_TOO = ("chat_template.json", "tekken.json", "tokenizer.model.v*")
+_TEMPLATE_FILES = ("chat_template.json", "tekken.json", "tokenizer.model.v*")
 
 _SHARD_BYTES = 2**30
 
@@ -47,7 +47,7 @@ _SAME_DIRECTION = 0.999
 _NEAR_ZERO = 0.01
 
 
-def copy_companions(
+def copy_auxiliary_files(
     folder: Path,
     source: ModelSource,
     tokenizer: PreTrainedTokenizerBase,
@@ -59,9 +59,9 @@ def copy_companions(
         getattr(tokenizer, part) == getattr(published, part) for part in ("vocab", "special_tokens_map")
     )
     is_true = {
-        _ALWAYS_TRUE: True,
-        _OF_THE_VOCABULARY: has_same_tokens,
-        _OF_THE_TEMPLATE_TOO: has_same_tokens and template == published.chat_template,
+        _ALWAYS_COPIED_FILES: True,
+        _VOCABULARY_FILES: has_same_tokens,
+        _TEMPLATE_FILES: has_same_tokens and template == published.chat_template,
     }
     if source.settings.trust_remote_code:
         is_true["*.py",] = True
@@ -123,17 +123,17 @@ class WeightWriter:
         if self._waiting:
             # The pieces of a split tensor are views of one storage, which safetensors refuses.
             tensors = {
-                name: t.clone(memory_format=torch.contiguous_format) if _is_part(t) else t
+                name: t.clone(memory_format=torch.contiguous_format) if _is_storage_view(t) else t
                 for name, t in self._waiting.items()
             }
-            _save_with_usual_mode(tensors, self._folder / f"{len(self._shards)}.safetensors")
+            _save_with_default_permissions(tensors, self._folder / f"{len(self._shards)}.safetensors")
             self._shards.append(list(tensors))
             self._bytes += sum(tensor.nbytes for tensor in tensors.values())
             self._waiting = {}
 
     def close(self) -> None:
         """Add the base's tensors that the model doesn't load, as they are, and name the files."""
-        for key in self._base.other_keys():
+        for key in self._base.unused_keys():
             self._queue({key: self._base.files.copy(key)})
         self._flush()
         count = len(self._shards)
@@ -147,7 +147,7 @@ class WeightWriter:
             (self._folder / "model.safetensors.index.json").write_bytes(json_bytes(index))
 
 
-def _save_with_usual_mode(tensors: dict[str, Tensor], path: Path) -> None:
+def _save_with_default_permissions(tensors: dict[str, Tensor], path: Path) -> None:
     """safetensors goes through a temporary file, whose mode lets only its owner read it."""
     path.touch()
     mode = path.stat().st_mode
@@ -156,7 +156,7 @@ def _save_with_usual_mode(tensors: dict[str, Tensor], path: Path) -> None:
         path.chmod(mode)
 
 
-def _is_part(tensor: Tensor) -> bool:
+def _is_storage_view(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() or tensor.nbytes != tensor.untyped_storage().nbytes()
 
 
@@ -202,7 +202,7 @@ def tokenizer_files(
         return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
 
 
-def grown_config(config: PreTrainedConfig, vocab_size: int) -> PreTrainedConfig:
+def config_with_vocab_size(config: PreTrainedConfig, vocab_size: int) -> PreTrainedConfig:
     text = config.get_text_config()
     if vocab_size > text.vocab_size and getattr(text, "hidden_size_per_layer_input", None):
         raise InputError(
@@ -219,7 +219,7 @@ def detect_untrained_tokens(
     reader: WeightReader, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, used: Collection[int]
 ) -> list[int]:
     """Those of the tokenizer's added tokens among `used` whose rows show that the base never learned them."""
-    embedding_name, head_name = (f"{name}.weight" for name in embedding_names(skeleton))
+    embedding_name, head_name = (f"{name}.weight" for name in embedding_and_head_names(skeleton))
     embedding = reader.whole(embedding_name if embedding_name in reader else head_name)
     head = reader.whole(head_name) if head_name in reader else embedding
     added = sorted(index for index in tokenizer.added_tokens_decoder if index < len(head))

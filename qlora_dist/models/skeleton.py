@@ -40,9 +40,9 @@ ADAPTER_NAME = "default"
 
 # No model has a buffer of more elements.
 _LARGEST_BUFFER = 2**28
-_FACTORIES: set[Callable] = {torch.empty, torch.zeros, torch.ones, torch.randn}
+_TENSOR_FACTORIES: set[Callable] = {torch.empty, torch.zeros, torch.ones, torch.randn}
 # What peft adds to the name of a base tensor.
-_WRAPPER_PARTS = re.compile(
+_PEFT_NAME_PARTS = re.compile(
     rf"^base_model\.model\.|\.(?:base_layer|original_module|modules_to_save\.{ADAPTER_NAME}|token_adapter)(?=\.|$)"
 )
 
@@ -68,7 +68,7 @@ def find_batching_obstacle(config: PreTrainedConfig, longest: int) -> str | None
     return None
 
 
-class HeadShape(NamedTuple):
+class AttentionHeadShape(NamedTuple):
     heads: int
     key_heads: int
     size: int
@@ -80,18 +80,20 @@ def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
     return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
 
 
-def head_shapes(config: PreTrainedConfig) -> set[HeadShape]:
+def attention_head_shapes(config: PreTrainedConfig) -> set[AttentionHeadShape]:
     """Of the attention layers, if there are any. They may differ by block."""
     shapes = set()
     for layer in layer_configs(config):
         if isinstance(heads := getattr(layer, "num_attention_heads", None), int):
             key_heads = getattr(layer, "num_key_value_heads", None) or heads
             named = {size for name in ("head_dim", "global_head_dim") if (size := getattr(layer, name, None))}
-            shapes |= {HeadShape(heads, key_heads, size) for size in named or {layer.hidden_size // heads}}
+            shapes |= {
+                AttentionHeadShape(heads, key_heads, size) for size in named or {layer.hidden_size // heads}
+            }
     return shapes
 
 
-def has_own_dropout(config: PreTrainedConfig) -> bool:
+def config_has_dropout(config: PreTrainedConfig) -> bool:
     random_fields = ("dropout", "pdrop", "jitter_noise", "layerdrop")
     return any(
         isinstance(value, float) and value > 0 and name.endswith(random_fields) and "classifier" not in name
@@ -100,7 +102,7 @@ def has_own_dropout(config: PreTrainedConfig) -> bool:
 
 
 @dataclass(frozen=True)
-class Towers:
+class MultimodalTowers:
     """What a model has outside its decoder and its head. None of it is quantised or adapted."""
 
     paths: tuple[str, ...] = ()
@@ -118,9 +120,9 @@ class Towers:
         return f"({'|'.join(map(re.escape, self.paths))})(\\..*)?" if self.paths else None
 
 
-def towers_of(model: nn.Module) -> Towers:
-    """Those that `set_towers_aside` found."""
-    return vars(model).get("_towers", Towers())
+def get_towers(model: nn.Module) -> MultimodalTowers:
+    """Those that `detach_towers` found."""
+    return vars(model).get("_towers", MultimodalTowers())
 
 
 def find_decoder(model: PreTrainedModel) -> PreTrainedModel:
@@ -131,7 +133,7 @@ def find_decoder(model: PreTrainedModel) -> PreTrainedModel:
     return decoder.base_model if isinstance(decoder, PreTrainedModel) else decoder
 
 
-def set_towers_aside(model: PreTrainedModel, *, keep: bool = False) -> None:
+def detach_towers(model: PreTrainedModel, *, keep: bool = False) -> None:
     """Note the model's towers and, without `keep`, take out those that text doesn't pass through."""
     decoder = find_decoder(model)
     text_parts = {decoder, model.get_input_embeddings(), model.get_output_embeddings()}
@@ -145,7 +147,7 @@ def set_towers_aside(model: PreTrainedModel, *, keep: bool = False) -> None:
             if text_parts.intersection(child.modules()):
                 if decoder in child.modules():
                     search(child, f"{prefix}{name}.")
-            elif _count_parameters(child) and (is_outside or (not is_wrapper and _sees_or_hears(child))):
+            elif _count_parameters(child) and (is_outside or (not is_wrapper and _is_vision_or_audio(child))):
                 towers[prefix + name] = child
 
     search(model, "")
@@ -154,36 +156,38 @@ def set_towers_aside(model: PreTrainedModel, *, keep: bool = False) -> None:
         for path, tower in towers.items()
         for name, _ in (*tower.named_modules(prefix=path), *tower.named_parameters(prefix=path))
     ]
-    unused = [] if keep else [path for path, tower in towers.items() if not _meets_text(tower, decoder)]
+    unused = (
+        [] if keep else [path for path, tower in towers.items() if not _tower_runs_on_text(tower, decoder)]
+    )
     for path in unused:
         model.set_submodule(path, nn.Module())
-    vars(model)["_towers"] = Towers(
+    vars(model)["_towers"] = MultimodalTowers(
         tuple(towers), tuple(names), sum(_count_parameters(towers[path]) for path in unused)
     )
 
 
-def _sees_or_hears(module: nn.Module) -> bool:
+def _is_vision_or_audio(module: nn.Module) -> bool:
     """For the few models whose towers stand among the decoder's own parts."""
     return not isinstance(module, nn.ModuleList) and any(
         re.search("Vision|Audio|Image|VQVAE", type(it).__name__) for it in module.modules()
     )
 
 
-def _meets_text(tower: nn.Module, decoder: nn.Module) -> bool:
+def _tower_runs_on_text(tower: nn.Module, decoder: nn.Module) -> bool:
     """A module that embeds some of the token ids runs on every row, as in Gemma 3n and Phi-4."""
     if isinstance(tower, PreTrainedModel):
         return False
     return tower in decoder.children() or any(isinstance(it, nn.Embedding) for it in tower.children())
 
 
-def ask_for_no_pictures(model: PreTrainedModel) -> None:
-    """In training mode, some wrappers insist on being told which tokens are pictures."""
+def allow_text_only_training(model: PreTrainedModel) -> None:
+    """In training mode, some wrappers insist on being told which tokens are images."""
 
     def leave_training_mode(wrapper: nn.Module, _inputs: object) -> None:
         wrapper.training = False  # The decoder inside stays as it is.
 
     decoder = find_decoder(model)
-    for module in model.modules() if towers_of(model).paths else ():
+    for module in model.modules() if get_towers(model).paths else ():
         if module not in (model, decoder) and decoder in module.modules():
             module.register_forward_pre_hook(leave_training_mode)
 
@@ -192,9 +196,9 @@ def _count_parameters(module: nn.Module) -> int:
     return sum(tensor.numel() for tensor in module.parameters())
 
 
-def own_name(name: str, model: PreTrainedModel) -> str:
+def translate_weight_name(name: str, model: PreTrainedModel) -> str:
     """What this model calls a tensor or module that was saved from its text-only class, or from its wrapper."""
-    towers = towers_of(model)
+    towers = get_towers(model)
     if not (towers.paths or "language_model." in name) or towers.hold(name):
         return name
     peft_prefix = _PEFT_PREFIX if name.startswith(_PEFT_PREFIX) else ""
@@ -208,28 +212,28 @@ def own_name(name: str, model: PreTrainedModel) -> str:
     return f"{peft_prefix}{path}{dot}{rest}" if path else name
 
 
-def use_torch_code_on_cpu(model: nn.Module) -> None:
+def add_recurrent_cpu_fallback(model: nn.Module) -> None:
     """While a layer runs on CPU tensors, its file's names for those kernels mean transformers' own torch code."""
-    find_swaps = functools.cache(_find_swaps)
+    find_swaps = functools.cache(_find_kernel_fallbacks)
     for module in model.modules():
         file = type(module).__module__
         # Every layer that calls such a kernel begins with a convolution.
         if any(isinstance(it, nn.Conv1d) for it in module.children()) and (swaps := find_swaps(file)):
-            hooks = _Hooks(file, swaps)
+            hooks = _CPUFallbackHooks(file, swaps)
             module.register_forward_pre_hook(hooks.before, with_kwargs=True)
             module.register_forward_hook(hooks.after, with_kwargs=True, always_call=True)
 
 
 @dataclass(frozen=True)
-class _Swap:
+class _KernelFallback:
     installed: Callable
     plain: Callable
 
 
 @dataclass(frozen=True)
-class _Hooks:
+class _CPUFallbackHooks:
     file: str
-    swaps: dict[str, _Swap]
+    swaps: dict[str, _KernelFallback]
 
     def before(self, _layer: nn.Module, args: tuple, kwargs: dict) -> None:
         if _is_on_cpu(args, kwargs):
@@ -243,7 +247,7 @@ class _Hooks:
     def _bind(self, functions: dict[str, Callable]) -> None:
         vars(sys.modules[self.file]).update(functions)
 
-    def __deepcopy__(self, _memo: object) -> "_Hooks":
+    def __deepcopy__(self, _memo: object) -> "_CPUFallbackHooks":
         """A copy of the model must put back the very same functions."""
         return self
 
@@ -254,21 +258,25 @@ def _is_on_cpu(args: tuple, kwargs: dict) -> bool:
     return hidden is not None and (hidden.is_cpu or hidden.is_meta)
 
 
-def _find_swaps(file: str) -> dict[str, _Swap]:
+def _find_kernel_fallbacks(file: str) -> dict[str, _KernelFallback]:
     swaps = {}
     for name, value in vars(sys.modules[file]).items():
         # With the `kernels` package, the function is inside a module.
-        wrapper = _closure(type(value).forward).get("func") if isinstance(value, nn.Module) else value
-        if (bound := _closure(wrapper)).get("is_new_implementation"):
-            swaps[name] = _Swap(value, functools.partial(_call_with_own_keywords, bound["torch_function"]))
+        wrapper = (
+            _closure_variables(type(value).forward).get("func") if isinstance(value, nn.Module) else value
+        )
+        if (bound := _closure_variables(wrapper)).get("is_new_implementation"):
+            swaps[name] = _KernelFallback(
+                value, functools.partial(_call_with_accepted_kwargs, bound["torch_function"])
+            )
     return swaps
 
 
-def _closure(function: object) -> dict[str, Any]:
+def _closure_variables(function: object) -> dict[str, Any]:
     return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
 
 
-def _call_with_own_keywords(function: Callable, /, *args: object, **kwargs: object) -> object:
+def _call_with_accepted_kwargs(function: Callable, /, *args: object, **kwargs: object) -> object:
     own = inspect.signature(function).parameters
     return function(*args, **{name: value for name, value in kwargs.items() if name in own})
 
@@ -278,7 +286,7 @@ def default_attn_implementation(config: PreTrainedConfig) -> str | None:
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
-def auto_class(config: PreTrainedConfig) -> type:
+def auto_model_class(config: PreTrainedConfig) -> type:
     """The class of transformers that loads the whole checkpoint. `AutoModelForCausalLM` may drop its towers."""
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -295,7 +303,7 @@ class _HugeTensorsOnMeta(TorchFunctionMode):
         self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if func in _FACTORIES:
+        if func in _TENSOR_FACTORIES:
             on_meta = func(*args, **kwargs | {"device": "meta"})
             if on_meta.numel() > _LARGEST_BUFFER:
                 return on_meta
@@ -304,13 +312,13 @@ class _HugeTensorsOnMeta(TorchFunctionMode):
 
 def text_only_class(config: PreTrainedConfig) -> str | None:
     """The class that `AutoModelForCausalLM` gives for a wrapper, if that is not its own."""
-    if auto_class(config) is AutoModelForCausalLM or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if auto_model_class(config) is AutoModelForCausalLM or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return None
     causal = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return None if causal is MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)] else causal.__name__
 
 
-def build_skeleton(
+def build_empty_model(
     config: PreTrainedConfig,
     dtype: torch.dtype,
     trust_remote_code: bool = False,
@@ -321,7 +329,7 @@ def build_skeleton(
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-    loader: Any = auto_class(config)
+    loader: Any = auto_model_class(config)
     try:
         if config.is_encoder_decoder and loader is not AutoModelForCausalLM:
             raise ValueError("it has an encoder for text, which a decoder attends to")
@@ -335,7 +343,7 @@ def build_skeleton(
         if model.get_output_embeddings() is None:
             raise ValueError("transformers names no head for it")
         model.tie_weights()
-        set_towers_aside(model, keep=with_towers)
+        detach_towers(model, keep=with_towers)
     except (ValueError, ImportError, NotImplementedError) as error:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise InputError(
@@ -344,18 +352,18 @@ def build_skeleton(
             if isinstance(error, ImportError)
             else "Give a decoder model, one that AutoModelForCausalLM or AutoModelForImageTextToText loads.",
         ) from None
-    use_torch_code_on_cpu(model)
+    add_recurrent_cpu_fallback(model)
     return model
 
 
-def causal_lm(model: PeftModel | PreTrainedModel) -> PreTrainedModel:
+def unwrap_peft(model: PeftModel | PreTrainedModel) -> PreTrainedModel:
     """The transformers model, whether or not peft wraps it."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def find_blocks(model: PreTrainedModel) -> list[nn.Module]:
+def find_decoder_blocks(model: PreTrainedModel) -> list[nn.Module]:
     """The decoder's blocks, in order."""
-    towers = towers_of(model)
+    towers = get_towers(model)
     lists = [
         module
         for name, module in model.named_modules()
@@ -371,7 +379,7 @@ def find_blocks(model: PreTrainedModel) -> list[nn.Module]:
     return list(max(lists, key=lambda blocks: sum(tensor.numel() for tensor in blocks.parameters())))
 
 
-def embedding_names(skeleton: PreTrainedModel) -> tuple[str, str]:
+def embedding_and_head_names(skeleton: PreTrainedModel) -> tuple[str, str]:
     """Of the embedding and the head, as modules."""
     names = {module: name for name, module in skeleton.named_modules()}
     return names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
@@ -383,9 +391,9 @@ def untied_embeddings(model: PreTrainedModel) -> list[nn.Module]:
     return [] if set(embedding.parameters()) & set(head.parameters()) else [embedding, head]
 
 
-def base_name(name: str) -> str:
+def strip_peft_name(name: str) -> str:
     """The name that a tensor or module of a peft model has in the model without adapters."""
-    return _WRAPPER_PARTS.sub("", name)
+    return _PEFT_NAME_PARTS.sub("", name)
 
 
 def is_adapter_tensor(name: str) -> bool:

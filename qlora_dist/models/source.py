@@ -15,7 +15,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, try_to_load_from_cache
 from tokenizers import AddedToken
 
-from qlora_dist.config.model import TOKENS_IN_TEXT, ModelSettings
+from qlora_dist.config.model import TRAINED_TOKENS_CONFIG_KEY, ModelSettings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.runtime.hub import HubOutage, lookup_once_per_job, raise_if_hub_outage
 from qlora_dist.runtime.logs import summarize_error
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
-_SINGLE, _WEIGHTS_INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS_FILE, _WEIGHTS_INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
@@ -36,15 +36,15 @@ _TOKENIZER_FILES = (
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 
 
-def refuse_empty(tokenizer: "PreTrainedTokenizerBase", model: str) -> None:
+def check_tokenizer_not_empty(tokenizer: "PreTrainedTokenizerBase", model: str) -> None:
     """Refuse what transformers makes of a folder without tokenizer files: special tokens, and no more."""
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{model} has no tokenizer.", "Save one beside the weights.")
 
 
-def find_token(tokenizer: "PreTrainedTokenizerBase", name: str) -> int | None:
+def find_token_id(tokenizer: "PreTrainedTokenizerBase", name: str) -> int | None:
     """The id of the token whose text is `name` or, failing that, which the vocabulary spells so."""
-    listed = _listed_id(tokenizer, name)
+    listed = _vocab_id(tokenizer, name)
     if listed is not None and tokenizer.decode([listed]) == name:
         return listed
     alone = tokenizer.encode(name, add_special_tokens=False)
@@ -58,7 +58,7 @@ def add_named_tokens(
 
     Only a token with which the chat `template` marks turns becomes special: a server drops those from answers.
     """
-    frame = _frame_of_turns(tokenizer, template)
+    frame = _render_template_markup(tokenizer, template)
     new = [name for name in names if not _is_one_token(tokenizer, name)]
     # Each call rebuilds the tokenizer's search for added tokens, and a run may name thousands.
     for special, group in itertools.groupby(new, lambda name: name in frame):
@@ -69,38 +69,40 @@ def add_control_tokens(tokenizer: "PreTrainedTokenizerBase", names: Sequence[str
     tokenizer.add_tokens([AddedToken(name, special=True, normalized=False) for name in names], True)
 
 
-def allow_in_text(tokenizer: "PreTrainedTokenizerBase", names: Collection[str], template: str | None) -> None:
+def allow_special_tokens_in_text(
+    tokenizer: "PreTrainedTokenizerBase", names: Collection[str], template: str | None
+) -> None:
     """Let rows spell these special tokens, except those that mark turns. The saved tokenizer remembers them."""
-    frame = _frame_of_turns(tokenizer, template)
+    frame = _render_template_markup(tokenizer, template)
     ends = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
     special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-    wanted = {*tokenizer.init_kwargs.pop(TOKENS_IN_TEXT, ()), *names}
+    wanted = {*tokenizer.init_kwargs.pop(TRAINED_TOKENS_CONFIG_KEY, ()), *names}
     if allowed := sorted(name for name in wanted & special if name not in frame and name not in ends):
-        tokenizer.init_kwargs[TOKENS_IN_TEXT] = allowed
+        tokenizer.init_kwargs[TRAINED_TOKENS_CONFIG_KEY] = allowed
 
 
-def add_as_first_release(tokenizer: "PreTrainedTokenizerBase", names: Sequence[str]) -> None:
+def add_tokens_legacy(tokenizer: "PreTrainedTokenizerBase", names: Sequence[str]) -> None:
     """Add them all as special tokens. But it never trained on an ordinary token as one, so those stay."""
     added = tokenizer.get_added_vocab()
-    ordinary = {name for name in names if _listed_id(tokenizer, name) is not None and name not in added}
+    ordinary = {name for name in names if _vocab_id(tokenizer, name) is not None and name not in added}
     changed = [name for name in names if name not in ordinary or not _is_one_token(tokenizer, name)]
     tokenizer.add_tokens(changed, special_tokens=True)
 
 
-def _listed_id(tokenizer: "PreTrainedTokenizerBase", name: str) -> int | None:
+def _vocab_id(tokenizer: "PreTrainedTokenizerBase", name: str) -> int | None:
     index = tokenizer.convert_tokens_to_ids(name)
     return index if index is not None and tokenizer.convert_ids_to_tokens(index) == name else None
 
 
 def _is_one_token(tokenizer: "PreTrainedTokenizerBase", name: str) -> bool:
     """A vocabulary may list a token that no text ever becomes. The others may need a word to follow on."""
-    if (index := find_token(tokenizer, name)) is None:
+    if (index := find_token_id(tokenizer, name)) is None:
         return False
     encoded = (tokenizer.encode(before + name, add_special_tokens=False) for before in ("", "\n", "1"))
     return tokenizer.decode([index]) != name or any(index in ids for ids in encoded)
 
 
-def _frame_of_turns(tokenizer: "PreTrainedTokenizerBase", template: str | None) -> str:
+def _render_template_markup(tokenizer: "PreTrainedTokenizerBase", template: str | None) -> str:
     """What the template writes around a plain conversation. If it refuses one, its own text stands in."""
     turns = [{"role": role, "content": "-"} for role in ("system", "user", "assistant", "user")]
     for messages in (turns, turns[1:]) if template else ():
@@ -119,7 +121,7 @@ class ModelSource:
     """Set by a run whose tokenizer is not the published one."""
     template_tokens: tuple[str, ...] = ()
     """Those that the run adds because its chat template marks turns with them."""
-    new_endings: tuple[int, ...] = ()
+    new_stop_token_ids: tuple[int, ...] = ()
     """The ids of those that end an answer. They start as EOS, so that the model knows at once where they go."""
 
     @functools.cached_property
@@ -147,7 +149,7 @@ class ModelSource:
                 raise
             logger.warning(f"{outage.cause} The one in the cache is used.")
             tokenizer = self._load_tokenizer(local_files_only=True)
-        refuse_empty(tokenizer, self.settings.base_model)
+        check_tokenizer_not_empty(tokenizer, self.settings.base_model)
         return tokenizer
 
     def _load_tokenizer(self, *, local_files_only: bool) -> Any:
@@ -175,7 +177,8 @@ class ModelSource:
     @property
     def named_token_ids(self) -> list[int]:
         found = (
-            find_token(self.tokenizer, name) for name in (*self.settings.named_tokens, *self.template_tokens)
+            find_token_id(self.tokenizer, name)
+            for name in (*self.settings.named_tokens, *self.template_tokens)
         )
         return [token for token in found if token is not None]
 
@@ -184,10 +187,10 @@ class ModelSource:
         model = self.settings.base_model
         # What is there already comes first: without a network, the hub is asked again and again.
         for name in sorted(
-            (_SINGLE, _WEIGHTS_INDEX_FILE), key=lambda name: not (self._folder / name).is_file()
+            (_WEIGHTS_FILE, _WEIGHTS_INDEX_FILE), key=lambda name: not (self._folder / name).is_file()
         ):
             if path := self._fetch(name, needs_answer=True):
-                names = [name] if name == _SINGLE else _shard_names(path)
+                names = [name] if name == _WEIGHTS_FILE else _shard_names(path)
                 return [shard for name in names if (shard := self.file(name, required=True))]
         raise InputError(
             f"{model} has no safetensors weights. Pickled ones can run code, and aren't loaded.",
@@ -232,7 +235,7 @@ class ModelSource:
         )
         folder = self._snapshot(commit)
         if commit != revision:
-            _note_revision(folder, revision)
+            _write_hub_cache_ref(folder, revision)
         return folder
 
     def _snapshot(self, revision: str) -> Path:
@@ -283,7 +286,7 @@ class ModelSource:
             raise_if_hub_outage(error, f"download {name} of {model}")
             if isinstance(error, hub_errors.LocalEntryNotFoundError) and not needs_answer:
                 return None
-            raise _explain_download(error, model, name, revision) from None
+            raise _download_error(error, model, name, revision) from None
 
     @property
     def _is_folder(self) -> bool:
@@ -309,7 +312,7 @@ class ModelSource:
             raise_if_hub_outage(error, f"download the {what} of {model}")
             if not isinstance(error, OSError | ValueError):
                 raise
-            if not self.settings.trust_remote_code and _names_own_code(self.file(described_in)):
+            if not self.settings.trust_remote_code and _needs_remote_code(self.file(described_in)):
                 raise InputError(
                     f"{model} comes with its own Python code.",
                     "Read that code, and if you trust it, add --trust_remote_code true.",
@@ -320,7 +323,7 @@ class ModelSource:
             ) from None
 
 
-def _explain_download(error: Exception, model: str, name: str, revision: str | None) -> ExplainedError:
+def _download_error(error: Exception, model: str, name: str, revision: str | None) -> ExplainedError:
     if isinstance(error, hub_errors.GatedRepoError):
         return InputError(
             f"{model} is gated.",
@@ -344,7 +347,7 @@ def _explain_download(error: Exception, model: str, name: str, revision: str | N
     )
 
 
-def _note_revision(snapshot: Path, revision: str) -> None:
+def _write_hub_cache_ref(snapshot: Path, revision: str) -> None:
     """Another node may have resolved it. This node's cache needs the answer too, for a later run offline."""
     ref = snapshot.parents[1] / "refs" / revision
     with contextlib.suppress(OSError):
@@ -353,7 +356,7 @@ def _note_revision(snapshot: Path, revision: str) -> None:
             ref.write_text(snapshot.name)
 
 
-def _names_own_code(path: Path | None) -> bool:
+def _needs_remote_code(path: Path | None) -> bool:
     """Whether a config or a tokenizer's config points to classes in the model's own Python files."""
     try:
         return path is not None and "auto_map" in json.loads(path.read_bytes())

@@ -15,13 +15,17 @@ from transformers import PreTrainedConfig
 
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.models.quant_formats import E2M1, INT4, Codes
+from qlora_dist.models.quant_formats import E2M1, INT4, Native4BitCodes
 
 WeightParts = dict[str, Tensor]
 Shapes = Mapping[str, list[int]]
 ReadTensor = Callable[[str], Tensor]
 
-_KEPT_AS = {"pack-quantized": "int4", "nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"}
+_NATIVE_4BIT_FORMATS = {
+    "pack-quantized": "int4",
+    "nvfp4-pack-quantized": "nvfp4",
+    "mxfp4-pack-quantized": "mxfp4",
+}
 _FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 # Only kernels that quantise the activations or the cache use these.
 _ACTIVATION_SCALES = re.compile(
@@ -31,11 +35,11 @@ _ACTIVATION_SCALES = re.compile(
 _HASHED_WHOLE_UP_TO = 2**29  # elements in the model
 _SAMPLED_ROWS = 16
 # Every format's blocks and packed zero points end at a multiple of this many rows.
-_ROWS_TOGETHER = 256
+_ROW_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
-class EncodedWeight:
+class PrequantizedWeight:
     shape: list[int]
     """When it is dense."""
     keys: dict[str, str]
@@ -44,7 +48,7 @@ class EncodedWeight:
     """Takes the parts of some whole rows, and the shape of those."""
     has_rows: bool = True
     """Whether its parts can be cut along their first dimension."""
-    as_codes: Callable[[WeightParts, list[int]], Codes] | None = None
+    as_codes: Callable[[WeightParts, list[int]], Native4BitCodes] | None = None
     """For 4 bits that can be held as they are. Takes all its parts, and its shape."""
 
 
@@ -54,50 +58,59 @@ def quantization_config(config: PreTrainedConfig) -> dict:
     return next(filter(None, found), {})
 
 
-def shipped_format(config: PreTrainedConfig, model: str) -> str | None:
+def checkpoint_quant_method(config: PreTrainedConfig, model: str) -> str | None:
     """Its `quant_method`. One that can't be read is refused."""
     if not (stored := quantization_config(config)):
         return None
     method = stored.get("quant_method", "bitsandbytes")
-    if method not in _FINDERS or (method == "bitsandbytes" and not stored.get("load_in_4bit")):
+    if method not in _WEIGHT_FINDERS or (method == "bitsandbytes" and not stored.get("load_in_4bit")):
         kind = "bitsandbytes' 8 bits" if method == "bitsandbytes" else method
-        raise _unreadable(
+        raise _unsupported_format_error(
             f"{model} is stored as {kind}. Only bitsandbytes' 4 bits, MXFP4, FP8 and compressed-tensors are read."
         )
     is_sparse = (stored.get("sparsity_config") or {}).get("format", "dense") != "dense"
     if is_sparse or stored.get("transform_config"):
-        raise _unreadable(
+        raise _unsupported_format_error(
             f"{model} is stored {'sparse' if is_sparse else 'rotated'}, which can't be undone here."
         )
     return method
 
 
-def own_four_bits(config: PreTrainedConfig) -> str | None:
+def native_4bit_format(config: PreTrainedConfig) -> str | None:
     """The value of --quantization that holds the checkpoint's codes as they are, if it ships in such 4 bits."""
     stored = quantization_config(config)
     if stored.get("quant_method") != "compressed-tensors":
         return "mxfp4" if stored.get("quant_method") == "mxfp4" else None
-    return next(filter(None, (_kept_as(group, stored) for group in stored["config_groups"].values())), None)
+    return next(
+        filter(None, (_native_format_of_group(group, stored) for group in stored["config_groups"].values())),
+        None,
+    )
 
 
-def held_as(config: PreTrainedConfig, settings: Settings) -> str:
+def resolve_quantization(config: PreTrainedConfig, settings: Settings) -> str:
     """A run's --quantization: in place of NF4, the base's own 4 bits. Earlier releases rounded those again."""
     asked = settings.model.quantization
-    own = own_four_bits(config) if asked == "nf4" and settings.data.rules >= 3 else None
+    own = native_4bit_format(config) if asked == "nf4" and settings.data.rules >= 3 else None
     return own or asked
 
 
-def _kept_as(group: dict, config: dict) -> str | None:
+def _native_format_of_group(group: dict, config: dict) -> str | None:
     weights = group.get("weights") or {}
     has_scales_along_rows = weights.get("strategy") in ("group", "tensor_group", "channel")
     name = group.get("format") or config.get("format")
-    return _KEPT_AS.get(name or "") if weights.get("num_bits") == 4 and has_scales_along_rows else None
+    return (
+        _NATIVE_4BIT_FORMATS.get(name or "")
+        if weights.get("num_bits") == 4 and has_scales_along_rows
+        else None
+    )
 
 
-def find_encoded(config: PreTrainedConfig, shapes: Shapes, read: ReadTensor) -> dict[str, EncodedWeight]:
+def find_prequantized_weights(
+    config: PreTrainedConfig, shapes: Shapes, read: ReadTensor
+) -> dict[str, PrequantizedWeight]:
     """By the key that each would have in an unquantised checkpoint."""
-    method = shipped_format(config, "The base")
-    return _FINDERS[method](quantization_config(config), shapes, read) if method else {}
+    method = checkpoint_quant_method(config, "The base")
+    return _WEIGHT_FINDERS[method](quantization_config(config), shapes, read) if method else {}
 
 
 def is_activation_scale(key: str) -> bool:
@@ -105,11 +118,11 @@ def is_activation_scale(key: str) -> bool:
     return bool(_ACTIVATION_SCALES.search(key))
 
 
-def _unreadable(cause: str) -> InputError:
+def _unsupported_format_error(cause: str) -> InputError:
     return InputError(cause, "Give the unquantised model; it is quantised while loading.")
 
 
-def _find_bitsandbytes(_config: dict, shapes: Shapes, read: ReadTensor) -> dict[str, EncodedWeight]:
+def _find_bnb_weights(_config: dict, shapes: Shapes, read: ReadTensor) -> dict[str, PrequantizedWeight]:
     from bitsandbytes.utils import unpack_tensor_to_dict
 
     found = {}
@@ -118,53 +131,53 @@ def _find_bitsandbytes(_config: dict, shapes: Shapes, read: ReadTensor) -> dict[
         parts = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", f"quant_state.{kind}")
         keys = {"codes": key} | {part: f"{key}.{part}" for part in parts if f"{key}.{part}" in shapes}
         shape = list(unpack_tensor_to_dict(read(state))["shape"])
-        found[key] = EncodedWeight(shape, keys, _decode_bitsandbytes, has_rows=False)
+        found[key] = PrequantizedWeight(shape, keys, _dequantize_bnb, has_rows=False)
     return found
 
 
-def _decode_bitsandbytes(parts: WeightParts, _shape: list[int]) -> Tensor:
-    from qlora_dist.models.quantize import adopt_packed, dequantize
+def _dequantize_bnb(parts: WeightParts, _shape: list[int]) -> Tensor:
+    from qlora_dist.models.quantize import dequantize, load_prequantized_4bit
 
-    return dequantize(*adopt_packed(parts.pop("codes"), parts, torch.float32, torch.device("cpu")))
+    return dequantize(*load_prequantized_4bit(parts.pop("codes"), parts, torch.float32, torch.device("cpu")))
 
 
-def _find_mxfp4(_config: dict, shapes: Shapes, _read: ReadTensor) -> dict[str, EncodedWeight]:
+def _find_mxfp4_weights(_config: dict, shapes: Shapes, _read: ReadTensor) -> dict[str, PrequantizedWeight]:
     found = {}
     for key in (key.removesuffix("_blocks") for key in shapes if key.endswith("_blocks")):
         experts, outputs, blocks, block_bytes = shapes[f"{key}_blocks"]
         keys = {part: f"{key}_{part}" for part in ("blocks", "scales")}
         shape = [experts, 2 * blocks * block_bytes, outputs]
-        found[key] = EncodedWeight(shape, keys, _decode_mxfp4, as_codes=_mxfp4_codes)
+        found[key] = PrequantizedWeight(shape, keys, _dequantize_mxfp4, as_codes=_mxfp4_codes)
     return found
 
 
-def _mxfp4_codes(parts: WeightParts, _shape: list[int]) -> Codes:
-    return Codes(
+def _mxfp4_codes(parts: WeightParts, _shape: list[int]) -> Native4BitCodes:
+    return Native4BitCodes(
         E2M1, parts["blocks"].flatten(0, 1).flatten(1), parts["scales"].flatten(0, 1), is_transposed=True
     )
 
 
-def _decode_mxfp4(parts: WeightParts, _shape: list[int]) -> Tensor:
+def _dequantize_mxfp4(parts: WeightParts, _shape: list[int]) -> Tensor:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     return convert_moe_packed_tensors(parts["blocks"], parts["scales"], dtype=torch.float32)
 
 
-def _find_fp8(config: dict, shapes: Shapes, _read: ReadTensor) -> dict[str, EncodedWeight]:
-    decode = functools.partial(_decode_fp8, config.get("weight_block_size"))
+def _find_fp8_weights(config: dict, shapes: Shapes, _read: ReadTensor) -> dict[str, PrequantizedWeight]:
+    decode = functools.partial(_dequantize_fp8, config.get("weight_block_size"))
     found = {}
     for key, shape in shapes.items():
         beside = [key.removesuffix("weight") + name for name in _FP8_SCALES if key.endswith(".weight")]
         if len(shape) > 1 and (scales := [it for it in (f"{key}_scale_inv", *beside) if it in shapes]):
-            found[key] = EncodedWeight(shape, {"codes": key, "scales": scales[0]}, decode)
+            found[key] = PrequantizedWeight(shape, {"codes": key, "scales": scales[0]}, decode)
     return found
 
 
-def _decode_fp8(block: list[int] | None, parts: WeightParts, shape: list[int]) -> Tensor:
+def _dequantize_fp8(block: list[int] | None, parts: WeightParts, shape: list[int]) -> Tensor:
     """There is a scale for the tensor, for each row, or for each block. The last blocks may be cut short."""
     codes, scales = parts["codes"], parts["scales"]
     if not codes.is_floating_point():
-        raise _unreadable(f"The base is said to be FP8, but has weights in {codes.dtype}.")
+        raise _unsupported_format_error(f"The base is said to be FP8, but has weights in {codes.dtype}.")
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
     scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
     for dim in (-2, -1):
@@ -174,11 +187,13 @@ def _decode_fp8(block: list[int] | None, parts: WeightParts, shape: list[int]) -
     return codes.float() * scales
 
 
-def _find_compressed(config: dict, shapes: Shapes, read: ReadTensor) -> dict[str, EncodedWeight]:
+def _find_compressed_weights(config: dict, shapes: Shapes, read: ReadTensor) -> dict[str, PrequantizedWeight]:
     from compressed_tensors.utils.match import match_targets
 
     if ordered := next((key for key in shapes if key.endswith(".weight_g_idx")), None):
-        raise _unreadable(f"The base orders its groups by activation ({ordered}), which isn't read.")
+        raise _unsupported_format_error(
+            f"The base orders its groups by activation ({ordered}), which isn't read."
+        )
     groups = {target: group for group in config["config_groups"].values() for target in group["targets"]}
     parts = ("", "_packed", "_scale", "_zero_point", "_global_scale", "_shape")
     found = {}
@@ -193,31 +208,31 @@ def _find_compressed(config: dict, shapes: Shapes, read: ReadTensor) -> dict[str
             shape = [rows, 2 * pairs]
         only = list(groups) if len(config["config_groups"]) == 1 else []
         if not (targets := only or match_targets(layer, nn.Linear(1, 1, device="meta"), groups)):
-            raise _unreadable(f"The base's quantization_config has no scheme for {layer}.")
+            raise _unsupported_format_error(f"The base's quantization_config has no scheme for {layer}.")
         group = groups[targets[0]]
-        decode = functools.partial(_decode_compressed, group.get("format") or config["format"], group)
-        kind = _kept_as(group, config)
+        decode = functools.partial(_dequantize_compressed, group.get("format") or config["format"], group)
+        kind = _native_format_of_group(group, config)
         has_whole_groups = shape[-1] % 8 == 0 and shape[-1] % (group["weights"].get("group_size") or 1) == 0
         as_codes = functools.partial(_compressed_codes, kind) if kind and has_whole_groups else None
-        found[f"{layer}.weight"] = EncodedWeight(shape, keys, decode, as_codes=as_codes)
+        found[f"{layer}.weight"] = PrequantizedWeight(shape, keys, decode, as_codes=as_codes)
     return found
 
 
-def _compressed_codes(kind: str, parts: WeightParts, shape: list[int]) -> Codes:
+def _compressed_codes(kind: str, parts: WeightParts, shape: list[int]) -> Native4BitCodes:
     from compressed_tensors.compressors.pack_quantized import unpack_from_int32
 
     pairs, scales = parts["weight_packed"].view(torch.uint8), parts["weight_scale"]
     if kind == "nvfp4":
-        return Codes(E2M1, pairs, scales.float() / parts["weight_global_scale"].float())
+        return Native4BitCodes(E2M1, pairs, scales.float() / parts["weight_global_scale"].float())
     if kind == "mxfp4":
-        return Codes(E2M1, pairs, scales)
+        return Native4BitCodes(E2M1, pairs, scales)
     zeros = parts.get("weight_zero_point")
     if zeros is not None and zeros.dtype == torch.int32:
         zeros = unpack_from_int32(zeros, 4, torch.Size([shape[0], scales.shape[1]]), packed_dim=0)
-    return Codes(INT4, pairs, scales, None if zeros is None else zeros.to(torch.int8))
+    return Native4BitCodes(INT4, pairs, scales, None if zeros is None else zeros.to(torch.int8))
 
 
-def _decode_compressed(name: str, group: dict, parts: WeightParts, shape: list[int]) -> Tensor:
+def _dequantize_compressed(name: str, group: dict, parts: WeightParts, shape: list[int]) -> Tensor:
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 
@@ -228,12 +243,12 @@ def _decode_compressed(name: str, group: dict, parts: WeightParts, shape: list[i
     return BaseCompressor.get_value_from_registry(name).decompress(parts, scheme)["weight"].float()
 
 
-_FINDERS = {
-    "bitsandbytes": _find_bitsandbytes,
-    "mxfp4": _find_mxfp4,
-    "fp8": _find_fp8,
-    "fbgemm_fp8": _find_fp8,
-    "compressed-tensors": _find_compressed,
+_WEIGHT_FINDERS = {
+    "bitsandbytes": _find_bnb_weights,
+    "mxfp4": _find_mxfp4_weights,
+    "fp8": _find_fp8_weights,
+    "fbgemm_fp8": _find_fp8_weights,
+    "compressed-tensors": _find_compressed_weights,
 }
 
 
@@ -250,7 +265,7 @@ class WeightFiles:
                         self._paths[key], self._stored_shapes[key] = path, file.get_slice(key).get_shape()
             except SafetensorError as error:
                 raise InputError(f"{path} is damaged: {error}", "Download or copy it again.") from None
-        self._encoded = find_encoded(config, self._stored_shapes, self._stored)
+        self._encoded = find_prequantized_weights(config, self._stored_shapes, self._stored)
         self._dense_dtype: torch.dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
         parts = {key for weight in self._encoded.values() for key in weight.keys.values()}
         if lacking := parts - self._paths.keys():
@@ -283,7 +298,7 @@ class WeightFiles:
         """Whether it is stored in 4 bits that `codes` gives."""
         return key in self._encoded and self._encoded[key].as_codes is not None
 
-    def codes(self, key: str) -> Codes:
+    def codes(self, key: str) -> Native4BitCodes:
         weight = self._encoded[key]
         assert weight.as_codes
         return weight.as_codes(self.parts(key), weight.shape)
@@ -310,9 +325,9 @@ class WeightFiles:
         with safe_open(self._paths[key], "pt") as file:
             return file.get_tensor(key)
 
-    def _decoded(self, weight: EncodedWeight, rows: slice) -> Tensor:
+    def _decoded(self, weight: PrequantizedWeight, rows: slice) -> Tensor:
         count, *others = weight.shape
-        step = 1 if len(others) > 1 else _ROWS_TOGETHER
+        step = 1 if len(others) > 1 else _ROW_ALIGNMENT
         step = step if weight.has_rows and count % step == 0 else count
         first = rows.start // step * step
         last = -(-rows.stop // step) * step

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _DEVICE_FILES = Path("/dev")
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # The last is Slurm's word in a job that has no GPUs.
-_NO_CARDS = ("", "-1", "nodevfiles")
+_NO_GPUS = ("", "-1", "nodevfiles")
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
 _ALLOCATOR_CONFIGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
@@ -36,13 +36,13 @@ _CAVEATS = {
 _OVERHEAD_STEP = 2**29
 
 
-def refuse_dead_card() -> None:
+def raise_if_gpu_unusable() -> None:
     """Call it when torch offers no accelerator. Raises torch's own reason if this job has a GPU all the same."""
-    if any(os.environ.get(name, "all").strip().lower() in _NO_CARDS for name in _VISIBILITY):
+    if any(os.environ.get(name, "all").strip().lower() in _NO_GPUS for name in _VISIBILITY):
         return
     # torch counts through the management library, which still answers when CUDA doesn't start.
     is_counted = torch.cuda.device_count() > 0
-    if not (is_counted or _may_open_a_card() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"):
+    if not (is_counted or _may_open_a_gpu() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"):
         return
     if is_counted or torch.version.cuda or torch.version.hip:
         torch.cuda.init()
@@ -53,8 +53,8 @@ def refuse_dead_card() -> None:
     )
 
 
-def _may_open_a_card() -> bool:
-    """A scheduler denies a job the cards that aren't its own. Any other error is the card's."""
+def _may_open_a_gpu() -> bool:
+    """A scheduler denies a job the GPUs that aren't its own. Any other error is the GPU's."""
     for path in _DEVICE_FILES.glob("kfd" if torch.version.hip else "nvidia[0-9]*"):
         try:
             os.close(os.open(path, os.O_RDWR))
@@ -66,24 +66,24 @@ def _may_open_a_card() -> bool:
     return False
 
 
-def start_card(device: torch.device) -> None:
+def start_gpu(device: torch.device) -> None:
     """Make `device` the current one, and check a small product on it. Raises RuntimeError if it fails."""
     is_expandable = device.type == "cuda" and _may_expand_segments()
     if is_expandable:
         _set_expandable_segments(True)
     torch.get_device_module(device.type).set_device(device.index)
     try:
-        _check_product(device)
+        _check_matmul(device)
     except RuntimeError:
         if not is_expandable:
             raise
         # Some virtual GPUs lack the driver's calls for it, which shows only at the first allocation.
         _set_expandable_segments(False)
-        _check_product(device)
+        _check_matmul(device)
         logger.info("This GPU has no expandable segments, so its memory may fragment.")
 
 
-def _check_product(device: torch.device) -> None:
+def _check_matmul(device: torch.device) -> None:
     # Small whole numbers, which are exact in any type.
     matrix = (torch.arange(64 * 64) % 3).float().view(64, 64)
     placed = matrix.to(device)
@@ -100,27 +100,27 @@ def _may_expand_segments() -> bool:
 
 
 def _set_expandable_segments(is_on: bool) -> None:
-    """With them, rows of every length reuse the same memory, and a card can be filled without fragments."""
+    """With them, rows of every length reuse the same memory, and a GPU can be filled without fragments."""
     os.environ[_ALLOCATOR_CONFIGS[0]] = setting = f"expandable_segments:{is_on}"
     # torch reads the variable once, and a notebook or a library's import may have started CUDA by now.
     torch._C._accelerator_setAllocatorSettings(setting)
 
 
-def identify_card(device: torch.device) -> str:
-    """Name the card alike in all processes of a node, whichever of the node's cards each of them sees."""
+def identify_gpu(device: torch.device) -> str:
+    """Name the GPU alike in all processes of a node, whichever of the node's GPUs each of them sees."""
     module = torch.get_device_module(device.type)
     listed = [entry.strip() for entry in os.environ.get(_VISIBILITY[0], "").split(",") if entry.strip()]
     labels = [
         str(getattr(module.get_device_properties(index), "uuid", listed[index : index + 1]))
         for index in range(device.index + 1)
     ]
-    # The partitions of a card can have one UUID.
+    # The partitions of a GPU can have one UUID.
     return f"{labels[-1]} {labels.count(labels[-1])}"
 
 
 @contextlib.contextmanager
-def local_rank_as_index(device: torch.device) -> Iterator[None]:
-    """DeepSpeed takes LOCAL_RANK for the card's index. It isn't, where ranks share a card or each sees only one."""
+def local_rank_as_device_index(device: torch.device) -> Iterator[None]:
+    """DeepSpeed takes LOCAL_RANK for the GPU's index. It isn't, where ranks share a GPU or each sees only one."""
     before = {name: os.environ[name] for name in _LOCAL_RANKS if name in os.environ}
     os.environ.update(dict.fromkeys({"LOCAL_RANK", *before}, str(device.index)))
     try:
@@ -131,7 +131,7 @@ def local_rank_as_index(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def own_triton_cache(rank: int) -> Iterator[None]:
+def per_rank_triton_cache(rank: int) -> Iterator[None]:
     """Give a rank its own Triton cache: ranks that compile one kernel at once into a home on NFS can crash."""
     if rank == 0 or "TRITON_HOME" in os.environ:
         yield
@@ -160,7 +160,7 @@ class Device:
     torch: torch.device
     count: int
     """Devices of this kind that this rank sees; 0 for a CPU."""
-    sharers: int
+    sp_group: int
     """Ranks that use this device's memory."""
 
     @property
@@ -180,7 +180,7 @@ class Device:
     @property
     def backend(self) -> str:
         """Host tensors always go by gloo, so that ranks can agree on something without waiting for the device."""
-        if self.is_cpu or self.sharers > 1:
+        if self.is_cpu or self.sp_group > 1:
             return "gloo"
         return f"cpu:gloo,{self.type}:{_BACKENDS[self.type]}"
 
@@ -188,10 +188,10 @@ class Device:
     def memory(self) -> int:
         """This rank's share of the total. Not what is free: a resumed run must make the same choices."""
         total = host_memory() if self.is_cpu else torch.get_device_module(self.type).mem_get_info()[1]
-        return total // self.sharers
+        return total // self.sp_group
 
     def measure_overhead(self) -> int:
-        """Measure this rank's share of what is taken of a CUDA card now; 0 on other devices.
+        """Measure this rank's share of what is taken of a CUDA GPU now; 0 on other devices.
 
         That is the context, NCCL's buffers, other processes and tensors that exist already. It is rounded up
         to half a GiB, so that a resumed run nearly always gets the same figure.
@@ -200,7 +200,7 @@ class Device:
             return 0
         free, total = torch.cuda.mem_get_info()
         reusable = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        taken = max(0, total - free - reusable) // self.sharers
+        taken = max(0, total - free - reusable) // self.sp_group
         return -(-taken // _OVERHEAD_STEP) * _OVERHEAD_STEP
 
     @property
@@ -268,9 +268,9 @@ def claim_device(local_rank: int, ranks_on_node: int) -> Device:
             device = Device(torch.device(kind, local_rank % count), count, -(-ranks_on_node // count))
             if kind in _CAVEATS:
                 logger.warning(f"{_CAVEATS[kind]} Check its results against a short run on a CPU.")
-            start_card(device.torch)
+            start_gpu(device.torch)
             return device
-        refuse_dead_card()
+        raise_if_gpu_unusable()
     except (RuntimeError, AssertionError) as error:
         raise ExplainedError(
             f"This node's GPU fails to start: {summarize_error(error)}",

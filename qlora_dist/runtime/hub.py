@@ -48,7 +48,7 @@ def raise_if_hub_outage(error: BaseException, task: str) -> None:
 
 
 @contextlib.contextmanager
-def sharing_answers(store: "Store") -> Iterator[None]:
+def sharing_hub_lookups(store: "Store") -> Iterator[None]:
     """In here, `lookup_once_per_job` keeps its answers in `store`, which all ranks of the job see."""
     token = _lookup_store.set(store)
     try:

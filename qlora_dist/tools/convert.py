@@ -7,7 +7,15 @@ from typing import Any
 
 import yaml
 
-from qlora_dist.config.flags import Faults, FlagParser, KeyTwice, ManyFaults, as_names, load_json, load_yaml
+from qlora_dist.config.flags import (
+    DuplicateKeyError,
+    ErrorCollector,
+    FlagParser,
+    MultipleInputErrors,
+    load_json,
+    load_yaml,
+    split_comma_list,
+)
 from qlora_dist.config.foreign_keys import (
     ALPACA_STYLES,
     AXOLOTL,
@@ -16,15 +24,15 @@ from qlora_dist.config.foreign_keys import (
     LLAMA_FACTORY,
     NEEDLESS_PLUGINS,
     TRL,
-    trainer_of,
+    detect_config_trainer,
 )
-from qlora_dist.config.settings import OWN_NAMES, PARTS, Settings
+from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, SETTINGS_SECTIONS, Settings
 from qlora_dist.data.parse.messages import is_message
 from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
 from qlora_dist.errors import InputError
 from qlora_dist.tools.convert_common import (
     REWRITE_DATA,
-    Conversion,
+    ConfigConversion,
     convert_dtype,
     convert_held_out_share,
     convert_method,
@@ -83,7 +91,7 @@ _AXOLOTL_ROLE_NAMES = {
     "tool": {"tool"},
 }
 
-_INDEX = "dataset_info.json"
+_DATASET_INFO_FILE = "dataset_info.json"
 _DATASET_INFO_COLUMN_FLAGS = {
     "prompt": ("prompt_column", "instruction"),
     "response": ("completion_column", "output"),
@@ -111,10 +119,10 @@ _KNOWN_NAMES = {
 _OPTIONAL_COLUMNS = ("system", "history", "tools")
 _OTHER_HUBS = ("ms_hub_url", "om_hub_url")
 
-_LARGEST_FILE = 2**20
+_MAX_CONFIG_BYTES = 2**20
 
 
-def convert_axolotl(job: Conversion) -> None:
+def convert_axolotl(job: ConfigConversion) -> None:
     convert_objective(job, "rl", job.take("rl") or "sft")
     listed = job.left.get("datasets") or ()
     for key, flag in (("datasets", "dataset"), ("test_datasets", "eval_dataset")):
@@ -136,9 +144,9 @@ def convert_axolotl(job: Conversion) -> None:
     convert_held_out_share(job, "val_set_size")
     if job.take("train_on_inputs"):
         job.set("completion_only", False, "train_on_inputs")
-    _convert_template(job)
+    _convert_axolotl_template(job)
     if "adapter" in job.left and "lora_model_dir" not in job.left:
-        _convert_targets(job)
+        _convert_lora_targets(job)
     elif "adapter" in job.left:
         job.drop("lora_target_linear", "the adapter that the run starts from has its own")
     job.left |= job.take("bnb_config_kwargs", {})
@@ -146,16 +154,20 @@ def convert_axolotl(job: Conversion) -> None:
         for key in ("model_quantization_config", "model_quantization_config_kwargs"):
             job.drop(key, "a base that ships in MXFP4 is read as it is")
     _convert_schedule(job)
-    _convert_plumbing(job)
+    _convert_plugins_and_trackers(job)
     if "objective" in job.flags:
         job.drop("sample_packing", "pairs are counted, and packed anyway")
 
 
-def _convert_axolotl_dataset(job: Conversion, given: Mapping[str, Any]) -> list[dict[str, object]]:
+def _convert_axolotl_dataset(job: ConfigConversion, given: Mapping[str, Any]) -> list[dict[str, object]]:
     entry = {key: value for key, value in given.items() if value is not None}
     path, files = entry.pop("path"), entry.pop("data_files", None)
     source: dict[str, object] = {key: entry.pop(key) for key in ("name", "split") if key in entry}
-    source |= _preference_format(job, entry) if "objective" in job.flags else _format(job, entry)
+    source |= (
+        _convert_preference_type(job, entry)
+        if "objective" in job.flags
+        else _convert_axolotl_sft_type(job, entry)
+    )
     for key in ("chosen", "rejected"):
         if (column := entry.pop(f"field_{key}", key)) != key:
             source[f"{key}_column"] = column
@@ -174,7 +186,7 @@ def _convert_axolotl_dataset(job: Conversion, given: Mapping[str, Any]) -> list[
     return [{"path": it, **source} for it in paths]
 
 
-def _format(job: Conversion, entry: dict[str, Any]) -> dict[str, object]:
+def _convert_axolotl_sft_type(job: ConfigConversion, entry: dict[str, Any]) -> dict[str, object]:
     kind = entry.pop("type", None)
     if kind is None or kind in _CHAT_TYPES:
         return {}
@@ -207,12 +219,12 @@ def _format(job: Conversion, entry: dict[str, Any]) -> dict[str, object]:
     return {}
 
 
-def _preference_format(job: Conversion, entry: dict[str, Any]) -> dict[str, object]:
+def _convert_preference_type(job: ConfigConversion, entry: dict[str, Any]) -> dict[str, object]:
     kind = entry.get("type")
     if isinstance(kind, dict) or kind in ("user_defined", "user_defined.default"):
         own = {key: entry.pop(key) for key in _OWN_FORMAT_KEYS if key in entry}
         del entry["type"]
-        return _own_preference_format(job, own | kind if isinstance(kind, dict) else own)
+        return _convert_user_defined_type(job, own | kind if isinstance(kind, dict) else own)
     template, _, variant = str(kind).partition(".")
     named = entry.pop("field_prompt", None) or entry.pop("field_messages", None)
     source: dict[str, object] = {"prompt_column": named} if named not in (None, *CONVERSATION_COLUMNS) else {}
@@ -224,10 +236,10 @@ def _preference_format(job: Conversion, entry: dict[str, Any]) -> dict[str, obje
         return {"prompt_column": column} if column else {}
     if template == "passthrough":
         del entry["type"]
-    return source | _format(job, entry)
+    return source | _convert_axolotl_sft_type(job, entry)
 
 
-def _own_preference_format(job: Conversion, given: dict[str, Any]) -> dict[str, object]:
+def _convert_user_defined_type(job: ConfigConversion, given: dict[str, Any]) -> dict[str, object]:
     """Its formats call the columns prompt, system, chosen and so on, or in older releases by their own names."""
     sides = ("completion",) if job.flags["objective"] == "kto" else ("chosen", "rejected")
     columns = {it: given.get(f"field_{it}") or it for it in ("prompt", "system", "label", *sides)}
@@ -235,7 +247,7 @@ def _own_preference_format(job: Conversion, given: dict[str, Any]) -> dict[str, 
         job.refuse(f"{key} of a type")
 
     def renamed(role: str, names: Mapping[str, str]) -> str:
-        text = given.get(f"{role}_format") or f"{{{role}}}"
+        text = given.get(f"{role}_convert_axolotl_sft_type") or f"{{{role}}}"
         return re.sub(
             r"\{\{|\{([^{}]+)\}", lambda it: f"{{{names[it[1]]}}}" if it[1] in names else it[0], text
         )
@@ -254,7 +266,7 @@ def _own_preference_format(job: Conversion, given: dict[str, Any]) -> dict[str, 
     return source if "{system}" in template else source | {"drop_system_message": True}
 
 
-def _convert_template(job: Conversion) -> None:
+def _convert_axolotl_template(job: ConfigConversion) -> None:
     name = job.left.get("chat_template", "")
     if "chat_template_jinja" in job.left or name.startswith("tokenizer_default"):
         job.drop("chat_template", "it is so already")
@@ -266,7 +278,7 @@ def _convert_template(job: Conversion) -> None:
         job.drop("special_tokens", "nothing is padded")
 
 
-def _convert_targets(job: Conversion) -> None:
+def _convert_lora_targets(job: ConfigConversion) -> None:
     keys = ("lora_target_linear", "lora_target_modules", "lora_target_parameters")
     is_all, modules, tensors = map(job.take, keys)
     names = [modules] if isinstance(modules, str) else modules or []
@@ -278,11 +290,11 @@ def _convert_targets(job: Conversion) -> None:
         job.set("lora_targets", DEFAULTS[TRL]["lora_target_modules"], *keys)
 
 
-def _convert_schedule(job: Conversion) -> None:
+def _convert_schedule(job: ConfigConversion) -> None:
     if (size := job.take("batch_size")) and "gradient_accumulation_steps" not in job.left:
         job.set("gradient_accumulation_steps", size // job.left["micro_batch_size"], "batch_size")
-    if (sharers := job.take("context_parallel_size", 1)) > 1:
-        _divide_batch(job, sharers)
+    if (sp_group := job.take("context_parallel_size", 1)) > 1:
+        _convert_context_parallel(job, sp_group)
     if share := job.take("cosine_min_lr_ratio"):
         job.take("lr_scheduler")
         job.set("lr_scheduler_type", "cosine_with_min_lr", "cosine_min_lr_ratio")
@@ -300,13 +312,13 @@ def _convert_schedule(job: Conversion) -> None:
         job.set("load_best_model_at_end", True, "early_stopping_patience")
 
 
-def _divide_batch(job: Conversion, sharers: int) -> None:
+def _convert_context_parallel(job: ConfigConversion, sp_group: int) -> None:
     """There, ranks that share a row count as one. Here, every rank counts."""
     for key in ("gradient_accumulation_steps", "micro_batch_size"):
-        if job.left.get(key, 1) % sharers == 0:
+        if job.left.get(key, 1) % sp_group == 0:
             job.set(
-                OWN_NAMES.get(key) or CONVERTED_NAMES[key],
-                job.take(key) // sharers,
+                CANONICAL_FLAG_NAMES.get(key) or CONVERTED_NAMES[key],
+                job.take(key) // sp_group,
                 key,
                 "context_parallel_size",
             )
@@ -314,7 +326,7 @@ def _divide_batch(job: Conversion, sharers: int) -> None:
     job.refuse("context_parallel_size", "Remove it, and give --global_batch_size, which counts no ranks.")
 
 
-def _convert_plumbing(job: Conversion) -> None:
+def _convert_plugins_and_trackers(job: ConfigConversion) -> None:
     for plugin in job.left.get("plugins", []):
         if plugin.rpartition(".")[2].removesuffix("Plugin") not in NEEDLESS_PLUGINS:
             job.refuse(f"the plugin {plugin}")
@@ -327,7 +339,7 @@ def _convert_plumbing(job: Conversion) -> None:
         job.set("report_to", trackers, "use_wandb", "wandb_project", "use_tensorboard")
 
 
-def convert_llama_factory(job: Conversion) -> None:
+def convert_llama_factory(job: ConfigConversion) -> None:
     stage = job.take("stage", "sft")
     if stage == "dpo" and "pref_loss" in job.left:
         job.set("loss_type", job.take("pref_loss"), "pref_loss")
@@ -339,7 +351,7 @@ def convert_llama_factory(job: Conversion) -> None:
         job.drop("template", "plain text takes no template")
     else:
         job.set("overlong", "truncate")
-    _convert_start(
+    _convert_initial_adapter(
         job, has_reference=stage in ("dpo", "kto") and job.given.get("pref_loss") not in ("orpo", "simpo")
     )
     if job.take("enable_thinking") is False:
@@ -353,16 +365,16 @@ def convert_llama_factory(job: Conversion) -> None:
         job.set("train_vision", True, "freeze_vision_tower")
 
 
-def _convert_start(job: Conversion, *, has_reference: bool) -> None:
+def _convert_initial_adapter(job: ConfigConversion, *, has_reference: bool) -> None:
     """The adapter that the run starts from. Here that is also the reference; there, only if the config says so."""
-    adapters = as_names(job.left.get("adapter_name_or_path"))
+    adapters = split_comma_list(job.left.get("adapter_name_or_path"))
     if len(adapters) > 1:
         job.refuse("several adapters", "Merge all but the last into the base, and name only that one.")
     if job.left.get("create_new_adapter") and adapters:
         job.refuse("create_new_adapter", "Merge the adapter, and name the merged model as the base instead.")
     job.drop("create_new_adapter", "a run goes on with the adapter that it starts from")
     base = job.left.get("model_name_or_path", "")
-    theirs = [job.left.get("ref_model", base), *as_names(job.left.get("ref_model_adapters"))]
+    theirs = [job.left.get("ref_model", base), *split_comma_list(job.left.get("ref_model_adapters"))]
     if has_reference and list(map(Path, theirs)) != list(map(Path, [base, *adapters])):
         job.refuse(
             f"the reference {' with '.join(theirs)}",
@@ -373,7 +385,7 @@ def _convert_start(job: Conversion, *, has_reference: bool) -> None:
         job.drop(key, "the reference is the model that the run starts from")
 
 
-def _may_have_system(path: Path) -> bool:
+def _may_have_system_prompt(path: Path) -> bool:
     """True also of data that is not at hand."""
     has_rows = False
     for row in local_rows(path):
@@ -386,30 +398,36 @@ def _may_have_system(path: Path) -> bool:
     return not has_rows
 
 
-def _convert_dataset_info(job: Conversion, *, is_text: bool) -> None:
+def _convert_dataset_info(job: ConfigConversion, *, is_text: bool) -> None:
     given, limit = job.take("dataset_dir", "data"), job.take("max_samples")
-    lists = {key: as_names(job.take(key)) for key in ("dataset", "eval_dataset") if key in job.left}
+    lists = {key: split_comma_list(job.take(key)) for key in ("dataset", "eval_dataset") if key in job.left}
     # It starts from the working folder, which for its examples is the top of its clone.
     places = [Path(given), *(it / given for it in job.path.absolute().parents)]
-    folder = next((it for it in places if (it / _INDEX).is_file()), None)
+    folder = next((it for it in places if (it / _DATASET_INFO_FILE).is_file()), None)
     if folder is None:
-        job.refuse("dataset_dir", f"There is no {given}/{_INDEX}. Run convert where LLaMA-Factory ran.")
+        job.refuse(
+            "dataset_dir", f"There is no {given}/{_DATASET_INFO_FILE}. Run convert where LLaMA-Factory ran."
+        )
         return
     try:
-        index = load_json((folder / _INDEX).read_bytes())
-    except KeyTwice as twice:
-        job.refuse(str(folder / _INDEX), f"In it, {twice}. Keep the one that you mean.")
+        index = load_json((folder / _DATASET_INFO_FILE).read_bytes())
+    except DuplicateKeyError as twice:
+        job.refuse(str(folder / _DATASET_INFO_FILE), f"In it, {twice}. Keep the one that you mean.")
         return
     media = job.take("media_dir", str(folder))
     for key, names in lists.items():
         for name in (it for it in names if it not in index):
-            job.refuse(f"{key} {name}", f"{folder / _INDEX} has no such entry.")
-        sources = [_source(job, it, dict(index[it]), folder, media, is_text) for it in names if it in index]
+            job.refuse(f"{key} {name}", f"{folder / _DATASET_INFO_FILE} has no such entry.")
+        sources = [
+            _convert_dataset_info_entry(job, it, dict(index[it]), folder, media, is_text)
+            for it in names
+            if it in index
+        ]
         job.set(key, [it | {"limit": limit} if limit else it for it in sources], key, "max_samples")
 
 
-def _source(
-    job: Conversion, name: str, entry: dict[str, Any], folder: Path, media: str, is_text: bool
+def _convert_dataset_info_entry(
+    job: ConfigConversion, name: str, entry: dict[str, Any], folder: Path, media: str, is_text: bool
 ) -> dict[str, object]:
     hub, file = entry.pop("hf_hub_url", None), entry.pop("file_name", None)
     if not (hub or file):
@@ -435,7 +453,11 @@ def _source(
         job.refuse(
             f"default_system, as {name} has its own", "Write it into the rows that have none, and remove it."
         )
-    elif job.left.get("default_system") and not is_alpaca and _may_have_system(Path(str(source["path"]))):
+    elif (
+        job.left.get("default_system")
+        and not is_alpaca
+        and _may_have_system_prompt(Path(str(source["path"])))
+    ):
         job.refuse(
             f"default_system, as {name} may have its own",
             "Write it into the rows that have none, and remove it. If none has one, give it as system_prompt.",
@@ -450,9 +472,9 @@ def _source(
     return source
 
 
-def convert_file(path: Path, objective: str | None = None) -> Conversion:
+def convert_config_file(path: Path, objective: str | None = None) -> ConfigConversion:
     given = _read_foreign_config(path)
-    trainer = trainer_of(given) or (TRL if "model_name_or_path" in given else None)
+    trainer = detect_config_trainer(given) or (TRL if "model_name_or_path" in given else None)
     if trainer is None:
         raise InputError(
             f"{path} is no config of Axolotl, LLaMA-Factory or TRL.",
@@ -460,7 +482,7 @@ def convert_file(path: Path, objective: str | None = None) -> Conversion:
         )
     if objective and trainer != TRL:
         raise InputError(f"A config of {trainer} says itself what is trained.", "Remove --objective.")
-    job = Conversion(path, trainer, given)
+    job = ConfigConversion(path, trainer, given)
     try:
         settle_switches(job)
         if trainer == AXOLOTL:
@@ -483,10 +505,10 @@ def convert_file(path: Path, objective: str | None = None) -> Conversion:
 
 def _read_foreign_config(path: Path) -> dict[str, object]:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
+        if path.stat().st_size > _MAX_CONFIG_BYTES:
             raise InputError(f"{path} has more than 1 MiB.", "Give the trainer's config, not its data.")
         given = load_yaml(path.read_bytes())
-    except KeyTwice as twice:
+    except DuplicateKeyError as twice:
         raise InputError(f"{path}, {twice}.", "Keep the line that you mean.") from None
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"Can't read {path}: {error}", "Give a YAML file.") from None
@@ -495,14 +517,14 @@ def _read_foreign_config(path: Path) -> dict[str, object]:
     return {str(key): value for key, value in given.items()}
 
 
-def _validate_conversion(job: Conversion) -> None:
+def _validate_conversion(job: ConfigConversion) -> None:
     """A value or a combination that a run would refuse is unsupported. DeepSpeed's file is read by the run."""
-    faults = Faults()
+    faults = ErrorCollector()
     flags = {name: value for name, value in job.flags.items() if name != "deepspeed"}
-    values = FlagParser("sft", "", list(PARTS.values())).read_mapping(flags, "", faults)
+    values = FlagParser("sft", "", list(SETTINGS_SECTIONS.values())).read_mapping(flags, "", faults)
     required = {"base_model": "-", "dataset": "-", "objective": values.get("objective", "sft")}
     try:
         faults.build(Settings.from_flat, values, required)
     except InputError as error:
-        for fault in error.faults if isinstance(error, ManyFaults) else [error]:
+        for fault in error.faults if isinstance(error, MultipleInputErrors) else [error]:
             job.refuse(fault.cause.removesuffix("."), fault.fix)

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from qlora_dist.config.flags import as_names
+from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.foreign_keys import (
     ALREADY_SO,
     AXOLOTL,
@@ -24,8 +24,8 @@ from qlora_dist.config.foreign_keys import (
     TRL_LEARNING_RATES,
     UNSUPPORTED,
 )
-from qlora_dist.config.settings import FLAG_FIELDS, OWN_NAMES
-from qlora_dist.data.read.files import format_of, read_rows
+from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, FLAG_FIELDS
+from qlora_dist.data.read.files import file_format, read_rows
 from qlora_dist.data.read.streams import ReadOptions
 from qlora_dist.errors import InputError
 
@@ -48,7 +48,7 @@ _SWITCHES = """
 _WITH_NAMES = ("rl", "fsdp")  # These are false, or else a name.
 
 
-class Conversion:
+class ConfigConversion:
     def __init__(self, path: Path, trainer: str, given: Mapping[str, object]) -> None:
         self.path = path
         self.trainer = trainer
@@ -82,34 +82,34 @@ class Conversion:
     def to_yaml(self) -> str:
         command = self.flags.get("objective", "sft")
         lines = [
-            _comment(f"Converted from {self.path.name}, a config of {self.trainer}."),
-            _comment(f"Run it with: qlora-dist {command} --config THIS_FILE"),
-            *(_comment(f"UNSUPPORTED {it}") for it in self.unsupported),
-            *(_comment(f"Check: {it}") for it in self.cautions),
+            _yaml_comment(f"Converted from {self.path.name}, a config of {self.trainer}."),
+            _yaml_comment(f"Run it with: qlora-dist {command} --config THIS_FILE"),
+            *(_yaml_comment(f"UNSUPPORTED {it}") for it in self.unsupported),
+            *(_yaml_comment(f"Check: {it}") for it in self.cautions),
             "",
         ]
         for flag in (it for it in FLAG_FIELDS if it in self.flags):
             own = yaml.safe_dump({flag: self.flags[flag]}, allow_unicode=True, sort_keys=False, width=10**6)
             own, origin = own.removesuffix("\n"), self._origins.get(flag)
             if origin and "\n" not in own:
-                lines.append(f"{own}  {_comment(origin)}")
+                lines.append(f"{own}  {_yaml_comment(origin)}")
             else:
-                lines += [_comment(origin), own] if origin else [own]
+                lines += [_yaml_comment(origin), own] if origin else [own]
         lines.append("")
         lines += [
-            _comment(f"Needless, as {reason}: {', '.join(keys)}")
+            _yaml_comment(f"Needless, as {reason}: {', '.join(keys)}")
             for reason, keys in self.needless.items()
             if keys
         ]
         return "\n".join(lines).rstrip("\n") + "\n"
 
 
-def _comment(text: str) -> str:
+def _yaml_comment(text: str) -> str:
     """A line break in a user's key must not start a line of YAML."""
     return "# " + "".join(it if it.isprintable() else " " for it in text)
 
 
-def convert_method(job: Conversion) -> None:
+def convert_method(job: ConfigConversion) -> None:
     """Whether there is an adapter, and how the base is stored."""
     keys = ("adapter", "use_peft", "finetuning_type")
     kind = next((str(job.take(key)).lower() for key in keys if key in job.left), "full")
@@ -123,7 +123,9 @@ def convert_method(job: Conversion) -> None:
         job.set("lora_r", 0, *keys)
     elif job.left.keys() & {"adapter_name_or_path", "lora_model_dir"}:
         for key in [
-            it for it in job.left if (OWN_NAMES.get(it) or CONVERTED_NAMES.get(it)) in _OF_THE_ADAPTER
+            it
+            for it in job.left
+            if (CANONICAL_FLAG_NAMES.get(it) or CONVERTED_NAMES.get(it)) in _OF_THE_ADAPTER
         ]:
             job.drop(key, "the adapter that the run starts from has its own")
     is_4_bit = in_4_bits or bits == 4 or kind == "qlora"
@@ -134,7 +136,7 @@ def convert_method(job: Conversion) -> None:
         job.cautions.append("The 4-bit scales are always quantised too, which rounds the base a little more.")
 
 
-def convert_dtype(job: Conversion) -> None:
+def convert_dtype(job: ConfigConversion) -> None:
     keys = ("bf16", "bfloat16", "fp16", "float16")
     bf16, bfloat16, fp16, float16 = map(job.take, keys)
     for key in ("torch_dtype", "dtype", "bnb_4bit_compute_dtype"):
@@ -145,7 +147,7 @@ def convert_dtype(job: Conversion) -> None:
         job.set("dtype", "auto" if bf16 == "auto" else "bfloat16" if bf16 or bfloat16 else "float32", *keys)
 
 
-def convert_objective(job: Conversion, key: str, name: str) -> None:
+def convert_objective(job: ConfigConversion, key: str, name: str) -> None:
     """`name` is an objective, or one of dpo's losses."""
     if name in ("ipo", "orpo", "simpo"):
         job.set("loss_type", name, key)
@@ -160,7 +162,7 @@ def convert_objective(job: Conversion, key: str, name: str) -> None:
             job.set("loss_weights", [1, weight], share)
 
 
-def convert_template(job: Conversion, key: str, model: str) -> None:
+def convert_template(job: ConfigConversion, key: str, model: str) -> None:
     """A template that is built into the other trainer."""
     if (name := job.take(key)) is None:
         return
@@ -181,7 +183,7 @@ def _letters(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-def convert_held_out_share(job: Conversion, key: str) -> None:
+def convert_held_out_share(job: ConfigConversion, key: str) -> None:
     """Unasked, they hold nothing out, and we would take a source's test split."""
     size = job.take(key, 0)
     if float(size) >= 1:
@@ -193,13 +195,13 @@ def convert_held_out_share(job: Conversion, key: str) -> None:
 def local_rows(path: Path) -> Iterator[dict[str, object]]:
     """Yields the rows of a file that is at hand, or of the first training file in a folder; else none."""
     for file in [path] if path.is_file() else sorted(path.glob("**/train*.*"))[:1]:
-        if format_of(file):
+        if file_format(file):
             with contextlib.suppress(InputError):
                 rows = read_rows(file, ReadOptions(None, "document", lambda _: True))
                 yield from (row.values for row in rows if isinstance(row.values, dict))
 
 
-def convert_rest(job: Conversion) -> None:
+def convert_rest(job: ConfigConversion) -> None:
     """Whatever no other step has taken."""
     if "constant" in (job.left.get("lr_scheduler"), job.left.get("lr_scheduler_type")):
         for key in ("warmup_ratio", "warmup_steps"):
@@ -223,11 +225,11 @@ def convert_rest(job: Conversion) -> None:
             job.drop(key, reason)
         elif key in UNSUPPORTED:
             job.refuse(key, UNSUPPORTED[key])
-        elif flag := OWN_NAMES.get(key) or CONVERTED_NAMES.get(key):
+        elif flag := CANONICAL_FLAG_NAMES.get(key) or CONVERTED_NAMES.get(key):
             job.set(flag, value, key)
         else:
             job.refuse(key, NO_EQUIVALENT)
-    for name in as_names(job.flags.get("lora_targets")):
+    for name in split_comma_list(job.flags.get("lora_targets")):
         if name in ("embed_tokens", "lm_head"):
             job.refuse(f"an adapter on {name}", "Train it whole, by lora_modules_to_save, or leave it out.")
     # These two render a conversation once, so they learn earlier answers as the template rewrites them.
@@ -248,7 +250,7 @@ def _why_needless(key: str, value: object) -> str | None:
     return None
 
 
-def settle_switches(job: Conversion) -> None:
+def settle_switches(job: ConfigConversion) -> None:
     """Gives each switch, at any depth, the value that its trainer reads; or refuses it."""
 
     def settled(key: str, value: Any) -> object:
@@ -270,7 +272,7 @@ def settle_switches(job: Conversion) -> None:
 
 
 def _is_switch(key: str) -> bool:
-    flag = FLAG_FIELDS.get(OWN_NAMES.get(key) or CONVERTED_NAMES.get(key, ""))
+    flag = FLAG_FIELDS.get(CANONICAL_FLAG_NAMES.get(key) or CONVERTED_NAMES.get(key, ""))
     is_ours = flag is not None and flag.type in (bool, bool | None)
     return is_ours or key in _SWITCHES or any(isinstance(it, bool) for it in ALREADY_SO.get(key, ()))
 
@@ -281,7 +283,7 @@ def _mapped(value: Any, change: Callable[[str, Any], object]) -> Any:
     return [_mapped(item, change) for item in value] if isinstance(value, list) else value
 
 
-def convert_trl(job: Conversion, objective: str | None) -> None:
+def convert_trl(job: ConfigConversion, objective: str | None) -> None:
     """Its file doesn't say which command it is for."""
     if job.left.get("loss_type") in ("nll", "chunked_nll"):
         job.drop("loss_type", "it is so already")
@@ -294,7 +296,7 @@ def convert_trl(job: Conversion, objective: str | None) -> None:
     if isinstance(row.get("prompt"), str) and isinstance(row.get("completion", row.get("chosen")), str):
         job.set("prompt_template", "raw")
     if objective == "sft":
-        _convert_masks(job, set(row))
+        _convert_loss_masking(job, set(row))
     elif job.left.get("disable_dropout", True):
         job.drop("lora_dropout", "TRL turns dropout off for preferences")
     if job.left.get("use_peft") and (tensors := job.take("lora_target_parameters")):
@@ -303,7 +305,7 @@ def convert_trl(job: Conversion, objective: str | None) -> None:
         job.set("lora_targets", names + tensors, "lora_target_modules", "lora_target_parameters")
 
 
-def _guess_objective(job: Conversion, row: dict[str, object]) -> str:
+def _guess_objective(job: ConfigConversion, row: dict[str, object]) -> str:
     """`row` is the data's first, if that is at hand."""
     if row.keys() >= {"completion", "label"}:
         return "kto"
@@ -316,7 +318,7 @@ def _guess_objective(job: Conversion, row: dict[str, object]) -> str:
     return "sft"
 
 
-def _convert_trl_datasets(job: Conversion) -> list[dict[str, str]]:
+def _convert_trl_datasets(job: ConfigConversion) -> list[dict[str, str]]:
     keys = ("datasets", "dataset_name", "dataset_config", "dataset_train_split")
     mixture, path, name, split = map(job.take, keys)
     sources = []
@@ -341,7 +343,7 @@ def _convert_trl_datasets(job: Conversion) -> list[dict[str, str]]:
     return sources
 
 
-def _convert_masks(job: Conversion, columns: set[str]) -> None:
+def _convert_loss_masking(job: ConfigConversion, columns: set[str]) -> None:
     """Unasked, it learns a conversation whole, and of a prompt and a completion only the latter."""
     keys = ("assistant_only_loss", "completion_only_loss")
     assistant_only, completion_only = map(job.take, keys)

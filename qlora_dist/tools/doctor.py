@@ -24,7 +24,12 @@ from packaging.requirements import Requirement
 
 from qlora_dist.data.cache import cache_root
 from qlora_dist.distributed.ranks import Ranks, connect_ranks, first_rank_on_each_disk
-from qlora_dist.distributed.rendezvous import CORRUPTION_FIX, NETWORK_FIX, gather_topology, open_store
+from qlora_dist.distributed.rendezvous import (
+    CORRUPTION_FIX,
+    NETWORK_FIX,
+    gather_topology,
+    open_rendezvous_store,
+)
 from qlora_dist.distributed.watchdog import Watchdog
 from qlora_dist.errors import ExitCode, ExplainedError
 from qlora_dist.runtime import launch
@@ -169,7 +174,7 @@ def check_shared_memory() -> list[Finding]:
     return [Finding("shared_memory", "warning", f"{message}; a node's GPUs may fail to connect.", fix)]
 
 
-def try_device(index: int, ranks_on_node: int) -> tuple[Device, list[Finding]]:
+def try_claim_device(index: int, ranks_on_node: int) -> tuple[Device, list[Finding]]:
     """Claim a device as a run does. Where a run would end, go on with the CPU, and return that as an error."""
     try:
         return claim_device(index, ranks_on_node), []
@@ -189,8 +194,8 @@ def check_device(device: Device) -> list[Finding]:
         message = f"This node has a GPU driver ({drivers[0]}), but torch {torch.__version__} sees no GPU."
         fix = "Ask the scheduler for GPUs, check CUDA_VISIBLE_DEVICES, and install a torch for this driver."
         findings.append(Finding("device", "warning", message, fix))
-    if not device.is_cpu and device.sharers > 1:
-        message = f"{device.sharers} ranks share one device."
+    if not device.is_cpu and device.sp_group > 1:
+        message = f"{device.sp_group} ranks share one device."
         findings.append(Finding("device", "warning", message, "Start one rank for each device."))
     return findings
 
@@ -218,14 +223,19 @@ def _four_bit_errors(device: Device) -> dict[str, float]:
     with quiet_imports():
         import bitsandbytes  # noqa: F401
 
-        from qlora_dist.models.quantize import Alone, quantize, quantized_linear
+        from qlora_dist.models.quantize import SingleRankGroup, quantize, quantized_linear
 
     dtype, random = getattr(torch, device.fastest_dtype), torch.Generator().manual_seed(0)
     weight, inputs, upstream = (
         torch.randn(shape, generator=random) for shape in ((512, 256), (16, 256), (16, 512))
     )
     packed, state = quantize(
-        lambda start, end: weight.view(-1)[start:end], weight.shape, "nf4", dtype, device.torch, Alone()
+        lambda start, end: weight.view(-1)[start:end],
+        weight.shape,
+        "nf4",
+        dtype,
+        device.torch,
+        SingleRankGroup(),
     )
     placed = inputs.to(device.torch, dtype, copy=True).requires_grad_()
     output = quantized_linear(packed, state, None)(placed)
@@ -237,7 +247,7 @@ def _four_bit_errors(device: Device) -> dict[str, float]:
     }
 
 
-def check_agreement(ranks: Ranks) -> list[Finding]:
+def check_nodes_match(ranks: Ranks) -> list[Finding]:
     software = {**installed_versions(), "device type": ranks.device.type, "dtype": ranks.device.fastest_dtype}
     hardware = {"device": ranks.device.name, "number of ranks": str(ranks.on_node)}
     views = ranks.gather((ranks.host, software | hardware))
@@ -314,7 +324,7 @@ def run_doctor(
     """`show` is called on rank 0 or, if the ranks can't meet, on the first rank of each node."""
     launch.refuse_unconnected_processes()
     host = socket.gethostname()
-    device, faults = try_device(launch.local_rank(), launch.ranks_on_node() or 1)
+    device, faults = try_claim_device(launch.local_rank(), launch.ranks_on_node() or 1)
     on_device = [*faults, *check_device(device), check_four_bit(device)]
     output_disk = check_disk(output_dir, "the run", "--output_dir")
     own = []
@@ -349,13 +359,13 @@ def run_doctor(
     patience = timeout + 5 * (launch.local_rank() > 0)
     try:
         with _deadline(patience, lambda: conclude_alone(f"no answer in {timeout:g} s.")):
-            store = open_store(launch.rank(), launch.world_size())
+            store = open_rendezvous_store(launch.rank(), launch.world_size())
             roster = gather_topology(store)
-            # Only now is it known which ranks share this node, and so which card is this rank's.
-            device, faults = try_device(roster.device_index, roster.ranks_on_node)
+            # Only now is it known which ranks share this node, and so which GPU is this rank's.
+            device, faults = try_claim_device(roster.device_index, roster.ranks_on_node)
             ranks = connect_ranks(store, roster, device, Watchdog(None, 0, 1, deadline=math.inf))
             on_device = [*faults, *check_device(ranks.device), check_four_bit(device)]
-            own += [*check_agreement(ranks), check_all_gather(ranks)]
+            own += [*check_nodes_match(ranks), check_all_gather(ranks)]
             if not any(ranks.gather(output_disk.level == "error")):
                 own.append(check_shared_disk(output_dir, ranks))
             everyone = [pair for pairs in ranks.gather(findings()) for pair in pairs]

@@ -14,19 +14,19 @@ from typing import Any
 from tqdm import tqdm
 
 from qlora_dist.checkpoint.folder import adapter_digest
-from qlora_dist.config.data import SOURCE_FLAGS, DataSettings, is_null, parse_sources
+from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, is_null_string, parse_dataset_specs
 from qlora_dist.config.settings import Settings
-from qlora_dist.config.training import ObjectiveSettings, has_meaning
-from qlora_dist.data.cache import TokenStore
-from qlora_dist.data.framing import Trained, describe_framing, without_flags
+from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
+from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.data.framing import TrainedRowFormat, describe_prompt_defaults, without_source_flags
 from qlora_dist.data.prepare import PreparedData, prepare_data
-from qlora_dist.data.render.prompt_format import Framing, PromptFormat
+from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.loading import load_engine, score_reference, sit_exam, without_fsdp1
-from qlora_dist.engine.plan import ModelDesigner, Subject, open_subject
+from qlora_dist.engine.loading import load_engine, score_eval_set, score_reference, without_fsdp1
+from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_model
 from qlora_dist.errors import InputError, UnfitFlag
-from qlora_dist.eval.eval_set import Exam
-from qlora_dist.eval.metrics import UserFunction
+from qlora_dist.eval.eval_set import EvalSet
+from qlora_dist.eval.metrics import MetricFunction
 from qlora_dist.losses.base import Objective, ReferenceLogProbs
 from qlora_dist.losses.sft import make_objective
 from qlora_dist.memory.planner import DataLengths
@@ -34,8 +34,8 @@ from qlora_dist.memory.step_plan import plan_step
 from qlora_dist.models.source import open_model
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.vision.encoder import Pictures
-from qlora_dist.vision.processor import PictureProcessor, open_processor
+from qlora_dist.vision.encoder import ImageSource
+from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 
 logger = logging.getLogger(__name__)
 
@@ -65,45 +65,45 @@ _TEMPLATE_FLAGS = (
 
 
 def score_first_model(
-    subject: Subject,
+    subject: InferenceModel,
     settings: Settings,
     dtype: str,
     objective: Objective,
     reference: ReferenceLogProbs,
-    store: TokenStore,
-    pictures: Pictures | None,
+    store: TokenizedDataset,
+    images: ImageSource | None,
     ranks: Ranks,
 ) -> None:
     """Load it, fill `reference`, and let it go again, so that only one model is ever held."""
-    with ranks.node_leader_first():
+    with ranks.local_main_first():
         first = dataclasses.replace(_first_model(subject, settings), is_trained=False)
     quantization = settings.model.quantization
     if subject.record and not subject.adapter:
         quantization = subject.record.settings["quantization"]
     own = first.model_settings(quantization, dtype, settings.model.fast_path, ranks.device)
-    designer = ModelDesigner(open_model(own), ranks, first.adapter)
-    blueprint = designer.draw(gallery=store.gallery)
-    if max(int(store[index].input_ids.max()) for index in range(len(store))) >= blueprint.vocab_size:
+    model_planner = ModelPlanner(open_model(own), ranks, first.adapter)
+    meta_model = model_planner.draw(image_store=store.image_store)
+    if max(int(store[index].input_ids.max()) for index in range(len(store))) >= meta_model.vocab_size:
         raise InputError(
             "The data has tokens that the run added, which the model that it started from can't score.",
             "The run's result.json has its held-out figures. Here only --loss_type simpo and orpo work.",
         )
     logger.info("Scoring the reference first.")
     engine = load_engine(
-        designer,
-        blueprint,
-        plan_step(settings, blueprint, DataLengths.of([store]), ranks),
+        model_planner,
+        meta_model,
+        plan_step(settings, meta_model, DataLengths.of([store]), ranks),
         objective,
-        pictures,
+        images,
     )
     with ranks.watchdog.expecting_progress():
         score_reference(engine, reference, [(store, range(len(store)))], lambda: None, lambda: None)
     engine.strategy.close()
-    del engine, blueprint, designer
+    del engine, meta_model, model_planner
     gc.collect()
 
 
-def _first_model(subject: Subject, settings: Settings) -> Subject:
+def _first_model(subject: InferenceModel, settings: Settings) -> InferenceModel:
     """--init_adapter names it, if the run's own has moved."""
     record, located = subject.record, subject.source.settings
     first = settings.adapter.init_adapter
@@ -127,10 +127,10 @@ def _first_model(subject: Subject, settings: Settings) -> Subject:
             )
         first = first or stored
     if record and is_merged:
-        return open_subject(
+        return open_inference_model(
             first, record.base_model, record.settings.get("revision"), located.trust_remote_code
         )
-    return open_subject(first, located.base_model, located.revision, located.trust_remote_code)
+    return open_inference_model(first, located.base_model, located.revision, located.trust_remote_code)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +151,7 @@ class Evaluation:
     world_size: int
 
 
-def defaults_for(subject: Subject, objective: str | None = None) -> dict[str, Any]:
+def defaults_for(subject: InferenceModel, objective: str | None = None) -> dict[str, Any]:
     """The flags that the user needn't repeat. `objective` is the one that was asked for, if any was."""
     located = subject.source.settings
     defaults = {"base_model": located.base_model, "quantization": subject.quantization}
@@ -162,18 +162,20 @@ def defaults_for(subject: Subject, objective: str | None = None) -> dict[str, An
     if objective not in (None, recorded.get("objective", "sft")):
         unfit = ("completion_only", "sample_by")
         return defaults | {
-            name: it for name, it in inherited.items() if has_meaning(name, objective) and name not in unfit
+            name: it
+            for name, it in inherited.items()
+            if flag_applies_to_objective(name, objective) and name not in unfit
         }
     of_loss = ("seed", *(field.name for field in dataclasses.fields(ObjectiveSettings)))
     return defaults | inherited | {name: recorded[name] for name in of_loss if recorded.get(name) is not None}
 
 
 def run_evaluation(
-    subject: Subject,
+    subject: InferenceModel,
     settings: Settings,
     ranks: Ranks,
     predictions: str | None = None,
-    functions: Mapping[str, UserFunction] | None = None,
+    functions: Mapping[str, MetricFunction] | None = None,
 ) -> Evaluation:
     """All ranks call this. Rank 0 writes the file `predictions`."""
     settings = _as_the_run_read(subject, without_fsdp1(settings))
@@ -181,43 +183,43 @@ def run_evaluation(
     target = _check_predictions(predictions, settings, ranks)
     own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
     model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
-    designer = ModelDesigner(open_model(model_settings), ranks, subject.adapter)
-    blueprint = designer.draw()
-    with ranks.node_leader_first():
-        processor = open_processor(subject.source, subject.tokenizer(), settings.data.max_image_pixels)
+    model_planner = ModelPlanner(open_model(model_settings), ranks, subject.adapter)
+    meta_model = model_planner.draw()
+    with ranks.local_main_first():
+        processor = load_image_processor(subject.source, subject.tokenizer(), settings.data.max_image_pixels)
     data, store = _examples(
-        subject, blueprint.vocab_size, settings.data, settings.objective.objective, processor, ranks
+        subject, meta_model.vocab_size, settings.data, settings.objective.objective, processor, ranks
     )
-    blueprint = designer.with_pictures(blueprint, data.gallery)
-    pictures = Pictures(data.gallery, processor) if processor and data.gallery else None
-    step = plan_step(settings, blueprint, DataLengths.of([store]), ranks)
+    meta_model = model_planner.with_images(meta_model, data.image_store)
+    images = ImageSource(data.image_store, processor) if processor and data.image_store else None
+    step = plan_step(settings, meta_model, DataLengths.of([store]), ranks)
     tokenizer = subject.tokenizer()
-    exam = decoding = marks = None
+    eval_set = decoding = marks = None
     if settings.evaluation.metrics:
-        exam = Exam.of(settings.evaluation, data, store, tokenizer, functions or {})
-        decoding = designer.choose_decoding(blueprint, step, data.prompt_format.stop_token_ids, exam.longest)
+        eval_set = EvalSet.of(settings.evaluation, data, store, tokenizer, functions or {})
+        decoding = model_planner.choose_decoding(
+            meta_model, step, data.prompt_format.stop_token_ids, eval_set.longest
+        )
     reference = ReferenceLogProbs()
     objective = make_objective(settings, reference, subject.source.context_length)
     if settings.objective.needs_reference:
-        score_first_model(
-            subject, settings, model_settings.dtype, objective, reference, store, pictures, ranks
-        )
-    engine = load_engine(designer, blueprint, step, objective, pictures)
+        score_first_model(subject, settings, model_settings.dtype, objective, reference, store, images, ranks)
+    engine = load_engine(model_planner, meta_model, step, objective, images)
     with ranks.watchdog.expecting_progress():
         with tqdm(
             desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_progress_bars()
         ) as bar:
             figures = engine.evaluate(store, bar.update)
-        if exam and decoding:
-            marks = sit_exam(exam, engine, decoding, tokenizer, lambda: None)
+        if eval_set and decoding:
+            marks = score_eval_set(eval_set, engine, decoding, tokenizer, lambda: None)
     engine.strategy.close()
-    if exam and marks:
+    if eval_set and marks:
         if marks.cut_off:
             logger.warning(
-                f"{marks.cut_off:,} answer(s) were cut off at {exam.max_new_tokens:,} tokens (--max_new_tokens)."
+                f"{marks.cut_off:,} answer(s) were cut off at {eval_set.max_new_tokens:,} tokens (--max_new_tokens)."
             )
         if target:
-            write_atomically(target, exam.predictions({"_given": marks}))
+            write_atomically(target, eval_set.predictions({"_given": marks}))
     loss = figures.pop("loss")
     return Evaluation(
         eval_loss=loss,
@@ -239,17 +241,21 @@ def run_evaluation(
     )
 
 
-def _as_the_run_read(subject: Subject, settings: Settings) -> Settings:
+def _as_the_run_read(subject: InferenceModel, settings: Settings) -> Settings:
     """With the rules of the release that began the run, so that it gets the tokens and held-out rows that it had."""
     if subject.record is None:
         return settings
     stored, rules = subject.record.settings, subject.record.notes.data_rules
-    if rules < 3 and is_null(settings.data.system_prompt) and not is_null(stored.get("system_prompt")):
+    if (
+        rules < 3
+        and is_null_string(settings.data.system_prompt)
+        and not is_null_string(stored.get("system_prompt"))
+    ):
         settings = settings.replace(system_prompt=None)
     return settings.replace(rules=rules)
 
 
-def _framing(subject: Subject) -> Framing:
+def _framing(subject: InferenceModel) -> PromptDefaults:
     """What framed the run's prompts beside its flags."""
     if subject.record is None:
         return {}
@@ -257,11 +263,11 @@ def _framing(subject: Subject) -> Framing:
     return run.inherited | run.shared
 
 
-def _say_framing(subject: Subject, settings: DataSettings, data: PreparedData) -> None:
+def _say_framing(subject: InferenceModel, settings: DataSettings, data: PreparedData) -> None:
     own = {name: it for name, it in defaults_for(subject).items() if getattr(settings, name, None) == it}
     if data.prompt_format.system_prompt is None:
         own.pop("system_prompt", None)
-    if framing := describe_framing(data.prompt_format.inherited | own):
+    if framing := describe_prompt_defaults(data.prompt_format.inherited | own):
         logger.info(
             f"Prompts are framed as the model was trained: {framing}."
             " To compare it with its base, frame them alike for both."
@@ -283,43 +289,45 @@ def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Pa
 
 
 def _examples(
-    subject: Subject,
+    subject: InferenceModel,
     vocab_size: int,
     settings: DataSettings,
     objective: str,
-    processor: PictureProcessor | None,
+    processor: LazyImageProcessor | None,
     ranks: Ranks,
-) -> tuple[PreparedData, TokenStore]:
+) -> tuple[PreparedData, TokenizedDataset]:
     """The held-out rows if there are any, unless --dataset names the very split that it means."""
     today = ranks.broadcast(datetime.date.today())
     date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
-    with ranks.node_leader_first():
+    with ranks.local_main_first():
         data = _prepare(subject, vocab_size, settings, objective, processor, date)
     if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
     _say_framing(subject, settings, data)
     is_asked = settings.eval_dataset is not None or settings.eval_fraction
-    names_a_split = any(spec.split for spec in parse_sources(settings.dataset, "dataset"))
+    names_a_split = any(spec.split for spec in parse_dataset_specs(settings.dataset, "dataset"))
     return data, data.eval if data.eval is not None and (is_asked or not names_a_split) else data.train
 
 
-def _trained_sources(subject: Subject, settings: DataSettings) -> list[Trained]:
+def _trained_sources(subject: InferenceModel, settings: DataSettings) -> list[TrainedRowFormat]:
     """How the run read each of its sources, apart from the flags that are given now."""
     if subject.record is None:
         return []
     inherited = defaults_for(subject)
     given = [
-        it for it in SOURCE_FLAGS if getattr(settings, it) != inherited.get(it, getattr(DataSettings, it))
+        it
+        for it in PER_DATASET_FLAGS
+        if getattr(settings, it) != inherited.get(it, getattr(DataSettings, it))
     ]
-    return without_flags(subject.record.prompt_format["trained"], given)
+    return without_source_flags(subject.record.prompt_format["trained"], given)
 
 
 def _prepare(
-    subject: Subject,
+    subject: InferenceModel,
     vocab_size: int,
     settings: DataSettings,
     objective: str,
-    processor: PictureProcessor | None,
+    processor: LazyImageProcessor | None,
     date: datetime.date,
 ) -> PreparedData:
     try:

@@ -11,31 +11,31 @@ from typing import cast
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.commands import DecodingSettings, GenerateModelSettings, PromptSettings
-from qlora_dist.config.data import FILE_FLAGS, DataSettings
-from qlora_dist.config.flags import as_names
+from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings
+from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.eval_prompts import with_own_columns
-from qlora_dist.data.file_plan import ReadPrompt
-from qlora_dist.data.framing import format_for, read_formatted_prompts, source_formats
-from qlora_dist.data.parse.columns import media_refusal
+from qlora_dist.data.eval_prompts import merge_output_columns
+from qlora_dist.data.file_plan import PromptRow
+from qlora_dist.data.framing import read_formatted_prompts, select_prompt_format, source_formats
+from qlora_dist.data.parse.columns import unsupported_media_error
 from qlora_dist.data.parse.values import BadRow
-from qlora_dist.data.prepare import picture_rules
+from qlora_dist.data.prepare import image_rules
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
 from qlora_dist.distributed.ranks import init_distributed_ranks
-from qlora_dist.engine.loading import answer_text, load_engine, without_fsdp1
-from qlora_dist.engine.plan import ModelDesigner, Subject, open_subject
+from qlora_dist.engine.loading import completion_text, load_engine, without_fsdp1
+from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_model
 from qlora_dist.engine.step import derive_seed
 from qlora_dist.errors import InputError
-from qlora_dist.generation import Sampler, likeliest
-from qlora_dist.losses.sft import SupervisedFineTuning
+from qlora_dist.generation import Sampler, greedy
+from qlora_dist.losses.sft import SFTObjective
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_step
 from qlora_dist.models.source import open_model
-from qlora_dist.vision.encoder import Pictures
+from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.files import decode_with_images
-from qlora_dist.vision.processor import Album, open_processor
-from qlora_dist.vision.rows import without_embedded
+from qlora_dist.vision.processor import ImageIndex, load_image_processor
+from qlora_dist.vision.rows import without_embedded_files
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class GeneratedAnswer:
     """The columns of its row in --dataset."""
 
     def to_json(self) -> dict[str, object]:
-        return with_own_columns(
+        return merge_output_columns(
             self.row, {"prompt": self.prompt, "answer": self.answer, "stopped": self.stopped}
         )
 
@@ -70,40 +70,48 @@ def run_generation(
     with init_distributed_ranks(
         hang_minutes=spread.parallel.hang_minutes, needs_group=spread.parallel.offload
     ) as ranks:
-        with ranks.node_leader_first():
-            subject = open_subject(model.adapter, model.base_model, model.revision, model.trust_remote_code)
+        with ranks.local_main_first():
+            subject = open_inference_model(
+                model.adapter, model.base_model, model.revision, model.trust_remote_code
+            )
         own = subject.model_settings(
             model.quantization or subject.quantization, model.dtype, True, ranks.device
         )
         settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
-        designer = ModelDesigner(open_model(settings), ranks, subject.adapter)
-        blueprint = designer.draw()
+        model_planner = ModelPlanner(open_model(settings), ranks, subject.adapter)
+        meta_model = model_planner.draw()
         tokenizer = subject.tokenizer()
         formats = _prompt_formats(subject, tokenizer, asked)
         pixels = asked.max_image_pixels or (
             subject.record.settings.get("max_image_pixels") if subject.record else None
         )
-        with ranks.node_leader_first():
-            processor = open_processor(subject.source, tokenizer, pixels)
+        with ranks.local_main_first():
+            processor = load_image_processor(subject.source, tokenizer, pixels)
             units = subject.record.settings.get("box_units") if subject.record else None
             reading = DataSettings(dataset="-", fetch_images=asked.fetch_images, box_units=units)
-            album = Album(picture_rules(processor, reading)) if processor else None
-            prompts, rows = _encoded_prompts(asked, formats, tokenizer, subject.source.context_length, album)
-        pictures = Pictures(album.pictures, processor) if processor and album and album.pictures else None
-        blueprint = designer.with_pictures(blueprint, pictures.gallery if pictures else {})
+            image_index = ImageIndex(image_rules(processor, reading)) if processor else None
+            prompts, rows = _encoded_prompts(
+                asked, formats, tokenizer, subject.source.context_length, image_index
+            )
+        images = (
+            ImageSource(image_index.images, processor)
+            if processor and image_index and image_index.images
+            else None
+        )
+        meta_model = model_planner.with_images(meta_model, images.image_store if images else {})
         if len(set(ranks.gather(hash(tuple(map(tuple, prompts)))))) > 1:
             raise InputError("The ranks see different prompts.", "Give every node the same files.")
         longest = max(map(len, prompts))
         # Nearly all passes take one token of each row.
-        step = plan_step(spread, blueprint, DataLengths(longest, longest, mean=1), ranks)
-        decoding = designer.choose_decoding(
-            blueprint, step, formats[0].stop_token_ids, longest + wanted.max_new_tokens
+        step = plan_step(spread, meta_model, DataLengths(longest, longest, mean=1), ranks)
+        decoding = model_planner.choose_decoding(
+            meta_model, step, formats[0].stop_token_ids, longest + wanted.max_new_tokens
         )
         limit = dataclasses.replace(
             decoding.limit, rows=min(decoding.limit.rows, wanted.batch_size or sys.maxsize)
         )
         decoding = dataclasses.replace(decoding, limit=limit)
-        engine = load_engine(designer, blueprint, step, SupervisedFineTuning(), pictures)
+        engine = load_engine(model_planner, meta_model, step, SFTObjective(), images)
 
         together = min(_ANSWERED_TOGETHER, 4 * limit.rows) * ranks.world_size
         cut_off = 0
@@ -112,7 +120,7 @@ def run_generation(
                 break
             numbers = range(start, min(start + together, len(prompts)))
             seeds = [derive_seed(wanted.seed, number) if number else wanted.seed for number in numbers]
-            choose = Sampler(wanted.temperature, wanted.top_p, seeds) if wanted.temperature else likeliest
+            choose = Sampler(wanted.temperature, wanted.top_p, seeds) if wanted.temperature else greedy
             with ranks.watchdog.expecting_progress():
                 answers = engine.answer(
                     prompts[start : numbers.stop], decoding, wanted.max_new_tokens, lambda: None, choose
@@ -120,7 +128,7 @@ def run_generation(
             for number, answer in zip(numbers, answers, strict=True):
                 stopped = answer[-1] in decoding.stops
                 cut_off += not stopped
-                text = answer_text(tokenizer, prompts[number], answer, decoding.stops)
+                text = completion_text(tokenizer, prompts[number], answer, decoding.stops)
                 yield GeneratedAnswer(
                     decode_with_images(tokenizer, prompts[number]), text, stopped, rows[number]
                 )
@@ -139,7 +147,7 @@ def _spread(strategy: str) -> Settings:
 
 
 def _prompt_formats(
-    subject: Subject, tokenizer: PreTrainedTokenizerBase, asked: PromptSettings
+    subject: InferenceModel, tokenizer: PreTrainedTokenizerBase, asked: PromptSettings
 ) -> list[PromptFormat]:
     run = (
         PromptFormat.from_json(subject.record.prompt_format)
@@ -152,9 +160,9 @@ def _prompt_formats(
         formats = [dataclasses.replace(it, system_prompt=None, drop_system_message=False) for it in formats]
     return [
         dataclasses.replace(
-            own.reframed(asked.system_prompt, asked.chat_template_kwargs),
+            own.with_overrides(asked.system_prompt, asked.chat_template_kwargs),
             prompt_column=asked.prompt_column or own.prompt_column,
-            ignore_columns=own.ignore_columns + as_names(asked.ignore_columns),
+            ignore_columns=own.ignore_columns + split_comma_list(asked.ignore_columns),
         )
         for own in formats
     ]
@@ -165,21 +173,24 @@ def _encoded_prompts(
     formats: list[PromptFormat],
     tokenizer: PreTrainedTokenizerBase,
     context: int | None,
-    album: Album | None,
+    image_index: ImageIndex | None,
 ) -> tuple[list[list[int]], list[dict[str, object]]]:
     """With their rows. All of them before the weights load, so that a bad row costs nothing."""
     given: list[Prompt] = [it for it in (asked.prompt, asked.messages) if it is not None]
-    prompts = [(format_for(formats, it), ReadPrompt(_with_marks(it, asked, album), {})) for it in given]
+    prompts = [
+        (select_prompt_format(formats, it), PromptRow(_with_marks(it, asked, image_index), {}))
+        for it in given
+    ]
     if asked.dataset is not None:
         prompts += read_formatted_prompts(
-            DataSettings(dataset=asked.dataset, **{it: getattr(asked, it) for it in FILE_FLAGS}),
+            DataSettings(dataset=asked.dataset, **{it: getattr(asked, it) for it in FILE_READING_FLAGS}),
             formats,
-            album,
+            image_index,
         )
     encoded = []
     for number, (prompt_format, read) in enumerate(prompts, start=1):
         try:
-            ids = prompt_format.encode_prompt(tokenizer, read.prompt, album)
+            ids = prompt_format.encode_prompt(tokenizer, read.prompt, image_index)
         except BadRow as error:
             raise InputError(f"Prompt {number}: {error.cause}", error.fix) from None
         if not ids:
@@ -192,14 +203,14 @@ def _encoded_prompts(
         encoded.append(ids)
     if not encoded:
         raise InputError("--dataset has no rows.", "Check its path and split.")
-    return encoded, [without_embedded(read.row) for _, read in prompts]
+    return encoded, [without_embedded_files(read.row) for _, read in prompts]
 
 
-def _with_marks(prompt: Prompt, asked: PromptSettings, album: Album | None) -> Prompt:
-    """--prompt or --messages, with a mark for each picture."""
-    if album is None and asked.image:
-        raise media_refusal("--image gives", "image", "Or leave it out.")
-    if album is None:
+def _with_marks(prompt: Prompt, asked: PromptSettings, image_index: ImageIndex | None) -> Prompt:
+    """--prompt or --messages, with a mark for each image."""
+    if image_index is None and asked.image:
+        raise unsupported_media_error("--image gives", "image", "Or leave it out.")
+    if image_index is None:
         return prompt
     row = {"prompt": prompt, **({"images": asked.image} if asked.image else {})}
-    return cast(Prompt, album.take(row, ["prompt"], (), Path.cwd())["prompt"])
+    return cast(Prompt, image_index.take(row, ["prompt"], (), Path.cwd())["prompt"])

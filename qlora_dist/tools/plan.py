@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import torch
 
-from qlora_dist.config.commands import NO_DATASET, HardwareSettings
-from qlora_dist.config.data import DataSettings, parse_sources
-from qlora_dist.config.model import TRAITS
+from qlora_dist.config.commands import DATASET_PLACEHOLDER, HardwareSettings
+from qlora_dist.config.data import DataSettings, parse_dataset_specs
+from qlora_dist.config.model import STRATEGY_TRAITS
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.cache import TokenStore
-from qlora_dist.data.prepare import PreparedData, prepare_data, refuse_beyond_context
+from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.data.prepare import PreparedData, check_max_length, prepare_data
 from qlora_dist.data.read.sources import is_local_source
-from qlora_dist.data.render.prompt_format import Framing
+from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.plan import ModelDesigner
+from qlora_dist.engine.plan import ModelPlanner
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.layers import matmul
 from qlora_dist.kernels.registry import Kernel
@@ -28,16 +28,16 @@ from qlora_dist.memory.advice import Hardware, PlanReport, build_plan_report
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
 from qlora_dist.memory.step_time import FlopsRange, UpdateTokens, estimate_training_time
-from qlora_dist.models.quantize import stored_quantization
+from qlora_dist.models.quantize import stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model
-from qlora_dist.models.weight_files import held_as
+from qlora_dist.models.weight_files import resolve_quantization
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.host_memory import host_memory
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.defaults import open_first_adapter
-from qlora_dist.training.intervals import Cadence
-from qlora_dist.training.tokenizer import inherited_framing, settle_tokenizer
-from qlora_dist.vision.processor import open_processor
+from qlora_dist.training.defaults import open_init_adapter
+from qlora_dist.training.intervals import Intervals
+from qlora_dist.training.tokenizer import inherited_framing, prepare_tokenizer
+from qlora_dist.vision.processor import load_image_processor
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ _SAMPLED_ROWS = 64
 
 
 class _DataSample(NamedTuple):
-    store: TokenStore
+    store: TokenizedDataset
     scale: float
     """How many times as many the run has."""
 
@@ -54,39 +54,41 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
     """Judge the settings on the hardware asked for, and look for better ones."""
     hardware, fastest_dtype = _find_hardware(asked)
     typed = settings.replace(dtype=fastest_dtype) if settings.model.dtype == "auto" else settings
-    typed = typed.replace(quantization=held_as(open_model(typed.model).config, typed))
+    typed = typed.replace(quantization=resolve_quantization(open_model(typed.model).config, typed))
     source = open_model(typed.model)
-    is_prequantized = bool(stored_quantization(source.config, settings.model))
-    first_adapter = open_first_adapter(settings)
+    is_prequantized = bool(stored_bnb_quant_type(source.config, settings.model))
+    first_adapter = open_init_adapter(settings)
     # A template's few new tokens are no reason to need more of the model than its config.
     has_tokenizer = not settings.data.chat_template or source.file("tokenizer_config.json")
-    settle_tokenizer(
+    prepare_tokenizer(
         source, settings if has_tokenizer else settings.replace(chat_template=None), first_adapter
     )
     lengths, examples = _find_lengths(settings, source, inherited_framing(source, first_adapter))
     if examples is None and (settings.adapter.train_vision or settings.data.max_image_pixels):
         logger.warning(
-            "This plan leaves the vision tower out. Give a local --dataset, which tells its pictures' sizes."
+            "This plan leaves the vision tower out. Give a local --dataset, which tells its images' sizes."
         )
     if settings.objective.objective == "dpo" and settings.data.max_length:
         lengths = dataclasses.replace(lengths, pair=(2 * lengths.longest, 2 * lengths.longest))
-    # The cards that lack this kernel are those that lack bfloat16.
+    # The GPUs that lack this kernel are those that lack bfloat16.
     has_varlen = not hardware.on_cpu and typed.model.dtype == fastest_dtype == "bfloat16"
 
     @functools.cache
     def measure_with(targets: str, hides_adapters: bool) -> ModelSizes:
         adapter = dataclasses.replace(settings.adapter, lora_targets=targets)
-        traits = TRAITS["fsdp1" if hides_adapters else "single"]
-        designer = ModelDesigner(source, Ranks.alone(), first_adapter, adapter, traits)
-        blueprint = designer.draw(loadable=False)
+        traits = STRATEGY_TRAITS["fsdp1" if hides_adapters else "single"]
+        model_planner = ModelPlanner(source, Ranks.alone(), first_adapter, adapter, traits)
+        meta_model = model_planner.draw(loadable=False)
         if examples:
-            blueprint = designer.with_pictures(blueprint, examples.store.gallery, loadable=False)
-        if has_varlen and Kernel.PACKING in blueprint.kernels:
-            blueprint = dataclasses.replace(blueprint, kernels=blueprint.kernels | {Kernel.VARLEN_ATTENTION})
-        return measure_model_sizes(blueprint, on_cpu=hardware.on_cpu)
+            meta_model = model_planner.with_images(meta_model, examples.store.image_store, loadable=False)
+        if has_varlen and Kernel.PACKING in meta_model.kernels:
+            meta_model = dataclasses.replace(
+                meta_model, kernels=meta_model.kernels | {Kernel.VARLEN_ATTENTION}
+            )
+        return measure_model_sizes(meta_model, on_cpu=hardware.on_cpu)
 
     def measure_model(tried: Settings) -> ModelSizes:
-        traits = TRAITS[tried.parallel.strategy_on(hardware.ranks)]
+        traits = STRATEGY_TRAITS[tried.parallel.resolve_strategy(hardware.ranks)]
         return measure_with(",".join(tried.adapter.target_names), traits.hides_adapters)
 
     forecast = build_plan_report(measure_model, settings, hardware, lengths, is_prequantized=is_prequantized)
@@ -95,7 +97,7 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
     if hardware.on_cpu:
         rate = FlopsRange.of_cpu(_measure_cpu_flops(getattr(torch, typed.model.dtype)) / hardware.ranks)
     else:
-        rate = FlopsRange.of_card(hardware.memory, asked.gpu_tflops)
+        rate = FlopsRange.of_gpu(hardware.memory, asked.gpu_tflops)
     work = _average_update_tokens(settings, examples, lengths, hardware.ranks, shares=sizes.shares_prefixes)
     return forecast._replace(
         duration=estimate_training_time(sizes, verdict.plan.choices, work, rate, hardware.ranks),
@@ -130,21 +132,21 @@ def _average_update_tokens(
     if store.has_pairs and shares:
         prompts = (store.lengths - store.supervised)[::2] - lengths.prefix
         saved += share * max(0, prompts.sum())
-    updates = Cadence.of(settings, per_epoch, has_eval=False).total_steps
+    updates = Intervals.of(settings, per_epoch, has_eval=False).total_steps
     return UpdateTokens(
-        more_passes=_extra_forward_passes(settings, updates / per_epoch),
+        extra_forward_passes=_extra_forward_passes(settings, updates / per_epoch),
         tokens=float(max(share * store.lengths.sum() - saved, store.lengths.mean())),
         supervised=float(share * store.supervised.sum()),
         length=float(store.lengths.mean()),
         updates=updates,
-        picture_tokens=share * _vision_encoder_tokens(store, settings, updates / per_epoch),
+        image_tokens=share * _vision_encoder_tokens(store, settings, updates / per_epoch),
         assumption=None if scale == 1 else f"the first {_SAMPLED_ROWS} rows of each source are typical",
     )
 
 
-def _vision_encoder_tokens(store: TokenStore, settings: Settings, epochs: float) -> float:
-    """In one epoch. A frozen tower sees each picture once in all, if its outputs find room."""
-    tokens = sum(picture.tokens for picture in store.gallery.values())
+def _vision_encoder_tokens(store: TokenizedDataset, settings: Settings, epochs: float) -> float:
+    """In one epoch. A frozen tower sees each image once in all, if its outputs find room."""
+    tokens = sum(image.tokens for image in store.image_store.values())
     return tokens if settings.adapter.train_vision else tokens / max(1, epochs)
 
 
@@ -171,17 +173,17 @@ def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
 
 
 def _find_lengths(
-    settings: Settings, source: ModelSource, inherited: Framing
+    settings: Settings, source: ModelSource, inherited: PromptDefaults
 ) -> tuple[DataLengths, _DataSample | None]:
     if not (length := settings.data.max_length):
         data = _tokenize_dataset(settings.data, source, settings.objective.objective, inherited)
         pack_to = data.max_length if settings.data.packing else None
         return DataLengths.of([data.train, data.eval], pack_to), _DataSample(data.train, 1)
-    refuse_beyond_context(length, source.context_length)
+    check_max_length(length, source.context_length)
     try:
         sample = _sample_dataset(settings.data, source, settings.objective.objective, inherited)
     except InputError as error:
-        if settings.data.dataset != NO_DATASET:
+        if settings.data.dataset != DATASET_PLACEHOLDER:
             logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")
         return DataLengths(length, length), None
     return dataclasses.replace(
@@ -190,10 +192,10 @@ def _find_lengths(
 
 
 def _sample_dataset(
-    settings: DataSettings, source: ModelSource, objective: str, inherited: Framing
+    settings: DataSettings, source: ModelSource, objective: str, inherited: PromptDefaults
 ) -> _DataSample:
     """The first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
-    specs = parse_sources(settings.dataset, "dataset")
+    specs = parse_dataset_specs(settings.dataset, "dataset")
     sources: list[str | dict[str, object]] = []
     for spec in specs:
         if not is_local_source(spec):
@@ -212,7 +214,7 @@ def _sample_dataset(
 
 
 def _tokenize_dataset(
-    settings: DataSettings, source: ModelSource, objective: str, inherited: Framing
+    settings: DataSettings, source: ModelSource, objective: str, inherited: PromptDefaults
 ) -> PreparedData:
     return prepare_data(
         settings,
@@ -224,5 +226,5 @@ def _tokenize_dataset(
         objective=objective,
         inherited=inherited,
         for_training=False,
-        processor=open_processor(source, source.tokenizer, settings.max_image_pixels),
+        processor=load_image_processor(source, source.tokenizer, settings.max_image_pixels),
     )

@@ -15,17 +15,17 @@ from typing import NamedTuple
 import xxhash
 import yaml
 
-from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, claim_folder
-from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_record
-from qlora_dist.checkpoint.hub import claim_repository
-from qlora_dist.config.settings import OWN_NAMES, EvaluationSettings, Settings
+from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, lock_run_folder
+from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_record
+from qlora_dist.checkpoint.hub import prepare_hub_repo
+from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, EvaluationSettings, Settings
 from qlora_dist.config.training import ObjectiveSettings
 from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.export.merge import merge_and_push
-from qlora_dist.losses.sft import figures_of
-from qlora_dist.models.load import KeptBase
+from qlora_dist.losses.sft import objective_metric_names
+from qlora_dist.models.load import BaseWeightCache
 from qlora_dist.result import RunResult
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import json_bytes, write_atomically
@@ -34,17 +34,17 @@ from qlora_dist.runtime.logs import escape_control_chars, log_only_errors, log_t
 from qlora_dist.tools.dry_run import check_ahead, tokenise_ahead
 from qlora_dist.training.job import run_in_session
 from qlora_dist.training.prepare import prepare_run
-from qlora_dist.training.report import draw_trials, render_page
+from qlora_dist.training.report import draw_sweep_chart, render_html_page
 from qlora_dist.training.session import find_inputs, open_session
 
 logger = logging.getLogger(__name__)
 
 _MAX_TRIAL_NAME_LENGTH = 120
 
-PAGE_FILE = "sweep.html"
-JSON_FILE = "sweep.json"
+SWEEP_HTML_FILE = "sweep.html"
+SWEEP_JSON_FILE = "sweep.json"
 
-_ACCURACY = "rewards/accuracies"
+_REWARD_ACCURACY_KEY = "rewards/accuracies"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def make_trial(point: Mapping[str, object], settings: Settings) -> SweepTrial:
     if settings.run.resume not in ("auto", "never"):
         raise InputError("--resume names one checkpoint, and a sweep has many runs.", "Give auto or never.")
     flat = settings.to_flat()
-    named = {OWN_NAMES.get(name, name): value for name, value in point.items()}
+    named = {CANONICAL_FLAG_NAMES.get(name, name): value for name, value in point.items()}
     values = {name: flat.get(name, value) for name, value in named.items()}
     spelled = ",".join(f"{name}={format_grid_value(value)}" for name, value in sorted(values.items()))
     name = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", spelled)[:_MAX_TRIAL_NAME_LENGTH]
@@ -83,7 +83,7 @@ def format_grid_value(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def refuse_repeats(trials: Sequence[SweepTrial]) -> None:
+def reject_duplicate_trials(trials: Sequence[SweepTrial]) -> None:
     names = [trial.name for trial in trials]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"--grid has {repeated} twice.", "Give each value once.")
@@ -107,22 +107,22 @@ class TrialRecord:
         return ({} if loss is None else {"loss": loss}) | self.result.eval_metrics
 
 
-def stored_result(trial: Path) -> RunResult | None:
+def read_trial_result(trial: Path) -> RunResult | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         return RunResult.from_json(json.loads((trial / RESULT_FILE).read_bytes())).found_in(trial)
     return None
 
 
-def read_entries(folder: RunFolder) -> list[TrialRecord]:
+def read_trial_records(folder: RunFolder) -> list[TrialRecord]:
     """The trials that sweep.json lists and that have a result. A user's files of our names are moved aside."""
     try:
-        listed = json.loads((folder.path / JSON_FILE).read_bytes())["trials"]
+        listed = json.loads((folder.path / SWEEP_JSON_FILE).read_bytes())["trials"]
         entries = [TrialRecord(it["folder"], dict(it["values"]), dict(it.get("tests", {}))) for it in listed]
     except (OSError, ValueError, KeyError, TypeError):
-        folder.move_aside(folder.find([JSON_FILE, PAGE_FILE]), "replaced")
+        folder.move_aside(folder.find([SWEEP_JSON_FILE, SWEEP_HTML_FILE]), "replaced")
         return []
     for entry in entries:
-        entry.result = stored_result(folder.path / Path(entry.name).name)
+        entry.result = read_trial_result(folder.path / Path(entry.name).name)
     return [entry for entry in entries if entry.result]
 
 
@@ -131,7 +131,7 @@ class SweepTable:
     folder: Path
     entries: Sequence[TrialRecord]
     figure: str
-    wants_greater: bool
+    maximizes_metric: bool
     tests: set[str]
     """Those of this grid's trials, for `figure`. Only a sweep that an earlier release began may have several."""
     stop_reason: str | None = None
@@ -139,7 +139,7 @@ class SweepTable:
     @property
     def best(self) -> TrialRecord | None:
         """The finished trial that delivers the best model. Of equals, that with the lower loss."""
-        sign = -1 if self.wants_greater else 1
+        sign = -1 if self.maximizes_metric else 1
         ranked = [
             it
             for it in self.entries
@@ -212,7 +212,7 @@ class SweepTable:
             for it in self.entries
         ]
         summary = {"metric": key, "best": best and best.name, "trials": trials}
-        write_atomically(self.folder / JSON_FILE, json_bytes(summary))
+        write_atomically(self.folder / SWEEP_JSON_FILE, json_bytes(summary))
         curves = {
             number: [(line["step"], line[key]) for line in entry.result.history if key in line]
             for number, entry in enumerate(self.entries, start=1)
@@ -225,17 +225,18 @@ class SweepTable:
             "trials": self.entries,
         }
         write_atomically(
-            self.folder / PAGE_FILE, render_page("sweep.html.jinja", page, {key: draw_trials(curves)})
+            self.folder / SWEEP_HTML_FILE,
+            render_html_page("sweep.html.jinja", page, {key: draw_sweep_chart(curves)}),
         )
 
 
 def check_trials(trials: Sequence[SweepTrial]) -> None:
     """With no device and no weights."""
     for trial in trials:
-        with _naming(trial):
+        with _prefix_errors_with_trial(trial):
             source, data = tokenise_ahead(trial.settings, may_resume=True)
             check_ahead(trial.settings, source, data)
-        _refuse_unjudged(trial, has_eval=data.eval is not None)
+        _require_trial_evaluation(trial, has_eval=data.eval is not None)
     logger.info(f"All {len(trials)} trials pass the check, and their tokens are in the cache.")
 
 
@@ -247,18 +248,18 @@ def run_trials(
     offloads = any(trial.settings.parallel.offload for trial in trials)
     with (
         init_distributed_ranks(hang_minutes=settings.parallel.hang_minutes, needs_group=offloads) as ranks,
-        claim_folder(run.output_dir, ranks, find_inputs(settings, config_file)) as folder,
+        lock_run_folder(run.output_dir, ranks, find_inputs(settings, config_file)) as folder,
     ):
         if any(ranks.gather((folder.path / RUN_RECORD_FILE).exists())):
             raise InputError(f"{folder.path} holds a single run.", "Give the sweep another --output_dir.")
         if run.push_to_hub and ranks.rank == 0:
-            claim_repository(run)
+            prepare_hub_repo(run)
         listener.watch(folder.path, run.time_limit_seconds)
         logger.info(f"Checking all {len(trials)} trials before any weights load.")
         checked = [_validate_trial(trial, ranks, listener, config_file) for trial in trials]
-        table = _begin_table(settings, trials, checked, folder)
+        table = _init_sweep_table(settings, trials, checked, folder)
         entries = {entry.name: entry for entry in table.entries}
-        kept = KeptBase()
+        kept = BaseWeightCache()
         for number, trial in enumerate(trials, start=1):
             logger.info(f"Trial {number} of {len(trials)}: {trial.name}")
             with open_session(trial.settings, ranks, listener, config_file) as session:
@@ -291,13 +292,13 @@ def finish_sweep(settings: Settings, table: SweepTable) -> int:
         merge_and_push(
             settings.replace(**located, output_dir=str(trial), hub_model_id=hub_model_id), best.result
         )
-    logger.info(f"The table and its chart are in {Path(run.output_dir, PAGE_FILE)}")
+    logger.info(f"The table and its chart are in {Path(run.output_dir, SWEEP_HTML_FILE)}")
     if launch.rank() == 0:
         print(escape_control_chars(table.as_text()))
     return table.exit_code
 
 
-class _Checked(NamedTuple):
+class _ValidatedTrial(NamedTuple):
     tests: dict[str, str]
     """For each figure by which trials can be ranked, a digest of what it measures."""
     record: RunRecord
@@ -305,14 +306,18 @@ class _Checked(NamedTuple):
 
 def _validate_trial(
     trial: SweepTrial, ranks: Ranks, listener: StopListener, config_file: str | None
-) -> _Checked:
+) -> _ValidatedTrial:
     """Its warnings come when it runs."""
     settings = trial.settings
-    with log_only_errors(), open_session(settings, ranks, listener, config_file) as session, _naming(trial):
+    with (
+        log_only_errors(),
+        open_session(settings, ranks, listener, config_file) as session,
+        _prefix_errors_with_trial(trial),
+    ):
         _, data, run = prepare_run(settings, session)
     listener.forget(session.folder.path)
     held_out = data.examples.eval
-    _refuse_unjudged(trial, has_eval=held_out is not None)
+    _require_trial_evaluation(trial, has_eval=held_out is not None)
     assert held_out is not None
     # A loss is that of the supervised tokens, however their prompts are framed.
     answers = xxhash.xxh3_64()
@@ -320,49 +325,53 @@ def _validate_trial(
         labels = held_out[index].labels
         answers.update(labels[labels != IGNORE_LABEL].astype("<i8").tobytes())
     objective = json.dumps(vars(settings.objective), sort_keys=True)
-    rows = json.dumps([it.row for it in data.exam.questions] if data.exam else [], default=str)
-    tests = {name: answers.hexdigest() + objective for name in ("loss", *figures_of(settings))}
-    tests |= {name: answers.hexdigest() for name in tests if name == _ACCURACY}
+    rows = json.dumps([it.row for it in data.eval_set.questions] if data.eval_set else [], default=str)
+    tests = {name: answers.hexdigest() + objective for name in ("loss", *objective_metric_names(settings))}
+    tests |= {name: answers.hexdigest() for name in tests if name == _REWARD_ACCURACY_KEY}
     tests |= dict.fromkeys(settings.evaluation.metrics, rows)
-    return _Checked({name: xxhash.xxh3_64_hexdigest(it.encode()) for name, it in tests.items()}, run.record)
-
-
-def _begin_table(
-    settings: Settings, trials: Sequence[SweepTrial], checked: Sequence[_Checked], folder: RunFolder
-) -> SweepTable:
-    """With this grid's trials and those that earlier grids left in the folder, in the order of their first runs."""
-    figure, wants_greater = _choose_figure(settings.evaluation, checked)
-    entries = {entry.name: entry for entry in (read_entries(folder) if folder.is_writer else [])}
-    for entry in entries.values():
-        # Earlier releases stored no tests.
-        record = None if entry.tests else read_record(folder.path / entry.name)
-        alike = (it.tests for it in checked if record and _is_same_test(record, it.record))
-        entry.tests = next(alike, entry.tests)
-    for trial, own in zip(trials, checked, strict=True):
-        result = None if settings.run.resume == "never" else stored_result(folder.path / trial.name)
-        entries[trial.name] = TrialRecord(trial.name, trial.values, own.tests, result)
-    tests = {it.tests[figure] for it in checked}
-    return SweepTable(
-        folder.path, folder.ranks.broadcast(list(entries.values())), figure, wants_greater, tests
+    return _ValidatedTrial(
+        {name: xxhash.xxh3_64_hexdigest(it.encode()) for name, it in tests.items()}, run.record
     )
 
 
-def _is_same_test(one: RunRecord, other: RunRecord) -> bool:
+def _init_sweep_table(
+    settings: Settings, trials: Sequence[SweepTrial], checked: Sequence[_ValidatedTrial], folder: RunFolder
+) -> SweepTable:
+    """With this grid's trials and those that earlier grids left in the folder, in the order of their first runs."""
+    figure, maximizes_metric = _choose_ranking_metric(settings.evaluation, checked)
+    entries = {entry.name: entry for entry in (read_trial_records(folder) if folder.is_writer else [])}
+    for entry in entries.values():
+        # Earlier releases stored no tests.
+        record = None if entry.tests else read_run_record(folder.path / entry.name)
+        alike = (it.tests for it in checked if record and _has_same_eval_setup(record, it.record))
+        entry.tests = next(alike, entry.tests)
+    for trial, own in zip(trials, checked, strict=True):
+        result = None if settings.run.resume == "never" else read_trial_result(folder.path / trial.name)
+        entries[trial.name] = TrialRecord(trial.name, trial.values, own.tests, result)
+    tests = {it.tests[figure] for it in checked}
+    return SweepTable(
+        folder.path, folder.ranks.broadcast(list(entries.values())), figure, maximizes_metric, tests
+    )
+
+
+def _has_same_eval_setup(one: RunRecord, other: RunRecord) -> bool:
     flags = [field.name for field in dataclasses.fields(ObjectiveSettings)]
     objectives = (json.dumps([it.settings.get(flag) for flag in flags]) for it in (one, other))
     return one.eval_fingerprint == other.eval_fingerprint and len(set(objectives)) == 1
 
 
-def _choose_figure(settings: EvaluationSettings, checked: Sequence[_Checked]) -> tuple[str, bool]:
+def _choose_ranking_metric(
+    settings: EvaluationSettings, checked: Sequence[_ValidatedTrial]
+) -> tuple[str, bool]:
     """A figure that measures the same in all trials, and whether more of it is better."""
-    figure = settings.deciding_figure
+    figure = settings.best_metric_name
     shared = [
         name
-        for name in (figure, *settings.metrics, _ACCURACY)
+        for name in (figure, *settings.metrics, _REWARD_ACCURACY_KEY)
         if name in checked[0].tests and len({it.tests.get(name) for it in checked}) == 1
     ]
     if figure in shared or any(it.record.notes.data_rules < 3 for it in checked):
-        return figure, settings.wants_greater
+        return figure, settings.maximizes_metric
     if shared and settings.metric_for_best_model is None:
         logger.info(f"The trials' losses measure different things, so eval_{shared[0]} ranks them.")
         return shared[0], not shared[0].endswith("loss")
@@ -375,14 +384,14 @@ def _choose_figure(settings: EvaluationSettings, checked: Sequence[_Checked]) ->
 
 
 @contextlib.contextmanager
-def _naming(trial: SweepTrial) -> Iterator[None]:
+def _prefix_errors_with_trial(trial: SweepTrial) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         raise InputError(f"In the trial {trial.name}: {error.cause}", error.fix) from None
 
 
-def _refuse_unjudged(trial: SweepTrial, *, has_eval: bool) -> None:
+def _require_trial_evaluation(trial: SweepTrial, *, has_eval: bool) -> None:
     if not has_eval or (trial.settings.run.eval_strategy == "no" and not trial.settings.evaluation.metrics):
         raise InputError(
             "A sweep compares its trials on held-out data, and these are never evaluated.",

@@ -28,15 +28,15 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.training_args import OptimizerNames
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.batch import distinct_tokens
-from qlora_dist.data.cache import TokenStore
+from qlora_dist.data.batch import count_prefix_tree_tokens
+from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
 from qlora_dist.memory.sizes import ModelSizes
 from qlora_dist.memory.step_time import UpdateTokens, count_flops
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.intervals import Cadence, Evaluation
+from qlora_dist.training.intervals import Evaluation, Intervals
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class RunArguments(TrainingArguments):
 
 
 def describe_run(
-    settings: Settings, cadence: Cadence, warmup: int, folder: Path, device: torch.device
+    settings: Settings, intervals: Intervals, warmup: int, folder: Path, device: torch.device
 ) -> RunArguments:
     """The settings under transformers' names, for its table of optimizers and for the callbacks."""
     optimizer = settings.optimizer
@@ -79,15 +79,15 @@ def describe_run(
         **{name: getattr(optimizer, name) for name in (*same, "lr_scheduler_type", "lr_scheduler_kwargs")},
         optim=OptimizerNames(optimizer.optim),
         warmup_steps=warmup,
-        max_steps=cadence.total_steps,
+        max_steps=intervals.total_steps,
         output_dir=str(folder),
         report_to=settings.run.trackers,
         run_name=settings.run.run_name,
-        eval_strategy=IntervalStrategy.STEPS if cadence.evaluates_at_end else IntervalStrategy.NO,
-        metric_for_best_model=f"eval_{settings.evaluation.deciding_figure}",
-        greater_is_better=settings.evaluation.wants_greater,
+        eval_strategy=IntervalStrategy.STEPS if intervals.evaluates_at_end else IntervalStrategy.NO,
+        metric_for_best_model=f"eval_{settings.evaluation.best_metric_name}",
+        greater_is_better=settings.evaluation.maximizes_metric,
         # transformers' callback for stopping early warns that without this the best weights are lost.
-        load_best_model_at_end=cadence.evaluates_at_end,
+        load_best_model_at_end=intervals.evaluates_at_end,
     )
     given = ("warmup_steps", "max_steps", "output_dir", "report_to", "run_name")
     # Not the data's settings: a system prompt is no tracker's business.
@@ -97,7 +97,7 @@ def describe_run(
         **vars(optimizer),
         **{name: value for name, value in vars(settings.objective).items() if value is not None},
         **{name: getattr(args, name) for name in given},
-        "num_epochs": cadence.total_steps / cadence.steps_per_epoch,
+        "num_epochs": intervals.total_steps / intervals.steps_per_epoch,
         "global_batch_size": settings.batch.update_size(launch.world_size()),
     }
     args.device = device
@@ -114,22 +114,22 @@ def refuse_missing_trackers(names: Sequence[str]) -> None:
         )
 
 
-class Trackers:
+class Callbacks:
     def __init__(
         self,
         args: RunArguments,
-        cadence: Cadence,
+        intervals: Intervals,
         callbacks: Sequence[TrainerCallback],
         model: nn.Module,
         tokenizer: PreTrainedTokenizerBase,
         scheduler: LRScheduler,
     ) -> None:
         self._args = args
-        self._steps_per_epoch = cadence.steps_per_epoch
+        self._steps_per_epoch = intervals.steps_per_epoch
         self.control = TrainerControl()
         self.state = TrainerState(
-            max_steps=cadence.total_steps,
-            num_train_epochs=-(-cadence.total_steps // cadence.steps_per_epoch),
+            max_steps=intervals.total_steps,
+            num_train_epochs=-(-intervals.total_steps // intervals.steps_per_epoch),
             is_world_process_zero=args.process_index == 0,
             is_local_process_zero=args.local_process_index == 0,
         )
@@ -201,7 +201,7 @@ class _FinishWandbRun(TrainerCallback):
 
 
 @dataclass
-class Pace:
+class ThroughputMeter:
     ranks: Ranks
     sizes: ModelSizes
     matrix_rate: float
@@ -212,25 +212,27 @@ class Pace:
 
     def count(
         self,
-        store: TokenStore,
+        store: TokenizedDataset,
         indices: Sequence[int],
         seconds: float,
         waited: float,
         *,
         shares: bool,
-        picture_tokens: int = 0,
+        image_tokens: int = 0,
     ) -> None:
         """Only what the result needs is counted: no padding or recomputing and, if it `shares`, each prefix once.
 
-        `picture_tokens` are those that this rank's tower computed.
+        `image_tokens` are those that this rank's tower computed.
         """
         tokens = int(store.lengths[indices].sum())
-        computed = distinct_tokens([store[index].input_ids for index in indices]) if shares else tokens
+        computed = (
+            count_prefix_tree_tokens([store[index].input_ids for index in indices]) if shares else tokens
+        )
         work = UpdateTokens(
             computed,
             int(store.supervised[indices].sum()),
             tokens / len(indices),
-            picture_tokens=picture_tokens * self.ranks.world_size,
+            image_tokens=image_tokens * self.ranks.world_size,
         )
         self._tokens += tokens
         self._operations += count_flops(self.sizes, work)

@@ -11,29 +11,29 @@ import torch
 
 from qlora_dist.checkpoint.adapter import SavedAdapter, open_adapter
 from qlora_dist.checkpoint.format import RunRecord
-from qlora_dist.checkpoint.resume import LENGTH_FLAGS, ResumeState
-from qlora_dist.config.flags import as_names
-from qlora_dist.config.model import OWN_FOUR_BITS, AdapterSettings
+from qlora_dist.checkpoint.resume import RUN_LENGTH_FLAGS, ResumeState
+from qlora_dist.config.flags import split_comma_list
+from qlora_dist.config.model import PREQUANTIZED_FORMATS, AdapterSettings
 from qlora_dist.config.settings import FLAG_FIELDS, Settings
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.optimizer import OptimizerPlan, count_warmup
 from qlora_dist.errors import InputError
-from qlora_dist.models.quantize import PADDED_MODES, stored_quantization
+from qlora_dist.models.quantize import PADDED_MODES, stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model
-from qlora_dist.models.weight_files import held_as, shipped_format
+from qlora_dist.models.weight_files import checkpoint_quant_method, resolve_quantization
 from qlora_dist.runtime.device import Device
-from qlora_dist.training.intervals import Cadence, Standing
+from qlora_dist.training.intervals import BestMetricState, Intervals
 
 logger = logging.getLogger(__name__)
 
 
-def open_first_adapter(settings: Settings, own: Path | None = None) -> SavedAdapter | None:
+def open_init_adapter(settings: Settings, own: Path | None = None) -> SavedAdapter | None:
     """That of --init_adapter or, once the run has saved its `own`, that one."""
     return open_adapter(own or Path(path)) if (path := settings.adapter.init_adapter) else None
 
 
-def with_picture_size_of(settings: Settings, first_adapter: SavedAdapter | None) -> Settings:
-    """An adapter goes on seeing pictures at the size at which it learned them."""
+def with_image_size_of(settings: Settings, first_adapter: SavedAdapter | None) -> Settings:
+    """An adapter goes on seeing images at the size at which it learned them."""
     record = first_adapter.record if first_adapter else None
     if settings.data.max_image_pixels or not (pixels := record and record.settings.get("max_image_pixels")):
         return settings
@@ -64,24 +64,24 @@ def fill_in_settings(
         # peft may have saved the run's own adapter with other names for the same layers.
         is_own = first and first_adapter.record == earlier.record
         changes |= {name: first[name] for name in theirs} if is_own else theirs
-    elif not settings.adapter.trains_every_weight:
+    elif not settings.adapter.is_full_finetune:
         changes |= {"lora_alpha": settings.adapter.alpha, "lora_targets": settings.adapter.target_names}
-    with ranks.node_leader_first():
+    with ranks.local_main_first():
         source = open_model(settings.model)
-        stored = stored_quantization(source.config, settings.model)
+        stored = stored_bnb_quant_type(source.config, settings.model)
     if stored:
         logger.info(f"The checkpoint is {stored} already, and is used as it is.")
         changes["quantization"] = stored
-    elif (held := held_as(source.config, settings)) in OWN_FOUR_BITS:
+    elif (held := resolve_quantization(source.config, settings)) in PREQUANTIZED_FORMATS:
         logger.info(f"The checkpoint is {held} already, and is used as it is.")
         changes["quantization"] = held
-    elif shipped := shipped_format(source.config, settings.model.base_model):
+    elif shipped := checkpoint_quant_method(source.config, settings.model.base_model):
         kind = settings.model.quantization
         again = (
             "" if kind == "none" else f" and rounded again, to {kind}. --quantization none keeps its values"
         )
         logger.info(f"The checkpoint is stored as {shipped}. It is made dense while it loads{again}.")
-    settings = with_picture_size_of(settings.replace(**changes), first_adapter)
+    settings = with_image_size_of(settings.replace(**changes), first_adapter)
     if settings.model.quantization == "fp4" and not ranks.device.has_fp4:
         raise InputError(
             f"bitsandbytes has no fp4 on {ranks.device.type}.",
@@ -114,7 +114,7 @@ def _warn_of_emulated_bfloat16(device: Device) -> None:
 def _lora_settings_of(adapter: SavedAdapter, given: AdapterSettings) -> dict[str, Any]:
     config = adapter.config
     targets = [
-        *as_names(
+        *split_comma_list(
             sorted(config.target_modules) if isinstance(config.target_modules, set) else config.target_modules
         ),
         *(config.target_parameters or []),
@@ -165,20 +165,20 @@ def asks_for_extension(settings: Settings, record: RunRecord | None) -> bool:
 
 
 def check_extension(
-    settings: Settings, earlier: ResumeState, cadence: Cadence, optimizer: OptimizerPlan
+    settings: Settings, earlier: ResumeState, intervals: Intervals, optimizer: OptimizerPlan
 ) -> None:
     """Refuse one that would train nothing more, and say what becomes of the learning rate."""
     assert earlier.record
     planned = settings.replace(**_length_of(earlier.record))
-    old = Cadence.of(planned, cadence.steps_per_epoch, has_eval=False)
+    old = Intervals.of(planned, intervals.steps_per_epoch, has_eval=False)
     step = earlier.progress.step if earlier.progress else 0
-    if cadence.total_steps < old.total_steps or cadence.total_steps <= step:
+    if intervals.total_steps < old.total_steps or intervals.total_steps <= step:
         raise InputError(
             f"--extend makes a run longer, but it was planned for {old.total_steps:,} updates, has taken {step:,},"
-            f" and these settings give {cadence.total_steps:,}.",
+            f" and these settings give {intervals.total_steps:,}.",
             "Raise --num_epochs, or --max_steps if the run has that.",
         )
-    if Standing.read(earlier.checkpoint).has_run_out(settings.evaluation):
+    if BestMetricState.read(earlier.checkpoint).has_run_out(settings.evaluation):
         raise InputError(
             f"The run stopped early, after {step:,} updates, and would stop there again.",
             "Raise --early_stopping_patience too, or remove it.",
@@ -192,17 +192,17 @@ def check_extension(
     if taken != as_if_planned:
         schedule = (
             f"From here the learning rate is that of a {settings.optimizer.lr_scheduler_type} schedule of"
-            f" {cadence.total_steps:,} updates: it goes from {taken[-1]:.3g} to {upcoming:.3g}. The earlier updates"
+            f" {intervals.total_steps:,} updates: it goes from {taken[-1]:.3g} to {upcoming:.3g}. The earlier updates"
             " had other rates, so this is not the run that was planned that long."
         )
     logger.info(
-        f"Extending the run from update {step:,} to {cadence.total_steps:,}, with its optimizer's state"
+        f"Extending the run from update {step:,} to {intervals.total_steps:,}, with its optimizer's state"
         f" and its order of the data. {schedule}"
     )
 
 
 def _length_of(record: RunRecord) -> dict[str, object]:
-    return {name: record.settings.get(name, FLAG_FIELDS[name].default) for name in LENGTH_FLAGS}
+    return {name: record.settings.get(name, FLAG_FIELDS[name].default) for name in RUN_LENGTH_FLAGS}
 
 
 def _learning_rates(plan: OptimizerPlan, updates: int) -> list[float]:

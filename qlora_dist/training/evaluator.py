@@ -15,18 +15,18 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.format import RunRecord, file_digest, list_checkpoints
-from qlora_dist.checkpoint.migrate import Progress
-from qlora_dist.checkpoint.write import BestWeights
+from qlora_dist.checkpoint.migrate import TrainingState
+from qlora_dist.checkpoint.write import BestModelFolder
 from qlora_dist.config.settings import EvaluationSettings, RunSettings
 from qlora_dist.config.training import BatchSettings, ObjectiveSettings, OptimizerSettings
-from qlora_dist.engine.loading import Wanted, in_portions, score_reference, sit_exam
+from qlora_dist.engine.loading import Wanted, in_portions, score_eval_set, score_reference
 from qlora_dist.engine.step import Pause, StepEngine
 from qlora_dist.errors import InputError
 from qlora_dist.losses.base import REFERENCE_FILE, ReferenceLogProbs
-from qlora_dist.result import finite
+from qlora_dist.result import replace_non_finite
 from qlora_dist.runtime.files import write_atomically
-from qlora_dist.training.intervals import Evaluation, Standing
-from qlora_dist.training.prepare import DataPlan, RunPlan, room_to_answer
+from qlora_dist.training.intervals import BestMetricState, Evaluation
+from qlora_dist.training.prepare import DataPlan, RunPlan, sample_max_new_tokens
 from qlora_dist.training.session import Session
 
 logger = logging.getLogger(__name__)
@@ -44,21 +44,23 @@ class Evaluator:
     engine: StepEngine
     data: DataPlan
     tokenizer: PreTrainedTokenizerBase
-    standing: Standing
-    best_weights: BestWeights
-    write_model: Callable[[Standing, Path | None], None]
+    best_state: BestMetricState
+    best_weights: BestModelFolder
+    write_model: Callable[[BestMetricState, Path | None], None]
 
     def evaluate(self, step: int, pause: Pause) -> Evaluation:
         """If `pause` raises, the standing is as it was."""
         data = self.data
         assert data.examples.eval is not None
         evaluation = Evaluation(step, self.engine.evaluate(data.examples.eval, pause))
-        if data.exam and data.decoding:
-            evaluation.marks = sit_exam(data.exam, self.engine, data.decoding, self.tokenizer, pause)
+        if data.eval_set and data.decoding:
+            evaluation.marks = score_eval_set(
+                data.eval_set, self.engine, data.decoding, self.tokenizer, pause
+            )
         if step and self.settings.load_best_model_at_end and data.samples:
             evaluation.samples = self.answer_samples(pause)  # At the end these weights are gone.
-        self.standing.add(evaluation, self.settings)
-        if self.standing.best is evaluation:
+        self.best_state.add(evaluation, self.settings)
+        if self.best_state.best is evaluation:
             self._write_best()
         shown = ", ".join(
             f"{name} {value:.4f}" for name, value in evaluation.figures.items() if "logps" not in name
@@ -70,15 +72,22 @@ class Evaluator:
     def answer_samples(self, pause: Pause) -> list[list[int]]:
         samples, decoding = self.data.samples, self.data.decoding
         assert decoding
-        return self.engine.answer([it.prompt for it in samples], decoding, room_to_answer(samples), pause)
+        return self.engine.answer(
+            [it.prompt for it in samples], decoding, sample_max_new_tokens(samples), pause
+        )
 
-    def take_over(self, progress: Progress, checkpoint: Path | None) -> None:
+    def take_over(self, progress: TrainingState, checkpoint: Path | None) -> None:
         """Put best/ back to where the checkpoint left it. The live model must be that checkpoint's."""
-        standing = self.standing
+        best_state = self.best_state
         self._score_again()
-        if not standing.last and progress.step and progress.eval_step == progress.step and progress.eval_loss:
-            standing.add(Evaluation(progress.step, {"loss": progress.eval_loss}), self.settings)
-        best = standing.best
+        if (
+            not best_state.last
+            and progress.step
+            and progress.eval_step == progress.step
+            and progress.eval_loss
+        ):
+            best_state.add(Evaluation(progress.step, {"loss": progress.eval_loss}), self.settings)
+        best = best_state.best
         if self.data.examples.eval is None:
             return
         if self.best_weights.bring_back(best.step if best else None, checkpoint and checkpoint.parent):
@@ -90,8 +99,8 @@ class Evaluator:
                 "The weights of the best evaluation so far are not beside this checkpoint,"
                 " so best/ will be the best of those still to come."
             )
-            standing.best = None
-            standing.since_best = 0
+            best_state.best = None
+            best_state.since_best = 0
 
     def forget_unneeded_weights(self) -> None:
         """A checkpoint can write best/ again by itself only if its own step is the best."""
@@ -100,30 +109,30 @@ class Evaluator:
         for step, checkpoint in list_checkpoints(folder.path).items() if folder.is_writer else ():
             # A damaged checkpoint is never resumed from.
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                if (best := Standing.read(checkpoint).best) and best.step != step:
+                if (best := BestMetricState.read(checkpoint).best) and best.step != step:
                     needed.add(best.step)
         self.best_weights.forget_all_but(needed)
 
     def _write_best(self) -> None:
-        best = self.standing.best
+        best = self.best_state.best
         assert best
-        line = finite({"step": best.step, **best.logged})
-        self.best_weights.replace(line, functools.partial(self.write_model, self.standing))
+        line = replace_non_finite({"step": best.step, **best.logged})
+        self.best_weights.replace(line, functools.partial(self.write_model, self.best_state))
         self.forget_unneeded_weights()
 
     def _score_again(self) -> None:
         """The scores may have changed since, and the stored answers must be judged by today's."""
-        exam = self.data.exam
+        eval_set = self.data.eval_set
         changed: set[str] = set()
-        for evaluation in filter(None, (self.standing.first, self.standing.best, self.standing.last)):
+        for evaluation in filter(None, (self.best_state.first, self.best_state.best, self.best_state.last)):
             marks = evaluation.marks
-            if exam and marks and len(marks.answers) == len(exam.questions):
-                again = exam.mark(marks.answers, marks.cut_off_rows, self.engine.strategy.ranks)
+            if eval_set and marks and len(marks.answers) == len(eval_set.questions):
+                again = eval_set.mark(marks.answers, marks.cut_off_rows, self.engine.strategy.ranks)
                 evaluation.marks = dataclasses.replace(marks, scores=again.scores)
                 changed |= {
                     name for name, it in evaluation.marks.means.items() if marks.means.get(name, it) != it
                 }
-            elif self.settings.deciding_figure in evaluation.measured:
+            elif self.settings.best_metric_name in evaluation.measured:
                 evaluation.marks = None
         if changed:
             logger.warning(
@@ -188,7 +197,7 @@ def complete_reference(
 
 def _wanted(data: DataPlan, run: RunPlan) -> Wanted:
     """A run of less than an epoch needs only the examples that it reaches."""
-    steps = range(min(run.cadence.total_steps, run.cadence.steps_per_epoch))
+    steps = range(min(run.intervals.total_steps, run.intervals.steps_per_epoch))
     wanted: Wanted = [
         (data.examples.train, sorted(index for it in steps for index in data.schedule.examples(it)))
     ]

@@ -9,20 +9,20 @@ from fractions import Fraction
 from pathlib import Path
 
 from qlora_dist.config.settings import EvaluationSettings, Settings
-from qlora_dist.data.cache import TokenStore
+from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.errors import InputError
-from qlora_dist.eval.eval_set import Marks
-from qlora_dist.losses.sft import figures_of
+from qlora_dist.eval.eval_set import ScoredCompletions
+from qlora_dist.losses.sft import objective_metric_names
 
 logger = logging.getLogger(__name__)
 
-_ABOUT_THE_BEST = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
+_BEST_MODEL_FLAGS = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
 
-STANDING_FILE = "evaluations.json"
+EVALUATIONS_FILE = "evaluations.json"
 
 
 @dataclass(frozen=True)
-class Cadence:
+class Intervals:
     total_steps: int
     steps_per_epoch: int
     log_every: Fraction
@@ -34,7 +34,7 @@ class Cadence:
     save_seconds: float
 
     @classmethod
-    def of(cls, settings: Settings, steps_per_epoch: int, has_eval: bool) -> "Cadence":
+    def of(cls, settings: Settings, steps_per_epoch: int, has_eval: bool) -> "Intervals":
         run, optimizer = settings.run, settings.optimizer
         total = (
             optimizer.max_steps
@@ -55,7 +55,7 @@ class Cadence:
             log_every=interval(run.logging_steps),
             eval_every=interval(run.eval_steps) if evaluates else None,
             save_every=interval(run.save_steps) if saves else None,
-            evaluates_at_start=settings.evaluation.starts_with_one,
+            evaluates_at_start=settings.evaluation.evaluates_on_start,
             evaluates_at_end=evaluates or run.max_eval_loss is not None or bool(settings.evaluation.metrics),
             save_seconds=60 * run.save_minutes if saves and not run.save_only_model else math.inf,
         )
@@ -88,7 +88,9 @@ def _round_up_steps(steps: float) -> int:
 
 def refuse_idle_flags(settings: Settings, *, has_eval: bool) -> None:
     flags = settings.to_flat()
-    asked = [name for name in ("eval_steps", "eval_metric", "eval_on_start", *_ABOUT_THE_BEST) if flags[name]]
+    asked = [
+        name for name in ("eval_steps", "eval_metric", "eval_on_start", *_BEST_MODEL_FLAGS) if flags[name]
+    ]
     asked += ["max_eval_loss"] * (flags["max_eval_loss"] is not None)
     asked += ["eval_strategy"] * (flags["eval_strategy"] in ("epoch", "steps"))
     if asked and not has_eval:
@@ -96,25 +98,27 @@ def refuse_idle_flags(settings: Settings, *, has_eval: bool) -> None:
             f"--{asked[0]} needs held-out data, and there is none.",
             "Add --eval_dataset; or --eval_fraction, whose rows are then not trained on.",
         )
-    if flags["eval_strategy"] == "no" and (name := next((it for it in asked if it in _ABOUT_THE_BEST), None)):
+    if flags["eval_strategy"] == "no" and (
+        name := next((it for it in asked if it in _BEST_MODEL_FLAGS), None)
+    ):
         raise InputError(
             f"--{name} needs evaluations to choose from, but --eval_strategy is no.", "Remove one of them."
         )
 
 
-def refuse_unknown_figure(settings: Settings) -> None:
+def validate_best_model_metric(settings: Settings) -> None:
     evaluation = settings.evaluation
-    names = ["loss", *figures_of(settings), *evaluation.metrics]
-    if evaluation.deciding_figure not in names:
+    names = ["loss", *objective_metric_names(settings), *evaluation.metrics]
+    if evaluation.best_metric_name not in names:
         raise InputError(
             f"--metric_for_best_model {evaluation.metric_for_best_model} is no figure of this run.",
             f"Give one of {', '.join(f'eval_{name}' for name in names)}; or add it to --eval_metric.",
         )
 
 
-def warn_of_idle_patience(settings: Settings, cadence: Cadence) -> None:
+def warn_if_patience_unreachable(settings: Settings, intervals: Intervals) -> None:
     if patience := settings.evaluation.early_stopping_patience:
-        count = sum(map(cadence.evaluates, range(1, cadence.total_steps)))
+        count = sum(map(intervals.evaluates, range(1, intervals.total_steps)))
         if count <= patience:
             logger.warning(
                 f"With {count} evaluation(s) before its end, --early_stopping_patience {patience} can't stop this run."
@@ -122,7 +126,7 @@ def warn_of_idle_patience(settings: Settings, cadence: Cadence) -> None:
             )
 
 
-def warn_of_unequal_classes(settings: Settings, examples: TokenStore) -> None:
+def warn_of_kto_imbalance(settings: Settings, examples: TokenizedDataset) -> None:
     wanted = settings.objective
     bad = int(examples.is_bad.sum())
     good = len(examples) - bad
@@ -141,7 +145,7 @@ class Evaluation:
     step: int
     measured: dict[str, float]
     """The loss, and the objective's other figures."""
-    marks: Marks | None = None
+    marks: ScoredCompletions | None = None
     samples: list[list[int]] | None = None
     """The answers to the report's prompts, if these weights may be the run's."""
 
@@ -164,7 +168,7 @@ class Evaluation:
 
 
 @dataclass
-class Standing:
+class BestMetricState:
     first: Evaluation | None = None
     """Before the first update. It never counts as the best."""
     best: Evaluation | None = None
@@ -176,7 +180,7 @@ class Standing:
             self.first = evaluation
             return
         self.last = evaluation
-        name = settings.deciding_figure
+        name = settings.best_metric_name
         value = evaluation.figures.get(name, math.nan)
         is_sound = math.isfinite(value) and evaluation.loss is not None
         if is_sound and (self.best is None or settings.is_better(value, self.best.figures[name])):
@@ -196,16 +200,18 @@ class Standing:
         return json.dumps(dataclasses.asdict(self)).encode()
 
     @classmethod
-    def read(cls, checkpoint: Path | None) -> "Standing":
+    def read(cls, checkpoint: Path | None) -> "BestMetricState":
         """Empty for a checkpoint that has none, as those of the first release."""
-        if not (checkpoint and (path := checkpoint / STANDING_FILE).exists()):
+        if not (checkpoint and (path := checkpoint / EVALUATIONS_FILE).exists()):
             return cls()
         stored = json.loads(path.read_bytes())
         for name in ("first", "best", "last"):
             if fields := stored[name]:
-                stored[name] = Evaluation(**fields | {"marks": fields["marks"] and Marks(**fields["marks"])})
+                stored[name] = Evaluation(
+                    **fields | {"marks": fields["marks"] and ScoredCompletions(**fields["marks"])}
+                )
         return cls(**stored)
 
 
-def generation_scores_of(evaluation: Evaluation | None) -> Marks | None:
+def generation_scores_of(evaluation: Evaluation | None) -> ScoredCompletions | None:
     return evaluation.marks if evaluation else None

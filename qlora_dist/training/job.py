@@ -12,58 +12,58 @@ from transformers import TrainerCallback
 
 from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE, RunFolder
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE
-from qlora_dist.checkpoint.migrate import Progress, may_have_had_damaged_base
-from qlora_dist.checkpoint.resume import clear_the_way, restore
-from qlora_dist.checkpoint.write import BestWeights, CheckpointWriter, adapter_config_bytes, publish
+from qlora_dist.checkpoint.migrate import TrainingState, may_have_had_damaged_base
+from qlora_dist.checkpoint.resume import move_earlier_outputs_aside, restore
+from qlora_dist.checkpoint.write import BestModelFolder, CheckpointWriter, publish, serialize_adapter_config
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.framing import saved_templates
+from qlora_dist.data.framing import chat_templates_to_save
 from qlora_dist.distributed.ranks import init_distributed_ranks
 from qlora_dist.engine.build import build_model, confirm_layout, make_strategy
-from qlora_dist.engine.checks.checksums import CheckFailed, Checksums
-from qlora_dist.engine.checks.real_model import RealModelCheck
-from qlora_dist.engine.forward import RouterBalance
+from qlora_dist.engine.checks.checksums import ModelCheckError, WeightChecksums
+from qlora_dist.engine.checks.real_model import LoadedModelCheck
+from qlora_dist.engine.forward import RouterAuxLoss
 from qlora_dist.engine.step import LossScale, StepEngine
-from qlora_dist.eval.metrics import ScoreFailed, UserFunction
-from qlora_dist.losses.base import REFERENCE_FILE, find_collapse
+from qlora_dist.eval.metrics import MetricFunction, MetricFunctionError
+from qlora_dist.losses.base import REFERENCE_FILE, detect_chosen_logp_collapse
 from qlora_dist.losses.sft import make_objective
 from qlora_dist.memory.step_plan import explain_out_of_memory
-from qlora_dist.models.load import KeptBase
+from qlora_dist.models.load import BaseWeightCache
 from qlora_dist.models.lora import trainable_tensors
 from qlora_dist.models.save import tokenizer_files
-from qlora_dist.models.skeleton import causal_lm, has_own_dropout
-from qlora_dist.result import METRICS_FILE, MetricsFile, RunResult, Status
+from qlora_dist.models.skeleton import config_has_dropout, unwrap_peft
+from qlora_dist.result import METRICS_FILE, MetricsFile, RunResult, RunStatus
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.host_memory import grow_heap_in_huge_pages, reuse_freed_memory
 from qlora_dist.runtime.launch import StopListener, StopRequested
 from qlora_dist.runtime.logs import log_to_file
-from qlora_dist.training.callbacks import Pace, Trackers
+from qlora_dist.training.callbacks import Callbacks, ThroughputMeter
 from qlora_dist.training.evaluator import Evaluator, complete_reference, recall_reference
-from qlora_dist.training.intervals import Standing, generation_scores_of
+from qlora_dist.training.intervals import BestMetricState, generation_scores_of
 from qlora_dist.training.prepare import (
-    ANSWERS_FILE,
+    BASE_COMPLETIONS_FILE,
     DataPlan,
     ModelPlan,
     RunPlan,
-    first_answers_bytes,
+    load_base_completions,
     prepare_run,
-    recall_first_answers,
     safer_plans,
+    serialize_base_completions,
 )
 from qlora_dist.training.report import REPORT_FILE
 from qlora_dist.training.results import (
     ModelWriter,
-    check_tokenizer,
-    copy_model,
-    describe_preference,
-    describe_wrapper,
-    evaluation_after,
+    build_score_report,
+    copy_model_files,
+    describe_multimodal_base,
+    final_evaluation,
+    format_preference_accuracy,
     format_run_summary,
-    gather_result,
+    format_stored_scores,
+    gather_run_result,
+    last_worse_than_best_warnings,
     make_report,
-    recall_scores,
-    show_scores,
-    warn_of_a_worse_end,
+    verify_output_tokenizer,
     write_predictions,
     write_report,
     write_result,
@@ -82,35 +82,35 @@ def build_trainer(
     callbacks: Sequence[TrainerCallback] = (),
 ) -> Trainer:
     """Load and shard the model, and put it where the run's checkpoint left it."""
-    blueprint = model.blueprint
+    meta_model = model.meta_model
     settings = run.settings
     choices = run.step.memory_plan.choices
-    balance = RouterBalance.of(blueprint, settings.optimizer.router_aux_loss_coef)
+    balance = RouterAuxLoss.of(meta_model, settings.optimizer.router_aux_loss_coef)
     metrics = _begin_folder(run, data.examples.max_length, session)
 
     strategy = make_strategy(run.step.layout, session.ranks)
-    checksums = Checksums(causal_lm(blueprint.model), strategy)
+    checksums = WeightChecksums(unwrap_peft(meta_model.model), strategy)
     scorer = build_model(
-        blueprint,
+        meta_model,
         model.reader,
         strategy,
         recomputing=run.step.recomputing,
         between_units=session.agree,
         kept=_base_to_share(model, run, session),
-        pictures=model.pictures,
+        images=model.images,
         checksums=checksums,
     )
     scorer.balance = balance
-    trainable = trainable_tensors(blueprint.model)
-    strategy.start(scorer, lambda: run.optimizer.make_optimizer(blueprint.model))
+    trainable = trainable_tensors(meta_model.model)
+    strategy.start(scorer, lambda: run.optimizer.make_optimizer(meta_model.model))
     held_bytes = confirm_layout(scorer, strategy)
     if not choices.lean:
         reuse_freed_memory()
         # Not where units are gathered: each large buffer would leave a hole of its size.
-        if session.ranks.device.is_cpu and strategy.layout.ranks_per_copy == 1:
+        if session.ranks.device.is_cpu and strategy.layout.shard_degree == 1:
             grow_heap_in_huge_pages()
 
-    has_dropout = settings.adapter.lora_dropout > 0 or has_own_dropout(model.source.config)
+    has_dropout = settings.adapter.lora_dropout > 0 or config_has_dropout(model.source.config)
     turns_dropout_off = has_dropout and settings.objective.objective != "sft"
     if turns_dropout_off:
         logger.warning(
@@ -122,40 +122,40 @@ def build_trainer(
         strategy,
         make_objective(settings, reference, model.source.context_length),
         run.step.limit,
-        choices.head_chunk_tokens,
+        choices.loss_chunk_tokens,
         seed=settings.optimizer.seed,
         noise_alpha=settings.optimizer.neftune_noise_alpha or 0.0,
         has_dropout=has_dropout and not turns_dropout_off,
         turns_dropout_off=turns_dropout_off,
     )
     engine.keep(choices.kept)
-    check = RealModelCheck(engine, blueprint, model.reader, checksums)
+    check = LoadedModelCheck(engine, meta_model, model.reader, checksums)
     try:
         data = dataclasses.replace(data, decoding=check.before_training(data.examples.train, data.decoding))
-    except CheckFailed:
+    except ModelCheckError:
         strategy.close()
         raise
     checkpoints = CheckpointWriter(
         session.folder,
         strategy,
         trainable,
-        is_adapter=bool(blueprint.lora_config),
+        is_adapter=bool(meta_model.lora_config),
         keep=settings.run.save_total_limit,
         with_optimizer=not settings.run.save_only_model,
     )
     checkpoints.constant_files[RUN_RECORD_FILE] = run.record.to_bytes()
     if session.folder.is_writer:
-        template = saved_templates(data.examples.prompt_format, model.source.tokenizer)
+        template = chat_templates_to_save(data.examples.prompt_format, model.source.tokenizer)
         checkpoints.constant_files |= tokenizer_files(model.source.tokenizer, template)
-    if blueprint.lora_config:
-        checkpoints.constant_files["adapter_config.json"] = adapter_config_bytes(
-            blueprint.lora_config, blueprint.bare
+    if meta_model.lora_config:
+        checkpoints.constant_files["adapter_config.json"] = serialize_adapter_config(
+            meta_model.lora_config, meta_model.bare
         )
     counted = reference.seconds if run.resume.checkpoint else 0.0
     if settings.objective.needs_reference:
         checkpoints.constant_files[REFERENCE_FILE] = complete_reference(reference, engine, data, run, session)
     if run.resume.checkpoint:
-        restore(run.resume.checkpoint, strategy, trainable, blueprint.bare)
+        restore(run.resume.checkpoint, strategy, trainable, meta_model.bare)
         check.compare_weights()
     progress = _progress_on_this_layout(run, session.ranks.world_size, engine.has_dropout)
     progress.train_seconds += reference.seconds - counted
@@ -166,8 +166,8 @@ def build_trainer(
         engine=engine,
         data=data,
         tokenizer=model.source.tokenizer,
-        standing=Standing.read(run.resume.checkpoint),
-        best_weights=BestWeights(session.folder),
+        best_state=BestMetricState.read(run.resume.checkpoint),
+        best_weights=BestModelFolder(session.folder),
         write_model=functools.partial(writer.write_best, progress),
     )
     evaluator.take_over(progress, run.resume.checkpoint)
@@ -178,33 +178,38 @@ def build_trainer(
         check=check,
         step_plan=run.step,
         data=data,
-        cadence=run.cadence,
+        intervals=run.intervals,
         progress=progress,
         scheduler=scheduler,
         loss_scale=LossScale.of(settings.model.dtype, progress.loss_scale, progress.loss_scale_good_updates),
-        trackers=Trackers(
-            run.arguments, run.cadence, callbacks, blueprint.model, model.source.tokenizer, scheduler
+        trackers=Callbacks(
+            run.arguments, run.intervals, callbacks, meta_model.model, model.source.tokenizer, scheduler
         ),
         metrics=metrics,
-        pace=Pace(session.ranks, run.step.sizes, run.speeds.matrix),
+        pace=ThroughputMeter(session.ranks, run.step.sizes, run.speeds.matrix),
         checkpoints=checkpoints,
         unlogged_figures=read_unlogged_figures(run.resume.checkpoint),
         base_weight_bytes=held_bytes[session.ranks.rank],
     )
 
 
-def _base_to_share(model: ModelPlan, run: RunPlan, session: Session) -> KeptBase | None:
+def _base_to_share(model: ModelPlan, run: RunPlan, session: Session) -> BaseWeightCache | None:
     """Only a frozen base that each rank holds whole can pass from one run of a sweep to the next."""
     if (kept := session.kept_base) is None:
         return None
-    blueprint = model.blueprint
+    meta_model = model.meta_model
     is_whole = not run.step.layout.traits.shards_weights
-    if not (is_whole and blueprint.lora_config and not blueprint.frozen_values):
+    if not (is_whole and meta_model.lora_config and not meta_model.frozen_values):
         kept.expect(None)
         logger.info(f"Each trial loads the base again, since it is {'changed' if is_whole else 'sharded'}.")
         return None
     kept.expect(
-        (run.record.model_fingerprint, blueprint.storage, blueprint.vocab_size, model.source.new_endings)
+        (
+            run.record.model_fingerprint,
+            meta_model.storage,
+            meta_model.vocab_size,
+            model.source.new_stop_token_ids,
+        )
     )
     if kept:
         logger.info("The base is loaded already.")
@@ -213,7 +218,7 @@ def _base_to_share(model: ModelPlan, run: RunPlan, session: Session) -> KeptBase
 
 def _begin_folder(run: RunPlan, max_length: int, session: Session) -> MetricsFile:
     folder = session.folder
-    clear_the_way(folder, run.resume)
+    move_earlier_outputs_aside(folder, run.resume)
     log_to_file(folder.path / "logs" / f"rank-{session.ranks.rank}.log")
     if folder.is_writer:
         strategy = run.step.layout.name
@@ -225,7 +230,7 @@ def _begin_folder(run: RunPlan, max_length: int, session: Session) -> MetricsFil
     return MetricsFile(folder.path if folder.is_writer else None, history)
 
 
-def _progress_on_this_layout(run: RunPlan, world_size: int, has_dropout: bool) -> Progress:
+def _progress_on_this_layout(run: RunPlan, world_size: int, has_dropout: bool) -> TrainingState:
     before = run.progress
     limit = run.step.limit
     now = dataclasses.replace(
@@ -267,7 +272,7 @@ def run_training(
     listener: StopListener,
     callbacks: Sequence[TrainerCallback] = (),
     config_file: str | None = None,
-    functions: Mapping[str, UserFunction] | None = None,
+    functions: Mapping[str, MetricFunction] | None = None,
 ) -> TrainingOutcome:
     """Start the run, go on with it, or say that it has ended. Every rank calls this."""
     parallel = settings.parallel
@@ -293,43 +298,43 @@ def run_in_session(
         logger.info(
             f"This run has ended already, so nothing is trained. {format_run_summary(result, run.settings)}"
         )
-        scores = recall_scores(result, run.settings)
+        scores = format_stored_scores(result, run.settings)
     else:
         with session.ranks.watchdog.expecting_progress():
             while True:
                 try:
-                    result, progress, standing = _train(model, data, run, session, callbacks)
+                    result, progress, best_state = _train(model, data, run, session, callbacks)
                     break
-                except CheckFailed as failure:
+                except ModelCheckError as failure:
                     model, data, run = safer_plans(failure, model, data, run, session.ranks)
-            scores = _conclude(result, progress, standing, model, data, run, folder)
+            scores = _conclude(result, progress, best_state, model, data, run, folder)
     if (folder.path / REPORT_FILE).exists():
         logger.info(f"The report is {folder.path / REPORT_FILE}")
     session.ranks.barrier()  # The writer's files are whole by now.
-    return TrainingOutcome(result.found_in(folder.path), describe_preference(result) + scores)
+    return TrainingOutcome(result.found_in(folder.path), format_preference_accuracy(result) + scores)
 
 
 def _conclude(
     result: RunResult,
-    progress: Progress,
-    standing: Standing,
+    progress: TrainingState,
+    best_state: BestMetricState,
     model: ModelPlan,
     data: DataPlan,
     run: RunPlan,
     folder: RunFolder,
 ) -> list[str]:
     """Write the report, the predictions and the result, and say how it ended. Returns the scores' lines."""
-    scores = show_scores(result, standing, data, model, run.settings)
-    warnings = warn_of_a_worse_end(result, standing, run.settings)
+    scores = build_score_report(result, best_state, data, model, run.settings)
+    warnings = last_worse_than_best_warnings(result, best_state, run.settings)
     if folder.is_writer:
         report = make_report(result, progress, scores, model, data, run, folder.path)
-        report.run_warnings.extend([*warnings, *filter(None, [find_collapse(report.metrics)])])
+        report.run_warnings.extend([*warnings, *filter(None, [detect_chosen_logp_collapse(report.metrics)])])
         if result.status in ("finished", "failed_gate"):
-            report.data_warnings.extend(check_tokenizer(model, data, folder.path))
+            report.data_warnings.extend(verify_output_tokenizer(model, data, folder.path))
         write_report(report, folder.path)
-        after = generation_scores_of(evaluation_after(result.status, standing, run.settings))
-        if data.exam and after:
-            write_predictions(data.exam, generation_scores_of(standing.first), after, folder.path)
+        after = generation_scores_of(final_evaluation(result.status, best_state, run.settings))
+        if data.eval_set and after:
+            write_predictions(data.eval_set, generation_scores_of(best_state.first), after, folder.path)
     write_result(result, folder)
 
     if result.stop_reason == "time_limit" and progress.step == run.progress.step:
@@ -343,45 +348,51 @@ def _conclude(
 
 def _train(
     model: ModelPlan, data: DataPlan, run: RunPlan, session: Session, callbacks: Sequence[TrainerCallback]
-) -> tuple[RunResult, Progress, Standing]:
-    result_of = functools.partial(gather_result, run=run, is_fast=model.blueprint.fast, ranks=session.ranks)
+) -> tuple[RunResult, TrainingState, BestMetricState]:
+    result_of = functools.partial(
+        gather_run_result, run=run, is_fast=model.meta_model.fast, ranks=session.ranks
+    )
     trainer = None
     try:
         trainer = build_trainer(model, data, run, session, callbacks)
         status, reason = _take_updates(trainer, run)
     except StopRequested as stop:
-        standing = Standing.read(run.resume.checkpoint)
-        return result_of("stopped", stop.reason, run.progress, standing, held=0), run.progress, Standing()
+        best_state = BestMetricState.read(run.resume.checkpoint)
+        return (
+            result_of("stopped", stop.reason, run.progress, best_state, held=0),
+            run.progress,
+            BestMetricState(),
+        )
     except torch.OutOfMemoryError as error:
         cause = f"It ran out of memory: {str(error).splitlines()[0]}"
         raise explain_out_of_memory(trainer.step_plan if trainer else run.step, cause) from error
 
-    progress, standing = trainer.progress, trainer.evaluator.standing
-    result = result_of(status, reason, progress, standing, held=trainer.base_weight_bytes)
+    progress, best_state = trainer.progress, trainer.evaluator.best_state
+    result = result_of(status, reason, progress, best_state, held=trainer.base_weight_bytes)
     if status == "finished":
         gate = run.settings.run.max_eval_loss
         if gate is not None and (result.eval_loss is None or result.eval_loss > gate):
             status = "failed_gate"
         _publish(trainer, model, run, dataclasses.replace(result, status=status))
-        result = result_of(status, reason, progress, standing, held=trainer.base_weight_bytes)
+        result = result_of(status, reason, progress, best_state, held=trainer.base_weight_bytes)
     trainer.engine.strategy.close()
-    return result, progress, standing
+    return result, progress, best_state
 
 
-def _take_updates(trainer: Trainer, run: RunPlan) -> tuple[Status, str | None]:
+def _take_updates(trainer: Trainer, run: RunPlan) -> tuple[RunStatus, str | None]:
     shown = trainer.data.samples
     try:
         if run.resume.checkpoint:
-            recall_first_answers(shown, run.resume.checkpoint)
+            load_base_completions(shown, run.resume.checkpoint)
         else:
             _answer_samples(trainer, "before")
         if shown:
-            trainer.checkpoints.constant_files[ANSWERS_FILE] = first_answers_bytes(shown)
+            trainer.checkpoints.constant_files[BASE_COMPLETIONS_FILE] = serialize_base_completions(shown)
         return "finished", trainer.train()
     except StopRequested as stop:
         trainer.save()
         return "stopped", stop.reason
-    except ScoreFailed:
+    except MetricFunctionError:
         trainer.save()  # Once the function is mended, the same command goes on from here.
         raise
     except Diverged:
@@ -391,9 +402,9 @@ def _take_updates(trainer: Trainer, run: RunPlan) -> tuple[Status, str | None]:
 def _publish(trainer: Trainer, model: ModelPlan, run: RunPlan, result: RunResult) -> None:
     """Put the last weights, or the best, in the run's folder."""
     evaluator = trainer.evaluator
-    delivered = evaluator.standing.delivered(evaluator.settings)
+    delivered = evaluator.best_state.delivered(evaluator.settings)
     if delivered and delivered.step != result.steps and evaluator.settings.load_best_model_at_end:
-        publish(trainer.session.folder, functools.partial(copy_model, evaluator.best_weights.path))
+        publish(trainer.session.folder, functools.partial(copy_model_files, evaluator.best_weights.path))
         if len(delivered.samples or ()) == len(trainer.data.samples):
             for sample, answer in zip(trainer.data.samples, delivered.samples or (), strict=True):
                 sample.after = answer
@@ -403,7 +414,7 @@ def _publish(trainer: Trainer, model: ModelPlan, run: RunPlan, result: RunResult
         # The model is safe by now, so a stop costs only these answers.
         with contextlib.suppress(StopRequested):
             _answer_samples(trainer, "after")
-    if model.blueprint.lora_config and (wrapper := describe_wrapper(model)):
+    if model.meta_model.lora_config and (wrapper := describe_multimodal_base(model)):
         logger.info(wrapper.advice)
 
 

@@ -14,42 +14,42 @@ import torch
 
 from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.checkpoint.format import Notes, RunRecord
-from qlora_dist.checkpoint.hub import claim_repository
-from qlora_dist.checkpoint.migrate import Progress, adapts_misnamed_layers, as_begun
+from qlora_dist.checkpoint.hub import prepare_hub_repo
+from qlora_dist.checkpoint.migrate import TrainingState, adapts_misnamed_layers, as_begun
 from qlora_dist.checkpoint.resume import (
     ResumeState,
-    find_earlier_run,
+    find_resume_state,
     refuse_moving_inputs,
     reopen_finished_run,
 )
-from qlora_dist.config.model import TRAITS, StrategyTraits
-from qlora_dist.config.settings import Settings, refuse_unsupported
-from qlora_dist.data.batch import Schedule
-from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenStore
+from qlora_dist.config.model import STRATEGY_TRAITS, StrategyTraits
+from qlora_dist.config.settings import Settings, check_strategy_support
+from qlora_dist.data.batch import GlobalBatchSampler
+from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 from qlora_dist.data.prepare import PreparedData, describe_dataset, prepare_data
-from qlora_dist.data.render.prompt_format import Framing
+from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.distributed.ranks import (
     MeasuredSpeeds,
     Ranks,
     measure_all_gather_bandwidth,
     measure_matmul_flops,
 )
-from qlora_dist.engine.checks.checksums import CheckFailed
+from qlora_dist.engine.checks.checksums import ModelCheckError
 from qlora_dist.engine.optimizer import OptimizerPlan, count_warmup, plan_optimizer
-from qlora_dist.engine.plan import ModelDesigner
+from qlora_dist.engine.plan import ModelPlanner
 from qlora_dist.errors import InputError
-from qlora_dist.eval.eval_set import Exam
-from qlora_dist.generation import Decoding
+from qlora_dist.eval.eval_set import EvalSet
+from qlora_dist.generation import DecodingPlan
 from qlora_dist.kernels.layers import matmul
-from qlora_dist.kernels.registry import BY_DEVICE, Kernels
+from qlora_dist.kernels.registry import DEVICE_SPECIFIC_KERNELS, Kernels
 from qlora_dist.memory.advice import describe_memory_plan
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import StepPlan, plan_generation, plan_step
 from qlora_dist.models.load import WeightReader, model_fingerprint
 from qlora_dist.models.lora import layers_to_leave_unquantized
-from qlora_dist.models.meta_model import Blueprint
-from qlora_dist.models.quantize import refuse_oversized_step, stored_quantization
-from qlora_dist.models.skeleton import embedding_names
+from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.models.quantize import check_bnb_optimizer_size, stored_bnb_quant_type
+from qlora_dist.models.skeleton import embedding_and_head_names
 from qlora_dist.models.source import ModelSource
 from qlora_dist.runtime.host_memory import format_bytes
 from qlora_dist.runtime.logs import shows_progress_bars
@@ -58,45 +58,47 @@ from qlora_dist.training.defaults import (
     asks_for_extension,
     check_extension,
     fill_in_settings,
-    open_first_adapter,
+    open_init_adapter,
     start_date,
 )
 from qlora_dist.training.intervals import (
-    Cadence,
+    Intervals,
     refuse_idle_flags,
-    refuse_unknown_figure,
-    warn_of_idle_patience,
-    warn_of_unequal_classes,
+    validate_best_model_metric,
+    warn_if_patience_unreachable,
+    warn_of_kto_imbalance,
 )
 from qlora_dist.training.session import Session
-from qlora_dist.training.tokenizer import check_framing, inherited_framing, settle_tokenizer
-from qlora_dist.vision.encoder import Pictures, pictures_of_run
-from qlora_dist.vision.processor import PictureProcessor, open_processor
+from qlora_dist.training.tokenizer import check_framing, inherited_framing, prepare_tokenizer
+from qlora_dist.vision.encoder import ImageSource, build_image_source
+from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 
 logger = logging.getLogger(__name__)
 
-ANSWERS_FILE = "first_answers.json"
-_CANDIDATES = 64
-_MOST_NEW_TOKENS = 128
+BASE_COMPLETIONS_FILE = "first_answers.json"
+_SAMPLE_CANDIDATES = 64
+_SAMPLE_MAX_NEW_TOKENS = 128
 _OPENING_TOKENS = 32
 
 T = TypeVar("T")
 
 
 @dataclass
-class Sample:
+class ReportSample:
     prompt: list[int]
     expected: list[int]
     before: list[int] | None = None
     after: list[int] | None = None
 
 
-def choose_samples(held_out: TokenStore | None, count: int, most_tokens: int) -> list[Sample]:
+def choose_report_samples(
+    held_out: TokenizedDataset | None, count: int, most_tokens: int
+) -> list[ReportSample]:
     """The shortest of the first prompts. Side by side they take no more tokens than a micro-batch."""
     if held_out is None:
         return []
-    firsts = np.flatnonzero(~held_out.is_bad)[: max(count, _CANDIDATES)].tolist()
-    candidates = (_first_turn(held_out[index]) for index in firsts)
+    firsts = np.flatnonzero(~held_out.is_bad)[: max(count, _SAMPLE_CANDIDATES)].tolist()
+    candidates = (_sample_from_first_turn(held_out[index]) for index in firsts)
     distinct = {tuple(sample.prompt): sample for sample in candidates}
     shortest = sorted(distinct.values(), key=lambda sample: len(sample.prompt))[:count]
     return [
@@ -104,28 +106,28 @@ def choose_samples(held_out: TokenStore | None, count: int, most_tokens: int) ->
     ]
 
 
-def _first_turn(example: Example) -> Sample:
+def _sample_from_first_turn(example: Example) -> ReportSample:
     ids, is_supervised = example.input_ids.tolist(), example.labels != IGNORE_LABEL
     start = int(is_supervised.argmax())
     if start <= 1:  # Nothing marks a prompt, so the text's opening serves as one.
         start = max(1, min(_OPENING_TOKENS, len(ids) // 2))
         while start < len(ids) - 1 and not is_supervised[start] and min(ids) < 0:
-            start += 1  # To the picture's end.
+            start += 1  # To the image's end.
     length = int(np.append(is_supervised[start:], False).argmin())
-    return Sample(ids[:start], ids[start : start + length])
+    return ReportSample(ids[:start], ids[start : start + length])
 
 
-def room_to_answer(samples: list[Sample]) -> int:
-    return min(_MOST_NEW_TOKENS, 8 + 2 * max(len(sample.expected) for sample in samples))
+def sample_max_new_tokens(samples: list[ReportSample]) -> int:
+    return min(_SAMPLE_MAX_NEW_TOKENS, 8 + 2 * max(len(sample.expected) for sample in samples))
 
 
-def first_answers_bytes(samples: list[Sample]) -> bytes:
+def serialize_base_completions(samples: list[ReportSample]) -> bytes:
     """For the checkpoints: after a resume the untrained model is gone."""
     return json.dumps([{"prompt": it.prompt, "answer": it.before} for it in samples if it.before]).encode()
 
 
-def recall_first_answers(samples: list[Sample], checkpoint: Path) -> None:
-    if (path := checkpoint / ANSWERS_FILE).exists():
+def load_base_completions(samples: list[ReportSample], checkpoint: Path) -> None:
+    if (path := checkpoint / BASE_COMPLETIONS_FILE).exists():
         known = {tuple(it["prompt"]): it["answer"] for it in json.loads(path.read_bytes())}
         for sample in samples:
             sample.before = known.get(tuple(sample.prompt))
@@ -148,22 +150,22 @@ def measure_speeds(ranks: Ranks, dtype: torch.dtype, strategy: StrategyTraits) -
 @dataclass(frozen=True)
 class ModelPlan:
     source: ModelSource
-    blueprint: Blueprint
+    meta_model: MetaModel
     reader: WeightReader
-    designer: ModelDesigner
+    model_planner: ModelPlanner
     untrained_tokens: list[int]
     """With these two, the blueprint can be drawn again."""
-    pictures: Pictures | None = None
+    images: ImageSource | None = None
 
 
 @dataclass(frozen=True)
 class DataPlan:
     examples: PreparedData
-    schedule: Schedule
-    samples: list[Sample]
+    schedule: GlobalBatchSampler
+    samples: list[ReportSample]
     """Held-out prompts that the report shows."""
-    exam: Exam | None
-    decoding: Decoding | None
+    eval_set: EvalSet | None
+    decoding: DecodingPlan | None
     """None if nothing is answered."""
     lengths: DataLengths
     longest_decoded: int
@@ -174,7 +176,7 @@ class RunPlan:
     settings: Settings
     resume: ResumeState
     record: RunRecord
-    cadence: Cadence
+    intervals: Intervals
     step: StepPlan
     speeds: MeasuredSpeeds
     optimizer: OptimizerPlan
@@ -183,17 +185,17 @@ class RunPlan:
     """Whether the model, until a checkpoint is restored, is the one that the run started from."""
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> TrainingState:
         """As this start finds it."""
-        return self.resume.progress or Progress()
+        return self.resume.progress or TrainingState()
 
 
 def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPlan, RunPlan]:
     """Check the settings, the model, the examples and the memory; and last, what needs the weight files."""
     ranks = session.ranks
-    strategy = settings.parallel.strategy_on(ranks.world_size)
+    strategy = settings.parallel.resolve_strategy(ranks.world_size)
     _refuse_missing_packages(settings, strategy)
-    resume = find_earlier_run(session.folder, settings.run.resume)
+    resume = find_resume_state(session.folder, settings.run.resume)
     if resume.record:
         settings = as_begun(settings, resume.record.settings, resume.record.notes.data_rules)
     if asks_for_extension(settings, resume.record):
@@ -208,43 +210,43 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
         and all(ranks.gather(adapter_digest(Path(first))))
     ):
         own_adapter = None  # The reference may have more to score.
-    first_adapter = open_first_adapter(settings, own_adapter)
+    first_adapter = open_init_adapter(settings, own_adapter)
     settings, source = fill_in_settings(settings, resume, first_adapter, ranks)
-    refuse_unsupported(settings, strategy)
-    refuse_unknown_figure(settings)
+    check_strategy_support(settings, strategy)
+    validate_best_model_metric(settings)
     if settings.run.push_to_hub and ranks.rank == 0:
-        claim_repository(settings.run)
+        prepare_hub_repo(settings.run)
 
-    with ranks.node_leader_first():
-        settle_tokenizer(source, settings, first_adapter)
+    with ranks.local_main_first():
+        prepare_tokenizer(source, settings, first_adapter)
         inherited = inherited_framing(source, first_adapter, resume.record)
     seed = settings.optimizer.seed
     skips_unloadable = not adapts_misnamed_layers(settings.data.rules)
-    designer = ModelDesigner(
-        source, ranks, first_adapter, settings.adapter, TRAITS[strategy], seed, skips_unloadable
+    model_planner = ModelPlanner(
+        source, ranks, first_adapter, settings.adapter, STRATEGY_TRAITS[strategy], seed, skips_unloadable
     )
-    blueprint = designer.draw()
-    _check_saved_layers(blueprint, source)
+    meta_model = model_planner.draw()
+    _check_saved_layers(meta_model, source)
     if settings.optimizer.is_from_bitsandbytes and not ranks.device.is_cpu:
-        refuse_oversized_step(
-            blueprint.model, settings.optimizer.optim, TRAITS[strategy].zero_stage, ranks.world_size
+        check_bnb_optimizer_size(
+            meta_model.model, settings.optimizer.optim, STRATEGY_TRAITS[strategy].zero_stage, ranks.world_size
         )
 
     date = start_date(resume, ranks)
-    with ranks.node_leader_first():
-        processor = open_processor(source, source.tokenizer, settings.data.max_image_pixels)
+    with ranks.local_main_first():
+        processor = load_image_processor(source, source.tokenizer, settings.data.max_image_pixels)
     examples = _tokenise(settings, source, processor, inherited, date, ranks)
-    blueprint = designer.with_pictures(blueprint, examples.gallery)
+    meta_model = model_planner.with_images(meta_model, examples.image_store)
     pack_to = examples.max_length if settings.data.packing else None
     update_size = settings.batch.update_size(ranks.world_size)
-    schedule = Schedule(
+    schedule = GlobalBatchSampler(
         examples.train.lengths, update_size, seed, pack_to, continues=examples.train.continues
     )
-    cadence = Cadence.of(settings, schedule.steps_per_epoch, examples.eval is not None)
-    warn_of_idle_patience(settings, cadence)
-    exam = None
+    intervals = Intervals.of(settings, schedule.steps_per_epoch, examples.eval is not None)
+    warn_if_patience_unreachable(settings, intervals)
+    eval_set = None
     if examples.eval is not None and settings.evaluation.metrics:
-        exam = Exam.of(
+        eval_set = EvalSet.of(
             settings.evaluation,
             examples,
             examples.eval,
@@ -252,51 +254,53 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
             session.functions,
             settings.data.rules,
         )
-    speeds = measure_speeds(ranks, blueprint.storage.compute, TRAITS[strategy])
+    speeds = measure_speeds(ranks, meta_model.storage.compute, STRATEGY_TRAITS[strategy])
     all_lengths = DataLengths.of([examples.train, examples.eval], pack_to)
-    step = plan_step(settings, blueprint, all_lengths, ranks, speeds, _earlier_step(resume.progress, ranks))
-    _announce(step, settings, blueprint, ranks)
-    warmup = count_warmup(settings.optimizer, cadence)
-    arguments = describe_run(settings, cadence, warmup, session.folder.path, ranks.device.torch)
-    optimizer = plan_optimizer(settings, arguments, cadence, ranks.device)
-    most_tokens = min(step.limit.tokens, plan_generation(step, blueprint, 0).cached_tokens)
-    samples = choose_samples(examples.eval, settings.run.report_prompts, most_tokens)
-    lengths = [len(it.prompt) + room_to_answer(samples) for it in samples] + ([exam.longest] if exam else [])
+    step = plan_step(settings, meta_model, all_lengths, ranks, speeds, _earlier_step(resume.progress, ranks))
+    _announce(step, settings, meta_model, ranks)
+    warmup = count_warmup(settings.optimizer, intervals)
+    arguments = describe_run(settings, intervals, warmup, session.folder.path, ranks.device.torch)
+    optimizer = plan_optimizer(settings, arguments, intervals, ranks.device)
+    most_tokens = min(step.limit.tokens, plan_generation(step, meta_model, 0).cached_tokens)
+    samples = choose_report_samples(examples.eval, settings.run.report_prompts, most_tokens)
+    lengths = [len(it.prompt) + sample_max_new_tokens(samples) for it in samples] + (
+        [eval_set.longest] if eval_set else []
+    )
     stops = examples.prompt_format.stop_token_ids
-    decoding = designer.choose_decoding(blueprint, step, stops, max(lengths)) if lengths else None
+    decoding = model_planner.choose_decoding(meta_model, step, stops, max(lengths)) if lengths else None
 
-    reader = designer.open_weights(blueprint)
+    reader = model_planner.open_weights(meta_model)
     # A run's own adapter has all the rows that its first start chose.
     is_settled = ranks.broadcast(own_adapter is not None)
-    untrained = [] if is_settled else designer.find_untrained_tokens(blueprint, reader, examples.train)
+    untrained = [] if is_settled else model_planner.find_untrained_tokens(meta_model, reader, examples.train)
     if untrained:
-        blueprint = designer.draw(untrained, gallery=examples.gallery)
-    model = ModelPlan(source, blueprint, reader, designer, untrained)
+        meta_model = model_planner.draw(untrained, image_store=examples.image_store)
+    model = ModelPlan(source, meta_model, reader, model_planner, untrained)
     record = _identify(settings, model, examples, resume, date, ranks)
-    pictures = pictures_of_run(
+    images = build_image_source(
         examples, processor, settings.data, record.model_fingerprint, settings.model.dtype, ranks
     )
-    model = dataclasses.replace(model, pictures=pictures)
+    model = dataclasses.replace(model, images=images)
     resume.refuse_changes(record, session.folder)
-    resume.refuse_other_rows(blueprint.lora_config and blueprint.lora_config.trainable_token_indices)
+    resume.refuse_other_rows(meta_model.lora_config and meta_model.lora_config.trainable_token_indices)
     if resume.is_extended:
-        check_extension(settings, resume, cadence, optimizer)
-    run = RunPlan(settings, resume, record, cadence, step, speeds, optimizer, arguments, not is_settled)
+        check_extension(settings, resume, intervals, optimizer)
+    run = RunPlan(settings, resume, record, intervals, step, speeds, optimizer, arguments, not is_settled)
     return (
         model,
-        DataPlan(examples, schedule, samples, exam, decoding, all_lengths, max(lengths, default=0)),
+        DataPlan(examples, schedule, samples, eval_set, decoding, all_lengths, max(lengths, default=0)),
         run,
     )
 
 
-def _earlier_step(progress: Progress | None, ranks: Ranks) -> tuple[str, int] | None:
+def _earlier_step(progress: TrainingState | None, ranks: Ranks) -> tuple[str, int] | None:
     if progress and progress.world_size == ranks.world_size and progress.micro_batch:
         return progress.strategy, progress.micro_batch[0] or 0
     return None
 
 
 def _refuse_missing_packages(settings: Settings, strategy: str) -> None:
-    if TRAITS[strategy].engine == "deepspeed" and importlib.util.find_spec("deepspeed") is None:
+    if STRATEGY_TRAITS[strategy].engine == "deepspeed" and importlib.util.find_spec("deepspeed") is None:
         raise InputError(
             f"{strategy} needs DeepSpeed, which isn't installed.", "Run `pip install deepspeed`."
         )
@@ -306,17 +310,17 @@ def _refuse_missing_packages(settings: Settings, strategy: str) -> None:
     refuse_missing_trackers(settings.run.trackers)
 
 
-def _check_saved_layers(blueprint: Blueprint, source: ModelSource) -> None:
+def _check_saved_layers(meta_model: MetaModel, source: ModelSource) -> None:
     """Linear layers that are trained whole can't be 4-bit, here or where the adapter is loaded."""
-    is_four_bit = blueprint.lora_config and source.settings.quantization in ("nf4", "fp4")
-    if not (is_four_bit and (layers := layers_to_leave_unquantized(blueprint.model, blueprint.bare))):
+    is_four_bit = meta_model.lora_config and source.settings.quantization in ("nf4", "fp4")
+    if not (is_four_bit and (layers := layers_to_leave_unquantized(meta_model.model, meta_model.bare))):
         return
-    if stored_quantization(source.config, source.settings):
+    if stored_bnb_quant_type(source.config, source.settings):
         raise InputError(
             f"--lora_modules_to_save trains {', '.join(layers)} whole, but the base is stored in 4 bits.",
             "Give the unquantised model; it is quantised while loading.",
         )
-    skipped = [*layers, embedding_names(blueprint.bare)[1]]
+    skipped = [*layers, embedding_and_head_names(meta_model.bare)[1]]
     logger.warning(
         f"--lora_modules_to_save trains {', '.join(layers)} whole and unquantised, so plain peft can't load this"
         " adapter onto a base that is 4-bit throughout."
@@ -327,12 +331,12 @@ def _check_saved_layers(blueprint: Blueprint, source: ModelSource) -> None:
 def _tokenise(
     settings: Settings,
     source: ModelSource,
-    processor: PictureProcessor | None,
-    inherited: Framing,
+    processor: LazyImageProcessor | None,
+    inherited: PromptDefaults,
     date: datetime.date,
     ranks: Ranks,
 ) -> PreparedData:
-    with ranks.node_leader_first():
+    with ranks.local_main_first():
         data = prepare_data(
             settings.data,
             source.tokenizer,
@@ -348,11 +352,11 @@ def _tokenise(
     refuse_idle_flags(settings, has_eval=data.eval is not None)
     logger.info(describe_dataset(data, source.tokenizer))
     check_framing(source, data)
-    warn_of_unequal_classes(settings, data.train)
+    warn_of_kto_imbalance(settings, data.train)
     return data
 
 
-def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: Ranks) -> None:
+def _announce(step: StepPlan, settings: Settings, meta_model: MetaModel, ranks: Ranks) -> None:
     asked = settings.parallel.strategy
     if asked not in ("auto", step.layout.name):
         logger.warning(f"--strategy {asked} has only one process to spread over, so this runs as single.")
@@ -364,7 +368,7 @@ def _announce(step: StepPlan, settings: Settings, blueprint: Blueprint, ranks: R
         )
     plan = step.memory_plan
     logger.info(
-        f"{'Fast step' if blueprint.fast else 'Plain path'} in {settings.model.dtype}:"
+        f"{'Fast step' if meta_model.fast else 'Plain path'} in {settings.model.dtype}:"
         f" {describe_memory_plan(step.setup, plan.choices)},"
         f" about {format_bytes(plan.estimate.total)} of {format_bytes(step.memory)} for each rank."
     )
@@ -398,7 +402,7 @@ def _identify(
         else None,
     )
     return RunRecord(
-        settings=settings.replace(max_length=data.max_length).result_defining(),
+        settings=settings.replace(max_length=data.max_length).fixed_on_resume(),
         base_model=settings.model.base_model,
         model_fingerprint=fingerprint,
         data_fingerprint=data.fingerprint,
@@ -422,17 +426,19 @@ def _refuse_disagreement(ranks: Ranks, what: str, own: T) -> T:
 
 
 def safer_plans(
-    failure: CheckFailed, model: ModelPlan, data: DataPlan, run: RunPlan, ranks: Ranks
+    failure: ModelCheckError, model: ModelPlan, data: DataPlan, run: RunPlan, ranks: Ranks
 ) -> tuple[ModelPlan, DataPlan, RunPlan]:
     """First without the kernels that are made for the device, then on the plain path. After that, raise `failure`."""
-    before = model.blueprint.kernels
+    before = model.meta_model.kernels
     if not (failure.fault.is_arithmetic and before):
         raise failure
-    kernels: Kernels = before - BY_DEVICE if before & BY_DEVICE else frozenset()
-    blueprint = model.designer.draw(model.untrained_tokens, gallery=data.examples.gallery, kernels=kernels)
+    kernels: Kernels = before - DEVICE_SPECIFIC_KERNELS if before & DEVICE_SPECIFIC_KERNELS else frozenset()
+    meta_model = model.model_planner.draw(
+        model.untrained_tokens, image_store=data.examples.image_store, kernels=kernels
+    )
     way = f"without {', '.join(sorted(before - kernels))}" if kernels else "on the plain path"
     try:
-        step = plan_step(run.settings, blueprint, data.lengths, ranks, run.speeds)
+        step = plan_step(run.settings, meta_model, data.lengths, ranks, run.speeds)
     except InputError as refusal:
         logger.warning(f"Training {way} might pass the check, but isn't possible: {refusal}")
         raise failure from None
@@ -447,12 +453,12 @@ def safer_plans(
     )
     if data.decoding:
         stops = data.examples.prompt_format.stop_token_ids
-        decoding = model.designer.choose_decoding(blueprint, step, stops, data.longest_decoded)
+        decoding = model.model_planner.choose_decoding(meta_model, step, stops, data.longest_decoded)
         data = dataclasses.replace(data, decoding=decoding)
     # Any earlier run has been moved aside by now.
     resume = dataclasses.replace(run.resume, displaces_run=False)
     return (
-        dataclasses.replace(model, blueprint=blueprint),
+        dataclasses.replace(model, meta_model=meta_model),
         data,
         dataclasses.replace(run, step=step, resume=resume),
     )

@@ -11,10 +11,10 @@ from huggingface_hub import ModelCardData
 from plotly.offline import get_plotlyjs
 from tqdm import tqdm
 
-from qlora_dist.config.data import parse_sources
-from qlora_dist.config.model import OWN_FOUR_BITS, AdapterSettings
+from qlora_dist.config.data import parse_dataset_specs
+from qlora_dist.config.model import PREQUANTIZED_FORMATS, AdapterSettings
 from qlora_dist.config.settings import PATH_FLAGS, Settings
-from qlora_dist.eval.eval_set import Scores
+from qlora_dist.eval.eval_set import ScoreReport
 from qlora_dist.result import RankResult, RunResult
 from qlora_dist.runtime.host_memory import format_bytes
 
@@ -26,7 +26,7 @@ _FEW_POINTS = 30
 
 REPORT_FILE = "report.html"
 
-CARD_FILE = "README.md"
+MODEL_CARD_FILE = "README.md"
 
 
 def draw_charts(
@@ -51,8 +51,8 @@ def draw_charts(
     def over_updates(*curves: dict[str, object], **y_axis: object) -> Figure:
         last = max((line["step"] for line in metrics), default=0)
         x_axis = {"title": {"text": "update"}, **({"dtick": 1} if last < 10 else {})}
-        return _figure(
-            [it for it in curves if it["x"]], x_axis, y_axis, shapes=list(map(_resume_mark, resumed_at))
+        return _plotly_figure(
+            [it for it in curves if it["x"]], x_axis, y_axis, shapes=list(map(_resume_marker, resumed_at))
         )
 
     def bars(field: str, name: str, colour: str) -> dict[str, object]:
@@ -83,7 +83,7 @@ def draw_charts(
         ),
         "Gradient norm": over_updates(curve("grad_norm", "before clipping"), rangemode="tozero"),
         "Tokens a second": over_updates(curve("tokens_per_s", "without padding"), rangemode="tozero"),
-        "Memory of each rank, GiB": _figure(
+        "Memory of each rank, GiB": _plotly_figure(
             [bars("peak_memory_bytes", "peak", _BLUE), bars("base_weight_bytes", "base weights", _GREY)],
             {"title": {"text": "rank"}, "type": "category"},
             {},
@@ -91,7 +91,7 @@ def draw_charts(
     }
 
 
-def draw_trials(curves: Mapping[int, Sequence[tuple[float | None, float | None]]]) -> Figure:
+def draw_sweep_chart(curves: Mapping[int, Sequence[tuple[float | None, float | None]]]) -> Figure:
     """A sweep's chart, from each trial's number and its evaluations."""
     traces: list[dict[str, object]] = [
         {
@@ -103,10 +103,10 @@ def draw_trials(curves: Mapping[int, Sequence[tuple[float | None, float | None]]
         }
         for number, points in curves.items()
     ]
-    return _figure(traces, {"title": {"text": "update"}}, {}, height=400, showlegend=True)
+    return _plotly_figure(traces, {"title": {"text": "update"}}, {}, height=400, showlegend=True)
 
 
-def _resume_mark(step: int) -> dict[str, object]:
+def _resume_marker(step: int) -> dict[str, object]:
     return {
         "type": "line",
         "x0": step,
@@ -119,7 +119,7 @@ def _resume_mark(step: int) -> dict[str, object]:
     }
 
 
-def _figure(
+def _plotly_figure(
     traces: list[dict[str, object]], x_axis: dict[str, object], y_axis: dict[str, object], **more: object
 ) -> Figure:
     axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True}
@@ -136,22 +136,22 @@ def _figure(
 
 
 @dataclass(frozen=True)
-class ShownAnswer:
+class DisplayedCompletion:
     text: str
     is_cut_off: bool = False
 
 
 @dataclass(frozen=True)
-class Exchange:
+class SampleComparison:
     prompt: str
-    expected: ShownAnswer
-    before: ShownAnswer | None
-    after: ShownAnswer | None
+    expected: DisplayedCompletion
+    before: DisplayedCompletion | None
+    after: DisplayedCompletion | None
     thumbnails: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class HtmlReport:
     base_model: str
     result: RunResult
     verdict: str
@@ -160,18 +160,18 @@ class Report:
     resumed_at: Sequence[int]
     data_lines: Sequence[str]
     data_warnings: list[str]
-    exchanges: Sequence[Exchange]
-    scores: Scores | None
+    exchanges: Sequence[SampleComparison]
+    scores: ScoreReport | None
     run_warnings: list[str]
     settings: str
 
     def to_html(self) -> bytes:
         scores = list(self.scores.means) if self.scores else []
         charts = draw_charts(self.metrics, self.resumed_at, self.result.ranks, scores)
-        return render_page("report.html.jinja", vars(self), charts)
+        return render_html_page("report.html.jinja", vars(self), charts)
 
 
-def render_page(template: str, values: Mapping[str, object], charts: Mapping[str, Figure]) -> bytes:
+def render_html_page(template: str, values: Mapping[str, object], charts: Mapping[str, Figure]) -> bytes:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("qlora_dist.training", "."),
         autoescape=True,
@@ -183,7 +183,7 @@ def render_page(template: str, values: Mapping[str, object], charts: Mapping[str
 
 
 @dataclass(frozen=True)
-class Wrapper:
+class MultimodalBaseInfo:
     """A base that has towers beside its decoder."""
 
     own_class: str
@@ -209,27 +209,34 @@ def model_card(
     settings: Settings,
     result: RunResult,
     examples: int,
-    wrapper: Wrapper | None = None,
+    wrapper: MultimodalBaseInfo | None = None,
     *,
     is_best: bool = False,
     saw_images: bool = False,
 ) -> bytes:
-    model, is_adapter = settings.model, not settings.adapter.trains_every_weight
-    base, is_local = _public_name(model.base_model), Path(model.base_model).expanduser().is_dir()
+    model, is_adapter = settings.model, not settings.adapter.is_full_finetune
+    base, is_local = _name_without_local_path(model.base_model), Path(model.base_model).expanduser().is_dir()
     header = ModelCardData(
         base_model=None if is_local else base,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="image-text-to-text" if saw_images else "text-generation",
         tags=["qlora-dist", result.objective, *(["lora"] if is_adapter else [])],
     )
-    sources = [_public_name(source.path) for source in parse_sources(settings.data.dataset, "dataset")]
+    sources = [
+        _name_without_local_path(source.path)
+        for source in parse_dataset_specs(settings.data.dataset, "dataset")
+    ]
     figures = {
         **({"pairs": f"{examples // 2:,}"} if result.objective == "dpo" else {"examples": f"{examples:,}"}),
         "updates": f"{result.steps:,}",
         "tokens": f"{result.tokens:,}",
-        "mean training loss": _loss(result.train_loss),
-        "held-out loss": _loss(result.eval_loss),
-        **{f"held-out {name}": _score(name, result) for name in result.eval_metrics if "logps" not in name},
+        "mean training loss": _format_loss(result.train_loss),
+        "held-out loss": _format_loss(result.eval_loss),
+        **{
+            f"held-out {name}": _format_eval_metric(name, result)
+            for name in result.eval_metrics
+            if "logps" not in name
+        },
         "status": "the run's best evaluation" if is_best else result.status,
         "hardware": f"{result.world_size} x {result.device_name}",
     }
@@ -240,15 +247,15 @@ def model_card(
         _yaml_block({"base_model": base, "dataset": sources}),
         "\n".join(table),
         "## Use",
-        _usage(settings.adapter, model.quantization, wrapper),
+        _usage_section(settings.adapter, model.quantization, wrapper),
         "## Settings",
-        _settings_block(settings.result_defining()),
+        _settings_block(settings.fixed_on_resume()),
         "The licence and the limits of the base model and of the data apply.",
     ]
     return ("\n\n".join(sections) + "\n").encode(errors="backslashreplace")
 
 
-def merged_card(
+def merged_model_card(
     settings: Mapping[str, object] | None, base_model: str, dtype: str, own_class: str, *, sees_images: bool
 ) -> bytes:
     """`settings` are those that the adapter's run recorded, if we trained it."""
@@ -263,7 +270,7 @@ def merged_card(
     sections = [
         f"---\n{header.to_yaml()}\n---",
         "# A fine-tuned model, merged with qlora-dist",
-        _yaml_block({"base_model": _public_name(base_model), "dtype": dtype}),
+        _yaml_block({"base_model": _name_without_local_path(base_model), "dtype": dtype}),
         "## Use",
         f"transformers' `{own_class}.from_pretrained` and its `{task}` pipeline load this folder."
         f" Keep it in {dtype}, in which it was checked: `merge.json` has the figures.",
@@ -283,8 +290,8 @@ def _settings_block(settings: Mapping[str, object]) -> str:
     )
 
 
-def _usage(adapter: AdapterSettings, quantization: str, wrapper: Wrapper | None) -> str:
-    if adapter.trains_every_weight:
+def _usage_section(adapter: AdapterSettings, quantization: str, wrapper: MultimodalBaseInfo | None) -> str:
+    if adapter.is_full_finetune:
         loader = wrapper.own_class if wrapper else "AutoModelForCausalLM"
         return f"transformers' `{loader}.from_pretrained` loads this folder."
     lines = [
@@ -295,7 +302,7 @@ def _usage(adapter: AdapterSettings, quantization: str, wrapper: Wrapper | None)
         "",
         wrapper.advice if wrapper else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
     ]
-    if quantization not in ("none", *OWN_FOUR_BITS):
+    if quantization not in ("none", *PREQUANTIZED_FORMATS):
         lines.append(
             f"It was trained against the base in {quantization}, and is another model on the unquantised one."
         )
@@ -307,17 +314,17 @@ def _usage(adapter: AdapterSettings, quantization: str, wrapper: Wrapper | None)
     return "\n".join(lines)
 
 
-def _public_name(name: str) -> str:
+def _name_without_local_path(name: str) -> str:
     path = Path(name).expanduser()
     return path.absolute().name if path.exists() or path.is_absolute() or "*" in name else name
 
 
-def _score(name: str, result: RunResult) -> str:
+def _format_eval_metric(name: str, result: RunResult) -> str:
     before = f", from {result.base_metrics[name]:.4f} before training" if name in result.base_metrics else ""
     return f"{result.eval_metrics[name]:.4f}{before}"
 
 
-def _loss(value: float | None) -> str:
+def _format_loss(value: float | None) -> str:
     return "none" if value is None else f"{value:.4f}"
 
 

@@ -13,57 +13,69 @@ from pathlib import Path
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.checkpoint.folder import BEST_FOLDER, RESULT_FILE, RunFolder, model_files, partial_path
+from qlora_dist.checkpoint.folder import BEST_FOLDER, RESULT_FILE, RunFolder, model_files, staging_path
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE
-from qlora_dist.checkpoint.migrate import Progress
-from qlora_dist.checkpoint.write import write_adapter, write_whole_model
-from qlora_dist.config.model import OWN_FOUR_BITS
+from qlora_dist.checkpoint.migrate import TrainingState
+from qlora_dist.checkpoint.write import write_adapter, write_full_model
+from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.framing import saved_templates
-from qlora_dist.data.prepare import summary_lines
+from qlora_dist.data.framing import chat_templates_to_save
+from qlora_dist.data.prepare import format_data_summary
 from qlora_dist.data.render.examples import check_saved_tokenizer
-from qlora_dist.data.render.prompt_format import continuation
+from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.summary import dataset_warnings
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy
-from qlora_dist.eval.eval_set import PREDICTIONS_FILE, Exam, Marks, Scores, compare_before_and_after
-from qlora_dist.models.save import copy_companions, save_configs, save_tokenizer
-from qlora_dist.models.skeleton import text_only_class, towers_of
-from qlora_dist.result import RankResult, RunResult, Status, read_metrics
+from qlora_dist.eval.eval_set import (
+    PREDICTIONS_FILE,
+    EvalSet,
+    ScoredCompletions,
+    ScoreReport,
+    compare_before_and_after,
+)
+from qlora_dist.models.save import copy_auxiliary_files, save_configs, save_tokenizer
+from qlora_dist.models.skeleton import get_towers, text_only_class
+from qlora_dist.result import RankResult, RunResult, RunStatus, read_metrics
 from qlora_dist.runtime.files import fsync_path, json_bytes, write_atomically, write_durably
 from qlora_dist.runtime.launch import STOP_FILE
 from qlora_dist.runtime.logs import escape_control_chars
-from qlora_dist.training.intervals import Evaluation, Standing, generation_scores_of
-from qlora_dist.training.prepare import DataPlan, ModelPlan, RunPlan, Sample
+from qlora_dist.training.intervals import BestMetricState, Evaluation, generation_scores_of
+from qlora_dist.training.prepare import DataPlan, ModelPlan, ReportSample, RunPlan
 from qlora_dist.training.report import (
-    CARD_FILE,
+    MODEL_CARD_FILE,
     REPORT_FILE,
-    Exchange,
-    Report,
-    ShownAnswer,
-    Wrapper,
+    DisplayedCompletion,
+    HtmlReport,
+    MultimodalBaseInfo,
+    SampleComparison,
     model_card,
 )
-from qlora_dist.vision.files import Gallery, decode_with_images
+from qlora_dist.vision.files import ImageStore, decode_with_images
 
 logger = logging.getLogger(__name__)
 
 
-def evaluation_after(status: Status, standing: Standing, settings: Settings) -> Evaluation | None:
+def final_evaluation(status: RunStatus, best_state: BestMetricState, settings: Settings) -> Evaluation | None:
     """That of the model that the run leaves or, if it leaves none, its last."""
-    return standing.delivered(settings.evaluation) if status in ("finished", "failed_gate") else standing.last
+    return (
+        best_state.delivered(settings.evaluation)
+        if status in ("finished", "failed_gate")
+        else best_state.last
+    )
 
 
-def warn_of_a_worse_end(result: RunResult, standing: Standing, settings: Settings) -> list[str]:
+def last_worse_than_best_warnings(
+    result: RunResult, best_state: BestMetricState, settings: Settings
+) -> list[str]:
     """If the run leaves other weights than its best."""
-    best, last = standing.best, evaluation_after(result.status, standing, settings)
+    best, last = best_state.best, final_evaluation(result.status, best_state, settings)
     if not (best and last and result.status in ("finished", "failed_gate")):
         return []
-    name = settings.evaluation.deciding_figure
+    name = settings.evaluation.best_metric_name
     theirs = last.figures.get(name, math.nan)
     if theirs == best.figures[name]:
         return []
-    kind = "model" if settings.adapter.trains_every_weight else "adapter"
+    kind = "model" if settings.adapter.is_full_finetune else "adapter"
     merged = ", and is the one that is merged" if settings.run.merge else ""
     return [
         f"The last {kind} is worse than that of update {best.step}{merged}:"
@@ -73,15 +85,15 @@ def warn_of_a_worse_end(result: RunResult, standing: Standing, settings: Setting
     ]
 
 
-def show_scores(
-    result: RunResult, standing: Standing, data: DataPlan, model: ModelPlan, settings: Settings
-) -> Scores | None:
+def build_score_report(
+    result: RunResult, best_state: BestMetricState, data: DataPlan, model: ModelPlan, settings: Settings
+) -> ScoreReport | None:
     """What the report and the console say of the answers."""
-    after = evaluation_after(result.status, standing, settings)
-    if not (data.exam and after and after.marks):
+    after = final_evaluation(result.status, best_state, settings)
+    if not (data.eval_set and after and after.marks):
         return None
-    before = generation_scores_of(standing.first)
-    notes = [_what_came_before(settings) if before else "Nothing was scored before training."]
+    before = generation_scores_of(best_state.first)
+    notes = [_describe_baseline_model(settings) if before else "Nothing was scored before training."]
     if after.step != result.steps:
         notes.append(f"After is update {after.step:,}.")
     if settings.evaluation.load_best_model_at_end:
@@ -90,20 +102,20 @@ def show_scores(
         if marks and marks.cut_off:
             notes.append(
                 f"{when}, {marks.cut_off:,} of {len(marks.answers):,} answers were cut off,"
-                f" at {data.exam.max_new_tokens:,} tokens (--max_new_tokens)."
+                f" at {data.eval_set.max_new_tokens:,} tokens (--max_new_tokens)."
             )
-    return Scores.of(
-        data.exam,
+    return ScoreReport.of(
+        data.eval_set,
         before,
         after.marks,
         notes,
         settings.evaluation,
         functools.partial(decode_with_images, model.source.tokenizer),
-        data.examples.gallery.thumbnails,
+        data.examples.image_store.thumbnails,
     )
 
 
-def describe_preference(result: RunResult) -> list[str]:
+def format_preference_accuracy(result: RunResult) -> list[str]:
     """The held-out accuracy and margin of a preference run."""
     figures = result.eval_metrics
     if "rewards/accuracies" not in figures:
@@ -117,7 +129,7 @@ def describe_preference(result: RunResult) -> list[str]:
     return [f"Accuracy: in {figures['rewards/accuracies']:.1%} of the held-out {what}.{margin}"]
 
 
-def recall_scores(result: RunResult, settings: Settings) -> list[str]:
+def format_stored_scores(result: RunResult, settings: Settings) -> list[str]:
     """For a run that had ended before this start."""
     lines = []
     for name in settings.evaluation.metrics:
@@ -133,9 +145,9 @@ def recall_scores(result: RunResult, settings: Settings) -> list[str]:
     return lines
 
 
-def _what_came_before(settings: Settings) -> str:
+def _describe_baseline_model(settings: Settings) -> str:
     kind = settings.model.quantization
-    if kind in OWN_FOUR_BITS and not settings.adapter.init_adapter:
+    if kind in PREQUANTIZED_FORMATS and not settings.adapter.init_adapter:
         return "Before is the base as it ships."
     base = "the unquantised base" if kind == "none" else f"the base quantised to {kind}"
     if settings.adapter.init_adapter:
@@ -143,11 +155,11 @@ def _what_came_before(settings: Settings) -> str:
     return f"Before is {base}." + " Unquantised, it may score otherwise." * (kind != "none")
 
 
-def gather_result(
-    status: Status,
+def gather_run_result(
+    status: RunStatus,
     reason: str | None,
-    progress: Progress,
-    standing: Standing,
+    progress: TrainingState,
+    best_state: BestMetricState,
     *,
     run: RunPlan,
     is_fast: bool,
@@ -156,8 +168,8 @@ def gather_result(
 ) -> RunResult:
     """All ranks call this, each with the bytes of base weights that it `held`."""
     own = RankResult(host=ranks.host, base_weight_bytes=held, peak_memory_bytes=ranks.device.peak_memory)
-    first = standing.first
-    after = evaluation_after(status, standing, run.settings)
+    first = best_state.first
+    after = final_evaluation(status, best_state, run.settings)
     comparisons = compare_before_and_after(generation_scores_of(first), generation_scores_of(after))
     return RunResult(
         status=status,
@@ -174,7 +186,7 @@ def gather_result(
         eval_loss=after.loss if after else progress.eval_loss,
         best_eval_loss=progress.best_eval_loss,
         objective=run.settings.objective.objective,
-        best_step=standing.best.step if standing.best else None,
+        best_step=best_state.best.step if best_state.best else None,
         base_eval_loss=first.loss if first else None,
         base_metrics=first.metrics if first else {},
         eval_metrics=after.metrics if after else {},
@@ -206,7 +218,7 @@ def format_run_summary(result: RunResult, settings: Settings) -> str:
             f" and --max_eval_loss is {run.max_eval_loss}."
         )
     skipped = f", {result.skipped_updates} of them skipped," if result.skipped_updates else ""
-    saved = "model" if settings.adapter.trains_every_weight else "adapter"
+    saved = "model" if settings.adapter.is_full_finetune else "adapter"
     patience = settings.evaluation.early_stopping_patience
     early = {
         "early_stopping": f" It ended early, after {patience} evaluation(s) with no new best.",
@@ -222,24 +234,26 @@ def format_run_summary(result: RunResult, settings: Settings) -> str:
 
 def make_report(
     result: RunResult,
-    progress: Progress,
-    scores: Scores | None,
+    progress: TrainingState,
+    scores: ScoreReport | None,
     model: ModelPlan,
     data: DataPlan,
     run: RunPlan,
     folder: Path,
-) -> Report:
-    report = Report(
+) -> HtmlReport:
+    report = HtmlReport(
         base_model=run.settings.model.base_model,
         result=result,
         verdict=format_run_summary(result, run.settings),
-        total_steps=run.cadence.total_steps,
+        total_steps=run.intervals.total_steps,
         metrics=read_metrics(folder),
         resumed_at=progress.resumed_at,
-        data_lines=summary_lines(data.examples.summary),
+        data_lines=format_data_summary(data.examples.summary),
         data_warnings=list(dataset_warnings(data.examples.summary)),
         exchanges=[
-            _decode_report_sample(sample, model.source.tokenizer, data.decoding.stops, data.examples.gallery)
+            _decode_report_sample(
+                sample, model.source.tokenizer, data.decoding.stops, data.examples.image_store
+            )
             for sample in data.samples
             if data.decoding
         ],
@@ -256,23 +270,23 @@ def make_report(
 
 
 def _decode_report_sample(
-    sample: Sample, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], gallery: Gallery
-) -> Exchange:
-    def in_words(tokens: list[int]) -> ShownAnswer:
+    sample: ReportSample, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], image_store: ImageStore
+) -> SampleComparison:
+    def in_words(tokens: list[int]) -> DisplayedCompletion:
         has_stopped = bool(tokens) and tokens[-1] in stops
-        text = continuation(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
-        return ShownAnswer(escape_control_chars(text), is_cut_off=not has_stopped)
+        text = decode_completion(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
+        return DisplayedCompletion(escape_control_chars(text), is_cut_off=not has_stopped)
 
-    return Exchange(
+    return SampleComparison(
         prompt=escape_control_chars(decode_with_images(tokenizer, sample.prompt)),
-        thumbnails=gallery.thumbnails(sample.prompt),
-        expected=ShownAnswer(in_words(sample.expected).text),
+        thumbnails=image_store.thumbnails(sample.prompt),
+        expected=DisplayedCompletion(in_words(sample.expected).text),
         before=in_words(sample.before) if sample.before else None,
         after=in_words(sample.after) if sample.after else None,
     )
 
 
-def check_tokenizer(model: ModelPlan, data: DataPlan, folder: Path) -> list[str]:
+def verify_output_tokenizer(model: ModelPlan, data: DataPlan, folder: Path) -> list[str]:
     """Compare the tokenizer that the run saved with the trained ids. Returns the warnings that it logged."""
     mismatch = check_saved_tokenizer(
         folder,
@@ -284,19 +298,21 @@ def check_tokenizer(model: ModelPlan, data: DataPlan, folder: Path) -> list[str]
     return [mismatch] if mismatch else []
 
 
-def write_report(report: Report, folder: Path) -> None:
+def write_report(report: HtmlReport, folder: Path) -> None:
     path = folder / REPORT_FILE
     try:
         write_atomically(path, report.to_html())
     except OSError as error:
         # It is larger than many a checkpoint, and must not cost the run its result.
-        for stale in (path, partial_path(path)):
+        for stale in (path, staging_path(path)):
             stale.unlink(missing_ok=True)
         logger.warning(f"There is no report: can't write {path} ({error.strerror}).")
 
 
-def write_predictions(exam: Exam, before: Marks | None, after: Marks, folder: Path) -> None:
-    write_atomically(folder / PREDICTIONS_FILE, exam.predictions({"_before": before, "_after": after}))
+def write_predictions(
+    eval_set: EvalSet, before: ScoredCompletions | None, after: ScoredCompletions, folder: Path
+) -> None:
+    write_atomically(folder / PREDICTIONS_FILE, eval_set.predictions({"_before": before, "_after": after}))
 
 
 def write_result(result: RunResult, folder: RunFolder) -> None:
@@ -318,41 +334,41 @@ class ModelWriter:
     trainable: Mapping[str, nn.Parameter]
 
     def write(self, result: RunResult, target: Path | None, *, is_best: bool = False) -> None:
-        blueprint, source = self.model.blueprint, self.model.source
+        meta_model, source = self.model.meta_model, self.model.source
         examples = self.data.examples
-        if blueprint.lora_config:
-            write_adapter(target, self.strategy, self.trainable, blueprint)
+        if meta_model.lora_config:
+            write_adapter(target, self.strategy, self.trainable, meta_model)
         else:
-            write_whole_model(target, self.strategy, self.trainable, blueprint, self.model.reader)
+            write_full_model(target, self.strategy, self.trainable, meta_model, self.model.reader)
             if target:
-                save_configs(target, blueprint.bare, source, examples.prompt_format.stop_token_ids)
+                save_configs(target, meta_model.bare, source, examples.prompt_format.stop_token_ids)
         if target:
-            template = saved_templates(examples.prompt_format, source.tokenizer)
+            template = chat_templates_to_save(examples.prompt_format, source.tokenizer)
             save_tokenizer(target, source.tokenizer, template)
-            for name, content in self.model.pictures.processor.files.items() if self.model.pictures else ():
+            for name, content in self.model.images.processor.files.items() if self.model.images else ():
                 write_durably(target / name, content)
-            if not blueprint.lora_config:
-                copy_companions(target, source, source.tokenizer, template)
-            wrapper = describe_wrapper(self.model)
-            card = model_card(
+            if not meta_model.lora_config:
+                copy_auxiliary_files(target, source, source.tokenizer, template)
+            wrapper = describe_multimodal_base(self.model)
+            gpu = model_card(
                 self.run.settings,
                 result,
                 len(examples.train),
                 wrapper,
                 is_best=is_best,
-                saw_images=bool(examples.gallery),
+                saw_images=bool(examples.image_store),
             )
-            write_durably(target / CARD_FILE, card)
+            write_durably(target / MODEL_CARD_FILE, gpu)
 
-    def write_best(self, progress: Progress, standing: Standing, target: Path | None) -> None:
-        """The live model, whose evaluation is the best in `standing`."""
-        so_far = gather_result(
+    def write_best(self, progress: TrainingState, best_state: BestMetricState, target: Path | None) -> None:
+        """The live model, whose evaluation is the best in `best_state`."""
+        so_far = gather_run_result(
             "finished",
             None,
             progress,
-            standing,
+            best_state,
             run=self.run,
-            is_fast=self.model.blueprint.fast,
+            is_fast=self.model.meta_model.fast,
             ranks=self.strategy.ranks,
             held=0,
         )
@@ -361,7 +377,7 @@ class ModelWriter:
             write_durably(target / RUN_RECORD_FILE, self.run.record.to_bytes())
 
 
-def copy_model(source: Path, target: Path | None) -> None:
+def copy_model_files(source: Path, target: Path | None) -> None:
     """What `write_best` wrote, without the record, which the run's folder has."""
     if target is None:
         return
@@ -372,10 +388,10 @@ def copy_model(source: Path, target: Path | None) -> None:
             fsync_path(shutil.copyfile(path, copy))
 
 
-def describe_wrapper(model: ModelPlan) -> Wrapper | None:
-    bare = model.blueprint.bare
-    if not towers_of(bare).paths:
+def describe_multimodal_base(model: ModelPlan) -> MultimodalBaseInfo | None:
+    bare = model.meta_model.bare
+    if not get_towers(bare).paths:
         return None
-    rows = model.blueprint.vocab_size
+    rows = model.meta_model.vocab_size
     is_grown = rows > model.source.config.get_text_config().vocab_size
-    return Wrapper(type(bare).__name__, text_only_class(bare.config), rows if is_grown else None)
+    return MultimodalBaseInfo(type(bare).__name__, text_only_class(bare.config), rows if is_grown else None)

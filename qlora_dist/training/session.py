@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from qlora_dist.checkpoint.folder import RunFolder, claim_folder
+from qlora_dist.checkpoint.folder import RunFolder, lock_run_folder
 from qlora_dist.checkpoint.format import MANIFEST_FILE, RUN_RECORD_FILE
-from qlora_dist.config.data import parse_sources
+from qlora_dist.config.data import parse_dataset_specs
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
-from qlora_dist.eval.metrics import UserFunction
-from qlora_dist.models.load import KeptBase
+from qlora_dist.eval.metrics import MetricFunction
+from qlora_dist.models.load import BaseWeightCache
 from qlora_dist.runtime.launch import STOP_REASONS, StopListener, StopRequested
 
 
@@ -30,7 +30,7 @@ def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
         *(("eval_metric", spec.rpartition(":")[0]) for spec in settings.evaluation.metrics.values()),
     ]
     for flag, sources in (("dataset", data.dataset), ("eval_dataset", data.eval_dataset)):
-        for source in parse_sources(sources, flag) if sources else ():
+        for source in parse_dataset_specs(sources, flag) if sources else ():
             pattern = os.path.expanduser(source.path)  # noqa: PTH111
             named += [(flag, it) for it in (source.path, *glob.glob(pattern, recursive=True))]  # noqa: PTH207
     inputs: dict[Path, str] = {}
@@ -47,9 +47,9 @@ class Session:
     ranks: Ranks
     folder: RunFolder
     listener: StopListener
-    functions: Mapping[str, UserFunction] = field(default_factory=dict)
+    functions: Mapping[str, MetricFunction] = field(default_factory=dict)
     """The scores that a Python call was given, by name."""
-    kept_base: KeptBase | None = None
+    kept_base: BaseWeightCache | None = None
     """In a sweep."""
 
     def agree(self, save_is_due: bool = False) -> bool:
@@ -66,8 +66,8 @@ def open_session(
     settings: Settings, ranks: Ranks, listener: StopListener, config_file: str | None = None
 ) -> Iterator[Session]:
     _refuse_writing_into_an_input(settings)
-    with claim_folder(settings.run.output_dir, ranks, find_inputs(settings, config_file)) as folder:
-        if settings.adapter.trains_every_weight and not folder.is_shared:
+    with lock_run_folder(settings.run.output_dir, ranks, find_inputs(settings, config_file)) as folder:
+        if settings.adapter.is_full_finetune and not folder.is_shared:
             raise InputError(
                 f"A full fine-tune's checkpoints are written in shards, but the nodes don't share {folder.path}.",
                 "Put --output_dir on shared storage, or train LoRA, for which each node keeps a copy.",

@@ -10,17 +10,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_record
+from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_record
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.cache import TokenStore
-from qlora_dist.data.framing import describe_framing, framing_of, has_saved_framing
-from qlora_dist.data.prepare import PreparedData, uses_chat
+from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.data.framing import describe_prompt_defaults, has_saved_defaults, prompt_defaults_of
+from qlora_dist.data.prepare import PreparedData, uses_chat_template
 from qlora_dist.data.render.masks import ChatMaskers
-from qlora_dist.data.render.prompt_format import Framing, PromptFormat, PromptRenderer
+from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import choose_templates
-from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.errors import InputError
-from qlora_dist.models.source import ModelSource, add_control_tokens, add_named_tokens, allow_in_text
+from qlora_dist.models.source import (
+    ModelSource,
+    add_control_tokens,
+    add_named_tokens,
+    allow_special_tokens_in_text,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -32,10 +37,10 @@ logger = logging.getLogger(__name__)
 _MOST_SHOWN = 20
 
 
-def settle_tokenizer(source: ModelSource, settings: Settings, first_adapter: "SavedAdapter | None") -> None:
+def prepare_tokenizer(source: ModelSource, settings: Settings, first_adapter: "SavedAdapter | None") -> None:
     """Give `source` the first adapter's tokenizer and template, or the base's, with the tokens that the run adds."""
     names, data = settings.model.named_tokens, settings.data
-    base_run = None if first_adapter else _run_behind(source)
+    base_run = None if first_adapter else _record_of_base_model(source)
     if not (names or first_adapter or base_run or data.chat_template):
         return
     published = source.published_tokenizer
@@ -52,13 +57,13 @@ def settle_tokenizer(source: ModelSource, settings: Settings, first_adapter: "Sa
     beyond_the_base = tokenizer.get_added_vocab().keys() - published.get_added_vocab().keys()
     if data.rules >= 3 and (data.chat_template or beyond_the_base):
         beyond_the_base -= set(_add_template_tokens(source, tokenizer, settings))
-    allow_in_text(tokenizer, {*names, *beyond_the_base}, template)
+    allow_special_tokens_in_text(tokenizer, {*names, *beyond_the_base}, template)
     source.run_tokenizer = tokenizer
     if added := [*names, *source.template_tokens]:
         ids = zip(added, source.named_token_ids, strict=True)
         known = len(published)
         shown = [f"{name!r} is token {index}{' (new)' * (index >= known)}" for name, index in ids]
-        logger.info(f"--train_tokens: {_first_few(shown)}.")
+        logger.info(f"--train_tokens: {_shorten_list(shown)}.")
 
 
 def _add_template_tokens(
@@ -66,7 +71,7 @@ def _add_template_tokens(
 ) -> list[str]:
     """Add those of --chat_template that the tokenizer lacks. Returns all with which the template marks turns."""
     given = PromptFormat.from_settings(settings.data, tokenizer, datetime.date.today())
-    vocabulary = Vocabulary(tokenizer)
+    vocabulary = SpanTokenizer(tokenizer)
     controls = PromptRenderer(given, vocabulary).chat.control_tokens()
     if settings.data.chat_template is None or settings.model.train_tokens == "none":
         return controls
@@ -76,40 +81,40 @@ def _add_template_tokens(
     source.template_tokens = tuple(it for it in controls if it not in known)
     if source.template_tokens and settings.model.freeze_embeddings:
         raise InputError(
-            f"The chat template needs the new tokens {_first_few(list(source.template_tokens))},"
+            f"The chat template needs the new tokens {_shorten_list(list(source.template_tokens))},"
             " whose embeddings --freeze_embeddings would leave untrained.",
             "Remove --freeze_embeddings, or use the model's own template.",
         )
     if source.template_tokens:
         add_control_tokens(tokenizer, source.template_tokens)
-        stops = PromptRenderer(given, Vocabulary(tokenizer)).stop_token_ids()
-        source.new_endings = tuple(it for it in stops if it not in vocabulary.added_ids.values())[:1]
+        stops = PromptRenderer(given, SpanTokenizer(tokenizer)).stop_token_ids()
+        source.new_stop_token_ids = tuple(it for it in stops if it not in vocabulary.added_ids.values())[:1]
     return controls
 
 
-def _run_behind(source: ModelSource) -> RunRecord | None:
+def _record_of_base_model(source: ModelSource) -> RunRecord | None:
     """That which made the base, if it wrote its framing into the chat template."""
     template = source.file("chat_template.jinja")  # `plan` may have no tokenizer.
-    path = template and has_saved_framing(template.read_bytes()) and source.file(RUN_RECORD_FILE)
-    return read_record(path.parent) if path else None
+    path = template and has_saved_defaults(template.read_bytes()) and source.file(RUN_RECORD_FILE)
+    return read_run_record(path.parent) if path else None
 
 
 def inherited_framing(
     source: ModelSource, first_adapter: "SavedAdapter | None", stored: RunRecord | None = None
-) -> Framing:
+) -> PromptDefaults:
     """That of the adapter or the model that the run starts from. A `stored` run keeps what it began with."""
     if stored:
         return PromptFormat.from_json(stored.prompt_format).inherited
-    earlier = first_adapter.record if first_adapter else _run_behind(source)
-    return framing_of(PromptFormat.from_json(earlier.prompt_format)) if earlier else {}
+    earlier = first_adapter.record if first_adapter else _record_of_base_model(source)
+    return prompt_defaults_of(PromptFormat.from_json(earlier.prompt_format)) if earlier else {}
 
 
 def check_framing(source: ModelSource, data: PreparedData) -> None:
     """Refuse answers at whose end generation couldn't stop, and say what frames the prompts beside the flags."""
     run = data.prompt_format
-    for plan in filter(uses_chat, data.sources) if run.rules >= 3 else ():
-        _refuse_endless(plan.converter.formatter.chat, source)
-    if inherited := describe_framing(run.inherited):
+    for plan in filter(uses_chat_template, data.sources) if run.rules >= 3 else ():
+        _refuse_missing_stop_token(plan.converter.formatter.chat, source)
+    if inherited := describe_prompt_defaults(run.inherited):
         logger.info(f"Prompts are framed as for the adapter or model that this run starts from: {inherited}.")
     if shared := [name for name, value in run.shared.items() if value != run.inherited.get(name)]:
         logger.info(
@@ -118,7 +123,7 @@ def check_framing(source: ModelSource, data: PreparedData) -> None:
     warn_about_unused_tokens(source, data.train)
 
 
-def _refuse_endless(chat: ChatMaskers, source: ModelSource) -> None:
+def _refuse_missing_stop_token(chat: ChatMaskers, source: ModelSource) -> None:
     if ending := chat.endless():
         known = source.tokenizer.get_added_vocab()
         lacking = [it for it in dict.fromkeys([*chat.control_tokens(), ending]) if it not in known]
@@ -131,7 +136,7 @@ def _refuse_endless(chat: ChatMaskers, source: ModelSource) -> None:
         )
 
 
-def warn_about_unused_tokens(source: ModelSource, examples: TokenStore) -> None:
+def warn_about_unused_tokens(source: ModelSource, examples: TokenizedDataset) -> None:
     """Name the tokens of --train_tokens that no training example has."""
     names = dict(zip(source.named_token_ids, source.settings.named_tokens, strict=False))
     unseen = np.array(list(names), np.int64)
@@ -142,12 +147,12 @@ def warn_about_unused_tokens(source: ModelSource, examples: TokenStore) -> None:
     if len(unseen):
         shown = [repr(names[token]) for token in unseen.tolist()]
         logger.warning(
-            f"--train_tokens names {_first_few(shown)}, which never occurs"
+            f"--train_tokens names {_shorten_list(shown)}, which never occurs"
             " as a token in the training data, so the model won't learn to read or write it."
             "\nFix: Check the spelling against `qlora-dist inspect`."
         )
 
 
-def _first_few(items: list[str]) -> str:
+def _shorten_list(items: list[str]) -> str:
     rest = len(items) - _MOST_SHOWN
     return ", ".join(items[:_MOST_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")

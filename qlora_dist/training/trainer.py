@@ -11,19 +11,19 @@ from pathlib import Path
 from torch.optim.lr_scheduler import LRScheduler
 
 from qlora_dist.checkpoint.format import checkpoint_name
-from qlora_dist.checkpoint.migrate import Progress
+from qlora_dist.checkpoint.migrate import TrainingState
 from qlora_dist.checkpoint.write import CheckpointWriter
-from qlora_dist.engine.checks.real_model import RealModelCheck
+from qlora_dist.engine.checks.real_model import LoadedModelCheck
 from qlora_dist.engine.step import LossScale, RetryableOutOfMemory, StepEngine
-from qlora_dist.losses.base import find_collapse
+from qlora_dist.losses.base import detect_chosen_logp_collapse
 from qlora_dist.memory.step_plan import StepPlan, plan_after_oom
-from qlora_dist.models.checkpointing import recompute_blocks
-from qlora_dist.models.skeleton import causal_lm, find_blocks
+from qlora_dist.models.checkpointing import checkpoint_blocks
+from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
 from qlora_dist.result import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import json_bytes
-from qlora_dist.training.callbacks import Pace, ProgressDisplay, Trackers
+from qlora_dist.training.callbacks import Callbacks, ProgressDisplay, ThroughputMeter
 from qlora_dist.training.evaluator import Evaluator
-from qlora_dist.training.intervals import STANDING_FILE, Cadence
+from qlora_dist.training.intervals import EVALUATIONS_FILE, Intervals
 from qlora_dist.training.prepare import DataPlan
 from qlora_dist.training.session import Session
 
@@ -41,17 +41,17 @@ class Diverged(Exception):
 class Trainer:
     session: Session
     engine: StepEngine
-    check: RealModelCheck
+    check: LoadedModelCheck
     evaluator: Evaluator
     step_plan: StepPlan
     data: DataPlan
-    cadence: Cadence
-    progress: Progress
+    intervals: Intervals
+    progress: TrainingState
     scheduler: LRScheduler
     loss_scale: LossScale
-    trackers: Trackers
+    trackers: Callbacks
     metrics: MetricsFile
-    pace: Pace
+    pace: ThroughputMeter
     checkpoints: CheckpointWriter
     base_weight_bytes: int
     """What this rank holds."""
@@ -69,27 +69,30 @@ class Trainer:
         # A checkpoint that --resume named may lie elsewhere, and then this folder has none yet.
         is_here = all(self.session.ranks.gather((self.session.folder.path / checkpoint_name(step)).exists()))
         self._saved_step = step if is_here else 0
-        self.trackers.note_best(self.evaluator.standing.best, self.evaluator.settings.deciding_figure)
+        self.trackers.note_best(self.evaluator.best_state.best, self.evaluator.settings.best_metric_name)
 
     def train(self) -> str | None:
         """Take the remaining updates, and say why if it ends early. Raises StopRequested or Diverged, on all ranks."""
-        progress, cadence, trackers = self.progress, self.cadence, self.trackers
-        with trackers.training(progress.step), ProgressDisplay(progress.step, cadence.total_steps) as display:
+        progress, intervals, trackers = self.progress, self.intervals, self.trackers
+        with (
+            trackers.training(progress.step),
+            ProgressDisplay(progress.step, intervals.total_steps) as display,
+        ):
             self._clock = time.monotonic()
             try:
                 if self._evaluation_is_due:
                     self.evaluate()  # The first one, or one that the last start was stopped in.
-                while progress.step < cadence.total_steps and not self._reason_to_end:
+                while progress.step < intervals.total_steps and not self._reason_to_end:
                     figures = self.update()
                     display.advance()
                     trackers.end_step(progress.step)
                     asks_log, asks_evaluation, asks_save = self._ask_callbacks()
-                    if cadence.logs(progress.step) or asks_log:
+                    if intervals.logs(progress.step) or asks_log:
                         display.show(self._log(figures))
                     if self._evaluation_is_due or (asks_evaluation and self.data.examples.eval):
                         self.evaluate()
-                    is_last = bool(self._reason_to_end and cadence.save_every)
-                    if cadence.saves(progress.step) or self._timed_save_is_due or asks_save or is_last:
+                    is_last = bool(self._reason_to_end and intervals.save_every)
+                    if intervals.saves(progress.step) or self._timed_save_is_due or asks_save or is_last:
                         self._check_weights()
                         self.save()
                         trackers.send("on_save")
@@ -98,16 +101,18 @@ class Trainer:
                 self._count_time()
             self._check_weights()
             trackers.log({"train_loss": progress.mean_loss or 0.0, "train_runtime": progress.train_seconds})
-        return self._reason_to_end if progress.step < cadence.total_steps else None
+        return self._reason_to_end if progress.step < intervals.total_steps else None
 
     def update(self) -> dict[str, float]:
         """One update: the gradient over its examples, then the optimizer's step."""
         started = time.monotonic()
-        picture_tokens = self.engine.picture_tokens
+        image_tokens = self.engine.image_tokens
         store = self.data.examples.train
         indices = self.data.schedule.examples(self.progress.step)
-        is_last = self.progress.step + 1 == self.cadence.total_steps
-        upcoming = [] if is_last or not store.gallery else self.data.schedule.examples(self.progress.step + 1)
+        is_last = self.progress.step + 1 == self.intervals.total_steps
+        upcoming = (
+            [] if is_last or not store.image_store else self.data.schedule.examples(self.progress.step + 1)
+        )
         self.trackers.send("on_step_begin")
         self.engine.strategy.waits.begin()
         while True:
@@ -139,7 +144,7 @@ class Trainer:
             self._update_seconds,
             waited,
             shares=self.engine.shares_prefixes,
-            picture_tokens=self.engine.picture_tokens - picture_tokens,
+            image_tokens=self.engine.image_tokens - image_tokens,
         )
         if self._has_diverged(mean_loss, figures["grad_norm"]):
             self._log(figures)
@@ -155,7 +160,7 @@ class Trainer:
         self._watch_for_collapse()
         self.trackers.send("on_evaluate", evaluation.logged)
         # Only now, as in transformers' trainer: its callback for stopping early compares with the earlier best.
-        self.trackers.note_best(self.evaluator.standing.best, self.evaluator.settings.deciding_figure)
+        self.trackers.note_best(self.evaluator.best_state.best, self.evaluator.settings.best_metric_name)
         self._ask_callbacks()
 
     def save(self) -> None:
@@ -168,7 +173,7 @@ class Trainer:
         progress.loss_scale_good_updates = self.loss_scale.good_updates
         files = {METRICS_FILE: self.metrics.content()}
         if self.data.examples.eval is not None:
-            files[STANDING_FILE] = self.evaluator.standing.to_bytes()
+            files[EVALUATIONS_FILE] = self.evaluator.best_state.to_bytes()
         if self.unlogged_figures:
             files[_UNLOGGED_FILE] = json_bytes(self.unlogged_figures)
         path = self.checkpoints.save(progress, files)
@@ -189,20 +194,20 @@ class Trainer:
         # Save if the update after this one might end too late.
         next_chance = time.monotonic() + 2 * self._update_seconds
         self._timed_save_is_due = self.session.agree(
-            next_chance - self._last_save >= self.cadence.save_seconds
+            next_chance - self._last_save >= self.intervals.save_seconds
         )
 
     @property
     def _evaluation_is_due(self) -> bool:
-        step, cadence = self.progress.step, self.cadence
+        step, intervals = self.progress.step, self.intervals
         if step == 0:
-            return cadence.evaluates(0) and not self.evaluator.standing.first
-        is_asked = cadence.evaluates(step) or (self._callback_ends_run and cadence.evaluates_at_end)
+            return intervals.evaluates(0) and not self.evaluator.best_state.first
+        is_asked = intervals.evaluates(step) or (self._callback_ends_run and intervals.evaluates_at_end)
         return is_asked and self.progress.eval_step != step
 
     @property
     def _reason_to_end(self) -> str | None:
-        if self.evaluator.standing.has_run_out(self.evaluator.settings):
+        if self.evaluator.best_state.has_run_out(self.evaluator.settings):
             return "early_stopping"
         return "callback" if self._callback_ends_run else None
 
@@ -224,10 +229,10 @@ class Trainer:
         self.step_plan = plan_after_oom(self.step_plan)
         choices = self.step_plan.memory_plan.choices
         self.engine.limit = self.step_plan.limit
-        self.engine.head_chunk_tokens = choices.head_chunk_tokens
+        self.engine.loss_chunk_tokens = choices.loss_chunk_tokens
         self.engine.keep(choices.kept)
-        recompute_blocks(
-            find_blocks(causal_lm(self.engine.scorer.model))[recomputed : choices.recomputed_blocks]
+        checkpoint_blocks(
+            find_decoder_blocks(unwrap_peft(self.engine.scorer.model))[recomputed : choices.recomputed_blocks]
         )
 
     def _has_diverged(self, loss: float, grad_norm: float) -> bool:
@@ -248,7 +253,7 @@ class Trainer:
         else:
             progress.failures_in_a_row += 1
             logger.warning(f"Update {progress.step} has a non-finite gradient, and is skipped.")
-        if progress.step < self.cadence.total_steps:
+        if progress.step < self.intervals.total_steps:
             return progress.failures_in_a_row >= _MOST_FAILURES_IN_A_ROW
         # At the end there are no more updates to wait for.
         return progress.failures_in_a_row > 1 or progress.skipped_updates == progress.step
@@ -277,7 +282,9 @@ class Trainer:
 
     def _watch_for_collapse(self) -> None:
         lines = self.trackers.state.log_history
-        if not self._has_warned_of_collapse and (warning := find_collapse(lines[:2] + lines[2:][-8:])):
+        if not self._has_warned_of_collapse and (
+            warning := detect_chosen_logp_collapse(lines[:2] + lines[2:][-8:])
+        ):
             self._has_warned_of_collapse = True
             logger.warning(warning)
 

@@ -26,33 +26,33 @@ from qlora_dist.config.data import DataSettings
 from qlora_dist.data.cache import cache_key, cache_root
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.distributed.sequence_parallel import RowSharers
+from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
 from qlora_dist.distributed.strategy import DDPStrategy, ParallelLayout
-from qlora_dist.kernels.attention import TwoWaySpan, to_device
-from qlora_dist.models.checkpointing import recompute_blocks
-from qlora_dist.models.load import Loader, Storage, WeightReader
-from qlora_dist.models.lora import give_placeholders
-from qlora_dist.models.meta_model import TowerPlan
-from qlora_dist.models.patching import Arithmetic, fuse_frozen_layers
+from qlora_dist.kernels.attention import BidirectionalSpan, to_device
+from qlora_dist.models.checkpointing import checkpoint_blocks
+from qlora_dist.models.load import WeightLoader, WeightReader, WeightStoragePolicy
+from qlora_dist.models.lora import replace_meta_parameters
+from qlora_dist.models.meta_model import VisionEncoderPlan
+from qlora_dist.models.patching import FusedLayerConfig, fuse_frozen_layers
 from qlora_dist.models.skeleton import find_decoder, is_adapter_tensor
 from qlora_dist.models.weight_files import WeightFiles
 from qlora_dist.runtime.host_memory import format_bytes
-from qlora_dist.vision.files import Gallery, Picture, load_verified_image
-from qlora_dist.vision.processor import VISION_FAMILIES, PictureProcessor, two_way_layers
+from qlora_dist.vision.files import ImageInfo, ImageStore, load_verified_image
+from qlora_dist.vision.processor import VISION_FAMILIES, LazyImageProcessor, bidirectional_image_layers
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Pillow and numpy let go of the interpreter's lock. A decoded picture may take 50 MB.
-_THREADS = 4
-_PICTURES_AHEAD = 8
+# Pillow and numpy let go of the interpreter's lock. A decoded image may take 50 MB.
+_PREFETCH_THREADS = 4
+_PREFETCH_DEPTH = 8
 
 
-class Ahead(Generic[T]):
+class ImagePrefetcher(Generic[T]):
     def __init__(self, prepare: Callable[[int], T], *, is_on_cpu: bool) -> None:
         self._prepare = prepare
-        self._threads = ThreadPoolExecutor(1 if is_on_cpu else _THREADS, "pictures")
+        self._pool = ThreadPoolExecutor(1 if is_on_cpu else _PREFETCH_THREADS, "images")
         self._started: dict[int, Future[T]] = {}
         self._waiting: deque[int] = deque()
 
@@ -72,12 +72,12 @@ class Ahead(Generic[T]):
         return started.result() if started else self._prepare(key)
 
     def _top_up(self) -> None:
-        while self._waiting and len(self._started) < _PICTURES_AHEAD:
+        while self._waiting and len(self._started) < _PREFETCH_DEPTH:
             key = self._waiting.popleft()
-            self._started[key] = self._threads.submit(self._prepare, key)
+            self._started[key] = self._pool.submit(self._prepare, key)
 
 
-class KeptOutputs:
+class ImageFeatureCache:
     """The first ones stay. Epochs go round in a cycle, in which any eviction would lose each just before its turn."""
 
     def __init__(self, folder: Path, budget: int, writers: int) -> None:
@@ -92,7 +92,7 @@ class KeptOutputs:
         try:
             with safe_open(self._path(key), "pt") as file:
                 output = file.get_tensor("output").clone()
-                return output if file.metadata() == _checksum(output) else None
+                return output if file.metadata() == _tensor_checksum(output) else None
         except (OSError, SafetensorError):
             return None
 
@@ -109,7 +109,7 @@ class KeptOutputs:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._folder) as draft:
-                Path(draft, "output").write_bytes(save({"output": output}, _checksum(output)))
+                Path(draft, "output").write_bytes(save({"output": output}, _tensor_checksum(output)))
                 Path(draft, "output").replace(self._path(key))
         except OSError as error:
             self._close(
@@ -117,41 +117,46 @@ class KeptOutputs:
             )
 
     def _close(self, cause: str) -> None:
-        logger.warning(f"{cause}. Further pictures go through the tower each time, which is only slower.")
+        logger.warning(f"{cause}. Further images go through the tower each time, which is only slower.")
         self._is_closed = True
 
     def _path(self, key: int) -> Path:
         return self._folder / f"{-key:x}.safetensors"
 
 
-def _checksum(output: Tensor) -> dict[str, str]:
+def _tensor_checksum(output: Tensor) -> dict[str, str]:
     return {"crc32": str(zlib.crc32(output.view(uint8).numpy().data))}
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageSource:
     """Those that a model will be shown."""
 
-    gallery: Mapping[int, Picture]
-    processor: PictureProcessor
-    kept: KeptOutputs | None = None
+    image_store: Mapping[int, ImageInfo]
+    processor: LazyImageProcessor
+    kept: ImageFeatureCache | None = None
 
 
-class Tower:
-    """Each picture goes through alone, so its output depends on no batch."""
+class VisionEncoder:
+    """Each image goes through alone, so its output depends on no batch."""
 
     def __init__(
-        self, plan: TowerPlan, pictures: Pictures, files: WeightFiles, dtype: torch.dtype, ranks: Ranks
+        self,
+        plan: VisionEncoderPlan,
+        images: ImageSource,
+        files: WeightFiles,
+        dtype: torch.dtype,
+        ranks: Ranks,
     ) -> None:
         self.plan = plan
-        self.gallery = pictures.gallery
+        self.image_store = images.image_store
         self.tokens_computed = 0
-        self._processor = pictures.processor
-        self._kept = None if plan.is_adapted else pictures.kept
+        self._processor = images.processor
+        self._kept = None if plan.is_adapted else images.kept
         self._dtype = dtype
         self._device = ranks.device.torch
         self._tick = ranks.watchdog.tick
-        self._ahead = Ahead(self._prepare, is_on_cpu=ranks.device.is_cpu)
+        self._ahead = ImagePrefetcher(self._prepare, is_on_cpu=ranks.device.is_cpu)
         self._describe = plan.model.base_model.get_image_features
         self._adapters = self._unhook_adapters()
         self._load(files, dataclasses.replace(Ranks.alone(), device=ranks.device))
@@ -169,7 +174,7 @@ class Tower:
                 module.lora_dropout.train(training)
 
     def output(self, key: int) -> Tensor:
-        """[depths, tokens, width]: the picture's embeddings, then what Qwen3-VL adds after its first blocks."""
+        """[depths, tokens, width]: the image's embeddings, then what Qwen3-VL adds after its first blocks."""
         self._tick()
         prepared = self._ahead.take(key)
         if isinstance(prepared, Tensor):
@@ -180,10 +185,10 @@ class Tower:
         output = torch.stack(
             [(it if isinstance(it, Tensor) else torch.cat(it)).flatten(0, -2) for it in depths]
         )
-        if output.shape[1] != self.gallery[key].tokens:
+        if output.shape[1] != self.image_store[key].tokens:
             raise RuntimeError(
-                f"The tower gives {output.shape[1]} tokens for {self.gallery[key].path}, and the processor"
-                f" {self.gallery[key].tokens}. The processor's files don't fit config.json."
+                f"The tower gives {output.shape[1]} tokens for {self.image_store[key].path}, and the processor"
+                f" {self.image_store[key].tokens}. The processor's files don't fit config.json."
             )
         self.tokens_computed += output.shape[1]
         output = output.to(self._dtype)
@@ -195,7 +200,7 @@ class Tower:
         """Its kept output, or else the tower's inputs."""
         if self._kept and (output := self._kept.read(key)) is not None:
             return output
-        inputs = self._processor.inputs(load_verified_image(self.gallery[key].path, key))
+        inputs = self._processor.inputs(load_verified_image(self.image_store[key].path, key))
         return {name: inputs[name] for name in inspect.signature(self._describe).parameters if name in inputs}
 
     def _unhook_adapters(self) -> list[tuple[nn.Module, torch.Size]]:
@@ -211,75 +216,77 @@ class Tower:
 
     def _load(self, files: WeightFiles, alone: Ranks) -> None:
         model, bare = self.plan.model, self.plan.bare
-        give_placeholders(model)
+        replace_meta_parameters(model)
         model.requires_grad_(False).eval()
         reader = WeightReader(files, bare)
         # Only what the checkpoint itself holds in 4 bits stays so.
         packed = frozenset(name for name, _ in bare.named_parameters() if reader.is_packed(name))
-        storage = dataclasses.replace(Storage.of(bare, self._dtype, "none", widens=False), quantized=packed)
+        storage = dataclasses.replace(
+            WeightStoragePolicy.of(bare, self._dtype, "none", widens=False), quantized=packed
+        )
         whole = DDPStrategy(ParallelLayout("single"), alone)
-        loader = Loader(model, reader, storage, self._device, whole, alone)
+        loader = WeightLoader(model, reader, storage, self._device, whole, alone)
         for unit in map(model.get_submodule, self.plan.paths):
             loader.fill(unit)
-            fuse_frozen_layers(unit, Arithmetic(self._dtype, frozenset()), every_one=True)
+            fuse_frozen_layers(unit, FusedLayerConfig(self._dtype, frozenset()), every_one=True)
             whole.shard(unit, set(), "root")
         if self.plan.is_adapted:
-            recompute_blocks(self.plan.blocks)
+            checkpoint_blocks(self.plan.blocks)
 
 
-def sized_for(tower: TowerPlan, gallery: Mapping[int, Picture]) -> TowerPlan:
+def with_image_sizes(tower: VisionEncoderPlan, image_store: Mapping[int, ImageInfo]) -> VisionEncoderPlan:
     """With the sizes that its memory depends on."""
-    if isinstance(gallery, Gallery):
-        values, tokens = gallery.table["pixel_values"], gallery.table["tokens"]
+    if isinstance(image_store, ImageStore):
+        values, tokens = image_store.table["pixel_values"], image_store.table["tokens"]
         most, densest = values.max(), (values / tokens).max()
     else:
-        most = max(it.pixel_values for it in gallery.values())
-        densest = max(it.pixel_values / it.tokens for it in gallery.values())
+        most = max(it.pixel_values for it in image_store.values())
+        densest = max(it.pixel_values / it.tokens for it in image_store.values())
     return dataclasses.replace(tower, most_pixel_values=int(most), pixel_values_per_token=float(densest))
 
 
-def pictures_of_run(
+def build_image_source(
     data: PreparedData,
-    processor: PictureProcessor | None,
+    processor: LazyImageProcessor | None,
     settings: DataSettings,
     model_fingerprint: str,
     dtype: str,
     ranks: Ranks,
-) -> Pictures | None:
+) -> ImageSource | None:
     """With a folder for the tower's outputs, named by all that those depend on."""
-    if not (processor and data.gallery):
+    if not (processor and data.image_store):
         return None
     computed_by = (model_fingerprint, processor.identity, dtype, ranks.device.name, torch.__version__)
     name = cache_key([computed_by, data.fingerprint, data.eval_fingerprint])
     folder = cache_root(settings.cache_dir) / "tower-outputs" / name
-    kept = KeptOutputs(folder, int(settings.image_cache_gib * 2**30), ranks.world_size)
-    return Pictures(data.gallery, processor, kept)
+    kept = ImageFeatureCache(folder, int(settings.image_cache_gib * 2**30), ranks.world_size)
+    return ImageSource(data.image_store, processor, kept)
 
 
-def picture_runs(ids: np.ndarray) -> list[slice]:
+def image_token_spans(ids: np.ndarray) -> list[slice]:
     """Each run of one key."""
     edges = np.flatnonzero(np.diff(np.minimum(ids, 0), prepend=0, append=0)).tolist()
     return [slice(start, stop) for start, stop in zip(edges, edges[1:], strict=False) if ids[start] < 0]  # noqa: RUF007
 
 
-class AxisPositions:
-    def __init__(self, model: PreTrainedModel, gallery: Mapping[int, Picture]) -> None:
+class MRopePositions:
+    def __init__(self, model: PreTrainedModel, image_store: Mapping[int, ImageInfo]) -> None:
         self._model = model
-        self._gallery = gallery
-        self._within = functools.lru_cache(1024)(self._ask_the_model)
+        self._gallery = image_store
+        self._within = functools.lru_cache(1024)(self._image_rope_index)
 
     def of(self, ids: np.ndarray) -> np.ndarray:
-        """[3, tokens]. The text after a picture goes on from the picture's highest position."""
+        """[3, tokens]. The text after an image goes on from the image's highest position."""
         positions = np.tile(np.arange(len(ids)), (3, 1))
-        for run in picture_runs(ids):
-            picture = self._gallery[int(ids[run.start])]
-            within = self._within(picture.tokens, picture.grid)
+        for run in image_token_spans(ids):
+            image = self._gallery[int(ids[run.start])]
+            within = self._within(image.tokens, image.grid)
             count = run.stop - run.start
             positions[:, run] = positions[0, run.start] + within[:, :count]
             positions[:, run.stop :] += within.max() + 1 - count
         return positions
 
-    def _ask_the_model(self, tokens: int, grid: tuple[int, ...]) -> np.ndarray:
+    def _image_rope_index(self, tokens: int, grid: tuple[int, ...]) -> np.ndarray:
         positions, _ = self._model.base_model.get_rope_index(
             input_ids=torch.full((1, tokens), self._model.config.image_token_id),
             mm_token_type_ids=torch.ones(1, tokens, dtype=torch.int32),
@@ -289,7 +296,7 @@ class AxisPositions:
 
 
 @dataclass(frozen=True)
-class Scene:
+class SequencePlacement:
     """The sequences of one pass."""
 
     sequences: Sequence[np.ndarray]
@@ -299,46 +306,55 @@ class Scene:
 
 
 @dataclass
-class Shown:
+class MultimodalInputs:
     inputs: dict[str, Any]
-    two_way: list[TwoWaySpan] = field(default_factory=list)
-    two_way_needs_window: bool = False
+    two_way: list[BidirectionalSpan] = field(default_factory=list)
+    bidirectional_needs_window: bool = False
 
 
-class Sight:
+class VisionInputs:
     def __init__(
-        self, model: PreTrainedModel, tower: Tower, sharers: RowSharers | None, *, packs: bool
+        self,
+        model: PreTrainedModel,
+        tower: VisionEncoder,
+        sp_group: SequenceParallelGroup | None,
+        *,
+        packs: bool,
     ) -> None:
         self.tower = tower
         self._model = model
-        self._sharers = sharers
+        self._sp_group = sp_group
         self._packs = packs
-        self._two_way = two_way_layers(model.config)
+        self._two_way = bidirectional_image_layers(model.config)
         has_axes = hasattr(model.base_model, "get_rope_index")
-        self._positions = AxisPositions(model, tower.gallery) if has_axes else None
+        self._positions = MRopePositions(model, tower.image_store) if has_axes else None
 
     @contextlib.contextmanager
-    def showing(self, inputs: dict[str, Any], scene: Scene, *, training: bool) -> Iterator[Shown]:
+    def showing(
+        self, inputs: dict[str, Any], scene: SequencePlacement, *, training: bool
+    ) -> Iterator[MultimodalInputs]:
         """`inputs` are those of whole rows, with keys among the ids. Run the model inside, on what this gives."""
         ids = inputs["input_ids"]
-        shown = Shown(inputs | {"input_ids": ids.masked_fill(ids < 0, self._model.config.image_token_id)})
+        shown = MultimodalInputs(
+            inputs | {"input_ids": ids.masked_fill(ids < 0, self._model.config.image_token_id)}
+        )
         if self._positions and any((sequence < 0).any() for sequence in scene.sequences):
             shown.inputs["position_ids"] = self._lay_positions(self._positions, scene, ids)
         if self._two_way != "no layer" and self._packs:
-            shown.two_way = _two_way_spans(scene, ids)
-            shown.two_way_needs_window = self._two_way == "windowed layers"
+            shown.two_way = _bidirectional_spans(scene, ids)
+            shown.bidirectional_needs_window = self._two_way == "windowed layers"
         elif self._two_way != "no layer" and ids.shape[1] > 1:
             shown.inputs[str(VISION_FAMILIES[self._model.config.model_type].token_types)] = (ids < 0).long()
 
         adapters = self._adapt(ids.device, training)
-        own = self._sharers.own_span(ids.numel()) if self._sharers else slice(0, ids.numel())
+        own = self._sp_group.local_span(ids.numel()) if self._sp_group else slice(0, ids.numel())
         places, outputs = self._look(scene, own, ids.device)
-        replace = functools.partial(_lay_over, places, outputs, adapters)
+        replace = functools.partial(_merge_image_embeddings, places, outputs, adapters)
         with find_decoder(self._model).register_forward_pre_hook(replace, with_kwargs=True):
             yield shown
 
     def _adapt(self, device: torch.device, training: bool) -> Tensor | None:
-        """Every rank does this in every pass, with a picture or without, since the adapters may be sharded."""
+        """Every rank does this in every pass, with an image or without, since the adapters may be sharded."""
         if not self.tower.plan.is_adapted:
             return None
         empty = torch.zeros(0, device=device, requires_grad=True)
@@ -347,7 +363,7 @@ class Sight:
         return flat
 
     def _look(
-        self, scene: Scene, own: slice, device: torch.device
+        self, scene: SequencePlacement, own: slice, device: torch.device
     ) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The placeholders' places within `own`, in order, and the tower's output [depths, places, width] there."""
         outputs: dict[int, Tensor] = {}
@@ -355,9 +371,9 @@ class Sight:
         for sequence, places in zip(scene.sequences, scene.places, strict=True):
             ids = sequence[len(sequence) - len(places) :]
             seen: dict[int, int] = {}
-            for run in picture_runs(ids):
+            for run in image_token_spans(ids):
                 key, start, count = int(ids[run.start]), int(places[run.start]), run.stop - run.start
-                # A picture may be several runs, with its tiles' or lines' own tokens between them.
+                # An image may be several runs, with its tiles' or lines' own tokens between them.
                 before = seen.get(key, 0)
                 seen[key] = before + count
                 first, stop = max(start, own.start), min(start + count, own.stop)
@@ -372,25 +388,25 @@ class Sight:
         return to_device(where, device), torch.cat([rows[start] for start in starts], dim=1)
 
     @staticmethod
-    def _lay_positions(positions: AxisPositions, scene: Scene, ids: Tensor) -> Tensor:
+    def _lay_positions(positions: MRopePositions, scene: SequencePlacement, ids: Tensor) -> Tensor:
         laid = np.zeros((3, ids.numel()), np.int64)
         for sequence, places in zip(scene.sequences, scene.places, strict=True):
             laid[:, places] = positions.of(sequence)[:, len(sequence) - len(places) :]
         return to_device(laid.reshape(3, *ids.shape), ids.device)
 
 
-def _two_way_spans(scene: Scene, ids: Tensor) -> list[TwoWaySpan]:
-    spans: dict[int, TwoWaySpan] = {}
+def _bidirectional_spans(scene: SequencePlacement, ids: Tensor) -> list[BidirectionalSpan]:
+    spans: dict[int, BidirectionalSpan] = {}
     for sequence, places in zip(scene.sequences, scene.places, strict=True):
-        for run in picture_runs(sequence) if len(places) == len(sequence) else ():
+        for run in image_token_spans(sequence) if len(places) == len(sequence) else ():
             if (start := int(places[run.start])) not in spans:
                 row, column = divmod(start, ids.shape[1])
                 keys = to_device(places[: run.stop] % ids.shape[1], ids.device)
-                spans[start] = TwoWaySpan(row, slice(column, column + run.stop - run.start), keys)
+                spans[start] = BidirectionalSpan(row, slice(column, column + run.stop - run.start), keys)
     return list(spans.values())
 
 
-def _lay_over(
+def _merge_image_embeddings(
     places: Tensor | None,
     outputs: Tensor | None,
     adapters: Tensor | None,
@@ -408,11 +424,11 @@ def _lay_over(
     changes = {"inputs_embeds": embedded.flatten(0, 1).index_copy(0, places, first).view_as(embedded)}
     if deeper:
         assert "deepstack_visual_embeds" in inspect.signature(decoder.forward).parameters
-        is_picture = embedded.new_zeros(embedded.shape[:2].numel(), dtype=torch.bool).index_fill_(
+        is_image = embedded.new_zeros(embedded.shape[:2].numel(), dtype=torch.bool).index_fill_(
             0, places, True
         )
         changes |= {
-            "visual_pos_masks": is_picture.view(embedded.shape[:2]),
+            "visual_pos_masks": is_image.view(embedded.shape[:2]),
             "deepstack_visual_embeds": deeper,
         }
     return args, kwargs | changes

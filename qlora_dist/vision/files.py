@@ -1,7 +1,7 @@
 """Image files: their content keys, their decoding, and the memory-mapped store of their paths and sizes.
 
-In an example, each placeholder token is replaced by its picture's key. So whatever compares ids, such as the prefix
-tree or the reference's scores, tells two pictures apart with no help.
+In an example, each placeholder token is replaced by its image's key. So whatever compares ids, such as the prefix
+tree or the reference's scores, tells two images apart with no help.
 """
 
 import base64
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Between two noncharacters, which Unicode reserves for a program's own use.
-MARK = re.compile("\ufdd5(-[0-9]+)\ufdd6")
-MARK_OPENING = "\ufdd5"
+IMAGE_MARKER = re.compile("\ufdd5(-[0-9]+)\ufdd6")
+IMAGE_MARKER_START = "\ufdd5"
 
 ImageReference = str | bytes
 """A path, a web address, a data URL, base64, or a file's content."""
@@ -44,18 +44,18 @@ ImageReference = str | bytes
 MAX_PIXELS = 100_000_000
 MAX_FILE_BYTES = 256 << 20
 # Not EPS, for which Pillow would run Ghostscript on the user's file.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _BASE64_OPENINGS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")
 _FETCH_SECONDS = 30
 _FOLDERS_TRIED = 50
-_THUMBNAIL = (240, 240)
+_THUMBNAIL_SIZE = (240, 240)
 
-FIRST_NUMBER = 2**31
-"""In a stored id from here on, the rest is a picture's place in the table."""
-_TABLE_FILE = "pictures.table"
-_PATHS_FILE = "pictures.paths"
-_LOOKED_FOR_FILE = "pictures.jsonl"
-_RECORD = np.dtype(
+FIRST_STORED_IMAGE_ID = 2**31
+"""In a stored id from here on, the rest is an image's place in the table."""
+_TABLE_FILE = "images.table"
+_PATHS_FILE = "images.paths"
+_LOOKED_FOR_FILE = "images.jsonl"
+_IMAGE_RECORD_DTYPE = np.dtype(
     [
         ("key", np.int64),
         ("tokens", np.int64),
@@ -67,16 +67,16 @@ _RECORD = np.dtype(
 )
 
 
-def key_of(content: bytes) -> int:
+def hash_image(content: bytes) -> int:
     return -(xxhash.xxh3_64_intdigest(content) >> 2 | 1 << 62)
 
 
 def image_marker(key: int) -> str:
-    """What stands for the picture in a message's text, until that is tokenised."""
+    """What stands for the image in a message's text, until that is tokenised."""
     return f"\ufdd5{key}\ufdd6"
 
 
-def keys_in(ids: Sequence[int] | np.ndarray) -> list[int]:
+def image_keys_in(ids: Sequence[int] | np.ndarray) -> list[int]:
     """Each once, in order."""
     array = np.asarray(ids)
     return list(dict.fromkeys(array[array < 0].tolist()))
@@ -84,16 +84,16 @@ def keys_in(ids: Sequence[int] | np.ndarray) -> list[int]:
 
 def decode_with_images(tokenizer: "PreTrainedTokenizerBase", ids: Sequence[int], **options: bool) -> str:
     """The text of `ids`, with each run of placeholders counted and not spelled out."""
-    runs = ((is_picture, list(run)) for is_picture, run in groupby(ids, lambda it: it < 0))
+    runs = ((is_image, list(run)) for is_image, run in groupby(ids, lambda it: it < 0))
     return "".join(
-        f"[{len(run)} picture tokens]" if is_picture else tokenizer.decode(run, **options)
-        for is_picture, run in runs
+        f"[{len(run)} image tokens]" if is_image else tokenizer.decode(run, **options)
+        for is_image, run in runs
     )
 
 
 @dataclass(frozen=True)
-class Shelf:
-    """Gives each picture a file. One that is embedded in a row or fetched is copied to `folder`, as it is."""
+class ImageFileResolver:
+    """Gives each image a file. One that is embedded in a row or fetched is copied to `folder`, as it is."""
 
     folder: Path
     may_fetch: bool
@@ -101,20 +101,20 @@ class Shelf:
     def locate(self, reference: ImageReference, beside: Path) -> Path:
         """A relative path starts from the folder `beside`."""
         if isinstance(reference, bytes):
-            return self._keep(f"{-key_of(reference):x}", reference)
+            return self._keep(f"{-hash_image(reference):x}", reference)
         if reference.startswith(("data:", *_BASE64_OPENINGS)):
             try:
                 return self.locate(base64.b64decode(reference.rpartition(",")[2]), beside)
             except (binascii.Error, ValueError):
-                raise BadRow("A picture's base64 is damaged.", "Encode the file again.") from None
+                raise BadRow("An image's base64 is damaged.", "Encode the file again.") from None
         if reference.startswith(("http://", "https://")):
             return self._fetched(reference)
         if reference.startswith("file://"):
             reference = urllib.parse.unquote(reference.removeprefix("file://"))
         if re.match(r"[A-Za-z]:[\\/]", reference):
             raise BadRow(
-                f"The picture {reference[:300]} is on a drive of Windows.",
-                "Copy the pictures here, and write their paths from the data file's folder.",
+                f"The image {reference[:300]} is on a drive of Windows.",
+                "Copy the images here, and write their paths from the data file's folder.",
             )
         # Windows writes backslashes.
         return (beside / os.path.expanduser(reference.strip().replace("\\", "/"))).absolute()  # noqa: PTH111
@@ -123,8 +123,8 @@ class Shelf:
         shown = address.partition("?")[0][:200]  # The rest may be a signature.
         if not self.may_fetch:
             raise BadRow(
-                f"The picture {shown} is a web address, and none is fetched unasked.",
-                "Give --fetch_images true, or download the pictures and name their files.",
+                f"The image {shown} is a web address, and none is fetched unasked.",
+                "Give --fetch_images true, or download the images and name their files.",
             )
         name = f"fetched-{xxhash.xxh3_128_hexdigest(address.encode())}"
         if (self.folder / name).is_file():
@@ -134,7 +134,7 @@ class Shelf:
             with urllib.request.urlopen(quoted, timeout=_FETCH_SECONDS) as response:
                 content = response.read(MAX_FILE_BYTES + 1)
         except (OSError, ValueError, HTTPException) as error:
-            raise BadRow(f"The picture {shown} can't be fetched: {error}.", "Check the address.") from None
+            raise BadRow(f"The image {shown} can't be fetched: {error}.", "Check the address.") from None
         decode_image(content, shown)  # An error page must not be kept in its place.
         return self._keep(name, content)
 
@@ -148,7 +148,7 @@ class Shelf:
                     Path(draft, name).replace(path)
         except OSError as error:
             raise InputError(
-                f"A picture can't be kept in {self.folder}: {error}",
+                f"An image can't be kept in {self.folder}: {error}",
                 "Give --cache_dir a writable folder with room.",
             ) from None
         return path
@@ -159,15 +159,15 @@ def missing_image_error(path: Path, reference: str, folder: Path) -> BadRow:
     relative = reference.strip().replace("\\", "/")
     fix = "Check its path."
     if not os.path.isabs(relative):  # noqa: PTH117
-        found = next((it for it in _nearby(folder) if os.path.isfile(it / relative)), None)  # noqa: PTH113
+        found = next((it for it in _nearby_folders(folder) if os.path.isfile(it / relative)), None)  # noqa: PTH113
         fix = (
             f"Give --image_folder {shlex.quote(str(found)) if found else 'the folder where its path starts'}."
         )
-    return BadRow(f"The picture {str(path)[:300]} is missing.", fix)
+    return BadRow(f"The image {str(path)[:300]} is missing.", fix)
 
 
 @functools.lru_cache(8)
-def _nearby(folder: Path) -> list[Path]:
+def _nearby_folders(folder: Path) -> list[Path]:
     """The working folder, the two above `folder`, those beside it, and those up to two below it."""
     places = [Path.cwd(), *folder.parents[:2]]
     with contextlib.suppress(OSError):
@@ -176,15 +176,15 @@ def _nearby(folder: Path) -> list[Path]:
     return places
 
 
-def read_file(path: Path) -> bytes:
+def read_image_bytes(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise BadRow(f"The picture {str(path)[:300]} is missing.", "Check its path.")
+            raise BadRow(f"The image {str(path)[:300]} is missing.", "Check its path.")
         with path.open("rb") as file:
             return file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)
     except OSError as error:
         raise BadRow(
-            f"The picture {str(path)[:300]} can't be read: {error.strerror}.", "Check its path."
+            f"The image {str(path)[:300]} can't be read: {error.strerror}.", "Check its path."
         ) from None
 
 
@@ -193,56 +193,56 @@ def decode_image(content: bytes, name: str) -> "Image":
     from PIL import Image, ImageOps
 
     too_large = BadRow(
-        f"The picture {name} is over the limit of {MAX_PIXELS:,} pixels or {MAX_FILE_BYTES >> 20} MiB.",
+        f"The image {name} is over the limit of {MAX_PIXELS:,} pixels or {MAX_FILE_BYTES >> 20} MiB.",
         "Scale it down.",
     )
     try:
         with warnings.catch_warnings(action="ignore"):
-            picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
-            if picture.width * picture.height > MAX_PIXELS or len(content) > MAX_FILE_BYTES:
+            image: Image.Image = Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS)
+            if image.width * image.height > MAX_PIXELS or len(content) > MAX_FILE_BYTES:
                 raise too_large
             # A phone's MPO is one photo with its previews.
-            if getattr(picture, "is_animated", False) and picture.format != "MPO":
+            if getattr(image, "is_animated", False) and image.format != "MPO":
                 raise BadRow(
-                    f"The picture {name} has several frames or pages, and video can't be trained on.",
+                    f"The image {name} has several frames or pages, and video can't be trained on.",
                     "Save each frame that matters as a file of its own.",
                 )
-            return _as_rgb(ImageOps.exif_transpose(picture))
+            return _as_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
         raise BadRow(
-            f"The picture {name} is none of {', '.join(_FORMATS)}.",
+            f"The image {name} is none of {', '.join(_IMAGE_FORMATS)}.",
             "Save it as one of those. Sound and video can't be trained on.",
         ) from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise BadRow(f"The picture {name} is broken: {error}.", "Save or copy it again.") from None
+        raise BadRow(f"The image {name} is broken: {error}.", "Save or copy it again.") from None
 
 
-def _as_rgb(picture: "Image") -> "Image":
+def _as_rgb(image: "Image") -> "Image":
     from PIL import Image
 
-    if picture.mode.startswith("I;16"):
+    if image.mode.startswith("I;16"):
         # Pillow would clip 16 bits to 8, and leave a white page.
-        picture = picture.convert("I").point(lambda value: value / 257).convert("L")
-    elif picture.mode in ("I", "F"):
+        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    elif image.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no fixed range")
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def load_verified_image(path: Path, key: int) -> "Image":
-    """A picture that was checked when the data was prepared."""
+    """An image that was checked when the data was prepared."""
     try:
-        content = read_file(path)
+        content = read_image_bytes(path)
     except BadRow as bad:
         raise InputError(
             f"{bad.cause} It was there when the run started.", "Put it back, and start again."
         ) from None
-    if key_of(content) != key:
+    if hash_image(content) != key:
         raise InputError(
-            f"The picture {path} has changed since the data was prepared.",
+            f"The image {path} has changed since the data was prepared.",
             "Put the earlier one back; or, to train on this one, touch it and start a new run.",
         )
     return decode_image(content, str(path))
@@ -251,16 +251,16 @@ def load_verified_image(path: Path, key: int) -> "Image":
 def thumbnail_data_url(path: Path, key: int) -> str | None:
     """A data URL. None if the file is gone or has changed, which must not cost a run its report."""
     try:
-        picture = load_verified_image(path, key)
+        image = load_verified_image(path, key)
     except InputError:
         return None
-    picture.thumbnail(_THUMBNAIL)
+    image.thumbnail(_THUMBNAIL_SIZE)
     buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=80)
+    image.save(buffer, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-class Picture(NamedTuple):
+class ImageInfo(NamedTuple):
     path: Path
     tokens: int
     """Its placeholders."""
@@ -271,13 +271,17 @@ class Picture(NamedTuple):
     """How many tokens frame it before its first placeholder, and after its last."""
 
 
-class Gallery(Mapping[int, Picture]):
+class ImageStore(Mapping[int, ImageInfo]):
     """By key, memory-mapped."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         has_any = (folder / _TABLE_FILE).exists()
-        self.table = np.memmap(folder / _TABLE_FILE, _RECORD, "r") if has_any else np.zeros(0, _RECORD)
+        self.table = (
+            np.memmap(folder / _TABLE_FILE, _IMAGE_RECORD_DTYPE, "r")
+            if has_any
+            else np.zeros(0, _IMAGE_RECORD_DTYPE)
+        )
         self._keys, self._places = np.unique(self.table["key"], return_index=True)
 
     def __len__(self) -> int:
@@ -286,7 +290,7 @@ class Gallery(Mapping[int, Picture]):
     def __iter__(self) -> Iterator[int]:
         return map(int, self._keys)
 
-    def __getitem__(self, key: int) -> Picture:
+    def __getitem__(self, key: int) -> ImageInfo:
         place = np.searchsorted(self._keys, key)
         if place == len(self._keys) or self._keys[place] != key:
             raise KeyError(key)
@@ -294,7 +298,7 @@ class Gallery(Mapping[int, Picture]):
         with (self._folder / _PATHS_FILE).open("rb") as paths:
             paths.seek(record["path"][0])
             path = Path(os.fsdecode(paths.read(record["path"][1])))
-        return Picture(
+        return ImageInfo(
             path,
             int(record["tokens"]),
             tuple(record["grid"].tolist()),
@@ -303,61 +307,61 @@ class Gallery(Mapping[int, Picture]):
         )
 
     def paths(self, ids: np.ndarray) -> list[Path]:
-        """Of the pictures that `ids` have, in order, and as often as each is shown."""
+        """Of the images that `ids` have, in order, and as often as each is shown."""
         keys = ids[ids < 0]
         paths = []
         while len(keys):
-            picture = self[int(keys[0])]
-            paths.append(picture.path)
-            keys = keys[picture.tokens :]
+            image = self[int(keys[0])]
+            paths.append(image.path)
+            keys = keys[image.tokens :]
         return paths
 
     def covered(self, ids: np.ndarray) -> np.ndarray:
         """Returns which of `ids` belong to an image: its placeholders, and the tokens around and between them."""
         covered, places = np.zeros(len(ids), bool), np.flatnonzero(ids < 0)
         while len(places):
-            picture = self[int(ids[places[0]])]
-            own, places = places[: picture.tokens], places[picture.tokens :]
-            before, after = picture.margins
+            image = self[int(ids[places[0]])]
+            own, places = places[: image.tokens], places[image.tokens :]
+            before, after = image.margins
             covered[max(own[0] - before, 0) : own[-1] + 1 + after] = True
         return covered
 
     def thumbnails(self, ids: Sequence[int]) -> list[str]:
-        """Data URLs of the pictures that `ids` have."""
-        return [shown for key in keys_in(ids) if (shown := thumbnail_data_url(self[key].path, key))]
+        """Data URLs of the images that `ids` have."""
+        return [shown for key in image_keys_in(ids) if (shown := thumbnail_data_url(self[key].path, key))]
 
     def with_keys(self, stored: np.ndarray) -> np.ndarray:
         """Stored ids as an example's."""
         ids = np.array(stored, np.int64)
         if len(self.table):
-            is_picture = ids >= FIRST_NUMBER
-            ids[is_picture] = self.table["key"][ids[is_picture] - FIRST_NUMBER]
+            is_image = ids >= FIRST_STORED_IMAGE_ID
+            ids[is_image] = self.table["key"][ids[is_image] - FIRST_STORED_IMAGE_ID]
         return ids
 
 
-class GalleryWriter:
+class ImageStoreWriter:
     """Appends to an entry's files, so that nothing grows in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._count = 0
 
-    def stored(self, ids: np.ndarray, pictures: Mapping[int, Picture]) -> np.ndarray:
-        """Add the pictures that `ids` have, and return the ids as they are stored."""
-        is_picture = ids < 0
-        if not is_picture.any():
+    def stored(self, ids: np.ndarray, images: Mapping[int, ImageInfo]) -> np.ndarray:
+        """Add the images that `ids` have, and return the ids as they are stored."""
+        is_image = ids < 0
+        if not is_image.any():
             return ids.astype(np.uint32, copy=False)
-        keys, numbers = np.unique(ids[is_picture], return_inverse=True)
+        keys, numbers = np.unique(ids[is_image], return_inverse=True)
         with (
             (self._folder / _TABLE_FILE).open("ab") as table,
             (self._folder / _PATHS_FILE).open("ab") as paths,
         ):
             for key in keys.tolist():
-                path, *sizes = pictures[key]
+                path, *sizes = images[key]
                 span = (paths.tell(), paths.write(os.fsencode(path)))
-                table.write(np.array((key, *sizes, span), _RECORD).tobytes())
+                table.write(np.array((key, *sizes, span), _IMAGE_RECORD_DTYPE).tobytes())
         stored = ids.astype(np.uint32)
-        stored[is_picture] = FIRST_NUMBER + self._count + numbers
+        stored[is_image] = FIRST_STORED_IMAGE_ID + self._count + numbers
         self._count += len(keys)
         return stored
 
@@ -367,10 +371,10 @@ class GalleryWriter:
                 print(json.dumps([data_file, listed]), file=file)
 
 
-def stamp_files(entry: Path, folders: Sequence[Path], shelf: Shelf) -> str | None:
-    """Changes when a picture that the entry looked for is changed, moved, added or removed. None if it has none.
+def fingerprint_image_files(entry: Path, folders: Sequence[Path], shelf: ImageFileResolver) -> str | None:
+    """Changes when an image that the entry looked for is changed, moved, added or removed. None if it has none.
 
-    `folders` are those of the data files. Hashing every picture at every start would take too long.
+    `folders` are those of the data files. Hashing every image at every start would take too long.
     """
     if not (entry / _LOOKED_FOR_FILE).exists():
         return None

@@ -21,24 +21,30 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
-from qlora_dist.data.parse.preferences import RejectedSide
+from qlora_dist.data.parse.preferences import RejectedImagesRow
 from qlora_dist.data.parse.values import BadRow, column_key
-from qlora_dist.data.render.tokens import MarkedText, Tokens, Vocabulary
+from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer, TokenizedTexts
 from qlora_dist.errors import InputError
 from qlora_dist.models.source import ModelSource
 from qlora_dist.runtime.files import json_bytes
 from qlora_dist.vision.files import (
-    MARK,
+    IMAGE_MARKER,
+    ImageFileResolver,
+    ImageInfo,
     ImageReference,
-    Picture,
-    Shelf,
     decode_image,
+    hash_image,
     image_marker,
-    key_of,
     missing_image_error,
-    read_file,
+    read_image_bytes,
 )
-from qlora_dist.vision.rows import THOUSANDTHS, Boxes, Frame, rejected_variant, take_pictures
+from qlora_dist.vision.rows import (
+    THOUSANDTHS,
+    BoxConverter,
+    BoxCoordinateSpace,
+    insert_image_markers,
+    split_pair_images,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -48,46 +54,46 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 ProcessorSettings = dict[str, Any]
-TwoWay = Literal["no layer", "windowed layers", "every layer"]
+BidirectionalLayers = Literal["no layer", "windowed layers", "every layer"]
 
-_OF_PICTURES = "preprocessor_config.json"
-_OF_THE_WHOLE = "processor_config.json"
+_PREPROCESSOR_CONFIG = "preprocessor_config.json"
+_PROCESSOR_CONFIG = "processor_config.json"
 _INSTALL_VISION_HINT = 'Run `pip install "qlora-dist[vision]"`.'
 
-_SIZES_REMEMBERED = 1024
-Measures = tuple[str, int, tuple[int, ...], int, tuple[int, int]]
-"""An image's text, and the fields of its `Picture` after the path."""
+_LAYOUT_CACHE_SIZE = 1024
+ImageTokenLayout = tuple[str, int, tuple[int, ...], int, tuple[int, int]]
+"""An image's text, and the fields of its `ImageInfo` after the path."""
 
 
-def _fewer_tiles(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
+def _limit_image_tiles(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
     tile = settings["max_image_size"]["longest_edge"]
     edge = max(1, math.isqrt(pixels) // tile) * tile
     return {"size": {"longest_edge": min(edge, settings["size"]["longest_edge"])}}
 
 
-def _smaller_area(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
+def _limit_image_area(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
     least, most = (min(pixels, settings["size"][name]) for name in ("shortest_edge", "longest_edge"))
     return {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": least, "max_pixels": most}
 
 
-def _shorter_edge(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
+def _limit_image_edge(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
     return {"size": {"longest_edge": min(math.isqrt(pixels), settings["size"]["longest_edge"])}}
 
 
-def _fewer_soft_tokens(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
+def _limit_soft_tokens(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
     each = (settings["patch_size"] * settings["pooling_kernel_size"]) ** 2
     allowed = max((count for count in (140, 280, 560, 1120) if count * each <= pixels), default=70)
     return {"max_soft_tokens": min(allowed, settings["max_soft_tokens"])}
 
 
 @dataclass(frozen=True)
-class Family:
+class VisionFamily:
     processor: str
     """Its module in `transformers.models`, and its class."""
     shrink: Callable[[ProcessorSettings, int], ProcessorSettings] | None
-    """The image processor's settings for at most so many pixels. None if all pictures get one size."""
+    """The image processor's settings for at most so many pixels. None if all images get one size."""
     written_token: str = "image_token_id"
-    """The config's name for the token that a chat template writes for a picture."""
+    """The config's name for the token that a chat template writes for an image."""
     token_types: str | None = None
     """The argument that tells the model which tokens attend both ways."""
     image_processor: str | None = None
@@ -96,33 +102,35 @@ class Family:
     """Its bounding boxes are in the pixels of the scaled image, and not in thousandths of its sides."""
 
 
-_QWEN3 = Family("qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor", _smaller_area)
+_QWEN3 = VisionFamily("qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor", _limit_image_area)
 VISION_FAMILIES = {
-    "gemma3": Family("gemma3.processing_gemma3.Gemma3Processor", None, "boi_token_id", "token_type_ids"),
-    "gemma4": Family(
-        "gemma4.processing_gemma4.Gemma4Processor", _fewer_soft_tokens, token_types="mm_token_type_ids"
+    "gemma3": VisionFamily(
+        "gemma3.processing_gemma3.Gemma3Processor", None, "boi_token_id", "token_type_ids"
     ),
-    "idefics3": Family(
+    "gemma4": VisionFamily(
+        "gemma4.processing_gemma4.Gemma4Processor", _limit_soft_tokens, token_types="mm_token_type_ids"
+    ),
+    "idefics3": VisionFamily(
         "idefics3.processing_idefics3.Idefics3Processor",
-        _fewer_tiles,
+        _limit_image_tiles,
         image_processor="idefics3.image_processing_pil_idefics3.Idefics3ImageProcessorPil",
     ),
-    "mistral3": Family("pixtral.processing_pixtral.PixtralProcessor", _shorter_edge),
-    "qwen2_vl": Family("qwen2_vl.processing_qwen2_vl.Qwen2VLProcessor", _smaller_area),
-    "qwen2_5_vl": Family(
-        "qwen2_5_vl.processing_qwen2_5_vl.Qwen2_5_VLProcessor", _smaller_area, boxes_in_pixels=True
+    "mistral3": VisionFamily("pixtral.processing_pixtral.PixtralProcessor", _limit_image_edge),
+    "qwen2_vl": VisionFamily("qwen2_vl.processing_qwen2_vl.Qwen2VLProcessor", _limit_image_area),
+    "qwen2_5_vl": VisionFamily(
+        "qwen2_5_vl.processing_qwen2_5_vl.Qwen2_5_VLProcessor", _limit_image_area, boxes_in_pixels=True
     ),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3),
-    "smolvlm": Family(
+    "smolvlm": VisionFamily(
         "smolvlm.processing_smolvlm.SmolVLMProcessor",
-        _fewer_tiles,
+        _limit_image_tiles,
         image_processor="smolvlm.image_processing_pil_smolvlm.SmolVLMImageProcessorPil",
     ),
 }
 
 
-def two_way_layers(config: "PreTrainedConfig") -> TwoWay:
-    """Those in which a picture's tokens also see the later ones of that picture."""
+def bidirectional_image_layers(config: "PreTrainedConfig") -> BidirectionalLayers:
+    """Those in which an image's tokens also see the later ones of that image."""
     if config.model_type == "gemma3":
         return "every layer"
     is_asked = getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
@@ -130,8 +138,8 @@ def two_way_layers(config: "PreTrainedConfig") -> TwoWay:
 
 
 @dataclass
-class PictureProcessor:
-    """It loads nothing until the first picture comes, so text needs neither Pillow nor a processor's files."""
+class LazyImageProcessor:
+    """It loads nothing until the first image comes, so text needs neither Pillow nor a processor's files."""
 
     model: str
     config: "PreTrainedConfig"
@@ -139,7 +147,7 @@ class PictureProcessor:
     published: dict[str, bytes]
     max_pixels: int | None
     own_template: str | None
-    """Older checkpoints keep the chat template that knows pictures apart from the tokenizer's."""
+    """Older checkpoints keep the chat template that knows images apart from the tokenizer's."""
 
     @property
     def placeholder_id(self) -> int:
@@ -154,21 +162,21 @@ class PictureProcessor:
 
     @property
     def written_token(self) -> str | None:
-        """What a chat template writes for a picture, and the processor then expands."""
+        """What a chat template writes for an image, and the processor then expands."""
         index = getattr(self.config, VISION_FAMILIES[self.config.model_type].written_token)
         return self.tokenizer.convert_ids_to_tokens(index) if index < len(self.tokenizer) else None
 
     @property
     def identity(self) -> list[object]:
-        """All that a picture's tokens and pixels depend on, beside the tokenizer."""
+        """All that an image's tokens and pixels depend on, beside the tokenizer."""
         return [self.config.model_type, self.placeholder_id, self.published, self.max_pixels]
 
-    def inputs(self, picture: "Image", **options: object) -> dict[str, "Tensor"]:
-        """What the model is given for this picture alone."""
+    def inputs(self, image: "Image", **options: object) -> dict[str, "Tensor"]:
+        """What the model is given for this image alone."""
         return dict(
             self._processor(
                 text=[self.written_token],
-                images=[[picture]],
+                images=[[image]],
                 add_special_tokens=False,
                 return_tensors="pt",
                 **options,
@@ -199,7 +207,7 @@ class PictureProcessor:
 
     def require_libraries(self) -> None:
         if importlib.util.find_spec("PIL") is None:
-            raise InputError("The data has pictures, and Pillow isn't installed.", _INSTALL_VISION_HINT)
+            raise InputError("The data has images, and Pillow isn't installed.", _INSTALL_VISION_HINT)
 
     @functools.cached_property
     def files(self) -> dict[str, bytes]:
@@ -209,7 +217,10 @@ class PictureProcessor:
             return self.published
         changes = shrink(self._image_processor(self.published).to_dict(), self.max_pixels)
         stored = {name: json.loads(content) for name, content in self.published.items()}
-        for settings in (stored.get(_OF_PICTURES), stored.get(_OF_THE_WHOLE, {}).get("image_processor")):
+        for settings in (
+            stored.get(_PREPROCESSOR_CONFIG),
+            stored.get(_PROCESSOR_CONFIG, {}).get("image_processor"),
+        ):
             if settings:
                 settings.update(changes)
         return {name: json_bytes(settings) for name, settings in stored.items()}
@@ -220,31 +231,31 @@ class PictureProcessor:
 
         load = functools.partial(AutoImageProcessor.from_pretrained, backend="pil", trust_remote_code=False)
         if own := VISION_FAMILIES[self.config.model_type].image_processor:
-            load = _find_class(own).from_pretrained
+            load = _import_processor_class(own).from_pretrained
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             try:
                 return load(folder)
             except (OSError, ValueError) as error:
-                cause = str(error).splitlines()[0] if files else f"it has no {_OF_PICTURES}."
+                cause = str(error).splitlines()[0] if files else f"it has no {_PREPROCESSOR_CONFIG}."
                 raise InputError(
-                    f"Can't load the picture processor of {self.model}: {cause}",
-                    f"Copy {_OF_PICTURES} and any {_OF_THE_WHOLE} from the model that it was made from.",
+                    f"Can't load the image processor of {self.model}: {cause}",
+                    f"Copy {_PREPROCESSOR_CONFIG} and any {_PROCESSOR_CONFIG} from the model that it was made from.",
                 ) from None
 
     @functools.cached_property
     def _processor(self) -> Any:
-        whole = _find_class(VISION_FAMILIES[self.config.model_type].processor)
+        whole = _import_processor_class(VISION_FAMILIES[self.config.model_type].processor)
         parts = {
             "image_processor": self._image_processor(self.files),
             "tokenizer": copy.deepcopy(self.tokenizer),
         }
-        stored = json.loads(self.published.get(_OF_THE_WHOLE, "{}"))
+        stored = json.loads(self.published.get(_PROCESSOR_CONFIG, "{}"))
         accepted = inspect.signature(whole.__init__).parameters
         arguments = {key: stored[key] for key in accepted if key in stored}
         try:
-            return _without_sound_and_video(whole)(
+            return _without_audio_and_video(whole)(
                 **arguments | dict.fromkeys(whole.get_attributes()) | parts
             )
         except ImportError as error:
@@ -256,7 +267,7 @@ class PictureProcessor:
         return {name: value for name, value in vars(self).items() if name != "_processor"}
 
 
-def _find_class(path: str) -> Any:
+def _import_processor_class(path: str) -> Any:
     module, _, name = path.rpartition(".")
     return getattr(_import_without_torchvision(f"transformers.models.{module}"), name)
 
@@ -276,8 +287,8 @@ def _import_without_torchvision(name: str) -> ModuleType:
         del sys.modules[needed]
 
 
-def _without_sound_and_video(processor_class: type) -> type:
-    """Their parts need torchvision, and no picture passes through them."""
+def _without_audio_and_video(processor_class: type) -> type:
+    """Their parts need torchvision, and no image passes through them."""
 
     def accept(_self: object, _name: str, _part: object) -> None:
         return None
@@ -285,21 +296,27 @@ def _without_sound_and_video(processor_class: type) -> type:
     return type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": accept})
 
 
-def open_processor(
+def load_image_processor(
     source: ModelSource, tokenizer: "PreTrainedTokenizerBase", max_pixels: int | None
-) -> PictureProcessor | None:
-    """None for a model that we show no pictures."""
+) -> LazyImageProcessor | None:
+    """None for a model that we show no images."""
     if (family := VISION_FAMILIES.get(source.config.model_type)) is None:
         return None
     if max_pixels and not family.shrink:
-        logger.warning("This model scales every picture to one size, so --max_image_pixels changes nothing.")
-    files = {name: path.read_bytes() for name in (_OF_PICTURES, _OF_THE_WHOLE) if (path := source.file(name))}
+        logger.warning("This model scales every image to one size, so --max_image_pixels changes nothing.")
+    files = {
+        name: path.read_bytes()
+        for name in (_PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG)
+        if (path := source.file(name))
+    }
     template_file = source.file("chat_template.json")
     template = json.loads(template_file.read_bytes()).get("chat_template") if template_file else None
-    return PictureProcessor(source.settings.base_model, source.config, tokenizer, files, max_pixels, template)
+    return LazyImageProcessor(
+        source.settings.base_model, source.config, tokenizer, files, max_pixels, template
+    )
 
 
-class Processor(Protocol):
+class ImageProcessorProtocol(Protocol):
     """What the data layer needs of a model's processor."""
 
     own_template: str | None
@@ -313,47 +330,47 @@ class Processor(Protocol):
     @property
     def identity(self) -> list[object]: ...
     def require_libraries(self) -> None: ...
-    def measure(self, width: int, height: int) -> Measures: ...
+    def measure(self, width: int, height: int) -> ImageTokenLayout: ...
     def box_extent(self, grid: tuple[int, ...]) -> tuple[int, int] | None: ...
 
 
 @dataclass(frozen=True, eq=False)
-class PictureRules:
-    """How a run reads pictures."""
+class ImageReadOptions:
+    """How a run reads images."""
 
-    processor: Processor
-    shelf: Shelf
+    processor: ImageProcessorProtocol
+    shelf: ImageFileResolver
     box_units: str | None = None
     is_lenient: bool = False
     """Whether an older run goes on, which left boxes alone, and gave both sides of a pair the same images."""
 
-    @functools.lru_cache(_SIZES_REMEMBERED)  # noqa: B019
-    def measure(self, width: int, height: int) -> Measures:
+    @functools.lru_cache(_LAYOUT_CACHE_SIZE)  # noqa: B019
+    def measure(self, width: int, height: int) -> ImageTokenLayout:
         return self.processor.measure(width, height)
 
 
 @dataclass
-class Album:
-    """The pictures that have been seen in some rows."""
+class ImageIndex:
+    """The images that have been seen in some rows."""
 
-    rules: PictureRules
-    pictures: dict[int, Picture] = field(default_factory=dict)
+    rules: ImageReadOptions
+    images: dict[int, ImageInfo] = field(default_factory=dict)
     looked_for: dict[str, None] = field(default_factory=dict)
     """The files, found or not: as a row names them, or on the shelf."""
     _texts: dict[int, str] = field(default_factory=dict)
-    _frames: dict[str, Frame] = field(default_factory=dict)  # by mark
+    _frames: dict[str, BoxCoordinateSpace] = field(default_factory=dict)  # by mark
 
     def take(
         self, row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], folder: Path
     ) -> dict[str, object]:
-        """The row with a mark for each picture. See `take_pictures`."""
+        """The row with a mark for each image. See `insert_image_markers`."""
         texts = list(texts)
         if self.rules.is_lenient:
-            return take_pictures(row, texts, ignored, functools.partial(self.mark_of, folder=folder))
-        row, rejected = rejected_variant(row, texts, ignored)
+            return insert_image_markers(row, texts, ignored, functools.partial(self.mark_of, folder=folder))
+        row, rejected = split_pair_images(row, texts, ignored)
         marked = self._take(row, texts, ignored, folder)
         return marked | {
-            name: RejectedSide(self._take(it, texts, ignored, folder)) for name, it in rejected.items()
+            name: RejectedImagesRow(self._take(it, texts, ignored, folder)) for name, it in rejected.items()
         }
 
     def _take(
@@ -365,9 +382,9 @@ class Album:
             frames.append(self._frames[found := self.mark_of(reference, folder)])
             return found
 
-        marked = take_pictures(row, texts, ignored, mark_of)
+        marked = insert_image_markers(row, texts, ignored, mark_of)
         columns = [name for name in marked if column_key(name) in texts]
-        return Boxes(frames, self.rules.box_units).settled(marked, columns)
+        return BoxConverter(frames, self.rules.box_units).settled(marked, columns)
 
     def mark_of(self, reference: ImageReference, folder: Path) -> str:
         self.rules.processor.require_libraries()
@@ -376,8 +393,8 @@ class Album:
         self.looked_for[str(path if is_shelved else reference)] = None
         if isinstance(reference, str) and not os.path.isfile(path):  # noqa: PTH113
             raise missing_image_error(path, reference, folder)
-        content = read_file(path)
-        if (key := key_of(content)) not in self.pictures:
+        content = read_image_bytes(path)
+        if (key := hash_image(content)) not in self.images:
             name = "in the row" if is_shelved else str(path)
             size = decode_image(content, name).size
             try:
@@ -386,37 +403,37 @@ class Album:
                     raise ValueError("it gets no tokens")
             except (ValueError, ZeroDivisionError) as error:
                 raise BadRow(
-                    f"The model's processor can't take the picture {name}, of {size[0]} x {size[1]}: {error}.",
+                    f"The model's processor can't take the image {name}, of {size[0]} x {size[1]}: {error}.",
                     "Crop or pad it.",
                 ) from None
-            self.pictures[key] = Picture(path, tokens, grid, pixel_values, margins)
-            self._frames[image_marker(key)] = Frame(
+            self.images[key] = ImageInfo(path, tokens, grid, pixel_values, margins)
+            self._frames[image_marker(key)] = BoxCoordinateSpace(
                 size, self.rules.processor.box_extent(grid) or THOUSANDTHS
             )
         return image_marker(key)
 
-    def encode(self, vocabulary: Vocabulary, texts: list[MarkedText]) -> Tokens:
-        """Like `Vocabulary.encode`. With any picture the ids are int64, and its key stands for each placeholder."""
-        keys = [int(key) for it in texts for key in MARK.findall(it.text)] if self.pictures else []
+    def encode(self, vocabulary: SpanTokenizer, texts: list[RenderedText]) -> TokenizedTexts:
+        """Like `SpanTokenizer.encode`. With any image the ids are int64, and its key stands for each placeholder."""
+        keys = [int(key) for it in texts for key in IMAGE_MARKER.findall(it.text)] if self.images else []
         if not keys:
             return vocabulary.encode(texts)
         tokens = vocabulary.encode(list(map(self._expanded, texts)))
         ids = tokens.ids.astype(np.int64)
-        has_picture = np.repeat([bool(MARK.search(it.text)) for it in texts], tokens.lengths)
-        places = np.flatnonzero(has_picture & (ids == self.rules.processor.placeholder_id))
-        wanted = np.repeat(keys, [self.pictures[key].tokens for key in keys])
+        has_image = np.repeat([bool(IMAGE_MARKER.search(it.text)) for it in texts], tokens.lengths)
+        places = np.flatnonzero(has_image & (ids == self.rules.processor.placeholder_id))
+        wanted = np.repeat(keys, [self.images[key].tokens for key in keys])
         if len(places) != len(wanted):
             raise InputError(
-                f"The tokenizer gives {len(places):,} picture tokens where the processor has {len(wanted):,}.",
-                "Use the model's own tokenizer, and keep the picture's token out of the rows' text.",
+                f"The tokenizer gives {len(places):,} image tokens where the processor has {len(wanted):,}.",
+                "Use the model's own tokenizer, and keep the image's token out of the rows' text.",
             )
         ids[places] = wanted
         frames = [] if self.rules.is_lenient else self.rules.processor.frame_ids
         return tokens._replace(ids=ids, mask=tokens.mask & ~np.isin(ids, frames))
 
-    def _expanded(self, marked: MarkedText) -> MarkedText:
-        """With each picture's own text, none of which is supervised."""
-        matches = list(MARK.finditer(marked.text))
+    def _expanded(self, marked: RenderedText) -> RenderedText:
+        """With each image's own text, none of which is supervised."""
+        matches = list(IMAGE_MARKER.finditer(marked.text))
         starts = [match.start() for match in matches]
         shifts = [0, *accumulate(len(self._texts[int(match[1])]) - len(match[0]) for match in matches)]
 
@@ -428,5 +445,5 @@ class Album:
             inside = [edge for match in matches if start <= match.start() < end for edge in match.span()]
             edges = list(map(moved, (start, *inside, end)))
             spans += zip(edges[::2], edges[1::2], strict=True)
-        text = MARK.sub(lambda match: self._texts[int(match[1])], marked.text)
-        return MarkedText(text, [it for it in spans if it[0] < it[1]], list(map(moved, marked.cuts)))
+        text = IMAGE_MARKER.sub(lambda match: self._texts[int(match[1])], marked.text)
+        return RenderedText(text, [it for it in spans if it[0] < it[1]], list(map(moved, marked.cuts)))

@@ -5,31 +5,37 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qlora_dist.data.parse.columns import bare_name, is_empty, is_image_column, names_picture, snake_case
+from qlora_dist.data.parse.columns import (
+    canonical_name,
+    is_empty,
+    is_image_column,
+    is_image_reference,
+    snake_case,
+)
 from qlora_dist.data.parse.conversation import cell_messages
-from qlora_dist.data.parse.values import BadRow, as_object, as_objects, column_key, parse_json
+from qlora_dist.data.parse.values import BadRow, as_json_object, as_json_objects, column_key, parse_json
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import MARK_OPENING, ImageReference
+from qlora_dist.vision.files import IMAGE_MARKER_START, ImageReference
 
 Size = tuple[int, int]
 
 THOUSANDTHS: Size = (1000, 1000)
-_BBOX_TAG, _NAME = "<bbox>", "<ref-object>"
+_BBOX_TAG, _REF_OBJECT_TAG = "<bbox>", "<ref-object>"
 _COORDINATE = r"\d+(?:\.\d+)?"
 # Under a key, as in JSON, or between tags. `box_2d` is Gemma's, which has y before x.
-_WRITTEN = re.compile(
+_BOX_IN_TEXT = re.compile(
     r"""(?P<opening>\b(?P<key>bbox_2d|box_2d|point_2d|bbox)\\?["']?\s*[:=]\s*|<\|box_start\|>|<b?box>)"""
     rf"(?P<numbers>[\[( ]*{_COORDINATE}\s*,\s*{_COORDINATE}(?:[\]) ]*,[\[( ]*{_COORDINATE}\s*,\s*{_COORDINATE})?)"
 )
-_NUMBER_KEYS = ("bbox_2d", "box_2d", "point_2d", "bbox")
-_SLACK = 1.02  # Hand-drawn boxes overshoot an edge a little.
+_BOX_KEYS = ("bbox_2d", "box_2d", "point_2d", "bbox")
+_BOX_OVERSHOOT = 1.02  # Hand-drawn boxes overshoot an edge a little.
 
-_TYPED_MARK = "<image>"
-# A place for the next picture of the row's column.
-_SLOT = "\ufdd7"
-_PART_TYPES = ("image", "image_url", "input_image")
-# Where each provider puts the picture, or the object that holds it. The content comes before a path beside it.
-_HOLDERS = (
+_IMAGE_TAG = "<image>"
+# A place for the next image of the row's column.
+_IMAGE_SLOT = "\ufdd7"
+_IMAGE_PART_TYPES = ("image", "image_url", "input_image")
+# Where each provider puts the image, or the object that holds it. The content comes before a path beside it.
+_IMAGE_SOURCE_KEYS = (
     "bytes",
     "data",
     "base64",
@@ -44,36 +50,38 @@ _HOLDERS = (
     "src",
 )
 _CONTENT_KEYS = ("content", "value", "parts")
-# Without a column of pictures, a mark counts only where LLaVA puts it. Elsewhere it may be a tag of XML.
-_MARK_AT_EDGE = re.compile(rf"\A\s*{_TYPED_MARK}|\n{_TYPED_MARK}\s*\Z")
+# Without a column of images, a mark counts only where LLaVA puts it. Elsewhere it may be a tag of XML.
+_MARK_AT_EDGE = re.compile(rf"\A\s*{_IMAGE_TAG}|\n{_IMAGE_TAG}\s*\Z")
 # Phi's and MMMU's marks, and those of the first Qwen-VL.
 _NUMBERED_MARK = re.compile(r"<\|image_(\d{1,3})\|>|<image (\d{1,3})>")
 _MARK_WITH_PATH = re.compile(r"<img>([^<>\n]{1,2000})</img>")
-_OF_ONE_SIDE = re.compile(r"(chosen|rejected)_(.+)|(.+)_(chosen|rejected)")
-_NUMBERED = re.compile(r"\D+(\d+)")
+_PAIR_SIDE_COLUMN = re.compile(r"(chosen|rejected)_(.+)|(.+)_(chosen|rejected)")
+_NUMBERED_COLUMN = re.compile(r"\D+(\d+)")
 
-MarkOf = Callable[[ImageReference], str]
+ImageMarkerFn = Callable[[ImageReference], str]
 
 
-class Frame(NamedTuple):
+class BoxCoordinateSpace(NamedTuple):
     """The extent of an image in two kinds of coordinates."""
 
     file: Size  # its own pixels
     model: Size  # what the model's family expects
 
 
-def has_placeholders(row: Mapping[str, object]) -> bool:
+def has_grounding_tags(row: Mapping[str, object]) -> bool:
     """Tells whether a row is in ms-swift's format for grounding."""
     if not row.get("objects"):
         return False
-    return any(mark in text for text in _nested_strings(list(row.values())) for mark in (_BBOX_TAG, _NAME))
+    return any(
+        mark in text for text in _nested_strings(list(row.values())) for mark in (_BBOX_TAG, _REF_OBJECT_TAG)
+    )
 
 
 @dataclass(frozen=True)
-class Boxes:
+class BoxConverter:
     """The boxes of one row, whose images have `frames`. `units` is the flag --box_units."""
 
-    frames: Sequence[Frame]
+    frames: Sequence[BoxCoordinateSpace]
     units: str | None
 
     def settled(self, row: Mapping[str, object], columns: Sequence[str]) -> dict[str, object]:
@@ -81,9 +89,9 @@ class Boxes:
         rest = dict(row)
         if self.frames and self.units != "as_typed":
             rest |= {name: _map_texts_and_boxes(row[name], self._text, self._box) for name in columns}
-        if has_placeholders(row):
-            objects = as_object(rest.pop("objects"), "The column 'objects'")
-            queues = {_NAME: _field_as_list(objects, "ref"), _BBOX_TAG: self._listed_boxes(objects)}
+        if has_grounding_tags(row):
+            objects = as_json_object(rest.pop("objects"), "The column 'objects'")
+            queues = {_REF_OBJECT_TAG: _field_as_list(objects, "ref"), _BBOX_TAG: self._listed_boxes(objects)}
             for mark, queue in queues.items():
                 if (
                     places := sum(it.count(mark) for name in columns for it in _nested_strings(row[name]))
@@ -94,7 +102,7 @@ class Boxes:
                     )
 
             def filled(text: str) -> str:
-                return re.sub(f"{_NAME}|{_BBOX_TAG}", lambda it: str(queues[it[0]].pop(0)), text)
+                return re.sub(f"{_REF_OBJECT_TAG}|{_BBOX_TAG}", lambda it: str(queues[it[0]].pop(0)), text)
 
             rest |= {name: _map_texts_and_boxes(rest[name], filled, lambda _, box: box) for name in columns}
         return rest
@@ -119,7 +127,7 @@ class Boxes:
                 )
             assert isinstance(box, list) and isinstance(image, int)
             frame = self.frames[image]
-            scaled.append(_scaled(box, (1, 1) if kind == "norm1" else frame.file, frame.model))
+            scaled.append(_scale_box(box, (1, 1) if kind == "norm1" else frame.file, frame.model))
         return scaled
 
     def _text(self, text: str) -> str:
@@ -130,23 +138,23 @@ class Boxes:
             numbers = iter(new)
             return match["opening"] + re.sub(_COORDINATE, lambda _: str(next(numbers)), match["numbers"])
 
-        return _WRITTEN.sub(rewritten, text) if "box" in text or "point_2d" in text else text
+        return _BOX_IN_TEXT.sub(rewritten, text) if "box" in text or "point_2d" in text else text
 
     def _box(self, key: str | None, box: list[float]) -> list[float]:
         order = -1 if key == "box_2d" else 1
-        frames = {Frame(it.file[::order], it.model[::order]) for it in self.frames}  # type: ignore[arg-type]
+        frames = {BoxCoordinateSpace(it.file[::order], it.model[::order]) for it in self.frames}  # type: ignore[arg-type]
         if self.units == "pixels":
             if len(frames) > 1:
                 raise BadRow(
                     "The row has a box, and images of different sizes that it may be on.",
                     "Write <bbox> in its place, and list it in a column `objects` with its `image_id`.",
                 )
-            return _scaled(box, *frames.pop())
+            return _scale_box(box, *frames.pop())
         if any(_box_fits(box, it.model) for it in frames):
             return box
         frame = next((it for it in self.frames if _box_fits(box, it.file[::order])), None)
         if frame is None:
-            raise _outside(box, self.frames[0].file)
+            raise _box_outside_error(box, self.frames[0].file)
         # No bad row: if this box is in the file's pixels, so are those that happen to fit.
         expected = (
             "from 0 to 1000"
@@ -154,7 +162,7 @@ class Boxes:
             else f"in the pixels of the scaled image, {frame.model[0]} x {frame.model[1]}"
         )
         raise InputError(
-            f"A row has the box {_shown(box)} on an image of {frame.file[0]} x {frame.file[1]}, and this model's"
+            f"A row has the box {_format_box(box)} on an image of {frame.file[0]} x {frame.file[1]}, and this model's"
             f" boxes are {expected}.",
             "If the boxes are in the pixels of the image's file, give --box_units pixels, which converts them."
             " To learn the numbers as they stand, give --box_units as_typed.",
@@ -162,25 +170,25 @@ class Boxes:
 
 
 def _box_fits(box: Sequence[float], size: Sequence[int]) -> bool:
-    return all(value <= _SLACK * size[index % 2] for index, value in enumerate(box))
+    return all(value <= _BOX_OVERSHOOT * size[index % 2] for index, value in enumerate(box))
 
 
-def _scaled(box: Sequence[float], given: Size, wanted: Size) -> list[float]:
+def _scale_box(box: Sequence[float], given: Size, wanted: Size) -> list[float]:
     if not _box_fits(box, given):
-        raise _outside(box, given)
+        raise _box_outside_error(box, given)
     return [
         round(min(max(value / given[index % 2], 0), 1) * wanted[index % 2]) for index, value in enumerate(box)
     ]
 
 
-def _outside(box: Sequence[float], size: Size) -> BadRow:
+def _box_outside_error(box: Sequence[float], size: Size) -> BadRow:
     return BadRow(
-        f"The box {_shown(box)} lies outside its image, of {size[0]} x {size[1]}.",
+        f"The box {_format_box(box)} lies outside its image, of {size[0]} x {size[1]}.",
         "Correct it. To learn the numbers in a text as they stand, give --box_units as_typed.",
     )
 
 
-def _shown(box: Sequence[float]) -> str:
+def _format_box(box: Sequence[float]) -> str:
     return f"[{', '.join(f'{value:g}' for value in box)}]"
 
 
@@ -212,33 +220,33 @@ def _map_texts_and_boxes(
     if isinstance(value, dict):
         return {
             key: box(key, item)
-            if key in _NUMBER_KEYS and _is_box(item)
+            if key in _BOX_KEYS and _is_box(item)
             else _map_texts_and_boxes(item, text, box)
             for key, item in value.items()
         }
     return text(value) if isinstance(value, str) else value
 
 
-def take_pictures(
-    row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], mark_of: MarkOf
+def insert_image_markers(
+    row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], mark_of: ImageMarkerFn
 ) -> dict[str, object]:
-    """The row without its columns of pictures, and with marks in its `texts`, of which the first is the prompt."""
+    """The row without its columns of images, and with marks in its `texts`, of which the first is the prompt."""
     names = {column_key(name): name for name in row}
     present = [names[column] for column in texts if row.get(names.get(column, "")) is not None]
-    columns = [name for name, value in row.items() if _is_picture_column(name, value, present, ignored)]
-    given = _marks_of_columns(row, columns, mark_of)
+    columns = [name for name, value in row.items() if _is_image_column(name, value, present, ignored)]
+    given = _markers_of_image_columns(row, columns, mark_of)
     rest = {name: value for name, value in row.items() if name not in columns}
     if present and present[0] in columns:
         for name in present[1:]:
             _refuse_turns_as_caption(name, row[name])
-        return rest | {present[0]: "".join(given)}  # The picture is the whole prompt, as for a caption.
-    rewriter = _Rewriter(mark_of, given, reads_typed_marks=bool(columns), ignored=ignored)
+        return rest | {present[0]: "".join(given)}  # The image is the whole prompt, as for a caption.
+    rewriter = _ImagePartRewriter(mark_of, given, reads_typed_marks=bool(columns), ignored=ignored)
     cells = {name: rewriter.cell(row[name], column_key(name)) for name in present}
-    slots = {name: _count_in_nested(cell, _SLOT) for name, cell in cells.items()}
+    slots = {name: _count_in_nested(cell, _IMAGE_SLOT) for name, cell in cells.items()}
     if given and not any(slots.values()) and not rewriter.used_indices:
         # Two whole conversations each get them, and so does a prompt beside those.
         for name, cell in cells.items():
-            cells[name] = _in_front(cell, "".join(given), is_prompt=name == present[0])
+            cells[name] = _prepend_to_user_turn(cell, "".join(given), is_prompt=name == present[0])
     elif set(slots.values()) <= {0, len(given)}:
         cells = {
             name: _fill_image_slots(cell, list(given)) if slots[name] else cell
@@ -249,27 +257,27 @@ def take_pictures(
         cells = {name: _fill_image_slots(cells[name], given) for name in in_order}
     else:
         raise BadRow(
-            f"The row has {len(given)} picture(s) in its columns, and {sum(slots.values())} place(s) for one.",
-            f"Give one {_TYPED_MARK} mark or empty image part for each picture, or none at all."
+            f"The row has {len(given)} image(s) in its columns, and {sum(slots.values())} place(s) for one.",
+            f"Give one {_IMAGE_TAG} mark or empty image part for each image, or none at all."
             + " If the mark is just text, add image to --ignore_columns." * (not given),
         )
     if 0 < len(rewriter.used_indices) < len(given):
         raise BadRow(
-            f"The row has {len(given)} pictures, and its image parts or marks name only {len(rewriter.used_indices)}.",
-            "Give each picture a part.",
+            f"The row has {len(given)} images, and its image parts or marks name only {len(rewriter.used_indices)}.",
+            "Give each image a part.",
         )
     return rest | cells
 
 
-def rejected_variant(
+def split_pair_images(
     row: Mapping[str, object], texts: list[str], ignored: Collection[str]
 ) -> tuple[Mapping[str, object], dict[str, dict[str, object]]]:
     """Returns a pair's row with the chosen side's images; and with the rejected side's, by their column."""
     sides = {
         name: (match[1] or match[4], match[2] or match[3])
         for name in row
-        if (match := _OF_ONE_SIDE.fullmatch(snake_case(name))) and column_key(name) not in texts
-        if bare_name(name) not in ignored and is_image_column(match[2] or match[3], row[name])
+        if (match := _PAIR_SIDE_COLUMN.fullmatch(snake_case(name))) and column_key(name) not in texts
+        if canonical_name(name) not in ignored and is_image_column(match[2] or match[3], row[name])
     }
     if not sides:
         return row, {}
@@ -281,7 +289,7 @@ def rejected_variant(
             for name, (its, column) in sides.items()
             if its == side and not is_empty(row[name])
         }
-        rest = {name: it for name, it in shared.items() if not _is_picture_column(name, it, texts, ignored)}
+        rest = {name: it for name, it in shared.items() if not _is_image_column(name, it, texts, ignored)}
         return rest | own if own else None
 
     rejected = variant("rejected")
@@ -289,12 +297,12 @@ def rejected_variant(
     return variant("chosen") or shared, {name: rejected} if rejected else {}
 
 
-def without_embedded(row: Mapping[str, object]) -> dict[str, object]:
+def without_embedded_files(row: Mapping[str, object]) -> dict[str, object]:
     """For showing a row: a note stands in the place of each file that it holds."""
 
     def shown(value: object) -> object:
         if isinstance(value, dict | list):
-            return without_embedded(value) if isinstance(value, dict) else list(map(shown, value))
+            return without_embedded_files(value) if isinstance(value, dict) else list(map(shown, value))
         is_embedded = isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/"))
         return "(an embedded file)" if is_embedded else value
 
@@ -313,46 +321,50 @@ def _refuse_turns_as_caption(name: str, value: object) -> None:
         )
 
 
-def _is_picture_column(name: str, value: object, texts: list[str], ignored: Collection[str]) -> bool:
-    if name in texts[1:] or (ignored and bare_name(name) in ignored):
+def _is_image_column(name: str, value: object, texts: list[str], ignored: Collection[str]) -> bool:
+    if name in texts[1:] or (ignored and canonical_name(name) in ignored):
         return False
     return is_image_column(name, value)
 
 
-def _marks_of_columns(row: Mapping[str, object], columns: list[str], mark_of: MarkOf) -> list[str]:
+def _markers_of_image_columns(
+    row: Mapping[str, object], columns: list[str], mark_of: ImageMarkerFn
+) -> list[str]:
     filled = [name for name in columns if not is_empty(row[name])]
     if len(filled) > 1:
-        numbers = {name: int(match[1]) for name in filled if (match := _NUMBERED.fullmatch(name))}
+        numbers = {name: int(match[1]) for name in filled if (match := _NUMBERED_COLUMN.fullmatch(name))}
         if len(numbers) < len(filled):
             raise BadRow(
-                f"The columns {filled} all hold pictures, which may be the same ones.",
+                f"The columns {filled} all hold images, which may be the same ones.",
                 "Name all but one in --ignore_columns; or, to show them all, number them as image_1, image_2.",
             )
         filled.sort(key=numbers.__getitem__)
-    return [mark_of(reference) for name in filled for reference in _references(row[name], repr(name))]
+    return [mark_of(reference) for name in filled for reference in _image_references(row[name], repr(name))]
 
 
-def _references(value: object, what: str) -> list[ImageReference]:
+def _image_references(value: object, what: str) -> list[ImageReference]:
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
         value = parse_json(value, what)  # A list in a table's cell.
     if isinstance(value, list):
-        return [reference for item in value for reference in _references(item, what)]
+        return [reference for item in value for reference in _image_references(item, what)]
     if isinstance(value, dict):
         fields = {snake_case(key): item for key, item in value.items()}
-        if (holder := next((key for key in _HOLDERS if not is_empty(fields.get(key))), None)) is not None:
-            return _references(fields[holder], what)
+        if (
+            holder := next((key for key in _IMAGE_SOURCE_KEYS if not is_empty(fields.get(key))), None)
+        ) is not None:
+            return _image_references(fields[holder], what)
     if isinstance(value, BadRow):
         raise value
     if isinstance(value, str | bytes) and not is_empty(value):
         return [value]
-    raise BadRow(f"{what} has {value!r:.60} for a picture.", "Give its path, its bytes, or a data URL.")
+    raise BadRow(f"{what} has {value!r:.60} for an image.", "Give its path, its bytes, or a data URL.")
 
 
-class _Rewriter:
-    """Turns each image part into a text part that holds a mark or, if it names no picture, a slot."""
+class _ImagePartRewriter:
+    """Turns each image part into a text part that holds a mark or, if it names no image, a slot."""
 
     def __init__(
-        self, mark_of: MarkOf, given: list[str], *, reads_typed_marks: bool, ignored: Collection[str]
+        self, mark_of: ImageMarkerFn, given: list[str], *, reads_typed_marks: bool, ignored: Collection[str]
     ) -> None:
         self._mark_of = mark_of
         self._given = given
@@ -363,7 +375,7 @@ class _Rewriter:
     def cell(self, value: object, column: str) -> object:
         if isinstance(value, str) and (self._given or "image" in value):
             value = cell_messages(value, column) or value
-        if isinstance(value, list) and any(map(_is_picture_part, value)):
+        if isinstance(value, list) and any(map(_is_image_part, value)):
             value = [{"role": "user", "content": value}]
         return self._rewritten(value)
 
@@ -379,8 +391,8 @@ class _Rewriter:
         if content is None or value.keys().isdisjoint(("role", "from", "parts")):
             return {key: self._rewritten(it) if key == "messages" else it for key, it in value.items()}
         own = [key for key, it in value.items() if key != content and is_image_column(key, it)]
-        own = [key for key in own if bare_name(key) not in self._ignored]
-        marks = "".join(_marks_of_columns(value, own, self._mark_of))  # As Ollama has them.
+        own = [key for key in own if canonical_name(key) not in self._ignored]
+        marks = "".join(_markers_of_image_columns(value, own, self._mark_of))  # As Ollama has them.
         message = {key: item for key, item in value.items() if key not in own}
         return message | {content: _prepend_markers(self._content(value[content]), marks)}
 
@@ -389,37 +401,37 @@ class _Rewriter:
             text = _NUMBERED_MARK.sub(self._numbered, text)
         if "image" not in self._ignored:
             text = _MARK_WITH_PATH.sub(
-                lambda it: self._mark_of(it[1]) if names_picture(it[1]) else it[0], text
+                lambda it: self._mark_of(it[1]) if is_image_reference(it[1]) else it[0], text
             )
         is_meant = self._reads_typed_marks or ("image" not in self._ignored and _MARK_AT_EDGE.search(text))
-        return text.replace(_TYPED_MARK, _SLOT) if is_meant and "</image>" not in text else text
+        return text.replace(_IMAGE_TAG, _IMAGE_SLOT) if is_meant and "</image>" not in text else text
 
     def _numbered(self, match: re.Match[str]) -> str:
         index = int(match[1] or match[2]) - 1
         if not 0 <= index < len(self._given):
-            raise BadRow(f"The row has {match[0]}, and {len(self._given)} picture(s).", "Number them from 1.")
+            raise BadRow(f"The row has {match[0]}, and {len(self._given)} image(s).", "Number them from 1.")
         self.used_indices.add(index)
         return self._given[index]
 
     def _content(self, content: object) -> object:
         if not isinstance(content, list):
-            return self._part(content) if _is_picture_part(content) else self._rewritten(content)
+            return self._part(content) if _is_image_part(content) else self._rewritten(content)
         return list(map(self._part, content))
 
     def _part(self, part: object) -> object:
         if not isinstance(part, dict):
             return self._rewritten(part)
-        if not _is_picture_part(part):
+        if not _is_image_part(part):
             return {key: self._rewritten(it) if key == "text" else it for key, it in part.items()}
         fields = {snake_case(key): item for key, item in part.items() if not is_empty(item)}
-        if not fields.keys().isdisjoint(_HOLDERS):
-            text = "".join(map(self._mark_of, _references(fields, "An image part")))
+        if not fields.keys().isdisjoint(_IMAGE_SOURCE_KEYS):
+            text = "".join(map(self._mark_of, _image_references(fields, "An image part")))
         elif type(index := fields.get("index")) is int and 0 <= index < len(self._given):
             self.used_indices.add(index)
             text = self._given[index]
         else:
-            text = _SLOT
-        known = ("type", "index", *_HOLDERS)
+            text = _IMAGE_SLOT
+        known = ("type", "index", *_IMAGE_SOURCE_KEYS)
         rest = {
             key: item
             for key, item in fields.items()
@@ -428,11 +440,11 @@ class _Rewriter:
         return rest | {"type": "text", "text": text + str(rest.get("text", ""))}
 
 
-def _is_picture_part(part: object) -> bool:
+def _is_image_part(part: object) -> bool:
     if not isinstance(part, dict) or "role" in part or "from" in part:
         return False
     if part.get("type") is not None:
-        return part["type"] in _PART_TYPES
+        return part["type"] in _IMAGE_PART_TYPES
     fields = {snake_case(key): item for key, item in part.items() if item is not None}
     held = fields.get("inline_data") or fields.get("file_data")
     if isinstance(held, dict):  # Vertex's, which may hold sound or video too.
@@ -448,19 +460,19 @@ def _prepend_markers(content: object, marks: str) -> object:
     return f"{marks}{'' if content is None else content}"
 
 
-def _in_front(cell: object, marks: str, *, is_prompt: bool) -> object:
+def _prepend_to_user_turn(cell: object, marks: str, *, is_prompt: bool) -> object:
     """Before the first words of the user."""
     if isinstance(cell, dict) and "messages" in cell:
-        return cell | {"messages": _in_front(cell["messages"], marks, is_prompt=is_prompt)}
+        return cell | {"messages": _prepend_to_user_turn(cell["messages"], marks, is_prompt=is_prompt)}
     if not isinstance(cell, list | dict) or not cell_messages(cell, ""):
         return _prepend_markers(cell, marks) if is_prompt else cell
-    messages = as_objects([cell] if isinstance(cell, dict) else cell, "messages")
+    messages = as_json_objects([cell] if isinstance(cell, dict) else cell, "messages")
     for number, message in enumerate(messages):
         if str(message.get("role") or message.get("from") or "user").strip().lower() in ("user", "human"):
-            if _count_in_nested(messages, MARK_OPENING):
+            if _count_in_nested(messages, IMAGE_MARKER_START):
                 raise BadRow(
-                    "The row has pictures both in its messages and in a column, and no place for the latter.",
-                    f"Mark their places with {_TYPED_MARK}, or name the column in --ignore_columns.",
+                    "The row has images both in its messages and in a column, and no place for the latter.",
+                    f"Mark their places with {_IMAGE_TAG}, or name the column in --ignore_columns.",
                 )
             key = next((key for key in _CONTENT_KEYS if key in message), "content")
             return [
@@ -469,7 +481,7 @@ def _in_front(cell: object, marks: str, *, is_prompt: bool) -> object:
                 *messages[number + 1 :],
             ]
     if is_prompt:
-        raise BadRow("The row has a picture, and no message of the user's to put it in.", "Add one.")
+        raise BadRow("The row has an image, and no message of the user's to put it in.", "Add one.")
     return cell
 
 
@@ -488,4 +500,4 @@ def _fill_image_slots(value: object, marks: list[str]) -> object:
         return {key: _fill_image_slots(item, marks) for key, item in value.items()}
     if isinstance(value, list):
         return [_fill_image_slots(item, marks) for item in value]
-    return re.sub(_SLOT, lambda _: marks.pop(0), value) if isinstance(value, str) else value
+    return re.sub(_IMAGE_SLOT, lambda _: marks.pop(0), value) if isinstance(value, str) else value

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from qlora_dist.checkpoint import format, resume, write
-from qlora_dist.checkpoint.folder import claim_folder
+from qlora_dist.checkpoint.folder import lock_run_folder
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
 from qlora_dist.errors import InputError
@@ -22,7 +22,7 @@ FORMAT_1 = Path(__file__).with_name("format_1")
 
 @pytest.fixture
 def folder(tmp_path):
-    with init_distributed_ranks(hang_minutes=15) as ranks, claim_folder(str(tmp_path), ranks) as folder:
+    with init_distributed_ranks(hang_minutes=15) as ranks, lock_run_folder(str(tmp_path), ranks) as folder:
         yield folder
 
 
@@ -53,9 +53,9 @@ def cut_short(path):
 def test_harm_to_any_file_is_found(checkpoint, harm):
     for path in list(checkpoint.iterdir()):
         content = path.read_bytes()
-        assert format.find_damage(checkpoint) is None
+        assert format.find_checkpoint_damage(checkpoint) is None
         harm(path)
-        assert path.name in format.find_damage(checkpoint)
+        assert path.name in format.find_checkpoint_damage(checkpoint)
         path.write_bytes(content)
 
 
@@ -71,28 +71,28 @@ def test_with_no_whole_checkpoint_the_start_is_refused_and_nothing_moves(folder,
         (str(checkpoint), "is not a whole checkpoint"),
     ]:
         with pytest.raises(InputError, match=words):
-            resume.find_earlier_run(folder, choice)
+            resume.find_resume_state(folder, choice)
     assert checkpoints(folder.path) == [2]
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(folder, checkpoint):
     edit(checkpoint / "checkpoint.json", '"format_version": 1', '"format_version": 999')
     with pytest.raises(InputError, match="Upgrade qlora-dist"):
-        resume.find_earlier_run(folder, "auto")
+        resume.find_resume_state(folder, "auto")
 
 
 def test_a_run_with_no_checkpoint_binds_the_settings_once_it_has_logged_an_update(folder):
     shutil.copy(FORMAT_1 / "checkpoint-2" / "qlora_dist.json", folder.path)
     (folder.path / "metrics.jsonl").touch()
-    assert resume.find_earlier_run(folder, "auto").record is None
+    assert resume.find_resume_state(folder, "auto").record is None
     shutil.copy(FORMAT_1 / "checkpoint-2" / "metrics.jsonl", folder.path)
-    assert resume.find_earlier_run(folder, "auto").record.settings["dtype"] == "float32"
+    assert resume.find_resume_state(folder, "auto").record.settings["dtype"] == "float32"
 
 
 def test_a_model_from_elsewhere_is_not_trained_over(folder):
     (folder.path / "adapter_model.safetensors").touch()
     with pytest.raises(InputError, match="no run of ours"):
-        resume.find_earlier_run(folder, "auto")
+        resume.find_resume_state(folder, "auto")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_an_input_is_refused_as_the_output(tmp_path, name, words):
 def test_the_users_own_files_are_moved_only_when_they_would_be_overwritten(folder):
     for name in ("result.json", "config.json", "tokenizer.json"):
         (folder.path / name).write_text("mine")
-    resume.clear_the_way(folder, resume.find_earlier_run(folder, "never"))
+    resume.move_earlier_outputs_aside(folder, resume.find_resume_state(folder, "never"))
     write.publish(folder, lambda target: (target / "tokenizer.json").write_text("new"))
     assert {str(path): content for path, content in contents(folder.path).items()} == {
         "config.json": b"mine",

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from qlora_dist.checkpoint.hub import _public
+from qlora_dist.checkpoint.hub import _redact_for_upload
 from qlora_dist.export.merge import merge_adapter
 from tests.models.test_source import use_hub
 from tests.ranks import train
@@ -134,7 +134,7 @@ def test_the_adapter_and_its_card_go_up_once_and_nothing_that_quotes_the_data(hu
 )
 def test_a_config_goes_up_without_local_paths(tmp_path, name, stored, public):
     (tmp_path / name).write_text(json.dumps(stored))
-    sent = _public(tmp_path / name)
+    sent = _redact_for_upload(tmp_path / name)
     assert json.loads(sent) == public if public else sent == tmp_path / name
 
 

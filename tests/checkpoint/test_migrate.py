@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from qlora_dist.checkpoint import migrate
-from qlora_dist.checkpoint.format import read_record
-from qlora_dist.config.data import DATA_RULES
+from qlora_dist.checkpoint.format import read_run_record
+from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
@@ -26,7 +26,7 @@ NAMED = {"base_model": "m", "dataset": "d"}
 
 
 def test_the_rules_are_no_flag_and_survive_a_change_of_the_settings():
-    assert Settings.from_flat(NAMED).data.rules == DATA_RULES
+    assert Settings.from_flat(NAMED).data.rules == DATA_RULES_VERSION
     settings = migrate.as_begun(Settings.from_flat(NAMED), {}, 1).replace(seed=3)
     assert settings.data.with_source_flags({}).rules == 1
     assert "rules" not in settings.to_yaml()
@@ -70,7 +70,7 @@ def test_a_stored_run_resumes_again_and_again_as_its_own_release_ran_it(tmp_path
     ended = train(tmp_path, **flags).succeeded()
     for name, expected in json.loads((stored / "unbroken.json").read_text()).items():
         assert ended.column(name) == pytest.approx(expected, abs=1e-4)
-    assert read_record(tmp_path).notes.data_rules == rules
+    assert read_run_record(tmp_path).notes.data_rules == rules
     if stored == RULES_2:
         assert "nothing is trained" in train(tmp_path, **flags).succeeded().console
         cut = {"eval_fraction": 0.25, "max_length": 140}
@@ -81,5 +81,5 @@ def test_a_stored_run_resumes_again_and_again_as_its_own_release_ran_it(tmp_path
 def test_todays_defaults_read_the_stored_runs_rows_into_other_tokens(tmp_path):
     prepare = Preparer(tmp_path, tiny_tokenizer())
     flags = {"chat_template": str(RULES_2 / "template.jinja"), "eval_fraction": 0.25}
-    then, today = (prepare(RULES_2 / "chats.jsonl", **flags, rules=it) for it in (2, DATA_RULES))
+    then, today = (prepare(RULES_2 / "chats.jsonl", **flags, rules=it) for it in (2, DATA_RULES_VERSION))
     assert then.fingerprint != today.fingerprint

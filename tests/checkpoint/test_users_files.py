@@ -6,7 +6,7 @@ import pytest
 
 from qlora_dist import InputError, finetune
 from qlora_dist.checkpoint.folder import RunFolder
-from qlora_dist.checkpoint.write import BestWeights, step_of
+from qlora_dist.checkpoint.write import BestModelFolder, read_best_step
 from qlora_dist.cli import run
 from qlora_dist.distributed.ranks import Ranks
 
@@ -27,7 +27,7 @@ def contents(folder):
 
 @pytest.fixture
 def best(tmp_path):
-    best = BestWeights(RunFolder(tmp_path, Ranks.alone(), [0]))
+    best = BestModelFolder(RunFolder(tmp_path, Ranks.alone(), [0]))
     write_best(best, 1)
     (best.path / "merged").mkdir()
     for name in ("merged/model.safetensors", "note.txt", "templates/mine.jinja", "README.md"):
@@ -53,7 +53,7 @@ def test_they_outlast_a_resume_that_takes_best_back(best, tmp_path, step):
     write_best(best, 2)
     best.bring_back(step, None)
     best.forget_all_but([])
-    assert step_of(best.path) == step
+    assert read_best_step(best.path) == step
     found = [name for name, text in contents(tmp_path).items() if text == "the user's"]
     assert len(found) == 4 and not any(name.startswith(".") for name in found)
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from qlora_dist.checkpoint import folder as written
 from qlora_dist.checkpoint import resume
 from qlora_dist.checkpoint.adapter import open_adapter
-from qlora_dist.checkpoint.folder import claim_folder
-from qlora_dist.checkpoint.format import read_record
-from qlora_dist.checkpoint.write import remove_oldest
+from qlora_dist.checkpoint.folder import lock_run_folder
+from qlora_dist.checkpoint.format import read_run_record
+from qlora_dist.checkpoint.write import rotate_checkpoints
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
@@ -54,11 +54,11 @@ def settings_for(folder, **flags):
 def start(folder, config=None, **flags):
     """All that a start does to its folder."""
     settings = settings_for(folder, **flags)
-    with claim_folder(str(folder), Ranks.alone(), find_inputs(settings, config)) as claimed:
-        earlier = resume.find_earlier_run(claimed, settings.run.resume)
+    with lock_run_folder(str(folder), Ranks.alone(), find_inputs(settings, config)) as claimed:
+        earlier = resume.find_resume_state(claimed, settings.run.resume)
         resume.refuse_moving_inputs(claimed, earlier, settings)
         if not earlier.result:
-            resume.clear_the_way(claimed, earlier)
+            resume.move_earlier_outputs_aside(claimed, earlier)
         return earlier
 
 
@@ -78,7 +78,7 @@ class TestAFinishedRun:
     )
     def test_is_not_taken_for_whole(self, finished, harm, name, has_list):
         if not has_list:
-            (finished / written.LIST_FILE).unlink()
+            (finished / written.CHECKSUMS_FILE).unlink()
         (finished / "README.md").write_text("The card is the user's to edit.")
         assert start(finished).result
         harm(finished / name)
@@ -137,7 +137,7 @@ class TestAFinishedRun:
     @pytest.mark.parametrize("has_list", [True, False])
     def test_leaves_the_users_files_when_it_is_moved_aside(self, finished, has_list):
         if not has_list:
-            (finished / written.LIST_FILE).unlink()
+            (finished / written.CHECKSUMS_FILE).unlink()
         own = (
             "adapter_model.gguf",
             "config.json",
@@ -155,12 +155,12 @@ class TestAFinishedRun:
         assert {name for name in left if not name.startswith("earlier-run-1")} - {".lock"} == set(own)
 
     def test_lists_only_the_flags_that_were_changed(self, unbroken):
-        before = read_record(unbroken.folder)
+        before = read_run_record(unbroken.folder)
         changes = {"max_length": 99, "lora_r": 8, "lora_alpha": 16.0}
         now = dataclasses.replace(before, settings=before.settings | changes, data_fingerprint="other")
         assert before.differences(now) == [
             "--lora_r was 4, and is now 8",
-            "the training data gives other tokens or pictures",
+            "the training data gives other tokens or images",
         ]
         asked = dataclasses.replace(now, notes=dataclasses.replace(now.notes, is_max_length_given=True))
         assert any(line.startswith("--max_length was") for line in before.differences(asked))
@@ -172,7 +172,7 @@ def test_pruning_spares_other_trainers_checkpoints_and_the_users_files(tmp_path)
     (tmp_path / "checkpoint-1").mkdir()
     for name in ("checkpoint-1/trainer_state.json", "checkpoint-2/scores.txt"):
         (tmp_path / name).write_text("mine")
-    remove_oldest(tmp_path, keep=1)
+    rotate_checkpoints(tmp_path, keep=1)
     assert checkpoints(tmp_path) == [1, 2, 4]
     assert {path.name for path in tmp_path.glob("checkpoint-[12]/*")} == {"scores.txt", "trainer_state.json"}
 

@@ -9,7 +9,7 @@ import yaml
 
 from qlora_dist.config import foreign_keys
 from qlora_dist.config.parser import parse_settings, settings_from_keywords
-from qlora_dist.config.settings import FLAG_FIELDS, refuse_unsupported
+from qlora_dist.config.settings import FLAG_FIELDS, check_strategy_support
 from qlora_dist.errors import InputError
 
 HARMLESS = "Remove it: that doesn't change what is trained."
@@ -122,4 +122,4 @@ def test_so_do_those_of_the_launchers_files(tmp_path, monkeypatch):
 def test_so_does_all_that_a_strategy_cannot_do():
     settings = settings_from_keywords(REQUIRED | {"use_dora": True, "compile": True}).settings
     with pytest.raises(InputError, match=r"(?s)--use_dora.*--compile"):
-        refuse_unsupported(settings, "fsdp1")
+        check_strategy_support(settings, "fsdp1")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from accelerate.commands import launch
 
-from qlora_dist.config.parser import parse_settings, read_deepspeed_file
+from qlora_dist.config.parser import parse_settings, read_deepspeed_config
 from qlora_dist.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -139,7 +139,7 @@ def test_a_users_deepspeed_file_is_honoured(tmp_path):
         "adam_beta1": 0.8,
     }
     assert expected.items() <= parse("--deepspeed", tmp_path / "ds.json").to_flat().items()
-    assert read_deepspeed_file(tmp_path / "ds.json").engine == {
+    assert read_deepspeed_config(tmp_path / "ds.json").engine == {
         "zero_optimization.overlap_comm": True,
         "zero_optimization.offload_optimizer.device": "cpu",
         "zero_optimization.offload_param.device": "none",

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from qlora_dist.config.parser import parse_settings, settings_from_keywords
-from qlora_dist.config.settings import parse_duration, refuse_unsupported
+from qlora_dist.config.settings import check_strategy_support, parse_duration
 from qlora_dist.errors import InputError
 
 
@@ -75,9 +75,9 @@ def test_a_bad_value_is_refused_with_its_cause_and_fix(argv, words):
 )
 def test_what_a_strategy_cannot_do_is_refused(argv, strategy):
     settings = parse(*argv.split()).settings
-    refuse_unsupported(settings, "single")
+    check_strategy_support(settings, "single")
     with pytest.raises(InputError):
-        refuse_unsupported(settings, strategy)
+        check_strategy_support(settings, strategy)
 
 
 def test_trls_names_work():

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from qlora_dist.data import tokenize
-from qlora_dist.data.cache import find_or_build
+from qlora_dist.data.cache import find_or_build_cache
 from qlora_dist.data.tokenize import map_in_workers
 from qlora_dist.errors import ExplainedError, InputError
 from tests.tiny import sums
@@ -23,7 +23,7 @@ def entries(prepare):
 
 def test_another_path_or_day_reuses_the_entry(prepare, monkeypatch):
     first = prepare(ROWS)
-    monkeypatch.delattr(tokenize.Build, "write")
+    monkeypatch.delattr(tokenize.TokenCacheBuilder, "write")
     second = prepare(prepare.write("copy.jsonl", ROWS), date=datetime.date(2040, 1, 1))
     assert (second.fingerprint, prepare.show(second.train)) == (first.fingerprint, prepare.show(first.train))
 
@@ -60,13 +60,13 @@ def test_whatever_changes_the_tokens_changes_the_entry(prepare):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(prepare, monkeypatch):
-    write = tokenize.Build.write
+    write = tokenize.TokenCacheBuilder.write
 
     def edit_then_write(self, folder):
         prepare.write("rows.jsonl", sums(6))
         write(self, folder)
 
-    monkeypatch.setattr(tokenize.Build, "write", edit_then_write)
+    monkeypatch.setattr(tokenize.TokenCacheBuilder, "write", edit_then_write)
     with pytest.raises(InputError, match="changed while it was being read"):
         prepare(ROWS)
     assert entries(prepare) == []
@@ -74,12 +74,12 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(prepare, monkeypatch
 
 HOLDER = """
 import pathlib, sys
-from qlora_dist.data.cache import find_or_build
+from qlora_dist.data.cache import find_or_build_cache
 def build(folder):
     (folder / "half").touch()
     print("building", flush=True)
     sys.stdin.read()
-find_or_build(pathlib.Path(sys.argv[1]), "key", build)
+find_or_build_cache(pathlib.Path(sys.argv[1]), "key", build)
 """
 
 
@@ -91,7 +91,9 @@ def test_a_waiter_takes_the_builders_entry_or_takes_over_when_it_is_killed(tmp_p
         subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path], **pipes) as holder,
     ):
         assert holder.stdout.readline() == b"building\n"
-        waiter = threads.submit(find_or_build, tmp_path, "key", lambda folder: (folder / "whole").touch())
+        waiter = threads.submit(
+            find_or_build_cache, tmp_path, "key", lambda folder: (folder / "whole").touch()
+        )
         with pytest.raises(TimeoutError):
             waiter.result(0.3)
         if killed:
@@ -130,9 +132,11 @@ def test_damage_to_any_file_is_said_and_repaired_and_nothing_else_is_touched(pre
 
 
 def test_the_files_of_another_entry_are_not_trusted(tmp_path):
-    find_or_build(tmp_path, "one", lambda folder: (folder / "ids").write_text("1")).rename(tmp_path / "two")
+    find_or_build_cache(tmp_path, "one", lambda folder: (folder / "ids").write_text("1")).rename(
+        tmp_path / "two"
+    )
     assert (
-        find_or_build(tmp_path, "two", lambda it: (it / "ids").write_text("2")) / "ids"
+        find_or_build_cache(tmp_path, "two", lambda it: (it / "ids").write_text("2")) / "ids"
     ).read_text() == "2"
 
 
@@ -149,13 +153,15 @@ def build(folder):
     print("built")
 print("ready", flush=True)
 sys.stdin.read()
-print((entries.find_or_build(root, "key", build) / "ids").read_text())
+print((entries.find_or_build_cache(root, "key", build) / "ids").read_text())
 """
 
 
 @pytest.mark.slow
 def test_ranks_on_two_nodes_repair_one_entry_at_once(tmp_path):
-    (find_or_build(tmp_path, "key", lambda it: (it / "ids").write_text("whole")) / "ids").write_text("who")
+    (find_or_build_cache(tmp_path, "key", lambda it: (it / "ids").write_text("whole")) / "ids").write_text(
+        "who"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     ranks = [subprocess.Popen([sys.executable, "-c", REPAIRER, tmp_path, node], **pipes) for node in "aabb"]
     assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 4

@@ -7,7 +7,7 @@ import jinja2
 import pytest
 from transformers import AutoTokenizer, pipeline
 
-from qlora_dist.data.framing import framing_of, saved_templates
+from qlora_dist.data.framing import chat_templates_to_save, prompt_defaults_of
 from qlora_dist.data.render.template import trl_templates, with_fixed_date
 from qlora_dist.errors import InputError
 from tests import tiny
@@ -26,7 +26,7 @@ def system(text):
 
 def served(prepare, data, messages, **variables):
     """The ids that plain transformers makes of a request."""
-    template = with_fixed_date(saved_templates(data.prompt_format, prepare.tokenizer), DATE)
+    template = with_fixed_date(chat_templates_to_save(data.prompt_format, prepare.tokenizer), DATE)
     return prepare.tokenizer.apply_chat_template(
         messages, chat_template=template, add_generation_prompt=True, return_dict=False, **variables
     )
@@ -95,7 +95,7 @@ def test_what_every_row_has_is_a_default_too(prepare):
     assert served(prepare, data, [user("Who?")]) == prompt_of(data)
     assert data.prompt_format.encode_prompt(prepare.tokenizer, "Who?") == prompt_of(data)
     varied = prepare([row, PAIR], chat_template="qwen3").prompt_format
-    assert saved_templates(varied, prepare.tokenizer) == varied.chat_template
+    assert chat_templates_to_save(varied, prepare.tokenizer) == varied.chat_template
 
 
 def test_the_template_stays_as_it_is_where_the_run_framed_nothing(prepare):
@@ -109,7 +109,10 @@ def test_the_template_stays_as_it_is_where_the_run_framed_nothing(prepare):
         ([framed], {"prompt_template": "raw"}),
         ([{"path": path, "system_prompt": ADA}, {"path": path}], {}),
     ]:
-        assert saved_templates(prepare(rows, **flags).prompt_format, prepare.tokenizer) == tiny.CHAT_TEMPLATE
+        assert (
+            chat_templates_to_save(prepare(rows, **flags).prompt_format, prepare.tokenizer)
+            == tiny.CHAT_TEMPLATE
+        )
 
 
 @pytest.mark.parametrize(
@@ -125,7 +128,7 @@ def test_a_later_run_inherits_the_framing_on_other_columns_and_hands_it_on(prepa
     prepare.tokenizer.chat_template = trl_templates()["qwen3"].read_text()
     rows = [{"question": "Who?", "answer": "Me."}]
     first = prepare(rows, **flags)
-    inherited = framing_of(first.prompt_format)
+    inherited = prompt_defaults_of(first.prompt_format)
     assert prepare(rows, inherited=inherited).fingerprint == first.fingerprint
     prose = prepare([{"text": "Prose."}], inherited=inherited)
     pairs = prepare(
@@ -134,7 +137,10 @@ def test_a_later_run_inherits_the_framing_on_other_columns_and_hands_it_on(prepa
     assert pairs.train[0].input_ids.tolist() == first.train[0].input_ids.tolist()
     for later in (prose, pairs):
         assert served(prepare, later, [user("Who?")]) == prompt_of(first)
-        assert prepare([PAIR], inherited=framing_of(later.prompt_format)).fingerprint == first.fingerprint
+        assert (
+            prepare([PAIR], inherited=prompt_defaults_of(later.prompt_format)).fingerprint
+            == first.fingerprint
+        )
     off = {"system_prompt": "null", "chat_template_kwargs": {}, "prompt_template": "chat"}
     assert prepare(rows, inherited=inherited, **off).fingerprint == prepare(rows).fingerprint
 

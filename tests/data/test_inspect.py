@@ -3,7 +3,7 @@ import json
 import pytest
 
 from qlora_dist import cli
-from qlora_dist.data.prepare import decode_spans, describe_dataset
+from qlora_dist.data.prepare import decode_supervised_spans, describe_dataset
 from tests.data.runs import Preparer, llama_like_tokenizer
 from tests.tiny import save_tiny_model, sums
 
@@ -65,4 +65,4 @@ def test_a_piece_keeps_its_leading_space(tmp_path):
     tokenizer = llama_like_tokenizer()
     tokenizer.backend_tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
     example = Preparer(tmp_path, tokenizer)([{"prompt": "no", "completion": " yes"}]).train[0]
-    assert decode_spans(example, tokenizer) == [("<s> no", False), (" yes</s>", True)]
+    assert decode_supervised_spans(example, tokenizer) == [("<s> no", False), (" yes</s>", True)]

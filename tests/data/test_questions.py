@@ -6,7 +6,7 @@ import pytest
 
 from qlora_dist import InputError
 from qlora_dist.config.data import DataSettings
-from qlora_dist.data.eval_prompts import read_questions
+from qlora_dist.data.eval_prompts import read_eval_prompts
 from qlora_dist.data.prepare import prepare_data
 from tests import tiny
 
@@ -53,7 +53,7 @@ def prepare(folder, rows, **flags):
 )
 def test_a_row_asks_for_its_last_answer_uncut(tmp_path, row, flags, prompt, expected):
     data = prepare(tmp_path, [row], **flags)
-    [question] = read_questions(data, data.train, TOKENIZER)
+    [question] = read_eval_prompts(data, data.train, TOKENIZER)
     assert (TOKENIZER.decode(question.prompt), question.expected, question.row) == (prompt, expected, row)
 
 
@@ -71,7 +71,7 @@ def test_held_out_rows_of_a_mix_are_found_again(tmp_path):
         start_date=datetime.date.today(),
         show_progress=False,
     )
-    questions = read_questions(data, data.eval, TOKENIZER)
+    questions = read_eval_prompts(data, data.eval, TOKENIZER)
     texts = [f"{TOKENIZER.decode(it.prompt)}{it.row['completion']}<|im_end|>\n" for it in questions]
     assert texts == [TOKENIZER.decode(data.eval[index].input_ids) for index in range(6)]
 
@@ -79,7 +79,7 @@ def test_held_out_rows_of_a_mix_are_found_again(tmp_path):
 def test_plain_text_has_no_answers_and_an_open_turn_is_not_dropped(tmp_path):
     data = prepare(tmp_path, [{"text": "Me: Q\nBot: A"}])
     with pytest.raises(InputError, match="--response_template"):
-        read_questions(data, data.train, TOKENIZER)
+        read_eval_prompts(data, data.train, TOKENIZER)
     marked = prepare(tmp_path, [{"text": "Me: Q\nBot: A"}], **MARKERS).prompt_format
     ids = marked.encode_prompt(TOKENIZER, {"text": "Me: Q\nBot: A\nMe: R"})
     assert TOKENIZER.decode(ids) == "Me: Q\nBot: A\nMe: R\nBot:"

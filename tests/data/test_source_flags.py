@@ -5,9 +5,14 @@ import json
 import pytest
 
 from qlora_dist.config.commands import PromptSettings
-from qlora_dist.config.data import DataSettings, parse_sources
-from qlora_dist.config.flags import Faults, FlagParser
-from qlora_dist.data.framing import format_for, read_formatted_prompts, source_formats, without_flags
+from qlora_dist.config.data import DataSettings, parse_dataset_specs
+from qlora_dist.config.flags import ErrorCollector, FlagParser
+from qlora_dist.data.framing import (
+    read_formatted_prompts,
+    select_prompt_format,
+    source_formats,
+    without_source_flags,
+)
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.errors import InputError
@@ -94,7 +99,7 @@ def test_held_out_and_evaluated_rows_are_read_like_the_source_that_has_their_col
     def evaluated(path, **flags):
         settings = DataSettings(dataset=path, cache_dir=str(prepare.folder / "cache"), **flags)
         sizes = {"context_length": None, "vocab_size": len(prepare.tokenizer)}
-        trained = without_flags(data.prompt_format.trained, flags)
+        trained = without_source_flags(data.prompt_format.trained, flags)
         found = prepare_data(
             settings, prepare.tokenizer, **sizes, start_date=DATE, show_progress=False, trained=trained
         )
@@ -118,7 +123,7 @@ def test_generation_gives_each_prompt_the_format_of_the_source_that_it_resembles
         return [text(prompt_format, read.prompt) for prompt_format, read in prompts]
 
     assert text(data.prompt_format, "cat") == trained[0]
-    assert [text(format_for(formats, it), it) for it in ("cat", [user("a")])] == trained[:2]
+    assert [text(select_prompt_format(formats, it), it) for it in ("cat", [user("a")])] == trained[:2]
     new = [prepare.write("new.csv", "en\ncat\n"), prepare.write("new2.csv", "question\nc\n")]
     assert texts(new) == [trained[0], trained[3]]
     assert texts([mix[0], mix[1], mix[3]]) == [trained[0], trained[1], trained[3]]
@@ -131,8 +136,8 @@ def test_text_within_a_flag_stays_text(text):
     flags = FlagParser("sft", "", [DataSettings])
     typed = flags.from_argv(["--dataset", json.dumps([source]), "--eval_dataset", json.dumps(source)])
     assert (typed["dataset"], typed["eval_dataset"]) == ([source], source)
-    assert flags.read_mapping({"dataset": [dict(source)]}, "", Faults()) == {"dataset": [source]}
-    [spec] = parse_sources(typed["dataset"], "dataset")
+    assert flags.read_mapping({"dataset": [dict(source)]}, "", ErrorCollector()) == {"dataset": [source]}
+    [spec] = parse_dataset_specs(typed["dataset"], "dataset")
     assert (spec.flags["system_prompt"], spec.weight) == (text, 0.5)
     messages = [user(text)]
     assert FlagParser("generate", "", [PromptSettings]).from_argv(["--messages", json.dumps(messages)]) == {

@@ -64,7 +64,7 @@ def test_no_rank_ever_holds_the_whole_head_or_all_scales(base, tmp_path, strateg
     assert whole <= sum(rank["base_weight_bytes"] for rank in outcome.result["ranks"]) < whole + 500
 
 
-def with_room_for(tile_tokens, sharers):
+def with_room_for(tile_tokens, sp_group):
     """The rank's memory becomes just what the leanest plan with these takes."""
     import dataclasses
 
@@ -72,8 +72,10 @@ def with_room_for(tile_tokens, sharers):
     from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, choose, workload
 
     def with_less_memory(sizes, asked, settings, lengths, _memory, host):
-        setup = dataclasses.replace(asked, tile_tokens=tile_tokens, sequence_parallel=sharers)
-        leanest = choose(sizes, setup, workload(sizes, settings, lengths, asked.world_size, sharers), True, 0)
+        setup = dataclasses.replace(asked, tile_tokens=tile_tokens, sequence_parallel=sp_group)
+        leanest = choose(
+            sizes, setup, workload(sizes, settings, lengths, asked.world_size, sp_group), True, 0
+        )
         return planner.stretch(
             sizes, asked, settings, lengths, int(leanest.estimate.total / USABLE_MEMORY_FRACTION) + 1, host
         )

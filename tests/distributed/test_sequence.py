@@ -25,23 +25,23 @@ def record_shapes(folder):
     """In each training pass: the tokens that a rank's embedding sees, and the tokens and heads of its attention."""
     import torch
 
-    from qlora_dist.engine.forward import Scorer
+    from qlora_dist.engine.forward import LogProbModel
     from qlora_dist.models import attention
 
-    attend, own_part = attention.attend, Scorer._own_part
+    attend, local_shard = attention.attend, LogProbModel._own_part
     seen = {}
 
     def noting_part(scorer, row):
-        seen["own"] = (part := own_part(scorer, row)).shape[1]
+        seen["own"] = (part := local_shard(scorer, row)).shape[1]
         return part
 
     def noting_attention(query, *rest, **others):
-        if torch.is_grad_enabled() and attention.current_row().sharers:
+        if torch.is_grad_enabled() and attention.get_forward_context().sp_group:
             with Path(folder, os.environ["RANK"]).open("a") as file:
                 print(json.dumps([seen["own"], query.shape[2], query.shape[1]]), file=file)
         return attend(query, *rest, **others)
 
-    attention.attend, Scorer._own_part = noting_attention, noting_part
+    attention.attend, LogProbModel._own_part = noting_attention, noting_part
 
 
 def train_sharing(folder, ranks, count, heads=4, **flags):

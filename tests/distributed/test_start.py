@@ -1,4 +1,4 @@
-"""Real ranks with emulated cards find their place, and a fault ends the job before the model is looked for."""
+"""Real ranks with emulated GPUs find their place, and a fault ends the job before the model is looked for."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from qlora_dist.distributed import watchdog
 from qlora_dist.distributed.ranks import init_distributed_ranks
-from qlora_dist.runtime import device as cards
+from qlora_dist.runtime import device as gpus
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import logging_to_console
 from tests.gpu import emulator
@@ -30,7 +30,7 @@ GLOO = "cpu:gloo,cuda:gloo"
 
 
 def become(hosts, visible, local_ranks, then):
-    """As under a launcher that sets no LOCAL_WORLD_SIZE. `visible` has the cards that each rank sees."""
+    """As under a launcher that sets no LOCAL_WORLD_SIZE. `visible` has the GPUs that each rank sees."""
     rank = launch.rank()
     os.environ.pop("LOCAL_WORLD_SIZE", None)
     os.environ.pop("LOCAL_RANK", None)
@@ -63,7 +63,7 @@ def describe_place(first=nothing):
         place = {
             "local_rank": ranks.local_rank,
             "on_node": ranks.on_node,
-            "card": ranks.device.torch.index,
+            "gpu": ranks.device.torch.index,
             "gib": ranks.device.memory >> 30,
             "backend": dist.get_backend() if dist.is_initialized() else None,
             "overhead": ranks.device_overhead / 2**30,
@@ -83,9 +83,9 @@ def places(*layout, first=nothing, env=None):
     return SimpleNamespace(**json.loads(outcome.stdout), console=outcome.console)
 
 
-def test_under_deepspeeds_launcher_each_rank_has_a_whole_card():
+def test_under_deepspeeds_launcher_each_rank_has_a_whole_gpu():
     found = places("aabb", ["xy"] * 4, [0, 1, 0, 1])
-    assert (found.on_node, found.local_rank, found.card) == ([2] * 4, [0, 1, 0, 1], [0, 1, 0, 1])
+    assert (found.on_node, found.local_rank, found.gpu) == ([2] * 4, [0, 1, 0, 1], [0, 1, 0, 1])
     assert (found.backend, found.gib) == ([NCCL] * 4, [80] * 4) and "device" not in found.console
     assert (found.cudnn, found.allocator) == ([False] * 4, ["expandable_segments:True"] * 4)
     assert len(set(found.triton)) == 4
@@ -96,12 +96,12 @@ def test_under_deepspeeds_launcher_each_rank_has_a_whole_card():
     [("xy", [0, 1], [0, 0]), ("xy", [0, 0], [0, 0]), (["xy", "xy"], None, [0, 1])],
     ids=["one visible", "one visible, LOCAL_RANK 0", "all visible, no LOCAL_RANK"],
 )
-def test_sruns_tasks_share_no_card(visible, local_ranks, chosen):
+def test_sruns_tasks_share_no_gpu(visible, local_ranks, chosen):
     found = places("aa", visible, local_ranks)
-    assert (found.local_rank, found.card, found.backend, found.gib) == ([0, 1], chosen, [NCCL] * 2, [80] * 2)
+    assert (found.local_rank, found.gpu, found.backend, found.gib) == ([0, 1], chosen, [NCCL] * 2, [80] * 2)
 
 
-def test_if_one_node_shares_a_card_all_talk_by_gloo():
+def test_if_one_node_shares_a_gpu_all_talk_by_gloo():
     found = places("abb", "xxx", [0, 0, 1])
     assert (found.on_node, found.backend, found.gib) == ([1, 2, 2], [GLOO] * 3, [80, 40, 40])
     assert "On b not every rank has a device of its own" in found.console
@@ -120,14 +120,14 @@ def run_on_wsl():
 
 
 def fail_with_expandable_segments():
-    check = cards._check_product
+    check = gpus._check_matmul
 
     def check_as_a_virtual_gpu(device):
         if os.environ["PYTORCH_CUDA_ALLOC_CONF"].endswith("True"):
             raise RuntimeError("CUDA driver error: operation not supported")
         check(device)
 
-    cards._check_product = check_as_a_virtual_gpu
+    gpus._check_matmul = check_as_a_virtual_gpu
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_a_node_with_only_a_cpu_among_gpus_is_named(tmp_path):
     assert_fails_with(outcome, 1, "rank 0 on a: Its device is cpu, but that of rank 1 on b is cuda")
 
 
-def test_the_doctor_finds_the_nodes_and_a_dead_card(tmp_path):
+def test_the_doctor_finds_the_nodes_and_a_dead_gpu(tmp_path):
     argv = ["doctor", *as_argv(json=True, output_dir=tmp_path, cache_dir=tmp_path)]
     healthy = launch_on(argv, "ab", "xx", [0, 0]).succeeded()
     assert "80.0 GiB a rank" in healthy.stdout and "share one device" not in healthy.stdout
@@ -231,7 +231,7 @@ def test_the_doctor_finds_the_nodes_and_a_dead_card(tmp_path):
     )
 
 
-def test_zero_runs_on_a_shared_card(base, tmp_path):
+def test_zero_runs_on_a_shared_gpu(base, tmp_path):
     flags = as_argv(**base | {"max_steps": 1}, strategy="zero3", output_dir=tmp_path)
     launch_on(["sft", *flags], "aa", "xx", [0, 1]).succeeded()
     assert json.loads((tmp_path / "result.json").read_text())["strategy"] == "zero3"

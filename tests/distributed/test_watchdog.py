@@ -43,7 +43,7 @@ def test_a_meeting_place_that_is_taken_is_explained(monkeypatch):
         for name, value in place.items():
             monkeypatch.setenv(name, str(value))
         with pytest.raises(ExplainedError, match=r"can't meet at 127\.0\.0\.1:"):
-            rendezvous.open_store(0, 2)
+            rendezvous.open_rendezvous_store(0, 2)
 
 
 def test_restarted_ranks_meet_in_an_empty_corner_of_the_old_store(monkeypatch):
@@ -51,7 +51,7 @@ def test_restarted_ranks_meet_in_an_empty_corner_of_the_old_store(monkeypatch):
     monkeypatch.setattr(dist, "rendezvous", lambda _: iter([(kept.clone(),)]))
     for attempt in (b"first", b"second"):
         with ThreadPoolExecutor(3) as pool:
-            stores = list(pool.map(rendezvous.open_store, range(3), [3] * 3))
+            stores = list(pool.map(rendezvous.open_rendezvous_store, range(3), [3] * 3))
         assert not stores[1].check(["failure"])
         stores[2].set("failure", attempt)
         assert [store.get("failure") for store in stores] == [attempt] * 3

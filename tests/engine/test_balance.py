@@ -55,8 +55,11 @@ def first_update(outcome):
 
 
 def tile_the_blocks():
-    recompute = build.recompute_blocks
-    build.recompute_blocks = lambda blocks, host: (build.tile_blocks(blocks, 16), recompute(blocks, host))
+    recompute = build.checkpoint_blocks
+    build.checkpoint_blocks = lambda blocks, host: (
+        build.tile_mlps_and_norms(blocks, 16),
+        recompute(blocks, host),
+    )
 
 
 def exhaustive(*values):

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaModel
 
 from qlora_dist.distributed.fsdp import FSDP1Strategy
-from qlora_dist.engine.checks.real_model import choose_tokens
+from qlora_dist.engine.checks.real_model import choose_dry_run_tokens
 from qlora_dist.engine.checks.reference import HostReferenceModel
 from tests import tiny
 from tests.families import save_family
@@ -30,7 +30,7 @@ def assert_all_compared(outcome, blocks):
 
 def test_rows_differ_though_all_examples_end_alike():
     store = [SimpleNamespace(input_ids=np.array([100 + number, *range(40)])) for number in range(6)]
-    first, second = (choose_tokens(store, replica, 16) for replica in range(2))
+    first, second = (choose_dry_run_tokens(store, replica, 16) for replica in range(2))
     assert torch.equal(first[0, :8], first[1, :8])
     assert len({tuple(row[8:].tolist()) for row in (*first, *second)}) == 6
 

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from qlora_dist.data.batch import pack_row
+from qlora_dist.data.batch import collate_packed
 from qlora_dist.data.cache import Example
 from qlora_dist.engine import forward
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.models.patching import Arithmetic, use_fast_step
+from qlora_dist.models.patching import FusedLayerConfig, apply_kernels
 from tests import reference as plain
 from tests import tiny
 from tests.families import FAMILIES, save_family
@@ -37,7 +37,7 @@ def twins(family):
     )
     model = get_peft_model(base, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)).eval()
     fast = copy.deepcopy(model)
-    use_fast_step(fast.get_base_model(), Arithmetic(torch.float32, KERNELS))
+    apply_kernels(fast.get_base_model(), FusedLayerConfig(torch.float32, KERNELS))
     return model, fast
 
 
@@ -57,7 +57,7 @@ def test_a_random_tree_gives_each_examples_own_loss_and_gradient(family, example
         log_probs = model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
         expected.append(log_probs[labels[1:] != -100, 0])
     expected = torch.cat(expected)
-    found = scorer_of(fast, KERNELS)(forward.MicroBatch(examples, head_chunk_tokens=16, share_prefixes=True))
+    found = scorer_of(fast, KERNELS)(forward.MicroBatch(examples, loss_chunk_tokens=16, share_prefixes=True))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
     found, expected = gradient(found.mean(), fast), gradient(expected.mean(), model)
     assert (found - expected).norm() <= 1e-4 * expected.norm()
@@ -66,11 +66,13 @@ def test_a_random_tree_gives_each_examples_own_loss_and_gradient(family, example
 def test_a_supervised_prefix_goes_through_a_trained_head_once():
     model = copy.deepcopy(twins("llama")[0]).unload().requires_grad_(True)
     fast = copy.deepcopy(model)
-    use_fast_step(fast, Arithmetic(torch.float32, KERNELS))
+    apply_kernels(fast, FusedLayerConfig(torch.float32, KERNELS))
     rows = np.array([[*range(3, 33), first, first] for first in (40, 41, 42)])
     examples = [Example(ids, ids) for ids in rows]
-    assert len(pack_row(examples, torch.device("cpu"), share=True).targets) == 29 + 3 * 2
-    batch = forward.MicroBatch(examples, head_chunk_tokens=16, share_prefixes=True, weighs_tokens_alike=True)
+    assert len(collate_packed(examples, torch.device("cpu"), share=True).targets) == 29 + 3 * 2
+    batch = forward.MicroBatch(
+        examples, loss_chunk_tokens=16, share_prefixes=True, has_uniform_token_weights=True
+    )
     found = gradient(-scorer_of(fast, KERNELS)(batch).mean(), fast)
     expected = gradient(model(input_ids=torch.tensor(rows), labels=torch.tensor(rows)).loss, model)
     assert (found - expected).norm() <= 1e-4 * expected.norm()
@@ -78,17 +80,17 @@ def test_a_supervised_prefix_goes_through_a_trained_head_once():
 
 def record_rows(folder):
     """For each packed row of the run's own examples: their tokens, the row's, and its deepest path."""
-    pack_row = forward.pack_row
+    collate_packed = forward.collate_packed
 
     def recorded(examples, device, **options):
-        row = pack_row(examples, device, **options)
+        row = collate_packed(examples, device, **options)
         lengths = [len(example.input_ids) for example in examples]
         if min(lengths) > 50:
             with Path(folder, f"rows-{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
                 print([sum(lengths), row.input_ids.numel(), max(map(len, row.segments.paths))], file=file)
         return row
 
-    forward.pack_row = recorded
+    forward.collate_packed = recorded
 
 
 @pytest.fixture(scope="module")

@@ -8,14 +8,14 @@ from sacrebleu import sentence_chrf
 
 from qlora_dist import InputError
 from qlora_dist.config.settings import EvaluationSettings
-from qlora_dist.data.eval_prompts import Question, with_own_columns
+from qlora_dist.data.eval_prompts import EvalPrompt, merge_output_columns
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.eval.eval_set import Exam, PairedScoreComparison
-from qlora_dist.eval.metrics import Metric, load_metrics, try_metrics
+from qlora_dist.eval.eval_set import EvalSet, PairedScoreComparison
+from qlora_dist.eval.metrics import Metric, load_metrics, validate_metrics
 
 
 def question(expected, **row):
-    return Question("rows.jsonl, line 3", row, [1], expected, 1)
+    return EvalPrompt("rows.jsonl, line 3", row, [1], expected, 1)
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,8 @@ def test_a_built_in_score(name, answer, expected, score):
 
 
 def test_an_answer_that_was_cut_off_has_a_final_number_only_if_it_marked_one():
-    exam = Exam([question("7")] * 3, [Metric("final_number")], 8)
-    marks = exam.mark(["perhaps 7 or", "#### 7\nNext,", "It is 7"], [0, 1], Ranks.alone())
+    eval_set = EvalSet([question("7")] * 3, [Metric("final_number")], 8)
+    marks = eval_set.mark(["perhaps 7 or", "#### 7\nNext,", "It is 7"], [0, 1], Ranks.alone())
     assert (marks.scores, marks.cut_off) == ({"final_number": [0, 1, 1]}, 2)
 
 
@@ -137,12 +137,12 @@ def test_no_answer_runs_as_code_or_without_end_also_in_a_thread(tmp_path):
 def test_a_function_that_fails_is_found_before_training(tmp_path, source, message):
     (tmp_path / "own.py").write_text(source)
     with pytest.raises(InputError, match=message):
-        try_metrics(load_metrics({"mine": f"{tmp_path}/own.py:mine"}, {}), [question("x")])
+        validate_metrics(load_metrics({"mine": f"{tmp_path}/own.py:mine"}, {}), [question("x")])
 
 
 def test_a_score_that_no_answer_could_reach_is_refused():
     with pytest.raises(InputError, match="2 of 2 rows: their own answers hold no number"):
-        try_metrics([Metric("final_number")], [question("yes"), question("no")])
+        validate_metrics([Metric("final_number")], [question("yes"), question("no")])
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_flags_that_make_no_sense_are_refused(flags, message):
 
 def test_no_column_is_lost_to_one_of_ours():
     row = {"id": 1, "answer": "theirs", "row_answer": "too"}
-    assert with_own_columns(row, {"answer": "ours"}) == {
+    assert merge_output_columns(row, {"answer": "ours"}) == {
         "id": 1,
         "row_row_answer": "theirs",
         "row_answer": "too",

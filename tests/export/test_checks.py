@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.export import merge
-from qlora_dist.export.fold import MergeFailed
+from qlora_dist.export.fold import MergeCheckError
 from qlora_dist.export.merge import merge_adapter
 from qlora_dist.models import save
 from tests import tiny
@@ -55,9 +55,9 @@ def edit_json(path, **changes):
 
 
 def after_writing(monkeypatch, sabotage):
-    companions = merge.copy_companions
+    companions = merge.copy_auxiliary_files
     monkeypatch.setattr(
-        merge, "copy_companions", lambda folder, *it: (companions(folder, *it), sabotage(folder))
+        merge, "copy_auxiliary_files", lambda folder, *it: (companions(folder, *it), sabotage(folder))
     )
 
 
@@ -69,19 +69,19 @@ def test_one_wrong_value_in_the_files_is_caught(name, fails, monkeypatch):
         tensors[f"{name}.weight"].view(-1)[-1] *= 1.02
 
     after_writing(monkeypatch, lambda folder: edit_tensors(folder / "model.safetensors", nudge))
-    fails(f"{name}.weight reads back", MergeFailed)
+    fails(f"{name}.weight reads back", MergeCheckError)
 
 
 def test_a_tensor_missing_from_the_files_is_caught(fails, monkeypatch):
     after_writing(
         monkeypatch, lambda it: edit_tensors(it / "model.safetensors", lambda t: t.pop("lm_head.weight"))
     )
-    fails("lack lm_head.weight", MergeFailed)
+    fails("lack lm_head.weight", MergeCheckError)
 
 
 def test_a_wrong_config_is_caught(fails, monkeypatch):
     after_writing(monkeypatch, lambda folder: edit_json(folder / "config.json", hidden_act="tanh"))
-    fails("as written, block 0", MergeFailed)
+    fails("as written, block 0", MergeCheckError)
 
 
 @pytest.mark.parametrize("factor", [0.0, 0.9])
@@ -89,7 +89,7 @@ def test_wrong_arithmetic_is_caught_even_below_the_rounding(factor, adapter, lla
     peft_adapter(adapter, llama, size=1e-3)
     delta = lora.Linear.get_delta_weight
     monkeypatch.setattr(lora.Linear, "get_delta_weight", lambda *args: factor * delta(*args))
-    fails("before rounding, block 0", MergeFailed)
+    fails("before rounding, block 0", MergeCheckError)
 
 
 def test_the_default_type_is_the_narrowest_that_keeps_the_fine_tune(adapter, llama, tmp_path, caplog):

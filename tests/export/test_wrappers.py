@@ -108,7 +108,7 @@ def test_the_towers_keep_their_type_and_the_check_sees_them(tmp_path, monkeypatc
         "_queue",
         lambda self, it: queue(self, it | {key: -it[key] for key in it.keys() & towers[:1]}),
     )
-    with pytest.raises(fold.MergeFailed, match="not bit for bit the base's"):
+    with pytest.raises(fold.MergeCheckError, match="not bit for bit the base's"):
         merge_adapter(tmp_path / "a", tmp_path / "damaged")
 
 

@@ -1,4 +1,4 @@
-"""What every run on a card must show."""
+"""What every run on a GPU must show."""
 
 import importlib.util
 

@@ -11,9 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from qlora_dist.engine.checks.kernels import TRIALS
+from qlora_dist.engine.checks.kernels import KERNEL_TEST_CASES
 from qlora_dist.kernels import liger, registry
-from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.models.skeleton import build_empty_model
 
 TARGETS = {
     "sm75": GPUTarget("cuda", 75, 32),
@@ -25,7 +25,7 @@ LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_he
 
 
 def compile_for(name):
-    """Each kernel's size in the card's own code."""
+    """Each kernel's size in the GPU's own code."""
     target = TARGETS[name]
     stand_in = types.SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: name, get_current_stream=lambda _: 0
@@ -41,15 +41,15 @@ def compile_for(name):
     dtype = torch.float16 if name == "sm75" else torch.bfloat16
     with (
         mock.patch.object(JITFunction, "run", only_compile),
-        mock.patch.object(registry, "_liger", return_value=liger),
+        mock.patch.object(registry, "_liger_if_enabled", return_value=liger),
         mock.patch.object(torch.version, "hip", "7.0" if target.backend == "hip" else None),
     ):
         for model_type, fields in (("llama", LLAMA_3_8B), ("gemma3_text", {})):
-            bare = build_skeleton(AutoConfig.for_model(model_type, num_hidden_layers=1, **fields), dtype)
-            for kernel in registry.FROM_LIGER:
-                for trial in TRIALS[kernel](bare):
+            bare = build_empty_model(AutoConfig.for_model(model_type, num_hidden_layers=1, **fields), dtype)
+            for kernel in registry.LIGER_KERNELS:
+                for trial in KERNEL_TEST_CASES[kernel](bare):
                     trial.run(
-                        registry.FROM_LIGER, *(torch.zeros(shape, dtype=dtype) for shape in trial.shapes)
+                        registry.LIGER_KERNELS, *(torch.zeros(shape, dtype=dtype) for shape in trial.shapes)
                     )
     return sizes
 

@@ -3,17 +3,17 @@ import functools
 import pytest
 
 from tests.families import save_family
-from tests.gpu.devices import ARE_REAL, Cards
+from tests.gpu.devices import ARE_REAL, GPUs
 from tests.gpu.emulator.servers import require_emulator
 
 SYSTEM_PROMPT = "You add numbers. Write the sum out, and then give its value."
 
 
 @pytest.fixture(scope="session")
-def cards(tmp_path_factory):
+def gpus(tmp_path_factory):
     if not ARE_REAL:
         require_emulator()
-    return Cards(tmp_path_factory)
+    return GPUs(tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +45,6 @@ def bundles(base, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def on_cpu(cards, bundles):
+def on_cpu(gpus, bundles):
     """The run of one CPU process, for a bundle and a type."""
-    return functools.cache(lambda bundle, dtype: cards.train_on_cpu(**{**bundles[bundle], "dtype": dtype}))
+    return functools.cache(lambda bundle, dtype: gpus.train_on_cpu(**{**bundles[bundle], "dtype": dtype}))

@@ -1,4 +1,4 @@
-"""Where a CUDA kernel has a fault or a cost that the CPU's lacks. Each test is quick, and says most on a real card."""
+"""Where a CUDA kernel has a fault or a cost that the CPU's lacks. Each test is quick, and says most on a real GPU."""
 
 import dataclasses
 import functools
@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
-from qlora_dist.engine.checks.kernels import compare_with_twin
-from qlora_dist.generation import PaddedContinuations
+from qlora_dist.engine.checks.kernels import compare_kernel_to_reference
+from qlora_dist.generation import PaddedDecodeBatch
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.models.quantize import padded_rows, train_quantized
-from qlora_dist.models.skeleton import build_skeleton, causal_lm, find_blocks
+from qlora_dist.models.quantize import apply_quantized_training, padded_row_count
+from qlora_dist.models.skeleton import build_empty_model, find_decoder_blocks, unwrap_peft
 from qlora_dist.runtime.device import claim_device, without_cudnn_attention
 from tests.engine.test_probe import small_copy
 from tests.families import FAMILIES
@@ -46,18 +46,18 @@ def copy_of(family, adapter=None, **changes):
 @torch.no_grad()
 def answer_padded_prompts_with_one_key_head():
     copy = copy_of("llama", num_key_value_heads=1)
-    on_card, on_cpu = copy.build(PLAIN, claim_device(0, 1)), copy.build(PLAIN)
+    on_gpu, on_cpu = copy.build(PLAIN, claim_device(0, 1)), copy.build(PLAIN)
     for width in (33, 65):
         prompts = [torch.randint(3, 50, (length,)).tolist() for length in (width, 20)]
         with without_cudnn_attention(), Calls("scaled_dot_product") as calls:
-            found = on_card(PaddedContinuations(prompts)).cpu()
-        expected = on_cpu(PaddedContinuations(prompts))
+            found = on_gpu(PaddedDecodeBatch(prompts)).cpu()
+        expected = on_cpu(PaddedDecodeBatch(prompts))
         assert (found - expected).norm() < 5e-3 * expected.norm()
         assert calls.seen and all(key.stride(1) and value.stride(1) for _, key, value, *_ in calls.seen)
 
 
-def test_the_first_token_is_right_when_the_last_block_has_one_query(cards):
-    assert cards.call(answer_padded_prompts_with_one_key_head) is None
+def test_the_first_token_is_right_when_the_last_block_has_one_query(gpus):
+    assert gpus.call(answer_padded_prompts_with_one_key_head) is None
 
 
 def train_experts_of_which_two_get_no_token():
@@ -74,7 +74,7 @@ def train_experts_of_which_two_get_no_token():
     choices = torch.tensor([[0, 2]]).repeat(300, 1)
 
     def gradients(scorer, device, dtype):
-        experts = find_blocks(causal_lm(scorer.model))[0].mlp.experts
+        experts = find_decoder_blocks(unwrap_peft(scorer.model))[0].mlp.experts
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             output = experts(hidden.to(device, dtype), choices.to(device), weights.to(device, dtype))
         trained = [it for it in experts.parameters() if it.requires_grad]
@@ -92,8 +92,8 @@ def train_experts_of_which_two_get_no_token():
         assert ends and all(len({0, *it}) == len(it) + 1 for it in ends), ends
 
 
-def test_no_trained_expert_is_an_empty_group(cards):
-    assert cards.call(train_experts_of_which_two_get_no_token) is None
+def test_no_trained_expert_is_an_empty_group(gpus):
+    assert gpus.call(train_experts_of_which_two_get_no_token) is None
 
 
 class Int8Products(TorchDispatchMode):
@@ -112,7 +112,7 @@ class Int8Products(TorchDispatchMode):
 def train_int8_on_rows_of_many_lengths(mode):
     device = claim_device(0, 1).torch
     layer = torch.nn.Linear(128, 128, device=device)
-    train_quantized(layer, {layer}, mode, torch.float32, device)
+    apply_quantized_training(layer, {layer}, mode, torch.float32, device)
 
     def results(inputs):
         inputs = inputs.clone().requires_grad_()
@@ -131,15 +131,15 @@ def train_int8_on_rows_of_many_lengths(mode):
 
 
 @pytest.mark.parametrize("mode", ["int8_mixed", "bitnet"])
-def test_a_new_row_length_is_no_new_size_for_torchao_to_tune(cards, mode):
+def test_a_new_row_length_is_no_new_size_for_torchao_to_tune(gpus, mode):
     pytest.importorskip("torchao")
-    assert cards.call(functools.partial(train_int8_on_rows_of_many_lengths, mode)) is None
+    assert gpus.call(functools.partial(train_int8_on_rows_of_many_lengths, mode)) is None
 
 
 def multiply_more_rows_than_torchao_can_address():
     device = claim_device(0, 1).torch
     layer = torch.nn.Linear(128, 192, device=device)
-    train_quantized(layer, {layer}, "int8_mixed", torch.float32, device)
+    apply_quantized_training(layer, {layer}, "int8_mixed", torch.float32, device)
     inputs = torch.randn(1, 300, 128, device=device, requires_grad=True)
 
     def results():
@@ -147,7 +147,7 @@ def multiply_more_rows_than_torchao_can_address():
         return outputs, *torch.autograd.grad(outputs.square().sum(), [inputs, layer.weight])
 
     *expected, weight_grad = results()
-    with mock.patch("qlora_dist.models.quantize._MOST_ELEMENTS", 2**15), Int8Products() as seen:
+    with mock.patch("qlora_dist.models.quantize._TRITON_MAX_ELEMENTS", 2**15), Int8Products() as seen:
         *found, found_weight_grad = results()
     assert max(max(m * k, k * n, m * n) for m, k, n in seen.sizes) <= 2**15
     torch.testing.assert_close(found, expected)
@@ -155,13 +155,13 @@ def multiply_more_rows_than_torchao_can_address():
     assert (found_weight_grad - weight_grad).norm() < 0.02 * weight_grad.norm()
 
 
-def test_torchao_gets_no_matrix_beyond_its_int32_offsets(cards):
+def test_torchao_gets_no_matrix_beyond_its_int32_offsets(gpus):
     pytest.importorskip("torchao")
-    assert cards.call(multiply_more_rows_than_torchao_can_address) is None
+    assert gpus.call(multiply_more_rows_than_torchao_can_address) is None
 
 
 def test_rows_are_padded_to_few_lengths_and_long_ones_by_a_quarter_at_most():
-    padded = {rows: padded_rows(rows) for rows in range(1, 2**14 + 1)}
+    padded = {rows: padded_row_count(rows) for rows in range(1, 2**14 + 1)}
     assert len(set(padded.values())) == 21
     assert all(rows <= it <= max(1024, 1.25 * rows) for rows, it in padded.items())
 
@@ -171,16 +171,16 @@ def try_the_norms_of_gemma_3():
 
     device = claim_device(0, 1)
     dtype = getattr(torch, device.fastest_dtype)
-    bare = build_skeleton(AutoConfig.for_model("gemma3_text", num_hidden_layers=1), dtype)
+    bare = build_empty_model(AutoConfig.for_model("gemma3_text", num_hidden_layers=1), dtype)
     launches = []
     for kernel in (rms_norm._block_rms_norm_forward_kernel, rms_norm._block_rms_norm_backward_kernel):
         kernel.add_pre_run_hook(lambda *_, kernel=kernel, **__: launches.append(kernel))
-    for found, expected in compare_with_twin(Kernel.LIGER_NORM, bare, device.torch, dtype):
+    for found, expected in compare_kernel_to_reference(Kernel.LIGER_NORM, bare, device.torch, dtype):
         assert (found - expected).norm() < (3e-2 if dtype == torch.bfloat16 else 5e-3) * expected.norm()
     assert len(set(launches)) == 2
 
 
 @pytest.mark.skipif(not ARE_REAL, reason="32,768 rows are too many for Triton's interpreter")
-def test_the_start_up_check_tries_ligers_norm_for_many_narrow_rows(cards):
+def test_the_start_up_check_tries_ligers_norm_for_many_narrow_rows(gpus):
     pytest.importorskip("liger_kernel")
-    assert cards.call(try_the_norms_of_gemma_3) is None
+    assert gpus.call(try_the_norms_of_gemma_3) is None

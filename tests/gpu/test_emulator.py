@@ -1,4 +1,4 @@
-"""The rules of a card, which the other tests rely on. On a real card this shows that the emulator has them right.
+"""The rules of a GPU, which the other tests rely on. On a real GPU this shows that the emulator has them right.
 
 If these fail after an upgrade of torch, mend tests/gpu/emulator/ before you look at any other failure.
 """
@@ -31,17 +31,17 @@ def gradients_are_those_of_the_cpu():
 
 
 def devices_do_not_mix():
-    on_card = torch.ones(3, device="cuda")
-    assert (on_card + torch.tensor(2.0)).tolist() == [3, 3, 3]
+    on_gpu = torch.ones(3, device="cuda")
+    assert (on_gpu + torch.tensor(2.0)).tolist() == [3, 3, 3]
     with pytest.raises(RuntimeError, match="same device"):
-        on_card + torch.ones(3)
+        on_gpu + torch.ones(3)
     with pytest.raises(RuntimeError, match="generator"):
         torch.rand(3, device="cuda", generator=torch.Generator())
     with pytest.raises(TypeError):
-        on_card.numpy()
+        on_gpu.numpy()
 
 
-def there_are_only_so_many_cards():
+def there_are_only_so_many_gpus():
     last = torch.cuda.device_count() - 1
     torch.cuda.set_device(last)
     assert torch.ones(1, device="cuda").device == torch.device("cuda", last)
@@ -63,7 +63,7 @@ def syncs_are_reported():
     actions = {
         "item": (lambda: numbers[0].item(), 1),
         "copy to the host": (numbers.cpu, 1),
-        "copy to the card": (lambda: torch.tensor([1, 2], device="cuda"), 1),
+        "copy to the GPU": (lambda: torch.tensor([1, 2], device="cuda"), 1),
         "mask": (lambda: numbers[numbers > 1], 1),
         "unblocked copy": (lambda: on_host.to("cuda", non_blocking=True), 0),
         "arithmetic": (lambda: numbers.square().sum(), 0),
@@ -81,7 +81,7 @@ def memory_is_counted_and_ends():
     assert torch.cuda.memory_allocated() == before + 2**20
     tensor.untyped_storage().resize_(0)
     assert torch.cuda.memory_allocated() == before
-    if not ARE_REAL:  # A real card would be left unusable.
+    if not ARE_REAL:  # A real GPU would be left unusable.
         with pytest.raises(RuntimeError, match="illegal memory access"):
             tensor.sum()
     with pytest.raises(torch.OutOfMemoryError):
@@ -94,15 +94,15 @@ def the_attention_kernel_equals_the_dense_one():
     if torch.cuda.get_device_capability() < (8, 0):
         return
     inputs = torch.randn(3, 12, 2, 16, generator=torch.Generator().manual_seed(0)).half()
-    on_card, on_cpu = inputs.cuda().requires_grad_(), inputs.float().requires_grad_()
+    on_gpu, on_cpu = inputs.cuda().requires_grad_(), inputs.float().requires_grad_()
     starts = torch.tensor([0, 5, 12], dtype=torch.int32, device="cuda")
-    packed = varlen_attn(*on_card, starts, starts, 7, 7, window_size=(-1, 0))
+    packed = varlen_attn(*on_gpu, starts, starts, 7, 7, window_size=(-1, 0))
     parts = on_cpu.transpose(1, 2).split([5, 7], dim=2)
     dense = torch.cat([F.scaled_dot_product_attention(*part, is_causal=True) for part in parts], dim=1)
     for output in (packed, dense):
         output.float().square().sum().backward()
     torch.testing.assert_close(packed.cpu().float(), dense.transpose(0, 1), atol=5e-3, rtol=0)
-    torch.testing.assert_close(on_card.grad.cpu().float(), on_cpu.grad, atol=3e-2, rtol=0)
+    torch.testing.assert_close(on_gpu.grad.cpu().float(), on_cpu.grad, atol=3e-2, rtol=0)
 
 
 def only_the_fused_copy_of_16_bit_floats_rewrites_nans():
@@ -152,36 +152,36 @@ def only_pinned_memory_is_pinned_and_it_is_rounded_up():
     assert torch.cuda.host_memory_stats()["active_bytes.current"] - before == 8 << 20
 
 
-def _keep_the_card_busy():
+def _keep_the_gpu_busy():
     if ARE_REAL:
         torch.cuda._sleep(10**9)  # About half a second.
 
 
 def a_copy_to_pinned_memory_arrives_only_when_the_host_waits():
-    on_card, pinned, plain = torch.ones(4, device="cuda"), torch.zeros(4).pin_memory(), torch.zeros(4)
+    on_gpu, pinned, plain = torch.ones(4, device="cuda"), torch.zeros(4).pin_memory(), torch.zeros(4)
     event = torch.cuda.Event()
     for wait in (torch.cuda.synchronize, event.synchronize):
         pinned.zero_()
-        _keep_the_card_busy()
-        pinned.copy_(on_card, non_blocking=True)
+        _keep_the_gpu_busy()
+        pinned.copy_(on_gpu, non_blocking=True)
         event.record()
         assert pinned.sum() == 0
         wait()
         assert pinned.sum() == 4
-    _keep_the_card_busy()
-    assert plain.copy_(on_card, non_blocking=True).sum() == 4
+    _keep_the_gpu_busy()
+    assert plain.copy_(on_gpu, non_blocking=True).sum() == 4
 
 
 def a_copy_from_pinned_memory_races_with_the_host():
-    on_card, pinned = torch.ones(4, device="cuda"), torch.ones(4).pin_memory()
-    _keep_the_card_busy()
-    on_card.copy_(pinned, non_blocking=True)
+    on_gpu, pinned = torch.ones(4, device="cuda"), torch.ones(4).pin_memory()
+    _keep_the_gpu_busy()
+    on_gpu.copy_(pinned, non_blocking=True)
     pinned.fill_(2)
     if ARE_REAL:
-        assert on_card.tolist() == [2] * 4
+        assert on_gpu.tolist() == [2] * 4
     else:
         with pytest.raises(RuntimeError, match="overwritten before the host had waited"):
-            on_card.tolist()
+            on_gpu.tolist()
 
 
 def _heads(count, tokens, size=16, dtype=torch.float16, seed=0):
@@ -324,7 +324,7 @@ def nccl_refuses_what_gloo_would_take():
     dist.destroy_process_group()
 
 
-def gloo_gathers_on_a_card_but_not_coalesced():
+def gloo_gathers_on_a_gpu_but_not_coalesced():
     dist.init_process_group("cpu:gloo,cuda:gloo", store=dist.HashStore(), rank=0, world_size=1)
     own, whole = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
     dist.all_gather([whole], own)
@@ -362,7 +362,7 @@ def bitsandbytes_reads_scales_by_their_address():
     [
         gradients_are_those_of_the_cpu,
         devices_do_not_mix,
-        there_are_only_so_many_cards,
+        there_are_only_so_many_gpus,
         autocast_has_the_rules_of_cuda,
         syncs_are_reported,
         memory_is_counted_and_ends,
@@ -381,12 +381,12 @@ def bitsandbytes_reads_scales_by_their_address():
         the_variable_length_kernel_checks_its_arguments,
         a_grouped_product_gives_an_empty_group_no_gradient,
         nccl_refuses_what_gloo_would_take,
-        gloo_gathers_on_a_card_but_not_coalesced,
+        gloo_gathers_on_a_gpu_but_not_coalesced,
         bitsandbytes_reads_scales_by_their_address,
     ],
 )
-def test_the_card_keeps_a_rule(cards, rule):
-    small = emulator.Card("emulated small card", (9, 0), 2**24)
-    failure = cards.call(rule, card=small, count=2)
-    culprit = "this card" if ARE_REAL else f"the emulator, which torch {torch.__version__} has broken,"
+def test_the_card_keeps_a_rule(gpus, rule):
+    small = emulator.GPU("emulated small GPU", (9, 0), 2**24)
+    failure = gpus.call(rule, gpu=small, count=2)
+    culprit = "this GPU" if ARE_REAL else f"the emulator, which torch {torch.__version__} has broken,"
     assert failure is None, f"{culprit} doesn't keep the rule:\n{failure}"

@@ -1,4 +1,4 @@
-"""Faults that only a card shows, put into a run on purpose: each must fail the checks of the other tests."""
+"""Faults that only a GPU shows, put into a run on purpose: each must fail the checks of the other tests."""
 
 import functools
 
@@ -15,7 +15,7 @@ from tests.gpu.watch import wrap_attention_kernel
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 needs_varlen_kernel = pytest.mark.skipif(
-    ARE_REAL and torch.cuda.get_device_capability() < (8, 0), reason="this card has no variable-length kernel"
+    ARE_REAL and torch.cuda.get_device_capability() < (8, 0), reason="this GPU has no variable-length kernel"
 )
 
 
@@ -34,7 +34,7 @@ def read_a_number_back():
 
 
 def double_the_scores():
-    """Only with boundaries: on a real card, dense attention calls the same kernel."""
+    """Only with boundaries: on a real GPU, dense attention calls the same kernel."""
 
     def doubled(kernel, query, key, value, starts, *args, **options):
         return kernel(query if starts is None else 2 * query, key, value, starts, *args, **options)
@@ -51,8 +51,8 @@ def after_the_first_update(fault):
 
 
 @pytest.fixture
-def train_with(cards, bundles):
-    return lambda fault: cards.train(**{**bundles["lora"], "dtype": "bfloat16"}, fault=fault)
+def train_with(gpus, bundles):
+    return lambda fault: gpus.train(**{**bundles["lora"], "dtype": "bfloat16"}, fault=fault)
 
 
 def test_a_tensor_left_on_the_cpu(train_with):

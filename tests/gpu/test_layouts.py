@@ -1,4 +1,4 @@
-"""Each strategy on cards gives the CPU's run, and so does a run that moves between them."""
+"""Each strategy on GPUs gives the CPU's run, and so does a run that moves between them."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ import torch
 
 from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fast_step, needs_deepspeed
 from tests.gpu.devices import ARE_REAL
-from tests.gpu.emulator import H100, T4, Card
+from tests.gpu.emulator import GPU, H100, T4
 from tests.ranks import Outcome, as_argv, free_port
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -22,17 +22,17 @@ ROOT = Path(__file__).parents[2]
 
 @dataclass(frozen=True)
 class Layout:
-    card: Card
+    gpu: GPU
     bundle: str
     strategy: str = "single"
     ranks: int = 2
     offload: bool = False
-    cards: int | None = None
+    gpus: int | None = None
     """Fewer than the ranks, if they share."""
 
     @property
     def dtype(self):
-        return "bfloat16" if self.card == H100 else "float16"
+        return "bfloat16" if self.gpu == H100 else "float16"
 
     @property
     def is_zero(self):
@@ -40,12 +40,12 @@ class Layout:
 
     @property
     def state_is_offloaded(self):
-        """Under FSDP the adapters stay whole, and on the card."""
+        """Under FSDP the adapters stay whole, and on the GPU."""
         return self.offload and (self.is_zero or self.bundle == "full")
 
     def __str__(self):
-        words = [self.card.name.split()[-1], self.bundle, self.strategy, f"{self.ranks}_ranks"]
-        return "-".join(words + ["offload"] * self.offload + ["one_card"] * bool(self.cards))
+        words = [self.gpu.name.split()[-1], self.bundle, self.strategy, f"{self.ranks}_ranks"]
+        return "-".join(words + ["offload"] * self.offload + ["one_card"] * bool(self.gpus))
 
 
 def case(layout, *others):
@@ -67,21 +67,21 @@ LAYOUTS = [
     Layout(H100, "lora", "fsdp1"),
     Layout(H100, "full", "zero1", offload=True),
     Layout(H100, "tokens", "zero3"),
-    Layout(H100, "lora", "zero3", cards=1),
-    Layout(T4, "tokens", "fsdp", cards=1),
+    Layout(H100, "lora", "zero3", gpus=1),
+    Layout(T4, "tokens", "fsdp", gpus=1),
     ZERO2_ON_T4,
     Layout(T4, "experts", "zero3", offload=True),
 ]
 
 
 @pytest.fixture(scope="module")
-def run(cards, bundles):
+def run(gpus, bundles):
     @functools.cache
     def once(layout, resume=None):
-        # The product picks an emulated card's type by itself. A real card is given each type in turn.
+        # The product picks an emulated GPU's type by itself. A real GPU is given each type in turn.
         flags = {**bundles[layout.bundle], "dtype": layout.dtype if ARE_REAL else "auto"}
         flags |= {"strategy": layout.strategy.replace("single", "auto"), "offload": layout.offload}
-        return cards.train(layout.ranks, card=layout.card, count=layout.cards, resume=resume, **flags)
+        return gpus.train(layout.ranks, gpu=layout.gpu, count=layout.gpus, resume=resume, **flags)
 
     return lambda *key: once(*key).succeeded()
 
@@ -110,12 +110,12 @@ def test_a_layout_gives_the_run_of_the_cpu(run, on_cpu, layout):
         share = step["state_elements"] / trained_elements(expected)
         assert share == pytest.approx(0.5 if splits_state else 1, abs=0.05)
 
-    own_cards = [rank % outcome.card_count for rank in range(layout.ranks)]
-    assert [step["card"] for step in steps] == own_cards
-    homes = [["cpu" if layout.state_is_offloaded else f"cuda:{index}"] for index in own_cards]
+    own_gpus = [rank % outcome.gpu_count for rank in range(layout.ranks)]
+    assert [step["gpu"] for step in steps] == own_gpus
+    homes = [["cpu" if layout.state_is_offloaded else f"cuda:{index}"] for index in own_gpus]
     assert [step["state_devices"] for step in steps] == homes
     if layout.ranks > 1:
-        assert {"nccl" in step["backend"] for step in steps} == {outcome.card_count == layout.ranks}
+        assert {"nccl" in step["backend"] for step in steps} == {outcome.gpu_count == layout.ranks}
 
 
 @pytest.mark.parametrize("layout", [case(layout) for layout in LAYOUTS])
@@ -134,7 +134,7 @@ def test_the_host_waits_no_more_often_for_more_micro_batches(run, layout):
         assert_few_syncs(outcome, expected=1, excused=[*excused, "torch/distributed/fsdp"])
     else:
         assert_few_syncs(outcome, excused=excused)
-    if layout.strategy == "zero2" and outcome.card_count == layout.ranks:
+    if layout.strategy == "zero2" and outcome.gpu_count == layout.ranks:
         assert outcome.events.syncs(2).total() == outcome.events.syncs(3).total()
 
 
@@ -157,13 +157,13 @@ def resumed_from(run, first, layout):
 def test_a_run_resumes_on_any_layout(run, on_cpu, first, second):
     outcome = resumed_from(run, run(first), second)
     assert_same_run(outcome, on_cpu(first.bundle, first.dtype))
-    # A real card's attention sums its gradients in no fixed order.
+    # A real GPU's attention sums its gradients in no fixed order.
     if first == second and not ARE_REAL:
         torch.testing.assert_close(outcome.weights, run(first).weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", [case(Layout(H100, "lora", "fsdp1"))])
-def test_a_run_of_the_cpu_resumes_on_cards(run, on_cpu, layout):
+def test_a_run_of_the_cpu_resumes_on_gpus(run, on_cpu, layout):
     first = on_cpu(layout.bundle, layout.dtype)
     assert_same_run(resumed_from(run, first, layout), first)
 

@@ -1,4 +1,4 @@
-"""Shared rows, activations on the host and a divided vocabulary, on cards."""
+"""Shared rows, activations on the host and a divided vocabulary, on GPUs."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
-    ("card", "ranks", "flags"),
+    ("gpu", "ranks", "flags"),
     [
         (H100, 2, {"sequence_parallel": 2, "offload_activations": True, "strategy": "fsdp"}),
         (T4, 2, {"sequence_parallel": 2, "strategy": "ddp"}),
@@ -20,9 +20,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
     ],
     ids=str,
 )
-def test_it_is_the_cpus_run(cards, bundles, on_cpu, card, ranks, flags):
-    dtype = "bfloat16" if card == H100 else "float16"
-    outcome = cards.train(ranks, card=card, **{**bundles["tokens"], **flags, "dtype": dtype}).succeeded()
+def test_it_is_the_cpus_run(gpus, bundles, on_cpu, gpu, ranks, flags):
+    dtype = "bfloat16" if gpu == H100 else "float16"
+    outcome = gpus.train(ranks, gpu=gpu, **{**bundles["tokens"], **flags, "dtype": dtype}).succeeded()
     assert_whole_fast_step(outcome)
     assert f"each row shared by {ranks}" in outcome.console
     assert_same_run(outcome, on_cpu("tokens", dtype))
@@ -39,7 +39,7 @@ def count_the_peak_from_each_update():
     Trainer.update = update
 
 
-def test_offloaded_inputs_leave_the_card_and_change_no_bit(cards, base, tmp_path):
+def test_offloaded_inputs_leave_the_card_and_change_no_bit(gpus, base, tmp_path):
     blocks, tokens = 16, 500
     rows = tiny.write_jsonl(
         tmp_path / "rows.jsonl", [{"input_ids": [3 + place % 250 for place in range(tokens)]}]
@@ -51,7 +51,7 @@ def test_offloaded_inputs_leave_the_card_and_change_no_bit(cards, base, tmp_path
     }  # Few gradients, which would move the peak.
     flags |= {"base_model": tiny.save_tiny_model(tmp_path / "model", num_hidden_layers=blocks)}
     kept, offloaded = (
-        cards.train(**flags, offload_activations=on, fault=count_the_peak_from_each_update).succeeded()
+        gpus.train(**flags, offload_activations=on, fault=count_the_peak_from_each_update).succeeded()
         for on in (False, True)
     )
     assert "from inputs on the host" in offloaded.console

@@ -11,13 +11,13 @@ from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-CARDS = {"bfloat16": H100, "float16": T4}
+GPUS = {"bfloat16": H100, "float16": T4}
 STRATEGIES = ["single", "ddp", "fsdp", "hsdp", "fsdp1", "zero1", "zero2", "zero3"]
 OFFLOADING = ["fsdp", "hsdp", "zero1", "zero2", "zero3"]
 LAYOUTS = [*((it, False) for it in STRATEGIES), *((it, True) for it in OFFLOADING)]
 CASES = [
     (quantization, dtype, *layout)
-    for quantization, dtype, layout in itertools.product(["nf4", "fp4", "int8"], CARDS, LAYOUTS)
+    for quantization, dtype, layout in itertools.product(["nf4", "fp4", "int8"], GPUS, LAYOUTS)
 ]
 # tests/gpu/test_layouts.py has NF4 under each strategy.
 USUAL = [("fp4", "float16", "fsdp", True), ("int8", "bfloat16", "fsdp", False)]
@@ -31,18 +31,18 @@ def flags_for(base):
 
 
 @pytest.fixture(scope="module")
-def expected(cards, flags_for):
-    return functools.cache(lambda *key: cards.train_on_cpu(**flags_for(*key)))
+def expected(gpus, flags_for):
+    return functools.cache(lambda *key: gpus.train_on_cpu(**flags_for(*key)))
 
 
 @needs_deepspeed
 @pytest.mark.parametrize(("quantization", "dtype", "strategy", "offload"), sweep(CASES, USUAL))
 def test_a_layout_trains_against_the_base_of_the_cpu(
-    cards, flags_for, expected, quantization, dtype, strategy, offload
+    gpus, flags_for, expected, quantization, dtype, strategy, offload
 ):
     ranks = {"single": 1, "hsdp": 4}.get(strategy, 2)
     layout = {"strategy": strategy.replace("single", "auto"), "offload": offload}
-    outcome = cards.train(ranks, card=CARDS[dtype], **flags_for(quantization, dtype), **layout).succeeded()
+    outcome = gpus.train(ranks, gpu=GPUS[dtype], **flags_for(quantization, dtype), **layout).succeeded()
     on_cpu = expected(quantization, dtype)
     assert_whole_fast_step(outcome)
     assert_same_run(outcome, on_cpu)

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def note_pinned_bytes(note):
-    """A real card's allocator says what it took. For an emulated one, each call is rounded as it would be."""
+    """A real GPU's allocator says what it took. For an emulated one, each call is rounded as it would be."""
     asked, before = [], []
     pin, build = torch.Tensor.pin_memory, job.build_trainer
 
@@ -52,11 +52,11 @@ def note_pinned_bytes(note):
         pytest.param("zero2", marks=[needs_deepspeed, pytest.mark.exhaustive]),
     ],
 )
-def test_the_estimate_is_what_is_pinned(cards, base, tmp_path, strategy):
+def test_the_estimate_is_what_is_pinned(gpus, base, tmp_path, strategy):
     # Each matrix is a little over a power of two.
     model = save_family(tmp_path / "model", "llama", hidden_size=576, intermediate_size=2048, head_dim=128)
     flags = {**base, "base_model": model, "strategy": strategy, "offload": True, "max_steps": 1}
     flags |= {"dtype": "float16", "global_batch_size": 4, "per_device_batch_size": 2}
-    cards.train(**flags, fault=functools.partial(note_pinned_bytes, tmp_path / "note")).succeeded()
+    gpus.train(**flags, fault=functools.partial(note_pinned_bytes, tmp_path / "note")).succeeded()
     planned, pinned = map(int, (tmp_path / "note").read_text().split())
     assert planned == pytest.approx(pinned, rel=0.15)

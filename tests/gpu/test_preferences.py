@@ -1,4 +1,4 @@
-"""Preference runs, and scoring answers, on a card."""
+"""Preference runs, and scoring answers, on a GPU."""
 
 import pytest
 
@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
-    ("objective", "loss_type", "card", "dtype", "ranks"),
+    ("objective", "loss_type", "gpu", "dtype", "ranks"),
     [
         ("dpo", "sigmoid,sft,orpo,simpo", H100, "bfloat16", 2),
         ("kto", "kto", T4, "float16", 1),
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
     ids=["pairs", "labels"],
 )
 def test_each_objective_gives_the_run_of_the_cpu(
-    cards, bundles, tmp_path, objective, loss_type, card, dtype, ranks
+    gpus, bundles, tmp_path, objective, loss_type, gpu, dtype, ranks
 ):
     make = tiny.pairs if objective == "dpo" else tiny.labelled_answers
     flags = {
@@ -32,9 +32,9 @@ def test_each_objective_gives_the_run_of_the_cpu(
         "eval_metric": "chrf",
         "max_new_tokens": 4,
     }
-    outcome = cards.train(ranks, command=objective, card=card, **flags).succeeded()
+    outcome = gpus.train(ranks, command=objective, gpu=gpu, **flags).succeeded()
     assert_whole_fast_step(outcome)
-    assert_same_run(outcome, cards.train_on_cpu(command=objective, **flags))
+    assert_same_run(outcome, gpus.train_on_cpu(command=objective, **flags))
     assert "chrf" in outcome.result["eval_metrics"] and (outcome.folder / "best").is_dir()
     if objective == "dpo":
         assert_few_syncs(outcome)

@@ -1,4 +1,4 @@
-"""Faults put into the card's kernels and collectives, of which the check on the real model knows nothing.
+"""Faults put into the GPU's kernels and collectives, of which the check on the real model knows nothing.
 
 Each begins as the weights load, so the checks on the small copy and on the network have passed by then.
 """
@@ -257,10 +257,10 @@ def flags(bundles):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in CASES])
-def test_a_fault_is_caught_before_the_first_update(cards, flags, on_cpu, name):
+def test_a_fault_is_caught_before_the_first_update(gpus, flags, on_cpu, name):
     case = CASES[name]
     fault = functools.partial(inject, case.operation, case.faulty, case.rank)
-    outcome = cards.train(2 if "strategy" in case.flags else 1, fault=fault, **flags | case.flags)
+    outcome = gpus.train(2 if "strategy" in case.flags else 1, fault=fault, **flags | case.flags)
     assert case.named in outcome.console, outcome.console
     if case.safe_path:
         outcome.succeeded()
@@ -273,26 +273,26 @@ def test_a_fault_is_caught_before_the_first_update(cards, flags, on_cpu, name):
 
 @needs_varlen_kernel
 @pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=pytest.mark.exhaustive)])
-def test_a_wrong_gradient_is_caught_where_it_is_small(cards, flags, tmp_path, family):
+def test_a_wrong_gradient_is_caught_where_it_is_small(gpus, flags, tmp_path, family):
     """As in real models, the keys have a small share of a block's gradient. GPT-2's layers are Conv1D."""
     model = save_family(tmp_path, family, initializer_range=0.02)
     faulty = no_key_gradient if family == "llama" else no_value_gradient
     fault = functools.partial(inject, "aten::_flash_attention_backward", faulty, None)
-    outcome = cards.train(fault=fault, **flags | {"base_model": model, "max_steps": 1}).succeeded()
+    outcome = gpus.train(fault=fault, **flags | {"base_model": model, "max_steps": 1}).succeeded()
     assert re.search("block 0, in the backward pass.*train without .*variable-length", outcome.console)
 
 
 @pytest.mark.exhaustive
-def test_an_unsummed_gradient_is_caught_though_all_examples_end_alike(cards, flags, tmp_path):
+def test_an_unsummed_gradient_is_caught_though_all_examples_end_alike(gpus, flags, tmp_path):
     rows = [row | {"completion": "That is a sum that I can't do."} for row in sums(12)]
     flags = flags | {"dataset": write_jsonl(tmp_path / "rows.jsonl", rows), "strategy": "ddp"}
     fault = functools.partial(inject, "c10d::allreduce_", own_gradient_twice, None)
-    outcome = cards.train(2, fault=fault, **flags)
+    outcome = gpus.train(2, fault=fault, **flags)
     assert set(outcome.codes) == {1} and "in reducing the gradients" in outcome.console, outcome.console
 
 
 @pytest.mark.exhaustive
-def test_large_logits_raise_no_false_alarm_in_decoding(cards, flags, tmp_path):
+def test_large_logits_raise_no_false_alarm_in_decoding(gpus, flags, tmp_path):
     """Beyond 128, as GPT-2's own can be, bfloat16 has only whole numbers."""
     model = AutoModelForCausalLM.from_pretrained(save_family(tmp_path / "plain", "gpt2"))
     with torch.no_grad():
@@ -301,7 +301,7 @@ def test_large_logits_raise_no_false_alarm_in_decoding(cards, flags, tmp_path):
     model.save_pretrained(tmp_path / "base")
     tiny_tokenizer().save_pretrained(tmp_path / "base")
     flags = flags | {"base_model": tmp_path / "base", "max_steps": 1, "report_prompts": 1}
-    outcome = cards.train(fault=round_decoding_otherwise, **flags).succeeded()
+    outcome = gpus.train(fault=round_decoding_otherwise, **flags).succeeded()
     assert "decoding." in outcome.console and "fails its check" not in outcome.console, outcome.console
 
 
@@ -335,9 +335,9 @@ def fail_once_and_count_what_stays():
 @needs_varlen_kernel
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp1", pytest.param("zero3", marks=needs_deepspeed)])
-def test_the_model_that_failed_is_freed_before_the_next_is_loaded(cards, flags, strategy):
+def test_the_model_that_failed_is_freed_before_the_next_is_loaded(gpus, flags, strategy):
     flags = flags | {"strategy": strategy, "max_steps": 1}
-    outcome = cards.train(2, fault=fail_once_and_count_what_stays, **flags).succeeded()
+    outcome = gpus.train(2, fault=fail_once_and_count_what_stays, **flags).succeeded()
     assert re.findall(r"(\d+) modules stay", outcome.console) == ["0", "0"]
 
 
@@ -357,16 +357,16 @@ def damage_after_the_fourth_update(target):
 
 
 @pytest.mark.parametrize("target", ["codes", pytest.param("cache", marks=pytest.mark.exhaustive)])
-def test_later_damage_is_caught_before_anything_is_saved(cards, flags, target):
-    outcome = cards.train(fault=functools.partial(damage_after_the_fourth_update, target), **flags)
+def test_later_damage_is_caught_before_anything_is_saved(gpus, flags, target):
+    outcome = gpus.train(fault=functools.partial(damage_after_the_fourth_update, target), **flags)
     assert outcome.codes == [1] and "block 1, in the weights of the forward pass" in outcome.console
     assert [path.name for path in outcome.folder.glob("checkpoint-*")] == ["checkpoint-3"]
     assert not outcome.weights
 
 
 @pytest.mark.exhaustive
-def test_inference_checks_its_weights_too(cards, base):
+def test_inference_checks_its_weights_too(gpus, base):
     flags = {"dataset": base["eval_dataset"], "cache_dir": base["cache_dir"], "dtype": "bfloat16"}
     fault = functools.partial(wrap_kernel, GATHER, flipped_bit)
-    outcome = cards.run("evaluate", 2, fault=fault, base_model=base["base_model"], **FSDP, **flags)
+    outcome = gpus.run("evaluate", 2, fault=fault, base_model=base["base_model"], **FSDP, **flags)
     assert set(outcome.codes) == {1} and "block 0, in the weights of the forward pass" in outcome.console

@@ -1,4 +1,4 @@
-"""The way to the recurrent layers' GPU kernels. Torch code stands in for the kernels, which need a real card."""
+"""The way to the recurrent layers' GPU kernels. Torch code stands in for the kernels, which need a real GPU."""
 
 import functools
 import itertools
@@ -38,12 +38,12 @@ def install_kernels(note, *, scan_obeys):
 
 
 @pytest.mark.parametrize("scan_obeys", [True, False])
-def test_kernels_get_the_whole_row_unless_they_leak(cards, base, tmp_path, scan_obeys):
+def test_kernels_get_the_whole_row_unless_they_leak(gpus, base, tmp_path, scan_obeys):
     flags = {**flags_for(base, tmp_path / "model", "qwen3_5"), "dtype": "bfloat16", "max_steps": 1}
     flags |= {"per_device_batch_size": 7, "warmup_steps": 0}
     fault = functools.partial(install_kernels, tmp_path / "examples", scan_obeys=scan_obeys)
-    outcome = cards.train(**flags, fault=fault).succeeded()
-    assert_same_run(outcome, cards.train_on_cpu(**flags))
+    outcome = gpus.train(**flags, fault=fault).succeeded()
+    assert_same_run(outcome, gpus.train_on_cpu(**flags))
     # The start-up check's row has three examples, and the update's seven.
     assert (tmp_path / "examples").read_text() == ("7" if scan_obeys else "3")
     if scan_obeys:

@@ -1,4 +1,4 @@
-"""Checkpoints as the hub ships them, on a card."""
+"""Checkpoints as the hub ships them, on a GPU."""
 
 import pytest
 
@@ -11,11 +11,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("name", sweep(NAMES, usual=["qwen3_5", "gemma3", "gpt_oss", "fp8"]))
-def test_it_trains_in_bfloat16_and_comes_back_intact(cards, base, tmp_path, name):
+def test_it_trains_in_bfloat16_and_comes_back_intact(gpus, base, tmp_path, name):
     flags = {**flags_for(base, tmp_path, name), "dtype": "bfloat16", "learning_rate": 1e-2}
     # In bfloat16 a near tie sends the odd token to another expert. Among few rows, one such token would show.
     flags |= {"eval_dataset": base["dataset"]}
-    outcome = cards.train(**flags, merge=True).succeeded()
+    outcome = gpus.train(**flags, merge=True).succeeded()
     assert_whole_fast_step(outcome)
     if name in WRAPPERS:
         assert outcome.events.syncs(2).total() == SYNCS_IN_AN_UPDATE, outcome.events.syncs(2)

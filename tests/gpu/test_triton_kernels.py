@@ -1,4 +1,4 @@
-"""Liger's kernels and flex attention: against their plain twins, in whole runs, and compiled for four cards."""
+"""Liger's kernels and flex attention: against their plain twins, in whole runs, and compiled for four GPUs."""
 
 import functools
 import importlib.util
@@ -10,13 +10,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from qlora_dist.engine.checks.kernels import compare_with_twin
-from qlora_dist.kernels.registry import FROM_LIGER, Kernel
-from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.engine.checks.kernels import compare_kernel_to_reference
+from qlora_dist.kernels.registry import LIGER_KERNELS, Kernel
+from qlora_dist.models.skeleton import build_empty_model
 from tests.families import FAMILIES, save_family
 from tests.gpu import emulator
 from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fast_step, needs_deepspeed
-from tests.gpu.devices import ARE_REAL, Cards
+from tests.gpu.devices import ARE_REAL, GPUs
 
 pytestmark = [
     pytest.mark.gpu,
@@ -41,8 +41,8 @@ BLOCK_LAUNCHES = {"_block_rms_norm_forward_kernel", "_block_rms_norm_backward_ke
 
 
 @pytest.fixture(scope="module")
-def cards(tmp_path_factory):
-    return Cards(tmp_path_factory, interpreting=True)
+def gpus(tmp_path_factory):
+    return GPUs(tmp_path_factory, interpreting=True)
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +57,9 @@ def each_kernel_equals_its_twin(dtype, tolerance):
     odd_sizes = {"hidden_size": 264, "intermediate_size": 200, "num_attention_heads": 6, "vocab_size": 40_003}
     for family in ("llama", "gemma2"):
         model_type, fields = FAMILIES[family]
-        bare = build_skeleton(AutoConfig.for_model(model_type, **fields | odd_sizes), dtype)
-        for kernel in FROM_LIGER | ({Kernel.FLEX_ATTENTION} if family == "gemma2" else set()):
-            pairs = list(compare_with_twin(kernel, bare, torch.device("cuda", 0), dtype))
+        bare = build_empty_model(AutoConfig.for_model(model_type, **fields | odd_sizes), dtype)
+        for kernel in LIGER_KERNELS | ({Kernel.FLEX_ATTENTION} if family == "gemma2" else set()):
+            pairs = list(compare_kernel_to_reference(kernel, bare, torch.device("cuda", 0), dtype))
             assert pairs, kernel
             for found, expected in pairs:
                 assert (found - expected).norm() <= tolerance * expected.norm(), kernel
@@ -67,8 +67,8 @@ def each_kernel_equals_its_twin(dtype, tolerance):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3)], ids=str)
-def test_each_kernel_equals_its_twin(cards, dtype, tolerance):
-    assert cards.call(functools.partial(each_kernel_equals_its_twin, dtype, tolerance)) is None
+def test_each_kernel_equals_its_twin(gpus, dtype, tolerance):
+    assert gpus.call(functools.partial(each_kernel_equals_its_twin, dtype, tolerance)) is None
 
 
 @pytest.mark.parametrize(
@@ -87,14 +87,14 @@ def test_each_kernel_equals_its_twin(cards, dtype, tolerance):
     ],
     ids=str,
 )
-def test_a_run_on_them_is_the_cpus_run(cards, short, tmp_path, family, ranks, flags):
+def test_a_run_on_them_is_the_cpus_run(gpus, short, tmp_path, family, ranks, flags):
     # The start-up check would try a narrower Gemma's norms on 32,768 rows.
     wide = {"hidden_size": 264} if family == "gemma2" else {}
     flags = {**short, **flags, "base_model": save_family(tmp_path, family, **wide)}
-    outcome = cards.train(ranks, **flags).succeeded()
+    outcome = gpus.train(ranks, **flags).succeeded()
     assert_whole_fast_step(outcome)
     assert "Running without" not in outcome.console
-    assert_same_run(outcome, cards.train_on_cpu(**flags | {"strategy": "auto", "sequence_parallel": 1}))
+    assert_same_run(outcome, gpus.train_on_cpu(**flags | {"strategy": "auto", "sequence_parallel": 1}))
     if flags.get("strategy") != "zero3":
         assert_few_syncs(outcome)
 
@@ -103,20 +103,20 @@ def break_two_kernels():
     """The rotary step everywhere, and the gate only at a width that the small copy doesn't have."""
     from qlora_dist.kernels import liger
 
-    rotate, forward = liger.rotate_both, liger.LigerGate.forward
-    liger.rotate_both = lambda query, key, cos, sin: rotate(query, key, cos, -sin)
-    liger.LigerGate.forward = lambda self, gate, value: (
+    rotate, forward = liger.apply_rotary_qk, liger.LigerGatedActivation.forward
+    liger.apply_rotary_qk = lambda query, key, cos, sin: rotate(query, key, cos, -sin)
+    liger.LigerGatedActivation.forward = lambda self, gate, value: (
         forward(self, gate, value) * (1 + (gate.shape[1] == 392))
     )
 
 
-def test_the_start_up_check_switches_a_wrong_kernel_off(cards, short, tmp_path):
+def test_the_start_up_check_switches_a_wrong_kernel_off(gpus, short, tmp_path):
     flags = {**short, "base_model": save_family(tmp_path, "llama", intermediate_size=392), "max_steps": 2}
-    outcome = cards.train(fault=break_two_kernels, **flags).succeeded()
+    outcome = gpus.train(fault=break_two_kernels, **flags).succeeded()
     assert outcome.console.count("Switched off") == 2
     assert f"Switched off {Kernel.LIGER_ROTARY}, on all ranks: in float16" in outcome.console
     assert f"Switched off {Kernel.LIGER_GATE}, on all ranks: at the model's own size" in outcome.console
-    assert_same_run(outcome, cards.train_on_cpu(**flags))
+    assert_same_run(outcome, gpus.train_on_cpu(**flags))
 
 
 def hide_liger_on_the_second_rank():
@@ -126,8 +126,8 @@ def hide_liger_on_the_second_rank():
         sys.modules["liger_kernel"] = None
 
 
-def test_if_one_rank_lacks_liger_all_go_without_and_say_how_to_get_it(cards, short):
-    outcome = cards.train(2, fault=hide_liger_on_the_second_rank, **short).succeeded()
+def test_if_one_rank_lacks_liger_all_go_without_and_say_how_to_get_it(gpus, short):
+    outcome = gpus.train(2, fault=hide_liger_on_the_second_rank, **short).succeeded()
     assert_whole_fast_step(outcome)
     assert outcome.console.count("Running without Liger's") == 1 and "pip install" in outcome.console
 

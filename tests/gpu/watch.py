@@ -25,7 +25,7 @@ def wrap_attention_kernel(wrapper):
 
 
 def wrap_kernel(operation, wrapper):
-    """Have `wrapper(kernel, *args, **options)` run in place of the card's kernel for an operation."""
+    """Have `wrapper(kernel, *args, **options)` run in place of the GPU's kernel for an operation."""
     kernel = torch.library.get_kernel(operation, "CUDA")
     namespace, name = operation.split("::")
 
@@ -80,7 +80,7 @@ class Watch:
         moments = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in moments]
         self._note(
             "step",
-            card=torch.cuda.current_device(),
+            gpu=torch.cuda.current_device(),
             backend=dist.is_initialized() and dist.get_backend(),
             state_devices=sorted({str(tensor.device) for tensor in moments}),
             state_elements=sum(tensor.numel() for tensor in moments),
@@ -100,12 +100,12 @@ class Events:
         return [event for event in self._ranks[0] if (event["kind"], event["update"]) == (kind, update)]
 
     def syncs(self, update):
-        """How often the host waited for the card in an update, by the line that asked."""
+        """How often the host waited for the GPU in an update, by the line that asked."""
         return Counter(event["place"] for event in self._of("sync", update))
 
     @property
-    def used_card(self):
-        """Whether every rank read something back from a card."""
+    def used_gpu(self):
+        """Whether every rank read something back from a GPU."""
         return all(any(event["kind"] == "sync" for event in events) for events in self._ranks)
 
     @property

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qlora_dist.kernels.attention import AttentionOptions, Segments, with_sinks
+from qlora_dist.kernels.attention import AttentionOptions, Segments, append_attention_sinks
 from qlora_dist.kernels.registry import Kernel, attend
 
 BLOCKWISE = frozenset({Kernel.BLOCKWISE_ATTENTION})
@@ -116,7 +116,9 @@ def test_a_sink_takes_weight_and_gets_its_gradient(parents, window):
     query, key, value = inputs(sum(lengths))
     sinks = torch.tensor([-1.0, 0.0, 1.0, 3.0], requires_grad=True)
     options = AttentionOptions(0.9, window, has_sinks=True)
-    found = fast_attention([with_sinks(query, sinks, options.scale), key, value], lengths, parents, options)
+    found = fast_attention(
+        [append_attention_sinks(query, sinks, options.scale), key, value], lengths, parents, options
+    )
     expected = plain_attention(query, key, value, lengths, parents, options, sinks)
     tensors = [query, key, value, sinks]
     torch.testing.assert_close(with_gradients(found, tensors), with_gradients(expected, tensors))

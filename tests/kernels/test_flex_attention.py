@@ -1,4 +1,4 @@
-"""The mask that flex attention gets for a tree. tests/gpu/ has its gradients, which torch computes only on a card."""
+"""The mask that flex attention gets for a tree. tests/gpu/ has its gradients, which torch computes only on a GPU."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
 from transformers import AutoConfig
 
-from qlora_dist.engine.checks.kernels import TRIALS
+from qlora_dist.engine.checks.kernels import KERNEL_TEST_CASES
 from qlora_dist.kernels.attention import NO_PARENT, AttentionOptions, Segments, attend_per_segment
-from qlora_dist.kernels.fast_attention import attend_flex, block_mask
+from qlora_dist.kernels.fast_attention import attend_flex, flex_block_mask
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.models.skeleton import build_empty_model
 
 CPU = torch.device("cpu")
 
@@ -37,7 +37,7 @@ def what_each_token_sees(segments, window):
 @given(forests(), st.none() | st.integers(1, 400))
 def test_the_mask_has_just_the_pairs_and_blocks_that_meet(segments, window):
     expected = what_each_token_sees(segments, window)
-    mask = block_mask(segments, window, CPU)
+    mask = flex_block_mask(segments, window, CPU)
     tokens = torch.arange(len(expected))
     assert mask.mask_mod(0, 0, tokens[:, None], tokens).equal(expected)
     blocks = torch.nn.functional.max_pool2d(expected[None].float(), 128, ceil_mode=True)
@@ -46,8 +46,8 @@ def test_the_mask_has_just_the_pairs_and_blocks_that_meet(segments, window):
 
 def test_the_start_up_check_tries_the_scale_that_training_compiles():
     config = AutoConfig.for_model("gemma2", num_hidden_layers=1, head_dim=128, query_pre_attn_scalar=144)
-    bare = build_skeleton(config, torch.bfloat16)
-    tried = {trial.run.args[-1].scale for trial in TRIALS[Kernel.FLEX_ATTENTION](bare)}
+    bare = build_empty_model(config, torch.bfloat16)
+    tried = {trial.run.args[-1].scale for trial in KERNEL_TEST_CASES[Kernel.FLEX_ATTENTION](bare)}
     assert tried == {bare.model.layers[0].self_attn.scaling}
 
 
@@ -56,7 +56,7 @@ def test_the_start_up_check_tries_the_scale_that_training_compiles():
 def test_it_is_compiled_once_for_each_model_however_many_there_are(monkeypatch):
     graphs = []
     compiled = torch.compile(flex_attention, backend=lambda graph, _: graphs.append(graph) or graph)
-    monkeypatch.setattr("qlora_dist.kernels.fast_attention.compiled_kernel", lambda: compiled)
+    monkeypatch.setattr("qlora_dist.kernels.fast_attention.compiled_flex_attention", lambda: compiled)
     segments, options = Segments([260], [NO_PARENT], CPU), AttentionOptions(0.7, softcap=2.0)
     torch.compiler.reset()
     with torch._dynamo.config.patch(recompile_limit=1):

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from qlora_dist.kernels.head import Head, HeadOptions, head_log_probs
-from qlora_dist.kernels.layers import TorchGate, apply_rotary, rms_norm
-from qlora_dist.kernels.lora import Layer, Stacks, gated_mlp, lora_linear, lora_linears
+from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, head_log_probs
+from qlora_dist.kernels.layers import TorchGatedActivation, apply_rotary, rms_norm
+from qlora_dist.kernels.lora import LoraWeights, StackedLoraCache, gated_mlp, lora_linear, lora_linears
 
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["torch", "onednn"])
@@ -35,7 +35,7 @@ def assert_same(fused, plain, leaves):
 def layer(inputs, outputs, adapted=True):
     weight = torch.randn(outputs, inputs) / 3
     adapter = (leaf(4, inputs), leaf(outputs, 4), 0.7) if adapted else ()
-    return Layer(lambda: weight, torch.randn(outputs), *adapter)
+    return LoraWeights(lambda: weight, torch.randn(outputs), *adapter)
 
 
 def plainly(inputs, layer, dropped=None):
@@ -80,7 +80,7 @@ def test_a_frozen_input_costs_no_second_dequantisation():
 
 
 def test_adapters_are_cast_once_while_they_are_unchanged_and_anew_afterwards():
-    inputs, one, stacks = leaf(5, 8), layer(8, 12), Stacks()
+    inputs, one, stacks = leaf(5, 8), layer(8, 12), StackedLoraCache()
     with stacks.while_unchanged():
         assert stacks.of([one], torch.float32) is stacks.of([one], torch.float32)
         assert_same(lora_linear(inputs, one, None, stacks), plainly(inputs, one), [inputs, one.down, one.up])
@@ -101,7 +101,7 @@ def test_gated_mlp(adapted, activation):
         output,
     )
     adapters = [tensor for one in layers for tensor in (one.down, one.up) if tensor is not None]
-    assert_same(gated_mlp(inputs, layers, TorchGate(activation)), plain, [inputs, *adapters])
+    assert_same(gated_mlp(inputs, layers, TorchGatedActivation(activation)), plain, [inputs, *adapters])
 
 
 def test_rms_norm():
@@ -112,7 +112,7 @@ def test_rms_norm():
 
 def head_loss(hidden, targets, head, options):
     return -head_log_probs(
-        hidden, targets, head, dataclasses.replace(options, weighs_tokens_alike=True)
+        hidden, targets, head, dataclasses.replace(options, has_uniform_token_weights=True)
     ).sum()
 
 
@@ -132,7 +132,9 @@ def once(fused, plain, leaves):
 def test_the_head_in_chunks(scale, softcap, monkeypatch):
     monkeypatch.setattr("qlora_dist.kernels.head._CACHED_LOGITS", 90)
     hidden, weight, bias, targets = leaf(11, 8), leaf(30, 8), leaf(30), torch.randint(30, (11,))
-    fused = head_loss(hidden, targets, Head(weight, bias), HeadOptions(torch.float32, 4, scale, softcap))
+    fused = head_loss(
+        hidden, targets, LMHeadWeights(weight, bias), LMHeadOptions(torch.float32, 4, scale, softcap)
+    )
     once(fused, plain_head_loss(hidden, targets, weight, bias, scale, softcap), [hidden, weight, bias])
 
 
@@ -147,15 +149,17 @@ def test_the_head_in_slices_of_the_vocabulary(scale, monkeypatch):
         9 * torch.randn(31, 8).bfloat16(),
         torch.tensor([30, 0, *range(6, 24, 2)]),
     )
-    options = HeadOptions(torch.float32, 4, scale, may_stream=True)
+    options = LMHeadOptions(torch.float32, 4, scale, may_stream=True)
     plain = -F.cross_entropy(F.linear(hidden, weight.float()) * scale, targets, reduction="none")
-    assert_same(head_log_probs(hidden, targets, Head(weight), options), plain, [hidden])
+    assert_same(head_log_probs(hidden, targets, LMHeadWeights(weight), options), plain, [hidden])
 
 
 def test_in_bfloat16_a_nearly_sure_token_keeps_its_small_gradient():
     weight = torch.randn(3000, 64).bfloat16()
     hidden, targets = (weight[:5].float() / 3).bfloat16().float().requires_grad_(), torch.arange(5)
-    fused = head_loss(hidden, targets, Head(weight), HeadOptions(torch.bfloat16, 4, may_stream=True))
+    fused = head_loss(
+        hidden, targets, LMHeadWeights(weight), LMHeadOptions(torch.bfloat16, 4, may_stream=True)
+    )
     exact = F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
     found, expected = (torch.autograd.grad(loss, hidden)[0] for loss in (fused, exact))
     assert exact / 5 < 0.02 and ((found - expected).norm(dim=1) < 0.1 * expected.norm(dim=1)).all()
@@ -166,7 +170,9 @@ def test_a_narrow_head_with_trained_rows(monkeypatch):
     monkeypatch.setattr("qlora_dist.kernels.head._CACHED_LOGITS", 90)
     hidden, weight, rows, ids = leaf(11, 8), torch.randn(30, 8).bfloat16(), leaf(2, 8), torch.tensor([3, 29])
     targets = torch.tensor([3, 29, *range(9)])
-    fused = head_loss(hidden, targets, Head(weight, None, rows, ids), HeadOptions(torch.float32, 4))
+    fused = head_loss(
+        hidden, targets, LMHeadWeights(weight, None, rows, ids), LMHeadOptions(torch.float32, 4)
+    )
     once(
         fused, plain_head_loss(hidden, targets, weight.float().index_copy(0, ids, rows), None), [hidden, rows]
     )
@@ -175,7 +181,10 @@ def test_a_narrow_head_with_trained_rows(monkeypatch):
 def test_a_filler_has_a_loss_of_zero_and_still_reaches_its_inputs():
     hidden = leaf(2, 8)
     loss = head_loss(
-        hidden[:0], torch.zeros(0, dtype=torch.long), Head(torch.randn(30, 8)), HeadOptions(torch.float32, 4)
+        hidden[:0],
+        torch.zeros(0, dtype=torch.long),
+        LMHeadWeights(torch.randn(30, 8)),
+        LMHeadOptions(torch.float32, 4),
     )
     loss.backward()
     assert loss == 0 and not hidden.grad.any()
@@ -189,8 +198,10 @@ def test_each_token_may_have_a_weight_of_its_own(trains_head):
         torch.tensor([3, 29]),
         torch.tensor([3, 29, *range(9)]),
     )
-    head = Head(leaf(30, 8), leaf(30), rows, ids) if trains_head else Head(torch.randn(30, 8))
+    head = (
+        LMHeadWeights(leaf(30, 8), leaf(30), rows, ids) if trains_head else LMHeadWeights(torch.randn(30, 8))
+    )
     weight = head.weight.index_copy(0, ids, rows) if trains_head else head.weight
     plain = -F.cross_entropy(F.linear(hidden, weight, head.bias), targets, reduction="none")
-    fused = head_log_probs(hidden, targets, head, HeadOptions(torch.float32, 4))
+    fused = head_log_probs(hidden, targets, head, LMHeadOptions(torch.float32, 4))
     assert_same(fused, plain, [hidden, *head[:3]] if trains_head else [hidden])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import CommWaitTimer, VocabShardedWeight
-from qlora_dist.kernels.head import Head, HeadOptions, sliced_log_probs, sliced_logits
+from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, sliced_log_probs, sliced_logits
 from tests.kernels.test_ops import assert_same, leaf
 
 
@@ -24,12 +24,12 @@ def test_it_equals_the_whole_head(monkeypatch, trains_rows, scale, softcap, has_
     table = VocabShardedWeight(
         lambda own: frozen[own], frozen.shape, Ranks.alone(), None, CommWaitTimer(Ranks.alone())
     )
-    head = Head(torch.full((31, 8), torch.nan), bias, *((rows, ids) if trains_rows else ()))
+    head = LMHeadWeights(torch.full((31, 8), torch.nan), bias, *((rows, ids) if trains_rows else ()))
     logits = scale * F.linear(
         hidden, frozen.float().index_copy(0, ids, rows) if trains_rows else frozen.float(), bias
     )
     logits = softcap * (logits / softcap).tanh() if softcap else logits
-    options = HeadOptions(torch.float32, 0, scale, softcap)
+    options = LMHeadOptions(torch.float32, 0, scale, softcap)
     torch.testing.assert_close(sliced_logits(hidden, table, head, options), logits)
     found = sliced_log_probs(hidden, targets, table, head, options)
     assert_same(found, -F.cross_entropy(logits, targets, reduction="none"), [hidden, rows][: 1 + trains_rows])

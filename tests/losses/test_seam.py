@@ -21,7 +21,7 @@ class Pair(ExampleGroup):
 
 
 class Ranking(Objective):
-    weighs_tokens_alike = False
+    has_uniform_token_weights = False
 
     def groups(self, store, indices):
         pairs = zip(indices[::2], indices[1::2], strict=True)
@@ -44,7 +44,7 @@ class Ranking(Objective):
 
 
 def use_ranking():
-    sft.SupervisedFineTuning = Ranking
+    sft.SFTObjective = Ranking
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("fsdp", 2), ("zero3", 2)])

@@ -13,30 +13,32 @@ from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import Example
 from qlora_dist.engine.forward import MicroBatch
-from qlora_dist.kernels.registry import FROM_LIGER, Kernel
+from qlora_dist.kernels.registry import LIGER_KERNELS, Kernel
 from qlora_dist.memory.estimate import MemoryOptions, ParallelSetup, estimate
 from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, RankWorkload, choose, workload
 from qlora_dist.memory.sizes import measure_model_sizes
 from qlora_dist.models.lora import lora_config
-from qlora_dist.models.meta_model import draw_blueprint
-from qlora_dist.models.patching import Arithmetic, use_fast_step
-from qlora_dist.models.skeleton import build_skeleton, causal_lm, find_blocks
+from qlora_dist.models.meta_model import build_meta_model
+from qlora_dist.models.patching import FusedLayerConfig, apply_kernels
+from qlora_dist.models.skeleton import build_empty_model, find_decoder_blocks, unwrap_peft
 from qlora_dist.models.source import open_model
 from tests import tiny
 from tests.trees import scorer_of
 
 GIB = 2**30
-WITHOUT_TRITON = frozenset(Kernel) - FROM_LIGER - {Kernel.FLEX_ATTENTION}
+WITHOUT_TRITON = frozenset(Kernel) - LIGER_KERNELS - {Kernel.FLEX_ATTENTION}
 KERNELS = WITHOUT_TRITON - {Kernel.VARLEN_ATTENTION}
 
 
 def sizes_of(folder, *, fast=True, dtype="float32", quantization="nf4", on_cpu=True, **adapter):
     source = open_model(ModelSettings(base_model=str(folder), dtype=dtype, quantization=quantization))
-    bare, settings = build_skeleton(source.config, getattr(torch, dtype)), AdapterSettings(**adapter)
-    config = None if settings.trains_every_weight else lora_config(bare, settings)
+    bare, settings = build_empty_model(source.config, getattr(torch, dtype)), AdapterSettings(**adapter)
+    config = None if settings.is_full_finetune else lora_config(bare, settings)
     kernels = KERNELS if on_cpu else WITHOUT_TRITON
-    blueprint = draw_blueprint(source, bare, config, kernels=kernels if fast else frozenset(), loadable=False)
-    return measure_model_sizes(blueprint, on_cpu=on_cpu)
+    meta_model = build_meta_model(
+        source, bare, config, kernels=kernels if fast else frozenset(), loadable=False
+    )
+    return measure_model_sizes(meta_model, on_cpu=on_cpu)
 
 
 def kept_by_the_middle_block(model, fast, lengths):
@@ -50,12 +52,12 @@ def kept_by_the_middle_block(model, fast, lengths):
 
     hooks, block = (
         torch.autograd.graph.saved_tensors_hooks(note, lambda it: it),
-        find_blocks(causal_lm(model))[1],
+        find_decoder_blocks(unwrap_peft(model))[1],
     )
     block.register_forward_pre_hook(lambda *_: hooks.__enter__())
     block.register_forward_hook(lambda *_: hooks.__exit__())
     examples = [Example(np.arange(length) + 3, np.arange(length) + 3) for length in lengths]
-    scorer_of(model.train(), KERNELS if fast else None)(MicroBatch(examples, head_chunk_tokens=64))
+    scorer_of(model.train(), KERNELS if fast else None)(MicroBatch(examples, loss_chunk_tokens=64))
     return sum(saved.values())
 
 
@@ -88,7 +90,7 @@ def test_activations_are_those_that_autograd_keeps(tmp_path, family, fast, adapt
     if adapter.get("lora_r") != 0:
         model = get_peft_model(model, lora_config(model, AdapterSettings(**adapter)))
     if fast:
-        use_fast_step(causal_lm(model), Arithmetic(torch.float32, KERNELS))
+        apply_kernels(unwrap_peft(model), FusedLayerConfig(torch.float32, KERNELS))
     kept = kept_by_the_middle_block(model, fast, (48, 48) if fast else (48, 40))
 
     token = sizes_of(folder, fast=fast, quantization="none", **adapter).tokens[1]
@@ -135,7 +137,7 @@ def test_each_strategy_divides_its_own_parts(sizes, strategy, divided):
 
 def test_hsdp_holds_a_second_gradient_shard_by_the_end_of_the_backward_pass(folder, sizes):
     full = sizes_of(folder, dtype="bfloat16", quantization="none", on_cpu=False, lora_r=0)
-    layouts = on_gpus("fsdp", 8), on_gpus("hsdp", 16, ranks_per_copy=8)
+    layouts = on_gpus("fsdp", 8), on_gpus("hsdp", 16, shard_degree=8)
     fsdp, hsdp = (estimate(full, setup, LEAN) for setup in layouts)
     assert hsdp.moment == "the end of the backward pass"
     # Beside the embedding's whole gradient, in both types.
@@ -213,7 +215,7 @@ def test_a_prefix_counts_once_only_where_it_is_shared(sizes):
         assert unshared.most_tokens == 4 * 2100
 
 
-def test_a_crowded_card_gets_a_leaner_plan(sizes):
+def test_a_crowded_gpu_gets_a_leaner_plan(sizes):
     free, crowded = (
         choose(
             sizes, on_gpus("single", 1, device_overhead=taken), RankWorkload(2048, 16384), "auto", 24 * GIB

@@ -26,7 +26,7 @@ ETHERNET = MeasuredSpeeds(650e12, 3e9, 350e9)
 
 @pytest.fixture(scope="module")
 def settle(tmp_path_factory):
-    """On two nodes of eight cards."""
+    """On two nodes of eight GPUs."""
 
     @functools.cache
     def sizes(shape):
@@ -48,7 +48,7 @@ def settle(tmp_path_factory):
 def test_auto_takes_hsdp_only_between_slowly_linked_nodes(settle):
     assert settle("llama3-70b", INFINIBAND)[0].strategy == "fsdp"
     setup, _ = settle("llama3-70b", ETHERNET)
-    assert (setup.strategy, setup.ranks_per_copy) == ("hsdp", 8)
+    assert (setup.strategy, setup.shard_degree) == ("hsdp", 8)
 
 
 def test_a_model_that_stays_gathered_is_indifferent_to_the_network(settle):
@@ -77,7 +77,7 @@ def test_a_resumed_run_keeps_its_layout_whatever_is_measured_now(settle):
         assert again == setup and chosen.micro_batch_tokens == choices.micro_batch_tokens
 
 
-def test_rows_too_short_for_a_card_get_a_batch_that_fills_it(settle, caplog):
+def test_rows_too_short_for_a_gpu_get_a_batch_that_fills_it(settle, caplog):
     caplog.set_level(logging.INFO, "qlora_dist")
     settle("llama3-8b", INFINIBAND, mean=200)
     advised = re.search(r"launch kernels. With --global_batch_size (\d+), .* another run", caplog.text)

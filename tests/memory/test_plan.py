@@ -156,7 +156,7 @@ def test_bad_questions_get_their_fix(llama, capsys, flags, message):
     ],
     ids=str,
 )
-def test_what_is_larger_than_the_card_fits_with_the_weights_on_it(plan, tmp_path, shape, flags):
+def test_what_is_larger_than_the_gpu_fits_with_the_weights_on_it(plan, tmp_path, shape, flags):
     config = write_config(tmp_path, shape)
     config.max_position_embeddings = 2**24
     config.save_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""The real step on an emulated card with fake tensors, at full width with few blocks. `make plan-trace` has all."""
+"""The real step on an emulated GPU with fake tensors, at full width with few blocks. `make plan-trace` has all."""
 
 from concurrent.futures import ProcessPoolExecutor
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 PREFIX = {"examples": 64, "shared": 2000, "own": 100}
 CASES = {
     "a supervised prefix": Case("llama3-8b", blocks=3, **PREFIX, supervises_shared=True),
-    "a T4": Case("llama3-8b", gib=15, card=T4, blocks=3, examples=4),
+    "a T4": Case("llama3-8b", gib=15, gpu=T4, blocks=3, examples=4),
     "LayerNorm": Case("pythia-6.9b", blocks=3, examples=4),
     "FSDP2, short of memory": Case("llama3-70b", 16, gib=8.5, blocks=3, **PREFIX),
     "a slow network": Case(
@@ -76,13 +76,13 @@ def kept_for_the_backward_pass(case, changes):
 
     answers = np.arange(16 * 10).reshape(16, 10)
     kept = []
-    with fake_trainer(case) as (trainer, card):
+    with fake_trainer(case) as (trainer, gpu):
         # The first pass also leaves the base dequantised.
-        trainer.engine.scorer(MicroBatch([example(answers[0])], head_chunk_tokens=64))
+        trainer.engine.scorer(MicroBatch([example(answers[0])], loss_chunk_tokens=64))
         for examples in ([example(own) for own in answers], [example(answers.ravel())]):
-            before = card.live_bytes
-            log_probs = trainer.engine.scorer(MicroBatch(examples, head_chunk_tokens=64, share_prefixes=True))
-            kept.append(card.live_bytes - before)
+            before = gpu.live_bytes
+            log_probs = trainer.engine.scorer(MicroBatch(examples, loss_chunk_tokens=64, share_prefixes=True))
+            kept.append(gpu.live_bytes - before)
             del log_probs
     return kept
 
@@ -91,7 +91,7 @@ WINDOW = {"model_type": "mistral", "sliding_window": 128}
 
 
 @pytest.mark.parametrize(
-    ("shape", "card", "changes"),
+    ("shape", "gpu", "changes"),
     [
         pytest.param("llama3-8b", H100, {}, id="variable-length"),
         pytest.param("llama3-8b", T4, {}, id="per-segment"),
@@ -100,10 +100,10 @@ WINDOW = {"model_type": "mistral", "sliding_window": 128}
         pytest.param("gemma2-9b", H100, {}, id="soft cap"),
     ],
 )
-def test_a_shared_prefix_is_kept_once(shape, card, changes):
+def test_a_shared_prefix_is_kept_once(shape, gpu, changes):
     # A thin MLP, whose activations would otherwise hide attention's.
     changes = changes | {"intermediate_size": 256, "vocab_size": 2048}
-    case = Case(shape, card=card, blocks=2, examples=1, own=16)
+    case = Case(shape, gpu=gpu, blocks=2, examples=1, own=16)
     shared, alone = in_a_fresh_process(kept_for_the_backward_pass, case, changes)
     print(f"Sixteen examples keep {shared / alone:.3f} times what one keeps.")
     assert 0 < shared <= 1.2 * alone

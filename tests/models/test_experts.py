@@ -7,8 +7,8 @@ from transformers import AutoConfig
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models import experts
 from qlora_dist.models.quant_formats import quantize_int8
-from qlora_dist.models.quantize import Alone, dequantize, dequantize_experts, quantize
-from qlora_dist.models.skeleton import causal_lm, find_blocks
+from qlora_dist.models.quantize import SingleRankGroup, dequantize, dequantize_experts, quantize
+from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
 from tests.engine.test_probe import small_copy
 from tests.families import FAMILIES
 
@@ -23,7 +23,7 @@ def test_some_experts_dequantise_to_their_part_of_the_whole(kind, shape):
     if kind == "int8":
         packed, state = quantize_int8(*arguments, torch.float32, CPU)
     else:
-        packed, state = quantize(*arguments, kind, torch.float32, CPU, Alone())
+        packed, state = quantize(*arguments, kind, torch.float32, CPU, SingleRankGroup())
     whole = dequantize(packed, state)
     for first, stop in ((0, 1), (1, 3), (3, shape[0])):
         assert dequantize_experts(packed, state, range(first, stop)).equal(whole[first:stop])
@@ -32,7 +32,7 @@ def test_some_experts_dequantise_to_their_part_of_the_whole(kind, shape):
 def test_only_the_experts_that_a_row_uses_are_made_dense_and_two_at_a_time(monkeypatch):
     copy = small_copy(AutoConfig.for_model("mixtral", **FAMILIES["mixtral"][1]))
     few, whole = (
-        find_blocks(causal_lm(copy.build(kernels).model))[0].mlp.experts
+        find_decoder_blocks(unwrap_peft(copy.build(kernels).model))[0].mlp.experts
         for kernels in (frozenset({Kernel.EXPERTS}), frozenset())
     )
     asked = []

@@ -14,13 +14,13 @@ from qlora_dist.models.lora import wrap_with_peft
 from qlora_dist.models.quant_formats import quantize_int8
 from qlora_dist.models.quantize import (
     BLOCK_SIZE,
-    Alone,
+    SingleRankGroup,
+    check_bnb_optimizer_size,
     dequantize,
-    needs_own_product,
+    is_unsafe_for_bnb_matmul,
     quantize,
-    refuse_oversized_step,
 )
-from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.models.skeleton import build_empty_model
 
 CPU = torch.device("cpu")
 
@@ -40,7 +40,7 @@ def reading(weight):
 @pytest.mark.parametrize("shape", [(32, 16), (3, 32), (64, 96), (8, 72), (2, 8, 96), (4, 128)], ids=str)
 def test_a_width_that_the_blocks_dont_divide_is_dequantised_right(shape):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    packed, state = quantize(reading(weight), weight.shape, "nf4", torch.float32, CPU, Alone())
+    packed, state = quantize(reading(weight), weight.shape, "nf4", torch.float32, CPU, SingleRankGroup())
     pairs = packed.view(torch.uint8).flatten().long()
     values = state.code[torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()]
     scales = bnb.dequantize_blockwise(state.absmax, state.state2) + state.offset
@@ -60,11 +60,11 @@ def test_a_weight_too_large_for_one_call_is_dequantised_in_slices(shape, nested,
         sizes.append(part.shape.numel())
         return real(codes, part)
 
-    monkeypatch.setattr("qlora_dist.models.quantize.LARGEST_CALL", 2**18)
+    monkeypatch.setattr("qlora_dist.models.quantize.BNB_MAX_ELEMENTS", 2**18)
     monkeypatch.setattr(bnb, "dequantize_4bit", counting)
     assert dequantize(packed, state).equal(whole)
     assert max(sizes) <= 2**18 < sum(sizes) == weight.numel()
-    assert needs_own_product(state)
+    assert is_unsafe_for_bnb_matmul(state)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("nf4", torch.bfloat16), ("fp4", torch.float16)])
@@ -73,7 +73,7 @@ def test_any_number_of_threads_gives_what_bitsandbytes_gives_in_one(kind, dtype)
     codes, expected = bnb.quantize_4bit(weight, quant_type=kind, compress_statistics=True)
     torch.set_num_threads(3)
     try:
-        packed, state = quantize(reading(weight), weight.shape, kind, dtype, CPU, Alone())
+        packed, state = quantize(reading(weight), weight.shape, kind, dtype, CPU, SingleRankGroup())
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(1)
@@ -90,7 +90,7 @@ def test_int8_has_the_codes_that_bitsandbytes_gives_on_a_cpu():
 
 
 def test_a_bitsandbytes_that_fails_to_import_gets_its_fix(llama, tmp_path, monkeypatch):
-    skeleton = build_skeleton(AutoConfig.from_pretrained(llama), torch.float32)
+    skeleton = build_empty_model(AutoConfig.from_pretrained(llama), torch.float32)
     (tmp_path / "bitsandbytes.py").write_text("raise RuntimeError('no ROCm library')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "bitsandbytes")
@@ -112,4 +112,4 @@ def test_a_bitsandbytes_that_fails_to_import_gets_its_fix(llama, tmp_path, monke
 def test_no_optimizer_of_bitsandbytes_gets_more_than_it_can_count(sizes, zero_stage, ranks, fits):
     model = torch.nn.ParameterList(torch.empty(size, device="meta") for size in sizes)
     with contextlib.nullcontext() if fits else pytest.raises(InputError, match="counts only to"):
-        refuse_oversized_step(model, "paged_adamw_32bit", zero_stage, ranks)
+        check_bnb_optimizer_size(model, "paged_adamw_32bit", zero_stage, ranks)

@@ -10,13 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from qlora_dist.errors import InputError
 from qlora_dist.models.load import WeightReader
-from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.models.skeleton import build_empty_model
 from qlora_dist.models.weight_files import WeightFiles
 from tests import tiny
 
 
 def reader_of(folder, files=None, **config):
-    skeleton = build_skeleton(AutoConfig.from_pretrained(folder, **config), torch.float32)
+    skeleton = build_empty_model(AutoConfig.from_pretrained(folder, **config), torch.float32)
     return WeightReader(
         WeightFiles(files or sorted(Path(folder).glob("*.safetensors")), skeleton.config), skeleton
     )

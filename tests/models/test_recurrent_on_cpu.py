@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from transformers.integrations import hub_kernels
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from qlora_dist.engine.checks.kernels import find_faults, generation_obstacle
+from qlora_dist.engine.checks.kernels import find_kernel_faults, find_kv_cache_fault
 from qlora_dist.engine.checks.small_model import CPU
 from tests.engine.test_probe import ON_A_CPU, small_copy
 from tests.families import FAMILIES
@@ -41,6 +41,6 @@ def installed(monkeypatch):
 def test_a_hybrid_keeps_the_fast_step_and_the_gpu_keeps_its_kernels(installed):
     model_type, fields = FAMILIES["hybrid"]
     copy = small_copy(AutoConfig.for_model(model_type, **fields))
-    assert set(find_faults(copy, ON_A_CPU, CPU, torch.float32)) <= {"the prefix tree"}
-    assert generation_obstacle(copy, frozenset()) is None
+    assert set(find_kernel_faults(copy, ON_A_CPU, CPU, torch.float32)) <= {"the prefix tree"}
+    assert find_kv_cache_fault(copy, frozenset()) is None
     assert [getattr(modeling_qwen3_5, name) for name in NAMES] == installed

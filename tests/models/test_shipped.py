@@ -7,11 +7,11 @@ from transformers import AutoConfig, LlamaConfig
 
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.export.fold import DenseWeights
+from qlora_dist.export.fold import DequantizedWeights
 from qlora_dist.models import weight_files
-from qlora_dist.models.load import WeightReader, quantized_tensor
-from qlora_dist.models.quantize import Alone, dequantize, dequantize_experts
-from qlora_dist.models.skeleton import build_skeleton
+from qlora_dist.models.load import WeightReader, load_quantized_weight
+from qlora_dist.models.quantize import SingleRankGroup, dequantize, dequantize_experts
+from qlora_dist.models.skeleton import build_empty_model
 from qlora_dist.models.weight_files import WeightFiles
 from tests import tiny
 from tests.hub_layouts import CONFIGS, SHIPPED, compress, load_own_class, rewrite, save_checkpoint
@@ -19,7 +19,7 @@ from tests.hub_layouts import CONFIGS, SHIPPED, compress, load_own_class, rewrit
 
 def open_reader(folder):
     config = AutoConfig.from_pretrained(folder)
-    skeleton = build_skeleton(config, torch.float32)
+    skeleton = build_empty_model(config, torch.float32)
     return WeightReader(WeightFiles([folder / "model.safetensors"], config), skeleton), skeleton
 
 
@@ -31,7 +31,7 @@ def assert_reads_as_transformers(folder, name):
         stop = min(start + 5, tensor.numel())
         assert reader.whole(key).equal(expected[key]), key
         assert reader.read(key, start, stop).equal(expected[key].flatten()[start:stop]), key
-    assert reader.other_keys() == []
+    assert reader.unused_keys() == []
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -53,8 +53,10 @@ def test_a_tall_compressed_weight_is_decoded_in_parts(tmp_path, weights, monkeyp
     tiny.save_tiny_model(tmp_path, "qwen3", dtype=torch.float32, intermediate_size=1024, head_dim=32)
     compress(tmp_path, **weights)
     assert_reads_as_transformers(tmp_path, "qwen3")
-    decode, rows = weight_files._decode_compressed, []
-    monkeypatch.setattr(weight_files, "_decode_compressed", lambda *it: rows.append(it[-1][0]) or decode(*it))
+    decode, rows = weight_files._dequantize_compressed, []
+    monkeypatch.setattr(
+        weight_files, "_dequantize_compressed", lambda *it: rows.append(it[-1][0]) or decode(*it)
+    )
     open_reader(tmp_path)[0].read("model.layers.0.mlp.up_proj.weight", 600 * 64, 601 * 64)
     assert rows == [256]
 
@@ -90,7 +92,7 @@ def test_fp8_scales_reach_their_own_values(tmp_path, shape, scales, block):
 )
 def test_other_formats_are_refused_by_their_config(stored, cause):
     with pytest.raises(InputError, match=cause):
-        weight_files.shipped_format(LlamaConfig(quantization_config=stored), "model")
+        weight_files.checkpoint_quant_method(LlamaConfig(quantization_config=stored), "model")
 
 
 def save_in_four_bits(folder, name):
@@ -131,14 +133,16 @@ def save_in_four_bits(folder, name):
 @pytest.mark.parametrize("name", ["mxfp4", "int4 experts", "nvfp4"])
 def test_four_bits_are_held_with_their_values_in_about_their_size(tmp_path, name):
     save_in_four_bits(tmp_path, name)
-    kind = weight_files.own_four_bits(AutoConfig.from_pretrained(tmp_path))
+    kind = weight_files.native_4bit_format(AutoConfig.from_pretrained(tmp_path))
     reader, skeleton = open_reader(tmp_path)
-    held = [key for key, _ in skeleton.named_parameters() if reader.keys_of_codes(key)]
+    held = [key for key, _ in skeleton.named_parameters() if reader.native_4bit_keys(key)]
     assert kind == name.split()[0] and len(held) >= 2
     for key in held:
         module = skeleton.get_submodule(key.rpartition(".")[0])
         for dtype in (torch.float32, torch.bfloat16):
-            packed, state = quantized_tensor(reader, key, module, kind, dtype, torch.device("cpu"), Alone())
+            packed, state = load_quantized_weight(
+                reader, key, module, kind, dtype, torch.device("cpu"), SingleRankGroup()
+            )
             expected = reader.whole(key).to(dtype)
             assert dequantize(packed, state).equal(expected), key
             assert dequantize_experts(packed, state, range(1, 3)).equal(expected[1:3])
@@ -149,10 +153,13 @@ def test_a_run_of_an_earlier_release_goes_on_in_nf4_and_merges_into_that(tmp_pat
     folder = save_checkpoint(tmp_path / "base", "mxfp4")
     config = AutoConfig.from_pretrained(folder)
     settings = Settings.from_flat({"base_model": folder, "dataset": "-"})
-    assert [weight_files.held_as(config, settings.replace(rules=it)) for it in (2, 3)] == ["nf4", "mxfp4"]
+    assert [weight_files.resolve_quantization(config, settings.replace(rules=it)) for it in (2, 3)] == [
+        "nf4",
+        "mxfp4",
+    ]
     reader, skeleton = open_reader(tmp_path / "base")
     key = "model.layers.0.mlp.experts.down_proj"
-    rounded, kept = (DenseWeights(reader, skeleton, it).trained_against(key) for it in ("nf4", "mxfp4"))
+    rounded, kept = (DequantizedWeights(reader, skeleton, it).trained_against(key) for it in ("nf4", "mxfp4"))
     assert kept.equal(reader.whole(key)) and not rounded.allclose(kept, atol=1e-3)
 
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
-from qlora_dist.engine.checks.kernels import find_faults
+from qlora_dist.engine.checks.kernels import find_kernel_faults
 from qlora_dist.engine.checks.small_model import CPU
-from qlora_dist.kernels.attention import MOST_PADDING, NO_PARENT, Segments
+from qlora_dist.kernels.attention import MAX_PADDING_FRACTION, NO_PARENT, Segments
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models import attention
 from tests.engine.test_probe import small_copy
@@ -21,7 +21,7 @@ def test_groups_hold_each_example_from_its_start_with_little_padding(lengths):
     groups = Segments(lengths, [NO_PARENT] * len(lengths), torch.device("cpu")).padded_groups
     flat = torch.cat([batch.flatten() for batch in groups.batches])
     assert flat[groups.row].tolist() == list(range(sum(lengths)))
-    assert len(flat) <= (1 + MOST_PADDING) * sum(lengths)
+    assert len(flat) <= (1 + MAX_PADDING_FRACTION) * sum(lengths)
     starts = sorted(start for batch in groups.batches for start in batch[:, 0].tolist())
     assert starts == np.cumsum([0, *lengths[:-1]]).tolist()
 
@@ -33,6 +33,6 @@ def test_a_layer_that_is_missed_costs_only_the_packed_rows(model_type, monkeypat
     )
     copy = small_copy(AutoConfig.for_model(model_type, **fields))
     kernels = frozenset({Kernel.PACKING, Kernel.HEAD, Kernel.LORA})
-    assert find_faults(copy, kernels, CPU, torch.float32) == {}
-    monkeypatch.setattr(attention, "find_unpacked_layers", lambda _: [])
-    assert set(find_faults(copy, kernels, CPU, torch.float32)) == {Kernel.PACKING}
+    assert find_kernel_faults(copy, kernels, CPU, torch.float32) == {}
+    monkeypatch.setattr(attention, "find_unpackable_layers", lambda _: [])
+    assert set(find_kernel_faults(copy, kernels, CPU, torch.float32)) == {Kernel.PACKING}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from qlora_dist.engine.forward import Scorer
+from qlora_dist.engine.forward import LogProbModel
 from qlora_dist.engine.step import StepEngine
 from qlora_dist.runtime import launch
 from qlora_dist.training.session import Session
@@ -146,13 +146,13 @@ def assign(module, name, value):
 
 @deferred
 def spoil_next_loss():
-    forward = Scorer.forward
+    forward = LogProbModel.forward
 
     def forward_once(model, batch):
-        Scorer.forward = forward
+        LogProbModel.forward = forward
         return forward(model, batch) * torch.nan
 
-    Scorer.forward = forward_once
+    LogProbModel.forward = forward_once
 
 
 def stop_in_update(number, **where):

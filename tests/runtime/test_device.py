@@ -12,7 +12,7 @@ from qlora_dist.runtime.device import claim_device
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """With a card's file in /dev, and a CUDA build of torch."""
+    """With a GPU's file in /dev, and a CUDA build of torch."""
     (tmp_path / "nvidia0").touch()
     monkeypatch.setattr(device, "_DEVICE_FILES", tmp_path)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
@@ -24,7 +24,7 @@ def machine(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_card_that_is_there_must_start(machine):
+def test_a_gpu_that_is_there_must_start(machine):
     with pytest.raises(ExplainedError, match=r"(?s)GPU fails to start.*CUDA_VISIBLE_DEVICES= \(empty\)"):
         claim_device(0, 1)
 
@@ -37,18 +37,18 @@ def test_so_must_one_that_slurm_has_given(machine, monkeypatch):
 
 
 @pytest.mark.parametrize("value", ["", "-1", "NoDevFiles"])
-def test_hiding_the_cards_asks_for_the_cpu(machine, monkeypatch, caplog, value):
+def test_hiding_the_gpus_asks_for_the_cpu(machine, monkeypatch, caplog, value):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
     assert claim_device(0, 1).is_cpu and not caplog.text
 
 
-def test_a_machine_with_no_card_takes_its_cpu_whatever_a_script_exports(machine, monkeypatch):
+def test_a_machine_with_no_gpu_takes_its_cpu_whatever_a_script_exports(machine, monkeypatch):
     (machine / "nvidia0").unlink()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert claim_device(0, 1).is_cpu
 
 
-def test_so_does_a_job_that_is_denied_the_cards_of_its_node(machine, monkeypatch):
+def test_so_does_a_job_that_is_denied_the_gpus_of_its_node(machine, monkeypatch):
     def deny(*_):
         raise PermissionError
 
@@ -72,5 +72,5 @@ def test_gaudis_bridge_that_refuses_this_torch_is_explained(tmp_path, monkeypatc
 def test_a_kind_of_device_that_has_never_run_is_announced(machine, monkeypatch, caplog):
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
     monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
-    monkeypatch.setattr(device, "start_card", lambda _: None)
+    monkeypatch.setattr(device, "start_gpu", lambda _: None)
     assert claim_device(0, 1).type == "xpu" and "has never run on an Intel GPU" in caplog.text

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from qlora_dist.checkpoint.format import find_damage
+from qlora_dist.checkpoint.format import find_checkpoint_damage
 from tests import reference as plain
 from tests.ranks import start_training, train
 from tests.runtime import faults
@@ -97,7 +97,7 @@ def test_a_shard_that_one_rank_cannot_write_leaves_the_last_checkpoint_whole(bas
     outcome = train(tmp_path, 2, **flags, before=strike(1, limit_file_size(100_000)))
     assert_fails_with(outcome, 1, f"rank 1 on {HOST}: Can't write", "checkpoint-2: File too large")
     assert checkpoints(tmp_path) == [1]
-    assert find_damage(tmp_path / "checkpoint-1") is None
+    assert find_checkpoint_damage(tmp_path / "checkpoint-1") is None
     assert not list(tmp_path.glob(".*.partial"))
 
 

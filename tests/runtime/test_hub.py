@@ -8,10 +8,10 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from qlora_dist.checkpoint.hub import claim_repository
-from qlora_dist.config.data import SourceSpec
+from qlora_dist.checkpoint.hub import prepare_hub_repo
+from qlora_dist.config.data import DatasetSpec
 from qlora_dist.config.settings import RunSettings
-from qlora_dist.data.read.sources import find_source
+from qlora_dist.data.read.sources import resolve_source
 from qlora_dist.errors import ExplainedError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import describe_failure, log_to_file, logging_to_console
@@ -20,8 +20,8 @@ from tests.ranks import Job, as_argv, free_port
 
 TASKS = {
     "model": lambda: source("org/model").config,
-    "data set": lambda: find_source(SourceSpec("org/rows")),
-    "push": lambda: claim_repository(RunSettings(push_to_hub=True, hub_model_id="org/new")),
+    "data set": lambda: resolve_source(DatasetSpec("org/rows")),
+    "push": lambda: prepare_hub_repo(RunSettings(push_to_hub=True, hub_model_id="org/new")),
 }
 
 

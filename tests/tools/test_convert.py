@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from qlora_dist.cli import run
-from qlora_dist.config.data import parse_sources
+from qlora_dist.config.data import parse_dataset_specs
 from qlora_dist.config.model import AdapterSettings
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.data.prepare import prepare_data
@@ -324,7 +324,7 @@ def test_our_own_config_keeps_a_date_as_text_and_reads_a_quoted_variable(tmp_pat
     source = "{path: a, chat_template_kwargs: {enable_thinking: 'false', day: 2024-13-45}}"
     (tmp_path / "file").write_text(f"run_name: 2024-13-45\nbase_model: m\ndataset: {source}")
     data = settings_from_keywords({"config": tmp_path / "file"}).settings.data
-    own = data.with_source_flags(parse_sources(data.dataset, "dataset")[0].flags)
+    own = data.with_source_flags(parse_dataset_specs(data.dataset, "dataset")[0].flags)
     assert own.chat_template_kwargs == {"enable_thinking": False, "day": "2024-13-45"}
 
 

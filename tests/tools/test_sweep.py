@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from qlora_dist.engine.forward import Scorer
+from qlora_dist.engine.forward import LogProbModel
 from qlora_dist.models import load
 from qlora_dist.tools import sweep as sweep_run
 from tests import tiny
@@ -23,7 +23,7 @@ LAST = "learning_rate=0.01,lora_r=4"
 
 def count_loads_and_models():
     """The start-up check reads some blocks in every trial, but not through the loader."""
-    run_in_session, read = sweep_run.run_in_session, load.quantized_tensor
+    run_in_session, read = sweep_run.run_in_session, load.load_quantized_weight
 
     def noted(reader, name, *others):
         if name.endswith("layers.1.mlp.up_proj.weight") and not reader._in_memory:
@@ -32,10 +32,10 @@ def count_loads_and_models():
 
     def reported(*arguments):
         gc.collect()
-        print("models alive:", sum(type(it) is Scorer for it in gc.get_objects()), flush=True)
+        print("models alive:", sum(type(it) is LogProbModel for it in gc.get_objects()), flush=True)
         return run_in_session(*arguments)
 
-    load.quantized_tensor, sweep_run.run_in_session = noted, reported
+    load.load_quantized_weight, sweep_run.run_in_session = noted, reported
 
 
 @pytest.fixture(scope="module")

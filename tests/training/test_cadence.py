@@ -3,11 +3,11 @@ import math
 import pytest
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.training.intervals import Cadence
+from qlora_dist.training.intervals import Intervals
 
 
-def cadence(total, **run):
-    return Cadence.of(
+def intervals(total, **run):
+    return Intervals.of(
         Settings.from_flat({"base_model": "-", "dataset": "-", "max_steps": total, **run}), 4, has_eval=True
     )
 
@@ -21,16 +21,16 @@ def steps_of(is_due, total):
     [({}, [4, 8, 10]), ({"save_steps": 3}, [3, 6, 9, 10]), ({"save_strategy": "no"}, [])],
 )
 def test_saves_come_by_epoch_or_by_step_and_at_the_end(run, expected):
-    assert steps_of(cadence(10, **run).saves, 10) == expected
+    assert steps_of(intervals(10, **run).saves, 10) == expected
 
 
 @pytest.mark.parametrize("total", [5, 6, 11, 23, 30, 1001])
 def test_a_fifth_of_the_run_gives_five_evenly_spread(total):
-    fifths = cadence(total, save_steps=0.2, eval_steps=0.2)
+    fifths = intervals(total, save_steps=0.2, eval_steps=0.2)
     expected = [math.ceil(total * count / 5) for count in range(1, 6)]
     assert steps_of(fifths.saves, total) == steps_of(fifths.evaluates, total) == expected
 
 
 def test_checkpoints_that_cannot_be_resumed_are_not_taken_by_the_clock():
-    assert cadence(10).save_seconds == 15 * 60
-    assert cadence(10, save_only_model=True).save_seconds == math.inf
+    assert intervals(10).save_seconds == 15 * 60
+    assert intervals(10, save_only_model=True).save_seconds == math.inf

@@ -12,12 +12,12 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from qlora_dist.checkpoint.adapter import open_adapter
 from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.render.tokens import MarkedText, Vocabulary
+from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.plan import ModelDesigner
+from qlora_dist.engine.plan import ModelPlanner
 from qlora_dist.errors import InputError
 from qlora_dist.export.merge import merge_adapter
-from qlora_dist.models.source import add_named_tokens, allow_in_text, find_token, open_model
+from qlora_dist.models.source import add_named_tokens, allow_special_tokens_in_text, find_token_id, open_model
 from qlora_dist.tools.dry_run import tokenise_ahead
 from tests import tiny
 from tests.checkpoint.test_folder import FORMAT_1, edit
@@ -45,7 +45,7 @@ def test_known_tokens_stay_as_they_are():
     before = tokenizer.backend_tokenizer.to_str()
     add_named_tokens(tokenizer, names, None)
     assert tokenizer.backend_tokenizer.to_str() == before
-    found = tokenizer.convert_ids_to_tokens([find_token(tokenizer, name) for name in names])
+    found = tokenizer.convert_ids_to_tokens([find_token_id(tokenizer, name) for name in names])
     assert found == ["ok", "▁is", "tion", "▁bo", "<reserved>"]
 
 
@@ -60,10 +60,12 @@ def test_of_new_tokens_only_those_that_mark_turns_are_special():
 
 def test_a_row_may_spell_a_named_special_token_but_never_one_that_marks_turns(tmp_path):
     tokenizer, names = word_tokenizer(), ["<reserved>", "<|im_start|>", "<|im_end|>"]
-    allow_in_text(tokenizer, names, tiny.CHAT_TEMPLATE)
+    allow_special_tokens_in_text(tokenizer, names, tiny.CHAT_TEMPLATE)
     tokenizer.save_pretrained(tmp_path)
-    vocabulary = Vocabulary(AutoTokenizer.from_pretrained(tmp_path))
-    ids = vocabulary.encode([MarkedText(vocabulary.disguise("".join(names)), [], [])]).ids.tolist()
+    vocabulary = SpanTokenizer(AutoTokenizer.from_pretrained(tmp_path))
+    ids = vocabulary.encode(
+        [RenderedText(vocabulary.escape_special_tokens("".join(names)), [], [])]
+    ).ids.tolist()
     assert [token in ids for token in tokenizer.convert_tokens_to_ids(names)] == [True, False, False]
 
 
@@ -197,8 +199,8 @@ def test_an_ending_at_which_nothing_can_stop_is_refused_with_the_flag_that_adds_
 def test_a_templates_new_ending_starts_as_eos(tmp_path, rows):
     model = tiny.save_tiny_model(tmp_path / "model", vocab_size=rows)
     source, _ = rehearse(model, tmp_path, chat_template="llama3_2", dtype="float32")
-    designer = ModelDesigner(source, Ranks.alone(), trained=AdapterSettings())
-    reader = designer.open_weights(designer.draw(loadable=False))
+    model_planner = ModelPlanner(source, Ranks.alone(), trained=AdapterSettings())
+    reader = model_planner.open_weights(model_planner.draw(loadable=False))
     header, ending = source.tokenizer.convert_tokens_to_ids(["<|start_header_id|>", "<|eot_id|>"])
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         table = reader.whole(name)

@@ -84,7 +84,7 @@ def test_callbacks_get_every_event_and_all_ranks_obey_them(base, tmp_path):
 
 @faults.deferred
 def hold_at_most(examples, *, after=1):
-    """Like a card that is too small: after so many micro-batches, a larger one fails, its gradient half added."""
+    """Like a GPU that is too small: after so many micro-batches, a larger one fails, its gradient half added."""
     add_gradient, sizes = StepEngine._add_gradient, []
 
     def limited(engine, groups, *others):

@@ -1,1 +1,1 @@
-from tests.vision.runs import album, seeing  # noqa: F401
+from tests.vision.runs import image_index, seeing  # noqa: F401

@@ -26,7 +26,7 @@ class Seeing:
     end_of_turn: str
     tokens: dict
     """Special tokens, by the config's name for their id or by any other."""
-    pictures: dict
+    images: dict
     config: dict
     whole: dict = field(default_factory=dict)
     named: dict = field(default_factory=dict)
@@ -50,8 +50,8 @@ _QWEN_TOKENS = {
     "vision_end_token_id": "<|vision_end|>",
     "start": "<|im_start|>",
 }
-_QWEN_PICTURES = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
-_QWEN_PICTURES |= {"size": {"shortest_edge": 256, "longest_edge": 1600}}
+_QWEN_IMAGES = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
+_QWEN_IMAGES |= {"size": {"shortest_edge": 256, "longest_edge": 1600}}
 _AXES = {"rope_type": "default", "mrope_section": [4, 2, 2], "rope_theta": 100.0}
 _INTERLEAVED = {"rope_parameters": {**_AXES, "mrope_interleaved": True, "partial_rotary_factor": 1.0}}
 _QWEN3_TOWER = {"patch_size": 4, "depth": 2}
@@ -62,17 +62,17 @@ _QWEN2_TEXT = {**CONFIGS["qwen3_vl"]["text_config"], "rope_parameters": _AXES}
 
 
 def _qwen(processor, template, config):
-    return Seeing(processor, template, "<|im_end|>", _QWEN_TOKENS, _QWEN_PICTURES, config)
+    return Seeing(processor, template, "<|im_end|>", _QWEN_TOKENS, _QWEN_IMAGES, config)
 
 
-def _idefics(processor, pictures):
+def _idefics(processor, images):
     return Seeing(
         processor,
         "smolvlm",
         "<end_of_utterance>",
         {"image_token_id": "<image>", **{token: token for token in _IDEFICS_TOKENS}},
         {
-            "image_processor_type": pictures,
+            "image_processor_type": images,
             "size": {"longest_edge": 64},
             "max_image_size": {"longest_edge": 32},
         },
@@ -192,7 +192,7 @@ def save_seeing_model(folder, name):
         chat_template=(TEMPLATES / f"{family.template}.jinja").read_text(),
         extra_special_tokens=family.named,
     ).save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(json.dumps(family.pictures))
+    (folder / "preprocessor_config.json").write_text(json.dumps(family.images))
     (folder / "processor_config.json").write_text(json.dumps(family.whole))
     return str(folder)
 
@@ -206,10 +206,12 @@ def load_processor(folder, name):
         sys.modules.setdefault(f"{own}_{module}", importlib.import_module(f"{own}_pil_{module}"))
     elif module in ("idefics3", "smolvlm"):  # The auto class of transformers 5.17 doesn't find these.
         pillows = importlib.import_module(f"{own}_pil_{module}")
-        load = getattr(pillows, class_name.replace("Processor", "ImageProcessorPil")).from_pretrained
+        load = getattr(
+            pillows, class_name.replace("ImageProcessorProtocol", "ImageProcessorPil")
+        ).from_pretrained
     whole = getattr(importlib.import_module(f"transformers.models.{module}.processing_{module}"), class_name)
 
-    class OnlyPictures(whole):
+    class OnlyImages(whole):
         def check_argument_for_proper_class(self, *_):
             pass
 
@@ -219,6 +221,6 @@ def load_processor(folder, name):
         "tokenizer": tokenizer,
     }
     stored = json.loads(Path(folder, "processor_config.json").read_text())
-    return OnlyPictures(
+    return OnlyImages(
         **dict.fromkeys(whole.get_attributes()) | parts | stored, chat_template=tokenizer.chat_template
     )

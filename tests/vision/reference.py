@@ -1,4 +1,4 @@
-"""The reference for pictures: the model's processor, its own forward pass on pixels, and plain peft.
+"""The reference for images: the model's processor, its own forward pass on pixels, and plain peft.
 
 It imports nothing from qlora_dist.
 """
@@ -19,16 +19,16 @@ from tests.vision.models import SEEING, load_processor
 SIZES = [(40, 30), (40, 30), (24, 50), (33, 33)]
 
 
-def write_pictures(folder):
+def write_images(folder):
     """Noise. The first two have one size, and so the same placeholders."""
     for number, size in enumerate(SIZES):
         pixels = np.random.default_rng(number).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
         Image.fromarray(pixels).save(folder / f"{number}.png")
 
 
-def row(question, answer, *pictures):
-    """A second picture follows the question."""
-    parts = [{"type": "image", "path": f"{number}.png"} for number in pictures]
+def row(question, answer, *images):
+    """A second image follows the question."""
+    parts = [{"type": "image", "path": f"{number}.png"} for number in images]
     parts.insert(1, {"type": "text", "text": question})
     answer = [{"type": "text", "text": answer}]
     return {"messages": [{"role": "user", "content": parts}, {"role": "assistant", "content": answer}]}
@@ -54,10 +54,10 @@ def prompt_inputs(processor, messages, folder, *, asking=True):
     parts = [
         part for message in messages if isinstance(message["content"], list) for part in message["content"]
     ]
-    pictures = [Image.open(folder / part["path"]) for part in parts if part["type"] == "image"]
+    images = [Image.open(folder / part["path"]) for part in parts if part["type"] == "image"]
     text = processor.tokenizer.apply_chat_template(messages, add_generation_prompt=asking, tokenize=False)
     return processor(
-        text=[text], images=[pictures] if pictures else None, add_special_tokens=False, return_tensors="pt"
+        text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt"
     )
 
 

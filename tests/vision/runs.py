@@ -1,4 +1,4 @@
-"""Fixtures that the tests on a card use too."""
+"""Fixtures that the tests on a GPU use too."""
 
 import functools
 
@@ -6,21 +6,21 @@ import pytest
 
 from tests import tiny
 from tests.vision.models import save_seeing_model
-from tests.vision.reference import HELD_OUT, ROWS, write_pictures
+from tests.vision.reference import HELD_OUT, ROWS, write_images
 
 
 @pytest.fixture(scope="session")
-def album(tmp_path_factory):
-    """A folder with pictures, train.jsonl and eval.jsonl."""
+def image_index(tmp_path_factory):
+    """A folder with images, train.jsonl and eval.jsonl."""
     folder = tmp_path_factory.mktemp("album")
-    write_pictures(folder)
+    write_images(folder)
     tiny.write_jsonl(folder / "train.jsonl", ROWS)
     tiny.write_jsonl(folder / "eval.jsonl", HELD_OUT)
     return folder
 
 
 @pytest.fixture(scope="session")
-def seeing(album, tmp_path_factory):
+def seeing(image_index, tmp_path_factory):
     """Gives the flags of a small run of a family."""
 
     @functools.cache
@@ -28,8 +28,8 @@ def seeing(album, tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         return {
             "base_model": save_seeing_model(folder / "model", name),
-            "dataset": album / "train.jsonl",
-            "eval_dataset": album / "eval.jsonl",
+            "dataset": image_index / "train.jsonl",
+            "eval_dataset": image_index / "eval.jsonl",
             "cache_dir": folder / "cache",
             "dtype": "float32",
             "global_batch_size": 5,

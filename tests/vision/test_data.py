@@ -1,4 +1,4 @@
-"""Pictures as people store them give one and the same example, or a refusal that names the cause."""
+"""Images as people store them give one and the same example, or a refusal that names the cause."""
 
 import base64
 import functools
@@ -18,15 +18,15 @@ from PIL import Image
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.training import ObjectiveSettings
-from qlora_dist.data.batch import distinct_tokens
+from qlora_dist.data.batch import count_prefix_tree_tokens
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.errors import InputError
 from qlora_dist.losses.base import ReferenceLogProbs
-from qlora_dist.losses.dpo import PairPreference
+from qlora_dist.losses.dpo import DPOObjective
 from qlora_dist.models.source import open_model
-from qlora_dist.python_args import as_sources
+from qlora_dist.python_args import save_in_memory_datasets
 from qlora_dist.vision import files
-from qlora_dist.vision.processor import open_processor
+from qlora_dist.vision.processor import load_image_processor
 from tests import tiny
 from tests.data.runs import DATE, assistant, user
 from tests.vision import reference
@@ -38,8 +38,8 @@ QA = {"question": "What?", "answer": "Noise."}
 
 
 @pytest.fixture
-def folder(album, tmp_path):
-    for path in album.glob("*.png"):
+def folder(image_index, tmp_path):
+    for path in image_index.glob("*.png"):
         shutil.copy(path, tmp_path)
     return tmp_path
 
@@ -58,7 +58,7 @@ def prepare(seeing, folder):
             start_date=DATE,
             show_progress=False,
             objective=objective,
-            processor=open_processor(source, source.tokenizer, settings.max_image_pixels),
+            processor=load_image_processor(source, source.tokenizer, settings.max_image_pixels),
         )
 
     return run
@@ -126,26 +126,28 @@ def test_tables_and_objects_in_memory_give_it_too(prepare, folder, monkeypatch):
     pq.write_table(pa.Table.from_pylist([{**QA, "chart": embedded}]), folder / "rows.parquet")
     (folder / "rows.csv").write_text("Image;Question;Answer\r\n.\\0.png;What?;Noise.\r\n")
     monkeypatch.chdir(folder)
-    by_path = as_sources([{**QA, "image": "0.png"}], "dataset", str(folder / "cache"))
+    by_path = save_in_memory_datasets([{**QA, "image": "0.png"}], "dataset", str(folder / "cache"))
     for dataset in (folder / "rows.parquet", folder / "rows.csv", by_path):
         assert prepare(dataset).fingerprint == clean.fingerprint
-    picture = Image.open(folder / "0.png")
-    for rows in ([{**QA, "image": picture}], Dataset.from_list([{**QA, "image": picture}])):
-        [(key, found)] = prepare(as_sources(rows, "dataset", str(folder / "cache"))).gallery.items()
-        assert np.array_equal(files.load_verified_image(found.path, key), picture)
+    image = Image.open(folder / "0.png")
+    for rows in ([{**QA, "image": image}], Dataset.from_list([{**QA, "image": image}])):
+        [(key, found)] = prepare(
+            save_in_memory_datasets(rows, "dataset", str(folder / "cache"))
+        ).image_store.items()
+        assert np.array_equal(files.load_verified_image(found.path, key), image)
 
 
 @pytest.mark.parametrize("name", [name for name in SEEING if not name.endswith("moe")])
 def test_a_conversation_has_the_processors_tokens_and_only_its_answers_are_learned(
     prepare, seeing, folder, name
 ):
-    picture = [{"type": "image", "path": f"{number}.png"} for number in range(4)]
+    image = [{"type": "image", "path": f"{number}.png"} for number in range(4)]
     messages = [
-        user([picture[0], {"type": "text", "text": " What? "}]),
+        user([image[0], {"type": "text", "text": " What? "}]),
         assistant([{"type": "text", "text": "A."}]),
-        user([picture[2]]),
+        user([image[2]]),
         assistant([{"type": "text", "text": "B."}]),
-        user([{"type": "text", "text": "This "}, picture[3], {"type": "text", "text": " or\n"}, picture[1]]),
+        user([{"type": "text", "text": "This "}, image[3], {"type": "text", "text": " or\n"}, image[1]]),
         assistant([{"type": "text", "text": "C."}]),
     ]
     model = seeing(name)["base_model"]
@@ -159,7 +161,7 @@ def test_a_conversation_has_the_processors_tokens_and_only_its_answers_are_learn
 
 
 @pytest.mark.parametrize(("name", "before"), [("idefics3", 2), ("qwen3_vl", 1)])
-def test_even_when_prompts_are_learned_no_token_of_a_picture_is(prepare, name, before):
+def test_even_when_prompts_are_learned_no_token_of_an_image_is(prepare, name, before):
     ids, labels = prepare([{**QA, "image": "0.png"}], name, completion_only=False).train[0]
     places = np.flatnonzero(ids < 0)
     assert (labels[places[0] - before : places[-1] + 2] == -100).all()
@@ -167,7 +169,7 @@ def test_even_when_prompts_are_learned_no_token_of_a_picture_is(prepare, name, b
 
 
 @pytest.mark.parametrize("overlong", ["whole_answers", "truncate", "split"])
-def test_no_cut_goes_through_a_picture(prepare, overlong):
+def test_no_cut_goes_through_an_image(prepare, overlong):
     turns = [user("<image>What?"), assistant("A."), user("<image>And?"), assistant("B.")]
     row = {"messages": turns, "images": ["0.png", "1.png"]}
     whole = prepare([row], "idefics3").train[0].input_ids
@@ -180,12 +182,12 @@ def test_no_cut_goes_through_a_picture(prepare, overlong):
         prepare([row], "idefics3", max_length=int(first[5]), overlong=overlong)
 
 
-def test_questions_share_their_picture_and_two_pictures_never_do(prepare):
+def test_questions_share_their_image_and_two_images_never_do(prepare):
     rows = [{**QA, "image": "0.png"}, {**QA, "question": "Why?", "image": "0.png"}, {**QA, "image": "1.png"}]
     first, same, other = (it.input_ids for it in prepare(rows).train)
     places = np.flatnonzero(first < 0)
-    assert distinct_tokens([first, same]) < len(first) + len(same) - places[-1]
-    assert distinct_tokens([first, other]) >= len(first) + len(other) - places[0]
+    assert count_prefix_tree_tokens([first, same]) < len(first) + len(same) - places[-1]
+    assert count_prefix_tree_tokens([first, other]) >= len(first) + len(other) - places[0]
 
 
 @pytest.mark.parametrize(
@@ -217,7 +219,7 @@ def test_questions_share_their_picture_and_two_pictures_never_do(prepare):
         },
     ],
 )
-def test_both_sides_of_a_pair_see_the_picture(prepare, row):
+def test_both_sides_of_a_pair_see_the_image(prepare, row):
     clean = prepare([{**QA, "image": "0.png"}, {**QA, "answer": "No.", "image": "0.png"}]).train
     for ours, theirs in zip(prepare([row], objective="dpo").train, clean, strict=True):
         assert np.array_equal(ours, theirs)
@@ -252,7 +254,7 @@ def test_a_rejected_answer_sees_its_own_image(prepare, row, rejected):
 
 def test_an_older_run_goes_on_with_the_chosen_image_on_both_sides(prepare):
     row = {**ASKED, "rejected_response": "No.", "rejected_images": ["1.png"]}
-    assert len(prepare([row], objective="dpo", rules=2).gallery) == 1
+    assert len(prepare([row], objective="dpo", rules=2).image_store) == 1
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "mistral3", "gemma3"])
@@ -261,7 +263,7 @@ def test_orpo_learns_the_prompts_words_and_no_token_around_an_image(prepare, see
     tokenizer = open_model(ModelSettings(base_model=seeing(name)["base_model"])).tokenizer
 
     def learned(row, **flags):
-        orpo = PairPreference(
+        orpo = DPOObjective(
             ObjectiveSettings(objective="dpo", loss_type="orpo"),
             ReferenceLogProbs(),
             learns_prompts=True,
@@ -310,7 +312,7 @@ def test_a_box_that_cannot_fit_is_refused_with_both_readings(with_box, name, spe
         with_box(typed, name, bad_rows="drop")
     as_typed = with_box(typed, name, box_units="as_typed")
     assert as_typed.fingerprint == with_box(typed, name, rules=2).fingerprint
-    [image] = as_typed.gallery.values()
+    [image] = as_typed.image_store.values()
     width, height = (1000, 1000) if name == "qwen3_vl" else (PATCH * image.grid[2], PATCH * image.grid[1])
     by_hand = with_box(answer(0, height // 2, width, height), name)
     assert with_box(typed, name, box_units="pixels").fingerprint == by_hand.fingerprint
@@ -332,21 +334,21 @@ def test_placeholders_are_filled_from_objects(with_box):
             with_box(*asked, {"objects": {"ref": ["sheep"], "bbox": boxes}})
 
 
-def test_a_picture_alone_may_be_the_prompt(prepare):
+def test_an_image_alone_may_be_the_prompt(prepare):
     data = prepare([{"image": "0.png", "text": "Noise."}], prompt_column="image", completion_column="text")
     assert data.fingerprint == prepare([chat({"type": "image", "path": "0.png"})]).fingerprint
 
 
-def test_a_changed_picture_changes_the_fingerprint_and_a_touched_one_does_not(prepare, folder):
+def test_a_changed_image_changes_the_fingerprint_and_a_touched_one_does_not(prepare, folder):
     rows = [{**QA, "image": "0.png"}, {**QA, "image": "late.png"}]
     first = prepare(rows, bad_rows="drop")
     os.utime(folder / "0.png", (1, 1))
     assert prepare(rows, bad_rows="drop").fingerprint == first.fingerprint
     shutil.copy(folder / "1.png", folder / "0.png")
     assert prepare(rows, bad_rows="drop").fingerprint != first.fingerprint
-    [(key, picture)] = first.gallery.items()
+    [(key, image)] = first.image_store.items()
     with pytest.raises(InputError, match="has changed since"):
-        files.load_verified_image(picture.path, key)
+        files.load_verified_image(image.path, key)
     shutil.copy(folder / "2.png", folder / "late.png")
     assert len(prepare(rows, bad_rows="drop").train) == 2
 
@@ -359,13 +361,13 @@ def test_the_cache_holds_no_pixels_and_mends_its_shelf(prepare, folder):
     assert sum(it.stat().st_size for it in (folder / "cache").rglob("*") if it.is_file()) < 10_000
     rows = [spellings((folder / "0.png").read_bytes())["OpenAI"]]
     for _ in range(3):
-        [picture] = prepare(rows).gallery.values()
-        picture.path.unlink()
+        [image] = prepare(rows).image_store.values()
+        image.path.unlink()
 
 
-def saved(picture, kind="PNG", **options):
+def saved(image, kind="PNG", **options):
     buffer = io.BytesIO()
-    picture.save(buffer, kind, **options)
+    image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -399,20 +401,20 @@ def test_pixels_are_what_a_viewer_shows():
         ({**QA, "image": "thin.png"}, "processor can't take .* of 1 x 300"),
         ({**QA, "image": "http://127.0.0.1:9/a.png?token=secret"}, r"a.png is a web address"),
         ({**QA, "image": "0.png", "image_url": "1.png"}, "may be the same ones"),
-        ({**QA, "question": "<image>What?", "images": []}, r"0 picture\(s\) in its columns, and 1 place"),
-        ({**QA, "question": "<image>What?", "images": ["0.png", "1.png"]}, r"2 picture\(s\) .* and 1 place"),
-        ({**QA, "question": "<image>\nWhat?"}, r"0 picture\(s\) in its columns, and 1 place"),
-        ({**QA, "question": "<image 2>What?", "image": "0.png"}, "has <image 2>, and 1 picture"),
+        ({**QA, "question": "<image>What?", "images": []}, r"0 image\(s\) in its columns, and 1 place"),
+        ({**QA, "question": "<image>What?", "images": ["0.png", "1.png"]}, r"2 image\(s\) .* and 1 place"),
+        ({**QA, "question": "<image>\nWhat?"}, r"0 image\(s\) in its columns, and 1 place"),
+        ({**QA, "question": "<image 2>What?", "image": "0.png"}, "has <image 2>, and 1 image"),
         ({**QA, "image": "C:\\Users\\me\\0.png"}, "on a drive of Windows"),
-        ({**QA, "answer": "<image>", "image": "0.png"}, "An answer holds a picture"),
+        ({**QA, "answer": "<image>", "image": "0.png"}, "An answer holds an image"),
         ({**QA, "videos": ["a.mp4"]}, "holds a video"),
         ({**QA, "audio": {"path": "a.wav"}}, "holds a sound"),
         (chat({"type": "video", "video": "a.mp4"}, TEXT), "a video, which can't"),
         (chat({"type": "input_audio", "input_audio": {"data": "AA"}}, TEXT), "a sound, which can't"),
-        (chat({"type": "image"}, TEXT), r"0 picture\(s\)"),
+        (chat({"type": "image"}, TEXT), r"0 image\(s\)"),
     ],
 )
-def test_a_bad_picture_is_a_bad_row(prepare, folder, row, cause):
+def test_a_bad_image_is_a_bad_row(prepare, folder, row, cause):
     (folder / "half.png").write_bytes((folder / "0.png").read_bytes()[:2000])
     Image.new("L", (1, 300)).save(folder / "thin.png")
     Image.new("L", (9, 9)).save(
@@ -466,13 +468,13 @@ def test_the_processors_template_serves_where_the_tokenizer_has_none(prepare, se
     assert prepare(rows, base_model=str(model)).fingerprint == prepare(rows, "mistral3").fingerprint
 
 
-def test_what_cannot_show_a_picture_is_refused(prepare, llama):
+def test_what_cannot_show_an_image_is_refused(prepare, llama):
     rows = [{**QA, "image": "0.png"}]
     with pytest.raises(InputError, match="the model gets only text"):
         prepare(rows, base_model=llama)
     with pytest.raises(InputError, match="only a chat template"):
         prepare(rows, prompt_template="raw")
-    with pytest.raises(InputError, match=r"0 time\(s\) for 1 picture"):
+    with pytest.raises(InputError, match=r"0 time\(s\) for 1 image"):
         prepare(rows, chat_template=tiny.CHAT_TEMPLATE)
 
 
@@ -491,12 +493,12 @@ def test_a_tag_in_a_text_is_no_mark(prepare, row, flags):
 @pytest.mark.parametrize(
     ("row", "hint"),
     [
-        ({**QA, "filename": "0.png"}, "If ['filename'] name pictures that the model should see: put them"),
-        ({**QA, "meta": {"image": "0.png"}}, "If ['meta'] name pictures"),
+        ({**QA, "filename": "0.png"}, "If ['filename'] name images that the model should see: put them"),
+        ({**QA, "meta": {"image": "0.png"}}, "If ['meta'] name images"),
         ({"file_name": "0.png", "text": "Noise."}, "--prompt_column file_name --completion_column text"),
     ],
 )
-def test_pictures_under_another_name_are_refused(prepare, row, hint):
+def test_images_under_another_name_are_refused(prepare, row, hint):
     with pytest.raises(InputError, match="would not see") as refusal:
         prepare([row])
     assert hint in refusal.value.fix and "should be given" not in refusal.value.fix

@@ -13,13 +13,13 @@ _BOOKKEEPING = re.compile(
     r"|_*index_level_\d+_*|_id|(q|doc|row|pair)id|(row|line|page)_?(no|num|number)"
     # Settings of the request that a row was logged from.
     r"|(schema|anthropic)_version|parallel_tool_calls|tool_choice|cache_control|strict|usage|stream|top_[pk]"
-    r"|(function_calling|generation|inference)_config|max_(\w+_)?tokens|(finish|stop)_reason|safety_settings"
+    r"|(function_calling|generation|inference)_config|max_(\w+_)?tokens|(finish|stop)_format_hub_error|safety_settings"
 )
 _PROVENANCE = re.compile(
     r"licen[cs]e|(.+_)?(date|time|datetime|version)|date_.+|year|created|updated|modified|published|.+ed_(by|on)"
     r"|model(_name)?|generator|author|annotator|reviewer|contributor|user_?name|dump"
     r"|lang|language|locale|meta(_?data|_info)?|file(_?name|_?path)?|fname|db_name|path|temperature"
-    r"|(.+_)?(length|count|perplexity)|(n|num)_.+|(language|quality|int)_score"
+    r"|(.+_)?(length|count|perplexity)|(n|num)_.+|(language|quality|int)_format_eval_metric"
 )
 _SOURCE_NAME = re.compile(
     r"(data_?|dataset_|original_)?(source|src|origin|dataset|subset|split)(_name|_file|_dataset)?"
@@ -27,21 +27,21 @@ _SOURCE_NAME = re.compile(
 _GROUPING = re.compile(
     r"(sub_?)?(category|topic|domain|subject|task)(_name)?|(.+_)?(type|category)|tags?|difficulty|level|genre|grade"
 )
-# Even a number under such a name is an answer, a picture that is missing, or a wish about how to learn.
-_TELLING = re.compile(
+# Even a number under such a name is an answer, an image that is missing, or a wish about how to learn.
+_SIGNIFICANT_NAME = re.compile(
     r"label|answer(?!s?_(id|url|date|type|start|end|count))|class|correct|target|gold|image|img|video|audio"
     r"|^((sample|loss)_)?(weight|scale|mask)$|^(train|training|trainable|learn|chat_template_kwargs)$"
 )
 # As true or false, these judge an answer, though not so surely that a row is dropped on their word.
-_PRAISE = re.compile(
+_GOOD_FLAG_NAME = re.compile(
     r"(is_)?(valid|verified|approved|accepted|safe|helpful|passed|success(ful)?|solved|resolved)"
 )
-_BLAME = re.compile(
+_BAD_FLAG_NAME = re.compile(
     r"(is_|has_)?(bad|wrong|invalid|flagged|toxic|harmful|unsafe|hallucinat\w+|failed|error|truncated|deleted|spam)"
 )
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "content_filter")
+_TRUNCATED_FINISH_REASONS = ("length", "max_tokens", "max_output_tokens", "content_filter")
 # Values that are no free text under any name: numbers, truths, dates, addresses, hashes and serial numbers.
-_NO_TEXT = re.compile(
+_NON_TEXT_VALUE = re.compile(
     r"[-+]?\d[\d.,:/T+Z -]*|(?i:true|false|null|none|nan)|https?://\S+|(?=.*\d)[\da-fA-F-]{16,}"
     r"|[A-Z]{1,5}[-_#]\d+|(?=.*\d)[\w+/-]{60,}=*",
     re.ASCII,
@@ -51,7 +51,7 @@ _MEDIA_NAME = re.compile(
     r"(_?(url|uri|path|file|file_?name|bytes|base64|data|list)s?)?(_?\d+)?|pixel_values"
 )
 _MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|avi|webm)$", re.I)
-_PICTURE_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|avif)$", re.I)
+_IMAGE_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|avif)$", re.I)
 _SOUND_OR_VIDEO = re.compile("audio|video|speech|sound")
 _SHORTEST_COPY = 16  # characters
 # A longer value is prose, whatever its name: a `source` may be the text to translate, a `task` the instruction.
@@ -62,31 +62,31 @@ _LONGEST_NON_ASCII = 24  # characters, for scripts that have no spaces
 Fields = dict[str, object]
 
 
-def any_word(pattern: str) -> re.Pattern[str]:
+def name_word_pattern(pattern: str) -> re.Pattern[str]:
     """Matches a name in snake case that has one of these words, also as a plural or with a number."""
     return re.compile(rf"(^|_)({pattern})(e?s)?\d*(_|$)")
 
 
-_ANSWER_NAME = any_word(
+_ANSWER_NAME = name_word_pattern(
     "response|answer|output|completion|target|tgt|summary|highlight|abstract|solution|reply|label|translation"
     "|sql|code|result|correction|corrected|caption|gold|reference|assistant"
 )
 # These are written with the answer known. In a prompt they would give it away.
-_REASONING = any_word(
+_REASONING_NAME = name_word_pattern(
     "justification|explanation|exp|rationale|reason|why|because|thought|cot|analysis|proof|derivation|step|working"
 )
-_GIVES_AWAY = any_word(
+_LEAKS_ANSWER_NAME = name_word_pattern(
     "reasoning|thinking|critique|feedback|verdict|distractor|incorrect|wrong|correct|resolution|outcome|decision"
     "|conclusion|expected|truth|annotated|formula|program|equation|alias|test"
 )
 # Numbers under these names measure or place the row itself, so its answer does not depend on them.
-_MEASURE = any_word(
+_METRIC_NAME = name_word_pattern(
     "score|rating|rank|reward|vote|upvote|downvote|like|view|quality|confidence|prob|probability|logprob|loss"
     "|similarity|accuracy|match|f1|token|word|char|len|latency|ms|seed|fold|batch|epoch|turn|round|order|row"
     "|line|page|paragraph|chunk|offset|position|start|end|span|embedding|impossible|stopped"
 )
 _NUMBER_OR_BOOL = re.compile(r"[-+]?\d+(,\d{3})*([.,]\d+)?|(?i:true|false)")
-_OF_THE_PROMPT = re.compile(r".+_(prompt|question|context|instruction)")
+_PROMPT_SUFFIX = re.compile(r".+_(prompt|question|context|instruction)")
 
 
 @lru_cache(maxsize=4096)
@@ -102,77 +102,83 @@ def is_empty(value: object) -> bool:
     return value is None or (isinstance(value, list | dict | bytes) and not value)
 
 
-def is_copied(value: str, text: str) -> bool:
+def is_copied_into(value: str, text: str) -> bool:
     """Tells whether `text` was made from `value`. A short value may be in it by chance."""
     return len(value) >= _SHORTEST_COPY and value.strip() in text
 
 
-def is_harmless(name: str, value: object, *, may_be_answer: bool = False) -> bool:
+def is_ignorable_metadata(name: str, value: object, *, may_be_answer: bool = False) -> bool:
     """Tells whether nothing is lost with a value. Beside plain text, a `category` may be the answer."""
-    kind = _kind_of_name(name)
-    if kind not in _MOST_WORDS or says_cut_off(name, value) or (kind == "grouping" and may_be_answer):
+    kind = _classify_column_name(name)
+    if (
+        kind not in _MOST_WORDS
+        or is_truncated_finish_reason(name, value)
+        or (kind == "grouping" and may_be_answer)
+    ):
         return False
     if isinstance(value, str) and " " in value.strip() and snake_case(name) == "task":
         return False  # such as "Translate into French"
-    return _is_tag(value, kind) and not names_picture(value)
+    return _is_metadata_value(value, kind) and not is_image_reference(value)
 
 
-def is_known_name(name: str) -> bool:
+def is_metadata_name(name: str) -> bool:
     """Tells whether a name is that of an id, a source, a date or the like."""
-    return _kind_of_name(name) in _MOST_WORDS
+    return _classify_column_name(name) in _MOST_WORDS
 
 
-def is_telling(name: str) -> bool:
+def is_significant_name(name: str) -> bool:
     """Tells whether a name says that its value matters, whatever that is."""
-    return bool(_TELLING.search(snake_case(name)))
+    return bool(_SIGNIFICANT_NAME.search(snake_case(name)))
 
 
-def is_judgement(name: str) -> bool:
+def is_quality_flag_name(name: str) -> bool:
     """Tells whether a name is that of a verdict on a row, such as `verified` or `is_toxic`."""
-    return bool(_PRAISE.fullmatch(name := snake_case(name)) or _BLAME.fullmatch(name))
+    return bool(_GOOD_FLAG_NAME.fullmatch(name := snake_case(name)) or _BAD_FLAG_NAME.fullmatch(name))
 
 
-def says_cut_off(name: str, value: object) -> bool:
+def is_truncated_finish_reason(name: str, value: object) -> bool:
     """Tells whether a value is a provider's word for an answer that did not reach its end."""
     is_reason = snake_case(name) in ("finish_reason", "stop_reason", "done_reason")
-    return is_reason and str(value).lower() in _CUT_OFF
+    return is_reason and str(value).lower() in _TRUNCATED_FINISH_REASONS
 
 
-def names_answer(name: str) -> bool:
+def is_answer_name(name: str) -> bool:
     """Tells whether a name is one that answers go by, such as `reply` or `gold_sql`."""
-    return bool(_ANSWER_NAME.search(name := snake_case(name))) and not _OF_THE_PROMPT.fullmatch(name)
+    return bool(_ANSWER_NAME.search(name := snake_case(name))) and not _PROMPT_SUFFIX.fullmatch(name)
 
 
-def names_reasoning(name: str) -> bool:
+def is_reasoning_name(name: str) -> bool:
     """Tells whether a name is one that the grounds for an answer go by, such as `rationale`."""
-    return bool(_REASONING.search(snake_case(name)))
+    return bool(_REASONING_NAME.search(snake_case(name)))
 
 
-def may_hold_answer(name: str) -> bool:
+def may_leak_answer(name: str) -> bool:
     """Tells whether a name is that of an answer, or of something that would give the answer away."""
-    return names_answer(name) or names_reasoning(name) or bool(_GIVES_AWAY.search(snake_case(name)))
+    return (
+        is_answer_name(name) or is_reasoning_name(name) or bool(_LEAKS_ANSWER_NAME.search(snake_case(name)))
+    )
 
 
-def matters(name: str, value: object) -> bool:
+def has_trainable_content(name: str, value: object) -> bool:
     """Tells whether a run may leave a value out only on the user's word: it is free text, or its name is telling."""
-    if is_empty(value) or is_harmless(name, value):
+    if is_empty(value) or is_ignorable_metadata(name, value):
         return False
-    if is_telling(name):
+    if is_significant_name(name):
         return True
-    if is_judgement(name) and (said := str(value).lower()) in ("true", "1", "false", "0"):
-        return (said in ("true", "1")) == bool(_BLAME.fullmatch(snake_case(name)))
+    if is_quality_flag_name(name) and (said := str(value).lower()) in ("true", "1", "false", "0"):
+        return (said in ("true", "1")) == bool(_BAD_FLAG_NAME.fullmatch(snake_case(name)))
     if isinstance(value, dict):
-        return any(matters(str(key), item) for key, item in value.items())
+        return any(has_trainable_content(str(key), item) for key, item in value.items())
     if isinstance(value, list):
-        return any(matters(name, item) for item in value)
+        return any(has_trainable_content(name, item) for item in value)
     if isinstance(value, str):
-        return names_picture(value) or not _NO_TEXT.fullmatch(value.strip())
+        return is_image_reference(value) or not _NON_TEXT_VALUE.fullmatch(value.strip())
     return isinstance(value, bytes)
 
 
 def may_be_numeric_input(name: str, value: object) -> bool:
     """Tells whether a value holds a number or a boolean that an answer may depend on, such as an `age`."""
-    if is_known_name(name) or is_judgement(name) or _MEASURE.search(snake_case(name)):
+    if is_metadata_name(name) or is_quality_flag_name(name) or _METRIC_NAME.search(snake_case(name)):
         return False
     if isinstance(value, dict):
         return any(may_be_numeric_input(str(key), item) for key, item in value.items())
@@ -187,47 +193,49 @@ def is_short_value(value: object, words: int) -> bool:
 
 
 def is_image_column(name: str, value: object) -> bool:
-    """Tells whether a column or key is for pictures, even if this row has none."""
+    """Tells whether a column or key is for images, even if this row has none."""
     if isinstance(value, int | float) or _SOUND_OR_VIDEO.search(name.lower()):
         return False
-    if name == "file_name":  # As in the metadata of datasets' folders of pictures.
-        return isinstance(value, str) and names_picture(value)
-    return _kind_of_name(name) == "media" or _embedded(value) in ("file", "image")
+    if name == "file_name":  # As in the metadata of datasets' folders of images.
+        return isinstance(value, str) and is_image_reference(value)
+    return _classify_column_name(name) == "media" or _embedded_media_type(value) in ("file", "image")
 
 
-def names_picture(value: object) -> bool:
-    """Tells whether a value, or any within it, is a picture's file name or data URL."""
+def is_image_reference(value: object) -> bool:
+    """Tells whether a value, or any within it, is an image's file name or data URL."""
     if isinstance(value, dict | list):
-        return any(map(names_picture, value.values() if isinstance(value, dict) else value))
+        return any(map(is_image_reference, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and (
-        value.startswith("data:image/") or bool(_PICTURE_FILE.search(value[-6:]))
+        value.startswith("data:image/") or bool(_IMAGE_FILE.search(value[-6:]))
     )
 
 
-def refuse_media(name: str, value: object, place: str) -> None:
-    """Refuses a picture, a sound or a video that no reader took: the model would learn to answer without it."""
+def check_not_media(name: str, value: object, place: str) -> None:
+    """Refuses an image, a sound or a video that no reader took: the model would learn to answer without it."""
     first = value[0] if isinstance(value, list) and value else value
-    is_named = _kind_of_name(name) == "media" and not isinstance(value, int | float) and not is_empty(first)
-    if is_named or _embedded(value):
-        raise media_refusal(
+    is_named = (
+        _classify_column_name(name) == "media" and not isinstance(value, int | float) and not is_empty(first)
+    )
+    if is_named or _embedded_media_type(value):
+        raise unsupported_media_error(
             f"The {place} {name!r} holds",
-            f"{name.lower()} {_embedded(value)}",
+            f"{name.lower()} {_embedded_media_type(value)}",
             f"If the text stands without it, add {name!r} to --ignore_columns.",
         )
 
 
-def media_refusal(subject: str, kind: str, other_fix: str) -> BadRow:
+def unsupported_media_error(subject: str, kind: str, other_fix: str) -> BadRow:
     if found := _SOUND_OR_VIDEO.search(kind):
         what = "a video" if found[0] == "video" else "a sound"
         return BadRow(f"{subject} {what}, which can't be trained on.", f"Use data that has none. {other_fix}")
     return BadRow(
-        f"{subject} a picture, and the model gets only text here.",
-        "A picture needs a model of a family that docs/pictures.md lists, and a prompt or a user's message to"
-        f" stand in. For captions, name the picture's column with --prompt_column. {other_fix}",
+        f"{subject} an image, and the model gets only text here.",
+        "An image needs a model of a family that docs/images.md lists, and a prompt or a user's message to"
+        f" stand in. For captions, name the image's column with --prompt_column. {other_fix}",
     )
 
 
-def _embedded(value: object) -> str | None:
+def _embedded_media_type(value: object) -> str | None:
     """The kind of file that a value holds: image, audio, video, or just file."""
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, dict) and isinstance(first.get("bytes"), bytes):
@@ -236,13 +244,15 @@ def _embedded(value: object) -> str | None:
     return str(first)[5:10] if is_address else None
 
 
-def _is_tag(value: object, kind: str) -> bool:
+def _is_metadata_value(value: object, kind: str) -> bool:
     # An object of settings may hold anything, but a `source` may hold the passage to draw on.
     may_hold_text = kind in ("source", "grouping")
     if kind == "provenance" and _has_prose(value):
         return False
     if isinstance(value, list) or (isinstance(value, dict) and may_hold_text):
-        return all(_is_tag(item, kind) for item in (value.values() if isinstance(value, dict) else value))
+        return all(
+            _is_metadata_value(item, kind) for item in (value.values() if isinstance(value, dict) else value)
+        )
     if not isinstance(value, str) or (value.startswith("{") and not may_hold_text):
         return True
     is_short_value = value.isascii() or len(value) <= _LONGEST_NON_ASCII or value.startswith("http")
@@ -257,7 +267,7 @@ def _has_prose(value: object) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _kind_of_name(name: str) -> str:
+def _classify_column_name(name: str) -> str:
     name = snake_case(name)
     if _MEDIA_NAME.fullmatch(name):
         return "media"
@@ -268,7 +278,7 @@ def _kind_of_name(name: str) -> str:
         "grouping": _GROUPING,
     }
     found = (kind for kind, pattern in kinds.items() if pattern.fullmatch(name))
-    return "unknown" if _TELLING.search(name) else next(found, "unknown")
+    return "unknown" if _SIGNIFICANT_NAME.search(name) else next(found, "unknown")
 
 
 class UnreadKey(NamedTuple):
@@ -276,13 +286,13 @@ class UnreadKey(NamedTuple):
     name: str
 
 
-class Ledger(dict[str, object]):
+class ColumnUsage(dict[str, object]):
     """A row's values by their `column_key`, with the columns that were read and the keys that were not."""
 
     def __init__(
         self, row: Mapping[str, object], ignored: Collection[str] = (), hidden: UnreadKey | None = None
     ) -> None:
-        """`ignored` holds `bare_name`s. `hidden` leaves out one more key, in one place only."""
+        """`ignored` holds `canonical_name`s. `hidden` leaves out one more key, in one place only."""
         super().__init__({column_key(name): value for name, value in row.items()})
         if len(self) < len(row):
             raise BadRow(
@@ -300,7 +310,7 @@ class Ledger(dict[str, object]):
             del self[name]
 
     @classmethod
-    def of(cls, row: Mapping[str, object]) -> "Ledger":
+    def of(cls, row: Mapping[str, object]) -> "ColumnUsage":
         """Returns the row's ledger, which is the row itself if it is one."""
         return row if isinstance(row, cls) else cls(row)
 
@@ -322,7 +332,7 @@ class Ledger(dict[str, object]):
 
     def ignores(self, name: str) -> bool:
         """Tells whether `--ignore_columns` names a column or key."""
-        return bool(self.ignored) and bare_name(name) in self.ignored
+        return bool(self.ignored) and canonical_name(name) in self.ignored
 
     def leave(
         self, place: str, rest: Fields, entry: Mapping[str, object], *, passed_on: bool = False
@@ -337,22 +347,22 @@ class Ledger(dict[str, object]):
                 continue
             kept[key.name] = value
             if place.endswith(("message", "part")):
-                refuse_media(key.name, value, f"{place}'s key")
-            if not is_empty(value) and not is_harmless(key.name, value):
+                check_not_media(key.name, value, f"{place}'s key")
+            if not is_empty(value) and not is_ignorable_metadata(key.name, value):
                 self.unread_keys[key] = passed_on
                 # A template that doesn't print a speaker's name leaves it out at inference too.
                 is_speaker = key.name == "name" and place.endswith("message") and is_short_value(value, 3)
-                if matters(key.name, value) and not is_speaker:
+                if has_trainable_content(key.name, value) and not is_speaker:
                     self.lost_keys.add(key)
         return kept
 
 
-def bare_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Returns a name without what varies between spellings of it."""
     return snake_case(name).replace("_", "")
 
 
-def fields_of(entry: Mapping[str, object], what: str) -> Fields:
+def snake_case_fields(entry: Mapping[str, object], what: str) -> Fields:
     """Copies an object for a reader to take keys from: in snake case, and without nulls."""
     fields = {snake_case(key): value for key, value in entry.items() if value is not None}
     if len(fields) < len(entry) and len(fields) < sum(value is not None for value in entry.values()):

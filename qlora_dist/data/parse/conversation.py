@@ -7,37 +7,44 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from qlora_dist.data.parse.columns import (
+    ColumnUsage,
     Fields,
-    Ledger,
-    fields_of,
-    is_copied,
+    is_copied_into,
     is_empty,
     pop_first_field,
     snake_case,
+    snake_case_fields,
 )
 from qlora_dist.data.parse.messages import (
     REASONING_KEYS,
     Message,
     Turn,
-    is_item,
+    is_content_part,
     is_message,
-    is_typed_part,
-    plain_turn,
+    is_openai_response_item,
     read_content,
     read_messages,
     read_tools,
+    text_turn,
 )
 from qlora_dist.data.parse.shapes import (
     CONVERSATION_COLUMNS,
     OPTION_ANSWERS,
     MultipleChoiceOptions,
-    Shape,
+    RowSchema,
     option_columns,
     read_choice_options,
 )
-from qlora_dist.data.parse.values import BadRow, as_object, as_objects, as_text, json_text, parse_json
+from qlora_dist.data.parse.values import (
+    BadRow,
+    as_json_object,
+    as_json_objects,
+    as_text,
+    json_text,
+    parse_json,
+)
 
-_INPUT = re.compile(
+_CONTEXT_COLUMN = re.compile(
     r"(?!answer|chosen|rejected|negative)(\w+_)?(context|passage|schema)s?|(context|passage|document|paragraph)(s|_text|_?\d)?"
     r"|input(_text)?|article|story|background|table|premises?|sentence1|create_(table_)?statements?"
 )
@@ -48,22 +55,22 @@ _NO_LABEL = ("-", -1, "-1")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 # Under one of its names, some data sets say only how much the model should reason.
 _REASONING_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
-_WRITTEN_LIST = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']""")
-_WRITTEN_ROLE = re.compile(r"""["'](?:role|from)["']: ?["'](\w+)""")
+_SERIALIZED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']""")
+_SERIALIZED_ROLE = re.compile(r"""["'](?:role|from)["']: ?["'](\w+)""")
 
 
-def is_input(column: str) -> bool:
+def is_context_column(column: str) -> bool:
     """Tells whether a column's name says that the question is about what it holds."""
-    return bool(_INPUT.fullmatch(snake_case(column)))
+    return bool(_CONTEXT_COLUMN.fullmatch(snake_case(column)))
 
 
-def names_labels(column: str) -> bool:
+def is_label_list_name(column: str) -> bool:
     """Tells whether a list under this name is one answer of several labels, and no choice of answers."""
     return bool(_LABEL_LIST.fullmatch(snake_case(column)))
 
 
 @lru_cache(maxsize=256)
-def prompt_columns(columns: tuple[str, ...], shape: Shape) -> tuple[str, ...]:
+def prompt_columns(columns: tuple[str, ...], shape: RowSchema) -> tuple[str, ...]:
     """Returns those of a row's `columns` that make up its prompt, in their order there."""
     named = [column for column in shape.listed if column in columns or column == shape.main] or [shape.main]
     if not shape.joins or shape.kind == "conversation":
@@ -71,35 +78,35 @@ def prompt_columns(columns: tuple[str, ...], shape: Shape) -> tuple[str, ...]:
     others = [column for column in columns if column not in (*named, shape.answer)]
     if shape.kind == "Alpaca":  # It has a place of its own for one of these.
         others = [column for column in others if column != ("input" if "input" in columns else "context")]
-    inputs = list(filter(is_input, others))
+    inputs = list(filter(is_context_column, others))
     after = [column for column in inputs if (shape.main, column) == ("instruction", "input")]
-    options = [column for column in _option_columns(columns, shape) if column in others]
+    options = [column for column in _schema_option_columns(columns, shape) if column in others]
     return (*(column for column in inputs if column not in after), *named, *after, *options)
 
 
-def around_question(
-    ledger: Ledger, shape: Shape, asked: str, separator: str, placed: Collection[str] = ()
+def text_around_question(
+    usage: ColumnUsage, shape: RowSchema, asked: str, separator: str, placed: Collection[str] = ()
 ) -> tuple[str, str]:
     """Returns what the other columns put before and after the question.
 
     `asked` is the prompt's text so far, of which nothing is repeated. A format string has `placed` some itself.
     """
-    columns = prompt_columns(tuple(ledger), shape)
+    columns = prompt_columns(tuple(usage), shape)
     if len(columns) == 1:
         return "", ""
-    options = find_options(ledger, shape)
+    options = find_options(usage, shape)
     of_options = options.columns if options else ()
     texts = dict.fromkeys(columns, "")
     for column in columns:
         if column == shape.main or column in placed or column in of_options:
             continue
-        if column not in shape.listed and not _fits_name(column, ledger[column]):
+        if column not in shape.listed and not _value_fits_column_name(column, usage[column]):
             continue
-        text = prompt_column_text(ledger, shape, column)
-        if text.strip() and (column in shape.listed or not is_copied(text, asked)):
+        text = prompt_column_text(usage, shape, column)
+        if text.strip() and (column in shape.listed or not is_copied_into(text, asked)):
             texts[column] = text
     if options and (first := next((it for it in columns if it in of_options and it not in placed), None)):
-        ledger.columns_read.update(of_options)
+        usage.columns_read.update(of_options)
         texts[first] = options.lines if first != shape.main else ""
     pieces, at = list(texts.values()), columns.index(shape.main)
     return (
@@ -108,56 +115,56 @@ def around_question(
     )
 
 
-def prompt_column_text(ledger: Ledger, shape: Shape, column: str) -> str:
+def prompt_column_text(usage: ColumnUsage, shape: RowSchema, column: str) -> str:
     """Reads one column of a prompt. Options are lettered, a list of texts is joined, and an object is JSON."""
-    value, what = ledger.read(column), f"The column {column!r}"
+    value, what = usage.read(column), f"The column {column!r}"
     if not shape.joins:
         return as_text(value, what)
-    if (options := find_options(ledger, shape)) and options.columns == (column,):
+    if (options := find_options(usage, shape)) and options.columns == (column,):
         if not isinstance(value, dict) or column != shape.main:
             return options.lines
-        fields = fields_of(value, what)
+        fields = snake_case_fields(value, what)
         pop_first_field(fields, "choices")
         stem = as_text(pop_first_field(fields, "stem"), f"{what}'s stem")
-        ledger.leave("question", fields, value)
+        usage.leave("question", fields, value)
         return f"{stem}\n\n{options.lines}"
     if column == shape.main or not isinstance(value, list | dict):
         return as_text(value, what)
-    if isinstance(value, list) and is_input(column) and all(isinstance(item, str) for item in value):
+    if isinstance(value, list) and is_context_column(column) and all(isinstance(item, str) for item in value):
         return "\n\n".join(value)
     return json_text(value) if value else ""
 
 
-def find_options(ledger: Ledger, shape: Shape) -> MultipleChoiceOptions | None:
+def find_options(usage: ColumnUsage, shape: RowSchema) -> MultipleChoiceOptions | None:
     """Returns a row's options: in columns beside its question, or within it as AI2's files have them."""
     if not shape.joins:
         return None
-    if isinstance(question := ledger.get(shape.main), dict) and question.keys() >= {"stem", "choices"}:
+    if isinstance(question := usage.get(shape.main), dict) and question.keys() >= {"stem", "choices"}:
         options = read_choice_options({shape.main: question["choices"]}, (shape.main,))
     else:
-        columns = _option_columns(tuple(ledger), shape)
-        options = read_choice_options(ledger, columns) if columns else None
+        columns = _schema_option_columns(tuple(usage), shape)
+        options = read_choice_options(usage, columns) if columns else None
     if options and options.rest:
-        ledger.leave("option", {snake_case(key): it for key, it in options.rest.items()}, options.rest)
+        usage.leave("option", {snake_case(key): it for key, it in options.rest.items()}, options.rest)
     return options
 
 
-def read_answer(ledger: Ledger, shape: Shape, placed: Collection[str] = ()) -> object:
+def read_completion(usage: ColumnUsage, shape: RowSchema, placed: Collection[str] = ()) -> object:
     """Reads the answer: an option's letter for its index, a span's text, or else the cell as it is."""
-    value = ledger.read(shape.answer or "")
+    value = usage.read(shape.answer or "")
     if not shape.joins or value is None:
         return value
-    if options := find_options(ledger, shape):
+    if options := find_options(usage, shape):
         if len(options.columns) > 1 and not set(placed).isdisjoint(options.columns):
             return value  # The format string labels them in its own way.
         answer = options.answer(value, shape.index_base, are_named=options.columns[0] in shape.listed)
-        _read_other_spellings(ledger, options, options.index_of(str(answer).strip(), None))
+        _mark_duplicate_answers_read(usage, options, options.index_of(str(answer).strip(), None))
         return answer
     if shape.main in ("hypothesis", "sentence2") and value in _NO_LABEL:
         return ""
-    if isinstance(value, list) and names_labels(shape.answer or ""):
+    if isinstance(value, list) and is_label_list_name(shape.answer or ""):
         return json_text(value)
-    if isinstance(value, str) or (spans := _accepted_answers(value, ledger, shape)) is None:
+    if isinstance(value, str) or (spans := _accepted_answers(value, usage, shape)) is None:
         return value
     if not spans:
         raise BadRow(
@@ -167,39 +174,41 @@ def read_answer(ledger: Ledger, shape: Shape, placed: Collection[str] = ()) -> o
     return spans[0]
 
 
-def _fits_name(column: str, value: object) -> bool:
+def _value_fits_column_name(column: str, value: object) -> bool:
     """A `paragraph` may be its number, and `options` a request's settings. Those are left to be accounted for."""
-    if is_input(column):
+    if is_context_column(column):
         return column == "input" or not isinstance(value, int)
     return isinstance(value, str | None)
 
 
-def _option_columns(columns: Iterable[str], shape: Shape) -> tuple[str, ...]:
+def _schema_option_columns(columns: Iterable[str], shape: RowSchema) -> tuple[str, ...]:
     return option_columns(tuple(column for column in columns if column not in (shape.main, shape.answer)))
 
 
-def _read_other_spellings(ledger: Ledger, options: MultipleChoiceOptions, index: int | None) -> None:
+def _mark_duplicate_answers_read(
+    usage: ColumnUsage, options: MultipleChoiceOptions, index: int | None
+) -> None:
     """Many data sets give the answer twice, such as by its letter and by its index."""
     for column in OPTION_ANSWERS if index is not None else ():
         with suppress(BadRow):
-            text = as_text(ledger.get(column), "").strip()
+            text = as_text(usage.get(column), "").strip()
             if text and any(options.index_of(text, base) == index for base in (None, 0, 1)):
-                ledger.read(column)
+                usage.read(column)
 
 
-def _accepted_answers(value: object, ledger: Ledger, shape: Shape) -> list[object] | None:
+def _accepted_answers(value: object, usage: ColumnUsage, shape: RowSchema) -> list[object] | None:
     """The texts of SQuAD's `answers`, any of which is right. None for an answer of another kind."""
     is_plural = shape.answer == "answers"
-    if isinstance(value, dict) and _is_span(value, is_plural=is_plural):
+    if isinstance(value, dict) and _is_answer_span(value, is_plural=is_plural):
         return text if isinstance(text := value["text"], list) else [text]
     if not isinstance(value, list) or not (value or is_plural):
         return None
-    if all(isinstance(item, dict) and _is_span(item, is_plural=is_plural) for item in value):
+    if all(isinstance(item, dict) and _is_answer_span(item, is_plural=is_plural) for item in value):
         return [item["text"] for item in value]
     if not all(isinstance(item, str) for item in value):
         return None
     # With no passage, several texts may as well be one answer's parts.
-    if len(set(value)) > 1 and not (is_plural and any(map(is_input, ledger))):
+    if len(set(value)) > 1 and not (is_plural and any(map(is_context_column, usage))):
         raise BadRow(
             f"The column {shape.answer!r} is a list of {len(value)} texts, not text.",
             "If any of them is right, keep one. If the answer is all of them, join them in one string.",
@@ -207,7 +216,7 @@ def _accepted_answers(value: object, ledger: Ledger, shape: Shape) -> list[objec
     return value
 
 
-def _is_span(value: dict[str, object], *, is_plural: bool) -> bool:
+def _is_answer_span(value: dict[str, object], *, is_plural: bool) -> bool:
     others = {key for key, item in value.items() if key != "text" and not is_empty(item)}
     is_located = "answer_start" in value or is_plural
     return "text" in value and is_located and others <= {"answer_start", "answer_end", "start", "end"}
@@ -229,42 +238,42 @@ class Conversation:
         )
 
 
-def holds_messages(values: Mapping[str, object], shape: Shape) -> bool:
+def row_has_messages(values: Mapping[str, object], shape: RowSchema) -> bool:
     """Tells whether a row has messages, which only a chat template can join."""
     if shape.kind == "conversation":
         return True
     return shape.kind == "prompt and answer" and (
         _prompt_has_messages(values.get(shape.main), shape.main)
-        or _has_messages(values.get(column := shape.answer or ""), column)
+        or _cell_has_messages(values.get(column := shape.answer or ""), column)
     )
 
 
 def read_conversation(
     values: Mapping[str, object],
-    shape: Shape,
+    shape: RowSchema,
     system_prompt: str | None,
     input_separator: str,
     *,
     drops_system: bool,
 ) -> Conversation:
     """Reads a row of any shape with messages or a prompt. `system_prompt` replaces the row's own."""
-    ledger = Ledger.of(values)
+    usage = ColumnUsage.of(values)
     if shape.kind == "conversation":
-        turns = read_messages(as_objects(ledger.read(shape.main), shape.main), ledger)
-        _add_columns(turns, ledger, shape, input_separator)
+        turns = read_messages(as_json_objects(usage.read(shape.main), shape.main), usage)
+        _add_context_columns(turns, usage, shape, input_separator)
     else:
-        turns = _prompt_and_answer(ledger, shape, input_separator)
+        turns = _prompt_completion_turns(usage, shape, input_separator)
 
     has_system = bool(turns) and turns[0].message["role"] == "system"
     opening = turns[0].message["content"] if turns else ""
     if system_prompt is not None or drops_system:
-        ledger.columns_read.update(SYSTEM_COLUMNS)
+        usage.columns_read.update(SYSTEM_COLUMNS)
     elif not has_system:
-        system_prompt = read_system(ledger, opening) or None
-    elif (column := ledger.find(SYSTEM_COLUMNS)) and ledger[column] == opening:
-        ledger.read(column)
+        system_prompt = read_system_prompt(usage, opening) or None
+    elif (column := usage.find(SYSTEM_COLUMNS)) and usage[column] == opening:
+        usage.read(column)
     if system_prompt is not None:
-        turns = [plain_turn("system", system_prompt), *turns[has_system:]]
+        turns = [text_turn("system", system_prompt), *turns[has_system:]]
     elif drops_system:
         turns = turns[has_system:]
     if not turns:
@@ -275,43 +284,46 @@ def read_conversation(
         learn=[turn.learn for turn in turns],
         context_only=[index for index, turn in enumerate(turns) if turn.context_only],
     )
-    if len(ledger) > 1 + bool(shape.answer and shape.answer in ledger):
-        _add_reasoning(conversation.messages[-1], ledger)
-        conversation.tools = read_tools(ledger)
-        if column := ledger.find(("chat_template_kwargs",)):
-            given = as_object(ledger.read(column), repr(column)).items()
+    if len(usage) > 1 + bool(shape.answer and shape.answer in usage):
+        _add_reasoning(conversation.messages[-1], usage)
+        conversation.tools = read_tools(usage)
+        if column := usage.find(("chat_template_kwargs",)):
+            given = as_json_object(usage.read(column), repr(column)).items()
             conversation.variables = {
-                name: it for name, it in given if it is not None and not ledger.ignores(name)
+                name: it for name, it in given if it is not None and not usage.ignores(name)
             }
     return conversation
 
 
-def read_system(ledger: Ledger, prompt: str) -> str:
+def read_system_prompt(usage: ColumnUsage, prompt: str) -> str:
     """Returns the system prompt in a row's columns, unless the prompt has been made from it."""
-    column = ledger.find(SYSTEM_COLUMNS)
+    column = usage.find(SYSTEM_COLUMNS)
     if column is None:
-        blank = ledger.get("system")
+        blank = usage.get("system")
         return blank if isinstance(blank, str) and blank.isspace() else ""
-    value = ledger.read(column)
-    if column != "system" and isinstance(value, str) and is_copied(value, prompt):
+    value = usage.read(column)
+    if column != "system" and isinstance(value, str) and is_copied_into(value, prompt):
         return ""
     what = f"The column {column!r}"
-    if isinstance(entry := value, dict) and (fields := fields_of(entry, what)).keys() & {"parts", "content"}:
+    if isinstance(entry := value, dict) and (fields := snake_case_fields(entry, what)).keys() & {
+        "parts",
+        "content",
+    }:
         value = pop_first_field(fields, "parts", "content")
         pop_first_field(fields, "role")
-        ledger.leave("system message", fields, entry)
-    return read_content(value, "system", what, ledger).text
+        usage.leave("system message", fields, entry)
+    return read_content(value, "system", what, usage).text
 
 
-def read_input(ledger: Ledger, shape: Shape) -> str:
+def read_alpaca_input(usage: ColumnUsage, shape: RowSchema) -> str:
     """Returns what an Alpaca row adds to its instruction: `input`, or Dolly's `context`."""
     if shape.kind != "Alpaca":
         return ""
-    if "input" in ledger:
-        text = as_text(ledger.read("input"), "The column 'input'")
-    elif ledger.find(("context",)) and isinstance(ledger["context"], str | int | float):
-        text = as_text(ledger.read("context"), "The column 'context'")
-        if is_copied(text, str(ledger.get(shape.main))):
+    if "input" in usage:
+        text = as_text(usage.read("input"), "The column 'input'")
+    elif usage.find(("context",)) and isinstance(usage["context"], str | int | float):
+        text = as_text(usage.read("context"), "The column 'context'")
+        if is_copied_into(text, str(usage.get(shape.main))):
             return ""
     else:
         return ""
@@ -320,7 +332,7 @@ def read_input(ledger: Ledger, shape: Shape) -> str:
 
 def completion_as_text(value: object, column: str | None) -> str:
     """Returns an answer's text. An object, or a list of objects, is learned as JSON."""
-    if isinstance(value, list) and any(map(is_typed_part, value)):
+    if isinstance(value, list) and any(map(is_content_part, value)):
         raise BadRow(
             f"The column {column!r} holds a message's parts.", "Put them in a message, as its 'content'."
         )
@@ -329,75 +341,77 @@ def completion_as_text(value: object, column: str | None) -> str:
     return as_text(value, f"The column {column!r}")
 
 
-def _prompt_and_answer(ledger: Ledger, shape: Shape, input_separator: str) -> list[Turn]:
-    prompt = ledger.read(shape.main)
-    answer, column = read_answer(ledger, shape), shape.answer or ""
+def _prompt_completion_turns(usage: ColumnUsage, shape: RowSchema, input_separator: str) -> list[Turn]:
+    prompt = usage.read(shape.main)
+    answer, column = read_completion(usage, shape), shape.answer or ""
     if has_messages := _prompt_has_messages(prompt, shape.main):
         if isinstance(request := prompt, dict) and "messages" in request:  # as in OpenAI's preference pairs
-            fields = fields_of(request, repr(shape.main))
+            fields = snake_case_fields(request, repr(shape.main))
             prompt = pop_first_field(fields, "messages")
-            if "tools" in fields and "tools" not in ledger and not ledger.ignores("tools"):
-                ledger["tools"] = pop_first_field(fields, "tools")
-            ledger.leave("request", fields, request)
-        turns = [turn._replace(learn=False) for turn in _read_cell(prompt, shape.main, ledger)]
+            if "tools" in fields and "tools" not in usage and not usage.ignores("tools"):
+                usage["tools"] = pop_first_field(fields, "tools")
+            usage.leave("request", fields, request)
+        turns = [turn._replace(learn=False) for turn in _read_cell_turns(prompt, shape.main, usage)]
     else:
-        text = prompt_column_text(ledger, shape, shape.main)
-        extra = read_input(ledger, shape)
-        turns = [plain_turn("user", text + input_separator + extra if extra else text)]
-    _add_columns(turns, ledger, shape, input_separator)
+        text = prompt_column_text(usage, shape, shape.main)
+        extra = read_alpaca_input(usage, shape)
+        turns = [text_turn("user", text + input_separator + extra if extra else text)]
+    _add_context_columns(turns, usage, shape, input_separator)
     # After messages, a list is more of them, however it is misspelled.
-    if _has_messages(answer, column) or (
-        has_messages and (isinstance(answer, list) or _written_roles(answer))
+    if _cell_has_messages(answer, column) or (
+        has_messages and (isinstance(answer, list) or _roles_in_serialized_messages(answer))
     ):
-        turns = _join_prompt_and_completion(turns, _read_cell(answer, column, ledger))
+        turns = _join_prompt_and_completion(turns, _read_cell_turns(answer, column, usage))
     elif answer is not None:
-        turns.append(plain_turn("assistant", completion_as_text(answer, column)))
-    if ledger.find(("history",)):
+        turns.append(text_turn("assistant", completion_as_text(answer, column)))
+    if usage.find(("history",)):
         start = int(turns[0].message["role"] == "system")
-        turns[start:start] = _read_history_turns(ledger)
+        turns[start:start] = _read_history_turns(usage)
     return turns
 
 
-def _add_columns(turns: list[Turn], ledger: Ledger, shape: Shape, separator: str) -> None:
+def _add_context_columns(turns: list[Turn], usage: ColumnUsage, shape: RowSchema, separator: str) -> None:
     """Puts the prompt's other columns in the user's turn that comes before the first answer to learn."""
-    if len(ledger) == 1 or not (asking := [it.message for it in turns if it.message["role"] == "user"]):
+    if len(usage) == 1 or not (asking := [it.message for it in turns if it.message["role"] == "user"]):
         return
     message = asking[0 if shape.kind == "conversation" else -1]
-    before, after = around_question(ledger, shape, "".join(it.message["content"] for it in turns), separator)
+    before, after = text_around_question(
+        usage, shape, "".join(it.message["content"] for it in turns), separator
+    )
     message["content"] = before + message["content"] + after
 
 
 def cell_messages(cell: object, column: str) -> list[dict[str, object]] | None:
     """Returns the messages of a cell that holds one or several, also as JSON text. None for anything else."""
-    if not (_has_messages(cell, column) or _written_roles(cell)):
+    if not (_cell_has_messages(cell, column) or _roles_in_serialized_messages(cell)):
         return None
-    return as_objects([cell] if isinstance(cell, dict) else cell, column)
+    return as_json_objects([cell] if isinstance(cell, dict) else cell, column)
 
 
 def _prompt_has_messages(cell: object, column: str) -> bool:
     # A transcript that ends in an answer asks for none: it is the text to judge or to sum up.
-    if _written_roles(cell)[-1:] in (["user"], ["human"], ["tool"]):
+    if _roles_in_serialized_messages(cell)[-1:] in (["user"], ["human"], ["tool"]):
         return True
-    return _has_messages(cell, column) or (isinstance(cell, dict) and "messages" in cell)
+    return _cell_has_messages(cell, column) or (isinstance(cell, dict) and "messages" in cell)
 
 
-def _written_roles(cell: object) -> list[str]:
+def _roles_in_serialized_messages(cell: object) -> list[str]:
     """Of a list of messages in a table's cell. Python's spelling counts too, to be refused and not learned."""
-    if isinstance(cell, str) and cell.endswith("]") and _WRITTEN_LIST.match(cell):
-        return _WRITTEN_ROLE.findall(cell)
+    if isinstance(cell, str) and cell.endswith("]") and _SERIALIZED_MESSAGES.match(cell):
+        return _SERIALIZED_ROLE.findall(cell)
     return []
 
 
-def _has_messages(cell: object, column: str) -> bool:
+def _cell_has_messages(cell: object, column: str) -> bool:
     if isinstance(cell, str):
         return column in CONVERSATION_COLUMNS and cell.startswith('[{"')
     if isinstance(cell, list):
-        return any(is_message(it) or (is_item(it) and "call_id" in it) for it in cell)
+        return any(is_message(it) or (is_openai_response_item(it) and "call_id" in it) for it in cell)
     return is_message(cell)
 
 
-def _read_cell(cell: object, column: str, ledger: Ledger) -> list[Turn]:
-    return read_messages(as_objects([cell] if isinstance(cell, dict) else cell, column), ledger)
+def _read_cell_turns(cell: object, column: str, usage: ColumnUsage) -> list[Turn]:
+    return read_messages(as_json_objects([cell] if isinstance(cell, dict) else cell, column), usage)
 
 
 def _join_prompt_and_completion(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
@@ -411,7 +425,7 @@ def _join_prompt_and_completion(prompt: list[Turn], answer: list[Turn]) -> list[
     return prompt + answer
 
 
-def history_entries(history: object) -> list[dict[str, object]] | None:
+def history_messages(history: object) -> list[dict[str, object]] | None:
     """Returns the earlier turns in a cell that has messages, or pairs of a prompt and an answer."""
     if isinstance(history, str) and history.startswith(("[[", "[{")):
         history = parse_json(history, "The column 'history'")
@@ -425,20 +439,20 @@ def history_entries(history: object) -> list[dict[str, object]] | None:
     return [{"role": roles[n], "content": text} for pair in history for n, text in enumerate(pair)]
 
 
-def _read_history_turns(ledger: Ledger) -> list[Turn]:
+def _read_history_turns(usage: ColumnUsage) -> list[Turn]:
     """Anything else stays unread."""
-    if (entries := history_entries(ledger["history"])) is None:
+    if (entries := history_messages(usage["history"])) is None:
         return []
-    ledger.read("history")
-    return read_messages(entries, ledger)
+    usage.read("history")
+    return read_messages(entries, usage)
 
 
-def _add_reasoning(answer: Message, ledger: Ledger) -> None:
-    column = ledger.find(REASONING_KEYS)
-    if column is None or answer["role"] != "assistant" or not isinstance(text := ledger[column], str):
+def _add_reasoning(answer: Message, usage: ColumnUsage) -> None:
+    column = usage.find(REASONING_KEYS)
+    if column is None or answer["role"] != "assistant" or not isinstance(text := usage[column], str):
         return
     own = [answer[key] for key in REASONING_KEYS if answer.get(key)]
-    if text in own or is_copied(text, answer["content"]):
-        ledger.read(column)
+    if text in own or is_copied_into(text, answer["content"]):
+        usage.read(column)
     elif not own and "</think>" not in answer["content"] and text.strip().lower() not in _REASONING_MODES:
-        answer["reasoning_content"] = ledger.read(column)
+        answer["reasoning_content"] = usage.read(column)

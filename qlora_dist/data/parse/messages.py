@@ -6,20 +6,27 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from qlora_dist.data.parse.columns import (
+    ColumnUsage,
     Fields,
-    Ledger,
-    fields_of,
     is_empty,
-    is_harmless,
-    media_refusal,
+    is_ignorable_metadata,
     pop_first_field,
     snake_case,
+    snake_case_fields,
+    unsupported_media_error,
 )
-from qlora_dist.data.parse.labels import take_marks
-from qlora_dist.data.parse.values import BadRow, as_object, as_objects, as_text, json_text, parse_json
+from qlora_dist.data.parse.labels import pop_loss_mask_flags
+from qlora_dist.data.parse.values import (
+    BadRow,
+    as_json_object,
+    as_json_objects,
+    as_text,
+    json_text,
+    parse_json,
+)
 
 TOOL_COLUMNS = ("tools", "functions", "toolconfig", "tool_config")
-ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "id")
+TOOL_CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "id")
 _SCHEMA_KEYS = ("parameters", "input_schema", "parameters_json_schema")
 _FUNCTION_KEYS = ("name", "description", "parameters")
 _VERTEX_TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL")
@@ -53,35 +60,37 @@ _ROLE_ALIASES = {
     "developer": "developer",
 }
 # The entries of OpenAI's Responses format that have no role, each with the keys of which it needs one.
-_ITEMS = {
+_RESPONSE_ITEM_KEYS = {
     "function_call": ("arguments",),
     "function_call_output": ("output",),
     "reasoning": ("summary", "content"),
 }
 
 
-def read_call(call: Fields, what: str, ledger: Ledger) -> Fields:
+def read_tool_call(call: Fields, what: str, usage: ColumnUsage) -> Fields:
     """Returns a tool call with its name, and its arguments as an object, under `function`."""
-    outer = inner = fields_of(call, f"{what}'s tool call")
+    outer = inner = snake_case_fields(call, f"{what}'s tool call")
     function = call
     if nested := pop_first_field(outer, "function"):
-        function = as_object(nested, f"{what}'s tool call")
-        inner = fields_of(function, f"{what}'s tool call")
+        function = as_json_object(nested, f"{what}'s tool call")
+        inner = snake_case_fields(function, f"{what}'s tool call")
     name = pop_first_field(inner, "name", "tool_name")
     if not isinstance(name, str):
         raise BadRow(f"{what} has a tool call with no name.", "Give it a 'name' and 'arguments'.")
     arguments = pop_first_field(inner, "arguments", "parameters", "args", "input")
-    identity = pop_first_field(outer, *ID_KEYS)
+    identity = pop_first_field(outer, *TOOL_CALL_ID_KEYS)
     pop_first_field(outer, "type")
     if outer.get("status") == "completed":
         del outer["status"]
-    left = ledger.leave("tool call", outer, call)
+    left = usage.leave("tool call", outer, call)
     if inner is not outer:
-        left = {**left, **ledger.leave("tool call", inner, function)}
+        left = {**left, **usage.leave("tool call", inner, function)}
     # Beside arguments that are written out as empty, only an object can be the real ones.
     left = left if arguments is None else {key: it for key, it in left.items() if isinstance(it, dict)}
     arguments = _decode_tool_arguments(arguments, f"{what}'s 'arguments'")
-    suspects = [key for key, value in left.items() if not is_empty(value) and not is_harmless(key, value)]
+    suspects = [
+        key for key, value in left.items() if not is_empty(value) and not is_ignorable_metadata(key, value)
+    ]
     if suspects and not arguments:
         raise BadRow(
             f"{what} has a tool call with no arguments, and the unknown keys {suspects}.",
@@ -91,21 +100,21 @@ def read_call(call: Fields, what: str, ledger: Ledger) -> Fields:
     return {**head, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def read_tools(ledger: Ledger) -> list[Fields] | None:
+def read_tools(usage: ColumnUsage) -> list[Fields] | None:
     """Returns the tools that a row offers, each under `function`, where templates look for it."""
     tools = []
     for column in TOOL_COLUMNS:
-        if column not in ledger or column in ledger.columns_read:
+        if column not in usage or column in usage.columns_read:
             continue
-        listed = ledger[column]
+        listed = usage[column]
         if column.endswith("config") and not is_empty(listed):
-            config = as_object(listed, repr(column))
-            fields = fields_of(config, repr(column))
+            config = as_json_object(listed, repr(column))
+            fields = snake_case_fields(config, repr(column))
             listed = pop_first_field(fields, "tools")  # Bedrock's holds the tools; Vertex's, only settings
-            ledger.leave("tool", fields, config)
-        ledger.read(column)
-        for tool in as_objects(listed, column):
-            tools += _definitions(tool, ledger)
+            usage.leave("tool", fields, config)
+        usage.read(column)
+        for tool in as_json_objects(listed, column):
+            tools += _tool_definitions(tool, usage)
     return tools or None
 
 
@@ -113,111 +122,113 @@ def _decode_tool_arguments(arguments: object, what: str) -> Fields:
     # OpenAI stores the arguments as JSON text, and exports often encode that text once more.
     while isinstance(arguments, str) and arguments.lstrip().startswith('"'):
         arguments = parse_json(arguments, what)
-    return as_object(arguments or {}, what)
+    return as_json_object(arguments or {}, what)
 
 
-def _definitions(tool: Fields, ledger: Ledger) -> list[Fields]:
+def _tool_definitions(tool: Fields, usage: ColumnUsage) -> list[Fields]:
     if isinstance(function := tool.get("function"), dict):
-        kept = _without_ignored(tool, ("type", "function"), ledger)
-        return [{**kept, "function": _function_definition(function, ledger)}]
-    fields = fields_of(tool, "A tool")
+        kept = _drop_ignored_tool_keys(tool, ("type", "function"), usage)
+        return [{**kept, "function": _function_definition(function, usage)}]
+    fields = snake_case_fields(tool, "A tool")
     if (declared := pop_first_field(fields, "function_declarations")) is not None:
-        functions = [_converted(it, ledger) for it in as_objects(declared, "functionDeclarations")]
-        functions = [{key: _lower_types(value) for key, value in it.items()} for it in functions]
-        ledger.leave("tool", fields, tool)
+        functions = [
+            _to_openai_function(it, usage) for it in as_json_objects(declared, "functionDeclarations")
+        ]
+        functions = [{key: _lowercase_schema_types(value) for key, value in it.items()} for it in functions]
+        usage.leave("tool", fields, tool)
     elif (specification := pop_first_field(fields, "tool_spec")) is not None:
-        functions = [_converted(as_object(specification, "A 'toolSpec'"), ledger)]
-        ledger.leave("tool", fields, tool)
+        functions = [_to_openai_function(as_json_object(specification, "A 'toolSpec'"), usage)]
+        usage.leave("tool", fields, tool)
     elif "type" not in tool and "function" not in fields:
-        functions = [_function_definition(tool, ledger)]
+        functions = [_function_definition(tool, usage)]
     elif tool.get("type") in ("function", "custom") and "name" in fields:
-        functions = [_converted({key: value for key, value in tool.items() if key != "type"}, ledger)]
+        functions = [_to_openai_function({key: value for key, value in tool.items() if key != "type"}, usage)]
     else:  # built into the model, such as a code interpreter
-        return [_without_ignored(tool, ("type", *_FUNCTION_KEYS), ledger)]
+        return [_drop_ignored_tool_keys(tool, ("type", *_FUNCTION_KEYS), usage)]
     return [{"type": "function", "function": function} for function in functions]
 
 
-def _function_definition(function: Fields, ledger: Ledger) -> Fields:
+def _function_definition(function: Fields, usage: ColumnUsage) -> Fields:
     """Templates print a definition as it stands, so one in OpenAI's form keeps its order and its nulls."""
     if function.get("parameters") is None and any(
         snake_case(key) in _SCHEMA_KEYS and value is not None for key, value in function.items()
     ):
-        return _converted(function, ledger)
-    return _without_ignored(function, _FUNCTION_KEYS, ledger)
+        return _to_openai_function(function, usage)
+    return _drop_ignored_tool_keys(function, _FUNCTION_KEYS, usage)
 
 
-def _converted(function: Fields, ledger: Ledger) -> Fields:
-    fields = fields_of(function, "A tool")
+def _to_openai_function(function: Fields, usage: ColumnUsage) -> Fields:
+    fields = snake_case_fields(function, "A tool")
     schema = pop_first_field(fields, *_SCHEMA_KEYS)
     if isinstance(schema, dict) and list(schema) == ["json"]:  # Bedrock's wrapper
         schema = schema["json"]
     if isinstance(schema, str):
-        schema = as_object(schema or {}, "A tool's schema")
+        schema = as_json_object(schema or {}, "A tool's schema")
     pop_first_field(fields, "cache_control")
     known = {
         "name": pop_first_field(fields, "name"),
         "description": pop_first_field(fields, "description"),
         "parameters": schema,
     }
-    rest = ledger.leave("tool", fields, function, passed_on=True)
+    rest = usage.leave("tool", fields, function, passed_on=True)
     return {**{key: value for key, value in known.items() if value is not None}, **rest}
 
 
-def _without_ignored(entry: Fields, known: tuple[str, ...], ledger: Ledger) -> Fields:
+def _drop_ignored_tool_keys(entry: Fields, known: tuple[str, ...], usage: ColumnUsage) -> Fields:
     rest = {snake_case(key): value for key, value in entry.items() if key not in known}
     if not rest:
         return entry
-    kept = ledger.leave("tool", rest, entry, passed_on=True)
+    kept = usage.leave("tool", rest, entry, passed_on=True)
     return {key: value for key, value in entry.items() if key in known or key in kept}
 
 
-def _lower_types(schema: object) -> object:
+def _lowercase_schema_types(schema: object) -> object:
     """Vertex writes a schema's types in capitals."""
     if isinstance(schema, list):
-        return [_lower_types(item) for item in schema]
+        return [_lowercase_schema_types(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     return {
-        key: value.lower() if key == "type" and value in _VERTEX_TYPES else _lower_types(value)
+        key: value.lower() if key == "type" and value in _VERTEX_TYPES else _lowercase_schema_types(value)
         for key, value in schema.items()
     }
 
 
 @dataclass
-class Content:
+class MessageContent:
     text: str = ""
     reasoning: str = ""
     calls: list[Fields] = field(default_factory=list)
     results: list[Fields] = field(default_factory=list)  # each is a tool's message
 
 
-def read_content(value: object, role: str, what: str, ledger: Ledger) -> Content:
+def read_content(value: object, role: str, what: str, usage: ColumnUsage) -> MessageContent:
     """Sorts a message's content into text, reasoning, tool calls and tools' results."""
     if not isinstance(value, list | dict):
-        return Content(as_text(value, f"{what}'s content"))
+        return MessageContent(as_text(value, f"{what}'s content"))
     parts = value if isinstance(value, list) else [value]
-    if role == "tool" and not (parts and all(map(is_result, parts))):
-        return Content(_result_text(value, what, ledger))
-    if role == "assistant" and isinstance(value, dict) and not (is_typed_part(value) or "parts" in value):
-        return Content(json_text(value))
-    return _read_parts(parts, what, ledger)
+    if role == "tool" and not (parts and all(map(is_tool_result_part, parts))):
+        return MessageContent(_tool_result_text(value, what, usage))
+    if role == "assistant" and isinstance(value, dict) and not (is_content_part(value) or "parts" in value):
+        return MessageContent(json_text(value))
+    return _read_content_parts(parts, what, usage)
 
 
-def is_typed_part(value: object) -> bool:
+def is_content_part(value: object) -> bool:
     """Tells a part from any other object, such as an answer that is to be learned as JSON."""
     if not isinstance(value, dict) or "type" not in value:
         return False
     if _content_part_kind(value) == "text":
         return not value.keys().isdisjoint(("text", "refusal"))
-    return bool(_content_part_kind(value)) or _is_media(value)
+    return bool(_content_part_kind(value)) or _is_media_part(value)
 
 
-def is_result(part: object) -> bool:
+def is_tool_result_part(part: object) -> bool:
     """Tells whether a part holds a tool's result."""
     return _content_part_kind(part) == "result"
 
 
-def _is_media(part: Fields) -> bool:
+def _is_media_part(part: Fields) -> bool:
     return part["type"] in _MEDIA_TYPES and (len(part) == 1 or not _PAYLOAD_KEYS.isdisjoint(part))
 
 
@@ -233,18 +244,18 @@ def _content_part_kind(part: object) -> str | None:
     )
 
 
-def _read_parts(parts: list[object], what: str, ledger: Ledger) -> Content:
-    content = Content()
+def _read_content_parts(parts: list[object], what: str, usage: ColumnUsage) -> MessageContent:
+    content = MessageContent()
     for part in parts:
-        part = as_object(part, f"A part of {what.lower()}")
+        part = as_json_object(part, f"A part of {what.lower()}")
         kind = _content_part_kind(part)
-        fields = fields_of(part, what)
+        fields = snake_case_fields(part, what)
         spelled = pop_first_field(fields, "type")
         for signature in ("signature", "thought_signature"):  # a provider's seal on reasoning
             fields.pop(signature, None)
         if kind is None:
-            raise _not_text(what, spelled or next(iter(fields), None))
-        if not take_marks(fields, what, ledger):
+            raise _unsupported_part_error(what, spelled or next(iter(fields), None))
+        if not pop_loss_mask_flags(fields, what, usage):
             raise BadRow(
                 f"{what} marks one of its parts as not to be learned, and only whole messages can be.",
                 "Put the mark on the message, or remove it.",
@@ -254,80 +265,88 @@ def _read_parts(parts: list[object], what: str, ledger: Ledger) -> Content:
             if body is None:  # the part is the call or the result itself
                 body = {key: value for key, value in part.items() if snake_case(key) in fields}
                 fields = {}
-            body = as_object(body, f"A part of {what.lower()}")
+            body = as_json_object(body, f"A part of {what.lower()}")
             if kind == "call":
-                content.calls.append(read_call(body, what, ledger))
+                content.calls.append(read_tool_call(body, what, usage))
             else:
-                content.results.append(_tool_result_message(body, what, ledger, bare_parts=spelled is None))
+                content.results.append(_tool_result_message(body, what, usage, bare_parts=spelled is None))
         elif kind == "setting":
             pop_first_field(fields, "cache_point")
         elif (isinstance(fields.get("thought"), bool) and fields.pop("thought")) or kind == "reasoning":
-            content.reasoning += _content_part_text(fields, what, ledger, nested=True)
+            content.reasoning += _content_part_text(fields, what, usage, nested=True)
         else:
-            content.text += _content_part_text(fields, what, ledger, nested=False)
-        ledger.leave("part", fields, part)
+            content.text += _content_part_text(fields, what, usage, nested=False)
+        usage.leave("part", fields, part)
     return content
 
 
-def _content_part_text(fields: Fields, what: str, ledger: Ledger, *, nested: bool) -> str:
+def _content_part_text(fields: Fields, what: str, usage: ColumnUsage, *, nested: bool) -> str:
     own_keys = [
         key for key, kind in _CONTENT_PART_KINDS.items() if kind == ("reasoning" if nested else "text")
     ]
     value = pop_first_field(fields, "text", *own_keys, "value", "content", *(["summary"] if nested else []))
-    if value is None and (left := [key for key in fields if not ledger.ignores(key)]):
+    if value is None and (left := [key for key in fields if not usage.ignores(key)]):
         raise BadRow(f"{what} has a part with no 'text', only {left}.", "Put its text under 'text'.")
     if nested and isinstance(value, list | dict):
-        inner = _read_parts(value if isinstance(value, list) else [value], what, ledger)
+        inner = _read_content_parts(value if isinstance(value, list) else [value], what, usage)
         return inner.reasoning + inner.text
     return as_text(value, what)
 
 
-def _tool_result_message(body: Fields, what: str, ledger: Ledger, *, bare_parts: bool) -> Fields:
-    fields = fields_of(body, what)
+def _tool_result_message(body: Fields, what: str, usage: ColumnUsage, *, bare_parts: bool) -> Fields:
+    fields = snake_case_fields(body, what)
     value = pop_first_field(fields, "content", "response", "result", "output")
-    if value is None and not fields.keys() <= {*ID_KEYS, "name", "is_error", "status", "cache_control"}:
+    if value is None and not fields.keys() <= {
+        *TOOL_CALL_ID_KEYS,
+        "name",
+        "is_error",
+        "status",
+        "cache_control",
+    }:
         raise BadRow(f"{what} has a tool's result with no 'content', only {list(body)}.", "Rename its key.")
     if bare_parts and isinstance(value, list) and value and all(isinstance(it, dict) for it in value):
-        text = "".join(_bedrock_result_text(part, what, ledger) for part in value)
+        text = "".join(_bedrock_result_text(part, what, usage) for part in value)
     else:
-        text = _result_text(value, what, ledger)
+        text = _tool_result_text(value, what, usage)
     known = {
-        "tool_call_id": pop_first_field(fields, *ID_KEYS),
+        "tool_call_id": pop_first_field(fields, *TOOL_CALL_ID_KEYS),
         "name": pop_first_field(fields, "name", "tool_name"),
     }
     for key, usual in (("is_error", False), ("status", "success")):
         if fields.get(key) == usual:
             del fields[key]
-    ledger.leave("part", fields, body)
+    usage.leave("part", fields, body)
     return {"role": "tool", "content": text, **{key: it for key, it in known.items() if it is not None}}
 
 
-def _bedrock_result_text(part: Fields, what: str, ledger: Ledger) -> str:
-    fields = fields_of(part, what)
+def _bedrock_result_text(part: Fields, what: str, usage: ColumnUsage) -> str:
+    fields = snake_case_fields(part, what)
     if "json" in fields:
         text = json_text(fields.pop("json"))
-        ledger.leave("part", fields, part)
+        usage.leave("part", fields, part)
         return text
     is_part = "text" in fields or not fields.keys().isdisjoint(_MEDIA_TYPES)
-    return _read_parts([part], what, ledger).text if is_part else json_text(part)
+    return _read_content_parts([part], what, usage).text if is_part else json_text(part)
 
 
-def _result_text(value: object, what: str, ledger: Ledger) -> str:
+def _tool_result_text(value: object, what: str, usage: ColumnUsage) -> str:
     """A tool may return any JSON, so a list is taken for parts only if it can be nothing else."""
     if isinstance(value, list) and value and all(isinstance(it, dict) and "type" in it for it in value):
         for part in value:
-            if _is_media(part):
-                raise _not_text(what, part["type"])
+            if _is_media_part(part):
+                raise _unsupported_part_error(what, part["type"])
         if all(_content_part_kind(part) == "text" and isinstance(part.get("text"), str) for part in value):
-            return _read_parts(value, what, ledger).text
+            return _read_content_parts(value, what, usage).text
     return json_text(value) if isinstance(value, list | dict) else as_text(value, f"{what}'s content")
 
 
-def _not_text(what: str, kind: object) -> BadRow:
+def _unsupported_part_error(what: str, kind: object) -> BadRow:
     if re.search("image|audio|video", str(kind)):
-        return media_refusal(f"{what} has a part of type {kind!r}:", str(kind), "Or remove the part.")
+        return unsupported_media_error(
+            f"{what} has a part of type {kind!r}:", str(kind), "Or remove the part."
+        )
     return BadRow(
-        f"{what} has a part of type {kind!r}.", "Only text and pictures can be trained on; remove the part."
+        f"{what} has a part of type {kind!r}.", "Only text and images can be trained on; remove the part."
     )
 
 
@@ -337,12 +356,12 @@ class Turn(NamedTuple):
     context_only: bool = False  # it is an answer with a mark against learning
 
 
-def plain_turn(role: str, text: str) -> Turn:
+def text_turn(role: str, text: str) -> Turn:
     """Makes the turn of a message that is only text."""
     return Turn({"role": role, "content": text}, role == "assistant" and bool(text.strip()))
 
 
-def known_role(name: str) -> str | None:
+def canonical_role(name: str) -> str | None:
     """Returns the role that a speaker's name, in lower case, stands for with no flag."""
     return _ROLE_ALIASES.get(name)
 
@@ -358,18 +377,18 @@ def is_message(value: object) -> bool:
     return has_role and not fields.keys().isdisjoint((*_CONTENT_KEYS, "text", "tool_calls", "function_call"))
 
 
-def is_item(value: object) -> bool:
+def is_openai_response_item(value: object) -> bool:
     """Tells whether a value is a call, a result or reasoning in OpenAI's Responses format."""
     if not isinstance(value, dict) or "role" in value:
         return False
     kind = str(value.get("type"))
     is_built_in = kind.endswith(("_call", "_call_output"))  # such as a web search
-    return not value.keys().isdisjoint(_ITEMS.get(kind, ("call_id", "status") * is_built_in))
+    return not value.keys().isdisjoint(_RESPONSE_ITEM_KEYS.get(kind, ("call_id", "status") * is_built_in))
 
 
-def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
+def read_messages(entries: Sequence[object], usage: ColumnUsage) -> list[Turn]:
     """Reads a list of messages. One that carries tools' results gives a turn for each."""
-    _check_count(entries)
+    _check_message_count(entries)
     turns: list[Turn] = []
     is_open = False  # whether the last turn is a piece of an answer, which the next piece continues
     for number, entry in enumerate(entries, 1):
@@ -382,21 +401,23 @@ def read_messages(entries: Sequence[object], ledger: Ledger) -> list[Turn]:
                 and role in _ROLE_ALIASES
                 and role not in _CALL_ROLES
             ):
-                _append(turns, [plain_turn(_ROLE_ALIASES[role], text)], may_join=is_open)
+                _append_or_merge_turns(turns, [text_turn(_ROLE_ALIASES[role], text)], may_join=is_open)
                 is_open = False
                 continue
         what = f"Message {number}"
         is_asked = bool(turns) and turns[-1].message["role"] in ("user", "tool")
-        entry = as_object(entry, what)
-        is_piece = is_item(entry) or (entry.get("role") or entry.get("from")) == "tool_call"
-        message = _from_item(entry, what) if is_item(entry) else entry
-        _append(turns, _read_message(message, what, ledger, is_asked=is_asked), may_join=is_piece or is_open)
+        entry = as_json_object(entry, what)
+        is_piece = is_openai_response_item(entry) or (entry.get("role") or entry.get("from")) == "tool_call"
+        message = _response_item_to_message(entry, what) if is_openai_response_item(entry) else entry
+        _append_or_merge_turns(
+            turns, _read_message(message, what, usage, is_asked=is_asked), may_join=is_piece or is_open
+        )
         is_open = entry.get("type") == "reasoning"
-    _check_count(turns)
+    _check_message_count(turns)
     return turns
 
 
-def _from_item(item: Fields, what: str) -> Fields:
+def _response_item_to_message(item: Fields, what: str) -> Fields:
     """Returns an item of the Responses format as a message."""
     rest = {key: it for key, it in item.items() if key not in ("type", "id")}
     state = {"status": rest.pop("status", None)}
@@ -419,7 +440,7 @@ def _from_item(item: Fields, what: str) -> Fields:
     )
 
 
-def _append(turns: list[Turn], new: list[Turn], *, may_join: bool) -> None:
+def _append_or_merge_turns(turns: list[Turn], new: list[Turn], *, may_join: bool) -> None:
     """Some formats give an answer's reasoning, its text and each of its calls an entry of their own."""
     if not (may_join and turns and turns[-1].message["role"] == new[0].message["role"] == "assistant"):
         turns += new
@@ -435,22 +456,22 @@ def _append(turns: list[Turn], new: list[Turn], *, may_join: bool) -> None:
     turns[-1] = Turn(joined, (first.learn or second.learn) and not context_only, context_only)
 
 
-def _check_count(messages: Sequence[object]) -> None:
+def _check_message_count(messages: Sequence[object]) -> None:
     if len(messages) > MAX_MESSAGES:
         raise BadRow(
             f"The row is over the limit of {MAX_MESSAGES:,} messages.", "Split it into several rows."
         )
 
 
-def _read_message(entry: Fields, what: str, ledger: Ledger, *, is_asked: bool) -> list[Turn]:
-    fields = fields_of(entry, what)
+def _read_message(entry: Fields, what: str, usage: ColumnUsage, *, is_asked: bool) -> list[Turn]:
+    fields = snake_case_fields(entry, what)
     spelled = str(pop_first_field(fields, *_ROLE_KEYS) or "").strip().lower()
     if not is_empty(parts := fields.get("parts")):
         # Vertex takes a lone part for a list and a string for a text part. It also lets the user's role be
         # left out, but where an answer is due, text with no role may as well be that answer.
         listed = parts if isinstance(parts, list) else [parts]
         fields["parts"] = listed = [{"text": it} if isinstance(it, str) else it for it in listed]
-        if not spelled and (not is_asked or any(map(is_result, listed))):
+        if not spelled and (not is_asked or any(map(is_tool_result_part, listed))):
             spelled = "user"
     if spelled not in _ROLE_ALIASES:
         cause = f"has the unknown role {spelled!r}" if spelled else "has no 'role' or 'from'"
@@ -467,47 +488,47 @@ def _read_message(entry: Fields, what: str, ledger: Ledger, *, is_asked: bool) -
     if role == "assistant" and is_empty(value) and isinstance(fields.get("refusal"), str):
         value = fields.pop("refusal")
 
-    calls = as_objects(pop_first_field(fields, "tool_calls"), "tool_calls")
+    calls = as_json_objects(pop_first_field(fields, "tool_calls"), "tool_calls")
     if function_call := pop_first_field(fields, "function_call"):
-        calls.append(as_object(function_call, f"{what}'s function_call"))
+        calls.append(as_json_object(function_call, f"{what}'s function_call"))
     if spelled in _CALL_ROLES:
         parsed = parse_json(value, what) if isinstance(value, str) else value
-        calls += as_objects(parsed if isinstance(parsed, list) else [parsed], spelled)
+        calls += as_json_objects(parsed if isinstance(parsed, list) else [parsed], spelled)
         value = None
     if value is None and not calls and not any(snake_case(key) in _CONTENT_KEYS for key in entry):
         raise BadRow(f"{what} has no 'content' or 'value', only {list(entry)}.", "Give it its text.")
     if role == "user" and value in (None, []):
         raise BadRow(f"{what} is the user's, and its content is null or an empty list.", "Give it its text.")
 
-    content = read_content(value, role, what, ledger)
-    content.calls += [read_call(call, what, ledger) for call in calls]
+    content = read_content(value, role, what, usage)
+    content.calls += [read_tool_call(call, what, usage) for call in calls]
     if (content.calls or content.reasoning) and role != "assistant":
         raise BadRow(f"{what} has tool calls or reasoning, but is not the assistant's.", "Correct its role.")
     results = [Turn(result, learn=False) for result in content.results]
     if results and (content.calls or content.reasoning):
         raise BadRow(f"{what} holds both an answer and a tool's result.", "Give each a message of its own.")
 
-    allowed = take_marks(fields, what, ledger, is_answer=role == "assistant")
-    message = _build_message(role, content, fields, ledger)
-    rest = ledger.leave(f"{role} message", fields, entry, passed_on=True)
+    allowed = pop_loss_mask_flags(fields, what, usage, is_answer=role == "assistant")
+    message = _build_message(role, content, fields, usage)
+    rest = usage.leave(f"{role} message", fields, entry, passed_on=True)
     taken = (*message, *REASONING_KEYS)
     message |= {key.lower(): item for key, item in rest.items() if key.lower() not in taken}
     if results and not content.text:
         return results
     if role != "assistant":
-        ledger.has_empty_prompt |= role == "user" and not content.text
+        usage.has_empty_prompt |= role == "user" and not content.text
         return [*results, Turn(message, learn=False)]
     says_something = content.text.strip() or content.calls or any(map(message.get, REASONING_KEYS))
     return [*results, Turn(message, allowed and bool(says_something), context_only=not allowed)]
 
 
-def _build_message(role: str, content: Content, fields: Fields, ledger: Ledger) -> Message:
+def _build_message(role: str, content: MessageContent, fields: Fields, usage: ColumnUsage) -> Message:
     """Builds the message, and takes from `fields` the keys that every message of its role may have."""
     message: Message = {"role": role, "content": content.text}
     if role == "tool":
         message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if key in fields}
     elif role == "assistant":
-        keys = [key for key in REASONING_KEYS if isinstance(fields.get(key), str) and not ledger.ignores(key)]
+        keys = [key for key in REASONING_KEYS if isinstance(fields.get(key), str) and not usage.ignores(key)]
         message |= {key: fields.pop(key) for key in keys}
         if content.reasoning and not any(message[key] == content.reasoning for key in keys):
             message["reasoning_content"] = message.get("reasoning_content", "") + content.reasoning

@@ -9,36 +9,41 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qlora_dist.data.parse.columns import Ledger, bare_name
-from qlora_dist.data.parse.conversation import cell_messages, history_entries
-from qlora_dist.data.parse.labels import CHOSEN_COLUMNS, LABEL_COLUMNS, REJECTED_COLUMNS, says_good
+from qlora_dist.data.parse.columns import ColumnUsage, canonical_name
+from qlora_dist.data.parse.conversation import cell_messages, history_messages
+from qlora_dist.data.parse.labels import (
+    CHOSEN_COLUMNS,
+    KTO_LABEL_COLUMNS,
+    REJECTED_COLUMNS,
+    parse_desirable_label,
+)
 from qlora_dist.data.parse.messages import REASONING_KEYS, read_messages
 from qlora_dist.data.parse.shapes import (
     CONVERSATION_COLUMNS,
     PROMPT_COLUMNS,
     ColumnHints,
-    Shape,
-    detect_shape,
+    RowSchema,
+    detect_schema,
 )
-from qlora_dist.data.parse.values import BadRow, as_objects, as_text, column_key
+from qlora_dist.data.parse.values import BadRow, as_json_objects, as_text, column_key
 
-_IDS = "prompt_ids"
+_PROMPT_IDS = "prompt_ids"
 _SHORTEST_REPEAT = 16  # characters
 _LAST_ANSWER = "last answer"
-_OF_REJECTED = ("tools", "system")
+_PER_SIDE_COLUMNS = ("tools", "system")
 # How the pair was picked, which its order already says.
-_GRADING = re.compile(
+_PAIR_SCORE_COLUMN = re.compile(
     r"(chosen|rejected)(avg)?(score|rating|model|reward)|(score|rating|model|reward)(chosen|rejected)"
 )
 # In Anthropic's transcripts, which are plain text.
 _ANSWER_MARKER = "\n\nAssistant:"
 
 
-class RejectedSide(dict[str, object]):
+class RejectedImagesRow(dict[str, object]):
     """A pair's row with the rejected side's own images in it. It stands in the column that named those."""
 
 
-class Side(NamedTuple):
+class PreferenceSide(NamedTuple):
     row: dict[str, object]
     is_good: bool
 
@@ -61,25 +66,27 @@ class PreferenceFlags:
 
 
 @dataclass(frozen=True)
-class Preferences:
+class PreferenceColumns:
     """Where the rows of one file keep their good and bad answers."""
 
-    shape: Shape
+    shape: RowSchema
     """Of the rows that `split` gives."""
     prompt: str | None
     answer: str
     rejected: str | None = None
     label: str | None = None
     grading: tuple[str, ...] = ()
-    """The `bare_name`s of columns that nothing is lost with."""
+    """The `canonical_name`s of columns that nothing is lost with."""
     of_neither: tuple[str, ...] = ()
     """Columns that sft would add to an answer. Beside a pair, nothing says whose they are."""
     of_rejected: tuple[str, ...] = ()
     """Columns of which the rejected side may have its own, with `rejected_` in front."""
 
     @classmethod
-    def find(cls, columns: Iterable[str], flags: PreferenceFlags, hints: ColumnHints) -> "Preferences | None":
-        present = [column_key(name) for name in columns if bare_name(name) not in hints.ignored]
+    def find(
+        cls, columns: Iterable[str], flags: PreferenceFlags, hints: ColumnHints
+    ) -> "PreferenceColumns | None":
+        present = [column_key(name) for name in columns if canonical_name(name) not in hints.ignored]
 
         def first(named: str | None, known: Iterable[str]) -> str | None:
             return next((name for name in ([column_key(named)] if named else known) if name in present), None)
@@ -87,8 +94,8 @@ class Preferences:
         chosen = first(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids", "chosen_messages"))
         rejected = first(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
         if rejected and chosen != rejected and not flags.label:
-            if chosen == "chosen_ids" and _IDS in present:
-                return cls(Shape("token ids", "input_ids"), _IDS, chosen, rejected)
+            if chosen == "chosen_ids" and _PROMPT_IDS in present:
+                return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, chosen, rejected)
             placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
             prompt = first(hints.question(present), (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
             if not (chosen or flags.chosen) and rejected == "rejected_response" and "messages" in present:
@@ -102,15 +109,17 @@ class Preferences:
                     prompt,
                     chosen,
                     rejected,
-                    grading=tuple(name for name in map(bare_name, present) if _GRADING.fullmatch(name)),
+                    grading=tuple(
+                        name for name in map(canonical_name, present) if _PAIR_SCORE_COLUMN.fullmatch(name)
+                    ),
                     of_neither=tuple(name for name in present if name in REASONING_KEYS),
-                    of_rejected=_OF_REJECTED if hints.rules >= 3 else (),
+                    of_rejected=_PER_SIDE_COLUMNS if hints.rules >= 3 else (),
                 )
-        if flags.objective != "kto" or not (label := first(flags.label, LABEL_COLUMNS)):
+        if flags.objective != "kto" or not (label := first(flags.label, KTO_LABEL_COLUMNS)):
             return None
-        if {_IDS, "completion_ids"} <= set(present):
-            return cls(Shape("token ids", "input_ids"), _IDS, "completion_ids", label=label)
-        own = detect_shape([name for name in present if name != label], hints)
+        if {_PROMPT_IDS, "completion_ids"} <= set(present):
+            return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, "completion_ids", label=label)
+        own = detect_schema([name for name in present if name != label], hints)
         if own and own.kind == "conversation":
             return cls(
                 hints.shape("prompt and answer", own.main, _LAST_ANSWER), own.main, _LAST_ANSWER, label=label
@@ -125,12 +134,12 @@ class Preferences:
             if name and name != _LAST_ANSWER
         ]
 
-    def split(self, row: Mapping[str, object]) -> list[Side]:
+    def split(self, row: Mapping[str, object]) -> list[PreferenceSide]:
         """Of a pair, the chosen side comes first."""
         if not self.rejected:
             return self._split(row)
         own = {name: it for name in self.of_rejected if (it := row.get(f"rejected_{name}")) is not None}
-        variant = next((it for it in row.values() if isinstance(it, RejectedSide)), None)
+        variant = next((it for it in row.values() if isinstance(it, RejectedImagesRow)), None)
         sides = self._split(self._shared(row))
         if variant or own:
             sides[1] = self._split(self._shared(variant or row) | own)[1]
@@ -138,10 +147,12 @@ class Preferences:
 
     def _shared(self, row: Mapping[str, object]) -> dict[str, object]:
         own = [f"rejected_{name}" for name in self.of_rejected]
-        return {name: it for name, it in row.items() if name not in own and not isinstance(it, RejectedSide)}
+        return {
+            name: it for name, it in row.items() if name not in own and not isinstance(it, RejectedImagesRow)
+        }
 
-    def _split(self, row: Mapping[str, object]) -> list[Side]:
-        cells = Ledger(row)
+    def _split(self, row: Mapping[str, object]) -> list[PreferenceSide]:
+        cells = ColumnUsage(row)
         for column in self.columns:
             # Two whole conversations need no prompt beside them.
             is_optional = (
@@ -152,18 +163,18 @@ class Preferences:
                 raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
         prompt, answer = cells.get(self.prompt or ""), cells.get(self.answer)
         if self.answer == _LAST_ANSWER:
-            prompt, answer = cut_before_last_answer(as_objects(prompt, self.shape.main))
+            prompt, answer = split_off_last_completion(as_json_objects(prompt, self.shape.main))
         answers = [answer, *([cells[self.rejected]] if self.rejected else [])]
         others = self._other_columns(row, answers)
-        if self.rejected and self.prompt != _IDS:
+        if self.rejected and self.prompt != _PROMPT_IDS:
             prompt, answers = self._settle_prompt(prompt, answers, others)
         verdicts = [self._verdict(cells[self.label])] if self.label else [True, False]
         return [
-            Side(others | self._cells(prompt, answer), it)
+            PreferenceSide(others | self._cells(prompt, answer), it)
             for answer, it in zip(answers, verdicts, strict=True)
         ]
 
-    def repeats_prompt(self, sides: list[Side]) -> bool:
+    def repeats_prompt(self, sides: list[PreferenceSide]) -> bool:
         """Whether both answers are texts that start with their prompt, which then stands twice."""
         prompt = sides[0].row.get(self.shape.main)
         if len(sides) < 2 or not isinstance(prompt, str) or len(prompt) < _SHORTEST_REPEAT:
@@ -178,14 +189,14 @@ class Preferences:
             is_copy = column in CONVERSATION_COLUMNS and value in answers
             if column in self.of_neither:
                 others[f"{name} of the pair"] = value  # So that it is reported.
-            elif column == "history" and (entries := history_entries(value)):
+            elif column == "history" and (entries := history_messages(value)):
                 others[name] = [entry | {"weight": 0} for entry in entries]
             elif column not in self.columns and not is_copy:
                 others[name] = value
         return others
 
     def _cells(self, prompt: object, answer: object) -> dict[str, object]:
-        if self.prompt != _IDS:
+        if self.prompt != _PROMPT_IDS:
             return {self.shape.main: prompt, self.answer: answer}
         if not (isinstance(prompt, list) and isinstance(answer, list)):
             raise BadRow(
@@ -194,7 +205,7 @@ class Preferences:
         return {"input_ids": prompt + answer, "completion_mask": [0] * len(prompt) + [1] * len(answer)}
 
     def _verdict(self, value: object) -> bool:
-        if (is_good := says_good(self.label or "", value)) is None:
+        if (is_good := parse_desirable_label(self.label or "", value)) is None:
             raise BadRow(
                 f"The column {self.label!r} is {value!r:.60}, not good or bad.", "Write true or false."
             )
@@ -214,16 +225,16 @@ class Preferences:
         if self.prompt in CONVERSATION_COLUMNS and prompt in answers:
             prompt = None
         elif asked := cell_messages(prompt, self.shape.main):
-            prompt = _without_own_answer(asked, _message_texts(chosen) if chosen else [str(answers[0])])
+            prompt = _strip_chosen_from_prompt(asked, _message_texts(chosen) if chosen else [str(answers[0])])
         if chosen is None or rejected is None:
             texts = (
                 as_text(answer, f"The column {name!r}") for answer, name in zip(answers, names, strict=True)
             )
-            return (prompt, answers) if prompt is not None else _cut_after_common_text(*texts)
+            return (prompt, answers) if prompt is not None else _extract_common_prompt(*texts)
         if (
             isinstance(prompt, list | dict)
             or not (chosen and rejected)
-            or {_role(chosen[0]), _role(rejected[0])} == {"assistant"}
+            or {_message_role(chosen[0]), _message_role(rejected[0])} == {"assistant"}
         ):
             if prompt is None:
                 raise BadRow(
@@ -232,7 +243,7 @@ class Preferences:
             return prompt, [chosen, rejected]
         most = min(len(chosen), len(rejected)) - 1
         shared = next((place for place in range(most) if chosen[place] != rejected[place]), most)
-        if not shared or {_role(chosen[shared]), _role(rejected[shared])} != {"assistant"}:
+        if not shared or {_message_role(chosen[shared]), _message_role(rejected[shared])} != {"assistant"}:
             raise BadRow(
                 f"The two conversations first differ or end in message {shared + 1}, which is no answer.",
                 "Give both the same prompt, and an answer each.",
@@ -244,18 +255,18 @@ class Preferences:
         return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
 
-def _role(entry: object) -> str:
-    turns = read_messages([entry], Ledger({}))
+def _message_role(entry: object) -> str:
+    turns = read_messages([entry], ColumnUsage({}))
     return turns[0].message["role"] if turns else ""
 
 
 def _message_texts(entries: list[dict[str, object]]) -> list[str]:
-    return [str(turn.message["content"]) for turn in read_messages(entries, Ledger({}))]
+    return [str(turn.message["content"]) for turn in read_messages(entries, ColumnUsage({}))]
 
 
-def _without_own_answer(prompt: list[dict[str, object]], chosen: list[str]) -> list[dict[str, object]]:
+def _strip_chosen_from_prompt(prompt: list[dict[str, object]], chosen: list[str]) -> list[dict[str, object]]:
     """A prompt's column may hold the whole chosen conversation."""
-    if _role(prompt[-1]) != "assistant":
+    if _message_role(prompt[-1]) != "assistant":
         return prompt
     if len(prompt) > 1 and _message_texts(prompt[-1:]) == chosen[-1:]:
         return prompt[:-1]
@@ -264,9 +275,9 @@ def _without_own_answer(prompt: list[dict[str, object]], chosen: list[str]) -> l
     )
 
 
-def cut_before_last_answer(messages: list[dict[str, object]]) -> tuple[object, object]:
+def split_off_last_completion(messages: list[dict[str, object]]) -> tuple[object, object]:
     """What is judged is all that follows the user's last message, with any calls of tools."""
-    asked = [place for place, entry in enumerate(messages) if _role(entry) == "user"]
+    asked = [place for place, entry in enumerate(messages) if _message_role(entry) == "user"]
     if not asked or asked[-1] + 1 == len(messages):
         raise BadRow(
             "The conversation doesn't end in an answer to the user.", "Add the answer that is judged."
@@ -274,7 +285,7 @@ def cut_before_last_answer(messages: list[dict[str, object]]) -> tuple[object, o
     return messages[: asked[-1] + 1], messages[asked[-1] + 1 :]
 
 
-def _cut_after_common_text(chosen: str, rejected: str) -> tuple[object, list[object]]:
+def _extract_common_prompt(chosen: str, rejected: str) -> tuple[object, list[object]]:
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     if _ANSWER_MARKER in common:
         length = common.rindex(_ANSWER_MARKER) + len(_ANSWER_MARKER)

@@ -11,25 +11,25 @@ from itertools import product
 from string import ascii_uppercase
 from typing import Literal
 
-from qlora_dist.config.data import DATA_RULES
-from qlora_dist.config.flags import as_names
-from qlora_dist.data.parse.columns import bare_name, is_empty, is_image_column, is_known_name
+from qlora_dist.config.data import DATA_RULES_VERSION
+from qlora_dist.config.flags import split_comma_list
+from qlora_dist.data.parse.columns import canonical_name, is_empty, is_image_column, is_metadata_name
 from qlora_dist.data.parse.values import BadRow, as_text, column_key, parse_json
 
-_LIST_NAME = re.compile(
+_OPTION_LIST_NAME = re.compile(
     r"((answer|multiple|mc|possible)[_ ]?)?(choice|option|ending|candidate|alternative)(s|[_ ]?list)"
     r"|(candidate|possible|mc)[_ ]?(answers|labels)"
 )
-_ONE_OPTION = re.compile(r"(|option|opt|op|choice|ending|alternative|answer|ans|sol)[_ -]?([a-j]|\d)")
+_OPTION_COLUMN_NAME = re.compile(r"(|option|opt|op|choice|ending|alternative|answer|ans|sol)[_ -]?([a-j]|\d)")
 # Columns such as `a` and `b`, or `answer_1` and `answer_2`, are options only if the answer points to one.
 _DOUBTFUL_STEMS = ("answer", "ans", "sol")
-_OWN_LETTER = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
+_LETTERED_OPTION = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # As pandas writes a list or an array into a table's cell.
 _PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]")
 _OPTION_INDEX = re.compile(r"(-?\d{1,9})(\.0+)?")
 
-Kind = Literal["token ids", "conversation", "prompt and answer", "Alpaca", "plain text"]
+SchemaKind = Literal["token ids", "conversation", "prompt and answer", "Alpaca", "plain text"]
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,21 @@ class MultipleChoiceOptions:
     @property
     def lines(self) -> str:
         """The options as the prompt shows them."""
-        return "\n".join(f"{_letter(index)}. {text}" for index, text in enumerate(self.texts) if text)
+        return "\n".join(f"{_option_letter(index)}. {text}" for index, text in enumerate(self.texts) if text)
 
     def answer(self, value: object, index_base: int | None, *, are_named: bool) -> object:
         """Returns the answer to learn. An index or a label becomes the option's letter; text stays as typed."""
-        if isinstance(value, list) and value and all(map(_is_single, value)):
+        if isinstance(value, list) and value and all(map(_is_scalar, value)):
             answers = (self.answer(item, index_base, are_named=are_named) for item in value)
             return ", ".join(as_text(answer, "The answer") for answer in answers)
-        if not _is_single(value) or is_empty(value):
+        if not _is_scalar(value) or is_empty(value):
             return value
         text = as_text(value, "The answer").strip()
         is_spelled_out = (
             text not in self.labels and not _is_option_index(text, index_base) and text in self.texts
         )
         if not is_spelled_out and (index := self.index_of(text, index_base)) is not None:
-            return _letter(index)
+            return _option_letter(index)
         if self._are_doubtful() and not are_named:
             raise BadRow(
                 f"The columns {list(self.columns)} may be options, but the answer is no letter or index of one.",
@@ -74,7 +74,7 @@ class MultipleChoiceOptions:
 
     def index_of(self, answer: str, index_base: int | None) -> int | None:
         """Returns the place of the option that an answer names by its label, index, text or letter."""
-        letters = [_letter(index) for index in range(len(self.texts))]
+        letters = [_option_letter(index) for index in range(len(self.texts))]
         if answer in self.labels:
             index = self.labels.index(answer)
         elif _is_option_index(answer, index_base):
@@ -86,17 +86,17 @@ class MultipleChoiceOptions:
         return index if 0 <= index < len(self.texts) and self.texts[index] else None
 
     def _are_doubtful(self) -> bool:
-        stem = (found := _ONE_OPTION.fullmatch(self.columns[0])) and found[1]
+        stem = (found := _OPTION_COLUMN_NAME.fullmatch(self.columns[0])) and found[1]
         return stem in _DOUBTFUL_STEMS or (stem == "" and len(self.columns) < 4)
 
 
 @lru_cache(maxsize=256)
 def option_columns(columns: tuple[str, ...]) -> tuple[str, ...]:
     """Returns the column that lists the options, or else the columns that hold one each, in their order."""
-    if listing := next(filter(_LIST_NAME.fullmatch, columns), None):
+    if listing := next(filter(_OPTION_LIST_NAME.fullmatch, columns), None):
         return (listing,)
     families: dict[str, dict[str, str]] = defaultdict(dict)
-    for found in filter(None, map(_ONE_OPTION.fullmatch, columns)):
+    for found in filter(None, map(_OPTION_COLUMN_NAME.fullmatch, columns)):
         if found[1] or found[2].isalpha():
             families[found[1]][found[2]] = found[0]
     for family in families.values():
@@ -109,14 +109,14 @@ def option_columns(columns: tuple[str, ...]) -> tuple[str, ...]:
 def read_choice_options(row: Mapping[str, object], columns: tuple[str, ...]) -> MultipleChoiceOptions | None:
     """Returns the options in `columns`. None if they hold something else, such as options already in one text."""
     cells = [row.get(column) for column in columns]
-    lists = _as_lists(cells[0], columns[0]) if len(cells) == 1 else {"text": cells}
+    lists = _option_lists(cells[0], columns[0]) if len(cells) == 1 else {"text": cells}
     items, labels = lists.pop("text", []), lists.pop("label", [])
-    if not all(item is None or _is_single(item) for item in (*items, *labels)):
+    if not all(item is None or _is_scalar(item) for item in (*items, *labels)):
         return None
     texts = [as_text(item, "An option").strip() for item in items]
     while texts and not texts[-1]:
         texts.pop()
-    own = [found for found in map(_OWN_LETTER.fullmatch, texts) if found]
+    own = [found for found in map(_LETTERED_OPTION.fullmatch, texts) if found]
     if len(texts) > 1 and [found[1].upper() for found in own] == list(ascii_uppercase[: len(texts)]):
         texts = [found[2] for found in own]
     are_numbers = not any(isinstance(item, str) for item in items)
@@ -127,13 +127,13 @@ def read_choice_options(row: Mapping[str, object], columns: tuple[str, ...]) -> 
     )
 
 
-def index_bases(answered: Iterable[tuple[MultipleChoiceOptions, object]]) -> set[int | None]:
+def infer_index_bases(answered: Iterable[tuple[MultipleChoiceOptions, object]]) -> set[int | None]:
     """Returns the readings that fit a file's answers: indices from 0, from 1, or None for answers as typed."""
     alive: set[int | None] = {None, 0, 1}
     is_typed_alike, numbered_from = True, ""
     for options, value in answered:
         for item in value if isinstance(value, list) else [value]:
-            if not _is_single(item) or not (text := as_text(item, "The answer").strip()):
+            if not _is_scalar(item) or not (text := as_text(item, "The answer").strip()):
                 continue
             if text in options.labels or not _OPTION_INDEX.fullmatch(text):
                 return {None}
@@ -148,10 +148,10 @@ def index_bases(answered: Iterable[tuple[MultipleChoiceOptions, object]]) -> set
     return {int(numbered_from)} if alive == {0, 1} and numbered_from.isdigit() else alive
 
 
-def _as_lists(cell: object, column: str) -> dict[str, list[object]]:
+def _option_lists(cell: object, column: str) -> dict[str, list[object]]:
     """The options' `text`, `label` and any other keys, each with a value for every option."""
     if isinstance(cell, str) and cell.startswith(("[", "{")):
-        cell = _parsed(cell, column)
+        cell = _parse_options_text(cell, column)
     if isinstance(cell, list) and cell and all(isinstance(item, dict) for item in cell):
         keys = {key for item in cell for key, value in item.items() if not is_empty(value)}
         cell = {key: [item.get(key) for item in cell] for key in keys}
@@ -165,7 +165,7 @@ def _as_lists(cell: object, column: str) -> dict[str, list[object]]:
     return {}
 
 
-def _parsed(text: str, column: str) -> object:
+def _parse_options_text(text: str, column: str) -> object:
     with suppress(BadRow):
         return parse_json(text, repr(column))
     with suppress(ValueError, SyntaxError):
@@ -178,18 +178,18 @@ def _is_option_index(answer: str, index_base: int | None) -> bool:
     return index_base is not None and bool(_OPTION_INDEX.fullmatch(answer))
 
 
-def _is_single(value: object) -> bool:
+def _is_scalar(value: object) -> bool:
     return value is not None and not isinstance(value, list | dict | bytes)
 
 
-def _letter(index: int) -> str:
+def _option_letter(index: int) -> str:
     """A to Z, then AA, as a spreadsheet names its columns."""
-    return (_letter(index // 26 - 1) if index >= 26 else "") + ascii_uppercase[index % 26]
+    return (_option_letter(index // 26 - 1) if index >= 26 else "") + ascii_uppercase[index % 26]
 
 
 @dataclass(frozen=True)
-class Shape:
-    kind: Kind
+class RowSchema:
+    kind: SchemaKind
     main: str  # the column of the ids, the messages, the prompt or the text
     answer: str | None = None
     listed: tuple[str, ...] = ()  # the prompt's columns, `main` among them, as `--prompt_column` orders them
@@ -203,7 +203,7 @@ class Shape:
 
 
 MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
-_OPTIONAL: dict[Kind, tuple[str, ...]] = {
+_OPTIONAL: dict[SchemaKind, tuple[str, ...]] = {
     "token ids": ("labels", "attention_mask", *MASK_COLUMNS),
     "conversation": ("system", "tools", "functions"),
     "prompt and answer": ("system", "tools", "functions"),
@@ -211,21 +211,21 @@ _OPTIONAL: dict[Kind, tuple[str, ...]] = {
     "plain text": (),
 }
 # Plain text comes last: many data sets carry a `text` column beside the columns it was made from.
-_KNOWN = (
-    Shape("token ids", "input_ids"),
-    Shape("conversation", "messages"),
-    Shape("conversation", "conversations"),
-    Shape("conversation", "conversation"),
-    Shape("prompt and answer", "prompt", "completion"),
-    Shape("Alpaca", "instruction", "output"),
-    Shape("prompt and answer", "question", "answer"),
-    Shape("plain text", "text"),
+_STANDARD_SCHEMAS = (
+    RowSchema("token ids", "input_ids"),
+    RowSchema("conversation", "messages"),
+    RowSchema("conversation", "conversations"),
+    RowSchema("conversation", "conversation"),
+    RowSchema("prompt and answer", "prompt", "completion"),
+    RowSchema("Alpaca", "instruction", "output"),
+    RowSchema("prompt and answer", "question", "answer"),
+    RowSchema("plain text", "text"),
 )
 # Dolly's and Vertex's.
-_LAST_RESORTS = (Shape("Alpaca", "instruction", "response"), Shape("conversation", "contents"))
-_ALL = (*_KNOWN, *_LAST_RESORTS)
-SHAPE_COLUMNS = frozenset(column for shape in _ALL for column in shape.columns)
-CONVERSATION_COLUMNS = tuple(shape.main for shape in _ALL if shape.kind == "conversation")
+_FALLBACK_SCHEMAS = (RowSchema("Alpaca", "instruction", "response"), RowSchema("conversation", "contents"))
+_ALL_SCHEMAS = (*_STANDARD_SCHEMAS, *_FALLBACK_SCHEMAS)
+SCHEMA_COLUMNS = frozenset(column for shape in _ALL_SCHEMAS for column in shape.columns)
+CONVERSATION_COLUMNS = tuple(shape.main for shape in _ALL_SCHEMAS if shape.kind == "conversation")
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "query", "input")
 
 # A question with options may have these names for itself and for its answer.
@@ -246,7 +246,7 @@ _CLASSIFIED_TEXT_COLUMNS = (
     "message",
     "comment",
 )
-LABELS = (
+CLASS_LABEL_COLUMNS = (
     "label_text",
     "label_name",
     "gold_label",
@@ -257,18 +257,18 @@ LABELS = (
     "class",
     "category",
 )
-_FURTHER = (
+_FALLBACK_COLUMN_PAIRS = (
     *(
         (question, answer)
         for question in ("question", "prompt")
         for answer in ("answer", "answers", "answerkey")
     ),
-    *((text, label) for text in _CLASSIFIED_TEXT_COLUMNS for label in LABELS),
+    *((text, label) for text in _CLASSIFIED_TEXT_COLUMNS for label in CLASS_LABEL_COLUMNS),
     # Beside a question, a `category` is more often its topic.
     *((question, label) for question in ("question", "query") for label in ("label", "intent")),
 )
 
-SHAPE_FIX = (
+SCHEMA_FIX = (
     "Name the columns with --prompt_column and --completion_column, or plain text with --dataset_text_field. "
     "docs/data.md lists the names that are known without flags."
 )
@@ -285,13 +285,13 @@ class ColumnHints:
     format_fields: tuple[str, ...] = ()
     format_ends_in_field: bool = False
     has_marker: bool = False
-    ignored: frozenset[str] = frozenset()  # as `bare_name`s
-    rules: int = DATA_RULES
+    ignored: frozenset[str] = frozenset()  # as `canonical_name`s
+    rules: int = DATA_RULES_VERSION
 
     def listed(self, present: Collection[str] = ()) -> tuple[str, ...]:
         """The columns of `--prompt_column`. Commas part them, unless a column has just that name."""
         if isinstance(self.prompt, str) and column_key(self.prompt) not in present:
-            return tuple(map(column_key, as_names(self.prompt)))
+            return tuple(map(column_key, split_comma_list(self.prompt)))
         return tuple(map(column_key, [self.prompt] if isinstance(self.prompt, str) else self.prompt or ()))
 
     def question(self, present: Collection[str]) -> str | None:
@@ -303,34 +303,42 @@ class ColumnHints:
         ]
         return next(known, None) or next(reversed(texts or listed), None)
 
-    def shape(self, kind: Kind, main: str, answer: str | None = None) -> Shape:
+    def shape(self, kind: SchemaKind, main: str, answer: str | None = None) -> RowSchema:
         """A shape whose prompt has the further columns that the flags and the rules give it."""
         if self.rules < 3 or kind in ("plain text", "token ids"):
-            return Shape(kind, main, answer)
+            return RowSchema(kind, main, answer)
         listed = self.listed([main])
-        return Shape(kind, main, answer, listed if main in listed else (), True, self.index_base)
+        return RowSchema(kind, main, answer, listed if main in listed else (), True, self.index_base)
 
 
-def detect_shape(columns: Iterable[str], hints: ColumnHints, *, needs_answer: bool = True) -> Shape | None:
+def detect_schema(
+    columns: Iterable[str], hints: ColumnHints, *, needs_answer: bool = True
+) -> RowSchema | None:
     """Returns the shape that the flags name, or else the first known one that the columns fill."""
-    present = tuple(column_key(column) for column in columns if bare_name(column) not in hints.ignored)
-    found = _detect(present, hints, needs_answer)
+    present = tuple(column_key(column) for column in columns if canonical_name(column) not in hints.ignored)
+    found = _detect_base_schema(present, hints, needs_answer)
     return found and hints.shape(found.kind, found.main, found.answer)
 
 
 @lru_cache(maxsize=256)
-def _detect(present: tuple[str, ...], hints: ColumnHints, needs_answer: bool) -> Shape | None:
+def _detect_base_schema(present: tuple[str, ...], hints: ColumnHints, needs_answer: bool) -> RowSchema | None:
     text = (hints.text and column_key(hints.text)) or ("text" if hints.has_marker else None)
     if text in present:
-        return Shape("plain text", text)
-    known = [shape for shape in _KNOWN if shape.main in present]
+        return RowSchema("plain text", text)
+    known = [shape for shape in _STANDARD_SCHEMAS if shape.main in present]
     whole = [shape for shape in known if shape.answer is None or shape.answer in present or not needs_answer]
-    if named := _named_shape(present, hints, known, whole, needs_answer):
+    if named := _schema_from_flags(present, hints, known, whole, needs_answer):
         return named
-    last_resorts = [it for it in _LAST_RESORTS if it.main in present and (it.answer or it.main) in present]
+    last_resorts = [
+        it for it in _FALLBACK_SCHEMAS if it.main in present and (it.answer or it.main) in present
+    ]
     if hints.rules < 3:
         return next(iter(whole + last_resorts), None)
-    further = [Shape("prompt and answer", *pair) for pair in _further_pairs(present) if pair[0] in present]
+    further = [
+        RowSchema("prompt and answer", *pair)
+        for pair in _fallback_column_pairs(present)
+        if pair[0] in present
+    ]
     shapes = [
         *(shape for shape in whole if shape.kind != "plain text"),
         *last_resorts,
@@ -342,9 +350,13 @@ def _detect(present: tuple[str, ...], hints: ColumnHints, needs_answer: bool) ->
     return next(iter(shapes), None)
 
 
-def _named_shape(
-    present: tuple[str, ...], hints: ColumnHints, known: list[Shape], whole: list[Shape], needs_answer: bool
-) -> Shape | None:
+def _schema_from_flags(
+    present: tuple[str, ...],
+    hints: ColumnHints,
+    known: list[RowSchema],
+    whole: list[RowSchema],
+    needs_answer: bool,
+) -> RowSchema | None:
     """The shape that the flags give. Where they name only one side, the columns' names must tell the other."""
     prompt, answer = hints.question(present), hints.answer and column_key(hints.answer)
     if fields := hints.format_fields:
@@ -356,12 +368,12 @@ def _named_shape(
     if not (prompt or answer):
         return None
     if not answer and prompt in CONVERSATION_COLUMNS and prompt in present and len(hints.listed()) > 1:
-        return Shape("conversation", prompt)
+        return RowSchema("conversation", prompt)
     prompt = prompt or next((shape.main for shape in known if shape.answer), None)
-    answer = answer or next((shape.answer for shape in _KNOWN if shape.answer in present), None)
+    answer = answer or next((shape.answer for shape in _STANDARD_SCHEMAS if shape.answer in present), None)
     if hints.rules >= 3:
-        pairs = _further_pairs(present)
-        unknown = [name for name in present if name != answer and not is_known_name(name)]
+        pairs = _fallback_column_pairs(present)
+        unknown = [name for name in present if name != answer and not is_metadata_name(name)]
         prompts = [main for main, _ in pairs if main in present and main != answer]
         prompt = prompt or next(iter(prompts or (unknown if len(unknown) == 1 else ())), None)
         answers = ("response", *(its for _, its in pairs))
@@ -369,11 +381,11 @@ def _named_shape(
     if prompt in present and prompt != answer and (answer in present or not needs_answer):
         alpaca_answers = ("output", "response") if hints.rules >= 3 else ("output",)
         is_alpaca = prompt == "instruction" and answer in alpaca_answers and len(hints.listed()) < 2
-        return Shape("Alpaca" if is_alpaca else "prompt and answer", prompt, answer)
+        return RowSchema("Alpaca" if is_alpaca else "prompt and answer", prompt, answer)
     return None
 
 
-def _further_pairs(present: tuple[str, ...]) -> list[tuple[str, str]]:
+def _fallback_column_pairs(present: tuple[str, ...]) -> list[tuple[str, str]]:
     """Names of a prompt and its answer, the likeliest first."""
     questions = _OPTION_QUESTIONS if option_columns(present) else ()
-    return [*product(questions, OPTION_ANSWERS), *_FURTHER]
+    return [*product(questions, OPTION_ANSWERS), *_FALLBACK_COLUMN_PAIRS]

@@ -21,7 +21,7 @@ class Row(NamedTuple):
     size: int  # roughly, in characters
 
 
-class WrittenFloat(float):
+class VerbatimFloat(float):
     """A JSON number that Python would print in another way, such as 1.50 or 1e3."""
 
     text: str
@@ -40,7 +40,7 @@ def as_text(value: object, what: str) -> str:
         return ""
     if isinstance(value, BadRow):  # a spreadsheet's cell that shows no text
         raise value
-    if isinstance(value, WrittenFloat):
+    if isinstance(value, VerbatimFloat):
         return value.text
     if isinstance(value, bool):
         return json.dumps(value)
@@ -63,7 +63,7 @@ def json_text(value: object) -> str:
     )
 
 
-def as_object(value: object, what: str) -> dict[str, object]:
+def as_json_object(value: object, what: str) -> dict[str, object]:
     """Returns an object, also when a table holds it as JSON text."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_json(value, what)
@@ -72,7 +72,7 @@ def as_object(value: object, what: str) -> dict[str, object]:
     return value
 
 
-def as_objects(value: object, name: str) -> list[dict[str, object]]:
+def as_json_objects(value: object, name: str) -> list[dict[str, object]]:
     """Returns a list of objects, also when a table holds it as JSON text. Null is an empty list."""
     if isinstance(value, str):
         value = parse_json(value, repr(name)) if value.strip() else None
@@ -80,7 +80,7 @@ def as_objects(value: object, name: str) -> list[dict[str, object]]:
         return []
     if not isinstance(value, list):
         raise BadRow(f"{name!r} is not a list.", "Write it as a list of objects.")
-    return [it if isinstance(it, dict) else as_object(it, f"An entry of {name!r}") for it in value]
+    return [it if isinstance(it, dict) else as_json_object(it, f"An entry of {name!r}") for it in value]
 
 
 def row_too_large_error() -> BadRow:
@@ -89,7 +89,7 @@ def row_too_large_error() -> BadRow:
     )
 
 
-def too_deep() -> BadRow:
+def row_too_deep_error() -> BadRow:
     return BadRow(f"The row is nested more than {MAX_NESTING} levels deep.", "Flatten it.")
 
 
@@ -102,20 +102,20 @@ def check_nesting(value: object) -> None:
         level = [
             child for item in containers for child in (item.values() if isinstance(item, dict) else item)
         ]
-    raise too_deep()
+    raise row_too_deep_error()
 
 
-def _float(text: str) -> float:
+def _parse_json_float(text: str) -> float:
     if repr(value := float(text)) == text:
         return value
-    written = WrittenFloat(value)
+    written = VerbatimFloat(value)
     written.text = text
     return written
 
 
-def _constant(text: str) -> float | None:
+def _parse_json_constant(text: str) -> float | None:
     # Python writes a table's missing value as NaN.
-    return None if text == "NaN" else _float(text)
+    return None if text == "NaN" else _parse_json_float(text)
 
 
 def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, Any]:
@@ -129,11 +129,13 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, Any]:
     return values
 
 
-JSON_DECODER = json.JSONDecoder(parse_float=_float, parse_constant=_constant, object_pairs_hook=_unique_keys)
+JSON_DECODER = json.JSONDecoder(
+    parse_float=_parse_json_float, parse_constant=_parse_json_constant, object_pairs_hook=_unique_keys
+)
 JSON_FIX = "Correct it. JSON has double quotes, no comments, and no comma after the last entry."
 
 
-def json_fault(error: json.JSONDecodeError) -> str:
+def describe_json_error(error: json.JSONDecodeError) -> str:
     found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
     return f"{error.msg.removesuffix(' at')} at {repr(found) if found else 'its end'}"
 
@@ -142,9 +144,9 @@ def parse_json(text: str, what: str) -> Any:
     try:
         value = JSON_DECODER.decode(text)
     except RecursionError:
-        raise too_deep() from None
+        raise row_too_deep_error() from None
     except ValueError as error:
-        detail = json_fault(error) if isinstance(error, json.JSONDecodeError) else error
+        detail = describe_json_error(error) if isinstance(error, json.JSONDecodeError) else error
         raise BadRow(f"{what} is not valid JSON: {detail}.", JSON_FIX) from None
     if text.count("{") + text.count("[") > MAX_NESTING:
         check_nesting(value)

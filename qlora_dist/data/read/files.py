@@ -10,37 +10,42 @@ from typing import Any, TypeGuard
 
 from qlora_dist.data.parse.columns import is_empty, is_image_column
 from qlora_dist.data.parse.labels import REJECTED_COLUMNS
-from qlora_dist.data.parse.messages import is_item, is_message, known_role
-from qlora_dist.data.parse.preferences import cut_before_last_answer
+from qlora_dist.data.parse.messages import canonical_role, is_message, is_openai_response_item
+from qlora_dist.data.parse.preferences import split_off_last_completion
 from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
-from qlora_dist.data.parse.values import BadRow, Row, as_objects
-from qlora_dist.data.read.json_rows import inner_rows, read_json, read_json_lines, squad_path
-from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, read_text_rows, refuse_rows_as_text
-from qlora_dist.data.read.tables import read_delimited, with_names
+from qlora_dist.data.parse.values import BadRow, Row, as_json_objects
+from qlora_dist.data.read.json_rows import (
+    explode_nested_rows,
+    read_json_lines,
+    read_json_rows,
+    squad_record_path,
+)
+from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, check_text_file_is_prose, read_text_rows
+from qlora_dist.data.read.tables import decode_class_labels, read_csv_rows
 from qlora_dist.errors import InputError
-from qlora_dist.vision.rows import has_placeholders
+from qlora_dist.vision.rows import has_grounding_tags
 
 Values = dict[str, Any]
 
 # The keys of an entry that holds a prompt and its answer, as in the Cauldron, ms-swift and XTuner.
-_EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
+_TURN_PAIR_KEYS = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
 # What OpenAI's Responses API stores beside `input`, `output`, `instructions` and `tools`.
 _RESPONSE_SETTINGS = """
     object status error incomplete_details store background truncation service_tier include user billing
     safety_identifier prompt_cache_key prompt_cache_retention top_logprobs max_tool_calls
     presence_penalty frequency_penalty
 """.split()  # noqa: SIM905
-_UNFINISHED = ("incomplete", "in_progress", "failed", "cancelled")
+_UNFINISHED_STATUSES = ("incomplete", "in_progress", "failed", "cancelled")
 _RESPONSE_OBJECTS = {"text": {"format", "verbosity"}, "reasoning": {"effort", "summary", "generate_summary"}}
 
 
 _SPEAKER_KEYS = ("role", "from", "speaker", "sender", "agent", "author")
 _TEXT_KEYS = ("content", "value", "parts", "text", "utterance", "message", "msg")
-_READ_KEYS = _TEXT_KEYS[:3]
+_STANDARD_TEXT_KEYS = _TEXT_KEYS[:3]
 _MOST_SPEAKERS = 3  # under a key that is not named like a speaker's
 _MAX_SPEAKER_NAME_CHARS = 40  # characters
 
-FORMATS = {
+FILE_FORMATS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".json": "json",
@@ -55,13 +60,17 @@ FORMATS = {
 }
 
 
-def standard_row(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
+def normalize_row_layout(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
     """Returns a row in a layout that we know under our columns, and any other as it is."""
     if isinstance(values.get("input"), list) or isinstance(values.get("output"), list):
-        return _from_responses(values, is_header)
+        return _convert_openai_response(values, is_header)
     if isinstance(values.get("answers"), list) and "context" in values and "question" in values:
-        return _from_squad(values)
-    if "objects" in values and has_placeholders(values) and not any(starmap(is_image_column, values.items())):
+        return _convert_squad_row(values)
+    if (
+        "objects" in values
+        and has_grounding_tags(values)
+        and not any(starmap(is_image_column, values.items()))
+    ):
         raise BadRow(
             "The row has placeholders that 'objects' fills, and no column of images that its boxes are on.",
             "Name the image in a column `images`, or write the names and boxes into the text.",
@@ -70,15 +79,15 @@ def standard_row(values: Values, is_header: Callable[[list[str]], bool]) -> Valu
         return _with_rejected_answer(values)
     for column in ("texts", *CONVERSATION_COLUMNS):
         cell = values.get(column)
-        if isinstance(cell, list) and cell and all(map(_exchange_keys, cell)):
+        if isinstance(cell, list) and cell and all(map(_turn_pair_keys, cell)):
             if column == "texts" and is_header(list(values)):
                 continue
-            messages = [message for entry in cell for message in _exchange_messages(entry)]
-            return _renamed(values | {column: messages}, {"texts": "messages"})
+            messages = [message for entry in cell for message in _turn_pair_messages(entry)]
+            return _rename_columns(values | {column: messages}, {"texts": "messages"})
     return values
 
 
-def _from_squad(values: Values) -> Values:
+def _convert_squad_row(values: Values) -> Values:
     """One question of the nested file, as the hub's copy has it."""
     answers = [] if values.get("is_impossible") is True else values["answers"]
     if not all(isinstance(it, dict) and it.keys() >= {"text", "answer_start"} for it in answers):
@@ -93,18 +102,20 @@ def _with_rejected_answer(values: Values) -> Values:
     if any(values.get(name) is not None for name in REJECTED_COLUMNS):
         return values
     return values | {
-        "rejected_response": cut_before_last_answer(as_objects(values["messages"], "messages"))[1]
+        "rejected_response": split_off_last_completion(as_json_objects(values["messages"], "messages"))[1]
     }
 
 
-def _exchange_keys(entry: object) -> tuple[str, str] | None:
+def _turn_pair_keys(entry: object) -> tuple[str, str] | None:
     if not isinstance(entry, dict) or "role" in entry or "from" in entry:
         return None
-    return next((keys for keys in _EXCHANGES if all(isinstance(entry.get(it), str) for it in keys)), None)
+    return next(
+        (keys for keys in _TURN_PAIR_KEYS if all(isinstance(entry.get(it), str) for it in keys)), None
+    )
 
 
-def _exchange_messages(entry: Values) -> list[Values]:
-    keys = _exchange_keys(entry)
+def _turn_pair_messages(entry: Values) -> list[Values]:
+    keys = _turn_pair_keys(entry)
     assert keys
     # The Cauldron's `source` names the data set that it is from.
     rest = {name: it for name, it in entry.items() if name not in (*keys, "system", "source")}
@@ -116,12 +127,12 @@ def _exchange_messages(entry: Values) -> list[Values]:
     ]
 
 
-def _from_responses(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
+def _convert_openai_response(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
     asked, answered = values.get("input"), values.get("output")
-    if not (_are_items(answered) or (_are_items(asked) and answered is None)):
+    if not (_are_response_items(answered) or (_are_response_items(asked) and answered is None)):
         return values
-    entries = [values, *(it for cell in (asked, answered) if _are_items(cell) for it in cell)]
-    if states := [it["status"] for it in entries if it.get("status") in _UNFINISHED]:
+    entries = [values, *(it for cell in (asked, answered) if _are_response_items(cell) for it in cell)]
+    if states := [it["status"] for it in entries if it.get("status") in _UNFINISHED_STATUSES]:
         raise BadRow(f"The response is {states[0]}, so it is no whole answer.", "Remove the row.")
     if not is_empty(values.get("previous_response_id")):
         raise BadRow(
@@ -129,13 +140,13 @@ def _from_responses(values: Values, is_header: Callable[[list[str]], bool]) -> V
             "Put them at the start of `input`, and remove that key.",
         )
     row = {name: it for name, it in values.items() if not _is_response_setting(name, it)}
-    row = _renamed(row, {"instructions": "system"})
+    row = _rename_columns(row, {"instructions": "system"})
     if isinstance(row.get("text"), dict):  # Or it would pass for plain text.
-        row = _renamed(row, {"text": "text_format"})
+        row = _rename_columns(row, {"text": "text_format"})
     if asked is None or is_header(list(row)):
         return row
     if answered is not None:
-        return _renamed(row, {"input": "prompt", "output": "completion"})
+        return _rename_columns(row, {"input": "prompt", "output": "completion"})
     # Beside a prompt that asks for it, another column may hold the answer.
     is_whole = asked[-1].get("role") in (None, "assistant") or row.keys() <= {
         "input",
@@ -143,7 +154,7 @@ def _from_responses(values: Values, is_header: Callable[[list[str]], bool]) -> V
         "tools",
         "model",
     }
-    return _renamed(row, {"input": "messages"}) if is_whole else row
+    return _rename_columns(row, {"input": "messages"}) if is_whole else row
 
 
 def _is_response_setting(name: str, value: object) -> bool:
@@ -155,23 +166,29 @@ def _is_response_setting(name: str, value: object) -> bool:
     return value is None or name == "output_text" or (name in _RESPONSE_SETTINGS and not is_prose)
 
 
-def _are_items(cell: object) -> TypeGuard[list[Values]]:
-    return isinstance(cell, list) and bool(cell) and all(is_message(it) or is_item(it) for it in cell)
+def _are_response_items(cell: object) -> TypeGuard[list[Values]]:
+    return (
+        isinstance(cell, list)
+        and bool(cell)
+        and all(is_message(it) or is_openai_response_item(it) for it in cell)
+    )
 
 
-def _renamed(values: Values, names: dict[str, str]) -> Values:
+def _rename_columns(values: Values, names: dict[str, str]) -> Values:
     if not values.keys().isdisjoint(names.values()):
         return values
     return {names.get(name, name): it for name, it in values.items()}
 
 
-def with_roles(values: Values, roles: Mapping[str, str], is_header: Callable[[list[str]], bool]) -> Values:
+def map_speakers_to_roles(
+    values: Values, roles: Mapping[str, str], is_header: Callable[[list[str]], bool]
+) -> Values:
     """Returns a row with its speakers' turns as messages. If it has no shape, they become its `messages`."""
     row = {}
     has_shape = is_header([name for name in values if name != "text"])
     needs_name = not has_shape and values.keys().isdisjoint(CONVERSATION_COLUMNS)
     for name, cell in values.items():
-        if _are_turns(cell) and (key := _key_of(cell, roles)):
+        if _is_turn_list(cell) and (key := _find_speaker_key(cell, roles)):
             row["messages" if needs_name else name] = [
                 _speaker_turn_to_message(turn, key, roles) for turn in cell
             ]
@@ -186,7 +203,7 @@ def find_speakers(rows: Iterable[Values]) -> list[str]:
     columns: dict[str, list[Values]] = {}
     for row in rows:
         for name, cell in row.items():
-            if _are_turns(cell):
+            if _is_turn_list(cell):
                 columns.setdefault(name, []).extend(cell)
     for turns in columns.values():
         said = {key: _count_speakers(turns, key) for key in turns[0] if key not in _TEXT_KEYS}
@@ -194,12 +211,12 @@ def find_speakers(rows: Iterable[Values]) -> list[str]:
         few = [
             it for it in said.values() if 1 < len(it) <= _MOST_SPEAKERS and it.total() == len(turns) > len(it)
         ]
-        if (names := next(iter(named + few), None)) and not all(map(known_role, names)):
+        if (names := next(iter(named + few), None)) and not all(map(canonical_role, names)):
             return list(names)
     return []
 
 
-def _are_turns(cell: object) -> TypeGuard[list[Values]]:
+def _is_turn_list(cell: object) -> TypeGuard[list[Values]]:
     if not isinstance(cell, list) or not all(isinstance(it, dict) for it in cell):
         return False
     return any(key in turn for turn in cell for key in _TEXT_KEYS)
@@ -214,7 +231,7 @@ def _count_speakers(turns: list[Values], key: str) -> Counter[str]:
     return Counter(name for name in names if 0 < len(name) <= _MAX_SPEAKER_NAME_CHARS)
 
 
-def _key_of(turns: list[Values], roles: Mapping[str, str]) -> str | None:
+def _find_speaker_key(turns: list[Values], roles: Mapping[str, str]) -> str | None:
     """The key that says who speaks: the usual one or, if there is none, one that has only mapped names."""
     if key := next((key for key in _SPEAKER_KEYS if key in turns[0]), None):
         return key if any(_speaker_name(turn.get(key)) in roles for turn in turns) else None
@@ -223,7 +240,7 @@ def _key_of(turns: list[Values], roles: Mapping[str, str]) -> str | None:
         if (
             key not in _TEXT_KEYS
             and names & roles.keys()
-            and all(it in roles or known_role(it) for it in names)
+            and all(it in roles or canonical_role(it) for it in names)
         ):
             return key
     return None
@@ -234,70 +251,74 @@ def _speaker_turn_to_message(turn: Values, key: str, roles: Mapping[str, str]) -
         return turn
     message = {name: it for name, it in turn.items() if name != key}
     text = next((name for name in _TEXT_KEYS if name in message), None)
-    if text and text not in _READ_KEYS:
+    if text and text not in _STANDARD_TEXT_KEYS:
         message["content"] = message.pop(text)
     return {"role": roles.get(_speaker_name(turn[key]), turn[key]), **message}
 
 
-def format_of(path: Path) -> str | None:
+def file_format(path: Path) -> str | None:
     """Returns the format that a file's name stands for, if any."""
     plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    return FORMATS.get(plain.suffix.lower())
+    return FILE_FORMATS.get(plain.suffix.lower())
 
 
 def place(path: Path, number: int | str) -> str:
     """Names a row for a message."""
-    return f"{path}, {_place_within(path, number)}"
+    return f"{path}, {_location_in_file(path, number)}"
 
 
 def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
     """Yields the rows of a file in any of the formats, flat and under the columns that our shapes have."""
     if options.is_lenient:
-        yield from _stored_rows(path, options)
+        yield from _read_raw_rows(path, options)
         return
     keys = options.record_path.split(".") if options.record_path else []
-    for row in _stored_rows(path, options):
+    for row in _read_raw_rows(path, options):
         if options.class_names:
-            row = row._replace(values=with_names(row.values, options.class_names))
-        for inner in inner_rows(row, keys, _place_within(path, row.number)) if keys else (row,):
-            yield from _standard_rows(path, inner, options)
+            row = row._replace(values=decode_class_labels(row.values, options.class_names))
+        for inner in explode_nested_rows(row, keys, _location_in_file(path, row.number)) if keys else (row,):
+            yield from _normalized_rows(path, inner, options)
 
 
-def _place_within(path: Path, number: int | str) -> str:
+def _location_in_file(path: Path, number: int | str) -> str:
     if isinstance(number, str):
         return number
-    return f"{'row' if format_of(path) in ('parquet', 'arrow') else 'line'} {number}"
+    return f"{'row' if file_format(path) in ('parquet', 'arrow') else 'line'} {number}"
 
 
-def _standard_rows(path: Path, row: Row, options: ReadOptions) -> Iterator[Row]:
+def _normalized_rows(path: Path, row: Row, options: ReadOptions) -> Iterator[Row]:
     if isinstance(row.values, BadRow):
         yield row
-    elif (keys := squad_path(row.values)) and not options.is_header(list(row.values)):
-        for it in inner_rows(row, keys, _place_within(path, row.number)):
-            yield from _standard_rows(path, it, options)
+    elif (keys := squad_record_path(row.values)) and not options.is_header(list(row.values)):
+        for it in explode_nested_rows(row, keys, _location_in_file(path, row.number)):
+            yield from _normalized_rows(path, it, options)
     else:
         try:
-            values = with_roles(row.values, options.roles, options.is_header) if options.roles else row.values
-            yield Row(row.number, standard_row(values, options.is_header), row.size)
+            values = (
+                map_speakers_to_roles(row.values, options.roles, options.is_header)
+                if options.roles
+                else row.values
+            )
+            yield Row(row.number, normalize_row_layout(values, options.is_header), row.size)
         except BadRow as bad:
             yield Row(row.number, bad, 0)
 
 
-def _stored_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
-    named = format_of(path)
+def _read_raw_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
+    named = file_format(path)
     try:
         match (options.txt_format or named) if named == "text" else named:
             case "jsonl":
                 yield from read_json_lines(path, options)
             case "json":
-                yield from read_json(path, options)
+                yield from read_json_rows(path, options)
             case "csv":
-                yield from read_delimited(path, options, ",;\t|")
+                yield from read_csv_rows(path, options, ",;\t|")
             case "tsv":
-                yield from read_delimited(path, options, "\t,;|")
+                yield from read_csv_rows(path, options, "\t,;|")
             case "text":
                 if not (options.txt_format or options.is_lenient):
-                    refuse_rows_as_text(path, options)
+                    check_text_file_is_prose(path, options)
                 yield from read_text_rows(path, options)
             case "workbook":
                 from qlora_dist.data.read.workbook import read_workbook
@@ -305,9 +326,9 @@ def _stored_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
                 yield from read_workbook(path, options)
             case binary_format:
                 # Importing pyarrow takes longer than reading a small text file.
-                from qlora_dist.data.read.tables import read_columnar
+                from qlora_dist.data.read.tables import read_parquet_or_arrow
 
-                yield from read_columnar(path, options, parquet=binary_format == "parquet")
+                yield from read_parquet_or_arrow(path, options, parquet=binary_format == "parquet")
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise InputError(
             f"{path} cannot be read: {error}.",

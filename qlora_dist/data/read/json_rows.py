@@ -16,44 +16,44 @@ from qlora_dist.data.parse.values import (
     BadRow,
     Row,
     check_nesting,
-    json_fault,
+    describe_json_error,
     parse_json,
+    row_too_deep_error,
     row_too_large_error,
-    too_deep,
 )
-from qlora_dist.data.read.streams import ReadOptions, read_lines, read_pieces
+from qlora_dist.data.read.streams import ReadOptions, read_line_chunks, read_lines
 from qlora_dist.errors import InputError
 
 Values = dict[str, Any]
 IsHeader = Callable[[list[str]], bool]
 
-_DEEPEST_ADVISED = 4
+_MAX_RECORD_PATH_DEPTH = 4
 _PATHS_TRIED, _PATHS_ADVISED = 200, 4
-_KEYS_LOOKED_AT = 30
+_MAX_KEYS_INSPECTED = 30
 
 _READ_BLOCK_CHARS = 1 << 16
-_LARGEST_OBJECT = 512 << 20  # characters of a file that is one object, which is held whole
+_MAX_JSON_OBJECT_CHARS = 512 << 20  # characters of a file that is one object, which is held whole
 _NOT_SPACE = re.compile(r"\S")
 
 
-def file_rows(whole: Values, is_header: IsHeader, record_path: str | None) -> list[Row] | None:
+def rows_from_json_object(whole: Values, is_header: IsHeader, record_path: str | None) -> list[Row] | None:
     """Returns the rows of a JSON file that is one object. None if that object is itself a row."""
-    if (columns := _as_columns(whole)) is not None:
+    if (columns := _rows_from_column_dict(whole)) is not None:
         found = {f"row {number}": it for number, it in enumerate(columns, 1)}
-    elif key := _key_of_rows(whole, is_header, record_path):
+    elif key := _find_records_key(whole, is_header, record_path):
         # Text beside the rows may be their instruction. Objects there describe the file.
         texts = {name: it for name, it in whole.items() if name != key and _is_str_or_str_list(it)}
         if key == (record_path or "").partition(".")[0]:
             return [Row(key, {**texts, key: whole[key]}, 0)]
         return _container_rows(whole[key], key, texts)
-    elif _is_keyed(whole) and not is_header(list(whole)):
-        found = {f"key {key!r:.60}": _with_key(key, it) for key, it in whole.items()}
+    elif _is_keyed_by_id(whole) and not is_header(list(whole)):
+        found = {f"key {key!r:.60}": _add_id_column(key, it) for key, it in whole.items()}
     else:
         return None
-    return [_sized(place, values) for place, values in found.items()]
+    return [_row_with_size(place, values) for place, values in found.items()]
 
 
-def inner_rows(row: Row, path: Sequence[str], outer_place: str) -> Iterator[Row]:
+def explode_nested_rows(row: Row, path: Sequence[str], outer_place: str) -> Iterator[Row]:
     """Yields the objects that stand under the keys `path` of a row, each with the columns around it."""
     if not path or isinstance(row.values, BadRow):
         yield row
@@ -67,19 +67,19 @@ def inner_rows(row: Row, path: Sequence[str], outer_place: str) -> Iterator[Row]
         return
     around = {name: it for name, it in row.values.items() if name != key}
     for inner in _container_rows(held, key if outer_place == key else f"{outer_place}, {key}", around):
-        yield from inner_rows(inner, path[1:], str(inner.number))
+        yield from explode_nested_rows(inner, path[1:], str(inner.number))
 
 
-def squad_path(values: Mapping[str, object]) -> tuple[str, ...]:
+def squad_record_path(values: Mapping[str, object]) -> tuple[str, ...]:
     """Returns the keys under which a row in SQuAD's layout has its questions; none for any other row."""
     if isinstance(values.get("qas"), list) and "context" in values:
         return ("qas",)
     paragraphs = values.get("paragraphs")
     first = paragraphs[0] if isinstance(paragraphs, list) and paragraphs else None
-    return ("paragraphs", "qas") if isinstance(first, dict) and squad_path(first) else ()
+    return ("paragraphs", "qas") if isinstance(first, dict) and squad_record_path(first) else ()
 
 
-def nested_advice(values: Values, options: ReadOptions, flat_fix: str) -> str:
+def suggest_record_path(values: Values, options: ReadOptions, flat_fix: str) -> str:
     """Words how to read a row of no known shape. Each flag has been tried on it. `flat_fix` names columns."""
     above = options.record_path.split(".") if options.record_path else []
     found = sorted(islice(_walk_record_paths(values, ()), _PATHS_TRIED), key=lambda it: "train" not in it[0])
@@ -87,16 +87,16 @@ def nested_advice(values: Values, options: ReadOptions, flat_fix: str) -> str:
     known = [
         path
         for path, own, whole in found
-        if options.is_header([name for name in whole if name != "text"]) and not _is_turn(own)
+        if options.is_header([name for name in whole if name != "text"]) and not _has_speaker_column(own)
     ]
     if known:
-        flags = (_flag([*above, *path]) for path in known[:_PATHS_ADVISED])
+        flags = (_record_path_flag([*above, *path]) for path in known[:_PATHS_ADVISED])
         return f"Its rows are nested. Give {' or '.join(flags)}."
-    if turns := next((path for path, own, _ in found if _is_turn(own)), None):
+    if turns := next((path for path, own, _ in found if _has_speaker_column(own)), None):
         fix = f"If {turns[-1]!r} holds a conversation, call it `messages`, each with `role` and `content`."
     elif found:
         choices = (
-            f"{_flag([*above, *path])} gives the columns {own[:_KEYS_LOOKED_AT]}"
+            f"{_record_path_flag([*above, *path])} gives the columns {own[:_MAX_KEYS_INSPECTED]}"
             for path, own, _ in found[:_PATHS_ADVISED]
         )
         fix = f"If the examples are nested, first make rows of them: {'; '.join(choices)}."
@@ -105,18 +105,18 @@ def nested_advice(values: Values, options: ReadOptions, flat_fix: str) -> str:
     return f"{fix} {flat_fix}"
 
 
-def record_paths(values: Values) -> list[tuple[str, ...]]:
+def candidate_record_paths(values: Values) -> list[tuple[str, ...]]:
     """Returns the first few paths within a row that may lead to examples."""
     found = sorted(islice(_walk_record_paths(values, ()), _PATHS_TRIED), key=lambda it: "train" not in it[0])
-    return [path for path, own, _ in found if not _is_turn(own)][: 2 * _PATHS_ADVISED]
+    return [path for path, own, _ in found if not _has_speaker_column(own)][: 2 * _PATHS_ADVISED]
 
 
-def _is_turn(columns: list[str]) -> bool:
+def _has_speaker_column(columns: list[str]) -> bool:
     """A speaker's words are no example by themselves."""
     return not {"speaker", "role", "from", "sender", "agent"}.isdisjoint(columns)
 
 
-def _flag(path: Sequence[str]) -> str:
+def _record_path_flag(path: Sequence[str]) -> str:
     return f"--record_path {shlex.quote('.'.join(path))}"
 
 
@@ -124,7 +124,7 @@ def _walk_record_paths(
     values: Values, above: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], list[str], list[str]]]:
     """Yields each path to objects, with the first one's own columns and those of the row that it becomes."""
-    for key, held in islice(values.items(), _KEYS_LOOKED_AT):
+    for key, held in islice(values.items(), _MAX_KEYS_INSPECTED):
         first = (
             _container_rows(held[:1] if isinstance(held, list) else held, key, {})
             if _holds_objects(held, list)
@@ -133,7 +133,7 @@ def _walk_record_paths(
         if first and isinstance(own := first[0].values, dict) and "." not in key:
             path = (*above, key)
             yield path, list(own), [*own, *(name for name in values if name != key)]
-            if len(path) < _DEEPEST_ADVISED:
+            if len(path) < _MAX_RECORD_PATH_DEPTH:
                 around = [name for name in values if name != key]
                 yield from (
                     (deep, inner, whole + around) for deep, inner, whole in _walk_record_paths(own, path)
@@ -144,11 +144,11 @@ def _container_rows(held: Values | list[Any], place: str, around: Values) -> lis
     """The rows in a list, in an object keyed by id, or the one that an object is."""
     if isinstance(held, list):
         found = {f"{place}[{index}]": it for index, it in enumerate(held)}
-    elif _is_keyed(held):
-        found = {f"{place}[{key!r:.60}]": _with_key(key, it) for key, it in held.items()}
+    elif _is_keyed_by_id(held):
+        found = {f"{place}[{key!r:.60}]": _add_id_column(key, it) for key, it in held.items()}
     else:
         found = {place: held}
-    return [_sized(name, _merge_outer_columns(it, around)) for name, it in found.items()]
+    return [_row_with_size(name, _merge_outer_columns(it, around)) for name, it in found.items()]
 
 
 def _merge_outer_columns(entry: object, around: Values) -> Values | BadRow:
@@ -160,29 +160,31 @@ def _merge_outer_columns(entry: object, around: Values) -> Values | BadRow:
     return {f"outer_{name}" if name in entry else name: it for name, it in outer.items()} | entry
 
 
-def _sized(place: str, values: Values | BadRow) -> Row:
+def _row_with_size(place: str, values: Values | BadRow) -> Row:
     cells = () if isinstance(values, BadRow) else values.values()
     return Row(place, values, sum(len(it if isinstance(it, str) else str(it)) for it in cells))
 
 
-def _key_of_rows(whole: Values, is_header: IsHeader, record_path: str | None) -> str | None:
+def _find_records_key(whole: Values, is_header: IsHeader, record_path: str | None) -> str | None:
     if (named := (record_path or "").partition(".")[0]) and named in whole:
         return named
     lists = [key for key, it in whole.items() if isinstance(it, list) and _holds_objects(it)]
-    if not lists and not _is_keyed(whole):
-        lists = [key for key, it in whole.items() if isinstance(it, dict) and len(it) > 1 and _is_keyed(it)]
+    if not lists and not _is_keyed_by_id(whole):
+        lists = [
+            key for key, it in whole.items() if isinstance(it, dict) and len(it) > 1 and _is_keyed_by_id(it)
+        ]
     if len(lists) != 1:
         return None
     held = whole[lists[0]]
     first = held[0] if isinstance(held, list) else next(iter(held.values()))
-    if is_message(first) or _is_turn(list(first)):
+    if is_message(first) or _has_speaker_column(list(first)):
         return None
     # Such as a list of whole conversations under `conversations`.
     is_only_named_so = is_header(lists) and is_header(list(first))
     return lists[0] if is_only_named_so or not is_header(list(whole)) else None
 
 
-def _as_columns(whole: Values) -> list[Values] | None:
+def _rows_from_column_dict(whole: Values) -> list[Values] | None:
     """The rows of a table that is stored by its columns, as pandas and `Dataset.to_dict` store it."""
     names, rows = whole.get("columns", []), whole.get("data")
     if whole.keys() <= {"columns", "index", "data"} and _is_str_or_str_list(names) and isinstance(rows, list):
@@ -203,7 +205,7 @@ def _as_columns(whole: Values) -> list[Values] | None:
     return None
 
 
-def _is_keyed(held: Values) -> bool:
+def _is_keyed_by_id(held: Values) -> bool:
     """Whether an object's values are rows, which have some key in common."""
     entries = list(held.values())
     if not entries or not all(isinstance(it, dict) for it in entries):
@@ -213,7 +215,7 @@ def _is_keyed(held: Values) -> bool:
     return 2 * sum(not entries[0].keys().isdisjoint(it) for it in entries[1:]) >= len(entries) - 1
 
 
-def _with_key(key: str, values: Values) -> Values:
+def _add_id_column(key: str, values: Values) -> Values:
     """A key of several words is no id, and must be accounted for like any other text."""
     name = "key" if len(key.split()) > 1 else "id"
     return values if key in values.values() else {f"row_{name}" if name in values else name: key, **values}
@@ -233,29 +235,29 @@ def read_json_lines(path: Path, options: ReadOptions) -> Iterator[Row]:
     encoding = options.encoding
     # An array or indented objects under this name are still unambiguous.
     opening = next(
-        (piece.strip() for piece in read_pieces(path, encoding, _READ_BLOCK_CHARS) if piece.strip()), ""
+        (piece.strip() for piece in read_line_chunks(path, encoding, _READ_BLOCK_CHARS) if piece.strip()), ""
     )
     if opening == "{" or opening.startswith("["):
-        yield from read_json(path, options)
+        yield from read_json_rows(path, options)
         return
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.isspace():
             continue
         try:
-            yield Row(number, _as_object(parse_json(line, "The line")), len(line))
+            yield Row(number, _require_json_object(parse_json(line, "The line")), len(line))
         except BadRow as bad:
             yield Row(number, bad, 0)
 
 
-def read_json(path: Path, options: ReadOptions) -> Iterator[Row]:
+def read_json_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
     """The elements of an array, objects that follow one another, or the rows within the only object."""
-    cursor = _Cursor(path, options.encoding)
+    cursor = _JsonStreamParser(path, options.encoding)
     if not cursor.take("["):
         if cursor.peek():
-            first = cursor.row(_LARGEST_OBJECT)
+            first = cursor.row(_MAX_JSON_OBJECT_CHARS)
             rows = None
             if isinstance(first.values, dict) and not cursor.peek():
-                rows = file_rows(first.values, options.is_header, options.record_path)
+                rows = rows_from_json_object(first.values, options.is_header, options.record_path)
             if rows is None:
                 # One of no known shape is refused anyway, and its keys tell how to read it.
                 is_row = isinstance(first.values, dict) and options.is_header(list(first.values))
@@ -276,13 +278,13 @@ def read_json(path: Path, options: ReadOptions) -> Iterator[Row]:
         raise cursor.error("More text follows the array.")
 
 
-def _as_object(value: object) -> dict[str, Any] | BadRow:
+def _require_json_object(value: object) -> dict[str, Any] | BadRow:
     if isinstance(value, dict):
         return value
     return BadRow("The row is not a JSON object.", 'Write it as {"text": ...} or {"messages": [...]}.')
 
 
-class _Cursor:
+class _JsonStreamParser:
     """A position in a JSON file, with as much text after it as the next value needs.
 
     ijson would respell numbers (1e3 as 1E+3), refuse Python's NaN, and give no line for a row or an error.
@@ -290,7 +292,7 @@ class _Cursor:
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path = path
-        self._pieces = read_pieces(path, encoding, _READ_BLOCK_CHARS)
+        self._pieces = read_line_chunks(path, encoding, _READ_BLOCK_CHARS)
         self._text = ""
         self._at = 0
         self._line = 1
@@ -320,7 +322,7 @@ class _Cursor:
             check_nesting(value)
         except BadRow as bad:
             return Row(line, bad, 0)
-        return Row(line, _as_object(value), size)
+        return Row(line, _require_json_object(value), size)
 
     def error(self, cause: str, fix: str = JSON_FIX) -> InputError:
         return InputError(f"{self._path}, line {self._line}: {cause}", fix)
@@ -336,9 +338,9 @@ class _Cursor:
                     raise self.error(cause, "Write its rows as JSON Lines, and split long ones.") from None
                 if not (cut_short and self._read_more()):
                     self._move_to(error.pos)
-                    raise self.error(f"This is not valid JSON: {json_fault(error)}.") from None
+                    raise self.error(f"This is not valid JSON: {describe_json_error(error)}.") from None
             except RecursionError:
-                raise self.error(too_deep().cause, too_deep().fix) from None
+                raise self.error(row_too_deep_error().cause, row_too_deep_error().fix) from None
             except BadRow as bad:
                 raise self.error(bad.cause, bad.fix) from None
             except ValueError as error:

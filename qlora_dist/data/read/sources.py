@@ -14,34 +14,36 @@ from typing import Any
 
 import yaml
 
-from qlora_dist.config.data import SourceSpec
-from qlora_dist.data.parse.columns import names_picture
+from qlora_dist.config.data import DatasetSpec
+from qlora_dist.data.parse.columns import is_image_reference
 from qlora_dist.data.parse.values import Row
-from qlora_dist.data.read.files import FORMATS, format_of, read_rows
+from qlora_dist.data.read.files import FILE_FORMATS, file_format, read_rows
 from qlora_dist.data.read.streams import ReadOptions
-from qlora_dist.data.read.tables import Classes, classes_of_card
+from qlora_dist.data.read.tables import ClassLabelNames, class_labels_from_readme
 from qlora_dist.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_FILES_NAMED = 20
-_METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json"}
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".html", ".htm", ".rst", ".tex")
+_MAX_FILES_LISTED = 20
+_DATASET_METADATA_FILES = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json"}
+_SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_DOCUMENT_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".html", ".htm", ".rst", ".tex")
 HELD_OUT_SPLITS = ("validation", "test")
 # Of text files only. Among other text files, only one named just so is a note: notices.txt is data there.
-_NOTE = re.compile(r"readme|licen[cs]e|notice|changelog", re.I)
-_SURELY_NOTE = re.compile(rf"({_NOTE.pattern}|licen[cs]es)(\.|$)|readme[-_]|(?-i:LICEN[CS]E-)", re.I)
+_README_LIKE = re.compile(r"readme|licen[cs]e|notice|changelog", re.I)
+_README_LIKE_STRICT = re.compile(
+    rf"({_README_LIKE.pattern}|licen[cs]es)(\.|$)|readme[-_]|(?-i:LICEN[CS]E-)", re.I
+)
 # What other programs leave in a folder: hidden files, Excel's locks, macOS's copies, a table's logs.
-_LEFT_BY_PROGRAMS = re.compile(r"\.|~\$|__\w+__$|__MACOSX$|_delta_log$|_temporary$|dataset_infos?\.json$")
+_JUNK_FILE = re.compile(r"\.|~\$|__\w+__$|__MACOSX$|_delta_log$|_temporary$|dataset_infos?\.json$")
 
-_SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+_SPLIT_SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def folder_splits(folder: Path, name: str | None) -> dict[str, list[Path]]:
     """Returns the files of each split of the subset `name`."""
-    if (patterns := _card_patterns(folder, name)) is not None:
+    if (patterns := _readme_split_patterns(folder, name)) is not None:
         return {split: _glob_data_files(folder, globs) for split, globs in patterns.items()}
     if name is not None:
         if not (folder / name).is_dir():
@@ -49,53 +51,57 @@ def folder_splits(folder: Path, name: str | None) -> dict[str, list[Path]]:
         folder = folder / name
     if (folder / "dataset_dict.json").is_file():
         return {
-            split: _saved_files(folder / split)
+            split: _save_to_disk_files(folder / split)
             for split in _read_saved_dataset_list(folder / "dataset_dict.json", "splits")
         }
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return {"train": _saved_files(folder)}
-    return _splits_by_name(folder)
+        return {"train": _save_to_disk_files(folder)}
+    return _splits_from_file_names(folder)
 
 
 def report_unread_files(folder: Path, read: set[Path]) -> None:
     """Names the files of a folder that no source takes. Notes and other programs' files call for no warning."""
     unread: dict[bool, list[str]] = {True: [], False: []}
-    # Rows may name a folder's pictures. Plain text can't.
-    has_rows = any(format_of(path) != "text" for path in read)
-    for path in (it for it in _all_files(folder) if not (has_rows and names_picture(it.name))):
-        by_program = _has_part(path, folder, _LEFT_BY_PROGRAMS)
-        if path not in read and (format_of(path) or not by_program):
+    # Rows may name a folder's images. Plain text can't.
+    has_rows = any(file_format(path) != "text" for path in read)
+    for path in (it for it in _all_files(folder) if not (has_rows and is_image_reference(it.name))):
+        by_program = _path_part_matches(path, folder, _JUNK_FILE)
+        if path not in read and (file_format(path) or not by_program):
             is_metadata = (
-                path.name in _METADATA or _is_saved_state(path) or _is_note(path, folder, _SURELY_NOTE)
+                path.name in _DATASET_METADATA_FILES
+                or _is_dataset_state_file(path)
+                or _is_readme_like(path, folder, _README_LIKE_STRICT)
             )
             unread[is_metadata].append(str(path.relative_to(folder)))
     for is_metadata, names in unread.items():
         if names:
-            more = f" and {len(names) - _FILES_NAMED:,} more" if len(names) > _FILES_NAMED else ""
-            text = f"Not read in {folder}: {names[:_FILES_NAMED]}{more}."
+            more = f" and {len(names) - _MAX_FILES_LISTED:,} more" if len(names) > _MAX_FILES_LISTED else ""
+            text = f"Not read in {folder}: {names[:_MAX_FILES_LISTED]}{more}."
             if is_metadata:
                 logger.info(text)
             else:
-                pictures = " A picture is read where a row names it." * names_picture(names)
-                logger.warning(f"{text} To train on a file, list it in --dataset.{pictures}")
+                images = " An image is read where a row names it." * is_image_reference(names)
+                logger.warning(f"{text} To train on a file, list it in --dataset.{images}")
 
 
-def refuse_unread_data(folder: Path, read: set[Path]) -> None:
+def check_unread_data_files(folder: Path, read: set[Path]) -> None:
     """Refuses a spreadsheet beside rows, or a document beside texts, that no file there is the export of."""
-    files = [it for it in _all_files(folder) if not _has_part(it, folder, _LEFT_BY_PROGRAMS)]
+    files = [it for it in _all_files(folder) if not _path_part_matches(it, folder, _JUNK_FILE)]
     own = [it for it in files if it in read]
-    if not own or _card(folder).get("configs"):
+    if not own or _readme_metadata(folder).get("configs"):
         return
-    kinds = _SPREADSHEETS + _DOCUMENTS * all(format_of(it) == "text" for it in own)
+    kinds = _SPREADSHEET_SUFFIXES + _DOCUMENT_SUFFIXES * all(file_format(it) == "text" for it in own)
     # Beside other workbooks, one that is not read is of another split.
     kinds = tuple(
-        it for it in kinds if not (it in FORMATS and any(format_of(path) == "workbook" for path in own))
+        it
+        for it in kinds
+        if not (it in FILE_FORMATS and any(file_format(path) == "workbook" for path in own))
     )
-    exports = [it.name.lower() for it in files if format_of(it) and it.suffix.lower() not in kinds]
+    exports = [it.name.lower() for it in files if file_format(it) and it.suffix.lower() not in kinds]
     for path in (it for it in files if it not in read and it.suffix.lower() in kinds):
         is_exported = any(name.startswith(path.stem.lower()) for name in exports)
-        if not is_exported and not _is_note(path, folder, _SURELY_NOTE):
-            step = "list it in --dataset too" if format_of(path) else "save it as .txt, .csv or .xlsx"
+        if not is_exported and not _is_readme_like(path, folder, _README_LIKE_STRICT):
+            step = "list it in --dataset too" if file_format(path) else "save it as .txt, .csv or .xlsx"
             patterns = json.dumps(list(dict.fromkeys(str(it.with_name(f"*{it.suffix}")) for it in own)))
             raise InputError(
                 f"{path} looks like data, and would not be read with the rest of {folder}.",
@@ -104,30 +110,34 @@ def refuse_unread_data(folder: Path, read: set[Path]) -> None:
             )
 
 
-def card_classes(folder: Path, name: str | None) -> dict[str, Classes]:
+def read_class_labels(folder: Path, name: str | None) -> dict[str, ClassLabelNames]:
     """Returns the names of each column's classes, if the data set's card lists them."""
     try:
-        card = _card(folder)
+        card = _readme_metadata(folder)
     except InputError:  # Naming the data files is the way past a damaged card.
         return {}
     configs = [it for it in card.get("configs") or () if isinstance(it, dict) and it.get("default")]
-    return classes_of_card(
+    return class_labels_from_readme(
         card.get("dataset_info"), name or next((it.get("config_name") for it in configs), "default")
     )
 
 
-def download(repository: str, name: str | None, splits: tuple[str, ...]) -> Path:
+def download_hub_splits(repository: str, name: str | None, splits: tuple[str, ...]) -> Path:
     """Fetches a hub data set's own files, which our readers then take like any others.
 
     The `datasets` loaders would infer types for CSV and JSON values, and turn "007" into 7.
     """
-    patterns = _card_patterns(fetch(repository, ["README.md"]), name)
+    patterns = _readme_split_patterns(download_hub_files(repository, ["README.md"]), name)
     if patterns is None:
-        return fetch(repository, [f"{name + '/' if name else ''}*{suffix}*" for suffix in FORMATS])
-    return fetch(repository, ["README.md", *(it for split in splits for it in patterns.get(split, []))])
+        return download_hub_files(
+            repository, [f"{name + '/' if name else ''}*{suffix}*" for suffix in FILE_FORMATS]
+        )
+    return download_hub_files(
+        repository, ["README.md", *(it for split in splits for it in patterns.get(split, []))]
+    )
 
 
-def fetch(repository: str, patterns: list[str]) -> Path:
+def download_hub_files(repository: str, patterns: list[str]) -> Path:
     """Returns the folder of a hub data set, in which at least the files of `patterns` lie."""
     from huggingface_hub import snapshot_download
 
@@ -148,20 +158,20 @@ def fetch(repository: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def chosen_files(folder: Path, patterns: list[str], source: str) -> list[Path]:
+def resolve_data_files(folder: Path, patterns: list[str], source: str) -> list[Path]:
     """The files that a source's `data_files` names, in that order."""
     files = []
     for pattern in patterns:
-        if _points_outside(pattern) or not (found := _glob_data_files(folder, [pattern])):
+        if _escapes_folder(pattern) or not (found := _glob_data_files(folder, [pattern])):
             raise InputError(
                 f"{source} has no data file that matches {pattern!r}.",
-                f"Give `data_files` as paths within it, which end in {', '.join(FORMATS)}.",
+                f"Give `data_files` as paths within it, which end in {', '.join(FILE_FORMATS)}.",
             )
         files += found
     return list(dict.fromkeys(files))
 
 
-def _card(folder: Path) -> dict[str, Any]:
+def _readme_metadata(folder: Path) -> dict[str, Any]:
     """The YAML at the top of a data set's card."""
     path = folder / "README.md"
     text = path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
@@ -177,9 +187,9 @@ def _card(folder: Path) -> dict[str, Any]:
         ) from None
 
 
-def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | None:
+def _readme_split_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | None:
     """The file patterns of each split, if the data set's card lists them."""
-    if not (listed := _card(folder).get("configs")):
+    if not (listed := _readme_metadata(folder).get("configs")):
         return None
     from datasets.data_files import sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
@@ -204,21 +214,21 @@ def _card_patterns(folder: Path, name: str | None) -> dict[str, list[str]] | Non
 
 def _glob_data_files(folder: Path, patterns: list[str]) -> list[Path]:
     for pattern in patterns:
-        if _points_outside(pattern):
+        if _escapes_folder(pattern):
             raise InputError(f"The card in {folder} points outside it, to {pattern}.", "Name the data files.")
     # Unlike Path.glob before Python 3.13, this lets a trailing ** match files.
     names = {name for it in patterns for name in glob.glob(it, root_dir=folder, recursive=True)}  # noqa: PTH207
-    return _data_files([folder / name for name in sorted(names)])
+    return _filter_data_files([folder / name for name in sorted(names)])
 
 
-def _points_outside(pattern: str) -> bool:
+def _escapes_folder(pattern: str) -> bool:
     return pattern.startswith("/") or ".." in Path(pattern).parts
 
 
-def _data_files(paths: list[Path]) -> list[Path]:
+def _filter_data_files(paths: list[Path]) -> list[Path]:
     """A workbook beside files of other formats is most often what those were exported from."""
-    exported = [path for path in paths if format_of(path) not in (None, "workbook")]
-    return exported or [path for path in paths if format_of(path)]
+    exported = [path for path in paths if file_format(path) not in (None, "workbook")]
+    return exported or [path for path in paths if file_format(path)]
 
 
 def _all_files(folder: Path) -> list[Path]:
@@ -228,15 +238,15 @@ def _all_files(folder: Path) -> list[Path]:
     return [path for path in files if runs.isdisjoint(path.parents)] if runs else files
 
 
-def _has_part(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
+def _path_part_matches(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.match, path.relative_to(folder).parts))
 
 
-def _is_note(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
-    return format_of(path) in (None, "text") and _has_part(path, folder, pattern)
+def _is_readme_like(path: Path, folder: Path, pattern: re.Pattern[str]) -> bool:
+    return file_format(path) in (None, "text") and _path_part_matches(path, folder, pattern)
 
 
-def _is_saved_state(path: Path) -> bool:
+def _is_dataset_state_file(path: Path) -> bool:
     return path.name == "state.json" and path.with_name("dataset_info.json").exists()
 
 
@@ -249,28 +259,35 @@ def _read_saved_dataset_list(path: Path, key: str) -> list[Any]:
         ) from None
 
 
-def _saved_files(folder: Path) -> list[Path]:
+def _save_to_disk_files(folder: Path) -> list[Path]:
     return [
-        folder / entry["filename"] for entry in _read_saved_dataset_list(folder / "state.json", "_data_files")
+        folder / entry["filename"]
+        for entry in _read_saved_dataset_list(folder / "state.json", "_filter_data_files")
     ]
 
 
-def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
+def _splits_from_file_names(folder: Path) -> dict[str, list[Path]]:
     from datasets.data_files import SPLIT_KEYWORDS
 
     # With the words alone: the library's own search would drop, unsaid, each file that has none of them.
     split_of = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
-    own = [path for path in _all_files(folder) if not _has_part(path, folder, _LEFT_BY_PROGRAMS)]
-    notes = _NOTE if any(format_of(path) not in (None, "text", "workbook") for path in own) else _SURELY_NOTE
-    files = _data_files([it for it in own if not (_is_note(it, folder, notes) or _is_saved_state(it))])
+    own = [path for path in _all_files(folder) if not _path_part_matches(path, folder, _JUNK_FILE)]
+    notes = (
+        _README_LIKE
+        if any(file_format(path) not in (None, "text", "workbook") for path in own)
+        else _README_LIKE_STRICT
+    )
+    files = _filter_data_files(
+        [it for it in own if not (_is_readme_like(it, folder, notes) or _is_dataset_state_file(it))]
+    )
     splits: dict[str, list[Path]] = {}
     for path in files:
         words = re.findall(r"[a-z]+", str(path.relative_to(folder)).lower())
         splits.setdefault(next((split_of[it] for it in words if it in split_of), ""), []).append(path)
     unnamed = splits.pop("", [])
-    notes_beside_data = {format_of(path) == "text" for path in files} == {True, False}
+    notes_beside_data = {file_format(path) == "text" for path in files} == {True, False}
     if unnamed and ("train" in splits or notes_beside_data):
-        odd = next((path for path in unnamed if format_of(path) == "text"), unnamed[0])
+        odd = next((path for path in unnamed if file_format(path) == "text"), unnamed[0])
         raise InputError(
             f"It is unclear whether {odd} belongs to the training data in {folder}.",
             f"Move it away, or name the files, for example --dataset '{folder}/*{files[-1].suffix}'.",
@@ -279,10 +296,10 @@ def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """The rows that one entry of `--dataset` or `--eval_dataset` stands for."""
 
-    spec: SourceSpec
+    spec: DatasetSpec
     name: str
     files: tuple[Path, ...]
     bounds: tuple[str | None, str | None] = (None, None)  # of a slice, each a count or a percentage
@@ -301,45 +318,49 @@ class Source:
 
         relative = any(bound and (bound.startswith("-") or bound.endswith("%")) for bound in self.bounds)
         total = sum(1 for _ in every_row()) if relative else 0
-        start, stop = (_position(bound, total) for bound in self.bounds)
+        start, stop = (_slice_bound_index(bound, total) for bound in self.bounds)
         return islice(islice(every_row(), start, stop), self.spec.limit)
 
 
-def find_source(spec: SourceSpec, *, held_out: bool = False) -> Source:
+def resolve_source(spec: DatasetSpec, *, held_out: bool = False) -> DataSource:
     """With no split named, that is `train`, or for held-out data the split that is meant for it."""
-    parsed = _SPLIT.fullmatch((spec.split or "train").replace(" ", ""))
+    parsed = _SPLIT_SLICE.fullmatch((spec.split or "train").replace(" ", ""))
     if not parsed:
         raise InputError(
             f"The split {spec.split!r} cannot be read.",
             "Write it like train, train[:1000] or train[10%:20%].",
         )
     wanted: tuple[str, ...] = (*HELD_OUT_SPLITS, "train") if held_out and spec.split is None else (parsed[1],)
-    splits = _splits(spec, wanted)
+    splits = _source_splits(spec, wanted)
     if spec.split is None and len(splits) == 1 and not held_out and set(splits).isdisjoint(HELD_OUT_SPLITS):
         wanted = tuple(splits)
-        splits = _splits(spec, wanted)
+        splits = _source_splits(spec, wanted)
     split = next((name for name in wanted if splits.get(name)), None)
     if split is None and not splits:
-        raise InputError(f"{spec.path} holds no data files.", f"Their names end in {', '.join(FORMATS)}.")
+        raise InputError(
+            f"{spec.path} holds no data files.", f"Their names end in {', '.join(FILE_FORMATS)}."
+        )
     if split is None:
         raise InputError(
             f"{spec.path} has no files for the split {wanted[0]!r}; its splits are {list(splits)}.",
             f"Name one, like '{{path: {spec.path}, split: {next(iter(splits))}}}'.",
         )
     name = spec.path if spec.split is None and len(splits) == 1 else f"{spec.path} ({spec.split or split})"
-    sheet = spec.name if _named_files(spec) else None
+    sheet = spec.name if _files_matching_path(spec) else None
     name += f", sheet {sheet!r}" if sheet else ""
     files = tuple(splits[split])
-    classes = {} if _named_files(spec) else card_classes(_top_folder(spec, files[0]), spec.name)
-    return Source(spec, name, files, (parsed[2], parsed[3]), sheet, classes)
+    classes = (
+        {} if _files_matching_path(spec) else read_class_labels(_dataset_root(spec, files[0]), spec.name)
+    )
+    return DataSource(spec, name, files, (parsed[2], parsed[3]), sheet, classes)
 
 
-def split_sheets(source: Source, options: ReadOptions) -> list[Source]:
+def split_sheets(source: DataSource, options: ReadOptions) -> list[DataSource]:
     """Returns a source for each sheet of a workbook whose sheets differ in their columns, and one for the rest."""
-    workbooks = [path for path in source.files if format_of(path) == "workbook"]
+    workbooks = [path for path in source.files if file_format(path) == "workbook"]
     if source.sheet or options.is_lenient or not workbooks:
         return [source]
-    from qlora_dist.data.read.workbook import sheet_advice, sheet_columns
+    from qlora_dist.data.read.workbook import sheet_columns, sheets_flag
 
     mixed = {}
     for path in workbooks:
@@ -353,7 +374,7 @@ def split_sheets(source: Source, options: ReadOptions) -> list[Source]:
         path, titles = next(iter(mixed.items()))
         raise InputError(
             f"The sheets {titles} of {path} have different columns, so a limit or slice can't count through them.",
-            f"Give each sheet its own, in {sheet_advice(path, titles)}.",
+            f"Give each sheet its own, in {sheets_flag(path, titles)}.",
         )
     rest = tuple(path for path in source.files if path not in mixed)
     return [dataclasses.replace(source, files=rest)] * bool(rest) + [
@@ -363,45 +384,45 @@ def split_sheets(source: Source, options: ReadOptions) -> list[Source]:
     ]
 
 
-def find_own_held_out(training: list[Source]) -> list[Source]:
+def find_eval_splits(training: list[DataSource]) -> list[DataSource]:
     """The validation or test split of each source that has one and is not being trained on."""
     taken = {path for source in training for path in source.files}
-    found: list[Source] = []
+    found: list[DataSource] = []
     for spec in (source.spec for source in training):
-        splits = _splits(spec, ())
+        splits = _source_splits(spec, ())
         split = next((name for name in HELD_OUT_SPLITS if name in splits), None)
         if split is not None:
-            source = find_source(dataclasses.replace(spec, split=split, limit=None, weight=1.0))
+            source = resolve_source(dataclasses.replace(spec, split=split, limit=None, weight=1.0))
             is_new = all((it.files, it.spec.flags) != (source.files, spec.flags) for it in found)
             if is_new and taken.isdisjoint(source.files):
                 found.append(source)
     return found
 
 
-def report_left_out(sources: list[Source], rules: int) -> None:
+def report_skipped_files(sources: list[DataSource], rules: int) -> None:
     """Names the files in the sources' folders that none of them reads, and refuses those that look like data."""
     read = {path for source in sources for path in source.files}
     for spec in {(it.spec.path, it.spec.name): it.spec for it in sources}.values():
         folder = Path(spec.path).expanduser() / (spec.name or "")
         if folder.is_dir() and not spec.data_files:
             if rules >= 3:
-                refuse_unread_data(folder, read)
+                check_unread_data_files(folder, read)
             report_unread_files(folder, read)
 
 
-def is_local_source(spec: SourceSpec) -> bool:
+def is_local_source(spec: DatasetSpec) -> bool:
     """Whether the source is on this machine, so that reading it downloads nothing."""
-    return Path(spec.path).expanduser().is_dir() or bool(_named_files(spec))
+    return Path(spec.path).expanduser().is_dir() or bool(_files_matching_path(spec))
 
 
-def _top_folder(spec: SourceSpec, file: Path) -> Path:
+def _dataset_root(spec: DatasetSpec, file: Path) -> Path:
     """Of a folder or a hub data set, where its card lies."""
     if (local := Path(spec.path).expanduser()).is_dir():
         return local
     return next((it for it in file.parents if it.parent.name == "snapshots"), file.parent)
 
 
-def _named_files(spec: SourceSpec) -> list[Path]:
+def _files_matching_path(spec: DatasetSpec) -> list[Path]:
     path = Path(spec.path).expanduser()
     if path.exists():
         return [] if path.is_dir() else [path]
@@ -409,34 +430,40 @@ def _named_files(spec: SourceSpec) -> list[Path]:
     return [it for it in matches if not it.is_dir() and not it.name.startswith("~$")]  # Excel's lock
 
 
-def _splits(spec: SourceSpec, needed: tuple[str, ...]) -> dict[str, list[Path]]:
+def _source_splits(spec: DatasetSpec, needed: tuple[str, ...]) -> dict[str, list[Path]]:
     path = Path(spec.path).expanduser()
     patterns = [spec.data_files] if isinstance(spec.data_files, str) else spec.data_files
     if path.is_dir():
         return (
-            {"train": chosen_files(path, patterns, spec.path)} if patterns else folder_splits(path, spec.name)
+            {"train": resolve_data_files(path, patterns, spec.path)}
+            if patterns
+            else folder_splits(path, spec.name)
         )
-    if files := _named_files(spec):
+    if files := _files_matching_path(spec):
         if patterns:
             raise InputError(f"{spec.path} names its files already.", "Leave out `data_files`.")
-        if spec.name is not None and any(format_of(file) != "workbook" for file in files):
+        if spec.name is not None and any(file_format(file) != "workbook" for file in files):
             raise InputError(
                 f"{spec.path} is a file, so it has no subset {spec.name!r}.", "Leave out `name`."
             )
-        if unknown := next((file for file in files if not format_of(file) or not file.is_file()), None):
+        if unknown := next((file for file in files if not file_format(file) or not file.is_file()), None):
             raise InputError(
                 f"{unknown} is not a data file of a known format.",
-                f"Save it as one of {', '.join(FORMATS)}; an .xls or .ods spreadsheet as .xlsx.",
+                f"Save it as one of {', '.join(FILE_FORMATS)}; an .xls or .ods spreadsheet as .xlsx.",
             )
         return {"train": files}
-    if format_of(path) or not _HUB_NAME.fullmatch(spec.path) or ("/" in spec.path and path.parent.is_dir()):
+    if file_format(path) or not _HUB_NAME.fullmatch(spec.path) or ("/" in spec.path and path.parent.is_dir()):
         raise InputError(f"No file or folder matches {spec.path}.", f"Check the path, from {Path.cwd()}.")
     if patterns:
-        return {"train": chosen_files(fetch(spec.path, ["README.md", *patterns]), patterns, spec.path)}
-    return folder_splits(download(spec.path, spec.name, needed), spec.name)
+        return {
+            "train": resolve_data_files(
+                download_hub_files(spec.path, ["README.md", *patterns]), patterns, spec.path
+            )
+        }
+    return folder_splits(download_hub_splits(spec.path, spec.name, needed), spec.name)
 
 
-def _position(bound: str | None, total: int) -> int | None:
+def _slice_bound_index(bound: str | None, total: int) -> int | None:
     # Not datasets' ReadInstruction: it reads [10:50%] as [10%:50%], and [-5%:] of a few rows as all of them.
     if bound is None:
         return None

@@ -15,13 +15,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.config.data import DATA_RULES
+from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.data.parse.values import MAX_ROW_CHARACTERS, Row, row_too_large_error
 from qlora_dist.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_LINES = 40
+_SNIFF_LINES = 40
 _LONGEST_LINE = 1 << 16
 _MIN_TABLE_ROWS = {"\t": 3, ",": 5, ";": 5, "|": 5}  # of a table that nothing but its regularity shows
 _JSON_ROW = re.compile(r"""\s*(\[\s*)?\{\s*(["'])[^"'\n]*\2\s*:""")
@@ -36,7 +36,7 @@ class ReadOptions:
     sample_by: str
     is_header: Callable[[list[str]], bool]
     sheet: str | None = None
-    rules: int = DATA_RULES
+    rules: int = DATA_RULES_VERSION
     txt_format: str | None = None
     tsv_quotes: str | None = None
     column_names: tuple[str, ...] = ()
@@ -66,16 +66,16 @@ COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def open_bytes(path: Path) -> Any:
+def open_decompressed(path: Path) -> Any:
     decompress = COMPRESSIONS.get(path.suffix.lower())
     return decompress(path) if decompress else path.open("rb")
 
 
-def read_pieces(path: Path, encoding: str | None, longest: int) -> Iterator[str]:
+def read_line_chunks(path: Path, encoding: str | None, longest: int) -> Iterator[str]:
     """The lines of a file, each ending in \\n; one over `longest` characters comes in several pieces."""
     line = 1
     # Undecodable bytes come through as surrogates, so that the error can name their line.
-    with io.TextIOWrapper(open_bytes(path), encoding or "utf-8", errors="surrogateescape") as stream:
+    with io.TextIOWrapper(open_decompressed(path), encoding or "utf-8", errors="surrogateescape") as stream:
         try:
             piece = stream.readline(longest).removeprefix("\ufeff")
             while piece:
@@ -98,7 +98,7 @@ def read_pieces(path: Path, encoding: str | None, longest: int) -> Iterator[str]
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    for number, line in enumerate(read_pieces(path, encoding, MAX_ROW_CHARACTERS + 2), 1):
+    for number, line in enumerate(read_line_chunks(path, encoding, MAX_ROW_CHARACTERS + 2), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(
                 f"{path}, line {number}: {row_too_large_error().cause}", row_too_large_error().fix
@@ -130,17 +130,21 @@ def read_text_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
         yield Row(first, {"text": "".join(lines).rstrip("\n")}, size)
 
 
-def refuse_rows_as_text(path: Path, options: ReadOptions) -> None:
+def check_text_file_is_prose(path: Path, options: ReadOptions) -> None:
     """Refuses a text file that opens like JSON or like a table, whose syntax would be learned as prose."""
-    lines = [it for it in islice(read_pieces(path, options.encoding, _LONGEST_LINE), _LINES) if it.strip()]
-    if lines and (found := _as_rows(lines, options)):
+    lines = [
+        it
+        for it in islice(read_line_chunks(path, options.encoding, _LONGEST_LINE), _SNIFF_LINES)
+        if it.strip()
+    ]
+    if lines and (found := _sniff_structured_text(lines, options)):
         raise InputError(
             f"{path} is named as plain text, but opens like {found[0]}.",
             f"To read its rows, {found[1]}. To learn it as it stands, give --txt_format text.",
         )
 
 
-def _as_rows(lines: list[str], options: ReadOptions) -> tuple[str, str] | None:
+def _sniff_structured_text(lines: list[str], options: ReadOptions) -> tuple[str, str] | None:
     """What the lines look like, and how to read them so."""
     if opening := _JSON_ROW.match("".join(lines[:3])):
         if opening[2] == "'":
@@ -156,12 +160,12 @@ def _as_rows(lines: list[str], options: ReadOptions) -> tuple[str, str] | None:
         names = [it for it in first if not (is_spaced and options.is_header([it]))]
         if len(first) > 1 and options.is_header(names):
             return "a table", f"give {flag}"
-        if _is_regular(lines, delimiter, fewest):
+        if _has_constant_cell_count(lines, delimiter, fewest):
             return "a table", f"let its first line name the columns, and give {flag}"
     return None
 
 
-def _is_regular(lines: list[str], delimiter: str, fewest: int) -> bool:
+def _has_constant_cell_count(lines: list[str], delimiter: str, fewest: int) -> bool:
     """Whether nearly all lines have the same number of cells. Prose puts a space after its commas."""
     try:
         rows = (

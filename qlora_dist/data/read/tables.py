@@ -22,30 +22,30 @@ from qlora_dist.data.parse.values import (
     parse_json,
     row_too_large_error,
 )
-from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, open_bytes, read_lines
+from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, open_decompressed, read_lines
 from qlora_dist.errors import InputError
 
-TOP_LINES = 60  # the header is in the first half, and the rest shows whether rows fit it
+HEADER_SEARCH_LINES = 60  # the header is in the first half, and the rest shows whether rows fit it
 _MAX_COLUMN_NAME_CHARS = 200  # characters; a longer cell is not compared with the header's names
 NO_HEADER_FIX = "If the table has no header, name its columns with --column_names."
 TableRecord = tuple[int, list[str]]  # the number of a row's first line, and its cells
 
-_QUOTING = (
+_CSV_QUOTING_FIX = (
     'Put a cell in double quotes if it holds a delimiter, a quote or a line break; write a quote in it as "".'
 )
 # A quoted cell, or the part of one that lies on one line.
-_ESCAPED = re.compile(r'"?(?:[^"]|"")*+"?')
+_ESCAPED_CELL = re.compile(r'"?(?:[^"]|"")*+"?')
 
-Classes = Any
+ClassLabelNames = Any
 """A list of names; or, for a column of objects, a mapping from keys to the same."""
 
-_LISTS = ("feature", "list", "sequence", "large_list")
+_LIST_FEATURE_KEYS = ("feature", "list", "sequence", "large_list")
 
 _BATCH_ROWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Header:
+class TableHeader:
     """A row that may be the header, when the lines are split at one delimiter."""
 
     line: int  # 0 if --column_names stands in for it
@@ -64,9 +64,9 @@ class Header:
         return sum(map(bool, self.names))
 
     @property
-    def heads_table(self) -> bool:
+    def looks_like_header(self) -> bool:
         """Whether it and the rows below it look like a table, whatever its names are."""
-        return self.fits and self.width > 1 and all(map(_could_be_name, self.names))
+        return self.fits and self.width > 1 and all(map(_could_be_column_name, self.names))
 
     def fills_row(self, cells: Sequence[object]) -> bool:
         """Whether cells that stand above it are too many for a title."""
@@ -82,7 +82,7 @@ def find_header(
     readings: Mapping[str, list[TableRecord]],
     is_header: Callable[[list[str]], bool],
     lines: Sequence[str] = (),
-) -> Header | None:
+) -> TableHeader | None:
     """Returns the first row that is a known header, or else the row that looks most like an unknown one.
 
     `readings` has the top of the table as each possible delimiter splits it, the likeliest first.
@@ -92,8 +92,8 @@ def find_header(
     # A line with no delimiter in it is the same under each, and stands for the likeliest.
     rows = [row for row in rows if len(row.names) > 1 or row.delimiter == next(iter(readings))]
     rows.sort(key=lambda row: (row.line, -row.width, -len(row.names)))
-    tables = [row for row in rows if row.heads_table]
-    known = [row for row in rows if row.known and not any(_is_inside(row, table) for table in tables)]
+    tables = [row for row in rows if row.looks_like_header]
+    known = [row for row in rows if row.known and not any(_is_row_of_table(row, table) for table in tables)]
     # A lone word or a sentence may be a title, so it gives way to a header that can be nothing else.
     certain = [it for it in known if it.width > 1 and not it.spaced and (it.fits or not it.known_by_one_name)]
     known.sort(key=lambda row: row.spaced and row.known_by_one_name)
@@ -101,12 +101,12 @@ def find_header(
     return next(iter(certain or known or several or rows), None)
 
 
-def given_header(
+def header_from_column_names(
     readings: Mapping[str, list[TableRecord]],
     names: Sequence[str],
     is_header: Callable[[list[str]], bool],
     place: str,
-) -> Header | None:
+) -> TableHeader | None:
     """Returns `--column_names` as the header above line 1, with the delimiter that gives as many cells."""
     filled = {it: [cells for _, cells in rows if "".join(cells).strip()] for it, rows in readings.items()}
     fitting = {it: sum(fits_header(cells, names) for cells in rows) for it, rows in filled.items()}
@@ -122,12 +122,12 @@ def given_header(
             f"{place}: The first row has {len(first)} cells, and --column_names names {len(names)}.",
             "Give a name for each column.",
         )
-    if is_header(first) and all(len(cell.split()) < 3 and _could_be_name(cell) for cell in first):
+    if is_header(first) and all(len(cell.split()) < 3 and _could_be_column_name(cell) for cell in first):
         raise InputError(
             f"{place} has the header {first}, which --column_names would make an example.",
             "Leave the flag out, or give it only to the source that has no header.",
         )
-    return Header(
+    return TableHeader(
         line=0,
         names=list(names),
         delimiter=delimiter,
@@ -140,7 +140,7 @@ def given_header(
     )
 
 
-def check_header(header: Header, place: str, note: Callable[[str], None]) -> None:
+def check_header(header: TableHeader, place: str, note: Callable[[str], None]) -> None:
     """Refuses a name that is given twice, and says what stands above the header."""
     if len(header.positions) < header.width:
         raise InputError(
@@ -151,7 +151,9 @@ def check_header(header: Header, place: str, note: Callable[[str], None]) -> Non
         note(f"{place} is the header. What stands above it is left out: {titles}.")
 
 
-def cells_to_row(cells: Sequence[str | BadRow], header: Header, place: str) -> dict[str, object] | BadRow:
+def cells_to_row(
+    cells: Sequence[str | BadRow], header: TableHeader, place: str
+) -> dict[str, object] | BadRow:
     """Returns a row's values. Text in a column with no name is kept, under the column's number."""
     values: dict[str, object] = dict(zip(header.names, cells, strict=False))
     if "" in values or len(cells) != len(header.names):
@@ -187,17 +189,17 @@ def fits_header(cells: Sequence[str], names: Sequence[str]) -> bool:
 
 def _header_candidates(
     delimiter: str, records: list[TableRecord], is_header: Callable[[list[str]], bool], lines: Sequence[str]
-) -> list[Header]:
+) -> list[TableHeader]:
     filled = [(line, cells) for line, cells in records if "".join(cells).strip(',;|\t "\n')]
     candidates = []
     for index, (line, cells) in enumerate(filled):
-        if line > TOP_LINES // 2:
+        if line > HEADER_SEARCH_LINES // 2:
             break
         names = [cell.strip() for cell in cells]
         given = [name for name in names if name]
         below = [fits_header(row, names) for _, row in filled[index + 1 :]]
         candidates.append(
-            Header(
+            TableHeader(
                 line=line,
                 names=names,
                 delimiter=delimiter,
@@ -212,12 +214,12 @@ def _header_candidates(
     return candidates
 
 
-def _could_be_name(cell: str) -> bool:
+def _could_be_column_name(cell: str) -> bool:
     """False for the cells of a preamble, such as `Exported:` and `2024-01-02`."""
     return not cell or (any(map(str.isalpha, cell)) and not cell.endswith(":"))
 
 
-def _is_inside(row: Header, table: Header) -> bool:
+def _is_row_of_table(row: TableHeader, table: TableHeader) -> bool:
     """Whether `row` belongs to a table that begins above it, and only happens to hold a column's name."""
     if table.line >= row.line or (table.spaced and not row.spaced):
         return False
@@ -226,13 +228,13 @@ def _is_inside(row: Header, table: Header) -> bool:
     return table.known or (row.known_by_one_name and row.gaps == table.gaps)
 
 
-def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterator[Row]:
+def read_csv_rows(path: Path, options: ReadOptions, delimiters: str) -> Iterator[Row]:
     """Yields the rows below the header, which also decides among the `delimiters`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    top = list(islice(read_lines(path, options.encoding), TOP_LINES))
-    readings = {it: list(_records(top, it)) for it in delimiters}
+    top = list(islice(read_lines(path, options.encoding), HEADER_SEARCH_LINES))
+    readings = {it: list(_csv_records(top, it)) for it in delimiters}
     if options.column_names:
-        header = given_header(readings, options.column_names, options.is_header, str(path))
+        header = header_from_column_names(readings, options.column_names, options.is_header, str(path))
     else:
         header = find_header(readings, options.is_header, top)
     if header is None:
@@ -249,7 +251,7 @@ def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterato
     if delimiter == "\t" and options.tsv_quotes:
         quoted = options.tsv_quotes == "csv"
     else:
-        quoted = delimiter != "\t" or padded or '"' in typed or _uses_quoting(path, options, header)
+        quoted = delimiter != "\t" or padded or '"' in typed or _tsv_uses_quoting(path, options, header)
     line = first = next((number for number, _ in readings[delimiter] if number > header.line), len(top) + 1)
     reader = csv.reader(
         islice(read_lines(path, options.encoding), first - 1, None),
@@ -263,18 +265,18 @@ def read_delimited(path: Path, options: ReadOptions, delimiters: str) -> Iterato
             text = "".join(cells)
             # Such as "Dear Sir,", from a semicolon locale.
             if len(header.names) == 1 < len(cells) and text.strip() and not options.is_lenient:
-                yield Row(line, _misfit(cells, header), 0)
+                yield Row(line, _cell_count_error(cells, header), 0)
             elif text.strip():
                 yield Row(line, _csv_row_values(cells, header, len(text), f"{path}, line {line}"), len(text))
             line = first + reader.line_num
     except csv.Error as error:
         # After a stray quote nobody knows where the next row starts, so this one cannot be dropped.
         raise InputError(
-            f"{path}, line {line}: The row cannot be split into cells: {error}.", _QUOTING
+            f"{path}, line {line}: The row cannot be split into cells: {error}.", _CSV_QUOTING_FIX
         ) from None
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[TableRecord]:
+def _csv_records(lines: Iterable[str], delimiter: str) -> Iterator[TableRecord]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = 1
     for cells in reader:
@@ -282,7 +284,7 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[TableRecord]:
         line = reader.line_num + 1
 
 
-def _uses_quoting(path: Path, options: ReadOptions, header: Header) -> bool:
+def _tsv_uses_quoting(path: Path, options: ReadOptions, header: TableHeader) -> bool:
     """Tells the two kinds of TSV apart: Excel and pandas quote cells, and Google Sheets and scripts do not."""
     first_quoted = None  # the first line with a cell that starts with a quote
     needs_quoting = has_bare_quote = False
@@ -292,7 +294,7 @@ def _uses_quoting(path: Path, options: ReadOptions, header: Header) -> bool:
         cells = line.removesuffix("\n").split("\t")
         needs_quoting |= not fits_header(cells, header.names)  # a cell holds a line break or a tab
         for cell in cells:
-            is_escaped = bool(_ESCAPED.fullmatch(cell))
+            is_escaped = bool(_ESCAPED_CELL.fullmatch(cell))
             has_bare_quote |= not is_escaped
             if cell.startswith('"'):
                 first_quoted = first_quoted or number
@@ -307,40 +309,46 @@ def _uses_quoting(path: Path, options: ReadOptions, header: Header) -> bool:
     return needs_quoting or not has_bare_quote
 
 
-def _csv_row_values(cells: list[str], header: Header, size: int, place: str) -> dict[str, object] | BadRow:
+def _csv_row_values(
+    cells: list[str], header: TableHeader, size: int, place: str
+) -> dict[str, object] | BadRow:
     if not fits_header(cells, header.names):
-        return _misfit(cells, header)
+        return _cell_count_error(cells, header)
     return row_too_large_error() if size > MAX_ROW_CHARACTERS else cells_to_row(cells, header, place)
 
 
-def _misfit(cells: list[str], header: Header) -> BadRow:
-    return BadRow(f"The row has {len(cells)} cells, and the header names {header.width}.", _QUOTING)
+def _cell_count_error(cells: list[str], header: TableHeader) -> BadRow:
+    return BadRow(f"The row has {len(cells)} cells, and the header names {header.width}.", _CSV_QUOTING_FIX)
 
 
-def classes_of_schema(metadata: Mapping[bytes, bytes] | None) -> dict[str, Classes]:
+def class_labels_from_schema(metadata: Mapping[bytes, bytes] | None) -> dict[str, ClassLabelNames]:
     """Returns the names by column, from the metadata of a Parquet or Arrow file."""
     try:
-        return _classes(json.loads((metadata or {})[b"huggingface"])["info"]["features"]) or {}
+        return (
+            _class_labels_of_feature(json.loads((metadata or {})[b"huggingface"])["info"]["features"]) or {}
+        )
     except (LookupError, TypeError, ValueError):
         return {}
 
 
-def classes_of_card(info: object, subset: str | None) -> dict[str, Classes]:
+def class_labels_from_readme(info: object, subset: str | None) -> dict[str, ClassLabelNames]:
     """Returns the names by column, from the `dataset_info` of a data set's card."""
     entries = [it for it in (info if isinstance(info, list) else [info]) if isinstance(it, dict)]
     own = [it for it in entries if it.get("config_name", "default") == subset] or entries[: len(entries) == 1]
-    found = _classes(own[0].get("features")) if own else None
+    found = _class_labels_of_feature(own[0].get("features")) if own else None
     return found if isinstance(found, dict) else {}
 
 
-def with_names(value: object, classes: Classes) -> Any:
+def decode_class_labels(value: object, classes: ClassLabelNames) -> Any:
     """Returns a row, or a value in it, with each class's name in place of its number."""
     if isinstance(value, list):
-        return [with_names(item, classes) for item in value]
+        return [decode_class_labels(item, classes) for item in value]
     if isinstance(classes, Mapping):
         if not isinstance(value, dict):
             return value
-        return value | {key: with_names(value[key], own) for key, own in classes.items() if key in value}
+        return value | {
+            key: decode_class_labels(value[key], own) for key, own in classes.items() if key in value
+        }
     # A table holds the number as text, or else the name itself.
     if isinstance(value, str) and value not in classes and value.removeprefix("-").isdecimal():
         value = int(value)
@@ -353,36 +361,40 @@ def with_names(value: object, classes: Classes) -> Any:
     return classes[value]
 
 
-def _classes(feature: object) -> Classes | None:
+def _class_labels_of_feature(feature: object) -> ClassLabelNames | None:
     """Of features as JSON has them, or as a card's YAML does."""
     if isinstance(feature, list):
         if all(isinstance(it, dict) and isinstance(it.get("name"), str) for it in feature):
-            return _classes({it["name"]: it for it in feature})
-        return _classes(feature[0]) if len(feature) == 1 else None
+            return _class_labels_of_feature({it["name"]: it for it in feature})
+        return _class_labels_of_feature(feature[0]) if len(feature) == 1 else None
     if not isinstance(feature, dict):
         return None
-    in_card = feature.get("class_label")  # unless a column is called so
-    is_in_card = isinstance(in_card, dict) and in_card.keys() == {"names"}
-    if is_in_card or feature.get("_type") == "ClassLabel":
-        names = (feature["class_label"] if is_in_card else feature).get("names") or ()
+    in_gpu = feature.get("class_label")  # unless a column is called so
+    is_in_gpu = isinstance(in_gpu, dict) and in_gpu.keys() == {"names"}
+    if is_in_gpu or feature.get("_type") == "ClassLabel":
+        names = (feature["class_label"] if is_in_gpu else feature).get("names") or ()
         if isinstance(names, dict):
             names = [names[key] for key in sorted(names, key=int)]
         return list(map(str, names)) or None
     if isinstance(feature.get("_type") or feature.get("name"), str):
-        inner = (_classes(feature[key]) for key in (*_LISTS, "dtype", "struct") if key in feature)
+        inner = (
+            _class_labels_of_feature(feature[key])
+            for key in (*_LIST_FEATURE_KEYS, "dtype", "struct")
+            if key in feature
+        )
         return next(filter(None, inner), None)
-    return {key: found for key, it in feature.items() if (found := _classes(it))} or None
+    return {key: found for key, it in feature.items() if (found := _class_labels_of_feature(it))} or None
 
 
-def read_columnar(path: Path, options: ReadOptions, *, parquet: bool) -> Iterator[Row]:
+def read_parquet_or_arrow(path: Path, options: ReadOptions, *, parquet: bool) -> Iterator[Row]:
     number = 0
     try:
         for batch in _record_batches(path, parquet):
-            classes = {} if options.is_lenient else classes_of_schema(batch.schema.metadata)
+            classes = {} if options.is_lenient else class_labels_from_schema(batch.schema.metadata)
             for start in range(0, batch.num_rows, _BATCH_ROWS):
                 for values, size in _record_batch_rows(batch.slice(start, _BATCH_ROWS)):
                     number += 1
-                    yield Row(number, with_names(values, classes) if classes else values, size)
+                    yield Row(number, decode_class_labels(values, classes) if classes else values, size)
     except pa.ArrowException as error:
         raise InputError(
             f"{path} is not a whole {'Parquet' if parquet else 'Arrow'} file: {error}",
@@ -392,7 +404,7 @@ def read_columnar(path: Path, options: ReadOptions, *, parquet: bool) -> Iterato
 
 def _record_batches(path: Path, parquet: bool) -> Iterator[pa.RecordBatch]:
     if path.suffix.lower() in COMPRESSIONS:
-        with open_bytes(path) as stream:
+        with open_decompressed(path) as stream:
             file = pa.BufferReader(stream.read())
     else:
         file = pa.memory_map(str(path))
@@ -410,7 +422,7 @@ def _record_batch_rows(batch: pa.RecordBatch) -> Iterator[tuple[dict[str, Any] |
     columns = [
         column.cast(pa.string()) if column.type == pa.float32() else column for column in batch.columns
     ]
-    restore = [field for field in batch.schema if _needs_restoring(field.type)]
+    restore = [field for field in batch.schema if _arrow_type_needs_restoring(field.type)]
     size = batch.nbytes // batch.num_rows
     for index, cells in enumerate(zip(*(column.to_pylist() for column in columns), strict=True)):
         values = dict(zip(batch.schema.names, cells, strict=True))
@@ -424,9 +436,9 @@ def _record_batch_rows(batch: pa.RecordBatch) -> Iterator[tuple[dict[str, Any] |
             yield bad, 0
 
 
-def _needs_restoring(kind: pa.DataType) -> bool:
+def _arrow_type_needs_restoring(kind: pa.DataType) -> bool:
     if hasattr(kind, "value_field"):
-        return _needs_restoring(kind.value_type)
+        return _arrow_type_needs_restoring(kind.value_type)
     return isinstance(kind, pa.StructType | pa.MapType | pa.JsonType) or pa.types.is_floating(kind)
 
 

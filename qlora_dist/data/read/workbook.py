@@ -25,22 +25,24 @@ from openpyxl.xml.constants import SHARED_STRINGS
 from openpyxl.xml.functions import fromstring, iterparse
 
 from qlora_dist.data.parse.values import BadRow, Row, column_key
-from qlora_dist.data.read.streams import ReadOptions, open_bytes
+from qlora_dist.data.read.streams import ReadOptions, open_decompressed
 from qlora_dist.data.read.tables import (
+    HEADER_SEARCH_LINES,
     NO_HEADER_FIX,
-    TOP_LINES,
-    Header,
+    TableHeader,
     cells_to_row,
     check_header,
     find_header,
-    given_header,
+    header_from_column_names,
 )
 from qlora_dist.errors import InputError
 
 # Excel shows these two by the reader's own locale, which the file does not tell.
-_LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
+_LOCALE_DATE_FORMATS = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 _DIGITS = r"[#0,]*[#0](?:\.[0#]+)?"
-_TOKEN = re.compile(rf'"[^"]*"|\[[^\]]*\]|[\\_*].|general|am/pm|{_DIGITS}|y+|m+|d+|h+|s+|.', re.I)
+_NUMBER_FORMAT_TOKEN = re.compile(
+    rf'"[^"]*"|\[[^\]]*\]|[\\_*].|general|am/pm|{_DIGITS}|y+|m+|d+|h+|s+|.', re.I
+)
 
 _MAX_UNPACKED_BYTES = 256 << 20
 _LOCAL_FORMAT_IDS = {*range(23, 37), *range(50, 164)}
@@ -55,7 +57,9 @@ def format_excel_cell(value: object, number_format: str) -> str | None:
         return str(value).upper()
     sections: list[list[str]] = [[]]  # for positive numbers, negative ones and zero
     # openpyxl's copy of the accounting format lacks its semicolons.
-    for token in _TOKEN.findall(_LOCAL_DATES.get(number_format, number_format).replace(")_(", ");_(")):
+    for token in _NUMBER_FORMAT_TOKEN.findall(
+        _LOCALE_DATE_FORMATS.get(number_format, number_format).replace(")_(", ");_(")
+    ):
         if token == ";":
             sections.append([])
         else:
@@ -64,13 +68,13 @@ def format_excel_cell(value: object, number_format: str) -> str | None:
         index = 1 if value < 0 else 2 if value == 0 else 0
         index = index if index < len(sections) and "@" not in sections[index] else 0
         sign = "-" if value < 0 and not index else ""
-        pieces = [sign, *_number(abs(value), sections[index])]
+        pieces = [sign, *_format_number(abs(value), sections[index])]
     else:
-        pieces = _moment(value, sections[0])
+        pieces = _format_datetime(value, sections[0])
     return None if None in pieces else "".join(filter(None, pieces)).strip()
 
 
-def _literal(token: str) -> str | None:
+def _format_literal(token: str) -> str | None:
     if token.startswith('"'):
         return token.strip('"')
     if token.startswith("[$"):  # a currency's sign, then a locale
@@ -82,16 +86,16 @@ def _literal(token: str) -> str | None:
     return None if token.isascii() and token.isalnum() else token.replace("?", "")
 
 
-def _number(value: float, tokens: list[str]) -> list[str | None]:
+def _format_number(value: float, tokens: list[str]) -> list[str | None]:
     # Excel keeps 15 digits, so 0.1 + 0.2 shows as 0.3.
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}").scaleb(2 * tokens.count("%"))
     slots = [it for it in tokens if re.fullmatch(f"general|@|{_DIGITS}", it, re.I)]
     if len(slots) > 1 or {"/", ",", "."}.intersection(tokens):
         return [None]
-    return [_digits(number, token) if token in slots else _literal(token) for token in tokens]
+    return [_format_digits(number, token) if token in slots else _format_literal(token) for token in tokens]
 
 
-def _digits(number: Decimal, pattern: str) -> str:
+def _format_digits(number: Decimal, pattern: str) -> str:
     if pattern.lower() in ("general", "@"):
         return f"{number:f}"
     whole, _, decimals = pattern.partition(".")
@@ -101,7 +105,7 @@ def _digits(number: Decimal, pattern: str) -> str:
     return left.lstrip("0").zfill(whole.count("0")) + (f".{right}" if decimals else "")
 
 
-def _moment(value: object, tokens: list[str]) -> list[str | None]:
+def _format_datetime(value: object, tokens: list[str]) -> list[str | None]:
     """Of a date, a time of day or a duration."""
     start = datetime.datetime(1899, 12, 30)
     if isinstance(value, datetime.timedelta) and value.days >= 0:
@@ -127,13 +131,13 @@ def _moment(value: object, tokens: list[str]) -> list[str | None]:
         elif code in numbers or code in ("dd", "mm", "hh", "ss"):
             pieces.append(str(numbers[code]) if code in numbers else f"{numbers[code[0]]:02}")
         else:
-            pieces.append(None if re.fullmatch(r"\[(hh|m+|s+)\]", code) else _literal(tokens[index]))
+            pieces.append(None if re.fullmatch(r"\[(hh|m+|s+)\]", code) else _format_literal(tokens[index]))
     return pieces if any(code in names or code[0] in "dmhs" for code in codes) else [str(value)]
 
 
 def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
     """Yields the rows of the sheet that is named, or else of each visible sheet with a known header."""
-    with _refusing_damage(path):
+    with _translate_workbook_errors(path):
         for sheet, header in _select_sheets(path, options):
             for number, cells in sheet.rows():
                 size = sum(len(str(cell).strip()) for cell in cells)
@@ -148,18 +152,18 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
 
 def sheet_columns(path: Path, options: ReadOptions) -> dict[str, frozenset[str]]:
     """Returns the columns of each sheet that is read, by its title."""
-    with _refusing_damage(path):
+    with _translate_workbook_errors(path):
         return {sheet.title: frozenset(header.positions) for sheet, header in _select_sheets(path, options)}
 
 
-def sheet_advice(path: Path, titles: list[str]) -> str:
+def sheets_flag(path: Path, titles: list[str]) -> str:
     """Words the flag that reads these sheets, each as a source of its own."""
     sources = json.dumps([{"path": str(path), "name": title} for title in titles], ensure_ascii=False)
     return f"--dataset {shlex.quote(sources)}"
 
 
 @contextmanager
-def _refusing_damage(path: Path) -> Iterator[None]:
+def _translate_workbook_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (
@@ -176,20 +180,20 @@ def _refusing_damage(path: Path) -> Iterator[None]:
         ) from None
 
 
-class _Parser(WorkSheetParser):
+class _WorksheetCellParser(WorkSheetParser):
     """Gives only the cells that a file stores. `load_workbook` makes an object for each cell of a merged range."""
 
     struck_strings: list[bool | None]
 
     def parse_cell(self, element: Element) -> dict[str, Any]:
         index = element.findtext(VALUE_TAG) if element.get("t") == "s" else None
-        struck = self.struck_strings[int(index)] if index else _struck(element.find(INLINE_STRING))
+        struck = self.struck_strings[int(index)] if index else _has_strikethrough(element.find(INLINE_STRING))
         has_formula = element.find(FORMULA_TAG) is not None
         return {**super().parse_cell(element), "has_formula": has_formula, "struck": struck}
 
 
 @dataclass
-class _Cells:
+class _SheetCells:
     """What a sheet stores, by the numbers of rows and columns."""
 
     filled: dict[int, dict[int, str | BadRow]] = field(default_factory=dict)
@@ -226,15 +230,17 @@ class _Sheet:
             yield number, [texts.get(column, "") for column in range(1, max(texts) + 1)]
 
     @cached_property
-    def header(self) -> Header | None:
-        top = dict(takewhile(lambda row: row[0] <= TOP_LINES, self.rows()))
+    def header(self) -> TableHeader | None:
+        top = dict(takewhile(lambda row: row[0] <= HEADER_SEARCH_LINES, self.rows()))
         width = max(map(len, top.values()), default=0)
         padded = [
             (number, ([str(it).strip() for it in top.get(number, ())] + [""] * width)[:width])
             for number in range(1, max(top, default=0) + 1)
         ]
         if names := self._options.column_names:
-            return given_header({"": padded}, names, self._options.is_header, f"The sheet {self.title!r}")
+            return header_from_column_names(
+                {"": padded}, names, self._options.is_header, f"The sheet {self.title!r}"
+            )
         return find_header({"": padded}, self._options.is_header)
 
     @property
@@ -255,10 +261,10 @@ class _Sheet:
         return values | {column: values.get(column) or image}
 
     @cached_property
-    def _cells(self) -> _Cells:
-        book, cells = self._reader.wb, _Cells()
+    def _cells(self) -> _SheetCells:
+        book, cells = self._reader.wb, _SheetCells()
         with self._reader.archive.open(self._part) as source:
-            parser = _Parser(
+            parser = _WorksheetCellParser(
                 source,
                 self._reader.shared_strings,
                 data_only=True,
@@ -323,7 +329,7 @@ class _Sheet:
         return text
 
 
-def _struck(string: Element | None) -> bool | None:
+def _has_strikethrough(string: Element | None) -> bool | None:
     """Whether any words of a string are struck through. None if some have no font but their cell's."""
     found = set()
     for run in [] if string is None else [string, *string.iterfind("{*}r")]:
@@ -335,20 +341,20 @@ def _struck(string: Element | None) -> bool | None:
 
 
 def _struck_strings(reader: ExcelReader) -> list[bool | None]:
-    """`_struck` of each shared string. openpyxl's own rich text loses words of some."""
+    """`_has_strikethrough` of each shared string. openpyxl's own rich text loses words of some."""
     found = []
     if part := reader.package.find(SHARED_STRINGS):
         with reader.archive.open(part.PartName[1:]) as source:
             for _, element in iterparse(source):
                 if element.tag.endswith("}si"):
-                    found.append(_struck(element))
+                    found.append(_has_strikethrough(element))
                     element.clear()
     return found
 
 
 def _open_sheets(path: Path, options: ReadOptions) -> list[_Sheet]:
     file = io.BytesIO()
-    with open_bytes(path) as stream:
+    with open_decompressed(path) as stream:
         while file.tell() <= _MAX_UNPACKED_BYTES and (block := stream.read(1 << 20)):
             file.write(block)
     if file.seek(0, io.SEEK_END) > _MAX_UNPACKED_BYTES or (
@@ -367,26 +373,26 @@ def _open_sheets(path: Path, options: ReadOptions) -> list[_Sheet]:
     ]
 
 
-def _select_sheets(path: Path, options: ReadOptions) -> list[tuple[_Sheet, Header]]:
+def _select_sheets(path: Path, options: ReadOptions) -> list[tuple[_Sheet, TableHeader]]:
     """Chooses the sheets, and says at once all that is left out: a caller may stop after a few rows."""
     sheets = _open_sheets(path, options)
     titles = [sheet.title for sheet in sheets]
     if options.sheet not in (None, *titles):
         raise InputError(
             f"{path} has no sheet {options.sheet!r}; its sheets are {titles}.",
-            f"Name one of them, like {sheet_advice(path, titles[:1])}.",
+            f"Name one of them, like {sheets_flag(path, titles[:1])}.",
         )
     filled = [it for it in sheets if options.sheet in (None, it.title) and it.is_filled]
     visible = [(it, it.header) for it in filled if (options.sheet or it.is_visible) and it.header]
     tables = [(sheet, header) for sheet, header in visible if header.known]
-    unknown = [(sheet, header) for sheet, header in visible if header.heads_table and not header.known]
+    unknown = [(sheet, header) for sheet, header in visible if header.looks_like_header and not header.known]
     tables = tables or unknown[:1] or visible[:1]
     read = [sheet.title for sheet, _ in tables]
     held_out = [it for it in read if _HELD_OUT_TITLES.intersection(it.lower().replace("_", " ").split())]
     if len(read) > 1 and held_out:
         raise InputError(
             f"Among the sheets {read} of {path}, {held_out[0]!r} seems meant to be held out.",
-            f"Name the sheets to train on: {sheet_advice(path, [it for it in read if it not in held_out] or read)}."
+            f"Name the sheets to train on: {sheets_flag(path, [it for it in read if it not in held_out] or read)}."
             " --eval_dataset takes a sheet in the same way.",
         )
     if unknown and tables[0][1].known and not options.is_lenient:
@@ -394,7 +400,7 @@ def _select_sheets(path: Path, options: ReadOptions) -> list[tuple[_Sheet, Heade
         raise InputError(
             f"The sheet {sheet.title!r} of {path} is a table, but its columns"
             f" {list(filter(None, header.names))[:30]} match no known shape.",
-            f"To leave it out, name the others: {sheet_advice(path, read)}. To read it too, add it to that"
+            f"To leave it out, name the others: {sheets_flag(path, read)}. To read it too, add it to that"
             " list, with its own prompt_column and completion_column.",
         )
     if left := [it.title for it in filled if it.title not in read]:

@@ -15,30 +15,36 @@ import xxhash
 
 from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE
 from qlora_dist.data.file_plan import FilePlan
-from qlora_dist.data.parse.columns import Ledger
-from qlora_dist.data.parse.unread import Accounts
+from qlora_dist.data.parse.columns import ColumnUsage
+from qlora_dist.data.parse.unread import ColumnAuditor
 from qlora_dist.data.parse.values import BadRow, Row
 from qlora_dist.data.render.prompt_format import (
     PromptRenderer,
-    forget_varied_framing,
-    refuse_pictures_outside_chat,
+    collapse_varied_defaults,
+    refuse_images_outside_chat,
 )
 from qlora_dist.data.render.template import with_fixed_date, without_spaces
-from qlora_dist.data.render.tokens import MarkedText, Tokens, Vocabulary, drop_broken_pairs, read_token_row
+from qlora_dist.data.render.tokens import (
+    RenderedText,
+    SpanTokenizer,
+    TokenizedTexts,
+    drop_broken_pairs,
+    read_pretokenized_row,
+)
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import MARK, MARK_OPENING, Picture
-from qlora_dist.vision.processor import Album, PictureRules
+from qlora_dist.vision.files import IMAGE_MARKER, IMAGE_MARKER_START, ImageInfo
+from qlora_dist.vision.processor import ImageIndex, ImageReadOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
-_SPECIMENS_KEPT = 6  # for each source
-_LONGEST_TEXT = 500_000
+_MAX_TOKENIZER_CASES = 6  # for each source
+_MAX_CASE_CHARACTERS = 500_000
 
 
-class Specimen(TypedDict):
+class TokenizerTestCase(TypedDict):
     """An example that is kept in the cache entry, with what a client would send for it."""
 
     priority: int  # the higher, the more worth keeping; two with the same are alike
@@ -48,21 +54,23 @@ class Specimen(TypedDict):
     prompt_length: NotRequired[int]  # of the part of `text` that the request must give
 
 
-def pick_specimens(texts: list[MarkedText], tokens: Tokens, vocabulary: Vocabulary) -> list[Specimen]:
+def pick_tokenizer_cases(
+    texts: list[RenderedText], tokens: TokenizedTexts, vocabulary: SpanTokenizer
+) -> list[TokenizerTestCase]:
     """A few unlike examples, above all those with the newest added tokens, which are the easiest to lose."""
     ends = tokens.lengths.cumsum()
     places = np.flatnonzero(np.isin(tokens.ids, list(vocabulary.added_ids.values())))
     newest = np.zeros(len(texts), np.int64)
     np.maximum.at(newest, np.searchsorted(ends, places, side="right"), tokens.ids[places])
-    picked: dict[int, Specimen] = {}
+    picked: dict[int, TokenizerTestCase] = {}
     for index in np.argsort(-newest, kind="stable").tolist():
         marked = texts[index]
         priority = 4 * int(newest[index]) + 2 * marked.has_tools + (not marked.text.isascii())
-        if priority in picked or not marked.supervised or len(marked.text) > _LONGEST_TEXT:
+        if priority in picked or not marked.supervised or len(marked.text) > _MAX_CASE_CHARACTERS:
             continue
         # A special token that the data spells out is text in training, on purpose and with a warning.
-        # A picture's tokens are the processor's, and not the tokenizer's.
-        if vocabulary.has_disguise(marked.text) or MARK_OPENING in marked.text:
+        # An image's tokens are the processor's, and not the tokenizer's.
+        if vocabulary.has_escaped_tokens(marked.text) or IMAGE_MARKER_START in marked.text:
             continue
         ids = tokens.ids[ends[index] - tokens.lengths[index] : ends[index]].tolist()
         picked[priority] = {"priority": priority, "text": marked.text, "ids": ids}
@@ -70,20 +78,20 @@ def pick_specimens(texts: list[MarkedText], tokens: Tokens, vocabulary: Vocabula
             request, prompt_length = marked.request()
             picked[priority]["request"] = request if _is_plain_json(request) else {}
             picked[priority]["prompt_length"] = prompt_length
-        if len(picked) == _SPECIMENS_KEPT:
+        if len(picked) == _MAX_TOKENIZER_CASES:
             break
     return list(picked.values())
 
 
-def best_specimens(specimens: list[Specimen]) -> list[Specimen]:
+def merge_tokenizer_cases(specimens: list[TokenizerTestCase]) -> list[TokenizerTestCase]:
     """The few to keep of those that a source's chunks gave. Of two that are alike, the earlier stays."""
     by_priority = {it["priority"]: it for it in reversed(specimens)}
-    return [by_priority[priority] for priority in sorted(by_priority, reverse=True)[:_SPECIMENS_KEPT]]
+    return [by_priority[priority] for priority in sorted(by_priority, reverse=True)[:_MAX_TOKENIZER_CASES]]
 
 
 def check_saved_tokenizer(
     folder: Path,
-    specimens: list[Specimen],
+    specimens: list[TokenizerTestCase],
     trained_with: "PreTrainedTokenizerBase",
     date: datetime.date,
     *,
@@ -97,8 +105,10 @@ def check_saved_tokenizer(
 
     try:
         saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        vocabulary = Vocabulary(trained_with)
-        difference = next(filter(None, (_difference(it, saved, vocabulary, date) for it in specimens)), None)
+        vocabulary = SpanTokenizer(trained_with)
+        difference = next(
+            filter(None, (_tokenization_mismatch(it, saved, vocabulary, date) for it in specimens)), None
+        )
     except Exception as error:
         difference = f"using it fails with {type(error).__name__}: {error}"
     if difference is None:
@@ -114,8 +124,11 @@ def check_saved_tokenizer(
     return mismatch
 
 
-def _difference(
-    specimen: Specimen, saved: "PreTrainedTokenizerBase", vocabulary: Vocabulary, date: datetime.date
+def _tokenization_mismatch(
+    specimen: TokenizerTestCase,
+    saved: "PreTrainedTokenizerBase",
+    vocabulary: SpanTokenizer,
+    date: datetime.date,
 ) -> str | None:
     text, trained = specimen["text"], specimen["ids"]
     bare = text.removeprefix(vocabulary.bos) if vocabulary.adds_bos else text
@@ -125,8 +138,8 @@ def _difference(
     if adds_own and served[len(trained) :] == [saved.eos_token_id]:
         served.pop()  # a tokenizer may add an EOS of its own
     # In training no token spans the start of an answer. A server, given the whole text, cannot know of that.
-    if served not in (trained, _uncut(text, vocabulary)):
-        return f"in an example, {_first_difference(trained, served, vocabulary, saved)}"
+    if served not in (trained, _encode_unsplit(text, vocabulary)):
+        return f"in an example, {_describe_token_mismatch(trained, served, vocabulary, saved)}"
 
     request = specimen.get("request")
     if not request:
@@ -135,18 +148,20 @@ def _difference(
     served = saved.apply_chat_template(
         **request, chat_template=template, add_generation_prompt=True, return_dict=False
     )
-    prompt = _uncut(text[: specimen["prompt_length"]], vocabulary)
+    prompt = _encode_unsplit(text[: specimen["prompt_length"]], vocabulary)
     return (
-        None if served == prompt else f"in a prompt, {_first_difference(prompt, served, vocabulary, saved)}"
+        None
+        if served == prompt
+        else f"in a prompt, {_describe_token_mismatch(prompt, served, vocabulary, saved)}"
     )
 
 
-def _uncut(text: str, vocabulary: Vocabulary) -> list[int]:
-    return vocabulary.encode([MarkedText(text, [], [])]).ids.tolist()
+def _encode_unsplit(text: str, vocabulary: SpanTokenizer) -> list[int]:
+    return vocabulary.encode([RenderedText(text, [], [])]).ids.tolist()
 
 
-def _first_difference(
-    trained: list[int], served: list[int], vocabulary: Vocabulary, saved: "PreTrainedTokenizerBase"
+def _describe_token_mismatch(
+    trained: list[int], served: list[int], vocabulary: SpanTokenizer, saved: "PreTrainedTokenizerBase"
 ) -> str:
     place = next(n for n, (ours, theirs) in enumerate(zip_longest(trained, served)) if ours != theirs)
     return (
@@ -163,41 +178,41 @@ def _is_plain_json(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class RowChunk:
     """Rows that follow one another in one file."""
 
     plan: FilePlan
     rows: list[Row]
     folder: Path = Path()
-    """Where its pictures' relative paths start."""
+    """Where its images' relative paths start."""
 
 
 @dataclass
-class Converted:
+class TokenizedChunk:
     ids: np.ndarray
     mask: np.ndarray
     index: np.ndarray  # its starts and rows count from the chunk's own beginning
     counts: Counter[str]
     bad_rows: list[tuple[int | str, BadRow]] = field(default_factory=list)
-    specimens: list[Specimen] = field(default_factory=list)
-    pictures: dict[int, Picture] = field(default_factory=dict)
+    specimens: list[TokenizerTestCase] = field(default_factory=list)
+    images: dict[int, ImageInfo] = field(default_factory=dict)
     looked_for: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Converter:
+class RowTokenizer:
     formatter: PromptRenderer
     completion_only: bool | None
     length_limit: int | None
     overlong: str | None
     vocab_size: int
     objective: str = "sft"
-    picture_rules: PictureRules | None = None
+    image_rules: ImageReadOptions | None = None
 
-    def new_album(self, plan: FilePlan) -> Album | None:
-        return Album(self.picture_rules) if self.picture_rules and plan.text_columns else None
+    def new_image_index(self, plan: FilePlan) -> ImageIndex | None:
+        return ImageIndex(self.image_rules) if self.image_rules and plan.text_columns else None
 
-    def __call__(self, chunk: Chunk) -> Converted:
+    def __call__(self, chunk: RowChunk) -> TokenizedChunk:
         counts = Counter(rows=len(chunk.rows))
         examples: list[Any] = []
         positions: list[int] = []
@@ -207,17 +222,19 @@ class Converter:
         hints = self.formatter.format.hints
         if plan.preferences:
             hints = dataclasses.replace(hints, ignored=hints.ignored.union(plan.preferences.grading))
-        album = self.new_album(plan)
+        image_index = self.new_image_index(plan)
         # For a row's first side and its second, so that a pair is counted once.
         numbers = dict(plan.first_numbers)
-        accounts = [Accounts(plan.shape, hints, plan.label_is_class, Counter(), numbers) for _ in range(2)]
+        accounts = [
+            ColumnAuditor(plan.shape, hints, plan.label_is_class, Counter(), numbers) for _ in range(2)
+        ]
         for position, row in enumerate(chunk.rows):
             try:
                 if isinstance(row.values, BadRow):
                     raise row.values
                 values = row.values
-                if album:
-                    values = album.take(values, plan.text_columns, hints.ignored, chunk.folder)
+                if image_index:
+                    values = image_index.take(values, plan.text_columns, hints.ignored, chunk.folder)
                 if plan.preferences:
                     own, verdicts = self._sides(values, plan, accounts)
                 else:
@@ -230,13 +247,13 @@ class Converter:
             are_bad += verdicts
             positions += [position] * len(own)
         counts.update(accounts[0].counts | accounts[1].counts)
-        forget_varied_framing(counts)
+        collapse_varied_defaults(counts)
         counts["bad_rows"] = len(bad_rows)
         has_text = plan.shape.kind != "token ids"
-        tokens = self._encode(examples, counts, album) if has_text else _concat_token_rows(examples)
-        specimens = pick_specimens(examples, tokens, self.formatter.vocabulary) if has_text else []
-        prompts = _prompt_digests(examples, positions, len(chunk.rows))
-        overlong = self.overlong or self._default_fate(plan, tokens)
+        tokens = self._encode(examples, counts, image_index) if has_text else _concat_token_rows(examples)
+        specimens = pick_tokenizer_cases(examples, tokens, self.formatter.vocabulary) if has_text else []
+        prompts = _prompt_hashes(examples, positions, len(chunk.rows))
+        overlong = self.overlong or self._default_overlong_policy(plan, tokens)
         if self.objective == "dpo":
             tokens, kept = drop_broken_pairs(tokens, self.length_limit, overlong, counts)
             positions, are_bad = list(compress(positions, kept)), list(compress(are_bad, kept))
@@ -244,18 +261,22 @@ class Converter:
         def answer_ends(number: int, mask: np.ndarray) -> np.ndarray:
             if has_text and self.completion_only is False:
                 marked = examples[number]
-                mask = self.formatter.encode([marked._replace(supervised=marked.answer_spans)], album).mask
+                mask = self.formatter.encode(
+                    [marked._replace(supervised=marked.answer_spans)], image_index
+                ).mask
             ends = np.flatnonzero(mask & ~np.append(mask[1:], False)) + 1
             return ends if self.objective == "sft" else ends[-1:]  # A preference is for all of them together.
 
-        ids, mask, index = _fit(tokens, positions, are_bad, self.length_limit, overlong, answer_ends, counts)
+        ids, mask, index = _apply_length_limit(
+            tokens, positions, are_bad, self.length_limit, overlong, answer_ends, counts
+        )
         index["first_prompt"], index["last_prompt"] = prompts[index["row"]].T
         if self.objective == "kto":
             index["continues"] = False  # A pair is two rows with a label each.
-        seen = (album.pictures, list(album.looked_for)) if album else ({}, [])
-        return Converted(ids, mask, index, counts, bad_rows, specimens, *seen)
+        seen = (image_index.images, list(image_index.looked_for)) if image_index else ({}, [])
+        return TokenizedChunk(ids, mask, index, counts, bad_rows, specimens, *seen)
 
-    def _default_fate(self, plan: FilePlan, tokens: Tokens) -> str:
+    def _default_overlong_policy(self, plan: FilePlan, tokens: TokenizedTexts) -> str:
         """Of an overlong example. Only text that has no answers can go on in another piece."""
         is_text = plan.shape.kind == "plain text"
         if self.formatter.format.rules < 3:
@@ -269,7 +290,7 @@ class Converter:
         return "split" if is_text and not has_marker else "whole_answers"
 
     def _sides(
-        self, values: dict[str, object], plan: FilePlan, accounts: list[Accounts]
+        self, values: dict[str, object], plan: FilePlan, accounts: list[ColumnAuditor]
     ) -> tuple[list[Any], list[bool]]:
         """An example for each of the row's answers, and whether it is a bad one; or none at all."""
         preferences = plan.preferences
@@ -288,41 +309,43 @@ class Converter:
         return (examples, [not side.is_good for side in sides]) if len(examples) == len(sides) else ([], [])
 
     def _examples(
-        self, values: dict[str, object], plan: FilePlan, accounts: Accounts
-    ) -> list[MarkedText] | list[tuple[np.ndarray, np.ndarray]]:
+        self, values: dict[str, object], plan: FilePlan, accounts: ColumnAuditor
+    ) -> list[RenderedText] | list[tuple[np.ndarray, np.ndarray]]:
         shape = plan.shape
         counts = accounts.counts
-        if (ledger := accounts.open(values)) is None:
+        if (usage := accounts.open(values)) is None:
             return []
         if shape.kind == "token ids":
-            example = read_token_row(ledger, self.vocab_size, self.completion_only)
-            accounts.close(ledger, "", lambda _: "")
+            example = read_pretokenized_row(usage, self.vocab_size, self.completion_only)
+            accounts.close(usage, "", lambda _: "")
             return [example]
 
-        def mark(values: Ledger, notes: Counter[str]) -> list[MarkedText]:
+        def mark(values: ColumnUsage, notes: Counter[str]) -> list[RenderedText]:
             return self.formatter.mark(values, shape, plan.style, self.completion_only, notes)
 
-        examples = mark(ledger, counts)
+        examples = mark(usage, counts)
         text = "".join(it.text for it in examples)
-        accounts.close(ledger, text, lambda other: "".join(it.text for it in mark(other, Counter())))
+        accounts.close(usage, text, lambda other: "".join(it.text for it in mark(other, Counter())))
         if not text.isascii():
-            refuse_pictures_outside_chat(text, plan.style)
-            counts["control_tokens_as_text"] += self.formatter.vocabulary.has_disguise(text)
+            refuse_images_outside_chat(text, plan.style)
+            counts["control_tokens_as_text"] += self.formatter.vocabulary.has_escaped_tokens(text)
             try:
                 text.encode()
             except UnicodeError:
                 raise BadRow(
                     "The text holds half of a \\u surrogate pair.", "Complete or remove it."
                 ) from None
-        is_empty = ledger.has_empty_prompt or (shape.answer and ledger[shape.main] == "")
+        is_empty = usage.has_empty_prompt or (shape.answer and usage[shape.main] == "")
         counts["empty_prompt"] += bool(text and is_empty)
         return examples
 
-    def _encode(self, texts: list[MarkedText], counts: Counter[str], album: Album | None) -> Tokens:
+    def _encode(
+        self, texts: list[RenderedText], counts: Counter[str], image_index: ImageIndex | None
+    ) -> TokenizedTexts:
         vocabulary = self.formatter.vocabulary
-        if lost := vocabulary.lost_characters(MARK.sub("", "".join(it.text for it in texts))):
+        if lost := vocabulary.lost_characters(IMAGE_MARKER.sub("", "".join(it.text for it in texts))):
             counts["lost_characters"] += sum(not lost.isdisjoint(it.text) for it in texts)
-        tokens = self.formatter.encode(texts, album)
+        tokens = self.formatter.encode(texts, image_index)
         if (highest := tokens.ids.max(initial=0)) >= self.vocab_size:
             raise InputError(
                 f"The tokenizer gave the id {highest}, "
@@ -332,42 +355,42 @@ class Converter:
         return tokens
 
 
-def _concat_token_rows(examples: list[tuple[np.ndarray, np.ndarray]]) -> Tokens:
-    return Tokens(
+def _concat_token_rows(examples: list[tuple[np.ndarray, np.ndarray]]) -> TokenizedTexts:
+    return TokenizedTexts(
         np.concatenate([np.zeros(0, np.uint32), *(ids for ids, _ in examples)]),
         np.concatenate([np.zeros(0, bool), *(mask for _, mask in examples)]),
         np.array([len(ids) for ids, _ in examples], np.int64),
     )
 
 
-def _prompt_digests(examples: list[Any], rows: list[int], count: int) -> np.ndarray:
+def _prompt_hashes(examples: list[Any], rows: list[int], count: int) -> np.ndarray:
     """For each row, of what precedes its first answer and its last. With no prompt, the whole text stands in."""
     digests = np.zeros((count, 2), np.uint64)
     seen = set()
     for example, row in zip(examples, rows, strict=True):
-        if starts := _answer_starts(example):
-            first = _digest_before(example, starts[0] or None)
-            last = _digest_before(example, starts[-1]) if len(starts) > 1 else first
+        if starts := _completion_starts(example):
+            first = _hash_prefix(example, starts[0] or None)
+            last = _hash_prefix(example, starts[-1]) if len(starts) > 1 else first
             digests[row] = (digests[row, 0] if row in seen else first, last)
             seen.add(row)
     return digests
 
 
-def _answer_starts(example: MarkedText | tuple[np.ndarray, np.ndarray]) -> list[int]:
-    if isinstance(example, MarkedText):
+def _completion_starts(example: RenderedText | tuple[np.ndarray, np.ndarray]) -> list[int]:
+    if isinstance(example, RenderedText):
         return [start for start, _ in example.answer_spans]
     starts = np.flatnonzero(example[1] & ~np.append(False, example[1][:-1]))
     return np.where(starts > 1, starts, 0).tolist()  # BOS alone is no prompt.
 
 
-def _digest_before(example: MarkedText | tuple[np.ndarray, np.ndarray], end: int | None) -> int:
-    if isinstance(example, MarkedText):  # Other spacing makes no other question of it.
+def _hash_prefix(example: RenderedText | tuple[np.ndarray, np.ndarray], end: int | None) -> int:
+    if isinstance(example, RenderedText):  # Other spacing makes no other question of it.
         return xxhash.xxh3_64_intdigest(without_spaces(example.text[:end]).encode())
     return xxhash.xxh3_64_intdigest(example[0][:end].tobytes())
 
 
-def _fit(
-    tokens: Tokens,
+def _apply_length_limit(
+    tokens: TokenizedTexts,
     rows: list[int],
     are_bad: list[bool],
     limit: int | None,
@@ -397,10 +420,10 @@ def _fit(
             counts["nothing_to_learn"] += 1
             continue
         pieces = [(start, end)]
-        has_picture = has_keys and bool((tokens.ids[start:end] < 0).any())
+        has_image = has_keys and bool((tokens.ids[start:end] < 0).any())
         if limit is not None and length > limit:
-            # A later piece would be learned without its picture.
-            fate = "truncate" if has_picture and overlong == "split" else overlong
+            # A later piece would be learned without its image.
+            fate = "truncate" if has_image and overlong == "split" else overlong
             if fate == "whole_answers":
                 ends = answer_ends(number, tokens.mask[start:end])
                 pieces = [(start, start + last) for last in ends[ends <= limit][-1:].tolist()]
@@ -410,19 +433,17 @@ def _fit(
                 pieces = [(first, min(first + limit, end)) for first in range(start, end, limit)]
                 pieces = pieces[: {"split": None, "truncate": 1, "drop": 0}[fate]]
             pieces = [piece for piece in pieces if supervised(*piece)]
-            if has_picture and pieces and fate == "truncate":
-                # Up to the last supervised token, which is never inside a picture.
+            if has_image and pieces and fate == "truncate":
+                # Up to the last supervised token, which is never inside an image.
                 pieces = [(start, start + 1 + int(np.flatnonzero(tokens.mask[start : start + limit])[-1]))]
             overlong_rows.add(row)
             counts["cut_tokens"] += length - sum(last - first for first, last in pieces)
             counts["cut_supervised_tokens"] += whole - sum(supervised(*piece) for piece in pieces)
             counts[fate if pieces or fate == "drop" else "answer_cut_away"] += 1
         for first, last in pieces:
-            # A text's digest must not depend on whether its neighbours have pictures.
+            # A text's digest must not depend on whether its neighbours have images.
             own = (
-                tokens.ids[first:last]
-                if has_picture
-                else tokens.ids[first:last].astype(np.uint32, copy=False)
+                tokens.ids[first:last] if has_image else tokens.ids[first:last].astype(np.uint32, copy=False)
             )
             content = own.tobytes() + tokens.mask[first + 1 : last].tobytes()
             digest = xxhash.xxh3_64_intdigest(content, seed=is_bad)

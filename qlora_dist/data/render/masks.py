@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from qlora_dist.config.data import RESERVED_VARIABLES
+from qlora_dist.config.data import RESERVED_TEMPLATE_VARIABLES
 from qlora_dist.data.parse.conversation import Conversation
 from qlora_dist.data.parse.messages import Message
 from qlora_dist.data.parse.values import MAX_ROW_CHARACTERS, BadRow, as_text
@@ -30,7 +30,7 @@ from qlora_dist.data.render.template import (
     with_reasoning_field,
     without_spaces,
 )
-from qlora_dist.data.render.tokens import MarkedText, Vocabulary
+from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.data.render.turns import (
     Rendering,
     Span,
@@ -41,7 +41,7 @@ from qlora_dist.data.render.turns import (
     unprovable,
 )
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import MARK, MARK_OPENING
+from qlora_dist.vision.files import IMAGE_MARKER, IMAGE_MARKER_START
 
 _ROLE_TEXTS = {"user": "a user's message", "tool": "a tool's result", "assistant": "an earlier answer"}
 _SYSTEM_TEXT = "the system prompt"
@@ -108,8 +108,8 @@ def missing_context(
             continue
         # Looking between the answers first keeps a long conversation linear. A few templates move a message.
         content = message["content"].strip()
-        if MARK_OPENING in content:
-            missing |= {what for piece in MARK.split(content)[::2] if not _holds(text, piece.strip())}
+        if IMAGE_MARKER_START in content:
+            missing |= {what for piece in IMAGE_MARKER.split(content)[::2] if not _holds(text, piece.strip())}
         elif (found := text.find(content, position, stop)) >= 0:
             position = found + len(content)
         elif what not in missing and not (_holds(text[position:stop], content) or _holds(text, content)):
@@ -211,7 +211,12 @@ class ChatMasker:
     """
 
     def __init__(
-        self, template: ChatTemplate, vocabulary: Vocabulary, *, exact_context: bool | None, is_strict: bool
+        self,
+        template: ChatTemplate,
+        vocabulary: SpanTokenizer,
+        *,
+        exact_context: bool | None,
+        is_strict: bool,
     ) -> None:
         self.template = template
         self.markers = TurnMarkers(template, vocabulary)
@@ -221,7 +226,7 @@ class ChatMasker:
 
     def mark(
         self, conversation: Conversation, *, answers_only: bool, notes: Counter[str]
-    ) -> list[MarkedText]:
+    ) -> list[RenderedText]:
         """The conversation's examples: one, unless the context is to be exact and the template rewrites turns."""
         answers = [index for index, learn in enumerate(conversation.learn) if learn]
         whole = self._render(conversation)
@@ -248,11 +253,11 @@ class ChatMasker:
             for transcript, learned in examples
         ]
 
-    def prompt(self, conversation: Conversation) -> MarkedText:
+    def prompt(self, conversation: Conversation) -> RenderedText:
         """The text that asks for the conversation's next answer, to be tokenised as in training."""
         rendering = self._render(conversation, as_prompt=True)
         turns = [] if self._exact_context else rendering.turns().values()
-        return MarkedText(rendering.text, [], self._cuts(rendering.text, turns))
+        return RenderedText(rendering.text, [], self._cuts(rendering.text, turns))
 
     def _one_example(self, whole: Rendering, answers: list[int], answers_only: bool) -> Transcript:
         """The conversation as the template renders it, unless that would spoil the last answer."""
@@ -311,7 +316,7 @@ class ChatMasker:
 
     def _marked(
         self, transcript: Transcript, learned: list[int], whole: Rendering, all_but: list[int] | None
-    ) -> MarkedText:
+    ) -> RenderedText:
         """Supervises the `learned` answers, or else the whole text with the exception of `all_but`."""
         text, turns = transcript.text, transcript.turns
         if all_but is None:
@@ -328,7 +333,7 @@ class ChatMasker:
             return self.template.request(whole.messages[: learned[-1]], whole.tools), prompt_length
 
         answers = [turns[index] for index in learned]
-        return MarkedText(text, spans, cuts, request, has_tools=bool(whole.tools), answers=answers)
+        return RenderedText(text, spans, cuts, request, has_tools=bool(whole.tools), answers=answers)
 
     def _cuts(self, text: str, turns: Iterable[Span]) -> list[int]:
         cuts = set()
@@ -347,7 +352,9 @@ class ChatMasker:
 
     def _render(self, conversation: Conversation, *, as_prompt: bool = False) -> Rendering:
         messages = [self._prepared(message) for message in conversation.messages]
-        tools: Tools = conversation.tools and map_leaves(conversation.tools, self._vocabulary.disguise_leaf)
+        tools: Tools = conversation.tools and map_leaves(
+            conversation.tools, self._vocabulary.escape_json_leaf
+        )
         self.template.check_nothing_dropped(messages, tools, as_prompt=as_prompt)
         return Rendering(self.template, self.markers, messages, tools, as_prompt=as_prompt)
 
@@ -360,8 +367,8 @@ class ChatMasker:
             content = content.removesuffix(next(filter(content.endswith, self._whole_endings)))
         has_fields = len(message) > 2
         if has_fields:
-            message = map_leaves(message, self._vocabulary.disguise_leaf)
-        message = {**message, "content": self._vocabulary.disguise(content)}
+            message = map_leaves(message, self._vocabulary.escape_json_leaf)
+        message = {**message, "content": self._vocabulary.escape_special_tokens(content)}
         if message["role"] != "assistant":
             return message
         if has_fields:
@@ -387,7 +394,7 @@ class ChatMaskers:
         templates: Templates,
         date: datetime.date,
         variables: Mapping[str, object],
-        vocabulary: Vocabulary,
+        vocabulary: SpanTokenizer,
         *,
         exact_context: bool | None,
         is_strict: bool,
@@ -439,15 +446,15 @@ class ChatMaskers:
     def _make(self, name: str, own_variables: Mapping[str, object]) -> ChatMasker:
         if name not in self.dated_templates:
             raise self._no_template()
-        if reserved := RESERVED_VARIABLES.intersection(own_variables):
+        if reserved := RESERVED_TEMPLATE_VARIABLES.intersection(own_variables):
             raise BadRow(f"The row's chat_template_kwargs set {sorted(reserved)}.", "Remove those keys.")
-        variables = {**self._variables, **map_leaves(dict(own_variables), self._vocabulary.disguise_leaf)}
+        variables = {**self._variables, **map_leaves(dict(own_variables), self._vocabulary.escape_json_leaf)}
         template = ChatTemplate(
             self.dated_templates[name],
             self._vocabulary.named_tokens,
             variables,
             needs_tools=name == "tool_use",
-            picture_token=self._vocabulary.picture_token,
+            image_token=self._vocabulary.image_token,
         )
         # A switch that the template lacks loses nothing, but a text that it never prints is lost.
         lost = [it for it in template.unread_variables if _holds_text(own_variables.get(it))]

@@ -11,32 +11,44 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from qlora_dist.config.data import DATA_RULES, DataSettings, is_null, split_format, with_line_breaks
-from qlora_dist.config.flags import as_names
-from qlora_dist.data.parse.columns import Ledger, bare_name
+from qlora_dist.config.data import (
+    DATA_RULES_VERSION,
+    DataSettings,
+    is_null_string,
+    parse_format_string,
+    unescape_newlines,
+)
+from qlora_dist.config.flags import split_comma_list
+from qlora_dist.data.parse.columns import ColumnUsage, canonical_name
 from qlora_dist.data.parse.conversation import (
     Conversation,
-    around_question,
-    holds_messages,
     prompt_column_text,
     read_conversation,
+    row_has_messages,
+    text_around_question,
 )
-from qlora_dist.data.parse.preferences import PreferenceFlags, Preferences
-from qlora_dist.data.parse.shapes import SHAPE_FIX, ColumnHints, Shape, detect_shape
+from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
+from qlora_dist.data.parse.shapes import SCHEMA_FIX, ColumnHints, RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow, as_text, column_key
 from qlora_dist.data.render.masks import ChatMasker, ChatMaskers
 from qlora_dist.data.render.template import Templates, choose_templates
-from qlora_dist.data.render.tokens import MarkedText, TextMasker, Tokens, Vocabulary, read_token_row
-from qlora_dist.vision.files import MARK_OPENING
-from qlora_dist.vision.processor import Album
+from qlora_dist.data.render.tokens import (
+    PlainTextRenderer,
+    RenderedText,
+    SpanTokenizer,
+    TokenizedTexts,
+    read_pretokenized_row,
+)
+from qlora_dist.vision.files import IMAGE_MARKER_START
+from qlora_dist.vision.processor import ImageIndex
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Prompt = str | list[dict[str, Any]] | dict[str, Any]
-Framing = dict[str, Any]
+PromptDefaults = dict[str, Any]
 """What frames prompts unless a flag or a row says otherwise, by the names of the flags."""
-SHARED = "shared"
+SHARED_DEFAULTS_KEY = "shared"
 """In a source's counts, the topic of the rows' system prompts and template variables."""
 
 
@@ -64,11 +76,11 @@ class PromptFormat:
     # Each shape that was trained on, with the style it was given. A bare prompt takes the first.
     trained: list[dict[str, Any]] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
-    rules: int = DATA_RULES
-    inherited: Framing = field(
+    rules: int = DATA_RULES_VERSION
+    inherited: PromptDefaults = field(
         default_factory=dict
     )  # from the adapter or the model that the run started from
-    shared: Framing = field(default_factory=dict)  # what every one of the run's rows had
+    shared: PromptDefaults = field(default_factory=dict)  # what every one of the run's rows had
     is_pretemplated: bool = False  # the prompts that were joined as they are came framed already
 
     @classmethod
@@ -86,7 +98,7 @@ class PromptFormat:
         elif exact_context is None and objective == "sft" and settings.completion_only is not False:
             exact_context = True
         system_prompt, input_separator = (
-            None if settings.rules >= 3 and is_null(it) else it
+            None if settings.rules >= 3 and is_null_string(it) else it
             for it in (settings.system_prompt, settings.input_separator)
         )
         return cls(
@@ -105,10 +117,10 @@ class PromptFormat:
             completion_column=settings.completion_column,
             option_index_base=settings.option_index_base,
             text_column=settings.dataset_text_field,
-            ignore_columns=as_names(settings.ignore_columns),
-            response_template=settings.response_template and with_line_breaks(settings.response_template),
+            ignore_columns=split_comma_list(settings.ignore_columns),
+            response_template=settings.response_template and unescape_newlines(settings.response_template),
             instruction_template=settings.instruction_template
-            and with_line_breaks(settings.instruction_template),
+            and unescape_newlines(settings.instruction_template),
             rules=settings.rules,
         )
 
@@ -117,7 +129,7 @@ class PromptFormat:
         """For a model with no run behind it: its own chat template if it has one, else raw text."""
         bare = cls(chat_template=tokenizer.chat_template, date=datetime.date.today().isoformat())
         return dataclasses.replace(
-            bare, stop_token_ids=PromptRenderer(bare, Vocabulary(tokenizer)).stop_token_ids()
+            bare, stop_token_ids=PromptRenderer(bare, SpanTokenizer(tokenizer)).stop_token_ids()
         )
 
     @classmethod
@@ -135,7 +147,7 @@ class PromptFormat:
         return (self.inherited | self.shared).get("system_prompt")
 
     @property
-    def opening_system_prompt(self) -> str | None:
+    def default_system(self) -> str | None:
         """For a prompt that comes alone."""
         return self.default_system_prompt if self.system_prompt is None else self.system_prompt
 
@@ -145,13 +157,15 @@ class PromptFormat:
         name = "chat_template_kwargs"
         return self.inherited.get(name, {}) | self.chat_template_kwargs | self.shared.get(name, {})
 
-    def reframed(self, system_prompt: str | None, variables: Mapping[str, object] | None) -> "PromptFormat":
+    def with_overrides(
+        self, system_prompt: str | None, variables: Mapping[str, object] | None
+    ) -> "PromptFormat":
         """With a command's own flags, where they are given. Null, or no variables, sets the run's aside."""
         own = self.system_prompt if system_prompt is None else system_prompt
-        default = None if is_null(system_prompt) else self.default_system_prompt
+        default = None if is_null_string(system_prompt) else self.default_system_prompt
         return dataclasses.replace(
             self,
-            system_prompt=None if is_null(system_prompt) else own,
+            system_prompt=None if is_null_string(system_prompt) else own,
             chat_template_kwargs={} if variables == {} else {**self.variables, **(variables or {})},
             inherited={**self.inherited, "system_prompt": default, "chat_template_kwargs": {}},
             shared={},
@@ -160,7 +174,7 @@ class PromptFormat:
     @property
     def hints(self) -> ColumnHints:
         """What the settings say about a file's columns."""
-        fields = [name for _, name in split_format(self.prompt_template) if name]
+        fields = [name for _, name in parse_format_string(self.prompt_template) if name]
         return ColumnHints(
             prompt=tuple(self.prompt_column) if isinstance(self.prompt_column, list) else self.prompt_column,
             answer=self.completion_column,
@@ -169,21 +183,23 @@ class PromptFormat:
             format_fields=tuple(map(column_key, fields)),
             format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
-            ignored=frozenset(map(bare_name, self.ignore_columns)),
+            ignored=frozenset(map(canonical_name, self.ignore_columns)),
             rules=self.rules,
         )
 
     def encode_prompt(
-        self, tokenizer: "PreTrainedTokenizerBase", prompt: Prompt, album: Album | None = None
+        self, tokenizer: "PreTrainedTokenizerBase", prompt: Prompt, image_index: ImageIndex | None = None
     ) -> list[int]:
         """The tokens that precede an answer in training. A row's own last answer is left out.
 
-        `album` has the pictures that are marked in the prompt.
+        `image_index` has the images that are marked in the prompt.
         """
         if self._formatters.get("tokenizer") is not tokenizer:
-            vocabulary = Vocabulary(tokenizer, album.rules.processor.written_token if album else None)
+            vocabulary = SpanTokenizer(
+                tokenizer, image_index.rules.processor.written_token if image_index else None
+            )
             self._formatters.update(tokenizer=tokenizer, formatter=PromptRenderer(self, vocabulary))
-        return self._formatters["formatter"].encode_prompt(prompt, album)
+        return self._formatters["formatter"].encode_prompt(prompt, image_index)
 
     @cached_property
     def _formatters(self) -> dict[str, Any]:
@@ -194,7 +210,7 @@ class PromptFormat:
 class PromptRenderer:
     """A prompt format bound to a vocabulary. A style is `chat`, `raw`, an Alpaca form or a format string."""
 
-    def __init__(self, prompt_format: PromptFormat, vocabulary: Vocabulary) -> None:
+    def __init__(self, prompt_format: PromptFormat, vocabulary: SpanTokenizer) -> None:
         self.format = prompt_format
         self.vocabulary = vocabulary
 
@@ -212,17 +228,15 @@ class PromptRenderer:
         )
 
     @cached_property
-    def text(self) -> TextMasker:
+    def text(self) -> PlainTextRenderer:
         """Marks all other rows of text."""
         ids = self.stop_token_ids()
         endings = tuple(token for token, index in self.vocabulary.added_ids.items() if index in ids)
         given = self.format
-        return TextMasker(
+        return PlainTextRenderer(
             vocabulary=self.vocabulary,
             endings=endings,
-            system_prompt=given.opening_system_prompt or ""
-            if given.drop_system_message
-            else given.system_prompt,
+            system_prompt=given.default_system or "" if given.drop_system_message else given.system_prompt,
             default_system_prompt=given.default_system_prompt or "",
             no_input_template=given.no_input_template,
             response_marker=given.response_template,
@@ -242,11 +256,11 @@ class PromptRenderer:
             dict.fromkeys(self.vocabulary.added_ids[it] for it in endings if it in self.vocabulary.added_ids)
         )
 
-    def choose_style(self, shape: Shape, sample: list[dict[str, object]]) -> str:
+    def choose_style(self, shape: RowSchema, sample: list[dict[str, object]]) -> str:
         """How a file's prompts and answers are joined, judged by a `sample` of its rows."""
         if shape.kind in ("token ids", "plain text"):
             return "raw"
-        if shape.kind == "conversation" or any(holds_messages(values, shape) for values in sample):
+        if shape.kind == "conversation" or any(row_has_messages(values, shape) for values in sample):
             return "chat"
         if self.format.prompt_template != "auto":
             return self.format.prompt_template
@@ -258,38 +272,40 @@ class PromptRenderer:
     def mark(
         self,
         values: dict[str, object],
-        shape: Shape,
+        shape: RowSchema,
         style: str,
         completion_only: bool | None,
         notes: Counter[str],
-    ) -> list[MarkedText]:
+    ) -> list[RenderedText]:
         """A row's examples, as text. Only the exact context gives more than one."""
         if shape.kind == "plain text":
             text = as_text(values[shape.main], f"The column {shape.main!r}")
             answers_only = self.format.response_template is not None and completion_only is not False
             return [self.text.mark_text(text, answers_only=answers_only, notes=notes)]
         if style != "chat":
-            ledger = Ledger.of(values)
-            marked = self.text.mark_pair(ledger, shape, style, answers_only=completion_only is not False)
+            usage = ColumnUsage.of(values)
+            marked = self.text.mark_pair(usage, shape, style, answers_only=completion_only is not False)
             if marked.text:
-                _count_framing(notes, self.text.system_of(ledger, shape, style), {})
+                _count_prompt_defaults(notes, self.text.system_prompt_of(usage, shape, style), {})
             return [marked]
         conversation = self._conversation(values, shape)
         if not any(conversation.learn) and (completion_only is not False or shape.answer):
-            return [MarkedText("", [], [])]
+            return [RenderedText("", [], [])]
         first = conversation.messages[0]
-        _count_framing(notes, first["content"] if first["role"] == "system" else "", conversation.variables)
+        _count_prompt_defaults(
+            notes, first["content"] if first["role"] == "system" else "", conversation.variables
+        )
         return self._masker(conversation).mark(
             conversation, answers_only=completion_only is not False, notes=notes
         )
 
-    def encode_prompt(self, prompt: Prompt, album: Album | None = None) -> list[int]:
+    def encode_prompt(self, prompt: Prompt, image_index: ImageIndex | None = None) -> list[int]:
         """See `PromptFormat.encode_prompt`."""
         values, shape, _ = self._as_row(prompt)
         if shape.kind == "token ids":
-            ids, mask = read_token_row(values, 2**32, None)
+            ids, mask = read_pretokenized_row(values, 2**32, None)
             return ids[: mask.argmax() or len(ids)].tolist()
-        return self.encode([self.prompt_text(prompt)], album).ids.tolist()
+        return self.encode([self.prompt_text(prompt)], image_index).ids.tolist()
 
     def plain_messages(self, prompt: Prompt, *, is_chat: bool) -> list[dict[str, str]] | None:
         """What a client sends for a prompt. None if that takes more than roles and texts, or another format."""
@@ -297,20 +313,20 @@ class PromptRenderer:
         if shape.kind == "token ids" or (style == "chat") != is_chat:
             return None
         if not is_chat:
-            ledger = Ledger.of(values)
-            text = prompt_column_text(ledger, shape, shape.main)
-            return [{"role": "user", "content": text.join(around_question(ledger, shape, text, "\n\n"))}]
+            usage = ColumnUsage.of(values)
+            text = prompt_column_text(usage, shape, shape.main)
+            return [{"role": "user", "content": text.join(text_around_question(usage, shape, text, "\n\n"))}]
         conversation = self._asking(values, shape)
         if conversation.tools or conversation.variables or any(len(it) > 2 for it in conversation.messages):
             return None
         # The run's own system prompt is left to the server.
-        is_runs = conversation.messages[0] == {"role": "system", "content": self.format.opening_system_prompt}
+        is_runs = conversation.messages[0] == {"role": "system", "content": self.format.default_system}
         return conversation.messages[is_runs:]
 
-    def _conversation(self, values: Mapping[str, object], shape: Shape) -> Conversation:
+    def _conversation(self, values: Mapping[str, object], shape: RowSchema) -> Conversation:
         given = self.format.input_separator
         given = self.format.inherited.get("input_separator") if given is None else given
-        separator = "\n\n" if given is None else with_line_breaks(given)
+        separator = "\n\n" if given is None else unescape_newlines(given)
         conversation = read_conversation(
             values, shape, self.format.system_prompt, separator, drops_system=self.format.drop_system_message
         )
@@ -324,14 +340,14 @@ class PromptRenderer:
             context_only=[index + 1 for index in conversation.context_only],
         )
 
-    def _asking(self, values: dict[str, object], shape: Shape) -> Conversation:
+    def _asking(self, values: dict[str, object], shape: RowSchema) -> Conversation:
         values.pop(shape.answer or "", None)
         conversation = self._conversation(values, shape)
         while len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant":
             conversation.messages.pop()
         return conversation
 
-    def prompt_text(self, prompt: Prompt) -> MarkedText:
+    def prompt_text(self, prompt: Prompt) -> RenderedText:
         """The text that precedes an answer in training."""
         values, shape, style = self._as_row(prompt)
         if style == "chat":
@@ -343,18 +359,18 @@ class PromptRenderer:
                 before, _, rest = text.rpartition(marker)
                 is_asking = self.format.instruction_template and self.format.instruction_template in rest
                 text = (text.rstrip() + before[len(before.rstrip()) :] if is_asking else before) + marker
-            marked = MarkedText(self.text.opened(text), [], [])
+            marked = RenderedText(self.text.opened(text), [], [])
         else:
-            marked = MarkedText(self.text.around_answer(values, shape, style)[0], [], [])
-        refuse_pictures_outside_chat(marked.text, style)
+            marked = RenderedText(self.text.around_answer(values, shape, style)[0], [], [])
+        refuse_images_outside_chat(marked.text, style)
         return marked
 
-    def encode(self, texts: list[MarkedText], album: Album | None) -> Tokens:
-        return album.encode(self.vocabulary, texts) if album else self.vocabulary.encode(texts)
+    def encode(self, texts: list[RenderedText], image_index: ImageIndex | None) -> TokenizedTexts:
+        return image_index.encode(self.vocabulary, texts) if image_index else self.vocabulary.encode(texts)
 
     def split_last_answer(
-        self, values: dict[str, object], shape: Shape, style: str
-    ) -> tuple[MarkedText, str] | None:
+        self, values: dict[str, object], shape: RowSchema, style: str
+    ) -> tuple[RenderedText, str] | None:
         """The text that asks for a row's last answer, and that answer as it is learned. None if it has none."""
         if style == "chat":
             conversation = self._conversation(values, shape)
@@ -370,10 +386,10 @@ class PromptRenderer:
             [whole] = self.mark(values, shape, style, True, Counter())
             if not whole.supervised:
                 return None
-            prompt = MarkedText(whole.text[: whole.supervised[-1][0]], [], [])
+            prompt = RenderedText(whole.text[: whole.supervised[-1][0]], [], [])
         return prompt, whole.text[slice(*whole.supervised[-1])]
 
-    def closing_of(self, values: dict[str, object], shape: Shape, style: str) -> str:
+    def completion_suffix(self, values: dict[str, object], shape: RowSchema, style: str) -> str:
         """The words that a format string puts after every answer."""
         if style == "chat" or not shape.answer:
             return ""
@@ -385,24 +401,26 @@ class PromptRenderer:
     def _masker(self, conversation: Conversation) -> ChatMasker:
         return self.chat.for_row(has_tools=bool(conversation.tools), variables=conversation.variables)
 
-    def _as_row(self, prompt: Prompt) -> tuple[dict[str, Any], Shape, str]:
-        trained = [(Shape(it["kind"], it["main"], it["answer"]), it["style"]) for it in self.format.trained]
+    def _as_row(self, prompt: Prompt) -> tuple[dict[str, Any], RowSchema, str]:
+        trained = [
+            (RowSchema(it["kind"], it["main"], it["answer"]), it["style"]) for it in self.format.trained
+        ]
         if isinstance(prompt, str):
-            shape, style = next(iter(trained), (Shape("prompt and answer", "prompt"), None))
+            shape, style = next(iter(trained), (RowSchema("prompt and answer", "prompt"), None))
             if shape.kind in ("conversation", "token ids"):
-                shape = Shape("prompt and answer", "prompt")
+                shape = RowSchema("prompt and answer", "prompt")
             values: dict[str, Any] = {shape.main: prompt}
             return values, shape, style or self.choose_style(shape, [values])
         hints = self.format.hints
-        values = Ledger({"messages": prompt} if isinstance(prompt, list) else prompt, hints.ignored)
-        found = detect_shape(values, hints) or detect_shape(values, hints, needs_answer=False)
-        if pair := Preferences.find(values, PreferenceFlags("dpo"), hints):
+        values = ColumnUsage({"messages": prompt} if isinstance(prompt, list) else prompt, hints.ignored)
+        found = detect_schema(values, hints) or detect_schema(values, hints, needs_answer=False)
+        if pair := PreferenceColumns.find(values, PreferenceFlags("dpo"), hints):
             with suppress(BadRow):  # Its prompt may be whole though an answer is lacking.
-                values, found = Ledger(pair.split(values)[0].row), pair.shape
+                values, found = ColumnUsage(pair.split(values)[0].row), pair.shape
         if found is None:
-            raise BadRow(f"The columns {list(values)} hold no prompt that is known.", SHAPE_FIX)
+            raise BadRow(f"The columns {list(values)} hold no prompt that is known.", SCHEMA_FIX)
         for shape, style in trained:
-            if shape.main == found.main and not holds_messages(values, found):
+            if shape.main == found.main and not row_has_messages(values, found):
                 return values, hints.shape(shape.kind, shape.main, shape.answer), style
         return values, found, self.choose_style(found, [values])
 
@@ -417,28 +435,32 @@ class PromptRenderer:
         return starts_so or (bool(markers.tags(header)) and prompt.rstrip().endswith(header))
 
 
-def _count_framing(notes: Counter[str], system_prompt: str, variables: Mapping[str, object]) -> None:
+def _count_prompt_defaults(notes: Counter[str], system_prompt: str, variables: Mapping[str, object]) -> None:
     """So that a run can tell what all its rows share. See `PromptFormat.shared`."""
-    notes[f"{SHARED}:system_prompt:{'' if MARK_OPENING in system_prompt else system_prompt}"] += 1
-    notes[f"{SHARED}:chat_template_kwargs:{json.dumps(variables, default=str) if variables else ''}"] += 1
+    notes[
+        f"{SHARED_DEFAULTS_KEY}:system_prompt:{'' if IMAGE_MARKER_START in system_prompt else system_prompt}"
+    ] += 1
+    notes[
+        f"{SHARED_DEFAULTS_KEY}:chat_template_kwargs:{json.dumps(variables, default=str) if variables else ''}"
+    ] += 1
 
 
-def forget_varied_framing(counts: Counter[str]) -> None:
+def collapse_varied_defaults(counts: Counter[str]) -> None:
     """Each row may have a system prompt of its own, and then it is enough to know that none is shared."""
-    for topic in (f"{SHARED}:system_prompt:", f"{SHARED}:chat_template_kwargs:"):
+    for topic in (f"{SHARED_DEFAULTS_KEY}:system_prompt:", f"{SHARED_DEFAULTS_KEY}:chat_template_kwargs:"):
         if len(keys := [key for key in counts if key.startswith(topic)]) > 1:
             counts[topic] = sum(counts.pop(key) for key in keys)
 
 
-def refuse_pictures_outside_chat(text: str, style: str) -> None:
-    if style != "chat" and MARK_OPENING in text:
+def refuse_images_outside_chat(text: str, style: str) -> None:
+    if style != "chat" and IMAGE_MARKER_START in text:
         raise BadRow(
-            "The row has a picture, and only a chat template says how the model is shown one.",
+            "The row has an image, and only a chat template says how the model is shown one.",
             "Give --prompt_template chat and, if the model has no template, --chat_template.",
         )
 
 
-def continuation(tokenizer: "PreTrainedTokenizerBase", prompt: list[int], answer: list[int]) -> str:
+def decode_completion(tokenizer: "PreTrainedTokenizerBase", prompt: list[int], answer: list[int]) -> str:
     """The text of `answer`. Decoded alone, an answer would lose its leading space under SentencePiece."""
     prompt = [token for token in prompt if token >= 0]
     before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + answer)

@@ -13,9 +13,9 @@ from typing import Any
 import jinja2
 
 from qlora_dist.data.parse.messages import REASONING_KEYS, Message
-from qlora_dist.data.parse.values import BadRow, WrittenFloat
+from qlora_dist.data.parse.values import BadRow, VerbatimFloat
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import MARK, MARK_OPENING
+from qlora_dist.vision.files import IMAGE_MARKER, IMAGE_MARKER_START
 
 OPEN_TAG = "<think>"
 CLOSE_TAG = "</think>"
@@ -154,7 +154,7 @@ def _in_order(text: str, first: str, second: str) -> bool:
 
 
 def as_parts(content: str) -> list[dict[str, str]]:
-    pieces = MARK.split(content)
+    pieces = IMAGE_MARKER.split(content)
     return [
         {"type": "image"} if number % 2 else {"type": "text", "text": piece}
         for number, piece in enumerate(pieces)
@@ -162,28 +162,28 @@ def as_parts(content: str) -> list[dict[str, str]]:
     ]
 
 
-def with_marks_back(text: str, messages: list[Message], picture_token: str) -> str:
-    """Put each picture's mark where the template wrote its token."""
-    showing = [message for message in messages if MARK_OPENING in message["content"]]
+def with_marks_back(text: str, messages: list[Message], image_token: str) -> str:
+    """Put each image's mark where the template wrote its token."""
+    showing = [message for message in messages if IMAGE_MARKER_START in message["content"]]
     if not showing:
         return text
     if any(message["role"] == "assistant" for message in showing):
         raise BadRow(
-            "An answer holds a picture, and the model writes only text.", "Move it to the user's message."
+            "An answer holds an image, and the model writes only text.", "Move it to the user's message."
         )
-    marks = [match[0] for message in showing for match in MARK.finditer(message["content"])]
-    first, *rest = text.split(picture_token)
+    marks = [match[0] for message in showing for match in IMAGE_MARKER.finditer(message["content"])]
+    first, *rest = text.split(image_token)
     if len(rest) != len(marks):
         raise BadRow(
-            f"The chat template writes {picture_token} {len(rest)} time(s) for {len(marks)} picture(s).",
-            "Give the model's template for pictures with --chat_template, and keep them in the user's messages.",
+            f"The chat template writes {image_token} {len(rest)} time(s) for {len(marks)} image(s).",
+            "Give the model's template for images with --chat_template, and keep them in the user's messages.",
         )
     return first + "".join(mark + piece for mark, piece in zip(marks, rest, strict=True))
 
 
 def text_bounds(content: str) -> tuple[int, int]:
-    """Where a message's words start and end, inside the whitespace and the pictures around them."""
-    words = MARK.sub(lambda match: " " * len(match[0]), content)
+    """Where a message's words start and end, inside the whitespace and the images around them."""
+    words = IMAGE_MARKER.sub(lambda match: " " * len(match[0]), content)
     if not words.strip():
         return (len(content),) * 2 if words != content else (0, 0)
     return len(words) - len(words.lstrip()), len(words.rstrip())
@@ -235,13 +235,13 @@ class ChatTemplate:
         variables: Mapping[str, object],
         *,
         needs_tools: bool = False,
-        picture_token: str | None = None,
+        image_token: str | None = None,
     ) -> None:
         self._text = text
         # transformers copies each variable for every rendering, so only those that are read are passed.
         self._named_tokens = {name: token for name, token in named_tokens.items() if name in text}
         self._variables = variables
-        self._picture_token = picture_token
+        self._image_token = image_token
         self._needs_tools = needs_tools  # a `tool_use` template may fail on a probe that has none
         self._checked_outlines: set[tuple[object, ...]] = set()
         self.unread_variables = [name for name in variables if not re.search(rf"\b{re.escape(name)}\b", text)]
@@ -252,19 +252,19 @@ class ChatTemplate:
 
     def spell(self, messages: list[Message]) -> list[Message]:
         """The messages in the form that this template reads."""
-        if self._wants_parts or self._picture_token:
+        if self._wants_parts or self._image_token:
             messages = [
                 {**it, "content": as_parts(it["content"])}
-                if self._wants_parts or MARK_OPENING in it["content"]
+                if self._wants_parts or IMAGE_MARKER_START in it["content"]
                 else it
                 for it in messages
             ]
         return [_respell(it, *self._call_spelling) if "tool_calls" in it else it for it in messages]
 
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
-        """The conversation's text. `as_prompt` adds the generation prompt. Pictures stay marks."""
+        """The conversation's text. `as_prompt` adds the generation prompt. Images stay marks."""
         text = self._render_spelled(messages, tools, as_prompt)
-        return with_marks_back(text, messages, self._picture_token) if self._picture_token else text
+        return with_marks_back(text, messages, self._image_token) if self._image_token else text
 
     def _render_spelled(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
         if not tools and not any("tool_calls" in message for message in messages):
@@ -274,7 +274,7 @@ class ChatTemplate:
         spellings: dict[str, str] = {}
 
         def stand_in(leaf: object) -> object:
-            if not isinstance(leaf, WrittenFloat):
+            if not isinstance(leaf, VerbatimFloat):
                 return leaf
             number = _NUMBER_STAND_IN + len(spellings)
             spellings[str(number)] = leaf.text

@@ -14,21 +14,21 @@ from unicodedata import normalize
 import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
 
-from qlora_dist.config.data import split_format
-from qlora_dist.config.model import TOKENS_IN_TEXT
+from qlora_dist.config.data import parse_format_string
+from qlora_dist.config.model import TRAINED_TOKENS_CONFIG_KEY
 from qlora_dist.data.cache import IGNORE_LABEL
-from qlora_dist.data.parse.columns import Ledger
+from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.conversation import (
     SYSTEM_COLUMNS,
-    around_question,
     completion_as_text,
     prompt_column_text,
-    read_answer,
-    read_input,
-    read_system,
+    read_alpaca_input,
+    read_completion,
+    read_system_prompt,
+    text_around_question,
 )
 from qlora_dist.data.parse.messages import read_tools
-from qlora_dist.data.parse.shapes import MASK_COLUMNS, Shape
+from qlora_dist.data.parse.shapes import MASK_COLUMNS, RowSchema
 from qlora_dist.data.parse.values import BadRow, column_key, parse_json
 from qlora_dist.errors import InputError
 
@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Unicode reserves these noncharacters for a program's own use.
-_DISGUISE = "\ufdd0"
-_CUT = "\ufdd1\ufdd2\ufdd1"
+_SPECIAL_TOKEN_ESCAPE = "\ufdd0"
+_TOKEN_BOUNDARY = "\ufdd1\ufdd2\ufdd1"
 _BATCH_CHARACTERS = 1 << 20  # tokenising takes about 150 bytes of memory for each
 
 # Stanford Alpaca's wording, which models tuned on it expect to the letter.
@@ -48,7 +48,7 @@ _ALPACA = (
 _ALPACA_INPUT = ", paired with an input that provides further context"
 
 
-class MarkedText(NamedTuple):
+class RenderedText(NamedTuple):
     """One example, before it is tokenised."""
 
     text: str
@@ -64,7 +64,7 @@ class MarkedText(NamedTuple):
         return self.answers or self.supervised
 
 
-class Tokens(NamedTuple):
+class TokenizedTexts(NamedTuple):
     """Several examples, end to end."""
 
     ids: np.ndarray
@@ -72,10 +72,10 @@ class Tokens(NamedTuple):
     lengths: np.ndarray
 
 
-class Vocabulary:
+class SpanTokenizer:
     """What the data layer needs of a tokenizer, in a form that can be sent to a worker."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", picture_token: str | None = None) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", image_token: str | None = None) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError(
                 f"{type(tokenizer).__name__} does not tell which characters a token covers, "
@@ -86,7 +86,7 @@ class Vocabulary:
             raise InputError("The tokenizer has no EOS token.", "Set eos_token in its tokenizer_config.json.")
         self.definition: str = tokenizer.backend_tokenizer.to_str()
         self.named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
-        self.picture_token = picture_token  # what a chat template writes for a picture
+        self.image_token = image_token  # what a chat template writes for an image
         self.eos: str = tokenizer.eos_token
         self.bos: str = tokenizer.bos_token or ""
         opening = tokenizer.backend_tokenizer.encode("a").ids[:1]
@@ -94,7 +94,7 @@ class Vocabulary:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: index for index, token in sorted(added.items())}
         self.added_ids.setdefault(self.eos, tokenizer.eos_token_id)
-        self.tokens_in_text: list[str] = tokenizer.init_kwargs.get(TOKENS_IN_TEXT, [])
+        self.tokens_in_text: list[str] = tokenizer.init_kwargs.get(TRAINED_TOKENS_CONFIG_KEY, [])
         self._survives: dict[str, bool] = {}
         # Answers spell out their reasoning tags on purpose, and templates look for them there.
         self._controls = [
@@ -104,13 +104,13 @@ class Vocabulary:
             if token.content not in self.tokens_in_text
         ]
 
-    def disguise(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         """Marks the control tokens spelled out in a user's text, so that `encode` takes them for text."""
-        return self._control_pattern.sub(lambda match: _DISGUISE + match[0][1:], text)
+        return self._control_pattern.sub(lambda match: _SPECIAL_TOKEN_ESCAPE + match[0][1:], text)
 
-    def disguise_leaf(self, leaf: object) -> object:
-        """Like `disguise`, for a JSON value that may not be text."""
-        return self.disguise(leaf) if isinstance(leaf, str) else leaf
+    def escape_json_leaf(self, leaf: object) -> object:
+        """Like `escape_special_tokens`, for a JSON value that may not be text."""
+        return self.escape_special_tokens(leaf) if isinstance(leaf, str) else leaf
 
     def with_bos(self, text: str) -> str:
         """Text whose tokens are those that the tokenizer gives `text` when it may add its BOS."""
@@ -124,34 +124,34 @@ class Vocabulary:
         """Each token as the vocabulary spells it."""
         return [self._backend.id_to_token(index) for index in ids]
 
-    def has_disguise(self, text: str) -> bool:
-        """Whether `disguise` has marked anything in `text`."""
-        return _DISGUISE in text
+    def has_escaped_tokens(self, text: str) -> bool:
+        """Whether `escape_special_tokens` has marked anything in `text`."""
+        return _SPECIAL_TOKEN_ESCAPE in text
 
     def lost_characters(self, text: str) -> set[str]:
         """Those that the tokenizer drops or turns into its unknown token. SmolLM2's lacks some bytes."""
-        characters = set(text) - {_DISGUISE}
+        characters = set(text) - {_SPECIAL_TOKEN_ESCAPE}
         for character in characters - self._survives.keys():
             ids = self._backend.encode(f"a{character}a", add_special_tokens=False).ids
             back = self._backend.decode(ids)
             self._survives[character] = normalize("NFKD", character).strip() in normalize("NFKD", back)
         return {character for character in characters if not self._survives[character]}
 
-    def encode(self, texts: list[MarkedText]) -> Tokens:
+    def encode(self, texts: list[RenderedText]) -> TokenizedTexts:
         """The ids of all the texts, with the tokens that touch a supervised span marked."""
         parts = [self._encode_batch(batch) for batch in _batch_by_characters(texts)]
-        return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
+        return TokenizedTexts(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _encode_batch(self, texts: list[MarkedText]) -> Tokens:
-        cut = _CUT if self._cuts_cleanly else ""
+    def _encode_batch(self, texts: list[RenderedText]) -> TokenizedTexts:
+        cut = _TOKEN_BOUNDARY if self._cuts_cleanly else ""
         joined = [cut.join(it.text[a:b] for a, b in pairwise([0, *it.cuts, len(it.text)])) for it in texts]
         needs_offsets = any(it.supervised != [(0, len(it.text))] for it in texts)
         encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
         encodings = encode(joined, add_special_tokens=False)
         rows = [encoding.ids for encoding in encodings]
         for index, text in enumerate(joined):
-            if _DISGUISE in text:
-                rows[index], encodings[index] = self._encode_disguised(text)
+            if _SPECIAL_TOKEN_ESCAPE in text:
+                rows[index], encodings[index] = self._encode_escaped(text)
 
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         ids = np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum()))
@@ -169,32 +169,34 @@ class Vocabulary:
                 first = bisect_right(offsets, start, key=itemgetter(1))
                 mask[base + first : base + bisect_left(offsets, end, key=itemgetter(0))] = True
 
-        is_cut = ids == self._backend.token_to_id(_CUT)
+        is_cut = ids == self._backend.token_to_id(_TOKEN_BOUNDARY)
         owners = np.searchsorted(lengths.cumsum(), np.flatnonzero(is_cut), side="right")
-        return Tokens(ids[~is_cut], mask[~is_cut], lengths - np.bincount(owners, minlength=len(lengths)))
+        return TokenizedTexts(
+            ids[~is_cut], mask[~is_cut], lengths - np.bincount(owners, minlength=len(lengths))
+        )
 
-    def _encode_disguised(self, text: str) -> tuple[list[int], Encoding]:
+    def _encode_escaped(self, text: str) -> tuple[list[int], Encoding]:
         """Swaps real and disguised control tokens, for a tokenizer that knows only the disguised spelling."""
-        backend, swaps, pattern, real_ids = self._disguised_backend
+        backend, swaps, pattern, real_ids = self._escaping_backend
         encoding = backend.encode(pattern.sub(lambda match: swaps[match[0]], text), add_special_tokens=False)
         return [real_ids.get(index, index) for index in encoding.ids], encoding
 
     @cached_property
     def _control_pattern(self) -> re.Pattern[str]:
-        return any_of(self._controls)
+        return literals_regex(self._controls)
 
     @cached_property
     def _backend(self) -> Tokenizer:
         return self._new_backend()
 
     @cached_property
-    def _disguised_backend(self) -> tuple[Tokenizer, dict[str, str], re.Pattern[str], dict[int, int]]:
+    def _escaping_backend(self) -> tuple[Tokenizer, dict[str, str], re.Pattern[str], dict[int, int]]:
         backend = self._new_backend()
         backend.encode_special_tokens = True
         swaps, stand_ins = {}, {}
         for index, token in backend.get_added_tokens_decoder().items():
             if token.special:
-                spelling = _DISGUISE + token.content[1:]
+                spelling = _SPECIAL_TOKEN_ESCAPE + token.content[1:]
                 swaps.update({token.content: spelling, spelling: token.content})
                 stand_ins[index] = AddedToken(
                     spelling, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
@@ -202,7 +204,7 @@ class Vocabulary:
         backend.add_tokens(list(stand_ins.values()))
         ids = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
         real_ids = {ids[token.content]: index for index, token in stand_ins.items()}
-        return backend, swaps, any_of(list(swaps)), real_ids
+        return backend, swaps, literals_regex(list(swaps)), real_ids
 
     @cached_property
     def _spaces_only_the_start(self) -> bool:
@@ -215,19 +217,21 @@ class Vocabulary:
     @cached_property
     def _cuts_cleanly(self) -> bool:
         """False for tokenizers that put a space before every piece of text, where a cut would add one."""
-        cut, whole = (self._backend.encode(f"1\n{it}1", add_special_tokens=False).tokens for it in (_CUT, ""))
-        return "".join(cut).replace(_CUT, "") == "".join(whole)
+        cut, whole = (
+            self._backend.encode(f"1\n{it}1", add_special_tokens=False).tokens for it in (_TOKEN_BOUNDARY, "")
+        )
+        return "".join(cut).replace(_TOKEN_BOUNDARY, "") == "".join(whole)
 
     def _new_backend(self) -> Tokenizer:
         backend = Tokenizer.from_str(self.definition)
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None  # some trim the offsets of spaces
-        backend.add_tokens([AddedToken(_CUT, normalized=False)])
+        backend.add_tokens([AddedToken(_TOKEN_BOUNDARY, normalized=False)])
         return backend
 
 
-def _batch_by_characters(texts: list[MarkedText]) -> Iterator[list[MarkedText]]:
+def _batch_by_characters(texts: list[RenderedText]) -> Iterator[list[RenderedText]]:
     start = size = 0
     for index, marked in enumerate(texts):
         if size > _BATCH_CHARACTERS:
@@ -238,21 +242,21 @@ def _batch_by_characters(texts: list[MarkedText]) -> Iterator[list[MarkedText]]:
     yield texts[start:]
 
 
-def any_of(strings: list[str]) -> re.Pattern[str]:
+def literals_regex(strings: list[str]) -> re.Pattern[str]:
     """A pattern that matches the longest of the strings, or nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
 
 
 def drop_broken_pairs(
-    tokens: Tokens, limit: int | None, overlong: str, counts: Counter[str]
-) -> tuple[Tokens, np.ndarray]:
+    tokens: TokenizedTexts, limit: int | None, overlong: str, counts: Counter[str]
+) -> tuple[TokenizedTexts, np.ndarray]:
     """Of chosen and rejected examples in turn. Returns those that stay, and for each example whether it does."""
     bounds = tokens.lengths.cumsum()[:-1]
     ids, masks = (np.split(it, bounds) for it in (tokens.ids, tokens.mask))
     keep = np.zeros(len(tokens.lengths), bool)
     for first in range(0, len(keep), 2):
         pair = slice(first, first + 2)
-        fate = _fate(ids[pair], masks[pair], limit, overlong)
+        fate = _pair_drop_reason(ids[pair], masks[pair], limit, overlong)
         keep[pair] = fate is None
         if fate:
             counts[fate] += 1
@@ -262,10 +266,12 @@ def drop_broken_pairs(
             counts["cut_tokens"] += int(tokens.lengths[pair].sum())
             counts["cut_supervised_tokens"] += sum(int(mask[1:].sum()) for mask in masks[pair])
     kept = np.repeat(keep, tokens.lengths)
-    return Tokens(tokens.ids[kept], tokens.mask[kept], tokens.lengths[keep]), keep
+    return TokenizedTexts(tokens.ids[kept], tokens.mask[kept], tokens.lengths[keep]), keep
 
 
-def _fate(ids: list[np.ndarray], masks: list[np.ndarray], limit: int | None, overlong: str) -> str | None:
+def _pair_drop_reason(
+    ids: list[np.ndarray], masks: list[np.ndarray], limit: int | None, overlong: str
+) -> str | None:
     """Why the pair is dropped, as the summary counts it."""
     if not all(mask[1:].any() for mask in masks):
         return "nothing_to_learn"
@@ -282,16 +288,16 @@ def _fate(ids: list[np.ndarray], masks: list[np.ndarray], limit: int | None, ove
     return "difference_cut_away" if are_alike_once_cut and not np.array_equal(chosen, rejected) else None
 
 
-def read_token_row(
+def read_pretokenized_row(
     values: Mapping[str, object], vocab_size: int, completion_only: bool | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids without padding, and which of them are supervised."""
-    ledger = Ledger.of(values)
-    ids = _integers(ledger, "input_ids")
+    usage = ColumnUsage.of(values)
+    ids = _read_int_column(usage, "input_ids")
     columns = {
-        name: _integers(ledger, name)
+        name: _read_int_column(usage, name)
         for name in ("labels", "attention_mask", *MASK_COLUMNS)
-        if ledger.get(name) is not None
+        if usage.get(name) is not None
     }
     for name, column in columns.items():
         if len(column) != len(ids):
@@ -318,8 +324,8 @@ def read_token_row(
     return ids[real].astype(np.uint32), mask[real]
 
 
-def _integers(ledger: Ledger, name: str) -> np.ndarray:
-    cell = ledger.read(name)
+def _read_int_column(usage: ColumnUsage, name: str) -> np.ndarray:
+    cell = usage.read(name)
     if isinstance(cell, str):
         cell = parse_json(cell, repr(name))
     if (
@@ -332,8 +338,8 @@ def _integers(ledger: Ledger, name: str) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class TextMasker:
-    vocabulary: Vocabulary
+class PlainTextRenderer:
+    vocabulary: SpanTokenizer
     endings: tuple[str, ...]  # the tokens that end an answer: EOS, and the chat template's own
     system_prompt: str | None  # in place of a row's own
     default_system_prompt: str
@@ -341,15 +347,15 @@ class TextMasker:
     response_marker: str | None
     instruction_marker: str | None
 
-    def mark_text(self, text: str, *, answers_only: bool, notes: Counter[str]) -> MarkedText:
+    def mark_text(self, text: str, *, answers_only: bool, notes: Counter[str]) -> RenderedText:
         """Marks all of a plain text, or what follows each response marker in it."""
         if not self._without_ending(text).removeprefix(self.vocabulary.bos).strip():
-            return MarkedText("", [], [])
+            return RenderedText("", [], [])
         text = self._closed(self.opened(text))
         if not answers_only:
-            return MarkedText(text, [(0, len(text))], [])
+            return RenderedText(text, [(0, len(text))], [])
         assert self.response_marker is not None
-        stop = any_of([*self.endings, *filter(None, [self.instruction_marker])])
+        stop = literals_regex([*self.endings, *filter(None, [self.instruction_marker])])
         spans, cuts, position = [], [], 0
         while (found := text.find(self.response_marker, position)) >= 0:
             start = found + len(self.response_marker)
@@ -367,60 +373,62 @@ class TextMasker:
             spans.append((start, position))
             cuts += [start, position] if at_marker else [start]
         notes["no_marker"] += not spans
-        return MarkedText(text, spans, cuts)
+        return RenderedText(text, spans, cuts)
 
     def mark_pair(
-        self, values: Mapping[str, object], shape: Shape, style: str, *, answers_only: bool
-    ) -> MarkedText:
+        self, values: Mapping[str, object], shape: RowSchema, style: str, *, answers_only: bool
+    ) -> RenderedText:
         """Joins a row's prompt and answer in a style that is not `chat`, and marks the answer."""
-        ledger = Ledger.of(values)
-        placed = [column_key(field) for _, field in split_format(style) if field]
-        answer = completion_as_text(read_answer(ledger, shape, placed), shape.answer)
-        prompt, closing = self.around_answer(ledger, shape, style)
+        usage = ColumnUsage.of(values)
+        placed = [column_key(field) for _, field in parse_format_string(style) if field]
+        answer = completion_as_text(read_completion(usage, shape, placed), shape.answer)
+        prompt, closing = self.around_answer(usage, shape, style)
         if not self._without_ending(answer).strip():
-            return MarkedText("", [], [])
+            return RenderedText("", [], [])
         if style != "raw":
-            answer = self.vocabulary.disguise(self._without_ending(answer))
+            answer = self.vocabulary.escape_special_tokens(self._without_ending(answer))
         elif self.vocabulary.adds_bos:
             answer = answer.removeprefix(self.vocabulary.bos)
         text = prompt + self._closed(answer + closing)
         answers = [(len(prompt), len(text))]
-        return MarkedText(text, answers if answers_only else [(0, len(text))], [len(prompt)], answers=answers)
+        return RenderedText(
+            text, answers if answers_only else [(0, len(text))], [len(prompt)], answers=answers
+        )
 
-    def around_answer(self, values: Mapping[str, object], shape: Shape, style: str) -> tuple[str, str]:
+    def around_answer(self, values: Mapping[str, object], shape: RowSchema, style: str) -> tuple[str, str]:
         """The text before the answer, and what a format string puts after it."""
-        ledger = Ledger.of(values)
+        usage = ColumnUsage.of(values)
         named = style in ("raw", "alpaca", "alpaca_no_preamble")
-        parts = [] if named else self._format_for(ledger, shape, style)
+        parts = [] if named else self._format_for(usage, shape, style)
         fields = [field for _, field in parts if field]
         # A column that the format string places is read as nothing else.
-        ledger.columns_read.update(fields)
-        if read_tools(ledger):
+        usage.columns_read.update(fields)
+        if read_tools(usage):
             raise BadRow(
                 "The row has tools, which only a chat template can show.", "Use --prompt_template chat."
             )
 
         def shown(text: str) -> str:
-            return text if style == "raw" else self.vocabulary.disguise(text)
+            return text if style == "raw" else self.vocabulary.escape_special_tokens(text)
 
         def cell(column: str) -> str:
-            return shown(prompt_column_text(ledger, shape, column))
+            return shown(prompt_column_text(usage, shape, column))
 
         def request(*, with_input: bool = True) -> str:
             text = cell(shape.main)
-            extra = shown(read_input(ledger, shape)) if with_input else ""
+            extra = shown(read_alpaca_input(usage, shape)) if with_input else ""
             text += extra and f"\n\n{extra}"
-            if style == "raw" and self.vocabulary.disguise(text) != text:
+            if style == "raw" and self.vocabulary.escape_special_tokens(text) != text:
                 return text  # It is in a template already, and has no place for more.
-            before, after = around_question(ledger, shape, text, "\n\n", fields)
+            before, after = text_around_question(usage, shape, text, "\n\n", fields)
             return shown(before) + text + shown(after)
 
-        system = shown(self.system_of(ledger, shape, style))
+        system = shown(self.system_prompt_of(usage, shape, style))
         prompt = f"{system}\n\n" if system and "system" not in fields else ""
         if style == "raw":
             return self.opened(prompt + request()), ""
         if named:
-            extra = shown(read_input(ledger, shape))
+            extra = shown(read_alpaca_input(usage, shape))
             prompt += _ALPACA.format(extra and _ALPACA_INPUT) + "\n\n" if style == "alpaca" else ""
             section = extra and f"### Input:\n{extra}\n\n"
             return self.opened(
@@ -429,7 +437,7 @@ class TextMasker:
 
         for index, (literal, field) in enumerate(parts):
             prompt += literal
-            if field and (field == shape.answer or (field == "completion" and field not in ledger)):
+            if field and (field == shape.answer or (field == "completion" and field not in usage)):
                 if any(later for _, later in parts[index + 1 :]):
                     raise BadRow(
                         f"--prompt_template has a field after the answer, {field!r}.", "Put the answer last."
@@ -437,36 +445,34 @@ class TextMasker:
                 return self.opened(prompt), "".join(literal for literal, _ in parts[index + 1 :])
             if field == "system":
                 prompt += system
-            elif field in ledger or field in shape.columns:
+            elif field in usage or field in shape.columns:
                 prompt += cell(field or "")
             elif field == "prompt":
                 prompt += request()
             elif field:
                 raise BadRow(
-                    f"--prompt_template names the column {field!r}, but the row has only {list(ledger)}.",
+                    f"--prompt_template names the column {field!r}, but the row has only {list(usage)}.",
                     "Correct the name. Write {{ and }} for braces that are text.",
                 )
         return self.opened(prompt), ""
 
-    def system_of(self, ledger: Ledger, shape: Shape, style: str) -> str:
+    def system_prompt_of(self, usage: ColumnUsage, shape: RowSchema, style: str) -> str:
         """A row's system prompt, or else nothing."""
         if self.system_prompt is not None:
-            ledger.columns_read.update(SYSTEM_COLUMNS)
+            usage.columns_read.update(SYSTEM_COLUMNS)
             return self.system_prompt
-        if "system" in ledger and any(
-            field == "system" for _, field in self._format_for(ledger, shape, style)
-        ):
-            return prompt_column_text(ledger, shape, "system") or self.default_system_prompt
-        return read_system(ledger, str(ledger.get(shape.main))) or self.default_system_prompt
+        if "system" in usage and any(field == "system" for _, field in self._format_for(usage, shape, style)):
+            return prompt_column_text(usage, shape, "system") or self.default_system_prompt
+        return read_system_prompt(usage, str(usage.get(shape.main))) or self.default_system_prompt
 
-    def _format_for(self, ledger: Ledger, shape: Shape, style: str) -> list[tuple[str, str | None]]:
+    def _format_for(self, usage: ColumnUsage, shape: RowSchema, style: str) -> list[tuple[str, str | None]]:
         """The format string that fits a row, as pairs of literal text and a column's key."""
         if self.no_input_template:
-            further = {column_key(field) for _, field in split_format(style) if field}
+            further = {column_key(field) for _, field in parse_format_string(style) if field}
             further -= {"system", "prompt", "completion", shape.main, shape.answer or ""}
-            if further and all(ledger.get(column) in (None, "") for column in further):
+            if further and all(usage.get(column) in (None, "") for column in further):
                 style = self.no_input_template
-        return [(text, field and column_key(field)) for text, field in split_format(style)]
+        return [(text, field and column_key(field)) for text, field in parse_format_string(style)]
 
     def opened(self, text: str) -> str:
         """With one BOS if the text has any or the tokenizer adds one."""

@@ -32,7 +32,7 @@ from qlora_dist.data.render.template import (
     without_reasoning,
     write_reasoning,
 )
-from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.errors import InputError
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -59,7 +59,7 @@ class Ending:
 class TurnMarkers:
     """What one template writes around an answer."""
 
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+    def __init__(self, template: ChatTemplate, vocabulary: SpanTokenizer) -> None:
         self._template = template
         self.eos = vocabulary.eos
         question, answer, follow_up, reply = (probe_text(label) for label in ("q1", "a1", "q2", "a2"))
@@ -149,7 +149,7 @@ class TurnMarkers:
             len(cue),
         )
 
-    def _text_ending(self, closing: str, onward: str, vocabulary: Vocabulary) -> Ending:
+    def _text_ending(self, closing: str, onward: str, vocabulary: SpanTokenizer) -> Ending:
         shared = closing[: self.shared_length(closing, onward)]
         last = (self.tags(closing) or [closing.strip()])[-1]
         if shared.strip():

@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy, VocabShardedWeight, dequantize_torchao
 from qlora_dist.errors import ExplainedError
-from qlora_dist.models.patching import cached_and_fresh
-from qlora_dist.models.quantize import scale_tensors
-from qlora_dist.models.skeleton import find_blocks
+from qlora_dist.models.patching import dequant_cache_comparisons
+from qlora_dist.models.quantize import quant_scale_tensors
+from qlora_dist.models.skeleton import find_decoder_blocks
 
 _INT_DTYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK_ON_CPU, _CHUNK_ON_DEVICE = 2**17, 2**22
@@ -24,7 +24,7 @@ _FORWARD_WEIGHTS, _BACKWARD_WEIGHTS = "the weights of the forward pass", "the we
 
 
 @dataclass(frozen=True)
-class Fault:
+class ModelFault:
     """Where the real model went wrong, and how."""
 
     place: str
@@ -38,10 +38,10 @@ class Fault:
         return f"{self.place}, in {self.stage}: {self.detail}"
 
 
-class CheckFailed(ExplainedError):
+class ModelCheckError(ExplainedError):
     """Raised on all ranks together."""
 
-    def __init__(self, fault: Fault, where: str) -> None:
+    def __init__(self, fault: ModelFault, where: str) -> None:
         self.fault = fault
         self.summary = f"on {where}, at {fault}"
         super().__init__(
@@ -53,11 +53,11 @@ class CheckFailed(ExplainedError):
         )
 
 
-def raise_together(fault: Fault | None, ranks: Ranks) -> None:
+def raise_fault_on_all_ranks(fault: ModelFault | None, ranks: Ranks) -> None:
     """All ranks call this. If any found a fault, all raise the first one's."""
     for rank, (host, found) in enumerate(ranks.gather((ranks.host, fault))):
         if found:
-            raise CheckFailed(found, f"rank {rank} ({host})")
+            raise ModelCheckError(found, f"rank {rank} ({host})")
 
 
 def tensor_checksum(tensor: Tensor, start: int = 0) -> Tensor:
@@ -75,7 +75,7 @@ def tensor_checksum(tensor: Tensor, start: int = 0) -> Tensor:
 
 
 @dataclass(eq=False)
-class Weight:
+class TrackedWeight:
     """One tensor of the model, under the name that it had before any strategy wrapped it."""
 
     name: str
@@ -93,7 +93,7 @@ class Weight:
     def held(self) -> Tensor:
         """What the module has now. `getattr` would make ZeRO-3 gather it."""
         if self.attribute is None:
-            return _scale_bytes(self.module)
+            return _quant_scale_bytes(self.module)
         own = dict(self.module.named_parameters(recurse=False, remove_duplicate=False))
         return own[self.attribute] if self.attribute in own else vars(self.module)[self.attribute]
 
@@ -103,25 +103,25 @@ class Weight:
         return None if isinstance(tensor, DTensor) or tensor.shape != self.shape else tensor
 
 
-class Checksums:
-    """The record of a model's weights as they were loaded. It is also the loader's `Peers`, to see that traffic."""
+class WeightChecksums:
+    """Checksums of the weights as loaded. It is also the loader's `QuantizationGroup`, to see that traffic."""
 
     def __init__(self, model: PreTrainedModel, strategy: Strategy) -> None:
         self.rank, self.world_size = strategy.ranks.rank, strategy.ranks.world_size
-        self.weights: list[Weight] = []
+        self.weights: list[TrackedWeight] = []
         self._strategy = strategy
         self._model = model
-        self.blocks = find_blocks(model)
+        self.blocks = find_decoder_blocks(model)
         self._ends = {
             model.get_input_embeddings(): "the embedding",
             model.get_output_embeddings(): "the head",
         }
         self._paths = {module: name for name, module in model.named_modules()}
         self._recorded: set[nn.Module] = set()
-        self._watched: dict[nn.Module, list[Weight]] = {}
+        self._watched: dict[nn.Module, list[TrackedWeight]] = {}
         """The modules at whose call weights are whole."""
-        self._tables: dict[VocabShardedWeight, Weight] = {}
-        self._at_loading: dict[Weight, tuple[torch.dtype, Tensor, bool]] = {}
+        self._tables: dict[VocabShardedWeight, TrackedWeight] = {}
+        self._at_loading: dict[TrackedWeight, tuple[torch.dtype, Tensor, bool]] = {}
         """Each one's type and checksum, and whether that covers only this rank's shard."""
         self._exchanges: list[tuple[Tensor, Tensor]] = []
         self._exchanged_in: list[str] = []
@@ -153,32 +153,34 @@ class Checksums:
 
     def _record_module(
         self, module: nn.Module, path: str, place: str, adapters: set[nn.Parameter]
-    ) -> Iterator[Weight]:
+    ) -> Iterator[TrackedWeight]:
         layout = self._strategy.layout
         for attribute, tensor in module.named_parameters(recurse=False):
-            weight = Weight(
+            weight = TrackedWeight(
                 f"{path}.{attribute}", place, module, attribute, tensor.shape, tensor.requires_grad
             )
             is_whole = tensor in adapters and not (layout.shard_adapters or layout.traits.shards_adapters)
             is_split = layout.traits.shards_weights and not (layout.traits.wraps_whole_model or is_whole)
-            first, last = self._strategy.own_range(tensor.shape) if is_split else (0, tensor.numel())
+            first, last = self._strategy.local_range(tensor.shape) if is_split else (0, tensor.numel())
             own = dequantize_torchao(tensor.data).reshape(-1)[first:last]
             self._at_loading[weight] = own.dtype, tensor_checksum(own, first), is_split
             self.weights.append(weight)
             yield weight
-        if scale_tensors(module):
-            scales = _scale_bytes(module)
-            weight = Weight(f"the scales of {path}", place, module, None, scales.shape)
+        if quant_scale_tensors(module):
+            scales = _quant_scale_bytes(module)
+            weight = TrackedWeight(f"the scales of {path}", place, module, None, scales.shape)
             self._at_loading[weight] = scales.dtype, tensor_checksum(scales), False
             yield weight
         if isinstance(table := vars(module).get("table"), VocabShardedWeight) and table not in self._tables:
-            weight = self._tables[table] = Weight(f"{path}.weight", place, module, "weight", table.own.shape)
+            weight = self._tables[table] = TrackedWeight(
+                f"{path}.weight", place, module, "weight", table.own.shape
+            )
             start = table.own_rows.start * table.own.shape[1]
             self._at_loading[weight] = table.own.dtype, tensor_checksum(table.own, start), True
 
     def settle(self) -> None:
         """Once the strategy has started: add up the shards' checksums, and check the loader's exchanges."""
-        ranks, size = self._strategy.ranks, self._strategy.layout.ranks_per_copy
+        ranks, size = self._strategy.ranks, self._strategy.layout.shard_degree
         own = [int(it) for _, it, _ in self._at_loading.values()]
         everyones = ranks.gather((own, [int(sent) for sent, _ in self._exchanges]))
         group = everyones[self.rank // size * size :][:size]
@@ -188,15 +190,15 @@ class Checksums:
             if weight.is_trainable:
                 weight.parameter = weight.held()  # type: ignore[assignment]
         faults = (
-            Fault(place, "quantising", "the ranks' parts of a weight changed as they were exchanged")
+            ModelFault(place, "quantising", "the ranks' parts of a weight changed as they were exchanged")
             for index, (place, (_, whole)) in enumerate(zip(self._exchanged_in, self._exchanges, strict=True))
             if (sum(sent[index] for _, sent in everyones) - int(whole)) % _MODULUS
         )
-        raise_together(next(faults, None), ranks)
+        raise_fault_on_all_ranks(next(faults, None), ranks)
         self._at_loading, self._exchanges = {}, []
 
     @property
-    def trainable(self) -> list[Weight]:
+    def trainable(self) -> list[TrackedWeight]:
         return [weight for weight in self.weights if weight.is_trainable]
 
     def gather_trainable(self, *, unchanged: bool) -> None:
@@ -211,16 +213,18 @@ class Checksums:
             if unchanged and not _checksum_matches(weight, whole.dtype, tensor_checksum(whole)):
                 fault = fault or _changed_weight_fault(weight, "the gather for a save")
             self.expect(weight, whole)
-        raise_together(fault, self._strategy.ranks)
+        raise_fault_on_all_ranks(fault, self._strategy.ranks)
 
-    def expect(self, weight: Weight, value: Tensor) -> None:
+    def expect(self, weight: TrackedWeight, value: Tensor) -> None:
         dtypes = {value.dtype, self._strategy.layout.working_dtype or value.dtype}
         weight.expected = {dtype: int(tensor_checksum(value.to(dtype))) % _MODULUS for dtype in dtypes}
 
     @contextlib.contextmanager
-    def watching(self, on_trainable: Callable[[Weight, Tensor], object] | None = None) -> Iterator["Passes"]:
+    def watching(
+        self, on_trainable: Callable[[TrackedWeight, Tensor], object] | None = None
+    ) -> Iterator["PassChecksums"]:
         """Take the checksums of what the passes inside receive. `on_trainable` gets each such tensor once."""
-        passes = Passes(self._strategy, self._tables, on_trainable)
+        passes = PassChecksums(self._strategy, self._tables, on_trainable)
         with contextlib.ExitStack() as hooks:
             for module, weights in self._watched.items():
                 hook = functools.partial(passes.after_forward, weights, module in self.blocks)
@@ -229,24 +233,29 @@ class Checksums:
             yield passes
 
 
-class Passes:
+class PassChecksums:
     """The checksums that one forward pass and its backward pass met, left on the device until they are compared."""
 
     def __init__(
         self,
         strategy: Strategy,
-        tables: dict[VocabShardedWeight, Weight],
-        on_trainable: Callable[[Weight, Tensor], object] | None,
+        tables: dict[VocabShardedWeight, TrackedWeight],
+        on_trainable: Callable[[TrackedWeight, Tensor], object] | None,
     ) -> None:
         self._ranks = strategy.ranks
         self._tables = tables
         self._on_trainable = on_trainable
-        self._seen: set[tuple[Weight, str]] = set()
-        self._found: list[tuple[Weight, str, torch.dtype, Tensor]] = []
-        self._caches: list[tuple[Weight, Tensor]] = []
+        self._seen: set[tuple[TrackedWeight, str]] = set()
+        self._found: list[tuple[TrackedWeight, str, torch.dtype, Tensor]] = []
+        self._caches: list[tuple[TrackedWeight, Tensor]] = []
 
     def after_forward(
-        self, weights: list[Weight], is_block: bool, _module: nn.Module, _inputs: object, output: object
+        self,
+        weights: list[TrackedWeight],
+        is_block: bool,
+        _module: nn.Module,
+        _inputs: object,
+        output: object,
     ) -> None:
         self._take(weights, _FORWARD_WEIGHTS)
         hidden = output[0] if isinstance(output, tuple | list) else output
@@ -254,7 +263,7 @@ class Passes:
             # The engines gather again in hooks that run before this one.
             hidden.grad_fn.register_prehook(lambda _: self._take(weights, _BACKWARD_WEIGHTS))
 
-    def _take(self, weights: list[Weight], stage: str) -> None:
+    def _take(self, weights: list[TrackedWeight], stage: str) -> None:
         for weight in weights:
             if (weight, stage) in self._seen or (tensor := weight.received()) is None:
                 continue
@@ -265,13 +274,13 @@ class Passes:
                 self._on_trainable(weight, tensor)
             # A pass with gradients comes only at the start, when it has just filled the cache.
             if weight.attribute is None and not torch.is_grad_enabled() and stage == _FORWARD_WEIGHTS:
-                pairs = cached_and_fresh(weight.module)
+                pairs = dequant_cache_comparisons(weight.module)
                 self._caches += [
                     (weight, tensor_checksum(kept) - tensor_checksum(fresh)) for kept, fresh in pairs
                 ]
 
     def verify(self) -> None:
-        """All ranks call this, after a pass. Raises CheckFailed for the first tensor with other bits."""
+        """All ranks call this, after a pass. Raises ModelCheckError for the first tensor with other bits."""
         for table, weight in self._tables.items():
             parts = [tensor_checksum(rows, ids.start * rows.shape[1]) for ids, rows in table.slices()]
             self._found.append((weight, _FORWARD_WEIGHTS, table.own.dtype, torch.stack(parts).sum()))
@@ -282,7 +291,7 @@ class Passes:
                 if not _checksum_matches(it, dtype, found)
             ),
             *(
-                Fault(
+                ModelFault(
                     it.place,
                     _FORWARD_WEIGHTS,
                     f"the dequantised copy no longer follows from {it.name} and its codes",
@@ -292,21 +301,21 @@ class Passes:
             ),
         ]
         self._found, self._caches = [], []
-        raise_together(next(iter(faults), None), self._ranks)
+        raise_fault_on_all_ranks(next(iter(faults), None), self._ranks)
 
 
-def _scale_bytes(module: nn.Module) -> Tensor:
-    return torch.cat([it.reshape(-1).view(torch.uint8) for it in scale_tensors(module)])
+def _quant_scale_bytes(module: nn.Module) -> Tensor:
+    return torch.cat([it.reshape(-1).view(torch.uint8) for it in quant_scale_tensors(module)])
 
 
-def _checksum_matches(weight: Weight, dtype: torch.dtype, found: Tensor) -> bool:
+def _checksum_matches(weight: TrackedWeight, dtype: torch.dtype, found: Tensor) -> bool:
     return weight.expected.get(dtype) == int(found) % _MODULUS
 
 
-def _changed_weight_fault(weight: Weight, stage: str) -> Fault:
+def _changed_weight_fault(weight: TrackedWeight, stage: str) -> ModelFault:
     origin = (
         "the optimizer holds"
         if weight.is_trainable and stage in (_FORWARD_WEIGHTS, _BACKWARD_WEIGHTS)
         else "were loaded"
     )
-    return Fault(weight.place, stage, f"the bits of {weight.name} are not those that {origin}")
+    return ModelFault(weight.place, stage, f"the bits of {weight.name} are not those that {origin}")

@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qlora_dist.engine.checks.checksums import Fault
-from qlora_dist.engine.checks.reference import LARGEST_LAYER, HostReferenceModel, largest_layer
-from qlora_dist.engine.checks.trace import ActivationTrace, HiddenLayout
+from qlora_dist.engine.checks.checksums import ModelFault
+from qlora_dist.engine.checks.reference import (
+    MAX_REFERENCE_LAYER_NUMEL,
+    HostReferenceModel,
+    largest_layer_numel,
+)
+from qlora_dist.engine.checks.trace import ActivationTrace, HiddenStateLayout
 from qlora_dist.models.quantize import find_routers
-from qlora_dist.models.skeleton import find_blocks
+from qlora_dist.models.skeleton import find_decoder_blocks
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +27,7 @@ _BLOCK_TOLERANCE = {torch.float32: 2e-3, torch.float16: 8e-3, torch.bfloat16: 4e
 # times that is allowed. float16, and the TF32 that a GPU may use for float32, have three more bits.
 _OVER_BFLOAT16 = {torch.float32: 3 / 8, torch.float16: 3 / 8, torch.bfloat16: 3}
 # The error of such a block varies with how the roundings fall, so the worst of some passes counts.
-_MOST_DRAWS, _BEYOND_ANY_DRAW = 8, 5
+_MAX_ROUNDING_DRAWS, _BEYOND_ANY_DRAW = 8, 5
 # An error counts against what a block adds to the residual stream, and this share of the stream, which rounds too.
 _RESIDUAL_SHARE = 0.1
 _GRADIENT_SIZE = 2.0**-4
@@ -32,20 +36,20 @@ _GRADIENT_SIZE = 2.0**-4
 _BLOCK_SHARE, _ONE_ADAPTER_TIMES = 0.02, 3
 _ONE_ADAPTER = "an adapter's gradient"
 
-_MOST_BLOCKS = 4
+_MAX_COMPARED_BLOCKS = 4
 # About 15 s of the reference's work, most of it rounding. More threads than these gain little.
 _WEIGHTS_FOR_A_THREAD, _MOST_THREADS = 2**28, 12
 
 _FORWARD, _BACKWARD = "the forward pass", "the backward pass"
-Key = tuple[str, str, str]
+ErrorKey = tuple[str, str, str]
 """An error's place, stage and quantity."""
 
 
-def choose_blocks(
+def choose_blocks_to_compare(
     bare: PreTrainedModel, trained: Collection[int], threads: int, *, leading_only: bool = False
 ) -> list[int]:
     """The first block, the first that is trained, the first of each other kind and the last, if affordable."""
-    blocks = find_blocks(bare)
+    blocks = find_decoder_blocks(bare)
     types = getattr(bare.config.get_text_config(), "layer_types", None) or ()
     firsts: dict[object, int] = {}
     for number, block in enumerate(blocks):
@@ -57,8 +61,8 @@ def choose_blocks(
     chosen: list[int] = []
     for number in dict.fromkeys(wanted):
         weights = sum(tensor.numel() for it in (*chosen, number) for tensor in blocks[it].parameters())
-        is_affordable = len(chosen) < _MOST_BLOCKS and (not chosen or weights <= budget)
-        if is_affordable and largest_layer(blocks[number]) <= LARGEST_LAYER:
+        is_affordable = len(chosen) < _MAX_COMPARED_BLOCKS and (not chosen or weights <= budget)
+        if is_affordable and largest_layer_numel(blocks[number]) <= MAX_REFERENCE_LAYER_NUMEL:
             chosen.append(number)
         elif leading_only:
             break
@@ -73,14 +77,16 @@ class ReferenceComparison:
         reference: HostReferenceModel,
         bare: PreTrainedModel,
         ids: Tensor,
-        layout: HiddenLayout,
+        layout: HiddenStateLayout,
         real: ActivationTrace,
         dtype: torch.dtype,
         *,
         with_head: bool,
     ) -> None:
         self._layout, self._dtype, self._with_head, self._real = layout, dtype, with_head, real
-        self._routed = {number for number, block in enumerate(find_blocks(bare)) if find_routers(block)}
+        self._routed = {
+            number for number, block in enumerate(find_decoder_blocks(bare)) if find_routers(block)
+        }
         self._compared: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
         self.left_out: list[str] = []
@@ -106,19 +112,20 @@ class ReferenceComparison:
         """Rounding sends a few tokens to other experts. If most of an example is off, it isn't that."""
         real = self._real
         is_off = (
-            _token_errors(real.outputs[number], expected, real.inputs[number]) > _BLOCK_TOLERANCE[self._dtype]
+            _residual_token_errors(real.outputs[number], expected, real.inputs[number])
+            > _BLOCK_TOLERANCE[self._dtype]
         )
         shares = is_off[self._layout.places[:, :-1]].float().mean(dim=1)
         return is_off & (shares.max() <= 2 / 3) & (shares.mean() <= 1 / 2)
 
-    def find_fault(self, real: ActivationTrace) -> Fault | None:
+    def find_fault(self, real: ActivationTrace) -> ModelFault | None:
         """`real` is the trace after the backward pass."""
         measured = dict(self._errors(real))
         logger.debug(f"Relative errors of the real model: {measured}")
         errors = {key: it for key, it in measured.items() if it is not None}
         self.left_out = list(dict.fromkeys(f"{key[1]} of {key[0]}" for key in measured if key not in errors))
         limits = {key: self._limit(*key[1:]) for key in errors}
-        for draw in range(_MOST_DRAWS):
+        for draw in range(_MAX_ROUNDING_DRAWS):
             excess = max((errors[key] / limit for key, limit in limits.items()), default=0)
             if excess <= 1 or (draw and excess > _BEYOND_ANY_DRAW):
                 break
@@ -132,7 +139,9 @@ class ReferenceComparison:
         for (place, stage, quantity), error in errors.items():
             if error > (limit := limits[place, stage, quantity]):
                 detail = f"{quantity} differs from plain transformers' by {error:.1e}"
-                return Fault(place, stage, f"{detail}, and rounding explains {limit:.1e}", is_arithmetic=True)
+                return ModelFault(
+                    place, stage, f"{detail}, and rounding explains {limit:.1e}", is_arithmetic=True
+                )
         return None
 
     def _limit(self, stage: str, quantity: str) -> float:
@@ -152,49 +161,55 @@ class ReferenceComparison:
     def logit_spread(self) -> float:
         return self._expected.logit_spread
 
-    def _errors(self, found: ActivationTrace) -> Iterator[tuple[Key, float | None]]:
+    def _errors(self, found: ActivationTrace) -> Iterator[tuple[ErrorKey, float | None]]:
         """In the order of a pass, so that the first fault is the cause. None where there is nothing to go by."""
         expected = self._expected
-        embedded = _token_errors(found.inputs[0], expected.inputs[0], torch.zeros(()))
-        error = _worst([embedded.square().mean().sqrt()])
-        yield ("the embedding", _FORWARD, "its output"), _if_finite(expected.inputs[0], error)
+        embedded = _residual_token_errors(found.inputs[0], expected.inputs[0], torch.zeros(()))
+        error = _max_error([embedded.square().mean().sqrt()])
+        yield ("the embedding", _FORWARD, "its output"), _error_if_finite(expected.inputs[0], error)
         for number, output in expected.outputs.items():
-            errors = _token_errors(found.outputs[number], output, self._real.inputs[number])
-            error = _worst([errors[tokens].square().mean().sqrt() for tokens in self._examples(number)])
-            yield (f"block {number}", _FORWARD, "its output"), _if_finite(output, error)
+            errors = _residual_token_errors(found.outputs[number], output, self._real.inputs[number])
+            error = _max_error([errors[tokens].square().mean().sqrt() for tokens in self._examples(number)])
+            yield (f"block {number}", _FORWARD, "its output"), _error_if_finite(output, error)
         if self._with_head:
-            error = _worst(
+            error = _max_error(
                 [(found.log_probs - expected.log_probs).square().mean().sqrt() / self.logit_spread]
             )
-            yield ("the head", _FORWARD, "a log-probability"), _if_finite(expected.log_probs, error)
+            yield ("the head", _FORWARD, "a log-probability"), _error_if_finite(expected.log_probs, error)
         if self.has_head and found.head_gradient is not None and expected.head_gradient is not None:
             pair = found.head_gradient, expected.head_gradient
-            yield ("the head", _BACKWARD, "its input's gradient"), self._if_in_range(*pair, _error(*pair))
+            yield (
+                ("the head", _BACKWARD, "its input's gradient"),
+                self._if_in_range(*pair, _relative_l2_error(*pair)),
+            )
         for number in self.blocks:
             yield from self._gradient_errors(number, found)
 
-    def _gradient_errors(self, number: int, found: ActivationTrace) -> Iterator[tuple[Key, float | None]]:
+    def _gradient_errors(
+        self, number: int, found: ActivationTrace
+    ) -> Iterator[tuple[ErrorKey, float | None]]:
         expected, place = self._expected, f"block {number}"
         if number in found.input_gradients:
             pair = found.input_gradients[number], expected.input_gradients[number]
             tensors = *pair, self.gradients[number]
             by_example = [
-                _token_errors(*(it[tokens][None] for it in tensors)) for tokens in self._examples(number)
+                _residual_token_errors(*(it[tokens][None] for it in tensors))
+                for tokens in self._examples(number)
             ]
-            yield (place, _BACKWARD, "its input's gradient"), self._if_in_range(*pair, _worst(by_example))
+            yield (place, _BACKWARD, "its input's gradient"), self._if_in_range(*pair, _max_error(by_example))
         sketches = found.weight_gradients.get(number, {})
         if names := sorted(sketches.keys() & expected.weight_gradients[number].keys()):
             ours, theirs = (
                 torch.stack([it[name] for name in names])
                 for it in (sketches, expected.weight_gradients[number])
             )
-            error = _error(ours, theirs)
+            error = _relative_l2_error(ours, theirs)
             yield (place, _BACKWARD, "its weights' gradient"), self._if_in_range(ours, theirs, error)
             errors = (ours - theirs).norm(dim=1) / (theirs.norm(dim=1) + _BLOCK_SHARE * theirs.norm() + 1e-30)
             # One token that goes to another expert may be all that this expert has.
             is_steady = [".lora_" in it and (number not in self._routed or "att" in it) for it in names]
             if any(is_steady):
-                error = _worst(list(errors[torch.tensor(is_steady)]))
+                error = _max_error(list(errors[torch.tensor(is_steady)]))
                 yield (place, _BACKWARD, _ONE_ADAPTER), self._if_in_range(ours, theirs, error)
 
     def _examples(self, number: int) -> list[Tensor]:
@@ -204,14 +219,14 @@ class ReferenceComparison:
     def _if_in_range(self, found: Tensor, expected: Tensor, error: float) -> float | None:
         """When a gradient overflows float16, training skips the update and lowers the loss scale."""
         has_overflowed = self._dtype == torch.float16 and not found.isfinite().all()
-        return None if has_overflowed else _if_finite(expected, error)
+        return None if has_overflowed else _error_if_finite(expected, error)
 
 
-def _if_finite(expected: Tensor, error: float) -> float | None:
+def _error_if_finite(expected: Tensor, error: float) -> float | None:
     return error if expected.isfinite().all() else None
 
 
-def _token_errors(found: Tensor, expected: Tensor, residual: Tensor) -> Tensor:
+def _residual_token_errors(found: Tensor, expected: Tensor, residual: Tensor) -> Tensor:
     def norms(tensor: Tensor) -> Tensor:
         return tensor.flatten(1).double().norm(dim=1)
 
@@ -219,10 +234,10 @@ def _token_errors(found: Tensor, expected: Tensor, residual: Tensor) -> Tensor:
     return norms(found - expected) / size.clamp(min=1e-30)
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
-    return _worst([(found - expected).double().norm() / expected.double().norm().clamp(min=1e-30)])
+def _relative_l2_error(found: Tensor, expected: Tensor) -> float:
+    return _max_error([(found - expected).double().norm() / expected.double().norm().clamp(min=1e-30)])
 
 
-def _worst(errors: list[Tensor]) -> float:
+def _max_error(errors: list[Tensor]) -> float:
     """Infinite where one isn't a number."""
     return max(math.inf if it.isnan() else it.item() for it in errors)

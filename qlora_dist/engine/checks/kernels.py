@@ -18,26 +18,31 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.checks.small_model import CPU, PROBE_EXAMPLES, SmallCopy
+from qlora_dist.engine.checks.small_model import CPU, PROBE_EXAMPLES, TinyModelCopy
 from qlora_dist.errors import ExplainedError, InputError
-from qlora_dist.generation import PaddedContinuations, TreeContinuations
+from qlora_dist.generation import PaddedDecodeBatch, TreeDecodeBatch
 from qlora_dist.kernels import registry as ops
 from qlora_dist.kernels.attention import NO_PARENT, AttentionOptions, Segments
-from qlora_dist.kernels.fast_attention import SHORTEST_ROW
-from qlora_dist.kernels.head import HeadOptions, losses_leaving_gradient
+from qlora_dist.kernels.fast_attention import FLEX_MIN_TOKENS
+from qlora_dist.kernels.head import LMHeadOptions, cross_entropy_in_place
 from qlora_dist.kernels.layers import Activation
 from qlora_dist.kernels.registry import (
-    COST_WITHOUT,
-    FROM_LIGER,
-    NEED_PACKING,
+    COST_WITHOUT_KERNEL,
+    KERNELS_NEEDING_PACKING,
+    LIGER_KERNELS,
     Kernel,
     Kernels,
-    find_triton_obstacles,
+    unavailable_triton_kernels,
 )
-from qlora_dist.models.attention import find_recurrent_layers, find_unpacked_layers, has_recurrent_kernels
-from qlora_dist.models.patching import BLOCKS, OFFSET_NORMS, mlp_activation, usable_liger_kernels
+from qlora_dist.models.attention import find_recurrent_layers, find_unpackable_layers, has_recurrent_kernels
+from qlora_dist.models.patching import (
+    GEMMA_NORM_CLASSES,
+    LLAMA_BLOCK_CLASSES,
+    mlp_activation,
+    usable_liger_kernels,
+)
 from qlora_dist.models.quantize import find_fused_experts
-from qlora_dist.models.skeleton import head_shapes, layer_configs
+from qlora_dist.models.skeleton import attention_head_shapes, layer_configs
 from qlora_dist.runtime.device import Device
 
 logger = logging.getLogger(__name__)
@@ -46,12 +51,12 @@ _TOKENS = 3
 _EPS = 1e-5
 # Liger's plain norm has a second kernel for this many rows of at most this width, as a norm of each head gets.
 _MANY_ROWS, _NARROW = 2**15, 256
-_APART = (NO_PARENT,) * 4
-_TREE = (NO_PARENT, 0, 1, 0)
+_UNSHARED_PARENTS = (NO_PARENT,) * 4
+_TREE_PARENTS = (NO_PARENT, 0, 1, 0)
 
-_PLAIN: Kernels = frozenset()
-_EXACT = 1e-4
-# Relative errors that rounding alone explains on a device. A card's float32 may be TF32, which rounds as float16 does.
+_NO_KERNELS: Kernels = frozenset()
+_FLOAT32_TOLERANCE = 1e-4
+# Relative errors that rounding alone explains on a device. A GPU's float32 may be TF32, which rounds as float16 does.
 _DEVICE_TOLERANCE = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LORA_KERNELS = {Kernel.LORA, Kernel.MLP, Kernel.PROJECTIONS, Kernel.LIGER_GATE, Kernel.LIGER_ROTARY}
 _FAST_STEP = "the fast step"
@@ -68,19 +73,21 @@ class KernelTestCase(NamedTuple):
     shapes: Sequence[tuple[int, ...]]
 
 
-def compare_with_twin(
+def compare_kernel_to_reference(
     kernel: Kernel, bare: PreTrainedModel, device: torch.device, dtype: torch.dtype
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs of what the kernel gives on `device`, and what the plain code gives in float32 on the CPU."""
     generator = torch.Generator().manual_seed(0)
-    for trial in TRIALS[kernel](bare):
+    for trial in KERNEL_TEST_CASES[kernel](bare):
         inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in trial.shapes]
         found = trial.run(frozenset({kernel}), *(it.to(device, copy=True) for it in inputs))
         expected = trial.run(frozenset(), *(it.to(torch.float32, copy=True) for it in inputs))
         yield from ((one.detach().cpu(), other.detach()) for one, other in zip(found, expected, strict=True))
 
 
-def _with_gradients(function: Callable[..., Tensor | Sequence[Tensor]], *inputs: Tensor) -> list[Tensor]:
+def _outputs_and_gradients(
+    function: Callable[..., Tensor | Sequence[Tensor]], *inputs: Tensor
+) -> list[Tensor]:
     leaves = [tensor.requires_grad_() for tensor in inputs]
     outputs = function(*(leaf.clone() for leaf in leaves))
     outputs = [outputs] if isinstance(outputs, Tensor) else outputs
@@ -100,14 +107,16 @@ def _run_attention_case(
         query, key, value = (it.transpose(1, 2) for it in states)
         return ops.attend(query, key, value, segments, options, kernels)
 
-    return _with_gradients(attend, *inputs)
+    return _outputs_and_gradients(attend, *inputs)
 
 
-def _varlen_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
+def _varlen_attention_cases(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
     lengths = [70, 130, 19, 11]
-    for group, size in {(shape.heads // shape.key_heads, shape.size) for shape in head_shapes(bare.config)}:
+    for group, size in {
+        (shape.heads // shape.key_heads, shape.size) for shape in attention_head_shapes(bare.config)
+    }:
         shapes = [(1, sum(lengths), heads, size) for heads in (2 * group, 2, 2)]
-        for parents, window in ((_APART, 33), (_TREE, None), (_TREE, 90)):
+        for parents, window in ((_UNSHARED_PARENTS, 33), (_TREE_PARENTS, None), (_TREE_PARENTS, 90)):
             yield KernelTestCase(
                 functools.partial(
                     _run_attention_case, lengths, parents, AttentionOptions(size**-0.5, window)
@@ -116,24 +125,27 @@ def _varlen_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
             )
 
 
-def _flex_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
+def _flex_attention_cases(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
     """The second length makes torch compile the program that serves all others."""
     config = bare.config.get_text_config()
-    for heads, key_heads, size in head_shapes(bare.config):
+    for heads, key_heads, size in attention_head_shapes(bare.config):
         # The scale is compiled into the program, so it must be the one that the model's layers give.
         scale = (getattr(config, "query_pre_attn_scalar", None) or size) ** -0.5
-        for longest, parents, window in ((SHORTEST_ROW, _APART, 33), (SHORTEST_ROW + 140, _TREE, None)):
+        for longest, parents, window in (
+            (FLEX_MIN_TOKENS, _UNSHARED_PARENTS, 33),
+            (FLEX_MIN_TOKENS + 140, _TREE_PARENTS, None),
+        ):
             lengths = [70, longest, 19, 11]
             shapes = [(1, sum(lengths), count, size) for count in (heads, key_heads, key_heads)]
             options = AttentionOptions(scale, window, config.attn_logit_softcapping)
             yield KernelTestCase(functools.partial(_run_attention_case, lengths, parents, options), shapes)
 
 
-def _gate_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
+def _gated_activation_cases(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
     def run(
         activation: Activation, kernels: Kernels, gate: Tensor, value: Tensor, grad: Tensor
     ) -> list[Tensor]:
-        middle = ops.choose_gate(activation, gate, kernels)
+        middle = ops.choose_gated_activation(activation, gate, kernels)
         output = middle.forward(gate, value)
         return [output, *middle.backward(gate, value, with_output=False)[1](grad)]
 
@@ -142,20 +154,20 @@ def _gate_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
         yield KernelTestCase(functools.partial(run, activation), [(_TOKENS, width)] * 3)
 
 
-def _norm_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
+def _rms_norm_cases(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
     def offset(kernels: Kernels, inputs: Tensor, weight: Tensor) -> Tensor:
-        return ops.offset_norm(inputs, weight / 4, _EPS, kernels)
+        return ops.gemma_rms_norm(inputs, weight / 4, _EPS, kernels)
 
     def with_sum(kernels: Kernels, added: Tensor, residual: Tensor, weight: Tensor) -> Sequence[Tensor]:
-        return ops.add_and_norm(added, residual, weight / 4, _EPS, kernels)
+        return ops.add_rms_norm(added, residual, weight / 4, _EPS, kernels)
 
     def run(
         norm: Callable[..., Tensor | Sequence[Tensor]], kernels: Kernels, *inputs: Tensor
     ) -> list[Tensor]:
         *states, weight = inputs
         # The backward kernel is compiled once with the weight's gradient, and once without.
-        frozen = _with_gradients(lambda *it: norm(kernels, *it, weight), *states)
-        trained = _with_gradients(functools.partial(norm, kernels), *inputs)
+        frozen = _outputs_and_gradients(lambda *it: norm(kernels, *it, weight), *states)
+        trained = _outputs_and_gradients(functools.partial(norm, kernels), *inputs)
         # Among so many, a fault in the rows that fill no whole block would pass for rounding.
         return [*frozen, *trained, *(it[:, -_TOKENS:] for it in frozen)]
 
@@ -164,64 +176,70 @@ def _norm_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
         torch.cuda.get_device_properties(None).multi_processor_count if torch.cuda.is_available() else 0
     )
     rows = programs + _TOKENS
-    for width in {len(it.weight) for it in bare.modules() if type(it).__name__ in OFFSET_NORMS}:
+    for width in {len(it.weight) for it in bare.modules() if type(it).__name__ in GEMMA_NORM_CLASSES}:
         for count in (rows, _MANY_ROWS + _TOKENS) if width <= _NARROW else (rows,):
             yield KernelTestCase(functools.partial(run, offset), [(1, count, width), (width,)])
-    if any(type(it).__name__ in BLOCKS for it in bare.modules()):
+    if any(type(it).__name__ in LLAMA_BLOCK_CLASSES for it in bare.modules()):
         width = layer_configs(bare.config)[0].hidden_size
         yield KernelTestCase(functools.partial(run, with_sum), [(1, rows, width), (1, rows, width), (width,)])
 
 
-def _rotary_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
+def _rotary_cases(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
     def run(kernels: Kernels, query: Tensor, key: Tensor, angles: Tensor) -> list[Tensor]:
         angles = angles.repeat(1, 1, 2)
-        return _with_gradients(
-            lambda q, k: ops.rotate_both(q, k, angles.cos(), angles.sin(), kernels), query, key
+        return _outputs_and_gradients(
+            lambda q, k: ops.apply_rotary_qk(q, k, angles.cos(), angles.sin(), kernels), query, key
         )
 
-    for heads, key_heads, size in head_shapes(bare.config):
+    for heads, key_heads, size in attention_head_shapes(bare.config):
         yield KernelTestCase(
             run, [(1, _TOKENS, heads, size), (1, _TOKENS, key_heads, size), (1, _TOKENS, size // 2)]
         )
 
 
-def _softmax_trials(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
+def _cross_entropy_cases(bare: PreTrainedModel) -> Iterator[KernelTestCase]:
     config = bare.config.get_text_config()
     softcap = getattr(config, "final_logit_softcapping", None)
 
     def run(kernels: Kernels, logits: Tensor) -> list[Tensor]:
         targets = torch.tensor([0, config.vocab_size // 2, config.vocab_size - 1]).to(logits.device)
-        options = HeadOptions(
-            logits.dtype, _TOKENS, softcap=softcap, softmax=ops.choose_softmax(logits, kernels)
+        options = LMHeadOptions(
+            logits.dtype, _TOKENS, softcap=softcap, softmax=ops.choose_cross_entropy_kernel(logits, kernels)
         )
         # Spread out, so that the target's own gradient doesn't hide all the others.
-        return [losses_leaving_gradient(logits.mul_(8), targets, options), logits]
+        return [cross_entropy_in_place(logits.mul_(8), targets, options), logits]
 
     yield KernelTestCase(run, [(_TOKENS, config.vocab_size)])
 
 
-TRIALS = {
-    Kernel.VARLEN_ATTENTION: _varlen_trials,
-    Kernel.FLEX_ATTENTION: _flex_trials,
-    Kernel.LIGER_GATE: _gate_trials,
-    Kernel.LIGER_NORM: _norm_trials,
-    Kernel.LIGER_ROTARY: _rotary_trials,
-    Kernel.LIGER_SOFTMAX: _softmax_trials,
+KERNEL_TEST_CASES = {
+    Kernel.VARLEN_ATTENTION: _varlen_attention_cases,
+    Kernel.FLEX_ATTENTION: _flex_attention_cases,
+    Kernel.LIGER_GATE: _gated_activation_cases,
+    Kernel.LIGER_NORM: _rms_norm_cases,
+    Kernel.LIGER_ROTARY: _rotary_cases,
+    Kernel.LIGER_SOFTMAX: _cross_entropy_cases,
 }
 
 
 def choose_kernels(
-    copy: SmallCopy, ranks: Ranks, dtype: torch.dtype, bare: PreTrainedModel, *, hides_adapters: bool
+    copy: TinyModelCopy, ranks: Ranks, dtype: torch.dtype, bare: PreTrainedModel, *, hides_adapters: bool
 ) -> Kernels:
     """Those that pass on every rank. Says what it switches off, and what that costs."""
     device = ranks.device
-    kernels, unfit = _offer(bare, ranks, hides_adapters) if copy.source.settings.fast_path else (_PLAIN, {})
-    # Each card is tried, and each node's CPU once.
-    own = find_faults(copy, kernels, device, dtype) if ranks.local_rank == 0 or not device.is_cpu else {}
+    kernels, unfit = (
+        _candidate_kernels(bare, ranks, hides_adapters)
+        if copy.source.settings.fast_path
+        else (_NO_KERNELS, {})
+    )
+    # Each GPU is tried, and each node's CPU once.
+    own = (
+        find_kernel_faults(copy, kernels, device, dtype) if ranks.local_rank == 0 or not device.is_cpu else {}
+    )
     if not device.is_cpu and not own.keys() & {_MODEL, _DEVICE, _FAST_STEP, Kernel.PACKING}:
         own |= _find_faults_at_real_size(bare, kernels - own.keys(), device, dtype)
     if ranks.rank == 0 and ranks.world_size > 1 and not own.keys() & {_MODEL, _FAST_STEP, Kernel.HEAD}:
-        own |= _try_dividing_vocabulary(copy, kernels - own.keys())
+        own |= _check_vocabulary_sharding(copy, kernels - own.keys())
     faults: dict[str, str] = {}
     for rank, (host, found) in enumerate(ranks.gather((ranks.host, own))):
         for part, fault in found.items():
@@ -243,101 +261,107 @@ def choose_kernels(
             "Taking the plain path, which is slower and holds every token's logits in memory."
             f" The fast step doesn't fit this model: {faults[_FAST_STEP]}."
         )
-        return _PLAIN
-    kernels -= {*faults, *(NEED_PACKING if Kernel.PACKING in faults else ())}
+        return _NO_KERNELS
+    kernels -= {*faults, *(KERNELS_NEEDING_PACKING if Kernel.PACKING in faults else ())}
     for kernel in Kernel:
         if kernel in faults:
             logger.warning(
-                f"Switched off {kernel}, on all ranks: {faults[kernel]}. {COST_WITHOUT[kernel]}."
+                f"Switched off {kernel}, on all ranks: {faults[kernel]}. {COST_WITHOUT_KERNEL[kernel]}."
                 " The rest of the fast step stays on."
             )
     for reason in dict.fromkeys(unfit.values()) if Kernel.PACKING not in faults else ():
         missing = [kernel for kernel in Kernel if unfit.get(kernel) == reason]
-        costs = ". ".join(dict.fromkeys(COST_WITHOUT[kernel] for kernel in missing))
+        costs = ". ".join(dict.fromkeys(COST_WITHOUT_KERNEL[kernel] for kernel in missing))
         logger.info(f"Running without {', '.join(missing)}: {reason}. {costs}.")
     return kernels
 
 
-def _offer(bare: PreTrainedModel, ranks: Ranks, hides_adapters: bool) -> tuple[Kernels, dict[Kernel, str]]:
+def _candidate_kernels(
+    bare: PreTrainedModel, ranks: Ranks, hides_adapters: bool
+) -> tuple[Kernels, dict[Kernel, str]]:
     """The kernels that are worth trying, and why some that the model could use aren't among them."""
     device = ranks.device
     needless = set(_LORA_KERNELS if hides_adapters else ())
     needless |= set() if device.has_varlen_attention else {Kernel.VARLEN_ATTENTION}
     needless |= {Kernel.RECURRENT} if device.is_cpu else {Kernel.BLOCKWISE_ATTENTION, Kernel.STREAMED_HEAD}
-    needless |= FROM_LIGER - usable_liger_kernels(bare) if device.type == "cuda" else FROM_LIGER
+    needless |= LIGER_KERNELS - usable_liger_kernels(bare) if device.type == "cuda" else LIGER_KERNELS
     caps_scores = getattr(bare.config.get_text_config(), "attn_logit_softcapping", None)
     needless |= set() if caps_scores and device.has_varlen_attention else {Kernel.FLEX_ATTENTION}
     needless |= set() if find_fused_experts(bare) else {Kernel.EXPERTS}
     needless |= set() if find_recurrent_layers(bare) else {Kernel.RECURRENT}
     needless |= {Kernel.DIVIDED_VOCABULARY} if hides_adapters else set()
     unfit = {}
-    if find_unpacked_layers(bare) and hides_adapters:
-        needless |= NEED_PACKING
+    if find_unpackable_layers(bare) and hides_adapters:
+        needless |= KERNELS_NEEDING_PACKING
         unfit[Kernel.PACKING] = (
             "some layers take the examples apart, and fsdp1 can run a layer only once in a pass"
         )
-    elif find_unpacked_layers(bare):
+    elif find_unpackable_layers(bare):
         unfit[Kernel.PREFIX_TREE] = "some of this model's layers need each example whole"
     if Kernel.RECURRENT not in needless and not has_recurrent_kernels():
         unfit[Kernel.RECURRENT] = "they need causal-conv1d, and flash-linear-attention or mamba-ssm"
-    for obstacles in ranks.gather(find_triton_obstacles()) if device.type == "cuda" else ():
+    for obstacles in ranks.gather(unavailable_triton_kernels()) if device.type == "cuda" else ():
         unfit |= {kernel: reason for kernel, reason in obstacles.items() if kernel not in needless}
     return frozenset(Kernel) - needless - set(unfit), unfit
 
 
-def find_faults(copy: SmallCopy, kernels: Kernels, device: Device, dtype: torch.dtype) -> dict[str, str]:
+def find_kernel_faults(
+    copy: TinyModelCopy, kernels: Kernels, device: Device, dtype: torch.dtype
+) -> dict[str, str]:
     """What is wrong, by the name of each part that must go."""
     if not kernels and device.is_cpu:
         return {}
     copy = copy.that_runs()
     try:
-        comparison = _Comparison(copy, device, dtype)
+        comparison = _KernelComparison(copy, device, dtype)
     except Exception as error:
         logger.debug("The small copy fails on the plain path:", exc_info=True)
-        return _explain_plain_failure(copy, error) if kernels else {}
+        return _explain_reference_failure(copy, error) if kernels else {}
     faults: dict[str, str] = {}
     if not kernels or comparison.find_fault(kernels):
         if copy.sees_later_tokens():
             return {_MODEL: "its tokens see the ones after them"}
         if not device.is_cpu and (fault := comparison.find_device_fault()):
             return {_DEVICE: f"even on the plain path, {fault}"}
-        faults = _narrow_down(comparison.find_fault, kernels)
-    left = _PLAIN if Kernel.PACKING in faults else kernels - set(faults)
+        faults = _isolate_faulty_kernels(comparison.find_fault, kernels)
+    left = _NO_KERNELS if Kernel.PACKING in faults else kernels - set(faults)
     if Kernel.RECURRENT in left and copy.leaks_between_examples(left, device, dtype):
         faults[Kernel.RECURRENT] = "on a small copy of the model one example changes the next"
     return faults
 
 
-def _try_dividing_vocabulary(copy: SmallCopy, kernels: Kernels) -> dict[str, str]:
+def _check_vocabulary_sharding(copy: TinyModelCopy, kernels: Kernels) -> dict[str, str]:
     """It shows a model that reads the embedding's weight by itself."""
     if Kernel.DIVIDED_VOCABULARY not in kernels:
         return {}
-    kernels -= NEED_PACKING if Kernel.PACKING not in kernels else frozenset()
+    kernels -= KERNELS_NEEDING_PACKING if Kernel.PACKING not in kernels else frozenset()
     copy = copy.that_runs()
     divided = dataclasses.replace(copy, divides_vocabulary=True)
     fault = _fault_or_exception(
-        lambda: _too_large({"loss": _relative_error(divided.measure(kernels)[0], copy.expected[0])}, _EXACT)
+        lambda: _describe_excess_error(
+            {"loss": _relative_error(divided.measure(kernels)[0], copy.expected[0])}, _FLOAT32_TOLERANCE
+        )
     )
     return {Kernel.DIVIDED_VOCABULARY: fault} if fault else {}
 
 
-def _explain_plain_failure(copy: SmallCopy, error: Exception) -> dict[str, str]:
+def _explain_reference_failure(copy: TinyModelCopy, error: Exception) -> dict[str, str]:
     """Unless something shows that the real model would fail too, the shrinking may be to blame."""
     if copy.quantization != "none" and not _fault_or_exception(
         dataclasses.replace(copy, quantization="none").run_plainly
     ):
-        return {_MODEL: f"it runs only with --quantization none; quantised, {_cannot_run(error)}"}
+        return {_MODEL: f"it runs only with --quantization none; quantised, {_describe_run_failure(error)}"}
     if copy.needs_more_than_text():
-        return {_MODEL: f"without pictures or sound, {_cannot_run(error)}"}
-    return {_FAST_STEP: _cannot_run(error)}
+        return {_MODEL: f"without images or sound, {_describe_run_failure(error)}"}
+    return {_FAST_STEP: _describe_run_failure(error)}
 
 
-def generation_obstacle(copy: SmallCopy, kernels: Kernels, *, as_tree: bool = False) -> str | None:
+def find_kv_cache_fault(copy: TinyModelCopy, kernels: Kernels, *, as_tree: bool = False) -> str | None:
     """Why a batch of prompts and a cache don't give what each whole text gives on its own. None if they do."""
     copy = copy.that_runs()
     try:
         copy.run_plainly()
-        plain = copy.build(_PLAIN)
+        plain = copy.build(_NO_KERNELS)
     except Exception:
         # Such a model is on the plain path, where the cache is transformers' own affair.
         logger.debug("There is no small copy to try the cache on:", exc_info=True)
@@ -348,7 +372,7 @@ def generation_obstacle(copy: SmallCopy, kernels: Kernels, *, as_tree: bool = Fa
         scorer = copy.build(kernels) if kernels else plain
         prompts = [example.input_ids.tolist() for example in PROBE_EXAMPLES]
         tokens = sum(map(len, prompts))
-        batch = TreeContinuations(prompts, 2, tokens, CPU.torch) if as_tree else PaddedContinuations(prompts)
+        batch = TreeDecodeBatch(prompts, 2, tokens, CPU.torch) if as_tree else PaddedDecodeBatch(prompts)
         for token in (5, 7):
             scorer(batch)
             for row in batch.rows:
@@ -356,13 +380,13 @@ def generation_obstacle(copy: SmallCopy, kernels: Kernels, *, as_tree: bool = Fa
         expected = torch.cat([plain.model(input_ids=torch.tensor([row])).logits[:, -1] for row in batch.rows])
         return {"prediction": _relative_error(scorer(batch), expected)}
 
-    return _fault_or_exception(lambda: _too_large(errors(), _EXACT))
+    return _fault_or_exception(lambda: _describe_excess_error(errors(), _FLOAT32_TOLERANCE))
 
 
-class _Comparison:
+class _KernelComparison:
     """Against the plain path in float32 on the CPU."""
 
-    def __init__(self, copy: SmallCopy, device: Device, dtype: torch.dtype) -> None:
+    def __init__(self, copy: TinyModelCopy, device: Device, dtype: torch.dtype) -> None:
         self._copy = copy
         self._device = device
         self._dtype = dtype
@@ -370,7 +394,9 @@ class _Comparison:
 
     def find_fault(self, kernels: Kernels) -> str | None:
         """None if the fast step agrees when it uses `kernels`."""
-        fault = _fault_or_exception(lambda: _too_large(self._errors(kernels, CPU, torch.float32), _EXACT))
+        fault = _fault_or_exception(
+            lambda: _describe_excess_error(self._errors(kernels, CPU, torch.float32), _FLOAT32_TOLERANCE)
+        )
         if fault or (self._device.is_cpu and self._dtype == torch.float32):
             return fault
         return _fault_or_exception(lambda: self._beyond_rounding(kernels, margin=1))
@@ -378,22 +404,22 @@ class _Comparison:
     def find_device_fault(self) -> str | None:
         """Only clearly wrong numbers count. An exception is the small copy's own, or will come in the run too."""
         try:
-            return self._beyond_rounding(_PLAIN, margin=3)
+            return self._beyond_rounding(_NO_KERNELS, margin=3)
         except Exception:
             logger.debug("The small copy fails on the device:", exc_info=True)
             return None
 
     def _beyond_rounding(self, kernels: Kernels, margin: int) -> str | None:
         errors = self._errors(kernels, self._device, self._dtype)
-        fault = _too_large(errors, margin * _DEVICE_TOLERANCE[self._dtype]) and _too_large(
-            errors, margin * 2 * self._rounding
-        )
+        fault = _describe_excess_error(
+            errors, margin * _DEVICE_TOLERANCE[self._dtype]
+        ) and _describe_excess_error(errors, margin * 2 * self._rounding)
         return fault and f"in {str(self._dtype).removeprefix('torch.')} on {self._device.name}, {fault}"
 
     @functools.cached_property
     def _rounding(self) -> float:
         """Some models round worse than most. The CPU's plain path in the run's type shows by how much."""
-        return max(self._errors(_PLAIN, CPU, self._dtype).values())
+        return max(self._errors(_NO_KERNELS, CPU, self._dtype).values())
 
     def _errors(self, kernels: Kernels, device: Device, dtype: torch.dtype) -> Errors:
         log_probs, grads = self._copy.measure(kernels, device, dtype)
@@ -409,12 +435,12 @@ class _Comparison:
         }
 
 
-def _narrow_down(find_fault: Callable[[Kernels], str | None], kernels: Kernels) -> dict[str, str]:
+def _isolate_faulty_kernels(find_fault: Callable[[Kernels], str | None], kernels: Kernels) -> dict[str, str]:
     """The kernels fail together, so start from none, and add each one that does no harm."""
-    passed = _PLAIN
+    passed = _NO_KERNELS
     faults: dict[str, str] = {}
     for kernel in Kernel:
-        if kernel not in kernels or (kernel in NEED_PACKING and Kernel.PACKING in faults):
+        if kernel not in kernels or (kernel in KERNELS_NEEDING_PACKING and Kernel.PACKING in faults):
             continue
         if fault := find_fault(passed | {kernel}):
             faults[kernel] = fault
@@ -428,10 +454,10 @@ def _fault_or_exception(compare: Callable[[], str | None], subject: str = _SMALL
         return compare()
     except Exception as error:
         logger.debug("A start-up comparison failed:", exc_info=True)
-        return _cannot_run(error, subject)
+        return _describe_run_failure(error, subject)
 
 
-def _too_large(errors: Errors, tolerance: float) -> str | None:
+def _describe_excess_error(errors: Errors, tolerance: float) -> str | None:
     logger.debug(f"Relative errors of a start-up comparison: {errors}")
     name = max(errors, key=errors.__getitem__)
     return (
@@ -441,7 +467,7 @@ def _too_large(errors: Errors, tolerance: float) -> str | None:
     )
 
 
-def _cannot_run(error: Exception, subject: str = _SMALL_COPY) -> str:
+def _describe_run_failure(error: Exception, subject: str = _SMALL_COPY) -> str:
     return f"{subject} can't run it ({type(error).__name__}: {error}".splitlines()[0] + ")"
 
 
@@ -449,12 +475,12 @@ def _find_faults_at_real_size(
     bare: PreTrainedModel, kernels: Kernels, device: Device, dtype: torch.dtype
 ) -> dict[str, str]:
     def compare(kernel: Kernel) -> str | None:
-        pairs = compare_with_twin(kernel, bare, device.torch, dtype)
+        pairs = compare_kernel_to_reference(kernel, bare, device.torch, dtype)
         error = max(itertools.starmap(_relative_error, pairs), default=0.0)
         return f"its result differs by {error:.1e}" if error > _DEVICE_TOLERANCE[dtype] else None
 
     faults: dict[str, str] = {}
-    for kernel in filter(kernels.__contains__, TRIALS):
+    for kernel in filter(kernels.__contains__, KERNEL_TEST_CASES):
         if fault := _fault_or_exception(functools.partial(compare, kernel), subject="the device"):
             faults[kernel] = f"at the model's own size, {fault}"
     return faults

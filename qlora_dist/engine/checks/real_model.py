@@ -13,74 +13,84 @@ import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
 
-from qlora_dist.data.batch import pack_row
-from qlora_dist.data.cache import Example, TokenStore
+from qlora_dist.data.batch import collate_packed
+from qlora_dist.data.cache import Example, TokenizedDataset
 from qlora_dist.distributed.strategy import Strategy
-from qlora_dist.engine.checks.checksums import CheckFailed, Checksums, Fault, Weight, raise_together
-from qlora_dist.engine.checks.compare import ReferenceComparison, choose_blocks
-from qlora_dist.engine.checks.reference import HostReferenceModel, TrainedValues
+from qlora_dist.engine.checks.checksums import (
+    ModelCheckError,
+    ModelFault,
+    TrackedWeight,
+    WeightChecksums,
+    raise_fault_on_all_ranks,
+)
+from qlora_dist.engine.checks.compare import ReferenceComparison, choose_blocks_to_compare
+from qlora_dist.engine.checks.reference import HostReferenceModel, TrainableTensors
 from qlora_dist.engine.checks.trace import (
     SKETCH_SIZE,
+    ActivationRecorder,
     ActivationTrace,
-    BlockRecorder,
-    HiddenLayout,
+    HiddenStateLayout,
     count_sketch,
-    plain_name,
+    trainable_tensor_name,
 )
 from qlora_dist.engine.forward import MicroBatch
 from qlora_dist.engine.step import StepEngine
-from qlora_dist.generation import Decoding
+from qlora_dist.generation import DecodingPlan
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models.load import WeightReader
-from qlora_dist.models.meta_model import Blueprint
+from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.patching import trainable_token_rows
-from qlora_dist.models.skeleton import causal_lm, embedding_names, towers_of
+from qlora_dist.models.skeleton import embedding_and_head_names, get_towers, unwrap_peft
 from qlora_dist.runtime.logs import summarize_error
 
 logger = logging.getLogger(__name__)
 
-_LENGTH = 16
+_CHECK_SEQUENCE_LENGTH = 16
 # The shortest prefix that a tree shares.
-_SHARED = 8
-_DECODED = 3
+_SHARED_PREFIX_LENGTH = 8
+_DECODED_TOKENS = 3
 _FLOAT16_LOSS_SCALE = 2.0**6
 # What the ranks' gradients may lose as they are summed, beside their size.
-_SUM_ROUNDING = 1e-2
+_GRADIENT_SUM_TOLERANCE = 1e-2
 # Of a decoded token's log-probability, beside the logits' spread. All blocks' rounding adds up in it.
-_DECODING_ROUNDING = 0.15
+_DECODING_TOLERANCE = 0.15
 _STATES_GATHERED = 8
-_SUM = "the summed gradient"
+_SUMMED_GRADIENT = "the summed gradient"
 _SLOWER_DECODING = {"tree": "padded", "padded": "uncached"}
 
 
-def check_weights(checksums: Checksums, strategy: Strategy) -> None:
-    """Raise CheckFailed, on all ranks, unless a forward pass receives the bits that `checksums` expects."""
+def verify_weight_checksums(checksums: WeightChecksums, strategy: Strategy) -> None:
+    """Raise ModelCheckError, on all ranks, unless a forward pass receives the bits that `checksums` expects."""
     with torch.no_grad(), checksums.watching() as passes:
-        strategy.forward(MicroBatch([], head_chunk_tokens=_LENGTH))
+        strategy.forward(MicroBatch([], loss_chunk_tokens=_CHECK_SEQUENCE_LENGTH))
     passes.verify()
     strategy.release()
 
 
 @dataclasses.dataclass
-class RealModelCheck:
-    """All ranks call each method together, and all raise CheckFailed if any finds a fault."""
+class LoadedModelCheck:
+    """All ranks call each method together, and all raise ModelCheckError if any finds a fault."""
 
     engine: StepEngine
-    blueprint: Blueprint
+    meta_model: MetaModel
     reader: WeightReader
-    checksums: Checksums
+    checksums: WeightChecksums
 
-    def before_training(self, store: TokenStore, decoding: Decoding | None) -> Decoding | None:
+    def before_training(self, store: TokenizedDataset, decoding: DecodingPlan | None) -> DecodingPlan | None:
         """For a model that has not been restored yet. Returns a way of decoding that passes, if one is given."""
         started = time.monotonic()
         self.checksums.settle()
         self.checksums.gather_trainable(unchanged=True)
         replica = self._strategy.ranks.rank // self._strategy.layout.sequence_parallel
-        context = getattr(self.blueprint.bare.config.get_text_config(), "max_position_embeddings", None)
-        ids = choose_tokens(store, replica, context if context and 0 < context < _LENGTH else _LENGTH)
+        context = getattr(self.meta_model.bare.config.get_text_config(), "max_position_embeddings", None)
+        ids = choose_dry_run_tokens(
+            store,
+            replica,
+            context if context and 0 < context < _CHECK_SEQUENCE_LENGTH else _CHECK_SEQUENCE_LENGTH,
+        )
         spread, leading = self._choose_blocks()
         with self._nonzero_adapters({*spread, *leading}) as trained:
-            rehearsal = _Rehearsal(self, ids, spread, leading, trained)
+            rehearsal = _DryRunStep(self, ids, spread, leading, trained)
             rehearsal.run()
             decoding = decoding and self._choose_decoding(decoding, ids, rehearsal)
         if rehearsal.left_out:
@@ -104,7 +114,7 @@ class RealModelCheck:
         """After a restore and before a save: a pass must get the base as loaded, and what the optimizer holds."""
         self.checksums.gather_trainable(unchanged=False)
         self.engine.scorer.eval()
-        check_weights(self.checksums, self._strategy)
+        verify_weight_checksums(self.checksums, self._strategy)
 
     @property
     def _strategy(self) -> Strategy:
@@ -112,22 +122,24 @@ class RealModelCheck:
 
     def _choose_blocks(self) -> tuple[list[int], list[int]]:
         """Those to compare, and those in their place if it turns out that none can be skipped."""
-        if self.blueprint.quantized_training != "none":
+        if self.meta_model.quantized_training != "none":
             return [], []  # It rounds in its products, so they differ from plain ones by design.
-        bare, threads = self.blueprint.bare, min(self._strategy.ranks.gather(torch.get_num_threads()))
+        bare, threads = self.meta_model.bare, min(self._strategy.ranks.gather(torch.get_num_threads()))
         places = {weight.place for weight in self.checksums.trainable}
         trained = [number for number in range(len(self.checksums.blocks)) if f"block {number}" in places]
-        return choose_blocks(bare, trained, threads), choose_blocks(bare, trained, threads, leading_only=True)
+        return choose_blocks_to_compare(bare, trained, threads), choose_blocks_to_compare(
+            bare, trained, threads, leading_only=True
+        )
 
     @contextlib.contextmanager
-    def _nonzero_adapters(self, blocks: set[int]) -> Iterator[TrainedValues]:
+    def _nonzero_adapters(self, blocks: set[int]) -> Iterator[TrainableTensors]:
         """An adapter starts at zero, where an error in it wouldn't show. Gives what the reference needs."""
         strategy, checksums = self._strategy, self.checksums
-        if not self.blueprint.lora_config:
-            yield TrainedValues()
+        if not self.meta_model.lora_config:
+            yield TrainableTensors()
             return
         idle = {f"block {number}" for number in set(range(len(checksums.blocks))) - blocks}
-        towers = towers_of(self.blueprint.bare)
+        towers = get_towers(self.meta_model.bare)
         values = {
             weight: strategy.gather(weight.parameter).to("cpu", copy=True)
             for weight in checksums.trainable
@@ -142,25 +154,25 @@ class RealModelCheck:
         self._restore(zeros)
         checksums.gather_trainable(unchanged=True)
 
-    def _restore(self, values: dict[Weight, Tensor]) -> None:
+    def _restore(self, values: dict[TrackedWeight, Tensor]) -> None:
         self._strategy.restore((weight.parameter, value, {}) for weight, value in values.items())
         for weight, value in values.items():
             self.checksums.expect(weight, value)
 
-    def _as_trained(self, values: dict[Weight, Tensor]) -> TrainedValues:
-        model = causal_lm(self.blueprint.model)
+    def _as_trained(self, values: dict[TrackedWeight, Tensor]) -> TrainableTensors:
+        model = unwrap_peft(self.meta_model.model)
         by_parameter = {weight.parameter: value for weight, value in values.items()}
         rows = {}
         ends = model.get_input_embeddings(), model.get_output_embeddings()
-        for name, end in zip(embedding_names(self.blueprint.bare), ends, strict=True):
+        for name, end in zip(embedding_and_head_names(self.meta_model.bare), ends, strict=True):
             parameter, tokens = (
                 trainable_token_rows(end) if isinstance(end, TrainableTokensWrapper) else (None, None)
             )
             if parameter is not None and tokens is not None:
                 rows[f"{name}.weight"] = dict(zip(tokens.tolist(), by_parameter[parameter], strict=True))  # type: ignore[index]
-        return TrainedValues({weight.name: value for weight, value in values.items()}, rows)
+        return TrainableTensors({weight.name: value for weight, value in values.items()}, rows)
 
-    def _choose_decoding(self, decoding: Decoding, ids: Tensor, rehearsal: "_Rehearsal") -> Decoding:
+    def _choose_decoding(self, decoding: DecodingPlan, ids: Tensor, rehearsal: "_DryRunStep") -> DecodingPlan:
         ids, expected, spread = self._strategy.ranks.broadcast(
             (ids, rehearsal.log_probs, rehearsal.logit_spread)
         )
@@ -168,7 +180,7 @@ class RealModelCheck:
             try:
                 self._try_decoding(decoding, ids, expected.view(len(ids), -1), spread)
                 return decoding
-            except CheckFailed as failure:
+            except ModelCheckError as failure:
                 if decoding.method not in _SLOWER_DECODING:
                     raise
                 decoding = decoding.by(_SLOWER_DECODING[decoding.method])  # type: ignore[arg-type]
@@ -176,13 +188,15 @@ class RealModelCheck:
                     f"Decoding fails its check {failure.summary}. Trying a slower way: {decoding.method}."
                 )
 
-    def _try_decoding(self, decoding: Decoding, ids: Tensor, expected: Tensor, spread: float | None) -> None:
+    def _try_decoding(
+        self, decoding: DecodingPlan, ids: Tensor, expected: Tensor, spread: float | None
+    ) -> None:
         """Force each example's own next tokens, whose log-probabilities the training pass has given."""
         ranks = self._strategy.ranks
-        lengths = [max(1, ids.shape[1] - _DECODED - row) for row in range(len(ids))]
+        lengths = [max(1, ids.shape[1] - _DECODED_TOKENS - row) for row in range(len(ids))]
         prompts = [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)] * ranks.world_size
         errors: dict[int, list[float]] = {}
-        resolution = torch.finfo(self.blueprint.storage.compute).eps
+        resolution = torch.finfo(self.meta_model.storage.compute).eps
 
         def force(logits: Tensor, numbers: Sequence[int]) -> list[int]:
             tokens = []
@@ -197,27 +211,29 @@ class RealModelCheck:
             return tokens
 
         self.engine.answer(
-            prompts, dataclasses.replace(decoding, stops=()), _DECODED, ranks.watchdog.tick, force
+            prompts, dataclasses.replace(decoding, stops=()), _DECODED_TOKENS, ranks.watchdog.tick, force
         )
         found = torch.tensor(list(errors.values()))
         # Medians, since rounding sends the odd token to other experts.
         error = max(found[:, 0].median().item(), found[:, 1:].median().item())
         logger.debug(f"Relative errors of decoding: {found.tolist()}")
         detail = f"a log-probability differs from the training pass's by {error:.1e} of the logits' spread"
-        is_wrong = error > _DECODING_ROUNDING and expected.isfinite().all()
-        raise_together(Fault("the whole model", "decoding", detail, True) if is_wrong else None, ranks)
+        is_wrong = error > _DECODING_TOLERANCE and expected.isfinite().all()
+        raise_fault_on_all_ranks(
+            ModelFault("the whole model", "decoding", detail, True) if is_wrong else None, ranks
+        )
 
 
-class _Rehearsal:
+class _DryRunStep:
     """One update, by the path that training takes, up to the optimizer's own step."""
 
     def __init__(
         self,
-        check: RealModelCheck,
+        check: LoadedModelCheck,
         ids: Tensor,
         spread: list[int],
         leading: list[int],
-        trained: TrainedValues,
+        trained: TrainableTensors,
     ) -> None:
         self._check, self._ids, self._trained = check, ids, trained
         self._spread, self._leading = spread, leading
@@ -227,7 +243,7 @@ class _Rehearsal:
             check.engine.strategy,
             check.engine.strategy.ranks,
         )
-        self._dtype = check.blueprint.storage.compute
+        self._dtype = check.meta_model.storage.compute
         self._loss_scale = _FLOAT16_LOSS_SCALE if self._dtype == torch.float16 else 1.0
         self._own_sketches: dict[Tensor, Tensor] = {}
         """Of this rank's own gradients, by parameter."""
@@ -248,22 +264,24 @@ class _Rehearsal:
         if comparison := self._comparison:
             parts = [f"block {number}" for number in comparison.blocks] + ["the head"] * comparison.has_head
         compared = [f"{', '.join(parts)} against plain transformers"] if parts else []
-        return compared + [_SUM] * (_SUM not in self.left_out)
+        return compared + [_SUMMED_GRADIENT] * (_SUMMED_GRADIENT not in self.left_out)
 
     def run(self) -> None:
         engine, strategy, checksums = self._engine, self._strategy, self._check.checksums
         engine.scorer.train()
         batch = MicroBatch(
             [Example(row, row) for row in self._ids.numpy()],
-            head_chunk_tokens=engine.head_chunk_tokens,
+            loss_chunk_tokens=engine.loss_chunk_tokens,
             share_prefixes=engine.shares_prefixes,
-            weighs_tokens_alike=engine.objective.weighs_tokens_alike,
+            has_uniform_token_weights=engine.objective.has_uniform_token_weights,
         )
         if engine.has_dropout or engine.turns_dropout_off:
             engine.scorer.model.eval()
         places, shape = self._lay_out(batch)
         blocks = checksums.blocks
-        recorder = BlockRecorder(blocks, {0, *self._candidates, len(blocks) - 1}, shape, strategy.row_sharers)
+        recorder = ActivationRecorder(
+            blocks, {0, *self._candidates, len(blocks) - 1}, shape, strategy.sp_group
+        )
         compiled = engine.scorer.compiled
         with contextlib.ExitStack() as stack:
             # The compiled blocks are compared with these in the first update.
@@ -286,20 +304,24 @@ class _Rehearsal:
         # The update comes first, so that the strategy holds no gradient if the run goes on by other kernels.
         unsummed = self._finish_update(own)
         fault = self._comparison.find_fault(self._read(recorder, own)) if self._comparison else None
-        raise_together(fault, self._ranks)
-        raise_together(unsummed, self._ranks)
+        raise_fault_on_all_ranks(fault, self._ranks)
+        raise_fault_on_all_ranks(unsummed, self._ranks)
         self.left_out += self._comparison.left_out if self._comparison else []
 
     def _lay_out(self, batch: MicroBatch) -> tuple[Tensor, tuple[int, int]]:
         """Where each example's tokens stand in the micro-batch, and its rows and columns."""
-        if Kernel.PACKING not in self._check.blueprint.kernels:
+        if Kernel.PACKING not in self._check.meta_model.kernels:
             return torch.arange(self._ids.numel()).view(self._ids.shape), (len(self._ids), self._ids.shape[1])
-        row = pack_row(batch.examples, torch.device("cpu"), share=batch.share_prefixes)
+        row = collate_packed(batch.examples, torch.device("cpu"), share=batch.share_prefixes)
         places = np.stack([row.segments.positions(leaf) for leaf in row.leaves])
         return torch.from_numpy(places), (1, row.input_ids.shape[1])
 
     def _watch_gradient(
-        self, stack: contextlib.ExitStack, recorder: BlockRecorder, weight: Weight, received: Tensor
+        self,
+        stack: contextlib.ExitStack,
+        recorder: ActivationRecorder,
+        weight: TrackedWeight,
+        received: Tensor,
     ) -> None:
         """The hook gets this rank's gradient before any engine reduces it."""
 
@@ -311,8 +333,8 @@ class _Rehearsal:
             if weight.place.startswith("block "):
                 recorder.note_weight(int(weight.place.removeprefix("block ")), received)
 
-    def _run_reference(self, recorder: BlockRecorder, places: Tensor, with_head: bool) -> None:
-        blueprint = self._check.blueprint
+    def _run_reference(self, recorder: ActivationRecorder, places: Tensor, with_head: bool) -> None:
+        meta_model = self._check.meta_model
         # A block that is skipped can't leave anything for a later one.
         is_chain = recorder.passes_tensors or recorder.shares_state
         chosen = self._leading if is_chain else self._spread
@@ -323,15 +345,15 @@ class _Rehearsal:
         elif not recorder.calls[last] or any(recorder.calls[it] > 1 for it in (0, *chosen, last)):
             obstacle = "they don't run once each"
         else:
-            real, layout = recorder.read(self.log_probs), HiddenLayout(places, recorder.axis)
+            real, layout = recorder.read(self.log_probs), HiddenStateLayout(places, recorder.axis)
             try:
                 training = self._engine.scorer.model.training
                 reference = HostReferenceModel(
-                    blueprint, self._check.reader, chosen, self._trained, training=training
+                    meta_model, self._check.reader, chosen, self._trained, training=training
                 )
                 self._comparison = ReferenceComparison(
                     reference,
-                    blueprint.bare,
+                    meta_model.bare,
                     self._ids,
                     layout,
                     real,
@@ -355,7 +377,7 @@ class _Rehearsal:
         own = torch.stack([self._own_sketches.get(weight.parameter, zero) for weight in trainable])
         return torch.stack(self._ranks.gather(own.cpu()))
 
-    def _read(self, recorder: BlockRecorder, sketches: Tensor) -> ActivationTrace:
+    def _read(self, recorder: ActivationRecorder, sketches: Tensor) -> ActivationTrace:
         trace = recorder.read(self.log_probs)
         if trace.head_gradient is not None:
             trace.head_gradient /= self._loss_scale
@@ -365,13 +387,13 @@ class _Rehearsal:
             trace.input_gradients.pop(number, None)
         for number in self._candidates - self._bypassed:
             trace.weight_gradients[number] = {
-                plain_name(weight.name): it
+                trainable_tensor_name(weight.name): it
                 for weight, it in zip(self._check.checksums.trainable, of_micro_batch, strict=True)
                 if weight.place == f"block {number}"
             }
         return trace
 
-    def _finish_update(self, sketches: Tensor) -> Fault | None:
+    def _finish_update(self, sketches: Tensor) -> ModelFault | None:
         """Reduce, clip and discard the gradient. A fault if it isn't the mean of the ranks' own, `sketches`."""
         strategy, trainable = self._strategy, self._check.checksums.trainable
         parameters = list(dict.fromkeys(weight.parameter for weight in trainable))
@@ -383,25 +405,25 @@ class _Rehearsal:
         }
         norm = strategy.finish_update_without_step(self._loss_scale)
         if not sketches.isfinite().all():
-            self.left_out.append(_SUM)
+            self.left_out.append(_SUMMED_GRADIENT)
             return None  # Training skips such an update, and says so.
         found = torch.stack([reduced[weight.parameter][:-1] for weight in trainable]).cpu().double()
         sizes = sketches.double().square().sum((0, 2)).sqrt().clamp(min=1e-30)
         errors = (found * self._ranks.world_size - sketches.double().sum(0)).norm(dim=1) / sizes
         for weight, error in zip(trainable, errors.tolist(), strict=True):
-            if not error <= _SUM_ROUNDING:
+            if not error <= _GRADIENT_SUM_TOLERANCE:
                 detail = (
                     f"the gradient of {weight.name} differs from the mean of the ranks' own by {error:.1e}"
                 )
-                return Fault(weight.place, "reducing the gradients", detail)
+                return ModelFault(weight.place, "reducing the gradients", detail)
         expected = torch.stack([it[-1] for it in reduced.values()]).cpu().double().norm() / self._loss_scale
-        if expected.isfinite() and not math.isclose(norm, expected, rel_tol=_SUM_ROUNDING):
+        if expected.isfinite() and not math.isclose(norm, expected, rel_tol=_GRADIENT_SUM_TOLERANCE):
             detail = f"the gradient's norm comes out as {norm:.4g}, and is {expected:.4g}"
-            return Fault("the whole model", "clipping", detail)
+            return ModelFault("the whole model", "clipping", detail)
         return None
 
 
-def choose_tokens(store: TokenStore, replica: int, length: int) -> Tensor:
+def choose_dry_run_tokens(store: TokenizedDataset, replica: int, length: int) -> Tensor:
     """[3, length], from the run's data. Two start alike, and each data-parallel replica has its own."""
     numbers = range(3 * replica, 3 * replica + 3)
     texts = [ids[ids >= 0] for ids in (store[number % len(store)].input_ids for number in numbers)]
@@ -409,6 +431,6 @@ def choose_tokens(store: TokenStore, replica: int, length: int) -> Tensor:
     rows = np.stack(
         [np.resize(np.roll(text, it)[::-1], length)[::-1] for text, it in zip(texts, numbers, strict=True)]
     )
-    shared = min(_SHARED, length // 2)
+    shared = min(_SHARED_PREFIX_LENGTH, length // 2)
     rows[:2, :shared] = np.resize(texts[0], shared)
     return torch.from_numpy(rows.astype(np.int64))

@@ -23,47 +23,34 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.config.model import OWN_FOUR_BITS
+from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.engine.checks.trace import (
     ActivationTrace,
-    HiddenLayout,
+    HiddenStateLayout,
     count_sketch,
-    hidden_of,
-    plain_name,
-    with_hidden,
+    get_hidden_states,
+    replace_hidden_states,
+    trainable_tensor_name,
 )
 from qlora_dist.models.load import WeightReader
-from qlora_dist.models.meta_model import Blueprint
+from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.quant_formats import ReadRange
-from qlora_dist.models.quantize import quantized_names
-from qlora_dist.models.skeleton import ADAPTER_NAME, base_name, find_blocks, is_adapter_tensor
+from qlora_dist.models.quantize import quantizable_weight_names
+from qlora_dist.models.skeleton import ADAPTER_NAME, find_decoder_blocks, is_adapter_tensor, strip_peft_name
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
-LARGEST_LAYER = 2**30
-"""In weights. The reference holds one layer at a time in float32, and leaves out a block with a larger one."""
 _CHUNK_ELEMENTS = 2**20
 
 _HEAD_ELEMENTS = 2**22
-_LARGEST_WHOLE_TABLE = 2**24
-
-
-def largest_layer(block: nn.Module) -> int:
-    """The most weights of a block that are dense at once. Experts with transformers' interface run one by one."""
-    return max(
-        sum(
-            tensor.shape[1:].numel() if hasattr(layer, "has_gate") else tensor.numel()
-            for tensor in layer.parameters(recurse=False)
-        )
-        for layer in block.modules()
-    )
+_MAX_LOADED_EMBEDDING_SIZE = 2**24
 
 
 def rounded(read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype) -> ReadRange:
     """Return a reader of the rounded values, in float32. It holds no more than the 4-bit codes."""
     if kind == "int8":
-        return functools.partial(_through_int8, read, shape[-1])
+        return functools.partial(_fake_quantize_int8, read, shape[-1])
     from bitsandbytes import functional as bnb
 
     # One call would take about 20 bytes of scratch for each element. An expert is read whole for any part of it.
@@ -108,7 +95,7 @@ def _four_bit_reader(codes: Tensor, state: "QuantState") -> ReadRange:
     return read
 
 
-def _through_int8(read: ReadRange, width: int, start: int, stop: int) -> Tensor:
+def _fake_quantize_int8(read: ReadRange, width: int, start: int, stop: int) -> Tensor:
     """For whole rows."""
     rows = read(start, stop).view(-1, width).half().float()
     largest = torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
@@ -116,7 +103,7 @@ def _through_int8(read: ReadRange, width: int, start: int, stop: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class TrainedValues:
+class TrainableTensors:
     """The run's trainable tensors that the checkpoint's files don't have, as they are now."""
 
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
@@ -128,24 +115,24 @@ class TrainedValues:
 class HostReferenceModel:
     def __init__(
         self,
-        blueprint: Blueprint,
+        meta_model: MetaModel,
         reader: WeightReader,
         chosen: Collection[int],
-        trained: TrainedValues,
+        trained: TrainableTensors,
         *,
         training: bool = True,
     ) -> None:
         """`chosen` are the numbers of the blocks that run. Some compute otherwise in `training`."""
-        self._storage, self._reader, self._chosen, self._trained = blueprint.storage, reader, chosen, trained
+        self._storage, self._reader, self._chosen, self._trained = meta_model.storage, reader, chosen, trained
         self._copies = {
-            base_name(name): it for name, it in trained.tensors.items() if not is_adapter_tensor(name)
+            strip_peft_name(name): it for name, it in trained.tensors.items() if not is_adapter_tensor(name)
         }
-        self._trains_every_weight = blueprint.lora_config is None
-        self._model = model = copy.deepcopy(blueprint.bare).float().eval()
-        self._blocks = find_blocks(model)
-        self._large = quantized_names(model)
+        self._trains_every_weight = meta_model.lora_config is None
+        self._model = model = copy.deepcopy(meta_model.bare).float().eval()
+        self._blocks = find_decoder_blocks(model)
+        self._large = quantizable_weight_names(model)
         is_prequantized = any(map(reader.is_packed, self._storage.quantized))
-        self._is_rounded = not (is_prequantized or self._storage.quantization in OWN_FOUR_BITS)
+        self._is_rounded = not (is_prequantized or self._storage.quantization in PREQUANTIZED_FORMATS)
         self._dtype = torch.float32
         self._readers: dict[str, ReadRange] = {}
         self._aliases = self._give_placeholders()
@@ -154,11 +141,11 @@ class HostReferenceModel:
             for path, module in model.named_modules()
             if module in self._blocks and self._blocks.index(module) not in chosen
         )
-        if blueprint.lora_config and any(
+        if meta_model.lora_config and any(
             ".lora_" in it and not it.startswith(idle) for it in trained.tensors
         ):
             config = dataclasses.replace(
-                blueprint.lora_config,
+                meta_model.lora_config,
                 modules_to_save=None,
                 trainable_token_indices=None,
                 ensure_weight_tying=False,
@@ -177,7 +164,7 @@ class HostReferenceModel:
     def run(
         self,
         ids: Tensor,
-        layout: HiddenLayout,
+        layout: HiddenStateLayout,
         real: ActivationTrace,
         choose_gradient: Callable[[int, Tensor], Tensor],
         dtype: torch.dtype = torch.float32,
@@ -192,16 +179,16 @@ class HostReferenceModel:
         last = real.last_output.clone().requires_grad_()
 
         def run_block(number: int, *args: object, **kwargs: object) -> object:
-            hidden = hidden_of(args, kwargs)
+            hidden = get_hidden_states(args, kwargs)
             if number == 0:
                 trace.inputs[0] = layout.from_examples(hidden).detach().float()
             output: object = hidden if real.extra_outputs is None else (hidden, *[None] * real.extra_outputs)
             if number in self._chosen:
                 given = real.inputs[number].clone().requires_grad_()
-                args, kwargs = with_hidden(args, kwargs, layout.to_examples(given).to(hidden.dtype))
+                args, kwargs = replace_hidden_states(args, kwargs, layout.to_examples(given).to(hidden.dtype))
                 block = self._blocks[number]
                 output = type(block).forward(block, *args, **kwargs)
-                found = layout.from_examples(hidden_of(output)).float()
+                found = layout.from_examples(get_hidden_states(output)).float()
                 trace.outputs[number] = found.detach()
                 self._go_back(number, given, found, choose_gradient(number, found.detach()), trace)
             hidden = layout.to_examples(last).to(hidden.dtype) if number == len(self._blocks) - 1 else hidden
@@ -226,7 +213,7 @@ class HostReferenceModel:
                 output, [given, *trained.values()], gradient, materialize_grads=True
             )
         trace.weight_gradients[number] = {
-            plain_name(name): count_sketch(it) for name, it in zip(trained, others, strict=True)
+            trainable_tensor_name(name): count_sketch(it) for name, it in zip(trained, others, strict=True)
         }
         self._readers.clear()
 
@@ -238,7 +225,7 @@ class HostReferenceModel:
         for tensor, tied in names.items():
             for name in tied:
                 owner, _, attribute = name.rpartition(".")
-                unfilled = nn.Parameter(_unfilled(tensor.shape), requires_grad=False)
+                unfilled = nn.Parameter(_nan_placeholder(tensor.shape), requires_grad=False)
                 setattr(self._model.get_submodule(owner), attribute, unfilled)
         return {name: tied for tied in names.values() for name in tied}
 
@@ -260,10 +247,12 @@ class HostReferenceModel:
             chain = [module]
             while chain[-1] in wrappers:
                 chain.append(wrappers[chain[-1]])
-            large = {it: base_name(name) for it, name in own.items() if base_name(name) in self._large}
+            large = {
+                it: strip_peft_name(name) for it, name in own.items() if strip_peft_name(name) in self._large
+            }
             large = {it: name for it, name in large.items() if name not in self._copies}
             if isinstance(module, nn.Embedding) and (
-                module is embedding or module.weight.numel() > _LARGEST_WHOLE_TABLE
+                module is embedding or module.weight.numel() > _MAX_LOADED_EMBEDDING_SIZE
             ):
                 chain[0].forward = functools.partial(self._embed, module, own.pop("weight"))
             elif module is head and isinstance(module, nn.Linear):
@@ -276,7 +265,7 @@ class HostReferenceModel:
             for attribute in own.keys() - large.keys():
                 setattr(module, attribute, self._small(own[attribute], getattr(module, attribute).shape))
             for attribute, buffer in list(module.named_buffers(recurse=False)):
-                name = base_name(f"{path}.{attribute}")
+                name = strip_peft_name(f"{path}.{attribute}")
                 if name in self._reader and attribute not in module._non_persistent_buffers_set:
                     setattr(module, attribute, self._reader.whole(name).to(buffer.dtype, copy=True))
 
@@ -284,7 +273,7 @@ class HostReferenceModel:
         if is_adapter_tensor(name):
             value = self._trained.tensors.get(name)
             return nn.Parameter(torch.zeros(shape) if value is None else value, value is not None)
-        name = base_name(name)
+        name = strip_peft_name(name)
         value = self._values(name, shape)(0, shape.numel()).view(shape).to(torch.float32, copy=True)
         return nn.Parameter(value, self._trains_every_weight or name in self._copies)
 
@@ -407,7 +396,7 @@ class HostReferenceModel:
         return total.to(self._dtype)
 
 
-def _unfilled(shape: torch.Size) -> Tensor:
+def _nan_placeholder(shape: torch.Size) -> Tensor:
     return torch.full((), torch.nan).expand(shape)
 
 

@@ -20,18 +20,18 @@ from qlora_dist.data.cache import IGNORE_LABEL, Example
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import DDPStrategy, ParallelLayout
 from qlora_dist.engine.build import ModelBuilder
-from qlora_dist.engine.forward import MicroBatch, Scorer
+from qlora_dist.engine.forward import LogProbModel, MicroBatch
 from qlora_dist.kernels.registry import Kernel, Kernels
-from qlora_dist.models.load import Storage, WeightReader, frozen_ends
-from qlora_dist.models.meta_model import draw_blueprint
+from qlora_dist.models.load import WeightReader, WeightStoragePolicy, frozen_embedding_and_head
+from qlora_dist.models.meta_model import build_meta_model
 from qlora_dist.models.quantize import find_fused_experts
 from qlora_dist.models.skeleton import (
-    build_skeleton,
-    causal_lm,
-    find_blocks,
+    build_empty_model,
     find_decoder,
+    find_decoder_blocks,
+    get_towers,
     layer_configs,
-    towers_of,
+    unwrap_peft,
 )
 from qlora_dist.models.source import ModelSource
 from qlora_dist.models.weight_files import WeightFiles
@@ -41,9 +41,9 @@ _MAX_TINY_MODEL_PARAMS = 100_000_000
 
 TINY_VOCAB_SIZE = 128
 TINY_SPECIAL_TOKENS = 32
-"""The last ids are kept for tokens that a model treats apart, such as those that stand for a picture."""
+"""The last ids are kept for tokens that a model treats apart, such as those that stand for an image."""
 # Upper bounds. Windows, caps and thresholds are small enough to bite on a short example with random weights.
-_AT_MOST = {
+_TINY_CONFIG_LIMITS = {
     **dict.fromkeys(("ffn_hidden_size", "n_inner", "ffn_dim", "dff", "d_inner", "decoder_ffn_dim"), 64),
     **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "o_lora_rank"), 32),
     **dict.fromkeys(("sliding_window", "attention_chunk_size", "window_size", "attention_window_size"), 6),
@@ -60,7 +60,7 @@ _AT_MOST = {
 }
 _MLP_WIDTH = re.compile(r"intermediate_size|ffn_hidden_size")
 # Every token uses every expert, so that rounding can't send it to other ones.
-_EXACTLY = {
+_TINY_CONFIG_VALUES = {
     **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), 4),
     **dict.fromkeys(
         ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"), 4
@@ -68,19 +68,19 @@ _EXACTLY = {
     **dict.fromkeys(("n_group", "topk_group", "num_expert_group"), 1),
 }
 _LAYER_TYPE_FIELDS = ("layer_types", "layers_block_type", "mlp_layer_types", "no_rope_layers")
-_INDEX_LISTS = (
+_LAYER_INDEX_FIELDS = (
     "index_layers",
     "attn_layer_indices",
     "cross_attention_layers",
     "moe_layers",
     "full_attn_idxs",
 )
-_KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads", "num_query_groups")
-_HEADS = 4
-_HEAD_SIZE = 16
+_KV_HEAD_FIELDS = ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads", "num_query_groups")
+_TINY_NUM_HEADS = 4
+_TINY_HEAD_DIM = 16
 
 CPU = Ranks.alone().device
-_UNCHANGED = 1e-3
+_LEAK_TOLERANCE = 1e-3
 
 
 @torch.no_grad()
@@ -106,7 +106,7 @@ def random_weights(skeleton: PreTrainedModel) -> dict[str, Tensor]:
     return {name: drawn.get(tensor, tensor) for name, tensor in skeleton.state_dict(keep_vars=True).items()}
 
 
-def shrunken_config(
+def make_tiny_config(
     config: PreTrainedConfig, vocabulary: int = TINY_VOCAB_SIZE, *, narrow_heads: bool, least_blocks: int = 0
 ) -> PreTrainedConfig:
     """A copy whose decoder has few and narrow layers, and every feature that the original has.
@@ -119,23 +119,23 @@ def shrunken_config(
     differing = getattr(text, "per_layer_attributes", None)
     if differing:
         text.per_layer_config = None
-    kept = _kept_layers(text, least_blocks)
+    kept = _representative_layers(text, least_blocks)
     _shrink_widths(text, narrow_heads)
-    _keep_layers(text, kept)
+    _prune_config_layers(text, kept)
     for part in (config, text):
         _shrink_vocabulary(part, vocabulary)
     if differing:
         text.per_layer_config = {
-            position: _shrunken_differences(layers[index], layers[0], text, differing)
+            position: _tiny_per_layer_overrides(layers[index], layers[0], text, differing)
             for position, index in enumerate(kept)
         }
     return config
 
 
-def blocks_with_every_part(skeleton: PreTrainedModel) -> int:
+def min_representative_blocks(skeleton: PreTrainedModel) -> int:
     """How many of the first blocks it takes to have each kind of module that the model has."""
     first_seen: dict[type, int] = {}
-    for count, block in enumerate(find_blocks(skeleton), start=1):
+    for count, block in enumerate(find_decoder_blocks(skeleton), start=1):
         for module in block.modules():
             first_seen.setdefault(type(module), count)
     return max(first_seen.values())
@@ -156,16 +156,20 @@ def _shrink_widths(config: PreTrainedConfig, narrow_heads: bool) -> None:
     for name, value in list(values.items()):
         if isinstance(value, PreTrainedConfig):
             continue
-        bound = _AT_MOST.get(name, 64 if _MLP_WIDTH.search(name) else None)
+        bound = _TINY_CONFIG_LIMITS.get(name, 64 if _MLP_WIDTH.search(name) else None)
         if bound and isinstance(value, int | float):
             values[name] = min(value, bound)
         elif bound and isinstance(value, list):
             values[name] = [it and min(it, bound) for it in value]
-        elif name in _EXACTLY and value:
-            values[name] = [_EXACTLY[name]] * len(value) if isinstance(value, list) else _EXACTLY[name]
+        elif name in _TINY_CONFIG_VALUES and value:
+            values[name] = (
+                [_TINY_CONFIG_VALUES[name]] * len(value)
+                if isinstance(value, list)
+                else _TINY_CONFIG_VALUES[name]
+            )
     before = config.hidden_size
     _shrink_heads(config, narrow_heads)
-    _fit_state_space(config, before)
+    _shrink_mamba_sizes(config, before)
 
 
 def _shrink_heads(config: PreTrainedConfig, narrow: bool) -> None:
@@ -180,18 +184,20 @@ def _shrink_heads(config: PreTrainedConfig, narrow: bool) -> None:
     }
     for name, value in values.items():
         if name in aliases:
-            values[name] = _HEADS
-        elif name in _KEY_HEADS and isinstance(value, int):
-            values[name] = _HEADS if value == heads else min(value, _HEADS // 2)
+            values[name] = _TINY_NUM_HEADS
+        elif name in _KV_HEAD_FIELDS and isinstance(value, int):
+            values[name] = _TINY_NUM_HEADS if value == heads else min(value, _TINY_NUM_HEADS // 2)
     if "qk_rope_head_dim" in values:
         # Latent attention has several sizes for a head, and none of them follows from the width.
-        config.hidden_size = _HEADS * _HEAD_SIZE
+        config.hidden_size = _TINY_NUM_HEADS * _TINY_HEAD_DIM
         return
     rope = getattr(config, "rope_parameters", None) or {}
     size = (
-        min(before, _HEAD_SIZE) if narrow and not rope.keys() & {"short_factor", "mrope_section"} else before
+        min(before, _TINY_HEAD_DIM)
+        if narrow and not rope.keys() & {"short_factor", "mrope_section"}
+        else before
     )
-    config.hidden_size = _HEADS * size
+    config.hidden_size = _TINY_NUM_HEADS * size
     for name in ("head_dim", "v_head_dim", "rotary_dim", "kv_channels"):
         if values.get(name):
             values[name] = values[name] * size // before
@@ -199,7 +205,7 @@ def _shrink_heads(config: PreTrainedConfig, narrow: bool) -> None:
         rope["original_max_position_embeddings"] = 6
 
 
-def _fit_state_space(config: PreTrainedConfig, width_before: int) -> None:
+def _shrink_mamba_sizes(config: PreTrainedConfig, width_before: int) -> None:
     """Mamba's heads together must be a multiple of the model's width."""
     values = vars(config)
     for count, size in (
@@ -222,7 +228,7 @@ def _fit_state_space(config: PreTrainedConfig, width_before: int) -> None:
             values[name] = values[name] // width_before * config.hidden_size
 
 
-def _kept_layers(config: PreTrainedConfig, least: int) -> list[int]:
+def _representative_layers(config: PreTrainedConfig, least: int) -> list[int]:
     """The first ones, up to one of each kind. Where the last reuse earlier keys, each kind comes again."""
     count = config.num_hidden_layers
     lists = (getattr(config, name, None) or () for name in _LAYER_TYPE_FIELDS)
@@ -235,7 +241,7 @@ def _kept_layers(config: PreTrainedConfig, least: int) -> list[int]:
     return kept
 
 
-def _keep_layers(config: PreTrainedConfig, kept: list[int]) -> None:
+def _prune_config_layers(config: PreTrainedConfig, kept: list[int]) -> None:
     values = vars(config)
     count = config.num_hidden_layers
     for name, value in values.items():
@@ -245,7 +251,7 @@ def _keep_layers(config: PreTrainedConfig, kept: list[int]) -> None:
             and name not in ("architectures", "eos_token_id")
         ):
             values[name] = [value[index] for index in kept]
-    for name in _INDEX_LISTS:
+    for name in _LAYER_INDEX_FIELDS:
         if isinstance(values.get(name), list):
             values[name] = [index for index in values[name] if index < len(kept)]
     with contextlib.suppress(AttributeError, NotImplementedError):  # Some count their list of layers instead.
@@ -254,18 +260,18 @@ def _keep_layers(config: PreTrainedConfig, kept: list[int]) -> None:
         config.decoder_layers = len(kept)
 
 
-def _shrunken_differences(
+def _tiny_per_layer_overrides(
     layer: PreTrainedConfig, first: PreTrainedConfig, small: PreTrainedConfig, names: set[str]
 ) -> dict[str, object]:
     """A block's own settings. Its sizes keep their ratio to the first block's."""
     own = {name: getattr(layer, name) for name in names}
     sizes = (name for name in own if name == "head_dim" or _MLP_WIDTH.search(name))
-    own |= {name: min(own[name], _HEADS // 2) for name in own.keys() & _KEY_HEADS}
-    own |= dict.fromkeys(own.keys() & {"num_attention_heads"}, _HEADS)
+    own |= {name: min(own[name], _TINY_NUM_HEADS // 2) for name in own.keys() & _KV_HEAD_FIELDS}
+    own |= dict.fromkeys(own.keys() & {"num_attention_heads"}, _TINY_NUM_HEADS)
     return own | {name: own[name] * getattr(small, name) // getattr(first, name) for name in sizes}
 
 
-def _make_examples() -> list[Example]:
+def _make_probe_examples() -> list[Example]:
     """All share one prefix, two a longer one, and some of what is shared is supervised."""
     first, second, *tails = (
         np.random.default_rng(size).integers(3, TINY_VOCAB_SIZE - TINY_SPECIAL_TOKENS, size)
@@ -278,11 +284,11 @@ def _make_examples() -> list[Example]:
     return [Example(ids, np.where(np.arange(len(ids)) < 5, IGNORE_LABEL, ids)) for ids in rows]
 
 
-PROBE_EXAMPLES = _make_examples()
+PROBE_EXAMPLES = _make_probe_examples()
 
 
 @dataclass(frozen=True)
-class SmallCopy:
+class TinyModelCopy:
     source: ModelSource
     make_lora_config: Callable[[PreTrainedModel], LoraConfig | None]
     """Gives None for a full fine-tune."""
@@ -291,7 +297,9 @@ class SmallCopy:
     narrow_heads: bool = True
     divides_vocabulary: bool = False
 
-    def build(self, kernels: Kernels, device: Device = CPU, dtype: torch.dtype = torch.float32) -> Scorer:
+    def build(
+        self, kernels: Kernels, device: Device = CPU, dtype: torch.dtype = torch.float32
+    ) -> LogProbModel:
         """With the same weights each time."""
         bare = self._skeleton(dtype)
         weights = self._weights
@@ -299,26 +307,28 @@ class SmallCopy:
         if adapters and (rows := adapters.trainable_token_indices):
             used = sorted(set(PROBE_EXAMPLES[0].input_ids[6:9].tolist()))
             adapters.trainable_token_indices = dict.fromkeys(rows, used) if isinstance(rows, dict) else used
-        blueprint = draw_blueprint(self.source, bare, adapters, kernels=kernels)
+        meta_model = build_meta_model(self.source, bare, adapters, kernels=kernels)
         # Adapters start at zero, where an error in them would not show.
         generator = torch.Generator().manual_seed(0)
         first_values = {
             tensor: torch.randn(tensor.shape, generator=generator) * 0.1 * tensor.shape[-1] ** -0.5
-            for name, tensor in blueprint.model.named_parameters()
+            for name, tensor in meta_model.model.named_parameters()
             if ".lora_" in name and tensor.ndim > 1
         }
-        storage = Storage.of(bare, dtype, self.quantization, Kernel.HEAD in kernels)
+        storage = WeightStoragePolicy.of(bare, dtype, self.quantization, Kernel.HEAD in kernels)
         # torchao's quantised training has no twin: both paths run the same code.
-        blueprint = dataclasses.replace(
-            blueprint, storage=storage, first_values=first_values, quantized_training="none"
+        meta_model = dataclasses.replace(
+            meta_model, storage=storage, first_values=first_values, quantized_training="none"
         )
-        is_divided = self.divides_vocabulary and bool(frozen_ends(causal_lm(blueprint.model)))
+        is_divided = self.divides_vocabulary and bool(
+            frozen_embedding_and_head(unwrap_peft(meta_model.model))
+        )
         strategy = DDPStrategy(
-            ParallelLayout("single", slices_vocabulary=is_divided),
+            ParallelLayout("single", shards_vocabulary=is_divided),
             dataclasses.replace(Ranks.alone(), device=device),
         )
         builder = ModelBuilder(
-            blueprint, WeightReader(WeightFiles([], bare.config), bare, in_memory=weights), strategy
+            meta_model, WeightReader(WeightFiles([], bare.config), bare, in_memory=weights), strategy
         )
         for unit, role in builder.units:
             builder.load(unit, role)
@@ -333,9 +343,9 @@ class SmallCopy:
         batches = [[example] for example in PROBE_EXAMPLES] if not kernels else [PROBE_EXAMPLES]
         as_micro_batch = functools.partial(
             MicroBatch,
-            head_chunk_tokens=16,
+            loss_chunk_tokens=16,
             share_prefixes=scorer.can_share_prefixes,
-            weighs_tokens_alike=True,
+            has_uniform_token_weights=True,
         )
         log_probs = torch.cat([scorer(as_micro_batch(batch)) for batch in batches])
         trainable = {name: tensor for name, tensor in scorer.named_parameters() if tensor.requires_grad}
@@ -345,15 +355,15 @@ class SmallCopy:
     def needs_more_than_text(self) -> bool:
         """Whether the decoder runs, so that it must be the wrapper around it that fails."""
         try:
-            model = causal_lm(self.build(frozenset()).model)
+            model = unwrap_peft(self.build(frozenset()).model)
             find_decoder(model)(
                 input_ids=torch.from_numpy(PROBE_EXAMPLES[0].input_ids)[None], use_cache=False
             )
         except Exception:
             return False
-        return bool(towers_of(model).paths)
+        return bool(get_towers(model).paths)
 
-    def that_runs(self) -> "SmallCopy":
+    def that_runs(self) -> "TinyModelCopy":
         """This one or, if the model can't take narrow heads, one with heads of the real size."""
         try:
             self.run_plainly()
@@ -397,12 +407,12 @@ class SmallCopy:
         part: slice,
     ) -> bool:
         scorer = self.build(kernels, device, dtype)
-        first, second = (scorer(MicroBatch(it, head_chunk_tokens=16))[part] for it in (one, other))
-        return bool((first - second).abs().max() > _UNCHANGED)
+        first, second = (scorer(MicroBatch(it, loss_chunk_tokens=16))[part] for it in (one, other))
+        return bool((first - second).abs().max() > _LEAK_TOLERANCE)
 
     @functools.cached_property
     def _config(self) -> PreTrainedConfig:
-        return shrunken_config(
+        return make_tiny_config(
             self.source.config, narrow_heads=self.narrow_heads, least_blocks=self.least_blocks
         )
 
@@ -417,7 +427,7 @@ class SmallCopy:
     def _skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         if dtype not in self._skeletons:
             with torch.random.fork_rng(devices=[]):
-                self._skeletons[dtype] = build_skeleton(
+                self._skeletons[dtype] = build_empty_model(
                     self._config, dtype, self.source.settings.trust_remote_code
                 )
         return self._skeletons[dtype]

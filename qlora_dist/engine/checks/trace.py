@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 
-from qlora_dist.distributed.sequence_parallel import RowSharers
-from qlora_dist.models.skeleton import base_name, is_adapter_tensor
+from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
+from qlora_dist.models.skeleton import is_adapter_tensor, strip_peft_name
 
 # A prime, so that no matrix's rows line up with it.
 SKETCH_SIZE = 31
@@ -29,7 +29,7 @@ class ActivationTrace:
     outputs: dict[int, Tensor] = field(default_factory=dict)
     input_gradients: dict[int, Tensor] = field(default_factory=dict)
     weight_gradients: dict[int, dict[str, Tensor]] = field(default_factory=dict)
-    """Their sketches, by `plain_name`."""
+    """Their sketches, by `trainable_tensor_name`."""
     last_output: Tensor = field(init=False)
     head_gradient: Tensor | None = None
     """Of the summed loss, by `last_output`."""
@@ -40,9 +40,9 @@ class ActivationTrace:
     """How many values a block returns after the hidden states. None if it returns no tuple."""
 
 
-def plain_name(name: str) -> str:
+def trainable_tensor_name(name: str) -> str:
     """Of a trainable tensor, whether or not peft keeps it in a copy of its module."""
-    return name if is_adapter_tensor(name) else base_name(name)
+    return name if is_adapter_tensor(name) else strip_peft_name(name)
 
 
 @torch.no_grad()
@@ -51,17 +51,17 @@ def count_sketch(tensor: Tensor) -> Tensor:
     total = torch.zeros(SKETCH_SIZE, device=tensor.device)
     for part in tensor.reshape(-1).split(SKETCH_SIZE * _SKETCHED_ROWS):
         rows = F.pad(part, (0, -len(part) % SKETCH_SIZE)).view(-1, SKETCH_SIZE)
-        total = total.roll(1) + (rows * _signs(tensor.device)[: len(rows)]).sum(0)
+        total = total.roll(1) + (rows * _sketch_signs(tensor.device)[: len(rows)]).sum(0)
     return total
 
 
 @functools.cache
-def _signs(device: torch.device) -> Tensor:
+def _sketch_signs(device: torch.device) -> Tensor:
     bits = torch.randint(2, (_SKETCHED_ROWS, 1), generator=torch.Generator().manual_seed(0))
     return (2.0 * bits - 1).to(device)
 
 
-def hidden_of(values: object, kwargs: Mapping[str, object] | None = None) -> Tensor:
+def get_hidden_states(values: object, kwargs: Mapping[str, object] | None = None) -> Tensor:
     """The hidden states among a block's arguments, or in its output."""
     if isinstance(values, tuple | list):
         values = values[0] if values else (kwargs or {})["hidden_states"]
@@ -69,12 +69,14 @@ def hidden_of(values: object, kwargs: Mapping[str, object] | None = None) -> Ten
     return values
 
 
-def with_hidden(args: tuple, kwargs: dict[str, Any], hidden: Tensor) -> tuple[tuple, dict[str, Any]]:
+def replace_hidden_states(
+    args: tuple, kwargs: dict[str, Any], hidden: Tensor
+) -> tuple[tuple, dict[str, Any]]:
     return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
 
 @dataclass(frozen=True)
-class HiddenLayout:
+class HiddenStateLayout:
     """Maps a micro-batch's hidden states, [tokens, ...], to those of a batch with a row for each example."""
 
     places: Tensor
@@ -97,7 +99,7 @@ class HiddenLayout:
         return hidden.movedim((self.axis, self.axis + 1), (0, 1)).flatten(0, 1)[sources]
 
 
-class BlockRecorder:
+class ActivationRecorder:
     """Hooks on the run's own blocks. They keep some blocks' inputs and outputs, and can set the outputs' gradients."""
 
     def __init__(
@@ -105,12 +107,12 @@ class BlockRecorder:
         blocks: Sequence[nn.Module],
         kept: Collection[int],
         shape: tuple[int, int],
-        sharers: RowSharers | None,
+        sp_group: SequenceParallelGroup | None,
     ) -> None:
         """`shape` is the rows and columns of the whole micro-batch."""
-        self._blocks, self._kept, self._sharers = blocks, kept, sharers
+        self._blocks, self._kept, self._sp_group = blocks, kept, sp_group
         self._tokens = shape[0] * shape[1]
-        self._own_shape = (1, -(-shape[1] // sharers.count)) if sharers else shape
+        self._own_shape = (1, -(-shape[1] // sp_group.count)) if sp_group else shape
         self._seen: dict[tuple[str, int], Tensor] = {}
         self._gradients: Mapping[int, Tensor] = {}
         self._extra_outputs: int | None = None
@@ -120,7 +122,7 @@ class BlockRecorder:
         self.calls: Counter[int] = Counter()
         """How often each block has run. Only its last run is kept."""
         self.axis: int | None = None
-        """As in `HiddenLayout`. None if the hidden states have no such two dimensions."""
+        """As in `HiddenStateLayout`. None if the hidden states have no such two dimensions."""
         self.passes_tensors = False
         """Whether a block gets more of the earlier ones' results than the hidden states. The head may too."""
         self.shares_state = False
@@ -141,7 +143,7 @@ class BlockRecorder:
 
     def _before(self, number: int, _block: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         self.calls[number] += 1
-        hidden = hidden_of(args, kwargs)
+        hidden = get_hidden_states(args, kwargs)
         others = [it for it in (*args, *kwargs.values()) if it is not hidden]
         self.passes_tensors |= any(isinstance(it, Tensor) and it.requires_grad for it in tree_leaves(others))
         self.shares_state |= not all(
@@ -160,10 +162,10 @@ class BlockRecorder:
         own = hidden.clone()  # Its gradient is this block's alone.
         own.register_hook(functools.partial(self._keep, "input gradient", number))
         self._entries[number].append(own)
-        return with_hidden(args, kwargs, own)
+        return replace_hidden_states(args, kwargs, own)
 
     def _after(self, number: int, _block: nn.Module, _args: tuple, output: object) -> None:
-        hidden = hidden_of(output)
+        hidden = get_hidden_states(output)
         if isinstance(output, tuple | list):
             self._extra_outputs = len(output) - 1
             self.shares_state |= any(isinstance(it, Tensor) for it in tree_leaves(output[1:]))
@@ -185,12 +187,15 @@ class BlockRecorder:
         return {
             number
             for number, output in self._exits.items()
-            if _reached(result, output) & {it if it.is_leaf else it.grad_fn for it in self._entries[number]}
+            if _reachable_autograd_nodes(result, output)
+            & {it if it.is_leaf else it.grad_fn for it in self._entries[number]}
         }
 
     def reads_only_last_block(self, result: Tensor) -> bool:
         """Whether all that the other blocks do comes to `result` through the last one's output."""
-        return not _reached(result, self._exits.get(len(self._blocks) - 1)) & set(self._exits.values())
+        return not _reachable_autograd_nodes(result, self._exits.get(len(self._blocks) - 1)) & set(
+            self._exits.values()
+        )
 
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
         """The backward pass gives these blocks' outputs these gradients, in place of their own."""
@@ -200,7 +205,7 @@ class BlockRecorder:
         self._keep("output gradient", number, gradient)
         if (given := self._gradients.get(number)) is None or self.axis is None:
             return None
-        own = self._sharers.own_part(given[None])[0] if self._sharers else given
+        own = self._sp_group.local_shard(given[None])[0] if self._sp_group else given
         shaped = own.unflatten(0, self._own_shape).movedim((0, 1), (self.axis, self.axis + 1))
         return shaped.contiguous().to(gradient)
 
@@ -217,11 +222,11 @@ class BlockRecorder:
         found = {}
         for number in sorted(number for own_kind, number in self._seen if own_kind == kind):
             own = self._seen[kind, number].movedim((self.axis, self.axis + 1), (0, 1)).flatten(0, 1).float()
-            found[number] = (self._sharers.concatenate(own) if self._sharers else own)[: self._tokens].cpu()
+            found[number] = (self._sp_group.concatenate(own) if self._sp_group else own)[: self._tokens].cpu()
         return found
 
 
-def _reached(result: Tensor, barrier: Node | None) -> set[object]:
+def _reachable_autograd_nodes(result: Tensor, barrier: Node | None) -> set[object]:
     """The nodes and leaves of `result`'s autograd graph, as far as the way to them isn't through `barrier`."""
     seen: set[Node] = set()
     waiting = [result.grad_fn]

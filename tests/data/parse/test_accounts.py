@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from qlora_dist.config.data import DataSettings
-from qlora_dist.config.flags import as_names
+from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.file_plan import read_prompts
 from qlora_dist.data.framing import source_formats
 from qlora_dist.data.parse.shapes import ColumnHints
@@ -80,7 +80,7 @@ def test_free_text_anywhere_is_in_the_tokens_or_is_refused_until_it_is_ignored(
             assert any(name in refusal.cause for name in secrets)
             return
         leaving_out = advised(refusal)[-1]
-        ignored = as_names(leaving_out["ignore_columns"])
+        ignored = split_comma_list(leaving_out["ignore_columns"])
         data = prepare(rows, **{"bad_rows": bad_rows, **flags, **leaving_out})
     tokens = "".join(prepare.show(data.train)[rows_before:])
     listed = "".join(data.summary["sources"][0]["bad_row_list"])
@@ -269,13 +269,13 @@ def test_a_key_is_read_if_the_template_prints_it(prepare):
     ],
 )
 def test_media_is_refused(prepare, row):
-    with pytest.raises(InputError, match=r"line 1: .*(holds a (picture|sound|video)|has a part of type)"):
+    with pytest.raises(InputError, match=r"line 1: .*(holds an? (image|sound|video)|has a part of type)"):
         prepare([row], **QWEN)
 
 
 def test_a_prompt_with_media_is_refused(prepare):
     asked = DataSettings(dataset=prepare.write("prompts.jsonl", [{"question": "q", "image": "cat.jpg"}]))
-    with pytest.raises(InputError, match="line 1: The column 'image' holds a picture"):
+    with pytest.raises(InputError, match="line 1: The column 'image' holds an image"):
         list(read_prompts(asked, ColumnHints()))
     assert len(list(read_prompts(asked, ColumnHints(ignored=frozenset({"image"}))))) == 1
 

@@ -8,7 +8,7 @@ import pytest
 
 from qlora_dist import InputError
 from qlora_dist.config.parser import settings_from_keywords
-from qlora_dist.data.prepare import decode_spans, prepare_data
+from qlora_dist.data.prepare import decode_supervised_spans, prepare_data
 from qlora_dist.data.summary import dataset_warnings
 from tests import tiny
 from tests.data.runs import advised
@@ -57,7 +57,7 @@ def shown(data):
     return [
         "".join(
             f"[{text}]" if is_learned else text
-            for text, is_learned in decode_spans(data.train[index], TOKENIZER)
+            for text, is_learned in decode_supervised_spans(data.train[index], TOKENIZER)
         )
         for index in range(len(data.train))
     ]

@@ -6,7 +6,7 @@ import pytest
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.parser import parse_settings
-from qlora_dist.data.eval_prompts import read_questions
+from qlora_dist.data.eval_prompts import read_eval_prompts
 from qlora_dist.data.file_plan import read_prompts
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.errors import InputError
@@ -135,7 +135,7 @@ def test_training_scoring_and_generation_ask_alike(prepare, row, flags, prompt, 
     data = prepare([row], **flags)
     assert prepare.show(data.train) == [chat(prompt, answer)]
     asking = chat(prompt, answer).partition("«")[0]
-    [question] = read_questions(data, data.train, prepare.tokenizer)
+    [question] = read_eval_prompts(data, data.train, prepare.tokenizer)
     assert (prepare.tokenizer.decode(question.prompt), question.expected) == (asking, answer)
     answer_column = data.prompt_format.trained[0]["answer"]
     unanswered = {name: value for name, value in row.items() if name.lower() != answer_column}

@@ -6,7 +6,7 @@ import pytest
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.file_plan import read_prompts
-from qlora_dist.data.read.files import standard_row
+from qlora_dist.data.read.files import normalize_row_layout
 from qlora_dist.errors import InputError
 from tests.data.runs import PARAMETERS, TOOLS, assistant, call, result, trl_template, user
 
@@ -224,7 +224,7 @@ TWINS = {
         with_tool(returned=[{"type": "hotel"}]),
         with_tool(returned='[{"type": "hotel"}]'),
     ),
-    "a result that is a picture's record": (
+    "a result that is an image's record": (
         with_tool(returned=[{"type": "image", "title": "Oslo"}]),
         with_tool(returned='[{"type": "image", "title": "Oslo"}]'),
     ),
@@ -308,9 +308,9 @@ def test_a_format_gives_the_tokens_of_its_twin(prepare, name):
 def test_a_responses_settings_are_left_out_but_not_the_schema_of_its_answer():
     row = {"prompt": "q", "completion": [assistant("a")]}
     logged = {"input": "q", "output": row["completion"], "reasoning": {"effort": "low"}}
-    assert standard_row(logged | {"text": {"format": {"type": "text"}}}, lambda _: False) == row
+    assert normalize_row_layout(logged | {"text": {"format": {"type": "text"}}}, lambda _: False) == row
     schema = {"format": {"type": "json_schema", "schema": PARAMETERS}}
-    assert standard_row(logged | {"text": schema}, lambda _: False) == row | {"text_format": schema}
+    assert normalize_row_layout(logged | {"text": schema}, lambda _: False) == row | {"text_format": schema}
 
 
 def test_known_columns_are_read_without_a_chat_template(prepare):

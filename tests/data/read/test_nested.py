@@ -14,7 +14,7 @@ from qlora_dist.data.file_plan import build_read_options
 from qlora_dist.data.parse.shapes import ColumnHints
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.errors import InputError
-from qlora_dist.python_args import as_sources
+from qlora_dist.python_args import save_in_memory_datasets
 
 ROWS = [{"question": "q", "answer": "a"}, {"question": "r", "answer": "b"}]
 EXPECTED = ["q«a<|im_end|>»", "r«b<|im_end|>»"]
@@ -153,7 +153,7 @@ dataset_info:
   features:
   - {name: ticket, dtype: string}
   - name: label
-    dtype: {class_label: {names: {'0': %s, '1': lost_card}}}
+    dtype: {class_label: {names: {'0': %s, '1': lost_gpu}}}
 ---
 """
 
@@ -166,7 +166,7 @@ def test_a_class_is_learned_by_its_name(prepare, tmp_path):
     rows.save_to_disk(tmp_path / "saved")
     prepare.write("hub/train.csv", "ticket,label\nq,1\nr,0\n")
     prepare.write("hub/README.md", CARD % "card_arrival")
-    in_memory = as_sources(rows, "dataset", str(tmp_path / "cache"))
+    in_memory = save_in_memory_datasets(rows, "dataset", str(tmp_path / "cache"))
     for dataset in (tmp_path / "a.parquet", tmp_path / "saved", tmp_path / "hub", in_memory):
         assert prepare.marked(dataset, **LABELLED) == NAMED
         assert prepare.marked(dataset, **LABELLED, rules=2) == ["q«1<|im_end|>»", "r«0<|im_end|>»"]

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qlora_dist.data.parse.shapes import ColumnHints, detect_shape
+from qlora_dist.data.parse.shapes import ColumnHints, detect_schema
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.streams import ReadOptions
@@ -84,7 +84,7 @@ def read(path):
     """The rows, or None if they are refused; and the warnings."""
     said = []
     options = ReadOptions(
-        None, "document", lambda it: bool(detect_shape(it, ColumnHints())), note=said.append
+        None, "document", lambda it: bool(detect_schema(it, ColumnHints())), note=said.append
     )
     try:
         rows = [row.values for row in read_rows(path, options)]

@@ -64,7 +64,7 @@ def test_a_run_and_its_merge_keep_the_named_templates(base, tmp_path):
     assert "The saved tokenizer gives the ids that were trained on" in run.console
     for folder in (run.folder, run.folder / "merged", run.folder / "checkpoint-3"):
         assert AutoTokenizer.from_pretrained(folder).chat_template == templates
-    assert format.find_damage(run.folder / "checkpoint-3") is None
+    assert format.find_checkpoint_damage(run.folder / "checkpoint-3") is None
     assert [it.name for it in run.folder.glob("checkpoint-*")] == ["checkpoint-3"]
 
 

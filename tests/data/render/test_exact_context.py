@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
-from qlora_dist.data.batch import Schedule
+from qlora_dist.data.batch import GlobalBatchSampler
 from qlora_dist.errors import InputError
 from tests import reference as plain
 from tests.data.runs import TOOLS, TRL_TEMPLATES, assistant, call, result, user
@@ -104,8 +104,8 @@ def test_a_conversation_counts_once_and_stays_in_one_update(exact, packs):
     data = exact([reasoned(label, 1 + n % 4) for n, label in enumerate("abcdefghij")])
     store, groups = data.train, conversations(data.train)
     pack_to = data.max_length if packs else None
-    schedule = Schedule(store.lengths, 3, 7, pack_to, continues=store.continues)
-    as_rows = Schedule(np.array([store.lengths[it].max() for it in groups]), 3, 7, pack_to)
+    schedule = GlobalBatchSampler(store.lengths, 3, 7, pack_to, continues=store.continues)
+    as_rows = GlobalBatchSampler(np.array([store.lengths[it].max() for it in groups]), 3, 7, pack_to)
     assert schedule.steps_per_epoch == as_rows.steps_per_epoch
     for step in range(2 * schedule.steps_per_epoch):
         assert schedule.examples(step) == [

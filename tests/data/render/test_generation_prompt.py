@@ -8,12 +8,12 @@ from collections import Counter
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from qlora_dist.config.data import DATA_RULES
-from qlora_dist.data.parse.shapes import Shape
+from qlora_dist.config.data import DATA_RULES_VERSION
+from qlora_dist.data.parse.shapes import RowSchema
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import trl_templates
-from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.errors import InputError
 from tests.data.runs import TOOLS, assistant, call, llama_like_tokenizer, result, user
 
@@ -31,10 +31,12 @@ ASK = [user("Rain?"), assistant("", tool_calls=[call(1, city="Oslo")], reasoning
 def vocabulary():
     tokenizer = llama_like_tokenizer()
     tokenizer.add_tokens(["<|user|>", "<|observation|>"], special_tokens=True)  # these end GLM's turns
-    return Vocabulary(tokenizer)
+    return SpanTokenizer(tokenizer)
 
 
-def learned(template, vocabulary, variables, messages, tools=None, *, exact_context=False, rules=DATA_RULES):
+def learned(
+    template, vocabulary, variables, messages, tools=None, *, exact_context=False, rules=DATA_RULES_VERSION
+):
     """Yields the text before each learned answer, the generation prompt for it, and the answer."""
     today = datetime.date.today().isoformat()
     prompt_format = PromptFormat(
@@ -46,7 +48,7 @@ def learned(template, vocabulary, variables, messages, tools=None, *, exact_cont
     )
     formatter = PromptRenderer(prompt_format, vocabulary)
     row = {"messages": messages, "tools": tools}
-    examples = formatter.mark(row, Shape("conversation", "messages"), "chat", None, Counter())
+    examples = formatter.mark(row, RowSchema("conversation", "messages"), "chat", None, Counter())
     spans = [(it.text, span) for it in examples for span in it.supervised]
     places = [index for index, it in enumerate(messages) if it["role"] == "assistant"]
     for (text, (start, end)), index in zip(spans, places, strict=True):
@@ -87,7 +89,7 @@ def test_an_answer_follows_the_generation_prompt_with_its_reasoning(name, vocabu
     switches = [switch for switch in ("enable_thinking", "thinking") if switch in template][:1]
     for variables in [{}, *({switch: value} for switch in switches for value in (False, True))]:
         # A run of an earlier release learns reasoning also while thinking is off.
-        rules = 2 if is_thinking_off(template, vocabulary, variables) else DATA_RULES
+        rules = 2 if is_thinking_off(template, vocabulary, variables) else DATA_RULES_VERSION
         for answer in ANSWERS[:3] if variables else ANSWERS:
             ((before, prompt, turn),) = learned(
                 template, vocabulary, variables, [user("2 + 3?"), answer], rules=rules
@@ -96,7 +98,7 @@ def test_an_answer_follows_the_generation_prompt_with_its_reasoning(name, vocabu
             assert turn.count("Five.") == 1
             assert turn.partition("Five.")[0].count(THOUGHT) == (answer != ANSWERS[0])
             if prompt.rstrip().endswith("<think>"):
-                assert rules == DATA_RULES
+                assert rules == DATA_RULES_VERSION
                 assert turn.count("</think>") == 1 and "<think>" not in turn
         if variables and name.endswith("_training"):
             continue  # the longer conversations take most of the time, and its original has them

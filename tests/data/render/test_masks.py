@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.file_plan import read_prompts
-from qlora_dist.data.parse.shapes import Shape
+from qlora_dist.data.parse.shapes import RowSchema
 from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
-from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.errors import InputError
 from tests.data.runs import TRL_TEMPLATES, Preparer, assistant, llama_like_tokenizer, trl_template, user
 
@@ -38,14 +38,16 @@ SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=No
 
 @pytest.fixture(scope="module")
 def smol(smol_tokenizer):
-    return PromptRenderer(PromptFormat.default(smol_tokenizer), Vocabulary(smol_tokenizer))
+    return PromptRenderer(PromptFormat.default(smol_tokenizer), SpanTokenizer(smol_tokenizer))
 
 
 @SEEDED
 @given(turns=st.lists(st.tuples(TEXTS, ANSWERS), min_size=1, max_size=3))
 def test_supervised_tokens_decode_to_the_answers_for_any_text(smol_tokenizer, smol, turns):
     messages = [message for question, answer in turns for message in (user(question), assistant(answer))]
-    (marked,) = smol.mark({"messages": messages}, Shape("conversation", "messages"), "chat", None, Counter())
+    (marked,) = smol.mark(
+        {"messages": messages}, RowSchema("conversation", "messages"), "chat", None, Counter()
+    )
     ids, mask, _ = smol.vocabulary.encode([marked])
     assert smol_tokenizer.decode(ids[mask].tolist()) == "".join(f"{answer}<|im_end|>" for _, answer in turns)
     assert smol_tokenizer.decode(ids.tolist()) == smol_tokenizer.apply_chat_template(messages, tokenize=False)
@@ -61,7 +63,7 @@ def test_supervised_tokens_decode_to_the_answers_for_any_text(smol_tokenizer, sm
 def test_supervised_tokens_decode_to_the_answer_without_a_chat_template(
     smol_tokenizer, smol, prompt, answer, style
 ):
-    shape = Shape("prompt and answer", "prompt", "completion")
+    shape = RowSchema("prompt and answer", "prompt", "completion")
     (marked,) = smol.mark({"prompt": prompt, "completion": answer}, shape, style, None, Counter())
     ids, mask, _ = smol.vocabulary.encode([marked])
     assert smol_tokenizer.decode(ids[mask].tolist()) == f"{answer}<|im_end|>"

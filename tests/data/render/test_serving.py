@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from qlora_dist.data.framing import saved_templates
+from qlora_dist.data.framing import chat_templates_to_save
 from qlora_dist.data.render.examples import check_saved_tokenizer
 from qlora_dist.models.save import save_tokenizer
 from tests.data.runs import DATE, TOOLS, assistant, call, llama_like_tokenizer, result, user
@@ -16,7 +16,7 @@ PAIR = {"prompt": "The capital is Par", "completion": "is"}
 
 def check(prepare, data, spoil=lambda folder: None):
     folder = prepare.folder / "saved"
-    save_tokenizer(folder, prepare.tokenizer, saved_templates(data.prompt_format, prepare.tokenizer))
+    save_tokenizer(folder, prepare.tokenizer, chat_templates_to_save(data.prompt_format, prepare.tokenizer))
     spoil(folder)
     return check_saved_tokenizer(folder, data.specimens, prepare.tokenizer, DATE, trust_remote_code=False)
 

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from qlora_dist.data.parse.shapes import Shape
+from qlora_dist.data.parse.shapes import RowSchema
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
-from qlora_dist.data.render.tokens import Vocabulary
+from qlora_dist.data.render.tokens import SpanTokenizer
 from tests.data.runs import TOOLS, TRL_TEMPLATES, assistant, call, llama_like_tokenizer, result, user
 
 FAMILIES = sorted(
@@ -34,7 +34,7 @@ CONVERSATIONS = {
 def vocabulary():
     tokenizer = llama_like_tokenizer()
     tokenizer.add_tokens(["<|user|>", "<|observation|>"], special_tokens=True)  # these end GLM's turns
-    return Vocabulary(tokenizer)
+    return SpanTokenizer(tokenizer)
 
 
 def characters(text, spans):
@@ -57,7 +57,7 @@ def compare(family, vocabulary, **variables):
     for name, (messages, tools) in CONVERSATIONS.items():
         row = {"messages": messages, "tools": tools}
         try:
-            (ours,) = formatter.mark(row, Shape("conversation", "messages"), "chat", None, Counter())
+            (ours,) = formatter.mark(row, RowSchema("conversation", "messages"), "chat", None, Counter())
         except BadRow as refusal:
             verdicts[name] = refusal.cause
             continue

@@ -13,9 +13,9 @@ import pytest
 from qlora_dist.export import gguf as job
 from qlora_dist.export.llama_cpp import (
     ExportFailed,
-    Findings,
-    LlamaCpp,
-    Server,
+    GgufCheckResult,
+    LlamaCppTools,
+    LlamaServerClient,
     report_gguf_check,
     start_llama_server,
 )
@@ -45,8 +45,8 @@ def test_a_chat_client_gets_the_trained_answers_and_they_stop(llama_cpp, trained
 
 def damage_the_first_type():
     """In the rank: as if q8_0 were too coarse."""
-    check, moves = job.check_file, iter([0.9])
-    job.check_file = lambda *it: dataclasses.replace(check(*it), moved_by_export=next(moves, 0))
+    check, moves = job.check_gguf_file, iter([0.9])
+    job.check_gguf_file = lambda *it: dataclasses.replace(check(*it), moved_by_export=next(moves, 0))
 
 
 def test_by_default_a_type_that_loses_the_fine_tune_gives_way_to_a_finer(llama_cpp, trained, tmp_path):
@@ -58,7 +58,7 @@ def test_by_default_a_type_that_loses_the_fine_tune_gives_way_to_a_finer(llama_c
 
 def damage_the_file(fault):
     """In the rank: as a faulty converter would."""
-    write = LlamaCpp.write
+    write = LlamaCppTools.write
 
     def damaging(self, model, target, kind):
         write(self, model, target, kind)
@@ -71,7 +71,7 @@ def damage_the_file(fault):
         else:
             fields["tokenizer.ggml.eos_token_id"].parts[-1][0] = 5
 
-    LlamaCpp.write = damaging
+    LlamaCppTools.write = damaging
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def terminate_during_the_check(noted):
         noted.write_text(str(*(it.pid for it in psutil.Process().children() if "llama" in it.name())))
         os.kill(os.getpid(), signal.SIGTERM)
 
-    Server.tokenize = terminate
+    LlamaServerClient.tokenize = terminate
 
 
 def test_a_terminated_export_leaves_no_file_and_no_server(llama_cpp, trained, tmp_path):
@@ -116,7 +116,7 @@ def test_without_llama_cpp_it_says_how_to_install_it_before_any_work(tmp_path):
 
 def findings(lost, learned):
     counts = dict.fromkeys(("prompts", "same_answers", "stopped", "stopped_when_trained"), 3)
-    return Findings(**counts, moved_by_export=lost, moved_by_fine_tune=learned)
+    return GgufCheckResult(**counts, moved_by_export=lost, moved_by_fine_tune=learned)
 
 
 def test_a_loss_is_weighed_against_what_the_fine_tune_did(caplog):

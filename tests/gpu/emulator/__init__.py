@@ -1,4 +1,4 @@
-"""An emulated NVIDIA card for the CPU build of torch. docs/hardware.md says what it can and can't show.
+"""An emulated NVIDIA GPU for the CPU build of torch. docs/hardware.md says what it can and can't show.
 
     from tests.gpu import emulator
 
@@ -16,18 +16,18 @@ from tests.gpu.emulator import native, triton_driver
 
 
 @dataclass(frozen=True)
-class Card:
+class GPU:
     name: str
     capability: tuple[int, int]
     memory: int
 
 
-H100 = Card("emulated H100", (9, 0), 80 << 30)
-T4 = Card("emulated T4", (7, 5), 15 << 30)
+H100 = GPU("emulated H100", (9, 0), 80 << 30)
+T4 = GPU("emulated T4", (7, 5), 15 << 30)
 
 
 def install(*, with_triton=False):
-    """Teach torch the device, with no card plugged in yet. The process can still be forked."""
+    """Teach torch the device, with no GPU plugged in yet. The process can still be forked."""
     if "tests.gpu.emulator.kernels" in sys.modules:
         return
     native.library()
@@ -35,7 +35,7 @@ def install(*, with_triton=False):
         triton_driver.attach()
     else:
         triton_driver.hide()
-    # bitsandbytes must find no card as it is imported, or it would ask for its CUDA library.
+    # bitsandbytes must find no GPU as it is imported, or it would ask for its CUDA library.
     import bitsandbytes  # noqa: F401
 
     from tests.gpu.emulator import collectives, cuda_module, kernels, quantization
@@ -46,10 +46,10 @@ def install(*, with_triton=False):
     collectives.install()
 
 
-def plug_in(card, count=1):
+def plug_in(gpu, count=1):
     """Give this process `count` cards of a kind. Each process has the whole memory of its card."""
     install()
     from tests.gpu.emulator import cuda_module, libraries
 
-    cuda_module.plug_in(card, count)
+    cuda_module.plug_in(gpu, count)
     libraries.look_again()

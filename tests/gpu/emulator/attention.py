@@ -36,7 +36,7 @@ def is_aligned(*tensors):
     return not any(offset % 16 for tensor in tensors for offset in offsets(tensor))
 
 
-def on_card(device, *tensors):
+def on_gpu(device, *tensors):
     return tuple(tensor.to(device, non_blocking=True) for tensor in tensors)
 
 
@@ -51,7 +51,7 @@ def _refuse_unless(holds, limit):
 
 def _sequences(query, key, value, query_starts, key_starts, longest, dropout, causal, scale, left, right):
     size = query.shape[-1]
-    _refuse_unless(plugged_in.card.capability >= (8, 0), "Ampere GPUs or newer")
+    _refuse_unless(plugged_in.gpu.capability >= (8, 0), "Ampere GPUs or newer")
     _refuse_unless(query.dtype == key.dtype == value.dtype != torch.float32, "fp16 and bf16 data type")
     _refuse_unless(query_starts.dtype == key_starts.dtype == torch.int32, "cu_seqlens of dtype int32")
     _refuse_unless(query.stride(-1) == key.stride(-1) == value.stride(-1) == 1, "a contiguous last dimension")
@@ -97,7 +97,7 @@ def _forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, _debu
         weights = each.scores.softmax(-1).masked_fill(is_blind[..., None], 0)
         output[each.queries] = (weights @ each.value).transpose(0, 1)
         log_sums[:, each.queries] = each.scores.logsumexp(-1).masked_fill(is_blind, torch.inf)
-    return on_card(device, output, log_sums, torch.zeros(2), torch.zeros(()), torch.zeros(0))
+    return on_gpu(device, output, log_sums, torch.zeros(2), torch.zeros(()), torch.zeros(0))
 
 
 @torch.autocast("cpu", enabled=False)
@@ -142,7 +142,7 @@ def _backward(
         query_grad[each.queries] = (score_grad @ each.key).transpose(0, 1)
         key_grad[each.keys] = summed_by_key_head(score_grad.mT @ each.query)
         value_grad[each.keys] = summed_by_key_head(weights.mT @ own_grad)
-    return on_card(device, query_grad, key_grad, value_grad)
+    return on_gpu(device, query_grad, key_grad, value_grad)
 
 
 KERNELS = {"aten::_flash_attention_forward": _forward, "aten::_flash_attention_backward": _backward}

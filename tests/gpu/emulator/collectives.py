@@ -1,4 +1,4 @@
-"""gloo stands in for NCCL, and carries the card's tensors as host tensors. What either can't do is refused."""
+"""gloo stands in for NCCL, and carries the GPU's tensors as host tensors. What either can't do is refused."""
 
 import functools
 import warnings
@@ -13,7 +13,7 @@ from tests.gpu.emulator.kernels import operations_of
 _c10d = torch.library.Library("c10d", "IMPL")
 _make_group = distributed_c10d._new_process_group_helper
 
-# gloo hands these the card's addresses as if they were the host's, and crashes: pytorch#152645.
+# gloo hands these the GPU's addresses as if they were the host's, and crashes: pytorch#152645.
 _ONLY_ON_HOST_IN_GLOO = (
     "allgather_coalesced_",
     "allgather_into_tensor_coalesced_",

@@ -10,7 +10,7 @@ from tests.gpu.emulator import native
 
 _native = native.library()
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
-plugged_in = types.SimpleNamespace(card=None)
+plugged_in = types.SimpleNamespace(gpu=None)
 
 
 class Stream(torch.Stream):
@@ -29,7 +29,7 @@ class Event(torch.Event):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
     def record(self, stream=None):
-        """The card's work is done as soon as it is asked for, so the host's clock is its own."""
+        """The GPU's work is done as soon as it is asked for, so the host's clock is its own."""
         super().record()
         self.seconds = time.monotonic()
 
@@ -57,13 +57,13 @@ def _on_device(device):
 
 
 def _properties(device=None):
-    card = plugged_in.card
+    gpu = plugged_in.gpu
     return types.SimpleNamespace(
-        name=card.name,
+        name=gpu.name,
         uuid=f"emulated-{_index(device)}",
-        major=card.capability[0],
-        minor=card.capability[1],
-        total_memory=card.memory,
+        major=gpu.capability[0],
+        minor=gpu.capability[1],
+        total_memory=gpu.memory,
         multi_processor_count=4,  # Some of Liger's kernels run a program on each, which is slow to interpret.
         memory_clock_rate=2_619_000,
         memory_bus_width=5120,
@@ -96,9 +96,9 @@ _ANSWERS = {
     "device": _on_device,
     "get_device_properties": _properties,
     "get_device_name": lambda device=None: _properties(device).name,
-    "get_device_capability": lambda device=None: plugged_in.card.capability,
+    "get_device_capability": lambda device=None: plugged_in.gpu.capability,
     "is_bf16_supported": lambda including_emulation=True: (
-        including_emulation or plugged_in.card.capability >= (8, 0)
+        including_emulation or plugged_in.gpu.capability >= (8, 0)
     ),
     # Memory. Nothing is cached, so what is reserved is what is allocated.
     "mem_get_info": _memory_info,
@@ -121,7 +121,7 @@ _ANSWERS = {
     "is_current_stream_capturing": lambda: False,
     "set_sync_debug_mode": lambda mode: _native.set_sync_debug_mode(_SYNC_DEBUG_MODES.get(mode, mode)),
     "get_sync_debug_mode": lambda: _native.get_sync_debug_mode(),
-    # The card draws from the CPU's generator, which torch.manual_seed has seeded by the time it calls these.
+    # The GPU draws from the CPU's generator, which torch.manual_seed has seeded by the time it calls these.
     "manual_seed": _doing_nothing(),
     "manual_seed_all": _doing_nothing(),
     "get_rng_state": lambda device=None: torch.get_rng_state(),
@@ -149,6 +149,6 @@ def install():
     torch.UntypedStorage.resize_ = _resize_storage
 
 
-def plug_in(card, count):
-    plugged_in.card = card
-    _native.set_cards(count, card.memory)
+def plug_in(gpu, count):
+    plugged_in.gpu = gpu
+    _native.set_gpus(count, gpu.memory)

@@ -8,7 +8,7 @@ import math
 import torch
 from torch.nn.attention import SDPBackend
 
-from tests.gpu.emulator.attention import is_aligned, on_card, on_host
+from tests.gpu.emulator.attention import is_aligned, on_gpu, on_host
 from tests.gpu.emulator.cuda_module import plugged_in
 
 
@@ -16,7 +16,7 @@ def _choose(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False
 ):
     tensors = (query, key, value)
-    is_ampere = plugged_in.card.capability >= (8, 0)
+    is_ampere = plugged_in.gpu.capability >= (8, 0)
     is_half = query.dtype == torch.float16 or (query.dtype == torch.bfloat16 and is_ampere)
     if (
         all(tensor.ndim == 4 and len(tensor) == len(query) for tensor in tensors)
@@ -95,7 +95,7 @@ def _flash_forward(query, key, value, dropout_p=0.0, is_causal=False, return_deb
     device = query.device
     query, key, value = on_host(query, key, value)
     output, seed = _attend(query, key, value, None, dropout_p, is_causal, scale)
-    output, log_sums, seed, nothing = on_card(
+    output, log_sums, seed, nothing = on_gpu(
         device, torch.empty_like(query).copy_(output), _log_sums(query), seed, torch.zeros(0)
     )
     return output, log_sums, None, None, query.shape[2], key.shape[2], seed, nothing, nothing
@@ -106,7 +106,7 @@ def _flash_backward(grad, query, key, value, *saved, scale=None):
     *inputs, seed = on_host(grad, query, key, value, seed)
     grads = _gradients(*inputs, None, dropout, seed, causal, scale)
     pairs = zip(inputs[1:], grads[:3], strict=True)
-    return on_card(query.device, *(torch.empty_like(like).copy_(each) for like, each in pairs))
+    return on_gpu(query.device, *(torch.empty_like(like).copy_(each) for like, each in pairs))
 
 
 def _log_sums(query, tokens=None):
@@ -125,7 +125,7 @@ def _bias_as_it_is_read(bias, query, value):
     The step between the bias' rows then becomes that between its heads, also to find the block's first row.
     """
     size = max(query.shape[3], value.shape[3])
-    block = 64 if size <= (128 if plugged_in.card.capability >= (8, 0) else 64) else 32
+    block = 64 if size <= (128 if plugged_in.gpu.capability >= (8, 0) else 64) else 32
     if query.shape[2] <= block or query.shape[2] % block != 1:
         return bias
     read = bias.clone()
@@ -137,7 +137,7 @@ def _bias_as_it_is_read(bias, query, value):
 def _efficient_forward(
     query, key, value, bias, compute_log_sumexp, dropout_p=0.0, is_causal=False, *, scale=None
 ):
-    if plugged_in.card.capability >= (8, 0) and not is_aligned(query, key, value):
+    if plugged_in.gpu.capability >= (8, 0) and not is_aligned(query, key, value):
         raise RuntimeError("cutlassF: no kernel found to launch!")
     if bias is not None and bias.dtype != query.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
@@ -150,7 +150,7 @@ def _efficient_forward(
         bias = _bias_as_it_is_read(bias, query, value)
     output, seed = _attend(query, key, value, bias, dropout_p, is_causal, scale)
     log_sums = _log_sums(query, -(-query.shape[2] // 32) * 32 if compute_log_sumexp else 0)
-    return *on_card(device, _token_by_token(output, query.dtype), log_sums), seed, torch.tensor(0)
+    return *on_gpu(device, _token_by_token(output, query.dtype), log_sums), seed, torch.tensor(0)
 
 
 def _efficient_backward(
@@ -174,7 +174,7 @@ def _efficient_backward(
     bias = bias if bias is None else on_host(bias)[0]
     grads = _gradients(*on_host(grad, query, key, value), bias, dropout, seed, is_causal, scale)
     return tuple(
-        on_card(query.device, _token_by_token(each, query.dtype))[0] if is_wanted else None
+        on_gpu(query.device, _token_by_token(each, query.dtype))[0] if is_wanted else None
         for each, is_wanted in zip(grads, wanted, strict=True)
     )
 

@@ -1,4 +1,4 @@
-"""Gives the card a kernel for each operation: the CPU's wherever there is one."""
+"""Gives the GPU a kernel for each operation: the CPU's wherever there is one."""
 
 import enum
 
@@ -54,7 +54,7 @@ def _multiply_groups(left, right, offs=None, bias=None, out_dtype=None):
     """Only in bfloat16 on an H100 or a B200 is this one kernel. Elsewhere CUDA reads the offsets back, and loops."""
     if left.data_ptr() % 16 or right.data_ptr() % 16:
         raise RuntimeError("expected data_ptr to be aligned to 16 bytes")
-    if left.dtype != torch.bfloat16 or plugged_in.card.capability[0] not in (9, 10):
+    if left.dtype != torch.bfloat16 or plugged_in.gpu.capability[0] not in (9, 10):
         torch.cuda.synchronize()
     on_host = [
         tensor if tensor is None else torch.ops.emulator.host_view(tensor)
@@ -89,7 +89,7 @@ def _copy_each(targets, sources, non_blocking=False):
     dtype = targets[0].dtype
     if dtype in (torch.bfloat16, torch.float16) and _is_one_kernel(targets, sources):
         # Before Ampere, torch rounds to bfloat16 by code of its own.
-        nan = 0x7FC0 if dtype == torch.bfloat16 and plugged_in.card.capability < (8, 0) else 0x7FFF
+        nan = 0x7FC0 if dtype == torch.bfloat16 and plugged_in.gpu.capability < (8, 0) else 0x7FFF
         for target in map(torch.ops.emulator.host_view, targets):
             target.view(torch.int16).masked_fill_(target.isnan(), nan)
 

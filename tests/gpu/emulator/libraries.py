@@ -1,4 +1,4 @@
-"""Libraries that looked for a card when they were imported, before one was plugged in."""
+"""Libraries that looked for a GPU when they were imported, before one was plugged in."""
 
 import sys
 

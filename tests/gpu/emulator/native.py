@@ -30,9 +30,9 @@ def build():
     version = importlib.metadata.version("torch")
     compiler = os.environ.get("CXX", "g++")
     if sys.platform != "linux" or shutil.which(compiler) is None:
-        raise EmulatorUnavailable(f"the emulated card needs Linux and {compiler}")
+        raise EmulatorUnavailable(f"the emulated GPU needs Linux and {compiler}")
     if any((_TORCH / "lib" / f"libtorch_{kind}.so").exists() for kind in ("cuda", "hip", "xpu")):
-        raise EmulatorUnavailable(f"the emulated card needs the CPU build of torch, and {version} is another")
+        raise EmulatorUnavailable(f"the emulated GPU needs the CPU build of torch, and {version} is another")
     digest = hashlib.sha256(_SOURCE.read_bytes() + bytes(_TORCH.resolve())).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qlora-dist-tests"
     cache.mkdir(parents=True, exist_ok=True)
@@ -55,7 +55,7 @@ def library():
     if "torch" in sys.modules:
         raise RuntimeError("torch looks for CUDA as it is imported, so the emulator must be installed before")
     loaded = ctypes.CDLL(build())
-    loaded.set_cards.argtypes = [ctypes.c_int, ctypes.c_int64]
+    loaded.set_gpus.argtypes = [ctypes.c_int, ctypes.c_int64]
     loaded.swap_memory.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
     loaded.memory_allocated.restype = ctypes.c_int64
     loaded.max_memory_allocated.restype = ctypes.c_int64

@@ -1,4 +1,4 @@
-"""What the fork server of ranks with an emulated card imports."""
+"""What the fork server of ranks with an emulated GPU imports."""
 
 from tests.gpu import emulator
 

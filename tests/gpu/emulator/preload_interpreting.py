@@ -1,4 +1,4 @@
-"""What the fork server imports whose emulated cards run Triton's kernels in its interpreter."""
+"""What the fork server imports whose emulated GPUs run Triton's kernels in its interpreter."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Ranks with emulated cards. They need a fork server of their own, since the emulator is loaded before torch."""
+"""Ranks with emulated GPUs. They need a fork server of their own, since the emulator is loaded before torch."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ def _forking(server=_SERVER):
         yield
 
 
-def _use_a_card():
+def _use_a_gpu():
     emulator.plug_in(emulator.H100)
     torch.ones(2, device="cuda", requires_grad=True).sum().backward()
 
@@ -36,14 +36,14 @@ def _find_breakage():
         native.build()
     except native.EmulatorBroken as error:
         return str(error)
-    process = multiprocessing.get_context("forkserver").Process(target=_use_a_card)
+    process = multiprocessing.get_context("forkserver").Process(target=_use_a_gpu)
     try:
         with _forking():
             process.start()
     except (EOFError, OSError):
         return "its fork server ended while it installed the emulator."
     process.join()
-    return process.exitcode and f"a first use of the card ended with {process.exitcode}."
+    return process.exitcode and f"a first use of the GPU ended with {process.exitcode}."
 
 
 def require_emulator():

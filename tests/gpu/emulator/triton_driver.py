@@ -1,4 +1,4 @@
-"""Triton on the emulated card. By default the card has none, since interpreting every kernel would be too slow."""
+"""Triton on the emulated GPU. By default the GPU has none, since interpreting every kernel would be too slow."""
 
 import sys
 import types
@@ -14,14 +14,14 @@ def hide():
 
 
 def attach():
-    """Give Triton a driver that knows the card. A launch must still be interpreted, or only counted."""
+    """Give Triton a driver that knows the GPU. A launch must still be interpreted, or only counted."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
     from tests.gpu.emulator.cuda_module import plugged_in
 
     def target():
-        major, minor = plugged_in.card.capability
+        major, minor = plugged_in.gpu.capability
         return GPUTarget("cuda", 10 * major + minor, 32)
 
     driver.set_active(types.SimpleNamespace(get_current_target=target, get_benchmarker=lambda: None))
@@ -42,7 +42,7 @@ def interpret():
     from qlora_dist.kernels import fast_attention as our_flex
 
     class Scalar(float):
-        """On a card a number is a tensor of Triton's, and the interpreter leaves it Python's."""
+        """On a GPU a number is a tensor of Triton's, and the interpreter leaves it Python's."""
 
         def to(self, _dtype):
             return float(self)
@@ -65,5 +65,5 @@ def interpret():
     # The interpreter has none of the maker's own mathematical functions.
     cross_entropy.tanh = geglu.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
     rms_norm.rsqrt = fused_add_rms_norm.rsqrt = lambda x: 1 / tl.sqrt(x)
-    # torch compiles flex attention only for a real card. Uncompiled, it applies the same rules to all scores.
-    our_flex.compiled_kernel = lambda: flex_attention
+    # torch compiles flex attention only for a real GPU. Uncompiled, it applies the same rules to all scores.
+    our_flex.compiled_flex_attention = lambda: flex_attention
