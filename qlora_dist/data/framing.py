@@ -144,7 +144,7 @@ def chat_templates_to_save(run: PromptFormat, tokenizer: "PreTrainedTokenizerBas
     if served is None:
         return run.chat_template
     is_chat = served.trained[0]["style"] == "chat"
-    if is_chat and served.default_system is None and not served.variables:
+    if is_chat and served.opening_system is None and not served.variables:
         return run.chat_template
     formatter = PromptRenderer(served, SpanTokenizer(tokenizer))
     if not is_chat:
@@ -171,7 +171,7 @@ def template_with_defaults(
         for name, value in run.variables.items()
         if name.isidentifier()
     ]
-    if (text := run.default_system) is not None:
+    if (text := run.opening_system) is not None:
         masker = formatter.chat.for_row(has_tools="default" not in formatter.chat.dated_templates)
         system = masker.template.spell([{"role": "system", "content": text}])
         lines.append(
@@ -210,7 +210,7 @@ def prompt_defaults_of(run: PromptFormat) -> PromptDefaults:
         return {}
     shape = served.trained[0]
     framing: PromptDefaults = {
-        "system_prompt": served.default_system,
+        "system_prompt": served.opening_system,
         "chat_template_kwargs": served.variables or None,
         "input_separator": served.input_separator,
     }
@@ -304,10 +304,10 @@ def _format_for_serving(run: PromptFormat) -> PromptFormat | None:
         return None
     # A request can't take a default away, so there is none that a source did without.
     first = alike[0]
-    has_system = all(it.default_system is not None for it in alike)
+    has_system = all(it.opening_system is not None for it in alike)
     return dataclasses.replace(
         first,
-        system_prompt=first.default_system if has_system else None,
+        system_prompt=first.opening_system if has_system else None,
         chat_template_kwargs={
             name: value
             for name, value in first.variables.items()
@@ -335,7 +335,7 @@ def _jinja_for_turns(formatter: PromptRenderer, check: str) -> str:
     later = bare.removeprefix(vocabulary.bos)
     return (
         f"{_SAVED_TEMPLATE_HEADER}{{% set has_system = messages[0]['role'] in ['system', 'developer'] %}}\n"
-        f"{{% set system = messages[0]['content'] if has_system else {jinja_literal(run.default_system or '')} %}}\n"
+        f"{{% set system = messages[0]['content'] if has_system else {jinja_literal(run.opening_system or '')} %}}\n"
         "{% for message in (messages[1:] if has_system else messages) %}\n"
         f"{{% if message['role'] == 'assistant' %}}{_jinja_print(answer)}{{% else %}}{check}"
         f"{{% if not loop.first %}}{_jinja_print(later)}{{% elif system %}}{_jinja_print(opening)}"
@@ -359,7 +359,7 @@ def _jinja_for_filled_prompts(formatter: PromptRenderer) -> str:
     places_system = any(field == "system" for _, field in parts)
     whole = dataclasses.replace(
         run,
-        system_prompt="" if places_system else run.default_system,
+        system_prompt="" if places_system else run.opening_system,
         trained=[{**entry, "kind": "prompt and answer", "style": "raw"}],
     )
     return _jinja_for_turns(PromptRenderer(whole, formatter.vocabulary), check)

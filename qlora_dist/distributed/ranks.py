@@ -196,7 +196,7 @@ def connect_ranks(
     all_gpus = all_gather_via_store(store, "gpu", own_gpu)
     node_gpus = [all_gpus[rank] for rank in roster.neighbours]
     if own_gpu:
-        device = dataclasses.replace(device, sp_group=node_gpus.count(own_gpu))
+        device = dataclasses.replace(device, ranks_per_device=node_gpus.count(own_gpu))
     if (idle := device.count - len(set(node_gpus))) > 0:
         logger.warning(
             f"{idle} of this node's {device.count} devices are idle. To use them all,"

@@ -38,7 +38,6 @@ _COLLECTIVE_CODE = (
     "deepspeed/runtime/zero/",
     "qlora_dist/distributed/ranks.py",
     "qlora_dist/distributed/rendezvous.py",
-    "qlora_dist/distributed/rendezvous.py",
 )
 _KILLED_FIX = "If the system killed it for memory, give the job more, or see `qlora-dist plan`."
 

@@ -292,6 +292,6 @@ def _modelfile_for_run(
 
     stops = [it for it in vocabulary.spellings(formatter.format.stop_token_ids) if it]
     max_length = subject.record.settings["max_length"] if subject.record else 0
-    system_prompt = formatter.format.default_system if template.is_chat else None
+    system_prompt = formatter.format.opening_system if template.is_chat else None
     model_type = subject.source.config.get_text_config().model_type
     return build_ollama_modelfile(model_type, render, system_prompt, stops, max_length)

@@ -99,16 +99,16 @@ class MemoryPlan:
 
 
 def workload(
-    sizes: ModelSizes, settings: Settings, lengths: DataLengths, world_size: int, sp_group: int = 1
+    sizes: ModelSizes, settings: Settings, lengths: DataLengths, world_size: int, sp_size: int = 1
 ) -> RankWorkload:
-    """Work out what a rank gets of an update, if `sp_group` ranks share each row."""
-    work = _of_rows(sizes, settings, lengths, settings.batch.update_size(world_size), world_size // sp_group)
+    """Work out what a rank gets of an update, if `sp_size` ranks share each row."""
+    work = _of_rows(sizes, settings, lengths, settings.batch.update_size(world_size), world_size // sp_size)
     return dataclasses.replace(
         work,
-        longest=math.ceil(work.longest / sp_group),
-        most_tokens=math.ceil(work.most_tokens / sp_group),
-        prefix=work.prefix // sp_group,
-        typical_tokens=work.typical_tokens / sp_group,
+        longest=math.ceil(work.longest / sp_size),
+        most_tokens=math.ceil(work.most_tokens / sp_size),
+        prefix=work.prefix // sp_size,
+        typical_tokens=work.typical_tokens / sp_size,
     )
 
 
@@ -257,8 +257,8 @@ def _fallback_setups(
         offloads = [False, True] if wish == "auto" else [wish]
     # fsdp1 can run a layer only once in a pass.
     may_tile = may_recompute and Kernel.PACKING in sizes.kernels and not asked.traits.hides_adapters
-    sp_group = _sequence_parallel_sizes(sizes, settings, lengths, asked.world_size)
-    plain, *others = [(count, offload) for count in sp_group for offload in offloads]
+    sp_size = _sequence_parallel_sizes(sizes, settings, lengths, asked.world_size)
+    plain, *others = [(count, offload) for count in sp_size for offload in offloads]
     # Sharing costs nothing as far as ranks would otherwise idle.
     idle = math.ceil(asked.world_size / settings.batch.update_size(asked.world_size))
     others.sort(key=lambda other: other[0] < idle)

@@ -160,7 +160,7 @@ class Device:
     torch: torch.device
     count: int
     """Devices of this kind that this rank sees; 0 for a CPU."""
-    sp_group: int
+    ranks_per_device: int
     """Ranks that use this device's memory."""
 
     @property
@@ -180,7 +180,7 @@ class Device:
     @property
     def backend(self) -> str:
         """Host tensors always go by gloo, so that ranks can agree on something without waiting for the device."""
-        if self.is_cpu or self.sp_group > 1:
+        if self.is_cpu or self.ranks_per_device > 1:
             return "gloo"
         return f"cpu:gloo,{self.type}:{_BACKENDS[self.type]}"
 
@@ -188,7 +188,7 @@ class Device:
     def memory(self) -> int:
         """This rank's share of the total. Not what is free: a resumed run must make the same choices."""
         total = host_memory() if self.is_cpu else torch.get_device_module(self.type).mem_get_info()[1]
-        return total // self.sp_group
+        return total // self.ranks_per_device
 
     def measure_overhead(self) -> int:
         """Measure this rank's share of what is taken of a CUDA GPU now; 0 on other devices.
@@ -200,7 +200,7 @@ class Device:
             return 0
         free, total = torch.cuda.mem_get_info()
         reusable = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        taken = max(0, total - free - reusable) // self.sp_group
+        taken = max(0, total - free - reusable) // self.ranks_per_device
         return -(-taken // _OVERHEAD_STEP) * _OVERHEAD_STEP
 
     @property

@@ -247,7 +247,7 @@ def _convert_user_defined_type(job: ConfigConversion, given: dict[str, Any]) -> 
         job.refuse(f"{key} of a type")
 
     def renamed(role: str, names: Mapping[str, str]) -> str:
-        text = given.get(f"{role}_convert_axolotl_sft_type") or f"{{{role}}}"
+        text = given.get(f"{role}_format") or f"{{{role}}}"
         return re.sub(
             r"\{\{|\{([^{}]+)\}", lambda it: f"{{{names[it[1]]}}}" if it[1] in names else it[0], text
         )
@@ -293,8 +293,8 @@ def _convert_lora_targets(job: ConfigConversion) -> None:
 def _convert_schedule(job: ConfigConversion) -> None:
     if (size := job.take("batch_size")) and "gradient_accumulation_steps" not in job.left:
         job.set("gradient_accumulation_steps", size // job.left["micro_batch_size"], "batch_size")
-    if (sp_group := job.take("context_parallel_size", 1)) > 1:
-        _convert_context_parallel(job, sp_group)
+    if (sp_size := job.take("context_parallel_size", 1)) > 1:
+        _convert_context_parallel(job, sp_size)
     if share := job.take("cosine_min_lr_ratio"):
         job.take("lr_scheduler")
         job.set("lr_scheduler_type", "cosine_with_min_lr", "cosine_min_lr_ratio")
@@ -312,13 +312,13 @@ def _convert_schedule(job: ConfigConversion) -> None:
         job.set("load_best_model_at_end", True, "early_stopping_patience")
 
 
-def _convert_context_parallel(job: ConfigConversion, sp_group: int) -> None:
+def _convert_context_parallel(job: ConfigConversion, sp_size: int) -> None:
     """There, ranks that share a row count as one. Here, every rank counts."""
     for key in ("gradient_accumulation_steps", "micro_batch_size"):
-        if job.left.get(key, 1) % sp_group == 0:
+        if job.left.get(key, 1) % sp_size == 0:
             job.set(
                 CANONICAL_FLAG_NAMES.get(key) or CONVERTED_NAMES[key],
-                job.take(key) // sp_group,
+                job.take(key) // sp_size,
                 key,
                 "context_parallel_size",
             )

@@ -194,8 +194,8 @@ def check_device(device: Device) -> list[Finding]:
         message = f"This node has a GPU driver ({drivers[0]}), but torch {torch.__version__} sees no GPU."
         fix = "Ask the scheduler for GPUs, check CUDA_VISIBLE_DEVICES, and install a torch for this driver."
         findings.append(Finding("device", "warning", message, fix))
-    if not device.is_cpu and device.sp_group > 1:
-        message = f"{device.sp_group} ranks share one device."
+    if not device.is_cpu and device.ranks_per_device > 1:
+        message = f"{device.ranks_per_device} ranks share one device."
         findings.append(Finding("device", "warning", message, "Start one rank for each device."))
     return findings
 

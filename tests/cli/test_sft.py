@@ -118,7 +118,7 @@ def with_eight_gpus():
     from qlora_dist.distributed import ranks
     from qlora_dist.runtime.device import Device
 
-    ranks.claim_device = lambda *_: Device(torch.device("cpu"), count=8, sp_group=1)
+    ranks.claim_device = lambda *_: Device(torch.device("cpu"), count=8, ranks_per_device=1)
 
 
 def test_idle_devices_and_a_strategy_with_one_process_are_pointed_out(base, tmp_path):

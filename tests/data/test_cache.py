@@ -142,7 +142,7 @@ def test_the_files_of_another_entry_are_not_trusted(tmp_path):
 
 REPAIRER = """
 import os, pathlib, sys, types
-from qlora_dist.data.cache import entries
+from qlora_dist.data import cache as entries
 root, node = pathlib.Path(sys.argv[1]), sys.argv[2]
 # As on a shared disk that locks only within a node.
 os.uname = lambda: types.SimpleNamespace(nodename=node)

@@ -64,7 +64,7 @@ def test_no_rank_ever_holds_the_whole_head_or_all_scales(base, tmp_path, strateg
     assert whole <= sum(rank["base_weight_bytes"] for rank in outcome.result["ranks"]) < whole + 500
 
 
-def with_room_for(tile_tokens, sp_group):
+def with_room_for(tile_tokens, sp_size):
     """The rank's memory becomes just what the leanest plan with these takes."""
     import dataclasses
 
@@ -72,10 +72,8 @@ def with_room_for(tile_tokens, sp_group):
     from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, choose, workload
 
     def with_less_memory(sizes, asked, settings, lengths, _memory, host):
-        setup = dataclasses.replace(asked, tile_tokens=tile_tokens, sequence_parallel=sp_group)
-        leanest = choose(
-            sizes, setup, workload(sizes, settings, lengths, asked.world_size, sp_group), True, 0
-        )
+        setup = dataclasses.replace(asked, tile_tokens=tile_tokens, sequence_parallel=sp_size)
+        leanest = choose(sizes, setup, workload(sizes, settings, lengths, asked.world_size, sp_size), True, 0)
         return planner.stretch(
             sizes, asked, settings, lengths, int(leanest.estimate.total / USABLE_MEMORY_FRACTION) + 1, host
         )

@@ -15,7 +15,7 @@ from qlora_dist.training.callbacks import describe_run
 from qlora_dist.training.defaults import fill_in_settings
 from qlora_dist.training.intervals import Intervals
 
-GAUDI = Device(torch.device("hpu"), count=8, ranks_per_gpu=1)
+GAUDI = Device(torch.device("hpu"), count=8, ranks_per_device=1)
 
 
 def optimizer_on(device, optim, tmp_path):
@@ -41,7 +41,9 @@ def test_gaudi_refuses_to_compile(llama):
 def fill_in_on_gpu(monkeypatch, capability, **flags):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(Device, "has_native_bfloat16", capability >= (8, 0))
-    ranks = dataclasses.replace(Ranks.alone(), device=Device(torch.device("cuda"), count=1, ranks_per_gpu=1))
+    ranks = dataclasses.replace(
+        Ranks.alone(), device=Device(torch.device("cuda"), count=1, ranks_per_device=1)
+    )
     fill_in_settings(Settings.from_flat({"dataset": "d", **flags}), SimpleNamespace(record=None), None, ranks)
 
 
@@ -63,7 +65,7 @@ def test_gaudi_takes_the_unfused_adamw(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "ranks_per_gpu", "backend"),
+    ("kind", "ranks_per_device", "backend"),
     [
         ("cpu", 4, "gloo"),
         ("cuda", 1, "cpu:gloo,cuda:nccl"),
@@ -72,11 +74,11 @@ def test_gaudi_takes_the_unfused_adamw(tmp_path):
         ("hpu", 1, "cpu:gloo,hpu:hccl"),
     ],
 )
-def test_the_back_end(kind, ranks_per_gpu, backend):
-    assert Device(torch.device(kind), count=1, ranks_per_gpu=ranks_per_gpu).backend == backend
+def test_the_back_end(kind, ranks_per_device, backend):
+    assert Device(torch.device(kind), count=1, ranks_per_device=ranks_per_device).backend == backend
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("cuda", "float16"), ("cpu", "float32")])
 def test_the_type_without_native_bfloat16(monkeypatch, kind, dtype):
     monkeypatch.setattr(Device, "has_native_bfloat16", False)
-    assert Device(torch.device(kind), count=1, ranks_per_gpu=1).fastest_dtype == dtype
+    assert Device(torch.device(kind), count=1, ranks_per_device=1).fastest_dtype == dtype

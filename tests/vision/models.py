@@ -206,9 +206,7 @@ def load_processor(folder, name):
         sys.modules.setdefault(f"{own}_{module}", importlib.import_module(f"{own}_pil_{module}"))
     elif module in ("idefics3", "smolvlm"):  # The auto class of transformers 5.17 doesn't find these.
         pillows = importlib.import_module(f"{own}_pil_{module}")
-        load = getattr(
-            pillows, class_name.replace("ImageProcessorProtocol", "ImageProcessorPil")
-        ).from_pretrained
+        load = getattr(pillows, class_name.replace("Processor", "ImageProcessorPil")).from_pretrained
     whole = getattr(importlib.import_module(f"transformers.models.{module}.processing_{module}"), class_name)
 
     class OnlyImages(whole):

@@ -13,13 +13,13 @@ _BOOKKEEPING = re.compile(
     r"|_*index_level_\d+_*|_id|(q|doc|row|pair)id|(row|line|page)_?(no|num|number)"
     # Settings of the request that a row was logged from.
     r"|(schema|anthropic)_version|parallel_tool_calls|tool_choice|cache_control|strict|usage|stream|top_[pk]"
-    r"|(function_calling|generation|inference)_config|max_(\w+_)?tokens|(finish|stop)_format_hub_error|safety_settings"
+    r"|(function_calling|generation|inference)_config|max_(\w+_)?tokens|(finish|stop)_reason|safety_settings"
 )
 _PROVENANCE = re.compile(
     r"licen[cs]e|(.+_)?(date|time|datetime|version)|date_.+|year|created|updated|modified|published|.+ed_(by|on)"
     r"|model(_name)?|generator|author|annotator|reviewer|contributor|user_?name|dump"
     r"|lang|language|locale|meta(_?data|_info)?|file(_?name|_?path)?|fname|db_name|path|temperature"
-    r"|(.+_)?(length|count|perplexity)|(n|num)_.+|(language|quality|int)_format_eval_metric"
+    r"|(.+_)?(length|count|perplexity)|(n|num)_.+|(language|quality|int)_score"
 )
 _SOURCE_NAME = re.compile(
     r"(data_?|dataset_|original_)?(source|src|origin|dataset|subset|split)(_name|_file|_dataset)?"

@@ -50,6 +50,7 @@ FILE_FORMATS = {
     ".ndjson": "jsonl",
     ".json": "json",
     ".csv": "csv",
+    ".tsv": "tsv",
     ".xlsx": "workbook",
     ".xlsm": "workbook",
     ".parquet": "parquet",

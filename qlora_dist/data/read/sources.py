@@ -261,8 +261,7 @@ def _read_saved_dataset_list(path: Path, key: str) -> list[Any]:
 
 def _save_to_disk_files(folder: Path) -> list[Path]:
     return [
-        folder / entry["filename"]
-        for entry in _read_saved_dataset_list(folder / "state.json", "_filter_data_files")
+        folder / entry["filename"] for entry in _read_saved_dataset_list(folder / "state.json", "_data_files")
     ]
 
 

@@ -147,7 +147,7 @@ class PromptFormat:
         return (self.inherited | self.shared).get("system_prompt")
 
     @property
-    def default_system(self) -> str | None:
+    def opening_system(self) -> str | None:
         """For a prompt that comes alone."""
         return self.default_system_prompt if self.system_prompt is None else self.system_prompt
 
@@ -236,7 +236,7 @@ class PromptRenderer:
         return PlainTextRenderer(
             vocabulary=self.vocabulary,
             endings=endings,
-            system_prompt=given.default_system or "" if given.drop_system_message else given.system_prompt,
+            system_prompt=given.opening_system or "" if given.drop_system_message else given.system_prompt,
             default_system_prompt=given.default_system_prompt or "",
             no_input_template=given.no_input_template,
             response_marker=given.response_template,
@@ -320,7 +320,7 @@ class PromptRenderer:
         if conversation.tools or conversation.variables or any(len(it) > 2 for it in conversation.messages):
             return None
         # The run's own system prompt is left to the server.
-        is_runs = conversation.messages[0] == {"role": "system", "content": self.format.default_system}
+        is_runs = conversation.messages[0] == {"role": "system", "content": self.format.opening_system}
         return conversation.messages[is_runs:]
 
     def _conversation(self, values: Mapping[str, object], shape: RowSchema) -> Conversation:

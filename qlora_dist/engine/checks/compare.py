@@ -11,11 +11,10 @@ from transformers import PreTrainedModel
 
 from qlora_dist.engine.checks.checksums import ModelFault
 from qlora_dist.engine.checks.reference import (
-    MAX_REFERENCE_LAYER_NUMEL,
     HostReferenceModel,
-    largest_layer_numel,
 )
 from qlora_dist.engine.checks.trace import ActivationTrace, HiddenStateLayout
+from qlora_dist.memory.sizes import MAX_REFERENCE_LAYER_NUMEL, largest_layer_numel
 from qlora_dist.models.quantize import find_routers
 from qlora_dist.models.skeleton import find_decoder_blocks
 
