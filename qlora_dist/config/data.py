@@ -212,10 +212,15 @@ class DataSettings:
             except InputError as error:
                 raise InputError(f"In the source {spec.path}: {error.cause}", error.fix) from None
 
+    @property
+    def has_legacy_rules(self) -> bool:
+        """Whether an older release began the run, so that its data must be read as that release read it."""
+        return self.rules < 3
+
     def with_source_flags(self, flags: Mapping[str, object]) -> "DataSettings":
         """Returns the settings for reading one source. They name no data, so that equal ones can be shared."""
         changes: dict[str, Any] = {**flags, "dataset": "-", "eval_dataset": None}
-        if isinstance(variables := flags.get("chat_template_kwargs"), dict) and self.rules >= 3:
+        if isinstance(variables := flags.get("chat_template_kwargs"), dict) and not self.has_legacy_rules:
             changes["chat_template_kwargs"] = {name: parse_json_or_keep(it) for name, it in variables.items()}
         return dataclasses.replace(self, **changes)
 
