@@ -111,7 +111,7 @@ class ColumnRoleGuesser:
         texts = [it for it in columns if self._is_text(it)]
         if self._holds_the_rows(max(columns, key=self._length, default="")):
             return
-        named = [it for it in hints.listed(self._values) if it in self._values]
+        named = [it for it in hints.listed_columns(self._values) if it in self._values]
         free = [it for it in columns if it not in named]
         given = [it for it in (hints.answer and column_key(hints.answer), *CHOSEN_COLUMNS) if it in free]
         # Beside a question, a `query` is its SQL.
@@ -353,7 +353,7 @@ class ColumnRoleGuesser:
     def _is_named(self, column: str) -> bool:
         """Whether its name, or a flag, gives it a part in the example."""
         name = snake_case(self._spelled[column])
-        flagged = (*self._hints.listed(self._values), column_key(self._hints.answer or ""))
+        flagged = (*self._hints.listed_columns(self._values), column_key(self._hints.answer or ""))
         is_asked = is_context_column(column) or _QUESTION_NAME.search(name) or _CONTEXT_NAME.search(name)
         return column in (*flagged, *CHOSEN_COLUMNS) or bool(is_asked or self._answers([column]))
 

@@ -14,7 +14,7 @@ from qlora_dist.data.file_plan import FilePlan, image_base_folder
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import PreparedData
-from qlora_dist.data.read.files import place
+from qlora_dist.data.read.files import row_location
 from qlora_dist.data.render.examples import RowTokenizer
 from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.render.tokens import RenderedText, read_pretokenized_row
@@ -53,7 +53,7 @@ def read_eval_prompts(
             if image_index
             else row
         )
-        values = ColumnUsage(plan.preferences.split(own)[0].row if plan.preferences else own, ignored)
+        values = ColumnUsage(plan.preferences.split_sides(own)[0].row if plan.preferences else own, ignored)
         prompt, answer = _prompt_and_completion_ids(values, converter, plan, image_index)
         if not (prompt and answer):
             answerless += 1
@@ -66,7 +66,12 @@ def read_eval_prompts(
             expected = expected.rstrip().removesuffix(closing).rstrip() if closing else expected
             questions.append(
                 EvalPrompt(
-                    place(path, number), without_embedded_files(row), prompt, expected, len(answer), closing
+                    row_location(path, number),
+                    without_embedded_files(row),
+                    prompt,
+                    expected,
+                    len(answer),
+                    closing,
                 )
             )
     if overlong and not questions:

@@ -41,7 +41,7 @@ from qlora_dist.data.parse.shapes import (
 )
 from qlora_dist.data.parse.unread import check_no_media_columns, check_no_unused_text
 from qlora_dist.data.parse.values import BadRow, Row, column_key
-from qlora_dist.data.read.files import place, read_rows
+from qlora_dist.data.read.files import read_rows, row_location
 from qlora_dist.data.read.json_rows import suggest_record_path
 from qlora_dist.data.read.sources import DataSource, resolve_source
 from qlora_dist.data.read.streams import ReadOptions
@@ -127,14 +127,14 @@ def build_read_options(
 
     def is_header(names: list[str]) -> bool:
         if preferences:
-            return PreferenceColumns.find(names, preferences, hints) is not None
+            return PreferenceColumns.detect(names, preferences, hints) is not None
         return detect_schema(names, hints, needs_answer=needs_answer) is not None
 
     return ReadOptions(
         settings.encoding,
         settings.sample_by,
         is_header,
-        rules=hints.rules,
+        has_legacy_rules=hints.has_legacy_rules,
         txt_format=settings.txt_format,
         tsv_quotes=settings.tsv_quotes,
         column_names=tuple(split_comma_list(settings.column_names)),
@@ -164,7 +164,7 @@ def plan_file(
     shapes = Counter(shape for values in readable if (shape := detect_schema(values, hints)))
     if not shapes:
         if isinstance(bad := rows[0].values, BadRow):
-            raise InputError(f"{place(path, rows[0].number)}: {bad.cause}", bad.fix)
+            raise InputError(f"{row_location(path, rows[0].number)}: {bad.cause}", bad.fix)
         if not set(keys := list(map(column_key, columns))).isdisjoint(REJECTED_COLUMNS):
             prompt = next((name for name in keys if name in PROMPT_COLUMNS), None)
             bad = preference_data_error(keys, "no column is the one answer to learn", prompt)
@@ -221,7 +221,7 @@ def _is_row_counter(values: list[object], shape: RowSchema) -> bool:
 def _find_late_prompt_columns(rows: Iterator[Row], columns: Collection[str], hints: ColumnHints) -> list[str]:
     """Finds the columns of a `--prompt_column` list that the first rows leave out."""
     keys = set(map(column_key, columns))
-    wanted = set(listed := hints.listed(keys)) - keys
+    wanted = set(listed := hints.listed_columns(keys)) - keys
     found: list[str] = []
     while wanted and len(listed) > 1 and (row := next(rows, None)):
         found += [
@@ -233,7 +233,11 @@ def _find_late_prompt_columns(rows: Iterator[Row], columns: Collection[str], hin
 
 def _missing_flag_columns(hints: ColumnHints, columns: Collection[str]) -> list[str]:
     keys = set(map(column_key, columns))
-    return [it for it in (*hints.listed(keys), hints.answer, hints.text) if it and column_key(it) not in keys]
+    return [
+        it
+        for it in (*hints.listed_columns(keys), hints.answer, hints.text)
+        if it and column_key(it) not in keys
+    ]
 
 
 def _may_be_corpus(shape: RowSchema, sample: list[dict[str, object]], hints: ColumnHints) -> bool:
@@ -277,10 +281,10 @@ def _plan_preference_file(
     flags: PreferenceFlags,
 ) -> FilePlan:
     hints = formatter.format.hints
-    found = Counter(filter(None, (PreferenceColumns.find(row, flags, hints) for row in rows)))
+    found = Counter(filter(None, (PreferenceColumns.detect(row, flags, hints) for row in rows)))
     if not found:
         named = {
-            "prompt": hints.question(list(map(column_key, columns))),
+            "prompt": hints.question_column(list(map(column_key, columns))),
             "chosen": flags.chosen,
             "rejected": flags.rejected,
             "label": flags.label,
@@ -301,7 +305,8 @@ def _plan_preference_file(
     for row in rows:
         with suppress(BadRow):  # It is refused when it is read, by its line.
             sample += [
-                {column_key(name): it for name, it in side.row.items()} for side in preferences.split(row)
+                {column_key(name): it for name, it in side.row.items()}
+                for side in preferences.split_sides(row)
             ]
     style = formatter.choose_style(preferences.shape, sample)
     is_one_text = preferences.prompt is None and not any(
@@ -391,13 +396,13 @@ def read_prompts(
         _check_prompt_columns_exist(source, options, hints)
         for path, row in source.rows(options):
             if isinstance(row.values, BadRow):
-                raise InputError(f"{place(path, row.number)}: {row.values.cause}", row.values.fix)
-            pair = PreferenceColumns.find(row.values, PreferenceFlags("dpo"), hints)
+                raise InputError(f"{row_location(path, row.number)}: {row.values.cause}", row.values.fix)
+            pair = PreferenceColumns.detect(row.values, PreferenceFlags("dpo"), hints)
             if (
                 shape := pair.shape if pair else detect_schema(row.values, hints, needs_answer=False)
             ) is None:
                 raise InputError(
-                    f"{place(path, row.number)}: None of the columns {_abbreviate_columns(list(row.values))} "
+                    f"{row_location(path, row.number)}: None of the columns {_abbreviate_columns(list(row.values))} "
                     "is a prompt.",
                     suggest_record_path(row.values, options, SCHEMA_FIX),
                 )
@@ -408,18 +413,20 @@ def read_prompts(
                 check_no_media_columns(marked, shape, hints)
                 check_no_unused_text(marked, shape, hints)
             except BadRow as bad:
-                raise InputError(f"{place(path, row.number)}: {bad.cause}", bad.fix) from None
+                raise InputError(f"{row_location(path, row.number)}: {bad.cause}", bad.fix) from None
             yield PromptRow(marked, row.values)
 
 
 def _check_prompt_columns_exist(source: DataSource, options: ReadOptions, hints: ColumnHints) -> None:
     """A row may lack a column of a `--prompt_column` list, but a source that has only the others is misnamed."""
-    if len(hints.listed()) < 2:
+    if len(hints.listed_columns()) < 2:
         return
     found = set(
         map(column_key, _find_late_prompt_columns((row for _, row in source.rows(options)), (), hints))
     )
-    lacking = [it for it in hints.listed() if it not in found and canonical_name(it) not in hints.ignored]
+    lacking = [
+        it for it in hints.listed_columns() if it not in found and canonical_name(it) not in hints.ignored
+    ]
     if found and lacking:
         raise InputError(
             f"{source.name} has no columns {lacking}, which --prompt_column makes a part of the prompt.",

@@ -108,7 +108,7 @@ def prepare_data(
     """
     check_max_length(settings.max_length, context_length)
     training, held_out = _find_sources(settings)
-    report_skipped_files([*training, *held_out], settings.rules)
+    report_skipped_files([*training, *held_out], settings.has_legacy_rules)
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
     vocabulary = SpanTokenizer(tokenizer, processor.written_token if processor else None)
     converters: dict[str, RowTokenizer] = {}  # shared among sources, since each one probes the chat template

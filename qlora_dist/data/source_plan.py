@@ -375,13 +375,13 @@ class SourcePlanner:
 
     def check_large_sources_early(self, plans: list[SourcePlan]) -> None:
         """Runs `check_no_lost_columns` on each large source's first rows, so that no one waits for its tokens."""
-        for plan in plans if self.settings.rules >= 3 else ():
+        for plan in () if self.settings.has_legacy_rules else plans:
             if sum(path.stat().st_size for path in plan.source.files) > _LARGE_SOURCE:
                 self._adviser(plan.source, plan.flags).check_sample_for_lost_columns()
 
     def check_no_lost_columns(self, plans: list[SourcePlan], counts: Sequence[Mapping[str, int]]) -> None:
         """Refuses a source whose rows hold free text that is neither in the tokens nor in `--ignore_columns`."""
-        for plan, own in zip(plans, counts, strict=True) if self.settings.rules >= 3 else ():
+        for plan, own in () if self.settings.has_legacy_rules else zip(plans, counts, strict=True):
             self._adviser(plan.source, plan.flags).check_no_lost_columns(own, list(plan.files.values()))
 
     def advise_roles(self, plans: list[SourcePlan], error: InputError) -> None:
@@ -429,7 +429,7 @@ class SourcePlanner:
 
     def _plan(self, source: DataSource, flags: Mapping[str, object]) -> SourcePlan:
         settings, converter, options, preferences = self._reading(flags)
-        options = source.own_options(options)
+        options = source.apply_to_options(options)
         files = {path: plan_file(path, options, converter.formatter, preferences) for path in source.files}
         return SourcePlan(
             source=source, flags=flags, settings=settings, options=options, converter=converter, files=files

@@ -10,7 +10,7 @@ import numpy as np
 from qlora_dist.data.cache import IDS_FILE
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.parse.unread import column_counts, dropped_row_warnings
-from qlora_dist.data.read.files import place
+from qlora_dist.data.read.files import row_location
 from qlora_dist.data.read.sources import DataSource
 from qlora_dist.data.render.masks import template_notes, template_warnings
 from qlora_dist.data.source_plan import SourcePlan
@@ -181,7 +181,7 @@ def summarise_dataset(
                 **{name: stored["counts"].get(key, 0) for key, name in _SUMMARY_COUNT_NAMES.items()},
                 "template_notes": template_notes(stored["counts"]),
                 "bad_row_list": [
-                    f"{place(source.files[bad['file']], bad['number'])}: {bad['cause']}"
+                    f"{row_location(source.files[bad['file']], bad['number'])}: {bad['cause']}"
                     for bad in stored["bad_rows"]
                 ],
             }

@@ -26,7 +26,7 @@ from tqdm import tqdm
 from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, IDS_FILE, MASK_FILE, dataset_fingerprint
 from qlora_dist.data.file_plan import image_base_folder
 from qlora_dist.data.parse.values import Row
-from qlora_dist.data.read.files import place
+from qlora_dist.data.read.files import row_location
 from qlora_dist.data.read.sources import DataSource
 from qlora_dist.data.render.examples import (
     RowChunk,
@@ -351,7 +351,7 @@ class TokenCacheBuilder:
                 for number, bad in converted.bad_rows:
                     if result.plan.settings.bad_rows != "drop":
                         fix = f"{bad.fix} To leave such rows out, use --bad_rows drop."
-                        raise InputError(f"{place(path, number)}: {bad.cause}", fix)
+                        raise InputError(f"{row_location(path, number)}: {bad.cause}", fix)
                     if len(result.bad_rows) < _BAD_ROWS_LISTED:
                         file = result.plan.source.files.index(path)
                         result.bad_rows.append(

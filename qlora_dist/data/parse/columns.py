@@ -310,7 +310,7 @@ class ColumnUsage(dict[str, object]):
             del self[name]
 
     @classmethod
-    def of(cls, row: Mapping[str, object]) -> "ColumnUsage":
+    def from_row(cls, row: Mapping[str, object]) -> "ColumnUsage":
         """Returns the row's ledger, which is the row itself if it is one."""
         return row if isinstance(row, cls) else cls(row)
 
@@ -319,7 +319,7 @@ class ColumnUsage(dict[str, object]):
         self.columns_read.add(column)
         return self.get(column)
 
-    def find(self, columns: tuple[str, ...]) -> str | None:
+    def find_unread(self, columns: tuple[str, ...]) -> str | None:
         """Returns the first of `columns` that is filled and has not been read as something else."""
         for column in columns:
             if column in self and column not in self.columns_read and not is_empty(self[column]):
@@ -334,7 +334,7 @@ class ColumnUsage(dict[str, object]):
         """Tells whether `--ignore_columns` names a column or key."""
         return bool(self.ignored) and canonical_name(name) in self.ignored
 
-    def leave(
+    def mark_unread(
         self, place: str, rest: Fields, entry: Mapping[str, object], *, passed_on: bool = False
     ) -> Fields:
         """Notes the keys that a reader left of `entry`. Returns those not ignored, spelled as in `entry`."""

@@ -126,7 +126,7 @@ def prompt_column_text(usage: ColumnUsage, shape: RowSchema, column: str) -> str
         fields = snake_case_fields(value, what)
         pop_first_field(fields, "choices")
         stem = as_text(pop_first_field(fields, "stem"), f"{what}'s stem")
-        usage.leave("question", fields, value)
+        usage.mark_unread("question", fields, value)
         return f"{stem}\n\n{options.lines}"
     if column == shape.main or not isinstance(value, list | dict):
         return as_text(value, what)
@@ -145,7 +145,7 @@ def find_options(usage: ColumnUsage, shape: RowSchema) -> MultipleChoiceOptions 
         columns = _schema_option_columns(tuple(usage), shape)
         options = read_choice_options(usage, columns) if columns else None
     if options and options.rest:
-        usage.leave("option", {snake_case(key): it for key, it in options.rest.items()}, options.rest)
+        usage.mark_unread("option", {snake_case(key): it for key, it in options.rest.items()}, options.rest)
     return options
 
 
@@ -230,7 +230,7 @@ class Conversation:
     tools: list[Fields] | None = None
     variables: Fields = field(default_factory=dict)  # the row's own, for the chat template
 
-    def first(self, count: int) -> "Conversation":
+    def first_messages(self, count: int) -> "Conversation":
         """The conversation as it stood after `count` messages."""
         context_only = [index for index in self.context_only if index < count]
         return Conversation(
@@ -257,7 +257,7 @@ def read_conversation(
     drops_system: bool,
 ) -> Conversation:
     """Reads a row of any shape with messages or a prompt. `system_prompt` replaces the row's own."""
-    usage = ColumnUsage.of(values)
+    usage = ColumnUsage.from_row(values)
     if shape.kind == "conversation":
         turns = read_messages(as_json_objects(usage.read(shape.main), shape.main), usage)
         _add_context_columns(turns, usage, shape, input_separator)
@@ -270,7 +270,7 @@ def read_conversation(
         usage.columns_read.update(SYSTEM_COLUMNS)
     elif not has_system:
         system_prompt = read_system_prompt(usage, opening) or None
-    elif (column := usage.find(SYSTEM_COLUMNS)) and usage[column] == opening:
+    elif (column := usage.find_unread(SYSTEM_COLUMNS)) and usage[column] == opening:
         usage.read(column)
     if system_prompt is not None:
         turns = [text_turn("system", system_prompt), *turns[has_system:]]
@@ -287,7 +287,7 @@ def read_conversation(
     if len(usage) > 1 + bool(shape.answer and shape.answer in usage):
         _add_reasoning(conversation.messages[-1], usage)
         conversation.tools = read_tools(usage)
-        if column := usage.find(("chat_template_kwargs",)):
+        if column := usage.find_unread(("chat_template_kwargs",)):
             given = as_json_object(usage.read(column), repr(column)).items()
             conversation.variables = {
                 name: it for name, it in given if it is not None and not usage.ignores(name)
@@ -297,7 +297,7 @@ def read_conversation(
 
 def read_system_prompt(usage: ColumnUsage, prompt: str) -> str:
     """Returns the system prompt in a row's columns, unless the prompt has been made from it."""
-    column = usage.find(SYSTEM_COLUMNS)
+    column = usage.find_unread(SYSTEM_COLUMNS)
     if column is None:
         blank = usage.get("system")
         return blank if isinstance(blank, str) and blank.isspace() else ""
@@ -311,7 +311,7 @@ def read_system_prompt(usage: ColumnUsage, prompt: str) -> str:
     }:
         value = pop_first_field(fields, "parts", "content")
         pop_first_field(fields, "role")
-        usage.leave("system message", fields, entry)
+        usage.mark_unread("system message", fields, entry)
     return read_content(value, "system", what, usage).text
 
 
@@ -321,7 +321,7 @@ def read_alpaca_input(usage: ColumnUsage, shape: RowSchema) -> str:
         return ""
     if "input" in usage:
         text = as_text(usage.read("input"), "The column 'input'")
-    elif usage.find(("context",)) and isinstance(usage["context"], str | int | float):
+    elif usage.find_unread(("context",)) and isinstance(usage["context"], str | int | float):
         text = as_text(usage.read("context"), "The column 'context'")
         if is_copied_into(text, str(usage.get(shape.main))):
             return ""
@@ -350,7 +350,7 @@ def _prompt_completion_turns(usage: ColumnUsage, shape: RowSchema, input_separat
             prompt = pop_first_field(fields, "messages")
             if "tools" in fields and "tools" not in usage and not usage.ignores("tools"):
                 usage["tools"] = pop_first_field(fields, "tools")
-            usage.leave("request", fields, request)
+            usage.mark_unread("request", fields, request)
         turns = [turn._replace(learn=False) for turn in _read_cell_turns(prompt, shape.main, usage)]
     else:
         text = prompt_column_text(usage, shape, shape.main)
@@ -364,7 +364,7 @@ def _prompt_completion_turns(usage: ColumnUsage, shape: RowSchema, input_separat
         turns = _join_prompt_and_completion(turns, _read_cell_turns(answer, column, usage))
     elif answer is not None:
         turns.append(text_turn("assistant", completion_as_text(answer, column)))
-    if usage.find(("history",)):
+    if usage.find_unread(("history",)):
         start = int(turns[0].message["role"] == "system")
         turns[start:start] = _read_history_turns(usage)
     return turns
@@ -448,7 +448,7 @@ def _read_history_turns(usage: ColumnUsage) -> list[Turn]:
 
 
 def _add_reasoning(answer: Message, usage: ColumnUsage) -> None:
-    column = usage.find(REASONING_KEYS)
+    column = usage.find_unread(REASONING_KEYS)
     if column is None or answer["role"] != "assistant" or not isinstance(text := usage[column], str):
         return
     own = [answer[key] for key in REASONING_KEYS if answer.get(key)]

@@ -75,7 +75,7 @@ def pop_loss_mask_flags(fields: Fields, what: str, usage: ColumnUsage, *, is_ans
 
 
 def find_do_not_train_column(
-    usage: ColumnUsage, shape: RowSchema, *, label_is_class: bool, rules: int
+    usage: ColumnUsage, shape: RowSchema, *, label_is_class: bool, has_legacy_rules: bool
 ) -> str | None:
     """Reads the columns that judge a row. Returns one that says it is not to be learned, if any does."""
     against = None
@@ -88,7 +88,7 @@ def find_do_not_train_column(
             said = _parse_truth_value(usage[column], _TRUTHS)
         else:
             said = _parse_truth_value(
-                usage[column], _GRADES if column == "label" or rules < 3 else _GRADES | _TRUTHS
+                usage[column], _GRADES if column == "label" or has_legacy_rules else _GRADES | _TRUTHS
             )
         if said is None:
             continue
@@ -96,7 +96,7 @@ def find_do_not_train_column(
         is_the_answer = (
             column in _DESIRABLE_LABELS and value == str(usage.get(shape.answer or "")).strip(" .").lower()
         )
-        if column == "label" and value in _NUMERIC_TRUTHS and not is_the_answer and rules >= 3:
+        if column == "label" and value in _NUMERIC_TRUTHS and not is_the_answer and not has_legacy_rules:
             continue  # 1 may mean "good" or "toxic", so it is left unread, and refused.
         usage.read(column)
         if said != QUALITY_COLUMNS[column] and not is_the_answer:

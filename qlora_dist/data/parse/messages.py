@@ -82,9 +82,9 @@ def read_tool_call(call: Fields, what: str, usage: ColumnUsage) -> Fields:
     pop_first_field(outer, "type")
     if outer.get("status") == "completed":
         del outer["status"]
-    left = usage.leave("tool call", outer, call)
+    left = usage.mark_unread("tool call", outer, call)
     if inner is not outer:
-        left = {**left, **usage.leave("tool call", inner, function)}
+        left = {**left, **usage.mark_unread("tool call", inner, function)}
     # Beside arguments that are written out as empty, only an object can be the real ones.
     left = left if arguments is None else {key: it for key, it in left.items() if isinstance(it, dict)}
     arguments = _decode_tool_arguments(arguments, f"{what}'s 'arguments'")
@@ -111,7 +111,7 @@ def read_tools(usage: ColumnUsage) -> list[Fields] | None:
             config = as_json_object(listed, repr(column))
             fields = snake_case_fields(config, repr(column))
             listed = pop_first_field(fields, "tools")  # Bedrock's holds the tools; Vertex's, only settings
-            usage.leave("tool", fields, config)
+            usage.mark_unread("tool", fields, config)
         usage.read(column)
         for tool in as_json_objects(listed, column):
             tools += _tool_definitions(tool, usage)
@@ -135,10 +135,10 @@ def _tool_definitions(tool: Fields, usage: ColumnUsage) -> list[Fields]:
             _to_openai_function(it, usage) for it in as_json_objects(declared, "functionDeclarations")
         ]
         functions = [{key: _lowercase_schema_types(value) for key, value in it.items()} for it in functions]
-        usage.leave("tool", fields, tool)
+        usage.mark_unread("tool", fields, tool)
     elif (specification := pop_first_field(fields, "tool_spec")) is not None:
         functions = [_to_openai_function(as_json_object(specification, "A 'toolSpec'"), usage)]
-        usage.leave("tool", fields, tool)
+        usage.mark_unread("tool", fields, tool)
     elif "type" not in tool and "function" not in fields:
         functions = [_function_definition(tool, usage)]
     elif tool.get("type") in ("function", "custom") and "name" in fields:
@@ -170,7 +170,7 @@ def _to_openai_function(function: Fields, usage: ColumnUsage) -> Fields:
         "description": pop_first_field(fields, "description"),
         "parameters": schema,
     }
-    rest = usage.leave("tool", fields, function, passed_on=True)
+    rest = usage.mark_unread("tool", fields, function, passed_on=True)
     return {**{key: value for key, value in known.items() if value is not None}, **rest}
 
 
@@ -178,7 +178,7 @@ def _drop_ignored_tool_keys(entry: Fields, known: tuple[str, ...], usage: Column
     rest = {snake_case(key): value for key, value in entry.items() if key not in known}
     if not rest:
         return entry
-    kept = usage.leave("tool", rest, entry, passed_on=True)
+    kept = usage.mark_unread("tool", rest, entry, passed_on=True)
     return {key: value for key, value in entry.items() if key in known or key in kept}
 
 
@@ -276,7 +276,7 @@ def _read_content_parts(parts: list[object], what: str, usage: ColumnUsage) -> M
             content.reasoning += _content_part_text(fields, what, usage, nested=True)
         else:
             content.text += _content_part_text(fields, what, usage, nested=False)
-        usage.leave("part", fields, part)
+        usage.mark_unread("part", fields, part)
     return content
 
 
@@ -315,7 +315,7 @@ def _tool_result_message(body: Fields, what: str, usage: ColumnUsage, *, bare_pa
     for key, usual in (("is_error", False), ("status", "success")):
         if fields.get(key) == usual:
             del fields[key]
-    usage.leave("part", fields, body)
+    usage.mark_unread("part", fields, body)
     return {"role": "tool", "content": text, **{key: it for key, it in known.items() if it is not None}}
 
 
@@ -323,7 +323,7 @@ def _bedrock_result_text(part: Fields, what: str, usage: ColumnUsage) -> str:
     fields = snake_case_fields(part, what)
     if "json" in fields:
         text = json_text(fields.pop("json"))
-        usage.leave("part", fields, part)
+        usage.mark_unread("part", fields, part)
         return text
     is_part = "text" in fields or not fields.keys().isdisjoint(_MEDIA_TYPES)
     return _read_content_parts([part], what, usage).text if is_part else json_text(part)
@@ -510,7 +510,7 @@ def _read_message(entry: Fields, what: str, usage: ColumnUsage, *, is_asked: boo
 
     allowed = pop_loss_mask_flags(fields, what, usage, is_answer=role == "assistant")
     message = _build_message(role, content, fields, usage)
-    rest = usage.leave(f"{role} message", fields, entry, passed_on=True)
+    rest = usage.mark_unread(f"{role} message", fields, entry, passed_on=True)
     taken = (*message, *REASONING_KEYS)
     message |= {key.lower(): item for key, item in rest.items() if key.lower() not in taken}
     if results and not content.text:

@@ -70,7 +70,7 @@ class PreferenceColumns:
     """Where the rows of one file keep their good and bad answers."""
 
     shape: RowSchema
-    """Of the rows that `split` gives."""
+    """Of the rows that `split_sides` gives."""
     prompt: str | None
     answer: str
     rejected: str | None = None
@@ -83,7 +83,7 @@ class PreferenceColumns:
     """Columns of which the rejected side may have its own, with `rejected_` in front."""
 
     @classmethod
-    def find(
+    def detect(
         cls, columns: Iterable[str], flags: PreferenceFlags, hints: ColumnHints
     ) -> "PreferenceColumns | None":
         present = [column_key(name) for name in columns if canonical_name(name) not in hints.ignored]
@@ -97,15 +97,17 @@ class PreferenceColumns:
             if chosen == "chosen_ids" and _PROMPT_IDS in present:
                 return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, chosen, rejected)
             placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
-            prompt = first(hints.question(present), (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
+            prompt = first(hints.question_column(present), (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
             if not (chosen or flags.chosen) and rejected == "rejected_response" and "messages" in present:
                 prompt, chosen = "messages", _LAST_ANSWER  # As ms-swift has it.
             elif not (chosen or flags.chosen) and rejected == "rejected_messages" and "messages" in present:
                 prompt, chosen = None if prompt == "messages" else prompt, "messages"
             if chosen and (prompt or not hints.prompt):
-                is_alpaca = prompt == "instruction" and "input" in present and len(hints.listed()) < 2
+                is_alpaca = prompt == "instruction" and "input" in present and len(hints.listed_columns()) < 2
                 return cls(
-                    hints.shape("Alpaca" if is_alpaca else "prompt and answer", prompt or "prompt", chosen),
+                    hints.make_schema(
+                        "Alpaca" if is_alpaca else "prompt and answer", prompt or "prompt", chosen
+                    ),
                     prompt,
                     chosen,
                     rejected,
@@ -113,7 +115,7 @@ class PreferenceColumns:
                         name for name in map(canonical_name, present) if _PAIR_SCORE_COLUMN.fullmatch(name)
                     ),
                     of_neither=tuple(name for name in present if name in REASONING_KEYS),
-                    of_rejected=_PER_SIDE_COLUMNS if hints.rules >= 3 else (),
+                    of_rejected=() if hints.has_legacy_rules else _PER_SIDE_COLUMNS,
                 )
         if flags.objective != "kto" or not (label := first(flags.label, KTO_LABEL_COLUMNS)):
             return None
@@ -122,7 +124,10 @@ class PreferenceColumns:
         own = detect_schema([name for name in present if name != label], hints)
         if own and own.kind == "conversation":
             return cls(
-                hints.shape("prompt and answer", own.main, _LAST_ANSWER), own.main, _LAST_ANSWER, label=label
+                hints.make_schema("prompt and answer", own.main, _LAST_ANSWER),
+                own.main,
+                _LAST_ANSWER,
+                label=label,
             )
         return cls(own, own.main, own.answer, label=label) if own and own.answer else None
 
@@ -134,7 +139,7 @@ class PreferenceColumns:
             if name and name != _LAST_ANSWER
         ]
 
-    def split(self, row: Mapping[str, object]) -> list[PreferenceSide]:
+    def split_sides(self, row: Mapping[str, object]) -> list[PreferenceSide]:
         """Of a pair, the chosen side comes first."""
         if not self.rejected:
             return self._split(row)

@@ -11,7 +11,6 @@ from itertools import product
 from string import ascii_uppercase
 from typing import Literal
 
-from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.parse.columns import canonical_name, is_empty, is_image_column, is_metadata_name
 from qlora_dist.data.parse.values import BadRow, as_text, column_key, parse_json
@@ -286,28 +285,28 @@ class ColumnHints:
     format_ends_in_field: bool = False
     has_marker: bool = False
     ignored: frozenset[str] = frozenset()  # as `canonical_name`s
-    rules: int = DATA_RULES_VERSION
+    has_legacy_rules: bool = False
 
-    def listed(self, present: Collection[str] = ()) -> tuple[str, ...]:
+    def listed_columns(self, present: Collection[str] = ()) -> tuple[str, ...]:
         """The columns of `--prompt_column`. Commas part them, unless a column has just that name."""
         if isinstance(self.prompt, str) and column_key(self.prompt) not in present:
             return tuple(map(column_key, split_comma_list(self.prompt)))
         return tuple(map(column_key, [self.prompt] if isinstance(self.prompt, str) else self.prompt or ()))
 
-    def question(self, present: Collection[str]) -> str | None:
+    def question_column(self, present: Collection[str]) -> str | None:
         """The one of them that every row must have, and that a bare prompt fills."""
-        listed = self.listed(present)
+        listed = self.listed_columns(present)
         known = (name for name in (*CONVERSATION_COLUMNS, *_OPTION_QUESTIONS) if name in listed)
         texts = [
             name for name in listed if name not in option_columns(listed) and not is_image_column(name, "")
         ]
         return next(known, None) or next(reversed(texts or listed), None)
 
-    def shape(self, kind: SchemaKind, main: str, answer: str | None = None) -> RowSchema:
+    def make_schema(self, kind: SchemaKind, main: str, answer: str | None = None) -> RowSchema:
         """A shape whose prompt has the further columns that the flags and the rules give it."""
-        if self.rules < 3 or kind in ("plain text", "token ids"):
+        if self.has_legacy_rules or kind in ("plain text", "token ids"):
             return RowSchema(kind, main, answer)
-        listed = self.listed([main])
+        listed = self.listed_columns([main])
         return RowSchema(kind, main, answer, listed if main in listed else (), True, self.index_base)
 
 
@@ -317,7 +316,7 @@ def detect_schema(
     """Returns the shape that the flags name, or else the first known one that the columns fill."""
     present = tuple(column_key(column) for column in columns if canonical_name(column) not in hints.ignored)
     found = _detect_base_schema(present, hints, needs_answer)
-    return found and hints.shape(found.kind, found.main, found.answer)
+    return found and hints.make_schema(found.kind, found.main, found.answer)
 
 
 @lru_cache(maxsize=256)
@@ -332,7 +331,7 @@ def _detect_base_schema(present: tuple[str, ...], hints: ColumnHints, needs_answ
     last_resorts = [
         it for it in _FALLBACK_SCHEMAS if it.main in present and (it.answer or it.main) in present
     ]
-    if hints.rules < 3:
+    if hints.has_legacy_rules:
         return next(iter(whole + last_resorts), None)
     further = [
         RowSchema("prompt and answer", *pair)
@@ -358,7 +357,7 @@ def _schema_from_flags(
     needs_answer: bool,
 ) -> RowSchema | None:
     """The shape that the flags give. Where they name only one side, the columns' names must tell the other."""
-    prompt, answer = hints.question(present), hints.answer and column_key(hints.answer)
+    prompt, answer = hints.question_column(present), hints.answer and column_key(hints.answer)
     if fields := hints.format_fields:
         ends_in_answer = hints.format_ends_in_field and len(fields) > 1
         if not answer and ends_in_answer and not any(shape.answer for shape in whole):
@@ -367,20 +366,27 @@ def _schema_from_flags(
             prompt = next((field for field in fields if field in present and field != answer), None)
     if not (prompt or answer):
         return None
-    if not answer and prompt in CONVERSATION_COLUMNS and prompt in present and len(hints.listed()) > 1:
+    if (
+        not answer
+        and prompt in CONVERSATION_COLUMNS
+        and prompt in present
+        and len(hints.listed_columns()) > 1
+    ):
         return RowSchema("conversation", prompt)
     prompt = prompt or next((shape.main for shape in known if shape.answer), None)
     answer = answer or next((shape.answer for shape in _STANDARD_SCHEMAS if shape.answer in present), None)
-    if hints.rules >= 3:
+    if not hints.has_legacy_rules:
         pairs = _fallback_column_pairs(present)
         unknown = [name for name in present if name != answer and not is_metadata_name(name)]
         prompts = [main for main, _ in pairs if main in present and main != answer]
         prompt = prompt or next(iter(prompts or (unknown if len(unknown) == 1 else ())), None)
         answers = ("response", *(its for _, its in pairs))
-        answer = answer or next((it for it in answers if it in present and it not in hints.listed()), None)
+        answer = answer or next(
+            (it for it in answers if it in present and it not in hints.listed_columns()), None
+        )
     if prompt in present and prompt != answer and (answer in present or not needs_answer):
-        alpaca_answers = ("output", "response") if hints.rules >= 3 else ("output",)
-        is_alpaca = prompt == "instruction" and answer in alpaca_answers and len(hints.listed()) < 2
+        alpaca_answers = ("output",) if hints.has_legacy_rules else ("output", "response")
+        is_alpaca = prompt == "instruction" and answer in alpaca_answers and len(hints.listed_columns()) < 2
         return RowSchema("Alpaca" if is_alpaca else "prompt and answer", prompt, answer)
     return None
 

@@ -125,7 +125,7 @@ class ColumnAuditor:
     first_numbers: Mapping[str, str] = field(default_factory=dict)  # see `FilePlan`
     _printed: dict[UnreadKey, bool] = field(default_factory=dict)
 
-    def open(self, row: Mapping[str, object]) -> ColumnUsage | None:
+    def begin_row(self, row: Mapping[str, object]) -> ColumnUsage | None:
         """Returns the ledger for the readers, or None if the row says that it is not to be learned."""
         usage = ColumnUsage(row, self.hints.ignored)
         if self.shape.kind == "plain text":
@@ -136,7 +136,7 @@ class ColumnAuditor:
                 cause = "is null" if column in usage else f"is missing; the row has {list(row)[:30]}"
                 raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
         placed = (*needed, *self.shape.listed, *self.hints.format_fields)
-        is_whole = self.hints.rules < 3 or len(usage) == len(needed)
+        is_whole = self.hints.has_legacy_rules or len(usage) == len(needed)
         if not is_whole and (cut_off := find_truncation_column(usage, self.shape)) and cut_off not in placed:
             self.counts.update(("marked_bad", f"against:cut off:{cut_off}"))
             return None
@@ -145,15 +145,18 @@ class ColumnAuditor:
         # A column that the flags place in the text judges nothing.
         usage.columns_read.update(_FEEDBACK_COLUMNS.intersection(placed))
         if against := find_do_not_train_column(
-            usage, self.shape, label_is_class=self.label_is_class, rules=self.hints.rules
+            usage,
+            self.shape,
+            label_is_class=self.label_is_class,
+            has_legacy_rules=self.hints.has_legacy_rules,
         ):
             self.counts.update(("marked_bad", f"against:column:{against}"))
             return None
-        if self.shape.kind != "token ids" and usage.find(_PAIR_COLUMNS):
+        if self.shape.kind != "token ids" and usage.find_unread(_PAIR_COLUMNS):
             self._refuse_wrong_side(usage)
         return usage
 
-    def close(self, usage: ColumnUsage, text: str, render: Callable[[ColumnUsage], str]) -> None:
+    def finish_row(self, usage: ColumnUsage, text: str, render: Callable[[ColumnUsage], str]) -> None:
         """Counts what the readers left. `text` is what `render` made of the row."""
         if usage.is_all_read():
             return
@@ -262,7 +265,7 @@ class ColumnAuditor:
         shape = self.shape
         own = usage[shape.answer or shape.main]
         chosen, rejected = (
-            _texts_in_cell(usage[column])[-1:] if (column := usage.find(columns)) else []
+            _texts_in_cell(usage[column])[-1:] if (column := usage.find_unread(columns)) else []
             for columns in (CHOSEN_COLUMNS, REJECTED_COLUMNS)
         )
         if shape.kind == "plain text":
@@ -278,7 +281,7 @@ class ColumnAuditor:
             raise preference_data_error(usage, f"{shape.main!r} does not end in the chosen one", shape.main)
         if rejected and _texts_in_cell(own)[-1:] == rejected != chosen:
             cause = f"{shape.answer or shape.main!r} ends in the rejected one"
-            prompt = shape.main if shape.answer else usage.find(PROMPT_COLUMNS)
+            prompt = shape.main if shape.answer else usage.find_unread(PROMPT_COLUMNS)
             raise preference_data_error(usage, cause, prompt)
 
 

@@ -263,14 +263,14 @@ def file_format(path: Path) -> str | None:
     return FILE_FORMATS.get(plain.suffix.lower())
 
 
-def place(path: Path, number: int | str) -> str:
+def row_location(path: Path, number: int | str) -> str:
     """Names a row for a message."""
     return f"{path}, {_location_in_file(path, number)}"
 
 
 def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
     """Yields the rows of a file in any of the formats, flat and under the columns that our shapes have."""
-    if options.is_lenient:
+    if options.has_legacy_rules:
         yield from _read_raw_rows(path, options)
         return
     keys = options.record_path.split(".") if options.record_path else []
@@ -318,7 +318,7 @@ def _read_raw_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
             case "tsv":
                 yield from read_csv_rows(path, options, "\t,;|")
             case "text":
-                if not (options.txt_format or options.is_lenient):
+                if not (options.txt_format or options.has_legacy_rules):
                     check_text_file_is_prose(path, options)
                 yield from read_text_rows(path, options)
             case "workbook":

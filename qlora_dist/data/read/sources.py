@@ -305,12 +305,12 @@ class DataSource:
     sheet: str | None = None
     class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # from its card
 
-    def own_options(self, options: ReadOptions) -> ReadOptions:
+    def apply_to_options(self, options: ReadOptions) -> ReadOptions:
         return dataclasses.replace(options, sheet=self.sheet, class_names=self.class_names)
 
     def rows(self, options: ReadOptions) -> Iterator[tuple[Path, Row]]:
         """Yields each row within the slice and the limit, with its file."""
-        options = self.own_options(options)
+        options = self.apply_to_options(options)
 
         def every_row() -> Iterator[tuple[Path, Row]]:
             return ((path, row) for path in self.files for row in read_rows(path, options))
@@ -357,7 +357,7 @@ def resolve_source(spec: DatasetSpec, *, held_out: bool = False) -> DataSource:
 def split_sheets(source: DataSource, options: ReadOptions) -> list[DataSource]:
     """Returns a source for each sheet of a workbook whose sheets differ in their columns, and one for the rest."""
     workbooks = [path for path in source.files if file_format(path) == "workbook"]
-    if source.sheet or options.is_lenient or not workbooks:
+    if source.sheet or options.has_legacy_rules or not workbooks:
         return [source]
     from qlora_dist.data.read.workbook import sheet_columns, sheets_flag
 
@@ -398,13 +398,13 @@ def find_eval_splits(training: list[DataSource]) -> list[DataSource]:
     return found
 
 
-def report_skipped_files(sources: list[DataSource], rules: int) -> None:
+def report_skipped_files(sources: list[DataSource], has_legacy_rules: bool) -> None:
     """Names the files in the sources' folders that none of them reads, and refuses those that look like data."""
     read = {path for source in sources for path in source.files}
     for spec in {(it.spec.path, it.spec.name): it.spec for it in sources}.values():
         folder = Path(spec.path).expanduser() / (spec.name or "")
         if folder.is_dir() and not spec.data_files:
-            if rules >= 3:
+            if not has_legacy_rules:
                 check_unread_data_files(folder, read)
             report_unread_files(folder, read)
 

@@ -15,7 +15,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.data.parse.values import MAX_ROW_CHARACTERS, Row, row_too_large_error
 from qlora_dist.errors import InputError
 
@@ -36,7 +35,7 @@ class ReadOptions:
     sample_by: str
     is_header: Callable[[list[str]], bool]
     sheet: str | None = None
-    rules: int = DATA_RULES_VERSION
+    has_legacy_rules: bool = False  # an older run goes on, which took rows as stored, and read on in doubt
     txt_format: str | None = None
     tsv_quotes: str | None = None
     column_names: tuple[str, ...] = ()
@@ -45,11 +44,6 @@ class ReadOptions:
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # from a data set's card
     # A file is opened several times, and each thing about it is said once.
     note: Callable[[str], None] = field(default_factory=lambda: cache(logger.info))
-
-    @property
-    def is_lenient(self) -> bool:
-        """Whether an older run goes on, which took each row as it was stored, and read on where in doubt."""
-        return self.rules < 3
 
 
 def _open_zstandard(path: Path) -> Any:

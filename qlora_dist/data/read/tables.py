@@ -264,7 +264,7 @@ def read_csv_rows(path: Path, options: ReadOptions, delimiters: str) -> Iterator
         for cells in reader:
             text = "".join(cells)
             # Such as "Dear Sir,", from a semicolon locale.
-            if len(header.names) == 1 < len(cells) and text.strip() and not options.is_lenient:
+            if len(header.names) == 1 < len(cells) and text.strip() and not options.has_legacy_rules:
                 yield Row(line, _cell_count_error(cells, header), 0)
             elif text.strip():
                 yield Row(line, _csv_row_values(cells, header, len(text), f"{path}, line {line}"), len(text))
@@ -299,7 +299,7 @@ def _tsv_uses_quoting(path: Path, options: ReadOptions, header: TableHeader) -> 
             if cell.startswith('"'):
                 first_quoted = first_quoted or number
                 needs_quoting |= is_escaped and ('""' in cell or (header.width == 1 and cell[-1] != '"'))
-    if first_quoted and needs_quoting == has_bare_quote and not options.is_lenient:
+    if first_quoted and needs_quoting == has_bare_quote and not options.has_legacy_rules:
         raise InputError(
             f"{path}, line {first_quoted}: A cell starts with a quote, and the file does not show whether that"
             " is text.",
@@ -390,7 +390,7 @@ def read_parquet_or_arrow(path: Path, options: ReadOptions, *, parquet: bool) ->
     number = 0
     try:
         for batch in _record_batches(path, parquet):
-            classes = {} if options.is_lenient else class_labels_from_schema(batch.schema.metadata)
+            classes = {} if options.has_legacy_rules else class_labels_from_schema(batch.schema.metadata)
             for start in range(0, batch.num_rows, _BATCH_ROWS):
                 for values, size in _record_batch_rows(batch.slice(start, _BATCH_ROWS)):
                     number += 1

@@ -144,8 +144,10 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
                 place = f"sheet {sheet.title!r}, row {number}"
                 if size and number > header.line:
                     values = cells_to_row(cells, header, f"{path}, {place}")
-                    yield Row(place, values if options.is_lenient else sheet.checked(values, number), size)
-                elif number < header.line and header.fills_row(cells) and not options.is_lenient:
+                    yield Row(
+                        place, values if options.has_legacy_rules else sheet.checked(values, number), size
+                    )
+                elif number < header.line and header.fills_row(cells) and not options.has_legacy_rules:
                     fix = f"Move or remove it. {NO_HEADER_FIX}"
                     yield Row(place, BadRow("This row stands above the header.", fix), 0)
 
@@ -313,7 +315,7 @@ class _Sheet:
         if cell.value is None:
             return ""
         is_struck = cell.font.strike if struck is None else struck
-        if is_struck and str(cell.value).strip() and not self._options.is_lenient:
+        if is_struck and str(cell.value).strip() and not self._options.has_legacy_rules:
             return BadRow(
                 f"The cell {cell.coordinate} has text that is struck through.",
                 "Delete that text, or take the line away.",
@@ -395,7 +397,7 @@ def _select_sheets(path: Path, options: ReadOptions) -> list[tuple[_Sheet, Table
             f"Name the sheets to train on: {sheets_flag(path, [it for it in read if it not in held_out] or read)}."
             " --eval_dataset takes a sheet in the same way.",
         )
-    if unknown and tables[0][1].known and not options.is_lenient:
+    if unknown and tables[0][1].known and not options.has_legacy_rules:
         sheet, header = unknown[0]
         raise InputError(
             f"The sheet {sheet.title!r} of {path} is a table, but its columns"

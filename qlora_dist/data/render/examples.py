@@ -295,7 +295,7 @@ class RowTokenizer:
         """An example for each of the row's answers, and whether it is a bad one; or none at all."""
         preferences = plan.preferences
         assert preferences
-        sides = preferences.split(values)
+        sides = preferences.split_sides(values)
         accounts[0].counts["repeats_prompt"] += preferences.repeats_prompt(sides)
         examples: list[Any] = []
         for side, own_accounts in zip(sides, accounts, strict=False):
@@ -313,11 +313,11 @@ class RowTokenizer:
     ) -> list[RenderedText] | list[tuple[np.ndarray, np.ndarray]]:
         shape = plan.shape
         counts = accounts.counts
-        if (usage := accounts.open(values)) is None:
+        if (usage := accounts.begin_row(values)) is None:
             return []
         if shape.kind == "token ids":
             example = read_pretokenized_row(usage, self.vocab_size, self.completion_only)
-            accounts.close(usage, "", lambda _: "")
+            accounts.finish_row(usage, "", lambda _: "")
             return [example]
 
         def mark(values: ColumnUsage, notes: Counter[str]) -> list[RenderedText]:
@@ -325,7 +325,7 @@ class RowTokenizer:
 
         examples = mark(usage, counts)
         text = "".join(it.text for it in examples)
-        accounts.close(usage, text, lambda other: "".join(it.text for it in mark(other, Counter())))
+        accounts.finish_row(usage, text, lambda other: "".join(it.text for it in mark(other, Counter())))
         if not text.isascii():
             refuse_images_outside_chat(text, plan.style)
             counts["control_tokens_as_text"] += self.formatter.vocabulary.has_escaped_tokens(text)

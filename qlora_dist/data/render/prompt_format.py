@@ -184,7 +184,7 @@ class PromptFormat:
             format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
             ignored=frozenset(map(canonical_name, self.ignore_columns)),
-            rules=self.rules,
+            has_legacy_rules=self.rules < 3,
         )
 
     def encode_prompt(
@@ -283,7 +283,7 @@ class PromptRenderer:
             answers_only = self.format.response_template is not None and completion_only is not False
             return [self.text.mark_text(text, answers_only=answers_only, notes=notes)]
         if style != "chat":
-            usage = ColumnUsage.of(values)
+            usage = ColumnUsage.from_row(values)
             marked = self.text.mark_pair(usage, shape, style, answers_only=completion_only is not False)
             if marked.text:
                 _count_prompt_defaults(notes, self.text.system_prompt_of(usage, shape, style), {})
@@ -313,7 +313,7 @@ class PromptRenderer:
         if shape.kind == "token ids" or (style == "chat") != is_chat:
             return None
         if not is_chat:
-            usage = ColumnUsage.of(values)
+            usage = ColumnUsage.from_row(values)
             text = prompt_column_text(usage, shape, shape.main)
             return [{"role": "user", "content": text.join(text_around_question(usage, shape, text, "\n\n"))}]
         conversation = self._asking(values, shape)
@@ -378,8 +378,8 @@ class PromptRenderer:
                 return None
             masker = self._masker(conversation)
             last = max(index for index, learn in enumerate(conversation.learn) if learn)
-            whole = masker.mark(conversation.first(last + 1), answers_only=True, notes=Counter())[-1]
-            prompt = masker.prompt(conversation.first(last))
+            whole = masker.mark(conversation.first_messages(last + 1), answers_only=True, notes=Counter())[-1]
+            prompt = masker.prompt(conversation.first_messages(last))
         elif shape.kind == "plain text" and self.format.response_template is None:
             return None
         else:
@@ -414,14 +414,14 @@ class PromptRenderer:
         hints = self.format.hints
         values = ColumnUsage({"messages": prompt} if isinstance(prompt, list) else prompt, hints.ignored)
         found = detect_schema(values, hints) or detect_schema(values, hints, needs_answer=False)
-        if pair := PreferenceColumns.find(values, PreferenceFlags("dpo"), hints):
+        if pair := PreferenceColumns.detect(values, PreferenceFlags("dpo"), hints):
             with suppress(BadRow):  # Its prompt may be whole though an answer is lacking.
-                values, found = ColumnUsage(pair.split(values)[0].row), pair.shape
+                values, found = ColumnUsage(pair.split_sides(values)[0].row), pair.shape
         if found is None:
             raise BadRow(f"The columns {list(values)} hold no prompt that is known.", SCHEMA_FIX)
         for shape, style in trained:
             if shape.main == found.main and not row_has_messages(values, found):
-                return values, hints.shape(shape.kind, shape.main, shape.answer), style
+                return values, hints.make_schema(shape.kind, shape.main, shape.answer), style
         return values, found, self.choose_style(found, [values])
 
     def is_templated(self, prompt: object) -> bool:

@@ -292,7 +292,7 @@ def read_pretokenized_row(
     values: Mapping[str, object], vocab_size: int, completion_only: bool | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids without padding, and which of them are supervised."""
-    usage = ColumnUsage.of(values)
+    usage = ColumnUsage.from_row(values)
     ids = _read_int_column(usage, "input_ids")
     columns = {
         name: _read_int_column(usage, name)
@@ -379,7 +379,7 @@ class PlainTextRenderer:
         self, values: Mapping[str, object], shape: RowSchema, style: str, *, answers_only: bool
     ) -> RenderedText:
         """Joins a row's prompt and answer in a style that is not `chat`, and marks the answer."""
-        usage = ColumnUsage.of(values)
+        usage = ColumnUsage.from_row(values)
         placed = [column_key(field) for _, field in parse_format_string(style) if field]
         answer = completion_as_text(read_completion(usage, shape, placed), shape.answer)
         prompt, closing = self.around_answer(usage, shape, style)
@@ -397,7 +397,7 @@ class PlainTextRenderer:
 
     def around_answer(self, values: Mapping[str, object], shape: RowSchema, style: str) -> tuple[str, str]:
         """The text before the answer, and what a format string puts after it."""
-        usage = ColumnUsage.of(values)
+        usage = ColumnUsage.from_row(values)
         named = style in ("raw", "alpaca", "alpaca_no_preamble")
         parts = [] if named else self._format_for(usage, shape, style)
         fields = [field for _, field in parts if field]

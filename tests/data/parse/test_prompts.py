@@ -206,7 +206,7 @@ def test_a_row_to_answer_is_not_asked_without_a_part_of_its_prompt(prepare):
 def test_the_command_line_takes_a_list_of_columns(prepare, typed, listed):
     argv = ["--base_model", "-", "--dataset", "-", "--prompt_column", typed]
     given = parse_settings(argv, command="sft", description="").settings.data.prompt_column
-    assert PromptFormat(chat_template=None, date="", prompt_column=given).hints.listed() == listed
+    assert PromptFormat(chat_template=None, date="", prompt_column=given).hints.listed_columns() == listed
 
 
 @pytest.mark.parametrize(

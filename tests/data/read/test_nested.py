@@ -153,7 +153,7 @@ dataset_info:
   features:
   - {name: ticket, dtype: string}
   - name: label
-    dtype: {class_label: {names: {'0': %s, '1': lost_gpu}}}
+    dtype: {class_label: {names: {'0': %s, '1': lost_card}}}
 ---
 """
 
