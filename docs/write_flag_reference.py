@@ -4,13 +4,15 @@ import html
 from pathlib import Path
 from typing import Any
 
-from qlora_dist.cli import DoctorSettings, InspectSettings, PlanSettings
 from qlora_dist.config.commands import (
     DecodingSettings,
+    DoctorSettings,
     EvaluateSettings,
     ExportSettings,
     GenerateModelSettings,
+    InspectSettings,
     MergeSettings,
+    PlanSettings,
     PromptSettings,
     RenameSettings,
     SweepSettings,

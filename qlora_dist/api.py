@@ -48,7 +48,7 @@ def finetune(
     from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        call = ApiCallArguments.of(
+        call = ApiCallArguments.from_keywords(
             flags, base_model=base_model, dataset=dataset, output_dir=output_dir, config=config
         )
         return train(
@@ -62,7 +62,7 @@ def evaluate(adapter: PathLike | None = None, dataset: object = None, **flags: o
     from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        call = ApiCallArguments.of(flags, adapter=adapter, dataset=dataset)
+        call = ApiCallArguments.from_keywords(flags, adapter=adapter, dataset=dataset)
         result, _ = measure(
             lambda defaults, _: call.settings("evaluate", EvaluateSettings, defaults), call.functions
         )
@@ -77,7 +77,7 @@ def generate(
     from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        parts = ApiCallArguments.of(flags, adapter=adapter, prompt=prompt).parts(
+        parts = ApiCallArguments.from_keywords(flags, adapter=adapter, prompt=prompt).parse_sections(
             "generate", GENERATE_SECTIONS
         )
         with quiet_imports():
@@ -93,9 +93,9 @@ def merge(adapter: PathLike, output_dir: PathLike, **flags: object) -> "MergeRes
     from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        [settings] = ApiCallArguments.of(flags, adapter=adapter, output_dir=output_dir).parts(
-            "merge", [MergeSettings]
-        )
+        [settings] = ApiCallArguments.from_keywords(
+            flags, adapter=adapter, output_dir=output_dir
+        ).parse_sections("merge", [MergeSettings])
         with quiet_imports():
             from qlora_dist.distributed.ranks import init_distributed_ranks
             from qlora_dist.export.merge import run_merge

@@ -11,7 +11,7 @@ import os
 import select
 import socket
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
 from importlib import metadata, resources
 from itertools import pairwise
 from pathlib import Path
@@ -21,16 +21,22 @@ from qlora_dist.api import measure, train
 from qlora_dist.config.commands import (
     DATASET_PLACEHOLDER,
     GENERATE_SECTIONS,
+    DoctorSettings,
     EvaluateSettings,
     ExportSettings,
-    HardwareSettings,
+    InspectSettings,
     MergeSettings,
+    PlanSettings,
     RenameSettings,
     SweepSettings,
 )
-from qlora_dist.config.flags import FlagParser, flag, require_at_least, require_local_path, require_positive
-from qlora_dist.config.parser import ParsedSettings, parse_settings
-from qlora_dist.config.settings import build_settings_section
+from qlora_dist.config.flags import require_local_path
+from qlora_dist.config.parser import (
+    REQUIRED_FLAG_PLACEHOLDERS,
+    ParsedSettings,
+    parse_settings,
+    sections_from_argv,
+)
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.host_memory import prefer_huge_pages
@@ -44,79 +50,94 @@ from qlora_dist.runtime.logs import (
 )
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-    from qlora_dist.data.cache import Example
-    from qlora_dist.data.prepare import PreparedData
-    from qlora_dist.models.source import ModelSource
     from qlora_dist.tools.doctor import Diagnosis
     from qlora_dist.tools.evaluate import Evaluation
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTIONS = {
+_TRAINING_DESCRIPTIONS = {
     "sft": "Fine-tune a language model.",
-    "dpo": "Train on pairs of a chosen and a rejected answer, by DPO, ORPO, SimPO and their kin.",
+    "dpo": "Train on pairs of a chosen and a rejected answer, by DPO, ORPO, SimPO and related losses.",
     "kto": "Train on answers that are labelled good or bad, by KTO.",
 }
 
-_SWEEP_HELP = (
-    "Train once for each combination of --grid, each in a folder of output_dir, and name the best."
-    " Run it again, and it goes on where it was."
-)
-
-_MERGE_HELP = "Write a stand-alone model from an adapter, on a CPU and a block at a time, and check it."
-
-_EXPORT_HELP = (
-    "Write a GGUF file and an Ollama Modelfile, and check the file in llama.cpp against the trained model."
-)
-
-_CONVERT_HELP = (
-    "Print a config of Axolotl, LLaMA-Factory or TRL as ours. Exits 2 if it asks for what we don't do."
-)
-
-_RENAME_HELP = "Copy an adapter, with its tensors named as its base's own class names them."
-
-_EVALUATE_HELP = (
-    "Measure loss, perplexity and scores of a base model, an adapter or a merged model: on the held-out data if"
-    " there is any, else on --dataset. Takes the flags of sft; those that only steer training have no effect."
-)
-
-_GENERATE_HELP = "Answer prompts with a base model, an adapter or a merged model, in the run's own template."
-
-_DOCTOR_HELP = (
-    "Check this machine or, under a launcher, every node of a job. Exits with 2 if it finds an error."
-)
-
-_INIT_HELP = (
-    "Write the launch scripts, the accelerate and DeepSpeed configs and the recipes. Overwrites nothing."
-)
-
 _TEMPLATE_FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")
 
-COMMANDS = {
-    "sft": "train on examples",
-    "dpo": "train on pairs of a better and a worse answer",
-    "kto": "train on answers labelled good or bad",
-    "sweep": "train once for each combination of settings, and name the best",
-    "inspect": "show the examples as the model will see them, and what is supervised",
-    "plan": "say whether a run fits given hardware, and with which settings",
-    "merge": "write a stand-alone model from an adapter, and check it",
-    "export": "write a GGUF file and an Ollama Modelfile, and check them in llama.cpp",
-    "convert": "print a config of Axolotl, LLaMA-Factory or TRL as ours",
-    "rename": "copy an adapter under the names that its base's own class has",
-    "evaluate": "measure loss, perplexity and scores on a data set",
-    "generate": "answer prompts with the run's own template",
-    "doctor": "check a machine, or every node of a job",
-    "init": "write the launch scripts, configs and recipes into a folder",
-}
+
+def main(*prefix: str) -> NoReturn:
+    """The console script's entry point. `prefix` is the command, for `python -m qlora_dist.sft` and the like."""
+    prefer_huge_pages()
+    try:
+        code = int(run([*prefix, *sys.argv[1:]]))
+    finally:
+        # What is still buffered would fail once more as the interpreter ends, with a message and another code.
+        for descriptor in filter(_is_closed_pipe, (1, 2)):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    if code in (ExitCode.CRASHED, ExitCode.BAD_INPUT) and launch.world_size() > 1:
+        # A process group whose peers are inside a collective would block the interpreter's shutdown.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)
 
 
-def train_command(argv: list[str], objective: str) -> int:
-    def parse() -> ParsedSettings:
-        description = (
-            f"{_DESCRIPTIONS[objective]} Run it again in the same output_dir, and it goes on where it was."
+def run(argv: list[str]) -> int:
+    """Run one command, and turn any failure into one message and an exit code."""
+    with logging_to_console():
+        try:
+            code = _dispatch_command(argv)
+            if code == ExitCode.FINISHED:
+                sys.stdout.flush()
+            return code
+        except AlreadyReported as failure:
+            code = failure.code
+        except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, BrokenPipeError) and _is_closed_pipe(1):
+                launch.record_exit(ExitCode.CLOSED_PIPE)
+                return ExitCode.CLOSED_PIPE
+            logger.debug("This process's own failure:", exc_info=error)
+            described = describe_failure(error, f"rank {launch.rank()} on {socket.gethostname()}")
+            code = described.code
+            # Before the ranks have met, each finds the same fault in the settings.
+            if code != ExitCode.BAD_INPUT or launch.local_rank() == 0:
+                logger.error(described.message)
+        launch.record_exit(code)
+        return code
+
+
+def _is_closed_pipe(descriptor: int) -> bool:
+    """Whether the reader of a file descriptor has gone, as `head` does."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
+
+
+def _dispatch_command(argv: list[str]) -> int:
+    command = argv[0] if argv else "--help"
+    if command in ("-h", "--help"):
+        lines = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+        usage = "usage: qlora-dist COMMAND [--flag VALUE ...]\n       qlora-dist --version"
+        print(f"{usage}\n\n{lines}\n\nEach command has its own --help.")
+        return ExitCode.FINISHED
+    if command == "--version":
+        print(f"qlora-dist {metadata.version('qlora-dist')}")
+        return ExitCode.FINISHED
+    if command not in COMMANDS:
+        close = (
+            ["sft"] if command in ("train", "finetune") else difflib.get_close_matches(command, COMMANDS, n=1)
         )
+        guess = f"Did you mean {close[0]}? " if close else ""
+        raise InputError(f"{command} is not a command.", f"{guess}The commands are {', '.join(COMMANDS)}.")
+    handler, _ = COMMANDS[command]
+    return handler(argv[1:])
+
+
+def train_command(objective: str, argv: list[str]) -> int:
+    """Run `sft`, `dpo` or `kto`."""
+
+    summary = _TRAINING_DESCRIPTIONS[objective]
+    description = f"{summary} Run it again in the same output_dir, and it goes on where it was."
+
+    def parse() -> ParsedSettings:
         parsed = parse_settings(
             argv, command=objective, description=description, defaults={"objective": objective}
         )
@@ -131,125 +152,35 @@ def train_command(argv: list[str], objective: str) -> int:
 
 
 def sweep_command(argv: list[str]) -> int:
+    description = (
+        "Train once for each combination of --grid, each in a folder of output_dir, and name the best."
+        " Run it again, and it goes on where it was."
+    )
+    parse = functools.partial(
+        parse_settings, argv, command="sweep", description=description, extra=SweepSettings
+    )
     with StopListener().catching_signals() as listener:
-        parse = functools.partial(
-            parse_settings, argv, command="sweep", description=_SWEEP_HELP, extra=SweepSettings
-        )
-        whole = parse(defaults={"base_model": "-", "dataset": "-"})  # The grid may name these.
-        with quiet_imports():
-            from qlora_dist.tools.sweep import make_trial, reject_duplicate_trials
-
-        trials = [make_trial(point, parse(overrides=point).settings) for point in whole.extra.points]
-        reject_duplicate_trials(trials)
+        sweep = parse(defaults=REQUIRED_FLAG_PLACEHOLDERS)  # The grid may name the model and the data.
+        trials = sweep.extra.build_trials(lambda point: parse(overrides=point).settings)
         launch.refuse_unconnected_processes()
         with quiet_imports():
             from qlora_dist.tools.sweep import check_trials, finish_sweep, run_trials
 
-        if whole.extra.check:
+        if sweep.extra.check:
             check_trials(trials)
             return ExitCode.FINISHED
-        standings = run_trials(whole.settings, trials, listener, whole.config_file)
-    return finish_sweep(whole.settings, standings)
-
-
-@dataclass(frozen=True, kw_only=True)
-class InspectSettings:
-    """Inspect"""
-
-    json: bool = flag(False, "Print one JSON object: the examples' ids and labels, and the summary.")
-    limit: int = flag(3, "How many examples or pairs to show.")
-    check: bool = flag(
-        False, "Also refuse what training would, as far as that needs no device and no weights."
-    )
-
-    def __post_init__(self) -> None:
-        require_at_least(self, 0, "limit")
+        table = run_trials(sweep.settings, trials, listener, sweep.config_file)
+    return finish_sweep(sweep.settings, table)
 
 
 def inspect_command(argv: list[str]) -> int:
     description = "Show the examples as the model will see them, and what is supervised. Loads no weights."
     parsed = parse_settings(argv, command="inspect", description=description, extra=InspectSettings)
 
-    from qlora_dist.data.summary import dataset_warnings
-    from qlora_dist.tools.dry_run import check_ahead, tokenise_ahead
+    from qlora_dist.tools.inspect import run_inspect
 
-    model, data = tokenise_ahead(parsed.settings, may_resume=parsed.extra.check)
-    if parsed.extra.check:
-        check_ahead(parsed.settings, model, data)
-    count = min(parsed.extra.limit * (1 + data.train.has_pairs), len(data.train))
-    examples = [data.train[index] for index in range(count)]
-    if parsed.extra.json:
-        listed = [_example_to_json(example, data, model) for example in examples]
-        if "preferences" in data.summary:
-            listed = [
-                it | {"is_good": not is_bad} for it, is_bad in zip(listed, data.train.is_bad, strict=False)
-            ]
-        summary = {**data.summary, "warnings": list(dataset_warnings(data.summary))}
-        print(json.dumps({"examples": listed, "summary": summary}))
-    else:
-        _print_examples(data, examples, model.tokenizer)
-        if parsed.extra.check:
-            print(
-                "The flags and the data pass the check. Memory and output_dir are checked when the run starts."
-            )
+    run_inspect(parsed.settings, parsed.extra)
     return ExitCode.FINISHED
-
-
-def _example_to_json(example: "Example", data: "PreparedData", model: "ModelSource") -> dict[str, object]:
-    ids = [token if token >= 0 else model.config.image_token_id for token in example.input_ids.tolist()]
-    images = {"images": paths} if (paths := _image_paths(example, data)) else {}
-    return {"input_ids": ids, "labels": example.labels.tolist(), **images}
-
-
-def _image_paths(example: "Example", data: "PreparedData") -> list[str]:
-    return [str(path) for path in data.image_store.paths(example.input_ids)]
-
-
-def _print_examples(
-    data: "PreparedData", examples: list["Example"], tokenizer: "PreTrainedTokenizerBase"
-) -> None:
-    from rich.console import Console
-    from rich.text import Text
-
-    from qlora_dist.data.prepare import (
-        CLOSE_MARK,
-        OPEN_MARK,
-        decode_supervised_spans,
-        example_title,
-        format_data_summary,
-        histogram_lines,
-    )
-
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    # rich would exit with 1, the code of a crash.
-    vars(console)["on_broken_pipe"] = lambda: sys.exit(ExitCode.CLOSED_PIPE)
-    for index, example in enumerate(examples):
-        counts = f"{len(example.input_ids):,} tokens, {data.train.supervised[index]:,} supervised"
-        counts += (
-            ", of the same conversation" if data.train.continues[index] and not data.train.has_pairs else ""
-        )
-        console.print(
-            f"{example_title(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold"
-        )
-        for path in _image_paths(example, data):
-            console.print(f"Image: {escape_control_chars(path)}")
-        shown = Text()
-        for text, supervised in decode_supervised_spans(example, tokenizer):
-            shown.append(
-                f"{OPEN_MARK}{text}{CLOSE_MARK}" if supervised else text, "green" if supervised else "dim"
-            )
-        console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
-    console.print("Lengths in tokens", style="bold")
-    console.print(
-        "\n".join([*histogram_lines(data.summary["histogram"]), "", *format_data_summary(data.summary)])
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class PlanSettings(HardwareSettings):
-    """Plan"""
-
-    json: bool = flag(False, "Print one JSON object.")
 
 
 def plan_command(argv: list[str]) -> int:
@@ -273,21 +204,15 @@ def plan_command(argv: list[str]) -> int:
 
     for note in parsed.notes:
         logger.info(note)
-    forecast = plan_run(settings, parsed.extra)
-    print(
-        json.dumps(plan_as_json(forecast))
-        if parsed.extra.json
-        else escape_control_chars(plan_as_text(forecast))
-    )
+    plan = plan_run(settings, parsed.extra)
+    print(json.dumps(plan_as_json(plan)) if parsed.extra.json else escape_control_chars(plan_as_text(plan)))
     return ExitCode.FINISHED
 
 
 def merge_command(argv: list[str]) -> int:
-    settings = build_settings_section(
-        MergeSettings, FlagParser("merge", _MERGE_HELP, [MergeSettings]).from_argv(argv)
-    )
-    if launch.world_size() > 1:
-        raise InputError("merge runs in one process.", "Start it without a launcher.")
+    description = "Write a stand-alone model from an adapter, on a CPU and a block at a time, and check it."
+    [settings] = sections_from_argv(argv, "merge", description, [MergeSettings])
+    _require_single_process("merge")
     with quiet_imports():
         from qlora_dist.export.merge import run_merge
 
@@ -297,27 +222,28 @@ def merge_command(argv: list[str]) -> int:
 
 
 def export_command(argv: list[str]) -> int:
+    description = (
+        "Write a GGUF file and an Ollama Modelfile, and check them in llama.cpp against the trained model."
+    )
     # llama.cpp spells its types in capitals.
     argv = [word.lower() if before == "--gguf_type" else word for before, word in pairwise(["", *argv])]
-    settings = build_settings_section(
-        ExportSettings, FlagParser("export", _EXPORT_HELP, [ExportSettings]).from_argv(argv)
-    )
-    if launch.world_size() > 1:
-        raise InputError("export runs in one process.", "Start it without a launcher.")
+    [settings] = sections_from_argv(argv, "export", description, [ExportSettings])
+    _require_single_process("export")
     with quiet_imports():
+        from qlora_dist.export.gguf import run_export
         from qlora_dist.export.llama_cpp import find_llama_cpp
 
     tools = find_llama_cpp(settings.llama_cpp)
-    with quiet_imports():
-        from qlora_dist.export.gguf import run_export
-
     with unwinding_on_sigterm():
         run_export(settings, tools)
     return ExitCode.FINISHED
 
 
 def convert_command(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="qlora-dist convert", description=_CONVERT_HELP)
+    description = (
+        "Print a config of Axolotl, LLaMA-Factory or TRL as ours. Exits 2 if it asks for what we don't do."
+    )
+    parser = argparse.ArgumentParser(prog="qlora-dist convert", description=description)
     parser.add_argument("file", metavar="FILE.yaml", type=Path)
     parser.add_argument(
         "--objective", choices=["sft", "dpo", "kto"], help="TRL's command, which its file omits."
@@ -325,12 +251,12 @@ def convert_command(argv: list[str]) -> int:
     flags = parser.parse_args(argv)
     from qlora_dist.tools.convert import convert_config_file
 
-    job = convert_config_file(flags.file.expanduser(), flags.objective)
-    print(escape_control_chars(job.to_yaml()), end="")
-    for caution in job.cautions:
+    conversion = convert_config_file(flags.file.expanduser(), flags.objective)
+    print(escape_control_chars(conversion.to_yaml()), end="")
+    for caution in conversion.cautions:
         logger.warning(caution)
-    if job.unsupported:
-        listed = "".join(f"\n  {it}" for it in job.unsupported)
+    if conversion.unsupported:
+        listed = "".join(f"\n  {it}" for it in conversion.unsupported)
         raise InputError(
             f"The printed config would not train what {flags.file} does. Unsupported:{listed}",
             "Change those keys, or use the printed config if you can do without them.",
@@ -339,11 +265,9 @@ def convert_command(argv: list[str]) -> int:
 
 
 def rename_command(argv: list[str]) -> int:
-    settings = build_settings_section(
-        RenameSettings, FlagParser("rename", _RENAME_HELP, [RenameSettings]).from_argv(argv)
-    )
-    if launch.world_size() > 1:
-        raise InputError("rename runs in one process.", "Start it without a launcher.")
+    description = "Copy an adapter, with its tensors named as its base's own class names them."
+    [settings] = sections_from_argv(argv, "rename", description, [RenameSettings])
+    _require_single_process("rename")
     with quiet_imports():
         from qlora_dist.export.merge import run_rename_adapter
 
@@ -351,9 +275,18 @@ def rename_command(argv: list[str]) -> int:
     return ExitCode.FINISHED
 
 
+def _require_single_process(command: str) -> None:
+    if launch.world_size() > 1:
+        raise InputError(f"{command} runs in one process.", "Start it without a launcher.")
+
+
 def evaluate_command(argv: list[str]) -> int:
+    description = (
+        "Measure loss, perplexity and scores of a base model, an adapter or a merged model: on the held-out data if"
+        " there is any, else on --dataset. Takes the flags of sft; those that only steer training have no effect."
+    )
     parse = functools.partial(
-        parse_settings, command="evaluate", description=_EVALUATE_HELP, extra=EvaluateSettings
+        parse_settings, command="evaluate", description=description, extra=EvaluateSettings
     )
     silent = [*argv, "--print_config=false"]
     result, parsed = measure(
@@ -399,8 +332,10 @@ def generate_command(argv: list[str]) -> int:
     # Of a repeated flag only the last counts, and here that would lose an image.
     if sum(word.partition("=")[0] == "--image" for word in argv) > 1:
         raise InputError("--image is given more than once.", "Give a list, as in --image [a.png,b.png].")
-    given = FlagParser("generate", _GENERATE_HELP, GENERATE_SECTIONS).from_argv(argv)
-    model, prompts, decoding = (build_settings_section(part, given) for part in GENERATE_SECTIONS)
+    description = (
+        "Complete prompts with a base model, an adapter or a merged model, in the run's own template."
+    )
+    model, prompts, decoding = sections_from_argv(argv, "generate", description, GENERATE_SECTIONS)
     with quiet_imports():
         from qlora_dist.tools.generate import run_generation
 
@@ -419,36 +354,25 @@ def generate_command(argv: list[str]) -> int:
     return ExitCode.FINISHED if is_read else ExitCode.CLOSED_PIPE
 
 
-@dataclass(frozen=True, kw_only=True)
-class DoctorSettings:
-    """Doctor"""
-
-    output_dir: str = flag("output", "Where the run will go.", is_path=True)
-    cache_dir: str | None = flag(
-        None, "Where tokens will be cached. Default: beside Hugging Face's cache.", is_path=True
-    )
-    timeout: float = flag(120.0, "Seconds to wait for the other ranks.")
-    json: bool = flag(False, "Print one JSON object.")
-
-    def __post_init__(self) -> None:
-        require_positive(self, "timeout")
-
-
 def doctor_command(argv: list[str]) -> int:
-    flags = build_settings_section(
-        DoctorSettings, FlagParser("doctor", _DOCTOR_HELP, [DoctorSettings]).from_argv(argv)
+    description = (
+        "Check this machine or, under a launcher, every node of a job. Exits with 2 if it finds an error."
     )
+    [flags] = sections_from_argv(argv, "doctor", description, [DoctorSettings])
     with quiet_imports():
         from qlora_dist.tools.doctor import run_doctor
 
-    def show(report: "Diagnosis") -> None:
+    def print_report(report: "Diagnosis") -> None:
         print(report.to_json() if flags.json else escape_control_chars(report.to_text()), flush=True)
 
-    return run_doctor(Path(flags.output_dir), flags.cache_dir, flags.timeout, show)
+    return run_doctor(Path(flags.output_dir), flags.cache_dir, flags.timeout, print_report)
 
 
 def init_command(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="qlora-dist init", description=_INIT_HELP)
+    description = (
+        "Write the launch scripts, the accelerate and DeepSpeed configs and the recipes. Overwrites nothing."
+    )
+    parser = argparse.ArgumentParser(prog="qlora-dist init", description=description)
     parser.add_argument("folder", metavar="DIR", nargs="?", default=".", help="Default: this folder.")
     given = parser.parse_args(argv).folder
     require_local_path("DIR", given)
@@ -469,17 +393,11 @@ def init_command(argv: list[str]) -> int:
                 raise InputError(
                     f"Can't write {path}: {error.strerror}.", "Give a folder that you may write to."
                 ) from None
-    print(
-        escape_control_chars(
-            f"Wrote {written} files to {', '.join(f'{target / folder}/' for folder in _TEMPLATE_FOLDERS)}."
-        )
-    )
+    folders = ", ".join(f"{target / folder}/" for folder in _TEMPLATE_FOLDERS)
+    print(escape_control_chars(f"Wrote {written} files to {folders}."))
     for path in sorted(differing):
-        print(
-            escape_control_chars(
-                f"Kept {path}, which differs from this release's. Remove it to get that one."
-            )
-        )
+        note = f"Kept {path}, which differs from this release's. Remove it to get that one."
+        print(escape_control_chars(note))
     return ExitCode.FINISHED
 
 
@@ -493,80 +411,20 @@ def _write_if_absent(path: Path, content: bytes) -> bool:
     return True
 
 
-def run(argv: list[str]) -> int:
-    with logging_to_console():
-        try:
-            code = _dispatch_command(argv)
-            if code == ExitCode.FINISHED:
-                sys.stdout.flush()
-            return code
-        except AlreadyReported as failure:
-            code = failure.code
-        except (Exception, KeyboardInterrupt) as error:
-            if isinstance(error, BrokenPipeError) and _is_closed_pipe(1):
-                launch.record_exit(ExitCode.CLOSED_PIPE)
-                return ExitCode.CLOSED_PIPE
-            logger.debug("This process's own failure:", exc_info=error)
-            described = describe_failure(error, f"rank {launch.rank()} on {socket.gethostname()}")
-            code = described.code
-            # Before the ranks have met, each finds the same fault in the settings.
-            if code != ExitCode.BAD_INPUT or launch.local_rank() == 0:
-                logger.error(described.message)
-        launch.record_exit(code)
-        return code
-
-
-def _is_closed_pipe(descriptor: int) -> bool:
-    """Whether its reader has gone, as `head` does."""
-    poll = select.poll()
-    poll.register(descriptor, select.POLLOUT)
-    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
-
-
-def _dispatch_command(argv: list[str]) -> int:
-    command = argv[0] if argv else "--help"
-    if command in ("-h", "--help"):
-        lines = "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items())
-        usage = "usage: qlora-dist COMMAND [--flag VALUE ...]\n       qlora-dist --version"
-        print(f"{usage}\n\n{lines}\n\nEach command has its own --help.")
-        return ExitCode.FINISHED
-    if command == "--version":
-        print(f"qlora-dist {metadata.version('qlora-dist')}")
-        return ExitCode.FINISHED
-    if command not in COMMANDS:
-        close = (
-            ["sft"] if command in ("train", "finetune") else difflib.get_close_matches(command, COMMANDS, n=1)
-        )
-        guess = f"Did you mean {close[0]}? " if close else ""
-        raise InputError(f"{command} is not a command.", f"{guess}The commands are {', '.join(COMMANDS)}.")
-    if command in ("sft", "dpo", "kto"):
-        return train_command(argv[1:], command)
-    handlers = {
-        "sweep": sweep_command,
-        "inspect": inspect_command,
-        "plan": plan_command,
-        "merge": merge_command,
-        "export": export_command,
-        "convert": convert_command,
-        "rename": rename_command,
-        "evaluate": evaluate_command,
-        "generate": generate_command,
-        "doctor": doctor_command,
-        "init": init_command,
-    }
-    return handlers[command](argv[1:])
-
-
-def main(*prefix: str) -> NoReturn:
-    prefer_huge_pages()
-    try:
-        code = int(run([*prefix, *sys.argv[1:]]))
-    finally:
-        # What is still buffered would fail once more as the interpreter ends, with a message and another code.
-        for descriptor in filter(_is_closed_pipe, (1, 2)):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    if code in (ExitCode.CRASHED, ExitCode.BAD_INPUT) and launch.world_size() > 1:
-        # A process group whose peers are inside a collective would block the interpreter's shutdown.
-        sys.stdout.flush()
-        os._exit(code)
-    sys.exit(code)
+# Each command's function, and its line in `qlora-dist --help`.
+COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
+    "sft": (functools.partial(train_command, "sft"), "train on examples"),
+    "dpo": (functools.partial(train_command, "dpo"), "train on pairs of a better and a worse answer"),
+    "kto": (functools.partial(train_command, "kto"), "train on answers labelled good or bad"),
+    "sweep": (sweep_command, "train once for each combination of settings, and name the best"),
+    "inspect": (inspect_command, "show the examples as the model will see them, and what is supervised"),
+    "plan": (plan_command, "say whether a run fits given hardware, and with which settings"),
+    "merge": (merge_command, "write a stand-alone model from an adapter, and check it"),
+    "export": (export_command, "write a GGUF file and an Ollama Modelfile, and check them in llama.cpp"),
+    "convert": (convert_command, "print a config of Axolotl, LLaMA-Factory or TRL as ours"),
+    "rename": (rename_command, "copy an adapter under the names that its base's own class has"),
+    "evaluate": (evaluate_command, "measure loss, perplexity and scores on a data set"),
+    "generate": (generate_command, "complete prompts with the run's own template"),
+    "doctor": (doctor_command, "check a machine, or every node of a job"),
+    "init": (init_command, "write the launch scripts, configs and recipes into a folder"),
+}

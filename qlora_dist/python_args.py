@@ -373,7 +373,7 @@ class ApiCallArguments:
     """The scores that were given as functions, by name."""
 
     @classmethod
-    def of(cls, flags: Mapping[str, object], **named: object) -> "ApiCallArguments":
+    def from_keywords(cls, flags: Mapping[str, object], **named: object) -> "ApiCallArguments":
         """Of `named`, None means not given."""
         keywords = {name: value for name, value in named.items() if value is not None} | dict(flags)
         for name in ("base_model", "adapter"):
@@ -421,7 +421,7 @@ class ApiCallArguments:
         parsed = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft")
         return dataclasses.replace(parsed, notes=notes + parsed.notes)
 
-    def parts(self, command: str, parts: Sequence[type]) -> list[Any]:
+    def parse_sections(self, command: str, parts: Sequence[type]) -> list[Any]:
         keywords = self._with_tables_saved(None)
         images = {"image": images_to_data_urls(keywords["image"])} if "image" in keywords else {}
         return sections_from_keywords(keywords | images, command, parts)

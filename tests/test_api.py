@@ -109,7 +109,7 @@ def test_what_cannot_be_obeyed_is_refused_by_name(base, tmp_path, given, message
 
 def test_a_keyword_beats_the_config_objects(base):
     args = SFTConfig(use_cpu=True, bf16=False, num_train_epochs=5, eval_strategy="steps", logging_steps=7)
-    call = ApiCallArguments.of(
+    call = ApiCallArguments.from_keywords(
         {"num_epochs": 2, "lora_r": 3}, base_model=base["base_model"], dataset=base["dataset"]
     )
     flags = call.training_settings(args, LoraConfig(r=9)).settings.to_flat()
@@ -148,12 +148,12 @@ def test_the_config_object_undoes_no_keyword(base, keywords, expected):
         load_best_model_at_end=True,
         gradient_checkpointing_kwargs={"use_reentrant": False},
     )
-    call = ApiCallArguments.of(keywords, base_model=base["base_model"], dataset=base["dataset"])
+    call = ApiCallArguments.from_keywords(keywords, base_model=base["base_model"], dataset=base["dataset"])
     assert call.training_settings(args, None).settings.to_flat().items() >= expected.items()
 
 
 def test_a_preference_config_names_the_objective(base):
-    call = ApiCallArguments.of({}, base_model=base["base_model"], dataset=base["dataset"])
+    call = ApiCallArguments.from_keywords({}, base_model=base["base_model"], dataset=base["dataset"])
     pairs = call.training_settings(
         DPOConfig(use_cpu=True, bf16=False, loss_type="ipo", precompute_ref_log_probs=True), None
     )

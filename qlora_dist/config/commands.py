@@ -1,14 +1,19 @@
 """Settings of the commands that don't train."""
 
+import hashlib
 import itertools
+import json
 import math
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from qlora_dist.config.data import FILE_READING_FLAGS, DatasetSources
 from qlora_dist.config.flags import REQUIRED, flag, require_at_least, require_positive
 from qlora_dist.config.model import PrequantizedFormat
+from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, Settings
 from qlora_dist.errors import InputError
 
 _ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that peft saved."
@@ -24,19 +29,40 @@ DATASET_PLACEHOLDER = "YOUR_DATA"
 _MEMORY_SIZE_PATTERN = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B", re.IGNORECASE)
 
 _MAX_SWEEP_TRIALS = 256
-_SWEEP_WIDE_FLAGS = (
-    *(
-        "grid",
-        "check",
-        "config",
-        "print_config",
-        "output_dir",
-        "resume",
-        "resume_from_checkpoint",
-        "time_limit",
-    ),
-    *("merge", "push_to_hub", "hub_model_id", "eval_metric", "metric_for_best_model", "greater_is_better"),
-)
+_MAX_TRIAL_NAME_LENGTH = 120
+_SWEEP_WIDE_FLAGS = """
+    grid check config print_config output_dir resume resume_from_checkpoint time_limit
+    merge push_to_hub hub_model_id eval_metric metric_for_best_model greater_is_better
+""".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings:
+    """Inspect"""
+
+    json: bool = flag(False, "Print one JSON object: the examples' ids and labels, and the summary.")
+    limit: int = flag(3, "How many examples or pairs to show.")
+    check: bool = flag(
+        False, "Also refuse what training would, as far as that needs no device and no weights."
+    )
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "limit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings:
+    """Doctor"""
+
+    output_dir: str = flag("output", "Where the run will go.", is_path=True)
+    cache_dir: str | None = flag(
+        None, "Where tokens will be cached. Default: beside Hugging Face's cache.", is_path=True
+    )
+    timeout: float = flag(120.0, "Seconds to wait for the other ranks.")
+    json: bool = flag(False, "Print one JSON object.")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "timeout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +73,9 @@ class EvaluateSettings:
         None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.", is_path=True
     )
     predictions: str | None = flag(
-        None, "With eval_metric, write each row with its answer and scores to this new file.", is_path=True
+        None,
+        "With eval_metric, write each row with its completion and scores to this new file.",
+        is_path=True,
     )
     json: bool = flag(False, "Print one JSON object.")
 
@@ -66,11 +94,11 @@ class GenerateModelSettings:
         None, "Default: as the adapter was trained; none for a merged model; nf4 for a base alone."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
-        "auto", "Compute type. auto is the run's if the device runs it natively, else the fastest."
+        "auto", "Compute dtype. auto is the run's if the device runs it natively, else the fastest."
     )
     strategy: Literal["auto", "ddp", "fsdp", "zero3"] = flag(
         "auto",
-        "How several ranks hold the model; each answers its share. auto is the launcher's, or fsdp.",
+        "How several ranks hold the model; each completes its share of the prompts. auto is the launcher's, or fsdp.",
     )
 
 
@@ -82,7 +110,7 @@ class PromptSettings:
     image: list[str] | str | None = flag(None, "The image that --prompt is about, or a list of them.")
     messages: list[dict[str, Any]] | None = flag(None, "One conversation, as a JSON list of messages.")
     dataset: DatasetSources | None = flag(
-        None, "Rows to answer, in any form that sft reads. Answers are left out."
+        None, "Rows to complete, in any form that sft reads. Answers are left out."
     )
     encoding: str | None = flag(None, "Of text files. Default: UTF-8.")
     txt_format: Literal["text", "jsonl", "csv", "tsv"] | None = flag(None, "What a .txt file holds.")
@@ -124,16 +152,16 @@ class PromptSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DecodingSettings:
-    """Answers"""
+    """Completions"""
 
-    max_new_tokens: int = flag(512, "The longest answer. The model's context may cut it shorter.")
-    temperature: float = flag(0.0, "0 takes the likeliest token each time; above 0, tokens are sampled.")
+    max_new_tokens: int = flag(512, "The longest completion. The model's context may cut it shorter.")
+    temperature: float = flag(0.0, "0 is greedy decoding; above 0, tokens are sampled.")
     top_p: float = flag(1.0, "Sample from the likeliest tokens that together have this probability.")
     seed: int = flag(42, "For sampling.")
     batch_size: int | None = flag(
-        None, "The most prompts that a rank answers together. Default: what memory allows."
+        None, "The most prompts that a rank completes together. Default: what memory allows."
     )
-    json: bool = flag(False, "Print a JSON line for each answer, as --dataset always does.")
+    json: bool = flag(False, "Print a JSON line for each completion, as --dataset always does.")
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_new_tokens", "batch_size")
@@ -149,12 +177,21 @@ GENERATE_SECTIONS = (GenerateModelSettings, PromptSettings, DecodingSettings)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeSettings:
+class SavedAdapterSettings:
+    """The flags that locate a saved adapter and its base model."""
+
+    adapter: str = flag(REQUIRED, _ADAPTER_HELP, is_path=True)
+    base_model: str | None = flag(
+        None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
+    )
+    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings(SavedAdapterSettings):
     """Merge"""
 
-    adapter: str = flag(
-        REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.", is_path=True
-    )
     output_dir: str = flag(
         REQUIRED, "A new or empty folder. The model appears there once it has been checked.", is_path=True
     )
@@ -163,40 +200,24 @@ class MergeSettings:
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
         "auto",
-        "Type of the written weights. auto is the base's, or the narrowest wider one that keeps the fine-tune.",
+        "Dtype of the written weights. auto is the base's, or the narrowest wider one that keeps the fine-tune.",
     )
     quantization: Literal["nf4", "fp4", "int8", "none"] | None = flag(
         None, "For an adapter from plain peft: how its base was quantised in training. Default: not at all."
     )
-    base_model: str | None = flag(
-        None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
-    )
-    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
-    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RenameSettings:
+class RenameSettings(SavedAdapterSettings):
     """Rename"""
 
-    adapter: str = flag(
-        REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.", is_path=True
-    )
     output_dir: str = flag(REQUIRED, "A new or empty folder, for the copy.", is_path=True)
-    base_model: str | None = flag(
-        None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
-    )
-    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
-    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings:
+class ExportSettings(SavedAdapterSettings):
     """Export"""
 
-    adapter: str = flag(
-        REQUIRED, "A run's output_dir, one of its checkpoints, or a folder that peft saved.", is_path=True
-    )
     output_dir: str = flag(
         REQUIRED, "A new or empty folder. The files appear there once they have been checked.", is_path=True
     )
@@ -210,11 +231,6 @@ class ExportSettings:
     dataset: DatasetSources | None = flag(
         None, "Rows whose prompts the check uses. Default: the run's, if they are still there."
     )
-    base_model: str | None = flag(
-        None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
-    )
-    revision: str | None = flag(None, "Branch, tag or commit on the hub. Default: the adapter's.")
-    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,6 +272,13 @@ class HardwareSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlanSettings(HardwareSettings):
+    """Plan"""
+
+    json: bool = flag(False, "Print one JSON object.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SweepSettings:
     """Sweep"""
 
@@ -283,8 +306,51 @@ class SweepSettings:
                 f"--grid has {count:,} combinations, over the limit of {_MAX_SWEEP_TRIALS}.", "Split it."
             )
 
-    @property
-    def points(self) -> list[dict[str, object]]:
-        return [
+    def build_trials(self, settings_at: Callable[[Mapping[str, object]], Settings]) -> list["SweepTrial"]:
+        """One trial for each point of the grid. `settings_at` gives the sweep's settings with a point applied."""
+        points = [
             dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())
         ]
+        trials = [_make_trial(point, settings_at(point)) for point in points]
+        names = [trial.name for trial in trials]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"--grid has {repeated} twice.", "Give each value once.")
+        return trials
+
+
+@dataclass(frozen=True)
+class SweepTrial:
+    """One run of a sweep. Its folder is named by its values, so a larger grid finds the finished ones."""
+
+    name: str
+    values: dict[str, object]
+    settings: Settings
+
+
+def _make_trial(point: Mapping[str, object], settings: Settings) -> SweepTrial:
+    if settings.run.resume not in ("auto", "never"):
+        raise InputError("--resume names one checkpoint, and a sweep has many runs.", "Give auto or never.")
+    flat = settings.to_flat()
+    named = {CANONICAL_FLAG_NAMES.get(name, name): value for name, value in point.items()}
+    values = {name: flat.get(name, value) for name, value in named.items()}
+    spelled = ",".join(f"{name}={format_grid_value(value)}" for name, value in sorted(values.items()))
+    name = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", spelled)[:_MAX_TRIAL_NAME_LENGTH]
+    if name != spelled:
+        name += "-" + hashlib.sha256(spelled.encode(errors="backslashreplace")).hexdigest()[:8]
+    run = settings.run
+    own_settings = settings.replace(
+        output_dir=str(Path(run.output_dir, name)),
+        run_name=f"{run.run_name}-{name}" if run.run_name else name,
+        # Only the best is merged and pushed.
+        merge=False,
+        push_to_hub=False,
+        hub_model_id=None,
+    )
+    return SweepTrial(name, values, own_settings)
+
+
+def format_grid_value(value: object) -> str:
+    """A flag's value as it stands in a trial's name and in the sweep's table."""
+    if isinstance(value, list) and value:
+        return "+".join(map(format_grid_value, value))
+    return value if isinstance(value, str) else json.dumps(value)

@@ -15,6 +15,9 @@ from qlora_dist.config.foreign_keys import detect_config_trainer
 from qlora_dist.config.settings import SETTINGS_SECTIONS, Settings, build_settings_section
 from qlora_dist.errors import InputError
 
+REQUIRED_FLAG_PLACEHOLDERS = {"base_model": "-", "dataset": "-"}
+"""Valid values for the required flags, so that the others can be checked without them."""
+
 _MIXED_PRECISION_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 # Keys with the values that we honour, and the way on for any other value.
@@ -314,6 +317,14 @@ def settings_from_keywords(
     faults = ErrorCollector()
     given = flags.read_mapping(_to_builtin_types(keywords), "", faults)
     return _resolve_settings(flags, given | {"print_config": None}, "the call", extra, defaults or {}, faults)
+
+
+def sections_from_argv(
+    argv: Sequence[str], command: str, description: str, sections: Sequence[type]
+) -> list[Any]:
+    """Parse the command line of a command that takes only its own settings classes, and not the flags of `sft`."""
+    given = FlagParser(command, description, sections).from_argv(argv)
+    return [build_settings_section(section, given) for section in sections]
 
 
 def sections_from_keywords(keywords: Mapping[str, object], command: str, parts: Sequence[type]) -> list[Any]:

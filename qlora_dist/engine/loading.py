@@ -101,7 +101,7 @@ def score_reference(
     ) as bar:
         for store, indices in in_portions(wanted, engine.strategy.ranks.world_size):
             started = time.monotonic()
-            if groups := reference.lacking(engine.objective.referenced(store, indices)):
+            if groups := reference.unscored_groups(engine.objective.referenced(store, indices)):
                 reference.add(groups, functools.partial(engine.score, pause=pause))
                 reference.seconds += time.monotonic() - started
                 after_portion()
@@ -124,7 +124,7 @@ def score_eval_set(
     answers = engine.answer(prompts, decoding, eval_set.max_new_tokens, pause)
     texts = [completion_text(tokenizer, *pair, decoding.stops) for pair in zip(prompts, answers, strict=True)]
     cut_off = [row for row, answer in enumerate(answers) if answer[-1] not in decoding.stops]
-    return eval_set.mark(texts, cut_off, engine.strategy.ranks)
+    return eval_set.score_completions(texts, cut_off, engine.strategy.ranks)
 
 
 def completion_text(

@@ -50,7 +50,9 @@ class PairedScoreComparison:
     interval: tuple[float, float] | None
 
     @classmethod
-    def of(cls, name: str, before: Sequence[float], after: Sequence[float]) -> "PairedScoreComparison":
+    def from_scores(
+        cls, name: str, before: Sequence[float], after: Sequence[float]
+    ) -> "PairedScoreComparison":
         changes = [late - early for early, late in zip(before, after, strict=True)]
         rose = sum(change > 0 for change in changes)
         fell = sum(change < 0 for change in changes)
@@ -134,7 +136,7 @@ class EvalSet:
     max_new_tokens: int
 
     @classmethod
-    def of(
+    def from_dataset(
         cls,
         settings: EvaluationSettings,
         data: PreparedData,
@@ -160,11 +162,13 @@ class EvalSet:
         return cls(questions, metrics, most)
 
     @property
-    def longest(self) -> int:
+    def max_sequence_length(self) -> int:
         """Tokens in a prompt and its answer."""
         return max(len(it.prompt) for it in self.questions) + self.max_new_tokens
 
-    def mark(self, answers: list[str], cut_off_rows: Sequence[int], ranks: Ranks) -> ScoredCompletions:
+    def score_completions(
+        self, answers: list[str], cut_off_rows: Sequence[int], ranks: Ranks
+    ) -> ScoredCompletions:
         """All ranks call this. Rank 0 scores, since a user's function may be costly, or not repeat itself."""
         scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
         fault = None
@@ -185,7 +189,7 @@ class EvalSet:
             raise fault or MetricFunctionError(*told)
         return ScoredCompletions(answers, len(cut_off), scores, sorted(cut_off))
 
-    def predictions(self, marks: Mapping[str, ScoredCompletions | None]) -> bytes:
+    def predictions_jsonl(self, marks: Mapping[str, ScoredCompletions | None]) -> bytes:
         """A JSON line for each question. `marks` are by the ending of their fields' names."""
         lines = []
         for number, question in enumerate(self.questions):
@@ -215,7 +219,7 @@ class ConfusionMatrix:
     """For each expected class, how often each class was answered, and last how often anything else was."""
 
     @classmethod
-    def of(cls, expected: Sequence[str], answers: Sequence[str]) -> "ConfusionMatrix | None":
+    def from_completions(cls, expected: Sequence[str], answers: Sequence[str]) -> "ConfusionMatrix | None":
         """None unless the expected answers are a few classes."""
         expected, answers = (
             [strip_reasoning_blocks(text) for text in texts] for texts in (expected, answers)
@@ -242,7 +246,7 @@ class ScoreReport:
     confusions: dict[str, ConfusionMatrix]
 
     @classmethod
-    def of(
+    def from_completions(
         cls,
         eval_set: EvalSet,
         before: ScoredCompletions | None,
@@ -288,7 +292,7 @@ class ScoreReport:
         worse = [number for number in changed if gains[number] < 0]
         expected = [question.expected for question in eval_set.questions]
         tables = {
-            when: it and ConfusionMatrix.of(expected, it.answers)
+            when: it and ConfusionMatrix.from_completions(expected, it.answers)
             for when, it in (("Before", before), ("After", after))
         }
         return cls(
@@ -302,7 +306,7 @@ class ScoreReport:
             confusions={when: table for when, table in tables.items() if table},
         )
 
-    def lines(self) -> list[str]:
+    def console_lines(self) -> list[str]:
         """For the console."""
         alone = [f"{name}: {mean:.3f} after training." for name, mean in self.means.items()]
         return [" ".join(self.notes), *(list(map(str, self.comparisons)) or alone)]
@@ -313,7 +317,10 @@ def compare_before_and_after(
 ) -> list[PairedScoreComparison]:
     if not (before and after):
         return []
-    return [PairedScoreComparison.of(name, before.scores[name], rows) for name, rows in after.scores.items()]
+    return [
+        PairedScoreComparison.from_scores(name, before.scores[name], rows)
+        for name, rows in after.scores.items()
+    ]
 
 
 def _truncate_middle(text: str, most: int) -> str:

@@ -1,1 +1,31 @@
 """The training objectives: from each supervised token's log-probability to a loss."""
+
+from qlora_dist.config.settings import Settings
+from qlora_dist.losses.base import Objective, ReferenceLogProbs
+from qlora_dist.losses.dpo import DPOObjective
+from qlora_dist.losses.kto import KTOObjective
+from qlora_dist.losses.sft import SFTObjective
+
+
+def make_objective(settings: Settings, reference: ReferenceLogProbs, context: int | None) -> Objective:
+    """Build the objective that the settings name.
+
+    `reference` may still be empty. `context` is the model's context length, in tokens.
+    """
+    wanted = settings.objective
+    if wanted.objective == "dpo":
+        return DPOObjective(
+            wanted,
+            reference,
+            learns_prompts=not settings.data.completion_only,
+            learns_frames=settings.data.rules < 3,
+        )
+    if wanted.objective == "kto":
+        return KTOObjective(wanted, reference, settings.optimizer.seed, context)
+    return SFTObjective()
+
+
+def objective_metric_names(settings: Settings) -> list[str]:
+    """The names of the metrics that the objective reports beside its loss."""
+    objective = make_objective(settings, ReferenceLogProbs(), None)
+    return list(objective.conclude(dict.fromkeys(objective.measured, 0.0)))

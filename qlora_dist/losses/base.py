@@ -97,7 +97,7 @@ class ReferenceLogProbs:
     def __getitem__(self, example: Example) -> float:
         return self.log_probs[_hash_example(example)]
 
-    def lacking(self, groups: Iterable[ExampleGroup]) -> list[ExampleGroup]:
+    def unscored_groups(self, groups: Iterable[ExampleGroup]) -> list[ExampleGroup]:
         return [
             it
             for it in groups

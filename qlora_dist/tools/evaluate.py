@@ -27,8 +27,8 @@ from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.eval.eval_set import EvalSet
 from qlora_dist.eval.metrics import MetricFunction
+from qlora_dist.losses import make_objective
 from qlora_dist.losses.base import Objective, ReferenceLogProbs
-from qlora_dist.losses.sft import make_objective
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_step
 from qlora_dist.models.source import open_model
@@ -196,9 +196,9 @@ def run_evaluation(
     tokenizer = subject.tokenizer()
     eval_set = decoding = marks = None
     if settings.evaluation.metrics:
-        eval_set = EvalSet.of(settings.evaluation, data, store, tokenizer, functions or {})
+        eval_set = EvalSet.from_dataset(settings.evaluation, data, store, tokenizer, functions or {})
         decoding = model_planner.choose_decoding(
-            meta_model, step, data.prompt_format.stop_token_ids, eval_set.longest
+            meta_model, step, data.prompt_format.stop_token_ids, eval_set.max_sequence_length
         )
     reference = ReferenceLogProbs()
     objective = make_objective(settings, reference, subject.source.context_length)
@@ -219,7 +219,7 @@ def run_evaluation(
                 f"{marks.cut_off:,} answer(s) were cut off at {eval_set.max_new_tokens:,} tokens (--max_new_tokens)."
             )
         if target:
-            write_atomically(target, eval_set.predictions({"_given": marks}))
+            write_atomically(target, eval_set.predictions_jsonl({"_given": marks}))
     loss = figures.pop("loss")
     return Evaluation(
         eval_loss=loss,

@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import gc
-import hashlib
 import json
 import logging
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,20 +16,21 @@ import yaml
 from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, lock_run_folder
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_record
 from qlora_dist.checkpoint.hub import prepare_hub_repo
-from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, EvaluationSettings, Settings
+from qlora_dist.config.commands import SweepTrial, format_grid_value
+from qlora_dist.config.settings import EvaluationSettings, Settings
 from qlora_dist.config.training import ObjectiveSettings
 from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.export.merge import merge_and_push
-from qlora_dist.losses.sft import objective_metric_names
+from qlora_dist.losses import objective_metric_names
 from qlora_dist.models.load import BaseWeightCache
 from qlora_dist.result import RunResult
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import json_bytes, write_atomically
 from qlora_dist.runtime.launch import STOP_FILE, StopListener
 from qlora_dist.runtime.logs import escape_control_chars, log_only_errors, log_to_file
-from qlora_dist.tools.dry_run import check_ahead, tokenise_ahead
+from qlora_dist.tools.inspect import check_without_weights, tokenize_without_weights
 from qlora_dist.training.job import run_in_session
 from qlora_dist.training.prepare import prepare_run
 from qlora_dist.training.report import draw_sweep_chart, render_html_page
@@ -39,54 +38,11 @@ from qlora_dist.training.session import find_inputs, open_session
 
 logger = logging.getLogger(__name__)
 
-_MAX_TRIAL_NAME_LENGTH = 120
 
 SWEEP_HTML_FILE = "sweep.html"
 SWEEP_JSON_FILE = "sweep.json"
 
 _REWARD_ACCURACY_KEY = "rewards/accuracies"
-
-
-@dataclass(frozen=True)
-class SweepTrial:
-    name: str
-    values: dict[str, object]
-    settings: Settings
-
-
-def make_trial(point: Mapping[str, object], settings: Settings) -> SweepTrial:
-    """`settings` are the sweep's, with `point` applied."""
-    if settings.run.resume not in ("auto", "never"):
-        raise InputError("--resume names one checkpoint, and a sweep has many runs.", "Give auto or never.")
-    flat = settings.to_flat()
-    named = {CANONICAL_FLAG_NAMES.get(name, name): value for name, value in point.items()}
-    values = {name: flat.get(name, value) for name, value in named.items()}
-    spelled = ",".join(f"{name}={format_grid_value(value)}" for name, value in sorted(values.items()))
-    name = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", spelled)[:_MAX_TRIAL_NAME_LENGTH]
-    if name != spelled:
-        name += "-" + hashlib.sha256(spelled.encode(errors="backslashreplace")).hexdigest()[:8]
-    run = settings.run
-    own_settings = settings.replace(
-        output_dir=str(Path(run.output_dir, name)),
-        run_name=f"{run.run_name}-{name}" if run.run_name else name,
-        # Only the best is merged and pushed.
-        merge=False,
-        push_to_hub=False,
-        hub_model_id=None,
-    )
-    return SweepTrial(name, values, own_settings)
-
-
-def format_grid_value(value: object) -> str:
-    if isinstance(value, list) and value:
-        return "+".join(map(format_grid_value, value))
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def reject_duplicate_trials(trials: Sequence[SweepTrial]) -> None:
-    names = [trial.name for trial in trials]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise InputError(f"--grid has {repeated} twice.", "Give each value once.")
 
 
 @dataclass
@@ -234,8 +190,8 @@ def check_trials(trials: Sequence[SweepTrial]) -> None:
     """With no device and no weights."""
     for trial in trials:
         with _prefix_errors_with_trial(trial):
-            source, data = tokenise_ahead(trial.settings, may_resume=True)
-            check_ahead(trial.settings, source, data)
+            source, data = tokenize_without_weights(trial.settings, may_resume=True)
+            check_without_weights(trial.settings, source, data)
         _require_trial_evaluation(trial, has_eval=data.eval is not None)
     logger.info(f"All {len(trials)} trials pass the check, and their tokens are in the cache.")
 

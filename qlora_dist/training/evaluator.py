@@ -127,7 +127,9 @@ class Evaluator:
         for evaluation in filter(None, (self.best_state.first, self.best_state.best, self.best_state.last)):
             marks = evaluation.marks
             if eval_set and marks and len(marks.answers) == len(eval_set.questions):
-                again = eval_set.mark(marks.answers, marks.cut_off_rows, self.engine.strategy.ranks)
+                again = eval_set.score_completions(
+                    marks.answers, marks.cut_off_rows, self.engine.strategy.ranks
+                )
                 evaluation.marks = dataclasses.replace(marks, scores=again.scores)
                 changed |= {
                     name for name, it in evaluation.marks.means.items() if marks.means.get(name, it) != it
@@ -176,7 +178,10 @@ def complete_reference(
 
     wanted = _wanted(data, run) if run.resume.is_extended or not run.resume.checkpoint else []
     try:
-        if any(reference.lacking(engine.objective.referenced(*portion)) for portion in in_portions(wanted)):
+        if any(
+            reference.unscored_groups(engine.objective.referenced(*portion))
+            for portion in in_portions(wanted)
+        ):
             if not run.loads_first_weights:
                 raise InputError(
                     f"The reference has more to score, but {run.settings.adapter.init_adapter} is gone.",

@@ -12,7 +12,7 @@ from qlora_dist.config.settings import EvaluationSettings, Settings
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import ScoredCompletions
-from qlora_dist.losses.sft import objective_metric_names
+from qlora_dist.losses import objective_metric_names
 
 logger = logging.getLogger(__name__)
 

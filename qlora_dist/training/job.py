@@ -24,8 +24,8 @@ from qlora_dist.engine.checks.real_model import LoadedModelCheck
 from qlora_dist.engine.forward import RouterAuxLoss
 from qlora_dist.engine.step import LossScale, StepEngine
 from qlora_dist.eval.metrics import MetricFunction, MetricFunctionError
+from qlora_dist.losses import make_objective
 from qlora_dist.losses.base import REFERENCE_FILE, detect_chosen_logp_collapse
-from qlora_dist.losses.sft import make_objective
 from qlora_dist.memory.step_plan import explain_out_of_memory
 from qlora_dist.models.load import BaseWeightCache
 from qlora_dist.models.lora import trainable_tensors
@@ -343,7 +343,7 @@ def _conclude(
     logger.log(logging.INFO if is_well else logging.WARNING, format_run_summary(result, run.settings))
     for warning in warnings:
         logger.warning(warning)
-    return scores.lines() if scores else []
+    return scores.console_lines() if scores else []
 
 
 def _train(

@@ -246,7 +246,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     warn_if_patience_unreachable(settings, intervals)
     eval_set = None
     if examples.eval is not None and settings.evaluation.metrics:
-        eval_set = EvalSet.of(
+        eval_set = EvalSet.from_dataset(
             settings.evaluation,
             examples,
             examples.eval,
@@ -264,7 +264,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     most_tokens = min(step.limit.tokens, plan_generation(step, meta_model, 0).cached_tokens)
     samples = choose_report_samples(examples.eval, settings.run.report_prompts, most_tokens)
     lengths = [len(it.prompt) + sample_max_new_tokens(samples) for it in samples] + (
-        [eval_set.longest] if eval_set else []
+        [eval_set.max_sequence_length] if eval_set else []
     )
     stops = examples.prompt_format.stop_token_ids
     decoding = model_planner.choose_decoding(meta_model, step, stops, max(lengths)) if lengths else None

@@ -104,7 +104,7 @@ def build_score_report(
                 f"{when}, {marks.cut_off:,} of {len(marks.answers):,} answers were cut off,"
                 f" at {data.eval_set.max_new_tokens:,} tokens (--max_new_tokens)."
             )
-    return ScoreReport.of(
+    return ScoreReport.from_completions(
         data.eval_set,
         before,
         after.marks,
@@ -312,7 +312,9 @@ def write_report(report: HtmlReport, folder: Path) -> None:
 def write_predictions(
     eval_set: EvalSet, before: ScoredCompletions | None, after: ScoredCompletions, folder: Path
 ) -> None:
-    write_atomically(folder / PREDICTIONS_FILE, eval_set.predictions({"_before": before, "_after": after}))
+    write_atomically(
+        folder / PREDICTIONS_FILE, eval_set.predictions_jsonl({"_before": before, "_after": after})
+    )
 
 
 def write_result(result: RunResult, folder: RunFolder) -> None:

@@ -168,7 +168,9 @@ def test_lengths_of_time(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("command", ["sft", "inspect", "plan", "merge", "evaluate", "generate", "doctor"])
+@pytest.mark.parametrize(
+    "command", ["sft", "sweep", "inspect", "plan", "merge", "export", "evaluate", "generate", "doctor"]
+)
 def test_help_imports_no_heavy_library(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "qlora_dist", command, "--help"],
@@ -178,6 +180,18 @@ def test_help_imports_no_heavy_library(command):
     assert done.returncode == 0 and f"usage: qlora-dist {command}" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "jsonargparse" in imported and not imported & {"torch", "transformers", "datasets"}
+
+
+@pytest.mark.parametrize("grid", ["{lora_r: [8, -1]}", "{lora_r: [8, 8]}"])
+def test_a_bad_grid_is_refused_before_torch_is_imported(grid):
+    flags = ["--base_model", "m", "--dataset", "d", "--grid", grid]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "qlora_dist", "sweep", *flags],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 2 and "lora_r" in done.stderr
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
 def test_a_python_call_takes_numpy_numbers_and_nested_paths(tmp_path):

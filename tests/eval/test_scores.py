@@ -83,7 +83,7 @@ def test_a_built_in_score(name, answer, expected, score):
 
 def test_an_answer_that_was_cut_off_has_a_final_number_only_if_it_marked_one():
     eval_set = EvalSet([question("7")] * 3, [Metric("final_number")], 8)
-    marks = eval_set.mark(["perhaps 7 or", "#### 7\nNext,", "It is 7"], [0, 1], Ranks.alone())
+    marks = eval_set.score_completions(["perhaps 7 or", "#### 7\nNext,", "It is 7"], [0, 1], Ranks.alone())
     assert (marks.scores, marks.cut_off) == ({"final_number": [0, 1, 1]}, 2)
 
 
@@ -178,7 +178,7 @@ def test_the_interval_covers_the_true_change_95_times_in_100(rows, is_binary):
         before, after = ease, ease + rng.normal(0.1, 0.05, rows)
         if is_binary:
             before, after = (np.clip(ease + rng.normal(0, 0.1, rows), 0, 1) < it for it in (0.4, 0.5))
-        low, high = PairedScoreComparison.of(
+        low, high = PairedScoreComparison.from_scores(
             "score", before.astype(float).tolist(), after.astype(float).tolist()
         ).interval
         covered.append(low <= 0.1 <= high)
@@ -187,7 +187,7 @@ def test_the_interval_covers_the_true_change_95_times_in_100(rows, is_binary):
 
 
 def test_the_verdict_says_when_the_rows_are_too_few():
-    assert PairedScoreComparison.of("score", [0] * 4, [1] * 4).interval is None
-    assert "too small to tell" in str(PairedScoreComparison.of("score", [0] * 12, [1] + [0] * 11))
-    assert str(PairedScoreComparison.of("score", [0] * 12, [1] * 12)).endswith("It rose.")
-    assert str(PairedScoreComparison.of("score", [1] * 12, [0] * 12)).endswith("It fell.")
+    assert PairedScoreComparison.from_scores("score", [0] * 4, [1] * 4).interval is None
+    assert "too small to tell" in str(PairedScoreComparison.from_scores("score", [0] * 12, [1] + [0] * 11))
+    assert str(PairedScoreComparison.from_scores("score", [0] * 12, [1] * 12)).endswith("It rose.")
+    assert str(PairedScoreComparison.from_scores("score", [1] * 12, [0] * 12)).endswith("It fell.")

@@ -18,7 +18,7 @@ from qlora_dist.engine.plan import ModelPlanner
 from qlora_dist.errors import InputError
 from qlora_dist.export.merge import merge_adapter
 from qlora_dist.models.source import add_named_tokens, allow_special_tokens_in_text, find_token_id, open_model
-from qlora_dist.tools.dry_run import tokenise_ahead
+from qlora_dist.tools.inspect import tokenize_without_weights
 from tests import tiny
 from tests.checkpoint.test_folder import FORMAT_1, edit
 from tests.export.test_option_pairs import with_tags
@@ -153,7 +153,7 @@ def test_a_run_keeps_its_first_adapters_rows_trains_new_ones_and_outlives_that_f
 
 def rehearse(llama, tmp_path, **flags):
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.sums(1))
-    return tokenise_ahead(
+    return tokenize_without_weights(
         Settings.from_flat({"base_model": llama, "dataset": dataset, "cache_dir": str(tmp_path), **flags})
     )
 

@@ -1,0 +1,169 @@
+"""`inspect`: the examples as the model will see them, and the checks that need no device and no weights.
+
+It leaves the tokens in the cache, so a login node can prepare a run. Only the checks import torch.
+"""
+
+import contextlib
+import datetime
+import json
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from qlora_dist.checkpoint.format import RunRecord, read_run_record
+from qlora_dist.checkpoint.migrate import as_begun
+from qlora_dist.config.commands import InspectSettings
+from qlora_dist.config.settings import RunSettings, Settings, check_strategy_support
+from qlora_dist.data.cache import Example
+from qlora_dist.data.prepare import (
+    CLOSE_MARK,
+    OPEN_MARK,
+    PreparedData,
+    decode_supervised_spans,
+    example_title,
+    format_data_summary,
+    histogram_lines,
+    prepare_data,
+)
+from qlora_dist.data.summary import dataset_warnings
+from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.models.source import ModelSource, open_model
+from qlora_dist.runtime.logs import escape_control_chars, shows_progress_bars
+from qlora_dist.training.tokenizer import check_framing, inherited_framing, prepare_tokenizer
+from qlora_dist.vision.processor import load_image_processor
+
+
+def run_inspect(settings: Settings, options: InspectSettings) -> None:
+    """Print the first examples and the data set's summary."""
+    model, data = tokenize_without_weights(settings, may_resume=options.check)
+    if options.check:
+        check_without_weights(settings, model, data)
+    count = min(options.limit * (1 + data.train.has_pairs), len(data.train))
+    examples = [data.train[index] for index in range(count)]
+    if options.json:
+        listed = [_example_to_json(example, data, model) for example in examples]
+        if "preferences" in data.summary:
+            listed = [
+                it | {"is_good": not is_bad} for it, is_bad in zip(listed, data.train.is_bad, strict=False)
+            ]
+        summary = {**data.summary, "warnings": list(dataset_warnings(data.summary))}
+        print(json.dumps({"examples": listed, "summary": summary}))
+    else:
+        _print_examples(data, examples, model)
+        if options.check:
+            print(
+                "The flags and the data pass the check. Memory and output_dir are checked when the run starts."
+            )
+
+
+def tokenize_without_weights(
+    settings: Settings, *, may_resume: bool = False
+) -> tuple[ModelSource, PreparedData]:
+    """Tokenise the data as training would, from the model's config and tokenizer alone.
+
+    With `may_resume`, it does so as the run that the same flags would resume, if there is one.
+    """
+    if stored := _find_resumable_run(settings.run) if may_resume else None:
+        settings = as_begun(settings, stored.settings, stored.notes.data_rules)
+    first_adapter = None
+    if settings.adapter.init_adapter:
+        # It imports peft, which takes seconds.
+        from qlora_dist.training.defaults import open_init_adapter, with_image_size_of
+
+        first_adapter = open_init_adapter(settings)
+        settings = with_image_size_of(settings, first_adapter)
+    source = open_model(settings.model)
+    prepare_tokenizer(source, settings, first_adapter)
+    data = prepare_data(
+        settings.data,
+        source.tokenizer,
+        context_length=source.context_length,
+        vocab_size=source.vocab_size,
+        start_date=datetime.date.today(),
+        show_progress=shows_progress_bars(),
+        objective=settings.objective.objective,
+        processor=load_image_processor(source, source.tokenizer, settings.data.max_image_pixels),
+        inherited=inherited_framing(source, first_adapter, stored),
+    )
+    check_framing(source, data)
+    return source, data
+
+
+def _find_resumable_run(run: RunSettings) -> RunRecord | None:
+    if run.resume != "auto":
+        return None if run.resume == "never" else read_run_record(Path(run.resume).expanduser())
+    folder = Path(run.output_dir).expanduser()
+    # One that crashed before it logged an update starts anew.
+    places = [
+        *folder.glob("checkpoint-*"),
+        *(it.parent for it in folder.glob("metrics.jsonl") if it.stat().st_size),
+    ]
+    return next(filter(None, map(_read_record_if_intact, places)), None)
+
+
+def _read_record_if_intact(folder: Path) -> RunRecord | None:
+    with contextlib.suppress(InputError):  # The run itself deals with a damaged checkpoint.
+        return read_run_record(folder)
+    return None
+
+
+def check_without_weights(settings: Settings, source: ModelSource, data: PreparedData) -> None:
+    """Refuse what training would, as far as that doesn't depend on the hardware."""
+    import torch
+
+    from qlora_dist.eval.eval_set import EvalSet
+    from qlora_dist.models.lora import lora_config
+    from qlora_dist.models.skeleton import build_empty_model
+    from qlora_dist.training.callbacks import refuse_missing_trackers
+    from qlora_dist.training.intervals import refuse_idle_flags, validate_best_model_metric
+
+    if settings.parallel.strategy != "auto":
+        check_strategy_support(settings, settings.parallel.strategy)
+    refuse_missing_trackers(settings.run.trackers)
+    validate_best_model_metric(settings)
+    refuse_idle_flags(settings, has_eval=data.eval is not None)
+    if data.eval is not None and settings.evaluation.metrics:
+        EvalSet.from_dataset(settings.evaluation, data, data.eval, source.tokenizer, {})
+    if not (settings.adapter.is_full_finetune or settings.adapter.init_adapter):
+        lora_config(
+            build_empty_model(source.config, torch.float32, settings.model.trust_remote_code),
+            settings.adapter,
+        )
+
+
+def _example_to_json(example: Example, data: PreparedData, model: ModelSource) -> dict[str, object]:
+    ids = [token if token >= 0 else model.config.image_token_id for token in example.input_ids.tolist()]
+    images = {"images": paths} if (paths := _image_paths(example, data)) else {}
+    return {"input_ids": ids, "labels": example.labels.tolist(), **images}
+
+
+def _image_paths(example: Example, data: PreparedData) -> list[str]:
+    return [str(path) for path in data.image_store.paths(example.input_ids)]
+
+
+def _print_examples(data: PreparedData, examples: list[Example], model: ModelSource) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    # rich would exit with 1, the code of a crash.
+    vars(console)["on_broken_pipe"] = lambda: sys.exit(ExitCode.CLOSED_PIPE)
+    for index, example in enumerate(examples):
+        counts = f"{len(example.input_ids):,} tokens, {data.train.supervised[index]:,} supervised"
+        counts += (
+            ", of the same conversation" if data.train.continues[index] and not data.train.has_pairs else ""
+        )
+        console.print(
+            f"{example_title(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold"
+        )
+        for path in _image_paths(example, data):
+            console.print(f"Image: {escape_control_chars(path)}")
+        shown = Text()
+        for text, supervised in decode_supervised_spans(example, model.tokenizer):
+            shown.append(
+                f"{OPEN_MARK}{text}{CLOSE_MARK}" if supervised else text, "green" if supervised else "dim"
+            )
+        console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
+    console.print("Lengths in tokens", style="bold")
+    console.print(
+        "\n".join([*histogram_lines(data.summary["histogram"]), "", *format_data_summary(data.summary)])
+    )
