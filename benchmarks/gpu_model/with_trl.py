@@ -16,7 +16,8 @@ from benchmarks.gpu_model.meter import EXAMPLES, LENGTH, SHAPE, Meter, Profile
 from benchmarks.plan_trace import cuda_kernels
 from benchmarks.plan_trace.trace import unread_weight
 from benchmarks.random_model import write_random_model
-from qlora_dist.models.quantize import find_linear_layers, quantized_linear
+from qlora_dist.models.quant_formats import quantized_linear
+from qlora_dist.models.skeleton import find_linear_layers
 from tests.gpu import emulator
 
 

@@ -121,7 +121,7 @@ class SavedAdapter:
         """Trained on text alone, adapters in a tower stay zero."""
         towers = get_towers(model)
         return any(
-            towers.hold(name) and ".lora_A." not in name and bool(tensor.any())
+            towers.contains(name) and ".lora_A." not in name and bool(tensor.any())
             for name, tensor in self.named_for(model).items()
         )
 
@@ -215,7 +215,9 @@ class SavedAdapter:
         """Under the peft model's own names, a tied tensor under all of its. None is left over or lacking."""
         towers = get_towers(model.get_base_model())
         tensors = self.named_for(model.get_base_model())
-        wanted = {name: tensor for name, tensor in tensors.items() if with_towers or not towers.hold(name)}
+        wanted = {
+            name: tensor for name, tensor in tensors.items() if with_towers or not towers.contains(name)
+        }
         try:
             named = convert_peft_state_dict(model, wanted)
         except KeyError as error:

@@ -372,7 +372,7 @@ def restore(
     def tensors() -> Iterator[tuple[nn.Parameter, Tensor, dict[str, Tensor]]]:
         for stored_name, weight, state in read_checkpoint_tensors(checkpoint):
             name = translate_weight_name(stored_name, model)
-            if name not in trainable and get_towers(model).hold(name):
+            if name not in trainable and get_towers(model).contains(name):
                 continue
             if name not in missing or weight.shape != strategy.shape(trainable[name]):
                 raise InputError(

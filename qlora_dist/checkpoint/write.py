@@ -249,12 +249,12 @@ def write_full_model(
         block = {}
         for name in names:
             if name in trainable:
-                whole = meta_model.exported(name, strategy.gather(trainable[name]))
+                whole = meta_model.tensor_for_export(name, strategy.gather(trainable[name]))
                 dtype = meta_model.storage.dtype(name, trainable=False, stored=whole.dtype)
                 block[name] = whole.to("cpu", dtype, copy=True) if writer else whole
             elif writer:
                 block[name] = (
-                    reader.whole(name).to(reader.dtype(name), copy=True)
+                    reader.read_tensor(name).to(reader.dtype(name), copy=True)
                     if name in reader
                     else untrained[name]
                 )

@@ -21,26 +21,24 @@ from qlora_dist.engine.forward import LogProbModel
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.estimate import GradientCheckpointing
 from qlora_dist.models.attention import disable_mamba_fused_path
-from qlora_dist.models.checkpointing import ActivationOffloader, checkpoint_blocks, tile_mlps_and_norms
-from qlora_dist.models.experts import patch_expert_forward
-from qlora_dist.models.load import (
-    BaseWeightCache,
-    WeightLoader,
-    WeightReader,
-    base_model_parameters,
-    shard_vocabulary,
+from qlora_dist.models.block_wrappers import (
+    ActivationOffloader,
+    CompiledBlocks,
+    checkpoint_blocks,
+    tile_mlps_and_norms,
 )
+from qlora_dist.models.experts import patch_expert_forward
+from qlora_dist.models.load import BaseWeightCache, WeightLoader, WeightReader, base_model_parameters
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.patching import (
-    CompiledBlocks,
     FusedLayerConfig,
     apply_kernels,
-    dense_weight,
     fuse_frozen_layers,
+    shard_vocabulary,
     trainable_token_rows,
 )
-from qlora_dist.models.quant_formats import make_quant_scales_shardable
-from qlora_dist.models.quantize import apply_quantized_training, quant_scale_bytes
+from qlora_dist.models.quant_formats import dense_weight, make_quant_scales_shardable, quant_scale_bytes
+from qlora_dist.models.quantize import apply_quantized_training
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
     allow_text_only_training,
@@ -104,7 +102,7 @@ class AdapterInitializer:
             elif name and isinstance(module, TrainableTokensWrapper):
                 rows, ids = trainable_token_rows(module)
                 assert rows is not None and ids is not None
-                stored = self._reader.whole(name if name in self._reader else self._embedding_name)
+                stored = self._reader.read_tensor(name if name in self._reader else self._embedding_name)
                 rows.data = stored[ids.cpu()].float()
         for tensor in unit.parameters():
             if tensor in self._given:
@@ -119,7 +117,7 @@ class AdapterInitializer:
             return dense_weight(layer, torch.float32).float().norm(dim=1).cpu()
         # Of an unquantised layer, this rank has read only its own part.
         return (
-            self._reader.whole(name)
+            self._reader.read_tensor(name)
             .to(layer.weight.dtype)
             .float()
             .norm(dim=0 if isinstance(layer, Conv1D) else 1)
@@ -184,7 +182,7 @@ class ModelBuilder:
         meta_model = self._blueprint
         strategy = self._strategy
         dtype = meta_model.storage.compute
-        self.loader.fill(unit)
+        self.loader.load_unit(unit)
         self._start.apply(unit)
         # bitsandbytes' layer replaces its weight with a copy, which FSDP1 would take for a change. It also keeps
         # a view of that for its backward pass, so ZeRO-3 could free no gathered block.

@@ -34,7 +34,7 @@ from qlora_dist.models.skeleton import embedding_and_head_names, find_decoder, u
 from qlora_dist.vision.encoder import SequencePlacement, VisionInputs
 
 if TYPE_CHECKING:
-    from qlora_dist.models.patching import CompiledBlocks
+    from qlora_dist.models.block_wrappers import CompiledBlocks
 
 # One logit that no soft cap bends, and one that any cap flattens.
 _SMALL_PROBE_LOGIT = 2.0**-20

@@ -18,7 +18,7 @@ from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.engine.forward import BALANCE, LogProbModel, MicroBatch
 from qlora_dist.generation import DecodingPlan, TokenSelector, generate_tokens, greedy
 from qlora_dist.losses.base import ExampleGroup, Objective
-from qlora_dist.models.patching import DequantCacheLevel, set_dequant_cache
+from qlora_dist.models.quant_formats import DequantCacheLevel, set_dequant_cache
 from qlora_dist.runtime.launch import StopRequested
 from qlora_dist.vision.files import image_keys_in
 
@@ -153,13 +153,13 @@ class StepEngine:
                 raise RetryableOutOfMemory
             ranks.sum(total).div_(self._sharing)
         if self.scorer.compiled:
-            self.scorer.compiled.agree(ranks)
+            self.scorer.compiled.sync_check_result(ranks)
         # Ranks that hold the same weights must round them alike, if the optimizer rounds at random.
         torch.manual_seed(derive_seed(self.seed, step))
         return Totals(self.objective, denominators, total, others)
 
     def adapters_unchanged(self) -> contextlib.AbstractContextManager[None]:
-        return self.scorer.stacks.while_unchanged() if self._keeps_stacks else contextlib.nullcontext()
+        return self.scorer.stacks.caching() if self._keeps_stacks else contextlib.nullcontext()
 
     def _add_gradient(
         self, groups: list[ExampleGroup], denominators: dict[str, float], step: int, loss_scale: float

@@ -294,12 +294,12 @@ def _choose_output_dtypes(
     embedding = next(name for name, it in tensors.items() if it is merged.get_input_embeddings().weight)
     stored = base.stored_dtype(embedding)
     dtype = stored if asked == "auto" else getattr(torch, asked)
-    in_float32 = WeightStoragePolicy.of(merged, dtype, "none", widens=False).in_float32
+    in_float32 = WeightStoragePolicy.for_model(merged, dtype, "none", widens=False).in_float32
 
     def written_type(name: str, tensor: Tensor) -> torch.dtype:
         if not tensor.is_floating_point():
             return tensor.dtype
-        if get_towers(merged).hold(name) and name in base:
+        if get_towers(merged).contains(name) and name in base:
             return base.stored_dtype(name)
         is_wider = (
             name in base and name not in base.quantized and base.stored_dtype(name).itemsize > stored.itemsize
@@ -360,7 +360,9 @@ def run_rename_adapter(settings: RenameSettings) -> None:
             "Use it as it is.",
         )
     adapter.tensors_for(adapter.attach(copy.deepcopy(model)))  # It refuses an adapter of another model.
-    tensors = {name: it for name, it in adapter.named_for(model).items() if not get_towers(model).hold(name)}
+    tensors = {
+        name: it for name, it in adapter.named_for(model).items() if not get_towers(model).contains(name)
+    }
     config = dataclasses.replace(
         adapter.config, base_model_name_or_path=located["base_model"], revision=located["revision"]
     )

@@ -44,7 +44,7 @@ class StackedLoraCache:
         self._kept: dict[tuple[int, ...], StackedLora] | None = None
 
     @contextlib.contextmanager
-    def while_unchanged(self) -> Iterator[None]:
+    def caching(self) -> Iterator[None]:
         """Only for adapters that each rank holds whole."""
         self._kept = {}
         try:
@@ -52,7 +52,7 @@ class StackedLoraCache:
         finally:
             self._kept = None
 
-    def of(self, layers: Sequence[LoraWeights], dtype: torch.dtype) -> StackedLora:
+    def get_stacked(self, layers: Sequence[LoraWeights], dtype: torch.dtype) -> StackedLora:
         """Of those layers that have an adapter. At least one must."""
         if self._kept is None:
             return _stack_lora_weights(layers, dtype)
@@ -101,7 +101,7 @@ class SharedInputLayers:
             weight = layer.weight()
             rows = rows.to(weight.dtype)
             if layer.up is not None and low_rank is None:
-                stack = self.stacks.of(self.layers, rows.dtype)
+                stack = self.stacks.get_stacked(self.layers, rows.dtype)
                 low_rank = matmul(rows if dropped is None else dropped.to(rows.dtype), stack.downs.T)
                 parts = low_rank.split([up.shape[1] for up in stack.ups], dim=1)
                 thin = [(own, up.T) for own, up in zip(parts, stack.ups, strict=True)]
@@ -117,7 +117,7 @@ class SharedInputLayers:
         """Two factors of the adapters' share in the input's gradient, and the gradients of `adapter_tensors`."""
         if rows is None or low_rank is None:
             return None, []
-        downs, ups = self.stacks.of(self.layers, low_rank.dtype)
+        downs, ups = self.stacks.get_stacked(self.layers, low_rank.dtype)
         ranks = [up.shape[1] for up in ups]
         sizes = [downs.numel(), *(up.numel() for up in ups)]
         # All in one buffer, so that one launch widens them.

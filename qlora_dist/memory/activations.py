@@ -25,16 +25,16 @@ from qlora_dist.kernels.fast_attention import (
 )
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models.attention import recurrent_layers_in
-from qlora_dist.models.checkpointing import MLP_NAMES
+from qlora_dist.models.block_wrappers import MLP_NAMES
 from qlora_dist.models.experts import expert_group_size
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.patching import FusedLayerConfig, fuse_mlps, fuse_norms
-from qlora_dist.models.quantize import find_fused_experts
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
     AttentionHeadShape,
     attention_head_shapes,
     find_decoder_blocks,
+    find_fused_experts,
     layer_configs,
     unwrap_peft,
 )

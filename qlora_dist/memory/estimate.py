@@ -10,7 +10,7 @@ from qlora_dist.kernels.attention import MAX_PADDING_FRACTION
 from qlora_dist.kernels.head import LOGITS_AT_A_TIME, SLICE_ELEMENTS, SLICE_ROWS, STREAMED_TOKENS
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.sizes import ModelSizes, ShardUnitSize, TensorKind
-from qlora_dist.models.patching import DequantCacheLevel
+from qlora_dist.models.quant_formats import DequantCacheLevel
 from qlora_dist.models.quantize import padded_row_count
 
 _MIB = 2**20

@@ -15,7 +15,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.estimate import MemoryEstimate, MemoryOptions, ParallelSetup, estimate
 from qlora_dist.memory.sizes import ModelSizes
-from qlora_dist.models.patching import DequantCacheLevel
+from qlora_dist.models.quant_formats import DequantCacheLevel
 
 # Room for the allocator's fragments and the estimate's error.
 USABLE_MEMORY_FRACTION = 0.92

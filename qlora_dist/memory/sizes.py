@@ -11,13 +11,15 @@ from transformers import PreTrainedModel
 from qlora_dist.kernels.registry import Kernel, Kernels
 from qlora_dist.memory.activations import ActivationSizes, dequantized_expert_fraction, measure_activations
 from qlora_dist.models.attention import find_recurrent_layers
-from qlora_dist.models.load import frozen_embedding_and_head
 from qlora_dist.models.meta_model import MetaModel, VisionEncoderPlan
-from qlora_dist.models.patching import DequantCacheLevel
-from qlora_dist.models.quantize import BLOCK_SIZE, PADDED_MODES, find_fused_experts, find_linear_layers
+from qlora_dist.models.patching import frozen_embedding_and_head
+from qlora_dist.models.quant_formats import DequantCacheLevel
+from qlora_dist.models.quantize import BLOCK_SIZE, PADDED_MODES
 from qlora_dist.models.skeleton import (
     config_has_dropout,
     find_decoder_blocks,
+    find_fused_experts,
+    find_linear_layers,
     get_towers,
     is_adapter_tensor,
     rotary_switch_length,
@@ -65,14 +67,14 @@ def measure_vision_encoder(
     inner = max(layer.in_features for layer in layers)
     config = plan.bare.config.vision_config
     depths = 1 + len(getattr(config, "deepstack_visual_indexes", None) or ())
-    patches_per_token = plan.patches(plan.pixel_values_per_token)
+    patches_per_token = plan.count_patches(plan.pixel_values_per_token)
     # Mistral's projector takes its input from a list of every block's output.
     streams = len(blocks) if plan.is_adapted or hasattr(plan.bare.config, "vision_feature_layer") else 0
     in_block = (12 * width + 6 * inner) if plan.is_adapted else (6 * width + 3 * inner + streams * width)
     kept = patches_per_token * (streams + 4) * width if plan.is_adapted else 0
     return VisionEncoderSizes(
         weight_bytes=plan.elements * item,
-        working_bytes=plan.patches(plan.most_pixel_values) * in_block * item
+        working_bytes=plan.count_patches(plan.most_pixel_values) * in_block * item
         + plan.most_pixel_values * (_PIXEL_BYTES + item),
         bytes_per_token=(2 * depths * decoder_width + kept) * item,
         flops_per_token=2.0 * plan.elements * patches_per_token,

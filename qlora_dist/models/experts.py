@@ -15,8 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.models.patching import active_adapter
-from qlora_dist.models.quant_formats import Int8State, gathered_quant_state
-from qlora_dist.models.quantize import dequantize, dequantize_experts
+from qlora_dist.models.quant_formats import Int8State, dequantize, dequantize_experts, gathered_quant_state
 from qlora_dist.models.skeleton import get_towers, strip_peft_name, unwrap_peft
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def patch_expert_forward(model: nn.Module, quantized: frozenset[str], *, few_at_
     wrapped = {module.base_layer for module in model.modules() if isinstance(module, ParamWrapper)}
     towers = get_towers(unwrap_peft(model))
     for name, module in model.named_modules():
-        if module in wrapped or towers.hold(name):
+        if module in wrapped or towers.contains(name):
             continue
         wrappers, owner = [], module
         while isinstance(owner, ParamWrapper):

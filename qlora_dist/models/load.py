@@ -13,7 +13,6 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from peft import PeftModel
-from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
@@ -22,11 +21,17 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.errors import InputError
-from qlora_dist.kernels.head import VocabShards
 from qlora_dist.models import quantize
-from qlora_dist.models.quant_formats import pack_native_4bit, quantize_int8
+from qlora_dist.models.quant_formats import (
+    dequantize,
+    load_prequantized_4bit,
+    pack_native_4bit,
+    quantize_int8,
+    quantized_linear,
+)
 from qlora_dist.models.skeleton import (
     embedding_and_head_names,
+    find_fused_experts,
     is_adapter_tensor,
     strip_peft_name,
     unwrap_peft,
@@ -98,7 +103,7 @@ class WeightReader:
             else self.files.dtype(self._sources(name)[0])
         )
 
-    def whole(self, name: str) -> Tensor:
+    def read_tensor(self, name: str) -> Tensor:
         shape = self._shapes[name]
         if name in self._rows:
             shape = torch.Size([self._rows[name], *shape[1:]])
@@ -150,7 +155,7 @@ class WeightReader:
             )
         return rows
 
-    def packed(self, name: str) -> tuple[Tensor, dict[str, Tensor]] | None:
+    def read_bnb_4bit(self, name: str) -> tuple[Tensor, dict[str, Tensor]] | None:
         """If bitsandbytes stored this tensor in 4 bits: its bytes, and the parts of its state."""
         if name not in self.keys or not self.files.is_packed(self.keys[name]):
             return None
@@ -224,13 +229,13 @@ class BaseWeightCache:
     def __bool__(self) -> bool:
         return bool(self._tensors)
 
-    def expect(self, form: Hashable) -> None:
+    def clear_if_changed(self, form: Hashable) -> None:
         """Forget all unless it is of this `form`: which weights they are, and how they are held."""
         if form != self._form:
             self._tensors.clear()
         self._form = form
 
-    def get(self, name: str, kind: str, load: Callable[[], T]) -> T:
+    def get_or_load(self, name: str, kind: str, load: Callable[[], T]) -> T:
         if (name, kind) not in self._tensors:
             self._tensors[name, kind] = load()
         return self._tensors[name, kind]
@@ -254,7 +259,7 @@ class WeightStoragePolicy:
     """Patterns of the tensors that the model's authors keep in float32."""
 
     @classmethod
-    def of(
+    def for_model(
         cls, skeleton: PreTrainedModel, compute: torch.dtype, quantization: str, widens: bool
     ) -> "WeightStoragePolicy":
         embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
@@ -263,7 +268,7 @@ class WeightStoragePolicy:
         named = skeleton.named_parameters(remove_duplicate=False)
         quantized = set() if quantization == "none" else quantize.quantizable_weight_names(skeleton)
         if quantization == "mxfp4" and skeleton.config.model_type == "gpt_oss":
-            quantized &= quantize.find_fused_experts(skeleton).keys()  # It ships the rest in bfloat16.
+            quantized &= find_fused_experts(skeleton).keys()  # It ships the rest in bfloat16.
         return cls(
             compute,
             quantization,
@@ -327,7 +332,7 @@ class WeightLoader:
                 )
         return {tensor: names[0] for tensor, names in found.items()}
 
-    def fill(self, unit: nn.Module) -> None:
+    def load_unit(self, unit: nn.Module) -> None:
         """Load those tensors under `unit` that aren't loaded yet."""
         for module in list(unit.modules()):
             for attribute, tensor in list(module.named_parameters(recurse=False)):
@@ -343,17 +348,17 @@ class WeightLoader:
                 elif self._kept is None or tensor.requires_grad:
                     tensor.data = self._own_part(name, tensor)
                 else:
-                    tensor.data = self._kept.get(
+                    tensor.data = self._kept.get_or_load(
                         name, "dense", functools.partial(self._on_device, name, tensor)
                     )
             for attribute, buffer in list(module.named_buffers(recurse=False)):
                 name = strip_peft_name(f"{self._paths.get(module)}.{attribute}")
                 is_stored = name in self._reader and attribute not in module._non_persistent_buffers_set
-                value = self._reader.whole(name).to(buffer.dtype, copy=True) if is_stored else buffer
+                value = self._reader.read_tensor(name).to(buffer.dtype, copy=True) if is_stored else buffer
                 setattr(module, attribute, value.to(self._device))
 
     def read_rows(self, tensor: Tensor, rows: range) -> Tensor:
-        """Some rows of a frozen matrix, on the device. `fill` then leaves it alone."""
+        """Some rows of a frozen matrix, on the device. `load_unit` then leaves it alone."""
         name = self._pending.pop(tensor)
         self.elements += tensor.numel()
         width = tensor.shape[1]
@@ -391,13 +396,13 @@ class WeightLoader:
             self._device,
             self._peers,
         )
-        packed, state = load() if self._kept is None else self._kept.get(name, "quantised", load)
+        packed, state = load() if self._kept is None else self._kept.get_or_load(name, "quantised", load)
         if len(state.shape) == 3:
             getattr(module, attribute).data = packed
             vars(module).setdefault("expert_states", {})[attribute] = state
         else:
             self._model.set_submodule(
-                self._paths[module], quantize.quantized_linear(packed, state, getattr(module, "bias", None))
+                self._paths[module], quantized_linear(packed, state, getattr(module, "bias", None))
             )
 
 
@@ -411,8 +416,8 @@ def load_quantized_weight(
     peers: quantize.QuantizationGroup,
 ) -> tuple[Tensor, Any]:
     """The quantised form of `module`'s tensor `name`, exactly as a run trains against it. A Conv1D's is transposed."""
-    if stored := reader.packed(name):
-        return quantize.load_prequantized_4bit(*stored, dtype, device)
+    if stored := reader.read_bnb_4bit(name):
+        return load_prequantized_4bit(*stored, dtype, device)
     if reader.is_packed(name):
         raise InputError(
             f"{name} is stored in 4 bits one expert at a time, and can't be fused.",
@@ -423,7 +428,7 @@ def load_quantized_weight(
         return pack_native_4bit(map(reader.files.codes, reader.native_4bit_keys(name)), shape, dtype, device)
     read: Callable[[int, int], Tensor] = functools.partial(reader.read, name)
     if isinstance(module, Conv1D):
-        transposed = reader.whole(name).T.reshape(-1)
+        transposed = reader.read_tensor(name).T.reshape(-1)
         shape, read = torch.Size(shape[::-1]), lambda start, stop: transposed[start:stop]
     if kind == "int8":
         return quantize_int8(read, shape, dtype, device)
@@ -434,7 +439,7 @@ def dequantized_weight(
     reader: WeightReader, name: str, module: nn.Module, kind: str, dtype: torch.dtype
 ) -> Tensor:
     """The dense tensor that a run with this quantisation and compute type trains against, in `module`'s layout."""
-    dense = quantize.dequantize(
+    dense = dequantize(
         *load_quantized_weight(
             reader, name, module, kind, dtype, torch.device("cpu"), quantize.SingleRankGroup()
         )
@@ -444,45 +449,3 @@ def dequantized_weight(
 
 def base_model_parameters(model: PeftModel | PreTrainedModel) -> list[nn.Parameter]:
     return [tensor for name, tensor in unwrap_peft(model).named_parameters() if not is_adapter_tensor(name)]
-
-
-def frozen_embedding_and_head(model: PreTrainedModel) -> list[nn.Module]:
-    """The embedding's and the head's own layers, if both are plain and frozen. Some rows may be trained."""
-    embedding, head = (
-        end.token_adapter.base_layer if isinstance(end, TrainableTokensWrapper) else end
-        for end in (model.get_input_embeddings(), model.get_output_embeddings())
-    )
-    is_plain = isinstance(embedding, nn.Embedding) and type(head) is nn.Linear
-    is_frozen = not any(tensor.requires_grad for end in (embedding, head) for tensor in end.parameters())
-    return [embedding, head] if is_plain and is_frozen else []
-
-
-def shard_vocabulary(
-    model: PreTrainedModel, make_table: Callable[[Tensor], VocabShards], device: torch.device
-) -> None:
-    """Before the model is loaded. Each of the two gets the attribute `table`, and its weight is no parameter."""
-    embedding, _head = ends = frozen_embedding_and_head(model)
-    tables = {
-        weight: make_table(weight) for weight in dict.fromkeys(end.get_parameter("weight") for end in ends)
-    }
-    for end in ends:
-        weight = end.get_parameter("weight")
-        del end.weight
-        # Some models ask for its shape or type. One that computes with it fails the start-up check.
-        stand_in = torch.full((), torch.nan, dtype=weight.dtype, device=device).expand(weight.shape)
-        vars(end).update(table=tables[weight], weight=stand_in)
-    embedding.forward = functools.partial(_sharded_embedding_forward, embedding)
-
-
-@torch.compiler.disable
-def _sharded_embedding_forward(embedding: nn.Module, input_ids: Tensor) -> Tensor:
-    """The class may scale its rows, so its own code runs, on a table of just those that were asked for."""
-    attributes = vars(embedding)
-    rows = attributes["table"].look_up(input_ids.flatten())
-    places = torch.arange(len(rows), device=rows.device).view(input_ids.shape)
-    usual = {name: attributes[name] for name in ("weight", "padding_idx")}
-    attributes.update(weight=rows, padding_idx=None)
-    try:
-        return type(embedding).forward(embedding, places)
-    finally:
-        attributes.update(usual)

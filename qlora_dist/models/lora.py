@@ -17,12 +17,14 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import AdapterSettings, is_regex_target
 from qlora_dist.errors import InputError
-from qlora_dist.models.quantize import find_fused_experts, find_linear_layers, find_routers
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
     embedding_and_head_names,
     find_decoder,
     find_decoder_blocks,
+    find_fused_experts,
+    find_linear_layers,
+    find_routers,
     get_towers,
     strip_peft_name,
     text_only_class,
@@ -84,7 +86,7 @@ def lora_config(
         lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
         lora_dropout=settings.lora_dropout,
         target_modules=shortest_unique_suffixes(
-            modules, [name for name, _ in model.named_modules() if not towers.hold(name)]
+            modules, [name for name, _ in model.named_modules() if not towers.contains(name)]
         ),
         exclude_modules=towers.pattern,
         target_parameters=shortest_unique_suffixes(tensors, [*dict(model.named_parameters()), *towers.names])
@@ -128,7 +130,7 @@ def _resolve_modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[
     modules = [
         name
         for name, module in model.named_modules()
-        if any(True for _ in module.parameters()) and not get_towers(model).hold(name)
+        if any(True for _ in module.parameters()) and not get_towers(model).contains(name)
     ]
     for name in names:
         if not any(f".{module}".endswith(f".{name}") for module in modules):
@@ -145,7 +147,7 @@ def _resolve_modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[
 def _names_excluding_towers(endings: list[str], model: PreTrainedModel) -> list[str]:
     """peft takes every module whose name ends so. Where a tower has such a one, spell out the decoder's."""
     towers = get_towers(model)
-    own = [name for name, _ in model.named_modules() if not towers.hold(name)]
+    own = [name for name, _ in model.named_modules() if not towers.contains(name)]
     spelled_out = []
     for ending in endings:
         is_ambiguous = any(name.endswith(ending) for name in towers.names)
@@ -164,7 +166,7 @@ def retarget_lora_config(config: LoraConfig, model: PreTrainedModel) -> LoraConf
             else name
             for name in names
         )
-        return [name for name in own if not towers.hold(name)]
+        return [name for name in own if not towers.contains(name)]
 
     if not isinstance(config.target_modules, str | None):
         config.target_modules = set(renamed(config.target_modules))

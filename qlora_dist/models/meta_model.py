@@ -19,11 +19,12 @@ from qlora_dist.errors import InputError
 from qlora_dist.kernels.registry import Kernel, Kernels
 from qlora_dist.models.load import WeightStoragePolicy
 from qlora_dist.models.lora import add_adapters, replace_meta_parameters, shortest_unique_suffixes
-from qlora_dist.models.quantize import effective_trained_weight, find_linear_layers
+from qlora_dist.models.quantize import effective_trained_weight
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
     build_empty_model,
     find_decoder_blocks,
+    find_linear_layers,
     get_towers,
     is_adapter_tensor,
 )
@@ -42,7 +43,7 @@ class VisionEncoderPlan:
     pixel_values_per_token: float = 0.0
 
     @classmethod
-    def of(cls, source: ModelSource, dtype: torch.dtype) -> "VisionEncoderPlan":
+    def for_source(cls, source: ModelSource, dtype: torch.dtype) -> "VisionEncoderPlan":
         bare = build_empty_model(source.config, dtype, source.settings.trust_remote_code, with_towers=True)
         return cls(copy.deepcopy(bare), bare)
 
@@ -60,7 +61,7 @@ class VisionEncoderPlan:
     def elements(self) -> int:
         return sum(_module_numel(self.bare.get_submodule(path)) for path in self.paths)
 
-    def patches(self, pixel_values: float) -> int:
+    def count_patches(self, pixel_values: float) -> int:
         config = self.bare.config.vision_config
         return math.ceil(
             pixel_values / (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1))
@@ -77,7 +78,7 @@ def with_vision_lora_targets(config: LoraConfig, tower: VisionEncoderPlan) -> Lo
     in_tower = [name for name in modules if any(f"{name}.".startswith(f"{path}.") for path in tower.paths)]
     endings = tuple(f".{name}" for name in config.target_modules)
     chosen = {
-        name for name in modules if f".{name}".endswith(endings) and not get_towers(tower.bare).hold(name)
+        name for name in modules if f".{name}".endswith(endings) and not get_towers(tower.bare).contains(name)
     }
     # A pooling head, as SigLIP may have, gives nothing to the decoder.
     chosen |= {name for name in in_tower if isinstance(modules[name], nn.Linear) and ".head." not in name}
@@ -157,7 +158,7 @@ class MetaModel:
     """None unless there are images to show."""
 
     @property
-    def fast(self) -> bool:
+    def uses_fast_path(self) -> bool:
         """Whether rows are packed and the loss is chunked, which are the parts that matter most."""
         return {Kernel.PACKING, Kernel.HEAD} <= self.kernels
 
@@ -176,7 +177,7 @@ class MetaModel:
         layers = find_linear_layers(self.bare).items()
         return [name for name, layer in layers if layer in inside and isinstance(layer, nn.Linear)]
 
-    def exported(self, name: str, tensor: Tensor) -> Tensor:
+    def tensor_for_export(self, name: str, tensor: Tensor) -> Tensor:
         """What a stand-alone model stores for a trained tensor."""
         is_block_weight = name.removesuffix(".weight") in self.block_linear_names
         return (
@@ -219,7 +220,7 @@ def build_meta_model(
         replace_meta_parameters(model)
     if settings.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
-    storage = WeightStoragePolicy.of(
+    storage = WeightStoragePolicy.for_model(
         bare, getattr(torch, settings.dtype), settings.quantization, Kernel.HEAD in kernels and not one_type
     )
     meta_model = MetaModel(

@@ -4,12 +4,10 @@ A small copy of the model would compile to another program. So the real blocks a
 and training then uses the very program that was checked.
 """
 
-import contextlib
 import functools
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft.tuners import lora
@@ -19,13 +17,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
-from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.kernels.head import (
     LMHeadOptions,
     LMHeadWeights,
+    VocabShards,
     head_log_probs,
     head_logits,
     sliced_log_probs,
@@ -47,14 +44,15 @@ from qlora_dist.models.attention import (
     patch_unpackable_layers,
     use_packed_attention,
 )
-from qlora_dist.models.quant_formats import Int8State, gathered_quant_state
-from qlora_dist.models.quantize import dequantize, is_unsafe_for_bnb_matmul, undo_double_quantization
+from qlora_dist.models.quant_formats import (
+    dense_weight,
+    is_unsafe_for_bnb_matmul,
+)
 from qlora_dist.models.skeleton import find_decoder_blocks
 
 if TYPE_CHECKING:
-    from bitsandbytes.functional import QuantState
+    pass
 
-logger = logging.getLogger(__name__)
 
 _LLAMA_FAMILIES = (
     "Llama",
@@ -76,16 +74,6 @@ GEMMA_NORM_CLASSES = {f"{family}RMSNorm" for family in _GEMMA_FAMILIES}
 LLAMA_ATTENTION_CLASSES = {f"{family}Attention" for family in _LLAMA_ATTENTION_FAMILIES}
 LLAMA_BLOCK_CLASSES = {f"{family}DecoderLayer" for family in _LLAMA_ATTENTION_FAMILIES}
 _GATED_MLP_CLASSES = {f"{family}MLP" for family in (*_LLAMA_FAMILIES, *_GEMMA_FAMILIES, "Gemma4Text")}
-
-DequantCacheLevel = Literal["nothing", "scales", "weights"]
-"""Decoded scales take an eighth of the 4-bit codes' memory, and 16-bit weights four times it. No value changes."""
-
-# For the median token, and for all trained weights together. In 16 bits, rounding sends a few tokens to other
-# experts, which leaves the median alone.
-_FLOAT32_TOLERANCES = (1e-4, 1e-3)
-_HALF_TOLERANCES = (0.05, 0.25)
-
-BlockForward = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 def active_adapter(layer: nn.Module) -> str | None:
@@ -114,51 +102,6 @@ def usable_liger_kernels(model: nn.Module) -> Kernels:
         Kernel.LIGER_SOFTMAX: True,
     }
     return frozenset(filter(is_used.__getitem__, is_used))
-
-
-@dataclass
-class _DequantCache:
-    """It fills in the first pass, when a sharded weight has been gathered."""
-
-    kept: DequantCacheLevel
-    state: "QuantState | None" = None
-    dense: Tensor | None = None
-
-    def dequantize(self, packed: Tensor, state: "QuantState | Int8State") -> Tensor:
-        if self.kept == "weights":
-            self.dense = dequantize(packed, state) if self.dense is None else self.dense
-            return self.dense
-        if isinstance(state, Int8State) or not state.nested:
-            return dequantize(packed, state)
-        self.state = self.state or undo_double_quantization(state)
-        return dequantize(packed, self.state)
-
-
-def set_dequant_cache(model: nn.Module, kept: DequantCacheLevel) -> None:
-    """For a loaded model. Whatever it kept before is dropped."""
-    for layer in model.modules():
-        if hasattr(layer, "quant_state"):
-            vars(layer)["keeper"] = None if kept == "nothing" else _DequantCache(kept)
-
-
-def dequant_cache_comparisons(layer: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """What a gathered layer has cached, each beside the same worked out anew."""
-    if not (keeper := vars(layer).get("keeper")):
-        return []
-    state = gathered_quant_state(layer, "weight", vars(layer)["quant_state"])
-    if keeper.dense is not None:
-        return [(keeper.dense, dequantize(cast(Tensor, layer.weight), state))]
-    return [(keeper.state.absmax, undo_double_quantization(state).absmax)] if keeper.state else []
-
-
-def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
-    """[out, in], which the caller must not change."""
-    if state := getattr(layer, "quant_state", None):
-        keeper = vars(layer).get("keeper")
-        return (keeper.dequantize if keeper else dequantize)(
-            layer.weight, gathered_quant_state(layer, "weight", state)
-        )
-    return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -434,103 +377,43 @@ def apply_kernels(model: PreTrainedModel, arithmetic: FusedLayerConfig) -> None:
         fuse_mlps(find_decoder_blocks(model), arithmetic)
 
 
-class CompiledBlocks:
-    """One program for all blocks and lengths. Only `forward` is replaced, so no tensor changes its name."""
-
-    def __init__(self, blocks: Sequence[nn.Module], dtype: torch.dtype, *, has_dropout: bool) -> None:
-        self._bounds = _FLOAT32_TOLERANCES if dtype == torch.float32 else _HALF_TOLERANCES
-        self._has_dropout = has_dropout
-        # The first block's input needs no gradient and the last one skips positions, so their programs differ.
-        self._unchecked = {*blocks[:2], blocks[-1]}
-        self._fault: str | None = None
-        self._has_agreed = False
-        self._is_paused = False
-        for block in blocks:
-            block.forward = functools.partial(
-                self._run, block, block.forward, _compile_dynamic(block.forward)
-            )
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """The blocks run uncompiled inside."""
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
-
-    def agree(self, ranks: Ranks) -> None:
-        """After the first update's passes: if the check failed on any rank, all go on uncompiled."""
-        if not self._has_agreed:
-            self._has_agreed = True
-            own = self._fault and f"on rank {ranks.rank} on {ranks.host}, {self._fault}"
-            self._fault = next(filter(None, ranks.gather(own)), None)
-            if self._fault:
-                logger.warning(f"Switched off --compile: {self._fault}. The run goes on uncompiled.")
-
-    def _run(
-        self, block: nn.Module, eager: BlockForward, compiled: BlockForward, *args: Tensor, **kwargs: object
-    ) -> object:
-        if self._is_paused or not torch.is_grad_enabled():
-            return eager(*args, **kwargs)
-        if block in self._unchecked and not self._fault:
-            forwards = [functools.partial(forward, **kwargs) for forward in (eager, compiled)]
-            self._fault = self._find_fault(block, forwards, args)
-            self._unchecked.remove(block)
-        return (eager if self._fault else compiled)(*args, **kwargs)
-
-    def _find_fault(
-        self, block: nn.Module, forwards: Sequence[BlockForward], args: Sequence[Tensor]
-    ) -> str | None:
-        # The compiler draws other dropout masks.
-        was_training = block.training
-        block.train(was_training and not self._has_dropout)
-        try:
-            # These hooks hide the passes from those of a recomputed block.
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-                expected, found = (_output_and_gradients(block, forward, args) for forward in forwards)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            logger.debug("Compiling failed:", exc_info=True)
-            return f"a block doesn't compile ({type(error).__name__}: {error}".strip().splitlines()[0] + ")"
-        finally:
-            block.train(was_training)
-        for name, rows in expected.items():
-            error_size = (
-                ((found[name] - rows).norm(dim=1) / rows.norm(dim=1).clamp(min=1e-30)).median().item()
-            )
-            if not error_size <= self._bounds[name == "weight gradient"]:
-                return f"a compiled block's {name} differs by {error_size:.1e}"
-        return None
+def frozen_embedding_and_head(model: PreTrainedModel) -> list[nn.Module]:
+    """The embedding's and the head's own layers, if both are plain and frozen. Some rows may be trained."""
+    embedding, head = (
+        end.token_adapter.base_layer if isinstance(end, TrainableTokensWrapper) else end
+        for end in (model.get_input_embeddings(), model.get_output_embeddings())
+    )
+    is_plain = isinstance(embedding, nn.Embedding) and type(head) is nn.Linear
+    is_frozen = not any(tensor.requires_grad for end in (embedding, head) for tensor in end.parameters())
+    return [embedding, head] if is_plain and is_frozen else []
 
 
-def _compile_dynamic(forward: BlockForward) -> BlockForward:
-    # By default the compiler takes two sizes for one when they first happen to be equal, and starts again later.
-    def with_open_length(*args: object, **kwargs: object) -> Tensor | tuple[Tensor, ...]:
-        with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            return compiled(*args, **kwargs)
+def shard_vocabulary(
+    model: PreTrainedModel, make_table: Callable[[Tensor], VocabShards], device: torch.device
+) -> None:
+    """Before the model is loaded. Each of the two gets the attribute `table`, and its weight is no parameter."""
+    embedding, _head = ends = frozen_embedding_and_head(model)
+    tables = {
+        weight: make_table(weight) for weight in dict.fromkeys(end.get_parameter("weight") for end in ends)
+    }
+    for end in ends:
+        weight = end.get_parameter("weight")
+        del end.weight
+        # Some models ask for its shape or type. One that computes with it fails the start-up check.
+        stand_in = torch.full((), torch.nan, dtype=weight.dtype, device=device).expand(weight.shape)
+        vars(end).update(table=tables[weight], weight=stand_in)
+    embedding.forward = functools.partial(_sharded_embedding_forward, embedding)
 
-    compiled = torch.compile(forward, dynamic=True)
-    return with_open_length
 
-
-def _output_and_gradients(
-    block: nn.Module, forward: BlockForward, args: Sequence[Tensor]
-) -> dict[str, Tensor]:
-    """Each as float32 rows. Nothing reaches the run's own graph or gradients."""
-    hidden = args[0].detach().requires_grad_(args[0].requires_grad)
-    output = forward(hidden, *args[1:])
-    output = output[0] if isinstance(output, tuple) else output
-    results = {"output": output.detach().flatten(0, -2)}
-    weights = [tensor for tensor in block.parameters() if tensor.requires_grad]
-    if output.requires_grad:
-        upstream = torch.arange(output.shape[-1], device=output.device).sin().to(output.dtype) / 64
-        inputs = [*weights, hidden] if hidden.requires_grad else weights
-        with torch.autocast(output.device.type, enabled=False):
-            grads = torch.autograd.grad((output * upstream).sum(), inputs, materialize_grads=True)
-        if hidden.requires_grad:
-            results["input gradient"] = grads[-1].flatten(0, -2)
-        if weights:
-            results["weight gradient"] = torch.cat([grad.flatten() for grad in grads[: len(weights)]])[None]
-    return {name: rows.float() for name, rows in results.items()}
+@torch.compiler.disable
+def _sharded_embedding_forward(embedding: nn.Module, input_ids: Tensor) -> Tensor:
+    """The class may scale its rows, so its own code runs, on a table of just those that were asked for."""
+    attributes = vars(embedding)
+    rows = attributes["table"].look_up(input_ids.flatten())
+    places = torch.arange(len(rows), device=rows.device).view(input_ids.shape)
+    usual = {name: attributes[name] for name in ("weight", "padding_idx")}
+    attributes.update(weight=rows, padding_idx=None)
+    try:
+        return type(embedding).forward(embedding, places)
+    finally:
+        attributes.update(usual)

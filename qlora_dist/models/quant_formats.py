@@ -9,11 +9,12 @@ micro-batch would then change the run, and FSDP can't shard that layer. So only 
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -30,6 +31,12 @@ _CHUNK_ELEMENTS = 2**22
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 """The values of MXFP4's and NVFP4's codes."""
 INT4 = tuple(map(float, range(-8, 8)))
+
+# bitsandbytes takes a size as a 32-bit integer, and some of its kernels count to twice that size.
+BNB_MAX_ELEMENTS = 2**30
+
+DequantCacheLevel = Literal["nothing", "scales", "weights"]
+"""Decoded scales take an eighth of the 4-bit codes' memory, and 16-bit weights four times it. No value changes."""
 
 
 def view_bytes_as_float32(octets: Tensor) -> Tensor:
@@ -220,3 +227,169 @@ def gathered_quant_state(
     blocks = -(-state.shape.numel() // state.blocksize)
     whole.absmax = getattr(module, f"{name}_scales").detach().view(state.absmax.dtype)[:blocks]
     return whole
+
+
+def load_prequantized_4bit(
+    packed: Tensor, parts: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, "QuantState"]:
+    """The same, from a checkpoint that is 4-bit already."""
+    from bitsandbytes import functional as bnb
+
+    state = bnb.QuantState.from_dict({key: part.clone() for key, part in parts.items()}, device)
+    state.dtype = dtype
+    return view_bytes_as_float32(packed.reshape(-1).view(torch.uint8).to(device, copy=True)).view(
+        -1, 1
+    ), state
+
+
+def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
+    """Return the dense weight, in the state's shape and type."""
+    if isinstance(state, Int8State):
+        return state.dequantize(packed)
+    from bitsandbytes import functional as bnb
+
+    # bitsandbytes transposes a weight whose packed form has one row, and viewed as bytes ours never has.
+    codes, size = packed.detach().view(torch.uint8).view(-1, 1), state.shape.numel()
+    if not is_unsafe_for_bnb_matmul(state):
+        return bnb.dequantize_4bit(codes, state)
+    if size <= BNB_MAX_ELEMENTS:
+        return bnb.dequantize_4bit(codes, _slice_quant_state(state, 0, size)).view(state.shape)
+    dense = torch.empty(size, dtype=state.dtype, device=packed.device)
+    # Each slice is held twice for a moment, so they are far smaller than they might be.
+    step = BNB_MAX_ELEMENTS // 16
+    for start in range(0, size, step):
+        stop = min(start + step, size)
+        dense[start:stop] = bnb.dequantize_4bit(
+            codes[start // 2 : stop // 2], _slice_quant_state(state, start, stop)
+        )
+    return dense.view(state.shape)
+
+
+def undo_double_quantization(state: "QuantState") -> "QuantState":
+    """A state that gives the same weight in one kernel, where nested scales take three."""
+    from bitsandbytes import functional as bnb
+
+    scales = bnb.dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
+    return bnb.QuantState(scales, state.shape, state.code, state.blocksize, state.quant_type, state.dtype)
+
+
+def dequantize_experts(packed: Tensor, state: "QuantState | Int8State", experts: range) -> Tensor:
+    """Return only these rows, along the first dimension, of the dense weight."""
+    if isinstance(state, Int8State):
+        return state.dequantize(packed, experts)
+    from bitsandbytes import functional as bnb
+
+    each = state.shape[1:].numel()
+    aligned = state.blocksize * (state.state2.blocksize if state.nested else 1)
+    start = experts.start * each // aligned * aligned
+    stop = min(-(-experts.stop * each // state.blocksize) * state.blocksize, state.shape.numel())
+    codes = packed.detach().view(torch.uint8).view(-1, 1)[start // 2 : stop // 2]
+    dense = bnb.dequantize_4bit(codes, _slice_quant_state(state, start, stop)).view(-1)
+    return dense[experts.start * each - start : experts.stop * each - start].view(-1, *state.shape[1:])
+
+
+def _slice_quant_state(state: "QuantState", start: int, stop: int) -> "QuantState":
+    """The state of these elements of the flat weight. `start` must begin a block of the nested scales."""
+    part = copy.copy(state)
+    part.shape = torch.Size([1, stop - start])
+    first, last = start // state.blocksize, -(-stop // state.blocksize)
+    part.absmax = state.absmax[first:last]
+    if state.nested:
+        nested = part.state2 = copy.copy(state.state2)
+        nested.absmax = nested.absmax[first // nested.blocksize : -(-last // nested.blocksize)]
+    return part
+
+
+def is_unsafe_for_bnb_matmul(state: "QuantState | Int8State") -> bool:
+    """Whether bitsandbytes, given the weight as it is, may get it wrong without a word.
+
+    It does if the weight is too large or, with AVX-512, if a block lies across two rows.
+    """
+    if isinstance(state, Int8State):
+        return False
+    return state.shape.numel() > BNB_MAX_ELEMENTS or state.shape[-1] % state.blocksize != 0
+
+
+def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.Parameter | None) -> nn.Module:
+    if isinstance(state, Int8State):
+        return Int8Linear(packed, state, bias)
+    import bitsandbytes as bnb
+
+    options = {
+        "quant_type": state.quant_type,
+        "quant_storage": packed.dtype,
+        "compress_statistics": state.nested,
+    }
+    out_features, in_features = state.shape
+    layer = bnb.nn.Linear4bit(
+        in_features, out_features, False, compute_dtype=state.dtype, device="meta", **options
+    )
+    layer.weight = bnb.nn.Params4bit(packed, quant_state=state, module=layer, bnb_quantized=True, **options)
+    # FSDP drops the weight's own attributes; the module's stay.
+    layer.quant_state = state
+    layer.bias = bias
+    # With AVX512-BF16 an evaluation would repack the weight for inference, and later training would be wrong.
+    layer.support_avx512bf16_for_cpu = False
+    return layer
+
+
+def quant_scale_bytes(model: nn.Module) -> int:
+    """What the quantisation states take. No strategy shards them."""
+    return sum(it.nbytes for module in model.modules() for it in quant_scale_tensors(module) if it.ndim)
+
+
+def quant_scale_tensors(module: nn.Module) -> list[Tensor]:
+    """The scales in the quantisation states of the module's own weights."""
+    own = vars(module)
+    tensors = []
+    for state in filter(None, [own.get("quant_state"), *own.get("expert_states", {}).values()]):
+        if isinstance(state, Int8State):
+            tensors.append(state.steps)
+        else:
+            tensors += [state.absmax, state.state2.absmax, state.offset] if state.nested else [state.absmax]
+    return tensors
+
+
+@dataclass
+class _DequantCache:
+    """It fills in the first pass, when a sharded weight has been gathered."""
+
+    kept: DequantCacheLevel
+    state: "QuantState | None" = None
+    dense: Tensor | None = None
+
+    def dequantize(self, packed: Tensor, state: "QuantState | Int8State") -> Tensor:
+        if self.kept == "weights":
+            self.dense = dequantize(packed, state) if self.dense is None else self.dense
+            return self.dense
+        if isinstance(state, Int8State) or not state.nested:
+            return dequantize(packed, state)
+        self.state = self.state or undo_double_quantization(state)
+        return dequantize(packed, self.state)
+
+
+def set_dequant_cache(model: nn.Module, kept: DequantCacheLevel) -> None:
+    """For a loaded model. Whatever it kept before is dropped."""
+    for layer in model.modules():
+        if hasattr(layer, "quant_state"):
+            vars(layer)["keeper"] = None if kept == "nothing" else _DequantCache(kept)
+
+
+def dequant_cache_comparisons(layer: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """What a gathered layer has cached, each beside the same worked out anew."""
+    if not (keeper := vars(layer).get("keeper")):
+        return []
+    state = gathered_quant_state(layer, "weight", vars(layer)["quant_state"])
+    if keeper.dense is not None:
+        return [(keeper.dense, dequantize(cast(Tensor, layer.weight), state))]
+    return [(keeper.state.absmax, undo_double_quantization(state).absmax)] if keeper.state else []
+
+
+def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
+    """[out, in], which the caller must not change."""
+    if state := getattr(layer, "quant_state", None):
+        keeper = vars(layer).get("keeper")
+        return (keeper.dequantize if keeper else dequantize)(
+            layer.weight, gathered_quant_state(layer, "weight", state)
+        )
+    return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)

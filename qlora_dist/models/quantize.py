@@ -3,7 +3,6 @@
 bitsandbytes is imported only where a weight really is quantised.
 """
 
-import copy
 import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -12,36 +11,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.config.model import PREQUANTIZED_FORMATS, ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.models.quant_formats import (
     BLOCK_SIZE,
-    Int8Linear,
-    Int8State,
     ReadRange,
     double_quantize_scales,
     quantize_4bit_blocks,
     view_bytes_as_float32,
 )
-from qlora_dist.models.skeleton import get_towers
+from qlora_dist.models.skeleton import find_fused_experts, find_linear_layers
 from qlora_dist.models.weight_files import checkpoint_quant_method, native_4bit_format, quantization_config
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
-# bitsandbytes takes a size as a 32-bit integer, and some of its kernels count to twice that size.
-BNB_MAX_ELEMENTS = 2**30
 # Its optimizers' kernels only round the size up to whole blocks.
-BNB_MAX_ELEMENTS = 2**31 - 2**16
+BNB_MAX_OPTIMIZER_ELEMENTS = 2**31 - 2**16
 _ZERO3_GROUP_ELEMENTS = 10**9
 # On a CPU, quantising takes about 20 bytes of scratch for each element.
 _CHUNK_ELEMENTS = 2**20
 _FUSED_CHUNK_ELEMENTS = 2**24
 
-# A subclass of torch's linear layer that computes something else.
-_NOT_LINEAR = ("DeepseekV4GroupedLinear",)
 # Their parents multiply by the weight without calling the layer: in Mamba, and in Gemma 3n.
 _UNQUANTIZABLE_SUFFIXES = (".dt_proj", ".correction_coefs", ".prediction_coefs")
 
@@ -66,41 +58,6 @@ class SingleRankGroup:
 
     def concatenate(self, tensor: Tensor) -> Tensor:
         return tensor
-
-
-def find_routers(model: nn.Module) -> dict[str, nn.Module]:
-    """The layers that pick experts. A small change in one flips a choice, so they stay as they are."""
-    return {
-        f"{name}.{child}": router
-        for name, module in model.named_modules()
-        if hasattr(module, "experts")
-        for child, router in module.named_children()
-        if child in ("gate", "router")
-    }
-
-
-def find_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Of a model without adapters: all but the head, the routers and those in towers."""
-    spared = {
-        model.get_output_embeddings(),
-        *(m for router in find_routers(model).values() for m in router.modules()),
-    }
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module).__name__ not in _NOT_LINEAR
-        and isinstance(module, nn.Linear | Conv1D)
-        and module not in spared
-        and not get_towers(model).hold(name)
-    }
-
-
-def find_fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {
-        name: tensor
-        for name, tensor in model.named_parameters()
-        if tensor.ndim == 3 and ".experts." in name and not get_towers(model).hold(name)
-    }
 
 
 def quantizable_weight_names(model: PreTrainedModel) -> set[str]:
@@ -163,127 +120,6 @@ def quantize(
     return view_bytes_as_float32(packed).view(-1, 1), double_quantize_scales(scales, shape, kind, dtype)
 
 
-def load_prequantized_4bit(
-    packed: Tensor, parts: dict[str, Tensor], dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, "QuantState"]:
-    """The same, from a checkpoint that is 4-bit already."""
-    from bitsandbytes import functional as bnb
-
-    state = bnb.QuantState.from_dict({key: part.clone() for key, part in parts.items()}, device)
-    state.dtype = dtype
-    return view_bytes_as_float32(packed.reshape(-1).view(torch.uint8).to(device, copy=True)).view(
-        -1, 1
-    ), state
-
-
-def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
-    """Return the dense weight, in the state's shape and type."""
-    if isinstance(state, Int8State):
-        return state.dequantize(packed)
-    from bitsandbytes import functional as bnb
-
-    # bitsandbytes transposes a weight whose packed form has one row, and viewed as bytes ours never has.
-    codes, size = packed.detach().view(torch.uint8).view(-1, 1), state.shape.numel()
-    if not is_unsafe_for_bnb_matmul(state):
-        return bnb.dequantize_4bit(codes, state)
-    if size <= BNB_MAX_ELEMENTS:
-        return bnb.dequantize_4bit(codes, _slice_quant_state(state, 0, size)).view(state.shape)
-    dense = torch.empty(size, dtype=state.dtype, device=packed.device)
-    # Each slice is held twice for a moment, so they are far smaller than they might be.
-    step = BNB_MAX_ELEMENTS // 16
-    for start in range(0, size, step):
-        stop = min(start + step, size)
-        dense[start:stop] = bnb.dequantize_4bit(
-            codes[start // 2 : stop // 2], _slice_quant_state(state, start, stop)
-        )
-    return dense.view(state.shape)
-
-
-def undo_double_quantization(state: "QuantState") -> "QuantState":
-    """A state that gives the same weight in one kernel, where nested scales take three."""
-    from bitsandbytes import functional as bnb
-
-    scales = bnb.dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
-    return bnb.QuantState(scales, state.shape, state.code, state.blocksize, state.quant_type, state.dtype)
-
-
-def dequantize_experts(packed: Tensor, state: "QuantState | Int8State", experts: range) -> Tensor:
-    """Return only these rows, along the first dimension, of the dense weight."""
-    if isinstance(state, Int8State):
-        return state.dequantize(packed, experts)
-    from bitsandbytes import functional as bnb
-
-    each = state.shape[1:].numel()
-    aligned = state.blocksize * (state.state2.blocksize if state.nested else 1)
-    start = experts.start * each // aligned * aligned
-    stop = min(-(-experts.stop * each // state.blocksize) * state.blocksize, state.shape.numel())
-    codes = packed.detach().view(torch.uint8).view(-1, 1)[start // 2 : stop // 2]
-    dense = bnb.dequantize_4bit(codes, _slice_quant_state(state, start, stop)).view(-1)
-    return dense[experts.start * each - start : experts.stop * each - start].view(-1, *state.shape[1:])
-
-
-def _slice_quant_state(state: "QuantState", start: int, stop: int) -> "QuantState":
-    """The state of these elements of the flat weight. `start` must begin a block of the nested scales."""
-    part = copy.copy(state)
-    part.shape = torch.Size([1, stop - start])
-    first, last = start // state.blocksize, -(-stop // state.blocksize)
-    part.absmax = state.absmax[first:last]
-    if state.nested:
-        nested = part.state2 = copy.copy(state.state2)
-        nested.absmax = nested.absmax[first // nested.blocksize : -(-last // nested.blocksize)]
-    return part
-
-
-def is_unsafe_for_bnb_matmul(state: "QuantState | Int8State") -> bool:
-    """Whether bitsandbytes, given the weight as it is, may get it wrong without a word.
-
-    It does if the weight is too large or, with AVX-512, if a block lies across two rows.
-    """
-    if isinstance(state, Int8State):
-        return False
-    return state.shape.numel() > BNB_MAX_ELEMENTS or state.shape[-1] % state.blocksize != 0
-
-
-def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.Parameter | None) -> nn.Module:
-    if isinstance(state, Int8State):
-        return Int8Linear(packed, state, bias)
-    import bitsandbytes as bnb
-
-    options = {
-        "quant_type": state.quant_type,
-        "quant_storage": packed.dtype,
-        "compress_statistics": state.nested,
-    }
-    out_features, in_features = state.shape
-    layer = bnb.nn.Linear4bit(
-        in_features, out_features, False, compute_dtype=state.dtype, device="meta", **options
-    )
-    layer.weight = bnb.nn.Params4bit(packed, quant_state=state, module=layer, bnb_quantized=True, **options)
-    # FSDP drops the weight's own attributes; the module's stay.
-    layer.quant_state = state
-    layer.bias = bias
-    # With AVX512-BF16 an evaluation would repack the weight for inference, and later training would be wrong.
-    layer.support_avx512bf16_for_cpu = False
-    return layer
-
-
-def quant_scale_bytes(model: nn.Module) -> int:
-    """What the quantisation states take. No strategy shards them."""
-    return sum(it.nbytes for module in model.modules() for it in quant_scale_tensors(module) if it.ndim)
-
-
-def quant_scale_tensors(module: nn.Module) -> list[Tensor]:
-    """The scales in the quantisation states of the module's own weights."""
-    own = vars(module)
-    tensors = []
-    for state in filter(None, [own.get("quant_state"), *own.get("expert_states", {}).values()]):
-        if isinstance(state, Int8State):
-            tensors.append(state.steps)
-        else:
-            tensors += [state.absmax, state.state2.absmax, state.offset] if state.nested else [state.absmax]
-    return tensors
-
-
 def use_32bit_optimizer_state(modules: list[nn.Embedding]) -> None:
     """Tell bitsandbytes' 8-bit optimizers so. Few rows of an embedding have a gradient, which 8 bits serve badly."""
     from bitsandbytes.optim import GlobalOptimManager
@@ -300,9 +136,10 @@ def check_bnb_optimizer_size(model: nn.Module, optim: str, zero_stage: int, worl
         # ZeRO steps a rank's share as one flat tensor. Stage 3 begins another once one has grown large.
         share = sum(sizes) // world_size
         largest = min(share, _ZERO3_GROUP_ELEMENTS + largest // world_size) if zero_stage == 3 else share
-    if largest > BNB_MAX_ELEMENTS:
+    if largest > BNB_MAX_OPTIMIZER_ELEMENTS:
         raise InputError(
-            f"{optim} would step {largest:,} values at once, and bitsandbytes counts only to {BNB_MAX_ELEMENTS:,}.",
+            f"{optim} would step {largest:,} values at once,"
+            f" and bitsandbytes counts only to {BNB_MAX_OPTIMIZER_ELEMENTS:,}.",
             "Use more ranks with --strategy zero3, or --optim adamw_torch_fused, whose state isn't paged or 8-bit.",
         )
 

@@ -220,8 +220,8 @@ def detect_untrained_tokens(
 ) -> list[int]:
     """Those of the tokenizer's added tokens among `used` whose rows show that the base never learned them."""
     embedding_name, head_name = (f"{name}.weight" for name in embedding_and_head_names(skeleton))
-    embedding = reader.whole(embedding_name if embedding_name in reader else head_name)
-    head = reader.whole(head_name) if head_name in reader else embedding
+    embedding = reader.read_tensor(embedding_name if embedding_name in reader else head_name)
+    head = reader.read_tensor(head_name) if head_name in reader else embedding
     added = sorted(index for index in tokenizer.added_tokens_decoder if index < len(head))
     peers = [*added[-_SAMPLED_ROWS:], *range(len(tokenizer), len(head))[:_SAMPLED_ROWS]]
     directions = F.normalize(head[peers].float())

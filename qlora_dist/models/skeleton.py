@@ -28,6 +28,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.errors import InputError
 
@@ -45,6 +46,9 @@ _TENSOR_FACTORIES: set[Callable] = {torch.empty, torch.zeros, torch.ones, torch.
 _PEFT_NAME_PARTS = re.compile(
     rf"^base_model\.model\.|\.(?:base_layer|original_module|modules_to_save\.{ADAPTER_NAME}|token_adapter)(?=\.|$)"
 )
+
+# A subclass of torch's linear layer that computes something else.
+_NOT_LINEAR = ("DeepseekV4GroupedLinear",)
 
 
 def rotary_switch_length(config: PreTrainedConfig) -> int | None:
@@ -110,7 +114,7 @@ class MultimodalTowers:
     """Of all their modules and tensors, which a name in an adapter's config must not match."""
     elements_left_out: int = 0
 
-    def hold(self, name: str) -> bool:
+    def contains(self, name: str) -> bool:
         """Whether this module or tensor, of the model or of peft's wrapper, lies in a tower."""
         return f"{name.removeprefix(_PEFT_PREFIX)}.".startswith(tuple(f"{path}." for path in self.paths))
 
@@ -199,7 +203,7 @@ def _count_parameters(module: nn.Module) -> int:
 def translate_weight_name(name: str, model: PreTrainedModel) -> str:
     """What this model calls a tensor or module that was saved from its text-only class, or from its wrapper."""
     towers = get_towers(model)
-    if not (towers.paths or "language_model." in name) or towers.hold(name):
+    if not (towers.paths or "language_model." in name) or towers.contains(name):
         return name
     peft_prefix = _PEFT_PREFIX if name.startswith(_PEFT_PREFIX) else ""
     first, dot, rest = _ANY_PREFIX.sub("", name.removeprefix(peft_prefix)).partition(".")
@@ -367,7 +371,7 @@ def find_decoder_blocks(model: PreTrainedModel) -> list[nn.Module]:
     lists = [
         module
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) and not towers.hold(name)
+        if isinstance(module, nn.ModuleList) and len(module) and not towers.contains(name)
     ]
     # A few configs count their blocks under another name, or count each twice.
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
@@ -398,3 +402,38 @@ def strip_peft_name(name: str) -> str:
 
 def is_adapter_tensor(name: str) -> bool:
     return ".lora_" in name or ".trainable_tokens_" in name
+
+
+def find_routers(model: nn.Module) -> dict[str, nn.Module]:
+    """The layers that pick experts. A small change in one flips a choice, so they stay as they are."""
+    return {
+        f"{name}.{child}": router
+        for name, module in model.named_modules()
+        if hasattr(module, "experts")
+        for child, router in module.named_children()
+        if child in ("gate", "router")
+    }
+
+
+def find_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Of a model without adapters: all but the head, the routers and those in towers."""
+    spared = {
+        model.get_output_embeddings(),
+        *(m for router in find_routers(model).values() for m in router.modules()),
+    }
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__name__ not in _NOT_LINEAR
+        and isinstance(module, nn.Linear | Conv1D)
+        and module not in spared
+        and not get_towers(model).contains(name)
+    }
+
+
+def find_fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        name: tensor
+        for name, tensor in model.named_parameters()
+        if tensor.ndim == 3 and ".experts." in name and not get_towers(model).contains(name)
+    }

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
-from qlora_dist.models.quant_formats import E2M1, INT4, Native4BitCodes
+from qlora_dist.models.quant_formats import E2M1, INT4, Native4BitCodes, dequantize, load_prequantized_4bit
 
 WeightParts = dict[str, Tensor]
 Shapes = Mapping[str, list[int]]
@@ -136,8 +136,6 @@ def _find_bnb_weights(_config: dict, shapes: Shapes, read: ReadTensor) -> dict[s
 
 
 def _dequantize_bnb(parts: WeightParts, _shape: list[int]) -> Tensor:
-    from qlora_dist.models.quantize import dequantize, load_prequantized_4bit
-
     return dequantize(*load_prequantized_4bit(parts.pop("codes"), parts, torch.float32, torch.device("cpu")))
 
 

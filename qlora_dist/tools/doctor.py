@@ -223,7 +223,8 @@ def _four_bit_errors(device: Device) -> dict[str, float]:
     with quiet_imports():
         import bitsandbytes  # noqa: F401
 
-        from qlora_dist.models.quantize import SingleRankGroup, quantize, quantized_linear
+        from qlora_dist.models.quant_formats import quantized_linear
+        from qlora_dist.models.quantize import SingleRankGroup, quantize
 
     dtype, random = getattr(torch, device.fastest_dtype), torch.Generator().manual_seed(0)
     weight, inputs, upstream = (

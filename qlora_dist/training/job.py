@@ -200,10 +200,10 @@ def _base_to_share(model: ModelPlan, run: RunPlan, session: Session) -> BaseWeig
     meta_model = model.meta_model
     is_whole = not run.step.layout.traits.shards_weights
     if not (is_whole and meta_model.lora_config and not meta_model.frozen_values):
-        kept.expect(None)
+        kept.clear_if_changed(None)
         logger.info(f"Each trial loads the base again, since it is {'changed' if is_whole else 'sharded'}.")
         return None
-    kept.expect(
+    kept.clear_if_changed(
         (
             run.record.model_fingerprint,
             meta_model.storage,
@@ -350,7 +350,7 @@ def _train(
     model: ModelPlan, data: DataPlan, run: RunPlan, session: Session, callbacks: Sequence[TrainerCallback]
 ) -> tuple[RunResult, TrainingState, BestMetricState]:
     result_of = functools.partial(
-        gather_run_result, run=run, is_fast=model.meta_model.fast, ranks=session.ranks
+        gather_run_result, run=run, is_fast=model.meta_model.uses_fast_path, ranks=session.ranks
     )
     trainer = None
     try:

@@ -368,7 +368,7 @@ def _announce(step: StepPlan, settings: Settings, meta_model: MetaModel, ranks: 
         )
     plan = step.memory_plan
     logger.info(
-        f"{'Fast step' if meta_model.fast else 'Plain path'} in {settings.model.dtype}:"
+        f"{'Fast step' if meta_model.uses_fast_path else 'Plain path'} in {settings.model.dtype}:"
         f" {describe_memory_plan(step.setup, plan.choices)},"
         f" about {format_bytes(plan.estimate.total)} of {format_bytes(step.memory)} for each rank."
     )

@@ -370,7 +370,7 @@ class ModelWriter:
             progress,
             best_state,
             run=self.run,
-            is_fast=self.model.meta_model.fast,
+            is_fast=self.model.meta_model.uses_fast_path,
             ranks=self.strategy.ranks,
             held=0,
         )

@@ -17,7 +17,7 @@ from qlora_dist.engine.checks.real_model import LoadedModelCheck
 from qlora_dist.engine.step import LossScale, RetryableOutOfMemory, StepEngine
 from qlora_dist.losses.base import detect_chosen_logp_collapse
 from qlora_dist.memory.step_plan import StepPlan, plan_after_oom
-from qlora_dist.models.checkpointing import checkpoint_blocks
+from qlora_dist.models.block_wrappers import checkpoint_blocks
 from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
 from qlora_dist.result import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import json_bytes

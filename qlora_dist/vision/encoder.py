@@ -29,7 +29,7 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
 from qlora_dist.distributed.strategy import DDPStrategy, ParallelLayout
 from qlora_dist.kernels.attention import BidirectionalSpan, to_device
-from qlora_dist.models.checkpointing import checkpoint_blocks
+from qlora_dist.models.block_wrappers import checkpoint_blocks
 from qlora_dist.models.load import WeightLoader, WeightReader, WeightStoragePolicy
 from qlora_dist.models.lora import replace_meta_parameters
 from qlora_dist.models.meta_model import VisionEncoderPlan
@@ -222,12 +222,12 @@ class VisionEncoder:
         # Only what the checkpoint itself holds in 4 bits stays so.
         packed = frozenset(name for name, _ in bare.named_parameters() if reader.is_packed(name))
         storage = dataclasses.replace(
-            WeightStoragePolicy.of(bare, self._dtype, "none", widens=False), quantized=packed
+            WeightStoragePolicy.for_model(bare, self._dtype, "none", widens=False), quantized=packed
         )
         whole = DDPStrategy(ParallelLayout("single"), alone)
         loader = WeightLoader(model, reader, storage, self._device, whole, alone)
         for unit in map(model.get_submodule, self.plan.paths):
-            loader.fill(unit)
+            loader.load_unit(unit)
             fuse_frozen_layers(unit, FusedLayerConfig(self._dtype, frozenset()), every_one=True)
             whole.shard(unit, set(), "root")
         if self.plan.is_adapted:

@@ -112,9 +112,9 @@ def record_gathered_bytes(folder):
 
     from qlora_dist.distributed.zero import ZeroStrategy
     from qlora_dist.memory import step_plan
-    from qlora_dist.models import patching
+    from qlora_dist.models import quant_formats
 
-    seen, dequantize, backward, layout = [], patching.dequantize, ZeroStrategy.backward, step_plan.Layout
+    seen, dequantize, backward, layout = [], quant_formats.dequantize, ZeroStrategy.backward, step_plan.Layout
 
     def watched(packed, state):
         seen.append(weakref.ref(packed.untyped_storage()))
@@ -125,7 +125,7 @@ def record_gathered_bytes(folder):
         append(folder, sum(storage.nbytes() for storage in {ref() for ref in seen} - {None}))
         backward(self, *args)
 
-    patching.dequantize, ZeroStrategy.backward = watched, measured
+    quant_formats.dequantize, ZeroStrategy.backward = watched, measured
     step_plan.Layout = lambda **choices: layout(**{**choices, "keep_gathered": False})
 
 

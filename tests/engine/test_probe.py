@@ -16,9 +16,9 @@ from qlora_dist.kernels import registry
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models import patching
 from qlora_dist.models.attention import find_unpackable_layers
-from qlora_dist.models.checkpointing import checkpoint_blocks
+from qlora_dist.models.block_wrappers import checkpoint_blocks
 from qlora_dist.models.lora import lora_config
-from qlora_dist.models.patching import set_dequant_cache
+from qlora_dist.models.quant_formats import set_dequant_cache
 from qlora_dist.models.skeleton import build_empty_model, find_decoder_blocks, unwrap_peft
 from tests.families import FAMILIES, takes_fast_step
 

@@ -81,11 +81,11 @@ def test_a_frozen_input_costs_no_second_dequantisation():
 
 def test_adapters_are_cast_once_while_they_are_unchanged_and_anew_afterwards():
     inputs, one, stacks = leaf(5, 8), layer(8, 12), StackedLoraCache()
-    with stacks.while_unchanged():
-        assert stacks.of([one], torch.float32) is stacks.of([one], torch.float32)
+    with stacks.caching():
+        assert stacks.get_stacked([one], torch.float32) is stacks.get_stacked([one], torch.float32)
         assert_same(lora_linear(inputs, one, None, stacks), plainly(inputs, one), [inputs, one.down, one.up])
     one.down.data.mul_(2)  # As DeepSpeed and bitsandbytes step: torch counts no new version.
-    with stacks.while_unchanged():
+    with stacks.caching():
         assert_same(lora_linear(inputs, one, None, stacks), plainly(inputs, one), [inputs, one.down, one.up])
 
 

@@ -6,8 +6,8 @@ from transformers import AutoConfig
 
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models import experts
-from qlora_dist.models.quant_formats import quantize_int8
-from qlora_dist.models.quantize import SingleRankGroup, dequantize, dequantize_experts, quantize
+from qlora_dist.models.quant_formats import dequantize, dequantize_experts, quantize_int8
+from qlora_dist.models.quantize import SingleRankGroup, quantize
 from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
 from tests.engine.test_probe import small_copy
 from tests.families import FAMILIES

@@ -11,15 +11,8 @@ from transformers import AutoConfig
 
 from qlora_dist.errors import InputError
 from qlora_dist.models.lora import wrap_with_peft
-from qlora_dist.models.quant_formats import quantize_int8
-from qlora_dist.models.quantize import (
-    BLOCK_SIZE,
-    SingleRankGroup,
-    check_bnb_optimizer_size,
-    dequantize,
-    is_unsafe_for_bnb_matmul,
-    quantize,
-)
+from qlora_dist.models.quant_formats import dequantize, is_unsafe_for_bnb_matmul, quantize_int8
+from qlora_dist.models.quantize import BLOCK_SIZE, SingleRankGroup, check_bnb_optimizer_size, quantize
 from qlora_dist.models.skeleton import build_empty_model
 
 CPU = torch.device("cpu")
@@ -60,7 +53,7 @@ def test_a_weight_too_large_for_one_call_is_dequantised_in_slices(shape, nested,
         sizes.append(part.shape.numel())
         return real(codes, part)
 
-    monkeypatch.setattr("qlora_dist.models.quantize.BNB_MAX_ELEMENTS", 2**18)
+    monkeypatch.setattr("qlora_dist.models.quant_formats.BNB_MAX_ELEMENTS", 2**18)
     monkeypatch.setattr(bnb, "dequantize_4bit", counting)
     assert dequantize(packed, state).equal(whole)
     assert max(sizes) <= 2**18 < sum(sizes) == weight.numel()

@@ -37,7 +37,7 @@ def test_slices_equal_the_whole(family, request):
         cuts = [0, 1, size // 3 + 1, size - 5, size]  # Inside rows, and inside experts.
         parts = [reader.read(name, start, stop) for start, stop in itertools.pairwise(cuts)]
         torch.testing.assert_close(torch.cat(parts), expected.flatten(), rtol=0, atol=0)
-        torch.testing.assert_close(reader.whole(name), expected, rtol=0, atol=0)
+        torch.testing.assert_close(reader.read_tensor(name), expected, rtol=0, atol=0)
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_files(llama, tmp_path):
@@ -63,7 +63,7 @@ def test_a_cut_file_is_named(llama, tmp_path):
 
 def test_the_wrong_config_is_refused(llama):
     with pytest.raises(InputError, match=r"\[128, 64\] in the weight files, and \[96, 64\] by config"):
-        reader_of(llama, intermediate_size=96).whole("model.layers.0.mlp.up_proj.weight")
+        reader_of(llama, intermediate_size=96).read_tensor("model.layers.0.mlp.up_proj.weight")
 
 
 @pytest.mark.parametrize(
@@ -78,4 +78,6 @@ def test_experts_that_do_not_add_up_are_refused(mixtral, tmp_path, config, lost,
     tensors = load_file(Path(mixtral, "model.safetensors"))
     save_file({name: tensor for name, tensor in tensors.items() if lost not in name}, tmp_path / "some")
     with pytest.raises(InputError, match=message):
-        reader_of(mixtral, [tmp_path / "some"], **config).whole("model.layers.0.mlp.experts.gate_up_proj")
+        reader_of(mixtral, [tmp_path / "some"], **config).read_tensor(
+            "model.layers.0.mlp.experts.gate_up_proj"
+        )

@@ -10,7 +10,8 @@ from qlora_dist.errors import InputError
 from qlora_dist.export.fold import DequantizedWeights
 from qlora_dist.models import weight_files
 from qlora_dist.models.load import WeightReader, load_quantized_weight
-from qlora_dist.models.quantize import SingleRankGroup, dequantize, dequantize_experts
+from qlora_dist.models.quant_formats import dequantize, dequantize_experts
+from qlora_dist.models.quantize import SingleRankGroup
 from qlora_dist.models.skeleton import build_empty_model
 from qlora_dist.models.weight_files import WeightFiles
 from tests import tiny
@@ -29,7 +30,7 @@ def assert_reads_as_transformers(folder, name):
     for key, tensor in skeleton.named_parameters():
         start = tensor.numel() * 2 // 3
         stop = min(start + 5, tensor.numel())
-        assert reader.whole(key).equal(expected[key]), key
+        assert reader.read_tensor(key).equal(expected[key]), key
         assert reader.read(key, start, stop).equal(expected[key].flatten()[start:stop]), key
     assert reader.unused_keys() == []
 
@@ -143,7 +144,7 @@ def test_four_bits_are_held_with_their_values_in_about_their_size(tmp_path, name
             packed, state = load_quantized_weight(
                 reader, key, module, kind, dtype, torch.device("cpu"), SingleRankGroup()
             )
-            expected = reader.whole(key).to(dtype)
+            expected = reader.read_tensor(key).to(dtype)
             assert dequantize(packed, state).equal(expected), key
             assert dequantize_experts(packed, state, range(1, 3)).equal(expected[1:3])
             assert 8 * packed.nbytes / expected.numel() == {"mxfp4": 4.25, "int4": 4.5, "nvfp4": 6}[kind]
@@ -160,11 +161,11 @@ def test_a_run_of_an_earlier_release_goes_on_in_nf4_and_merges_into_that(tmp_pat
     reader, skeleton = open_reader(tmp_path / "base")
     key = "model.layers.0.mlp.experts.down_proj"
     rounded, kept = (DequantizedWeights(reader, skeleton, it).trained_against(key) for it in ("nf4", "mxfp4"))
-    assert kept.equal(reader.whole(key)) and not rounded.allclose(kept, atol=1e-3)
+    assert kept.equal(reader.read_tensor(key)) and not rounded.allclose(kept, atol=1e-3)
 
 
 def test_codes_are_never_taken_for_values(tmp_path):
     save_checkpoint(tmp_path, "fp8")
     rewrite(tmp_path, dict, quantization_config=None)
     with pytest.raises(InputError, match=r"stored in torch\.float8_e4m3fn"):
-        open_reader(tmp_path)[0].whole("model.layers.0.self_attn.q_proj.weight")
+        open_reader(tmp_path)[0].read_tensor("model.layers.0.self_attn.q_proj.weight")

@@ -203,7 +203,7 @@ def test_a_templates_new_ending_starts_as_eos(tmp_path, rows):
     reader = model_planner.open_weights(model_planner.draw(loadable=False))
     header, ending = source.tokenizer.convert_tokens_to_ids(["<|start_header_id|>", "<|eot_id|>"])
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
-        table = reader.whole(name)
+        table = reader.read_tensor(name)
         assert table[ending].equal(table[2]) and not table[header].equal(table[2])
         middle = ending * table.shape[1] + 5
         assert torch.cat([reader.read(name, 0, middle), reader.read(name, middle, table.numel())]).equal(

@@ -13,8 +13,7 @@ from transformers import PreTrainedModel
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy, VocabShardedWeight, dequantize_torchao
 from qlora_dist.errors import ExplainedError
-from qlora_dist.models.patching import dequant_cache_comparisons
-from qlora_dist.models.quantize import quant_scale_tensors
+from qlora_dist.models.quant_formats import dequant_cache_comparisons, quant_scale_tensors
 from qlora_dist.models.skeleton import find_decoder_blocks
 
 _INT_DTYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -15,8 +15,7 @@ from qlora_dist.engine.checks.reference import (
 )
 from qlora_dist.engine.checks.trace import ActivationTrace, HiddenStateLayout
 from qlora_dist.memory.sizes import MAX_REFERENCE_LAYER_NUMEL, largest_layer_numel
-from qlora_dist.models.quantize import find_routers
-from qlora_dist.models.skeleton import find_decoder_blocks
+from qlora_dist.models.skeleton import find_decoder_blocks, find_routers
 
 logger = logging.getLogger(__name__)
 

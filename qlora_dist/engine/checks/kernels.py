@@ -41,8 +41,7 @@ from qlora_dist.models.patching import (
     mlp_activation,
     usable_liger_kernels,
 )
-from qlora_dist.models.quantize import find_fused_experts
-from qlora_dist.models.skeleton import attention_head_shapes, layer_configs
+from qlora_dist.models.skeleton import attention_head_shapes, find_fused_experts, layer_configs
 from qlora_dist.runtime.device import Device
 
 logger = logging.getLogger(__name__)

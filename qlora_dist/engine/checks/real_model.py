@@ -143,7 +143,7 @@ class LoadedModelCheck:
         values = {
             weight: strategy.gather(weight.parameter).to("cpu", copy=True)
             for weight in checksums.trainable
-            if weight.place not in idle and not towers.hold(weight.name)
+            if weight.place not in idle and not towers.contains(weight.name)
         }
         zeros = {it: value for it, value in values.items() if ".lora_B." in it.name and not value.any()}
         generator = torch.Generator().manual_seed(0)

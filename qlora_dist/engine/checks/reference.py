@@ -267,7 +267,7 @@ class HostReferenceModel:
             for attribute, buffer in list(module.named_buffers(recurse=False)):
                 name = strip_peft_name(f"{path}.{attribute}")
                 if name in self._reader and attribute not in module._non_persistent_buffers_set:
-                    setattr(module, attribute, self._reader.whole(name).to(buffer.dtype, copy=True))
+                    setattr(module, attribute, self._reader.read_tensor(name).to(buffer.dtype, copy=True))
 
     def _small(self, name: str, shape: torch.Size) -> nn.Parameter:
         if is_adapter_tensor(name):
@@ -286,9 +286,9 @@ class HostReferenceModel:
         stored = next(it for it in self._aliases[name] if it in self._reader)
         read: ReadRange = functools.partial(self._reader.read, stored)
         if transposed and not self._reader.is_packed(stored):
-            read = _tensor_range_reader(self._reader.whole(stored).T)
+            read = _tensor_range_reader(self._reader.read_tensor(stored).T)
         kind = self._storage.quantization
-        if packed := self._reader.packed(stored):
+        if packed := self._reader.read_bnb_4bit(stored):
             read = unpacked(*packed)
         elif self._storage.is_quantized(name, self._trains_every_weight) and self._is_rounded:
             read = rounded(read, shape, kind, self._storage.compute)

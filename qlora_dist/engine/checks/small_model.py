@@ -22,13 +22,14 @@ from qlora_dist.distributed.strategy import DDPStrategy, ParallelLayout
 from qlora_dist.engine.build import ModelBuilder
 from qlora_dist.engine.forward import LogProbModel, MicroBatch
 from qlora_dist.kernels.registry import Kernel, Kernels
-from qlora_dist.models.load import WeightReader, WeightStoragePolicy, frozen_embedding_and_head
+from qlora_dist.models.load import WeightReader, WeightStoragePolicy
 from qlora_dist.models.meta_model import build_meta_model
-from qlora_dist.models.quantize import find_fused_experts
+from qlora_dist.models.patching import frozen_embedding_and_head
 from qlora_dist.models.skeleton import (
     build_empty_model,
     find_decoder,
     find_decoder_blocks,
+    find_fused_experts,
     get_towers,
     layer_configs,
     unwrap_peft,
@@ -315,7 +316,7 @@ class TinyModelCopy:
             for name, tensor in meta_model.model.named_parameters()
             if ".lora_" in name and tensor.ndim > 1
         }
-        storage = WeightStoragePolicy.of(bare, dtype, self.quantization, Kernel.HEAD in kernels)
+        storage = WeightStoragePolicy.for_model(bare, dtype, self.quantization, Kernel.HEAD in kernels)
         # torchao's quantised training has no twin: both paths run the same code.
         meta_model = dataclasses.replace(
             meta_model, storage=storage, first_values=first_values, quantized_training="none"
