@@ -20,7 +20,7 @@ RUN if [ -n "$EFA_INSTALLER" ]; then \
         && rm -rf /tmp/efa.tar.gz /tmp/aws-efa-installer /var/lib/apt/lists/*; \
     fi
 
-# For ROCm or XPU, add the maker's --index-url here.
+# For ROCm or XPU, add the vendor's --index-url here.
 ARG TORCH=torch==2.13.0
 RUN pip install --no-cache-dir $TORCH
 

@@ -1,4 +1,4 @@
-# FSDP2: the ranks share one copy of the base weights.
+# FSDP2: the base weights are sharded over all ranks.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

@@ -1,4 +1,4 @@
-# HSDP: one copy of the base weights on each node. --shard_group_size sets another group.
+# HSDP: the base weights are sharded within a node and replicated across nodes. --shard_group_size sets another group.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

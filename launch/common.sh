@@ -99,7 +99,7 @@ run_launcher() {
         child=$!
         wait_for_child
     fi
-    # A signal that comes before the ranks listen leaves no word from them, and still is no crash.
+    # A signal that comes before the ranks listen leaves no status from them, and still is no crash.
     if [[ -n $received && $child_code -ne 0 ]] && ! read_statuses | grep -qv '^0 '; then
         echo "75 $received" >"$QLORA_DIST_STATUS_DIR/rank-none"
     fi

@@ -5,7 +5,7 @@
 #     sbatch --dependency "afterok:${job%%;*}" launch/merge.sbatch --adapter OUT --output_dir OUT/merged
 #
 # A training job that requeues itself keeps its number, so this one waits for its last part.
-# Memory follows the largest block or table, not the model: see docs/merging.md.
+# Memory follows the largest block or embedding matrix, not the model: see docs/merging.md.
 #
 # Most clusters need these two. Fill them in and remove one # from each, or give them to sbatch.
 ##SBATCH --account=YOUR_ACCOUNT

@@ -160,7 +160,7 @@ def run() -> tuple[int, str]:
         return code, error
     is_first = launch.rank() == 0 if IS_UNDER_LAUNCHER else host == hosts[0]
     if not is_first:
-        # The first gives the verdict. A failure here would end the job before its report is written.
+        # The first host reports the outcome. A failure here would end the job before its report is written.
         return ExitCode.FINISHED, ""
     result = json.loads((output_dir / "result.json").read_text())
     write_evaluation(result)

@@ -4,7 +4,7 @@
 #   qlora-dist dpo --config recipes/dpo_after_sft.yaml --base_model MODEL --init_adapter tuned \
 #       --dataset pairs.jsonl --output_dir aligned
 objective: dpo
-# The second term keeps the chosen answers likely.
+# The second term keeps the chosen completions likely.
 loss_type: [sigmoid, sft]
 loss_weights: [1.0, 0.2]
 beta: 0.1

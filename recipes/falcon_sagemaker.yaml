@@ -3,7 +3,7 @@ base_model: tiiuae/falcon-7b
 quantization: nf4
 dtype: bfloat16
 
-# Two save_to_disk folders of ready `input_ids`. The job's channels replace both paths.
+# Two save_to_disk folders of pre-tokenised `input_ids`. The job's channels replace both paths.
 dataset: data/falcon/train
 eval_dataset: data/falcon/test
 
@@ -22,6 +22,6 @@ save_strategy: "no"
 report_to: tensorboard
 logging_steps: 2
 
-# The gate evaluates once, at the end. A model that fails it is not published.
+# The eval gate runs once, at the end. A model that fails it is not published.
 eval_strategy: "no"
 max_eval_loss: 2

@@ -5,7 +5,7 @@
 #
 # An FSDP1 accelerate file works too, at the cost that the run states when it starts.
 base_model: mistralai/Mistral-7B-v0.3
-quantization: nf4  # Double-quantised, and stored as the compute type.
+quantization: nf4  # Double-quantised, and stored as the compute dtype.
 dtype: bfloat16
 
 # A save_to_disk folder with `train` and `test`. Its `text` has <s> and </s> already, so none is added.
@@ -27,7 +27,7 @@ eval_strategy: epoch
 save_strategy: epoch
 save_total_limit: 2
 
-# Off here. To supervise the answers alone, set completion_only to true and uncomment both markers.
+# Off here. To supervise the completions alone, set completion_only to true and uncomment both markers.
 completion_only: false
 # response_template: "[/INST]"
 # instruction_template: "[INST]"

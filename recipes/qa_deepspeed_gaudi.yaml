@@ -19,7 +19,7 @@ optim: paged_adamw_32bit
 warmup_epochs: 1
 gradient_checkpointing: false
 
-# Five saves of the weights alone. They can't be resumed.
+# Five model-only checkpoints. They can't be resumed.
 save_steps: 0.2
 save_only_model: true
 save_total_limit: 0

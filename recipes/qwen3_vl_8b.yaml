@@ -1,4 +1,4 @@
-# Qwen3-VL 8B on one GPU of 16 GiB. It learns from text, and still sees afterwards.
+# Qwen3-VL 8B on one GPU of 16 GiB. It trains on text, and keeps its vision encoder.
 #
 #   qlora-dist sft --config recipes/qwen3_vl_8b.yaml --dataset train.jsonl
 base_model: Qwen/Qwen3-VL-8B-Instruct

@@ -26,7 +26,7 @@ max_steps: 1000
 save_steps: 1000
 gradient_checkpointing: true
 
-report_to: wandb  # Each line has the gradient's norm and the peak memory.
+report_to: wandb  # Each line has the gradient norm and the peak memory.
 logging_steps: 50
 
 # Off here.
