@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=4)
     options = parser.parse_args()
     print(
-        "| recomputed | tokens | one process, MiB | a rank of two | a rank of four |\n" + "| --- " * 5 + "|"
+        "| checkpointed | tokens | one process, MiB | a rank of two | a rank of four |\n" + "| --- " * 5 + "|"
     )
     with tempfile.TemporaryDirectory() as folder:
         model = write_random_model(Path(folder), options.shape, options.blocks)

@@ -32,7 +32,7 @@ _WITHOUT_TRITON = frozenset(Kernel) - LIGER_KERNELS - {Kernel.FLEX_ATTENTION}
 def main() -> None:
     lengths = DataLengths(LENGTH, LENGTH)
     print(
-        "| model | GPUs | strategy | micro-batch, tokens | blocks recomputed | each GPU, GiB | host, GiB |"
+        "| model | GPUs | strategy | micro-batch, tokens | checkpointed blocks | each GPU, GiB | host, GiB |"
         " longest example |"
     )
     print("| --- " * 8 + "|")
@@ -58,10 +58,12 @@ def main() -> None:
                 words = [
                     setup.strategy,
                     *["offloaded"] * setup.offload,
-                    *["inputs on the host"] * setup.offloads_activations,
+                    *["activations offloaded"] * setup.offloads_activations,
                 ]
-                words += [f"rows shared by {setup.sequence_parallel}"] * (setup.sequence_parallel > 1)
-                words += ["tiles"] * bool(setup.tile_tokens)
+                words += [f"sequence parallelism over {setup.sequence_parallel}"] * (
+                    setup.sequence_parallel > 1
+                )
+                words += ["tiled MLP"] * bool(setup.tile_tokens)
                 cells = (
                     f"{', '.join(words)} | {choices.micro_batch_tokens * setup.sequence_parallel:,}"
                     f" | {choices.recomputed_blocks} of {len(sizes.blocks)}"

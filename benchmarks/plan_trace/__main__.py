@@ -54,7 +54,7 @@ COLUMNS = (
     "shared + own tokens",
     "examples",
     "micro-batch",
-    "recomputed",
+    "checkpointed",
     "plan, GiB",
     "trace, GiB",
     "error",
@@ -76,8 +76,8 @@ def figure_cells(result: Trace) -> list[str]:
         f"{result.plan.choices.micro_batch_tokens:,}"
         + f" x {setup.sequence_parallel} ranks" * (setup.sequence_parallel > 1),
         f"{result.plan.choices.recomputed_blocks}"
-        + ", from the host" * setup.offloads_activations
-        + ", in tiles" * bool(setup.tile_tokens),
+        + ", offloaded" * setup.offloads_activations
+        + ", tiled" * bool(setup.tile_tokens),
         f"{result.planned_bytes / GIB:.1f}",
         f"{result.peak_bytes / GIB:.1f}",
         f"{result.error:+.1%}",
