@@ -1,12 +1,8 @@
 """Turns the Python API's arguments into flags: in-memory tables, metric functions, and TRL's and peft's configs."""
 
-import base64
 import dataclasses
-import datetime
-import decimal
 import enum
 import fnmatch
-import io
 import json
 import os
 import re
@@ -28,6 +24,7 @@ from qlora_dist.data.cache import IN_MEMORY_FOLDER, cache_root, file_digest
 from qlora_dist.errors import InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import replace_durably
+from qlora_dist.vision.files import images_to_data_urls, to_json_value
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -183,7 +180,7 @@ def _write_jsonl_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
                     f"Row {number} of {flag} is a {type(row).__name__}, not a dict.", _DATASET_TYPES_FIX
                 )
             try:
-                file.write(json.dumps(dict(row), default=_to_json_value) + "\n")
+                file.write(json.dumps(dict(row), default=to_json_value) + "\n")
             except (TypeError, ValueError, RecursionError) as error:
                 odd = [name for name, it in row.items() if not isinstance(it, str | int | float | None)]
                 raise InputError(
@@ -191,53 +188,6 @@ def _write_jsonl_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
                     "Drop that column, or keep it to text, numbers, images, lists and dicts.",
                 ) from None
     return path
-
-
-def images_to_data_urls(given: object) -> object:
-    """What --image takes, with a data URL in place of each image in memory."""
-    if isinstance(given, list | tuple):
-        return list(map(images_to_data_urls, given))
-    content = _encode_png(given) if hasattr(given, "getexif") else given
-    return _to_data_url(content) if isinstance(content, bytes) else given
-
-
-def _to_data_url(content: bytes) -> str:
-    return f"data:image/unknown;base64,{base64.b64encode(content).decode()}"
-
-
-def _to_json_value(value: object) -> object:
-    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
-        return str(value)
-    if hasattr(value, "getexif"):  # A PIL image. PNG loses nothing, and keeps its EXIF rotation.
-        value = _encode_png(value)
-    if isinstance(value, bytes):
-        _require_image_bytes(value)
-        return _to_data_url(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")
-
-
-def _require_image_bytes(content: bytes) -> None:
-    """Other bytes, such as an encoded text, would be learned as their base64."""
-    try:
-        from PIL import Image
-
-        Image.open(io.BytesIO(content))
-    except ImportError:
-        raise TypeError('it holds bytes, and images need `pip install "qlora-dist[vision]"`') from None
-    except (OSError, Image.DecompressionBombError):
-        raise TypeError("it holds bytes that are no usable image") from None
-
-
-def _encode_png(image: Any) -> bytes:
-    buffer = io.BytesIO()
-    stored = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV", "LAB") else image
-    try:
-        stored.save(buffer, "PNG", exif=image.getexif(), compress_level=1)
-    except OSError as error:
-        raise ValueError(f"its image is broken ({error})") from None
-    return buffer.getvalue()
 
 
 def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, object]) -> dict[str, object]:

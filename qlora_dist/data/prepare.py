@@ -5,14 +5,16 @@ import datetime
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
+import numpy as np
+
+from qlora_dist.config.data import PER_DATASET_FLAGS, DatasetSpec, DataSettings, parse_dataset_specs
 from qlora_dist.data.cache import (
     IGNORE_LABEL,
     Example,
@@ -22,6 +24,7 @@ from qlora_dist.data.cache import (
     file_digest,
     find_or_build_cache,
 )
+from qlora_dist.data.file_plan import image_base_folder
 from qlora_dist.data.framing import (
     TrainedRowFormat,
     adapt_formats_to_columns,
@@ -29,8 +32,10 @@ from qlora_dist.data.framing import (
     unused_template_kwargs,
 )
 from qlora_dist.data.parse.unread import column_counts
+from qlora_dist.data.parse.values import BadRow, Row, parse_json
+from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_skipped_files, resolve_source
-from qlora_dist.data.render.examples import RowTokenizer, TokenizerTestCase
+from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizerTestCase
 from qlora_dist.data.render.prompt_format import (
     SHARED_DEFAULTS_KEY,
     PromptDefaults,
@@ -45,6 +50,7 @@ from qlora_dist.data.source_plan import (
     trained_source_formats,
 )
 from qlora_dist.data.summary import (
+    check_dropped_rows,
     dataset_warnings,
     format_preference_stats,
     summarise_dataset,
@@ -53,7 +59,13 @@ from qlora_dist.data.summary import (
 from qlora_dist.data.tokenize import CACHE_RECORD_FILE, TokenCacheBuilder
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.runtime.logs import escape_control_chars
-from qlora_dist.vision.files import ImageFileResolver, ImageStore, decode_with_images
+from qlora_dist.vision.files import (
+    ImageFileResolver,
+    ImageInfo,
+    ImageStore,
+    decode_with_images,
+    to_json_value,
+)
 from qlora_dist.vision.processor import ImageProcessorProtocol, ImageReadOptions
 
 if TYPE_CHECKING:
@@ -88,6 +100,146 @@ class PreparedData:
         return self.train.image_store
 
 
+@dataclass
+class DataPipeline:
+    """Plans how sources become tokens under the data settings, and tokenises rows that are in memory.
+
+    Without a `processor`, an image is refused. `inherited` formats the prompts where no flag or row does.
+    """
+
+    settings: DataSettings
+    tokenizer: "PreTrainedTokenizerBase"
+    context_length: int | None
+    vocab_size: int
+    start_date: datetime.date
+    objective: str = "sft"
+    processor: ImageProcessorProtocol | None = None
+    inherited: PromptDefaults | None = None
+
+    def __post_init__(self) -> None:
+        check_max_length(self.settings.max_length, self.context_length)
+        image_token = self.processor.written_token if self.processor else None
+        self._vocabulary = SpanTokenizer(self.tokenizer, image_token)
+        templates = PromptFormat.from_settings(self.settings, self.tokenizer, self.start_date).chat_template
+        self._defaults = defaults_not_overridden(self.inherited or {}, self.settings, templates)
+        self._row_tokenizers: dict[str, RowTokenizer] = {}  # kept, since each one probes the chat template
+        self._encoded_format: PromptFormat | None = None
+        self.images: dict[int, ImageInfo] = {}
+        """Those of all the rows that `encode_rows` was given, by key."""
+
+    @property
+    def prompt_format(self) -> PromptFormat:
+        """The format of the rows that were last encoded or, before any, of the settings alone."""
+        if self._encoded_format:
+            return self._encoded_format
+        formats = adapt_formats_to_columns(self._defaults, [])
+        formatter = self._row_tokenizer(self.settings, formats).formatter
+        return dataclasses.replace(formatter.format, stop_token_ids=formatter.stop_token_ids())
+
+    def plan_sources(
+        self, training: list[DataSource], held_out: list[DataSource], trained: Sequence[TrainedRowFormat] = ()
+    ) -> tuple[SourcePlanner, list[SourcePlan], list[SourcePlan]]:
+        """Returns the planner, and its plans for the training and the held-out sources."""
+        formats: dict[str, str] = {}  # the inherited format strings, once they are fitted to the data
+        planner = SourcePlanner(self.settings, lambda own: self._row_tokenizer(own, formats))
+        training, held_out = planner.split_by_sheet(training), planner.split_by_sheet(held_out)
+        if "prompt_template" in self._defaults:
+            formats |= _inherited_formats(self._defaults, planner, training, trained)
+        training_plans = [planner.plan(source, trained) for source in training]
+        template = _template_for_images(self.processor, self.settings, self.tokenizer)
+        if template and any(map(first_rows_have_images, training_plans)):
+            settings = dataclasses.replace(self.settings, chat_template=template)
+            planner = dataclasses.replace(planner, settings=settings)
+            training_plans = [planner.plan(source, trained) for source in training]
+        entries = trained_source_formats(training_plans)
+        held_out_plans = [planner.plan(source, entries) for source in held_out]
+        planner.check_flags([*training_plans, *held_out_plans])
+        for plan in (*training_plans, *held_out_plans) if self.settings.rules >= 3 else ():
+            _check_template_kwargs(plan)
+        return planner, training_plans, held_out_plans
+
+    def encode_rows(self, rows: Iterable[Mapping[str, object]]) -> list[Example]:
+        """Tokenises rows as `sft` would a file of them, with no cache. Each must give exactly one example."""
+        given = [_as_read_from_json(index, row) for index, row in enumerate(rows)]
+        if not given:
+            return []
+        path = Path("rows")
+        source = DataSource(DatasetSpec(path.name), path.name, (path,), in_memory_rows=given)
+        planner, [plan], _ = self.plan_sources([source], [])
+        # A row may hold several, as SQuAD's do. Each of those gets the index of the row that was given.
+        flat = [
+            inner._replace(number=row.number)
+            for row in given
+            for inner in read_rows(path, dataclasses.replace(plan.options, in_memory_rows=[row]))
+        ]
+        chunk = plan.converter(RowChunk(plan.files[path], flat, image_base_folder(path, self.settings)))
+        if chunk.bad_rows:
+            index, bad = chunk.bad_rows[0]
+            raise InputError(f"rows[{index}]: {bad.cause}", bad.fix)
+        examples_of = Counter(flat[position].number for position in chunk.index["row"])
+        for row in given:
+            _check_one_example(row.number, examples_of[row.number], plan.converter.length_limit)
+        check_dropped_rows(plan, chunk.counts)
+        planner.check_no_lost_columns([plan], [+chunk.counts])
+
+        self.images |= chunk.images
+        self._encoded_format = _trained_prompt_format([plan], [plan], [+chunk.counts], chunk.specimens)
+        ids = chunk.ids.astype(np.int64)
+        labels = np.where(chunk.mask, ids, IGNORE_LABEL)
+        starts = chunk.index["start"][1:]
+        return list(map(Example, np.split(ids, starts), np.split(labels, starts)))
+
+    def _row_tokenizer(self, settings: DataSettings, formats: Mapping[str, Any]) -> RowTokenizer:
+        if settings.prompt_template == "auto":
+            settings = dataclasses.replace(settings, **formats)
+        if (key := repr(settings)) not in self._row_tokenizers:
+            prompt_format = PromptFormat.from_settings(
+                settings, self.tokenizer, self.start_date, self.objective
+            )
+            prompt_format = dataclasses.replace(prompt_format, inherited=self._defaults)
+            self._row_tokenizers[key] = RowTokenizer(
+                formatter=PromptRenderer(prompt_format, self._vocabulary),
+                completion_only=settings.completion_only if self.objective == "sft" else None,
+                length_limit=settings.max_length or self.context_length,
+                overlong=settings.overlong,
+                vocab_size=self.vocab_size,
+                objective=self.objective,
+                image_rules=image_rules(self.processor, settings) if self.processor else None,
+            )
+        return self._row_tokenizers[key]
+
+
+def _as_read_from_json(index: int, row: object) -> Row:
+    """A copy of a row in memory, with the values that a JSON file of it would give."""
+    if not isinstance(row, Mapping):
+        raise InputError(f"rows[{index}] is a {type(row).__name__}, not a dict.", "Give a list of dicts.")
+    try:
+        line = json.dumps(dict(row), default=to_json_value)
+        return Row(index, parse_json(line, "The row"), len(line))
+    except BadRow as bad:
+        return Row(index, bad, 0)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"rows[{index}] can't be read: {error}.",
+            "Keep its values to text, numbers, images, lists and dicts.",
+        ) from None
+
+
+def _check_one_example(index: int | str, count: int, length_limit: int | None) -> None:
+    if count == 0:
+        within = f" within the length limit of {length_limit:,} tokens" if length_limit else ""
+        raise InputError(
+            f"rows[{index}] has no answer to learn{within}.",
+            "Give it a whole answer that is not marked as bad, raise --max_length, or leave the row out.",
+        )
+    if count > 1:
+        raise InputError(
+            f"rows[{index}] gives {count:,} examples, and each row must give one.",
+            "Split it into several rows. If it is a text over the length limit, --overlong truncate cuts it;"
+            " if the chat template rewrites its earlier turns, --exact_context false learns them so.",
+        )
+
+
 def prepare_data(
     settings: DataSettings,
     tokenizer: "PreTrainedTokenizerBase",
@@ -104,49 +256,18 @@ def prepare_data(
 ) -> PreparedData:
     """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources.
 
-    Without a `processor`, an image is refused. `inherited` frames the prompts where no flag or row does.
+    See `DataPipeline` for `processor` and `inherited`.
     """
-    check_max_length(settings.max_length, context_length)
+    pipeline = DataPipeline(
+        settings, tokenizer, context_length, vocab_size, start_date, objective, processor, inherited
+    )
     training, held_out = _find_sources(settings)
     report_skipped_files([*training, *held_out], settings.has_legacy_rules)
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
-    vocabulary = SpanTokenizer(tokenizer, processor.written_token if processor else None)
-    converters: dict[str, RowTokenizer] = {}  # shared among sources, since each one probes the chat template
-
-    templates = PromptFormat.from_settings(settings, tokenizer, start_date).chat_template
-    framing = defaults_not_overridden(inherited or {}, settings, templates)
-    formats: dict[str, Any] = {}  # the inherited format strings, once they are fitted to the data
-
-    def make_converter(own: DataSettings) -> RowTokenizer:
-        own = dataclasses.replace(own, **formats) if own.prompt_template == "auto" else own
-        prompt_format = PromptFormat.from_settings(own, tokenizer, start_date, objective)
-        converter = RowTokenizer(
-            formatter=PromptRenderer(dataclasses.replace(prompt_format, inherited=framing), vocabulary),
-            completion_only=own.completion_only if objective == "sft" else None,
-            length_limit=own.max_length or context_length,
-            overlong=own.overlong,
-            vocab_size=vocab_size,
-            objective=objective,
-            image_rules=image_rules(processor, own) if processor else None,
-        )
-        return converters.setdefault(repr(own), converter)
-
-    planner = SourcePlanner(settings, make_converter)
-    training, held_out = planner.split_by_sheet(training), planner.split_by_sheet(held_out)
-    if "prompt_template" in framing:
-        formats |= _inherited_formats(framing, planner, training, trained)
-    training_plans = [planner.plan(source, trained) for source in training]
-    shows_images = bool(processor) and any(map(first_rows_have_images, training_plans))
-    if shows_images and (template := _template_for_images(processor, settings, tokenizer)):
-        logger.info("The tokenizer's chat template knows no images, so the processor's is used.")
-        planner = SourcePlanner(dataclasses.replace(settings, chat_template=template), make_converter)
-        training_plans = [planner.plan(source, trained) for source in training]
-    entries = trained_source_formats(training_plans)
-    held_out_plans = [planner.plan(source, entries) for source in held_out]
+    planner, training_plans, held_out_plans = pipeline.plan_sources(training, held_out, trained)
     plans = [*training_plans, *held_out_plans]
-    planner.check_flags(plans)
-    for plan in plans if settings.rules >= 3 else ():
-        _check_template_kwargs(plan)
+    if planner.settings.chat_template != settings.chat_template:
+        logger.info("The tokenizer's chat template knows no images, so the processor's is used.")
     chat = next((plan for plan in plans if settings.chat_template or uses_chat_template(plan)), None)
     if chat and (added := chat.converter.formatter.chat.added_ending()):
         logger.info(f"The chat template does not end the last answer, so {added} is added.")
@@ -157,7 +278,7 @@ def prepare_data(
         eval_fraction=settings.eval_fraction,
         deduplicate=settings.deduplicate,
         show_progress=show_progress,
-        shows_images=shows_images,
+        shows_images=bool(processor) and any(map(first_rows_have_images, training_plans)),
     )
 
     def write(folder: Path) -> None:
@@ -178,21 +299,17 @@ def prepare_data(
         if (stamp := build.stamp_images(folder)) == record["image_stamp"]:
             break
         key = cache_key([key, stamp])
-    planner.check_no_lost_columns(plans, [it["counts"] for it in record["sources"]])
+    counts = [source["counts"] for source in record["sources"]]
+    planner.check_no_lost_columns(plans, counts)
     max_length = settings.max_length or max(
         part["longest"] for part in (record["train"], record["eval"]) if part
     )
-    summary = summarise_dataset(record, training, held_out, [plan.files for plan in plans], max_length)
+    summary = summarise_dataset(record, plans, len(training_plans), max_length)
     train = TokenizedDataset(folder, "train")
     if train.image_store:
         summary["pictures"] = summarise_images(train.image_store)
     for warning in dataset_warnings(summary, for_training):
         logger.warning(warning)
-    # A prompt that comes alone is formatted as the first source's are.
-    formatter = plans[0].converter.formatter
-    shared = _shared_prompt_defaults(record["sources"]) if settings.rules >= 3 else {}
-    if any(plan.converter.formatter.format.system_prompt is not None for plan in plans):
-        shared.pop("system_prompt", None)  # The flag has it.
     return PreparedData(
         train=train,
         eval=TokenizedDataset(folder, "eval") if record["eval"] else None,
@@ -202,13 +319,27 @@ def prepare_data(
         summary=summary,
         specimens=record["specimens"],
         sources=plans,
-        prompt_format=dataclasses.replace(
-            formatter.format,
-            trained=[dict(entry) for entry in entries],
-            stop_token_ids=formatter.stop_token_ids(),
-            shared=shared,
-            is_pretemplated=any(_is_pretemplated(plan, record["specimens"]) for plan in training_plans),
-        ),
+        prompt_format=_trained_prompt_format(training_plans, plans, counts, record["specimens"]),
+    )
+
+
+def _trained_prompt_format(
+    training: list[SourcePlan],
+    plans: list[SourcePlan],
+    counts: Sequence[Mapping[str, int]],
+    specimens: list[TokenizerTestCase],
+) -> PromptFormat:
+    """The prompt format that a run stores. A prompt that comes alone is formatted as the first source's are."""
+    formatter = plans[0].converter.formatter
+    shared = _shared_prompt_defaults(counts) if plans[0].settings.rules >= 3 else {}
+    if any(plan.converter.formatter.format.system_prompt is not None for plan in plans):
+        shared.pop("system_prompt", None)  # The flag has it.
+    return dataclasses.replace(
+        formatter.format,
+        trained=[dict(entry) for entry in trained_source_formats(training)],
+        stop_token_ids=formatter.stop_token_ids(),
+        shared=shared,
+        is_pretemplated=any(_is_pretemplated(plan, specimens) for plan in training),
     )
 
 
@@ -245,9 +376,9 @@ def _is_pretemplated(plan: SourcePlan, specimens: list[TokenizerTestCase]) -> bo
     return False
 
 
-def _shared_prompt_defaults(sources: list[dict[str, Any]]) -> PromptDefaults:
+def _shared_prompt_defaults(counts: Sequence[Mapping[str, int]]) -> PromptDefaults:
     """The system prompt and the template's variables, if every row has the same."""
-    seen = {entry[:2] for source in sources for entry in column_counts(source["counts"], SHARED_DEFAULTS_KEY)}
+    seen = {entry[:2] for own in counts for entry in column_counts(own, SHARED_DEFAULTS_KEY)}
     values = Counter(name for name, _ in seen)
     return {
         name: text if name == "system_prompt" else json.loads(text)

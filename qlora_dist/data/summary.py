@@ -11,7 +11,6 @@ from qlora_dist.data.cache import IDS_FILE
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.parse.unread import column_counts, dropped_row_warnings
 from qlora_dist.data.read.files import row_location
-from qlora_dist.data.read.sources import DataSource
 from qlora_dist.data.render.masks import template_notes, template_warnings
 from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.errors import InputError
@@ -151,20 +150,16 @@ def summarise_images(image_store: ImageStore) -> dict[str, int]:
 
 
 def summarise_dataset(
-    record: dict[str, Any],
-    training: list[DataSource],
-    held_out: list[DataSource],
-    plans: list[dict[Path, FilePlan]],
-    max_length: int,
+    record: dict[str, Any], plans: list[SourcePlan], training_count: int, max_length: int
 ) -> dict[str, Any]:
     """Joins a cache entry's counts with today's names, which the entry does not know."""
     sources = []
-    for number, (source, stored) in enumerate(zip((*training, *held_out), record["sources"], strict=True)):
-        own_plans = list(plans[number].values())
+    for number, (plan, stored) in enumerate(zip(plans, record["sources"], strict=True)):
+        source, own_plans = plan.source, list(plan.files.values())
         sources.append(
             {
                 "name": source.name,
-                "use": "train" if number < len(training) else "eval",
+                "use": "train" if number < training_count else "eval",
                 "weight": source.spec.weight,
                 "read_as": list(dict.fromkeys(map(_describe_row_format, own_plans))),
                 "unused_columns": [name for _, name, _ in column_counts(stored["counts"], "unused")],

@@ -7,6 +7,8 @@ tree or the reference's scores, tells two images apart with no help.
 import base64
 import binascii
 import contextlib
+import datetime
+import decimal
 import functools
 import io
 import json
@@ -16,13 +18,14 @@ import shlex
 import tempfile
 import urllib.parse
 import urllib.request
+import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from itertools import groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -390,3 +393,51 @@ def fingerprint_image_files(entry: Path, folders: Sequence[Path], shelf: ImageFi
                     state = (-1, 0)
                 stamp.update(repr((path, state)).encode(errors="backslashreplace"))
     return stamp.hexdigest()
+
+
+def images_to_data_urls(given: object) -> object:
+    """What --image takes, with a data URL in place of each image in memory."""
+    if isinstance(given, list | tuple):
+        return list(map(images_to_data_urls, given))
+    content = _encode_png(given) if hasattr(given, "getexif") else given
+    return _to_data_url(content) if isinstance(content, bytes) else given
+
+
+def to_json_value(value: object) -> object:
+    """The `default` of `json.dumps` for rows in memory. An image becomes a data URL."""
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
+        return str(value)
+    if hasattr(value, "getexif"):  # A PIL image. PNG loses nothing, and keeps its EXIF rotation.
+        value = _encode_png(value)
+    if isinstance(value, bytes):
+        _require_image_bytes(value)
+        return _to_data_url(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _to_data_url(content: bytes) -> str:
+    return f"data:image/unknown;base64,{base64.b64encode(content).decode()}"
+
+
+def _require_image_bytes(content: bytes) -> None:
+    """Other bytes, such as an encoded text, would be learned as their base64."""
+    try:
+        from PIL import Image
+
+        Image.open(io.BytesIO(content))
+    except ImportError:
+        raise TypeError('it holds bytes, and images need `pip install "qlora-dist[vision]"`') from None
+    except (OSError, Image.DecompressionBombError):
+        raise TypeError("it holds bytes that are no usable image") from None
+
+
+def _encode_png(image: Any) -> bytes:
+    buffer = io.BytesIO()
+    stored = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV", "LAB") else image
+    try:
+        stored.save(buffer, "PNG", exif=image.getexif(), compress_level=1)
+    except OSError as error:
+        raise ValueError(f"its image is broken ({error})") from None
+    return buffer.getvalue()

@@ -306,6 +306,9 @@ def _normalized_rows(path: Path, row: Row, options: ReadOptions) -> Iterator[Row
 
 
 def _read_raw_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
+    if options.in_memory_rows is not None:
+        yield from options.in_memory_rows
+        return
     named = file_format(path)
     try:
         match (options.txt_format or named) if named == "text" else named:

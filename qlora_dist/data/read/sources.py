@@ -304,9 +304,12 @@ class DataSource:
     bounds: tuple[str | None, str | None] = (None, None)  # of a slice, each a count or a percentage
     sheet: str | None = None
     class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # from its card
+    in_memory_rows: Sequence[Row] | None = None  # then its one file is only a name
 
     def apply_to_options(self, options: ReadOptions) -> ReadOptions:
-        return dataclasses.replace(options, sheet=self.sheet, class_names=self.class_names)
+        return dataclasses.replace(
+            options, sheet=self.sheet, class_names=self.class_names, in_memory_rows=self.in_memory_rows
+        )
 
     def rows(self, options: ReadOptions) -> Iterator[tuple[Path, Row]]:
         """Yields each row within the slice and the limit, with its file."""

@@ -44,6 +44,7 @@ class ReadOptions:
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # from a data set's card
     # A file is opened several times, and each thing about it is said once.
     note: Callable[[str], None] = field(default_factory=lambda: cache(logger.info))
+    in_memory_rows: Sequence[Row] | None = None  # in place of the file's
 
 
 def _open_zstandard(path: Path) -> Any:
