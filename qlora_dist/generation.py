@@ -19,6 +19,7 @@ from qlora_dist.data.batch import (
     flatten_prefix_tree,
     sort_by_prefix,
 )
+from qlora_dist.data.images import image_keys_in
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.kernels.kv_cache import KVCache
@@ -28,7 +29,6 @@ from qlora_dist.models.attention import ForwardContext
 from qlora_dist.models.skeleton import rotary_switch_length
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.vision.encoder import SequencePlacement
-from qlora_dist.vision.files import image_keys_in
 
 DecodingMethod = Literal["tree", "padded", "uncached"]
 TokenSelector = Callable[[Tensor, Sequence[int]], list[int]]

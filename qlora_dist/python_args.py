@@ -21,10 +21,10 @@ from qlora_dist.config.parser import ParsedSettings, sections_from_keywords, set
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, PYTHON_CALLABLE_MARKER
 from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.data.cache import IN_MEMORY_FOLDER, cache_root, file_digest
+from qlora_dist.data.images import images_to_data_urls, to_json_value
 from qlora_dist.errors import InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import replace_durably
-from qlora_dist.vision.files import images_to_data_urls, to_json_value
 
 if TYPE_CHECKING:
     from peft import LoraConfig

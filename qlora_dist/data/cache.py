@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +14,9 @@ import numpy as np
 import xxhash
 from filelock import FileLock, Timeout
 
+from qlora_dist.data.images import ImageFileResolver, ImageInfo, image_keys_in, thumbnail_data_url
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.files import fsync_path, replace_durably
-from qlora_dist.vision.files import ImageStore
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,22 @@ EXAMPLE_INDEX_DTYPE = np.dtype(
         # Digests of what its row asks: the text before the row's first answer, and before its last.
         ("first_prompt", np.uint64),
         ("last_prompt", np.uint64),
+    ]
+)
+
+FIRST_STORED_IMAGE_ID = 2**31
+"""In a stored id from here on, the rest is an image's place in the table."""
+_TABLE_FILE = "images.table"
+_PATHS_FILE = "images.paths"
+_LOOKED_FOR_FILE = "images.jsonl"
+_IMAGE_RECORD_DTYPE = np.dtype(
+    [
+        ("key", np.int64),
+        ("tokens", np.int64),
+        ("grid", np.int64, 3),
+        ("pixel_values", np.int64),
+        ("margins", np.int64, 2),
+        ("path", np.int64, 2),
     ]
 )
 
@@ -189,3 +205,124 @@ class TokenizedDataset:
 
 def dataset_fingerprint(index: np.ndarray) -> str:
     return hashlib.sha256(index["digest"].astype("<u8").tobytes()).hexdigest()[:32]
+
+
+class ImageStore(Mapping[int, ImageInfo]):
+    """By key, memory-mapped."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        has_any = (folder / _TABLE_FILE).exists()
+        self.table = (
+            np.memmap(folder / _TABLE_FILE, _IMAGE_RECORD_DTYPE, "r")
+            if has_any
+            else np.zeros(0, _IMAGE_RECORD_DTYPE)
+        )
+        self._keys, self._places = np.unique(self.table["key"], return_index=True)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self._keys)
+
+    def __getitem__(self, key: int) -> ImageInfo:
+        place = np.searchsorted(self._keys, key)
+        if place == len(self._keys) or self._keys[place] != key:
+            raise KeyError(key)
+        record = self.table[self._places[place]]
+        with (self._folder / _PATHS_FILE).open("rb") as paths:
+            paths.seek(record["path"][0])
+            path = Path(os.fsdecode(paths.read(record["path"][1])))
+        return ImageInfo(
+            path,
+            int(record["tokens"]),
+            tuple(record["grid"].tolist()),
+            int(record["pixel_values"]),
+            tuple(record["margins"].tolist()),
+        )
+
+    def paths(self, ids: np.ndarray) -> list[Path]:
+        """Of the images that `ids` have, in order, and as often as each is shown."""
+        keys = ids[ids < 0]
+        paths = []
+        while len(keys):
+            image = self[int(keys[0])]
+            paths.append(image.path)
+            keys = keys[image.tokens :]
+        return paths
+
+    def covered(self, ids: np.ndarray) -> np.ndarray:
+        """Returns which of `ids` belong to an image: its placeholders, and the tokens around and between them."""
+        covered, places = np.zeros(len(ids), bool), np.flatnonzero(ids < 0)
+        while len(places):
+            image = self[int(ids[places[0]])]
+            own, places = places[: image.tokens], places[image.tokens :]
+            before, after = image.margins
+            covered[max(own[0] - before, 0) : own[-1] + 1 + after] = True
+        return covered
+
+    def thumbnails(self, ids: Sequence[int]) -> list[str]:
+        """Data URLs of the images that `ids` have."""
+        return [shown for key in image_keys_in(ids) if (shown := thumbnail_data_url(self[key].path, key))]
+
+    def with_keys(self, stored: np.ndarray) -> np.ndarray:
+        """Stored ids as an example's."""
+        ids = np.array(stored, np.int64)
+        if len(self.table):
+            is_image = ids >= FIRST_STORED_IMAGE_ID
+            ids[is_image] = self.table["key"][ids[is_image] - FIRST_STORED_IMAGE_ID]
+        return ids
+
+
+class ImageStoreWriter:
+    """Appends to an entry's files, so that nothing grows in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._count = 0
+
+    def stored(self, ids: np.ndarray, images: Mapping[int, ImageInfo]) -> np.ndarray:
+        """Add the images that `ids` have, and return the ids as they are stored."""
+        is_image = ids < 0
+        if not is_image.any():
+            return ids.astype(np.uint32, copy=False)
+        keys, numbers = np.unique(ids[is_image], return_inverse=True)
+        with (
+            (self._folder / _TABLE_FILE).open("ab") as table,
+            (self._folder / _PATHS_FILE).open("ab") as paths,
+        ):
+            for key in keys.tolist():
+                path, *sizes = images[key]
+                span = (paths.tell(), paths.write(os.fsencode(path)))
+                table.write(np.array((key, *sizes, span), _IMAGE_RECORD_DTYPE).tobytes())
+        stored = ids.astype(np.uint32)
+        stored[is_image] = FIRST_STORED_IMAGE_ID + self._count + numbers
+        self._count += len(keys)
+        return stored
+
+    def note_looked_for(self, data_file: int, references: Iterable[str]) -> None:
+        if listed := list(references):
+            with (self._folder / _LOOKED_FOR_FILE).open("a") as file:
+                print(json.dumps([data_file, listed]), file=file)
+
+
+def fingerprint_image_files(entry: Path, folders: Sequence[Path], shelf: ImageFileResolver) -> str | None:
+    """Changes when an image that the entry looked for is changed, moved, added or removed. None if it has none.
+
+    `folders` are those of the data files. Hashing every image at every start would take too long.
+    """
+    if not (entry / _LOOKED_FOR_FILE).exists():
+        return None
+    stamp = xxhash.xxh3_128()
+    with (entry / _LOOKED_FOR_FILE).open() as lines:
+        for data_file, references in map(json.loads, lines):
+            for path in (shelf.locate(reference, folders[data_file]) for reference in references):
+                try:
+                    status = path.stat()
+                    # A file on the shelf is named by its content, and may be written anew.
+                    state = (status.st_size, path.parent == shelf.folder or status.st_mtime_ns)
+                except (OSError, ValueError):
+                    state = (-1, 0)
+                stamp.update(repr((path, state)).encode(errors="backslashreplace"))
+    return stamp.hexdigest()

@@ -11,7 +11,9 @@ from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.file_plan import FilePlan, image_base_folder
+from qlora_dist.data.images import ImageIndex
 from qlora_dist.data.parse.columns import ColumnUsage
+from qlora_dist.data.parse.images import without_embedded_files
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.data.read.files import row_location
@@ -20,8 +22,6 @@ from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.render.tokens import RenderedText, read_pretokenized_row
 from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.errors import InputError
-from qlora_dist.vision.processor import ImageIndex
-from qlora_dist.vision.rows import without_embedded_files
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,9 @@ def read_eval_prompts(
         ignored = converter.formatter.format.hints.ignored
         image_index = converter.new_image_index(plan)
         own = (
-            image_index.take(row, plan.text_columns, ignored, image_base_folder(path, source.settings))
+            image_index.mark_row_images(
+                row, plan.text_columns, ignored, image_base_folder(path, source.settings)
+            )
             if image_index
             else row
         )
@@ -131,5 +133,5 @@ def _prompt_and_completion_ids(
     whole = RenderedText(
         prompt.text + answer, [(len(prompt.text), len(prompt.text + answer))], [len(prompt.text)]
     )
-    tokens = formatter.encode([whole], image_index)
-    return formatter.encode([prompt], image_index).ids.tolist(), tokens.ids[tokens.mask].tolist()
+    tokens = formatter.vocabulary.encode([whole], image_index)
+    return formatter.vocabulary.encode([prompt], image_index).ids.tolist(), tokens.ids[tokens.mask].tolist()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from qlora_dist.config.data import DataSettings, is_null_string, parse_dataset_specs, parse_roles
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.cache import IN_MEMORY_FOLDER
+from qlora_dist.data.images import ImageIndex
 from qlora_dist.data.parse.columns import (
     ColumnUsage,
     canonical_name,
@@ -47,7 +48,6 @@ from qlora_dist.data.read.sources import DataSource, resolve_source
 from qlora_dist.data.read.streams import ReadOptions
 from qlora_dist.data.render.prompt_format import Prompt, PromptRenderer
 from qlora_dist.errors import InputError, UnfitFlag
-from qlora_dist.vision.processor import ImageIndex
 
 _SAMPLE_ROWS = 32
 _ROWS_SEARCHED = 20_000  # for an answer that shows how options are numbered

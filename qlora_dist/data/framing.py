@@ -20,13 +20,13 @@ from qlora_dist.config.data import (
 )
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.file_plan import PromptRow, read_prompts
+from qlora_dist.data.images import ImageIndex
 from qlora_dist.data.parse.shapes import RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow, column_key
 from qlora_dist.data.render.prompt_format import Prompt, PromptDefaults, PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import Templates, probe_text
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.errors import InputError
-from qlora_dist.vision.processor import ImageIndex
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

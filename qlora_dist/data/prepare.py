@@ -18,6 +18,7 @@ from qlora_dist.config.data import PER_DATASET_FLAGS, DatasetSpec, DataSettings,
 from qlora_dist.data.cache import (
     IGNORE_LABEL,
     Example,
+    ImageStore,
     TokenizedDataset,
     cache_key,
     cache_root,
@@ -30,6 +31,14 @@ from qlora_dist.data.framing import (
     adapt_formats_to_columns,
     defaults_not_overridden,
     unused_template_kwargs,
+)
+from qlora_dist.data.images import (
+    ImageFileResolver,
+    ImageInfo,
+    ImageProcessorProtocol,
+    ImageReadOptions,
+    decode_with_images,
+    to_json_value,
 )
 from qlora_dist.data.parse.unread import column_counts
 from qlora_dist.data.parse.values import BadRow, Row, parse_json
@@ -52,21 +61,13 @@ from qlora_dist.data.source_plan import (
 from qlora_dist.data.summary import (
     check_dropped_rows,
     dataset_warnings,
-    format_preference_stats,
+    format_data_summary,
     summarise_dataset,
     summarise_images,
 )
 from qlora_dist.data.tokenize import CACHE_RECORD_FILE, TokenCacheBuilder
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.runtime.logs import escape_control_chars
-from qlora_dist.vision.files import (
-    ImageFileResolver,
-    ImageInfo,
-    ImageStore,
-    decode_with_images,
-    to_json_value,
-)
-from qlora_dist.vision.processor import ImageProcessorProtocol, ImageReadOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -74,8 +75,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
-_BAR_WIDTH = 40
-_LISTED_COLUMNS = 40
 _LOGGED_SPANS = 12
 _LOGGED_SPAN_CHARACTERS = 600
 
@@ -500,64 +499,6 @@ def decode_supervised_spans(example: Example, tokenizer: "PreTrainedTokenizerBas
         )
         spans.append((escape_control_chars(text[len(context) :]), supervised))
     return spans
-
-
-def format_data_summary(summary: dict[str, Any]) -> list[str]:
-    """Returns a line for each source, and the totals."""
-    lines = []
-    for source in summary["sources"]:
-        use = "Data" if source["use"] == "train" else "Held-out data"
-        weight = f", weight {source['weight']:g}" if source["weight"] != 1 else ""
-        names = source["unused_columns"]
-        unused = f"; not used: {', '.join(names[:_LISTED_COLUMNS])}" if names else ""
-        unused += f" and {len(names) - _LISTED_COLUMNS:,} more" if len(names) > _LISTED_COLUMNS else ""
-        read_as = " and ".join(source["read_as"])
-        lines.append(f"{use}: {source['name']}{weight}: {source['rows']:,} rows of {read_as}{unused}")
-    held_out = summary["eval"]
-    dropped = {
-        "too long": summary["dropped_overlong"],
-        "with the answer cut away": summary["dropped_answer_cut_away"],
-        "with the answers' difference cut away": summary["dropped_difference_cut_away"],
-        "with nothing to learn": summary["dropped_nothing_to_learn"],
-        "marked as not to be learned": summary["dropped_marked_bad"],
-        "duplicates": summary["dropped_duplicates"],
-        "bad": summary["bad_rows"],
-    }
-    lines += [format_preference_stats(summary["preferences"])] if "preferences" in summary else []
-    if images := summary.get("pictures"):
-        span = " to ".join(f"{it:,}" for it in sorted({images["fewest_tokens"], images["most_tokens"]}))
-        lines.append(f"Images: {images['distinct']:,} distinct, of {span} tokens each")
-    lines += [
-        f"Training: {_format_split_size(summary)}; {summary['duplicates']:,} duplicates",
-        f"Held out: {_format_split_size(held_out)}; {held_out['in_train']:,} also in training"
-        if held_out
-        else "Held out: nothing",
-        f"Length: {summary['shortest']:,} to {summary['longest']:,} tokens, median {summary['median']:,}, "
-        f"max_length {summary['max_length']:,}",
-        f"Cut: {summary['cut_after_an_answer']:,} examples after a whole answer, {summary['truncated']:,} truncated, "
-        f"{summary['split']:,} split; "
-        f"{summary['cut_supervised_tokens']:,} supervised tokens lost",
-        f"Dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items() if count) or 'nothing'}",
-    ]
-    return [escape_control_chars(line) for line in lines]
-
-
-def histogram_lines(histogram: list[dict[str, int]]) -> list[str]:
-    """Draws a bar for each range of lengths."""
-    tallest = max(it["examples"] for it in histogram)
-    digits = len(str(histogram[-1]["to"]))
-    return [
-        f"{it['from']:>{digits}} - {it['to']:>{digits}} | "
-        f"{'#' * -(-it['examples'] * _BAR_WIDTH // tallest):<{_BAR_WIDTH}} {it['examples']:,}"
-        for it in histogram
-    ]
-
-
-def _format_split_size(counts: dict[str, float]) -> str:
-    return (
-        f"{counts['examples']:,} examples, {counts['tokens']:,} tokens, "
-        f"{counts['supervised_tokens']:,} supervised ({counts['supervised_share']:.0%})"
-    )
 
 
 def _elide_middle(text: str) -> str:

@@ -30,6 +30,7 @@ from qlora_dist.data.parse.columns import (
     is_reasoning_name,
 )
 from qlora_dist.data.parse.conversation import SYSTEM_COLUMNS
+from qlora_dist.data.parse.images import insert_image_markers
 from qlora_dist.data.parse.messages import ROLE_FIX, canonical_role
 from qlora_dist.data.parse.preferences import PreferenceFlags
 from qlora_dist.data.parse.shapes import ColumnHints
@@ -41,7 +42,6 @@ from qlora_dist.data.read.sources import DataSource, split_sheets
 from qlora_dist.data.read.streams import ReadOptions
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer
 from qlora_dist.errors import InputError, UnfitFlag
-from qlora_dist.vision.rows import insert_image_markers
 
 logger = logging.getLogger(__name__)
 

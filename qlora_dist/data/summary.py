@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from qlora_dist.data.cache import IDS_FILE
+from qlora_dist.data.cache import IDS_FILE, ImageStore
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.parse.unread import column_counts, dropped_row_warnings
 from qlora_dist.data.read.files import row_location
 from qlora_dist.data.render.masks import template_notes, template_warnings
 from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import ImageStore
+from qlora_dist.runtime.logs import escape_control_chars
 
 # With fewer answers, a difference in length may well be chance.
 _MIN_ANSWERS_FOR_BIAS = 8
@@ -65,6 +65,9 @@ _SUMMARY_COUNT_NAMES = {
     "reasoning_dropped": "turns_without_their_reasoning",
     "control_tokens_as_text": "rows_spelling_special_tokens",
 }
+
+_BAR_WIDTH = 40
+_LISTED_COLUMNS = 40
 
 
 def summarise_preferences(index: np.ndarray, folder: Path, *, are_pairs: bool) -> dict[str, float]:
@@ -316,3 +319,61 @@ def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: in
     ):
         if source[key]:
             yield f"{text}: {source[key]:,}."
+
+
+def format_data_summary(summary: dict[str, Any]) -> list[str]:
+    """Returns a line for each source, and the totals."""
+    lines = []
+    for source in summary["sources"]:
+        use = "Data" if source["use"] == "train" else "Held-out data"
+        weight = f", weight {source['weight']:g}" if source["weight"] != 1 else ""
+        names = source["unused_columns"]
+        unused = f"; not used: {', '.join(names[:_LISTED_COLUMNS])}" if names else ""
+        unused += f" and {len(names) - _LISTED_COLUMNS:,} more" if len(names) > _LISTED_COLUMNS else ""
+        read_as = " and ".join(source["read_as"])
+        lines.append(f"{use}: {source['name']}{weight}: {source['rows']:,} rows of {read_as}{unused}")
+    held_out = summary["eval"]
+    dropped = {
+        "too long": summary["dropped_overlong"],
+        "with the answer cut away": summary["dropped_answer_cut_away"],
+        "with the answers' difference cut away": summary["dropped_difference_cut_away"],
+        "with nothing to learn": summary["dropped_nothing_to_learn"],
+        "marked as not to be learned": summary["dropped_marked_bad"],
+        "duplicates": summary["dropped_duplicates"],
+        "bad": summary["bad_rows"],
+    }
+    lines += [format_preference_stats(summary["preferences"])] if "preferences" in summary else []
+    if images := summary.get("pictures"):
+        span = " to ".join(f"{it:,}" for it in sorted({images["fewest_tokens"], images["most_tokens"]}))
+        lines.append(f"Images: {images['distinct']:,} distinct, of {span} tokens each")
+    lines += [
+        f"Training: {_format_split_size(summary)}; {summary['duplicates']:,} duplicates",
+        f"Held out: {_format_split_size(held_out)}; {held_out['in_train']:,} also in training"
+        if held_out
+        else "Held out: nothing",
+        f"Length: {summary['shortest']:,} to {summary['longest']:,} tokens, median {summary['median']:,}, "
+        f"max_length {summary['max_length']:,}",
+        f"Cut: {summary['cut_after_an_answer']:,} examples after a whole answer, {summary['truncated']:,} truncated, "
+        f"{summary['split']:,} split; "
+        f"{summary['cut_supervised_tokens']:,} supervised tokens lost",
+        f"Dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items() if count) or 'nothing'}",
+    ]
+    return [escape_control_chars(line) for line in lines]
+
+
+def histogram_lines(histogram: list[dict[str, int]]) -> list[str]:
+    """Draws a bar for each range of lengths."""
+    tallest = max(it["examples"] for it in histogram)
+    digits = len(str(histogram[-1]["to"]))
+    return [
+        f"{it['from']:>{digits}} - {it['to']:>{digits}} | "
+        f"{'#' * -(-it['examples'] * _BAR_WIDTH // tallest):<{_BAR_WIDTH}} {it['examples']:,}"
+        for it in histogram
+    ]
+
+
+def _format_split_size(counts: dict[str, float]) -> str:
+    return (
+        f"{counts['examples']:,} examples, {counts['tokens']:,} tokens, "
+        f"{counts['supervised_tokens']:,} supervised ({counts['supervised_share']:.0%})"
+    )

@@ -23,7 +23,14 @@ import loky
 import numpy as np
 from tqdm import tqdm
 
-from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, IDS_FILE, MASK_FILE, dataset_fingerprint
+from qlora_dist.data.cache import (
+    EXAMPLE_INDEX_DTYPE,
+    IDS_FILE,
+    MASK_FILE,
+    ImageStoreWriter,
+    dataset_fingerprint,
+    fingerprint_image_files,
+)
 from qlora_dist.data.file_plan import image_base_folder
 from qlora_dist.data.parse.values import Row
 from qlora_dist.data.read.files import row_location
@@ -43,7 +50,6 @@ from qlora_dist.data.summary import (
     summarise_split,
 )
 from qlora_dist.errors import ExplainedError, InputError
-from qlora_dist.vision.files import ImageStoreWriter, fingerprint_image_files
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

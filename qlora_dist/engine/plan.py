@@ -26,6 +26,7 @@ from qlora_dist.config.model import (
     StrategyTraits,
 )
 from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.data.images import ImageInfo
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.checks.kernels import choose_kernels, find_kv_cache_fault
 from qlora_dist.engine.checks.small_model import TinyModelCopy, min_representative_blocks
@@ -55,7 +56,6 @@ from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import WeightFiles, native_4bit_format
 from qlora_dist.runtime.device import Device
 from qlora_dist.vision.encoder import with_image_sizes
-from qlora_dist.vision.files import ImageInfo
 
 logger = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from qlora_dist.data.batch import MicroBatchLimit, split_into_micro_batches
 from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.data.images import image_keys_in
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.engine.forward import BALANCE, LogProbModel, MicroBatch
 from qlora_dist.generation import DecodingPlan, TokenSelector, generate_tokens, greedy
 from qlora_dist.losses.base import ExampleGroup, Objective
 from qlora_dist.models.quant_formats import DequantCacheLevel, set_dequant_cache
 from qlora_dist.runtime.launch import StopRequested
-from qlora_dist.vision.files import image_keys_in
 
 logger = logging.getLogger(__name__)
 

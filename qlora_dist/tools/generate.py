@@ -18,7 +18,9 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.eval_prompts import merge_output_columns
 from qlora_dist.data.file_plan import PromptRow
 from qlora_dist.data.framing import read_formatted_prompts, select_prompt_format, source_formats
+from qlora_dist.data.images import ImageIndex, decode_with_images
 from qlora_dist.data.parse.columns import unsupported_media_error
+from qlora_dist.data.parse.images import without_embedded_files
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import image_rules
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
@@ -33,9 +35,7 @@ from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_step
 from qlora_dist.models.source import open_model
 from qlora_dist.vision.encoder import ImageSource
-from qlora_dist.vision.files import decode_with_images
-from qlora_dist.vision.processor import ImageIndex, load_image_processor
-from qlora_dist.vision.rows import without_embedded_files
+from qlora_dist.vision.processor import load_image_processor
 
 logger = logging.getLogger(__name__)
 

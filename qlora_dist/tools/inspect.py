@@ -23,11 +23,9 @@ from qlora_dist.data.prepare import (
     PreparedData,
     decode_supervised_spans,
     example_title,
-    format_data_summary,
-    histogram_lines,
     prepare_data,
 )
-from qlora_dist.data.summary import dataset_warnings
+from qlora_dist.data.summary import dataset_warnings, format_data_summary, histogram_lines
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.runtime.logs import escape_control_chars, shows_progress_bars

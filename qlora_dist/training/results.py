@@ -19,11 +19,12 @@ from qlora_dist.checkpoint.migrate import TrainingState
 from qlora_dist.checkpoint.write import write_adapter, write_full_model
 from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.cache import ImageStore
 from qlora_dist.data.framing import chat_templates_to_save
-from qlora_dist.data.prepare import format_data_summary
+from qlora_dist.data.images import decode_with_images
 from qlora_dist.data.render.examples import check_saved_tokenizer
 from qlora_dist.data.render.prompt_format import decode_completion
-from qlora_dist.data.summary import dataset_warnings
+from qlora_dist.data.summary import dataset_warnings, format_data_summary
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.eval.eval_set import (
@@ -50,7 +51,6 @@ from qlora_dist.training.report import (
     SampleComparison,
     model_card,
 )
-from qlora_dist.vision.files import ImageStore, decode_with_images
 
 logger = logging.getLogger(__name__)
 

@@ -23,7 +23,8 @@ from torch import Tensor, nn, uint8
 from transformers import PreTrainedModel
 
 from qlora_dist.config.data import DataSettings
-from qlora_dist.data.cache import cache_key, cache_root
+from qlora_dist.data.cache import ImageStore, cache_key, cache_root
+from qlora_dist.data.images import ImageInfo, load_verified_image
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
@@ -37,7 +38,6 @@ from qlora_dist.models.patching import FusedLayerConfig, fuse_frozen_layers
 from qlora_dist.models.skeleton import find_decoder, is_adapter_tensor
 from qlora_dist.models.weight_files import WeightFiles
 from qlora_dist.runtime.host_memory import format_bytes
-from qlora_dist.vision.files import ImageInfo, ImageStore, load_verified_image
 from qlora_dist.vision.processor import VISION_FAMILIES, LazyImageProcessor, bidirectional_image_layers
 
 logger = logging.getLogger(__name__)

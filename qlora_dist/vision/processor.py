@@ -8,43 +8,17 @@ import inspect
 import json
 import logging
 import math
-import os
 import sys
 import tempfile
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from qlora_dist.data.parse.preferences import RejectedImagesRow
-from qlora_dist.data.parse.values import BadRow, column_key
-from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer, TokenizedTexts
 from qlora_dist.errors import InputError
 from qlora_dist.models.source import ModelSource
 from qlora_dist.runtime.files import json_bytes
-from qlora_dist.vision.files import (
-    IMAGE_MARKER,
-    ImageFileResolver,
-    ImageInfo,
-    ImageReference,
-    decode_image,
-    hash_image,
-    image_marker,
-    missing_image_error,
-    read_image_bytes,
-)
-from qlora_dist.vision.rows import (
-    THOUSANDTHS,
-    BoxConverter,
-    BoxCoordinateSpace,
-    insert_image_markers,
-    split_pair_images,
-)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -59,10 +33,6 @@ BidirectionalLayers = Literal["no layer", "windowed layers", "every layer"]
 _PREPROCESSOR_CONFIG = "preprocessor_config.json"
 _PROCESSOR_CONFIG = "processor_config.json"
 _INSTALL_VISION_HINT = 'Run `pip install "qlora-dist[vision]"`.'
-
-_LAYOUT_CACHE_SIZE = 1024
-ImageTokenLayout = tuple[str, int, tuple[int, ...], int, tuple[int, int]]
-"""An image's text, and the fields of its `ImageInfo` after the path."""
 
 
 def _limit_image_tiles(settings: ProcessorSettings, pixels: int) -> ProcessorSettings:
@@ -314,136 +284,3 @@ def load_image_processor(
     return LazyImageProcessor(
         source.settings.base_model, source.config, tokenizer, files, max_pixels, template
     )
-
-
-class ImageProcessorProtocol(Protocol):
-    """What the data layer needs of a model's processor."""
-
-    own_template: str | None
-
-    @property
-    def placeholder_id(self) -> int: ...
-    @property
-    def frame_ids(self) -> list[int]: ...
-    @property
-    def written_token(self) -> str | None: ...
-    @property
-    def identity(self) -> list[object]: ...
-    def require_libraries(self) -> None: ...
-    def measure(self, width: int, height: int) -> ImageTokenLayout: ...
-    def box_extent(self, grid: tuple[int, ...]) -> tuple[int, int] | None: ...
-
-
-@dataclass(frozen=True, eq=False)
-class ImageReadOptions:
-    """How a run reads images."""
-
-    processor: ImageProcessorProtocol
-    shelf: ImageFileResolver
-    box_units: str | None = None
-    is_lenient: bool = False
-    """Whether an older run goes on, which left boxes alone, and gave both sides of a pair the same images."""
-
-    @functools.lru_cache(_LAYOUT_CACHE_SIZE)  # noqa: B019
-    def measure(self, width: int, height: int) -> ImageTokenLayout:
-        return self.processor.measure(width, height)
-
-
-@dataclass
-class ImageIndex:
-    """The images that have been seen in some rows."""
-
-    rules: ImageReadOptions
-    images: dict[int, ImageInfo] = field(default_factory=dict)
-    looked_for: dict[str, None] = field(default_factory=dict)
-    """The files, found or not: as a row names them, or on the shelf."""
-    _texts: dict[int, str] = field(default_factory=dict)
-    _frames: dict[str, BoxCoordinateSpace] = field(default_factory=dict)  # by mark
-
-    def take(
-        self, row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], folder: Path
-    ) -> dict[str, object]:
-        """The row with a mark for each image. See `insert_image_markers`."""
-        texts = list(texts)
-        if self.rules.is_lenient:
-            return insert_image_markers(row, texts, ignored, functools.partial(self.mark_of, folder=folder))
-        row, rejected = split_pair_images(row, texts, ignored)
-        marked = self._take(row, texts, ignored, folder)
-        return marked | {
-            name: RejectedImagesRow(self._take(it, texts, ignored, folder)) for name, it in rejected.items()
-        }
-
-    def _take(
-        self, row: Mapping[str, object], texts: list[str], ignored: Collection[str], folder: Path
-    ) -> dict[str, object]:
-        frames = []
-
-        def mark_of(reference: ImageReference) -> str:
-            frames.append(self._frames[found := self.mark_of(reference, folder)])
-            return found
-
-        marked = insert_image_markers(row, texts, ignored, mark_of)
-        columns = [name for name in marked if column_key(name) in texts]
-        return BoxConverter(frames, self.rules.box_units).settled(marked, columns)
-
-    def mark_of(self, reference: ImageReference, folder: Path) -> str:
-        self.rules.processor.require_libraries()
-        path = self.rules.shelf.locate(reference, folder)
-        is_shelved = path.parent == self.rules.shelf.folder
-        self.looked_for[str(path if is_shelved else reference)] = None
-        if isinstance(reference, str) and not os.path.isfile(path):  # noqa: PTH113
-            raise missing_image_error(path, reference, folder)
-        content = read_image_bytes(path)
-        if (key := hash_image(content)) not in self.images:
-            name = "in the row" if is_shelved else str(path)
-            size = decode_image(content, name).size
-            try:
-                self._texts[key], tokens, grid, pixel_values, margins = self.rules.measure(*size)
-                if not tokens:
-                    raise ValueError("it gets no tokens")
-            except (ValueError, ZeroDivisionError) as error:
-                raise BadRow(
-                    f"The model's processor can't take the image {name}, of {size[0]} x {size[1]}: {error}.",
-                    "Crop or pad it.",
-                ) from None
-            self.images[key] = ImageInfo(path, tokens, grid, pixel_values, margins)
-            self._frames[image_marker(key)] = BoxCoordinateSpace(
-                size, self.rules.processor.box_extent(grid) or THOUSANDTHS
-            )
-        return image_marker(key)
-
-    def encode(self, vocabulary: SpanTokenizer, texts: list[RenderedText]) -> TokenizedTexts:
-        """Like `SpanTokenizer.encode`. With any image the ids are int64, and its key stands for each placeholder."""
-        keys = [int(key) for it in texts for key in IMAGE_MARKER.findall(it.text)] if self.images else []
-        if not keys:
-            return vocabulary.encode(texts)
-        tokens = vocabulary.encode(list(map(self._expanded, texts)))
-        ids = tokens.ids.astype(np.int64)
-        has_image = np.repeat([bool(IMAGE_MARKER.search(it.text)) for it in texts], tokens.lengths)
-        places = np.flatnonzero(has_image & (ids == self.rules.processor.placeholder_id))
-        wanted = np.repeat(keys, [self.images[key].tokens for key in keys])
-        if len(places) != len(wanted):
-            raise InputError(
-                f"The tokenizer gives {len(places):,} image tokens where the processor has {len(wanted):,}.",
-                "Use the model's own tokenizer, and keep the image's token out of the rows' text.",
-            )
-        ids[places] = wanted
-        frames = [] if self.rules.is_lenient else self.rules.processor.frame_ids
-        return tokens._replace(ids=ids, mask=tokens.mask & ~np.isin(ids, frames))
-
-    def _expanded(self, marked: RenderedText) -> RenderedText:
-        """With each image's own text, none of which is supervised."""
-        matches = list(IMAGE_MARKER.finditer(marked.text))
-        starts = [match.start() for match in matches]
-        shifts = [0, *accumulate(len(self._texts[int(match[1])]) - len(match[0]) for match in matches)]
-
-        def moved(position: int) -> int:
-            return position + shifts[bisect_left(starts, position)]
-
-        spans: list[tuple[int, int]] = []
-        for start, end in marked.supervised:
-            inside = [edge for match in matches if start <= match.start() < end for edge in match.span()]
-            edges = list(map(moved, (start, *inside, end)))
-            spans += zip(edges[::2], edges[1::2], strict=True)
-        text = IMAGE_MARKER.sub(lambda match: self._texts[int(match[1])], marked.text)
-        return RenderedText(text, [it for it in spans if it[0] < it[1]], list(map(moved, marked.cuts)))

@@ -18,6 +18,7 @@ from PIL import Image
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.training import ObjectiveSettings
+from qlora_dist.data import images as files
 from qlora_dist.data.batch import count_prefix_tree_tokens
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.errors import InputError
@@ -25,7 +26,6 @@ from qlora_dist.losses.base import ReferenceLogProbs
 from qlora_dist.losses.dpo import DPOObjective
 from qlora_dist.models.source import open_model
 from qlora_dist.python_args import save_in_memory_datasets
-from qlora_dist.vision import files
 from qlora_dist.vision.processor import load_image_processor
 from tests import tiny
 from tests.data.runs import DATE, assistant, user

@@ -24,6 +24,7 @@ from qlora_dist.data.parse.columns import (
     may_leak_answer,
 )
 from qlora_dist.data.parse.conversation import SYSTEM_COLUMNS, is_context_column, prompt_columns
+from qlora_dist.data.parse.images import IMAGE_MARKER_START
 from qlora_dist.data.parse.labels import (
     CHOSEN_COLUMNS,
     QUALITY_COLUMNS,
@@ -41,7 +42,6 @@ from qlora_dist.data.parse.shapes import (
     RowSchema,
 )
 from qlora_dist.data.parse.values import BadRow, as_json_objects, column_key
-from qlora_dist.vision.files import IMAGE_MARKER_START
 
 _PAIR_COLUMNS = (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)
 _FEEDBACK_COLUMNS = frozenset((*QUALITY_COLUMNS, *_PAIR_COLUMNS))

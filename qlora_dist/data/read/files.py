@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from qlora_dist.data.parse.columns import is_empty, is_image_column
+from qlora_dist.data.parse.images import has_grounding_tags
 from qlora_dist.data.parse.labels import REJECTED_COLUMNS
 from qlora_dist.data.parse.messages import canonical_role, is_message, is_openai_response_item
 from qlora_dist.data.parse.preferences import split_off_last_completion
@@ -23,7 +24,6 @@ from qlora_dist.data.read.json_rows import (
 from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, check_text_file_is_prose, read_text_rows
 from qlora_dist.data.read.tables import decode_class_labels, read_csv_rows
 from qlora_dist.errors import InputError
-from qlora_dist.vision.rows import has_grounding_tags
 
 Values = dict[str, Any]
 

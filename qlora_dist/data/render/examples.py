@@ -15,7 +15,9 @@ import xxhash
 
 from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE
 from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.images import ImageIndex, ImageInfo, ImageReadOptions
 from qlora_dist.data.parse.columns import ColumnUsage
+from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
 from qlora_dist.data.parse.unread import ColumnAuditor
 from qlora_dist.data.parse.values import BadRow, Row
 from qlora_dist.data.render.prompt_format import (
@@ -24,16 +26,8 @@ from qlora_dist.data.render.prompt_format import (
     refuse_images_outside_chat,
 )
 from qlora_dist.data.render.template import with_fixed_date, without_spaces
-from qlora_dist.data.render.tokens import (
-    RenderedText,
-    SpanTokenizer,
-    TokenizedTexts,
-    drop_broken_pairs,
-    read_pretokenized_row,
-)
+from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer, TokenizedTexts, read_pretokenized_row
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import IMAGE_MARKER, IMAGE_MARKER_START, ImageInfo
-from qlora_dist.vision.processor import ImageIndex, ImageReadOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -234,7 +228,9 @@ class RowTokenizer:
                     raise row.values
                 values = row.values
                 if image_index:
-                    values = image_index.take(values, plan.text_columns, hints.ignored, chunk.folder)
+                    values = image_index.mark_row_images(
+                        values, plan.text_columns, hints.ignored, chunk.folder
+                    )
                 if plan.preferences:
                     own, verdicts = self._sides(values, plan, accounts)
                 else:
@@ -261,7 +257,7 @@ class RowTokenizer:
         def answer_ends(number: int, mask: np.ndarray) -> np.ndarray:
             if has_text and self.completion_only is False:
                 marked = examples[number]
-                mask = self.formatter.encode(
+                mask = self.formatter.vocabulary.encode(
                     [marked._replace(supervised=marked.answer_spans)], image_index
                 ).mask
             ends = np.flatnonzero(mask & ~np.append(mask[1:], False)) + 1
@@ -345,7 +341,7 @@ class RowTokenizer:
         vocabulary = self.formatter.vocabulary
         if lost := vocabulary.lost_characters(IMAGE_MARKER.sub("", "".join(it.text for it in texts))):
             counts["lost_characters"] += sum(not lost.isdisjoint(it.text) for it in texts)
-        tokens = self.formatter.encode(texts, image_index)
+        tokens = vocabulary.encode(texts, image_index)
         if (highest := tokens.ids.max(initial=0)) >= self.vocab_size:
             raise InputError(
                 f"The tokenizer gave the id {highest}, "
@@ -456,3 +452,44 @@ def _apply_length_limit(
     counts["overlong"] += len(overlong_rows)
     counts["lost_answers"] += len(losing_rows)
     return tokens.ids[keep], tokens.mask[keep], np.array(records, EXAMPLE_INDEX_DTYPE)
+
+
+def drop_broken_pairs(
+    tokens: TokenizedTexts, limit: int | None, overlong: str, counts: Counter[str]
+) -> tuple[TokenizedTexts, np.ndarray]:
+    """Of chosen and rejected examples in turn. Returns those that stay, and for each example whether it does."""
+    bounds = tokens.lengths.cumsum()[:-1]
+    ids, masks = (np.split(it, bounds) for it in (tokens.ids, tokens.mask))
+    keep = np.zeros(len(tokens.lengths), bool)
+    for first in range(0, len(keep), 2):
+        pair = slice(first, first + 2)
+        fate = _pair_drop_reason(ids[pair], masks[pair], limit, overlong)
+        keep[pair] = fate is None
+        if fate:
+            counts[fate] += 1
+        if fate and fate != "nothing_to_learn":
+            counts["overlong"] += 1
+            counts["lost_answers"] += 1
+            counts["cut_tokens"] += int(tokens.lengths[pair].sum())
+            counts["cut_supervised_tokens"] += sum(int(mask[1:].sum()) for mask in masks[pair])
+    kept = np.repeat(keep, tokens.lengths)
+    return TokenizedTexts(tokens.ids[kept], tokens.mask[kept], tokens.lengths[keep]), keep
+
+
+def _pair_drop_reason(
+    ids: list[np.ndarray], masks: list[np.ndarray], limit: int | None, overlong: str
+) -> str | None:
+    """Why the pair is dropped, as the summary counts it."""
+    if not all(mask[1:].any() for mask in masks):
+        return "nothing_to_learn"
+    if limit is None or max(map(len, ids)) <= limit:
+        return None
+    if overlong == "drop":
+        return "drop"
+    if overlong == "whole_answers":
+        return "drop" if any(mask[limit:].any() for mask in masks) else None
+    if not all(mask[1:limit].any() for mask in masks):
+        return "answer_cut_away"
+    chosen, rejected = ids
+    are_alike_once_cut = np.array_equal(chosen[:limit], rejected[:limit])
+    return "difference_cut_away" if are_alike_once_cut and not np.array_equal(chosen, rejected) else None

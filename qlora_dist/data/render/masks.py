@@ -10,6 +10,7 @@ from functools import cached_property
 
 from qlora_dist.config.data import RESERVED_TEMPLATE_VARIABLES
 from qlora_dist.data.parse.conversation import Conversation
+from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
 from qlora_dist.data.parse.messages import Message
 from qlora_dist.data.parse.values import MAX_ROW_CHARACTERS, BadRow, as_text
 from qlora_dist.data.render.template import (
@@ -41,7 +42,6 @@ from qlora_dist.data.render.turns import (
     unprovable,
 )
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import IMAGE_MARKER, IMAGE_MARKER_START
 
 _ROLE_TEXTS = {"user": "a user's message", "tool": "a tool's result", "assistant": "an earlier answer"}
 _SYSTEM_TEXT = "the system prompt"

@@ -19,6 +19,7 @@ from qlora_dist.config.data import (
     unescape_newlines,
 )
 from qlora_dist.config.flags import split_comma_list
+from qlora_dist.data.images import ImageIndex
 from qlora_dist.data.parse.columns import ColumnUsage, canonical_name
 from qlora_dist.data.parse.conversation import (
     Conversation,
@@ -27,6 +28,7 @@ from qlora_dist.data.parse.conversation import (
     row_has_messages,
     text_around_question,
 )
+from qlora_dist.data.parse.images import IMAGE_MARKER_START
 from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
 from qlora_dist.data.parse.shapes import SCHEMA_FIX, ColumnHints, RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow, as_text, column_key
@@ -36,11 +38,8 @@ from qlora_dist.data.render.tokens import (
     PlainTextRenderer,
     RenderedText,
     SpanTokenizer,
-    TokenizedTexts,
     read_pretokenized_row,
 )
-from qlora_dist.vision.files import IMAGE_MARKER_START
-from qlora_dist.vision.processor import ImageIndex
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -305,7 +304,7 @@ class PromptRenderer:
         if shape.kind == "token ids":
             ids, mask = read_pretokenized_row(values, 2**32, None)
             return ids[: mask.argmax() or len(ids)].tolist()
-        return self.encode([self.prompt_text(prompt)], image_index).ids.tolist()
+        return self.vocabulary.encode([self.prompt_text(prompt)], image_index).ids.tolist()
 
     def plain_messages(self, prompt: Prompt, *, is_chat: bool) -> list[dict[str, str]] | None:
         """What a client sends for a prompt. None if that takes more than roles and texts, or another format."""
@@ -364,9 +363,6 @@ class PromptRenderer:
             marked = RenderedText(self.text.around_answer(values, shape, style)[0], [], [])
         refuse_images_outside_chat(marked.text, style)
         return marked
-
-    def encode(self, texts: list[RenderedText], image_index: ImageIndex | None) -> TokenizedTexts:
-        return image_index.encode(self.vocabulary, texts) if image_index else self.vocabulary.encode(texts)
 
     def split_last_answer(
         self, values: dict[str, object], shape: RowSchema, style: str

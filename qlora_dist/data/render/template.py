@@ -12,10 +12,10 @@ from typing import Any
 
 import jinja2
 
+from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
 from qlora_dist.data.parse.messages import REASONING_KEYS, Message
 from qlora_dist.data.parse.values import BadRow, VerbatimFloat
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import IMAGE_MARKER, IMAGE_MARKER_START
 
 OPEN_TAG = "<think>"
 CLOSE_TAG = "</think>"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 from unicodedata import normalize
@@ -17,6 +17,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 from qlora_dist.config.data import parse_format_string
 from qlora_dist.config.model import TRAINED_TOKENS_CONFIG_KEY
 from qlora_dist.data.cache import IGNORE_LABEL
+from qlora_dist.data.images import ImageIndex
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.conversation import (
     SYSTEM_COLUMNS,
@@ -27,6 +28,7 @@ from qlora_dist.data.parse.conversation import (
     read_system_prompt,
     text_around_question,
 )
+from qlora_dist.data.parse.images import IMAGE_MARKER
 from qlora_dist.data.parse.messages import read_tools
 from qlora_dist.data.parse.shapes import MASK_COLUMNS, RowSchema
 from qlora_dist.data.parse.values import BadRow, column_key, parse_json
@@ -137,10 +139,32 @@ class SpanTokenizer:
             self._survives[character] = normalize("NFKD", character).strip() in normalize("NFKD", back)
         return {character for character in characters if not self._survives[character]}
 
-    def encode(self, texts: list[RenderedText]) -> TokenizedTexts:
-        """The ids of all the texts, with the tokens that touch a supervised span marked."""
+    def encode(self, texts: list[RenderedText], image_index: ImageIndex | None = None) -> TokenizedTexts:
+        """Tokenises the texts, and supervises the tokens that touch a supervised span.
+
+        With any image the ids are int64, and the image's key stands for each of its placeholders.
+        """
+        if image_index and image_index.images and any(IMAGE_MARKER.search(it.text) for it in texts):
+            return self._encode_with_images(texts, image_index)
         parts = [self._encode_batch(batch) for batch in _batch_by_characters(texts)]
         return TokenizedTexts(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _encode_with_images(self, texts: list[RenderedText], image_index: ImageIndex) -> TokenizedTexts:
+        rules = image_index.rules
+        keys = [int(key) for it in texts for key in IMAGE_MARKER.findall(it.text)]
+        tokens = self.encode([_expand_image_markers(it, image_index.token_texts) for it in texts])
+        ids = tokens.ids.astype(np.int64)
+        has_image = np.repeat([bool(IMAGE_MARKER.search(it.text)) for it in texts], tokens.lengths)
+        places = np.flatnonzero(has_image & (ids == rules.processor.placeholder_id))
+        wanted = np.repeat(keys, [image_index.images[key].tokens for key in keys])
+        if len(places) != len(wanted):
+            raise InputError(
+                f"The tokenizer gives {len(places):,} image tokens where the processor has {len(wanted):,}.",
+                "Use the model's own tokenizer, and keep the image's token out of the rows' text.",
+            )
+        ids[places] = wanted
+        delimiters = [] if rules.is_lenient else rules.processor.frame_ids
+        return tokens._replace(ids=ids, mask=tokens.mask & ~np.isin(ids, delimiters))
 
     def _encode_batch(self, texts: list[RenderedText]) -> TokenizedTexts:
         cut = _TOKEN_BOUNDARY if self._cuts_cleanly else ""
@@ -231,6 +255,24 @@ class SpanTokenizer:
         return backend
 
 
+def _expand_image_markers(rendered: RenderedText, token_texts: Mapping[int, str]) -> RenderedText:
+    """Replaces each image marker with the text of the image's tokens, none of which is supervised."""
+    matches = list(IMAGE_MARKER.finditer(rendered.text))
+    starts = [match.start() for match in matches]
+    shifts = [0, *accumulate(len(token_texts[int(match[1])]) - len(match[0]) for match in matches)]
+
+    def moved(position: int) -> int:
+        return position + shifts[bisect_left(starts, position)]
+
+    spans: list[tuple[int, int]] = []
+    for start, end in rendered.supervised:
+        inside = [edge for match in matches if start <= match.start() < end for edge in match.span()]
+        edges = list(map(moved, (start, *inside, end)))
+        spans += zip(edges[::2], edges[1::2], strict=True)
+    text = IMAGE_MARKER.sub(lambda match: token_texts[int(match[1])], rendered.text)
+    return RenderedText(text, [it for it in spans if it[0] < it[1]], list(map(moved, rendered.cuts)))
+
+
 def _batch_by_characters(texts: list[RenderedText]) -> Iterator[list[RenderedText]]:
     start = size = 0
     for index, marked in enumerate(texts):
@@ -245,47 +287,6 @@ def _batch_by_characters(texts: list[RenderedText]) -> Iterator[list[RenderedTex
 def literals_regex(strings: list[str]) -> re.Pattern[str]:
     """A pattern that matches the longest of the strings, or nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
-
-
-def drop_broken_pairs(
-    tokens: TokenizedTexts, limit: int | None, overlong: str, counts: Counter[str]
-) -> tuple[TokenizedTexts, np.ndarray]:
-    """Of chosen and rejected examples in turn. Returns those that stay, and for each example whether it does."""
-    bounds = tokens.lengths.cumsum()[:-1]
-    ids, masks = (np.split(it, bounds) for it in (tokens.ids, tokens.mask))
-    keep = np.zeros(len(tokens.lengths), bool)
-    for first in range(0, len(keep), 2):
-        pair = slice(first, first + 2)
-        fate = _pair_drop_reason(ids[pair], masks[pair], limit, overlong)
-        keep[pair] = fate is None
-        if fate:
-            counts[fate] += 1
-        if fate and fate != "nothing_to_learn":
-            counts["overlong"] += 1
-            counts["lost_answers"] += 1
-            counts["cut_tokens"] += int(tokens.lengths[pair].sum())
-            counts["cut_supervised_tokens"] += sum(int(mask[1:].sum()) for mask in masks[pair])
-    kept = np.repeat(keep, tokens.lengths)
-    return TokenizedTexts(tokens.ids[kept], tokens.mask[kept], tokens.lengths[keep]), keep
-
-
-def _pair_drop_reason(
-    ids: list[np.ndarray], masks: list[np.ndarray], limit: int | None, overlong: str
-) -> str | None:
-    """Why the pair is dropped, as the summary counts it."""
-    if not all(mask[1:].any() for mask in masks):
-        return "nothing_to_learn"
-    if limit is None or max(map(len, ids)) <= limit:
-        return None
-    if overlong == "drop":
-        return "drop"
-    if overlong == "whole_answers":
-        return "drop" if any(mask[limit:].any() for mask in masks) else None
-    if not all(mask[1:limit].any() for mask in masks):
-        return "answer_cut_away"
-    chosen, rejected = ids
-    are_alike_once_cut = np.array_equal(chosen[:limit], rejected[:limit])
-    return "difference_cut_away" if are_alike_once_cut and not np.array_equal(chosen, rejected) else None
 
 
 def read_pretokenized_row(

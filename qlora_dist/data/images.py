@@ -11,7 +11,6 @@ import datetime
 import decimal
 import functools
 import io
-import json
 import os
 import re
 import shlex
@@ -20,29 +19,32 @@ import urllib.parse
 import urllib.request
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from http.client import HTTPException
 from itertools import groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 
-from qlora_dist.data.parse.values import BadRow
+from qlora_dist.data.parse.images import (
+    THOUSANDTHS,
+    BoxConverter,
+    BoxCoordinateSpace,
+    ImageReference,
+    insert_image_markers,
+    split_pair_images,
+)
+from qlora_dist.data.parse.preferences import RejectedImagesRow
+from qlora_dist.data.parse.values import BadRow, column_key
 from qlora_dist.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from transformers import PreTrainedTokenizerBase
 
-# Between two noncharacters, which Unicode reserves for a program's own use.
-IMAGE_MARKER = re.compile("\ufdd5(-[0-9]+)\ufdd6")
-IMAGE_MARKER_START = "\ufdd5"
-
-ImageReference = str | bytes
-"""A path, a web address, a data URL, base64, or a file's content."""
 
 MAX_PIXELS = 100_000_000
 MAX_FILE_BYTES = 256 << 20
@@ -53,21 +55,10 @@ _FETCH_SECONDS = 30
 _FOLDERS_TRIED = 50
 _THUMBNAIL_SIZE = (240, 240)
 
-FIRST_STORED_IMAGE_ID = 2**31
-"""In a stored id from here on, the rest is an image's place in the table."""
-_TABLE_FILE = "images.table"
-_PATHS_FILE = "images.paths"
-_LOOKED_FOR_FILE = "images.jsonl"
-_IMAGE_RECORD_DTYPE = np.dtype(
-    [
-        ("key", np.int64),
-        ("tokens", np.int64),
-        ("grid", np.int64, 3),
-        ("pixel_values", np.int64),
-        ("margins", np.int64, 2),
-        ("path", np.int64, 2),
-    ]
-)
+
+_LAYOUT_CACHE_SIZE = 1024
+ImageTokenLayout = tuple[str, int, tuple[int, ...], int, tuple[int, int]]
+"""An image's text, and the fields of its `ImageInfo` after the path."""
 
 
 def hash_image(content: bytes) -> int:
@@ -274,127 +265,6 @@ class ImageInfo(NamedTuple):
     """How many tokens frame it before its first placeholder, and after its last."""
 
 
-class ImageStore(Mapping[int, ImageInfo]):
-    """By key, memory-mapped."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        has_any = (folder / _TABLE_FILE).exists()
-        self.table = (
-            np.memmap(folder / _TABLE_FILE, _IMAGE_RECORD_DTYPE, "r")
-            if has_any
-            else np.zeros(0, _IMAGE_RECORD_DTYPE)
-        )
-        self._keys, self._places = np.unique(self.table["key"], return_index=True)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def __iter__(self) -> Iterator[int]:
-        return map(int, self._keys)
-
-    def __getitem__(self, key: int) -> ImageInfo:
-        place = np.searchsorted(self._keys, key)
-        if place == len(self._keys) or self._keys[place] != key:
-            raise KeyError(key)
-        record = self.table[self._places[place]]
-        with (self._folder / _PATHS_FILE).open("rb") as paths:
-            paths.seek(record["path"][0])
-            path = Path(os.fsdecode(paths.read(record["path"][1])))
-        return ImageInfo(
-            path,
-            int(record["tokens"]),
-            tuple(record["grid"].tolist()),
-            int(record["pixel_values"]),
-            tuple(record["margins"].tolist()),
-        )
-
-    def paths(self, ids: np.ndarray) -> list[Path]:
-        """Of the images that `ids` have, in order, and as often as each is shown."""
-        keys = ids[ids < 0]
-        paths = []
-        while len(keys):
-            image = self[int(keys[0])]
-            paths.append(image.path)
-            keys = keys[image.tokens :]
-        return paths
-
-    def covered(self, ids: np.ndarray) -> np.ndarray:
-        """Returns which of `ids` belong to an image: its placeholders, and the tokens around and between them."""
-        covered, places = np.zeros(len(ids), bool), np.flatnonzero(ids < 0)
-        while len(places):
-            image = self[int(ids[places[0]])]
-            own, places = places[: image.tokens], places[image.tokens :]
-            before, after = image.margins
-            covered[max(own[0] - before, 0) : own[-1] + 1 + after] = True
-        return covered
-
-    def thumbnails(self, ids: Sequence[int]) -> list[str]:
-        """Data URLs of the images that `ids` have."""
-        return [shown for key in image_keys_in(ids) if (shown := thumbnail_data_url(self[key].path, key))]
-
-    def with_keys(self, stored: np.ndarray) -> np.ndarray:
-        """Stored ids as an example's."""
-        ids = np.array(stored, np.int64)
-        if len(self.table):
-            is_image = ids >= FIRST_STORED_IMAGE_ID
-            ids[is_image] = self.table["key"][ids[is_image] - FIRST_STORED_IMAGE_ID]
-        return ids
-
-
-class ImageStoreWriter:
-    """Appends to an entry's files, so that nothing grows in memory."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._count = 0
-
-    def stored(self, ids: np.ndarray, images: Mapping[int, ImageInfo]) -> np.ndarray:
-        """Add the images that `ids` have, and return the ids as they are stored."""
-        is_image = ids < 0
-        if not is_image.any():
-            return ids.astype(np.uint32, copy=False)
-        keys, numbers = np.unique(ids[is_image], return_inverse=True)
-        with (
-            (self._folder / _TABLE_FILE).open("ab") as table,
-            (self._folder / _PATHS_FILE).open("ab") as paths,
-        ):
-            for key in keys.tolist():
-                path, *sizes = images[key]
-                span = (paths.tell(), paths.write(os.fsencode(path)))
-                table.write(np.array((key, *sizes, span), _IMAGE_RECORD_DTYPE).tobytes())
-        stored = ids.astype(np.uint32)
-        stored[is_image] = FIRST_STORED_IMAGE_ID + self._count + numbers
-        self._count += len(keys)
-        return stored
-
-    def note_looked_for(self, data_file: int, references: Iterable[str]) -> None:
-        if listed := list(references):
-            with (self._folder / _LOOKED_FOR_FILE).open("a") as file:
-                print(json.dumps([data_file, listed]), file=file)
-
-
-def fingerprint_image_files(entry: Path, folders: Sequence[Path], shelf: ImageFileResolver) -> str | None:
-    """Changes when an image that the entry looked for is changed, moved, added or removed. None if it has none.
-
-    `folders` are those of the data files. Hashing every image at every start would take too long.
-    """
-    if not (entry / _LOOKED_FOR_FILE).exists():
-        return None
-    stamp = xxhash.xxh3_128()
-    with (entry / _LOOKED_FOR_FILE).open() as lines:
-        for data_file, references in map(json.loads, lines):
-            for path in (shelf.locate(reference, folders[data_file]) for reference in references):
-                try:
-                    status = path.stat()
-                    # A file on the shelf is named by its content, and may be written anew.
-                    state = (status.st_size, path.parent == shelf.folder or status.st_mtime_ns)
-                except (OSError, ValueError):
-                    state = (-1, 0)
-                stamp.update(repr((path, state)).encode(errors="backslashreplace"))
-    return stamp.hexdigest()
-
-
 def images_to_data_urls(given: object) -> object:
     """What --image takes, with a data URL in place of each image in memory."""
     if isinstance(given, list | tuple):
@@ -441,3 +311,102 @@ def _encode_png(image: Any) -> bytes:
     except OSError as error:
         raise ValueError(f"its image is broken ({error})") from None
     return buffer.getvalue()
+
+
+class ImageProcessorProtocol(Protocol):
+    """What the data layer needs of a model's processor."""
+
+    own_template: str | None
+
+    @property
+    def placeholder_id(self) -> int: ...
+    @property
+    def frame_ids(self) -> list[int]: ...
+    @property
+    def written_token(self) -> str | None: ...
+    @property
+    def identity(self) -> list[object]: ...
+    def require_libraries(self) -> None: ...
+    def measure(self, width: int, height: int) -> ImageTokenLayout: ...
+    def box_extent(self, grid: tuple[int, ...]) -> tuple[int, int] | None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class ImageReadOptions:
+    """How a run reads images."""
+
+    processor: ImageProcessorProtocol
+    shelf: ImageFileResolver
+    box_units: str | None = None
+    is_lenient: bool = False
+    """Whether an older run goes on, which left boxes alone, and gave both sides of a pair the same images."""
+
+    @functools.lru_cache(_LAYOUT_CACHE_SIZE)  # noqa: B019
+    def measure(self, width: int, height: int) -> ImageTokenLayout:
+        return self.processor.measure(width, height)
+
+
+@dataclass
+class ImageIndex:
+    """The images that have been seen in some rows."""
+
+    rules: ImageReadOptions
+    images: dict[int, ImageInfo] = field(default_factory=dict)
+    looked_for: dict[str, None] = field(default_factory=dict)
+    """The files, found or not: as a row names them, or on the shelf."""
+    token_texts: dict[int, str] = field(default_factory=dict)
+    """For each image, the text of the tokens that the processor gives it."""
+    _frames: dict[str, BoxCoordinateSpace] = field(default_factory=dict)  # by mark
+
+    def mark_row_images(
+        self, row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], folder: Path
+    ) -> dict[str, object]:
+        """The row with a mark for each image. See `insert_image_markers`."""
+        texts = list(texts)
+        if self.rules.is_lenient:
+            return insert_image_markers(row, texts, ignored, functools.partial(self.mark_of, folder=folder))
+        row, rejected = split_pair_images(row, texts, ignored)
+        marked = self._mark_images_and_boxes(row, texts, ignored, folder)
+        return marked | {
+            name: RejectedImagesRow(self._mark_images_and_boxes(it, texts, ignored, folder))
+            for name, it in rejected.items()
+        }
+
+    def _mark_images_and_boxes(
+        self, row: Mapping[str, object], texts: list[str], ignored: Collection[str], folder: Path
+    ) -> dict[str, object]:
+        frames = []
+
+        def mark_of(reference: ImageReference) -> str:
+            frames.append(self._frames[found := self.mark_of(reference, folder)])
+            return found
+
+        marked = insert_image_markers(row, texts, ignored, mark_of)
+        columns = [name for name in marked if column_key(name) in texts]
+        return BoxConverter(frames, self.rules.box_units).settled(marked, columns)
+
+    def mark_of(self, reference: ImageReference, folder: Path) -> str:
+        self.rules.processor.require_libraries()
+        path = self.rules.shelf.locate(reference, folder)
+        is_shelved = path.parent == self.rules.shelf.folder
+        self.looked_for[str(path if is_shelved else reference)] = None
+        if isinstance(reference, str) and not os.path.isfile(path):  # noqa: PTH113
+            raise missing_image_error(path, reference, folder)
+        content = read_image_bytes(path)
+        if (key := hash_image(content)) not in self.images:
+            name = "in the row" if is_shelved else str(path)
+            size = decode_image(content, name).size
+            try:
+                self.token_texts[key], tokens, grid, pixel_values, margins = self.rules.measure(*size)
+                if not tokens:
+                    raise ValueError("it gets no tokens")
+            except (ValueError, ZeroDivisionError) as error:
+                raise BadRow(
+                    f"The model's processor can't take the image {name}, of {size[0]} x {size[1]}: {error}.",
+                    "Crop or pad it.",
+                ) from None
+            self.images[key] = ImageInfo(path, tokens, grid, pixel_values, margins)
+            self._frames[image_marker(key)] = BoxCoordinateSpace(
+                size, self.rules.processor.box_extent(grid) or THOUSANDTHS
+            )
+        return image_marker(key)

@@ -15,7 +15,13 @@ from qlora_dist.data.parse.columns import (
 from qlora_dist.data.parse.conversation import cell_messages
 from qlora_dist.data.parse.values import BadRow, as_json_object, as_json_objects, column_key, parse_json
 from qlora_dist.errors import InputError
-from qlora_dist.vision.files import IMAGE_MARKER_START, ImageReference
+
+# Between two noncharacters, which Unicode reserves for a program's own use.
+IMAGE_MARKER = re.compile("\ufdd5(-[0-9]+)\ufdd6")
+IMAGE_MARKER_START = "\ufdd5"
+
+ImageReference = str | bytes
+"""A path, a web address, a data URL, base64, or a file's content."""
 
 Size = tuple[int, int]
 
