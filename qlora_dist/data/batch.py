@@ -48,18 +48,18 @@ class PrefixTree:
             first, stop, depth, parent = pending.pop()
             sequence = sequences[order[first]]
             if stop - first == 1:
-                tree.leaves[order[first]] = tree.add(sequence[depth:], parent)
+                tree.leaves[order[first]] = tree.add_segment(sequence[depth:], parent)
                 continue
             common = min(overlaps[first + 1 : stop])
             if common - depth >= MIN_SHARED_PREFIX:
-                parent = tree.add(sequence[depth:common], parent)
+                parent = tree.add_segment(sequence[depth:common], parent)
                 depth = common
             forks = [index for index in range(first + 1, stop) if overlaps[index] == common]
             branches = list(itertools.pairwise([first, *forks, stop]))
             pending += [(*branch, depth, parent) for branch in reversed(branches)]
         return tree
 
-    def add(self, tokens: np.ndarray, parent: int) -> int:
+    def add_segment(self, tokens: np.ndarray, parent: int) -> int:
         """Append a segment, and return its number."""
         self.tokens.append(tokens)
         self.parents.append(parent)
@@ -177,13 +177,13 @@ class _MicroBatchBin:
     rows: int = 0
     longest: int = 0
 
-    def join(self, other: "_MicroBatchBin", shared: int = 0) -> "_MicroBatchBin":
+    def merged_with(self, other: "_MicroBatchBin", shared: int = 0) -> "_MicroBatchBin":
         tokens = self.tokens + other.tokens - shared
         return _MicroBatchBin(
             self.groups + other.groups, tokens, self.rows + other.rows, max(self.longest, other.longest)
         )
 
-    def fits(self, limit: MicroBatchLimit) -> bool:
+    def fits_limit(self, limit: MicroBatchLimit) -> bool:
         tokens = self.rows * self.longest if limit.padded else self.tokens
         return len(self.groups) == 1 or (
             tokens <= limit.tokens and len(self.groups) <= (limit.examples or math.inf)
@@ -245,8 +245,8 @@ def _bundle_by_prefix(
     while first < len(neighbours):
         growing = [neighbours[first]]
         while (stop := first + len(growing)) < len(neighbours) and savings[stop]:
-            joined = growing[-1].join(neighbours[stop], savings[stop])
-            if not joined.fits(limit):
+            joined = growing[-1].merged_with(neighbours[stop], savings[stop])
+            if not joined.fits_limit(limit):
                 stop = min(range(stop, first, -1), key=lambda cut: savings[cut].bit_length())
                 break
             growing.append(joined)
@@ -277,7 +277,7 @@ def _fill_lightest_bins(
         passed_over = []
         while lightest:
             tokens, index = heapq.heappop(lightest)
-            if (joined := bins[index].join(load)).fits(limit):
+            if (joined := bins[index].merged_with(load)).fits_limit(limit):
                 break
             passed_over.append((tokens, index))
         else:

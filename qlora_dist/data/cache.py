@@ -199,7 +199,7 @@ class TokenizedDataset:
 
     def __getitem__(self, index: int) -> Example:
         span = slice(self._starts[index], self._starts[index] + self.lengths[index])
-        ids = self.image_store.with_keys(self._ids[span])
+        ids = self.image_store.restore_image_keys(self._ids[span])
         return Example(ids, np.where(self._mask[span], ids, IGNORE_LABEL))
 
 
@@ -252,7 +252,7 @@ class ImageStore(Mapping[int, ImageInfo]):
             keys = keys[image.tokens :]
         return paths
 
-    def covered(self, ids: np.ndarray) -> np.ndarray:
+    def image_token_mask(self, ids: np.ndarray) -> np.ndarray:
         """Returns which of `ids` belong to an image: its placeholders, and the tokens around and between them."""
         covered, places = np.zeros(len(ids), bool), np.flatnonzero(ids < 0)
         while len(places):
@@ -262,11 +262,11 @@ class ImageStore(Mapping[int, ImageInfo]):
             covered[max(own[0] - before, 0) : own[-1] + 1 + after] = True
         return covered
 
-    def thumbnails(self, ids: Sequence[int]) -> list[str]:
+    def thumbnail_urls(self, ids: Sequence[int]) -> list[str]:
         """Data URLs of the images that `ids` have."""
         return [shown for key in image_keys_in(ids) if (shown := thumbnail_data_url(self[key].path, key))]
 
-    def with_keys(self, stored: np.ndarray) -> np.ndarray:
+    def restore_image_keys(self, stored: np.ndarray) -> np.ndarray:
         """Stored ids as an example's."""
         ids = np.array(stored, np.int64)
         if len(self.table):
@@ -282,7 +282,7 @@ class ImageStoreWriter:
         self._folder = folder
         self._count = 0
 
-    def stored(self, ids: np.ndarray, images: Mapping[int, ImageInfo]) -> np.ndarray:
+    def append_images(self, ids: np.ndarray, images: Mapping[int, ImageInfo]) -> np.ndarray:
         """Add the images that `ids` have, and return the ids as they are stored."""
         is_image = ids < 0
         if not is_image.any():
@@ -301,13 +301,13 @@ class ImageStoreWriter:
         self._count += len(keys)
         return stored
 
-    def note_looked_for(self, data_file: int, references: Iterable[str]) -> None:
+    def record_image_references(self, data_file: int, references: Iterable[str]) -> None:
         if listed := list(references):
             with (self._folder / _LOOKED_FOR_FILE).open("a") as file:
                 print(json.dumps([data_file, listed]), file=file)
 
 
-def fingerprint_image_files(entry: Path, folders: Sequence[Path], shelf: ImageFileResolver) -> str | None:
+def fingerprint_image_files(entry: Path, folders: Sequence[Path], resolver: ImageFileResolver) -> str | None:
     """Changes when an image that the entry looked for is changed, moved, added or removed. None if it has none.
 
     `folders` are those of the data files. Hashing every image at every start would take too long.
@@ -317,11 +317,11 @@ def fingerprint_image_files(entry: Path, folders: Sequence[Path], shelf: ImageFi
     stamp = xxhash.xxh3_128()
     with (entry / _LOOKED_FOR_FILE).open() as lines:
         for data_file, references in map(json.loads, lines):
-            for path in (shelf.locate(reference, folders[data_file]) for reference in references):
+            for path in (resolver.resolve_path(reference, folders[data_file]) for reference in references):
                 try:
                     status = path.stat()
                     # A file on the shelf is named by its content, and may be written anew.
-                    state = (status.st_size, path.parent == shelf.folder or status.st_mtime_ns)
+                    state = (status.st_size, path.parent == resolver.folder or status.st_mtime_ns)
                 except (OSError, ValueError):
                     state = (-1, 0)
                 stamp.update(repr((path, state)).encode(errors="backslashreplace"))

@@ -409,7 +409,9 @@ def read_prompts(
             try:
                 marked = row.values
                 if image_index and (texts := text_columns(shape, pair, marked)):
-                    marked = image_index.take(marked, texts, hints.ignored, image_base_folder(path, settings))
+                    marked = image_index.mark_row_images(
+                        marked, texts, hints.ignored, image_base_folder(path, settings)
+                    )
                 check_no_media_columns(marked, shape, hints)
                 check_no_unused_text(marked, shape, hints)
             except BadRow as bad:

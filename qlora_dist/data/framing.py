@@ -172,8 +172,8 @@ def template_with_defaults(
         if name.isidentifier()
     ]
     if (text := run.opening_system) is not None:
-        masker = formatter.chat.for_row(has_tools="default" not in formatter.chat.dated_templates)
-        system = masker.template.spell([{"role": "system", "content": text}])
+        masker = formatter.chat.masker_for_row(has_tools="default" not in formatter.chat.dated_templates)
+        system = masker.template.adapt_messages([{"role": "system", "content": text}])
         lines.append(
             "{% if messages[0]['role'] not in ['system', 'developer'] %}"
             f"{{% set messages = {jinja_literal(system)} + messages %}}{{% endif %}}"
@@ -327,9 +327,9 @@ def _jinja_for_turns(formatter: PromptRenderer, check: str) -> str:
     def exchange(system: str) -> tuple[str, str]:
         own = PromptRenderer(dataclasses.replace(run, system_prompt=system), vocabulary)
         row: dict[str, object] = {shape.main: _QUESTION, shape.answer or "": _ANSWER}
-        [marked] = own.mark(row, shape, entry["style"], True, Counter())
-        start = marked.supervised[0][0]
-        return marked.text[:start], marked.text[start:]
+        [rendered] = own.render_examples(row, shape, entry["style"], True, Counter())
+        start = rendered.supervised[0][0]
+        return rendered.text[:start], rendered.text[start:]
 
     (opening, _), (bare, answer) = exchange(_SYSTEM), exchange("")
     later = bare.removeprefix(vocabulary.bos)

@@ -92,17 +92,17 @@ class ImageFileResolver:
     folder: Path
     may_fetch: bool
 
-    def locate(self, reference: ImageReference, beside: Path) -> Path:
+    def resolve_path(self, reference: ImageReference, beside: Path) -> Path:
         """A relative path starts from the folder `beside`."""
         if isinstance(reference, bytes):
-            return self._keep(f"{-hash_image(reference):x}", reference)
+            return self._save_copy(f"{-hash_image(reference):x}", reference)
         if reference.startswith(("data:", *_BASE64_OPENINGS)):
             try:
-                return self.locate(base64.b64decode(reference.rpartition(",")[2]), beside)
+                return self.resolve_path(base64.b64decode(reference.rpartition(",")[2]), beside)
             except (binascii.Error, ValueError):
                 raise BadRow("An image's base64 is damaged.", "Encode the file again.") from None
         if reference.startswith(("http://", "https://")):
-            return self._fetched(reference)
+            return self._download(reference)
         if reference.startswith("file://"):
             reference = urllib.parse.unquote(reference.removeprefix("file://"))
         if re.match(r"[A-Za-z]:[\\/]", reference):
@@ -113,7 +113,7 @@ class ImageFileResolver:
         # Windows writes backslashes.
         return (beside / os.path.expanduser(reference.strip().replace("\\", "/"))).absolute()  # noqa: PTH111
 
-    def _fetched(self, address: str) -> Path:
+    def _download(self, address: str) -> Path:
         shown = address.partition("?")[0][:200]  # The rest may be a signature.
         if not self.may_fetch:
             raise BadRow(
@@ -130,9 +130,9 @@ class ImageFileResolver:
         except (OSError, ValueError, HTTPException) as error:
             raise BadRow(f"The image {shown} can't be fetched: {error}.", "Check the address.") from None
         decode_image(content, shown)  # An error page must not be kept in its place.
-        return self._keep(name, content)
+        return self._save_copy(name, content)
 
-    def _keep(self, name: str, content: bytes) -> Path:
+    def _save_copy(self, name: str, content: bytes) -> Path:
         path = self.folder / name
         try:
             if not path.is_file() or path.read_bytes() != content:
@@ -327,7 +327,7 @@ class ImageProcessorProtocol(Protocol):
     @property
     def identity(self) -> list[object]: ...
     def require_libraries(self) -> None: ...
-    def measure(self, width: int, height: int) -> ImageTokenLayout: ...
+    def token_layout(self, width: int, height: int) -> ImageTokenLayout: ...
     def box_extent(self, grid: tuple[int, ...]) -> tuple[int, int] | None: ...
 
 
@@ -336,14 +336,14 @@ class ImageReadOptions:
     """How a run reads images."""
 
     processor: ImageProcessorProtocol
-    shelf: ImageFileResolver
+    resolver: ImageFileResolver
     box_units: str | None = None
     is_lenient: bool = False
     """Whether an older run goes on, which left boxes alone, and gave both sides of a pair the same images."""
 
     @functools.lru_cache(_LAYOUT_CACHE_SIZE)  # noqa: B019
-    def measure(self, width: int, height: int) -> ImageTokenLayout:
-        return self.processor.measure(width, height)
+    def token_layout(self, width: int, height: int) -> ImageTokenLayout:
+        return self.processor.token_layout(width, height)
 
 
 @dataclass
@@ -364,7 +364,9 @@ class ImageIndex:
         """The row with a mark for each image. See `insert_image_markers`."""
         texts = list(texts)
         if self.rules.is_lenient:
-            return insert_image_markers(row, texts, ignored, functools.partial(self.mark_of, folder=folder))
+            return insert_image_markers(
+                row, texts, ignored, functools.partial(self.register_image, folder=folder)
+            )
         row, rejected = split_pair_images(row, texts, ignored)
         marked = self._mark_images_and_boxes(row, texts, ignored, folder)
         return marked | {
@@ -377,27 +379,27 @@ class ImageIndex:
     ) -> dict[str, object]:
         frames = []
 
-        def mark_of(reference: ImageReference) -> str:
-            frames.append(self._frames[found := self.mark_of(reference, folder)])
+        def marker_of(reference: ImageReference) -> str:
+            frames.append(self._frames[found := self.register_image(reference, folder)])
             return found
 
-        marked = insert_image_markers(row, texts, ignored, mark_of)
+        marked = insert_image_markers(row, texts, ignored, marker_of)
         columns = [name for name in marked if column_key(name) in texts]
-        return BoxConverter(frames, self.rules.box_units).settled(marked, columns)
+        return BoxConverter(frames, self.rules.box_units).convert_boxes(marked, columns)
 
-    def mark_of(self, reference: ImageReference, folder: Path) -> str:
+    def register_image(self, reference: ImageReference, folder: Path) -> str:
         self.rules.processor.require_libraries()
-        path = self.rules.shelf.locate(reference, folder)
-        is_shelved = path.parent == self.rules.shelf.folder
-        self.looked_for[str(path if is_shelved else reference)] = None
+        path = self.rules.resolver.resolve_path(reference, folder)
+        is_copy = path.parent == self.rules.resolver.folder
+        self.looked_for[str(path if is_copy else reference)] = None
         if isinstance(reference, str) and not os.path.isfile(path):  # noqa: PTH113
             raise missing_image_error(path, reference, folder)
         content = read_image_bytes(path)
         if (key := hash_image(content)) not in self.images:
-            name = "in the row" if is_shelved else str(path)
+            name = "in the row" if is_copy else str(path)
             size = decode_image(content, name).size
             try:
-                self.token_texts[key], tokens, grid, pixel_values, margins = self.rules.measure(*size)
+                self.token_texts[key], tokens, grid, pixel_values, margins = self.rules.token_layout(*size)
                 if not tokens:
                     raise ValueError("it gets no tokens")
             except (ValueError, ZeroDivisionError) as error:

@@ -268,7 +268,7 @@ def prepare_data(
     if planner.settings.chat_template != settings.chat_template:
         logger.info("The tokenizer's chat template knows no images, so the processor's is used.")
     chat = next((plan for plan in plans if settings.chat_template or uses_chat_template(plan)), None)
-    if chat and (added := chat.converter.formatter.chat.added_ending()):
+    if chat and (added := chat.converter.formatter.chat.added_end_of_turn()):
         logger.info(f"The chat template does not end the last answer, so {added} is added.")
 
     build = TokenCacheBuilder(
@@ -295,7 +295,7 @@ def prepare_data(
         folder = find_or_build_cache(cache_root(settings.cache_dir), key, write)
         record = json.loads((folder / CACHE_RECORD_FILE).read_text())
         # Only an entry can tell which images the rows name. If those have changed, it leads to another.
-        if (stamp := build.stamp_images(folder)) == record["image_stamp"]:
+        if (stamp := build.fingerprint_images(folder)) == record["image_stamp"]:
             break
         key = cache_key([key, stamp])
     counts = [source["counts"] for source in record["sources"]]
@@ -401,8 +401,10 @@ def _check_template_kwargs(plan: SourcePlan) -> None:
 
 
 def image_rules(processor: ImageProcessorProtocol, settings: DataSettings) -> ImageReadOptions:
-    shelf = ImageFileResolver(cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images)
-    return ImageReadOptions(processor, shelf, settings.box_units, is_lenient=settings.rules < 3)
+    resolver = ImageFileResolver(
+        cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images
+    )
+    return ImageReadOptions(processor, resolver, settings.box_units, is_lenient=settings.rules < 3)
 
 
 def _template_for_images(
@@ -458,7 +460,7 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str]) -> str:
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
             (converter.length_limit, converter.vocab_size, converter.objective),
             (build.eval_fraction, build.deduplicate),
-            rules and (rules.processor.identity, rules.shelf.may_fetch),
+            rules and (rules.processor.identity, rules.resolver.may_fetch),
         ]
     )
 

@@ -258,13 +258,13 @@ class TokenCacheBuilder:
         plans = (*self.training, *self.held_out)
         return [image_base_folder(path, plan.settings) for plan in plans for path in plan.source.files]
 
-    def stamp_images(self, entry: Path) -> str | None:
+    def fingerprint_images(self, entry: Path) -> str | None:
         rules = self.training[0].converter.image_rules
-        return fingerprint_image_files(entry, self.image_folders, rules.shelf) if rules else None
+        return fingerprint_image_files(entry, self.image_folders, rules.resolver) if rules else None
 
     def write(self, folder: Path) -> None:
         """Writes the entry's files into `folder`."""
-        results = self._tokenise(folder)
+        results = self._tokenize_sources(folder)
         indexes = [np.concatenate(result.pieces) for result in results]
         for number, (result, index) in enumerate(zip(results, indexes, strict=True)):
             result.pieces.clear()
@@ -295,7 +295,7 @@ class TokenCacheBuilder:
             "eval_fingerprint": None,
             "train": summarise_split(train),
             "eval": None,
-            "image_stamp": self.stamp_images(folder),
+            "image_stamp": self.fingerprint_images(folder),
             "specimens": [it for result in results[: len(self.training)] for it in result.specimens],
             "sources": [
                 {"examples": len(index), "counts": +result.counts, "bad_rows": result.bad_rows}
@@ -321,7 +321,7 @@ class TokenCacheBuilder:
             )
         (folder / CACHE_RECORD_FILE).write_text(json.dumps(record))
 
-    def _tokenise(self, folder: Path) -> list[_TokenizedSource]:
+    def _tokenize_sources(self, folder: Path) -> list[_TokenizedSource]:
         results = [_TokenizedSource(plan) for plan in (*self.training, *self.held_out)]
         origins: deque[tuple[_TokenizedSource, Path]] = deque()
         chunk_rows = _CHUNK_ROWS_WITH_IMAGES if self.shows_images else _CHUNK_ROWS
@@ -368,8 +368,8 @@ class TokenCacheBuilder:
                 result.pieces.append(converted.index)
                 result.counts.update(converted.counts)
                 result.specimens = merge_tokenizer_cases(result.specimens + converted.specimens)
-                ids.write(image_store.stored(converted.ids, converted.images).tobytes())
-                image_store.note_looked_for(file_numbers[id(result), path], converted.looked_for)
+                ids.write(image_store.append_images(converted.ids, converted.images).tobytes())
+                image_store.record_image_references(file_numbers[id(result), path], converted.looked_for)
                 mask.write(converted.mask.tobytes())
                 stored += len(converted.ids)
                 bar.update(converted.counts["rows"])

@@ -291,7 +291,7 @@ class LogProbModel(nn.Module):
             with set_forward_context(row):
                 yield inputs
             return
-        with self.vision.showing(inputs, scene(), training=self.model.training) as shown:
+        with self.vision.inject_images(inputs, scene(), training=self.model.training) as shown:
             if row:
                 row = dataclasses.replace(
                     row, two_way=shown.two_way, bidirectional_needs_window=shown.bidirectional_needs_window

@@ -282,7 +282,7 @@ class StepEngine:
 
     def _expect(self, keys: Iterable[int]) -> None:
         if self.scorer.vision:
-            self.scorer.vision.tower.expect(keys)
+            self.scorer.vision.tower.prefetch(keys)
 
     def _own_parts_of_many(self, groups: Sequence[ExampleGroup]) -> Iterator[list[int]]:
         together = _EVALUATED_TOGETHER * self.strategy.ranks.world_size

@@ -267,7 +267,7 @@ def _set_template_and_stop(folder: Path, template: ServedTemplate, formatter: Pr
     [stop] = formatter.format.stop_token_ids[:1]
     changes: dict[str, dict[str, object]] = {
         "tokenizer_config.json": {
-            "eos_token": formatter.vocabulary.spellings([stop])[0],
+            "eos_token": formatter.vocabulary.ids_to_tokens([stop])[0],
             "chat_template": template.jinja,
         },
         "config.json": {"eos_token_id": stop},
@@ -290,7 +290,7 @@ def _modelfile_for_run(
         text = jinja.render(messages, as_prompt=True)
         return text.removeprefix(vocabulary.bos) if vocabulary.adds_bos else text
 
-    stops = [it for it in vocabulary.spellings(formatter.format.stop_token_ids) if it]
+    stops = [it for it in vocabulary.ids_to_tokens(formatter.format.stop_token_ids) if it]
     max_length = subject.record.settings["max_length"] if subject.record else 0
     system_prompt = formatter.format.opening_system if template.is_chat else None
     model_type = subject.source.config.get_text_config().model_type

@@ -353,7 +353,7 @@ def _render_check_prompts(
 ) -> Iterator[ExportCheckPrompt]:
     for prompt in prompts:
         with contextlib.suppress(BadRow):
-            if (messages := formatter.plain_messages(prompt, is_chat=template.is_chat)) is None:
+            if (messages := formatter.as_client_messages(prompt, is_chat=template.is_chat)) is None:
                 continue
             if not template.takes_whole_prompts:
                 prompt = messages if template.is_chat else messages[-1]["content"]
@@ -438,7 +438,7 @@ def check_gguf_file(
     for token in {*stops[:1], *(it.answer[-1] for it in trials if it.answer[-1] in stops)}:
         if not server.stops_at(trials[0].prompt, token):
             raise ExportFailed(
-                f"llama.cpp doesn't stop at {vocabulary.spellings([token])[0]}, which ends the trained answers.",
+                f"llama.cpp doesn't stop at {vocabulary.ids_to_tokens([token])[0]}, which ends the trained answers.",
                 _UPGRADE_LLAMA_CPP_FIX,
             )
     answers = [server.answer(it.prompt, CHECK_MAX_NEW_TOKENS) for it in trials]
@@ -523,7 +523,7 @@ def _check_served_prompt(
 def _check_served_tokens(trained: list[int], served: list[int], vocabulary: SpanTokenizer) -> None:
     for place, (ours, theirs) in enumerate(zip_longest(trained, served)):
         if ours != theirs:
-            had, gives = (vocabulary.spellings(it[place : place + 4]) for it in (trained, served))
+            had, gives = (vocabulary.ids_to_tokens(it[place : place + 4]) for it in (trained, served))
             raise ExportFailed(
                 f"llama.cpp's tokenizer gives other tokens. From token {place + 1} on, training had {had},"
                 f" and it gives {gives}.",

@@ -158,7 +158,7 @@ class DPOObjective(Objective):
             ids = chosen.input_ids
             scored = chosen
             if self._learns_prompts:
-                of_images = ids < 0 if self._learns_frames else store.image_store.covered(ids)
+                of_images = ids < 0 if self._learns_frames else store.image_store.image_token_mask(ids)
                 scored = Example(ids, np.where(of_images, chosen.labels, ids))
             pairs.append(PreferencePair(own, (scored, rejected), (chosen, rejected)))
         return pairs

@@ -213,4 +213,4 @@ def _with_marks(prompt: Prompt, asked: PromptSettings, image_index: ImageIndex |
     if image_index is None:
         return prompt
     row = {"prompt": prompt, **({"images": asked.image} if asked.image else {})}
-    return cast(Prompt, image_index.take(row, ["prompt"], (), Path.cwd())["prompt"])
+    return cast(Prompt, image_index.mark_row_images(row, ["prompt"], (), Path.cwd())["prompt"])

@@ -111,7 +111,7 @@ def build_score_report(
         notes,
         settings.evaluation,
         functools.partial(decode_with_images, model.source.tokenizer),
-        data.examples.image_store.thumbnails,
+        data.examples.image_store.thumbnail_urls,
     )
 
 
@@ -279,7 +279,7 @@ def _decode_report_sample(
 
     return SampleComparison(
         prompt=escape_control_chars(decode_with_images(tokenizer, sample.prompt)),
-        thumbnails=image_store.thumbnails(sample.prompt),
+        thumbnails=image_store.thumbnail_urls(sample.prompt),
         expected=DisplayedCompletion(in_words(sample.expected).text),
         before=in_words(sample.before) if sample.before else None,
         after=in_words(sample.after) if sample.after else None,

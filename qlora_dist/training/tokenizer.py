@@ -15,7 +15,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.framing import describe_prompt_defaults, has_saved_defaults, prompt_defaults_of
 from qlora_dist.data.prepare import PreparedData, uses_chat_template
-from qlora_dist.data.render.masks import ChatMaskers
+from qlora_dist.data.render.masks import ChatMaskerFactory
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import choose_templates
 from qlora_dist.data.render.tokens import SpanTokenizer
@@ -77,7 +77,7 @@ def _add_template_tokens(
         return controls
     # A model that has learned some as pieces, as Llama 2 has [INST], would only lose by new ones.
     own = PromptRenderer(dataclasses.replace(given, chat_template=tokenizer.chat_template), vocabulary).chat
-    known = {*vocabulary.added_ids, *([] if own.endless() else own.control_tokens())}
+    known = {*vocabulary.added_ids, *([] if own.non_stopping_ending() else own.control_tokens())}
     source.template_tokens = tuple(it for it in controls if it not in known)
     if source.template_tokens and settings.model.freeze_embeddings:
         raise InputError(
@@ -123,8 +123,8 @@ def check_framing(source: ModelSource, data: PreparedData) -> None:
     warn_about_unused_tokens(source, data.train)
 
 
-def _refuse_missing_stop_token(chat: ChatMaskers, source: ModelSource) -> None:
-    if ending := chat.endless():
+def _refuse_missing_stop_token(chat: ChatMaskerFactory, source: ModelSource) -> None:
+    if ending := chat.non_stopping_ending():
         known = source.tokenizer.get_added_vocab()
         lacking = [it for it in dict.fromkeys([*chat.control_tokens(), ending]) if it not in known]
         names = json.dumps([*source.settings.named_tokens, *lacking], ensure_ascii=False)

@@ -56,22 +56,22 @@ class ImagePrefetcher(Generic[T]):
         self._started: dict[int, Future[T]] = {}
         self._waiting: deque[int] = deque()
 
-    def expect(self, keys: Iterable[int]) -> None:
+    def prefetch(self, keys: Iterable[int]) -> None:
         """These come next, in about this order."""
         wanted = dict.fromkeys(keys)
         for key in self._started.keys() - wanted.keys():
             self._started.pop(key).cancel()
         self._waiting = deque(key for key in wanted if key not in self._started)
-        self._top_up()
+        self._fill_prefetch_queue()
 
-    def take(self, key: int) -> T:
+    def get_image(self, key: int) -> T:
         started = self._started.pop(key, None)
         if started is None and key in self._waiting:
             self._waiting.remove(key)
-        self._top_up()
+        self._fill_prefetch_queue()
         return started.result() if started else self._prepare(key)
 
-    def _top_up(self) -> None:
+    def _fill_prefetch_queue(self) -> None:
         while self._waiting and len(self._started) < _PREFETCH_DEPTH:
             key = self._waiting.popleft()
             self._started[key] = self._pool.submit(self._prepare, key)
@@ -90,7 +90,7 @@ class ImageFeatureCache:
     def read(self, key: int) -> Tensor | None:
         """None if it isn't there, or is damaged."""
         try:
-            with safe_open(self._path(key), "pt") as file:
+            with safe_open(self._file_path(key), "pt") as file:
                 output = file.get_tensor("output").clone()
                 return output if file.metadata() == _tensor_checksum(output) else None
         except (OSError, SafetensorError):
@@ -100,7 +100,7 @@ class ImageFeatureCache:
         if self._is_closed:
             return
         if output.nbytes > self._room:
-            self._close(
+            self._stop_caching(
                 f"The kept tower outputs fill --image_cache_gib, which is {format_bytes(self._budget)}"
             )
             return
@@ -110,17 +110,17 @@ class ImageFeatureCache:
             self._folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._folder) as draft:
                 Path(draft, "output").write_bytes(save({"output": output}, _tensor_checksum(output)))
-                Path(draft, "output").replace(self._path(key))
+                Path(draft, "output").replace(self._file_path(key))
         except OSError as error:
-            self._close(
+            self._stop_caching(
                 f"No more tower outputs can be kept in {self._folder} ({os.strerror(error.errno or 0)})"
             )
 
-    def _close(self, cause: str) -> None:
+    def _stop_caching(self, cause: str) -> None:
         logger.warning(f"{cause}. Further images go through the tower each time, which is only slower.")
         self._is_closed = True
 
-    def _path(self, key: int) -> Path:
+    def _file_path(self, key: int) -> Path:
         return self._folder / f"{-key:x}.safetensors"
 
 
@@ -152,19 +152,19 @@ class VisionEncoder:
         self.image_store = images.image_store
         self.tokens_computed = 0
         self._processor = images.processor
-        self._kept = None if plan.is_adapted else images.kept
+        self._feature_cache = None if plan.is_adapted else images.kept
         self._dtype = dtype
         self._device = ranks.device.torch
         self._tick = ranks.watchdog.tick
-        self._ahead = ImagePrefetcher(self._prepare, is_on_cpu=ranks.device.is_cpu)
-        self._describe = plan.model.base_model.get_image_features
-        self._adapters = self._unhook_adapters()
-        self._load(files, dataclasses.replace(Ranks.alone(), device=ranks.device))
+        self._prefetcher = ImagePrefetcher(self._load_image, is_on_cpu=ranks.device.is_cpu)
+        self._get_image_features = plan.model.base_model.get_image_features
+        self._adapters = self._detach_adapter_weights()
+        self._load_weights(files, dataclasses.replace(Ranks.alone(), device=ranks.device))
 
-    def expect(self, keys: Iterable[int]) -> None:
-        self._ahead.expect(keys)
+    def prefetch(self, keys: Iterable[int]) -> None:
+        self._prefetcher.prefetch(keys)
 
-    def adapt(self, flat: Tensor, *, training: bool) -> None:
+    def set_adapter_weights(self, flat: Tensor, *, training: bool) -> None:
         """Use these adapters, which are the model's, until the next call."""
         parts = flat.split([shape.numel() for _, shape in self._adapters])
         for (module, shape), part in zip(self._adapters, parts, strict=True):
@@ -173,14 +173,16 @@ class VisionEncoder:
             if hasattr(module, "lora_dropout"):
                 module.lora_dropout.train(training)
 
-    def output(self, key: int) -> Tensor:
+    def image_features(self, key: int) -> Tensor:
         """[depths, tokens, width]: the image's embeddings, then what Qwen3-VL adds after its first blocks."""
         self._tick()
-        prepared = self._ahead.take(key)
+        prepared = self._prefetcher.get_image(key)
         if isinstance(prepared, Tensor):
             return to_device(prepared, self._device)
         with torch.set_grad_enabled(self.plan.is_adapted and torch.is_grad_enabled()):
-            described = self._describe(**{name: to_device(it, self._device) for name, it in prepared.items()})
+            described = self._get_image_features(
+                **{name: to_device(it, self._device) for name, it in prepared.items()}
+            )
         depths = (described.pooler_output, *(described.get("deepstack_features") or ()))
         output = torch.stack(
             [(it if isinstance(it, Tensor) else torch.cat(it)).flatten(0, -2) for it in depths]
@@ -192,18 +194,22 @@ class VisionEncoder:
             )
         self.tokens_computed += output.shape[1]
         output = output.to(self._dtype)
-        if self._kept:
-            self._kept.write(key, output)
+        if self._feature_cache:
+            self._feature_cache.write(key, output)
         return output
 
-    def _prepare(self, key: int) -> Tensor | dict[str, Tensor]:
+    def _load_image(self, key: int) -> Tensor | dict[str, Tensor]:
         """Its kept output, or else the tower's inputs."""
-        if self._kept and (output := self._kept.read(key)) is not None:
+        if self._feature_cache and (output := self._feature_cache.read(key)) is not None:
             return output
-        inputs = self._processor.inputs(load_verified_image(self.image_store[key].path, key))
-        return {name: inputs[name] for name in inspect.signature(self._describe).parameters if name in inputs}
+        inputs = self._processor.model_inputs(load_verified_image(self.image_store[key].path, key))
+        return {
+            name: inputs[name]
+            for name in inspect.signature(self._get_image_features).parameters
+            if name in inputs
+        }
 
-    def _unhook_adapters(self) -> list[tuple[nn.Module, torch.Size]]:
+    def _detach_adapter_weights(self) -> list[tuple[nn.Module, torch.Size]]:
         """In the order of the model's flat tensor."""
         found = []
         for path in self.plan.paths:
@@ -214,7 +220,7 @@ class VisionEncoder:
                     found.append((module, tensor.shape))
         return found
 
-    def _load(self, files: WeightFiles, alone: Ranks) -> None:
+    def _load_weights(self, files: WeightFiles, alone: Ranks) -> None:
         model, bare = self.plan.model, self.plan.bare
         replace_meta_parameters(model)
         model.requires_grad_(False).eval()
@@ -272,14 +278,14 @@ def image_token_spans(ids: np.ndarray) -> list[slice]:
 class MRopePositions:
     def __init__(self, model: PreTrainedModel, image_store: Mapping[int, ImageInfo]) -> None:
         self._model = model
-        self._gallery = image_store
+        self._image_store = image_store
         self._within = functools.lru_cache(1024)(self._image_rope_index)
 
-    def of(self, ids: np.ndarray) -> np.ndarray:
+    def position_ids(self, ids: np.ndarray) -> np.ndarray:
         """[3, tokens]. The text after an image goes on from the image's highest position."""
         positions = np.tile(np.arange(len(ids)), (3, 1))
         for run in image_token_spans(ids):
-            image = self._gallery[int(ids[run.start])]
+            image = self._image_store[int(ids[run.start])]
             within = self._within(image.tokens, image.grid)
             count = run.stop - run.start
             positions[:, run] = positions[0, run.start] + within[:, :count]
@@ -325,44 +331,44 @@ class VisionInputs:
         self._model = model
         self._sp_group = sp_group
         self._packs = packs
-        self._two_way = bidirectional_image_layers(model.config)
+        self._bidirectional = bidirectional_image_layers(model.config)
         has_axes = hasattr(model.base_model, "get_rope_index")
         self._positions = MRopePositions(model, tower.image_store) if has_axes else None
 
     @contextlib.contextmanager
-    def showing(
+    def inject_images(
         self, inputs: dict[str, Any], scene: SequencePlacement, *, training: bool
     ) -> Iterator[MultimodalInputs]:
-        """`inputs` are those of whole rows, with keys among the ids. Run the model inside, on what this gives."""
+        """`model_inputs` are those of whole rows, with keys among the ids. Run the model inside, on what this gives."""
         ids = inputs["input_ids"]
         shown = MultimodalInputs(
             inputs | {"input_ids": ids.masked_fill(ids < 0, self._model.config.image_token_id)}
         )
         if self._positions and any((sequence < 0).any() for sequence in scene.sequences):
-            shown.inputs["position_ids"] = self._lay_positions(self._positions, scene, ids)
-        if self._two_way != "no layer" and self._packs:
+            shown.inputs["position_ids"] = self._mrope_position_ids(self._positions, scene, ids)
+        if self._bidirectional != "no layer" and self._packs:
             shown.two_way = _bidirectional_spans(scene, ids)
-            shown.bidirectional_needs_window = self._two_way == "windowed layers"
-        elif self._two_way != "no layer" and ids.shape[1] > 1:
+            shown.bidirectional_needs_window = self._bidirectional == "windowed layers"
+        elif self._bidirectional != "no layer" and ids.shape[1] > 1:
             shown.inputs[str(VISION_FAMILIES[self._model.config.model_type].token_types)] = (ids < 0).long()
 
-        adapters = self._adapt(ids.device, training)
+        adapters = self._share_adapter_weights(ids.device, training)
         own = self._sp_group.local_span(ids.numel()) if self._sp_group else slice(0, ids.numel())
-        places, outputs = self._look(scene, own, ids.device)
+        places, outputs = self._gather_image_features(scene, own, ids.device)
         replace = functools.partial(_merge_image_embeddings, places, outputs, adapters)
         with find_decoder(self._model).register_forward_pre_hook(replace, with_kwargs=True):
             yield shown
 
-    def _adapt(self, device: torch.device, training: bool) -> Tensor | None:
+    def _share_adapter_weights(self, device: torch.device, training: bool) -> Tensor | None:
         """Every rank does this in every pass, with an image or without, since the adapters may be sharded."""
         if not self.tower.plan.is_adapted:
             return None
         empty = torch.zeros(0, device=device, requires_grad=True)
         flat = torch.cat([self._model.get_submodule(path)(empty) for path in self.tower.plan.paths])
-        self.tower.adapt(flat, training=training)
+        self.tower.set_adapter_weights(flat, training=training)
         return flat
 
-    def _look(
+    def _gather_image_features(
         self, scene: SequencePlacement, own: slice, device: torch.device
     ) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The placeholders' places within `own`, in order, and the tower's output [depths, places, width] there."""
@@ -378,7 +384,7 @@ class VisionInputs:
                 seen[key] = before + count
                 first, stop = max(start, own.start), min(start + count, own.stop)
                 if first < stop and first - own.start not in rows:
-                    outputs[key] = outputs[key] if key in outputs else self.tower.output(key)
+                    outputs[key] = outputs[key] if key in outputs else self.tower.image_features(key)
                     offset = before % outputs[key].shape[1] - start
                     rows[first - own.start] = outputs[key][:, first + offset : stop + offset]
         if not rows:
@@ -388,10 +394,10 @@ class VisionInputs:
         return to_device(where, device), torch.cat([rows[start] for start in starts], dim=1)
 
     @staticmethod
-    def _lay_positions(positions: MRopePositions, scene: SequencePlacement, ids: Tensor) -> Tensor:
+    def _mrope_position_ids(positions: MRopePositions, scene: SequencePlacement, ids: Tensor) -> Tensor:
         laid = np.zeros((3, ids.numel()), np.int64)
         for sequence, places in zip(scene.sequences, scene.places, strict=True):
-            laid[:, places] = positions.of(sequence)[:, len(sequence) - len(places) :]
+            laid[:, places] = positions.position_ids(sequence)[:, len(sequence) - len(places) :]
         return to_device(laid.reshape(3, *ids.shape), ids.device)
 
 

@@ -141,7 +141,7 @@ class LazyImageProcessor:
         """All that an image's tokens and pixels depend on, beside the tokenizer."""
         return [self.config.model_type, self.placeholder_id, self.published, self.max_pixels]
 
-    def inputs(self, image: "Image", **options: object) -> dict[str, "Tensor"]:
+    def model_inputs(self, image: "Image", **options: object) -> dict[str, "Tensor"]:
         """What the model is given for this image alone."""
         return dict(
             self._processor(
@@ -153,14 +153,14 @@ class LazyImageProcessor:
             )
         )
 
-    def measure(self, width: int, height: int) -> tuple[str, int, tuple[int, ...], int, tuple[int, int]]:
+    def token_layout(self, width: int, height: int) -> tuple[str, int, tuple[int, ...], int, tuple[int, int]]:
         """Of an image of this size: its text, placeholders, grid, pixel values, and tokens before and after."""
         self.require_libraries()
         from PIL import Image
 
         # Only shapes matter, so the costly steps are left out.
         quick = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
-        inputs = self.inputs(Image.new("RGB", (width, height), "gray"), **quick)
+        inputs = self.model_inputs(Image.new("RGB", (width, height), "gray"), **quick)
         ids = inputs["input_ids"][0].tolist()
         grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else (0, 0, 0)
         text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -90,14 +90,20 @@ class BoxConverter:
     frames: Sequence[BoxCoordinateSpace]
     units: str | None
 
-    def settled(self, row: Mapping[str, object], columns: Sequence[str]) -> dict[str, object]:
+    def convert_boxes(self, row: Mapping[str, object], columns: Sequence[str]) -> dict[str, object]:
         """Returns the row with each box in its `columns` as the model is to learn it."""
         rest = dict(row)
         if self.frames and self.units != "as_typed":
-            rest |= {name: _map_texts_and_boxes(row[name], self._text, self._box) for name in columns}
+            rest |= {
+                name: _map_texts_and_boxes(row[name], self._convert_boxes_in_text, self._convert_box)
+                for name in columns
+            }
         if has_grounding_tags(row):
             objects = as_json_object(rest.pop("objects"), "The column 'objects'")
-            queues = {_REF_OBJECT_TAG: _field_as_list(objects, "ref"), _BBOX_TAG: self._listed_boxes(objects)}
+            queues = {
+                _REF_OBJECT_TAG: _field_as_list(objects, "ref"),
+                _BBOX_TAG: self._scaled_object_boxes(objects),
+            }
             for mark, queue in queues.items():
                 if (
                     places := sum(it.count(mark) for name in columns for it in _nested_strings(row[name]))
@@ -113,7 +119,7 @@ class BoxConverter:
             rest |= {name: _map_texts_and_boxes(rest[name], filled, lambda _, box: box) for name in columns}
         return rest
 
-    def _listed_boxes(self, objects: Mapping[str, object]) -> list[object]:
+    def _scaled_object_boxes(self, objects: Mapping[str, object]) -> list[object]:
         """ms-swift's are in the file's pixels, or with `bbox_type: norm1` in shares of its width and height."""
         boxes, images, kind = (
             _field_as_list(objects, "bbox"),
@@ -136,17 +142,17 @@ class BoxConverter:
             scaled.append(_scale_box(box, (1, 1) if kind == "norm1" else frame.file, frame.model))
         return scaled
 
-    def _text(self, text: str) -> str:
+    def _convert_boxes_in_text(self, text: str) -> str:
         def rewritten(match: re.Match[str]) -> str:
             box = [float(it) for it in re.findall(_COORDINATE, match["numbers"])]
-            if (new := self._box(match["key"], box)) is box:
+            if (new := self._convert_box(match["key"], box)) is box:
                 return match[0]
             numbers = iter(new)
             return match["opening"] + re.sub(_COORDINATE, lambda _: str(next(numbers)), match["numbers"])
 
         return _BOX_IN_TEXT.sub(rewritten, text) if "box" in text or "point_2d" in text else text
 
-    def _box(self, key: str | None, box: list[float]) -> list[float]:
+    def _convert_box(self, key: str | None, box: list[float]) -> list[float]:
         order = -1 if key == "box_2d" else 1
         frames = {BoxCoordinateSpace(it.file[::order], it.model[::order]) for it in self.frames}  # type: ignore[arg-type]
         if self.units == "pixels":
@@ -234,20 +240,20 @@ def _map_texts_and_boxes(
 
 
 def insert_image_markers(
-    row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], mark_of: ImageMarkerFn
+    row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], marker_of: ImageMarkerFn
 ) -> dict[str, object]:
     """The row without its columns of images, and with marks in its `texts`, of which the first is the prompt."""
     names = {column_key(name): name for name in row}
     present = [names[column] for column in texts if row.get(names.get(column, "")) is not None]
     columns = [name for name, value in row.items() if _is_image_column(name, value, present, ignored)]
-    given = _markers_of_image_columns(row, columns, mark_of)
+    given = _markers_of_image_columns(row, columns, marker_of)
     rest = {name: value for name, value in row.items() if name not in columns}
     if present and present[0] in columns:
         for name in present[1:]:
             _refuse_turns_as_caption(name, row[name])
         return rest | {present[0]: "".join(given)}  # The image is the whole prompt, as for a caption.
-    rewriter = _ImagePartRewriter(mark_of, given, reads_typed_marks=bool(columns), ignored=ignored)
-    cells = {name: rewriter.cell(row[name], column_key(name)) for name in present}
+    rewriter = _ImagePartRewriter(marker_of, given, reads_typed_marks=bool(columns), ignored=ignored)
+    cells = {name: rewriter.rewrite_cell(row[name], column_key(name)) for name in present}
     slots = {name: _count_in_nested(cell, _IMAGE_SLOT) for name, cell in cells.items()}
     if given and not any(slots.values()) and not rewriter.used_indices:
         # Two whole conversations each get them, and so does a prompt beside those.
@@ -334,7 +340,7 @@ def _is_image_column(name: str, value: object, texts: list[str], ignored: Collec
 
 
 def _markers_of_image_columns(
-    row: Mapping[str, object], columns: list[str], mark_of: ImageMarkerFn
+    row: Mapping[str, object], columns: list[str], marker_of: ImageMarkerFn
 ) -> list[str]:
     filled = [name for name in columns if not is_empty(row[name])]
     if len(filled) > 1:
@@ -345,7 +351,7 @@ def _markers_of_image_columns(
                 "Name all but one in --ignore_columns; or, to show them all, number them as image_1, image_2.",
             )
         filled.sort(key=numbers.__getitem__)
-    return [mark_of(reference) for name in filled for reference in _image_references(row[name], repr(name))]
+    return [marker_of(reference) for name in filled for reference in _image_references(row[name], repr(name))]
 
 
 def _image_references(value: object, what: str) -> list[ImageReference]:
@@ -370,68 +376,68 @@ class _ImagePartRewriter:
     """Turns each image part into a text part that holds a mark or, if it names no image, a slot."""
 
     def __init__(
-        self, mark_of: ImageMarkerFn, given: list[str], *, reads_typed_marks: bool, ignored: Collection[str]
+        self, marker_of: ImageMarkerFn, given: list[str], *, reads_typed_marks: bool, ignored: Collection[str]
     ) -> None:
-        self._mark_of = mark_of
+        self._marker_of = marker_of
         self._given = given
         self._reads_typed_marks = reads_typed_marks
         self._ignored = ignored
         self.used_indices: set[int] = set()
 
-    def cell(self, value: object, column: str) -> object:
+    def rewrite_cell(self, value: object, column: str) -> object:
         if isinstance(value, str) and (self._given or "image" in value):
             value = cell_messages(value, column) or value
         if isinstance(value, list) and any(map(_is_image_part, value)):
             value = [{"role": "user", "content": value}]
-        return self._rewritten(value)
+        return self._rewrite_value(value)
 
-    def _rewritten(self, value: object) -> object:
+    def _rewrite_value(self, value: object) -> object:
         if isinstance(value, str):
-            return self._text(value) if "<" in value else value
+            return self._rewrite_text(value) if "<" in value else value
         if isinstance(value, list):
-            return list(map(self._rewritten, value))
+            return list(map(self._rewrite_value, value))
         if not isinstance(value, dict):
             return value
         # An answer may be any JSON, so only a message's own content is searched for parts.
         content = next((key for key in _CONTENT_KEYS if key in value), None)
         if content is None or value.keys().isdisjoint(("role", "from", "parts")):
-            return {key: self._rewritten(it) if key == "messages" else it for key, it in value.items()}
+            return {key: self._rewrite_value(it) if key == "messages" else it for key, it in value.items()}
         own = [key for key, it in value.items() if key != content and is_image_column(key, it)]
         own = [key for key in own if canonical_name(key) not in self._ignored]
-        marks = "".join(_markers_of_image_columns(value, own, self._mark_of))  # As Ollama has them.
+        marks = "".join(_markers_of_image_columns(value, own, self._marker_of))  # As Ollama has them.
         message = {key: item for key, item in value.items() if key not in own}
-        return message | {content: _prepend_markers(self._content(value[content]), marks)}
+        return message | {content: _prepend_markers(self._rewrite_content(value[content]), marks)}
 
-    def _text(self, text: str) -> str:
+    def _rewrite_text(self, text: str) -> str:
         if self._given:
-            text = _NUMBERED_MARK.sub(self._numbered, text)
+            text = _NUMBERED_MARK.sub(self._marker_for_number, text)
         if "image" not in self._ignored:
             text = _MARK_WITH_PATH.sub(
-                lambda it: self._mark_of(it[1]) if is_image_reference(it[1]) else it[0], text
+                lambda it: self._marker_of(it[1]) if is_image_reference(it[1]) else it[0], text
             )
         is_meant = self._reads_typed_marks or ("image" not in self._ignored and _MARK_AT_EDGE.search(text))
         return text.replace(_IMAGE_TAG, _IMAGE_SLOT) if is_meant and "</image>" not in text else text
 
-    def _numbered(self, match: re.Match[str]) -> str:
+    def _marker_for_number(self, match: re.Match[str]) -> str:
         index = int(match[1] or match[2]) - 1
         if not 0 <= index < len(self._given):
             raise BadRow(f"The row has {match[0]}, and {len(self._given)} image(s).", "Number them from 1.")
         self.used_indices.add(index)
         return self._given[index]
 
-    def _content(self, content: object) -> object:
+    def _rewrite_content(self, content: object) -> object:
         if not isinstance(content, list):
-            return self._part(content) if _is_image_part(content) else self._rewritten(content)
-        return list(map(self._part, content))
+            return self._rewrite_part(content) if _is_image_part(content) else self._rewrite_value(content)
+        return list(map(self._rewrite_part, content))
 
-    def _part(self, part: object) -> object:
+    def _rewrite_part(self, part: object) -> object:
         if not isinstance(part, dict):
-            return self._rewritten(part)
+            return self._rewrite_value(part)
         if not _is_image_part(part):
-            return {key: self._rewritten(it) if key == "text" else it for key, it in part.items()}
+            return {key: self._rewrite_value(it) if key == "text" else it for key, it in part.items()}
         fields = {snake_case(key): item for key, item in part.items() if not is_empty(item)}
         if not fields.keys().isdisjoint(_IMAGE_SOURCE_KEYS):
-            text = "".join(map(self._mark_of, _image_references(fields, "An image part")))
+            text = "".join(map(self._marker_of, _image_references(fields, "An image part")))
         elif type(index := fields.get("index")) is int and 0 <= index < len(self._given):
             self.used_indices.add(index)
             text = self._given[index]

@@ -58,18 +58,18 @@ def pick_tokenizer_cases(
     np.maximum.at(newest, np.searchsorted(ends, places, side="right"), tokens.ids[places])
     picked: dict[int, TokenizerTestCase] = {}
     for index in np.argsort(-newest, kind="stable").tolist():
-        marked = texts[index]
-        priority = 4 * int(newest[index]) + 2 * marked.has_tools + (not marked.text.isascii())
-        if priority in picked or not marked.supervised or len(marked.text) > _MAX_CASE_CHARACTERS:
+        rendered = texts[index]
+        priority = 4 * int(newest[index]) + 2 * rendered.has_tools + (not rendered.text.isascii())
+        if priority in picked or not rendered.supervised or len(rendered.text) > _MAX_CASE_CHARACTERS:
             continue
         # A special token that the data spells out is text in training, on purpose and with a warning.
         # An image's tokens are the processor's, and not the tokenizer's.
-        if vocabulary.has_escaped_tokens(marked.text) or IMAGE_MARKER_START in marked.text:
+        if vocabulary.has_escaped_tokens(rendered.text) or IMAGE_MARKER_START in rendered.text:
             continue
         ids = tokens.ids[ends[index] - tokens.lengths[index] : ends[index]].tolist()
-        picked[priority] = {"priority": priority, "text": marked.text, "ids": ids}
-        if marked.request:
-            request, prompt_length = marked.request()
+        picked[priority] = {"priority": priority, "text": rendered.text, "ids": ids}
+        if rendered.request:
+            request, prompt_length = rendered.request()
             picked[priority]["request"] = request if _is_plain_json(request) else {}
             picked[priority]["prompt_length"] = prompt_length
         if len(picked) == _MAX_TOKENIZER_CASES:
@@ -159,7 +159,7 @@ def _describe_token_mismatch(
 ) -> str:
     place = next(n for n, (ours, theirs) in enumerate(zip_longest(trained, served)) if ours != theirs)
     return (
-        f"from token {place + 1} on, training had {vocabulary.spellings(trained[place : place + 4])}, "
+        f"from token {place + 1} on, training had {vocabulary.ids_to_tokens(trained[place : place + 4])}, "
         f"and it gives {saved.convert_ids_to_tokens(served[place : place + 4])}"
     )
 
@@ -232,9 +232,9 @@ class RowTokenizer:
                         values, plan.text_columns, hints.ignored, chunk.folder
                     )
                 if plan.preferences:
-                    own, verdicts = self._sides(values, plan, accounts)
+                    own, verdicts = self._render_preference_row(values, plan, accounts)
                 else:
-                    own = self._examples(values, plan, accounts[0])
+                    own = self._render_row(values, plan, accounts[0])
                     verdicts = [False] * len(own)
             except BadRow as bad:
                 bad_rows.append((row.number, bad))
@@ -246,7 +246,9 @@ class RowTokenizer:
         collapse_varied_defaults(counts)
         counts["bad_rows"] = len(bad_rows)
         has_text = plan.shape.kind != "token ids"
-        tokens = self._encode(examples, counts, image_index) if has_text else _concat_token_rows(examples)
+        tokens = (
+            self._tokenize_texts(examples, counts, image_index) if has_text else _concat_token_rows(examples)
+        )
         specimens = pick_tokenizer_cases(examples, tokens, self.formatter.vocabulary) if has_text else []
         prompts = _prompt_hashes(examples, positions, len(chunk.rows))
         overlong = self.overlong or self._default_overlong_policy(plan, tokens)
@@ -256,9 +258,9 @@ class RowTokenizer:
 
         def answer_ends(number: int, mask: np.ndarray) -> np.ndarray:
             if has_text and self.completion_only is False:
-                marked = examples[number]
+                rendered = examples[number]
                 mask = self.formatter.vocabulary.encode(
-                    [marked._replace(supervised=marked.answer_spans)], image_index
+                    [rendered._replace(supervised=rendered.answer_spans)], image_index
                 ).mask
             ends = np.flatnonzero(mask & ~np.append(mask[1:], False)) + 1
             return ends if self.objective == "sft" else ends[-1:]  # A preference is for all of them together.
@@ -285,7 +287,7 @@ class RowTokenizer:
         has_marker = self.formatter.format.response_template and self.completion_only is not False
         return "split" if is_text and not has_marker else "whole_answers"
 
-    def _sides(
+    def _render_preference_row(
         self, values: dict[str, object], plan: FilePlan, accounts: list[ColumnAuditor]
     ) -> tuple[list[Any], list[bool]]:
         """An example for each of the row's answers, and whether it is a bad one; or none at all."""
@@ -296,7 +298,7 @@ class RowTokenizer:
         examples: list[Any] = []
         for side, own_accounts in zip(sides, accounts, strict=False):
             try:
-                examples += self._examples(side.row, plan, own_accounts)
+                examples += self._render_row(side.row, plan, own_accounts)
             except BadRow as bad:
                 if side is sides[0]:
                     raise
@@ -304,7 +306,7 @@ class RowTokenizer:
                 raise BadRow(f"On the rejected side: {cause}", bad.fix) from None
         return (examples, [not side.is_good for side in sides]) if len(examples) == len(sides) else ([], [])
 
-    def _examples(
+    def _render_row(
         self, values: dict[str, object], plan: FilePlan, accounts: ColumnAuditor
     ) -> list[RenderedText] | list[tuple[np.ndarray, np.ndarray]]:
         shape = plan.shape
@@ -316,12 +318,12 @@ class RowTokenizer:
             accounts.finish_row(usage, "", lambda _: "")
             return [example]
 
-        def mark(values: ColumnUsage, notes: Counter[str]) -> list[RenderedText]:
-            return self.formatter.mark(values, shape, plan.style, self.completion_only, notes)
+        def render(values: ColumnUsage, notes: Counter[str]) -> list[RenderedText]:
+            return self.formatter.render_examples(values, shape, plan.style, self.completion_only, notes)
 
-        examples = mark(usage, counts)
+        examples = render(usage, counts)
         text = "".join(it.text for it in examples)
-        accounts.finish_row(usage, text, lambda other: "".join(it.text for it in mark(other, Counter())))
+        accounts.finish_row(usage, text, lambda other: "".join(it.text for it in render(other, Counter())))
         if not text.isascii():
             refuse_images_outside_chat(text, plan.style)
             counts["control_tokens_as_text"] += self.formatter.vocabulary.has_escaped_tokens(text)
@@ -335,7 +337,7 @@ class RowTokenizer:
         counts["empty_prompt"] += bool(text and is_empty)
         return examples
 
-    def _encode(
+    def _tokenize_texts(
         self, texts: list[RenderedText], counts: Counter[str], image_index: ImageIndex | None
     ) -> TokenizedTexts:
         vocabulary = self.formatter.vocabulary

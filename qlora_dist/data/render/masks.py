@@ -24,7 +24,7 @@ from qlora_dist.data.render.template import (
     opens_reasoning,
     reasoning_of,
     shows_reasoning,
-    split_inline,
+    split_inline_reasoning,
     template_name,
     with_every_reasoning_key,
     with_fixed_date,
@@ -33,13 +33,13 @@ from qlora_dist.data.render.template import (
 )
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.data.render.turns import (
-    Rendering,
+    RenderedConversation,
     Span,
     Transcript,
     TurnMarkers,
-    ending_in_answer,
-    is_as_inferred,
-    unprovable,
+    answer_not_located_error,
+    matches_inference,
+    transcript_as_generated,
 )
 from qlora_dist.errors import InputError
 
@@ -73,16 +73,16 @@ _ANSWERS_TRIED = 8
 _MASKERS_KEPT = 64  # each row may have variables of its own
 
 
-def check_answer(message: Message, turn: str, index: int) -> None:
+def check_rendered_answer(message: Message, turn: str, index: int) -> None:
     """Refuses a rendered turn that lacks any of the message's text, tool names or arguments."""
-    answer = split_inline(message["content"])[1]
-    if not _holds(turn, answer):
+    answer = split_inline_reasoning(message["content"])[1]
+    if not _text_contains(turn, answer):
         if answer.lstrip().startswith(OPEN_TAG):
             raise BadRow(f"Message {index + 1} opens <think> and never closes it.", "Complete the answer.")
-        raise unprovable(index, "the template changes its text")
+        raise answer_not_located_error(index, "the template changes its text")
     for function in (call["function"] for call in message.get("tool_calls", ())):
         for value in (function["name"], *_keys_and_values(function["arguments"])):
-            if not _holds(turn, value):
+            if not _text_contains(turn, value):
                 raise BadRow(
                     f"The chat template would drop or change {value[:60]!r} "
                     f"in a tool call of message {index + 1}.",
@@ -90,7 +90,7 @@ def check_answer(message: Message, turn: str, index: int) -> None:
                 )
 
 
-def missing_context(
+def find_dropped_context(
     text: str, turns: Mapping[int, Span], messages: list[Message], learn: list[bool], tools: Tools
 ) -> set[str]:
     """Names the kinds of context that `text` lacks in whole or in part, such as "a tool's result"."""
@@ -103,24 +103,34 @@ def missing_context(
         if index in turns:
             start, position = turns[index]
             stop = next(stops)
-            if not learn[index] and not _holds(text[start:position], split_inline(message["content"])[1]):
+            if not learn[index] and not _text_contains(
+                text[start:position], split_inline_reasoning(message["content"])[1]
+            ):
                 missing.add(what)
             continue
         # Looking between the answers first keeps a long conversation linear. A few templates move a message.
         content = message["content"].strip()
         if IMAGE_MARKER_START in content:
-            missing |= {what for piece in IMAGE_MARKER.split(content)[::2] if not _holds(text, piece.strip())}
+            missing |= {
+                what for piece in IMAGE_MARKER.split(content)[::2] if not _text_contains(text, piece.strip())
+            }
         elif (found := text.find(content, position, stop)) >= 0:
             position = found + len(content)
-        elif what not in missing and not (_holds(text[position:stop], content) or _holds(text, content)):
+        elif what not in missing and not (
+            _text_contains(text[position:stop], content) or _text_contains(text, content)
+        ):
             missing.add(what)
-    for key, value in _definition_values(tools or [], "tools"):
-        if value not in text and (what := f"a tool's {key!r}") not in missing and not _holds(text, value):
+    for key, value in _tool_definition_texts(tools or [], "tools"):
+        if (
+            value not in text
+            and (what := f"a tool's {key!r}") not in missing
+            and not _text_contains(text, value)
+        ):
             missing.add(what)
     return missing
 
 
-def _holds(text: str, value: str) -> bool:
+def _text_contains(text: str, value: str) -> bool:
     """Allows for what is only spelling: whitespace, and the escapes of JSON and of Python."""
     if value in text:
         return True
@@ -141,23 +151,23 @@ def _keys_and_values(value: object) -> Iterator[str]:
         yield as_text(value, "")
 
 
-def _definition_values(value: object, key: str) -> Iterator[tuple[str, str]]:
+def _tool_definition_texts(value: object, key: str) -> Iterator[tuple[str, str]]:
     """What the author of a tool wrote, each text with the key that it stands under."""
     if isinstance(value, list):
         for item in value:
-            yield from _definition_values(item, key)
+            yield from _tool_definition_texts(item, key)
     elif isinstance(value, dict):
         for name, item in value.items():
             if key in _NAMED_CHILDREN:
                 yield key, name
-                yield from _definition_values(item, "parameters")
+                yield from _tool_definition_texts(item, "parameters")
             elif name != "type":  # templates translate types into other languages
-                yield from _definition_values(item, name)
+                yield from _tool_definition_texts(item, name)
     else:
         yield from ((key, text) for text in _keys_and_values(value))
 
 
-def refuse_losses(findings: Sequence[str], template: ChatTemplate, *, may_rewrite: bool) -> None:
+def refuse_dropped_content(findings: Sequence[str], template: ChatTemplate, *, may_rewrite: bool) -> None:
     """Refuses a row whose text, by these findings, would teach something else than the row says."""
     for finding in findings:
         if (what := finding.removeprefix(MISSING)) in MESSAGE_TEXTS:
@@ -224,56 +234,66 @@ class ChatMasker:
         self._exact_context = exact_context
         self._is_strict = is_strict
 
-    def mark(
+    def render_examples(
         self, conversation: Conversation, *, answers_only: bool, notes: Counter[str]
     ) -> list[RenderedText]:
         """The conversation's examples: one, unless the context is to be exact and the template rewrites turns."""
         answers = [index for index, learn in enumerate(conversation.learn) if learn]
-        whole = self._render(conversation)
+        whole = self._render_conversation(conversation)
         if self._exact_context and len(answers) > MAX_EXACT_ANSWERS:
             # It stays one example if the template leaves its first answers as they were written.
-            (transcript, _), *others = self._exact_examples(whole, [*answers[:_ANSWERS_TRIED], answers[-1]])
+            (transcript, _), *others = self._exact_context_transcripts(
+                whole, [*answers[:_ANSWERS_TRIED], answers[-1]]
+            )
             if others:
-                raise _too_much(f"has {len(answers):,} answers, over the limit of {MAX_EXACT_ANSWERS}")
+                raise _exact_context_limit_error(
+                    f"has {len(answers):,} answers, over the limit of {MAX_EXACT_ANSWERS}"
+                )
             examples = [(transcript, answers)]
         elif self._exact_context:
-            examples = self._exact_examples(whole, answers)
+            examples = self._exact_context_transcripts(whole, answers)
         else:
-            examples = [(self._one_example(whole, answers, answers_only), answers)]
+            examples = [(self._single_transcript(whole, answers, answers_only), answers)]
 
         findings = [UNREAD + name for name in self.template.unread_variables]
         for transcript, learned in examples:
-            self._check(transcript, learned, whole, conversation.learn, findings)
+            self._check_transcript(transcript, learned, whole, conversation.learn, findings)
         if self._is_strict:
-            refuse_losses(findings, self.template, may_rewrite=self._exact_context is False)
+            refuse_dropped_content(findings, self.template, may_rewrite=self._exact_context is False)
         for finding in findings:
             notes[finding] += 1
         return [
-            self._marked(transcript, learned, whole, None if answers_only else conversation.context_only)
+            self._with_loss_spans(
+                transcript, learned, whole, None if answers_only else conversation.context_only
+            )
             for transcript, learned in examples
         ]
 
-    def prompt(self, conversation: Conversation) -> RenderedText:
+    def render_prompt(self, conversation: Conversation) -> RenderedText:
         """The text that asks for the conversation's next answer, to be tokenised as in training."""
-        rendering = self._render(conversation, as_prompt=True)
+        rendering = self._render_conversation(conversation, as_prompt=True)
         turns = [] if self._exact_context else rendering.turns().values()
-        return RenderedText(rendering.text, [], self._cuts(rendering.text, turns))
+        return RenderedText(rendering.text, [], self._token_boundaries(rendering.text, turns))
 
-    def _one_example(self, whole: Rendering, answers: list[int], answers_only: bool) -> Transcript:
+    def _single_transcript(
+        self, whole: RenderedConversation, answers: list[int], answers_only: bool
+    ) -> Transcript:
         """The conversation as the template renders it, unless that would spoil the last answer."""
         # What follows the last answer can be left out only if it is not learned.
         may_end_there = answers and (answers_only or answers[-1] + 1 == len(whole.messages))
-        if answers and not is_as_inferred(whole, answers[-1]) and may_end_there:
-            return ending_in_answer(whole.up_to(answers[-1]))
+        if answers and not matches_inference(whole, answers[-1]) and may_end_there:
+            return transcript_as_generated(whole.truncated_after(answers[-1]))
         return Transcript(whole.text, whole, {})
 
-    def _exact_examples(self, whole: Rendering, answers: list[int]) -> list[tuple[Transcript, list[int]]]:
+    def _exact_context_transcripts(
+        self, whole: RenderedConversation, answers: list[int]
+    ) -> list[tuple[Transcript, list[int]]]:
         """Texts and the answers learned in each. An answer joins a later text that holds it unchanged."""
         examples: list[tuple[Transcript, list[int]]] = []
         if self._is_strict and answers and answers[-1] + 1 < len(whole.messages):
             examples.append((Transcript(whole.text, whole, {}), []))  # What follows the last answer may stay.
         for index in reversed(answers):
-            own = ending_in_answer(whole.up_to(index))
+            own = transcript_as_generated(whole.truncated_after(index))
             start, end = own.last_turn[index]
             written = self.markers.without_final_closing(own.text[:end])
             for later, learned in examples:
@@ -283,14 +303,16 @@ class ChatMasker:
             else:
                 examples.insert(0, (own, [index]))
                 if sum(len(it.text) for it, _ in examples) > MAX_ROW_CHARACTERS:
-                    raise _too_much(f"gives examples over the limit of {MAX_ROW_CHARACTERS:,} characters")
+                    raise _exact_context_limit_error(
+                        f"gives examples over the limit of {MAX_ROW_CHARACTERS:,} characters"
+                    )
         return [it for it in examples if it[1]]
 
-    def _check(
+    def _check_transcript(
         self,
         transcript: Transcript,
         learned: list[int],
-        whole: Rendering,
+        whole: RenderedConversation,
         learn: list[bool],
         findings: list[str],
     ) -> None:
@@ -298,7 +320,7 @@ class ChatMasker:
         text, messages = transcript.text, whole.messages
         for index in learned:
             start, end = transcript.turns[index]
-            check_answer(messages[index], text[start:end], index)
+            check_rendered_answer(messages[index], text[start:end], index)
             if not reasoning_of(messages[index]):
                 continue
             if not shows_reasoning(text[start:end], messages[index]):
@@ -310,12 +332,16 @@ class ChatMasker:
         if "reasoning_dropped" not in findings and not transcript.history.other_context.isdisjoint(learned):
             findings.append("other_context")
         shown = messages if transcript.history is whole else messages[: learned[-1] + 1]
-        for what in missing_context(text, transcript.turns, shown, learn, whole.tools):
+        for what in find_dropped_context(text, transcript.turns, shown, learn, whole.tools):
             if MISSING + what not in findings:  # once for the row, however many examples it gives
                 findings.append(MISSING + what)
 
-    def _marked(
-        self, transcript: Transcript, learned: list[int], whole: Rendering, all_but: list[int] | None
+    def _with_loss_spans(
+        self,
+        transcript: Transcript,
+        learned: list[int],
+        whole: RenderedConversation,
+        all_but: list[int] | None,
     ) -> RenderedText:
         """Supervises the `learned` answers, or else the whole text with the exception of `all_but`."""
         text, turns = transcript.text, transcript.turns
@@ -324,18 +350,18 @@ class ChatMasker:
         else:
             edges = [edge for index in all_but for edge in turns[index]]
             spans = list(zip([0, *edges[1::2]], [*edges[::2], len(text)], strict=True))
-        cuts = self._cuts(text, spans if self._exact_context else turns.values())
+        cuts = self._token_boundaries(text, spans if self._exact_context else turns.values())
 
         def request() -> tuple[dict[str, object], int]:
             if not learned or learned[-1] in transcript.history.other_context:
                 return {}, 0
             prompt_length = turns[learned[-1]][0] - len(self.markers.missing_header)
-            return self.template.request(whole.messages[: learned[-1]], whole.tools), prompt_length
+            return self.template.client_request(whole.messages[: learned[-1]], whole.tools), prompt_length
 
         answers = [turns[index] for index in learned]
         return RenderedText(text, spans, cuts, request, has_tools=bool(whole.tools), answers=answers)
 
-    def _cuts(self, text: str, turns: Iterable[Span]) -> list[int]:
+    def _token_boundaries(self, text: str, turns: Iterable[Span]) -> list[int]:
         cuts = set()
         for start, end in turns:
             cuts.add(start)
@@ -350,15 +376,17 @@ class ChatMasker:
         endings = (self._vocabulary.eos, text.last, text.earlier, call.last, call.earlier)
         return tuple(it for it in endings if it in self._vocabulary.added_ids)
 
-    def _render(self, conversation: Conversation, *, as_prompt: bool = False) -> Rendering:
-        messages = [self._prepared(message) for message in conversation.messages]
+    def _render_conversation(
+        self, conversation: Conversation, *, as_prompt: bool = False
+    ) -> RenderedConversation:
+        messages = [self._prepare_message(message) for message in conversation.messages]
         tools: Tools = conversation.tools and map_leaves(
             conversation.tools, self._vocabulary.escape_json_leaf
         )
         self.template.check_nothing_dropped(messages, tools, as_prompt=as_prompt)
-        return Rendering(self.template, self.markers, messages, tools, as_prompt=as_prompt)
+        return RenderedConversation(self.template, self.markers, messages, tools, as_prompt=as_prompt)
 
-    def _prepared(self, message: Message) -> Message:
+    def _prepare_message(self, message: Message) -> Message:
         """With its control tokens disguised, and its reasoning where the template looks for it."""
         content = message["content"]
         # The template adds the end of the turn, and one is enough.
@@ -379,14 +407,14 @@ class ChatMasker:
         return message
 
 
-def _too_much(what: str) -> BadRow:
+def _exact_context_limit_error(what: str) -> BadRow:
     return BadRow(
         f"The chat template rewrites earlier turns, so each answer needs its own example. The conversation {what}.",
         "Split it into several rows, or learn the turns as rewritten with --exact_context false.",
     )
 
 
-class ChatMaskers:
+class ChatMaskerFactory:
     """Makes a masker for each template and set of variables that the rows call for."""
 
     def __init__(
@@ -407,7 +435,7 @@ class ChatMaskers:
         self._is_strict = is_strict
         self._maskers: dict[tuple[str, str], ChatMasker] = {}
 
-    def for_row(
+    def masker_for_row(
         self, *, has_tools: bool = False, variables: Mapping[str, object] | None = None
     ) -> ChatMasker:
         """The masker for a row. The row's own `variables` go over the run's."""
@@ -416,34 +444,36 @@ class ChatMaskers:
         if key not in self._maskers:
             if len(self._maskers) == _MASKERS_KEPT:
                 self._maskers.popitem()
-            self._maskers[key] = self._make(name, variables or {})
+            self._maskers[key] = self._build_masker(name, variables or {})
         return self._maskers[key]
 
-    def usable(self) -> list[ChatMasker]:
-        """Those for rows without and with tools. Data that needs a faulty one gets its error from `for_row`."""
+    def usable_maskers(self) -> list[ChatMasker]:
+        """Those for rows without and with tools. Data that needs a faulty one gets its error from `masker_for_row`."""
         found = []
         for has_tools in (False, True):
             try:
-                found.append(self.for_row(has_tools=has_tools))
+                found.append(self.masker_for_row(has_tools=has_tools))
             except InputError:
                 continue
         return list(dict.fromkeys(found))
 
-    def added_ending(self) -> str | None:
+    def added_end_of_turn(self) -> str | None:
         """What is put after the last answer, if the template leaves that open."""
-        ending = self.for_row(has_tools="default" not in self.dated_templates).markers.text
+        ending = self.masker_for_row(has_tools="default" not in self.dated_templates).markers.text
         return None if ending.last else ending.earlier or self._vocabulary.eos
 
     def control_tokens(self) -> list[str]:
         """What the templates mark turns with, whether or not the tokenizer has it."""
-        return list(dict.fromkeys(it for masker in self.usable() for it in masker.markers.control_tokens))
+        return list(
+            dict.fromkeys(it for masker in self.usable_maskers() for it in masker.markers.control_tokens)
+        )
 
-    def endless(self) -> str | None:
+    def non_stopping_ending(self) -> str | None:
         """The text with which a template ends an answer, if that is no token at which generation could stop."""
-        endings = (masker.markers.text.last for masker in self.usable())
+        endings = (masker.markers.text.last for masker in self.usable_maskers())
         return next((it for it in endings if it and it not in self._vocabulary.added_ids), None)
 
-    def _make(self, name: str, own_variables: Mapping[str, object]) -> ChatMasker:
+    def _build_masker(self, name: str, own_variables: Mapping[str, object]) -> ChatMasker:
         if name not in self.dated_templates:
             raise self._no_template()
         if reserved := RESERVED_TEMPLATE_VARIABLES.intersection(own_variables):
@@ -457,7 +487,7 @@ class ChatMaskers:
             image_token=self._vocabulary.image_token,
         )
         # A switch that the template lacks loses nothing, but a text that it never prints is lost.
-        lost = [it for it in template.unread_variables if _holds_text(own_variables.get(it))]
+        lost = [it for it in template.unread_variables if _is_free_text(own_variables.get(it))]
         if lost and self._is_strict:
             raise BadRow(
                 f"The chat template never reads {lost[0]!r} of the row's chat_template_kwargs.",
@@ -486,7 +516,7 @@ class ChatMaskers:
         )
 
 
-def _holds_text(value: object) -> bool:
+def _is_free_text(value: object) -> bool:
     """Anything but a short word in lower case, such as `high`, which is a setting."""
     if isinstance(value, dict | list):
         return bool(value)

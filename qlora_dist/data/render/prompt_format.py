@@ -32,7 +32,7 @@ from qlora_dist.data.parse.images import IMAGE_MARKER_START
 from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
 from qlora_dist.data.parse.shapes import SCHEMA_FIX, ColumnHints, RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow, as_text, column_key
-from qlora_dist.data.render.masks import ChatMasker, ChatMaskers
+from qlora_dist.data.render.masks import ChatMasker, ChatMaskerFactory
 from qlora_dist.data.render.template import Templates, choose_templates
 from qlora_dist.data.render.tokens import (
     PlainTextRenderer,
@@ -214,10 +214,10 @@ class PromptRenderer:
         self.vocabulary = vocabulary
 
     @cached_property
-    def chat(self) -> ChatMaskers:
+    def chat(self) -> ChatMaskerFactory:
         """Marks the rows that go through a chat template."""
         given = self.format
-        return ChatMaskers(
+        return ChatMaskerFactory(
             given.chat_template,
             datetime.date.fromisoformat(given.date),
             given.variables,
@@ -245,7 +245,7 @@ class PromptRenderer:
     def stop_token_ids(self) -> list[int]:
         """The tokens that end an answer, the likeliest first."""
         endings = []
-        for markers in (masker.markers for masker in self.chat.usable()):
+        for markers in (masker.markers for masker in self.chat.usable_maskers()):
             text, call = markers.text, markers.call
             endings += [text.last or text.earlier, call.last or call.earlier]
             if text.last == self.vocabulary.eos:
@@ -268,7 +268,7 @@ class PromptRenderer:
         templated = sum(self.is_templated(values.get(shape.main)) for values in sample)
         return "raw" if 2 * templated > len(sample) else "chat"
 
-    def mark(
+    def render_examples(
         self,
         values: dict[str, object],
         shape: RowSchema,
@@ -280,49 +280,51 @@ class PromptRenderer:
         if shape.kind == "plain text":
             text = as_text(values[shape.main], f"The column {shape.main!r}")
             answers_only = self.format.response_template is not None and completion_only is not False
-            return [self.text.mark_text(text, answers_only=answers_only, notes=notes)]
+            return [self.text.render_plain_text(text, answers_only=answers_only, notes=notes)]
         if style != "chat":
             usage = ColumnUsage.from_row(values)
-            marked = self.text.mark_pair(usage, shape, style, answers_only=completion_only is not False)
-            if marked.text:
+            rendered = self.text.render_prompt_completion(
+                usage, shape, style, answers_only=completion_only is not False
+            )
+            if rendered.text:
                 _count_prompt_defaults(notes, self.text.system_prompt_of(usage, shape, style), {})
-            return [marked]
-        conversation = self._conversation(values, shape)
+            return [rendered]
+        conversation = self._read_conversation(values, shape)
         if not any(conversation.learn) and (completion_only is not False or shape.answer):
             return [RenderedText("", [], [])]
         first = conversation.messages[0]
         _count_prompt_defaults(
             notes, first["content"] if first["role"] == "system" else "", conversation.variables
         )
-        return self._masker(conversation).mark(
+        return self._masker_for(conversation).render_examples(
             conversation, answers_only=completion_only is not False, notes=notes
         )
 
     def encode_prompt(self, prompt: Prompt, image_index: ImageIndex | None = None) -> list[int]:
         """See `PromptFormat.encode_prompt`."""
-        values, shape, _ = self._as_row(prompt)
+        values, shape, _ = self._prompt_as_row(prompt)
         if shape.kind == "token ids":
             ids, mask = read_pretokenized_row(values, 2**32, None)
             return ids[: mask.argmax() or len(ids)].tolist()
         return self.vocabulary.encode([self.prompt_text(prompt)], image_index).ids.tolist()
 
-    def plain_messages(self, prompt: Prompt, *, is_chat: bool) -> list[dict[str, str]] | None:
+    def as_client_messages(self, prompt: Prompt, *, is_chat: bool) -> list[dict[str, str]] | None:
         """What a client sends for a prompt. None if that takes more than roles and texts, or another format."""
-        values, shape, style = self._as_row(prompt)
+        values, shape, style = self._prompt_as_row(prompt)
         if shape.kind == "token ids" or (style == "chat") != is_chat:
             return None
         if not is_chat:
             usage = ColumnUsage.from_row(values)
             text = prompt_column_text(usage, shape, shape.main)
             return [{"role": "user", "content": text.join(text_around_question(usage, shape, text, "\n\n"))}]
-        conversation = self._asking(values, shape)
+        conversation = self._prompt_conversation(values, shape)
         if conversation.tools or conversation.variables or any(len(it) > 2 for it in conversation.messages):
             return None
         # The run's own system prompt is left to the server.
         is_runs = conversation.messages[0] == {"role": "system", "content": self.format.opening_system}
         return conversation.messages[is_runs:]
 
-    def _conversation(self, values: Mapping[str, object], shape: RowSchema) -> Conversation:
+    def _read_conversation(self, values: Mapping[str, object], shape: RowSchema) -> Conversation:
         given = self.format.input_separator
         given = self.format.inherited.get("input_separator") if given is None else given
         separator = "\n\n" if given is None else unescape_newlines(given)
@@ -339,47 +341,49 @@ class PromptRenderer:
             context_only=[index + 1 for index in conversation.context_only],
         )
 
-    def _asking(self, values: dict[str, object], shape: RowSchema) -> Conversation:
+    def _prompt_conversation(self, values: dict[str, object], shape: RowSchema) -> Conversation:
         values.pop(shape.answer or "", None)
-        conversation = self._conversation(values, shape)
+        conversation = self._read_conversation(values, shape)
         while len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant":
             conversation.messages.pop()
         return conversation
 
     def prompt_text(self, prompt: Prompt) -> RenderedText:
         """The text that precedes an answer in training."""
-        values, shape, style = self._as_row(prompt)
+        values, shape, style = self._prompt_as_row(prompt)
         if style == "chat":
-            conversation = self._asking(values, shape)
-            marked = self._masker(conversation).prompt(conversation)
+            conversation = self._prompt_conversation(values, shape)
+            rendered = self._masker_for(conversation).render_prompt(conversation)
         elif shape.kind == "plain text":
             text, marker = as_text(values[shape.main], "The prompt"), self.format.response_template
             if marker and marker in text:
                 before, _, rest = text.rpartition(marker)
                 is_asking = self.format.instruction_template and self.format.instruction_template in rest
                 text = (text.rstrip() + before[len(before.rstrip()) :] if is_asking else before) + marker
-            marked = RenderedText(self.text.opened(text), [], [])
+            rendered = RenderedText(self.text.with_single_bos(text), [], [])
         else:
-            marked = RenderedText(self.text.around_answer(values, shape, style)[0], [], [])
-        refuse_images_outside_chat(marked.text, style)
-        return marked
+            rendered = RenderedText(self.text.text_around_completion(values, shape, style)[0], [], [])
+        refuse_images_outside_chat(rendered.text, style)
+        return rendered
 
     def split_last_answer(
         self, values: dict[str, object], shape: RowSchema, style: str
     ) -> tuple[RenderedText, str] | None:
         """The text that asks for a row's last answer, and that answer as it is learned. None if it has none."""
         if style == "chat":
-            conversation = self._conversation(values, shape)
+            conversation = self._read_conversation(values, shape)
             if not any(conversation.learn):
                 return None
-            masker = self._masker(conversation)
+            masker = self._masker_for(conversation)
             last = max(index for index, learn in enumerate(conversation.learn) if learn)
-            whole = masker.mark(conversation.first_messages(last + 1), answers_only=True, notes=Counter())[-1]
-            prompt = masker.prompt(conversation.first_messages(last))
+            whole = masker.render_examples(
+                conversation.first_messages(last + 1), answers_only=True, notes=Counter()
+            )[-1]
+            prompt = masker.render_prompt(conversation.first_messages(last))
         elif shape.kind == "plain text" and self.format.response_template is None:
             return None
         else:
-            [whole] = self.mark(values, shape, style, True, Counter())
+            [whole] = self.render_examples(values, shape, style, True, Counter())
             if not whole.supervised:
                 return None
             prompt = RenderedText(whole.text[: whole.supervised[-1][0]], [], [])
@@ -389,15 +393,15 @@ class PromptRenderer:
         """The words that a format string puts after every answer."""
         if style == "chat" or not shape.answer:
             return ""
-        closing = self.text.around_answer(values, shape, style)[1]
+        closing = self.text.text_around_completion(values, shape, style)[1]
         return min(
             (closing.partition(token)[0] for token in self.text.endings), key=len, default=closing
         ).strip()
 
-    def _masker(self, conversation: Conversation) -> ChatMasker:
-        return self.chat.for_row(has_tools=bool(conversation.tools), variables=conversation.variables)
+    def _masker_for(self, conversation: Conversation) -> ChatMasker:
+        return self.chat.masker_for_row(has_tools=bool(conversation.tools), variables=conversation.variables)
 
-    def _as_row(self, prompt: Prompt) -> tuple[dict[str, Any], RowSchema, str]:
+    def _prompt_as_row(self, prompt: Prompt) -> tuple[dict[str, Any], RowSchema, str]:
         trained = [
             (RowSchema(it["kind"], it["main"], it["answer"]), it["style"]) for it in self.format.trained
         ]
@@ -424,11 +428,11 @@ class PromptRenderer:
         """Whether a text is in the chat template already."""
         if not isinstance(prompt, str):
             return False
-        markers = self.chat.for_row().markers
-        opening = markers.tags(markers.opening)[:1]
+        markers = self.chat.masker_for_row().markers
+        opening = markers.find_tags(markers.opening)[:1]
         header = markers.header.strip()
         starts_so = bool(opening) and prompt.lstrip().startswith((*opening, self.vocabulary.bos + opening[0]))
-        return starts_so or (bool(markers.tags(header)) and prompt.rstrip().endswith(header))
+        return starts_so or (bool(markers.find_tags(header)) and prompt.rstrip().endswith(header))
 
 
 def _count_prompt_defaults(notes: Counter[str], system_prompt: str, variables: Mapping[str, object]) -> None:

@@ -54,7 +54,7 @@ def without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def split_inline(content: str) -> tuple[str, str]:
+def split_inline_reasoning(content: str) -> tuple[str, str]:
     """The reasoning block that opens `content`, with its tags and the space after it, and the rest."""
     if CLOSE_TAG not in content:
         return "", content
@@ -75,10 +75,11 @@ def shows_reasoning(turn: str, message: Message) -> bool:
     """Whether the rendered `turn` has all the message's reasoning, with its answer and calls after that."""
     if not (thoughts := reasoning_of(message)):
         return True
-    sequels = [split_inline(message["content"])[1].rstrip()]
+    sequels = [split_inline_reasoning(message["content"])[1].rstrip()]
     sequels += [call["function"]["name"] for call in message.get("tool_calls", ())[:1]]
     return all(
-        _in_order(turn, thought.strip(), sequel) or _in_order(*map(without_spaces, (turn, thought, sequel)))
+        _appear_in_order(turn, thought.strip(), sequel)
+        or _appear_in_order(*map(without_spaces, (turn, thought, sequel)))
         for thought in thoughts
         for sequel in sequels
     )
@@ -98,7 +99,7 @@ def with_reasoning_field(message: Message, *, is_opened: bool) -> Message:
     """Moves inline reasoning to the field. Where prompts open the block, data may lack the opening tag."""
     thought, closed, answer = message["content"].lstrip().partition(CLOSE_TAG)
     is_inline = closed and (thought.startswith(OPEN_TAG) or (is_opened and OPEN_TAG not in thought))
-    if not is_inline or _field(message):
+    if not is_inline or _reasoning_field(message):
         return message
     thought = thought.removeprefix(OPEN_TAG).strip()
     return {**message, "content": answer.lstrip(), **dict.fromkeys(REASONING_KEYS, thought)}
@@ -106,7 +107,7 @@ def with_reasoning_field(message: Message, *, is_opened: bool) -> Message:
 
 def with_every_reasoning_key(message: Message) -> Message:
     """Gives the field all its names, since each template reads just one. An empty field would hide tags."""
-    if thought := _field(message):
+    if thought := _reasoning_field(message):
         return {**message, **{key: message.get(key) or thought for key in REASONING_KEYS}}
     if CLOSE_TAG in message["content"]:
         return {key: value for key, value in message.items() if key not in REASONING_KEYS or value}
@@ -115,22 +116,22 @@ def with_every_reasoning_key(message: Message) -> Message:
 
 def with_inline_reasoning(message: Message, prompt: str) -> Message:
     """Moves the field's reasoning into the content. A block that `prompt` opens is closed, even if empty."""
-    thought = _field(message)
+    thought = _reasoning_field(message)
     if not thought and (CLOSE_TAG in message["content"] or not opens_reasoning(prompt)):
         return message
     gap = "" if prompt.endswith(OPEN_TAG) else "\n"
     block = f"{OPEN_TAG}{gap}{thought.strip()}{gap}{CLOSE_TAG}{gap}{gap}"
-    return {**_without_field(message), "content": block + message["content"]}
+    return {**_without_reasoning_field(message), "content": block + message["content"]}
 
 
 def without_reasoning(message: Message) -> Message:
     """The answer alone."""
-    return {**_without_field(message), "content": split_inline(message["content"])[1]}
+    return {**_without_reasoning_field(message), "content": split_inline_reasoning(message["content"])[1]}
 
 
 def write_reasoning(prompt: str, message: Message, bare_turn: str) -> str:
     """What follows `prompt`: the message's reasoning, then `bare_turn`, which was rendered without it."""
-    block = split_inline(with_inline_reasoning(message, prompt)["content"])[0]
+    block = split_inline_reasoning(with_inline_reasoning(message, prompt)["content"])[0]
     if opens_reasoning(prompt) and block.lstrip().startswith(OPEN_TAG):
         prefilled_gap = prompt.rpartition(OPEN_TAG)[2]
         block = block.lstrip().removeprefix(OPEN_TAG).removeprefix(prefilled_gap)
@@ -140,20 +141,20 @@ def write_reasoning(prompt: str, message: Message, bare_turn: str) -> str:
     return block + bare_turn
 
 
-def _field(message: Message) -> str:
+def _reasoning_field(message: Message) -> str:
     return next((it for key in REASONING_KEYS if (it := message.get(key, "")).strip()), "")
 
 
-def _without_field(message: Message) -> Message:
+def _without_reasoning_field(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in REASONING_KEYS}
 
 
-def _in_order(text: str, first: str, second: str) -> bool:
+def _appear_in_order(text: str, first: str, second: str) -> bool:
     position = text.find(first)
     return position >= 0 and text.find(second, position + len(first)) >= 0
 
 
-def as_parts(content: str) -> list[dict[str, str]]:
+def as_content_parts(content: str) -> list[dict[str, str]]:
     pieces = IMAGE_MARKER.split(content)
     return [
         {"type": "image"} if number % 2 else {"type": "text", "text": piece}
@@ -162,7 +163,7 @@ def as_parts(content: str) -> list[dict[str, str]]:
     ]
 
 
-def with_marks_back(text: str, messages: list[Message], image_token: str) -> str:
+def restore_image_markers(text: str, messages: list[Message], image_token: str) -> str:
     """Put each image's mark where the template wrote its token."""
     showing = [message for message in messages if IMAGE_MARKER_START in message["content"]]
     if not showing:
@@ -181,7 +182,7 @@ def with_marks_back(text: str, messages: list[Message], image_token: str) -> str
     return first + "".join(mark + piece for mark, piece in zip(marks, rest, strict=True))
 
 
-def text_bounds(content: str) -> tuple[int, int]:
+def message_text_bounds(content: str) -> tuple[int, int]:
     """Where a message's words start and end, inside the whitespace and the images around them."""
     words = IMAGE_MARKER.sub(lambda match: " " * len(match[0]), content)
     if not words.strip():
@@ -246,29 +247,31 @@ class ChatTemplate:
         self._checked_outlines: set[tuple[object, ...]] = set()
         self.unread_variables = [name for name in variables if not re.search(rf"\b{re.escape(name)}\b", text)]
 
-    def request(self, messages: list[Message], tools: Tools) -> dict[str, object]:
+    def client_request(self, messages: list[Message], tools: Tools) -> dict[str, object]:
         """The arguments of `apply_chat_template` with which a client asks for the answer to `messages`."""
-        return {**self._variables, "conversation": self.spell(messages), "tools": tools}
+        return {**self._variables, "conversation": self.adapt_messages(messages), "tools": tools}
 
-    def spell(self, messages: list[Message]) -> list[Message]:
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
         """The messages in the form that this template reads."""
         if self._wants_parts or self._image_token:
             messages = [
-                {**it, "content": as_parts(it["content"])}
+                {**it, "content": as_content_parts(it["content"])}
                 if self._wants_parts or IMAGE_MARKER_START in it["content"]
                 else it
                 for it in messages
             ]
-        return [_respell(it, *self._call_spelling) if "tool_calls" in it else it for it in messages]
+        return [
+            _respell_tool_calls(it, *self._call_spelling) if "tool_calls" in it else it for it in messages
+        ]
 
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
         """The conversation's text. `as_prompt` adds the generation prompt. Images stay marks."""
-        text = self._render_spelled(messages, tools, as_prompt)
-        return with_marks_back(text, messages, self._image_token) if self._image_token else text
+        text = self._render_exact_numbers(messages, tools, as_prompt)
+        return restore_image_markers(text, messages, self._image_token) if self._image_token else text
 
-    def _render_spelled(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
+    def _render_exact_numbers(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
         if not tools and not any("tool_calls" in message for message in messages):
-            return self._render(self.spell(messages), None, as_prompt)
+            return self._render_jinja(self.adapt_messages(messages), None, as_prompt)
 
         # The template's tojson would print 1.50 as 1.5, so such numbers pass through it as stand-ins.
         spellings: dict[str, str] = {}
@@ -281,7 +284,7 @@ class ChatTemplate:
             return number
 
         messages, tools = map_leaves([messages, tools], stand_in)
-        text = self._render(self.spell(messages), tools, as_prompt)
+        text = self._render_jinja(self.adapt_messages(messages), tools, as_prompt)
         return _SPELLED_NUMBER.sub(lambda match: spellings.get(match[0], match[0]), text)
 
     def check_nothing_dropped(
@@ -320,7 +323,7 @@ class ChatTemplate:
             )
         self._checked_outlines.add(outline)
 
-    def _render(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
+    def _render_jinja(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
         if self._needs_tools and not tools:
             tools = probe_tools()
         is_only_text = not (tools or self._variables) and all(
@@ -328,7 +331,7 @@ class ChatTemplate:
         )
         try:
             if is_only_text:  # nothing for transformers to convert, which would take as long as rendering
-                return _compiled(self._text).render(
+                return _compile_template(self._text).render(
                     messages=messages,
                     tools=tools,
                     documents=None,
@@ -356,9 +359,9 @@ class ChatTemplate:
             ) from None
         return rendered[0]
 
-    def _try(self, messages: list[Message], tools: Tools = None) -> str:
+    def _render_or_empty(self, messages: list[Message], tools: Tools = None) -> str:
         try:
-            return self._render(messages, tools, False)
+            return self._render_jinja(messages, tools, False)
         except BadRow:
             return ""
 
@@ -402,17 +405,17 @@ class ChatTemplate:
         question = {"role": "user", "content": "?"}
         answer = {"role": "assistant", "content": "!", **dict.fromkeys(REASONING_KEYS, probe_text("thought"))}
         spellings = (answer, with_inline_reasoning(answer, ""))
-        return [self._try(self.spell([question, it])) for it in spellings]
+        return [self._render_or_empty(self.adapt_messages([question, it])) for it in spellings]
 
     @cached_property
     def _wants_parts(self) -> bool:
         """Templates of models that also see images read a message's content as a list of parts."""
         word = probe_text("user")
-        as_text, as_parts = (
-            word in self._try([{"role": "user", "content": content}])
+        as_text, as_content_parts = (
+            word in self._render_or_empty([{"role": "user", "content": content}])
             for content in (word, [{"type": "text", "text": word}])
         )
-        return as_parts and not as_text
+        return as_content_parts and not as_text
 
     @cached_property
     def _call_spelling(self) -> tuple[bool, bool]:
@@ -420,14 +423,14 @@ class ChatTemplate:
         question = {"role": "user", "content": "?"}
         call = {"role": "assistant", "content": "", "tool_calls": [probe_call("")]}
         for spelling in ((False, False), (False, True), (True, False), (True, True)):
-            text = self._try([question, _respell(call, *spelling)], probe_tools())
+            text = self._render_or_empty([question, _respell_tool_calls(call, *spelling)], probe_tools())
             if probe_text("value") in text and "{'key'" not in text:
                 return spelling
         return False, False
 
 
 @cache
-def _compiled(text: str) -> jinja2.Template:
+def _compile_template(text: str) -> jinja2.Template:
     """The template in transformers' own sandbox, with its filters and functions."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -436,7 +439,7 @@ def _compiled(text: str) -> jinja2.Template:
     return template
 
 
-def _respell(message: Message, arguments_as_text: bool, empty_as_null: bool) -> Message:
+def _respell_tool_calls(message: Message, arguments_as_text: bool, empty_as_null: bool) -> Message:
     calls = [{**call, "function": dict(call["function"])} for call in message["tool_calls"]]
     for function in (call["function"] for call in calls if arguments_as_text):
         function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
@@ -448,21 +451,21 @@ def choose_templates(given: str | None, own: Templates, *, has_bos: bool) -> Tem
     """Resolves `--chat_template`, which is `given`, for a tokenizer whose templates are `own`."""
     if given is None:
         return own
-    text = _read(given, own)
+    text = _read_template(given, own)
     # Jinja prints a missing variable as nothing, but fails to add it to a string, here and in a server.
     if not has_bos and re.search(r"bos_token\s*\+|\+\s*bos_token", text):
         return "{% set bos_token = bos_token | default('') %}{{ '' }}" + text
     return text
 
 
-def _read(given: str, own: Templates) -> str:
+def _read_template(given: str, own: Templates) -> str:
     """A file wins over a name."""
     if "{{" in given or "{%" in given:
         return given
     try:
         return Path(given).expanduser().read_text("utf-8-sig")
     except (FileNotFoundError, IsADirectoryError):
-        return _by_name(given, own if isinstance(own, dict) else {})
+        return _template_by_name(given, own if isinstance(own, dict) else {})
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"--chat_template is neither Jinja text nor a UTF-8 file: {error}",
@@ -482,7 +485,7 @@ def trl_templates() -> dict[str, Path]:
     return {path.stem: path for it in folders for path in sorted(Path(it, "chat_templates").glob("*.jinja"))}
 
 
-def _by_name(name: str, own: dict[str, str]) -> str:
+def _template_by_name(name: str, own: dict[str, str]) -> str:
     texts, files = {"chatml": CHATML, **own}, trl_templates()
     if name in texts:
         return texts[name]

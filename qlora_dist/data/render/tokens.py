@@ -122,7 +122,7 @@ class SpanTokenizer:
         needs_space = self._spaces_only_the_start and text and not text.startswith((" ", *self.added_ids))
         return f"{self.bos} {text}" if needs_space else self.bos + text
 
-    def spellings(self, ids: list[int]) -> list[str | None]:
+    def ids_to_tokens(self, ids: list[int]) -> list[str | None]:
         """Each token as the vocabulary spells it."""
         return [self._backend.id_to_token(index) for index in ids]
 
@@ -180,16 +180,16 @@ class SpanTokenizer:
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         ids = np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum()))
         mask = np.zeros(len(ids), bool)
-        for marked, encoding, base in zip(
+        for rendered, encoding, base in zip(
             texts, encodings, (lengths.cumsum() - lengths).tolist(), strict=True
         ):
-            if marked.supervised == [(0, len(marked.text))]:
+            if rendered.supervised == [(0, len(rendered.text))]:
                 mask[base : base + len(encoding)] = True
                 continue
             offsets = encoding.offsets
-            for start, end in marked.supervised:
-                start += len(cut) * bisect_right(marked.cuts, start)
-                end += len(cut) * bisect_left(marked.cuts, end)
+            for start, end in rendered.supervised:
+                start += len(cut) * bisect_right(rendered.cuts, start)
+                end += len(cut) * bisect_left(rendered.cuts, end)
                 first = bisect_right(offsets, start, key=itemgetter(1))
                 mask[base + first : base + bisect_left(offsets, end, key=itemgetter(0))] = True
 
@@ -275,12 +275,12 @@ def _expand_image_markers(rendered: RenderedText, token_texts: Mapping[int, str]
 
 def _batch_by_characters(texts: list[RenderedText]) -> Iterator[list[RenderedText]]:
     start = size = 0
-    for index, marked in enumerate(texts):
+    for index, rendered in enumerate(texts):
         if size > _BATCH_CHARACTERS:
             yield texts[start:index]
             start = index
             size = 0
-        size += len(marked.text)
+        size += len(rendered.text)
     yield texts[start:]
 
 
@@ -348,11 +348,11 @@ class PlainTextRenderer:
     response_marker: str | None
     instruction_marker: str | None
 
-    def mark_text(self, text: str, *, answers_only: bool, notes: Counter[str]) -> RenderedText:
+    def render_plain_text(self, text: str, *, answers_only: bool, notes: Counter[str]) -> RenderedText:
         """Marks all of a plain text, or what follows each response marker in it."""
-        if not self._without_ending(text).removeprefix(self.vocabulary.bos).strip():
+        if not self._strip_end_tokens(text).removeprefix(self.vocabulary.bos).strip():
             return RenderedText("", [], [])
-        text = self._closed(self.opened(text))
+        text = self._with_single_eos(self.with_single_bos(text))
         if not answers_only:
             return RenderedText(text, [(0, len(text))], [])
         assert self.response_marker is not None
@@ -376,31 +376,33 @@ class PlainTextRenderer:
         notes["no_marker"] += not spans
         return RenderedText(text, spans, cuts)
 
-    def mark_pair(
+    def render_prompt_completion(
         self, values: Mapping[str, object], shape: RowSchema, style: str, *, answers_only: bool
     ) -> RenderedText:
         """Joins a row's prompt and answer in a style that is not `chat`, and marks the answer."""
         usage = ColumnUsage.from_row(values)
         placed = [column_key(field) for _, field in parse_format_string(style) if field]
         answer = completion_as_text(read_completion(usage, shape, placed), shape.answer)
-        prompt, closing = self.around_answer(usage, shape, style)
-        if not self._without_ending(answer).strip():
+        prompt, closing = self.text_around_completion(usage, shape, style)
+        if not self._strip_end_tokens(answer).strip():
             return RenderedText("", [], [])
         if style != "raw":
-            answer = self.vocabulary.escape_special_tokens(self._without_ending(answer))
+            answer = self.vocabulary.escape_special_tokens(self._strip_end_tokens(answer))
         elif self.vocabulary.adds_bos:
             answer = answer.removeprefix(self.vocabulary.bos)
-        text = prompt + self._closed(answer + closing)
+        text = prompt + self._with_single_eos(answer + closing)
         answers = [(len(prompt), len(text))]
         return RenderedText(
             text, answers if answers_only else [(0, len(text))], [len(prompt)], answers=answers
         )
 
-    def around_answer(self, values: Mapping[str, object], shape: RowSchema, style: str) -> tuple[str, str]:
+    def text_around_completion(
+        self, values: Mapping[str, object], shape: RowSchema, style: str
+    ) -> tuple[str, str]:
         """The text before the answer, and what a format string puts after it."""
         usage = ColumnUsage.from_row(values)
         named = style in ("raw", "alpaca", "alpaca_no_preamble")
-        parts = [] if named else self._format_for(usage, shape, style)
+        parts = [] if named else self._format_string_for(usage, shape, style)
         fields = [field for _, field in parts if field]
         # A column that the format string places is read as nothing else.
         usage.columns_read.update(fields)
@@ -427,12 +429,12 @@ class PlainTextRenderer:
         system = shown(self.system_prompt_of(usage, shape, style))
         prompt = f"{system}\n\n" if system and "system" not in fields else ""
         if style == "raw":
-            return self.opened(prompt + request()), ""
+            return self.with_single_bos(prompt + request()), ""
         if named:
             extra = shown(read_alpaca_input(usage, shape))
             prompt += _ALPACA.format(extra and _ALPACA_INPUT) + "\n\n" if style == "alpaca" else ""
             section = extra and f"### Input:\n{extra}\n\n"
-            return self.opened(
+            return self.with_single_bos(
                 f"{prompt}### Instruction:\n{request(with_input=False)}\n\n{section}### Response:\n"
             ), ""
 
@@ -443,7 +445,7 @@ class PlainTextRenderer:
                     raise BadRow(
                         f"--prompt_template has a field after the answer, {field!r}.", "Put the answer last."
                     )
-                return self.opened(prompt), "".join(literal for literal, _ in parts[index + 1 :])
+                return self.with_single_bos(prompt), "".join(literal for literal, _ in parts[index + 1 :])
             if field == "system":
                 prompt += system
             elif field in usage or field in shape.columns:
@@ -455,18 +457,22 @@ class PlainTextRenderer:
                     f"--prompt_template names the column {field!r}, but the row has only {list(usage)}.",
                     "Correct the name. Write {{ and }} for braces that are text.",
                 )
-        return self.opened(prompt), ""
+        return self.with_single_bos(prompt), ""
 
     def system_prompt_of(self, usage: ColumnUsage, shape: RowSchema, style: str) -> str:
         """A row's system prompt, or else nothing."""
         if self.system_prompt is not None:
             usage.columns_read.update(SYSTEM_COLUMNS)
             return self.system_prompt
-        if "system" in usage and any(field == "system" for _, field in self._format_for(usage, shape, style)):
+        if "system" in usage and any(
+            field == "system" for _, field in self._format_string_for(usage, shape, style)
+        ):
             return prompt_column_text(usage, shape, "system") or self.default_system_prompt
         return read_system_prompt(usage, str(usage.get(shape.main))) or self.default_system_prompt
 
-    def _format_for(self, usage: ColumnUsage, shape: RowSchema, style: str) -> list[tuple[str, str | None]]:
+    def _format_string_for(
+        self, usage: ColumnUsage, shape: RowSchema, style: str
+    ) -> list[tuple[str, str | None]]:
         """The format string that fits a row, as pairs of literal text and a column's key."""
         if self.no_input_template:
             further = {column_key(field) for _, field in parse_format_string(style) if field}
@@ -475,7 +481,7 @@ class PlainTextRenderer:
                 style = self.no_input_template
         return [(text, field and column_key(field)) for text, field in parse_format_string(style)]
 
-    def opened(self, text: str) -> str:
+    def with_single_bos(self, text: str) -> str:
         """With one BOS if the text has any or the tokenizer adds one."""
         bos = self.vocabulary.bos
         if not bos or not text.lstrip().startswith(bos):
@@ -484,7 +490,7 @@ class PlainTextRenderer:
             text = text.lstrip().removeprefix(bos)
         return bos + text
 
-    def _closed(self, text: str) -> str:
+    def _with_single_eos(self, text: str) -> str:
         eos = self.vocabulary.eos
         if not text.rstrip().endswith(self.endings):
             return text + eos
@@ -493,7 +499,7 @@ class PlainTextRenderer:
             text = shorter
         return text
 
-    def _without_ending(self, text: str) -> str:
+    def _strip_end_tokens(self, text: str) -> str:
         while (trimmed := text.rstrip()).endswith(self.endings):
             text = trimmed.removesuffix(next(filter(trimmed.endswith, self.endings)))
         return text

@@ -22,12 +22,12 @@ from qlora_dist.data.render.template import (
     OPEN_TAG,
     ChatTemplate,
     Tools,
+    message_text_bounds,
     opens_reasoning,
     probe_call,
     probe_text,
     probe_tools,
     shows_reasoning,
-    text_bounds,
     with_inline_reasoning,
     without_reasoning,
     write_reasoning,
@@ -49,7 +49,7 @@ _MOST_PROMPTS = 200  # for the turns that no earlier cue fits
 
 
 @dataclass(frozen=True)
-class Ending:
+class EndOfTurnMarkers:
     """The end-of-turn marker of the last turn, and of an earlier one. Empty where there is none."""
 
     last: str
@@ -84,11 +84,11 @@ class TurnMarkers:
         self._unit = re.compile(rf"{self._tag.pattern}|\w+|.", re.S)
 
         cue = prompt.partition(question)[2]
-        headers = [_between(text, question, answer) for text in (one_turn, two_turns)]
+        headers = [_text_between(text, question, answer) for text in (one_turn, two_turns)]
         # A template that ignores add_generation_prompt still has a header, and that is no part of the answer.
         rest = headers[0].removeprefix(cue) if ignores_flag and headers[0].startswith(cue) else ""
         self.missing_header = rest.rstrip(" ")
-        shared = min(self.shared_length(cue, header) for header in headers)
+        shared = min(self.common_prefix_length(cue, header) for header in headers)
         if thinking := _THINKING_TAG.search(cue):
             shared = min(shared, thinking.start())
         self.header = cue[:shared] + self.missing_header
@@ -100,14 +100,19 @@ class TurnMarkers:
         )
 
         closing = one_turn.partition(answer)[2]
-        if ignores_flag and (user_end := self.tags(cue)[:1]) and closing.endswith(cue) and cue != user_end[0]:
+        if (
+            ignores_flag
+            and (user_end := self.find_tags(cue)[:1])
+            and closing.endswith(cue)
+            and cue != user_end[0]
+        ):
             # The template always goes on to the next header.
             closing = closing.removesuffix(cue.partition(user_end[0])[2])
-        self.text = self._text_ending(closing, _between(two_turns, answer, follow_up), vocabulary)
+        self.text = self._text_ending(closing, _text_between(two_turns, answer, follow_up), vocabulary)
         self.call = self._call_ending(chat[0]) or self.text
 
         self._plain_text = two_turns
-        self._framing = self.header + closing + _between(two_turns, answer, follow_up)
+        self._framing = self.header + closing + _text_between(two_turns, answer, follow_up)
 
     @cached_property
     def control_tokens(self) -> list[str]:
@@ -116,9 +121,11 @@ class TurnMarkers:
         text = self._plain_text
         with suppress(BadRow):
             text += self._template.render(system)
-        barred = [tag for tag in self.tags(text) if "|" in tag or "\uff5c" in tag]
-        framing = self.tags(_THINKING_TAG.sub("", f"{self._framing} {self.call.last} {self.call.earlier}"))
-        return list(dict.fromkeys(it for it in self.tags(text) + framing if it in barred + framing))
+        barred = [tag for tag in self.find_tags(text) if "|" in tag or "\uff5c" in tag]
+        framing = self.find_tags(
+            _THINKING_TAG.sub("", f"{self._framing} {self.call.last} {self.call.earlier}")
+        )
+        return list(dict.fromkeys(it for it in self.find_tags(text) + framing if it in barred + framing))
 
     @cached_property
     def closes_thinking_in_header(self) -> bool:
@@ -126,7 +133,7 @@ class TurnMarkers:
         roles = ("user", "assistant", "assistant", "user")
         chat = [{"role": role, "content": probe_text(n)} for n, role in enumerate(roles)]
         try:
-            return "</think>" not in _between(self._template.render(chat), probe_text(1), probe_text(2))
+            return "</think>" not in _text_between(self._template.render(chat), probe_text(1), probe_text(2))
         except BadRow:
             return True
 
@@ -138,27 +145,29 @@ class TurnMarkers:
         )
         return shorter if is_closed_twice else text
 
-    def tags(self, text: str) -> list[str]:
+    def find_tags(self, text: str) -> list[str]:
         """The added tokens in `text`, and whatever else is spelled like one."""
         return self._tag.findall(text)
 
-    def shared_length(self, cue: str, text: str) -> int:
+    def common_prefix_length(self, cue: str, text: str) -> int:
         """How much of `cue` opens `text`, without ending inside a tag or a word."""
         return next(
             (it.start() for it in self._unit.finditer(cue) if not text.startswith(it[0], it.start())),
             len(cue),
         )
 
-    def _text_ending(self, closing: str, onward: str, vocabulary: SpanTokenizer) -> Ending:
-        shared = closing[: self.shared_length(closing, onward)]
-        last = (self.tags(closing) or [closing.strip()])[-1]
+    def _text_ending(self, closing: str, onward: str, vocabulary: SpanTokenizer) -> EndOfTurnMarkers:
+        shared = closing[: self.common_prefix_length(closing, onward)]
+        last = (self.find_tags(closing) or [closing.strip()])[-1]
         if shared.strip():
-            return Ending(last, (self.tags(shared) or [shared.strip()])[-1])
+            return EndOfTurnMarkers(last, (self.find_tags(shared) or [shared.strip()])[-1])
         first = self._tag.match(onward.lstrip())
         # With no closing at all, the next role's token ends the turn, if the tokenizer has it.
-        return Ending(last, first[0] if first and (last or first[0] in vocabulary.added_ids) else "")
+        return EndOfTurnMarkers(
+            last, first[0] if first and (last or first[0] in vocabulary.added_ids) else ""
+        )
 
-    def _call_ending(self, question: Message) -> Ending | None:
+    def _call_ending(self, question: Message) -> EndOfTurnMarkers | None:
         call, value = probe_call(""), probe_text("value")
         result = {
             "role": "tool",
@@ -170,23 +179,23 @@ class TurnMarkers:
         try:
             closing = self._template.render(chat[:2], probe_tools()).rpartition(value)[2]
             self._template.check_nothing_dropped(chat[:2], None)
-            onward = _between(self._template.render(chat, probe_tools()), value, probe_text("r"))
+            onward = _text_between(self._template.render(chat, probe_tools()), value, probe_text("r"))
         except BadRow:
             return None  # rows with tool calls will be refused with this cause
-        shared = self.shared_length(closing, onward)
+        shared = self.common_prefix_length(closing, onward)
         if not self.text.last:
-            return Ending("", (self.tags(onward[shared:]) or [""])[0])
-        last = self.text.last if self.text.last in closing else (self.tags(closing) or [""])[-1]
+            return EndOfTurnMarkers("", (self.find_tags(onward[shared:]) or [""])[0])
+        last = self.text.last if self.text.last in closing else (self.find_tags(closing) or [""])[-1]
         if self.text.earlier and self.text.earlier in onward:
-            return Ending(last, self.text.earlier)
-        return Ending(last, last)
+            return EndOfTurnMarkers(last, self.text.earlier)
+        return EndOfTurnMarkers(last, last)
 
 
-def _between(text: str, before: str, after: str) -> str:
+def _text_between(text: str, before: str, after: str) -> str:
     return text.partition(before)[2].partition(after)[0]
 
 
-class Rendering:
+class RenderedConversation:
     """One conversation's text, and where its turns are."""
 
     def __init__(
@@ -219,41 +228,43 @@ class Rendering:
         elif messages[-1]["role"] == "assistant" and not ending.last:
             self.text = self.text.rstrip() + self._last_marker  # or the model would never learn to stop
 
-    def of(self, messages: list[Message], *, as_prompt: bool = False) -> "Rendering":
+    def render_variant(self, messages: list[Message], *, as_prompt: bool = False) -> "RenderedConversation":
         """Renders the first of these messages, of which the last may be changed if it is an answer."""
-        return Rendering(
+        return RenderedConversation(
             self._template, self._markers, messages, self.tools, as_prompt=as_prompt, prompts=self._prompts
         )
 
-    def up_to(self, index: int) -> "Rendering":
+    def truncated_after(self, index: int) -> "RenderedConversation":
         """The conversation as it stood after the message at `index`."""
-        return self if index + 1 == len(self.messages) else self.of(self.messages[: index + 1])
+        return self if index + 1 == len(self.messages) else self.render_variant(self.messages[: index + 1])
 
     def turns(self) -> dict[int, Span]:
         """The spans of all the assistant's turns, by the index of their message."""
         return {
-            index: self.span(index) for index, it in enumerate(self.messages) if it["role"] == "assistant"
+            index: self.turn_span(index)
+            for index, it in enumerate(self.messages)
+            if it["role"] == "assistant"
         }
 
-    def span(self, index: int) -> Span:
+    def turn_span(self, index: int) -> Span:
         """From the first character that the model writes to the end of the turn's end-of-turn marker."""
         if index in self._spans:
             return self._spans[index]
-        start = self._start(index)
+        start = self._turn_start(index)
         if index + 1 == len(self.messages):
             marker = self._last_marker
             limit = len(self.text)
         else:
             marker = self._earlier_marker(index)
             is_answer = self.messages[index + 1]["role"] == "assistant"
-            limit = self._start(index + 1) if is_answer else self._bounds[index + 1][0]
+            limit = self._turn_start(index + 1) if is_answer else self._message_bounds[index + 1][0]
         end = self.text.rfind(marker, start, limit) if marker else -1
         if end < 0:
-            raise unprovable(index, "the template puts no end-of-turn token after it")
+            raise answer_not_located_error(index, "the template puts no end-of-turn token after it")
         self._spans[index] = (start, end + len(marker))
         return self._spans[index]
 
-    def prompt(self, index: int) -> str:
+    def generation_prompt(self, index: int) -> str:
         """The generation prompt that asks for the answer at `index`."""
         if index in self._prompts:
             return self._prompts[index]
@@ -264,8 +275,8 @@ class Rendering:
 
     def follows_prompt(self, index: int) -> bool:
         """Whether the text before the answer at `index` is its generation prompt."""
-        prompt = self.prompt(index)
-        if self._start(index) == len(prompt) and self.text.startswith(prompt):
+        prompt = self.generation_prompt(index)
+        if self._turn_start(index) == len(prompt) and self.text.startswith(prompt):
             return True
         self.other_context.add(index)
         return False
@@ -273,23 +284,27 @@ class Rendering:
     def _earlier_marker(self, index: int) -> str:
         return (self._markers.call if "tool_calls" in self.messages[index] else self._markers.text).earlier
 
-    def _start(self, index: int) -> int:
+    def _turn_start(self, index: int) -> int:
         if index in self._starts:
             return self._starts[index]
         if index == 0:
             raise BadRow("The conversation opens with an answer.", "Put a system or user message before it.")
         previous = self.messages[index - 1]["role"]
         has_cue = index > _FRESH_PROMPTS and previous in self._cues
-        start = self._after_cue(index, self._cues[previous]) if has_cue else None
+        start = self._start_after_cue(index, self._cues[previous]) if has_cue else None
         if start is None:
-            start = self._after_answer(index) if previous == "assistant" else self._after_prompt(index)
+            start = (
+                self._start_after_answer(index)
+                if previous == "assistant"
+                else self._start_after_prompt(index)
+            )
         # Some templates open a new turn after a tool's result, though their prompt does not.
         if previous == "tool" and self.text.startswith(self._markers.role_header, start):
             start += len(self._markers.role_header)
         self._starts[index] = start
         return start
 
-    def _after_answer(self, index: int) -> int:
+    def _start_after_answer(self, index: int) -> int:
         """Where an answer starts that directly follows another."""
         marker = self._earlier_marker(index - 1)
         before = self._starts.get(index - 1)
@@ -298,7 +313,7 @@ class Rendering:
             end = self.text.find(marker, before)
             if end >= 0 and self.text.startswith(gap, end):
                 return end + len(gap)
-        prompt = self.prompt(index)
+        prompt = self.generation_prompt(index)
         if not self.text.startswith(prompt):
             raise BadRow(
                 f"Messages {index} and {index + 1} are answers in a row, which the template cannot ask for.",
@@ -308,22 +323,24 @@ class Rendering:
             self._gaps[marker] = prompt[prompt.rindex(marker) :]
         return len(prompt)
 
-    def _after_prompt(self, index: int) -> int:
+    def _start_after_prompt(self, index: int) -> int:
         if index <= _FRESH_PROMPTS:
-            if self.text.startswith(prompt := self.prompt(index)):
+            if self.text.startswith(prompt := self.generation_prompt(index)):
                 return len(prompt)
             self.other_context.add(index)
         # The template may rewrite earlier turns, so compare only the cue: what follows the previous message.
-        cue = self._render_prompt(self._bracketed[:index]).rpartition(_CLOSE)[2]
+        cue = self._render_prompt(self._bracketed_messages[:index]).rpartition(_CLOSE)[2]
         if index > _FRESH_PROMPTS:
             self._cues[self.messages[index - 1]["role"]] = cue
-        if (start := self._after_cue(index, cue)) is None:
-            raise unprovable(index, "the template opens it differently when it asks for an answer")
+        if (start := self._start_after_cue(index, cue)) is None:
+            raise answer_not_located_error(
+                index, "the template opens it differently when it asks for an answer"
+            )
         return start
 
-    def _after_cue(self, index: int, cue: str) -> int | None:
+    def _start_after_cue(self, index: int, cue: str) -> int | None:
         header = cue.removesuffix(self._markers.prefill).removesuffix(OPEN_CHANNEL)
-        anchor = self._bounds[index - 1][1]
+        anchor = self._message_bounds[index - 1][1]
         # A template that drops a turn's reasoning may close the block in the header instead of opening it.
         closes = cue == f"{header}<think>" and self._markers.closes_thinking_in_header
         skipped_thinking = [f"{header}</think>"] if closes else []
@@ -340,11 +357,11 @@ class Rendering:
         return self._template.render(messages, self.tools, as_prompt=True) + self._markers.missing_header
 
     @cached_property
-    def _bracketed(self) -> list[Message]:
+    def _bracketed_messages(self) -> list[Message]:
         def bracket(message: Message) -> Message:
             # Inside the outer whitespace, which templates often trim.
             content = message["content"]
-            start, end = text_bounds(content)
+            start, end = message_text_bounds(content)
             return {
                 **message,
                 "content": f"{content[:start]}{_OPEN}{content[start:end]}{_CLOSE}{content[end:]}",
@@ -359,10 +376,12 @@ class Rendering:
         ]
 
     @cached_property
-    def _bounds(self) -> dict[int, Span]:
+    def _message_bounds(self) -> dict[int, Span]:
         """Where the messages next to an answer stand. Without its brackets the text must be the real one."""
-        indices = [index for index, it in enumerate(self._bracketed) if it is not self.messages[index]]
-        text = self._template.render(self._bracketed, self.tools, as_prompt=self._as_prompt)
+        indices = [
+            index for index, it in enumerate(self._bracketed_messages) if it is not self.messages[index]
+        ]
+        text = self._template.render(self._bracketed_messages, self.tools, as_prompt=self._as_prompt)
         pieces = text.replace(_CLOSE, _OPEN).split(_OPEN)
         if len(pieces) != 2 * len(indices) + 1 or "".join(pieces) != self._as_rendered:
             raise BadRow(
@@ -376,7 +395,7 @@ class Rendering:
         return bounds
 
 
-def unprovable(index: int, reason: str) -> BadRow:
+def answer_not_located_error(index: int, reason: str) -> BadRow:
     """The refusal of a conversation whose answer at `index` cannot be marked."""
     return BadRow(
         f"The answer in message {index + 1} cannot be located for certain: {reason}.",
@@ -389,7 +408,7 @@ class Transcript:
     """A text, and where the assistant's turns are in it."""
 
     text: str
-    history: Rendering
+    history: RenderedConversation
     """It opens `text`, and holds all the turns but perhaps the last."""
     last_turn: dict[int, Span]
 
@@ -399,44 +418,44 @@ class Transcript:
         return {**self.history.turns(), **self.last_turn}
 
 
-def is_as_inferred(rendering: Rendering, index: int) -> bool:
+def matches_inference(rendering: RenderedConversation, index: int) -> bool:
     """Whether the answer at `index` follows its generation prompt, has its reasoning, and closes that."""
-    start, end = rendering.span(index)
+    start, end = rendering.turn_span(index)
     turn = rendering.text[start:end]
     if not rendering.follows_prompt(index) or not shows_reasoning(turn, rendering.messages[index]):
         return False
     only_closes = CLOSE_TAG in turn and not turn.lstrip().startswith(OPEN_TAG)
-    return only_closes or not opens_reasoning(rendering.prompt(index))
+    return only_closes or not opens_reasoning(rendering.generation_prompt(index))
 
 
-def ending_in_answer(rendering: Rendering) -> Transcript:
+def transcript_as_generated(rendering: RenderedConversation) -> Transcript:
     """The rendering's conversation, whose last message is an answer, as the model would write that answer."""
     *history, answer = rendering.messages
     index = len(history)
-    if is_as_inferred(rendering, index):
-        return Transcript(rendering.text, rendering, {index: rendering.span(index)})
+    if matches_inference(rendering, index):
+        return Transcript(rendering.text, rendering, {index: rendering.turn_span(index)})
 
-    prompt = rendering.prompt(index)
+    prompt = rendering.generation_prompt(index)
     inline = with_inline_reasoning(answer, prompt)
     for message in (answer, inline):
-        attempt = rendering if message is answer else rendering.of([*history, message])
-        start, end = attempt.span(index)
+        attempt = rendering if message is answer else rendering.render_variant([*history, message])
+        start, end = attempt.turn_span(index)
         if not shows_reasoning(attempt.text[start:end], answer):
             continue
-        if is_as_inferred(attempt, index):
+        if matches_inference(attempt, index):
             return Transcript(attempt.text, attempt, {index: (start, end)})
         if prompt.endswith(OPEN_CHANNEL):
-            return _after_prompt(attempt, lambda turn: CLOSE_CHANNEL + turn)
+            return _prompt_plus_turn(attempt, lambda turn: CLOSE_CHANNEL + turn)
         if not opens_reasoning(prompt):
-            return _after_prompt(attempt, lambda turn: turn)
-    bare = rendering.of([*history, without_reasoning(answer)])
-    return _after_prompt(bare, lambda turn: write_reasoning(prompt, answer, turn))
+            return _prompt_plus_turn(attempt, lambda turn: turn)
+    bare = rendering.render_variant([*history, without_reasoning(answer)])
+    return _prompt_plus_turn(bare, lambda turn: write_reasoning(prompt, answer, turn))
 
 
-def _after_prompt(rendering: Rendering, rewrite: Callable[[str], str]) -> Transcript:
+def _prompt_plus_turn(rendering: RenderedConversation, rewrite: Callable[[str], str]) -> Transcript:
     """The generation prompt for the rendering's last turn, and then that turn."""
     index = len(rendering.messages) - 1
-    start, end = rendering.span(index)
-    prompt = rendering.of(rendering.messages[:index], as_prompt=True)
+    start, end = rendering.turn_span(index)
+    prompt = rendering.render_variant(rendering.messages[:index], as_prompt=True)
     answered = prompt.text + rewrite(rendering.text[start:end])
     return Transcript(answered + rendering.text[end:], prompt, {index: (len(prompt.text), len(answered))})

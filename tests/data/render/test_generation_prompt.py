@@ -48,7 +48,7 @@ def learned(
     )
     formatter = PromptRenderer(prompt_format, vocabulary)
     row = {"messages": messages, "tools": tools}
-    examples = formatter.mark(row, RowSchema("conversation", "messages"), "chat", None, Counter())
+    examples = formatter.render_examples(row, RowSchema("conversation", "messages"), "chat", None, Counter())
     spans = [(it.text, span) for it in examples for span in it.supervised]
     places = [index for index, it in enumerate(messages) if it["role"] == "assistant"]
     for (text, (start, end)), index in zip(spans, places, strict=True):
@@ -60,7 +60,7 @@ def learned(
             for it in messages[:index]
         ]
         (prompt,), _ = render_jinja_template(
-            [formatter.chat.for_row().template.spell(history)],
+            [formatter.chat.masker_for_row().template.adapt_messages(history)],
             tools,
             chat_template=template,
             add_generation_prompt=True,

@@ -45,7 +45,7 @@ def smol(smol_tokenizer):
 @given(turns=st.lists(st.tuples(TEXTS, ANSWERS), min_size=1, max_size=3))
 def test_supervised_tokens_decode_to_the_answers_for_any_text(smol_tokenizer, smol, turns):
     messages = [message for question, answer in turns for message in (user(question), assistant(answer))]
-    (marked,) = smol.mark(
+    (marked,) = smol.render_examples(
         {"messages": messages}, RowSchema("conversation", "messages"), "chat", None, Counter()
     )
     ids, mask, _ = smol.vocabulary.encode([marked])
@@ -64,7 +64,7 @@ def test_supervised_tokens_decode_to_the_answer_without_a_chat_template(
     smol_tokenizer, smol, prompt, answer, style
 ):
     shape = RowSchema("prompt and answer", "prompt", "completion")
-    (marked,) = smol.mark({"prompt": prompt, "completion": answer}, shape, style, None, Counter())
+    (marked,) = smol.render_examples({"prompt": prompt, "completion": answer}, shape, style, None, Counter())
     ids, mask, _ = smol.vocabulary.encode([marked])
     assert smol_tokenizer.decode(ids[mask].tolist()) == f"{answer}<|im_end|>"
 

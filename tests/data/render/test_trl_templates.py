@@ -57,11 +57,13 @@ def compare(family, vocabulary, **variables):
     for name, (messages, tools) in CONVERSATIONS.items():
         row = {"messages": messages, "tools": tools}
         try:
-            (ours,) = formatter.mark(row, RowSchema("conversation", "messages"), "chat", None, Counter())
+            (ours,) = formatter.render_examples(
+                row, RowSchema("conversation", "messages"), "chat", None, Counter()
+            )
         except BadRow as refusal:
             verdicts[name] = refusal.cause
             continue
-        spelled = [formatter.chat.for_row().template.spell(messages)]
+        spelled = [formatter.chat.masker_for_row().template.adapt_messages(messages)]
         options = {
             "tools": tools,
             "return_assistant_tokens_mask": True,
