@@ -25,8 +25,6 @@ from qlora_dist.kernels.head import (
     VocabShards,
     head_log_probs,
     head_logits,
-    sliced_log_probs,
-    sliced_logits,
 )
 from qlora_dist.kernels.layers import Activation, rms_norm
 from qlora_dist.kernels.lora import LoraWeights, StackedLoraCache, gated_mlp, lora_linear, lora_linears
@@ -328,16 +326,12 @@ def _head_forward(
     options: LMHeadOptions,
     targets: Tensor | None = None,
 ) -> Tensor:
-    """Without targets, the logits."""
+    """Return the log-probabilities of `targets` or, without targets, the logits."""
+    layer, rows, row_ids = module, None, None
     if isinstance(module, TrainableTokensWrapper):
-        frozen = module.token_adapter.base_layer
-        head = LMHeadWeights(frozen.weight, frozen.bias, *trainable_token_rows(module))
-    else:
-        frozen, head = module, LMHeadWeights(module.weight, module.bias)
-    if table := vars(frozen).get("table"):
-        if targets is None:
-            return sliced_logits(hidden, table, head, options)
-        return sliced_log_probs(hidden, targets, table, head, options)
+        layer = module.token_adapter.base_layer
+        rows, row_ids = trainable_token_rows(module)
+    head = LMHeadWeights(layer.weight, layer.bias, rows, row_ids, vars(layer).get("table"))
     if targets is None:
         return head_logits(hidden, head, options)
     return head_log_probs(hidden, targets, head, options)

@@ -41,7 +41,7 @@ def record_largest_tensor(folder):
         return figures
 
     Trainer.update = update
-    mock.patch("qlora_dist.kernels.head.SLICE_ELEMENTS", 2**16).start()
+    mock.patch("qlora_dist.distributed.strategy.SLICE_ELEMENTS", 2**16).start()
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_the_head_in_chunks(scale, softcap, monkeypatch):
 def test_the_head_in_slices_of_the_vocabulary(scale, monkeypatch):
     monkeypatch.setattr("qlora_dist.kernels.head.SLICE_ROWS", 10)
     monkeypatch.setattr("qlora_dist.kernels.head.STREAMED_TOKENS", 4)
-    monkeypatch.setattr("qlora_dist.kernels.head._logits", None)
+    monkeypatch.setattr("qlora_dist.kernels.head._raw_logits", None)
     # The last slice has one row, and it is a target.
     hidden, weight, targets = (
         leaf(11, 8),
@@ -166,7 +166,7 @@ def test_in_bfloat16_a_nearly_sure_token_keeps_its_small_gradient():
 
 
 def test_a_narrow_head_with_trained_rows(monkeypatch):
-    monkeypatch.setattr("qlora_dist.kernels.head._WIDENED_ELEMENTS", 56)
+    monkeypatch.setattr("qlora_dist.kernels.head._UPCAST_ELEMENTS", 56)
     monkeypatch.setattr("qlora_dist.kernels.head._CACHED_LOGITS", 90)
     hidden, weight, rows, ids = leaf(11, 8), torch.randn(30, 8).bfloat16(), leaf(2, 8), torch.tensor([3, 29])
     targets = torch.tensor([3, 29, *range(9)])
@@ -205,3 +205,18 @@ def test_each_token_may_have_a_weight_of_its_own(trains_head):
     plain = -F.cross_entropy(F.linear(hidden, weight, head.bias), targets, reduction="none")
     fused = head_log_probs(hidden, targets, head, LMHeadOptions(torch.float32, 4))
     assert_same(fused, plain, [hidden, *head[:3]] if trains_head else [hidden])
+
+
+@pytest.mark.parametrize("may_stream", [False, True])
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_the_head_serves_a_loss_that_is_not_linear_in_the_log_probabilities(trains_head, may_stream):
+    hidden, weight, targets = leaf(11, 8), leaf(30, 8).requires_grad_(trains_head), torch.randint(30, (11,))
+    advantages = torch.randn(11) * (torch.arange(11) % 3 > 0)
+
+    def clipped_loss(log_probs):
+        return ((log_probs + 3.4).exp().clamp(0.8, 1.2) * advantages).sum() + log_probs[:4].sum().square()
+
+    options = LMHeadOptions(torch.float32, 4, may_stream=may_stream)
+    fused = head_log_probs(hidden, targets, LMHeadWeights(weight), options)
+    plain = -F.cross_entropy(hidden @ weight.T, targets, reduction="none")
+    assert_same(clipped_loss(fused), clipped_loss(plain), [hidden, weight][: 1 + trains_head])
