@@ -18,6 +18,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 
 from qlora_dist.checkpoint.folder import CHECKSUMS_FILE, adapter_digest, expected_adapter_digest
 from qlora_dist.checkpoint.format import ADAPTER_FILE, MANIFEST_FILE, RunRecord, read_run_record
+from qlora_dist.checkpoint.migrate import rebuild_legacy_tokenizer
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
 from qlora_dist.models.load import model_fingerprint
@@ -39,7 +40,6 @@ from qlora_dist.models.skeleton import (
 )
 from qlora_dist.models.source import (
     ModelSource,
-    add_tokens_legacy,
     check_tokenizer_not_empty,
     find_token_id,
     open_model,
@@ -143,27 +143,20 @@ class SavedAdapter:
         return config_with_vocab_size(source.config, rows)
 
     def tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
-        """The one that the adapter was trained with, and its chat template."""
-        published = source.published_tokenizer
-        flag = self.record.settings["train_tokens"] if self.record else "none"
-        named = dataclasses.replace(source.settings, train_tokens=flag).named_tokens
-        # The first release saved none in its checkpoints, and elsewhere one that makes ordinary tokens special.
-        is_from_first_release = self.record and self.record.notes.data_rules == 1
-        if (self.folder / "tokenizer_config.json").is_file() and not (named and is_from_first_release):
+        """Load the tokenizer and the chat template that the adapter was trained with."""
+        published, record = source.published_tokenizer, self.record
+        if record is None:
             tokenizer = self._saved_tokenizer(source)
-        else:
-            tokenizer = copy.deepcopy(published)
-            add_tokens_legacy(tokenizer, named if is_from_first_release else ())
-        if is_from_first_release and (new := [it for it in named if find_token_id(published, it) is None]):
-            logger.warning(
-                f"The release that trained {self.folder} cut {', '.join(new)} into pieces wherever a row had it."
-                " It is one token now, which the model has not learned there."
-                "\nFix: Train again, or train further with --init_adapter."
-            )
-        elif self.record and not is_from_first_release:
+            tokenizer.chat_template = tokenizer.chat_template or published.chat_template
+            return tokenizer
+        named = dataclasses.replace(
+            source.settings, train_tokens=record.settings["train_tokens"]
+        ).named_tokens
+        tokenizer = rebuild_legacy_tokenizer(self.folder, record.notes.data_rules, published, named)
+        if tokenizer is None:
+            tokenizer = self._saved_tokenizer(source)
             self._refuse_lost_tokens(tokenizer, named)
-        own = tokenizer.chat_template or published.chat_template
-        tokenizer.chat_template = self.record.prompt_format["chat_template"] if self.record else own
+        tokenizer.chat_template = record.prompt_format["chat_template"]
         return tokenizer
 
     def _refuse_lost_tokens(self, tokenizer: PreTrainedTokenizerBase, named: Sequence[str]) -> None:
@@ -176,6 +169,9 @@ class SavedAdapter:
             )
 
     def _saved_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
+        """Load the folder's own tokenizer or, if it has none, copy the base's."""
+        if not (self.folder / "tokenizer_config.json").is_file():
+            return copy.deepcopy(source.published_tokenizer)
         trust = source.settings.trust_remote_code
         try:
             tokenizer = AutoTokenizer.from_pretrained(

@@ -1,27 +1,26 @@
-"""The format of a checkpoint: its run record, its manifest and its tensors."""
+"""The format of a checkpoint: its run record, its training state and its manifest. It imports no torch."""
 
 import dataclasses
 import hashlib
 import json
+import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-from torch import Tensor
-
-from qlora_dist.checkpoint.migrate import TrainingState, stored_value
+from qlora_dist.checkpoint.migrate import migrate_record
+from qlora_dist.config.data import DATA_RULES_VERSION
+from qlora_dist.config.settings import FLAG_FIELDS
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.files import json_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_RECORD_FILE = "qlora_dist.json"
-
 MANIFEST_FILE = "checkpoint.json"
 ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 _TEMPLATES_FOLDER = "additional_chat_templates/"
 # An optimizer's tensor is stored as "<plain name>/<key>". No plain name has a slash.
 OPTIMIZER_STATE_SEPARATOR = "/"
@@ -29,9 +28,9 @@ OPTIMIZER_STATE_SEPARATOR = "/"
 
 @dataclass(frozen=True, kw_only=True)
 class Notes:
-    """What the first release didn't record. Stored among the settings, where it ignores what it doesn't know."""
+    """What a run records about its start, besides its settings."""
 
-    data_rules: int = 1
+    data_rules: int = DATA_RULES_VERSION
     """The `DATA_RULES_VERSION` of the release that began the run."""
     is_max_length_given: bool = False
     first_adapter_digest: str | None = None
@@ -41,7 +40,8 @@ class Notes:
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    format_version: int = FORMAT_VERSION
+    """The content of qlora_dist.json: the settings, data and base model that fix a run's result."""
+
     settings: dict[str, Any]
     base_model: str
     model_fingerprint: str
@@ -52,16 +52,14 @@ class RunRecord:
     notes: Notes = Notes()
 
     def to_bytes(self) -> bytes:
-        fields = dataclasses.asdict(self)
-        fields["settings"]["notes"] = fields.pop("notes")
-        return json_bytes(fields)
+        return json_bytes({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
 
     def has_other_tokens(self, now: "RunRecord") -> bool:
         return (self.data_fingerprint, self.eval_fingerprint) != (now.data_fingerprint, now.eval_fingerprint)
 
     def differences(self, now: "RunRecord") -> list[str]:
-        """What `now` changes of this stored run."""
-        stored = {name: stored_value(name, self.settings, self.notes.data_rules) for name in now.settings}
+        """List what `now` changes of this stored run, a line each."""
+        stored = {name: self.settings.get(name, FLAG_FIELDS[name].default) for name in now.settings}
         before, after = json.loads(json.dumps([stored, now.settings]))
         for it in (before, after):
             it["chat_template_kwargs"] = it.get("chat_template_kwargs") or None
@@ -87,23 +85,22 @@ class RunRecord:
 
 
 def read_run_record(folder: Path) -> RunRecord | None:
-    """None for a folder that we didn't write, such as an adapter from plain peft."""
+    """Read and migrate a folder's run record. None if it has none, as an adapter from plain peft."""
     path = folder / RUN_RECORD_FILE
     if not path.is_file():
         return None
     try:
         fields = json.loads(path.read_bytes())
-        refuse_newer_format(fields["format_version"], folder)
-        notes = fields["settings"].pop("notes", {})
-        known = {name: notes[name] for name in vars(Notes()) if name in notes}
-        return RunRecord(**fields, notes=Notes(**known))
+        _refuse_newer_format(fields["format_version"], folder)
+        fields = migrate_record(fields)
+        return RunRecord(**fields | {"notes": Notes(**fields["notes"])})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is damaged: {error}", "Restore it from one of the run's checkpoints."
         ) from None
 
 
-def refuse_newer_format(version: int, folder: Path) -> None:
+def _refuse_newer_format(version: int, folder: Path) -> None:
     if version > FORMAT_VERSION:
         raise InputError(
             f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}.",
@@ -111,20 +108,64 @@ def refuse_newer_format(version: int, folder: Path) -> None:
         )
 
 
+@dataclass
+class TrainingState:
+    """How far a run has come. With the tensors, this is all that a resume needs."""
+
+    step: int = 0
+    """Finished updates. With the seed it fixes the data, the learning rate and all random state."""
+    tokens: int = 0
+    train_seconds: float = 0.0
+    loss_sum: float = 0.0
+    loss_count: int = 0
+    unlogged_losses: list[float] = field(default_factory=list)
+    skipped_updates: int = 0
+    failures_in_a_row: int = 0
+    loss_scale: float | None = None
+    loss_scale_good_updates: int = 0
+    eval_step: int | None = None
+    eval_loss: float | None = None
+    best_eval_loss: float | None = None
+    world_size: int = 1
+    strategy: str = "single"
+    micro_batch: list[int | None] = field(default_factory=list)
+    """Its limits on tokens and examples, which with the ranks fix dropout's masks."""
+    resumed_at: list[int] = field(default_factory=list)
+
+    def count_update(self, loss: float, tokens: int) -> None:
+        self.step += 1
+        self.tokens += tokens
+        if math.isfinite(loss):
+            self.loss_sum += loss
+            self.loss_count += 1
+            self.unlogged_losses.append(loss)
+
+    def count_evaluation(self, loss: float) -> None:
+        self.eval_step, self.eval_loss = self.step, loss if math.isfinite(loss) else None
+        if self.eval_loss is not None:
+            self.best_eval_loss = min(loss, math.inf if self.best_eval_loss is None else self.best_eval_loss)
+
+    @property
+    def mean_loss(self) -> float | None:
+        return self.loss_sum / self.loss_count if self.loss_count else None
+
+
 class CorruptCheckpointError(Exception):
-    pass
+    """A checkpoint's manifest is missing, unreadable or altered."""
 
 
 @dataclass(frozen=True)
 class CheckpointManifest:
+    """The content of checkpoint.json: the training state, and a checksum of each file."""
+
     progress: TrainingState
     files: dict[str, str]
     """The SHA-256 of every other file."""
     has_optimizer: bool = True
 
     @property
-    def identity(self) -> list[tuple[str, str]]:
-        """What the copies on several disks have in common. Their timings differ."""
+    def content_digests(self) -> list[tuple[str, str]]:
+        """The checksums that all disks' copies share. Other files hold timings, which differ."""
         return sorted(
             (name, digest)
             for name, digest in self.files.items()
@@ -148,7 +189,7 @@ def file_digest(path: Path) -> str:
 def read_manifest(folder: Path) -> CheckpointManifest:
     try:
         content = json.loads((folder / MANIFEST_FILE).read_bytes())
-        refuse_newer_format(content["format_version"], folder)
+        _refuse_newer_format(content["format_version"], folder)
         is_whole = content.pop("sha256") == _json_sha256(content)
     except (OSError, ValueError, KeyError, TypeError):
         raise CorruptCheckpointError(f"{MANIFEST_FILE} is missing or unreadable") from None
@@ -162,7 +203,7 @@ def read_manifest(folder: Path) -> CheckpointManifest:
 
 
 def find_checkpoint_damage(folder: Path, share: slice = slice(None)) -> str | None:
-    """Check the manifest and this `share` of the files, so that ranks can split the reading."""
+    """Describe the first damage to a checkpoint. Ranks can split the reading, each a `share` of the files."""
     try:
         files = sorted(read_manifest(folder).files.items())
     except CorruptCheckpointError as damage:
@@ -171,7 +212,7 @@ def find_checkpoint_damage(folder: Path, share: slice = slice(None)) -> str | No
 
 
 def find_changed_file(folder: Path, digests: Mapping[str, str]) -> str | None:
-    """What is wrong with the first of these files that lacks its SHA-256."""
+    """Describe the first of these files that is unreadable or has another SHA-256."""
     for name, digest in digests.items():
         try:
             if file_digest(folder / name) != digest:
@@ -186,27 +227,6 @@ def checkpoint_name(step: int) -> str:
 
 
 def list_checkpoints(output_dir: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Return the checkpoint folders by step, oldest first."""
     matches = (re.fullmatch(r"checkpoint-(0|[1-9]\d*)", path.name) for path in output_dir.iterdir())
     return dict(sorted((int(match[1]), output_dir / match[0]) for match in matches if match))
-
-
-def read_checkpoint_tensors(folder: Path) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
-    """Each trainable tensor, by name, with its optimizer state. The tensors map the files."""
-    places: dict[str, dict[str, Path]] = defaultdict(dict)
-    for file_name in read_manifest(folder).files:
-        if file_name.endswith(".safetensors"):
-            with safe_open(folder / file_name, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    places[key.partition(OPTIMIZER_STATE_SEPARATOR)[0]][key] = folder / file_name
-    for name, keys in sorted(places.items()):
-        tensors: dict[str, Tensor] = {}
-        for path in set(keys.values()):
-            with safe_open(path, "pt") as file:
-                tensors |= {key: file.get_tensor(key) for key in keys if keys[key] == path}
-        weight = tensors.pop(name)
-        yield (
-            name,
-            weight,
-            {key.partition(OPTIMIZER_STATE_SEPARATOR)[2]: tensors[key] for key in sorted(tensors)},
-        )

@@ -1,11 +1,24 @@
-"""The migration of what earlier releases stored."""
+"""What earlier releases stored differently, and how their runs and adapters go on today.
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+`migrate_record` is applied whenever a run's record is read, so all other code sees today's format. One thing can't be
+migrated: a resumed run must get the tokens and scores that it began with. So the data code and the metrics keep their
+former behaviour under `DataSettings.has_legacy_rules`. This module imports no torch.
+"""
 
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qlora_dist.config.data import is_null_string
 from qlora_dist.config.settings import FLAG_FIELDS, Settings
+from qlora_dist.models.source import add_tokens_legacy, find_token_id
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 FORMER_DEFAULTS: dict[int, dict[str, Any]] = {
     3: {
@@ -19,68 +32,47 @@ A new flag belongs here too, unless its default gives what runs did without it.
 """
 
 
-@dataclass
-class TrainingState:
-    step: int = 0
-    """Finished updates. With the seed it fixes the data, the learning rate and all random state."""
-    tokens: int = 0
-    train_seconds: float = 0.0
-    loss_sum: float = 0.0
-    loss_count: int = 0
-    unlogged_losses: list[float] = field(default_factory=list)
-    skipped_updates: int = 0
-    failures_in_a_row: int = 0
-    loss_scale: float | None = None
-    loss_scale_good_updates: int = 0
-    eval_step: int | None = None
-    eval_loss: float | None = None
-    best_eval_loss: float | None = None
-    world_size: int = 1
-    strategy: str = "single"
-    micro_batch: list[int | None] = field(default_factory=list)
-    """Its most tokens and examples, which with the ranks fix dropout's masks."""
-    resumed_at: list[int] = field(default_factory=list)
-
-    def count_update(self, loss: float, tokens: int) -> None:
-        self.step += 1
-        self.tokens += tokens
-        if math.isfinite(loss):
-            self.loss_sum += loss
-            self.loss_count += 1
-            self.unlogged_losses.append(loss)
-
-    def count_evaluation(self, loss: float) -> None:
-        self.eval_step, self.eval_loss = self.step, loss if math.isfinite(loss) else None
-        if self.eval_loss is not None:
-            self.best_eval_loss = min(loss, math.inf if self.best_eval_loss is None else self.best_eval_loss)
-
-    @property
-    def mean_loss(self) -> float | None:
-        return self.loss_sum / self.loss_count if self.loss_count else None
+def migrate_record(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of a stored qlora_dist.json as today's release would have written them."""
+    fields = copy.deepcopy(dict(stored))
+    if fields.pop("format_version") == 1:
+        # Format 1 has its notes among the settings. The first release wrote none.
+        fields["notes"] = {"data_rules": 1, **fields["settings"].pop("notes", {})}
+        fields["prompt_format"].setdefault("rules", 2)
+    for name, value in former_defaults(fields["notes"]["data_rules"]).items():
+        fields["settings"].setdefault(name, value)
+    return fields
 
 
 def former_defaults(rules: int) -> dict[str, Any]:
-    """The defaults of a run begun under `rules`, where they aren't today's."""
+    """Return the defaults of a run begun under `rules`, where they aren't today's."""
     defaults: dict[str, Any] = {}
     for number, changed in sorted(FORMER_DEFAULTS.items(), reverse=True):
         defaults |= changed if number > rules else {}
     return defaults
 
 
-def stored_value(name: str, stored: Mapping[str, Any], rules: int) -> Any:
-    """A flag's value in a stored run, which may be older than the flag."""
-    return stored.get(name, former_defaults(rules).get(name, FLAG_FIELDS[name].default))
-
-
-def as_begun(settings: Settings, stored: Mapping[str, Any], rules: int) -> Settings:
-    """The settings by which a stored run goes on: its rules, and its release's default for each flag left open."""
+def settings_for_resume(settings: Settings, stored: Mapping[str, Any], rules: int) -> Settings:
+    """Give `settings` a stored run's data rules, and its release's default for each flag left open."""
     given = settings.to_flat()
     former = {
         name: value
         for name, value in former_defaults(rules).items()
-        if given[name] == FLAG_FIELDS[name].default != stored_value(name, stored, rules)
+        if given[name] == FLAG_FIELDS[name].default != stored.get(name, value)
     }
     return settings.replace(**former, rules=rules)
+
+
+def settings_for_evaluation(settings: Settings, stored: Mapping[str, Any], rules: int) -> Settings:
+    """Give `settings` a stored run's data rules, so that they make the tokens and held-out rows that it had."""
+    settings = settings.replace(rules=rules)
+    # Under those rules, "none" would be read as a system prompt with that text.
+    asks_for_none = is_null_string(settings.data.system_prompt) and not is_null_string(
+        stored.get("system_prompt")
+    )
+    return (
+        settings.replace(system_prompt=None) if settings.data.has_legacy_rules and asks_for_none else settings
+    )
 
 
 def adapts_misnamed_layers(rules: int) -> bool:
@@ -88,12 +80,31 @@ def adapts_misnamed_layers(rules: int) -> bool:
     return rules == 1
 
 
-def may_have_had_damaged_base(stored: Mapping[str, Any], rules: int, progress: TrainingState) -> bool:
-    """Whether FSDP2 rewrote the run's packed weights, if it ran on GPUs. A checkpoint doesn't name its devices."""
+def warn_of_damaged_base(stored: Mapping[str, Any], rules: int, strategy: str, world_size: int) -> None:
+    """Warn if FSDP2 rewrote a resumed run's packed weights, as it did on GPUs. A checkpoint names no devices."""
     is_packed_in_16_bits = stored["quantization"] != "none" and stored["dtype"] != "float32"
-    return (
-        rules < 3
-        and is_packed_in_16_bits
-        and progress.strategy in ("fsdp", "hsdp")
-        and progress.world_size > 1
-    )
+    if rules < 3 and is_packed_in_16_bits and strategy in ("fsdp", "hsdp") and world_size > 1:
+        logger.warning(
+            "An earlier release began this run under FSDP. If that was on GPUs, it trained against a damaged base."
+            "\nFix: Then start afresh with --resume never. CHANGELOG.md says how to tell."
+        )
+
+
+def rebuild_legacy_tokenizer(
+    folder: Path, rules: int, published: "PreTrainedTokenizerBase", added: Sequence[str]
+) -> "PreTrainedTokenizerBase | None":
+    """Return the tokenizer of a first-release run that added tokens, or None for any other run.
+
+    That release saved no tokenizer in its checkpoints, and elsewhere one that makes ordinary tokens special.
+    """
+    if rules > 1 or not added:
+        return None
+    tokenizer = copy.deepcopy(published)
+    add_tokens_legacy(tokenizer, added)
+    if new := [name for name in added if find_token_id(published, name) is None]:
+        logger.warning(
+            f"The release that trained {folder} cut {', '.join(new)} into pieces wherever a row had it."
+            " It is one token now, which the model has not learned there."
+            "\nFix: Train again, or train further with --init_adapter."
+        )
+    return tokenizer

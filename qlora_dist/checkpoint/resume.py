@@ -1,13 +1,16 @@
-"""Finds the newest whole checkpoint in an output folder, and restores it."""
+"""Finds what an output folder already holds, and restores the newest whole checkpoint or a saved state."""
 
+import contextlib
 import dataclasses
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -29,101 +32,40 @@ from qlora_dist.checkpoint.folder import (
     staging_folder,
 )
 from qlora_dist.checkpoint.format import (
+    ADAPTER_CONFIG_FILE,
     ADAPTER_FILE,
     MANIFEST_FILE,
+    OPTIMIZER_STATE_SEPARATOR,
     RUN_RECORD_FILE,
     RunRecord,
+    TrainingState,
     checkpoint_name,
     find_checkpoint_damage,
     list_checkpoints,
-    read_checkpoint_tensors,
     read_manifest,
     read_run_record,
 )
-from qlora_dist.checkpoint.migrate import TrainingState
-from qlora_dist.checkpoint.write import list_best_folders
+from qlora_dist.checkpoint.write import list_best_folders, previous_state_path
 from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.errors import InputError
 from qlora_dist.models.skeleton import get_towers, translate_weight_name
+from qlora_dist.result import METRICS_FILE
 from qlora_dist.runtime import launch
-from qlora_dist.runtime.files import replace_durably, write_atomically, write_durably
+from qlora_dist.runtime.files import replace_durably, write_atomically
 
 logger = logging.getLogger(__name__)
 
 _ABSENT = "absent"
-
-_METRICS_FILE = "metrics.jsonl"
-_MODEL_RESULT_FILES = (_METRICS_FILE, "report.html", "predictions.jsonl")
+_MODEL_RESULT_FILES = (METRICS_FILE, "report.html", "predictions.jsonl")
 RUN_LENGTH_FLAGS = ("num_epochs", "max_steps", "early_stopping_patience")
 """Those that --extend may change."""
 
 
-def find_latest_checkpoint(folder: RunFolder) -> Path | None:
-    """It is copied to the disks that lack it. Newer, damaged ones are moved aside."""
-    ranks, own = folder.ranks, list_checkpoints(folder.path)
-    damaged: list[tuple[int, int, str]] = []
-    for step in sorted({step for steps in ranks.gather(list(own)) for step in steps}, reverse=True):
-        faults = _checkpoint_damage_by_disk(folder, own.get(step))
-        damaged += [(writer, step, fault) for writer, fault in faults.items() if fault != _ABSENT]
-        if whole := sorted(set(folder.writers) - set(faults)):
-            for writer, bad_step, fault in damaged:
-                disk = "" if folder.is_shared else f" on the disk of rank {writer}"
-                logger.warning(f"{checkpoint_name(bad_step)}{disk} is damaged: {fault}.")
-            folder.move_aside([own[bad] for writer, bad, _ in damaged if writer == ranks.rank], "damaged")
-            checkpoint = folder.path / checkpoint_name(step)
-            if faults:
-                _copy_checkpoint_to_nodes(folder, checkpoint, whole[0], needs_it=ranks.rank in faults)
-            ranks.barrier()
-            return checkpoint
-    if damaged:
-        faults_found = "; ".join(f"{checkpoint_name(step)}: {fault}" for _, step, fault in damaged)
-        raise InputError(
-            f"No checkpoint in {folder.path} is whole ({faults_found}).",
-            f"Restore one from a backup. To start afresh, {START_AFRESH_HINT}.",
-        )
-    return None
-
-
-def _checkpoint_damage_by_disk(folder: RunFolder, own: Path | None) -> dict[int, str]:
-    """Why a disk's copy of one checkpoint can't be used, by the disk's writer."""
-    ranks = folder.ranks
-    damages = ranks.gather(find_checkpoint_damage(own, folder.own_share) if own else _ABSENT)
-    faults = {folder.writers[rank]: damage for rank, damage in enumerate(damages) if damage}
-    # A node may keep a checkpoint of this step from another attempt, and the ranks must start out equal.
-    is_candidate = folder.is_writer and ranks.rank not in faults
-    identities = ranks.gather(read_manifest(own).identity if own and is_candidate else None)
-    first, *others = [rank for rank, identity in enumerate(identities) if identity] or [0]
-    return faults | {
-        rank: f"it differs from the copy of rank {first}"
-        for rank in others
-        if identities[rank] != identities[first]
-    }
-
-
-def _copy_checkpoint_to_nodes(folder: RunFolder, checkpoint: Path, source: int, *, needs_it: bool) -> None:
-    ranks = folder.ranks
-    logger.info(f"Copying {checkpoint.name} from the disk of rank {source} to the nodes that lack it.")
-    names = [*read_manifest(checkpoint).files, MANIFEST_FILE] if ranks.rank == source else []
-    contents = (
-        (name, ranks.broadcast((checkpoint / name).read_bytes() if ranks.rank == source else b"", source))
-        for name in ranks.broadcast(names, source)
-    )
-    if not needs_it:
-        for _ in contents:
-            pass
-        return
-    with staging_folder(checkpoint) as partial:
-        for name, content in contents:
-            (partial / name).parent.mkdir(exist_ok=True)
-            write_durably(partial / name, content)
-        replace_durably(partial, checkpoint)
-
-
 @dataclass(frozen=True)
 class ResumeState:
-    """What came before this start. All None for a new run."""
+    """What an earlier start left for this one to go on from. All None for a new run."""
 
     record: RunRecord | None = None
     checkpoint: Path | None = None
@@ -137,15 +79,15 @@ class ResumeState:
     is_extended: bool = False
 
     def own_adapter(self, folder: RunFolder) -> Path | None:
-        """Where a run that began from --init_adapter has its own, so that the first may have moved or gone."""
+        """Return the folder of the run's own adapter, if it began from --init_adapter, which may be gone by now."""
         if not (self.record and self.record.settings.get("init_adapter")):
             return None
         ended = [folder.path, *reversed(list_checkpoints(folder.path).values())] if self.result else []
         return self.checkpoint or next((it for it in ended if (it / ADAPTER_FILE).is_file()), None)
 
-    def refuse_other_rows(self, trained_rows: object) -> None:
-        """A checkpoint has the rows of trained tokens without their ids, so those must be the same."""
-        if not (self.checkpoint and (path := self.checkpoint / "adapter_config.json").is_file()):
+    def refuse_other_trained_tokens(self, trained_rows: object) -> None:
+        """Refuse a checkpoint that trained other tokens' embeddings. It holds those without their ids."""
+        if not (self.checkpoint and (path := self.checkpoint / ADAPTER_CONFIG_FILE).is_file()):
             return
         if (before := json.loads(path.read_bytes()).get("trainable_token_indices")) != trained_rows:
             raise InputError(
@@ -184,7 +126,7 @@ class ResumeState:
 
 
 def _init_adapter_differences(before: RunRecord, now: RunRecord) -> list[str]:
-    """It may have moved, or be gone from where it was: the run's own tensors have taken over."""
+    """List how --init_adapter changed. It may have moved or be gone: the run's own tensors have taken over."""
     old_path = before.settings.get("init_adapter")
     new_path = now.settings["init_adapter"]
     if not (old_path and new_path):
@@ -201,7 +143,7 @@ def _init_adapter_differences(before: RunRecord, now: RunRecord) -> list[str]:
 
 
 def find_resume_state(folder: RunFolder, resume: str) -> ResumeState:
-    """All ranks get the same answer. Only damaged checkpoints are moved at this point."""
+    """Find what --resume goes on from, the same on all ranks. Only damaged checkpoints are moved yet."""
     ranks = folder.ranks
     if resume != "auto" and any(ranks.gather(_is_job_restart(folder))):
         earlier = find_resume_state(folder, "auto")
@@ -226,7 +168,7 @@ def find_resume_state(folder: RunFolder, resume: str) -> ResumeState:
 
 
 def reopen_finished_run(earlier: ResumeState, folder: RunFolder) -> ResumeState:
-    """For --extend: a run that has ended goes on from its last checkpoint."""
+    """Make a finished run go on from its last checkpoint, for --extend."""
     if earlier.result:
         if earlier.result["status"] == "diverged":
             raise InputError(
@@ -268,7 +210,7 @@ def _read_finished_run(folder: Path) -> ResumeState | None:
 
 
 def _verify_finished_run(folder: RunFolder, ended: ResumeState) -> ResumeState:
-    """A run whose model is no longer what it wrote goes back to its newest checkpoint, and writes it again."""
+    """Return `ended` if its model is intact, or else the newest checkpoint, from which it is written again."""
     assert ended.result is not None
     has_model = folder.is_writer and ended.result["status"] != "diverged" and folder.find([RESULT_FILE])
     own = find_damage_to_model(folder.path, ended.result["steps"]) if has_model else None
@@ -285,8 +227,8 @@ def _verify_finished_run(folder: RunFolder, ended: ResumeState) -> ResumeState:
 
 
 def _read_run_without_checkpoint(folder: Path) -> ResumeState | None:
-    """One that crashed before it logged an update doesn't count, so that its settings can be mended."""
-    metrics = folder / _METRICS_FILE
+    """Read a run that has logged an update. One that crashed earlier doesn't count, so its settings can be fixed."""
+    metrics = folder / METRICS_FILE
     has_begun = (folder / RESULT_FILE).exists() or (metrics.exists() and metrics.stat().st_size > 0)
     return ResumeState(record) if has_begun and (record := read_run_record(folder)) else None
 
@@ -298,13 +240,16 @@ def _resume_from_checkpoint(checkpoint: Path, *, displaces_run: bool = False) ->
             f"{checkpoint} was saved with --save_only_model, so it has no optimizer state to resume from.",
             f"To start afresh, {START_AFRESH_HINT}; --init_adapter starts the new run from a saved adapter.",
         )
-    return ResumeState(
-        read_run_record(checkpoint), checkpoint, manifest.progress, displaces_run=displaces_run
-    )
+    if (record := read_run_record(checkpoint)) is None:
+        raise InputError(
+            f"{checkpoint} is a state that Engine.save_state wrote, and no run's checkpoint.",
+            "Load it with Engine.load_state.",
+        )
+    return ResumeState(record, checkpoint, manifest.progress, displaces_run=displaces_run)
 
 
 def _resume_from_given_path(folder: RunFolder, checkpoint: Path) -> ResumeState:
-    for rank, damage in enumerate(folder.ranks.gather(find_checkpoint_damage(checkpoint, folder.own_share))):
+    for rank, damage in enumerate(folder.ranks.gather(find_checkpoint_damage(checkpoint, folder.work_slice))):
         if damage:
             raise InputError(
                 f"--resume {checkpoint} is not a whole checkpoint for rank {rank}: {damage}.",
@@ -312,6 +257,58 @@ def _resume_from_given_path(folder: RunFolder, checkpoint: Path) -> ResumeState:
             )
     own = [path.resolve() for path in list_checkpoints(folder.path).values()]
     return _resume_from_checkpoint(checkpoint, displaces_run=checkpoint.resolve() not in own)
+
+
+def find_latest_checkpoint(folder: RunFolder) -> Path | None:
+    """Find the newest whole checkpoint, copy it to the disks that lack it, and move newer, damaged ones aside."""
+    ranks, own = folder.ranks, list_checkpoints(folder.path)
+    damaged: list[tuple[int, int, str]] = []
+    for step in sorted({step for steps in ranks.gather(list(own)) for step in steps}, reverse=True):
+        faults = _checkpoint_damage_by_disk(folder, own.get(step))
+        damaged += [(writer, step, fault) for writer, fault in faults.items() if fault != _ABSENT]
+        if whole := sorted(set(folder.writers) - set(faults)):
+            for writer, bad_step, fault in damaged:
+                disk = "" if folder.is_shared else f" on the disk of rank {writer}"
+                logger.warning(f"{checkpoint_name(bad_step)}{disk} is damaged: {fault}.")
+            folder.move_aside([own[bad] for writer, bad, _ in damaged if writer == ranks.rank], "damaged")
+            checkpoint = folder.path / checkpoint_name(step)
+            if faults:
+                _copy_checkpoint_to_nodes(folder, checkpoint, whole[0], needs_it=ranks.rank in faults)
+            ranks.barrier()
+            return checkpoint
+    if damaged:
+        faults_found = "; ".join(f"{checkpoint_name(step)}: {fault}" for _, step, fault in damaged)
+        raise InputError(
+            f"No checkpoint in {folder.path} is whole ({faults_found}).",
+            f"Restore one from a backup. To start afresh, {START_AFRESH_HINT}.",
+        )
+    return None
+
+
+def _checkpoint_damage_by_disk(folder: RunFolder, own: Path | None) -> dict[int, str]:
+    """Return why each disk's copy of one checkpoint can't be used, by the disk's writer."""
+    ranks = folder.ranks
+    damages = ranks.gather(find_checkpoint_damage(own, folder.work_slice) if own else _ABSENT)
+    faults = {folder.writers[rank]: damage for rank, damage in enumerate(damages) if damage}
+    # A node may keep a checkpoint of this step from another attempt, and the ranks must start out equal.
+    is_candidate = folder.is_writer and ranks.rank not in faults
+    identities = ranks.gather(read_manifest(own).content_digests if own and is_candidate else None)
+    first, *others = [rank for rank, content_digests in enumerate(identities) if content_digests] or [0]
+    return faults | {
+        rank: f"it differs from the copy of rank {first}"
+        for rank in others
+        if identities[rank] != identities[first]
+    }
+
+
+def _copy_checkpoint_to_nodes(folder: RunFolder, checkpoint: Path, source: int, *, needs_it: bool) -> None:
+    ranks = folder.ranks
+    logger.info(f"Copying {checkpoint.name} from the disk of rank {source} to the nodes that lack it.")
+    names = [*read_manifest(checkpoint).files, MANIFEST_FILE] if ranks.rank == source else []
+    with staging_folder(checkpoint) if needs_it else contextlib.nullcontext() as staging:
+        folder.broadcast_files(source, checkpoint, names, staging)
+        if staging:
+            replace_durably(staging, checkpoint)
 
 
 def refuse_moving_inputs(folder: RunFolder, earlier: ResumeState, settings: Settings) -> None:
@@ -326,7 +323,7 @@ def refuse_moving_inputs(folder: RunFolder, earlier: ResumeState, settings: Sett
 
 
 def move_earlier_outputs_aside(folder: RunFolder, earlier: ResumeState) -> None:
-    """Once the settings are known to be good: move aside whatever this start would otherwise overwrite."""
+    """Move aside whatever this start would overwrite. Call it once the settings are known to be good."""
     if folder.is_writer:
         folder.move_aside(_outputs_to_move_aside(folder, earlier), "earlier-run")
         (folder.path / RESULT_FILE).unlink(missing_ok=True)
@@ -363,25 +360,75 @@ def _outputs_to_move_aside(folder: RunFolder, earlier: ResumeState) -> list[Path
     )
 
 
-def restore(
-    checkpoint: Path, strategy: Strategy, trainable: Mapping[str, nn.Parameter], model: PreTrainedModel
+def load_state(
+    folder: Path, strategy: Strategy, trainable: Mapping[str, nn.Parameter], model: PreTrainedModel
+) -> Path:
+    """Verify what `save_state` or a run wrote, restore it on this layout, and return the folder of its small files.
+
+    All ranks call this, and all raise if one finds damage. Nothing has changed then.
+    """
+    ranks, folder = strategy.ranks, folder.expanduser().resolve()
+    if not folder.exists() and previous_state_path(folder).exists():
+        folder = previous_state_path(folder)  # A save was killed between its two renames.
+    share = slice(ranks.local_rank, None, max(ranks.gather(ranks.local_rank)) + 1)
+    for rank, damage in enumerate(ranks.gather(find_checkpoint_damage(folder, share))):
+        if damage:
+            raise InputError(
+                f"{folder} is not a whole saved state for rank {rank}: {damage}.",
+                "Give a folder that save_state wrote, or a run's checkpoint, that every node can read.",
+            )
+    if not read_manifest(folder).has_optimizer:
+        raise InputError(
+            f"{folder} has no optimizer state.", "Give it as init_adapter to start from its weights."
+        )
+    fix = "Load it into the model and the adapter settings that it was saved from."
+    restore_tensors(folder, strategy, trainable, model, fix)
+    return folder
+
+
+def restore_tensors(
+    checkpoint: Path,
+    strategy: Strategy,
+    trainable: Mapping[str, nn.Parameter],
+    model: PreTrainedModel,
+    fix: str = f"To train, {START_AFRESH_HINT}.",
 ) -> None:
-    """The first release trained a wrapper's text-only class, or else its towers too, so names may differ."""
-    missing = set(trainable)
+    """Put a verified checkpoint's tensors and optimizer state into the live model. All ranks call this."""
 
-    def tensors() -> Iterator[tuple[nn.Parameter, Tensor, dict[str, Tensor]]]:
-        for stored_name, weight, state in read_checkpoint_tensors(checkpoint):
-            name = translate_weight_name(stored_name, model)
-            if name not in trainable and get_towers(model).contains(name):
-                continue
-            if name not in missing or weight.shape != strategy.shape(trainable[name]):
-                raise InputError(
-                    f"{checkpoint} holds {name}, which this model lacks.", f"To train, {START_AFRESH_HINT}."
-                )
-            missing.remove(name)
+    def tensors() -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
+        for stored_name, weight, state in _read_tensors(checkpoint):
             strategy.ranks.watchdog.tick()
-            yield trainable[name], weight, state
+            # It may have been saved from the model's text-only class, or with adapters in its towers.
+            name = translate_weight_name(stored_name, model)
+            if name in trainable or not get_towers(model).contains(name):
+                yield name, weight, state
 
-    strategy.restore(tensors())
+    missing = set(trainable)
+    for name, weight, _ in tensors():
+        if name not in missing or weight.shape != strategy.shape(trainable[name]):
+            raise InputError(f"{checkpoint} holds {name}, which this model lacks in that shape.", fix)
+        missing.remove(name)
     if missing:
-        raise InputError(f"{checkpoint} lacks {min(missing)}.", f"To train, {START_AFRESH_HINT}.")
+        raise InputError(f"{checkpoint} lacks {min(missing)}.", fix)
+    strategy.restore((trainable[name], weight, state) for name, weight, state in tensors())
+
+
+def _read_tensors(folder: Path) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
+    """Yield each trainable tensor, by name, with its optimizer state. The tensors map the files."""
+    places: dict[str, dict[str, Path]] = defaultdict(dict)
+    for file_name in read_manifest(folder).files:
+        if file_name.endswith(".safetensors"):
+            with safe_open(folder / file_name, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    places[key.partition(OPTIMIZER_STATE_SEPARATOR)[0]][key] = folder / file_name
+    for name, keys in sorted(places.items()):
+        tensors: dict[str, Tensor] = {}
+        for path in set(keys.values()):
+            with safe_open(path, "pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in keys if keys[key] == path}
+        weight = tensors.pop(name)
+        yield (
+            name,
+            weight,
+            {key.partition(OPTIMIZER_STATE_SEPARATOR)[2]: tensors[key] for key in sorted(tensors)},
+        )

@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 import safetensors.torch
@@ -24,30 +24,32 @@ from qlora_dist.checkpoint.folder import (
     find_user_files,
     read_checksums,
     remove_files,
-    serialize_checksums,
     staging_folder,
     staging_path,
     unmodified_files,
+    write_checksums,
 )
 from qlora_dist.checkpoint.format import (
+    ADAPTER_CONFIG_FILE,
     ADAPTER_FILE,
     MANIFEST_FILE,
     OPTIMIZER_STATE_SEPARATOR,
     CheckpointManifest,
     CorruptCheckpointError,
+    TrainingState,
     checkpoint_name,
     file_digest,
     list_checkpoints,
     read_manifest,
 )
-from qlora_dist.checkpoint.migrate import TrainingState
+from qlora_dist.distributed.ranks import Ranks, first_rank_on_each_disk
 from qlora_dist.distributed.strategy import Strategy
-from qlora_dist.errors import ExplainedError
+from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.models.load import WeightReader
 from qlora_dist.models.lora import bind_config_to_model_class
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.save import WeightWriter, stored_names_by_block
-from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_atomically, write_durably
+from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_durably
 
 logger = logging.getLogger(__name__)
 
@@ -58,94 +60,124 @@ EVALUATION_FILE = "evaluation.json"
 _BEST_METADATA_FILES = (CHECKSUMS_FILE, EVALUATION_FILE)
 
 
+def save_state(
+    target: Path,
+    strategy: Strategy,
+    trainable: Mapping[str, nn.Parameter],
+    small_files: Mapping[str, bytes],
+    *,
+    is_adapter: bool,
+) -> None:
+    """Write the trainable tensors, their optimizer state and `small_files` as the folder `target`, whole or not at all.
+
+    All ranks call this, and all raise if one fails. It replaces a state that it wrote before, and nothing else.
+    """
+    ranks, target = strategy.ranks, target.expanduser().resolve()
+    if len(set(ranks.gather(target.name))) > 1:
+        raise InputError("The ranks name different folders for one state.", "Give all of them the same.")
+    with _writing_on_all_ranks(target, ranks):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    writers = first_rank_on_each_disk(target.parent, ranks)
+    if not is_adapter and set(writers) != {0}:
+        raise InputError(
+            f"A full fine-tune's state is written by all ranks, but they don't share {target.parent}.",
+            "Give a folder on a file system that every node mounts.",
+        )
+    if not all(ranks.gather(_is_replaceable(target))):
+        raise InputError(f"{target} holds other files than a saved state.", "Give a new or empty folder.")
+    writer = CheckpointWriter(
+        RunFolder(target.parent, ranks, writers), strategy, trainable, is_adapter=is_adapter
+    )
+    writer.write(target, TrainingState(), small_files)
+
+
+def _is_replaceable(target: Path) -> bool:
+    """Whether `target` is absent, empty or no more than a saved state. A run's checkpoint counts its steps."""
+    if not target.is_dir():
+        return not target.exists()
+    try:
+        manifest = read_manifest(target)
+    except CorruptCheckpointError:
+        return not any(target.iterdir())
+    return not (manifest.progress.step or find_user_files(target, [*manifest.files, MANIFEST_FILE]))
+
+
+@dataclass
 class CheckpointWriter:
-    def __init__(
-        self,
-        folder: RunFolder,
-        strategy: Strategy,
-        trainable: Mapping[str, nn.Parameter],
-        *,
-        is_adapter: bool,
-        keep: int,
-        with_optimizer: bool = True,
-    ) -> None:
-        self._folder, self._strategy, self.trainable = folder, strategy, trainable
-        self._is_adapter, self._keep, self._with_optimizer = is_adapter, keep, with_optimizer
-        self._ranks = folder.ranks
-        self.constant_files: dict[str, bytes] = {}
-        """They go into every checkpoint."""
+    """Writes checkpoints: into a hidden folder, read back, renamed, and only then the old ones go."""
+
+    folder: RunFolder
+    strategy: Strategy
+    trainable: Mapping[str, nn.Parameter]
+    _: KW_ONLY
+    is_adapter: bool
+    keep: int = 0
+    """How many checkpoints stay. 0 keeps all."""
+    with_optimizer: bool = True
+    constant_files: dict[str, bytes] = field(default_factory=dict)
+    """They go into every checkpoint."""
 
     def save(self, progress: TrainingState, small_files: Mapping[str, bytes]) -> Path:
-        """All ranks call this. `small_files` go in beside the tensors."""
-        target = self._folder.path / checkpoint_name(progress.step)
-        partial, is_writer = staging_path(target), self._folder.is_writer
-        with self._on_every_disk(target):
-            if is_writer:
-                partial.mkdir()
-        digests = self._write_adapter(target) if self._is_adapter else self._write_shards(target)
-        with self._on_every_disk(target):
-            if is_writer:
-                for name, content in {**self.constant_files, **small_files}.items():
-                    digests[name] = _write_and_verify(partial / name, content)
-                manifest = CheckpointManifest(progress, digests, self._with_optimizer)
-                _write_and_verify(partial / MANIFEST_FILE, manifest.to_bytes())
-                replace_durably(partial, target)
-        if is_writer and self._keep:
-            rotate_checkpoints(self._folder.path, self._keep)
+        """Write checkpoint-STEP, with `small_files` beside the tensors. All ranks call this."""
+        target = self.folder.path / checkpoint_name(progress.step)
+        self.write(target, progress, {**self.constant_files, **small_files})
+        if self.folder.is_writer and self.keep:
+            rotate_checkpoints(self.folder.path, self.keep)
         return target
 
-    @contextlib.contextmanager
-    def _on_every_disk(self, target: Path) -> Iterator[None]:
-        """No rank goes on unless every rank's writing worked. If one failed, the space is given back."""
-        fault = None
-        try:
-            yield
-        except OSError as error:
-            fault = error
-        if not self._ranks.max(fault is not None)[0]:
-            return
-        if self._folder.is_writer:
-            shutil.rmtree(staging_path(target), ignore_errors=True)
-        self._ranks.barrier()
-        if fault:
-            raise ExplainedError(
-                f"Can't write {target}: {fault.strerror}. Any earlier checkpoints are whole.",
-                "Free some space or mend the disk, then run the same command again.",
-            ) from fault
-        self._ranks.barrier()  # The rank that failed never comes: its report ends the job.
+    def write(self, target: Path, progress: TrainingState, small_files: Mapping[str, bytes]) -> None:
+        """Write one checkpoint as the folder `target`. All ranks call this."""
+        staging, ranks = staging_path(target), self.folder.ranks
+        with _writing_on_all_ranks(target, ranks):
+            if self.folder.is_writer:
+                remove(staging)
+                staging.mkdir()
+        digests = self._write_adapter(target) if self.is_adapter else self._write_shards(target)
+        with _writing_on_all_ranks(target, ranks):
+            if self.folder.is_writer:
+                for name, content in small_files.items():
+                    digests[name] = _write_and_verify(staging / name, content)
+                manifest = CheckpointManifest(progress, digests, self.with_optimizer)
+                _write_and_verify(staging / MANIFEST_FILE, manifest.to_bytes())
+                previous = previous_state_path(target)
+                if target.exists() and _is_replaceable(target):
+                    remove(previous)
+                    target.rename(previous)
+                replace_durably(staging, target)
+                remove(previous)
 
     def _write_adapter(self, target: Path) -> dict[str, str]:
-        tensors = self._collect(list(self.trainable), keep=self._folder.is_writer)
+        tensors = self._gather_tensors(list(self.trainable), keep=self.folder.is_writer)
         files = {}
-        if self._folder.is_writer:
+        if self.folder.is_writer:
             files[ADAPTER_FILE] = {name: tensors.pop(name) for name in self.trainable}
-            if self._with_optimizer:
+            if self.with_optimizer:
                 files["optimizer.safetensors"] = tensors
         return self._write_tensors(target, files)
 
     def _write_shards(self, target: Path) -> dict[str, str]:
-        """In rounds: each rank collects one file's tensors, then all write at once."""
-        rank, world_size = self._ranks.rank, self._ranks.world_size
-        groups = list(self._groups())
+        """Write a full fine-tune in rounds: each rank gathers one file's tensors, then all write at once."""
+        ranks = self.folder.ranks
+        groups = list(self._names_by_shard())
         digests: dict[str, str] = {}
-        for first in range(0, len(groups), world_size):
+        for first in range(0, len(groups), ranks.world_size):
             own: dict[str, Tensor] = {}
-            for writer, names in enumerate(groups[first : first + world_size]):
-                own |= self._collect(names, keep=writer == rank)
-            name = f"shard-{first + rank + 1:05d}-of-{len(groups):05d}.safetensors"
+            for writer, names in enumerate(groups[first : first + ranks.world_size]):
+                own |= self._gather_tensors(names, keep=writer == ranks.rank)
+            name = f"shard-{first + ranks.rank + 1:05d}-of-{len(groups):05d}.safetensors"
             digests |= self._write_tensors(target, {name: own} if own else {})
-        return {name: digest for theirs in self._ranks.gather(digests) for name, digest in theirs.items()}
+        return {name: digest for theirs in ranks.gather(digests) for name, digest in theirs.items()}
 
     def _write_tensors(self, target: Path, files: dict[str, dict[str, Tensor]]) -> dict[str, str]:
         digests = {}
-        with self._on_every_disk(target):
+        with _writing_on_all_ranks(target, self.folder.ranks):
             for name, tensors in files.items():
                 digests[name] = _write_and_verify(staging_path(target) / name, serialize_tensors(tensors))
         return digests
 
-    def _groups(self) -> Iterator[list[str]]:
-        sizes = {name: self._strategy.shape(tensor).numel() for name, tensor in self.trainable.items()}
-        limit = min(_SHARD_ELEMENTS, sum(sizes.values()) / self._ranks.world_size)
+    def _names_by_shard(self) -> Iterator[list[str]]:
+        sizes = {name: self.strategy.shape(tensor).numel() for name, tensor in self.trainable.items()}
+        limit = min(_SHARD_ELEMENTS, sum(sizes.values()) / self.folder.ranks.world_size)
         names: list[str] = []
         for name, size in sizes.items():
             if names and sum(sizes[other] for other in names) + size > limit:
@@ -154,16 +186,38 @@ class CheckpointWriter:
             names.append(name)
         yield names
 
-    def _collect(self, names: list[str], *, keep: bool) -> dict[str, Tensor]:
+    def _gather_tensors(self, names: list[str], *, keep: bool) -> dict[str, Tensor]:
         kept: dict[str, Tensor] = {}
         for name in names:
-            self._ranks.watchdog.tick()
-            tensors = {name: self._strategy.gather(self.trainable[name])}
-            state = self._strategy.gather_state(self.trainable[name]) if self._with_optimizer else {}
+            self.folder.ranks.watchdog.tick()
+            tensors = {name: self.strategy.gather(self.trainable[name])}
+            state = self.strategy.gather_state(self.trainable[name]) if self.with_optimizer else {}
             tensors |= {f"{name}{OPTIMIZER_STATE_SEPARATOR}{key}": value for key, value in state.items()}
             if keep:
                 kept |= {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
         return kept
+
+
+def previous_state_path(target: Path) -> Path:
+    """Return the hidden path at which a saved state waits while its successor is renamed into place."""
+    return target.with_name(f".{target.name}.previous")
+
+
+@contextlib.contextmanager
+def _writing_on_all_ranks(target: Path, ranks: Ranks) -> Iterator[None]:
+    """Raise on all ranks if the body fails to write on any, and give the staged files' space back."""
+    fault = None
+    try:
+        yield
+    except OSError as error:
+        fault = f"{error.strerror}" + f" (rank {ranks.rank} on {ranks.host})" * (ranks.world_size > 1)
+    if fault := next(filter(None, ranks.gather(fault)), None):
+        shutil.rmtree(staging_path(target), ignore_errors=True)
+        ranks.barrier()
+        raise ExplainedError(
+            f"Can't write {target}: {fault}. Any earlier checkpoints are whole.",
+            "Free some space or fix the disk, then run the same command again.",
+        )
 
 
 def rotate_checkpoints(output_dir: Path, keep: int) -> None:
@@ -185,12 +239,13 @@ def serialize_tensors(tensors: dict[str, Tensor]) -> bytes:
 
 
 def serialize_adapter_config(lora_config: LoraConfig, model: PreTrainedModel) -> bytes:
-    """`model` is the skeleton that it adapts."""
+    """Return the content of adapter_config.json for an adapter of `model`, which may be on the meta device."""
     fields = bind_config_to_model_class(lora_config, model).to_dict() | {"inference_mode": True}
     return json_bytes(json.loads(json.dumps(fields, default=sorted, sort_keys=True)))
 
 
 def _write_and_verify(path: Path, content: bytes) -> str:
+    """Write a file durably, read it back, and return its SHA-256."""
     digest = hashlib.sha256(content).hexdigest()
     path.parent.mkdir(exist_ok=True)
     write_durably(path, content)
@@ -199,28 +254,29 @@ def _write_and_verify(path: Path, content: bytes) -> str:
     return digest
 
 
-def publish(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
-    """All ranks call `write`; the writers with a hidden folder, whose files appear once all are whole."""
+def publish_final_model(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
+    """Put the files that `write` makes into the run's folder, once all are whole.
+
+    All ranks call `write`: the writers with a hidden folder, and the others with None.
+    """
     if not folder.is_writer:
         write(None)
         return
-    with staging_folder(folder.path / "final") as partial:
-        write(partial)
-        paths = sorted(partial.iterdir())
+    with staging_folder(folder.path / "final") as staging:
+        write(staging)
+        paths = sorted(staging.iterdir())
         taken = [folder.path / path.name for path in paths if os.path.lexists(folder.path / path.name)]
         folder.move_aside(taken, "replaced")
-        write_atomically(
-            folder.path / CHECKSUMS_FILE, serialize_checksums(partial, folder.ranks.watchdog.tick)
-        )
+        write_checksums(staging, folder.path, folder.ranks.watchdog.tick)
         for path in paths:
             replace_durably(path, folder.path / path.name)
-        partial.rmdir()
+        staging.rmdir()
 
 
 def write_adapter(
     target: Path | None, strategy: Strategy, trainable: Mapping[str, nn.Parameter], meta_model: MetaModel
 ) -> None:
-    """Gathers the trainable tensors alone, never the frozen base."""
+    """Write the adapter as peft saves one. It gathers the trainable tensors alone, never the frozen base."""
     assert meta_model.lora_config
     tensors = {}
     for name, tensor in trainable.items():
@@ -230,7 +286,7 @@ def write_adapter(
     if target is not None:
         write_durably(target / ADAPTER_FILE, serialize_tensors(tensors))
         write_durably(
-            target / "adapter_config.json", serialize_adapter_config(meta_model.lora_config, meta_model.bare)
+            target / ADAPTER_CONFIG_FILE, serialize_adapter_config(meta_model.lora_config, meta_model.bare)
         )
 
 
@@ -241,7 +297,7 @@ def write_full_model(
     meta_model: MetaModel,
     reader: WeightReader,
 ) -> None:
-    """In the compute type, which is the model that was evaluated. A rank holds one file's worth at a time."""
+    """Write all weights in the compute dtype, as they were evaluated. A rank holds one file's worth at a time."""
     writer = None if target is None else WeightWriter(target, meta_model.bare, reader)
     untrained = meta_model.bare.state_dict()
     for names in stored_names_by_block(meta_model.bare):
@@ -265,20 +321,22 @@ def write_full_model(
 
 
 def read_best_step(folder: Path) -> int | None:
-    """The update whose weights a folder like best/ holds. None if we didn't write it."""
+    """Return the step whose weights a folder like best/ holds. None if we didn't write it."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         return int(json.loads((folder / EVALUATION_FILE).read_bytes())["step"])
     return None
 
 
 def list_best_folders(run: Path) -> dict[Path, int]:
-    """best/ and the hidden ones, with their steps."""
+    """Return best/ and its hidden earlier copies, each with its step."""
     paths = [run / BEST_FOLDER, *sorted(run.glob(f".{BEST_FOLDER}-[0-9]*"))]
     return {path: step for path in paths if (step := read_best_step(path)) is not None}
 
 
 @dataclass(frozen=True)
 class BestModelFolder:
+    """Keeps the best evaluation's weights in best/. Replaced ones stay hidden while a checkpoint needs them."""
+
     folder: RunFolder
 
     @property
@@ -286,55 +344,59 @@ class BestModelFolder:
         return self.folder.path / BEST_FOLDER
 
     def replace(self, line: Mapping[str, object], write: Callable[[Path | None], None]) -> None:
-        """All ranks call `write`, the writers with a folder. `line` is the evaluation's, as in metrics.jsonl."""
+        """Make best/ what `write` writes, with `line`, the evaluation's line of metrics.jsonl.
+
+        All ranks call `write`: the writers with a hidden folder, and the others with None.
+        """
         if not self.folder.is_writer:
             write(None)
             return
-        with staging_folder(self.path) as partial:
-            write(partial)
-            write_durably(
-                partial / CHECKSUMS_FILE, serialize_checksums(partial, self.folder.ranks.watchdog.tick)
-            )
-            write_durably(partial / EVALUATION_FILE, json_bytes(line))
-            self._put_in_place(partial)
+        with staging_folder(self.path) as staging:
+            write(staging)
+            write_checksums(staging, staging, self.folder.ranks.watchdog.tick)
+            write_durably(staging / EVALUATION_FILE, json_bytes(line))
+            self._rename_to_best(staging)
 
-    def bring_back(self, step: int | None, elsewhere: Path | None) -> bool:
-        """Make best/ that of `step`, on every disk. Returns whether it is. `elsewhere` is another run's folder."""
+    def restore_step(self, step: int | None, elsewhere: Path | None) -> bool:
+        """Make best/ that of `step` on every disk, and return whether it is. `elsewhere` is another run's folder."""
         ranks = self.folder.ranks
         found = None
         if self.folder.is_writer:
             places = list_best_folders(self.folder.path) | (list_best_folders(elsewhere) if elsewhere else {})
             found = next((it for it in places if places[it] == step and not find_checksum_mismatch(it)), None)
             if found and found.parent == self.folder.path:
-                self._put_in_place(found)
+                self._rename_to_best(found)
                 found = self.path
             else:
-                self._hide()
+                self._hide_best()
         holders = [rank for rank, has_it in enumerate(ranks.gather(bool(found))) if has_it]
         lacks_it = self.folder.is_writer and found != self.path
         if holders and ranks.max(lacks_it)[0]:
-            self._copy(found, holders[0], lacks_it)
+            names = [*(read_checksums(found) or ()), *_BEST_METADATA_FILES] if found else []
+            with staging_folder(self.path) if lacks_it else contextlib.nullcontext() as staging:
+                self.folder.broadcast_files(holders[0], found, names, staging)
+                if staging:
+                    self._rename_to_best(staging)
         return bool(holders)
 
-    def forget_all_but(self, steps: Collection[int | None]) -> None:
-        """Of the hidden ones."""
+    def prune_hidden_copies(self, steps: Collection[int | None]) -> None:
+        """Remove the hidden copies, but for those of `steps`."""
         for path, step in list_best_folders(self.folder.path).items() if self.folder.is_writer else ():
             if path != self.path and step not in steps:
-                self._discard(path)
+                self._discard_hidden_copy(path)
 
-    def _put_in_place(self, source: Path) -> None:
+    def _rename_to_best(self, source: Path) -> None:
         if source != self.path:
-            is_same_step = read_best_step(self.path) == read_best_step(
-                source
-            )  # It is damaged, or is being written again.
-            hidden = self._hide(ending="-old" * is_same_step)
+            # Then best/ is damaged, or is being written again.
+            is_same_step = read_best_step(self.path) == read_best_step(source)
+            hidden = self._hide_best(ending="-old" * is_same_step)
             replace_durably(source, self.path)
             if hidden and is_same_step:
-                self._discard(hidden)
-        self._return_users_files()
+                self._discard_hidden_copy(hidden)
+        self._move_user_files_to_best()
 
-    def _return_users_files(self) -> None:
-        """What a user put in best/ stays there. After a kill it may be in any of the hidden ones."""
+    def _move_user_files_to_best(self) -> None:
+        """Keep in best/ what a user put there. After a kill it may be in any of the hidden copies."""
         for hidden in list_best_folders(self.folder.path):
             if hidden == self.path or hidden.is_symlink():
                 continue
@@ -347,40 +409,23 @@ class BestModelFolder:
                 ):
                     entry.rename(target)
 
-    def _discard(self, hidden: Path) -> None:
-        """Remove what we wrote. Anything else that can't go back to best/, such as an edited GPU, is moved aside."""
-        self._return_users_files()
+    def _discard_hidden_copy(self, hidden: Path) -> None:
+        """Remove what we wrote. What can't go back to best/, such as an edited model card, is moved aside."""
+        self._move_user_files_to_best()
         own = [*unmodified_files(hidden, read_checksums(hidden) or {}, CHECKSUMS_FILE), *_BEST_METADATA_FILES]
         if hidden.is_symlink() or not find_user_files(hidden, own):
             remove(hidden.rename(staging_path(self.path.with_name(DISCARDED_BEST_FOLDER))))
             return
-        aside = self.folder.free_name("replaced") / BEST_FOLDER
+        aside = self.folder.unused_path("replaced") / BEST_FOLDER
         aside.parent.mkdir()
         remove_files(hidden.rename(aside), own)
         logger.warning(f"The files that you changed or added in an earlier {self.path} are in {aside}.")
 
-    def _hide(self, ending: str = "") -> Path | None:
+    def _hide_best(self, ending: str = "") -> Path | None:
         if (step := read_best_step(self.path)) is None:
             self.folder.move_aside([self.path] if os.path.lexists(self.path) else [], "replaced")
             return None
         hidden = self.path.with_name(f".{BEST_FOLDER}-{step}{ending}")
         if os.path.lexists(hidden):
-            self._discard(hidden)
+            self._discard_hidden_copy(hidden)
         return self.path.rename(hidden)
-
-    def _copy(self, source: Path | None, holder: int, lacks_it: bool) -> None:
-        ranks = self.folder.ranks
-        held = source if ranks.rank == holder else None
-        names = ranks.broadcast(
-            [*(read_checksums(held) or ()), CHECKSUMS_FILE, EVALUATION_FILE] if held else [], holder
-        )
-        with staging_folder(self.path) if lacks_it else contextlib.nullcontext() as partial:
-            for name in names:
-                ranks.watchdog.tick()
-                content = (held / name).read_bytes() if held else b""
-                content = content if self.folder.is_shared else ranks.broadcast(content, holder)
-                if partial:
-                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                    write_durably(partial / name, content)
-            if partial:
-                self._put_in_place(partial)

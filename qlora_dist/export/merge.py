@@ -23,13 +23,12 @@ from transformers import PreTrainedModel
 
 from qlora_dist.checkpoint.adapter import MERGE_FILE, SavedAdapter, open_adapter
 from qlora_dist.checkpoint.folder import (
-    CHECKSUMS_FILE,
     MERGED_FOLDER,
     adapter_digest,
     find_checksum_mismatch,
     lock_run_folder,
-    serialize_checksums,
     staging_folder,
+    write_checksums,
 )
 from qlora_dist.checkpoint.format import ADAPTER_FILE, RUN_RECORD_FILE
 from qlora_dist.checkpoint.write import serialize_adapter_config, serialize_tensors
@@ -232,7 +231,7 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
         (folder / MERGE_FILE).write_bytes(
             json_bytes(vars(result) | {"adapter_sha256": adapter_digest(adapter.folder)})
         )
-        (folder / CHECKSUMS_FILE).write_bytes(serialize_checksums(folder))
+        write_checksums(folder, folder)
     if merger.is_untied:
         logger.info("The adapter changed the embedding and the head differently, so they are no longer tied.")
     _log_merge_result(target, result)
@@ -375,7 +374,7 @@ def run_rename_adapter(settings: RenameSettings) -> None:
         save_tokenizer(folder, tokenizer, tokenizer.chat_template)
         if adapter.record:
             shutil.copyfile(adapter.folder / RUN_RECORD_FILE, folder / RUN_RECORD_FILE)
-        (folder / CHECKSUMS_FILE).write_bytes(serialize_checksums(folder))
+        write_checksums(folder, folder)
     renamed = len(tensors.keys() - adapter.tensors.keys())
     logger.info(
         f"Wrote {target} for {type(model).__name__}: {renamed} of {len(tensors)} tensors have a new name."

@@ -14,7 +14,8 @@ from typing import Any
 from tqdm import tqdm
 
 from qlora_dist.checkpoint.folder import adapter_digest
-from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, is_null_string, parse_dataset_specs
+from qlora_dist.checkpoint.migrate import settings_for_evaluation
+from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.data.cache import TokenizedDataset
@@ -245,14 +246,7 @@ def _as_the_run_read(subject: InferenceModel, settings: Settings) -> Settings:
     """With the rules of the release that began the run, so that it gets the tokens and held-out rows that it had."""
     if subject.record is None:
         return settings
-    stored, rules = subject.record.settings, subject.record.notes.data_rules
-    if (
-        rules < 3
-        and is_null_string(settings.data.system_prompt)
-        and not is_null_string(stored.get("system_prompt"))
-    ):
-        settings = settings.replace(system_prompt=None)
-    return settings.replace(rules=rules)
+    return settings_for_evaluation(settings, subject.record.settings, subject.record.notes.data_rules)
 
 
 def _framing(subject: InferenceModel) -> PromptDefaults:

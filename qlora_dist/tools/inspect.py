@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from qlora_dist.checkpoint.format import RunRecord, read_run_record
-from qlora_dist.checkpoint.migrate import as_begun
+from qlora_dist.checkpoint.migrate import settings_for_resume
 from qlora_dist.config.commands import InspectSettings
 from qlora_dist.config.settings import RunSettings, Settings, check_strategy_support
 from qlora_dist.data.cache import Example
@@ -64,7 +64,7 @@ def tokenize_without_weights(
     With `may_resume`, it does so as the run that the same flags would resume, if there is one.
     """
     if stored := _find_resumable_run(settings.run) if may_resume else None:
-        settings = as_begun(settings, stored.settings, stored.notes.data_rules)
+        settings = settings_for_resume(settings, stored.settings, stored.notes.data_rules)
     first_adapter = None
     if settings.adapter.init_adapter:
         # It imports peft, which takes seconds.

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.checkpoint.format import RunRecord, file_digest, list_checkpoints
-from qlora_dist.checkpoint.migrate import TrainingState
+from qlora_dist.checkpoint.format import RunRecord, TrainingState, file_digest, list_checkpoints
 from qlora_dist.checkpoint.write import BestModelFolder
 from qlora_dist.config.settings import EvaluationSettings, RunSettings
 from qlora_dist.config.training import BatchSettings, ObjectiveSettings, OptimizerSettings
@@ -90,7 +89,7 @@ class Evaluator:
         best = best_state.best
         if self.data.examples.eval is None:
             return
-        if self.best_weights.bring_back(best.step if best else None, checkpoint and checkpoint.parent):
+        if self.best_weights.restore_step(best.step if best else None, checkpoint and checkpoint.parent):
             return
         if best and best.step == progress.step:
             self._write_best()
@@ -111,7 +110,7 @@ class Evaluator:
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 if (best := BestMetricState.read(checkpoint).best) and best.step != step:
                     needed.add(best.step)
-        self.best_weights.forget_all_but(needed)
+        self.best_weights.prune_hidden_copies(needed)
 
     def _write_best(self) -> None:
         best = self.best_state.best

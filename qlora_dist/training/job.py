@@ -11,10 +11,15 @@ import torch
 from transformers import TrainerCallback
 
 from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE, RunFolder
-from qlora_dist.checkpoint.format import RUN_RECORD_FILE
-from qlora_dist.checkpoint.migrate import TrainingState, may_have_had_damaged_base
-from qlora_dist.checkpoint.resume import move_earlier_outputs_aside, restore
-from qlora_dist.checkpoint.write import BestModelFolder, CheckpointWriter, publish, serialize_adapter_config
+from qlora_dist.checkpoint.format import RUN_RECORD_FILE, TrainingState
+from qlora_dist.checkpoint.migrate import warn_of_damaged_base
+from qlora_dist.checkpoint.resume import move_earlier_outputs_aside, restore_tensors
+from qlora_dist.checkpoint.write import (
+    BestModelFolder,
+    CheckpointWriter,
+    publish_final_model,
+    serialize_adapter_config,
+)
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.framing import chat_templates_to_save
 from qlora_dist.distributed.ranks import init_distributed_ranks
@@ -155,7 +160,7 @@ def build_trainer(
     if settings.objective.needs_reference:
         checkpoints.constant_files[REFERENCE_FILE] = complete_reference(reference, engine, data, run, session)
     if run.resume.checkpoint:
-        restore(run.resume.checkpoint, strategy, trainable, meta_model.bare)
+        restore_tensors(run.resume.checkpoint, strategy, trainable, meta_model.bare)
         check.compare_weights()
     progress = _progress_on_this_layout(run, session.ranks.world_size, engine.has_dropout)
     progress.train_seconds += reference.seconds - counted
@@ -244,11 +249,9 @@ def _progress_on_this_layout(run: RunPlan, world_size: int, has_dropout: bool) -
         logger.info(
             f"Resuming from {run.resume.checkpoint}, saved by {before.strategy} on {before.world_size} rank(s)."
         )
-        if may_have_had_damaged_base(run.record.settings, run.record.notes.data_rules, before):
-            logger.warning(
-                "An earlier release began this run under FSDP. If that was on GPUs, it trained against a damaged base."
-                "\nFix: Then start afresh with --resume never. CHANGELOG.md says how to tell."
-            )
+        warn_of_damaged_base(
+            run.record.settings, run.record.notes.data_rules, before.strategy, before.world_size
+        )
         layout = ("strategy", "world_size", "micro_batch")
         if has_dropout and any(getattr(before, name) != getattr(now, name) for name in layout):
             logger.warning(
@@ -404,13 +407,15 @@ def _publish(trainer: Trainer, model: ModelPlan, run: RunPlan, result: RunResult
     evaluator = trainer.evaluator
     delivered = evaluator.best_state.delivered(evaluator.settings)
     if delivered and delivered.step != result.steps and evaluator.settings.load_best_model_at_end:
-        publish(trainer.session.folder, functools.partial(copy_model_files, evaluator.best_weights.path))
+        publish_final_model(
+            trainer.session.folder, functools.partial(copy_model_files, evaluator.best_weights.path)
+        )
         if len(delivered.samples or ()) == len(trainer.data.samples):
             for sample, answer in zip(trainer.data.samples, delivered.samples or (), strict=True):
                 sample.after = answer
     else:
         writer = ModelWriter(model, trainer.data, run, trainer.engine.strategy, trainer.checkpoints.trainable)
-        publish(trainer.session.folder, functools.partial(writer.write, result))
+        publish_final_model(trainer.session.folder, functools.partial(writer.write, result))
         # The model is safe by now, so a stop costs only these answers.
         with contextlib.suppress(StopRequested):
             _answer_samples(trainer, "after")

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from qlora_dist.checkpoint.folder import adapter_digest
-from qlora_dist.checkpoint.format import Notes, RunRecord
+from qlora_dist.checkpoint.format import Notes, RunRecord, TrainingState
 from qlora_dist.checkpoint.hub import prepare_hub_repo
-from qlora_dist.checkpoint.migrate import TrainingState, adapts_misnamed_layers, as_begun
+from qlora_dist.checkpoint.migrate import adapts_misnamed_layers, settings_for_resume
 from qlora_dist.checkpoint.resume import (
     ResumeState,
     find_resume_state,
@@ -197,7 +197,7 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     _refuse_missing_packages(settings, strategy)
     resume = find_resume_state(session.folder, settings.run.resume)
     if resume.record:
-        settings = as_begun(settings, resume.record.settings, resume.record.notes.data_rules)
+        settings = settings_for_resume(settings, resume.record.settings, resume.record.notes.data_rules)
     if asks_for_extension(settings, resume.record):
         resume = reopen_finished_run(resume, session.folder)
     refuse_moving_inputs(session.folder, resume, settings)
@@ -282,7 +282,9 @@ def prepare_run(settings: Settings, session: Session) -> tuple[ModelPlan, DataPl
     )
     model = dataclasses.replace(model, images=images)
     resume.refuse_changes(record, session.folder)
-    resume.refuse_other_rows(meta_model.lora_config and meta_model.lora_config.trainable_token_indices)
+    resume.refuse_other_trained_tokens(
+        meta_model.lora_config and meta_model.lora_config.trainable_token_indices
+    )
     if resume.is_extended:
         check_extension(settings, resume, intervals, optimizer)
     run = RunPlan(settings, resume, record, intervals, step, speeds, optimizer, arguments, not is_settled)

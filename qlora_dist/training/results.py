@@ -14,8 +14,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.folder import BEST_FOLDER, RESULT_FILE, RunFolder, model_files, staging_path
-from qlora_dist.checkpoint.format import RUN_RECORD_FILE
-from qlora_dist.checkpoint.migrate import TrainingState
+from qlora_dist.checkpoint.format import RUN_RECORD_FILE, TrainingState
 from qlora_dist.checkpoint.write import write_adapter, write_full_model
 from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.config.settings import Settings

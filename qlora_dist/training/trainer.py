@@ -10,8 +10,7 @@ from pathlib import Path
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from qlora_dist.checkpoint.format import checkpoint_name
-from qlora_dist.checkpoint.migrate import TrainingState
+from qlora_dist.checkpoint.format import TrainingState, checkpoint_name
 from qlora_dist.checkpoint.write import CheckpointWriter
 from qlora_dist.engine.checks.real_model import LoadedModelCheck
 from qlora_dist.engine.step import LossScale, RetryableOutOfMemory, StepEngine

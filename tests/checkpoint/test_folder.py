@@ -112,7 +112,7 @@ def test_the_users_own_files_are_moved_only_when_they_would_be_overwritten(folde
     for name in ("result.json", "config.json", "tokenizer.json"):
         (folder.path / name).write_text("mine")
     resume.move_earlier_outputs_aside(folder, resume.find_resume_state(folder, "never"))
-    write.publish(folder, lambda target: (target / "tokenizer.json").write_text("new"))
+    write.publish_final_model(folder, lambda target: (target / "tokenizer.json").write_text("new"))
     assert {str(path): content for path, content in contents(folder.path).items()} == {
         "config.json": b"mine",
         "earlier-run-1/result.json": b"mine",

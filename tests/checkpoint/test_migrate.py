@@ -21,13 +21,15 @@ from tests.tiny import tiny_tokenizer
 FORMAT_1 = Path(__file__).with_name("format_1")
 # Written by commit 7d8ab44, on the model in format_1. Never write it again: every release must go on from it.
 RULES_2 = Path(__file__).with_name("rules_2")
+# The first of format 2, on the model and the rows in format_1. Never write it again either.
+FORMAT_2 = Path(__file__).with_name("format_2")
 
 NAMED = {"base_model": "m", "dataset": "d"}
 
 
 def test_the_rules_are_no_flag_and_survive_a_change_of_the_settings():
     assert Settings.from_flat(NAMED).data.rules == DATA_RULES_VERSION
-    settings = migrate.as_begun(Settings.from_flat(NAMED), {}, 1).replace(seed=3)
+    settings = migrate.settings_for_resume(Settings.from_flat(NAMED), {}, 1).replace(seed=3)
     assert settings.data.with_source_flags({}).rules == 1
     assert "rules" not in settings.to_yaml()
     for flags in ({"rules": 2}, {"dataset": [{"path": "d", "rules": 2}]}):
@@ -49,11 +51,23 @@ def test_a_flag_left_open_has_the_default_of_the_release_that_began_the_run(
     monkeypatch, rules, stored, given, expected
 ):
     monkeypatch.setattr(migrate, "FORMER_DEFAULTS", {2: {"seed": 1}, 3: {"seed": 2}})
-    assert migrate.as_begun(Settings.from_flat(NAMED | given), stored, rules).optimizer.seed == expected
+    assert (
+        migrate.settings_for_resume(Settings.from_flat(NAMED | given), stored, rules).optimizer.seed
+        == expected
+    )
+
+
+@pytest.mark.parametrize(("stored", "rules"), [(FORMAT_1, 1), (RULES_2, 2), (FORMAT_2, 3)])
+def test_every_stored_record_reads_as_one_of_todays_format(tmp_path, stored, rules):
+    record = read_run_record(stored / "checkpoint-2")
+    assert record.notes.data_rules == rules and "notes" not in record.settings
+    assert record.prompt_format["rules"] == max(2, rules)
+    (tmp_path / "qlora_dist.json").write_bytes(record.to_bytes())
+    assert read_run_record(tmp_path) == record
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stored", "rules"), [(FORMAT_1, 1), (RULES_2, 2)])
+@pytest.mark.parametrize(("stored", "rules"), [(FORMAT_1, 1), (RULES_2, 2), (FORMAT_2, 3)])
 def test_a_stored_run_resumes_again_and_again_as_its_own_release_ran_it(tmp_path, stored, rules):
     shutil.copytree(stored / "checkpoint-2", tmp_path / "checkpoint-2")
     files = {"dataset": FORMAT_1 / "train.jsonl"}

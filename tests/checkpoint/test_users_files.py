@@ -39,7 +39,7 @@ def best(tmp_path):
 def test_a_users_files_stay_in_best_and_an_edited_card_is_moved_aside(best, tmp_path, steps):
     for step in steps:
         write_best(best, step)
-        best.forget_all_but([])
+        best.prune_hidden_copies([])
     ours = ("adapter_model.safetensors", "README.md", "templates/tools.jinja")
     theirs = ("best/merged/model.safetensors", "best/note.txt", "best/templates/mine.jinja")
     assert contents(tmp_path) == {
@@ -51,8 +51,8 @@ def test_a_users_files_stay_in_best_and_an_edited_card_is_moved_aside(best, tmp_
 @pytest.mark.parametrize("step", [1, None])
 def test_they_outlast_a_resume_that_takes_best_back(best, tmp_path, step):
     write_best(best, 2)
-    best.bring_back(step, None)
-    best.forget_all_but([])
+    best.restore_step(step, None)
+    best.prune_hidden_copies([])
     assert read_best_step(best.path) == step
     found = [name for name, text in contents(tmp_path).items() if text == "the user's"]
     assert len(found) == 4 and not any(name.startswith(".") for name in found)

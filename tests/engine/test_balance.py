@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from qlora_dist.checkpoint.migrate import as_begun
+from qlora_dist.checkpoint.migrate import settings_for_resume
 from qlora_dist.config.settings import Settings
 from qlora_dist.engine import build
 from tests import reference as plain
@@ -105,7 +105,7 @@ def as_an_earlier_release():
 
 def test_a_run_of_an_earlier_release_goes_on_without_it_and_on_its_base_in_nf4(base, tmp_path):
     assert (
-        as_begun(
+        settings_for_resume(
             Settings.from_flat({"base_model": "m", "dataset": "d"}), {}, rules=2
         ).optimizer.router_aux_loss_coef
         == 0

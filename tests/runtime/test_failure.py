@@ -95,7 +95,7 @@ def limit_file_size(size):
 def test_a_shard_that_one_rank_cannot_write_leaves_the_last_checkpoint_whole(base, tmp_path):
     flags = {**base, "lora_r": 0, "save_steps": 1, "save_total_limit": 1}
     outcome = train(tmp_path, 2, **flags, before=strike(1, limit_file_size(100_000)))
-    assert_fails_with(outcome, 1, f"rank 1 on {HOST}: Can't write", "checkpoint-2: File too large")
+    assert_fails_with(outcome, 1, "Can't write", f"checkpoint-2: File too large (rank 1 on {HOST})")
     assert checkpoints(tmp_path) == [1]
     assert find_checkpoint_damage(tmp_path / "checkpoint-1") is None
     assert not list(tmp_path.glob(".*.partial"))
