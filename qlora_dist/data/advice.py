@@ -1,4 +1,4 @@
-"""The likely readings of a file whose columns are unclear, each as the flags that would give it."""
+"""Guesses which columns of an unclear file are its prompt and its answer, and suggests the flags for that."""
 
 import json
 import re
@@ -60,17 +60,15 @@ _CONTEXT_NAME = name_word_pattern(
 )
 _PLAIN_ENDING = re.compile(r"_(text|str|string|[a-z]{1,2}|\d+)$")
 _ID_OR_URL_NAME = re.compile(r".+_(ids?|url|link)")
+_ANSWER_COLUMNS = (*CLASS_LABEL_COLUMNS, *OPTION_ANSWERS)
 _CHAT_ONLY = ("history", "chat_template_kwargs", *REASONING_KEYS)
-_CONVERSATION_EXTRAS = (*SYSTEM_COLUMNS, "tools", "functions", *_CHAT_ONLY)
-_NON_ANSWER_FEEDBACK = (
-    *REJECTED_COLUMNS,
-    *(name for name in QUALITY_COLUMNS if name not in ("label", "chosen")),
-)
+_FEEDBACK = (*REJECTED_COLUMNS, *(name for name in QUALITY_COLUMNS if name not in ("label", "chosen")))
+_NO_PROMPT_OR_ANSWER = (*SYSTEM_COLUMNS, "tools", "functions", *_CHAT_ONLY, *_FEEDBACK)
 
 
 @dataclass(frozen=True)
 class FlagSuggestion:
-    """One way to read a file."""
+    """One way to read a file: the flags for it, and the condition under which they are right."""
 
     meaning: str  # a condition, such as "If 'reply' is the answer"
     flags: Mapping[str, object]
@@ -81,9 +79,13 @@ class FlagSuggestion:
         ]
         return f"{self.meaning}: {shlex.join(words)}"
 
+    def with_flags(self, flags: Mapping[str, object]) -> "FlagSuggestion":
+        """Returns the suggestion with `flags` in front of its own."""
+        return FlagSuggestion(self.meaning, {**flags, **self.flags})
+
 
 class ColumnRoleGuesser:
-    """A file's columns, with the values of some rows. A reading spells them as the file does."""
+    """Guesses each column's role from its name and some values. Suggestions spell names as the file does."""
 
     def __init__(self, rows: Sequence[Mapping[str, object]], hints: ColumnHints) -> None:
         self._hints = hints
@@ -95,49 +97,45 @@ class ColumnRoleGuesser:
         }
 
     def suggest_without_schema(self) -> Iterator[FlagSuggestion]:
-        """Guesses the answer by its name, and makes the prompt of the other texts."""
+        """Yields readings of a file of no known schema: the answer by its name, and the other texts as prompt."""
         hints = self._hints
-        columns = [
-            it
-            for it in self._values
-            if self._has_content(it) and it not in (*_CONVERSATION_EXTRAS, *_NON_ANSWER_FEEDBACK)
-        ]
+        columns = [it for it in self._values if self._has_content(it) and it not in _NO_PROMPT_OR_ANSWER]
         # What every row has is no answer, where other columns make a pair.
         varied = [
             it for it in columns if len(self._values[it]) < 3 or len(set(map(str, self._values[it]))) > 1
         ]
         if len(varied) > 1:
-            columns = [it for it in columns if it in varied or self._is_named(it)]
+            columns = [it for it in columns if it in varied or self._has_role_by_name(it)]
         texts = [it for it in columns if self._is_text(it)]
-        if self._holds_the_rows(max(columns, key=self._length, default="")):
+        if self._may_hold_nested_rows(max(columns, key=self._median_length, default="")):
             return
         named = [it for it in hints.listed_columns(self._values) if it in self._values]
         free = [it for it in columns if it not in named]
         given = [it for it in (hints.answer and column_key(hints.answer), *CHOSEN_COLUMNS) if it in free]
         # Beside a question, a `query` is its SQL.
-        answers = given[:1] or self._answers(free) or ["query"] * ({"question", "query"} <= set(free))
-        verdicts = [it for it in map(column_key, self.verdicts()) if it in free and not given]
-        for answer in dict.fromkeys([*(answers or self._last_columns(free)), *verdicts]):
+        answers = given[:1] or self._answers_by_name(free) or ["query"] * ({"question", "query"} <= set(free))
+        quality_flags = [
+            it for it in map(column_key, self.quality_flag_columns()) if it in free and not given
+        ]
+        for answer in dict.fromkeys([*(answers or self._answers_by_position(free)), *quality_flags]):
             others = [it for it in texts if it not in (answer, *answers)]
-            others = [
-                it for it in others if _strip_number_suffix(it) != _strip_number_suffix(answer)
-            ] or others
-            prompts = named or self._in_order(self._safe(others) or others[:1])
-            further = self._further(columns, prompts, answer) if prompts and not named else []
-            if not (answers or named) and self._are_versions([*prompts, answer]):
-                yield self._pair(prompts[:1], answer)
+            others = [it for it in others if not _are_numbered_alike(it, answer)] or others
+            prompts = named or self._in_prompt_order(self._safe_for_prompt(others) or others[:1])
+            further = self._possible_inputs(columns, prompts, answer) if prompts and not named else []
+            if not (answers or named) and self._may_be_translations([*prompts, answer]):
+                yield self._suggest_pair(prompts[:1], answer)
             # A number may as well have been computed from the answer, so the texts are also offered alone.
             for added in (further, [it for it in further if self._is_text(it)]):
-                if added or (prompts and answer in verdicts):
-                    whole = self._in_order([it for it in self._values if it in (*prompts, *added)])
+                if added or (prompts and answer in quality_flags):
+                    whole = self._in_prompt_order([it for it in self._values if it in (*prompts, *added)])
                     whole.sort(key=lambda it: it in answers and _is_label_column(answer))
-                    yield self._pair(whole, answer)
-            if prompts and answer not in verdicts:
-                yield self._pair(prompts, answer)
+                    yield self._suggest_pair(whole, answer)
+            if prompts and answer not in quality_flags:
+                yield self._suggest_pair(prompts, answer)
         if texts and not (hints.prompt or hints.answer):
-            longest = max(texts, key=self._length)
-            if len(texts) == 1 or (not answers and self._length(longest) > _SHORTEST_DOCUMENT):
-                yield self._corpus(longest)
+            longest = max(texts, key=self._median_length)
+            if len(texts) == 1 or (not answers and self._median_length(longest) > _SHORTEST_DOCUMENT):
+                yield self._suggest_corpus(longest)
 
     def may_lack_header(self) -> bool:
         """Whether the names look like a row: one is a sentence or a number, or is also among its column's values."""
@@ -148,8 +146,8 @@ class ColumnRoleGuesser:
             for column, name in self._spelled.items()
         )
 
-    def verdicts(self) -> list[str]:
-        """The columns that say yes or no of a row, such as `is_toxic`."""
+    def quality_flag_columns(self) -> list[str]:
+        """Returns the columns that say yes or no of a row, such as `is_toxic`."""
         return [
             self._spelled[column]
             for column, values in self._values.items()
@@ -157,56 +155,57 @@ class ColumnRoleGuesser:
             and all(parse_desirable_label(column, it) is not None for it in values)
         ]
 
-    def beside(
+    def suggest_for_unread(
         self, shape: RowSchema, style: str, lost: Collection[str], *, are_pairs: bool
     ) -> Iterator[FlagSuggestion]:
-        """The places that the `lost` columns may have in a file of a known shape."""
+        """Yields the places that the `lost` columns may have in a file of a known schema."""
         lost = [it for it in self._values if it in map(column_key, lost)]
         if shape.kind == "token ids":
             return
         if shape.kind == "plain text":
-            yield from self._beside_text(shape.main, lost)
+            yield from self._suggest_for_plain_text(shape.main, lost)
             return
         if style != "chat" and (chat_only := [it for it in lost if it in _CHAT_ONLY]):
-            yield FlagSuggestion(f"To read {self._said(chat_only)}", {"prompt_template": "chat"})
+            yield FlagSuggestion(f"To read {self._quote_names(chat_only)}", {"prompt_template": "chat"})
         lost = [
-            it
-            for it in lost
-            if it not in (*_CONVERSATION_EXTRAS, *_NON_ANSWER_FEEDBACK)
-            and not is_image_reference(self._values[it])
+            it for it in lost if it not in _NO_PROMPT_OR_ANSWER and not is_image_reference(self._values[it])
         ]
         own = [it for it in prompt_columns(tuple(self._values), shape) if self._values.get(it)]
         if shape.kind == "Alpaca":
             own += [it for it in ("input", "context") if self._values.get(it) and it not in own + lost]
-        answers = [] if are_pairs else self._answers(lost)
+        answers = [] if are_pairs else self._answers_by_name(lost)
         if shape.answer:  # such as `annotator_labels`, which only describes the row
             answers = [it for it in answers if it in CLASS_LABEL_COLUMNS or not is_label_list_name(it)]
-        inputs = self._safe([it for it in lost if self._is_text(it) or self._is_nested(it)])
+        inputs = self._safe_for_prompt([it for it in lost if self._is_text(it) or self._is_nested(it)])
         if inputs:
-            yield self._given(f"If the model should be given {self._said(inputs)}", inputs, own, style)
-        if further := self._further(lost, [*inputs, *own], shape.answer or shape.main):
+            yield self._suggest_as_input(
+                f"If the model should be given {self._quote_names(inputs)}", inputs, own, style
+            )
+        if further := self._possible_inputs(lost, [*inputs, *own], shape.answer or shape.main):
             inputs = [it for it in lost if it in (*inputs, *further)]
-            meaning = f"If a request will come with {self._said(inputs)}, for the model to see"
-            yield self._given(meaning, inputs, own, style)
+            meaning = f"If a request will come with {self._quote_names(inputs)}, for the model to see"
+            yield self._suggest_as_input(meaning, inputs, own, style)
         for answer in answers:
             if _is_label_column(answer) and shape.answer and shape.answer not in CLASS_LABEL_COLUMNS:
-                yield self._pair([*own, shape.answer], answer)
-            yield self._pair(own, answer)
+                yield self._suggest_pair([*own, shape.answer], answer)
+            yield self._suggest_pair(own, answer)
         if shape.main == "text" and shape.answer in CLASS_LABEL_COLUMNS:
-            yield self._corpus(shape.main)
+            yield self._suggest_corpus(shape.main)
 
-    def _given(self, meaning: str, inputs: list[str], own: list[str], style: str) -> FlagSuggestion:
+    def _suggest_as_input(
+        self, meaning: str, inputs: list[str], own: list[str], style: str
+    ) -> FlagSuggestion:
         if self._hints.format_fields:
             gap = "\n\n" if "\n" in style else r"\n\n"
             return FlagSuggestion(
                 meaning, {"prompt_template": "".join(f"{{{it}}}{gap}" for it in inputs) + style}
             )
         return FlagSuggestion(
-            meaning, {"prompt_column": self._names([*(it for it in inputs if it not in own), *own])}
+            meaning, {"prompt_column": self._file_spellings([*(it for it in inputs if it not in own), *own])}
         )
 
-    def _further(self, columns: list[str], prompts: list[str], answer: str) -> list[str]:
-        """Those that the answer may depend on too, though their names don't say so.
+    def _possible_inputs(self, columns: list[str], prompts: list[str], answer: str) -> list[str]:
+        """Returns the columns that the answer may depend on too, though their names don't say so.
 
         One that is named like an answer, as `code` is, counts if it stands before the prompt, or is what is judged.
         """
@@ -219,7 +218,7 @@ class ColumnRoleGuesser:
             if (
                 column in (*prompts, answer)
                 or _is_label_column(column)
-                or _strip_number_suffix(column) == _strip_number_suffix(answer)
+                or _are_numbered_alike(column, answer)
             ):
                 continue
             if (
@@ -238,7 +237,7 @@ class ColumnRoleGuesser:
         return found
 
     def _repeats_labels(self, column: str, answer: str) -> bool:
-        """Whether it holds other verdicts in the answer's own words, such as each annotator's vote."""
+        """Whether a column holds other labels in the answer's own words, such as each annotator's vote."""
         if not is_label_list_name(answer) or option_columns((column,)):
             return False
         labels = {it for it in self._values.get(answer, ()) if isinstance(it, str)}
@@ -250,63 +249,53 @@ class ColumnRoleGuesser:
         said = [str(it) for items in lists for it in items if it is not None]
         return 2 * sum(it in labels for it in said) > len(said)
 
-    def _are_versions(self, columns: list[str]) -> bool:
+    def _may_be_translations(self, columns: list[str]) -> bool:
         """Whether several texts may say the same, as translations do: no name sets one apart, nor its length."""
-        if len(columns) < 3 or any(self._is_named(it) or not self._is_text(it) for it in columns):
+        if len(columns) < 3 or any(self._has_role_by_name(it) or not self._is_text(it) for it in columns):
             return False
-        lengths = list(map(self._length, columns))
-        return len(set(map(_strip_number_suffix, columns))) == len(columns) and max(
-            lengths
-        ) <= _LENGTH_RATIO * min(lengths)
+        lengths = list(map(self._median_length, columns))
+        stems = set(map(_strip_number_suffix, columns))
+        return len(stems) == len(columns) and max(lengths) <= _LENGTH_RATIO * min(lengths)
 
-    def _last_columns(self, columns: list[str]) -> list[str]:
-        """Where no name tells the answer, it is likely to stand last. `ref2` is then an alternative to `ref1`."""
+    def _answers_by_position(self, columns: list[str]) -> list[str]:
+        """Returns the last columns, where an answer most often stands. `ref2` is only an alternative to `ref1`."""
         columns = [it for it in columns if not self._is_nested(it)]
         firsts = list({_strip_number_suffix(it): it for it in reversed(columns)}.values())
         return [it for it in columns if it in firsts or len(firsts) == 1][:-_MOST_ANSWERS:-1]
 
-    def _beside_text(self, text: str, lost: list[str]) -> Iterator[FlagSuggestion]:
+    def _suggest_for_plain_text(self, text: str, lost: list[str]) -> Iterator[FlagSuggestion]:
         for image in (it for it in lost if is_image_column(it, self._values[it][0])):
-            yield self._pair([image], text)
+            yield self._suggest_pair([image], text)
         lost = [it for it in lost if not is_image_reference(self._values[it])]
-        answers = self._answers(lost)
+        answers = self._answers_by_name(lost)
         questions = [it for it in lost if it not in answers and _QUESTION_NAME.search(snake_case(it))]
         for answer in answers or ([] if questions else lost[:_MOST_ANSWERS]):
-            yield self._pair([text, *questions], answer)
+            yield self._suggest_pair([text, *questions], answer)
         if not answers:
             prompts = (
                 questions or [it for it in lost if self._is_text(it) and it not in CLASS_LABEL_COLUMNS][:1]
             )
-            yield from [self._pair(prompts, text)] if prompts else ()
-        yield self._corpus(text)
+            yield from [self._suggest_pair(prompts, text)] if prompts else ()
+        yield self._suggest_corpus(text)
 
-    def _answers(self, columns: list[str]) -> list[str]:
+    def _answers_by_name(self, columns: list[str]) -> list[str]:
+        options = option_columns(tuple(columns))
         named = [
             it
             for it in columns
-            if (
-                it in (*CLASS_LABEL_COLUMNS, *OPTION_ANSWERS)
-                or is_answer_name(self._spelled[it])
-                or is_label_list_name(it)
-            )
-            and not (
-                is_context_column(it)
-                or it in option_columns(tuple(columns))
-                or _QUESTION_NAME.search(snake_case(it))
-            )
+            if (it in _ANSWER_COLUMNS or is_answer_name(self._spelled[it]) or is_label_list_name(it))
+            and not (is_context_column(it) or it in options or _QUESTION_NAME.search(snake_case(it)))
             and not re.search("incorrect|wrong|distractor", it)
         ]
         # A name's last word says what it holds, as in `sql_complexity`. Beside an answer, a `category` is a topic.
         heads = {it: _PLAIN_ENDING.sub("", snake_case(self._spelled[it])).rpartition("_")[2] for it in named}
         sure = [
-            it
-            for it in named
-            if it != "category" and (it in CLASS_LABEL_COLUMNS + OPTION_ANSWERS or is_answer_name(heads[it]))
+            it for it in named if it != "category" and (it in _ANSWER_COLUMNS or is_answer_name(heads[it]))
         ]
         return (sure or named)[:_MOST_ANSWERS]
 
-    def _safe(self, columns: list[str]) -> list[str]:
-        """Those that a prompt may have. Where names tell some to be its material, only those."""
+    def _safe_for_prompt(self, columns: list[str]) -> list[str]:
+        """Returns the columns that give no answer away. If some are named as context, only those."""
         names = {it: snake_case(self._spelled[it]) for it in columns}
         options = option_columns(tuple(columns))
         sure = [it for it in columns if is_context_column(it) or it in (*PROMPT_COLUMNS, *options)]
@@ -322,8 +311,8 @@ class ColumnRoleGuesser:
         likely = {*sure, *material, *(it for it in plain if _QUESTION_NAME.search(names[it]))}
         return [it for it in safe if it in likely or (it in plain and likely <= set(options))]
 
-    def _in_order(self, columns: list[str]) -> list[str]:
-        """What the question is about, the question, its options."""
+    def _in_prompt_order(self, columns: list[str]) -> list[str]:
+        """Sorts columns as a prompt has them: the context, the question, its options."""
         options = option_columns(tuple(columns))
         questions = [
             it
@@ -334,28 +323,28 @@ class ColumnRoleGuesser:
         texts = [it for it in columns if not any(isinstance(value, list) for value in self._values[it])]
         return sorted(columns, key=lambda it: (it in options, it in questions, it in texts))
 
-    def _pair(self, prompts: list[str], answer: str) -> FlagSuggestion:
+    def _suggest_pair(self, prompts: list[str], answer: str) -> FlagSuggestion:
         return FlagSuggestion(
-            f"If {self._said([answer])} is the answer to {self._said(prompts)}",
-            {"prompt_column": self._names(prompts), "completion_column": self._spelled[answer]},
+            f"If {self._quote_names([answer])} is the answer to {self._quote_names(prompts)}",
+            {"prompt_column": self._file_spellings(prompts), "completion_column": self._spelled[answer]},
         )
 
-    def _corpus(self, text: str) -> FlagSuggestion:
+    def _suggest_corpus(self, text: str) -> FlagSuggestion:
         flags = {"dataset_text_field": self._spelled[text]}
-        return FlagSuggestion(f"If {self._said([text])} is plain text, to be learned whole", flags)
+        return FlagSuggestion(f"If {self._quote_names([text])} is plain text, to be learned whole", flags)
 
-    def _names(self, columns: list[str]) -> list[str]:
+    def _file_spellings(self, columns: list[str]) -> list[str]:
         return [self._spelled.get(column, column) for column in columns]
 
-    def _said(self, columns: list[str]) -> str:
-        return " and ".join(map(repr, self._names(columns)))
+    def _quote_names(self, columns: list[str]) -> str:
+        return " and ".join(map(repr, self._file_spellings(columns)))
 
-    def _is_named(self, column: str) -> bool:
-        """Whether its name, or a flag, gives it a part in the example."""
+    def _has_role_by_name(self, column: str) -> bool:
+        """Whether a column's name, or a flag, gives it a part in the example."""
         name = snake_case(self._spelled[column])
         flagged = (*self._hints.listed_columns(self._values), column_key(self._hints.answer or ""))
         is_asked = is_context_column(column) or _QUESTION_NAME.search(name) or _CONTEXT_NAME.search(name)
-        return column in (*flagged, *CHOSEN_COLUMNS) or bool(is_asked or self._answers([column]))
+        return column in (*flagged, *CHOSEN_COLUMNS) or bool(is_asked or self._answers_by_name([column]))
 
     def _has_content(self, column: str) -> bool:
         name = self._spelled[column]
@@ -379,17 +368,21 @@ class ColumnRoleGuesser:
         ]
         return any(isinstance(it, dict) and not is_message(it) and "messages" not in it for it in items)
 
-    def _holds_the_rows(self, column: str) -> bool:
+    def _may_hold_nested_rows(self, column: str) -> bool:
         """Whether a column is nested, and is no input, list of options or answer by its name."""
         is_named = is_context_column(column) or option_columns((column,)) or is_answer_name(column)
         return bool(column) and not is_named and self._is_nested(column)
 
-    def _length(self, column: str) -> float:
+    def _median_length(self, column: str) -> float:
         return median(len(str(value)) for value in self._values[column] or [""])
 
 
+def _are_numbered_alike(one: str, other: str) -> bool:
+    """Whether two names differ at most in their numbers, as `ref1` and `ref2` do."""
+    return _strip_number_suffix(one) == _strip_number_suffix(other)
+
+
 def _strip_number_suffix(column: str) -> str:
-    """A name without its number."""
     return re.sub(r"(?<=[a-z])_?\d+$", "", column)
 
 

@@ -40,7 +40,7 @@ from qlora_dist.data.parse.shapes import (
     detect_schema,
     infer_index_bases,
 )
-from qlora_dist.data.parse.unread import check_no_media_columns, check_no_unused_text
+from qlora_dist.data.parse.unread import check_prompt_is_complete
 from qlora_dist.data.parse.values import BadRow, Row, column_key
 from qlora_dist.data.read.files import read_rows, row_location
 from qlora_dist.data.read.json_rows import suggest_record_path
@@ -57,18 +57,18 @@ COLUMN_FLAGS = ("prompt_column", "completion_column", "dataset_text_field")
 
 
 class AmbiguousColumnsError(InputError):
-    """A file that only flags can make sense of. Whoever can try those puts the ones that work in the fix's place."""
+    """The error of a file that only flags can make sense of. `FlagAdviser` replaces its fix with tried flags."""
 
     def __init__(
         self,
         cause: str,
         fix: str,
         opening: str = "",
-        readings: Sequence[tuple[str, Mapping[str, object]]] = (),
+        suggestions: Sequence[tuple[str, Mapping[str, object]]] = (),
     ) -> None:
         super().__init__(cause, fix)
         self.opening = opening
-        self.readings = readings
+        self.suggestions = suggestions
 
 
 @dataclass(frozen=True)
@@ -96,21 +96,18 @@ class FilePlan:
 def text_columns(
     shape: RowSchema, preferences: PreferenceColumns | None, columns: Iterable[str]
 ) -> list[str]:
-    """Those that may hold an image's place, the prompt's first. Plain text and token ids have none."""
+    """Returns the columns that may hold an image's place, the prompt's first. Plain text and ids have none."""
     if shape.kind in ("plain text", "token ids"):
         return []
     answers = (shape.answer, preferences.rejected if preferences else None)
     extra = ["input"] if shape.kind == "Alpaca" else []
-    extra += [
-        it
-        for it in prompt_columns(tuple(map(column_key, columns)), shape)
-        if not is_image_column(it, "a.png")
-    ]
+    in_prompt = prompt_columns(tuple(map(column_key, columns)), shape)
+    extra += [it for it in in_prompt if not is_image_column(it, "a.png")]
     return list(dict.fromkeys([shape.main, *extra, *filter(None, answers), "history"]))
 
 
 def image_base_folder(data_file: Path, settings: DataSettings) -> Path:
-    """Where a relative path starts. Rows that were given in memory have no file of the user's to lie beside."""
+    """Returns where a relative image path starts. For rows given in memory, that is the working directory."""
     if settings.image_folder is not None:
         return Path(settings.image_folder).expanduser().absolute()
     return Path.cwd() if data_file.parent.parent.name == IN_MEMORY_FOLDER else data_file.parent.absolute()
@@ -164,7 +161,7 @@ def plan_file(
     shapes = Counter(shape for values in readable if (shape := detect_schema(values, hints)))
     if not shapes:
         if isinstance(bad := rows[0].values, BadRow):
-            raise InputError(f"{row_location(path, rows[0].number)}: {bad.cause}", bad.fix)
+            raise bad.at(row_location(path, rows[0].number))
         if not set(keys := list(map(column_key, columns))).isdisjoint(REJECTED_COLUMNS):
             prompt = next((name for name in keys if name in PROMPT_COLUMNS), None)
             bad = preference_data_error(keys, "no column is the one answer to learn", prompt)
@@ -184,24 +181,21 @@ def plan_file(
         other = detect_schema([it for it in columns if column_key(it) != shape.answer], hints)
         shape = other if other and other.answer and other.main == shape.main else shape
     if _may_be_corpus(shape, sample, hints):
-        shape = RowSchema(
-            "plain text", shape.main
-        )  # Its `category` is then unread, and refused with both readings.
+        # Its `category` is then unread, and refused with both readings.
+        shape = RowSchema("plain text", shape.main)
     if shape.index_base is None and any(_options_with_answers(rows, shape, hints)):
         answered = _options_with_answers(islice(read_rows(path, options), _ROWS_SEARCHED), shape, hints)
-        shape = dataclasses.replace(
-            shape, index_base=_require_index_base(path, shape, infer_index_bases(answered))
-        )
+        shape = dataclasses.replace(shape, index_base=_require_index_base(path, shape, answered))
     style = formatter.choose_style(shape, sample)
     is_class = is_class_label(sample, shape.answer) or (shape.joins and shape.answer in CLASS_LABEL_COLUMNS)
-    idle = [
+    ignorable = [
         it
         for it in sample[0]
         if _is_row_counter([row.get(it) for row in sample], shape) and not is_significant_name(it)
     ]
-    idle += ["label"] * (is_class and label_determines_answer(sample, shape.answer))
+    ignorable += ["label"] * (is_class and label_determines_answer(sample, shape.answer))
     return FilePlan(
-        shape, style, tuple(columns), is_class, ignored, None, tuple(idle), _numeric_columns(readable[0])
+        shape, style, tuple(columns), is_class, ignored, None, tuple(ignorable), _numeric_columns(readable[0])
     )
 
 
@@ -210,7 +204,7 @@ def _numeric_columns(row: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
 
 
 def _is_row_counter(values: list[object], shape: RowSchema) -> bool:
-    """Whole numbers that never repeat are no labels. They may be inputs, unless they count the rows."""
+    """Whether a column numbers the rows. Beside plain text, any whole numbers that never repeat are no labels."""
     if shape.answer:
         counted = [str(number) for number in range(len(values) + 1)]
         return len(values) > 2 and list(map(str, values)) in (counted[:-1], counted[1:])
@@ -241,12 +235,9 @@ def _missing_flag_columns(hints: ColumnHints, columns: Collection[str]) -> list[
 
 
 def _may_be_corpus(shape: RowSchema, sample: list[dict[str, object]], hints: ColumnHints) -> bool:
-    if (
-        (shape.main, shape.answer) != ("text", "category")
-        or hints.prompt
-        or hints.answer
-        or hints.format_fields
-    ):
+    """Whether `text` and `category` may be documents with their topics, and not texts to classify."""
+    has_flags = hints.prompt or hints.answer or hints.format_fields
+    if has_flags or (shape.main, shape.answer) != ("text", "category"):
         return False
     is_long = median(len(str(row.get("text"))) for row in sample) > _LONGEST_MESSAGE
     return is_long or any("url" in row for row in sample)
@@ -262,13 +253,15 @@ def _options_with_answers(
                 yield options, usage.get(shape.answer or "")
 
 
-def _require_index_base(path: Path, shape: RowSchema, bases: set[int | None]) -> int | None:
-    if len(bases) == 1:
+def _require_index_base(
+    path: Path, shape: RowSchema, answered: Iterable[tuple[MultipleChoiceOptions, object]]
+) -> int | None:
+    if len(bases := infer_index_bases(answered)) == 1:
         return bases.pop()
     raise AmbiguousColumnsError(
         f"{path}: The numbers in {shape.answer!r} don't show whether the first option is 0 or 1.",
         "Give --option_index_base 0 or 1, or write each answer as its option's letter.",
-        readings=[(f"If {base} is the first option", {"option_index_base": base}) for base in (0, 1)],
+        suggestions=[(f"If {base} is the first option", {"option_index_base": base}) for base in (0, 1)],
     )
 
 
@@ -298,7 +291,7 @@ def _plan_preference_file(
                 )
         raise InputError(
             f"{path} has the columns {_abbreviate_columns(columns)}, which {flags.objective} can't train on.",
-            suggest_record_path(rows[0], options, flags.fix),
+            suggest_record_path(rows[0], options, flags.expected_columns_hint),
         )
     preferences = found.most_common(1)[0][0]
     sample = []
@@ -320,43 +313,43 @@ def _plan_preference_file(
     )
 
 
-def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> None:
-    """Refuses a flag that no file would obey."""
-    shapes = {plan.shape for plan in plans.values()}
-    styles = {plan.style for plan in plans.values() if plan.shape.kind not in ("plain text", "token ids")}
-    has_text = any(shape.kind == "plain text" for shape in shapes)
-    columns = list(dict.fromkeys(it for plan in plans.values() for it in plan.columns))
-    keys = set(map(column_key, columns))
-    preferences = [plan.preferences for plan in plans.values() if plan.preferences]
-    for flag, named in (
+def inapplicable_flags(settings: DataSettings, plans: Collection[FilePlan]) -> dict[str, UnfitFlag]:
+    """Returns the error of each flag that none of these files would obey."""
+    errors: dict[str, UnfitFlag] = {}
+
+    def refuse(flag: str, cause: str, fix: str) -> None:
+        errors.setdefault(flag, UnfitFlag(flag, cause, fix))
+
+    shapes = {plan.shape for plan in plans}
+    preferences = [plan.preferences for plan in plans if plan.preferences]
+    prompted = [shape for shape in shapes if shape.answer or shape.listed]
+    texts = {shape.main for shape in shapes if shape.kind == "plain text"}
+    columns = list(dict.fromkeys(it for plan in plans for it in plan.columns))
+    keys, shown = set(map(column_key, columns)), _abbreviate_columns(columns)
+    for flag, used in (
         ("chosen_column", {it.answer for it in preferences}),
         ("rejected_column", {it.rejected for it in preferences}),
         ("label_column", {it.label for it in preferences}),
-        (
-            "prompt_column",
-            {it for shape in shapes if shape.answer or shape.listed for it in (shape.main, *shape.listed)},
-        ),
+        ("prompt_column", {it for shape in prompted for it in (shape.main, *shape.listed)}),
         ("completion_column", {shape.answer for shape in shapes}),
-        ("dataset_text_field", {shape.main for shape in shapes if shape.kind == "plain text"}),
+        ("dataset_text_field", texts),
     ):
         given = getattr(settings, flag) or []
         is_one = isinstance(given, str) and (flag != "prompt_column" or column_key(given) in keys)
         for name in [str(given)] if is_one else split_comma_list(given):
             if column_key(name) not in keys:
-                raise UnfitFlag(
+                refuse(flag, f"{name} fits no file; the columns are {shown}.", "Correct the name.")
+            elif column_key(name) not in used:
+                refuse(
                     flag,
-                    f"{name} fits no file; the columns are {_abbreviate_columns(columns)}.",
-                    "Correct the name.",
-                )
-            if column_key(name) not in named:
-                raise UnfitFlag(
-                    flag,
-                    f"{name} names a column, but which of {_abbreviate_columns(columns)} go with it is not known.",
+                    f"{name} names a column, but which of {shown} go with it is not known.",
                     "Name the prompt and its answers, each by its flag, and leave out the flags of other shapes.",
                 )
+
+    styles = {plan.style for plan in plans if plan.shape.kind not in ("plain text", "token ids")}
     kinds = " and ".join(sorted({shape.kind for shape in shapes}))
     for flag, applies, needs in (
-        ("response_template", has_text, "plain text"),
+        ("response_template", bool(texts), "plain text"),
         ("system_prompt", bool(styles) or is_null_string(settings.system_prompt), "prompts or conversations"),
         ("drop_system_message", bool(styles), "prompts or conversations"),
         ("chat_template_kwargs", "chat" in styles, "data that goes through the chat template"),
@@ -369,63 +362,59 @@ def check_flags_apply(settings: DataSettings, plans: dict[Path, FilePlan]) -> No
         ),
     ):
         if getattr(settings, flag) and not applies:
-            raise UnfitFlag(flag, f"applies only to {needs}; this data is: {kinds}.", "Leave the flag out.")
-    if has_text and settings.completion_only and settings.response_template is None:
-        raise UnfitFlag(
+            refuse(flag, f"applies only to {needs}; this data is: {kinds}.", "Leave the flag out.")
+    if texts and settings.completion_only and settings.response_template is None:
+        refuse(
             "completion_only",
             "is true, but nothing says where the answers are in plain text.",
             "Give the marker after which an answer starts, such as --response_template '[/INST]'.",
         )
+    return errors
 
 
 class PromptRow(NamedTuple):
+    """A prompt to generate from, as `PromptFormat.encode_prompt` takes it, and the row that it was read from."""
+
     prompt: Prompt
-    """Fit for `PromptFormat.encode_prompt`."""
+
     row: dict[str, object]
 
 
 def read_prompts(
     settings: DataSettings, hints: ColumnHints, image_index: ImageIndex | None = None
 ) -> Iterator[PromptRow]:
-    """The rows of `--dataset`, with or without answers. Their images go into `image_index`."""
-    sources: list[DataSource] = [
-        resolve_source(spec) for spec in parse_dataset_specs(settings.dataset, "dataset")
-    ]
+    """Yields the rows of `--dataset` as prompts, with or without answers. Their images go into `image_index`."""
+    sources = [resolve_source(spec) for spec in parse_dataset_specs(settings.dataset, "dataset")]
     options = build_read_options(settings, hints, needs_answer=False)
     for source in sources:
         _check_prompt_columns_exist(source, options, hints)
         for path, row in source.rows(options):
-            if isinstance(row.values, BadRow):
-                raise InputError(f"{row_location(path, row.number)}: {row.values.cause}", row.values.fix)
-            pair = PreferenceColumns.detect(row.values, PreferenceFlags("dpo"), hints)
-            if (
-                shape := pair.shape if pair else detect_schema(row.values, hints, needs_answer=False)
-            ) is None:
-                raise InputError(
-                    f"{row_location(path, row.number)}: None of the columns {_abbreviate_columns(list(row.values))} "
-                    "is a prompt.",
-                    suggest_record_path(row.values, options, SCHEMA_FIX),
-                )
             try:
+                if isinstance(row.values, BadRow):
+                    raise row.values
+                pair = PreferenceColumns.detect(row.values, PreferenceFlags("dpo"), hints)
+                shape = pair.shape if pair else detect_schema(row.values, hints, needs_answer=False)
+                if shape is None:
+                    raise BadRow(
+                        f"None of the columns {_abbreviate_columns(list(row.values))} is a prompt.",
+                        suggest_record_path(row.values, options, SCHEMA_FIX),
+                    )
                 marked = row.values
                 if image_index and (texts := text_columns(shape, pair, marked)):
-                    marked = image_index.mark_row_images(
-                        marked, texts, hints.ignored, image_base_folder(path, settings)
-                    )
-                check_no_media_columns(marked, shape, hints)
-                check_no_unused_text(marked, shape, hints)
+                    folder = image_base_folder(path, settings)
+                    marked = image_index.mark_row_images(marked, texts, hints.ignored, folder)
+                check_prompt_is_complete(marked, shape, hints)
             except BadRow as bad:
-                raise InputError(f"{row_location(path, row.number)}: {bad.cause}", bad.fix) from None
+                raise bad.at(row_location(path, row.number)) from None
             yield PromptRow(marked, row.values)
 
 
 def _check_prompt_columns_exist(source: DataSource, options: ReadOptions, hints: ColumnHints) -> None:
-    """A row may lack a column of a `--prompt_column` list, but a source that has only the others is misnamed."""
+    """Refuses a source in which no row has some column of a `--prompt_column` list. Single rows may lack one."""
     if len(hints.listed_columns()) < 2:
         return
-    found = set(
-        map(column_key, _find_late_prompt_columns((row for _, row in source.rows(options)), (), hints))
-    )
+    rows = (row for _, row in source.rows(options))
+    found = set(map(column_key, _find_late_prompt_columns(rows, (), hints)))
     lacking = [
         it for it in hints.listed_columns() if it not in found and canonical_name(it) not in hints.ignored
     ]

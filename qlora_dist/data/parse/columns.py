@@ -7,26 +7,36 @@ from typing import NamedTuple
 
 from qlora_dist.data.parse.values import BadRow, column_key
 
+Fields = dict[str, object]  # the keys of a message, a part or a tool that are yet to be read
+
+
+def name_word_pattern(pattern: str) -> re.Pattern[str]:
+    """Matches a name in snake case that has one of these words, also as a plural or with a number."""
+    return re.compile(rf"(^|_)({pattern})(e?s)?\d*(_|$)")
+
+
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
-_BOOKKEEPING = re.compile(
-    r"(.+_)?(ids?|uid|uuid|guid|idx|index|hash|sha\d*|md5|url|uri|link|timestamp)|.+_at|unnamed:_\d+"
-    r"|_*index_level_\d+_*|_id|(q|doc|row|pair)id|(row|line|page)_?(no|num|number)"
-    # Settings of the request that a row was logged from.
-    r"|(schema|anthropic)_version|parallel_tool_calls|tool_choice|cache_control|strict|usage|stream|top_[pk]"
-    r"|(function_calling|generation|inference)_config|max_(\w+_)?tokens|(finish|stop)_reason|safety_settings"
-)
-_PROVENANCE = re.compile(
-    r"licen[cs]e|(.+_)?(date|time|datetime|version)|date_.+|year|created|updated|modified|published|.+ed_(by|on)"
-    r"|model(_name)?|generator|author|annotator|reviewer|contributor|user_?name|dump"
-    r"|lang|language|locale|meta(_?data|_info)?|file(_?name|_?path)?|fname|db_name|path|temperature"
-    r"|(.+_)?(length|count|perplexity)|(n|num)_.+|(language|quality|int)_score"
-)
-_SOURCE_NAME = re.compile(
-    r"(data_?|dataset_|original_)?(source|src|origin|dataset|subset|split)(_name|_file|_dataset)?"
-)
-_GROUPING = re.compile(
-    r"(sub_?)?(category|topic|domain|subject|task)(_name)?|(.+_)?(type|category)|tags?|difficulty|level|genre|grade"
-)
+_METADATA_NAMES = {
+    "bookkeeping": re.compile(
+        r"(.+_)?(ids?|uid|uuid|guid|idx|index|hash|sha\d*|md5|url|uri|link|timestamp)|.+_at|unnamed:_\d+"
+        r"|_*index_level_\d+_*|_id|(q|doc|row|pair)id|(row|line|page)_?(no|num|number)"
+        # Settings of the request that a row was logged from.
+        r"|(schema|anthropic)_version|parallel_tool_calls|tool_choice|cache_control|strict|usage|stream|top_[pk]"
+        r"|(function_calling|generation|inference)_config|max_(\w+_)?tokens|(finish|stop)_reason|safety_settings"
+    ),
+    "provenance": re.compile(
+        r"licen[cs]e|(.+_)?(date|time|datetime|version)|date_.+|year|created|updated|modified|published|.+ed_(by|on)"
+        r"|model(_name)?|generator|author|annotator|reviewer|contributor|user_?name|dump"
+        r"|lang|language|locale|meta(_?data|_info)?|file(_?name|_?path)?|fname|db_name|path|temperature"
+        r"|(.+_)?(length|count|perplexity)|(n|num)_.+|(language|quality|int)_score"
+    ),
+    "source": re.compile(
+        r"(data_?|dataset_|original_)?(source|src|origin|dataset|subset|split)(_name|_file|_dataset)?"
+    ),
+    "grouping": re.compile(
+        r"(sub_?)?(category|topic|domain|subject|task)(_name)?|(.+_)?(type|category)|tags?|difficulty|level|genre|grade"
+    ),
+}
 # Even a number under such a name is an answer, an image that is missing, or a wish about how to learn.
 _SIGNIFICANT_NAME = re.compile(
     r"label|answer(?!s?_(id|url|date|type|start|end|count))|class|correct|target|gold|image|img|video|audio"
@@ -58,15 +68,6 @@ _SHORTEST_COPY = 16  # characters
 _MOST_WORDS = {"bookkeeping": 6, "provenance": 6, "source": 3, "grouping": 3}
 _MOST_WORDS_IN_METADATA = 20
 _LONGEST_NON_ASCII = 24  # characters, for scripts that have no spaces
-
-Fields = dict[str, object]
-
-
-def name_word_pattern(pattern: str) -> re.Pattern[str]:
-    """Matches a name in snake case that has one of these words, also as a plural or with a number."""
-    return re.compile(rf"(^|_)({pattern})(e?s)?\d*(_|$)")
-
-
 _ANSWER_NAME = name_word_pattern(
     "response|answer|output|completion|target|tgt|summary|highlight|abstract|solution|reply|label|translation"
     "|sql|code|result|correction|corrected|caption|gold|reference|assistant"
@@ -108,7 +109,7 @@ def is_copied_into(value: str, text: str) -> bool:
 
 
 def is_ignorable_metadata(name: str, value: object, *, may_be_answer: bool = False) -> bool:
-    """Tells whether nothing is lost with a value. Beside plain text, a `category` may be the answer."""
+    """Tells whether a value is an id, a date or the like. Beside plain text, a `category` may be the answer."""
     kind = _classify_column_name(name)
     if (
         kind not in _MOST_WORDS
@@ -127,12 +128,12 @@ def is_metadata_name(name: str) -> bool:
 
 
 def is_significant_name(name: str) -> bool:
-    """Tells whether a name says that its value matters, whatever that is."""
+    """Tells whether a name, such as `label` or `image`, says that its value matters, whatever that is."""
     return bool(_SIGNIFICANT_NAME.search(snake_case(name)))
 
 
 def is_quality_flag_name(name: str) -> bool:
-    """Tells whether a name is that of a verdict on a row, such as `verified` or `is_toxic`."""
+    """Tells whether a name is that of a flag on a row's quality, such as `verified` or `is_toxic`."""
     return bool(_GOOD_FLAG_NAME.fullmatch(name := snake_case(name)) or _BAD_FLAG_NAME.fullmatch(name))
 
 
@@ -160,7 +161,7 @@ def may_leak_answer(name: str) -> bool:
 
 
 def has_trainable_content(name: str, value: object) -> bool:
-    """Tells whether a run may leave a value out only on the user's word: it is free text, or its name is telling."""
+    """Tells whether a value may matter to the model: it is free text, or has a name such as `label`."""
     if is_empty(value) or is_ignorable_metadata(name, value):
         return False
     if is_significant_name(name):
@@ -225,6 +226,7 @@ def check_not_media(name: str, value: object, place: str) -> None:
 
 
 def unsupported_media_error(subject: str, kind: str, other_fix: str) -> BadRow:
+    """Builds the error for an image, a sound or a video that the model can't be given."""
     if found := _SOUND_OR_VIDEO.search(kind):
         what = "a video" if found[0] == "video" else "a sound"
         return BadRow(f"{subject} {what}, which can't be trained on.", f"Use data that has none. {other_fix}")
@@ -236,7 +238,7 @@ def unsupported_media_error(subject: str, kind: str, other_fix: str) -> BadRow:
 
 
 def _embedded_media_type(value: object) -> str | None:
-    """The kind of file that a value holds: image, audio, video, or just file."""
+    """Returns the kind of file that a value holds: image, audio, video, or just file."""
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, dict) and isinstance(first.get("bytes"), bytes):
         return "file"
@@ -255,8 +257,8 @@ def _is_metadata_value(value: object, kind: str) -> bool:
         )
     if not isinstance(value, str) or (value.startswith("{") and not may_hold_text):
         return True
-    is_short_value = value.isascii() or len(value) <= _LONGEST_NON_ASCII or value.startswith("http")
-    return is_short_value and len(value.split()) <= _MOST_WORDS[kind] and not _MEDIA_FILE.search(value[-6:])
+    is_short = value.isascii() or len(value) <= _LONGEST_NON_ASCII or value.startswith("http")
+    return is_short and len(value.split()) <= _MOST_WORDS[kind] and not _MEDIA_FILE.search(value[-6:])
 
 
 def _has_prose(value: object) -> bool:
@@ -271,17 +273,13 @@ def _classify_column_name(name: str) -> str:
     name = snake_case(name)
     if _MEDIA_NAME.fullmatch(name):
         return "media"
-    kinds = {
-        "bookkeeping": _BOOKKEEPING,
-        "provenance": _PROVENANCE,
-        "source": _SOURCE_NAME,
-        "grouping": _GROUPING,
-    }
-    found = (kind for kind, pattern in kinds.items() if pattern.fullmatch(name))
+    found = (kind for kind, pattern in _METADATA_NAMES.items() if pattern.fullmatch(name))
     return "unknown" if _SIGNIFICANT_NAME.search(name) else next(found, "unknown")
 
 
 class UnreadKey(NamedTuple):
+    """A key inside a message, a part or a tool that no parser read."""
+
     place: str  # such as "user message", "part", "tool call" or "tool"
     name: str
 
@@ -292,7 +290,7 @@ class ColumnUsage(dict[str, object]):
     def __init__(
         self, row: Mapping[str, object], ignored: Collection[str] = (), hidden: UnreadKey | None = None
     ) -> None:
-        """`ignored` holds `canonical_name`s. `hidden` leaves out one more key, in one place only."""
+        """Wraps a row. `ignored` holds `canonical_name`s. `hidden` leaves out one more key, in one place only."""
         super().__init__({column_key(name): value for name, value in row.items()})
         if len(self) < len(row):
             raise BadRow(
@@ -311,13 +309,19 @@ class ColumnUsage(dict[str, object]):
 
     @classmethod
     def from_row(cls, row: Mapping[str, object]) -> "ColumnUsage":
-        """Returns the row's ledger, which is the row itself if it is one."""
+        """Wraps a row, unless it is a `ColumnUsage` already."""
         return row if isinstance(row, cls) else cls(row)
 
     def read(self, column: str) -> object:
-        """Returns a column's value, for a reader that gives it to the model."""
+        """Returns a column's value, and records that the model is given it."""
         self.columns_read.add(column)
         return self.get(column)
+
+    def require(self, column: str) -> None:
+        """Refuses a row in which a column is missing or null."""
+        if self.get(column) is None:
+            cause = "is null" if column in self else f"is missing; the row has {list(self.row)[:30]}"
+            raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
 
     def find_unread(self, columns: tuple[str, ...]) -> str | None:
         """Returns the first of `columns` that is filled and has not been read as something else."""
@@ -358,7 +362,7 @@ class ColumnUsage(dict[str, object]):
 
 
 def canonical_name(name: str) -> str:
-    """Returns a name without what varies between spellings of it."""
+    """Returns a name without its letter case and separators, as `--ignore_columns` compares it."""
     return snake_case(name).replace("_", "")
 
 

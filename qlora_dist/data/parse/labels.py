@@ -1,4 +1,4 @@
-"""What a row says against learning it: marks on its messages, a label on its answer, a rejected answer."""
+"""Reads what keeps a row or a message from being learned: loss masks, quality labels and finish reasons."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -50,20 +50,20 @@ QUALITY_COLUMNS = {
 
 
 def pop_loss_mask_flags(fields: Fields, what: str, usage: ColumnUsage, *, is_answer: bool = True) -> bool:
-    """Takes the marks from a message's keys. Returns whether they allow it to be learned."""
+    """Removes flags such as `weight` from a message's keys. Returns whether they allow it to be learned."""
     allowed = True
     for name in [name for name in fields if name in _LOSS_MASK_KEYS or name in _BOOLEAN_LOSS_MASK_KEYS]:
         # OpenAI's own mark stays, even if a column of that name is ignored.
         if name != "weight" and usage.ignores(name):
             continue
-        said = _parse_truth_value(fields[name], _TRUTHS if name in _LOSS_MASK_KEYS else _BOOLEANS)
-        if said is None and name in _LOSS_WEIGHT_KEYS:
+        truth = _parse_truth_value(fields[name], _TRUTHS if name in _LOSS_MASK_KEYS else _BOOLEANS)
+        if truth is None and name in _LOSS_WEIGHT_KEYS:
             raise BadRow(
                 f"{what} has the {name} {fields[name]!r}.", "Use the number 0 for context only, or 1."
             )
-        learn = said == (_LOSS_MASK_KEYS[name] if name in _LOSS_MASK_KEYS else _BOOLEAN_LOSS_MASK_KEYS[name])
+        learn = truth == (_LOSS_MASK_KEYS[name] if name in _LOSS_MASK_KEYS else _BOOLEAN_LOSS_MASK_KEYS[name])
         # A wish to learn a prompt is not obeyed, so it is left to be reported.
-        if said is not None and (is_answer or not learn or name in _LOSS_WEIGHT_KEYS):
+        if truth is not None and (is_answer or not learn or name in _LOSS_WEIGHT_KEYS):
             del fields[name]
             allowed &= learn
     if fields.get("train_detail") and not usage.ignores("train_detail"):
@@ -77,20 +77,20 @@ def pop_loss_mask_flags(fields: Fields, what: str, usage: ColumnUsage, *, is_ans
 def find_do_not_train_column(
     usage: ColumnUsage, shape: RowSchema, *, label_is_class: bool, has_legacy_rules: bool
 ) -> str | None:
-    """Reads the columns that judge a row. Returns one that says it is not to be learned, if any does."""
+    """Reads a row's quality columns. Returns one that says it is not to be learned, if any does."""
     against = None
     for column in [name for name in usage if name in QUALITY_COLUMNS and name not in usage.columns_read]:
         if column not in _LOSS_MASK_KEYS and shape.kind in ("plain text", "token ids"):
             continue  # there is no answer to judge
         if column == "loss" or column in _BOOLEAN_LABELS or (column == "label" and label_is_class):
-            said = _parse_truth_value(usage[column], _BOOLEANS)
+            truth = _parse_truth_value(usage[column], _BOOLEANS)
         elif column in _LOSS_MASK_KEYS:
-            said = _parse_truth_value(usage[column], _TRUTHS)
+            truth = _parse_truth_value(usage[column], _TRUTHS)
         else:
-            said = _parse_truth_value(
+            truth = _parse_truth_value(
                 usage[column], _GRADES if column == "label" or has_legacy_rules else _GRADES | _TRUTHS
             )
-        if said is None:
+        if truth is None:
             continue
         value = str(usage[column]).strip().lower()
         is_the_answer = (
@@ -99,7 +99,7 @@ def find_do_not_train_column(
         if column == "label" and value in _NUMERIC_TRUTHS and not is_the_answer and not has_legacy_rules:
             continue  # 1 may mean "good" or "toxic", so it is left unread, and refused.
         usage.read(column)
-        if said != QUALITY_COLUMNS[column] and not is_the_answer:
+        if truth != QUALITY_COLUMNS[column] and not is_the_answer:
             against = column
     return against
 
@@ -136,7 +136,7 @@ def is_class_label(sample: Sequence[Mapping[str, object]], answer: str | None) -
 
 
 def preference_data_error(columns: Collection[str], cause: str, prompt: str | None) -> BadRow:
-    """Words the refusal of preference pairs, with the flags that learn their chosen answers."""
+    """Builds the error for preference pairs given to sft, with the flags that learn their chosen answers."""
     chosen = next((name for name in CHOSEN_COLUMNS if name in columns), None)
     if chosen is None:
         fix = "Make the chosen answer the row's answer."
@@ -156,11 +156,11 @@ def preference_data_error(columns: Collection[str], cause: str, prompt: str | No
 
 
 def parse_desirable_label(column: str, value: object) -> bool | None:
-    """Reads a label that must judge its answer. None if it is no known spelling of good or bad."""
-    said = _parse_truth_value(value, _TRUTHS | _GOOD_BAD_WORDS | {"-1": False})
-    return None if said is None else said == QUALITY_COLUMNS.get(column, True)
+    """Returns whether a KTO label calls its answer good. None if it is no known spelling of good or bad."""
+    truth = _parse_truth_value(value, _TRUTHS | _GOOD_BAD_WORDS | {"-1": False})
+    return None if truth is None else truth == QUALITY_COLUMNS.get(column, True)
 
 
 def _parse_truth_value(value: object, spellings: Mapping[str, bool]) -> bool | None:
-    """A table holds every value as text."""
+    """Looks a value up among `spellings`, as text, which is how a table holds every value."""
     return spellings.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None

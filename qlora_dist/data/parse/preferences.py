@@ -1,4 +1,4 @@
-"""A row of preference data as one or two rows of a prompt and an answer, each good or bad.
+"""Splits a row of preference data into one or two rows of a prompt and an answer, each good or bad.
 
 Those are then read as sft reads any row, so an answer's tokens are the ones that sft supervises.
 """
@@ -44,19 +44,23 @@ class RejectedImagesRow(dict[str, object]):
 
 
 class PreferenceSide(NamedTuple):
+    """One answer of a preference row with its prompt, as a row that sft could read."""
+
     row: dict[str, object]
     is_good: bool
 
 
 @dataclass(frozen=True)
 class PreferenceFlags:
+    """The objective, and the flags that name the columns of preference data."""
+
     objective: str
     chosen: str | None = None
     rejected: str | None = None
     label: str | None = None
 
     @property
-    def fix(self) -> str:
+    def expected_columns_hint(self) -> str:
         pairs = "Pairs have `chosen` and `rejected`, or the columns of --chosen_column and --rejected_column."
         if self.objective == "dpo":
             return (
@@ -70,22 +74,23 @@ class PreferenceColumns:
     """Where the rows of one file keep their good and bad answers."""
 
     shape: RowSchema
-    """Of the rows that `split_sides` gives."""
+    """The schema of the rows that `split_sides` gives."""
     prompt: str | None
     answer: str
     rejected: str | None = None
     label: str | None = None
     grading: tuple[str, ...] = ()
     """The `canonical_name`s of columns that nothing is lost with."""
-    of_neither: tuple[str, ...] = ()
+    unattributed: tuple[str, ...] = ()
     """Columns that sft would add to an answer. Beside a pair, nothing says whose they are."""
-    of_rejected: tuple[str, ...] = ()
+    per_side: tuple[str, ...] = ()
     """Columns of which the rejected side may have its own, with `rejected_` in front."""
 
     @classmethod
     def detect(
         cls, columns: Iterable[str], flags: PreferenceFlags, hints: ColumnHints
     ) -> "PreferenceColumns | None":
+        """Finds a pair's columns or, for kto, those of a labelled answer. None if the row has neither."""
         present = [column_key(name) for name in columns if canonical_name(name) not in hints.ignored]
 
         def first(named: str | None, known: Iterable[str]) -> str | None:
@@ -111,11 +116,9 @@ class PreferenceColumns:
                     prompt,
                     chosen,
                     rejected,
-                    grading=tuple(
-                        name for name in map(canonical_name, present) if _PAIR_SCORE_COLUMN.fullmatch(name)
-                    ),
-                    of_neither=tuple(name for name in present if name in REASONING_KEYS),
-                    of_rejected=() if hints.has_legacy_rules else _PER_SIDE_COLUMNS,
+                    grading=tuple(filter(_PAIR_SCORE_COLUMN.fullmatch, map(canonical_name, present))),
+                    unattributed=tuple(name for name in present if name in REASONING_KEYS),
+                    per_side=() if hints.has_legacy_rules else _PER_SIDE_COLUMNS,
                 )
         if flags.objective != "kto" or not (label := first(flags.label, KTO_LABEL_COLUMNS)):
             return None
@@ -123,60 +126,51 @@ class PreferenceColumns:
             return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, "completion_ids", label=label)
         own = detect_schema([name for name in present if name != label], hints)
         if own and own.kind == "conversation":
-            return cls(
-                hints.make_schema("prompt and answer", own.main, _LAST_ANSWER),
-                own.main,
-                _LAST_ANSWER,
-                label=label,
-            )
+            own = hints.make_schema("prompt and answer", own.main, _LAST_ANSWER)
         return cls(own, own.main, own.answer, label=label) if own and own.answer else None
 
     @property
     def columns(self) -> list[str]:
-        return [
-            name
-            for name in (self.prompt, self.answer, self.rejected, self.label)
-            if name and name != _LAST_ANSWER
-        ]
+        names = (self.prompt, self.answer, self.rejected, self.label)
+        return [name for name in names if name and name != _LAST_ANSWER]
 
     def split_sides(self, row: Mapping[str, object]) -> list[PreferenceSide]:
-        """Of a pair, the chosen side comes first."""
+        """Returns a labelled row's one side, or a pair's two with the chosen one first."""
         if not self.rejected:
-            return self._split(row)
-        own = {name: it for name in self.of_rejected if (it := row.get(f"rejected_{name}")) is not None}
+            return self._build_sides(row)
+        own = {name: it for name in self.per_side if (it := row.get(f"rejected_{name}")) is not None}
         variant = next((it for it in row.values() if isinstance(it, RejectedImagesRow)), None)
-        sides = self._split(self._shared(row))
+        sides = self._build_sides(self._shared_columns(row))
         if variant or own:
-            sides[1] = self._split(self._shared(variant or row) | own)[1]
+            sides[1] = self._build_sides(self._shared_columns(variant or row) | own)[1]
         return sides
 
-    def _shared(self, row: Mapping[str, object]) -> dict[str, object]:
-        own = [f"rejected_{name}" for name in self.of_rejected]
+    def _shared_columns(self, row: Mapping[str, object]) -> dict[str, object]:
+        own = [f"rejected_{name}" for name in self.per_side]
         return {
             name: it for name, it in row.items() if name not in own and not isinstance(it, RejectedImagesRow)
         }
 
-    def _split(self, row: Mapping[str, object]) -> list[PreferenceSide]:
+    def _build_sides(self, row: Mapping[str, object]) -> list[PreferenceSide]:
         cells = ColumnUsage(row)
         for column in self.columns:
             # Two whole conversations need no prompt beside them.
             is_optional = (
                 column == self.prompt and cell_messages(cells.get(self.answer), self.answer) and self.rejected
             )
-            if cells.get(column) is None and not is_optional:
-                cause = "is null" if column in cells else f"is missing; the row has {list(row)[:30]}"
-                raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
+            if not is_optional:
+                cells.require(column)
         prompt, answer = cells.get(self.prompt or ""), cells.get(self.answer)
         if self.answer == _LAST_ANSWER:
             prompt, answer = split_off_last_completion(as_json_objects(prompt, self.shape.main))
         answers = [answer, *([cells[self.rejected]] if self.rejected else [])]
         others = self._other_columns(row, answers)
         if self.rejected and self.prompt != _PROMPT_IDS:
-            prompt, answers = self._settle_prompt(prompt, answers, others)
-        verdicts = [self._verdict(cells[self.label])] if self.label else [True, False]
+            prompt, answers = self._resolve_prompt(prompt, answers, others)
+        labels = [self._parse_label(cells[self.label])] if self.label else [True, False]
         return [
-            PreferenceSide(others | self._cells(prompt, answer), it)
-            for answer, it in zip(answers, verdicts, strict=True)
+            PreferenceSide(others | self._example_columns(prompt, answer), it)
+            for answer, it in zip(answers, labels, strict=True)
         ]
 
     def repeats_prompt(self, sides: list[PreferenceSide]) -> bool:
@@ -192,7 +186,7 @@ class PreferenceColumns:
             column = column_key(name)
             # Such as UltraFeedback's `messages`, which is the chosen side once more.
             is_copy = column in CONVERSATION_COLUMNS and value in answers
-            if column in self.of_neither:
+            if column in self.unattributed:
                 others[f"{name} of the pair"] = value  # So that it is reported.
             elif column == "history" and (entries := history_messages(value)):
                 others[name] = [entry | {"weight": 0} for entry in entries]
@@ -200,7 +194,7 @@ class PreferenceColumns:
                 others[name] = value
         return others
 
-    def _cells(self, prompt: object, answer: object) -> dict[str, object]:
+    def _example_columns(self, prompt: object, answer: object) -> dict[str, object]:
         if self.prompt != _PROMPT_IDS:
             return {self.shape.main: prompt, self.answer: answer}
         if not (isinstance(prompt, list) and isinstance(answer, list)):
@@ -209,17 +203,17 @@ class PreferenceColumns:
             )
         return {"input_ids": prompt + answer, "completion_mask": [0] * len(prompt) + [1] * len(answer)}
 
-    def _verdict(self, value: object) -> bool:
+    def _parse_label(self, value: object) -> bool:
         if (is_good := parse_desirable_label(self.label or "", value)) is None:
             raise BadRow(
                 f"The column {self.label!r} is {value!r:.60}, not good or bad.", "Write true or false."
             )
         return is_good
 
-    def _settle_prompt(
+    def _resolve_prompt(
         self, prompt: object, answers: list[object], others: dict[str, object]
     ) -> tuple[object, list[object]]:
-        """The answers may have their prompt in them, as what they both start with."""
+        """Returns a pair's prompt and answers. The prompt may be inside the answers, as what both start with."""
         names = (self.answer, self.rejected or "")
         if any(isinstance(answer, bool) for answer in answers):
             raise BadRow(
@@ -270,7 +264,7 @@ def _message_texts(entries: list[dict[str, object]]) -> list[str]:
 
 
 def _strip_chosen_from_prompt(prompt: list[dict[str, object]], chosen: list[str]) -> list[dict[str, object]]:
-    """A prompt's column may hold the whole chosen conversation."""
+    """Removes the chosen answer from a prompt's column that holds the whole chosen conversation."""
     if _message_role(prompt[-1]) != "assistant":
         return prompt
     if len(prompt) > 1 and _message_texts(prompt[-1:]) == chosen[-1:]:
@@ -281,7 +275,7 @@ def _strip_chosen_from_prompt(prompt: list[dict[str, object]], chosen: list[str]
 
 
 def split_off_last_completion(messages: list[dict[str, object]]) -> tuple[object, object]:
-    """What is judged is all that follows the user's last message, with any calls of tools."""
+    """Splits messages after the user's last one. All that follows, with any tool calls, is the answer."""
     asked = [place for place, entry in enumerate(messages) if _message_role(entry) == "user"]
     if not asked or asked[-1] + 1 == len(messages):
         raise BadRow(
@@ -291,6 +285,7 @@ def split_off_last_completion(messages: list[dict[str, object]]) -> tuple[object
 
 
 def _extract_common_prompt(chosen: str, rejected: str) -> tuple[object, list[object]]:
+    """Splits two whole texts into the prompt that they share and their two answers."""
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     if _ANSWER_MARKER in common:
         length = common.rindex(_ANSWER_MARKER) + len(_ANSWER_MARKER)

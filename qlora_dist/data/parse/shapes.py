@@ -1,4 +1,4 @@
-"""Detects a row's format: which columns hold the prompt, the answer and any multiple-choice options."""
+"""Detects a row's schema, or shape: which columns hold the prompt, the answer and any multiple-choice options."""
 
 import ast
 import re
@@ -21,7 +21,7 @@ _OPTION_LIST_NAME = re.compile(
 )
 _OPTION_COLUMN_NAME = re.compile(r"(|option|opt|op|choice|ending|alternative|answer|ans|sol)[_ -]?([a-j]|\d)")
 # Columns such as `a` and `b`, or `answer_1` and `answer_2`, are options only if the answer points to one.
-_DOUBTFUL_STEMS = ("answer", "ans", "sol")
+_AMBIGUOUS_STEMS = ("answer", "ans", "sol")
 _LETTERED_OPTION = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # As pandas writes a list or an array into a table's cell.
@@ -32,177 +32,24 @@ SchemaKind = Literal["token ids", "conversation", "prompt and answer", "Alpaca",
 
 
 @dataclass(frozen=True)
-class MultipleChoiceOptions:
-    """One row's options."""
-
-    texts: tuple[str, ...]  # an empty one keeps its letter, and is not shown
-    labels: tuple[str, ...] = ()  # the row's own, which its answer goes by
-    columns: tuple[str, ...] = ()
-    are_numbers: bool = False
-    rest: Mapping[str, object] = field(default_factory=dict)  # the options' other keys, for the ledger
-
-    @property
-    def lines(self) -> str:
-        """The options as the prompt shows them."""
-        return "\n".join(f"{_option_letter(index)}. {text}" for index, text in enumerate(self.texts) if text)
-
-    def answer(self, value: object, index_base: int | None, *, are_named: bool) -> object:
-        """Returns the answer to learn. An index or a label becomes the option's letter; text stays as typed."""
-        if isinstance(value, list) and value and all(map(_is_scalar, value)):
-            answers = (self.answer(item, index_base, are_named=are_named) for item in value)
-            return ", ".join(as_text(answer, "The answer") for answer in answers)
-        if not _is_scalar(value) or is_empty(value):
-            return value
-        text = as_text(value, "The answer").strip()
-        is_spelled_out = (
-            text not in self.labels and not _is_option_index(text, index_base) and text in self.texts
-        )
-        if not is_spelled_out and (index := self.index_of(text, index_base)) is not None:
-            return _option_letter(index)
-        if self._are_doubtful() and not are_named:
-            raise BadRow(
-                f"The columns {list(self.columns)} may be options, but the answer is no letter or index of one.",
-                "If they are, list them in --prompt_column after the question's column. If not, place them with"
-                " --prompt_template, or name them in --ignore_columns.",
-            )
-        if not is_spelled_out and (_OPTION_INDEX.fullmatch(text) or re.fullmatch("[A-Za-z]", text)):
-            raise BadRow(
-                f"The answer {text!r} is none of the row's {len(self.texts)} options.", "Correct it."
-            )
-        return value
-
-    def index_of(self, answer: str, index_base: int | None) -> int | None:
-        """Returns the place of the option that an answer names by its label, index, text or letter."""
-        letters = [_option_letter(index) for index in range(len(self.texts))]
-        if answer in self.labels:
-            index = self.labels.index(answer)
-        elif _is_option_index(answer, index_base):
-            index = int(float(answer)) - (index_base or 0)
-        elif answer in self.texts:
-            index = self.texts.index(answer)
-        else:
-            index = letters.index(answer.upper()) if answer.upper() in letters else -1
-        return index if 0 <= index < len(self.texts) and self.texts[index] else None
-
-    def _are_doubtful(self) -> bool:
-        stem = (found := _OPTION_COLUMN_NAME.fullmatch(self.columns[0])) and found[1]
-        return stem in _DOUBTFUL_STEMS or (stem == "" and len(self.columns) < 4)
-
-
-@lru_cache(maxsize=256)
-def option_columns(columns: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the column that lists the options, or else the columns that hold one each, in their order."""
-    if listing := next(filter(_OPTION_LIST_NAME.fullmatch, columns), None):
-        return (listing,)
-    families: dict[str, dict[str, str]] = defaultdict(dict)
-    for found in filter(None, map(_OPTION_COLUMN_NAME.fullmatch, columns)):
-        if found[1] or found[2].isalpha():
-            families[found[1]][found[2]] = found[0]
-    for family in families.values():
-        marks = "".join(sorted(family))
-        if len(marks) > 1 and any(run.startswith(marks) for run in ("abcdefghij", "0123456789", "123456789")):
-            return tuple(family[mark] for mark in marks)
-    return ()
-
-
-def read_choice_options(row: Mapping[str, object], columns: tuple[str, ...]) -> MultipleChoiceOptions | None:
-    """Returns the options in `columns`. None if they hold something else, such as options already in one text."""
-    cells = [row.get(column) for column in columns]
-    lists = _option_lists(cells[0], columns[0]) if len(cells) == 1 else {"text": cells}
-    items, labels = lists.pop("text", []), lists.pop("label", [])
-    if not all(item is None or _is_scalar(item) for item in (*items, *labels)):
-        return None
-    texts = [as_text(item, "An option").strip() for item in items]
-    while texts and not texts[-1]:
-        texts.pop()
-    own = [found for found in map(_LETTERED_OPTION.fullmatch, texts) if found]
-    if len(texts) > 1 and [found[1].upper() for found in own] == list(ascii_uppercase[: len(texts)]):
-        texts = [found[2] for found in own]
-    are_numbers = not any(isinstance(item, str) for item in items)
-    return (
-        MultipleChoiceOptions(tuple(texts), tuple(map(str, labels)), columns, are_numbers, lists)
-        if texts
-        else None
-    )
-
-
-def infer_index_bases(answered: Iterable[tuple[MultipleChoiceOptions, object]]) -> set[int | None]:
-    """Returns the readings that fit a file's answers: indices from 0, from 1, or None for answers as typed."""
-    alive: set[int | None] = {None, 0, 1}
-    is_typed_alike, numbered_from = True, ""
-    for options, value in answered:
-        for item in value if isinstance(value, list) else [value]:
-            if not _is_scalar(item) or not (text := as_text(item, "The answer").strip()):
-                continue
-            if text in options.labels or not _OPTION_INDEX.fullmatch(text):
-                return {None}
-            # A row that fits no reading is refused when it is read, by its line.
-            alive = {base for base in alive if options.index_of(text, base) is not None} or alive
-            is_typed_alike &= isinstance(item, str) != options.are_numbers
-            numbered_from = options.columns[0][-1]
-        if len(alive) == 1:
-            return alive
-    if None in alive and is_typed_alike:
-        return {None}
-    return {int(numbered_from)} if alive == {0, 1} and numbered_from.isdigit() else alive
-
-
-def _option_lists(cell: object, column: str) -> dict[str, list[object]]:
-    """The options' `text`, `label` and any other keys, each with a value for every option."""
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
-        cell = _parse_options_text(cell, column)
-    if isinstance(cell, list) and cell and all(isinstance(item, dict) for item in cell):
-        keys = {key for item in cell for key, value in item.items() if not is_empty(value)}
-        cell = {key: [item.get(key) for item in cell] for key in keys}
-    if not isinstance(cell, dict):
-        return {"text": cell} if isinstance(cell, list) else {}
-    if all(isinstance(item, list) for item in cell.values()):
-        return dict(cell)
-    if all(len(key) == 1 or key.isdigit() for key in cell):
-        labels = sorted(cell, key=lambda key: (len(key), key))
-        return {"text": [cell[label] for label in labels], "label": [*labels]}
-    return {}
-
-
-def _parse_options_text(text: str, column: str) -> object:
-    with suppress(BadRow):
-        return parse_json(text, repr(column))
-    with suppress(ValueError, SyntaxError):
-        if _PRINTED_LIST.fullmatch(text):
-            return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
-    return text
-
-
-def _is_option_index(answer: str, index_base: int | None) -> bool:
-    return index_base is not None and bool(_OPTION_INDEX.fullmatch(answer))
-
-
-def _is_scalar(value: object) -> bool:
-    return value is not None and not isinstance(value, list | dict | bytes)
-
-
-def _option_letter(index: int) -> str:
-    """A to Z, then AA, as a spreadsheet names its columns."""
-    return (_option_letter(index // 26 - 1) if index >= 26 else "") + ascii_uppercase[index % 26]
-
-
-@dataclass(frozen=True)
 class RowSchema:
+    """The columns that make a row an example, such as `prompt` and `completion`. Messages call it a shape."""
+
     kind: SchemaKind
     main: str  # the column of the ids, the messages, the prompt or the text
     answer: str | None = None
     listed: tuple[str, ...] = ()  # the prompt's columns, `main` among them, as `--prompt_column` orders them
-    joins: bool = False  # whether inputs and options go into the prompt, as they do from rules 3 on
+    joins: bool = False  # whether inputs and options go into the prompt, which legacy rules leave out
     index_base: int | None = None  # the number of the first option, where answers are indices
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Its columns under their usual names, optional ones included."""
-        return (self.main, *([self.answer] if self.answer else []), *_OPTIONAL[self.kind])
+        """The schema's columns under their usual names, optional ones included."""
+        return (self.main, *([self.answer] if self.answer else []), *_OPTIONAL_BY_KIND[self.kind])
 
 
 MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
-_OPTIONAL: dict[SchemaKind, tuple[str, ...]] = {
+_OPTIONAL_BY_KIND: dict[SchemaKind, tuple[str, ...]] = {
     "token ids": ("labels", "attention_mask", *MASK_COLUMNS),
     "conversation": ("system", "tools", "functions"),
     "prompt and answer": ("system", "tools", "functions"),
@@ -288,13 +135,13 @@ class ColumnHints:
     has_legacy_rules: bool = False
 
     def listed_columns(self, present: Collection[str] = ()) -> tuple[str, ...]:
-        """The columns of `--prompt_column`. Commas part them, unless a column has just that name."""
+        """Returns the columns of `--prompt_column`. Commas part them, unless a column has just that name."""
         if isinstance(self.prompt, str) and column_key(self.prompt) not in present:
             return tuple(map(column_key, split_comma_list(self.prompt)))
         return tuple(map(column_key, [self.prompt] if isinstance(self.prompt, str) else self.prompt or ()))
 
     def question_column(self, present: Collection[str]) -> str | None:
-        """The one of them that every row must have, and that a bare prompt fills."""
+        """Returns the column of `--prompt_column` that every row must have, and that a bare prompt fills."""
         listed = self.listed_columns(present)
         known = (name for name in (*CONVERSATION_COLUMNS, *_OPTION_QUESTIONS) if name in listed)
         texts = [
@@ -303,7 +150,7 @@ class ColumnHints:
         return next(known, None) or next(reversed(texts or listed), None)
 
     def make_schema(self, kind: SchemaKind, main: str, answer: str | None = None) -> RowSchema:
-        """A shape whose prompt has the further columns that the flags and the rules give it."""
+        """Builds a schema whose prompt has the further columns that the flags and the rules give it."""
         if self.has_legacy_rules or kind in ("plain text", "token ids"):
             return RowSchema(kind, main, answer)
         listed = self.listed_columns([main])
@@ -328,11 +175,9 @@ def _detect_base_schema(present: tuple[str, ...], hints: ColumnHints, needs_answ
     whole = [shape for shape in known if shape.answer is None or shape.answer in present or not needs_answer]
     if named := _schema_from_flags(present, hints, known, whole, needs_answer):
         return named
-    last_resorts = [
-        it for it in _FALLBACK_SCHEMAS if it.main in present and (it.answer or it.main) in present
-    ]
+    fallbacks = [it for it in _FALLBACK_SCHEMAS if it.main in present and (it.answer or it.main) in present]
     if hints.has_legacy_rules:
-        return next(iter(whole + last_resorts), None)
+        return next(iter(whole + fallbacks), None)
     further = [
         RowSchema("prompt and answer", *pair)
         for pair in _fallback_column_pairs(present)
@@ -340,7 +185,7 @@ def _detect_base_schema(present: tuple[str, ...], hints: ColumnHints, needs_answ
     ]
     shapes = [
         *(shape for shape in whole if shape.kind != "plain text"),
-        *last_resorts,
+        *fallbacks,
         *(shape for shape in further if shape.answer in present),
         *(further if option_columns(present) and not needs_answer else ()),
         *whole,
@@ -356,7 +201,7 @@ def _schema_from_flags(
     whole: list[RowSchema],
     needs_answer: bool,
 ) -> RowSchema | None:
-    """The shape that the flags give. Where they name only one side, the columns' names must tell the other."""
+    """Returns the schema that the flags give. Where they name one side, the columns' names give the other."""
     prompt, answer = hints.question_column(present), hints.answer and column_key(hints.answer)
     if fields := hints.format_fields:
         ends_in_answer = hints.format_ends_in_field and len(fields) > 1
@@ -392,6 +237,159 @@ def _schema_from_flags(
 
 
 def _fallback_column_pairs(present: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Names of a prompt and its answer, the likeliest first."""
+    """Returns further names that a prompt and its answer may have, the likeliest first."""
     questions = _OPTION_QUESTIONS if option_columns(present) else ()
     return [*product(questions, OPTION_ANSWERS), *_FALLBACK_COLUMN_PAIRS]
+
+
+@dataclass(frozen=True)
+class MultipleChoiceOptions:
+    """The options of one multiple-choice question."""
+
+    texts: tuple[str, ...]  # an empty one keeps its letter, and is not shown
+    labels: tuple[str, ...] = ()  # the row's own, which its answer goes by
+    columns: tuple[str, ...] = ()
+    are_numbers: bool = False
+    rest: Mapping[str, object] = field(default_factory=dict)  # the options' other keys, which stay unread
+
+    @property
+    def lettered_text(self) -> str:
+        """The options as the prompt shows them, lettered and one to a line."""
+        return "\n".join(f"{_option_letter(index)}. {text}" for index, text in enumerate(self.texts) if text)
+
+    def resolve_answer(self, value: object, index_base: int | None, *, are_named: bool) -> object:
+        """Returns the answer to learn. An index or a label becomes the option's letter; text stays as typed."""
+        if isinstance(value, list) and value and all(map(_is_scalar, value)):
+            answers = (self.resolve_answer(item, index_base, are_named=are_named) for item in value)
+            return ", ".join(as_text(answer, "The answer") for answer in answers)
+        if not _is_scalar(value) or is_empty(value):
+            return value
+        text = as_text(value, "The answer").strip()
+        is_spelled_out = (
+            text not in self.labels and not _is_option_index(text, index_base) and text in self.texts
+        )
+        if not is_spelled_out and (index := self.index_of(text, index_base)) is not None:
+            return _option_letter(index)
+        if self._has_ambiguous_names() and not are_named:
+            raise BadRow(
+                f"The columns {list(self.columns)} may be options, but the answer is no letter or index of one.",
+                "If they are, list them in --prompt_column after the question's column. If not, place them with"
+                " --prompt_template, or name them in --ignore_columns.",
+            )
+        if not is_spelled_out and (_OPTION_INDEX.fullmatch(text) or re.fullmatch("[A-Za-z]", text)):
+            raise BadRow(
+                f"The answer {text!r} is none of the row's {len(self.texts)} options.", "Correct it."
+            )
+        return value
+
+    def index_of(self, answer: str, index_base: int | None) -> int | None:
+        """Returns the place of the option that an answer names by its label, index, text or letter."""
+        letters = [_option_letter(index) for index in range(len(self.texts))]
+        if answer in self.labels:
+            index = self.labels.index(answer)
+        elif _is_option_index(answer, index_base):
+            index = int(float(answer)) - (index_base or 0)
+        elif answer in self.texts:
+            index = self.texts.index(answer)
+        else:
+            index = letters.index(answer.upper()) if answer.upper() in letters else -1
+        return index if 0 <= index < len(self.texts) and self.texts[index] else None
+
+    def _has_ambiguous_names(self) -> bool:
+        stem = (found := _OPTION_COLUMN_NAME.fullmatch(self.columns[0])) and found[1]
+        return stem in _AMBIGUOUS_STEMS or (stem == "" and len(self.columns) < 4)
+
+
+@lru_cache(maxsize=256)
+def option_columns(columns: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the column that lists the options, or else the columns that hold one each, in their order."""
+    if listing := next(filter(_OPTION_LIST_NAME.fullmatch, columns), None):
+        return (listing,)
+    families: dict[str, dict[str, str]] = defaultdict(dict)
+    for found in filter(None, map(_OPTION_COLUMN_NAME.fullmatch, columns)):
+        if found[1] or found[2].isalpha():
+            families[found[1]][found[2]] = found[0]
+    for family in families.values():
+        marks = "".join(sorted(family))
+        if len(marks) > 1 and any(run.startswith(marks) for run in ("abcdefghij", "0123456789", "123456789")):
+            return tuple(family[mark] for mark in marks)
+    return ()
+
+
+def read_choice_options(row: Mapping[str, object], columns: tuple[str, ...]) -> MultipleChoiceOptions | None:
+    """Returns the options in `columns`. None if they hold something else, such as options already in one text."""
+    cells = [row.get(column) for column in columns]
+    lists = _option_lists(cells[0], columns[0]) if len(cells) == 1 else {"text": cells}
+    items, labels = lists.pop("text", []), lists.pop("label", [])
+    if not all(item is None or _is_scalar(item) for item in (*items, *labels)):
+        return None
+    texts = [as_text(item, "An option").strip() for item in items]
+    while texts and not texts[-1]:
+        texts.pop()
+    own = [found for found in map(_LETTERED_OPTION.fullmatch, texts) if found]
+    if len(texts) > 1 and [found[1].upper() for found in own] == list(ascii_uppercase[: len(texts)]):
+        texts = [found[2] for found in own]
+    are_numbers = not any(isinstance(item, str) for item in items)
+    if not texts:
+        return None
+    return MultipleChoiceOptions(tuple(texts), tuple(map(str, labels)), columns, are_numbers, lists)
+
+
+def infer_index_bases(answered: Iterable[tuple[MultipleChoiceOptions, object]]) -> set[int | None]:
+    """Returns the numberings that fit a file's answers: from 0, from 1, or None for answers as typed."""
+    bases: set[int | None] = {None, 0, 1}
+    is_typed_alike, numbered_from = True, ""
+    for options, value in answered:
+        for item in value if isinstance(value, list) else [value]:
+            if not _is_scalar(item) or not (text := as_text(item, "The answer").strip()):
+                continue
+            if text in options.labels or not _OPTION_INDEX.fullmatch(text):
+                return {None}
+            # A row that fits no reading is refused when it is read, by its line.
+            bases = {base for base in bases if options.index_of(text, base) is not None} or bases
+            is_typed_alike &= isinstance(item, str) != options.are_numbers
+            numbered_from = options.columns[0][-1]
+        if len(bases) == 1:
+            return bases
+    if None in bases and is_typed_alike:
+        return {None}
+    return {int(numbered_from)} if bases == {0, 1} and numbered_from.isdigit() else bases
+
+
+def _option_lists(cell: object, column: str) -> dict[str, list[object]]:
+    """Returns the options' `text`, `label` and any other keys, each with a value for every option."""
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        cell = _parse_options_text(cell, column)
+    if isinstance(cell, list) and cell and all(isinstance(item, dict) for item in cell):
+        keys = {key for item in cell for key, value in item.items() if not is_empty(value)}
+        cell = {key: [item.get(key) for item in cell] for key in keys}
+    if not isinstance(cell, dict):
+        return {"text": cell} if isinstance(cell, list) else {}
+    if all(isinstance(item, list) for item in cell.values()):
+        return dict(cell)
+    if all(len(key) == 1 or key.isdigit() for key in cell):
+        labels = sorted(cell, key=lambda key: (len(key), key))
+        return {"text": [cell[label] for label in labels], "label": [*labels]}
+    return {}
+
+
+def _parse_options_text(text: str, column: str) -> object:
+    with suppress(BadRow):
+        return parse_json(text, repr(column))
+    with suppress(ValueError, SyntaxError):
+        if _PRINTED_LIST.fullmatch(text):
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+    return text
+
+
+def _is_option_index(answer: str, index_base: int | None) -> bool:
+    return index_base is not None and bool(_OPTION_INDEX.fullmatch(answer))
+
+
+def _is_scalar(value: object) -> bool:
+    return value is not None and not isinstance(value, list | dict | bytes)
+
+
+def _option_letter(index: int) -> str:
+    """Returns an option's letter: A to Z, then AA, as a spreadsheet names its columns."""
+    return (_option_letter(index // 26 - 1) if index >= 26 else "") + ascii_uppercase[index % 26]

@@ -1,4 +1,4 @@
-"""Accounts for all of a row: each column and key is read, or is harmless, or is counted for a refusal."""
+"""Finds the columns and keys of a row that the model would not see, and counts them for warnings and refusals."""
 
 import json
 import re
@@ -45,78 +45,15 @@ from qlora_dist.data.parse.values import BadRow, as_json_objects, column_key
 
 _PAIR_COLUMNS = (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)
 _FEEDBACK_COLUMNS = frozenset((*QUALITY_COLUMNS, *_PAIR_COLUMNS))
-_KNOWN_NON_PROMPT_COLUMNS = (
-    *SCHEMA_COLUMNS,
-    *SYSTEM_COLUMNS,
-    *_PAIR_COLUMNS,
-    "history",
-    "chat_template_kwargs",
-)
+_BESIDE_PROMPT = (*SCHEMA_COLUMNS, *SYSTEM_COLUMNS, *_PAIR_COLUMNS, "history", "chat_template_kwargs")
 _KEYS_TRIED = 32  # each costs one more rendering; further ones are reported untried
 _LONGEST_NUMBER = 5  # characters, of a label in a table
 _WORDS_IN_LABEL, _WORDS_IN_TITLE = 6, 20
 
 
-def column_counts(counts: Mapping[str, int], topic: str) -> Iterator[tuple[str, str, int]]:
-    """Yields the place, the name and the number of rows of what `ColumnAuditor` counted under `topic`.
-
-    The topics are `unused` for any column that is not read, `unread` for the columns and keys that are not
-    known to be harmless, `lost` for those of them that the run is refused for, `varies` for numbers that it is
-    refused for since they differ between rows, `images` for those that name one,
-    and `against` for the columns that kept rows from being learned.
-    """
-    for key, rows in counts.items():
-        if key.startswith(f"{topic}:"):
-            _, place, name = key.split(":", 2)
-            yield place, name, rows
-
-
-def check_no_media_columns(row: Mapping[str, object], shape: RowSchema, hints: ColumnHints) -> None:
-    """Refuses a prompt that comes with an image, a sound or a video."""
-    named = (shape.main, shape.answer, *hints.format_fields)
-    for name, value in row.items():
-        if column_key(name) not in named and canonical_name(name) not in hints.ignored:
-            _check_not_media_column(name, value, shape, hints)
-
-
-def check_no_unused_text(row: Mapping[str, object], shape: RowSchema, hints: ColumnHints) -> None:
-    """Refuses a row to answer that has prose outside its prompt. Tags and reference answers just go along."""
-    if not shape.joins or len(row) == 1:
-        return
-    usage = ColumnUsage(row, hints.ignored)
-    own = prompt_columns(tuple(usage), shape)
-    asked = str([usage.get(column) for column in own]) + "".join(_texts_in_cell(usage.get(shape.main)))
-    placed = (*own, shape.answer, *hints.format_fields, *_KNOWN_NON_PROMPT_COLUMNS)
-    for name, value in row.items():
-        column = column_key(name)
-        if column not in usage or column in placed or is_context_column(column) or may_leak_answer(name):
-            continue
-        words = _WORDS_IN_TITLE if column == "title" else _WORDS_IN_LABEL
-        is_prose = (
-            isinstance(value, str) and not is_short_value(value, words) and has_trainable_content(name, value)
-        )
-        if is_prose and str(value).strip() not in asked:
-            raise BadRow(
-                f"The model would not see the column {name!r}.",
-                f"To show it, give {shlex.join(['--prompt_column', json.dumps([name, *own])])}; "
-                f"to leave it out, {shlex.join(['--ignore_columns', json.dumps([name])])}.",
-            )
-
-
-def dropped_row_warnings(counts: Mapping[str, int], ignored: Sequence[str], *, is_sft: bool) -> Iterator[str]:
-    """Words how many of a source's rows were dropped on their own word."""
-    for why, name, rows in column_counts(counts, "against"):
-        marks = "cut off" if why == "cut off" else "bad, or as not to be learned"
-        flag = shlex.join(["--ignore_columns", ",".join([*ignored, name])])
-        yield (
-            f"Rows dropped because the column {name!r} marks them as {marks}: {rows:,}. "
-            f"If it means something else, {flag} learns them too."
-        ) + " kto learns from bad answers." * (is_sft and why != "cut off")
-
-
 @dataclass
 class ColumnAuditor:
-    """Goes through rows of one shape, and adds what it finds to `counts`."""
+    """Counts, over rows of one schema, the columns and keys that do not reach the model."""
 
     shape: RowSchema
     hints: ColumnHints
@@ -126,15 +63,13 @@ class ColumnAuditor:
     _printed: dict[UnreadKey, bool] = field(default_factory=dict)
 
     def begin_row(self, row: Mapping[str, object]) -> ColumnUsage | None:
-        """Returns the ledger for the readers, or None if the row says that it is not to be learned."""
+        """Returns the row for the parsers to read, or None if it says that it is not to be learned."""
         usage = ColumnUsage(row, self.hints.ignored)
         if self.shape.kind == "plain text":
             usage.read(self.shape.main)
         needed = [column for column in (self.shape.main, self.shape.answer) if column]
         for column in needed:
-            if usage.get(column) is None:
-                cause = "is null" if column in usage else f"is missing; the row has {list(row)[:30]}"
-                raise BadRow(f"The column {column!r} {cause}.", "Fill it in.")
+            usage.require(column)
         placed = (*needed, *self.shape.listed, *self.hints.format_fields)
         is_whole = self.hints.has_legacy_rules or len(usage) == len(needed)
         if not is_whole and (cut_off := find_truncation_column(usage, self.shape)) and cut_off not in placed:
@@ -153,11 +88,11 @@ class ColumnAuditor:
             self.counts.update(("marked_bad", f"against:column:{against}"))
             return None
         if self.shape.kind != "token ids" and usage.find_unread(_PAIR_COLUMNS):
-            self._refuse_wrong_side(usage)
+            self._check_answer_is_chosen(usage)
         return usage
 
     def finish_row(self, usage: ColumnUsage, text: str, render: Callable[[ColumnUsage], str]) -> None:
-        """Counts what the readers left. `text` is what `render` made of the row."""
+        """Counts what the parsers left unread. `text` is what `render` made of the row."""
         if usage.is_all_read():
             return
         found = []
@@ -168,13 +103,13 @@ class ColumnAuditor:
             found.append(f"unused:column:{name}")
             if column in usage and self._is_unread(name, value, usage, text):
                 found.append(f"unread:column:{name}")
-                if self._is_lost(name, value, usage, text):
+                if self._may_be_needed(name, value, usage, text):
                     found.append(f"lost:column:{name}")
                 elif self._is_varying_number(name, value, usage):
                     found.append(f"varies:column:{name}")
                 found += [f"pictures:column:{name}"] if is_image_reference(value) else []
         for key, passed_on in usage.unread_keys.items():
-            if not (passed_on and self._template_reads(key, usage, text, render)):
+            if not (passed_on and self._template_prints_key(key, usage, text, render)):
                 found.append(f"unread:{key.place}:{key.name}")
                 found += [f"lost:{key.place}:{key.name}"] if key in usage.lost_keys else []
         for entry in found:
@@ -201,9 +136,9 @@ class ColumnAuditor:
             return True
         if is_copied_into(value, text) or (column_key(name) == "prompt" and value.strip() in text):
             return False
-        return not (column_key(name) == "text" and self._is_made_from_row(value, usage))
+        return not (column_key(name) == "text" and self._is_rendered_copy_of_row(value, usage))
 
-    def _is_lost(self, name: str, value: object, usage: ColumnUsage, text: str) -> bool:
+    def _may_be_needed(self, name: str, value: object, usage: ColumnUsage, text: str) -> bool:
         """Whether the model may need an unread column, so that only the user can leave it out."""
         shape, column = self.shape, column_key(name)
         if shape.kind == "plain text":
@@ -221,15 +156,13 @@ class ColumnAuditor:
         if any(value == usage.get(rejected) for rejected in REJECTED_COLUMNS):
             return False  # The row itself says that this is not to be learned.
         if "stopped" in usage.columns_read and (column == "prompt" or column.startswith("row_")):
-            return (
-                False  # `generate` wrote these: the prompt in its template, and the answer that it replaced.
-            )
+            # `generate` wrote these: the prompt in its template, and the answer that it replaced.
+            return False
         if column == "title" and any(map(is_context_column, usage.columns_read)):
             return not is_short_value(value, _WORDS_IN_TITLE)  # It names the passage's source.
         if "image" in column and IMAGE_MARKER_START in text:
-            return is_image_reference(value) or not is_short_value(
-                value, 1
-            )  # such as the id of the image that is shown
+            # One word is no loss, such as the id of the image that is shown.
+            return is_image_reference(value) or not is_short_value(value, 1)
         # A short copy, such as the final number of a worked answer.
         whole = usage.get(shape.answer or "") if is_significant_name(name) else usage[shape.main]
         return column == "label" or not _occurs_as_word(value, whole)
@@ -244,15 +177,15 @@ class ColumnAuditor:
             and not _occurs_as_word(value, usage[self.shape.main])
         )
 
-    def _is_made_from_row(self, text: str, usage: ColumnUsage) -> bool:
-        """Many data sets carry their columns once more, joined in some model's template."""
+    def _is_rendered_copy_of_row(self, text: str, usage: ColumnUsage) -> bool:
+        """Whether a text is the row's own columns once more, joined in some model's template."""
         cells = [usage[column] for column in (self.shape.main, self.shape.answer) if column]
         return all(piece.strip() in text for cell in cells for piece in _texts_in_cell(cell))
 
-    def _template_reads(
+    def _template_prints_key(
         self, key: UnreadKey, usage: ColumnUsage, text: str, render: Callable[[ColumnUsage], str]
     ) -> bool:
-        """A chat template may print keys that we don't know. Then the text differs without them."""
+        """Whether the chat template prints a key that we don't know, so that the text differs without it."""
         if key not in self._printed and len(self._printed) < _KEYS_TRIED:
             try:
                 self._printed[key] = render(ColumnUsage(usage.row, self.hints.ignored, hidden=key)) != text
@@ -260,8 +193,8 @@ class ColumnAuditor:
                 self._printed[key] = True
         return self._printed.get(key, False)
 
-    def _refuse_wrong_side(self, usage: ColumnUsage) -> None:
-        """A preference pair may be learned as it stands only if the row's own answer is not the bad one."""
+    def _check_answer_is_chosen(self, usage: ColumnUsage) -> None:
+        """Refuses a preference pair whose own answer is the rejected one, or lacks the chosen one."""
         shape = self.shape
         own = usage[shape.answer or shape.main]
         chosen, rejected = (
@@ -285,6 +218,59 @@ class ColumnAuditor:
             raise preference_data_error(usage, cause, prompt)
 
 
+def column_counts(counts: Mapping[str, int], topic: str) -> Iterator[tuple[str, str, int]]:
+    """Yields the place, the name and the number of rows of what `ColumnAuditor` counted under `topic`.
+
+    The topics are `unused` for any column that is not read, `unread` for the columns and keys that are not
+    known to be harmless, `lost` for those of them that the run is refused for, `varies` for numbers that it is
+    refused for since they differ between rows, `pictures` for those that name an image,
+    and `against` for the columns that kept rows from being learned.
+    """
+    for key, rows in counts.items():
+        if key.startswith(f"{topic}:"):
+            _, place, name = key.split(":", 2)
+            yield place, name, rows
+
+
+def check_prompt_is_complete(row: Mapping[str, object], shape: RowSchema, hints: ColumnHints) -> None:
+    """Refuses a row to generate from that has media or prose outside its prompt. Tags and answers may stay."""
+    named = (shape.main, shape.answer, *hints.format_fields)
+    for name, value in row.items():
+        if column_key(name) not in named and canonical_name(name) not in hints.ignored:
+            _check_not_media_column(name, value, shape, hints)
+    if not shape.joins or len(row) == 1:
+        return
+    usage = ColumnUsage(row, hints.ignored)
+    own = prompt_columns(tuple(usage), shape)
+    asked = str([usage.get(column) for column in own]) + "".join(_texts_in_cell(usage.get(shape.main)))
+    placed = (*own, shape.answer, *hints.format_fields, *_BESIDE_PROMPT)
+    for name, value in row.items():
+        column = column_key(name)
+        if column not in usage or column in placed or is_context_column(column) or may_leak_answer(name):
+            continue
+        words = _WORDS_IN_TITLE if column == "title" else _WORDS_IN_LABEL
+        is_prose = (
+            isinstance(value, str) and not is_short_value(value, words) and has_trainable_content(name, value)
+        )
+        if is_prose and str(value).strip() not in asked:
+            raise BadRow(
+                f"The model would not see the column {name!r}.",
+                f"To show it, give {shlex.join(['--prompt_column', json.dumps([name, *own])])}; "
+                f"to leave it out, {shlex.join(['--ignore_columns', json.dumps([name])])}.",
+            )
+
+
+def dropped_row_warnings(counts: Mapping[str, int], ignored: Sequence[str], *, is_sft: bool) -> Iterator[str]:
+    """Yields a warning for each column that marked rows as bad or cut off, so that they were dropped."""
+    for why, name, rows in column_counts(counts, "against"):
+        marks = "cut off" if why == "cut off" else "bad, or as not to be learned"
+        flag = shlex.join(["--ignore_columns", ",".join([*ignored, name])])
+        yield (
+            f"Rows dropped because the column {name!r} marks them as {marks}: {rows:,}. "
+            f"If it means something else, {flag} learns them too."
+        ) + " kto learns from bad answers." * (is_sft and why != "cut off")
+
+
 def _check_not_media_column(name: str, value: object, shape: RowSchema, hints: ColumnHints) -> None:
     # A text stands by itself if the user has picked it out, or is a web page with the address of an image.
     is_address = isinstance(value, str) and value.startswith("http")
@@ -298,7 +284,7 @@ def _occurs_as_word(value: object, text: object) -> bool:
 
 
 def _texts_in_cell(cell: object) -> list[str]:
-    """The texts in a cell that holds a text, a message or several."""
+    """Returns the texts in a cell that holds a text, a message or several."""
     entries = cell if isinstance(cell, list) else [cell]
     messages = [entry for entry in entries if isinstance(entry, dict) and is_message(entry)]
     if len(messages) < len(entries):

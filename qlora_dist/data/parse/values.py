@@ -9,15 +9,24 @@ from qlora_dist.errors import InputError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
+JSON_FIX = "Correct it. JSON has double quotes, no comments, and no comma after the last entry."
+
+Values = dict[str, Any]  # a row's, by column
 
 
 class BadRow(InputError):
-    """One row cannot be used. Whoever knows its place adds that, or drops the row under `--bad_rows drop`."""
+    """The error of one row that cannot be used. `--bad_rows drop` drops such a row."""
+
+    def at(self, location: str) -> InputError:
+        """Returns the error that refuses the run, with the row's file and line in front."""
+        return InputError(f"{location}: {self.cause}", self.fix)
 
 
 class Row(NamedTuple):
+    """One record of a data file, or the error that reading it gave."""
+
     number: int | str  # of its first line in a text file, else of the row, from 1; or its sheet and row
-    values: dict[str, Any] | BadRow
+    values: Values | BadRow
     size: int  # roughly, in characters
 
 
@@ -33,7 +42,7 @@ def column_key(name: str) -> str:
 
 
 def as_text(value: object, what: str) -> str:
-    """The text of a single value. Null is empty."""
+    """Returns a single value as text, spelled as in the file. Null is empty."""
     if isinstance(value, str):
         return value
     if value is None:
@@ -51,7 +60,7 @@ def as_text(value: object, what: str) -> str:
 
 
 def json_text(value: object) -> str:
-    """Like json.dumps, but numbers keep their spelling."""
+    """Serialises a value as json.dumps does, but numbers keep their spelling."""
     if isinstance(value, dict):
         return (
             "{" + ", ".join(f"{json_text(str(key))}: {json_text(item)}" for key, item in value.items()) + "}"
@@ -94,6 +103,7 @@ def row_too_deep_error() -> BadRow:
 
 
 def check_nesting(value: object) -> None:
+    """Refuses a value whose lists and objects are nested more than `MAX_NESTING` levels deep."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -118,7 +128,7 @@ def _parse_json_constant(text: str) -> float | None:
     return None if text == "NaN" else _parse_json_float(text)
 
 
-def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, Any]:
+def _dict_with_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
         seen: set[str] = set()
@@ -130,9 +140,10 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, Any]:
 
 
 JSON_DECODER = json.JSONDecoder(
-    parse_float=_parse_json_float, parse_constant=_parse_json_constant, object_pairs_hook=_unique_keys
+    parse_float=_parse_json_float,
+    parse_constant=_parse_json_constant,
+    object_pairs_hook=_dict_with_unique_keys,
 )
-JSON_FIX = "Correct it. JSON has double quotes, no comments, and no comma after the last entry."
 
 
 def describe_json_error(error: json.JSONDecodeError) -> str:
@@ -141,6 +152,7 @@ def describe_json_error(error: json.JSONDecodeError) -> str:
 
 
 def parse_json(text: str, what: str) -> Any:
+    """Parses JSON text, and keeps the spelling of its numbers. `what` names the text in a `BadRow`."""
     try:
         value = JSON_DECODER.decode(text)
     except RecursionError:

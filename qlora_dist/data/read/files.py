@@ -3,10 +3,10 @@
 import lzma
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import starmap
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from qlora_dist.data.parse.columns import is_empty, is_image_column
 from qlora_dist.data.parse.images import has_grounding_tags
@@ -14,18 +14,22 @@ from qlora_dist.data.parse.labels import REJECTED_COLUMNS
 from qlora_dist.data.parse.messages import canonical_role, is_message, is_openai_response_item
 from qlora_dist.data.parse.preferences import split_off_last_completion
 from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
-from qlora_dist.data.parse.values import BadRow, Row, as_json_objects
+from qlora_dist.data.parse.values import BadRow, Row, Values, as_json_objects
 from qlora_dist.data.read.json_rows import (
     explode_nested_rows,
     read_json_lines,
     read_json_rows,
     squad_record_path,
 )
-from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, check_text_file_is_prose, read_text_rows
-from qlora_dist.data.read.tables import decode_class_labels, read_csv_rows
+from qlora_dist.data.read.streams import (
+    COMPRESSIONS,
+    IsHeader,
+    ReadOptions,
+    check_text_file_is_prose,
+    read_text_rows,
+)
+from qlora_dist.data.read.tables import decode_class_labels, read_csv_rows, read_parquet_or_arrow
 from qlora_dist.errors import InputError
-
-Values = dict[str, Any]
 
 # The keys of an entry that holds a prompt and its answer, as in the Cauldron, ms-swift and XTuner.
 _TURN_PAIR_KEYS = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
@@ -43,7 +47,7 @@ _SPEAKER_KEYS = ("role", "from", "speaker", "sender", "agent", "author")
 _TEXT_KEYS = ("content", "value", "parts", "text", "utterance", "message", "msg")
 _STANDARD_TEXT_KEYS = _TEXT_KEYS[:3]
 _MOST_SPEAKERS = 3  # under a key that is not named like a speaker's
-_MAX_SPEAKER_NAME_CHARS = 40  # characters
+_MAX_SPEAKER_NAME_CHARS = 40
 
 FILE_FORMATS = {
     ".jsonl": "jsonl",
@@ -61,8 +65,84 @@ FILE_FORMATS = {
 }
 
 
-def normalize_row_layout(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
-    """Returns a row in a layout that we know under our columns, and any other as it is."""
+def file_format(path: Path) -> str | None:
+    """Returns the format that a file's name stands for, if any."""
+    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    return FILE_FORMATS.get(plain.suffix.lower())
+
+
+def row_location(path: Path, number: int | str) -> str:
+    """Returns a row's file and line, for a message."""
+    return f"{path}, {_location_in_file(path, number)}"
+
+
+def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
+    """Yields the rows of a file in any of the formats, flat and under the columns that our shapes have."""
+    if options.has_legacy_rules:
+        yield from _read_raw_rows(path, options)
+        return
+    keys = options.record_path.split(".") if options.record_path else []
+    for row in _read_raw_rows(path, options):
+        if options.class_names:
+            row = row._replace(values=decode_class_labels(row.values, options.class_names))
+        for inner in explode_nested_rows(row, keys, _location_in_file(path, row.number)) if keys else (row,):
+            yield from _normalized_rows(path, inner, options)
+
+
+def _location_in_file(path: Path, number: int | str) -> str:
+    if isinstance(number, str):
+        return number
+    return f"{'row' if file_format(path) in ('parquet', 'arrow') else 'line'} {number}"
+
+
+def _normalized_rows(path: Path, row: Row, options: ReadOptions) -> Iterator[Row]:
+    if isinstance(row.values, BadRow):
+        yield row
+    elif (keys := squad_record_path(row.values)) and not options.is_header(list(row.values)):
+        for it in explode_nested_rows(row, keys, _location_in_file(path, row.number)):
+            yield from _normalized_rows(path, it, options)
+    else:
+        try:
+            values = _map_speakers_to_roles(row.values, options) if options.roles else row.values
+            yield Row(row.number, normalize_row_layout(values, options.is_header), row.size)
+        except BadRow as bad:
+            yield Row(row.number, bad, 0)
+
+
+def _read_raw_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
+    if options.in_memory_rows is not None:
+        yield from options.in_memory_rows
+        return
+    named = file_format(path)
+    try:
+        match (options.txt_format or named) if named == "text" else named:
+            case "jsonl":
+                yield from read_json_lines(path, options)
+            case "json":
+                yield from read_json_rows(path, options)
+            case "csv":
+                yield from read_csv_rows(path, options, ",;\t|")
+            case "tsv":
+                yield from read_csv_rows(path, options, "\t,;|")
+            case "text":
+                if not (options.txt_format or options.has_legacy_rules):
+                    check_text_file_is_prose(path, options)
+                yield from read_text_rows(path, options)
+            case "workbook":
+                from qlora_dist.data.read.workbook import read_workbook
+
+                yield from read_workbook(path, options)
+            case binary_format:
+                yield from read_parquet_or_arrow(path, options, parquet=binary_format == "parquet")
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise InputError(
+            f"{path} cannot be read: {error}.",
+            "Check that it is whole, and that its name ends as its format does.",
+        ) from None
+
+
+def normalize_row_layout(values: Values, is_header: IsHeader) -> Values:
+    """Converts a row of OpenAI's Responses API, SQuAD, ms-swift or the Cauldron to our columns. Others stay."""
     if isinstance(values.get("input"), list) or isinstance(values.get("output"), list):
         return _convert_openai_response(values, is_header)
     if isinstance(values.get("answers"), list) and "context" in values and "question" in values:
@@ -89,7 +169,7 @@ def normalize_row_layout(values: Values, is_header: Callable[[list[str]], bool])
 
 
 def _convert_squad_row(values: Values) -> Values:
-    """One question of the nested file, as the hub's copy has it."""
+    """Converts one question of SQuAD's nested file to the form that the hub's copy has."""
     answers = [] if values.get("is_impossible") is True else values["answers"]
     if not all(isinstance(it, dict) and it.keys() >= {"text", "answer_start"} for it in answers):
         return values
@@ -99,12 +179,11 @@ def _convert_squad_row(values: Values) -> Values:
 
 
 def _with_rejected_answer(values: Values) -> Values:
-    """In ms-swift a pair may differ in its image alone."""
+    """Copies the chosen answer to the rejected side of an ms-swift pair that differs in its image alone."""
     if any(values.get(name) is not None for name in REJECTED_COLUMNS):
         return values
-    return values | {
-        "rejected_response": split_off_last_completion(as_json_objects(values["messages"], "messages"))[1]
-    }
+    _, answer = split_off_last_completion(as_json_objects(values["messages"], "messages"))
+    return values | {"rejected_response": answer}
 
 
 def _turn_pair_keys(entry: object) -> tuple[str, str] | None:
@@ -128,7 +207,7 @@ def _turn_pair_messages(entry: Values) -> list[Values]:
     ]
 
 
-def _convert_openai_response(values: Values, is_header: Callable[[list[str]], bool]) -> Values:
+def _convert_openai_response(values: Values, is_header: IsHeader) -> Values:
     asked, answered = values.get("input"), values.get("output")
     if not (_are_response_items(answered) or (_are_response_items(asked) and answered is None)):
         return values
@@ -149,17 +228,13 @@ def _convert_openai_response(values: Values, is_header: Callable[[list[str]], bo
     if answered is not None:
         return _rename_columns(row, {"input": "prompt", "output": "completion"})
     # Beside a prompt that asks for it, another column may hold the answer.
-    is_whole = asked[-1].get("role") in (None, "assistant") or row.keys() <= {
-        "input",
-        "system",
-        "tools",
-        "model",
-    }
+    has_other_columns = not row.keys() <= {"input", "system", "tools", "model"}
+    is_whole = asked[-1].get("role") in (None, "assistant") or not has_other_columns
     return _rename_columns(row, {"input": "messages"}) if is_whole else row
 
 
 def _is_response_setting(name: str, value: object) -> bool:
-    """With words in it, such a key is a column of the user's own."""
+    """Whether a key is a setting of the Responses API. With words in it, it is a column of the user's own."""
     if name in _RESPONSE_OBJECTS and isinstance(value, dict):
         # A schema under `format` is what the answer was written to.
         return value.keys() <= _RESPONSE_OBJECTS[name] and value.get("format") in (None, {"type": "text"})
@@ -181,18 +256,15 @@ def _rename_columns(values: Values, names: dict[str, str]) -> Values:
     return {names.get(name, name): it for name, it in values.items()}
 
 
-def map_speakers_to_roles(
-    values: Values, roles: Mapping[str, str], is_header: Callable[[list[str]], bool]
-) -> Values:
+def _map_speakers_to_roles(values: Values, options: ReadOptions) -> Values:
     """Returns a row with its speakers' turns as messages. If it has no shape, they become its `messages`."""
-    row = {}
-    has_shape = is_header([name for name in values if name != "text"])
+    row, roles = {}, options.roles
+    has_shape = options.is_header([name for name in values if name != "text"])
     needs_name = not has_shape and values.keys().isdisjoint(CONVERSATION_COLUMNS)
     for name, cell in values.items():
         if _is_turn_list(cell) and (key := _find_speaker_key(cell, roles)):
-            row["messages" if needs_name else name] = [
-                _speaker_turn_to_message(turn, key, roles) for turn in cell
-            ]
+            messages = [_speaker_turn_to_message(turn, key, roles) for turn in cell]
+            row["messages" if needs_name else name] = messages
             needs_name = False
         else:
             row[name] = cell
@@ -233,7 +305,7 @@ def _count_speakers(turns: list[Values], key: str) -> Counter[str]:
 
 
 def _find_speaker_key(turns: list[Values], roles: Mapping[str, str]) -> str | None:
-    """The key that says who speaks: the usual one or, if there is none, one that has only mapped names."""
+    """Returns the key that says who speaks: the usual one or, if there is none, one with only mapped names."""
     if key := next((key for key in _SPEAKER_KEYS if key in turns[0]), None):
         return key if any(_speaker_name(turn.get(key)) in roles for turn in turns) else None
     for key in turns[0]:
@@ -255,86 +327,3 @@ def _speaker_turn_to_message(turn: Values, key: str, roles: Mapping[str, str]) -
     if text and text not in _STANDARD_TEXT_KEYS:
         message["content"] = message.pop(text)
     return {"role": roles.get(_speaker_name(turn[key]), turn[key]), **message}
-
-
-def file_format(path: Path) -> str | None:
-    """Returns the format that a file's name stands for, if any."""
-    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    return FILE_FORMATS.get(plain.suffix.lower())
-
-
-def row_location(path: Path, number: int | str) -> str:
-    """Names a row for a message."""
-    return f"{path}, {_location_in_file(path, number)}"
-
-
-def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
-    """Yields the rows of a file in any of the formats, flat and under the columns that our shapes have."""
-    if options.has_legacy_rules:
-        yield from _read_raw_rows(path, options)
-        return
-    keys = options.record_path.split(".") if options.record_path else []
-    for row in _read_raw_rows(path, options):
-        if options.class_names:
-            row = row._replace(values=decode_class_labels(row.values, options.class_names))
-        for inner in explode_nested_rows(row, keys, _location_in_file(path, row.number)) if keys else (row,):
-            yield from _normalized_rows(path, inner, options)
-
-
-def _location_in_file(path: Path, number: int | str) -> str:
-    if isinstance(number, str):
-        return number
-    return f"{'row' if file_format(path) in ('parquet', 'arrow') else 'line'} {number}"
-
-
-def _normalized_rows(path: Path, row: Row, options: ReadOptions) -> Iterator[Row]:
-    if isinstance(row.values, BadRow):
-        yield row
-    elif (keys := squad_record_path(row.values)) and not options.is_header(list(row.values)):
-        for it in explode_nested_rows(row, keys, _location_in_file(path, row.number)):
-            yield from _normalized_rows(path, it, options)
-    else:
-        try:
-            values = (
-                map_speakers_to_roles(row.values, options.roles, options.is_header)
-                if options.roles
-                else row.values
-            )
-            yield Row(row.number, normalize_row_layout(values, options.is_header), row.size)
-        except BadRow as bad:
-            yield Row(row.number, bad, 0)
-
-
-def _read_raw_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
-    if options.in_memory_rows is not None:
-        yield from options.in_memory_rows
-        return
-    named = file_format(path)
-    try:
-        match (options.txt_format or named) if named == "text" else named:
-            case "jsonl":
-                yield from read_json_lines(path, options)
-            case "json":
-                yield from read_json_rows(path, options)
-            case "csv":
-                yield from read_csv_rows(path, options, ",;\t|")
-            case "tsv":
-                yield from read_csv_rows(path, options, "\t,;|")
-            case "text":
-                if not (options.txt_format or options.has_legacy_rules):
-                    check_text_file_is_prose(path, options)
-                yield from read_text_rows(path, options)
-            case "workbook":
-                from qlora_dist.data.read.workbook import read_workbook
-
-                yield from read_workbook(path, options)
-            case binary_format:
-                # Importing pyarrow takes longer than reading a small text file.
-                from qlora_dist.data.read.tables import read_parquet_or_arrow
-
-                yield from read_parquet_or_arrow(path, options, parquet=binary_format == "parquet")
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise InputError(
-            f"{path} cannot be read: {error}.",
-            "Check that it is whole, and that its name ends as its format does.",
-        ) from None

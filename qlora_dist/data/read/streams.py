@@ -1,4 +1,4 @@
-"""Opens data files as bytes, lines or plain text."""
+"""Opens data files as bytes or lines, and reads plain text as rows."""
 
 import bz2
 import csv
@@ -20,11 +20,13 @@ from qlora_dist.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+IsHeader = Callable[[list[str]], bool]  # whether these names are the columns of a known schema
+
 _SNIFF_LINES = 40
 _LONGEST_LINE = 1 << 16
 _MIN_TABLE_ROWS = {"\t": 3, ",": 5, ";": 5, "|": 5}  # of a table that nothing but its regularity shows
 _JSON_ROW = re.compile(r"""\s*(\[\s*)?\{\s*(["'])[^"'\n]*\2\s*:""")
-_FASTTEXT_LABEL = "__label__"  # fastText's mark
+_FASTTEXT_LABEL = "__label__"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class ReadOptions:
 
     encoding: str | None
     sample_by: str
-    is_header: Callable[[list[str]], bool]
+    is_header: IsHeader
     sheet: str | None = None
     has_legacy_rules: bool = False  # an older run goes on, which took rows as stored, and read on in doubt
     txt_format: str | None = None
@@ -62,12 +64,13 @@ COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 
 
 def open_decompressed(path: Path) -> Any:
+    """Opens a file as bytes, through the decompressor that its suffix names, if any."""
     decompress = COMPRESSIONS.get(path.suffix.lower())
     return decompress(path) if decompress else path.open("rb")
 
 
 def read_line_chunks(path: Path, encoding: str | None, longest: int) -> Iterator[str]:
-    """The lines of a file, each ending in \\n; one over `longest` characters comes in several pieces."""
+    """Yields a file's lines, with their line breaks. One over `longest` characters comes in several pieces."""
     line = 1
     # Undecodable bytes come through as surrogates, so that the error can name their line.
     with io.TextIOWrapper(open_decompressed(path), encoding or "utf-8", errors="surrogateescape") as stream:
@@ -93,15 +96,15 @@ def read_line_chunks(path: Path, encoding: str | None, longest: int) -> Iterator
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yields a file's lines, and refuses one that is longer than a row may be."""
     for number, line in enumerate(read_line_chunks(path, encoding, MAX_ROW_CHARACTERS + 2), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(
-                f"{path}, line {number}: {row_too_large_error().cause}", row_too_large_error().fix
-            )
+            raise row_too_large_error().at(f"{path}, line {number}")
         yield line
 
 
 def read_text_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
+    """Yields a text file as rows with a column `text`: whole, or by paragraph or line, as `--sample_by` says."""
     sample_by = options.sample_by
     lines: list[str] = []
     first = size = 0
@@ -127,11 +130,8 @@ def read_text_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
 
 def check_text_file_is_prose(path: Path, options: ReadOptions) -> None:
     """Refuses a text file that opens like JSON or like a table, whose syntax would be learned as prose."""
-    lines = [
-        it
-        for it in islice(read_line_chunks(path, options.encoding, _LONGEST_LINE), _SNIFF_LINES)
-        if it.strip()
-    ]
+    top = islice(read_line_chunks(path, options.encoding, _LONGEST_LINE), _SNIFF_LINES)
+    lines = [it for it in top if it.strip()]
     if lines and (found := _sniff_structured_text(lines, options)):
         raise InputError(
             f"{path} is named as plain text, but opens like {found[0]}.",
@@ -140,7 +140,7 @@ def check_text_file_is_prose(path: Path, options: ReadOptions) -> None:
 
 
 def _sniff_structured_text(lines: list[str], options: ReadOptions) -> tuple[str, str] | None:
-    """What the lines look like, and how to read them so."""
+    """Returns the format that the lines look like, and how to read them so. None for prose."""
     if opening := _JSON_ROW.match("".join(lines[:3])):
         if opening[2] == "'":
             return "Python's dicts", "write them with json.dumps, and give --txt_format jsonl"

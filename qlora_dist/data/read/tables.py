@@ -9,24 +9,26 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import TYPE_CHECKING, Any
 
 from qlora_dist.data.parse.values import (
     MAX_ROW_CHARACTERS,
     BadRow,
     Row,
+    Values,
     column_key,
     parse_json,
     row_too_large_error,
 )
-from qlora_dist.data.read.streams import COMPRESSIONS, ReadOptions, open_decompressed, read_lines
+from qlora_dist.data.read.streams import COMPRESSIONS, IsHeader, ReadOptions, open_decompressed, read_lines
 from qlora_dist.errors import InputError
 
+# Importing pyarrow takes longer than reading a small text file, so only its own formats do that.
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 HEADER_SEARCH_LINES = 60  # the header is in the first half, and the rest shows whether rows fit it
-_MAX_COLUMN_NAME_CHARS = 200  # characters; a longer cell is not compared with the header's names
+_MAX_COLUMN_NAME_CHARS = 200  # a longer cell is not compared with the header's names
 NO_HEADER_FIX = "If the table has no header, name its columns with --column_names."
 TableRecord = tuple[int, list[str]]  # the number of a row's first line, and its cells
 
@@ -46,30 +48,30 @@ _BATCH_ROWS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class TableHeader:
-    """A row that may be the header, when the lines are split at one delimiter."""
+    """A row that may be a table's header, when the lines are split at one delimiter."""
 
     line: int  # 0 if --column_names stands in for it
     names: list[str]  # one for each cell; empty where the column has none
     delimiter: str
-    spaced: bool  # a space follows a delimiter, as in a sentence
+    spaced: bool = False  # a space follows a delimiter, as in a sentence
     known: bool  # it names the columns of a shape
-    known_by_one_name: bool  # a word such as "text" is enough, which a title or a cell may well hold
-    fits: bool  # most rows below have its number of cells
-    above: list[TableRecord]  # the rows before it that are not empty
-    gaps: int  # the number of empty ones
+    known_by_one_name: bool = False  # a word such as "text" is enough, which a title or a cell may well hold
+    fits: bool = True  # most rows below have its number of cells
+    above: Sequence[TableRecord] = ()  # the rows before it that are not empty
+    gaps: int = 0  # the number of empty ones
 
     @property
     def width(self) -> int:
-        """The number of names."""
+        """The number of named columns."""
         return sum(map(bool, self.names))
 
     @property
     def looks_like_header(self) -> bool:
-        """Whether it and the rows below it look like a table, whatever its names are."""
+        """Whether this row and those below it look like a table, whatever its names are."""
         return self.fits and self.width > 1 and all(map(_could_be_column_name, self.names))
 
-    def fills_row(self, cells: Sequence[object]) -> bool:
-        """Whether cells that stand above it are too many for a title."""
+    def is_full_row(self, cells: Sequence[object]) -> bool:
+        """Whether a row above the header has too many cells to be a title."""
         return self.width > 1 and sum(map(bool, cells)) >= max(self.width, 3)
 
     @cached_property
@@ -79,18 +81,18 @@ class TableHeader:
 
 
 def find_header(
-    readings: Mapping[str, list[TableRecord]],
-    is_header: Callable[[list[str]], bool],
-    lines: Sequence[str] = (),
+    by_delimiter: Mapping[str, list[TableRecord]], options: ReadOptions, place: str, lines: Sequence[str] = ()
 ) -> TableHeader | None:
     """Returns the first row that is a known header, or else the row that looks most like an unknown one.
 
-    `readings` has the top of the table as each possible delimiter splits it, the likeliest first.
-    `lines` is its text, if it has any.
+    `by_delimiter` has the top of the table as each possible delimiter splits it, the likeliest first.
+    `lines` is its text, if it has any. `--column_names` takes the place of the search.
     """
-    rows = [row for item in readings.items() for row in _header_candidates(*item, is_header, lines)]
+    if options.column_names:
+        return _header_from_column_names(by_delimiter, options, place)
+    rows = [row for it in by_delimiter.items() for row in _header_candidates(*it, options.is_header, lines)]
     # A line with no delimiter in it is the same under each, and stands for the likeliest.
-    rows = [row for row in rows if len(row.names) > 1 or row.delimiter == next(iter(readings))]
+    rows = [row for row in rows if len(row.names) > 1 or row.delimiter == next(iter(by_delimiter))]
     rows.sort(key=lambda row: (row.line, -row.width, -len(row.names)))
     tables = [row for row in rows if row.looks_like_header]
     known = [row for row in rows if row.known and not any(_is_row_of_table(row, table) for table in tables)]
@@ -101,14 +103,12 @@ def find_header(
     return next(iter(certain or known or several or rows), None)
 
 
-def header_from_column_names(
-    readings: Mapping[str, list[TableRecord]],
-    names: Sequence[str],
-    is_header: Callable[[list[str]], bool],
-    place: str,
+def _header_from_column_names(
+    by_delimiter: Mapping[str, list[TableRecord]], options: ReadOptions, place: str
 ) -> TableHeader | None:
     """Returns `--column_names` as the header above line 1, with the delimiter that gives as many cells."""
-    filled = {it: [cells for _, cells in rows if "".join(cells).strip()] for it, rows in readings.items()}
+    names, is_header = list(options.column_names), options.is_header
+    filled = {it: [cells for _, cells in rows if "".join(cells).strip()] for it, rows in by_delimiter.items()}
     fitting = {it: sum(fits_header(cells, names) for cells in rows) for it, rows in filled.items()}
     # One name fits under any delimiter that the file doesn't use.
     delimiter = max(fitting, key=fitting.__getitem__) if len(names) > 1 else next(iter(fitting))
@@ -116,7 +116,7 @@ def header_from_column_names(
         return None
     first = [cell.strip() for cell in filled[delimiter][0]]
     if len(set(map(column_key, names))) < len(names):
-        raise InputError(f"--column_names {list(names)} names a column twice.", "Rename one.")
+        raise InputError(f"--column_names {names} names a column twice.", "Rename one.")
     if not fitting[delimiter]:
         raise InputError(
             f"{place}: The first row has {len(first)} cells, and --column_names names {len(names)}.",
@@ -127,21 +127,11 @@ def header_from_column_names(
             f"{place} has the header {first}, which --column_names would make an example.",
             "Leave the flag out, or give it only to the source that has no header.",
         )
-    return TableHeader(
-        line=0,
-        names=list(names),
-        delimiter=delimiter,
-        spaced=False,
-        known=is_header(list(names)),
-        known_by_one_name=False,
-        fits=True,
-        above=[],
-        gaps=0,
-    )
+    return TableHeader(line=0, names=names, delimiter=delimiter, known=is_header(names))
 
 
 def check_header(header: TableHeader, place: str, note: Callable[[str], None]) -> None:
-    """Refuses a name that is given twice, and says what stands above the header."""
+    """Refuses a header that has a name twice, and logs what stands above it."""
     if len(header.positions) < header.width:
         raise InputError(
             f"{place}: The header {header.names} names a column twice.", f"Rename one. {NO_HEADER_FIX}"
@@ -151,11 +141,9 @@ def check_header(header: TableHeader, place: str, note: Callable[[str], None]) -
         note(f"{place} is the header. What stands above it is left out: {titles}.")
 
 
-def cells_to_row(
-    cells: Sequence[str | BadRow], header: TableHeader, place: str
-) -> dict[str, object] | BadRow:
+def cells_to_row(cells: Sequence[str | BadRow], header: TableHeader, place: str) -> Values | BadRow:
     """Returns a row's values. Text in a column with no name is kept, under the column's number."""
-    values: dict[str, object] = dict(zip(header.names, cells, strict=False))
+    values: Values = dict(zip(header.names, cells, strict=False))
     if "" in values or len(cells) != len(header.names):
         values = {}
         for index, (name, cell) in enumerate(zip_longest(header.names, cells, fillvalue="")):
@@ -188,7 +176,7 @@ def fits_header(cells: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def _header_candidates(
-    delimiter: str, records: list[TableRecord], is_header: Callable[[list[str]], bool], lines: Sequence[str]
+    delimiter: str, records: list[TableRecord], is_header: IsHeader, lines: Sequence[str]
 ) -> list[TableHeader]:
     filled = [(line, cells) for line, cells in records if "".join(cells).strip(',;|\t "\n')]
     candidates = []
@@ -215,7 +203,7 @@ def _header_candidates(
 
 
 def _could_be_column_name(cell: str) -> bool:
-    """False for the cells of a preamble, such as `Exported:` and `2024-01-02`."""
+    """Whether a cell may name a column, unlike those of a preamble, such as `Exported:` and `2024-01-02`."""
     return not cell or (any(map(str.isalpha, cell)) and not cell.endswith(":"))
 
 
@@ -232,17 +220,14 @@ def read_csv_rows(path: Path, options: ReadOptions, delimiters: str) -> Iterator
     """Yields the rows below the header, which also decides among the `delimiters`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     top = list(islice(read_lines(path, options.encoding), HEADER_SEARCH_LINES))
-    readings = {it: list(_csv_records(top, it)) for it in delimiters}
-    if options.column_names:
-        header = header_from_column_names(readings, options.column_names, options.is_header, str(path))
-    else:
-        header = find_header(readings, options.is_header, top)
+    by_delimiter = {it: list(_csv_records(top, it)) for it in delimiters}
+    header = find_header(by_delimiter, options, str(path), top)
     if header is None:
         return
     check_header(header, f"{path}, line {header.line}", options.note)
     for line, cells in header.above:
         is_sentence = f"{header.delimiter} " in top[line - 1] and not header.spaced
-        if header.fills_row(cells) and not is_sentence:
+        if header.is_full_row(cells) and not is_sentence:
             fix = f"Move it down or remove it. {NO_HEADER_FIX}"
             yield Row(line, BadRow("This row stands above the header.", fix), 0)
     typed, delimiter = top[header.line - 1] if header.line else "", header.delimiter
@@ -252,7 +237,9 @@ def read_csv_rows(path: Path, options: ReadOptions, delimiters: str) -> Iterator
         quoted = options.tsv_quotes == "csv"
     else:
         quoted = delimiter != "\t" or padded or '"' in typed or _tsv_uses_quoting(path, options, header)
-    line = first = next((number for number, _ in readings[delimiter] if number > header.line), len(top) + 1)
+    line = first = next(
+        (number for number, _ in by_delimiter[delimiter] if number > header.line), len(top) + 1
+    )
     reader = csv.reader(
         islice(read_lines(path, options.encoding), first - 1, None),
         delimiter=delimiter,
@@ -262,12 +249,16 @@ def read_csv_rows(path: Path, options: ReadOptions, delimiters: str) -> Iterator
     )
     try:
         for cells in reader:
-            text = "".join(cells)
-            # Such as "Dear Sir,", from a semicolon locale.
-            if len(header.names) == 1 < len(cells) and text.strip() and not options.has_legacy_rules:
-                yield Row(line, _cell_count_error(cells, header), 0)
-            elif text.strip():
-                yield Row(line, _csv_row_values(cells, header, len(text), f"{path}, line {line}"), len(text))
+            if (text := "".join(cells)).strip():
+                # Such as "Dear Sir,", from a semicolon locale.
+                is_split = len(header.names) == 1 < len(cells) and not options.has_legacy_rules
+                if is_split or not fits_header(cells, header.names):
+                    cause = f"The row has {len(cells)} cells, and the header names {header.width}."
+                    yield Row(line, BadRow(cause, _CSV_QUOTING_FIX), len(text))
+                elif len(text) > MAX_ROW_CHARACTERS:
+                    yield Row(line, row_too_large_error(), len(text))
+                else:
+                    yield Row(line, cells_to_row(cells, header, f"{path}, line {line}"), len(text))
             line = first + reader.line_num
     except csv.Error as error:
         # After a stray quote nobody knows where the next row starts, so this one cannot be dropped.
@@ -309,33 +300,19 @@ def _tsv_uses_quoting(path: Path, options: ReadOptions, header: TableHeader) -> 
     return needs_quoting or not has_bare_quote
 
 
-def _csv_row_values(
-    cells: list[str], header: TableHeader, size: int, place: str
-) -> dict[str, object] | BadRow:
-    if not fits_header(cells, header.names):
-        return _cell_count_error(cells, header)
-    return row_too_large_error() if size > MAX_ROW_CHARACTERS else cells_to_row(cells, header, place)
-
-
-def _cell_count_error(cells: list[str], header: TableHeader) -> BadRow:
-    return BadRow(f"The row has {len(cells)} cells, and the header names {header.width}.", _CSV_QUOTING_FIX)
-
-
 def class_labels_from_schema(metadata: Mapping[bytes, bytes] | None) -> dict[str, ClassLabelNames]:
-    """Returns the names by column, from the metadata of a Parquet or Arrow file."""
+    """Returns each column's `ClassLabel` names, from the metadata of a Parquet or Arrow file."""
     try:
-        return (
-            _class_labels_of_feature(json.loads((metadata or {})[b"huggingface"])["info"]["features"]) or {}
-        )
+        return _find_class_labels(json.loads((metadata or {})[b"huggingface"])["info"]["features"]) or {}
     except (LookupError, TypeError, ValueError):
         return {}
 
 
 def class_labels_from_readme(info: object, subset: str | None) -> dict[str, ClassLabelNames]:
-    """Returns the names by column, from the `dataset_info` of a data set's card."""
+    """Returns each column's `ClassLabel` names, from the `dataset_info` of a data set's card."""
     entries = [it for it in (info if isinstance(info, list) else [info]) if isinstance(it, dict)]
     own = [it for it in entries if it.get("config_name", "default") == subset] or entries[: len(entries) == 1]
-    found = _class_labels_of_feature(own[0].get("features")) if own else None
+    found = _find_class_labels(own[0].get("features")) if own else None
     return found if isinstance(found, dict) else {}
 
 
@@ -361,32 +338,35 @@ def decode_class_labels(value: object, classes: ClassLabelNames) -> Any:
     return classes[value]
 
 
-def _class_labels_of_feature(feature: object) -> ClassLabelNames | None:
-    """Of features as JSON has them, or as a card's YAML does."""
+def _find_class_labels(feature: object) -> ClassLabelNames | None:
+    """Returns the `ClassLabel` names in `datasets` features, as JSON or a card's YAML spells them."""
     if isinstance(feature, list):
         if all(isinstance(it, dict) and isinstance(it.get("name"), str) for it in feature):
-            return _class_labels_of_feature({it["name"]: it for it in feature})
-        return _class_labels_of_feature(feature[0]) if len(feature) == 1 else None
+            return _find_class_labels({it["name"]: it for it in feature})
+        return _find_class_labels(feature[0]) if len(feature) == 1 else None
     if not isinstance(feature, dict):
         return None
-    in_gpu = feature.get("class_label")  # unless a column is called so
-    is_in_gpu = isinstance(in_gpu, dict) and in_gpu.keys() == {"names"}
-    if is_in_gpu or feature.get("_type") == "ClassLabel":
-        names = (feature["class_label"] if is_in_gpu else feature).get("names") or ()
+    in_yaml = feature.get("class_label")  # unless a column is called so
+    is_in_yaml = isinstance(in_yaml, dict) and in_yaml.keys() == {"names"}
+    if is_in_yaml or feature.get("_type") == "ClassLabel":
+        names = (feature["class_label"] if is_in_yaml else feature).get("names") or ()
         if isinstance(names, dict):
             names = [names[key] for key in sorted(names, key=int)]
         return list(map(str, names)) or None
     if isinstance(feature.get("_type") or feature.get("name"), str):
         inner = (
-            _class_labels_of_feature(feature[key])
+            _find_class_labels(feature[key])
             for key in (*_LIST_FEATURE_KEYS, "dtype", "struct")
             if key in feature
         )
         return next(filter(None, inner), None)
-    return {key: found for key, it in feature.items() if (found := _class_labels_of_feature(it))} or None
+    return {key: found for key, it in feature.items() if (found := _find_class_labels(it))} or None
 
 
 def read_parquet_or_arrow(path: Path, options: ReadOptions, *, parquet: bool) -> Iterator[Row]:
+    """Yields the rows of a Parquet or Arrow file, with each class label by its name."""
+    import pyarrow as pa
+
     number = 0
     try:
         for batch in _record_batches(path, parquet):
@@ -402,7 +382,10 @@ def read_parquet_or_arrow(path: Path, options: ReadOptions, *, parquet: bool) ->
         ) from None
 
 
-def _record_batches(path: Path, parquet: bool) -> Iterator[pa.RecordBatch]:
+def _record_batches(path: Path, parquet: bool) -> Iterator["pa.RecordBatch"]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     if path.suffix.lower() in COMPRESSIONS:
         with open_decompressed(path) as stream:
             file = pa.BufferReader(stream.read())
@@ -417,11 +400,9 @@ def _record_batches(path: Path, parquet: bool) -> Iterator[pa.RecordBatch]:
         yield from pa.ipc.open_stream(file)
 
 
-def _record_batch_rows(batch: pa.RecordBatch) -> Iterator[tuple[dict[str, Any] | BadRow, int]]:
+def _record_batch_rows(batch: "pa.RecordBatch") -> Iterator[tuple[Values | BadRow, int]]:
     # Widening 0.1 to Python's float would print it as 0.10000000149011612.
-    columns = [
-        column.cast(pa.string()) if column.type == pa.float32() else column for column in batch.columns
-    ]
+    columns = [column.cast("string") if column.type == "float32" else column for column in batch.columns]
     restore = [field for field in batch.schema if _arrow_type_needs_restoring(field.type)]
     size = batch.nbytes // batch.num_rows
     for index, cells in enumerate(zip(*(column.to_pylist() for column in columns), strict=True)):
@@ -436,24 +417,25 @@ def _record_batch_rows(batch: pa.RecordBatch) -> Iterator[tuple[dict[str, Any] |
             yield bad, 0
 
 
-def _arrow_type_needs_restoring(kind: pa.DataType) -> bool:
+def _arrow_type_needs_restoring(kind: "pa.DataType") -> bool:
+    import pyarrow as pa
+
     if hasattr(kind, "value_field"):
         return _arrow_type_needs_restoring(kind.value_type)
     return isinstance(kind, pa.StructType | pa.MapType | pa.JsonType) or pa.types.is_floating(kind)
 
 
-def _restore_arrow_value(value: object, kind: pa.DataType) -> object:
+def _restore_arrow_value(value: object, kind: "pa.DataType") -> object:
     """Undoes what a shared schema did to one value: above all, the null keys it gained from other rows."""
+    import pyarrow as pa
+
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(kind, pa.JsonType) and isinstance(value, str):
         return parse_json(value, "A JSON column")
     if isinstance(kind, pa.StructType) and isinstance(value, dict):
-        return {
-            it.name: _restore_arrow_value(value[it.name], it.type)
-            for it in kind
-            if value[it.name] is not None
-        }
+        filled = (it for it in kind if value[it.name] is not None)
+        return {it.name: _restore_arrow_value(value[it.name], it.type) for it in filled}
     if isinstance(kind, pa.MapType) and isinstance(value, list):
         return {key: _restore_arrow_value(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
