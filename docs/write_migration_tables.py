@@ -4,57 +4,79 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from qlora_dist.config import foreign_keys
-from qlora_dist.config.foreign_keys import ALREADY_SO
+from qlora_dist.config.foreign_keys import FOREIGN_KEYS, TRAINER_DEFAULTS
+from qlora_dist.tools.convert import SAME_TEMPLATES
 
 _MARK = "<!-- `make docs` writes the rest of this page from qlora_dist/config/foreign_keys.py. -->\n"
+# The keys that are read together, or whose values are translated.
+_READ_TOGETHER = {
+    "adapter use_peft finetuning_type load_in_4bit load_in_8bit quantization_bit bnb_config_kwargs": (
+        "`quantization`, and `lora_r: 0` for a full fine-tune"
+    ),
+    "bf16 fp16 bfloat16 float16": "`dtype`",
+    "rl stage pref_loss pref_ftx rpo_alpha": "`objective`, `loss_type` and `loss_weights`",
+    "lora_target_linear lora_target_modules lora_target_parameters lora_target": "`lora_targets`",
+    "train_on_inputs train_on_prompt assistant_only_loss completion_only_loss": "`completion_only`",
+    "evals_per_epoch saves_per_epoch": "`eval_steps` and `save_steps`, as shares of the run",
+    "cosine_min_lr_ratio": "the schedule `cosine_with_min_lr`",
+    "fsdp_config": "`offload`",
+    "context_parallel_size": "a smaller batch on each rank, for the same update. The plan chooses `sequence_parallel`",
+    "use_wandb use_tensorboard wandb_project": "`report_to`",
+    "datasets test_datasets dataset dataset_dir max_samples dataset_name dataset_config": (
+        "the sources of `dataset` and `eval_dataset`, each with its columns and its template"
+    ),
+    "media_dir": "each source's `image_folder`",
+    "create_new_adapter ref_model ref_model_adapters": "nothing, if the run and its reference start alike",
+    "default_system": "`system_prompt`, unless a source has a column of system prompts",
+    "chat_template template": "`chat_template`, or the model's own",
+}
 
 
 def tables() -> str:
-    read_together = {key for keys in foreign_keys.READ_TOGETHER for key in keys.split()}
-    needless = {key for keys in foreign_keys.NEEDLESS.values() for key in keys.split()}
+    read_together = {key for keys in _READ_TOGETHER for key in keys.split()}
     renamed: dict[str, list[str]] = {}
-    for key, flag in foreign_keys.CONVERTED_NAMES.items():
-        if key not in {*read_together, *needless, *foreign_keys.UNSUPPORTED}:
-            renamed.setdefault(flag, []).append(key)
+    needless: dict[str, list[str]] = {}
+    unsupported = []
+    for key, rule in FOREIGN_KEYS.items():
+        if key in read_together:
+            continue
+        if rule.needless:
+            needless.setdefault(rule.needless, []).append(key)
+        elif rule.advice:
+            unsupported.append((f"`{key}`", rule.advice))
+        elif rule.flag:
+            renamed.setdefault(rule.flag, []).append(key)
+    no_ops = [f"{key}: {_value(it.no_op_values[0])}" for key, it in FOREIGN_KEYS.items() if it.no_op_values]
     sections = [
         _table(
             "Their defaults, which are written out",
             ("trainer", "where the file says nothing"),
             (
                 (name, _code(f"{key}: {_value(it)}" for key, it in own.items()))
-                for name, own in foreign_keys.DEFAULTS.items()
+                for name, own in TRAINER_DEFAULTS.items()
             ),
         ),
         _table(
             "Keys that are translated",
             ("theirs", "ours"),
-            [(_code(keys.split()), ours) for keys, ours in foreign_keys.READ_TOGETHER.items()]
+            [(_code(keys.split()), ours) for keys, ours in _READ_TOGETHER.items()]
             + [(_code(keys), f"`{flag}`") for flag, keys in renamed.items()],
         ),
         _table(
-            "Templates that have a twin here",
+            "Templates that have an equivalent here",
             ("trainer", "theirs: ours"),
             (
                 (name, _code(f"{key}: {it}" for key, it in own.items()))
-                for name, own in foreign_keys.SAME_TEMPLATES.items()
+                for name, own in SAME_TEMPLATES.items()
             ),
         ),
         _table(
             "Keys that are needless",
             ("because", "keys"),
-            [(reason, _code(keys.split())) for reason, keys in foreign_keys.NEEDLESS.items()]
-            + [("it is so already", _code(f"{key}: {_value(it[0])}" for key, it in ALREADY_SO.items()))],
+            [(reason, _code(keys)) for reason, keys in needless.items()]
+            + [("it is so already", _code(no_ops))],
         ),
-        _table(
-            "Keys that are unsupported",
-            ("key", "the way on"),
-            (
-                (f"`{key}`", why)
-                for key, why in foreign_keys.UNSUPPORTED.items()
-                if key not in read_together | needless
-            ),
-        ),
+        _table("Keys that are unsupported", ("key", "what to do instead"), unsupported),
     ]
     return _MARK + "".join(sections)
 

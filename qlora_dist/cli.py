@@ -249,10 +249,10 @@ def convert_command(argv: list[str]) -> int:
         "--objective", choices=["sft", "dpo", "kto"], help="TRL's command, which its file omits."
     )
     flags = parser.parse_args(argv)
-    from qlora_dist.tools.convert import convert_config_file
+    from qlora_dist.tools.convert import convert_config_file, format_converted_config
 
     conversion = convert_config_file(flags.file.expanduser(), flags.objective)
-    print(escape_control_chars(conversion.to_yaml()), end="")
+    print(escape_control_chars(format_converted_config(conversion)), end="")
     for caution in conversion.cautions:
         logger.warning(caution)
     if conversion.unsupported:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import fnmatch
 import json
 import os
 import re
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import DATASET_SPEC_KEYS, PER_DATASET_FLAGS
 from qlora_dist.config.flags import ErrorCollector
-from qlora_dist.config.foreign_keys import ADVICE, ALREADY_SO, NO_EFFECT, RENAMED
+from qlora_dist.config.foreign_keys import find_key_rule
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.parser import ParsedSettings, sections_from_keywords, settings_from_keywords
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, PYTHON_CALLABLE_MARKER
@@ -213,27 +212,27 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
             f"args is a {classes[0]}, and objective is {keywords['objective']}.", "Remove one of them."
         )
     if args.use_cpu and torch.cuda.is_available():
-        raise InputError("args has use_cpu, and there is a GPU.", ADVICE["use_cpu"])
+        raise InputError("args has use_cpu, and there is a GPU.", str(find_key_rule("use_cpu").advice))
     untouched = type(args)(use_cpu=args.use_cpu, bf16=args.bf16, fp16=args.fp16)
     flags: dict[str, object] = {"dtype": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"}
     faults = ErrorCollector()
-    for name in (
-        field.name for field in dataclasses.fields(args) if field.init and field.name not in _READ_APART
-    ):
-        value = getattr(args, name)
+    for field in dataclasses.fields(args):
+        if not field.init or field.name in _READ_APART:
+            continue
+        name, value = field.name, getattr(args, field.name)
         is_changed = value != getattr(untouched, name)
         value = value.value if isinstance(value, enum.Enum) else value
-        own = CANONICAL_FLAG_NAMES.get(name) or RENAMED.get(name)
         if name == "loss_type" and objective == "sft" and value in ("nll", "chunked_nll"):
             continue
+        if name == "dataset_kwargs" and isinstance(value, Mapping) and not value.get("skip_prepare_dataset"):
+            continue  # TRL reads no other key of it.
+        rule = find_key_rule(name)
+        own = CANONICAL_FLAG_NAMES.get(name) or rule.flag
         if own and value is not None and (is_changed or own in _ALWAYS_TAKEN):
             flags[own] = value
-        elif is_changed and not own and not _is_idle(name, value):
-            faults.add(
-                InputError(
-                    f"args sets {name}, which is no flag here.", ADVICE.get(name, _LEAVE_AT_DEFAULT_FIX)
-                )
-            )
+        elif is_changed and not own and not rule.is_ignorable(value):
+            fix = rule.advice or _LEAVE_AT_DEFAULT_FIX
+            faults.add(InputError(f"args sets {name}, which is no flag here.", fix))
     faults.raise_any()
     flags |= {"objective": objective} if objective else {}
 
@@ -306,14 +305,6 @@ def _lora_config_targets(config: "LoraConfig", model: ModelSettings) -> list[str
             )
     names = [modules] if isinstance(modules, str) else sorted(modules or ())
     return names + list(config.target_parameters or ())
-
-
-def _is_idle(name: str, value: object) -> bool:
-    if name == "dataset_kwargs" and isinstance(value, Mapping):
-        return not value.get("skip_prepare_dataset")  # TRL reads no other key.
-    return value in ALREADY_SO.get(name, ()) or any(
-        fnmatch.fnmatchcase(name, pattern) for pattern in NO_EFFECT
-    )
 
 
 @dataclass(frozen=True)

@@ -338,6 +338,12 @@ def sections_from_keywords(keywords: Mapping[str, object], command: str, parts: 
     ]
 
 
+def build_settings(values: Mapping[str, object], faults: ErrorCollector) -> Settings:
+    """Build a run's settings from parsed flags, or raise all their faults with those already in `faults`."""
+    required = REQUIRED_FLAG_PLACEHOLDERS | {"objective": values.get("objective", "sft")}
+    return faults.build(Settings.from_flat, values, required)
+
+
 def _to_builtin_types(value: object) -> Any:
     """As a config file would give it. A sweep passes NumPy's numbers, which YAML can't store."""
     if isinstance(value, Mapping):
@@ -382,8 +388,7 @@ def _resolve_settings(
     notes += _drop_stale_launcher_flags(values, asked)
     names = frozenset(values)
     values = {**defaults, **values}
-    required = {"base_model": "-", "dataset": "-", "objective": values.get("objective", "sft")}
-    settings = faults.build(Settings.from_flat, values, required)
+    settings = build_settings(values, faults)
     if values.get("print_config"):
         print(settings.to_yaml(), end="")
         raise SystemExit(0)

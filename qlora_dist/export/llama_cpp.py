@@ -42,7 +42,7 @@ from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.engine.loading import load_engine
 from qlora_dist.engine.plan import ModelPlanner
 from qlora_dist.errors import ExplainedError, InputError
-from qlora_dist.losses.sft import SFTObjective
+from qlora_dist.losses.base import SFTObjective
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_step
 

@@ -1,10 +1,9 @@
 """The training objectives: from each supervised token's log-probability to a loss."""
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.losses.base import Objective, ReferenceLogProbs
+from qlora_dist.losses.base import Objective, ReferenceLogProbs, SFTObjective
 from qlora_dist.losses.dpo import DPOObjective
 from qlora_dist.losses.kto import KTOObjective
-from qlora_dist.losses.sft import SFTObjective
 
 
 def make_objective(settings: Settings, reference: ReferenceLogProbs, context: int | None) -> Objective:

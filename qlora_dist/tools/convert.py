@@ -1,7 +1,6 @@
-"""`convert`: translates a config of Axolotl, LLaMA-Factory or TRL."""
+"""`convert`: translates a config of Axolotl, LLaMA-Factory or TRL, by the table in config/foreign_keys.py."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,467 +11,77 @@ from qlora_dist.config.flags import (
     ErrorCollector,
     FlagParser,
     MultipleInputErrors,
-    load_json,
     load_yaml,
     split_comma_list,
 )
 from qlora_dist.config.foreign_keys import (
-    ALPACA_STYLES,
+    ADAPTER_KIND_KEYS,
     AXOLOTL,
-    CONVERTED_NAMES,
-    DEFAULTS,
     LLAMA_FACTORY,
-    NEEDLESS_PLUGINS,
+    QUANTIZATION_KEYS,
+    TRAINER_DEFAULTS,
     TRL,
-    detect_config_trainer,
-)
-from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, SETTINGS_SECTIONS, Settings
-from qlora_dist.data.parse.messages import is_message
-from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
-from qlora_dist.errors import InputError
-from qlora_dist.tools.convert_common import (
-    REWRITE_DATA,
     ConfigConversion,
-    convert_dtype,
-    convert_held_out_share,
-    convert_method,
-    convert_objective,
-    convert_rest,
-    convert_template,
-    convert_trl,
-    local_rows,
-    settle_switches,
+    detect_config_trainer,
+    find_key_rule,
+    translate_method_keys,
 )
-
-_CHAT_TYPES = (
-    "chat_template",
-    "chat_template.default",
-    "chat_template.argilla_chat",
-    "chat_template.argilla",
-    "sharegpt",
+from qlora_dist.config.parser import build_settings
+from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, FLAG_FIELDS, SETTINGS_SECTIONS
+from qlora_dist.errors import InputError
+from qlora_dist.tools.convert_datasets import (
+    convert_axolotl_datasets,
+    convert_llama_factory_datasets,
+    convert_trl_datasets,
+    read_local_rows,
 )
-_FILE_KINDS = ("json", "csv", "parquet", "arrow", "text")
-# The values of an entry's keys with which it is read as we read it.
-_AXOLOTL_DATASET_NO_OPS: dict[str, tuple[object, ...]] = {
-    "field_messages": CONVERSATION_COLUMNS,
-    "message_property_mappings": (
-        {"role": "role", "content": "content"},
-        {"role": "from", "content": "value"},
-    ),
-    "message_field_role": ("role", "from"),
-    "message_field_content": ("content", "value"),
-    "message_field_training": ("training", "train", "weight"),
-    "field_thinking": ("thinking", "reasoning", "reasoning_content"),
-    "template_thinking_key": ("thinking", "reasoning", "reasoning_content"),
-    "field_tools": ("tools",),
-    "roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"]),
-    "train_on_eos": ("turn",),
-    "train_on_eot": ("turn",),
-    "chat_template": ("tokenizer_default",),
-    "ds_type": _FILE_KINDS,
-}
-_ENTRY_ADVICE = {
-    **dict.fromkeys(("train_on_eos", "train_on_eot"), "Each answer's end of turn is learned, and no other."),
-    "roles_to_train": "The assistant's turns are learned, or with completion_only: false all turns.",
-}
-# The prompt's column in each `chatml.` and `llama3.` type for preferences. None if it is found by its name.
-_PROMPT_COLUMNS = {
-    **dict.fromkeys(("default", "argilla_chat", "prompt_pairs", "ultra")),
-    **{"argilla": "instruction", "icr": "input", "intel": "question"},
-}
-_OWN_FORMAT_KEYS = """
-    field_prompt field_system field_chosen field_rejected field_completion field_label
-    prompt_format chosen_format rejected_format completion_format
-""".split()  # noqa: SIM905
-_AXOLOTL_ROLE_NAMES = {
-    "system": {"system"},
-    "user": {"user", "human"},
-    "assistant": {"assistant", "gpt"},
-    "tool": {"tool"},
-}
-
-_DATASET_INFO_FILE = "dataset_info.json"
-_DATASET_INFO_COLUMN_FLAGS = {
-    "prompt": ("prompt_column", "instruction"),
-    "response": ("completion_column", "output"),
-    "chosen": ("chosen_column", "chosen"),
-    "rejected": ("rejected_column", "rejected"),
-    "kto_tag": ("label_column", "kto_tag"),
-}
-# The names under which we find a column or a tag by ourselves.
-_KNOWN_NAMES = {
-    "messages": CONVERSATION_COLUMNS,
-    "query": ("input",),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools",),
-    "images": ("images", "image"),
-    "role_tag": ("role", "from"),
-    "content_tag": ("content", "value"),
-    "user_tag": ("user", "human"),
-    "assistant_tag": ("assistant", "gpt"),
-    "system_tag": ("system",),
-    "observation_tag": ("observation", "tool"),
-    "function_tag": ("function_call",),
-}
-# It reads these only if the index names them.
-_OPTIONAL_COLUMNS = ("system", "history", "tools")
-_OTHER_HUBS = ("ms_hub_url", "om_hub_url")
 
 _MAX_CONFIG_BYTES = 2**20
+_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6}
+_NEEDLESS_PLUGINS = ("CutCrossEntropy", "Liger", "Kernels", "SwanLab", "ExpertParallel")
+_ADAPTER_FLAGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "use_dora", "use_rslora")
+_DOUBLE_QUANTIZATION_KEYS = ("use_bnb_nested_quant", "double_quantization", "bnb_4bit_use_double_quant")
 
+# As pydantic reads them for Axolotl, and argparse for TRL.
+_BOOLEAN_WORDS = {
+    **dict.fromkeys(("true", "yes", "on", "t", "y", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "f", "n", "0"), False),
+}
+# Those that are neither a flag of ours nor in the table of keys.
+_BOOLEAN_KEYS = """
+    load_in_4bit load_in_8bit use_peft bf16 bfloat16 fp16 float16 use_wandb use_tensorboard enable_thinking
+    freeze_vision_tower create_new_adapter offload_params fsdp_offload_params pissa_init relora
+""".split()  # noqa: SIM905
+_FALSE_OR_NAME_KEYS = ("rl", "fsdp")  # These are false, or else a name.
 
-def convert_axolotl(job: ConfigConversion) -> None:
-    convert_objective(job, "rl", job.take("rl") or "sft")
-    listed = job.left.get("datasets") or ()
-    for key, flag in (("datasets", "dataset"), ("test_datasets", "eval_dataset")):
-        if entries := job.take(key):
-            if not (
-                isinstance(entries, list) and all(isinstance(it, dict) and "path" in it for it in entries)
-            ):
-                raise ValueError(f"{key} must be a list of entries, each with a path")
-            job.set(
-                flag, [source for entry in entries for source in _convert_axolotl_dataset(job, entry)], key
-            )
-    kinds = {str(it.get("type")).partition(".")[0] for it in listed}
-    if (
-        "chat_template" in job.flags
-        and "chat_template" in kinds
-        and job.left.get("chat_template") != job.flags["chat_template"]
-    ):
-        job.refuse(f"the types {sorted(kinds)} together", "A run has one chat template. Give all one type.")
-    convert_held_out_share(job, "val_set_size")
-    if job.take("train_on_inputs"):
-        job.set("completion_only", False, "train_on_inputs")
-    _convert_axolotl_template(job)
-    if "adapter" in job.left and "lora_model_dir" not in job.left:
-        _convert_lora_targets(job)
-    elif "adapter" in job.left:
-        job.drop("lora_target_linear", "the adapter that the run starts from has its own")
-    job.left |= job.take("bnb_config_kwargs", {})
-    if job.left.get("model_quantization_config") == "Mxfp4Config":
-        for key in ("model_quantization_config", "model_quantization_config_kwargs"):
-            job.drop(key, "a base that ships in MXFP4 is read as it is")
-    _convert_schedule(job)
-    _convert_plugins_and_trackers(job)
-    if "objective" in job.flags:
-        job.drop("sample_packing", "pairs are counted, and packed anyway")
-
-
-def _convert_axolotl_dataset(job: ConfigConversion, given: Mapping[str, Any]) -> list[dict[str, object]]:
-    entry = {key: value for key, value in given.items() if value is not None}
-    path, files = entry.pop("path"), entry.pop("data_files", None)
-    source: dict[str, object] = {key: entry.pop(key) for key in ("name", "split") if key in entry}
-    source |= (
-        _convert_preference_type(job, entry)
-        if "objective" in job.flags
-        else _convert_axolotl_sft_type(job, entry)
-    )
-    for key in ("chosen", "rejected"):
-        if (column := entry.pop(f"field_{key}", key)) != key:
-            source[f"{key}_column"] = column
-    if all(
-        set(names) <= _AXOLOTL_ROLE_NAMES.get(role, set()) for role, names in entry.get("roles", {}).items()
-    ):
-        entry.pop("roles", None)
-    if entry.pop("drop_system_message", False):
-        source["drop_system_message"] = True
-    if files and path not in _FILE_KINDS:
-        source["data_files"] = files
-    for key, value in entry.items():
-        if value not in _AXOLOTL_DATASET_NO_OPS.get(key, ()):
-            job.refuse(f"{key} {value} of {path}", _ENTRY_ADVICE.get(key, REWRITE_DATA))
-    paths = ([files] if isinstance(files, str) else files) if files and path in _FILE_KINDS else [path]
-    return [{"path": it, **source} for it in paths]
-
-
-def _convert_axolotl_sft_type(job: ConfigConversion, entry: dict[str, Any]) -> dict[str, object]:
-    kind = entry.pop("type", None)
-    if kind is None or kind in _CHAT_TYPES:
-        return {}
-    unread = {"drop_system_message": True}  # Its Alpaca forms read no system column.
-    if kind in ("alpaca", "alpaca:instruct"):
-        return {"prompt_template": "alpaca", **unread}
-    if isinstance(kind, str) and kind in ALPACA_STYLES:
-        with_input, without = ALPACA_STYLES[kind]
-        return {"prompt_template": with_input, "no_input_template": without, **unread}
-    if kind == "completion":
-        return {"dataset_text_field": entry.pop("field", "text"), "overlong": "split"}
-    if isinstance(kind, dict) and not any(kind.get(it) for it in ("system_prompt", "field_system")):
-        instruction, extra = kind.get("field_instruction", "instruction"), kind.get("field_input")
-        bare = kind.get("no_input_format")
-        if text := kind.get("format") if extra else bare:
-            texts = {"prompt_template": text, "no_input_template": bare if bare != text else None}
-            return {
-                **{
-                    flag: it.replace("{instruction}", f"{{{instruction}}}").replace("{input}", f"{{{extra}}}")
-                    for flag, it in texts.items()
-                    if it
-                },
-                "prompt_column": instruction,
-                "completion_column": kind.get("field_output", "output"),
-            }
-    job.refuse(
-        f"type {kind}",
-        "Write its wording, with any system prompt, as the source's prompt_template and no_input_template.",
-    )
-    return {}
-
-
-def _convert_preference_type(job: ConfigConversion, entry: dict[str, Any]) -> dict[str, object]:
-    kind = entry.get("type")
-    if isinstance(kind, dict) or kind in ("user_defined", "user_defined.default"):
-        own = {key: entry.pop(key) for key in _OWN_FORMAT_KEYS if key in entry}
-        del entry["type"]
-        return _convert_user_defined_type(job, own | kind if isinstance(kind, dict) else own)
-    template, _, variant = str(kind).partition(".")
-    named = entry.pop("field_prompt", None) or entry.pop("field_messages", None)
-    source: dict[str, object] = {"prompt_column": named} if named not in (None, *CONVERSATION_COLUMNS) else {}
-    if template in ("chatml", "llama3") and (variant or "default") in _PROMPT_COLUMNS:
-        # Such a type writes that template's text itself, whatever the config's chat_template is.
-        job.set("chat_template", template, "datasets")
-        column = named or _PROMPT_COLUMNS[variant or "default"]
-        del entry["type"]
-        return {"prompt_column": column} if column else {}
-    if template == "passthrough":
-        del entry["type"]
-    return source | _convert_axolotl_sft_type(job, entry)
-
-
-def _convert_user_defined_type(job: ConfigConversion, given: dict[str, Any]) -> dict[str, object]:
-    """Its formats call the columns prompt, system, chosen and so on, or in older releases by their own names."""
-    sides = ("completion",) if job.flags["objective"] == "kto" else ("chosen", "rejected")
-    columns = {it: given.get(f"field_{it}") or it for it in ("prompt", "system", "label", *sides)}
-    for key in sorted(given.keys() - set(_OWN_FORMAT_KEYS)):
-        job.refuse(f"{key} of a type")
-
-    def renamed(role: str, names: Mapping[str, str]) -> str:
-        text = given.get(f"{role}_format") or f"{{{role}}}"
-        return re.sub(
-            r"\{\{|\{([^{}]+)\}", lambda it: f"{{{names[it[1]]}}}" if it[1] in names else it[0], text
-        )
-
-    answer = columns[sides[0]]
-    answers = [renamed(it, {it: answer, columns[it]: answer}) for it in sides]
-    if answers[0] != answers[-1]:
-        job.refuse(
-            "chosen_format and rejected_format", "Both answers are written alike here. Give them one format."
-        )
-    template = renamed("prompt", {it: columns[it] for it in ("prompt", "system")}) + answers[0]
-    source: dict[str, object] = {"prompt_template": template, "prompt_column": columns["prompt"]}
-    source |= {f"{it}_column": columns[it] for it in ("label", *sides) if columns[it] != it}
-    if columns["system"] != "system" and f"{{{columns['system']}}}" not in template:
-        source["ignore_columns"] = [columns["system"]]
-    return source if "{system}" in template else source | {"drop_system_message": True}
-
-
-def _convert_axolotl_template(job: ConfigConversion) -> None:
-    name = job.left.get("chat_template", "")
-    if "chat_template_jinja" in job.left or name.startswith("tokenizer_default"):
-        job.drop("chat_template", "it is so already")
-    convert_template(job, "chat_template", str(job.left.get("base_model", "")))
-    roles = {role: it for role, it in job.take("special_tokens", {}).items() if role != "pad_token"}
-    if roles:
-        job.cautions.append(f"The tokenizer's own special tokens are used. They should be {roles}.")
-    else:
-        job.drop("special_tokens", "nothing is padded")
-
-
-def _convert_lora_targets(job: ConfigConversion) -> None:
-    keys = ("lora_target_linear", "lora_target_modules", "lora_target_parameters")
-    is_all, modules, tensors = map(job.take, keys)
-    names = [modules] if isinstance(modules, str) else modules or []
-    if is_all:  # It adds the two. A projection is in all-linear already, if the model has it.
-        names = ["all-linear", *(it for it in names if not it.endswith("_proj"))]
-    if targets := names + (tensors or []):
-        job.set("lora_targets", targets, *keys)
-    else:
-        job.set("lora_targets", DEFAULTS[TRL]["lora_target_modules"], *keys)
-
-
-def _convert_schedule(job: ConfigConversion) -> None:
-    if (size := job.take("batch_size")) and "gradient_accumulation_steps" not in job.left:
-        job.set("gradient_accumulation_steps", size // job.left["micro_batch_size"], "batch_size")
-    if (sp_size := job.take("context_parallel_size", 1)) > 1:
-        _convert_context_parallel(job, sp_size)
-    if share := job.take("cosine_min_lr_ratio"):
-        job.take("lr_scheduler")
-        job.set("lr_scheduler_type", "cosine_with_min_lr", "cosine_min_lr_ratio")
-        job.set("lr_scheduler_kwargs", {"min_lr_rate": share}, "cosine_min_lr_ratio")
-    for key, flag in (("evals_per_epoch", "eval_steps"), ("saves_per_epoch", "save_steps")):
-        times = job.left.get(key, 0) * float(job.left["num_epochs"])
-        if job.left.get(key, 0) <= 1 or times <= 1 or flag in job.left:
-            job.drop(key, "once an epoch is the default")
-        elif flag == "eval_steps" and not (job.flags.get("eval_fraction") or "eval_dataset" in job.flags):
-            job.drop(key, "nothing is held out")
-        else:
-            job.take(key)
-            job.set(flag, 1 / times, key)
-    if job.left.get("early_stopping_patience"):
-        job.set("load_best_model_at_end", True, "early_stopping_patience")
-
-
-def _convert_context_parallel(job: ConfigConversion, sp_size: int) -> None:
-    """There, ranks that share a row count as one. Here, every rank counts."""
-    for key in ("gradient_accumulation_steps", "micro_batch_size"):
-        if job.left.get(key, 1) % sp_size == 0:
-            job.set(
-                CANONICAL_FLAG_NAMES.get(key) or CONVERTED_NAMES[key],
-                job.take(key) // sp_size,
-                key,
-                "context_parallel_size",
-            )
-            return
-    job.refuse("context_parallel_size", "Remove it, and give --global_batch_size, which counts no ranks.")
-
-
-def _convert_plugins_and_trackers(job: ConfigConversion) -> None:
-    for plugin in job.left.get("plugins", []):
-        if plugin.rpartition(".")[2].removesuffix("Plugin") not in NEEDLESS_PLUGINS:
-            job.refuse(f"the plugin {plugin}")
-    job.drop("plugins", "those that only save time or log aren't needed")
-    switches = {
-        "wandb": job.take("use_wandb", "wandb_project" in job.left),
-        "tensorboard": job.take("use_tensorboard"),
-    }
-    if trackers := [name for name, is_on in switches.items() if is_on]:
-        job.set("report_to", trackers, "use_wandb", "wandb_project", "use_tensorboard")
-
-
-def convert_llama_factory(job: ConfigConversion) -> None:
-    stage = job.take("stage", "sft")
-    if stage == "dpo" and "pref_loss" in job.left:
-        job.set("loss_type", job.take("pref_loss"), "pref_loss")
-    convert_objective(job, "stage", "sft" if stage == "pt" else stage)
-    _convert_dataset_info(job, is_text=stage == "pt")
-    convert_held_out_share(job, "val_size")
-    if stage == "pt":
-        job.left.setdefault("packing", True)
-        job.drop("template", "plain text takes no template")
-    else:
-        job.set("overlong", "truncate")
-    _convert_initial_adapter(
-        job, has_reference=stage in ("dpo", "kto") and job.given.get("pref_loss") not in ("orpo", "simpo")
-    )
-    if job.take("enable_thinking") is False:
-        job.set("chat_template_kwargs", {"enable_thinking": False}, "enable_thinking")
-    convert_template(job, "template", str(job.left.get("model_name_or_path", "")))
-    if job.take("train_on_prompt"):
-        job.set("completion_only", False, "train_on_prompt")
-    if job.left.get("lora_target") == "all":
-        job.left["lora_target"] = "all-linear"
-    if job.take("freeze_vision_tower") is False:
-        job.set("train_vision", True, "freeze_vision_tower")
-
-
-def _convert_initial_adapter(job: ConfigConversion, *, has_reference: bool) -> None:
-    """The adapter that the run starts from. Here that is also the reference; there, only if the config says so."""
-    adapters = split_comma_list(job.left.get("adapter_name_or_path"))
-    if len(adapters) > 1:
-        job.refuse("several adapters", "Merge all but the last into the base, and name only that one.")
-    if job.left.get("create_new_adapter") and adapters:
-        job.refuse("create_new_adapter", "Merge the adapter, and name the merged model as the base instead.")
-    job.drop("create_new_adapter", "a run goes on with the adapter that it starts from")
-    base = job.left.get("model_name_or_path", "")
-    theirs = [job.left.get("ref_model", base), *split_comma_list(job.left.get("ref_model_adapters"))]
-    if has_reference and list(map(Path, theirs)) != list(map(Path, [base, *adapters])):
-        job.refuse(
-            f"the reference {' with '.join(theirs)}",
-            "Here it is always the model that the run starts from, with its adapter. To accept that, name those"
-            " as ref_model and ref_model_adapters.",
-        )
-    for key in ("ref_model", "ref_model_adapters"):
-        job.drop(key, "the reference is the model that the run starts from")
-
-
-def _may_have_system_prompt(path: Path) -> bool:
-    """True also of data that is not at hand."""
-    has_rows = False
-    for row in local_rows(path):
-        has_rows = True
-        openings = (
-            cell[0] for cell in row.values() if isinstance(cell, list) and cell and is_message(cell[0])
-        )
-        if any("system" in (it.get("role"), it.get("from")) for it in openings):
-            return True
-    return not has_rows
-
-
-def _convert_dataset_info(job: ConfigConversion, *, is_text: bool) -> None:
-    given, limit = job.take("dataset_dir", "data"), job.take("max_samples")
-    lists = {key: split_comma_list(job.take(key)) for key in ("dataset", "eval_dataset") if key in job.left}
-    # It starts from the working folder, which for its examples is the top of its clone.
-    places = [Path(given), *(it / given for it in job.path.absolute().parents)]
-    folder = next((it for it in places if (it / _DATASET_INFO_FILE).is_file()), None)
-    if folder is None:
-        job.refuse(
-            "dataset_dir", f"There is no {given}/{_DATASET_INFO_FILE}. Run convert where LLaMA-Factory ran."
-        )
-        return
-    try:
-        index = load_json((folder / _DATASET_INFO_FILE).read_bytes())
-    except DuplicateKeyError as twice:
-        job.refuse(str(folder / _DATASET_INFO_FILE), f"In it, {twice}. Keep the one that you mean.")
-        return
-    media = job.take("media_dir", str(folder))
-    for key, names in lists.items():
-        for name in (it for it in names if it not in index):
-            job.refuse(f"{key} {name}", f"{folder / _DATASET_INFO_FILE} has no such entry.")
-        sources = [
-            _convert_dataset_info_entry(job, it, dict(index[it]), folder, media, is_text)
-            for it in names
-            if it in index
-        ]
-        job.set(key, [it | {"limit": limit} if limit else it for it in sources], key, "max_samples")
-
-
-def _convert_dataset_info_entry(
-    job: ConfigConversion, name: str, entry: dict[str, Any], folder: Path, media: str, is_text: bool
-) -> dict[str, object]:
-    hub, file = entry.pop("hf_hub_url", None), entry.pop("file_name", None)
-    if not (hub or file):
-        job.refuse(f"dataset {name}", "It is neither a file nor on Hugging Face's hub. Download it.")
-    source: dict[str, object] = {"path": hub or str(folder / (file or name))}
-    source |= {own: entry.pop(key) for key, own in (("subset", "name"), ("split", "split")) if key in entry}
-    names = {key: it for key, it in (entry.pop("columns", {}) | entry.pop("tags", {})).items() if it}
-    is_alpaca = entry.pop("formatting", "alpaca") == "alpaca"
-    if "images" in names and not hub:
-        source["image_folder"] = media
-    if is_text:
-        source["dataset_text_field"] = names.pop("prompt", "instruction")
-        if column := names.pop("query", None):
-            job.refuse(f"query of {name}", f"Put the text of {column} at the end of the prompt's column.")
-    else:
-        for key, (flag, usual) in _DATASET_INFO_COLUMN_FLAGS.items():
-            if (column := names.pop(key, usual)) != usual:
-                source[flag] = column
-        if is_alpaca:
-            source |= {"prompt_template": "chat", "input_separator": "\\n"}
-        source["ignore_columns"] = [it for it in _OPTIONAL_COLUMNS if it not in names]
-    if job.left.get("default_system") and "system" in names:
-        job.refuse(
-            f"default_system, as {name} has its own", "Write it into the rows that have none, and remove it."
-        )
-    elif (
-        job.left.get("default_system")
-        and not is_alpaca
-        and _may_have_system_prompt(Path(str(source["path"])))
-    ):
-        job.refuse(
-            f"default_system, as {name} may have its own",
-            "Write it into the rows that have none, and remove it. If none has one, give it as system_prompt.",
-        )
-    if "query" in names and source.keys() & {"prompt_column", "completion_column"}:
-        job.refuse(f"query of {name}", "Call the columns instruction, input and output.")
-    for key, column in names.items():
-        if column not in _KNOWN_NAMES.get(key, ()):
-            job.refuse(f"{key} {column} of {name}", REWRITE_DATA)
-    for key in sorted(entry.keys() - {"ranking", *_OTHER_HUBS}):
-        job.refuse(f"{key} of {name}")
-    return source
+# The template here that writes a conversation without tools as theirs does.
+SAME_TEMPLATES = {
+    AXOLOTL: {
+        "aya": "cohere",
+        "chatml": "chatml",
+        "cohere": "cohere",
+        "gemma": "gemma",
+        "gemma3": "gemma3",
+        "llama3": "llama3",
+        "mistral_v1": "mistral",
+        "qwen2_vl": "qwen2_5_vl",
+        "qwen_25": "qwen2_5",
+    },
+    LLAMA_FACTORY: {"chatml": "chatml", "llama3": "llama3", "qwen": "qwen2_5", "qwen3_nothink": "chatml"},
+}
+# Any other template is taken for the model's own if the model's name has the template's, or one of these.
+_TEMPLATE_FAMILIES = {
+    "deepseek3": "deepseekv3",
+    "gemma4_unified": "gemma4",
+    "llama3_2_vision": "llama32",
+    "mllama": "llama32",
+    "phi_35": "phi35",
+    "qwen3_5": "qwen3",
+}
 
 
 def convert_config_file(path: Path, objective: str | None = None) -> ConfigConversion:
+    """Translate a config file into our flags. Only TRL's need `objective`, since they don't name one."""
     given = _read_foreign_config(path)
     trainer = detect_config_trainer(given) or (TRL if "model_name_or_path" in given else None)
     if trainer is None:
@@ -484,16 +93,16 @@ def convert_config_file(path: Path, objective: str | None = None) -> ConfigConve
         raise InputError(f"A config of {trainer} says itself what is trained.", "Remove --objective.")
     job = ConfigConversion(path, trainer, given)
     try:
-        settle_switches(job)
+        job.remaining = _parse_quoted_booleans(job, "", job.remaining)
         if trainer == AXOLOTL:
-            convert_axolotl(job)
+            _convert_axolotl(job)
         elif trainer == LLAMA_FACTORY:
-            convert_llama_factory(job)
+            _convert_llama_factory(job)
         else:
-            convert_trl(job, objective)
-        convert_method(job)
-        convert_dtype(job)
-        convert_rest(job)
+            _convert_trl(job, objective)
+        _convert_lora_and_quantization(job)
+        _convert_dtype(job)
+        _convert_remaining_keys(job)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(
             f"{path} has a value that {trainer} doesn't take ({type(error).__name__}: {error}).",
@@ -501,6 +110,37 @@ def convert_config_file(path: Path, objective: str | None = None) -> ConfigConve
         ) from None
     _validate_conversion(job)
     return job
+
+
+def format_converted_config(job: ConfigConversion) -> str:
+    """The converted config as YAML, with a comment on the fate of each key."""
+    command = job.flags.get("objective", "sft")
+    lines = [
+        _yaml_comment(f"Converted from {job.path.name}, a config of {job.trainer}."),
+        _yaml_comment(f"Run it with: qlora-dist {command} --config THIS_FILE"),
+        *(_yaml_comment(f"UNSUPPORTED {it}") for it in job.unsupported),
+        *(_yaml_comment(f"Check: {it}") for it in job.cautions),
+        "",
+    ]
+    for flag in (it for it in FLAG_FIELDS if it in job.flags):
+        own = yaml.safe_dump({flag: job.flags[flag]}, allow_unicode=True, sort_keys=False, width=10**6)
+        own, origin = own.removesuffix("\n"), job.origins.get(flag)
+        if origin and "\n" not in own:
+            lines.append(f"{own}  {_yaml_comment(origin)}")
+        else:
+            lines += [_yaml_comment(origin), own] if origin else [own]
+    lines.append("")
+    lines += [
+        _yaml_comment(f"Needless, as {reason}: {', '.join(keys)}")
+        for reason, keys in job.needless.items()
+        if keys
+    ]
+    return "\n".join(lines).rstrip("\n") + "\n"
+
+
+def _yaml_comment(text: str) -> str:
+    """A comment of one line: a line break in a user's key must not start a line of YAML."""
+    return "# " + "".join(it if it.isprintable() else " " for it in text)
 
 
 def _read_foreign_config(path: Path) -> dict[str, object]:
@@ -517,14 +157,363 @@ def _read_foreign_config(path: Path) -> dict[str, object]:
     return {str(key): value for key, value in given.items()}
 
 
+def _parse_quoted_booleans(job: ConfigConversion, key: str, value: Any) -> Any:
+    """Give each boolean in quotes, at any depth, the value that its trainer reads; or refuse it."""
+    if isinstance(value, dict):
+        return {name: _parse_quoted_booleans(job, str(name), item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_parse_quoted_booleans(job, "", item) for item in value]
+    if not (isinstance(value, str) and _is_boolean_key(key)) or (key, value) == ("bf16", "auto"):
+        return value
+    meant = _BOOLEAN_WORDS.get(value.strip().lower())
+    if meant is None and key in _FALSE_OR_NAME_KEYS:
+        return value
+    if meant is None:
+        job.refuse(f"{key} {value!r}", "Write true or false.")
+    elif not meant and job.trainer == LLAMA_FACTORY:
+        job.refuse(
+            f"{key} {value!r}",
+            f"In quotes it is text, which {LLAMA_FACTORY} takes for true. Write true or false, without them.",
+        )
+    return bool(meant)
+
+
+def _is_boolean_key(key: str) -> bool:
+    field = FLAG_FIELDS.get(_flag_for_key(key) or "")
+    if key in _BOOLEAN_KEYS or (field and field.type in (bool, bool | None)):
+        return True
+    return any(isinstance(it, bool) for it in find_key_rule(key).no_op_values)
+
+
+def _flag_for_key(key: str) -> str | None:
+    return CANONICAL_FLAG_NAMES.get(key) or find_key_rule(key).flag
+
+
+def _convert_axolotl(job: ConfigConversion) -> None:
+    _convert_objective(job, "rl", job.pop_key("rl") or "sft")
+    convert_axolotl_datasets(job)
+    _convert_eval_fraction(job, "val_set_size")
+    if job.pop_key("train_on_inputs"):
+        job.set_flag("completion_only", False, "train_on_inputs")
+    _convert_axolotl_template(job)
+    if "adapter" in job.remaining and "lora_model_dir" not in job.remaining:
+        _convert_lora_targets(job)
+    elif "adapter" in job.remaining:
+        job.drop_keys("lora_target_linear", why="the adapter that the run starts from has its own")
+    job.remaining |= job.pop_key("bnb_config_kwargs", {})
+    if job.remaining.get("model_quantization_config") == "Mxfp4Config":
+        job.drop_keys(
+            "model_quantization_config",
+            "model_quantization_config_kwargs",
+            why="a base that ships in MXFP4 is read as it is",
+        )
+    _convert_schedule(job)
+    _convert_plugins_and_trackers(job)
+    if "objective" in job.flags:
+        job.drop_keys("sample_packing", why="pairs are counted, and packed anyway")
+
+
+def _convert_axolotl_template(job: ConfigConversion) -> None:
+    name = job.remaining.get("chat_template", "")
+    if "chat_template_jinja" in job.remaining or name.startswith("tokenizer_default"):
+        job.drop_keys("chat_template", why="it is so already")
+    _convert_chat_template(job, "chat_template", str(job.remaining.get("base_model", "")))
+    roles = {role: it for role, it in job.pop_key("special_tokens", {}).items() if role != "pad_token"}
+    if roles:
+        job.cautions.append(f"The tokenizer's own special tokens are used. They should be {roles}.")
+    else:
+        job.drop_keys("special_tokens", why="nothing is padded")
+
+
+def _convert_lora_targets(job: ConfigConversion) -> None:
+    keys = ("lora_target_linear", "lora_target_modules", "lora_target_parameters")
+    is_all, modules, tensors = map(job.pop_key, keys)
+    names = [modules] if isinstance(modules, str) else modules or []
+    if is_all:  # It adds the two. A projection is in all-linear already, if the model has it.
+        names = ["all-linear", *(it for it in names if not it.endswith("_proj"))]
+    if targets := names + (tensors or []):
+        job.set_flag("lora_targets", targets, *keys)
+    else:
+        job.set_flag("lora_targets", TRAINER_DEFAULTS[TRL]["lora_target_modules"], *keys)
+
+
+def _convert_schedule(job: ConfigConversion) -> None:
+    if (size := job.pop_key("batch_size")) and "gradient_accumulation_steps" not in job.remaining:
+        job.set_flag("gradient_accumulation_steps", size // job.remaining["micro_batch_size"], "batch_size")
+    if (sp_size := job.pop_key("context_parallel_size", 1)) > 1:
+        _convert_context_parallel(job, sp_size)
+    if share := job.pop_key("cosine_min_lr_ratio"):
+        job.pop_key("lr_scheduler")
+        job.set_flag("lr_scheduler_type", "cosine_with_min_lr", "cosine_min_lr_ratio")
+        job.set_flag("lr_scheduler_kwargs", {"min_lr_rate": share}, "cosine_min_lr_ratio")
+    for key, flag in (("evals_per_epoch", "eval_steps"), ("saves_per_epoch", "save_steps")):
+        times = job.remaining.get(key, 0) * float(job.remaining["num_epochs"])
+        if job.remaining.get(key, 0) <= 1 or times <= 1 or flag in job.remaining:
+            job.drop_keys(key, why="once an epoch is the default")
+        elif flag == "eval_steps" and not (job.flags.get("eval_fraction") or "eval_dataset" in job.flags):
+            job.drop_keys(key, why="nothing is held out")
+        else:
+            job.pop_key(key)
+            job.set_flag(flag, 1 / times, key)
+    if job.remaining.get("early_stopping_patience"):
+        job.set_flag("load_best_model_at_end", True, "early_stopping_patience")
+
+
+def _convert_context_parallel(job: ConfigConversion, sp_size: int) -> None:
+    """Keep the update's size. There, a sequence-parallel group counts as one rank; here every rank counts."""
+    for key in ("gradient_accumulation_steps", "micro_batch_size"):
+        if job.remaining.get(key, 1) % sp_size == 0:
+            flag = _flag_for_key(key) or key
+            job.set_flag(flag, job.pop_key(key) // sp_size, key, "context_parallel_size")
+            return
+    job.refuse("context_parallel_size", "Remove it, and give --global_batch_size, which counts no ranks.")
+
+
+def _convert_plugins_and_trackers(job: ConfigConversion) -> None:
+    for plugin in job.remaining.get("plugins", []):
+        if plugin.rpartition(".")[2].removesuffix("Plugin") not in _NEEDLESS_PLUGINS:
+            job.refuse(f"the plugin {plugin}")
+    job.drop_keys("plugins", why="those that only save time or log aren't needed")
+    switches = {
+        "wandb": job.pop_key("use_wandb", "wandb_project" in job.remaining),
+        "tensorboard": job.pop_key("use_tensorboard"),
+    }
+    if trackers := [name for name, is_on in switches.items() if is_on]:
+        job.set_flag("report_to", trackers, "use_wandb", "wandb_project", "use_tensorboard")
+
+
+def _convert_llama_factory(job: ConfigConversion) -> None:
+    stage = job.pop_key("stage", "sft")
+    if stage == "dpo" and "pref_loss" in job.remaining:
+        job.set_flag("loss_type", job.pop_key("pref_loss"), "pref_loss")
+    _convert_objective(job, "stage", "sft" if stage == "pt" else stage)
+    convert_llama_factory_datasets(job, is_text=stage == "pt")
+    _convert_eval_fraction(job, "val_size")
+    if stage == "pt":
+        job.remaining.setdefault("packing", True)
+        job.drop_keys("template", why="plain text takes no template")
+    else:
+        job.set_flag("overlong", "truncate")
+    _convert_initial_adapter(
+        job, has_reference=stage in ("dpo", "kto") and job.given.get("pref_loss") not in ("orpo", "simpo")
+    )
+    if job.pop_key("enable_thinking") is False:
+        job.set_flag("chat_template_kwargs", {"enable_thinking": False}, "enable_thinking")
+    _convert_chat_template(job, "template", str(job.remaining.get("model_name_or_path", "")))
+    if job.pop_key("train_on_prompt"):
+        job.set_flag("completion_only", False, "train_on_prompt")
+    if job.remaining.get("lora_target") == "all":
+        job.remaining["lora_target"] = "all-linear"
+    if job.pop_key("freeze_vision_tower") is False:
+        job.set_flag("train_vision", True, "freeze_vision_tower")
+
+
+def _convert_initial_adapter(job: ConfigConversion, *, has_reference: bool) -> None:
+    """Check the adapter that the run starts from. Here it is also the reference; there, only if the config says so."""
+    adapters = split_comma_list(job.remaining.get("adapter_name_or_path"))
+    if len(adapters) > 1:
+        job.refuse("several adapters", "Merge all but the last into the base, and name only that one.")
+    if job.remaining.get("create_new_adapter") and adapters:
+        job.refuse("create_new_adapter", "Merge the adapter, and name the merged model as the base instead.")
+    job.drop_keys("create_new_adapter", why="a run goes on with the adapter that it starts from")
+    base = job.remaining.get("model_name_or_path", "")
+    theirs = [
+        job.remaining.get("ref_model", base),
+        *split_comma_list(job.remaining.get("ref_model_adapters")),
+    ]
+    if has_reference and list(map(Path, theirs)) != list(map(Path, [base, *adapters])):
+        job.refuse(
+            f"the reference {' with '.join(theirs)}",
+            "Here it is always the model that the run starts from, with its adapter. To accept that, name those"
+            " as ref_model and ref_model_adapters.",
+        )
+    job.drop_keys(
+        "ref_model", "ref_model_adapters", why="the reference is the model that the run starts from"
+    )
+
+
+def _convert_trl(job: ConfigConversion, objective: str | None) -> None:
+    """Translate the keys of TRL's command line. Its file doesn't say which command it is for."""
+    if job.remaining.get("loss_type") in ("nll", "chunked_nll"):
+        job.drop_keys("loss_type", why="it is so already")
+    sources = convert_trl_datasets(job)
+    _convert_eval_fraction(job, "test_split_size")
+    row = next(read_local_rows(Path(sources[0]["path"])), {}) if sources else {}
+    objective = objective or _guess_objective(job, row)
+    _convert_objective(job, "loss_type", objective)
+    job.remaining.setdefault("learning_rate", _TRL_LEARNING_RATES[objective])
+    job.set_flag("overlong", "truncate")
+    if isinstance(row.get("prompt"), str) and isinstance(row.get("completion", row.get("chosen")), str):
+        job.set_flag("prompt_template", "raw")
+    if objective == "sft":
+        _convert_loss_masking(job, set(row))
+    elif job.remaining.get("disable_dropout", True):
+        job.drop_keys("lora_dropout", why="TRL turns dropout off for preferences")
+    if job.remaining.get("use_peft") and (tensors := job.pop_key("lora_target_parameters")):
+        modules = job.pop_key("lora_target_modules")
+        names = [modules] if isinstance(modules, str) else modules
+        job.set_flag("lora_targets", names + tensors, "lora_target_modules", "lora_target_parameters")
+
+
+def _guess_objective(job: ConfigConversion, row: dict[str, object]) -> str:
+    """Guess a TRL config's objective from its keys, and from the data's first row if that is at hand."""
+    if row.keys() >= {"completion", "label"}:
+        return "kto"
+    if (
+        job.remaining.keys() & {"desirable_weight", "undesirable_weight"}
+        or job.remaining.get("loss_type") == "kto"
+    ):
+        return "kto"
+    if job.remaining.keys() & {"beta", "loss_type"} or "rejected" in row:
+        return "dpo"
+    if not row:
+        job.cautions.append("It was taken for a config of sft. If it isn't, convert it with --objective.")
+    return "sft"
+
+
+def _convert_loss_masking(job: ConfigConversion, columns: set[str]) -> None:
+    """Set completion_only. By default TRL learns a conversation whole, and of a prompt and a completion the latter."""
+    keys = ("assistant_only_loss", "completion_only_loss")
+    assistant_only, completion_only = map(job.pop_key, keys)
+    if assistant_only or completion_only is not None:
+        job.set_flag("completion_only", bool(assistant_only or completion_only), *keys)
+        return
+    if not columns:
+        job.cautions.append(
+            "completion_only: false is what TRL does with messages and text. If the rows have prompt and"
+            " completion, it learns only the completion: remove that line."
+        )
+    job.set_flag("completion_only", {"prompt", "completion"} <= columns, *keys)
+
+
+def _convert_objective(job: ConfigConversion, key: str, name: str) -> None:
+    """Set the objective from `name`, which is an objective or one of dpo's losses."""
+    if name in ("ipo", "orpo", "simpo"):
+        job.set_flag("loss_type", name, key)
+        name = "dpo"
+    if name not in ("sft", "dpo", "kto"):
+        job.refuse(f"{key} {name}", "There are sft, dpo with its losses, and kto.")
+    elif name != "sft":
+        job.set_flag("objective", name, key)
+    for share in ("pref_ftx", "rpo_alpha"):
+        if weight := job.pop_key(share):
+            job.set_flag("loss_type", [job.flags.pop("loss_type", "sigmoid"), "sft"], share)
+            job.set_flag("loss_weights", [1, weight], share)
+
+
+def _convert_chat_template(job: ConfigConversion, key: str, model: str) -> None:
+    """Translate the name of a chat template that is built into the other trainer."""
+    if (name := job.pop_key(key)) is None:
+        return
+    if same := SAME_TEMPLATES[job.trainer].get(name):
+        job.set_flag("chat_template", same, key)
+    elif _alphanumeric_only(
+        _TEMPLATE_FAMILIES.get(name, name).removesuffix("_nothink")
+    ) in _alphanumeric_only(model):
+        job.cautions.append(
+            f"The model's own chat template stands for {job.trainer}'s {name}, and may differ in its default"
+            " system prompt or its spaces. `qlora-dist inspect` shows the text."
+        )
+    else:
+        job.refuse(
+            f"{key} {name}", "Give that template's Jinja file as chat_template, or use the model's own."
+        )
+
+
+def _alphanumeric_only(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def _convert_eval_fraction(job: ConfigConversion, key: str) -> None:
+    """Set eval_fraction, also to 0: by default they hold nothing out, and we would take a source's test split."""
+    size = job.pop_key(key, 0)
+    if float(size) >= 1:
+        job.refuse(f"{key} {size}", "Give a share of the rows, not a count.")
+    elif "eval_dataset" not in job.flags:
+        job.set_flag("eval_fraction", float(size), key)
+
+
+def _convert_lora_and_quantization(job: ConfigConversion) -> None:
+    """Translate whether there is an adapter, and how the base is stored."""
+    # A second key of this kind remains, and is refused later.
+    kind_key = next((key for key in ADAPTER_KIND_KEYS if key in job.remaining), "finetuning_type")
+    method = {kind_key: job.pop_key(kind_key, "full")}
+    method |= {key: job.pop_key(key) for key in QUANTIZATION_KEYS if key in job.remaining}
+    flags = translate_method_keys(method)
+    if flags is None:
+        asked = ", ".join(f"{key} {value}" for key, value in method.items() if key in job.given)
+        job.refuse(asked, "There is LoRA on 4, 8 or 16 bits, or a full fine-tune.")
+        return
+    if "lora_r" in flags:
+        idle = [key for key in job.remaining if key.startswith(("lora_", "peft_"))]
+        job.drop_keys(*idle, why="there is no adapter")
+        job.set_flag("lora_r", 0, *ADAPTER_KIND_KEYS)
+    elif job.remaining.keys() & {"adapter_name_or_path", "lora_model_dir"}:
+        idle = [key for key in job.remaining if _flag_for_key(key) in _ADAPTER_FLAGS]
+        job.drop_keys(*idle, why="the adapter that the run starts from has its own")
+    job.set_flag("quantization", flags["quantization"], *ADAPTER_KIND_KEYS, *QUANTIZATION_KEYS)
+    nested = [job.pop_key(key) for key in _DOUBLE_QUANTIZATION_KEYS if key in job.remaining]
+    if flags["quantization"] not in ("none", "int8") and not all(nested or [job.trainer != TRL]):
+        job.cautions.append("The 4-bit scales are always quantised too, which rounds the base a little more.")
+
+
+def _convert_dtype(job: ConfigConversion) -> None:
+    keys = ("bf16", "bfloat16", "fp16", "float16")
+    bf16, bfloat16, fp16, float16 = map(job.pop_key, keys)
+    job.drop_keys("torch_dtype", "dtype", "bnb_4bit_compute_dtype", why="dtype is the one compute dtype")
+    if fp16 or float16:
+        job.set_flag("dtype", "float16", *keys)
+    else:
+        job.set_flag(
+            "dtype", "auto" if bf16 == "auto" else "bfloat16" if bf16 or bfloat16 else "float32", *keys
+        )
+
+
+def _convert_remaining_keys(job: ConfigConversion) -> None:
+    """Translate whatever no other step has taken."""
+    if "constant" in (job.remaining.get("lr_scheduler"), job.remaining.get("lr_scheduler_type")):
+        job.drop_keys("warmup_ratio", "warmup_steps", why="a constant schedule has no warm-up")
+    if "warmup_ratio" in job.remaining:
+        has_steps = float(str(job.given.get("warmup_steps", 0)))
+        job.drop_keys("warmup_ratio" if has_steps else "warmup_steps", why="another key overrides it")
+    if not job.flags.get("eval_fraction") and "eval_dataset" not in job.flags:
+        job.drop_keys("eval_steps", "eval_strategy", "evaluation_strategy", why="nothing is held out")
+    fsdp = job.remaining.get("fsdp_config")
+    if isinstance(fsdp, dict) and (fsdp.get("fsdp_offload_params") or fsdp.get("offload_params")):
+        job.pop_key("fsdp_config")
+        job.set_flag("offload", True, "fsdp_config")
+    for key in list(job.remaining):
+        _convert_key_by_rule(job, key)
+    for name in split_comma_list(job.flags.get("lora_targets")):
+        if name in ("embed_tokens", "lm_head"):
+            job.refuse(f"an adapter on {name}", "Train it whole, by lora_modules_to_save, or leave it out.")
+    # These two render a conversation once, so they learn earlier answers as the template rewrites them.
+    if job.trainer != LLAMA_FACTORY and "objective" not in job.flags:
+        job.set_flag("exact_context", False)
+    if "hub_model_id" in job.flags and job.trainer == AXOLOTL:
+        job.set_flag("push_to_hub", True, "hub_model_id")
+
+
+def _convert_key_by_rule(job: ConfigConversion, key: str) -> None:
+    rule, value = find_key_rule(key), job.pop_key(key)
+    is_switched_off = value is False and rule.advice and not rule.no_op_values
+    if value in rule.no_op_values or is_switched_off:
+        job.drop_keys(key, why="it is so already")
+    elif rule.needless:
+        job.drop_keys(key, why=rule.needless)
+    elif not rule.advice and (flag := _flag_for_key(key)):
+        job.set_flag(flag, value, key)
+    else:
+        job.refuse(key, rule.advice)
+
+
 def _validate_conversion(job: ConfigConversion) -> None:
-    """A value or a combination that a run would refuse is unsupported. DeepSpeed's file is read by the run."""
+    """List as unsupported each value or combination that a run would refuse. The run reads DeepSpeed's file."""
     faults = ErrorCollector()
     flags = {name: value for name, value in job.flags.items() if name != "deepspeed"}
     values = FlagParser("sft", "", list(SETTINGS_SECTIONS.values())).read_mapping(flags, "", faults)
-    required = {"base_model": "-", "dataset": "-", "objective": values.get("objective", "sft")}
     try:
-        faults.build(Settings.from_flat, values, required)
+        build_settings(values, faults)
     except InputError as error:
         for fault in error.faults if isinstance(error, MultipleInputErrors) else [error]:
             job.refuse(fault.cause.removesuffix("."), fault.fix)

@@ -30,7 +30,7 @@ from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_
 from qlora_dist.engine.step import derive_seed
 from qlora_dist.errors import InputError
 from qlora_dist.generation import Sampler, greedy
-from qlora_dist.losses.sft import SFTObjective
+from qlora_dist.losses.base import SFTObjective
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_step
 from qlora_dist.models.source import open_model

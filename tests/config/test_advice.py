@@ -7,7 +7,7 @@ import re
 import pytest
 import yaml
 
-from qlora_dist.config import foreign_keys
+from qlora_dist.config.foreign_keys import FOREIGN_KEYS
 from qlora_dist.config.parser import parse_settings, settings_from_keywords
 from qlora_dist.config.settings import FLAG_FIELDS, check_strategy_support
 from qlora_dist.errors import InputError
@@ -67,6 +67,10 @@ def fixes(error):
         ("label_smoothing_factor: 0.0", HARMLESS),
         ("overwrite_output_dir: false", HARMLESS),
         ("flash_attention: true", HARMLESS),
+        ("use_ray: true", HARMLESS),
+        ("wandb_name: mine", "--run_name"),
+        ("mlflow_run_name: mine", "--report_to"),
+        ("adam_eps: 0.1", "--adam_epsilon? It takes the same value"),
         ("bf16: auto", "--dtype auto is the default"),
         ("loraplus_lr_ratio: 16", "may give another result"),
         ("adam_beta3: 0.9", "If it is another setting"),
@@ -88,12 +92,13 @@ def test_a_key_is_not_sent_to_a_flag_that_the_config_sets_otherwise():
     assert "Both it and lora_target_modules are --lora_targets" in fixes(error)["lora_target_parameters"]
 
 
-def test_the_tables_name_only_flags_that_exist_and_no_key_that_is_one():
+def test_the_table_names_only_flags_that_exist_and_no_key_that_is_one():
     names = {alias for field in FLAG_FIELDS.values() for alias in (field.name, *field.metadata["aliases"])}
-    advised = set(re.findall(r"--(\w+)", " ".join(foreign_keys.ADVICE.values()))) - {"no_local_rank"}
-    assert advised | set(foreign_keys.RENAMED.values()) <= names
-    keys = {*foreign_keys.RENAMED, *foreign_keys.ADVICE, *foreign_keys.ALREADY_SO, *foreign_keys.NO_EFFECT}
-    assert not keys & names
+    rules = FOREIGN_KEYS.values()
+    advised = set(re.findall(r"--(\w+)", " ".join(rule.advice or "" for rule in rules))) - {"no_local_rank"}
+    assert advised | {rule.flag for rule in rules if rule.flag} <= names
+    # `convert` leaves these two to the memory plan and to the user.
+    assert FOREIGN_KEYS.keys() & names == {"gradient_checkpointing", "torch_compile"}
 
 
 def test_all_the_faults_of_a_config_come_in_one_message_and_none_that_only_follows(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qlora_dist.losses import sft
+from qlora_dist import losses
 from qlora_dist.losses.base import ExampleGroup, Objective
 from tests import reference as plain
 from tests.ranks import train
@@ -44,7 +44,7 @@ class Ranking(Objective):
 
 
 def use_ranking():
-    sft.SFTObjective = Ranking
+    losses.SFTObjective = Ranking
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("fsdp", 2), ("zero3", 2)])

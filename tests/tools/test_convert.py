@@ -202,6 +202,8 @@ def test_every_key_is_named_and_all_that_are_unsupported_at_once(convert):
         (FACTORY | {"dataset": "rows,missing"}, "has no such entry"),
         (FACTORY | {"dataset": "films"}, "videos videos of films"),
         (FACTORY | {"dataset_dir": "elsewhere"}, "no elsewhere/dataset_info.json"),
+        (AXOLOTL | {"use_peft": False}, "use_peft: Nothing here"),
+        (FACTORY | {"finetuning_type": "freeze"}, "finetuning_type freeze: There is LoRA"),
         (FACTORY | {"stage": "ppo"}, "stage ppo"),
         (FACTORY | {"template": "vicuna"}, "template vicuna"),
         (
