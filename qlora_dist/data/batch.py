@@ -26,20 +26,22 @@ DUMMY_EXAMPLE = Example(np.zeros(2, dtype=np.int64), np.full(2, IGNORE_LABEL, dt
 
 @dataclass(frozen=True)
 class PrefixTree:
+    """A micro-batch's sequences as a tree of segments, in which a shared prefix stands once."""
+
     tokens: list[np.ndarray]
-    """Of each segment. A segment comes after its parent."""
+    """The tokens of each segment. A segment comes after its parent."""
     parents: list[int]
     leaves: list[int]
     """For each sequence, its last segment."""
 
     @classmethod
     def unshared(cls, sequences: Sequence[np.ndarray]) -> "PrefixTree":
-        """Make each sequence one segment, in the given order."""
+        """Builds a tree with one segment for each sequence, in the given order."""
         return cls(list(sequences), [NO_PARENT] * len(sequences), list(range(len(sequences))))
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray]) -> "PrefixTree":
-        """Share every prefix that is worth it."""
+        """Builds the tree that shares every prefix that is long enough to pay off."""
         order, overlaps = sort_by_prefix(sequences)
         tree = cls([], [], [0] * len(sequences))
         # Each entry: a range of `order` whose first `depth` tokens are in the tree, ending with `parent`.
@@ -60,14 +62,14 @@ class PrefixTree:
         return tree
 
     def add_segment(self, tokens: np.ndarray, parent: int) -> int:
-        """Append a segment, and return its number."""
+        """Appends a segment, and returns its number."""
         self.tokens.append(tokens)
         self.parents.append(parent)
         return len(self.tokens) - 1
 
 
 def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
-    """An order in which sequences that start alike are neighbours, and each one's overlap with the one before.
+    """Sorts sequences so that those that start alike are neighbours, and gives each one's overlap with the last.
 
     An overlap leaves both sequences at least one token of their own.
     """
@@ -99,7 +101,7 @@ def median_prefix_length(sequences: Sequence[np.ndarray]) -> int:
 
 
 def pack_best_fit(lengths: np.ndarray, max_length: int, seed: int) -> list[list[int]]:
-    """Rows of example numbers, by best fit with the longest example first. The seed breaks ties."""
+    """Packs examples into sequences of at most `max_length`, by best-fit decreasing. The seed breaks ties."""
     shuffled = np.random.default_rng(seed).permutation(len(lengths))
     order = shuffled[np.argsort(-lengths[shuffled].astype(np.int64), kind="stable")]
     rows: list[list[int]] = []
@@ -123,7 +125,7 @@ def pack_best_fit(lengths: np.ndarray, max_length: int, seed: int) -> list[list[
 
 
 class GlobalBatchSampler:
-    """Depends only on the seed, the data and the global batch size: nothing here knows of ranks."""
+    """Chooses each update's examples from the seed, the data and the global batch size. It knows no ranks."""
 
     def __init__(
         self,
@@ -137,7 +139,7 @@ class GlobalBatchSampler:
         """A group is an example and those after it for which `continues` is true. It counts as one example."""
         firsts = np.arange(len(lengths)) if continues is None else np.flatnonzero(~continues)
         self._group_bounds = np.append(firsts, len(lengths))
-        # A group's examples open alike, so the longest stands for them all in a packed row.
+        # A group's examples open alike, so the longest stands for them all in a packed sequence.
         self._rows = (
             None if pack_to is None else pack_best_fit(np.maximum.reduceat(lengths, firsts), pack_to, seed)
         )
@@ -148,7 +150,7 @@ class GlobalBatchSampler:
         self.steps_per_epoch = math.ceil(self._count / batch_size)
 
     def examples(self, step: int) -> list[int]:
-        """Those of the update that follows `step` finished ones. An epoch's last update may be smaller."""
+        """Returns the examples of the update that follows `step` finished ones. An epoch's last may be smaller."""
         epoch, position = divmod(step, self.steps_per_epoch)
         known_epoch, order = self._epoch_order
         if known_epoch != epoch:
@@ -161,6 +163,8 @@ class GlobalBatchSampler:
 
 @dataclass(frozen=True)
 class MicroBatchLimit:
+    """The most tokens and examples that one micro-batch may hold."""
+
     tokens: int
     examples: int | None = None
     """A group of examples that must stay together counts as one."""
@@ -193,8 +197,9 @@ class _MicroBatchBin:
 def split_into_micro_batches(
     groups: Sequence[Sequence[np.ndarray]], world_size: int, limit: MicroBatchLimit, *, share: bool = False
 ) -> list[list[list[int]]]:
-    """Positions in `groups`, by rank and micro-batch. A group is the token ids of examples that stay together.
+    """Splits an update into each rank's micro-batches, as positions in `groups`.
 
+    A group is the token ids of examples that stay together.
     Every rank gets as many micro-batches, some perhaps empty, and those that run together cost about the same.
     With `share`, a micro-batch computes each prefix once, so groups with the same one are kept together.
     """
@@ -229,7 +234,7 @@ def split_into_micro_batches(
 
 
 def _prefix_bundle_sizes(singles: list[_MicroBatchBin], most: int, world_size: int) -> Iterator[int]:
-    """Large bundles share the most, and small ones keep more ranks busy."""
+    """Yields the bundle sizes to try: large ones share the most, and small ones keep more ranks busy."""
     tokens = min(most, sum(load.tokens for load in singles))
     shortest = min(load.tokens for load in singles)
     yield tokens
@@ -240,7 +245,7 @@ def _prefix_bundle_sizes(singles: list[_MicroBatchBin], most: int, world_size: i
 def _bundle_by_prefix(
     neighbours: list[_MicroBatchBin], savings: list[int], limit: MicroBatchLimit
 ) -> Iterator[_MicroBatchBin]:
-    """Join neighbours that share tokens. Where they are too many, cut where about the fewest are shared."""
+    """Joins neighbours that share tokens. Where they are too many, cuts where about the fewest are shared."""
     first = 0
     while first < len(neighbours):
         growing = [neighbours[first]]
@@ -257,7 +262,7 @@ def _bundle_by_prefix(
 def _balance_micro_batches(
     loads: list[_MicroBatchBin], world_size: int, limit: MicroBatchLimit
 ) -> list[_MicroBatchBin]:
-    """The fewest rounds of micro-batches that hold `loads`, the fullest first."""
+    """Spreads `loads` over the fewest rounds of micro-batches, the fullest first."""
     loads = sorted(loads, key=lambda load: -load.tokens)
     by_tokens = sum(load.tokens for load in loads) / max(limit.tokens, loads[0].tokens)
     by_count = sum(len(load.groups) for load in loads) / (limit.examples or math.inf)
@@ -270,7 +275,7 @@ def _balance_micro_batches(
 def _fill_lightest_bins(
     loads: list[_MicroBatchBin], count: int, limit: MicroBatchLimit
 ) -> list[_MicroBatchBin] | None:
-    """Put each load into the lightest of `count` bins that has room for it."""
+    """Puts each load into the lightest of `count` bins that has room for it."""
     bins = [_MicroBatchBin()] * count
     lightest = [(0, index) for index in range(count)]
     for load in loads:
@@ -290,6 +295,8 @@ def _fill_lightest_bins(
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """A micro-batch as one packed sequence, with the positions whose log-probabilities are needed."""
+
     input_ids: Tensor
     """[1, tokens]"""
     position_ids: Tensor
@@ -302,7 +309,7 @@ class PackedBatch:
     targets: Tensor
     """[supervised]"""
     own: Tensor | None
-    """If given, those three are only a span's, and this says which of the row's `pairs` they are."""
+    """If given, those three are only a span's, and this says which of the sequence's `pairs` they are."""
     pairs: int
     repeats: Tensor | None
     """[supervised]: if given, `predict_from` and `targets` have each pair only once, and this says which is whose."""
@@ -312,6 +319,8 @@ class PackedBatch:
 
 @dataclass(frozen=True)
 class PaddedBatch:
+    """A micro-batch as a padded tensor with a row for each example."""
+
     input_ids: Tensor
     """[examples, longest], padded on the right"""
     attention_mask: Tensor
@@ -323,7 +332,7 @@ class PaddedBatch:
 
 
 def flatten_prefix_tree(tree: PrefixTree, device: torch.device) -> tuple[Segments, np.ndarray]:
-    """The tree's segments end to end, and each token's position in its own sequence."""
+    """Returns the tree's segments end to end, and each token's position in its own sequence."""
     segments = Segments([len(tokens) for tokens in tree.tokens], tree.parents, device)
     ends = zip(segments.lengths, segments.key_lengths, strict=True)
     return segments, np.concatenate([np.arange(stop - length, stop) for length, stop in ends])
@@ -336,9 +345,9 @@ def collate_packed(
     share: bool,
     local_span: Callable[[int], slice] | None = None,
 ) -> PackedBatch:
-    """Lay the examples end to end. With `share`, the tokens that several start with stand once.
+    """Packs the examples into one sequence. With `share`, a prefix that several have stands once.
 
-    Given the row's length, `local_span` says for which positions this rank computes the head.
+    Given the sequence's length, `local_span` says for which positions this rank computes the head.
     """
     sequences = [example.input_ids for example in examples]
     tree = PrefixTree.of(sequences) if share else PrefixTree.unshared(sequences)
@@ -374,7 +383,7 @@ def collate_packed(
 
 
 def collate_padded(examples: Sequence[Example], device: torch.device) -> PaddedBatch:
-    """Give each example a row as long as the longest."""
+    """Pads the examples on the right to the length of the longest."""
     shape = (len(examples), max(len(example.input_ids) for example in examples))
     input_ids, mask, next_labels = (np.full(shape, fill, dtype=np.int64) for fill in (0, 0, IGNORE_LABEL))
     for row, example in enumerate(examples):

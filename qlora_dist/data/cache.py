@@ -1,4 +1,4 @@
-"""The cache of tokenised examples: entries named by a hash of their inputs, and memory-mapped."""
+"""The cache of tokenised examples and their images' sizes: memory-mapped entries, named by a hash of their inputs."""
 
 import hashlib
 import json
@@ -134,7 +134,7 @@ def _damaged_files(entry: Path) -> list[str]:
 
 
 def _checksum_manifest(key: str, digests: dict[str, str]) -> dict[str, object]:
-    """The seal shows a change to the list itself, and files that were made for another key."""
+    """Builds an entry's list of checksums. Its seal shows a changed list, or files made for another key."""
     return {"files": digests, "seal": xxhash.xxh3_128_hexdigest(json.dumps([key, digests]).encode())}
 
 
@@ -170,11 +170,15 @@ def _build_cache_atomically(entry: Path, build: Callable[[Path], None]) -> None:
 
 
 class Example(NamedTuple):
+    """One training example's token ids and labels."""
+
     input_ids: np.ndarray  # an image's negative key stands for each of its placeholders
     labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised
 
 
 class TokenizedDataset:
+    """The train or the eval split of a cache entry, memory-mapped."""
+
     def __init__(self, folder: Path, part: str) -> None:
         index = np.load(folder / f"{part}.npy", mmap_mode="r")
         self._ids = np.memmap(folder / IDS_FILE, np.uint32, "r")
@@ -191,7 +195,7 @@ class TokenizedDataset:
 
     @property
     def has_pairs(self) -> bool:
-        """Then each chosen example is followed by its rejected one."""
+        """Whether each chosen example is followed by its rejected one."""
         return bool((self.continues & self.is_bad).any())
 
     def __len__(self) -> int:
@@ -204,11 +208,12 @@ class TokenizedDataset:
 
 
 def dataset_fingerprint(index: np.ndarray) -> str:
+    """Hashes the tokens and loss masks of a split's examples, in order."""
     return hashlib.sha256(index["digest"].astype("<u8").tobytes()).hexdigest()[:32]
 
 
 class ImageStore(Mapping[int, ImageInfo]):
-    """By key, memory-mapped."""
+    """Memory-mapped index from an image's key to its path and sizes. It holds no pixels."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -243,7 +248,7 @@ class ImageStore(Mapping[int, ImageInfo]):
         )
 
     def paths(self, ids: np.ndarray) -> list[Path]:
-        """Of the images that `ids` have, in order, and as often as each is shown."""
+        """Returns the paths of the images in `ids`, in order, and as often as each is shown."""
         keys = ids[ids < 0]
         paths = []
         while len(keys):
@@ -263,11 +268,11 @@ class ImageStore(Mapping[int, ImageInfo]):
         return covered
 
     def thumbnail_urls(self, ids: Sequence[int]) -> list[str]:
-        """Data URLs of the images that `ids` have."""
+        """Returns a thumbnail's data URL for each image in `ids`."""
         return [shown for key in image_keys_in(ids) if (shown := thumbnail_data_url(self[key].path, key))]
 
     def restore_image_keys(self, stored: np.ndarray) -> np.ndarray:
-        """Stored ids as an example's."""
+        """Converts stored ids to an example's, with the image's key at each placeholder."""
         ids = np.array(stored, np.int64)
         if len(self.table):
             is_image = ids >= FIRST_STORED_IMAGE_ID
@@ -276,14 +281,14 @@ class ImageStore(Mapping[int, ImageInfo]):
 
 
 class ImageStoreWriter:
-    """Appends to an entry's files, so that nothing grows in memory."""
+    """Writes an `ImageStore` by appending to its files, so that nothing grows in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._count = 0
 
     def append_images(self, ids: np.ndarray, images: Mapping[int, ImageInfo]) -> np.ndarray:
-        """Add the images that `ids` have, and return the ids as they are stored."""
+        """Appends the images in `ids`, and returns the ids as they are stored."""
         is_image = ids < 0
         if not is_image.any():
             return ids.astype(np.uint32, copy=False)
@@ -308,7 +313,7 @@ class ImageStoreWriter:
 
 
 def fingerprint_image_files(entry: Path, folders: Sequence[Path], resolver: ImageFileResolver) -> str | None:
-    """Changes when an image that the entry looked for is changed, moved, added or removed. None if it has none.
+    """Hashes the paths, sizes and times of the image files that an entry looked for. None if there are none.
 
     `folders` are those of the data files. Hashing every image at every start would take too long.
     """
@@ -320,7 +325,7 @@ def fingerprint_image_files(entry: Path, folders: Sequence[Path], resolver: Imag
             for path in (resolver.resolve_path(reference, folders[data_file]) for reference in references):
                 try:
                     status = path.stat()
-                    # A file on the shelf is named by its content, and may be written anew.
+                    # A copied file is named by its content, and may be written anew.
                     state = (status.st_size, path.parent == resolver.folder or status.st_mtime_ns)
                 except (OSError, ValueError):
                     state = (-1, 0)

@@ -1,4 +1,4 @@
-"""Rows as questions: the prompt that a server would be given, the answer that is expected, and the row itself."""
+"""Reads a split's rows back as prompts with expected answers, to score generated completions."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class EvalPrompt:
+    """A row's tokenised prompt, and the answer that a completion is scored against."""
+
     place: str
     """Its file and line."""
     row: dict[str, object]
@@ -41,7 +43,7 @@ class EvalPrompt:
 def read_eval_prompts(
     data: PreparedData, store: TokenizedDataset, tokenizer: PreTrainedTokenizerBase
 ) -> list[EvalPrompt]:
-    """One for each row of `store`, in order. A conversation asks for its last answer, a pair for its chosen."""
+    """Returns a prompt for each row of `store`: for a conversation's last answer, or a pair's chosen one."""
     questions = []
     answerless = overlong = 0
     for path, number, row, source in _source_rows(data, store):
@@ -94,7 +96,7 @@ def read_eval_prompts(
 
 
 def merge_output_columns(row: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
-    """A row's columns, then ours. One of its own that has the name of one of ours gets `row_` in front."""
+    """Appends our columns to a row's. One of its own with the same name gets `row_` in front."""
     line = {}
     for column, value in row.items():
         name = column
@@ -119,7 +121,7 @@ def _source_rows(
 def _prompt_and_completion_ids(
     values: ColumnUsage, converter: RowTokenizer, plan: FilePlan, image_index: ImageIndex | None
 ) -> tuple[list[int], list[int]]:
-    """Of the prompt and of the last answer. Both are empty if the row has none."""
+    """Tokenises a row's prompt and its last answer. Both are empty if the row has none."""
     formatter = converter.formatter
     if plan.shape.kind == "token ids":
         ids, mask = read_pretokenized_row(values, converter.vocab_size, None)

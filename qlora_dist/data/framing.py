@@ -39,7 +39,7 @@ _LONGEST_SHOWN = 200
 
 
 class TrainedRowFormat(TypedDict):
-    """A shape that a run trained on, as `PromptFormat.trained` stores it."""
+    """A row schema and prompt style that a run trained on, as `PromptFormat.trained` stores it."""
 
     kind: str
     main: str
@@ -50,7 +50,7 @@ class TrainedRowFormat(TypedDict):
 
 
 def same_source_first(trained: Sequence[TrainedRowFormat], path: str) -> list[TrainedRowFormat]:
-    """Keeps the order of the mix, but puts a source of the same name first."""
+    """Sorts the trained formats so that a source with the file name of `path` comes first."""
     return sorted(trained, key=lambda entry: entry.get("source") != Path(path).name)
 
 
@@ -136,7 +136,7 @@ def _format_matches_prompt(candidate: PromptFormat, prompt: Prompt) -> bool:
 
 
 def chat_templates_to_save(run: PromptFormat, tokenizer: "PreTrainedTokenizerBase") -> Templates:
-    """The chat template to save. It frames a user's turn as the run did, unless the request says otherwise.
+    """Returns the chat template to save, which by default formats a user's turn as the run did.
 
     The run's record keeps the template without these defaults, and our own commands use that one.
     """
@@ -156,14 +156,14 @@ def chat_templates_to_save(run: PromptFormat, tokenizer: "PreTrainedTokenizerBas
 
 
 def has_saved_defaults(template: bytes) -> bool:
-    """Whether `chat_templates_to_save` has written a run's framing into a file with this content."""
+    """Whether `chat_templates_to_save` has written a run's prompt format into this template."""
     return template.startswith(_SAVED_TEMPLATE_HEADER.encode())
 
 
 def template_with_defaults(
     template: str, formatter: PromptRenderer, fixed: Mapping[str, object] | None = None
 ) -> str:
-    """A chat template with the run's system prompt and variables as its defaults. No request changes `fixed` ones."""
+    """Writes the run's system prompt and variables into a template as defaults. `fixed` ones always hold."""
     run = formatter.format
     lines = [f"{{% set {name} = {jinja_literal(value)} %}}" for name, value in (fixed or {}).items()]
     lines += [
@@ -184,7 +184,7 @@ def template_with_defaults(
 
 
 def format_to_chat_template(formatter: PromptRenderer) -> str | None:
-    """A chat template for a run with another --prompt_template. None if a user's turn can't fill that."""
+    """Converts a run's --prompt_template to a chat template. None if a user's turn can't fill it."""
     try:
         return _jinja_for_turns(formatter, "")
     except BadRow:
@@ -192,7 +192,7 @@ def format_to_chat_template(formatter: PromptRenderer) -> str | None:
 
 
 def jinja_literal(value: object) -> str:
-    """In Jinja. Whatever a text holds, it stays a text."""
+    """Writes a value as a Jinja literal. Whatever a string holds, it stays a string."""
     if isinstance(value, dict):
         return (
             "{ "
@@ -205,25 +205,25 @@ def jinja_literal(value: object) -> str:
 
 
 def prompt_defaults_of(run: PromptFormat) -> PromptDefaults:
-    """What a later run takes over."""
+    """Returns the parts of a run's prompt format that a later run inherits."""
     if (served := _format_for_serving(run)) is None:
         return {}
     shape = served.trained[0]
-    framing: PromptDefaults = {
+    defaults: PromptDefaults = {
         "system_prompt": served.opening_system,
         "chat_template_kwargs": served.variables or None,
         "input_separator": served.input_separator,
     }
     if shape["style"] != "chat":
-        framing |= {"prompt_template": shape["style"], "no_input_template": served.no_input_template}
-        framing["columns"] = {shape["main"]: "prompt", shape["answer"]: "completion"}
-    return {name: value for name, value in framing.items() if value is not None}
+        defaults |= {"prompt_template": shape["style"], "no_input_template": served.no_input_template}
+        defaults["columns"] = {shape["main"]: "prompt", shape["answer"]: "completion"}
+    return {name: value for name, value in defaults.items() if value is not None}
 
 
 def defaults_not_overridden(
-    framing: PromptDefaults, settings: DataSettings, templates: Templates
+    defaults: PromptDefaults, settings: DataSettings, templates: Templates
 ) -> PromptDefaults:
-    """The part of an inherited framing that the flags don't set, and that these chat templates can show."""
+    """Keeps the inherited prompt defaults that no flag sets, and that these chat templates read."""
     taken = {
         "system_prompt": settings.system_prompt is not None,
         "input_separator": settings.input_separator is not None,
@@ -233,7 +233,7 @@ def defaults_not_overridden(
             settings.prompt_template != "auto" or settings.chat_template is not None,
         ),
     }
-    kept = {name: value for name, value in framing.items() if not taken[name]}
+    kept = {name: value for name, value in defaults.items() if not taken[name]}
     variables = kept.pop("chat_template_kwargs", {})
     unread = unused_template_kwargs(variables, templates)
     read = {name: value for name, value in variables.items() if name not in unread}
@@ -245,10 +245,10 @@ def unused_template_kwargs(names: Collection[str], templates: Templates) -> list
     return [name for name in names if not re.search(rf"\b{re.escape(name)}\b", text)]
 
 
-def adapt_formats_to_columns(framing: PromptDefaults, columns: Collection[str]) -> dict[str, str]:
-    """The inherited format strings for data with these columns, whose prompt and answer may have other names."""
+def adapt_formats_to_columns(defaults: PromptDefaults, columns: Collection[str]) -> dict[str, str]:
+    """Fits the inherited format strings to data whose prompt and answer columns may have other names."""
     present = set(map(column_key, columns))
-    renamed = {name: role for name, role in framing.get("columns", {}).items() if name not in present}
+    renamed = {name: role for name, role in defaults.get("columns", {}).items() if name not in present}
 
     def fitted(text: str) -> str:
         parts = parse_format_string(text)
@@ -261,29 +261,29 @@ def adapt_formats_to_columns(framing: PromptDefaults, columns: Collection[str]) 
         )
 
     return {
-        name: fitted(framing[name]) for name in ("prompt_template", "no_input_template") if name in framing
+        name: fitted(defaults[name]) for name in ("prompt_template", "no_input_template") if name in defaults
     }
 
 
-def describe_prompt_defaults(framing: Mapping[str, object]) -> str:
-    """As flags, each with the value that turns it off. Empty if there are none."""
-    return "; ".join(_defaults_as_flags(framing))
+def describe_prompt_defaults(defaults: Mapping[str, object]) -> str:
+    """Describes prompt defaults as flags, each with the value that turns it off. Empty if there are none."""
+    return "; ".join(_defaults_as_flags(defaults))
 
 
-def _defaults_as_flags(framing: Mapping[str, object]) -> Iterator[str]:
+def _defaults_as_flags(defaults: Mapping[str, object]) -> Iterator[str]:
     for name, off in (
         ("system_prompt", "null"),
         ("chat_template_kwargs", "null"),
         ("prompt_template", "chat"),
     ):
-        if (value := framing.get(name)) not in (None, {}, "auto", "chat"):
+        if (value := defaults.get(name)) not in (None, {}, "auto", "chat"):
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             text = text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
             yield f"--{name} {shlex.quote(text)} (--{name} {off} turns it off)"
 
 
 def _format_for_serving(run: PromptFormat) -> PromptFormat | None:
-    """The format in which a request's messages were trained, with its one shape. None if no prompts were."""
+    """Returns the one format that a request's messages should get. None if no prompts were trained on."""
     own = [
         dataclasses.replace(source, trained=[entry])
         for source in source_formats(run)
@@ -293,7 +293,7 @@ def _format_for_serving(run: PromptFormat) -> PromptFormat | None:
     # Prompts that came in the chat template were joined as they are, and a request still needs that template.
     own = [it for it in own if not (it.trained[0]["style"] == "raw" and run.is_pretemplated)]
     alike = [it for it in own if it.trained[0]["style"] == "chat"] or own
-    if not alike and run.inherited:  # A stage on plain text leaves the framing as it was.
+    if not alike and run.inherited:  # A stage on plain text leaves the prompt format as it was.
         formats = adapt_formats_to_columns(run.inherited, [])
         entry = {"kind": "prompt and answer", "main": "prompt", "answer": "completion"}
         entry["style"] = formats.get("prompt_template", "chat")
@@ -319,7 +319,7 @@ def _format_for_serving(run: PromptFormat) -> PromptFormat | None:
 
 
 def _jinja_for_turns(formatter: PromptRenderer, check: str) -> str:
-    """Each user's turn goes into the format, and each answer after it. `check` is run on each user's turn."""
+    """Writes a chat template that puts each user's turn into the format string, after running `check` on it."""
     run, vocabulary = formatter.format, formatter.vocabulary
     entry = run.trained[0]
     shape = RowSchema(entry["kind"], entry["main"], entry["answer"])
@@ -344,7 +344,7 @@ def _jinja_for_turns(formatter: PromptRenderer, check: str) -> str:
 
 
 def _jinja_for_filled_prompts(formatter: PromptRenderer) -> str:
-    """Only the client can fill a format of several fields. A turn that shows no sign of that is refused."""
+    """Writes a chat template for a format of several fields, which refuses a turn that the client didn't fill."""
     run = formatter.format
     entry = run.trained[0]
     parts = parse_format_string(entry["style"])
@@ -366,7 +366,7 @@ def _jinja_for_filled_prompts(formatter: PromptRenderer) -> str:
 
 
 def _jinja_print(text: str) -> str:
-    """Jinja that prints `text`, with the request's texts in place of the probes."""
+    """Writes Jinja that prints `text`, with the request's texts in place of the probes."""
     pieces = re.split(f"({'|'.join(_PROBE_TO_JINJA)})", text)
     return "".join(
         f"{{{{ {_PROBE_TO_JINJA.get(piece) or jinja_literal(piece)} }}}}" for piece in pieces if piece

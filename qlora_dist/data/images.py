@@ -1,4 +1,4 @@
-"""Image files: their content keys, their decoding, and the memory-mapped store of their paths and sizes.
+"""Finds, checks and decodes the images of rows, and gives each a key: a negative hash of its file.
 
 In an example, each placeholder token is replaced by its image's key. So whatever compares ids, such as the prefix
 tree or the reference's scores, tells two images apart with no help.
@@ -62,22 +62,23 @@ ImageTokenLayout = tuple[str, int, tuple[int, ...], int, tuple[int, int]]
 
 
 def hash_image(content: bytes) -> int:
+    """Returns an image's key, a negative hash of its file's content."""
     return -(xxhash.xxh3_64_intdigest(content) >> 2 | 1 << 62)
 
 
 def image_marker(key: int) -> str:
-    """What stands for the image in a message's text, until that is tokenised."""
+    """Returns the marker that stands for an image in a message's text, until that is tokenised."""
     return f"\ufdd5{key}\ufdd6"
 
 
 def image_keys_in(ids: Sequence[int] | np.ndarray) -> list[int]:
-    """Each once, in order."""
+    """Returns the distinct image keys among token ids, in order."""
     array = np.asarray(ids)
     return list(dict.fromkeys(array[array < 0].tolist()))
 
 
 def decode_with_images(tokenizer: "PreTrainedTokenizerBase", ids: Sequence[int], **options: bool) -> str:
-    """The text of `ids`, with each run of placeholders counted and not spelled out."""
+    """Decodes token ids, with each run of image placeholders counted and not spelled out."""
     runs = ((is_image, list(run)) for is_image, run in groupby(ids, lambda it: it < 0))
     return "".join(
         f"[{len(run)} image tokens]" if is_image else tokenizer.decode(run, **options)
@@ -87,13 +88,13 @@ def decode_with_images(tokenizer: "PreTrainedTokenizerBase", ids: Sequence[int],
 
 @dataclass(frozen=True)
 class ImageFileResolver:
-    """Gives each image a file. One that is embedded in a row or fetched is copied to `folder`, as it is."""
+    """Gives each image a file. One that is embedded in a row or downloaded is copied to `folder`, as it is."""
 
     folder: Path
     may_fetch: bool
 
     def resolve_path(self, reference: ImageReference, beside: Path) -> Path:
-        """A relative path starts from the folder `beside`."""
+        """Returns the file of an image reference. A relative path starts from the folder `beside`."""
         if isinstance(reference, bytes):
             return self._save_copy(f"{-hash_image(reference):x}", reference)
         if reference.startswith(("data:", *_BASE64_OPENINGS)):
@@ -149,7 +150,7 @@ class ImageFileResolver:
 
 
 def missing_image_error(path: Path, reference: str, folder: Path) -> BadRow:
-    """Words the refusal of a missing image, with the folder that has it if one nearby does."""
+    """Builds the refusal of a missing image, with the folder that has it if one nearby does."""
     relative = reference.strip().replace("\\", "/")
     fix = "Check its path."
     if not os.path.isabs(relative):  # noqa: PTH117
@@ -183,7 +184,7 @@ def read_image_bytes(path: Path) -> bytes:
 
 
 def decode_image(content: bytes, name: str) -> "Image":
-    """As a viewer shows it: turned by its EXIF tag, and on white where it is transparent."""
+    """Decodes an image as a viewer shows it: turned by its EXIF tag, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
     too_large = BadRow(
@@ -227,7 +228,7 @@ def _as_rgb(image: "Image") -> "Image":
 
 
 def load_verified_image(path: Path, key: int) -> "Image":
-    """An image that was checked when the data was prepared."""
+    """Loads an image that was checked when the data was prepared, and refuses it if it has changed."""
     try:
         content = read_image_bytes(path)
     except BadRow as bad:
@@ -243,7 +244,7 @@ def load_verified_image(path: Path, key: int) -> "Image":
 
 
 def thumbnail_data_url(path: Path, key: int) -> str | None:
-    """A data URL. None if the file is gone or has changed, which must not cost a run its report."""
+    """Returns a thumbnail as a data URL. None if the file is gone or changed, which must not cost a report."""
     try:
         image = load_verified_image(path, key)
     except InputError:
@@ -255,18 +256,20 @@ def thumbnail_data_url(path: Path, key: int) -> str | None:
 
 
 class ImageInfo(NamedTuple):
+    """An image's path, and the sizes of its tokens and pixels."""
+
     path: Path
     tokens: int
-    """Its placeholders."""
+    """The number of its placeholder tokens."""
     grid: tuple[int, ...]
     """Its patches along time, height and width, if the model's positions have those axes."""
     pixel_values: int
     margins: tuple[int, int] = (0, 0)
-    """How many tokens frame it before its first placeholder, and after its last."""
+    """How many tokens delimit it before its first placeholder, and after its last."""
 
 
 def images_to_data_urls(given: object) -> object:
-    """What --image takes, with a data URL in place of each image in memory."""
+    """Replaces each image in memory with a data URL, which --image takes."""
     if isinstance(given, list | tuple):
         return list(map(images_to_data_urls, given))
     content = _encode_png(given) if hasattr(given, "getexif") else given
@@ -274,7 +277,7 @@ def images_to_data_urls(given: object) -> object:
 
 
 def to_json_value(value: object) -> object:
-    """The `default` of `json.dumps` for rows in memory. An image becomes a data URL."""
+    """Converts a value for `json.dumps`, as its `default`. An image becomes a data URL."""
     if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
         return str(value)
     if hasattr(value, "getexif"):  # A PIL image. PNG loses nothing, and keeps its EXIF rotation.
@@ -292,7 +295,7 @@ def _to_data_url(content: bytes) -> str:
 
 
 def _require_image_bytes(content: bytes) -> None:
-    """Other bytes, such as an encoded text, would be learned as their base64."""
+    """Refuses bytes that are no image, such as an encoded text, which would be learned as their base64."""
     try:
         from PIL import Image
 
@@ -348,20 +351,20 @@ class ImageReadOptions:
 
 @dataclass
 class ImageIndex:
-    """The images that have been seen in some rows."""
+    """Checks the images of some rows, and keeps their sizes by key."""
 
     rules: ImageReadOptions
     images: dict[int, ImageInfo] = field(default_factory=dict)
     looked_for: dict[str, None] = field(default_factory=dict)
-    """The files, found or not: as a row names them, or on the shelf."""
+    """The files, found or not: as a row names them, or in the resolver's folder."""
     token_texts: dict[int, str] = field(default_factory=dict)
     """For each image, the text of the tokens that the processor gives it."""
-    _frames: dict[str, BoxCoordinateSpace] = field(default_factory=dict)  # by mark
+    _frames: dict[str, BoxCoordinateSpace] = field(default_factory=dict)  # by marker
 
     def mark_row_images(
         self, row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], folder: Path
     ) -> dict[str, object]:
-        """The row with a mark for each image. See `insert_image_markers`."""
+        """Returns the row with a marker for each image, and its bounding boxes converted."""
         texts = list(texts)
         if self.rules.is_lenient:
             return insert_image_markers(
@@ -388,6 +391,7 @@ class ImageIndex:
         return BoxConverter(frames, self.rules.box_units).convert_boxes(marked, columns)
 
     def register_image(self, reference: ImageReference, folder: Path) -> str:
+        """Checks and measures an image if it is new, and returns its marker."""
         self.rules.processor.require_libraries()
         path = self.rules.resolver.resolve_path(reference, folder)
         is_copy = path.parent == self.rules.resolver.folder

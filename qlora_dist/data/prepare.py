@@ -1,4 +1,4 @@
-"""Prepares the train and eval sets from the data settings, through the cache, and describes them."""
+"""Prepares examples from the data settings: a run's train and eval sets through the cache, or rows in memory."""
 
 import dataclasses
 import datetime
@@ -95,7 +95,7 @@ class PreparedData:
 
     @property
     def image_store(self) -> ImageStore:
-        """Of the training and the held-out examples."""
+        """The images of the training and the held-out examples."""
         return self.train.image_store
 
 
@@ -343,25 +343,25 @@ def _trained_prompt_format(
 
 
 def _inherited_formats(
-    framing: PromptDefaults,
+    defaults: PromptDefaults,
     planner: SourcePlanner,
     training: list[DataSource],
     trained: Sequence[TrainedRowFormat],
 ) -> dict[str, str]:
-    """None for prompts that come framed already."""
+    """Fits the inherited format strings to the sources. Prompts that come templated already get none."""
     try:
         plans = [planner.plan(source, trained) for source in training]
     except InputError:  # Only the format string may tell which columns to read.
-        return adapt_formats_to_columns(framing, framing["columns"])
+        return adapt_formats_to_columns(defaults, defaults["columns"])
     if any(_is_pretemplated(plan, []) for plan in plans):
         return {}
     return adapt_formats_to_columns(
-        framing, [it for plan in plans for file in plan.files.values() for it in file.columns]
+        defaults, [it for plan in plans for file in plan.files.values() for it in file.columns]
     )
 
 
 def _is_pretemplated(plan: SourcePlan, specimens: list[TokenizerTestCase]) -> bool:
-    """Whether it has prompts that are joined as they are because they are framed already, or are whole texts."""
+    """Whether a source's prompts are joined as they are, being templated already or whole texts."""
     formatter = plan.converter.formatter
     files = [file for file in plan.files.values() if file.style == "raw" and file.shape.answer]
     if any(file.preferences and file.preferences.prompt is None for file in files):
@@ -376,7 +376,7 @@ def _is_pretemplated(plan: SourcePlan, specimens: list[TokenizerTestCase]) -> bo
 
 
 def _shared_prompt_defaults(counts: Sequence[Mapping[str, int]]) -> PromptDefaults:
-    """The system prompt and the template's variables, if every row has the same."""
+    """Returns the system prompt and the template's variables, if every row has the same."""
     seen = {entry[:2] for own in counts for entry in column_counts(own, SHARED_DEFAULTS_KEY)}
     values = Counter(name for name, _ in seen)
     return {
@@ -401,6 +401,7 @@ def _check_template_kwargs(plan: SourcePlan) -> None:
 
 
 def image_rules(processor: ImageProcessorProtocol, settings: DataSettings) -> ImageReadOptions:
+    """Builds the options for reading images from the data settings."""
     resolver = ImageFileResolver(
         cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images
     )
@@ -415,6 +416,7 @@ def _template_for_images(
 
 
 def check_max_length(max_length: int | None, context_length: int | None) -> None:
+    """Refuses a --max_length beyond the model's context."""
     if max_length and context_length and max_length > context_length:
         raise InputError(
             f"--max_length is {max_length:,}, but the model's context is {context_length:,} tokens.",
@@ -437,7 +439,7 @@ def uses_chat_template(plan: SourcePlan) -> bool:
 
 
 def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str]) -> str:
-    """Names no path, and a date only if the template in use prints one."""
+    """Hashes all that the tokens depend on: no path, and the date only if the template prints one."""
 
     def inputs(plan: SourcePlan) -> list[object]:
         source, formatter = plan.source, plan.converter.formatter
@@ -481,6 +483,7 @@ def describe_dataset(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -
 
 
 def example_title(data: PreparedData, index: int) -> str:
+    """Names a training example for the log, with its pair or its label."""
     is_bad = data.train.is_bad[index]
     if data.train.has_pairs:
         return f"Pair {index // 2 + 1}, {'rejected' if is_bad else 'chosen'}"
@@ -489,7 +492,7 @@ def example_title(data: PreparedData, index: int) -> str:
 
 
 def decode_supervised_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[tuple[str, bool]]:
-    """The example's text in spans, each with whether it is supervised. It is decoded from the stored ids."""
+    """Decodes an example into spans of text, each with whether it is supervised."""
     ids = example.input_ids.tolist()
     spans, end = [], 0
     for supervised, group in groupby((example.labels != IGNORE_LABEL).tolist()):

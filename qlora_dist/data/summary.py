@@ -1,4 +1,4 @@
-"""Statistics of a tokenised data set, and the warnings that they call for."""
+"""Statistics of a tokenised data set, their text for the log, and the warnings that they call for."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -71,6 +71,7 @@ _LISTED_COLUMNS = 40
 
 
 def summarise_preferences(index: np.ndarray, folder: Path, *, are_pairs: bool) -> dict[str, float]:
+    """Counts the good and the bad answers of preference data, and compares their lengths."""
     good, bad = index[~index["is_bad"]], index[index["is_bad"]]
     counts = {
         "good": len(good),
@@ -103,6 +104,7 @@ def format_preference_stats(counts: Mapping[str, float]) -> str:
 
 
 def preference_warnings(counts: Mapping[str, float]) -> Iterator[str]:
+    """Yields warnings about identical pairs, a missing class and a bias in length."""
     if counts["identical"]:
         yield f"In {counts['identical']:,} pairs the two answers are identical, so they teach no preference."
     if not (counts["good"] and counts["bad"]):
@@ -155,7 +157,7 @@ def summarise_images(image_store: ImageStore) -> dict[str, int]:
 def summarise_dataset(
     record: dict[str, Any], plans: list[SourcePlan], training_count: int, max_length: int
 ) -> dict[str, Any]:
-    """Joins a cache entry's counts with today's names, which the entry does not know."""
+    """Builds a data set's summary from a cache entry's counts and the sources' present names."""
     sources = []
     for number, (plan, stored) in enumerate(zip(plans, record["sources"], strict=True)):
         source, own_plans = plan.source, list(plan.files.values())
@@ -230,7 +232,7 @@ def check_dropped_rows(plan: SourcePlan, counts: Counter[str]) -> None:
 
 
 def empty_dataset_error(name: str, counts: Counter[str], bad_rows: list[dict[str, str]]) -> InputError:
-    """Words the refusal of a source that gave no example, by the likeliest cause."""
+    """Builds the refusal of a source that gave no example, by the likeliest cause."""
     start = f"No example of {name} is left to learn from"
     if not counts["rows"]:
         return InputError(f"{start}: its slice holds no rows.", "Widen the slice.")

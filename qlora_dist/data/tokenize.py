@@ -69,168 +69,6 @@ _IMAGE_COST = 50
 _BAD_ROWS_LISTED = 1000
 
 
-def worker_count(data_bytes: int) -> int:
-    """Returns how many workers pay off for this much data; 0 means that this process does the work."""
-    count = min(_MAX_TOKENIZER_WORKERS, data_bytes // _BYTES_WORTH_A_WORKER, loky.cpu_count())
-    return count if count > 1 else 0
-
-
-def map_in_workers(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int
-) -> Generator[Result, None, None]:
-    """Yields `function(item)` for each item, reading only a few items ahead."""
-    if not workers:
-        yield from map(function, items)
-        return
-    arguments = (pickle.dumps(function), os.getpid())
-    pool = loky.ProcessPoolExecutor(
-        workers, initializer=_init_tokenizer_worker, initargs=arguments, env=_WORKER_ENVIRONMENT
-    )
-    pending: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            pending.append(
-                pool.submit(_run_worker_item, pickle.dumps(item))
-            )  # faster than loky's cloudpickle
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-    except loky.BrokenProcessPool as error:
-        raise ExplainedError(
-            f"A tokenising worker ended. {error}", "If it ran out of memory, give the job more."
-        ) from None
-    finally:
-        pool.shutdown(kill_workers=True)
-
-
-def _init_tokenizer_worker(pickled_function: bytes, parent: int) -> None:
-    global _worker_function
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
-    _worker_function = pickle.loads(pickled_function)
-
-
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
-def _run_worker_item(pickled_item: bytes) -> object:
-    return _worker_function(pickle.loads(pickled_item))
-
-
-def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
-    """Keeps the first of the rows that give the same examples, across the sources. A pair is one row."""
-    seen: set[bytes] = set()
-    kept = []
-    for index in indexes:
-        rows, starts = np.unique(index["row"], return_index=True)
-        firsts = []
-        for row, digests in zip(rows, np.split(index["digest"], starts[1:]), strict=True):
-            if (content := digests.tobytes()) not in seen:
-                seen.add(content)
-                firsts.append(row)
-        kept.append(index[np.isin(index["row"], firsts)])
-    return kept
-
-
-def prompt_group_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
-    """For each example, a number that it shares with all those whose rows ask the same.
-
-    That is a row's first prompt, unless so many conversations open with it that it is only a greeting.
-    """
-    every = np.concatenate(indexes)
-    firsts = every["first_prompt"][
-        np.unique(every["source"].astype(np.int64) << 40 | every["row"], return_index=True)[1]
-    ]
-    openings, counts = np.unique(firsts, return_counts=True)
-    greetings = openings[counts > min(len(firsts) / 2, max(len(firsts) / 10, _MOST_ANSWERS_TO_A_PROMPT))]
-    return [
-        np.where(np.isin(it["first_prompt"], greetings), it["last_prompt"], it["first_prompt"])
-        for it in indexes
-    ]
-
-
-def count_train_eval_overlap(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
-    """The held-out examples whose prompts are trained on."""
-    keys = prompt_group_keys([*training, *held_out])
-    trained, held = np.concatenate(training), np.concatenate(held_out)
-    is_asked = np.isin(np.concatenate(keys[len(training) :]), np.concatenate(keys[: len(training)]))
-    return int((is_asked | np.isin(held["digest"], trained["digest"])).sum())
-
-
-def split_train_eval(
-    indexes: list[np.ndarray], fraction: float, *, by_prompt: bool
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """Takes about the same share of each source's rows. Returns what is left of each, and the held-out examples."""
-    sizes = [len(np.unique(index["row"])) for index in indexes]
-    shares = [round(fraction * size) for size in sizes]
-    if not any(shares):
-        shares[sizes.index(max(sizes))] = 1
-    if sum(shares) >= sum(sizes):
-        raise InputError(
-            f"--eval_fraction {fraction} leaves none of the {sum(sizes):,} usable rows to train on.",
-            "Lower it, or add rows. A text file is one row unless --sample_by says otherwise.",
-        )
-    if by_prompt:
-        picks = _pick_eval_prompts(indexes, shares)
-    else:
-        picks = [_sample_rows(index, share, stream=0) for index, share in zip(indexes, shares, strict=True)]
-    if all(pick.all() for pick in picks):
-        raise InputError(
-            f"--eval_fraction {fraction} leaves no row to train on, since rows with one prompt stay together.",
-            "Lower it, add rows with other prompts, or name the held-out rows with --eval_dataset.",
-        )
-    pairs = list(zip(indexes, picks, strict=True))
-    return [index[~pick] for index, pick in pairs], np.concatenate([index[pick] for index, pick in pairs])
-
-
-def _pick_eval_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:
-    """Whole prompts, each by its first row's lot, as long as that brings a source closer to its share."""
-    keys = prompt_group_keys(indexes)
-    held: list[int] = []
-    decided = np.zeros(0, np.uint64)  # by an earlier source
-    smallest = (np.inf, 0)
-    for index, own, share in zip(indexes, keys, shares, strict=True):
-        rows, starts = np.unique(index["row"], return_index=True)
-        prompts, firsts, sizes = np.unique(own[starts], return_index=True, return_counts=True)
-        lacking = share - int(sizes[np.isin(prompts, np.array(held, np.uint64))].sum())
-        order = np.argsort(_stable_random_keys(rows, 0)[firsts], kind="stable")
-        order = order[~np.isin(prompts[order], decided)]
-        for prompt, size in zip(prompts[order].tolist(), sizes[order].tolist(), strict=True):
-            if lacking <= 0:
-                break
-            smallest = min(smallest, (size, prompt))
-            if size < 2 * lacking:
-                held.append(prompt)
-                lacking -= size
-        decided = np.concatenate([decided, prompts])
-    return [np.isin(own, np.array(held or [smallest[1]], np.uint64)) for own in keys]
-
-
-def repeat_by_source_weight(index: np.ndarray, weight: float) -> np.ndarray:
-    """Weight 2.5 gives every row twice, and a fixed half of them a third time."""
-    if weight == 1 or not len(index):
-        return index
-    copies, share = divmod(weight, 1)
-    extra = round(share * len(np.unique(index["row"])))
-    return np.concatenate(
-        [*[index] * int(copies), index[_sample_rows(index, extra if copies else max(extra, 1), 1)]]
-    )
-
-
-def _sample_rows(index: np.ndarray, count: int, stream: int) -> np.ndarray:
-    rows = np.unique(index["row"])
-    return np.isin(index["row"], rows[np.argsort(_stable_random_keys(rows, stream), kind="stable")[:count]])
-
-
-def _stable_random_keys(rows: np.ndarray, stream: int) -> np.ndarray:
-    # RandomState's numbers are frozen across numpy's versions. Drawing one for each position, dropped rows
-    # included, keeps the choice steady when rows are appended or the length limit changes.
-    return np.random.RandomState(stream).random_sample(rows.max(initial=0) + 1)[rows]
-
-
 @dataclass
 class _TokenizedSource:
     plan: SourcePlan
@@ -242,7 +80,7 @@ class _TokenizedSource:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenCacheBuilder:
-    """What one cache entry is made from."""
+    """Tokenises the sources of a run, and writes them as one cache entry."""
 
     training: list[SourcePlan]
     held_out: list[SourcePlan]
@@ -250,7 +88,7 @@ class TokenCacheBuilder:
     deduplicate: bool
     show_progress: bool
     shows_images: bool = False
-    """Whether the first rows have any. Each takes far longer than its few bytes in a row suggest."""
+    """Whether the first rows have images. Each takes far longer than its few bytes in a row suggest."""
 
     @property
     def image_folders(self) -> list[Path]:
@@ -273,7 +111,7 @@ class TokenCacheBuilder:
                 raise empty_dataset_error(result.plan.source.name, result.counts, result.bad_rows)
             check_dropped_rows(result.plan, result.counts)
         training, held_out = indexes[: len(self.training)], indexes[len(self.training) :]
-        if self.deduplicate:  # Before rows are held out, so that none has its twin in training.
+        if self.deduplicate:  # Before rows are held out, so that none has a duplicate in training.
             training, held_out = without_duplicates(training), without_duplicates(held_out)
             for result, before, after in zip(results, indexes, training + held_out, strict=True):
                 result.counts["duplicate"] = len(np.unique(before["row"])) - len(np.unique(after["row"]))
@@ -395,8 +233,169 @@ def _chunk_rows(rows: Iterator[tuple[Path, Row]], most: int) -> Iterator[tuple[P
 
 
 def _bytes_to_read(source: DataSource) -> int:
-    """A rough figure, to choose the number of workers."""
+    """Estimates a source's size, to choose the number of workers."""
     size = sum(path.stat().st_size for path in source.files)
     stop = source.bounds[1]
     most_rows = source.spec.limit or (int(stop) if stop and stop.isdigit() else None)
     return min(size, 1000 * most_rows) if most_rows else size
+
+
+def worker_count(data_bytes: int) -> int:
+    """Returns how many workers pay off for this much data; 0 means that this process does the work."""
+    count = min(_MAX_TOKENIZER_WORKERS, data_bytes // _BYTES_WORTH_A_WORKER, loky.cpu_count())
+    return count if count > 1 else 0
+
+
+def map_in_workers(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Generator[Result, None, None]:
+    """Yields `function(item)` for each item, reading only a few items ahead."""
+    if not workers:
+        yield from map(function, items)
+        return
+    arguments = (pickle.dumps(function), os.getpid())
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=_init_tokenizer_worker, initargs=arguments, env=_WORKER_ENVIRONMENT
+    )
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            # Plain pickle is faster than loky's cloudpickle.
+            pending.append(pool.submit(_run_worker_item, pickle.dumps(item)))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except loky.BrokenProcessPool as error:
+        raise ExplainedError(
+            f"A tokenising worker ended. {error}", "If it ran out of memory, give the job more."
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _init_tokenizer_worker(pickled_function: bytes, parent: int) -> None:
+    global _worker_function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    _worker_function = pickle.loads(pickled_function)
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _run_worker_item(pickled_item: bytes) -> object:
+    return _worker_function(pickle.loads(pickled_item))
+
+
+def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
+    """Keeps the first of the rows that give the same examples, across the sources. A pair is one row."""
+    seen: set[bytes] = set()
+    kept = []
+    for index in indexes:
+        rows, starts = np.unique(index["row"], return_index=True)
+        firsts = []
+        for row, digests in zip(rows, np.split(index["digest"], starts[1:]), strict=True):
+            if (content := digests.tobytes()) not in seen:
+                seen.add(content)
+                firsts.append(row)
+        kept.append(index[np.isin(index["row"], firsts)])
+    return kept
+
+
+def prompt_group_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
+    """Returns for each example a key that it shares with all those whose rows have the same prompt.
+
+    That is a row's first prompt, unless so many conversations open with it that it is only a greeting.
+    """
+    every = np.concatenate(indexes)
+    firsts = every["first_prompt"][
+        np.unique(every["source"].astype(np.int64) << 40 | every["row"], return_index=True)[1]
+    ]
+    openings, counts = np.unique(firsts, return_counts=True)
+    greetings = openings[counts > min(len(firsts) / 2, max(len(firsts) / 10, _MOST_ANSWERS_TO_A_PROMPT))]
+    return [
+        np.where(np.isin(it["first_prompt"], greetings), it["last_prompt"], it["first_prompt"])
+        for it in indexes
+    ]
+
+
+def count_train_eval_overlap(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
+    """Counts the held-out examples whose prompts are trained on."""
+    keys = prompt_group_keys([*training, *held_out])
+    trained, held = np.concatenate(training), np.concatenate(held_out)
+    is_asked = np.isin(np.concatenate(keys[len(training) :]), np.concatenate(keys[: len(training)]))
+    return int((is_asked | np.isin(held["digest"], trained["digest"])).sum())
+
+
+def split_train_eval(
+    indexes: list[np.ndarray], fraction: float, *, by_prompt: bool
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Holds out about `fraction` of each source's rows. Returns the rest of each, and the held-out examples."""
+    sizes = [len(np.unique(index["row"])) for index in indexes]
+    shares = [round(fraction * size) for size in sizes]
+    if not any(shares):
+        shares[sizes.index(max(sizes))] = 1
+    if sum(shares) >= sum(sizes):
+        raise InputError(
+            f"--eval_fraction {fraction} leaves none of the {sum(sizes):,} usable rows to train on.",
+            "Lower it, or add rows. A text file is one row unless --sample_by says otherwise.",
+        )
+    if by_prompt:
+        picks = _pick_eval_prompts(indexes, shares)
+    else:
+        picks = [_sample_rows(index, share, stream=0) for index, share in zip(indexes, shares, strict=True)]
+    if all(pick.all() for pick in picks):
+        raise InputError(
+            f"--eval_fraction {fraction} leaves no row to train on, since rows with one prompt stay together.",
+            "Lower it, add rows with other prompts, or name the held-out rows with --eval_dataset.",
+        )
+    pairs = list(zip(indexes, picks, strict=True))
+    return [index[~pick] for index, pick in pairs], np.concatenate([index[pick] for index, pick in pairs])
+
+
+def _pick_eval_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:
+    """Picks whole prompts in a fixed random order, as long as that brings a source closer to its share."""
+    keys = prompt_group_keys(indexes)
+    held: list[int] = []
+    decided = np.zeros(0, np.uint64)  # by an earlier source
+    smallest = (np.inf, 0)
+    for index, own, share in zip(indexes, keys, shares, strict=True):
+        rows, starts = np.unique(index["row"], return_index=True)
+        prompts, firsts, sizes = np.unique(own[starts], return_index=True, return_counts=True)
+        lacking = share - int(sizes[np.isin(prompts, np.array(held, np.uint64))].sum())
+        order = np.argsort(_stable_random_keys(rows, 0)[firsts], kind="stable")
+        order = order[~np.isin(prompts[order], decided)]
+        for prompt, size in zip(prompts[order].tolist(), sizes[order].tolist(), strict=True):
+            if lacking <= 0:
+                break
+            smallest = min(smallest, (size, prompt))
+            if size < 2 * lacking:
+                held.append(prompt)
+                lacking -= size
+        decided = np.concatenate([decided, prompts])
+    return [np.isin(own, np.array(held or [smallest[1]], np.uint64)) for own in keys]
+
+
+def repeat_by_source_weight(index: np.ndarray, weight: float) -> np.ndarray:
+    """Repeats a source's rows by its weight: 2.5 gives every row twice, and a fixed half a third time."""
+    if weight == 1 or not len(index):
+        return index
+    copies, share = divmod(weight, 1)
+    extra = round(share * len(np.unique(index["row"])))
+    return np.concatenate(
+        [*[index] * int(copies), index[_sample_rows(index, extra if copies else max(extra, 1), 1)]]
+    )
+
+
+def _sample_rows(index: np.ndarray, count: int, stream: int) -> np.ndarray:
+    rows = np.unique(index["row"])
+    return np.isin(index["row"], rows[np.argsort(_stable_random_keys(rows, stream), kind="stable")[:count]])
+
+
+def _stable_random_keys(rows: np.ndarray, stream: int) -> np.ndarray:
+    # RandomState's numbers are frozen across numpy's versions. Drawing one for each position, dropped rows
+    # included, keeps the choice steady when rows are appended or the length limit changes.
+    return np.random.RandomState(stream).random_sample(rows.max(initial=0) + 1)[rows]

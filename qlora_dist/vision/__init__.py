@@ -1,1 +1,1 @@
-"""All that images need, from their files to the vision encoder."""
+"""Vision-language models: their image processor and their vision encoder."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,29 +42,33 @@ from qlora_dist.vision.processor import VISION_FAMILIES, LazyImageProcessor, bid
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 # Pillow and numpy let go of the interpreter's lock. A decoded image may take 50 MB.
 _PREFETCH_THREADS = 4
 _PREFETCH_DEPTH = 8
 
+LoadedImage = Tensor | dict[str, Tensor]
+"""An image's cached features, or the vision encoder's inputs for it."""
 
-class ImagePrefetcher(Generic[T]):
-    def __init__(self, prepare: Callable[[int], T], *, is_on_cpu: bool) -> None:
+
+class ImagePrefetcher:
+    """Reads and decodes the next few images in threads, while the step runs."""
+
+    def __init__(self, prepare: Callable[[int], LoadedImage], *, is_on_cpu: bool) -> None:
         self._prepare = prepare
         self._pool = ThreadPoolExecutor(1 if is_on_cpu else _PREFETCH_THREADS, "images")
-        self._started: dict[int, Future[T]] = {}
+        self._started: dict[int, Future[LoadedImage]] = {}
         self._waiting: deque[int] = deque()
 
     def prefetch(self, keys: Iterable[int]) -> None:
-        """These come next, in about this order."""
+        """Starts to load these images, which come next in about this order."""
         wanted = dict.fromkeys(keys)
         for key in self._started.keys() - wanted.keys():
             self._started.pop(key).cancel()
         self._waiting = deque(key for key in wanted if key not in self._started)
         self._fill_prefetch_queue()
 
-    def get_image(self, key: int) -> T:
+    def get_image(self, key: int) -> LoadedImage:
         started = self._started.pop(key, None)
         if started is None and key in self._waiting:
             self._waiting.remove(key)
@@ -78,7 +82,10 @@ class ImagePrefetcher(Generic[T]):
 
 
 class ImageFeatureCache:
-    """The first ones stay. Epochs go round in a cycle, in which any eviction would lose each just before its turn."""
+    """A frozen vision encoder's outputs on disk, which ranks, epochs and restarts share.
+
+    Nothing is evicted: epochs go round in a cycle, so each entry would be lost just before its turn.
+    """
 
     def __init__(self, folder: Path, budget: int, writers: int) -> None:
         self._folder = folder
@@ -88,7 +95,7 @@ class ImageFeatureCache:
         self._is_closed = not budget
 
     def read(self, key: int) -> Tensor | None:
-        """None if it isn't there, or is damaged."""
+        """Returns an image's cached features, or None if they are absent or damaged."""
         try:
             with safe_open(self._file_path(key), "pt") as file:
                 output = file.get_tensor("output").clone()
@@ -101,7 +108,7 @@ class ImageFeatureCache:
             return
         if output.nbytes > self._room:
             self._stop_caching(
-                f"The kept tower outputs fill --image_cache_gib, which is {format_bytes(self._budget)}"
+                f"The cached image features fill --image_cache_gib, which is {format_bytes(self._budget)}"
             )
             return
         self._room -= output.nbytes
@@ -113,11 +120,13 @@ class ImageFeatureCache:
                 Path(draft, "output").replace(self._file_path(key))
         except OSError as error:
             self._stop_caching(
-                f"No more tower outputs can be kept in {self._folder} ({os.strerror(error.errno or 0)})"
+                f"No more image features can be cached in {self._folder} ({os.strerror(error.errno or 0)})"
             )
 
     def _stop_caching(self, cause: str) -> None:
-        logger.warning(f"{cause}. Further images go through the tower each time, which is only slower.")
+        logger.warning(
+            f"{cause}. Further images go through the vision encoder each time, which is only slower."
+        )
         self._is_closed = True
 
     def _file_path(self, key: int) -> Path:
@@ -130,7 +139,7 @@ def _tensor_checksum(output: Tensor) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class ImageSource:
-    """Those that a model will be shown."""
+    """The images that a model will be shown, with their processor and feature cache."""
 
     image_store: Mapping[int, ImageInfo]
     processor: LazyImageProcessor
@@ -138,7 +147,7 @@ class ImageSource:
 
 
 class VisionEncoder:
-    """Each image goes through alone, so its output depends on no batch."""
+    """The loaded vision tower and projector. Each image goes through alone, so no batch affects its features."""
 
     def __init__(
         self,
@@ -165,7 +174,7 @@ class VisionEncoder:
         self._prefetcher.prefetch(keys)
 
     def set_adapter_weights(self, flat: Tensor, *, training: bool) -> None:
-        """Use these adapters, which are the model's, until the next call."""
+        """Uses these adapter weights, which are the language model's flat tensor, until the next call."""
         parts = flat.split([shape.numel() for _, shape in self._adapters])
         for (module, shape), part in zip(self._adapters, parts, strict=True):
             module.weight = part.view(shape)
@@ -174,22 +183,22 @@ class VisionEncoder:
                 module.lora_dropout.train(training)
 
     def image_features(self, key: int) -> Tensor:
-        """[depths, tokens, width]: the image's embeddings, then what Qwen3-VL adds after its first blocks."""
+        """Returns [depths, tokens, width]: the image's embeddings, then Qwen3-VL's deepstack features."""
         self._tick()
         prepared = self._prefetcher.get_image(key)
         if isinstance(prepared, Tensor):
             return to_device(prepared, self._device)
         with torch.set_grad_enabled(self.plan.is_adapted and torch.is_grad_enabled()):
-            described = self._get_image_features(
+            features = self._get_image_features(
                 **{name: to_device(it, self._device) for name, it in prepared.items()}
             )
-        depths = (described.pooler_output, *(described.get("deepstack_features") or ()))
+        depths = (features.pooler_output, *(features.get("deepstack_features") or ()))
         output = torch.stack(
             [(it if isinstance(it, Tensor) else torch.cat(it)).flatten(0, -2) for it in depths]
         )
         if output.shape[1] != self.image_store[key].tokens:
             raise RuntimeError(
-                f"The tower gives {output.shape[1]} tokens for {self.image_store[key].path}, and the processor"
+                f"The vision encoder gives {output.shape[1]} tokens for {self.image_store[key].path}, and the processor"
                 f" {self.image_store[key].tokens}. The processor's files don't fit config.json."
             )
         self.tokens_computed += output.shape[1]
@@ -198,8 +207,8 @@ class VisionEncoder:
             self._feature_cache.write(key, output)
         return output
 
-    def _load_image(self, key: int) -> Tensor | dict[str, Tensor]:
-        """Its kept output, or else the tower's inputs."""
+    def _load_image(self, key: int) -> LoadedImage:
+        """Loads an image's cached features or, failing that, the encoder's inputs."""
         if self._feature_cache and (output := self._feature_cache.read(key)) is not None:
             return output
         inputs = self._processor.model_inputs(load_verified_image(self.image_store[key].path, key))
@@ -210,7 +219,7 @@ class VisionEncoder:
         }
 
     def _detach_adapter_weights(self) -> list[tuple[nn.Module, torch.Size]]:
-        """In the order of the model's flat tensor."""
+        """Deletes the adapters' own weights, and lists their modules in the order of the flat tensor."""
         found = []
         for path in self.plan.paths:
             for name, tensor in list(self.plan.model.get_submodule(path).named_parameters(prefix=path)):
@@ -241,7 +250,7 @@ class VisionEncoder:
 
 
 def with_image_sizes(tower: VisionEncoderPlan, image_store: Mapping[int, ImageInfo]) -> VisionEncoderPlan:
-    """With the sizes that its memory depends on."""
+    """Adds to a vision encoder's plan the image sizes that its memory depends on."""
     if isinstance(image_store, ImageStore):
         values, tokens = image_store.table["pixel_values"], image_store.table["tokens"]
         most, densest = values.max(), (values / tokens).max()
@@ -259,7 +268,7 @@ def build_image_source(
     dtype: str,
     ranks: Ranks,
 ) -> ImageSource | None:
-    """With a folder for the tower's outputs, named by all that those depend on."""
+    """Builds a run's image source, with a feature cache named by all that the features depend on."""
     if not (processor and data.image_store):
         return None
     computed_by = (model_fingerprint, processor.identity, dtype, ranks.device.name, torch.__version__)
@@ -270,19 +279,21 @@ def build_image_source(
 
 
 def image_token_spans(ids: np.ndarray) -> list[slice]:
-    """Each run of one key."""
+    """Finds each run of one image's placeholder tokens."""
     edges = np.flatnonzero(np.diff(np.minimum(ids, 0), prepend=0, append=0)).tolist()
     return [slice(start, stop) for start, stop in zip(edges, edges[1:], strict=False) if ids[start] < 0]  # noqa: RUF007
 
 
 class MRopePositions:
+    """Computes position ids along time, height and width, for models with multimodal RoPE."""
+
     def __init__(self, model: PreTrainedModel, image_store: Mapping[int, ImageInfo]) -> None:
         self._model = model
         self._image_store = image_store
         self._within = functools.lru_cache(1024)(self._image_rope_index)
 
     def position_ids(self, ids: np.ndarray) -> np.ndarray:
-        """[3, tokens]. The text after an image goes on from the image's highest position."""
+        """Returns [3, tokens] positions. The text after an image goes on from the image's highest position."""
         positions = np.tile(np.arange(len(ids)), (3, 1))
         for run in image_token_spans(ids):
             image = self._image_store[int(ids[run.start])]
@@ -303,22 +314,26 @@ class MRopePositions:
 
 @dataclass(frozen=True)
 class SequencePlacement:
-    """The sequences of one pass."""
+    """The sequences of one forward pass, and where their tokens lie in its input."""
 
     sequences: Sequence[np.ndarray]
-    """Whole, from their first token."""
+    """Each whole sequence, from its first token."""
     places: Sequence[np.ndarray]
-    """For each, where its last tokens lie in the pass, counted through all rows. The others are in a cache."""
+    """For each, where its last tokens lie in the flattened input. The rest are in the KV cache."""
 
 
 @dataclass
 class MultimodalInputs:
+    """A forward pass's inputs, with the spans of image tokens that attend bidirectionally."""
+
     inputs: dict[str, Any]
     two_way: list[BidirectionalSpan] = field(default_factory=list)
     bidirectional_needs_window: bool = False
 
 
 class VisionInputs:
+    """Puts image features, positions and attention masks into a language model's forward pass."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -337,30 +352,35 @@ class VisionInputs:
 
     @contextlib.contextmanager
     def inject_images(
-        self, inputs: dict[str, Any], scene: SequencePlacement, *, training: bool
+        self, inputs: dict[str, Any], placement: SequencePlacement, *, training: bool
     ) -> Iterator[MultimodalInputs]:
-        """`model_inputs` are those of whole rows, with keys among the ids. Run the model inside, on what this gives."""
+        """Yields the model's inputs, and replaces the image tokens' embeddings while the model runs inside.
+
+        `inputs` are those of the whole micro-batch, with image keys among the ids.
+        """
         ids = inputs["input_ids"]
-        shown = MultimodalInputs(
+        multimodal = MultimodalInputs(
             inputs | {"input_ids": ids.masked_fill(ids < 0, self._model.config.image_token_id)}
         )
-        if self._positions and any((sequence < 0).any() for sequence in scene.sequences):
-            shown.inputs["position_ids"] = self._mrope_position_ids(self._positions, scene, ids)
+        if self._positions and any((sequence < 0).any() for sequence in placement.sequences):
+            multimodal.inputs["position_ids"] = self._mrope_position_ids(self._positions, placement, ids)
         if self._bidirectional != "no layer" and self._packs:
-            shown.two_way = _bidirectional_spans(scene, ids)
-            shown.bidirectional_needs_window = self._bidirectional == "windowed layers"
+            multimodal.two_way = _bidirectional_spans(placement, ids)
+            multimodal.bidirectional_needs_window = self._bidirectional == "windowed layers"
         elif self._bidirectional != "no layer" and ids.shape[1] > 1:
-            shown.inputs[str(VISION_FAMILIES[self._model.config.model_type].token_types)] = (ids < 0).long()
+            multimodal.inputs[str(VISION_FAMILIES[self._model.config.model_type].token_types)] = (
+                ids < 0
+            ).long()
 
         adapters = self._share_adapter_weights(ids.device, training)
         own = self._sp_group.local_span(ids.numel()) if self._sp_group else slice(0, ids.numel())
-        places, outputs = self._gather_image_features(scene, own, ids.device)
+        places, outputs = self._gather_image_features(placement, own, ids.device)
         replace = functools.partial(_merge_image_embeddings, places, outputs, adapters)
         with find_decoder(self._model).register_forward_pre_hook(replace, with_kwargs=True):
-            yield shown
+            yield multimodal
 
     def _share_adapter_weights(self, device: torch.device, training: bool) -> Tensor | None:
-        """Every rank does this in every pass, with an image or without, since the adapters may be sharded."""
+        """Hands the encoder its adapters. They may be sharded, so every rank does this in every pass."""
         if not self.tower.plan.is_adapted:
             return None
         empty = torch.zeros(0, device=device, requires_grad=True)
@@ -369,12 +389,12 @@ class VisionInputs:
         return flat
 
     def _gather_image_features(
-        self, scene: SequencePlacement, own: slice, device: torch.device
+        self, placement: SequencePlacement, own: slice, device: torch.device
     ) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        """The placeholders' places within `own`, in order, and the tower's output [depths, places, width] there."""
+        """Returns the placeholders' positions within `own`, and their features [depths, positions, width]."""
         outputs: dict[int, Tensor] = {}
         rows: dict[int, Tensor] = {}
-        for sequence, places in zip(scene.sequences, scene.places, strict=True):
+        for sequence, places in zip(placement.sequences, placement.places, strict=True):
             ids = sequence[len(sequence) - len(places) :]
             seen: dict[int, int] = {}
             for run in image_token_spans(ids):
@@ -394,16 +414,16 @@ class VisionInputs:
         return to_device(where, device), torch.cat([rows[start] for start in starts], dim=1)
 
     @staticmethod
-    def _mrope_position_ids(positions: MRopePositions, scene: SequencePlacement, ids: Tensor) -> Tensor:
+    def _mrope_position_ids(positions: MRopePositions, placement: SequencePlacement, ids: Tensor) -> Tensor:
         laid = np.zeros((3, ids.numel()), np.int64)
-        for sequence, places in zip(scene.sequences, scene.places, strict=True):
+        for sequence, places in zip(placement.sequences, placement.places, strict=True):
             laid[:, places] = positions.position_ids(sequence)[:, len(sequence) - len(places) :]
         return to_device(laid.reshape(3, *ids.shape), ids.device)
 
 
-def _bidirectional_spans(scene: SequencePlacement, ids: Tensor) -> list[BidirectionalSpan]:
+def _bidirectional_spans(placement: SequencePlacement, ids: Tensor) -> list[BidirectionalSpan]:
     spans: dict[int, BidirectionalSpan] = {}
-    for sequence, places in zip(scene.sequences, scene.places, strict=True):
+    for sequence, places in zip(placement.sequences, placement.places, strict=True):
         for run in image_token_spans(sequence) if len(places) == len(sequence) else ():
             if (start := int(places[run.start])) not in spans:
                 row, column = divmod(start, ids.shape[1])

@@ -58,6 +58,8 @@ def _limit_soft_tokens(settings: ProcessorSettings, pixels: int) -> ProcessorSet
 
 @dataclass(frozen=True)
 class VisionFamily:
+    """How one family of vision-language models processes images."""
+
     processor: str
     """Its module in `transformers.models`, and its class."""
     shrink: Callable[[ProcessorSettings, int], ProcessorSettings] | None
@@ -100,7 +102,7 @@ VISION_FAMILIES = {
 
 
 def bidirectional_image_layers(config: "PreTrainedConfig") -> BidirectionalLayers:
-    """Those in which an image's tokens also see the later ones of that image."""
+    """Returns the layers in which an image's tokens also attend to its later ones."""
     if config.model_type == "gemma3":
         return "every layer"
     is_asked = getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
@@ -109,7 +111,7 @@ def bidirectional_image_layers(config: "PreTrainedConfig") -> BidirectionalLayer
 
 @dataclass
 class LazyImageProcessor:
-    """It loads nothing until the first image comes, so text needs neither Pillow nor a processor's files."""
+    """A model's own image processor, loaded at the first image, so that text needs no Pillow."""
 
     model: str
     config: "PreTrainedConfig"
@@ -121,7 +123,7 @@ class LazyImageProcessor:
 
     @property
     def placeholder_id(self) -> int:
-        """The token whose embedding the tower's output replaces."""
+        """The token whose embedding an image feature replaces."""
         return self.config.image_token_id
 
     @property
@@ -142,7 +144,7 @@ class LazyImageProcessor:
         return [self.config.model_type, self.placeholder_id, self.published, self.max_pixels]
 
     def model_inputs(self, image: "Image", **options: object) -> dict[str, "Tensor"]:
-        """What the model is given for this image alone."""
+        """Returns the processor's tensors for one image alone."""
         return dict(
             self._processor(
                 text=[self.written_token],
@@ -154,7 +156,7 @@ class LazyImageProcessor:
         )
 
     def token_layout(self, width: int, height: int) -> tuple[str, int, tuple[int, ...], int, tuple[int, int]]:
-        """Of an image of this size: its text, placeholders, grid, pixel values, and tokens before and after."""
+        """Returns the token text, placeholder count, grid, pixel values and margins of an image of this size."""
         self.require_libraries()
         from PIL import Image
 
@@ -181,7 +183,7 @@ class LazyImageProcessor:
 
     @functools.cached_property
     def files(self) -> dict[str, bytes]:
-        """The published ones, with --max_image_pixels written in, so that a server scales as training did."""
+        """The processor's config files with --max_image_pixels written in, so that a server scales as training did."""
         shrink = VISION_FAMILIES[self.config.model_type].shrink
         if not (self.max_pixels and shrink):
             return self.published
@@ -196,7 +198,7 @@ class LazyImageProcessor:
         return {name: json_bytes(settings) for name, settings in stored.items()}
 
     def _image_processor(self, files: dict[str, bytes]) -> Any:
-        """Always Pillow's, so that the pixels don't depend on whether a node has torchvision."""
+        """Loads Pillow's image processor, so that the pixels don't depend on whether a node has torchvision."""
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         load = functools.partial(AutoImageProcessor.from_pretrained, backend="pil", trust_remote_code=False)
@@ -243,7 +245,7 @@ def _import_processor_class(path: str) -> Any:
 
 
 def _import_without_torchvision(name: str) -> ModuleType:
-    """Pixtral's processor imports one function from a module that needs torchvision. Pillow's twin has it too."""
+    """Imports a processor's module. Pixtral's needs one function of torchvision's variant, which Pillow's has too."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -258,7 +260,7 @@ def _import_without_torchvision(name: str) -> ModuleType:
 
 
 def _without_audio_and_video(processor_class: type) -> type:
-    """Their parts need torchvision, and no image passes through them."""
+    """Subclasses a processor to accept no audio and video parts, which would need torchvision."""
 
     def accept(_self: object, _name: str, _part: object) -> None:
         return None
@@ -269,7 +271,7 @@ def _without_audio_and_video(processor_class: type) -> type:
 def load_image_processor(
     source: ModelSource, tokenizer: "PreTrainedTokenizerBase", max_pixels: int | None
 ) -> LazyImageProcessor | None:
-    """None for a model that we show no images."""
+    """Returns the model's image processor, or None if it is of no supported vision-language family."""
     if (family := VISION_FAMILIES.get(source.config.model_type)) is None:
         return None
     if max_pixels and not family.shrink:

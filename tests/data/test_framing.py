@@ -53,7 +53,7 @@ def test_a_users_turn_alone_gets_the_trained_prompt_and_a_request_may_override(p
         data = prepare([PAIR], **flags, system_prompt=ADA)
     except InputError as refusal:
         pytest.skip(f"The template takes no system prompt: {refusal.cause}")
-    spell = data.sources[0].converter.formatter.chat.masker_for_row().template.spell
+    spell = data.sources[0].converter.formatter.chat.masker_for_row().template.adapt_messages
     assert served(prepare, data, spell([user("Who?")])) == prompt_of(data)
     own = {"enable_thinking": True} if has_switch else {}
     other = prepare([PAIR], chat_template=name, chat_template_kwargs=own, system_prompt="Be Bob.")

@@ -111,7 +111,7 @@ def test_inspect_and_plan(seeing, image_index):
     assert weights() - weights(dataset=None, eval_dataset=None, max_length=99) == tower
 
 
-def test_a_frozen_tower_sees_each_image_once_within_its_budget(seeing, image_index, tmp_path):
+def test_a_frozen_vision_encoder_encodes_each_image_once_within_its_budget(seeing, image_index, tmp_path):
     flags = seeing(NAME) | {"cache_dir": tmp_path / "cache", "per_device_batch_size": 1}
 
     def decoded(name, **others):
@@ -154,7 +154,9 @@ def test_a_resume_on_another_layout_goes_on_and_one_with_a_changed_image_is_refu
     assert refused.codes == [2] and "training data gives other tokens" in refused.console
 
 
-def test_dpo_goes_on_from_an_adapted_tower_with_that_as_its_reference(run, seeing, image_index, tmp_path):
+def test_dpo_goes_on_from_an_adapted_vision_encoder_with_that_as_its_reference(
+    run, seeing, image_index, tmp_path
+):
     rows = [
         {"prompt": "What is it?", "chosen": chosen, "rejected": rejected, "image": str(image_index / name)}
         for name, chosen, rejected in (("0.png", "Noise.", "Snow."), ("1.png", "Snow.", "Noise."))
@@ -189,7 +191,7 @@ def test_dpo_goes_on_from_an_adapted_tower_with_that_as_its_reference(run, seein
     assert loss < math.log(2) - 1e-3
 
 
-def test_adapting_the_tower_needs_images(seeing, base, tmp_path):
+def test_adapting_the_vision_encoder_needs_images(seeing, base, tmp_path):
     refused = train(
         tmp_path, **seeing(NAME) | {"dataset": base["dataset"], "eval_dataset": None}, train_vision=True
     )

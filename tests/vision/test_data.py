@@ -353,7 +353,7 @@ def test_a_changed_image_changes_the_fingerprint_and_a_touched_one_does_not(prep
     assert len(prepare(rows, bad_rows="drop").train) == 2
 
 
-def test_the_cache_holds_no_pixels_and_mends_its_shelf(prepare, folder):
+def test_the_cache_holds_no_pixels_and_restores_its_copied_files(prepare, folder):
     Image.fromarray(np.random.default_rng(0).integers(256, size=(500, 500, 3), dtype=np.uint8)).save(
         folder / "big.png"
     )

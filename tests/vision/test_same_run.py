@@ -67,7 +67,7 @@ def test_ranks_stay_in_step_whether_or_not_they_have_an_image(
 
 
 @pytest.mark.parametrize("name", sweep(SEEING, usual=["gemma3", "qwen3_vl"]))
-def test_an_adapted_tower_comes_back_in_peft_and_in_the_merge(seeing, image_index, tmp_path, name):
+def test_an_adapted_vision_encoder_comes_back_in_peft_and_in_the_merge(seeing, image_index, tmp_path, name):
     flags = {**seeing(name), "train_vision": True}
     outcome = train(tmp_path, **flags, merge=True).succeeded()
     expected(flags, name, image_index).check(outcome)

@@ -67,6 +67,273 @@ _NUMBERED_COLUMN = re.compile(r"\D+(\d+)")
 ImageMarkerFn = Callable[[ImageReference], str]
 
 
+def insert_image_markers(
+    row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], marker_of: ImageMarkerFn
+) -> dict[str, object]:
+    """Removes a row's image columns, and puts markers into its `texts`, of which the first is the prompt."""
+    names = {column_key(name): name for name in row}
+    present = [names[column] for column in texts if row.get(names.get(column, "")) is not None]
+    columns = [name for name, value in row.items() if _is_image_column(name, value, present, ignored)]
+    given = _markers_of_image_columns(row, columns, marker_of)
+    rest = {name: value for name, value in row.items() if name not in columns}
+    if present and present[0] in columns:
+        for name in present[1:]:
+            _refuse_turns_as_caption(name, row[name])
+        return rest | {present[0]: "".join(given)}  # The image is the whole prompt, as for a caption.
+    rewriter = _ImagePartRewriter(marker_of, given, reads_typed_marks=bool(columns), ignored=ignored)
+    cells = {name: rewriter.rewrite_cell(row[name], column_key(name)) for name in present}
+    slots = {name: _count_in_nested(cell, _IMAGE_SLOT) for name, cell in cells.items()}
+    if given and not any(slots.values()) and not rewriter.used_indices:
+        # Two whole conversations each get them, and so does a prompt beside those.
+        for name, cell in cells.items():
+            cells[name] = _prepend_to_user_turn(cell, "".join(given), is_prompt=name == present[0])
+    elif set(slots.values()) <= {0, len(given)}:
+        cells = {
+            name: _fill_image_slots(cell, list(given)) if slots[name] else cell
+            for name, cell in cells.items()
+        }
+    elif sum(slots.values()) == len(given):
+        in_order = sorted(cells, key=lambda name: column_key(name) != "history")
+        cells = {name: _fill_image_slots(cells[name], given) for name in in_order}
+    else:
+        raise BadRow(
+            f"The row has {len(given)} image(s) in its columns, and {sum(slots.values())} place(s) for one.",
+            f"Give one {_IMAGE_TAG} mark or empty image part for each image, or none at all."
+            + " If the mark is just text, add image to --ignore_columns." * (not given),
+        )
+    if 0 < len(rewriter.used_indices) < len(given):
+        raise BadRow(
+            f"The row has {len(given)} images, and its image parts or marks name only {len(rewriter.used_indices)}.",
+            "Give each image a part.",
+        )
+    return rest | cells
+
+
+def split_pair_images(
+    row: Mapping[str, object], texts: list[str], ignored: Collection[str]
+) -> tuple[Mapping[str, object], dict[str, dict[str, object]]]:
+    """Returns a pair's row with the chosen side's images; and with the rejected side's, by their column."""
+    sides = {
+        name: (match[1] or match[4], match[2] or match[3])
+        for name in row
+        if (match := _PAIR_SIDE_COLUMN.fullmatch(snake_case(name))) and column_key(name) not in texts
+        if canonical_name(name) not in ignored and is_image_column(match[2] or match[3], row[name])
+    }
+    if not sides:
+        return row, {}
+    shared = {name: value for name, value in row.items() if name not in sides}
+
+    def variant(side: str) -> dict[str, object] | None:
+        own = {
+            column: row[name]
+            for name, (its, column) in sides.items()
+            if its == side and not is_empty(row[name])
+        }
+        rest = {name: it for name, it in shared.items() if not _is_image_column(name, it, texts, ignored)}
+        return rest | own if own else None
+
+    rejected = variant("rejected")
+    name = next((name for name, (side, _) in sides.items() if side == "rejected"), "")
+    return variant("chosen") or shared, {name: rejected} if rejected else {}
+
+
+def without_embedded_files(row: Mapping[str, object]) -> dict[str, object]:
+    """Replaces each file that a row embeds with a note, so that the row can be shown."""
+
+    def shown(value: object) -> object:
+        if isinstance(value, dict | list):
+            return without_embedded_files(value) if isinstance(value, dict) else list(map(shown, value))
+        is_embedded = isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/"))
+        return "(an embedded file)" if is_embedded else value
+
+    return {name: shown(value) for name, value in row.items()}
+
+
+def _refuse_turns_as_caption(name: str, value: object) -> None:
+    """Refuses a list of turns, as The Cauldron and FineVision have, which a caption would learn as JSON."""
+    if isinstance(value, list) and any(
+        isinstance(it, dict) and {"user", "assistant"} <= it.keys() for it in value
+    ):
+        raise BadRow(
+            f"The column {name!r} holds questions and their answers, not a caption.",
+            "Leave out --prompt_column and --completion_column. A column `texts` or `messages` is then read as"
+            " a conversation.",
+        )
+
+
+def _is_image_column(name: str, value: object, texts: list[str], ignored: Collection[str]) -> bool:
+    if name in texts[1:] or (ignored and canonical_name(name) in ignored):
+        return False
+    return is_image_column(name, value)
+
+
+def _markers_of_image_columns(
+    row: Mapping[str, object], columns: list[str], marker_of: ImageMarkerFn
+) -> list[str]:
+    filled = [name for name in columns if not is_empty(row[name])]
+    if len(filled) > 1:
+        numbers = {name: int(match[1]) for name in filled if (match := _NUMBERED_COLUMN.fullmatch(name))}
+        if len(numbers) < len(filled):
+            raise BadRow(
+                f"The columns {filled} all hold images, which may be the same ones.",
+                "Name all but one in --ignore_columns; or, to show them all, number them as image_1, image_2.",
+            )
+        filled.sort(key=numbers.__getitem__)
+    return [marker_of(reference) for name in filled for reference in _image_references(row[name], repr(name))]
+
+
+def _image_references(value: object, what: str) -> list[ImageReference]:
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        value = parse_json(value, what)  # A list in a table's cell.
+    if isinstance(value, list):
+        return [reference for item in value for reference in _image_references(item, what)]
+    if isinstance(value, dict):
+        fields = {snake_case(key): item for key, item in value.items()}
+        if (
+            holder := next((key for key in _IMAGE_SOURCE_KEYS if not is_empty(fields.get(key))), None)
+        ) is not None:
+            return _image_references(fields[holder], what)
+    if isinstance(value, BadRow):
+        raise value
+    if isinstance(value, str | bytes) and not is_empty(value):
+        return [value]
+    raise BadRow(f"{what} has {value!r:.60} for an image.", "Give its path, its bytes, or a data URL.")
+
+
+class _ImagePartRewriter:
+    """Turns each image part into a text part that holds a marker or, if it names no image, a slot."""
+
+    def __init__(
+        self, marker_of: ImageMarkerFn, given: list[str], *, reads_typed_marks: bool, ignored: Collection[str]
+    ) -> None:
+        self._marker_of = marker_of
+        self._given = given
+        self._reads_typed_marks = reads_typed_marks
+        self._ignored = ignored
+        self.used_indices: set[int] = set()
+
+    def rewrite_cell(self, value: object, column: str) -> object:
+        if isinstance(value, str) and (self._given or "image" in value):
+            value = cell_messages(value, column) or value
+        if isinstance(value, list) and any(map(_is_image_part, value)):
+            value = [{"role": "user", "content": value}]
+        return self._rewrite_value(value)
+
+    def _rewrite_value(self, value: object) -> object:
+        if isinstance(value, str):
+            return self._rewrite_text(value) if "<" in value else value
+        if isinstance(value, list):
+            return list(map(self._rewrite_value, value))
+        if not isinstance(value, dict):
+            return value
+        # An answer may be any JSON, so only a message's own content is searched for parts.
+        content = next((key for key in _CONTENT_KEYS if key in value), None)
+        if content is None or value.keys().isdisjoint(("role", "from", "parts")):
+            return {key: self._rewrite_value(it) if key == "messages" else it for key, it in value.items()}
+        own = [key for key, it in value.items() if key != content and is_image_column(key, it)]
+        own = [key for key in own if canonical_name(key) not in self._ignored]
+        marks = "".join(_markers_of_image_columns(value, own, self._marker_of))  # As Ollama has them.
+        message = {key: item for key, item in value.items() if key not in own}
+        return message | {content: _prepend_markers(self._rewrite_content(value[content]), marks)}
+
+    def _rewrite_text(self, text: str) -> str:
+        if self._given:
+            text = _NUMBERED_MARK.sub(self._marker_for_number, text)
+        if "image" not in self._ignored:
+            text = _MARK_WITH_PATH.sub(
+                lambda it: self._marker_of(it[1]) if is_image_reference(it[1]) else it[0], text
+            )
+        is_meant = self._reads_typed_marks or ("image" not in self._ignored and _MARK_AT_EDGE.search(text))
+        return text.replace(_IMAGE_TAG, _IMAGE_SLOT) if is_meant and "</image>" not in text else text
+
+    def _marker_for_number(self, match: re.Match[str]) -> str:
+        index = int(match[1] or match[2]) - 1
+        if not 0 <= index < len(self._given):
+            raise BadRow(f"The row has {match[0]}, and {len(self._given)} image(s).", "Number them from 1.")
+        self.used_indices.add(index)
+        return self._given[index]
+
+    def _rewrite_content(self, content: object) -> object:
+        if not isinstance(content, list):
+            return self._rewrite_part(content) if _is_image_part(content) else self._rewrite_value(content)
+        return list(map(self._rewrite_part, content))
+
+    def _rewrite_part(self, part: object) -> object:
+        if not isinstance(part, dict):
+            return self._rewrite_value(part)
+        if not _is_image_part(part):
+            return {key: self._rewrite_value(it) if key == "text" else it for key, it in part.items()}
+        fields = {snake_case(key): item for key, item in part.items() if not is_empty(item)}
+        if not fields.keys().isdisjoint(_IMAGE_SOURCE_KEYS):
+            text = "".join(map(self._marker_of, _image_references(fields, "An image part")))
+        elif type(index := fields.get("index")) is int and 0 <= index < len(self._given):
+            self.used_indices.add(index)
+            text = self._given[index]
+        else:
+            text = _IMAGE_SLOT
+        known = ("type", "index", *_IMAGE_SOURCE_KEYS)
+        rest = {
+            key: item
+            for key, item in fields.items()
+            if key not in known and (key, item) != ("detail", "auto")
+        }
+        return rest | {"type": "text", "text": text + str(rest.get("text", ""))}
+
+
+def _is_image_part(part: object) -> bool:
+    if not isinstance(part, dict) or "role" in part or "from" in part:
+        return False
+    if part.get("type") is not None:
+        return part["type"] in _IMAGE_PART_TYPES
+    fields = {snake_case(key): item for key, item in part.items() if item is not None}
+    held = fields.get("inline_data") or fields.get("file_data")
+    if isinstance(held, dict):  # Vertex's, which may hold sound or video too.
+        return str(held.get("mimeType") or held.get("mime_type")).startswith("image/")
+    return fields.keys() == {"image"}
+
+
+def _prepend_markers(content: object, marks: str) -> object:
+    if not marks:
+        return content
+    if isinstance(content, list | dict):
+        return [{"type": "text", "text": marks}, *(content if isinstance(content, list) else [content])]
+    return f"{marks}{'' if content is None else content}"
+
+
+def _prepend_to_user_turn(cell: object, marks: str, *, is_prompt: bool) -> object:
+    """Puts image markers before the first words of the user."""
+    if isinstance(cell, dict) and "messages" in cell:
+        return cell | {"messages": _prepend_to_user_turn(cell["messages"], marks, is_prompt=is_prompt)}
+    if not isinstance(cell, list | dict) or not cell_messages(cell, ""):
+        return _prepend_markers(cell, marks) if is_prompt else cell
+    messages = as_json_objects([cell] if isinstance(cell, dict) else cell, "messages")
+    for number, message in enumerate(messages):
+        if str(message.get("role") or message.get("from") or "user").strip().lower() in ("user", "human"):
+            if _count_in_nested(messages, IMAGE_MARKER_START):
+                raise BadRow(
+                    "The row has images both in its messages and in a column, and no place for the latter.",
+                    f"Mark their places with {_IMAGE_TAG}, or name the column in --ignore_columns.",
+                )
+            key = next((key for key in _CONTENT_KEYS if key in message), "content")
+            return [
+                *messages[:number],
+                message | {key: _prepend_markers(message.get(key), marks)},
+                *messages[number + 1 :],
+            ]
+    if is_prompt:
+        raise BadRow("The row has an image, and no message of the user's to put it in.", "Add one.")
+    return cell
+
+
+def _count_in_nested(value: object, substring: str) -> int:
+    return sum(text.count(substring) for text in _nested_strings(value))
+
+
+def _fill_image_slots(value: object, marks: list[str]) -> object:
+    """Takes a marker from the front of `marks` for each slot."""
+    return _map_texts_and_boxes(value, lambda text: re.sub(_IMAGE_SLOT, lambda _: marks.pop(0), text))
+
+
 class BoxCoordinateSpace(NamedTuple):
     """The extent of an image in two kinds of coordinates."""
 
@@ -85,7 +352,7 @@ def has_grounding_tags(row: Mapping[str, object]) -> bool:
 
 @dataclass(frozen=True)
 class BoxConverter:
-    """The boxes of one row, whose images have `frames`. `units` is the flag --box_units."""
+    """Converts one row's bounding boxes to the model's coordinates. `units` is the flag --box_units."""
 
     frames: Sequence[BoxCoordinateSpace]
     units: str | None
@@ -105,9 +372,8 @@ class BoxConverter:
                 _BBOX_TAG: self._scaled_object_boxes(objects),
             }
             for mark, queue in queues.items():
-                if (
-                    places := sum(it.count(mark) for name in columns for it in _nested_strings(row[name]))
-                ) != len(queue):
+                places = _count_in_nested([row[name] for name in columns], mark)
+                if places != len(queue):
                     raise BadRow(
                         f"The row has {mark} {places} time(s), and 'objects' has {len(queue)} for it.",
                         "Give one for each.",
@@ -116,11 +382,11 @@ class BoxConverter:
             def filled(text: str) -> str:
                 return re.sub(f"{_REF_OBJECT_TAG}|{_BBOX_TAG}", lambda it: str(queues[it[0]].pop(0)), text)
 
-            rest |= {name: _map_texts_and_boxes(rest[name], filled, lambda _, box: box) for name in columns}
+            rest |= {name: _map_texts_and_boxes(rest[name], filled) for name in columns}
         return rest
 
     def _scaled_object_boxes(self, objects: Mapping[str, object]) -> list[object]:
-        """ms-swift's are in the file's pixels, or with `bbox_type: norm1` in shares of its width and height."""
+        """Scales the boxes of ms-swift's `objects`: the file's pixels or, with `bbox_type: norm1`, fractions."""
         boxes, images, kind = (
             _field_as_list(objects, "bbox"),
             _field_as_list(objects, "image_id"),
@@ -224,7 +490,9 @@ def _nested_strings(value: object) -> Iterator[str]:
 
 
 def _map_texts_and_boxes(
-    value: object, text: Callable[[str], str], box: Callable[[str, list[float]], list[float]]
+    value: object,
+    text: Callable[[str], str],
+    box: Callable[[str, list[float]], list[float]] = lambda _, box: box,
 ) -> object:
     """Returns a cell with `text` applied to each of its texts, and `box` to each box in an answer's JSON."""
     if isinstance(value, list):
@@ -237,279 +505,3 @@ def _map_texts_and_boxes(
             for key, item in value.items()
         }
     return text(value) if isinstance(value, str) else value
-
-
-def insert_image_markers(
-    row: Mapping[str, object], texts: Iterable[str], ignored: Collection[str], marker_of: ImageMarkerFn
-) -> dict[str, object]:
-    """The row without its columns of images, and with marks in its `texts`, of which the first is the prompt."""
-    names = {column_key(name): name for name in row}
-    present = [names[column] for column in texts if row.get(names.get(column, "")) is not None]
-    columns = [name for name, value in row.items() if _is_image_column(name, value, present, ignored)]
-    given = _markers_of_image_columns(row, columns, marker_of)
-    rest = {name: value for name, value in row.items() if name not in columns}
-    if present and present[0] in columns:
-        for name in present[1:]:
-            _refuse_turns_as_caption(name, row[name])
-        return rest | {present[0]: "".join(given)}  # The image is the whole prompt, as for a caption.
-    rewriter = _ImagePartRewriter(marker_of, given, reads_typed_marks=bool(columns), ignored=ignored)
-    cells = {name: rewriter.rewrite_cell(row[name], column_key(name)) for name in present}
-    slots = {name: _count_in_nested(cell, _IMAGE_SLOT) for name, cell in cells.items()}
-    if given and not any(slots.values()) and not rewriter.used_indices:
-        # Two whole conversations each get them, and so does a prompt beside those.
-        for name, cell in cells.items():
-            cells[name] = _prepend_to_user_turn(cell, "".join(given), is_prompt=name == present[0])
-    elif set(slots.values()) <= {0, len(given)}:
-        cells = {
-            name: _fill_image_slots(cell, list(given)) if slots[name] else cell
-            for name, cell in cells.items()
-        }
-    elif sum(slots.values()) == len(given):
-        in_order = sorted(cells, key=lambda name: column_key(name) != "history")
-        cells = {name: _fill_image_slots(cells[name], given) for name in in_order}
-    else:
-        raise BadRow(
-            f"The row has {len(given)} image(s) in its columns, and {sum(slots.values())} place(s) for one.",
-            f"Give one {_IMAGE_TAG} mark or empty image part for each image, or none at all."
-            + " If the mark is just text, add image to --ignore_columns." * (not given),
-        )
-    if 0 < len(rewriter.used_indices) < len(given):
-        raise BadRow(
-            f"The row has {len(given)} images, and its image parts or marks name only {len(rewriter.used_indices)}.",
-            "Give each image a part.",
-        )
-    return rest | cells
-
-
-def split_pair_images(
-    row: Mapping[str, object], texts: list[str], ignored: Collection[str]
-) -> tuple[Mapping[str, object], dict[str, dict[str, object]]]:
-    """Returns a pair's row with the chosen side's images; and with the rejected side's, by their column."""
-    sides = {
-        name: (match[1] or match[4], match[2] or match[3])
-        for name in row
-        if (match := _PAIR_SIDE_COLUMN.fullmatch(snake_case(name))) and column_key(name) not in texts
-        if canonical_name(name) not in ignored and is_image_column(match[2] or match[3], row[name])
-    }
-    if not sides:
-        return row, {}
-    shared = {name: value for name, value in row.items() if name not in sides}
-
-    def variant(side: str) -> dict[str, object] | None:
-        own = {
-            column: row[name]
-            for name, (its, column) in sides.items()
-            if its == side and not is_empty(row[name])
-        }
-        rest = {name: it for name, it in shared.items() if not _is_image_column(name, it, texts, ignored)}
-        return rest | own if own else None
-
-    rejected = variant("rejected")
-    name = next((name for name, (side, _) in sides.items() if side == "rejected"), "")
-    return variant("chosen") or shared, {name: rejected} if rejected else {}
-
-
-def without_embedded_files(row: Mapping[str, object]) -> dict[str, object]:
-    """For showing a row: a note stands in the place of each file that it holds."""
-
-    def shown(value: object) -> object:
-        if isinstance(value, dict | list):
-            return without_embedded_files(value) if isinstance(value, dict) else list(map(shown, value))
-        is_embedded = isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/"))
-        return "(an embedded file)" if is_embedded else value
-
-    return {name: shown(value) for name, value in row.items()}
-
-
-def _refuse_turns_as_caption(name: str, value: object) -> None:
-    """The Cauldron and FineVision have them so. As a caption they would be learned as JSON."""
-    if isinstance(value, list) and any(
-        isinstance(it, dict) and {"user", "assistant"} <= it.keys() for it in value
-    ):
-        raise BadRow(
-            f"The column {name!r} holds questions and their answers, not a caption.",
-            "Leave out --prompt_column and --completion_column. A column `texts` or `messages` is then read as"
-            " a conversation.",
-        )
-
-
-def _is_image_column(name: str, value: object, texts: list[str], ignored: Collection[str]) -> bool:
-    if name in texts[1:] or (ignored and canonical_name(name) in ignored):
-        return False
-    return is_image_column(name, value)
-
-
-def _markers_of_image_columns(
-    row: Mapping[str, object], columns: list[str], marker_of: ImageMarkerFn
-) -> list[str]:
-    filled = [name for name in columns if not is_empty(row[name])]
-    if len(filled) > 1:
-        numbers = {name: int(match[1]) for name in filled if (match := _NUMBERED_COLUMN.fullmatch(name))}
-        if len(numbers) < len(filled):
-            raise BadRow(
-                f"The columns {filled} all hold images, which may be the same ones.",
-                "Name all but one in --ignore_columns; or, to show them all, number them as image_1, image_2.",
-            )
-        filled.sort(key=numbers.__getitem__)
-    return [marker_of(reference) for name in filled for reference in _image_references(row[name], repr(name))]
-
-
-def _image_references(value: object, what: str) -> list[ImageReference]:
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        value = parse_json(value, what)  # A list in a table's cell.
-    if isinstance(value, list):
-        return [reference for item in value for reference in _image_references(item, what)]
-    if isinstance(value, dict):
-        fields = {snake_case(key): item for key, item in value.items()}
-        if (
-            holder := next((key for key in _IMAGE_SOURCE_KEYS if not is_empty(fields.get(key))), None)
-        ) is not None:
-            return _image_references(fields[holder], what)
-    if isinstance(value, BadRow):
-        raise value
-    if isinstance(value, str | bytes) and not is_empty(value):
-        return [value]
-    raise BadRow(f"{what} has {value!r:.60} for an image.", "Give its path, its bytes, or a data URL.")
-
-
-class _ImagePartRewriter:
-    """Turns each image part into a text part that holds a mark or, if it names no image, a slot."""
-
-    def __init__(
-        self, marker_of: ImageMarkerFn, given: list[str], *, reads_typed_marks: bool, ignored: Collection[str]
-    ) -> None:
-        self._marker_of = marker_of
-        self._given = given
-        self._reads_typed_marks = reads_typed_marks
-        self._ignored = ignored
-        self.used_indices: set[int] = set()
-
-    def rewrite_cell(self, value: object, column: str) -> object:
-        if isinstance(value, str) and (self._given or "image" in value):
-            value = cell_messages(value, column) or value
-        if isinstance(value, list) and any(map(_is_image_part, value)):
-            value = [{"role": "user", "content": value}]
-        return self._rewrite_value(value)
-
-    def _rewrite_value(self, value: object) -> object:
-        if isinstance(value, str):
-            return self._rewrite_text(value) if "<" in value else value
-        if isinstance(value, list):
-            return list(map(self._rewrite_value, value))
-        if not isinstance(value, dict):
-            return value
-        # An answer may be any JSON, so only a message's own content is searched for parts.
-        content = next((key for key in _CONTENT_KEYS if key in value), None)
-        if content is None or value.keys().isdisjoint(("role", "from", "parts")):
-            return {key: self._rewrite_value(it) if key == "messages" else it for key, it in value.items()}
-        own = [key for key, it in value.items() if key != content and is_image_column(key, it)]
-        own = [key for key in own if canonical_name(key) not in self._ignored]
-        marks = "".join(_markers_of_image_columns(value, own, self._marker_of))  # As Ollama has them.
-        message = {key: item for key, item in value.items() if key not in own}
-        return message | {content: _prepend_markers(self._rewrite_content(value[content]), marks)}
-
-    def _rewrite_text(self, text: str) -> str:
-        if self._given:
-            text = _NUMBERED_MARK.sub(self._marker_for_number, text)
-        if "image" not in self._ignored:
-            text = _MARK_WITH_PATH.sub(
-                lambda it: self._marker_of(it[1]) if is_image_reference(it[1]) else it[0], text
-            )
-        is_meant = self._reads_typed_marks or ("image" not in self._ignored and _MARK_AT_EDGE.search(text))
-        return text.replace(_IMAGE_TAG, _IMAGE_SLOT) if is_meant and "</image>" not in text else text
-
-    def _marker_for_number(self, match: re.Match[str]) -> str:
-        index = int(match[1] or match[2]) - 1
-        if not 0 <= index < len(self._given):
-            raise BadRow(f"The row has {match[0]}, and {len(self._given)} image(s).", "Number them from 1.")
-        self.used_indices.add(index)
-        return self._given[index]
-
-    def _rewrite_content(self, content: object) -> object:
-        if not isinstance(content, list):
-            return self._rewrite_part(content) if _is_image_part(content) else self._rewrite_value(content)
-        return list(map(self._rewrite_part, content))
-
-    def _rewrite_part(self, part: object) -> object:
-        if not isinstance(part, dict):
-            return self._rewrite_value(part)
-        if not _is_image_part(part):
-            return {key: self._rewrite_value(it) if key == "text" else it for key, it in part.items()}
-        fields = {snake_case(key): item for key, item in part.items() if not is_empty(item)}
-        if not fields.keys().isdisjoint(_IMAGE_SOURCE_KEYS):
-            text = "".join(map(self._marker_of, _image_references(fields, "An image part")))
-        elif type(index := fields.get("index")) is int and 0 <= index < len(self._given):
-            self.used_indices.add(index)
-            text = self._given[index]
-        else:
-            text = _IMAGE_SLOT
-        known = ("type", "index", *_IMAGE_SOURCE_KEYS)
-        rest = {
-            key: item
-            for key, item in fields.items()
-            if key not in known and (key, item) != ("detail", "auto")
-        }
-        return rest | {"type": "text", "text": text + str(rest.get("text", ""))}
-
-
-def _is_image_part(part: object) -> bool:
-    if not isinstance(part, dict) or "role" in part or "from" in part:
-        return False
-    if part.get("type") is not None:
-        return part["type"] in _IMAGE_PART_TYPES
-    fields = {snake_case(key): item for key, item in part.items() if item is not None}
-    held = fields.get("inline_data") or fields.get("file_data")
-    if isinstance(held, dict):  # Vertex's, which may hold sound or video too.
-        return str(held.get("mimeType") or held.get("mime_type")).startswith("image/")
-    return fields.keys() == {"image"}
-
-
-def _prepend_markers(content: object, marks: str) -> object:
-    if not marks:
-        return content
-    if isinstance(content, list | dict):
-        return [{"type": "text", "text": marks}, *(content if isinstance(content, list) else [content])]
-    return f"{marks}{'' if content is None else content}"
-
-
-def _prepend_to_user_turn(cell: object, marks: str, *, is_prompt: bool) -> object:
-    """Before the first words of the user."""
-    if isinstance(cell, dict) and "messages" in cell:
-        return cell | {"messages": _prepend_to_user_turn(cell["messages"], marks, is_prompt=is_prompt)}
-    if not isinstance(cell, list | dict) or not cell_messages(cell, ""):
-        return _prepend_markers(cell, marks) if is_prompt else cell
-    messages = as_json_objects([cell] if isinstance(cell, dict) else cell, "messages")
-    for number, message in enumerate(messages):
-        if str(message.get("role") or message.get("from") or "user").strip().lower() in ("user", "human"):
-            if _count_in_nested(messages, IMAGE_MARKER_START):
-                raise BadRow(
-                    "The row has images both in its messages and in a column, and no place for the latter.",
-                    f"Mark their places with {_IMAGE_TAG}, or name the column in --ignore_columns.",
-                )
-            key = next((key for key in _CONTENT_KEYS if key in message), "content")
-            return [
-                *messages[:number],
-                message | {key: _prepend_markers(message.get(key), marks)},
-                *messages[number + 1 :],
-            ]
-    if is_prompt:
-        raise BadRow("The row has an image, and no message of the user's to put it in.", "Add one.")
-    return cell
-
-
-def _count_in_nested(value: object, character: str) -> int:
-    if isinstance(value, dict | list):
-        return sum(
-            _count_in_nested(item, character)
-            for item in (value.values() if isinstance(value, dict) else value)
-        )
-    return value.count(character) if isinstance(value, str) else 0
-
-
-def _fill_image_slots(value: object, marks: list[str]) -> object:
-    """Takes a mark from the front of `marks` for each slot."""
-    if isinstance(value, dict):
-        return {key: _fill_image_slots(item, marks) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_fill_image_slots(item, marks) for item in value]
-    return re.sub(_IMAGE_SLOT, lambda _: marks.pop(0), value) if isinstance(value, str) else value

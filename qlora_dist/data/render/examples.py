@@ -48,129 +48,6 @@ class TokenizerTestCase(TypedDict):
     prompt_length: NotRequired[int]  # of the part of `text` that the request must give
 
 
-def pick_tokenizer_cases(
-    texts: list[RenderedText], tokens: TokenizedTexts, vocabulary: SpanTokenizer
-) -> list[TokenizerTestCase]:
-    """A few unlike examples, above all those with the newest added tokens, which are the easiest to lose."""
-    ends = tokens.lengths.cumsum()
-    places = np.flatnonzero(np.isin(tokens.ids, list(vocabulary.added_ids.values())))
-    newest = np.zeros(len(texts), np.int64)
-    np.maximum.at(newest, np.searchsorted(ends, places, side="right"), tokens.ids[places])
-    picked: dict[int, TokenizerTestCase] = {}
-    for index in np.argsort(-newest, kind="stable").tolist():
-        rendered = texts[index]
-        priority = 4 * int(newest[index]) + 2 * rendered.has_tools + (not rendered.text.isascii())
-        if priority in picked or not rendered.supervised or len(rendered.text) > _MAX_CASE_CHARACTERS:
-            continue
-        # A special token that the data spells out is text in training, on purpose and with a warning.
-        # An image's tokens are the processor's, and not the tokenizer's.
-        if vocabulary.has_escaped_tokens(rendered.text) or IMAGE_MARKER_START in rendered.text:
-            continue
-        ids = tokens.ids[ends[index] - tokens.lengths[index] : ends[index]].tolist()
-        picked[priority] = {"priority": priority, "text": rendered.text, "ids": ids}
-        if rendered.request:
-            request, prompt_length = rendered.request()
-            picked[priority]["request"] = request if _is_plain_json(request) else {}
-            picked[priority]["prompt_length"] = prompt_length
-        if len(picked) == _MAX_TOKENIZER_CASES:
-            break
-    return list(picked.values())
-
-
-def merge_tokenizer_cases(specimens: list[TokenizerTestCase]) -> list[TokenizerTestCase]:
-    """The few to keep of those that a source's chunks gave. Of two that are alike, the earlier stays."""
-    by_priority = {it["priority"]: it for it in reversed(specimens)}
-    return [by_priority[priority] for priority in sorted(by_priority, reverse=True)[:_MAX_TOKENIZER_CASES]]
-
-
-def check_saved_tokenizer(
-    folder: Path,
-    specimens: list[TokenizerTestCase],
-    trained_with: "PreTrainedTokenizerBase",
-    date: datetime.date,
-    *,
-    trust_remote_code: bool,
-) -> str | None:
-    """Logs the outcome, and returns a mismatch in words. It never raises, so it cannot cost a run its result."""
-    if not specimens:
-        logger.info("The data has no text that the saved tokenizer could be checked on.")
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        vocabulary = SpanTokenizer(trained_with)
-        difference = next(
-            filter(None, (_tokenization_mismatch(it, saved, vocabulary, date) for it in specimens)), None
-        )
-    except Exception as error:
-        difference = f"using it fails with {type(error).__name__}: {error}"
-    if difference is None:
-        logger.info(
-            f"The saved tokenizer gives the ids that were trained on, in {len(specimens)} example(s)."
-        )
-        return None
-    mismatch = (
-        f"The tokenizer in {folder} does not give the ids that were trained on: {difference}. "
-        "The trained weights are whole, but a server that uses this tokenizer will prompt them in another way."
-    )
-    logger.warning(mismatch)
-    return mismatch
-
-
-def _tokenization_mismatch(
-    specimen: TokenizerTestCase,
-    saved: "PreTrainedTokenizerBase",
-    vocabulary: SpanTokenizer,
-    date: datetime.date,
-) -> str | None:
-    text, trained = specimen["text"], specimen["ids"]
-    bare = text.removeprefix(vocabulary.bos) if vocabulary.adds_bos else text
-    # A template spells out BOS, as some plain text does. For all other text, a server has the tokenizer add it.
-    adds_own = "request" not in specimen and vocabulary.with_bos(bare) == text
-    served = saved(bare if adds_own else text, add_special_tokens=adds_own, verbose=False)["input_ids"]
-    if adds_own and served[len(trained) :] == [saved.eos_token_id]:
-        served.pop()  # a tokenizer may add an EOS of its own
-    # In training no token spans the start of an answer. A server, given the whole text, cannot know of that.
-    if served not in (trained, _encode_unsplit(text, vocabulary)):
-        return f"in an example, {_describe_token_mismatch(trained, served, vocabulary, saved)}"
-
-    request = specimen.get("request")
-    if not request:
-        return None
-    template = with_fixed_date(saved.get_chat_template(tools=request["tools"]), date)
-    served = saved.apply_chat_template(
-        **request, chat_template=template, add_generation_prompt=True, return_dict=False
-    )
-    prompt = _encode_unsplit(text[: specimen["prompt_length"]], vocabulary)
-    return (
-        None
-        if served == prompt
-        else f"in a prompt, {_describe_token_mismatch(prompt, served, vocabulary, saved)}"
-    )
-
-
-def _encode_unsplit(text: str, vocabulary: SpanTokenizer) -> list[int]:
-    return vocabulary.encode([RenderedText(text, [], [])]).ids.tolist()
-
-
-def _describe_token_mismatch(
-    trained: list[int], served: list[int], vocabulary: SpanTokenizer, saved: "PreTrainedTokenizerBase"
-) -> str:
-    place = next(n for n, (ours, theirs) in enumerate(zip_longest(trained, served)) if ours != theirs)
-    return (
-        f"from token {place + 1} on, training had {vocabulary.ids_to_tokens(trained[place : place + 4])}, "
-        f"and it gives {saved.convert_ids_to_tokens(served[place : place + 4])}"
-    )
-
-
-def _is_plain_json(value: object) -> bool:
-    """False with a date, or a number such as 1.50, whose spelling would not survive the cache entry."""
-    if isinstance(value, dict | list):
-        return all(map(_is_plain_json, value.values() if isinstance(value, dict) else value))
-    return type(value) in (str, int, float, bool, type(None))
-
-
 @dataclass(frozen=True)
 class RowChunk:
     """Rows that follow one another in one file."""
@@ -183,6 +60,8 @@ class RowChunk:
 
 @dataclass
 class TokenizedChunk:
+    """A chunk's token ids, loss masks and example index, with its counts and bad rows."""
+
     ids: np.ndarray
     mask: np.ndarray
     index: np.ndarray  # its starts and rows count from the chunk's own beginning
@@ -195,6 +74,8 @@ class TokenizedChunk:
 
 @dataclass(frozen=True, kw_only=True)
 class RowTokenizer:
+    """Turns chunks of rows into tokenised examples within the length limit. Workers get a copy."""
+
     formatter: PromptRenderer
     completion_only: bool | None
     length_limit: int | None
@@ -275,7 +156,7 @@ class RowTokenizer:
         return TokenizedChunk(ids, mask, index, counts, bad_rows, specimens, *seen)
 
     def _default_overlong_policy(self, plan: FilePlan, tokens: TokenizedTexts) -> str:
-        """Of an overlong example. Only text that has no answers can go on in another piece."""
+        """Chooses what happens to an overlong example. Only text with no answers can go on in another piece."""
         is_text = plan.shape.kind == "plain text"
         if self.formatter.format.rules < 3:
             return "split" if is_text else "truncate"
@@ -290,7 +171,7 @@ class RowTokenizer:
     def _render_preference_row(
         self, values: dict[str, object], plan: FilePlan, accounts: list[ColumnAuditor]
     ) -> tuple[list[Any], list[bool]]:
-        """An example for each of the row's answers, and whether it is a bad one; or none at all."""
+        """Renders an example for each of the row's answers, with whether it is rejected; or none at all."""
         preferences = plan.preferences
         assert preferences
         sides = preferences.split_sides(values)
@@ -362,7 +243,7 @@ def _concat_token_rows(examples: list[tuple[np.ndarray, np.ndarray]]) -> Tokeniz
 
 
 def _prompt_hashes(examples: list[Any], rows: list[int], count: int) -> np.ndarray:
-    """For each row, of what precedes its first answer and its last. With no prompt, the whole text stands in."""
+    """Hashes what precedes each row's first answer and its last. With no prompt, the whole text stands in."""
     digests = np.zeros((count, 2), np.uint64)
     seen = set()
     for example, row in zip(examples, rows, strict=True):
@@ -459,7 +340,10 @@ def _apply_length_limit(
 def drop_broken_pairs(
     tokens: TokenizedTexts, limit: int | None, overlong: str, counts: Counter[str]
 ) -> tuple[TokenizedTexts, np.ndarray]:
-    """Of chosen and rejected examples in turn. Returns those that stay, and for each example whether it does."""
+    """Drops the preference pairs that the length limit would spoil.
+
+    `tokens` has chosen and rejected examples in turn. Returns those that stay, and for each whether it does.
+    """
     bounds = tokens.lengths.cumsum()[:-1]
     ids, masks = (np.split(it, bounds) for it in (tokens.ids, tokens.mask))
     keep = np.zeros(len(tokens.lengths), bool)
@@ -481,7 +365,7 @@ def drop_broken_pairs(
 def _pair_drop_reason(
     ids: list[np.ndarray], masks: list[np.ndarray], limit: int | None, overlong: str
 ) -> str | None:
-    """Why the pair is dropped, as the summary counts it."""
+    """Returns why a pair is dropped, as the summary counts it, or None if it stays."""
     if not all(mask[1:].any() for mask in masks):
         return "nothing_to_learn"
     if limit is None or max(map(len, ids)) <= limit:
@@ -495,3 +379,129 @@ def _pair_drop_reason(
     chosen, rejected = ids
     are_alike_once_cut = np.array_equal(chosen[:limit], rejected[:limit])
     return "difference_cut_away" if are_alike_once_cut and not np.array_equal(chosen, rejected) else None
+
+
+def pick_tokenizer_cases(
+    texts: list[RenderedText], tokens: TokenizedTexts, vocabulary: SpanTokenizer
+) -> list[TokenizerTestCase]:
+    """Picks a few unlike examples to test a saved tokenizer on, first those with the newest added tokens."""
+    ends = tokens.lengths.cumsum()
+    places = np.flatnonzero(np.isin(tokens.ids, list(vocabulary.added_ids.values())))
+    newest = np.zeros(len(texts), np.int64)
+    np.maximum.at(newest, np.searchsorted(ends, places, side="right"), tokens.ids[places])
+    picked: dict[int, TokenizerTestCase] = {}
+    for index in np.argsort(-newest, kind="stable").tolist():
+        rendered = texts[index]
+        priority = 4 * int(newest[index]) + 2 * rendered.has_tools + (not rendered.text.isascii())
+        if priority in picked or not rendered.supervised or len(rendered.text) > _MAX_CASE_CHARACTERS:
+            continue
+        # A special token that the data spells out is text in training, on purpose and with a warning.
+        # An image's tokens are the processor's, and not the tokenizer's.
+        if vocabulary.has_escaped_tokens(rendered.text) or IMAGE_MARKER_START in rendered.text:
+            continue
+        ids = tokens.ids[ends[index] - tokens.lengths[index] : ends[index]].tolist()
+        picked[priority] = {"priority": priority, "text": rendered.text, "ids": ids}
+        if rendered.request:
+            request, prompt_length = rendered.request()
+            picked[priority]["request"] = request if _is_plain_json(request) else {}
+            picked[priority]["prompt_length"] = prompt_length
+        if len(picked) == _MAX_TOKENIZER_CASES:
+            break
+    return list(picked.values())
+
+
+def merge_tokenizer_cases(specimens: list[TokenizerTestCase]) -> list[TokenizerTestCase]:
+    """Keeps the best few test cases of a source's chunks. Of two that are alike, the earlier stays."""
+    by_priority = {it["priority"]: it for it in reversed(specimens)}
+    return [by_priority[priority] for priority in sorted(by_priority, reverse=True)[:_MAX_TOKENIZER_CASES]]
+
+
+def check_saved_tokenizer(
+    folder: Path,
+    specimens: list[TokenizerTestCase],
+    trained_with: "PreTrainedTokenizerBase",
+    date: datetime.date,
+    *,
+    trust_remote_code: bool,
+) -> str | None:
+    """Checks that the saved tokenizer and template give the trained ids, and returns a mismatch in words.
+
+    It logs the outcome and never raises, so it cannot cost a run its result.
+    """
+    if not specimens:
+        logger.info("The data has no text that the saved tokenizer could be checked on.")
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        vocabulary = SpanTokenizer(trained_with)
+        difference = next(
+            filter(None, (_tokenization_mismatch(it, saved, vocabulary, date) for it in specimens)), None
+        )
+    except Exception as error:
+        difference = f"using it fails with {type(error).__name__}: {error}"
+    if difference is None:
+        logger.info(
+            f"The saved tokenizer gives the ids that were trained on, in {len(specimens)} example(s)."
+        )
+        return None
+    mismatch = (
+        f"The tokenizer in {folder} does not give the ids that were trained on: {difference}. "
+        "The trained weights are whole, but a server that uses this tokenizer will prompt them in another way."
+    )
+    logger.warning(mismatch)
+    return mismatch
+
+
+def _tokenization_mismatch(
+    specimen: TokenizerTestCase,
+    saved: "PreTrainedTokenizerBase",
+    vocabulary: SpanTokenizer,
+    date: datetime.date,
+) -> str | None:
+    text, trained = specimen["text"], specimen["ids"]
+    bare = text.removeprefix(vocabulary.bos) if vocabulary.adds_bos else text
+    # A template spells out BOS, as some plain text does. For all other text, a server has the tokenizer add it.
+    adds_own = "request" not in specimen and vocabulary.with_bos(bare) == text
+    served = saved(bare if adds_own else text, add_special_tokens=adds_own, verbose=False)["input_ids"]
+    if adds_own and served[len(trained) :] == [saved.eos_token_id]:
+        served.pop()  # a tokenizer may add an EOS of its own
+    # In training no token spans the start of an answer. A server, given the whole text, cannot know of that.
+    if served not in (trained, _encode_unsplit(text, vocabulary)):
+        return f"in an example, {_describe_token_mismatch(trained, served, vocabulary, saved)}"
+
+    request = specimen.get("request")
+    if not request:
+        return None
+    template = with_fixed_date(saved.get_chat_template(tools=request["tools"]), date)
+    served = saved.apply_chat_template(
+        **request, chat_template=template, add_generation_prompt=True, return_dict=False
+    )
+    prompt = _encode_unsplit(text[: specimen["prompt_length"]], vocabulary)
+    return (
+        None
+        if served == prompt
+        else f"in a prompt, {_describe_token_mismatch(prompt, served, vocabulary, saved)}"
+    )
+
+
+def _encode_unsplit(text: str, vocabulary: SpanTokenizer) -> list[int]:
+    return vocabulary.encode([RenderedText(text, [], [])]).ids.tolist()
+
+
+def _describe_token_mismatch(
+    trained: list[int], served: list[int], vocabulary: SpanTokenizer, saved: "PreTrainedTokenizerBase"
+) -> str:
+    place = next(n for n, (ours, theirs) in enumerate(zip_longest(trained, served)) if ours != theirs)
+    return (
+        f"from token {place + 1} on, training had {vocabulary.ids_to_tokens(trained[place : place + 4])}, "
+        f"and it gives {saved.convert_ids_to_tokens(served[place : place + 4])}"
+    )
+
+
+def _is_plain_json(value: object) -> bool:
+    """Whether a value survives the cache's JSON. A date does not, nor does the spelling of 1.50."""
+    if isinstance(value, dict | list):
+        return all(map(_is_plain_json, value.values() if isinstance(value, dict) else value))
+    return type(value) in (str, int, float, bool, type(None))

@@ -73,149 +73,8 @@ _ANSWERS_TRIED = 8
 _MASKERS_KEPT = 64  # each row may have variables of its own
 
 
-def check_rendered_answer(message: Message, turn: str, index: int) -> None:
-    """Refuses a rendered turn that lacks any of the message's text, tool names or arguments."""
-    answer = split_inline_reasoning(message["content"])[1]
-    if not _text_contains(turn, answer):
-        if answer.lstrip().startswith(OPEN_TAG):
-            raise BadRow(f"Message {index + 1} opens <think> and never closes it.", "Complete the answer.")
-        raise answer_not_located_error(index, "the template changes its text")
-    for function in (call["function"] for call in message.get("tool_calls", ())):
-        for value in (function["name"], *_keys_and_values(function["arguments"])):
-            if not _text_contains(turn, value):
-                raise BadRow(
-                    f"The chat template would drop or change {value[:60]!r} "
-                    f"in a tool call of message {index + 1}.",
-                    "Give a template that renders all of it, with --chat_template, or choose another model.",
-                )
-
-
-def find_dropped_context(
-    text: str, turns: Mapping[int, Span], messages: list[Message], learn: list[bool], tools: Tools
-) -> set[str]:
-    """Names the kinds of context that `text` lacks in whole or in part, such as "a tool's result"."""
-    missing = set()
-    position = 0
-    stops = iter([*(start for start, _ in turns.values()), len(text)])
-    stop = next(stops)
-    for index, message in enumerate(messages):
-        what = _ROLE_TEXTS.get(message["role"], _SYSTEM_TEXT)
-        if index in turns:
-            start, position = turns[index]
-            stop = next(stops)
-            if not learn[index] and not _text_contains(
-                text[start:position], split_inline_reasoning(message["content"])[1]
-            ):
-                missing.add(what)
-            continue
-        # Looking between the answers first keeps a long conversation linear. A few templates move a message.
-        content = message["content"].strip()
-        if IMAGE_MARKER_START in content:
-            missing |= {
-                what for piece in IMAGE_MARKER.split(content)[::2] if not _text_contains(text, piece.strip())
-            }
-        elif (found := text.find(content, position, stop)) >= 0:
-            position = found + len(content)
-        elif what not in missing and not (
-            _text_contains(text[position:stop], content) or _text_contains(text, content)
-        ):
-            missing.add(what)
-    for key, value in _tool_definition_texts(tools or [], "tools"):
-        if (
-            value not in text
-            and (what := f"a tool's {key!r}") not in missing
-            and not _text_contains(text, value)
-        ):
-            missing.add(what)
-    return missing
-
-
-def _text_contains(text: str, value: str) -> bool:
-    """Allows for what is only spelling: whitespace, and the escapes of JSON and of Python."""
-    if value in text:
-        return True
-    spellings = [json.dumps(value, ensure_ascii=False)[1:-1], json.dumps(value)[1:-1], repr(value)[1:-1]]
-    spellings.append(spellings[0].replace('\\"', '"').replace("'", "\\'"))
-    if any(spelling in text for spelling in spellings):
-        return True
-    text = without_spaces(text)
-    return any(without_spaces(spelling) in text for spelling in (value, *spellings))
-
-
-def _keys_and_values(value: object) -> Iterator[str]:
-    """As text. True, false and null are left out, since each template spells them in its own way."""
-    if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _keys_and_values(item)
-    elif isinstance(value, str | int | float) and not isinstance(value, bool):
-        yield as_text(value, "")
-
-
-def _tool_definition_texts(value: object, key: str) -> Iterator[tuple[str, str]]:
-    """What the author of a tool wrote, each text with the key that it stands under."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _tool_definition_texts(item, key)
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            if key in _NAMED_CHILDREN:
-                yield key, name
-                yield from _tool_definition_texts(item, "parameters")
-            elif name != "type":  # templates translate types into other languages
-                yield from _tool_definition_texts(item, name)
-    else:
-        yield from ((key, text) for text in _keys_and_values(value))
-
-
-def refuse_dropped_content(findings: Sequence[str], template: ChatTemplate, *, may_rewrite: bool) -> None:
-    """Refuses a row whose text, by these findings, would teach something else than the row says."""
-    for finding in findings:
-        if (what := finding.removeprefix(MISSING)) in MESSAGE_TEXTS:
-            raise BadRow(
-                f"The chat template would drop or change a part of {what}.",
-                "Give a template that renders all of it, with --chat_template. If that part is a switch,"
-                " such as /no_think, take it out and set it with --chat_template_kwargs.",
-            )
-        if finding in _REWRITES and not may_rewrite:
-            raise BadRow(
-                f"The chat template {_REWRITES[finding]}, and this row must stay one example.",
-                "Give the earlier answers weight 0, or learn them as rewritten with --exact_context false.",
-            )
-        if finding == "reasoning_while_off":
-            switch = template.thinking_switch
-            raise BadRow(
-                "An answer has reasoning, but the chat template's prompt turns thinking off.",
-                f"Turn it on with --chat_template_kwargs {shlex.quote(json.dumps(switch))}, or in a column of"
-                " that name for the rows that reason. Or take the reasoning out."
-                if switch
-                else "Take out the reasoning, or what turns it off; or give another --chat_template.",
-            )
-
-
-def template_notes(counts: Mapping[str, int]) -> dict[str, int]:
-    """Those of a source's counts that are about the chat template."""
-    return {
-        key: count for key, count in counts.items() if key in _WARNINGS or key.startswith((MISSING, UNREAD))
-    }
-
-
-def template_warnings(notes: Mapping[str, int]) -> Iterator[str]:
-    """A sentence for each of the `template_notes`."""
-    for key, count in sorted(notes.items()):
-        if key in _WARNINGS:
-            yield _WARNINGS[key].format(count)
-        elif key.startswith(UNREAD):
-            name = key.removeprefix(UNREAD)
-            yield f"Rows whose chat_template_kwargs set {name!r}, which the chat template never reads: {count:,}."
-        else:
-            yield (
-                f"Rows in which the chat template drops or changes {key.removeprefix(MISSING)}: {count:,}. "
-                "`qlora-dist inspect` shows what the model sees."
-            )
-
-
 class ChatMasker:
-    """Marks conversations in one template, with one set of its variables.
+    """Renders conversations and finds their supervised spans, for one template and set of variables.
 
     Unless it `is_strict`, as for the runs of earlier releases, what the template loses of a row is only counted.
     """
@@ -237,7 +96,7 @@ class ChatMasker:
     def render_examples(
         self, conversation: Conversation, *, answers_only: bool, notes: Counter[str]
     ) -> list[RenderedText]:
-        """The conversation's examples: one, unless the context is to be exact and the template rewrites turns."""
+        """Renders a conversation as one example or, with the exact context, several if turns are rewritten."""
         answers = [index for index, learn in enumerate(conversation.learn) if learn]
         whole = self._render_conversation(conversation)
         if self._exact_context and len(answers) > MAX_EXACT_ANSWERS:
@@ -270,7 +129,7 @@ class ChatMasker:
         ]
 
     def render_prompt(self, conversation: Conversation) -> RenderedText:
-        """The text that asks for the conversation's next answer, to be tokenised as in training."""
+        """Renders the generation prompt for the conversation's next answer, to be tokenised as in training."""
         rendering = self._render_conversation(conversation, as_prompt=True)
         turns = [] if self._exact_context else rendering.turns().values()
         return RenderedText(rendering.text, [], self._token_boundaries(rendering.text, turns))
@@ -278,7 +137,7 @@ class ChatMasker:
     def _single_transcript(
         self, whole: RenderedConversation, answers: list[int], answers_only: bool
     ) -> Transcript:
-        """The conversation as the template renders it, unless that would spoil the last answer."""
+        """Renders the conversation as the template does, unless that would spoil the last answer."""
         # What follows the last answer can be left out only if it is not learned.
         may_end_there = answers and (answers_only or answers[-1] + 1 == len(whole.messages))
         if answers and not matches_inference(whole, answers[-1]) and may_end_there:
@@ -288,7 +147,7 @@ class ChatMasker:
     def _exact_context_transcripts(
         self, whole: RenderedConversation, answers: list[int]
     ) -> list[tuple[Transcript, list[int]]]:
-        """Texts and the answers learned in each. An answer joins a later text that holds it unchanged."""
+        """Returns texts and the answers learned in each. An answer joins a later text that holds it unchanged."""
         examples: list[tuple[Transcript, list[int]]] = []
         if self._is_strict and answers and answers[-1] + 1 < len(whole.messages):
             examples.append((Transcript(whole.text, whole, {}), []))  # What follows the last answer may stay.
@@ -387,7 +246,7 @@ class ChatMasker:
         return RenderedConversation(self.template, self.markers, messages, tools, as_prompt=as_prompt)
 
     def _prepare_message(self, message: Message) -> Message:
-        """With its control tokens disguised, and its reasoning where the template looks for it."""
+        """Escapes a message's special tokens, and puts its reasoning where the template looks for it."""
         content = message["content"]
         # The template adds the end of the turn, and one is enough.
         while message["role"] == "assistant" and content.rstrip().endswith(self._whole_endings):
@@ -438,7 +297,7 @@ class ChatMaskerFactory:
     def masker_for_row(
         self, *, has_tools: bool = False, variables: Mapping[str, object] | None = None
     ) -> ChatMasker:
-        """The masker for a row. The row's own `variables` go over the run's."""
+        """Returns the masker for a row. The row's own `variables` override the run's."""
         name = template_name(self.dated_templates, has_tools=has_tools)
         key = (name, repr(variables) if variables else "")
         if key not in self._maskers:
@@ -448,7 +307,7 @@ class ChatMaskerFactory:
         return self._maskers[key]
 
     def usable_maskers(self) -> list[ChatMasker]:
-        """Those for rows without and with tools. Data that needs a faulty one gets its error from `masker_for_row`."""
+        """Returns the maskers for rows without and with tools. A faulty one raises only when a row needs it."""
         found = []
         for has_tools in (False, True):
             try:
@@ -458,18 +317,18 @@ class ChatMaskerFactory:
         return list(dict.fromkeys(found))
 
     def added_end_of_turn(self) -> str | None:
-        """What is put after the last answer, if the template leaves that open."""
+        """Returns the token that is added after the last answer, if the template leaves that open."""
         ending = self.masker_for_row(has_tools="default" not in self.dated_templates).markers.text
         return None if ending.last else ending.earlier or self._vocabulary.eos
 
     def control_tokens(self) -> list[str]:
-        """What the templates mark turns with, whether or not the tokenizer has it."""
+        """Returns the tags that the templates mark turns with, whether or not the tokenizer has them."""
         return list(
             dict.fromkeys(it for masker in self.usable_maskers() for it in masker.markers.control_tokens)
         )
 
     def non_stopping_ending(self) -> str | None:
-        """The text with which a template ends an answer, if that is no token at which generation could stop."""
+        """Returns a template's end-of-turn text, if that is no token at which generation could stop."""
         endings = (masker.markers.text.last for masker in self.usable_maskers())
         return next((it for it in endings if it and it not in self._vocabulary.added_ids), None)
 
@@ -517,7 +376,148 @@ class ChatMaskerFactory:
 
 
 def _is_free_text(value: object) -> bool:
-    """Anything but a short word in lower case, such as `high`, which is a setting."""
+    """Whether a variable holds content. A short word in lower case, such as `high`, is a setting."""
     if isinstance(value, dict | list):
         return bool(value)
     return isinstance(value, str) and not re.fullmatch("[a-z]{0,8}", value)
+
+
+def check_rendered_answer(message: Message, turn: str, index: int) -> None:
+    """Refuses a rendered turn that lacks any of the message's text, tool names or arguments."""
+    answer = split_inline_reasoning(message["content"])[1]
+    if not _text_contains(turn, answer):
+        if answer.lstrip().startswith(OPEN_TAG):
+            raise BadRow(f"Message {index + 1} opens <think> and never closes it.", "Complete the answer.")
+        raise answer_not_located_error(index, "the template changes its text")
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        for value in (function["name"], *_keys_and_values(function["arguments"])):
+            if not _text_contains(turn, value):
+                raise BadRow(
+                    f"The chat template would drop or change {value[:60]!r} "
+                    f"in a tool call of message {index + 1}.",
+                    "Give a template that renders all of it, with --chat_template, or choose another model.",
+                )
+
+
+def find_dropped_context(
+    text: str, turns: Mapping[int, Span], messages: list[Message], learn: list[bool], tools: Tools
+) -> set[str]:
+    """Names the kinds of context that `text` lacks in whole or in part, such as "a tool's result"."""
+    missing = set()
+    position = 0
+    stops = iter([*(start for start, _ in turns.values()), len(text)])
+    stop = next(stops)
+    for index, message in enumerate(messages):
+        what = _ROLE_TEXTS.get(message["role"], _SYSTEM_TEXT)
+        if index in turns:
+            start, position = turns[index]
+            stop = next(stops)
+            if not learn[index] and not _text_contains(
+                text[start:position], split_inline_reasoning(message["content"])[1]
+            ):
+                missing.add(what)
+            continue
+        # Looking between the answers first keeps a long conversation linear. A few templates move a message.
+        content = message["content"].strip()
+        if IMAGE_MARKER_START in content:
+            missing |= {
+                what for piece in IMAGE_MARKER.split(content)[::2] if not _text_contains(text, piece.strip())
+            }
+        elif (found := text.find(content, position, stop)) >= 0:
+            position = found + len(content)
+        elif what not in missing and not (
+            _text_contains(text[position:stop], content) or _text_contains(text, content)
+        ):
+            missing.add(what)
+    for key, value in _tool_definition_texts(tools or [], "tools"):
+        if (
+            value not in text
+            and (what := f"a tool's {key!r}") not in missing
+            and not _text_contains(text, value)
+        ):
+            missing.add(what)
+    return missing
+
+
+def _text_contains(text: str, value: str) -> bool:
+    """Whether `text` holds `value`, up to whitespace and the escapes of JSON and of Python."""
+    if value in text:
+        return True
+    spellings = [json.dumps(value, ensure_ascii=False)[1:-1], json.dumps(value)[1:-1], repr(value)[1:-1]]
+    spellings.append(spellings[0].replace('\\"', '"').replace("'", "\\'"))
+    if any(spelling in text for spelling in spellings):
+        return True
+    text = without_spaces(text)
+    return any(without_spaces(spelling) in text for spelling in (value, *spellings))
+
+
+def _keys_and_values(value: object) -> Iterator[str]:
+    """Yields a JSON value's keys and leaves as text. Not true, false or null, whose spellings vary."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _keys_and_values(item)
+    elif isinstance(value, str | int | float) and not isinstance(value, bool):
+        yield as_text(value, "")
+
+
+def _tool_definition_texts(value: object, key: str) -> Iterator[tuple[str, str]]:
+    """Yields the texts of a tool's definition, each with the key that it stands under."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _tool_definition_texts(item, key)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            if key in _NAMED_CHILDREN:
+                yield key, name
+                yield from _tool_definition_texts(item, "parameters")
+            elif name != "type":  # templates translate types into other languages
+                yield from _tool_definition_texts(item, name)
+    else:
+        yield from ((key, text) for text in _keys_and_values(value))
+
+
+def refuse_dropped_content(findings: Sequence[str], template: ChatTemplate, *, may_rewrite: bool) -> None:
+    """Refuses a row whose text, by these findings, would teach something else than the row says."""
+    for finding in findings:
+        if (what := finding.removeprefix(MISSING)) in MESSAGE_TEXTS:
+            raise BadRow(
+                f"The chat template would drop or change a part of {what}.",
+                "Give a template that renders all of it, with --chat_template. If that part is a switch,"
+                " such as /no_think, take it out and set it with --chat_template_kwargs.",
+            )
+        if finding in _REWRITES and not may_rewrite:
+            raise BadRow(
+                f"The chat template {_REWRITES[finding]}, and this row must stay one example.",
+                "Give the earlier answers weight 0, or learn them as rewritten with --exact_context false.",
+            )
+        if finding == "reasoning_while_off":
+            switch = template.thinking_switch
+            raise BadRow(
+                "An answer has reasoning, but the chat template's prompt turns thinking off.",
+                f"Turn it on with --chat_template_kwargs {shlex.quote(json.dumps(switch))}, or in a column of"
+                " that name for the rows that reason. Or take the reasoning out."
+                if switch
+                else "Take out the reasoning, or what turns it off; or give another --chat_template.",
+            )
+
+
+def template_notes(counts: Mapping[str, int]) -> dict[str, int]:
+    """Picks from a source's counts those that are about the chat template."""
+    return {
+        key: count for key, count in counts.items() if key in _WARNINGS or key.startswith((MISSING, UNREAD))
+    }
+
+
+def template_warnings(notes: Mapping[str, int]) -> Iterator[str]:
+    """Yields a warning for each of the `template_notes`."""
+    for key, count in sorted(notes.items()):
+        if key in _WARNINGS:
+            yield _WARNINGS[key].format(count)
+        elif key.startswith(UNREAD):
+            name = key.removeprefix(UNREAD)
+            yield f"Rows whose chat_template_kwargs set {name!r}, which the chat template never reads: {count:,}."
+        else:
+            yield (
+                f"Rows in which the chat template drops or changes {key.removeprefix(MISSING)}: {count:,}. "
+                "`qlora-dist inspect` shows what the model sees."
+            )

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 Prompt = str | list[dict[str, Any]] | dict[str, Any]
 PromptDefaults = dict[str, Any]
-"""What frames prompts unless a flag or a row says otherwise, by the names of the flags."""
+"""The parts of a prompt format that hold unless a flag or a row says otherwise, by the names of the flags."""
 SHARED_DEFAULTS_KEY = "shared"
 """In a source's counts, the topic of the rows' system prompts and template variables."""
 
@@ -76,11 +76,10 @@ class PromptFormat:
     trained: list[dict[str, Any]] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
     rules: int = DATA_RULES_VERSION
-    inherited: PromptDefaults = field(
-        default_factory=dict
-    )  # from the adapter or the model that the run started from
+    # From the adapter or the model that the run started from.
+    inherited: PromptDefaults = field(default_factory=dict)
     shared: PromptDefaults = field(default_factory=dict)  # what every one of the run's rows had
-    is_pretemplated: bool = False  # the prompts that were joined as they are came framed already
+    is_pretemplated: bool = False  # the prompts that were joined as they are came templated already
 
     @classmethod
     def from_settings(
@@ -90,7 +89,7 @@ class PromptFormat:
         date: datetime.date,
         objective: str = "sft",
     ) -> "PromptFormat":
-        """For a run that starts on `date`."""
+        """Builds the prompt format of a run that starts on `date`."""
         exact_context = settings.exact_context
         if exact_context is None and settings.rules < 3:
             exact_context = False
@@ -125,7 +124,7 @@ class PromptFormat:
 
     @classmethod
     def default(cls, tokenizer: "PreTrainedTokenizerBase") -> "PromptFormat":
-        """For a model with no run behind it: its own chat template if it has one, else raw text."""
+        """Builds the format of a model with no run behind it: its chat template if it has one, else raw text."""
         bare = cls(chat_template=tokenizer.chat_template, date=datetime.date.today().isoformat())
         return dataclasses.replace(
             bare, stop_token_ids=PromptRenderer(bare, SpanTokenizer(tokenizer)).stop_token_ids()
@@ -137,29 +136,29 @@ class PromptFormat:
         return cls(**{"rules": 2, **stored})  # type: ignore[arg-type]
 
     def to_json(self) -> dict[str, Any]:
-        """The form in which a run stores it."""
+        """Returns the form in which a run stores the prompt format."""
         return dataclasses.asdict(self)
 
     @property
     def default_system_prompt(self) -> str | None:
-        """For a row that has none."""
+        """The system prompt of a row that has none."""
         return (self.inherited | self.shared).get("system_prompt")
 
     @property
     def opening_system(self) -> str | None:
-        """For a prompt that comes alone."""
+        """The system prompt of a prompt that comes with no row."""
         return self.default_system_prompt if self.system_prompt is None else self.system_prompt
 
     @property
     def variables(self) -> dict[str, Any]:
-        """For the chat template."""
+        """The chat template's keyword arguments: inherited, from the flag, and shared by all rows."""
         name = "chat_template_kwargs"
         return self.inherited.get(name, {}) | self.chat_template_kwargs | self.shared.get(name, {})
 
     def with_overrides(
         self, system_prompt: str | None, variables: Mapping[str, object] | None
     ) -> "PromptFormat":
-        """With a command's own flags, where they are given. Null, or no variables, sets the run's aside."""
+        """Overrides the run's system prompt and template variables. Null, or no variables, removes them."""
         own = self.system_prompt if system_prompt is None else system_prompt
         default = None if is_null_string(system_prompt) else self.default_system_prompt
         return dataclasses.replace(
@@ -189,9 +188,9 @@ class PromptFormat:
     def encode_prompt(
         self, tokenizer: "PreTrainedTokenizerBase", prompt: Prompt, image_index: ImageIndex | None = None
     ) -> list[int]:
-        """The tokens that precede an answer in training. A row's own last answer is left out.
+        """Tokenises a prompt as training did. A row's own last answer is left out.
 
-        `image_index` has the images that are marked in the prompt.
+        `image_index` has the images whose markers are in the prompt.
         """
         if self._formatters.get("tokenizer") is not tokenizer:
             vocabulary = SpanTokenizer(
@@ -207,7 +206,7 @@ class PromptFormat:
 
 
 class PromptRenderer:
-    """A prompt format bound to a vocabulary. A style is `chat`, `raw`, an Alpaca form or a format string."""
+    """Renders rows and prompts in a prompt format. A style is `chat`, `raw`, an Alpaca form or a format string."""
 
     def __init__(self, prompt_format: PromptFormat, vocabulary: SpanTokenizer) -> None:
         self.format = prompt_format
@@ -215,7 +214,7 @@ class PromptRenderer:
 
     @cached_property
     def chat(self) -> ChatMaskerFactory:
-        """Marks the rows that go through a chat template."""
+        """The renderers of the rows that go through a chat template."""
         given = self.format
         return ChatMaskerFactory(
             given.chat_template,
@@ -228,7 +227,7 @@ class PromptRenderer:
 
     @cached_property
     def text(self) -> PlainTextRenderer:
-        """Marks all other rows of text."""
+        """The renderer of the rows that use no chat template."""
         ids = self.stop_token_ids()
         endings = tuple(token for token, index in self.vocabulary.added_ids.items() if index in ids)
         given = self.format
@@ -243,7 +242,7 @@ class PromptRenderer:
         )
 
     def stop_token_ids(self) -> list[int]:
-        """The tokens that end an answer, the likeliest first."""
+        """Returns the tokens that end a completion, the likeliest first."""
         endings = []
         for markers in (masker.markers for masker in self.chat.usable_maskers()):
             text, call = markers.text, markers.call
@@ -256,7 +255,7 @@ class PromptRenderer:
         )
 
     def choose_style(self, shape: RowSchema, sample: list[dict[str, object]]) -> str:
-        """How a file's prompts and answers are joined, judged by a `sample` of its rows."""
+        """Chooses how a file's prompts and answers are joined, by a `sample` of its rows."""
         if shape.kind in ("token ids", "plain text"):
             return "raw"
         if shape.kind == "conversation" or any(row_has_messages(values, shape) for values in sample):
@@ -276,7 +275,7 @@ class PromptRenderer:
         completion_only: bool | None,
         notes: Counter[str],
     ) -> list[RenderedText]:
-        """A row's examples, as text. Only the exact context gives more than one."""
+        """Renders a row's examples as text. Only the exact context gives more than one."""
         if shape.kind == "plain text":
             text = as_text(values[shape.main], f"The column {shape.main!r}")
             answers_only = self.format.response_template is not None and completion_only is not False
@@ -301,7 +300,7 @@ class PromptRenderer:
         )
 
     def encode_prompt(self, prompt: Prompt, image_index: ImageIndex | None = None) -> list[int]:
-        """See `PromptFormat.encode_prompt`."""
+        """Tokenises a prompt as training did. A row's own last answer is left out."""
         values, shape, _ = self._prompt_as_row(prompt)
         if shape.kind == "token ids":
             ids, mask = read_pretokenized_row(values, 2**32, None)
@@ -309,7 +308,7 @@ class PromptRenderer:
         return self.vocabulary.encode([self.prompt_text(prompt)], image_index).ids.tolist()
 
     def as_client_messages(self, prompt: Prompt, *, is_chat: bool) -> list[dict[str, str]] | None:
-        """What a client sends for a prompt. None if that takes more than roles and texts, or another format."""
+        """Returns the messages that a client sends for a prompt. None if roles and texts are not enough."""
         values, shape, style = self._prompt_as_row(prompt)
         if shape.kind == "token ids" or (style == "chat") != is_chat:
             return None
@@ -349,7 +348,7 @@ class PromptRenderer:
         return conversation
 
     def prompt_text(self, prompt: Prompt) -> RenderedText:
-        """The text that precedes an answer in training."""
+        """Renders the text that precedes an answer in training."""
         values, shape, style = self._prompt_as_row(prompt)
         if style == "chat":
             conversation = self._prompt_conversation(values, shape)
@@ -369,7 +368,7 @@ class PromptRenderer:
     def split_last_answer(
         self, values: dict[str, object], shape: RowSchema, style: str
     ) -> tuple[RenderedText, str] | None:
-        """The text that asks for a row's last answer, and that answer as it is learned. None if it has none."""
+        """Splits a row into the prompt for its last answer and that answer. None if it has none."""
         if style == "chat":
             conversation = self._read_conversation(values, shape)
             if not any(conversation.learn):
@@ -390,7 +389,7 @@ class PromptRenderer:
         return prompt, whole.text[slice(*whole.supervised[-1])]
 
     def completion_suffix(self, values: dict[str, object], shape: RowSchema, style: str) -> str:
-        """The words that a format string puts after every answer."""
+        """Returns the words that a format string puts after every answer."""
         if style == "chat" or not shape.answer:
             return ""
         closing = self.text.text_around_completion(values, shape, style)[1]
@@ -436,17 +435,15 @@ class PromptRenderer:
 
 
 def _count_prompt_defaults(notes: Counter[str], system_prompt: str, variables: Mapping[str, object]) -> None:
-    """So that a run can tell what all its rows share. See `PromptFormat.shared`."""
-    notes[
-        f"{SHARED_DEFAULTS_KEY}:system_prompt:{'' if IMAGE_MARKER_START in system_prompt else system_prompt}"
-    ] += 1
-    notes[
-        f"{SHARED_DEFAULTS_KEY}:chat_template_kwargs:{json.dumps(variables, default=str) if variables else ''}"
-    ] += 1
+    """Counts a row's system prompt and template variables, so that a run can find those that all rows share."""
+    shared_prompt = "" if IMAGE_MARKER_START in system_prompt else system_prompt
+    shared_variables = json.dumps(variables, default=str) if variables else ""
+    notes[f"{SHARED_DEFAULTS_KEY}:system_prompt:{shared_prompt}"] += 1
+    notes[f"{SHARED_DEFAULTS_KEY}:chat_template_kwargs:{shared_variables}"] += 1
 
 
 def collapse_varied_defaults(counts: Counter[str]) -> None:
-    """Each row may have a system prompt of its own, and then it is enough to know that none is shared."""
+    """Merges the counts of system prompts or variables that vary, since each row may have its own."""
     for topic in (f"{SHARED_DEFAULTS_KEY}:system_prompt:", f"{SHARED_DEFAULTS_KEY}:chat_template_kwargs:"):
         if len(keys := [key for key in counts if key.startswith(topic)]) > 1:
             counts[topic] = sum(counts.pop(key) for key in keys)
@@ -461,7 +458,7 @@ def refuse_images_outside_chat(text: str, style: str) -> None:
 
 
 def decode_completion(tokenizer: "PreTrainedTokenizerBase", prompt: list[int], answer: list[int]) -> str:
-    """The text of `answer`. Decoded alone, an answer would lose its leading space under SentencePiece."""
+    """Decodes a completion after its prompt. Alone, it would lose its leading space under SentencePiece."""
     prompt = [token for token in prompt if token >= 0]
     before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + answer)
     return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(answer)

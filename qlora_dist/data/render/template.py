@@ -49,183 +49,6 @@ CHATML = (
 )
 
 
-def without_spaces(text: str) -> str:
-    """The text less all its whitespace, which templates trim and add as they like."""
-    return "".join(text.split())
-
-
-def split_inline_reasoning(content: str) -> tuple[str, str]:
-    """The reasoning block that opens `content`, with its tags and the space after it, and the rest."""
-    if CLOSE_TAG not in content:
-        return "", content
-    rest = content.rpartition(CLOSE_TAG)[2].lstrip()
-    return content[: len(content) - len(rest)], rest
-
-
-def reasoning_of(message: Message) -> list[str]:
-    """Each text that the message gives as its reasoning."""
-    if len(message) == 2 and CLOSE_TAG not in message["content"]:
-        return []  # the common case, kept quick
-    inline = message["content"].rpartition(CLOSE_TAG)[0].strip().removeprefix(OPEN_TAG)
-    texts = [inline, *(message.get(key, "") for key in REASONING_KEYS)]
-    return [text for text in texts if text.strip()]
-
-
-def shows_reasoning(turn: str, message: Message) -> bool:
-    """Whether the rendered `turn` has all the message's reasoning, with its answer and calls after that."""
-    if not (thoughts := reasoning_of(message)):
-        return True
-    sequels = [split_inline_reasoning(message["content"])[1].rstrip()]
-    sequels += [call["function"]["name"] for call in message.get("tool_calls", ())[:1]]
-    return all(
-        _appear_in_order(turn, thought.strip(), sequel)
-        or _appear_in_order(*map(without_spaces, (turn, thought, sequel)))
-        for thought in thoughts
-        for sequel in sequels
-    )
-
-
-def opens_reasoning(prompt: str) -> bool:
-    """Whether the prompt leaves the model inside a reasoning block."""
-    return prompt.rstrip().endswith(OPEN_TAG)
-
-
-def closes_reasoning(prompt: str) -> bool:
-    """Whether the prompt closes the reasoning block, or writes an empty one, so that the model answers at once."""
-    return prompt.rstrip().endswith((CLOSE_TAG, CLOSE_CHANNEL))
-
-
-def with_reasoning_field(message: Message, *, is_opened: bool) -> Message:
-    """Moves inline reasoning to the field. Where prompts open the block, data may lack the opening tag."""
-    thought, closed, answer = message["content"].lstrip().partition(CLOSE_TAG)
-    is_inline = closed and (thought.startswith(OPEN_TAG) or (is_opened and OPEN_TAG not in thought))
-    if not is_inline or _reasoning_field(message):
-        return message
-    thought = thought.removeprefix(OPEN_TAG).strip()
-    return {**message, "content": answer.lstrip(), **dict.fromkeys(REASONING_KEYS, thought)}
-
-
-def with_every_reasoning_key(message: Message) -> Message:
-    """Gives the field all its names, since each template reads just one. An empty field would hide tags."""
-    if thought := _reasoning_field(message):
-        return {**message, **{key: message.get(key) or thought for key in REASONING_KEYS}}
-    if CLOSE_TAG in message["content"]:
-        return {key: value for key, value in message.items() if key not in REASONING_KEYS or value}
-    return message
-
-
-def with_inline_reasoning(message: Message, prompt: str) -> Message:
-    """Moves the field's reasoning into the content. A block that `prompt` opens is closed, even if empty."""
-    thought = _reasoning_field(message)
-    if not thought and (CLOSE_TAG in message["content"] or not opens_reasoning(prompt)):
-        return message
-    gap = "" if prompt.endswith(OPEN_TAG) else "\n"
-    block = f"{OPEN_TAG}{gap}{thought.strip()}{gap}{CLOSE_TAG}{gap}{gap}"
-    return {**_without_reasoning_field(message), "content": block + message["content"]}
-
-
-def without_reasoning(message: Message) -> Message:
-    """The answer alone."""
-    return {**_without_reasoning_field(message), "content": split_inline_reasoning(message["content"])[1]}
-
-
-def write_reasoning(prompt: str, message: Message, bare_turn: str) -> str:
-    """What follows `prompt`: the message's reasoning, then `bare_turn`, which was rendered without it."""
-    block = split_inline_reasoning(with_inline_reasoning(message, prompt)["content"])[0]
-    if opens_reasoning(prompt) and block.lstrip().startswith(OPEN_TAG):
-        prefilled_gap = prompt.rpartition(OPEN_TAG)[2]
-        block = block.lstrip().removeprefix(OPEN_TAG).removeprefix(prefilled_gap)
-    if empty := _EMPTY_BLOCK.match(bare_turn):
-        block = block if reasoning_of(message) else empty[1]  # the template's own way to close it
-        bare_turn = bare_turn[empty.end() :]
-    return block + bare_turn
-
-
-def _reasoning_field(message: Message) -> str:
-    return next((it for key in REASONING_KEYS if (it := message.get(key, "")).strip()), "")
-
-
-def _without_reasoning_field(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key not in REASONING_KEYS}
-
-
-def _appear_in_order(text: str, first: str, second: str) -> bool:
-    position = text.find(first)
-    return position >= 0 and text.find(second, position + len(first)) >= 0
-
-
-def as_content_parts(content: str) -> list[dict[str, str]]:
-    pieces = IMAGE_MARKER.split(content)
-    return [
-        {"type": "image"} if number % 2 else {"type": "text", "text": piece}
-        for number, piece in enumerate(pieces)
-        if piece or len(pieces) == 1
-    ]
-
-
-def restore_image_markers(text: str, messages: list[Message], image_token: str) -> str:
-    """Put each image's mark where the template wrote its token."""
-    showing = [message for message in messages if IMAGE_MARKER_START in message["content"]]
-    if not showing:
-        return text
-    if any(message["role"] == "assistant" for message in showing):
-        raise BadRow(
-            "An answer holds an image, and the model writes only text.", "Move it to the user's message."
-        )
-    marks = [match[0] for message in showing for match in IMAGE_MARKER.finditer(message["content"])]
-    first, *rest = text.split(image_token)
-    if len(rest) != len(marks):
-        raise BadRow(
-            f"The chat template writes {image_token} {len(rest)} time(s) for {len(marks)} image(s).",
-            "Give the model's template for images with --chat_template, and keep them in the user's messages.",
-        )
-    return first + "".join(mark + piece for mark, piece in zip(marks, rest, strict=True))
-
-
-def message_text_bounds(content: str) -> tuple[int, int]:
-    """Where a message's words start and end, inside the whitespace and the images around them."""
-    words = IMAGE_MARKER.sub(lambda match: " " * len(match[0]), content)
-    if not words.strip():
-        return (len(content),) * 2 if words != content else (0, 0)
-    return len(words) - len(words.lstrip()), len(words.rstrip())
-
-
-def probe_text(label: object) -> str:
-    """Text that no template holds and none would alter."""
-    return f"Zq{label}probe"
-
-
-def probe_call(label: object) -> dict[str, Any]:
-    """A tool call made of probe text."""
-    function = {"name": probe_text(f"{label}name"), "arguments": {"key": probe_text(f"{label}value")}}
-    return {"id": "call00001", "type": "function", "function": function}
-
-
-def probe_tools() -> list[dict[str, Any]]:
-    """A list of one tool, whose name is probe text."""
-    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-    function = {"name": probe_text("tool"), "description": "A tool.", "parameters": parameters}
-    return [{"type": "function", "function": function}]
-
-
-def with_fixed_date(template: str, date: datetime.date) -> str:
-    """Shadows `strftime_now` with a macro: transformers lets no function into a template's variables."""
-    if "strftime_now" not in template:
-        return template
-    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]", template)))
-    filters = "".join(f" | replace({json.dumps(code)}, {json.dumps(date.strftime(code))})" for code in codes)
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template
-
-
-def map_leaves(value: object, change: Callable[[object], object]) -> Any:
-    """A copy of nested lists and dicts, with each key and each other value changed."""
-    if isinstance(value, dict):
-        return {change(key): map_leaves(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_leaves(item, change) for item in value]
-    return change(value)
-
-
 class ChatTemplate:
     """One Jinja template, with the tokenizer's `named_tokens` and the user's `variables`."""
 
@@ -252,7 +75,7 @@ class ChatTemplate:
         return {**self._variables, "conversation": self.adapt_messages(messages), "tools": tools}
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
-        """The messages in the form that this template reads."""
+        """Converts messages to the form of content and tool calls that this template reads."""
         if self._wants_parts or self._image_token:
             messages = [
                 {**it, "content": as_content_parts(it["content"])}
@@ -265,7 +88,7 @@ class ChatTemplate:
         ]
 
     def render(self, messages: list[Message], tools: Tools = None, *, as_prompt: bool = False) -> str:
-        """The conversation's text. `as_prompt` adds the generation prompt. Images stay marks."""
+        """Renders a conversation. `as_prompt` adds the generation prompt. Images stay markers."""
         text = self._render_exact_numbers(messages, tools, as_prompt)
         return restore_image_markers(text, messages, self._image_token) if self._image_token else text
 
@@ -409,7 +232,7 @@ class ChatTemplate:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Templates of models that also see images read a message's content as a list of parts."""
+        """Whether the template reads content only as a list of parts, as those of vision-language models may."""
         word = probe_text("user")
         as_text, as_content_parts = (
             word in self._render_or_empty([{"role": "user", "content": content}])
@@ -431,7 +254,7 @@ class ChatTemplate:
 
 @cache
 def _compile_template(text: str) -> jinja2.Template:
-    """The template in transformers' own sandbox, with its filters and functions."""
+    """Compiles a template in transformers' own sandbox, with its filters and functions."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     template = _compile_jinja_template(text).environment.from_string(text)
@@ -459,7 +282,7 @@ def choose_templates(given: str | None, own: Templates, *, has_bos: bool) -> Tem
 
 
 def _read_template(given: str, own: Templates) -> str:
-    """A file wins over a name."""
+    """Reads a template that is given as Jinja text, as a file or by name. A file wins over a name."""
     if "{{" in given or "{%" in given:
         return given
     try:
@@ -498,3 +321,181 @@ def _template_by_name(name: str, own: dict[str, str]) -> str:
         f"Give the path of a .jinja file, or a name. {'The closest' if close else 'The names'} are "
         f"{', '.join(close or names)}.",
     )
+
+
+def without_spaces(text: str) -> str:
+    """Removes all whitespace, which templates trim and add as they like."""
+    return "".join(text.split())
+
+
+def split_inline_reasoning(content: str) -> tuple[str, str]:
+    """Splits content into its opening reasoning block, with tags and trailing space, and the rest."""
+    if CLOSE_TAG not in content:
+        return "", content
+    rest = content.rpartition(CLOSE_TAG)[2].lstrip()
+    return content[: len(content) - len(rest)], rest
+
+
+def reasoning_of(message: Message) -> list[str]:
+    """Each text that the message gives as its reasoning."""
+    if len(message) == 2 and CLOSE_TAG not in message["content"]:
+        return []  # the common case, kept quick
+    inline = message["content"].rpartition(CLOSE_TAG)[0].strip().removeprefix(OPEN_TAG)
+    texts = [inline, *(message.get(key, "") for key in REASONING_KEYS)]
+    return [text for text in texts if text.strip()]
+
+
+def shows_reasoning(turn: str, message: Message) -> bool:
+    """Whether the rendered `turn` has all the message's reasoning, with its answer and calls after that."""
+    if not (thoughts := reasoning_of(message)):
+        return True
+    sequels = [split_inline_reasoning(message["content"])[1].rstrip()]
+    sequels += [call["function"]["name"] for call in message.get("tool_calls", ())[:1]]
+    return all(
+        _appear_in_order(turn, thought.strip(), sequel)
+        or _appear_in_order(*map(without_spaces, (turn, thought, sequel)))
+        for thought in thoughts
+        for sequel in sequels
+    )
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether the prompt leaves the model inside a reasoning block."""
+    return prompt.rstrip().endswith(OPEN_TAG)
+
+
+def closes_reasoning(prompt: str) -> bool:
+    """Whether the prompt closes the reasoning block, or writes an empty one, so that the model answers at once."""
+    return prompt.rstrip().endswith((CLOSE_TAG, CLOSE_CHANNEL))
+
+
+def with_reasoning_field(message: Message, *, is_opened: bool) -> Message:
+    """Moves inline reasoning to the field. Where prompts open the block, data may lack the opening tag."""
+    thought, closed, answer = message["content"].lstrip().partition(CLOSE_TAG)
+    is_inline = closed and (thought.startswith(OPEN_TAG) or (is_opened and OPEN_TAG not in thought))
+    if not is_inline or _reasoning_field(message):
+        return message
+    thought = thought.removeprefix(OPEN_TAG).strip()
+    return {**message, "content": answer.lstrip(), **dict.fromkeys(REASONING_KEYS, thought)}
+
+
+def with_every_reasoning_key(message: Message) -> Message:
+    """Gives the field all its names, since each template reads just one. An empty field would hide tags."""
+    if thought := _reasoning_field(message):
+        return {**message, **{key: message.get(key) or thought for key in REASONING_KEYS}}
+    if CLOSE_TAG in message["content"]:
+        return {key: value for key, value in message.items() if key not in REASONING_KEYS or value}
+    return message
+
+
+def with_inline_reasoning(message: Message, prompt: str) -> Message:
+    """Moves the field's reasoning into the content. A block that `prompt` opens is closed, even if empty."""
+    thought = _reasoning_field(message)
+    if not thought and (CLOSE_TAG in message["content"] or not opens_reasoning(prompt)):
+        return message
+    gap = "" if prompt.endswith(OPEN_TAG) else "\n"
+    block = f"{OPEN_TAG}{gap}{thought.strip()}{gap}{CLOSE_TAG}{gap}{gap}"
+    return {**_without_reasoning_field(message), "content": block + message["content"]}
+
+
+def without_reasoning(message: Message) -> Message:
+    """Removes a message's reasoning, inline or in a field."""
+    return {**_without_reasoning_field(message), "content": split_inline_reasoning(message["content"])[1]}
+
+
+def write_reasoning(prompt: str, message: Message, bare_turn: str) -> str:
+    """Writes what follows `prompt`: the message's reasoning, then `bare_turn`, which was rendered without it."""
+    block = split_inline_reasoning(with_inline_reasoning(message, prompt)["content"])[0]
+    if opens_reasoning(prompt) and block.lstrip().startswith(OPEN_TAG):
+        prefilled_gap = prompt.rpartition(OPEN_TAG)[2]
+        block = block.lstrip().removeprefix(OPEN_TAG).removeprefix(prefilled_gap)
+    if empty := _EMPTY_BLOCK.match(bare_turn):
+        block = block if reasoning_of(message) else empty[1]  # the template's own way to close it
+        bare_turn = bare_turn[empty.end() :]
+    return block + bare_turn
+
+
+def _reasoning_field(message: Message) -> str:
+    return next((it for key in REASONING_KEYS if (it := message.get(key, "")).strip()), "")
+
+
+def _without_reasoning_field(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}
+
+
+def _appear_in_order(text: str, first: str, second: str) -> bool:
+    position = text.find(first)
+    return position >= 0 and text.find(second, position + len(first)) >= 0
+
+
+def as_content_parts(content: str) -> list[dict[str, str]]:
+    """Splits a message's content into text and image parts, as vision-language templates read it."""
+    pieces = IMAGE_MARKER.split(content)
+    return [
+        {"type": "image"} if number % 2 else {"type": "text", "text": piece}
+        for number, piece in enumerate(pieces)
+        if piece or len(pieces) == 1
+    ]
+
+
+def restore_image_markers(text: str, messages: list[Message], image_token: str) -> str:
+    """Puts each image's marker where the template wrote its image token."""
+    showing = [message for message in messages if IMAGE_MARKER_START in message["content"]]
+    if not showing:
+        return text
+    if any(message["role"] == "assistant" for message in showing):
+        raise BadRow(
+            "An answer holds an image, and the model writes only text.", "Move it to the user's message."
+        )
+    marks = [match[0] for message in showing for match in IMAGE_MARKER.finditer(message["content"])]
+    first, *rest = text.split(image_token)
+    if len(rest) != len(marks):
+        raise BadRow(
+            f"The chat template writes {image_token} {len(rest)} time(s) for {len(marks)} image(s).",
+            "Give the model's template for images with --chat_template, and keep them in the user's messages.",
+        )
+    return first + "".join(mark + piece for mark, piece in zip(marks, rest, strict=True))
+
+
+def message_text_bounds(content: str) -> tuple[int, int]:
+    """Where a message's words start and end, inside the whitespace and the images around them."""
+    words = IMAGE_MARKER.sub(lambda match: " " * len(match[0]), content)
+    if not words.strip():
+        return (len(content),) * 2 if words != content else (0, 0)
+    return len(words) - len(words.lstrip()), len(words.rstrip())
+
+
+def probe_text(label: object) -> str:
+    """Returns a unique word for probing a template, which none holds and none would alter."""
+    return f"Zq{label}probe"
+
+
+def probe_call(label: object) -> dict[str, Any]:
+    """A tool call made of probe text."""
+    function = {"name": probe_text(f"{label}name"), "arguments": {"key": probe_text(f"{label}value")}}
+    return {"id": "call00001", "type": "function", "function": function}
+
+
+def probe_tools() -> list[dict[str, Any]]:
+    """A list of one tool, whose name is probe text."""
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+    function = {"name": probe_text("tool"), "description": "A tool.", "parameters": parameters}
+    return [{"type": "function", "function": function}]
+
+
+def with_fixed_date(template: str, date: datetime.date) -> str:
+    """Shadows `strftime_now` with a macro: transformers lets no function into a template's variables."""
+    if "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]", template)))
+    filters = "".join(f" | replace({json.dumps(code)}, {json.dumps(date.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template
+
+
+def map_leaves(value: object, change: Callable[[object], object]) -> Any:
+    """A copy of nested lists and dicts, with each key and each other value changed."""
+    if isinstance(value, dict):
+        return {change(key): map_leaves(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change) for item in value]
+    return change(value)

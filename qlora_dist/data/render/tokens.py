@@ -1,4 +1,4 @@
-"""Tokenises text with marked answers into ids and a loss mask, with no chat template."""
+"""Tokenises rendered text into ids and a loss mask, and renders the rows that use no chat template."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -51,7 +51,7 @@ _ALPACA_INPUT = ", paired with an input that provides further context"
 
 
 class RenderedText(NamedTuple):
-    """One example, before it is tokenised."""
+    """One example's text with its supervised spans, before it is tokenised."""
 
     text: str
     supervised: list[tuple[int, int]]  # character spans
@@ -67,7 +67,7 @@ class RenderedText(NamedTuple):
 
 
 class TokenizedTexts(NamedTuple):
-    """Several examples, end to end."""
+    """The token ids and loss masks of several examples, concatenated."""
 
     ids: np.ndarray
     mask: np.ndarray
@@ -75,7 +75,7 @@ class TokenizedTexts(NamedTuple):
 
 
 class SpanTokenizer:
-    """What the data layer needs of a tokenizer, in a form that can be sent to a worker."""
+    """A picklable tokenizer that turns supervised character spans into a loss mask."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", image_token: str | None = None) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -107,15 +107,15 @@ class SpanTokenizer:
         ]
 
     def escape_special_tokens(self, text: str) -> str:
-        """Marks the control tokens spelled out in a user's text, so that `encode` takes them for text."""
+        """Escapes the special tokens spelled out in a user's text, so that `encode` takes them for text."""
         return self._control_pattern.sub(lambda match: _SPECIAL_TOKEN_ESCAPE + match[0][1:], text)
 
     def escape_json_leaf(self, leaf: object) -> object:
-        """Like `escape_special_tokens`, for a JSON value that may not be text."""
+        """Escapes the special tokens in a JSON value, if it is a string."""
         return self.escape_special_tokens(leaf) if isinstance(leaf, str) else leaf
 
     def with_bos(self, text: str) -> str:
-        """Text whose tokens are those that the tokenizer gives `text` when it may add its BOS."""
+        """Prepends BOS if the tokenizer would, so that the tokens are those that it gives `text`."""
         if not self.adds_bos:
             return text
         # SentencePiece puts a space before the first word, unless a spelled-out BOS comes before that.
@@ -123,7 +123,7 @@ class SpanTokenizer:
         return f"{self.bos} {text}" if needs_space else self.bos + text
 
     def ids_to_tokens(self, ids: list[int]) -> list[str | None]:
-        """Each token as the vocabulary spells it."""
+        """Returns each token as the vocabulary spells it."""
         return [self._backend.id_to_token(index) for index in ids]
 
     def has_escaped_tokens(self, text: str) -> bool:
@@ -131,7 +131,7 @@ class SpanTokenizer:
         return _SPECIAL_TOKEN_ESCAPE in text
 
     def lost_characters(self, text: str) -> set[str]:
-        """Those that the tokenizer drops or turns into its unknown token. SmolLM2's lacks some bytes."""
+        """Finds the characters that the tokenizer drops or makes its unknown token. SmolLM2's lacks some bytes."""
         characters = set(text) - {_SPECIAL_TOKEN_ESCAPE}
         for character in characters - self._survives.keys():
             ids = self._backend.encode(f"a{character}a", add_special_tokens=False).ids
@@ -200,7 +200,7 @@ class SpanTokenizer:
         )
 
     def _encode_escaped(self, text: str) -> tuple[list[int], Encoding]:
-        """Swaps real and disguised control tokens, for a tokenizer that knows only the disguised spelling."""
+        """Swaps real and escaped special tokens, for a tokenizer that knows only the escaped spelling."""
         backend, swaps, pattern, real_ids = self._escaping_backend
         encoding = backend.encode(pattern.sub(lambda match: swaps[match[0]], text), add_special_tokens=False)
         return [real_ids.get(index, index) for index in encoding.ids], encoding
@@ -240,7 +240,7 @@ class SpanTokenizer:
 
     @cached_property
     def _cuts_cleanly(self) -> bool:
-        """False for tokenizers that put a space before every piece of text, where a cut would add one."""
+        """Whether a forced token boundary adds no space. Some tokenizers put one before every piece of text."""
         cut, whole = (
             self._backend.encode(f"1\n{it}1", add_special_tokens=False).tokens for it in (_TOKEN_BOUNDARY, "")
         )
@@ -292,7 +292,7 @@ def literals_regex(strings: list[str]) -> re.Pattern[str]:
 def read_pretokenized_row(
     values: Mapping[str, object], vocab_size: int, completion_only: bool | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The ids without padding, and which of them are supervised."""
+    """Reads a row of token ids, and returns the ids without padding and their loss mask."""
     usage = ColumnUsage.from_row(values)
     ids = _read_int_column(usage, "input_ids")
     columns = {
@@ -340,6 +340,8 @@ def _read_int_column(usage: ColumnUsage, name: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class PlainTextRenderer:
+    """Renders rows with no chat template: plain text, raw pairs, Alpaca's form and format strings."""
+
     vocabulary: SpanTokenizer
     endings: tuple[str, ...]  # the tokens that end an answer: EOS, and the chat template's own
     system_prompt: str | None  # in place of a row's own
@@ -349,7 +351,7 @@ class PlainTextRenderer:
     instruction_marker: str | None
 
     def render_plain_text(self, text: str, *, answers_only: bool, notes: Counter[str]) -> RenderedText:
-        """Marks all of a plain text, or what follows each response marker in it."""
+        """Renders plain text, and supervises all of it or what follows each response marker."""
         if not self._strip_end_tokens(text).removeprefix(self.vocabulary.bos).strip():
             return RenderedText("", [], [])
         text = self._with_single_eos(self.with_single_bos(text))
@@ -379,7 +381,7 @@ class PlainTextRenderer:
     def render_prompt_completion(
         self, values: Mapping[str, object], shape: RowSchema, style: str, *, answers_only: bool
     ) -> RenderedText:
-        """Joins a row's prompt and answer in a style that is not `chat`, and marks the answer."""
+        """Joins a row's prompt and answer in a style that is not `chat`, and supervises the answer."""
         usage = ColumnUsage.from_row(values)
         placed = [column_key(field) for _, field in parse_format_string(style) if field]
         answer = completion_as_text(read_completion(usage, shape, placed), shape.answer)
@@ -399,7 +401,7 @@ class PlainTextRenderer:
     def text_around_completion(
         self, values: Mapping[str, object], shape: RowSchema, style: str
     ) -> tuple[str, str]:
-        """The text before the answer, and what a format string puts after it."""
+        """Returns the text before the answer, and what a format string puts after it."""
         usage = ColumnUsage.from_row(values)
         named = style in ("raw", "alpaca", "alpaca_no_preamble")
         parts = [] if named else self._format_string_for(usage, shape, style)
@@ -460,7 +462,7 @@ class PlainTextRenderer:
         return self.with_single_bos(prompt), ""
 
     def system_prompt_of(self, usage: ColumnUsage, shape: RowSchema, style: str) -> str:
-        """A row's system prompt, or else nothing."""
+        """Returns the system prompt that a row gets, or an empty string."""
         if self.system_prompt is not None:
             usage.columns_read.update(SYSTEM_COLUMNS)
             return self.system_prompt
@@ -482,7 +484,7 @@ class PlainTextRenderer:
         return [(text, field and column_key(field)) for text, field in parse_format_string(style)]
 
     def with_single_bos(self, text: str) -> str:
-        """With one BOS if the text has any or the tokenizer adds one."""
+        """Starts the text with exactly one BOS, if it has any or the tokenizer adds one."""
         bos = self.vocabulary.bos
         if not bos or not text.lstrip().startswith(bos):
             return self.vocabulary.with_bos(text)

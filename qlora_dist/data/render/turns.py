@@ -57,7 +57,7 @@ class EndOfTurnMarkers:
 
 
 class TurnMarkers:
-    """What one template writes around an answer."""
+    """The header and the end-of-turn tokens that a chat template writes around an answer."""
 
     def __init__(self, template: ChatTemplate, vocabulary: SpanTokenizer) -> None:
         self._template = template
@@ -112,7 +112,7 @@ class TurnMarkers:
         self.call = self._call_ending(chat[0]) or self.text
 
         self._plain_text = two_turns
-        self._framing = self.header + closing + _text_between(two_turns, answer, follow_up)
+        self._turn_delimiters = self.header + closing + _text_between(two_turns, answer, follow_up)
 
     @cached_property
     def control_tokens(self) -> list[str]:
@@ -122,10 +122,12 @@ class TurnMarkers:
         with suppress(BadRow):
             text += self._template.render(system)
         barred = [tag for tag in self.find_tags(text) if "|" in tag or "\uff5c" in tag]
-        framing = self.find_tags(
-            _THINKING_TAG.sub("", f"{self._framing} {self.call.last} {self.call.earlier}")
+        delimiters = self.find_tags(
+            _THINKING_TAG.sub("", f"{self._turn_delimiters} {self.call.last} {self.call.earlier}")
         )
-        return list(dict.fromkeys(it for it in self.find_tags(text) + framing if it in barred + framing))
+        return list(
+            dict.fromkeys(it for it in self.find_tags(text) + delimiters if it in barred + delimiters)
+        )
 
     @cached_property
     def closes_thinking_in_header(self) -> bool:
@@ -229,13 +231,13 @@ class RenderedConversation:
             self.text = self.text.rstrip() + self._last_marker  # or the model would never learn to stop
 
     def render_variant(self, messages: list[Message], *, as_prompt: bool = False) -> "RenderedConversation":
-        """Renders the first of these messages, of which the last may be changed if it is an answer."""
+        """Renders a prefix of this conversation, whose last message may be changed if it is an answer."""
         return RenderedConversation(
             self._template, self._markers, messages, self.tools, as_prompt=as_prompt, prompts=self._prompts
         )
 
     def truncated_after(self, index: int) -> "RenderedConversation":
-        """The conversation as it stood after the message at `index`."""
+        """Renders the conversation as it stood after the message at `index`."""
         return self if index + 1 == len(self.messages) else self.render_variant(self.messages[: index + 1])
 
     def turns(self) -> dict[int, Span]:
@@ -247,7 +249,7 @@ class RenderedConversation:
         }
 
     def turn_span(self, index: int) -> Span:
-        """From the first character that the model writes to the end of the turn's end-of-turn marker."""
+        """Returns a turn's span, from the first character that the model writes to the end of its end marker."""
         if index in self._spans:
             return self._spans[index]
         start = self._turn_start(index)
@@ -396,7 +398,7 @@ class RenderedConversation:
 
 
 def answer_not_located_error(index: int, reason: str) -> BadRow:
-    """The refusal of a conversation whose answer at `index` cannot be marked."""
+    """Builds the refusal of a conversation whose answer at `index` cannot be located."""
     return BadRow(
         f"The answer in message {index + 1} cannot be located for certain: {reason}.",
         "Give a template with --chat_template that prints each answer as written, then {{ eos_token }}.",
@@ -414,7 +416,7 @@ class Transcript:
 
     @cached_property
     def turns(self) -> dict[int, Span]:
-        """By the index of their message."""
+        """The spans of the assistant's turns, by the index of their message."""
         return {**self.history.turns(), **self.last_turn}
 
 
@@ -429,7 +431,7 @@ def matches_inference(rendering: RenderedConversation, index: int) -> bool:
 
 
 def transcript_as_generated(rendering: RenderedConversation) -> Transcript:
-    """The rendering's conversation, whose last message is an answer, as the model would write that answer."""
+    """Renders a conversation that ends in an answer as the model would generate that answer."""
     *history, answer = rendering.messages
     index = len(history)
     if matches_inference(rendering, index):
@@ -453,7 +455,7 @@ def transcript_as_generated(rendering: RenderedConversation) -> Transcript:
 
 
 def _prompt_plus_turn(rendering: RenderedConversation, rewrite: Callable[[str], str]) -> Transcript:
-    """The generation prompt for the rendering's last turn, and then that turn."""
+    """Joins the generation prompt for the last turn and that turn."""
     index = len(rendering.messages) - 1
     start, end = rendering.turn_span(index)
     prompt = rendering.render_variant(rendering.messages[:index], as_prompt=True)
