@@ -73,7 +73,7 @@ def format_with_source_flags(run: PromptFormat, flags: Mapping[str, object]) -> 
         if isinstance(marker := changes.get(name), str):
             changes[name] = unescape_newlines(marker)
     for name in ("system_prompt", "input_separator"):
-        if run.rules >= 3 and is_null_string(str(changes.get(name, ""))):
+        if not run.has_legacy_rules and is_null_string(str(changes.get(name, ""))):
             changes[name] = None
     if changes.get("chat_template_kwargs", {}) is None:
         changes["chat_template_kwargs"] = {}

@@ -341,7 +341,7 @@ class ImageReadOptions:
     processor: ImageProcessorProtocol
     resolver: ImageFileResolver
     box_units: str | None = None
-    is_lenient: bool = False
+    has_legacy_rules: bool = False
     """Whether an older run goes on, which left boxes alone, and gave both sides of a pair the same images."""
 
     @functools.lru_cache(_LAYOUT_CACHE_SIZE)  # noqa: B019
@@ -366,7 +366,7 @@ class ImageIndex:
     ) -> dict[str, object]:
         """Returns the row with a marker for each image, and its bounding boxes converted."""
         texts = list(texts)
-        if self.rules.is_lenient:
+        if self.rules.has_legacy_rules:
             return insert_image_markers(
                 row, texts, ignored, functools.partial(self.register_image, folder=folder)
             )

@@ -153,8 +153,9 @@ class DataPipeline:
         entries = trained_source_formats(training_plans)
         held_out_plans = [planner.plan(source, entries) for source in held_out]
         planner.check_flags([*training_plans, *held_out_plans])
-        for plan in (*training_plans, *held_out_plans) if self.settings.rules >= 3 else ():
-            _check_template_kwargs(plan)
+        if not self.settings.has_legacy_rules:
+            for plan in (*training_plans, *held_out_plans):
+                _check_template_kwargs(plan)
         return planner, training_plans, held_out_plans
 
     def encode_rows(self, rows: Iterable[Mapping[str, object]]) -> list[Example]:
@@ -330,7 +331,7 @@ def _trained_prompt_format(
 ) -> PromptFormat:
     """The prompt format that a run stores. A prompt that comes alone is formatted as the first source's are."""
     formatter = plans[0].converter.formatter
-    shared = _shared_prompt_defaults(counts) if plans[0].settings.rules >= 3 else {}
+    shared = {} if plans[0].settings.has_legacy_rules else _shared_prompt_defaults(counts)
     if any(plan.converter.formatter.format.system_prompt is not None for plan in plans):
         shared.pop("system_prompt", None)  # The flag has it.
     return dataclasses.replace(
@@ -405,7 +406,9 @@ def image_rules(processor: ImageProcessorProtocol, settings: DataSettings) -> Im
     resolver = ImageFileResolver(
         cache_root(settings.cache_dir).absolute() / "pictures", settings.fetch_images
     )
-    return ImageReadOptions(processor, resolver, settings.box_units, is_lenient=settings.rules < 3)
+    return ImageReadOptions(
+        processor, resolver, settings.box_units, has_legacy_rules=settings.has_legacy_rules
+    )
 
 
 def _template_for_images(

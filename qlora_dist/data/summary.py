@@ -214,7 +214,7 @@ def dataset_warnings(summary: dict[str, Any], for_training: bool = True) -> Iter
 def check_dropped_rows(plan: SourcePlan, counts: Counter[str]) -> None:
     """Refuses a source of which the defaults would lose so much that the rest is other data."""
     settings, rows = plan.settings, counts["rows"]
-    if settings.rules < 3:
+    if settings.has_legacy_rules:
         return
     if settings.overlong is None and counts["lost_answers"] > _MOST_ROWS_LOSING_AN_ANSWER * rows:
         limit = "--max_length" if settings.max_length else "the model's context"

@@ -118,7 +118,7 @@ class TokenCacheBuilder:
             indexes = training + held_out
         if self.eval_fraction:
             training, picked = split_train_eval(
-                training, self.eval_fraction, by_prompt=self.training[0].settings.rules >= 3
+                training, self.eval_fraction, by_prompt=not self.training[0].settings.has_legacy_rules
             )
             held_out = [picked]
         weighted = [

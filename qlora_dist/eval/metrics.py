@@ -28,7 +28,6 @@ import numpy as np
 
 from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.settings import PYTHON_CALLABLE_MARKER
-from qlora_dist.data.eval_prompts import EvalPrompt
 from qlora_dist.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -87,6 +86,20 @@ _METRIC_SIGNATURE_FIX = (
     "It must take an answer and its row, a dict, and return a finite number or a bool for any answer."
 )
 _METRIC_CHECK_ROWS = 3
+
+
+@dataclass(frozen=True)
+class EvalPrompt:
+    """A row's tokenised prompt, and the answer that a completion is scored against."""
+
+    place: str
+    """Its file and line."""
+    row: dict[str, object]
+    prompt: list[int]
+    expected: str
+    expected_tokens: int
+    closing: str = ""
+    """What a format string puts after each answer. It is learned, but is no part of `expected`."""
 
 
 def strip_reasoning_blocks(answer: str) -> str:

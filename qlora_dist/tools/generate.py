@@ -15,7 +15,6 @@ from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.eval_prompts import merge_output_columns
 from qlora_dist.data.file_plan import PromptRow
 from qlora_dist.data.framing import read_formatted_prompts, select_prompt_format, source_formats
 from qlora_dist.data.images import ImageIndex, decode_with_images
@@ -29,6 +28,7 @@ from qlora_dist.engine.loading import completion_text, load_engine, without_fsdp
 from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_model
 from qlora_dist.engine.step import derive_seed
 from qlora_dist.errors import InputError
+from qlora_dist.eval.eval_set import merge_output_columns
 from qlora_dist.generation import Sampler, greedy
 from qlora_dist.losses.base import SFTObjective
 from qlora_dist.memory.planner import DataLengths

@@ -8,10 +8,9 @@ from sacrebleu import sentence_chrf
 
 from qlora_dist import InputError
 from qlora_dist.config.settings import EvaluationSettings
-from qlora_dist.data.eval_prompts import EvalPrompt, merge_output_columns
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.eval.eval_set import EvalSet, PairedScoreComparison
-from qlora_dist.eval.metrics import Metric, load_metrics, validate_metrics
+from qlora_dist.eval.eval_set import EvalSet, PairedScoreComparison, merge_output_columns
+from qlora_dist.eval.metrics import EvalPrompt, Metric, load_metrics, validate_metrics
 
 
 def question(expected, **row):

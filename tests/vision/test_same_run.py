@@ -31,7 +31,7 @@ def test_every_family_that_is_offered_is_tested():
     "name",
     sweep(SEEING, usual=["idefics3", "gemma3", "qwen3_vl", "qwen3_5", "mistral3", "gemma4", "qwen2_5_vl"]),
 )
-def test_one_process_trains_and_answers_as_transformers_does(seeing, image_index, tmp_path, name):
+def test_one_process_trains_and_generates_as_transformers_does(seeing, image_index, tmp_path, name):
     flags = seeing(name)
     outcome = train(tmp_path, **flags, eval_metric="chrf", max_new_tokens=4, eval_on_start=False).succeeded()
     assert "Switched off" not in outcome.console and outcome.result["fast_path"]
@@ -83,7 +83,7 @@ def test_an_adapted_vision_encoder_comes_back_in_peft_and_in_the_merge(seeing, i
 @pytest.mark.parametrize(
     "name", sweep([(it,) for it in (*MAIN, "gemma4")], usual=[("gemma3",), ("qwen3_vl",)])
 )
-def test_the_plain_path_sees_too(seeing, image_index, tmp_path, name):
+def test_the_reference_implementation_takes_images_too(seeing, image_index, tmp_path, name):
     flags = seeing(name)
     outcome = train(tmp_path, **flags, fast_path=False, eval_metric="chrf", max_new_tokens=4).succeeded()
     plain = expected(flags, name, image_index)
@@ -95,7 +95,7 @@ def test_the_plain_path_sees_too(seeing, image_index, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", sweep([("gemma3",), ("qwen3_vl",)], usual=[("gemma3",)]))
-def test_ranks_may_share_a_row_in_the_middle_of_an_image(seeing, image_index, tmp_path, name):
+def test_sequence_parallelism_may_split_an_image(seeing, image_index, tmp_path, name):
     flags = {**seeing(name), "train_vision": True}
     outcome = train(tmp_path, 2, **flags, sequence_parallel=2, gradient_checkpointing=True).succeeded()
     assert "each row shared by 2" in outcome.console

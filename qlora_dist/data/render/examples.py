@@ -158,7 +158,7 @@ class RowTokenizer:
     def _default_overlong_policy(self, plan: FilePlan, tokens: TokenizedTexts) -> str:
         """Chooses what happens to an overlong example. Only text with no answers can go on in another piece."""
         is_text = plan.shape.kind == "plain text"
-        if self.formatter.format.rules < 3:
+        if self.formatter.format.has_legacy_rules:
             return "split" if is_text else "truncate"
         if plan.shape.kind == "token ids":
             # Nothing predicts a first token, so its label says nothing.

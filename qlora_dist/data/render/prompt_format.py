@@ -91,12 +91,12 @@ class PromptFormat:
     ) -> "PromptFormat":
         """Builds the prompt format of a run that starts on `date`."""
         exact_context = settings.exact_context
-        if exact_context is None and settings.rules < 3:
+        if exact_context is None and settings.has_legacy_rules:
             exact_context = False
         elif exact_context is None and objective == "sft" and settings.completion_only is not False:
             exact_context = True
         system_prompt, input_separator = (
-            None if settings.rules >= 3 and is_null_string(it) else it
+            None if not settings.has_legacy_rules and is_null_string(it) else it
             for it in (settings.system_prompt, settings.input_separator)
         )
         return cls(
@@ -138,6 +138,11 @@ class PromptFormat:
     def to_json(self) -> dict[str, Any]:
         """Returns the form in which a run stores the prompt format."""
         return dataclasses.asdict(self)
+
+    @property
+    def has_legacy_rules(self) -> bool:
+        """Whether the run reads its data as earlier releases did."""
+        return self.rules < 3
 
     @property
     def default_system_prompt(self) -> str | None:
@@ -182,7 +187,7 @@ class PromptFormat:
             format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
             ignored=frozenset(map(canonical_name, self.ignore_columns)),
-            has_legacy_rules=self.rules < 3,
+            has_legacy_rules=self.has_legacy_rules,
         )
 
     def encode_prompt(
@@ -222,7 +227,7 @@ class PromptRenderer:
             given.variables,
             self.vocabulary,
             exact_context=given.exact_context,
-            is_strict=given.rules >= 3,
+            is_strict=not given.has_legacy_rules,
         )
 
     @cached_property

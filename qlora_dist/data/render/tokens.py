@@ -163,7 +163,7 @@ class SpanTokenizer:
                 "Use the model's own tokenizer, and keep the image's token out of the rows' text.",
             )
         ids[places] = wanted
-        delimiters = [] if rules.is_lenient else rules.processor.frame_ids
+        delimiters = [] if rules.has_legacy_rules else rules.processor.frame_ids
         return tokens._replace(ids=ids, mask=tokens.mask & ~np.isin(ids, delimiters))
 
     def _encode_batch(self, texts: list[RenderedText]) -> TokenizedTexts:
