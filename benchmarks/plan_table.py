@@ -10,8 +10,8 @@ import torch
 from benchmarks.random_model import write_config
 from qlora_dist.config.settings import Settings
 from qlora_dist.kernels.registry import LIGER_KERNELS, Kernel
-from qlora_dist.memory import advice
-from qlora_dist.memory.planner import DataLengths
+from qlora_dist.memory.advice import HardwareAdvisor
+from qlora_dist.memory.planner import DataLengths, Hardware
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
 from qlora_dist.models.lora import lora_config
 from qlora_dist.models.meta_model import build_meta_model
@@ -50,11 +50,11 @@ def main() -> None:
             return sizes
 
         for count, size in gpus:
-            hardware = advice.Hardware.of_gpus(count, size * GIB, None)
-            best = advice.fastest(measured, settings, hardware, lengths)
+            advisor = HardwareAdvisor(measured, settings, Hardware.of_gpus(count, size * GIB, None), lengths)
+            best = advisor.fastest_fit()
             cells = "doesn't fit | | | |"
             if best:
-                setup, choices = best.setup, best.plan.choices
+                setup, choices = best.plan.setup, best.plan.choices
                 words = [
                     setup.strategy,
                     *["offloaded"] * setup.offload,
@@ -69,7 +69,7 @@ def main() -> None:
                     f" | {choices.recomputed_blocks} of {len(sizes.blocks)}"
                     f" | {best.plan.estimate.total / GIB:.1f} | {best.host_bytes / GIB:.0f}"
                 )
-            longest = advice.longest_example(measured, settings, hardware, lengths)
+            longest = advisor.longest_example
             print(
                 f"| {shape} | {count} x {size} GiB | {cells} | {f'{longest.tokens:,}' if longest else 'none'} |"
             )

@@ -199,8 +199,7 @@ def plan_command(argv: list[str]) -> int:
         raise InputError("The plan depends on the examples' length.", "Add --max_length, or --dataset.")
 
     with quiet_imports():
-        from qlora_dist.memory.advice import plan_as_json, plan_as_text
-        from qlora_dist.tools.plan import plan_run
+        from qlora_dist.tools.plan import plan_as_json, plan_as_text, plan_run
 
     for note in parsed.notes:
         logger.info(note)

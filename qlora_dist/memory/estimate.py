@@ -132,7 +132,7 @@ class MemoryEstimate:
         return sum(self.parts.values())
 
 
-def estimate(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> MemoryEstimate:
+def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> MemoryEstimate:
     held, offloaded = _persistent_bytes(sizes, setup, choices)
     held["base_weights"] += sizes.tower.weight_bytes
     loading, saving = _model_loading_bytes(sizes, setup), _checkpoint_saving_bytes(sizes, setup)

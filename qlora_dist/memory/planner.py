@@ -1,10 +1,25 @@
-"""Chooses the fastest way to compute an update that fits a rank's memory."""
+"""The memory planner: one ordered list of ways to save memory, walked until a plan fits.
+
+The cheapest in time come first. None changes what a run computes.
+
+1. Cache fewer dequantised and gathered weights, and halve the micro-batch.
+2. Checkpoint more and more blocks.
+3. Checkpoint all blocks, with a smaller loss chunk, down to a micro-batch of one example.
+4. Shard the adapters.
+5. Offload the checkpointed activations to the host.
+6. Split each sequence among ranks (Ulysses).
+7. Run the MLP and the norms in tiles.
+8. Offload the weights. This is only ever advised.
+
+`_candidate_options` lists 1 to 4, which are tried anew within each of `MemoryPlanner._candidate_setups`, 5 to 7.
+A run and `plan` walk the whole list. The retry after running out of memory walks on within its setup.
+"""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +28,7 @@ from qlora_dist.data.batch import common_prefix_length, count_prefix_tree_tokens
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.memory.estimate import MemoryEstimate, MemoryOptions, ParallelSetup, estimate
+from qlora_dist.memory.estimate import MemoryEstimate, MemoryOptions, ParallelSetup, estimate_memory
 from qlora_dist.memory.sizes import ModelSizes
 from qlora_dist.models.quant_formats import DequantCacheLevel
 
@@ -23,26 +38,49 @@ _SAMPLED_EXAMPLES = 32
 _MAX_PAIRS_CHECKED = 5000
 # Up to here, dequantising takes a twentieth of a GPU's time or more. Beyond, it isn't worth five times the memory.
 _DEQUANTIZED_CACHE_MAX_TOKENS = 4096
-
 # Each tile dequantises the MLP again, so the larger is tried first.
 _TILE_TOKENS = (4096, 512)
+_MAX_GPUS_PER_NODE = 8
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The ranks that a plan is made for, real or imagined."""
+
+    ranks: int
+    ranks_per_node: int
+    on_cpu: bool
+    memory: int
+    """For each rank."""
+    host_memory: int | None
+    """For each node, if known."""
+    device_overhead: int = 0
+    """As in `ParallelSetup`."""
+
+    @classmethod
+    def of_gpus(cls, count: int, memory: int, host_memory: int | None) -> "Hardware":
+        """Put `count` GPUs on as few equal nodes as hold them."""
+        per_node = max(size for size in range(1, _MAX_GPUS_PER_NODE + 1) if count % size == 0)
+        return cls(count, per_node, False, memory, host_memory)
 
 
 @dataclass(frozen=True)
 class DataLengths:
+    """The lengths of the examples, in tokens, as far as a plan depends on them."""
+
     longest: int
     row: int
-    """The longest example again, or with packing a row."""
+    """The longest example again or, with packing, a packed sequence."""
     prefix: int = 0
     """What a typical example shares with others, such as a system prompt."""
     common: int = 0
     """What all examples start with."""
     supervised: int | None = None
-    """The most that one row has, if that is known."""
+    """The most supervised tokens of one example, if that is known."""
     pair: tuple[int, int] | None = None
     """If examples go in pairs: the most tokens of one when its prompt stands once, and when it stands twice."""
     mean: float | None = None
-    """Of a row, if that is known."""
+    """The mean length of an example, pair or packed sequence, if that is known."""
 
     @classmethod
     def of(cls, stores: Sequence[TokenizedDataset | None], pack_to: int | None = None) -> "DataLengths":
@@ -65,7 +103,7 @@ class DataLengths:
 
 
 def _max_pair_tokens(pairs: TokenizedDataset) -> int:
-    """A bound on the distinct tokens of a pair. Only the longest are looked at."""
+    """Bound the distinct tokens of a preference pair. Only the longest pairs are looked at."""
     totals = pairs.lengths[::2] + pairs.lengths[1::2]
     largest = 0
     for count, pair in enumerate(np.argsort(-totals).tolist()):
@@ -79,125 +117,247 @@ def _max_pair_tokens(pairs: TokenizedDataset) -> int:
 
 @dataclass(frozen=True)
 class RankWorkload:
+    """What one rank's micro-batch must hold, and may hold."""
+
     longest: int
     """Tokens in the longest example. No micro-batch can be made smaller."""
-    most_tokens: int
+    max_tokens: int
     """The most that the batch settings let a rank's micro-batch hold."""
     prefix: int = 0
     max_supervised_tokens: int | None = None
-    """Likewise. Only these tokens go through the head."""
+    """Likewise. Only these tokens go through the LM head."""
     has_common_prefix: bool = False
     typical_tokens: float = math.inf
-    """What they let it hold of typical rows."""
+    """What they let it hold of typical examples."""
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """One way to compute an update, with its estimated peak memory."""
+
+    setup: ParallelSetup
     choices: MemoryOptions
     estimate: MemoryEstimate
     fits: bool
 
+    @classmethod
+    def of(cls, sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions, memory: int) -> "MemoryPlan":
+        estimate = estimate_memory(sizes, setup, choices)
+        return cls(setup, choices, estimate, fits=estimate.total <= USABLE_MEMORY_FRACTION * memory)
 
-def workload(
-    sizes: ModelSizes, settings: Settings, lengths: DataLengths, world_size: int, sp_size: int = 1
-) -> RankWorkload:
-    """Work out what a rank gets of an update, if `sp_size` ranks share each row."""
-    work = _of_rows(sizes, settings, lengths, settings.batch.update_size(world_size), world_size // sp_size)
-    return dataclasses.replace(
-        work,
-        longest=math.ceil(work.longest / sp_size),
-        most_tokens=math.ceil(work.most_tokens / sp_size),
-        prefix=work.prefix // sp_size,
-        typical_tokens=work.typical_tokens / sp_size,
-    )
+    @property
+    def micro_batch_tokens(self) -> int:
+        """The tokens of a whole micro-batch, before sequence parallelism splits it."""
+        return self.choices.micro_batch_tokens * self.setup.sequence_parallel
 
-
-def _of_rows(
-    sizes: ModelSizes, settings: Settings, lengths: DataLengths, update_size: int, takers: int
-) -> RankWorkload:
-    rows = -(-update_size // takers)
-    rows = min(rows, settings.batch.per_device_batch_size or rows)
-    if lengths.pair:
-        # A pair is never parted, so it takes an example's place.
-        size = lengths.pair[not sizes.shares_prefixes]
-        of_pair = (
-            None if "orpo" in settings.objective.losses else lengths.supervised and 2 * lengths.supervised
+    @property
+    def slowness(self) -> tuple[int, ...]:
+        """A sort key: how far down the list of ways to save memory this plan is."""
+        setup = self.setup
+        return (
+            setup.offload,
+            bool(setup.tile_tokens),
+            setup.sequence_parallel,
+            setup.offloads_activations,
+            self.choices.recomputed_blocks,
+            -self.choices.micro_batch_tokens,
         )
-        lengths = dataclasses.replace(lengths, longest=size, row=size, supervised=of_pair)
-    supervised = lengths.supervised and rows * lengths.supervised
-    typical = rows * (lengths.mean or lengths.row)
-    if not sizes.shares_prefixes or settings.optimizer.neftune_noise_alpha:
+
+
+@dataclass(frozen=True)
+class MemoryPlanner:
+    """Chooses how a model trains on given data and hardware, within what the settings leave open."""
+
+    sizes: ModelSizes
+    settings: Settings
+    lengths: DataLengths
+    hardware: Hardware
+
+    @property
+    def requested_setup(self) -> ParallelSetup:
+        parallel, hardware = self.settings.parallel, self.hardware
+        return ParallelSetup(
+            parallel.resolve_strategy(hardware.ranks),
+            hardware.ranks,
+            parallel.shard_degree(hardware.ranks, hardware.ranks_per_node),
+            parallel.offload,
+            hardware.on_cpu,
+            self.settings.optimizer.optim,
+            hardware.device_overhead,
+        )
+
+    @property
+    def update_size(self) -> int:
+        return self.settings.batch.update_size(self.hardware.ranks)
+
+    def fastest_plan(self) -> MemoryPlan:
+        """Return the fastest plan that fits or, if none does, the one that takes least memory.
+
+        A host of unknown size is first taken to be as large as its GPUs.
+        """
+        hardware = self.hardware
+        host_memory = hardware.host_memory and hardware.host_memory // hardware.ranks_per_node
+        usable_host = USABLE_MEMORY_FRACTION * (host_memory or hardware.memory)
+        tried = []
+        for setup in self._candidate_setups():
+            if setup.tile_tokens and setup.tile_tokens >= self.workload(setup.sequence_parallel).longest:
+                continue
+            plan = self.plan_for_setup(setup)
+            is_optional = setup.offloads_activations and self.settings.parallel.offload_activations == "auto"
+            fills_host = is_optional and plan.estimate.host_bytes > usable_host
+            if plan.fits and not fills_host:
+                return plan
+            if not (fills_host and host_memory):
+                tried.append(plan)
+        return next((it for it in tried if it.fits), min(tried, key=lambda it: it.estimate.total))
+
+    def plan_for_setup(self, setup: ParallelSetup, min_tokens: int | None = None) -> MemoryPlan:
+        work, checkpointing = (
+            self.workload(setup.sequence_parallel),
+            self.settings.batch.gradient_checkpointing,
+        )
+        return fit_to_memory(self.sizes, setup, work, checkpointing, self.hardware.memory, min_tokens)
+
+    def workload(self, sp_size: int = 1) -> RankWorkload:
+        """Work out what a rank gets of an update, if `sp_size` ranks split each sequence."""
+        settings, lengths = self.settings, self.lengths
+        count = math.ceil(self.update_size / (self.hardware.ranks // sp_size))
+        count = min(count, settings.batch.per_device_batch_size or count)
+        longest, sequence, supervised = lengths.longest, lengths.row, lengths.supervised
+        if lengths.pair:
+            # A pair is never parted, so it takes an example's place.
+            longest = sequence = lengths.pair[not self.sizes.shares_prefixes]
+            supervised = None if "orpo" in settings.objective.losses else supervised and 2 * supervised
+        shares_prefixes = self.sizes.shares_prefixes and not settings.optimizer.neftune_noise_alpha
+        prefix, common = (lengths.prefix, lengths.common) if shares_prefixes else (0, 0)
         return RankWorkload(
-            lengths.longest, rows * lengths.row, max_supervised_tokens=supervised, typical_tokens=typical
+            longest=math.ceil(longest / sp_size),
+            max_tokens=math.ceil((common + count * (sequence - common)) / sp_size),
+            prefix=prefix // sp_size,
+            max_supervised_tokens=supervised and count * supervised,
+            has_common_prefix=common > 0,
+            typical_tokens=count * (lengths.mean or sequence) / sp_size,
         )
-    tokens = lengths.common + rows * (lengths.row - lengths.common)
-    return RankWorkload(lengths.longest, tokens, lengths.prefix, supervised, lengths.common > 0, typical)
+
+    def _candidate_setups(self) -> Iterator[ParallelSetup]:
+        """Yield the setups to try, the fastest first.
+
+        Copies to the host hide behind the arithmetic. An all-to-all doesn't, and tiles run the MLP a third time.
+        """
+        requested = self.requested_setup
+        may_checkpoint = self.settings.batch.gradient_checkpointing is not False
+        offloads = [False]
+        if not requested.on_cpu and may_checkpoint:
+            flag = self.settings.parallel.offload_activations
+            offloads = [False, True] if flag == "auto" else [flag]
+        # fsdp1 can run a layer only once in a pass.
+        may_tile = (
+            may_checkpoint and Kernel.PACKING in self.sizes.kernels and not requested.traits.hides_adapters
+        )
+        first, *others = itertools.product(self._sequence_parallel_sizes(), offloads)
+        # Sequence parallelism costs nothing as far as ranks would otherwise idle.
+        free_size = math.ceil(requested.world_size / self.update_size)
+        others.sort(key=lambda other: other[0] < free_size)
+        for tile_tokens in (None, *(_TILE_TOKENS if may_tile else ())):
+            for sp_size, offload in (first, *others):
+                yield dataclasses.replace(
+                    requested,
+                    sequence_parallel=sp_size,
+                    offloads_activations=offload,
+                    tile_tokens=tile_tokens,
+                )
+
+    def _sequence_parallel_sizes(self) -> list[int]:
+        sizes, settings, world_size = self.sizes, self.settings, self.hardware.ranks
+        count = settings.parallel.sequence_parallel
+        obstacle = sizes.sequence_parallel_obstacle
+        if self.lengths.longest > (sizes.rotary_switch_length or math.inf):
+            obstacle = (
+                f"beyond {sizes.rotary_switch_length:,} tokens its rotary scaling depends on the whole length"
+            )
+        divisors = [it for it in range(1, world_size + 1) if world_size % it == 0]
+        if count == "auto":
+            heads = max(token.attention.heads.heads for token in sizes.tokens)
+            return [1] if obstacle else [it for it in divisors if it <= max(1, heads)]
+        if count not in divisors:
+            raise InputError(
+                f"--sequence_parallel is {count}, which doesn't divide the run's {world_size} rank(s).",
+                f"Give {' or '.join(map(str, divisors))}, or start a multiple of {count} ranks.",
+            )
+        if count > 1 and obstacle:
+            raise InputError(
+                f"This model can't use sequence parallelism: {obstacle}.",
+                "Remove --sequence_parallel"
+                + ("." if settings.model.fast_path else ", or --fast_path false."),
+            )
+        return [count]
 
 
-def choose(
+def fit_to_memory(
     sizes: ModelSizes,
     setup: ParallelSetup,
     work: RankWorkload,
-    recompute: bool | str,
+    checkpointing: bool | str,
     memory: int,
-    *,
-    tokens: int | None = None,
+    min_tokens: int | None = None,
 ) -> MemoryPlan:
-    """`recompute` is --gradient_checkpointing. If nothing fits, the plan is the leanest one.
+    """Return the fastest plan with this setup that fits `memory` or, if none does, the last on the list.
 
-    With `tokens`, blocks are recomputed before a micro-batch gets fewer.
+    `checkpointing` is --gradient_checkpointing. With `min_tokens`, blocks are checkpointed before a micro-batch
+    gets fewer.
     """
-    recompute = True if setup.offloads_activations or setup.tile_tokens else recompute
-    for candidate in _fastest_first(sizes, setup, work, recompute, tokens):
+    checkpointing = True if setup.offloads_activations or setup.tile_tokens else checkpointing
+    for candidate in _candidate_options(sizes, setup, work, checkpointing, min_tokens):
         choices = dataclasses.replace(
             candidate,
             example_tokens=work.longest * setup.sequence_parallel,
             max_supervised_tokens=work.max_supervised_tokens,
             has_common_prefix=work.has_common_prefix,
         )
-        cost = estimate(sizes, setup, choices)
-        if cost.total <= USABLE_MEMORY_FRACTION * memory:
-            return MemoryPlan(choices, cost, fits=True)
-    return MemoryPlan(choices, cost, fits=False)
+        plan = MemoryPlan.of(sizes, setup, choices, memory)
+        if plan.fits:
+            break
+    return plan
 
 
-def _fastest_first(
+def _candidate_options(
     sizes: ModelSizes,
     setup: ParallelSetup,
     work: RankWorkload,
-    recompute: bool | str,
-    wanted_tokens: int | None,
+    checkpointing: bool | str,
+    min_tokens: int | None,
 ) -> Iterator[MemoryOptions]:
-    # Past `ample` tokens a micro-batch is no faster; below `enough`, dequantising outweighs recomputing.
+    """Yield the options to try within one setup, the fastest first."""
+    # Past `ample` tokens a micro-batch is no faster; below `enough`, dequantising outweighs checkpointing.
     ample, enough = (1024, 256) if setup.on_cpu else (16384, 2048)
-    # A shared prefix is computed once for each micro-batch. If it is most of one, recomputing costs less.
-    ample = wanted_tokens or max(ample, 4 * work.prefix)
-    enough = wanted_tokens or max(enough, 2 * work.prefix)
-    ample, enough = (max(work.longest, min(tokens, work.most_tokens)) for tokens in (ample, enough))
+    # A shared prefix is computed once for each micro-batch. If it is most of one, checkpointing costs less.
+    ample = min_tokens or max(ample, 4 * work.prefix)
+    enough = min_tokens or max(enough, 2 * work.prefix)
+    ample, enough = (max(work.longest, min(tokens, work.max_tokens)) for tokens in (ample, enough))
     halvings = [*dict.fromkeys(max(enough, ample >> shift) for shift in range(4))]
-    roomy_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)
-    lean_chunk = max(32, roomy_chunk // 4)
+    large_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)
+    small_chunk = max(32, large_chunk // 4)
     blocks = len(sizes.blocks)
 
-    if recompute is not True:
+    if checkpointing is not True:
         for tokens in halvings:
-            for keep_gathered, kept in _worth_keeping(sizes, setup, min(tokens, work.typical_tokens)):
-                yield MemoryOptions(tokens, roomy_chunk, keep_gathered=keep_gathered, kept=kept)
-    if recompute == "auto":
-        yield from (MemoryOptions(enough, roomy_chunk, count) for count in range(1, blocks))
-    recomputed = blocks if recompute else 0
+            for keep_gathered, kept in _weight_cache_levels(sizes, setup, min(tokens, work.typical_tokens)):
+                yield MemoryOptions(tokens, large_chunk, keep_gathered=keep_gathered, kept=kept)
+    if checkpointing == "auto":
+        yield from (MemoryOptions(enough, large_chunk, count) for count in range(1, blocks))
+    checkpointed = blocks if checkpointing else 0
     for tokens in dict.fromkeys(
-        [*(halvings[1:] if recompute is True and not setup.on_cpu else []), enough, work.longest]
+        [*(halvings[1:] if checkpointing is True and not setup.on_cpu else []), enough, work.longest]
     ):
-        yield MemoryOptions(tokens, lean_chunk, recomputed, lean=True)
+        yield MemoryOptions(tokens, small_chunk, checkpointed, lean=True)
     if setup.may_shard_adapters:
-        yield MemoryOptions(work.longest, lean_chunk, recomputed, shard_adapters=True, lean=True)
+        yield MemoryOptions(work.longest, small_chunk, checkpointed, shard_adapters=True, lean=True)
 
 
-def _worth_keeping(
+def _weight_cache_levels(
     sizes: ModelSizes, setup: ParallelSetup, tokens: float
 ) -> Iterator[tuple[bool, DequantCacheLevel]]:
-    """Whether gathered blocks stay, and what stays dequantised, the fastest first."""
+    """Yield whether gathered blocks stay and what stays dequantised, the fastest first."""
     may_keep = not setup.offload and not setup.traits.wraps_whole_model
     is_sharded = setup.shard_degree > 1
     # A CPU would gain little, and its memory is that of every other program too.
@@ -210,86 +370,18 @@ def _worth_keeping(
         yield keep_gathered, "nothing"
 
 
-class Stretched(NamedTuple):
-    setup: ParallelSetup
-    work: RankWorkload
-    plan: MemoryPlan
-
-
-def stretch(
-    sizes: ModelSizes,
-    asked: ParallelSetup,
-    settings: Settings,
-    lengths: DataLengths,
-    memory: int,
-    host_memory: int | None,
-) -> Stretched:
-    """The fastest that fits or, if none does, the leanest. Both memories are for each rank.
-
-    An unknown host is first taken to be as large as its GPUs.
-    """
-    tried = []
-    for setup in _fallback_setups(sizes, asked, settings, lengths):
-        work = workload(sizes, settings, lengths, setup.world_size, setup.sequence_parallel)
-        if setup.tile_tokens and setup.tile_tokens >= work.longest:
-            continue
-        plan = choose(sizes, setup, work, settings.batch.gradient_checkpointing, memory)
-        is_optional = setup.offloads_activations and settings.parallel.offload_activations == "auto"
-        fills_host = is_optional and plan.estimate.host_bytes > USABLE_MEMORY_FRACTION * (
-            host_memory or memory
-        )
-        if plan.fits and not fills_host:
-            return Stretched(setup, work, plan)
-        if not (fills_host and host_memory):
-            tried.append(Stretched(setup, work, plan))
-    fitting = (it for it in tried if it.plan.fits)
-    return next(fitting, min(tried, key=lambda it: it.plan.estimate.total))
-
-
-def _fallback_setups(
-    sizes: ModelSizes, asked: ParallelSetup, settings: Settings, lengths: DataLengths
-) -> Iterator[ParallelSetup]:
-    """Copies to the host hide behind the arithmetic. An exchange doesn't, and tiles run the MLP a third time."""
-    may_recompute = settings.batch.gradient_checkpointing is not False
-    offloads = [False]
-    if not asked.on_cpu and may_recompute:
-        wish = settings.parallel.offload_activations
-        offloads = [False, True] if wish == "auto" else [wish]
-    # fsdp1 can run a layer only once in a pass.
-    may_tile = may_recompute and Kernel.PACKING in sizes.kernels and not asked.traits.hides_adapters
-    sp_size = _sequence_parallel_sizes(sizes, settings, lengths, asked.world_size)
-    plain, *others = [(count, offload) for count in sp_size for offload in offloads]
-    # Sharing costs nothing as far as ranks would otherwise idle.
-    idle = math.ceil(asked.world_size / settings.batch.update_size(asked.world_size))
-    others.sort(key=lambda other: other[0] < idle)
-    for tile in (None, *(_TILE_TOKENS if may_tile else ())):
-        for count, offload in (plain, *others):
-            yield dataclasses.replace(
-                asked, sequence_parallel=count, offloads_activations=offload, tile_tokens=tile
-            )
-
-
-def _sequence_parallel_sizes(
-    sizes: ModelSizes, settings: Settings, lengths: DataLengths, world_size: int
-) -> list[int]:
-    count = settings.parallel.sequence_parallel
-    obstacle = sizes.sequence_parallel_obstacle
-    if lengths.longest > (sizes.rotary_switch_length or math.inf):
-        obstacle = (
-            f"beyond {sizes.rotary_switch_length:,} tokens its rotary scaling depends on the whole length"
-        )
-    divisors = [it for it in range(1, world_size + 1) if world_size % it == 0]
-    if count == "auto":
-        heads = max(token.attention.heads.heads for token in sizes.tokens)
-        return [1] if obstacle else [it for it in divisors if it <= max(1, heads)]
-    if count not in divisors:
-        raise InputError(
-            f"--sequence_parallel is {count}, which doesn't divide the run's {world_size} rank(s).",
-            f"Give {' or '.join(map(str, divisors))}, or start a multiple of {count} ranks.",
-        )
-    if count > 1 and obstacle:
-        raise InputError(
-            f"Ranks can't share a row of this model: {obstacle}.",
-            "Remove --sequence_parallel" + ("." if settings.model.fast_path else ", or --fast_path false."),
-        )
-    return [count]
+def describe_memory_plan(setup: ParallelSetup, choices: MemoryOptions) -> str:
+    """Put a plan in one line, for the log and for `plan`."""
+    sp_size = setup.sequence_parallel
+    return (
+        f"{setup.strategy}{' offloaded' if setup.offload else ''},"
+        f" micro-batches of up to {choices.micro_batch_tokens * sp_size:,} tokens"
+        f"{f' split among {sp_size} ranks (--sequence_parallel)' if sp_size > 1 else ''},"
+        f" {choices.recomputed_blocks} blocks checkpointed"
+        f"{' with their inputs on the host (--offload_activations)' if setup.offloads_activations else ''}"
+        f"{f', the MLP and the norms in tiles of {setup.tile_tokens:,} tokens' if setup.tile_tokens else ''}"
+        f"{', gathered blocks kept beside the shards' if choices.keep_gathered else ''}"
+        f"{', the base kept dequantised' if choices.kept == 'weights' else ''}"
+        f"{f', {choices.prefetched_blocks} blocks fetched ahead' if choices.prefetched_blocks > 1 else ''}"
+        f"{', adapters sharded' if choices.shard_adapters else ''}"
+    )

@@ -317,3 +317,39 @@ def largest_layer_numel(block: nn.Module) -> int:
         )
         for layer in block.modules()
     )
+
+
+@dataclass(frozen=True)
+class UpdateTokens:
+    """The token counts of an average update."""
+
+    tokens: float
+    """A prefix that its examples share counts once."""
+    supervised: float
+    length: float
+    """Of an example."""
+    updates: int | None = None
+    assumption: str | None = None
+    extra_forward_passes: float = 0.0
+    """Forward passes with no backward one: the reference's, and that for KTO's baseline."""
+    image_tokens: float = 0.0
+    """Those that the tower computes."""
+
+
+def count_flops(sizes: ModelSizes, work: UpdateTokens, recomputed_blocks: int = 0) -> float:
+    """Count the FLOPs of an update's matrix products."""
+    blocks = len(sizes.blocks)
+    # A forward pass, and one for the input's gradient. A trained weight's gradient takes a third.
+    passes = (3 if sizes.is_full_finetune else 2) + work.extra_forward_passes
+    recomputed = recomputed_blocks / blocks
+    forward = 2 * sizes.active_block_weights * work.tokens
+    attention = 2 * blocks * sizes.width * work.length * work.tokens
+    head = 2 * sizes.vocabulary * sizes.width * work.supervised
+    # An adapted tower is recomputed, so it takes three passes.
+    tower = sizes.tower.flops_per_token * work.image_tokens * (3 if sizes.tower.is_adapted else 1)
+    return (
+        tower
+        + (passes + recomputed) * forward
+        + (3 + work.extra_forward_passes + recomputed) * attention
+        + passes * head
+    )

@@ -1,28 +1,29 @@
-"""The plan of an update or of generation on these very ranks, and its fallback when memory runs out."""
+"""The plan of an update or of generation on the running ranks, and its fallback when memory runs out."""
 
 import dataclasses
 import logging
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.config.training import BatchSettings
 from qlora_dist.data.batch import MicroBatchLimit
 from qlora_dist.distributed.ranks import MeasuredSpeeds, Ranks
 from qlora_dist.distributed.strategy import ParallelLayout
 from qlora_dist.errors import ExplainedError
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.memory.advice import describe_memory_plan
 from qlora_dist.memory.estimate import GradientCheckpointing, ParallelSetup, shards_vocabulary
 from qlora_dist.memory.planner import (
     USABLE_MEMORY_FRACTION,
     DataLengths,
+    Hardware,
     MemoryPlan,
+    MemoryPlanner,
     RankWorkload,
-    choose,
-    stretch,
+    describe_memory_plan,
+    fit_to_memory,
 )
-from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
-from qlora_dist.memory.step_time import NetworkPlanner, Pacer
+from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops, measure_model_sizes
 from qlora_dist.models.attention import find_recurrent_layers
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.skeleton import attention_head_shapes, find_batching_obstacle
@@ -30,30 +31,51 @@ from qlora_dist.runtime.host_memory import format_bytes, host_memory
 
 logger = logging.getLogger(__name__)
 
-# Beyond these, more rows are hardly faster.
+# The next try may take this fraction of the estimate that proved too much.
+_RETRY_FRACTION = 0.8
+
+# Beyond these, a larger batch generates hardly faster.
 _MAX_CPU_BATCH = 64
 _MAX_GPU_BATCH = 256
 _MAX_PREFILL_TOKENS = 16384
-# A recurrent layer's state for one row, for each unit of the model's width: twice that, of 128 float32 each.
+# A recurrent layer's state for one sequence, for each unit of the model's width: twice that, of 128 float32 each.
 _RECURRENT_STATE_BYTES = 1024
 
-# The next try may take this share of the estimate that proved too much.
-_RETRY_FRACTION = 0.8
+# Assumed, from the model of the GPU step: the MFU of a busy device, and what the host takes to launch one
+# block's kernels.
+_ASSUMED_MFU = 0.75
+_LAUNCH_SECONDS_PER_BLOCK = 1e-3
+# The measurements are rough, so the usual plan gives way only to one that is this much faster.
+_MIN_SPEEDUP = 1.15
+# Fetching further ahead pays once gathering takes this share of a micro-batch's time.
+_PREFETCH_THRESHOLD = 0.25
+# A smaller gain is not worth advice.
+_MUCH_FASTER = 1.5
+_LARGER_BATCHES = (2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
 class StepPlan:
+    """How the running ranks compute an update: the layout, the micro-batch and what is checkpointed."""
+
     memory_plan: MemoryPlan
     layout: ParallelLayout
     limit: MicroBatchLimit
-    memory: int
-    """Of the smallest rank."""
-    # What the plan was chosen from, for choosing again.
-    sizes: ModelSizes
-    setup: ParallelSetup
-    batch: BatchSettings
-    work: RankWorkload
-    row_tokens: int
+    planner: MemoryPlanner
+    """For planning again."""
+
+    @property
+    def sizes(self) -> ModelSizes:
+        return self.planner.sizes
+
+    @property
+    def setup(self) -> ParallelSetup:
+        return self.memory_plan.setup
+
+    @property
+    def memory(self) -> int:
+        """The bytes of the smallest rank's device."""
+        return self.planner.hardware.memory
 
     @property
     def recomputing(self) -> GradientCheckpointing:
@@ -69,38 +91,31 @@ def plan_step(
     speeds: MeasuredSpeeds | None = None,
     earlier: tuple[str, int] | None = None,
 ) -> StepPlan:
-    """All ranks get the same answer. With `speeds` it suits the network too, and says what would be faster.
+    """Plan an update on these ranks. All of them call it, and get the same plan.
 
-    `earlier` is the strategy and the micro-batch that a resumed run had on as many ranks. Measurements vary,
-    so it keeps them if they are still among the options.
+    With `speeds` the plan suits the network too, and the log says what would be faster. `earlier` is the
+    strategy and the micro-batch that a resumed run had on as many ranks. Measurements vary, so it keeps them
+    if they are still among the options.
     """
     batch, parallel, optimizer = settings.batch, settings.parallel, settings.optimizer
     on_node = ranks.broadcast(ranks.on_node)
     on_cpu = ranks.device.is_cpu
-    setup = ParallelSetup(
-        parallel.resolve_strategy(ranks.world_size),
-        ranks.world_size,
-        parallel.shard_degree(ranks.world_size, on_node),
-        parallel.offload,
-        on_cpu,
-        optimizer.optim,
-        ranks.device_overhead,
-    )
     sizes = measure_model_sizes(meta_model, on_cpu=on_cpu)
     memory = min(ranks.gather(ranks.device.memory))
-    asked = setup
-    host = min(ranks.gather(host_memory() // ranks.on_node))
-    setup, work, plan = stretch(sizes, asked, settings, lengths, memory, host)
+    host = on_node * min(ranks.gather(host_memory() // ranks.on_node))
+    hardware = Hardware(ranks.world_size, on_node, on_cpu, memory, host, ranks.device_overhead)
+    planner = MemoryPlanner(sizes, settings, lengths, hardware)
+    plan = planner.fastest_plan()
     if on_cpu and parallel.offload_activations is True:
         logger.warning("A CPU's memory is the host's, so --offload_activations has nothing to move.")
-    if speeds and setup == asked:
-        planner = NetworkPlanner(sizes, speeds, batch.gradient_checkpointing, memory)
-        setup, plan = Pacer(planner, settings, lengths, setup, on_node).settle(earlier)
+    if speeds and plan.setup == planner.requested_setup:
+        plan = NetworkTuner(planner, speeds).tune_plan(earlier)
+    setup = plan.setup
 
-    most_examples = None if settings.data.packing else batch.per_device_batch_size
+    max_examples = None if settings.data.packing else batch.per_device_batch_size
     if obstacle := find_batching_obstacle(meta_model.bare.config, lengths.longest):
         logger.info(f"This model's {obstacle}, so each example is a micro-batch.")
-        most_examples = 1
+        max_examples = 1
     is_mixed = settings.adapter.is_full_finetune and settings.model.dtype != "float32"
     layout = ParallelLayout(
         name=setup.strategy,
@@ -116,25 +131,89 @@ def plan_step(
         deepspeed_file=parallel.deepspeed,
     )
     limit = MicroBatchLimit(
-        plan.choices.micro_batch_tokens * setup.sequence_parallel,
-        most_examples,
-        padded=Kernel.PACKING not in meta_model.kernels,
+        plan.micro_batch_tokens, max_examples, padded=Kernel.PACKING not in meta_model.kernels
     )
-    return StepPlan(plan, layout, limit, memory, sizes, setup, batch, work, lengths.row)
+    return StepPlan(plan, layout, limit, planner)
+
+
+def plan_after_oom(step: StepPlan) -> StepPlan:
+    """Plan the same pass, with or without gradients, in less memory. Raises if there is no such way.
+
+    The weights stay where they are, and no block stops being checkpointed.
+    """
+    before, setup = step.memory_plan, step.setup
+    work = step.planner.workload(setup.sequence_parallel)
+    work = dataclasses.replace(work, max_tokens=before.choices.micro_batch_tokens)
+    checkpointing = step.planner.settings.batch.gradient_checkpointing
+    budget = int(_RETRY_FRACTION * before.estimate.total / USABLE_MEMORY_FRACTION)
+    plan = fit_to_memory(step.sizes, setup, work, checkpointing, budget)
+    if plan.estimate.total >= before.estimate.total:
+        raise explain_out_of_memory(step, "A rank ran out of memory.")
+    blocks = max(plan.choices.recomputed_blocks, before.choices.recomputed_blocks)
+    plan = dataclasses.replace(plan, choices=dataclasses.replace(plan.choices, recomputed_blocks=blocks))
+    logger.warning(
+        f"A rank ran out of memory, so all ranks retry with less: {describe_memory_plan(setup, plan.choices)}."
+    )
+    limit = dataclasses.replace(step.limit, tokens=plan.micro_batch_tokens)
+    return dataclasses.replace(step, memory_plan=plan, limit=limit)
+
+
+def explain_out_of_memory(step: StepPlan, cause: str) -> ExplainedError:
+    """Name the flags with which the same run takes clearly less memory, or else as little as it can."""
+    before = step.memory_plan.estimate.total
+    totals = {
+        flags: fit_to_memory(step.sizes, setup, work, True, step.memory).estimate.total
+        for flags, setup, work in _memory_saving_flags(step)
+    }
+    enough = (flags for flags, total in totals.items() if total <= _RETRY_FRACTION * before)
+    flags = next(enough, min(totals, key=totals.__getitem__))
+    if totals[flags] >= before:
+        fix = "The run can't take less memory. Use more or larger GPUs, or a lower --max_length, which cuts examples."
+    else:
+        fix = (
+            f"Add {flags}, and leave out any --gradient_accumulation_steps. That is the same run, in about"
+            f" {format_bytes(totals[flags])} for each rank instead of {format_bytes(before)}."
+        )
+    return ExplainedError(cause, fix)
+
+
+def _memory_saving_flags(step: StepPlan) -> Iterator[tuple[str, ParallelSetup, RankWorkload]]:
+    """Yield the flags that force a run further and further down the planner's list, with what they lead to."""
+    setup, planner = step.setup, step.planner
+    longest = planner.workload(setup.sequence_parallel).longest
+    sequence = math.ceil(planner.lengths.row / setup.sequence_parallel)
+    batch_size = max(1, step.memory_plan.choices.micro_batch_tokens // sequence)
+    for count in (batch_size >> shift for shift in range(batch_size.bit_length())):
+        flags = (
+            f"--gradient_checkpointing true --per_device_batch_size {count}"
+            f" --global_batch_size {planner.update_size}"
+        )
+        yield flags, setup, RankWorkload(longest, count * sequence)
+    if not (setup.on_cpu or setup.offloads_activations):
+        flags += " --offload_activations true"
+        setup = dataclasses.replace(setup, offloads_activations=True)
+        yield flags, setup, RankWorkload(longest, longest)
+    if not setup.offload:
+        setup = dataclasses.replace(setup, strategy="fsdp", shard_degree=setup.world_size, offload=True)
+        yield f"{flags} --strategy fsdp --offload true", setup, RankWorkload(longest, sequence)
 
 
 @dataclass(frozen=True)
 class GenerationLimits:
+    """How much a rank generates at once, in the memory that lies idle between two updates."""
+
     rows: int
+    """The most sequences in a batch."""
     pass_tokens: int
-    """The most that one pass over the prompts reads."""
+    """The most that one prefill pass reads."""
     cached_tokens: int
+    """The most that the KV cache holds."""
     state_tokens: int = 0
-    """What a row's recurrent state takes, counted as cached tokens."""
+    """What a sequence's recurrent state takes, counted as cached tokens."""
 
 
 def plan_generation(step: StepPlan, meta_model: MetaModel, longest: int) -> GenerationLimits:
-    """For prompts that, with their answers, have up to `longest` tokens."""
+    """Size the generation batch, for prompts that have up to `longest` tokens with their completions."""
     config = meta_model.bare.config
     text = config.get_text_config()
     widths = [2 * shape.key_heads * shape.size for shape in attention_head_shapes(config)]
@@ -157,59 +236,153 @@ def plan_generation(step: StepPlan, meta_model: MetaModel, longest: int) -> Gene
     )
 
 
-def plan_after_oom(step: StepPlan) -> StepPlan:
-    """The same update in less memory, with the weights where they are. Raises if there is no such way."""
-    before = step.memory_plan
-    recompute = step.batch.gradient_checkpointing or False
-    work = dataclasses.replace(step.work, most_tokens=before.choices.micro_batch_tokens)
-    plan = choose(step.sizes, step.setup, work, recompute, _retry_budget(before))
-    if plan.estimate.total >= before.estimate.total:
-        raise explain_out_of_memory(step, "A rank ran out of memory.")
-    recomputed = max(plan.choices.recomputed_blocks, before.choices.recomputed_blocks)
-    plan = dataclasses.replace(plan, choices=dataclasses.replace(plan.choices, recomputed_blocks=recomputed))
-    logger.warning(
-        "A rank ran out of memory, so all ranks repeat the update and go on leaner:"
-        f" {describe_memory_plan(step.setup, plan.choices)}."
-    )
-    limit = dataclasses.replace(step.limit, tokens=plan.choices.micro_batch_tokens)
-    return dataclasses.replace(step, memory_plan=plan, limit=limit)
+@dataclass(frozen=True)
+class _TimedPlan:
+    plan: MemoryPlan
+    seconds: float
+    """Of an update."""
+    gathering: float
+    """The fraction of that time for which the network is busy."""
+    computing: float
+    """The fraction for which the device is."""
 
 
-def explain_out_of_memory(step: StepPlan, cause: str) -> ExplainedError:
-    """Name the flags with which the same run takes clearly less, or else as little as it can."""
-    before = step.memory_plan
-    budget = _retry_budget(before)
-    longest = step.work.longest
-    flags = "--gradient_checkpointing true --per_device_batch_size {} --global_batch_size {}"
-    row_tokens = -(-step.row_tokens // step.setup.sequence_parallel)
-    rows = max(1, before.choices.micro_batch_tokens // row_tokens)
-    options = []
-    for count in (rows >> shift for shift in range(rows.bit_length())):
-        plan = choose(step.sizes, step.setup, RankWorkload(longest, count * row_tokens), True, step.memory)
-        options.append((flags.format(count, step.batch.update_size(step.setup.world_size)), plan))
-    if not (step.setup.on_cpu or step.setup.offloads_activations):
-        on_host = dataclasses.replace(step.setup, offloads_activations=True)
-        plan = choose(step.sizes, on_host, RankWorkload(longest, longest), True, step.memory)
-        options.append((f"{options[-1][0]} --offload_activations true", plan))
-        step = dataclasses.replace(step, setup=on_host)
-    if not step.setup.offload:
-        size = step.setup.world_size
-        offloaded = dataclasses.replace(step.setup, strategy="fsdp", shard_degree=size, offload=True)
-        plan = choose(step.sizes, offloaded, RankWorkload(longest, row_tokens), True, step.memory)
-        options.append((f"{options[-1][0]} --strategy fsdp --offload true", plan))
-    enough = (option for option in options if option[1].estimate.total <= USABLE_MEMORY_FRACTION * budget)
-    words, plan = next(enough, min(options, key=lambda option: option[1].estimate.total))
-    if plan.estimate.total >= before.estimate.total:
-        fix = (
-            "The run can't be leaner. Use more or larger GPUs, or a lower --max_length, which cuts examples."
+@dataclass(frozen=True)
+class NetworkTuner:
+    """Chooses the micro-batch, prefetching and HSDP by the measured network.
+
+    Unless its blocks stay gathered, a sharded model crosses the network twice for each micro-batch, however short.
+    """
+
+    planner: MemoryPlanner
+    speeds: MeasuredSpeeds
+
+    def tune_plan(self, earlier: tuple[str, int] | None) -> MemoryPlan:
+        options = self._timed_plans()
+        same = (it for it in options if (it.plan.setup.strategy, it.plan.micro_batch_tokens) == earlier)
+        chosen = next(same, _clearly_fastest(options))
+        if chosen.plan.setup != self.planner.requested_setup:
+            logger.info("The network between the nodes is slow, so each node holds a copy: hsdp.")
+        elif chosen is not options[0]:
+            logger.info(
+                "Gathering the weights would take longer than computing, so the micro-batches are longer."
+            )
+        if chosen.plan.fits and chosen.computing * _MUCH_FASTER <= 1:
+            self._log_faster_settings(chosen)
+        return self._with_prefetching(chosen.plan) if chosen.gathering >= _PREFETCH_THRESHOLD else chosen.plan
+
+    def _timed_plans(self, *, always_try_hsdp: bool = False) -> list[_TimedPlan]:
+        """Time the usual plan, then those with longer micro-batches, then the same under HSDP."""
+        setup = self.planner.requested_setup
+        plans = list(self._growing_plans(setup))
+        tries_hsdp = always_try_hsdp or self.planner.settings.parallel.strategy == "auto"
+        if tries_hsdp and setup.strategy == "fsdp" and self.speeds.gather_in_node:
+            hsdp = dataclasses.replace(
+                setup, strategy="hsdp", shard_degree=self.planner.hardware.ranks_per_node
+            )
+            plans += [plan for plan in self._growing_plans(hsdp) if plan.fits]
+        return [self._time_plan(plan) for plan in plans]
+
+    def _growing_plans(self, setup: ParallelSetup) -> Iterator[MemoryPlan]:
+        """Yield the usual plan and then, if it gathers weights, those with doubled micro-batches that fit."""
+        usual = self.planner.plan_for_setup(setup)
+        yield usual
+        if not (usual.fits and self._gather_seconds(usual)):
+            return
+        tokens, max_tokens = usual.micro_batch_tokens, self.planner.workload().max_tokens
+        while tokens < min(max_tokens, 2 * self._update_tokens.tokens):
+            tokens = min(2 * tokens, max_tokens)
+            plan = self.planner.plan_for_setup(setup, min_tokens=tokens)
+            if not plan.fits or plan.micro_batch_tokens < tokens:
+                return
+            yield plan
+
+    def _with_prefetching(self, plan: MemoryPlan) -> MemoryPlan:
+        if plan.setup.traits.wraps_whole_model:
+            return plan
+        sizes, blocks = self.planner.sizes, plan.choices.recomputed_blocks
+        # A plan that checkpoints has filled the memory, and one more block makes room.
+        for count in (blocks, min(blocks + bool(blocks), len(sizes.blocks))):
+            choices = dataclasses.replace(plan.choices, prefetched_blocks=2, recomputed_blocks=count)
+            prefetching = MemoryPlan.of(sizes, plan.setup, choices, self.planner.hardware.memory)
+            if prefetching.fits:
+                return prefetching
+        return plan
+
+    @property
+    def _examples_per_rank(self) -> int:
+        return math.ceil(self.planner.update_size / self.planner.hardware.ranks)
+
+    @property
+    def _update_tokens(self) -> UpdateTokens:
+        """What a rank gets of a typical update."""
+        lengths = self.planner.lengths
+        length = lengths.mean or lengths.row
+        shared = lengths.prefix if self.planner.sizes.shares_prefixes else 0
+        tokens = max(length, shared + self._examples_per_rank * (length - shared))
+        return UpdateTokens(tokens, tokens, min(length, lengths.longest))
+
+    def _time_plan(self, plan: MemoryPlan) -> _TimedPlan:
+        """Estimate an update's time. Computing, launching and gathering overlap, so the slowest counts."""
+        sizes, work, examples = self.planner.sizes, self._update_tokens, self._examples_per_rank
+        micro_batches = max(
+            math.ceil(examples / (self.planner.settings.batch.per_device_batch_size or examples)),
+            math.ceil(work.tokens / plan.micro_batch_tokens),
         )
-    else:
-        fix = (
-            f"Add {words}, and leave out any --gradient_accumulation_steps. That is the same run, in about"
-            f" {format_bytes(plan.estimate.total)} for each rank instead of {format_bytes(before.estimate.total)}."
-        )
-    return ExplainedError(cause, fix)
+        flops = count_flops(sizes, work, plan.choices.recomputed_blocks)
+        computing = flops / (_ASSUMED_MFU * self.speeds.matrix)
+        launching = 0 if plan.setup.on_cpu else micro_batches * len(sizes.blocks) * _LAUNCH_SECONDS_PER_BLOCK
+        gathering = micro_batches * self._gather_seconds(plan)
+        seconds = max(computing, launching, gathering)
+        return _TimedPlan(plan, seconds, gathering / seconds, computing / seconds)
+
+    def _gather_seconds(self, plan: MemoryPlan) -> float:
+        """Estimate the time of one micro-batch's all-gathers.
+
+        In a full fine-tune, 16-bit weights twice and float32 gradients come to as many bytes.
+        """
+        sizes, speeds, setup = self.planner.sizes, self.speeds, plan.setup
+        if not speeds.gather or setup.shard_degree == 1 or setup.offload:
+            return 0
+        moved = 2 * sum(unit.base_bytes for unit in sizes.units)
+        if sizes.is_full_finetune:
+            moved //= 1 + plan.choices.keep_gathered
+        elif plan.choices.keep_gathered:
+            return 0
+        if setup.shard_degree == setup.world_size:
+            return moved / speeds.gather
+        # The groups still sum their shards' gradients.
+        between_groups = moved * sizes.is_full_finetune / speeds.gather
+        return moved / (speeds.gather_in_node or speeds.gather) + between_groups / 2
+
+    def _log_faster_settings(self, chosen: _TimedPlan) -> None:
+        cause = "for the network" if chosen.gathering == 1 else "for its host to launch kernels"
+        waiting = f"Each device will mostly wait {cause}."
+        best = _clearly_fastest(self._timed_plans(always_try_hsdp=True))
+        if best.plan.setup != chosen.plan.setup and (gain := chosen.seconds / best.seconds) >= _MUCH_FASTER:
+            logger.warning(f"{waiting} --strategy hsdp is the same run, and may be {gain:.1f} times as fast.")
+            return
+        settings, size = self.planner.settings, self.planner.update_size
+        for factor in (1, *_LARGER_BATCHES):
+            larger = settings.replace(
+                global_batch_size=factor * size, per_device_batch_size=None, gradient_accumulation_steps=None
+            )
+            tuner = NetworkTuner(dataclasses.replace(self.planner, settings=larger), self.speeds)
+            faster = _clearly_fastest(tuner._timed_plans())
+            if (gain := factor * chosen.seconds / faster.seconds) >= _MUCH_FASTER:
+                limit = " and no --per_device_batch_size" * bool(settings.batch.per_device_batch_size)
+                effect = "the same run" if factor == 1 else "another run, with fewer and larger updates"
+                logger.info(
+                    f"{waiting} With --global_batch_size {factor * size}{limit}, an epoch may be {gain:.1f} times"
+                    f" as fast. That is {effect}."
+                )
+                return
 
 
-def _retry_budget(plan: MemoryPlan) -> int:
-    return int(_RETRY_FRACTION * plan.estimate.total / USABLE_MEMORY_FRACTION)
+def _clearly_fastest(options: list[_TimedPlan]) -> _TimedPlan:
+    """Return the first, unless a later one that fits is clearly faster."""
+    best = options[0]
+    for option in options:
+        if option.plan.fits and option.seconds * _MIN_SPEEDUP < best.seconds:
+            best = option
+    return best

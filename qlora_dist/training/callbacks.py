@@ -32,8 +32,7 @@ from qlora_dist.data.batch import count_prefix_tree_tokens
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
-from qlora_dist.memory.sizes import ModelSizes
-from qlora_dist.memory.step_time import UpdateTokens, count_flops
+from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.intervals import Evaluation, Intervals

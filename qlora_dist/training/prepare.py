@@ -42,8 +42,7 @@ from qlora_dist.eval.eval_set import EvalSet
 from qlora_dist.generation import DecodingPlan
 from qlora_dist.kernels.layers import matmul
 from qlora_dist.kernels.registry import DEVICE_SPECIFIC_KERNELS, Kernels
-from qlora_dist.memory.advice import describe_memory_plan
-from qlora_dist.memory.planner import DataLengths
+from qlora_dist.memory.planner import DataLengths, describe_memory_plan
 from qlora_dist.memory.step_plan import StepPlan, plan_generation, plan_step
 from qlora_dist.models.load import WeightReader, model_fingerprint
 from qlora_dist.models.lora import layers_to_leave_unquantized

@@ -65,21 +65,23 @@ def test_no_rank_ever_holds_the_whole_head_or_all_scales(base, tmp_path, strateg
 
 
 def with_room_for(tile_tokens, sp_size):
-    """The rank's memory becomes just what the leanest plan with these takes."""
+    """The rank's memory becomes just what the smallest plan with these takes."""
     import dataclasses
 
-    from qlora_dist.memory import planner, step_plan
-    from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, choose, workload
+    from qlora_dist.memory import planner
 
-    def with_less_memory(sizes, asked, settings, lengths, _memory, host):
-        setup = dataclasses.replace(asked, tile_tokens=tile_tokens, sequence_parallel=sp_size)
-        leanest = choose(sizes, setup, workload(sizes, settings, lengths, asked.world_size, sp_size), True, 0)
-        return planner.stretch(
-            sizes, asked, settings, lengths, int(leanest.estimate.total / USABLE_MEMORY_FRACTION) + 1, host
+    fastest_plan = planner.MemoryPlanner.fastest_plan
+
+    def with_less_memory(self):
+        setup = dataclasses.replace(self.requested_setup, tile_tokens=tile_tokens, sequence_parallel=sp_size)
+        smallest = planner.fit_to_memory(self.sizes, setup, self.workload(sp_size), True, 0)
+        memory = int(smallest.estimate.total / planner.USABLE_MEMORY_FRACTION) + 1
+        return fastest_plan(
+            dataclasses.replace(self, hardware=dataclasses.replace(self.hardware, memory=memory))
         )
 
     planner._TILE_TOKENS = (tile_tokens or 4096,)
-    step_plan.stretch = with_less_memory
+    planner.MemoryPlanner.fastest_plan = with_less_memory
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +94,7 @@ def long(base, tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "ranks", "tile_tokens", "chosen"),
     [
-        ("llama", 2, None, "shared by 2 ranks (--sequence_parallel)"),
+        ("llama", 2, None, "split among 2 ranks (--sequence_parallel)"),
         ("llama", 2, 24, "in tiles of 24 tokens"),
         ("gemma2", 1, 24, "in tiles of 24 tokens"),
         pytest.param("gpt_oss", 1, 24, "in tiles of 24 tokens", marks=pytest.mark.exhaustive),

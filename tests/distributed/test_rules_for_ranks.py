@@ -102,7 +102,7 @@ def with_little_memory():
 def test_with_too_little_memory_the_run_warns_and_takes_the_leanest_way(base, tmp_path):
     outcome = train(tmp_path, 3, **base, before=with_little_memory).succeeded()
     assert outcome.console.index("won't fit") < outcome.console.index("Running fsdp")
-    assert "2 blocks recomputed" in outcome.console and "adapters sharded" in outcome.console
+    assert "2 blocks checkpointed" in outcome.console and "adapters sharded" in outcome.console
     plain.train_plainly(base).check(outcome)
 
 
@@ -114,7 +114,12 @@ def record_gathered_bytes(folder):
     from qlora_dist.memory import step_plan
     from qlora_dist.models import quant_formats
 
-    seen, dequantize, backward, layout = [], quant_formats.dequantize, ZeroStrategy.backward, step_plan.Layout
+    seen, dequantize, backward, layout = (
+        [],
+        quant_formats.dequantize,
+        ZeroStrategy.backward,
+        step_plan.ParallelLayout,
+    )
 
     def watched(packed, state):
         seen.append(weakref.ref(packed.untyped_storage()))
@@ -126,7 +131,7 @@ def record_gathered_bytes(folder):
         backward(self, *args)
 
     quant_formats.dequantize, ZeroStrategy.backward = watched, measured
-    step_plan.Layout = lambda **choices: layout(**{**choices, "keep_gathered": False})
+    step_plan.ParallelLayout = lambda **choices: layout(**{**choices, "keep_gathered": False})
 
 
 def test_zero3_frees_each_block_without_recomputing_it(base, tmp_path):

@@ -11,12 +11,23 @@ from transformers import AutoModelForCausalLM
 from benchmarks.random_model import write_config
 from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.batch import MicroBatchLimit
 from qlora_dist.data.cache import Example
+from qlora_dist.distributed.strategy import ParallelLayout
 from qlora_dist.engine.forward import MicroBatch
+from qlora_dist.errors import ExplainedError
 from qlora_dist.kernels.registry import LIGER_KERNELS, Kernel
-from qlora_dist.memory.estimate import MemoryOptions, ParallelSetup, estimate
-from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, RankWorkload, choose, workload
+from qlora_dist.memory.estimate import MemoryOptions, ParallelSetup, estimate_memory
+from qlora_dist.memory.planner import (
+    USABLE_MEMORY_FRACTION,
+    DataLengths,
+    Hardware,
+    MemoryPlanner,
+    RankWorkload,
+    fit_to_memory,
+)
 from qlora_dist.memory.sizes import measure_model_sizes
+from qlora_dist.memory.step_plan import StepPlan, plan_after_oom
 from qlora_dist.models.lora import lora_config
 from qlora_dist.models.meta_model import build_meta_model
 from qlora_dist.models.patching import FusedLayerConfig, apply_kernels
@@ -130,7 +141,7 @@ LEAN = MemoryOptions(512, 256, recomputed_blocks=8, lean=True)
 )
 def test_each_strategy_divides_its_own_parts(sizes, strategy, divided):
     choices = dataclasses.replace(LEAN, micro_batch_tokens=16384)  # More than loading takes.
-    two, four = (estimate(sizes, on_gpus(strategy, ranks), choices).parts for ranks in (2, 4))
+    two, four = (estimate_memory(sizes, on_gpus(strategy, ranks), choices).parts for ranks in (2, 4))
     for part in ("base_weights", "scales", "adapters", "gradients", "optimizer"):
         assert two[part] == four[part] * (2 if part in divided else 1) > 0
 
@@ -138,18 +149,20 @@ def test_each_strategy_divides_its_own_parts(sizes, strategy, divided):
 def test_hsdp_holds_a_second_gradient_shard_by_the_end_of_the_backward_pass(folder, sizes):
     full = sizes_of(folder, dtype="bfloat16", quantization="none", on_cpu=False, lora_r=0)
     layouts = on_gpus("fsdp", 8), on_gpus("hsdp", 16, shard_degree=8)
-    fsdp, hsdp = (estimate(full, setup, LEAN) for setup in layouts)
+    fsdp, hsdp = (estimate_memory(full, setup, LEAN) for setup in layouts)
     assert hsdp.moment == "the end of the backward pass"
     # Beside the embedding's whole gradient, in both types.
     assert hsdp.parts["buffers"] == fsdp.parts["gradients"] + 6 * 128256 * 4096
-    kept = estimate(full, layouts[1], dataclasses.replace(LEAN, keep_gathered=True))
+    kept = estimate_memory(full, layouts[1], dataclasses.replace(LEAN, keep_gathered=True))
     assert (kept.moment, kept.parts["gathered_blocks"]) == (hsdp.moment, 2 * full.trainable)
     # Adapters that stay whole are averaged apart from FSDP.
-    assert len({estimate(sizes, setup, LEAN).total for setup in layouts}) == 1
+    assert len({estimate_memory(sizes, setup, LEAN).total for setup in layouts}) == 1
 
 
 def test_offloading_moves_the_shard_to_the_host(sizes):
-    kept, moved = (estimate(sizes, on_gpus("fsdp", 2, offload=offload), LEAN) for offload in (False, True))
+    kept, moved = (
+        estimate_memory(sizes, on_gpus("fsdp", 2, offload=offload), LEAN) for offload in (False, True)
+    )
     assert moved.parts["base_weights"] == 2 * 128256 * 4096  # Half of the embedding and the head stay.
     shard = kept.parts["base_weights"] + kept.parts["scales"] - moved.parts["base_weights"]
     assert kept.total - moved.total == shard
@@ -159,45 +172,51 @@ def test_offloading_moves_the_shard_to_the_host(sizes):
 
 
 def test_fsdp1_loads_the_whole_model_on_each_host(sizes):
-    whole = estimate(sizes, on_gpus("ddp", 8), LEAN).parts["base_weights"]
-    first, second = (estimate(sizes, on_gpus(name, 8), LEAN).host_bytes for name in ("fsdp1", "fsdp"))
+    whole = estimate_memory(sizes, on_gpus("ddp", 8), LEAN).parts["base_weights"]
+    first, second = (estimate_memory(sizes, on_gpus(name, 8), LEAN).host_bytes for name in ("fsdp1", "fsdp"))
     assert first - second == whole - 2 * 128256 * 4096
 
 
 def test_int8_and_small_optimizers_are_counted(folder, sizes):
     in_layers = 8 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336)
-    usual = estimate(sizes, on_gpus("ddp", 2), LEAN).parts
+    usual = estimate_memory(sizes, on_gpus("ddp", 2), LEAN).parts
     int8 = sizes_of(folder, dtype="bfloat16", quantization="int8", on_cpu=False)
     assert (
-        estimate(int8, on_gpus("ddp", 2), LEAN).parts["base_weights"]
+        estimate_memory(int8, on_gpus("ddp", 2), LEAN).parts["base_weights"]
         == usual["base_weights"] + in_layers // 2
     )
     for optim, share in (("adamw_8bit", 4), ("adamw_torch_4bit", 8)):
         assert (
-            estimate(sizes, on_gpus("ddp", 2, optim=optim), LEAN).parts["optimizer"]
+            estimate_memory(sizes, on_gpus("ddp", 2, optim=optim), LEAN).parts["optimizer"]
             == usual["optimizer"] // share
         )
 
 
-def test_auto_recomputes_no_more_than_memory_demands(sizes):
+def test_auto_checkpoints_no_more_than_memory_demands(sizes):
     setup, work = on_gpus("single", 1), RankWorkload(4096, 16 * 4096)
-    plans = {memory: choose(sizes, setup, work, "auto", memory * GIB) for memory in (80, 12, 7, 6, 3)}
+    plans = {memory: fit_to_memory(sizes, setup, work, "auto", memory * GIB) for memory in (80, 12, 7, 6, 3)}
     assert [plan.fits for plan in plans.values()] == [True, True, True, True, False]
     assert plans[80].choices.micro_batch_tokens > plans[12].choices.micro_batch_tokens >= 4096
     counts = [plan.choices.recomputed_blocks for plan in plans.values()]
     assert counts[0] == counts[1] == 0 < counts[2] < counts[3]
     fewer = dataclasses.replace(plans[7].choices, recomputed_blocks=counts[2] - 1)
-    assert plans[7].estimate.total <= USABLE_MEMORY_FRACTION * 7 * GIB < estimate(sizes, setup, fewer).total
+    assert (
+        plans[7].estimate.total
+        <= USABLE_MEMORY_FRACTION * 7 * GIB
+        < estimate_memory(sizes, setup, fewer).total
+    )
 
 
 def test_a_long_shared_prefix_gets_a_larger_micro_batch(sizes):
     cpu = ParallelSetup("single", 1, 1, offload=False, on_cpu=True)
-    plans = [choose(sizes, cpu, RankWorkload(800, 3200, prefix), "auto", 80 * GIB) for prefix in (0, 500)]
+    plans = [
+        fit_to_memory(sizes, cpu, RankWorkload(800, 3200, prefix), "auto", 80 * GIB) for prefix in (0, 500)
+    ]
     assert [plan.choices.micro_batch_tokens for plan in plans] == [1024, 2000]
 
 
-def test_blocks_are_recomputed_before_a_prefix_fills_the_micro_batch(sizes):
-    plan = choose(sizes, on_gpus("single", 1), RankWorkload(2100, 8400, 2000), "auto", 8 * GIB)
+def test_blocks_are_checkpointed_before_a_prefix_fills_the_micro_batch(sizes):
+    plan = fit_to_memory(sizes, on_gpus("single", 1), RankWorkload(2100, 8400, 2000), "auto", 8 * GIB)
     assert plan.choices.micro_batch_tokens == 4000
     assert plan.choices.recomputed_blocks > 0
 
@@ -205,19 +224,20 @@ def test_blocks_are_recomputed_before_a_prefix_fills_the_micro_batch(sizes):
 def test_a_prefix_counts_once_only_where_it_is_shared(sizes):
     settings = Settings.from_flat({"base_model": "model", "dataset": "data", "global_batch_size": 64})
     lengths = DataLengths(2100, 2100, prefix=2000, common=2000)
-    assert workload(sizes, settings, lengths, 16).most_tokens == 2000 + 4 * 100
+    gpus = Hardware.of_gpus(16, 80 * GIB, None)
+    assert MemoryPlanner(sizes, settings, lengths, gpus).workload().max_tokens == 2000 + 4 * 100
     with_dropout = dataclasses.replace(sizes, shares_prefixes=False)
     for unshared in (
-        workload(with_dropout, settings, lengths, 16),
-        workload(sizes, settings.replace(neftune_noise_alpha=5), lengths, 16),
-        workload(sizes, settings, dataclasses.replace(lengths, common=0), 16),
+        MemoryPlanner(with_dropout, settings, lengths, gpus).workload(),
+        MemoryPlanner(sizes, settings.replace(neftune_noise_alpha=5), lengths, gpus).workload(),
+        MemoryPlanner(sizes, settings, dataclasses.replace(lengths, common=0), gpus).workload(),
     ):
-        assert unshared.most_tokens == 4 * 2100
+        assert unshared.max_tokens == 4 * 2100
 
 
-def test_a_crowded_gpu_gets_a_leaner_plan(sizes):
+def test_a_crowded_gpu_gets_a_smaller_plan(sizes):
     free, crowded = (
-        choose(
+        fit_to_memory(
             sizes, on_gpus("single", 1, device_overhead=taken), RankWorkload(2048, 16384), "auto", 24 * GIB
         )
         for taken in (GIB // 2, 12 * GIB)
@@ -228,7 +248,24 @@ def test_a_crowded_gpu_gets_a_leaner_plan(sizes):
 
 def test_the_flag_beats_the_memory(sizes):
     setup, work = on_gpus("fsdp", 2), RankWorkload(4096, 4096)
-    lean, never = choose(sizes, setup, work, True, 80 * GIB), choose(sizes, setup, work, False, 4 * GIB)
+    lean, never = (
+        fit_to_memory(sizes, setup, work, True, 80 * GIB),
+        fit_to_memory(sizes, setup, work, False, 4 * GIB),
+    )
     assert (lean.choices.recomputed_blocks, lean.choices.keep_gathered) == (8, False)
     assert (never.choices.recomputed_blocks, never.fits) == (0, False)
-    assert choose(sizes, setup, work, "auto", 80 * GIB).choices.keep_gathered
+    assert fit_to_memory(sizes, setup, work, "auto", 80 * GIB).choices.keep_gathered
+
+
+@pytest.mark.parametrize("sp_size", [1, 2])
+def test_each_retry_takes_less_and_still_holds_the_longest_example(sizes, sp_size):
+    flags = {"base_model": "model", "dataset": "data", "global_batch_size": 64, "sequence_parallel": sp_size}
+    hardware = Hardware.of_gpus(2, 80 * GIB, None)
+    planner = MemoryPlanner(sizes, Settings.from_flat(flags), DataLengths(1000, 1000), hardware)
+    plan = planner.fastest_plan()
+    steps = [StepPlan(plan, ParallelLayout("fsdp"), MicroBatchLimit(plan.micro_batch_tokens, None), planner)]
+    with pytest.raises(ExplainedError, match="ran out of memory"):
+        while True:
+            steps.append(plan_after_oom(steps[-1]))
+    tokens = [step.limit.tokens for step in steps]
+    assert tokens == sorted(tokens, reverse=True) and tokens[0] > tokens[-1] == 1000

@@ -12,9 +12,8 @@ import pytest
 from benchmarks.random_model import write_config
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.ranks import MeasuredSpeeds
-from qlora_dist.memory.estimate import ParallelSetup
-from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths
-from qlora_dist.memory.step_time import NetworkPlanner, Pacer
+from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, Hardware, MemoryPlanner
+from qlora_dist.memory.step_plan import NetworkTuner
 from tests import reference as plain
 from tests.gpu.checks import needs_deepspeed
 from tests.memory.test_estimate import GIB, sizes_of
@@ -25,7 +24,7 @@ ETHERNET = MeasuredSpeeds(650e12, 3e9, 350e9)
 
 
 @pytest.fixture(scope="module")
-def settle(tmp_path_factory):
+def tune(tmp_path_factory):
     """On two nodes of eight GPUs."""
 
     @functools.cache
@@ -34,56 +33,57 @@ def settle(tmp_path_factory):
         write_config(folder, shape)
         return sizes_of(folder, dtype="bfloat16", on_cpu=False)
 
-    def settled(shape, speeds, *, gib=40, mean=1000, earlier=None, **flags):
+    def tuned(shape, speeds, *, gib=40, mean=1000, earlier=None, **flags):
         settings = Settings.from_flat({"base_model": "unused", "dataset": "unused", **flags})
-        planner = NetworkPlanner(sizes(shape), speeds, "auto", gib * GIB)
-        asked = ParallelSetup("fsdp", 16, 16, offload=False, on_cpu=False)
-        setup, plan = Pacer(planner, settings, DataLengths(2048, 2048, mean=mean), asked, 8).settle(earlier)
+        lengths, hardware = DataLengths(2048, 2048, mean=mean), Hardware.of_gpus(16, gib * GIB, None)
+        plan = NetworkTuner(MemoryPlanner(sizes(shape), settings, lengths, hardware), speeds).tune_plan(
+            earlier
+        )
         assert plan.fits and plan.estimate.total <= USABLE_MEMORY_FRACTION * gib * GIB
-        return setup, plan.choices
+        return plan.setup, plan.choices
 
-    return settled
+    return tuned
 
 
-def test_auto_takes_hsdp_only_between_slowly_linked_nodes(settle):
-    assert settle("llama3-70b", INFINIBAND)[0].strategy == "fsdp"
-    setup, _ = settle("llama3-70b", ETHERNET)
+def test_auto_takes_hsdp_only_between_slowly_linked_nodes(tune):
+    assert tune("llama3-70b", INFINIBAND)[0].strategy == "fsdp"
+    setup, _ = tune("llama3-70b", ETHERNET)
     assert (setup.strategy, setup.shard_degree) == ("hsdp", 8)
 
 
-def test_a_model_that_stays_gathered_is_indifferent_to_the_network(settle):
-    assert settle("llama3-8b", ETHERNET) == settle("llama3-8b", INFINIBAND)
+def test_a_model_that_stays_gathered_is_indifferent_to_the_network(tune):
+    assert tune("llama3-8b", ETHERNET) == tune("llama3-8b", INFINIBAND)
 
 
-def test_a_named_strategy_stays_and_gets_longer_rows_and_advice(settle, caplog):
+def test_a_named_strategy_stays_and_gets_longer_micro_batches_and_advice(tune, caplog):
     flags = {"strategy": "fsdp", "global_batch_size": 256}
-    _, usual = settle("llama3-70b", INFINIBAND, **flags)
+    _, usual = tune("llama3-70b", INFINIBAND, **flags)
     assert usual.prefetched_blocks == 1 and not caplog.text
-    setup, slow = settle("llama3-70b", ETHERNET, **flags)
+    setup, slow = tune("llama3-70b", ETHERNET, **flags)
     assert setup.strategy == "fsdp" and slow.micro_batch_tokens >= 4 * usual.micro_batch_tokens
     assert slow.recomputed_blocks > usual.recomputed_blocks
     assert "--strategy hsdp is the same run" in caplog.text
 
 
-def test_blocks_are_fetched_further_ahead_where_gathering_takes_long(settle):
-    assert settle("llama3-70b", INFINIBAND, gib=24, strategy="fsdp")[1].prefetched_blocks == 2
+def test_blocks_are_fetched_further_ahead_where_gathering_takes_long(tune):
+    assert tune("llama3-70b", INFINIBAND, gib=24, strategy="fsdp")[1].prefetched_blocks == 2
 
 
-def test_a_resumed_run_keeps_its_layout_whatever_is_measured_now(settle):
+def test_a_resumed_run_keeps_its_layout_whatever_is_measured_now(tune):
     for before, now in ((ETHERNET, INFINIBAND), (INFINIBAND, ETHERNET)):
-        setup, choices = settle("llama3-70b", before, global_batch_size=256)
+        setup, choices = tune("llama3-70b", before, global_batch_size=256)
         earlier = setup.strategy, choices.micro_batch_tokens
-        again, chosen = settle("llama3-70b", now, global_batch_size=256, earlier=earlier)
+        again, chosen = tune("llama3-70b", now, global_batch_size=256, earlier=earlier)
         assert again == setup and chosen.micro_batch_tokens == choices.micro_batch_tokens
 
 
-def test_rows_too_short_for_a_gpu_get_a_batch_that_fills_it(settle, caplog):
+def test_examples_too_short_for_a_gpu_get_a_batch_that_fills_it(tune, caplog):
     caplog.set_level(logging.INFO, "qlora_dist")
-    settle("llama3-8b", INFINIBAND, mean=200)
+    tune("llama3-8b", INFINIBAND, mean=200)
     advised = re.search(r"launch kernels. With --global_batch_size (\d+), .* another run", caplog.text)
     assert advised and int(advised[1]) > 16
     caplog.clear()
-    settle("llama3-8b", INFINIBAND, mean=200, global_batch_size=256)
+    tune("llama3-8b", INFINIBAND, mean=200, global_batch_size=256)
     assert not caplog.text
 
 

@@ -123,7 +123,7 @@ def test_sft_chooses_what_plan_said(plan, base, tmp_path):
     flags = {**base, "max_steps": 1, "gradient_checkpointing": True}
     answer = plan(**flags, cpu_ranks=2)
     outcome = train(tmp_path, 2, **flags).succeeded()
-    assert f"up to {answer['micro_batch_tokens']:,} tokens, 2 blocks recomputed" in outcome.console
+    assert f"up to {answer['micro_batch_tokens']:,} tokens, 2 blocks checkpointed" in outcome.console
     parts = answer["per_rank_bytes"]
     assert parts["base_weights"] + parts["scales"] == pytest.approx(
         outcome.result["ranks"][0]["base_weight_bytes"], rel=1e-3
@@ -172,7 +172,7 @@ def test_the_longest_example_fits_and_a_longer_one_does_not(plan, eight):
     assert plan(**flags, max_length=longest)["fits"] and not plan(**flags, max_length=longest + 64)["fits"]
 
 
-def test_a_small_host_makes_the_ranks_share_rows_and_a_named_flag_is_obeyed(plan, eight):
+def test_a_small_host_leads_to_sequence_parallelism_and_a_named_flag_is_obeyed(plan, eight):
     flags = {"base_model": eight, "gpus": 8, "gpu_memory": "24GiB", "max_length": 64_000}
     roomy, small = (plan(**flags, host_memory=host) for host in ("1024GiB", "40GiB"))
     assert (roomy["offload_activations"], roomy["sequence_parallel"]) == (True, 1)

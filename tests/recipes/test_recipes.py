@@ -98,7 +98,7 @@ def test_mistral(mistral, tmp_path, strategy):
     outcome = train(tmp_path, 2, **mistral, strategy=strategy).succeeded()
     assert (outcome.result["strategy"], outcome.result["steps"]) == (strategy, 6)
     assert ("Beside FSDP2, fsdp1 costs" in outcome.console) == (strategy == "fsdp1")
-    assert "2 blocks recomputed" in outcome.console
+    assert "2 blocks checkpointed" in outcome.console
     assert [line["step"] for line in outcome.metrics if "eval_loss" in line] == [2, 4, 6]
     assert checkpoints(tmp_path) == [4, 6]
     assert adapter_config(tmp_path) == (16, 8, 0.05, ["k_proj", "o_proj", "q_proj", "v_proj"])

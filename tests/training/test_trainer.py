@@ -103,9 +103,7 @@ def test_when_one_rank_runs_out_of_memory_all_go_on_leaner_with_the_same_run(bas
     outcome = train(
         tmp_path, 2, **flags, strategy="ddp", before=faults.on_rank(1, hold_at_most(2))
     ).succeeded()
-    assert re.search(
-        r"all ranks repeat the update and go on leaner: ddp, .* 2 blocks recomputed", outcome.console
-    )
+    assert re.search(r"all ranks retry with less: ddp, .* 2 blocks checkpointed", outcome.console)
     plain.train_plainly(base).check(outcome)
 
 
@@ -125,7 +123,9 @@ def test_a_sharded_job_ends_with_flags_that_fit_and_keep_the_run(base, tmp_path)
 def test_a_run_that_cannot_be_leaner_says_so(base, tmp_path):
     outcome = train(tmp_path, **base, before=hold_at_most(0))
     assert (
-        outcome.codes == [1] and "can't be leaner" in outcome.console and "Traceback" not in outcome.console
+        outcome.codes == [1]
+        and "can't take less memory" in outcome.console
+        and "Traceback" not in outcome.console
     )
 
 
