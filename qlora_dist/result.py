@@ -17,6 +17,8 @@ RunStatus = Literal["finished", "stopped", "failed_gate", "diverged"]
 
 
 class MetricsFile:
+    """Appends to metrics.jsonl. Each checkpoint carries a copy, so after a resume each step stands once."""
+
     def __init__(self, folder: Path | None, history: bytes) -> None:
         """`folder` is None on the ranks that write nothing."""
         self._path = folder and folder / METRICS_FILE
@@ -33,7 +35,7 @@ class MetricsFile:
 
 
 def replace_non_finite(line: Mapping[str, object]) -> dict[str, object]:
-    """JSON has no NaN."""
+    """Replace NaN and infinities by None, since JSON has neither."""
     return {key: None if isinstance(it, float) and not math.isfinite(it) else it for key, it in line.items()}
 
 
@@ -43,6 +45,8 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class RankResult:
+    """One rank's host and memory in a run."""
+
     host: str
     base_weight_bytes: int
     peak_memory_bytes: int
@@ -50,6 +54,8 @@ class RankResult:
 
 @dataclass(frozen=True, kw_only=True)
 class RunResult:
+    """How a run ended: the content of result.json."""
+
     status: RunStatus
     stop_reason: str | None
     strategy: str
@@ -75,7 +81,7 @@ class RunResult:
     change_intervals: dict[str, list[float]] = field(default_factory=dict)
 
     def found_in(self, folder: Path) -> "RunResult":
-        """The same result, which also knows its `output_dir` and `history`. result.json holds neither."""
+        """Return a copy that also knows its `output_dir` and `history`. result.json holds neither."""
         located = dataclasses.replace(self)
         history = read_metrics(folder) if (folder / METRICS_FILE).exists() else []
         vars(located).update(_output_dir=folder.absolute(), _history=history)

@@ -17,7 +17,13 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.folder import CHECKSUMS_FILE, adapter_digest, expected_adapter_digest
-from qlora_dist.checkpoint.format import ADAPTER_FILE, MANIFEST_FILE, RunRecord, read_run_record
+from qlora_dist.checkpoint.format import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FILE,
+    MANIFEST_FILE,
+    RunRecord,
+    read_run_record,
+)
 from qlora_dist.checkpoint.migrate import rebuild_legacy_tokenizer
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.errors import InputError
@@ -66,6 +72,8 @@ _WRONG_BASE_FIX = "Give the model that the adapter was trained on as --base_mode
 
 @dataclass(frozen=True)
 class SavedAdapter:
+    """A LoRA adapter opened from a folder, with its run's record if one of our runs trained it."""
+
     folder: Path
     config: LoraConfig
     record: RunRecord | None
@@ -73,7 +81,7 @@ class SavedAdapter:
     """By their names in the file, which they map."""
 
     def base_settings(self, base_model: str | None, revision: str | None) -> dict[str, Any]:
-        """Where the base is, unless the user says."""
+        """Return the base model's name and revision: the adapter's own, unless the user gave others."""
         named = self.config.base_model_name_or_path
         if not (base_model or named):
             raise InputError(f"{self.folder} doesn't name its base model.", "Add --base_model.")
@@ -82,6 +90,7 @@ class SavedAdapter:
         return {"base_model": base_model, "revision": revision}
 
     def refuse_wrong_base(self, source: ModelSource, files: WeightFiles) -> None:
+        """Raise unless `source` is the model that the adapter was trained on, as far as can be known."""
         named, given = self.config.base_model_name_or_path, source.settings.base_model
         if self.record:
             expected = self.record.model_fingerprint
@@ -108,27 +117,28 @@ class SavedAdapter:
 
     @property
     def trained_tokens(self) -> list[int]:
+        """The ids of the tokens whose own embeddings were trained."""
         rows = self.config.trainable_token_indices or []
         return sorted(
             {index for group in rows.values() for index in group} if isinstance(rows, dict) else rows
         )
 
-    def named_for(self, model: PreTrainedModel) -> dict[str, Tensor]:
-        """The tensors under this class's names. They may have been saved from its text-only class, or its wrapper."""
+    def tensors_renamed_for(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """Return the tensors under `model`'s names. They may be from its text-only class, or its multimodal one."""
         return {translate_weight_name(name, model): tensor for name, tensor in self.tensors.items()}
 
     def changes_towers(self, model: PreTrainedModel) -> bool:
-        """Trained on text alone, adapters in a tower stay zero."""
+        """Whether the adapter changes a vision or audio tower. Trained on text alone, adapters there stay zero."""
         towers = get_towers(model)
         return any(
             towers.contains(name) and ".lora_A." not in name and bool(tensor.any())
-            for name, tensor in self.named_for(model).items()
+            for name, tensor in self.tensors_renamed_for(model).items()
         )
 
     def model_config(self, source: ModelSource, published: PreTrainedModel) -> PreTrainedConfig:
         """The base's config, with the vocabulary that the adapter was trained with."""
         names = {f"{name}.weight" for name in embedding_and_head_names(published)}
-        tensors = self.named_for(published).items()
+        tensors = self.tensors_renamed_for(published).items()
         saved = {strip_peft_name(name): len(it) for name, it in tensors if strip_peft_name(name) in names}
         before = source.config.get_text_config().vocab_size
         rows = max([*(saved.values() or [before]), *(token + 1 for token in self.trained_tokens)])
@@ -146,7 +156,7 @@ class SavedAdapter:
         """Load the tokenizer and the chat template that the adapter was trained with."""
         published, record = source.published_tokenizer, self.record
         if record is None:
-            tokenizer = self._saved_tokenizer(source)
+            tokenizer = self._load_saved_tokenizer(source)
             tokenizer.chat_template = tokenizer.chat_template or published.chat_template
             return tokenizer
         named = dataclasses.replace(
@@ -154,7 +164,7 @@ class SavedAdapter:
         ).named_tokens
         tokenizer = rebuild_legacy_tokenizer(self.folder, record.notes.data_rules, published, named)
         if tokenizer is None:
-            tokenizer = self._saved_tokenizer(source)
+            tokenizer = self._load_saved_tokenizer(source)
             self._refuse_lost_tokens(tokenizer, named)
         tokenizer.chat_template = record.prompt_format["chat_template"]
         return tokenizer
@@ -168,7 +178,7 @@ class SavedAdapter:
                 "Copy tokenizer.json and tokenizer_config.json from the run's folder or one of its checkpoints.",
             )
 
-    def _saved_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
+    def _load_saved_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
         """Load the folder's own tokenizer or, if it has none, copy the base's."""
         if not (self.folder / "tokenizer_config.json").is_file():
             return copy.deepcopy(source.published_tokenizer)
@@ -192,14 +202,14 @@ class SavedAdapter:
         return tokenizer
 
     def lora_config(self, model: PreTrainedModel, *, with_towers: bool = False) -> LoraConfig:
-        """A copy for this class that peft may change, and whose start needs no weights."""
+        """Return a copy of the config for `model`'s class, which peft may change and initialises with no weights."""
         config = dataclasses.replace(
             copy.deepcopy(self.config), init_lora_weights=True, eva_config=None, base_model_name_or_path=None
         )
         return config if with_towers else retarget_lora_config(config, model)
 
     def attach(self, skeleton: PreTrainedModel, *, with_towers: bool = False) -> PeftModel:
-        """The peft model, all of it still on the meta device."""
+        """Wrap `skeleton` with peft, all of it still on the meta device."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 config = self.lora_config(skeleton, with_towers=with_towers)
@@ -208,16 +218,16 @@ class SavedAdapter:
             raise InputError(f"{self.folder} doesn't fit this model: {error}", _WRONG_BASE_FIX) from None
 
     def tensors_for(self, model: PeftModel, *, with_towers: bool = False) -> dict[str, Tensor]:
-        """Under the peft model's own names, a tied tensor under all of its. None is left over or lacking."""
+        """Return the tensors under the peft model's names, a tied one under each. Raise if any is left or lacking."""
         towers = get_towers(model.get_base_model())
-        tensors = self.named_for(model.get_base_model())
+        tensors = self.tensors_renamed_for(model.get_base_model())
         wanted = {
             name: tensor for name, tensor in tensors.items() if with_towers or not towers.contains(name)
         }
         try:
             named = convert_peft_state_dict(model, wanted)
         except KeyError as error:
-            raise self._lacks(error.args[0]) from None
+            raise self._missing_tensor_error(error.args[0]) from None
         places = model.state_dict(keep_vars=True)
         strays = {name: named.pop(name) for name in list(named) if name not in places}
         if unused := [
@@ -237,10 +247,24 @@ class SavedAdapter:
         by_place = {id(places[name]): tensor for name, tensor in named.items()}
         named = {name: by_place[id(it)] for name, it in places.items() if id(it) in by_place} | named
         if lacking := [name for name in places if is_adapter_tensor(name) and name not in named]:
-            raise self._lacks(lacking[0])
+            raise self._missing_tensor_error(lacking[0])
         return named
 
-    def _lacks(self, name: str) -> InputError:
+    def migrated_to(self, model: PreTrainedModel) -> "SavedAdapter":
+        """Return this adapter as if it had been trained on `model`'s class, and not on its text-only one."""
+        if self.changes_towers(model):
+            raise InputError(
+                f"{self.folder} adapts a tower, so it was made on {type(model).__name__} already.",
+                "Use it as it is.",
+            )
+        self.tensors_for(self.attach(copy.deepcopy(model)))  # It refuses an adapter of another model.
+        towers = get_towers(model)
+        tensors = {
+            name: it for name, it in self.tensors_renamed_for(model).items() if not towers.contains(name)
+        }
+        return dataclasses.replace(self, config=retarget_lora_config(self.config, model), tensors=tensors)
+
+    def _missing_tensor_error(self, name: str) -> InputError:
         return InputError(
             f"{self.folder} lacks {name}, which its adapter_config.json asks for on this model.",
             f"{_WRONG_BASE_FIX} Check that the adapter was saved whole, and not as one rank's shard.",
@@ -248,14 +272,15 @@ class SavedAdapter:
 
 
 def _is_duplicate_tensor(name: str, tensor: Tensor, used: dict[str, Tensor]) -> bool:
-    """With the embedding layers, peft saves what is trained in them once more, under another name."""
+    """Whether `tensor` repeats a used one. With the embedding layers, peft saves their trained parts twice."""
     is_candidate = ".modules_to_save." in name or name.endswith(".trainable_tokens_delta")
     return is_candidate and any(tensor.equal(other) for other in used.values())
 
 
 def open_adapter(folder: Path) -> SavedAdapter:
+    """Open and verify the adapter in a run's folder, a checkpoint, or a folder that peft saved."""
     folder = folder.expanduser()
-    config_path, path = folder / "adapter_config.json", folder / ADAPTER_FILE
+    config_path, path = folder / ADAPTER_CONFIG_FILE, folder / ADAPTER_FILE
     if not path.is_file() and (folder / "adapter_model.bin").is_file():
         raise InputError(
             f"{folder} has only adapter_model.bin. It is a pickle, which can run code, and isn't loaded.",

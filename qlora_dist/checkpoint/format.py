@@ -93,7 +93,8 @@ def read_run_record(folder: Path) -> RunRecord | None:
         fields = json.loads(path.read_bytes())
         _refuse_newer_format(fields["format_version"], folder)
         fields = migrate_record(fields)
-        return RunRecord(**fields | {"notes": Notes(**fields["notes"])})
+        fields["notes"] = Notes(**fields["notes"])
+        return RunRecord(**fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is damaged: {error}", "Restore it from one of the run's checkpoints."

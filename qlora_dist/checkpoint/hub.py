@@ -1,4 +1,4 @@
-"""A finished run's adapter or model, uploaded to the Hugging Face hub."""
+"""Uploads a finished run's adapter or model to the Hugging Face hub."""
 
 import fnmatch
 import json
@@ -16,7 +16,7 @@ from qlora_dist.checkpoint.folder import (
     MODEL_FILES,
     model_files,
 )
-from qlora_dist.checkpoint.format import RUN_RECORD_FILE
+from qlora_dist.checkpoint.format import ADAPTER_CONFIG_FILE, RUN_RECORD_FILE
 from qlora_dist.config.settings import PATH_FLAGS, RunSettings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.runtime.files import json_bytes
@@ -31,7 +31,7 @@ _HUB_SNAPSHOT_PATH = re.compile(r"models--(?P<name>[^/]+)/snapshots/(?P<commit>[
 
 
 def prepare_hub_repo(run: RunSettings) -> str:
-    """Create it if need be, and return its full name. Call it before training, to learn of a bad token in time."""
+    """Create the repository if need be, and return its full name. Called before training, to find a bad token."""
     name, hub = run.hub_model_id or Path(run.output_dir).expanduser().resolve().name, HfApi()
     try:
         name = hub.create_repo(name, private=run.hub_private_repo, exist_ok=True).repo_id
@@ -64,6 +64,7 @@ def _names_matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 
 def push_run_to_hub(run: RunSettings, repository: str) -> None:
+    """Upload the model's files and the run's record in one commit, and delete those of an earlier model."""
     folder = Path(run.output_dir).expanduser()
     # Checkpoints, logs and the report stay at home: they quote the data.
     paths = [*model_files(folder), folder / RUN_RECORD_FILE]
@@ -90,12 +91,12 @@ def push_run_to_hub(run: RunSettings, repository: str) -> None:
 
 
 def _redact_for_upload(path: Path) -> Path | bytes:
-    """The file as it may leave the machine: of a local path, a config keeps only the last part."""
+    """Return the file as it may leave the machine: of a local path, a config keeps only the last part."""
     if not (path.name == RUN_RECORD_FILE or path.name.endswith("config.json")):
         return path
     stored = json.loads(path.read_bytes())
     public = _strip_local_paths(stored)
-    if path.name == "adapter_config.json" and _is_local_path(base := stored["base_model_name_or_path"] or ""):
+    if path.name == ADAPTER_CONFIG_FILE and _is_local_path(base := stored["base_model_name_or_path"] or ""):
         # peft would fetch whichever model on the hub has the folder's name.
         found = _HUB_SNAPSHOT_PATH.search(base)
         public["base_model_name_or_path"] = found and found["name"].replace("--", "/")
@@ -119,7 +120,7 @@ def _strip_local_paths(value: Any, key: str = "") -> Any:
 
 
 def _is_local_path(name: str) -> bool:
-    """Whether it is no name on the hub, or is a path here."""
+    """Whether `name` can't be a name on the hub, or is a path on this machine."""
     return not re.fullmatch(r"(\w[\w.-]*/)?[\w.-]*", name) or bool(name and Path(name).exists())
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import is_null_string
 from qlora_dist.config.settings import FLAG_FIELDS, Settings
-from qlora_dist.models.source import add_tokens_legacy, find_token_id
+from qlora_dist.models.source import find_token_id, find_vocab_entry, is_one_token
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -100,7 +100,10 @@ def rebuild_legacy_tokenizer(
     if rules > 1 or not added:
         return None
     tokenizer = copy.deepcopy(published)
-    add_tokens_legacy(tokenizer, added)
+    # It made all of them special, but never trained on an ordinary token as a special one. So those stay.
+    listed = {name for name in added if find_vocab_entry(published, name) is not None}
+    ordinary = {name for name in listed - published.get_added_vocab().keys() if is_one_token(published, name)}
+    tokenizer.add_tokens([name for name in added if name not in ordinary], special_tokens=True)
     if new := [name for name in added if find_token_id(published, name) is None]:
         logger.warning(
             f"The release that trained {folder} cut {', '.join(new)} into pieces wherever a row had it."

@@ -70,7 +70,7 @@ def load_engine(
     )
     strategy.start(scorer, None)
     confirm_layout(scorer, strategy)
-    checksums.settle()
+    checksums.finish_loading()
     scorer.eval()
     verify_weight_checksums(checksums, strategy)
     reuse_freed_memory()

@@ -212,7 +212,11 @@ class ModelPlanner:
         is_asked = bool(self.trained and self.trained.train_vision)
         tower = VisionEncoderPlan.for_source(self.source, getattr(torch, self.source.settings.dtype))
         is_adapted = is_asked if self.trained else bool(self.saved and self.saved.changes_towers(bare))
-        if is_asked and self.saved and not any(map(get_towers(bare).contains, self.saved.named_for(bare))):
+        if (
+            is_asked
+            and self.saved
+            and not any(map(get_towers(bare).contains, self.saved.tensors_renamed_for(bare)))
+        ):
             raise InputError(
                 f"{self.saved.folder} has no adapters in the tower, and a run takes its layers from --init_adapter.",
                 "Remove --train_vision; or merge that adapter, and give the result as --base_model.",

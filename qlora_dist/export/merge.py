@@ -1,6 +1,5 @@
-"""`merge`: writes a stand-alone model from an adapter, whole and verified or not at all."""
+"""`merge` and `rename`: write a stand-alone model or a renamed adapter, whole and verified or not at all."""
 
-import collections
 import contextlib
 import copy
 import dataclasses
@@ -30,7 +29,8 @@ from qlora_dist.checkpoint.folder import (
     staging_folder,
     write_checksums,
 )
-from qlora_dist.checkpoint.format import ADAPTER_FILE, RUN_RECORD_FILE
+from qlora_dist.checkpoint.format import ADAPTER_CONFIG_FILE, ADAPTER_FILE, RUN_RECORD_FILE
+from qlora_dist.checkpoint.hub import prepare_hub_repo, push_run_to_hub
 from qlora_dist.checkpoint.write import serialize_adapter_config, serialize_tensors
 from qlora_dist.config.commands import MergeSettings, RenameSettings
 from qlora_dist.config.model import ModelSettings
@@ -42,7 +42,6 @@ from qlora_dist.errors import ExitCode, ExplainedError, InputError
 from qlora_dist.export import fold
 from qlora_dist.export.fold import AdapterMerger, DequantizedWeights
 from qlora_dist.models.load import WeightReader, WeightStoragePolicy
-from qlora_dist.models.lora import retarget_lora_config
 from qlora_dist.models.quantize import stored_bnb_quant_type
 from qlora_dist.models.save import WeightWriter, copy_auxiliary_files, save_configs, save_tokenizer
 from qlora_dist.models.skeleton import build_empty_model, get_towers, strip_peft_name
@@ -57,61 +56,26 @@ from qlora_dist.vision.processor import load_image_processor
 
 logger = logging.getLogger(__name__)
 
-_PROBE_TOKENS = 32
+_CHECK_TOKENS = 32
 _MAX_ROUNDING_SHARE = 0.25
-"""Of the adapter's effect. A type that rounds by more doesn't keep the fine-tune."""
-# Other tokens, and the values inside a block, may be larger than what the probe saw.
+"""Of the adapter's effect. A dtype that rounds by more doesn't keep the fine-tune."""
+# Other tokens, and the values inside a block, may be larger than what the check saw.
 _FLOAT16_HEADROOM = 2
 
 
-def require_empty_output_dir(target: Path) -> None:
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(
-            f"{target} exists already, and is not an empty folder.", "Give another --output_dir."
-        )
-    if target.is_mount():
-        raise InputError(f"{target} is a mount point, which can't be replaced.", "Give a folder inside it.")
-
-
-@contextlib.contextmanager
-def atomic_output_dir(target: Path, needed_bytes: int) -> Iterator[Path]:
-    """A hidden folder that becomes `target` if the body succeeds."""
-    lock = target.with_name(f".{target.name}.lock")
-    with contextlib.ExitStack() as stack:
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(lock, timeout=0))
-        except Timeout:
-            raise InputError(f"Another merge is writing {target}.", "Give another --output_dir.") from None
-        except OSError as error:
-            raise InputError(
-                f"Can't write {target}: {error.strerror}.", "Give another --output_dir."
-            ) from None
-        stack.callback(lock.unlink, missing_ok=True)
-        require_empty_output_dir(target)  # Another merge may have ended meanwhile.
-        partial = stack.enter_context(staging_folder(target))
-        shutil.rmtree(partial)  # What a killed merge left.
-        partial.mkdir()
-        if (free := shutil.disk_usage(partial).free) < needed_bytes:
-            raise ExplainedError(
-                f"The model takes {format_bytes(needed_bytes)}, and {target.parent} has"
-                f" {format_bytes(free)} free.",
-                "Make room and run the same command again, or `qlora-dist merge` onto another disk.",
-            )
-        yield partial
-        for path in partial.iterdir():
-            fsync_path(path)
-        replace_durably(partial, target)
-
-
 class _NeedsWiderDtype(Exception):
+    """Discards a merge whose rounding blurs the fine-tune, and names the dtype to try next."""
+
     def __init__(self, wider: str) -> None:
         self.wider = wider
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergeResult:
-    """Differences are shares of the output of a block, the embedding or the head, for the median token."""
+    """What a merge's check measured.
+
+    Differences are relative to the output of a block, the embedding or the LM head, for the median token.
+    """
 
     merge_base: str
     quantization: str
@@ -133,7 +97,7 @@ def merge_adapter(adapter: Path, output_dir: Path, **options: object) -> MergeRe
 
 
 def run_merge(settings: MergeSettings) -> MergeResult:
-    """With no dtype, in the base's type or the narrowest wider one that keeps the fine-tune."""
+    """Merge an adapter. With no dtype, in the base's or the narrowest wider one that keeps the fine-tune."""
     asked = settings.dtype
     while True:
         try:
@@ -142,13 +106,21 @@ def run_merge(settings: MergeSettings) -> MergeResult:
             asked = narrow.wider  # type: ignore[assignment]
 
 
-def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
-    return_freed_memory()
-    target, trust = Path(settings.output_dir).expanduser().resolve(), settings.trust_remote_code
+def _open_adapter_and_base(
+    settings: MergeSettings | RenameSettings,
+) -> tuple[Path, SavedAdapter, ModelSource]:
+    """Return the empty folder to write, the adapter, and its base model, whose weights are not read yet."""
+    target = Path(settings.output_dir).expanduser().resolve()
     require_empty_output_dir(target)
     adapter = open_adapter(Path(settings.adapter))
     located = adapter.base_settings(settings.base_model, settings.revision)
-    source = open_model(ModelSettings(**located, trust_remote_code=trust))
+    return target, adapter, open_model(ModelSettings(**located, trust_remote_code=settings.trust_remote_code))
+
+
+def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
+    return_freed_memory()
+    target, adapter, source = _open_adapter_and_base(settings)
+    trust = settings.trust_remote_code
     quantization = _trained_quantization(settings, adapter, source)
 
     bare = build_empty_model(source.config, torch.float32, trust)
@@ -173,7 +145,7 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
     base = DequantizedWeights(reader, merged, quantization, compute)
     for name, _ in model.named_parameters(remove_duplicate=False):
         if name not in tensors and ".original_module." not in name:
-            base.require(strip_peft_name(name))
+            base.require_weight(strip_peft_name(name))
 
     dtype, dtypes = _choose_output_dtypes(asked, merged, base)
     size = sum(tensor.numel() * dtypes[name].itemsize for name, tensor in merged.named_parameters())
@@ -181,11 +153,11 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
     into_original = settings.merge_base == "original"
     form = "unquantised" if into_original or not base.quantized else f"dequantised from {quantization}"
     logger.info(f"Merging the adapter in {adapter.folder} with {source.settings.base_model}, {form}.")
-    merger = AdapterMerger(
-        model, tensors, base, dtypes, _tied_weight_names(merged), into_original=into_original
-    )
+    merger = AdapterMerger(model, tensors, base, dtypes, into_original=into_original)
     with atomic_output_dir(target, size) as folder:
-        evidence = merger.fold(WeightWriter(folder, merged, reader), _merge_check_tokens(adapter, vocab_size))
+        check_data = merger.merge_and_write(
+            WeightWriter(folder, merged, reader), _merge_check_tokens(adapter, vocab_size)
+        )
         for config in (merged.config, merged.config.get_text_config()):
             config.dtype = dtype
             if merger.is_untied:
@@ -199,7 +171,9 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
             # It has the run's prompt format, for `evaluate` and `generate`.
             shutil.copyfile(adapter.folder / RUN_RECORD_FILE, folder / RUN_RECORD_FILE)
         logger.info("Reading the merged model back, to check it.")
-        differences = fold.check_merged_files(folder, evidence, reader, dtype, trust, with_towers=with_towers)
+        differences = fold.check_merged_files(
+            folder, check_data, reader, dtype, trust, with_towers=with_towers
+        )
         result = MergeResult(
             merge_base=settings.merge_base,
             quantization=quantization,
@@ -207,14 +181,14 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
             difference=max(it.error for it in differences),
             adapter_effect=max(it.effect for it in differences),
             rounding_share=fold.rounding_share(differences),
-            difference_from_trained=max(merger.from_trained, default=None),
+            difference_from_trained=max(merger.errors_from_trained, default=None),
         )
         if (
             settings.dtype == "auto"
             and result.rounding_share > _MAX_ROUNDING_SHARE
             and dtype != torch.float32
         ):
-            wider = _choose_wider_dtype(dtype, result.rounding_share, evidence)
+            wider = _choose_wider_dtype(dtype, result.rounding_share, check_data)
             logger.info(
                 f"Rounding to {result.dtype} would blur the fine-tune by {result.rounding_share:.0%}, so it is"
                 f" merged again, in {wider}."
@@ -222,10 +196,10 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
             raise _NeedsWiderDtype(wider)
         card = merged_model_card(
             adapter.record.settings if adapter.record else None,
-            located["base_model"],
+            source.settings.base_model,
             result.dtype,
             type(merged).__name__,
-            sees_images=any(adapter.folder.glob("*processor_config.json")),
+            takes_images=any(adapter.folder.glob("*processor_config.json")),
         )
         (folder / MODEL_CARD_FILE).write_bytes(card)
         (folder / MERGE_FILE).write_bytes(
@@ -238,33 +212,24 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
     return result
 
 
-def _choose_wider_dtype(dtype: torch.dtype, rounding_share: float, evidence: fold.MergeCheckData) -> str:
-    """float16 has three more bits than bfloat16, but a server computes in it too, and it ends at 65,504."""
+def _choose_wider_dtype(dtype: torch.dtype, rounding_share: float, check_data: fold.MergeCheckData) -> str:
+    """Choose float16 if its three more bits suffice and its range does too, since a server computes in it."""
     half = torch.finfo(torch.float16)
-    largest = max(evidence.largest_weight, *(it.output.abs().max().item() for it in evidence.outputs))
+    largest = max(check_data.largest_weight, *(it.output.abs().max().item() for it in check_data.outputs))
     is_fine_enough = rounding_share * half.eps / torch.finfo(dtype).eps <= _MAX_ROUNDING_SHARE
     return "float16" if is_fine_enough and _FLOAT16_HEADROOM * largest < half.max else "float32"
 
 
 def _save_image_processor(folder: Path, adapter: SavedAdapter, source: ModelSource) -> None:
-    """A server must scale images as the run did."""
+    """Save the run's image processor, so that a server scales images as the run did."""
     pixels = adapter.record.settings.get("max_image_pixels") if adapter.record else None
     if pixels and (processor := load_image_processor(source, source.tokenizer, pixels)):
         for name, content in processor.files.items():
             (folder / name).write_bytes(content)
 
 
-def why_merge_is_stale(merged: Path, adapter: Path) -> str | None:
-    """Why `merged` is not the model that this adapter was trained to be, if it isn't."""
-    if change := find_checksum_mismatch(merged):
-        return change
-    noted = json.loads((merged / MERGE_FILE).read_bytes()) if (merged / MERGE_FILE).is_file() else {}
-    if noted.get("adapter_sha256") != adapter_digest(adapter):
-        return "it is of another adapter"
-    return None if noted["merge_base"] == "dequantized" else "it was merged into the original base"
-
-
 def _trained_quantization(settings: MergeSettings, adapter: SavedAdapter, source: ModelSource) -> str:
+    """Return how the base was quantised in training, by the run's record, the base or the flag."""
     stored = stored_bnb_quant_type(source.config, source.settings)
     if stored and settings.merge_base == "original":
         raise InputError(
@@ -288,14 +253,14 @@ def _trained_quantization(settings: MergeSettings, adapter: SavedAdapter, source
 def _choose_output_dtypes(
     asked: str, merged: PreTrainedModel, base: DequantizedWeights
 ) -> tuple[torch.dtype, dict[str, torch.dtype]]:
-    """The model's type, and each tensor's: what its authors keep in float32 stays so."""
+    """Return the merged model's dtype, and each tensor's: what its authors keep in float32 stays so."""
     tensors = merged.state_dict(keep_vars=True)
     embedding = next(name for name, it in tensors.items() if it is merged.get_input_embeddings().weight)
     stored = base.stored_dtype(embedding)
     dtype = stored if asked == "auto" else getattr(torch, asked)
     in_float32 = WeightStoragePolicy.for_model(merged, dtype, "none", widens=False).in_float32
 
-    def written_type(name: str, tensor: Tensor) -> torch.dtype:
+    def output_dtype(name: str, tensor: Tensor) -> torch.dtype:
         if not tensor.is_floating_point():
             return tensor.dtype
         if get_towers(merged).contains(name) and name in base:
@@ -305,21 +270,13 @@ def _choose_output_dtypes(
         )
         return torch.float32 if is_wider or any(re.search(it, name) for it in in_float32) else dtype
 
-    return dtype, {name: written_type(name, tensor) for name, tensor in tensors.items()}
-
-
-def _tied_weight_names(skeleton: PreTrainedModel) -> dict[str, str]:
-    """For each name of a tensor that has several, the first."""
-    names = collections.defaultdict(list)
-    for name, tensor in skeleton.named_parameters(remove_duplicate=False):
-        names[tensor].append(name)
-    return {name: group[0] for group in names.values() if len(group) > 1 for name in group}
+    return dtype, {name: output_dtype(name, tensor) for name, tensor in tensors.items()}
 
 
 def _merge_check_tokens(adapter: SavedAdapter, vocab_size: int) -> Tensor:
-    """Random tokens, and some of those whose own rows were trained."""
-    drawn = torch.randint(vocab_size, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
-    return torch.tensor([drawn + adapter.trained_tokens[-_PROBE_TOKENS:]])
+    """Return the check's input: random tokens, and some of those whose own embeddings were trained."""
+    drawn = torch.randint(vocab_size, (_CHECK_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
+    return torch.tensor([drawn + adapter.trained_tokens[-_CHECK_TOKENS:]])
 
 
 def _log_merge_result(target: Path, result: MergeResult) -> None:
@@ -338,39 +295,24 @@ def _log_merge_result(target: Path, result: MergeResult) -> None:
     elif result.rounding_share > _MAX_ROUNDING_SHARE and result.dtype != "float32":
         logger.warning(
             f"Rounding to {result.dtype} blurs this fine-tune: its error is {result.rounding_share:.0%} of"
-            " the adapter's whole effect.\nFix: Leave --dtype out, and the merge takes a type that keeps it."
+            " the adapter's whole effect.\nFix: Leave --dtype out, and the merge takes a dtype that keeps it."
         )
 
 
 def run_rename_adapter(settings: RenameSettings) -> None:
-    """It needs the base's config and tokenizer, and none of its weights."""
-    target = Path(settings.output_dir).expanduser().resolve()
-    require_empty_output_dir(target)
-    adapter = open_adapter(Path(settings.adapter))
-    located = adapter.base_settings(settings.base_model, settings.revision)
-    source = open_model(ModelSettings(**located, trust_remote_code=settings.trust_remote_code))
-    published = build_empty_model(source.config, torch.float32, settings.trust_remote_code)
-    model = build_empty_model(
-        adapter.model_config(source, published), torch.float32, settings.trust_remote_code
-    )
-    if adapter.changes_towers(model):
-        raise InputError(
-            f"{adapter.folder} adapts a tower, so it was made on {type(model).__name__} already.",
-            "Use it as it is.",
-        )
-    adapter.tensors_for(adapter.attach(copy.deepcopy(model)))  # It refuses an adapter of another model.
-    tensors = {
-        name: it for name, it in adapter.named_for(model).items() if not get_towers(model).contains(name)
-    }
+    """Write an adapter again under the names of its base's own class, so that plain peft loads it there."""
+    target, adapter, source = _open_adapter_and_base(settings)
+    trust = settings.trust_remote_code
+    published = build_empty_model(source.config, torch.float32, trust)
+    model = build_empty_model(adapter.model_config(source, published), torch.float32, trust)
+    migrated = adapter.migrated_to(model)
+    tensors, tokenizer = migrated.tensors, adapter.tokenizer(source)
     config = dataclasses.replace(
-        adapter.config, base_model_name_or_path=located["base_model"], revision=located["revision"]
+        migrated.config, base_model_name_or_path=source.settings.base_model, revision=source.settings.revision
     )
-    tokenizer = adapter.tokenizer(source)
     with atomic_output_dir(target, sum(tensor.nbytes for tensor in tensors.values())) as folder:
         (folder / ADAPTER_FILE).write_bytes(serialize_tensors(tensors))
-        (folder / "adapter_config.json").write_bytes(
-            serialize_adapter_config(retarget_lora_config(config, model), model)
-        )
+        (folder / ADAPTER_CONFIG_FILE).write_bytes(serialize_adapter_config(config, model))
         save_tokenizer(folder, tokenizer, tokenizer.chat_template)
         if adapter.record:
             shutil.copyfile(adapter.folder / RUN_RECORD_FILE, folder / RUN_RECORD_FILE)
@@ -391,15 +333,11 @@ def merge_and_push(settings: Settings, result: RunResult) -> None:
     if run.merge:
         _merge_unless_done(settings)
     if run.push_to_hub:
-        from qlora_dist.checkpoint.hub import prepare_hub_repo, push_run_to_hub
-
         push_run_to_hub(run, prepare_hub_repo(run))
     launch.record_exit(ExitCode.FINISHED)
 
 
 def _merge_unless_done(settings: Settings) -> None:
-    pass
-
     with lock_run_folder(settings.run.output_dir, Ranks.alone()) as folder:
         merged = folder.path / MERGED_FOLDER
         if os.path.lexists(merged) and not (merged.is_dir() and not any(merged.iterdir())):
@@ -415,8 +353,58 @@ def _merge_unless_done(settings: Settings) -> None:
 
 
 def _cached_base_revision(model: ModelSettings) -> str | None:
-    """As the run noted it in the hub's cache. By now the hub may name a newer one, or be out of reach."""
+    """Return the base's commit as the run cached it. By now the hub may name a newer one, or be out of reach."""
     if Path(model.base_model).expanduser().is_dir():
         return model.revision
     config = try_to_load_from_cache(model.base_model, "config.json", revision=model.revision)
     return Path(config).parent.name if isinstance(config, str) else model.revision
+
+
+def why_merge_is_stale(merged: Path, adapter: Path) -> str | None:
+    """Why `merged` is not the model that this adapter was trained to be, if it isn't."""
+    if change := find_checksum_mismatch(merged):
+        return change
+    noted = json.loads((merged / MERGE_FILE).read_bytes()) if (merged / MERGE_FILE).is_file() else {}
+    if noted.get("adapter_sha256") != adapter_digest(adapter):
+        return "it is of another adapter"
+    return None if noted["merge_base"] == "dequantized" else "it was merged into the original base"
+
+
+def require_empty_output_dir(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(
+            f"{target} exists already, and is not an empty folder.", "Give another --output_dir."
+        )
+    if target.is_mount():
+        raise InputError(f"{target} is a mount point, which can't be replaced.", "Give a folder inside it.")
+
+
+@contextlib.contextmanager
+def atomic_output_dir(target: Path, needed_bytes: int) -> Iterator[Path]:
+    """Give a hidden folder that becomes `target` if the body succeeds."""
+    lock = target.with_name(f".{target.name}.lock")
+    with contextlib.ExitStack() as stack:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(lock, timeout=0))
+        except Timeout:
+            raise InputError(f"Another merge is writing {target}.", "Give another --output_dir.") from None
+        except OSError as error:
+            raise InputError(
+                f"Can't write {target}: {error.strerror}.", "Give another --output_dir."
+            ) from None
+        stack.callback(lock.unlink, missing_ok=True)
+        require_empty_output_dir(target)  # Another merge may have ended meanwhile.
+        staging = stack.enter_context(staging_folder(target))
+        shutil.rmtree(staging)  # What a killed merge left.
+        staging.mkdir()
+        if (free := shutil.disk_usage(staging).free) < needed_bytes:
+            raise ExplainedError(
+                f"The model takes {format_bytes(needed_bytes)}, and {target.parent} has"
+                f" {format_bytes(free)} free.",
+                "Make room and run the same command again, or `qlora-dist merge` onto another disk.",
+            )
+        yield staging
+        for path in staging.iterdir():
+            fsync_path(path)
+        replace_durably(staging, target)

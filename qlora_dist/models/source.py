@@ -44,7 +44,7 @@ def check_tokenizer_not_empty(tokenizer: "PreTrainedTokenizerBase", model: str) 
 
 def find_token_id(tokenizer: "PreTrainedTokenizerBase", name: str) -> int | None:
     """The id of the token whose text is `name` or, failing that, which the vocabulary spells so."""
-    listed = _vocab_id(tokenizer, name)
+    listed = find_vocab_entry(tokenizer, name)
     if listed is not None and tokenizer.decode([listed]) == name:
         return listed
     alone = tokenizer.encode(name, add_special_tokens=False)
@@ -59,7 +59,7 @@ def add_named_tokens(
     Only a token with which the chat `template` marks turns becomes special: a server drops those from answers.
     """
     frame = _render_template_markup(tokenizer, template)
-    new = [name for name in names if not _is_one_token(tokenizer, name)]
+    new = [name for name in names if not is_one_token(tokenizer, name)]
     # Each call rebuilds the tokenizer's search for added tokens, and a run may name thousands.
     for special, group in itertools.groupby(new, lambda name: name in frame):
         tokenizer.add_tokens([AddedToken(name, special=special, normalized=False) for name in group], special)
@@ -81,20 +81,12 @@ def allow_special_tokens_in_text(
         tokenizer.init_kwargs[TRAINED_TOKENS_CONFIG_KEY] = allowed
 
 
-def add_tokens_legacy(tokenizer: "PreTrainedTokenizerBase", names: Sequence[str]) -> None:
-    """Add them all as special tokens. But it never trained on an ordinary token as one, so those stay."""
-    added = tokenizer.get_added_vocab()
-    ordinary = {name for name in names if _vocab_id(tokenizer, name) is not None and name not in added}
-    changed = [name for name in names if name not in ordinary or not _is_one_token(tokenizer, name)]
-    tokenizer.add_tokens(changed, special_tokens=True)
-
-
-def _vocab_id(tokenizer: "PreTrainedTokenizerBase", name: str) -> int | None:
+def find_vocab_entry(tokenizer: "PreTrainedTokenizerBase", name: str) -> int | None:
     index = tokenizer.convert_tokens_to_ids(name)
     return index if index is not None and tokenizer.convert_ids_to_tokens(index) == name else None
 
 
-def _is_one_token(tokenizer: "PreTrainedTokenizerBase", name: str) -> bool:
+def is_one_token(tokenizer: "PreTrainedTokenizerBase", name: str) -> bool:
     """A vocabulary may list a token that no text ever becomes. The others may need a word to follow on."""
     if (index := find_token_id(tokenizer, name)) is None:
         return False

@@ -18,15 +18,69 @@ from qlora_dist.eval.eval_set import ScoreReport
 from qlora_dist.result import RankResult, RunResult
 from qlora_dist.runtime.host_memory import format_bytes
 
+REPORT_FILE = "report.html"
+MODEL_CARD_FILE = "README.md"
+
 Figure = dict[str, object]
+"""A Plotly figure. No text of the user's goes into one."""
 
 _BLUE, _ORANGE, _GREY, _GRID = "#2563eb", "#d9530b", "#6b7280", "#e8eaee"
 # Up to this many points are drawn as dots too, since one point alone makes no line.
 _FEW_POINTS = 30
 
-REPORT_FILE = "report.html"
 
-MODEL_CARD_FILE = "README.md"
+@dataclass(frozen=True)
+class DisplayedCompletion:
+    """A completion as the report shows it."""
+
+    text: str
+    is_cut_off: bool = False
+
+
+@dataclass(frozen=True)
+class SampleComparison:
+    """A held-out prompt with its expected answer, and the completions before and after training."""
+
+    prompt: str
+    expected: DisplayedCompletion
+    before: DisplayedCompletion | None
+    after: DisplayedCompletion | None
+    thumbnails: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class HtmlReport:
+    """The content of report.html, one file about a run that opens with no network."""
+
+    base_model: str
+    result: RunResult
+    verdict: str
+    total_steps: int
+    metrics: Sequence[Mapping[str, float]]
+    resumed_at: Sequence[int]
+    data_lines: Sequence[str]
+    data_warnings: list[str]
+    exchanges: Sequence[SampleComparison]
+    scores: ScoreReport | None
+    run_warnings: list[str]
+    settings: str
+
+    def to_html(self) -> bytes:
+        scores = list(self.scores.means) if self.scores else []
+        charts = draw_charts(self.metrics, self.resumed_at, self.result.ranks, scores)
+        return render_html_page("report.html.jinja", vars(self), charts)
+
+
+def render_html_page(template: str, values: Mapping[str, object], charts: Mapping[str, Figure]) -> bytes:
+    """Fill one of this folder's Jinja templates, with Plotly and the charts inside the page."""
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("qlora_dist.training", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    pages.filters.update(bytes=format_bytes, seconds=tqdm.format_interval)
+    page = pages.get_template(template).render(values, charts=list(charts.items()), plotly=get_plotlyjs())
+    return page.encode(errors="backslashreplace")
 
 
 def draw_charts(
@@ -35,7 +89,7 @@ def draw_charts(
     ranks: Sequence[RankResult],
     scores: Sequence[str] = (),
 ) -> dict[str, Figure]:
-    """By title."""
+    """Return the report's charts of the losses, scores, speed and memory, by title."""
 
     def curve(key: str, name: str, colour: str = _BLUE) -> dict[str, object]:
         lines = [line for line in metrics if key in line]
@@ -92,7 +146,7 @@ def draw_charts(
 
 
 def draw_sweep_chart(curves: Mapping[int, Sequence[tuple[float | None, float | None]]]) -> Figure:
-    """A sweep's chart, from each trial's number and its evaluations."""
+    """Return a sweep's chart, from each trial's number and its evaluations."""
     traces: list[dict[str, object]] = [
         {
             "type": "scatter",
@@ -136,55 +190,8 @@ def _plotly_figure(
 
 
 @dataclass(frozen=True)
-class DisplayedCompletion:
-    text: str
-    is_cut_off: bool = False
-
-
-@dataclass(frozen=True)
-class SampleComparison:
-    prompt: str
-    expected: DisplayedCompletion
-    before: DisplayedCompletion | None
-    after: DisplayedCompletion | None
-    thumbnails: Sequence[str] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class HtmlReport:
-    base_model: str
-    result: RunResult
-    verdict: str
-    total_steps: int
-    metrics: Sequence[Mapping[str, float]]
-    resumed_at: Sequence[int]
-    data_lines: Sequence[str]
-    data_warnings: list[str]
-    exchanges: Sequence[SampleComparison]
-    scores: ScoreReport | None
-    run_warnings: list[str]
-    settings: str
-
-    def to_html(self) -> bytes:
-        scores = list(self.scores.means) if self.scores else []
-        charts = draw_charts(self.metrics, self.resumed_at, self.result.ranks, scores)
-        return render_html_page("report.html.jinja", vars(self), charts)
-
-
-def render_html_page(template: str, values: Mapping[str, object], charts: Mapping[str, Figure]) -> bytes:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("qlora_dist.training", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    pages.filters.update(bytes=format_bytes, seconds=tqdm.format_interval)
-    page = pages.get_template(template).render(values, charts=list(charts.items()), plotly=get_plotlyjs())
-    return page.encode(errors="backslashreplace")
-
-
-@dataclass(frozen=True)
 class MultimodalBaseInfo:
-    """A base that has towers beside its decoder."""
+    """What a model card must say of a base that has a vision or audio encoder beside its decoder."""
 
     own_class: str
     text_only_class: str | None
@@ -192,7 +199,7 @@ class MultimodalBaseInfo:
     grown_vocabulary: int | None
 
     @property
-    def advice(self) -> str:
+    def peft_loading_advice(self) -> str:
         resize = f" call `resize_token_embeddings({self.grown_vocabulary})` on it," * bool(
             self.grown_vocabulary
         )
@@ -214,14 +221,8 @@ def model_card(
     is_best: bool = False,
     saw_images: bool = False,
 ) -> bytes:
+    """Return the README.md of a trained adapter or model."""
     model, is_adapter = settings.model, not settings.adapter.is_full_finetune
-    base, is_local = _name_without_local_path(model.base_model), Path(model.base_model).expanduser().is_dir()
-    header = ModelCardData(
-        base_model=None if is_local else base,
-        library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="image-text-to-text" if saw_images else "text-generation",
-        tags=["qlora-dist", result.objective, *(["lora"] if is_adapter else [])],
-    )
     sources = [
         _name_without_local_path(source.path)
         for source in parse_dataset_specs(settings.data.dataset, "dataset")
@@ -241,43 +242,56 @@ def model_card(
         "hardware": f"{result.world_size} x {result.device_name}",
     }
     table = ["| | |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in figures.items())]
-    sections = [
-        f"---\n{header.to_yaml()}\n---",
+    return _render_model_card(
+        model.base_model,
+        "peft" if is_adapter else "transformers",
+        _pipeline_task(saw_images),
+        [result.objective, *(["lora"] if is_adapter else [])],
         f"# {'A LoRA adapter' if is_adapter else 'A fine-tuned model'}, trained with qlora-dist",
-        _yaml_block({"base_model": base, "dataset": sources}),
+        _yaml_block({"base_model": _name_without_local_path(model.base_model), "dataset": sources}),
         "\n".join(table),
         "## Use",
         _usage_section(settings.adapter, model.quantization, wrapper),
         "## Settings",
         _settings_block(settings.fixed_on_resume()),
-        "The licence and the limits of the base model and of the data apply.",
-    ]
-    return ("\n\n".join(sections) + "\n").encode(errors="backslashreplace")
+    )
 
 
 def merged_model_card(
-    settings: Mapping[str, object] | None, base_model: str, dtype: str, own_class: str, *, sees_images: bool
+    settings: Mapping[str, object] | None, base_model: str, dtype: str, own_class: str, *, takes_images: bool
 ) -> bytes:
-    """`settings` are those that the adapter's run recorded, if we trained it."""
-    is_local = Path(base_model).expanduser().is_dir()
-    task = "image-text-to-text" if sees_images else "text-generation"
-    header = ModelCardData(
-        base_model=None if is_local else base_model,
-        library_name="transformers",
-        pipeline_tag=task,
-        tags=["qlora-dist", *([str(settings.get("objective", "sft"))] if settings else [])],
-    )
-    sections = [
-        f"---\n{header.to_yaml()}\n---",
+    """Return the README.md of a merged model. `settings` are its run's, if we trained it."""
+    task = _pipeline_task(takes_images)
+    return _render_model_card(
+        base_model,
+        "transformers",
+        task,
+        [str(settings.get("objective", "sft"))] if settings else [],
         "# A fine-tuned model, merged with qlora-dist",
         _yaml_block({"base_model": _name_without_local_path(base_model), "dtype": dtype}),
         "## Use",
         f"transformers' `{own_class}.from_pretrained` and its `{task}` pipeline load this folder."
         f" Keep it in {dtype}, in which it was checked: `merge.json` has the figures.",
         *(["## Settings", _settings_block(settings)] if settings else []),
-        "The licence and the limits of the base model and of the data apply.",
-    ]
-    return ("\n\n".join(sections) + "\n").encode(errors="backslashreplace")
+    )
+
+
+def _render_model_card(base_model: str, library: str, task: str, tags: list[str], *sections: str) -> bytes:
+    """Put the hub's header before `sections`. A card may be published, so it names no local path."""
+    header = ModelCardData(
+        base_model=None if Path(base_model).expanduser().is_dir() else _name_without_local_path(base_model),
+        library_name=library,
+        pipeline_tag=task,
+        tags=["qlora-dist", *tags],
+    )
+    licence = "The licence and the limits of the base model and of the data apply.\n"
+    return "\n\n".join([f"---\n{header.to_yaml()}\n---", *sections, licence]).encode(
+        errors="backslashreplace"
+    )
+
+
+def _pipeline_task(takes_images: bool) -> str:
+    return "image-text-to-text" if takes_images else "text-generation"
 
 
 def _settings_block(settings: Mapping[str, object]) -> str:
@@ -300,7 +314,9 @@ def _usage_section(adapter: AdapterSettings, quantization: str, wrapper: Multimo
         "qlora-dist merge --adapter FOLDER --output_dir merged",
         "```",
         "",
-        wrapper.advice if wrapper else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
+        wrapper.peft_loading_advice
+        if wrapper
+        else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
     ]
     if quantization not in ("none", *PREQUANTIZED_FORMATS):
         lines.append(
@@ -329,7 +345,7 @@ def _format_loss(value: float | None) -> str:
 
 
 def _yaml_block(values: Mapping[str, object]) -> str:
-    """The user's text goes only here, inside a fence that it can't close."""
+    """Return `values` as YAML in a Markdown fence that they can't close. The user's text goes only here."""
     text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
     fence = "`" * (1 + max([2, *map(len, re.findall("`+", text))]))
     return f"{fence}yaml\n{text}{fence}"

@@ -1,4 +1,4 @@
-"""The start-up comparison of the fast step with the plain path."""
+"""The start-up comparison of the fast path with the reference implementation."""
 
 import dataclasses
 import types

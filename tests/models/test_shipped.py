@@ -160,7 +160,7 @@ def test_a_run_of_an_earlier_release_goes_on_in_nf4_and_merges_into_that(tmp_pat
     ]
     reader, skeleton = open_reader(tmp_path / "base")
     key = "model.layers.0.mlp.experts.down_proj"
-    rounded, kept = (DequantizedWeights(reader, skeleton, it).trained_against(key) for it in ("nf4", "mxfp4"))
+    rounded, kept = (DequantizedWeights(reader, skeleton, it).read_as_trained(key) for it in ("nf4", "mxfp4"))
     assert kept.equal(reader.read_tensor(key)) and not rounded.allclose(kept, atol=1e-3)
 
 

@@ -72,7 +72,7 @@ def test_a_family_fits_the_gpu_that_its_recipe_names(name, tmp_path):
     write_config(tmp_path, FAMILIES[name])
     planned = command("plan", config=recipe, base_model=tmp_path, gpus=1, gpu_memory=f"{gpu}GiB", json=True)
     assert json.loads(planned.succeeded().stdout)["fits"]
-    assert "Switched off" not in planned.console and "plain path" not in planned.console
+    assert "Switched off" not in planned.console and "Using the reference" not in planned.console
 
 
 @pytest.fixture(scope="module")

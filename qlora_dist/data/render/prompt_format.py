@@ -133,7 +133,7 @@ class PromptFormat:
     @classmethod
     def from_json(cls, stored: Mapping[str, object]) -> "PromptFormat":
         """Reads what `to_json` gave, in this release or an earlier one."""
-        return cls(**{"rules": 2, **stored})  # type: ignore[arg-type]
+        return cls(**stored)  # type: ignore[arg-type]
 
     def to_json(self) -> dict[str, Any]:
         """Returns the form in which a run stores the prompt format."""

@@ -31,14 +31,14 @@ class ModelFault:
     stage: str
     detail: str
     is_arithmetic: bool = False
-    """Other kernels may get it right. Otherwise data changed on its way, which no kernel of ours mends."""
+    """Other kernels may get it right. Otherwise data changed on its way, which no kernel of ours fixes."""
 
     def __str__(self) -> str:
         return f"{self.place}, in {self.stage}: {self.detail}"
 
 
 class ModelCheckError(ExplainedError):
-    """Raised on all ranks together."""
+    """The loaded model failed its check. It is raised on all ranks together."""
 
     def __init__(self, fault: ModelFault, where: str) -> None:
         self.fault = fault
@@ -53,7 +53,7 @@ class ModelCheckError(ExplainedError):
 
 
 def raise_fault_on_all_ranks(fault: ModelFault | None, ranks: Ranks) -> None:
-    """All ranks call this. If any found a fault, all raise the first one's."""
+    """Raise the first rank's fault on every rank, if any found one. All ranks call this."""
     for rank, (host, found) in enumerate(ranks.gather((ranks.host, fault))):
         if found:
             raise ModelCheckError(found, f"rank {rank} ({host})")
@@ -89,16 +89,16 @@ class TrackedWeight:
     expected: dict[torch.dtype, int] = field(default_factory=dict)
     """Its checksum in each type in which a pass may receive it."""
 
-    def held(self) -> Tensor:
-        """What the module has now. `getattr` would make ZeRO-3 gather it."""
+    def current_tensor(self) -> Tensor:
+        """Return what the module has now. `getattr` would make ZeRO-3 gather it."""
         if self.attribute is None:
             return _quant_scale_bytes(self.module)
         own = dict(self.module.named_parameters(recurse=False, remove_duplicate=False))
         return own[self.attribute] if self.attribute in own else vars(self.module)[self.attribute]
 
-    def received(self) -> Tensor | None:
-        """The whole tensor, or None while the module holds only a shard."""
-        tensor = self.held()
+    def gathered_tensor(self) -> Tensor | None:
+        """Return the whole tensor, or None while the module holds only a shard."""
+        tensor = self.current_tensor()
         return None if isinstance(tensor, DTensor) or tensor.shape != self.shape else tensor
 
 
@@ -126,6 +126,7 @@ class WeightChecksums:
         self._exchanged_in: list[str] = []
 
     def concatenate(self, tensor: Tensor) -> Tensor:
+        """All-gather the ranks' parts of a weight for the loader, and note the checksums of what was exchanged."""
         whole = self._strategy.ranks.concatenate(tensor)
         if self.world_size > 1:
             own = tensor.view(torch.int32)
@@ -135,7 +136,7 @@ class WeightChecksums:
         return whole
 
     def record(self, unit: nn.Module, adapters: set[nn.Parameter]) -> None:
-        """Call it when `unit` is loaded and not yet sharded. Any unit outside the model stands for its rest."""
+        """Take the checksums of `unit`, loaded and not yet sharded. Any unit outside the model stands for its rest."""
         unit = unit if unit in self._paths else self._model
         place = f"block {self.blocks.index(unit)}" if unit in self.blocks else None
         self._exchanged_in += [place or "the model"] * (len(self._exchanges) - len(self._exchanged_in))
@@ -177,8 +178,8 @@ class WeightChecksums:
             start = table.own_rows.start * table.own.shape[1]
             self._at_loading[weight] = table.own.dtype, tensor_checksum(table.own, start), True
 
-    def settle(self) -> None:
-        """Once the strategy has started: add up the shards' checksums, and check the loader's exchanges."""
+    def finish_loading(self) -> None:
+        """Add up the shards' checksums, and check the loader's exchanges. Call it once the strategy has started."""
         ranks, size = self._strategy.ranks, self._strategy.layout.shard_degree
         own = [int(it) for _, it, _ in self._at_loading.values()]
         everyones = ranks.gather((own, [int(sent) for sent, _ in self._exchanges]))
@@ -187,7 +188,7 @@ class WeightChecksums:
             total = sum(theirs[index] for theirs, _ in group) if is_split else own[index]
             weight.expected = {dtype: total % _MODULUS}
             if weight.is_trainable:
-                weight.parameter = weight.held()  # type: ignore[assignment]
+                weight.parameter = weight.current_tensor()  # type: ignore[assignment]
         faults = (
             ModelFault(place, "quantising", "the ranks' parts of a weight changed as they were exchanged")
             for index, (place, (_, whole)) in enumerate(zip(self._exchanged_in, self._exchanges, strict=True))
@@ -215,6 +216,7 @@ class WeightChecksums:
         raise_fault_on_all_ranks(fault, self._strategy.ranks)
 
     def expect(self, weight: TrackedWeight, value: Tensor) -> None:
+        """Expect the bits of `value` in `weight` from now on."""
         dtypes = {value.dtype, self._strategy.layout.working_dtype or value.dtype}
         weight.expected = {dtype: int(tensor_checksum(value.to(dtype))) % _MODULUS for dtype in dtypes}
 
@@ -256,15 +258,15 @@ class PassChecksums:
         _inputs: object,
         output: object,
     ) -> None:
-        self._take(weights, _FORWARD_WEIGHTS)
+        self._record_checksums(weights, _FORWARD_WEIGHTS)
         hidden = output[0] if isinstance(output, tuple | list) else output
         if is_block and isinstance(hidden, Tensor) and hidden.grad_fn:
             # The engines gather again in hooks that run before this one.
-            hidden.grad_fn.register_prehook(lambda _: self._take(weights, _BACKWARD_WEIGHTS))
+            hidden.grad_fn.register_prehook(lambda _: self._record_checksums(weights, _BACKWARD_WEIGHTS))
 
-    def _take(self, weights: list[TrackedWeight], stage: str) -> None:
+    def _record_checksums(self, weights: list[TrackedWeight], stage: str) -> None:
         for weight in weights:
-            if (weight, stage) in self._seen or (tensor := weight.received()) is None:
+            if (weight, stage) in self._seen or (tensor := weight.gathered_tensor()) is None:
                 continue
             self._seen.add((weight, stage))
             values = dequantize_torchao(tensor.detach())
@@ -279,7 +281,7 @@ class PassChecksums:
                 ]
 
     def verify(self) -> None:
-        """All ranks call this, after a pass. Raises ModelCheckError for the first tensor with other bits."""
+        """Raise ModelCheckError for the first tensor with other bits. All ranks call this, after a pass."""
         for table, weight in self._tables.items():
             parts = [tensor_checksum(rows, ids.start * rows.shape[1]) for ids, rows in table.slices()]
             self._found.append((weight, _FORWARD_WEIGHTS, table.own.dtype, torch.stack(parts).sum()))

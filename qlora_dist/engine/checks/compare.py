@@ -46,7 +46,7 @@ ErrorKey = tuple[str, str, str]
 def choose_blocks_to_compare(
     bare: PreTrainedModel, trained: Collection[int], threads: int, *, leading_only: bool = False
 ) -> list[int]:
-    """The first block, the first that is trained, the first of each other kind and the last, if affordable."""
+    """Choose the first block, the first trained one, the first of each other kind and the last, if affordable."""
     blocks = find_decoder_blocks(bare)
     types = getattr(bare.config.get_text_config(), "layer_types", None) or ()
     firsts: dict[object, int] = {}
@@ -93,21 +93,21 @@ class ReferenceComparison:
         self._expected = self._run_reference()
 
     def _choose_gradient(self, number: int, expected: Tensor) -> Tensor:
-        """Noise, at the tokens that are compared: it asks more of a backward pass than a loss's gradient does."""
+        """Return noise at the compared tokens: it asks more of a backward pass than a loss's gradient does."""
         if number not in self.gradients:
-            # An example's last token predicts nothing, and the fast step skips some of its work.
+            # An example's last token predicts nothing, and the fast path skips some of its work.
             compared = torch.zeros(len(expected), dtype=torch.bool)
             compared[self._layout.places[:, :-1]] = True
             if number in self._routed:
-                compared &= ~self._rerouted(number, expected)
+                compared &= ~self._find_rerouted_tokens(number, expected)
             noise = torch.randn(expected.shape, generator=torch.Generator().manual_seed(number))
             noise[~compared] = 0
             self._compared[number] = compared
             self.gradients[number] = (_GRADIENT_SIZE * noise).to(self._dtype).float()
         return self.gradients[number]
 
-    def _rerouted(self, number: int, expected: Tensor) -> Tensor:
-        """Rounding sends a few tokens to other experts. If most of an example is off, it isn't that."""
+    def _find_rerouted_tokens(self, number: int, expected: Tensor) -> Tensor:
+        """Mark the few tokens that rounding sent to other experts. If most of an example is off, it isn't that."""
         real = self._real
         is_off = (
             _residual_token_errors(real.outputs[number], expected, real.inputs[number])
@@ -117,19 +117,19 @@ class ReferenceComparison:
         return is_off & (shares.max() <= 2 / 3) & (shares.mean() <= 1 / 2)
 
     def find_fault(self, real: ActivationTrace) -> ModelFault | None:
-        """`real` is the trace after the backward pass."""
-        measured = dict(self._errors(real))
+        """Return the first error beyond rounding in `real`, the trace after the backward pass."""
+        measured = dict(self._trace_errors(real))
         logger.debug(f"Relative errors of the real model: {measured}")
         errors = {key: it for key, it in measured.items() if it is not None}
         self.left_out = list(dict.fromkeys(f"{key[1]} of {key[0]}" for key in measured if key not in errors))
-        limits = {key: self._limit(*key[1:]) for key in errors}
+        limits = {key: self._tolerance(*key[1:]) for key in errors}
         for draw in range(_MAX_ROUNDING_DRAWS):
             excess = max((errors[key] / limit for key, limit in limits.items()), default=0)
             if excess <= 1 or (draw and excess > _BEYOND_ANY_DRAW):
                 break
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(draw)
-                rounding = dict(self._errors(self._run_reference(torch.bfloat16)))
+                rounding = dict(self._trace_errors(self._run_reference(torch.bfloat16)))
             logger.debug(f"Relative errors of the reference in bfloat16: {rounding}")
             for key in limits:
                 if (rounded := rounding.get(key)) is not None and math.isfinite(rounded):
@@ -142,13 +142,13 @@ class ReferenceComparison:
                 )
         return None
 
-    def _limit(self, stage: str, quantity: str) -> float:
+    def _tolerance(self, stage: str, quantity: str) -> float:
         times = _ONE_ADAPTER_TIMES if quantity == _ONE_ADAPTER else 1
         return _BLOCK_TOLERANCE[self._dtype] * (2 * times if stage == _BACKWARD else 1)
 
     @property
     def blocks(self) -> Collection[int]:
-        """Those that are compared."""
+        """The numbers of the blocks that are compared."""
         return [number for number, it in self._expected.outputs.items() if it.isfinite().all()]
 
     @property
@@ -159,15 +159,17 @@ class ReferenceComparison:
     def logit_spread(self) -> float:
         return self._expected.logit_spread
 
-    def _errors(self, found: ActivationTrace) -> Iterator[tuple[ErrorKey, float | None]]:
-        """In the order of a pass, so that the first fault is the cause. None where there is nothing to go by."""
+    def _trace_errors(self, found: ActivationTrace) -> Iterator[tuple[ErrorKey, float | None]]:
+        """Yield the errors in a pass's order, so the first fault is the cause. None where nothing can be compared."""
         expected = self._expected
         embedded = _residual_token_errors(found.inputs[0], expected.inputs[0], torch.zeros(()))
         error = _max_error([embedded.square().mean().sqrt()])
         yield ("the embedding", _FORWARD, "its output"), _error_if_finite(expected.inputs[0], error)
         for number, output in expected.outputs.items():
             errors = _residual_token_errors(found.outputs[number], output, self._real.inputs[number])
-            error = _max_error([errors[tokens].square().mean().sqrt() for tokens in self._examples(number)])
+            error = _max_error(
+                [errors[tokens].square().mean().sqrt() for tokens in self._compared_tokens_by_example(number)]
+            )
             yield (f"block {number}", _FORWARD, "its output"), _error_if_finite(output, error)
         if self._with_head:
             error = _max_error(
@@ -178,7 +180,7 @@ class ReferenceComparison:
             pair = found.head_gradient, expected.head_gradient
             yield (
                 ("the head", _BACKWARD, "its input's gradient"),
-                self._if_in_range(*pair, _relative_l2_error(*pair)),
+                self._error_unless_overflowed(*pair, relative_l2_error(*pair)),
             )
         for number in self.blocks:
             yield from self._gradient_errors(number, found)
@@ -192,30 +194,36 @@ class ReferenceComparison:
             tensors = *pair, self.gradients[number]
             by_example = [
                 _residual_token_errors(*(it[tokens][None] for it in tensors))
-                for tokens in self._examples(number)
+                for tokens in self._compared_tokens_by_example(number)
             ]
-            yield (place, _BACKWARD, "its input's gradient"), self._if_in_range(*pair, _max_error(by_example))
+            yield (
+                (place, _BACKWARD, "its input's gradient"),
+                self._error_unless_overflowed(*pair, _max_error(by_example)),
+            )
         sketches = found.weight_gradients.get(number, {})
         if names := sorted(sketches.keys() & expected.weight_gradients[number].keys()):
             ours, theirs = (
                 torch.stack([it[name] for name in names])
                 for it in (sketches, expected.weight_gradients[number])
             )
-            error = _relative_l2_error(ours, theirs)
-            yield (place, _BACKWARD, "its weights' gradient"), self._if_in_range(ours, theirs, error)
+            error = relative_l2_error(ours, theirs)
+            yield (
+                (place, _BACKWARD, "its weights' gradient"),
+                self._error_unless_overflowed(ours, theirs, error),
+            )
             errors = (ours - theirs).norm(dim=1) / (theirs.norm(dim=1) + _BLOCK_SHARE * theirs.norm() + 1e-30)
             # One token that goes to another expert may be all that this expert has.
             is_steady = [".lora_" in it and (number not in self._routed or "att" in it) for it in names]
             if any(is_steady):
                 error = _max_error(list(errors[torch.tensor(is_steady)]))
-                yield (place, _BACKWARD, _ONE_ADAPTER), self._if_in_range(ours, theirs, error)
+                yield (place, _BACKWARD, _ONE_ADAPTER), self._error_unless_overflowed(ours, theirs, error)
 
-    def _examples(self, number: int) -> list[Tensor]:
-        """Each one's tokens that are compared. A fault at a boundary touches only some examples."""
+    def _compared_tokens_by_example(self, number: int) -> list[Tensor]:
+        """Return each example's compared tokens. A fault at a boundary touches only some examples."""
         return [tokens[self._compared[number][tokens]] for tokens in self._layout.places]
 
-    def _if_in_range(self, found: Tensor, expected: Tensor, error: float) -> float | None:
-        """When a gradient overflows float16, training skips the update and lowers the loss scale."""
+    def _error_unless_overflowed(self, found: Tensor, expected: Tensor, error: float) -> float | None:
+        """Return None for a gradient that overflows float16: training then skips the update and lowers the scale."""
         has_overflowed = self._dtype == torch.float16 and not found.isfinite().all()
         return None if has_overflowed else _error_if_finite(expected, error)
 
@@ -232,10 +240,11 @@ def _residual_token_errors(found: Tensor, expected: Tensor, residual: Tensor) ->
     return norms(found - expected) / size.clamp(min=1e-30)
 
 
-def _relative_l2_error(found: Tensor, expected: Tensor) -> float:
+def relative_l2_error(found: Tensor, expected: Tensor) -> float:
+    """Return the distance of `found` from `expected`, over the latter's norm. Infinite if it is NaN."""
     return _max_error([(found - expected).double().norm() / expected.double().norm().clamp(min=1e-30)])
 
 
 def _max_error(errors: list[Tensor]) -> float:
-    """Infinite where one isn't a number."""
+    """Return the largest error, or infinity if one is NaN."""
     return max(math.inf if it.isnan() else it.item() for it in errors)

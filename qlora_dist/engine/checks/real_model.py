@@ -79,7 +79,7 @@ class LoadedModelCheck:
     def before_training(self, store: TokenizedDataset, decoding: DecodingPlan | None) -> DecodingPlan | None:
         """For a model that has not been restored yet. Returns a way of decoding that passes, if one is given."""
         started = time.monotonic()
-        self.checksums.settle()
+        self.checksums.finish_loading()
         self.checksums.gather_trainable(unchanged=True)
         replica = self._strategy.ranks.rank // self._strategy.layout.sequence_parallel
         context = getattr(self.meta_model.bare.config.get_text_config(), "max_position_embeddings", None)

@@ -1,7 +1,5 @@
 """The start-up check's reference: a few blocks and the head in plain transformers and peft, on the host.
 
-The start-up check's reference computes with these.
-
 The model's own forward pass runs, so positions, masks and whatever follows the head are transformers' own. The other
 blocks pass their input on. A large weight is dense only while its layer runs, so any model fits.
 """
@@ -42,64 +40,8 @@ if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
 _CHUNK_ELEMENTS = 2**20
-
 _HEAD_ELEMENTS = 2**22
 _MAX_LOADED_EMBEDDING_SIZE = 2**24
-
-
-def rounded(read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype) -> ReadRange:
-    """Return a reader of the rounded values, in float32. It holds no more than the 4-bit codes."""
-    if kind == "int8":
-        return functools.partial(_fake_quantize_int8, read, shape[-1])
-    from bitsandbytes import functional as bnb
-
-    # One call would take about 20 bytes of scratch for each element. An expert is read whole for any part of it.
-    run = -(-shape[1:].numel() // _CHUNK_ELEMENTS) * _CHUNK_ELEMENTS
-    runs = (read(start, min(start + run, shape.numel())) for start in range(0, shape.numel(), run))
-    chunks = (chunk.to(dtype) for values in runs for chunk in values.split(_CHUNK_ELEMENTS))
-    parts = [bnb.quantize_4bit(chunk, blocksize=64, quant_type=kind) for chunk in chunks]
-    state = parts[0][1]
-    scales = torch.cat([it.absmax for _, it in parts])
-    state.offset = scales.mean()
-    state.absmax, state.state2 = bnb.quantize_blockwise(scales - state.offset, blocksize=256)
-    state.nested = True
-    return _four_bit_reader(torch.cat([codes for codes, _ in parts]), state)
-
-
-def unpacked(codes: Tensor, parts: dict[str, Tensor]) -> ReadRange:
-    """Likewise for a weight that the checkpoint holds in bitsandbytes' 4 bits."""
-    from bitsandbytes import functional as bnb
-
-    return _four_bit_reader(codes, bnb.QuantState.from_dict(parts, torch.device("cpu")))
-
-
-def _four_bit_reader(codes: Tensor, state: "QuantState") -> ReadRange:
-    from bitsandbytes import functional as bnb
-
-    octets = codes.reshape(-1).view(torch.uint8)
-    scales = (
-        bnb.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-    )
-    size = state.blocksize
-
-    def read(start: int, stop: int) -> Tensor:
-        first, last = start // size, -(-stop // size)
-        own = octets[first * size // 2 : last * size // 2, None]
-        # As one row: with AVX-512, bitsandbytes takes the wrong scale for a block that lies across two.
-        shape = torch.Size([1, 2 * len(own)])
-        part = bnb.QuantState(
-            scales[first:last].float(), shape, state.code, size, state.quant_type, torch.float32
-        )
-        return bnb.dequantize_4bit(own, part).view(-1)[start - first * size : stop - first * size]
-
-    return read
-
-
-def _fake_quantize_int8(read: ReadRange, width: int, start: int, stop: int) -> Tensor:
-    """For whole rows."""
-    rows = read(start, stop).view(-1, width).half().float()
-    largest = torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
-    return rows.mul_(127 / largest).nan_to_num_().round_().mul_(largest / 127).view(-1)
 
 
 @dataclass(frozen=True)
@@ -113,6 +55,8 @@ class TrainableTensors:
 
 
 class HostReferenceModel:
+    """Runs some blocks and the LM head of the real model in plain transformers and peft, on the CPU."""
+
     def __init__(
         self,
         meta_model: MetaModel,
@@ -135,7 +79,7 @@ class HostReferenceModel:
         self._is_rounded = not (is_prequantized or self._storage.quantization in PREQUANTIZED_FORMATS)
         self._dtype = torch.float32
         self._readers: dict[str, ReadRange] = {}
-        self._aliases = self._give_placeholders()
+        self._aliases = self._set_nan_weights()
         idle = tuple(
             f"{path}."
             for path, module in model.named_modules()
@@ -157,7 +101,7 @@ class HostReferenceModel:
         for config in (model.config, model.config.get_text_config()):
             config._experts_implementation = "eager"
         with self._without_idle_blocks():
-            self._fill(model)
+            self._load_weights_lazily(model)
         for block in self._blocks:
             block.train(training)
 
@@ -190,7 +134,7 @@ class HostReferenceModel:
                 output = type(block).forward(block, *args, **kwargs)
                 found = layout.from_examples(get_hidden_states(output)).float()
                 trace.outputs[number] = found.detach()
-                self._go_back(number, given, found, choose_gradient(number, found.detach()), trace)
+                self._backward_block(number, given, found, choose_gradient(number, found.detach()), trace)
             hidden = layout.to_examples(last).to(hidden.dtype) if number == len(self._blocks) - 1 else hidden
             return (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
 
@@ -203,7 +147,7 @@ class HostReferenceModel:
         trace.log_probs, trace.logit_spread = log_probs.detach(), logits.detach().std(dim=-1).mean().item()
         return trace
 
-    def _go_back(
+    def _backward_block(
         self, number: int, given: Tensor, output: Tensor, gradient: Tensor, trace: ActivationTrace
     ) -> None:
         block = self._blocks[number]
@@ -217,7 +161,7 @@ class HostReferenceModel:
         }
         self._readers.clear()
 
-    def _give_placeholders(self) -> dict[str, list[str]]:
+    def _set_nan_weights(self) -> dict[str, list[str]]:
         """Make every weight NaN, so that a use of one that isn't filled shows. Returns each one's tied names."""
         names: dict[Tensor, list[str]] = {}
         for name, tensor in self._model.named_parameters(remove_duplicate=False):
@@ -238,7 +182,7 @@ class HostReferenceModel:
         for number, block in enumerate(self._blocks):
             blocks[number] = block
 
-    def _fill(self, model: nn.Module) -> None:
+    def _load_weights_lazily(self, model: nn.Module) -> None:
         """Read the small tensors, and have each large one read when its layer runs."""
         wrappers = {it.base_layer: it for it in model.modules() if hasattr(it, "base_layer")}
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
@@ -254,31 +198,35 @@ class HostReferenceModel:
             if isinstance(module, nn.Embedding) and (
                 module is embedding or module.weight.numel() > _MAX_LOADED_EMBEDDING_SIZE
             ):
-                chain[0].forward = functools.partial(self._embed, module, own.pop("weight"))
+                chain[0].forward = functools.partial(self._run_embedding, module, own.pop("weight"))
             elif module is head and isinstance(module, nn.Linear):
-                chain[0].forward = functools.partial(self._project, module, own.pop("weight"))
+                chain[0].forward = functools.partial(self._run_lm_head, module, own.pop("weight"))
             elif large and hasattr(module, "has_gate"):
                 chain[-1].forward = functools.partial(self._run_experts, module, chain[1:], large)
             elif large:
                 run = functools.partial(self._run_layer, module, chain[-1].forward, large)
                 chain[-1].forward = functools.partial(checkpoint, run, use_reentrant=False)
             for attribute in own.keys() - large.keys():
-                setattr(module, attribute, self._small(own[attribute], getattr(module, attribute).shape))
+                setattr(
+                    module,
+                    attribute,
+                    self._load_small_weight(own[attribute], getattr(module, attribute).shape),
+                )
             for attribute, buffer in list(module.named_buffers(recurse=False)):
                 name = strip_peft_name(f"{path}.{attribute}")
                 if name in self._reader and attribute not in module._non_persistent_buffers_set:
                     setattr(module, attribute, self._reader.read_tensor(name).to(buffer.dtype, copy=True))
 
-    def _small(self, name: str, shape: torch.Size) -> nn.Parameter:
+    def _load_small_weight(self, name: str, shape: torch.Size) -> nn.Parameter:
         if is_adapter_tensor(name):
             value = self._trained.tensors.get(name)
             return nn.Parameter(torch.zeros(shape) if value is None else value, value is not None)
         name = strip_peft_name(name)
-        value = self._values(name, shape)(0, shape.numel()).view(shape).to(torch.float32, copy=True)
+        value = self._weight_reader(name, shape)(0, shape.numel()).view(shape).to(torch.float32, copy=True)
         return nn.Parameter(value, self._trains_every_weight or name in self._copies)
 
-    def _values(self, name: str, shape: torch.Size, *, transposed: bool = False) -> ReadRange:
-        """A reader of the tensor that the run computes with. With `transposed`, it is quantised so."""
+    def _weight_reader(self, name: str, shape: torch.Size, *, transposed: bool = False) -> ReadRange:
+        """Return a reader of the tensor that the run computes with. With `transposed`, it is quantised so."""
         if name in self._readers:
             return self._readers[name]
         if name in self._copies:
@@ -289,17 +237,17 @@ class HostReferenceModel:
             read = _tensor_range_reader(self._reader.read_tensor(stored).T)
         kind = self._storage.quantization
         if packed := self._reader.read_bnb_4bit(stored):
-            read = unpacked(*packed)
+            read = _prequantized_reader(*packed)
         elif self._storage.is_quantized(name, self._trains_every_weight) and self._is_rounded:
-            read = rounded(read, shape, kind, self._storage.compute)
+            read = _fake_quantized_reader(read, shape, kind, self._storage.compute)
         self._readers[name] = read
         return read
 
-    def _rows(
+    def _read_weight_rows(
         self, name: str, shape: torch.Size, first: int, last: int, *, transposed: bool = False
     ) -> Tensor:
         each = shape[1:].numel()
-        rows = self._values(name, shape, transposed=transposed)(first * each, last * each)
+        rows = self._weight_reader(name, shape, transposed=transposed)(first * each, last * each)
         rows = rows.view(-1, *shape[1:]).float()
         trained = {
             row - first: it for row, it in self._trained.rows.get(name, {}).items() if first <= row < last
@@ -310,21 +258,21 @@ class HostReferenceModel:
             else rows
         )
 
-    def _embed(self, table: nn.Embedding, name: str, ids: Tensor) -> Tensor:
-        """By the class's own code, which may scale the rows, on a table of just those in use."""
+    def _run_embedding(self, table: nn.Embedding, name: str, ids: Tensor) -> Tensor:
+        """Embed by the class's own code, which may scale the rows, on a matrix of just those in use."""
         used, renumbered = ids.unique(return_inverse=True)
         # Copies, since each row that is read maps its whole file.
         rows = torch.cat(
-            [self._rows(name, table.weight.shape, row, row + 1).clone() for row in used.tolist()]
+            [self._read_weight_rows(name, table.weight.shape, row, row + 1).clone() for row in used.tolist()]
         )
         few = copy.copy(table)
         vars(few).update(weight=rows.to(self._dtype), padding_idx=None)
         return type(table).forward(few, renumbered)
 
-    def _project(self, head: nn.Linear, name: str, hidden: Tensor) -> Tensor:
+    def _run_lm_head(self, head: nn.Linear, name: str, hidden: Tensor) -> Tensor:
         def logits(first: int, last: int, hidden: Tensor) -> Tensor:
             with torch.autocast("cpu", enabled=False):
-                return F.linear(hidden.float(), self._rows(name, head.weight.shape, first, last))
+                return F.linear(hidden.float(), self._read_weight_rows(name, head.weight.shape, first, last))
 
         count, step = head.out_features, max(1, _HEAD_ELEMENTS // head.in_features)
         parts = [
@@ -346,7 +294,7 @@ class HostReferenceModel:
         try:
             for attribute, tensor in placeholders.items():
                 shape = torch.Size(tensor.shape[::-1]) if is_conv else tensor.shape
-                dense = self._rows(large[attribute], shape, 0, shape[0], transposed=is_conv)
+                dense = self._read_weight_rows(large[attribute], shape, 0, shape[0], transposed=is_conv)
                 dense = dense.to(self._dtype).float()
                 # A new parameter, since autograd may keep this very object for the backward pass.
                 setattr(owner, attribute, nn.Parameter(dense.T if is_conv else dense, requires_grad=False))
@@ -370,12 +318,15 @@ class HostReferenceModel:
         top_k_index: Tensor,
         top_k_weights: Tensor,
     ) -> Tensor:
-        """transformers' interface for fused experts, by the class's own code on one expert at a time."""
+        """Run fused experts by the class's own code, one expert at a time."""
         own = dict(owner.named_parameters(recurse=False))
         count = len(own[next(iter(large))])
 
         def run(expert: int, hidden: Tensor, weights: Tensor) -> Tensor:
-            dense = {it: self._rows(name, own[it].shape, expert, expert + 1)[0] for it, name in large.items()}
+            dense = {
+                it: self._read_weight_rows(name, own[it].shape, expert, expert + 1)[0]
+                for it, name in large.items()
+            }
             single = copy.copy(owner)
             with torch.autocast("cpu", enabled=False):
                 for wrapper in wrappers:
@@ -403,3 +354,58 @@ def _nan_placeholder(shape: torch.Size) -> Tensor:
 def _tensor_range_reader(tensor: Tensor) -> ReadRange:
     flat = tensor.reshape(-1)
     return lambda start, stop: flat[start:stop]
+
+
+def _fake_quantized_reader(read: ReadRange, shape: torch.Size, kind: str, dtype: torch.dtype) -> ReadRange:
+    """Return a reader of a weight quantised and dequantised, in float32. It holds no more than the 4-bit codes."""
+    if kind == "int8":
+        return functools.partial(_fake_quantize_int8, read, shape[-1])
+    from bitsandbytes import functional as bnb
+
+    # One call would take about 20 bytes of scratch for each element. An expert is read whole for any part of it.
+    run = -(-shape[1:].numel() // _CHUNK_ELEMENTS) * _CHUNK_ELEMENTS
+    runs = (read(start, min(start + run, shape.numel())) for start in range(0, shape.numel(), run))
+    chunks = (chunk.to(dtype) for values in runs for chunk in values.split(_CHUNK_ELEMENTS))
+    parts = [bnb.quantize_4bit(chunk, blocksize=64, quant_type=kind) for chunk in chunks]
+    state = parts[0][1]
+    scales = torch.cat([it.absmax for _, it in parts])
+    state.offset = scales.mean()
+    state.absmax, state.state2 = bnb.quantize_blockwise(scales - state.offset, blocksize=256)
+    state.nested = True
+    return _four_bit_reader(torch.cat([codes for codes, _ in parts]), state)
+
+
+def _prequantized_reader(codes: Tensor, parts: dict[str, Tensor]) -> ReadRange:
+    """Return a reader, in float32, of a weight that the checkpoint holds in bitsandbytes' 4 bits."""
+    from bitsandbytes import functional as bnb
+
+    return _four_bit_reader(codes, bnb.QuantState.from_dict(parts, torch.device("cpu")))
+
+
+def _four_bit_reader(codes: Tensor, state: "QuantState") -> ReadRange:
+    from bitsandbytes import functional as bnb
+
+    octets = codes.reshape(-1).view(torch.uint8)
+    scales = (
+        bnb.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    )
+    size = state.blocksize
+
+    def read(start: int, stop: int) -> Tensor:
+        first, last = start // size, -(-stop // size)
+        own = octets[first * size // 2 : last * size // 2, None]
+        # As one row: with AVX-512, bitsandbytes takes the wrong scale for a block that lies across two.
+        shape = torch.Size([1, 2 * len(own)])
+        part = bnb.QuantState(
+            scales[first:last].float(), shape, state.code, size, state.quant_type, torch.float32
+        )
+        return bnb.dequantize_4bit(own, part).view(-1)[start - first * size : stop - first * size]
+
+    return read
+
+
+def _fake_quantize_int8(read: ReadRange, width: int, start: int, stop: int) -> Tensor:
+    """Read whole rows, quantised to int8 and dequantised."""
+    rows = read(start, stop).view(-1, width).half().float()
+    largest = torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
+    return rows.mul_(127 / largest).nan_to_num_().round_().mul_(largest / 127).view(-1)

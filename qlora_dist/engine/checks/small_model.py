@@ -84,196 +84,8 @@ CPU = Ranks.alone().device
 _LEAK_TOLERANCE = 1e-3
 
 
-@torch.no_grad()
-def random_weights(skeleton: PreTrainedModel) -> dict[str, Tensor]:
-    """The same each time, and exact in bfloat16, so that every compute type holds the same model."""
-    if (size := skeleton.num_parameters()) > _MAX_TINY_MODEL_PARAMS:
-        raise ValueError(f"its config doesn't shrink below {size:,} weights")
-    generator = torch.Generator().manual_seed(0)
-    experts = find_fused_experts(skeleton)
-    drawn = {}
-    for name, tensor in skeleton.named_parameters():
-        noise = torch.randn(tensor.shape, generator=generator)
-        if name.endswith("A_log"):
-            values = 0.1 * noise - 3  # A recurrent state then lasts, and a leak of it shows.
-        elif tensor.ndim < 2 or name.endswith("bias"):
-            values = 0.1 * noise + (not name.endswith("bias"))
-        else:
-            values = noise * tensor.shape[-1] ** -0.5
-        if name in experts:
-            # Nearly alike, for the routers that choose among them whatever the config says.
-            values[1:] = values[0] + 0.1 * values[1:]
-        drawn[tensor] = values.bfloat16().to(torch.float32 if tensor.is_floating_point() else tensor.dtype)
-    return {name: drawn.get(tensor, tensor) for name, tensor in skeleton.state_dict(keep_vars=True).items()}
-
-
-def make_tiny_config(
-    config: PreTrainedConfig, vocabulary: int = TINY_VOCAB_SIZE, *, narrow_heads: bool, least_blocks: int = 0
-) -> PreTrainedConfig:
-    """A copy whose decoder has few and narrow layers, and every feature that the original has.
-
-    `narrow_heads` makes it smaller still, but some rotary encodings fit only their own head size.
-    """
-    config = copy.deepcopy(config)
-    text = config.get_text_config()
-    layers = layer_configs(config)
-    differing = getattr(text, "per_layer_attributes", None)
-    if differing:
-        text.per_layer_config = None
-    kept = _representative_layers(text, least_blocks)
-    _shrink_widths(text, narrow_heads)
-    _prune_config_layers(text, kept)
-    for part in (config, text):
-        _shrink_vocabulary(part, vocabulary)
-    if differing:
-        text.per_layer_config = {
-            position: _tiny_per_layer_overrides(layers[index], layers[0], text, differing)
-            for position, index in enumerate(kept)
-        }
-    return config
-
-
-def min_representative_blocks(skeleton: PreTrainedModel) -> int:
-    """How many of the first blocks it takes to have each kind of module that the model has."""
-    first_seen: dict[type, int] = {}
-    for count, block in enumerate(find_decoder_blocks(skeleton), start=1):
-        for module in block.modules():
-            first_seen.setdefault(type(module), count)
-    return max(first_seen.values())
-
-
-def _shrink_vocabulary(config: PreTrainedConfig, size: int) -> None:
-    """Special tokens past its end get the last ids."""
-    spare = itertools.count(size - 1, -1)
-    for name, value in list(vars(config).items()):
-        if "vocab_size" in name and isinstance(value, int):
-            vars(config)[name] = min(value, size)
-        elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int) and value >= size:
-            vars(config)[name] = next(spare)
-
-
-def _shrink_widths(config: PreTrainedConfig, narrow_heads: bool) -> None:
-    values = vars(config)
-    for name, value in list(values.items()):
-        if isinstance(value, PreTrainedConfig):
-            continue
-        bound = _TINY_CONFIG_LIMITS.get(name, 64 if _MLP_WIDTH.search(name) else None)
-        if bound and isinstance(value, int | float):
-            values[name] = min(value, bound)
-        elif bound and isinstance(value, list):
-            values[name] = [it and min(it, bound) for it in value]
-        elif name in _TINY_CONFIG_VALUES and value:
-            values[name] = (
-                [_TINY_CONFIG_VALUES[name]] * len(value)
-                if isinstance(value, list)
-                else _TINY_CONFIG_VALUES[name]
-            )
-    before = config.hidden_size
-    _shrink_heads(config, narrow_heads)
-    _shrink_mamba_sizes(config, before)
-
-
-def _shrink_heads(config: PreTrainedConfig, narrow: bool) -> None:
-    """To four, grouped if they were."""
-    values = vars(config)
-    heads = getattr(config, "num_attention_heads", None) or 8  # A purely recurrent model has none.
-    before = values.get("head_dim") or config.hidden_size // heads
-    aliases = {
-        config.attribute_map.get("num_attention_heads"),
-        "num_attention_heads",
-        "decoder_attention_heads",
-    }
-    for name, value in values.items():
-        if name in aliases:
-            values[name] = _TINY_NUM_HEADS
-        elif name in _KV_HEAD_FIELDS and isinstance(value, int):
-            values[name] = _TINY_NUM_HEADS if value == heads else min(value, _TINY_NUM_HEADS // 2)
-    if "qk_rope_head_dim" in values:
-        # Latent attention has several sizes for a head, and none of them follows from the width.
-        config.hidden_size = _TINY_NUM_HEADS * _TINY_HEAD_DIM
-        return
-    rope = getattr(config, "rope_parameters", None) or {}
-    size = (
-        min(before, _TINY_HEAD_DIM)
-        if narrow and not rope.keys() & {"short_factor", "mrope_section"}
-        else before
-    )
-    config.hidden_size = _TINY_NUM_HEADS * size
-    for name in ("head_dim", "v_head_dim", "rotary_dim", "kv_channels"):
-        if values.get(name):
-            values[name] = values[name] * size // before
-    if "llama_4_scaling_beta" in rope:
-        rope["original_max_position_embeddings"] = 6
-
-
-def _shrink_mamba_sizes(config: PreTrainedConfig, width_before: int) -> None:
-    """Mamba's heads together must be a multiple of the model's width."""
-    values = vars(config)
-    for count, size in (
-        ("mamba_n_heads", "mamba_d_head"),
-        ("n_mamba_heads", "mamba_headdim"),
-        ("num_heads", "head_dim"),
-    ):
-        if (
-            (expand := values.get("mamba_expand") or values.get("expand"))
-            and values.get(count)
-            and size in values
-        ):
-            inner = expand * config.hidden_size
-            if values.get("mamba_d_ssm"):
-                values["mamba_d_ssm"] = inner
-            values[count] = math.gcd(values[count], inner // 2)
-            values[size] = inner // values[count]
-    for name in ("lru_width", "embedding_size", "word_embed_proj_dim", "attention_hidden_size"):
-        if values.get(name) and values[name] % width_before == 0:
-            values[name] = values[name] // width_before * config.hidden_size
-
-
-def _representative_layers(config: PreTrainedConfig, least: int) -> list[int]:
-    """The first ones, up to one of each kind. Where the last reuse earlier keys, each kind comes again."""
-    count = config.num_hidden_layers
-    lists = (getattr(config, name, None) or () for name in _LAYER_TYPE_FIELDS)
-    kinds = list(zip(*(it for it in lists if len(it) == count), strict=True))
-    first = {kind: kinds.index(kind) for kind in kinds}
-    kept = list(range(min(count, max(2, least, 1 + max(first.values(), default=0)))))
-    if vars(config).get("num_kv_shared_layers"):
-        config.num_kv_shared_layers = len(first)
-        kept += sorted(first.values())
-    return kept
-
-
-def _prune_config_layers(config: PreTrainedConfig, kept: list[int]) -> None:
-    values = vars(config)
-    count = config.num_hidden_layers
-    for name, value in values.items():
-        if (
-            isinstance(value, list | tuple)
-            and len(value) == count
-            and name not in ("architectures", "eos_token_id")
-        ):
-            values[name] = [value[index] for index in kept]
-    for name in _LAYER_INDEX_FIELDS:
-        if isinstance(values.get(name), list):
-            values[name] = [index for index in values[name] if index < len(kept)]
-    with contextlib.suppress(AttributeError, NotImplementedError):  # Some count their list of layers instead.
-        config.num_hidden_layers = len(kept)
-    if "decoder_layers" in values:
-        config.decoder_layers = len(kept)
-
-
-def _tiny_per_layer_overrides(
-    layer: PreTrainedConfig, first: PreTrainedConfig, small: PreTrainedConfig, names: set[str]
-) -> dict[str, object]:
-    """A block's own settings. Its sizes keep their ratio to the first block's."""
-    own = {name: getattr(layer, name) for name in names}
-    sizes = (name for name in own if name == "head_dim" or _MLP_WIDTH.search(name))
-    own |= {name: min(own[name], _TINY_NUM_HEADS // 2) for name in own.keys() & _KV_HEAD_FIELDS}
-    own |= dict.fromkeys(own.keys() & {"num_attention_heads"}, _TINY_NUM_HEADS)
-    return own | {name: own[name] * getattr(small, name) // getattr(first, name) for name in sizes}
-
-
 def _make_probe_examples() -> list[Example]:
-    """All share one prefix, two a longer one, and some of what is shared is supervised."""
+    """Make three examples: all share one prefix, two a longer one, and some of what is shared is supervised."""
     first, second, *tails = (
         np.random.default_rng(size).integers(3, TINY_VOCAB_SIZE - TINY_SPECIAL_TOKENS, size)
         for size in (9, 8, 7, 3, 10)
@@ -290,18 +102,20 @@ PROBE_EXAMPLES = _make_probe_examples()
 
 @dataclass(frozen=True)
 class TinyModelCopy:
+    """A model of the run's architecture and settings, with a few narrow layers and random weights."""
+
     source: ModelSource
     make_lora_config: Callable[[PreTrainedModel], LoraConfig | None]
     """Gives None for a full fine-tune."""
     quantization: str
     least_blocks: int = 0
     narrow_heads: bool = True
-    divides_vocabulary: bool = False
+    shards_vocabulary: bool = False
 
     def build(
         self, kernels: Kernels, device: Device = CPU, dtype: torch.dtype = torch.float32
     ) -> LogProbModel:
-        """With the same weights each time."""
+        """Build the copy with `kernels`, and the same weights each time."""
         bare = self._skeleton(dtype)
         weights = self._weights
         adapters = self.make_lora_config(bare)
@@ -317,15 +131,13 @@ class TinyModelCopy:
             if ".lora_" in name and tensor.ndim > 1
         }
         storage = WeightStoragePolicy.for_model(bare, dtype, self.quantization, Kernel.HEAD in kernels)
-        # torchao's quantised training has no twin: both paths run the same code.
+        # torchao's quantised training has no reference implementation: both paths run the same code.
         meta_model = dataclasses.replace(
             meta_model, storage=storage, first_values=first_values, quantized_training="none"
         )
-        is_divided = self.divides_vocabulary and bool(
-            frozen_embedding_and_head(unwrap_peft(meta_model.model))
-        )
+        is_sharded = self.shards_vocabulary and bool(frozen_embedding_and_head(unwrap_peft(meta_model.model)))
         strategy = DDPStrategy(
-            ParallelLayout("single", shards_vocabulary=is_divided),
+            ParallelLayout("single", shards_vocabulary=is_sharded),
             dataclasses.replace(Ranks.alone(), device=device),
         )
         builder = ModelBuilder(
@@ -338,9 +150,9 @@ class TinyModelCopy:
     def measure(
         self, kernels: Kernels, device: Device = CPU, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The log-probabilities of `PROBE_EXAMPLES`, and their sum's gradient by tensor, on the host."""
+        """Return the log-probabilities of `PROBE_EXAMPLES`, and their sum's gradient by tensor, on the host."""
         scorer = self.build(kernels, device, dtype)
-        # The plain path takes one example at a time, so nothing can leak between them.
+        # The reference implementation takes one example at a time, so nothing can leak between them.
         batches = [[example] for example in PROBE_EXAMPLES] if not kernels else [PROBE_EXAMPLES]
         as_micro_batch = functools.partial(
             MicroBatch,
@@ -364,41 +176,41 @@ class TinyModelCopy:
             return False
         return bool(get_towers(model).paths)
 
-    def that_runs(self) -> "TinyModelCopy":
-        """This one or, if the model can't take narrow heads, one with heads of the real size."""
+    def with_runnable_heads(self) -> "TinyModelCopy":
+        """Return this copy or, if the model can't take narrow heads, one with heads of the real size."""
         try:
-            self.run_plainly()
+            self.run_reference_path()
         except Exception:
             return dataclasses.replace(self, narrow_heads=False)
         return self
 
-    def run_plainly(self) -> None:
-        """Raise what the plain path raises."""
+    def run_reference_path(self) -> None:
+        """Run the reference implementation, and raise what it raises."""
         _ = self.expected
 
     @functools.cached_property
     def expected(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """What the plain path measures, in float32 on the CPU."""
+        """The reference implementation's log-probabilities and gradients, in float32 on the CPU."""
         return self.measure(frozenset())
 
-    def sees_later_tokens(self) -> bool:
+    def attends_to_future_tokens(self) -> bool:
         """Whether the model is an encoder, which would learn to copy its targets."""
         example = PROBE_EXAMPLES[0]
         other_end = np.concatenate([example.input_ids[:-4], example.input_ids[:4]])
-        return self._differ(
+        return self._log_probs_differ(
             frozenset(), CPU, torch.float32, [example], [Example(other_end, example.labels)], slice(-4)
         )
 
     def leaks_between_examples(self, kernels: Kernels, device: Device, dtype: torch.dtype) -> bool:
-        """A small leak would hide in the rounding of a comparison with the plain path."""
+        """Whether one packed example changes the next. A small leak would hide in another comparison's rounding."""
         first, second = (Example(example.input_ids, example.input_ids) for example in PROBE_EXAMPLES[:2])
         backwards = Example(first.input_ids[::-1].copy(), first.labels)
-        return self._differ(
+        return self._log_probs_differ(
             kernels, device, dtype, [first, second], [backwards, second], slice(len(first.labels) - 1, None)
         )
 
     @torch.no_grad()
-    def _differ(
+    def _log_probs_differ(
         self,
         kernels: Kernels,
         device: Device,
@@ -432,3 +244,191 @@ class TinyModelCopy:
                     self._config, dtype, self.source.settings.trust_remote_code
                 )
         return self._skeletons[dtype]
+
+
+@torch.no_grad()
+def random_weights(skeleton: PreTrainedModel) -> dict[str, Tensor]:
+    """Draw the same weights each time, exact in bfloat16, so that every compute dtype holds the same model."""
+    if (size := skeleton.num_parameters()) > _MAX_TINY_MODEL_PARAMS:
+        raise ValueError(f"its config doesn't shrink below {size:,} weights")
+    generator = torch.Generator().manual_seed(0)
+    experts = find_fused_experts(skeleton)
+    drawn = {}
+    for name, tensor in skeleton.named_parameters():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("A_log"):
+            values = 0.1 * noise - 3  # A recurrent state then lasts, and a leak of it shows.
+        elif tensor.ndim < 2 or name.endswith("bias"):
+            values = 0.1 * noise + (not name.endswith("bias"))
+        else:
+            values = noise * tensor.shape[-1] ** -0.5
+        if name in experts:
+            # Nearly alike, for the routers that choose among them whatever the config says.
+            values[1:] = values[0] + 0.1 * values[1:]
+        drawn[tensor] = values.bfloat16().to(torch.float32 if tensor.is_floating_point() else tensor.dtype)
+    return {name: drawn.get(tensor, tensor) for name, tensor in skeleton.state_dict(keep_vars=True).items()}
+
+
+def make_tiny_config(
+    config: PreTrainedConfig, vocabulary: int = TINY_VOCAB_SIZE, *, narrow_heads: bool, least_blocks: int = 0
+) -> PreTrainedConfig:
+    """Copy `config` with few and narrow decoder layers, and every feature that the original has.
+
+    `narrow_heads` makes it smaller still, but some rotary encodings fit only their own head size.
+    """
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    layers = layer_configs(config)
+    differing = getattr(text, "per_layer_attributes", None)
+    if differing:
+        text.per_layer_config = None
+    kept = _representative_layers(text, least_blocks)
+    _shrink_widths(text, narrow_heads)
+    _prune_config_layers(text, kept)
+    for part in (config, text):
+        _shrink_vocabulary(part, vocabulary)
+    if differing:
+        text.per_layer_config = {
+            position: _tiny_per_layer_overrides(layers[index], layers[0], text, differing)
+            for position, index in enumerate(kept)
+        }
+    return config
+
+
+def min_representative_blocks(skeleton: PreTrainedModel) -> int:
+    """Count how many of the first blocks it takes to have each kind of module that the model has."""
+    first_seen: dict[type, int] = {}
+    for count, block in enumerate(find_decoder_blocks(skeleton), start=1):
+        for module in block.modules():
+            first_seen.setdefault(type(module), count)
+    return max(first_seen.values())
+
+
+def _shrink_vocabulary(config: PreTrainedConfig, size: int) -> None:
+    """Cut the vocabulary to `size`. Special tokens past its end get the last ids."""
+    spare = itertools.count(size - 1, -1)
+    for name, value in list(vars(config).items()):
+        if "vocab_size" in name and isinstance(value, int):
+            vars(config)[name] = min(value, size)
+        elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int) and value >= size:
+            vars(config)[name] = next(spare)
+
+
+def _shrink_widths(config: PreTrainedConfig, narrow_heads: bool) -> None:
+    values = vars(config)
+    for name, value in list(values.items()):
+        if isinstance(value, PreTrainedConfig):
+            continue
+        bound = _TINY_CONFIG_LIMITS.get(name, 64 if _MLP_WIDTH.search(name) else None)
+        if bound and isinstance(value, int | float):
+            values[name] = min(value, bound)
+        elif bound and isinstance(value, list):
+            values[name] = [it and min(it, bound) for it in value]
+        elif name in _TINY_CONFIG_VALUES and value:
+            values[name] = (
+                [_TINY_CONFIG_VALUES[name]] * len(value)
+                if isinstance(value, list)
+                else _TINY_CONFIG_VALUES[name]
+            )
+    before = config.hidden_size
+    _shrink_heads(config, narrow_heads)
+    _shrink_mamba_sizes(config, before)
+
+
+def _shrink_heads(config: PreTrainedConfig, narrow: bool) -> None:
+    """Leave four attention heads, grouped if they were."""
+    values = vars(config)
+    heads = getattr(config, "num_attention_heads", None) or 8  # A purely recurrent model has none.
+    before = values.get("head_dim") or config.hidden_size // heads
+    aliases = {
+        config.attribute_map.get("num_attention_heads"),
+        "num_attention_heads",
+        "decoder_attention_heads",
+    }
+    for name, value in values.items():
+        if name in aliases:
+            values[name] = _TINY_NUM_HEADS
+        elif name in _KV_HEAD_FIELDS and isinstance(value, int):
+            values[name] = _TINY_NUM_HEADS if value == heads else min(value, _TINY_NUM_HEADS // 2)
+    if "qk_rope_head_dim" in values:
+        # Latent attention has several sizes for a head, and none of them follows from the width.
+        config.hidden_size = _TINY_NUM_HEADS * _TINY_HEAD_DIM
+        return
+    rope = getattr(config, "rope_parameters", None) or {}
+    size = (
+        min(before, _TINY_HEAD_DIM)
+        if narrow and not rope.keys() & {"short_factor", "mrope_section"}
+        else before
+    )
+    config.hidden_size = _TINY_NUM_HEADS * size
+    for name in ("head_dim", "v_head_dim", "rotary_dim", "kv_channels"):
+        if values.get(name):
+            values[name] = values[name] * size // before
+    if "llama_4_scaling_beta" in rope:
+        rope["original_max_position_embeddings"] = 6
+
+
+def _shrink_mamba_sizes(config: PreTrainedConfig, width_before: int) -> None:
+    """Fit Mamba's heads to the new width, of which together they must be a multiple."""
+    values = vars(config)
+    for count, size in (
+        ("mamba_n_heads", "mamba_d_head"),
+        ("n_mamba_heads", "mamba_headdim"),
+        ("num_heads", "head_dim"),
+    ):
+        if (
+            (expand := values.get("mamba_expand") or values.get("expand"))
+            and values.get(count)
+            and size in values
+        ):
+            inner = expand * config.hidden_size
+            if values.get("mamba_d_ssm"):
+                values["mamba_d_ssm"] = inner
+            values[count] = math.gcd(values[count], inner // 2)
+            values[size] = inner // values[count]
+    for name in ("lru_width", "embedding_size", "word_embed_proj_dim", "attention_hidden_size"):
+        if values.get(name) and values[name] % width_before == 0:
+            values[name] = values[name] // width_before * config.hidden_size
+
+
+def _representative_layers(config: PreTrainedConfig, least: int) -> list[int]:
+    """Choose the first layers, up to one of each kind. Where the last reuse earlier keys, each kind comes again."""
+    count = config.num_hidden_layers
+    lists = (getattr(config, name, None) or () for name in _LAYER_TYPE_FIELDS)
+    kinds = list(zip(*(it for it in lists if len(it) == count), strict=True))
+    first = {kind: kinds.index(kind) for kind in kinds}
+    kept = list(range(min(count, max(2, least, 1 + max(first.values(), default=0)))))
+    if vars(config).get("num_kv_shared_layers"):
+        config.num_kv_shared_layers = len(first)
+        kept += sorted(first.values())
+    return kept
+
+
+def _prune_config_layers(config: PreTrainedConfig, kept: list[int]) -> None:
+    values = vars(config)
+    count = config.num_hidden_layers
+    for name, value in values.items():
+        if (
+            isinstance(value, list | tuple)
+            and len(value) == count
+            and name not in ("architectures", "eos_token_id")
+        ):
+            values[name] = [value[index] for index in kept]
+    for name in _LAYER_INDEX_FIELDS:
+        if isinstance(values.get(name), list):
+            values[name] = [index for index in values[name] if index < len(kept)]
+    with contextlib.suppress(AttributeError, NotImplementedError):  # Some count their list of layers instead.
+        config.num_hidden_layers = len(kept)
+    if "decoder_layers" in values:
+        config.decoder_layers = len(kept)
+
+
+def _tiny_per_layer_overrides(
+    layer: PreTrainedConfig, first: PreTrainedConfig, small: PreTrainedConfig, names: set[str]
+) -> dict[str, object]:
+    """Shrink a block's own settings, so that its sizes keep their ratio to the first block's."""
+    own = {name: getattr(layer, name) for name in names}
+    sizes = (name for name in own if name == "head_dim" or _MLP_WIDTH.search(name))
+    own |= {name: min(own[name], _TINY_NUM_HEADS // 2) for name in own.keys() & _KV_HEAD_FIELDS}
+    own |= dict.fromkeys(own.keys() & {"num_attention_heads"}, _TINY_NUM_HEADS)
+    return own | {name: own[name] * getattr(small, name) // getattr(first, name) for name in sizes}

@@ -23,7 +23,10 @@ _SKETCHED_ROWS = 2**17
 
 @dataclass
 class ActivationTrace:
-    """On the host in float32, by block number. Hidden states are [tokens, ...], in the micro-batch's order."""
+    """Some blocks' inputs, outputs and gradients in one pass, by block number, on the host in float32.
+
+    Hidden states are [tokens, ...], in the micro-batch's order.
+    """
 
     inputs: dict[int, Tensor] = field(default_factory=dict)
     outputs: dict[int, Tensor] = field(default_factory=dict)
@@ -41,7 +44,7 @@ class ActivationTrace:
 
 
 def trainable_tensor_name(name: str) -> str:
-    """Of a trainable tensor, whether or not peft keeps it in a copy of its module."""
+    """Return one name for a trainable tensor, whether or not peft keeps it in a copy of its module."""
     return name if is_adapter_tensor(name) else strip_peft_name(name)
 
 
@@ -135,13 +138,17 @@ class ActivationRecorder:
             hooks.callback(self._exits.clear)
             hooks.callback(self._entries.clear)
             for number, block in enumerate(self._blocks):
-                before, after = (functools.partial(it, number) for it in (self._before, self._after))
+                before, after = (
+                    functools.partial(it, number) for it in (self._before_block, self._after_block)
+                )
                 # Inside the engine's own hooks.
                 hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(block.register_forward_hook(after, prepend=True))
             yield
 
-    def _before(self, number: int, _block: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    def _before_block(
+        self, number: int, _block: nn.Module, args: tuple, kwargs: dict
+    ) -> tuple[tuple, dict] | None:
         self.calls[number] += 1
         hidden = get_hidden_states(args, kwargs)
         others = [it for it in (*args, *kwargs.values()) if it is not hidden]
@@ -156,34 +163,34 @@ class ActivationRecorder:
             self.axis = next(axes, None)
         if number not in self._kept:
             return None
-        self._keep("input", number, hidden)
+        self._record_tensor("input", number, hidden)
         if not hidden.requires_grad:
             return None
         own = hidden.clone()  # Its gradient is this block's alone.
-        own.register_hook(functools.partial(self._keep, "input gradient", number))
+        own.register_hook(functools.partial(self._record_tensor, "input gradient", number))
         self._entries[number].append(own)
         return replace_hidden_states(args, kwargs, own)
 
-    def _after(self, number: int, _block: nn.Module, _args: tuple, output: object) -> None:
+    def _after_block(self, number: int, _block: nn.Module, _args: tuple, output: object) -> None:
         hidden = get_hidden_states(output)
         if isinstance(output, tuple | list):
             self._extra_outputs = len(output) - 1
             self.shares_state |= any(isinstance(it, Tensor) for it in tree_leaves(output[1:]))
         if number in self._kept:
-            self._keep("output", number, hidden)
+            self._record_tensor("output", number, hidden)
             if hidden.requires_grad:
                 self._exits[number] = hidden.grad_fn
                 hidden.register_hook(functools.partial(self._replace_gradient, number))
 
-    def _keep(self, kind: str, number: int, tensor: Tensor) -> None:
+    def _record_tensor(self, kind: str, number: int, tensor: Tensor) -> None:
         self._seen[kind, number] = tensor.detach().clone()
 
     def note_weight(self, number: int, tensor: Tensor) -> None:
-        """A trainable tensor as a block received it."""
+        """Track a trainable tensor as block `number` received it."""
         self._entries[number].append(tensor)
 
     def find_bypassed(self, result: Tensor) -> set[int]:
-        """The blocks that `result` depends on by more than their output, as by keys that later blocks share."""
+        """Find the blocks that `result` depends on by more than their output, as by keys that later blocks share."""
         return {
             number
             for number, output in self._exits.items()
@@ -198,11 +205,11 @@ class ActivationRecorder:
         )
 
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
-        """The backward pass gives these blocks' outputs these gradients, in place of their own."""
+        """Make the backward pass give these blocks' outputs these gradients, in place of their own."""
         self._gradients = gradients
 
     def _replace_gradient(self, number: int, gradient: Tensor) -> Tensor | None:
-        self._keep("output gradient", number, gradient)
+        self._record_tensor("output gradient", number, gradient)
         if (given := self._gradients.get(number)) is None or self.axis is None:
             return None
         own = self._sp_group.local_shard(given[None])[0] if self._sp_group else given
@@ -210,14 +217,21 @@ class ActivationRecorder:
         return shaped.contiguous().to(gradient)
 
     def read(self, log_probs: Tensor) -> ActivationTrace:
-        """What has been recorded so far. Ranks that share the micro-batch must all call this."""
-        trace = ActivationTrace(self._all("input"), self._all("output"), self._all("input gradient"))
+        """Return what has been recorded so far. All ranks of a sequence-parallel group must call this."""
+        trace = ActivationTrace(
+            self._recorded_by_block("input"),
+            self._recorded_by_block("output"),
+            self._recorded_by_block("input gradient"),
+        )
         last = len(self._blocks) - 1
-        trace.last_output, trace.head_gradient = trace.outputs[last], self._all("output gradient").get(last)
+        trace.last_output, trace.head_gradient = (
+            trace.outputs[last],
+            self._recorded_by_block("output gradient").get(last),
+        )
         trace.log_probs, trace.extra_outputs = log_probs.detach().cpu(), self._extra_outputs
         return trace
 
-    def _all(self, kind: str) -> dict[int, Tensor]:
+    def _recorded_by_block(self, kind: str) -> dict[int, Tensor]:
         assert self.axis is not None
         found = {}
         for number in sorted(number for own_kind, number in self._seen if own_kind == kind):
@@ -227,7 +241,7 @@ class ActivationRecorder:
 
 
 def _reachable_autograd_nodes(result: Tensor, barrier: Node | None) -> set[object]:
-    """The nodes and leaves of `result`'s autograd graph, as far as the way to them isn't through `barrier`."""
+    """Return the nodes and leaves of `result`'s autograd graph that can be reached without passing `barrier`."""
     seen: set[Node] = set()
     waiting = [result.grad_fn]
     while waiting:

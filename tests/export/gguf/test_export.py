@@ -39,7 +39,7 @@ def test_a_chat_client_gets_the_trained_answers_and_they_stop(llama_cpp, trained
     with start_llama_server(llama_cpp.server, target / "model-q8_0.gguf", 512) as server:
         for prompt, answer in ANSWERS.items():
             asked = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 20}
-            [choice] = server.ask("/v1/chat/completions", asked)["choices"]
+            [choice] = server.request_json("/v1/chat/completions", asked)["choices"]
             assert (choice["message"]["content"].strip(), choice["finish_reason"]) == (answer, "stop")
 
 
@@ -58,7 +58,7 @@ def test_by_default_a_type_that_loses_the_fine_tune_gives_way_to_a_finer(llama_c
 
 def damage_the_file(fault):
     """In the rank: as a faulty converter would."""
-    write = LlamaCppTools.write
+    write = LlamaCppTools.convert_to_gguf
 
     def damaging(self, model, target, kind):
         write(self, model, target, kind)
@@ -71,7 +71,7 @@ def damage_the_file(fault):
         else:
             fields["tokenizer.ggml.eos_token_id"].parts[-1][0] = 5
 
-    LlamaCppTools.write = damaging
+    LlamaCppTools.convert_to_gguf = damaging
 
 
 @pytest.mark.parametrize(
