@@ -1,8 +1,4 @@
-"""The layout of a packed sequence or prefix tree, and the reference implementation of attention over it.
-
-Such a kernel needs a copy of a shared prefix for each example. Those copies are made for one run of segments at a
-time and dropped, and the backward pass makes them again.
-"""
+"""The layout of a packed sequence or prefix tree, and the reference implementation of attention over it."""
 
 import dataclasses
 import functools
@@ -22,7 +18,7 @@ from qlora_dist.kernels.layers import AutogradContext
 
 NO_PARENT = -1
 MAX_PADDING_FRACTION = 0.25
-"""In `padded_groups`, as a share of an example's length."""
+"""The most padding in `padded_groups`, as a fraction of an example's length."""
 
 # The fused kernels need a head size that is a multiple of this.
 SINK_COLUMNS = 8
@@ -30,7 +26,7 @@ SINK_COLUMNS = 8
 
 @dataclass(frozen=True)
 class SegmentRun:
-    """Neighbouring segments, whose attention is one call of a kernel."""
+    """Consecutive segments whose attention is one call of a kernel."""
 
     queries: slice
     key_index: Tensor
@@ -43,21 +39,24 @@ class SegmentRun:
 
 @dataclass(frozen=True)
 class PaddedGroups:
-    """A row's examples as a few batches, each padded on the right."""
+    """A packed sequence's examples as a few batches, each padded on the right."""
 
     batches: list[Tensor]
-    """[examples, longest] each: positions in the row."""
-    row: Tensor
+    """[examples, longest] each: positions in the packed sequence."""
+    unpad_index: Tensor
     """[tokens]: where each position lies once the batches are flattened and joined."""
 
 
 class Segments:
-    """Runs of tokens that lie end to end, each after its parent. A leaf and its ancestors make one example."""
+    """The layout of a packed sequence or prefix tree: runs of tokens end to end, each after its parent.
+
+    A token attends to its own segment and to its ancestors. A leaf and its ancestors make one example.
+    """
 
     def __init__(self, lengths: Sequence[int], parents: Sequence[int], device: torch.device) -> None:
         self.lengths = list(lengths)
         self.paths: list[list[slice]] = []
-        """For each segment, the spans of the row that it sees: its ancestors' from the root on, then its own."""
+        """For each segment, the spans that it attends to: its ancestors' from the root on, then its own."""
         for stop, length, parent in zip(itertools.accumulate(lengths), lengths, parents, strict=True):
             ancestors = [] if parent == NO_PARENT else self.paths[parent]
             self.paths.append([*ancestors, slice(stop - length, stop)])
@@ -66,17 +65,17 @@ class Segments:
         self._device = device
 
     def positions(self, segment: int) -> np.ndarray:
-        """Where in the row the segment's ancestors and its own tokens lie."""
+        """Return where the tokens of the segment's ancestors, and its own, lie in the packed sequence."""
         return np.concatenate([np.arange(span.start, span.stop) for span in self.paths[segment]])
 
     @functools.cached_property
-    def single_runs(self) -> list[SegmentRun]:
-        """A run for each segment."""
+    def per_segment_runs(self) -> list[SegmentRun]:
+        """One `SegmentRun` for each segment."""
         return [self._run(segment, segment + 1) for segment in range(len(self.lengths))]
 
     @functools.cached_property
-    def long_runs(self) -> list[SegmentRun]:
-        """As few runs as can be, if none may see more keys than the row has tokens."""
+    def merged_runs(self) -> list[SegmentRun]:
+        """The fewest `SegmentRun`s of which none sees more keys than the packed sequence has tokens."""
         tokens = sum(self.lengths)
         starts = [0]
         keys = 0
@@ -89,7 +88,7 @@ class Segments:
 
     @functools.cached_property
     def padded_groups(self) -> PaddedGroups:
-        """For layers that know no segments. Examples of like length go together."""
+        """The examples as padded batches of like length, for layers that can't take a packed sequence."""
         assert not self.shares_tokens
         groups: list[list[int]] = []
         for segment in sorted(range(len(self.lengths)), key=lambda segment: -self.lengths[segment]):
@@ -97,20 +96,22 @@ class Segments:
                 groups.append([])
             groups[-1].append(segment)
         batches = []
-        row = np.empty(sum(self.lengths), dtype=np.int64)
+        unpad_index = np.empty(sum(self.lengths), dtype=np.int64)
         start = 0
         for group in groups:
             longest = self.lengths[group[0]]
             positions = [self.positions(segment) for segment in group]
             for own in positions:
-                row[own] = np.arange(start, start + len(own))
+                unpad_index[own] = np.arange(start, start + len(own))
                 start += longest
             batches.append(np.stack([np.pad(own, (0, longest - len(own)), "edge") for own in positions]))
-        return PaddedGroups([to_device(it, self._device) for it in batches], to_device(row, self._device))
+        return PaddedGroups(
+            [to_device(it, self._device) for it in batches], to_device(unpad_index, self._device)
+        )
 
     @functools.cached_property
-    def owners(self) -> Tensor:
-        """int32 [1, tokens]: each position's segment."""
+    def segment_ids(self) -> Tensor:
+        """Each position's segment, as int32 [1, tokens]."""
         numbers = np.arange(len(self.lengths), dtype=np.int32)
         return to_device(np.repeat(numbers, self.lengths)[None], self._device)
 
@@ -139,7 +140,11 @@ AttendRun = Callable[[Tensor, Tensor, Tensor, SegmentRun], Tensor]
 def attend_with_shared_prefixes(
     query: Tensor, key: Tensor, value: Tensor, runs: Sequence[SegmentRun], attend: AttendRun
 ) -> Tensor:
-    """Call `attend` on each run's queries and the keys that they see. All tensors are [tokens, heads, dim]."""
+    """Attend over a prefix tree with a kernel that knows no trees. All tensors are [tokens, heads, dim].
+
+    Such a kernel needs a copy of a shared prefix for each example. Those copies are made for one run of segments at a
+    time and dropped, and the backward pass makes them again.
+    """
     return _SharedPrefixAttention.apply(query, key, value, runs, attend)
 
 
@@ -181,6 +186,8 @@ def _gather_qkv(query: Tensor, key: Tensor, value: Tensor, run: SegmentRun) -> t
 
 @dataclass(frozen=True)
 class AttentionOptions:
+    """A layer's variant of attention: its scale, sliding window, soft cap, dropout, ALiBi, sinks and chunks."""
+
     scale: float
     window: int | None = None
     """A token sees this many tokens, itself included."""
@@ -194,13 +201,13 @@ class AttentionOptions:
     """An example is cut into parts of this many tokens, and a token sees only its own."""
 
     @property
-    def has_extras(self) -> bool:
-        """Whether it asks for more than a window, which only the general kernel offers."""
+    def needs_reference_kernel(self) -> bool:
+        """Whether it asks for more than a sliding window, which only the reference implementation offers."""
         return bool(self.softcap or self.dropout or self.has_sinks or self.chunk) or self.key_bias is not None
 
 
 def append_attention_sinks(query: Tensor, sinks: Tensor, scale: float) -> Tensor:
-    """Widen the query [rows, heads, tokens, dim] by each head's sink [heads].
+    """Extend the query [batch, heads, tokens, dim] by a column with each head's sink [heads].
 
     A sink is a score that takes weight from the keys and adds no value. One more key, which reads only the new
     column, has that score, so the fused kernels serve.
@@ -212,7 +219,10 @@ def append_attention_sinks(query: Tensor, sinks: Tensor, scale: float) -> Tensor
 def attend_per_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
-    """[tokens, heads, dim] each, with fewer heads allowed in key and value -> [tokens, heads, dim]."""
+    """Causal attention by SDPA, one segment at a time: the reference implementation, for any device.
+
+    All tensors are [tokens, heads, dim]. Key and value may have fewer heads.
+    """
 
     def attend(query: Tensor, key: Tensor, value: Tensor, _run: SegmentRun | None = None) -> Tensor:
         query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
@@ -220,7 +230,7 @@ def attend_per_segment(
 
     if segments.shares_tokens:
         assert not options.dropout, "Examples with dropout share no tokens."
-        return attend_with_shared_prefixes(query, key, value, segments.single_runs, attend)
+        return attend_with_shared_prefixes(query, key, value, segments.per_segment_runs, attend)
     examples = zip(*(tensor.split(segments.lengths) for tensor in (query, key, value)), strict=True)
     if options.softcap is None:
         outputs = [attend(*example) for example in examples]
@@ -233,12 +243,12 @@ def attend_per_segment(
 def attend_left_padded(
     query: Tensor, key: Tensor, value: Tensor, lengths: list[int], options: AttentionOptions
 ) -> Tensor:
-    """While generating: [rows, heads, tokens, dim], padded on the left -> [rows, tokens, heads, dim].
+    """Causal attention over a left-padded batch, for generation. Key and value have the past tokens too.
 
-    Key and value have the earlier tokens too.
+    [batch, heads, tokens, dim] each -> [batch, tokens, heads, dim].
     """
     if query.shape[2] == 1 and options.key_bias is None and not options.chunk:
-        # Then a mask takes little room, and one call serves all rows.
+        # Then a mask takes little room, and one call serves the whole batch.
         is_token = torch.arange(-key.shape[2], 0) >= -torch.tensor(lengths)[:, None, None, None]
         return attend_with_mask(query, key, value, to_device(is_token, query.device), options)
     output = value.new_zeros(*query.shape[:3], value.shape[-1])
@@ -255,7 +265,7 @@ def attend_left_padded(
 def attend_with_mask(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """For a model that says which pairs meet, by a mask [rows, 1 or heads, queries, keys]. Shapes as above."""
+    """Attend under the model's own mask [batch, 1 or heads, queries, keys]. Shapes as in `attend_left_padded`."""
     bias = torch.where(mask, 0.0, torch.finfo(value.dtype).min) if mask.dtype == torch.bool else mask
     options = dataclasses.replace(options, key_bias=bias)
     return (
@@ -272,7 +282,7 @@ def repeat_kv_heads(tensor: Tensor, query: Tensor) -> Tensor:
 
 
 def _materialize_kv_heads(tensor: Tensor) -> Tensor:
-    """A copy, if the heads are one head expanded.
+    """Copy keys or values whose heads are one head expanded.
 
     Given such keys and values and no gradient, CUDA's memory-efficient kernel reads the mask's first row for a last
     block of one query (pytorch#191937).
@@ -282,7 +292,7 @@ def _materialize_kv_heads(tensor: Tensor) -> Tensor:
 
 
 class MaterializeKVHeadsMode(TorchFunctionMode):
-    """Within this mode no call of SDPA gets expanded heads, which transformers makes of a single key head."""
+    """A mode in which SDPA never gets expanded heads, which transformers makes of a single KV head."""
 
     def __torch_function__(
         self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
@@ -297,7 +307,7 @@ class MaterializeKVHeadsMode(TorchFunctionMode):
 
 
 def _attend_one_sequence(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """One example, [1, heads, tokens, dim], whose queries are its last positions."""
+    """Attend within one example, [1, heads, tokens, dim], whose queries are its last positions."""
     keys = key.shape[2]
     if options.softcap is not None:
         assert not options.has_sinks
@@ -324,7 +334,7 @@ def _attend_one_sequence(query: Tensor, key: Tensor, value: Tensor, options: Att
 def _call_sdpa(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
 ) -> Tensor:
-    """Causal, unless `bias` says what is hidden."""
+    """Call SDPA. It is causal, unless `bias` says what is masked."""
     if not query.is_cpu:
         # CUDA's memory-efficient kernel takes no grouped heads, and would give way to the unfused one.
         key = repeat_kv_heads(key, query)
@@ -342,7 +352,7 @@ def _call_sdpa(
 
 
 def _attention_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tensor:
-    """[1, 1 or heads, queries, keys]"""
+    """Return the additive mask, with any ALiBi: [1, 1 or heads, queries, keys]."""
     positions = torch.arange(keys, device=query.device, dtype=torch.int32)
     distance = positions[keys - query.shape[2] :, None] - positions
     hidden = (distance < 0) | (distance >= (options.window or keys))
@@ -353,10 +363,12 @@ def _attention_bias(query: Tensor, keys: int, options: AttentionOptions) -> Tens
 
 
 class BidirectionalSpan(NamedTuple):
+    """An image's tokens, which also attend to the later tokens of that image."""
+
     row: int
     queries: slice
     keys: Tensor
-    """Where in the row its example lies, from the first token to the span's last."""
+    """Where in the sequence its example lies, from the first token to the span's last."""
 
 
 def attend_bidirectional(
@@ -367,9 +379,10 @@ def attend_bidirectional(
     spans: Sequence[BidirectionalSpan],
     options: AttentionOptions,
 ) -> Tensor:
-    """Replace the spans in a `causal` result [rows, tokens, heads, dim]. The others are [rows, heads, tokens, dim].
+    """Replace the images' spans in a `causal` result [batch, tokens, heads, dim] by bidirectional attention.
 
-    Only an image's own outputs differ from causal ones, so every fast kernel still serves the rest.
+    The other tensors are [batch, heads, tokens, dim]. Only an image's own outputs differ from causal ones, so every
+    fused kernel still serves the rest.
     """
     if options.softcap or options.has_sinks:
         raise ValueError("two-way attention has neither a soft cap nor sinks")

@@ -1,9 +1,6 @@
 """Faster attention over packed sequences: blockwise on a CPU, and varlen or FlexAttention on a GPU.
 
-torch's CPU kernel skips the masked half only in steps of 512 keys, repeats its work for each grouped head, and
-is no faster in bfloat16.
-
-No other fused kernel caps scores, so without it each example's square of scores is written out.
+Each `attend_*` takes and gives what `attend_per_segment` does.
 """
 
 import functools
@@ -34,19 +31,19 @@ _SAVED_WEIGHT_BYTES = 640
 _BLOCKWISE_MAX_LENGTH = {torch.float32: 1024, torch.bfloat16: 2048}
 
 VARLEN_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
-"""Else keys and values are repeated for each query head, as torch 2.11 needs them."""
+"""Whether the kernel takes grouped heads. Else keys and values are repeated, as torch 2.11 needs them."""
 
 _FLEX_BLOCK_SIZE = 128
 FLEX_MIN_TOKENS = 2 * _FLEX_BLOCK_SIZE + 1
-"""A shorter one has few scores, and would compile to a program of its own."""
+"""A shorter packed sequence has few scores, and would compile to a program of its own."""
 # Past its limit of 8, torch would write all scores out. One model takes three programs or more.
 _FLEX_RECOMPILE_LIMIT = 256
 
 
 def supports_blockwise_attention(query: Tensor, segments: Segments, options: AttentionOptions) -> bool:
-    """Whether blocks can compute this, and are the fastest way."""
+    """Whether `attend_blockwise` can compute this, and is the fastest way."""
     longest = max(segments.key_lengths)
-    if options.has_extras or longest > (options.window or longest):
+    if options.needs_reference_kernel or longest > (options.window or longest):
         return False
     # On a tree, torch's kernel would need a mask and a second forward pass.
     return longest <= _BLOCKWISE_MAX_LENGTH[query.dtype] or (
@@ -57,14 +54,18 @@ def supports_blockwise_attention(query: Tensor, segments: Segments, options: Att
 def attend_blockwise(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
-    """[tokens, heads, dim] each, with fewer heads allowed in key and value -> [tokens, heads, dim]."""
+    """Causal attention on a CPU, as matmuls over blocks of queries.
+
+    torch's CPU kernel skips the masked half only in steps of 512 keys, repeats its work for each grouped head, and is
+    no faster in bfloat16.
+    """
     return _BlockwiseAttention.apply(
         query, key.transpose(0, 1), value.transpose(0, 1), segments, options.scale
     )
 
 
 def saved_attention_weight_count(length: int, itemsize: int) -> int:
-    """How many attention weights each head keeps of an example with no shared prefix."""
+    """Count the attention weights that each head saves for the backward pass of an example with no shared prefix."""
     most_keys = _SAVED_WEIGHT_BYTES // itemsize
     length = min(length, most_keys + _QUERY_BLOCK_SIZE)
     blocks = _query_blocks(slice(0, length), length)
@@ -72,7 +73,7 @@ def saved_attention_weight_count(length: int, itemsize: int) -> int:
 
 
 class _BlockwiseAttention(torch.autograd.Function):
-    """Key and value come heads first."""
+    """The autograd function of `attend_blockwise`. Key and value are [heads, tokens, dim]."""
 
     @staticmethod
     def forward(
@@ -120,7 +121,7 @@ class _BlockwiseAttention(torch.autograd.Function):
 
 
 def _group_query_heads(tensor: Tensor, groups: int) -> Tensor:
-    """[tokens, heads, dim] -> [groups, tokens, heads of a group, dim], so that a group's heads share a product."""
+    """Reshape [tokens, heads, dim] to [groups, tokens, heads of a group, dim], so that a group shares a matmul."""
     return tensor.unflatten(1, (groups, -1)).transpose(0, 1).contiguous()
 
 
@@ -138,7 +139,7 @@ def _add_to_spans(whole: Tensor, spans: list[slice], added: Tensor) -> None:
 
 
 def _query_blocks(own: slice, keys: int) -> Iterator[tuple[slice, int]]:
-    """Blocks of a segment's queries, each with how many of the segment's `keys` its last query sees."""
+    """Yield blocks of a segment's queries, each with how many of the segment's `keys` its last query sees."""
     for start in range(own.start, own.stop, _QUERY_BLOCK_SIZE):
         stop = min(start + _QUERY_BLOCK_SIZE, own.stop)
         yield slice(start, stop), keys - (own.stop - stop)
@@ -159,16 +160,16 @@ def _causal_block_mask(heads: int) -> Tensor:
 
 
 def supports_varlen_attention(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
-    """Whether the kernel takes this type, this head size and these options."""
+    """Whether `attend_varlen` takes this dtype, this head size and these options."""
     dim = query.shape[-1]
     has_head_size = dim == value.shape[-1] <= 256 and dim % 8 == 0
-    return value.dtype != torch.float32 and has_head_size and not options.has_extras
+    return value.dtype != torch.float32 and has_head_size and not options.needs_reference_kernel
 
 
 def attend_varlen(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
-    """[tokens, heads, dim] each, with fewer heads allowed in key and value -> [tokens, heads, dim]."""
+    """Causal attention over many segments in one call of torch's varlen kernel, which is FlashAttention 2."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, run: SegmentRun) -> Tensor:
         keywords: dict = {"scale": options.scale, "window_size": ((options.window or 0) - 1, 0)}
@@ -184,12 +185,12 @@ def attend_varlen(
         return output
 
     if segments.shares_tokens:
-        return attend_with_shared_prefixes(query, key, value, segments.long_runs, attend)
-    return attend(query, key, value, segments.long_runs[0])
+        return attend_with_shared_prefixes(query, key, value, segments.merged_runs, attend)
+    return attend(query, key, value, segments.merged_runs[0])
 
 
 def supports_flex_attention(query: Tensor, options: AttentionOptions) -> bool:
-    """Whether it caps scores, and asks for nothing else but a window."""
+    """Whether the layer has a soft cap, and asks for nothing else but a sliding window."""
     has_more = options.dropout or options.has_sinks or options.chunk or options.key_bias is not None
     return bool(options.softcap) and not has_more and len(query) >= FLEX_MIN_TOKENS
 
@@ -197,7 +198,10 @@ def supports_flex_attention(query: Tensor, options: AttentionOptions) -> bool:
 def attend_flex(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
-    """[tokens, heads, dim] each, with fewer heads allowed in key and value -> [tokens, heads, dim]."""
+    """Soft-capped attention over a whole packed sequence or prefix tree, in one call of FlexAttention.
+
+    No other fused kernel caps scores, so without it each example's square of scores is written out.
+    """
     softcap = options.softcap
     assert softcap
 
@@ -220,9 +224,9 @@ def compiled_flex_attention() -> Callable[..., Tensor]:
     return torch.compile(flex_attention)
 
 
-@functools.lru_cache(maxsize=2)  # For the row's layers with a window, and those without.
+@functools.lru_cache(maxsize=2)  # For a micro-batch's layers with a window, and those without.
 def flex_block_mask(segments: Segments, window: int | None, device: torch.device) -> BlockMask:
-    """Which blocks of keys each block of queries needs, worked out on the host, and the rule within them."""
+    """Build FlexAttention's mask on the host: the key blocks that each query block needs, and the rule within."""
     tokens = sum(segments.lengths)
     order, last_descendant, positions = _token_tree_positions(segments)
     too_old = positions - (window or tokens)
@@ -246,7 +250,7 @@ def flex_block_mask(segments: Segments, window: int | None, device: torch.device
 
 
 def _token_tree_positions(segments: Segments) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each token: its segment's place in a depth-first walk, that of its last descendant, and its position."""
+    """Return each token's segment's place in a depth-first walk, that of its last descendant, and its position."""
     paths = [[span.start for span in path] for path in segments.paths]
     places: dict[int, int] = {}
     last_descendants: dict[int, int] = {}
@@ -262,7 +266,7 @@ def _token_tree_positions(segments: Segments) -> tuple[np.ndarray, np.ndarray, n
 
 
 def _visible_key_blocks(segments: Segments, window: int) -> np.ndarray:
-    """bool [blocks of queries, blocks of keys]"""
+    """Return which key blocks each query block needs, as bool [query blocks, key blocks]."""
     count = -(-sum(segments.lengths) // _FLEX_BLOCK_SIZE)
     needed = np.zeros((count, count), dtype=bool)
     for segment, path in enumerate(segments.paths):

@@ -85,7 +85,7 @@ def head_log_probs(hidden: Tensor, targets: Tensor, head: LMHeadWeights, options
     is_plain = head.bias is None and head.rows is None and not options.softcap
     with torch.autocast(hidden.device.type, enabled=False):
         if head.shards is None and not (options.may_stream and is_frozen and is_plain):
-            return _TokenChunkedLogProbs.apply(hidden, *head[:4], targets, options, with_grad)
+            return _ChunkedLinearCrossEntropy.apply(hidden, *head[:4], targets, options, with_grad)
         target_logits, others_logsumexp = _OnlineSoftmax.apply(hidden, targets, head, options, with_grad)
         if head.rows is not None and head.row_ids is not None:
             trained = _trainable_row_logits(hidden, head, options)
@@ -138,7 +138,7 @@ def cross_entropy_in_place(logits: Tensor, targets: Tensor, options: LMHeadOptio
     return (sums.log() - picked)[:, 0]
 
 
-class _TokenChunkedLogProbs(torch.autograd.Function):
+class _ChunkedLinearCrossEntropy(torch.autograd.Function):
     """Log-probabilities from a chunk of tokens at a time. Any part of the head may be trained."""
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The keys and values of prompts that are answered together. Those that all prompts start with stand once."""
+"""The KV cache of a batch of prompts. The prefix that they all share is stored once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,11 +17,14 @@ class _LayerKV:
     common: list[Tensor]
     """Keys and values, [heads, common, dim] each."""
     own: list[Tensor]
-    """Likewise [rows, heads, columns, dim]. All prompts end in one column, and the answers follow."""
+    """Keys and values, [batch, heads, columns, dim] each. All prompts end in one column, and completions follow."""
 
 
 class KVCache:
-    """Layers are told apart by the order of their calls in a pass."""
+    """Keys and values of past tokens, for each attention layer.
+
+    Layers are told apart by the order of their calls in a pass.
+    """
 
     def __init__(self, lengths: Sequence[int], common: int, room: int, device: torch.device) -> None:
         self.is_prefill = True
@@ -36,7 +39,7 @@ class KVCache:
         self._masks: dict[tuple[int | None, int | None], Tensor] = {}
 
     def begin_prefill(self, first_row: int, places: Sequence[np.ndarray]) -> None:
-        """Before a pass over some of the prompts. `places` says where each one's tokens lie in the packed row."""
+        """Prepare for a pass over some of the prompts, whose tokens lie at `places` in the packed sequence."""
         own = [it[self._common :] for it in places]
         padded = np.stack([np.pad(it, (self._filled - len(it), 0)) for it in own])
         self._rows = slice(first_row, first_row + len(places))
@@ -45,20 +48,21 @@ class KVCache:
         self._calls = 0
 
     def begin_decode(self) -> None:
-        """Before a pass over one more token of each row."""
+        """Prepare for a pass over one more token of each sequence."""
         self.is_prefill = False
         self._filled += 1
         self._calls = 0
         self._masks.clear()
 
     def keep_rows(self, rows: Sequence[int]) -> None:
+        """Drop all sequences but these."""
         index = to_device(np.array(rows), self._device)
         self._positions = self._positions.index_select(0, index)
         for layer in self._layers:
             layer.own = [tensor.index_select(0, index) for tensor in layer.own]
 
     def store(self, key: Tensor, value: Tensor) -> None:
-        """Keep a layer's part of the prompts, [1, heads, tokens, dim] each."""
+        """Store a layer's keys and values of the prompts, [1, heads, tokens, dim] each."""
         tensors = [it[0].to(value.dtype) for it in (key, value)]
         if self._calls == len(self._layers):
             rows, columns = self._positions[:, self._common :].shape
@@ -76,7 +80,7 @@ class KVCache:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, sinks: Tensor | None
     ) -> Tensor:
-        """Add each row's new token: [1, heads, rows, dim] each -> [1, rows, heads, dim]."""
+        """Append each sequence's new token, and attend: [1, heads, batch, dim] each -> [1, batch, heads, dim]."""
         if options.key_bias is not None:
             raise ValueError("its attention has a bias for each key")
         layer = self._next_layer()
@@ -84,14 +88,14 @@ class KVCache:
             buffer[:, :, self._filled - 1] = tensor[0].transpose(0, 1)
         keys, values = (buffer[:, :, : self._filled] for buffer in layer.own)
         common_keys, common_values = layer.common
-        # [rows, key heads, the query heads that share one, dim]
+        # [batch, KV heads, the query heads that share one, dim]
         query = (query[0].transpose(0, 1) * options.scale).to(value.dtype).unflatten(1, (key.shape[1], -1))
         with torch.autocast(query.device.type, enabled=False):
             on_common = torch.einsum("rhgd,hkd->rhgk", query, common_keys)
             scores = torch.cat([on_common, query @ keys.mT], dim=-1).float()
             if options.softcap:
                 scores = (scores / options.softcap).tanh() * options.softcap
-            scores = scores.masked_fill(self._hidden(options), -torch.inf)
+            scores = scores.masked_fill(self._key_mask(options), -torch.inf)
             if sinks is not None:
                 sink_scores = sinks.float().view(*query.shape[1:3], 1).expand(len(query), -1, -1, -1)
                 scores = torch.cat([scores, sink_scores], dim=-1)
@@ -104,8 +108,8 @@ class KVCache:
         self._calls += 1
         return self._layers[self._calls - 1]
 
-    def _hidden(self, options: AttentionOptions) -> Tensor:
-        """[rows, 1, 1, keys]"""
+    def _key_mask(self, options: AttentionOptions) -> Tensor:
+        """Return which keys the newest tokens can't see, as bool [batch, 1, 1, keys]."""
         kind = (options.window, options.chunk)
         if kind not in self._masks:
             positions = self._positions[:, : self._common + self._filled]

@@ -1,4 +1,4 @@
-"""Fused operations of a decoder block: matrix products, RMSNorm, rotary embeddings and gated activations."""
+"""Fused operations of a decoder block: matmuls, RMSNorm, rotary embeddings and gated activations."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ GateGradients = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class AutogradContext(Protocol):
-    """torch's own `FunctionCtx` declares neither the saved tensors nor the attributes that a function adds."""
+    """The type of an autograd function's `ctx`. torch's own declares neither saved tensors nor added attributes."""
 
     saved_tensors: tuple[Any, ...]
     needs_input_grad: tuple[bool, ...]
@@ -33,7 +33,7 @@ class AutogradContext(Protocol):
 
 
 def matmul(left: Tensor, right: Tensor, plus: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-    """left @ right + plus, outside autograd. `plus` may be overwritten. Without one, `out` may take the result."""
+    """Return left @ right + plus, outside autograd. `plus` may be overwritten; without it, `out` may be given."""
     is_thin_sum = plus is not None and len(right) <= _THIN
     if FLOAT32_BY_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel() and not is_thin_sum:
         linear = torch.ops.mkldnn._linear_pointwise
@@ -52,7 +52,7 @@ def matmul(left: Tensor, right: Tensor, plus: Tensor | None = None, *, out: Tens
 
 
 def sum_of_products(large: Iterable[tuple[Tensor, Tensor]], thin: tuple[Tensor, Tensor] | None) -> Tensor:
-    """Each is a pair of factors. There is at least one large product, and only one is held at a time."""
+    """Sum the matmuls of pairs of factors. There is at least one large pair, and only one is held at a time."""
     total = None
     if thin and not thin[0].is_cpu:
         # On a GPU a large product hides the reading of the sum behind its arithmetic, and a thin one can't.
@@ -73,13 +73,13 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(added: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of the sum, and the sum."""
+    """Return the RMSNorm of `residual + added`, and that sum."""
     total = residual + added
     return rms_norm(total, weight, eps), total
 
 
 def gemma_rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Gemma's: all in float32, and scaled by 1 + weight."""
+    """Gemma's RMSNorm: all in float32, and scaled by 1 + weight."""
     return rms_norm(inputs.float(), 1 + weight.float(), eps).to(inputs.dtype)
 
 
@@ -106,7 +106,10 @@ class _FrozenRMSNorm(torch.autograd.Function):
 
 
 def apply_rotary(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """states [rows, tokens, heads, dim]; cos and sin [rows, tokens, dim], their two halves alike."""
+    """Apply rotary embeddings in three passes over memory, where transformers takes five.
+
+    `states` is [batch, tokens, heads, dim]. `cos` and `sin` are [batch, tokens, dim], with their two halves alike.
+    """
     half = sin[..., : sin.shape[-1] // 2]
     signed_sin = torch.cat([-half, half], dim=-1)
     cos, signed_sin = (factor[:, :, None].to(states.dtype) for factor in (cos, signed_sin))
@@ -117,7 +120,7 @@ def apply_rotary(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def apply_rotary_qk(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, tokens, heads, dim] each -> [rows, heads, tokens, dim] each."""
+    """Rotate query and key: [batch, tokens, heads, dim] each -> [batch, heads, tokens, dim] each."""
     return apply_rotary(query, cos, sin).transpose(1, 2), apply_rotary(key, cos, sin).transpose(1, 2)
 
 
@@ -134,18 +137,20 @@ class _RotaryEmbedding(torch.autograd.Function):
 
 
 class GatedActivation(Protocol):
-    """Outside autograd. All tensors are [tokens, width], with no gaps."""
+    """A gated MLP's activation(gate) * value, outside autograd. All tensors are contiguous [tokens, width]."""
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor: ...
 
     def backward(
         self, gate: Tensor, value: Tensor, *, with_output: bool
     ) -> tuple[Tensor | None, GateGradients]:
-        """The output again, if it is asked for, and what finishes the pass once its gradient is known."""
+        """Return the output again, if asked for, and a function from its gradient to those of the inputs."""
 
 
 @dataclass(frozen=True)
 class TorchGatedActivation:
+    """SwiGLU or GeGLU in torch's own operations."""
+
     activation: Activation = "silu"
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Liger's Triton kernels, called as functions. Only `ops/kernels.py` imports this, once a run has chosen them."""
+"""Liger's Triton kernels, called as functions. Only `registry` imports this, once a run has chosen them."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,8 @@ _GATES = {
 
 @dataclass(frozen=True)
 class LigerGatedActivation:
+    """SwiGLU or GeGLU by Liger's kernels."""
+
     activation: Activation
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
@@ -35,25 +37,28 @@ class LigerGatedActivation:
 
 
 def apply_rotary_qk(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """As `rotary.apply_rotary_qk`. It overwrites query and key, and later their gradients."""
+    """Rotate query and key as `layers.apply_rotary_qk` does. It overwrites them, and later their gradients."""
     return LigerRopeFunction.apply(query.transpose(1, 2), key.transpose(1, 2), cos, sin)
 
 
 def add_rms_norm(added: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """As `norm.add_rms_norm`."""
+    """Return the RMSNorm of `residual + added`, and that sum."""
     return LigerFusedAddRMSNormFunction.apply(
         added, residual, weight.to(added.dtype), eps, 0.0, "llama", False
     )
 
 
 def gemma_rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """As `norm.gemma_rms_norm`."""
+    """Gemma's RMSNorm: all in float32, and scaled by 1 + weight."""
     # Not in place: the output's gradient may be the residual's too.
     return LigerRMSNormFunction.apply(inputs, weight, eps, 1.0, "gemma", False)
 
 
 def cross_entropy_in_place(logits: Tensor, targets: Tensor, softcap: float | None) -> Tensor:
-    """A `CrossEntropyKernel`. Liger's own function around this kernel makes the host wait three times."""
+    """Return each token's loss, and overwrite `logits` with its gradient.
+
+    Liger's own function around this kernel makes the host wait three times.
+    """
     tokens, vocabulary = logits.shape
     losses = logits.new_empty(tokens, dtype=torch.float32)
     cross_entropy.liger_cross_entropy_kernel[(tokens,)](

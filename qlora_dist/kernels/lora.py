@@ -18,6 +18,8 @@ from qlora_dist.kernels.layers import (
 
 
 class LoraWeights(NamedTuple):
+    """A frozen linear layer's weight and bias, with its LoRA adapter if it has one."""
+
     weight: Callable[[], Tensor]
     """Gives the frozen [out, in] weight, dequantised. It reads the layer's parameter anew in each pass: under
     ZeRO-3 a view of its data, kept for the backward pass, would keep every gathered block alive."""
@@ -30,22 +32,22 @@ class LoraWeights(NamedTuple):
 
 
 class StackedLora(NamedTuple):
-    """In the compute type."""
+    """The adapters of layers that share an input, in the compute dtype."""
 
     downs: Tensor
-    """[all ranks, in], scaled: one product then serves every adapter that reads the same input."""
+    """[all ranks, in], scaled: one matmul then serves every adapter that reads the same input."""
     ups: list[Tensor]
 
 
 class StackedLoraCache:
-    """Makes each stack when it is asked for or, while the adapters don't change, only once."""
+    """Makes each `StackedLora` when it is asked for or, inside `caching`, only once."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[int, ...], StackedLora] | None = None
 
     @contextlib.contextmanager
     def caching(self) -> Iterator[None]:
-        """Only for adapters that each rank holds whole."""
+        """Keep each stack while the adapters don't change. Only for adapters that each rank holds whole."""
         self._kept = {}
         try:
             yield
@@ -53,7 +55,7 @@ class StackedLoraCache:
             self._kept = None
 
     def get_stacked(self, layers: Sequence[LoraWeights], dtype: torch.dtype) -> StackedLora:
-        """Of those layers that have an adapter. At least one must."""
+        """Return the stacked adapters of those layers that have one. At least one must."""
         if self._kept is None:
             return _stack_lora_weights(layers, dtype)
         key = tuple(id(layer.down) for layer in layers)
@@ -63,7 +65,7 @@ class StackedLoraCache:
 
 
 def adapter_tensors(layers: Sequence[LoraWeights]) -> list[Tensor]:
-    """For one layer after another, `down` and then `up`."""
+    """List the adapters' `down` and `up`, for one layer after another."""
     return [tensor for layer in layers for tensor in (layer.down, layer.up) if tensor is not None]
 
 
@@ -73,7 +75,7 @@ def adapter_scales(layers: Sequence[LoraWeights]) -> list[float]:
 
 @torch.no_grad()
 def _stack_lora_weights(layers: Sequence[LoraWeights], dtype: torch.dtype) -> StackedLora:
-    """In two launches on a GPU, however many layers there are."""
+    """Stack the layers' adapters, in two kernel launches however many there are."""
     tensors = adapter_tensors(layers)
     downs, ups = tensors[::2], tensors[1::2]
     stacked = downs[0].new_empty(sum(map(len, downs)), downs[0].shape[1], dtype=dtype)
@@ -89,11 +91,13 @@ def _stack_lora_weights(layers: Sequence[LoraWeights], dtype: torch.dtype) -> St
 
 @dataclass(frozen=True)
 class SharedInputLayers:
+    """The forward and backward matmuls of LoRA layers that share an input, outside autograd."""
+
     layers: Sequence[LoraWeights]
     stacks: StackedLoraCache
 
     def project(self, rows: Tensor, dropped: Tensor | None = None) -> tuple[list[Tensor], Tensor | None]:
-        """The layers' outputs, and their low-rank activations side by side if any has an adapter."""
+        """Return the layers' outputs, and their low-rank activations side by side if any has an adapter."""
         outputs = []
         low_rank = None
         thin: list[tuple[Tensor, Tensor]] = []
@@ -114,13 +118,13 @@ class SharedInputLayers:
     def adapter_backward(
         self, grads: Sequence[Tensor], rows: Tensor | None, low_rank: Tensor | None
     ) -> tuple[tuple[Tensor, Tensor] | None, list[Tensor]]:
-        """Two factors of the adapters' share in the input's gradient, and the gradients of `adapter_tensors`."""
+        """Return two factors of the adapters' part of the input's gradient, and `adapter_tensors`' gradients."""
         if rows is None or low_rank is None:
             return None, []
         downs, ups = self.stacks.get_stacked(self.layers, low_rank.dtype)
         ranks = [up.shape[1] for up in ups]
         sizes = [downs.numel(), *(up.numel() for up in ups)]
-        # All in one buffer, so that one launch widens them.
+        # All in one buffer, so that one launch upcasts them.
         narrow = downs.new_empty(sum(sizes))
         downs_grad, *up_grads = narrow.split(sizes)
         low_rank_grad = torch.empty_like(low_rank)
@@ -149,9 +153,9 @@ def lora_linears(
     dropped: Tensor | None = None,
     stacks: StackedLoraCache | None = None,
 ) -> list[Tensor]:
-    """For each layer: inputs @ weight.T + bias + scale * dropped @ down.T @ up.T, with inputs [..., in].
+    """Apply several LoRA layers to one input [..., in], and return each one's output.
 
-    `dropped` is `inputs` after dropout, if there is any.
+    That is inputs @ weight.T + bias + scale * dropped @ down.T @ up.T. `dropped` is `inputs` after any dropout.
     """
     # The views are made out here: autograd forbids changing one that a custom function returns, as some models do.
     rows, dropped = inputs.flatten(0, -2), None if dropped is None else dropped.flatten(0, -2)
@@ -172,9 +176,9 @@ def gated_mlp(
     middle: GatedActivation | None = None,
     stacks: StackedLoraCache | None = None,
 ) -> Tensor:
-    """output(middle(gate(inputs), value(inputs))), with `layers` in the order gate, value, output.
+    """Apply a gated MLP with LoRA, whose `layers` are the gate, up and down projections.
 
-    It keeps half of what the three layers would, one by one.
+    It saves half as much for the backward pass as the three layers would, one by one.
     """
     first, last = (SharedInputLayers(part, stacks or StackedLoraCache()) for part in (layers[:2], layers[2:]))
     rows = _GatedMLP.apply(

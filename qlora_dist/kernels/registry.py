@@ -1,4 +1,4 @@
-"""The parts of the fast step that can be switched off one by one, and the one place where a kernel is chosen."""
+"""The fast path's kernels, which can be switched off one by one, and the choice among their implementations."""
 
 import importlib
 import importlib.util
@@ -23,9 +23,9 @@ from qlora_dist.kernels.layers import Activation, GatedActivation, TorchGatedAct
 
 
 class Kernel(StrEnum):
-    """Each by the name that the log gives it."""
+    """A part of the fast path that can be switched off. Its value is its name in the log."""
 
-    PACKING = "packed rows"
+    PACKING = "packed sequences"
     HEAD = "the chunked loss"
     LORA = "fused LoRA"
     EXPERTS = "experts a few at a time"
@@ -33,20 +33,20 @@ class Kernel(StrEnum):
     MLP = "the fused MLP"
     VARLEN_ATTENTION = "variable-length attention"
     BLOCKWISE_ATTENTION = "blockwise attention"
-    RECURRENT = "the recurrent layers' kernels for packed rows"
+    RECURRENT = "the recurrent layers' kernels for packed sequences"
     PREFIX_TREE = "the prefix tree"
-    PROJECTIONS = "the fused attention projections and rotary step"
-    STREAMED_HEAD = "the head in slices of the vocabulary"
-    DIVIDED_VOCABULARY = "dividing the embedding and the head among the ranks"
+    PROJECTIONS = "the fused attention projections and RoPE"
+    STREAMED_HEAD = "the LM head in slices of the vocabulary"
+    DIVIDED_VOCABULARY = "sharding the embedding and the LM head by vocabulary"
     FLEX_ATTENTION = "flex attention"
     LIGER_GATE = "Liger's gated activation"
     LIGER_NORM = "Liger's norms"
-    LIGER_ROTARY = "Liger's rotary step"
+    LIGER_ROTARY = "Liger's RoPE"
     LIGER_SOFTMAX = "Liger's softmax"
 
 
 Kernels = frozenset[Kernel]
-"""The plain path has none."""
+"""A set of enabled kernels. The reference implementation has none."""
 
 KERNELS_NEEDING_PACKING = frozenset(
     {
@@ -67,7 +67,7 @@ DEVICE_SPECIFIC_KERNELS = LIGER_KERNELS | {
     Kernel.BLOCKWISE_ATTENTION,
     Kernel.STREAMED_HEAD,
 }
-"""Those that are made for one kind of device. The others call only torch's general operations."""
+"""The kernels that are made for one kind of device. The others call only torch's general operations."""
 _MORE_PASSES = "torch's own operations take more passes over memory"
 COST_WITHOUT_KERNEL = {
     Kernel.PACKING: "Examples are padded to a common length, and share no prefix",
@@ -89,7 +89,7 @@ COST_WITHOUT_KERNEL = {
 
 
 def unavailable_triton_kernels() -> dict[Kernel, str]:
-    """Why this process can't run some of the kernels that Triton compiles."""
+    """Return the Triton kernels that this process can't run, each with the reason."""
     try:
         from triton.runtime import driver
 
@@ -124,7 +124,7 @@ def apply_rotary_qk(
 def add_rms_norm(
     added: Tensor, residual: Tensor, weight: Tensor, eps: float, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
-    # Behind a trained embedding the residual is float32, and Liger's sum would have the narrower type.
+    # Behind a trained embedding the residual is float32, and Liger's sum would have the narrower dtype.
     liger = _liger_if_enabled(Kernel.LIGER_NORM, kernels, added) if added.dtype == residual.dtype else None
     return (liger or layers).add_rms_norm(added, residual, weight, eps)
 
@@ -136,7 +136,10 @@ def gemma_rms_norm(inputs: Tensor, weight: Tensor, eps: float, kernels: Kernels)
 
 
 def _liger_if_enabled(kernel: Kernel, kernels: Kernels, tensor: Tensor) -> ModuleType | None:
-    """The start-up check also runs a GPU's kernels on the CPU, and `--compile` fuses the plain code itself."""
+    """Return the module of Liger's kernels, if `kernel` is to run on `tensor`.
+
+    The start-up check also runs a GPU's kernels on the CPU, and `--compile` fuses the reference code itself.
+    """
     if kernel not in kernels or not tensor.is_cuda or torch.compiler.is_compiling() or not tensor.numel():
         return None
     return importlib.import_module("qlora_dist.kernels.liger")
@@ -145,7 +148,7 @@ def _liger_if_enabled(kernel: Kernel, kernels: Kernels, tensor: Tensor) -> Modul
 def attend(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions, kernels: Kernels
 ) -> Tensor:
-    """By the fastest of `kernels` that fits: [1, heads, tokens, dim] each -> [1, tokens, heads, dim]."""
+    """Attend by the fastest of `kernels` that fits: [1, heads, tokens, dim] each -> [1, tokens, heads, dim]."""
     dtype = value.dtype
     work_dtype = torch.float32 if query.is_cpu and dtype == torch.float16 else dtype
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(work_dtype) for tensor in (query, key, value))

@@ -1,7 +1,7 @@
 """Attention over packed sequences for transformers' models, and the layers that must get examples one by one.
 
 A recurrent or convolutional layer would carry its state from one example into the next. Some attention layers choose
-their keys among all pairs of the row, or scale by the place in it.
+their keys among all pairs of the sequence, or scale by the place in it.
 """
 
 import contextlib
@@ -36,14 +36,14 @@ from qlora_dist.models.skeleton import find_decoder, find_decoder_blocks
 _PACKED_ATTENTION = "qlora_dist_packed"
 _ALIBI_ATTENTION = "qlora_dist_alibi"
 
-# Nearly all such layers begin with a convolution. These don't.
+# Nearly all recurrent layers begin with a convolution. These don't.
 _WITHOUT_CONVOLUTION = re.compile(
     r"(Lightning|Linear)Attention$|^Rwkv(SelfAttention|FeedForward)$|^xLSTMLayer$"
 )
 
 
 class SequenceParallelAttention(Protocol):
-    """Ranks that each hold a part of the row."""
+    """Attention across ranks that each hold a part of the packed sequence (Ulysses)."""
 
     def attend(
         self,
@@ -60,26 +60,26 @@ class ForwardContext:
     """What the layers must know of the micro-batch in a forward pass."""
 
     segments: Segments | list[int]
-    """While generating, only how many tokens each padded row has so far."""
+    """While generating, only how many tokens each padded sequence has so far."""
     needed: Tensor
     """The positions whose output is used."""
     kernels: Kernels
     cache: KVCache | None = None
     sp_group: SequenceParallelAttention | None = None
-    """With them, `segments` are the whole row's, and `needed` counts within this rank's part."""
+    """With a group, `segments` are the whole sequence's, and `needed` counts within this rank's part."""
     two_way: Sequence[BidirectionalSpan] = ()
     bidirectional_needs_window: bool = False
     """Whether only the layers with a window attend both ways."""
 
 
 # Not every model hands extra arguments down to its layers.
-FORWARD_CONTEXT: ContextVar[ForwardContext | None] = ContextVar("row", default=None)
+FORWARD_CONTEXT: ContextVar[ForwardContext | None] = ContextVar("forward_context", default=None)
 
 
 @contextlib.contextmanager
-def set_forward_context(row: ForwardContext | None) -> Iterator[None]:
-    """Run the decoder, or some of its blocks again, on `row`."""
-    token = FORWARD_CONTEXT.set(row)
+def set_forward_context(context: ForwardContext | None) -> Iterator[None]:
+    """Make `context` the layers' view of the micro-batch, while the decoder or some of its blocks run."""
+    token = FORWARD_CONTEXT.set(context)
     try:
         yield
     finally:
@@ -87,12 +87,13 @@ def set_forward_context(row: ForwardContext | None) -> Iterator[None]:
 
 
 def get_forward_context() -> ForwardContext:
-    row = FORWARD_CONTEXT.get()
-    assert row is not None, "A model on the fast step runs only inside `set_forward_context`."
-    return row
+    context = FORWARD_CONTEXT.get()
+    assert context is not None, "A model on the fast path runs only inside `set_forward_context`."
+    return context
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
+    """Make the model's attention layers call `packed_attention`."""
     # A wrapper may have given its decoder a copy of the config.
     for config in (model.config.get_text_config(), find_decoder(model).config):
         config._attn_implementation = (
@@ -115,46 +116,49 @@ def packed_attention(
     s_aux: Tensor | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: [rows, heads, tokens, dim] each -> [rows, tokens, heads, dim]."""
+    """Attend over the current packed sequence or KV cache, behind transformers' attention interface.
+
+    [batch, heads, tokens, dim] each -> [batch, tokens, heads, dim].
+    """
     scale = scaling or query.shape[-1] ** -0.5
     config = getattr(module, "config", None)
     alibi = attention_mask if getattr(config, "alibi", False) else None
     # Llama 4 has chunks in the layers that rotate.
     chunk = getattr(config, "attention_chunk_size", None) if getattr(module, "use_rope", False) else None
     options = AttentionOptions(scale, sliding_window, softcap, dropout, alibi, s_aux is not None, chunk)
-    row = get_forward_context()
-    if row.cache:
+    context = get_forward_context()
+    if context.cache:
         if attention_mask is not alibi and attention_mask is not None:
             raise ValueError("its attention makes a mask of its own")
-        if not row.cache.is_prefill:
-            return row.cache.attend(query, key, value, options, s_aux), None
-        row.cache.store(key, value)
+        if not context.cache.is_prefill:
+            return context.cache.attend(query, key, value, options, s_aux), None
+        context.cache.store(key, value)
     if s_aux is not None:
         query = append_attention_sinks(query, s_aux, scale)
     if attention_mask is not alibi and attention_mask is not None:
-        if isinstance(row.segments, Segments) and len(row.segments.lengths) > 1:
+        if isinstance(context.segments, Segments) and len(context.segments.lengths) > 1:
             raise ValueError("its attention makes a mask of its own, which knows nothing of examples")
         return attend_with_mask(query, key, value, attention_mask, options), None
-    kernel = functools.partial(_attend_local, row, options)
-    if row.sp_group and isinstance(row.segments, Segments):
-        return row.sp_group.attend(query, key, value, sum(row.segments.lengths), kernel), None
+    kernel = functools.partial(_attend_local, context, options)
+    if context.sp_group and isinstance(context.segments, Segments):
+        return context.sp_group.attend(query, key, value, sum(context.segments.lengths), kernel), None
     return kernel(query, key, value), None
 
 
 def _attend_local(
-    row: ForwardContext, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor
+    context: ForwardContext, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    if isinstance(row.segments, list):
-        causal = attend_left_padded(query, key, value, row.segments, options)
+    if isinstance(context.segments, list):
+        causal = attend_left_padded(query, key, value, context.segments, options)
     else:
-        causal = attend(query, key, value, row.segments, options, row.kernels)
-    if row.two_way and (options.window or not row.bidirectional_needs_window):
-        return attend_bidirectional(causal, query, key, value, row.two_way, options)
+        causal = attend(query, key, value, context.segments, options, context.kernels)
+    if context.two_way and (options.window or not context.bidirectional_needs_window):
+        return attend_bidirectional(causal, query, key, value, context.two_way, options)
     return causal
 
 
 def _all_visible_mask(*_: object, dtype: torch.dtype, device: torch.device, **__: object) -> Tensor:
-    """Falcon adds ALiBi to the mask. Given one that hides nothing, it passes on a bias for each key alone."""
+    """Return a mask that hides nothing. Falcon adds ALiBi to it, and so passes on a bias for each key alone."""
     return torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
 
 
@@ -164,12 +168,12 @@ AttentionInterface.register(_PACKED_ATTENTION, packed_attention)
 
 
 def find_recurrent_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """The blocks' layers that mix positions other than by attention. The start-up check shows if one is missed."""
+    """Find the layers that mix positions other than by attention. The start-up check shows if one is missed."""
     return [layer for block in find_decoder_blocks(model) for layer in recurrent_layers_in(block)]
 
 
 def find_unpackable_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """The recurrent layers, and the attention layers that need their examples apart too."""
+    """Find the layers that can't take a packed sequence: recurrent ones, and a few kinds of attention."""
     recurrent = find_recurrent_layers(model)
     inside = {module for layer in recurrent for module in layer.modules()}
     others = (
@@ -181,7 +185,7 @@ def find_unpackable_layers(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def recurrent_layers_in(module: nn.Module) -> list[nn.Module]:
-    """The outermost ones."""
+    """Find the outermost recurrent or convolutional layers under `module`."""
     found = []
     for child in module.children():
         has_convolution = any(isinstance(it, nn.Conv1d) for it in child.children())
@@ -191,19 +195,19 @@ def recurrent_layers_in(module: nn.Module) -> list[nn.Module]:
 
 
 def has_recurrent_kernels() -> bool:
-    """Whether any are installed. transformers refuses a packed row if one that a layer needs is missing."""
+    """Whether recurrent layers' GPU kernels are installed. transformers refuses packed sequences without them."""
     return importlib.util.find_spec("causal_conv1d") is not None
 
 
 def patch_unpackable_layers(model: PreTrainedModel) -> None:
-    """Make these layers take a packed row."""
+    """Make the layers that can't take a packed sequence run on its examples, as padded batches."""
     recurrent = find_recurrent_layers(model)
     for layer in find_unpackable_layers(model):
         layer.forward = functools.partial(_unpacked_forward, layer.forward, layer in recurrent)
 
 
 def disable_mamba_fused_path(model: PreTrainedModel) -> None:
-    """In training mode, Mamba's fused GPU kernel takes `out_proj`'s raw weight: packed, and without its adapter."""
+    """Keep Mamba off its fused training kernel, which takes `out_proj`'s raw weight: packed, with no adapter."""
 
     def leave_training_mode(layer: nn.Module, _inputs: object) -> None:
         layer.training = False  # Its children stay as they are.
@@ -217,11 +221,11 @@ def disable_mamba_fused_path(model: PreTrainedModel) -> None:
 def _unpacked_forward(
     forward: Callable[..., object], is_recurrent: bool, *args: object, **kwargs: object
 ) -> object:
-    row = get_forward_context()
-    segments = row.segments
+    context = get_forward_context()
+    segments = context.segments
     if isinstance(segments, list) or len(segments.lengths) == 1:
         return forward(*args, **kwargs)
-    if is_recurrent and Kernel.RECURRENT in row.kernels and row.needed.is_cuda:
+    if is_recurrent and Kernel.RECURRENT in context.kernels and context.needed.is_cuda:
         return forward(*args, **kwargs | _sequence_boundary_kwargs(forward, segments))
 
     tokens = sum(segments.lengths)
@@ -230,9 +234,8 @@ def _unpacked_forward(
         own_args = [_unpack_argument(value, positions, tokens) for value in args]
         own_kwargs = {name: _unpack_argument(value, positions, tokens) for name, value in kwargs.items()}
         # Padding comes last, so attention inside such a layer can treat it as tokens.
-        with set_forward_context(
-            ForwardContext([positions.shape[1]] * len(positions), row.needed, row.kernels)
-        ):
+        lengths = [positions.shape[1]] * len(positions)
+        with set_forward_context(ForwardContext(lengths, context.needed, context.kernels)):
             outputs.append(forward(*own_args, **own_kwargs))
     if isinstance(outputs[0], Tensor):
         return _repack_outputs(outputs, segments.padded_groups)
@@ -240,14 +243,14 @@ def _unpacked_forward(
 
 
 def _repack_outputs(parts: Sequence[Any], groups: PaddedGroups) -> object:
-    """[examples, longest, ...] for each group -> [1, tokens, ...]. What has no such shape is dropped."""
+    """Join each group's [examples, longest, ...] into [1, tokens, ...]. What has no such shape is dropped."""
     if not isinstance(parts[0], Tensor) or parts[0].shape[:2] != groups.batches[0].shape:
         return None
-    return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, groups.row)[None]
+    return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, groups.unpad_index)[None]
 
 
 def _unpack_argument(value: object, positions: Tensor, tokens: int) -> object:
-    """[1, tokens, ...] -> [examples, longest, ...], also in a tuple. Anything else stays as it is."""
+    """Turn [1, tokens, ...] into [examples, longest, ...], also in a tuple. Anything else stays as it is."""
     if isinstance(value, tuple):
         return tuple(_unpack_argument(part, positions, tokens) for part in value)
     if isinstance(value, Tensor) and not value.is_floating_point() and value.shape[-1:] == (tokens + 1,):
@@ -260,8 +263,8 @@ def _unpack_argument(value: object, positions: Tensor, tokens: int) -> object:
 
 
 def _sequence_boundary_kwargs(forward: Callable[..., object], segments: Segments) -> dict[str, Tensor]:
-    """For the convolution and Mamba's scan, and for the delta rule's, as far as the layer takes them."""
-    both = {"seq_idx": segments.owners, "cu_seq_lens_q": segments.long_runs[0].bounds[0]}
+    """Return the examples' boundaries for the convolution, Mamba's scan and the delta rule, if `forward` takes them."""
+    both = {"seq_idx": segments.segment_ids, "cu_seq_lens_q": segments.merged_runs[0].bounds[0]}
     parameters = inspect.signature(forward).parameters
     takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
     return {name: tensor for name, tensor in both.items() if takes_any or name in parameters}

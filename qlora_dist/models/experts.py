@@ -1,4 +1,4 @@
-"""Fused expert weights that are quantised or adapted: made dense for one call, and never kept."""
+"""Runs fused MoE experts that are quantised or have LoRA. Their weights are dense for one call, and never kept."""
 
 import copy
 import functools
@@ -23,16 +23,6 @@ if TYPE_CHECKING:
 
 # 256 MiB in bfloat16.
 _MAX_DENSE_EXPERT_ELEMENTS = 2**27
-
-
-def expert_group_size(module: nn.Module) -> int | None:
-    """Of a module without weights or adapters. None if it doesn't have transformers' interface for experts."""
-    if not hasattr(module, "has_gate"):
-        return None
-    tensors = [tensor for tensor in module.parameters(recurse=False) if tensor.ndim == 3]
-    each = sum(tensor.shape[1:].numel() for tensor in tensors)
-    # Never all, so that the start-up check's small model takes the same way.
-    return max(1, min(len(tensors[0]) // 2, _MAX_DENSE_EXPERT_ELEMENTS // each))
 
 
 def patch_expert_forward(model: nn.Module, quantized: frozenset[str], *, few_at_a_time: bool) -> None:
@@ -62,11 +52,24 @@ def patch_expert_forward(model: nn.Module, quantized: frozenset[str], *, few_at_
             names = [attribute for attribute, it in tensors.items() if it.ndim > 1 and len(it) == count]
             module.forward = _GroupedExpertRunner(owner, wrappers, names, count, group_size).forward
         else:
-            # Recomputed always: autograd would otherwise keep every block's dense experts.
+            # Always checkpointed: autograd would otherwise keep every block's dense experts.
             run: Callable[..., Any] = functools.partial(_run_all_experts, owner, wrappers)
             if must_use_all:
                 run = functools.partial(_use_every_expert, run, max(stacked.values()))
             module.forward = functools.partial(checkpoint, run, use_reentrant=False)
+
+
+def expert_group_size(module: nn.Module) -> int | None:
+    """Return how many experts are dequantised at once, or None if `module` lacks transformers' experts interface.
+
+    The module must have no weights or adapters yet.
+    """
+    if not hasattr(module, "has_gate"):
+        return None
+    tensors = [tensor for tensor in module.parameters(recurse=False) if tensor.ndim == 3]
+    each = sum(tensor.shape[1:].numel() for tensor in tensors)
+    # Never all, so that the start-up check's small model takes the same way.
+    return max(1, min(len(tensors[0]) // 2, _MAX_DENSE_EXPERT_ELEMENTS // each))
 
 
 def _use_every_expert(
@@ -76,7 +79,7 @@ def _use_every_expert(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    """Adds tokens of zeros that choose each of the `count` experts, and drops their outputs.
+    """Run `forward` with added tokens of zeros that choose each of the `count` experts, and drop their outputs.
 
     On Blackwell GPUs `grouped_mm` has given junk as the weight gradient of an empty group (pytorch#172439).
     """
@@ -91,18 +94,18 @@ def _use_every_expert(
 
 @dataclass(frozen=True)
 class _GroupedExpertRunner:
-    """Runs the experts that a row uses, a few at a time."""
+    """Runs the experts that a micro-batch uses, a few at a time."""
 
     owner: nn.Module
     wrappers: list[ParamWrapper]
     names: list[str]
-    """Of the tensors that have a row for each expert."""
+    """The names of the tensors that have a row for each expert."""
     count: int
     group_size: int
 
     @torch.compiler.disable
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """[tokens, width], and each token's experts and their weights [tokens, k] -> [tokens, width]."""
+        """Sum the weighted outputs of each token's experts [tokens, k], for hidden states [tokens, width]."""
         choices, order = top_k_index.flatten().sort(stable=True)
         starts = expert_token_offsets(choices, self.count)
         used = [expert for expert in range(self.count) if starts[expert + 1] > starts[expert]]
@@ -113,13 +116,13 @@ class _GroupedExpertRunner:
             experts = used[first : first + self.group_size]
             part = slice(starts[experts[0]], starts[experts[-1] + 1])
             inputs = (hidden_states, tokens[part], choices[part], weights[part])
-            total = total + checkpoint(self._run, experts, *inputs, use_reentrant=False)
+            total = total + checkpoint(self._run_expert_group, experts, *inputs, use_reentrant=False)
         return total.to(hidden_states.dtype)
 
-    def _run(
+    def _run_expert_group(
         self, experts: list[int], hidden: Tensor, tokens: Tensor, choices: Tensor, weights: Tensor
     ) -> Tensor:
-        """Each pair of a token and an expert is given to the module as a token that chose one expert."""
+        """Run some experts. The module gets each pair of a token and an expert as a token that chose only that one."""
         index = to_device(torch.tensor(experts), hidden.device)
         states = _expert_quant_states(self.owner)
         dense = {}
@@ -140,7 +143,7 @@ class _GroupedExpertRunner:
 
 
 def expert_token_offsets(choices: Tensor, count: int) -> list[int]:
-    """Where each expert begins among the sorted `choices`, and where the last ends. The host waits for this."""
+    """Return where each expert begins among the sorted `choices`, and where the last ends. The host waits for it."""
     return torch.searchsorted(choices, torch.arange(count + 1, device=choices.device)).tolist()
 
 
@@ -152,7 +155,7 @@ def _expert_quant_states(owner: nn.Module) -> "dict[str, QuantState | Int8State]
 
 
 def _consecutive_ranges(numbers: Sequence[int]) -> list[range]:
-    """Of neighbours among ascending numbers."""
+    """Split ascending numbers into ranges without gaps."""
     groups = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in group] for _, group in groups]
     return [range(run[0], run[-1] + 1) for run in runs]
@@ -169,7 +172,7 @@ def _run_all_experts(
 def _copy_with_merged_lora(
     owner: nn.Module, wrappers: list[ParamWrapper], dense: dict[str, Tensor], experts: Tensor | None = None
 ) -> nn.Module:
-    """A shallow copy whose own attributes hide the parameters, so that the real module is never changed."""
+    """Return a shallow copy of `owner` with the `dense` weights plus LoRA, so that the real one is never changed."""
     for wrapper in wrappers:
         if (adapter := active_adapter(wrapper)) is None:
             continue

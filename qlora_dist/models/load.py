@@ -48,10 +48,11 @@ _READ_ELEMENTS = 2**22
 
 
 class WeightReader:
-    """`model` is the published skeleton. transformers' own rules rename old keys and fuse experts.
+    """Reads any part of any weight from a checkpoint, under the model's own names.
 
-    The embedding and the head read as if they had `vocab_size` rows, and `in_memory` stands in for the files.
-    A token among `twins` reads as if it had the rows of that other token.
+    `model` is the published one, on the meta device. transformers' own rules rename old keys and fuse experts. The
+    embedding and the LM head read as if they had `vocab_size` rows, and `in_memory` stands in for the files. A token
+    among `twins` reads as if it had the rows of that other token.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class WeightReader:
         self._rows = {name: vocab_size for name in self._shapes if vocab_size and name.startswith(layers)}
         self.files = files
         self.keys: dict[str, str] = {}
-        """In the files, of each tensor that is stored as the model has it."""
+        """The files' key of each tensor that is stored as the model has it."""
         self._conversions: dict[str, tuple[str, Any, dict[str, list[str]]]] = {}
         self._match_keys()
 
@@ -100,7 +101,7 @@ class WeightReader:
         return (
             self._in_memory[name].dtype
             if name in self._in_memory
-            else self.files.dtype(self._sources(name)[0])
+            else self.files.dtype(self._source_keys(name)[0])
         )
 
     def read_tensor(self, name: str) -> Tensor:
@@ -110,23 +111,25 @@ class WeightReader:
         return self.read(name, 0, shape.numel()).view(shape)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Elements `start` to `stop` of the flattened tensor, as `WeightFiles.read` gives them."""
-        values = self._read(name, start, stop)
+        """Return elements `start` to `stop` of the flattened tensor, as `WeightFiles.read` gives them."""
+        values = self._read_flat_range(name, start, stop)
         for token, twin in self._twins.get(name, {}).items():
             width = math.prod(self._shapes[name][1:])
             first, last = max(start, token * width), min(stop, (token + 1) * width)
             if first < last:
                 shift = (twin - token) * width
                 values = values.clone()  # It may map the file.
-                values[first - start : last - start] = self._read(name, first + shift, last + shift)
+                values[first - start : last - start] = self._read_flat_range(
+                    name, first + shift, last + shift
+                )
         return values
 
-    def _read(self, name: str, start: int, stop: int) -> Tensor:
+    def _read_flat_range(self, name: str, start: int, stop: int) -> Tensor:
         if name in self._in_memory:
             return self._in_memory[name].reshape(-1)[start:stop]
         shape = self._shapes[name]
         if stop > (size := shape.numel()):
-            old = self._read(name, 0, size).view(shape)
+            old = self._read_flat_range(name, 0, size).view(shape)
             # A new row is the mean of the old.
             mean = old[:: max(1, len(old) // _AVERAGED_ROWS)].float().mean(dim=0).to(old.dtype)
             new = mean.flatten().repeat(self._rows[name] - len(old))
@@ -150,21 +153,21 @@ class WeightReader:
     def _require_dense(self, name: str, rows: Tensor) -> Tensor:
         if name in self._floating and (rows.itemsize == 1 or not rows.is_floating_point()):
             raise InputError(
-                f"{name} is stored in {rows.dtype}, and neither config.json nor the files say how to widen it.",
+                f"{name} is stored in {rows.dtype}, and neither config.json nor the files say how to decode it.",
                 "Give the unquantised model; it is quantised while loading.",
             )
         return rows
 
     def read_bnb_4bit(self, name: str) -> tuple[Tensor, dict[str, Tensor]] | None:
-        """If bitsandbytes stored this tensor in 4 bits: its bytes, and the parts of its state."""
+        """Return a tensor's bytes and the parts of its state, if bitsandbytes stored it in 4 bits."""
         if name not in self.keys or not self.files.is_packed(self.keys[name]):
             return None
-        parts = self.files.parts(self.keys[name])
+        parts = self.files.read_quantized_parts(self.keys[name])
         return parts.pop("codes"), parts
 
     def native_4bit_keys(self, name: str) -> list[str]:
-        """If the files have this tensor in 4 bits that can be held as they are: the keys of its rows, in order."""
-        keys = [] if name in self._in_memory else self._sources(name)
+        """Return the keys of a tensor's rows, in order, if they are stored in 4 bits that can be held as they are."""
+        keys = [] if name in self._in_memory else self._source_keys(name)
         if keys and name in self._conversions:
             _, converter, sources = self._conversions[name]
             stack, *joins = converter.operations
@@ -174,17 +177,17 @@ class WeightReader:
             keys = [key for expert in zip(*parts, strict=False) for key in expert] if by_row else []
         # Reading it densely says what is wrong with one of another size.
         is_whole = sum(math.prod(self.files.shapes[key]) for key in keys) == self._shapes[name].numel()
-        return keys if is_whole and all(map(self.files.has_codes, keys)) else []
+        return keys if is_whole and all(map(self.files.is_native_4bit, keys)) else []
 
     def is_packed(self, name: str) -> bool:
-        return any(map(self.files.is_packed, self._sources(name)))
+        return any(map(self.files.is_packed, self._source_keys(name)))
 
     def unused_keys(self) -> list[str]:
-        """Of the files' tensors that the model doesn't load: towers, and heads for speculative decoding."""
-        loaded = {key for name in self._shapes for key in self._sources(name)}
+        """Return the keys that the model doesn't load: those of towers, and of heads for speculative decoding."""
+        loaded = {key for name in self._shapes for key in self._source_keys(name)}
         return [key for key in self.files.shapes if key not in loaded]
 
-    def _sources(self, name: str) -> list[str]:
+    def _source_keys(self, name: str) -> list[str]:
         if name in self._conversions:
             return [key for keys in self._conversions[name][2].values() for key in keys]
         return [self.keys[name]] if name in self.keys else []
@@ -211,7 +214,7 @@ class WeightReader:
 
 
 def model_fingerprint(source: ModelSource, files: WeightFiles) -> str:
-    """`<weights>-<config>`, the same for any copy of the model."""
+    """Return a hash, `<weights>-<config>`, that is the same for any copy of the model."""
     path = source.file("config.json", required=True)
     assert path is not None
     config = {
@@ -222,6 +225,8 @@ def model_fingerprint(source: ModelSource, files: WeightFiles) -> str:
 
 
 class BaseWeightCache:
+    """Frozen base weights that outlive a run, so that the next run of a sweep needn't read and quantise them."""
+
     def __init__(self) -> None:
         self._form: Hashable = None
         self._tensors: dict[tuple[str, str], Any] = {}
@@ -230,7 +235,7 @@ class BaseWeightCache:
         return bool(self._tensors)
 
     def clear_if_changed(self, form: Hashable) -> None:
-        """Forget all unless it is of this `form`: which weights they are, and how they are held."""
+        """Drop the weights unless they have this `form`: which weights they are, and how they are held."""
         if form != self._form:
             self._tensors.clear()
         self._form = form
@@ -242,19 +247,21 @@ class BaseWeightCache:
 
 
 class ShardPlacement(Protocol):
+    """Says which part of each tensor this rank keeps."""
+
     def local_range(self, shape: torch.Size) -> tuple[int, int]:
-        """The elements of a flattened tensor that this rank will keep. The others are never read."""
+        """Return the elements of a flattened tensor that this rank will keep. The others are never read."""
 
 
 @dataclass(frozen=True)
 class WeightStoragePolicy:
-    """In what form each base tensor is held."""
+    """Which base weights are quantised, and the dtype in which each of the others is held."""
 
     compute: torch.dtype
     quantization: str
     quantized: frozenset[str]
     as_stored: frozenset[str]
-    """A frozen embedding and head: the chunked loss widens them as it goes, if they are stored narrower."""
+    """A frozen embedding and head: the chunked loss upcasts them as it goes, if they are stored narrower."""
     in_float32: tuple[str, ...]
     """Patterns of the tensors that the model's authors keep in float32."""
 
@@ -263,7 +270,7 @@ class WeightStoragePolicy:
         cls, skeleton: PreTrainedModel, compute: torch.dtype, quantization: str, widens: bool
     ) -> "WeightStoragePolicy":
         embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
-        # A subclass may compute in its weight's type, as Gemma's scaled embedding does.
+        # A subclass may compute in its weight's dtype, as Gemma's scaled embedding does.
         narrow = {embedding.weight, head.weight} if widens and type(embedding) is nn.Embedding else set()
         named = skeleton.named_parameters(remove_duplicate=False)
         quantized = set() if quantization == "none" else quantize.quantizable_weight_names(skeleton)
@@ -287,6 +294,8 @@ class WeightStoragePolicy:
 
 
 class WeightLoader:
+    """Fills a meta-device model one shard unit at a time, so that no rank ever holds the whole model."""
+
     def __init__(
         self,
         model: PeftModel | PreTrainedModel,
@@ -301,12 +310,12 @@ class WeightLoader:
         self._model, self._reader, self._storage = model, reader, storage
         self._device, self._placement, self._peers = device, placement, peers
         self._paths = {module: name for name, module in model.named_modules()}
-        self._pending = self._stored_names()
+        self._pending = self._match_stored_names()
         self._is_prequantized = any(reader.is_packed(name) for name in storage.quantized)
         self.elements = self.quantized_elements = 0
 
-    def _stored_names(self) -> dict[Tensor, str]:
-        """Each base tensor's name in the files. A tied one has two names, and the files may have either."""
+    def _match_stored_names(self) -> dict[Tensor, str]:
+        """Map each base tensor to its name in the files. A tied one has two names, and the files may have either."""
         aliases: dict[Tensor, list[str]] = {}
         for name, tensor in self._model.named_parameters(remove_duplicate=False):
             if not is_adapter_tensor(name):
@@ -346,10 +355,10 @@ class WeightLoader:
                     self.quantized_elements += tensor.numel()
                     self._load_quantized(module, attribute, name)
                 elif self._kept is None or tensor.requires_grad:
-                    tensor.data = self._own_part(name, tensor)
+                    tensor.data = self._read_local_shard(name, tensor)
                 else:
                     tensor.data = self._kept.get_or_load(
-                        name, "dense", functools.partial(self._on_device, name, tensor)
+                        name, "dense", functools.partial(self._read_shard_to_device, name, tensor)
                     )
             for attribute, buffer in list(module.named_buffers(recurse=False)):
                 name = strip_peft_name(f"{self._paths.get(module)}.{attribute}")
@@ -358,7 +367,7 @@ class WeightLoader:
                 setattr(module, attribute, value.to(self._device))
 
     def read_rows(self, tensor: Tensor, rows: range) -> Tensor:
-        """Some rows of a frozen matrix, on the device. `load_unit` then leaves it alone."""
+        """Read some rows of a frozen matrix onto the device. `load_unit` then leaves it alone."""
         name = self._pending.pop(tensor)
         self.elements += tensor.numel()
         width = tensor.shape[1]
@@ -369,10 +378,10 @@ class WeightLoader:
             part.copy_(self._reader.read(name, start, start + len(part)))
         return own.view(len(rows), width)
 
-    def _on_device(self, name: str, tensor: Tensor) -> Tensor:
-        return self._own_part(name, tensor).to(self._device)
+    def _read_shard_to_device(self, name: str, tensor: Tensor) -> Tensor:
+        return self._read_local_shard(name, tensor).to(self._device)
 
-    def _own_part(self, name: str, tensor: Tensor) -> Tensor:
+    def _read_local_shard(self, name: str, tensor: Tensor) -> Tensor:
         # Pages that are never written take no memory, so this costs only the rank's own part.
         dtype = self._storage.dtype(name, tensor.requires_grad, self._reader.dtype(name))
         whole = torch.empty(tensor.shape, dtype=dtype)
@@ -415,7 +424,7 @@ def load_quantized_weight(
     device: torch.device,
     peers: quantize.QuantizationGroup,
 ) -> tuple[Tensor, Any]:
-    """The quantised form of `module`'s tensor `name`, exactly as a run trains against it. A Conv1D's is transposed."""
+    """Return `module`'s weight `name`, quantised exactly as a run trains against it. A Conv1D's is transposed."""
     if stored := reader.read_bnb_4bit(name):
         return load_prequantized_4bit(*stored, dtype, device)
     if reader.is_packed(name):
@@ -425,7 +434,9 @@ def load_quantized_weight(
         )
     shape = module.get_parameter(name.rpartition(".")[2]).shape
     if kind in PREQUANTIZED_FORMATS:
-        return pack_native_4bit(map(reader.files.codes, reader.native_4bit_keys(name)), shape, dtype, device)
+        return pack_native_4bit(
+            map(reader.files.read_native_4bit, reader.native_4bit_keys(name)), shape, dtype, device
+        )
     read: Callable[[int, int], Tensor] = functools.partial(reader.read, name)
     if isinstance(module, Conv1D):
         transposed = reader.read_tensor(name).T.reshape(-1)
@@ -438,7 +449,7 @@ def load_quantized_weight(
 def dequantized_weight(
     reader: WeightReader, name: str, module: nn.Module, kind: str, dtype: torch.dtype
 ) -> Tensor:
-    """The dense tensor that a run with this quantisation and compute type trains against, in `module`'s layout."""
+    """Return the dense weight that a run with this quantisation and dtype trains against, in `module`'s layout."""
     dense = dequantize(
         *load_quantized_weight(
             reader, name, module, kind, dtype, torch.device("cpu"), quantize.SingleRankGroup()

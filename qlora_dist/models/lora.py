@@ -1,4 +1,4 @@
-"""LoRA on a model that has no weights yet."""
+"""Builds peft's LoRA config from the settings, and adds the adapters to a model that has no weights yet."""
 
 import copy
 import dataclasses
@@ -20,8 +20,8 @@ from qlora_dist.errors import InputError
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
     embedding_and_head_names,
+    find_block_linear_layers,
     find_decoder,
-    find_decoder_blocks,
     find_fused_experts,
     find_linear_layers,
     find_routers,
@@ -41,10 +41,9 @@ _OTHER_CLASSES_MARKER = "|(?#any other class)"
 def lora_config(
     model: PreTrainedModel, settings: AdapterSettings, skipped: Collection[str] = ()
 ) -> LoraConfig:
-    """Resolve the targets against the real model. Fused experts and routers are tensors, not layers."""
-    inside_blocks = {module for block in find_decoder_blocks(model) for module in block.modules()}
+    """Build peft's config, with the targets resolved against the model. Fused experts and routers are tensors."""
     every_layer = find_linear_layers(model)
-    layers = [name for name, layer in every_layer.items() if layer in inside_blocks]
+    layers = list(find_block_linear_layers(model))
     experts = list(find_fused_experts(model))
     routers = find_routers(model)
     chosen: set[str] = set()
@@ -102,7 +101,7 @@ def lora_config(
 def _layers_matching_pattern(
     pattern: str, layers: list[str], model: PreTrainedModel, *, with_tower: bool
 ) -> list[str]:
-    """As peft reads a pattern: it must match a layer's whole name."""
+    """Return the layers whose whole name matches `pattern`, as peft reads one."""
     matches = re.compile(pattern).fullmatch
     head = [name for name in embedding_and_head_names(model) if matches(name)]
     tower = [] if with_tower else [name for name in get_towers(model).names if matches(name)]
@@ -120,13 +119,13 @@ def _layers_matching_pattern(
 
 
 def _is_barred_by_peft(name: str, model: PreTrainedModel) -> bool:
-    """Mamba's kernels read these weights without calling their layers, so an adapter there would be skipped."""
+    """Whether Mamba's kernels read this weight without calling its layer, so that an adapter would be skipped."""
     mamba = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
     return model.config.model_type in mamba and name.endswith(".out_proj")
 
 
 def _resolve_modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[list[str], bool]:
-    """Also whether they include a tied embedding, whose head must then stay tied to it."""
+    """Return peft's `modules_to_save`, and whether they include a tied embedding, whose head must stay tied."""
     modules = [
         name
         for name, module in model.named_modules()
@@ -145,7 +144,7 @@ def _resolve_modules_to_save(model: PreTrainedModel, names: list[str]) -> tuple[
 
 
 def _names_excluding_towers(endings: list[str], model: PreTrainedModel) -> list[str]:
-    """peft takes every module whose name ends so. Where a tower has such a one, spell out the decoder's."""
+    """Spell out each ending that a tower's module has too, since peft takes every module whose name ends so."""
     towers = get_towers(model)
     own = [name for name, _ in model.named_modules() if not towers.contains(name)]
     spelled_out = []
@@ -182,7 +181,7 @@ def retarget_lora_config(config: LoraConfig, model: PreTrainedModel) -> LoraConf
 
 
 def bind_config_to_model_class(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
-    """The config as it is saved: peft loads it on this model's class, and raises on the text-only one.
+    """Return the config to save, which peft loads on this model's class and refuses on the text-only one.
 
     There the short names of the targets would match, and no tensor's name, for which peft only warns.
     """
@@ -232,14 +231,14 @@ def add_trainable_tokens(config: LoraConfig, model: PreTrainedModel, tokens: lis
 
 
 def layers_to_leave_unquantized(model: PeftModel, bare: PreTrainedModel) -> list[str]:
-    """The endings of the layers that a 4-bit base would quantise, and that are trained whole instead."""
+    """Return the name endings of the layers that a 4-bit base would quantise, and that are trained whole instead."""
     trained = {strip_peft_name(name) for name, tensor in model.named_parameters() if tensor.requires_grad}
     whole = {name for name in find_linear_layers(bare) if f"{name}.weight" in trained}
     return shortest_unique_suffixes(whole, [name for name, _ in bare.named_modules()])
 
 
 def shortest_unique_suffixes(chosen: set[str], everything: list[str]) -> list[str]:
-    """Endings that pick out exactly `chosen`. Servers expect `q_proj`, not a name for each block."""
+    """Return name endings that pick out exactly `chosen`. Servers expect `q_proj`, not a name for each block."""
     endings: set[str] = set()
     others = [f".{name}" for name in everything if name not in chosen]
     for name in sorted(chosen):
@@ -262,7 +261,7 @@ def _unknown_target_error(target: str, names: list[str]) -> InputError:
 
 
 def add_adapters(skeleton: PreTrainedModel, config: LoraConfig, seed: int, *, real: bool = True) -> PeftModel:
-    """The adapters start as plain peft starts them under this seed. Without `real` they stay on the meta device."""
+    """Add LoRA adapters, initialised as peft does under this seed. Without `real` they stay on the meta device."""
     if real:
         replace_meta_parameters(skeleton)
     with torch.random.fork_rng(devices=[]):
@@ -306,7 +305,7 @@ def replace_meta_parameters(skeleton: nn.Module) -> None:
 
 
 def trainable_tensors(model: PeftModel | PreTrainedModel) -> dict[str, nn.Parameter]:
-    """By plain name: the one that each has in the saved adapter or model. peft saves a tied one under each."""
+    """Map each trainable tensor's name in the saved adapter or model to it. peft saves a tied one under each name."""
     if not isinstance(model, PeftModel):
         return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
     # peft renames stand-ins: given sharded tensors, it would gather them.
@@ -321,7 +320,7 @@ def trainable_tensors(model: PeftModel | PreTrainedModel) -> dict[str, nn.Parame
 
 
 def convert_peft_state_dict(model: PeftModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """peft renames and converts saved tensors as if to load them, and we take them just before it would."""
+    """Return saved tensors as peft renames and converts them for loading, without loading them."""
     named: dict[str, torch.Tensor] = {}
 
     def take(_module: object, state: dict[str, torch.Tensor], *_: object) -> None:
@@ -334,7 +333,7 @@ def convert_peft_state_dict(model: PeftModel, tensors: dict[str, torch.Tensor]) 
 
 
 def find_unloadable_adapters(model: PeftModel) -> set[str]:
-    """The layers and experts whose adapters peft would save and then not find.
+    """Find the layers and experts whose adapters peft would save and then not find.
 
     In a few models, its rules for old key names also rewrite the present ones.
     """

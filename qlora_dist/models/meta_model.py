@@ -1,7 +1,4 @@
-"""The meta-device model with its adapters: all that is known of a model before its weights are read.
-
-So no collective depends on a rank's images. Only their adapters are in the model, which trains and saves them.
-"""
+"""The meta-device model with its adapters: all that is known of a model before its weights are read."""
 
 import copy
 import functools
@@ -23,8 +20,8 @@ from qlora_dist.models.quantize import effective_trained_weight
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
     build_empty_model,
-    find_decoder_blocks,
-    find_linear_layers,
+    count_parameters,
+    find_block_linear_layers,
     get_towers,
     is_adapter_tensor,
 )
@@ -33,13 +30,18 @@ from qlora_dist.models.source import ModelSource
 
 @dataclass(frozen=True)
 class VisionEncoderPlan:
+    """The meta-device vision encoder and projector, which each rank holds unsharded, apart from the model.
+
+    So no collective depends on a rank's images. Only their adapters are in the model, which trains and saves them.
+    """
+
     model: PreTrainedModel
-    """A skeleton of its own, of which only the towers will be loaded."""
+    """A meta-device model of its own, of which only the towers will be loaded."""
     bare: PreTrainedModel
     """The same with no adapters, which keeps the names that the weight files have."""
     is_adapted: bool = False
     most_pixel_values: int = 0
-    """Of one image."""
+    """The most that one image has."""
     pixel_values_per_token: float = 0.0
 
     @classmethod
@@ -54,12 +56,14 @@ class VisionEncoderPlan:
     @property
     def blocks(self) -> list[nn.Module]:
         modules = (it for path in self.paths for it in self.model.get_submodule(path).modules())
-        largest: nn.Module = max((it for it in modules if isinstance(it, nn.ModuleList)), key=_module_numel)
+        largest: nn.Module = max(
+            (it for it in modules if isinstance(it, nn.ModuleList)), key=count_parameters
+        )
         return list(largest.children())
 
     @property
     def elements(self) -> int:
-        return sum(_module_numel(self.bare.get_submodule(path)) for path in self.paths)
+        return sum(count_parameters(self.bare.get_submodule(path)) for path in self.paths)
 
     def count_patches(self, pixel_values: float) -> int:
         config = self.bare.config.vision_config
@@ -68,12 +72,8 @@ class VisionEncoderPlan:
         )
 
 
-def _module_numel(module: nn.Module) -> int:
-    return sum(tensor.numel() for tensor in module.parameters())
-
-
 def with_vision_lora_targets(config: LoraConfig, tower: VisionEncoderPlan) -> LoraConfig:
-    """Also target each linear layer of the tower and its projector. Gemma 3's projector is a bare matrix."""
+    """Add each linear layer of the vision encoder and projector to the targets. Gemma 3's projector is a matrix."""
     modules = dict(tower.bare.named_modules())
     in_tower = [name for name in modules if any(f"{name}.".startswith(f"{path}.") for path in tower.paths)]
     endings = tuple(f".{name}" for name in config.target_modules)
@@ -102,13 +102,13 @@ def with_vision_lora_targets(config: LoraConfig, tower: VisionEncoderPlan) -> Lo
 
 
 def attach_vision_encoder(tower: VisionEncoderPlan, model: PreTrainedModel) -> None:
-    """Put the towers into a skeleton that has none, so that peft adapts both together."""
+    """Put the vision encoder into a meta-device model that has none, so that peft adapts both together."""
     for path in tower.paths:
         model.set_submodule(path, tower.model.get_submodule(path))
 
 
 def detach_vision_encoder(tower: VisionEncoderPlan, adapted: PeftModel) -> None:
-    """The model keeps a hollow copy of each, which has only the adapters, and gives them as one flat tensor."""
+    """Take the vision encoder out again, and leave a copy that has only the adapters and returns them flattened."""
     model = adapted.get_base_model()
     for path in tower.paths:
         whole = model.get_submodule(path)
@@ -133,33 +133,38 @@ def _is_dora(module: nn.Module) -> bool:
 
 
 def _flat_adapters(hollow: nn.Module, empty: Tensor) -> Tensor:
-    """ZeRO-3 gathers a unit when it is called, and needs an input to tell when its backward pass has ended."""
+    """Return the adapters as one flat tensor.
+
+    ZeRO-3 gathers a unit when it is called, and needs an input to tell when its backward pass has ended.
+    """
     return torch.cat([empty, *(tensor.flatten() for tensor in hollow.parameters())])
 
 
 @dataclass(frozen=True)
 class MetaModel:
+    """A model on the meta device, with its adapters, its kernels and how its weights will be stored."""
+
     model: PeftModel | PreTrainedModel
     """With its adapters, if it has any. Loading fills this one."""
     bare: PreTrainedModel
-    """The skeleton, which keeps the names and shapes that the weight files have."""
+    """The model without adapters, which keeps the names and shapes that the weight files have."""
     storage: WeightStoragePolicy
     kernels: Kernels
-    """Of the fast step, as far as they passed the start-up check."""
+    """Those of the fast path that passed the start-up check."""
     stored_dtype: torch.dtype | None
     """What the published config says of the weight files."""
     compile: bool = False
     quantized_training: str = "none"
     first_values: Mapping[Tensor, Tensor] = field(default_factory=dict)
-    """Of trainable tensors that start from a saved adapter."""
+    """The initial values of trainable tensors that start from a saved adapter."""
     frozen_values: Mapping[str, Tensor] = field(default_factory=dict)
     """Tensors of the base that a saved adapter holds too, such as an embedding that has grown."""
     tower: VisionEncoderPlan | None = None
-    """None unless there are images to show."""
+    """None unless there are images in the data."""
 
     @property
     def uses_fast_path(self) -> bool:
-        """Whether rows are packed and the loss is chunked, which are the parts that matter most."""
+        """Whether sequences are packed and the loss is chunked, which are the kernels that matter most."""
         return {Kernel.PACKING, Kernel.HEAD} <= self.kernels
 
     @property
@@ -172,19 +177,15 @@ class MetaModel:
 
     @functools.cached_property
     def block_linear_names(self) -> list[str]:
-        """The linear layers inside the blocks, which quantised training applies to."""
-        inside = {module for block in find_decoder_blocks(self.bare) for module in block.modules()}
-        layers = find_linear_layers(self.bare).items()
-        return [name for name, layer in layers if layer in inside and isinstance(layer, nn.Linear)]
+        """The names of the linear layers inside the blocks, which quantised training applies to."""
+        layers = find_block_linear_layers(self.bare).items()
+        return [name for name, layer in layers if isinstance(layer, nn.Linear)]
 
     def tensor_for_export(self, name: str, tensor: Tensor) -> Tensor:
-        """What a stand-alone model stores for a trained tensor."""
-        is_block_weight = name.removesuffix(".weight") in self.block_linear_names
-        return (
-            effective_trained_weight(tensor, self.quantized_training, self.storage.compute)
-            if is_block_weight
-            else tensor
-        )
+        """Return what a stand-alone model stores for a trained tensor."""
+        if name.removesuffix(".weight") not in self.block_linear_names:
+            return tensor
+        return effective_trained_weight(tensor, self.quantized_training, self.storage.compute)
 
 
 def build_meta_model(
@@ -198,10 +199,10 @@ def build_meta_model(
     one_type: bool = False,
     adapted_tower: VisionEncoderPlan | None = None,
 ) -> MetaModel:
-    """Without `lora_config` every weight is trainable. One that isn't `loadable` takes no memory at all.
+    """Copy the empty model `bare` and add its adapters. Without `lora_config` every weight is trainable.
 
-    With `one_type` the embedding and the head are held in the compute
-    type, however they are stored.
+    One that isn't `loadable` takes no memory at all. With `one_type` the embedding and the LM head are held in the
+    compute dtype, however they are stored.
     """
     settings = source.settings
     model = copy.deepcopy(bare)

@@ -1,13 +1,13 @@
-"""Patches a model's linear layers, MLPs, norms, embedding and head with the fused kernels.
+"""Patches a model's linear layers, MLPs, norms, embedding and LM head with the fused kernels.
 
-A small copy of the model would compile to another program. So the real blocks are compared, in their first pass,
-and training then uses the very program that was checked.
+Each patch replaces `forward` on one module, and so runs inside the sharding hooks. The classes listed here compute
+exactly what the fused forms do, which the start-up check confirms for each run.
 """
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from peft.tuners import lora
@@ -19,13 +19,7 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
 
 from qlora_dist.kernels.attention import to_device
-from qlora_dist.kernels.head import (
-    LMHeadOptions,
-    LMHeadWeights,
-    VocabShards,
-    head_log_probs,
-    head_logits,
-)
+from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, VocabShards, head_log_probs, head_logits
 from qlora_dist.kernels.layers import Activation, rms_norm
 from qlora_dist.kernels.lora import LoraWeights, StackedLoraCache, gated_mlp, lora_linear, lora_linears
 from qlora_dist.kernels.registry import (
@@ -42,15 +36,8 @@ from qlora_dist.models.attention import (
     patch_unpackable_layers,
     use_packed_attention,
 )
-from qlora_dist.models.quant_formats import (
-    dense_weight,
-    is_unsafe_for_bnb_matmul,
-)
+from qlora_dist.models.quant_formats import dense_weight, is_unsafe_for_bnb_matmul
 from qlora_dist.models.skeleton import find_decoder_blocks
-
-if TYPE_CHECKING:
-    pass
-
 
 _LLAMA_FAMILIES = (
     "Llama",
@@ -74,24 +61,37 @@ LLAMA_BLOCK_CLASSES = {f"{family}DecoderLayer" for family in _LLAMA_ATTENTION_FA
 _GATED_MLP_CLASSES = {f"{family}MLP" for family in (*_LLAMA_FAMILIES, *_GEMMA_FAMILIES, "Gemma4Text")}
 
 
-def active_adapter(layer: nn.Module) -> str | None:
-    """Its name, or None if the layer has none, or has it switched off or merged."""
-    if not isinstance(layer, BaseTunerLayer) or layer.disable_adapters or layer.merged:
-        return None
-    (name,) = layer.active_adapters
-    return name
+@dataclass(frozen=True)
+class FusedLayerConfig:
+    """The compute dtype, kernels and cache of stacked adapters that all fused layers of one model share."""
+
+    dtype: torch.dtype
+    kernels: Kernels
+    stacks: StackedLoraCache = field(default_factory=StackedLoraCache)
 
 
-def mlp_activation(module: nn.Module | None) -> Activation | None:
-    """None unless it is a gated MLP that can be fused."""
-    if type(module).__name__ not in _GATED_MLP_CLASSES or not hasattr(module, "gate_proj"):
-        return None
-    name = type(getattr(module, "act_fn", None)).__name__
-    return "silu" if "SiLU" in name else "gelu_tanh" if "GELUTanh" in name else None
+def apply_kernels(model: PreTrainedModel, config: FusedLayerConfig) -> None:
+    """Patch a model that has its adapters with each of the config's kernels."""
+    kernels = config.kernels
+    if Kernel.PACKING in kernels:
+        use_packed_attention(model)
+        patch_unpackable_layers(model)
+    if Kernel.HEAD in kernels:
+        patch_lm_head(model)
+        upcast_embedding_output(model, config.dtype)
+    fuse_norms(model, kernels)
+    if Kernel.LORA in kernels:
+        fuse_lora_layers(model, config)
+    elif kernels:
+        disable_lora_input_cast(model)
+    if Kernel.PROJECTIONS in kernels:
+        fuse_attention(find_decoder_blocks(model), config)
+    if Kernel.MLP in kernels:
+        fuse_mlps(find_decoder_blocks(model), config)
 
 
 def usable_liger_kernels(model: nn.Module) -> Kernels:
-    """Those that some layer of the model would call."""
+    """Return those of Liger's kernels that some layer of the model would call."""
     names = {type(module).__name__ for module in model.modules()}
     is_used = {
         Kernel.LIGER_GATE: any(map(mlp_activation, model.modules())),
@@ -99,54 +99,61 @@ def usable_liger_kernels(model: nn.Module) -> Kernels:
         Kernel.LIGER_ROTARY: bool(names & LLAMA_ATTENTION_CLASSES),
         Kernel.LIGER_SOFTMAX: True,
     }
-    return frozenset(filter(is_used.__getitem__, is_used))
+    return frozenset(kernel for kernel, used in is_used.items() if used)
 
 
-@dataclass(frozen=True)
-class FusedLayerConfig:
-    """What all fused layers of one model share."""
+def active_adapter(layer: nn.Module) -> str | None:
+    """Return the name of the adapter that a peft layer applies now: None if it is disabled or merged."""
+    if not isinstance(layer, BaseTunerLayer) or layer.disable_adapters or layer.merged:
+        return None
+    (name,) = layer.active_adapters
+    return name
 
-    dtype: torch.dtype
-    kernels: Kernels
-    stacks: StackedLoraCache = field(default_factory=StackedLoraCache)
+
+def mlp_activation(module: nn.Module | None) -> Activation | None:
+    """Return the activation of a gated MLP that can be fused, and None for any other module."""
+    if type(module).__name__ not in _GATED_MLP_CLASSES or not hasattr(module, "gate_proj"):
+        return None
+    name = type(getattr(module, "act_fn", None)).__name__
+    return "silu" if "SiLU" in name else "gelu_tanh" if "GELUTanh" in name else None
 
 
-def fuse_lora_layers(model: PreTrainedModel, arithmetic: FusedLayerConfig) -> None:
+def fuse_lora_layers(model: PreTrainedModel, config: FusedLayerConfig) -> None:
     for module in model.modules():
         if type(module) is lora.Linear and not module.lora_variant:
-            module.forward = functools.partial(_lora_forward, module, arithmetic)
+            module.forward = functools.partial(_lora_forward, module, config)
         elif type(module) is lora.Linear and all(module.use_dora.values()):
-            module.forward = functools.partial(_dora_forward, module, arithmetic)
+            module.forward = functools.partial(_dora_forward, module, config)
 
 
 def disable_lora_input_cast(model: PreTrainedModel) -> None:
-    """peft would widen each adapter's input to float32, for autocast to narrow it again and keep that copy."""
+    """Stop peft upcasting each adapter's input to float32, for autocast to cast it back and keep that copy."""
     for module in model.modules():
         if isinstance(module, lora.Linear) and not module.lora_variant:
             module.cast_input_dtype_enabled = False
 
 
-def fuse_mlps(blocks: list[nn.Module], arithmetic: FusedLayerConfig) -> None:
+def fuse_mlps(blocks: list[nn.Module], config: FusedLayerConfig) -> None:
     for block in blocks:
         mlp: Any = getattr(block, "mlp", None)
         layers = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
         if (activation := mlp_activation(mlp)) and all(map(_is_frozen_or_plain_lora, layers)):
-            mlp.forward = functools.partial(_mlp_forward, mlp, arithmetic, activation, block is blocks[-1])
+            mlp.forward = functools.partial(_mlp_forward, mlp, config, activation, block is blocks[-1])
 
 
-def fuse_attention(blocks: list[nn.Module], arithmetic: FusedLayerConfig) -> None:
+def fuse_attention(blocks: list[nn.Module], config: FusedLayerConfig) -> None:
     for block in blocks:
         attention: Any = getattr(block, "self_attn", None)
         layers = [getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj")]
         if type(attention).__name__ in LLAMA_ATTENTION_CLASSES and all(map(_is_frozen_or_plain_lora, layers)):
-            attention.forward = functools.partial(_attention_forward, attention, arithmetic)
+            attention.forward = functools.partial(_attention_forward, attention, config)
 
 
-def fuse_frozen_layers(unit: nn.Module, arithmetic: FusedLayerConfig, *, every_one: bool) -> None:
-    """For a loaded unit. Without `every_one`, only the layers that bitsandbytes may get wrong."""
+def fuse_frozen_layers(unit: nn.Module, config: FusedLayerConfig, *, every_one: bool) -> None:
+    """Patch a loaded unit's quantised layers: `every_one`, or only those that bitsandbytes may get wrong."""
     for module in unit.modules():
         if hasattr(module, "quant_state") and (every_one or is_unsafe_for_bnb_matmul(module.quant_state)):
-            module.forward = functools.partial(_lora_forward, module, arithmetic)
+            module.forward = functools.partial(_lora_forward, module, config)
 
 
 def _is_frozen_or_plain_lora(module: lora.Linear | nn.Module | None) -> bool:
@@ -176,19 +183,16 @@ def _apply_lora_dropout(module: lora.Linear | nn.Linear, inputs: Tensor) -> Tens
 
 
 @torch.compiler.disable
-def _lora_forward(module: lora.Linear | nn.Linear, arithmetic: FusedLayerConfig, inputs: Tensor) -> Tensor:
+def _lora_forward(module: lora.Linear | nn.Linear, config: FusedLayerConfig, inputs: Tensor) -> Tensor:
     return lora_linear(
-        inputs,
-        _lora_weights(module, arithmetic.dtype),
-        _apply_lora_dropout(module, inputs),
-        arithmetic.stacks,
+        inputs, _lora_weights(module, config.dtype), _apply_lora_dropout(module, inputs), config.stacks
     )
 
 
 @torch.compiler.disable
-def _dora_forward(module: lora.Linear, arithmetic: FusedLayerConfig, inputs: Tensor) -> Tensor:
-    """DoRA rescales each output of the adapted layer to a trained magnitude."""
-    layer, dropped = _lora_weights(module, arithmetic.dtype), _apply_lora_dropout(module, inputs)
+def _dora_forward(module: lora.Linear, config: FusedLayerConfig, inputs: Tensor) -> Tensor:
+    """Apply a DoRA layer, which rescales each output of the adapted layer to a trained magnitude."""
+    layer, dropped = _lora_weights(module, config.dtype), _apply_lora_dropout(module, inputs)
     if layer.down is None or layer.up is None:
         return lora_linear(inputs, layer)
     with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
@@ -202,49 +206,47 @@ def _dora_forward(module: lora.Linear, arithmetic: FusedLayerConfig, inputs: Ten
 
 @torch.compiler.disable
 def _mlp_forward(
-    mlp: LlamaMLP, arithmetic: FusedLayerConfig, activation: Activation, is_last_block: bool, hidden: Tensor
+    mlp: LlamaMLP, config: FusedLayerConfig, activation: Activation, is_last_block: bool, hidden: Tensor
 ) -> Tensor:
-    layers = [
-        _lora_weights(module, arithmetic.dtype) for module in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-    ]
-    row = FORWARD_CONTEXT.get()
+    layers = [_lora_weights(module, config.dtype) for module in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+    context = FORWARD_CONTEXT.get()
 
     def run(inputs: Tensor) -> Tensor:
         return gated_mlp(
-            inputs, layers, choose_gated_activation(activation, inputs, arithmetic.kernels), arithmetic.stacks
+            inputs, layers, choose_gated_activation(activation, inputs, config.kernels), config.stacks
         )
 
-    if not is_last_block or row is None:
+    if not is_last_block or context is None:
         return run(hidden)
     # Nothing mixes positions after this, so only those that predict a supervised token matter.
-    needed = row.needed
+    needed = context.needed
     outputs = run(hidden.index_select(1, needed))
     return outputs.new_zeros(hidden.shape).index_copy_(1, needed, outputs)
 
 
 @torch.compiler.disable
-def _project_qkv(attention: LlamaAttention, arithmetic: FusedLayerConfig, hidden: Tensor) -> list[Tensor]:
+def _project_qkv(attention: LlamaAttention, config: FusedLayerConfig, hidden: Tensor) -> list[Tensor]:
     layers = [
-        _lora_weights(module, arithmetic.dtype)
+        _lora_weights(module, config.dtype)
         for module in (attention.q_proj, attention.k_proj, attention.v_proj)
     ]
-    outputs = lora_linears(hidden, layers, stacks=arithmetic.stacks)
+    outputs = lora_linears(hidden, layers, stacks=config.stacks)
     return [states.unflatten(-1, (-1, attention.head_dim)) for states in outputs]
 
 
 def _attention_forward(
     attention: LlamaAttention,
-    arithmetic: FusedLayerConfig,
+    config: FusedLayerConfig,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     **others: object,
 ) -> tuple[Tensor, None]:
     if others.get("use_cache"):
         return type(attention).forward(attention, hidden_states, position_embeddings, **others)
-    query, key, value = _project_qkv(attention, arithmetic, hidden_states)
+    query, key, value = _project_qkv(attention, config, hidden_states)
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = apply_rotary_qk(query, key, *position_embeddings, arithmetic.kernels)
+    query, key = apply_rotary_qk(query, key, *position_embeddings, config.kernels)
     # Qwen decides for each layer, Mistral for all, and Llama has no window whatever its config says.
     owner = attention.config if type(attention).__name__.startswith(("Mistral", "Mixtral")) else attention
     mixed, _weights = packed_attention(
@@ -266,13 +268,13 @@ def fuse_norms(model: nn.Module, kernels: Kernels) -> None:
         if Kernel.NORM in kernels and name in RMS_NORM_CLASSES:
             module.forward = functools.partial(_norm_forward, module)
         elif Kernel.LIGER_NORM in kernels and name in GEMMA_NORM_CLASSES:
-            module.forward = functools.partial(_offset_norm_forward, module, kernels)
+            module.forward = functools.partial(_gemma_norm_forward, module, kernels)
         elif Kernel.LIGER_NORM in kernels and name in LLAMA_BLOCK_CLASSES and _has_unwrapped_norm(module):
             module.forward = functools.partial(_block_forward, module, kernels)
 
 
 def _has_unwrapped_norm(block: LlamaDecoderLayer) -> bool:
-    """Else peft has wrapped it, to train a copy."""
+    """Whether the norm after attention is transformers' own. peft wraps it to train a copy."""
     return type(block.post_attention_layernorm).__name__ in RMS_NORM_CLASSES
 
 
@@ -280,7 +282,7 @@ def _norm_forward(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
     return rms_norm(hidden, norm.weight, norm.variance_epsilon)
 
 
-def _offset_norm_forward(norm: GemmaRMSNorm, kernels: Kernels, hidden: Tensor) -> Tensor:
+def _gemma_norm_forward(norm: GemmaRMSNorm, kernels: Kernels, hidden: Tensor) -> Tensor:
     return gemma_rms_norm(hidden, norm.weight, norm.eps, kernels)
 
 
@@ -294,16 +296,16 @@ def _block_forward(
 
 
 def patch_lm_head(model: PreTrainedModel) -> None:
-    """Afterwards the head takes options and targets beside the hidden states, and gives their log-probabilities."""
+    """Make the LM head take `LMHeadOptions` and targets beside the hidden states, and give log-probabilities."""
     head = model.get_output_embeddings()
     has_rows = isinstance(head, TrainableTokensWrapper)
     layers: list = [head] if has_rows else [it for it in head.modules() if isinstance(it, nn.Linear)]
     for module in layers:
-        module.forward = functools.partial(_head_forward, module)
+        module.forward = functools.partial(_lm_head_forward, module)
 
 
 def upcast_embedding_output(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Make the embedding give at least the compute type, however its weight is stored."""
+    """Make the embedding give at least the compute dtype, however its weight is stored."""
     embedding = model.get_input_embeddings()
     if isinstance(embedding, TrainableTokensWrapper):
         # peft's own forward pass copies the whole weight, and makes a gradient of that size.
@@ -312,7 +314,7 @@ def upcast_embedding_output(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def trainable_token_rows(wrapper: TrainableTokensWrapper) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """The trained rows [count, width] and their tokens' ids, unless peft has them switched off."""
+    """Return the trainable tokens' rows [count, width] and ids, unless peft has disabled them."""
     layer = wrapper.token_adapter
     if (name := active_adapter(layer)) is None:
         return None, None
@@ -320,7 +322,7 @@ def trainable_token_rows(wrapper: TrainableTokensWrapper) -> tuple[Tensor, Tenso
     return rows, to_device(torch.tensor(layer.token_indices[name]), rows.device)
 
 
-def _head_forward(
+def _lm_head_forward(
     module: nn.Linear | TrainableTokensWrapper,
     hidden: Tensor,
     options: LMHeadOptions,
@@ -351,28 +353,8 @@ def _upcast_output_hook(dtype: torch.dtype, _module: nn.Module, _inputs: object,
     return embedded.to(torch.promote_types(embedded.dtype, dtype))
 
 
-def apply_kernels(model: PreTrainedModel, arithmetic: FusedLayerConfig) -> None:
-    """Put each of the kernels in the place of the plain code."""
-    kernels = arithmetic.kernels
-    if Kernel.PACKING in kernels:
-        use_packed_attention(model)
-        patch_unpackable_layers(model)
-    if Kernel.HEAD in kernels:
-        patch_lm_head(model)
-        upcast_embedding_output(model, arithmetic.dtype)
-    fuse_norms(model, kernels)
-    if Kernel.LORA in kernels:
-        fuse_lora_layers(model, arithmetic)
-    elif kernels:
-        disable_lora_input_cast(model)
-    if Kernel.PROJECTIONS in kernels:
-        fuse_attention(find_decoder_blocks(model), arithmetic)
-    if Kernel.MLP in kernels:
-        fuse_mlps(find_decoder_blocks(model), arithmetic)
-
-
 def frozen_embedding_and_head(model: PreTrainedModel) -> list[nn.Module]:
-    """The embedding's and the head's own layers, if both are plain and frozen. Some rows may be trained."""
+    """Return the embedding's and LM head's base layers, if both are plain and frozen. Some rows may be trained."""
     embedding, head = (
         end.token_adapter.base_layer if isinstance(end, TrainableTokensWrapper) else end
         for end in (model.get_input_embeddings(), model.get_output_embeddings())
@@ -385,7 +367,10 @@ def frozen_embedding_and_head(model: PreTrainedModel) -> list[nn.Module]:
 def shard_vocabulary(
     model: PreTrainedModel, make_table: Callable[[Tensor], VocabShards], device: torch.device
 ) -> None:
-    """Before the model is loaded. Each of the two gets the attribute `table`, and its weight is no parameter."""
+    """Replace the frozen embedding's and LM head's weights by ones that are sharded across the ranks.
+
+    Call this before loading. Each of the two gets the attribute `table`, and its weight is no longer a parameter.
+    """
     embedding, _head = ends = frozen_embedding_and_head(model)
     tables = {
         weight: make_table(weight) for weight in dict.fromkeys(end.get_parameter("weight") for end in ends)
@@ -393,7 +378,7 @@ def shard_vocabulary(
     for end in ends:
         weight = end.get_parameter("weight")
         del end.weight
-        # Some models ask for its shape or type. One that computes with it fails the start-up check.
+        # Some models ask for its shape or dtype. One that computes with it fails the start-up check.
         stand_in = torch.full((), torch.nan, dtype=weight.dtype, device=device).expand(weight.shape)
         vars(end).update(table=tables[weight], weight=stand_in)
     embedding.forward = functools.partial(_sharded_embedding_forward, embedding)
@@ -401,7 +386,7 @@ def shard_vocabulary(
 
 @torch.compiler.disable
 def _sharded_embedding_forward(embedding: nn.Module, input_ids: Tensor) -> Tensor:
-    """The class may scale its rows, so its own code runs, on a table of just those that were asked for."""
+    """Look up the tokens' rows, and run the class's own code on just those, since it may scale them."""
     attributes = vars(embedding)
     rows = attributes["table"].look_up(input_ids.flatten())
     places = torch.arange(len(rows), device=rows.device).view(input_ids.shape)

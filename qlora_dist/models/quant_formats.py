@@ -1,9 +1,7 @@
-"""Storage formats of quantised weights: NF4 and FP4 codes with their scales, int8, and 4-bit lookup tables.
+"""How quantised weights are stored and dequantised: NF4 and FP4, int8, and a checkpoint's native 4 bits.
 
-Its GPU kernels round some of both otherwise, so a merge on a CPU wouldn't be into the base that was trained.
-
-bitsandbytes' own 8-bit layer also quantises the activations, by outliers that it finds across the batch. The
-micro-batch would then change the run, and FSDP can't shard that layer. So only the weights are 8-bit here.
+On every device the codes and scales are those that bitsandbytes gives on a CPU. Its GPU kernels round some otherwise,
+so a merge on a CPU wouldn't be into the base that was trained.
 """
 
 import copy
@@ -26,7 +24,7 @@ BLOCK_SIZE = 64
 _NESTED_BLOCK_SIZE = 256
 _SMALLEST_SCALE = 1e-38
 
-_CHUNK_ELEMENTS = 2**22
+_INT8_CHUNK_ELEMENTS = 2**22
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 """The values of MXFP4's and NVFP4's codes."""
@@ -36,7 +34,7 @@ INT4 = tuple(map(float, range(-8, 8)))
 BNB_MAX_ELEMENTS = 2**30
 
 DequantCacheLevel = Literal["nothing", "scales", "weights"]
-"""Decoded scales take an eighth of the 4-bit codes' memory, and 16-bit weights four times it. No value changes."""
+"""What a layer caches. Plain scales take an eighth of the 4-bit codes' memory, and 16-bit weights 4 times it."""
 
 
 def view_bytes_as_float32(octets: Tensor) -> Tensor:
@@ -84,7 +82,7 @@ def double_quantize_scales(scales: Tensor, shape: torch.Size, kind: str, dtype: 
 
 
 def _mean_in_one_thread(values: Tensor) -> Tensor:
-    """The order of summing, and so the last bit, would depend on the number of threads."""
+    """Return a mean whose order of summing, and so whose last bit, doesn't depend on the number of threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -93,26 +91,48 @@ def _mean_in_one_thread(values: Tensor) -> Tensor:
         torch.set_num_threads(threads)
 
 
+def undo_double_quantization(state: "QuantState") -> "QuantState":
+    """Return a state with float32 scales, which dequantises in one kernel where nested scales take three."""
+    from bitsandbytes import functional as bnb
+
+    scales = bnb.dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
+    return bnb.QuantState(scales, state.shape, state.code, state.blocksize, state.quant_type, state.dtype)
+
+
+def load_prequantized_4bit(
+    packed: Tensor, parts: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, "QuantState"]:
+    """Return the packed weight and its state, from the tensors of a bitsandbytes 4-bit checkpoint."""
+    from bitsandbytes import functional as bnb
+
+    state = bnb.QuantState.from_dict({key: part.clone() for key, part in parts.items()}, device)
+    state.dtype = dtype
+    octets = packed.reshape(-1).view(torch.uint8).to(device, copy=True)
+    return view_bytes_as_float32(octets).view(-1, 1), state
+
+
 @dataclass(frozen=True)
 class Int8State:
+    """The quantisation state of an int8 weight, which has a scale for each row."""
+
     steps: Tensor
     """For each row, the value of the code 1."""
     shape: torch.Size
     dtype: torch.dtype
 
     def dequantize(self, packed: Tensor, rows: range | None = None) -> Tensor:
-        """`rows` count along the first dimension."""
+        """Return the dense weight, or only these `rows` along its first dimension."""
         part = slice(rows.start, rows.stop) if rows else slice(None)
         codes = packed.detach().view(torch.int8).view(self.shape)[part]
         return (codes * self.steps.view(*self.shape[:-1], 1)[part]).to(self.dtype)
 
 
 def quantize_int8(
-    read: Callable[[int, int], Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device
+    read: ReadRange, shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Int8State]:
-    """Return the codes that bitsandbytes gives on a CPU, on any device. Its CUDA kernel rounds otherwise."""
+    """Quantise a weight to int8, on any device as bitsandbytes does on a CPU. Its CUDA kernel rounds otherwise."""
     width = shape[-1]
-    chunk = max(1, _CHUNK_ELEMENTS // width) * width
+    chunk = max(1, _INT8_CHUNK_ELEMENTS // width) * width
     codes, maxima = [], []
     for start in range(0, shape.numel(), chunk):
         rows = read(start, min(start + chunk, shape.numel())).view(-1, width).to(device, torch.float16)
@@ -125,6 +145,12 @@ def quantize_int8(
 
 
 class Int8Linear(nn.Module):
+    """A linear layer with an int8 weight, which is dequantised for each matmul.
+
+    bitsandbytes' own 8-bit layer also quantises the activations, by outliers that it finds across the batch. The
+    micro-batch would then change the run, and FSDP can't shard that layer.
+    """
+
     def __init__(self, packed: Tensor, state: Int8State, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.weight, self.bias, self.quant_state = nn.Parameter(packed, requires_grad=False), bias, state
@@ -134,7 +160,10 @@ class Int8Linear(nn.Module):
 
 
 class Native4BitCodes(NamedTuple):
-    """Rows of a weight. A value is its code's entry in the table, less its group's zero, times its group's scale."""
+    """Rows of an MXFP4, NVFP4 or INT4 weight, as a checkpoint stores them.
+
+    A value is its code's entry in the table, less its group's zero point, times its group's scale.
+    """
 
     table: tuple[float, ...]
     pairs: Tensor
@@ -149,32 +178,33 @@ class Native4BitCodes(NamedTuple):
 
 @dataclass(frozen=True)
 class Native4BitState(Int8State):
-    """It is used as an int8 state is. Its scales lie behind the codes, so they are sharded together.
+    """The state of a weight that is held in its checkpoint's own 4 bits. NF4 would save next to no memory.
 
-    Here `steps` has the two values of each byte.
+    It is used as an int8 state is, but `steps` has the two values of each byte. The scales lie behind the codes, so
+    they are sharded together.
     """
 
     group: int
-    scale_type: torch.dtype
+    scale_dtype: torch.dtype
     has_zeros: bool
     is_transposed: bool
 
     def dequantize(self, packed: Tensor, rows: range | None = None) -> Tensor:
         count, *inner = self.shape
         groups = self.shape.numel() // self.group
-        sizes = [self.shape.numel() // 2, groups * self.scale_type.itemsize, groups * self.has_zeros]
+        sizes = [self.shape.numel() // 2, groups * self.scale_dtype.itemsize, groups * self.has_zeros]
         octets = packed.detach().view(torch.uint8).view(-1)[: sum(sizes)].split(sizes)
         part = slice(rows.start, rows.stop) if rows else slice(None)
         pairs, scales, zeros = (it.view(count, len(it) // count)[part].flatten() for it in octets)
         values = F.embedding(pairs.int(), self.steps).view(-1, self.group)
         if self.has_zeros:
             values -= zeros.view(torch.int8)[:, None]
-        if self.scale_type == torch.uint8:
+        if self.scale_dtype == torch.uint8:
             # The exponent's own bits. No device can round that otherwise.
             scales = (scales.int() << 23).view(torch.float32)
         else:
             # A shard's bytes may begin anywhere in a gathered buffer.
-            scales = scales.clone().view(self.scale_type)
+            scales = scales.clone().view(self.scale_dtype)
         values *= scales[:, None]
         if self.is_transposed:
             return values.view(-1, inner[1], inner[0]).mT.contiguous()
@@ -184,7 +214,7 @@ class Native4BitState(Int8State):
 def pack_native_4bit(
     pieces: Iterable[Native4BitCodes], shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Native4BitState]:
-    """Return the bytes and the state of the weight whose rows these are, one piece after another."""
+    """Join consecutive rows of a native 4-bit weight into one buffer, and return it with its state."""
     first, *_ = pieces = list(pieces)
     parts = [it.pairs for it in pieces] + [it.scales for it in pieces]
     parts += [it.zeros for it in pieces if it.zeros is not None]
@@ -205,7 +235,10 @@ def pack_native_4bit(
 
 
 def make_quant_scales_shardable(unit: nn.Module) -> None:
-    """For a loaded unit on the fast step. bitsandbytes' own layers can't run afterwards."""
+    """Turn a loaded unit's 4-bit scales into parameters, so that they are sharded with their weights.
+
+    Only for the fast path: bitsandbytes' own layers can't run afterwards.
+    """
     for module in unit.modules():
         own: dict[str, Any] = {"weight": module.quant_state} if hasattr(module, "quant_state") else {}
         for name, state in (own | getattr(module, "expert_states", {})).items():
@@ -220,7 +253,7 @@ def make_quant_scales_shardable(unit: nn.Module) -> None:
 def gathered_quant_state(
     module: nn.Module, name: str, state: "QuantState | Int8State"
 ) -> "QuantState | Int8State":
-    """The state of `module`'s tensor `name`, with the scales that are gathered now. Don't keep it."""
+    """Return the state of `module`'s tensor `name`, with the scales that are gathered now. Don't keep it."""
     if isinstance(state, Int8State) or state.absmax.numel():
         return state
     whole = copy.copy(state)
@@ -229,21 +262,8 @@ def gathered_quant_state(
     return whole
 
 
-def load_prequantized_4bit(
-    packed: Tensor, parts: dict[str, Tensor], dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, "QuantState"]:
-    """The same, from a checkpoint that is 4-bit already."""
-    from bitsandbytes import functional as bnb
-
-    state = bnb.QuantState.from_dict({key: part.clone() for key, part in parts.items()}, device)
-    state.dtype = dtype
-    return view_bytes_as_float32(packed.reshape(-1).view(torch.uint8).to(device, copy=True)).view(
-        -1, 1
-    ), state
-
-
 def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
-    """Return the dense weight, in the state's shape and type."""
+    """Return the dense weight, in the state's shape and dtype."""
     if isinstance(state, Int8State):
         return state.dequantize(packed)
     from bitsandbytes import functional as bnb
@@ -265,16 +285,8 @@ def dequantize(packed: Tensor, state: "QuantState | Int8State") -> Tensor:
     return dense.view(state.shape)
 
 
-def undo_double_quantization(state: "QuantState") -> "QuantState":
-    """A state that gives the same weight in one kernel, where nested scales take three."""
-    from bitsandbytes import functional as bnb
-
-    scales = bnb.dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
-    return bnb.QuantState(scales, state.shape, state.code, state.blocksize, state.quant_type, state.dtype)
-
-
 def dequantize_experts(packed: Tensor, state: "QuantState | Int8State", experts: range) -> Tensor:
-    """Return only these rows, along the first dimension, of the dense weight."""
+    """Dequantise only these experts of a fused weight."""
     if isinstance(state, Int8State):
         return state.dequantize(packed, experts)
     from bitsandbytes import functional as bnb
@@ -289,7 +301,7 @@ def dequantize_experts(packed: Tensor, state: "QuantState | Int8State", experts:
 
 
 def _slice_quant_state(state: "QuantState", start: int, stop: int) -> "QuantState":
-    """The state of these elements of the flat weight. `start` must begin a block of the nested scales."""
+    """Return the state of these elements of the flat weight. `start` must begin a block of the nested scales."""
     part = copy.copy(state)
     part.shape = torch.Size([1, stop - start])
     first, last = start // state.blocksize, -(-stop // state.blocksize)
@@ -311,6 +323,7 @@ def is_unsafe_for_bnb_matmul(state: "QuantState | Int8State") -> bool:
 
 
 def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.Parameter | None) -> nn.Module:
+    """Build the linear layer that holds a packed weight."""
     if isinstance(state, Int8State):
         return Int8Linear(packed, state, bias)
     import bitsandbytes as bnb
@@ -334,12 +347,12 @@ def quantized_linear(packed: Tensor, state: "QuantState | Int8State", bias: nn.P
 
 
 def quant_scale_bytes(model: nn.Module) -> int:
-    """What the quantisation states take. No strategy shards them."""
+    """Count the bytes of the scales in the quantisation states, which no strategy shards."""
     return sum(it.nbytes for module in model.modules() for it in quant_scale_tensors(module) if it.ndim)
 
 
 def quant_scale_tensors(module: nn.Module) -> list[Tensor]:
-    """The scales in the quantisation states of the module's own weights."""
+    """List the scales in the quantisation states of the module's own weights."""
     own = vars(module)
     tensors = []
     for state in filter(None, [own.get("quant_state"), *own.get("expert_states", {}).values()]):
@@ -352,14 +365,14 @@ def quant_scale_tensors(module: nn.Module) -> list[Tensor]:
 
 @dataclass
 class _DequantCache:
-    """It fills in the first pass, when a sharded weight has been gathered."""
+    """A layer's dequantised scales or weight. It fills in the first pass, once a sharded weight is gathered."""
 
-    kept: DequantCacheLevel
+    level: DequantCacheLevel
     state: "QuantState | None" = None
     dense: Tensor | None = None
 
     def dequantize(self, packed: Tensor, state: "QuantState | Int8State") -> Tensor:
-        if self.kept == "weights":
+        if self.level == "weights":
             self.dense = dequantize(packed, state) if self.dense is None else self.dense
             return self.dense
         if isinstance(state, Int8State) or not state.nested:
@@ -368,28 +381,27 @@ class _DequantCache:
         return dequantize(packed, self.state)
 
 
-def set_dequant_cache(model: nn.Module, kept: DequantCacheLevel) -> None:
-    """For a loaded model. Whatever it kept before is dropped."""
+def set_dequant_cache(model: nn.Module, level: DequantCacheLevel) -> None:
+    """Set what a loaded model's quantised layers cache between passes, and drop what they had cached."""
     for layer in model.modules():
         if hasattr(layer, "quant_state"):
-            vars(layer)["keeper"] = None if kept == "nothing" else _DequantCache(kept)
+            vars(layer)["dequant_cache"] = None if level == "nothing" else _DequantCache(level)
 
 
 def dequant_cache_comparisons(layer: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """What a gathered layer has cached, each beside the same worked out anew."""
-    if not (keeper := vars(layer).get("keeper")):
+    """Pair what a gathered layer has cached with the same computed anew."""
+    if not (cache := vars(layer).get("dequant_cache")):
         return []
     state = gathered_quant_state(layer, "weight", vars(layer)["quant_state"])
-    if keeper.dense is not None:
-        return [(keeper.dense, dequantize(cast(Tensor, layer.weight), state))]
-    return [(keeper.state.absmax, undo_double_quantization(state).absmax)] if keeper.state else []
+    if cache.dense is not None:
+        return [(cache.dense, dequantize(cast(Tensor, layer.weight), state))]
+    return [(cache.state.absmax, undo_double_quantization(state).absmax)] if cache.state else []
 
 
 def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
-    """[out, in], which the caller must not change."""
+    """Return a layer's weight as a dense [out, in] matrix, which the caller must not change."""
     if state := getattr(layer, "quant_state", None):
-        keeper = vars(layer).get("keeper")
-        return (keeper.dequantize if keeper else dequantize)(
-            layer.weight, gathered_quant_state(layer, "weight", state)
-        )
+        cache = vars(layer).get("dequant_cache")
+        state = gathered_quant_state(layer, "weight", state)
+        return cache.dequantize(layer.weight, state) if cache else dequantize(layer.weight, state)
     return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)

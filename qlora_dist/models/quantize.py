@@ -1,4 +1,4 @@
-"""Decides which weights are quantised, and quantises them, on all ranks together.
+"""Decides which weights are quantised and quantises them on all ranks together; also torchao's quantised training.
 
 bitsandbytes is imported only where a weight really is quantised.
 """
@@ -27,23 +27,25 @@ from qlora_dist.models.weight_files import checkpoint_quant_method, native_4bit_
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
-# Its optimizers' kernels only round the size up to whole blocks.
+# bitsandbytes' optimizer kernels take a size as a 32-bit integer, and round it up to whole blocks.
 BNB_MAX_OPTIMIZER_ELEMENTS = 2**31 - 2**16
 _ZERO3_GROUP_ELEMENTS = 10**9
 # On a CPU, quantising takes about 20 bytes of scratch for each element.
 _CHUNK_ELEMENTS = 2**20
-_FUSED_CHUNK_ELEMENTS = 2**24
+_GPU_CHUNK_ELEMENTS = 2**24
 
 # Their parents multiply by the weight without calling the layer: in Mamba, and in Gemma 3n.
 _UNQUANTIZABLE_SUFFIXES = (".dt_proj", ".correction_coefs", ".prediction_coefs")
 
 PADDED_MODES = ("int8_mixed", "bitnet")
-"""On a GPU these use torchao's Triton product, which tunes itself for many seconds at each new number of rows."""
+"""On a GPU these use torchao's Triton matmul, which tunes itself for many seconds at each new number of rows."""
 _TRITON_MAX_ELEMENTS = 2**31
-"""Of a matrix in that product, whose offsets are int32."""
+"""The largest matrix in that matmul, whose offsets are int32."""
 
 
 class QuantizationGroup(Protocol):
+    """The ranks that quantise a weight together."""
+
     @property
     def rank(self) -> int: ...
     @property
@@ -61,7 +63,7 @@ class SingleRankGroup:
 
 
 def quantizable_weight_names(model: PreTrainedModel) -> set[str]:
-    """The tensors of a model without adapters that a quantised run stores in few bits."""
+    """Return the names of the weights that a quantised run quantises, in a model without adapters."""
     tensors = {
         f"{name}.weight": layer.get_parameter("weight")
         for name, layer in find_linear_layers(model).items()
@@ -72,7 +74,7 @@ def quantizable_weight_names(model: PreTrainedModel) -> set[str]:
 
 
 def stored_bnb_quant_type(config: PreTrainedConfig, settings: ModelSettings) -> str | None:
-    """`nf4` or `fp4` if the checkpoint is in bitsandbytes' 4 bits, which are used as they are."""
+    """Return `nf4` or `fp4` for a bitsandbytes 4-bit checkpoint. Refuse a --quantization that doesn't fit the base."""
     if settings.quantization in PREQUANTIZED_FORMATS and settings.quantization != native_4bit_format(config):
         raise InputError(
             f"--quantization {settings.quantization} holds a base that ships so, and {settings.base_model} doesn't.",
@@ -96,9 +98,9 @@ def quantize(
     device: torch.device,
     peers: QuantizationGroup,
 ) -> tuple[Tensor, "QuantState"]:
-    """Return the packed weight and its state, bit for bit bitsandbytes' double quantisation on a CPU.
+    """Quantise a weight to NF4 or FP4, bit for bit as bitsandbytes' double quantisation does on a CPU.
 
-    Each rank reads and quantises an equal run of blocks, and all get the whole result.
+    Each rank reads and quantises an equal run of blocks, and all get the whole packed weight and its state.
     """
     blocks = -(-shape.numel() // BLOCK_SIZE)
     own_blocks = -(-blocks // peers.world_size)
@@ -106,7 +108,7 @@ def quantize(
     scales = torch.zeros(own_blocks, dtype=torch.float32, device=device)
     first = peers.rank * own_blocks * BLOCK_SIZE
     last = min(first + own_blocks * BLOCK_SIZE, shape.numel())
-    step = _CHUNK_ELEMENTS if device.type == "cpu" else _FUSED_CHUNK_ELEMENTS
+    step = _CHUNK_ELEMENTS if device.type == "cpu" else _GPU_CHUNK_ELEMENTS
     # A whole expert is read to get at any part of it, so read in runs of at least one.
     run = max(step, -(-shape[1:].numel() // step) * step)
     for run_start in range(first, last, run):
@@ -121,7 +123,7 @@ def quantize(
 
 
 def use_32bit_optimizer_state(modules: list[nn.Embedding]) -> None:
-    """Tell bitsandbytes' 8-bit optimizers so. Few rows of an embedding have a gradient, which 8 bits serve badly."""
+    """Give embeddings 32-bit moments in bitsandbytes' optimizers. 8 bits serve their sparse gradients badly."""
     from bitsandbytes.optim import GlobalOptimManager
 
     for module in modules:
@@ -145,7 +147,7 @@ def check_bnb_optimizer_size(model: nn.Module, optim: str, zero_stage: int, worl
 
 
 def padded_row_count(rows: int) -> int:
-    """The next of a few sizes: powers of two from 64 to 1,024, and then four sizes for each doubling."""
+    """Round up to one of a few sizes: powers of two from 64 to 1,024, and then four sizes for each doubling."""
     power = max(64, 2 ** (rows - 1).bit_length())
     step = power if power <= 1024 else power // 8
     return -(-rows // step) * step
@@ -154,10 +156,10 @@ def padded_row_count(rows: int) -> int:
 def apply_quantized_training(
     block: nn.Module, layers: set[nn.Module], mode: str, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """For a block that is loaded and not yet sharded.
+    """Apply torchao's quantised training to `layers`, in a block that is loaded and not yet sharded.
 
-    Only `int8_weights` changes how a weight is held. The other modes keep plain float32 masters, which every
-    strategy can shard and every checkpoint can store.
+    Only `int8_weights` changes how a weight is held. The other modes keep plain float32 masters, which every strategy
+    can shard and every checkpoint can store.
     """
     from torchao.prototype import quantized_training as ao
     from torchao.quantization import quantize_
@@ -173,7 +175,7 @@ def apply_quantized_training(
 
 
 def effective_trained_weight(weight: Tensor, mode: str, dtype: torch.dtype) -> Tensor:
-    """The dense weight that the layer's products used. BitNet's master is only the source of a ternary one."""
+    """Return the dense weight that a layer's matmuls used. BitNet's master is only the source of a ternary one."""
     if mode != "bitnet":
         return weight
     from torchao.prototype.quantized_training.bitnet import get_bitnet_scale, quantize_bitnet_weight
@@ -209,14 +211,16 @@ def _torchao_linear(layer: nn.Linear, mode: str, dtype: torch.dtype, inputs: Ten
         if mode == "int8_mixed":
             outputs = type(layer).forward(layer, inputs)
         else:
-            weight = _AsBitNet.apply(layer.weight.to(dtype)) if mode == "bitnet" else layer.weight
+            weight = (
+                _BitNetStraightThrough.apply(layer.weight.to(dtype)) if mode == "bitnet" else layer.weight
+            )
             outputs = F.linear(inputs, weight, layer.bias)
     if outputs.requires_grad:
         outputs.register_hook(Tensor.contiguous)
     return outputs.to(dtype)
 
 
-class _AsBitNet(torch.autograd.Function):
+class _BitNetStraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, weight: Tensor) -> Tensor:
         from torchao.prototype.quantized_training import BitNetTrainingLinearWeight

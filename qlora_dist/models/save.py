@@ -1,4 +1,7 @@
-"""Writes a stand-alone model a block at a time, in its base's layout."""
+"""Writes a stand-alone model a block at a time, in its base's layout, with its configs and tokenizer.
+
+It also finds the tokens whose rows must be trained and saved: those a run adds, and those the base never learned.
+"""
 
 import copy
 import fnmatch
@@ -25,7 +28,7 @@ from qlora_dist.runtime.files import json_bytes
 
 logger = logging.getLogger(__name__)
 
-# In lower case.
+# Patterns of file names, in lower case.
 _ALWAYS_COPIED_FILES = ("*processor_config.json", "licen[cs]e*", "notice*", "use_policy*")
 _VOCABULARY_FILES = (
     "*.model",
@@ -53,7 +56,7 @@ def copy_auxiliary_files(
     tokenizer: PreTrainedTokenizerBase,
     template: str | dict[str, str] | None,
 ) -> None:
-    """Copy them into `folder`, whose model has this tokenizer and chat template. Say which are left out."""
+    """Copy the base's licence, processor and vocabulary files, as far as they fit this tokenizer and template."""
     published = source.published_tokenizer
     has_same_tokens = all(
         getattr(tokenizer, part) == getattr(published, part) for part in ("vocab", "special_tokens_map")
@@ -83,7 +86,7 @@ def _matches_any_glob(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def stored_names_by_block(skeleton: PreTrainedModel) -> Iterator[list[str]]:
-    """The names in a saved model, each block's together. A tied tensor has only its first."""
+    """Yield a saved model's tensor names, each block's together. A tied tensor has only its first."""
     first_names: dict[int, str] = {}
     for name, tensor in skeleton.state_dict(keep_vars=True).items():
         first_names.setdefault(id(tensor), name)
@@ -94,6 +97,8 @@ def stored_names_by_block(skeleton: PreTrainedModel) -> Iterator[list[str]]:
 
 
 class WeightWriter:
+    """Writes a model's weights as safetensors shards, under its base's keys."""
+
     def __init__(self, folder: Path, skeleton: PreTrainedModel, base: WeightReader) -> None:
         self._folder, self._skeleton, self._base = folder, skeleton, base
         self._keys = dict(base.keys)
@@ -108,18 +113,18 @@ class WeightWriter:
         self._bytes = 0
 
     def add(self, tensors: dict[str, Tensor]) -> None:
-        """Takes the model's own names, and writes the base's keys. Experts that it had apart are split again."""
+        """Write tensors that have the model's own names. Experts that the base had apart are split again."""
         keys = self._keys
         converted = {name: tensor for name, tensor in tensors.items() if name not in keys}
         renamed = {keys[name]: tensor for name, tensor in tensors.items() if name in keys}
-        self._queue(renamed | revert_weight_conversion(self._skeleton, converted))
+        self._buffer_tensors(renamed | revert_weight_conversion(self._skeleton, converted))
 
-    def _queue(self, tensors: dict[str, Tensor]) -> None:
+    def _buffer_tensors(self, tensors: dict[str, Tensor]) -> None:
         self._waiting |= tensors
         if sum(tensor.nbytes for tensor in self._waiting.values()) >= _SHARD_BYTES // 2:
-            self._flush()
+            self._write_shard()
 
-    def _flush(self) -> None:
+    def _write_shard(self) -> None:
         if self._waiting:
             # The pieces of a split tensor are views of one storage, which safetensors refuses.
             tensors = {
@@ -134,8 +139,8 @@ class WeightWriter:
     def close(self) -> None:
         """Add the base's tensors that the model doesn't load, as they are, and name the files."""
         for key in self._base.unused_keys():
-            self._queue({key: self._base.files.copy(key)})
-        self._flush()
+            self._buffer_tensors({key: self._base.files.copy(key)})
+        self._write_shard()
         count = len(self._shards)
         weight_map: dict[str, str] = {}
         for number, names in enumerate(self._shards):
@@ -148,7 +153,7 @@ class WeightWriter:
 
 
 def _save_with_default_permissions(tensors: dict[str, Tensor], path: Path) -> None:
-    """safetensors goes through a temporary file, whose mode lets only its owner read it."""
+    """Save a file with the usual mode. safetensors' temporary file lets only its owner read it."""
     path.touch()
     mode = path.stat().st_mode
     save_file(tensors, path, metadata={"format": "pt"})
@@ -161,7 +166,7 @@ def _is_storage_view(tensor: Tensor) -> bool:
 
 
 def build_generation_config(source: ModelSource, stop_token_ids: Sequence[int]) -> GenerationConfig:
-    """The published one, which now also stops where the training answers stopped."""
+    """Return the published generation config, which now also stops where the training answers stopped."""
     published = source.file("generation_config.json")
     generation = (
         GenerationConfig.from_pretrained(published.parent)
@@ -195,7 +200,7 @@ def save_tokenizer(
 def tokenizer_files(
     tokenizer: PreTrainedTokenizerBase, chat_template: str | dict[str, str] | None
 ) -> dict[str, bytes]:
-    """What `save_tokenizer` writes, by its path in the folder."""
+    """Return the content of each file that `save_tokenizer` writes, by its path in the folder."""
     with tempfile.TemporaryDirectory() as scratch:
         save_tokenizer(Path(scratch), tokenizer, chat_template)
         paths = filter(Path.is_file, Path(scratch).rglob("*"))
@@ -218,7 +223,7 @@ def config_with_vocab_size(config: PreTrainedConfig, vocab_size: int) -> PreTrai
 def detect_untrained_tokens(
     reader: WeightReader, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, used: Collection[int]
 ) -> list[int]:
-    """Those of the tokenizer's added tokens among `used` whose rows show that the base never learned them."""
+    """Return the added tokens among `used` whose embedding or LM head rows show that the base never learned them."""
     embedding_name, head_name = (f"{name}.weight" for name in embedding_and_head_names(skeleton))
     embedding = reader.read_tensor(embedding_name if embedding_name in reader else head_name)
     head = reader.read_tensor(head_name) if head_name in reader else embedding

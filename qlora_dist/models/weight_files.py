@@ -40,8 +40,10 @@ _ROW_ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class PrequantizedWeight:
+    """A weight that a checkpoint stores quantised: which tensors make it up, and how it is dequantised."""
+
     shape: list[int]
-    """When it is dense."""
+    """The shape of the dense weight."""
     keys: dict[str, str]
     """The files' key for each of its parts."""
     decode: Callable[[WeightParts, list[int]], Tensor]
@@ -53,13 +55,13 @@ class PrequantizedWeight:
 
 
 def quantization_config(config: PreTrainedConfig) -> dict:
-    """Empty for an unquantised checkpoint. A wrapper may keep it with its decoder's config."""
+    """Return the checkpoint's quantisation config, empty if it has none. A wrapper may keep it with its decoder's."""
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
     return next(filter(None, found), {})
 
 
 def checkpoint_quant_method(config: PreTrainedConfig, model: str) -> str | None:
-    """Its `quant_method`. One that can't be read is refused."""
+    """Return the checkpoint's `quant_method`, and refuse one that can't be read."""
     if not (stored := quantization_config(config)):
         return None
     method = stored.get("quant_method", "bitsandbytes")
@@ -77,7 +79,7 @@ def checkpoint_quant_method(config: PreTrainedConfig, model: str) -> str | None:
 
 
 def native_4bit_format(config: PreTrainedConfig) -> str | None:
-    """The value of --quantization that holds the checkpoint's codes as they are, if it ships in such 4 bits."""
+    """Return the --quantization that holds the checkpoint's 4-bit codes as they are, if there is one."""
     stored = quantization_config(config)
     if stored.get("quant_method") != "compressed-tensors":
         return "mxfp4" if stored.get("quant_method") == "mxfp4" else None
@@ -88,7 +90,7 @@ def native_4bit_format(config: PreTrainedConfig) -> str | None:
 
 
 def resolve_quantization(config: PreTrainedConfig, settings: Settings) -> str:
-    """A run's --quantization: in place of NF4, the base's own 4 bits. Earlier releases rounded those again."""
+    """Return a run's --quantization: in place of NF4, the base's own 4 bits. Earlier releases rounded those again."""
     asked = settings.model.quantization
     own = native_4bit_format(config) if asked == "nf4" and settings.data.rules >= 3 else None
     return own or asked
@@ -108,7 +110,7 @@ def _native_format_of_group(group: dict, config: dict) -> str | None:
 def find_prequantized_weights(
     config: PreTrainedConfig, shapes: Shapes, read: ReadTensor
 ) -> dict[str, PrequantizedWeight]:
-    """By the key that each would have in an unquantised checkpoint."""
+    """Find the checkpoint's quantised weights, by the key that each would have in an unquantised one."""
     method = checkpoint_quant_method(config, "The base")
     return _WEIGHT_FINDERS[method](quantization_config(config), shapes, read) if method else {}
 
@@ -172,7 +174,7 @@ def _find_fp8_weights(config: dict, shapes: Shapes, _read: ReadTensor) -> dict[s
 
 
 def _dequantize_fp8(block: list[int] | None, parts: WeightParts, shape: list[int]) -> Tensor:
-    """There is a scale for the tensor, for each row, or for each block. The last blocks may be cut short."""
+    """Dequantise FP8 with a scale for the tensor, for each row, or for each block. The last blocks may be short."""
     codes, scales = parts["codes"], parts["scales"]
     if not codes.is_floating_point():
         raise _unsupported_format_error(f"The base is said to be FP8, but has weights in {codes.dtype}.")
@@ -237,7 +239,7 @@ def _dequantize_compressed(name: str, group: dict, parts: WeightParts, shape: li
     scheme = QuantizationScheme(targets=group["targets"], weights=group["weights"])
     parts = parts | {"weight_shape": torch.tensor(shape)}
     if parts["weight_scale"].itemsize > 1:
-        parts["weight_scale"] = parts["weight_scale"].float()  # The product is rounded to the scales' type.
+        parts["weight_scale"] = parts["weight_scale"].float()  # The product is rounded to the scales' dtype.
     return BaseCompressor.get_value_from_registry(name).decompress(parts, scheme)["weight"].float()
 
 
@@ -251,7 +253,10 @@ _WEIGHT_FINDERS = {
 
 
 class WeightFiles:
-    """`config` is the published one, which says how the files are quantised."""
+    """A checkpoint's safetensors files as dense tensors by key, of which any rows can be read alone.
+
+    `config` is the published one, which says how the files are quantised.
+    """
 
     def __init__(self, paths: Sequence[Path], config: PreTrainedConfig) -> None:
         self._paths: dict[str, Path] = {}
@@ -263,7 +268,7 @@ class WeightFiles:
                         self._paths[key], self._stored_shapes[key] = path, file.get_slice(key).get_shape()
             except SafetensorError as error:
                 raise InputError(f"{path} is damaged: {error}", "Download or copy it again.") from None
-        self._encoded = find_prequantized_weights(config, self._stored_shapes, self._stored)
+        self._encoded = find_prequantized_weights(config, self._stored_shapes, self._read_stored)
         self._dense_dtype: torch.dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
         parts = {key for weight in self._encoded.values() for key in weight.keys.values()}
         if lacking := parts - self._paths.keys():
@@ -275,61 +280,61 @@ class WeightFiles:
         } | {key: weight.shape for key, weight in self._encoded.items()}
 
     def dtype(self, key: str) -> torch.dtype:
-        """Of a quantised tensor, the type that it had before."""
-        return self._dense_dtype if key in self._encoded else self._stored(key).dtype
+        """Return a tensor's dtype or, for a quantised one, the dtype that it had before."""
+        return self._dense_dtype if key in self._encoded else self._read_stored(key).dtype
 
     def read(self, key: str, rows: slice | None = None) -> Tensor:
-        """A quantised tensor comes in float32. Any other comes as it is stored, and maps the file."""
+        """Read a tensor or some rows. A quantised one comes in float32; any other as it is stored, memory-mapped."""
         if key in self._encoded:
-            return self._decoded(self._encoded[key], rows or slice(0, self.shapes[key][0]))
-        return self._stored(key)[rows or ...]
+            return self._dequantize_rows(self._encoded[key], rows or slice(0, self.shapes[key][0]))
+        return self._read_stored(key)[rows or ...]
 
     def copy(self, key: str) -> Tensor:
-        """The tensor as an unquantised checkpoint stores it."""
+        """Return a copy of the tensor, as an unquantised checkpoint stores it."""
         return self.read(key).to(self.dtype(key), copy=True)
 
     def is_packed(self, key: str) -> bool:
-        """Whether bitsandbytes stored it in 4 bits."""
+        """Whether bitsandbytes stored the tensor in 4 bits."""
         return key in self._encoded and "absmax" in self._encoded[key].keys
 
-    def has_codes(self, key: str) -> bool:
-        """Whether it is stored in 4 bits that `codes` gives."""
+    def is_native_4bit(self, key: str) -> bool:
+        """Whether the tensor is stored in 4 bits that can be held as they are."""
         return key in self._encoded and self._encoded[key].as_codes is not None
 
-    def codes(self, key: str) -> Native4BitCodes:
+    def read_native_4bit(self, key: str) -> Native4BitCodes:
         weight = self._encoded[key]
         assert weight.as_codes
-        return weight.as_codes(self.parts(key), weight.shape)
+        return weight.as_codes(self.read_quantized_parts(key), weight.shape)
 
-    def parts(self, key: str) -> dict[str, Tensor]:
-        """Of a quantised tensor, as they are stored."""
-        return {name: self._stored(part) for name, part in self._encoded[key].keys.items()}
+    def read_quantized_parts(self, key: str) -> dict[str, Tensor]:
+        """Return the stored tensors that make up a quantised weight."""
+        return {name: self._read_stored(part) for name, part in self._encoded[key].keys.items()}
 
     def fingerprint(self) -> str:
-        """Of the content, whatever the files' names. Past a gigabyte or so, of rows from each tensor."""
+        """Hash the content, whatever the files' names. Past a gigabyte or so, only some rows of each tensor count."""
         digest = hashlib.sha256()
         is_small = sum(map(math.prod, self._stored_shapes.values())) <= _HASHED_WHOLE_UP_TO
         for key, shape in sorted(self._stored_shapes.items()):
             digest.update(f"{key}{shape}".encode())
-            rows = self._stored(key)
+            rows = self._read_stored(key)
             if not is_small and len(shape) > 1:
                 rows = rows.flatten(0, -2)
                 rows = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
             digest.update(rows.contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def _stored(self, key: str) -> Tensor:
+    def _read_stored(self, key: str) -> Tensor:
         # Opened anew each time, so that the pages read leave this process with the tensor.
         with safe_open(self._paths[key], "pt") as file:
             return file.get_tensor(key)
 
-    def _decoded(self, weight: PrequantizedWeight, rows: slice) -> Tensor:
+    def _dequantize_rows(self, weight: PrequantizedWeight, rows: slice) -> Tensor:
         count, *others = weight.shape
         step = 1 if len(others) > 1 else _ROW_ALIGNMENT
         step = step if weight.has_rows and count % step == 0 else count
         first = rows.start // step * step
         last = -(-rows.stop // step) * step
-        parts = {name: self._stored(key) for name, key in weight.keys.items()}
+        parts = {name: self._read_stored(key) for name, key in weight.keys.items()}
         for name, part in parts.items():
             if part.ndim and len(part) * step % count == 0:
                 parts[name] = part[first * len(part) // count : last * len(part) // count]

@@ -30,11 +30,15 @@ def test_the_check_on_the_real_model_raises_no_false_alarm_in_any_type(model_typ
 @pytest.mark.slow
 def test_one_with_its_own_attention_keeps_the_chunked_loss():
     finding = in_own_process("mpt")
-    assert (finding.verdict, finding.switched_off) == ("plain", ("packed rows",)), finding.detail
+    assert (finding.verdict, finding.switched_off) == ("plain", ("packed sequences",)), finding.detail
 
 
 def test_the_page_counts_only_what_transformers_runs():
-    findings = [Finding("a", "fast"), Finding("b", "plain", "", ("packed rows",)), Finding("c", "not run")]
+    findings = [
+        Finding("a", "fast"),
+        Finding("b", "plain", "", ("packed sequences",)),
+        Finding("c", "not run"),
+    ]
     page = " ".join(as_markdown(findings).split())
     assert "runs 2 of them" in page and "1 take the fast step (50%)" in page
-    assert "| plain | packed rows | `b` |" in page
+    assert "| plain | packed sequences | `b` |" in page

@@ -93,7 +93,7 @@ def test_other_layouts_give_the_plain_run_of_one_process(base, tmp_path, name, s
     )
     for column in ("loss", "grad_norm"):
         assert outcome.column(column) == pytest.approx(expected.column(column), abs=1e-4, rel=1e-4)
-    assert ("Running without packed rows" in outcome.console) == (strategy == "fsdp1")
+    assert ("Running without packed sequences" in outcome.console) == (strategy == "fsdp1")
 
 
 def test_a_full_fine_tune_keeps_its_towers(base, tmp_path):

@@ -351,7 +351,7 @@ def damage_after_the_fourth_update(target):
     def damage(*_):
         steps.append(None)
         if len(steps) == 4:
-            flip_one_bit(layers[-1].weight.data if target == "codes" else layers[-1].keeper.dense)
+            flip_one_bit(layers[-1].weight.data if target == "codes" else layers[-1].dequant_cache.dense)
 
     register_optimizer_step_post_hook(damage)
 

@@ -1,4 +1,4 @@
-"""The head whose rows pass by in slices, against the whole logits."""
+"""The LM head that is sharded by vocabulary, against the whole logits."""
 
 from unittest import mock
 

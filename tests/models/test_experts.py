@@ -29,7 +29,7 @@ def test_some_experts_dequantise_to_their_part_of_the_whole(kind, shape):
         assert dequantize_experts(packed, state, range(first, stop)).equal(whole[first:stop])
 
 
-def test_only_the_experts_that_a_row_uses_are_made_dense_and_two_at_a_time(monkeypatch):
+def test_only_the_experts_that_a_micro_batch_uses_are_made_dense_and_two_at_a_time(monkeypatch):
     copy = small_copy(AutoConfig.for_model("mixtral", **FAMILIES["mixtral"][1]))
     few, whole = (
         find_decoder_blocks(unwrap_peft(copy.build(kernels).model))[0].mlp.experts

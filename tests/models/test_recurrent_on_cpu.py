@@ -38,7 +38,7 @@ def installed(monkeypatch):
     return [getattr(modeling_qwen3_5, name) for name in NAMES]
 
 
-def test_a_hybrid_keeps_the_fast_step_and_the_gpu_keeps_its_kernels(installed):
+def test_a_hybrid_keeps_the_fast_path_and_the_gpu_keeps_its_kernels(installed):
     model_type, fields = FAMILIES["hybrid"]
     copy = small_copy(AutoConfig.for_model(model_type, **fields))
     assert set(find_kernel_faults(copy, ON_A_CPU, CPU, torch.float32)) <= {"the prefix tree"}

@@ -1,4 +1,4 @@
-"""Layers that get the examples of a packed row apart."""
+"""Layers that get the examples of a packed sequence apart."""
 
 import numpy as np
 import pytest
@@ -20,14 +20,14 @@ from tests.engine.test_probe import small_copy
 def test_groups_hold_each_example_from_its_start_with_little_padding(lengths):
     groups = Segments(lengths, [NO_PARENT] * len(lengths), torch.device("cpu")).padded_groups
     flat = torch.cat([batch.flatten() for batch in groups.batches])
-    assert flat[groups.row].tolist() == list(range(sum(lengths)))
+    assert flat[groups.unpad_index].tolist() == list(range(sum(lengths)))
     assert len(flat) <= (1 + MAX_PADDING_FRACTION) * sum(lengths)
     starts = sorted(start for batch in groups.batches for start in batch[:, 0].tolist())
     assert starts == np.cumsum([0, *lengths[:-1]]).tolist()
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "mamba2", "lfm2_moe", "llama4_text"])
-def test_a_layer_that_is_missed_costs_only_the_packed_rows(model_type, monkeypatch):
+def test_a_layer_that_is_missed_costs_only_packing(model_type, monkeypatch):
     fields = (
         {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2} if "lfm2" in model_type else {}
     )
