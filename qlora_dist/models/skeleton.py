@@ -159,7 +159,8 @@ def find_decoder_blocks(model: PreTrainedModel) -> list[nn.Module]:
             f"Can't find the blocks of this {model.config.model_type} model.",
             "Use a model whose blocks stand in one list.",
         )
-    return list(max(lists, key=count_parameters))
+    largest = max(lists, key=count_parameters)
+    return list(largest)
 
 
 def embedding_and_head_names(skeleton: PreTrainedModel) -> tuple[str, str]:
