@@ -161,7 +161,7 @@ def plan_file(
     shapes = Counter(shape for values in readable if (shape := detect_schema(values, hints)))
     if not shapes:
         if isinstance(bad := rows[0].values, BadRow):
-            raise bad.at(row_location(path, rows[0].number))
+            raise bad.with_location(row_location(path, rows[0].number))
         if not set(keys := list(map(column_key, columns))).isdisjoint(REJECTED_COLUMNS):
             prompt = next((name for name in keys if name in PROMPT_COLUMNS), None)
             bad = preference_data_error(keys, "no column is the one answer to learn", prompt)
@@ -317,7 +317,7 @@ def inapplicable_flags(settings: DataSettings, plans: Collection[FilePlan]) -> d
     """Returns the error of each flag that none of these files would obey."""
     errors: dict[str, UnfitFlag] = {}
 
-    def refuse(flag: str, cause: str, fix: str) -> None:
+    def add_error(flag: str, cause: str, fix: str) -> None:
         errors.setdefault(flag, UnfitFlag(flag, cause, fix))
 
     shapes = {plan.shape for plan in plans}
@@ -338,9 +338,9 @@ def inapplicable_flags(settings: DataSettings, plans: Collection[FilePlan]) -> d
         is_one = isinstance(given, str) and (flag != "prompt_column" or column_key(given) in keys)
         for name in [str(given)] if is_one else split_comma_list(given):
             if column_key(name) not in keys:
-                refuse(flag, f"{name} fits no file; the columns are {shown}.", "Correct the name.")
+                add_error(flag, f"{name} fits no file; the columns are {shown}.", "Correct the name.")
             elif column_key(name) not in used:
-                refuse(
+                add_error(
                     flag,
                     f"{name} names a column, but which of {shown} go with it is not known.",
                     "Name the prompt and its answers, each by its flag, and leave out the flags of other shapes.",
@@ -362,9 +362,9 @@ def inapplicable_flags(settings: DataSettings, plans: Collection[FilePlan]) -> d
         ),
     ):
         if getattr(settings, flag) and not applies:
-            refuse(flag, f"applies only to {needs}; this data is: {kinds}.", "Leave the flag out.")
+            add_error(flag, f"applies only to {needs}; this data is: {kinds}.", "Leave the flag out.")
     if texts and settings.completion_only and settings.response_template is None:
-        refuse(
+        add_error(
             "completion_only",
             "is true, but nothing says where the answers are in plain text.",
             "Give the marker after which an answer starts, such as --response_template '[/INST]'.",
@@ -405,7 +405,7 @@ def read_prompts(
                     marked = image_index.mark_row_images(marked, texts, hints.ignored, folder)
                 check_prompt_is_complete(marked, shape, hints)
             except BadRow as bad:
-                raise bad.at(row_location(path, row.number)) from None
+                raise bad.with_location(row_location(path, row.number)) from None
             yield PromptRow(marked, row.values)
 
 

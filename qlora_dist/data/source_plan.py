@@ -139,22 +139,22 @@ class SourcePlanner:
             return self.plan_with_flags(source, flags)
         except AmbiguousColumnsError as error:
             raise InputError(
-                error.cause, FlagAdviser(self, self.plan_reading(source, flags)).suggest_columns(error)
+                error.cause, FlagAdviser(self, self.plan_without_files(source, flags)).suggest_columns(error)
             ) from None
 
     def split_by_sheet(self, sources: list[DataSource]) -> list[DataSource]:
         """Returns the sources, with one for each sheet of a workbook whose sheets differ in their columns."""
-        plans = (self.plan_reading(source, source.spec.flags) for source in sources)
+        plans = (self.plan_without_files(source, source.spec.flags) for source in sources)
         return [it for plan in plans for it in split_sheets(plan.source, plan.options)]
 
     def plan_with_flags(self, source: DataSource, flags: Flags) -> SourcePlan:
         """Plans a source with `flags` in place of the run's."""
-        plan = self.plan_reading(source, flags)
+        plan = self.plan_without_files(source, flags)
         formatter, preferences = plan.converter.formatter, _preference_flags(plan.settings, plan.converter)
         plan.files.update({it: plan_file(it, plan.options, formatter, preferences) for it in source.files})
         return plan
 
-    def plan_reading(self, source: DataSource, flags: Flags) -> SourcePlan:
+    def plan_without_files(self, source: DataSource, flags: Flags) -> SourcePlan:
         """Returns a plan that has no files yet. It can read rows that have no known schema."""
         settings = self.settings.with_source_flags(flags)
         converter = self.make_converter(settings)
@@ -174,7 +174,7 @@ def first_rows_have_images(plan: SourcePlan) -> bool:
     """Whether any of the source's first rows names an image. None is opened."""
     named: list[object] = []
 
-    def note(reference: object) -> str:
+    def record_image(reference: object) -> str:
         named.append(reference)
         return ""
 
@@ -182,7 +182,7 @@ def first_rows_have_images(plan: SourcePlan) -> bool:
     for path, row in islice(plan.source.rows(plan.options), _ROWS_LOOKED_AT):
         if (texts := plan.files[path].text_columns) and not isinstance(row.values, BadRow):
             with suppress(BadRow):
-                insert_image_markers(row.values, texts, ignored, note)
+                insert_image_markers(row.values, texts, ignored, record_image)
     return bool(named)
 
 
@@ -227,8 +227,10 @@ class FlagAdviser:
                 FlagSuggestion(f"If line 1 is the header, and {it.meaning.removeprefix('If ')}", it.flags)
                 for it in guesser.suggest_without_schema()
             )
-            return self._format_fix([*lines, *self._keep_working(headed)], "Its first line looks like a row.")
-        lines = self._keep_working(own or guesser.suggest_without_schema())
+            return self._format_fix(
+                [*lines, *self._working_suggestions(headed)], "Its first line looks like a row."
+            )
+        lines = self._working_suggestions(own or guesser.suggest_without_schema())
         if not own and (fix := self.suggest_roles(lines)):
             return fix
         if lines:
@@ -263,7 +265,7 @@ class FlagAdviser:
             prompted = FlagSuggestion(f"{meaning}, after a system prompt", {**plain.flags, **system})
             needs_system = not has_system and not self._keeps_rows(plain) and self._keeps_rows(prompted)
             suggestions.append(prompted if needs_system else plain)
-        if lines := self._keep_working(suggestions):
+        if lines := self._working_suggestions(suggestions):
             return self._format_fix([*lines, *other_lines], f"Its speakers are {names[:_NAMES_LISTED]}.")
         return None
 
@@ -282,7 +284,7 @@ class FlagAdviser:
         plan, lost = next(iter(self._plan.files.values())), by_place.get("column", {})
         sampled = self._dry_run({}).lost
         unsampled = [it for names in by_place.values() for it in names if it not in sampled]
-        lines = self._keep_working(self._suggest_for_unread(plan, lost, {}), unsampled)
+        lines = self._working_suggestions(self._suggest_for_unread(plan, lost, {}), unsampled)
         if images := [name for _, name, _ in column_counts(counts, "pictures") if name in lost]:
             lines.append(f"If {images} name images that the model should see: put them in a column `image`")
         reasoning = next(filter(is_reasoning_name, lost), None)
@@ -315,13 +317,13 @@ class FlagAdviser:
         if self._plan.settings.column_names or not any(names[0] in row for row in renamed):  # It is no table.
             return []
         suggestions = self._column_guesser(renamed).suggest_without_schema()
-        return self._keep_working(it.with_flags(named) for it in suggestions)
+        return self._working_suggestions(it.with_flags(named) for it in suggestions)
 
     def _suggest_record_paths(self, row: Values) -> list[str]:
         """Returns the paths to nested rows of a known schema or, if there is none, to rows that flags can name."""
         above = [self._plan.settings.record_path] if self._plan.settings.record_path else []
         paths = [{"record_path": ".".join([*above, *path])} for path in candidate_record_paths(row)]
-        known = self._keep_working(
+        known = self._working_suggestions(
             FlagSuggestion(f"If they stand under {it['record_path']!r}", it) for it in paths
         )
         if whole := [line for line in known if "--ignore_columns" not in line]:
@@ -336,7 +338,7 @@ class FlagAdviser:
                 suggestions = list(self._column_guesser(self._sample_values(path)).suggest_without_schema())
             # An answer that stands outside the rows is more likely that of them all together.
             suggestions.sort(key=lambda it: it.flags.get("completion_column") in row)
-            if lines := self._keep_working(it.with_flags(path) for it in suggestions):
+            if lines := self._working_suggestions(it.with_flags(path) for it in suggestions):
                 return lines
         return []
 
@@ -355,7 +357,9 @@ class FlagAdviser:
         where = ", as keys of this source" * bool(self._plan.source.spec.flags)
         return "\n  ".join([f"{opening} Say how to read the rows{where}.".lstrip(), *lines])
 
-    def _keep_working(self, suggestions: Iterable[FlagSuggestion], lost: Sequence[str] = ()) -> list[str]:
+    def _working_suggestions(
+        self, suggestions: Iterable[FlagSuggestion], lost: Sequence[str] = ()
+    ) -> list[str]:
         """Tries each suggestion, and returns a line for each that works."""
         working = filter(None, (self._try_suggestion(it, lost) for it in suggestions))
         return list(dict.fromkeys(map(str, working)))
@@ -405,7 +409,7 @@ class FlagAdviser:
 
     def _sample_values(self, flags: Flags) -> list[Values]:
         """Returns the readable rows of a sample, under further flags."""
-        plan = self._planner.plan_reading(self._plan.source, {**self._plan.flags, **flags})
+        plan = self._planner.plan_without_files(self._plan.source, {**self._plan.flags, **flags})
         return [row.values for _, row in _representative_rows(plan) if not isinstance(row.values, BadRow)]
 
     def _column_guesser(self, rows: list[Values]) -> ColumnRoleGuesser:

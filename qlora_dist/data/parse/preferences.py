@@ -93,16 +93,18 @@ class PreferenceColumns:
         """Finds a pair's columns or, for kto, those of a labelled answer. None if the row has neither."""
         present = [column_key(name) for name in columns if canonical_name(name) not in hints.ignored]
 
-        def first(named: str | None, known: Iterable[str]) -> str | None:
+        def find_column(named: str | None, known: Iterable[str]) -> str | None:
             return next((name for name in ([column_key(named)] if named else known) if name in present), None)
 
-        chosen = first(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids", "chosen_messages"))
-        rejected = first(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
+        chosen = find_column(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids", "chosen_messages"))
+        rejected = find_column(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
         if rejected and chosen != rejected and not flags.label:
             if chosen == "chosen_ids" and _PROMPT_IDS in present:
                 return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, chosen, rejected)
             placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
-            prompt = first(hints.question_column(present), (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed))
+            prompt = find_column(
+                hints.question_column(present), (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed)
+            )
             if not (chosen or flags.chosen) and rejected == "rejected_response" and "messages" in present:
                 prompt, chosen = "messages", _LAST_ANSWER  # As ms-swift has it.
             elif not (chosen or flags.chosen) and rejected == "rejected_messages" and "messages" in present:
@@ -120,7 +122,7 @@ class PreferenceColumns:
                     unattributed=tuple(name for name in present if name in REASONING_KEYS),
                     per_side=() if hints.has_legacy_rules else _PER_SIDE_COLUMNS,
                 )
-        if flags.objective != "kto" or not (label := first(flags.label, KTO_LABEL_COLUMNS)):
+        if flags.objective != "kto" or not (label := find_column(flags.label, KTO_LABEL_COLUMNS)):
             return None
         if {_PROMPT_IDS, "completion_ids"} <= set(present):
             return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, "completion_ids", label=label)

@@ -15,38 +15,7 @@ from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.parse.columns import canonical_name, is_empty, is_image_column, is_metadata_name
 from qlora_dist.data.parse.values import BadRow, as_text, column_key, parse_json
 
-_OPTION_LIST_NAME = re.compile(
-    r"((answer|multiple|mc|possible)[_ ]?)?(choice|option|ending|candidate|alternative)(s|[_ ]?list)"
-    r"|(candidate|possible|mc)[_ ]?(answers|labels)"
-)
-_OPTION_COLUMN_NAME = re.compile(r"(|option|opt|op|choice|ending|alternative|answer|ans|sol)[_ -]?([a-j]|\d)")
-# Columns such as `a` and `b`, or `answer_1` and `answer_2`, are options only if the answer points to one.
-_AMBIGUOUS_STEMS = ("answer", "ans", "sol")
-_LETTERED_OPTION = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-# As pandas writes a list or an array into a table's cell.
-_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]")
-_OPTION_INDEX = re.compile(r"(-?\d{1,9})(\.0+)?")
-
 SchemaKind = Literal["token ids", "conversation", "prompt and answer", "Alpaca", "plain text"]
-
-
-@dataclass(frozen=True)
-class RowSchema:
-    """The columns that make a row an example, such as `prompt` and `completion`. Messages call it a shape."""
-
-    kind: SchemaKind
-    main: str  # the column of the ids, the messages, the prompt or the text
-    answer: str | None = None
-    listed: tuple[str, ...] = ()  # the prompt's columns, `main` among them, as `--prompt_column` orders them
-    joins: bool = False  # whether inputs and options go into the prompt, which legacy rules leave out
-    index_base: int | None = None  # the number of the first option, where answers are indices
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """The schema's columns under their usual names, optional ones included."""
-        return (self.main, *([self.answer] if self.answer else []), *_OPTIONAL_BY_KIND[self.kind])
-
 
 MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 _OPTIONAL_BY_KIND: dict[SchemaKind, tuple[str, ...]] = {
@@ -56,24 +25,7 @@ _OPTIONAL_BY_KIND: dict[SchemaKind, tuple[str, ...]] = {
     "Alpaca": ("input", "system"),
     "plain text": (),
 }
-# Plain text comes last: many data sets carry a `text` column beside the columns it was made from.
-_STANDARD_SCHEMAS = (
-    RowSchema("token ids", "input_ids"),
-    RowSchema("conversation", "messages"),
-    RowSchema("conversation", "conversations"),
-    RowSchema("conversation", "conversation"),
-    RowSchema("prompt and answer", "prompt", "completion"),
-    RowSchema("Alpaca", "instruction", "output"),
-    RowSchema("prompt and answer", "question", "answer"),
-    RowSchema("plain text", "text"),
-)
-# Dolly's and Vertex's.
-_FALLBACK_SCHEMAS = (RowSchema("Alpaca", "instruction", "response"), RowSchema("conversation", "contents"))
-_ALL_SCHEMAS = (*_STANDARD_SCHEMAS, *_FALLBACK_SCHEMAS)
-SCHEMA_COLUMNS = frozenset(column for shape in _ALL_SCHEMAS for column in shape.columns)
-CONVERSATION_COLUMNS = tuple(shape.main for shape in _ALL_SCHEMAS if shape.kind == "conversation")
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "query", "input")
-
 # A question with options may have these names for itself and for its answer.
 _OPTION_QUESTIONS = (*PROMPT_COLUMNS, "question_stem", "stem", "problem", "goal", "ctx", "sentence", "text")
 OPTION_ANSWERS = (
@@ -118,6 +70,54 @@ SCHEMA_FIX = (
     "Name the columns with --prompt_column and --completion_column, or plain text with --dataset_text_field. "
     "docs/data.md lists the names that are known without flags."
 )
+
+_OPTION_LIST_NAME = re.compile(
+    r"((answer|multiple|mc|possible)[_ ]?)?(choice|option|ending|candidate|alternative)(s|[_ ]?list)"
+    r"|(candidate|possible|mc)[_ ]?(answers|labels)"
+)
+_OPTION_COLUMN_NAME = re.compile(r"(|option|opt|op|choice|ending|alternative|answer|ans|sol)[_ -]?([a-j]|\d)")
+# Columns such as `a` and `b`, or `answer_1` and `answer_2`, are options only if the answer points to one.
+_AMBIGUOUS_STEMS = ("answer", "ans", "sol")
+_LETTERED_OPTION = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# As pandas writes a list or an array into a table's cell.
+_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]")
+_OPTION_INDEX = re.compile(r"(-?\d{1,9})(\.0+)?")
+
+
+@dataclass(frozen=True)
+class RowSchema:
+    """The columns that make a row an example, such as `prompt` and `completion`. Messages call it a shape."""
+
+    kind: SchemaKind
+    main: str  # the column of the ids, the messages, the prompt or the text
+    answer: str | None = None
+    listed: tuple[str, ...] = ()  # the prompt's columns, `main` among them, as `--prompt_column` orders them
+    joins: bool = False  # whether inputs and options go into the prompt, which legacy rules leave out
+    index_base: int | None = None  # the number of the first option, where answers are indices
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The schema's columns under their usual names, optional ones included."""
+        return (self.main, *([self.answer] if self.answer else []), *_OPTIONAL_BY_KIND[self.kind])
+
+
+# Plain text comes last: many data sets carry a `text` column beside the columns it was made from.
+_STANDARD_SCHEMAS = (
+    RowSchema("token ids", "input_ids"),
+    RowSchema("conversation", "messages"),
+    RowSchema("conversation", "conversations"),
+    RowSchema("conversation", "conversation"),
+    RowSchema("prompt and answer", "prompt", "completion"),
+    RowSchema("Alpaca", "instruction", "output"),
+    RowSchema("prompt and answer", "question", "answer"),
+    RowSchema("plain text", "text"),
+)
+# Dolly's and Vertex's.
+_FALLBACK_SCHEMAS = (RowSchema("Alpaca", "instruction", "response"), RowSchema("conversation", "contents"))
+_ALL_SCHEMAS = (*_STANDARD_SCHEMAS, *_FALLBACK_SCHEMAS)
+SCHEMA_COLUMNS = frozenset(column for shape in _ALL_SCHEMAS for column in shape.columns)
+CONVERSATION_COLUMNS = tuple(shape.main for shape in _ALL_SCHEMAS if shape.kind == "conversation")
 
 
 @dataclass(frozen=True, kw_only=True)

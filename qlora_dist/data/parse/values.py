@@ -17,7 +17,7 @@ Values = dict[str, Any]  # a row's, by column
 class BadRow(InputError):
     """The error of one row that cannot be used. `--bad_rows drop` drops such a row."""
 
-    def at(self, location: str) -> InputError:
+    def with_location(self, location: str) -> InputError:
         """Returns the error that refuses the run, with the row's file and line in front."""
         return InputError(f"{location}: {self.cause}", self.fix)
 

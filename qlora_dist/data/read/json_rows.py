@@ -58,9 +58,9 @@ def read_json_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
         while not parser.consume("]"):
             yield parser.next_row()
             if not parser.consume(",") and parser.peek() != "]":
-                raise parser.error("The array needs a ',' or a ']' here.")
+                raise parser.error_at_line("The array needs a ',' or a ']' here.")
         if parser.peek():
-            raise parser.error("More text follows the array.")
+            raise parser.error_at_line("More text follows the array.")
     elif parser.peek():
         first = parser.next_row(_MAX_JSON_OBJECT_CHARS)
         if isinstance(whole := first.values, dict):
@@ -110,7 +110,7 @@ class _JsonStreamParser:
 
     def next_row(self, most: int = MAX_ROW_CHARACTERS) -> Row:
         self.peek()
-        value, end = self._decode(most)
+        value, end = self._decode_value(most)
         line, size = self._line, end - self._at
         self._move_to(end)
         try:
@@ -121,10 +121,10 @@ class _JsonStreamParser:
             return Row(line, bad, 0)
         return Row(line, _require_json_object(value), size)
 
-    def error(self, cause: str, fix: str = JSON_FIX) -> InputError:
+    def error_at_line(self, cause: str, fix: str = JSON_FIX) -> InputError:
         return InputError(f"{self._path}, line {self._line}: {cause}", fix)
 
-    def _decode(self, most: int) -> tuple[Any, int]:
+    def _decode_value(self, most: int) -> tuple[Any, int]:
         while True:
             try:
                 return JSON_DECODER.raw_decode(self._text, self._at)
@@ -132,16 +132,20 @@ class _JsonStreamParser:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if cut_short and len(self._text) - self._at > most:
                     cause = f"The object is over the limit of {most:,} characters."
-                    raise self.error(cause, "Write its rows as JSON Lines, and split long ones.") from None
+                    raise self.error_at_line(
+                        cause, "Write its rows as JSON Lines, and split long ones."
+                    ) from None
                 if not (cut_short and self._read_more()):
                     self._move_to(error.pos)
-                    raise self.error(f"This is not valid JSON: {describe_json_error(error)}.") from None
+                    raise self.error_at_line(
+                        f"This is not valid JSON: {describe_json_error(error)}."
+                    ) from None
             except RecursionError:
-                raise self.error(row_too_deep_error().cause, row_too_deep_error().fix) from None
+                raise self.error_at_line(row_too_deep_error().cause, row_too_deep_error().fix) from None
             except BadRow as bad:
-                raise self.error(bad.cause, bad.fix) from None
+                raise self.error_at_line(bad.cause, bad.fix) from None
             except ValueError as error:
-                raise self.error(f"This is not valid JSON: {error}.") from None
+                raise self.error_at_line(f"This is not valid JSON: {error}.") from None
 
     def _move_to(self, position: int) -> None:
         self._line += self._text.count("\n", self._at, position)

@@ -111,7 +111,7 @@ def split_sheets(source: DataSource, options: ReadOptions) -> list[DataSource]:
     workbooks = [path for path in source.files if file_format(path) == "workbook"]
     if source.sheet or options.has_legacy_rules or not workbooks:
         return [source]
-    from qlora_dist.data.read.workbook import sheet_columns, sheets_flag
+    from qlora_dist.data.read.workbook import format_sheets_flag, sheet_columns
 
     mixed = {}
     for path in workbooks:
@@ -125,7 +125,7 @@ def split_sheets(source: DataSource, options: ReadOptions) -> list[DataSource]:
         path, titles = next(iter(mixed.items()))
         raise InputError(
             f"The sheets {titles} of {path} have different columns, so a limit or slice can't count through them.",
-            f"Give each sheet its own, in {sheets_flag(path, titles)}.",
+            f"Give each sheet its own, in {format_sheets_flag(path, titles)}.",
         )
     rest = tuple(path for path in source.files if path not in mixed)
     return [dataclasses.replace(source, files=rest)] * bool(rest) + [

@@ -99,7 +99,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
     """Yields a file's lines, and refuses one that is longer than a row may be."""
     for number, line in enumerate(read_line_chunks(path, encoding, MAX_ROW_CHARACTERS + 2), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise row_too_large_error().at(f"{path}, line {number}")
+            raise row_too_large_error().with_location(f"{path}, line {number}")
         yield line
 
 

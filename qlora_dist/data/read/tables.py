@@ -75,7 +75,7 @@ class TableHeader:
         return self.width > 1 and sum(map(bool, cells)) >= max(self.width, 3)
 
     @cached_property
-    def positions(self) -> dict[str, int]:
+    def column_positions(self) -> dict[str, int]:
         """Each column's place in a row, by its `column_key`."""
         return {column_key(name): index for index, name in enumerate(self.names) if name}
 
@@ -132,7 +132,7 @@ def _header_from_column_names(
 
 def check_header(header: TableHeader, place: str, note: Callable[[str], None]) -> None:
     """Refuses a header that has a name twice, and logs what stands above it."""
-    if len(header.positions) < header.width:
+    if len(header.column_positions) < header.width:
         raise InputError(
             f"{place}: The header {header.names} names a column twice.", f"Rename one. {NO_HEADER_FIX}"
         )
@@ -154,11 +154,11 @@ def cells_to_row(cells: Sequence[str | BadRow], header: TableHeader, place: str)
         key: index
         for index, cell in enumerate(cells)
         if isinstance(cell, str) and len(cell) <= _MAX_COLUMN_NAME_CHARS
-        if (key := column_key(cell).lstrip("\ufeff")) in header.positions
+        if (key := column_key(cell).lstrip("\ufeff")) in header.column_positions
     }
-    if len(named_again) < max(2, len(header.positions) // 2 + 1):
+    if len(named_again) < max(2, len(header.column_positions) // 2 + 1):
         return values
-    if named_again.items() <= header.positions.items():
+    if named_again.items() <= header.column_positions.items():
         return BadRow("The row repeats the header.", "Remove it.")
     # Dropping this row would leave those below it in the wrong columns.
     raise InputError(

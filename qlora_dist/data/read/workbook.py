@@ -71,10 +71,12 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Row]:
 def sheet_columns(path: Path, options: ReadOptions) -> dict[str, frozenset[str]]:
     """Returns the columns of each sheet that is read, by its title."""
     with _translate_workbook_errors(path):
-        return {sheet.title: frozenset(header.positions) for sheet, header in _select_sheets(path, options)}
+        return {
+            sheet.title: frozenset(header.column_positions) for sheet, header in _select_sheets(path, options)
+        }
 
 
-def sheets_flag(path: Path, titles: list[str]) -> str:
+def format_sheets_flag(path: Path, titles: list[str]) -> str:
     """Returns the `--dataset` flag that reads these sheets, each as a source of its own."""
     sources = json.dumps([{"path": str(path), "name": title} for title in titles], ensure_ascii=False)
     return f"--dataset {shlex.quote(sources)}"
@@ -152,7 +154,7 @@ class _Worksheet:
         return find_header({"": padded}, self._options, f"The sheet {self.title!r}")
 
     @property
-    def is_filled(self) -> bool:
+    def has_cells(self) -> bool:
         return bool(self._cells.filled)
 
     def check_hidden_and_images(self, values: Values | BadRow, number: int) -> Values | BadRow:
@@ -288,9 +290,9 @@ def _select_sheets(path: Path, options: ReadOptions) -> list[tuple[_Worksheet, T
     if options.sheet not in (None, *titles):
         raise InputError(
             f"{path} has no sheet {options.sheet!r}; its sheets are {titles}.",
-            f"Name one of them, like {sheets_flag(path, titles[:1])}.",
+            f"Name one of them, like {format_sheets_flag(path, titles[:1])}.",
         )
-    filled = [it for it in sheets if options.sheet in (None, it.title) and it.is_filled]
+    filled = [it for it in sheets if options.sheet in (None, it.title) and it.has_cells]
     visible = [(it, it.header) for it in filled if (options.sheet or it.is_visible) and it.header]
     tables = [(sheet, header) for sheet, header in visible if header.known]
     unknown = [(sheet, header) for sheet, header in visible if header.looks_like_header and not header.known]
@@ -298,9 +300,10 @@ def _select_sheets(path: Path, options: ReadOptions) -> list[tuple[_Worksheet, T
     read = [sheet.title for sheet, _ in tables]
     held_out = [it for it in read if _HELD_OUT_TITLES.intersection(it.lower().replace("_", " ").split())]
     if len(read) > 1 and held_out:
+        others = [it for it in read if it not in held_out] or read
         raise InputError(
             f"Among the sheets {read} of {path}, {held_out[0]!r} seems meant to be held out.",
-            f"Name the sheets to train on: {sheets_flag(path, [it for it in read if it not in held_out] or read)}."
+            f"Name the sheets to train on: {format_sheets_flag(path, others)}."
             " --eval_dataset takes a sheet in the same way.",
         )
     if unknown and tables[0][1].known and not options.has_legacy_rules:
@@ -308,7 +311,7 @@ def _select_sheets(path: Path, options: ReadOptions) -> list[tuple[_Worksheet, T
         raise InputError(
             f"The sheet {sheet.title!r} of {path} is a table, but its columns"
             f" {list(filter(None, header.names))[:30]} match no known shape.",
-            f"To leave it out, name the others: {sheets_flag(path, read)}. To read it too, add it to that"
+            f"To leave it out, name the others: {format_sheets_flag(path, read)}. To read it too, add it to that"
             " list, with its own prompt_column and completion_column.",
         )
     if left := [it.title for it in filled if it.title not in read]:

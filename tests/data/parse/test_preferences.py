@@ -308,3 +308,10 @@ def test_the_rejected_side_may_have_its_own_system_prompt(prepare):
     row = {**ONE_TURN["text"], "system": "Be kind.", "rejected_system": "Be rude."}
     chosen, rejected = shown(prepare([row]))
     assert "Be kind." in chosen and "Be rude." in rejected and "Be kind." not in rejected
+
+
+def test_nested_pairs_are_refused_with_their_record_path(prepare):
+    rows = [{"id": 1, "pairs": [{"prompt": "q", "chosen": "a", "rejected": "b"}]}]
+    with pytest.raises(InputError, match="give --record_path pairs"):
+        prepare(rows)
+    assert len(prepare(rows, record_path="pairs").train) == 2
