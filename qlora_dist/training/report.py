@@ -199,7 +199,7 @@ class MultimodalBaseInfo:
     grown_vocabulary: int | None
 
     @property
-    def peft_loading_advice(self) -> str:
+    def advice(self) -> str:
         resize = f" call `resize_token_embeddings({self.grown_vocabulary})` on it," * bool(
             self.grown_vocabulary
         )
@@ -314,9 +314,7 @@ def _usage_section(adapter: AdapterSettings, quantization: str, wrapper: Multimo
         "qlora-dist merge --adapter FOLDER --output_dir merged",
         "```",
         "",
-        wrapper.peft_loading_advice
-        if wrapper
-        else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
+        wrapper.advice if wrapper else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
     ]
     if quantization not in ("none", *PREQUANTIZED_FORMATS):
         lines.append(
