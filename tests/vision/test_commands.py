@@ -25,7 +25,7 @@ NAME = "idefics3"
 
 
 def count_decoded(log):
-    prepare = VisionEncoder._prepare
+    prepare = VisionEncoder._load_image
 
     def counting(self, key):
         prepared = prepare(self, key)
@@ -34,7 +34,7 @@ def count_decoded(log):
                 print(key, file=file)
         return prepared
 
-    VisionEncoder._prepare = counting
+    VisionEncoder._load_image = counting
 
 
 @pytest.fixture(scope="module")

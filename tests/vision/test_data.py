@@ -20,7 +20,7 @@ from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.training import ObjectiveSettings
 from qlora_dist.data import images as files
 from qlora_dist.data.batch import count_prefix_tree_tokens
-from qlora_dist.data.prepare import prepare_data
+from qlora_dist.data.prepare import DataPipeline, prepare_data
 from qlora_dist.errors import InputError
 from qlora_dist.losses.base import ReferenceLogProbs
 from qlora_dist.losses.dpo import DPOObjective
@@ -508,3 +508,16 @@ def test_questions_and_answers_are_not_learned_as_a_caption(prepare):
     row = {"images": ["0.png"], "texts": [{"user": "What?", "assistant": "Noise."}]}
     with pytest.raises(InputError, match="not a caption"):
         prepare([row], prompt_column="images", completion_column="texts")
+
+
+def test_a_row_in_memory_with_a_pil_image_gives_the_example_of_a_file(prepare, seeing, folder):
+    source = open_model(ModelSettings(base_model=seeing("qwen3_vl")["base_model"]))
+    settings = DataSettings(dataset="unused", cache_dir=str(folder / "cache"))
+    processor = load_image_processor(source, source.tokenizer, None)
+    pipeline = DataPipeline(settings, source.tokenizer, None, source.vocab_size, DATE, processor=processor)
+    rows = [QA | {"image": Image.new("RGB", (32, 24), "red")}]
+    [example] = pipeline.encode_rows(rows)
+    from_file = prepare(save_in_memory_datasets(rows, "dataset", settings.cache_dir)).train
+    assert example.input_ids.tolist() == from_file[0].input_ids.tolist()
+    assert example.labels.tolist() == from_file[0].labels.tolist()
+    assert pipeline.images == dict(from_file.image_store)
