@@ -35,10 +35,11 @@ _ARROW_BATCH_ROWS = 1000
 _DATASET_TYPES_FIX = "Give a path, a Dataset, a DataFrame, or a list with a dict for each row."
 
 # These make the run that the object describes, so they count even at its defaults.
-_ALWAYS_TAKEN = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
+_TAKEN_AT_DEFAULTS = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
 _OBJECTIVE_BY_CONFIG_CLASS = {"SFTConfig": "sft", "DPOConfig": "dpo", "KTOConfig": "kto"}
 _BATCH_FLAGS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
-_REPLACED_WITH = {
+# A keyword for one of these also sets aside what the object says of the others.
+_OVERRIDDEN_TOGETHER = {
     "num_epochs": ("max_steps",),
     "warmup_epochs": ("warmup_steps",),
     "metric_for_best_model": ("greater_is_better",),
@@ -48,7 +49,7 @@ _REPLACED_WITH = {
     "save_steps": ("save_strategy",),
     "loss_type": ("loss_weights",),
 }
-_READ_APART = {
+_SEPARATELY_READ_FIELDS = {
     "bf16",
     "fp16",
     "use_cpu",
@@ -56,25 +57,100 @@ _READ_APART = {
     "gradient_accumulation_steps",
     "local_rank",
 }
-_LORA_NAMES = {"r": "lora_r", "modules_to_save": "lora_modules_to_save"} | {
+_LORA_CONFIG_FLAGS = {"r": "lora_r", "modules_to_save": "lora_modules_to_save"} | {
     name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")
 }
-_IDLE_IN_LORA = {
-    "task_type",
-    "peft_type",
-    "peft_version",
-    "base_model_name_or_path",
-    "revision",
-    "auto_mapping",
-}
-_IDLE_IN_LORA |= {"inference_mode", "fan_in_fan_out", "runtime_config", "target_modules", "target_parameters"}
+_IGNORED_LORA_FIELDS = """
+    task_type peft_type peft_version base_model_name_or_path revision auto_mapping
+    inference_mode fan_in_fan_out runtime_config target_modules target_parameters
+""".split()  # noqa: SIM905
 _LEAVE_AT_DEFAULT_FIX = "Nothing here does that. Leave it at its default, and the run is made without it."
 
 _DATA_FLAGS = ("dataset", "dataset_dir", "eval_dataset")
 
 
+@dataclass(frozen=True)
+class ApiCallArguments:
+    """The keywords of a Python call, on their way to settings."""
+
+    keywords: dict[str, object]
+    functions: dict[str, "MetricFunction"]
+    """The metrics that were given as functions, by name."""
+
+    @classmethod
+    def from_keywords(cls, flags: Mapping[str, object], **named: object) -> "ApiCallArguments":
+        """Gather a call's `**flags` and its named parameters, of which None means not given."""
+        keywords = {name: value for name, value in named.items() if value is not None} | dict(flags)
+        for name in ("base_model", "adapter"):
+            if not isinstance(given := keywords.get(name), str | os.PathLike | None):
+                raise InputError(
+                    f"{name} is a {type(given).__name__}, but each rank loads its own part from files.",
+                    "Give its name on the hub or its folder. A finished run has that as `run.output_dir`.",
+                )
+        functions = {}
+        if (metrics := keywords.get("eval_metric")) is not None:
+            specs = []
+            for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
+                if callable(metric):
+                    name = re.sub(r"\W", "", getattr(metric, "__name__", type(metric).__name__))
+                    functions[name] = metric
+                specs.append(f"{PYTHON_CALLABLE_MARKER}:{name}" if callable(metric) else metric)
+            keywords["eval_metric"] = specs if functions else metrics
+        return cls(keywords, functions)
+
+    def settings(
+        self, command: str, extra: type | None = None, defaults: Mapping[str, object] | None = None
+    ) -> ParsedSettings:
+        """Parse the keywords as a run's settings, after saving any rows in memory to the cache."""
+
+        def parse(keywords: Mapping[str, object]) -> ParsedSettings:
+            return settings_from_keywords(keywords, command=command, extra=extra, defaults=defaults)
+
+        # The other flags come first: they say where a table is saved.
+        without_data = self.keywords | {
+            name: "-" for name in _DATA_FLAGS if self.keywords.get(name) is not None
+        }
+        return parse(self._with_tables_saved(parse(without_data).settings.data.cache_dir))
+
+    def training_settings(
+        self, args: "TrainingArguments | None", peft_config: "LoraConfig | None"
+    ) -> ParsedSettings:
+        """Parse the keywords on top of what TRL's and peft's config objects ask for."""
+        theirs: dict[str, object] = {}
+        notes = []
+        if args is not None:
+            theirs |= flags_from_training_args(args, self.keywords)
+            notes.append(f"From {type(args).__name__}: {_format_flag_values(theirs)}.")
+        if peft_config is not None:
+            model = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft").settings.model
+            lora = flags_from_lora_config(peft_config, self.keywords, model)
+            theirs |= lora
+            notes.append(f"From {type(peft_config).__name__}: {_format_flag_values(lora)}.")
+        parsed = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft")
+        return dataclasses.replace(parsed, notes=notes + parsed.notes)
+
+    def parse_sections(self, command: str, sections: Sequence[type]) -> list[Any]:
+        """Parse the keywords of a command that takes only its own settings classes."""
+        keywords = self._with_tables_saved(None)
+        images = {"image": images_to_data_urls(keywords["image"])} if "image" in keywords else {}
+        return sections_from_keywords(keywords | images, command, sections)
+
+    def _with_tables_saved(self, cache_dir: str | None) -> dict[str, object]:
+        return {
+            name: save_in_memory_datasets(value, name, cache_dir) if name in _DATA_FLAGS else value
+            for name, value in self.keywords.items()
+        }
+
+
+def _format_flag_values(flags: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in flags.items())
+
+
 def save_in_memory_datasets(given: object, flag: str, cache_dir: str | None) -> object:
-    """What the flag takes, with a path in place of each table."""
+    """Replace each table in a data flag's value by the path of a file in the cache, named by its content.
+
+    Every rank and a resumed run then read that file.
+    """
     if given is None or isinstance(given, str | os.PathLike):
         return given
     if _is_dataset_spec(given):
@@ -106,7 +182,7 @@ def _is_dataset_spec(entry: object) -> bool:
 
 
 def _save_splits_to_cache(splits: Mapping[str, object], flag: str, cache_dir: str | None) -> str:
-    """Returns the file or, of named splits, their folder."""
+    """Save tables in the cache. Returns the file or, of named splits, their folder."""
     root = cache_root(cache_dir).absolute() / IN_MEMORY_FOLDER
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -154,7 +230,7 @@ def _write_table_file(table: Any, stem: Path, flag: str) -> Path:
 
 
 def _dataframe_to_rows(frame: Any, flag: str) -> list[dict[str, object]]:
-    """Not by Arrow, which refuses a column of mixed types."""
+    """A DataFrame's rows as dicts. Arrow would refuse a column of mixed types."""
     if not frame.columns.is_unique:
         raise InputError(f"Two columns of {flag} have one name.", "Rename one of them.")
     if any(name is not None and name not in frame.columns for name in frame.index.names):
@@ -190,7 +266,7 @@ def _write_jsonl_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
 
 
 def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, object]) -> dict[str, object]:
-    """Those of an SFTConfig or the like, but for the flags that `keywords` give."""
+    """Translate an SFTConfig or the like into flags, but for those that `keywords` give."""
     import torch
     from transformers import TrainingArguments
 
@@ -213,14 +289,14 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
         )
     if args.use_cpu and torch.cuda.is_available():
         raise InputError("args has use_cpu, and there is a GPU.", str(find_key_rule("use_cpu").advice))
-    untouched = type(args)(use_cpu=args.use_cpu, bf16=args.bf16, fp16=args.fp16)
+    defaults = type(args)(use_cpu=args.use_cpu, bf16=args.bf16, fp16=args.fp16)
     flags: dict[str, object] = {"dtype": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"}
     faults = ErrorCollector()
     for field in dataclasses.fields(args):
-        if not field.init or field.name in _READ_APART:
+        if not field.init or field.name in _SEPARATELY_READ_FIELDS:
             continue
         name, value = field.name, getattr(args, field.name)
-        is_changed = value != getattr(untouched, name)
+        is_changed = value != getattr(defaults, name)
         value = value.value if isinstance(value, enum.Enum) else value
         if name == "loss_type" and objective == "sft" and value in ("nll", "chunked_nll"):
             continue
@@ -228,7 +304,7 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
             continue  # TRL reads no other key of it.
         rule = find_key_rule(name)
         own = CANONICAL_FLAG_NAMES.get(name) or rule.flag
-        if own and value is not None and (is_changed or own in _ALWAYS_TAKEN):
+        if own and value is not None and (is_changed or own in _TAKEN_AT_DEFAULTS):
             flags[own] = value
         elif is_changed and not own and not rule.is_ignorable(value):
             fix = rule.advice or _LEAVE_AT_DEFAULT_FIX
@@ -253,7 +329,7 @@ def _drop_overridden_flags(
     elif "global_batch_size" not in given:
         flags["per_device_batch_size"] = args.per_device_train_batch_size
         flags["gradient_accumulation_steps"] = args.gradient_accumulation_steps
-    given |= {other for name in given for other in _REPLACED_WITH.get(name, ())}
+    given |= {other for name in given for other in _OVERRIDDEN_TOGETHER.get(name, ())}
     if flags.get("lr_scheduler_type") == "constant" and "lr_scheduler_type" not in given:
         given.add("warmup_steps")  # transformers' constant schedule has none, whatever this says.
     return {name: value for name, value in flags.items() if name not in given}
@@ -262,17 +338,19 @@ def _drop_overridden_flags(
 def flags_from_lora_config(
     config: "LoraConfig", keywords: Collection[str], model: ModelSettings
 ) -> dict[str, object]:
-    """Those of a LoraConfig, but for the flags that `keywords` give."""
+    """Translate a LoraConfig into flags, but for those that `keywords` give."""
     from peft import LoraConfig
 
     if type(config) is not LoraConfig:
         raise InputError(
             f"peft_config is a {type(config).__name__}.", "Give a LoraConfig: only LoRA and DoRA are trained."
         )
-    untouched = LoraConfig()
+    defaults = LoraConfig()
     faults = ErrorCollector()
     for name in (field.name for field in dataclasses.fields(config)):
-        if name not in (*_LORA_NAMES, *_IDLE_IN_LORA) and getattr(config, name) != getattr(untouched, name):
+        if name not in (*_LORA_CONFIG_FLAGS, *_IGNORED_LORA_FIELDS) and getattr(config, name) != getattr(
+            defaults, name
+        ):
             advice = (
                 "Name those tokens in train_tokens."
                 if name == "trainable_token_indices"
@@ -281,7 +359,9 @@ def flags_from_lora_config(
             faults.add(InputError(f"peft_config sets {name}, which is no flag here.", advice))
     faults.raise_any()
     flags = {
-        own: getattr(config, name) for name, own in _LORA_NAMES.items() if getattr(config, name) is not None
+        own: getattr(config, name)
+        for name, own in _LORA_CONFIG_FLAGS.items()
+        if getattr(config, name) is not None
     }
     if "lora_targets" not in keywords:
         flags["lora_targets"] = _lora_config_targets(config, model)
@@ -305,74 +385,3 @@ def _lora_config_targets(config: "LoraConfig", model: ModelSettings) -> list[str
             )
     names = [modules] if isinstance(modules, str) else sorted(modules or ())
     return names + list(config.target_parameters or ())
-
-
-@dataclass(frozen=True)
-class ApiCallArguments:
-    keywords: dict[str, object]
-    functions: dict[str, "MetricFunction"]
-    """The scores that were given as functions, by name."""
-
-    @classmethod
-    def from_keywords(cls, flags: Mapping[str, object], **named: object) -> "ApiCallArguments":
-        """Of `named`, None means not given."""
-        keywords = {name: value for name, value in named.items() if value is not None} | dict(flags)
-        for name in ("base_model", "adapter"):
-            if not isinstance(given := keywords.get(name), str | os.PathLike | None):
-                raise InputError(
-                    f"{name} is a {type(given).__name__}, but each rank loads its own part from files.",
-                    "Give its name on the hub or its folder. A finished run has that as `run.output_dir`.",
-                )
-        functions = {}
-        if (metrics := keywords.get("eval_metric")) is not None:
-            specs = []
-            for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
-                if callable(metric):
-                    name = re.sub(r"\W", "", getattr(metric, "__name__", type(metric).__name__))
-                    functions[name] = metric
-                specs.append(f"{PYTHON_CALLABLE_MARKER}:{name}" if callable(metric) else metric)
-            keywords["eval_metric"] = specs if functions else metrics
-        return cls(keywords, functions)
-
-    def settings(
-        self, command: str, extra: type | None = None, defaults: Mapping[str, object] | None = None
-    ) -> ParsedSettings:
-        def parse(keywords: Mapping[str, object]) -> ParsedSettings:
-            return settings_from_keywords(keywords, command=command, extra=extra, defaults=defaults)
-
-        # The other flags come first: they say where a table is saved.
-        without_data = self.keywords | {
-            name: "-" for name in _DATA_FLAGS if self.keywords.get(name) is not None
-        }
-        return parse(self._with_tables_saved(parse(without_data).settings.data.cache_dir))
-
-    def training_settings(
-        self, args: "TrainingArguments | None", peft_config: "LoraConfig | None"
-    ) -> ParsedSettings:
-        theirs: dict[str, object] = {}
-        notes = []
-        if args is not None:
-            theirs |= flags_from_training_args(args, self.keywords)
-            notes.append(f"From {type(args).__name__}: {_format_flag_values(theirs)}.")
-        if peft_config is not None:
-            model = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft").settings.model
-            lora = flags_from_lora_config(peft_config, self.keywords, model)
-            theirs |= lora
-            notes.append(f"From {type(peft_config).__name__}: {_format_flag_values(lora)}.")
-        parsed = dataclasses.replace(self, keywords=theirs | self.keywords).settings("sft")
-        return dataclasses.replace(parsed, notes=notes + parsed.notes)
-
-    def parse_sections(self, command: str, parts: Sequence[type]) -> list[Any]:
-        keywords = self._with_tables_saved(None)
-        images = {"image": images_to_data_urls(keywords["image"])} if "image" in keywords else {}
-        return sections_from_keywords(keywords | images, command, parts)
-
-    def _with_tables_saved(self, cache_dir: str | None) -> dict[str, object]:
-        return {
-            name: save_in_memory_datasets(value, name, cache_dir) if name in _DATA_FLAGS else value
-            for name, value in self.keywords.items()
-        }
-
-
-def _format_flag_values(flags: Mapping[str, object]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in flags.items())

@@ -254,10 +254,10 @@ class HardwareSettings:
             raise InputError(
                 "--cpu_ranks plans for a run without GPUs.", "Remove it, or --gpus and --gpu_memory."
             )
-        self.in_bytes("gpu_memory")
-        self.in_bytes("host_memory")
+        self.memory_in_bytes("gpu_memory")
+        self.memory_in_bytes("host_memory")
 
-    def in_bytes(self, name: str) -> int | None:
+    def memory_in_bytes(self, name: str) -> int | None:
         if (text := getattr(self, name)) is None:
             return None
         match = _MEMORY_SIZE_PATTERN.fullmatch(text.strip())

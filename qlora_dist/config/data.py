@@ -147,7 +147,8 @@ class DataSettings:
     response_template: str | None = flag(None, "In plain text, the marker after which an answer starts.")
     instruction_template: str | None = flag(None, "In plain text, the marker that starts the next prompt.")
     max_length: int | None = flag(
-        None, "Tokens in an example or packed row. Default: the longest example, within the model's context."
+        None,
+        "Tokens in an example or packed sequence. Default: the longest example, within the model's context.",
     )
     overlong: Literal["whole_answers", "drop", "truncate", "split"] | None = flag(
         None,
@@ -158,7 +159,9 @@ class DataSettings:
         None, "Of text files. Default: UTF-8, with or without a byte-order mark.", may_change=True
     )
     bad_rows: Literal["error", "drop"] = flag("error", "Refuse a bad row, or drop and list it.")
-    packing: bool = flag(False, "Count the batch size in rows of max_length tokens instead of examples.")
+    packing: bool = flag(
+        False, "Count the batch size in packed sequences of max_length tokens instead of examples."
+    )
     max_image_pixels: int | None = flag(
         None, "Scale larger images down to this many pixels. Default: the processor's limit."
     )
@@ -176,7 +179,7 @@ class DataSettings:
     )
     image_cache_gib: float = flag(
         8.0,
-        "Room in cache_dir for a frozen tower's outputs, so that it sees each image once.",
+        "Room in cache_dir for a frozen vision encoder's outputs, so that it encodes each image once.",
         may_change=True,
     )
     rules: int = DATA_RULES_VERSION
@@ -333,7 +336,10 @@ def _parse_dataset_spec(entry: Mapping[str, object], flag_name: str) -> DatasetS
 
 
 def _parse_per_dataset_flags(entry: Mapping[str, object], flag_name: str) -> dict[str, object]:
-    """Null stands for a flag's default. Naming columns of one kind sets the run's of the other kind aside."""
+    """The flags that a source sets for itself, checked.
+
+    Null stands for a flag's default. Naming columns of one kind sets the run's of the other kind aside.
+    """
     flags = {name: entry[name] for name in PER_DATASET_FLAGS if name in entry}
     for name, value in flags.items():
         if value is None:
@@ -384,7 +390,7 @@ def is_null_string(typed: str | None) -> bool:
 
 
 def unescape_newlines(typed: str) -> str:
-    """A shell passes \\n as two characters. In a value with no real line break, they stand for one."""
+    """Turn each \\n, which a shell passes as two characters, into a line break, unless the value has a real one."""
     return typed if "\n" in typed else typed.replace("\\n", "\n")
 
 

@@ -23,8 +23,8 @@ _URL_SCHEME_PATTERN = re.compile(r"\s*([A-Za-z][A-Za-z0-9+._-]+):/")
 
 T = TypeVar("T")
 
-# TRL's switches for the compute type.
-_DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
+# TRL's switches for the compute dtype.
+DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
 # jsonargparse reads each string in a dict[str, Any] as YAML again: "007" is 7, and "# Rules" is null.
 _VERBATIM_TEXT_FLAG_TYPES = {
     "dataset": list[str | dict] | dict | str,
@@ -54,13 +54,13 @@ def flag(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def get_flag_fields(part: type) -> list[dataclasses.Field[Any]]:
+def get_flag_fields(section: type) -> list[dataclasses.Field[Any]]:
     """The fields of a settings class that `flag` made."""
-    return [field for field in dataclasses.fields(part) if "help" in field.metadata]
+    return [field for field in dataclasses.fields(section) if "help" in field.metadata]
 
 
 def require_local_path(name: str, value: object) -> None:
-    """A path would be made of it. `Path` has by now turned a caller's `s3://` into `s3:/`."""
+    """Refuse a URL where a local path is expected. `Path` has by now turned a caller's `s3://` into `s3:/`."""
     for text in value if isinstance(value, list) else [value]:
         if isinstance(text, str) and (scheme := _URL_SCHEME_PATTERN.match(text)):
             raise InputError(
@@ -92,13 +92,13 @@ def require_fraction(settings: object, *names: str) -> None:
 
 
 def split_comma_list(value: list[str] | str | None) -> list[str]:
-    """A list, or names with commas between them."""
+    """Return the names in a list, or in a string with commas between them."""
     names = value.split(",") if isinstance(value, str) else value or []
     return [name.strip() for name in names if name.strip()]
 
 
 def parse_json_or_keep(value: object) -> object:
-    """A string that spells a JSON value, such as "false" or "5e-1", as that value. Any other stays as it is."""
+    """Parse a string that spells a JSON value, such as "false" or "5e-1". Anything else stays as it is."""
     if not isinstance(value, str):
         return value
     try:
@@ -108,13 +108,15 @@ def parse_json_or_keep(value: object) -> object:
 
 
 class _DatesAsTextYamlLoader(yaml.SafeLoader):
-    """A run's name may look like a date, even an impossible one."""
+    """A YAML loader that keeps dates as text: a run's name may look like a date, even an impossible one."""
 
 
 _DatesAsTextYamlLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 class _UniqueKeyYamlLoader(_DatesAsTextYamlLoader):
+    """A YAML loader that refuses a key which is given twice."""
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         # Before any `<<` is merged in, whose keys may be overridden on purpose.
         node = super().compose_mapping_node(anchor)
@@ -132,12 +134,12 @@ class DuplicateKeyError(ValueError):
 
 
 def load_yaml(content: str | bytes, *, last_wins: bool = False) -> Any:
-    """Raises a `yaml.YAMLError` or a `ValueError`, such as `DuplicateKeyError`."""
+    """Parse a YAML config. Raises a `yaml.YAMLError` or a `ValueError`, such as `DuplicateKeyError`."""
     return yaml.load(content, _DatesAsTextYamlLoader if last_wins else _UniqueKeyYamlLoader)
 
 
 def load_json(content: str | bytes) -> Any:
-    """Raises a `ValueError`, such as `DuplicateKeyError`."""
+    """Parse a JSON config. Raises a `ValueError`, such as `DuplicateKeyError`."""
     return json.loads(content, object_pairs_hook=_reject_duplicate_keys)
 
 
@@ -151,7 +153,7 @@ def _reject_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]
 
 
 class MultipleInputErrors(InputError):
-    """Several faults, each with its own fix."""
+    """Several input errors in one message, each with its own fix."""
 
     def __init__(self, faults: list[InputError]) -> None:
         listed = [f"The settings have {len(faults)} faults.", *map(str, faults[:-1]), faults[-1].cause]
@@ -163,9 +165,11 @@ class MultipleInputErrors(InputError):
 
 
 class ErrorCollector:
+    """Collects a config's faults, so that a user needn't start again for each."""
+
     def __init__(self) -> None:
         self._found: dict[str, InputError] = {}
-        self._unsettled: set[str] = set()
+        self._unresolved_flags: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self._found)
@@ -175,10 +179,10 @@ class ErrorCollector:
         for one in fault.faults if isinstance(fault, MultipleInputErrors) else [fault]:
             self._found.setdefault(str(one), one)
         if about:
-            self._unsettled.add(about)
+            self._unresolved_flags.add(about)
 
     @contextlib.contextmanager
-    def collecting(self, about: str | None = None) -> Iterator[None]:
+    def catch_input_error(self, about: str | None = None) -> Iterator[None]:
         """Note the body's InputError, and go on after the body."""
         try:
             yield
@@ -189,7 +193,7 @@ class ErrorCollector:
         if found := list(self._found.values()):
             raise found[0] if len(found) == 1 else MultipleInputErrors(found) from None
 
-    def build(
+    def build_or_raise_all(
         self,
         make: Callable[[Mapping[str, object]], T],
         values: Mapping[str, object],
@@ -203,14 +207,14 @@ class ErrorCollector:
         while fault := _first_input_error(make, values):
             named = set(re.findall(r"--(\w+)", str(fault)))
             # A fault that names a flag which is set aside may be only a consequence of that.
-            if named.isdisjoint(self._unsettled):
+            if named.isdisjoint(self._unresolved_flags):
                 self.add(fault)
             for name in sorted({**values, **required}, key=lambda name: name not in named):
                 rest = {key: value for key, value in values.items() if key != name}
                 if name in required:
                     rest[name] = required[name]
                 if str(_first_input_error(make, rest)) != str(fault):
-                    self._unsettled.add(name)
+                    self._unresolved_flags.add(name)
                     values = rest
                     break
             else:
@@ -230,9 +234,9 @@ def _first_input_error(
 
 
 class FlagParser:
-    """The flags of one command. Values come back under their own names, and only if they were given."""
+    """Parses the flags of one command. Values come back under their own names, and only if they were given."""
 
-    def __init__(self, command: str, description: str, parts: Sequence[type]) -> None:
+    def __init__(self, command: str, description: str, sections: Sequence[type]) -> None:
         self._parser = ArgumentParser(
             prog=f"qlora-dist {command}",
             usage="%(prog)s [--flag VALUE ...]",
@@ -241,17 +245,17 @@ class FlagParser:
             allow_abbrev=False,
         )
         self._fields: dict[str, dataclasses.Field[object]] = {}
-        for part in parts:
-            group = self._parser.add_argument_group(part.__doc__)
-            for field in get_flag_fields(part):
-                self._add(group.add_argument, field)
+        for section in sections:
+            group = self._parser.add_argument_group(section.__doc__)
+            for field in get_flag_fields(section):
+                self._add_flag(group.add_argument, field)
         if "dtype" in self._fields:
-            for name in _DTYPE_SWITCHES:
+            for name in DTYPE_SWITCHES:
                 self._parser.add_argument(
                     f"--{name}", type=bool, nargs="?", const=True, default=SUPPRESS, help=SUPPRESS
                 )
 
-    def _add(self, add_argument: Callable[..., object], field: dataclasses.Field[object]) -> None:
+    def _add_flag(self, add_argument: Callable[..., object], field: dataclasses.Field[object]) -> None:
         options: dict[str, Any] = {"default": SUPPRESS, "type": field.type, "metavar": field.name.upper()}
         if field.type == str | None:
             # An optional string is first read as YAML, where "### Answer:" is a comment, and so null.
@@ -277,21 +281,23 @@ class FlagParser:
         # jsonargparse rewrites a bare --print_config for an action of its own, which we don't use.
         words = [f"{word}=true" if word == "--print_config" else word for word in argv]
         try:
-            return self._settle(self._parser.parse_args(words, defaults=False).as_dict(), "", faults)
+            return self._canonicalize_flags(
+                self._parser.parse_args(words, defaults=False).as_dict(), "", faults
+            )
         except ArgumentError as error:
-            first_fault = self._explain(str(error), "")
+            first_fault = self._explain_parse_error(str(error), "")
         # jsonargparse stops at the first fault, so it gets the flags one by one.
         starts = sorted({0, *(index for index, word in enumerate(words) if _FLAG_PATTERN.fullmatch(word))})
         groups = [words[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
         named = [_split_flag_and_value(group) for group in groups]
         parsed: dict[str, object] = {}
         for group, (name, _) in zip(groups, named, strict=True):
-            parsed |= self._parse_one(
+            parsed |= self._parse_single_flag(
                 name, functools.partial(self._parser.parse_args, group), dict(named), "", faults
             )
         if not faults:
             faults.add(first_fault)
-        return self._settle(parsed, "", faults)
+        return self._canonicalize_flags(parsed, "", faults)
 
     def read_mapping(
         self, values: Mapping[str, object], where: str, faults: ErrorCollector
@@ -302,12 +308,12 @@ class FlagParser:
         for name, value in values.items():
             if value is None and name in self._fields:
                 unset[self._fields[name].name] = None
-            elif value is not None or name not in _DTYPE_SWITCHES:
+            elif value is not None or name not in DTYPE_SWITCHES:
                 parse = functools.partial(self._parser.parse_object, {name: value})
-                parsed |= self._parse_one(name, parse, values, where, faults)
-        return unset | self._settle(parsed, where, faults)
+                parsed |= self._parse_single_flag(name, parse, values, where, faults)
+        return unset | self._canonicalize_flags(parsed, where, faults)
 
-    def _parse_one(
+    def _parse_single_flag(
         self,
         name: str,
         parse: Callable[..., Namespace],
@@ -315,7 +321,7 @@ class FlagParser:
         where: str,
         faults: ErrorCollector,
     ) -> dict[str, object]:
-        is_switch = name in _DTYPE_SWITCHES and "dtype" in self._fields
+        is_switch = name in DTYPE_SWITCHES and "dtype" in self._fields
         if name and name not in self._fields and not is_switch:
             cause = f"--{name}{where} is not a flag of `{self._parser.prog}`."
             meant = self._fields.get(find_equivalent_flag(name, self._fields) or "")
@@ -328,12 +334,14 @@ class FlagParser:
             return parse(defaults=False).as_dict()
         except ArgumentError as error:
             faults.add(
-                self._explain(str(error), where),
+                self._explain_parse_error(str(error), where),
                 about=self._fields[name].name if name in self._fields else None,
             )
             return {}
 
-    def _settle(self, parsed: Mapping[str, object], where: str, faults: ErrorCollector) -> dict[str, Any]:
+    def _canonicalize_flags(
+        self, parsed: Mapping[str, object], where: str, faults: ErrorCollector
+    ) -> dict[str, Any]:
         """Put each value under its flag's own name."""
         values: dict[str, Any] = {}
         given_as: dict[str, str] = {}
@@ -341,11 +349,11 @@ class FlagParser:
             if isinstance(value, float) and not math.isfinite(value):
                 faults.add(InputError(f"--{given}{where} is {value}.", "Give a finite number."), about=given)
                 continue
-            if given in _DTYPE_SWITCHES and not value:
+            if given in DTYPE_SWITCHES and not value:
                 continue
             name, value = (
-                ("dtype", _DTYPE_SWITCHES[given])
-                if given in _DTYPE_SWITCHES
+                ("dtype", DTYPE_SWITCHES[given])
+                if given in DTYPE_SWITCHES
                 else (self._fields[given].name, value)
             )
             if self._fields[name].metadata["is_path"]:
@@ -361,11 +369,11 @@ class FlagParser:
                 faults.add(InputError(f"{cause}: {values[name]} against {value}.", "Give only one of them."))
             given_as[name] = given
         if parsed.get("bf16") is False:
-            # As in TRL: without bfloat16, and unless another type is named, the run is in float32.
+            # As in TRL: without bfloat16, and unless another dtype is named, the run is in float32.
             values.setdefault("dtype", "float32")
         return values
 
-    def _explain(self, message: str, where: str) -> InputError:
+    def _explain_parse_error(self, message: str, where: str) -> InputError:
         if unknown := re.match(r"unrecognized arguments: (\S+)", message, re.IGNORECASE):
             return InputError(
                 f"{unknown[1]!r} follows no flag.",
@@ -373,7 +381,7 @@ class FlagParser:
             )
         key = re.search(r'key "(\w+)"', message)
         value = re.search(r".*(?:Got|Given) value: (.*)\Z", message, re.DOTALL)
-        if key and value and key[1] in _DTYPE_SWITCHES and value[1] == "auto":
+        if key and value and key[1] in DTYPE_SWITCHES and value[1] == "auto":
             return InputError(
                 f"--{key[1]}{where} can't be 'auto'.", "Remove it: --dtype auto is the default."
             )
@@ -384,7 +392,7 @@ class FlagParser:
 
 
 def _split_flag_and_value(words: Sequence[str]) -> tuple[str, object]:
-    """Of a flag and the words after it. Words that follow no flag have an empty name."""
+    """Split a flag and the words after it into name and value. Words that follow no flag have an empty name."""
     found = _FLAG_PATTERN.fullmatch(words[0])
     if found is None:
         return "", None
@@ -404,6 +412,7 @@ def format_flag_help(field: dataclasses.Field[object]) -> str:
 
 
 def format_type_hint(hint: object) -> str:
+    """A flag's type in words, such as "a number or auto"."""
     words = {int: "a whole number", float: "a number", str: "text", list: "a list", dict: "a mapping"}
     choices: list[str] = []
     for member in _union_members(hint):

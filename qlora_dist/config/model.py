@@ -21,11 +21,6 @@ PREQUANTIZED_FORMATS: tuple[str, ...] = get_args(PrequantizedFormat)
 """The values of --quantization that round nothing: the checkpoint's own codes are held."""
 
 
-def is_regex_target(target: str) -> bool:
-    """Whether an entry of --lora_targets is a regular expression. A module's name has none of these signs."""
-    return not set(target).isdisjoint("\\[(|*+^$?")
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     """Base model"""
@@ -43,10 +38,10 @@ class ModelSettings:
         " A base that ships in mxfp4, nvfp4 or int4 keeps that in place of nf4.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
-        "auto", "Compute type. auto is the fastest that the device runs natively."
+        "auto", "Compute dtype. auto is the fastest that the device runs natively."
     )
     fast_path: bool = flag(
-        True, "false runs the libraries' plain code, which the fast step must equal.", may_change=True
+        True, "false runs the reference implementation, which the fused kernels must equal.", may_change=True
     )
     compile: bool = flag(
         False, "Compile each block, once for all lengths.", aliases=("torch_compile",), may_change=True
@@ -57,7 +52,7 @@ class ModelSettings:
         " special tokens that the base never learned, and none leaves them.",
     )
     freeze_embeddings: bool = flag(
-        False, "With lora_r 0, leave the embedding, and a head tied to it, as it is."
+        False, "With lora_r 0, leave the embedding, and an LM head tied to it, as it is."
     )
     quantized_training: Literal["none", "int8_weights", "int8_mixed", "bitnet"] = flag(
         "none", "With lora_r 0, train the blocks' linear layers quantised, by torchao."
@@ -87,7 +82,7 @@ class AdapterSettings:
         "Modules that are trained whole beside LoRA, such as embed_tokens,lm_head.",
         aliases=("modules_to_save",),
     )
-    train_vision: bool = flag(False, "Also adapt the vision tower and its projector.")
+    train_vision: bool = flag(False, "Also adapt the vision encoder and its projector.")
     init_adapter: str | None = flag(
         None, "Start a new run from this adapter, with its LoRA settings.", is_path=True
     )
@@ -131,8 +126,15 @@ class AdapterSettings:
         return sorted(set(split_comma_list(self.lora_modules_to_save)))
 
 
+def is_regex_target(target: str) -> bool:
+    """Whether an entry of --lora_targets is a regular expression. A module's name has none of these signs."""
+    return not set(target).isdisjoint("\\[(|*+^$?")
+
+
 @dataclass(frozen=True)
 class StrategyTraits:
+    """What the rest of the package may know of a strategy, so that no other file compares their names."""
+
     engine: Literal["none", "fsdp2", "fsdp1", "deepspeed"]
     shards_weights: bool = False
     zero_stage: int = 0
@@ -141,22 +143,22 @@ class StrategyTraits:
 
     @property
     def hides_adapters(self) -> bool:
-        """Each adapter is a unit of its own, gathered only when its own module is called, so none can be fused."""
+        """Whether each adapter is a shard unit, gathered only when its own module is called, so none can be fused."""
         return self.engine == "fsdp1"
 
     @property
     def shards_adapters(self) -> bool:
-        """Whatever the memory. FSDP2 does so only when asked."""
+        """Whether the adapters are always sharded. FSDP2 shards them only when asked."""
         return self.shards_weights and self.engine != "fsdp2"
 
     @property
     def wraps_whole_model(self) -> bool:
-        """Nothing is sharded until all is loaded, the embeddings are in the root unit, and no block stays gathered."""
+        """Whether sharding waits for the whole model. The root unit has the embeddings; no block stays gathered."""
         return self.engine == "fsdp1"
 
     @property
     def frees_by_reference(self) -> bool:
-        """A gathered weight stays in memory for as long as anything keeps a view of it."""
+        """Whether a gathered weight stays in memory for as long as anything keeps a view of it."""
         return self.zero_stage == 3
 
 
@@ -189,12 +191,12 @@ class ParallelSettings:
     )
     sequence_parallel: int | Literal["auto"] = flag(
         "auto",
-        "Ranks that share each row. auto is 1, unless the run wouldn't fit in memory.",
+        "Ranks that split each sequence (Ulysses). auto is 1, unless the run wouldn't fit in memory.",
         may_change=True,
     )
     offload_activations: bool | Literal["auto"] = flag(
         "auto",
-        "Recompute every block, and keep their inputs in host memory. auto is false, unless the run wouldn't fit.",
+        "Checkpoint every block, and keep their inputs in host memory. auto is false, unless the run wouldn't fit.",
         may_change=True,
     )
     deepspeed: str | None = flag(
@@ -221,7 +223,7 @@ class ParallelSettings:
             )
 
     def resolve_strategy(self, world_size: int) -> str:
-        """What really runs. One process has nothing to share, so it takes an engine only to offload."""
+        """The strategy that really runs. One process has nothing to shard, so it uses one only to offload."""
         if world_size == 1 and not self.offload:
             return "single"
         return "fsdp" if self.strategy == "auto" else self.strategy

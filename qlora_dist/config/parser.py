@@ -10,7 +10,15 @@ from typing import Any
 
 import yaml
 
-from qlora_dist.config.flags import DuplicateKeyError, ErrorCollector, FlagParser, flag, load_json, load_yaml
+from qlora_dist.config.flags import (
+    DTYPE_SWITCHES,
+    DuplicateKeyError,
+    ErrorCollector,
+    FlagParser,
+    flag,
+    load_json,
+    load_yaml,
+)
 from qlora_dist.config.foreign_keys import detect_config_trainer
 from qlora_dist.config.settings import SETTINGS_SECTIONS, Settings, build_settings_section
 from qlora_dist.errors import InputError
@@ -18,9 +26,7 @@ from qlora_dist.errors import InputError
 REQUIRED_FLAG_PLACEHOLDERS = {"base_model": "-", "dataset": "-"}
 """Valid values for the required flags, so that the others can be checked without them."""
 
-_MIXED_PRECISION_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
-
-# Keys with the values that we honour, and the way on for any other value.
+# Keys with the values that we honour, and the fix for any other value.
 _ACCELERATE_ALLOWED_VALUES = {
     "ACCELERATE_MIXED_PRECISION": (
         "mixed_precision",
@@ -70,7 +76,7 @@ _DEEPSPEED_KEY_TO_FLAG = {
     "optimizer.params.eps": "adam_epsilon",
     "optimizer.params.weight_decay": "weight_decay",
 }
-# Tuning of the engine, which leaves the result alone.
+# Tuning of DeepSpeed's engine, which leaves the result alone.
 _DEEPSPEED_PASSTHROUGH_KEYS = {"steps_per_print", "wall_clock_breakdown"} | {
     f"zero_optimization.{key}"
     for key in (
@@ -116,150 +122,6 @@ _DEEPSPEED_DEFAULT_FIX = (
 )
 
 
-def accelerate_env_names(environ: Mapping[str, str]) -> list[str]:
-    return [name for name in environ if name.startswith(_ACCELERATE_ENV_PREFIXES)]
-
-
-def read_accelerate_env(environ: Mapping[str, str], faults: ErrorCollector) -> dict[str, Any]:
-    """The flags that the launcher's config amounts to. What can't be honoured is noted in `faults`."""
-    given = {name: environ[name].lower() for name in accelerate_env_names(environ)}
-    given = {name: value for name, value in given.items() if value not in ("none", "auto", "")}
-    for name, (key, honoured, fix) in _ACCELERATE_ALLOWED_VALUES.items():
-        if name in given and given[name] not in honoured:
-            faults.add(
-                InputError(
-                    f"The accelerate config's `{key}` can't be honoured ({name}={environ[name]}).", fix
-                )
-            )
-    flags: dict[str, Any] = {}
-    if dtype := _MIXED_PRECISION_DTYPES.get(given.get("ACCELERATE_MIXED_PRECISION", "no")):
-        flags["dtype"] = dtype
-    if int(given.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)) > 1:
-        flags["gradient_accumulation_steps"] = int(given["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"])
-    if given.get("ACCELERATE_USE_FSDP") == "true":
-        with faults.collecting(about="strategy"):
-            flags |= _flags_from_fsdp_env(given)
-    elif given.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        flags |= _flags_from_deepspeed_env(given, environ)
-    elif "ACCELERATE_MIXED_PRECISION" in given and "RANK" in environ:
-        flags["strategy"] = "ddp"
-    return flags
-
-
-def _flags_from_fsdp_env(given: Mapping[str, str]) -> dict[str, Any]:
-    # accelerate takes a file without `fsdp_version` for FSDP1.
-    is_first = given.get("FSDP_VERSION", "1") == "1"
-    flags: dict[str, Any] = {"strategy": "fsdp1" if is_first else "fsdp"}
-    modes = {given.get("FSDP_SHARDING_STRATEGY"), given.get("FSDP_RESHARD_AFTER_FORWARD")}
-    if modes & {"hybrid_shard", "4"}:
-        if is_first:
-            raise InputError(
-                "The accelerate config's `fsdp_sharding_strategy` is hybrid, which only FSDP2 has here.",
-                "Add `fsdp_version: 2` under `fsdp_config`.",
-            )
-        flags["strategy"] = "hsdp"
-    elif modes & {"no_shard", "3"}:
-        flags["strategy"] = "ddp"
-    if modes & {"false", "shard_grad_op", "hybrid_shard_zero2", "2", "5"}:
-        raise InputError(
-            "The accelerate config's `fsdp_reshard_after_forward` or `fsdp_sharding_strategy` asks to keep every"
-            " block gathered, which can't be promised.",
-            "Set `fsdp_reshard_after_forward: true`. Blocks stay gathered anyway while memory allows.",
-        )
-    if int(given.get("PARALLELISM_CONFIG_DP_REPLICATE_SIZE", 1)) > 1:
-        flags |= {
-            "strategy": "hsdp",
-            "shard_group_size": int(given.get("PARALLELISM_CONFIG_DP_SHARD_SIZE", 1)),
-        }
-    if given.get("FSDP_OFFLOAD_PARAMS") == "true":
-        flags["offload"] = True
-    if given.get("FSDP_ACTIVATION_CHECKPOINTING") == "true":
-        flags["gradient_checkpointing"] = True
-    return flags
-
-
-def _flags_from_deepspeed_env(given: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
-    stage = given.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
-    flags: dict[str, Any] = {}
-    if "ACCELERATE_DEEPSPEED_CONFIG_FILE" in given:
-        flags["deepspeed"] = environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"]
-    else:
-        flags["strategy"] = "ddp" if stage == "0" else f"zero{stage}"
-    if "ACCELERATE_GRADIENT_CLIPPING" in given:
-        flags["max_grad_norm"] = float(given["ACCELERATE_GRADIENT_CLIPPING"])
-    if any(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what}_DEVICE" in given for what in ("OPTIMIZER", "PARAM")):
-        flags["offload"] = True
-    return flags
-
-
-@dataclass
-class ParsedDeepSpeedConfig:
-    flags: dict[str, Any] = field(default_factory=dict)
-    engine: dict[str, Any] = field(default_factory=dict)
-    """Dotted keys of the engine's config."""
-
-
-def read_deepspeed_config(path: str) -> ParsedDeepSpeedConfig:
-    try:
-        values = dict(_flatten_config(load_json(Path(path).read_text(encoding="utf-8-sig"))))
-    except DuplicateKeyError as twice:
-        raise InputError(f"In the DeepSpeed file {path}, {twice}.", "Keep the one that you mean.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"Can't read the DeepSpeed file {path}: {error}", "Give a JSON file in UTF-8."
-        ) from None
-    result = ParsedDeepSpeedConfig(flags={"strategy": "ddp"})
-    faults = ErrorCollector()
-    for key, value in values.items():
-        if isinstance(value, str) and value.lower() in ("true", "false"):
-            faults.add(InputError(f"`{key}` in {path} is text: {json.dumps(value)}.", "Remove the quotes."))
-            continue
-        is_idle = key.startswith("fp16.") and values.get("fp16.enabled") is not True
-        if (
-            (value == "auto" and not key.startswith("scheduler"))
-            or is_idle
-            or value in _DEEPSPEED_NO_OP_VALUES.get(key, ())
-        ):
-            continue
-        if key in _DEEPSPEED_PASSTHROUGH_KEYS:
-            result.engine[key] = value
-        elif (flags := _translate_deepspeed_key(key, value)) is not None:
-            result.flags |= flags
-        else:
-            fix = _DEEPSPEED_KEY_FIXES.get(key.partition(".")[0], _DEEPSPEED_DEFAULT_FIX)
-            faults.add(InputError(f"`{key}: {json.dumps(value)}` in {path} can't be honoured.", fix))
-    faults.raise_any()
-    if result.flags.get("gradient_accumulation_steps") == 1 or "global_batch_size" in result.flags:
-        result.flags.pop("gradient_accumulation_steps", None)
-    if result.flags.get("offload"):
-        for what in ("offload_optimizer", "offload_param"):
-            key = f"zero_optimization.{what}.device"
-            result.engine[key] = values.get(key, "none")
-    return result
-
-
-def _translate_deepspeed_key(key: str, value: object) -> dict[str, Any] | None:
-    if key in _DEEPSPEED_KEY_TO_FLAG:
-        return {_DEEPSPEED_KEY_TO_FLAG[key]: value}
-    if key == "zero_optimization.stage" and value in (0, 1, 2, 3):
-        return {"strategy": f"zero{value}" if value else "ddp"}
-    if key in ("bf16.enabled", "fp16.enabled") and isinstance(value, bool):
-        return {key.partition(".")[0]: True} if value else {}
-    if key == "optimizer.params.betas" and isinstance(value, list) and len(value) == 2:
-        return {"adam_beta1": value[0], "adam_beta2": value[1]}
-    if key in ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"):
-        return {"offload": True} if value == "cpu" else {} if value == "none" else None
-    return None
-
-
-def _flatten_config(value: object, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for name, child in value.items():
-            yield from _flatten_config(child, f"{key}.{name}" if key else name)
-    else:
-        yield key, value
-
-
 @dataclass(frozen=True, kw_only=True)
 class ConfigFileSettings:
     """Config file"""
@@ -272,8 +134,11 @@ class ConfigFileSettings:
 
 @dataclass(frozen=True)
 class ParsedSettings:
+    """A run's settings, with what parsing learned of where they came from."""
+
     settings: Settings
     extra: Any
+    """The command's own settings, if it has any."""
     notes: list[str]
     """What was overridden, for the log."""
     config_file: str | None = None
@@ -295,9 +160,7 @@ def parse_settings(
     `defaults` stand below everything that the user gave, and so can make a required flag optional. `overrides` are
     one point of a sweep's grid.
     """
-    flags = FlagParser(
-        command, description, [ConfigFileSettings, *([extra] if extra else []), *SETTINGS_SECTIONS.values()]
-    )
+    flags = _run_flag_parser(command, description, extra)
     faults = ErrorCollector()
     given = flags.read_argv(argv, faults) | flags.read_mapping(overrides or {}, " in --grid", faults)
     return _resolve_settings(flags, given, "the command line", extra, defaults or {}, faults)
@@ -310,13 +173,16 @@ def settings_from_keywords(
     extra: type | None = None,
     defaults: Mapping[str, object] | None = None,
 ) -> ParsedSettings:
-    """The same for a Python call, whose keywords are the flags' names."""
-    flags = FlagParser(
-        command, "", [ConfigFileSettings, *([extra] if extra else []), *SETTINGS_SECTIONS.values()]
-    )
+    """Parse the keywords of a Python call, which are the flags' names, as `parse_settings` parses flags."""
+    flags = _run_flag_parser(command, "", extra)
     faults = ErrorCollector()
     given = flags.read_mapping(_to_builtin_types(keywords), "", faults)
     return _resolve_settings(flags, given | {"print_config": None}, "the call", extra, defaults or {}, faults)
+
+
+def _run_flag_parser(command: str, description: str, extra: type | None) -> FlagParser:
+    own = [extra] if extra else []
+    return FlagParser(command, description, [ConfigFileSettings, *own, *SETTINGS_SECTIONS.values()])
 
 
 def sections_from_argv(
@@ -327,25 +193,27 @@ def sections_from_argv(
     return [build_settings_section(section, given) for section in sections]
 
 
-def sections_from_keywords(keywords: Mapping[str, object], command: str, parts: Sequence[type]) -> list[Any]:
-    """For a Python call whose command has only settings classes of its own."""
+def sections_from_keywords(
+    keywords: Mapping[str, object], command: str, sections: Sequence[type]
+) -> list[Any]:
+    """Parse the keywords of a Python call whose command takes only its own settings classes."""
     faults = ErrorCollector()
-    given = FlagParser(command, "", parts).read_mapping(_to_builtin_types(keywords), "", faults)
+    given = FlagParser(command, "", sections).read_mapping(_to_builtin_types(keywords), "", faults)
     faults.raise_any()
     return [
-        build_settings_section(part, {name: it for name, it in given.items() if it is not None})
-        for part in parts
+        build_settings_section(section, {name: it for name, it in given.items() if it is not None})
+        for section in sections
     ]
 
 
 def build_settings(values: Mapping[str, object], faults: ErrorCollector) -> Settings:
     """Build a run's settings from parsed flags, or raise all their faults with those already in `faults`."""
     required = REQUIRED_FLAG_PLACEHOLDERS | {"objective": values.get("objective", "sft")}
-    return faults.build(Settings.from_flat, values, required)
+    return faults.build_or_raise_all(Settings.from_flat, values, required)
 
 
 def _to_builtin_types(value: object) -> Any:
-    """As a config file would give it. A sweep passes NumPy's numbers, which YAML can't store."""
+    """Convert paths, tuples and NumPy's numbers to the types of a config file, which YAML can store."""
     if isinstance(value, Mapping):
         return {key: _to_builtin_types(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -363,6 +231,7 @@ def _resolve_settings(
     defaults: Mapping[str, object],
     faults: ErrorCollector,
 ) -> ParsedSettings:
+    """Layer the flags: the command line beats the config file, which beats DeepSpeed's and accelerate's."""
     layers = [(origin, given)]
     if path := str(given.get("config") or ""):
         try:
@@ -379,7 +248,7 @@ def _resolve_settings(
     asked, _ = _merge_config_layers(layers)
     launcher = read_accelerate_env(os.environ, faults)
     if path := str(asked.get("deepspeed") or launcher.get("deepspeed") or ""):
-        with faults.collecting(about="strategy"):
+        with faults.catch_input_error(about="strategy"):
             layers.insert(
                 0, (path, flags.read_mapping(read_deepspeed_config(path).flags, f" from {path}", faults))
             )
@@ -400,6 +269,7 @@ def _resolve_settings(
 def _merge_config_layers(
     layers: Sequence[tuple[str, Mapping[str, object]]],
 ) -> tuple[dict[str, Any], list[str]]:
+    """Merge named layers of flags, the last winning. Also returns a note on each override."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     notes = []
@@ -459,3 +329,149 @@ def _read_config_file(path: str, faults: ErrorCollector) -> dict[str, Any]:
         is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
         values[name] = node.value if is_text else loaded.get(name)
     return values
+
+
+def read_accelerate_env(environ: Mapping[str, str], faults: ErrorCollector) -> dict[str, Any]:
+    """The flags that an accelerate config amounts to. What can't be honoured is noted in `faults`.
+
+    `accelerate launch` hands its file over as environment variables.
+    """
+    given = {name: environ[name].lower() for name in environ if name.startswith(_ACCELERATE_ENV_PREFIXES)}
+    given = {name: value for name, value in given.items() if value not in ("none", "auto", "")}
+    for name, (key, honoured, fix) in _ACCELERATE_ALLOWED_VALUES.items():
+        if name in given and given[name] not in honoured:
+            faults.add(
+                InputError(
+                    f"The accelerate config's `{key}` can't be honoured ({name}={environ[name]}).", fix
+                )
+            )
+    flags: dict[str, Any] = {}
+    if dtype := DTYPE_SWITCHES.get(given.get("ACCELERATE_MIXED_PRECISION", "no")):
+        flags["dtype"] = dtype
+    if int(given.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)) > 1:
+        flags["gradient_accumulation_steps"] = int(given["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"])
+    if given.get("ACCELERATE_USE_FSDP") == "true":
+        with faults.catch_input_error(about="strategy"):
+            flags |= _flags_from_fsdp_env(given)
+    elif given.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        flags |= _flags_from_deepspeed_env(given, environ)
+    elif "ACCELERATE_MIXED_PRECISION" in given and "RANK" in environ:
+        flags["strategy"] = "ddp"
+    return flags
+
+
+def _flags_from_fsdp_env(given: Mapping[str, str]) -> dict[str, Any]:
+    # accelerate takes a file without `fsdp_version` for FSDP1.
+    is_first = given.get("FSDP_VERSION", "1") == "1"
+    flags: dict[str, Any] = {"strategy": "fsdp1" if is_first else "fsdp"}
+    modes = {given.get("FSDP_SHARDING_STRATEGY"), given.get("FSDP_RESHARD_AFTER_FORWARD")}
+    if modes & {"hybrid_shard", "4"}:
+        if is_first:
+            raise InputError(
+                "The accelerate config's `fsdp_sharding_strategy` is hybrid, which only FSDP2 has here.",
+                "Add `fsdp_version: 2` under `fsdp_config`.",
+            )
+        flags["strategy"] = "hsdp"
+    elif modes & {"no_shard", "3"}:
+        flags["strategy"] = "ddp"
+    if modes & {"false", "shard_grad_op", "hybrid_shard_zero2", "2", "5"}:
+        raise InputError(
+            "The accelerate config's `fsdp_reshard_after_forward` or `fsdp_sharding_strategy` asks to keep every"
+            " block gathered, which can't be promised.",
+            "Set `fsdp_reshard_after_forward: true`. Blocks stay gathered anyway while memory allows.",
+        )
+    if int(given.get("PARALLELISM_CONFIG_DP_REPLICATE_SIZE", 1)) > 1:
+        flags |= {
+            "strategy": "hsdp",
+            "shard_group_size": int(given.get("PARALLELISM_CONFIG_DP_SHARD_SIZE", 1)),
+        }
+    if given.get("FSDP_OFFLOAD_PARAMS") == "true":
+        flags["offload"] = True
+    if given.get("FSDP_ACTIVATION_CHECKPOINTING") == "true":
+        flags["gradient_checkpointing"] = True
+    return flags
+
+
+def _flags_from_deepspeed_env(given: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
+    stage = given.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
+    flags: dict[str, Any] = {}
+    if "ACCELERATE_DEEPSPEED_CONFIG_FILE" in given:
+        flags["deepspeed"] = environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"]
+    else:
+        flags["strategy"] = "ddp" if stage == "0" else f"zero{stage}"
+    if "ACCELERATE_GRADIENT_CLIPPING" in given:
+        flags["max_grad_norm"] = float(given["ACCELERATE_GRADIENT_CLIPPING"])
+    if any(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what}_DEVICE" in given for what in ("OPTIMIZER", "PARAM")):
+        flags["offload"] = True
+    return flags
+
+
+@dataclass
+class ParsedDeepSpeedConfig:
+    """A user's DeepSpeed file, split into our flags and the keys that DeepSpeed gets."""
+
+    flags: dict[str, Any] = field(default_factory=dict)
+    engine: dict[str, Any] = field(default_factory=dict)
+    """Dotted keys that go to DeepSpeed as they are."""
+
+
+def read_deepspeed_config(path: str) -> ParsedDeepSpeedConfig:
+    """Read a DeepSpeed file. Each key becomes a flag, goes to DeepSpeed, or is refused by name."""
+    try:
+        values = dict(_flatten_config(load_json(Path(path).read_text(encoding="utf-8-sig"))))
+    except DuplicateKeyError as twice:
+        raise InputError(f"In the DeepSpeed file {path}, {twice}.", "Keep the one that you mean.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"Can't read the DeepSpeed file {path}: {error}", "Give a JSON file in UTF-8."
+        ) from None
+    result = ParsedDeepSpeedConfig(flags={"strategy": "ddp"})
+    faults = ErrorCollector()
+    for key, value in values.items():
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            faults.add(InputError(f"`{key}` in {path} is text: {json.dumps(value)}.", "Remove the quotes."))
+            continue
+        is_idle = key.startswith("fp16.") and values.get("fp16.enabled") is not True
+        if (
+            (value == "auto" and not key.startswith("scheduler"))
+            or is_idle
+            or value in _DEEPSPEED_NO_OP_VALUES.get(key, ())
+        ):
+            continue
+        if key in _DEEPSPEED_PASSTHROUGH_KEYS:
+            result.engine[key] = value
+        elif (flags := _translate_deepspeed_key(key, value)) is not None:
+            result.flags |= flags
+        else:
+            fix = _DEEPSPEED_KEY_FIXES.get(key.partition(".")[0], _DEEPSPEED_DEFAULT_FIX)
+            faults.add(InputError(f"`{key}: {json.dumps(value)}` in {path} can't be honoured.", fix))
+    faults.raise_any()
+    if result.flags.get("gradient_accumulation_steps") == 1 or "global_batch_size" in result.flags:
+        result.flags.pop("gradient_accumulation_steps", None)
+    if result.flags.get("offload"):
+        for what in ("offload_optimizer", "offload_param"):
+            key = f"zero_optimization.{what}.device"
+            result.engine[key] = values.get(key, "none")
+    return result
+
+
+def _translate_deepspeed_key(key: str, value: object) -> dict[str, Any] | None:
+    if key in _DEEPSPEED_KEY_TO_FLAG:
+        return {_DEEPSPEED_KEY_TO_FLAG[key]: value}
+    if key == "zero_optimization.stage" and value in (0, 1, 2, 3):
+        return {"strategy": f"zero{value}" if value else "ddp"}
+    if key in ("bf16.enabled", "fp16.enabled") and isinstance(value, bool):
+        return {key.partition(".")[0]: True} if value else {}
+    if key == "optimizer.params.betas" and isinstance(value, list) and len(value) == 2:
+        return {"adam_beta1": value[0], "adam_beta2": value[1]}
+    if key in ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"):
+        return {"offload": True} if value == "cpu" else {} if value == "none" else None
+    return None
+
+
+def _flatten_config(value: object, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name, child in value.items():
+            yield from _flatten_config(child, f"{key}.{name}" if key else name)
+    else:
+        yield key, value

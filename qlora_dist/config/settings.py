@@ -78,13 +78,15 @@ class RunSettings:
         may_change=True,
     )
     merge: bool = flag(False, "Also write the merged model to merged/.", may_change=True)
-    push_to_hub: bool = flag(False, "Upload the finished adapter or model, with its card.", may_change=True)
+    push_to_hub: bool = flag(
+        False, "Upload the finished adapter or model, with its model card.", may_change=True
+    )
     hub_model_id: str | None = flag(
         None, "The repository to push to. Default: output_dir's name.", may_change=True
     )
     hub_private_repo: bool = flag(True, "false lets the repository be public.", may_change=True)
     report_prompts: int = flag(
-        3, "Held-out prompts that report.html shows, answered before and after training.", may_change=True
+        3, "Held-out prompts that report.html shows, completed before and after training.", may_change=True
     )
     report_to: list[str] | str = flag("none", "Trackers, such as tensorboard or wandb.", may_change=True)
     run_name: str | None = flag(None, "The run's name in the trackers.", may_change=True)
@@ -120,7 +122,7 @@ class RunSettings:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `1h30m` and the like, or in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M, D-H:M:S."""
+    """Parse `1h30m` and the like into seconds, or one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M, D-H:M:S."""
     units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
     number = r"\d+(?:\.\d+)?"
     text = text.strip().lower()
@@ -145,13 +147,13 @@ class EvaluationSettings:
 
     eval_metric: list[str] | str | None = flag(
         None,
-        f"Score generated answers to the held-out rows: {', '.join(BUILT_IN_METRICS)}, FILE.py:FUNCTION, or a list.",
+        f"Score completions of the held-out rows: {', '.join(BUILT_IN_METRICS)}, FILE.py:FUNCTION, or a list.",
         may_change=True,
         is_path=True,
     )
     max_new_tokens: int | None = flag(
         None,
-        "The longest answer that is scored. Default: a quarter more than the longest held-out one, and 8.",
+        "The longest completion that is scored. Default: a quarter more than the longest held-out answer, and 8.",
     )
     eval_on_start: bool | None = flag(
         None, "Also evaluate before the first update. Default: true with eval_metric.", may_change=True
@@ -160,7 +162,7 @@ class EvaluationSettings:
         None, "What best/ is chosen by: eval_loss or a score's name. Default: eval_loss."
     )
     greater_is_better: bool | None = flag(
-        None, "Of that figure. Default: true, unless its name ends in loss."
+        None, "Of that metric. Default: true, unless its name ends in loss."
     )
     load_best_model_at_end: bool = flag(False, "The run's adapter and merge are the best one, not the last.")
     early_stopping_patience: int | None = flag(None, "Finish after this many evaluations without a new best.")
@@ -178,15 +180,15 @@ class EvaluationSettings:
                 )
         if len(self.metrics) < len(split_comma_list(self.eval_metric)) or "loss" in self.metrics:
             raise InputError(
-                f"Two figures would have one name, among loss and {split_comma_list(self.eval_metric)}.",
+                f"Two metrics would have one name, among loss and {split_comma_list(self.eval_metric)}.",
                 "In --eval_metric, give each score once. Give each function a name of its own, and not `loss`.",
             )
         if self.max_new_tokens and not self.metrics:
-            raise InputError("--max_new_tokens limits the answers that are scored.", "Add --eval_metric.")
+            raise InputError("--max_new_tokens limits the completions that are scored.", "Add --eval_metric.")
 
     @property
     def metrics(self) -> dict[str, str]:
-        """Each score as it was given, by its name."""
+        """Each entry of --eval_metric as it was given, by the metric's name."""
         return {spec.rpartition(":")[2]: spec for spec in split_comma_list(self.eval_metric)}
 
     @property
@@ -210,6 +212,8 @@ class EvaluationSettings:
 
 @dataclass(frozen=True)
 class Settings:
+    """All settings of a run, in sections. Each flag is a field of one section."""
+
     model: ModelSettings
     data: DataSettings
     adapter: AdapterSettings
@@ -260,15 +264,20 @@ class Settings:
 
     @classmethod
     def from_flat(cls, values: Mapping[str, object]) -> "Settings":
+        """Build the settings from a value for each flag, with the defaults that depend on other flags."""
         if values.get("lora_r") == 0:
             values = {"quantization": "none", **values}
         if values.get("objective", "sft") != "sft":
             values = {"learning_rate": PREFERENCE_LEARNING_RATES[values.get("lora_r") == 0], **values}
-        return cls(**{name: build_settings_section(part, values) for name, part in SETTINGS_SECTIONS.items()})
+        return cls(
+            **{name: build_settings_section(section, values) for name, section in SETTINGS_SECTIONS.items()}
+        )
 
     def to_flat(self) -> dict[str, Any]:
         values = {
-            name: value for part in SETTINGS_SECTIONS for name, value in vars(getattr(self, part)).items()
+            name: value
+            for section in SETTINGS_SECTIONS
+            for name, value in vars(getattr(self, section)).items()
         }
         return {name: value for name, value in values.items() if name in FLAG_FIELDS}
 
@@ -288,7 +297,9 @@ class Settings:
 
 
 SETTINGS_SECTIONS: dict[str, Any] = get_type_hints(Settings)
-FLAG_FIELDS = {field.name: field for part in SETTINGS_SECTIONS.values() for field in get_flag_fields(part)}
+FLAG_FIELDS = {
+    field.name: field for section in SETTINGS_SECTIONS.values() for field in get_flag_fields(section)
+}
 PATH_FLAGS = {name for name, field in FLAG_FIELDS.items() if field.metadata.get("is_path")}
 CANONICAL_FLAG_NAMES = {
     name: field.name for field in FLAG_FIELDS.values() for name in (field.name, *field.metadata["aliases"])
@@ -296,17 +307,17 @@ CANONICAL_FLAG_NAMES = {
 """Each flag, by any of its names."""
 
 
-def build_settings_section(part: type, values: Mapping[str, object]) -> Any:
+def build_settings_section(section: type, values: Mapping[str, object]) -> Any:
     """Make one settings class from those of the flat `values` that are its own."""
-    fields = dataclasses.fields(part)
+    fields = dataclasses.fields(section)
     for field in fields:
         if field.default is dataclasses.MISSING and field.name not in values:
             raise InputError(f"--{field.name} is missing.", f"Add --{field.name}: {field.metadata['help']}")
-    return part(**{field.name: values[field.name] for field in fields if field.name in values})
+    return section(**{field.name: values[field.name] for field in fields if field.name in values})
 
 
 def check_strategy_support(settings: Settings, strategy: str) -> None:
-    """Raise all that `strategy` can't do of these settings."""
+    """Refuse, in one message, every setting that `strategy` doesn't support."""
     faults = ErrorCollector()
     for fault in _find_strategy_conflicts(settings, strategy):
         faults.add(fault)

@@ -83,12 +83,12 @@ class BatchSettings:
 
     global_batch_size: int | None = flag(
         None,
-        "Examples (or packed rows, or pairs) per update, on any number of ranks. Default: 16, or, given"
+        "Examples (or packed sequences, or pairs) per update, on any number of ranks. Default: 16, or, given"
         " per_device_batch_size, that x accumulation x ranks, fixed at the first start.",
     )
     per_device_batch_size: int | None = flag(
         None,
-        "The most examples (or rows) in a rank's micro-batch. Default: what memory allows.",
+        "The most examples (or packed sequences) in a rank's micro-batch. Default: what memory allows.",
         aliases=("per_device_train_batch_size",),
         may_change=True,
     )
@@ -97,7 +97,7 @@ class BatchSettings:
     )
     gradient_checkpointing: bool | Literal["auto"] = flag(
         "auto",
-        "auto recomputes only what memory demands. true is the lean setting: it also keeps no gathered block.",
+        "auto checkpoints only the blocks that memory demands. true takes the least: it also keeps no gathered block.",
         aliases=("activation_checkpointing",),
         may_change=True,
     )
@@ -164,7 +164,7 @@ class OptimizerSettings:
     adam_epsilon: float = flag(1e-8, "Adam's epsilon.")
     max_grad_norm: float = flag(1.0, "Clip the gradient to this norm. 0 turns clipping off.")
     router_aux_loss_coef: float | None = flag(
-        None, "Weight of the balance loss, where a mixture's routers are trained. Default: the model's own."
+        None, "Weight of the load-balancing loss, where MoE routers are trained. Default: the model's own."
     )
     neftune_noise_alpha: float | None = flag(None, "Strength of NEFTune's noise on the embeddings.")
     seed: int = flag(42, "Fixes the order of the data, the adapters' start, dropout and noise.")
@@ -236,7 +236,7 @@ class OptimizerSettings:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether its state for a tensor can be cut wherever the tensor is."""
+        """Whether the optimizer's state for a tensor can be sharded wherever the tensor is."""
         return not self.is_low_bit and self.optim != "adafactor"
 
     @property
@@ -292,13 +292,9 @@ class ObjectiveSettings:
         known = LOSS_TYPES[self.objective]
         if unknown := next((name for name in types if name not in known), None):
             other = next((name for name, theirs in LOSS_TYPES.items() if unknown in theirs), None)
-            why = (
-                "is in TRL, but not here"
-                if unknown in _UNSUPPORTED_TRL_LOSSES
-                else f"is {other}'s"
-                if other
-                else "is unknown"
-            )
+            why = f"is {other}'s" if other else "is unknown"
+            if unknown in _UNSUPPORTED_TRL_LOSSES:
+                why = "is in TRL, but not here"
             raise InputError(f"--loss_type {unknown} {why}.", f"{self.objective} has {', '.join(known)}.")
         if len(types) > (len(set(types)) if self.objective == "dpo" else 1):
             raise InputError(f"--loss_type is {types}.", "Give each once, and to kto only one.")
@@ -330,7 +326,7 @@ class ObjectiveSettings:
         return any(name not in REFERENCE_FREE_LOSSES for name in self.losses)
 
     def reject_inapplicable_data_flags(self, data: DataSettings, neftune_noise_alpha: float | None) -> None:
-        """Also those that a source sets for itself."""
+        """Refuse the data flags that have no meaning for this objective, also those that a source sets for itself."""
         sources = [
             spec
             for it in (data.dataset, data.eval_dataset)
@@ -364,6 +360,7 @@ def flag_applies_to_objective(flag_name: str, objective: str) -> bool:
 
 
 def reject_inapplicable_flags(objective: str, flags: Mapping[str, object]) -> None:
+    """Refuse a flag that is set, and is for another objective."""
     for name, owners in _OBJECTIVES_BY_FLAG.items():
         value = flags.get(name)
         if objective not in owners and value is not None and value is not False:

@@ -53,7 +53,102 @@ _CHARACTERS_SHOWN = 1500
 
 
 @dataclass(frozen=True)
+class ScoredCompletions:
+    """One model's completions of the evaluation set, with their scores."""
+
+    answers: list[str]
+    cut_off: int
+    """How many of them reached the limit before a stop token."""
+    scores: dict[str, list[float]]
+    cut_off_rows: list[int] = field(default_factory=list)
+    """The rows that did. Earlier releases stored only the count."""
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: math.fsum(rows) / len(rows) for name, rows in self.scores.items()}
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """The held-out prompts, and the metrics that score their completions."""
+
+    questions: list[EvalPrompt]
+    metrics: list[Metric]
+    max_new_tokens: int
+
+    @classmethod
+    def from_dataset(
+        cls,
+        settings: EvaluationSettings,
+        data: PreparedData,
+        store: TokenizedDataset,
+        tokenizer: PreTrainedTokenizerBase,
+        functions: Mapping[str, MetricFunction],
+        rules: int = DATA_RULES_VERSION,
+    ) -> "EvalSet":
+        """Read the prompts of `store`, and refuse metrics that can't work on them."""
+        metrics = load_metrics(settings.metrics, functions, rules)
+        questions = read_eval_prompts(data, store, tokenizer)
+        validate_metrics(metrics, questions)
+        limit = settings.max_new_tokens or 8 + math.ceil(1.25 * max(it.expected_tokens for it in questions))
+        # The stop token may be cut, and the text still be whole.
+        if longer := sum(it.expected_tokens - 1 > limit for it in questions):
+            logger.warning(
+                f"{longer:,} expected answers are longer than --max_new_tokens, which is {limit:,}."
+            )
+        logger.info(
+            f"Scoring {', '.join(settings.metrics)} on {len(questions):,} rows,"
+            f" by greedy completions of at most {limit:,} tokens."
+        )
+        return cls(questions, metrics, limit)
+
+    @property
+    def max_sequence_length(self) -> int:
+        """The most tokens in a prompt and its completion."""
+        return max(len(it.prompt) for it in self.questions) + self.max_new_tokens
+
+    def score_completions(
+        self, answers: list[str], cut_off_rows: Sequence[int], ranks: Ranks
+    ) -> ScoredCompletions:
+        """Score a completion of each prompt by every metric.
+
+        All ranks call this. Rank 0 scores, since a user's function may be costly, or not repeat itself.
+        """
+        scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
+        fault = None
+        cut_off = set(cut_off_rows)
+        pairs = zip(answers, self.questions, strict=True)
+        answers = [
+            text.rstrip().removesuffix(it.closing).rstrip() if it.closing else text for text, it in pairs
+        ]
+        try:
+            for metric in self.metrics if ranks.rank == 0 else ():
+                for row, (answer, question) in enumerate(zip(answers, self.questions, strict=True)):
+                    ranks.watchdog.tick()
+                    scores[metric.name].append(metric.score(answer, question, is_cut_off=row in cut_off))
+        except MetricFunctionError as error:
+            fault = error
+        scores, error_args = ranks.broadcast((scores, fault and fault.args))
+        if error_args:
+            raise fault or MetricFunctionError(*error_args)
+        return ScoredCompletions(answers, len(cut_off), scores, sorted(cut_off))
+
+    def predictions_jsonl(self, scored: Mapping[str, ScoredCompletions | None]) -> bytes:
+        """A JSON line for each prompt. The keys of `scored` are the endings of their fields' names."""
+        lines = []
+        for number, question in enumerate(self.questions):
+            ours: dict[str, object] = {"expected": question.expected}
+            for ending, it in scored.items():
+                ours[f"answer{ending}"] = it and it.answers[number]
+                ours[f"scores{ending}"] = it and {name: rows[number] for name, rows in it.scores.items()}
+            lines.append(json_text(merge_output_columns(question.row, ours)) + "\n")
+        return "".join(lines).encode(errors="backslashreplace")
+
+
+@dataclass(frozen=True)
 class PairedScoreComparison:
+    """A metric before and after training, with a 95% interval for its change. Each row is compared with itself."""
+
     name: str
     rows: int
     before: float
@@ -82,14 +177,14 @@ class PairedScoreComparison:
         )
 
     @property
-    def change(self) -> str:
+    def change_with_interval(self) -> str:
         interval = (
             f", 95% interval {self.interval[0]:+.3f} to {self.interval[1]:+.3f}" if self.interval else ""
         )
         return f"{self.after - self.before:+.3f}{interval}"
 
     @property
-    def verdict(self) -> str:
+    def significance(self) -> str:
         if self.interval and self.interval[0] > 0:
             return "It rose."
         if self.interval and self.interval[1] < 0:
@@ -101,12 +196,13 @@ class PairedScoreComparison:
 
     def __str__(self) -> str:
         return (
-            f"{self.name}: {self.before:.3f} before, {self.after:.3f} after ({self.change}). {self.verdict}"
+            f"{self.name}: {self.before:.3f} before, {self.after:.3f} after ({self.change_with_interval})."
+            f" {self.significance}"
         )
 
 
 def _bonett_price_interval(rose: int, fell: int, rows: int) -> tuple[float, float]:
-    """For paired shares (Bonett and Price, 2012): Wald's interval, with one more row that rose and one that fell."""
+    """The interval for paired proportions (Bonett and Price, 2012): Wald's, with one more row that rose and fell."""
     up = (rose + 1) / (rows + 2)
     down = (fell + 1) / (rows + 2)
     margin = _Z_SCORE_95 * math.sqrt((up + down - (up - down) ** 2) / (rows + 2))
@@ -116,106 +212,17 @@ def _bonett_price_interval(rose: int, fell: int, rows: int) -> tuple[float, floa
 def _student_t_interval(changes: Sequence[float]) -> tuple[float, float]:
     freedom = len(changes) - 1
     # Fisher's series for the t quantile. From 9 degrees of freedom on it is within 0.2%.
-    quantile = (
-        _Z_SCORE_95
-        + (_Z_SCORE_95**3 + _Z_SCORE_95) / (4 * freedom)
-        + (5 * _Z_SCORE_95**5 + 16 * _Z_SCORE_95**3 + 3 * _Z_SCORE_95) / (96 * freedom**2)
-    )
+    z = _Z_SCORE_95
+    quantile = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
     margin = quantile * statistics.stdev(changes) / math.sqrt(len(changes))
     mean = statistics.fmean(changes)
     return mean - margin, mean + margin
 
 
 @dataclass(frozen=True)
-class ScoredCompletions:
-    """One model's answers to the questions."""
-
-    answers: list[str]
-    cut_off: int
-    """How many of them reached the limit before a stop token."""
-    scores: dict[str, list[float]]
-    cut_off_rows: list[int] = field(default_factory=list)
-    """Which did. Earlier releases stored only the count."""
-
-    @property
-    def means(self) -> dict[str, float]:
-        return {name: math.fsum(rows) / len(rows) for name, rows in self.scores.items()}
-
-
-@dataclass(frozen=True)
-class EvalSet:
-    questions: list[EvalPrompt]
-    metrics: list[Metric]
-    max_new_tokens: int
-
-    @classmethod
-    def from_dataset(
-        cls,
-        settings: EvaluationSettings,
-        data: PreparedData,
-        store: TokenizedDataset,
-        tokenizer: PreTrainedTokenizerBase,
-        functions: Mapping[str, MetricFunction],
-        rules: int = DATA_RULES_VERSION,
-    ) -> "EvalSet":
-        """Read the rows of `store`, and refuse scores that can't work on them."""
-        metrics = load_metrics(settings.metrics, functions, rules)
-        questions = read_eval_prompts(data, store, tokenizer)
-        validate_metrics(metrics, questions)
-        most = settings.max_new_tokens or 8 + math.ceil(1.25 * max(it.expected_tokens for it in questions))
-        # The stop token may be cut, and the text still be whole.
-        if longer := sum(it.expected_tokens - 1 > most for it in questions):
-            logger.warning(
-                f"{longer:,} expected answers are longer than --max_new_tokens, which is {most:,}."
-            )
-        logger.info(
-            f"Scoring {', '.join(settings.metrics)} on {len(questions):,} rows,"
-            f" by greedy answers of at most {most:,} tokens."
-        )
-        return cls(questions, metrics, most)
-
-    @property
-    def max_sequence_length(self) -> int:
-        """Tokens in a prompt and its answer."""
-        return max(len(it.prompt) for it in self.questions) + self.max_new_tokens
-
-    def score_completions(
-        self, answers: list[str], cut_off_rows: Sequence[int], ranks: Ranks
-    ) -> ScoredCompletions:
-        """All ranks call this. Rank 0 scores, since a user's function may be costly, or not repeat itself."""
-        scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
-        fault = None
-        cut_off = set(cut_off_rows)
-        pairs = zip(answers, self.questions, strict=True)
-        answers = [
-            text.rstrip().removesuffix(it.closing).rstrip() if it.closing else text for text, it in pairs
-        ]
-        try:
-            for metric in self.metrics if ranks.rank == 0 else ():
-                for row, (answer, question) in enumerate(zip(answers, self.questions, strict=True)):
-                    ranks.watchdog.tick()
-                    scores[metric.name].append(metric.score(answer, question, is_cut_off=row in cut_off))
-        except MetricFunctionError as error:
-            fault = error
-        scores, told = ranks.broadcast((scores, fault and fault.args))
-        if told:
-            raise fault or MetricFunctionError(*told)
-        return ScoredCompletions(answers, len(cut_off), scores, sorted(cut_off))
-
-    def predictions_jsonl(self, marks: Mapping[str, ScoredCompletions | None]) -> bytes:
-        """A JSON line for each question. `marks` are by the ending of their fields' names."""
-        lines = []
-        for number, question in enumerate(self.questions):
-            ours: dict[str, object] = {"expected": question.expected}
-            for ending, it in marks.items():
-                ours[f"answer{ending}"] = it and it.answers[number]
-                ours[f"scores{ending}"] = it and {name: rows[number] for name, rows in it.scores.items()}
-            lines.append(json_text(merge_output_columns(question.row, ours)) + "\n")
-        return "".join(lines).encode(errors="backslashreplace")
-
-
-@dataclass(frozen=True)
 class ChangedRow:
+    """A held-out row whose score changed in training, as the report shows it."""
+
     place: str
     prompt: str
     expected: str
@@ -227,13 +234,15 @@ class ChangedRow:
 
 @dataclass(frozen=True)
 class ConfusionMatrix:
+    """Expected against predicted classes, for data whose answers are a few classes."""
+
     classes: list[str]
     counts: list[list[int]]
-    """For each expected class, how often each class was answered, and last how often anything else was."""
+    """For each expected class, how often each class was predicted, and last how often anything else was."""
 
     @classmethod
     def from_completions(cls, expected: Sequence[str], answers: Sequence[str]) -> "ConfusionMatrix | None":
-        """None unless the expected answers are a few classes."""
+        """Count the predictions, or return None unless the expected answers are a few classes."""
         expected, answers = (
             [strip_reasoning_blocks(text) for text in texts] for texts in (expected, answers)
         )
@@ -247,8 +256,10 @@ class ConfusionMatrix:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreReport:
+    """What the report and the console show of a run's metrics."""
+
     means: dict[str, float]
-    """After training."""
+    """Each metric's mean after training."""
     comparisons: list[PairedScoreComparison]
     notes: list[str]
     ranked_by: str
@@ -278,7 +289,7 @@ class ScoreReport:
         scores = list(zip(before.scores[name], after.scores[name], strict=True)) if before else []
         gains = [sign * (late - early) for early, late in scores]
 
-        def row(number: int) -> ChangedRow:
+        def changed_row(number: int) -> ChangedRow:
             assert before
             question = eval_set.questions[number]
             texts = (
@@ -313,14 +324,14 @@ class ScoreReport:
             comparisons=compare_before_and_after(before, after),
             notes=notes,
             ranked_by=name,
-            better=list(map(row, better[:_ROWS_SHOWN])),
-            worse=list(map(row, worse[:_ROWS_SHOWN])),
+            better=list(map(changed_row, better[:_ROWS_SHOWN])),
+            worse=list(map(changed_row, worse[:_ROWS_SHOWN])),
             changed=(len(better), len(worse)),
             confusions={when: table for when, table in tables.items() if table},
         )
 
     def console_lines(self) -> list[str]:
-        """For the console."""
+        """The notes, then a line for each metric."""
         alone = [f"{name}: {mean:.3f} after training." for name, mean in self.means.items()]
         return [" ".join(self.notes), *(list(map(str, self.comparisons)) or alone)]
 
@@ -336,9 +347,9 @@ def compare_before_and_after(
     ]
 
 
-def _truncate_middle(text: str, most: int) -> str:
+def _truncate_middle(text: str, max_length: int) -> str:
     return escape_control_chars(
-        text if len(text) <= most else f"{text[: most // 3]} [...] {text[-2 * most // 3 :]}"
+        text if len(text) <= max_length else f"{text[: max_length // 3]} [...] {text[-2 * max_length // 3 :]}"
     )
 
 

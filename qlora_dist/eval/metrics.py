@@ -1,8 +1,8 @@
 """The metrics that --eval_metric names: each scores one completion against the expected answer.
 
-math-verify's LaTeX parser reads it. math-verify's own search and comparison aren't used, since they pass a model's
-text to `eval` and need a signal to end. Here the parser gets only short arithmetic, which is computed at a fixed
-precision, so the same answer always gets the same score, and soon.
+`final_number` uses math-verify's LaTeX parser, but not its search and comparison, which pass a model's text to
+`eval` and need a signal to end. Here the parser gets only short arithmetic, which is computed at a fixed precision,
+so the same completion always gets the same score, and soon.
 """
 
 import contextlib
@@ -83,7 +83,7 @@ _LEGACY_NUMBER_PATTERN = re.compile(
 
 MetricFunction = Callable[[str, dict[str, object]], object]
 _METRIC_SIGNATURE_FIX = (
-    "It must take an answer and its row, a dict, and return a finite number or a bool for any answer."
+    "It must take a completion and its row, a dict, and return a finite number or a bool for any completion."
 )
 _METRIC_CHECK_ROWS = 3
 
@@ -99,36 +99,192 @@ class EvalPrompt:
     expected: str
     expected_tokens: int
     closing: str = ""
-    """What a format string puts after each answer. It is learned, but is no part of `expected`."""
+    """What a format string puts after each completion. It is learned, but is no part of `expected`."""
 
 
-def strip_reasoning_blocks(answer: str) -> str:
-    """Without a model's reasoning, and the space around it."""
+class MetricFunctionError(InputError):
+    """A user's function gave no number for a completion."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One entry of --eval_metric: a built-in metric, or a user's function."""
+
+    name: str
+    function: MetricFunction | None = None
+    """None for a built-in score."""
+    rules: int = DATA_RULES_VERSION
+
+    def score(self, completion: str, prompt: EvalPrompt, *, is_cut_off: bool = False) -> float:
+        is_legacy = self.rules < 3
+        has_no_answer = not is_legacy and ends_in_reasoning(completion, prompt.expected)
+        if self.function:
+            # Not 0, which is the best score where less is better.
+            return self._call_user_function("" if has_no_answer else completion, prompt)
+        if is_legacy:
+            return legacy_metric_score(self.name, completion, prompt.expected)
+        if has_no_answer:
+            return 0.0
+        texts = strip_reasoning_blocks(completion), strip_reasoning_blocks(prompt.expected)
+        if self.name == "final_number":
+            return final_number(*texts, is_cut_off=is_cut_off)
+        return METRIC_FUNCTIONS[self.name](*texts)
+
+    def _call_user_function(self, completion: str, prompt: EvalPrompt) -> float:
+        assert self.function
+        start = f"For {prompt.place} and the completion {completion[:200]!r}, the score {self.name}"
+        try:
+            value = self.function(completion, copy.deepcopy(prompt.row))
+        except Exception as error:
+            raise MetricFunctionError(
+                f"{start} raised {_format_user_exception(error)}", _METRIC_SIGNATURE_FIX
+            ) from error
+        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+            raise MetricFunctionError(f"{start} returned {value!r:.200}.", _METRIC_SIGNATURE_FIX)
+        return float(value)
+
+
+def load_metrics(
+    specs: Mapping[str, str], functions: Mapping[str, MetricFunction], rules: int = DATA_RULES_VERSION
+) -> list[Metric]:
+    """Load the metrics that `specs` name. `functions` are those that a Python call was given."""
+    metrics = []
+    for name, spec in specs.items():
+        file = spec.rpartition(":")[0]
+        if file == PYTHON_CALLABLE_MARKER and name not in functions:
+            raise InputError(
+                f"The score {name} was a function given to a Python call.",
+                f"Give it there again, or save it in a file and give --eval_metric FILE.py:{name}.",
+            )
+        function = None
+        if file:
+            function = (
+                functions[name] if file == PYTHON_CALLABLE_MARKER else _load_function_from_file(file, name)
+            )
+        metrics.append(Metric(name, function, rules))
+    return metrics
+
+
+def validate_metrics(metrics: Sequence[Metric], prompts: Sequence[EvalPrompt]) -> None:
+    """Score the expected answers themselves, to learn of a function that fails or a score that can't be reached."""
+    for metric in metrics:
+        if metric.function:
+            for prompt in prompts[:_METRIC_CHECK_ROWS]:
+                metric.score(prompt.expected, prompt)
+            continue
+        if metric.name not in ("final_number", "json_match"):
+            continue
+        if not (unfit := [it for it in prompts if not metric.score(it.expected, it)]):
+            continue
+        cause = (
+            f"{metric.name} can't be reached on {len(unfit):,} of {len(prompts):,} rows: their own answers"
+            f" {'hold no number' if metric.name == 'final_number' else 'are no JSON'}, as in {unfit[0].place}."
+        )
+        if len(unfit) == len(prompts):
+            raise InputError(cause, "Choose another --eval_metric, such as exact_match or chrf.")
+        logger.warning(f"{cause} They score 0.")
+
+
+def _load_function_from_file(file: str, name: str) -> MetricFunction:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise InputError(
+            f"--eval_metric names {file}, which is no file.", f"Check the path, from {Path.cwd()}."
+        )
+    # As when it is run, it may import its neighbours.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    try:
+        names = runpy.run_path(str(path))
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{file} can't be imported: {_format_user_exception(error)}", "Correct it."
+        ) from error
+    if not callable(names.get(name)):
+        raise InputError(f"{file} has no function {name}.", "Give its name after the colon.")
+    return names[name]
+
+
+def _format_user_exception(error: BaseException) -> str:
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    is_theirs = last.filename != __file__ and not isinstance(error, SyntaxError)
+    where = f" ({Path(last.filename).name}, line {last.lineno})" if is_theirs else ""
+    return f"{type(error).__name__}: {error}{where}."
+
+
+def strip_reasoning_blocks(completion: str) -> str:
+    """Remove a model's reasoning from a completion, and the space around what remains."""
     for opening, closing in _REASONING_DELIMITERS:
         # Many templates end a turn with <|end|>, which closes reasoning only where some was opened.
-        if closing != "<|end|>" or opening in answer:
-            answer = answer.rpartition(closing)[2]
-    return answer.rpartition(_FINAL_CHANNEL)[2].removeprefix("<|start|>assistant").strip()
+        if closing != "<|end|>" or opening in completion:
+            completion = completion.rpartition(closing)[2]
+    return completion.rpartition(_FINAL_CHANNEL)[2].removeprefix("<|start|>assistant").strip()
 
 
-def ends_in_reasoning(answer: str, expected: str) -> bool:
-    """Whether the answer never left its reasoning. The prompt opened a block if `expected` only closes it."""
+def ends_in_reasoning(completion: str, expected: str) -> bool:
+    """Whether the completion never left its reasoning. The prompt opened a block if `expected` only closes it."""
     for opening, closing in _REASONING_DELIMITERS:
         is_opened = closing in expected and opening not in expected and closing != "<|end|>"
         is_mere_text = expected.rfind(opening) > expected.rfind(closing)
-        text = opening * is_opened + answer
+        text = opening * is_opened + completion
         if text.rfind(opening) > text.rfind(closing) and not is_mere_text:
             return True
     return False
 
 
+def exact_match(completion: str, expected: str) -> float:
+    return float(completion == expected)
+
+
+def final_number(completion: str, expected: str, *, is_cut_off: bool = False) -> float:
+    """Whether the final numbers match. In a completion that was cut off, only a marked number is final."""
+    wanted = find_final_number(expected)
+    given = find_final_number(completion, only_marked=is_cut_off)
+    return float(bool(wanted and given and wanted.matches(given)))
+
+
+def json_match(completion: str, expected: str) -> float:
+    value = _parse_json_completion(expected)
+    return float(value is not _NO_JSON and _parse_json_completion(completion) == value)
+
+
+def chrf(completion: str, expected: str) -> float:
+    return _chrf_scorer().sentence_score(completion, [expected]).score / 100
+
+
+METRIC_FUNCTIONS: dict[str, Callable[[str, str], float]] = {
+    function.__name__: function for function in (exact_match, final_number, json_match, chrf)
+}
+
+
+def _parse_json_completion(text: str) -> object:
+    def number(digits: str) -> tuple[Decimal]:
+        return (Decimal(digits),)  # In a tuple, 1 equals 1.0 and differs from true.
+
+    if (calls := _TOOL_CALL.findall(text)) and text.endswith("</tool_call>"):
+        text = f"[{','.join(calls)}]"
+    fenced = _CODE_FENCE.fullmatch(text)
+    with contextlib.suppress(ValueError, ArithmeticError, RecursionError):
+        return json.loads(fenced[1] if fenced else text, parse_int=number, parse_float=number)
+    return _NO_JSON
+
+
+@functools.cache
+def _chrf_scorer() -> Any:
+    from sacrebleu.metrics import CHRF
+
+    return CHRF()
+
+
 class ParsedNumber(NamedTuple):
+    """The final number of a completion or an answer."""
+
     value: Decimal | str
     """What has no value, such as `x+1` or `3:45`, is compared as it is spelled."""
     is_percentage: bool = False
 
     def matches(self, other: "ParsedNumber") -> bool:
-        """50% is both 50 and 0.5."""
+        """Whether two numbers are equal. 50% is both 50 and 0.5."""
         shares = [
             it.value.scaleb(-2, _COMPARE_PRECISION)
             if it.is_percentage and isinstance(it.value, Decimal)
@@ -163,7 +319,7 @@ def _unicode_math_to_latex(text: str) -> str:
 
 
 def _find_numeric_expressions(text: str) -> list[str]:
-    """The 2 of `m^2` is none."""
+    """Find the numbers and short arithmetic in a text. The 2 of `m^2` is none."""
     return [found[0] for found in _QUANTITY.finditer(text) if not found["exponent"]]
 
 
@@ -195,7 +351,7 @@ def _parse_math_number(text: str) -> ParsedNumber:
 
 
 def _nesting_depth(text: str) -> int:
-    """Of brackets and powers. The parser's time grows steeply with it."""
+    """The depth of brackets and powers. The parser's time grows steeply with it."""
     depth = deepest = 0
     for letter in text:
         depth += (letter in "({") - (letter in ")}")
@@ -204,7 +360,7 @@ def _nesting_depth(text: str) -> int:
 
 
 def _clean_latex(text: str) -> str:
-    """Without units and spacing, and with one spelling for each command."""
+    """Remove units and spacing, and give each LaTeX command one spelling."""
     from latex2sympy2_extended import NormalizationConfig, normalize_latex
 
     config = NormalizationConfig(basic_latex=True, units=True, malformed_operators=True, boxed="none")
@@ -227,7 +383,7 @@ def _evaluate_latex(arithmetic: str) -> Decimal:
 
 
 def _evaluate_sympy_tree(node: Any) -> Decimal:
-    """sympy itself would compute 9^{9^9} exactly, for hours."""
+    """Compute an expression at a fixed precision. sympy itself would compute 9^{9^9} exactly, for hours."""
     if node.is_Rational:
         return Decimal(node.p) / Decimal(node.q)
     if node.is_Float or node.is_NumberSymbol:
@@ -242,59 +398,16 @@ def _evaluate_sympy_tree(node: Any) -> Decimal:
     raise ValueError(node.func)
 
 
-def exact_match(answer: str, expected: str) -> float:
-    return float(answer == expected)
-
-
-def final_number(answer: str, expected: str, *, is_cut_off: bool = False) -> float:
-    """The last number of an answer that was cut off is not its final one, unless it is marked so."""
-    wanted = find_final_number(expected)
-    given = find_final_number(answer, only_marked=is_cut_off)
-    return float(bool(wanted and given and wanted.matches(given)))
-
-
-def json_match(answer: str, expected: str) -> float:
-    value = _parse_json_completion(expected)
-    return float(value is not _NO_JSON and _parse_json_completion(answer) == value)
-
-
-def chrf(answer: str, expected: str) -> float:
-    return _chrf_scorer().sentence_score(answer, [expected]).score / 100
-
-
-METRIC_FUNCTIONS: dict[str, Callable[[str, str], float]] = {
-    function.__name__: function for function in (exact_match, final_number, json_match, chrf)
-}
-
-
-def _parse_json_completion(text: str) -> object:
-    def number(digits: str) -> tuple[Decimal]:
-        return (Decimal(digits),)  # In a tuple, 1 equals 1.0 and differs from true.
-
-    if (calls := _TOOL_CALL.findall(text)) and text.endswith("</tool_call>"):
-        text = f"[{','.join(calls)}]"
-    fenced = _CODE_FENCE.fullmatch(text)
-    with contextlib.suppress(ValueError, ArithmeticError, RecursionError):
-        return json.loads(fenced[1] if fenced else text, parse_int=number, parse_float=number)
-    return _NO_JSON
-
-
-@functools.cache
-def _chrf_scorer() -> Any:
-    from sacrebleu.metrics import CHRF
-
-    return CHRF()
-
-
-def legacy_metric_score(name: str, answer: str, expected: str) -> float:
-    answer, expected = (
+def legacy_metric_score(name: str, completion: str, expected: str) -> float:
+    """Score as earlier releases did, for the runs that they began: best/ must be chosen on one scale."""
+    completion, expected = (
         text.rpartition("</think>")[2].rpartition("<|channel|>final<|message|>")[2].strip()
-        for text in (answer, expected)
+        for text in (completion, expected)
     )
     if name != "final_number":
-        return METRIC_FUNCTIONS[name](answer, expected)
+        return METRIC_FUNCTIONS[name](completion, expected)
     number = _legacy_final_number(expected)
-    return float(number is not None and _legacy_final_number(answer) == number)
+    return float(number is not None and _legacy_final_number(completion) == number)
 
 
 def _legacy_final_number(text: str) -> Decimal | None:
@@ -302,112 +415,3 @@ def _legacy_final_number(text: str) -> Decimal | None:
     marked = list(_LEGACY_NUMBER_PATTERN.finditer(rest))[:1] if mark else []
     found = marked or list(_LEGACY_NUMBER_PATTERN.finditer(text))[-1:]
     return Decimal("-" * bool(found[0]["minus"]) + found[0]["digits"].replace(",", "")) if found else None
-
-
-class MetricFunctionError(InputError):
-    """A user's function gave no number for an answer."""
-
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    function: MetricFunction | None = None
-    """None for a built-in score."""
-    rules: int = DATA_RULES_VERSION
-
-    def score(self, answer: str, question: EvalPrompt, *, is_cut_off: bool = False) -> float:
-        has_no_answer = self.rules >= 3 and ends_in_reasoning(answer, question.expected)
-        if self.function:
-            # Not 0, which is the best score where less is better.
-            return self._call("" if has_no_answer else answer, question)
-        if self.rules < 3:
-            return legacy_metric_score(self.name, answer, question.expected)
-        if has_no_answer:
-            return 0.0
-        texts = strip_reasoning_blocks(answer), strip_reasoning_blocks(question.expected)
-        if self.name == "final_number":
-            return final_number(*texts, is_cut_off=is_cut_off)
-        return METRIC_FUNCTIONS[self.name](*texts)
-
-    def _call(self, answer: str, question: EvalPrompt) -> float:
-        assert self.function
-        start = f"For {question.place} and the answer {answer[:200]!r}, the score {self.name}"
-        try:
-            value = self.function(answer, copy.deepcopy(question.row))
-        except Exception as error:
-            raise MetricFunctionError(
-                f"{start} raised {_format_user_exception(error)}", _METRIC_SIGNATURE_FIX
-            ) from error
-        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-            raise MetricFunctionError(f"{start} returned {value!r:.200}.", _METRIC_SIGNATURE_FIX)
-        return float(value)
-
-
-def load_metrics(
-    specs: Mapping[str, str], functions: Mapping[str, MetricFunction], rules: int = DATA_RULES_VERSION
-) -> list[Metric]:
-    """`specs` are by name, and `functions` are those that a Python call was given."""
-    metrics = []
-    for name, spec in specs.items():
-        file = spec.rpartition(":")[0]
-        if file == PYTHON_CALLABLE_MARKER and name not in functions:
-            raise InputError(
-                f"The score {name} was a function given to a Python call.",
-                f"Give it there again, or save it in a file and give --eval_metric FILE.py:{name}.",
-            )
-        own = (
-            functions[name]
-            if file == PYTHON_CALLABLE_MARKER
-            else _load_function_from_file(file, name)
-            if file
-            else None
-        )
-        metrics.append(Metric(name, own, rules))
-    return metrics
-
-
-def validate_metrics(metrics: Sequence[Metric], questions: Sequence[EvalPrompt]) -> None:
-    """Score the expected answers themselves, to learn of a function that fails or a score that can't be reached."""
-    for metric in metrics:
-        if metric.function:
-            for question in questions[:_METRIC_CHECK_ROWS]:
-                metric.score(question.expected, question)
-            continue
-        if metric.name not in ("final_number", "json_match"):
-            continue
-        if not (unfit := [it for it in questions if not metric.score(it.expected, it)]):
-            continue
-        cause = (
-            f"{metric.name} can't be reached on {len(unfit):,} of {len(questions):,} rows: their own answers"
-            f" {'hold no number' if metric.name == 'final_number' else 'are no JSON'}, as in {unfit[0].place}."
-        )
-        if len(unfit) == len(questions):
-            raise InputError(cause, "Choose another --eval_metric, such as exact_match or chrf.")
-        logger.warning(f"{cause} They score 0.")
-
-
-def _load_function_from_file(file: str, name: str) -> MetricFunction:
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise InputError(
-            f"--eval_metric names {file}, which is no file.", f"Check the path, from {Path.cwd()}."
-        )
-    # As when it is run, it may import its neighbours.
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        names = runpy.run_path(str(path))
-    except (Exception, SystemExit) as error:
-        raise InputError(
-            f"{file} can't be imported: {_format_user_exception(error)}", "Correct it."
-        ) from error
-    if not callable(names.get(name)):
-        raise InputError(f"{file} has no function {name}.", "Give its name after the colon.")
-    return names[name]
-
-
-def _format_user_exception(error: BaseException) -> str:
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    is_theirs = last.filename != __file__ and not isinstance(error, SyntaxError)
-    where = f" ({Path(last.filename).name}, line {last.lineno})" if is_theirs else ""
-    return f"{type(error).__name__}: {error}{where}."

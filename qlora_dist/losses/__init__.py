@@ -17,7 +17,7 @@ def make_objective(settings: Settings, reference: ReferenceLogProbs, context: in
             wanted,
             reference,
             learns_prompts=not settings.data.completion_only,
-            learns_frames=settings.data.rules < 3,
+            learns_image_delimiters=settings.data.has_legacy_rules,
         )
     if wanted.objective == "kto":
         return KTOObjective(wanted, reference, settings.optimizer.seed, context)

@@ -1,4 +1,4 @@
-"""The interface of an objective, and what the preference objectives share.
+"""The interface of an objective, SFT as its simplest case, and what the preference objectives share.
 
 Sums add over micro-batches and ranks, and denominators come from the whole update, so no layout changes the loss.
 """
@@ -21,7 +21,7 @@ REFERENCE_FILE = "reference.npz"
 
 CHOSEN_LOGP_PER_TOKEN_KEY = "logps/chosen_per_token"
 CHOSEN_LOGP_SHIFT_KEY = "logps/chosen_shift"
-"""For each token of the chosen answers: its log-probability, less the reference's."""
+"""For each token of the chosen completions: its log-probability, less the reference's."""
 REWARD_METRIC_KEYS = (
     "rewards/chosen",
     "rewards/rejected",
@@ -29,7 +29,7 @@ REWARD_METRIC_KEYS = (
     "logps/chosen",
     "logps/rejected",
 )
-# In nats. Before the first update a lead is only rounding, whose sign would depend on the layout.
+# In nats. Before the first update a margin is only rounding, whose sign would depend on the layout.
 MIN_REWARD_MARGIN = 1e-3
 _COLLAPSE_LOG_RATIO = math.log(0.5)
 _COLLAPSE_WINDOW = 3
@@ -50,7 +50,7 @@ class ExampleGroup:
 
 
 def count_supervised_tokens(example: Example) -> int:
-    """Nothing predicts an example's first token."""
+    """Count the tokens that carry a loss. Nothing predicts an example's first token."""
     return int((example.labels[1:] != IGNORE_LABEL).sum())
 
 
@@ -59,6 +59,8 @@ GroupLogProbFn = Callable[[Sequence[ExampleGroup]], list[Tensor]]
 
 
 class Objective(Protocol):
+    """A training objective. Its loss is each of its sums over that sum's denominator, added up."""
+
     has_uniform_token_weights: bool
     """Whether every log-probability always gets the same gradient. A trained head then needs only one pass."""
     measured: tuple[str, ...] = ()
@@ -82,7 +84,7 @@ class Objective(Protocol):
         """Sum each term over one micro-batch. `log_probs` [supervised] has one example after another."""
 
     def conclude(self, means: dict[str, float]) -> dict[str, float]:
-        """Add the figures that follow from the means of the others."""
+        """Add the metrics that follow from the means of the others."""
         return means
 
 
@@ -103,11 +105,14 @@ class SFTObjective(Objective):
 
 @dataclass
 class ReferenceLogProbs:
-    """An example is found by its content, so no order, weight or layout matters."""
+    """Each completion's log-probability under the reference model, which is the run's first weights.
+
+    An example is found by its content, so no order, weight or layout matters.
+    """
 
     log_probs: dict[int, float] = field(default_factory=dict)
     seconds: float = 0.0
-    """That scoring has taken."""
+    """The time that scoring has taken."""
 
     def __getitem__(self, example: Example) -> float:
         return self.log_probs[_hash_example(example)]
@@ -120,14 +125,14 @@ class ReferenceLogProbs:
         ]
 
     def add(self, groups: list[ExampleGroup], score: GroupLogProbFn) -> None:
-        """The live model must be the reference."""
+        """Score the groups and keep their log-probabilities. The live model must be the reference."""
         for group, log_probs in zip(groups, score(groups), strict=True):
             parts = log_probs.split(list(map(count_supervised_tokens, group.examples)))
             for example, part in zip(group.examples, parts, strict=True):
                 self.log_probs.setdefault(_hash_example(example), part.sum().item())
 
     def to_bytes(self, model: str) -> bytes:
-        """`model` tells this reference from others."""
+        """Serialise as an .npz file. `model` tells this reference from others."""
         buffer = io.BytesIO()
         digests = np.fromiter(self.log_probs, np.uint64)
         values = np.fromiter(self.log_probs.values(), np.float32)
@@ -136,7 +141,7 @@ class ReferenceLogProbs:
 
     @classmethod
     def read(cls, path: Path, model: str | None) -> "ReferenceLogProbs":
-        """Empty if there is no file, or if it is of another `model`."""
+        """Load what `to_bytes` wrote. It is empty if there is no file, or if that is of another `model`."""
         if not path.is_file():
             return cls()
         with np.load(path, allow_pickle=False) as stored:

@@ -1,6 +1,6 @@
-"""KTO: each answer's reward, good or bad, is held against a baseline that the whole update shares.
+"""KTO: each completion's reward, good or bad, is held against a baseline that the whole update shares.
 
-The baseline estimates how far the model has moved from the reference, on answers that belong to other prompts.
+The baseline estimates how far the model has kl from the reference, on completions that belong to other prompts.
 """
 
 import dataclasses
@@ -31,13 +31,17 @@ from qlora_dist.losses.base import (
 
 @dataclass(frozen=True)
 class KTOExample(ExampleGroup):
+    """A completion that is labelled good or bad, with what its KL baseline needs."""
+
     is_good: bool
     mismatched: ExampleGroup | None
-    """Its prompt with another row's answer."""
+    """Its prompt with another row's completion."""
     baseline: float = 0.0
 
 
 class KTOObjective(Objective):
+    """The KTO loss, as TRL defines it, but with one KL baseline for the whole update."""
+
     has_uniform_token_weights = False
     measured = (*REWARD_METRIC_KEYS, CHOSEN_LOGP_SHIFT_KEY, "kl")
 
@@ -56,7 +60,9 @@ class KTOObjective(Objective):
             example = store[index]
             mismatched = None
             if "kto" in self._settings.losses:
-                mismatched = ExampleGroup((index,), (self._mismatch(example, store[partners[index]]),))
+                mismatched = ExampleGroup(
+                    (index,), (self._mismatched_example(example, store[partners[index]]),)
+                )
             rows.append(KTOExample((index,), (example,), not store.is_bad[index], mismatched))
         return rows
 
@@ -73,8 +79,8 @@ class KTOObjective(Objective):
         if not (others := [row.mismatched for row in rows if row.mismatched]):
             return groups
         scores = zip(others, score(others), strict=True)
-        moved = statistics.fmean(it.sum().item() - self._reference[group.examples[0]] for group, it in scores)
-        return [dataclasses.replace(row, baseline=max(moved, 0.0)) for row in rows]
+        kl = statistics.fmean(it.sum().item() - self._reference[group.examples[0]] for group, it in scores)
+        return [dataclasses.replace(row, baseline=max(kl, 0.0)) for row in rows]
 
     def denominators(self, groups: Sequence[ExampleGroup]) -> dict[str, float]:
         good = [row for row in cast(Sequence[KTOExample], groups) if row.is_good]
@@ -101,11 +107,11 @@ class KTOObjective(Objective):
         totals = torch.stack([part.sum() for part in log_probs.split([row.supervised for row in groups])])
         log_ratio = totals - reference
         bad = 1 - good
-        lead = (good - bad) * (log_ratio - baseline)
+        margin = (good - bad) * (log_ratio - baseline)
         return {
-            "kto": (weight * torch.sigmoid(-settings.beta * lead)).sum(),
+            "kto": (weight * torch.sigmoid(-settings.beta * margin)).sum(),
             "kl": baseline.sum(),
-            "rewards/accuracies": (lead > MIN_REWARD_MARGIN).float().sum(),
+            "rewards/accuracies": (margin > MIN_REWARD_MARGIN).float().sum(),
             "rewards/chosen": settings.beta * (good * log_ratio).sum(),
             "rewards/rejected": settings.beta * (bad * log_ratio).sum(),
             "logps/chosen": (good * totals).sum(),
@@ -116,17 +122,21 @@ class KTOObjective(Objective):
     def conclude(self, means: dict[str, float]) -> dict[str, float]:
         return add_reward_margin(means)
 
-    def _mismatch(self, asking: Example, answering: Example) -> Example:
-        end, start = (int((it.labels != IGNORE_LABEL).argmax()) for it in (asking, answering))
+    def _mismatched_example(self, prompt_from: Example, completion_from: Example) -> Example:
+        end, start = (int((it.labels != IGNORE_LABEL).argmax()) for it in (prompt_from, completion_from))
         joined = (
-            np.concatenate([own[:end], other[start:]]) for own, other in zip(asking, answering, strict=True)
+            np.concatenate([own[:end], other[start:]])
+            for own, other in zip(prompt_from, completion_from, strict=True)
         )
         return Example(*(it[: self._context] for it in joined))
 
 
 @functools.lru_cache(maxsize=4)
 def _kl_partner_indices(count: int, seed: int) -> np.ndarray:
-    """For each row, the one before it in the first epoch's order. It never changes, so the reference scores it once."""
+    """For each row, the row whose completion it borrows for the KL baseline.
+
+    That is the one before it in the first epoch's order. It never changes, so the reference scores it once.
+    """
     order = np.random.default_rng([seed, 0]).permutation(count)
     partners = np.empty(count, np.int64)
     partners[order] = np.roll(order, 1)

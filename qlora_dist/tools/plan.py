@@ -236,8 +236,8 @@ def _extra_forward_passes(settings: Settings, epochs: float) -> float:
 
 def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
     """Return the hardware asked for, and the dtype that `--dtype auto` gives there."""
-    host = asked.in_bytes("host_memory")
-    if memory := asked.in_bytes("gpu_memory"):
+    host = asked.memory_in_bytes("host_memory")
+    if memory := asked.memory_in_bytes("gpu_memory"):
         return Hardware.of_gpus(asked.gpus or 1, memory, host), "bfloat16"
     host = host or host_memory()
     device = Device(torch.device("cpu"), 0, 1) if asked.cpu_ranks else claim_device(0, 1)

@@ -51,119 +51,111 @@ class TrialRecord:
 
     name: str
     values: dict[str, object]
-    tests: dict[str, str]
-    """For each figure, a digest of what it measures. Only figures of one test can be compared."""
+    eval_digests: dict[str, str]
+    """For each metric, a digest of what it measures. Only trials with equal digests can be compared."""
     result: RunResult | None = None
 
     @property
-    def figures(self) -> dict[str, float]:
+    def eval_metrics(self) -> dict[str, float]:
         if self.result is None:
             return {}
         loss = self.result.eval_loss
         return ({} if loss is None else {"loss": loss}) | self.result.eval_metrics
 
 
-def read_trial_result(trial: Path) -> RunResult | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return RunResult.from_json(json.loads((trial / RESULT_FILE).read_bytes())).found_in(trial)
-    return None
-
-
-def read_trial_records(folder: RunFolder) -> list[TrialRecord]:
-    """The trials that sweep.json lists and that have a result. A user's files of our names are moved aside."""
-    try:
-        listed = json.loads((folder.path / SWEEP_JSON_FILE).read_bytes())["trials"]
-        entries = [TrialRecord(it["folder"], dict(it["values"]), dict(it.get("tests", {}))) for it in listed]
-    except (OSError, ValueError, KeyError, TypeError):
-        folder.move_aside(folder.find([SWEEP_JSON_FILE, SWEEP_HTML_FILE]), "replaced")
-        return []
-    for entry in entries:
-        entry.result = read_trial_result(folder.path / Path(entry.name).name)
-    return [entry for entry in entries if entry.result]
-
-
 @dataclass
 class SweepTable:
+    """A sweep's results side by side: for the console, in sweep.json and in sweep.html."""
+
     folder: Path
     entries: Sequence[TrialRecord]
-    figure: str
+    metric: str
     maximizes_metric: bool
-    tests: set[str]
-    """Those of this grid's trials, for `figure`. Only a sweep that an earlier release began may have several."""
+    eval_digests: set[str]
+    """This grid's digests for `metric`. Only a sweep that an earlier release began may have several."""
     stop_reason: str | None = None
 
     @property
-    def best(self) -> TrialRecord | None:
+    def best_trial(self) -> TrialRecord | None:
         """The finished trial that delivers the best model. Of equals, that with the lower loss."""
         sign = -1 if self.maximizes_metric else 1
         ranked = [
             it
             for it in self.entries
-            if it.result and it.result.status == "finished" and self.figure in it.figures and self._counts(it)
+            if it.result
+            and it.result.status == "finished"
+            and self.metric in it.eval_metrics
+            and self._is_comparable(it)
         ]
         return min(
-            ranked, key=lambda it: (sign * it.figures[self.figure], it.figures.get("loss", 0)), default=None
+            ranked,
+            key=lambda it: (sign * it.eval_metrics[self.metric], it.eval_metrics.get("loss", 0)),
+            default=None,
         )
 
-    def _counts(self, entry: TrialRecord) -> bool:
-        return entry.tests.get(self.figure) in self.tests
+    def _is_comparable(self, entry: TrialRecord) -> bool:
+        return entry.eval_digests.get(self.metric) in self.eval_digests
 
     @property
     def exit_code(self) -> int:
         if self.stop_reason:
             return ExitCode.STOPPED
-        if self.best:
+        if self.best_trial:
             return ExitCode.FINISHED
         has_failed_gate = any(it.result and it.result.status == "failed_gate" for it in self.entries)
         return ExitCode.FAILED_GATE if has_failed_gate else ExitCode.DIVERGED
 
-    def cells(self) -> list[list[str]]:
+    def table_rows(self) -> list[list[str]]:
         """The heading, then a row for each trial."""
         flags = [*dict.fromkeys(flag for it in self.entries for flag in it.values)]
-        names = [*dict.fromkeys(name for it in self.entries for name in it.figures if "logps" not in name)]
+        names = [
+            *dict.fromkeys(name for it in self.entries for name in it.eval_metrics if "logps" not in name)
+        ]
         rows = [["trial", *flags, "status", "updates", *(f"eval_{it}" for it in names), "best_step"]]
         for number, entry in enumerate(self.entries, start=1):
             outcome = ["not begun", *[""] * (len(names) + 2)]
             if result := entry.result:
-                status = result.status + ("" if self._counts(entry) else ", on another test")
-                shown = [f"{entry.figures[name]:.4f}" if name in entry.figures else "" for name in names]
+                status = result.status + ("" if self._is_comparable(entry) else ", on another test")
+                shown = [
+                    f"{entry.eval_metrics[name]:.4f}" if name in entry.eval_metrics else "" for name in names
+                ]
                 outcome = [status, str(result.steps), *shown, str(result.best_step or "")]
             values = [format_grid_value(entry.values[flag]) if flag in entry.values else "" for flag in flags]
             rows.append([str(number), *values, *outcome])
         return rows
 
-    def verdict(self) -> list[str]:
+    def summary_lines(self) -> list[str]:
         lines = []
         if self.stop_reason:
             lines.append(f"The sweep was stopped ({self.stop_reason}). The same command goes on with it.")
-        if (best := self.best) is None:
+        if (best := self.best_trial) is None:
             return [*lines, "No trial has finished with a result."]
-        if len(self.tests) > 1:
+        if len(self.eval_digests) > 1:
             lines.append(
-                f"The trials' eval_{self.figure} is of different tokens, rows or objectives, so its best need not be"
+                f"The trials' eval_{self.metric} is of different tokens, rows or objectives, so its best need not be"
                 " the best model."
             )
         so_far = " so far" if self.stop_reason or not all(it.result for it in self.entries) else ""
         return [
             *lines,
             f"The best{so_far} is trial {self.entries.index(best) + 1},"
-            f" with eval_{self.figure} {best.figures[self.figure]:.4f}: {self.folder / best.name}",
+            f" with eval_{self.metric} {best.eval_metrics[self.metric]:.4f}: {self.folder / best.name}",
         ]
 
     def as_text(self) -> str:
-        cells = self.cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n".join([*rows, "", *self.verdict()])
+        table_rows = self.table_rows()
+        widths = [max(map(len, column)) for column in zip(*table_rows, strict=True)]
+        rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table_rows]
+        return "\n".join([*rows, "", *self.summary_lines()])
 
-    def write(self) -> None:
-        key, best = f"eval_{self.figure}", self.best
+    def write_json_and_html(self) -> None:
+        key, best = f"eval_{self.metric}", self.best_trial
         trials = [
             {
                 "folder": it.name,
                 "values": it.values,
                 "result": it.result and it.result.to_json(),
-                "tests": it.tests,
+                "tests": it.eval_digests,
             }
             for it in self.entries
         ]
@@ -175,8 +167,8 @@ class SweepTable:
             if entry.result
         }
         page = {
-            "cells": self.cells(),
-            "verdict": self.verdict(),
+            "cells": self.table_rows(),
+            "verdict": self.summary_lines(),
             "best": best and self.entries.index(best),
             "trials": self.entries,
         }
@@ -187,7 +179,7 @@ class SweepTable:
 
 
 def check_trials(trials: Sequence[SweepTrial]) -> None:
-    """With no device and no weights."""
+    """Check each trial's settings and tokenise its data, with no device and no weights."""
     for trial in trials:
         with _prefix_errors_with_trial(trial):
             source, data = tokenize_without_weights(trial.settings, may_resume=True)
@@ -199,7 +191,10 @@ def check_trials(trials: Sequence[SweepTrial]) -> None:
 def run_trials(
     settings: Settings, trials: Sequence[SweepTrial], listener: StopListener, config_file: str | None
 ) -> SweepTable:
-    """Every rank calls this. It returns early if a trial is stopped."""
+    """Run the trials one after another, on ranks that meet once.
+
+    Every rank calls this. It returns early if a trial is stopped.
+    """
     run = settings.run
     offloads = any(trial.settings.parallel.offload for trial in trials)
     with (
@@ -215,18 +210,18 @@ def run_trials(
         checked = [_validate_trial(trial, ranks, listener, config_file) for trial in trials]
         table = _init_sweep_table(settings, trials, checked, folder)
         entries = {entry.name: entry for entry in table.entries}
-        kept = BaseWeightCache()
+        base_cache = BaseWeightCache()
         for number, trial in enumerate(trials, start=1):
             logger.info(f"Trial {number} of {len(trials)}: {trial.name}")
             with open_session(trial.settings, ranks, listener, config_file) as session:
-                result, _ = run_in_session(trial.settings, dataclasses.replace(session, kept_base=kept))
+                result, _ = run_in_session(trial.settings, dataclasses.replace(session, kept_base=base_cache))
             listener.forget(session.folder.path)
             log_to_file(None)
             gc.collect()
             entries[trial.name].result = result
             table.stop_reason = result.stop_reason if result.status == "stopped" else None
             if folder.is_writer:
-                table.write()
+                table.write_json_and_html()
             if result.status == "stopped":
                 break
         if folder.is_writer and table.stop_reason in (None, "stop_file"):
@@ -238,7 +233,12 @@ def run_trials(
 def finish_sweep(settings: Settings, table: SweepTable) -> int:
     """Merge and push the best trial if asked, and show the table. Returns the exit code."""
     run = settings.run
-    if table.exit_code == ExitCode.FINISHED and (best := table.best) and best.result and launch.rank() == 0:
+    if (
+        table.exit_code == ExitCode.FINISHED
+        and (best := table.best_trial)
+        and best.result
+        and launch.rank() == 0
+    ):
         name = run.hub_model_id or Path(run.output_dir).expanduser().resolve().name
         # It may be of an earlier grid. Its own config says where its base is.
         trial = table.folder / best.name
@@ -255,15 +255,15 @@ def finish_sweep(settings: Settings, table: SweepTable) -> int:
 
 
 class _ValidatedTrial(NamedTuple):
-    tests: dict[str, str]
-    """For each figure by which trials can be ranked, a digest of what it measures."""
+    eval_digests: dict[str, str]
+    """For each metric by which trials can be ranked, a digest of what it measures."""
     record: RunRecord
 
 
 def _validate_trial(
     trial: SweepTrial, ranks: Ranks, listener: StopListener, config_file: str | None
 ) -> _ValidatedTrial:
-    """Its warnings come when it runs."""
+    """Plan a trial's run, and hash what each of its metrics measures. Its warnings come when it runs."""
     settings = trial.settings
     with (
         log_only_errors(),
@@ -275,38 +275,40 @@ def _validate_trial(
     held_out = data.examples.eval
     _require_trial_evaluation(trial, has_eval=held_out is not None)
     assert held_out is not None
-    # A loss is that of the supervised tokens, however their prompts are framed.
-    answers = xxhash.xxh3_64()
+    # A loss is that of the supervised tokens, however their prompts are formatted.
+    labels_hash = xxhash.xxh3_64()
     for index in range(len(held_out)):
         labels = held_out[index].labels
-        answers.update(labels[labels != IGNORE_LABEL].astype("<i8").tobytes())
+        labels_hash.update(labels[labels != IGNORE_LABEL].astype("<i8").tobytes())
     objective = json.dumps(vars(settings.objective), sort_keys=True)
     rows = json.dumps([it.row for it in data.eval_set.questions] if data.eval_set else [], default=str)
-    tests = {name: answers.hexdigest() + objective for name in ("loss", *objective_metric_names(settings))}
-    tests |= {name: answers.hexdigest() for name in tests if name == _REWARD_ACCURACY_KEY}
-    tests |= dict.fromkeys(settings.evaluation.metrics, rows)
+    eval_digests = {
+        name: labels_hash.hexdigest() + objective for name in ("loss", *objective_metric_names(settings))
+    }
+    eval_digests |= {name: labels_hash.hexdigest() for name in eval_digests if name == _REWARD_ACCURACY_KEY}
+    eval_digests |= dict.fromkeys(settings.evaluation.metrics, rows)
     return _ValidatedTrial(
-        {name: xxhash.xxh3_64_hexdigest(it.encode()) for name, it in tests.items()}, run.record
+        {name: xxhash.xxh3_64_hexdigest(it.encode()) for name, it in eval_digests.items()}, run.record
     )
 
 
 def _init_sweep_table(
     settings: Settings, trials: Sequence[SweepTrial], checked: Sequence[_ValidatedTrial], folder: RunFolder
 ) -> SweepTable:
-    """With this grid's trials and those that earlier grids left in the folder, in the order of their first runs."""
-    figure, maximizes_metric = _choose_ranking_metric(settings.evaluation, checked)
-    entries = {entry.name: entry for entry in (read_trial_records(folder) if folder.is_writer else [])}
+    """Start the table with this grid's trials and those of earlier grids, in the order of their first runs."""
+    metric, maximizes_metric = _choose_ranking_metric(settings.evaluation, checked)
+    entries = {entry.name: entry for entry in (_read_trial_records(folder) if folder.is_writer else [])}
     for entry in entries.values():
-        # Earlier releases stored no tests.
-        record = None if entry.tests else read_run_record(folder.path / entry.name)
-        alike = (it.tests for it in checked if record and _has_same_eval_setup(record, it.record))
-        entry.tests = next(alike, entry.tests)
+        # Earlier releases stored no digests.
+        record = None if entry.eval_digests else read_run_record(folder.path / entry.name)
+        alike = (it.eval_digests for it in checked if record and _has_same_eval_setup(record, it.record))
+        entry.eval_digests = next(alike, entry.eval_digests)
     for trial, own in zip(trials, checked, strict=True):
-        result = None if settings.run.resume == "never" else read_trial_result(folder.path / trial.name)
-        entries[trial.name] = TrialRecord(trial.name, trial.values, own.tests, result)
-    tests = {it.tests[figure] for it in checked}
+        result = None if settings.run.resume == "never" else _read_trial_result(folder.path / trial.name)
+        entries[trial.name] = TrialRecord(trial.name, trial.values, own.eval_digests, result)
+    eval_digests = {it.eval_digests[metric] for it in checked}
     return SweepTable(
-        folder.path, folder.ranks.broadcast(list(entries.values())), figure, maximizes_metric, tests
+        folder.path, folder.ranks.broadcast(list(entries.values())), metric, maximizes_metric, eval_digests
     )
 
 
@@ -319,20 +321,20 @@ def _has_same_eval_setup(one: RunRecord, other: RunRecord) -> bool:
 def _choose_ranking_metric(
     settings: EvaluationSettings, checked: Sequence[_ValidatedTrial]
 ) -> tuple[str, bool]:
-    """A figure that measures the same in all trials, and whether more of it is better."""
-    figure = settings.best_metric_name
+    """A metric that measures the same in all trials, and whether more of it is better."""
+    metric = settings.best_metric_name
     shared = [
         name
-        for name in (figure, *settings.metrics, _REWARD_ACCURACY_KEY)
-        if name in checked[0].tests and len({it.tests.get(name) for it in checked}) == 1
+        for name in (metric, *settings.metrics, _REWARD_ACCURACY_KEY)
+        if name in checked[0].eval_digests and len({it.eval_digests.get(name) for it in checked}) == 1
     ]
-    if figure in shared or any(it.record.notes.data_rules < 3 for it in checked):
-        return figure, settings.maximizes_metric
+    if metric in shared or any(it.record.notes.data_rules < 3 for it in checked):
+        return metric, settings.maximizes_metric
     if shared and settings.metric_for_best_model is None:
         logger.info(f"The trials' losses measure different things, so eval_{shared[0]} ranks them.")
         return shared[0], not shared[0].endswith("loss")
     raise InputError(
-        f"The trials' eval_{figure} would be of different tokens, rows or objectives, so it can't rank them.",
+        f"The trials' eval_{metric} would be of different tokens, rows or objectives, so it can't rank them.",
         f"Give --metric_for_best_model {shared[0]}."
         if shared
         else "Hold out the same rows in each, and add --eval_metric, whose score then ranks them. Or run each alone.",
@@ -353,3 +355,22 @@ def _require_trial_evaluation(trial: SweepTrial, *, has_eval: bool) -> None:
             "A sweep compares its trials on held-out data, and these are never evaluated.",
             "Add --eval_dataset or --eval_fraction, and don't give --eval_strategy no.",
         )
+
+
+def _read_trial_result(trial: Path) -> RunResult | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return RunResult.from_json(json.loads((trial / RESULT_FILE).read_bytes())).found_in(trial)
+    return None
+
+
+def _read_trial_records(folder: RunFolder) -> list[TrialRecord]:
+    """The trials that sweep.json lists and that have a result. A user's files of our names are moved aside."""
+    try:
+        listed = json.loads((folder.path / SWEEP_JSON_FILE).read_bytes())["trials"]
+        entries = [TrialRecord(it["folder"], dict(it["values"]), dict(it.get("tests", {}))) for it in listed]
+    except (OSError, ValueError, KeyError, TypeError):
+        folder.move_aside(folder.find([SWEEP_JSON_FILE, SWEEP_HTML_FILE]), "replaced")
+        return []
+    for entry in entries:
+        entry.result = _read_trial_result(folder.path / Path(entry.name).name)
+    return [entry for entry in entries if entry.result]

@@ -123,7 +123,7 @@ def test_no_answer_runs_as_code_or_without_end_also_in_a_thread(tmp_path):
     [
         (
             "def mine(answer, row): return row['gold']",
-            r"line 3 and the answer 'x'.*KeyError: 'gold' \(own.py, line 1",
+            r"line 3 and the completion 'x'.*KeyError: 'gold' \(own.py, line 1",
         ),
         ("def mine(answer): return 1", "takes 1 positional argument"),
         ("def mine(answer, row): return None", "returned None"),
@@ -185,7 +185,7 @@ def test_the_interval_covers_the_true_change_95_times_in_100(rows, is_binary):
     assert 0.93 <= np.mean(covered) <= (1 if is_binary and rows < 50 else 0.97)
 
 
-def test_the_verdict_says_when_the_rows_are_too_few():
+def test_the_summary_says_when_the_rows_are_too_few():
     assert PairedScoreComparison.from_scores("score", [0] * 4, [1] * 4).interval is None
     assert "too small to tell" in str(PairedScoreComparison.from_scores("score", [0] * 12, [1] + [0] * 11))
     assert str(PairedScoreComparison.from_scores("score", [0] * 12, [1] * 12)).endswith("It rose.")

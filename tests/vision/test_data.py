@@ -274,7 +274,7 @@ def test_orpo_learns_the_prompts_words_and_no_token_around_an_image(prepare, see
         return "".join(tokenizer.decode(labels[labels != -100]).split())
 
     without = learned({**row, "prompt": "Is it?", "image": None})
-    assert learned(row) == without != learned(row, learns_frames=True)
+    assert learned(row) == without != learned(row, learns_image_delimiters=True)
 
 
 def test_images_may_lie_in_another_folder_which_the_refusal_names(prepare, folder):
