@@ -76,7 +76,7 @@ def test_each_trial_equals_its_run_alone_and_the_best_is_named_and_merged(base, 
     assert [path.parent.name for path in tmp_path.glob("sweep/*/merged")] == [best["folder"]]
 
 
-def test_trials_are_ranked_by_a_figure_that_measures_the_same_in_all(base, tmp_path):
+def test_trials_are_ranked_by_a_metric_that_measures_the_same_in_all(base, tmp_path):
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(4))
     flags = {**base, "dataset": pairs, "eval_dataset": pairs, "max_steps": 1, "objective": "dpo"}
     (tmp_path / "sweep.json").write_text("the user's")
