@@ -151,4 +151,4 @@ def install():
 
 def plug_in(gpu, count):
     plugged_in.gpu = gpu
-    _native.set_gpus(count, gpu.memory)
+    _native.set_cards(count, gpu.memory)

@@ -55,7 +55,7 @@ def library():
     if "torch" in sys.modules:
         raise RuntimeError("torch looks for CUDA as it is imported, so the emulator must be installed before")
     loaded = ctypes.CDLL(build())
-    loaded.set_gpus.argtypes = [ctypes.c_int, ctypes.c_int64]
+    loaded.set_cards.argtypes = [ctypes.c_int, ctypes.c_int64]
     loaded.swap_memory.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
     loaded.memory_allocated.restype = ctypes.c_int64
     loaded.max_memory_allocated.restype = ctypes.c_int64
