@@ -31,7 +31,10 @@ logger = logging.getLogger(__name__)
 
 
 class FSDP2Strategy(DDPStrategy):
-    """accelerate would turn FSDP into DDP on a CPU, and wrap no block of a peft model, so we shard directly."""
+    """FSDP2 and HSDP. Unless memory demands otherwise the adapters stay whole, and are averaged as under DDP.
+
+    accelerate would turn FSDP into DDP on a CPU, and wrap no block of a peft model, so we shard directly.
+    """
 
     def __init__(self, layout: ParallelLayout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
@@ -51,13 +54,13 @@ class FSDP2Strategy(DDPStrategy):
     def shard_group(self) -> ProcessGroup:
         return self._mesh.get_group("shard")
 
-    def _own_rows(self, rows: int) -> slice:
+    def _local_rows(self, rows: int) -> slice:
         each = math.ceil(rows / self.layout.shard_degree)
         start = each * self._mesh.get_local_rank("shard")
         return slice(min(start, rows), min(start + each, rows))
 
     def local_range(self, shape: torch.Size) -> tuple[int, int]:
-        rows, width = self._own_rows(shape[0]), shape[1:].numel()
+        rows, width = self._local_rows(shape[0]), shape[1:].numel()
         return rows.start * width, rows.stop * width
 
     def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: ShardUnitRole) -> None:
@@ -76,7 +79,7 @@ class FSDP2Strategy(DDPStrategy):
             mesh=self._mesh,
             # The head's backward pass follows at once.
             reshard_after_forward=not (layout.keep_gathered or role == "head"),
-            # With no working type nothing is cast, and a cast would destroy packed weights.
+            # With no working dtype nothing is cast, and a cast would destroy packed weights.
             mp_policy=MixedPrecisionPolicy(layout.working_dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=offload,
             ignored_params=self._whole_adapters & set(unit.parameters()),
@@ -85,11 +88,11 @@ class FSDP2Strategy(DDPStrategy):
         if role == "block":
             self._blocks.append(sharded)
         elif role == "root" and layout.prefetched_blocks > 1:
-            self._prefetch(layout.prefetched_blocks)
+            self._set_prefetching(layout.prefetched_blocks)
         self._has_trainable_shards |= any(t.requires_grad and self._is_sharded(t) for t in unit.parameters())
 
-    def _prefetch(self, count: int) -> None:
-        """By itself, FSDP2 fetches one block ahead, and going forward only if the host is ahead of the device."""
+    def _set_prefetching(self, count: int) -> None:
+        """Fetch `count` blocks ahead. By itself FSDP2 fetches one, and going forward only if the host is ahead."""
         for index, block in enumerate(self._blocks):
             block.set_modules_to_forward_prefetch(self._blocks[index + 1 : index + 1 + count])
             block.set_modules_to_backward_prefetch(self._blocks[max(0, index - count) : index][::-1])
@@ -115,13 +118,13 @@ class FSDP2Strategy(DDPStrategy):
             for block in blocks
         )
 
-    def _local(self, tensor: Tensor) -> Tensor:
+    def _local_tensor(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
     def _is_sharded(self, tensor: Tensor) -> bool:
         return isinstance(tensor, DTensor)
 
-    def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
+    def _gather_shards(self, tensor: Tensor, own: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return own
         # Not by `full_tensor`: ranks that share a GPU talk by gloo, which crashes in that coalesced all-gather.
@@ -134,11 +137,13 @@ class FSDP2Strategy(DDPStrategy):
         dist.all_gather(list(whole.chunk(size)), padded, self.shard_group)
         return whole[: len(tensor)]
 
-    def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
-        return whole[self._own_rows(len(whole))] if isinstance(tensor, DTensor) else whole
+    def _take_local_shard(self, tensor: Tensor, whole: Tensor) -> Tensor:
+        return whole[self._local_rows(len(whole))] if isinstance(tensor, DTensor) else whole
 
 
 class FSDP1Strategy(DDPStrategy):
+    """FSDP1, wrapped as peft advises, for those whose accelerate file asks for it."""
+
     def __init__(self, layout: ParallelLayout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
         self._units: set[nn.Module] = set()
@@ -151,10 +156,10 @@ class FSDP1Strategy(DDPStrategy):
         )
 
     def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: ShardUnitRole) -> None:
-        """FSDP1 wraps the whole model at once, so until then each unit waits on the host."""
+        """Note a unit, and leave it on the host until `start` wraps the whole model at once."""
         if role == "block":
             self._units.add(unit)
-        # As in peft's policy: a flat unit can't mix an adapter's float32 with the frozen weights' type.
+        # As in peft's policy: a flat unit can't mix an adapter's float32 with the frozen weights' dtype.
         self._units |= {it for it in unit.modules() if adapters.intersection(it.parameters(recurse=False))}
         new = [it for it in unit.parameters() if it not in self._shapes and it not in self._left_whole]
         flat_dtype = _flat_dtype([tensor for tensor in new if tensor not in adapters])
@@ -182,7 +187,7 @@ class FSDP1Strategy(DDPStrategy):
         self._counts = dict(zip(self._shapes, zip(*counts, strict=True), strict=True))
 
     def release(self) -> None:
-        """FSDP1 keeps the root's gathered weights until a backward pass, and uses them even after a `restore`."""
+        """Reshard the root, whose gathered weights FSDP1 keeps until a backward pass, even after a `restore`."""
         root: Any = self.root
         # `_is_root` is None until the first pass.
         handle = root._handle if root._is_root else None
@@ -205,19 +210,19 @@ class FSDP1Strategy(DDPStrategy):
     def _is_sharded(self, tensor: Tensor) -> bool:
         return True
 
-    def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
+    def _gather_shards(self, tensor: Tensor, own: Tensor) -> Tensor:
         counts = self._counts[tensor]
         pieces = self.ranks.concatenate(F.pad(own, (0, max(counts) - len(own)))).view(len(counts), -1)
         return torch.cat([piece[:count] for piece, count in zip(pieces, counts, strict=True)]).view(
             self._shapes[tensor]
         )
 
-    def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
+    def _take_local_shard(self, tensor: Tensor, whole: Tensor) -> Tensor:
         return whole.flatten().split(self._counts[tensor])[self.ranks.rank]
 
 
 def _flat_dtype(tensors: list[nn.Parameter]) -> torch.dtype | None:
-    """The one type that a flat unit holds: that of its trained tensors, or else of most of its bytes.
+    """The one dtype that a flat unit holds: that of its trained tensors, or else of most of its bytes.
 
     Beside packed weights, the norms and biases in 16 bits thus stay whole on every rank.
     """

@@ -35,10 +35,8 @@ from qlora_dist.runtime.device import (
     Device,
     claim_device,
     divide_cpu_threads,
+    gpu_library_settings,
     identify_gpu,
-    local_rank_as_device_index,
-    per_rank_triton_cache,
-    without_cudnn_attention,
 )
 from qlora_dist.runtime.hub import sharing_hub_lookups
 
@@ -59,6 +57,8 @@ _ROUNDS = 3
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process among its peers: its rank, its device, and the collectives over all ranks."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -70,7 +70,7 @@ class Ranks:
 
     @classmethod
     def alone(cls) -> "Ranks":
-        """For work that touches no device."""
+        """Return a single CPU rank with no process group, for work that touches no device."""
         return cls(0, 1, 0, 1, Device(torch.device("cpu"), 0, 1), Watchdog(None, 0, 1, deadline=math.inf))
 
     @property
@@ -81,19 +81,20 @@ class Ranks:
         self.sum(torch.zeros(1))
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """All-reduce a tensor in place."""
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def max(self, *values: int) -> list[int]:
+        """All-reduce each value to its maximum."""
         tensor = torch.tensor(values)
         if self.world_size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """All-gather a Python object."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
@@ -106,7 +107,7 @@ class Ranks:
         return box[0]
 
     def concatenate(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Every rank's flat tensor, end to end. They must have one size."""
+        """All-gather flat tensors of one size, end to end."""
         if self.world_size == 1:
             return tensor
         whole = tensor.new_empty(self.world_size * tensor.numel())
@@ -114,7 +115,7 @@ class Ranks:
         return whole
 
     def disable_timeouts(self) -> None:
-        """Call it after a library has made process groups: each has torch's 10 or 30 minutes, not its parent's."""
+        """Lift the timeout of every process group. A library's groups get torch's 10 or 30 minutes, not ours."""
         for group in dist.distributed_c10d._world.pg_map:
             try:
                 group.set_timeout(_NO_TIMEOUT)
@@ -125,7 +126,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def local_main_first(self) -> Iterator[None]:
-        """For work whose result is cached on disk: the node's other ranks then find it there."""
+        """Let a node's first rank run the body before the others, which then find its result on disk."""
         if self.local_rank != 0:
             self.barrier()
         yield
@@ -135,9 +136,9 @@ class Ranks:
 
 @contextlib.contextmanager
 def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) -> Iterator[Ranks]:
-    """Connect to the other ranks, and prove each device and the network under the watchdog's deadline.
+    """Connect to the other ranks, and test each device and the network under the watchdog's deadline.
 
-    `needs_group` makes a process group even of one, as the engines require.
+    `needs_group` makes a process group even of one, as FSDP and DeepSpeed require.
     """
     launch.refuse_unconnected_processes()
     if dist.is_initialized() and (needs_group or launch.world_size() > 1):
@@ -147,24 +148,24 @@ def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) ->
     rank = launch.rank()
     world_size = launch.world_size()
     store = open_rendezvous_store(rank, world_size) if world_size > 1 else None
-    roster = gather_topology(store)
+    topology = gather_topology(store)
     watchdog = Watchdog(store, rank, world_size, deadline=60 * hang_minutes)
     with sharing_hub_lookups(store or dist.HashStore()), contextlib.ExitStack() as stack:
-        stack.enter_context(_nccl_monitor_after(60 * hang_minutes))
-        with watchdog.running(roster.hosts):
+        # torch aborts a rank whose NCCL thread is stuck in CUDA, as when a peer hangs. Let the watchdog go first.
+        if _NCCL_HEARTBEAT not in os.environ:
+            seconds = min(60 * hang_minutes + _NCCL_HEARTBEAT_SECONDS, _NO_TIMEOUT.total_seconds())
+            stack.enter_context(launch.temporary_env({_NCCL_HEARTBEAT: str(math.ceil(seconds))}))
+        with watchdog.running(topology.hosts):
             with watchdog.starting():
-                device = claim_device(roster.device_index, roster.ranks_on_node)
+                device = claim_device(topology.device_index, topology.ranks_on_node)
                 watchdog.tick()
-                ranks = connect_ranks(store, roster, device, watchdog)
+                ranks = connect_ranks(store, topology, device, watchdog)
                 if store is None and needs_group:
                     _init_process_group(ranks.device.backend, ranks.device, dist.HashStore())
                     stack.callback(dist.destroy_process_group)
-                ranks = _check_devices_and_network(ranks, roster.hosts)
+                ranks = _check_devices_and_network(ranks, topology.hosts)
             if not device.is_cpu:
-                stack.enter_context(local_rank_as_device_index(device.torch))
-            if device.type == "cuda":
-                stack.enter_context(without_cudnn_attention())
-                stack.enter_context(per_rank_triton_cache(rank))
+                stack.enter_context(gpu_library_settings(device.torch, rank))
             yield ranks
             ranks.barrier()
         ranks.barrier()
@@ -173,28 +174,14 @@ def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) ->
         dist.destroy_process_group()
 
 
-@contextlib.contextmanager
-def _nccl_monitor_after(deadline: float) -> Iterator[None]:
-    """torch aborts a rank whose NCCL thread is stuck in CUDA, as when a peer hangs. Let the watchdog go first."""
-    if _NCCL_HEARTBEAT in os.environ:
-        yield
-        return
-    seconds = min(deadline + _NCCL_HEARTBEAT_SECONDS, _NO_TIMEOUT.total_seconds())
-    os.environ[_NCCL_HEARTBEAT] = str(math.ceil(seconds))
-    try:
-        yield
-    finally:
-        os.environ.pop(_NCCL_HEARTBEAT, None)
-
-
 def connect_ranks(
-    store: dist.Store | None, roster: ClusterTopology, device: Device, watchdog: Watchdog
+    store: dist.Store | None, topology: ClusterTopology, device: Device, watchdog: Watchdog
 ) -> Ranks:
     """Find out which ranks share a GPU and, if there are several ranks, make the process group."""
-    divide_cpu_threads(roster.ranks_on_node)
+    divide_cpu_threads(topology.ranks_on_node)
     own_gpu = None if device.is_cpu else identify_gpu(device.torch)
     all_gpus = all_gather_via_store(store, "gpu", own_gpu)
-    node_gpus = [all_gpus[rank] for rank in roster.neighbours]
+    node_gpus = [all_gpus[rank] for rank in topology.node_ranks]
     if own_gpu:
         device = dataclasses.replace(device, ranks_per_device=node_gpus.count(own_gpu))
     if (idle := device.count - len(set(node_gpus))) > 0:
@@ -206,14 +193,16 @@ def connect_ranks(
     if store is not None:
         backends = all_gather_via_store(store, "backend", device.backend)
         if not device.is_cpu and "gloo" in backends:
-            host = roster.hosts[backends.index("gloo")]
+            host = topology.hosts[backends.index("gloo")]
             logger.warning(
                 f"On {host} not every rank has a device of its own, so all talk by gloo, which is slow."
             )
-        choose_gloo_interface([member.address for member in roster.members], roster.rank)
+        choose_gloo_interface([member.address for member in topology.members], topology.rank)
         with explain_connection_errors():
             _init_process_group(device.backend if len(set(backends)) == 1 else "gloo", device, store)
-    return Ranks(roster.rank, len(roster.members), roster.local_rank, roster.ranks_on_node, device, watchdog)
+    return Ranks(
+        topology.rank, len(topology.members), topology.local_rank, topology.ranks_on_node, device, watchdog
+    )
 
 
 def _init_process_group(backend: str, device: Device, store: dist.Store) -> None:
@@ -245,7 +234,7 @@ def _check_devices_and_network(ranks: Ranks, hosts: list[str]) -> Ranks:
 
 
 def first_rank_on_each_disk(folder: Path, ranks: Ranks) -> list[int]:
-    """For each rank, the lowest rank whose `folder` is the same one. Found by trying: paths prove nothing."""
+    """Find, for each rank, the lowest rank whose `folder` is the same one. It tries, as paths prove nothing."""
     if ranks.world_size == 1:
         return [0]
     mark = folder / f".{uuid.uuid4().hex}.partial"  # Under this name the next start clears it after a kill.
@@ -260,10 +249,10 @@ def first_rank_on_each_disk(folder: Path, ranks: Ranks) -> list[int]:
 
 @dataclass(frozen=True)
 class MeasuredSpeeds:
-    """Of the slowest rank, and the same on all."""
+    """The measured FLOP/s and all-gather bandwidth of the slowest rank. The same on all ranks."""
 
     matrix: float
-    """Operations a second."""
+    """FLOP/s of a large matrix product."""
     gather: float | None = None
     """Bytes a second of what all ranks put together, if that was measured."""
     gather_in_node: float | None = None
@@ -273,7 +262,7 @@ class MeasuredSpeeds:
 def measure_matmul_flops(
     ranks: Ranks, multiply: Callable[[Tensor, Tensor], Tensor], dtype: torch.dtype
 ) -> float:
-    """All ranks call it."""
+    """Measure the slowest rank's FLOP/s in a large matrix product. All ranks call it."""
     for side in _MATRIX_SIDES:
         # A GPU multiplies constant values faster, for they draw less power.
         row = torch.arange(side, device=ranks.device.torch).sin()
@@ -285,7 +274,7 @@ def measure_matmul_flops(
 
 
 def measure_all_gather_bandwidth(ranks: Ranks) -> tuple[float, float | None]:
-    """The two gather rates of `MeasuredSpeeds`. All ranks call it."""
+    """Measure the all-gather bandwidth among all ranks, and within a node. All ranks call it."""
     among_all = _measure_gather(ranks, None)
     on_node = ranks.broadcast(ranks.on_node)
     is_even = all(ranks.gather((ranks.on_node, ranks.local_rank) == (on_node, ranks.rank % on_node)))
@@ -313,7 +302,7 @@ def _measure_gather(ranks: Ranks, group: dist.ProcessGroup | None) -> float:
 
 
 def _time_slowest_rank(ranks: Ranks, work: Callable[[], Tensor]) -> float:
-    """The slowest rank's best round. The first also sets up kernels and connections."""
+    """Time the slowest rank's best round of `work`. The first also sets up kernels and connections."""
     rounds = []
     for _ in range(_ROUNDS):
         started = time.perf_counter_ns()

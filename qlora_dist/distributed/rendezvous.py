@@ -1,7 +1,4 @@
-"""Start-up: the ranks find each other, choose a network interface and test their collectives.
-
-Left alone, gloo listens at the address that the host's name resolves to, which on Debian and Ubuntu is 127.0.1.1.
-"""
+"""Start-up: the ranks find each other, choose a network interface and test their collectives."""
 
 import contextlib
 import dataclasses
@@ -27,20 +24,133 @@ from qlora_dist.runtime.logs import is_peer_disconnect, summarize_error
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+CORRUPTION_FIX = "Try NCCL_P2P_DISABLE=1, and report the node: its links damage data."
 NETWORK_FIX = (
     "Check that every node has started, resolves the others' names and has its ports open to them."
     " With several network cards, name the right one in NCCL_SOCKET_IFNAME, which gloo follows too."
 )
-_ANY_PORT = 9
-
-T = TypeVar("T")
-
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-
-CORRUPTION_FIX = "Try NCCL_P2P_DISABLE=1, and report the node: its links damage data."
+_ANY_PORT = 9
 # NCCL sends small messages by other protocols than a model's blocks. These are 16 MiB.
 _DEVICE_VALUES = 2**22
 _CPU_VALUES = 2**14
+
+
+def open_rendezvous_store(rank: int, world_size: int) -> dist.Store:
+    """Open the launcher's key-value store, under a prefix that has no keys yet.
+
+    A torchrun that restarts its workers keeps the keys of the attempt before, and its count of restarts
+    differs between nodes. So rank 0 names a new prefix, in answer to a name that each rank has just made up.
+    """
+    try:
+        whole = next(dist.rendezvous("env://"))[0]
+    except dist.DistError as error:
+        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise ExplainedError(
+            f"The ranks can't meet at {place}: {summarize_error(error)}", NETWORK_FIX
+        ) from error
+    store = dist.PrefixStore("qlora-dist", whole)
+    prefix = name = uuid.uuid4().hex
+    if rank == 0:
+        _announce_store_prefix(store, prefix, world_size)
+        _forget_closed_group(whole)
+    else:
+        store.set(f"hello/{rank}", name)
+        prefix = store.get(f"welcome/{name}").decode()
+        store.set(f"{prefix}/joined/{rank}", "1")
+    return dist.PrefixStore(prefix, store)
+
+
+def _announce_store_prefix(store: dist.Store, prefix: str, world_size: int) -> None:
+    end = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
+    absent = list(range(1, world_size))
+    while absent := [rank for rank in absent if not store.check([f"{prefix}/joined/{rank}"])]:
+        if time.monotonic() > end:
+            raise ExplainedError(
+                f"{len(absent)} rank(s) never joined, the first of them rank {absent[0]}.",
+                "Look for an error on its node.",
+            )
+        for rank in absent:
+            if store.check([f"hello/{rank}"]):
+                store.set(f"welcome/{store.get(f'hello/{rank}').decode()}", prefix)
+        time.sleep(0.02)
+
+
+def _forget_closed_group(store: dist.Store) -> None:
+    """Delete the keys of a group that one of TRL's configs started. The next would hang on its addresses."""
+    for key in store.list_keys():
+        if key.lstrip("/").startswith("default_pg"):
+            store.delete_key(key)
+
+
+def all_gather_via_store(store: dist.Store | None, topic: str, own: T) -> list[T]:
+    """Collect every rank's value, as JSON, before there is a process group. `store` is None for one process."""
+    if store is None:
+        return [own]
+    store.set(f"{topic}/{launch.rank()}", json.dumps(own))
+    return [json.loads(store.get(f"{topic}/{rank}")) for rank in range(launch.world_size())]
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """What a rank says about itself before any collective."""
+
+    host: str
+    boot_id: str
+    """Tells apart machines of one name."""
+    launcher_local_rank: int
+    address: str | None
+    """Its own end of the route to the master, unless that is the loopback."""
+
+    @property
+    def node(self) -> tuple[str, str]:
+        return self.host, self.boot_id
+
+
+@dataclass(frozen=True)
+class ClusterTopology:
+    """Which ranks are on which node. Not every launcher says so, so the ranks tell each other."""
+
+    members: list[RankInfo]
+    rank: int
+
+    @property
+    def hosts(self) -> list[str]:
+        return [member.host for member in self.members]
+
+    @property
+    def node_ranks(self) -> list[int]:
+        """The ranks of this node, this one included."""
+        node = self.members[self.rank].node
+        return [rank for rank, member in enumerate(self.members) if member.node == node]
+
+    @property
+    def ranks_on_node(self) -> int:
+        return launch.ranks_on_node() or len(self.node_ranks)
+
+    @property
+    def local_rank(self) -> int:
+        return launch.local_rank() if launch.ranks_on_node() else self.node_ranks.index(self.rank)
+
+    @property
+    def device_index(self) -> int:
+        """The launcher's LOCAL_RANK, unless it gave several ranks of this node the same."""
+        given = {self.members[rank].launcher_local_rank for rank in self.node_ranks}
+        return launch.local_rank() if len(given) == len(self.node_ranks) else self.local_rank
+
+
+def gather_topology(store: dist.Store | None) -> ClusterTopology:
+    """Introduce this rank to the others, and wait for them. `store` is None for one process."""
+    own = RankInfo(
+        host=socket.gethostname(),
+        boot_id=_BOOT_ID.read_text() if _BOOT_ID.exists() else "",
+        launcher_local_rank=launch.local_rank(),
+        address=None if store is None else address_toward(os.environ["MASTER_ADDR"]),
+    )
+    everyone = all_gather_via_store(store, "member", dataclasses.asdict(own))
+    return ClusterTopology([RankInfo(**fields) for fields in everyone], launch.rank())
 
 
 def address_toward(host: str) -> str | None:
@@ -56,7 +166,10 @@ def address_toward(host: str) -> str | None:
 
 
 def choose_gloo_interface(addresses: Sequence[str | None], rank: int) -> None:
-    """Set GLOO_SOCKET_IFNAME, unless the user has. `addresses` are the ranks' ends of their routes to the master."""
+    """Set GLOO_SOCKET_IFNAME, unless the user has. `addresses` are the ranks' ends of their routes to the master.
+
+    Left alone, gloo listens at the address that the host's name resolves to: on Debian and Ubuntu, 127.0.1.1.
+    """
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return
     # On the master's own node its name may lead to the loopback, so there the route to a peer counts.
@@ -93,119 +206,6 @@ def _running_interfaces() -> dict[str, list[str]]:
         for name, held in psutil.net_if_addrs().items()
     }
     return {name: held for name, held in interfaces.items() if held and name not in down}
-
-
-def open_rendezvous_store(rank: int, world_size: int) -> dist.Store:
-    """An empty corner of the launcher's store.
-
-    A torchrun that restarts its workers keeps the keys of the attempt before, and its count of restarts
-    differs between nodes. So rank 0 names a new corner, in answer to a name that each rank has just made up.
-    """
-    try:
-        whole = next(dist.rendezvous("env://"))[0]
-    except dist.DistError as error:
-        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise ExplainedError(
-            f"The ranks can't meet at {place}: {summarize_error(error)}", NETWORK_FIX
-        ) from error
-    store = dist.PrefixStore("qlora-dist", whole)
-    corner = name = uuid.uuid4().hex
-    if rank == 0:
-        _announce_store_prefix(store, corner, world_size)
-        _forget_closed_group(whole)
-    else:
-        store.set(f"hello/{rank}", name)
-        corner = store.get(f"welcome/{name}").decode()
-        store.set(f"{corner}/joined/{rank}", "1")
-    return dist.PrefixStore(corner, store)
-
-
-def all_gather_via_store(store: dist.Store | None, topic: str, own: T) -> list[T]:
-    """Collect every rank's value, as JSON, before there is a process group. `store` is None for one process."""
-    if store is None:
-        return [own]
-    store.set(f"{topic}/{launch.rank()}", json.dumps(own))
-    return [json.loads(store.get(f"{topic}/{rank}")) for rank in range(launch.world_size())]
-
-
-def _forget_closed_group(store: dist.Store) -> None:
-    """Each of TRL's configs starts a group if there is none. The next would hang on the last one's addresses."""
-    for key in store.list_keys():
-        if key.lstrip("/").startswith("default_pg"):
-            store.delete_key(key)
-
-
-def _announce_store_prefix(store: dist.Store, corner: str, world_size: int) -> None:
-    end = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
-    absent = list(range(1, world_size))
-    while absent := [rank for rank in absent if not store.check([f"{corner}/joined/{rank}"])]:
-        if time.monotonic() > end:
-            raise ExplainedError(
-                f"{len(absent)} rank(s) never joined, the first of them rank {absent[0]}.",
-                "Look for an error on its node.",
-            )
-        for rank in absent:
-            if store.check([f"hello/{rank}"]):
-                store.set(f"welcome/{store.get(f'hello/{rank}').decode()}", corner)
-        time.sleep(0.02)
-
-
-@dataclass(frozen=True)
-class RankInfo:
-    """What a rank says about itself before any collective."""
-
-    host: str
-    boot_id: str
-    """Tells apart machines of one name."""
-    launcher_local_rank: int
-    address: str | None
-    """Its own end of the route to the master, unless that is the loopback."""
-
-    @property
-    def node(self) -> tuple[str, str]:
-        return self.host, self.boot_id
-
-
-@dataclass(frozen=True)
-class ClusterTopology:
-    members: list[RankInfo]
-    rank: int
-
-    @property
-    def hosts(self) -> list[str]:
-        return [member.host for member in self.members]
-
-    @property
-    def neighbours(self) -> list[int]:
-        """The ranks of this node, this one included."""
-        node = self.members[self.rank].node
-        return [rank for rank, member in enumerate(self.members) if member.node == node]
-
-    @property
-    def ranks_on_node(self) -> int:
-        return launch.ranks_on_node() or len(self.neighbours)
-
-    @property
-    def local_rank(self) -> int:
-        return launch.local_rank() if launch.ranks_on_node() else self.neighbours.index(self.rank)
-
-    @property
-    def device_index(self) -> int:
-        """The launcher's LOCAL_RANK, unless it gave several ranks of this node the same."""
-        given = {self.members[rank].launcher_local_rank for rank in self.neighbours}
-        return launch.local_rank() if len(given) == len(self.neighbours) else self.local_rank
-
-
-def gather_topology(store: dist.Store | None) -> ClusterTopology:
-    """Introduce this rank to the others, and wait for them. `store` is None for one process."""
-    own = RankInfo(
-        host=socket.gethostname(),
-        boot_id=_BOOT_ID.read_text() if _BOOT_ID.exists() else "",
-        launcher_local_rank=launch.local_rank(),
-        address=None if store is None else address_toward(os.environ["MASTER_ADDR"]),
-    )
-    everyone = all_gather_via_store(store, "member", dataclasses.asdict(own))
-    return ClusterTopology([RankInfo(**fields) for fields in everyone], launch.rank())
 
 
 def check_collectives(device: torch.device, hosts: Sequence[str]) -> None:

@@ -1,6 +1,6 @@
-"""Sequence parallelism: some ranks share each row, and exchange heads for positions around attention.
+"""Ulysses sequence parallelism: ranks split each sequence, and exchange heads for positions around attention.
 
-Each holds a run of the row's tokens in every layer but attention, where it holds all tokens of some heads.
+Each holds a run of the sequence's tokens in every layer but attention, where it holds all tokens of some heads.
 DeepSpeed's exchange would need DeepSpeed, and heads and lengths that divide, so this one calls torch's all-to-all.
 """
 
@@ -17,30 +17,30 @@ from qlora_dist.kernels.layers import AutogradContext
 
 
 class SequenceParallelGroup:
-    """Neighbouring ranks, since those have the fastest links."""
+    """The ranks that split one packed sequence. They are neighbours, since those have the fastest links."""
 
     def __init__(self, ranks: Ranks, count: int) -> None:
         mesh = init_device_mesh(
-            ranks.device.type, (ranks.world_size // count, count), mesh_dim_names=("row", "part")
+            ranks.device.type, (ranks.world_size // count, count), mesh_dim_names=("data", "sequence")
         )
         self.count = count
-        self._group = mesh.get_group("part")
-        self._member = mesh.get_local_rank("part")
+        self._group = mesh.get_group("sequence")
+        self._member = mesh.get_local_rank("sequence")
 
     def local_span(self, tokens: int) -> slice:
-        """Of a row of this many. The last ranks' may reach past its end."""
+        """Return this rank's positions in a sequence of `tokens`. The last ranks' may reach past its end."""
         each = -(-tokens // self.count)
         return slice(self._member * each, (self._member + 1) * each)
 
-    def local_shard(self, row: Tensor) -> Tensor:
-        """[1, tokens, ...] -> [1, own tokens, ...], filled up with zeros."""
-        span = self.local_span(row.shape[1])
-        part = row[:, span]
+    def local_shard(self, sequence: Tensor) -> Tensor:
+        """Cut out this rank's part: [1, tokens, ...] -> [1, own tokens, ...], padded with zeros."""
+        span = self.local_span(sequence.shape[1])
+        part = sequence[:, span]
         missing = span.stop - span.start - part.shape[1]
-        return torch.cat([part, part.new_zeros(1, missing, *row.shape[2:])], dim=1)
+        return torch.cat([part, part.new_zeros(1, missing, *sequence.shape[2:])], dim=1)
 
     def concatenate(self, own: Tensor) -> Tensor:
-        """All members' tensors, which have one shape, along the first dimension."""
+        """All-gather the members' tensors, which have one shape, along the first dimension."""
         parts = [torch.empty_like(own, memory_format=torch.contiguous_format) for _ in range(self.count)]
         dist.all_gather(parts, own.contiguous(), self._group)
         return torch.cat(parts)
@@ -53,7 +53,10 @@ class SequenceParallelGroup:
         tokens: int,
         kernel: Callable[[Tensor, Tensor, Tensor], Tensor],
     ) -> Tensor:
-        """[1, heads, own tokens, dim] each -> [1, own tokens, heads, dim]. `kernel` does that for a whole row."""
+        """Run attention across the ranks. `kernel` does it for a whole sequence.
+
+        [1, heads, own tokens, dim] each -> [1, own tokens, heads, dim].
+        """
         heads = query.shape[1]
         repeats = count_kv_head_repeats(heads, key.shape[1], self.count)
         key, value = (it if repeats == 1 else it.repeat_interleave(repeats, dim=1) for it in (key, value))
@@ -66,7 +69,7 @@ class SequenceParallelGroup:
         return mixed.transpose(0, 1).flatten(1, 2)[None, :, :heads].contiguous()
 
     def join(self, own: Tensor, places: Tensor, count: int) -> Tensor:
-        """All ranks' values, each at its place among `count`. Only this rank's own get a gradient here."""
+        """Merge all ranks' values, each at its place among `count`. Only this rank's own get a gradient here."""
         spread = own.new_zeros(count).index_copy(0, places, own)
         total = spread.detach().clone()
         if count:
@@ -74,13 +77,16 @@ class SequenceParallelGroup:
         return spread + total.index_fill(0, places, 0)
 
     def add_up(self, own: Tensor) -> Tensor:
-        """The sum over these ranks. Only this rank's term gets a gradient here."""
+        """Sum over these ranks. Only this rank's term gets a gradient here."""
         total = own.detach().clone()
         dist.all_reduce(total, group=self._group)
         return total + (own - own.detach())
 
     def _scatter_heads(self, states: Tensor) -> Tensor:
-        """[1, heads, own tokens, dim] -> [1, own heads, tokens, dim]. Heads of zeros even out the ranks."""
+        """Exchange positions for heads. Heads of zeros even out the ranks.
+
+        [1, heads, own tokens, dim] -> [1, own heads, tokens, dim].
+        """
         if filling := -states.shape[1] % self.count:
             states = F.pad(states, (0, 0, 0, 0, 0, filling))
         by_rank = states.squeeze(0).unflatten(0, (self.count, -1)).transpose(1, 2)
@@ -96,7 +102,7 @@ def count_kv_head_repeats(heads: int, key_heads: int, ranks: int) -> int:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Along the first dimension. It is its own transpose."""
+    """A differentiable all-to-all along the first dimension. It is its own transpose."""
 
     @staticmethod
     def forward(ctx: AutogradContext, sent: Tensor, group: dist.ProcessGroup) -> Tensor:

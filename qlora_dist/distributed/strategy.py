@@ -27,82 +27,6 @@ ParamOptimizerState = dict[str, Tensor]
 _BUCKET_ELEMENTS = 2**26
 
 
-class _HostEvent:
-    """What a GPU's event offers, by the host's clock."""
-
-    def record(self) -> None:
-        self.seconds = time.monotonic()
-
-    def elapsed_time(self, later: "_HostEvent") -> float:
-        return 1000 * (later.seconds - self.seconds)
-
-
-class CommWaitTimer:
-    """A stopwatch. A GPU runs behind its host, so there it marks the GPU's own queue, and reads the marks later."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._marks: list[_HostEvent] | None = None
-        """Starts and stops in turn. None while nothing is measured."""
-
-    def begin(self) -> None:
-        self._marks = [] if self._ranks.world_size > 1 else None
-
-    def end(self) -> float:
-        """The seconds since `begin`. Call it once the host has read a result that came after the last wait."""
-        marks, self._marks = self._marks or [], None
-        return (
-            sum(start.elapsed_time(stop) for start, stop in zip(marks[::2], marks[1::2], strict=False)) / 1000
-        )
-
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        self._start()
-        yield
-        self._stop()
-
-    def time_between_blocks(self, blocks: Sequence[nn.Module]) -> None:
-        """Also time what passes between two blocks, in both directions. That is where an engine gathers them."""
-        for block in blocks:
-            block.forward = functools.partial(self._run_block, block.forward, block is blocks[-1])
-
-    def _run_block(
-        self,
-        forward: Callable[..., Tensor | tuple],
-        is_last: bool,
-        hidden: Tensor,
-        *args: object,
-        **kwargs: object,
-    ) -> object:
-        self._stop()
-        result = forward(hidden, *args, **kwargs)
-        output = result[0] if isinstance(result, tuple) else result
-        if self._marks is not None and output.grad_fn:
-            # DeepSpeed gathers between these two tensors. FSDP does it in a later hook on the second.
-            for tensor in filter(lambda it: it.requires_grad, (hidden, output)):
-                tensor.register_hook(self._start)
-            output.grad_fn.register_prehook(self._stop)
-        if not is_last:
-            self._start()
-        return result
-
-    def _start(self, _grad: object = None) -> None:
-        if self._marks is not None and len(self._marks) % 2 == 0:
-            self._marks.append(self._mark())
-
-    def _stop(self, _grads: object = None) -> None:
-        if self._marks is not None and len(self._marks) % 2 == 1:
-            self._marks.append(self._mark())
-
-    def _mark(self) -> _HostEvent:
-        device = self._ranks.device
-        event = (
-            _HostEvent() if device.is_cpu else torch.get_device_module(device.type).Event(enable_timing=True)
-        )
-        event.record()
-        return event
-
-
 @dataclass(frozen=True)
 class ParallelLayout:
     """The choices that a strategy is built from. All ranks make the same."""
@@ -119,7 +43,7 @@ class ParallelLayout:
     sequence_parallel: int = 1
     shard_adapters: bool = False
     working_dtype: torch.dtype | None = None
-    """An engine may gather the weights in this type. Only for runs in which every weight is trained."""
+    """FSDP may gather the weights in this dtype. Only for a full fine-tune."""
     max_grad_norm: float = 0.0
     deepspeed_file: str | None = None
 
@@ -129,6 +53,8 @@ class ParallelLayout:
 
 
 class Strategy(abc.ABC):
+    """How a model is spread over the ranks: it shards, finishes an update, gathers and restores."""
+
     def __init__(self, layout: ParallelLayout, ranks: Ranks) -> None:
         self.layout, self.ranks = layout, ranks
         self.waits = CommWaitTimer(ranks)
@@ -139,7 +65,7 @@ class Strategy(abc.ABC):
 
     @property
     def can_retry_update(self) -> bool:
-        """Whether a rank can give up a pass and leave no peer waiting: an engine's passes hold collectives."""
+        """Whether a rank can give up a pass and leave no peer waiting in a collective."""
         return self.layout.traits.engine == "none" and not self.sp_group
 
     @property
@@ -176,7 +102,7 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def reduced_gradients(self, tensors: Sequence[nn.Parameter]) -> Iterator[Tensor]:
-        """Between the last backward pass and `finish_update`: each one's whole gradient, averaged over the ranks."""
+        """Yield each tensor's whole gradient, averaged over the ranks. Call it just before `finish_update`."""
 
     def finish_update_without_step(self, loss_scale: float) -> float:
         """Do all that `finish_update` does, but leave the weights and the optimizer's state as they are."""
@@ -195,29 +121,32 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def gather(self, tensor: nn.Parameter) -> Tensor:
-        """A trainable tensor's whole master copy. All ranks must call this, in the same order."""
+        """Gather a trainable tensor's whole master copy. All ranks must call this, in the same order."""
 
     @abc.abstractmethod
     def gather_state(self, tensor: nn.Parameter) -> ParamOptimizerState:
-        """Likewise its optimizer state."""
+        """Gather a trainable tensor's whole optimizer state. All ranks must call this, in the same order."""
 
     @abc.abstractmethod
     def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, ParamOptimizerState]]) -> None:
-        """Take what `gather` and `gather_state` gave, under any strategy and number of ranks."""
+        """Load the weights and optimizer state that `gather` and `gather_state` gave, on any layout."""
 
     def shape(self, tensor: nn.Parameter) -> torch.Size:
-        """Of the whole tensor."""
+        """Return the tensor's unsharded shape."""
         return tensor.shape
 
     def held_bytes(self, tensor: nn.Parameter) -> int:
+        """Count the bytes of a tensor that this rank holds."""
         return tensor.nbytes
 
     def is_running(self, blocks: list[nn.Module]) -> bool:
-        """Whether the wrapped model really is what was asked for."""
+        """Whether the blocks really are sharded as the layout asks."""
         return True
 
 
 class DDPStrategy(Strategy):
+    """One process, or data parallelism: each rank holds the whole model, and gradients are averaged once an update."""
+
     def shard(self, unit: nn.Module, adapters: set[nn.Parameter], role: ShardUnitRole) -> None:
         self._move_to_device(unit.parameters())
 
@@ -227,28 +156,28 @@ class DDPStrategy(Strategy):
                 tensor.data = tensor.data.to(self.ranks.device.torch)
 
     @property
-    def _trainable(self) -> list[nn.Parameter]:
+    def _trainable_parameters(self) -> list[nn.Parameter]:
         return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
 
-    def _reduce(self) -> list[nn.Parameter]:
-        """Average the gradients that no engine has, those of the tensors that each rank holds whole. Returns these."""
-        for tensor in self._trainable:
+    def _reduce_gradients(self) -> list[nn.Parameter]:
+        """Average the gradients of the tensors that each rank holds whole, and return those tensors."""
+        for tensor in self._trainable_parameters:
             # An unused tensor takes a step of zero, so that its state doesn't depend on the layout.
             tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-        whole = [tensor for tensor in self._trainable if not self._is_sharded(tensor)]
-        self._average(whole)
+        whole = [tensor for tensor in self._trainable_parameters if not self._is_sharded(tensor)]
+        self._all_reduce_gradients(whole)
         return whole
 
     def reduced_gradients(self, tensors: Sequence[nn.Parameter]) -> Iterator[Tensor]:
-        self._reduce()
+        self._reduce_gradients()
         for tensor in tensors:
             assert tensor.grad is not None
-            yield self._whole(tensor, self._local(tensor.grad))
+            yield self._gather_shards(tensor, self._local_tensor(tensor.grad))
 
     def finish_update(self, loss_scale: float) -> float:
-        trainable = self._trainable
-        whole = self._reduce()
-        grads = {tensor: self._local(tensor.grad) for tensor in trainable if tensor.grad is not None}
+        trainable = self._trainable_parameters
+        whole = self._reduce_gradients()
+        grads = {tensor: self._local_tensor(tensor.grad) for tensor in trainable if tensor.grad is not None}
         squares = _squared_norm([grads[tensor] for tensor in whole])
         if len(whole) < len(trainable):
             sharded = _squared_norm([grad for tensor, grad in grads.items() if self._is_sharded(tensor)])
@@ -262,7 +191,7 @@ class DDPStrategy(Strategy):
         self.optimizer.zero_grad()
         return norm
 
-    def _average(self, tensors: list[nn.Parameter]) -> None:
+    def _all_reduce_gradients(self, tensors: list[nn.Parameter]) -> None:
         if self.ranks.world_size == 1:
             return
         for group in _gradient_buckets(tensors):
@@ -274,14 +203,14 @@ class DDPStrategy(Strategy):
                 tensor.grad = grad.view(tensor.shape).to(tensor.dtype)
 
     def gather(self, tensor: nn.Parameter) -> Tensor:
-        return self._whole(tensor, dequantize_torchao(self._local(tensor.detach())))
+        return self._gather_shards(tensor, dequantize_torchao(self._local_tensor(tensor.detach())))
 
     def gather_state(self, tensor: nn.Parameter) -> ParamOptimizerState:
         state = {
             key: torch.as_tensor(value) for key, value in sorted(self.optimizer.state.get(tensor, {}).items())
         }
         return {
-            key: self._whole(tensor, dequantize_torchao(self._local(value)))
+            key: self._gather_shards(tensor, dequantize_torchao(self._local_tensor(value)))
             if value.shape == tensor.shape
             else value
             for key, value in state.items()
@@ -291,27 +220,27 @@ class DDPStrategy(Strategy):
     def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, ParamOptimizerState]]) -> None:
         for tensor, weight, state in stored:
             if state and not self.optimizer.state:
-                self._create_state()
-            own, local = self._own(tensor, weight), self._local(tensor)
+                self._create_optimizer_state()
+            own, local = self._take_local_shard(tensor, weight), self._local_tensor(tensor)
             # Copying floats into torchao's int8 weight would round them at random.
             local.copy_(type(local).from_float(own.to(local.device)) if hasattr(local, "from_float") else own)
             live = self.optimizer.state[tensor] if state else {}
             for key, value in state.items():
                 if isinstance(live[key], Tensor):
-                    part = self._own(tensor, value) if value.shape == weight.shape else value
-                    self._local(live[key]).copy_(part.to(live[key].device))
+                    part = self._take_local_shard(tensor, value) if value.shape == weight.shape else value
+                    self._local_tensor(live[key]).copy_(part.to(live[key].device))
                 else:
                     live[key] = value.item()
 
-    def _create_state(self) -> None:
-        """Each optimizer makes its own kind of state in its first step. What that step does is then overwritten."""
-        for tensor in self._trainable:
+    def _create_optimizer_state(self) -> None:
+        """Let the optimizer make its own kind of state, by a step whose effect is then overwritten."""
+        for tensor in self._trainable_parameters:
             tensor.grad = torch.zeros_like(tensor)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def held_bytes(self, tensor: nn.Parameter) -> int:
-        local: Any = self._local(tensor)
+        local: Any = self._local_tensor(tensor)
         return local.int_data.nbytes + local.scale.nbytes if hasattr(local, "int_data") else local.nbytes
 
     # A sharding subclass changes only these.
@@ -319,19 +248,19 @@ class DDPStrategy(Strategy):
     def _is_sharded(self, tensor: Tensor) -> bool:
         return False
 
-    def _local(self, tensor: Tensor) -> Tensor:
+    def _local_tensor(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def _whole(self, tensor: Tensor, own: Tensor) -> Tensor:
-        """From this rank's part of something that is spread as `tensor` is."""
+    def _gather_shards(self, tensor: Tensor, own: Tensor) -> Tensor:
+        """Gather the whole of something that is sharded as `tensor` is, from this rank's part."""
         return own
 
-    def _own(self, tensor: Tensor, whole: Tensor) -> Tensor:
+    def _take_local_shard(self, tensor: Tensor, whole: Tensor) -> Tensor:
         return whole
 
 
 def dequantize_torchao(tensor: Tensor) -> Tensor:
-    """torchao holds low-bit weights and moments in subclasses. A checkpoint has their values."""
+    """Return the float values of a low-bit weight or moment of torchao's, and any other tensor as it is."""
     return tensor.dequantize().float() if type(tensor).__module__.startswith("torchao") else tensor
 
 
@@ -352,8 +281,87 @@ def _gradient_buckets(tensors: list[nn.Parameter]) -> Iterator[list[nn.Parameter
         yield group
 
 
+class _HostEvent:
+    """A stand-in for a GPU's timing event, by the host's clock."""
+
+    def record(self) -> None:
+        self.seconds = time.monotonic()
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later.seconds - self.seconds)
+
+
+class CommWaitTimer:
+    """Times how long this rank's device waits for the other ranks, or for the network.
+
+    A GPU runs behind its host, so there it records events in the GPU's own queue, and reads them later.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._marks: list[_HostEvent] | None = None
+        """Starts and stops in turn. None while nothing is measured."""
+
+    def begin(self) -> None:
+        self._marks = [] if self._ranks.world_size > 1 else None
+
+    def end(self) -> float:
+        """Return the seconds waited since `begin`. Call it once the host has read a result from after the last wait."""
+        marks, self._marks = self._marks or [], None
+        return (
+            sum(start.elapsed_time(stop) for start, stop in zip(marks[::2], marks[1::2], strict=False)) / 1000
+        )
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        self._start()
+        yield
+        self._stop()
+
+    def time_between_blocks(self, blocks: Sequence[nn.Module]) -> None:
+        """Also time what passes between two blocks, in both directions. That is where FSDP and ZeRO gather them."""
+        for block in blocks:
+            block.forward = functools.partial(self._run_block, block.forward, block is blocks[-1])
+
+    def _run_block(
+        self,
+        forward: Callable[..., Tensor | tuple],
+        is_last: bool,
+        hidden: Tensor,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        self._stop()
+        result = forward(hidden, *args, **kwargs)
+        output = result[0] if isinstance(result, tuple) else result
+        if self._marks is not None and output.grad_fn:
+            # DeepSpeed gathers between these two tensors. FSDP does it in a later hook on the second.
+            for tensor in filter(lambda it: it.requires_grad, (hidden, output)):
+                tensor.register_hook(self._start)
+            output.grad_fn.register_prehook(self._stop)
+        if not is_last:
+            self._start()
+        return result
+
+    def _start(self, _grad: object = None) -> None:
+        if self._marks is not None and len(self._marks) % 2 == 0:
+            self._marks.append(self._record_event())
+
+    def _stop(self, _grads: object = None) -> None:
+        if self._marks is not None and len(self._marks) % 2 == 1:
+            self._marks.append(self._record_event())
+
+    def _record_event(self) -> _HostEvent:
+        device = self._ranks.device
+        event = (
+            _HostEvent() if device.is_cpu else torch.get_device_module(device.type).Event(enable_timing=True)
+        )
+        event.record()
+        return event
+
+
 class VocabShardedWeight:
-    """A `Table` among the ranks that hold one copy of the model."""
+    """A frozen embedding matrix or LM head whose rows are divided among ranks, and never gathered whole."""
 
     def __init__(
         self,
@@ -388,13 +396,13 @@ class VocabShardedWeight:
                 yield slice(part.start, part.stop), rows
 
     def look_up(self, ids: Tensor) -> Tensor:
-        """Each rank answers all ranks' ids with its own rows and with zeros, and takes its part of the sum."""
+        """Embed `ids`. Each rank looks up all ranks' ids in its own rows, and takes its part of the sum."""
         if self._group is None:
             return self.own.index_select(0, ids)
         with self._waits.timing():
-            return self._exchange(ids)
+            return self._all_reduce_lookup(ids)
 
-    def _exchange(self, ids: Tensor) -> Tensor:
+    def _all_reduce_lookup(self, ids: Tensor) -> Tensor:
         (longest,) = self._ranks.max(len(ids))
         own_ids, width = self.own_rows, self.own.shape[1]
         step = max(1, SLICE_ELEMENTS // (width * self._members))

@@ -25,7 +25,7 @@ from qlora_dist.runtime.logs import AlreadyReported, Failure, describe_failure, 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-_ROLL_CALL_SECONDS = 4.0
+_STATUS_WAIT_SECONDS = 4.0
 _EXIT_GRACE_SECONDS = 2.0
 # Past the deadline by this much, the store itself is taken to be what hangs.
 _STORE_SECONDS = 15.0
@@ -43,7 +43,7 @@ _KILLED_FIX = "If the system killed it for memory, give the job more, or see `ql
 
 
 class RankStatus(TypedDict):
-    """Where a rank is, as it answers a roll call."""
+    """Where a rank is in its work, as it reports when the ranks are polled."""
 
     waiting: bool
     ticks: int
@@ -51,6 +51,8 @@ class RankStatus(TypedDict):
 
 
 class Watchdog:
+    """Ends the job when a rank fails, hangs or disappears, and names that rank."""
+
     def __init__(self, store: Store | None, rank: int, world_size: int, *, deadline: float) -> None:
         """`store` is None for one process."""
         self._store = store
@@ -73,7 +75,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def expecting_progress(self) -> Iterator[None]:
-        """The deadline runs only in here, so downloading and tokenising may take as long as they need."""
+        """Run the deadline in here. Outside, downloading and tokenising may take as long as they need."""
         self._expects_progress = True
         try:
             yield
@@ -97,10 +99,10 @@ class Watchdog:
     def running(self, hosts: list[str]) -> Iterator[None]:
         """Watch the body. With several ranks, its error is reported here, and raised as AlreadyReported."""
         self._hosts = hosts
-        threads = [threading.Thread(target=self._keep_time, daemon=True)]
+        threads = [threading.Thread(target=self._count_idle_time, daemon=True)]
         if self._store is not None:
             own_store = self._store.clone()  # type: ignore[attr-defined]
-            threads.append(threading.Thread(target=self._listen, args=(own_store,), daemon=True))
+            threads.append(threading.Thread(target=self._listen_for_failures, args=(own_store,), daemon=True))
         for thread in threads:
             thread.start()
         try:
@@ -115,59 +117,61 @@ class Watchdog:
             for thread in threads:
                 thread.join()
 
-    def _keep_time(self) -> None:
-        """Counts its own waits and reads no clock, so the time that a job spends suspended is no hang."""
+    def _count_idle_time(self) -> None:
+        """Count the idle seconds. It reads no clock, so the time that a job spends suspended is no hang."""
         seen = self._ticks
         while not self._done.wait(_POLL_SECONDS):
             is_idle = self._expects_progress and seen == self._ticks
             self._idle_seconds = self._idle_seconds + _POLL_SECONDS if is_idle else 0.0
             seen = self._ticks
             if self._store is None and self._idle_seconds > self._deadline:
-                os._exit(self._report_alone(self._describe_hang({0: self._own_status()})).code)
+                os._exit(self._report_without_store(self._describe_hang({0: self._own_status()})).code)
             if self._idle_seconds > self._deadline + _STORE_SECONDS:
                 others = dict.fromkeys(range(1, self._world_size), self._own_status())
-                os._exit(self._report_alone(self._describe_hang(others)).code)
+                os._exit(self._report_without_store(self._describe_hang(others)).code)
 
-    def _listen(self, store: Store) -> None:
+    def _listen_for_failures(self, store: Store) -> None:
         try:
             while not self._done.wait(_POLL_SECONDS):
                 if store.check(["roll-call"]):
-                    self._answer(store)
+                    self._publish_status(store)
                 if store.check(["failure"]):
-                    failure = self._publish(store, None)
+                    failure = self._publish_failure(store, None)
                 elif self._idle_seconds > self._deadline:
-                    failure = self._publish(store, self._describe_hang(self._poll_ranks(store)))
+                    failure = self._publish_failure(store, self._describe_hang(self._poll_ranks(store)))
                 else:
                     continue
                 if not self._done.is_set():
                     os._exit(failure.code)
         except RuntimeError:
             if not self._done.is_set():
-                os._exit(self._report_alone(self._describe_lost_store()).code)
+                os._exit(self._report_without_store(self._describe_lost_store()).code)
 
     def _report_error(self, store: Store, error: BaseException) -> Failure:
         logger.debug("This rank's own failure:", exc_info=error)
-        failure = describe_failure(error, self._name(self._rank))
+        failure = describe_failure(error, self._rank_label(self._rank))
         try:
             if failure.code == ExitCode.BAD_INPUT and (self._rank != 0 or len(set(self._hosts)) > 1):
                 # Usually every rank finds the same fault, and then rank 0's words are enough.
                 _wait_for_keys(store, ["failure"], _EXIT_GRACE_SECONDS if self._rank else 0)
-                failure = Failure(failure.code, f"{self._name(self._rank)}: {failure.message}")
+                failure = Failure(failure.code, f"{self._rank_label(self._rank)}: {failure.message}")
             elif is_peer_disconnect(error) and not store.check(["failure"]):
-                answers = self._poll_ranks(store)
-                if gone := [self._name(rank) for rank in range(self._world_size) if rank not in answers]:
+                statuses = self._poll_ranks(store)
+                if gone := [
+                    self._rank_label(rank) for rank in range(self._world_size) if rank not in statuses
+                ]:
                     failure = Failure(
                         ExitCode.CRASHED, f"{', '.join(gone)} ended without a word.\nFix: {_KILLED_FIX}"
                     )
-            return self._publish(store, failure)
+            return self._publish_failure(store, failure)
         except RuntimeError:
             if is_peer_disconnect(error):
-                return self._report_alone(self._describe_lost_store())
+                return self._report_without_store(self._describe_lost_store())
             logger.error(failure.message)
             return failure
 
-    def _report_alone(self, failure: Failure) -> Failure:
-        """With no store to agree through, one rank speaks for each node. Rank 0 may be what is gone."""
+    def _report_without_store(self, failure: Failure) -> Failure:
+        """Report a failure with no store to agree through: one rank for each node, as rank 0 may be gone."""
         leads_node = self._hosts.index(self._hosts[self._rank]) == self._rank
         is_speaker = self._rank == 1 or (leads_node and self._rank > 0) or self._world_size == 1
         with self._report_lock:
@@ -179,11 +183,12 @@ class Watchdog:
 
     def _describe_lost_store(self) -> Failure:
         return Failure(
-            ExitCode.CRASHED, f"{self._name(0)}, or its launcher, ended without a word.\nFix: {_KILLED_FIX}"
+            ExitCode.CRASHED,
+            f"{self._rank_label(0)}, or its launcher, ended without a word.\nFix: {_KILLED_FIX}",
         )
 
-    def _publish(self, store: Store, failure: Failure | None) -> Failure:
-        """The first failure wins: the others are its consequences. It is printed once."""
+    def _publish_failure(self, store: Store, failure: Failure | None) -> Failure:
+        """Publish a failure, and print the first one once. The later ones are its consequences."""
         if failure is not None:
             store.compare_set("failure", "", json.dumps([self._rank, dataclasses.asdict(failure)]))
         reporter, fields = json.loads(store.get("failure"))
@@ -209,30 +214,30 @@ class Watchdog:
         waiting = any(part in frames[-1].filename for part in _COLLECTIVE_CODE)
         return {"waiting": waiting, "ticks": self._ticks, "stack": "".join(frames.format()[-12:])}
 
-    def _answer(self, store: Store) -> None:
-        store.set(f"answer/{self._rank}", json.dumps(self._own_status()))
+    def _publish_status(self, store: Store) -> None:
+        store.set(f"status/{self._rank}", json.dumps(self._own_status()))
 
     def _poll_ranks(self, store: Store) -> dict[int, RankStatus]:
         store.set("roll-call", "1")
-        self._answer(store)
-        keys = [f"answer/{rank}" for rank in range(self._world_size)]
-        _wait_for_keys(store, keys, _ROLL_CALL_SECONDS)
+        self._publish_status(store)
+        keys = [f"status/{rank}" for rank in range(self._world_size)]
+        _wait_for_keys(store, keys, _STATUS_WAIT_SECONDS)
         return {rank: json.loads(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
 
-    def _describe_hang(self, answers: Mapping[int, RankStatus]) -> Failure:
+    def _describe_hang(self, statuses: Mapping[int, RankStatus]) -> Failure:
         lines = [
-            f"{self._name(rank)} is hung: its process is frozen or cut off, and gives no stack."
+            f"{self._rank_label(rank)} is hung: its process is frozen or cut off, and gives no stack."
             for rank in range(self._world_size)
-            if rank not in answers
+            if rank not in statuses
         ]
         if not lines:
             # The others wait for the hung rank in a collective or, on a GPU, have queued work ahead of it.
-            places = {rank: (answer["waiting"], answer["ticks"]) for rank, answer in answers.items()}
+            places = {rank: (status["waiting"], status["ticks"]) for rank, status in statuses.items()}
             hung = [rank for rank, place in places.items() if place == min(places.values())]
-            lines = [f"{self._name(rank)} is hung at:\n{answers[rank]['stack']}" for rank in hung[:4]]
-            if len(hung) == self._world_size > 1 and answers[0]["waiting"]:
+            lines = [f"{self._rank_label(rank)} is hung at:\n{statuses[rank]['stack']}" for rank in hung[:4]]
+            if len(hung) == self._world_size > 1 and statuses[0]["waiting"]:
                 hosts = ", ".join(dict.fromkeys(self._hosts))
-                lines = [f"All ranks, on {hosts}, wait for each other at:\n{answers[0]['stack']}"]
+                lines = [f"All ranks, on {hosts}, wait for each other at:\n{statuses[0]['stack']}"]
         when = " while starting the devices and the network" if self._is_starting else ""
         advice = (
             f"Check that node's GPUs. {NETWORK_FIX}"
@@ -244,12 +249,12 @@ class Watchdog:
             ExitCode.CRASHED, "\n".join([f"No progress for {self._deadline:g} seconds{when}.", *lines, fix])
         )
 
-    def _name(self, rank: int) -> str:
+    def _rank_label(self, rank: int) -> str:
         return f"rank {rank} on {self._hosts[rank]}"
 
 
 def _wait_for_keys(store: Store, keys: list[str], seconds: float) -> None:
-    """The store's own wait prints a stack of C++ frames when it times out."""
+    """Wait for keys in the store. Its own wait prints a stack of C++ frames when it times out."""
     end = time.monotonic() + seconds
     while not store.check(keys) and time.monotonic() < end:
         time.sleep(0.05)

@@ -34,7 +34,7 @@ def _import_deepspeed(ranks: Ranks) -> Any:
 
 
 class ZeroStrategy(Strategy):
-    """Stages 1 and 2, which shard the optimizer's state and the gradients, and not the weights."""
+    """ZeRO-1 and 2, which shard the optimizer's state and the gradients, and not the weights."""
 
     def __init__(self, layout: ParallelLayout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
@@ -43,8 +43,8 @@ class ZeroStrategy(Strategy):
         self._engine: Any = None
         self._is_linked = False
 
-    def _tuning(self, trainable: int) -> dict[str, Any]:
-        """Dotted keys under `zero_optimization`."""
+    def _zero_options(self, trainable: int) -> dict[str, Any]:
+        """Return our options under `zero_optimization`, by dotted keys."""
         # The default buffers take gigabytes, whatever the size of the adapters.
         bucket = min(max(trainable, 2**10), 2**26)
         tuning: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
@@ -55,8 +55,8 @@ class ZeroStrategy(Strategy):
             }
         return tuning
 
-    def _config(self, trainable: int) -> dict[str, Any]:
-        flat = {f"zero_optimization.{key}": value for key, value in self._tuning(trainable).items()}
+    def _deepspeed_config(self, trainable: int) -> dict[str, Any]:
+        flat = {f"zero_optimization.{key}": value for key, value in self._zero_options(trainable).items()}
         if self.layout.deepspeed_file:
             theirs = read_deepspeed_config(self.layout.deepspeed_file).engine
             flat |= {
@@ -92,7 +92,7 @@ class ZeroStrategy(Strategy):
         trainable = sum(self.shape(tensor).numel() for tensor in root.parameters() if tensor.requires_grad)
         optimizer = self.optimizer if make_optimizer else None
         self._engine, *_ = self._deepspeed.initialize(
-            model=root, optimizer=optimizer, config=self._config(trainable)
+            model=root, optimizer=optimizer, config=self._deepspeed_config(trainable)
         )
         self.ranks.disable_timeouts()
 
@@ -125,25 +125,27 @@ class ZeroStrategy(Strategy):
         # Every tensor steps in every update, so one partition tells which keys there are, and the step.
         state = {
             key: torch.as_tensor(value)
-            for key, value in self.optimizer.state.get(self._partitions[0], {}).items()
+            for key, value in self.optimizer.state.get(self._master_partitions[0], {}).items()
         }
         get = self._deepspeed.utils.safe_get_full_optimizer_state
         if state:
-            self._link_state()
+            self._link_optimizer_state()
         return {key: get(tensor, key) if state[key].ndim else state[key] for key in sorted(state)}
 
     @torch.no_grad()
     def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, ParamOptimizerState]]) -> None:
         for tensor, weight, state in stored:
-            if state and not self.optimizer.state.get(self._partitions[0]):
-                self._create_state(state)
-            self._set(tensor, weight, {key: value for key, value in state.items() if value.ndim})
+            if state and not self.optimizer.state.get(self._master_partitions[0]):
+                self._create_optimizer_state(state)
+            self._set_weight_and_moments(
+                tensor, weight, {key: value for key, value in state.items() if value.ndim}
+            )
 
-    def _create_state(self, like: ParamOptimizerState) -> None:
-        """The optimizer makes its state in its first step, and DeepSpeed's setters need it before."""
+    def _create_optimizer_state(self, like: ParamOptimizerState) -> None:
+        """Make the state that the optimizer would in its first step. DeepSpeed's setters need it before."""
         # bitsandbytes' optimizers may page their buffers, and count their steps in a plain number.
         new_buffer = getattr(self.optimizer, "get_state_buffer", torch.zeros_like)
-        for flat in self._partitions:
+        for flat in self._master_partitions:
             state = self.optimizer.state[flat]
             step_device = flat.device if self.optimizer.defaults.get("fused") else "cpu"
             for key, value in like.items():
@@ -155,16 +157,18 @@ class ZeroStrategy(Strategy):
                     if is_number
                     else value.to(step_device, copy=True)
                 )
-        self._link_state()
+        self._link_optimizer_state()
 
-    def _link_state(self) -> None:
-        """Stages 1 and 2 link tensors to their state after the first group's step, and so miss the others."""
+    def _link_optimizer_state(self) -> None:
+        """Link all tensors to their state. Stages 1 and 2 do so after the first group's step, and miss the others."""
         if self._stage < 3 and not self._is_linked:
             self._engine.optimizer._hp_optimizer_states_linked = False
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
             self._is_linked = True
 
-    def _set(self, tensor: nn.Parameter, weight: Tensor, moments: ParamOptimizerState) -> None:
+    def _set_weight_and_moments(
+        self, tensor: nn.Parameter, weight: Tensor, moments: ParamOptimizerState
+    ) -> None:
         self._deepspeed.utils.safe_set_full_fp32_param(tensor, weight)
         # That sets only the master copy.
         tensor.data.copy_(weight)
@@ -172,7 +176,7 @@ class ZeroStrategy(Strategy):
             self._deepspeed.utils.safe_set_full_optimizer_state(tensor, value, key)
 
     @property
-    def _partitions(self) -> list[Tensor]:
+    def _master_partitions(self) -> list[Tensor]:
         return self._engine.optimizer.single_partition_of_fp32_groups
 
     def shape(self, tensor: nn.Parameter) -> torch.Size:
@@ -183,16 +187,18 @@ class ZeroStrategy(Strategy):
 
 
 class Zero3Strategy(ZeroStrategy):
+    """ZeRO-3, which shards the weights too."""
+
     def __init__(self, layout: ParallelLayout, ranks: Ranks) -> None:
         super().__init__(layout, ranks)
         self._largest_unit = 0
         self._partitioner = self._deepspeed.zero.Init(
-            config_dict_or_path=self._config(0), dtype=torch.float32
+            config_dict_or_path=self._deepspeed_config(0), dtype=torch.float32
         )
 
-    def _tuning(self, trainable: int) -> dict[str, Any]:
+    def _zero_options(self, trainable: int) -> dict[str, Any]:
         ahead = self.layout.prefetched_blocks * self._largest_unit
-        tuning = super()._tuning(trainable) | {
+        tuning = super()._zero_options(trainable) | {
             "stage3_param_persistence_threshold": 0,
             "stage3_prefetch_bucket_size": ahead,
             "stage3_max_live_parameters": 2**62 if self.layout.keep_gathered else self._largest_unit + ahead,
@@ -227,7 +233,7 @@ class Zero3Strategy(ZeroStrategy):
     def release(self) -> None:
         self._engine.empty_partition_cache()
 
-    def _set(self, tensor: Any, weight: Tensor, moments: ParamOptimizerState) -> None:
+    def _set_weight_and_moments(self, tensor: Any, weight: Tensor, moments: ParamOptimizerState) -> None:
         # The setters for whole tensors fail on one that doesn't divide evenly among the ranks.
         def own(whole: Tensor) -> Tensor:
             part = whole.flatten()[slice(*self.local_range(whole.shape))]
@@ -240,7 +246,7 @@ class Zero3Strategy(ZeroStrategy):
             self._deepspeed.utils.safe_set_local_optimizer_state(tensor, own(value), key)
 
     @property
-    def _partitions(self) -> list[Tensor]:
+    def _master_partitions(self) -> list[Tensor]:
         return self._engine.optimizer.fp32_partitioned_groups_flat
 
     def held_bytes(self, tensor: Any) -> int:
@@ -252,7 +258,7 @@ class Zero3Strategy(ZeroStrategy):
 
 
 def _require_input_grad(_block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """ZeRO-3 reduces a block's gradients when its input's is ready: too early, if the input needs none."""
+    """Make a block's input need a gradient. ZeRO-3 would otherwise reduce the block's gradients too early."""
     hidden, *rest = inputs
     return (
         inputs

@@ -51,47 +51,12 @@ _EXPERTS_FOR_A_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe
 _SCAN_TEMPORARIES = 3
 
 
-class RecurrentSizes(NamedTuple):
-    """Bytes for each token."""
-
-    kept: int
-    largest: int
-    """Of the tensors among those."""
-
-
-def measure_recurrent(layer: nn.Module, width: int, dtype: torch.dtype) -> RecurrentSizes:
-    """Run transformers' own code on tensors that have only shapes. A GPU kernel for the layer keeps less."""
-    layer = copy.deepcopy(layer).to("meta").requires_grad_(False)
-    weights = {tensor.untyped_storage() for tensor in layer.parameters()}
-    kept = set()
-
-    def note(tensor: Tensor) -> Tensor:
-        kept.add(tensor.untyped_storage())
-        return tensor
-
-    hidden = torch.empty(1, _TOKENS, width, dtype=dtype, device="meta", requires_grad=True)
-    _, *others = inspect.signature(layer.forward).parameters.values()
-    absent = {
-        it.name: None for it in others if it.default is it.empty and it.kind is it.POSITIONAL_OR_KEYWORD
-    }
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()  # It would warn that no kernel runs on this device.
-    try:
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            layer(hidden, **absent)
-    except Exception:
-        logger.debug(f"{type(layer).__name__} doesn't run without values:", exc_info=True)
-        widest = 4 * max(max(tensor.shape, default=1) for tensor in layer.parameters())
-        return RecurrentSizes(_ASSUMED_TENSORS * widest, widest)
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-    sizes = [storage.nbytes() // _TOKENS for storage in kept - weights]
-    return RecurrentSizes(sum(sizes), max(sizes, default=0))
-
-
 @dataclass(frozen=True)
 class AttentionSizes:
-    """In bytes. A pair is a token and another of its example. A row with a shared prefix keeps no more than this."""
+    """The bytes that attention keeps for the backward pass.
+
+    A pair is a token and another of its example. A prefix tree keeps no more than this.
+    """
 
     per_token: int
     """Queries, keys, values and output."""
@@ -100,7 +65,7 @@ class AttentionSizes:
     unmasked_tokens: int = 0
     """An example of up to this length needs no mask."""
     per_kept_weight: int = 0
-    """For each attention weight that the fast step keeps on a CPU, in all heads."""
+    """For each attention weight that the fast path keeps on a CPU, in all heads."""
     working_per_pair: int = 0
     """Alive only while one example's scores are computed again."""
     per_token_in_tree: int | None = None
@@ -108,8 +73,8 @@ class AttentionSizes:
     heads: AttentionHeadShape = AttentionHeadShape(0, 0, 0)  # noqa: RUF009
     itemsize: int = 4
 
-    def shared_among(self, ranks: int, example_tokens: int) -> int:
-        """What sequence parallelism adds for each of a rank's tokens."""
+    def sequence_parallel_bytes(self, ranks: int, example_tokens: int) -> int:
+        """Count the bytes that sequence parallelism adds for each of a rank's tokens."""
         heads, key_heads, size = self.heads
         if not heads:
             return 0
@@ -119,8 +84,8 @@ class AttentionSizes:
         copies = (2 * padded - heads + 2 * (keys - key_heads)) * size * self.itemsize
         return copies + (ranks - 1) * self.per_pair * example_tokens * (example_tokens > self.unmasked_tokens)
 
-    def kept(self, example_tokens: int) -> int:
-        """For each token of an example of this length."""
+    def saved_bytes(self, example_tokens: int) -> int:
+        """Count the bytes kept for each token of an example of this length."""
         weights = (
             self.per_kept_weight
             * saved_attention_weight_count(example_tokens, self.itemsize)
@@ -141,7 +106,7 @@ class TiledActivationSizes:
     in_attention: int
     """What attention's backward pass adds to `kept`, of which the MLP's part is free by then."""
 
-    def working(self, tokens: int, tile_tokens: int) -> int:
+    def working_bytes(self, tokens: int, tile_tokens: int) -> int:
         return max(
             tokens * self.around_tiles + min(tokens, tile_tokens) * self.in_tile, tokens * self.in_attention
         )
@@ -149,10 +114,10 @@ class TiledActivationSizes:
 
 @dataclass(frozen=True)
 class ActivationSizes:
-    """Bytes for each token of a micro-batch."""
+    """One block's activation bytes for each token of a micro-batch."""
 
     kept: int
-    """By a block that isn't recomputed, attention aside."""
+    """By a block that isn't checkpointed, attention aside."""
     kept_if_supervised: int
     """By the last block's fused MLP, which skips the other tokens."""
     attention: AttentionSizes
@@ -198,7 +163,7 @@ class _DecoderBlock:
 
     @property
     def heads(self) -> AttentionHeadShape:
-        """Of no heads, if all that mixes its positions is recurrent."""
+        """The shape of the block's attention heads: none, if all that mixes its positions is recurrent."""
         recurrent = {module for layer in recurrent_layers_in(self.bare) for module in layer.modules()}
         attends = not recurrent or any(
             "Attention" in type(it).__name__ for it in set(self.bare.modules()) - recurrent
@@ -242,7 +207,7 @@ def _block_activations(meta_model: MetaModel, parts: _DecoderBlock, *, on_cpu: b
 
     adapted = [module for module in block.modules() if isinstance(module, lora.Linear)]
     has_dropout = any(isinstance(layer.lora_dropout[ADAPTER_NAME], nn.Dropout) for layer in adapted)
-    # On the plain path, autocast makes each adapter a copy of its input.
+    # Without fused kernels, autocast makes each adapter a copy of its input.
     copies_inputs = has_dropout or (bool(adapted) and not meta_model.kernels and item < 4)
     inputs = 0 if copies_inputs else 2 * hidden * (item if is_full_finetune else norm_output)
     for layer in adapted:
@@ -287,7 +252,7 @@ def _block_activations(meta_model: MetaModel, parts: _DecoderBlock, *, on_cpu: b
 def _mlp_activations(
     meta_model: MetaModel, parts: _DecoderBlock, fused: nn.Module, hidden: int
 ) -> tuple[int, int]:
-    """The elements that it keeps, and those that its backward pass adds."""
+    """Count the elements that the MLP keeps for a token, and those that its backward pass adds."""
     recurrent = {module for layer in recurrent_layers_in(parts.bare) for module in layer.modules()}
     layers = {
         name: module
@@ -307,7 +272,7 @@ def _mlp_activations(
     each_inner = min(tensor.shape[1:].numel() for tensor in stacked) // hidden
     chosen = max((getattr(parts.config, name, None) or 1 for name in _EXPERTS_FOR_A_TOKEN), key=np.max)
     experts = int(np.max(chosen)) * (4 * each_inner + 3 * hidden)
-    # Quantised or adapted experts are always recomputed.
+    # Quantised or adapted experts are always checkpointed.
     if not (meta_model.storage.quantized or getattr(meta_model.lora_config, "target_parameters", None)):
         return kept + experts, experts // 2
     # A router may favour some experts, so a group is taken to get twice its share. Its sums are float32.
@@ -316,7 +281,7 @@ def _mlp_activations(
 
 
 def dequantized_expert_fraction(meta_model: MetaModel, block: nn.Module) -> float:
-    """How many of a bare block's experts are dense at a time."""
+    """Return the fraction of a block's experts that is dequantised at a time."""
     for module in block.modules() if Kernel.EXPERTS in meta_model.kernels else ():
         if count := expert_group_size(module):
             return count / max(len(it) for it in module.parameters(recurse=False) if it.ndim == 3)
@@ -367,12 +332,53 @@ def _attention_activations(meta_model: MetaModel, parts: _DecoderBlock, *, on_cp
         # Such a model's queries lie head by head, as the output then does, which is copied.
         copied = output * has_one_projection
         return AttentionSizes((grouped if VARLEN_SUPPORTS_GQA else repeated) + small + unsplit + copied)
-    # Each segment's output is kept beside the row that joins them.
+    # Each segment's output is kept beside the packed sequence that joins them.
     per_token = repeated + output + small + unsplit
     in_tree = grouped + small + unsplit
     if parts.has_window and (window := getattr(config, "sliding_window", None)):
         return AttentionSizes(per_token, per_pair=item, unmasked_tokens=window, per_token_in_tree=in_tree)
     return AttentionSizes(per_token, per_pair=heads * item * has_alibi, per_token_in_tree=in_tree)
+
+
+class RecurrentSizes(NamedTuple):
+    """The bytes that a recurrent layer keeps for each token."""
+
+    kept: int
+    largest: int
+    """Of the tensors among those."""
+
+
+def measure_recurrent(layer: nn.Module, width: int, dtype: torch.dtype) -> RecurrentSizes:
+    """Measure what a recurrent layer keeps, by running transformers' code on the meta device.
+
+    Their arithmetic differs too much to be counted by a rule. A GPU kernel for the layer keeps less.
+    """
+    layer = copy.deepcopy(layer).to("meta").requires_grad_(False)
+    weights = {tensor.untyped_storage() for tensor in layer.parameters()}
+    kept = set()
+
+    def note(tensor: Tensor) -> Tensor:
+        kept.add(tensor.untyped_storage())
+        return tensor
+
+    hidden = torch.empty(1, _TOKENS, width, dtype=dtype, device="meta", requires_grad=True)
+    _, *others = inspect.signature(layer.forward).parameters.values()
+    absent = {
+        it.name: None for it in others if it.default is it.empty and it.kind is it.POSITIONAL_OR_KEYWORD
+    }
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()  # It would warn that no kernel runs on this device.
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            layer(hidden, **absent)
+    except Exception:
+        logger.debug(f"{type(layer).__name__} doesn't run without values:", exc_info=True)
+        widest = 4 * max(max(tensor.shape, default=1) for tensor in layer.parameters())
+        return RecurrentSizes(_ASSUMED_TENSORS * widest, widest)
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+    sizes = [storage.nbytes() // _TOKENS for storage in kept - weights]
+    return RecurrentSizes(sum(sizes), max(sizes, default=0))
 
 
 def _is_fused(module: nn.Module | None) -> bool:

@@ -1,4 +1,4 @@
-"""A rank's peak memory, part by part: what it holds throughout, and what the fullest moment adds."""
+"""Estimates a rank's peak memory, part by part: what it holds throughout, and what the fullest moment adds."""
 
 import itertools
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _DEVICE_RUNTIME, _DEVICE_COLLECTIVES, _HOST_RUNTIME = 600 * _MIB, 400 * _MIB, 20
 _BUCKET, _CHECKPOINT_FILE = 2**26, 2**27
 # Elements in each of ZeRO-3's sub-groups.
 _SUB_GROUP = 10**9
-# Unless a run is lean, glibc keeps freed tensors smaller than this for reuse.
+# Unless a run is short of memory, glibc keeps freed tensors smaller than this for reuse.
 _REUSED_BELOW = 32 * _MIB
 
 _PARTS = (
@@ -43,7 +43,7 @@ BytesByPart = dict[str, int]
 
 @dataclass(frozen=True)
 class ParallelSetup:
-    """What the user fixed."""
+    """How a model and its sequences are spread over the ranks and the host. It is fixed once a model is loaded."""
 
     strategy: str
     world_size: int
@@ -56,7 +56,7 @@ class ParallelSetup:
     sequence_parallel: int = 1
     offloads_activations: bool = False
     tile_tokens: int | None = None
-    """With this or the one before, every block is recomputed."""
+    """With this or the one before, every block is checkpointed."""
 
     @property
     def runtime_bytes(self) -> int:
@@ -78,7 +78,7 @@ class ParallelSetup:
 
     @property
     def state_bytes(self) -> int:
-        """Of the optimizer's state, for each trainable element. SGD is taken to have momentum."""
+        """The bytes of optimizer state for each trainable parameter. SGD is taken to have momentum."""
         sizes = {"adafactor": 0, "4bit": 1, "8bit": 2, "sgd": 4}
         return next((size for ending, size in sizes.items() if self.optim.endswith(ending)), 8)
 
@@ -88,6 +88,8 @@ class ParallelSetup:
 
 
 class GradientCheckpointing(NamedTuple):
+    """How many blocks are checkpointed, whether their inputs wait on the host, and the tiles of their MLPs."""
+
     blocks: int = 0
     from_host: bool = False
     tile_tokens: int | None = None
@@ -95,22 +97,24 @@ class GradientCheckpointing(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryOptions:
-    """What is left to choose."""
+    """What the planner chooses within a setup: the micro-batch, gradient checkpointing, and what is cached."""
 
     micro_batch_tokens: int
-    """A rank's own, if several share the row."""
+    """A rank's own, under sequence parallelism."""
     loss_chunk_tokens: int
     recomputed_blocks: int = 0
     keep_gathered: bool = False
     shard_adapters: bool = False
     lean: bool = False
+    """Whether freed host memory goes back to the system, and isn't kept for reuse."""
     kept: DequantCacheLevel = "nothing"
+    """What stays dequantised between passes."""
     prefetched_blocks: int = 1
     example_tokens: int | None = None
     """In the longest example. Default: one example fills the micro-batch."""
     max_supervised_tokens: int | None = None
     has_common_prefix: bool = False
-    """Then each row of several examples is a tree."""
+    """Then each micro-batch of several examples is a prefix tree."""
 
     @property
     def supervised_tokens(self) -> int:
@@ -119,6 +123,8 @@ class MemoryOptions:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
+    """A rank's estimated peak memory, and the moment at which it comes."""
+
     parts: BytesByPart
     """At the peak. A part that isn't alive then is 0."""
     moment: str
@@ -133,6 +139,7 @@ class MemoryEstimate:
 
 
 def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> MemoryEstimate:
+    """Estimate a rank's peak memory during training."""
     held, offloaded = _persistent_bytes(sizes, setup, choices)
     held["base_weights"] += sizes.tower.weight_bytes
     loading, saving = _model_loading_bytes(sizes, setup), _checkpoint_saving_bytes(sizes, setup)
@@ -185,7 +192,7 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
 
 
 def shards_vocabulary(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
-    """Unless everything stays gathered, the embedding and the head then never are."""
+    """Whether the embedding and the LM head are never gathered. They are if everything stays gathered."""
     is_regathered = setup.shard_degree > 1 and not choices.keep_gathered
     return is_regathered and not setup.traits.wraps_whole_model and sizes.can_shard_vocabulary
 
@@ -323,15 +330,15 @@ def _hsdp_gradient_bytes(
 def _block_activation_bytes(
     sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions, index: int
 ) -> int:
-    """What the block keeps, if it isn't recomputed."""
+    """Count what a block keeps for the backward pass, if it isn't checkpointed."""
     token = sizes.tokens[index]
     longest = choices.example_tokens or choices.micro_batch_tokens
     tokens = padded_row_count(choices.micro_batch_tokens) if sizes.pads_rows else choices.micro_batch_tokens
-    attention = token.attention.kept(longest)
+    attention = token.attention.saved_bytes(longest)
     if choices.has_common_prefix and (in_tree := token.attention.per_token_in_tree):
         attention = max(in_tree, attention * longest // tokens)
     if setup.sequence_parallel > 1:
-        attention += token.attention.shared_among(setup.sequence_parallel, longest)
+        attention += token.attention.sequence_parallel_bytes(setup.sequence_parallel, longest)
     if setup.tile_tokens:
         return tokens * (token.tiled.kept + attention)
     kept = token.kept + attention
@@ -341,25 +348,28 @@ def _block_activation_bytes(
     # peft's own layer frees three: the base's output, the adapter's, and the latter scaled.
     holes = 1 if sizes.kernels or sizes.is_full_finetune else 3
     kept += holes * temporary * (setup.on_cpu and not choices.lean and tokens * temporary < _REUSED_BELOW)
-    # Autocast keeps a narrow copy of each trained weight that isn't fused. FSDP2 gathers whole models narrow.
+    # Autocast keeps a 16-bit copy of each trained weight that isn't fused. FSDP2 gathers whole models so.
     is_cast = not (setup.is_fsdp2 if sizes.is_full_finetune else is_fused)
-    narrows = is_cast and sizes.compute_bytes < 4
+    downcasts = is_cast and sizes.compute_bytes < 4
     # The longest example of a group isn't padded.
     padding = int(MAX_PADDING_FRACTION * max(0, tokens - longest))
     recurrent = (tokens + padding) * token.recurrent
     supervised = choices.supervised_tokens * token.kept_if_supervised
     return (
-        tokens * kept + supervised + recurrent + narrows * sizes.compute_bytes * sizes.blocks[index].trainable
+        tokens * kept
+        + supervised
+        + recurrent
+        + downcasts * sizes.compute_bytes * sizes.blocks[index].trainable
     )
 
 
 def _hidden_state_bytes(sizes: ModelSizes, choices: MemoryOptions) -> int:
-    """What passes from one block to the next."""
+    """Count the bytes that pass from one block to the next."""
     return choices.micro_batch_tokens * sizes.tokens[-1].stream
 
 
 def _saved_bytes_by_block(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> list[int]:
-    """What each block holds then. The first ones are those that are recomputed."""
+    """Count what each block holds after the forward pass. The first ones are the checkpointed ones."""
     kept = range(choices.recomputed_blocks, len(sizes.blocks))
     inputs = [_hidden_state_bytes(sizes, choices)] * choices.recomputed_blocks
     if setup.offloads_activations:
@@ -381,9 +391,9 @@ def _bytes_at_loss(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptio
     elif Kernel.HEAD in sizes.kernels:
         # In float32: the logits, and a cap's slope. A CPU takes only a few rows of those at a time.
         is_in_place = setup.on_cpu or Kernel.LIGER_SOFTMAX in sizes.kernels
-        widened = 0 if is_in_place else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
+        upcast = 0 if is_in_place else 4 * ((sizes.compute_bytes < 4) + sizes.caps_logits)
         chunk = min(choices.supervised_tokens, choices.loss_chunk_tokens)
-        logits = chunk * sizes.vocabulary * (sizes.compute_bytes + widened)
+        logits = chunk * sizes.vocabulary * (sizes.compute_bytes + upcast)
     else:
         # The log-probabilities, their gradient and that of the logits.
         logits = tokens * sizes.vocabulary * 12
@@ -396,7 +406,7 @@ def _bytes_at_loss(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptio
 
 
 def _bytes_in_backward(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> BytesByPart:
-    """At the fullest block. The activations of those before it are all still there."""
+    """Count what the backward pass adds at the fullest block. The activations of those before it are still there."""
     pairs = (choices.example_tokens or choices.micro_batch_tokens) ** 2 // setup.sequence_parallel
     held = itertools.accumulate(_saved_bytes_by_block(sizes, setup, choices))
     activations = reduced = 0
@@ -408,7 +418,7 @@ def _bytes_in_backward(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryO
         )
         working = choices.micro_batch_tokens * token.working
         if tile := setup.tile_tokens:
-            working = token.tiled.working(choices.micro_batch_tokens, tile)
+            working = token.tiled.working_bytes(choices.micro_batch_tokens, tile)
         elif token.kept_if_supervised:
             # This MLP skips the other tokens, and attention doesn't.
             in_attention = choices.micro_batch_tokens * token.tiled.in_attention
@@ -448,14 +458,14 @@ def _optimizer_step_bytes(sizes: ModelSizes, setup: ParallelSetup, choices: Memo
 
 
 def _model_loading_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:
-    """On the host. Every rank starts the whole adapter there, and FSDP1 shards only once all is loaded."""
+    """Count the host memory of loading. Every rank starts the whole adapter there, and FSDP1 the whole model."""
     bases = [unit.base_bytes for unit in sizes.units]
     adapters = 0 if sizes.is_full_finetune else 4 * sizes.trainable
     return adapters + (sum(bases) if setup.traits.wraps_whole_model else max(bases))
 
 
 def _checkpoint_saving_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:
-    """On the host: a copy of the tensors and their moments, and the largest file's bytes twice over."""
+    """Count the host memory of saving: a copy of the tensors and their moments, and the largest file twice over."""
     trainable, each = sizes.trainable, 4 + setup.state_bytes
     if not sizes.is_full_finetune:
         return trainable * (each + 2 * max(4, setup.state_bytes))

@@ -28,7 +28,7 @@ from qlora_dist.models.skeleton import (
     unwrap_peft,
 )
 
-# The pixels in float32, and their copy in the compute type.
+# The pixels in float32, and their copy in the compute dtype.
 _PIXEL_BYTES = 4
 
 TensorKind = Literal["base", "table", "scales", "trainable"]
@@ -43,6 +43,8 @@ MAX_REFERENCE_LAYER_NUMEL = 2**30
 
 @dataclass(frozen=True)
 class VisionEncoderSizes:
+    """What a vision encoder adds to a rank's memory and to an update's FLOPs."""
+
     weight_bytes: int = 0
     """On every rank."""
     working_bytes: int = 0
@@ -84,6 +86,8 @@ def measure_vision_encoder(
 
 @dataclass(frozen=True)
 class ShardUnitSize:
+    """The size of a unit that is sharded and gathered as one, such as a block."""
+
     base_bytes: int
     """Without adapters and trained copies. In a full fine-tune these are the float32 masters."""
     scale_bytes: int
@@ -95,6 +99,8 @@ class ShardUnitSize:
 
 @dataclass(frozen=True)
 class ModelSizes:
+    """All that the memory estimate and the FLOP count need to know of a model."""
+
     blocks: list[ShardUnitSize]
     embeddings: list[ShardUnitSize]
     """The input embedding and the head, unless they are tied, and so part of `rest`."""
@@ -118,7 +124,7 @@ class ModelSizes:
     can_shard_vocabulary: bool
     can_shard_scales: bool
     sequence_parallel_obstacle: str | None
-    """Why ranks can't share a row of this model, however long."""
+    """Why this model can't use sequence parallelism, at any length."""
     rotary_switch_length: int | None
     tokens: list[ActivationSizes]
     """For each block."""
@@ -126,7 +132,7 @@ class ModelSizes:
     """Elements. With tied embeddings they are among those of `rest`."""
     largest_trainable: int
     file_bytes: int
-    """Of the unquantised weight files. Where the config names no type, most are 16-bit."""
+    """Of the unquantised weight files. Where the config names no dtype, most are 16-bit."""
     dense_layer_bytes: int
     """The largest layer when dequantised."""
     kept_bytes: dict[DequantCacheLevel, int]
@@ -151,14 +157,14 @@ class ModelSizes:
 
     @property
     def streams_head(self) -> bool:
-        """On a CPU."""
+        """Whether a CPU would compute the LM head a slice of the vocabulary at a time."""
         return Kernel.STREAMED_HEAD in self.kernels and not (
             self.head_trainable or self.caps_logits or self.head_has_bias
         )
 
     @property
     def trainable(self) -> int:
-        """Elements."""
+        """The number of trainable parameters."""
         return sum(unit.trainable for unit in self.units)
 
 
@@ -257,8 +263,9 @@ def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool) -> ModelSizes:
 
 
 def _reference_check_bytes(meta_model: MetaModel, blocks: list[ShardUnitSize]) -> int:
-    """A block's 4-bit codes and its largest layer in float32, with what is freed on the way and stays in the heap.
+    """Estimate the host memory of the start-up check's reference.
 
+    That is a block's 4-bit codes and its largest layer in float32, with what is freed and stays in the heap.
     The factors cover what `benchmarks.check_reference` measures for Llama 3's shapes.
     """
     holds_codes = meta_model.storage.quantization in ("nf4", "fp4")
@@ -274,13 +281,16 @@ def _reference_check_bytes(meta_model: MetaModel, blocks: list[ShardUnitSize]) -
 
 
 def _sequence_parallel_obstacle(meta_model: MetaModel) -> str | None:
-    """A model that passed the check of the prefix tree mixes positions only in attention, and obeys their ids."""
+    """Say why the model can't use sequence parallelism, if it can't.
+
+    One that passed the check of the prefix tree mixes positions only in attention, and obeys their ids.
+    """
     if find_recurrent_layers(meta_model.bare):
         return "its recurrent layers need each example whole"
     if getattr(meta_model.bare.config.get_text_config(), "alibi", False):
         return "its attention uses ALiBi"
     if not meta_model.kernels:
-        return "it runs on the plain path"
+        return "it runs without the fast path"
     if Kernel.PREFIX_TREE not in meta_model.kernels:
         return "some of its layers need each example whole"
     return None
@@ -299,7 +309,7 @@ def _active_parameter_count(bare: PreTrainedModel) -> int:
 
 
 def _quantized_bytes(shape: torch.Size, kind: str) -> tuple[int, int]:
-    """Of the codes, and of their scales."""
+    """Count the bytes of a quantised weight's codes, and of their scales."""
     if kind == "int8":
         return shape.numel(), 4 * shape[:-1].numel()
     if kind in _WEIGHTS_FOR_A_SCALE_BYTE:
@@ -333,7 +343,7 @@ class UpdateTokens:
     extra_forward_passes: float = 0.0
     """Forward passes with no backward one: the reference's, and that for KTO's baseline."""
     image_tokens: float = 0.0
-    """Those that the tower computes."""
+    """Those that the vision encoder computes."""
 
 
 def count_flops(sizes: ModelSizes, work: UpdateTokens, recomputed_blocks: int = 0) -> float:
@@ -345,7 +355,7 @@ def count_flops(sizes: ModelSizes, work: UpdateTokens, recomputed_blocks: int = 
     forward = 2 * sizes.active_block_weights * work.tokens
     attention = 2 * blocks * sizes.width * work.length * work.tokens
     head = 2 * sizes.vocabulary * sizes.width * work.supervised
-    # An adapted tower is recomputed, so it takes three passes.
+    # An adapted vision encoder is checkpointed, so it takes three passes.
     tower = sizes.tower.flops_per_token * work.image_tokens * (3 if sizes.tower.is_adapted else 1)
     return (
         tower

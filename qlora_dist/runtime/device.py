@@ -15,6 +15,7 @@ import torch
 
 from qlora_dist.errors import ExplainedError
 from qlora_dist.runtime.host_memory import host_memory, limit_kernel_caches, peak_resident_bytes
+from qlora_dist.runtime.launch import temporary_env
 from qlora_dist.runtime.logs import summarize_error
 
 logger = logging.getLogger(__name__)
@@ -36,127 +37,10 @@ _CAVEATS = {
 _OVERHEAD_STEP = 2**29
 
 
-def raise_if_gpu_unusable() -> None:
-    """Call it when torch offers no accelerator. Raises torch's own reason if this job has a GPU all the same."""
-    if any(os.environ.get(name, "all").strip().lower() in _NO_GPUS for name in _VISIBILITY):
-        return
-    # torch counts through the management library, which still answers when CUDA doesn't start.
-    is_counted = torch.cuda.device_count() > 0
-    if not (is_counted or _may_open_a_gpu() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"):
-        return
-    if is_counted or torch.version.cuda or torch.version.hip:
-        torch.cuda.init()
-        raise RuntimeError("torch finds no GPU that it can use")
-    logger.warning(
-        f"This machine has a GPU, but torch {torch.__version__} was built without CUDA or ROCm, so the CPU"
-        " is used. Install torch for that GPU, or set CUDA_VISIBLE_DEVICES= to ask for the CPU."
-    )
-
-
-def _may_open_a_gpu() -> bool:
-    """A scheduler denies a job the GPUs that aren't its own. Any other error is the GPU's."""
-    for path in _DEVICE_FILES.glob("kfd" if torch.version.hip else "nvidia[0-9]*"):
-        try:
-            os.close(os.open(path, os.O_RDWR))
-        except PermissionError:
-            continue
-        except OSError:
-            pass
-        return True
-    return False
-
-
-def start_gpu(device: torch.device) -> None:
-    """Make `device` the current one, and check a small product on it. Raises RuntimeError if it fails."""
-    is_expandable = device.type == "cuda" and _may_expand_segments()
-    if is_expandable:
-        _set_expandable_segments(True)
-    torch.get_device_module(device.type).set_device(device.index)
-    try:
-        _check_matmul(device)
-    except RuntimeError:
-        if not is_expandable:
-            raise
-        # Some virtual GPUs lack the driver's calls for it, which shows only at the first allocation.
-        _set_expandable_segments(False)
-        _check_matmul(device)
-        logger.info("This GPU has no expandable segments, so its memory may fragment.")
-
-
-def _check_matmul(device: torch.device) -> None:
-    # Small whole numbers, which are exact in any type.
-    matrix = (torch.arange(64 * 64) % 3).float().view(64, 64)
-    placed = matrix.to(device)
-    if not torch.equal((placed @ placed).cpu(), matrix @ matrix):
-        raise RuntimeError("a test product on it is wrong")
-
-
-def _may_expand_segments() -> bool:
-    """Not against the user's own config, and not on ROCm, WSL or a Jetson, where they are missing or fail."""
-    is_unsupported = torch.version.hip or any(
-        it in platform.release().lower() for it in ("microsoft", "tegra")
-    )
-    return not is_unsupported and not any(name in os.environ for name in _ALLOCATOR_CONFIGS)
-
-
-def _set_expandable_segments(is_on: bool) -> None:
-    """With them, rows of every length reuse the same memory, and a GPU can be filled without fragments."""
-    os.environ[_ALLOCATOR_CONFIGS[0]] = setting = f"expandable_segments:{is_on}"
-    # torch reads the variable once, and a notebook or a library's import may have started CUDA by now.
-    torch._C._accelerator_setAllocatorSettings(setting)
-
-
-def identify_gpu(device: torch.device) -> str:
-    """Name the GPU alike in all processes of a node, whichever of the node's GPUs each of them sees."""
-    module = torch.get_device_module(device.type)
-    listed = [entry.strip() for entry in os.environ.get(_VISIBILITY[0], "").split(",") if entry.strip()]
-    labels = [
-        str(getattr(module.get_device_properties(index), "uuid", listed[index : index + 1]))
-        for index in range(device.index + 1)
-    ]
-    # The partitions of a GPU can have one UUID.
-    return f"{labels[-1]} {labels.count(labels[-1])}"
-
-
-@contextlib.contextmanager
-def local_rank_as_device_index(device: torch.device) -> Iterator[None]:
-    """DeepSpeed takes LOCAL_RANK for the GPU's index. It isn't, where ranks share a GPU or each sees only one."""
-    before = {name: os.environ[name] for name in _LOCAL_RANKS if name in os.environ}
-    os.environ.update(dict.fromkeys({"LOCAL_RANK", *before}, str(device.index)))
-    try:
-        yield
-    finally:
-        os.environ.pop("LOCAL_RANK", None)
-        os.environ.update(before)
-
-
-@contextlib.contextmanager
-def per_rank_triton_cache(rank: int) -> Iterator[None]:
-    """Give a rank its own Triton cache: ranks that compile one kernel at once into a home on NFS can crash."""
-    if rank == 0 or "TRITON_HOME" in os.environ:
-        yield
-        return
-    # As Triton expands it: pathlib would raise for a user who has no home.
-    os.environ["TRITON_HOME"] = os.path.expanduser(f"~/.triton/rank-{rank}")  # noqa: PTH111
-    try:
-        yield
-    finally:
-        os.environ.pop("TRITON_HOME", None)
-
-
-@contextlib.contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """Keep torch's attention off cuDNN, which builds a graph for each new length, and so for each generated token."""
-    was_on = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_on)
-
-
 @dataclass(frozen=True)
 class Device:
+    """This rank's accelerator or CPU, and what it supports."""
+
     torch: torch.device
     count: int
     """Devices of this kind that this rank sees; 0 for a CPU."""
@@ -179,14 +63,14 @@ class Device:
 
     @property
     def backend(self) -> str:
-        """Host tensors always go by gloo, so that ranks can agree on something without waiting for the device."""
+        """The process group's backend. Host tensors always go by gloo, so that ranks agree without the device."""
         if self.is_cpu or self.ranks_per_device > 1:
             return "gloo"
         return f"cpu:gloo,{self.type}:{_BACKENDS[self.type]}"
 
     @property
     def memory(self) -> int:
-        """This rank's share of the total. Not what is free: a resumed run must make the same choices."""
+        """This rank's share of the device's total bytes. Not what is free: a resumed run must choose the same."""
         total = host_memory() if self.is_cpu else torch.get_device_module(self.type).mem_get_info()[1]
         return total // self.ranks_per_device
 
@@ -302,6 +186,109 @@ def _find_accelerator() -> str | None:
     )
 
 
+def raise_if_gpu_unusable() -> None:
+    """Raise torch's own reason if this job has a GPU, though torch offers no accelerator."""
+    if any(os.environ.get(name, "all").strip().lower() in _NO_GPUS for name in _VISIBILITY):
+        return
+    # torch counts through the management library, which still answers when CUDA doesn't start.
+    is_counted = torch.cuda.device_count() > 0
+    if not (is_counted or _may_open_a_gpu() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"):
+        return
+    if is_counted or torch.version.cuda or torch.version.hip:
+        torch.cuda.init()
+        raise RuntimeError("torch finds no GPU that it can use")
+    logger.warning(
+        f"This machine has a GPU, but torch {torch.__version__} was built without CUDA or ROCm, so the CPU"
+        " is used. Install torch for that GPU, or set CUDA_VISIBLE_DEVICES= to ask for the CPU."
+    )
+
+
+def _may_open_a_gpu() -> bool:
+    """Whether this job may open a GPU. A scheduler denies it those of others; any other error is the GPU's."""
+    for path in _DEVICE_FILES.glob("kfd" if torch.version.hip else "nvidia[0-9]*"):
+        try:
+            os.close(os.open(path, os.O_RDWR))
+        except PermissionError:
+            continue
+        except OSError:
+            pass
+        return True
+    return False
+
+
+def start_gpu(device: torch.device) -> None:
+    """Make `device` the current one, and check a small product on it. Raises RuntimeError if it fails."""
+    is_expandable = device.type == "cuda" and _may_expand_segments()
+    if is_expandable:
+        _set_expandable_segments(True)
+    torch.get_device_module(device.type).set_device(device.index)
+    try:
+        _check_matmul(device)
+    except RuntimeError:
+        if not is_expandable:
+            raise
+        # Some virtual GPUs lack the driver's calls for it, which shows only at the first allocation.
+        _set_expandable_segments(False)
+        _check_matmul(device)
+        logger.info("This GPU has no expandable segments, so its memory may fragment.")
+
+
+def _check_matmul(device: torch.device) -> None:
+    # Small whole numbers, which are exact in any dtype.
+    matrix = (torch.arange(64 * 64) % 3).float().view(64, 64)
+    placed = matrix.to(device)
+    if not torch.equal((placed @ placed).cpu(), matrix @ matrix):
+        raise RuntimeError("a test product on it is wrong")
+
+
+def _may_expand_segments() -> bool:
+    """Whether to use expandable segments: not against the user's config, nor on ROCm, WSL or a Jetson.
+
+    There they are missing or fail.
+    """
+    is_unsupported = torch.version.hip or any(
+        it in platform.release().lower() for it in ("microsoft", "tegra")
+    )
+    return not is_unsupported and not any(name in os.environ for name in _ALLOCATOR_CONFIGS)
+
+
+def _set_expandable_segments(is_on: bool) -> None:
+    """Switch expandable segments, with which micro-batches of any length fill a GPU without fragments."""
+    os.environ[_ALLOCATOR_CONFIGS[0]] = setting = f"expandable_segments:{is_on}"
+    # torch reads the variable once, and a notebook or a library's import may have started CUDA by now.
+    torch._C._accelerator_setAllocatorSettings(setting)
+
+
+def identify_gpu(device: torch.device) -> str:
+    """Name the GPU alike in all processes of a node, whichever of the node's GPUs each of them sees."""
+    module = torch.get_device_module(device.type)
+    listed = [entry.strip() for entry in os.environ.get(_VISIBILITY[0], "").split(",") if entry.strip()]
+    labels = [
+        str(getattr(module.get_device_properties(index), "uuid", listed[index : index + 1]))
+        for index in range(device.index + 1)
+    ]
+    # The partitions of a GPU can have one UUID.
+    return f"{labels[-1]} {labels.count(labels[-1])}"
+
+
+@contextlib.contextmanager
+def gpu_library_settings(device: torch.device, rank: int) -> Iterator[None]:
+    """Set up DeepSpeed, Triton and cuDNN for this rank's accelerator, for the length of a run."""
+    # DeepSpeed takes LOCAL_RANK for the GPU's index. It isn't, where ranks share a GPU or each sees only one.
+    variables = {
+        name: str(device.index) for name in _LOCAL_RANKS if name == "LOCAL_RANK" or name in os.environ
+    }
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            # Ranks that compile one kernel at once into a home on NFS can crash, so each gets its own cache.
+            if rank > 0 and "TRITON_HOME" not in os.environ:
+                # As Triton expands it: pathlib would raise for a user who has no home.
+                variables["TRITON_HOME"] = os.path.expanduser(f"~/.triton/rank-{rank}")  # noqa: PTH111
+            stack.enter_context(without_cudnn_attention())
+        stack.enter_context(temporary_env(variables))
+        yield
+
+
 def divide_cpu_threads(ranks_on_node: int) -> None:
     """Divide the cores among the ranks. Launchers set OMP_NUM_THREADS=1 unasked; any other value is kept."""
     if ranks_on_node > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
@@ -311,3 +298,14 @@ def divide_cpu_threads(ranks_on_node: int) -> None:
     if "WORLD_SIZE" in os.environ:
         # Left unset, accelerate would choose its own number, with a warning.
         os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep torch's attention off cuDNN, which builds a graph for each new length, and so for each generated token."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)

@@ -14,7 +14,7 @@ def write_durably(path: Path, content: bytes) -> None:
 
 
 def fsync_path(path: Path) -> None:
-    """A file's content, or a folder's list of names."""
+    """Flush a file's content, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -29,7 +29,7 @@ def replace_durably(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """A file or a folder; of a link, only the link."""
+    """Remove a file or a folder; of a link, only the link."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -37,6 +37,7 @@ def remove(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Write a file that is either whole or as it was before."""
     partial = path.with_name(f".{path.name}.partial")
     write_durably(partial, content)
     replace_durably(partial, path)

@@ -37,12 +37,12 @@ def peak_resident_bytes() -> int:
 
 
 def prefer_huge_pages() -> None:
-    """Call it before torch's first allocation. A large tensor then costs a fraction of the page faults."""
+    """Make torch use huge pages, which saves most page faults. Call it before torch's first allocation."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def limit_kernel_caches() -> None:
-    """Call it before the first product. oneDNN keeps 0.7 MiB for each shape that it has seen, 1,024 by default."""
+    """Limit oneDNN's cache: it keeps 0.7 MiB for each shape, 1,024 by default. Call it before the first product."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")
 
@@ -58,9 +58,10 @@ def reuse_freed_memory() -> None:
 
 
 def grow_heap_in_huge_pages() -> None:
-    """Address space only: a page takes memory when a tensor first uses it, and then in one fault for 512.
+    """Reserve address space for glibc's heap in huge pages, which take one fault for 512.
 
-    Tensors of any size may then land in the heap, and stay resident when freed.
+    A page takes memory only when a tensor first uses it. Tensors of any size may then land in the heap, and stay
+    resident when freed.
     """
     if platform.libc_ver()[0] != "glibc":
         return

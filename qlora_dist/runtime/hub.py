@@ -26,7 +26,7 @@ _lookup_store: ContextVar["Store | None"] = ContextVar("answers", default=None)
 
 
 class HubOutage(ExplainedError):
-    """The hub can't answer now. It exits with 1, so that the launch scripts try again."""
+    """An outage of the Hugging Face hub. It exits with 1, so that the launch scripts try again."""
 
 
 def raise_if_hub_outage(error: BaseException, task: str) -> None:
@@ -49,7 +49,7 @@ def raise_if_hub_outage(error: BaseException, task: str) -> None:
 
 @contextlib.contextmanager
 def sharing_hub_lookups(store: "Store") -> Iterator[None]:
-    """In here, `lookup_once_per_job` keeps its answers in `store`, which all ranks of the job see."""
+    """Keep the results of `lookup_once_per_job` in `store`, which all ranks of the job see."""
     token = _lookup_store.set(store)
     try:
         yield

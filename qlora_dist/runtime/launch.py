@@ -24,7 +24,7 @@ def local_rank() -> int:
 
 
 def ranks_on_node() -> int | None:
-    """Only torchrun says so: DeepSpeed's launcher and a plain srun don't."""
+    """Return this node's number of ranks, if the launcher says. torchrun does; DeepSpeed's and a plain srun don't."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or None
 
 
@@ -33,7 +33,7 @@ def world_size() -> int:
 
 
 def refuse_unconnected_processes() -> None:
-    """Some launches start several processes that know nothing of each other, and each would train alone."""
+    """Refuse a launch of several processes that know nothing of each other, since each would train alone."""
     if "RANK" in os.environ:
         return
     # Only accelerate's one-process launcher sets the first, and it sets the second only when asked for more.
@@ -51,13 +51,27 @@ def refuse_unconnected_processes() -> None:
             )
 
 
+@contextlib.contextmanager
+def temporary_env(values: dict[str, str]) -> Iterator[None]:
+    """Set environment variables, and put back what they were."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
 def status_folder() -> Path | None:
-    """Set by the scripts in launch/: torchrun and accelerate turn every exit code into 1."""
+    """Return where the scripts in launch/ read exit codes, which torchrun and accelerate all turn into 1."""
     folder = os.environ.get("QLORA_DIST_STATUS_DIR")
     return Path(folder) if folder else None
 
 
 def record_exit(code: int, reason: str | None = None) -> None:
+    """Leave this rank's exit code for the scripts in launch/."""
     if (folder := status_folder()) and folder.is_dir():
         # The failure being recorded may be a full disk. The scripts take a missing code for a crash.
         with contextlib.suppress(OSError):
@@ -65,7 +79,7 @@ def record_exit(code: int, reason: str | None = None) -> None:
 
 
 def launch_id() -> str:
-    """The same for a command and its automatic restarts, else empty."""
+    """Return an id that a command shares with its automatic restarts, or an empty string."""
     return os.environ.get("QLORA_DIST_LAUNCH_ID") or os.environ.get("SLURM_JOB_ID", "")
 
 
@@ -74,7 +88,7 @@ def may_be_restart() -> bool:
 
 
 class StopRequested(Exception):
-    """Raised on all ranks at the same point."""
+    """A request to stop the run, raised on all ranks at the same point."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -83,7 +97,7 @@ class StopRequested(Exception):
 
 @contextlib.contextmanager
 def unwinding_on_sigterm() -> Iterator[None]:
-    """For a command with nothing to save: SIGTERM acts as Ctrl-C does, so that its files and children go too."""
+    """Make SIGTERM act as Ctrl-C does, so that a command with nothing to save removes its files and children."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -92,6 +106,8 @@ def unwinding_on_sigterm() -> Iterator[None]:
 
 
 class StopListener:
+    """Listens for requests to stop: signals, the STOP file and the time limit."""
+
     def __init__(self) -> None:
         self._started = time.time()
         self._signals: dict[str, float] = {}
@@ -121,7 +137,7 @@ class StopListener:
             raise KeyboardInterrupt
 
     def watch(self, output_dir: Path, time_limit: float | None) -> None:
-        """Folders add up: a sweep's trial obeys the sweep's STOP file too."""
+        """Obey this folder's STOP file and the time limit. Folders add up, so a sweep's trial obeys the sweep's too."""
         self._stop_files.add(output_dir / STOP_FILE)
         if time_limit is not None:
             self._deadline = self._started + time_limit
@@ -132,6 +148,7 @@ class StopListener:
         self._stop_files.discard(output_dir / STOP_FILE)
 
     def local_reason(self) -> str | None:
+        """Return why this rank should stop, if it should."""
         reasons: list[str | None] = [None, *self._signals]
         if any(path.exists() for path in self._stop_files):
             reasons.append("stop_file")

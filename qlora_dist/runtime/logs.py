@@ -90,6 +90,8 @@ def _make_safe_record(
 
 
 class _ConsoleHandler(logging.Handler):
+    """Prints this package's lines to stderr, above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         if record.name.startswith(_PACKAGE_LOGGER):
@@ -98,7 +100,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 class _LossyFileHandler(logging.FileHandler):
-    """On a full disk the run says so once. A plain handler would add a traceback for each lost line."""
+    """A log file that drops lines on a full disk, where a plain handler would print a traceback for each."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
@@ -110,7 +112,7 @@ class _LossyFileHandler(logging.FileHandler):
 
 
 class _RankFileHandler(logging.handlers.MemoryHandler):
-    """Holds the first lines until it is known that the output folder may be written to."""
+    """A rank's log file. It holds the first lines until it is known that the output folder may be written to."""
 
     def __init__(self) -> None:
         super().__init__(capacity=0)
@@ -161,7 +163,7 @@ def logging_to_console() -> Iterator[None]:
 
 @contextlib.contextmanager
 def logging_as_library() -> Iterator[None]:
-    """For a Python call: the caller's handlers, levels and lines stay as they are.
+    """Log during a Python call, leaving the caller's handlers, levels and lines as they are.
 
     A caller who gives our logger a level quietens the console, and one who gives it a handler replaces it.
     """
@@ -216,11 +218,11 @@ def logging_as_library() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet_imports() -> Iterator[None]:
-    """Import libraries in here. Their greetings are dropped, and their later logs go to the rank's file."""
+    """Drop the greetings of libraries imported in here, and send their later logs to the rank's file."""
     with log_only_errors():
         yield
     if _rank_file_handlers(logging.getLogger(_PACKAGE_LOGGER)):
-        return  # A guest leaves the libraries' handlers alone.
+        return  # A Python call leaves the libraries' handlers alone.
     for name in list(logging.root.manager.loggerDict):
         if name.partition(".")[0] in _LIBRARIES:
             logger = logging.getLogger(name)
@@ -241,7 +243,7 @@ def log_only_errors() -> Iterator[None]:
 
 
 def log_to_file(path: Path | None) -> None:
-    """With None, lines are held for the next file."""
+    """Send this rank's log to `path`. With None, lines are held for the next file."""
     for handler in _rank_file_handlers(logging.getLogger()) + _rank_file_handlers(
         logging.getLogger(_PACKAGE_LOGGER)
     ):
@@ -264,6 +266,8 @@ def shows_progress_bars() -> bool:
 
 @dataclass(frozen=True)
 class Failure:
+    """An exit code, and the message that goes with it."""
+
     code: int
     message: str
 
@@ -277,7 +281,7 @@ class AlreadyReported(Exception):
 
 
 def describe_failure(error: BaseException, where: str) -> Failure:
-    """`where` names the rank and its host."""
+    """Turn any error into one message, with its cause and fix if known. `where` names the rank and its host."""
     if isinstance(error, InputError):
         # Whoever explains a file's error as bad input needn't know which errors pass.
         if any(_error_number(cause) in _TRANSIENT_ERRNOS for cause in exception_chain(error)):

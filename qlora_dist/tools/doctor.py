@@ -39,7 +39,16 @@ from qlora_dist.runtime.logs import quiet_imports, summarize_error
 
 Level = Literal["ok", "warning", "error"]
 
-_SHOWN = ("qlora-dist", "torch", "transformers", "peft", "trl", "accelerate", "bitsandbytes", "deepspeed")
+_SHOWN_PACKAGES = (
+    "qlora-dist",
+    "torch",
+    "transformers",
+    "peft",
+    "trl",
+    "accelerate",
+    "bitsandbytes",
+    "deepspeed",
+)
 
 _SHARED_MEMORY = Path("/dev/shm")
 _DISK_FULL_BYTES = 2**26
@@ -58,6 +67,8 @@ _SLOW_BYTES_PER_S = 2**30
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     check: str
     level: Level
     message: str
@@ -66,11 +77,13 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """All findings, each with the hosts that found it."""
+
     hosts_by_finding: dict[Finding, list[str]]
 
     @classmethod
     def of(cls, findings: Iterable[tuple[str, Finding]]) -> "Diagnosis":
-        """From pairs of host and finding. What many ranks found stands once."""
+        """Merge pairs of host and finding. What many ranks found stands once."""
         merged: dict[Finding, dict[str, None]] = {}
         for host, finding in findings:
             merged.setdefault(finding, {})[host] = None
@@ -97,35 +110,108 @@ class Diagnosis:
         return "\n".join([*lines, "", "Ready to train." if self.is_ok else "Fix the errors before training."])
 
 
+def run_doctor(
+    output_dir: Path, cache_dir: str | None, timeout: float, show: Callable[[Diagnosis], None]
+) -> int:
+    """Run all checks, first this machine's and then those across the ranks, and return the exit code.
+
+    `show` is called on rank 0 or, if the ranks can't meet, on the first rank of each node.
+    """
+    launch.refuse_unconnected_processes()
+    host = socket.gethostname()
+    device, faults = try_claim_device(launch.local_rank(), launch.ranks_on_node() or 1)
+    on_device = [*faults, *check_device(device), check_four_bit(device)]
+    output_disk = check_disk(output_dir, "the run", "--output_dir")
+    own = []
+    if launch.local_rank() == 0:
+        own += [
+            output_disk,
+            check_disk(cache_root(cache_dir), "tokens", "--cache_dir"),
+            check_disk(Path(HF_HUB_CACHE), "downloads", "HF_HOME", is_required=False),
+            *check_shared_memory(),
+        ]
+
+    def findings() -> list[tuple[str, Finding]]:
+        return [(host, finding) for finding in (*check_versions(), *on_device, *own)]
+
+    def conclude(report: Diagnosis, *, shows: bool) -> int:
+        if shows:
+            show(report)
+        # Not a crash, so that the scripts in launch/ don't try again.
+        code = ExitCode.FINISHED if report.is_ok else ExitCode.BAD_INPUT
+        launch.record_exit(code)
+        return code
+
+    def conclude_alone(cause: str) -> int:
+        place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        message = f"The {launch.world_size()} ranks that meet at {place} can't all reach each other: {cause}"
+        everything = [*findings(), (host, Finding("network", "error", message, NETWORK_FIX))]
+        return conclude(Diagnosis.of(everything), shows=launch.local_rank() == 0)
+
+    if launch.world_size() == 1:
+        return conclude(Diagnosis.of(findings()), shows=True)
+    # The launcher ends a node's ranks when one exits, so the one that reports goes first.
+    patience = timeout + 5 * (launch.local_rank() > 0)
+    try:
+        with _exit_after_timeout(patience, lambda: conclude_alone(f"no answer in {timeout:g} s.")):
+            store = open_rendezvous_store(launch.rank(), launch.world_size())
+            topology = gather_topology(store)
+            # Only now is it known which ranks share this node, and so which GPU is this rank's.
+            device, faults = try_claim_device(topology.device_index, topology.ranks_on_node)
+            ranks = connect_ranks(store, topology, device, Watchdog(None, 0, 1, deadline=math.inf))
+            on_device = [*faults, *check_device(ranks.device), check_four_bit(device)]
+            own += [*check_nodes_match(ranks), check_all_gather(ranks)]
+            if not any(ranks.gather(output_disk.level == "error")):
+                own.append(check_shared_disk(output_dir, ranks))
+            everyone = [pair for pairs in ranks.gather(findings()) for pair in pairs]
+            code = conclude(Diagnosis.of(everyone), shows=ranks.rank == 0)
+            ranks.barrier()  # The launcher ends all ranks when one exits with an error.
+    except Exception as error:
+        return conclude_alone(error.cause if isinstance(error, ExplainedError) else summarize_error(error))
+    dist.destroy_process_group()
+    return code
+
+
+@contextlib.contextmanager
+def _exit_after_timeout(seconds: float, report: Callable[[], int]) -> Iterator[None]:
+    """Report and end the process if the body takes too long. No exception reaches a rank that waits in C++."""
+    timer = threading.Timer(seconds, lambda: os._exit(report()))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def installed_versions() -> dict[str, str]:
-    names = (*_SHOWN, "datasets", "tokenizers")
-    return {"python": platform.python_version()} | {name: _version(name) or "missing" for name in names}
+    names = (*_SHOWN_PACKAGES, "datasets", "tokenizers")
+    return {"python": platform.python_version()} | {
+        name: _installed_version(name) or "missing" for name in names
+    }
 
 
 def check_versions() -> list[Finding]:
     listed = ", ".join(f"{name} {version}" for name, version in installed_versions().items())
     findings = [Finding("versions", "ok", listed)]
-    if not _version("qlora-dist"):
+    if not _installed_version("qlora-dist"):
         message = "qlora-dist runs without being installed, so its requirements are unknown."
         return [*findings, Finding("versions", "warning", message, "Run `pip install -e .` in its folder.")]
     for wanted in map(Requirement, metadata.requires("qlora-dist") or []):
         is_needed = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
         is_for_zero = wanted.marker is not None and wanted.marker.evaluate({"extra": "deepspeed"})
-        version = _version(wanted.name)
+        version = _installed_version(wanted.name)
         is_right = version is not None and wanted.specifier.contains(version, prereleases=True)
         if is_right or not (is_needed or is_for_zero):
             continue
-        wish = f"{wanted.name}{wanted.specifier}"
-        message = (
-            f"{wanted.name} is {version or 'missing'}; {'training' if is_needed else 'ZeRO'} needs {wish}."
-        )
+        requirement = f"{wanted.name}{wanted.specifier}"
+        message = f"{wanted.name} is {version or 'missing'}; {'training' if is_needed else 'ZeRO'} needs {requirement}."
         findings.append(
-            Finding("versions", "error" if is_needed else "warning", message, f"pip install '{wish}'")
+            Finding("versions", "error" if is_needed else "warning", message, f"pip install '{requirement}'")
         )
     return findings
 
 
-def _version(name: str) -> str | None:
+def _installed_version(name: str) -> str | None:
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -133,12 +219,12 @@ def _version(name: str) -> str | None:
 
 
 def nearest_existing_folder(path: Path) -> Path:
-    """Where `path` would be made. The doctor leaves nothing behind, so it looks there."""
+    """Return the folder in which `path` would be made. The doctor leaves nothing behind, so it looks there."""
     path = path.expanduser().absolute()
     return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
 
 
-def check_disk(path: Path, purpose: str, move_it: str, *, is_required: bool = True) -> Finding:
+def check_disk(path: Path, purpose: str, how_to_move: str, *, is_required: bool = True) -> Finding:
     folder, name = nearest_existing_folder(path), f"{path} ({purpose})"
     try:
         free = shutil.disk_usage(folder).free
@@ -148,11 +234,11 @@ def check_disk(path: Path, purpose: str, move_it: str, *, is_required: bool = Tr
     except OSError as error:
         message = f"Can't write to {name}: {error.strerror}."
         return Finding(
-            "disk", "error" if is_required else "warning", message, f"Use another folder: {move_it}."
+            "disk", "error" if is_required else "warning", message, f"Use another folder: {how_to_move}."
         )
     message, fix = (
         f"{name} has {format_bytes(free)} free",
-        f"Free some space, or use another disk: {move_it}.",
+        f"Free some space, or use another disk: {how_to_move}.",
     )
     if free < _DISK_FULL_BYTES and is_required:
         return Finding("disk", "error", f"{message}.", fix)
@@ -219,7 +305,7 @@ def check_four_bit(device: Device) -> Finding:
 
 
 def _four_bit_errors(device: Device) -> dict[str, float]:
-    """Against float32 products on the CPU, which use neither bitsandbytes nor the device."""
+    """Compare an NF4 layer with float32 products on the CPU, which use neither bitsandbytes nor the device."""
     with quiet_imports():
         import bitsandbytes  # noqa: F401
 
@@ -249,6 +335,7 @@ def _four_bit_errors(device: Device) -> dict[str, float]:
 
 
 def check_nodes_match(ranks: Ranks) -> list[Finding]:
+    """Check that all nodes have the same versions and devices. All ranks call it."""
     software = {**installed_versions(), "device type": ranks.device.type, "dtype": ranks.device.fastest_dtype}
     hardware = {"device": ranks.device.name, "number of ranks": str(ranks.on_node)}
     views = ranks.gather((ranks.host, software | hardware))
@@ -275,7 +362,7 @@ def check_nodes_match(ranks: Ranks) -> list[Finding]:
 
 
 def check_all_gather(ranks: Ranks) -> Finding:
-    """On the devices, and about as large as one block of a model."""
+    """Check and time an all-gather about as large as one block of a model. All ranks call it."""
     on_cpu = any(ranks.gather(ranks.device.is_cpu))
     size = (2**22 if on_cpu else 2**26) // ranks.world_size
     own = torch.full((size,), float(ranks.rank), device=ranks.device.torch)
@@ -317,73 +404,3 @@ def check_shared_disk(output_dir: Path, ranks: Ranks) -> Finding:
         f"{output_dir} is on {disks} separate disks. A LoRA run keeps a copy on each.",
         "For --lora_r 0, or a job that may be requeued on other nodes, put --output_dir on shared storage.",
     )
-
-
-def run_doctor(
-    output_dir: Path, cache_dir: str | None, timeout: float, show: Callable[[Diagnosis], None]
-) -> int:
-    """`show` is called on rank 0 or, if the ranks can't meet, on the first rank of each node."""
-    launch.refuse_unconnected_processes()
-    host = socket.gethostname()
-    device, faults = try_claim_device(launch.local_rank(), launch.ranks_on_node() or 1)
-    on_device = [*faults, *check_device(device), check_four_bit(device)]
-    output_disk = check_disk(output_dir, "the run", "--output_dir")
-    own = []
-    if launch.local_rank() == 0:
-        own += [
-            output_disk,
-            check_disk(cache_root(cache_dir), "tokens", "--cache_dir"),
-            check_disk(Path(HF_HUB_CACHE), "downloads", "HF_HOME", is_required=False),
-            *check_shared_memory(),
-        ]
-
-    def findings() -> list[tuple[str, Finding]]:
-        return [(host, finding) for finding in (*check_versions(), *on_device, *own)]
-
-    def conclude(report: Diagnosis, *, shows: bool) -> int:
-        if shows:
-            show(report)
-        # Not a crash, so that the scripts in launch/ don't try again.
-        code = ExitCode.FINISHED if report.is_ok else ExitCode.BAD_INPUT
-        launch.record_exit(code)
-        return code
-
-    def conclude_alone(cause: str) -> int:
-        place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-        message = f"The {launch.world_size()} ranks that meet at {place} can't all reach each other: {cause}"
-        everything = [*findings(), (host, Finding("network", "error", message, NETWORK_FIX))]
-        return conclude(Diagnosis.of(everything), shows=launch.local_rank() == 0)
-
-    if launch.world_size() == 1:
-        return conclude(Diagnosis.of(findings()), shows=True)
-    # The launcher ends a node's ranks when one exits, so the one that reports goes first.
-    patience = timeout + 5 * (launch.local_rank() > 0)
-    try:
-        with _deadline(patience, lambda: conclude_alone(f"no answer in {timeout:g} s.")):
-            store = open_rendezvous_store(launch.rank(), launch.world_size())
-            roster = gather_topology(store)
-            # Only now is it known which ranks share this node, and so which GPU is this rank's.
-            device, faults = try_claim_device(roster.device_index, roster.ranks_on_node)
-            ranks = connect_ranks(store, roster, device, Watchdog(None, 0, 1, deadline=math.inf))
-            on_device = [*faults, *check_device(ranks.device), check_four_bit(device)]
-            own += [*check_nodes_match(ranks), check_all_gather(ranks)]
-            if not any(ranks.gather(output_disk.level == "error")):
-                own.append(check_shared_disk(output_dir, ranks))
-            everyone = [pair for pairs in ranks.gather(findings()) for pair in pairs]
-            code = conclude(Diagnosis.of(everyone), shows=ranks.rank == 0)
-            ranks.barrier()  # The launcher ends all ranks when one exits with an error.
-    except Exception as error:
-        return conclude_alone(error.cause if isinstance(error, ExplainedError) else summarize_error(error))
-    dist.destroy_process_group()
-    return code
-
-
-@contextlib.contextmanager
-def _deadline(seconds: float, last_words: Callable[[], int]) -> Iterator[None]:
-    """A rank that waits for a peer waits in C++, where no exception reaches it."""
-    timer = threading.Timer(seconds, lambda: os._exit(last_words()))
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

@@ -6,7 +6,6 @@ import functools
 import logging
 import math
 import tempfile
-import timeit
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.prepare import PreparedData, check_max_length, prepare_data
 from qlora_dist.data.read.sources import is_local_source
 from qlora_dist.data.render.prompt_format import PromptDefaults
-from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.distributed.ranks import Ranks, measure_matmul_flops
 from qlora_dist.engine.plan import ModelPlanner
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.layers import matmul
@@ -161,7 +160,7 @@ def _estimate_time(
     """Divide an update's `flops` by the lowest and the highest rate that the hardware may reach."""
     if hardware.on_cpu:
         low_mfu, high_mfu = _CPU_MFU_RANGE
-        slow = fast = _measure_cpu_flops(getattr(torch, dtype)) / hardware.ranks
+        slow = fast = measure_matmul_flops(Ranks.alone(), matmul, getattr(torch, dtype)) / hardware.ranks
         rate = (
             f"each rank multiplies at the {fast / 1e9:,.0f} GFLOP/s just measured here, at an MFU of"
             f" {low_mfu:.0%} to {high_mfu:.0%}"
@@ -182,13 +181,6 @@ def _estimate_time(
     assumptions += ["the ranks never wait for the network"] if hardware.ranks > 1 else []
     assumptions.append("loading, evaluating, saving and any offloading come on top")
     return TimeEstimate(work.updates, whole, update, assumptions)
-
-
-def _measure_cpu_flops(dtype: torch.dtype) -> float:
-    """Measure the FLOP/s of a large product, on all the threads that this process has."""
-    size = 1024 if dtype == torch.float32 else 512  # An emulated dtype is very slow.
-    left, right = torch.ones(2, size, size, dtype=dtype)
-    return 2 * size**3 / min(timeit.repeat(lambda: matmul(left, right.T), number=1, repeat=5))
 
 
 def _average_update_tokens(

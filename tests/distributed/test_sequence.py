@@ -151,7 +151,7 @@ def test_evaluate_takes_it(base):
     ("family", "ranks", "flags", "message"),
     [
         ("llama", 1, {}, "doesn't divide the run's 1 rank(s)"),
-        ("llama", 2, {"fast_path": False}, "it runs on the plain path"),
+        ("llama", 2, {"fast_path": False}, "it runs without the fast path"),
         ("hybrid", 2, {}, "its recurrent layers need each example whole"),
     ],
 )

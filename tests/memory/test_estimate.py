@@ -105,7 +105,7 @@ def test_activations_are_those_that_autograd_keeps(tmp_path, family, fast, adapt
     kept = kept_by_the_middle_block(model, fast, (48, 48) if fast else (48, 40))
 
     token = sizes_of(folder, fast=fast, quantization="none", **adapter).tokens[1]
-    assert 96 * (token.kept + token.attention.kept(48)) == pytest.approx(kept, rel=0.08)
+    assert 96 * (token.kept + token.attention.saved_bytes(48)) == pytest.approx(kept, rel=0.08)
 
 
 @pytest.fixture(scope="module")
