@@ -12,11 +12,11 @@ NAMES = ["lo", "docker0", "eth1", "eth10", "ib0"]
 # As a plain srun or DeepSpeed's launcher starts it: with no LOCAL_WORLD_SIZE.
 RANK = """
 import os
-from qlora_dist.distributed.ranks import join_ranks
+from qlora_dist.distributed.ranks import init_distributed_ranks
 for wanted in ("", "^=docker0", "absent", "=eth0"):
     os.environ["NCCL_SOCKET_IFNAME"] = wanted
     os.environ["MASTER_PORT"] = str(int(os.environ["MASTER_PORT"]) + 1)
-    with join_ranks(hang_minutes=15) as ranks:
+    with init_distributed_ranks(hang_minutes=15) as ranks:
         print("joined", os.environ.pop("GLOO_SOCKET_IFNAME"), ranks.on_node, ranks.gather(ranks.host))
 """
 AS_ON_DEBIAN = (

@@ -99,7 +99,7 @@ def with_little_memory():
     Device.memory = 1
 
 
-def test_with_too_little_memory_the_run_warns_and_takes_the_leanest_way(base, tmp_path):
+def test_with_too_little_memory_the_run_warns_and_takes_the_smallest_plan(base, tmp_path):
     outcome = train(tmp_path, 3, **base, before=with_little_memory).succeeded()
     assert outcome.console.index("won't fit") < outcome.console.index("Running fsdp")
     assert "2 blocks checkpointed" in outcome.console and "adapters sharded" in outcome.console
@@ -134,7 +134,7 @@ def record_gathered_bytes(folder):
     step_plan.ParallelLayout = lambda **choices: layout(**{**choices, "keep_gathered": False})
 
 
-def test_zero3_frees_each_block_without_recomputing_it(base, tmp_path):
+def test_zero3_frees_each_block_without_checkpointing_it(base, tmp_path):
     peaks = []
     for blocks in (4, 16):
         folder = tmp_path / str(blocks)
