@@ -8,7 +8,6 @@ import dataclasses
 import json
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -17,11 +16,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import qlora_dist
-from qlora_dist.engine.loading import score_eval_set
-from qlora_dist.engine.step import StepEngine
+from qlora_dist.engine.core import EngineCore
 from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
-from qlora_dist.generation import DecodingPlan
 from qlora_dist.tools import evaluate
+from qlora_dist.training.evaluator import score_eval_set
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_TOKENS = 8
@@ -60,13 +58,13 @@ def compare_speed(held_out: Path, adapter: Path | None) -> None:
     """On the first 64 rows, without loading."""
     seconds: dict[str, float] = {}
 
-    def timed(
-        eval_set: EvalSet, engine: StepEngine, decoding: DecodingPlan, *rest: Callable[[], object]
-    ) -> ScoredCompletions:
+    def timed(engine: EngineCore, eval_set: EvalSet, *rest: object) -> ScoredCompletions:
+        decoding = engine.plan.decoding
         alone = dataclasses.replace(decoding, limit=dataclasses.replace(decoding.limit, rows=1))
         for name, way in (("qlora-dist, one row at a time", alone), ("qlora-dist", decoding)):
             started = time.perf_counter()
-            marks = score_eval_set(eval_set, engine, way, *rest)
+            engine.plan.decoding = way
+            marks = score_eval_set(engine, eval_set, *rest)
             seconds[name] = time.perf_counter() - started
         return marks
 

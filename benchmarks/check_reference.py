@@ -37,7 +37,7 @@ def main() -> None:
         write_random_model(folder, arguments.shape, blocks=2)
         source = open_model(ModelSettings(base_model=folder, dtype="bfloat16"))
         model_planner = ModelPlanner(source, Ranks.alone(), trained=AdapterSettings())
-        meta_model = model_planner.draw(kernels=frozenset())
+        meta_model = model_planner.build(kernels=frozenset())
         reader = model_planner.open_weights(meta_model)
         named = meta_model.model.get_base_model().named_parameters()
         trained = TrainableTensors({name: tensor.detach() for name, tensor in named if tensor.requires_grad})

@@ -40,7 +40,7 @@ def load_and_exit(argv: list[str]) -> None:
         init_distributed_ranks(hang_minutes=settings.parallel.hang_minutes) as ranks,
         open_session(settings, ranks, StopListener()) as session,
     ):
-        _loaded = build_trainer(*prepare_run(settings, session), session)
+        _loaded = build_trainer(prepare_run(settings, session), session)
         done.set()
         held = private_bytes(os.getpid())
         # One write, so that the ranks' lines can't mix.

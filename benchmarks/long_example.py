@@ -16,22 +16,22 @@ import torch
 
 from benchmarks.processes import write_examples
 from benchmarks.random_model import write_random_model
-from qlora_dist.engine.step import StepEngine
+from qlora_dist.engine.core import EngineCore
 from tests.ranks import start_training
 
 
 def record_activations(folder: Path) -> None:
-    accumulate = StepEngine.accumulate
+    accumulate = EngineCore.forward_backward
 
-    def profiled(*arguments: object) -> object:
+    def profiled(*arguments: object, **options: object) -> object:
         with torch.profiler.profile(profile_memory=True) as profile:
-            totals = accumulate(*arguments)
+            totals = accumulate(*arguments, **options)
         events = [it for it in profile.profiler.kineto_results.events() if it.name() == "[memory]"]
         changes = (it.nbytes() for it in sorted(events, key=lambda it: it.start_ns()))
         (folder / f"peak-{os.environ.get('RANK', 0)}").write_text(str(max(itertools.accumulate(changes))))
         return totals
 
-    StepEngine.accumulate = profiled
+    EngineCore.forward_backward = profiled
 
 
 def measure(model: Path, length: int, ranks: int, flags: dict[str, object]) -> int:

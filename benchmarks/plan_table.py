@@ -66,7 +66,7 @@ def main() -> None:
                 words += ["tiled MLP"] * bool(setup.tile_tokens)
                 cells = (
                     f"{', '.join(words)} | {choices.micro_batch_tokens * setup.sequence_parallel:,}"
-                    f" | {choices.recomputed_blocks} of {len(sizes.blocks)}"
+                    f" | {choices.checkpointed_blocks} of {len(sizes.blocks)}"
                     f" | {best.plan.estimate.total / GIB:.1f} | {best.host_bytes / GIB:.0f}"
                 )
             longest = advisor.longest_example

@@ -142,8 +142,8 @@ def measure(
     launch.refuse_unconnected_processes()
     with quiet_imports():
         from qlora_dist.distributed.ranks import init_distributed_ranks
-        from qlora_dist.engine.plan import open_inference_model
-        from qlora_dist.tools.evaluate import defaults_for, run_evaluation
+        from qlora_dist.engine.resolve import open_inference_model
+        from qlora_dist.tools.evaluate import inherited_flags, run_evaluation
 
     parallel = first.settings.parallel
     with init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
@@ -151,7 +151,7 @@ def measure(
             subject = open_inference_model(
                 first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
             )
-        defaults = defaults_for(
+        defaults = inherited_flags(
             subject, first.settings.objective.objective if "objective" in first.given else None
         )
         if "loss_type" in first.given:

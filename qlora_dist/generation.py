@@ -1,6 +1,7 @@
 """Autoregressive decoding: batches of prompts with their KV cache, and the loop that generates a token at a time."""
 
 import inspect
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from transformers import PreTrainedModel, TopPLogitsWarper
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TopPLogitsWarper
 from transformers.utils import ModelOutput
 
 from qlora_dist.data.batch import (
@@ -20,6 +21,7 @@ from qlora_dist.data.batch import (
     sort_by_prefix,
 )
 from qlora_dist.data.images import image_keys_in
+from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.kernels.kv_cache import KVCache
@@ -30,13 +32,15 @@ from qlora_dist.models.skeleton import rotary_switch_length
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.vision.encoder import SequencePlacement
 
+logger = logging.getLogger(__name__)
+
 DecodingMethod = Literal["tree", "padded", "uncached"]
-TokenSelector = Callable[[Tensor, Sequence[int]], list[int]]
-"""From logits [rows, vocabulary] and the number of each row's prompt, to tokens."""
+TokenSelector = Callable[[Tensor, Sequence[int], int], list[int]]
+"""Picks the next tokens from logits [rows, vocabulary], each row's prompt number, and how many it has generated."""
 
 
 class TreeDecodeBatch:
-    """The first passes each read some of the prompts, as a prefix tree. Each later one adds a token to all rows."""
+    """Prompts with our own KV cache: prefill passes read them as a prefix tree, and each later pass adds a token."""
 
     def __init__(
         self, prompts: Sequence[Sequence[int]], room: int, pass_tokens: int, device: torch.device
@@ -46,11 +50,11 @@ class TreeDecodeBatch:
         self._device = device
         self._cache = KVCache(list(map(len, prompts)), common_prefix_length(self._prompts), room, device)
         self._unread = _split_prefill(self._prompts, pass_tokens)
-        self.first_passes = len(self._unread)
+        self.prefill_passes = len(self._unread)
         self._read: SequencePlacement | None = None
 
     def next_pass(self, kernels: Kernels) -> tuple[dict[str, Tensor], ForwardContext, Tensor]:
-        """The model's inputs, their row, and the positions that predict the next tokens."""
+        """The model's inputs, their forward context, and the positions that predict the next tokens."""
         if self._unread:
             part = self._unread.pop(0)
             tree = PrefixTree.of(self._prompts[part])
@@ -71,14 +75,14 @@ class TreeDecodeBatch:
         arrays = {"input_ids": ids, "position_ids": positions}
         return {name: to_device(array[None], self._device) for name, array in arrays.items()}, row, last
 
-    def scene(self) -> SequencePlacement:
-        """Of the pass that `next_pass` gave."""
+    def placement(self) -> SequencePlacement:
+        """Where each sequence lies in the pass that `next_pass` gave."""
         return self._read or SequencePlacement(
             list(map(np.array, self.rows)), list(np.arange(len(self.rows))[:, None])
         )
 
-    def try_to_keep(self, rows: Sequence[int]) -> bool:
-        """Drop the other rows, if that is worth copying the cache."""
+    def try_to_keep_rows(self, rows: Sequence[int]) -> bool:
+        """Drops the other rows, if that is worth copying the KV cache."""
         if len(rows) > 0.75 * len(self.rows):
             return False
         self.rows = [self.rows[row] for row in rows]
@@ -86,30 +90,32 @@ class TreeDecodeBatch:
         return True
 
 
-def _split_prefill(prompts: Sequence[np.ndarray], most_tokens: int) -> list[slice]:
-    """Runs of neighbours, counting what one shares with the one before it only once."""
+def _split_prefill(prompts: Sequence[np.ndarray], pass_tokens: int) -> list[slice]:
+    """Splits sorted prompts into prefill passes, counting what one shares with the one before it only once."""
     starts = [0]
     tokens = len(prompts[0])
     for number in range(1, len(prompts)):
         _, (_, overlap) = sort_by_prefix(prompts[number - 1 : number + 1])
         tokens += len(prompts[number]) - max(0, overlap - MIN_SHARED_PREFIX)
-        if tokens > most_tokens:
+        if tokens > pass_tokens:
             starts.append(number)
             tokens = len(prompts[number])
     return list(map(slice, starts, [*starts[1:], len(prompts)]))
 
 
 class PaddedDecodeBatch:
-    """Padded on the left. It serves any model, but computes a shared prefix for each row."""
+    """Left-padded prompts with transformers' KV cache. It serves any model, and shares no prefix."""
 
-    first_passes = 1
+    prefill_passes = 1
 
     def __init__(self, prompts: Sequence[Sequence[int]], *, use_cache: bool = True) -> None:
         self.rows = [list(prompt) for prompt in prompts]
         self._use_cache = use_cache
         self._cache: dict[str, object] = {}
 
-    def unseen(self, model: PreTrainedModel, device: torch.device, *, with_mask: bool) -> dict[str, Any]:
+    def uncached_inputs(
+        self, model: PreTrainedModel, device: torch.device, *, with_mask: bool
+    ) -> dict[str, Any]:
         """The model's inputs for the tokens that the cache lacks."""
         width = max(map(len, self.rows))
         if width - 1 == rotary_switch_length(model.config):
@@ -128,21 +134,21 @@ class PaddedDecodeBatch:
         inputs = {name: to_device(tensor, device) for name, tensor in tensors.items()}
         return {**inputs, **self._cache, "use_cache": self._use_cache}
 
-    def scene(self, columns: int) -> SequencePlacement:
-        """Of a pass over the rows' last `columns`."""
+    def placement(self, columns: int) -> SequencePlacement:
+        """Where each sequence lies in a pass over the rows' last `columns`."""
         ends = range(columns, columns * len(self.rows) + 1, columns)
         places = [
             np.arange(end - min(columns, len(row)), end) for row, end in zip(self.rows, ends, strict=True)
         ]
         return SequencePlacement(list(map(np.array, self.rows)), places)
 
-    def remember(self, output: ModelOutput) -> None:
-        """Keep the cache that a forward pass returned, under the name that this model and release give it."""
+    def update_cache(self, output: ModelOutput) -> None:
+        """Keeps the cache that a forward pass returned, under the name that this model and release give it."""
         names = ("cache", "past_key_values", "cache_params") if self._use_cache else ()
         self._cache = {name: value for name, value in output.items() if name in names}
 
-    def try_to_keep(self, rows: Sequence[int]) -> bool:
-        """Not every one of transformers' caches can drop rows."""
+    def try_to_keep_rows(self, rows: Sequence[int]) -> bool:
+        """Drops no row, since not every one of transformers' caches can."""
         return False
 
 
@@ -151,38 +157,49 @@ DecodeBatch = TreeDecodeBatch | PaddedDecodeBatch
 
 @dataclass(frozen=True)
 class DecodingPlan:
-    """How a model answers. But for near ties, only `stops` and `context` change an answer."""
+    """How a model generates. But for near ties, only `stops` and `context` change a completion."""
 
     method: DecodingMethod
     limit: GenerationLimits
     stops: Collection[int]
     context: int | None = None
 
-    def by(self, method: DecodingMethod) -> "DecodingPlan":
-        """The same by another method. Without a KV cache, prompts go one at a time."""
+    def with_method(self, method: DecodingMethod) -> "DecodingPlan":
+        """The same plan with another method. Without a KV cache, prompts go one at a time."""
         return replace(
             self, method=method, limit=replace(self.limit, rows=1) if method == "uncached" else self.limit
         )
 
-    def begin(self, prompts: Sequence[Sequence[int]], room: int, device: torch.device) -> DecodeBatch:
+    def new_batch(self, prompts: Sequence[Sequence[int]], room: int, device: torch.device) -> DecodeBatch:
         if self.method == "tree":
             return TreeDecodeBatch(prompts, room, self.limit.pass_tokens, device)
         return PaddedDecodeBatch(prompts, use_cache=self.method == "padded")
 
 
-def greedy(logits: Tensor, numbers: Sequence[int]) -> list[int]:
+def greedy(logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
+    """The `TokenSelector` of greedy decoding."""
     return logits.argmax(dim=-1).tolist()
 
 
 class Sampler:
-    """Each prompt draws from a generator of its own, on the host, so no batch, rank or device changes its answer."""
+    """Temperature and top-p sampling, where a temperature of 0 is greedy.
+
+    Each prompt draws from a generator of its own, on the host, so no batch, rank or device changes its completion.
+    """
 
     def __init__(self, temperature: float, top_p: float, seeds: Sequence[int]) -> None:
         self._temperature = temperature
         self._top_p = top_p
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._seeds = seeds
+        self._generators: dict[int, torch.Generator] = {}
 
-    def __call__(self, logits: Tensor, numbers: Sequence[int]) -> list[int]:
+    def __call__(self, logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
+        if not self._temperature:
+            return greedy(logits, numbers, generated)
+        if not generated:  # A batch that ran out of memory starts again.
+            self._generators = {
+                number: torch.Generator().manual_seed(self._seeds[number]) for number in numbers
+            }
         logits = logits.cpu() / self._temperature
         kept = TopPLogitsWarper(self._top_p)(None, logits) if self._top_p < 1 else logits
         return [
@@ -191,49 +208,85 @@ class Sampler:
         ]
 
 
+class RecordingSampler(Sampler):
+    """A sampler that keeps the model's log-probability of each token that it picks."""
+
+    def __init__(self, temperature: float, top_p: float, seeds: Sequence[int]) -> None:
+        super().__init__(temperature, top_p, seeds)
+        self.log_probs: dict[int, list[float]] = {}
+        """By prompt. They may go on past its stop token."""
+
+    def __call__(self, logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
+        logits = logits.cpu()
+        tokens = super().__call__(logits, numbers, generated)
+        picked = logits.float().log_softmax(dim=-1)[range(len(tokens)), tokens].tolist()
+        for number, log_prob in zip(numbers, picked, strict=True):
+            self.log_probs.setdefault(number, [])[generated:] = [log_prob]
+        return tokens
+
+
 @torch.no_grad()
 def generate_tokens(
     strategy: Strategy,
     prompts: Sequence[Sequence[int]],
     decoding: DecodingPlan,
-    most_tokens: int,
-    choose: TokenSelector = greedy,
-    pause: Callable[[], object] = lambda: None,
-    expect: Callable[[Iterable[int]], object] = lambda _: None,
+    max_new_tokens: int,
+    select: TokenSelector = greedy,
+    before_pass: Callable[[], object] = lambda: None,
+    prefetch_images: Callable[[Iterable[int]], object] = lambda _: None,
 ) -> list[list[int]]:
-    """All ranks call this, and get all answers, each with its stop token if it reached one.
-
-    `expect` is told which images this rank will need.
-    """
+    """Generates each prompt's completion, with its stop token if it reached one. All ranks call it, and get all."""
     ranks = strategy.ranks
 
     def any_rank_works(this_one: bool) -> bool:
-        pause()
+        before_pass()
         return bool(ranks.max(this_one)[0])
 
     def forward(batch: DecodeBatch) -> Tensor:
         any_rank_works(True)
         return strategy.forward(batch)
 
-    def likeness(number: int) -> list[int]:
+    def batching_key(number: int) -> list[int]:
         return list(prompts[number]) if decoding.method == "tree" else [len(prompts[number])]
 
-    own = sorted(range(len(prompts)), key=likeness)[ranks.rank :: ranks.world_size]
-    expect(key for number in own for key in image_keys_in(prompts[number]))
-    answers: dict[int, list[int]] = {}
+    def decode(numbers: list[int], room: int) -> dict[int, list[int]]:
+        batch = decoding.new_batch([prompts[number] for number in numbers], room, ranks.device.torch)
+        return _decode_batch(batch, numbers, room, decoding.stops, select, forward)
+
+    own = sorted(range(len(prompts)), key=batching_key)[ranks.rank :: ranks.world_size]
+    prefetch_images(key for number in own for key in image_keys_in(prompts[number]))
+    completions: dict[int, list[int]] = {}
+    most_rows = decoding.limit.rows
     with tqdm(
-        desc="Answering", total=len(own), leave=False, delay=2, disable=not shows_progress_bars()
+        desc="Generating", total=len(own), leave=False, delay=2, disable=not shows_progress_bars()
     ) as bar:
-        for numbers, room in _split_prompts(prompts, own, decoding, most_tokens):
-            batch = decoding.begin([prompts[number] for number in numbers], room, ranks.device.torch)
-            answers |= _decode_batch(batch, numbers, room, decoding.stops, choose, forward)
-            del batch  # Or two caches would be alive at once.
-            bar.update(len(numbers))
+        for waiting, room in _split_prompts(prompts, own, decoding, max_new_tokens):
+            while numbers := [number for number in waiting if number not in completions][:most_rows]:
+                try:
+                    completions |= decode(numbers, room)
+                    bar.update(len(numbers))
+                except torch.OutOfMemoryError:
+                    if len(numbers) == 1 or not strategy.can_retry_update:
+                        raise
+                    most_rows = len(numbers) // 2
+                    logger.warning(
+                        f"Generation ran out of memory, and goes on with {most_rows} sequence(s) at once."
+                    )
     # A sharded model needs every rank in every pass.
     while any_rank_works(False):
-        strategy.forward(decoding.begin([[0, 0]], 1, ranks.device.torch))
-    answers = {number: answer for theirs in ranks.gather(answers) for number, answer in theirs.items()}
-    return [answers[number] for number in range(len(prompts))]
+        strategy.forward(decoding.new_batch([[0, 0]], 1, ranks.device.torch))
+    completions = {
+        number: tokens for theirs in ranks.gather(completions) for number, tokens in theirs.items()
+    }
+    return [completions[number] for number in range(len(prompts))]
+
+
+def completion_text(
+    tokenizer: PreTrainedTokenizerBase, prompt: list[int], completion: list[int], stops: Collection[int]
+) -> str:
+    """Decodes a completion, without its stop token."""
+    has_stopped = bool(completion) and completion[-1] in stops
+    return decode_completion(tokenizer, prompt, completion[:-1] if has_stopped else completion)
 
 
 def _decode_batch(
@@ -241,34 +294,34 @@ def _decode_batch(
     numbers: list[int],
     room: int,
     stops: Collection[int],
-    choose: TokenSelector,
+    select: TokenSelector,
     forward: Callable[[DecodeBatch], Tensor],
 ) -> dict[int, list[int]]:
-    answers: dict[int, list[int]] = {number: [] for number in numbers}
-    logits = torch.cat([forward(batch) for _ in range(batch.first_passes)])
-    for length in range(1, room + 1):
-        for row, number, token in zip(batch.rows, numbers, choose(logits, numbers), strict=True):
+    completions: dict[int, list[int]] = {number: [] for number in numbers}
+    logits = torch.cat([forward(batch) for _ in range(batch.prefill_passes)])
+    for generated in range(room):
+        for row, number, token in zip(batch.rows, numbers, select(logits, numbers, generated), strict=True):
             row.append(token)
-            if length == 1 or answers[number][-1] not in stops:
-                answers[number].append(token)
-        unfinished = [row for row, number in enumerate(numbers) if answers[number][-1] not in stops]
-        if not unfinished or length == room:
+            if not generated or completions[number][-1] not in stops:
+                completions[number].append(token)
+        unfinished = [row for row, number in enumerate(numbers) if completions[number][-1] not in stops]
+        if not unfinished or generated + 1 == room:
             break
-        if batch.try_to_keep(unfinished):
+        if batch.try_to_keep_rows(unfinished):
             numbers = [numbers[row] for row in unfinished]
         logits = forward(batch)
-    return answers
+    return completions
 
 
 def _split_prompts(
-    prompts: Sequence[Sequence[int]], numbers: list[int], decoding: DecodingPlan, most_tokens: int
+    prompts: Sequence[Sequence[int]], numbers: list[int], decoding: DecodingPlan, max_new_tokens: int
 ) -> Iterator[tuple[list[int], int]]:
-    """Each with the most tokens to add. A prompt near the context's end has less room, and cuts no other short."""
+    """Splits the prompts into batches, each with the most tokens to add, which is less near the context's end."""
     limit = decoding.limit
     by_room: dict[int, list[int]] = {}
     for number in numbers:
-        left = decoding.context - len(prompts[number]) if decoding.context else most_tokens
-        by_room.setdefault(min(most_tokens, left), []).append(number)
+        left = decoding.context - len(prompts[number]) if decoding.context else max_new_tokens
+        by_room.setdefault(min(max_new_tokens, left), []).append(number)
 
     def fits(batch: list[int], room: int) -> bool:
         longest = max(len(prompts[number]) for number in batch)

@@ -17,9 +17,10 @@ def trace_ours(blocks: int | None, *, liger: bool) -> Profile:
     case = Case(SHAPE, examples=EXAMPLES, own=LENGTH, blocks=blocks, flags={"lora_r": 16})
     meter = Meter()
     with fake_trainer(case, meter) as (trainer, _):
-        choices = trainer.step_plan.memory_plan.choices
-        assert choices.micro_batch_tokens == EXAMPLES * LENGTH and not choices.recomputed_blocks, choices
-        trainer.update()
+        choices = trainer.run.engine.step.memory_plan.choices
+        assert choices.micro_batch_tokens == EXAMPLES * LENGTH and not choices.checkpointed_blocks, choices
+        trainer.train_step()
+        groups = trainer.objective.groups(trainer.run.data.train, range(EXAMPLES))
         with meter.counting():
-            trainer.engine.accumulate(trainer.data.examples.train, range(EXAMPLES), 1, 1.0, lambda: None)
+            trainer.engine.forward_backward(trainer.objective, groups)
     return meter.profile

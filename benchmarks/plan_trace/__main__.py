@@ -75,7 +75,7 @@ def figure_cells(result: Trace) -> list[str]:
     return [
         f"{result.plan.choices.micro_batch_tokens:,}"
         + f" x {setup.sequence_parallel} ranks" * (setup.sequence_parallel > 1),
-        f"{result.plan.choices.recomputed_blocks}"
+        f"{result.plan.choices.checkpointed_blocks}"
         + ", offloaded" * setup.offloads_activations
         + ", tiled" * bool(setup.tile_tokens),
         f"{result.planned_bytes / GIB:.1f}",

@@ -104,9 +104,9 @@ class _FirstRank(Ranks):
 def trace(case: Case) -> Trace:
     """Load the model and take two updates, the second with the optimizer's state in place."""
     with fake_trainer(case) as (trainer, gpu):
-        trainer.update()
-        trainer.update()
-    step = trainer.step_plan
+        trainer.train_step()
+        trainer.train_step()
+    step = trainer.run.engine.step
     return Trace(step.setup, step.memory_plan, step.memory, gpu.peak_bytes, gpu.at_peak)
 
 
@@ -121,10 +121,10 @@ def fake_trainer(case: Case, gpu: FakeGPU | None = None) -> Iterator[tuple[Train
         settings = _write_inputs(case, folder)
         session = Session(ranks, RunFolder(folder / "run", ranks, [0] * case.gpus), StopListener())
         session.folder.path.mkdir()
-        model, data, run = prepare_run(settings, session)
+        run = prepare_run(settings, session)
         cuda_kernels.install()
         with gpu or FakeGPU() as gpu:
-            yield build_trainer(model, data, run, session), gpu
+            yield build_trainer(run, session), gpu
 
 
 def unread_weight(
@@ -147,17 +147,15 @@ def _stand_in(case: Case) -> None:
     mock.patch("qlora_dist.models.weight_files.WeightFiles.fingerprint", return_value="").start()
     mock.patch("qlora_dist.engine.checks.kernels.find_kernel_faults", return_value={}).start()
     mock.patch("qlora_dist.engine.checks.kernels.compare_kernel_to_reference", return_value=[]).start()
-    mock.patch("qlora_dist.training.job.WeightChecksums", return_value=None).start()
-    mock.patch(
-        "qlora_dist.training.job.LoadedModelCheck"
-    ).start().return_value.before_training.return_value = None
-    mock.patch("qlora_dist.training.prepare.measure_speeds", return_value=case.speeds).start()
+    mock.patch("qlora_dist.engine.load.WeightChecksums", return_value=None).start()
+    mock.patch("qlora_dist.engine.load.LoadedModelCheck").start().return_value.run.return_value = None
+    mock.patch("qlora_dist.engine.plan.measure_speeds", return_value=case.speeds).start()
     mock.patch("qlora_dist.engine.checks.kernels._check_vocabulary_sharding", return_value={}).start()
     mock.patch(
         "qlora_dist.memory.step_plan.host_memory", return_value=_HOST_FOR_A_GPU * min(case.gpus, 8)
     ).start()
     mock.patch("qlora_dist.models.source.ModelSource.context_length", None).start()
-    mock.patch("qlora_dist.distributed.fsdp.FSDP1Strategy.is_running", return_value=True).start()
+    mock.patch("qlora_dist.distributed.fsdp.FSDP1Strategy.is_applied", return_value=True).start()
     if case.flags.get("strategy") == "zero3":
         coordinator = "deepspeed.runtime.zero.partitioned_param_coordinator"
         mock.patch(f"{coordinator}.assert_ints_same_as_other_ranks").start()

@@ -48,6 +48,7 @@ from qlora_dist.checkpoint.format import (
 from qlora_dist.checkpoint.write import list_best_folders, previous_state_path
 from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.settings import Settings
+from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.errors import InputError
 from qlora_dist.models.skeleton import get_towers, translate_weight_name
@@ -57,6 +58,7 @@ from qlora_dist.runtime.files import replace_durably, write_atomically
 
 logger = logging.getLogger(__name__)
 
+RESUME_FIX = f"To train, {START_AFRESH_HINT}."
 _ABSENT = "absent"
 _MODEL_RESULT_FILES = (METRICS_FILE, "report.html", "predictions.jsonl")
 RUN_LENGTH_FLAGS = ("num_epochs", "max_steps", "early_stopping_patience")
@@ -360,14 +362,9 @@ def _outputs_to_move_aside(folder: RunFolder, earlier: ResumeState) -> list[Path
     )
 
 
-def load_state(
-    folder: Path, strategy: Strategy, trainable: Mapping[str, nn.Parameter], model: PreTrainedModel
-) -> Path:
-    """Verify what `save_state` or a run wrote, restore it on this layout, and return the folder of its small files.
-
-    All ranks call this, and all raise if one finds damage. Nothing has changed then.
-    """
-    ranks, folder = strategy.ranks, folder.expanduser().resolve()
+def find_whole_state(folder: Path, ranks: Ranks) -> Path:
+    """Verifies what `save_state` or a run wrote, and returns where it is. All ranks raise if one finds damage."""
+    folder = folder.expanduser().resolve()
     if not folder.exists() and previous_state_path(folder).exists():
         folder = previous_state_path(folder)  # A save was killed between its two renames.
     share = slice(ranks.local_rank, None, max(ranks.gather(ranks.local_rank)) + 1)
@@ -381,8 +378,6 @@ def load_state(
         raise InputError(
             f"{folder} has no optimizer state.", "Give it as init_adapter to start from its weights."
         )
-    fix = "Load it into the model and the adapter settings that it was saved from."
-    restore_tensors(folder, strategy, trainable, model, fix)
     return folder
 
 
@@ -391,7 +386,7 @@ def restore_tensors(
     strategy: Strategy,
     trainable: Mapping[str, nn.Parameter],
     model: PreTrainedModel,
-    fix: str = f"To train, {START_AFRESH_HINT}.",
+    fix: str,
 ) -> None:
     """Put a verified checkpoint's tensors and optimizer state into the live model. All ranks call this."""
 

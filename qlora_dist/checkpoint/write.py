@@ -64,6 +64,7 @@ def save_state(
     target: Path,
     strategy: Strategy,
     trainable: Mapping[str, nn.Parameter],
+    state: TrainingState,
     small_files: Mapping[str, bytes],
     *,
     is_adapter: bool,
@@ -88,7 +89,7 @@ def save_state(
     writer = CheckpointWriter(
         RunFolder(target.parent, ranks, writers), strategy, trainable, is_adapter=is_adapter
     )
-    writer.write(target, TrainingState(), small_files)
+    writer.write(target, state, small_files)
 
 
 def _is_replaceable(target: Path) -> bool:
@@ -254,10 +255,13 @@ def _write_and_verify(path: Path, content: bytes) -> str:
     return digest
 
 
-def publish_final_model(folder: RunFolder, write: Callable[[Path | None], None]) -> None:
+def publish_final_model(
+    folder: RunFolder, write: Callable[[Path | None], None], *, replaces_own: bool = False
+) -> None:
     """Put the files that `write` makes into the run's folder, once all are whole.
 
-    All ranks call `write`: the writers with a hidden folder, and the others with None.
+    All ranks call `write`: the writers with a hidden folder, and the others with None. Files of the same
+    names are moved aside; with `replaces_own`, not those that an earlier call wrote and nobody has changed.
     """
     if not folder.is_writer:
         write(None)
@@ -266,7 +270,10 @@ def publish_final_model(folder: RunFolder, write: Callable[[Path | None], None])
         write(staging)
         paths = sorted(staging.iterdir())
         taken = [folder.path / path.name for path in paths if os.path.lexists(folder.path / path.name)]
-        folder.move_aside(taken, "replaced")
+        digests = (read_checksums(folder.path) or {}) if replaces_own else {}
+        own = unmodified_files(folder.path, digests, CHECKSUMS_FILE) if digests else []
+        folder.move_aside([path for path in taken if path.name not in own], "replaced")
+        remove_files(folder.path, [name for name in own if "/" in name or not (staging / name).exists()])
         write_checksums(staging, folder.path, folder.ranks.watchdog.tick)
         for path in paths:
             replace_durably(path, folder.path / path.name)
@@ -346,7 +353,8 @@ class BestModelFolder:
     def replace(self, line: Mapping[str, object], write: Callable[[Path | None], None]) -> None:
         """Make best/ what `write` writes, with `line`, the evaluation's line of metrics.jsonl.
 
-        All ranks call `write`: the writers with a hidden folder, and the others with None.
+            All ranks call `write`: the writers with a hidden folder, and the others with None. Files of the same
+        names are moved aside; with `replaces_own`, not those that an earlier call wrote and nobody changed.
         """
         if not self.folder.is_writer:
             write(None)

@@ -34,6 +34,7 @@ from qlora_dist.data.framing import (
 )
 from qlora_dist.data.images import (
     ImageFileResolver,
+    ImageIndex,
     ImageInfo,
     ImageProcessorProtocol,
     ImageReadOptions,
@@ -47,6 +48,7 @@ from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_sk
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizerTestCase
 from qlora_dist.data.render.prompt_format import (
     SHARED_DEFAULTS_KEY,
+    Prompt,
     PromptDefaults,
     PromptFormat,
     PromptRenderer,
@@ -188,6 +190,20 @@ class DataPipeline:
         labels = np.where(chunk.mask, ids, IGNORE_LABEL)
         starts = chunk.index["start"][1:]
         return list(map(Example, np.split(ids, starts), np.split(labels, starts)))
+
+    def encode_prompt(self, prompt: Prompt, prompt_format: PromptFormat, name: str) -> list[int]:
+        """Tokenises a prompt in memory, with its images. A refusal calls it `name`."""
+        index = ImageIndex(image_rules(self.processor, self.settings)) if self.processor else None
+        try:
+            row: Any = _as_read_from_json(0, {"prompt": prompt}).values
+            if isinstance(row, BadRow):
+                raise row
+            row = index.mark_row_images(row, ["prompt"], (), Path.cwd()) if index else row
+            ids = prompt_format.encode_prompt(self.tokenizer, row["prompt"], index)
+        except BadRow as error:
+            raise InputError(f"{name}: {error.cause}", error.fix) from None
+        self.images |= index.images if index else {}
+        return ids
 
     def _row_tokenizer(self, settings: DataSettings, formats: Mapping[str, Any]) -> RowTokenizer:
         if settings.prompt_template == "auto":

@@ -111,7 +111,7 @@ class FSDP2Strategy(DDPStrategy):
             for unit in self._units:
                 unit.reshard()
 
-    def is_running(self, blocks: list[nn.Module]) -> bool:
+    def is_applied(self, blocks: list[nn.Module]) -> bool:
         return all(
             isinstance(block, FSDPModule)
             and all(isinstance(tensor, DTensor) for tensor in set(block.parameters()) - self._whole_adapters)
@@ -203,7 +203,7 @@ class FSDP1Strategy(DDPStrategy):
     def shape(self, tensor: nn.Parameter) -> torch.Size:
         return self._shapes.get(tensor, tensor.shape)
 
-    def is_running(self, blocks: list[nn.Module]) -> bool:
+    def is_applied(self, blocks: list[nn.Module]) -> bool:
         is_split = all(sum(self._counts[tensor]) == shape.numel() for tensor, shape in self._shapes.items())
         return is_split and all(isinstance(block, FullyShardedDataParallel) for block in blocks)
 

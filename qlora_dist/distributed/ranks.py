@@ -1,19 +1,23 @@
 """The process group: joining it, its collectives, and the measured speed of its devices and network."""
 
 import contextlib
+import contextvars
 import dataclasses
 import datetime
 import functools
 import logging
 import math
+import multiprocessing.util
 import os
 import socket
+import sys
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -29,7 +33,7 @@ from qlora_dist.distributed.rendezvous import (
     open_rendezvous_store,
 )
 from qlora_dist.distributed.watchdog import Watchdog
-from qlora_dist.errors import ExplainedError
+from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.device import (
     Device,
@@ -39,6 +43,7 @@ from qlora_dist.runtime.device import (
     identify_gpu,
 )
 from qlora_dist.runtime.hub import sharing_hub_lookups
+from qlora_dist.runtime.logs import AlreadyReported, logging_as_library
 
 logger = logging.getLogger(__name__)
 
@@ -140,6 +145,9 @@ def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) ->
 
     `needs_group` makes a process group even of one, as FSDP and DeepSpeed require.
     """
+    if SharedRanks.current:
+        yield SharedRanks.current.ranks  # Making another group would destroy that of a user's open engine.
+        return
     launch.refuse_unconnected_processes()
     if dist.is_initialized() and (needs_group or launch.world_size() > 1):
         # Making one of TRL's configs starts a group, with another backend and deadline than ours.
@@ -172,6 +180,85 @@ def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) ->
     # Not after a failure: the peers may be inside a collective, and leaving the group would wait for them.
     if store is not None:
         dist.destroy_process_group()
+
+
+class SharedRanks:
+    """Ranks that outlive a call, for a script that drives engines. Their group lasts until the process exits."""
+
+    current: ClassVar["SharedRanks | None"] = None
+
+    def __init__(self, *, hang_minutes: float, needs_group: bool) -> None:
+        self._stack = contextlib.ExitStack()
+        self.context = contextvars.copy_context()
+        """In which the ranks were joined. A notebook runs each cell in another."""
+        joining = init_distributed_ranks(hang_minutes=hang_minutes, needs_group=needs_group)
+        self.ranks: Ranks = self.context.run(self._stack.enter_context, joining)
+        self.is_open = True
+        if needs_group or self.ranks.world_size > 1:
+            SharedRanks.current = self
+            # Unlike atexit, this also runs in a child of multiprocessing, and not in a fork of this process.
+            multiprocessing.util.Finalize(None, self._leave_at_exit, exitpriority=0)
+        else:
+            weakref.finalize(self, self.context.run, self._stack.close)
+
+    def agree(self, call: str, parse_arguments: Callable[[], T], fingerprint: Callable[[T], int]) -> T:
+        """Returns the parsed arguments if all ranks make this call with the same. If not, all raise InputError."""
+        if self.ranks.world_size == 1:
+            return parse_arguments()
+        fault = digest = None
+        try:
+            arguments = parse_arguments()
+            digest = fingerprint(arguments)
+        except InputError as error:
+            fault = error
+        with self.ranks.watchdog.expecting_progress():
+            self.ranks.watchdog.tick()
+            calls, digests, faults = zip(*self.ranks.gather((call, digest, fault)), strict=True)
+        if other := next((rank for rank, theirs in enumerate(calls) if theirs != calls[0]), None):
+            raise InputError(
+                f"Rank 0 is at {calls[0]}, and rank {other} at {calls[other]}.",
+                "Every rank makes the same calls in the same order: put none under `if rank == 0`.",
+            )
+        for rank, theirs in enumerate(faults):
+            if theirs:
+                raise (
+                    fault
+                    if fault and all(faults)
+                    else InputError(f"On rank {rank}: {theirs.cause}", theirs.fix)
+                )
+        if other := next((rank for rank, theirs in enumerate(digests) if theirs != digests[0]), None):
+            raise InputError(
+                f"Rank {other} gave {call} other arguments than rank 0.",
+                "Give every rank all the examples and the same values: the engine shares the work out."
+                " Seed whatever shuffles or draws them.",
+            )
+        return arguments
+
+    def abort(self, error: BaseException) -> None:
+        """Reports this rank's `error`, which ends the other ranks wherever they wait."""
+        if self.is_open:
+            self.is_open = False
+            SharedRanks.current = None if SharedRanks.current is self else SharedRanks.current
+            with contextlib.suppress(AlreadyReported):
+                self.context.run(self._stack.__exit__, type(error), error, error.__traceback__)
+
+    def _leave_at_exit(self) -> None:
+        if not self.is_open:
+            return
+        uncaught = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        with logging_as_library():
+            if isinstance(uncaught, Exception | KeyboardInterrupt):
+                self.abort(uncaught)
+            elif not dist.is_initialized():
+                self.abort(
+                    GeneratorExit()
+                )  # The script has left the group by itself, so only the watchdog is stopped.
+            else:
+                try:
+                    self.agree("the end of its script", list, len)
+                    self.context.run(self._stack.close)
+                except Exception as error:
+                    self.abort(error)
 
 
 def connect_ranks(

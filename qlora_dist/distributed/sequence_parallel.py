@@ -76,7 +76,7 @@ class SequenceParallelGroup:
             dist.all_reduce(total, group=self._group)
         return spread + total.index_fill(0, places, 0)
 
-    def add_up(self, own: Tensor) -> Tensor:
+    def all_reduce_sum(self, own: Tensor) -> Tensor:
         """Sum over these ranks. Only this rank's term gets a gradient here."""
         total = own.detach().clone()
         dist.all_reduce(total, group=self._group)

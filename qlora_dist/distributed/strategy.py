@@ -131,15 +131,19 @@ class Strategy(abc.ABC):
     def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, ParamOptimizerState]]) -> None:
         """Load the weights and optimizer state that `gather` and `gather_state` gave, on any layout."""
 
+    def reset_optimizer(self) -> None:
+        """Drops the optimizer's state, so that its next step is a first one."""
+        self.optimizer.state.clear()
+
     def shape(self, tensor: nn.Parameter) -> torch.Size:
         """Return the tensor's unsharded shape."""
         return tensor.shape
 
-    def held_bytes(self, tensor: nn.Parameter) -> int:
+    def local_bytes(self, tensor: nn.Parameter) -> int:
         """Count the bytes of a tensor that this rank holds."""
         return tensor.nbytes
 
-    def is_running(self, blocks: list[nn.Module]) -> bool:
+    def is_applied(self, blocks: list[nn.Module]) -> bool:
         """Whether the blocks really are sharded as the layout asks."""
         return True
 
@@ -239,7 +243,7 @@ class DDPStrategy(Strategy):
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def held_bytes(self, tensor: nn.Parameter) -> int:
+    def local_bytes(self, tensor: nn.Parameter) -> int:
         local: Any = self._local_tensor(tensor)
         return local.int_data.nbytes + local.scale.nbytes if hasattr(local, "int_data") else local.nbytes
 

@@ -76,11 +76,11 @@ class Watchdog:
     @contextlib.contextmanager
     def expecting_progress(self) -> Iterator[None]:
         """Run the deadline in here. Outside, downloading and tokenising may take as long as they need."""
-        self._expects_progress = True
+        before, self._expects_progress = self._expects_progress, True
         try:
             yield
         finally:
-            self._expects_progress = False
+            self._expects_progress = before
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:

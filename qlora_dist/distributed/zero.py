@@ -141,6 +141,10 @@ class ZeroStrategy(Strategy):
                 tensor, weight, {key: value for key, value in state.items() if value.ndim}
             )
 
+    def reset_optimizer(self) -> None:
+        super().reset_optimizer()
+        self._is_linked = False
+
     def _create_optimizer_state(self, like: ParamOptimizerState) -> None:
         """Make the state that the optimizer would in its first step. DeepSpeed's setters need it before."""
         # bitsandbytes' optimizers may page their buffers, and count their steps in a plain number.
@@ -182,7 +186,7 @@ class ZeroStrategy(Strategy):
     def shape(self, tensor: nn.Parameter) -> torch.Size:
         return getattr(tensor, "ds_shape", tensor.shape)
 
-    def is_running(self, blocks: list[nn.Module]) -> bool:
+    def is_applied(self, blocks: list[nn.Module]) -> bool:
         return self._engine is None or self._engine.zero_optimization_stage() == self._stage
 
 
@@ -249,12 +253,12 @@ class Zero3Strategy(ZeroStrategy):
     def _master_partitions(self) -> list[Tensor]:
         return self._engine.optimizer.fp32_partitioned_groups_flat
 
-    def held_bytes(self, tensor: Any) -> int:
+    def local_bytes(self, tensor: Any) -> int:
         return tensor.ds_tensor.nbytes + tensor.nbytes
 
-    def is_running(self, blocks: list[nn.Module]) -> bool:
+    def is_applied(self, blocks: list[nn.Module]) -> bool:
         partitioned = all(hasattr(tensor, "ds_tensor") for block in blocks for tensor in block.parameters())
-        return partitioned and super().is_running(blocks)
+        return partitioned and super().is_applied(blocks)
 
 
 def _require_input_grad(_block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

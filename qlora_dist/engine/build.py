@@ -14,8 +14,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.distributed.strategy import ParallelLayout, ShardUnitRole, Strategy, VocabShardedWeight
+from qlora_dist.distributed.strategy import ShardUnitRole, Strategy, VocabShardedWeight
 from qlora_dist.engine.checks.checksums import WeightChecksums
 from qlora_dist.engine.forward import LogProbModel
 from qlora_dist.kernels.registry import Kernel
@@ -28,7 +27,7 @@ from qlora_dist.models.block_wrappers import (
     tile_mlps_and_norms,
 )
 from qlora_dist.models.experts import patch_expert_forward
-from qlora_dist.models.load import BaseWeightCache, WeightLoader, WeightReader, base_model_parameters
+from qlora_dist.models.load import BaseWeightCache, WeightLoader, WeightReader
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.patching import (
     FusedLayerConfig,
@@ -37,7 +36,7 @@ from qlora_dist.models.patching import (
     shard_vocabulary,
     trainable_token_rows,
 )
-from qlora_dist.models.quant_formats import dense_weight, make_quant_scales_shardable, quant_scale_bytes
+from qlora_dist.models.quant_formats import dense_weight, make_quant_scales_shardable
 from qlora_dist.models.quantize import apply_quantized_training
 from qlora_dist.models.skeleton import (
     ADAPTER_NAME,
@@ -49,39 +48,16 @@ from qlora_dist.models.skeleton import (
     untied_embeddings,
     unwrap_peft,
 )
-from qlora_dist.runtime.host_memory import format_bytes, return_freed_memory
+from qlora_dist.runtime.host_memory import return_freed_memory
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.vision.encoder import ImageSource, VisionEncoder, VisionInputs
 
 logger = logging.getLogger(__name__)
 
 
-def make_strategy(layout: ParallelLayout, ranks: Ranks) -> Strategy:
-    strategy = _construct_strategy(layout, ranks)
-    ranks.disable_timeouts()
-    return strategy
-
-
-def _construct_strategy(layout: ParallelLayout, ranks: Ranks) -> Strategy:
-    match layout.traits.engine:
-        case "deepspeed":
-            from qlora_dist.distributed.zero import Zero3Strategy, ZeroStrategy
-
-            return (Zero3Strategy if layout.traits.shards_weights else ZeroStrategy)(layout, ranks)
-        case "fsdp2":
-            from qlora_dist.distributed.fsdp import FSDP2Strategy
-
-            return FSDP2Strategy(layout, ranks)
-        case "fsdp1":
-            from qlora_dist.distributed.fsdp import FSDP1Strategy
-
-            return FSDP1Strategy(layout, ranks)
-    from qlora_dist.distributed.strategy import DDPStrategy
-
-    return DDPStrategy(layout, ranks)
-
-
 class AdapterInitializer:
+    """Sets the trainable tensors whose first values come from the base or from a saved adapter."""
+
     def __init__(
         self, model: PeftModel | PreTrainedModel, reader: WeightReader, given: Mapping[Tensor, Tensor]
     ) -> None:
@@ -92,7 +68,7 @@ class AdapterInitializer:
 
     @torch.no_grad()
     def apply(self, unit: nn.Module) -> None:
-        """To a unit that is loaded and not yet sharded."""
+        """Initialises a unit that is loaded and not yet sharded."""
         for module in unit.modules():
             name = self._pending.pop(module, None)
             if name and isinstance(module, lora.Linear) and module.use_dora[ADAPTER_NAME]:
@@ -125,22 +101,22 @@ class AdapterInitializer:
 
 
 class ModelBuilder:
-    """Applies the speed-ups to the blueprint's model, then loads and shards it one unit at a time."""
+    """Patches the fused kernels into a meta-device model, then loads and shards it one unit at a time."""
 
     def __init__(
         self,
         meta_model: MetaModel,
         reader: WeightReader,
         strategy: Strategy,
-        kept: BaseWeightCache | None = None,
+        base_cache: BaseWeightCache | None = None,
         checksums: WeightChecksums | None = None,
     ) -> None:
-        self._blueprint = meta_model
+        self._meta_model = meta_model
         self._strategy = strategy
         self._checksums = checksums
-        self._model = unwrap_peft(meta_model.model)
+        self._causal_lm = unwrap_peft(meta_model.model)
         ranks = strategy.ranks
-        self.scorer = LogProbModel(meta_model, ranks.device.torch, strategy.sp_group)
+        self.model = LogProbModel(meta_model, ranks.device.torch, strategy.sp_group)
         self.loader = WeightLoader(
             meta_model.model,
             reader,
@@ -148,29 +124,29 @@ class ModelBuilder:
             ranks.device.torch,
             strategy,
             checksums or ranks,
-            kept,
+            base_cache,
         )
-        self._start = AdapterInitializer(meta_model.model, reader, meta_model.first_values)
-        self._arithmetic = FusedLayerConfig(
-            meta_model.storage.compute, meta_model.kernels, self.scorer.stacks
+        self._initializer = AdapterInitializer(meta_model.model, reader, meta_model.first_values)
+        self._layer_config = FusedLayerConfig(
+            meta_model.storage.compute, meta_model.kernels, self.model.stacks
         )
-        apply_kernels(self._model, self._arithmetic)
-        if self._model is not meta_model.model or meta_model.quantized_training != "none":
-            disable_mamba_fused_path(self._model)
-        allow_text_only_training(self._model)
+        apply_kernels(self._causal_lm, self._layer_config)
+        if self._causal_lm is not meta_model.model or meta_model.quantized_training != "none":
+            disable_mamba_fused_path(self._causal_lm)
+        allow_text_only_training(self._causal_lm)
         patch_expert_forward(
             meta_model.model, meta_model.storage.quantized, few_at_a_time=Kernel.EXPERTS in meta_model.kernels
         )
         roles: list[ShardUnitRole] = ["embedding", "head"]
         adapted = meta_model.tower.paths if meta_model.tower and meta_model.tower.is_adapted else []
         self.units: list[tuple[nn.Module, ShardUnitRole]] = [
-            *((self._model.get_submodule(path), "tower adapters") for path in adapted),
-            *zip(untied_embeddings(self._model), roles, strict=False),
-            *((block, "block") for block in find_decoder_blocks(self._model)),
-            (self.scorer, "root"),
+            *((self._causal_lm.get_submodule(path), "tower adapters") for path in adapted),
+            *zip(untied_embeddings(self._causal_lm), roles, strict=False),
+            *((block, "block") for block in find_decoder_blocks(self._causal_lm)),
+            (self.model, "root"),
         ]
         if strategy.layout.shards_vocabulary:
-            shard_vocabulary(self._model, self._read_table, ranks.device.torch)
+            shard_vocabulary(self._causal_lm, self._read_table, ranks.device.torch)
 
     def _read_table(self, weight: Tensor) -> VocabShardedWeight:
         read = functools.partial(self.loader.read_rows, weight)
@@ -178,25 +154,25 @@ class ModelBuilder:
         return VocabShardedWeight(read, weight.shape, strategy.ranks, strategy.shard_group, strategy.waits)
 
     def load(self, unit: nn.Module, role: ShardUnitRole) -> None:
-        """Read, quantise and shard one of `units`. They must come in order."""
-        meta_model = self._blueprint
+        """Reads, quantises and shards one of `units`. They must come in order."""
+        meta_model = self._meta_model
         strategy = self._strategy
         dtype = meta_model.storage.compute
         self.loader.load_unit(unit)
-        self._start.apply(unit)
+        self._initializer.apply(unit)
         # bitsandbytes' layer replaces its weight with a copy, which FSDP1 would take for a change. It also keeps
         # a view of that for its backward pass, so ZeRO-3 could free no gathered block.
         traits = strategy.layout.traits
         every_one = bool(meta_model.kernels) or traits.hides_adapters or traits.frees_by_reference
-        fuse_frozen_layers(unit, self._arithmetic, every_one=every_one)
+        fuse_frozen_layers(unit, self._layer_config, every_one=every_one)
         if traits.shards_weights and Kernel.LORA in meta_model.kernels and role == "block":
             make_quant_scales_shardable(unit)
         if meta_model.quantized_training != "none" and role == "block":
-            layers = {self._model.get_submodule(name) for name in meta_model.block_linear_names}
+            layers = {self._causal_lm.get_submodule(name) for name in meta_model.block_linear_names}
             apply_quantized_training(
                 unit, layers, meta_model.quantized_training, dtype, strategy.ranks.device.torch
             )
-        has_adapters = self._model is not meta_model.model
+        has_adapters = self._causal_lm is not meta_model.model
         adapters = {it for it in unit.parameters() if it.requires_grad and has_adapters}
         if self._checksums:
             self._checksums.record(unit, adapters)
@@ -209,23 +185,23 @@ def build_model(
     reader: WeightReader,
     strategy: Strategy,
     *,
-    recomputing: GradientCheckpointing = GradientCheckpointing(),  # noqa: B008
+    checkpointing: GradientCheckpointing = GradientCheckpointing(),  # noqa: B008
     between_units: Callable[[], object] = lambda: None,
-    kept: BaseWeightCache | None = None,
+    base_cache: BaseWeightCache | None = None,
     images: ImageSource | None = None,
     checksums: WeightChecksums | None = None,
 ) -> LogProbModel:
-    """The run's model, loaded and sharded. Its strategy has yet to be started."""
-    builder = ModelBuilder(meta_model, reader, strategy, kept, checksums)
+    """Loads and shards the model. Its strategy has yet to be started."""
+    builder = ModelBuilder(meta_model, reader, strategy, base_cache, checksums)
     blocks = find_decoder_blocks(unwrap_peft(meta_model.model))
-    if recomputing.tile_tokens:
-        tile_mlps_and_norms(blocks, recomputing.tile_tokens)
+    if checkpointing.tile_tokens:
+        tile_mlps_and_norms(blocks, checkpointing.tile_tokens)
     if meta_model.compile:
-        builder.scorer.compiled = CompiledBlocks(
+        builder.model.compiled = CompiledBlocks(
             blocks, meta_model.storage.compute, has_dropout=config_has_dropout(meta_model.bare.config)
         )
-    host = ActivationOffloader(strategy.ranks.device.torch) if recomputing.from_host else None
-    checkpoint_blocks(blocks[: recomputing.blocks], host)
+    host = ActivationOffloader(strategy.ranks.device.torch) if checkpointing.from_host else None
+    checkpoint_blocks(blocks[: checkpointing.blocks], host)
     layout = strategy.layout
     if layout.traits.shards_weights and not (layout.keep_gathered and meta_model.lora_config):
         strategy.waits.time_between_blocks(blocks)
@@ -235,7 +211,7 @@ def build_model(
         builder.units, desc="Loading", unit="unit", leave=False, disable=not shows_progress_bars()
     ):
         between_units()
-        # For each unit: building the skeleton left holes in the heap, where freed tensors would stay resident.
+        # For each unit: building the meta-device model left holes in the heap, where freed tensors would stay resident.
         return_freed_memory()
         builder.load(unit, role)
     if plan := meta_model.tower:
@@ -243,7 +219,7 @@ def build_model(
         between_units()
         tower = VisionEncoder(plan, images, reader.files, meta_model.storage.compute, strategy.ranks)
         packs = Kernel.PACKING in meta_model.kernels
-        builder.scorer.vision = VisionInputs(
+        builder.model.vision = VisionInputs(
             unwrap_peft(meta_model.model), tower, strategy.sp_group, packs=packs
         )
         state = "with adapters" if plan.is_adapted else "frozen"
@@ -254,26 +230,4 @@ def build_model(
         elements = builder.loader.elements
         kind = meta_model.storage.quantization
         logger.info(f"{quantized / elements:.1%} of the {elements:,} base weights are quantised to {kind}.")
-    return builder.scorer
-
-
-def confirm_layout(scorer: LogProbModel, strategy: Strategy) -> list[int]:
-    """Check that the strategy asked for is the one running. Returns, and logs, each rank's bytes of base weights."""
-    layout = strategy.layout
-    ranks = strategy.ranks
-    if not strategy.is_running(find_decoder_blocks(unwrap_peft(scorer.model))):
-        raise RuntimeError(f"The model is not wrapped as {layout.name} requires.")
-    held = sum(
-        strategy.held_bytes(tensor) for tensor in base_model_parameters(scorer.model)
-    ) + quant_scale_bytes(scorer)
-    tables = {vars(module)["table"] for module in scorer.modules() if "table" in vars(module)}
-    held += sum(table.own.nbytes for table in tables if isinstance(table, VocabShardedWeight))
-    holdings = ranks.gather((ranks.host, held))
-    logger.info(
-        f"Running {layout.name} on {ranks.world_size} rank(s){', offloaded' if layout.offload else ''}"
-        f"{f', each row shared by {layout.sequence_parallel}' if strategy.sp_group else ''}:"
-    )
-    for rank, (host, size) in enumerate(holdings):
-        level = logging.INFO if rank < 8 else logging.DEBUG
-        logger.log(level, f"  rank {rank} on {host} holds {format_bytes(size)} of base weights")
-    return [size for _, size in holdings]
+    return builder.model

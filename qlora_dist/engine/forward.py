@@ -1,7 +1,4 @@
-"""The forward pass: examples in, each supervised token's log-probability out.
-
-It is transformers' `load_balancing_loss_func` of each example alone, so no layout or micro-batch changes it.
-"""
+"""The forward pass: examples in, each supervised token's log-probability out."""
 
 import contextlib
 import dataclasses
@@ -40,7 +37,7 @@ if TYPE_CHECKING:
 _SMALL_PROBE_LOGIT = 2.0**-20
 _LARGE_PROBE_LOGIT = 2.0**30
 
-BALANCE = "router_aux_loss"
+ROUTER_AUX_LOSS = "router_aux_loss"
 
 
 @dataclass(frozen=True)
@@ -94,22 +91,25 @@ def forward_without_lm_head(
 
 
 class RouterAuxLoss:
-    """Takes the routers' logits from a forward pass. Those of a recomputed block stay in the graph as any tensor."""
+    """The load-balancing loss of trained routers, without which routing can collapse onto a few experts.
+
+    It is transformers' `load_balancing_loss_func` of each example alone, so no layout or micro-batch changes it.
+    """
 
     def __init__(self, routers: dict[nn.Module, int], coefficient: float, chosen: int) -> None:
         """`routers` have the place of the logits among each one's outputs. A token goes to `chosen` experts."""
         self.coefficient = coefficient
         self._chosen = chosen
-        self._is_watching = False
+        self._is_recording = False
         self._logits: dict[nn.Module, list[Tensor]] = {}
         self._places: Sequence[np.ndarray] = ()
         self._shape = torch.Size()
         for router, index in routers.items():
-            router.register_forward_hook(functools.partial(self._take, index))
+            router.register_forward_hook(functools.partial(self._record_logits, index))
 
     @classmethod
     def of(cls, meta_model: MetaModel, coefficient: float | None) -> "RouterAuxLoss | None":
-        """For a model that isn't loaded yet. None if no router is trained, or the coefficient is 0."""
+        """Attaches the loss to a model that isn't loaded yet. None if no router is trained, or the coefficient is 0."""
         config = meta_model.bare.config.get_text_config()
         own = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
         dbrx = getattr(config, "ffn_config", None)
@@ -135,31 +135,31 @@ class RouterAuxLoss:
         return cls(routers, coefficient, chosen)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around one forward pass, and not the backward pass, which may run the routers again."""
-        self._is_watching = True
+    def recording(self) -> Iterator[None]:
+        """Records the router logits of one forward pass, and not of a checkpointed block's second run."""
+        self._is_recording = True
         try:
             yield
         except BaseException:
             self._logits = {}  # They hold the graph of a pass that may have run out of memory.
             raise
         finally:
-            self._is_watching = False
+            self._is_recording = False
 
-    def expect(self, places: Sequence[np.ndarray], shape: torch.Size) -> None:
-        """Where each example's tokens lie in a pass of [rows, tokens], counted through all rows."""
+    def set_token_positions(self, places: Sequence[np.ndarray], shape: torch.Size) -> None:
+        """Notes where each example's tokens lie in a pass of [rows, tokens], counted through all rows."""
         self._places = places
         self._shape = shape
 
     @torch.compiler.disable
-    def _take(self, index: int, router: nn.Module, _inputs: object, output: Any) -> None:
-        if self._is_watching:
+    def _record_logits(self, index: int, router: nn.Module, _inputs: object, output: Any) -> None:
+        if self._is_recording:
             self._logits.setdefault(router, []).append(
                 output if isinstance(output, Tensor) else output[index]
             )
 
-    def take_sum(self, sp_group: SequenceParallelGroup | None) -> Tensor:
-        """The loss of the pass that was watched, summed over its examples."""
+    def summed_loss(self, sp_group: SequenceParallelGroup | None) -> Tensor:
+        """The loss of the pass that was recorded, summed over its examples."""
         layers, self._logits = list(self._logits.values()), {}
         rows, tokens = self._shape
         # A shared prefix counts for each of its examples, and padding for none.
@@ -168,9 +168,9 @@ class RouterAuxLoss:
             own[places] = 1 / (len(places) * len(layers))
         weights = to_device(shares, layers[0][0].device)
         weights = sp_group.local_shard(weights.T[None])[0].T if sp_group else weights
-        routed = sum(self._routing(_whole(tiles, rows, weights.shape[1] // rows)) for tiles in layers)
+        routed = sum(self._routing(_join_tiles(tiles, rows, weights.shape[1] // rows)) for tiles in layers)
         means = weights @ routed
-        probabilities, choices = (sp_group.add_up(means) if sp_group else means).chunk(2, dim=1)
+        probabilities, choices = (sp_group.all_reduce_sum(means) if sp_group else means).chunk(2, dim=1)
         return (probabilities * choices.detach()).sum() * probabilities.shape[1]
 
     def _routing(self, logits: Tensor) -> Tensor:
@@ -180,7 +180,7 @@ class RouterAuxLoss:
         return torch.cat([probabilities, torch.zeros_like(probabilities).scatter_(1, top_k, 1.0)], dim=1)
 
 
-def _whole(tiles: list[Tensor], rows: int, tokens: int) -> Tensor:
+def _join_tiles(tiles: list[Tensor], rows: int, tokens: int) -> Tensor:
     """[rows x tokens, experts] from a router's last calls. Any before them were trials of a compiled block."""
     parts: list[Tensor] = []
     while sum(part.shape[1] for part in parts) < tokens:
@@ -207,7 +207,7 @@ def _find_routers(bare: PreTrainedModel) -> dict[str, int]:
 
 
 class MicroBatch:
-    """Not a dataclass, which the engines would search for tensors and rebuild."""
+    """The examples of one forward pass. Not a dataclass, which FSDP and DeepSpeed would search and rebuild."""
 
     def __init__(
         self,
@@ -232,7 +232,7 @@ class MicroBatch:
 
 
 class LogProbModel(nn.Module):
-    """The root module, which a strategy shards."""
+    """The root module, which a strategy shards: it gives log-probabilities of examples, or next-token logits."""
 
     def __init__(
         self, meta_model: MetaModel, device: torch.device, sp_group: SequenceParallelGroup | None = None
@@ -243,7 +243,7 @@ class LogProbModel(nn.Module):
         self.compiled: CompiledBlocks | None = None
         self.stacks = StackedLoraCache()
         self.vision: VisionInputs | None = None
-        self.balance: RouterAuxLoss | None = None
+        self.router_loss: RouterAuxLoss | None = None
         self._kernels = meta_model.kernels
         self._packs = Kernel.PACKING in meta_model.kernels
         # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
@@ -262,36 +262,39 @@ class LogProbModel(nn.Module):
             if isinstance(batch, PaddedDecodeBatch):
                 return self._next_logits_of_padded(batch)
             with self._noise_on_embeddings(batch):
-                return self._score_packed(batch) if self._packs else self._score_padded(batch)
+                return self._packed_log_probs(batch) if self._packs else self._padded_log_probs(batch)
 
-    def _score_packed(self, batch: MicroBatch) -> Tensor:
+    def _packed_log_probs(self, batch: MicroBatch) -> Tensor:
         sp_group = self._sp_group
         local_span = sp_group.local_span if sp_group else None
         row = collate_packed(batch.examples, self._device, share=batch.share_prefixes, local_span=local_span)
         weighs_alike = batch.has_uniform_token_weights and row.repeats is None
-        with self._running(
+        with self._forward_context(
             {"input_ids": row.input_ids, "position_ids": row.position_ids},
             ForwardContext(row.segments, row.needed, self._kernels, sp_group=sp_group),
             lambda: SequencePlacement(batch.sequences, list(map(row.segments.positions, row.leaves))),
         ) as whole:
-            inputs = {name: self._own_columns(tensor) for name, tensor in whole.items()}
+            inputs = {name: self._local_columns(tensor) for name, tensor in whole.items()}
             log_probs = self._log_probs(inputs, row, batch.loss_chunk_tokens, weighs_alike)
         if sp_group and row.own is not None:
             log_probs = sp_group.join(log_probs, row.own, row.pairs)
         return log_probs if row.repeats is None else log_probs.index_select(0, row.repeats)
 
     @contextlib.contextmanager
-    def _running(
-        self, inputs: dict[str, Tensor], row: ForwardContext | None, scene: Callable[[], SequencePlacement]
+    def _forward_context(
+        self,
+        inputs: dict[str, Tensor],
+        row: ForwardContext | None,
+        placement: Callable[[], SequencePlacement],
     ) -> Iterator[dict[str, Tensor]]:
         """Gives the model's inputs. Inside, its layers know the row, and its decoder gets any images."""
-        if self.balance and torch.is_grad_enabled():
-            self.balance.expect(scene().places, inputs["input_ids"].shape)
+        if self.router_loss and torch.is_grad_enabled():
+            self.router_loss.set_token_positions(placement().places, inputs["input_ids"].shape)
         if self.vision is None:
             with set_forward_context(row):
                 yield inputs
             return
-        with self.vision.inject_images(inputs, scene(), training=self.model.training) as shown:
+        with self.vision.inject_images(inputs, placement(), training=self.model.training) as shown:
             if row:
                 row = dataclasses.replace(
                     row, two_way=shown.two_way, bidirectional_needs_window=shown.bidirectional_needs_window
@@ -299,24 +302,28 @@ class LogProbModel(nn.Module):
             with set_forward_context(row):
                 yield shown.inputs
 
-    def _own_part(self, row: Tensor) -> Tensor:
+    def _local_shard(self, row: Tensor) -> Tensor:
         return self._sp_group.local_shard(row) if self._sp_group else row
 
-    def _own_columns(self, tensor: Tensor) -> Tensor:
+    def _local_columns(self, tensor: Tensor) -> Tensor:
         """[1, tokens], perhaps for each of several axes."""
-        return self._own_part(tensor) if tensor.ndim == 2 else torch.stack(list(map(self._own_part, tensor)))
+        return (
+            self._local_shard(tensor)
+            if tensor.ndim == 2
+            else torch.stack(list(map(self._local_shard, tensor)))
+        )
 
-    def _score_padded(self, batch: MicroBatch) -> Tensor:
+    def _padded_log_probs(self, batch: MicroBatch) -> Tensor:
         rows = collate_padded(batch.examples, self._device)
         width = rows.input_ids.shape[1]
 
-        def scene() -> SequencePlacement:
+        def placement() -> SequencePlacement:
             return SequencePlacement(
                 batch.sequences, [row * width + np.arange(len(it)) for row, it in enumerate(batch.sequences)]
             )
 
-        with self._running(
-            {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}, None, scene
+        with self._forward_context(
+            {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}, None, placement
         ) as inputs:
             return self._log_probs(inputs, rows, batch.loss_chunk_tokens, batch.has_uniform_token_weights)
 
@@ -346,26 +353,26 @@ class LogProbModel(nn.Module):
 
     def _next_logits_of_tree(self, batch: TreeDecodeBatch) -> Tensor:
         tokens, row, last = batch.next_pass(self._kernels)
-        with self._running(tokens, row, batch.scene) as inputs:
+        with self._forward_context(tokens, row, batch.placement) as inputs:
             hidden, curve, _ = forward_without_lm_head(self.model, self._head_name, **inputs, use_cache=False)
         options = LMHeadOptions(self._dtype, 0, curve.scale, curve.softcap)
         return unwrap_peft(self.model).get_output_embeddings()(hidden[0].index_select(0, last), options)
 
     def _next_logits_of_padded(self, batch: PaddedDecodeBatch) -> Tensor:
         model = unwrap_peft(self.model)
-        tokens = batch.unseen(model, self._device, with_mask=self._masks_prompts)
+        tokens = batch.uncached_inputs(model, self._device, with_mask=self._masks_prompts)
         columns = tokens["input_ids"].shape[1]
         last = to_device(torch.tensor([columns - 1]), self._device)
         row = ForwardContext([len(row) for row in batch.rows], last, self._kernels)
         # Only here is a row's last position used after a masked pass over several.
         heads = MaterializeKVHeadsMode() if columns > 1 and not self._packs else contextlib.nullcontext()
-        with self._running(tokens, row, lambda: batch.scene(columns)) as inputs, heads:
+        with self._forward_context(tokens, row, lambda: batch.placement(columns)) as inputs, heads:
             if Kernel.HEAD not in self._kernels:
                 output = self.model(**inputs, logits_to_keep=1)
-                batch.remember(output)
+                batch.update_cache(output)
                 return output.logits[:, -1].float()
             hidden, curve, output = forward_without_lm_head(self.model, self._head_name, **inputs)
-        batch.remember(output)
+        batch.update_cache(output)
         return model.get_output_embeddings()(
             hidden[:, -1], LMHeadOptions(self._dtype, 0, curve.scale, curve.softcap)
         )
@@ -380,7 +387,7 @@ class LogProbModel(nn.Module):
                 for example, seed in zip(batch.examples, batch.noise_seeds, strict=True)
             ]
             noise = (
-                self._own_part(torch.cat(noises)[None])
+                self._local_shard(torch.cat(noises)[None])
                 if self._packs
                 else nn.utils.rnn.pad_sequence(noises, batch_first=True)
             )

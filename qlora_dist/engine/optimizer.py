@@ -1,41 +1,65 @@
-"""The optimizer and its schedule. transformers' tables give them, and both are tried before any weights load."""
+"""The optimizer, from transformers' table and tried before any weights load, and the loss scale of float16."""
 
 import logging
-import math
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
-from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_pt_utils import get_parameter_names
+from transformers.training_args import OptimizerNames
 
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.errors import InputError
 from qlora_dist.models.quantize import use_32bit_optimizer_state
 from qlora_dist.runtime.device import Device
-from qlora_dist.training.intervals import Intervals
 
 logger = logging.getLogger(__name__)
 
 # As in transformers' trainer.
 _NEVER_DECAYED = [r"bias", r"layernorm", r"rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 
+_INITIAL_LOSS_SCALE = 2.0**16
+_LOSS_SCALE_GROWTH_INTERVAL = 1000
+
+
+class PassiveTrainingArguments(TrainingArguments):
+    """Arguments that are only a record. transformers' own also set up accelerate from the launcher's variables."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    @classmethod
+    def from_settings(cls, settings: OptimizerSettings, **others: object) -> Self:
+        shared = (
+            "learning_rate",
+            "weight_decay",
+            "adam_beta1",
+            "adam_beta2",
+            "adam_epsilon",
+            "max_grad_norm",
+            "seed",
+        )
+        return cls(
+            **{name: getattr(settings, name) for name in shared},
+            optim=OptimizerNames(settings.optim),
+            **others,
+        )
+
 
 @dataclass(frozen=True)
 class OptimizerPlan:
+    """An optimizer's class with its arguments."""
+
     optimizer_class: type[torch.optim.Optimizer]
     arguments: dict[str, Any]
-    settings: OptimizerSettings
-    warmup_steps: int
-    total_steps: int
+    weight_decay: float
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        """Call it once the model is sharded."""
+        """Builds the optimizer of a model that is sharded already."""
         decayed = set(get_parameter_names(model, [nn.LayerNorm], _NEVER_DECAYED))
         groups = defaultdict(list)
         for name, tensor in model.named_parameters():
@@ -44,7 +68,7 @@ class OptimizerPlan:
                 groups[name in decayed, hasattr(tensor, "device_mesh")].append(tensor)
         optimizer = self.optimizer_class(
             [
-                {"params": tensors, "weight_decay": self.settings.weight_decay if decays else 0.0}
+                {"params": tensors, "weight_decay": self.weight_decay if decays else 0.0}
                 for (decays, _), tensors in sorted(groups.items(), reverse=True)
             ],
             **self.arguments,
@@ -53,56 +77,19 @@ class OptimizerPlan:
             use_32bit_optimizer_state([it for it in model.modules() if isinstance(it, nn.Embedding)])
         return optimizer
 
-    def make_scheduler(self, optimizer: torch.optim.Optimizer, step: int) -> LRScheduler:
-        """Set to the learning rate that follows `step` finished updates."""
-        name = self.settings.lr_scheduler_type
-        extra = self.settings.lr_scheduler_kwargs or {}
-        if extra and name.startswith("constant"):
-            raise TypeError("it takes no arguments")
-        scheduler = get_scheduler(name, optimizer, self.warmup_steps, self.total_steps, extra)
-        if step:
-            # Each of our schedules is a function of the step alone.
-            scheduler.last_epoch = step - 1
-            with warnings.catch_warnings(action="ignore"):  # Of a step before the optimizer's first.
-                scheduler.step()
-        return scheduler
 
-
-def plan_optimizer(
-    settings: Settings, args: TrainingArguments, intervals: Intervals, device: Device
-) -> OptimizerPlan:
-    """Refuse what can't be made, and say what this device does differently."""
+def plan_optimizer(settings: Settings, device: Device) -> OptimizerPlan:
+    """Chooses the optimizer. Refuses one that can't be made, and says what this device does differently."""
     wanted = settings.optimizer
-    optimizer_class, arguments = _choose_class(settings, args, device)
-    plan = OptimizerPlan(optimizer_class, arguments, wanted, args.warmup_steps, intervals.total_steps)
+    optimizer_class, arguments = _choose_optimizer_class(settings, device)
     try:
-        optimizer = optimizer_class([nn.Parameter(torch.zeros(1))], **arguments)
+        optimizer_class([nn.Parameter(torch.zeros(1))], **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{wanted.optim} can't be made: {error}", "Correct --optim_args.") from None
-    try:
-        plan.make_scheduler(optimizer, 0)
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"The {wanted.lr_scheduler_type} schedule can't be made: {error}",
-            "Correct --lr_scheduler_kwargs.",
-        ) from None
-    return plan
+    return OptimizerPlan(optimizer_class, arguments, wanted.weight_decay)
 
 
-def count_warmup(settings: OptimizerSettings, intervals: Intervals) -> int:
-    """In updates. At least one comes after it: the first has a learning rate of 0, and may be the only one."""
-    given = settings.warmup
-    if given is None:
-        given = math.ceil((settings.warmup_epochs or 0) * intervals.steps_per_epoch)
-    updates = int(given) if given >= 1 else math.ceil(given * intervals.total_steps)
-    if updates >= intervals.total_steps:
-        logger.info(
-            f"The run has {intervals.total_steps} update(s), so the warm-up is cut to {intervals.total_steps - 1}."
-        )
-    return min(updates, intervals.total_steps - 1)
-
-
-def _choose_class(settings: Settings, args: TrainingArguments, device: Device) -> tuple[Any, dict[str, Any]]:
+def _choose_optimizer_class(settings: Settings, device: Device) -> tuple[Any, dict[str, Any]]:
     wanted = settings.optimizer
     if wanted.is_from_bitsandbytes and not device.has_bitsandbytes_optimizers:
         raise InputError(
@@ -113,7 +100,9 @@ def _choose_class(settings: Settings, args: TrainingArguments, device: Device) -
         logger.warning(
             f"There is no paged memory on {device.type}, so {wanted.optim} takes its steps unpaged."
         )
-    optimizer_class, arguments = Trainer.get_optimizer_cls_and_kwargs(args)
+    optimizer_class, arguments = Trainer.get_optimizer_cls_and_kwargs(
+        PassiveTrainingArguments.from_settings(wanted)
+    )
     if arguments.get("fused") and not device.has_fused_optimizer:
         logger.info(f"There is no fused AdamW for {device.type}, so adamw_torch takes the same steps.")
         arguments["fused"] = False
@@ -128,3 +117,29 @@ def _choose_class(settings: Settings, args: TrainingArguments, device: Device) -
         logger.info("No fused AdamW steps int8 weights, so the plain one does.")
         arguments |= {"fused": False, "foreach": False}
     return optimizer_class, arguments | wanted.optimizer_arguments
+
+
+@dataclass
+class LossScale:
+    """Dynamic loss scaling for float16, whose small gradients would round to zero. One rule under every strategy."""
+
+    value: float
+    good_updates: int = 0
+    is_dynamic: bool = False
+
+    @classmethod
+    def for_dtype(cls, dtype: str, value: float | None = None, good_updates: int = 0) -> "LossScale":
+        """The scale of a new run or, with `value` and `good_updates`, of a checkpoint."""
+        is_dynamic = dtype == "float16"
+        return cls((value or _INITIAL_LOSS_SCALE) if is_dynamic else 1.0, good_updates, is_dynamic)
+
+    @property
+    def can_shrink(self) -> bool:
+        return self.is_dynamic and self.value > 1
+
+    def update(self, *, overflowed: bool) -> None:
+        self.good_updates = 0 if overflowed else self.good_updates + 1
+        if overflowed and self.can_shrink:
+            self.value /= 2
+        elif self.is_dynamic and self.good_updates >= _LOSS_SCALE_GROWTH_INTERVAL:
+            self.value, self.good_updates = 2 * self.value, 0

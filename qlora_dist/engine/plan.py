@@ -1,51 +1,68 @@
-"""Plans a model from settings or a saved adapter, before any weight is read."""
+"""Plans an engine before any weight is read: its meta-device model, its memory, its optimizer and its decoding."""
 
 import copy
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 from peft import LoraConfig
 from peft.tuners import lora
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from qlora_dist.checkpoint.adapter import MERGE_FILE, SavedAdapter, open_adapter
-from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_record
+from qlora_dist.checkpoint.adapter import SavedAdapter
+from qlora_dist.checkpoint.migrate import adapts_misnamed_layers
 from qlora_dist.config.model import (
     PREQUANTIZED_FORMATS,
     STRATEGY_TRAITS,
     AdapterSettings,
-    ModelSettings,
     StrategyTraits,
 )
-from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.cache import Example, TokenizedDataset
 from qlora_dist.data.images import ImageInfo
-from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.distributed.ranks import (
+    MeasuredSpeeds,
+    Ranks,
+    measure_all_gather_bandwidth,
+    measure_matmul_flops,
+)
+from qlora_dist.engine.checks.checksums import ModelCheckError
 from qlora_dist.engine.checks.kernels import choose_kernels, find_kv_cache_fault
 from qlora_dist.engine.checks.small_model import TinyModelCopy, min_representative_blocks
+from qlora_dist.engine.forward import RouterAuxLoss
+from qlora_dist.engine.optimizer import OptimizerPlan, plan_optimizer
+from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError
 from qlora_dist.generation import DecodingMethod, DecodingPlan
-from qlora_dist.kernels.registry import Kernel, Kernels
-from qlora_dist.memory.step_plan import StepPlan, plan_generation
-from qlora_dist.models.load import WeightReader
-from qlora_dist.models.lora import add_adapters, add_trainable_tokens, find_unloadable_adapters, lora_config
+from qlora_dist.kernels.layers import matmul
+from qlora_dist.kernels.registry import DEVICE_SPECIFIC_KERNELS, Kernel, Kernels
+from qlora_dist.memory.planner import DataLengths, describe_memory_plan
+from qlora_dist.memory.step_plan import StepPlan, plan_generation, plan_step
+from qlora_dist.models.load import WeightReader, model_fingerprint
+from qlora_dist.models.lora import (
+    add_adapters,
+    add_trainable_tokens,
+    find_unloadable_adapters,
+    layers_to_leave_unquantized,
+    lora_config,
+)
 from qlora_dist.models.meta_model import (
     MetaModel,
     VisionEncoderPlan,
     build_meta_model,
     with_vision_lora_targets,
 )
-from qlora_dist.models.quantize import stored_bnb_quant_type
+from qlora_dist.models.quantize import check_bnb_optimizer_size, stored_bnb_quant_type
 from qlora_dist.models.save import build_generation_config, config_with_vocab_size, detect_untrained_tokens
 from qlora_dist.models.skeleton import (
     build_empty_model,
+    config_has_dropout,
     embedding_and_head_names,
     find_batching_obstacle,
     get_towers,
@@ -53,86 +70,21 @@ from qlora_dist.models.skeleton import (
     unwrap_peft,
 )
 from qlora_dist.models.source import ModelSource, open_model
-from qlora_dist.models.weight_files import WeightFiles, native_4bit_format
-from qlora_dist.runtime.device import Device
-from qlora_dist.vision.encoder import with_image_sizes
+from qlora_dist.models.weight_files import WeightFiles
+from qlora_dist.runtime.host_memory import format_bytes
+from qlora_dist.vision.encoder import ImageSource, with_image_sizes
 
 logger = logging.getLogger(__name__)
 
 _EXAMPLES_SEARCHED = 2000
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class InferenceModel:
-    source: ModelSource
-    adapter: SavedAdapter | None
-    record: RunRecord | None
-    """Of the run that made the adapter or, failing that, the model."""
-    quantization: str
-    """The form in which the weights are the model that was trained. For a base alone, a run's default."""
-    is_trained: bool
-
-    def model_settings(self, quantization: str, dtype: str, fast_path: bool, device: Device) -> ModelSettings:
-        if dtype == "auto":
-            is_float32 = self.record and self.record.settings["dtype"] == "float32"
-            dtype = "float32" if is_float32 else device.fastest_dtype
-        asked: dict[str, Any] = {"quantization": quantization, "dtype": dtype, "fast_path": fast_path}
-        settings = ModelSettings(**vars(self.source.settings) | asked)
-        asked["quantization"] = stored_bnb_quant_type(self.source.config, settings) or quantization
-        if self.is_trained and asked["quantization"] != self.quantization:
-            logger.warning(
-                f"With --quantization {quantization} this is not the model that was trained,"
-                f" which is the one with --quantization {self.quantization}."
-            )
-        return ModelSettings(**vars(self.source.settings) | asked)
-
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        """With the run's chat template."""
-        tokenizer = self.adapter.tokenizer(self.source) if self.adapter else self.source.tokenizer
-        if self.record:
-            tokenizer.chat_template = self.record.prompt_format["chat_template"]
-        return tokenizer
-
-
-def open_inference_model(
-    adapter_folder: str | None, base_model: str | None, revision: str | None, trust_remote_code: bool
-) -> InferenceModel:
-    if not (adapter_folder or base_model):
-        raise InputError("There is no model.", "Give --adapter DIR, or a base or merged one as --base_model.")
-    if not adapter_folder and Path(str(base_model), "adapter_config.json").expanduser().is_file():
-        raise InputError(f"{base_model} is an adapter, not a model.", "Give it as --adapter.")
-    if adapter_folder and not Path(adapter_folder, "adapter_config.json").expanduser().exists():
-        if Path(adapter_folder, "config.json").expanduser().is_file():
-            raise InputError(
-                f"{adapter_folder} is a whole model, not an adapter.", "Give it as --base_model."
-            )
-        if Path(adapter_folder, "sweep.json").expanduser().is_file():
-            raise InputError(
-                f"{adapter_folder} holds a sweep.", "Give the trial that its sweep.json names as best."
-            )
-    adapter = open_adapter(Path(adapter_folder)) if adapter_folder else None
-    located: dict[str, Any] = {"base_model": base_model, "revision": revision}
-    located |= adapter.base_settings(base_model, revision) if adapter else {}
-    source = open_model(ModelSettings(**located, trust_remote_code=trust_remote_code))
-    stored = stored_bnb_quant_type(source.config, source.settings)
-    if adapter and adapter.record:
-        return InferenceModel(source, adapter, adapter.record, adapter.record.settings["quantization"], True)
-    path = source.file(RUN_RECORD_FILE)
-    record = read_run_record(path.parent) if path else None
-    if adapter:
-        return InferenceModel(source, adapter, record, stored or "none", False)
-    is_trained = bool(record or source.file(MERGE_FILE))
-    return InferenceModel(
-        source,
-        None,
-        record,
-        stored or ("none" if is_trained else native_4bit_format(source.config) or "nf4"),
-        is_trained,
-    )
-
-
-@dataclasses.dataclass(frozen=True)
 class ModelPlanner:
+    """Builds the meta-device model of a base with its adapter, and chooses its kernels."""
+
     source: ModelSource
     ranks: Ranks
     saved: SavedAdapter | None = None
@@ -144,7 +96,25 @@ class ModelPlanner:
     skips_unloadable: bool = True
     """Whether layers get no adapter if plain peft couldn't load one there."""
 
-    def draw(
+    @classmethod
+    def for_training(
+        cls, settings: Settings, source: ModelSource, init_adapter: SavedAdapter | None, ranks: Ranks
+    ) -> "ModelPlanner":
+        traits = STRATEGY_TRAITS[settings.parallel.resolve_strategy(ranks.world_size)]
+        skips_unloadable = not adapts_misnamed_layers(settings.data.rules)
+        return cls(
+            source, ranks, init_adapter, settings.adapter, traits, settings.optimizer.seed, skips_unloadable
+        )
+
+    @classmethod
+    def for_inference(
+        cls, model: InferenceModel, ranks: Ranks, quantization: str, dtype: str, fast_path: bool = True
+    ) -> "ModelPlanner":
+        return cls(
+            open_model(model.model_settings(quantization, dtype, fast_path, ranks)), ranks, model.adapter
+        )
+
+    def build(
         self,
         untrained: Sequence[int] = (),
         *,
@@ -152,22 +122,24 @@ class ModelPlanner:
         image_store: Mapping[int, ImageInfo] | None = None,
         kernels: Kernels | None = None,
     ) -> MetaModel:
-        """Check that the parts fit and, unless they are known, choose the kernels.
+        """Builds the meta-device model, checks that its parts fit and, unless they are given, chooses the kernels.
 
         `untrained` tokens get trained rows too. `image_store` has the images to show, once the data has been read.
         """
         source = self.source
-        config = as_saved = self.saved.model_config(source, self._published) if self.saved else source.config
+        config = as_saved = (
+            self.saved.model_config(source, self._published_model) if self.saved else source.config
+        )
         if source.settings.named_tokens or source.template_tokens:
             config = config_with_vocab_size(
                 config, max(config.get_text_config().vocab_size, source.vocab_size)
             )
-        bare = self._skeleton(config)
+        bare = self._empty_model(config)
         adapters = self._lora_config(untrained, bare) if self.saved or self.trained else None
-        tower = self._draw_tower(bare, image_store) if image_store else None
+        tower = self._plan_vision_encoder(bare, image_store) if image_store else None
         adapted_tower = tower if tower and tower.is_adapted else None
         if adapted_tower and adapters:
-            adapters = self._with_tower_targets(adapters, adapted_tower)
+            adapters = self._with_vision_targets(adapters, adapted_tower)
         hides_adapters = self.strategy.hides_adapters
         if hides_adapters and adapters and (adapters.target_parameters or adapters.trainable_token_indices):
             raise InputError(
@@ -176,7 +148,7 @@ class ModelPlanner:
             )
         values = self._saved_values(as_saved, with_towers=bool(adapted_tower))
         # A model that is only planned for has no device to try yet.
-        small = self._small_copy(untrained, source.settings.quantization if loadable else "none")
+        small = self._tiny_copy(untrained, source.settings.quantization if loadable else "none")
         dtype = getattr(torch, source.settings.dtype) if loadable else torch.float32
         if kernels is None:
             kernels = choose_kernels(small, self.ranks, dtype, bare, hides_adapters=hides_adapters)
@@ -193,14 +165,14 @@ class ModelPlanner:
         meta_model = dataclasses.replace(meta_model, tower=tower)
         if not (self.saved or self.trained):
             meta_model.model.requires_grad_(False)
-        return self._with_values(meta_model, values)
+        return self._with_saved_values(meta_model, values)
 
     def with_images(
         self, meta_model: MetaModel, image_store: Mapping[int, ImageInfo], *, loadable: bool = True
     ) -> MetaModel:
-        """Draw it again with its tower, if there are images."""
+        """Builds the model again with its vision encoder, if there are images."""
         if image_store:
-            return self.draw(loadable=loadable, image_store=image_store, kernels=meta_model.kernels)
+            return self.build(loadable=loadable, image_store=image_store, kernels=meta_model.kernels)
         if self.trained and self.trained.train_vision:
             raise InputError(
                 "--train_vision adapts the vision tower, and the data shows it no image.",
@@ -208,7 +180,9 @@ class ModelPlanner:
             )
         return meta_model
 
-    def _draw_tower(self, bare: PreTrainedModel, image_store: Mapping[int, ImageInfo]) -> VisionEncoderPlan:
+    def _plan_vision_encoder(
+        self, bare: PreTrainedModel, image_store: Mapping[int, ImageInfo]
+    ) -> VisionEncoderPlan:
         is_asked = bool(self.trained and self.trained.train_vision)
         tower = VisionEncoderPlan.for_source(self.source, getattr(torch, self.source.settings.dtype))
         is_adapted = is_asked if self.trained else bool(self.saved and self.saved.changes_towers(bare))
@@ -223,7 +197,7 @@ class ModelPlanner:
             )
         return with_image_sizes(dataclasses.replace(tower, is_adapted=is_adapted), image_store)
 
-    def _with_tower_targets(self, adapters: LoraConfig, tower: VisionEncoderPlan) -> LoraConfig:
+    def _with_vision_targets(self, adapters: LoraConfig, tower: VisionEncoderPlan) -> LoraConfig:
         if not self.saved:
             return with_vision_lora_targets(adapters, tower)
         own = self.saved.lora_config(tower.bare, with_towers=True)
@@ -233,22 +207,24 @@ class ModelPlanner:
     def _saved_values(self, config: PreTrainedConfig, *, with_towers: bool) -> dict[str, torch.Tensor]:
         if not self.saved:
             return {}
-        model = self.saved.attach(self._skeleton(config, with_towers=with_towers), with_towers=with_towers)
+        model = self.saved.attach(self._empty_model(config, with_towers=with_towers), with_towers=with_towers)
         return self.saved.tensors_for(model, with_towers=with_towers)
 
     def choose_decoding(
         self, meta_model: MetaModel, step: StepPlan, stop_token_ids: Sequence[int], longest: int
     ) -> DecodingPlan:
-        """The fastest way of answering that is right for this model, up to `longest` tokens. Rank 0 decides."""
+        """Chooses the fastest way of decoding that is right for this model, up to `longest` tokens. Rank 0 decides."""
         limit = plan_generation(step, meta_model, longest)
-        method = self._try_decoding(meta_model, longest) if self.ranks.rank == 0 else "padded"
+        method = self._choose_decoding_method(meta_model, longest) if self.ranks.rank == 0 else "padded"
         stops = frozenset(build_generation_config(self.source, stop_token_ids).eos_token_id or ())
-        return DecodingPlan(method, limit, stops, self.source.context_length).by(self.ranks.broadcast(method))
+        return DecodingPlan(method, limit, stops, self.source.context_length).with_method(
+            self.ranks.broadcast(method)
+        )
 
-    def _try_decoding(self, meta_model: MetaModel, longest: int) -> DecodingMethod:
+    def _choose_decoding_method(self, meta_model: MetaModel, longest: int) -> DecodingMethod:
         kernels = meta_model.kernels
         small = (
-            self._small_copy((), "none")
+            self._tiny_copy((), "none")
             if meta_model.lora_config
             else TinyModelCopy(self.source, lambda _: None, "none")
         )
@@ -259,15 +235,17 @@ class ModelPlanner:
             logger.info(f"Prompts are padded and share no prefix. As a tree, {obstacle}.")
         if not (obstacle := find_kv_cache_fault(small, kernels)):
             return "padded"
-        logger.warning(f"Answering one prompt at a time with no cache, which is slow. With one, {obstacle}.")
+        logger.warning(
+            f"Generating for one prompt at a time with no KV cache, which is slow. With one, {obstacle}."
+        )
         return "uncached"
 
     def open_weights(self, meta_model: MetaModel) -> WeightReader:
-        """Download once for each node, and check that a saved adapter belongs to these weights."""
+        """Downloads the weight files once for each node, and checks that a saved adapter belongs to these weights."""
         with self.ranks.local_main_first():
             files = WeightFiles(self.source.weight_files(), self.source.config)
         is_grown = meta_model.vocab_size != self.source.config.get_text_config().vocab_size
-        published = self._published if is_grown else meta_model.bare
+        published = self._published_model if is_grown else meta_model.bare
         rows = meta_model.vocab_size if is_grown else None
         endings = self.source.new_stop_token_ids
         twins = dict.fromkeys(endings, self.source.tokenizer.eos_token_id) if endings else None
@@ -278,9 +256,9 @@ class ModelPlanner:
         return reader
 
     def find_untrained_tokens(
-        self, meta_model: MetaModel, reader: WeightReader, examples: TokenizedDataset
+        self, meta_model: MetaModel, reader: WeightReader, examples: Sequence[Example] | TokenizedDataset
     ) -> list[int]:
-        """Those that the data uses and that nothing trains yet."""
+        """The tokens that `examples` use, that the base never learned, and that nothing trains yet."""
         trained = self.trained
         if self.source.settings.train_tokens != "auto" or not trained or trained.is_full_finetune:
             return []
@@ -304,12 +282,12 @@ class ModelPlanner:
             )
         return tokens
 
-    def _small_copy(self, untrained: Sequence[int], quantization: str) -> TinyModelCopy:
+    def _tiny_copy(self, untrained: Sequence[int], quantization: str) -> TinyModelCopy:
         make_config = functools.partial(self._lora_config, untrained)
         # Its random weights have no codes of their own, and int8 takes the same way through the layers.
         quantization = "int8" if quantization in PREQUANTIZED_FORMATS else quantization
         return TinyModelCopy(
-            self.source, make_config, quantization, min_representative_blocks(self._published)
+            self.source, make_config, quantization, min_representative_blocks(self._published_model)
         )
 
     def _lora_config(self, untrained: Sequence[int], model: PreTrainedModel) -> LoraConfig | None:
@@ -323,16 +301,18 @@ class ModelPlanner:
             return lora_config(model, AdapterSettings())
         if self.trained.is_full_finetune:
             return None
-        return add_trainable_tokens(lora_config(model, self.trained, self._unloadable), model, tokens)
+        return add_trainable_tokens(lora_config(model, self.trained, self._unloadable_layers), model, tokens)
 
     @functools.cached_property
-    def _unloadable(self) -> set[str]:
+    def _unloadable_layers(self) -> set[str]:
         assert self.trained
-        if not (self.skips_unloadable and get_model_conversion_mapping(self._published, add_legacy=False)):
+        if not (
+            self.skips_unloadable and get_model_conversion_mapping(self._published_model, add_legacy=False)
+        ):
             return set()
-        config = lora_config(self._published, self.trained)
+        config = lora_config(self._published_model, self.trained)
         if layers := find_unloadable_adapters(
-            add_adapters(copy.deepcopy(self._published), config, 0, real=False)
+            add_adapters(copy.deepcopy(self._published_model), config, 0, real=False)
         ):
             logger.warning(
                 f"{len(layers)} of the targeted layers get no adapter, such as {min(layers)}:"
@@ -340,8 +320,8 @@ class ModelPlanner:
             )
         return layers
 
-    def _with_values(self, meta_model: MetaModel, values: dict[str, torch.Tensor]) -> MetaModel:
-        """Give the blueprint a saved adapter's tensors, which come by their names in the peft model."""
+    def _with_saved_values(self, meta_model: MetaModel, values: dict[str, torch.Tensor]) -> MetaModel:
+        """Gives the meta-device model a saved adapter's tensors, which come by their names in the peft model."""
         own = dict(meta_model.model.named_parameters(remove_duplicate=False))
         trainable = {name for name in values if name in own and own[name].requires_grad}
         model = unwrap_peft(meta_model.model)
@@ -366,12 +346,215 @@ class ModelPlanner:
         )
 
     @functools.cached_property
-    def _published(self) -> PreTrainedModel:
-        """The base's skeleton, before any vocabulary has grown."""
-        return self._skeleton(self.source.config)
+    def _published_model(self) -> PreTrainedModel:
+        """The base on the meta device, before any vocabulary has grown."""
+        return self._empty_model(self.source.config)
 
-    def _skeleton(self, config: PreTrainedConfig, *, with_towers: bool = False) -> PreTrainedModel:
+    def _empty_model(self, config: PreTrainedConfig, *, with_towers: bool = False) -> PreTrainedModel:
         settings = self.source.settings
         return build_empty_model(
             config, getattr(torch, settings.dtype), settings.trust_remote_code, with_towers=with_towers
         )
+
+
+@dataclass
+class EnginePlan:
+    """All that an engine is loaded from. It changes if the start-up check fails, or if memory runs out."""
+
+    settings: Settings
+    planner: ModelPlanner
+    meta_model: MetaModel
+    reader: WeightReader
+    lengths: DataLengths
+    step: StepPlan
+    speeds: MeasuredSpeeds | None = None
+    optimizer: OptimizerPlan | None = None
+    """None for inference."""
+    untrained_tokens: Sequence[int] = ()
+    router_loss: RouterAuxLoss | None = None
+    planned_images: Mapping[int, ImageInfo] | None = None
+    """Those whose sizes the vision encoder of an engine that trains is planned for."""
+    images: ImageSource | None = None
+    decoding: DecodingPlan | None = None
+    """None if nothing is generated."""
+    _longest_decoded: int = 0
+
+    @property
+    def source(self) -> ModelSource:
+        return self.planner.source
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.settings.adapter.lora_dropout > 0 or config_has_dropout(self.source.config)
+
+    @functools.cached_property
+    def base_fingerprint(self) -> str:
+        """The fingerprint of the base's weights and config. All ranks ask for it together, the first time."""
+        ranks = self.planner.ranks
+        own = model_fingerprint(self.source, self.reader.files) if ranks.local_rank == 0 else None
+        return cast(str, require_same_on_all_ranks(ranks, "base model", own))
+
+    def plan_decoding(self, stop_token_ids: Collection[int], longest: int) -> None:
+        """Prepares for generating, where a prompt with its completion has up to `longest` tokens."""
+        self._longest_decoded = longest
+        self.decoding = self.planner.choose_decoding(
+            self.meta_model, self.step, list(stop_token_ids), longest
+        )
+
+    def drop_kernels(self, failure: ModelCheckError) -> None:
+        """Falls back: first without the device's own kernels, then without any. After that it raises `failure`."""
+        before = self.meta_model.kernels
+        if not (failure.fault.is_arithmetic and before):
+            raise failure
+        kernels = before - DEVICE_SPECIFIC_KERNELS if before & DEVICE_SPECIFIC_KERNELS else frozenset()
+        meta_model = self.planner.build(
+            self.untrained_tokens, image_store=self.planned_images, kernels=kernels
+        )
+        way = f"without {', '.join(sorted(before - kernels))}" if kernels else "without fused kernels"
+        try:
+            step = plan_step(self.settings, meta_model, self.lengths, self.planner.ranks, self.speeds)
+        except InputError as refusal:
+            logger.warning(f"Training {way} might pass the check, but isn't possible: {refusal}")
+            raise failure from None
+        if self.step.memory_plan.fits and not step.memory_plan.fits:
+            logger.warning(
+                f"Training {way} might pass the check, but wouldn't fit in memory."
+                "\nFix: Give it more ranks or a lower --max_length."
+            )
+            raise failure
+        logger.warning(
+            f"The model fails its check {failure.summary}. Loading it again to train {way}, which is slower."
+        )
+        self.meta_model, self.step = meta_model, step
+        self.router_loss = RouterAuxLoss.of(meta_model, self.settings.optimizer.router_aux_loss_coef)
+        if self.decoding:
+            self.plan_decoding(self.decoding.stops, self._longest_decoded)
+
+
+def plan_inference(
+    settings: Settings,
+    planner: ModelPlanner,
+    meta_model: MetaModel,
+    lengths: DataLengths,
+    images: ImageSource | None = None,
+) -> EnginePlan:
+    """Plans an engine that takes no gradients. It goes by training's estimate, which leaves memory to spare."""
+    if settings.parallel.strategy == "fsdp1":
+        logger.info("Running under fsdp, which gives the result of fsdp1 in less memory.")
+        settings = settings.replace(strategy="fsdp")
+    meta_model = planner.with_images(meta_model, images.image_store if images else {})
+    step = plan_step(settings, meta_model, lengths, planner.ranks)
+    step = dataclasses.replace(step, layout=dataclasses.replace(step.layout, working_dtype=None))
+    return EnginePlan(
+        settings, planner, meta_model, planner.open_weights(meta_model), lengths, step, images=images
+    )
+
+
+def plan_training(
+    settings: Settings,
+    planner: ModelPlanner,
+    meta_model: MetaModel,
+    lengths: DataLengths,
+    examples: Sequence[Example] | TokenizedDataset | None,
+    image_store: Mapping[int, ImageInfo],
+    earlier_step: tuple[str, int] | None = None,
+) -> EnginePlan:
+    """Plans an engine that trains. Whatever can be refused is refused before the weights are downloaded.
+
+    Tokens of `examples` that the base never learned get trained rows. `earlier_step` is as for `plan_step`.
+    """
+    ranks = planner.ranks
+    meta_model = planner.with_images(meta_model, image_store)
+    _check_modules_to_save(meta_model, planner.source)
+    if settings.optimizer.is_from_bitsandbytes and not ranks.device.is_cpu:
+        check_bnb_optimizer_size(
+            meta_model.model, settings.optimizer.optim, planner.strategy.zero_stage, ranks.world_size
+        )
+    speeds = measure_speeds(ranks, meta_model.storage.compute, planner.strategy)
+    step = plan_step(settings, meta_model, lengths, ranks, speeds, earlier_step)
+    _log_memory_plan(step, settings, meta_model, ranks)
+    optimizer = plan_optimizer(settings, ranks.device)
+    reader = planner.open_weights(meta_model)
+    if untrained := planner.find_untrained_tokens(meta_model, reader, examples) if examples else []:
+        meta_model = planner.build(untrained, image_store=image_store)
+    router_loss = RouterAuxLoss.of(meta_model, settings.optimizer.router_aux_loss_coef)
+    return EnginePlan(
+        settings,
+        planner,
+        meta_model,
+        reader,
+        lengths,
+        step,
+        speeds,
+        optimizer,
+        untrained,
+        router_loss,
+        image_store,
+    )
+
+
+def measure_speeds(ranks: Ranks, dtype: torch.dtype, strategy: StrategyTraits) -> MeasuredSpeeds:
+    """Measures the devices' matmul rate and, if weights will cross it, the network's bandwidth."""
+    matrix = measure_matmul_flops(ranks, matmul, dtype)
+    speeds = MeasuredSpeeds(
+        matrix,
+        *(measure_all_gather_bandwidth(ranks) if strategy.shards_weights and ranks.world_size > 1 else ()),
+    )
+    words = f"Each rank multiplies large matrices at {matrix / 1e9:,.0f} GFLOP/s"
+    words += f", and all gather at {speeds.gather / 1e9:,.1f} GB/s" if speeds.gather else ""
+    words += f"; within a node, at {speeds.gather_in_node / 1e9:,.1f} GB/s" if speeds.gather_in_node else ""
+    logger.info(f"{words}.")
+    return speeds
+
+
+def _check_modules_to_save(meta_model: MetaModel, source: ModelSource) -> None:
+    """Linear layers that are trained whole can't be 4-bit, here or where the adapter is loaded."""
+    is_four_bit = meta_model.lora_config and source.settings.quantization in ("nf4", "fp4")
+    if not (is_four_bit and (layers := layers_to_leave_unquantized(meta_model.model, meta_model.bare))):
+        return
+    if stored_bnb_quant_type(source.config, source.settings):
+        raise InputError(
+            f"--lora_modules_to_save trains {', '.join(layers)} whole, but the base is stored in 4 bits.",
+            "Give the unquantised model; it is quantised while loading.",
+        )
+    skipped = [*layers, embedding_and_head_names(meta_model.bare)[1]]
+    logger.warning(
+        f"--lora_modules_to_save trains {', '.join(layers)} whole and unquantised, so plain peft can't load this"
+        " adapter onto a base that is 4-bit throughout."
+        f"\nFix: Load the base with BitsAndBytesConfig(llm_int8_skip_modules={skipped}, ...), or merge the adapter."
+    )
+
+
+def _log_memory_plan(step: StepPlan, settings: Settings, meta_model: MetaModel, ranks: Ranks) -> None:
+    asked = settings.parallel.strategy
+    if asked not in ("auto", step.layout.name):
+        logger.warning(f"--strategy {asked} has only one process to spread over, so this runs as single.")
+    batch_size = settings.batch.update_size(ranks.world_size)
+    if batch_size * step.setup.sequence_parallel < ranks.world_size and not settings.data.packing:
+        logger.warning(
+            f"An update has {batch_size} examples, so some of {ranks.world_size} ranks idle."
+            " With --sequence_parallel they would share the examples."
+        )
+    plan = step.memory_plan
+    logger.info(
+        f"{'Fused kernels' if meta_model.uses_fast_path else 'Reference implementation'} in {settings.model.dtype}:"
+        f" {describe_memory_plan(step.setup, plan.choices)},"
+        f" about {format_bytes(plan.estimate.total)} of {format_bytes(step.memory)} for each rank."
+    )
+    if not plan.fits:
+        logger.warning(
+            "This run probably won't fit in memory. `qlora-dist plan` with the same flags says what would:"
+            " more ranks, --strategy fsdp, --offload true, or a lower --max_length, which cuts examples."
+        )
+
+
+def require_same_on_all_ranks(ranks: Ranks, what: str, own: T) -> T:
+    """Returns rank 0's value, and refuses any other. A rank with None has no opinion."""
+    values = ranks.gather(own)
+    for rank, value in enumerate(values):
+        if value not in (None, values[0]):
+            raise InputError(
+                f"Rank {rank} sees other content in the {what} than rank 0.",
+                "Give every node the same files. In a script, seed whatever shuffles or splits the rows.",
+            )
+    return values[0]

@@ -33,7 +33,8 @@ from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, PromptRen
 from qlora_dist.data.render.template import ChatTemplate, probe_text
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_model
+from qlora_dist.engine.plan import ModelPlanner
+from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
 from qlora_dist.export.llama_cpp import (
     CHECK_MAX_NEW_TOKENS,
@@ -46,7 +47,6 @@ from qlora_dist.export.llama_cpp import (
     start_llama_server,
 )
 from qlora_dist.export.merge import atomic_output_dir, merge_adapter, require_empty_output_dir
-from qlora_dist.models.source import open_model
 from qlora_dist.runtime.device import claim_device, without_cudnn_attention
 from qlora_dist.runtime.files import json_bytes
 
@@ -106,9 +106,10 @@ def run_export(settings: ExportSettings, tools: LlamaCppTools) -> None:
     for_ollama = _modelfile_for_run(template, formatter, subject)
 
     ranks = dataclasses.replace(Ranks.alone(), device=claim_device(0, 1))
-    own = subject.model_settings(subject.quantization, "auto", True, ranks.device)
     with without_cudnn_attention():
-        generate_expected_outputs(ModelPlanner(open_model(own), ranks, subject.adapter), trials, stops)
+        generate_expected_outputs(
+            ModelPlanner.for_inference(subject, ranks, subject.quantization, "auto"), trials, stops
+        )
     gc.collect()
     torch.cuda.empty_cache()  # llama-server may want the same GPU.
 

@@ -27,12 +27,10 @@ from torch import Tensor
 from qlora_dist.config.commands import GGUF_TYPES
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
-from qlora_dist.engine.loading import load_engine
-from qlora_dist.engine.plan import ModelPlanner
+from qlora_dist.engine.load import load_engine
+from qlora_dist.engine.plan import ModelPlanner, plan_inference
 from qlora_dist.errors import ExplainedError, InputError
-from qlora_dist.losses.base import SFTObjective
 from qlora_dist.memory.planner import DataLengths
-from qlora_dist.memory.step_plan import plan_step
 
 logger = logging.getLogger(__name__)
 
@@ -254,21 +252,20 @@ def generate_expected_outputs(
     model_planner: ModelPlanner, trials: list[ExportCheckPrompt], stops: Sequence[int]
 ) -> None:
     """Fill in the trials by the base as it was trained against, with the adapter unmerged."""
-    meta_model = model_planner.draw()
     longest = max(len(it.prompt) for it in trials)
     alone = settings_from_keywords({"base_model": "-", "dataset": "-"}).settings
-    step = plan_step(alone, meta_model, DataLengths(longest, longest, mean=1), model_planner.ranks)
-    decoding = model_planner.choose_decoding(meta_model, step, stops, longest + CHECK_MAX_NEW_TOKENS)
-    engine = load_engine(model_planner, meta_model, step, SFTObjective())
+    plan = plan_inference(alone, model_planner, model_planner.build(), DataLengths(longest, longest, mean=1))
+    plan.plan_decoding(stops, longest + CHECK_MAX_NEW_TOKENS)
+    engine = load_engine(plan)
     prompts = [it.prompt for it in trials]
 
-    def record_trained_probs(logits: Tensor, numbers: Sequence[int]) -> list[int]:
+    def record_trained_probs(logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
         for row, number in zip(logits, numbers, strict=True):
             if len(trials[number].trained) < _COMPARED_TOKENS:
                 trials[number].trained.append(row.float().softmax(-1).cpu())
         return logits.argmax(-1).tolist()
 
-    def follow_answer(logits: Tensor, numbers: Sequence[int]) -> list[int]:
+    def follow_answer(logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
         for row, number in zip(logits, numbers, strict=True):
             trials[number].untrained.append(row.float().softmax(-1).cpu())
         return [
@@ -276,16 +273,16 @@ def generate_expected_outputs(
         ]
 
     logger.info(
-        f"The trained model answers {len(prompts)} prompts, in up to {CHECK_MAX_NEW_TOKENS} tokens each."
+        f"The trained model generates for {len(prompts)} prompts, up to {CHECK_MAX_NEW_TOKENS} tokens each."
     )
-    answers = engine.answer(prompts, decoding, CHECK_MAX_NEW_TOKENS, lambda: None, record_trained_probs)
+    answers = engine.sample(prompts, CHECK_MAX_NEW_TOKENS, select=record_trained_probs)
     for trial, answer in zip(trials, answers, strict=True):
         trial.answer = answer
         del trial.trained[len(answer) :]
-    if meta_model.lora_config:
-        with meta_model.model.disable_adapter():
-            engine.answer(prompts, decoding, _COMPARED_TOKENS, lambda: None, follow_answer)
-    engine.strategy.close()
+    if plan.meta_model.lora_config:
+        with engine.adapter_disabled():
+            engine.sample(prompts, _COMPARED_TOKENS, select=follow_answer)
+    engine.close()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -102,7 +102,7 @@ class MemoryOptions:
     micro_batch_tokens: int
     """A rank's own, under sequence parallelism."""
     loss_chunk_tokens: int
-    recomputed_blocks: int = 0
+    checkpointed_blocks: int = 0
     keep_gathered: bool = False
     shard_adapters: bool = False
     lean: bool = False
@@ -370,8 +370,8 @@ def _hidden_state_bytes(sizes: ModelSizes, choices: MemoryOptions) -> int:
 
 def _saved_bytes_by_block(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> list[int]:
     """Count what each block holds after the forward pass. The first ones are the checkpointed ones."""
-    kept = range(choices.recomputed_blocks, len(sizes.blocks))
-    inputs = [_hidden_state_bytes(sizes, choices)] * choices.recomputed_blocks
+    kept = range(choices.checkpointed_blocks, len(sizes.blocks))
+    inputs = [_hidden_state_bytes(sizes, choices)] * choices.checkpointed_blocks
     if setup.offloads_activations:
         # One is on its way, whichever block runs.
         inputs[1:] = [0] * (len(inputs) - 1)
@@ -414,7 +414,9 @@ def _bytes_in_backward(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryO
     done = sizes.trainable - sizes.rest.trainable - sum(it.trainable for it in sizes.embeddings[:1])
     for index, (token, so_far) in enumerate(zip(sizes.tokens, held, strict=True)):
         again = (
-            _block_activation_bytes(sizes, setup, choices, index) if index < choices.recomputed_blocks else 0
+            _block_activation_bytes(sizes, setup, choices, index)
+            if index < choices.checkpointed_blocks
+            else 0
         )
         working = choices.micro_batch_tokens * token.working
         if tile := setup.tile_tokens:

@@ -159,7 +159,7 @@ class MemoryPlan:
             bool(setup.tile_tokens),
             setup.sequence_parallel,
             setup.offloads_activations,
-            self.choices.recomputed_blocks,
+            self.choices.checkpointed_blocks,
             -self.choices.micro_batch_tokens,
         )
 
@@ -377,7 +377,7 @@ def describe_memory_plan(setup: ParallelSetup, choices: MemoryOptions) -> str:
         f"{setup.strategy}{' offloaded' if setup.offload else ''},"
         f" micro-batches of up to {choices.micro_batch_tokens * sp_size:,} tokens"
         f"{f' split among {sp_size} ranks (--sequence_parallel)' if sp_size > 1 else ''},"
-        f" {choices.recomputed_blocks} blocks checkpointed"
+        f" {choices.checkpointed_blocks} blocks checkpointed"
         f"{' with their inputs on the host (--offload_activations)' if setup.offloads_activations else ''}"
         f"{f', the MLP and the norms in tiles of {setup.tile_tokens:,} tokens' if setup.tile_tokens else ''}"
         f"{', gathered blocks kept beside the shards' if choices.keep_gathered else ''}"

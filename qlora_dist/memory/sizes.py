@@ -346,12 +346,12 @@ class UpdateTokens:
     """Those that the vision encoder computes."""
 
 
-def count_flops(sizes: ModelSizes, work: UpdateTokens, recomputed_blocks: int = 0) -> float:
+def count_flops(sizes: ModelSizes, work: UpdateTokens, checkpointed_blocks: int = 0) -> float:
     """Count the FLOPs of an update's matrix products."""
     blocks = len(sizes.blocks)
     # A forward pass, and one for the input's gradient. A trained weight's gradient takes a third.
     passes = (3 if sizes.is_full_finetune else 2) + work.extra_forward_passes
-    recomputed = recomputed_blocks / blocks
+    recomputed = checkpointed_blocks / blocks
     forward = 2 * sizes.active_block_weights * work.tokens
     attention = 2 * blocks * sizes.width * work.length * work.tokens
     head = 2 * sizes.vocabulary * sizes.width * work.supervised

@@ -78,8 +78,8 @@ class StepPlan:
         return self.planner.hardware.memory
 
     @property
-    def recomputing(self) -> GradientCheckpointing:
-        blocks = self.memory_plan.choices.recomputed_blocks
+    def checkpointing(self) -> GradientCheckpointing:
+        blocks = self.memory_plan.choices.checkpointed_blocks
         return GradientCheckpointing(blocks, self.setup.offloads_activations, self.setup.tile_tokens)
 
 
@@ -149,8 +149,8 @@ def plan_after_oom(step: StepPlan) -> StepPlan:
     plan = fit_to_memory(step.sizes, setup, work, checkpointing, budget)
     if plan.estimate.total >= before.estimate.total:
         raise explain_out_of_memory(step, "A rank ran out of memory.")
-    blocks = max(plan.choices.recomputed_blocks, before.choices.recomputed_blocks)
-    plan = dataclasses.replace(plan, choices=dataclasses.replace(plan.choices, recomputed_blocks=blocks))
+    blocks = max(plan.choices.checkpointed_blocks, before.choices.checkpointed_blocks)
+    plan = dataclasses.replace(plan, choices=dataclasses.replace(plan.choices, checkpointed_blocks=blocks))
     logger.warning(
         f"A rank ran out of memory, so all ranks retry with less: {describe_memory_plan(setup, plan.choices)}."
     )
@@ -300,10 +300,10 @@ class NetworkTuner:
     def _with_prefetching(self, plan: MemoryPlan) -> MemoryPlan:
         if plan.setup.traits.wraps_whole_model:
             return plan
-        sizes, blocks = self.planner.sizes, plan.choices.recomputed_blocks
+        sizes, blocks = self.planner.sizes, plan.choices.checkpointed_blocks
         # A plan that checkpoints has filled the memory, and one more block makes room.
         for count in (blocks, min(blocks + bool(blocks), len(sizes.blocks))):
-            choices = dataclasses.replace(plan.choices, prefetched_blocks=2, recomputed_blocks=count)
+            choices = dataclasses.replace(plan.choices, prefetched_blocks=2, checkpointed_blocks=count)
             prefetching = MemoryPlan.of(sizes, plan.setup, choices, self.planner.hardware.memory)
             if prefetching.fits:
                 return prefetching
@@ -329,7 +329,7 @@ class NetworkTuner:
             math.ceil(examples / (self.planner.settings.batch.per_device_batch_size or examples)),
             math.ceil(work.tokens / plan.micro_batch_tokens),
         )
-        flops = count_flops(sizes, work, plan.choices.recomputed_blocks)
+        flops = count_flops(sizes, work, plan.choices.checkpointed_blocks)
         computing = flops / (_ASSUMED_MFU * self.speeds.matrix)
         launching = 0 if plan.setup.on_cpu else micro_batches * len(sizes.blocks) * _LAUNCH_SECONDS_PER_BLOCK
         gathering = micro_batches * self._gather_seconds(plan)

@@ -23,18 +23,18 @@ from qlora_dist.data.framing import TrainedRowFormat, describe_prompt_defaults, 
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.loading import load_engine, score_eval_set, score_reference, without_fsdp1
-from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_model
+from qlora_dist.engine.load import load_engine
+from qlora_dist.engine.plan import EnginePlan, ModelPlanner, plan_inference
+from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.eval.eval_set import EvalSet
 from qlora_dist.eval.metrics import MetricFunction
 from qlora_dist.losses import make_objective
 from qlora_dist.losses.base import Objective, ReferenceLogProbs
 from qlora_dist.memory.planner import DataLengths
-from qlora_dist.memory.step_plan import plan_step
-from qlora_dist.models.source import open_model
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_reference
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 
@@ -65,47 +65,40 @@ _TEMPLATE_FLAGS = (
 )
 
 
-def score_first_model(
+def _score_initial_model(
     subject: InferenceModel,
-    settings: Settings,
-    dtype: str,
+    plan: EnginePlan,
     objective: Objective,
     reference: ReferenceLogProbs,
     store: TokenizedDataset,
-    images: ImageSource | None,
-    ranks: Ranks,
 ) -> None:
-    """Load it, fill `reference`, and let it go again, so that only one model is ever held."""
+    """Loads the run's initial model, fills `reference` and lets it go, so that only one model is ever held."""
+    settings, ranks = plan.settings, plan.planner.ranks
     with ranks.local_main_first():
-        first = dataclasses.replace(_first_model(subject, settings), is_trained=False)
+        first = dataclasses.replace(_open_initial_model(subject, settings), is_trained=False)
     quantization = settings.model.quantization
     if subject.record and not subject.adapter:
         quantization = subject.record.settings["quantization"]
-    own = first.model_settings(quantization, dtype, settings.model.fast_path, ranks.device)
-    model_planner = ModelPlanner(open_model(own), ranks, first.adapter)
-    meta_model = model_planner.draw(image_store=store.image_store)
+    planner = ModelPlanner.for_inference(
+        first, ranks, quantization, plan.source.settings.dtype, settings.model.fast_path
+    )
+    meta_model = planner.build()
     if max(int(store[index].input_ids.max()) for index in range(len(store))) >= meta_model.vocab_size:
         raise InputError(
             "The data has tokens that the run added, which the model that it started from can't score.",
             "The run's result.json has its held-out figures. Here only --loss_type simpo and orpo work.",
         )
     logger.info("Scoring the reference first.")
-    engine = load_engine(
-        model_planner,
-        meta_model,
-        plan_step(settings, meta_model, DataLengths.of([store]), ranks),
-        objective,
-        images,
-    )
+    engine = load_engine(plan_inference(settings, planner, meta_model, plan.lengths, plan.images))
     with ranks.watchdog.expecting_progress():
-        score_reference(engine, reference, [(store, range(len(store)))], lambda: None, lambda: None)
-    engine.strategy.close()
-    del engine, meta_model, model_planner
+        score_reference(engine, objective, reference, [(store, range(len(store)))])
+    engine.close()
+    del engine, meta_model, planner
     gc.collect()
 
 
-def _first_model(subject: InferenceModel, settings: Settings) -> InferenceModel:
-    """--init_adapter names it, if the run's own has moved."""
+def _open_initial_model(subject: InferenceModel, settings: Settings) -> InferenceModel:
+    """Finds the model that the run started from. --init_adapter names it, if the run's own has moved."""
     record, located = subject.record, subject.source.settings
     first = settings.adapter.init_adapter
     is_merged = record and not subject.adapter
@@ -136,6 +129,8 @@ def _first_model(subject: InferenceModel, settings: Settings) -> InferenceModel:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """The result of `evaluate`."""
+
     eval_loss: float
     perplexity: float
     """Not a number for a preference loss."""
@@ -152,7 +147,7 @@ class Evaluation:
     world_size: int
 
 
-def defaults_for(subject: InferenceModel, objective: str | None = None) -> dict[str, Any]:
+def inherited_flags(subject: InferenceModel, objective: str | None = None) -> dict[str, Any]:
     """The flags that the user needn't repeat. `objective` is the one that was asked for, if any was."""
     located = subject.source.settings
     defaults = {"base_model": located.base_model, "quantization": subject.quantization}
@@ -178,46 +173,44 @@ def run_evaluation(
     predictions: str | None = None,
     functions: Mapping[str, MetricFunction] | None = None,
 ) -> Evaluation:
-    """All ranks call this. Rank 0 writes the file `predictions`."""
-    settings = _as_the_run_read(subject, without_fsdp1(settings))
+    """Evaluates the model on a data set. All ranks call this, and rank 0 writes the file `predictions`."""
+    settings = _with_run_data_rules(subject, settings)
     asked = settings.model
     target = _check_predictions(predictions, settings, ranks)
-    own = subject.model_settings(asked.quantization, asked.dtype, asked.fast_path, ranks.device)
-    model_settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
-    model_planner = ModelPlanner(open_model(model_settings), ranks, subject.adapter)
-    meta_model = model_planner.draw()
+    planner = ModelPlanner.for_inference(subject, ranks, asked.quantization, asked.dtype, asked.fast_path)
+    model_settings = planner.source.settings
+    meta_model = planner.build()
     with ranks.local_main_first():
         processor = load_image_processor(subject.source, subject.tokenizer(), settings.data.max_image_pixels)
-    data, store = _examples(
+    data, store = _load_examples(
         subject, meta_model.vocab_size, settings.data, settings.objective.objective, processor, ranks
     )
-    meta_model = model_planner.with_images(meta_model, data.image_store)
     images = ImageSource(data.image_store, processor) if processor and data.image_store else None
-    step = plan_step(settings, meta_model, DataLengths.of([store]), ranks)
     tokenizer = subject.tokenizer()
-    eval_set = decoding = marks = None
+    eval_set = marks = None
     if settings.evaluation.metrics:
         eval_set = EvalSet.from_dataset(settings.evaluation, data, store, tokenizer, functions or {})
-        decoding = model_planner.choose_decoding(
-            meta_model, step, data.prompt_format.stop_token_ids, eval_set.max_sequence_length
-        )
+    plan = plan_inference(settings, planner, meta_model, DataLengths.of([store]), images)
+    if eval_set:
+        plan.plan_decoding(data.prompt_format.stop_token_ids, eval_set.max_sequence_length)
     reference = ReferenceLogProbs()
     objective = make_objective(settings, reference, subject.source.context_length)
     if settings.objective.needs_reference:
-        score_first_model(subject, settings, model_settings.dtype, objective, reference, store, images, ranks)
-    engine = load_engine(model_planner, meta_model, step, objective, images)
+        _score_initial_model(subject, plan, objective, reference, store)
+    engine = load_engine(plan)
     with ranks.watchdog.expecting_progress():
         with tqdm(
             desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_progress_bars()
         ) as bar:
-            figures = engine.evaluate(store, bar.update)
-        if eval_set and decoding:
-            marks = score_eval_set(eval_set, engine, decoding, tokenizer, lambda: None)
-    engine.strategy.close()
+            figures = evaluate_loss(engine, objective, store, bar.update)
+        if eval_set:
+            marks = score_eval_set(engine, eval_set, tokenizer)
+    engine.close()
     if eval_set and marks:
         if marks.cut_off:
             logger.warning(
-                f"{marks.cut_off:,} answer(s) were cut off at {eval_set.max_new_tokens:,} tokens (--max_new_tokens)."
+                f"{marks.cut_off:,} completion(s) were cut off at {eval_set.max_new_tokens:,} tokens"
+                " (--max_new_tokens)."
             )
         if target:
             write_atomically(target, eval_set.predictions_jsonl({"_given": marks}))
@@ -237,28 +230,28 @@ def run_evaluation(
         held_out=store is data.eval,
         quantization=model_settings.quantization,
         dtype=model_settings.dtype,
-        strategy=step.layout.name,
+        strategy=plan.step.layout.name,
         world_size=ranks.world_size,
     )
 
 
-def _as_the_run_read(subject: InferenceModel, settings: Settings) -> Settings:
-    """With the rules of the release that began the run, so that it gets the tokens and held-out rows that it had."""
+def _with_run_data_rules(subject: InferenceModel, settings: Settings) -> Settings:
+    """Applies the run's data rules, so that it gets its own tokens and held-out rows."""
     if subject.record is None:
         return settings
     return settings_for_evaluation(settings, subject.record.settings, subject.record.notes.data_rules)
 
 
-def _framing(subject: InferenceModel) -> PromptDefaults:
-    """What framed the run's prompts beside its flags."""
+def _run_prompt_defaults(subject: InferenceModel) -> PromptDefaults:
+    """What shaped the run's prompts beside its flags."""
     if subject.record is None:
         return {}
     run = PromptFormat.from_json(subject.record.prompt_format)
     return run.inherited | run.shared
 
 
-def _say_framing(subject: InferenceModel, settings: DataSettings, data: PreparedData) -> None:
-    own = {name: it for name, it in defaults_for(subject).items() if getattr(settings, name, None) == it}
+def _log_prompt_format(subject: InferenceModel, settings: DataSettings, data: PreparedData) -> None:
+    own = {name: it for name, it in inherited_flags(subject).items() if getattr(settings, name, None) == it}
     if data.prompt_format.system_prompt is None:
         own.pop("system_prompt", None)
     if framing := describe_prompt_defaults(data.prompt_format.inherited | own):
@@ -282,7 +275,7 @@ def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Pa
     return path if ranks.rank == 0 else None
 
 
-def _examples(
+def _load_examples(
     subject: InferenceModel,
     vocab_size: int,
     settings: DataSettings,
@@ -294,10 +287,10 @@ def _examples(
     today = ranks.broadcast(datetime.date.today())
     date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
     with ranks.local_main_first():
-        data = _prepare(subject, vocab_size, settings, objective, processor, date)
+        data = _prepare_with_run_flags(subject, vocab_size, settings, objective, processor, date)
     if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
-    _say_framing(subject, settings, data)
+    _log_prompt_format(subject, settings, data)
     is_asked = settings.eval_dataset is not None or settings.eval_fraction
     names_a_split = any(spec.split for spec in parse_dataset_specs(settings.dataset, "dataset"))
     return data, data.eval if data.eval is not None and (is_asked or not names_a_split) else data.train
@@ -307,7 +300,7 @@ def _trained_sources(subject: InferenceModel, settings: DataSettings) -> list[Tr
     """How the run read each of its sources, apart from the flags that are given now."""
     if subject.record is None:
         return []
-    inherited = defaults_for(subject)
+    inherited = inherited_flags(subject)
     given = [
         it
         for it in PER_DATASET_FLAGS
@@ -316,7 +309,7 @@ def _trained_sources(subject: InferenceModel, settings: DataSettings) -> list[Tr
     return without_source_flags(subject.record.prompt_format["trained"], given)
 
 
-def _prepare(
+def _prepare_with_run_flags(
     subject: InferenceModel,
     vocab_size: int,
     settings: DataSettings,
@@ -335,16 +328,18 @@ def _prepare(
             objective=objective,
             for_training=False,
             processor=processor,
-            inherited=_framing(subject),
+            inherited=_run_prompt_defaults(subject),
             trained=_trained_sources(subject, settings),
         )
     except UnfitFlag as error:
         # The data may have another shape than the run's, which one of the run's flags doesn't fit.
         name = error.flag
-        inherited = defaults_for(subject)
+        inherited = inherited_flags(subject)
         if name not in _TEMPLATE_FLAGS or name not in inherited or getattr(settings, name) != inherited[name]:
             raise
         logger.warning(f"The run's --{name} doesn't apply to this data, and is left out.")
     dropped = [name, "instruction_template"] if name == "response_template" else [name]
     unset = {flag: getattr(DataSettings, flag) for flag in dropped}
-    return _prepare(subject, vocab_size, dataclasses.replace(settings, **unset), objective, processor, date)
+    return _prepare_with_run_flags(
+        subject, vocab_size, dataclasses.replace(settings, **unset), objective, processor, date
+    )

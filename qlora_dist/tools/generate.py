@@ -1,4 +1,4 @@
-"""Answers to prompts, in the run's own template and up to its own stop tokens."""
+"""`generate`: completions of prompts, in the run's own chat template and up to its own stop tokens."""
 
 import dataclasses
 import logging
@@ -14,7 +14,6 @@ from qlora_dist.config.commands import DecodingSettings, GenerateModelSettings, 
 from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.parser import settings_from_keywords
-from qlora_dist.config.settings import Settings
 from qlora_dist.data.file_plan import PromptRow
 from qlora_dist.data.framing import read_formatted_prompts, select_prompt_format, source_formats
 from qlora_dist.data.images import ImageIndex, decode_with_images
@@ -24,27 +23,27 @@ from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import image_rules
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
 from qlora_dist.distributed.ranks import init_distributed_ranks
-from qlora_dist.engine.loading import completion_text, load_engine, without_fsdp1
-from qlora_dist.engine.plan import InferenceModel, ModelPlanner, open_inference_model
-from qlora_dist.engine.step import derive_seed
+from qlora_dist.engine.core import derive_seed
+from qlora_dist.engine.load import load_engine
+from qlora_dist.engine.plan import ModelPlanner, plan_inference
+from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import merge_output_columns
-from qlora_dist.generation import Sampler, greedy
-from qlora_dist.losses.base import SFTObjective
+from qlora_dist.generation import Sampler, completion_text
 from qlora_dist.memory.planner import DataLengths
-from qlora_dist.memory.step_plan import plan_step
-from qlora_dist.models.source import open_model
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import load_image_processor
 
 logger = logging.getLogger(__name__)
 
 # For each rank. Sorting so many makes good batches, and the first answers still come soon.
-_ANSWERED_TOGETHER = 512
+_GENERATED_TOGETHER = 512
 
 
 @dataclass(frozen=True)
 class GeneratedAnswer:
+    """One result of `generate`."""
+
     prompt: str
     """As the model saw it."""
     answer: str
@@ -65,21 +64,20 @@ def run_generation(
     wanted: DecodingSettings,
     goes_on: Callable[[], bool] = lambda: True,
 ) -> Iterator[GeneratedAnswer]:
-    """In the prompts' order, on every rank, until `goes_on` is false on any."""
-    spread = _spread(model.strategy)
+    """Yields the completions in the prompts' order, on every rank, until `goes_on` is false on any."""
+    # Only the layout counts: that of the flag, or else the launcher's.
+    layout = settings_from_keywords({"base_model": "-", "dataset": "-", "strategy": model.strategy}).settings
     with init_distributed_ranks(
-        hang_minutes=spread.parallel.hang_minutes, needs_group=spread.parallel.offload
+        hang_minutes=layout.parallel.hang_minutes, needs_group=layout.parallel.offload
     ) as ranks:
         with ranks.local_main_first():
             subject = open_inference_model(
                 model.adapter, model.base_model, model.revision, model.trust_remote_code
             )
-        own = subject.model_settings(
-            model.quantization or subject.quantization, model.dtype, True, ranks.device
+        planner = ModelPlanner.for_inference(
+            subject, ranks, model.quantization or subject.quantization, model.dtype
         )
-        settings = dataclasses.replace(own, dtype=ranks.broadcast(own.dtype))
-        model_planner = ModelPlanner(open_model(settings), ranks, subject.adapter)
-        meta_model = model_planner.draw()
+        meta_model = planner.build()
         tokenizer = subject.tokenizer()
         formats = _prompt_formats(subject, tokenizer, asked)
         pixels = asked.max_image_pixels or (
@@ -90,7 +88,7 @@ def run_generation(
             units = subject.record.settings.get("box_units") if subject.record else None
             reading = DataSettings(dataset="-", fetch_images=asked.fetch_images, box_units=units)
             image_index = ImageIndex(image_rules(processor, reading)) if processor else None
-            prompts, rows = _encoded_prompts(
+            prompts, rows = _encode_prompts(
                 asked, formats, tokenizer, subject.source.context_length, image_index
             )
         images = (
@@ -98,33 +96,28 @@ def run_generation(
             if processor and image_index and image_index.images
             else None
         )
-        meta_model = model_planner.with_images(meta_model, images.image_store if images else {})
         if len(set(ranks.gather(hash(tuple(map(tuple, prompts)))))) > 1:
             raise InputError("The ranks see different prompts.", "Give every node the same files.")
         longest = max(map(len, prompts))
         # Nearly all passes take one token of each row.
-        step = plan_step(spread, meta_model, DataLengths(longest, longest, mean=1), ranks)
-        decoding = model_planner.choose_decoding(
-            meta_model, step, formats[0].stop_token_ids, longest + wanted.max_new_tokens
-        )
-        limit = dataclasses.replace(
-            decoding.limit, rows=min(decoding.limit.rows, wanted.batch_size or sys.maxsize)
-        )
-        decoding = dataclasses.replace(decoding, limit=limit)
-        engine = load_engine(model_planner, meta_model, step, SFTObjective(), images)
+        plan = plan_inference(layout, planner, meta_model, DataLengths(longest, longest, mean=1), images)
+        plan.plan_decoding(formats[0].stop_token_ids, longest + wanted.max_new_tokens)
+        assert plan.decoding
+        limit = plan.decoding.limit
+        limit = dataclasses.replace(limit, rows=min(limit.rows, wanted.batch_size or sys.maxsize))
+        decoding = plan.decoding = dataclasses.replace(plan.decoding, limit=limit)
+        engine = load_engine(plan)
 
-        together = min(_ANSWERED_TOGETHER, 4 * limit.rows) * ranks.world_size
+        together = min(_GENERATED_TOGETHER, 4 * limit.rows) * ranks.world_size
         cut_off = 0
         for start in range(0, len(prompts), together):
             if ranks.max(not goes_on())[0]:
                 break
             numbers = range(start, min(start + together, len(prompts)))
             seeds = [derive_seed(wanted.seed, number) if number else wanted.seed for number in numbers]
-            choose = Sampler(wanted.temperature, wanted.top_p, seeds) if wanted.temperature else greedy
+            sampler = Sampler(wanted.temperature, wanted.top_p, seeds)
             with ranks.watchdog.expecting_progress():
-                answers = engine.answer(
-                    prompts[start : numbers.stop], decoding, wanted.max_new_tokens, lambda: None, choose
-                )
+                answers = engine.sample(prompts[start : numbers.stop], wanted.max_new_tokens, select=sampler)
             for number, answer in zip(numbers, answers, strict=True):
                 stopped = answer[-1] in decoding.stops
                 cut_off += not stopped
@@ -132,18 +125,11 @@ def run_generation(
                 yield GeneratedAnswer(
                     decode_with_images(tokenizer, prompts[number]), text, stopped, rows[number]
                 )
-        engine.strategy.close()
+        engine.close()
     if cut_off:
         logger.warning(
-            f"{cut_off} answer(s) reached --max_new_tokens or the context's end before a stop token."
+            f"{cut_off} completion(s) reached --max_new_tokens or the context's end before a stop token."
         )
-
-
-def _spread(strategy: str) -> Settings:
-    """A run's settings, of which only the layout counts: that of the flag, or else the launcher's."""
-    return without_fsdp1(
-        settings_from_keywords({"base_model": "-", "dataset": "-", "strategy": strategy}).settings
-    )
 
 
 def _prompt_formats(
@@ -168,17 +154,17 @@ def _prompt_formats(
     ]
 
 
-def _encoded_prompts(
+def _encode_prompts(
     asked: PromptSettings,
     formats: list[PromptFormat],
     tokenizer: PreTrainedTokenizerBase,
     context: int | None,
     image_index: ImageIndex | None,
 ) -> tuple[list[list[int]], list[dict[str, object]]]:
-    """With their rows. All of them before the weights load, so that a bad row costs nothing."""
+    """The prompts' tokens, with their rows. All are encoded before the weights load, so a bad row costs nothing."""
     given: list[Prompt] = [it for it in (asked.prompt, asked.messages) if it is not None]
     prompts = [
-        (select_prompt_format(formats, it), PromptRow(_with_marks(it, asked, image_index), {}))
+        (select_prompt_format(formats, it), PromptRow(_with_image_markers(it, asked, image_index), {}))
         for it in given
     ]
     if asked.dataset is not None:
@@ -206,7 +192,7 @@ def _encoded_prompts(
     return encoded, [without_embedded_files(read.row) for _, read in prompts]
 
 
-def _with_marks(prompt: Prompt, asked: PromptSettings, image_index: ImageIndex | None) -> Prompt:
+def _with_image_markers(prompt: Prompt, asked: PromptSettings, image_index: ImageIndex | None) -> Prompt:
     """--prompt or --messages, with a mark for each image."""
     if image_index is None and asked.image:
         raise unsupported_media_error("--image gives", "image", "Or leave it out.")

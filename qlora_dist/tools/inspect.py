@@ -26,10 +26,10 @@ from qlora_dist.data.prepare import (
     prepare_data,
 )
 from qlora_dist.data.summary import dataset_warnings, format_data_summary, histogram_lines
+from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepare_tokenizer
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.runtime.logs import escape_control_chars, shows_progress_bars
-from qlora_dist.training.tokenizer import check_framing, inherited_framing, prepare_tokenizer
 from qlora_dist.vision.processor import load_image_processor
 
 
@@ -68,7 +68,7 @@ def tokenize_without_weights(
     first_adapter = None
     if settings.adapter.init_adapter:
         # It imports peft, which takes seconds.
-        from qlora_dist.training.defaults import open_init_adapter, with_image_size_of
+        from qlora_dist.engine.resolve import open_init_adapter, with_image_size_of
 
         first_adapter = open_init_adapter(settings)
         settings = with_image_size_of(settings, first_adapter)
@@ -115,7 +115,7 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
     from qlora_dist.models.lora import lora_config
     from qlora_dist.models.skeleton import build_empty_model
     from qlora_dist.training.callbacks import refuse_missing_trackers
-    from qlora_dist.training.intervals import refuse_idle_flags, validate_best_model_metric
+    from qlora_dist.training.schedule import refuse_idle_flags, validate_best_model_metric
 
     if settings.parallel.strategy != "auto":
         check_strategy_support(settings, settings.parallel.strategy)

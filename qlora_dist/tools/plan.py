@@ -21,6 +21,8 @@ from qlora_dist.data.read.sources import is_local_source
 from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.distributed.ranks import Ranks, measure_matmul_flops
 from qlora_dist.engine.plan import ModelPlanner
+from qlora_dist.engine.resolve import open_init_adapter
+from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.layers import matmul
 from qlora_dist.kernels.registry import Kernel
@@ -41,9 +43,7 @@ from qlora_dist.models.weight_files import resolve_quantization
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.defaults import open_init_adapter
-from qlora_dist.training.intervals import Intervals
-from qlora_dist.training.tokenizer import inherited_framing, prepare_tokenizer
+from qlora_dist.training.schedule import Intervals
 from qlora_dist.vision.processor import load_image_processor
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
         adapter = dataclasses.replace(settings.adapter, lora_targets=targets)
         traits = STRATEGY_TRAITS["fsdp1" if hides_adapters else "single"]
         model_planner = ModelPlanner(source, Ranks.alone(), first_adapter, adapter, traits)
-        meta_model = model_planner.draw(loadable=False)
+        meta_model = model_planner.build(loadable=False)
         if examples:
             meta_model = model_planner.with_images(meta_model, examples.store.image_store, loadable=False)
         if has_varlen and Kernel.PACKING in meta_model.kernels:
@@ -138,7 +138,7 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
     timed = requested if requested.fits or not best else best
     sizes = measure_model(timed.settings)
     work = _average_update_tokens(settings, examples, lengths, hardware.ranks, shares=sizes.shares_prefixes)
-    flops = count_flops(sizes, work, timed.plan.choices.recomputed_blocks)
+    flops = count_flops(sizes, work, timed.plan.choices.checkpointed_blocks)
     return PlanReport(
         hardware=hardware,
         requested=requested,
@@ -310,7 +310,7 @@ def plan_as_json(report: PlanReport) -> dict[str, object]:
         "world_size": hardware.ranks,
         "memory_bytes": hardware.memory,
         "micro_batch_tokens": fit.plan.micro_batch_tokens,
-        "recomputed_blocks": choices.recomputed_blocks,
+        "recomputed_blocks": choices.checkpointed_blocks,
         "sequence_parallel": fit.plan.setup.sequence_parallel,
         "offload_activations": fit.plan.setup.offloads_activations,
         "tile_tokens": fit.plan.setup.tile_tokens,

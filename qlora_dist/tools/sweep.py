@@ -214,7 +214,9 @@ def run_trials(
         for number, trial in enumerate(trials, start=1):
             logger.info(f"Trial {number} of {len(trials)}: {trial.name}")
             with open_session(trial.settings, ranks, listener, config_file) as session:
-                result, _ = run_in_session(trial.settings, dataclasses.replace(session, kept_base=base_cache))
+                result, _ = run_in_session(
+                    trial.settings, dataclasses.replace(session, base_cache=base_cache)
+                )
             listener.forget(session.folder.path)
             log_to_file(None)
             gc.collect()
@@ -270,9 +272,9 @@ def _validate_trial(
         open_session(settings, ranks, listener, config_file) as session,
         _prefix_errors_with_trial(trial),
     ):
-        _, data, run = prepare_run(settings, session)
+        run = prepare_run(settings, session)
     listener.forget(session.folder.path)
-    held_out = data.examples.eval
+    held_out = run.data.eval
     _require_trial_evaluation(trial, has_eval=held_out is not None)
     assert held_out is not None
     # A loss is that of the supervised tokens, however their prompts are formatted.
@@ -281,7 +283,7 @@ def _validate_trial(
         labels = held_out[index].labels
         labels_hash.update(labels[labels != IGNORE_LABEL].astype("<i8").tobytes())
     objective = json.dumps(vars(settings.objective), sort_keys=True)
-    rows = json.dumps([it.row for it in data.eval_set.questions] if data.eval_set else [], default=str)
+    rows = json.dumps([it.row for it in run.eval_set.questions] if run.eval_set else [], default=str)
     eval_digests = {
         name: labels_hash.hexdigest() + objective for name in ("loss", *objective_metric_names(settings))
     }

@@ -2,8 +2,11 @@
 
 import contextlib
 import logging
+import math
 import os
+import statistics
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,35 +21,33 @@ from transformers import (
     TrainerCallback,
     TrainerControl,
     TrainerState,
-    TrainingArguments,
 )
 from transformers.integrations import (
     get_available_reporting_integrations,
     get_reporting_integration_callbacks,
 )
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
-from transformers.training_args import OptimizerNames
 
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import count_prefix_tree_tokens
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.optimizer import PassiveTrainingArguments
 from qlora_dist.errors import InputError
 from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.intervals import Evaluation, Intervals
+from qlora_dist.training.schedule import Evaluation, Intervals
 
 logger = logging.getLogger(__name__)
 
+MFU_FIELD = "matrix_rate_share"
 _SECONDS_BETWEEN_LINES = 5.0
+_TIMED_UPDATES = 200
 
 
-class RunArguments(TrainingArguments):
-    """Only a record. transformers' own would also set up accelerate and DeepSpeed from the launcher's variables."""
-
-    def __post_init__(self) -> None:
-        pass
+class RunArguments(PassiveTrainingArguments):
+    """The `TrainingArguments` that callbacks get."""
 
     device: torch.device = torch.device("cpu")
     n_gpu = 0
@@ -60,23 +61,15 @@ class RunArguments(TrainingArguments):
         return dict(self.hyperparameters)
 
 
-def describe_run(
+def make_run_arguments(
     settings: Settings, intervals: Intervals, warmup: int, folder: Path, device: torch.device
 ) -> RunArguments:
-    """The settings under transformers' names, for its table of optimizers and for the callbacks."""
+    """The settings under transformers' names, for the callbacks."""
     optimizer = settings.optimizer
-    same = (
-        "learning_rate",
-        "weight_decay",
-        "adam_beta1",
-        "adam_beta2",
-        "adam_epsilon",
-        "max_grad_norm",
-        "seed",
-    )
-    args = RunArguments(
-        **{name: getattr(optimizer, name) for name in (*same, "lr_scheduler_type", "lr_scheduler_kwargs")},
-        optim=OptimizerNames(optimizer.optim),
+    args = RunArguments.from_settings(
+        optimizer,
+        lr_scheduler_type=optimizer.lr_scheduler_type,
+        lr_scheduler_kwargs=optimizer.lr_scheduler_kwargs,
         warmup_steps=warmup,
         max_steps=intervals.total_steps,
         output_dir=str(folder),
@@ -114,6 +107,8 @@ def refuse_missing_trackers(names: Sequence[str]) -> None:
 
 
 class Callbacks:
+    """Sends trackers and other `TrainerCallback`s the events that transformers' trainer would."""
+
     def __init__(
         self,
         args: RunArguments,
@@ -136,57 +131,57 @@ class Callbacks:
         if "wandb" in args.report_to:
             os.environ.setdefault("WANDB_DIR", args.output_dir)
             callbacks.append(_FinishWandbRun())
-        # The handler insists on the default flow at first. Here the run's cadence says when to log and save.
+        # The handler insists on the default flow at first. Here the run's intervals say when to log and save.
         self._handler = CallbackHandler(
             [DefaultFlowCallback, *callbacks], model, tokenizer, scheduler.optimizer, scheduler
         )
         self._handler.remove_callback(DefaultFlowCallback)
-        self.send("on_init_end")
+        self.call_event("on_init_end")
 
-    def send(self, event: str, *details: object) -> None:
-        """Call the method `event` of every callback."""
+    def call_event(self, event: str, *details: object) -> None:
+        """Calls the method `event` of every callback."""
         self.control = getattr(self._handler, event)(self._args, self.state, self.control, *details)
 
     @contextlib.contextmanager
     def training(self, step: int) -> Iterator[None]:
-        """The trackers are closed however the block is left."""
-        self._reach(step)
-        self.send("on_train_begin")
-        self.send("on_epoch_begin")
+        """Surrounds the loop of updates. The trackers are closed however the block is left."""
+        self._set_step(step)
+        self.call_event("on_train_begin")
+        self.call_event("on_epoch_begin")
         try:
             yield
         finally:
-            self.send("on_train_end")
+            self.call_event("on_train_end")
 
     def end_step(self, step: int) -> None:
-        self._reach(step)
-        self.send("on_step_end")
+        self._set_step(step)
+        self.call_event("on_step_end")
 
     def end_epoch_if_due(self) -> None:
         is_last = self.state.global_step == self.state.max_steps
         if is_last or self.state.global_step % self._steps_per_epoch == 0:
-            self.send("on_epoch_end")
+            self.call_event("on_epoch_end")
             if not is_last:
-                self.send("on_epoch_begin")
+                self.call_event("on_epoch_begin")
 
     def log(self, figures: Mapping[str, float]) -> None:
         logs = {name: value for name, value in figures.items() if name != "step"} | {
             "epoch": self.state.epoch
         }
         self.state.log_history.append(logs | {"step": self.state.global_step})
-        self.send("on_log", logs)
+        self.call_event("on_log", logs)
 
-    def note_best(self, best: Evaluation | None, figure: str) -> None:
+    def set_best(self, best: Evaluation | None, figure: str) -> None:
         self.state.best_global_step = best and best.step
         self.state.best_metric = best and best.figures[figure]
 
-    def _reach(self, step: int) -> None:
+    def _set_step(self, step: int) -> None:
         self.state.global_step = step
         self.state.epoch = step / self._steps_per_epoch
 
 
 class _FinishWandbRun(TrainerCallback):
-    """transformers leaves that to the end of the process, so a second run in it would be logged into the first."""
+    """Finishes the W&B run. transformers leaves that to the process's end, and would log a second run into it."""
 
     def __init__(self) -> None:
         import wandb
@@ -201,84 +196,117 @@ class _FinishWandbRun(TrainerCallback):
 
 @dataclass
 class ThroughputMeter:
+    """Tokens a second, MFU and the time spent waiting for other ranks, over the updates since the last log line."""
+
     ranks: Ranks
     sizes: ModelSizes
-    matrix_rate: float
+    matmul_flops: float
+    """The rate of one large matmul on a rank's device, as measured. MFU is relative to it."""
     _tokens: int = 0
-    _operations: float = 0.0
+    _flops: float = 0.0
     _seconds: float = 0.0
     _waited: float = 0.0
 
-    def count(
+    def record_update(
         self,
-        store: TokenizedDataset,
+        dataset: TokenizedDataset,
         indices: Sequence[int],
         seconds: float,
         waited: float,
         *,
-        shares: bool,
+        shares_prefixes: bool,
         image_tokens: int = 0,
     ) -> None:
-        """Only what the result needs is counted: no padding or recomputing and, if it `shares`, each prefix once.
+        """Counts only the FLOPs that the result needs: no padding or checkpointing, and a shared prefix once.
 
-        `image_tokens` are those that this rank's tower computed.
+        `image_tokens` are those that this rank's vision encoder computed.
         """
-        tokens = int(store.lengths[indices].sum())
-        computed = (
-            count_prefix_tree_tokens([store[index].input_ids for index in indices]) if shares else tokens
-        )
+        computed = tokens = int(dataset.lengths[indices].sum())
+        if shares_prefixes:
+            computed = count_prefix_tree_tokens([dataset[index].input_ids for index in indices])
+        supervised = int(dataset.supervised[indices].sum())
         work = UpdateTokens(
-            computed,
-            int(store.supervised[indices].sum()),
-            tokens / len(indices),
-            image_tokens=image_tokens * self.ranks.world_size,
+            computed, supervised, tokens / len(indices), image_tokens=image_tokens * self.ranks.world_size
         )
         self._tokens += tokens
-        self._operations += count_flops(self.sizes, work)
+        self._flops += count_flops(self.sizes, work)
         self._seconds += seconds
         self._waited += waited
 
-    def take_figures(self) -> tuple[float, dict[str, float]]:
-        """Tokens a second, and two shares. All ranks call it."""
+    def pop_metrics(self) -> dict[str, float]:
+        """Returns the log line's fields, and starts afresh. All ranks call it."""
         count = self.ranks.world_size
-        tokens_per_s = self._tokens / self._seconds
-        shares = {
-            "matrix_rate_share": self._operations / self._seconds / (self.matrix_rate * count),
+        metrics = {
+            "tokens_per_s": self._tokens / self._seconds,
+            MFU_FIELD: self._flops / self._seconds / (self.matmul_flops * count),
             "waiting_share": self.ranks.sum(torch.tensor([self._waited / self._seconds])).item() / count,
         }
         self._tokens = 0
-        self._operations = self._seconds = self._waited = 0.0
-        return tokens_per_s, shares
+        self._flops = self._seconds = self._waited = 0.0
+        return metrics
+
+
+class TimeLeftEstimate:
+    """The remaining updates and evaluations, each at their own mean time, so that neither upsets the other's."""
+
+    def __init__(self, intervals: Intervals) -> None:
+        self._intervals = intervals
+        self._update_seconds: deque[float] = deque(maxlen=_TIMED_UPDATES)
+        self._evaluation_seconds = 0.0
+        self._is_warm = False
+
+    def record_update(self, seconds: float) -> None:
+        # The first update, which may compile kernels, counts only until there is another.
+        if len(self._update_seconds) == 1 and not self._is_warm:
+            self._update_seconds.clear()
+            self._is_warm = True
+        self._update_seconds.append(seconds)
+
+    def record_evaluation(self, seconds: float) -> None:
+        self._evaluation_seconds = seconds
+
+    def seconds_after(self, step: int) -> float:
+        updates = (self._intervals.total_steps - step) * statistics.fmean(self._update_seconds)
+        return updates + self._intervals.evaluations_after(step) * self._evaluation_seconds
 
 
 class ProgressDisplay:
+    """The console's progress on rank 0: a bar on a terminal, and plain lines anywhere else."""
+
     def __init__(self, first_step: int, total_steps: int) -> None:
-        self._first_step, self._total_steps = first_step, total_steps
-        self._started = time.monotonic()
-        self._last_line = -_SECONDS_BETWEEN_LINES
+        self._total_steps = total_steps
+        self._last_line = -math.inf
+        self._left = self._metrics = ""
         self._bar = tqdm(
             initial=first_step,
             total=total_steps,
             disable=not shows_progress_bars(),
-            bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left",
+            # The bar is cut at the terminal's width, so what matters most comes first.
+            bar_format="{percentage:3.0f}% {n_fmt}/{total_fmt}{postfix} |{bar}|",
             dynamic_ncols=True,
         )
 
-    def advance(self) -> None:
+    def advance(self, seconds_left: float) -> None:
+        self._left = f"{tqdm.format_interval(seconds_left)} left"
+        self._bar.set_postfix_str(self._left + self._metrics, refresh=False)
         self._bar.update()
 
     def show(self, line: Mapping[str, float]) -> None:
-        step, elapsed = line["step"], time.monotonic() - self._started
-        figures = f"loss {line['loss']:.4f}, {line['tokens_per_s']:,.0f} tokens/s"
-        self._bar.set_postfix_str(figures)
-        is_due = elapsed - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._total_steps
-        self._last_line = elapsed if is_due else self._last_line
-        left = tqdm.format_interval(elapsed / (step - self._first_step) * (self._total_steps - step))
-        shares = f"{line['matrix_rate_share']:.0%} of the matrix rate"
-        shares += f", {line['waiting_share']:.0%} waiting for other ranks" if line["waiting_share"] else ""
+        """Shows a log line of the update that `advance` has just counted."""
+        step, now = line["step"], time.monotonic()
+        epoch, loss = f"epoch {line['epoch']:.2f}", f"loss {line['loss']:.4f}"
+        rates = (
+            f"lr {line['learning_rate']:.2e}, {line['tokens_per_s']:,.0f} tokens/s, MFU {line[MFU_FIELD]:.0%}"
+        )
+        self._metrics = f", {loss}, {epoch}, {rates}"
+        self._bar.set_postfix_str(self._left + self._metrics)
+        is_due = now - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._total_steps
+        self._last_line = now if is_due else self._last_line
+        waiting = f", {line['waiting_share']:.0%} waiting for other ranks" if line["waiting_share"] else ""
         logger.log(
             logging.INFO if is_due and self._bar.disable else logging.DEBUG,
-            f"step {step}/{self._total_steps}: {figures}, gradient norm {line['grad_norm']:.3g}, {shares}, {left} left",
+            f"step {step}/{self._total_steps}, {epoch}: {loss}, grad norm {line['grad_norm']:.3g},"
+            f" {rates}{waiting}, {self._left}",
         )
 
     def __enter__(self) -> "ProgressDisplay":

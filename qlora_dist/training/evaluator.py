@@ -1,63 +1,126 @@
-"""Evaluates the live model during training, and keeps best/ true through kills and resumes."""
+"""Evaluation on an engine: a data set's loss, the scores of completions, the reference, and a run's best weights."""
 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import math
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+import torch
+from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from qlora_dist.checkpoint.folder import RunFolder
 from qlora_dist.checkpoint.format import RunRecord, TrainingState, file_digest, list_checkpoints
 from qlora_dist.checkpoint.write import BestModelFolder
 from qlora_dist.config.settings import EvaluationSettings, RunSettings
 from qlora_dist.config.training import BatchSettings, ObjectiveSettings, OptimizerSettings
-from qlora_dist.engine.loading import Wanted, in_portions, score_eval_set, score_reference
-from qlora_dist.engine.step import Pause, StepEngine
+from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.engine.core import BeforePass, EngineCore
 from qlora_dist.errors import InputError
-from qlora_dist.losses.base import REFERENCE_FILE, ReferenceLogProbs
+from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
+from qlora_dist.generation import completion_text
+from qlora_dist.losses.base import REFERENCE_FILE, Objective, ReferenceLogProbs
 from qlora_dist.result import replace_non_finite
 from qlora_dist.runtime.files import write_atomically
-from qlora_dist.training.intervals import BestMetricState, Evaluation
-from qlora_dist.training.prepare import DataPlan, RunPlan, sample_max_new_tokens
+from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.training.prepare import RunPlan, sample_max_new_tokens
+from qlora_dist.training.schedule import BestMetricState, Evaluation
 from qlora_dist.training.session import Session
 
 logger = logging.getLogger(__name__)
 
+# The objective prepares this many groups as one update. It is the same on any layout, since a baseline depends on it.
+_PREPARED_TOGETHER = 8192
+# Examples for each rank. A stop loses at most these, and fewer would leave more micro-batches half empty.
+_SCORED_TOGETHER = 128
+_SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_SAVES = 120
 # Any other setting may change the first weights, or what they are shown.
 _OF_THE_UPDATES_ALONE = (BatchSettings, EvaluationSettings, ObjectiveSettings, OptimizerSettings, RunSettings)
 
+DatasetIndices = Sequence[tuple[TokenizedDataset, Sequence[int]]]
+"""Examples by their data set. Those of a pair are neighbours."""
 
-@dataclass(kw_only=True)
+
+def evaluate_loss(
+    engine: EngineCore,
+    objective: Objective,
+    dataset: TokenizedDataset,
+    before_pass: BeforePass = lambda: None,
+) -> dict[str, float]:
+    """The objective's loss and metrics, with all of `dataset` as one update."""
+    log_probs = functools.partial(engine.log_probs, before_pass=before_pass)
+    denominators: Counter[str] = Counter()
+    sums: Counter[str] = Counter()
+    bounds = [*np.flatnonzero(~dataset.continues)[::_PREPARED_TOGETHER].tolist(), len(dataset)]
+    for start, stop in itertools.pairwise(bounds):
+        groups = objective.prepare(objective.groups(dataset, range(start, stop)), log_probs, 0)
+        denominators.update(objective.denominators(groups))
+        sums.update(
+            {name: it.item() for name, it in objective.sums(torch.cat(log_probs(groups)), groups).items()}
+        )
+    means = {name: total / denominators[name] for name, total in sums.items() if denominators[name]}
+    metrics = {name: means.pop(name) for name in objective.measured if name in means}
+    return {"loss": sum(means.values())} | objective.conclude(metrics)
+
+
+def score_eval_set(
+    engine: EngineCore,
+    eval_set: EvalSet,
+    tokenizer: PreTrainedTokenizerBase,
+    before_pass: BeforePass = lambda: None,
+) -> ScoredCompletions:
+    """Generates a greedy completion for each prompt, and scores it. All ranks call this, and get the same."""
+    assert engine.plan.decoding
+    stops = engine.plan.decoding.stops
+    prompts = [question.prompt for question in eval_set.questions]
+    completions = engine.sample(prompts, eval_set.max_new_tokens, before_pass)
+    texts = [completion_text(tokenizer, *pair, stops) for pair in zip(prompts, completions, strict=True)]
+    cut_off = [row for row, completion in enumerate(completions) if completion[-1] not in stops]
+    return eval_set.score_completions(texts, cut_off, engine.ranks)
+
+
 class Evaluator:
-    """All ranks call each method, and see the same standing."""
+    """Evaluates a run's live model, and keeps best/. All ranks call each method, and see the same state."""
 
-    settings: EvaluationSettings
-    engine: StepEngine
-    data: DataPlan
-    tokenizer: PreTrainedTokenizerBase
-    best_state: BestMetricState
-    best_weights: BestModelFolder
-    write_model: Callable[[BestMetricState, Path | None], None]
+    def __init__(
+        self,
+        run: RunPlan,
+        engine: EngineCore,
+        objective: Objective,
+        folder: RunFolder,
+        write_model: Callable[[BestMetricState, Path | None], None],
+    ) -> None:
+        self._run = run
+        self._engine = engine
+        self._objective = objective
+        self._write_model = write_model
+        self.settings = run.settings.evaluation
+        self.best_state = BestMetricState.read(run.resume.checkpoint)
+        self.best_weights = BestModelFolder(folder)
 
-    def evaluate(self, step: int, pause: Pause) -> Evaluation:
-        """If `pause` raises, the standing is as it was."""
-        data = self.data
-        assert data.examples.eval is not None
-        evaluation = Evaluation(step, self.engine.evaluate(data.examples.eval, pause))
-        if data.eval_set and data.decoding:
+    def evaluate(self, step: int, before_pass: BeforePass) -> Evaluation:
+        """Evaluates the model, and saves it if it is the best. If `before_pass` raises, nothing has changed."""
+        run = self._run
+        assert run.data.eval is not None
+        evaluation = Evaluation(
+            step, evaluate_loss(self._engine, self._objective, run.data.eval, before_pass)
+        )
+        if run.eval_set:
             evaluation.marks = score_eval_set(
-                data.eval_set, self.engine, data.decoding, self.tokenizer, pause
+                self._engine, run.eval_set, run.engine.source.tokenizer, before_pass
             )
-        if step and self.settings.load_best_model_at_end and data.samples:
-            evaluation.samples = self.answer_samples(pause)  # At the end these weights are gone.
+        if step and self.settings.load_best_model_at_end and run.samples:
+            evaluation.samples = self.generate_samples(before_pass)  # At the end these weights are gone.
         self.best_state.add(evaluation, self.settings)
         if self.best_state.best is evaluation:
             self._write_best()
@@ -68,17 +131,15 @@ class Evaluator:
         logger.log(level, f"step {step}: eval {shown}")
         return evaluation
 
-    def answer_samples(self, pause: Pause) -> list[list[int]]:
-        samples, decoding = self.data.samples, self.data.decoding
-        assert decoding
-        return self.engine.answer(
-            [it.prompt for it in samples], decoding, sample_max_new_tokens(samples), pause
-        )
+    def generate_samples(self, before_pass: BeforePass) -> list[list[int]]:
+        """The completions of the report's prompts."""
+        samples = self._run.samples
+        return self._engine.sample([it.prompt for it in samples], sample_max_new_tokens(samples), before_pass)
 
-    def take_over(self, progress: TrainingState, checkpoint: Path | None) -> None:
-        """Put best/ back to where the checkpoint left it. The live model must be that checkpoint's."""
+    def resume_from(self, progress: TrainingState, checkpoint: Path | None) -> None:
+        """Puts best/ back to where the checkpoint left it. The live model must be that checkpoint's."""
         best_state = self.best_state
-        self._score_again()
+        self._rescore_stored_completions()
         if (
             not best_state.last
             and progress.step
@@ -87,7 +148,7 @@ class Evaluator:
         ):
             best_state.add(Evaluation(progress.step, {"loss": progress.eval_loss}), self.settings)
         best = best_state.best
-        if self.data.examples.eval is None:
+        if self._run.data.eval is None:
             return
         if self.best_weights.restore_step(best.step if best else None, checkpoint and checkpoint.parent):
             return
@@ -101,8 +162,8 @@ class Evaluator:
             best_state.best = None
             best_state.since_best = 0
 
-    def forget_unneeded_weights(self) -> None:
-        """A checkpoint can write best/ again by itself only if its own step is the best."""
+    def prune_best_weights(self) -> None:
+        """Removes earlier best weights, but those that a checkpoint of a later step would need on a resume."""
         needed = set()
         folder = self.best_weights.folder
         for step, checkpoint in list_checkpoints(folder.path).items() if folder.is_writer else ():
@@ -116,19 +177,17 @@ class Evaluator:
         best = self.best_state.best
         assert best
         line = replace_non_finite({"step": best.step, **best.logged})
-        self.best_weights.replace(line, functools.partial(self.write_model, self.best_state))
-        self.forget_unneeded_weights()
+        self.best_weights.replace(line, functools.partial(self._write_model, self.best_state))
+        self.prune_best_weights()
 
-    def _score_again(self) -> None:
-        """The scores may have changed since, and the stored answers must be judged by today's."""
-        eval_set = self.data.eval_set
+    def _rescore_stored_completions(self) -> None:
+        """Scores the stored completions by today's metrics, which may have changed since."""
+        eval_set = self._run.eval_set
         changed: set[str] = set()
         for evaluation in filter(None, (self.best_state.first, self.best_state.best, self.best_state.last)):
             marks = evaluation.marks
             if eval_set and marks and len(marks.answers) == len(eval_set.questions):
-                again = eval_set.score_completions(
-                    marks.answers, marks.cut_off_rows, self.engine.strategy.ranks
-                )
+                again = eval_set.score_completions(marks.answers, marks.cut_off_rows, self._engine.ranks)
                 evaluation.marks = dataclasses.replace(marks, scores=again.scores)
                 changed |= {
                     name for name, it in evaluation.marks.means.items() if marks.means.get(name, it) != it
@@ -137,20 +196,58 @@ class Evaluator:
                 evaluation.marks = None
         if changed:
             logger.warning(
-                f"{', '.join(sorted(changed))} now scores the stored answers otherwise. The result will have today's"
-                " figures, but the earlier lines of metrics.jsonl, and the choice of best/ so far, are by the old ones."
+                f"{', '.join(sorted(changed))} now scores the stored completions otherwise. The result will have"
+                " today's figures, but the earlier lines of metrics.jsonl, and the choice of best/ so far,"
+                " are by the old ones."
             )
 
 
-def recall_reference(run: RunPlan, session: Session) -> ReferenceLogProbs:
-    """The checkpoint's scores, and any that an earlier start has added. All ranks get the same."""
+def score_reference(
+    engine: EngineCore,
+    objective: Objective,
+    reference: ReferenceLogProbs,
+    wanted: DatasetIndices,
+    before_pass: BeforePass = lambda: None,
+    after_chunk: Callable[[], object] = lambda: None,
+) -> None:
+    """Adds the engine's log-probabilities to `reference`, where it lacks them. All ranks call it."""
+    total = sum(len(indices) for _, indices in wanted)
+    done = 0
+    last_line = time.monotonic()
+    with tqdm(
+        desc="Scoring the reference", total=total, leave=False, disable=not shows_progress_bars()
+    ) as bar:
+        for store, indices in _in_chunks(wanted, engine.ranks.world_size):
+            started = time.monotonic()
+            if groups := reference.unscored_groups(objective.referenced(store, indices)):
+                reference.add(groups, functools.partial(engine.log_probs, before_pass=before_pass))
+                reference.seconds += time.monotonic() - started
+                after_chunk()
+            done += len(indices)
+            bar.update(len(indices))
+            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                logger.info(f"The reference has scored {done:,} of {total:,} completions.")
+                last_line = time.monotonic()
+
+
+def _in_chunks(
+    wanted: DatasetIndices, world_size: int = 1
+) -> Iterable[tuple[TokenizedDataset, Sequence[int]]]:
+    size = _SCORED_TOGETHER * world_size
+    return ((store, it[start : start + size]) for store, it in wanted for start in range(0, len(it), size))
+
+
+def load_reference(run: RunPlan, session: Session) -> ReferenceLogProbs:
+    """Reads the checkpoint's reference log-probabilities, and any that an earlier start has added."""
     if not run.settings.objective.needs_reference:
         return ReferenceLogProbs()
     reference = ReferenceLogProbs()
     if session.ranks.rank == 0:
         # A damaged one is scored again. zipfile and NumPy raise errors of a dozen kinds for it.
         with contextlib.suppress(Exception):
-            reference = ReferenceLogProbs.read(session.folder.path / REFERENCE_FILE, _name_model(run.record))
+            reference = ReferenceLogProbs.read(
+                session.folder.path / REFERENCE_FILE, _reference_key(run.record)
+            )
         if run.resume.checkpoint:
             reference.log_probs |= ReferenceLogProbs.read(
                 run.resume.checkpoint / REFERENCE_FILE, None
@@ -159,10 +256,10 @@ def recall_reference(run: RunPlan, session: Session) -> ReferenceLogProbs:
 
 
 def complete_reference(
-    reference: ReferenceLogProbs, engine: StepEngine, data: DataPlan, run: RunPlan, session: Session
+    reference: ReferenceLogProbs, engine: EngineCore, objective: Objective, run: RunPlan, session: Session
 ) -> bytes:
-    """Score what is lacking, before any checkpoint is restored. Returns the file for the checkpoints."""
-    name = _name_model(run.record)
+    """Computes the missing reference log-probabilities, before a checkpoint is restored. Returns their file."""
+    name = _reference_key(run.record)
     last_save = time.monotonic()
 
     def save() -> None:
@@ -175,13 +272,10 @@ def complete_reference(
         if time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES:
             save()
 
-    wanted = _wanted(data, run) if run.resume.is_extended or not run.resume.checkpoint else []
+    wanted = _examples_to_score(run) if run.resume.is_extended or not run.resume.checkpoint else []
     try:
-        if any(
-            reference.unscored_groups(engine.objective.referenced(*portion))
-            for portion in in_portions(wanted)
-        ):
-            if not run.loads_first_weights:
+        if any(reference.unscored_groups(objective.referenced(*portion)) for portion in _in_chunks(wanted)):
+            if not run.loads_initial_weights:
                 raise InputError(
                     f"The reference has more to score, but {run.settings.adapter.init_adapter} is gone.",
                     "Give --init_adapter the adapter that the run started from.",
@@ -189,9 +283,9 @@ def complete_reference(
             so_far = f" An earlier start scored {len(reference.log_probs):,}." if reference.log_probs else ""
             count = sum(len(indices) for _, indices in wanted)
             logger.info(
-                f"Scoring the reference, which is the model as the run starts, on {count:,} answers.{so_far}"
+                f"Scoring the reference, which is the model as the run starts, on {count:,} completions.{so_far}"
             )
-            score_reference(engine, reference, wanted, session.agree, save_if_due)
+            score_reference(engine, objective, reference, wanted, session.check_for_stop, save_if_due)
         else:
             logger.info("The reference's scores are stored with the run, and aren't computed again.")
     finally:
@@ -199,18 +293,18 @@ def complete_reference(
     return reference.to_bytes(name)
 
 
-def _wanted(data: DataPlan, run: RunPlan) -> Wanted:
-    """A run of less than an epoch needs only the examples that it reaches."""
+def _examples_to_score(run: RunPlan) -> DatasetIndices:
+    """The held-out examples and the training examples, of which a short run needs only those that it reaches."""
     steps = range(min(run.intervals.total_steps, run.intervals.steps_per_epoch))
-    wanted: Wanted = [
-        (data.examples.train, sorted(index for it in steps for index in data.schedule.examples(it)))
+    wanted: DatasetIndices = [
+        (run.data.train, sorted(index for it in steps for index in run.batches.examples(it)))
     ]
-    held_out = data.examples.eval
+    held_out = run.data.eval
     return wanted if held_out is None else [*wanted, (held_out, range(len(held_out)))]
 
 
-def _name_model(record: RunRecord) -> str:
-    """All that the first weights depend on. An adapter's config scales its tensors."""
+def _reference_key(record: RunRecord) -> str:
+    """Names all that the initial weights depend on. An adapter's config scales its tensors."""
     spared = {field.name for part in _OF_THE_UPDATES_ALONE for field in dataclasses.fields(part)}
     settings = {name: value for name, value in record.settings.items() if name not in spared}
     config = Path(settings.pop("init_adapter") or os.devnull, "adapter_config.json").expanduser()

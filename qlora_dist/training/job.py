@@ -1,63 +1,44 @@
-"""A training job from start to end, however it ends: its plans, its trainer, its updates and its result."""
+"""A training job from start to end, however it ends: its plan, its trainer, its updates and its result."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
 from transformers import TrainerCallback
 
 from qlora_dist.checkpoint.folder import MODEL_FILES, RESULT_FILE, RunFolder
-from qlora_dist.checkpoint.format import RUN_RECORD_FILE, TrainingState
+from qlora_dist.checkpoint.format import ADAPTER_CONFIG_FILE, RUN_RECORD_FILE, TrainingState
 from qlora_dist.checkpoint.migrate import warn_of_damaged_base
-from qlora_dist.checkpoint.resume import move_earlier_outputs_aside, restore_tensors
-from qlora_dist.checkpoint.write import (
-    BestModelFolder,
-    CheckpointWriter,
-    publish_final_model,
-    serialize_adapter_config,
-)
+from qlora_dist.checkpoint.resume import move_earlier_outputs_aside
+from qlora_dist.checkpoint.write import CheckpointWriter, publish_final_model, serialize_adapter_config
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.framing import chat_templates_to_save
 from qlora_dist.distributed.ranks import init_distributed_ranks
-from qlora_dist.engine.build import build_model, confirm_layout, make_strategy
-from qlora_dist.engine.checks.checksums import ModelCheckError, WeightChecksums
-from qlora_dist.engine.checks.real_model import LoadedModelCheck
-from qlora_dist.engine.forward import RouterAuxLoss
-from qlora_dist.engine.step import LossScale, StepEngine
+from qlora_dist.engine.core import EngineCore, explaining_out_of_memory
+from qlora_dist.engine.load import load_engine
 from qlora_dist.eval.metrics import MetricFunction, MetricFunctionError
 from qlora_dist.losses import make_objective
 from qlora_dist.losses.base import REFERENCE_FILE, detect_chosen_logp_collapse
-from qlora_dist.memory.step_plan import explain_out_of_memory
-from qlora_dist.models.load import BaseWeightCache
-from qlora_dist.models.lora import trainable_tensors
 from qlora_dist.models.save import tokenizer_files
-from qlora_dist.models.skeleton import config_has_dropout, unwrap_peft
 from qlora_dist.result import METRICS_FILE, MetricsFile, RunResult, RunStatus
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import write_atomically
-from qlora_dist.runtime.host_memory import grow_heap_in_huge_pages, reuse_freed_memory
 from qlora_dist.runtime.launch import StopListener, StopRequested
 from qlora_dist.runtime.logs import log_to_file
-from qlora_dist.training.callbacks import Callbacks, ThroughputMeter
-from qlora_dist.training.evaluator import Evaluator, complete_reference, recall_reference
-from qlora_dist.training.intervals import BestMetricState, generation_scores_of
+from qlora_dist.training.callbacks import Callbacks, make_run_arguments
+from qlora_dist.training.evaluator import Evaluator, complete_reference, load_reference
 from qlora_dist.training.prepare import (
     BASE_COMPLETIONS_FILE,
-    DataPlan,
-    ModelPlan,
     RunPlan,
     load_base_completions,
     prepare_run,
-    safer_plans,
     serialize_base_completions,
 )
 from qlora_dist.training.report import REPORT_FILE
 from qlora_dist.training.results import (
-    ModelWriter,
     build_score_report,
     copy_model_files,
     describe_multimodal_base,
@@ -69,166 +50,148 @@ from qlora_dist.training.results import (
     last_worse_than_best_warnings,
     make_report,
     verify_output_tokenizer,
+    write_best_model,
+    write_model,
     write_predictions,
     write_report,
     write_result,
 )
+from qlora_dist.training.schedule import BestMetricState, generation_scores_of
 from qlora_dist.training.session import Session, open_session
-from qlora_dist.training.trainer import Diverged, Trainer, read_unlogged_figures
+from qlora_dist.training.trainer import Diverged, Trainer
 
 logger = logging.getLogger(__name__)
 
 
-def build_trainer(
-    model: ModelPlan,
-    data: DataPlan,
-    run: RunPlan,
-    session: Session,
+class TrainingOutcome(NamedTuple):
+    """How a job ended."""
+
+    result: RunResult
+    last_lines: list[str]
+    """The scores, for the console once all else is said."""
+
+
+def run_training(
+    settings: Settings,
+    listener: StopListener,
     callbacks: Sequence[TrainerCallback] = (),
-) -> Trainer:
-    """Load and shard the model, and put it where the run's checkpoint left it."""
-    meta_model = model.meta_model
-    settings = run.settings
-    choices = run.step.memory_plan.choices
-    balance = RouterAuxLoss.of(meta_model, settings.optimizer.router_aux_loss_coef)
-    metrics = _begin_folder(run, data.examples.max_length, session)
+    config_file: str | None = None,
+    functions: Mapping[str, MetricFunction] | None = None,
+) -> TrainingOutcome:
+    """Starts the run, resumes it, or says that it has ended. Every rank calls this."""
+    parallel = settings.parallel
+    with (
+        init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
+        open_session(settings, ranks, listener, config_file) as session,
+    ):
+        ending = run_in_session(settings, dataclasses.replace(session, functions=functions or {}), callbacks)
+        launch.record_exit(ending.result.exit_code, ending.result.stop_reason)
+    return ending
 
-    strategy = make_strategy(run.step.layout, session.ranks)
-    checksums = WeightChecksums(unwrap_peft(meta_model.model), strategy)
-    scorer = build_model(
-        meta_model,
-        model.reader,
-        strategy,
-        recomputing=run.step.recomputing,
-        between_units=session.agree,
-        kept=_base_to_share(model, run, session),
-        images=model.images,
-        checksums=checksums,
+
+def run_in_session(
+    settings: Settings, session: Session, callbacks: Sequence[TrainerCallback] = ()
+) -> TrainingOutcome:
+    """Does as `run_training`, on ranks that have met already."""
+    folder = session.folder
+    run = prepare_run(settings, session)
+    if run.resume.result:
+        result = RunResult.from_json(run.resume.result)
+        if folder.find(MODEL_FILES) and not folder.find([RESULT_FILE]):
+            write_result(result, folder)  # A kill came before this node's copy.
+        logger.info(
+            f"This run has ended already, so nothing is trained. {format_run_summary(result, run.settings)}"
+        )
+        scores = format_stored_scores(result, run.settings)
+    else:
+        with session.ranks.watchdog.expecting_progress(), explaining_out_of_memory(run.engine):
+            result, progress, best_state = _train(run, session, callbacks)
+            scores = _write_results(result, progress, best_state, run, folder)
+    if (folder.path / REPORT_FILE).exists():
+        logger.info(f"The report is {folder.path / REPORT_FILE}")
+    session.ranks.barrier()  # The writer's files are whole by now.
+    return TrainingOutcome(result.found_in(folder.path), format_preference_accuracy(result) + scores)
+
+
+def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCallback] = ()) -> Trainer:
+    """The trainer factory: loads the engine, and puts it where the run's checkpoint left it."""
+    settings, checkpoint = run.settings, run.resume.checkpoint
+    metrics_file = _prepare_output_dir(run, session)
+    reference = load_reference(run, session)
+    objective = make_objective(settings, reference, run.engine.source.context_length)
+    engine = load_engine(
+        run.engine,
+        run.data.train,
+        objective,
+        between_units=session.check_for_stop,
+        base_cache=session.base_cache,
     )
-    scorer.balance = balance
-    trainable = trainable_tensors(meta_model.model)
-    strategy.start(scorer, lambda: run.optimizer.make_optimizer(meta_model.model))
-    held_bytes = confirm_layout(scorer, strategy)
-    if not choices.lean:
-        reuse_freed_memory()
-        # Not where units are gathered: each large buffer would leave a hole of its size.
-        if session.ranks.device.is_cpu and strategy.layout.shard_degree == 1:
-            grow_heap_in_huge_pages()
-
-    has_dropout = settings.adapter.lora_dropout > 0 or config_has_dropout(model.source.config)
-    turns_dropout_off = has_dropout and settings.objective.objective != "sft"
-    if turns_dropout_off:
+    if run.engine.has_dropout and not engine.uses_dropout:
         logger.warning(
-            "Dropout is off in a preference run, as in TRL: its noise would drown the answers' margins."
+            "Dropout is off in a preference run, as in TRL: its noise would drown the completions' margins."
         )
-    reference = recall_reference(run, session)
-    engine = StepEngine(
-        scorer,
-        strategy,
-        make_objective(settings, reference, model.source.context_length),
-        run.step.limit,
-        choices.loss_chunk_tokens,
-        seed=settings.optimizer.seed,
-        noise_alpha=settings.optimizer.neftune_noise_alpha or 0.0,
-        has_dropout=has_dropout and not turns_dropout_off,
-        turns_dropout_off=turns_dropout_off,
-    )
-    engine.keep(choices.kept)
-    check = LoadedModelCheck(engine, meta_model, model.reader, checksums)
-    try:
-        data = dataclasses.replace(data, decoding=check.before_training(data.examples.train, data.decoding))
-    except ModelCheckError:
-        strategy.close()
-        raise
-    checkpoints = CheckpointWriter(
-        session.folder,
-        strategy,
-        trainable,
-        is_adapter=bool(meta_model.lora_config),
-        keep=settings.run.save_total_limit,
-        with_optimizer=not settings.run.save_only_model,
-    )
-    checkpoints.constant_files[RUN_RECORD_FILE] = run.record.to_bytes()
-    if session.folder.is_writer:
-        template = chat_templates_to_save(data.examples.prompt_format, model.source.tokenizer)
-        checkpoints.constant_files |= tokenizer_files(model.source.tokenizer, template)
-    if meta_model.lora_config:
-        checkpoints.constant_files["adapter_config.json"] = serialize_adapter_config(
-            meta_model.lora_config, meta_model.bare
-        )
-    counted = reference.seconds if run.resume.checkpoint else 0.0
+
+    checkpoints = _make_checkpoint_writer(run, engine, session.folder)
+    counted = reference.seconds if checkpoint else 0.0
     if settings.objective.needs_reference:
-        checkpoints.constant_files[REFERENCE_FILE] = complete_reference(reference, engine, data, run, session)
-    if run.resume.checkpoint:
-        restore_tensors(run.resume.checkpoint, strategy, trainable, meta_model.bare)
-        check.compare_weights()
-    progress = _progress_on_this_layout(run, session.ranks.world_size, engine.has_dropout)
+        checkpoints.constant_files[REFERENCE_FILE] = complete_reference(
+            reference, engine, objective, run, session
+        )
+    progress = _progress_on_this_layout(run, session.ranks.world_size, engine.uses_dropout)
     progress.train_seconds += reference.seconds - counted
-    scheduler = run.optimizer.make_scheduler(strategy.optimizer, progress.step)
-    writer = ModelWriter(model, data, run, strategy, trainable)
+    if checkpoint:
+        engine.restore(checkpoint, progress)
+
     evaluator = Evaluator(
-        settings=settings.evaluation,
-        engine=engine,
-        data=data,
-        tokenizer=model.source.tokenizer,
-        best_state=BestMetricState.read(run.resume.checkpoint),
-        best_weights=BestModelFolder(session.folder),
-        write_model=functools.partial(writer.write_best, progress),
+        run, engine, objective, session.folder, functools.partial(write_best_model, run, engine, progress)
     )
-    evaluator.take_over(progress, run.resume.checkpoint)
+    evaluator.resume_from(progress, checkpoint)
+    scheduler = run.lr_schedule.make_scheduler(engine.strategy.optimizer, progress.step)
+    arguments = make_run_arguments(
+        settings, run.intervals, run.lr_schedule.warmup_steps, session.folder.path, session.ranks.device.torch
+    )
+    model, tokenizer = run.engine.meta_model.model, run.engine.source.tokenizer
     return Trainer(
-        evaluator=evaluator,
+        run=run,
         session=session,
         engine=engine,
-        check=check,
-        step_plan=run.step,
-        data=data,
-        intervals=run.intervals,
+        objective=objective,
+        evaluator=evaluator,
         progress=progress,
         scheduler=scheduler,
-        loss_scale=LossScale.of(settings.model.dtype, progress.loss_scale, progress.loss_scale_good_updates),
-        trackers=Callbacks(
-            run.arguments, run.intervals, callbacks, meta_model.model, model.source.tokenizer, scheduler
-        ),
-        metrics=metrics,
-        pace=ThroughputMeter(session.ranks, run.step.sizes, run.speeds.matrix),
+        callbacks=Callbacks(arguments, run.intervals, callbacks, model, tokenizer, scheduler),
+        metrics_file=metrics_file,
         checkpoints=checkpoints,
-        unlogged_figures=read_unlogged_figures(run.resume.checkpoint),
-        base_weight_bytes=held_bytes[session.ranks.rank],
     )
 
 
-def _base_to_share(model: ModelPlan, run: RunPlan, session: Session) -> BaseWeightCache | None:
-    """Only a frozen base that each rank holds whole can pass from one run of a sweep to the next."""
-    if (kept := session.kept_base) is None:
-        return None
-    meta_model = model.meta_model
-    is_whole = not run.step.layout.traits.shards_weights
-    if not (is_whole and meta_model.lora_config and not meta_model.frozen_values):
-        kept.clear_if_changed(None)
-        logger.info(f"Each trial loads the base again, since it is {'changed' if is_whole else 'sharded'}.")
-        return None
-    kept.clear_if_changed(
-        (
-            run.record.model_fingerprint,
-            meta_model.storage,
-            meta_model.vocab_size,
-            model.source.new_stop_token_ids,
-        )
+def _make_checkpoint_writer(run: RunPlan, engine: EngineCore, folder: RunFolder) -> CheckpointWriter:
+    meta_model, tokenizer = run.engine.meta_model, run.engine.source.tokenizer
+    checkpoints = CheckpointWriter(
+        folder,
+        engine.strategy,
+        engine.trainable,
+        is_adapter=bool(meta_model.lora_config),
+        keep=run.settings.run.save_total_limit,
+        with_optimizer=not run.settings.run.save_only_model,
     )
-    if kept:
-        logger.info("The base is loaded already.")
-    return kept
+    files = checkpoints.constant_files
+    files[RUN_RECORD_FILE] = run.record.to_bytes()
+    if folder.is_writer:
+        files |= tokenizer_files(tokenizer, chat_templates_to_save(run.data.prompt_format, tokenizer))
+    if meta_model.lora_config:
+        files[ADAPTER_CONFIG_FILE] = serialize_adapter_config(meta_model.lora_config, meta_model.bare)
+    return checkpoints
 
 
-def _begin_folder(run: RunPlan, max_length: int, session: Session) -> MetricsFile:
+def _prepare_output_dir(run: RunPlan, session: Session) -> MetricsFile:
     folder = session.folder
     move_earlier_outputs_aside(folder, run.resume)
     log_to_file(folder.path / "logs" / f"rank-{session.ranks.rank}.log")
     if folder.is_writer:
-        strategy = run.step.layout.name
+        strategy = run.engine.step.layout.name
         named = {} if strategy == "single" else {"strategy": strategy}
-        repeatable = run.settings.replace(resume="auto", max_length=max_length, **named)
+        repeatable = run.settings.replace(resume="auto", max_length=run.data.max_length, **named)
         write_atomically(folder.path / "run_config.yaml", repeatable.to_yaml().encode())
         write_atomically(folder.path / RUN_RECORD_FILE, run.record.to_bytes())
     history = (run.resume.checkpoint / METRICS_FILE).read_bytes() if run.resume.checkpoint else b""
@@ -237,11 +200,11 @@ def _begin_folder(run: RunPlan, max_length: int, session: Session) -> MetricsFil
 
 def _progress_on_this_layout(run: RunPlan, world_size: int, has_dropout: bool) -> TrainingState:
     before = run.progress
-    limit = run.step.limit
+    limit = run.engine.step.limit
     now = dataclasses.replace(
         before,
         world_size=world_size,
-        strategy=run.step.layout.name,
+        strategy=run.engine.step.layout.name,
         micro_batch=[limit.tokens, limit.examples],
     )
     if run.resume.checkpoint:
@@ -264,80 +227,107 @@ def _progress_on_this_layout(run: RunPlan, world_size: int, has_dropout: bool) -
     return now
 
 
-class TrainingOutcome(NamedTuple):
-    result: RunResult
-    last_lines: list[str]
-    """The scores, for the console once all else is said."""
-
-
-def run_training(
-    settings: Settings,
-    listener: StopListener,
-    callbacks: Sequence[TrainerCallback] = (),
-    config_file: str | None = None,
-    functions: Mapping[str, MetricFunction] | None = None,
-) -> TrainingOutcome:
-    """Start the run, go on with it, or say that it has ended. Every rank calls this."""
-    parallel = settings.parallel
-    with (
-        init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks,
-        open_session(settings, ranks, listener, config_file) as session,
-    ):
-        ending = run_in_session(settings, dataclasses.replace(session, functions=functions or {}), callbacks)
-        launch.record_exit(ending.result.exit_code, ending.result.stop_reason)
-    return ending
-
-
-def run_in_session(
-    settings: Settings, session: Session, callbacks: Sequence[TrainerCallback] = ()
-) -> TrainingOutcome:
-    """The same on ranks that have met already."""
-    folder = session.folder
-    model, data, run = prepare_run(settings, session)
-    if run.resume.result:
-        result = RunResult.from_json(run.resume.result)
-        if folder.find(MODEL_FILES) and not folder.find([RESULT_FILE]):
-            write_result(result, folder)  # A kill came before this node's copy.
-        logger.info(
-            f"This run has ended already, so nothing is trained. {format_run_summary(result, run.settings)}"
+def _train(
+    run: RunPlan, session: Session, callbacks: Sequence[TrainerCallback]
+) -> tuple[RunResult, TrainingState, BestMetricState]:
+    """Builds the trainer, takes the updates and, if the run finishes, saves its model."""
+    try:
+        trainer = build_trainer(run, session, callbacks)
+    except StopRequested as stop:
+        stored = BestMetricState.read(run.resume.checkpoint)
+        return (
+            gather_run_result("stopped", stop.reason, run.progress, stored, run),
+            run.progress,
+            BestMetricState(),
         )
-        scores = format_stored_scores(result, run.settings)
+    status, reason = _take_updates(trainer)
+    progress, best_state, held = (
+        trainer.progress,
+        trainer.evaluator.best_state,
+        trainer.engine.base_weight_bytes,
+    )
+    result = gather_run_result(status, reason, progress, best_state, run, held)
+    if status == "finished":
+        gate = run.settings.run.max_eval_loss
+        if gate is not None and (result.eval_loss is None or result.eval_loss > gate):
+            status = "failed_gate"
+        _save_final_model(trainer, dataclasses.replace(result, status=status))
+        result = gather_run_result(
+            status, reason, progress, best_state, run, held
+        )  # With the save's peak memory.
+    trainer.engine.close()
+    return result, progress, best_state
+
+
+def _take_updates(trainer: Trainer) -> tuple[RunStatus, str | None]:
+    samples, checkpoint = trainer.run.samples, trainer.run.resume.checkpoint
+    try:
+        if checkpoint:
+            load_base_completions(samples, checkpoint)
+        else:
+            _generate_report_samples(trainer, "before")
+        if samples:
+            trainer.checkpoints.constant_files[BASE_COMPLETIONS_FILE] = serialize_base_completions(samples)
+        return "finished", trainer.train()
+    except StopRequested as stop:
+        trainer.save_checkpoint()
+        return "stopped", stop.reason
+    except MetricFunctionError:
+        trainer.save_checkpoint()  # Once the function is fixed, the same command goes on from here.
+        raise
+    except Diverged:
+        return "diverged", None
+
+
+def _save_final_model(trainer: Trainer, result: RunResult) -> None:
+    """Puts the last weights, or the best, in the run's folder."""
+    run, evaluator = trainer.run, trainer.evaluator
+    final = evaluator.best_state.of_final_model(evaluator.settings)
+    if final and final.step != result.steps and evaluator.settings.load_best_model_at_end:
+        publish_final_model(
+            trainer.session.folder, functools.partial(copy_model_files, evaluator.best_weights.path)
+        )
+        if len(final.samples or ()) == len(run.samples):
+            for sample, completion in zip(run.samples, final.samples or (), strict=True):
+                sample.after = completion
     else:
-        with session.ranks.watchdog.expecting_progress():
-            while True:
-                try:
-                    result, progress, best_state = _train(model, data, run, session, callbacks)
-                    break
-                except ModelCheckError as failure:
-                    model, data, run = safer_plans(failure, model, data, run, session.ranks)
-            scores = _conclude(result, progress, best_state, model, data, run, folder)
-    if (folder.path / REPORT_FILE).exists():
-        logger.info(f"The report is {folder.path / REPORT_FILE}")
-    session.ranks.barrier()  # The writer's files are whole by now.
-    return TrainingOutcome(result.found_in(folder.path), format_preference_accuracy(result) + scores)
+        publish_final_model(
+            trainer.session.folder, functools.partial(write_model, run, trainer.engine, result)
+        )
+        # The model is safe by now, so a stop costs only these completions.
+        with contextlib.suppress(StopRequested):
+            _generate_report_samples(trainer, "after")
+    if run.engine.meta_model.lora_config and (base := describe_multimodal_base(run.engine)):
+        logger.info(base.advice)
 
 
-def _conclude(
+def _generate_report_samples(trainer: Trainer, when: Literal["before", "after"]) -> None:
+    if samples := trainer.run.samples:
+        logger.info(f"Generating for {len(samples)} held-out prompt(s) {when} training, for the report.")
+        completions = trainer.evaluator.generate_samples(trainer.session.check_for_stop)
+        for sample, completion in zip(samples, completions, strict=True):
+            setattr(sample, when, completion)
+
+
+def _write_results(
     result: RunResult,
     progress: TrainingState,
     best_state: BestMetricState,
-    model: ModelPlan,
-    data: DataPlan,
     run: RunPlan,
     folder: RunFolder,
 ) -> list[str]:
-    """Write the report, the predictions and the result, and say how it ended. Returns the scores' lines."""
-    scores = build_score_report(result, best_state, data, model, run.settings)
+    """Writes the report, the predictions and the result, and says how it ended. Returns the scores' lines."""
+    scores = build_score_report(result, best_state, run)
     warnings = last_worse_than_best_warnings(result, best_state, run.settings)
     if folder.is_writer:
-        report = make_report(result, progress, scores, model, data, run, folder.path)
+        report = make_report(result, progress, scores, run, folder.path)
         report.run_warnings.extend([*warnings, *filter(None, [detect_chosen_logp_collapse(report.metrics)])])
         if result.status in ("finished", "failed_gate"):
-            report.data_warnings.extend(verify_output_tokenizer(model, data, folder.path))
+            report.data_warnings.extend(verify_output_tokenizer(run, folder.path))
         write_report(report, folder.path)
         after = generation_scores_of(final_evaluation(result.status, best_state, run.settings))
-        if data.eval_set and after:
-            write_predictions(data.eval_set, generation_scores_of(best_state.first), after, folder.path)
+        if run.eval_set and after:
+            write_predictions(run.eval_set, generation_scores_of(best_state.first), after, folder.path)
     write_result(result, folder)
 
     if result.stop_reason == "time_limit" and progress.step == run.progress.step:
@@ -347,87 +337,3 @@ def _conclude(
     for warning in warnings:
         logger.warning(warning)
     return scores.console_lines() if scores else []
-
-
-def _train(
-    model: ModelPlan, data: DataPlan, run: RunPlan, session: Session, callbacks: Sequence[TrainerCallback]
-) -> tuple[RunResult, TrainingState, BestMetricState]:
-    result_of = functools.partial(
-        gather_run_result, run=run, is_fast=model.meta_model.uses_fast_path, ranks=session.ranks
-    )
-    trainer = None
-    try:
-        trainer = build_trainer(model, data, run, session, callbacks)
-        status, reason = _take_updates(trainer, run)
-    except StopRequested as stop:
-        best_state = BestMetricState.read(run.resume.checkpoint)
-        return (
-            result_of("stopped", stop.reason, run.progress, best_state, held=0),
-            run.progress,
-            BestMetricState(),
-        )
-    except torch.OutOfMemoryError as error:
-        cause = f"It ran out of memory: {str(error).splitlines()[0]}"
-        raise explain_out_of_memory(trainer.step_plan if trainer else run.step, cause) from error
-
-    progress, best_state = trainer.progress, trainer.evaluator.best_state
-    result = result_of(status, reason, progress, best_state, held=trainer.base_weight_bytes)
-    if status == "finished":
-        gate = run.settings.run.max_eval_loss
-        if gate is not None and (result.eval_loss is None or result.eval_loss > gate):
-            status = "failed_gate"
-        _publish(trainer, model, run, dataclasses.replace(result, status=status))
-        result = result_of(status, reason, progress, best_state, held=trainer.base_weight_bytes)
-    trainer.engine.strategy.close()
-    return result, progress, best_state
-
-
-def _take_updates(trainer: Trainer, run: RunPlan) -> tuple[RunStatus, str | None]:
-    shown = trainer.data.samples
-    try:
-        if run.resume.checkpoint:
-            load_base_completions(shown, run.resume.checkpoint)
-        else:
-            _answer_samples(trainer, "before")
-        if shown:
-            trainer.checkpoints.constant_files[BASE_COMPLETIONS_FILE] = serialize_base_completions(shown)
-        return "finished", trainer.train()
-    except StopRequested as stop:
-        trainer.save()
-        return "stopped", stop.reason
-    except MetricFunctionError:
-        trainer.save()  # Once the function is mended, the same command goes on from here.
-        raise
-    except Diverged:
-        return "diverged", None
-
-
-def _publish(trainer: Trainer, model: ModelPlan, run: RunPlan, result: RunResult) -> None:
-    """Put the last weights, or the best, in the run's folder."""
-    evaluator = trainer.evaluator
-    delivered = evaluator.best_state.delivered(evaluator.settings)
-    if delivered and delivered.step != result.steps and evaluator.settings.load_best_model_at_end:
-        publish_final_model(
-            trainer.session.folder, functools.partial(copy_model_files, evaluator.best_weights.path)
-        )
-        if len(delivered.samples or ()) == len(trainer.data.samples):
-            for sample, answer in zip(trainer.data.samples, delivered.samples or (), strict=True):
-                sample.after = answer
-    else:
-        writer = ModelWriter(model, trainer.data, run, trainer.engine.strategy, trainer.checkpoints.trainable)
-        publish_final_model(trainer.session.folder, functools.partial(writer.write, result))
-        # The model is safe by now, so a stop costs only these answers.
-        with contextlib.suppress(StopRequested):
-            _answer_samples(trainer, "after")
-    if model.meta_model.lora_config and (wrapper := describe_multimodal_base(model)):
-        logger.info(wrapper.advice)
-
-
-def _answer_samples(trainer: Trainer, when: str) -> None:
-    """`when` is before or after."""
-    if shown := trainer.data.samples:
-        logger.info(f"Answering {len(shown)} held-out prompt(s) {when} training, for the report.")
-        for sample, answer in zip(
-            shown, trainer.evaluator.answer_samples(trainer.session.agree), strict=True
-        ):
-            setattr(sample, when, answer)

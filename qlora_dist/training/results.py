@@ -6,26 +6,21 @@ import functools
 import logging
 import math
 import shutil
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 from pathlib import Path
 
-from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.folder import BEST_FOLDER, RESULT_FILE, RunFolder, model_files, staging_path
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE, TrainingState
-from qlora_dist.checkpoint.write import write_adapter, write_full_model
 from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import ImageStore
-from qlora_dist.data.framing import chat_templates_to_save
 from qlora_dist.data.images import decode_with_images
 from qlora_dist.data.render.examples import check_saved_tokenizer
-from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.summary import dataset_warnings, format_data_summary
-from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.distributed.strategy import Strategy
+from qlora_dist.engine.core import EngineCore
+from qlora_dist.engine.plan import EnginePlan
 from qlora_dist.eval.eval_set import (
     PREDICTIONS_FILE,
     EvalSet,
@@ -33,14 +28,13 @@ from qlora_dist.eval.eval_set import (
     ScoreReport,
     compare_before_and_after,
 )
-from qlora_dist.models.save import copy_auxiliary_files, save_configs, save_tokenizer
+from qlora_dist.generation import completion_text
 from qlora_dist.models.skeleton import get_towers, text_only_class
 from qlora_dist.result import RankResult, RunResult, RunStatus, read_metrics
 from qlora_dist.runtime.files import fsync_path, json_bytes, write_atomically, write_durably
 from qlora_dist.runtime.launch import STOP_FILE
 from qlora_dist.runtime.logs import escape_control_chars
-from qlora_dist.training.intervals import BestMetricState, Evaluation, generation_scores_of
-from qlora_dist.training.prepare import DataPlan, ModelPlan, ReportSample, RunPlan
+from qlora_dist.training.prepare import ReportSample, RunPlan
 from qlora_dist.training.report import (
     MODEL_CARD_FILE,
     REPORT_FILE,
@@ -50,14 +44,15 @@ from qlora_dist.training.report import (
     SampleComparison,
     model_card,
 )
+from qlora_dist.training.schedule import BestMetricState, Evaluation, generation_scores_of
 
 logger = logging.getLogger(__name__)
 
 
 def final_evaluation(status: RunStatus, best_state: BestMetricState, settings: Settings) -> Evaluation | None:
-    """That of the model that the run leaves or, if it leaves none, its last."""
+    """The evaluation of the model that the run leaves or, if it leaves none, its last."""
     return (
-        best_state.delivered(settings.evaluation)
+        best_state.of_final_model(settings.evaluation)
         if status in ("finished", "failed_gate")
         else best_state.last
     )
@@ -66,7 +61,7 @@ def final_evaluation(status: RunStatus, best_state: BestMetricState, settings: S
 def last_worse_than_best_warnings(
     result: RunResult, best_state: BestMetricState, settings: Settings
 ) -> list[str]:
-    """If the run leaves other weights than its best."""
+    """A warning, if the run leaves other weights than its best."""
     best, last = best_state.best, final_evaluation(result.status, best_state, settings)
     if not (best and last and result.status in ("finished", "failed_gate")):
         return []
@@ -84,12 +79,11 @@ def last_worse_than_best_warnings(
     ]
 
 
-def build_score_report(
-    result: RunResult, best_state: BestMetricState, data: DataPlan, model: ModelPlan, settings: Settings
-) -> ScoreReport | None:
-    """What the report and the console say of the answers."""
+def build_score_report(result: RunResult, best_state: BestMetricState, run: RunPlan) -> ScoreReport | None:
+    """What the report and the console say of the scored completions."""
+    settings = run.settings
     after = final_evaluation(result.status, best_state, settings)
-    if not (data.eval_set and after and after.marks):
+    if not (run.eval_set and after and after.marks):
         return None
     before = generation_scores_of(best_state.first)
     notes = [_describe_baseline_model(settings) if before else "Nothing was scored before training."]
@@ -100,17 +94,17 @@ def build_score_report(
     for when, marks in (("Before", before), ("After", after.marks)):
         if marks and marks.cut_off:
             notes.append(
-                f"{when}, {marks.cut_off:,} of {len(marks.answers):,} answers were cut off,"
-                f" at {data.eval_set.max_new_tokens:,} tokens (--max_new_tokens)."
+                f"{when}, {marks.cut_off:,} of {len(marks.answers):,} completions were cut off,"
+                f" at {run.eval_set.max_new_tokens:,} tokens (--max_new_tokens)."
             )
     return ScoreReport.from_completions(
-        data.eval_set,
+        run.eval_set,
         before,
         after.marks,
         notes,
         settings.evaluation,
-        functools.partial(decode_with_images, model.source.tokenizer),
-        data.examples.image_store.thumbnail_urls,
+        functools.partial(decode_with_images, run.engine.source.tokenizer),
+        run.data.image_store.thumbnail_urls,
     )
 
 
@@ -129,7 +123,7 @@ def format_preference_accuracy(result: RunResult) -> list[str]:
 
 
 def format_stored_scores(result: RunResult, settings: Settings) -> list[str]:
-    """For a run that had ended before this start."""
+    """The scores of a run that had ended before this start."""
     lines = []
     for name in settings.evaluation.metrics:
         if name not in result.eval_metrics:
@@ -150,7 +144,7 @@ def _describe_baseline_model(settings: Settings) -> str:
         return "Before is the base as it ships."
     base = "the unquantised base" if kind == "none" else f"the base quantised to {kind}"
     if settings.adapter.init_adapter:
-        return f"Before is the first adapter, on {base}."
+        return f"Before is the initial adapter, on {base}."
     return f"Before is {base}." + " Unquantised, it may score otherwise." * (kind != "none")
 
 
@@ -159,26 +153,26 @@ def gather_run_result(
     reason: str | None,
     progress: TrainingState,
     best_state: BestMetricState,
-    *,
     run: RunPlan,
-    is_fast: bool,
-    ranks: Ranks,
-    held: int,
+    base_weight_bytes: int = 0,
 ) -> RunResult:
-    """All ranks call this, each with the bytes of base weights that it `held`."""
-    own = RankResult(host=ranks.host, base_weight_bytes=held, peak_memory_bytes=ranks.device.peak_memory)
+    """Builds the content of result.json. All ranks call this, each with its own `base_weight_bytes`."""
+    ranks = run.engine.planner.ranks
+    own = RankResult(
+        host=ranks.host, base_weight_bytes=base_weight_bytes, peak_memory_bytes=ranks.device.peak_memory
+    )
     first = best_state.first
     after = final_evaluation(status, best_state, run.settings)
     comparisons = compare_before_and_after(generation_scores_of(first), generation_scores_of(after))
     return RunResult(
         status=status,
         stop_reason=reason,
-        strategy=run.step.layout.name,
+        strategy=run.engine.step.layout.name,
         world_size=ranks.world_size,
         device=ranks.device.type,
         device_name=ranks.device.name,
         dtype=run.settings.model.dtype,
-        fast_path=is_fast,
+        fast_path=run.engine.meta_model.uses_fast_path,
         steps=progress.step,
         skipped_updates=progress.skipped_updates,
         train_loss=progress.mean_loss,
@@ -235,8 +229,6 @@ def make_report(
     result: RunResult,
     progress: TrainingState,
     scores: ScoreReport | None,
-    model: ModelPlan,
-    data: DataPlan,
     run: RunPlan,
     folder: Path,
 ) -> HtmlReport:
@@ -247,14 +239,14 @@ def make_report(
         total_steps=run.intervals.total_steps,
         metrics=read_metrics(folder),
         resumed_at=progress.resumed_at,
-        data_lines=format_data_summary(data.examples.summary),
-        data_warnings=list(dataset_warnings(data.examples.summary)),
+        data_lines=format_data_summary(run.data.summary),
+        data_warnings=list(dataset_warnings(run.data.summary)),
         exchanges=[
             _decode_report_sample(
-                sample, model.source.tokenizer, data.decoding.stops, data.examples.image_store
+                sample, run.engine.source.tokenizer, run.engine.decoding.stops, run.data.image_store
             )
-            for sample in data.samples
-            if data.decoding
+            for sample in run.samples
+            if run.engine.decoding
         ],
         scores=scores,
         run_warnings=[],
@@ -273,7 +265,7 @@ def _decode_report_sample(
 ) -> SampleComparison:
     def in_words(tokens: list[int]) -> DisplayedCompletion:
         has_stopped = bool(tokens) and tokens[-1] in stops
-        text = decode_completion(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
+        text = completion_text(tokenizer, sample.prompt, tokens, stops)
         return DisplayedCompletion(escape_control_chars(text), is_cut_off=not has_stopped)
 
     return SampleComparison(
@@ -285,14 +277,14 @@ def _decode_report_sample(
     )
 
 
-def verify_output_tokenizer(model: ModelPlan, data: DataPlan, folder: Path) -> list[str]:
-    """Compare the tokenizer that the run saved with the trained ids. Returns the warnings that it logged."""
+def verify_output_tokenizer(run: RunPlan, folder: Path) -> list[str]:
+    """Compares the tokenizer that the run saved with the trained ids. Returns the warnings that it logged."""
     mismatch = check_saved_tokenizer(
         folder,
-        data.examples.specimens,
-        model.source.tokenizer,
-        datetime.date.fromisoformat(data.examples.prompt_format.date),
-        trust_remote_code=model.source.settings.trust_remote_code,
+        run.data.specimens,
+        run.engine.source.tokenizer,
+        datetime.date.fromisoformat(run.data.prompt_format.date),
+        trust_remote_code=run.engine.source.settings.trust_remote_code,
     )
     return [mismatch] if mismatch else []
 
@@ -324,62 +316,8 @@ def write_result(result: RunResult, folder: RunFolder) -> None:
             (folder.path / STOP_FILE).unlink(missing_ok=True)
 
 
-@dataclass(frozen=True)
-class ModelWriter:
-    """All ranks call each method. Those with no `target` only help to gather."""
-
-    model: ModelPlan
-    data: DataPlan
-    run: RunPlan
-    strategy: Strategy
-    trainable: Mapping[str, nn.Parameter]
-
-    def write(self, result: RunResult, target: Path | None, *, is_best: bool = False) -> None:
-        meta_model, source = self.model.meta_model, self.model.source
-        examples = self.data.examples
-        if meta_model.lora_config:
-            write_adapter(target, self.strategy, self.trainable, meta_model)
-        else:
-            write_full_model(target, self.strategy, self.trainable, meta_model, self.model.reader)
-            if target:
-                save_configs(target, meta_model.bare, source, examples.prompt_format.stop_token_ids)
-        if target:
-            template = chat_templates_to_save(examples.prompt_format, source.tokenizer)
-            save_tokenizer(target, source.tokenizer, template)
-            for name, content in self.model.images.processor.files.items() if self.model.images else ():
-                write_durably(target / name, content)
-            if not meta_model.lora_config:
-                copy_auxiliary_files(target, source, source.tokenizer, template)
-            wrapper = describe_multimodal_base(self.model)
-            gpu = model_card(
-                self.run.settings,
-                result,
-                len(examples.train),
-                wrapper,
-                is_best=is_best,
-                saw_images=bool(examples.image_store),
-            )
-            write_durably(target / MODEL_CARD_FILE, gpu)
-
-    def write_best(self, progress: TrainingState, best_state: BestMetricState, target: Path | None) -> None:
-        """The live model, whose evaluation is the best in `best_state`."""
-        so_far = gather_run_result(
-            "finished",
-            None,
-            progress,
-            best_state,
-            run=self.run,
-            is_fast=self.model.meta_model.uses_fast_path,
-            ranks=self.strategy.ranks,
-            held=0,
-        )
-        self.write(so_far, target, is_best=True)
-        if target:
-            write_durably(target / RUN_RECORD_FILE, self.run.record.to_bytes())
-
-
 def copy_model_files(source: Path, target: Path | None) -> None:
-    """What `write_best` wrote, without the record, which the run's folder has."""
+    """Copies what `write_best_model` wrote, without the record, which the run's folder has."""
     if target is None:
         return
     for path in model_files(source):
@@ -389,10 +327,39 @@ def copy_model_files(source: Path, target: Path | None) -> None:
             fsync_path(shutil.copyfile(path, copy))
 
 
-def describe_multimodal_base(model: ModelPlan) -> MultimodalBaseInfo | None:
-    bare = model.meta_model.bare
+def write_model(
+    run: RunPlan, engine: EngineCore, result: RunResult, target: Path | None, *, is_best: bool = False
+) -> None:
+    """Writes the live model with its model card. All ranks call it; those with no `target` only help to gather."""
+    engine.write_model(target, run.data.prompt_format)
+    if target:
+        base = describe_multimodal_base(run.engine)
+        saw_images = bool(run.data.image_store)
+        card = model_card(
+            run.settings, result, len(run.data.train), base, is_best=is_best, saw_images=saw_images
+        )
+        write_durably(target / MODEL_CARD_FILE, card)
+
+
+def write_best_model(
+    run: RunPlan,
+    engine: EngineCore,
+    progress: TrainingState,
+    best_state: BestMetricState,
+    target: Path | None,
+) -> None:
+    """Writes the live model, whose evaluation is the best in `best_state`, with the run's record."""
+    write_model(
+        run, engine, gather_run_result("finished", None, progress, best_state, run), target, is_best=True
+    )
+    if target:
+        write_durably(target / RUN_RECORD_FILE, run.record.to_bytes())
+
+
+def describe_multimodal_base(plan: EnginePlan) -> MultimodalBaseInfo | None:
+    """What a user must know to load the adapter of a base that has vision or audio towers."""
+    bare, rows = plan.meta_model.bare, plan.meta_model.vocab_size
     if not get_towers(bare).paths:
         return None
-    rows = model.meta_model.vocab_size
-    is_grown = rows > model.source.config.get_text_config().vocab_size
+    is_grown = rows > plan.source.config.get_text_config().vocab_size
     return MultimodalBaseInfo(type(bare).__name__, text_only_class(bare.config), rows if is_grown else None)

@@ -44,16 +44,18 @@ def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
 
 @dataclass(frozen=True)
 class Session:
+    """The ranks, the locked folder and the listener for stop requests of one training job."""
+
     ranks: Ranks
     folder: RunFolder
     listener: StopListener
     functions: Mapping[str, MetricFunction] = field(default_factory=dict)
-    """The scores that a Python call was given, by name."""
-    kept_base: BaseWeightCache | None = None
-    """In a sweep."""
+    """The metric functions that a Python call was given, by name."""
+    base_cache: BaseWeightCache | None = None
+    """The loaded base, which a sweep passes from one trial to the next."""
 
-    def agree(self, save_is_due: bool = False) -> bool:
-        """All ranks stop here if any was asked to. Returns whether any rank's clock asks for a save."""
+    def check_for_stop(self, save_is_due: bool = False) -> bool:
+        """Raises StopRequested on all ranks if any was asked to stop. Returns whether a save is due on any."""
         self.ranks.watchdog.tick()
         reason, save = self.ranks.max(STOP_REASONS.index(self.listener.local_reason()), save_is_due)
         if reason:
@@ -65,6 +67,7 @@ class Session:
 def open_session(
     settings: Settings, ranks: Ranks, listener: StopListener, config_file: str | None = None
 ) -> Iterator[Session]:
+    """Locks the run's folder, and starts to listen for its STOP file and its time limit."""
     _refuse_writing_into_an_input(settings)
     with lock_run_folder(settings.run.output_dir, ranks, find_inputs(settings, config_file)) as folder:
         if settings.adapter.is_full_finetune and not folder.is_shared:

@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from qlora_dist.checkpoint.folder import RunFolder
-from qlora_dist.checkpoint.resume import find_resume_state, load_state
+from qlora_dist.checkpoint.format import TrainingState
+from qlora_dist.checkpoint.resume import find_resume_state, find_whole_state, restore_tensors
 from qlora_dist.checkpoint.write import previous_state_path, save_state
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import DDPStrategy, ParallelLayout
@@ -31,10 +32,19 @@ class Loop:
         return self
 
     def save(self, folder, is_adapter=False):
-        save_state(folder, self.strategy, self.trainable, {"loop.json": b"{}"}, is_adapter=is_adapter)
+        save_state(
+            folder,
+            self.strategy,
+            self.trainable,
+            TrainingState(),
+            {"loop.json": b"{}"},
+            is_adapter=is_adapter,
+        )
 
     def load(self, folder):
-        return load_state(folder, self.strategy, self.trainable, self.model)
+        found = find_whole_state(folder, self.strategy.ranks)
+        restore_tensors(found, self.strategy, self.trainable, self.model, "Load it into its own model.")
+        return found
 
 
 @pytest.mark.parametrize("is_adapter", [True, False])

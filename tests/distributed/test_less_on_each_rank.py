@@ -34,13 +34,13 @@ def record_largest_tensor(folder):
             Watch.largest = max([Watch.largest, *sizes])
             return results
 
-    def update(trainer, plainly=Trainer.update):
+    def update(trainer, plainly=Trainer.train_step):
         with Watch():
             figures = plainly(trainer)
         Path(folder, f"largest-{os.environ['RANK']}").write_text(str(Watch.largest))
         return figures
 
-    Trainer.update = update
+    Trainer.train_step = update
     mock.patch("qlora_dist.distributed.strategy.SLICE_ELEMENTS", 2**16).start()
 
 

@@ -46,7 +46,7 @@ def record_collectives(folder):
 
         return run
 
-    Trainer.update = recorded(Trainer.update)
+    Trainer.train_step = recorded(Trainer.train_step)
 
 
 @pytest.mark.parametrize(
@@ -190,14 +190,14 @@ def test_packed_equals_unpacked(base, tmp_path):
 def count_compilations(folder):
     from qlora_dist.training.trainer import Trainer
 
-    update = Trainer.update
+    update = Trainer.train_step
 
     def counted(self):
         figures = update(self)
         append(folder, torch._dynamo.utils.counters["stats"]["unique_graphs"])
         return figures
 
-    Trainer.update = counted
+    Trainer.train_step = counted
 
 
 def test_compiling_happens_once_and_changes_no_number_and_no_name(base, tmp_path):

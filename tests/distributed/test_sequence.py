@@ -49,7 +49,7 @@ def train_sharing(folder, ranks, count, heads=4, **flags):
     (shapes := folder / "shapes").mkdir(parents=True)
     before = functools.partial(record_shapes, shapes)
     outcome = train(folder / "run", ranks, before=before, sequence_parallel=count, **flags).succeeded()
-    assert f"each row shared by {count}" in outcome.console and "Switched off" not in outcome.console
+    assert f"sequence parallel over {count}" in outcome.console and "Switched off" not in outcome.console
     for rank in range(ranks):
         passes = [json.loads(line) for line in (shapes / str(rank)).read_text().splitlines()]
         assert all(
@@ -112,7 +112,7 @@ def test_a_resume_may_change_it(base, tmp_path):
     for ranks, count, last in ((2, 2, 3), (4, 4, 5)):
         kill = faults.in_update(last, faults.send("SIGKILL"))
         outcome = train(tmp_path, ranks, before=kill, sequence_parallel=count, **flags)
-        assert outcome.codes == [-9] * ranks and f"each row shared by {count}" in outcome.console
+        assert outcome.codes == [-9] * ranks and f"sequence parallel over {count}" in outcome.console
     resumed = train(tmp_path, 2, **flags).succeeded()
     assert (
         "checkpoint-4, saved by fsdp on 4 rank(s)" in resumed.console and "shared by" not in resumed.console
@@ -127,7 +127,7 @@ def test_every_objective(base, tmp_path, name):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", make(9))
     flags = {**base, **own, "dataset": rows, "eval_dataset": rows, "max_steps": 3}
     shared = preferences.train(objective, tmp_path / "shared", 2, sequence_parallel=2, **flags).succeeded()
-    assert "each row shared by 2" in shared.console
+    assert "sequence parallel over 2" in shared.console
     preferences.assert_same_run(shared, preferences.train(objective, tmp_path / "alone", **flags).succeeded())
 
 
@@ -141,7 +141,7 @@ def test_evaluate_takes_it(base):
         Job(["evaluate", *as_argv(**flags, sequence_parallel=ranks), "--json"], ranks).wait().succeeded()
         for ranks in (1, 2)
     )
-    assert "each row shared by 2" in shared.console
+    assert "sequence parallel over 2" in shared.console
     assert json.loads(shared.stdout)["eval_loss"] == pytest.approx(
         json.loads(alone.stdout)["eval_loss"], abs=1e-5
     )

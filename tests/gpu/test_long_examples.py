@@ -24,7 +24,7 @@ def test_it_is_the_cpus_run(gpus, bundles, on_cpu, gpu, ranks, flags):
     dtype = "bfloat16" if gpu == H100 else "float16"
     outcome = gpus.train(ranks, gpu=gpu, **{**bundles["tokens"], **flags, "dtype": dtype}).succeeded()
     assert_whole_fast_step(outcome)
-    assert f"each row shared by {ranks}" in outcome.console
+    assert f"sequence parallel over {ranks}" in outcome.console
     assert_same_run(outcome, on_cpu("tokens", dtype))
     assert_few_syncs(outcome)
 
@@ -32,11 +32,11 @@ def test_it_is_the_cpus_run(gpus, bundles, on_cpu, gpu, ranks, flags):
 def count_the_peak_from_each_update():
     from qlora_dist.training.trainer import Trainer
 
-    def update(trainer, plainly=Trainer.update):
+    def update(trainer, plainly=Trainer.train_step):
         torch.cuda.reset_peak_memory_stats()
         return plainly(trainer)
 
-    Trainer.update = update
+    Trainer.train_step = update
 
 
 def test_offloaded_inputs_leave_the_card_and_change_no_bit(gpus, base, tmp_path):

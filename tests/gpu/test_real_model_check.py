@@ -327,7 +327,7 @@ def fail_once_and_count_what_stays():
             print(f"{sum(it() is not None for it in earlier)} modules stay.", file=sys.stderr)
         load(builder, unit, role)
         if role == "root" and is_loading():
-            earlier.extend(map(weakref.ref, builder.scorer.modules()))
+            earlier.extend(map(weakref.ref, builder.model.modules()))
 
     ModelBuilder.load = counting
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from peft import PeftModel
 
-from qlora_dist.engine import loading
 from qlora_dist.losses.base import ReferenceLogProbs
+from qlora_dist.training import evaluator
 from tests import reference as plain
 from tests import tiny
 from tests.export.adapters import peft_adapter
@@ -118,7 +118,7 @@ def test_zero3_scores_the_reference_and_fsdp_goes_on(data, unbroken, tmp_path, n
 
 
 def stop_in_the_second_portion():
-    loading._SCORED_TOGETHER = 16
+    evaluator._SCORED_TOGETHER = 16
     add, calls = ReferenceLogProbs.add, iter(range(9))
 
     def add_after_signal(*arguments):

@@ -125,7 +125,7 @@ def on_gpus(strategy, ranks, **more):
     return dataclasses.replace(ParallelSetup(strategy, ranks, per_copy, offload=False, on_cpu=False), **more)
 
 
-LEAN = MemoryOptions(512, 256, recomputed_blocks=8, lean=True)
+LEAN = MemoryOptions(512, 256, checkpointed_blocks=8, lean=True)
 
 
 @pytest.mark.parametrize(
@@ -197,9 +197,9 @@ def test_auto_checkpoints_no_more_than_memory_demands(sizes):
     plans = {memory: fit_to_memory(sizes, setup, work, "auto", memory * GIB) for memory in (80, 12, 7, 6, 3)}
     assert [plan.fits for plan in plans.values()] == [True, True, True, True, False]
     assert plans[80].choices.micro_batch_tokens > plans[12].choices.micro_batch_tokens >= 4096
-    counts = [plan.choices.recomputed_blocks for plan in plans.values()]
+    counts = [plan.choices.checkpointed_blocks for plan in plans.values()]
     assert counts[0] == counts[1] == 0 < counts[2] < counts[3]
-    fewer = dataclasses.replace(plans[7].choices, recomputed_blocks=counts[2] - 1)
+    fewer = dataclasses.replace(plans[7].choices, checkpointed_blocks=counts[2] - 1)
     assert (
         plans[7].estimate.total
         <= USABLE_MEMORY_FRACTION * 7 * GIB
@@ -218,7 +218,7 @@ def test_a_long_shared_prefix_gets_a_larger_micro_batch(sizes):
 def test_blocks_are_checkpointed_before_a_prefix_fills_the_micro_batch(sizes):
     plan = fit_to_memory(sizes, on_gpus("single", 1), RankWorkload(2100, 8400, 2000), "auto", 8 * GIB)
     assert plan.choices.micro_batch_tokens == 4000
-    assert plan.choices.recomputed_blocks > 0
+    assert plan.choices.checkpointed_blocks > 0
 
 
 def test_a_prefix_counts_once_only_where_it_is_shared(sizes):
@@ -252,8 +252,8 @@ def test_the_flag_beats_the_memory(sizes):
         fit_to_memory(sizes, setup, work, True, 80 * GIB),
         fit_to_memory(sizes, setup, work, False, 4 * GIB),
     )
-    assert (lean.choices.recomputed_blocks, lean.choices.keep_gathered) == (8, False)
-    assert (never.choices.recomputed_blocks, never.fits) == (0, False)
+    assert (lean.choices.checkpointed_blocks, lean.choices.keep_gathered) == (8, False)
+    assert (never.choices.checkpointed_blocks, never.fits) == (0, False)
     assert fit_to_memory(sizes, setup, work, "auto", 80 * GIB).choices.keep_gathered
 
 

@@ -61,7 +61,7 @@ def test_a_named_strategy_stays_and_gets_longer_micro_batches_and_advice(tune, c
     assert usual.prefetched_blocks == 1 and not caplog.text
     setup, slow = tune("llama3-70b", ETHERNET, **flags)
     assert setup.strategy == "fsdp" and slow.micro_batch_tokens >= 4 * usual.micro_batch_tokens
-    assert slow.recomputed_blocks > usual.recomputed_blocks
+    assert slow.checkpointed_blocks > usual.checkpointed_blocks
     assert "--strategy hsdp is the same run" in caplog.text
 
 
@@ -89,11 +89,11 @@ def test_examples_too_short_for_a_gpu_get_a_batch_that_fills_it(tune, caplog):
 
 def on_two_slowly_linked_nodes():
     """The network is really measured, and then the plan is given other figures."""
-    from qlora_dist.training import prepare
+    from qlora_dist.engine import plan
 
     os.environ |= {"LOCAL_RANK": str(int(os.environ["RANK"]) % 2), "LOCAL_WORLD_SIZE": "2"}
-    measure = prepare.measure_speeds
-    prepare.measure_speeds = lambda *given: MeasuredSpeeds(measure(*given).matrix, 1e3, 1e5)
+    measure = plan.measure_speeds
+    plan.measure_speeds = lambda *given: MeasuredSpeeds(measure(*given).matrix, 1e3, 1e5)
 
 
 @pytest.mark.slow
@@ -137,6 +137,6 @@ def test_the_log_says_how_long_the_ranks_wait_for_a_slow_one(base, tmp_path, str
     flags = {**base, "max_steps": 3, "eval_dataset": None, "gradient_checkpointing": strategy != "ddp"}
     before = functools.partial(slow_down_the_second_rank, place)
     outcome = train(tmp_path, 2, before=before, strategy=strategy, **flags).succeeded()
-    shares = re.search(r"step 3/3: .* (\d+)% of the matrix rate, (\d+)% waiting", outcome.console)
+    shares = re.search(r"step 3/3: .* (\d+)% MFU, (\d+)% waiting", outcome.console)
     # One of the two waits nearly all the time.
     assert shares and 20 <= int(shares[2]) <= 75, outcome.console

@@ -78,10 +78,10 @@ def kept_for_the_backward_pass(case, changes):
     kept = []
     with fake_trainer(case) as (trainer, gpu):
         # The first pass also leaves the base dequantised.
-        trainer.engine.scorer(MicroBatch([example(answers[0])], loss_chunk_tokens=64))
+        trainer.engine.model(MicroBatch([example(answers[0])], loss_chunk_tokens=64))
         for examples in ([example(own) for own in answers], [example(answers.ravel())]):
             before = gpu.live_bytes
-            log_probs = trainer.engine.scorer(MicroBatch(examples, loss_chunk_tokens=64, share_prefixes=True))
+            log_probs = trainer.engine.model(MicroBatch(examples, loss_chunk_tokens=64, share_prefixes=True))
             kept.append(gpu.live_bytes - before)
             del log_probs
     return kept

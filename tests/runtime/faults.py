@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
+from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.forward import LogProbModel
-from qlora_dist.engine.step import StepEngine
 from qlora_dist.runtime import launch
 from qlora_dist.training.session import Session
 from qlora_dist.training.trainer import Trainer
@@ -47,38 +47,38 @@ def on_rank(rank, action):
 @deferred
 def in_update(number, action, *, micro_batch=0, evaluating=False):
     """Before a micro-batch of update `number`, counted from 1, or of the evaluation after it."""
-    pause, count = Trainer.pause, itertools.count()
+    pause, count = Trainer.before_pass, itertools.count()
 
     def pause_after_action(trainer):
-        is_training = trainer.engine.scorer.training
+        is_training = trainer.engine.model.training
         is_there = is_training != evaluating and trainer.progress.step + is_training == number
         if is_there and next(count) == micro_batch:
             action()
         pause(trainer)
 
-    Trainer.pause = pause_after_action
+    Trainer.before_pass = pause_after_action
 
 
 @deferred
 def in_loading(action):
-    agree, count = Session.agree, itertools.count()
+    agree, count = Session.check_for_stop, itertools.count()
 
     def agree_after_action(session, *args):
         if next(count) == 1:
             action()
         return agree(session, *args)
 
-    Session.agree = agree_after_action
+    Session.check_for_stop = agree_after_action
 
 
 @deferred
 def in_answering(when, action):
     """Before the second token of the report's answers, `before` or `after` training."""
-    answer, calls = StepEngine.answer, iter(("before", "after"))
+    answer, calls = EngineCore.sample, iter(("before", "after"))
 
-    def answer_with_action(engine, prompts, stops, most_tokens, before_token, *forcing):
+    def answer_with_action(engine, prompts, most_tokens, before_token, *forcing):
         if forcing:  # The start-up check.
-            return answer(engine, prompts, stops, most_tokens, before_token, *forcing)
+            return answer(engine, prompts, most_tokens, before_token, *forcing)
         is_there, count = next(calls) == when, itertools.count()
 
         def after_action():
@@ -86,9 +86,9 @@ def in_answering(when, action):
                 action()
             before_token()
 
-        return answer(engine, prompts, stops, most_tokens, after_action)
+        return answer(engine, prompts, most_tokens, after_action)
 
-    StepEngine.answer = answer_with_action
+    EngineCore.sample = answer_with_action
 
 
 @deferred

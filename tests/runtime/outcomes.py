@@ -2,7 +2,7 @@
 
 import torch
 
-_TIMINGS = ("tokens_per_s", "peak_memory_bytes")
+_TIMINGS = ("tokens_per_s", "matrix_rate_share", "waiting_share", "peak_memory_bytes")
 _RESULT = ("status", "steps", "skipped_updates", "train_loss", "eval_loss", "best_eval_loss", "tokens")
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from qlora_dist.config.settings import Settings
-from qlora_dist.training.intervals import Intervals
+from qlora_dist.training.schedule import Intervals
 
 
 def intervals(total, **run):

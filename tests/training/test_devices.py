@@ -1,7 +1,6 @@
 """What is decided from a device's kind. This is our logic alone: it proves nothing about the hardware."""
 
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,33 +8,28 @@ import torch
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.optimizer import plan_optimizer
+from qlora_dist.engine.resolve import resolve_training_settings
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.device import Device
-from qlora_dist.training.callbacks import describe_run
-from qlora_dist.training.defaults import fill_in_settings
-from qlora_dist.training.intervals import Intervals
 
 GAUDI = Device(torch.device("hpu"), count=8, ranks_per_device=1)
 
 
-def optimizer_on(device, optim, tmp_path):
+def optimizer_on(device, optim):
     settings = Settings.from_flat({"base_model": "m", "dataset": "d", "optim": optim})
-    intervals = Intervals.of(settings, 5, has_eval=False)
-    return plan_optimizer(
-        settings, describe_run(settings, intervals, 0, tmp_path, device.torch), intervals, device
-    )
+    return plan_optimizer(settings, device)
 
 
-def test_gaudi_refuses_a_paged_optimizer_and_names_the_replacement(tmp_path):
+def test_gaudi_refuses_a_paged_optimizer_and_names_the_replacement():
     with pytest.raises(InputError, match="--optim adamw_torch"):
-        optimizer_on(GAUDI, "paged_adamw_32bit", tmp_path)
+        optimizer_on(GAUDI, "paged_adamw_32bit")
 
 
 def test_gaudi_refuses_to_compile(llama):
     settings = Settings.from_flat({"base_model": str(llama), "dataset": "d", "compile": True})
     ranks = dataclasses.replace(Ranks.alone(), device=GAUDI)
     with pytest.raises(InputError, match="Remove --compile"):
-        fill_in_settings(settings, SimpleNamespace(record=None), None, ranks)
+        resolve_training_settings(settings, None, ranks)
 
 
 def fill_in_on_gpu(monkeypatch, capability, **flags):
@@ -44,7 +38,7 @@ def fill_in_on_gpu(monkeypatch, capability, **flags):
     ranks = dataclasses.replace(
         Ranks.alone(), device=Device(torch.device("cuda"), count=1, ranks_per_device=1)
     )
-    fill_in_settings(Settings.from_flat({"dataset": "d", **flags}), SimpleNamespace(record=None), None, ranks)
+    resolve_training_settings(Settings.from_flat({"dataset": "d", **flags}), None, ranks)
 
 
 @pytest.mark.parametrize("mode", ["int8_mixed", "bitnet"])
@@ -61,7 +55,7 @@ def test_bfloat16_before_ampere_is_said_to_need_more_memory_than_planned(monkeyp
 
 
 def test_gaudi_takes_the_unfused_adamw(tmp_path):
-    assert optimizer_on(GAUDI, "adamw_torch_fused", tmp_path).arguments["fused"] is False
+    assert optimizer_on(GAUDI, "adamw_torch_fused").arguments["fused"] is False
 
 
 @pytest.mark.parametrize(

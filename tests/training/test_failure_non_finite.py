@@ -62,7 +62,7 @@ def test_several_in_a_row_fail_the_run(base, tmp_path, max_steps, last):
 
 
 # The tiny model's gradients overflow from about 2**19.
-HIGH_SCALE = faults.assign("qlora_dist.engine.step", "_FIRST_SCALE", 2.0**20)
+HIGH_SCALE = faults.assign("qlora_dist.engine.optimizer", "_INITIAL_LOSS_SCALE", 2.0**20)
 
 
 def check_float16(outcome, plainly_without):

@@ -200,7 +200,7 @@ def test_a_templates_new_ending_starts_as_eos(tmp_path, rows):
     model = tiny.save_tiny_model(tmp_path / "model", vocab_size=rows)
     source, _ = rehearse(model, tmp_path, chat_template="llama3_2", dtype="float32")
     model_planner = ModelPlanner(source, Ranks.alone(), trained=AdapterSettings())
-    reader = model_planner.open_weights(model_planner.draw(loadable=False))
+    reader = model_planner.open_weights(model_planner.build(loadable=False))
     header, ending = source.tokenizer.convert_tokens_to_ids(["<|start_header_id|>", "<|eot_id|>"])
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         table = reader.read_tensor(name)

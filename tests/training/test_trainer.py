@@ -11,7 +11,7 @@ import torch
 from transformers import TrainerCallback
 
 from qlora_dist import cli
-from qlora_dist.engine.step import StepEngine
+from qlora_dist.engine.core import EngineCore
 from tests import reference as plain
 from tests.ranks import train
 from tests.runtime import faults
@@ -85,17 +85,17 @@ def test_callbacks_get_every_event_and_all_ranks_obey_them(base, tmp_path):
 @faults.deferred
 def hold_at_most(examples, *, after=1):
     """Like a GPU that is too small: after so many micro-batches, a larger one fails, its gradient half added."""
-    add_gradient, sizes = StepEngine._add_gradient, []
+    add_gradient, sizes = EngineCore._backward, []
 
-    def limited(engine, groups, *others):
+    def limited(engine, objective, groups, *others):
         sizes.append(len(groups))
         if len(sizes) > after and len(groups) > examples:
             if engine.strategy.can_retry_update:
-                add_gradient(engine, groups, *others)
+                add_gradient(engine, objective, groups, *others)
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-        return add_gradient(engine, groups, *others)
+        return add_gradient(engine, objective, groups, *others)
 
-    StepEngine._add_gradient = limited
+    EngineCore._backward = limited
 
 
 def test_when_one_rank_runs_out_of_memory_all_go_on_leaner_with_the_same_run(base, tmp_path):

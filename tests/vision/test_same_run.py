@@ -98,5 +98,5 @@ def test_the_reference_implementation_takes_images_too(seeing, image_index, tmp_
 def test_sequence_parallelism_may_split_an_image(seeing, image_index, tmp_path, name):
     flags = {**seeing(name), "train_vision": True}
     outcome = train(tmp_path, 2, **flags, sequence_parallel=2, gradient_checkpointing=True).succeeded()
-    assert "each row shared by 2" in outcome.console
+    assert "sequence parallel over 2" in outcome.console
     expected(flags, name, image_index).check(outcome)

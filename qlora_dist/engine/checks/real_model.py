@@ -1,4 +1,4 @@
-"""The start-up check on the real model: loaded, sharded and on its devices, it rehearses an update that it discards."""
+"""The start-up check on the real model: loaded and sharded, on its devices, it takes an update that is discarded."""
 
 import contextlib
 import dataclasses
@@ -15,12 +15,10 @@ from torch import Tensor
 
 from qlora_dist.data.batch import collate_packed
 from qlora_dist.data.cache import Example, TokenizedDataset
-from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.engine.checks.checksums import (
     ModelCheckError,
     ModelFault,
     TrackedWeight,
-    WeightChecksums,
     raise_fault_on_all_ranks,
 )
 from qlora_dist.engine.checks.compare import ReferenceComparison, choose_blocks_to_compare
@@ -33,12 +31,10 @@ from qlora_dist.engine.checks.trace import (
     count_sketch,
     trainable_tensor_name,
 )
+from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.forward import MicroBatch
-from qlora_dist.engine.step import StepEngine
 from qlora_dist.generation import DecodingPlan
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.models.load import WeightReader
-from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.patching import trainable_token_rows
 from qlora_dist.models.skeleton import embedding_and_head_names, get_towers, unwrap_peft
 from qlora_dist.runtime.logs import summarize_error
@@ -54,30 +50,23 @@ _FLOAT16_LOSS_SCALE = 2.0**6
 _GRADIENT_SUM_TOLERANCE = 1e-2
 # Of a decoded token's log-probability, beside the logits' spread. All blocks' rounding adds up in it.
 _DECODING_TOLERANCE = 0.15
-_STATES_GATHERED = 8
 _SUMMED_GRADIENT = "the summed gradient"
 _SLOWER_DECODING = {"tree": "padded", "padded": "uncached"}
 
 
-def verify_weight_checksums(checksums: WeightChecksums, strategy: Strategy) -> None:
-    """Raise ModelCheckError, on all ranks, unless a forward pass receives the bits that `checksums` expects."""
-    with torch.no_grad(), checksums.watching() as passes:
-        strategy.forward(MicroBatch([], loss_chunk_tokens=_CHECK_SEQUENCE_LENGTH))
-    passes.verify()
-    strategy.release()
-
-
-@dataclasses.dataclass
 class LoadedModelCheck:
-    """All ranks call each method together, and all raise ModelCheckError if any finds a fault."""
+    """Checks a loaded engine by a dry run. All ranks run it together, and all raise ModelCheckError at a fault."""
 
-    engine: StepEngine
-    meta_model: MetaModel
-    reader: WeightReader
-    checksums: WeightChecksums
+    def __init__(self, engine: EngineCore, has_uniform_token_weights: bool) -> None:
+        self.engine = engine
+        self.has_uniform_token_weights = has_uniform_token_weights
+        self.meta_model = engine.plan.meta_model
+        self.checksums = engine.checksums
+        self._strategy = engine.strategy
 
-    def before_training(self, store: TokenizedDataset, decoding: DecodingPlan | None) -> DecodingPlan | None:
-        """For a model that has not been restored yet. Returns a way of decoding that passes, if one is given."""
+    def run(self, store: Sequence[Example] | TokenizedDataset) -> DecodingPlan | None:
+        """Checks a model that isn't restored yet. Returns a way of decoding that passes, if one is planned."""
+        decoding = self.engine.plan.decoding
         started = time.monotonic()
         self.checksums.finish_loading()
         self.checksums.gather_trainable(unchanged=True)
@@ -90,38 +79,22 @@ class LoadedModelCheck:
         )
         spread, leading = self._choose_blocks()
         with self._nonzero_adapters({*spread, *leading}) as trained:
-            rehearsal = _DryRunStep(self, ids, spread, leading, trained)
-            rehearsal.run()
-            decoding = decoding and self._choose_decoding(decoding, ids, rehearsal)
-        if rehearsal.left_out:
+            dry_run = _DryRunStep(self, ids, spread, leading, trained)
+            dry_run.run()
+            decoding = decoding and self._choose_decoding(decoding, ids, dry_run)
+        if dry_run.left_out:
             logger.warning(
-                f"Some values can't be compared, since they aren't finite: {', '.join(rehearsal.left_out)}."
+                f"Some values can't be compared, since they aren't finite: {', '.join(dry_run.left_out)}."
             )
-        stages = ["every weight's bits", *rehearsal.describe(), "a save's gather"]
+        stages = ["every weight's bits", *dry_run.describe(), "a save's gather"]
         logger.info(
             f"The real model passes its check, in {time.monotonic() - started:.1f} s:"
             f" {'; '.join(stages + ['decoding'] * bool(decoding))}."
         )
         return decoding
 
-    def after_first_update(self) -> None:
-        """Gather some of the optimizer's state as a save does. There is none before."""
-        trainable = self.checksums.trainable
-        for weight in trainable[:: max(1, len(trainable) // _STATES_GATHERED)]:
-            self._strategy.gather_state(weight.parameter)
-
-    def compare_weights(self) -> None:
-        """After a restore and before a save: a pass must get the base as loaded, and what the optimizer holds."""
-        self.checksums.gather_trainable(unchanged=False)
-        self.engine.scorer.eval()
-        verify_weight_checksums(self.checksums, self._strategy)
-
-    @property
-    def _strategy(self) -> Strategy:
-        return self.engine.strategy
-
     def _choose_blocks(self) -> tuple[list[int], list[int]]:
-        """Those to compare, and those in their place if it turns out that none can be skipped."""
+        """The blocks to compare, and those in their place if it turns out that none can be skipped."""
         if self.meta_model.quantized_training != "none":
             return [], []  # It rounds in its products, so they differ from plain ones by design.
         bare, threads = self.meta_model.bare, min(self._strategy.ranks.gather(torch.get_num_threads()))
@@ -133,7 +106,7 @@ class LoadedModelCheck:
 
     @contextlib.contextmanager
     def _nonzero_adapters(self, blocks: set[int]) -> Iterator[TrainableTensors]:
-        """An adapter starts at zero, where an error in it wouldn't show. Gives what the reference needs."""
+        """Randomises adapters that start at zero, where an error wouldn't show. Gives what the reference needs."""
         strategy, checksums = self._strategy, self.checksums
         if not self.meta_model.lora_config:
             yield TrainableTensors()
@@ -150,7 +123,7 @@ class LoadedModelCheck:
         for weight in zeros:
             values[weight] = torch.randn(weight.shape, generator=generator) * 0.1 * weight.shape[-1] ** -0.5
         self._restore({weight: values[weight] for weight in zeros})
-        yield self._as_trained(values)
+        yield self._reference_tensors(values)
         self._restore(zeros)
         checksums.gather_trainable(unchanged=True)
 
@@ -159,7 +132,7 @@ class LoadedModelCheck:
         for weight, value in values.items():
             self.checksums.expect(weight, value)
 
-    def _as_trained(self, values: dict[TrackedWeight, Tensor]) -> TrainableTensors:
+    def _reference_tensors(self, values: dict[TrackedWeight, Tensor]) -> TrainableTensors:
         model = unwrap_peft(self.meta_model.model)
         by_parameter = {weight.parameter: value for weight, value in values.items()}
         rows = {}
@@ -172,48 +145,46 @@ class LoadedModelCheck:
                 rows[f"{name}.weight"] = dict(zip(tokens.tolist(), by_parameter[parameter], strict=True))  # type: ignore[index]
         return TrainableTensors({weight.name: value for weight, value in values.items()}, rows)
 
-    def _choose_decoding(self, decoding: DecodingPlan, ids: Tensor, rehearsal: "_DryRunStep") -> DecodingPlan:
-        ids, expected, spread = self._strategy.ranks.broadcast(
-            (ids, rehearsal.log_probs, rehearsal.logit_spread)
-        )
+    def _choose_decoding(self, decoding: DecodingPlan, ids: Tensor, dry_run: "_DryRunStep") -> DecodingPlan:
+        ids, expected, spread = self._strategy.ranks.broadcast((ids, dry_run.log_probs, dry_run.logit_spread))
         while True:
             try:
-                self._try_decoding(decoding, ids, expected.view(len(ids), -1), spread)
+                self._check_decoding(decoding, ids, expected.view(len(ids), -1), spread)
                 return decoding
             except ModelCheckError as failure:
                 if decoding.method not in _SLOWER_DECODING:
                     raise
-                decoding = decoding.by(_SLOWER_DECODING[decoding.method])  # type: ignore[arg-type]
+                decoding = decoding.with_method(_SLOWER_DECODING[decoding.method])  # type: ignore[arg-type]
                 logger.warning(
                     f"Decoding fails its check {failure.summary}. Trying a slower way: {decoding.method}."
                 )
 
-    def _try_decoding(
+    def _check_decoding(
         self, decoding: DecodingPlan, ids: Tensor, expected: Tensor, spread: float | None
     ) -> None:
         """Force each example's own next tokens, whose log-probabilities the training pass has given."""
         ranks = self._strategy.ranks
         lengths = [max(1, ids.shape[1] - _DECODED_TOKENS - row) for row in range(len(ids))]
         prompts = [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)] * ranks.world_size
-        errors: dict[int, list[float]] = {}
+        errors: dict[tuple[int, int], float] = {}
         resolution = torch.finfo(self.meta_model.storage.compute).eps
 
-        def force(logits: Tensor, numbers: Sequence[int]) -> list[int]:
+        def force(logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
             tokens = []
             for row, number in zip(logits.float().cpu(), numbers, strict=True):
-                example, so_far = number % len(ids), errors.setdefault(number, [])
-                position = lengths[example] + len(so_far)
+                example = number % len(ids)
+                position = lengths[example] + generated
                 tokens.append(int(ids[example, position]))
                 difference = row.log_softmax(0)[tokens[-1]] - expected[example, position - 1]
                 # GPT-2's logits lie near -100, where bfloat16 has steps of a seventh of their spread.
                 beyond = (difference.abs() - resolution * row.max().abs()).clamp(min=0)
-                so_far.append((beyond / (spread or row.std())).nan_to_num(math.inf).item())
+                errors[number, generated] = (beyond / (spread or row.std())).nan_to_num(math.inf).item()
             return tokens
 
-        self.engine.answer(
-            prompts, dataclasses.replace(decoding, stops=()), _DECODED_TOKENS, ranks.watchdog.tick, force
+        self.engine.sample(
+            prompts, _DECODED_TOKENS, ranks.watchdog.tick, force, dataclasses.replace(decoding, stops=())
         )
-        found = torch.tensor(list(errors.values()))
+        found = torch.tensor([errors[place] for place in sorted(errors)]).view(-1, _DECODED_TOKENS)
         # Medians, since rounding sends the odd token to other experts.
         error = max(found[:, 0].median().item(), found[:, 1:].median().item())
         logger.debug(f"Relative errors of decoding: {found.tolist()}")
@@ -259,7 +230,7 @@ class _DryRunStep:
         return self._comparison.logit_spread if self._comparison and self._comparison.has_head else None
 
     def describe(self) -> list[str]:
-        """What was compared."""
+        """Names what was compared, for the log."""
         parts = []
         if comparison := self._comparison:
             parts = [f"block {number}" for number in comparison.blocks] + ["the head"] * comparison.has_head
@@ -268,25 +239,23 @@ class _DryRunStep:
 
     def run(self) -> None:
         engine, strategy, checksums = self._engine, self._strategy, self._check.checksums
-        engine.scorer.train()
+        engine.set_training_mode(dropout=False)
         batch = MicroBatch(
             [Example(row, row) for row in self._ids.numpy()],
-            loss_chunk_tokens=engine.loss_chunk_tokens,
+            loss_chunk_tokens=engine.plan.step.memory_plan.choices.loss_chunk_tokens,
             share_prefixes=engine.shares_prefixes,
-            has_uniform_token_weights=engine.objective.has_uniform_token_weights,
+            has_uniform_token_weights=self._check.has_uniform_token_weights,
         )
-        if engine.has_dropout or engine.turns_dropout_off:
-            engine.scorer.model.eval()
-        places, shape = self._lay_out(batch)
+        places, shape = self._token_positions(batch)
         blocks = checksums.blocks
         recorder = ActivationRecorder(
             blocks, {0, *self._candidates, len(blocks) - 1}, shape, strategy.sp_group
         )
-        compiled = engine.scorer.compiled
+        compiled = engine.model.compiled
         with contextlib.ExitStack() as stack:
             # The compiled blocks are compared with these in the first update.
             stack.enter_context(compiled.paused() if compiled else contextlib.nullcontext())
-            stack.enter_context(engine.adapters_unchanged())
+            stack.enter_context(engine.caching_adapters())
             stack.enter_context(recorder.recording())
             passes = stack.enter_context(
                 checksums.watching(functools.partial(self._watch_gradient, stack, recorder))
@@ -303,12 +272,12 @@ class _DryRunStep:
         own = self._gather_sketches()
         # The update comes first, so that the strategy holds no gradient if the run goes on by other kernels.
         unsummed = self._finish_update(own)
-        fault = self._comparison.find_fault(self._read(recorder, own)) if self._comparison else None
+        fault = self._comparison.find_fault(self._read_trace(recorder, own)) if self._comparison else None
         raise_fault_on_all_ranks(fault, self._ranks)
         raise_fault_on_all_ranks(unsummed, self._ranks)
         self.left_out += self._comparison.left_out if self._comparison else []
 
-    def _lay_out(self, batch: MicroBatch) -> tuple[Tensor, tuple[int, int]]:
+    def _token_positions(self, batch: MicroBatch) -> tuple[Tensor, tuple[int, int]]:
         """Where each example's tokens stand in the micro-batch, and its rows and columns."""
         if Kernel.PACKING not in self._check.meta_model.kernels:
             return torch.arange(self._ids.numel()).view(self._ids.shape), (len(self._ids), self._ids.shape[1])
@@ -347,9 +316,9 @@ class _DryRunStep:
         else:
             real, layout = recorder.read(self.log_probs), HiddenStateLayout(places, recorder.axis)
             try:
-                training = self._engine.scorer.model.training
+                training = self._engine.model.model.training
                 reference = HostReferenceModel(
-                    meta_model, self._check.reader, chosen, self._trained, training=training
+                    meta_model, self._engine.plan.reader, chosen, self._trained, training=training
                 )
                 self._comparison = ReferenceComparison(
                     reference,
@@ -377,7 +346,7 @@ class _DryRunStep:
         own = torch.stack([self._own_sketches.get(weight.parameter, zero) for weight in trainable])
         return torch.stack(self._ranks.gather(own.cpu()))
 
-    def _read(self, recorder: ActivationRecorder, sketches: Tensor) -> ActivationTrace:
+    def _read_trace(self, recorder: ActivationRecorder, sketches: Tensor) -> ActivationTrace:
         trace = recorder.read(self.log_probs)
         if trace.head_gradient is not None:
             trace.head_gradient /= self._loss_scale
@@ -423,8 +392,8 @@ class _DryRunStep:
         return None
 
 
-def choose_dry_run_tokens(store: TokenizedDataset, replica: int, length: int) -> Tensor:
-    """[3, length], from the run's data. Two start alike, and each data-parallel replica has its own."""
+def choose_dry_run_tokens(store: Sequence[Example] | TokenizedDataset, replica: int, length: int) -> Tensor:
+    """Three sequences of `length` tokens from the data. Two start alike, and each replica has its own."""
     numbers = range(3 * replica, 3 * replica + 3)
     texts = [ids[ids >= 0] for ids in (store[number % len(store)].input_ids for number in numbers)]
     # Each ends at another distance from its example's end, since a template may end all examples alike.

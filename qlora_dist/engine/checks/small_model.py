@@ -145,7 +145,7 @@ class TinyModelCopy:
         )
         for unit, role in builder.units:
             builder.load(unit, role)
-        return builder.scorer.eval()
+        return builder.model.eval()
 
     def measure(
         self, kernels: Kernels, device: Device = CPU, dtype: torch.dtype = torch.float32

@@ -1,14 +1,22 @@
-"""When a run logs, evaluates, saves and stops early."""
+"""A run's schedule: its length, its learning rates, and when it logs, evaluates, saves and stops early."""
 
 import dataclasses
 import json
 import logging
 import math
+import warnings
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from qlora_dist.config.settings import EvaluationSettings, Settings
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import get_scheduler
+
+from qlora_dist.checkpoint.format import RunRecord
+from qlora_dist.checkpoint.resume import RUN_LENGTH_FLAGS, ResumeState
+from qlora_dist.config.settings import FLAG_FIELDS, EvaluationSettings, Settings
+from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import ScoredCompletions
@@ -23,6 +31,8 @@ EVALUATIONS_FILE = "evaluations.json"
 
 @dataclass(frozen=True)
 class Intervals:
+    """How many updates a run takes, and after which it logs, evaluates and saves."""
+
     total_steps: int
     steps_per_epoch: int
     log_every: Fraction
@@ -70,6 +80,14 @@ class Intervals:
             return self.evaluates_at_end
         return self.eval_every is not None and _crosses_interval(step, self.eval_every)
 
+    def evaluations_after(self, step: int) -> int:
+        """How many evaluations are still to come once this update has had its own."""
+        before_last = self.total_steps - 1
+        if step > before_last:
+            return 0
+        crossed = before_last // self.eval_every - step // self.eval_every if self.eval_every else 0
+        return min(crossed, before_last - step) + self.evaluates_at_end
+
     def saves(self, step: int) -> bool:
         return self.save_every is not None and (
             _crosses_interval(step, self.save_every) or step == self.total_steps
@@ -84,6 +102,113 @@ def _crosses_interval(step: int, interval: Fraction) -> bool:
 def _round_up_steps(steps: float) -> int:
     # 0.1 x 30 is a hair above 3.
     return max(1, math.ceil(round(steps, 6)))
+
+
+@dataclass(frozen=True)
+class LRSchedule:
+    """One of transformers' learning rate schedules, over a run of a given length."""
+
+    settings: OptimizerSettings
+    warmup_steps: int
+    total_steps: int
+
+    @classmethod
+    def of(cls, settings: OptimizerSettings, intervals: Intervals) -> "LRSchedule":
+        """Refuses a schedule that can't be made."""
+        schedule = cls(settings, _count_warmup_steps(settings, intervals), intervals.total_steps)
+        try:
+            schedule.learning_rates(0)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The {settings.lr_scheduler_type} schedule can't be made: {error}",
+                "Correct --lr_scheduler_kwargs.",
+            ) from None
+        return schedule
+
+    def make_scheduler(self, optimizer: torch.optim.Optimizer, step: int) -> LRScheduler:
+        """Builds the scheduler, set to the learning rate that follows `step` finished updates."""
+        name = self.settings.lr_scheduler_type
+        extra = self.settings.lr_scheduler_kwargs or {}
+        if extra and name.startswith("constant"):
+            raise TypeError("it takes no arguments")
+        scheduler = get_scheduler(name, optimizer, self.warmup_steps, self.total_steps, extra)
+        if step:
+            # Each of our schedules is a function of the step alone.
+            scheduler.last_epoch = step - 1
+            with warnings.catch_warnings(action="ignore"):  # Of a step before the optimizer's first.
+                scheduler.step()
+        return scheduler
+
+    def learning_rates(self, updates: int) -> list[float]:
+        """The learning rate of each of the first `updates`."""
+        stand_in = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=self.settings.learning_rate)
+        scheduler = self.make_scheduler(stand_in, 0)
+        stand_in.step()  # Or the scheduler warns.
+        rates = []
+        for _ in range(updates):
+            rates.append(float(scheduler.get_last_lr()[0]))
+            scheduler.step()
+        return rates
+
+
+def _count_warmup_steps(settings: OptimizerSettings, intervals: Intervals) -> int:
+    """The warm-up in updates. At least one comes after it, since the first has a learning rate of 0."""
+    given = settings.warmup
+    if given is None:
+        given = math.ceil((settings.warmup_epochs or 0) * intervals.steps_per_epoch)
+    updates = int(given) if given >= 1 else math.ceil(given * intervals.total_steps)
+    if updates >= intervals.total_steps:
+        logger.info(
+            f"The run has {intervals.total_steps} update(s), so the warm-up is cut to {intervals.total_steps - 1}."
+        )
+    return min(updates, intervals.total_steps - 1)
+
+
+def asks_for_extension(settings: Settings, record: RunRecord | None) -> bool:
+    now = settings.to_flat()
+    return bool(
+        settings.run.extend
+        and record
+        and any(now[name] != it for name, it in _run_length_flags(record).items())
+    )
+
+
+def check_extension(
+    settings: Settings, earlier: ResumeState, intervals: Intervals, lr_schedule: LRSchedule
+) -> None:
+    """Refuses an --extend that would train nothing more, and says what becomes of the learning rate."""
+    assert earlier.record
+    planned = settings.replace(**_run_length_flags(earlier.record))
+    old = Intervals.of(planned, intervals.steps_per_epoch, has_eval=False)
+    step = earlier.progress.step if earlier.progress else 0
+    if intervals.total_steps < old.total_steps or intervals.total_steps <= step:
+        raise InputError(
+            f"--extend makes a run longer, but it was planned for {old.total_steps:,} updates, has taken {step:,},"
+            f" and these settings give {intervals.total_steps:,}.",
+            "Raise --num_epochs, or --max_steps if the run has that.",
+        )
+    if BestMetricState.read(earlier.checkpoint).is_out_of_patience(settings.evaluation):
+        raise InputError(
+            f"The run stopped early, after {step:,} updates, and would stop there again.",
+            "Raise --early_stopping_patience too, or remove it.",
+        )
+    taken = LRSchedule.of(planned.optimizer, old).learning_rates(step)
+    *as_if_planned, upcoming = lr_schedule.learning_rates(step + 1)
+    schedule = "The schedule is unchanged so far, so this gives the run that was planned that long."
+    if taken != as_if_planned:
+        schedule = (
+            f"From here the learning rate is that of a {settings.optimizer.lr_scheduler_type} schedule of"
+            f" {intervals.total_steps:,} updates: it goes from {taken[-1]:.3g} to {upcoming:.3g}. The earlier updates"
+            " had other rates, so this is not the run that was planned that long."
+        )
+    logger.info(
+        f"Extending the run from update {step:,} to {intervals.total_steps:,}, with its optimizer's state"
+        f" and its order of the data. {schedule}"
+    )
+
+
+def _run_length_flags(record: RunRecord) -> dict[str, object]:
+    return {name: record.settings.get(name, FLAG_FIELDS[name].default) for name in RUN_LENGTH_FLAGS}
 
 
 def refuse_idle_flags(settings: Settings, *, has_eval: bool) -> None:
@@ -142,12 +267,14 @@ def warn_of_kto_imbalance(settings: Settings, examples: TokenizedDataset) -> Non
 
 @dataclass
 class Evaluation:
+    """The metrics of one evaluation during training."""
+
     step: int
     measured: dict[str, float]
     """The loss, and the objective's other figures."""
     marks: ScoredCompletions | None = None
     samples: list[list[int]] | None = None
-    """The answers to the report's prompts, if these weights may be the run's."""
+    """The completions of the report's prompts, if these weights may be the run's."""
 
     @property
     def figures(self) -> dict[str, float]:
@@ -159,7 +286,7 @@ class Evaluation:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """All but the loss."""
+        """The finite metrics beside the loss."""
         return {name: it for name, it in self.figures.items() if name != "loss" and math.isfinite(it)}
 
     @property
@@ -169,6 +296,8 @@ class Evaluation:
 
 @dataclass
 class BestMetricState:
+    """A run's first, best and last evaluation. Each checkpoint has a copy."""
+
     first: Evaluation | None = None
     """Before the first update. It never counts as the best."""
     best: Evaluation | None = None
@@ -189,11 +318,11 @@ class BestMetricState:
         else:
             self.since_best += 1
 
-    def has_run_out(self, settings: EvaluationSettings) -> bool:
+    def is_out_of_patience(self, settings: EvaluationSettings) -> bool:
         return self.since_best >= (settings.early_stopping_patience or math.inf)
 
-    def delivered(self, settings: EvaluationSettings) -> Evaluation | None:
-        """That of the weights that a finished run leaves."""
+    def of_final_model(self, settings: EvaluationSettings) -> Evaluation | None:
+        """The evaluation of the weights that a finished run leaves."""
         return self.best if settings.load_best_model_at_end and self.best else self.last
 
     def to_bytes(self) -> bytes:
@@ -201,7 +330,7 @@ class BestMetricState:
 
     @classmethod
     def read(cls, checkpoint: Path | None) -> "BestMetricState":
-        """Empty for a checkpoint that has none, as those of the first release."""
+        """Reads a checkpoint's state, which is empty if it has none."""
         if not (checkpoint and (path := checkpoint / EVALUATIONS_FILE).exists()):
             return cls()
         stored = json.loads(path.read_bytes())

@@ -1,0 +1,568 @@
+"""`qlora_dist.Engine`: the engine for a user's own training loop, in one process or under any launcher."""
+
+import contextlib
+import datetime
+import functools
+import gc
+import logging
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from qlora_dist.checkpoint.folder import lock_run_folder
+from qlora_dist.checkpoint.format import (
+    ADAPTER_CONFIG_FILE,
+    MANIFEST_FILE,
+    RUN_RECORD_FILE,
+    RunRecord,
+    read_manifest,
+    read_run_record,
+)
+from qlora_dist.checkpoint.resume import find_whole_state
+from qlora_dist.checkpoint.write import publish_final_model, save_state, serialize_adapter_config
+from qlora_dist.config.settings import PATH_FLAGS, Settings
+from qlora_dist.data.cache import IGNORE_LABEL, Example
+from qlora_dist.data.images import ImageInfo
+from qlora_dist.data.prepare import DataPipeline
+from qlora_dist.data.render.prompt_format import PromptFormat
+from qlora_dist.distributed.ranks import Ranks, SharedRanks
+from qlora_dist.engine.arguments import (
+    TokenLimits,
+    as_list,
+    check_number,
+    check_path,
+    fingerprint,
+    parse_engine_flags,
+    parse_examples,
+)
+from qlora_dist.engine.checks.checksums import ModelCheckError
+from qlora_dist.engine.core import EngineCore, OptimStepOutput, derive_seed, explaining_out_of_memory
+from qlora_dist.engine.load import load_engine
+from qlora_dist.engine.plan import ModelPlanner, plan_training
+from qlora_dist.engine.resolve import check_installed_packages, open_init_adapter, resolve_training_settings
+from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
+from qlora_dist.errors import InputError
+from qlora_dist.generation import RecordingSampler, completion_text
+from qlora_dist.losses.custom import (
+    NON_FINITE_FIX,
+    CustomLossObjective,
+    LossFunction,
+    UserItem,
+    WeightedGroup,
+)
+from qlora_dist.memory.planner import DataLengths
+from qlora_dist.runtime.files import write_durably
+from qlora_dist.runtime.logs import logging_as_library
+from qlora_dist.vision.encoder import ImageSource
+from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MAX_LENGTH = 2048
+_SIZE_OF_PLANNED_IMAGE = 1024
+# What a record has for its data, if no run made it.
+_NO_DATA = "engine"
+# The start-up check runs on these, and finds in them the chat template's tokens that the base never learned.
+_CHECK_TURNS = (
+    ("What is 12 plus 30?", "12 plus 30 is 42, since 10 and 30 are 40, and 2 more make 42."),
+    ("Name a colour.", "Green is the colour of grass, and of most leaves in summer."),
+    ("Where does the sun rise?", "The sun rises in the east, and it sets in the west."),
+)
+# With other values, the tensors of a saved state would mean something else.
+_FLAGS_OF_A_STATE = ("quantization", "lora_alpha", "use_rslora", "optim")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ForwardBackwardOutput:
+    """The result of `Engine.forward_backward`."""
+
+    loss: float
+    log_probs: list[Any]
+    """For each example, a tensor with a value for each token; for a tuple of examples, a list of those."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One completion from `Engine.sample`."""
+
+    token_ids: list[int]
+    """Without the prompt, and with the stop token if one came."""
+    log_probs: list[float]
+    """The model's own, as `Engine.log_probs` gives them: before `temperature` and `top_p`."""
+    text: str
+    stopped: bool
+
+
+def _collective(method: Callable[Concatenate["Engine", P], T]) -> Callable[Concatenate["Engine", P], T]:
+    """Marks a method that all ranks call together. It runs under the watchdog, and leaves the caller's RNG alone."""
+
+    @functools.wraps(method)
+    def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with logging_as_library(), _caller_state_kept(engine._core.ranks), engine._ending_job_on_failure():
+            return method(engine, *args, **kwargs)
+
+    return call
+
+
+class Engine:
+    """A model to train by a loop of your own. The keywords are `sft`'s flags for the model, optimizer and layout.
+
+    Under a launcher every rank makes the same calls with the same arguments, and gets the same results. A call that
+    raises InputError does so on all ranks, and the engine can go on. `images=True` also loads the vision encoder.
+    """
+
+    def __init__(self, base_model: str | os.PathLike[str], *, images: bool = False, **flags: object) -> None:
+        self._loaded: EngineCore | None = None
+        self._examples_in_update = self._samplings_in_update = 0
+        with logging_as_library():
+            settings = parse_engine_flags(base_model, flags)
+            parallel = settings.parallel
+            self._job = SharedRanks.current or SharedRanks(
+                hang_minutes=parallel.hang_minutes, needs_group=parallel.offload
+            )
+            ranks = self._job.ranks
+            try:
+                with _caller_state_kept(ranks):
+                    self._agree(
+                        "Engine",
+                        lambda: [
+                            {it: value for it, value in settings.to_flat().items() if it not in PATH_FLAGS},
+                            images,
+                        ],
+                    )
+                    self._job.context.run(
+                        self._load, settings, images or settings.adapter.train_vision, ranks
+                    )
+            except InputError:
+                raise
+            except BaseException as error:
+                if ranks.world_size > 1:
+                    self._job.abort(error)
+                raise
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._core.plan.source.tokenizer
+
+    @property
+    def step(self) -> int:
+        """How many times `optim_step` was called, counting those before a state that was loaded."""
+        return self._core.step
+
+    @property
+    def rank(self) -> int:
+        return self._job.ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._job.ranks.world_size
+
+    def encode(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, list[Any]]]:
+        """Turns rows of any shape that `sft` reads into examples, with a weight of 1 on what it trains on."""
+        rows = rows.to_dict("records") if hasattr(rows, "iloc") else as_list(rows, "rows")  # type: ignore[attr-defined]
+        with logging_as_library():
+            examples = self._pipeline.encode_rows(rows)
+        return [
+            {
+                "input_ids": ids.tolist(),
+                "weights": [0.0, *(labels[1:] != IGNORE_LABEL).astype(float).tolist()],
+            }
+            for ids, labels in examples
+        ]
+
+    @_collective
+    def forward_backward(
+        self, examples: Iterable[UserItem], loss_fn: LossFunction | None = None
+    ) -> ForwardBackwardOutput:
+        """Adds the gradient of -sum(weights * log_probs) or, if it is given, of the sum of loss_fn(log_probs, example).
+
+        Nothing is averaged. A tuple of examples stays together, and `loss_fn` gets a list of tensors and the tuple.
+        """
+        groups = self._agree_on_examples("forward_backward", examples, has_loss_fn=loss_fn is not None)
+        if loss_fn is not None and not callable(loss_fn):
+            raise InputError(
+                f"loss_fn is a {type(loss_fn).__name__}.", "Give a function of log_probs and an example."
+            )
+        core, objective = self._core, CustomLossObjective(groups, loss_fn)
+        with torch.enable_grad():
+            loss = core.forward_backward(objective, groups, ends_update=False).to_dict()["loss"]
+        self._examples_in_update += sum(len(group.examples) for group in groups)
+        own = {position: it.cpu().numpy() for position, it in objective.log_probs.items()}
+        log_probs = _from_all_ranks(core.ranks, own)
+        faults = _from_all_ranks(core.ranks, objective.faults) | objective.faults
+        if faults or not math.isfinite(loss):
+            self._zero_grad()
+            fault = faults[min(faults)] if faults else InputError(f"The loss is {loss}.", NON_FINITE_FIX)
+            dropped = " The gradient since the last optim_step is dropped, and the weights are as they were."
+            raise InputError(fault.cause, fault.fix + dropped) from fault.__cause__
+        return ForwardBackwardOutput(
+            loss, [it.per_token(torch.tensor(log_probs[it.position])) for it in groups]
+        )
+
+    @_collective
+    def optim_step(self, learning_rate: float | None = None) -> OptimStepOutput:
+        """Clips the gradient, steps the optimizer and clears the gradient. The default rate is the constructor's."""
+        core = self._core
+        given = core.plan.settings.optimizer.learning_rate if learning_rate is None else learning_rate
+        [rate] = self._agree("optim_step", lambda: [check_number("learning_rate", given, 0.0)])
+        if not core.backward_calls:
+            raise InputError("optim_step has no gradient to step by.", "Call forward_backward first.")
+        for group in core.strategy.optimizer.param_groups:
+            # torchao's optimizers keep it in a tensor.
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+        output = core.optim_step()
+        self._examples_in_update = self._samplings_in_update = 0
+        if output.skipped:
+            scale = (
+                f" float16's loss scale is now {core.loss_scale.value:g}."
+                if core.loss_scale.is_dynamic
+                else ""
+            )
+            logger.warning(f"Step {core.step} has a non-finite gradient, and is skipped.{scale}")
+        return output
+
+    @_collective
+    def log_probs(self, examples: Iterable[UserItem], adapter: bool = True) -> list[Any]:
+        """Each token's log-probability, with no gradient; 0 where its weight is 0. `adapter=False` asks the base."""
+        core = self._core
+        groups = self._agree_on_examples("log_probs", examples, needs_weights=False, adapter=adapter)
+        if not (adapter or core.plan.meta_model.lora_config):
+            raise InputError(
+                "A full fine-tune has no adapter to switch off.",
+                "Take the base's log_probs before the first step.",
+            )
+        with contextlib.nullcontext() if adapter else core.adapter_disabled():
+            found = core.log_probs(groups, core.ranks.watchdog.tick)
+        return [group.per_token(log_probs) for group, log_probs in zip(groups, found, strict=True)]
+
+    @_collective
+    def sample(
+        self,
+        prompts: Iterable[Sequence[int] | Sequence[Mapping[str, object]]],
+        num_samples: int = 1,
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        seed: int | None = None,
+        top_p: float = 1.0,
+    ) -> list[list[Sample]]:
+        """Samples completions of each prompt, a list of token ids or of messages. A temperature of 0 is greedy.
+
+        With no `seed`, each call draws anew, from the engine's seed and its step.
+        """
+        core = self._core
+        if seed is None:
+            seed = derive_seed(core.plan.settings.optimizer.seed, core.step, self._samplings_in_update, 3)
+        encoded, count, most_tokens, temperature, top_p, seed = self._agree(
+            "sample",
+            lambda: [
+                [
+                    self._encode_prompt(it, f"prompts[{n}]")
+                    for n, it in enumerate(as_list(prompts, "prompts"))
+                ],
+                check_number("num_samples", num_samples, 1),
+                check_number("max_new_tokens", max_new_tokens, 1),
+                check_number("temperature", temperature, 0.0),
+                check_number("top_p", top_p, 0.0, 1.0),
+                check_number("seed", seed, 0),
+            ],
+        )
+        self._samplings_in_update += 1
+        repeated = [prompt for prompt in encoded for _ in range(count)]
+        sampler = RecordingSampler(temperature, top_p, _sample_seeds(seed, repeated))
+        completions = core.sample(repeated, most_tokens, core.ranks.watchdog.tick, sampler)
+        log_probs = _from_all_ranks(core.ranks, sampler.log_probs)
+        assert core.plan.decoding
+        stops = core.plan.decoding.stops
+        samples = [
+            Sample(
+                ids,
+                log_probs[n][: len(ids)],
+                completion_text(self.tokenizer, prompt, ids, stops),
+                ids[-1] in stops,
+            )
+            for n, (prompt, ids) in enumerate(zip(repeated, completions, strict=True))
+        ]
+        return [samples[start : start + count] for start in range(0, len(samples), count)]
+
+    @_collective
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the adapter, or a full fine-tune's model, for `merge`, `generate` and plain peft."""
+        [path] = self._agree("save", lambda: [check_path(folder)])
+        core = self._core
+        if any(core.ranks.gather(_holds_other_model(Path(path)))):
+            raise InputError(
+                f"{path} is a file, or holds a run or a model that no Engine saved.", "Give another folder."
+            )
+        core.verify_weights()
+
+        def write(target: Path | None) -> None:
+            core.write_model(target, prompt_format)
+            if target:
+                write_durably(target / RUN_RECORD_FILE, self._record(prompt_format).to_bytes())
+
+        prompt_format = self._prompt_format_to_save()
+        with lock_run_folder(path, core.ranks) as run_folder:
+            publish_final_model(run_folder, write, replaces_own=True)
+            core.ranks.barrier()
+
+    @_collective
+    def save_state(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the trained weights, the optimizer's state and the step, which `load_state` takes on any layout."""
+        [path] = self._agree("save_state", lambda: [check_path(folder)])
+        core, meta_model = self._core, self._core.plan.meta_model
+        self._refuse_pending_gradient("save_state")
+        core.verify_weights()
+        files = {RUN_RECORD_FILE: self._record(self._prompt_format_to_save()).to_bytes()}
+        if meta_model.lora_config:
+            files[ADAPTER_CONFIG_FILE] = serialize_adapter_config(meta_model.lora_config, meta_model.bare)
+        save_state(
+            Path(path),
+            core.strategy,
+            core.trainable,
+            core.state,
+            files,
+            is_adapter=bool(meta_model.lora_config),
+        )
+
+    @_collective
+    def load_state(self, folder: str | os.PathLike[str]) -> None:
+        """Goes on from what `save_state` wrote, or from a run's checkpoint. `step` then says where that was."""
+        [path] = self._agree("load_state", lambda: [check_path(folder)])
+        self._refuse_pending_gradient("load_state")
+        core = self._core
+        found = find_whole_state(Path(path), core.ranks)
+        if stored := read_run_record(found):
+            _check_same_model(stored, self._record(self._settings_format), path)
+        fix = "Load it into the model and the adapter settings that it was saved from."
+        core.restore(found, read_manifest(found).progress, fix)
+        self._examples_in_update = self._samplings_in_update = 0
+
+    def close(self) -> None:
+        """Frees the model, so that the process can load another. A script needn't call it."""
+        if self._loaded and self._job.is_open:
+            with logging_as_library():
+                self._agree("close", list)
+                self._loaded.close()
+        self._loaded = None
+        gc.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None or self.world_size == 1:
+            self.close()  # After an error the other ranks may be anywhere.
+
+    @property
+    def _core(self) -> EngineCore:
+        if self._loaded is None or not self._job.is_open:
+            raise InputError("This engine is closed, or an earlier call has failed.", "Make a new Engine.")
+        return self._loaded
+
+    def _load(self, settings: Settings, with_images: bool, ranks: Ranks) -> None:
+        check_installed_packages(settings, ranks.world_size)
+        init_adapter = open_init_adapter(settings)
+        settings, source = resolve_training_settings(settings, init_adapter, ranks)
+        max_length = settings.data.max_length or min(source.context_length or math.inf, _DEFAULT_MAX_LENGTH)
+        settings = settings.replace(max_length=max_length)
+        with ranks.local_main_first():
+            prepare_tokenizer(source, settings, init_adapter)
+            inherited = inherited_framing(source, init_adapter)
+            processor = load_image_processor(source, source.tokenizer, settings.data.max_image_pixels)
+        planner = ModelPlanner.for_training(settings, source, init_adapter, ranks)
+        meta_model = planner.build()
+        today = ranks.broadcast(datetime.date.today())
+        self._pipeline = DataPipeline(
+            settings.data,
+            source.tokenizer,
+            source.context_length,
+            source.vocab_size,
+            today,
+            "sft",
+            processor,
+            inherited,
+        )
+        self._settings_format = self._pipeline.prompt_format
+        examples = _start_up_examples(self._pipeline)
+        largest_image = _largest_image(processor, settings) if with_images else {}
+        plan = plan_training(
+            settings,
+            planner,
+            meta_model,
+            DataLengths(int(max_length), int(max_length)),
+            examples,
+            largest_image,
+        )
+        if processor and with_images:
+            plan.images = ImageSource(self._pipeline.images, processor)
+        plan.plan_decoding(self._settings_format.stop_token_ids, source.context_length or int(max_length))
+        self._limits = TokenLimits(
+            plan.meta_model.vocab_size, int(max_length), self._pipeline.images, with_images
+        )
+        self._base_fingerprint = plan.base_fingerprint
+        with ranks.watchdog.expecting_progress(), explaining_out_of_memory(plan):
+            self._loaded = load_engine(plan, examples)
+
+    def _agree(self, call: str, parse: Callable[[], list[Any]]) -> list[Any]:
+        """Returns what `parse` makes of a call's arguments, once all ranks have made this call with the same."""
+        return self._job.agree(call, parse, fingerprint)
+
+    def _agree_on_examples(
+        self, call: str, examples: Iterable[UserItem], needs_weights: bool = True, **others: object
+    ) -> list[WeightedGroup]:
+        groups: list[WeightedGroup] = []
+
+        def parse() -> list[Any]:
+            first = self._examples_in_update
+            groups.extend(
+                parse_examples(examples, self._limits, needs_weights=needs_weights, first_index=first)
+            )
+            return [[group.item for group in groups], others]
+
+        self._agree(call, parse)
+        return groups
+
+    def _encode_prompt(self, prompt: object, name: str) -> list[int]:
+        if isinstance(prompt, str):
+            raise InputError(
+                f"{name} is a string.", 'Give messages, [{"role": "user", "content": ...}], or token ids.'
+            )
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            prompt = self._pipeline.encode_prompt(list(prompt), self._settings_format, name)
+        ids = self._limits.check_ids(prompt, name)
+        if (context := self._core.plan.source.context_length) and len(ids) >= context:
+            raise InputError(
+                f"{name} has {len(ids):,} tokens, and the model's context is {context:,}.", "Shorten it."
+            )
+        return ids.tolist()
+
+    def _prompt_format_to_save(self) -> PromptFormat:
+        """That of the rows that rank 0 last encoded, without what those few happened to have in common."""
+        return PromptFormat.from_json(
+            self._core.ranks.broadcast(self._pipeline.prompt_format.to_json()) | {"shared": {}}
+        )
+
+    def _record(self, prompt_format: PromptFormat) -> RunRecord:
+        """Tells later commands how the base was quantised, and how prompts are formatted."""
+        settings = self._core.plan.settings
+        return RunRecord(
+            settings=settings.fixed_on_resume(),
+            base_model=settings.model.base_model,
+            model_fingerprint=self._base_fingerprint,
+            data_fingerprint=_NO_DATA,
+            eval_fingerprint=None,
+            start_date=prompt_format.date,
+            prompt_format=prompt_format.to_json(),
+        )
+
+    def _refuse_pending_gradient(self, call: str) -> None:
+        if self._core.backward_calls:
+            raise InputError(
+                f"{call} came between forward_backward and optim_step.", "Call optim_step first."
+            )
+
+    def _zero_grad(self) -> None:
+        self._core.zero_grad()
+        self._examples_in_update = 0
+
+    @contextlib.contextmanager
+    def _ending_job_on_failure(self) -> Iterator[None]:
+        """A failure that only this rank may have ends the job, since the others could be inside a collective."""
+        core = self._core
+        try:
+            with core.ranks.watchdog.expecting_progress(), explaining_out_of_memory(core.plan):
+                yield
+        except InputError:
+            raise
+        except BaseException as error:
+            if core.ranks.world_size > 1:
+                self._job.abort(error)
+            elif core.strategy.can_retry_update and not isinstance(error, ModelCheckError):
+                # As after an interrupt in a notebook: the weights are whole, and can still be saved.
+                logger.warning(
+                    "The call was cut short, so the gradient since the last optim_step is dropped."
+                )
+                self._zero_grad()
+            else:
+                self._loaded = None
+            raise
+
+
+def _start_up_examples(pipeline: DataPipeline) -> list[Example]:
+    """A few short conversations, which stand in for the data before there is any."""
+    examples, prompt_format = [], pipeline.prompt_format
+    for question, answer in _CHECK_TURNS:
+        ids = [
+            *pipeline.encode_prompt(question, prompt_format, "The start-up check's prompt"),
+            *prompt_format.stop_token_ids[:1],
+        ]
+        ids += pipeline.tokenizer(answer, add_special_tokens=False).input_ids
+        examples.append(Example(np.array(ids), np.array(ids)))
+    return examples
+
+
+def _largest_image(processor: LazyImageProcessor | None, settings: Settings) -> dict[int, ImageInfo]:
+    """The image that memory is planned for, as a store of one."""
+    if processor is None:
+        raise InputError(
+            f"{settings.model.base_model} is of no family whose images we train on.", "See docs/images.md."
+        )
+    side = math.isqrt(settings.data.max_image_pixels or _SIZE_OF_PLANNED_IMAGE**2)
+    return {-1: ImageInfo(Path(), *processor.token_layout(side, side)[1:])}
+
+
+def _sample_seeds(seed: int, prompts: Sequence[list[int]]) -> list[int]:
+    """A seed for each sample, from its prompt and its number among that prompt's, and not from its neighbours."""
+    seen: Counter[int] = Counter()
+    seeds = []
+    for key in map(fingerprint, prompts):
+        seeds.append(derive_seed(seed, key, seen[key]))
+        seen[key] += 1
+    return seeds
+
+
+def _from_all_ranks(ranks: Ranks, own: Mapping[int, T]) -> dict[int, T]:
+    return {key: value for theirs in ranks.gather(own) for key, value in theirs.items()}
+
+
+def _holds_other_model(folder: Path) -> bool:
+    if (folder / MANIFEST_FILE).exists() or folder.is_file():
+        return True
+    record = read_run_record(folder)
+    if record:
+        return record.data_fingerprint != _NO_DATA
+    return any((folder / name).exists() for name in ("config.json", ADAPTER_CONFIG_FILE))
+
+
+def _check_same_model(stored: RunRecord, now: RunRecord, path: str) -> None:
+    if stored.model_fingerprint != now.model_fingerprint:
+        raise InputError(
+            f"{path} was trained on other base weights, {stored.base_model}.", "Give Engine that model."
+        )
+    for name in _FLAGS_OF_A_STATE:
+        if stored.settings[name] != now.settings[name]:
+            raise InputError(
+                f"{path} has {name}={stored.settings[name]!r}, and this engine {now.settings[name]!r}.",
+                "Give Engine the same value.",
+            )
+
+
+@contextlib.contextmanager
+def _caller_state_kept(ranks: Ranks) -> Iterator[None]:
+    """The engine seeds torch's generators for itself, and needs autograd whatever mode the caller is in."""
+    device = ranks.device
+    devices = [] if device.is_cpu else [device.torch]
+    with torch.random.fork_rng(devices, device_type=device.type), torch.inference_mode(False):
+        yield

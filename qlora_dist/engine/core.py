@@ -1,0 +1,478 @@
+"""The engine's core: forward and backward passes over examples in memory, optimizer steps and generation.
+
+The trainer, `evaluate`, `generate`, the start-up check and a user's `Engine` all run on it. It knows no data set,
+schedule or run folder. All ranks call each method together, with the same arguments, and get the same result.
+"""
+
+import contextlib
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qlora_dist.checkpoint.format import TrainingState
+from qlora_dist.checkpoint.resume import RESUME_FIX, restore_tensors
+from qlora_dist.checkpoint.write import write_adapter, write_full_model
+from qlora_dist.data.batch import split_into_micro_batches
+from qlora_dist.data.framing import chat_templates_to_save
+from qlora_dist.data.images import image_keys_in
+from qlora_dist.data.render.prompt_format import PromptFormat
+from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.distributed.strategy import Strategy
+from qlora_dist.engine.checks.checksums import WeightChecksums
+from qlora_dist.engine.forward import ROUTER_AUX_LOSS, LogProbModel, MicroBatch
+from qlora_dist.engine.optimizer import LossScale
+from qlora_dist.engine.plan import EnginePlan
+from qlora_dist.generation import DecodingPlan, TokenSelector, generate_tokens, greedy
+from qlora_dist.losses.base import ExampleGroup, Objective
+from qlora_dist.memory.step_plan import explain_out_of_memory, plan_after_oom
+from qlora_dist.models.block_wrappers import checkpoint_blocks
+from qlora_dist.models.quant_formats import set_dequant_cache
+from qlora_dist.models.save import copy_auxiliary_files, save_configs, save_tokenizer
+from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
+from qlora_dist.runtime.files import write_durably
+from qlora_dist.runtime.launch import StopRequested
+
+logger = logging.getLogger(__name__)
+
+
+# Groups for each rank that a pass with no gradient splits at once, so that splitting stays quick.
+_GROUPS_SPLIT_TOGETHER = 256
+_OPTIMIZER_STATES_GATHERED = 8
+
+BeforePass = Callable[[], object]
+"""Called on all ranks together before each forward pass. It may raise, to give the work up."""
+
+
+@dataclass(frozen=True)
+class LossMetrics:
+    """The loss and an objective's metrics, left on the device until they are read."""
+
+    objective: Objective
+    denominators: Mapping[str, float]
+    values: Tensor
+    """The loss, the objective's logged sums over their denominators, and the routers' loss if there is one."""
+
+    def to_dict(self) -> dict[str, float]:
+        """Reads them from the device. A metric for which there was no example is left out."""
+        loss, *means = self.values.tolist()
+        router_loss = {ROUTER_AUX_LOSS: means.pop()} if ROUTER_AUX_LOSS in self.denominators else {}
+        own = zip(self.objective.measured, means, strict=True)
+        counted = {name: value for name, value in own if self.denominators[name]}
+        return {"loss": loss} | self.objective.conclude(counted) | router_loss
+
+
+@dataclass(frozen=True)
+class OptimStepOutput:
+    """The result of an optimizer step."""
+
+    grad_norm: float
+    """Before clipping."""
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the gradient wasn't finite, so that the weights stayed as they were."""
+        return not math.isfinite(self.grad_norm)
+
+
+@dataclass
+class EngineCore:
+    """A loaded and sharded model, with its strategy, its optimizer and its memory plan. `load_engine` makes it."""
+
+    plan: EnginePlan
+    model: LogProbModel
+    strategy: Strategy
+    checksums: WeightChecksums
+    trainable: Mapping[str, nn.Parameter]
+    """By the names under which they are saved."""
+    loss_scale: LossScale
+    base_weight_bytes: int
+    """What this rank holds."""
+    uses_dropout: bool = False
+    step: int = 0
+    """Optimizer steps so far. Dropout and noise are seeded from it, so a checkpoint needs no generator's state."""
+    skipped_steps: int = 0
+    backward_calls: int = 0
+    """Calls of `forward_backward` whose gradient waits for the next step."""
+    _has_last_micro_batch: bool = False
+    _has_gathered_state: bool = False
+
+    def __post_init__(self) -> None:
+        set_dequant_cache(self.model, self.plan.step.memory_plan.choices.kept)
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.strategy.ranks
+
+    def forward_backward(
+        self,
+        objective: Objective,
+        groups: Sequence[ExampleGroup],
+        before_pass: BeforePass = lambda: None,
+        *,
+        ends_update: bool = True,
+        upcoming: Sequence[ExampleGroup] = (),
+    ) -> LossMetrics:
+        """Adds the gradient of the objective's loss over `groups`, however the ranks and micro-batches share them.
+
+        `ends_update` promises that `optim_step` comes next. The images of the `upcoming` groups are read ahead.
+        """
+        denominators = objective.denominators(groups)
+        if self.model.router_loss:
+            denominators[ROUTER_AUX_LOSS] = sum(len(group.examples) for group in groups)
+        self.set_training_mode(dropout=self.uses_dropout)
+        earlier = self._copy_gradients()
+        while (
+            total := self._try_backward(objective, groups, denominators, before_pass, ends_update, upcoming)
+        ) is None:
+            self._restore_gradients(earlier)
+            self._use_less_memory()
+        self.backward_calls += 1
+        self._has_last_micro_batch = ends_update
+        with self.strategy.waits.timing():
+            self.ranks.sum(total).div_(self.sequence_parallel_size)
+        if self.model.compiled:
+            self.model.compiled.sync_check_result(self.ranks)
+        return LossMetrics(objective, denominators, total)
+
+    def optim_step(self) -> OptimStepOutput:
+        """Averages and clips the gradient, and steps the optimizer unless the gradient isn't finite."""
+        self._end_accumulation()
+        # Ranks that hold the same weights must round them alike, if the optimizer rounds at random.
+        torch.manual_seed(derive_seed(self.plan.settings.optimizer.seed, self.step))
+        output = OptimStepOutput(self.strategy.finish_update(self.loss_scale.value))
+        self.loss_scale.update(overflowed=output.skipped)
+        self.step += 1
+        self.skipped_steps += output.skipped
+        if not self._has_gathered_state:
+            self._try_gathering_state()
+        return output
+
+    def zero_grad(self) -> None:
+        """Drops the gradient that waits for a step. Only a whole update resets the state of FSDP and DeepSpeed."""
+        self._end_accumulation()
+        self.strategy.finish_update_without_step(self.loss_scale.value)
+
+    @torch.no_grad()
+    def log_probs(
+        self, groups: Sequence[ExampleGroup], before_pass: BeforePass = lambda: None
+    ) -> list[Tensor]:
+        """For each group, its supervised tokens' log-probabilities, with no gradient and on the host."""
+        self.model.eval()
+        own: dict[int, np.ndarray] = {}
+        together = _GROUPS_SPLIT_TOGETHER * self.ranks.world_size
+
+        def score(positions: list[int]) -> None:
+            log_probs = self._forward([groups[position] for position in positions]).cpu().numpy()
+            ends = np.cumsum([groups[position].supervised for position in positions], dtype=int)
+            own.update(zip(positions, np.split(log_probs, ends), strict=False))
+
+        def try_scoring(start: int) -> bool:
+            micro_batches = self._split(groups, start, start + together)
+            self._prefetch_images(_image_keys(groups, micro_batches))
+            return self._run_micro_batches(micro_batches, score, before_pass)
+
+        for start in range(0, len(groups), together):
+            while not try_scoring(start):
+                self._use_less_memory()
+        self.strategy.release()
+        found = {position: it for theirs in self.ranks.gather(own) for position, it in theirs.items()}
+        return [torch.tensor(found[position]) for position in range(len(groups))]
+
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        before_pass: BeforePass = lambda: None,
+        select: TokenSelector = greedy,
+        decoding: DecodingPlan | None = None,
+    ) -> list[list[int]]:
+        """Generates a completion for each prompt, with its stop token if it reached one."""
+        decoding = decoding or self.plan.decoding
+        assert decoding
+        self.model.eval()
+        try:
+            with self.caching_adapters():
+                completions = generate_tokens(
+                    self.strategy,
+                    prompts,
+                    decoding,
+                    max_new_tokens,
+                    select,
+                    before_pass,
+                    self._prefetch_images,
+                )
+        except StopRequested:
+            self.strategy.release()
+            raise
+        self.strategy.release()
+        return completions
+
+    def write_model(self, target: Path | None, prompt_format: PromptFormat) -> None:
+        """Writes the adapter or the whole model, with its tokenizer. A rank with no `target` only helps to gather."""
+        plan, meta_model, source = self.plan, self.plan.meta_model, self.plan.source
+        if meta_model.lora_config:
+            write_adapter(target, self.strategy, self.trainable, meta_model)
+        else:
+            write_full_model(target, self.strategy, self.trainable, meta_model, plan.reader)
+        if target is None:
+            return
+        template = chat_templates_to_save(prompt_format, source.tokenizer)
+        if not meta_model.lora_config:
+            save_configs(target, meta_model.bare, source, prompt_format.stop_token_ids)
+        save_tokenizer(target, source.tokenizer, template)
+        for name, content in plan.images.processor.files.items() if plan.images else ():
+            write_durably(target / name, content)
+        if not meta_model.lora_config:
+            copy_auxiliary_files(target, source, source.tokenizer, template)
+
+    @property
+    def state(self) -> TrainingState:
+        """What a saved state needs beside the tensors."""
+        return TrainingState(
+            step=self.step,
+            skipped_updates=self.skipped_steps,
+            loss_scale=self.loss_scale.value if self.loss_scale.is_dynamic else None,
+            loss_scale_good_updates=self.loss_scale.good_updates,
+        )
+
+    def restore(self, checkpoint: Path, state: TrainingState, fix: str = RESUME_FIX) -> None:
+        """Loads the weights and the optimizer's state from any layout. `fix` is the advice if they don't fit."""
+        restore_tensors(checkpoint, self.strategy, self.trainable, self.plan.meta_model.bare, fix)
+        if state.step == state.skipped_updates:
+            self.strategy.reset_optimizer()  # It had no state yet.
+        self.step, self.skipped_steps = state.step, state.skipped_updates
+        dtype = self.plan.settings.model.dtype
+        self.loss_scale = LossScale.for_dtype(dtype, state.loss_scale, state.loss_scale_good_updates)
+        self.verify_weights()
+
+    def verify_weights(self) -> None:
+        """Raises ModelCheckError unless a forward pass gets the base as loaded, and what the optimizer holds."""
+        if self.plan.optimizer:
+            self.checksums.gather_trainable(unchanged=False)
+        self.model.eval()
+        with torch.no_grad(), self.checksums.watching() as passes:
+            self._forward([])
+        passes.verify()
+        self.strategy.release()
+
+    def close(self) -> None:
+        """Lets go of the model, so that the process can load another."""
+        self.strategy.close()
+
+    @contextlib.contextmanager
+    def adapter_disabled(self) -> Iterator[None]:
+        """Makes passes with no gradient run the base alone."""
+        model = self.plan.meta_model.model
+        requires_grad = {tensor: tensor.requires_grad for tensor in model.parameters()}
+
+        def restore_requires_grad() -> None:
+            # peft freezes a disabled adapter, which FSDP and DeepSpeed would take for a change of the model.
+            for tensor, is_trained in requires_grad.items():
+                tensor.requires_grad_(is_trained)
+
+        try:
+            with model.disable_adapter():
+                restore_requires_grad()
+                yield
+        finally:
+            restore_requires_grad()
+
+    def caching_adapters(self) -> contextlib.AbstractContextManager[None]:
+        """While the weights don't change, casts the adapters only once, if the memory plan has room for that."""
+        layout = self.strategy.layout
+        is_sharded = layout.shard_adapters or layout.traits.shards_adapters
+        if self.plan.step.memory_plan.choices.kept == "nothing" or is_sharded:
+            return contextlib.nullcontext()
+        return self.model.stacks.caching()
+
+    def set_training_mode(self, *, dropout: bool) -> None:
+        self.model.train()
+        if not dropout and self.plan.has_dropout:
+            self.model.model.eval()
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether micro-batches are prefix trees. Dropout and noise, drawn for each example, leave nothing to share."""
+        is_random = self.uses_dropout or self.plan.settings.optimizer.neftune_noise_alpha
+        return self.model.can_share_prefixes and not (self.model.training and is_random)
+
+    @property
+    def sequence_parallel_size(self) -> int:
+        """How many ranks get the same micro-batch. Each computes its whole loss, and a part of its gradient."""
+        return self.strategy.layout.sequence_parallel
+
+    @property
+    def encoded_image_tokens(self) -> int:
+        """How many tokens this rank's vision encoder has computed so far."""
+        return self.model.vision.tower.tokens_computed if self.model.vision else 0
+
+    def _try_backward(
+        self,
+        objective: Objective,
+        groups: Sequence[ExampleGroup],
+        denominators: Mapping[str, float],
+        before_pass: BeforePass,
+        ends_update: bool,
+        upcoming: Sequence[ExampleGroup],
+    ) -> Tensor | None:
+        """Runs this rank's micro-batches, and returns their sums. None if any rank ran out of memory."""
+        seed = self.plan.settings.optimizer.seed
+        torch.manual_seed(derive_seed(seed, self.step, self.ranks.rank, 2 * self.backward_calls))
+        micro_batches = self._split(groups)
+        if self.model.vision:
+            self._prefetch_images(
+                [*_image_keys(groups, micro_batches), *_image_keys(upcoming, self._split(upcoming))]
+            )
+        count = 1 + len(objective.measured) + bool(self.model.router_loss)
+        total = torch.zeros(count, dtype=torch.float32, device=self.ranks.device.torch)
+
+        def backward(positions: list[int]) -> None:
+            self.strategy.begin_micro_batch(is_last=ends_update and positions is micro_batches[-1])
+            total.add_(self._backward(objective, [groups[position] for position in positions], denominators))
+
+        with self.caching_adapters():
+            return total if self._run_micro_batches(micro_batches, backward, before_pass) else None
+
+    def _backward(
+        self, objective: Objective, groups: list[ExampleGroup], denominators: Mapping[str, float]
+    ) -> Tensor:
+        """One micro-batch's forward and backward pass. Returns its share of the loss and of each metric."""
+        settings, router_loss = self.plan.settings.optimizer, self.model.router_loss
+        noisy = [index for group in groups for index in group.indices] if settings.neftune_noise_alpha else []
+        noise_seeds = [derive_seed(settings.seed, self.step, index, 1) for index in noisy]
+        with router_loss.recording() if router_loss else contextlib.nullcontext():
+            log_probs = self._forward(groups, objective.has_uniform_token_weights, noise_seeds)
+        sums = objective.sums(log_probs, groups) if groups else {}
+        shares = {name: value / (denominators[name] or 1) for name, value in sums.items()}
+        # A rank with no group still needs a backward pass, to stay in step.
+        zero = log_probs[:0].sum()
+        metrics = [shares.pop(name, zero) for name in objective.measured]
+        loss = trained_on = sum(shares.values(), start=zero)
+        if router_loss:
+            # A rank with no group ran a dummy example, which counts for nothing.
+            summed = router_loss.summed_loss(self.strategy.sp_group) * bool(groups)
+            metrics.append(summed / (denominators[ROUTER_AUX_LOSS] or 1))
+            trained_on = loss + router_loss.coefficient * metrics[-1]
+        # The strategies average over ranks.
+        self.strategy.backward(trained_on * self.ranks.world_size, self.loss_scale.value)
+        return torch.stack([it.detach() for it in (loss, *metrics)])
+
+    def _forward(
+        self,
+        groups: Sequence[ExampleGroup],
+        has_uniform_token_weights: bool = False,
+        noise_seeds: Sequence[int] = (),
+    ) -> Tensor:
+        batch = MicroBatch(
+            [example for group in groups for example in group.examples],
+            loss_chunk_tokens=self.plan.step.memory_plan.choices.loss_chunk_tokens,
+            share_prefixes=self.shares_prefixes,
+            has_uniform_token_weights=has_uniform_token_weights,
+            noise_alpha=self.plan.settings.optimizer.neftune_noise_alpha or 0.0,
+            noise_seeds=noise_seeds,
+        )
+        return self.strategy.forward(batch)
+
+    def _split(
+        self, groups: Sequence[ExampleGroup], start: int = 0, stop: int | None = None
+    ) -> list[list[int]]:
+        """This rank's micro-batches of `groups[start:stop]`, as positions in `groups`. Some may be empty."""
+        size = self.sequence_parallel_size
+        tokens = [[example.input_ids for example in group.examples] for group in groups[start:stop]]
+        if not tokens:
+            return [[]]
+        by_replica = split_into_micro_batches(
+            tokens, self.ranks.world_size // size, self.plan.step.limit, share=self.shares_prefixes
+        )
+        return [[start + position for position in part] for part in by_replica[self.ranks.rank // size]]
+
+    def _run_micro_batches(
+        self, micro_batches: list[list[int]], run: Callable[[list[int]], None], before_pass: BeforePass
+    ) -> bool:
+        """Runs each in turn. Returns False, on all ranks, if any ran out of memory and the strategy can retry."""
+        strategy = self.strategy
+        is_out_of_memory = False
+        for positions in micro_batches:
+            with strategy.waits.timing():
+                before_pass()
+            if is_out_of_memory:
+                continue
+            try:
+                run(positions)
+            except torch.OutOfMemoryError as error:
+                if not strategy.can_retry_update:
+                    raise
+                logger.debug(f"This rank ran out of memory: {error}")
+                is_out_of_memory = True
+        with strategy.waits.timing():
+            return not (strategy.can_retry_update and self.ranks.max(is_out_of_memory)[0])
+
+    def _use_less_memory(self) -> None:
+        """Moves on to the planner's next way of saving memory. Raises if there is none."""
+        before = self.plan.step.memory_plan.choices
+        self.plan.step = plan_after_oom(self.plan.step)
+        now = self.plan.step.memory_plan.choices
+        set_dequant_cache(self.model, now.kept)
+        blocks = find_decoder_blocks(unwrap_peft(self.model.model))
+        checkpoint_blocks(blocks[before.checkpointed_blocks : now.checkpointed_blocks])
+
+    def _copy_gradients(self) -> dict[nn.Parameter, Tensor]:
+        """The gradient of earlier calls, which a retry must go back to. A whole model's waits on the host."""
+        if not (self.backward_calls and self.strategy.can_retry_update):
+            return {}
+        device = self.ranks.device.torch if self.plan.meta_model.lora_config else "cpu"
+        return {it: it.grad.to(device, copy=True) for it in self.trainable.values() if it.grad is not None}
+
+    def _restore_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
+        self.model.zero_grad()
+        for tensor, gradient in gradients.items():
+            tensor.grad = gradient.to(tensor.device, copy=True)
+
+    def _end_accumulation(self) -> None:
+        """DeepSpeed reduces the gradient in a micro-batch that it knows to be the last, so it may get an empty one."""
+        if self.strategy.layout.traits.engine == "deepspeed" and not self._has_last_micro_batch:
+            self.set_training_mode(dropout=False)
+            self.strategy.begin_micro_batch(is_last=True)
+            self.strategy.backward(self._forward([])[:0].sum(), self.loss_scale.value)
+        self.backward_calls = 0
+        self._has_last_micro_batch = False
+
+    def _try_gathering_state(self) -> None:
+        """Gathers some of the optimizer's state as a save does, so that a fault in that shows after the first step."""
+        tensors = list(self.trainable.values())
+        for tensor in tensors[:: max(1, len(tensors) // _OPTIMIZER_STATES_GATHERED)]:
+            self.strategy.gather_state(tensor)
+        self._has_gathered_state = True
+
+    def _prefetch_images(self, keys: Iterable[int]) -> None:
+        if self.model.vision:
+            self.model.vision.tower.prefetch(keys)
+
+
+def _image_keys(groups: Sequence[ExampleGroup], micro_batches: list[list[int]]) -> Iterator[int]:
+    for position in itertools.chain(*micro_batches):
+        for example in groups[position].examples:
+            yield from image_keys_in(example.input_ids)
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(plan: EnginePlan) -> Iterator[None]:
+    """Turns running out of memory, where no retry is possible, into advice on the flags that take less."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise explain_out_of_memory(
+            plan.step, f"It ran out of memory: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def derive_seed(*numbers: int) -> int:
+    """One seed from several numbers."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
