@@ -99,7 +99,9 @@ def try_check(model_type: str) -> Finding:
                     "max_length": 128,
                 }
                 # The run ends once its check has passed.
-                with mock.patch("qlora_dist.training.job.CheckpointWriter", side_effect=KeyboardInterrupt):
+                with mock.patch(
+                    "qlora_dist.training.factory.CheckpointWriter", side_effect=KeyboardInterrupt
+                ):
                     code = run(["sft", *as_argv(**flags | settings)])
             log = console.getvalue()
             if alarm := _false_alarm(log):

@@ -242,7 +242,7 @@ def _resume_from_checkpoint(checkpoint: Path, *, displaces_run: bool = False) ->
             f"{checkpoint} was saved with --save_only_model, so it has no optimizer state to resume from.",
             f"To start afresh, {START_AFRESH_HINT}; --init_adapter starts the new run from a saved adapter.",
         )
-    if (record := read_run_record(checkpoint)) is None:
+    if (record := read_run_record(checkpoint)) is None or not (checkpoint / METRICS_FILE).exists():
         raise InputError(
             f"{checkpoint} is a state that Engine.save_state wrote, and no run's checkpoint.",
             "Load it with Engine.load_state.",

@@ -49,6 +49,7 @@ from qlora_dist.models.load import WeightReader
 from qlora_dist.models.lora import bind_config_to_model_class
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.save import WeightWriter, stored_names_by_block
+from qlora_dist.result import METRICS_FILE
 from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_durably
 
 logger = logging.getLogger(__name__)
@@ -93,14 +94,14 @@ def save_state(
 
 
 def _is_replaceable(target: Path) -> bool:
-    """Whether `target` is absent, empty or no more than a saved state. A run's checkpoint counts its steps."""
+    """Whether `target` is absent, empty or no more than a saved state. A run's checkpoint has its metrics."""
     if not target.is_dir():
         return not target.exists()
     try:
         manifest = read_manifest(target)
     except CorruptCheckpointError:
         return not any(target.iterdir())
-    return not (manifest.progress.step or find_user_files(target, [*manifest.files, MANIFEST_FILE]))
+    return not (METRICS_FILE in manifest.files or find_user_files(target, [*manifest.files, MANIFEST_FILE]))
 
 
 @dataclass

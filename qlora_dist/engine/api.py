@@ -18,17 +18,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.checkpoint.folder import lock_run_folder
-from qlora_dist.checkpoint.format import (
-    ADAPTER_CONFIG_FILE,
-    MANIFEST_FILE,
-    RUN_RECORD_FILE,
-    RunRecord,
-    read_manifest,
-    read_run_record,
-)
-from qlora_dist.checkpoint.resume import find_whole_state
-from qlora_dist.checkpoint.write import publish_final_model, save_state, serialize_adapter_config
 from qlora_dist.config.settings import PATH_FLAGS, Settings
 from qlora_dist.data.cache import IGNORE_LABEL, Example
 from qlora_dist.data.images import ImageInfo
@@ -47,8 +36,10 @@ from qlora_dist.engine.arguments import (
 from qlora_dist.engine.checks.checksums import ModelCheckError
 from qlora_dist.engine.core import EngineCore, OptimStepOutput, derive_seed, explaining_out_of_memory
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import ModelPlanner, plan_training
+from qlora_dist.engine.plan import plan_training
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import check_installed_packages, open_init_adapter, resolve_training_settings
+from qlora_dist.engine.saving import load_engine_state, save_engine_state, save_model
 from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
 from qlora_dist.errors import InputError
 from qlora_dist.generation import RecordingSampler, completion_text
@@ -60,7 +51,6 @@ from qlora_dist.losses.custom import (
     WeightedGroup,
 )
 from qlora_dist.memory.planner import DataLengths
-from qlora_dist.runtime.files import write_durably
 from qlora_dist.runtime.logs import logging_as_library
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
@@ -69,16 +59,12 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_LENGTH = 2048
 _SIZE_OF_PLANNED_IMAGE = 1024
-# What a record has for its data, if no run made it.
-_NO_DATA = "engine"
 # The start-up check runs on these, and finds in them the chat template's tokens that the base never learned.
 _CHECK_TURNS = (
     ("What is 12 plus 30?", "12 plus 30 is 42, since 10 and 30 are 40, and 2 more make 42."),
     ("Name a colour.", "Green is the colour of grass, and of most leaves in summer."),
     ("Where does the sun rise?", "The sun rises in the east, and it sets in the west."),
 )
-# With other values, the tensors of a saved state would mean something else.
-_FLAGS_OF_A_STATE = ("quantization", "lora_alpha", "use_rslora", "optim")
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -300,53 +286,21 @@ class Engine:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the adapter, or a full fine-tune's model, for `merge`, `generate` and plain peft."""
         [path] = self._agree("save", lambda: [check_path(folder)])
-        core = self._core
-        if any(core.ranks.gather(_holds_other_model(Path(path)))):
-            raise InputError(
-                f"{path} is a file, or holds a run or a model that no Engine saved.", "Give another folder."
-            )
-        core.verify_weights()
-
-        def write(target: Path | None) -> None:
-            core.write_model(target, prompt_format)
-            if target:
-                write_durably(target / RUN_RECORD_FILE, self._record(prompt_format).to_bytes())
-
-        prompt_format = self._prompt_format_to_save()
-        with lock_run_folder(path, core.ranks) as run_folder:
-            publish_final_model(run_folder, write, replaces_own=True)
-            core.ranks.barrier()
+        save_model(self._core, path, self._prompt_format_to_save())
 
     @_collective
     def save_state(self, folder: str | os.PathLike[str]) -> None:
         """Writes the trained weights, the optimizer's state and the step, which `load_state` takes on any layout."""
         [path] = self._agree("save_state", lambda: [check_path(folder)])
-        core, meta_model = self._core, self._core.plan.meta_model
         self._refuse_pending_gradient("save_state")
-        core.verify_weights()
-        files = {RUN_RECORD_FILE: self._record(self._prompt_format_to_save()).to_bytes()}
-        if meta_model.lora_config:
-            files[ADAPTER_CONFIG_FILE] = serialize_adapter_config(meta_model.lora_config, meta_model.bare)
-        save_state(
-            Path(path),
-            core.strategy,
-            core.trainable,
-            core.state,
-            files,
-            is_adapter=bool(meta_model.lora_config),
-        )
+        save_engine_state(self._core, path, self._prompt_format_to_save())
 
     @_collective
     def load_state(self, folder: str | os.PathLike[str]) -> None:
         """Goes on from what `save_state` wrote, or from a run's checkpoint. `step` then says where that was."""
         [path] = self._agree("load_state", lambda: [check_path(folder)])
         self._refuse_pending_gradient("load_state")
-        core = self._core
-        found = find_whole_state(Path(path), core.ranks)
-        if stored := read_run_record(found):
-            _check_same_model(stored, self._record(self._settings_format), path)
-        fix = "Load it into the model and the adapter settings that it was saved from."
-        core.restore(found, read_manifest(found).progress, fix)
+        load_engine_state(self._core, path)
         self._examples_in_update = self._samplings_in_update = 0
 
     def close(self) -> None:
@@ -411,7 +365,7 @@ class Engine:
         self._limits = TokenLimits(
             plan.meta_model.vocab_size, int(max_length), self._pipeline.images, with_images
         )
-        self._base_fingerprint = plan.base_fingerprint
+        logger.debug(f"All nodes have the base {plan.base_fingerprint}.")
         with ranks.watchdog.expecting_progress(), explaining_out_of_memory(plan):
             self._loaded = load_engine(plan, examples)
 
@@ -452,19 +406,6 @@ class Engine:
         """That of the rows that rank 0 last encoded, without what those few happened to have in common."""
         return PromptFormat.from_json(
             self._core.ranks.broadcast(self._pipeline.prompt_format.to_json()) | {"shared": {}}
-        )
-
-    def _record(self, prompt_format: PromptFormat) -> RunRecord:
-        """Tells later commands how the base was quantised, and how prompts are formatted."""
-        settings = self._core.plan.settings
-        return RunRecord(
-            settings=settings.fixed_on_resume(),
-            base_model=settings.model.base_model,
-            model_fingerprint=self._base_fingerprint,
-            data_fingerprint=_NO_DATA,
-            eval_fingerprint=None,
-            start_date=prompt_format.date,
-            prompt_format=prompt_format.to_json(),
         )
 
     def _refuse_pending_gradient(self, call: str) -> None:
@@ -535,28 +476,6 @@ def _sample_seeds(seed: int, prompts: Sequence[list[int]]) -> list[int]:
 
 def _from_all_ranks(ranks: Ranks, own: Mapping[int, T]) -> dict[int, T]:
     return {key: value for theirs in ranks.gather(own) for key, value in theirs.items()}
-
-
-def _holds_other_model(folder: Path) -> bool:
-    if (folder / MANIFEST_FILE).exists() or folder.is_file():
-        return True
-    record = read_run_record(folder)
-    if record:
-        return record.data_fingerprint != _NO_DATA
-    return any((folder / name).exists() for name in ("config.json", ADAPTER_CONFIG_FILE))
-
-
-def _check_same_model(stored: RunRecord, now: RunRecord, path: str) -> None:
-    if stored.model_fingerprint != now.model_fingerprint:
-        raise InputError(
-            f"{path} was trained on other base weights, {stored.base_model}.", "Give Engine that model."
-        )
-    for name in _FLAGS_OF_A_STATE:
-        if stored.settings[name] != now.settings[name]:
-            raise InputError(
-                f"{path} has {name}={stored.settings[name]!r}, and this engine {now.settings[name]!r}.",
-                "Give Engine the same value.",
-            )
 
 
 @contextlib.contextmanager

@@ -18,11 +18,8 @@ from torch import Tensor, nn
 
 from qlora_dist.checkpoint.format import TrainingState
 from qlora_dist.checkpoint.resume import RESUME_FIX, restore_tensors
-from qlora_dist.checkpoint.write import write_adapter, write_full_model
 from qlora_dist.data.batch import split_into_micro_batches
-from qlora_dist.data.framing import chat_templates_to_save
 from qlora_dist.data.images import image_keys_in
-from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.engine.checks.checksums import WeightChecksums
@@ -34,9 +31,7 @@ from qlora_dist.losses.base import ExampleGroup, Objective
 from qlora_dist.memory.step_plan import explain_out_of_memory, plan_after_oom
 from qlora_dist.models.block_wrappers import checkpoint_blocks
 from qlora_dist.models.quant_formats import set_dequant_cache
-from qlora_dist.models.save import copy_auxiliary_files, save_configs, save_tokenizer
 from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
-from qlora_dist.runtime.files import write_durably
 from qlora_dist.runtime.launch import StopRequested
 
 logger = logging.getLogger(__name__)
@@ -213,24 +208,6 @@ class EngineCore:
             raise
         self.strategy.release()
         return completions
-
-    def write_model(self, target: Path | None, prompt_format: PromptFormat) -> None:
-        """Writes the adapter or the whole model, with its tokenizer. A rank with no `target` only helps to gather."""
-        plan, meta_model, source = self.plan, self.plan.meta_model, self.plan.source
-        if meta_model.lora_config:
-            write_adapter(target, self.strategy, self.trainable, meta_model)
-        else:
-            write_full_model(target, self.strategy, self.trainable, meta_model, plan.reader)
-        if target is None:
-            return
-        template = chat_templates_to_save(prompt_format, source.tokenizer)
-        if not meta_model.lora_config:
-            save_configs(target, meta_model.bare, source, prompt_format.stop_token_ids)
-        save_tokenizer(target, source.tokenizer, template)
-        for name, content in plan.images.processor.files.items() if plan.images else ():
-            write_durably(target / name, content)
-        if not meta_model.lora_config:
-            copy_auxiliary_files(target, source, source.tokenizer, template)
 
     @property
     def state(self) -> TrainingState:

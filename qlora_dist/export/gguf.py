@@ -33,7 +33,7 @@ from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, PromptRen
 from qlora_dist.data.render.template import ChatTemplate, probe_text
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.plan import ModelPlanner
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
 from qlora_dist.export.llama_cpp import (

@@ -28,7 +28,8 @@ from qlora_dist.config.commands import GGUF_TYPES
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import ModelPlanner, plan_inference
+from qlora_dist.engine.plan import plan_inference
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.memory.planner import DataLengths
 

@@ -24,7 +24,8 @@ from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import EnginePlan, ModelPlanner, plan_inference
+from qlora_dist.engine.plan import EnginePlan, plan_inference
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.eval.eval_set import EvalSet

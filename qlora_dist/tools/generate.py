@@ -25,7 +25,8 @@ from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
 from qlora_dist.distributed.ranks import init_distributed_ranks
 from qlora_dist.engine.core import derive_seed
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import ModelPlanner, plan_inference
+from qlora_dist.engine.plan import plan_inference
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import merge_output_columns

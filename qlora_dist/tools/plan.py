@@ -20,7 +20,7 @@ from qlora_dist.data.prepare import PreparedData, check_max_length, prepare_data
 from qlora_dist.data.read.sources import is_local_source
 from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.distributed.ranks import Ranks, measure_matmul_flops
-from qlora_dist.engine.plan import ModelPlanner
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import open_init_adapter
 from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
 from qlora_dist.errors import InputError

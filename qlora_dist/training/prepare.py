@@ -24,7 +24,8 @@ from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 from qlora_dist.data.prepare import PreparedData, describe_dataset, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.plan import EnginePlan, ModelPlanner, plan_training, require_same_on_all_ranks
+from qlora_dist.engine.plan import EnginePlan, plan_training, require_same_on_all_ranks
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import check_installed_packages, open_init_adapter, resolve_training_settings
 from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepare_tokenizer
 from qlora_dist.eval.eval_set import EvalSet

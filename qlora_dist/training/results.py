@@ -21,6 +21,7 @@ from qlora_dist.data.render.examples import check_saved_tokenizer
 from qlora_dist.data.summary import dataset_warnings, format_data_summary
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.plan import EnginePlan
+from qlora_dist.engine.saving import write_model_files
 from qlora_dist.eval.eval_set import (
     PREDICTIONS_FILE,
     EvalSet,
@@ -331,7 +332,7 @@ def write_model(
     run: RunPlan, engine: EngineCore, result: RunResult, target: Path | None, *, is_best: bool = False
 ) -> None:
     """Writes the live model with its model card. All ranks call it; those with no `target` only help to gather."""
-    engine.write_model(target, run.data.prompt_format)
+    write_model_files(engine, target, run.data.prompt_format)
     if target:
         base = describe_multimodal_base(run.engine)
         saw_images = bool(run.data.image_store)

@@ -186,6 +186,8 @@ def test_a_state_takes_a_live_engine_back_even_to_before_its_first_step(llama, t
     engine.load_state(tmp_path / "2")
     assert (engine.step, steps(engine, 2)) == (2, second)
 
+    with pytest.raises(InputError, match="no run's checkpoint"):
+        qlora_dist.finetune(llama, tiny.sums(3), output_dir=tmp_path / "run", resume=tmp_path / "2")
     with pytest.raises(InputError, match="has lora_alpha=32"):
         qlora_dist.Engine(llama, dtype="float32", lora_alpha=8).load_state(tmp_path / "2")
     with pytest.raises(InputError, match="other base weights"):

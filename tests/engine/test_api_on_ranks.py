@@ -61,7 +61,7 @@ def test_the_gradient_of_a_callers_loss_is_plain_pefts(llama, adapter, whole_byt
     assert f"Running {flags['strategy']} on 2 rank(s)" in outcome.console
     assert ("sequence parallel over 2" in outcome.console) == ("ulysses" in layout)
     is_sharded = flags["strategy"] in ("fsdp", "hsdp", "fsdp1", "zero3")
-    assert all((own["base_weight_bytes"] < 0.75 * whole_bytes) == is_sharded for own in returned)
+    assert (sum(own["base_weight_bytes"] for own in returned) < 1.2 * whole_bytes) == is_sharded
 
 
 @pytest.mark.parametrize("layout", sweep(["fsdp", "fsdp1", "zero2", "zero3"], ["fsdp"]))

@@ -85,9 +85,9 @@ def test_another_template_a_lost_bos_and_a_damaged_file_are_found(prepare):
 
 
 def save_another_template():
-    from qlora_dist.engine import core
+    from qlora_dist.engine import saving
 
-    core.save_tokenizer = lambda folder, tokenizer, template: save_tokenizer(
+    saving.save_tokenizer = lambda folder, tokenizer, template: save_tokenizer(
         folder, tokenizer, "{{ messages }}"
     )
 

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from qlora_dist.config.settings import Settings
+from qlora_dist.training.callbacks import TimeLeftEstimate
 from qlora_dist.training.schedule import Intervals
 
 
@@ -34,3 +35,16 @@ def test_a_fifth_of_the_run_gives_five_evenly_spread(total):
 def test_checkpoints_that_cannot_be_resumed_are_not_taken_by_the_clock():
     assert intervals(10).save_seconds == 15 * 60
     assert intervals(10, save_only_model=True).save_seconds == math.inf
+
+
+@pytest.mark.parametrize("flags", [{}, {"eval_steps": 3}, {"eval_steps": 0.01}, {"eval_strategy": "no"}])
+def test_the_time_left_counts_evaluations_apart_from_updates(flags):
+    settings = Settings.from_flat({"base_model": "m", "dataset": "d", "max_steps": 12, **flags})
+    intervals = Intervals.of(settings, 5, has_eval=True)
+    estimate = TimeLeftEstimate(intervals)
+    for seconds in (60, 2, 2):  # The first one compiled.
+        estimate.record_update(seconds)
+    estimate.record_evaluation(100)
+    for step in range(1, 13):
+        evaluations = sum(map(intervals.evaluates, range(step + 1, 13)))
+        assert estimate.seconds_after(step) == 2 * (12 - step) + 100 * evaluations
