@@ -111,6 +111,10 @@ class FSDP2Strategy(DDPStrategy):
             for unit in self._units:
                 unit.reshard()
 
+    def gather_weight(self, tensor: nn.Parameter) -> Tensor:
+        # A block that is gathered now may be freed again, so its weights are copied.
+        return self.gather(tensor) if self._is_sharded(tensor) else tensor.detach().clone()
+
     def is_applied(self, blocks: list[nn.Module]) -> bool:
         return all(
             isinstance(block, FSDPModule)
@@ -202,6 +206,9 @@ class FSDP1Strategy(DDPStrategy):
 
     def shape(self, tensor: nn.Parameter) -> torch.Size:
         return self._shapes.get(tensor, tensor.shape)
+
+    def gather_weight(self, tensor: nn.Parameter) -> Tensor:
+        return self.gather(tensor) if tensor in self._shapes else tensor.detach()
 
     def is_applied(self, blocks: list[nn.Module]) -> bool:
         is_split = all(sum(self._counts[tensor]) == shape.numel() for tensor, shape in self._shapes.items())

@@ -131,6 +131,10 @@ class Strategy(abc.ABC):
     def restore(self, stored: Iterable[tuple[nn.Parameter, Tensor, ParamOptimizerState]]) -> None:
         """Load the weights and optimizer state that `gather` and `gather_state` gave, on any layout."""
 
+    def gather_weight(self, tensor: nn.Parameter) -> Tensor:
+        """Any parameter's whole value on the device, outside a pass. It may be the live tensor. All ranks call this."""
+        return tensor.detach()
+
     def reset_optimizer(self) -> None:
         """Drops the optimizer's state, so that its next step is a first one."""
         self.optimizer.state.clear()

@@ -253,6 +253,10 @@ class Zero3Strategy(ZeroStrategy):
     def _master_partitions(self) -> list[Tensor]:
         return self._engine.optimizer.fp32_partitioned_groups_flat
 
+    def gather_weight(self, tensor: nn.Parameter) -> Tensor:
+        with self._deepspeed.zero.GatheredParameters([tensor]):
+            return tensor.detach().clone()
+
     def local_bytes(self, tensor: Any) -> int:
         return tensor.ds_tensor.nbytes + tensor.nbytes
 

@@ -7,7 +7,6 @@ import gc
 import logging
 import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +41,8 @@ from qlora_dist.engine.resolve import check_installed_packages, open_init_adapte
 from qlora_dist.engine.saving import load_engine_state, save_engine_state, save_model
 from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
 from qlora_dist.errors import InputError
-from qlora_dist.generation import RecordingSampler, completion_text
+from qlora_dist.generation.decode import completion_text
+from qlora_dist.generation.sampling import Request, sample_seeds
 from qlora_dist.losses.custom import (
     NON_FINITE_FIX,
     CustomLossObjective,
@@ -266,19 +266,15 @@ class Engine:
         )
         self._samplings_in_update += 1
         repeated = [prompt for prompt in encoded for _ in range(count)]
-        sampler = RecordingSampler(temperature, top_p, _sample_seeds(seed, repeated))
-        completions = core.sample(repeated, most_tokens, core.ranks.watchdog.tick, sampler)
-        log_probs = _from_all_ranks(core.ranks, sampler.log_probs)
-        assert core.plan.decoding
-        stops = core.plan.decoding.stops
+        requests = [
+            Request(prompt, most_tokens, temperature, top_p, own_seed)
+            for prompt, own_seed in zip(repeated, sample_seeds(seed, repeated), strict=True)
+        ]
         samples = [
             Sample(
-                ids,
-                log_probs[n][: len(ids)],
-                completion_text(self.tokenizer, prompt, ids, stops),
-                ids[-1] in stops,
+                it.token_ids, it.log_probs, completion_text(self.tokenizer, it), it.finish_reason == "stop"
             )
-            for n, (prompt, ids) in enumerate(zip(repeated, completions, strict=True))
+            for it in core.sample(requests, core.ranks.watchdog.tick)
         ]
         return [samples[start : start + count] for start in range(0, len(samples), count)]
 
@@ -462,16 +458,6 @@ def _largest_image(processor: LazyImageProcessor | None, settings: Settings) -> 
         )
     side = math.isqrt(settings.data.max_image_pixels or _SIZE_OF_PLANNED_IMAGE**2)
     return {-1: ImageInfo(Path(), *processor.token_layout(side, side)[1:])}
-
-
-def _sample_seeds(seed: int, prompts: Sequence[list[int]]) -> list[int]:
-    """A seed for each sample, from its prompt and its number among that prompt's, and not from its neighbours."""
-    seen: Counter[int] = Counter()
-    seeds = []
-    for key in map(fingerprint, prompts):
-        seeds.append(derive_seed(seed, key, seen[key]))
-        seen[key] += 1
-    return seeds
 
 
 def _from_all_ranks(ranks: Ranks, own: Mapping[int, T]) -> dict[int, T]:

@@ -5,12 +5,14 @@ schedule or run folder. All ranks call each method together, with the same argum
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,11 +28,21 @@ from qlora_dist.engine.checks.checksums import WeightChecksums
 from qlora_dist.engine.forward import ROUTER_AUX_LOSS, LogProbModel, MicroBatch
 from qlora_dist.engine.optimizer import LossScale
 from qlora_dist.engine.plan import EnginePlan
-from qlora_dist.generation import DecodingPlan, TokenSelector, generate_tokens, greedy
+from qlora_dist.generation.decode import (
+    any_rank_works,
+    make_scheduler,
+    own_share,
+    run_on_all_ranks,
+    share_results,
+)
+from qlora_dist.generation.padded import PaddedDecodeBatch
+from qlora_dist.generation.sampling import Request
+from qlora_dist.generation.scheduler import DecodingPlan, Scheduler
 from qlora_dist.losses.base import ExampleGroup, Objective
 from qlora_dist.memory.step_plan import explain_out_of_memory, plan_after_oom
 from qlora_dist.models.block_wrappers import checkpoint_blocks
 from qlora_dist.models.quant_formats import set_dequant_cache
+from qlora_dist.models.replica import DecodingReplica
 from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
 from qlora_dist.runtime.launch import StopRequested
 
@@ -97,6 +109,8 @@ class EngineCore:
     """Calls of `forward_backward` whose gradient waits for the next step."""
     _has_last_micro_batch: bool = False
     _has_gathered_state: bool = False
+    _is_adapter_disabled: bool = False
+    _replicas: dict[object, DecodingReplica] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         set_dequant_cache(self.model, self.plan.step.memory_plan.choices.kept)
@@ -160,6 +174,7 @@ class EngineCore:
     ) -> list[Tensor]:
         """For each group, its supervised tokens' log-probabilities, with no gradient and on the host."""
         self.model.eval()
+        self._replicas.clear()
         own: dict[int, np.ndarray] = {}
         together = _GROUPS_SPLIT_TOGETHER * self.ranks.world_size
 
@@ -181,33 +196,48 @@ class EngineCore:
         return [torch.tensor(found[position]) for position in range(len(groups))]
 
     def sample(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
-        before_pass: BeforePass = lambda: None,
-        select: TokenSelector = greedy,
-        decoding: DecodingPlan | None = None,
-    ) -> list[list[int]]:
-        """Generates a completion for each prompt, with its stop token if it reached one."""
+        self, requests: Sequence[Request], before_pass: BeforePass = lambda: None
+    ) -> Sequence[Request]:
+        """Completes the requests, each rank a share of them, and returns them with all completions filled in."""
+        ranks, decoding = self.ranks, self.plan.decoding
+        assert decoding
+        if not requests:
+            return requests
+        own = own_share(requests, decoding, ranks)
+        decoding = decoding.with_at_most(len(requests))
+        is_sharded = self.strategy.layout.traits.shards_weights and not decoding.replica
+        meet = functools.partial(any_rank_works, ranks, True, before_pass) if is_sharded else lambda: None
+        with self.open_scheduler(decoding, meet) as scheduler:
+            for place in own:
+                scheduler.add(requests[place])
+            self._prefetch_images(key for place in own for key in image_keys_in(requests[place].prompt))
+            run_on_all_ranks(scheduler, ranks, before_pass, self._idle_decoding_pass if is_sharded else None)
+        share_results(requests, own, ranks)
+        return requests
+
+    @contextlib.contextmanager
+    def open_scheduler(
+        self, decoding: DecodingPlan | None = None, before_pass: BeforePass = lambda: None
+    ) -> Iterator[Scheduler]:
+        """Makes the weights ready for a round of decoding, in which they must not change, and gives its scheduler."""
         decoding = decoding or self.plan.decoding
         assert decoding
         self.model.eval()
+        run: Callable[[Any], Tensor] = self._replica_for(decoding) or self.strategy.forward
+
+        def forward(batch: object) -> Tensor:
+            before_pass()
+            return run(batch)
+
+        scheduler = make_scheduler(forward, decoding, self.ranks.device.torch)
+        scheduler.can_retry = bool(decoding.replica) or not self.strategy.layout.traits.shards_weights
         try:
             with self.caching_adapters():
-                completions = generate_tokens(
-                    self.strategy,
-                    prompts,
-                    decoding,
-                    max_new_tokens,
-                    select,
-                    before_pass,
-                    self._prefetch_images,
-                )
+                yield scheduler
         except StopRequested:
             self.strategy.release()
             raise
         self.strategy.release()
-        return completions
 
     @property
     def state(self) -> TrainingState:
@@ -241,6 +271,7 @@ class EngineCore:
 
     def close(self) -> None:
         """Lets go of the model, so that the process can load another."""
+        self._replicas.clear()
         self.strategy.close()
 
     @contextlib.contextmanager
@@ -257,8 +288,10 @@ class EngineCore:
         try:
             with model.disable_adapter():
                 restore_requires_grad()
+                self._is_adapter_disabled = True
                 yield
         finally:
+            self._is_adapter_disabled = False
             restore_requires_grad()
 
     def caching_adapters(self) -> contextlib.AbstractContextManager[None]:
@@ -427,6 +460,21 @@ class EngineCore:
         for tensor in tensors[:: max(1, len(tensors) // _OPTIMIZER_STATES_GATHERED)]:
             self.strategy.gather_state(tensor)
         self._has_gathered_state = True
+
+    def _replica_for(self, decoding: DecodingPlan) -> DecodingReplica | None:
+        """An engine that doesn't train keeps its last copy, until it needs the memory for another kind of pass."""
+        key = (decoding.replica, decoding.limit.rows == 1, self._is_adapter_disabled)
+        self._replicas = {key: self._replicas[key]} if key in self._replicas else {}
+        if key in self._replicas or not decoding.replica:
+            return self._replicas.get(key)
+        replica = DecodingReplica(self.plan.meta_model, self.strategy, decoding.replica, is_single_row=key[1])
+        if not self.plan.optimizer:
+            self._replicas[key] = replica
+        return replica
+
+    @torch.no_grad()
+    def _idle_decoding_pass(self) -> None:
+        self.strategy.forward(PaddedDecodeBatch([[0, 0]], use_cache=False))
 
     def _prefetch_images(self, keys: Iterable[int]) -> None:
         if self.model.vision:

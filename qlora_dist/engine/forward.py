@@ -3,29 +3,27 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
 
 from qlora_dist.data.batch import DUMMY_EXAMPLE, PackedBatch, PaddedBatch, collate_packed, collate_padded
 from qlora_dist.data.cache import Example
 from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
 from qlora_dist.errors import InputError
-from qlora_dist.generation import DecodeBatch, PaddedDecodeBatch, TreeDecodeBatch
+from qlora_dist.generation.padded import PaddedDecodeBatch
 from qlora_dist.kernels.attention import MaterializeKVHeadsMode, to_device
 from qlora_dist.kernels.head import LMHeadOptions
+from qlora_dist.kernels.kv_cache import PagedBatch
 from qlora_dist.kernels.lora import StackedLoraCache
 from qlora_dist.kernels.registry import Kernel, choose_cross_entropy_kernel
 from qlora_dist.models.attention import ForwardContext, find_unpackable_layers, set_forward_context
+from qlora_dist.models.lm_head import forward_without_lm_head
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.skeleton import embedding_and_head_names, find_decoder, unwrap_peft
 from qlora_dist.vision.encoder import SequencePlacement, VisionInputs
@@ -33,61 +31,8 @@ from qlora_dist.vision.encoder import SequencePlacement, VisionInputs
 if TYPE_CHECKING:
     from qlora_dist.models.block_wrappers import CompiledBlocks
 
-# One logit that no soft cap bends, and one that any cap flattens.
-_SMALL_PROBE_LOGIT = 2.0**-20
-_LARGE_PROBE_LOGIT = 2.0**30
 
 ROUTER_AUX_LOSS = "router_aux_loss"
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its head's output: softcap * tanh(scale * logits / softcap)."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-
-
-class _LMHeadProbe(nn.Module):
-    """Takes the head's input, and answers with two logits on the host."""
-
-    def __init__(self, head: nn.Module) -> None:
-        super().__init__()
-        self._weight_of_head = lambda: head.weight
-        self.hidden: Tensor
-
-    @property
-    def weight(self) -> object:
-        """Some models ask for its type. With trained rows, peft makes a whole copy to answer."""
-        return self._weight_of_head()
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        self.hidden = hidden
-        return torch.tensor([[[_SMALL_PROBE_LOGIT, _LARGE_PROBE_LOGIT]]], dtype=torch.float64)
-
-
-def forward_without_lm_head(
-    model: PeftModel | PreTrainedModel, head_name: str, **inputs: object
-) -> tuple[Tensor, LogitTransform, ModelOutput]:
-    """Return the head's input [rows, tokens, width], what would follow the head, and the model's other outputs.
-
-    Configs name scales and caps in many ways, so the curve is read from what the model makes of two logits. The
-    start-up check shows if it does anything else.
-    """
-    core = unwrap_peft(model)
-    head = core.get_submodule(head_name)
-    stand_in = _LMHeadProbe(head)
-    core.set_submodule(head_name, stand_in)
-    try:
-        output = model(**inputs)
-    finally:
-        core.set_submodule(head_name, head)
-    small, large = output.logits.flatten().tolist()
-    scale = small / _SMALL_PROBE_LOGIT
-    curve = LogitTransform(
-        1.0 if math.isclose(scale, 1) else scale, large if large < scale * _LARGE_PROBE_LOGIT / 2 else None
-    )
-    return stand_in.hidden, curve, output
 
 
 class RouterAuxLoss:
@@ -253,12 +198,12 @@ class LogProbModel(nn.Module):
         self._device = device
         self._sp_group = sp_group
 
-    def forward(self, batch: MicroBatch | DecodeBatch) -> Tensor:
-        """float32 [supervised], one example after another; of continuations, next logits [rows, vocabulary]."""
+    def forward(self, batch: MicroBatch | PagedBatch | PaddedDecodeBatch) -> Tensor:
+        """Returns float32 log-probabilities [supervised] or, while generating, logits [sequences, vocabulary]."""
         is_mixed = self._dtype != torch.float32
         with torch.autocast(self._device.type, self._dtype, enabled=is_mixed, cache_enabled=False):
-            if isinstance(batch, TreeDecodeBatch):
-                return self._next_logits_of_tree(batch)
+            if isinstance(batch, PagedBatch):
+                return self._next_logits_of_paged(batch)
             if isinstance(batch, PaddedDecodeBatch):
                 return self._next_logits_of_padded(batch)
             with self._noise_on_embeddings(batch):
@@ -351,12 +296,13 @@ class LogProbModel(nn.Module):
         )
         return unwrap_peft(self.model).get_output_embeddings()(predicting, options, rows.targets)
 
-    def _next_logits_of_tree(self, batch: TreeDecodeBatch) -> Tensor:
-        tokens, row, last = batch.next_pass(self._kernels)
-        with self._forward_context(tokens, row, batch.placement) as inputs:
-            hidden, curve, _ = forward_without_lm_head(self.model, self._head_name, **inputs, use_cache=False)
+    def _next_logits_of_paged(self, batch: PagedBatch) -> Tensor:
+        with set_forward_context(ForwardContext([], batch.last, self._kernels, batch)):
+            hidden, curve, _ = forward_without_lm_head(
+                self.model, self._head_name, **batch.inputs, use_cache=False
+            )
         options = LMHeadOptions(self._dtype, 0, curve.scale, curve.softcap)
-        return unwrap_peft(self.model).get_output_embeddings()(hidden[0].index_select(0, last), options)
+        return unwrap_peft(self.model).get_output_embeddings()(hidden[0].index_select(0, batch.last), options)
 
     def _next_logits_of_padded(self, batch: PaddedDecodeBatch) -> Tensor:
         model = unwrap_peft(self.model)

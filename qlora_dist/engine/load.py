@@ -9,6 +9,7 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import ParallelLayout, Strategy, VocabShardedWeight
 from qlora_dist.engine.build import build_model
 from qlora_dist.engine.checks.checksums import ModelCheckError, WeightChecksums
+from qlora_dist.engine.checks.decoding import check_decoding_for_inference
 from qlora_dist.engine.checks.real_model import LoadedModelCheck
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.forward import LogProbModel
@@ -60,6 +61,7 @@ def _load_and_check(
         else:
             engine.checksums.finish_loading()
             engine.verify_weights()
+            plan.decoding = plan.decoding and check_decoding_for_inference(engine, plan.decoding)
     except ModelCheckError:
         engine.close()
         raise

@@ -26,7 +26,7 @@ from qlora_dist.engine.forward import RouterAuxLoss
 from qlora_dist.engine.optimizer import OptimizerPlan, plan_optimizer
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.errors import InputError
-from qlora_dist.generation import DecodingPlan
+from qlora_dist.generation.scheduler import DecodingPlan
 from qlora_dist.kernels.layers import matmul
 from qlora_dist.kernels.registry import DEVICE_SPECIFIC_KERNELS
 from qlora_dist.memory.planner import DataLengths, describe_memory_plan

@@ -25,9 +25,9 @@ from qlora_dist.engine.checks.kernels import choose_kernels, find_kv_cache_fault
 from qlora_dist.engine.checks.small_model import TinyModelCopy, min_representative_blocks
 from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError
-from qlora_dist.generation import DecodingMethod, DecodingPlan
+from qlora_dist.generation.scheduler import DecodingMethod, DecodingPlan
 from qlora_dist.kernels.registry import Kernel, Kernels
-from qlora_dist.memory.step_plan import StepPlan, plan_generation
+from qlora_dist.memory.step_plan import StepPlan, plan_generation, plan_replica
 from qlora_dist.models.load import WeightReader
 from qlora_dist.models.lora import add_adapters, add_trainable_tokens, find_unloadable_adapters, lora_config
 from qlora_dist.models.meta_model import (
@@ -187,12 +187,13 @@ class ModelPlanner:
         self, meta_model: MetaModel, step: StepPlan, stop_token_ids: Sequence[int], longest: int
     ) -> DecodingPlan:
         """Chooses the fastest way of decoding that is right for this model, up to `longest` tokens. Rank 0 decides."""
-        limit = plan_generation(step, meta_model, longest)
-        method = self._choose_decoding_method(meta_model, longest) if self.ranks.rank == 0 else "padded"
-        stops = frozenset(build_generation_config(self.source, stop_token_ids).eos_token_id or ())
-        return DecodingPlan(method, limit, stops, self.source.context_length).with_method(
-            self.ranks.broadcast(method)
+        method = self.ranks.broadcast(
+            self._choose_decoding_method(meta_model, longest) if self.ranks.rank == 0 else "padded"
         )
+        replica = plan_replica(step, meta_model) if method == "paged" else None
+        limit = plan_generation(step, meta_model, longest, replica)
+        stops = frozenset(build_generation_config(self.source, stop_token_ids).eos_token_id or ())
+        return DecodingPlan(method, limit, stops, self.source.context_length, replica).with_method(method)
 
     def _choose_decoding_method(self, meta_model: MetaModel, longest: int) -> DecodingMethod:
         kernels = meta_model.kernels
@@ -202,10 +203,10 @@ class ModelPlanner:
             else TinyModelCopy(self.source, lambda _: None, "none")
         )
         is_batched = not find_batching_obstacle(meta_model.bare.config, longest)
-        if is_batched and kernels >= {Kernel.PREFIX_TREE, Kernel.HEAD}:
-            if not (obstacle := find_kv_cache_fault(small, kernels, as_tree=True)):
-                return "tree"
-            logger.info(f"Prompts are padded and share no prefix. As a tree, {obstacle}.")
+        if is_batched and not meta_model.tower and kernels >= {Kernel.PREFIX_TREE, Kernel.HEAD}:
+            if not (obstacle := find_kv_cache_fault(small, kernels, is_paged=True)):
+                return "paged"
+            logger.info(f"Prompts are padded and share no prefix. With the paged KV cache, {obstacle}.")
         if not (obstacle := find_kv_cache_fault(small, kernels)):
             return "padded"
         logger.warning(

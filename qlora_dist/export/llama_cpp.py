@@ -1,6 +1,7 @@
 """Runs llama.cpp's converter, quantiser and server, and checks a GGUF file against the trained model."""
 
 import contextlib
+import functools
 import http.client
 import importlib.util
 import json
@@ -31,6 +32,7 @@ from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import plan_inference
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.generation.sampling import Request, force_token
 from qlora_dist.memory.planner import DataLengths
 
 logger = logging.getLogger(__name__)
@@ -258,31 +260,35 @@ def generate_expected_outputs(
     plan = plan_inference(alone, model_planner, model_planner.build(), DataLengths(longest, longest, mean=1))
     plan.plan_decoding(stops, longest + CHECK_MAX_NEW_TOKENS)
     engine = load_engine(plan)
-    prompts = [it.prompt for it in trials]
 
-    def record_trained_probs(logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
-        for row, number in zip(logits, numbers, strict=True):
-            if len(trials[number].trained) < _COMPARED_TOKENS:
-                trials[number].trained.append(row.float().softmax(-1).cpu())
-        return logits.argmax(-1).tolist()
+    def record_trained(trial: ExportCheckPrompt, logits: Tensor, so_far: Sequence[int]) -> Tensor:
+        if len(so_far) < _COMPARED_TOKENS:
+            trial.trained[len(so_far) :] = [logits.softmax(-1).cpu()]
+        return logits
 
-    def follow_answer(logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
-        for row, number in zip(logits, numbers, strict=True):
-            trials[number].untrained.append(row.float().softmax(-1).cpu())
-        return [
-            it.answer[min(len(it.untrained), len(it.answer)) - 1] for it in map(trials.__getitem__, numbers)
-        ]
+    def record_untrained(trial: ExportCheckPrompt, logits: Tensor, so_far: Sequence[int]) -> Tensor:
+        trial.untrained[len(so_far) :] = [logits.softmax(-1).cpu()]
+        return force_token(logits, trial.answer[len(so_far)])
 
     logger.info(
-        f"The trained model generates for {len(prompts)} prompts, up to {CHECK_MAX_NEW_TOKENS} tokens each."
+        f"The trained model generates for {len(trials)} prompts, up to {CHECK_MAX_NEW_TOKENS} tokens each."
     )
-    answers = engine.sample(prompts, CHECK_MAX_NEW_TOKENS, select=record_trained_probs)
-    for trial, answer in zip(trials, answers, strict=True):
-        trial.answer = answer
-        del trial.trained[len(answer) :]
+    requests = [
+        Request(it.prompt, CHECK_MAX_NEW_TOKENS, logits_processor=functools.partial(record_trained, it))
+        for it in trials
+    ]
+    for trial, request in zip(trials, engine.sample(requests), strict=True):
+        trial.answer = request.token_ids
     if plan.meta_model.lora_config:
         with engine.adapter_disabled():
-            engine.sample(prompts, _COMPARED_TOKENS, select=follow_answer)
+            engine.sample(
+                [
+                    Request(
+                        it.prompt, len(it.trained), logits_processor=functools.partial(record_untrained, it)
+                    )
+                    for it in trials
+                ]
+            )
     engine.close()
 
 

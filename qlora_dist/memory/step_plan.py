@@ -26,6 +26,7 @@ from qlora_dist.memory.planner import (
 from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops, measure_model_sizes
 from qlora_dist.models.attention import find_recurrent_layers
 from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.models.replica import ReplicaForm, can_replicate
 from qlora_dist.models.skeleton import attention_head_shapes, find_batching_obstacle
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
 
@@ -34,6 +35,8 @@ logger = logging.getLogger(__name__)
 # The next try may take this fraction of the estimate that proved too much.
 _RETRY_FRACTION = 0.8
 
+# Of the idle memory, the most that a copy of the model for decoding may take.
+_REPLICA_SHARE = 0.6
 # Beyond these, a larger batch generates hardly faster.
 _MAX_CPU_BATCH = 64
 _MAX_GPU_BATCH = 256
@@ -212,7 +215,39 @@ class GenerationLimits:
     """What a sequence's recurrent state takes, counted as cached tokens."""
 
 
-def plan_generation(step: StepPlan, meta_model: MetaModel, longest: int) -> GenerationLimits:
+def plan_replica(step: StepPlan, meta_model: MetaModel) -> ReplicaForm | None:
+    """The fastest form of a rank's own copy for decoding that leaves room for a KV cache. None if none does."""
+    forms: list[ReplicaForm] = ["dense", "stored"] if can_replicate(meta_model) else []
+    room = _REPLICA_SHARE * _idle_bytes(step)
+    return next((form for form in forms if _replica_bytes(step, meta_model, form) <= room), None)
+
+
+def _replica_bytes(step: StepPlan, meta_model: MetaModel, form: ReplicaForm | None) -> float:
+    sizes = step.sizes
+    adapters = 0 if sizes.is_full_finetune else sum(unit.trainable for unit in sizes.units) * 8
+    table = sizes.vocabulary * sizes.width * sizes.compute_bytes
+    if form == "dense":
+        # A tied LM head gets a copy, and each weight is held twice while it is laid out.
+        return (
+            adapters
+            + sum(it.numel() for it in meta_model.bare.parameters()) * sizes.compute_bytes
+            + 3 * table
+        )
+    is_gathered = form == "stored" and step.layout.traits.shards_weights
+    return bool(form) * (adapters + table) + is_gathered * sum(
+        it.base_bytes + it.scale_bytes for it in sizes.units
+    )
+
+
+def _idle_bytes(step: StepPlan) -> float:
+    """What lies idle between two updates."""
+    cost = step.memory_plan.estimate
+    return cost.parts["activations"] + max(0, USABLE_MEMORY_FRACTION * step.memory - cost.total)
+
+
+def plan_generation(
+    step: StepPlan, meta_model: MetaModel, longest: int, replica: ReplicaForm | None = None
+) -> GenerationLimits:
     """Size the generation batch, for prompts that have up to `longest` tokens with their completions."""
     config = meta_model.bare.config
     text = config.get_text_config()
@@ -223,8 +258,7 @@ def plan_generation(step: StepPlan, meta_model: MetaModel, longest: int) -> Gene
     state_bytes = len(find_recurrent_layers(meta_model.bare)) * text.hidden_size * _RECURRENT_STATE_BYTES
 
     # The other half is for the pass itself, and for the logits.
-    cost = step.memory_plan.estimate
-    idle = (cost.parts["activations"] + max(0, USABLE_MEMORY_FRACTION * step.memory - cost.total)) / 2
+    idle = (_idle_bytes(step) - _replica_bytes(step, meta_model, replica)) / 2
     rows = _MAX_CPU_BATCH if step.setup.on_cpu else _MAX_GPU_BATCH
     rows = min(rows, step.memory_plan.choices.loss_chunk_tokens)
     return GenerationLimits(

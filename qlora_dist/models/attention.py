@@ -28,7 +28,7 @@ from qlora_dist.kernels.attention import (
     attend_left_padded,
     attend_with_mask,
 )
-from qlora_dist.kernels.kv_cache import KVCache
+from qlora_dist.kernels.kv_cache import PagedBatch
 from qlora_dist.kernels.registry import Kernel, Kernels, attend
 from qlora_dist.models.skeleton import find_decoder, find_decoder_blocks
 
@@ -60,11 +60,11 @@ class ForwardContext:
     """What the layers must know of the micro-batch in a forward pass."""
 
     segments: Segments | list[int]
-    """While generating, only how many tokens each padded sequence has so far."""
+    """While generating, only how many tokens each padded sequence has so far; with a paged KV cache, nothing."""
     needed: Tensor
     """The positions whose output is used."""
     kernels: Kernels
-    cache: KVCache | None = None
+    paged: PagedBatch | None = None
     sp_group: SequenceParallelAttention | None = None
     """With a group, `segments` are the whole sequence's, and `needed` counts within this rank's part."""
     two_way: Sequence[BidirectionalSpan] = ()
@@ -127,12 +127,10 @@ def packed_attention(
     chunk = getattr(config, "attention_chunk_size", None) if getattr(module, "use_rope", False) else None
     options = AttentionOptions(scale, sliding_window, softcap, dropout, alibi, s_aux is not None, chunk)
     context = get_forward_context()
-    if context.cache:
+    if context.paged:
         if attention_mask is not alibi and attention_mask is not None:
             raise ValueError("its attention makes a mask of its own")
-        if not context.cache.is_prefill:
-            return context.cache.attend(query, key, value, options, s_aux), None
-        context.cache.store(key, value)
+        return context.paged.attend(query, key, value, options, s_aux), None
     if s_aux is not None:
         query = append_attention_sinks(query, s_aux, scale)
     if attention_mask is not alibi and attention_mask is not None:

@@ -5,7 +5,7 @@ exactly what the fused forms do, which the start-up check confirms for each run.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -146,7 +146,12 @@ def fuse_attention(blocks: list[nn.Module], config: FusedLayerConfig) -> None:
         attention: Any = getattr(block, "self_attn", None)
         layers = [getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj")]
         if type(attention).__name__ in LLAMA_ATTENTION_CLASSES and all(map(_is_frozen_or_plain_lora, layers)):
-            attention.forward = functools.partial(_attention_forward, attention, config)
+            attention.forward = functools.partial(
+                llama_attention_forward,
+                attention,
+                functools.partial(_project_qkv, attention, config),
+                config.kernels,
+            )
 
 
 def fuse_frozen_layers(unit: nn.Module, config: FusedLayerConfig, *, every_one: bool) -> None:
@@ -225,28 +230,29 @@ def _mlp_forward(
 
 
 @torch.compiler.disable
-def _project_qkv(attention: LlamaAttention, config: FusedLayerConfig, hidden: Tensor) -> list[Tensor]:
+def _project_qkv(attention: LlamaAttention, config: FusedLayerConfig, hidden: Tensor) -> Sequence[Tensor]:
     layers = [
         _lora_weights(module, config.dtype)
         for module in (attention.q_proj, attention.k_proj, attention.v_proj)
     ]
-    outputs = lora_linears(hidden, layers, stacks=config.stacks)
-    return [states.unflatten(-1, (-1, attention.head_dim)) for states in outputs]
+    return lora_linears(hidden, layers, stacks=config.stacks)
 
 
-def _attention_forward(
+def llama_attention_forward(
     attention: LlamaAttention,
-    config: FusedLayerConfig,
+    project_qkv: Callable[[Tensor], Sequence[Tensor]],
+    kernels: Kernels,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     **others: object,
 ) -> tuple[Tensor, None]:
+    """The forward pass of Llama's attention and its equivalents, with one function for the three projections."""
     if others.get("use_cache"):
         return type(attention).forward(attention, hidden_states, position_embeddings, **others)
-    query, key, value = _project_qkv(attention, config, hidden_states)
+    query, key, value = (it.unflatten(-1, (-1, attention.head_dim)) for it in project_qkv(hidden_states))
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = apply_rotary_qk(query, key, *position_embeddings, config.kernels)
+    query, key = apply_rotary_qk(query, key, *position_embeddings, kernels)
     # Qwen decides for each layer, Mistral for all, and Llama has no window whatever its config says.
     owner = attention.config if type(attention).__name__.startswith(("Mistral", "Mixtral")) else attention
     mixed, _weights = packed_attention(

@@ -251,14 +251,17 @@ def make_quant_scales_shardable(unit: nn.Module) -> None:
 
 
 def gathered_quant_state(
-    module: nn.Module, name: str, state: "QuantState | Int8State"
+    module: nn.Module,
+    name: str,
+    state: "QuantState | Int8State",
+    gather: Callable[[Any], Tensor] = Tensor.detach,
 ) -> "QuantState | Int8State":
-    """Return the state of `module`'s tensor `name`, with the scales that are gathered now. Don't keep it."""
+    """Return the state of `module`'s tensor `name`, with the scales that are gathered now, or by `gather`."""
     if isinstance(state, Int8State) or state.absmax.numel():
         return state
     whole = copy.copy(state)
     blocks = -(-state.shape.numel() // state.blocksize)
-    whole.absmax = getattr(module, f"{name}_scales").detach().view(state.absmax.dtype)[:blocks]
+    whole.absmax = gather(getattr(module, f"{name}_scales")).view(state.absmax.dtype)[:blocks]
     return whole
 
 
@@ -405,3 +408,10 @@ def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
         state = gathered_quant_state(layer, "weight", state)
         return cache.dequantize(layer.weight, state) if cache else dequantize(layer.weight, state)
     return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)
+
+
+def quantized_product(packed: Tensor, state: "QuantState | Int8State") -> Callable[[Tensor], Tensor]:
+    """Returns the function inputs @ weight.T. On a GPU, bitsandbytes reads 4-bit codes as they are for few rows."""
+    if packed.is_cuda and not isinstance(state, Int8State) and not is_unsafe_for_bnb_matmul(state):
+        return quantized_linear(packed, state, None)
+    return lambda inputs: F.linear(inputs, dequantize(packed, state).to(inputs.dtype))

@@ -23,14 +23,14 @@ from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import image_rules
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
 from qlora_dist.distributed.ranks import init_distributed_ranks
-from qlora_dist.engine.core import derive_seed
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import plan_inference
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import merge_output_columns
-from qlora_dist.generation import Sampler, completion_text
+from qlora_dist.generation.decode import completion_text
+from qlora_dist.generation.sampling import Request, sample_seeds
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import load_image_processor
@@ -104,25 +104,26 @@ def run_generation(
         plan = plan_inference(layout, planner, meta_model, DataLengths(longest, longest, mean=1), images)
         plan.plan_decoding(formats[0].stop_token_ids, longest + wanted.max_new_tokens)
         assert plan.decoding
-        limit = plan.decoding.limit
-        limit = dataclasses.replace(limit, rows=min(limit.rows, wanted.batch_size or sys.maxsize))
-        decoding = plan.decoding = dataclasses.replace(plan.decoding, limit=limit)
+        plan.decoding = plan.decoding.with_at_most(min(len(prompts), wanted.batch_size or sys.maxsize))
         engine = load_engine(plan)
 
-        together = min(_GENERATED_TOGETHER, 4 * limit.rows) * ranks.world_size
+        together = min(_GENERATED_TOGETHER, 4 * plan.decoding.limit.rows) * ranks.world_size
+        seeds = sample_seeds(wanted.seed, prompts)
         cut_off = 0
         for start in range(0, len(prompts), together):
             if ranks.max(not goes_on())[0]:
                 break
             numbers = range(start, min(start + together, len(prompts)))
-            seeds = [derive_seed(wanted.seed, number) if number else wanted.seed for number in numbers]
-            sampler = Sampler(wanted.temperature, wanted.top_p, seeds)
+            requests = [
+                Request(prompts[it], wanted.max_new_tokens, wanted.temperature, wanted.top_p, seeds[it])
+                for it in numbers
+            ]
             with ranks.watchdog.expecting_progress():
-                answers = engine.sample(prompts[start : numbers.stop], wanted.max_new_tokens, select=sampler)
-            for number, answer in zip(numbers, answers, strict=True):
-                stopped = answer[-1] in decoding.stops
+                engine.sample(requests)
+            for number, request in zip(numbers, requests, strict=True):
+                stopped = request.finish_reason == "stop"
                 cut_off += not stopped
-                text = completion_text(tokenizer, prompts[number], answer, decoding.stops)
+                text = completion_text(tokenizer, request)
                 yield GeneratedAnswer(
                     decode_with_images(tokenizer, prompts[number]), text, stopped, rows[number]
                 )

@@ -27,7 +27,8 @@ from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.engine.core import BeforePass, EngineCore
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
-from qlora_dist.generation import completion_text
+from qlora_dist.generation.decode import completion_text
+from qlora_dist.generation.sampling import Request
 from qlora_dist.losses.base import REFERENCE_FILE, Objective, ReferenceLogProbs
 from qlora_dist.result import replace_non_finite
 from qlora_dist.runtime.files import write_atomically
@@ -80,12 +81,11 @@ def score_eval_set(
     before_pass: BeforePass = lambda: None,
 ) -> ScoredCompletions:
     """Generates a greedy completion for each prompt, and scores it. All ranks call this, and get the same."""
-    assert engine.plan.decoding
-    stops = engine.plan.decoding.stops
-    prompts = [question.prompt for question in eval_set.questions]
-    completions = engine.sample(prompts, eval_set.max_new_tokens, before_pass)
-    texts = [completion_text(tokenizer, *pair, stops) for pair in zip(prompts, completions, strict=True)]
-    cut_off = [row for row, completion in enumerate(completions) if completion[-1] not in stops]
+    requests = engine.sample(
+        [Request(it.prompt, eval_set.max_new_tokens) for it in eval_set.questions], before_pass
+    )
+    texts = [completion_text(tokenizer, request) for request in requests]
+    cut_off = [row for row, request in enumerate(requests) if request.finish_reason != "stop"]
     return eval_set.score_completions(texts, cut_off, engine.ranks)
 
 
@@ -134,7 +134,8 @@ class Evaluator:
     def generate_samples(self, before_pass: BeforePass) -> list[list[int]]:
         """The completions of the report's prompts."""
         samples = self._run.samples
-        return self._engine.sample([it.prompt for it in samples], sample_max_new_tokens(samples), before_pass)
+        requests = [Request(it.prompt, sample_max_new_tokens(samples)) for it in samples]
+        return [request.token_ids for request in self._engine.sample(requests, before_pass)]
 
     def resume_from(self, progress: TrainingState, checkpoint: Path | None) -> None:
         """Puts best/ back to where the checkpoint left it. The live model must be that checkpoint's."""

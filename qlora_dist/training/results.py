@@ -18,6 +18,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import ImageStore
 from qlora_dist.data.images import decode_with_images
 from qlora_dist.data.render.examples import check_saved_tokenizer
+from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.summary import dataset_warnings, format_data_summary
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.plan import EnginePlan
@@ -29,7 +30,6 @@ from qlora_dist.eval.eval_set import (
     ScoreReport,
     compare_before_and_after,
 )
-from qlora_dist.generation import completion_text
 from qlora_dist.models.skeleton import get_towers, text_only_class
 from qlora_dist.result import RankResult, RunResult, RunStatus, read_metrics
 from qlora_dist.runtime.files import fsync_path, json_bytes, write_atomically, write_durably
@@ -266,7 +266,7 @@ def _decode_report_sample(
 ) -> SampleComparison:
     def in_words(tokens: list[int]) -> DisplayedCompletion:
         has_stopped = bool(tokens) and tokens[-1] in stops
-        text = completion_text(tokenizer, sample.prompt, tokens, stops)
+        text = decode_completion(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
         return DisplayedCompletion(escape_control_chars(text), is_cut_off=not has_stopped)
 
     return SampleComparison(

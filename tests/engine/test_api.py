@@ -12,6 +12,7 @@ import qlora_dist
 from qlora_dist import InputError
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.forward import LogProbModel
+from qlora_dist.models.replica import DecodingReplica
 from tests import reference as plain
 from tests import tiny
 from tests.engine.loops import (
@@ -217,6 +218,13 @@ def test_running_out_of_memory_is_retried_in_every_kind_of_pass_and_keeps_earlie
             fail_once("backward")  # With its gradient added.
         return sums
 
+    def decode_in_less(replica, batch):
+        if "armed" in failed and len(batch.last) > 1:
+            fail_once("PagedBatch")
+        return decode(replica, batch)
+
+    decode = DecodingReplica.__call__
+    monkeypatch.setattr(DecodingReplica, "__call__", decode_in_less)
     monkeypatch.setattr(LogProbModel, "forward", forward_in_less)
     monkeypatch.setattr(EngineCore, "_backward", backward_in_less)
     returned = one_sgd_step({"base_model": llama, "init_adapter": adapter[0]}, tmp_path / "last")
@@ -230,7 +238,7 @@ def test_running_out_of_memory_is_retried_in_every_kind_of_pass_and_keeps_earlie
     assert [it.token_ids for it in engine.sample([SHARED], 4, 5, seed=0)[0]] == [
         it.token_ids for it in expected[1]
     ]
-    assert failed == ["armed", "MicroBatch", "TreeDecodeBatch"]
+    assert failed == ["armed", "MicroBatch", "PagedBatch"]
 
 
 def raising(log_probs, example):

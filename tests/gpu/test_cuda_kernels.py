@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 from qlora_dist.engine.checks.kernels import compare_kernel_to_reference
-from qlora_dist.generation import PaddedDecodeBatch
+from qlora_dist.generation.padded import PaddedDecodeBatch
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models.quantize import apply_quantized_training, padded_row_count
 from qlora_dist.models.skeleton import build_empty_model, find_decoder_blocks, unwrap_peft

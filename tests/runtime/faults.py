@@ -73,12 +73,10 @@ def in_loading(action):
 
 @deferred
 def in_answering(when, action):
-    """Before the second token of the report's answers, `before` or `after` training."""
+    """Once the report's completions have begun, `before` or `after` training."""
     answer, calls = EngineCore.sample, iter(("before", "after"))
 
-    def answer_with_action(engine, prompts, most_tokens, before_token, *forcing):
-        if forcing:  # The start-up check.
-            return answer(engine, prompts, most_tokens, before_token, *forcing)
+    def answer_with_action(engine, requests, before_token):
         is_there, count = next(calls) == when, itertools.count()
 
         def after_action():
@@ -86,7 +84,7 @@ def in_answering(when, action):
                 action()
             before_token()
 
-        return answer(engine, prompts, most_tokens, after_action)
+        return answer(engine, requests, after_action)
 
     EngineCore.sample = answer_with_action
 

@@ -21,7 +21,9 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.checks.compare import relative_l2_error
 from qlora_dist.engine.checks.small_model import CPU, PROBE_EXAMPLES, TinyModelCopy
 from qlora_dist.errors import ExplainedError, InputError
-from qlora_dist.generation import PaddedDecodeBatch, TreeDecodeBatch
+from qlora_dist.generation.decode import make_scheduler
+from qlora_dist.generation.sampling import Request, force_token
+from qlora_dist.generation.scheduler import DecodingPlan
 from qlora_dist.kernels import registry as ops
 from qlora_dist.kernels.attention import NO_PARENT, AttentionOptions, Segments
 from qlora_dist.kernels.fast_attention import FLEX_MIN_TOKENS
@@ -35,6 +37,7 @@ from qlora_dist.kernels.registry import (
     Kernels,
     unavailable_triton_kernels,
 )
+from qlora_dist.memory.step_plan import GenerationLimits
 from qlora_dist.models.attention import find_recurrent_layers, find_unpackable_layers, has_recurrent_kernels
 from qlora_dist.models.patching import (
     GEMMA_NORM_CLASSES,
@@ -202,7 +205,7 @@ def _explain_reference_failure(copy: TinyModelCopy, error: Exception) -> dict[st
     return {_FAST_PATH: _describe_run_failure(error)}
 
 
-def find_kv_cache_fault(copy: TinyModelCopy, kernels: Kernels, *, as_tree: bool = False) -> str | None:
+def find_kv_cache_fault(copy: TinyModelCopy, kernels: Kernels, *, is_paged: bool = False) -> str | None:
     """Describe how batched decoding with a KV cache differs from running each whole text. None if it doesn't."""
     copy = copy.with_runnable_heads()
     try:
@@ -217,14 +220,25 @@ def find_kv_cache_fault(copy: TinyModelCopy, kernels: Kernels, *, as_tree: bool 
     def errors() -> Errors:
         scorer = copy.build(kernels) if kernels else plain
         prompts = [example.input_ids.tolist() for example in PROBE_EXAMPLES]
-        tokens = sum(map(len, prompts))
-        batch = TreeDecodeBatch(prompts, 2, tokens, CPU.torch) if as_tree else PaddedDecodeBatch(prompts)
-        for token in (5, 7):
-            scorer(batch)
-            for row in batch.rows:
-                row.append(token)
-        expected = torch.cat([plain.model(input_ids=torch.tensor([row])).logits[:, -1] for row in batch.rows])
-        return {"prediction": relative_l2_error(scorer(batch), expected)}
+        seen: list[Tensor] = []
+
+        def force(logits: Tensor, so_far: Sequence[int]) -> Tensor:
+            seen.extend([logits] * (len(so_far) == 2))
+            return force_token(logits, 5 + len(so_far))
+
+        limit = GenerationLimits(len(prompts), pass_tokens=2**16, cached_tokens=2**16)
+        scheduler = make_scheduler(
+            scorer, DecodingPlan("paged" if is_paged else "padded", limit, ()), CPU.torch
+        )
+        # Longest first, which is the order of a paged batch.
+        for prompt in (prompts := sorted(prompts, key=len, reverse=True)):
+            scheduler.add(Request(prompt, 3, logits_processor=force))
+        while scheduler.has_work:
+            scheduler.step()
+        expected = torch.cat(
+            [plain.model(input_ids=torch.tensor([[*it, 5, 6]])).logits[:, -1] for it in prompts]
+        )
+        return {"prediction": relative_l2_error(torch.stack(seen), expected)}
 
     return _fault_or_exception(lambda: _describe_excess_error(errors(), _FLOAT32_TOLERANCE))
 

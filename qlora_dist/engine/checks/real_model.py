@@ -1,7 +1,6 @@
 """The start-up check on the real model: loaded and sharded, on its devices, it takes an update that is discarded."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
@@ -16,12 +15,12 @@ from torch import Tensor
 from qlora_dist.data.batch import collate_packed
 from qlora_dist.data.cache import Example, TokenizedDataset
 from qlora_dist.engine.checks.checksums import (
-    ModelCheckError,
     ModelFault,
     TrackedWeight,
     raise_fault_on_all_ranks,
 )
 from qlora_dist.engine.checks.compare import ReferenceComparison, choose_blocks_to_compare
+from qlora_dist.engine.checks.decoding import choose_passing_decoding
 from qlora_dist.engine.checks.reference import HostReferenceModel, TrainableTensors
 from qlora_dist.engine.checks.trace import (
     SKETCH_SIZE,
@@ -33,7 +32,7 @@ from qlora_dist.engine.checks.trace import (
 )
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.forward import MicroBatch
-from qlora_dist.generation import DecodingPlan
+from qlora_dist.generation.scheduler import DecodingPlan
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.models.patching import trainable_token_rows
 from qlora_dist.models.skeleton import embedding_and_head_names, get_towers, unwrap_peft
@@ -44,14 +43,10 @@ logger = logging.getLogger(__name__)
 _CHECK_SEQUENCE_LENGTH = 16
 # The shortest prefix that a tree shares.
 _SHARED_PREFIX_LENGTH = 8
-_DECODED_TOKENS = 3
 _FLOAT16_LOSS_SCALE = 2.0**6
 # What the ranks' gradients may lose as they are summed, beside their size.
 _GRADIENT_SUM_TOLERANCE = 1e-2
-# Of a decoded token's log-probability, beside the logits' spread. All blocks' rounding adds up in it.
-_DECODING_TOLERANCE = 0.15
 _SUMMED_GRADIENT = "the summed gradient"
-_SLOWER_DECODING = {"tree": "padded", "padded": "uncached"}
 
 
 class LoadedModelCheck:
@@ -81,7 +76,9 @@ class LoadedModelCheck:
         with self._nonzero_adapters({*spread, *leading}) as trained:
             dry_run = _DryRunStep(self, ids, spread, leading, trained)
             dry_run.run()
-            decoding = decoding and self._choose_decoding(decoding, ids, dry_run)
+            if decoding:
+                shared = self._strategy.ranks.broadcast((ids, dry_run.log_probs, dry_run.logit_spread))
+                decoding = choose_passing_decoding(self.engine, decoding, *shared)
         if dry_run.left_out:
             logger.warning(
                 f"Some values can't be compared, since they aren't finite: {', '.join(dry_run.left_out)}."
@@ -144,55 +141,6 @@ class LoadedModelCheck:
             if parameter is not None and tokens is not None:
                 rows[f"{name}.weight"] = dict(zip(tokens.tolist(), by_parameter[parameter], strict=True))  # type: ignore[index]
         return TrainableTensors({weight.name: value for weight, value in values.items()}, rows)
-
-    def _choose_decoding(self, decoding: DecodingPlan, ids: Tensor, dry_run: "_DryRunStep") -> DecodingPlan:
-        ids, expected, spread = self._strategy.ranks.broadcast((ids, dry_run.log_probs, dry_run.logit_spread))
-        while True:
-            try:
-                self._check_decoding(decoding, ids, expected.view(len(ids), -1), spread)
-                return decoding
-            except ModelCheckError as failure:
-                if decoding.method not in _SLOWER_DECODING:
-                    raise
-                decoding = decoding.with_method(_SLOWER_DECODING[decoding.method])  # type: ignore[arg-type]
-                logger.warning(
-                    f"Decoding fails its check {failure.summary}. Trying a slower way: {decoding.method}."
-                )
-
-    def _check_decoding(
-        self, decoding: DecodingPlan, ids: Tensor, expected: Tensor, spread: float | None
-    ) -> None:
-        """Force each example's own next tokens, whose log-probabilities the training pass has given."""
-        ranks = self._strategy.ranks
-        lengths = [max(1, ids.shape[1] - _DECODED_TOKENS - row) for row in range(len(ids))]
-        prompts = [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)] * ranks.world_size
-        errors: dict[tuple[int, int], float] = {}
-        resolution = torch.finfo(self.meta_model.storage.compute).eps
-
-        def force(logits: Tensor, numbers: Sequence[int], generated: int) -> list[int]:
-            tokens = []
-            for row, number in zip(logits.float().cpu(), numbers, strict=True):
-                example = number % len(ids)
-                position = lengths[example] + generated
-                tokens.append(int(ids[example, position]))
-                difference = row.log_softmax(0)[tokens[-1]] - expected[example, position - 1]
-                # GPT-2's logits lie near -100, where bfloat16 has steps of a seventh of their spread.
-                beyond = (difference.abs() - resolution * row.max().abs()).clamp(min=0)
-                errors[number, generated] = (beyond / (spread or row.std())).nan_to_num(math.inf).item()
-            return tokens
-
-        self.engine.sample(
-            prompts, _DECODED_TOKENS, ranks.watchdog.tick, force, dataclasses.replace(decoding, stops=())
-        )
-        found = torch.tensor([errors[place] for place in sorted(errors)]).view(-1, _DECODED_TOKENS)
-        # Medians, since rounding sends the odd token to other experts.
-        error = max(found[:, 0].median().item(), found[:, 1:].median().item())
-        logger.debug(f"Relative errors of decoding: {found.tolist()}")
-        detail = f"a log-probability differs from the training pass's by {error:.1e} of the logits' spread"
-        is_wrong = error > _DECODING_TOLERANCE and expected.isfinite().all()
-        raise_fault_on_all_ranks(
-            ModelFault("the whole model", "decoding", detail, True) if is_wrong else None, ranks
-        )
 
 
 class _DryRunStep:

@@ -1,0 +1,1 @@
+"""Decoding: requests and their sampling, and the schedulers that batch them."""
