@@ -1,6 +1,6 @@
 """Train, reload and merge a shrunken model of every causal and image-text architecture in transformers.
 
-python -m benchmarks.census [MODEL_TYPE ...] [--write docs/families.md | --check]
+python -m benchmarks.census [MODEL_TYPE ...] [--write docs/families.md | --check | --decoding]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.census.checkpoints import CLASSES
 from benchmarks.census.page import as_markdown
 from benchmarks.census.process import in_own_process
-from benchmarks.census.trial import Finding, try_architecture, try_check
+from benchmarks.census.trial import Finding, try_architecture, try_check, try_decoding
 from tests.ranks import CONTEXT
 
 
@@ -26,12 +26,16 @@ def main() -> int:
     aims.add_argument(
         "--check", action="store_true", help="Only try the start-up check, in each compute type."
     )
+    aims.add_argument(
+        "--decoding", action="store_true", help="Only compare greedy completions with plain peft's."
+    )
     arguments = parser.parse_args()
+    trial = try_check if arguments.check else try_decoding if arguments.decoding else try_architecture
     CONTEXT.set_forkserver_preload(["benchmarks.census.process", "qlora_dist.export.merge", "tests.preload"])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     findings: list[Finding] = []
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        run = functools.partial(in_own_process, trial=try_check if arguments.check else try_architecture)
+        run = functools.partial(in_own_process, trial=trial)
         for finding in pool.map(run, arguments.model_types or sorted(CLASSES)):
             off = f" without {', '.join(finding.switched_off)}" if finding.switched_off else ""
             print(f"{finding.model_type}: {finding.verdict}{off}. {finding.detail}", flush=True)

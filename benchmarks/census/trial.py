@@ -16,6 +16,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
+import qlora_dist
 from benchmarks.census.checkpoints import own_class, small_configs, write_checkpoint
 from qlora_dist.cli import run
 from qlora_dist.errors import ExitCode
@@ -25,6 +26,8 @@ from tests.ranks import as_argv
 _TOLERANCE = 1e-4
 # Training must move the loss by much more, or an adapter that loads as nothing would pass.
 _LEAST_EFFECT = 10 * _TOLERANCE
+# Two log-probabilities this close are equal but for float32's rounding.
+_TIE = 2e-6
 
 Verdict = Literal["fast", "plain", "refused", "not run", "crash", "wrong", "passes"]
 
@@ -35,7 +38,7 @@ class Finding:
     verdict: Verdict
     """`not run`: plain transformers can't build it this small, or can't run it on text on a CPU.
 
-    `passes`: only the start-up check was tried.
+    `passes`: only the start-up check, or decoding, was tried.
     """
     detail: str = ""
     switched_off: tuple[str, ...] = ()
@@ -111,6 +114,47 @@ def try_check(model_type: str) -> Finding:
                 return Finding(model_type, "refused" if is_refusal else "crash", _last_error(log, is_refusal))
             passed += [*re.findall("can't be compared.*", log), found[1]]
         return Finding(model_type, "passes", " | ".join(dict.fromkeys(passed)))
+
+
+def try_decoding(model_type: str) -> Finding:
+    """Train a little, then compare greedy completions of 200 prompts, token by token, with plain peft's choice."""
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(io.StringIO()) as console:
+        folder = Path(name)
+        try:
+            _write_base(model_type, folder / "base", _write_data(folder))
+        except Exception as error:
+            return Finding(model_type, "not run", _summary(error))
+        try:
+            engine = qlora_dist.Engine(folder / "base", dtype="float32", lora_r=4, max_length=128)
+        except qlora_dist.InputError as refusal:
+            return Finding(model_type, "refused", refusal.cause)
+        examples = engine.encode(tiny.sums(200))
+        engine.forward_backward(examples[:3])
+        engine.optim_step(1e-2)
+        engine.save(folder / "run")
+        prompts = [it["input_ids"][: it["weights"].index(1)] for it in examples]
+        samples = [sample for [sample] in engine.sample(prompts, max_new_tokens=20, temperature=0)]
+        if alarm := _false_alarm(console.getvalue()):
+            return Finding(model_type, "wrong", alarm)
+        model = PeftModel.from_pretrained(_load(model_type, folder / "base"), folder / "run").eval()
+        ties = 0
+        for prompt, sample in zip(prompts, samples, strict=True):
+            with torch.no_grad():
+                logits = model(input_ids=torch.tensor([prompt + sample.token_ids]), use_cache=False).logits
+            log_probs = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+            picked = log_probs[range(len(log_probs)), sample.token_ids]
+            behind = (log_probs.amax(-1) - picked).max().item()
+            error = (picked - torch.tensor(sample.log_probs)).abs().max().item()
+            if not (behind <= _TIE and error <= _TOLERANCE):
+                detail = (
+                    f"a token is {behind:.1e} behind the likeliest, and a log-probability off by {error:.1e}"
+                )
+                return Finding(model_type, "wrong", detail)
+            ties += behind > 0
+        plan = engine._core.plan.decoding
+        way = f"{plan.method}, {plan.replica or 'in place'}"
+        return Finding(model_type, "passes", f"{way}: {200 - ties} of 200 equal, {ties} parted at a tie")
 
 
 def _false_alarm(log: str) -> str | None:

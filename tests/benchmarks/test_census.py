@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.census.page import as_markdown
 from benchmarks.census.process import in_own_process
-from benchmarks.census.trial import Finding, try_check
+from benchmarks.census.trial import Finding, try_check, try_decoding
 from tests.sweeps import sweep
 
 POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotron_h", "qwen2_5_vl"]
@@ -25,6 +25,15 @@ def test_the_check_on_the_real_model_raises_no_false_alarm_in_any_type(model_typ
     finding = in_own_process(model_type, try_check)
     assert finding.verdict == "passes" and "can't be compared" not in finding.detail, finding.detail
     assert "block 0" in finding.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model_type", sweep([*POPULAR, "mpt", "llama", "gemma3_text", "gpt2"], usual=["llama4_text"])
+)
+def test_greedy_completions_are_plain_pefts(model_type):
+    finding = in_own_process(model_type, try_decoding)
+    assert finding.verdict == "passes", finding.detail
 
 
 @pytest.mark.slow
