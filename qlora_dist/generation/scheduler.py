@@ -82,11 +82,13 @@ class Scheduler(abc.ABC):
     def has_work(self) -> bool:
         return bool(self.waiting or self.running)
 
-    @torch.no_grad()
     def step(self) -> list[Request]:
         """Runs the next prefill or decode step, and returns the requests that got tokens."""
+        # On a CPU the dispatcher's time counts. FSDP and DeepSpeed can't run in inference mode, and a replica can.
+        is_inference = bool(self._plan.replica) and self._device.type == "cpu"
         try:
-            return self._step()
+            with torch.inference_mode() if is_inference else torch.no_grad():
+                return self._step()
         except torch.OutOfMemoryError:
             if not self.can_retry or (len(self.running) <= 1 and self._limit.pass_tokens <= PAGE_TOKENS):
                 raise

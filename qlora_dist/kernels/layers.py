@@ -65,6 +65,8 @@ def sum_of_products(large: Iterable[tuple[Tensor, Tensor]], thin: tuple[Tensor, 
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if inputs.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return _normalize(inputs, weight, eps)[0]  # For one token, autograd's bookkeeping would take longer.
     with torch.autocast(inputs.device.type, enabled=False):
         if inputs.device.type != "cpu" or weight.requires_grad or torch.compiler.is_compiling():
             return F.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), eps)
@@ -83,19 +85,21 @@ def gemma_rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     return rms_norm(inputs.float(), 1 + weight.float(), eps).to(inputs.dtype)
 
 
+def _normalize(inputs: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return the RMSNorm, and each token's factor."""
+    wide = inputs.float()
+    factor = (
+        torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+    )
+    return (wide * factor).to(inputs.dtype).mul_(weight), factor
+
+
 class _FrozenRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: AutogradContext, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = inputs.float()
-        factor = (
-            torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-            .square_()
-            .div_(len(weight))
-            .add_(eps)
-            .rsqrt_()
-        )
+        outputs, factor = _normalize(inputs, weight, eps)
         ctx.save_for_backward(inputs, weight, factor)
-        return (wide * factor).to(inputs.dtype).mul_(weight)
+        return outputs
 
     @staticmethod
     def backward(ctx: AutogradContext, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
