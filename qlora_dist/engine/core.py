@@ -232,7 +232,7 @@ class EngineCore:
         scheduler = make_scheduler(forward, decoding, self.ranks.device.torch)
         scheduler.can_retry = bool(decoding.replica) or not self.strategy.layout.traits.shards_weights
         try:
-            with self.caching_adapters():
+            with self.caching_adapters(), contextlib.closing(scheduler):
                 yield scheduler
         except StopRequested:
             self.strategy.release()

@@ -193,7 +193,14 @@ class ModelPlanner:
         replica = plan_replica(step, meta_model) if method == "paged" else None
         limit = plan_generation(step, meta_model, longest, replica)
         stops = frozenset(build_generation_config(self.source, stop_token_ids).eos_token_id or ())
-        return DecodingPlan(method, limit, stops, self.source.context_length, replica).with_method(method)
+        # On ROCm, RCCL's watchdog thread can abort the process during a capture.
+        can_capture = self.ranks.device.type == "cuda" and not (
+            torch.version.hip and self.ranks.world_size > 1
+        )
+        plan = DecodingPlan(
+            method, limit, stops, self.source.context_length, replica, can_capture and bool(replica)
+        )
+        return plan.with_method(method)
 
     def _choose_decoding_method(self, meta_model: MetaModel, longest: int) -> DecodingMethod:
         kernels = meta_model.kernels

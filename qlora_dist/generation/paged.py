@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qlora_dist.generation.cuda_graphs import CUDAGraphError, DecodeGraphs
 from qlora_dist.generation.sampling import Request, Sampler
 from qlora_dist.generation.scheduler import DecodingPlan, Forward, Scheduler
 from qlora_dist.kernels.attention import to_device
@@ -113,9 +114,19 @@ class PagedScheduler(Scheduler):
 
     def __init__(self, forward: Forward, plan: DecodingPlan, device: torch.device) -> None:
         super().__init__(forward, plan, device)
+        self.graph_tolerance: float | None = None
+        """If set, each replay is compared with eager decoding, and a graph's fault is raised."""
+        self._uses_graphs = plan.cuda_graphs and plan.replica is not None
+        self._graphs: DecodeGraphs | None = None
         self._reset()
 
+    def close(self) -> None:
+        if self._graphs:
+            self._graphs.clear()
+        self._graphs = None
+
     def _reset(self) -> None:
+        self.close()
         self._pages: dict[Request, list[int]] = {}
         self._allocator = PageAllocator(max(1, self._limit.cached_tokens // PAGE_TOKENS))
 
@@ -202,7 +213,21 @@ class PagedScheduler(Scheduler):
     def _decode_logits(
         self, ids: Tensor, positions: Tensor, page_table: Tensor, widths: Sequence[int]
     ) -> Tensor:
-        return self._forward(PagedBatch.for_decode(self._allocator.cache, ids, positions, page_table, widths))
+        cache = self._allocator.cache
+        if self._uses_graphs:
+            self._graphs = self._graphs or DecodeGraphs(
+                self._forward, cache, self._limit.rows, self._allocator.most_pages
+            )
+            try:
+                return self._graphs.replay(ids, positions, page_table, widths, self.graph_tolerance)
+            except CUDAGraphError as error:
+                if self.graph_tolerance is not None:
+                    raise
+                logger.warning(f"Decoding goes on without CUDA graphs, which is slower: {error}.")
+            self._uses_graphs = False
+            self.close()
+            cache.clear_pages([SCRATCH_PAGE])
+        return self._forward(PagedBatch.for_decode(cache, ids, positions, page_table, widths))
 
     def _release_finished(self) -> None:
         for request in [it for it in self.running if it.finish_reason]:

@@ -121,7 +121,10 @@ class Sampler:
 
     def append_tokens(self, stops: Collection[int]) -> None:
         """Gives each request the tokens that were picked, up to where it ends."""
-        ids, log_probs = (torch.stack(parts, dim=1).tolist() for parts in zip(*self._picked, strict=True))
+        picked, scores = (torch.stack(parts, dim=1) for parts in zip(*self._picked, strict=True))
+        # One copy, so that the host waits once.
+        both = torch.stack([picked.int(), scores.float().view(torch.int32)]).cpu()
+        ids, log_probs = both[0].tolist(), both[1].view(torch.float32).tolist()
         for request, own_ids, own_log_probs in zip(self._requests, ids, log_probs, strict=True):
             for (token, *top), (log_prob, *top_log_probs) in zip(own_ids, own_log_probs, strict=True):
                 if request.finish_reason:

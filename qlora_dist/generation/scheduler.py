@@ -33,17 +33,22 @@ class DecodingPlan:
     context: int | None = None
     replica: ReplicaForm | None = None
     """How each rank holds its own copy of the model while it decodes. None decodes with the model that trains."""
+    cuda_graphs: bool = False
+    """Whether decode steps are replayed from CUDA graphs. It needs a replica."""
 
     def with_method(self, method: DecodingMethod) -> "DecodingPlan":
         """The same plan with another method. Only the paged one has a replica, and with no KV cache a batch is one."""
         limit = replace(self.limit, rows=1) if method == "uncached" else self.limit
-        return replace(self, method=method, limit=limit, replica=self.replica if method == "paged" else None)
+        plan = replace(self, method=method, limit=limit)
+        return plan if method == "paged" else replace(plan, replica=None, cuda_graphs=False)
 
     def with_at_most(self, rows: int) -> "DecodingPlan":
         return replace(self, limit=replace(self.limit, rows=max(1, min(rows, self.limit.rows))))
 
     def fallback(self) -> "tuple[DecodingPlan, str] | None":
         """The next slower plan, for when this one fails its check, and its name."""
+        if self.cuda_graphs:
+            return replace(self, cuda_graphs=False), "without CUDA graphs"
         if self.replica:
             return replace(self, replica=None), "with the model that trains, and no copy of it"
         if self.method == "uncached":
@@ -107,6 +112,9 @@ class Scheduler(abc.ABC):
         self.running = []
         self._reset()
         return []
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what must not wait for the garbage collector."""
 
     @abc.abstractmethod
     def _step(self) -> list[Request]: ...

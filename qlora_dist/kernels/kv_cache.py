@@ -149,10 +149,10 @@ class PagedBatch:
         It reads no tensor's value on the host, so a CUDA graph can capture it.
         """
         pages = page_table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0]
-        most_pages = (_GATHERED_TOKENS_ON_CPU if ids.is_cpu else _GATHERED_TOKENS_ON_GPU) // PAGE_TOKENS
         groups, start = [], 0
         while start < len(widths):
-            rows = slice(start, min(start + max(1, most_pages // widths[start]), len(widths)))
+            count = rows_gathered_together(widths[start], on_cpu=ids.is_cpu)
+            rows = slice(start, min(start + count, len(widths)))
             groups.append(
                 _QueryGroup(rows, page_table[rows, : widths[start]].contiguous(), positions[rows, None])
             )
@@ -183,6 +183,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def rows_gathered_together(width: int, *, on_cpu: bool) -> int:
+    """How many sequences of up to `width` pages attend in one call of a decode step."""
+    return max(1, (_GATHERED_TOKENS_ON_CPU if on_cpu else _GATHERED_TOKENS_ON_GPU) // PAGE_TOKENS // width)
+
+
 def _attend_group(
     group: _QueryGroup, query: Tensor, stored: list[Tensor], options: AttentionOptions, sinks: Tensor | None
 ) -> Tensor:
@@ -196,9 +201,11 @@ def _attend_group(
         query, sinks = query.transpose(1, 2), None if sinks is None else sinks.transpose(1, 2)
     else:
         keys, values = (it.expand(-1, query.shape[1], -1, -1) for it in (keys, values))
+        if query.is_cuda:  # With expanded heads, CUDA's kernel may misread the mask (pytorch#191937).
+            keys, values = keys.contiguous(), values.contiguous()
     mask = group.mask(options, query.dtype)
     if options.softcap or sinks is not None:
-        scores = (query @ keys.mT).float() * options.scale
+        scores = (query * options.scale @ keys.mT).float()  # Unscaled, they may overflow float16.
         scores = ((scores / options.softcap).tanh() * options.softcap if options.softcap else scores) + mask
         if sinks is not None:
             scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor
 from qlora_dist.data.cache import Example
 from qlora_dist.engine.checks.checksums import ModelCheckError, ModelFault, raise_fault_on_all_ranks
 from qlora_dist.engine.core import EngineCore
+from qlora_dist.generation.cuda_graphs import CUDAGraphError
+from qlora_dist.generation.paged import PagedScheduler
 from qlora_dist.generation.sampling import Request, force_token
 from qlora_dist.generation.scheduler import DecodingPlan
 from qlora_dist.losses.base import ExampleGroup
@@ -25,6 +29,8 @@ _DECODED_TOKENS = 3
 _INFERENCE_CHECK_TOKENS = 24
 # Of a decoded token's log-probability, beside the logits' spread. All blocks' rounding adds up in it.
 _DECODING_TOLERANCE = 0.15
+# The lengths of prompts and their completions: a batch with a filler row, a smaller one, and a page's end.
+_GRAPH_CHECK_LENGTHS = ((14, 7), (9, 7), (5, 4))
 
 
 def check_decoding_for_inference(engine: EngineCore, decoding: DecodingPlan) -> DecodingPlan:
@@ -63,6 +69,20 @@ def choose_passing_decoding(
             logger.warning(f"Decoding fails its check {failure.summary}. Trying a slower way: {way}.")
 
 
+def _find_graph_fault(scheduler: PagedScheduler, ids: Tensor, resolution: float) -> str | None:
+    """Compares each replay with the same step run eagerly. The kernels are the same, so little may differ."""
+    scheduler.graph_tolerance = max(1e-4, 2 * resolution)
+    for row, (length, new_tokens) in zip(itertools.cycle(ids[:, :-1].tolist()), _GRAPH_CHECK_LENGTHS):
+        scheduler.add(Request(row[:length], new_tokens, temperature=1.0, seed=length))
+    try:
+        while scheduler.has_work:
+            scheduler.step()
+    except CUDAGraphError as error:
+        return str(error)
+    scheduler.graph_tolerance = None
+    return None
+
+
 def _find_decoding_fault(
     engine: EngineCore, decoding: DecodingPlan, ids: Tensor, expected: Tensor, spread: float | None
 ) -> str | None:
@@ -80,6 +100,10 @@ def _find_decoding_fault(
         return force_token(logits, token)
 
     with engine.open_scheduler(dataclasses.replace(decoding, stops=())) as scheduler:
+        if decoding.cuda_graphs and (
+            fault := _find_graph_fault(cast(PagedScheduler, scheduler), ids, resolution)
+        ):
+            return fault
         for example, row in enumerate(ids.tolist()):
             length = max(1, len(row) - _DECODED_TOKENS - example)
             processor = functools.partial(force, example, length)

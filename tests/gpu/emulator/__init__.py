@@ -38,9 +38,10 @@ def install(*, with_triton=False):
     # bitsandbytes must find no GPU as it is imported, or it would ask for its CUDA library.
     import bitsandbytes  # noqa: F401
 
-    from tests.gpu.emulator import collectives, cuda_module, kernels, quantization
+    from tests.gpu.emulator import collectives, cuda_module, graphs, kernels, quantization
 
     cuda_module.install()
+    graphs.install()
     kernels.install()
     quantization.install()
     collectives.install()

@@ -15,6 +15,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <thread>
 
 using namespace c10;
 using at::Tensor;
@@ -97,10 +98,24 @@ Device resolved(Device device) {
   return Device(kCUDA, index);
 }
 
+// The capture of a CUDA graph that is under way. graphs.py records its kernels.
+std::atomic<std::thread::id> capturing_thread;
+std::atomic<bool> is_capture_global, is_capture_broken;
+
+// What asks how far the card has come breaks a capture: in the global mode, from any thread.
+void host_looks() {
+  std::thread::id owner = capturing_thread;
+  if (owner == std::this_thread::get_id() || (owner != std::thread::id() && is_capture_global)) {
+    is_capture_broken = true;
+    TORCH_CHECK(false, "CUDA error: operation not permitted when stream is capturing");
+  }
+  finish_copies();
+}
+
 // The words and the modes are those of torch.cuda.set_sync_debug_mode.
 void host_waits() {
-  finish_copies();
   TORCH_CHECK(sync_debug_mode != 2, "called a synchronizing CUDA operation");
+  host_looks();
   if (sync_debug_mode == 1) TORCH_WARN("called a synchronizing CUDA operation");
 }
 
@@ -125,8 +140,8 @@ struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
   void synchronizeDevice(const DeviceIndex) const override { host_waits(); }
   void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return finish_copies(), true; }
-  void synchronizeEvent(void*) const override { finish_copies(); }
+  bool queryEvent(void*) const override { return host_looks(), true; }
+  void synchronizeEvent(void*) const override { host_looks(); }
   double elapsedTime(void*, void*, const DeviceIndex) const override { return 1; }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
@@ -378,6 +393,12 @@ int current_device() { return current_index; }
 void set_device(int index) { current_index = index; }
 void set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
 int get_sync_debug_mode() { return sync_debug_mode; }
+void begin_capture(int is_global) {
+  is_capture_global = is_global;
+  is_capture_broken = false;
+  capturing_thread = std::this_thread::get_id();
+}
+int end_capture() { return capturing_thread = std::thread::id(), is_capture_broken; }
 int64_t memory_allocated() { return allocated; }
 int64_t max_memory_allocated() { return peak; }
 int64_t pinned_bytes() { return pinned.bytes; }

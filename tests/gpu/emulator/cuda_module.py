@@ -110,15 +110,13 @@ _ANSWERS = {
     "memory_stats": lambda device=None: {},
     "host_memory_stats": lambda: {"active_bytes.current": _native.pinned_bytes()},
     "empty_cache": _doing_nothing(),
-    # Streams.
+    # Streams. graphs.py has the rest.
     "Stream": Stream,
     "Event": Event,
     "current_stream": lambda device=None: Stream(device),
     "default_stream": lambda device=None: Stream(device),
-    "stream": lambda stream: contextlib.nullcontext(),
     "set_stream": _doing_nothing(),
     "synchronize": lambda device=None: Stream(device).synchronize(),
-    "is_current_stream_capturing": lambda: False,
     "set_sync_debug_mode": lambda mode: _native.set_sync_debug_mode(_SYNC_DEBUG_MODES.get(mode, mode)),
     "get_sync_debug_mode": lambda: _native.get_sync_debug_mode(),
     # The GPU draws from the CPU's generator, which torch.manual_seed has seeded by the time it calls these.

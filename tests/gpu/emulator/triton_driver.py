@@ -1,5 +1,6 @@
 """Triton on the emulated GPU. By default the GPU has none, since interpreting every kernel would be too slow."""
 
+import functools
 import sys
 import types
 
@@ -40,6 +41,7 @@ def interpret():
     from triton.runtime.interpreter import InterpretedFunction
 
     from qlora_dist.kernels import fast_attention as our_flex
+    from tests.gpu.emulator import graphs
 
     class Scalar(float):
         """On a GPU a number is a tensor of Triton's, and the interpreter leaves it Python's."""
@@ -58,6 +60,9 @@ def interpret():
 
     def run(kernel, *args, **named):
         launched.add(kernel.__name__)
+        return graphs.launch(functools.partial(interpret_now, kernel), args, named)
+
+    def interpret_now(kernel, *args, **named):
         return run_on_host(kernel, *map(on_host, args), **{name: on_host(it) for name, it in named.items()})
 
     triton.knobs.runtime.interpret = True  # A rank gets another environment.
