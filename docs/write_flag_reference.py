@@ -12,6 +12,7 @@ from qlora_dist.config.commands import (
     GenerateModelSettings,
     InspectSettings,
     MergeSettings,
+    OutputSettings,
     PlanSettings,
     PromptSettings,
     RenameSettings,
@@ -41,7 +42,7 @@ _OTHER_COMMANDS = {
     "`merge`": [MergeSettings],
     "`export`": [ExportSettings],
     "`rename`": [RenameSettings],
-    "`generate`": [GenerateModelSettings, PromptSettings, DecodingSettings],
+    "`generate`": [GenerateModelSettings, PromptSettings, DecodingSettings, OutputSettings],
     "`doctor`": [DoctorSettings],
 }
 

@@ -72,18 +72,17 @@ def evaluate(adapter: PathLike | None = None, dataset: object = None, **flags: o
 def generate(
     adapter: PathLike | None = None, prompt: str | None = None, **flags: object
 ) -> list["GeneratedAnswer"]:
-    """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped` and its `row`."""
+    """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped`, `scores` and its `row`."""
     from qlora_dist.config.commands import GENERATE_SECTIONS
     from qlora_dist.python_args import ApiCallArguments
 
     with _as_a_call():
-        parts = ApiCallArguments.from_keywords(flags, adapter=adapter, prompt=prompt).parse_sections(
-            "generate", GENERATE_SECTIONS
-        )
+        call = ApiCallArguments.from_keywords(flags, adapter=adapter, prompt=prompt)
+        model, prompts, decoding, job = call.parse_sections("generate", GENERATE_SECTIONS)
         with quiet_imports():
             from qlora_dist.tools.generate import run_generation
 
-        return list(run_generation(*parts))
+        return list(run_generation(model, prompts, decoding, job, call.functions))
 
 
 def merge(adapter: PathLike, output_dir: PathLike, **flags: object) -> "MergeResult":

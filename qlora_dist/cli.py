@@ -334,18 +334,18 @@ def generate_command(argv: list[str]) -> int:
     description = (
         "Complete prompts with a base model, an adapter or a merged model, in the run's own template."
     )
-    model, prompts, decoding = sections_from_argv(argv, "generate", description, GENERATE_SECTIONS)
+    model, prompts, decoding, job = sections_from_argv(argv, "generate", description, GENERATE_SECTIONS)
     with quiet_imports():
         from qlora_dist.tools.generate import run_generation
 
-    as_json = decoding.json or prompts.dataset is not None
+    as_json = decoding.json or prompts.dataset is not None or decoding.num_samples > 1 or job.metrics
     is_read = True
 
     def is_wanted() -> bool:
         return is_read
 
-    for answer in run_generation(model, prompts, decoding, is_wanted):
-        if launch.rank() == 0 and is_read:
+    for answer in run_generation(model, prompts, decoding, job, goes_on=is_wanted):
+        if launch.rank() == 0 and is_read and job.output is None:
             try:
                 print(json.dumps(answer.to_json(), default=str) if as_json else answer.answer, flush=True)
             except BrokenPipeError:

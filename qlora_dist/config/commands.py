@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 from qlora_dist.config.data import FILE_READING_FLAGS, DatasetSources
 from qlora_dist.config.flags import REQUIRED, flag, require_at_least, require_positive
 from qlora_dist.config.model import PrequantizedFormat
-from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, Settings
+from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, EvaluationSettings, Settings
 from qlora_dist.errors import InputError
 
 _ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that peft saved."
@@ -158,22 +158,55 @@ class DecodingSettings:
     temperature: float = flag(0.0, "0 is greedy decoding; above 0, tokens are sampled.")
     top_p: float = flag(1.0, "Sample from the likeliest tokens that together have this probability.")
     seed: int = flag(42, "For sampling.")
+    num_samples: int = flag(1, "Completions of each prompt.")
+    json_schema: dict[str, Any] | str | None = flag(
+        None, "A file with a JSON schema that each completion must fit.", is_path=True
+    )
     batch_size: int | None = flag(
-        None, "The most prompts that a rank completes together. Default: what memory allows."
+        None, "The most completions that a rank decodes together. Default: what memory allows."
     )
     json: bool = flag(False, "Print a JSON line for each completion, as --dataset always does.")
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "max_new_tokens", "batch_size")
+        require_at_least(self, 1, "max_new_tokens", "batch_size", "num_samples")
         require_at_least(self, 0, "temperature", "seed")
         require_positive(self, "top_p")
         if self.top_p > 1:
             raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
         if self.top_p < 1 and not self.temperature:
             raise InputError("--top_p applies only to sampling.", "Add a --temperature above 0.")
+        if self.num_samples > 1 and not self.temperature:
+            raise InputError("Greedy --num_samples would all be the same.", "Add a --temperature above 0.")
 
 
-GENERATE_SECTIONS = (GenerateModelSettings, PromptSettings, DecodingSettings)
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    """Scores and output"""
+
+    eval_metric: list[str] | str | None = flag(
+        None, "Score each completion, as in sft. A function needs no answer in the row.", is_path=True
+    )
+    keep: Literal["all", "best"] = flag(
+        "all", "best keeps each prompt's sample with the highest score, of those that weren't cut off."
+    )
+    min_score: float | None = flag(None, "Keep only samples with at least this score, by the first metric.")
+    output: str | None = flag(
+        None, "A .jsonl or .csv file of rows for sft, to write or to go on with.", is_path=True
+    )
+
+    def __post_init__(self) -> None:
+        if not self.metrics and (self.keep == "best" or self.min_score is not None):
+            raise InputError("--keep best and --min_score choose samples by a score.", "Add --eval_metric.")
+        if self.output is not None and Path(self.output).suffix.lower() not in (".jsonl", ".csv"):
+            raise InputError(f"--output {self.output} has no known format.", "End it in .jsonl or .csv.")
+
+    @property
+    def metrics(self) -> dict[str, str]:
+        """Each entry of --eval_metric as it was given, by the metric's name."""
+        return EvaluationSettings(eval_metric=self.eval_metric).metrics
+
+
+GENERATE_SECTIONS = (GenerateModelSettings, PromptSettings, DecodingSettings, OutputSettings)
 
 
 @dataclass(frozen=True, kw_only=True)

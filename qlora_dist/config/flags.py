@@ -32,6 +32,7 @@ _VERBATIM_TEXT_FLAG_TYPES = {
     "messages": list[dict] | None,
     "prompt_column": list[str] | str,
     "chat_template_kwargs": dict | None,
+    "json_schema": dict | str | None,
 }
 _FLAG_PATTERN = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 

@@ -1,9 +1,11 @@
 """All settings of a run, their flat form with one name for each flag, and the combinations that are refused."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_type_hints
 
 import yaml
@@ -155,6 +157,9 @@ class EvaluationSettings:
         None,
         "The longest completion that is scored. Default: a quarter more than the longest held-out answer, and 8.",
     )
+    json_schema: dict[str, Any] | str | None = flag(
+        None, "A file with a JSON schema that each scored completion must fit.", may_change=True, is_path=True
+    )
     eval_on_start: bool | None = flag(
         None, "Also evaluate before the first update. Default: true with eval_metric.", may_change=True
     )
@@ -185,6 +190,8 @@ class EvaluationSettings:
             )
         if self.max_new_tokens and not self.metrics:
             raise InputError("--max_new_tokens limits the completions that are scored.", "Add --eval_metric.")
+        if self.json_schema is not None and not self.metrics:
+            raise InputError("--json_schema shapes the completions that are scored.", "Add --eval_metric.")
 
     @property
     def metrics(self) -> dict[str, str]:
@@ -208,6 +215,22 @@ class EvaluationSettings:
 
     def is_better(self, value: float, than: float) -> bool:
         return value > than if self.maximizes_metric else value < than
+
+
+def read_json_schema(given: dict[str, Any] | str | None) -> dict[str, Any] | None:
+    """The schema that --json_schema gives, as a file or as it is."""
+    if not isinstance(given, str):
+        return given
+    try:
+        schema = json.loads(Path(given).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"--json_schema {given[:200]} can't be read as JSON: {getattr(error, 'strerror', error)}.",
+            "Give the path of a file that holds a JSON schema.",
+        ) from None
+    if not isinstance(schema, dict):
+        raise InputError(f"{given} holds no JSON object.", 'Give a schema such as {"type": "object"}.')
+    return schema
 
 
 @dataclass(frozen=True)

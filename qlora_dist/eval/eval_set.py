@@ -13,7 +13,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.data import DATA_RULES_VERSION
-from qlora_dist.config.settings import EvaluationSettings
+from qlora_dist.config.settings import EvaluationSettings, read_json_schema
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.file_plan import FilePlan, image_base_folder
 from qlora_dist.data.images import ImageIndex
@@ -62,6 +62,8 @@ class ScoredCompletions:
     scores: dict[str, list[float]]
     cut_off_rows: list[int] = field(default_factory=list)
     """The rows that did. Earlier releases stored only the count."""
+    schema: str | None = None
+    """The JSON schema that they were held to, as text."""
 
     @property
     def means(self) -> dict[str, float]:
@@ -75,6 +77,7 @@ class EvalSet:
     questions: list[EvalPrompt]
     metrics: list[Metric]
     max_new_tokens: int
+    json_schema: Mapping[str, object] | None = None
 
     @classmethod
     def from_dataset(
@@ -100,7 +103,11 @@ class EvalSet:
             f"Scoring {', '.join(settings.metrics)} on {len(questions):,} rows,"
             f" by greedy completions of at most {limit:,} tokens."
         )
-        return cls(questions, metrics, limit)
+        return cls(questions, metrics, limit, read_json_schema(settings.json_schema))
+
+    @property
+    def schema_text(self) -> str | None:
+        return None if self.json_schema is None else json_text(self.json_schema)
 
     @property
     def max_sequence_length(self) -> int:
@@ -131,7 +138,7 @@ class EvalSet:
         scores, error_args = ranks.broadcast((scores, fault and fault.args))
         if error_args:
             raise fault or MetricFunctionError(*error_args)
-        return ScoredCompletions(answers, len(cut_off), scores, sorted(cut_off))
+        return ScoredCompletions(answers, len(cut_off), scores, sorted(cut_off), self.schema_text)
 
     def predictions_jsonl(self, scored: Mapping[str, ScoredCompletions | None]) -> bytes:
         """A JSON line for each prompt. The keys of `scored` are the endings of their fields' names."""

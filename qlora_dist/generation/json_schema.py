@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -59,7 +60,7 @@ class JsonSchemaConstraint:
 
     def new_logits_processor(self, prompt: Sequence[int] = ()) -> LogitsProcessor:
         """The processor of one request. If `prompt` opens a <think> block, the JSON comes after that closes."""
-        tail = self._tokenizer.decode(list(prompt[-_PROMPT_TAIL_TOKENS:]))
+        tail = self._tokenizer.decode([it for it in prompt[-_PROMPT_TAIL_TOKENS:] if it >= 0])  # no images
         start = self._after_reasoning if tail.rstrip().endswith(_THINK_START) else self._at_once
         return _SchemaProcessor(start, self._stops, self._vocabulary.tokenize_str(" ")[-1])
 
@@ -80,7 +81,8 @@ class JsonSchemaConstraint:
             self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
         )
         if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-            raise _unenforceable(problem.split("JSON schema: ", 1)[-1].split(" Enable '")[0])
+            # Without llguidance's advice on its own options, and its listing of our grammar.
+            raise _unenforceable(re.split(r" Enable '|\n *\d+ \| ", problem.split("JSON schema: ", 1)[-1])[0])
         return matcher
 
 

@@ -36,6 +36,7 @@ from qlora_dist.memory.planner import DataLengths
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_reference
+from qlora_dist.training.prepare import compile_eval_schema
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 
@@ -194,6 +195,7 @@ def run_evaluation(
     plan = plan_inference(settings, planner, meta_model, DataLengths.of([store]), images)
     if eval_set:
         plan.plan_decoding(data.prompt_format.stop_token_ids, eval_set.max_sequence_length)
+        compile_eval_schema(plan, eval_set, tokenizer)
     reference = ReferenceLogProbs()
     objective = make_objective(settings, reference, subject.source.context_length)
     if settings.objective.needs_reference:

@@ -33,7 +33,7 @@ from qlora_dist.losses.base import REFERENCE_FILE, Objective, ReferenceLogProbs
 from qlora_dist.result import replace_non_finite
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.prepare import RunPlan, sample_max_new_tokens
+from qlora_dist.training.prepare import RunPlan, compile_eval_schema, sample_max_new_tokens
 from qlora_dist.training.schedule import BestMetricState, Evaluation
 from qlora_dist.training.session import Session
 
@@ -81,9 +81,11 @@ def score_eval_set(
     before_pass: BeforePass = lambda: None,
 ) -> ScoredCompletions:
     """Generates a greedy completion for each prompt, and scores it. All ranks call this, and get the same."""
-    requests = engine.sample(
-        [Request(it.prompt, eval_set.max_new_tokens) for it in eval_set.questions], before_pass
-    )
+    constraint = compile_eval_schema(engine.plan, eval_set, tokenizer)
+    requests = [Request(it.prompt, eval_set.max_new_tokens) for it in eval_set.questions]
+    for request in requests:
+        request.logits_processor = constraint.new_logits_processor(request.prompt) if constraint else None
+    engine.sample(requests, before_pass)
     texts = [completion_text(tokenizer, request) for request in requests]
     cut_off = [row for row, request in enumerate(requests) if request.finish_reason != "stop"]
     return eval_set.score_completions(texts, cut_off, engine.ranks)
@@ -187,7 +189,13 @@ class Evaluator:
         changed: set[str] = set()
         for evaluation in filter(None, (self.best_state.first, self.best_state.best, self.best_state.last)):
             marks = evaluation.marks
-            if eval_set and marks and len(marks.answers) == len(eval_set.questions):
+            if eval_set and marks and marks.schema != eval_set.schema_text:
+                logger.warning(
+                    f"The completions of step {evaluation.step} had another --json_schema, so the result"
+                    " leaves their scores out. Its lines in metrics.jsonl stay."
+                )
+                evaluation.marks = None
+            elif eval_set and marks and len(marks.answers) == len(eval_set.questions):
                 again = eval_set.score_completions(marks.answers, marks.cut_off_rows, self._engine.ranks)
                 evaluation.marks = dataclasses.replace(marks, scores=again.scores)
                 changed |= {

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.checkpoint.format import Notes, RunRecord, TrainingState
@@ -28,13 +29,16 @@ from qlora_dist.engine.plan import EnginePlan, plan_training, require_same_on_al
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import check_installed_packages, open_init_adapter, resolve_training_settings
 from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepare_tokenizer
+from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import EvalSet
+from qlora_dist.generation.json_schema import JsonSchemaConstraint
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_generation
 from qlora_dist.models.source import ModelSource
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.callbacks import refuse_missing_trackers
 from qlora_dist.training.schedule import (
+    BestMetricState,
     Intervals,
     LRSchedule,
     asks_for_extension,
@@ -188,6 +192,9 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         _earlier_step(resume.progress, ranks),
     )
     samples = _plan_generation(engine, data, eval_set)
+    if eval_set:
+        compile_eval_schema(engine, eval_set, source.tokenizer)
+        _refuse_other_schema_for_best(settings, resume, eval_set)
     record = _make_run_record(engine, data, resume, date)
     engine.images = build_image_source(
         data, processor, settings.data, record.model_fingerprint, settings.model.dtype, ranks
@@ -282,6 +289,29 @@ def _plan_generation(engine: EnginePlan, data: PreparedData, eval_set: EvalSet |
     if lengths := lengths + ([eval_set.max_sequence_length] if eval_set else []):
         engine.plan_decoding(data.prompt_format.stop_token_ids, max(lengths))
     return samples
+
+
+def compile_eval_schema(
+    engine: EnginePlan, eval_set: EvalSet, tokenizer: PreTrainedTokenizerBase
+) -> JsonSchemaConstraint | None:
+    """Compiles the JSON schema of the scored completions, and refuses one that can't be enforced."""
+    if eval_set.json_schema is None:
+        return None
+    assert engine.decoding
+    return JsonSchemaConstraint(
+        eval_set.json_schema, tokenizer, engine.decoding.stops, engine.meta_model.vocab_size
+    )
+
+
+def _refuse_other_schema_for_best(settings: Settings, resume: ResumeState, eval_set: EvalSet) -> None:
+    """Where a score chooses the best weights, all evaluations must have one schema."""
+    best = BestMetricState.read(resume.checkpoint).best
+    name = settings.evaluation.best_metric_name
+    if best and best.marks and name in best.marks.scores and best.marks.schema != eval_set.schema_text:
+        raise InputError(
+            f"--json_schema has changed, and the run's best weights so far were chosen by {name} as it was.",
+            f"To go on with the run, put it back as it was: {best.marks.schema or 'none':.300}.",
+        )
 
 
 def _make_run_record(

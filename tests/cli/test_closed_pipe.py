@@ -26,7 +26,7 @@ def test_generate_stops_on_every_rank(base, ranks):
     outcome = command("generate", ranks, **flags, max_new_tokens=1, batch_size=1, before=CLOSED_OUTPUT)
     assert outcome.codes == [141, 0][:ranks]
     assert not any(word in outcome.console for word in ("Traceback", "Error", "Exception"))
-    assert f"{4 * ranks} answer(s) reached" in outcome.console  # Of 23.
+    assert f"{8 * ranks} completion(s) reached" in outcome.console  # Of 23.
 
 
 @pytest.mark.parametrize("words", [["--help"], ["sft", "--help"], ["sft", "--print_config"], ["inspect"]])

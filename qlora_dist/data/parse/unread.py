@@ -120,6 +120,8 @@ class ColumnAuditor:
             return False
         kind = self.shape.kind
         _check_not_media_column(name, value, self.shape, self.hints)
+        if "stopped" in usage.columns_read and "sample" in usage:
+            return False  # `generate` wrote the row, and its answer came without this column.
         # Of two labels beside a text, either may be the one to learn.
         is_rival = (
             self.shape.answer in CLASS_LABEL_COLUMNS

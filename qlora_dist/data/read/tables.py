@@ -38,6 +38,10 @@ _CSV_QUOTING_FIX = (
 # A quoted cell, or the part of one that lies on one line.
 _ESCAPED_CELL = re.compile(r'"?(?:[^"]|"")*+"?')
 
+FORMULA_START = re.compile(r"['\s]*[-=+@]|'*[\t\r]")
+"""A spreadsheet may compute such a cell, so `generate` writes an apostrophe before it."""
+_GENERATED_COLUMNS = {"sample", "answer", "stopped"}
+
 ClassLabelNames = Any
 """A list of names; or, for a column of objects, a mapping from keys to the same."""
 
@@ -247,8 +251,11 @@ def read_csv_rows(path: Path, options: ReadOptions, delimiters: str) -> Iterator
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         strict=True,
     )
+    is_generated = _GENERATED_COLUMNS.issubset(header.names)
     try:
         for cells in reader:
+            if is_generated:
+                cells = [it[1:] if it.startswith("'") and FORMULA_START.match(it, 1) else it for it in cells]
             if (text := "".join(cells)).strip():
                 # Such as "Dear Sir,", from a semicolon locale.
                 is_split = len(header.names) == 1 < len(cells) and not options.has_legacy_rules

@@ -197,12 +197,18 @@ class PromptFormat:
 
         `image_index` has the images whose markers are in the prompt.
         """
+        return self.renderer(tokenizer, image_index).encode_prompt(prompt, image_index)
+
+    def renderer(
+        self, tokenizer: "PreTrainedTokenizerBase", image_index: ImageIndex | None
+    ) -> "PromptRenderer":
+        """Returns this format's renderer for a tokenizer, which is made once."""
         if self._formatters.get("tokenizer") is not tokenizer:
             vocabulary = SpanTokenizer(
                 tokenizer, image_index.rules.processor.written_token if image_index else None
             )
             self._formatters.update(tokenizer=tokenizer, formatter=PromptRenderer(self, vocabulary))
-        return self._formatters["formatter"].encode_prompt(prompt, image_index)
+        return self._formatters["formatter"]
 
     @cached_property
     def _formatters(self) -> dict[str, Any]:
@@ -306,7 +312,7 @@ class PromptRenderer:
 
     def encode_prompt(self, prompt: Prompt, image_index: ImageIndex | None = None) -> list[int]:
         """Tokenises a prompt as training did. A row's own last answer is left out."""
-        values, shape, _ = self._prompt_as_row(prompt)
+        values, shape, _ = self.prompt_as_row(prompt)
         if shape.kind == "token ids":
             ids, mask = read_pretokenized_row(values, 2**32, None)
             return ids[: mask.argmax() or len(ids)].tolist()
@@ -314,7 +320,7 @@ class PromptRenderer:
 
     def as_client_messages(self, prompt: Prompt, *, is_chat: bool) -> list[dict[str, str]] | None:
         """Returns the messages that a client sends for a prompt. None if roles and texts are not enough."""
-        values, shape, style = self._prompt_as_row(prompt)
+        values, shape, style = self.prompt_as_row(prompt)
         if shape.kind == "token ids" or (style == "chat") != is_chat:
             return None
         if not is_chat:
@@ -354,7 +360,7 @@ class PromptRenderer:
 
     def prompt_text(self, prompt: Prompt) -> RenderedText:
         """Renders the text that precedes an answer in training."""
-        values, shape, style = self._prompt_as_row(prompt)
+        values, shape, style = self.prompt_as_row(prompt)
         if style == "chat":
             conversation = self._prompt_conversation(values, shape)
             rendered = self._masker_for(conversation).render_prompt(conversation)
@@ -405,7 +411,8 @@ class PromptRenderer:
     def _masker_for(self, conversation: Conversation) -> ChatMasker:
         return self.chat.masker_for_row(has_tools=bool(conversation.tools), variables=conversation.variables)
 
-    def _prompt_as_row(self, prompt: Prompt) -> tuple[dict[str, Any], RowSchema, str]:
+    def prompt_as_row(self, prompt: Prompt) -> tuple[dict[str, Any], RowSchema, str]:
+        """Returns a prompt as a row, with the schema and the style that it is rendered in."""
         trained = [
             (RowSchema(it["kind"], it["main"], it["answer"]), it["style"]) for it in self.format.trained
         ]

@@ -1,0 +1,136 @@
+"""Turns a prompt of `generate` into a row that `sft` reads with no flag, and finds the answer that it came with."""
+
+import base64
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+
+from transformers import PreTrainedTokenizerBase
+
+from qlora_dist.config.data import unescape_newlines
+from qlora_dist.data.images import ImageIndex, read_image_bytes
+from qlora_dist.data.parse.columns import ColumnUsage, is_image_column, snake_case
+from qlora_dist.data.parse.conversation import (
+    SYSTEM_COLUMNS,
+    find_options,
+    is_context_column,
+    read_conversation,
+)
+from qlora_dist.data.parse.images import IMAGE_MARKER
+from qlora_dist.data.parse.labels import CHOSEN_COLUMNS, QUALITY_COLUMNS, REJECTED_COLUMNS
+from qlora_dist.data.parse.messages import REASONING_KEYS
+from qlora_dist.data.parse.shapes import SCHEMA_COLUMNS, option_columns
+from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.render.prompt_format import Prompt, PromptRenderer, decode_completion
+from qlora_dist.data.render.tokens import RenderedText
+
+_READ_BY_SFT = frozenset(
+    (
+        *SCHEMA_COLUMNS,
+        *SYSTEM_COLUMNS,
+        *REASONING_KEYS,
+        *QUALITY_COLUMNS,
+        *CHOSEN_COLUMNS,
+        *REJECTED_COLUMNS,
+        *("history", "objects", "toolconfig", "tool_config", "chat_template_kwargs"),
+    )
+)
+
+
+def training_prompt(
+    renderer: PromptRenderer, prompt: Prompt, image_index: ImageIndex | None
+) -> dict[str, object] | None:
+    """A prompt's columns in a training row, without what flags add to it. None if it uses no chat template."""
+    values, shape, style = renderer.prompt_as_row(prompt)
+    if style != "chat":
+        return None
+    values.pop(shape.answer or "", None)
+    given = renderer.format.input_separator
+    given = renderer.format.inherited.get("input_separator") if given is None else given
+    separator = "\n\n" if given is None else unescape_newlines(given)
+    conversation = read_conversation(values, shape, None, separator, drops_system=False)
+    messages = [
+        {"role": it["role"], **it, "content": _with_image_parts(it["content"], image_index)}
+        for it in conversation.messages
+    ]
+    while len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages.pop()
+    text = messages[0]["content"]
+    is_one_text = isinstance(text, str) and messages == [{"role": "user", "content": text}]
+    others = {"tools": conversation.tools, "chat_template_kwargs": conversation.variables}
+    return {"prompt": text if is_one_text else messages} | {name: it for name, it in others.items() if it}
+
+
+def _with_image_parts(content: str, image_index: ImageIndex | None) -> str | list[dict[str, str]]:
+    """Names each marked image by its file or, if the cache has the only one, embeds it."""
+    if not (image_index and IMAGE_MARKER.search(content)):
+        return content
+    parts = []
+    for number, piece in enumerate(IMAGE_MARKER.split(content)):
+        if number % 2:
+            path = image_index.images[int(piece)].path
+            source = str(path)
+            if path.parent == image_index.rules.resolver.folder:
+                source = f"data:image/*;base64,{base64.b64encode(read_image_bytes(path)).decode()}"
+            parts.append({"type": "image", "image": source})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def names_for_carried_columns(rows: Iterable[Mapping[str, object]], taken: Collection[str]) -> dict[str, str]:
+    """What the input's columns are called beside a new answer. Those that `sft` would read get `row_` in front."""
+    examples: dict[str, object] = {}
+    for row in rows:
+        examples |= {name: value for name, value in row.items() if not examples.get(name)}
+    options = option_columns(tuple(map(column_key, examples)))
+    used = set(map(column_key, taken))
+    names = {}
+    for column, value in examples.items():
+        name, key = column, column_key(column)
+        if is_context_column(key):
+            name = f"row.{column}"  # `row_context` is a context too
+        elif (
+            key in _READ_BY_SFT
+            or key in options
+            or is_image_column(column, value)
+            or snake_case(column) in ("finish_reason", "stop_reason", "done_reason", "audio", "video")
+        ):
+            name = f"row_{column}"
+        while column_key(name) in used or (name != column and name in examples):
+            name = f"row_{name}"
+        used.add(column_key(name))
+        names[column] = name
+    return names
+
+
+def expected_answer(
+    renderer: PromptRenderer,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: Prompt,
+    image_index: ImageIndex | None,
+) -> tuple[str | None, str]:
+    """The row's own answer to its prompt, if it has one, and what a format string puts after each answer."""
+    values, shape, style = renderer.prompt_as_row(prompt)
+    if shape.kind == "token ids":
+        return None, ""
+    closing = renderer.completion_suffix(values, shape, style)
+    if shape.answer and values.get(shape.answer) is None:
+        return None, closing
+    with suppress(BadRow):
+        # One row can't show whether its options count from 0 or 1.
+        is_open = shape.index_base is None and find_options(ColumnUsage(values), shape)
+        parts, *others = (
+            renderer.split_last_answer(dict(values), dataclasses.replace(shape, index_base=base), style)
+            for base in ((0, 1) if is_open else (shape.index_base,))
+        )
+        if parts and all(it == parts for it in others) and parts[0].text == renderer.prompt_text(prompt).text:
+            start, text = len(parts[0].text), parts[0].text + parts[1]
+            tokens = renderer.vocabulary.encode(
+                [RenderedText(text, [(start, len(text))], [start])], image_index
+            )
+            ids = tokens.ids[tokens.mask].tolist()
+            end = next((at for at, it in enumerate(ids) if it in renderer.format.stop_token_ids), None)
+            answer = decode_completion(tokenizer, tokens.ids[~tokens.mask].tolist(), ids[:end])
+            return (answer.rstrip().removesuffix(closing).rstrip() if closing else answer) or None, closing
+    return None, closing
