@@ -10,6 +10,7 @@ from qlora_dist.config.commands import (
     EvaluateSettings,
     ExportSettings,
     GenerateModelSettings,
+    InferenceModelSettings,
     InspectSettings,
     MergeSettings,
     OutputSettings,
@@ -20,6 +21,7 @@ from qlora_dist.config.commands import (
 )
 from qlora_dist.config.flags import format_flag_help, get_flag_fields
 from qlora_dist.config.parser import ConfigFileSettings
+from qlora_dist.config.serving import ChatSettings, ConversationSettings, ServeSettings
 from qlora_dist.config.settings import SETTINGS_SECTIONS
 
 _OPENING = """# Flags
@@ -43,6 +45,8 @@ _OTHER_COMMANDS = {
     "`export`": [ExportSettings],
     "`rename`": [RenameSettings],
     "`generate`": [GenerateModelSettings, PromptSettings, DecodingSettings, OutputSettings],
+    "`serve`": [InferenceModelSettings, ConversationSettings, ServeSettings],
+    "`chat`": [InferenceModelSettings, ConversationSettings, ChatSettings],
     "`doctor`": [DoctorSettings],
 }
 

@@ -24,6 +24,7 @@ from qlora_dist.config.commands import (
     DoctorSettings,
     EvaluateSettings,
     ExportSettings,
+    InferenceModelSettings,
     InspectSettings,
     MergeSettings,
     PlanSettings,
@@ -37,6 +38,7 @@ from qlora_dist.config.parser import (
     parse_settings,
     sections_from_argv,
 )
+from qlora_dist.config.serving import ChatSettings, ConversationSettings, ServeSettings
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.host_memory import prefer_huge_pages
@@ -353,6 +355,32 @@ def generate_command(argv: list[str]) -> int:
     return ExitCode.FINISHED if is_read else ExitCode.CLOSED_PIPE
 
 
+def serve_command(argv: list[str]) -> int:
+    description = "Serve OpenAI's API over a base model, an adapter or a merged model, as it was trained."
+    sections = (InferenceModelSettings, ConversationSettings, ServeSettings)
+    settings = sections_from_argv(argv, "serve", description, sections)
+    _require_single_process("serve")
+    launch.refuse_unconnected_processes()
+    with unwinding_on_sigterm():
+        with quiet_imports():
+            from qlora_dist.serving.server import run_server
+
+        run_server(*settings)
+    return ExitCode.FINISHED
+
+
+def chat_command(argv: list[str]) -> int:
+    description = "Talk to a base model, an adapter or a merged model in the terminal."
+    sections = (InferenceModelSettings, ConversationSettings, ChatSettings)
+    settings = sections_from_argv(argv, "chat", description, sections)
+    _require_single_process("chat")
+    launch.refuse_unconnected_processes()
+    with quiet_imports():
+        from qlora_dist.serving.chat import run_chat
+
+    return run_chat(*settings)
+
+
 def doctor_command(argv: list[str]) -> int:
     description = (
         "Check this machine or, under a launcher, every node of a job. Exits with 2 if it finds an error."
@@ -424,6 +452,8 @@ COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "rename": (rename_command, "copy an adapter under the names that its base's own class has"),
     "evaluate": (evaluate_command, "measure loss, perplexity and scores on a data set"),
     "generate": (generate_command, "complete prompts with the run's own template"),
+    "serve": (serve_command, "serve OpenAI's API over the model as it was trained"),
+    "chat": (chat_command, "talk to the model in the terminal, with and without its adapter"),
     "doctor": (doctor_command, "check a machine, or every node of a job"),
     "init": (init_command, "write the launch scripts, configs and recipes into a folder"),
 }

@@ -81,7 +81,7 @@ class EvaluateSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateModelSettings:
+class InferenceModelSettings:
     """Model"""
 
     adapter: str | None = flag(None, _ADAPTER_HELP, is_path=True)
@@ -96,6 +96,12 @@ class GenerateModelSettings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
         "auto", "Compute dtype. auto is the run's if the device runs it natively, else the fastest."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateModelSettings(InferenceModelSettings):
+    """Model"""
+
     strategy: Literal["auto", "ddp", "fsdp", "zero3"] = flag(
         "auto",
         "How several ranks hold the model; each completes its share of the prompts. auto is the launcher's, or fsdp.",
