@@ -56,8 +56,12 @@ async def _hang_up(client: openai.AsyncOpenAI, number: int, *, stream: bool) -> 
         await client.chat.completions.create(**_question(number), n=2, timeout=0.05)
 
 
-async def run_clients(url: str, key: str, numbers: range, clients: int) -> Counter[str]:
+def run_clients(url: str, key: str, numbers: range, clients: int) -> Counter[str]:
     """Sends a request for each number, so many at once, and counts how they end. Some are then repeated alone."""
+    return asyncio.run(_run_clients(url, key, numbers, clients))
+
+
+async def _run_clients(url: str, key: str, numbers: range, clients: int) -> Counter[str]:
     counts: Counter[str] = Counter()
     replies: dict[int, tuple[str, int]] = {}
     left = iter(numbers)
@@ -122,7 +126,7 @@ def main() -> None:
         watched = psutil.Process(process.pid)
         print("| requests | resident MiB | open files |\n| --- | --- | --- |")
         for start in range(0, each * _ROUNDS, each):
-            counts += asyncio.run(run_clients(url, key, range(start, start + each), flags.clients))
+            counts += run_clients(url, key, range(start, start + each), flags.clients)
             resident.append(watched.memory_info().rss / 2**20)
             print(f"| {start + each:,} | {resident[-1]:.1f} | {watched.num_fds()} |", flush=True)
     growth = resident[-1] - resident[1]

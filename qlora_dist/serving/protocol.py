@@ -13,6 +13,7 @@ MAX_CHOICES = 128
 _MAX_ERROR_CHARACTERS = 1000
 
 JsonObject = dict[str, Any]
+_IdleValues = Mapping[str, tuple[object, ...] | None]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -37,7 +38,7 @@ class _Fields(BaseModel):
     """An object of a request. A null counts as left out, and so does a key of `idle` with a value listed there."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    idle: ClassVar[Mapping[str, tuple[object, ...] | None]] = {}
+    idle: ClassVar[_IdleValues] = {}
     """Keys that change no result: with these values or, for None, with any."""
 
     @model_validator(mode="before")
@@ -98,7 +99,7 @@ class _ToolCall(_Fields):
 
 
 class ChatMessage(_Fields):
-    idle = {"annotations": ([],), "tool_calls": ([],), "parsed": None}
+    idle: ClassVar[_IdleValues] = {"annotations": ([],), "tool_calls": ([],), "parsed": None}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None

@@ -106,6 +106,14 @@ def test_a_run_in_alpacas_form_is_served_in_it(base, tmp_path, built):
             server.chat([*user("a"), {"role": "assistant", "content": "b"}, *user("c")])
 
 
+@pytest.mark.exhaustive
+def test_a_merged_folder_gives_the_runs_replies(served_run, tmp_path):
+    ranks.command("merge", adapter=served_run, output_dir=tmp_path / "merged", dtype="float32").succeeded()
+    [expected] = generated(adapter=served_run, prompt="Add 1, 2.")
+    with loaded(base_model=tmp_path / "merged") as model, serving(model) as server:
+        assert server.chat().choices[0].message.content == expected["answer"]
+
+
 def test_a_stream_adds_up_to_the_whole_response(server):
     options = {
         "n": 3,

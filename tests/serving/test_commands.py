@@ -1,6 +1,5 @@
 """`serve` and `chat` as processes."""
 
-import asyncio
 import functools
 import json
 import os
@@ -41,7 +40,7 @@ def test_32_clients_of_which_a_third_hang_up_and_then_a_signal(llama, number):
         with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, http_client=direct) as client:
             client.models.list()
             for start in (0, 48):
-                counts = asyncio.run(run_clients(url, KEY, range(start, start + 48), 32))
+                counts = run_clients(url, KEY, range(start, start + 48), 32)
                 assert counts == {"answered": 32, "hung up": 16, "the same alone": 8}
                 resident.append(process.memory_info().rss)
             assert resident[1] - resident[0] < 30 << 20
