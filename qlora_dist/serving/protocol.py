@@ -1,5 +1,6 @@
 """The requests of OpenAI's API, as far as they are honoured, and its errors. Any other parameter is refused."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -283,7 +284,9 @@ def validate_request(kind: type[R], fields: JsonObject) -> R:
     except ValidationError as error:
         # Of a union's faults, the deepest is that of the form that was meant.
         fault = max(error.errors(include_input=False), key=lambda it: len(it["loc"]))
-    param = ".".join(str(it) for it in fault["loc"] if "[" not in str(it))[:200] or None
+    # Its place also names the member of each union.
+    steps = (str(it) for it in fault["loc"] if "[" not in str(it) and it != _NamedTool.__name__)
+    param = re.sub(r"\b(text|image_url)\.\1\b", r"\1", ".".join(steps))[:200] or None
     if fault["type"] == "extra_forbidden":
         raise ApiError(400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
     message = fault["msg"].removeprefix("Value error, ")
