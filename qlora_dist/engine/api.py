@@ -91,23 +91,23 @@ class Sample:
     stopped: bool
 
 
-def _collective(method: Callable[Concatenate["Engine", P], T]) -> Callable[Concatenate["Engine", P], T]:
-    """Marks a method that all ranks call together. It runs under the watchdog, and leaves the caller's RNG alone."""
-
-    @functools.wraps(method)
-    def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with logging_as_library(), _caller_state_kept(engine._core.ranks), engine._ending_job_on_failure():
-            return method(engine, *args, **kwargs)
-
-    return call
-
-
 class Engine:
     """A model to train by a loop of your own. The keywords are `sft`'s flags for the model, optimizer and layout.
 
     Under a launcher every rank makes the same calls with the same arguments, and gets the same results. A call that
     raises InputError does so on all ranks, and the engine can go on. `images=True` also loads the vision encoder.
     """
+
+    @staticmethod
+    def _collective(method: Callable[Concatenate["Engine", P], T]) -> Callable[Concatenate["Engine", P], T]:
+        """Marks a method that all ranks call together. It runs under the watchdog, and keeps the caller's RNG."""
+
+        @functools.wraps(method)
+        def call(self: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+            with logging_as_library(), _caller_state_kept(self._core.ranks), self._ending_job_on_failure():
+                return method(self, *args, **kwargs)
+
+        return call
 
     def __init__(self, base_model: str | os.PathLike[str], *, images: bool = False, **flags: object) -> None:
         self._loaded: EngineCore | None = None

@@ -123,14 +123,14 @@ class HardwareAdvisor:
         attention_only = None
         if self._may_leave_experts_out:
             with contextlib.suppress(InputError):  # Its attention may go by another name.
-                attention_only = self._with_flags(lora_targets="attention")._device_memory_needed()
+                attention_only = self._with_flags(lora_targets="attention").device_memory_needed()
         gpu_counts = () if self.hardware.on_cpu else _GPU_COUNTS
         on_any_host = self._plan_one_example(length, host_memory=None)
         return MinimumRequirements(
             gpus=next(
                 (count for count in gpu_counts if self._plan_one_example(length, ranks=count).fits), None
             ),
-            memory_bytes=self._device_memory_needed(),
+            memory_bytes=self.device_memory_needed(),
             max_length=longest.tokens if longest and longest.tokens < length else None,
             attention_only_bytes=attention_only,
             host_bytes=self._host_memory_needed(on_any_host) if on_any_host.fits else None,
@@ -187,7 +187,7 @@ class HardwareAdvisor:
         hardware = dataclasses.replace(self.hardware, **hardware_changes)
         return MemoryPlanner(self.measure(settings), settings, lengths, hardware).fastest_plan()
 
-    def _device_memory_needed(self) -> int:
+    def device_memory_needed(self) -> int:
         plan = self._plan_one_example(self.lengths.longest, memory=0)
         return math.ceil(plan.estimate.total / USABLE_MEMORY_FRACTION)
 

@@ -292,7 +292,7 @@ class NetworkTuner:
     speeds: MeasuredSpeeds
 
     def tune_plan(self, earlier: tuple[str, int] | None) -> MemoryPlan:
-        options = self._timed_plans()
+        options = self.timed_plans()
         same = (it for it in options if (it.plan.setup.strategy, it.plan.micro_batch_tokens) == earlier)
         chosen = next(same, _clearly_fastest(options))
         if chosen.plan.setup != self.planner.requested_setup:
@@ -305,7 +305,7 @@ class NetworkTuner:
             self._log_faster_settings(chosen)
         return self._with_prefetching(chosen.plan) if chosen.gathering >= _PREFETCH_THRESHOLD else chosen.plan
 
-    def _timed_plans(self, *, always_try_hsdp: bool = False) -> list[_TimedPlan]:
+    def timed_plans(self, *, always_try_hsdp: bool = False) -> list[_TimedPlan]:
         """Time the usual plan, then those with longer micro-batches, then the same under HSDP."""
         setup = self.planner.requested_setup
         plans = list(self._growing_plans(setup))
@@ -392,7 +392,7 @@ class NetworkTuner:
     def _log_faster_settings(self, chosen: _TimedPlan) -> None:
         cause = "for the network" if chosen.gathering == 1 else "for its host to launch kernels"
         waiting = f"Each device will mostly wait {cause}."
-        best = _clearly_fastest(self._timed_plans(always_try_hsdp=True))
+        best = _clearly_fastest(self.timed_plans(always_try_hsdp=True))
         if best.plan.setup != chosen.plan.setup and (gain := chosen.seconds / best.seconds) >= _MUCH_FASTER:
             logger.warning(f"{waiting} --strategy hsdp is the same run, and may be {gain:.1f} times as fast.")
             return
@@ -402,7 +402,7 @@ class NetworkTuner:
                 global_batch_size=factor * size, per_device_batch_size=None, gradient_accumulation_steps=None
             )
             tuner = NetworkTuner(dataclasses.replace(self.planner, settings=larger), self.speeds)
-            faster = _clearly_fastest(tuner._timed_plans())
+            faster = _clearly_fastest(tuner.timed_plans())
             if (gain := factor * chosen.seconds / faster.seconds) >= _MUCH_FASTER:
                 limit = " and no --per_device_batch_size" * bool(settings.batch.per_device_batch_size)
                 effect = "the same run" if factor == 1 else "another run, with fewer and larger updates"

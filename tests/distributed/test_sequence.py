@@ -28,7 +28,7 @@ def record_shapes(folder):
     from qlora_dist.engine.forward import LogProbModel
     from qlora_dist.models import attention
 
-    attend, local_shard = attention.attend, LogProbModel._own_part
+    attend, local_shard = attention.attend, LogProbModel._local_shard
     seen = {}
 
     def noting_part(scorer, row):
@@ -41,7 +41,7 @@ def record_shapes(folder):
                 print(json.dumps([seen["own"], query.shape[2], query.shape[1]]), file=file)
         return attend(query, *rest, **others)
 
-    attention.attend, LogProbModel._own_part = noting_attention, noting_part
+    attention.attend, LogProbModel._local_shard = noting_attention, noting_part
 
 
 def train_sharing(folder, ranks, count, heads=4, **flags):
