@@ -68,7 +68,7 @@ def test_each_computes_in_bfloat16_and_all_but_one_recompute(recipe, monkeypatch
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_fits_the_gpu_that_its_recipe_names(name, tmp_path):
     recipe = RECIPES / f"{name}.yaml"
-    gpu = re.search(r"one card of (\d+) GiB", recipe.read_text())[1]
+    gpu = re.search(r"one GPU of (\d+) GiB", recipe.read_text())[1]
     write_config(tmp_path, FAMILIES[name])
     planned = command("plan", config=recipe, base_model=tmp_path, gpus=1, gpu_memory=f"{gpu}GiB", json=True)
     assert json.loads(planned.succeeded().stdout)["fits"]
