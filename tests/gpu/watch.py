@@ -1,4 +1,4 @@
-"""What a rank does on its card, seen through torch's own hooks, so that it works on a real card too."""
+"""What a rank does on its GPU, seen through torch's own hooks, so that it works on a real GPU too."""
 
 import json
 import logging

@@ -34,7 +34,7 @@ def _workload_section(comparison: Comparison) -> str:
         )
         if figures.contender.trainer == "qlora_dist":
             notes.append(f"{label}: {_share(comparison, name)}")
-        # Ranks wait for each other, and a host for its card, so only a lone CPU process is always busy.
+        # Ranks wait for each other, and a host for its GPU, so only a lone CPU process is always busy.
         is_alone = setting.device == "cpu" and figures.contender.ranks == 1
         if is_alone and figures.cpu_share and figures.cpu_share < _BUSY_BELOW:
             notes.append(

@@ -48,7 +48,7 @@ def install(*, with_triton=False):
 
 
 def plug_in(gpu, count=1):
-    """Give this process `count` cards of a kind. Each process has the whole memory of its card."""
+    """Give this process `count` GPUs of a kind. Each process has the whole memory of its GPU."""
     install()
     from tests.gpu.emulator import cuda_module, libraries
 
