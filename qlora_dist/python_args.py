@@ -1,29 +1,23 @@
-"""Turns the Python API's arguments into flags: in-memory tables, metric functions, and TRL's and peft's configs."""
+"""Turns the Python API's arguments into flags: tables, metric functions, and TRL's and peft's configs."""
 
 import dataclasses
 import enum
-import json
 import os
 import re
-import tempfile
-import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qlora_dist.config.data import DATASET_SPEC_KEYS, PER_DATASET_FLAGS
 from qlora_dist.config.flags import ErrorCollector
 from qlora_dist.config.foreign_keys import find_key_rule
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.parser import ParsedSettings, sections_from_keywords, settings_from_keywords
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, PYTHON_CALLABLE_MARKER
 from qlora_dist.config.training import OptimizerSettings
-from qlora_dist.data.cache import IN_MEMORY_FOLDER, cache_root, file_digest
-from qlora_dist.data.images import images_to_data_urls, to_json_value
+from qlora_dist.data.images import images_to_data_urls
+from qlora_dist.data.in_memory import save_in_memory_datasets
 from qlora_dist.errors import InputError
 from qlora_dist.runtime import launch
-from qlora_dist.runtime.files import replace_durably
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -31,8 +25,6 @@ if TYPE_CHECKING:
 
     from qlora_dist.eval.metrics import MetricFunction
 
-_ARROW_BATCH_ROWS = 1000
-_DATASET_TYPES_FIX = "Give a path, a Dataset, a DataFrame, or a list with a dict for each row."
 
 # These make the run that the object describes, so they count even at its defaults.
 _TAKEN_AT_DEFAULTS = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
@@ -144,125 +136,6 @@ class ApiCallArguments:
 
 def _format_flag_values(flags: Mapping[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in flags.items())
-
-
-def save_in_memory_datasets(given: object, flag: str, cache_dir: str | None) -> object:
-    """Replace each table in a data flag's value by the path of a file in the cache, named by its content.
-
-    Every rank and a resumed run then read that file.
-    """
-    if given is None or isinstance(given, str | os.PathLike):
-        return given
-    if _is_dataset_spec(given):
-        assert isinstance(given, Mapping)
-        return {**given, "path": save_in_memory_datasets(given["path"], flag, cache_dir)}
-    if isinstance(given, list | tuple) and all(
-        _is_dataset_spec(it) or not isinstance(it, Mapping) for it in given
-    ):
-        return [save_in_memory_datasets(entry, flag, cache_dir) for entry in given]
-    if type(given).__name__ == "DatasetDict":
-        assert isinstance(given, Mapping)
-        return _save_splits_to_cache(given, flag, cache_dir)
-    if isinstance(given, Mapping):
-        if "path" in given:
-            return given  # A source with a misspelt key, which is refused by name.
-        raise InputError(
-            f"{flag} is a dict with no `path`.",
-            f"{_DATASET_TYPES_FIX} pandas.DataFrame takes a dict of columns.",
-        )
-    return _save_splits_to_cache({"rows": given}, flag, cache_dir)
-
-
-def _is_dataset_spec(entry: object) -> bool:
-    return (
-        isinstance(entry, Mapping)
-        and "path" in entry
-        and set(entry) <= {*DATASET_SPEC_KEYS, *PER_DATASET_FLAGS}
-    )
-
-
-def _save_splits_to_cache(splits: Mapping[str, object], flag: str, cache_dir: str | None) -> str:
-    """Save tables in the cache. Returns the file or, of named splits, their folder."""
-    root = cache_root(cache_dir).absolute() / IN_MEMORY_FOLDER
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=root) as draft:
-            files = [_write_table_file(table, Path(draft, split), flag) for split, table in splits.items()]
-            contents = [(path.name, file_digest(path)) for path in files]
-            folder = root / uuid.uuid5(uuid.NAMESPACE_OID, repr(contents)).hex[:16]
-            folder.mkdir(exist_ok=True)
-            for path in files:
-                replace_durably(path, folder / path.name)
-    except OSError as error:
-        raise InputError(
-            f"The rows can't be saved in {root}: {error}", "Give cache_dir a writable folder with room."
-        ) from None
-    return str(folder / files[0].name if list(splits) == ["rows"] else folder)
-
-
-def _write_table_file(table: Any, stem: Path, flag: str) -> Path:
-    import pyarrow as pa
-
-    library = type(table).__module__.partition(".")[0]
-    if library == "datasets" and not hasattr(table, "num_rows"):
-        raise InputError(
-            f"{flag} is a stream, and a run must know all its rows.", "Give `list(rows.take(N))`."
-        )
-    if library == "pandas" and hasattr(table, "columns"):
-        return _write_jsonl_rows(_dataframe_to_rows(table, flag), stem, flag)
-    if library == "datasets" and table.format["type"] != "custom":
-        shown = table.select_columns(table.format["columns"]).with_format("arrow")
-        # The features' own metadata has the names of a ClassLabel.
-        schema = shown[:0].schema.with_metadata(shown.features.arrow_schema.metadata)
-        batches = shown.iter(_ARROW_BATCH_ROWS)
-    elif hasattr(table, "__arrow_c_stream__"):
-        batches = pa.RecordBatchReader.from_stream(table)
-        schema = batches.schema
-    elif isinstance(table, Iterable):
-        return _write_jsonl_rows(table, stem, flag)
-    else:
-        raise InputError(f"{flag} is a {type(table).__name__}.", _DATASET_TYPES_FIX)
-    path = stem.with_name(f"{stem.name}.arrow")
-    with pa.ipc.new_file(str(path), schema) as writer:
-        for batch in batches:
-            writer.write(batch)
-    return path
-
-
-def _dataframe_to_rows(frame: Any, flag: str) -> list[dict[str, object]]:
-    """A DataFrame's rows as dicts. Arrow would refuse a column of mixed types."""
-    if not frame.columns.is_unique:
-        raise InputError(f"Two columns of {flag} have one name.", "Rename one of them.")
-    if any(name is not None and name not in frame.columns for name in frame.index.names):
-        frame = frame.reset_index()
-    # Whole numbers stay whole beside a gap, and 0.1 in float32 stays 0.1.
-    frame = frame.copy()
-    for name in frame.select_dtypes("floating"):
-        column = frame[name]
-        is_whole = (
-            column.hasnans and (column.dropna().abs() < 2**53).all() and not (column.dropna() % 1).any()
-        )
-        frame[name] = column.astype("Int64") if is_whole else column.astype("string").astype("Float64")
-    return frame.astype(object).where(frame.notna(), None).to_dict("records")
-
-
-def _write_jsonl_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
-    path = stem.with_name(f"{stem.name}.jsonl")
-    with path.open("w") as file:
-        for number, row in enumerate(rows, start=1):
-            if not isinstance(row, Mapping):
-                raise InputError(
-                    f"Row {number} of {flag} is a {type(row).__name__}, not a dict.", _DATASET_TYPES_FIX
-                )
-            try:
-                file.write(json.dumps(dict(row), default=to_json_value) + "\n")
-            except (TypeError, ValueError, RecursionError) as error:
-                odd = [name for name, it in row.items() if not isinstance(it, str | int | float | None)]
-                raise InputError(
-                    f"Row {number} of {flag} can't be saved: {error}, in one of the columns {odd}.",
-                    "Drop that column, or keep it to text, numbers, images, lists and dicts.",
-                ) from None
-    return path
 
 
 def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, object]) -> dict[str, object]:

@@ -24,9 +24,10 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from trl import DPOConfig, KTOConfig, SFTConfig
 
 import qlora_dist
+from qlora_dist.data.in_memory import save_in_memory_datasets
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.streams import ReadOptions
-from qlora_dist.python_args import ApiCallArguments, save_in_memory_datasets
+from qlora_dist.python_args import ApiCallArguments
 from tests import reference as plain
 from tests import tiny
 from tests.launch.scripts import environment

@@ -180,7 +180,8 @@ class DataPipeline:
             raise InputError(f"rows[{index}]: {bad.cause}", bad.fix)
         examples_of = Counter(flat[position].number for position in chunk.index["row"])
         for row in given:
-            _check_one_example(row.number, examples_of[row.number], plan.converter.length_limit)
+            limit = plan.converter.length_limit if chunk.counts["overlong"] else None
+            _check_one_example(row.number, examples_of[row.number], limit)
         check_dropped_rows(plan, chunk.counts)
         planner.check_no_lost_columns([plan], [+chunk.counts])
 
@@ -242,11 +243,16 @@ def _as_read_from_json(index: int, row: object) -> Row:
 
 
 def _check_one_example(index: int | str, count: int, length_limit: int | None) -> None:
-    if count == 0:
-        within = f" within the length limit of {length_limit:,} tokens" if length_limit else ""
+    """`length_limit` is given if some row was over it."""
+    if count == 0 and length_limit:
         raise InputError(
-            f"rows[{index}] has no answer to learn{within}.",
-            "Give it a whole answer that is not marked as bad, raise --max_length, or leave the row out.",
+            f"rows[{index}] is over the length limit of {length_limit:,} tokens, or has no answer to learn.",
+            "Raise --max_length, or leave the row out. --overlong truncate cuts it.",
+        )
+    if count == 0:
+        raise InputError(
+            f"rows[{index}] has no answer to learn.",
+            "Give it one that is not marked as bad, or leave the row out.",
         )
     if count > 1:
         raise InputError(

@@ -4,10 +4,12 @@ import contextlib
 import datetime
 import functools
 import gc
+import inspect
 import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -20,6 +22,7 @@ from transformers import PreTrainedTokenizerBase
 from qlora_dist.config.settings import PATH_FLAGS, Settings
 from qlora_dist.data.cache import IGNORE_LABEL, Example
 from qlora_dist.data.images import ImageInfo
+from qlora_dist.data.in_memory import rows_of_table
 from qlora_dist.data.prepare import DataPipeline
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.distributed.ranks import Ranks, SharedRanks
@@ -66,6 +69,8 @@ _CHECK_TURNS = (
     ("Where does the sun rise?", "The sun rises in the east, and it sets in the west."),
 )
 
+_IS_IN_CALL = ContextVar("is_in_engine_call", default=False)
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -83,6 +88,8 @@ class ForwardBackwardOutput:
 class Sample:
     """One completion from `Engine.sample`."""
 
+    prompt_ids: list[int]
+    """The prompt as the model got it."""
     token_ids: list[int]
     """Without the prompt, and with the stop token if one came."""
     log_probs: list[float]
@@ -104,6 +111,14 @@ class Engine:
 
         @functools.wraps(method)
         def call(self: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+            inspect.signature(method).bind(
+                self, *args, **kwargs
+            )  # A wrong keyword is no failure of the engine.
+            if _IS_IN_CALL.get():
+                raise InputError(
+                    f"{method.__name__} was called inside loss_fn, which runs only on the rank that has the example.",
+                    "Call it before forward_backward, and put its result in the examples.",
+                )
             with logging_as_library(), _caller_state_kept(self._core.ranks), self._ending_job_on_failure():
                 return method(self, *args, **kwargs)
 
@@ -157,9 +172,13 @@ class Engine:
 
     def encode(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, list[Any]]]:
         """Turns rows of any shape that `sft` reads into examples, with a weight of 1 on what it trains on."""
-        rows = rows.to_dict("records") if hasattr(rows, "iloc") else as_list(rows, "rows")  # type: ignore[attr-defined]
         with logging_as_library():
-            examples = self._pipeline.encode_rows(rows)
+            given: list[Any] = rows_of_table(rows, "rows")
+            if any(isinstance(row, Mapping) and row.keys() >= {"input_ids", "weights"} for row in given):
+                raise InputError(
+                    "rows has input_ids and weights, so they are examples already.", "Use them as they are."
+                )
+            examples = self._pipeline.encode_rows(given)
         return [
             {
                 "input_ids": ids.tolist(),
@@ -220,6 +239,13 @@ class Engine:
         return output
 
     @_collective
+    def zero_grad(self) -> None:
+        """Drops the gradient since the last step, and takes no step."""
+        self._agree("zero_grad", list)
+        if self._core.backward_calls:
+            self._zero_grad()
+
+    @_collective
     def log_probs(self, examples: Iterable[UserItem], adapter: bool = True) -> list[Any]:
         """Each token's log-probability, with no gradient; 0 where its weight is 0. `adapter=False` asks the base."""
         core = self._core
@@ -272,7 +298,11 @@ class Engine:
         ]
         samples = [
             Sample(
-                it.token_ids, it.log_probs, completion_text(self.tokenizer, it), it.finish_reason == "stop"
+                list(it.prompt),
+                it.token_ids,
+                it.log_probs,
+                completion_text(self.tokenizer, it),
+                it.finish_reason == "stop",
             )
             for it in core.sample(requests, core.ranks.watchdog.tick)
         ]
@@ -288,16 +318,18 @@ class Engine:
     def save_state(self, folder: str | os.PathLike[str]) -> None:
         """Writes the trained weights, the optimizer's state and the step, which `load_state` takes on any layout."""
         [path] = self._agree("save_state", lambda: [check_path(folder)])
-        self._refuse_pending_gradient("save_state")
-        save_engine_state(self._core, path, self._prompt_format_to_save())
+        if self._core.backward_calls:
+            raise InputError(
+                "save_state came between forward_backward and optim_step.", "Call optim_step first."
+            )
+        save_engine_state(self._core, path, self._prompt_format_to_save(), self._samplings_in_update)
 
     @_collective
     def load_state(self, folder: str | os.PathLike[str]) -> None:
         """Goes on from what `save_state` wrote, or from a run's checkpoint. `step` then says where that was."""
         [path] = self._agree("load_state", lambda: [check_path(folder)])
-        self._refuse_pending_gradient("load_state")
-        load_engine_state(self._core, path)
-        self._examples_in_update = self._samplings_in_update = 0
+        self._samplings_in_update = load_engine_state(self._core, path)
+        self._examples_in_update = 0
 
     def close(self) -> None:
         """Frees the model, so that the process can load another. A script needn't call it."""
@@ -359,7 +391,11 @@ class Engine:
             plan.images = ImageSource(self._pipeline.images, processor)
         plan.plan_decoding(self._settings_format.stop_token_ids, source.context_length or int(max_length))
         self._limits = TokenLimits(
-            plan.meta_model.vocab_size, int(max_length), self._pipeline.images, with_images
+            plan.meta_model.vocab_size,
+            int(max_length),
+            self._pipeline.images,
+            with_images,
+            processor.placeholder_id if processor else None,
         )
         logger.debug(f"All nodes have the base {plan.base_fingerprint}.")
         with ranks.watchdog.expecting_progress(), explaining_out_of_memory(plan):
@@ -385,13 +421,15 @@ class Engine:
         return groups
 
     def _encode_prompt(self, prompt: object, name: str) -> list[int]:
-        if isinstance(prompt, str):
+        if isinstance(prompt, str | Mapping | int):
             raise InputError(
-                f"{name} is a string.", 'Give messages, [{"role": "user", "content": ...}], or token ids.'
+                f"{name} is a {type(prompt).__name__}, and prompts is a list of prompts.",
+                'Give messages, [{"role": "user", "content": ...}], or a list of token ids for each.',
             )
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             prompt = self._pipeline.encode_prompt(list(prompt), self._settings_format, name)
         ids = self._limits.check_ids(prompt, name)
+        self._limits.check_no_placeholder(ids, name)
         if (context := self._core.plan.source.context_length) and len(ids) >= context:
             raise InputError(
                 f"{name} has {len(ids):,} tokens, and the model's context is {context:,}.", "Shorten it."
@@ -404,12 +442,6 @@ class Engine:
             self._core.ranks.broadcast(self._pipeline.prompt_format.to_json()) | {"shared": {}}
         )
 
-    def _refuse_pending_gradient(self, call: str) -> None:
-        if self._core.backward_calls:
-            raise InputError(
-                f"{call} came between forward_backward and optim_step.", "Call optim_step first."
-            )
-
     def _zero_grad(self) -> None:
         self._core.zero_grad()
         self._examples_in_update = 0
@@ -418,6 +450,7 @@ class Engine:
     def _ending_job_on_failure(self) -> Iterator[None]:
         """A failure that only this rank may have ends the job, since the others could be inside a collective."""
         core = self._core
+        token = _IS_IN_CALL.set(True)
         try:
             with core.ranks.watchdog.expecting_progress(), explaining_out_of_memory(core.plan):
                 yield
@@ -435,6 +468,8 @@ class Engine:
             else:
                 self._loaded = None
             raise
+        finally:
+            _IS_IN_CALL.reset(token)
 
 
 def _start_up_examples(pipeline: DataPipeline) -> list[Example]:

@@ -46,6 +46,7 @@ class TokenLimits:
     image_keys: Collection[int]
     """The negative ids that stand for the images that the engine has read."""
     has_vision_encoder: bool
+    image_placeholder: int | None
 
     def check_ids(self, given: object, name: str) -> np.ndarray:
         """Returns `given` as an array, or refuses it under `name`."""
@@ -57,6 +58,10 @@ class TokenLimits:
         ids = ids.astype(np.int64)
         outside = set(ids[(ids < 0) | (ids >= self.vocab_size)].tolist())
         if unknown := [it for it in outside if it not in self.image_keys]:
+            if min(unknown) < -(2**32):
+                raise InputError(
+                    f"{name} has an image that this engine has not read.", "Encode its row with this engine."
+                )
             raise InputError(
                 f"{name} holds {min(unknown)}, and the model's token ids go from 0 to {self.vocab_size - 1:,}.",
                 "Use `engine.tokenizer`. Don't pad; and mask a token by a weight of 0, not by its id.",
@@ -66,6 +71,14 @@ class TokenLimits:
                 f"{name} has an image, and the vision encoder isn't loaded.", "Give Engine images=True."
             )
         return ids
+
+    def check_no_placeholder(self, context_ids: np.ndarray, name: str) -> None:
+        """Refuses a prompt that was tokenised without its image. A sampled token may be anything."""
+        if self.image_placeholder is not None and (context_ids == self.image_placeholder).any():
+            raise InputError(
+                f"{name} has an image's placeholder token, with no image behind it.",
+                "Take the ids from `encode` or from a sample's `prompt_ids`, and not from the tokenizer.",
+            )
 
 
 def parse_examples(
@@ -126,6 +139,7 @@ def _parse_example(
             f"{name} has a weight that isn't finite.", "Look for a division by zero, as in an advantage."
         )
     weights[0] = 0  # Nothing predicts the first token.
+    limits.check_no_placeholder(ids[weights == 0] if "weights" in example else ids, name)
     if weights[ids < 0].any():
         raise InputError(f"{name} has a weight on an image's token.", "Only text is predicted: set it to 0.")
     return Example(ids, np.where(weights != 0, ids, IGNORE_LABEL)), weights
@@ -174,6 +188,10 @@ def parse_engine_flags(base_model: str | os.PathLike[str], flags: Mapping[str, o
         raise InputError(
             f"Engine doesn't take {', '.join(idle)}.",
             "The data, the schedule, evaluation and saving are your loop's. `qlora_dist.finetune` has them built in.",
+        )
+    if objects := flags.keys() & {"args", "peft_config"}:
+        raise InputError(
+            f"Engine doesn't take {min(objects)}.", "Give its fields as keywords, such as lora_r=16."
         )
     defaults = {
         "dataset": "-",

@@ -1,5 +1,6 @@
 """Saves an engine: its model for other programs, and its state for a later loop. All ranks call each function."""
 
+import json
 from pathlib import Path
 
 from qlora_dist.checkpoint.folder import lock_run_folder
@@ -25,10 +26,11 @@ from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.plan import EnginePlan
 from qlora_dist.errors import InputError
 from qlora_dist.models.save import copy_auxiliary_files, save_configs, save_tokenizer
-from qlora_dist.runtime.files import write_durably
+from qlora_dist.runtime.files import json_bytes, write_durably
 
 # What a record has for its data, if no run made it.
 _NO_DATA = "engine"
+_LOOP_FILE = "engine.json"
 # With other values, the tensors of a saved state would mean something else.
 _FLAGS_OF_A_STATE = ("quantization", "lora_alpha", "use_rslora", "optim")
 
@@ -71,11 +73,15 @@ def save_model(engine: EngineCore, folder: str, prompt_format: PromptFormat) -> 
         engine.ranks.barrier()
 
 
-def save_engine_state(engine: EngineCore, folder: str, prompt_format: PromptFormat) -> None:
-    """Writes the trained weights, the optimizer's state and the step, in the format of a checkpoint."""
+def save_engine_state(engine: EngineCore, folder: str, prompt_format: PromptFormat, samplings: int) -> None:
+    """Writes the trained weights, the optimizer's state and the step, in the format of a checkpoint.
+
+    `samplings` counts the calls of `sample` since the last step, from which the next one is seeded.
+    """
     meta_model = engine.plan.meta_model
     engine.verify_weights()
     files = {RUN_RECORD_FILE: _make_record(engine.plan, prompt_format).to_bytes()}
+    files[_LOOP_FILE] = json_bytes({"samplings": samplings})
     if meta_model.lora_config:
         files[ADAPTER_CONFIG_FILE] = serialize_adapter_config(meta_model.lora_config, meta_model.bare)
     save_state(
@@ -88,13 +94,16 @@ def save_engine_state(engine: EngineCore, folder: str, prompt_format: PromptForm
     )
 
 
-def load_engine_state(engine: EngineCore, folder: str) -> None:
-    """Restores a saved state or a run's checkpoint, unless it is damaged or is of another model."""
+def load_engine_state(engine: EngineCore, folder: str) -> int:
+    """Restores a saved state or a run's checkpoint, and returns its `samplings`. A waiting gradient is dropped."""
     found = find_whole_state(Path(folder), engine.ranks)
     if stored := read_run_record(found):
         _check_same_model(stored, engine.plan, folder)
     fix = "Load it into the model and the adapter settings that it was saved from."
+    if engine.backward_calls:
+        engine.zero_grad()
     engine.restore(found, read_manifest(found).progress, fix)
+    return json.loads(path.read_bytes())["samplings"] if (path := found / _LOOP_FILE).exists() else 0
 
 
 def _make_record(plan: EnginePlan, prompt_format: PromptFormat) -> RunRecord:

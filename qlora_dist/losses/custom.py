@@ -1,6 +1,6 @@
 """The objective of a user's own loop: their loss function, or their tokens' weights, over examples in memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -82,6 +82,11 @@ class CustomLossObjective(Objective):
         try:
             assert self._loss_fn
             loss = _check_loss(self._loss_fn(group.per_token(given), group.item), name)
+            if any(leaf is not given for leaf in _graph_leaves(loss)):
+                raise InputError(
+                    f"The loss of {name} depends on a tensor of yours that requires a gradient.",
+                    "Detach it: each rank would give it only a part. Train it apart, from the returned log_probs.",
+                )
             loss.backward()
             gradient = torch.zeros_like(given) if given.grad is None else given.grad
             if not gradient.isfinite().all():
@@ -91,6 +96,20 @@ class CustomLossObjective(Objective):
             return log_probs[:0].sum()
         # Its value is the loss, and its gradient the loss's.
         return loss.detach() + (gradient * (log_probs - given.detach())).sum()
+
+
+def _graph_leaves(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors that a backward pass from `loss` would give a gradient."""
+    if loss.grad_fn is None:
+        yield loss
+    waiting, seen = [loss.grad_fn], {None}
+    while waiting:
+        node: Any = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
 
 
 def _check_loss(loss: object, name: str) -> Tensor:

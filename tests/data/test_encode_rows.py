@@ -54,7 +54,7 @@ def test_arrays_are_taken_and_no_rows_give_no_examples(prepare):
         (
             [PAIR, {"prompt": "Long?", "completion": "word " * 300}],
             {"max_length": 200},
-            r"rows\[1\] has no answer",
+            r"rows\[1\] is over the length limit",
         ),
         ([{"text": "a"}, {"text": "word " * 100}], {"max_length": 20}, r"rows\[1\] gives \d+ examples"),
         ([CHAT, {"messages": [assistant("First")]}], {"bad_rows": "drop"}, r"rows\[1\]: "),

@@ -5,7 +5,10 @@ import math
 
 import pytest
 import torch
+from datasets import Dataset
+from pandas import DataFrame
 from peft import PeftModel
+from PIL import Image
 from safetensors.torch import load_file
 
 import qlora_dist
@@ -25,6 +28,7 @@ from tests.engine.loops import (
 )
 from tests.export.adapters import load_merged, peft_adapter
 from tests.families import save_family
+from tests.vision.models import save_seeing_model
 
 CHAT = [{"role": "user", "content": "Add 1, 2."}]
 
@@ -166,6 +170,48 @@ def test_what_the_last_rows_had_in_common_is_not_saved_as_a_default(frozen, tmp_
     assert "Pirate" not in "".join(path.read_text() for path in tmp_path.glob("*.j*"))
 
 
+def test_a_table_gives_the_examples_of_its_rows(tmp_path):
+    def row(**properties):
+        tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}
+        return {"messages": [*CHAT, {"role": "assistant", "content": "3"}], "tools": [tool]}
+
+    base = tiny.save_tiny_model(tmp_path, max_position_embeddings=2048)
+    engine = qlora_dist.Engine(base, dtype="float32", chat_template="qwen2_5")
+    rows = [row(city={"type": "string"}), row(year={"type": "integer"})]
+    assert engine.encode(Dataset.from_list(rows)) == engine.encode(DataFrame(rows)) == engine.encode(rows)
+
+
+def test_a_wrong_keyword_keeps_the_gradient_and_zero_grad_drops_it(frozen):
+    frozen.forward_backward(make_examples(1))
+    with pytest.raises(TypeError, match="top_k"):
+        frozen.sample([SHARED], top_k=5)
+    assert all(tensor.grad is not None for tensor in frozen._core.trainable.values())
+    frozen.zero_grad()
+    assert frozen.step == 0 and all(tensor.grad is None for tensor in frozen._core.trainable.values())
+
+
+def test_samples_with_an_image_can_be_trained_on(tmp_path):
+    base = save_seeing_model(tmp_path / "base", "qwen3_vl")
+    engine = qlora_dist.Engine(base, images=True, dtype="float32", max_image_pixels=4096, cache_dir=tmp_path)
+
+    def sample_for(colour):
+        parts = [
+            {"type": "image", "image": Image.new("RGB", (40, 40), colour)},
+            {"type": "text", "text": "What?"},
+        ]
+        return engine.sample([[{"role": "user", "content": parts}]], max_new_tokens=3, temperature=0)[0][0]
+
+    sample = sample_for("red")
+    assert sample.log_probs != sample_for("blue").log_probs
+    weights = [0] * len(sample.prompt_ids) + [1] * len(sample.token_ids)
+    [found] = engine.forward_backward(
+        [{"input_ids": sample.prompt_ids + sample.token_ids, "weights": weights}]
+    ).log_probs
+    assert found[len(sample.prompt_ids) :].tolist() == pytest.approx(sample.log_probs, abs=1e-4)
+    with pytest.raises(InputError, match="no image behind it"):
+        engine.sample([engine.tokenizer.encode("<|image_pad|>What?")])
+
+
 def steps(engine, count):
     figures = []
     for _ in range(count):
@@ -182,6 +228,12 @@ def test_a_state_takes_a_live_engine_back_even_to_before_its_first_step(llama, t
     first = steps(engine, 2)
     engine.save_state(tmp_path / "2")
     second = steps(engine, 2)
+    engine.sample([SHARED], max_new_tokens=3)
+    engine.save_state(tmp_path / "4")
+    drawn = engine.sample([SHARED], max_new_tokens=3)
+    engine.forward_backward(make_examples(1))
+    engine.load_state(tmp_path / "4")
+    assert engine.sample([SHARED], max_new_tokens=3) == drawn
     engine.load_state(tmp_path / "0")
     assert (engine.step, steps(engine, 4)) == (0, first + second)
     engine.load_state(tmp_path / "2")
@@ -254,6 +306,7 @@ def raising(log_probs, example):
         (lambda log_probs, _: log_probs.sum().item(), "gave a float"),
         (lambda log_probs, _: log_probs.detach().sum(), "has no gradient"),
         (raising, "KeyError: 'reward'"),
+        (lambda log_probs, _: log_probs.sum() + torch.ones((), requires_grad=True), "a tensor of yours"),
     ],
 )
 def test_a_bad_loss_is_named_and_its_update_is_dropped_whole(frozen, loss_fn, words):
@@ -304,9 +357,16 @@ def test_bad_examples_are_refused_by_name(frozen, examples, words):
 def test_other_misuse_is_refused(frozen, llama, adapter, tmp_path):
     for call, words in [
         (lambda: frozen.sample(["Hello"]), "Give messages"),
-        (lambda: frozen.sample(SHARED), "not a flat list"),
+        (lambda: frozen.sample(SHARED), "prompts is a list of prompts"),
         (lambda: frozen.sample([SHARED], num_samples=0), "num_samples is 0"),
         (lambda: frozen.sample([SHARED], temperature=math.nan), "temperature is nan"),
+        (lambda: frozen.encode(frozen.encode(tiny.sums(1))), "examples already"),
+        (lambda: frozen.encode("train.jsonl"), "rows is a str"),
+        (lambda: frozen.encode([{"prompt": "Hi", "completion": ""}]), "rows.0."),
+        (
+            lambda: frozen.forward_backward(make_examples(1), lambda _, it: frozen.log_probs([it])),
+            "inside loss_fn",
+        ),
         (lambda: frozen.optim_step(-1.0), "learning_rate is -1"),
         (lambda: frozen.save(llama), "that no Engine saved"),
         (lambda: frozen.save(adapter[0]), "that no Engine saved"),

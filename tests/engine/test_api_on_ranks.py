@@ -61,7 +61,8 @@ def test_the_gradient_of_a_callers_loss_is_plain_pefts(llama, adapter, whole_byt
     assert f"Running {flags['strategy']} on 2 rank(s)" in outcome.console
     assert ("sequence parallel over 2" in outcome.console) == ("ulysses" in layout)
     is_sharded = flags["strategy"] in ("fsdp", "hsdp", "fsdp1", "zero3")
-    assert (sum(own["base_weight_bytes"] for own in returned) < 1.2 * whole_bytes) == is_sharded
+    # FSDP1 holds the embedding in float32, which makes its one copy 1.65 times as large.
+    assert (sum(own["base_weight_bytes"] for own in returned) < 1.7 * whole_bytes) == is_sharded
 
 
 @pytest.mark.parametrize("layout", sweep(["fsdp", "fsdp1", "zero2", "zero3"], ["fsdp"]))

@@ -20,12 +20,12 @@ from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.training import ObjectiveSettings
 from qlora_dist.data import images as files
 from qlora_dist.data.batch import count_prefix_tree_tokens
+from qlora_dist.data.in_memory import save_in_memory_datasets
 from qlora_dist.data.prepare import DataPipeline, prepare_data
 from qlora_dist.errors import InputError
 from qlora_dist.losses.base import ReferenceLogProbs
 from qlora_dist.losses.dpo import DPOObjective
 from qlora_dist.models.source import open_model
-from qlora_dist.python_args import save_in_memory_datasets
 from qlora_dist.vision.processor import load_image_processor
 from tests import tiny
 from tests.data.runs import DATE, assistant, user

@@ -11,10 +11,10 @@ from datasets import ClassLabel, Dataset, Features, List, Value
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.file_plan import build_read_options
+from qlora_dist.data.in_memory import save_in_memory_datasets
 from qlora_dist.data.parse.shapes import ColumnHints
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.errors import InputError
-from qlora_dist.python_args import save_in_memory_datasets
 
 ROWS = [{"question": "q", "answer": "a"}, {"question": "r", "answer": "b"}]
 EXPECTED = ["q«a<|im_end|>»", "r«b<|im_end|>»"]
