@@ -19,6 +19,8 @@ NAMES = {
     "torch:ops.aten._softmax_backward_data": None,
     "torch:ops.aten.gelu_backward": None,
     "torch:ops.aten.silu_backward": None,
+    "torch:ops.mkldnn._is_mkldnn_bf16_supported": None,
+    "torch:ops.mkldnn._reorder_linear_weight": None,
     "torch:ops.mkldnn._linear_pointwise.default": None,
     "torch:ops.mkldnn._linear_pointwise.binary": None,
     "torch._dynamo:config.recompile_limit": None,
