@@ -12,6 +12,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.gpu_model.contenders import CONTENDERS, Result, trace
+from tests.gpu import emulator
 
 
 def print_tables(results: dict[str, Result], *, explain: bool) -> None:
@@ -35,9 +36,16 @@ def main() -> int:
     parser.add_argument("--blocks", type=int, help="in place of the model's 32")
     parser.add_argument("--explain", action="store_true", help="also list each kind of operation")
     parser.add_argument("--json", action="store_true", help="print the totals as one JSON object")
+    parser.add_argument("--decoding", action="store_true", help="model decoding instead of training")
     flags = parser.parse_args()
     if importlib.util.find_spec("liger_kernel") is None:
         parser.error("it counts Liger's kernels: pip install -e '.[benchmark]'")
+    if flags.decoding:
+        emulator.install(with_triton=True)
+        importlib.import_module("benchmarks.gpu_model.decoding").report(
+            flags.blocks, explain=flags.explain, as_json=flags.json
+        )
+        return 0
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         jobs = {name: pool.submit(trace, name, flags.blocks) for name in flags.contenders}
         results = {name: job.result() for name, job in jobs.items()}

@@ -10,6 +10,9 @@ from torch.utils._pytree import tree_leaves
 BYTES_A_SECOND = 2.8e12
 OPERATIONS_A_SECOND = 650e12
 LAUNCH_SECONDS = 2.5e-6
+HOST_SECONDS = 10e-6
+"""Assumed for each eager launch and each replay of a graph: Python, torch's dispatcher and the driver."""
+MULTIPROCESSORS = 132
 
 LARGE_PRODUCTS = "large products"
 ATTENTION = "attention"
@@ -75,13 +78,18 @@ def _product(rows: int, inner: int, columns: int, size: float) -> Launch:
 
 
 def _four_bit_product(args: Sequence, result: object) -> Iterator[Launch]:
-    """For this many rows, bitsandbytes decodes the nested scales, dequantises, and multiplies."""
+    """For few rows bitsandbytes has one kernel. Else it decodes the nested scales, dequantises, and multiplies."""
     inputs, codes, (columns, inner) = args[:3]
+    rows = inputs.numel() // inner
+    # Its own choice on an H100, for the shapes of an 8B model.
+    if rows <= 4 or (rows <= 32 and columns >= 64 * MULTIPROCESSORS):
+        yield _product(rows, inner, columns, _size([inputs, codes, result]) + columns * inner / 64)
+        return
     scales, dense = columns * inner / 64, columns * inner * inputs.itemsize
     yield Launch("dequantize_blockwise", 5 * scales)
     yield Launch("add_", 8 * scales)
     yield Launch("dequantize_4bit", _size(codes) + 4 * scales + dense)
-    yield _product(inputs.numel() // inner, inner, columns, _size([inputs, result]) + dense)
+    yield _product(rows, inner, columns, _size([inputs, result]) + dense)
 
 
 def _attention(name: str, args: Sequence, size: float) -> Launch:

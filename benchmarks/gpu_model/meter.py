@@ -55,6 +55,11 @@ class Meter(FakeGPU):
         self._launches: list[Launch] = []
         self.profile: Profile
 
+    @property
+    def launches(self) -> list[Launch]:
+        """So far."""
+        return self._launches
+
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
         """Leaves `profile`."""

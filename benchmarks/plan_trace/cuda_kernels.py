@@ -10,7 +10,7 @@ aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
 
 
-def _memory_efficient_attention(
+def memory_efficient_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -65,7 +65,7 @@ def scratch_bytes(operation: OpOverload, args: Sequence[Tensor]) -> int:
     return 0
 
 
-def install(attention: Callable[..., Tensor] = _memory_efficient_attention) -> None:
+def install(attention: Callable[..., Tensor] = memory_efficient_attention) -> None:
     """Make the GPU choose the kernels that CUDA would. From then on it serves only fake tensors."""
     _library.impl("_fused_rms_norm", _rms_norm, "CUDA", allow_override=True)
     _library.impl("scaled_dot_product_attention", attention, "AutogradCUDA")

@@ -26,7 +26,7 @@ from qlora_dist.engine.checks.small_model import TinyModelCopy, min_representati
 from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError
 from qlora_dist.generation.scheduler import DecodingMethod, DecodingPlan
-from qlora_dist.kernels.registry import Kernel, Kernels
+from qlora_dist.kernels.registry import Kernel, Kernels, unavailable_triton_kernels
 from qlora_dist.memory.step_plan import StepPlan, plan_generation, plan_replica
 from qlora_dist.models.load import WeightReader
 from qlora_dist.models.lora import add_adapters, add_trainable_tokens, find_unloadable_adapters, lora_config
@@ -193,13 +193,18 @@ class ModelPlanner:
         replica = plan_replica(step, meta_model) if method == "paged" else None
         limit = plan_generation(step, meta_model, longest, replica)
         stops = frozenset(build_generation_config(self.source, stop_token_ids).eos_token_id or ())
-        # On ROCm, RCCL's watchdog thread can abort the process during a capture.
-        can_capture = self.ranks.device.type == "cuda" and not (
-            torch.version.hip and self.ranks.world_size > 1
-        )
-        plan = DecodingPlan(
-            method, limit, stops, self.source.context_length, replica, can_capture and bool(replica)
-        )
+        plan = DecodingPlan(method, limit, stops, self.source.context_length, replica)
+        device = self.ranks.device
+        if replica and device.type == "cuda":
+            has_triton = (
+                device.has_varlen_attention and Kernel.FLEX_ATTENTION not in unavailable_triton_kernels()
+            )
+            plan = dataclasses.replace(
+                plan,
+                # On ROCm, RCCL's watchdog thread can abort the process during a capture.
+                cuda_graphs=not (torch.version.hip and self.ranks.world_size > 1),
+                triton_attention=all(self.ranks.gather(has_triton)),
+            )
         return plan.with_method(method)
 
     def _choose_decoding_method(self, meta_model: MetaModel, longest: int) -> DecodingMethod:

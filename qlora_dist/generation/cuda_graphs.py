@@ -16,6 +16,7 @@ from qlora_dist.runtime.logs import summarize_error
 
 # A capture costs several eager steps, and narrower page tables would save next to nothing.
 _LEAST_PAGES = 16
+_PAGES_WITHOUT_GATHER = 256
 # Each also takes memory in the driver, which torch doesn't count.
 _MOST_GRAPHS = 64
 # Of the KV cache's budget. The memory plan leaves as much again for a pass, and a prefill needs its share.
@@ -66,7 +67,10 @@ class DecodeGraphs:
         DecodeGraphs._last_used = weakref.ref(self)
         if self._cache.pages != self._captured_pages:
             self.clear()
-        rows, shape = len(ids), _padded_widths(widths, self._most_rows)
+        if not self._cache.gathers:  # Then a table's width costs nothing, and one serves nearly all steps.
+            widths = [max(widths[0], _PAGES_WITHOUT_GATHER)]
+        rows = len(ids)
+        shape = _padded_widths(widths, min(_bucket(rows), self._most_rows))
         step = self._steps.get(shape)
         inputs = step.inputs if step else ids.new_empty(len(shape), 2 + shape[0])
         inputs.fill_(SCRATCH_PAGE)  # It also serves as a filler row's token and position.
@@ -125,9 +129,8 @@ def _bucket(count: int) -> int:
     return power * 3 // 4 if 32 < count <= power * 3 // 4 else power
 
 
-def _padded_widths(widths: Sequence[int], most_rows: int) -> tuple[int, ...]:
+def _padded_widths(widths: Sequence[int], rows: int) -> tuple[int, ...]:
     """Each row's pages in the graph for these `widths`, with filler rows. One long row doesn't widen all others."""
-    rows = min(_bucket(len(widths)), most_rows)
     padded: list[int] = []
     while len(padded) < rows:
         width = _bucket(max(_LEAST_PAGES, widths[min(len(padded), len(widths) - 1)]))

@@ -129,6 +129,7 @@ class PagedScheduler(Scheduler):
         self.close()
         self._pages: dict[Request, list[int]] = {}
         self._allocator = PageAllocator(max(1, self._limit.cached_tokens // PAGE_TOKENS))
+        self._allocator.cache.uses_triton = self._plan.triton_attention
 
     def _step(self) -> list[Request]:
         self._release_finished()

@@ -35,12 +35,18 @@ class DecodingPlan:
     """How each rank holds its own copy of the model while it decodes. None decodes with the model that trains."""
     cuda_graphs: bool = False
     """Whether decode steps are replayed from CUDA graphs. It needs a replica."""
+    triton_attention: bool = False
+    """Whether decode steps attend to the paged KV cache by our Triton kernel, which gathers no pages."""
 
     def with_method(self, method: DecodingMethod) -> "DecodingPlan":
         """The same plan with another method. Only the paged one has a replica, and with no KV cache a batch is one."""
         limit = replace(self.limit, rows=1) if method == "uncached" else self.limit
         plan = replace(self, method=method, limit=limit)
-        return plan if method == "paged" else replace(plan, replica=None, cuda_graphs=False)
+        return (
+            plan
+            if method == "paged"
+            else replace(plan, replica=None, cuda_graphs=False, triton_attention=False)
+        )
 
     def with_at_most(self, rows: int) -> "DecodingPlan":
         return replace(self, limit=replace(self.limit, rows=max(1, min(rows, self.limit.rows))))
@@ -49,6 +55,8 @@ class DecodingPlan:
         """The next slower plan, for when this one fails its check, and its name."""
         if self.cuda_graphs:
             return replace(self, cuda_graphs=False), "without CUDA graphs"
+        if self.triton_attention:
+            return replace(self, triton_attention=False), "without the Triton kernel for attention"
         if self.replica:
             return replace(self, replica=None), "with the model that trains, and no copy of it"
         if self.method == "uncached":

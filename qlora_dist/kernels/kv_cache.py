@@ -21,6 +21,7 @@ _GATHERED_TOKENS_ON_CPU = 1024
 _GATHERED_TOKENS_ON_GPU = 2**16
 # A prompt attends in parts of this many queries, which bounds its mask and skips the keys that come later.
 _PREFILL_QUERIES = 512
+_TRITON_MOST_DIM = 256
 
 
 class PagedKVCache:
@@ -33,6 +34,10 @@ class PagedKVCache:
         self.pages = pages
         self.layers: list[list[Tensor]] = []
         """Keys and values, [KV heads, pages, PAGE_TOKENS, dim] each."""
+        self.uses_triton = False
+        """Whether decode steps read the pages by the Triton kernel, in the layers that it serves."""
+        self.gathers = False
+        """Whether some layer must gather its pages instead, so that a wider page table costs time."""
 
     def grow(self, pages: int) -> None:
         """Makes room for `pages` in all. The tensors move, so a CUDA graph must be captured again."""
@@ -107,6 +112,7 @@ class PagedBatch:
         slots: Tensor,
         groups: list[_QueryGroup],
         last: Tensor,
+        page_table: Tensor | None = None,
     ) -> None:
         self.inputs = {"input_ids": ids[None], "position_ids": positions[None]}
         self.last = last
@@ -114,6 +120,8 @@ class PagedBatch:
         self._cache = cache
         self._slots = slots
         self._groups = groups
+        self._page_table = page_table
+        """Of a decode step."""
         self._layer = 0
 
     @classmethod
@@ -158,7 +166,9 @@ class PagedBatch:
             )
             start = rows.stop
         slots = pages * PAGE_TOKENS + positions % PAGE_TOKENS
-        return cls(cache, ids, positions, slots, groups, torch.arange(len(ids), device=ids.device))
+        return cls(
+            cache, ids, positions, slots, groups, torch.arange(len(ids), device=ids.device), page_table
+        )
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, sinks: Tensor | None
@@ -168,6 +178,18 @@ class PagedBatch:
             raise ValueError("its attention has a bias for each key")
         stored = self._cache.write(self._layer, self._slots, key[0].to(value.dtype), value[0])
         self._layer += 1
+        is_plain = sinks is None and not options.needs_reference_kernel
+        if not (
+            self._cache.uses_triton and is_plain and key.shape[-1] == value.shape[-1] <= _TRITON_MOST_DIM
+        ):
+            self._cache.gathers = True
+        elif self._page_table is not None:
+            from qlora_dist.kernels.paged_attention import attend_paged
+
+            rows, positions = query[0].transpose(0, 1).to(value.dtype), self.inputs["position_ids"][0]
+            return attend_paged(
+                rows, stored[0], stored[1], self._page_table, positions, options.scale, options.window
+            )[None]
         # [KV heads, the query heads that share one, tokens, dim]
         queries = query[0].to(value.dtype).unflatten(0, (key.shape[1], -1))
         sinks = None if sinks is None else sinks.float().view(*queries.shape[:2], 1, 1)

@@ -34,3 +34,19 @@ def test_at_full_size_the_step_stays_within_its_launches():
     assert unavoidable == pytest.approx(378 + 12, rel=0.01)
     assert ours["launches"] <= 3500 and ours["milliseconds"] <= 515
     assert all(0 < ours[name] < trl[name] for name in ours)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.skipif(importlib.util.find_spec("liger_kernel") is None, reason="Liger isn't installed")
+def test_decoding_reads_the_weights_and_the_keys_once_and_launches_little():
+    require_emulator()
+    command = [sys.executable, "-m", "benchmarks.gpu_model", "--decoding", "--json", "--blocks", "2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    steps = json.loads(done.stdout)
+    one, many = (steps["dense, CUDA graphs"][rows] for rows in ("1", "256"))
+    # By hand: two blocks and the LM head in bfloat16, and 512 tokens of 8 KV heads of 128 in each block.
+    assert one["parts"]["the weights' products"] == pytest.approx(2 * (2 * 218e6 + 525e6) / 2.8e9, rel=0.02)
+    assert many["parts"]["attention"] == pytest.approx(256 * 512 * 2 * 4096 / 2.8e9, rel=0.02)
+    assert one["host_launches"] <= 35 < steps["dense, eager"]["1"]["host_launches"]

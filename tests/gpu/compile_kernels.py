@@ -12,7 +12,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from qlora_dist.engine.checks.kernels import KERNEL_TEST_CASES
-from qlora_dist.kernels import liger, registry
+from qlora_dist.kernels import liger, paged_attention, registry
 from qlora_dist.models.skeleton import build_empty_model
 
 TARGETS = {
@@ -51,6 +51,13 @@ def compile_for(name):
                     trial.run(
                         registry.LIGER_KERNELS, *(torch.zeros(shape, dtype=dtype) for shape in trial.shapes)
                     )
+        pages, table = torch.zeros(8, 2, 16, 128, dtype=dtype), torch.zeros(1, 2, dtype=torch.long)
+        with (
+            mock.patch.object(paged_attention, "_multiprocessors", return_value=132),
+            mock.patch("torch.cuda.device"),
+        ):
+            query = torch.zeros(1, 32, 128, dtype=dtype)
+            paged_attention.attend_paged(query, pages, pages, table, table[:, 0], 0.1, 4096)
     return sizes
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qlora_dist
+from qlora_dist.engine.checks.decoding import find_paged_attention_fault
 from qlora_dist.generation import cuda_graphs
 from qlora_dist.generation.sampling import Request
 from qlora_dist.kernels.kv_cache import SCRATCH_PAGE, PagedKVCache
 from tests.engine.loops import plain_log_probs, run_script
 from tests.export.adapters import peft_adapter
 from tests.gpu import emulator
-from tests.gpu.devices import ARE_REAL
+from tests.gpu.devices import ARE_REAL, GPUs
 from tests.tiny import save_tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -127,7 +129,7 @@ def spoil_scratch_page():
     cuda_graphs.DecodeGraphs.replay = spoiling
 
 
-@pytest.mark.parametrize("form", ["dense", "stored"])
+@pytest.mark.parametrize("form", [pytest.param("dense", marks=pytest.mark.exhaustive), "stored"])
 def test_replayed_completions_are_the_cpus(gpus, flags, on_cpu, form):
     outcome, [found] = run_script(complete, 1, flags, {"replica": form}, spoil_scratch_page, gpus=gpus)
     assert "CUDA graph" not in outcome.console
@@ -177,7 +179,6 @@ def count_a_step(flags):
 
 def test_the_host_waits_once_for_eight_tokens_and_launches_little(gpus, flags):
     _, [(eager, greedy, sampled)] = run_script(count_a_step, 1, flags | {"dtype": "bfloat16"}, gpus=gpus)
-    print(f"For 8 tokens: eager {eager}, greedy {greedy}, sampled {sampled}")
     assert [it["syncs"] for it in (eager, greedy, sampled)] == [1, 1, 1]
     assert [it["replay"] for it in (eager, greedy, sampled)] == [0, 8, 8]
     assert greedy["launches"] <= 8 * 9 and sampled["launches"] <= 8 * 32
@@ -300,6 +301,50 @@ def test_a_model_with_a_host_sync_is_never_captured(gpus, tmp_path):
     assert_same(found, run_script(complete, 1, flags, env=NO_GPU)[1][0])
 
 
+@pytest.fixture(scope="module")
+def gpus_with_triton(tmp_path_factory):
+    if importlib.util.find_spec("liger_kernel") is None:
+        pytest.skip("Liger isn't installed")
+    if ARE_REAL and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the Triton kernel needs Ampere")
+    return GPUs(tmp_path_factory, interpreting=True)
+
+
+def the_triton_kernel_equals_gathered_pages():
+    from qlora_dist.kernels import paged_attention
+
+    find = functools.partial(find_paged_attention_fault, device=torch.device("cuda", 0))
+    # With 1 multiprocessor no row is split, and with 8 some splits are empty.
+    for count, dtype, shape in (
+        (1, torch.float16, (2, 2, 8)),
+        (8, torch.float32, (6, 2, 24)),
+        (4, torch.float16, (20, 1, 256)),
+    ):
+        with mock.patch.object(paged_attention, "_multiprocessors", return_value=count):
+            assert (fault := find([shape], dtype)) is None, fault
+    attend = paged_attention.attend_paged
+    with mock.patch.object(paged_attention, "attend_paged", lambda *args: attend(*args[:-1], 149)):
+        assert "is off by" in find([(2, 1, 16)], torch.float16)
+
+
+def test_the_triton_kernel_equals_gathered_pages(gpus_with_triton):
+    assert (failure := gpus_with_triton.call(the_triton_kernel_equals_gathered_pages)) is None, failure
+
+
+def complete_without_liger(flags):
+    """The interpreter takes milliseconds for each token of Liger's kernels."""
+    with mock.patch("qlora_dist.engine.checks.kernels.usable_liger_kernels", return_value=frozenset()):
+        return complete(flags)
+
+
+@pytest.mark.exhaustive
+def test_completions_by_the_triton_kernel_are_the_cpus(gpus_with_triton, flags, on_cpu):
+    outcome, [found] = run_script(complete_without_liger, 1, flags, gpus=gpus_with_triton)
+    assert found["plan"].cuda_graphs and found["plan"].triton_attention, outcome.console
+    assert found["counts"]["replay"] and "CUDA graph" not in outcome.console
+    assert_same(found, on_cpu)
+
+
 def the_pool_stays_within_its_budget():
     cache = PagedKVCache(2)
     cache.write(0, torch.arange(1, device="cuda"), *torch.zeros(2, 1, 1, 2**15, device="cuda"))
@@ -328,7 +373,7 @@ def test_the_graphs_pool_is_made_anew_when_it_outgrows_its_budget(gpus):
 
 def test_one_long_sequence_does_not_widen_a_graphs_other_rows():
     widths = [2000, *[40] * 100, *[3] * 60]
-    padded = cuda_graphs._padded_widths(widths, 256)
+    padded = cuda_graphs._padded_widths(widths, 192)
     assert len(padded) == 192 and all(own >= width for own, width in zip(padded, widths, strict=False))
     assert sum(padded) < 2.5 * sum(widths)
 

@@ -38,6 +38,7 @@ ALL_LAUNCHES = {
 }
 # For 32,768 narrow rows, which are too many to interpret.
 BLOCK_LAUNCHES = {"_block_rms_norm_forward_kernel", "_block_rms_norm_backward_kernel"}
+DECODING_LAUNCHES = {"_paged_attention_kernel", "_join_splits_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -141,4 +142,6 @@ def test_every_launch_compiles(targets):
     assert done.returncode == 0, done.stderr
     for target in targets:
         sizes = json.loads(done.stdout)[target]
-        assert sizes.keys() == ALL_LAUNCHES | BLOCK_LAUNCHES and min(sizes.values()) > 1000
+        assert (
+            sizes.keys() == ALL_LAUNCHES | BLOCK_LAUNCHES | DECODING_LAUNCHES and min(sizes.values()) > 1000
+        )

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
@@ -19,7 +19,10 @@ from qlora_dist.generation.cuda_graphs import CUDAGraphError
 from qlora_dist.generation.paged import PagedScheduler
 from qlora_dist.generation.sampling import Request, force_token
 from qlora_dist.generation.scheduler import DecodingPlan
+from qlora_dist.kernels.attention import AttentionOptions
+from qlora_dist.kernels.kv_cache import PAGE_TOKENS, PagedBatch, PagedKVCache, pages_for
 from qlora_dist.losses.base import ExampleGroup
+from qlora_dist.models.skeleton import AttentionHeadShape, attention_head_shapes
 from qlora_dist.runtime.logs import summarize_error
 
 logger = logging.getLogger(__name__)
@@ -31,6 +34,8 @@ _INFERENCE_CHECK_TOKENS = 24
 _DECODING_TOLERANCE = 0.15
 # The lengths of prompts and their completions: a batch with a filler row, a smaller one, and a page's end.
 _GRAPH_CHECK_LENGTHS = ((14, 7), (9, 7), (5, 4))
+# Sequences' lengths and a window.
+_KERNEL_CHECK_BATCHES = (((333,), None), ((200, 129, 64, 17, 1), 150))
 
 
 def check_decoding_for_inference(engine: EngineCore, decoding: DecodingPlan) -> DecodingPlan:
@@ -50,6 +55,16 @@ def choose_passing_decoding(
 
     `spread` is that of the reference's logits, if it is known. All ranks call this with the same.
     """
+    if decoding.triton_attention:
+        meta_model, device = engine.plan.meta_model, engine.ranks.device.torch
+        own = find_paged_attention_fault(
+            attention_head_shapes(meta_model.bare.config), meta_model.storage.compute, device
+        )
+        if reason := next(filter(None, engine.ranks.gather(own)), None):
+            logger.warning(
+                f"Decoding gathers the KV cache's pages, which is slower: our Triton kernel {reason}."
+            )
+            decoding = dataclasses.replace(decoding, triton_attention=False)
     while True:
         try:
             detail = _find_decoding_fault(engine, decoding, ids, expected.view(len(ids), -1), spread)
@@ -67,6 +82,39 @@ def choose_passing_decoding(
                 raise
             decoding, way = fallback
             logger.warning(f"Decoding fails its check {failure.summary}. Trying a slower way: {way}.")
+
+
+@torch.no_grad()
+def find_paged_attention_fault(
+    shapes: Iterable[AttentionHeadShape], dtype: torch.dtype, device: torch.device
+) -> str | None:
+    """Compares the Triton kernel with gathered pages, on random keys and more of them than the model's check has."""
+    generator = torch.Generator().manual_seed(0)
+    for (heads, kv_heads, size), (lengths, window) in itertools.product(shapes, _KERNEL_CHECK_BATCHES):
+        widths = [pages_for(length) for length in lengths]
+        cache = PagedKVCache(1 + len(widths) * widths[0])
+        table = 1 + torch.randperm(cache.pages - 1, generator=generator).view(len(widths), -1).to(device)
+        positions = torch.tensor(lengths).to(device) - 1
+        pages = (kv_heads, cache.pages, PAGE_TOKENS, size)
+        new = [(1, count, len(lengths), size) for count in (heads, kv_heads, kv_heads)]
+        keys, values, query, key, value = (
+            torch.randn(it, generator=generator).to(device, dtype) for it in (pages, pages, *new)
+        )
+        cache.layers.append([keys, values])
+        outputs = []
+        for cache.uses_triton in (False, True):
+            batch = PagedBatch.for_decode(cache, positions, positions, table, widths)
+            try:
+                outputs.append(
+                    batch.attend(query, key, value, AttentionOptions(size**-0.5, window), None)[0].float()
+                )
+            except Exception as error:
+                return f"can't run ({summarize_error(error)})"
+        expected, found = (it.flatten(1) for it in outputs)
+        difference = ((found - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+        if not difference <= max(1e-4, 3 * torch.finfo(dtype).eps):
+            return f"is off by {difference:.1e}"
+    return None
 
 
 def _find_graph_fault(scheduler: PagedScheduler, ids: Tensor, resolution: float) -> str | None:
