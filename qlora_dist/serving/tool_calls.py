@@ -226,7 +226,7 @@ class _TemplateProbe:
         closing = self.render_calls(numbers).rpartition(str(_NUMBER))[2]
         next_call = None
         with contextlib.suppress(BadRow, ValueError):
-            both = self.render_calls(numbers, numbers._replace(name=_OTHER_NAME)).split(_OTHER_NAME, 1)
+            both = self.render_calls(numbers, ToolCall(_OTHER_NAME, numbers.arguments)).split(_OTHER_NAME, 1)
             next_call, closing = (it.rpartition(str(_NUMBER))[2] for it in both)
         if as_json := re.search(r"\s*".join(map(re.escape, json.dumps(strings.arguments).split())), rest):
             before_arguments = no_arguments = rest[: as_json.start()]
@@ -254,7 +254,10 @@ class _TemplateProbe:
         return f"{CLOSE_TAG}\n\n{opening}" if opens_reasoning(prompt) else opening
 
     def _render_conversation(self, *calls: ToolCall) -> str:
-        listed = [{"id": _CALL_ID, "type": "function", "function": it._asdict()} for it in calls]
+        listed = [
+            {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for name, arguments in calls
+        ]
         answer = {"role": "assistant", "content": "", "tool_calls": listed}
         return self._template.render([_QUESTION, answer], probe_tools())
 
