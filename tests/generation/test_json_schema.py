@@ -93,7 +93,6 @@ def test_samples_validate_or_are_marked_as_cut(llama, name, count):
         base_model=llama, prompt="JSON, please.", json_schema=SCHEMAS[name], **asked
     )
     whole = [it.answer for it in samples if it.stopped]
-    print(name, len(whole))
     assert len(samples) == count and len(set(whole)) >= count / 4
     for answer in whole:
         jsonschema.validate(json.loads(answer), SCHEMAS[name], format_checker=jsonschema.FormatChecker())
