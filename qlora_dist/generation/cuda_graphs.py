@@ -62,9 +62,7 @@ class DecodeGraphs:
 
         With a `tolerance` the step also runs eagerly, and the logits may differ by that share of their spread.
         """
-        if DecodeGraphs._last_used and (other := DecodeGraphs._last_used()) and other is not self:
-            other.clear()
-        DecodeGraphs._last_used = weakref.ref(self)
+        self._take_turn(self)
         if self._cache.pages != self._captured_pages:
             self.clear()
         if not self._cache.gathers:  # Then a table's width costs nothing, and one serves nearly all steps.
@@ -87,6 +85,12 @@ class DecodeGraphs:
             step.graph.reset()
         self._steps.clear()
         self._captured_pages, self._pool_bytes = self._cache.pages, 0
+
+    @classmethod
+    def _take_turn(cls, graphs: "DecodeGraphs") -> None:
+        if cls._last_used and (other := cls._last_used()) and other is not graphs:
+            other.clear()
+        cls._last_used = weakref.ref(graphs)
 
     def _run(self, inputs: Tensor, shape: Sequence[int]) -> Tensor:
         ids, positions = inputs[:, :2].T.contiguous()
