@@ -155,10 +155,10 @@ def half_the_vocabulary(kernel, left, right, **options):
     return product
 
 
-def negated_decoding_scores(kernel, left, right, **options):
-    """Only our own KV cache multiplies the query heads that share a key head."""
-    is_cached = not torch.is_grad_enabled() and left.shape[1] == 2
-    return kernel(left * (-4 if is_cached else 1), right, **options)
+def negated_cache_entries(kernel, target, dim, index, source):
+    """Only the paged KV cache is written to along the tokens of [KV heads, tokens, size]."""
+    is_cache = (target.ndim, len(target), dim) == (3, SHAPE["num_key_value_heads"], 1)
+    return kernel(target, dim, index, source * -4 if is_cache else source)
 
 
 @dataclass(frozen=True)
@@ -232,8 +232,8 @@ CASES = {
         safe_path="train without .*variable-length attention",
     ),
     "wrong KV cache": Case(
-        "aten::bmm",
-        negated_decoding_scores,
+        "aten::index_copy_",
+        negated_cache_entries,
         "the whole model, in decoding",
         {"report_prompts": 1},
         safe_path="slower way: padded",
