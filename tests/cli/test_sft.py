@@ -1,6 +1,7 @@
 """`sft` as users start it and read it."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,7 +32,7 @@ def test_accelerate_launch_with_the_shipped_file(base, tmp_path):
     assert (outcome.result["strategy"], outcome.result["world_size"]) == ("fsdp", 2)
     assert done.stdout == "" and "warn" not in done.stderr.lower() and "\r" not in done.stderr
     assert done.stderr.count("Running fsdp") == 1 and "rank 1 on" in done.stderr
-    assert "step 6/6: loss" in done.stderr and "tokens/s" in done.stderr and "left" in done.stderr
+    assert re.search(r"step 6/6, epoch [\d.]+: loss .* lr .* tokens/s.* left", done.stderr)
     assert all("step 6/6" in (tmp_path / "logs" / f"rank-{rank}.log").read_text() for rank in (0, 1))
 
 

@@ -137,6 +137,6 @@ def test_the_log_says_how_long_the_ranks_wait_for_a_slow_one(base, tmp_path, str
     flags = {**base, "max_steps": 3, "eval_dataset": None, "gradient_checkpointing": strategy != "ddp"}
     before = functools.partial(slow_down_the_second_rank, place)
     outcome = train(tmp_path, 2, before=before, strategy=strategy, **flags).succeeded()
-    shares = re.search(r"step 3/3: .* MFU (\d+)%, (\d+)% waiting", outcome.console)
+    shares = re.search(r"step 3/3, .* MFU (\d+)%, (\d+)% waiting", outcome.console)
     # One of the two waits nearly all the time.
     assert shares and 20 <= int(shares[2]) <= 75, outcome.console
