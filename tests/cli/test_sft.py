@@ -110,7 +110,7 @@ def on_a_terminal():
 
 def test_a_terminal_gets_a_bar_instead_of_lines(base, tmp_path):
     console = train(tmp_path, **base, before=on_a_terminal).succeeded().console
-    assert "100%|" in console and "6/6, loss" in console and "step 6/6" not in console
+    assert re.search(r"100% 6/6, 00:00 left, loss .* MFU", console) and "step 6/6" not in console
 
 
 def with_eight_gpus():
