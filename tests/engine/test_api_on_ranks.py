@@ -39,7 +39,7 @@ LAYOUTS = {
     "zero3-offload": {"strategy": "zero3", "offload": True},
     **{f"{name}-ulysses": {"strategy": name, "sequence_parallel": 2} for name in ("ddp", "fsdp", "zero3")},
 }
-USUAL = ["ddp", "fsdp1", "zero1", "zero2", "zero3", "fsdp-ulysses"]
+USUAL = ["ddp", "zero2", "zero3", "fsdp-ulysses"]
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +123,7 @@ def make_mistakes(flags, folder):
     return messages, figures, [[it.token_ids for it in own] for own in samples], answer
 
 
-@pytest.mark.parametrize("layout", sweep(["ddp", "fsdp", "fsdp1", "zero2", "zero3"], ["fsdp", "zero2"]))
+@pytest.mark.parametrize("layout", sweep(["ddp", "fsdp", "fsdp1", "zero2", "zero3"], ["fsdp"]))
 def test_misuse_is_refused_on_all_ranks_and_the_loop_can_go_on(llama, tmp_path, layout):
     _, figures, *generated = make_mistakes({"base_model": llama}, tmp_path / "one")
     _, returned = run_script(make_mistakes, 2, {"base_model": llama, **LAYOUTS[layout]}, tmp_path / "two")

@@ -12,6 +12,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.tools.generate_output import OutputFile, open_output_file
 from tests import tiny
 from tests.ranks import command
+from tests.sweeps import sweep
 from tests.vision.runs import image_index, seeing  # noqa: F401
 
 CHECKER = "def digit(answer, row):\n    return int(answer.strip() or 0) + row.get('bonus', 0)\n"
@@ -211,7 +212,7 @@ def test_a_spreadsheet_gets_no_formula_and_sft_gets_the_text(job, examples, tmp_
     assert [text for _, text in examples(job["base_model"], tmp_path / "out.csv")] == texts
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("name", sweep(["out.jsonl", "out.csv"], ["out.jsonl"]))
 def test_sft_trains_on_what_a_model_really_wrote(base, tmp_path, name):
     """A random model writes control characters, broken UTF-8 and special tokens, and is often cut off."""
     flags = {"base_model": base["base_model"], "dataset": base["eval_dataset"], "dtype": "float32"}
