@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -26,6 +26,13 @@ logger = logging.getLogger(__name__)
 _COMPILER_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
 _THINK_START, _THINK_END = "<think>", "</think>"
 _PROMPT_TAIL_TOKENS = 16
+# llguidance reads a schema's numbers as float64.
+_LARGEST_EXACT_INTEGER = 2**53 - 1
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+# Its dates have a 29 February in every year.
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DAY = f"^([0-9]{{4}}-(0[13-9]|1|02-[01]|02-2[0-8])|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
 
 
 class JsonSchemaConstraint:
@@ -45,10 +52,14 @@ class JsonSchemaConstraint:
                 "The model has no stop token, so nothing could end its JSON.", "Leave the JSON schema out."
             )
         try:
-            self._schema = json.dumps({**schema, "x-guidance": _COMPILER_OPTIONS}, allow_nan=False)
+            plain = json.loads(json.dumps({**schema}, allow_nan=False))
+            exact = cast(dict[str, object], _made_exact(plain))
+            self._schema = json.dumps(exact | {"x-guidance": _COMPILER_OPTIONS})
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"The JSON schema is not JSON: {error}.", "Correct it.") from None
-        json.loads(self._schema, object_hook=_refuse_counted_keys)
+        # Text that the schema forces would be tokenised to the special token that it spells.
+        text = json.dumps(plain, ensure_ascii=False)
+        self._forces_tokens = not any(it in text for it in tokenizer.get_added_vocab() if it.strip())
         self._tokenizer = tokenizer
         self._stops = sorted(stop_token_ids)
         self._vocabulary = _convert_tokenizer(tokenizer, tuple(self._stops), vocab_size)
@@ -77,6 +88,8 @@ class JsonSchemaConstraint:
         from llguidance import LLMatcher, LLParserLimits
 
         grammar = f"start: {before} /[ \\n]{{1,2}}/? answer\n{rules}\nanswer: %json {self._schema}"
+        if not self._forces_tokens:
+            grammar = f'%llguidance {{"no_forcing": true}}\n{grammar}'
         matcher = LLMatcher(
             self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
         )
@@ -89,16 +102,44 @@ class JsonSchemaConstraint:
 def _unenforceable(problem: str) -> InputError:
     return InputError(
         f"The JSON schema is invalid, or can't be enforced exactly: {' '.join(problem.split())[:300]}",
-        "Correct that part of the schema, or take it out. anyOf can often stand for oneOf.",
+        "Correct that part of the schema, or take it out."
+        + " anyOf can often stand for oneOf." * ("oneOf" in problem),
     )
 
 
-def _refuse_counted_keys(part: dict[str, object]) -> dict[str, object]:
-    """llguidance would count a key that comes twice as two."""
-    least, required = part.get("minProperties"), part.get("required")
+def _made_exact(schema: object) -> object:
+    """Narrows a schema wherever llguidance would let invalid JSON through, or refuses it."""
+    if isinstance(schema, list):
+        return list(map(_made_exact, schema))
+    if not isinstance(schema, dict):
+        return schema
+    exact = {}
+    for key, value in schema.items():
+        if (
+            key in _BOUNDS
+            and isinstance(value, int | float)
+            and value * _BOUNDS[key] > _LARGEST_EXACT_INTEGER
+        ):
+            exact[key] = _BOUNDS[key] * _LARGEST_EXACT_INTEGER
+        elif key in ("const", "enum", *_BOUNDS):
+            exact[key] = json.loads(json.dumps(value), parse_int=_exact_integer)
+        elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            exact[key] = {name: _made_exact(it) for name, it in value.items()}
+        elif key not in ("default", "examples"):
+            exact[key] = _made_exact(value)
+    # A key that comes twice would count as two.
+    least, required = schema.get("minProperties"), schema.get("required")
     if isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0):
         raise _unenforceable(f"minProperties is {least}.")
-    return part
+    if schema.get("format") in ("date", "date-time"):
+        exact["allOf"] = [*exact.get("allOf", ()), {"pattern": _REAL_DAY}]
+    return exact
+
+
+def _exact_integer(text: str) -> int:
+    if abs(int(text)) > _LARGEST_EXACT_INTEGER:
+        raise _unenforceable(f"{text} is beyond 2^53, and would be rounded. A string can hold it.")
+    return int(text)
 
 
 class _SchemaProcessor:

@@ -170,7 +170,7 @@ class SamplingRequest(_Fields):
     idle = {
         **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key")),
         **dict.fromkeys(("store", "echo"), (False,)),
-        "best_of": (1,),
+        **dict.fromkeys(("best_of", "repetition_penalty"), (1,)),
         "modalities": (["text"],),
     }
     model: str | None = None
@@ -193,6 +193,12 @@ class SamplingRequest(_Fields):
     @classmethod
     def _as_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _keeps_json_whole(self) -> Self:
+        if self.stop and self.response_schema is not None:
+            raise ValueError("A stop string could cut the JSON of a response_format. Leave stop out")
+        return self
 
     @property
     def response_schema(self) -> JsonObject | None:

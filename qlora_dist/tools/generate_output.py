@@ -180,7 +180,8 @@ def open_output_file(name: str) -> Iterator[OutputFile]:
 
 def _unrelated_file(path: Path) -> InputError:
     return InputError(
-        f"{path} exists, and no journal beside it says that `generate` wrote it.", _ANOTHER_FILE
+        f"{path} exists, and no journal beside it says that `generate` wrote it.",
+        "Give --output another name.",
     )
 
 

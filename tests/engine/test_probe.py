@@ -143,7 +143,7 @@ def test_each_family_answers_padded_prompts_from_a_cache(family):
         and not find_unpackable_layers(copy.build(frozenset()).model)
         and "alibi" not in family
     ):
-        assert find_kv_cache_fault(copy, ON_A_CPU, as_tree=True) is None
+        assert find_kv_cache_fault(copy, ON_A_CPU, is_paged=True) is None
 
 
 def test_a_model_whose_answers_would_be_wrong_is_caught():

@@ -102,10 +102,10 @@ def test_the_towers_keep_their_type_and_the_check_sees_them(tmp_path, monkeypatc
     towers = [key for key in before if not key.startswith("language_model")]
     assert all(after[key].dtype == torch.bfloat16 and after[key].equal(before[key]) for key in towers)
 
-    queue = WeightWriter._queue
+    queue = WeightWriter._buffer_tensors
     monkeypatch.setattr(
         WeightWriter,
-        "_queue",
+        "_buffer_tensors",
         lambda self, it: queue(self, it | {key: -it[key] for key in it.keys() & towers[:1]}),
     )
     with pytest.raises(fold.MergeCheckError, match="not bit for bit the base's"):

@@ -60,6 +60,37 @@ def test_the_json_follows_reasoning_that_the_prompt_opened(tags):
     assert accepts(constraint, tokenizer, "{}", "Hi<think>\n\n</think>\n\n")
 
 
+@pytest.mark.parametrize(
+    ("schema", "fitting", "others"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [-5, 2**52], [2**63]),
+        (
+            {"type": "string", "format": "date"},
+            ["2024-02-29", "2000-02-29", "2023-02-28", "2023-12-31"],
+            ["2023-02-29", "1900-02-29", "2023-04-31"],
+        ),
+        ({"type": "string", "format": "date-time"}, ["2023-10-01T12:00:00Z"], ["2023-02-29T12:00:00Z"]),
+        (
+            {"const": {"format": "date", "default": 1}},
+            [{"format": "date", "default": 1}],
+            [{"format": "date"}],
+        ),
+    ],
+)
+def test_large_bounds_and_leap_days_are_exact(schema, fitting, others):
+    tokenizer = tiny.tiny_tokenizer()
+    constraint = JsonSchemaConstraint(schema, tokenizer, STOPS, PADDED)
+    assert [it for it in fitting + others if accepts(constraint, tokenizer, json.dumps(it))] == fitting
+
+
+def test_a_special_token_that_the_schema_spells_stays_text():
+    tokenizer, ids = tiny.tiny_tokenizer(), []
+    process = JsonSchemaConstraint({"const": "<|im_end|>"}, tokenizer, STOPS, PADDED).new_logits_processor()
+    while len(ids) < 30 and (token := int(process(torch.zeros(PADDED), ids).argmax())) not in STOPS:
+        ids.append(token)
+    assert len(ids) < 30 and json.loads(tokenizer.decode(ids, skip_special_tokens=True)) == "<|im_end|>"
+
+
 def test_a_completion_that_has_left_the_grammar_never_stops(caplog):
     tokenizer = tiny.tiny_tokenizer()
     process = JsonSchemaConstraint({"type": "object"}, tokenizer, STOPS, PADDED).new_logits_processor()
@@ -78,6 +109,8 @@ def test_a_completion_that_has_left_the_grammar_never_stops(caplog):
         ({"$ref": "#"}, "no JSON fits"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"const": float("nan")}, "not JSON"),
+        ({"properties": {"default": {"enum": [[2**53 + 1]]}}}, "would be rounded"),
+        ({"type": "integer", "minimum": 2**60 + 1}, "would be rounded"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(schema, words):

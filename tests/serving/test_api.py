@@ -242,6 +242,7 @@ def image_part(url):
         ({"n": True}, 400, "integer"),
         ({"temperature": float("inf")}, 400, "temperature"),
         ({"stop": [""]}, 400, "stop"),
+        ({"stop": "\n", "response_format": {"type": "json_object"}}, 400, "cut the JSON"),
         ({"logit_bias": {"272": 1}}, 400, "vocabulary"),
         ({"top_logprobs": 1}, 400, "logprobs"),
         ({"max_tokens": 500}, 400, "context_length_exceeded"),
