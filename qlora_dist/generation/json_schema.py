@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -113,7 +113,7 @@ def _made_exact(schema: object) -> object:
         return list(map(_made_exact, schema))
     if not isinstance(schema, dict):
         return schema
-    exact = {}
+    exact: dict[str, Any] = {}
     for key, value in schema.items():
         if (
             key in _BOUNDS
