@@ -143,11 +143,12 @@ class LRSchedule:
         """The learning rate of each of the first `updates`."""
         stand_in = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=self.settings.learning_rate)
         scheduler = self.make_scheduler(stand_in, 0)
-        stand_in.step()  # Or the scheduler warns.
         rates = []
-        for _ in range(updates):
-            rates.append(float(scheduler.get_last_lr()[0]))
-            scheduler.step()
+        # It warns that the stand-in hasn't stepped, which would call the process's optimizer hooks.
+        with warnings.catch_warnings(action="ignore"):
+            for _ in range(updates):
+                rates.append(float(scheduler.get_last_lr()[0]))
+                scheduler.step()
         return rates
 
 

@@ -49,5 +49,5 @@ def test_the_page_counts_only_what_transformers_runs():
         Finding("c", "not run"),
     ]
     page = " ".join(as_markdown(findings).split())
-    assert "runs 2 of them" in page and "1 take the fast step (50%)" in page
+    assert "runs 2 of them" in page and "1 take the fast path (50%)" in page
     assert "| plain | packed sequences | `b` |" in page

@@ -47,6 +47,8 @@ def test_16_bits_stay_within_rounding(gpus, seeing, image_index, name, gpu, dtyp
         # The run's last update also saves, which waits in other places.
         syncs = outcome.events.syncs(3)
         in_step = sum(
-            count for place, count in syncs.items() if re.search("/qlora_dist/step/(?!check/)", place)
+            count
+            for place, count in syncs.items()
+            if re.search("/qlora_dist/(engine/(?!checks/)|vision/|losses/|kernels/)", place)
         )
         assert in_step == SYNCS_IN_AN_UPDATE, syncs

@@ -54,7 +54,7 @@ def test_offloaded_inputs_leave_the_card_and_change_no_bit(gpus, base, tmp_path)
         gpus.train(**flags, offload_activations=on, fault=count_the_peak_from_each_update).succeeded()
         for on in (False, True)
     )
-    assert "from inputs on the host" in offloaded.console
+    assert "with their inputs on the host" in offloaded.console
     assert offloaded.column("grad_norm") == pytest.approx(
         kept.column("grad_norm"), rel=1e-3 * ARE_REAL, abs=0
     )
