@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -315,5 +316,6 @@ def test_the_notebook_runs_with_a_bar_and_an_interrupt_saves(llama, tmp_path, mo
                 )
             client.execute_cell(cell, index)
     shown = "".join(output.get("text", "") for output in training.outputs)
-    assert "Resuming from" in shown and "100%|" in shown and "json_match: 0.000 before" in shown
+    assert "Resuming from" in shown and "json_match: 0.000 before" in shown
+    assert re.search(r"100% (\d+)/\1, ", shown)
     assert (folder / "merged" / "config.json").exists()
