@@ -157,13 +157,28 @@ class PromptSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodingSettings:
-    """Completions"""
+class SamplingSettings:
+    """Sampling"""
 
     max_new_tokens: int = flag(512, "The longest completion. The model's context may cut it shorter.")
     temperature: float = flag(0.0, "0 is greedy decoding; above 0, tokens are sampled.")
     top_p: float = flag(1.0, "Sample from the likeliest tokens that together have this probability.")
     seed: int = flag(42, "For sampling.")
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "max_new_tokens")
+        require_at_least(self, 0, "temperature", "seed")
+        require_positive(self, "top_p")
+        if self.top_p > 1:
+            raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
+        if self.top_p < 1 and not self.temperature:
+            raise InputError("--top_p applies only to sampling.", "Add a --temperature above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingSettings(SamplingSettings):
+    """Completions"""
+
     num_samples: int = flag(1, "Completions of each prompt.")
     json_schema: dict[str, Any] | str | None = flag(
         None, "A file with a JSON schema that each completion must fit.", is_path=True
@@ -174,13 +189,8 @@ class DecodingSettings:
     json: bool = flag(False, "Print a JSON line for each completion, as --dataset always does.")
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "max_new_tokens", "batch_size", "num_samples")
-        require_at_least(self, 0, "temperature", "seed")
-        require_positive(self, "top_p")
-        if self.top_p > 1:
-            raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
-        if self.top_p < 1 and not self.temperature:
-            raise InputError("--top_p applies only to sampling.", "Add a --temperature above 0.")
+        super().__post_init__()
+        require_at_least(self, 1, "batch_size", "num_samples")
         if self.num_samples > 1 and not self.temperature:
             raise InputError("Greedy --num_samples would all be the same.", "Add a --temperature above 0.")
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from qlora_dist.config.commands import SamplingSettings
 from qlora_dist.config.flags import flag, require_at_least, require_positive
 from qlora_dist.errors import InputError
 
@@ -72,19 +73,7 @@ class ServeSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings:
+class ChatSettings(SamplingSettings):
     """Replies"""
 
     max_new_tokens: int = flag(1024, "The longest reply. The model's context may cut it shorter.")
-    temperature: float = flag(0.0, "0 is greedy decoding; above 0, tokens are sampled.")
-    top_p: float = flag(1.0, "Sample from the likeliest tokens that together have this probability.")
-    seed: int = flag(42, "For sampling.")
-
-    def __post_init__(self) -> None:
-        require_at_least(self, 1, "max_new_tokens")
-        require_at_least(self, 0, "temperature", "seed")
-        require_positive(self, "top_p")
-        if self.top_p > 1:
-            raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
-        if self.top_p < 1 and not self.temperature:
-            raise InputError("--top_p applies only to sampling.", "Add a --temperature above 0.")
