@@ -156,7 +156,7 @@ def run() -> tuple[int, str]:
     code, error = train(flags, hosts, resources)
     if code == ExitCode.STOPPED:
         return code, "The run stopped before its end. A job with the same checkpoint location continues it."
-    if code not in (ExitCode.FINISHED, ExitCode.FAILED_GATE, ExitCode.DIVERGED):
+    if code not in (ExitCode.FINISHED, ExitCode.FAILED_GATE, ExitCode.DIVERGED, ExitCode.NO_SIGNAL):
         return code, error
     is_first = launch.rank() == 0 if IS_UNDER_LAUNCHER else host == hosts[0]
     if not is_first:
@@ -167,6 +167,8 @@ def run() -> tuple[int, str]:
     if code == ExitCode.FINISHED:
         publish(output_dir)
         return code, ""
+    if code == ExitCode.NO_SIGNAL:
+        return code, result["no_signal"]
     if code == ExitCode.DIVERGED:
         return code, "The run diverged, so no model is published.\nFix: Lower learning_rate."
     return code, f"The eval loss is {result['eval_loss']}, which fails max_eval_loss. No model is published."

@@ -40,7 +40,7 @@ def finetune(
     peft_config: "LoraConfig | None" = None,
     **flags: object,
 ) -> RunResult:
-    """Train as `sft` does or, with `objective`, as `dpo` or `kto`. Each flag is a keyword, and beats the configs.
+    """Train as `sft` does or, with `objective`, as that command. Each flag is a keyword, and beats the configs.
 
     `dataset` is what --dataset takes, or a Dataset, a DataFrame or a list of rows. Bad settings or data raise
     InputError. A run that stops, diverges or fails its gate returns with that status.
@@ -155,6 +155,7 @@ def measure(
         )
         if "loss_type" in first.given:
             defaults |= dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"))
+        defaults |= {"reward_weights": None} if "reward_funcs" in first.given else {}
         parsed = parse({**defaults, "dataset": data.eval_dataset}, True)
         for note in parsed.notes:
             logger.info(note)

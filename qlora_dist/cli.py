@@ -61,6 +61,7 @@ _TRAINING_DESCRIPTIONS = {
     "sft": "Fine-tune a language model.",
     "dpo": "Train on pairs of a chosen and a rejected answer, by DPO, ORPO, SimPO and related losses.",
     "kto": "Train on answers that are labelled good or bad, by KTO.",
+    "grpo": "Train on prompts and rewards by GRPO, sampling from the model that is trained.",
 }
 
 _TEMPLATE_FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")
@@ -134,7 +135,7 @@ def _dispatch_command(argv: list[str]) -> int:
 
 
 def train_command(objective: str, argv: list[str]) -> int:
-    """Run `sft`, `dpo` or `kto`."""
+    """Run `sft`, `dpo`, `kto` or `grpo`."""
 
     summary = _TRAINING_DESCRIPTIONS[objective]
     description = f"{summary} Run it again in the same output_dir, and it goes on where it was."
@@ -176,7 +177,7 @@ def sweep_command(argv: list[str]) -> int:
 
 
 def inspect_command(argv: list[str]) -> int:
-    description = "Show the examples as the model will see them, and what is supervised. Loads no weights."
+    description = "Show the examples as the model will see them, and what is supervised. Loads weights only for grpo's samples."
     parsed = parse_settings(argv, command="inspect", description=description, extra=InspectSettings)
 
     from qlora_dist.tools.inspect import run_inspect
@@ -317,6 +318,8 @@ def _format_evaluation_text(result: "Evaluation") -> str:
         f"\n{name}: {it:.4f}{'' if '/' in name or name == 'kl' else rows}."
         for name, it in result.eval_metrics.items()
     )
+    if result.objective == "grpo":
+        return f"Greedy completions of {result.examples:,} {'held-out ' * result.held_out}prompts.{scores}"
     if result.objective != "sft":
         count = (
             f"{result.examples // 2:,} pairs" if result.objective == "dpo" else f"{result.examples:,} answers"
@@ -443,6 +446,10 @@ COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "sft": (functools.partial(train_command, "sft"), "train on examples"),
     "dpo": (functools.partial(train_command, "dpo"), "train on pairs of a better and a worse answer"),
     "kto": (functools.partial(train_command, "kto"), "train on answers labelled good or bad"),
+    "grpo": (
+        functools.partial(train_command, "grpo"),
+        "train on prompts, by rewards for the model's own answers",
+    ),
     "sweep": (sweep_command, "train once for each combination of settings, and name the best"),
     "inspect": (inspect_command, "show the examples as the model will see them, and what is supervised"),
     "plan": (plan_command, "say whether a run fits given hardware, and with which settings"),

@@ -9,6 +9,7 @@ class ExitCode(IntEnum):
     BAD_INPUT = 2
     FAILED_GATE = 3
     DIVERGED = 4
+    NO_SIGNAL = 5
     STOPPED = 75
     CLOSED_PIPE = 141  # What a shell reports of a program that SIGPIPE ended.
 

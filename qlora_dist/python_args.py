@@ -2,17 +2,20 @@
 
 import dataclasses
 import enum
+import functools
+import itertools
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.flags import ErrorCollector
 from qlora_dist.config.foreign_keys import find_key_rule
+from qlora_dist.config.functions import PYTHON_CALLABLE_MARKER
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.parser import ParsedSettings, sections_from_keywords, settings_from_keywords
-from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, PYTHON_CALLABLE_MARKER
+from qlora_dist.config.settings import CANONICAL_FLAG_NAMES
 from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.data.images import images_to_data_urls
 from qlora_dist.data.in_memory import save_in_memory_datasets
@@ -59,6 +62,7 @@ _IGNORED_LORA_FIELDS = """
 _LEAVE_AT_DEFAULT_FIX = "Nothing here does that. Leave it at its default, and the run is made without it."
 
 _DATA_FLAGS = ("dataset", "dataset_dir", "eval_dataset")
+_FUNCTION_FLAGS = ("eval_metric", "reward_funcs", "tools")
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class ApiCallArguments:
 
     keywords: dict[str, object]
     functions: dict[str, "MetricFunction"]
-    """The metrics that were given as functions, by name."""
+    """The metrics, rewards and tools that were given as functions, by name."""
 
     @classmethod
     def from_keywords(cls, flags: Mapping[str, object], **named: object) -> "ApiCallArguments":
@@ -79,15 +83,11 @@ class ApiCallArguments:
                     f"{name} is a {type(given).__name__}, but each rank loads its own part from files.",
                     "Give its name on the hub or its folder. A finished run has that as `run.output_dir`.",
                 )
-        functions = {}
-        if (metrics := keywords.get("eval_metric")) is not None:
-            specs = []
-            for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
-                if callable(metric):
-                    name = re.sub(r"\W", "", getattr(metric, "__name__", type(metric).__name__))
-                    functions[name] = metric
-                specs.append(f"{PYTHON_CALLABLE_MARKER}:{name}" if callable(metric) else metric)
-            keywords["eval_metric"] = specs if functions else metrics
+        functions: dict[str, MetricFunction] = {}
+        for flag in _FUNCTION_FLAGS:
+            listed = given if isinstance(given := keywords.get(flag), list | tuple) else [given]
+            if any(map(callable, listed)):
+                keywords[flag] = [_register_function(it, functions) if callable(it) else it for it in listed]
         return cls(keywords, functions)
 
     def settings(
@@ -132,6 +132,17 @@ class ApiCallArguments:
             name: save_in_memory_datasets(value, name, cache_dir) if name in _DATA_FLAGS else value
             for name, value in self.keywords.items()
         }
+
+
+def _register_function(function: Callable[..., Any], functions: dict[str, "MetricFunction"]) -> str:
+    """Keeps a function under a name of its own, and returns its spec."""
+    if hasattr(function, "state_dict"):
+        raise InputError(f"A {type(function).__name__} is a model.", "Give a function that calls it.")
+    named = function.func if isinstance(function, functools.partial) else function
+    stem = re.sub(r"\W", "", getattr(named, "__name__", type(named).__name__))
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    name = next(it for it in names if functions.setdefault(it, function) == function)
+    return f"{PYTHON_CALLABLE_MARKER}:{name}"
 
 
 def _format_flag_values(flags: Mapping[str, object]) -> str:

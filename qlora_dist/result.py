@@ -13,7 +13,9 @@ from qlora_dist.runtime.files import write_atomically
 
 METRICS_FILE = "metrics.jsonl"
 
-RunStatus = Literal["finished", "stopped", "failed_gate", "diverged"]
+RunStatus = Literal["finished", "stopped", "failed_gate", "diverged", "no_signal"]
+STATUSES_WITHOUT_MODEL = ("diverged", "no_signal")
+"""Of the runs that have ended for good, and have left no model."""
 
 
 class MetricsFile:
@@ -79,6 +81,8 @@ class RunResult:
     base_metrics: dict[str, float] = field(default_factory=dict)
     eval_metrics: dict[str, float] = field(default_factory=dict)
     change_intervals: dict[str, list[float]] = field(default_factory=dict)
+    no_signal: str | None = None
+    """In grpo: why the last updates had nothing to learn from, if that ended the run or held all through it."""
 
     def found_in(self, folder: Path) -> "RunResult":
         """Return a copy that also knows its `output_dir` and `history`. result.json holds neither."""

@@ -20,7 +20,7 @@ def trace_ours(blocks: int | None, *, liger: bool) -> Profile:
         choices = trainer.run.engine.step.memory_plan.choices
         assert choices.micro_batch_tokens == EXAMPLES * LENGTH and not choices.checkpointed_blocks, choices
         trainer.train_step()
-        groups = trainer.objective.groups(trainer.run.data.train, range(EXAMPLES))
+        groups = trainer.updates.objective.groups(trainer.run.data.train, range(EXAMPLES))
         with meter.counting():
-            trainer.engine.forward_backward(trainer.objective, groups)
+            trainer.engine.forward_backward(trainer.updates.objective, groups)
     return meter.profile

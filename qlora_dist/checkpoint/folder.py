@@ -49,6 +49,7 @@ _UNWRITABLE_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errn
 START_AFRESH_HINT = "add --resume never, which moves the earlier run aside, or give another --output_dir"
 
 RESULT_FILE = "result.json"
+COMPLETIONS_FILE = "completions.jsonl"
 MERGED_FOLDER = "merged"
 BEST_FOLDER = "best"
 DISCARDED_BEST_FOLDER = "old-best"
@@ -73,6 +74,7 @@ _STAGED_NAMES = (
     BEST_FOLDER,
     DISCARDED_BEST_FOLDER,
     RESULT_FILE,
+    COMPLETIONS_FILE,
     CHECKSUMS_FILE,
     LAUNCH_FILE,
     _MOVE_JOURNAL_FILE,

@@ -18,6 +18,7 @@ from qlora_dist.checkpoint.folder import (
     ADAPTER_OUTPUT_FILES,
     BEST_FOLDER,
     CHECKSUMS_FILE,
+    COMPLETIONS_FILE,
     FULL_MODEL_OUTPUT_FILES,
     LAUNCH_FILE,
     MERGED_FOLDER,
@@ -52,7 +53,7 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.errors import InputError
 from qlora_dist.models.skeleton import get_towers, translate_weight_name
-from qlora_dist.result import METRICS_FILE
+from qlora_dist.result import METRICS_FILE, STATUSES_WITHOUT_MODEL
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import replace_durably, write_atomically
 
@@ -177,6 +178,11 @@ def reopen_finished_run(earlier: ResumeState, folder: RunFolder) -> ResumeState:
                 f"The run in {folder.path} diverged, so it can't be extended.",
                 f"Lower --learning_rate, and {START_AFRESH_HINT}.",
             )
+        if earlier.result["status"] == "no_signal":
+            raise InputError(
+                f"The run in {folder.path} had nothing to learn from, so it can't be extended.",
+                f"Mend the cause that its result.json names, and {START_AFRESH_HINT}.",
+            )
         if not (checkpoint := find_latest_checkpoint(folder)):
             raise InputError(
                 f"The run in {folder.path} has no checkpoint, so its optimizer's state is gone.",
@@ -214,7 +220,11 @@ def _read_finished_run(folder: Path) -> ResumeState | None:
 def _verify_finished_run(folder: RunFolder, ended: ResumeState) -> ResumeState:
     """Return `ended` if its model is intact, or else the newest checkpoint, from which it is written again."""
     assert ended.result is not None
-    has_model = folder.is_writer and ended.result["status"] != "diverged" and folder.find([RESULT_FILE])
+    has_model = (
+        folder.is_writer
+        and ended.result["status"] not in STATUSES_WITHOUT_MODEL
+        and folder.find([RESULT_FILE])
+    )
     own = find_damage_to_model(folder.path, ended.result["steps"]) if has_model else None
     if not (damage := next(filter(None, folder.ranks.gather(own)), None)):
         return ended
@@ -320,14 +330,18 @@ def refuse_moving_inputs(folder: RunFolder, earlier: ResumeState, settings: Sett
         is_whole = settings.adapter.is_full_finetune
         paths += folder.find(FULL_MODEL_OUTPUT_FILES if is_whole else ADAPTER_OUTPUT_FILES)
         paths += _outputs_to_move_aside(folder, earlier)
-        paths += folder.find([BEST_FOLDER])
+        paths += folder.find([BEST_FOLDER, *[COMPLETIONS_FILE] * settings.objective.samples])
     folder.refuse_moving_inputs(paths)
 
 
-def move_earlier_outputs_aside(folder: RunFolder, earlier: ResumeState) -> None:
+def move_earlier_outputs_aside(folder: RunFolder, earlier: ResumeState, *, samples: bool = False) -> None:
     """Move aside whatever this start would overwrite. Call it once the settings are known to be good."""
     if folder.is_writer:
-        folder.move_aside(_outputs_to_move_aside(folder, earlier), "earlier-run")
+        paths = _outputs_to_move_aside(folder, earlier)
+        # Only a run that samples writes this file, and it may be the user's unless that very run goes on.
+        is_own = earlier.record and not earlier.displaces_run
+        paths += folder.find([COMPLETIONS_FILE]) if samples and not is_own else []
+        folder.move_aside(paths, "earlier-run")
         (folder.path / RESULT_FILE).unlink(missing_ok=True)
     # Only when every disk is clear may a restart take --resume for obeyed.
     folder.ranks.barrier()

@@ -41,7 +41,7 @@ class InspectSettings:
     """Inspect"""
 
     json: bool = flag(False, "Print one JSON object: the examples' ids and labels, and the summary.")
-    limit: int = flag(3, "How many examples or pairs to show.")
+    limit: int = flag(3, "How many examples, pairs or prompts to show.")
     check: bool = flag(
         False, "Also refuse what training would, as far as that needs no device and no weights."
     )

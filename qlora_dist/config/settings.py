@@ -19,6 +19,8 @@ from qlora_dist.config.flags import (
     require_positive,
     split_comma_list,
 )
+from qlora_dist.config.functions import BUILT_IN_METRICS, PYTHON_CALLABLE_MARKER
+from qlora_dist.config.grpo import GRPO_FLAGS, GRPO_LEARNING_RATES, GRPOSettings
 from qlora_dist.config.model import STRATEGY_TRAITS, AdapterSettings, ModelSettings, ParallelSettings
 from qlora_dist.config.training import (
     PREFERENCE_LEARNING_RATES,
@@ -29,10 +31,6 @@ from qlora_dist.config.training import (
 from qlora_dist.errors import InputError
 
 IntervalStrategy = Literal["epoch", "steps", "no"]
-
-BUILT_IN_METRICS = ("exact_match", "final_number", "json_match", "chrf")
-PYTHON_CALLABLE_MARKER = "<python>"
-"""Stands for the file of a function that was given to a Python call."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,16 +159,21 @@ class EvaluationSettings:
         None, "A file with a JSON schema that each scored completion must fit.", may_change=True, is_path=True
     )
     eval_on_start: bool | None = flag(
-        None, "Also evaluate before the first update. Default: true with eval_metric.", may_change=True
+        None,
+        "Also evaluate before the first update. Default: true with eval_metric, and in grpo.",
+        may_change=True,
     )
     metric_for_best_model: str | None = flag(
-        None, "What best/ is chosen by: eval_loss or a score's name. Default: eval_loss."
+        None,
+        "What best/ is chosen by: eval_loss or a score's name. Default: eval_loss; in grpo, eval_reward.",
     )
     greater_is_better: bool | None = flag(
         None, "Of that metric. Default: true, unless its name ends in loss."
     )
     load_best_model_at_end: bool = flag(False, "The run's adapter and merge are the best one, not the last.")
     early_stopping_patience: int | None = flag(None, "Finish after this many evaluations without a new best.")
+    has_rewards: bool = False
+    """No flag: in grpo the rewards score the held-out completions too."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_new_tokens", "early_stopping_patience")
@@ -183,13 +186,19 @@ class EvaluationSettings:
                     f"--eval_metric {spec} is no known score.",
                     f"Give {', '.join(BUILT_IN_METRICS)}, or a function of your own as FILE.py:FUNCTION.{guess}",
                 )
-        if len(self.metrics) < len(split_comma_list(self.eval_metric)) or "loss" in self.metrics:
+        taken = ["loss", *["reward"] * self.has_rewards]
+        if len(self.metrics) < len(split_comma_list(self.eval_metric)) or self.metrics.keys() & taken:
             raise InputError(
-                f"Two metrics would have one name, among loss and {split_comma_list(self.eval_metric)}.",
-                "In --eval_metric, give each score once. Give each function a name of its own, and not `loss`.",
+                f"Two metrics would have one name, among {', '.join(taken)} and {split_comma_list(self.eval_metric)}.",
+                f"In --eval_metric, give each score once. Give each function a name of its own, and not `{taken[-1]}`.",
             )
-        if self.max_new_tokens and not self.metrics:
+        if self.max_new_tokens and not self.scores_completions:
             raise InputError("--max_new_tokens limits the completions that are scored.", "Add --eval_metric.")
+        if self.json_schema is not None and self.has_rewards:
+            raise InputError(
+                "--json_schema would shape only the held-out completions, and not those that grpo trains on.",
+                "Remove it, and reward the form that you want.",
+            )
         if self.json_schema is not None and not self.metrics:
             raise InputError("--json_schema shapes the completions that are scored.", "Add --eval_metric.")
 
@@ -199,13 +208,17 @@ class EvaluationSettings:
         return {spec.rpartition(":")[2]: spec for spec in split_comma_list(self.eval_metric)}
 
     @property
+    def scores_completions(self) -> bool:
+        return bool(self.metrics) or self.has_rewards
+
+    @property
     def evaluates_on_start(self) -> bool:
-        return bool(self.metrics) if self.eval_on_start is None else self.eval_on_start
+        return self.scores_completions if self.eval_on_start is None else self.eval_on_start
 
     @property
     def best_metric_name(self) -> str:
         """What the best evaluation is chosen by, named without `eval_`."""
-        name = self.metric_for_best_model or "loss"
+        name = self.metric_for_best_model or ("reward" if self.has_rewards else "loss")
         return name if name in self.metrics else name.removeprefix("eval_")
 
     @property
@@ -246,8 +259,10 @@ class Settings:
     run: RunSettings
     evaluation: EvaluationSettings
     objective: ObjectiveSettings
+    grpo: GRPOSettings
 
     def __post_init__(self) -> None:
+        self._check_grpo_flags()
         self.objective.reject_inapplicable_data_flags(self.data, self.optimizer.neftune_noise_alpha)
         if self.adapter.is_full_finetune and self.model.quantization != "none":
             raise InputError(
@@ -285,21 +300,48 @@ class Settings:
                 "Use --quantization nf4 or none, which changes the base that is trained on; or train plain LoRA.",
             )
 
+    def _check_grpo_flags(self) -> None:
+        if not self.objective.samples:
+            if name := next(
+                (it for it, default in GRPO_FLAGS.items() if vars(self.grpo)[it] != default), None
+            ):
+                raise InputError(
+                    f"--{name} is for grpo, and has no meaning for {self.objective.objective}.",
+                    "Remove it; or run grpo, which other commands take as --objective.",
+                )
+        elif self.objective.beta and self.adapter.is_full_finetune:
+            raise InputError(
+                "--beta needs a reference, which is the adapter switched off, and --lora_r 0 has no adapter.",
+                "Remove --beta, as most recipes do; or train an adapter.",
+            )
+        elif self.run.max_eval_loss is not None:
+            raise InputError(
+                "--max_eval_loss has no meaning for grpo, whose loss says nothing of the model.",
+                "Remove it, and read `reward` among the eval_metrics of result.json.",
+            )
+
     @classmethod
     def from_flat(cls, values: Mapping[str, object]) -> "Settings":
         """Build the settings from a value for each flag, with the defaults that depend on other flags."""
         if values.get("lora_r") == 0:
             values = {"quantization": "none", **values}
-        if values.get("objective", "sft") != "sft":
+        if values.get("objective") == "grpo":
+            count = values.get("num_generations", GRPOSettings.num_generations)
+            values = {"learning_rate": GRPO_LEARNING_RATES[values.get("lora_r") == 0], **values}
+            # Too few are refused by their own section.
+            values |= {"has_rewards": True, "completions_per_prompt": count or 1}
+        elif values.get("objective", "sft") != "sft":
             values = {"learning_rate": PREFERENCE_LEARNING_RATES[values.get("lora_r") == 0], **values}
         return cls(
             **{name: build_settings_section(section, values) for name, section in SETTINGS_SECTIONS.items()}
         )
 
     def to_flat(self) -> dict[str, Any]:
+        """Each flag's value. Those of grpo alone are left out of any other run."""
         values = {
             name: value
             for section in SETTINGS_SECTIONS
+            if section != "grpo" or self.objective.samples
             for name, value in vars(getattr(self, section)).items()
         }
         return {name: value for name, value in values.items() if name in FLAG_FIELDS}

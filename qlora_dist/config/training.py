@@ -31,7 +31,7 @@ OptimizerName = Literal[
     "sgd",
 ]
 
-ObjectiveName = Literal["sft", "dpo", "kto"]
+ObjectiveName = Literal["sft", "dpo", "kto", "grpo"]
 REFERENCE_FREE_LOSSES = ("orpo", "simpo")
 LOSS_TYPES = {
     "dpo": (
@@ -46,6 +46,7 @@ LOSS_TYPES = {
         *REFERENCE_FREE_LOSSES,
     ),
     "kto": ("kto", "apo_zero_unpaired"),
+    "grpo": ("dapo", "grpo", "dr_grpo"),
 }
 _UNSUPPORTED_TRL_LOSSES = (
     "exo_pair",
@@ -57,22 +58,28 @@ _UNSUPPORTED_TRL_LOSSES = (
     "discopop",
     "udpo",
     "alphapo",
+    "bnpo",
+    "cispo",
+    "sapo",
+    "luspo",
+    "vespo",
 )
 # For an adapter, and for every weight. At sft's rate a preference loss soon drives both answers down.
 PREFERENCE_LEARNING_RATES = (2e-5, 1e-6)
 # The objectives for which each flag has a meaning.
 _OBJECTIVES_BY_FLAG = {
-    **dict.fromkeys(("beta", "loss_type", "chosen_column", "rejected_column"), ("dpo", "kto")),
+    **dict.fromkeys(("beta", "loss_type"), ("dpo", "kto", "grpo")),
+    **dict.fromkeys(("chosen_column", "rejected_column"), ("dpo", "kto")),
     **dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"), ("dpo",)),
     **dict.fromkeys(("desirable_weight", "undesirable_weight", "label_column"), ("kto",)),
-    "completion_column": ("sft", "kto"),
-    **dict.fromkeys(("packing", "neftune_noise_alpha", "exact_context", "dataset_text_field"), ("sft",)),
-    **dict.fromkeys(("response_template", "instruction_template"), ("sft",)),
+    "completion_column": ("sft", "kto", "grpo"),
+    **dict.fromkeys(("packing", "neftune_noise_alpha", "exact_context"), ("sft",)),
+    **dict.fromkeys(("dataset_text_field", "response_template", "instruction_template"), ("sft", "grpo")),
 }
 _INAPPLICABLE_FLAG_FIXES = {
     "label_column": "If it names the label to learn, give it as --completion_column instead."
     " kto is only for a column that says whether each answer is good or bad.",
-    "packing": "Remove it. Micro-batches are packed anyway, and --global_batch_size counts pairs or rows.",
+    "packing": "Remove it. Micro-batches are packed anyway, and --global_batch_size counts pairs, rows or prompts.",
     "completion_column": "Name the answers with --chosen_column and --rejected_column.",
 }
 
@@ -83,12 +90,12 @@ class BatchSettings:
 
     global_batch_size: int | None = flag(
         None,
-        "Examples (or packed sequences, or pairs) per update, on any number of ranks. Default: 16, or, given"
+        "Examples (or packed sequences, pairs or prompts) per update, on any number of ranks. Default: 16, or, given"
         " per_device_batch_size, that x accumulation x ranks, fixed at the first start.",
     )
     per_device_batch_size: int | None = flag(
         None,
-        "The most examples (or packed sequences) in a rank's micro-batch. Default: what memory allows.",
+        "The most examples (or packed sequences, or completions) in a rank's micro-batch. Default: what memory allows.",
         aliases=("per_device_train_batch_size",),
         may_change=True,
     )
@@ -101,6 +108,8 @@ class BatchSettings:
         aliases=("activation_checkpointing",),
         may_change=True,
     )
+    completions_per_prompt: int = 1
+    """No flag: in grpo the global batch counts prompts, and a micro-batch completions, as in TRL."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "global_batch_size", "per_device_batch_size", "gradient_accumulation_steps")
@@ -115,10 +124,12 @@ class BatchSettings:
         if self.per_device_batch_size is None:
             return self.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
         product = self.per_device_batch_size * (self.gradient_accumulation_steps or 1) * world_size
+        product = math.ceil(product / self.completions_per_prompt)
+        per_prompt = " / --num_generations" * (self.completions_per_prompt > 1)
         if self.gradient_accumulation_steps and self.global_batch_size not in (None, product):
             raise InputError(
                 f"--global_batch_size is {self.global_batch_size}, but --per_device_batch_size"
-                f" x --gradient_accumulation_steps x {world_size} rank(s) is {product}.",
+                f" x --gradient_accumulation_steps x {world_size} rank(s){per_prompt} is {product}.",
                 f"Remove --gradient_accumulation_steps for updates of {self.global_batch_size} examples,"
                 f" or --global_batch_size for updates of {product}.",
             )
@@ -132,7 +143,7 @@ class OptimizerSettings:
     num_epochs: float = flag(3.0, "Passes over the data.", aliases=("num_train_epochs",))
     max_steps: int = flag(-1, "Updates in the run. Above 0, it replaces num_epochs.")
     learning_rate: float = flag(
-        2e-4, "The peak learning rate. dpo and kto start from 2e-5, or 1e-6 with lora_r 0."
+        2e-4, "The peak learning rate. dpo and kto start from 2e-5 and grpo from 1e-4, or 1e-6 with lora_r 0."
     )
     lr_scheduler_type: Literal[
         "linear",
@@ -252,12 +263,13 @@ class ObjectiveSettings:
         "sft", "For inspect, plan, evaluate and sweep. The other commands are named after theirs."
     )
     beta: float | None = flag(
-        None, "dpo and kto: the higher, the closer the model stays to the reference. Default: 0.1."
+        None,
+        "The higher, the closer the model stays to the reference. Default: 0.1 in dpo and kto, 0 in grpo.",
     )
     loss_type: list[str] | str | None = flag(
         None,
         f"dpo: one or several of {', '.join(LOSS_TYPES['dpo'])}. kto: {' or '.join(LOSS_TYPES['kto'])}."
-        " Default: the first.",
+        f" grpo: one of {', '.join(LOSS_TYPES['grpo'])}. Default: the first.",
     )
     loss_weights: list[float] | None = flag(
         None, "dpo: a weight for each loss_type, such as [1,0.2]. Default: 1 each."
@@ -273,15 +285,17 @@ class ObjectiveSettings:
         reject_inapplicable_flags(self.objective, vars(self))
         if self.objective == "sft":
             return
-        require_positive(self, "beta")
+        if self.objective != "grpo":
+            require_positive(self, "beta")
+        require_at_least(self, 0, "beta")
         require_at_least(self, 0, "label_smoothing", "simpo_gamma", "desirable_weight", "undesirable_weight")
         types = split_comma_list(self.loss_type) or [LOSS_TYPES[self.objective][0]]
         self._check_loss_types(types)
         # Filled in, so that a default and the same value typed out are one run.
-        defaults: dict[str, object] = {"beta": 0.1}
+        defaults: dict[str, object] = {"beta": 0.0 if self.objective == "grpo" else 0.1}
         if self.objective == "kto":
             defaults |= {"desirable_weight": 1.0, "undesirable_weight": 1.0}
-        else:
+        elif self.objective == "dpo":
             defaults |= {"loss_weights": [1.0] * len(types), "label_smoothing": 0.0}
             defaults |= {"simpo_gamma": 0.5} if "simpo" in types else {}
         vars(self).update(
@@ -297,7 +311,7 @@ class ObjectiveSettings:
                 why = "is in TRL, but not here"
             raise InputError(f"--loss_type {unknown} {why}.", f"{self.objective} has {', '.join(known)}.")
         if len(types) > (len(set(types)) if self.objective == "dpo" else 1):
-            raise InputError(f"--loss_type is {types}.", "Give each once, and to kto only one.")
+            raise InputError(f"--loss_type is {types}.", "Give each once, and to kto and grpo only one.")
         weights = self.loss_weights
         if weights is not None and (
             len(weights) != len(types) or not all(0 <= it < math.inf for it in weights)
@@ -323,7 +337,13 @@ class ObjectiveSettings:
 
     @property
     def needs_reference(self) -> bool:
-        return any(name not in REFERENCE_FREE_LOSSES for name in self.losses)
+        """Whether the reference's log-probabilities of the data's answers are computed first, and stored."""
+        return not self.samples and any(name not in REFERENCE_FREE_LOSSES for name in self.losses)
+
+    @property
+    def samples(self) -> bool:
+        """Whether the model writes the completions that it is trained on."""
+        return self.objective == "grpo"
 
     def reject_inapplicable_data_flags(self, data: DataSettings, neftune_noise_alpha: float | None) -> None:
         """Refuse the data flags that have no meaning for this objective, also those that a source sets for itself."""
@@ -340,12 +360,17 @@ class ObjectiveSettings:
             reject_inapplicable_flags(self.objective, flags)
             if self.objective == "sft":
                 continue
+            if self.samples and flags.get("overlong") in ("split", "truncate"):
+                raise InputError(
+                    f"--overlong {flags['overlong']} would cut a prompt, which then asks something else.",
+                    "Use drop, or raise --max_length.",
+                )
             if flags.get("overlong") == "split":
                 raise InputError(
                     "--overlong split would part an answer from its prompt.",
                     "Use whole_answers, drop or truncate.",
                 )
-            if flags.get("sample_by", "document") != "document":
+            if flags.get("sample_by", "document") != "document" and not self.samples:
                 raise InputError(
                     f"--sample_by is for plain text, which {self.objective} can't use.", "Remove it."
                 )

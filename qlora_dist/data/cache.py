@@ -1,5 +1,6 @@
 """The cache of tokenised examples and their images' sizes: memory-mapped entries, named by a hash of their inputs."""
 
+import bisect
 import hashlib
 import json
 import logging
@@ -8,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -26,6 +27,7 @@ _CHECKSUMS_FILE = "checksums.json"
 
 IGNORE_LABEL = -100
 IDS_FILE, MASK_FILE = "ids.uint32", "mask.bool"
+_RECORDS_FILE, _RECORD_INDEX_FILE = "prompts.jsonl", "prompts.int64"
 
 # One record for each example. A mix repeats records, never tokens.
 EXAMPLE_INDEX_DTYPE = np.dtype(
@@ -176,11 +178,35 @@ class Example(NamedTuple):
     labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised
 
 
+class PromptRecord(NamedTuple):
+    """What is kept of a row beside its prompt's tokens, for its rewards."""
+
+    prompt: str | list[dict[str, Any]] | None
+    """The row's own text or messages. None if it has only token ids."""
+    expected: str | None = None
+    closing: str = ""
+    """What a format string puts after each answer."""
+    columns: Mapping[str, object] = {}
+    file: int = 0
+    """Counted within its source."""
+    number: int | str = 0
+    """As in `Row`."""
+
+
+def append_prompt_records(folder: Path, starts: np.ndarray, records: Sequence[PromptRecord]) -> None:
+    """Appends to an entry the records of the examples whose tokens begin at `starts`."""
+    with (folder / _RECORDS_FILE).open("ab") as lines, (folder / _RECORD_INDEX_FILE).open("ab") as index:
+        for start, record in zip(starts.tolist(), records, strict=True):
+            index.write(np.array([start, lines.tell()], np.int64).tobytes())
+            lines.write(json.dumps(record, default=str).encode() + b"\n")
+
+
 class TokenizedDataset:
     """The train or the eval split of a cache entry, memory-mapped."""
 
     def __init__(self, folder: Path, part: str) -> None:
         index = np.load(folder / f"{part}.npy", mmap_mode="r")
+        self._folder = folder
         self._ids = np.memmap(folder / IDS_FILE, np.uint32, "r")
         self._mask = np.memmap(folder / MASK_FILE, bool, "r")
         self.image_store = ImageStore(folder)
@@ -205,6 +231,14 @@ class TokenizedDataset:
         span = slice(self._starts[index], self._starts[index] + self.lengths[index])
         ids = self.image_store.restore_image_keys(self._ids[span])
         return Example(ids, np.where(self._mask[span], ids, IGNORE_LABEL))
+
+    def prompt_records(self, indices: Iterable[int]) -> Iterator[PromptRecord]:
+        """Reads the records of these examples. Only a data set of prompts has any."""
+        starts, offsets = np.memmap(self._folder / _RECORD_INDEX_FILE, np.int64, "r").reshape(-1, 2).T
+        with (self._folder / _RECORDS_FILE).open("rb") as lines:
+            for index in indices:
+                lines.seek(offsets[bisect.bisect_left(starts, self._starts[index])])
+                yield PromptRecord(*json.loads(lines.readline()))
 
 
 def dataset_fingerprint(index: np.ndarray) -> str:

@@ -37,6 +37,7 @@ from qlora_dist.data.parse.shapes import (
     ColumnHints,
     MultipleChoiceOptions,
     RowSchema,
+    detect_prompt_schema,
     detect_schema,
     infer_index_bases,
 )
@@ -125,7 +126,8 @@ def build_read_options(
     def is_header(names: list[str]) -> bool:
         if preferences:
             return PreferenceColumns.detect(names, preferences, hints) is not None
-        return detect_schema(names, hints, needs_answer=needs_answer) is not None
+        shape = detect_schema(names, hints, needs_answer=needs_answer)
+        return bool(shape or (not needs_answer and detect_prompt_schema(names, hints)))
 
     return ReadOptions(
         settings.encoding,
@@ -141,7 +143,12 @@ def build_read_options(
 
 
 def plan_file(
-    path: Path, options: ReadOptions, formatter: PromptRenderer, preferences: PreferenceFlags | None = None
+    path: Path,
+    options: ReadOptions,
+    formatter: PromptRenderer,
+    preferences: PreferenceFlags | None = None,
+    *,
+    needs_answer: bool = True,
 ) -> FilePlan:
     """Decides a file's shape and style from its first rows."""
     every_row = read_rows(path, options)
@@ -156,9 +163,12 @@ def plan_file(
     ignored = tuple(formatter.format.ignore_columns)
     columns = list(dict.fromkeys(name for values in readable for name in values))
     columns += _find_late_prompt_columns(read_rows(path, options), columns, hints)
+    if not needs_answer and PreferenceColumns.detect(columns, PreferenceFlags("dpo"), hints):
+        preferences = PreferenceFlags("dpo")  # A pair's prompt may stand inside its answers.
     if preferences and readable:
         return _plan_preference_file(path, options, readable, columns, formatter, preferences)
-    shapes = Counter(shape for values in readable if (shape := detect_schema(values, hints)))
+    detect = detect_schema if needs_answer else detect_prompt_schema
+    shapes = Counter(shape for values in readable if (shape := detect(values, hints)))
     if not shapes:
         if isinstance(bad := rows[0].values, BadRow):
             raise bad.with_location(row_location(path, rows[0].number))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import json
 import logging
 from collections import Counter
@@ -53,6 +54,7 @@ from qlora_dist.data.render.prompt_format import (
     PromptFormat,
     PromptRenderer,
 )
+from qlora_dist.data.render.prompts import PromptTokenizer, RolloutOptions
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.data.source_plan import (
     SourcePlan,
@@ -116,6 +118,8 @@ class DataPipeline:
     objective: str = "sft"
     processor: ImageProcessorProtocol | None = None
     inherited: PromptDefaults | None = None
+    rollouts: RolloutOptions | None = None
+    """If given, the examples are prompts alone."""
 
     def __post_init__(self) -> None:
         check_max_length(self.settings.max_length, self.context_length)
@@ -214,7 +218,12 @@ class DataPipeline:
                 settings, self.tokenizer, self.start_date, self.objective
             )
             prompt_format = dataclasses.replace(prompt_format, inherited=self._defaults)
-            self._row_tokenizers[key] = RowTokenizer(
+            make = (
+                functools.partial(PromptTokenizer, tools=self.rollouts.tools)
+                if self.rollouts
+                else RowTokenizer
+            )
+            self._row_tokenizers[key] = make(
                 formatter=PromptRenderer(prompt_format, self._vocabulary),
                 completion_only=settings.completion_only if self.objective == "sft" else None,
                 length_limit=settings.max_length or self.context_length,
@@ -275,13 +284,14 @@ def prepare_data(
     trained: Sequence[TrainedRowFormat] = (),
     processor: ImageProcessorProtocol | None = None,
     inherited: PromptDefaults | None = None,
+    rollouts: RolloutOptions | None = None,
 ) -> PreparedData:
     """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources.
 
-    See `DataPipeline` for `processor` and `inherited`.
+    See `DataPipeline` for `processor`, `inherited` and `rollouts`.
     """
     pipeline = DataPipeline(
-        settings, tokenizer, context_length, vocab_size, start_date, objective, processor, inherited
+        settings, tokenizer, context_length, vocab_size, start_date, objective, processor, inherited, rollouts
     )
     training, held_out = _find_sources(settings)
     report_skipped_files([*training, *held_out], settings.has_legacy_rules)
@@ -313,7 +323,7 @@ def prepare_data(
         if changed := next((path for path, digest in digests.items() if file_digest(path) != digest), None):
             raise InputError(f"{changed} changed while it was being read.", "Start again once it is written.")
 
-    key = _token_cache_key(build, digests)
+    key = _token_cache_key(build, digests, rollouts and rollouts.tools)
     while True:
         folder = find_or_build_cache(cache_root(settings.cache_dir), key, write)
         record = json.loads((folder / CACHE_RECORD_FILE).read_text())
@@ -323,9 +333,10 @@ def prepare_data(
         key = cache_key([key, stamp])
     counts = [source["counts"] for source in record["sources"]]
     planner.check_no_lost_columns(plans, counts)
-    max_length = settings.max_length or max(
-        part["longest"] for part in (record["train"], record["eval"]) if part
-    )
+    longest = max(part["longest"] for part in (record["train"], record["eval"]) if part)
+    if rollouts:
+        longest += rollouts.max_completion_length
+    max_length = settings.max_length or min(longest, context_length or longest)
     summary = summarise_dataset(record, plans, len(training_plans), max_length)
     train = TokenizedDataset(folder, "train")
     if train.image_store:
@@ -463,7 +474,7 @@ def uses_chat_template(plan: SourcePlan) -> bool:
     return any(file.style == "chat" for file in plan.files.values())
 
 
-def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str]) -> str:
+def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], tools: object) -> str:
     """Hashes all that the tokens depend on: no path, and the date only if the template prints one."""
 
     def inputs(plan: SourcePlan) -> list[object]:
@@ -485,7 +496,7 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str]) -> str:
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
-            (converter.length_limit, converter.vocab_size, converter.objective),
+            (converter.length_limit, converter.vocab_size, converter.objective, json.dumps(tools)),
             (build.eval_fraction, build.deduplicate),
             rules and (rules.processor.identity, rules.resolver.may_fetch),
         ]
@@ -495,6 +506,9 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str]) -> str:
 def describe_dataset(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -> str:
     """Returns the summary and the first example, shortened for the log."""
     lines = format_data_summary(data.summary)
+    if "reward_columns" in data.summary:
+        [(text, _)] = decode_supervised_spans(data.train[0], tokenizer)
+        return "\n".join([*lines, "The first prompt:", _elide_middle(text).rstrip("\n")])
     for index in range(1 + data.train.has_pairs):
         spans = decode_supervised_spans(data.train[index], tokenizer)
         shown = "".join(

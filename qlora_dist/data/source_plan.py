@@ -151,7 +151,10 @@ class SourcePlanner:
         """Plans a source with `flags` in place of the run's."""
         plan = self.plan_without_files(source, flags)
         formatter, preferences = plan.converter.formatter, _preference_flags(plan.settings, plan.converter)
-        plan.files.update({it: plan_file(it, plan.options, formatter, preferences) for it in source.files})
+        for path in source.files:
+            plan.files[path] = plan_file(
+                path, plan.options, formatter, preferences, needs_answer=plan.converter.needs_answer
+            )
         return plan
 
     def plan_without_files(self, source: DataSource, flags: Flags) -> SourcePlan:
@@ -159,7 +162,9 @@ class SourcePlanner:
         settings = self.settings.with_source_flags(flags)
         converter = self.make_converter(settings)
         hints, preferences = converter.formatter.format.hints, _preference_flags(settings, converter)
-        options = source.apply_to_options(build_read_options(settings, hints, preferences))
+        options = source.apply_to_options(
+            build_read_options(settings, hints, preferences, needs_answer=converter.needs_answer)
+        )
         return SourcePlan(
             source=source, flags=flags, settings=settings, options=options, converter=converter, files={}
         )
@@ -167,7 +172,7 @@ class SourcePlanner:
 
 def _preference_flags(settings: DataSettings, converter: RowTokenizer) -> PreferenceFlags | None:
     named = (settings.chosen_column, settings.rejected_column, settings.label_column)
-    return None if converter.objective == "sft" else PreferenceFlags(converter.objective, *named)
+    return PreferenceFlags(converter.objective, *named) if converter.compares_answers else None
 
 
 def first_rows_have_images(plan: SourcePlan) -> bool:

@@ -10,8 +10,10 @@ import numpy as np
 from qlora_dist.data.cache import IDS_FILE, ImageStore
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.parse.unread import column_counts, dropped_row_warnings
+from qlora_dist.data.parse.values import column_key
 from qlora_dist.data.read.files import row_location
 from qlora_dist.data.render.masks import template_notes, template_warnings
+from qlora_dist.data.render.prompts import REWARD_COLUMNS_KEY
 from qlora_dist.data.source_plan import SourcePlan
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.logs import escape_control_chars
@@ -186,10 +188,13 @@ def summarise_dataset(
                 ],
             }
         )
-    totals = {
+    totals: dict[str, object] = {
         name: sum(it[name] for it in sources if it["use"] == "train")
         for name in _SUMMARY_COUNT_NAMES.values()
     }
+    if not plans[0].converter.needs_answer:
+        counted = (column_counts(it["counts"], REWARD_COLUMNS_KEY) for it in record["sources"])
+        totals["reward_columns"] = list(dict.fromkeys(name for own in counted for _, name, _ in own))
     return {**record["train"], **totals, "max_length": max_length, "eval": record["eval"], "sources": sources}
 
 
@@ -218,6 +223,12 @@ def check_dropped_rows(plan: SourcePlan, counts: Counter[str]) -> None:
         return
     if settings.overlong is None and counts["lost_answers"] > _MOST_ROWS_LOSING_AN_ANSWER * rows:
         limit = "--max_length" if settings.max_length else "the model's context"
+        if not plan.converter.needs_answer:
+            raise InputError(
+                f"{plan.source.name}: {counts['lost_answers']:,} of {rows:,} prompts fill {limit}, which is"
+                f" {plan.converter.length_limit:,} tokens, and leave no room for a completion.",
+                "Raise --max_length, as far as the model's context allows; or give --overlong drop.",
+            )
         raise InputError(
             f"{plan.source.name}: in {counts['lost_answers']:,} of {rows:,} rows an answer ends beyond {limit},"
             f" which is {plan.converter.length_limit:,} tokens.",
@@ -236,6 +247,11 @@ def empty_dataset_error(name: str, counts: Counter[str], bad_rows: list[dict[str
     start = f"No example of {name} is left to learn from"
     if not counts["rows"]:
         return InputError(f"{start}: its slice holds no rows.", "Widen the slice.")
+    if counts["overlong"] and any(column_counts(counts, REWARD_COLUMNS_KEY)):
+        return InputError(
+            f"{start}: {counts['overlong']:,} prompts fill the length limit, and leave no room for a completion.",
+            "Raise --max_length, which counts a prompt and its completion together, or leave it out.",
+        )
     if counts["overlong"]:
         lost = (
             "are longer than"
@@ -275,14 +291,20 @@ def empty_dataset_error(name: str, counts: Counter[str], bad_rows: list[dict[str
 
 def _describe_row_format(plan: FilePlan) -> str:
     shape = plan.shape
-    own = plan.preferences.columns if plan.preferences else filter(None, (shape.main, shape.answer))
+    present = set(map(column_key, plan.columns))
+    own = (
+        plan.preferences.columns
+        if plan.preferences
+        else [it for it in (shape.main, shape.answer) if it in present]
+    )
     columns = ", ".join(" + ".join(plan.prompt_columns) if name == shape.main else name for name in own)
     if shape.kind in ("plain text", "token ids"):
         return f"{shape.kind} ({columns})"
     styles = {"chat": "in the chat template", "raw": "joined as they are", "alpaca": "in Alpaca's form"}
     styles["alpaca_no_preamble"] = "in Alpaca's form with no preamble"
     kind = shape.kind if not plan.preferences else "labelled answers" if plan.preferences.label else "pairs"
-    return f"{kind} ({columns}), {styles.get(plan.style, 'in the format string')}"
+    has_no_answer = shape.answer and len(own) == 1 and not plan.preferences
+    return f"{'prompts' if has_no_answer else kind} ({columns}), {styles.get(plan.style, 'in the format string')}"
 
 
 def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: int) -> Iterator[str]:
@@ -296,9 +318,11 @@ def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: in
             "dropped_difference_cut_away": "dropped since their answers differ only beyond it",
         }
         fates = ", ".join(f"{source[key]:,} {words}" for key, words in outcomes.items() if source[key])
+        lost = source["cut_supervised_tokens"]
+        cut = f"That cuts {lost:,} supervised tokens. " if lost else ""
         yield (
             f"{source['overlong']:,} of {source['rows']:,} rows are longer than {max_length:,} tokens "
-            f"({fates}). That cuts {source['cut_supervised_tokens']:,} supervised tokens. "
+            f"({fates}). {cut}"
             "See --max_length and --overlong."
         )
     if source["bad_rows"]:
@@ -348,6 +372,8 @@ def format_data_summary(summary: dict[str, Any]) -> list[str]:
     if images := summary.get("pictures"):
         span = " to ".join(f"{it:,}" for it in sorted({images["fewest_tokens"], images["most_tokens"]}))
         lines.append(f"Images: {images['distinct']:,} distinct, of {span} tokens each")
+    if "reward_columns" in summary:
+        lines.append(f"The rewards get the columns {', '.join(summary['reward_columns'][:_LISTED_COLUMNS])}")
     lines += [
         f"Training: {_format_split_size(summary)}; {summary['duplicates']:,} duplicates",
         f"Held out: {_format_split_size(held_out)}; {held_out['in_train']:,} also in training"
@@ -375,6 +401,8 @@ def histogram_lines(histogram: list[dict[str, int]]) -> list[str]:
 
 
 def _format_split_size(counts: dict[str, float]) -> str:
+    if not counts["supervised_tokens"]:
+        return f"{counts['examples']:,} prompts, {counts['tokens']:,} tokens"
     return (
         f"{counts['examples']:,} examples, {counts['tokens']:,} tokens, "
         f"{counts['supervised_tokens']:,} supervised ({counts['supervised_share']:.0%})"

@@ -28,6 +28,7 @@ from qlora_dist.data.cache import (
     IDS_FILE,
     MASK_FILE,
     ImageStoreWriter,
+    append_prompt_records,
     dataset_fingerprint,
     fingerprint_image_files,
 )
@@ -153,9 +154,9 @@ class TokenCacheBuilder:
         if self.training[0].converter.objective == "dpo":
             digests = digests[::2] ^ digests[1::2]  # An answer may well be in several pairs.
         record["train"]["duplicates"] = len(digests) - len(np.unique(digests))
-        if (objective := self.training[0].converter.objective) != "sft":
+        if (converter := self.training[0].converter).compares_answers:
             record["train"]["preferences"] = summarise_preferences(
-                train, folder, are_pairs=objective == "dpo"
+                train, folder, are_pairs=converter.objective == "dpo"
             )
         (folder / CACHE_RECORD_FILE).write_text(json.dumps(record))
 
@@ -204,6 +205,10 @@ class TokenCacheBuilder:
                 converted.index["start"] += stored
                 converted.index["row"] += result.counts["rows"]
                 result.pieces.append(converted.index)
+                if converted.records:
+                    file = result.plan.source.files.index(path)
+                    records = [it._replace(file=file) for it in converted.records]
+                    append_prompt_records(folder, converted.index["start"], records)
                 result.counts.update(converted.counts)
                 result.specimens = merge_tokenizer_cases(result.specimens + converted.specimens)
                 ids.write(image_store.append_images(converted.ids, converted.images).tobytes())

@@ -28,6 +28,7 @@ from qlora_dist.engine.checks.checksums import WeightChecksums
 from qlora_dist.engine.forward import ROUTER_AUX_LOSS, LogProbModel, MicroBatch
 from qlora_dist.engine.optimizer import LossScale
 from qlora_dist.engine.plan import EnginePlan
+from qlora_dist.errors import InputError
 from qlora_dist.generation.decode import (
     any_rank_works,
     make_scheduler,
@@ -170,7 +171,7 @@ class EngineCore:
 
     @torch.no_grad()
     def log_probs(
-        self, groups: Sequence[ExampleGroup], before_pass: BeforePass = lambda: None
+        self, groups: Sequence[ExampleGroup], before_pass: BeforePass = lambda: None, temperature: float = 1.0
     ) -> list[Tensor]:
         """For each group, its supervised tokens' log-probabilities, with no gradient and on the host."""
         self.model.eval()
@@ -179,7 +180,7 @@ class EngineCore:
         together = _GROUPS_SPLIT_TOGETHER * self.ranks.world_size
 
         def score(positions: list[int]) -> None:
-            log_probs = self._forward([groups[position] for position in positions]).cpu().numpy()
+            log_probs = self._forward([groups[it] for it in positions], temperature=temperature).cpu().numpy()
             ends = np.cumsum([groups[position].supervised for position in positions], dtype=int)
             own.update(zip(positions, np.split(log_probs, ends), strict=False))
 
@@ -199,21 +200,29 @@ class EngineCore:
         self, requests: Sequence[Request], before_pass: BeforePass = lambda: None
     ) -> Sequence[Request]:
         """Completes the requests, each rank a share of them, and returns them with all completions filled in."""
-        ranks, decoding = self.ranks, self.plan.decoding
-        assert decoding
-        if not requests:
-            return requests
-        own = own_share(requests, decoding, ranks)
-        decoding = decoding.with_at_most(len(requests))
+        if requests:
+            with self.sampling(len(requests), before_pass) as complete:
+                complete(requests)
+        return requests
+
+    @contextlib.contextmanager
+    def sampling(self, most: int, before_pass: BeforePass) -> Iterator[Callable[[Sequence[Request]], None]]:
+        """Gives a function like `sample`, for up to `most` requests at a time. Its calls share one KV cache."""
+        assert self.plan.decoding
+        ranks, decoding = self.ranks, self.plan.decoding.with_at_most(most)
         is_sharded = self.strategy.layout.traits.shards_weights and not decoding.replica
         meet = functools.partial(any_rank_works, ranks, True, before_pass) if is_sharded else lambda: None
-        with self.open_scheduler(decoding, meet) as scheduler:
+
+        def complete(requests: Sequence[Request]) -> None:
+            own = own_share(requests, decoding, ranks)
             for place in own:
                 scheduler.add(requests[place])
             self._prefetch_images(key for place in own for key in image_keys_in(requests[place].prompt))
             run_on_all_ranks(scheduler, ranks, before_pass, self._idle_decoding_pass if is_sharded else None)
-        share_results(requests, own, ranks)
-        return requests
+            share_results(requests, own, ranks)
+
+        with self.open_scheduler(decoding, meet) as scheduler:
+            yield complete
 
     @contextlib.contextmanager
     def open_scheduler(
@@ -234,7 +243,7 @@ class EngineCore:
         try:
             with self.caching_adapters(), contextlib.closing(scheduler):
                 yield scheduler
-        except StopRequested:
+        except (StopRequested, InputError):
             self.strategy.release()
             raise
         self.strategy.release()
@@ -358,7 +367,9 @@ class EngineCore:
         noisy = [index for group in groups for index in group.indices] if settings.neftune_noise_alpha else []
         noise_seeds = [derive_seed(settings.seed, self.step, index, 1) for index in noisy]
         with router_loss.recording() if router_loss else contextlib.nullcontext():
-            log_probs = self._forward(groups, objective.has_uniform_token_weights, noise_seeds)
+            log_probs = self._forward(
+                groups, objective.has_uniform_token_weights, noise_seeds, objective.temperature
+            )
         sums = objective.sums(log_probs, groups) if groups else {}
         shares = {name: value / (denominators[name] or 1) for name, value in sums.items()}
         # A rank with no group still needs a backward pass, to stay in step.
@@ -379,6 +390,7 @@ class EngineCore:
         groups: Sequence[ExampleGroup],
         has_uniform_token_weights: bool = False,
         noise_seeds: Sequence[int] = (),
+        temperature: float = 1.0,
     ) -> Tensor:
         batch = MicroBatch(
             [example for group in groups for example in group.examples],
@@ -387,6 +399,7 @@ class EngineCore:
             has_uniform_token_weights=has_uniform_token_weights,
             noise_alpha=self.plan.settings.optimizer.neftune_noise_alpha or 0.0,
             noise_seeds=noise_seeds,
+            temperature=temperature,
         )
         return self.strategy.forward(batch)
 

@@ -163,6 +163,7 @@ class MicroBatch:
         has_uniform_token_weights: bool = False,
         noise_alpha: float = 0.0,
         noise_seeds: Sequence[int] = (),
+        temperature: float = 1.0,
     ) -> None:
         self.examples = examples or [DUMMY_EXAMPLE]
         self.loss_chunk_tokens = loss_chunk_tokens
@@ -170,6 +171,7 @@ class MicroBatch:
         self.has_uniform_token_weights = has_uniform_token_weights
         self.noise_alpha = noise_alpha
         self.noise_seeds = noise_seeds
+        self.temperature = temperature
 
     @property
     def sequences(self) -> list[np.ndarray]:
@@ -220,7 +222,7 @@ class LogProbModel(nn.Module):
             lambda: SequencePlacement(batch.sequences, list(map(row.segments.positions, row.leaves))),
         ) as whole:
             inputs = {name: self._local_columns(tensor) for name, tensor in whole.items()}
-            log_probs = self._log_probs(inputs, row, batch.loss_chunk_tokens, weighs_alike)
+            log_probs = self._log_probs(inputs, row, batch, weighs_alike)
         if sp_group and row.own is not None:
             log_probs = sp_group.join(log_probs, row.own, row.pairs)
         return log_probs if row.repeats is None else log_probs.index_select(0, row.repeats)
@@ -270,26 +272,28 @@ class LogProbModel(nn.Module):
         with self._forward_context(
             {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}, None, placement
         ) as inputs:
-            return self._log_probs(inputs, rows, batch.loss_chunk_tokens, batch.has_uniform_token_weights)
+            return self._log_probs(inputs, rows, batch, batch.has_uniform_token_weights)
 
     def _log_probs(
         self,
         inputs: dict[str, Tensor],
         rows: PackedBatch | PaddedBatch,
-        chunk_tokens: int,
+        batch: MicroBatch,
         weighs_alike: bool,
     ) -> Tensor:
         if Kernel.HEAD not in self._kernels:
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             logits = logits.index_select(0, rows.predict_from).float()
+            logits = logits if batch.temperature == 1 else logits / batch.temperature
             return -F.cross_entropy(logits, rows.targets, reduction="none")
         hidden, curve, _ = forward_without_lm_head(self.model, self._head_name, **inputs, use_cache=False)
         predicting = hidden.flatten(0, 1).index_select(0, rows.predict_from)
         options = LMHeadOptions(
             self._dtype,
-            chunk_tokens,
-            curve.scale,
-            curve.softcap,
+            batch.loss_chunk_tokens,
+            # cap * tanh(scale * x / cap) / T is the same curve, with scale / T and cap / T.
+            curve.scale / batch.temperature,
+            curve.softcap and curve.softcap / batch.temperature,
             weighs_alike,
             softmax=choose_cross_entropy_kernel(predicting, self._kernels),
             may_stream=predicting.is_cpu and Kernel.STREAMED_HEAD in self._kernels,

@@ -224,7 +224,7 @@ def _log_memory_plan(step: StepPlan, settings: Settings, meta_model: MetaModel, 
     asked = settings.parallel.strategy
     if asked not in ("auto", step.layout.name):
         logger.warning(f"--strategy {asked} has only one process to spread over, so this runs as single.")
-    batch_size = settings.batch.update_size(ranks.world_size)
+    batch_size = step.planner.update_examples
     if batch_size * step.setup.sequence_parallel < ranks.world_size and not settings.data.packing:
         logger.warning(
             f"An update has {batch_size} examples, so some of {ranks.world_size} ranks idle."

@@ -32,11 +32,11 @@ from qlora_dist.eval.metrics import (
     EvalPrompt,
     Metric,
     MetricFunction,
-    MetricFunctionError,
     load_metrics,
     strip_reasoning_blocks,
     validate_metrics,
 )
+from qlora_dist.eval.user_code import FunctionLoader, UserFunctionError
 from qlora_dist.runtime.logs import escape_control_chars
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class EvalSet:
         rules: int = DATA_RULES_VERSION,
     ) -> "EvalSet":
         """Read the prompts of `store`, and refuse metrics that can't work on them."""
-        metrics = load_metrics(settings.metrics, functions, rules)
+        metrics = load_metrics(settings.metrics, FunctionLoader(functions), rules)
         questions = read_eval_prompts(data, store, tokenizer)
         validate_metrics(metrics, questions)
         limit = settings.max_new_tokens or 8 + math.ceil(1.25 * max(it.expected_tokens for it in questions))
@@ -124,20 +124,17 @@ class EvalSet:
         scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
         fault = None
         cut_off = set(cut_off_rows)
-        pairs = zip(answers, self.questions, strict=True)
-        answers = [
-            text.rstrip().removesuffix(it.closing).rstrip() if it.closing else text for text, it in pairs
-        ]
+        answers = [it.without_closing(text) for text, it in zip(answers, self.questions, strict=True)]
         try:
             for metric in self.metrics if ranks.rank == 0 else ():
                 for row, (answer, question) in enumerate(zip(answers, self.questions, strict=True)):
                     ranks.watchdog.tick()
                     scores[metric.name].append(metric.score(answer, question, is_cut_off=row in cut_off))
-        except MetricFunctionError as error:
+        except UserFunctionError as error:
             fault = error
         scores, error_args = ranks.broadcast((scores, fault and fault.args))
         if error_args:
-            raise fault or MetricFunctionError(*error_args)
+            raise fault or UserFunctionError(*error_args)
         return ScoredCompletions(answers, len(cut_off), scores, sorted(cut_off), self.schema_text)
 
     def predictions_jsonl(self, scored: Mapping[str, ScoredCompletions | None]) -> bytes:

@@ -14,21 +14,18 @@ import logging
 import math
 import numbers
 import re
-import runpy
-import sys
-import traceback
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qlora_dist.config.data import DATA_RULES_VERSION
-from qlora_dist.config.settings import PYTHON_CALLABLE_MARKER
+from qlora_dist.config.functions import FunctionSpec
 from qlora_dist.errors import InputError
+from qlora_dist.eval.user_code import FunctionLoader, UserFunctionError, describe_exception
 
 logger = logging.getLogger(__name__)
 
@@ -101,9 +98,8 @@ class EvalPrompt:
     closing: str = ""
     """What a format string puts after each completion. It is learned, but is no part of `expected`."""
 
-
-class MetricFunctionError(InputError):
-    """A user's function gave no number for a completion."""
+    def without_closing(self, completion: str) -> str:
+        return completion.rstrip().removesuffix(self.closing).rstrip() if self.closing else completion
 
 
 @dataclass(frozen=True)
@@ -136,33 +132,20 @@ class Metric:
         try:
             value = self.function(completion, copy.deepcopy(prompt.row))
         except Exception as error:
-            raise MetricFunctionError(
-                f"{start} raised {_format_user_exception(error)}", _METRIC_SIGNATURE_FIX
+            raise UserFunctionError(
+                f"{start} raised {describe_exception(error)}", _METRIC_SIGNATURE_FIX
             ) from error
         if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-            raise MetricFunctionError(f"{start} returned {value!r:.200}.", _METRIC_SIGNATURE_FIX)
+            raise UserFunctionError(f"{start} returned {value!r:.200}.", _METRIC_SIGNATURE_FIX)
         return float(value)
 
 
 def load_metrics(
-    specs: Mapping[str, str], functions: Mapping[str, MetricFunction], rules: int = DATA_RULES_VERSION
+    specs: Mapping[str, str], loader: FunctionLoader, rules: int = DATA_RULES_VERSION
 ) -> list[Metric]:
-    """Load the metrics that `specs` name. `functions` are those that a Python call was given."""
-    metrics = []
-    for name, spec in specs.items():
-        file = spec.rpartition(":")[0]
-        if file == PYTHON_CALLABLE_MARKER and name not in functions:
-            raise InputError(
-                f"The score {name} was a function given to a Python call.",
-                f"Give it there again, or save it in a file and give --eval_metric FILE.py:{name}.",
-            )
-        function = None
-        if file:
-            function = (
-                functions[name] if file == PYTHON_CALLABLE_MARKER else _load_function_from_file(file, name)
-            )
-        metrics.append(Metric(name, function, rules))
-    return metrics
+    """Load the metrics that `specs` name."""
+    found = {name: FunctionSpec.parse(spec) for name, spec in specs.items()}
+    return [Metric(name, spec and loader.load(spec, "eval_metric"), rules) for name, spec in found.items()]
 
 
 def validate_metrics(metrics: Sequence[Metric], prompts: Sequence[EvalPrompt]) -> None:
@@ -183,33 +166,6 @@ def validate_metrics(metrics: Sequence[Metric], prompts: Sequence[EvalPrompt]) -
         if len(unfit) == len(prompts):
             raise InputError(cause, "Choose another --eval_metric, such as exact_match or chrf.")
         logger.warning(f"{cause} They score 0.")
-
-
-def _load_function_from_file(file: str, name: str) -> MetricFunction:
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise InputError(
-            f"--eval_metric names {file}, which is no file.", f"Check the path, from {Path.cwd()}."
-        )
-    # As when it is run, it may import its neighbours.
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        names = runpy.run_path(str(path))
-    except (Exception, SystemExit) as error:
-        raise InputError(
-            f"{file} can't be imported: {_format_user_exception(error)}", "Correct it."
-        ) from error
-    if not callable(names.get(name)):
-        raise InputError(f"{file} has no function {name}.", "Give its name after the colon.")
-    return names[name]
-
-
-def _format_user_exception(error: BaseException) -> str:
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    is_theirs = last.filename != __file__ and not isinstance(error, SyntaxError)
-    where = f" ({Path(last.filename).name}, line {last.lineno})" if is_theirs else ""
-    return f"{type(error).__name__}: {error}{where}."
 
 
 def strip_reasoning_blocks(completion: str) -> str:

@@ -83,7 +83,7 @@ def any_rank_works(ranks: Ranks, this_one: bool, before_pass: Callable[[], objec
 
 def share_results(requests: Sequence[Request], own: Sequence[int], ranks: Ranks) -> None:
     """Gives every rank's requests the completions that the other ranks made."""
-    names = ("token_ids", "log_probs", "top_log_probs", "finish_reason")
+    names = ("token_ids", "log_probs", "entropies", "top_log_probs", "finish_reason")
     made = {place: {name: getattr(requests[place], name) for name in names} for place in own}
     for theirs in ranks.gather(made):
         for place, fields in theirs.items():

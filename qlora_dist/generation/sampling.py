@@ -42,10 +42,13 @@ class Request:
     logits_processor: LogitsProcessor | None = None
     top_k_reported: int = 0
     """How many of the likeliest tokens `top_log_probs` gets at each place."""
+    is_policy: bool = False
+    """Whether `log_probs` are at the temperature, as a policy gradient needs them, and `entropies` are kept."""
     token_ids: list[int] = field(default_factory=list)
     """With the stop token, if one came."""
     log_probs: list[float] = field(default_factory=list)
     """The model's own: before the processor, the temperature and top_p."""
+    entropies: list[float] = field(default_factory=list)
     top_log_probs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
@@ -87,6 +90,8 @@ class Sampler:
         self._samples = any(it.temperature for it in requests)
         self._least_top_p = min((it.top_p for it in requests if it.temperature), default=1.0)
         self._top_k = max(it.top_k_reported for it in requests)
+        self._is_policy = any(it.is_policy for it in requests)
+        assert not self._is_policy or all(it.is_policy and it.temperature for it in requests)
         self._picked: list[tuple[Tensor, Tensor]] = []
         self._noise: Tensor | None = None
         if self._samples:
@@ -116,7 +121,13 @@ class Sampler:
         reported = tokens
         if self._top_k:
             reported = torch.cat([tokens, logits.topk(min(self._top_k, logits.shape[1])).indices], dim=1)
-        self._picked.append((reported, logits.log_softmax(dim=-1).gather(1, reported)))
+        log_probs = (logits / self._temperature if self._is_policy else logits).log_softmax(dim=-1)
+        scores = log_probs.gather(1, reported)
+        if self._is_policy:
+            # It travels as one more column, so that the host still waits only once.
+            entropies = -log_probs.exp().mul_(log_probs).nansum(dim=-1, keepdim=True)
+            reported, scores = torch.cat([reported, tokens], dim=1), torch.cat([scores, entropies], dim=1)
+        self._picked.append((reported, scores))
         return tokens[:, 0]
 
     def append_tokens(self, stops: Collection[int]) -> None:
@@ -131,6 +142,8 @@ class Sampler:
                     break
                 request.token_ids.append(token)
                 request.log_probs.append(log_prob)
+                if request.is_policy:
+                    request.entropies.append(top_log_probs.pop())
                 if request.top_k_reported:
                     request.top_log_probs.append(
                         dict(zip(top[: request.top_k_reported], top_log_probs, strict=False))

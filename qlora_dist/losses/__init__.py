@@ -3,6 +3,7 @@
 from qlora_dist.config.settings import Settings
 from qlora_dist.losses.base import Objective, ReferenceLogProbs, SFTObjective
 from qlora_dist.losses.dpo import DPOObjective
+from qlora_dist.losses.grpo import GRPOObjective
 from qlora_dist.losses.kto import KTOObjective
 
 
@@ -21,10 +22,14 @@ def make_objective(settings: Settings, reference: ReferenceLogProbs, context: in
         )
     if wanted.objective == "kto":
         return KTOObjective(wanted, reference, settings.optimizer.seed, context)
+    if wanted.objective == "grpo":
+        return GRPOObjective(wanted, settings.grpo)
     return SFTObjective()
 
 
 def objective_metric_names(settings: Settings) -> list[str]:
-    """The names of the metrics that the objective reports beside its loss."""
+    """The names of the metrics that the objective reports beside its held-out loss."""
+    if settings.objective.samples:
+        return settings.grpo.eval_metric_names
     objective = make_objective(settings, ReferenceLogProbs(), None)
     return list(objective.conclude(dict.fromkeys(objective.measured, 0.0)))

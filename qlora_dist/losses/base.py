@@ -65,6 +65,8 @@ class Objective(Protocol):
     """Whether every log-probability always gets the same gradient. A trained head then needs only one pass."""
     measured: tuple[str, ...] = ()
     """Those of its sums that are only logged, and are no part of the loss."""
+    temperature: float = 1.0
+    """What the logits are divided by."""
 
     def groups(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
         """Group the examples of an update."""

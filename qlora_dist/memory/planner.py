@@ -23,6 +23,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qlora_dist.config.grpo import GRPOSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import common_prefix_length, count_prefix_tree_tokens, median_prefix_length
 from qlora_dist.data.cache import TokenizedDataset
@@ -81,6 +82,23 @@ class DataLengths:
     """If examples go in pairs: the most tokens of one when its prompt stands once, and when it stands twice."""
     mean: float | None = None
     """The mean length of an example, pair or packed sequence, if that is known."""
+    group: int = 0
+    """If completions are sampled: the most tokens of a prompt and all its completions."""
+
+    def with_completions(self, settings: GRPOSettings, max_length: int) -> "DataLengths":
+        """From the lengths of prompts to those of their rollouts, each planned for at its longest."""
+        tokens = min(settings.max_completion_length, max_length)
+        longest = min(self.longest + tokens, max_length)
+        prompt = int(self.mean or self.longest)
+        return dataclasses.replace(
+            self,
+            longest=longest,
+            row=longest,
+            prefix=prompt,
+            supervised=tokens,
+            mean=min(prompt + tokens, longest),
+            group=longest + (settings.num_generations - 1) * tokens,
+        )
 
     @classmethod
     def of(cls, stores: Sequence[TokenizedDataset | None], pack_to: int | None = None) -> "DataLengths":
@@ -129,6 +147,8 @@ class RankWorkload:
     has_common_prefix: bool = False
     typical_tokens: float = math.inf
     """What they let it hold of typical examples."""
+    group_tokens: int = 0
+    """What a micro-batch must hold for a prompt to be computed once for all its completions."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +210,11 @@ class MemoryPlanner:
     def update_size(self) -> int:
         return self.settings.batch.update_size(self.hardware.ranks)
 
+    @property
+    def update_examples(self) -> int:
+        """The examples, pairs or packed sequences of an update. A prompt counts as its completions."""
+        return self.update_size * self.settings.batch.completions_per_prompt
+
     def fastest_plan(self) -> MemoryPlan:
         """Return the fastest plan that fits or, if none does, the one that takes least memory.
 
@@ -221,7 +246,7 @@ class MemoryPlanner:
     def workload(self, sp_size: int = 1) -> RankWorkload:
         """Work out what a rank gets of an update, if `sp_size` ranks split each sequence."""
         settings, lengths = self.settings, self.lengths
-        count = math.ceil(self.update_size / (self.hardware.ranks // sp_size))
+        count = math.ceil(self.update_examples / (self.hardware.ranks // sp_size))
         count = min(count, settings.batch.per_device_batch_size or count)
         longest, sequence, supervised = lengths.longest, lengths.row, lengths.supervised
         if lengths.pair:
@@ -237,6 +262,7 @@ class MemoryPlanner:
             max_supervised_tokens=supervised and count * supervised,
             has_common_prefix=common > 0,
             typical_tokens=count * (lengths.mean or sequence) / sp_size,
+            group_tokens=math.ceil(lengths.group / sp_size) if shares_prefixes else 0,
         )
 
     def _candidate_setups(self) -> Iterator[ParallelSetup]:
@@ -256,7 +282,7 @@ class MemoryPlanner:
         )
         first, *others = itertools.product(self._sequence_parallel_sizes(), offloads)
         # Sequence parallelism costs nothing as far as ranks would otherwise idle.
-        free_size = math.ceil(requested.world_size / self.update_size)
+        free_size = math.ceil(requested.world_size / self.update_examples)
         others.sort(key=lambda other: other[0] < free_size)
         for tile_tokens in (None, *(_TILE_TOKENS if may_tile else ())):
             for sp_size, offload in (first, *others):
@@ -331,7 +357,7 @@ def _candidate_options(
     # Past `ample` tokens a micro-batch is no faster; below `enough`, dequantising outweighs checkpointing.
     ample, enough = (1024, 256) if setup.on_cpu else (16384, 2048)
     # A shared prefix is computed once for each micro-batch. If it is most of one, checkpointing costs less.
-    ample = min_tokens or max(ample, 4 * work.prefix)
+    ample = min_tokens or max(ample, 4 * work.prefix, work.group_tokens)
     enough = min_tokens or max(enough, 2 * work.prefix)
     ample, enough = (max(work.longest, min(tokens, work.max_tokens)) for tokens in (ample, enough))
     halvings = [*dict.fromkeys(max(enough, ample >> shift) for shift in range(4))]

@@ -345,7 +345,7 @@ class NetworkTuner:
 
     @property
     def _examples_per_rank(self) -> int:
-        return math.ceil(self.planner.update_size / self.planner.hardware.ranks)
+        return math.ceil(self.planner.update_examples / self.planner.hardware.ranks)
 
     @property
     def _update_tokens(self) -> UpdateTokens:

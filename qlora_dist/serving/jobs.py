@@ -13,6 +13,7 @@ from qlora_dist.data.render.tokens import RenderedText
 from qlora_dist.errors import InputError
 from qlora_dist.generation.json_schema import JsonSchemaConstraint
 from qlora_dist.generation.sampling import LogitsProcessor, Request, sample_seeds
+from qlora_dist.generation.tool_calls import ToolCallParser, ToolCallSyntax, probe_tool_call_syntax
 from qlora_dist.serving.choices import Choice
 from qlora_dist.serving.model import ServedModel
 from qlora_dist.serving.processors import chain_processors, force_one_start, penalize_and_bias
@@ -28,7 +29,6 @@ from qlora_dist.serving.protocol import (
     validate_request,
 )
 from qlora_dist.serving.replies import ReplySplitter
-from qlora_dist.serving.tool_calls import ToolCallParser, ToolCallSyntax, probe_tool_call_syntax
 
 _MAX_IMAGES = 32
 

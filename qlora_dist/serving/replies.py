@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from qlora_dist.data.render.template import CLOSE_CHANNEL, CLOSE_TAG, OPEN_CHANNEL, OPEN_TAG
+from qlora_dist.generation.tool_calls import ToolCall, ToolCallParser
 from qlora_dist.serving.text import start_of_partial_match
-from qlora_dist.serving.tool_calls import ToolCall, ToolCallParser
 
 # What opens and closes the reasoning: in most models, in Gemma, in Mistral and in gpt-oss.
 _REASONING_BLOCKS = {

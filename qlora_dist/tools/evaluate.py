@@ -12,16 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
+from transformers import TrainerState
 
 from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.checkpoint.migrate import settings_for_evaluation
 from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
+from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.framing import TrainedRowFormat, describe_prompt_defaults, without_source_flags
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat
+from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import EnginePlan, plan_inference
@@ -30,9 +33,12 @@ from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.eval.eval_set import EvalSet
 from qlora_dist.eval.metrics import MetricFunction
+from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.losses import make_objective
 from qlora_dist.losses.base import Objective, ReferenceLogProbs
 from qlora_dist.memory.planner import DataLengths
+from qlora_dist.rl.environment import Environment
+from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_reference
@@ -135,7 +141,7 @@ class Evaluation:
 
     eval_loss: float
     perplexity: float
-    """Not a number for a preference loss."""
+    """Not a number, unless the objective is sft."""
     objective: str
     eval_metrics: dict[str, float]
     scored_rows: int
@@ -164,7 +170,7 @@ def inherited_flags(subject: InferenceModel, objective: str | None = None) -> di
             for name, it in inherited.items()
             if flag_applies_to_objective(name, objective) and name not in unfit
         }
-    of_loss = ("seed", *(field.name for field in dataclasses.fields(ObjectiveSettings)))
+    of_loss = ("seed", *GRPO_FLAGS, *(field.name for field in dataclasses.fields(ObjectiveSettings)))
     return defaults | inherited | {name: recorded[name] for name in of_loss if recorded.get(name) is not None}
 
 
@@ -184,15 +190,21 @@ def run_evaluation(
     meta_model = planner.build()
     with ranks.local_main_first():
         processor = load_image_processor(subject.source, subject.tokenizer(), settings.data.max_image_pixels)
+    loader = FunctionLoader(functions or {})
     data, store = _load_examples(
-        subject, meta_model.vocab_size, settings.data, settings.objective.objective, processor, ranks
+        subject, meta_model.vocab_size, settings, rollout_options(settings, loader), processor, ranks
     )
     images = ImageSource(data.image_store, processor) if processor and data.image_store else None
     tokenizer = subject.tokenizer()
-    eval_set = marks = None
-    if settings.evaluation.metrics:
+    lengths = DataLengths.of([store])
+    eval_set = marks = environment = None
+    if settings.objective.samples:
+        environment = Environment.prepare(settings, data, tokenizer, processor, loader, ranks)
+        eval_set = environment.eval_set(store)
+        lengths = lengths.with_completions(settings.grpo, data.max_length)
+    elif settings.evaluation.metrics:
         eval_set = EvalSet.from_dataset(settings.evaluation, data, store, tokenizer, functions or {})
-    plan = plan_inference(settings, planner, meta_model, DataLengths.of([store]), images)
+    plan = plan_inference(settings, planner, meta_model, lengths, images)
     if eval_set:
         plan.plan_decoding(data.prompt_format.stop_token_ids, eval_set.max_sequence_length)
         compile_eval_schema(plan, eval_set, tokenizer)
@@ -202,12 +214,14 @@ def run_evaluation(
         _score_initial_model(subject, plan, objective, reference, store)
     engine = load_engine(plan)
     with ranks.watchdog.expecting_progress():
-        with tqdm(
-            desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_progress_bars()
-        ) as bar:
-            figures = evaluate_loss(engine, objective, store, bar.update)
-        if eval_set:
-            marks = score_eval_set(engine, eval_set, tokenizer)
+        if environment and eval_set:
+            figures, marks = environment.evaluate(engine, store, eval_set, TrainerState(max_steps=1))
+        else:
+            with tqdm(
+                desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_progress_bars()
+            ) as bar:
+                figures = evaluate_loss(engine, objective, store, bar.update)
+            marks = score_eval_set(engine, eval_set, tokenizer) if eval_set else None
     engine.close()
     if eval_set and marks:
         if marks.cut_off:
@@ -267,7 +281,7 @@ def _log_prompt_format(subject: InferenceModel, settings: DataSettings, data: Pr
 def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Path | None:
     if name is None:
         return None
-    if not settings.evaluation.metrics:
+    if not settings.evaluation.scores_completions:
         raise InputError("--predictions holds the answers that are scored.", "Add --eval_metric.")
     path = Path(name).expanduser()
     if ranks.broadcast(path.exists() or not os.access(path.parent, os.W_OK)):
@@ -281,16 +295,17 @@ def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Pa
 def _load_examples(
     subject: InferenceModel,
     vocab_size: int,
-    settings: DataSettings,
-    objective: str,
+    asked: Settings,
+    rollouts: RolloutOptions | None,
     processor: LazyImageProcessor | None,
     ranks: Ranks,
 ) -> tuple[PreparedData, TokenizedDataset]:
     """The held-out rows if there are any, unless --dataset names the very split that it means."""
+    settings, objective = asked.data, asked.objective.objective
     today = ranks.broadcast(datetime.date.today())
     date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
     with ranks.local_main_first():
-        data = _prepare_with_run_flags(subject, vocab_size, settings, objective, processor, date)
+        data = _prepare_with_run_flags(subject, vocab_size, settings, objective, processor, date, rollouts)
     if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
     _log_prompt_format(subject, settings, data)
@@ -319,6 +334,7 @@ def _prepare_with_run_flags(
     objective: str,
     processor: LazyImageProcessor | None,
     date: datetime.date,
+    rollouts: RolloutOptions | None,
 ) -> PreparedData:
     try:
         return prepare_data(
@@ -333,6 +349,7 @@ def _prepare_with_run_flags(
             processor=processor,
             inherited=_run_prompt_defaults(subject),
             trained=_trained_sources(subject, settings),
+            rollouts=rollouts,
         )
     except UnfitFlag as error:
         # The data may have another shape than the run's, which one of the run's flags doesn't fit.
@@ -344,5 +361,5 @@ def _prepare_with_run_flags(
     dropped = [name, "instruction_template"] if name == "response_template" else [name]
     unset = {flag: getattr(DataSettings, flag) for flag in dropped}
     return _prepare_with_run_flags(
-        subject, vocab_size, dataclasses.replace(settings, **unset), objective, processor, date
+        subject, vocab_size, dataclasses.replace(settings, **unset), objective, processor, date, rollouts
     )

@@ -19,8 +19,9 @@ import xxhash
 from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.checkpoint.format import ADAPTER_CONFIG_FILE, file_digest
 from qlora_dist.config.commands import DecodingSettings, GenerateModelSettings, OutputSettings, PromptSettings
+from qlora_dist.config.functions import PYTHON_CALLABLE_MARKER
 from qlora_dist.config.parser import settings_from_keywords
-from qlora_dist.config.settings import PYTHON_CALLABLE_MARKER, read_json_schema
+from qlora_dist.config.settings import read_json_schema
 from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import EnginePlan, plan_inference
@@ -29,6 +30,7 @@ from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import merge_output_columns
 from qlora_dist.eval.metrics import Metric, MetricFunction, load_metrics
+from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.generation.decode import completion_text
 from qlora_dist.generation.json_schema import JsonSchemaConstraint
 from qlora_dist.generation.sampling import Request, sample_seeds
@@ -80,7 +82,7 @@ def run_generation(
     # Only the layout counts: that of the flag, or else the launcher's.
     layout = settings_from_keywords({"base_model": "-", "dataset": "-", "strategy": model.strategy}).settings
     schema = read_json_schema(wanted.json_schema)
-    metrics = load_metrics(output.metrics, functions or {})
+    metrics = load_metrics(output.metrics, FunctionLoader(functions or {}))
     with contextlib.ExitStack() as stack:
         ranks = stack.enter_context(
             init_distributed_ranks(
@@ -321,11 +323,7 @@ class _Results:
         scored = []
         for sample in samples:
             self._ranks.watchdog.tick()
-            text = (
-                sample.answer.rstrip().removesuffix(prompt.closing).rstrip()
-                if prompt.closing
-                else sample.answer
-            )
+            text = prompt.without_closing(sample.answer)
             scores = {it.name: it.score(text, prompt, is_cut_off=not sample.stopped) for it in self._metrics}
             scored.append(sample._replace(scores=scores))
         return scored

@@ -1,13 +1,16 @@
 """`inspect`: the examples as the model will see them, and the checks that need no device and no weights.
 
-It leaves the tokens in the cache, so a login node can prepare a run. Only the checks import torch.
+It leaves the tokens in the cache, so a login node can prepare a run. Only the checks, and the samples of
+grpo, import torch.
 """
 
 import contextlib
 import datetime
 import json
+import logging
 import sys
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -28,9 +31,14 @@ from qlora_dist.data.prepare import (
 from qlora_dist.data.summary import dataset_warnings, format_data_summary, histogram_lines
 from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepare_tokenizer
 from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.models.source import ModelSource, open_model
-from qlora_dist.runtime.logs import escape_control_chars, shows_progress_bars
+from qlora_dist.rl.tools import rollout_options
+from qlora_dist.runtime import launch
+from qlora_dist.runtime.logs import escape_control_chars, quiet_imports, shows_progress_bars
 from qlora_dist.vision.processor import load_image_processor
+
+logger = logging.getLogger(__name__)
 
 
 def run_inspect(settings: Settings, options: InspectSettings) -> None:
@@ -40,20 +48,49 @@ def run_inspect(settings: Settings, options: InspectSettings) -> None:
         check_without_weights(settings, model, data)
     count = min(options.limit * (1 + data.train.has_pairs), len(data.train))
     examples = [data.train[index] for index in range(count)]
+    groups: list[list[dict[str, Any]]] = []
+    no_signal = None
+    if settings.objective.samples and count and not options.check:
+        groups, no_signal = _sample_first_prompts(settings, data, count)
+    if launch.rank() and groups:
+        return
     if options.json:
         listed = [_example_to_json(example, data, model) for example in examples]
         if "preferences" in data.summary:
             listed = [
                 it | {"is_good": not is_bad} for it, is_bad in zip(listed, data.train.is_bad, strict=False)
             ]
+        for example, group in zip(listed, groups, strict=False):
+            example["completions"] = [
+                {name: it[name] for name in it if name not in ("step", "prompt")} for it in group
+            ]
         summary = {**data.summary, "warnings": list(dataset_warnings(data.summary))}
         print(json.dumps({"examples": listed, "summary": summary}))
     else:
-        _print_examples(data, examples, model)
+        _print_examples(data, examples, model, groups)
         if options.check:
             print(
                 "The flags and the data pass the check. Memory and output_dir are checked when the run starts."
             )
+    if no_signal:
+        logger.warning(no_signal)
+
+
+def _sample_first_prompts(
+    settings: Settings, data: PreparedData, count: int
+) -> tuple[list[list[dict[str, Any]]], str | None]:
+    if not settings.grpo.reward_funcs:
+        logger.info(
+            "With --reward_funcs, this also loads the model and shows its samples with their rewards."
+        )
+        return [], None
+    with quiet_imports():
+        from qlora_dist.distributed.ranks import init_distributed_ranks
+        from qlora_dist.tools.inspect_rollouts import sample_rollouts
+
+    parallel = settings.parallel
+    with init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
+        return sample_rollouts(settings, data, count, FunctionLoader({}), ranks)
 
 
 def tokenize_without_weights(
@@ -84,6 +121,7 @@ def tokenize_without_weights(
         objective=settings.objective.objective,
         processor=load_image_processor(source, source.tokenizer, settings.data.max_image_pixels),
         inherited=inherited_framing(source, first_adapter, stored),
+        rollouts=rollout_options(settings, FunctionLoader({})),
     )
     check_framing(source, data)
     return source, data
@@ -111,18 +149,30 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
     """Refuse what training would, as far as that doesn't depend on the hardware."""
     import torch
 
+    from qlora_dist.distributed.ranks import Ranks
     from qlora_dist.eval.eval_set import EvalSet
     from qlora_dist.models.lora import lora_config
     from qlora_dist.models.skeleton import build_empty_model
-    from qlora_dist.training.callbacks import refuse_missing_trackers
-    from qlora_dist.training.schedule import refuse_idle_flags, validate_best_model_metric
+    from qlora_dist.rl.environment import Environment
+    from qlora_dist.training.schedule import (
+        refuse_idle_flags,
+        refuse_missing_trackers,
+        validate_best_model_metric,
+    )
 
     if settings.parallel.strategy != "auto":
         check_strategy_support(settings, settings.parallel.strategy)
     refuse_missing_trackers(settings.run.trackers)
     validate_best_model_metric(settings)
     refuse_idle_flags(settings, has_eval=data.eval is not None)
-    if data.eval is not None and settings.evaluation.metrics:
+    if settings.objective.samples:
+        processor = load_image_processor(source, source.tokenizer, settings.data.max_image_pixels)
+        environment = Environment.prepare(
+            settings, data, source.tokenizer, processor, FunctionLoader({}), Ranks.alone()
+        )
+        if data.eval is not None:
+            environment.eval_set(data.eval)
+    elif data.eval is not None and settings.evaluation.metrics:
         EvalSet.from_dataset(settings.evaluation, data, data.eval, source.tokenizer, {})
     if not (settings.adapter.is_full_finetune or settings.adapter.init_adapter):
         lora_config(
@@ -141,7 +191,18 @@ def _image_paths(example: Example, data: PreparedData) -> list[str]:
     return [str(path) for path in data.image_store.paths(example.input_ids)]
 
 
-def _print_examples(data: PreparedData, examples: list[Example], model: ModelSource) -> None:
+def _describe_completion(line: dict[str, Any]) -> str:
+    def shown(value: float | None) -> str:
+        return "None" if value is None else f"{value:.4g}"
+
+    each = ", ".join(f"{name} {shown(value)}" for name, value in line["rewards"].items())
+    cut = "" if line["stopped"] else ", cut off"
+    return f"Reward {shown(line['reward'])} ({each}), advantage {line['advantage']:+.2f}{cut}:"
+
+
+def _print_examples(
+    data: PreparedData, examples: list[Example], model: ModelSource, groups: list[list[dict[str, Any]]]
+) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     # rich would exit with 1, the code of a crash.
     vars(console)["on_broken_pipe"] = lambda: sys.exit(ExitCode.CLOSED_PIPE)
@@ -150,8 +211,10 @@ def _print_examples(data: PreparedData, examples: list[Example], model: ModelSou
         counts += (
             ", of the same conversation" if data.train.continues[index] and not data.train.has_pairs else ""
         )
+        title = f"{example_title(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}"
+        is_prompt = "reward_columns" in data.summary
         console.print(
-            f"{example_title(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}", style="bold"
+            f"Prompt {index + 1}: {len(example.input_ids):,} tokens" if is_prompt else title, style="bold"
         )
         for path in _image_paths(example, data):
             console.print(f"Image: {escape_control_chars(path)}")
@@ -161,6 +224,9 @@ def _print_examples(data: PreparedData, examples: list[Example], model: ModelSou
                 f"{OPEN_MARK}{text}{CLOSE_MARK}" if supervised else text, "green" if supervised else "dim"
             )
         console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
+        for line in groups[index] if groups else ():
+            console.print(_describe_completion(line), style="bold")
+            console.print(escape_control_chars(line["completion"]), style="green", end="\n\n")
     console.print("Lengths in tokens", style="bold")
     console.print(
         "\n".join([*histogram_lines(data.summary["histogram"]), "", *format_data_summary(data.summary)])

@@ -289,6 +289,11 @@ def _validate_trial(
     }
     eval_digests |= {name: labels_hash.hexdigest() for name in eval_digests if name == _REWARD_ACCURACY_KEY}
     eval_digests |= dict.fromkeys(settings.evaluation.metrics, rows)
+    if settings.objective.samples:
+        # A reward is of the rows and the functions, whatever loss has trained for it.
+        rewards = json.dumps([settings.grpo.reward_funcs, settings.grpo.reward_weights or None])
+        eval_digests |= dict.fromkeys(objective_metric_names(settings), rows)
+        eval_digests |= dict.fromkeys(("loss", "reward"), rows + rewards)
     return _ValidatedTrial(
         {name: xxhash.xxh3_64_hexdigest(it.encode()) for name, it in eval_digests.items()}, run.record
     )

@@ -23,21 +23,21 @@ from transformers import (
     TrainerState,
 )
 from transformers.integrations import (
-    get_available_reporting_integrations,
     get_reporting_integration_callbacks,
 )
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 
+from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import count_prefix_tree_tokens
-from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.optimizer import PassiveTrainingArguments
-from qlora_dist.errors import InputError
+from qlora_dist.losses.base import ExampleGroup
 from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.schedule import Evaluation, Intervals
+from qlora_dist.training.updates import Update
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +88,7 @@ def make_run_arguments(
         **vars(settings.adapter),
         **vars(optimizer),
         **{name: value for name, value in vars(settings.objective).items() if value is not None},
+        **{name: value for name, value in settings.to_flat().items() if name in GRPO_FLAGS},
         **{name: getattr(args, name) for name in given},
         "num_epochs": intervals.total_steps / intervals.steps_per_epoch,
         "global_batch_size": settings.batch.update_size(launch.world_size()),
@@ -95,15 +96,6 @@ def make_run_arguments(
     args.device = device
     args.n_gpu = int(device.type != "cpu")
     return args
-
-
-def refuse_missing_trackers(names: Sequence[str]) -> None:
-    installed = get_available_reporting_integrations() if names else []
-    if missing := [name for name in names if name not in installed]:
-        raise InputError(
-            f"--report_to {missing[0]} is not an installed tracker (installed: {', '.join(installed) or 'none'}).",
-            "Check the name, and install its package, such as tensorboard, wandb or mlflow.",
-        )
 
 
 class Callbacks:
@@ -209,8 +201,7 @@ class ThroughputMeter:
 
     def record_update(
         self,
-        dataset: TokenizedDataset,
-        indices: Sequence[int],
+        update: Update,
         seconds: float,
         waited: float,
         *,
@@ -221,15 +212,23 @@ class ThroughputMeter:
 
         `image_tokens` are those that this rank's vision encoder computed.
         """
-        computed = tokens = int(dataset.lengths[indices].sum())
-        if shares_prefixes:
-            computed = count_prefix_tree_tokens([dataset[index].input_ids for index in indices])
-        supervised = int(dataset.supervised[indices].sum())
-        work = UpdateTokens(
-            computed, supervised, tokens / len(indices), image_tokens=image_tokens * self.ranks.world_size
-        )
-        self._tokens += tokens
-        self._flops += count_flops(self.sizes, work)
+
+        def flops(groups: Sequence[ExampleGroup], images: int = 0, more_passes: int = 0) -> float:
+            if not (sequences := [it.input_ids for group in groups for it in group.examples]):
+                return 0.0
+            tokens = sum(map(len, sequences))
+            work = UpdateTokens(
+                count_prefix_tree_tokens(sequences) if shares_prefixes else tokens,
+                sum(group.supervised for group in groups),
+                tokens / len(sequences),
+                extra_forward_passes=more_passes,
+                image_tokens=images,
+            )
+            return count_flops(self.sizes, work)
+
+        self._tokens += update.tokens
+        self._flops += flops(update.groups, image_tokens * self.ranks.world_size)
+        self._flops += sum(flops(it, more_passes=1) - flops(it) for it in update.forward_passes)
         self._seconds += seconds
         self._waited += waited
 
@@ -295,6 +294,8 @@ class ProgressDisplay:
         """Shows a log line of the update that `advance` has just counted."""
         step, now = line["step"], time.monotonic()
         epoch, loss = f"epoch {line['epoch']:.2f}", f"loss {line['loss']:.4f}"
+        if "reward" in line:  # A policy's loss stays near 0 however well it learns.
+            loss = f"reward {line['reward']:.3f}, {line['completions/mean_length']:.0f} tokens a completion"
         rates = (
             f"lr {line['learning_rate']:.2e}, {line['tokens_per_s']:,.0f} tokens/s, MFU {line[MFU_FIELD]:.0%}"
         )

@@ -98,29 +98,19 @@ class Evaluator:
         self,
         run: RunPlan,
         engine: EngineCore,
-        objective: Objective,
         folder: RunFolder,
         write_model: Callable[[BestMetricState, Path | None], None],
     ) -> None:
         self._run = run
         self._engine = engine
-        self._objective = objective
         self._write_model = write_model
         self.settings = run.settings.evaluation
         self.best_state = BestMetricState.read(run.resume.checkpoint)
         self.best_weights = BestModelFolder(folder)
 
-    def evaluate(self, step: int, before_pass: BeforePass) -> Evaluation:
-        """Evaluates the model, and saves it if it is the best. If `before_pass` raises, nothing has changed."""
-        run = self._run
-        assert run.data.eval is not None
-        evaluation = Evaluation(
-            step, evaluate_loss(self._engine, self._objective, run.data.eval, before_pass)
-        )
-        if run.eval_set:
-            evaluation.marks = score_eval_set(
-                self._engine, run.eval_set, run.engine.source.tokenizer, before_pass
-            )
+    def record(self, evaluation: Evaluation, before_pass: BeforePass) -> None:
+        """Notes the live model's evaluation, and saves the best. If `before_pass` raises, nothing has changed."""
+        run, step = self._run, evaluation.step
         if step and self.settings.load_best_model_at_end and run.samples:
             evaluation.samples = self.generate_samples(before_pass)  # At the end these weights are gone.
         self.best_state.add(evaluation, self.settings)
@@ -131,7 +121,6 @@ class Evaluator:
         )
         level = logging.INFO if math.isfinite(evaluation.measured["loss"]) else logging.WARNING
         logger.log(level, f"step {step}: eval {shown}")
-        return evaluation
 
     def generate_samples(self, before_pass: BeforePass) -> list[list[int]]:
         """The completions of the report's prompts."""
@@ -197,7 +186,9 @@ class Evaluator:
                 evaluation.marks = None
             elif eval_set and marks and len(marks.answers) == len(eval_set.questions):
                 again = eval_set.score_completions(marks.answers, marks.cut_off_rows, self._engine.ranks)
-                evaluation.marks = dataclasses.replace(marks, scores=again.scores)
+                # A reward may read the token ids, which aren't stored.
+                rewards = {"reward": marks.scores["reward"]} if self.settings.has_rewards else {}
+                evaluation.marks = dataclasses.replace(marks, scores=rewards | again.scores)
                 changed |= {
                     name for name, it in evaluation.marks.means.items() if marks.means.get(name, it) != it
                 }

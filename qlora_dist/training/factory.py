@@ -22,11 +22,14 @@ from qlora_dist.result import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import log_to_file
 from qlora_dist.training.callbacks import Callbacks, make_run_arguments
+from qlora_dist.training.completions import CompletionsFile
 from qlora_dist.training.evaluator import Evaluator, complete_reference, load_reference
+from qlora_dist.training.grpo import GRPOUpdates
 from qlora_dist.training.prepare import RunPlan
 from qlora_dist.training.results import write_best_model
 from qlora_dist.training.session import Session
 from qlora_dist.training.trainer import Trainer
+from qlora_dist.training.updates import CachedUpdates, UpdateSource
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +49,9 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
     )
     if run.engine.has_dropout and not engine.uses_dropout:
         logger.warning(
-            "Dropout is off in a preference run, as in TRL: its noise would drown the completions' margins."
+            "Dropout is off: the model that trains must be the one that sampled."
+            if run.environment
+            else "Dropout is off in a preference run, as in TRL: its noise would drown the completions' margins."
         )
 
     checkpoints = _make_checkpoint_writer(run, engine, session.folder)
@@ -57,11 +62,15 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
         )
     progress = _progress_on_this_layout(run, session.ranks.world_size, engine.uses_dropout)
     progress.train_seconds += reference.seconds - counted
+    updates: UpdateSource = CachedUpdates(run, engine, objective)
+    if run.environment:
+        folder = session.folder.path if session.folder.is_writer else None
+        updates = GRPOUpdates(run, engine, CompletionsFile(folder, checkpoint, progress.step))
     if checkpoint:
         engine.restore(checkpoint, progress)
 
     evaluator = Evaluator(
-        run, engine, objective, session.folder, functools.partial(write_best_model, run, engine, progress)
+        run, engine, session.folder, functools.partial(write_best_model, run, engine, progress)
     )
     evaluator.resume_from(progress, checkpoint)
     scheduler = run.lr_schedule.make_scheduler(engine.strategy.optimizer, progress.step)
@@ -73,7 +82,7 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
         run=run,
         session=session,
         engine=engine,
-        objective=objective,
+        updates=updates,
         evaluator=evaluator,
         progress=progress,
         scheduler=scheduler,
@@ -104,7 +113,7 @@ def _make_checkpoint_writer(run: RunPlan, engine: EngineCore, folder: RunFolder)
 
 def _prepare_output_dir(run: RunPlan, session: Session) -> MetricsFile:
     folder = session.folder
-    move_earlier_outputs_aside(folder, run.resume)
+    move_earlier_outputs_aside(folder, run.resume, samples=run.settings.objective.samples)
     log_to_file(folder.path / "logs" / f"rank-{session.ranks.rank}.log")
     if folder.is_writer:
         strategy = run.engine.step.layout.name

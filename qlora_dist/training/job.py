@@ -15,7 +15,8 @@ from qlora_dist.checkpoint.write import publish_final_model
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.ranks import init_distributed_ranks
 from qlora_dist.engine.core import explaining_out_of_memory
-from qlora_dist.eval.metrics import MetricFunction, MetricFunctionError
+from qlora_dist.eval.metrics import MetricFunction
+from qlora_dist.eval.user_code import UserFunctionError
 from qlora_dist.losses.base import detect_chosen_logp_collapse
 from qlora_dist.result import RunResult, RunStatus
 from qlora_dist.runtime import launch
@@ -92,7 +93,7 @@ def run_in_session(
         logger.info(
             f"This run has ended already, so nothing is trained. {format_run_summary(result, run.settings)}"
         )
-        scores = format_stored_scores(result, run.settings)
+        scores = [*filter(None, [result.no_signal]), *format_stored_scores(result, run.settings)]
     else:
         with session.ranks.watchdog.expecting_progress(), explaining_out_of_memory(run.engine):
             result, progress, best_state = _train(run, session, callbacks)
@@ -122,6 +123,9 @@ def _train(
         trainer.evaluator.best_state,
         trainer.engine.base_weight_bytes,
     )
+    no_signal = trainer.updates.no_signal
+    if status == "finished" and no_signal and no_signal.ends_run and no_signal.is_untrained:
+        status = "no_signal"
     result = gather_run_result(status, reason, progress, best_state, run, held)
     if status == "finished":
         gate = run.settings.run.max_eval_loss
@@ -132,7 +136,11 @@ def _train(
             status, reason, progress, best_state, run, held
         )  # With the save's peak memory.
     trainer.engine.close()
-    return result, progress, best_state
+    return (
+        dataclasses.replace(result, no_signal=no_signal.explanation if no_signal else None),
+        progress,
+        best_state,
+    )
 
 
 def _take_updates(trainer: Trainer) -> tuple[RunStatus, str | None]:
@@ -148,7 +156,7 @@ def _take_updates(trainer: Trainer) -> tuple[RunStatus, str | None]:
     except StopRequested as stop:
         trainer.save_checkpoint()
         return "stopped", stop.reason
-    except MetricFunctionError:
+    except UserFunctionError:
         trainer.save_checkpoint()  # Once the function is fixed, the same command goes on from here.
         raise
     except Diverged:
@@ -195,6 +203,7 @@ def _write_results(
     """Writes the report, the predictions and the result, and says how it ended. Returns the scores' lines."""
     scores = build_score_report(result, best_state, run)
     warnings = last_worse_than_best_warnings(result, best_state, run.settings)
+    warnings += [result.no_signal] if result.no_signal else []
     if folder.is_writer:
         report = make_report(result, progress, scores, run, folder.path)
         report.run_warnings.extend([*warnings, *filter(None, [detect_chosen_logp_collapse(report.metrics)])])

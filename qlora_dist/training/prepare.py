@@ -3,6 +3,7 @@
 import datetime
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from qlora_dist.data.batch import GlobalBatchSampler
 from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 from qlora_dist.data.prepare import PreparedData, describe_dataset, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults
+from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.plan import EnginePlan, plan_training, require_same_on_all_ranks
 from qlora_dist.engine.planner import ModelPlanner
@@ -31,12 +33,14 @@ from qlora_dist.engine.resolve import check_installed_packages, open_init_adapte
 from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepare_tokenizer
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import EvalSet
+from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.generation.json_schema import JsonSchemaConstraint
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_generation
 from qlora_dist.models.source import ModelSource
+from qlora_dist.rl.environment import Environment
+from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.callbacks import refuse_missing_trackers
 from qlora_dist.training.schedule import (
     BestMetricState,
     Intervals,
@@ -44,6 +48,7 @@ from qlora_dist.training.schedule import (
     asks_for_extension,
     check_extension,
     refuse_idle_flags,
+    refuse_missing_trackers,
     validate_best_model_metric,
     warn_if_patience_unreachable,
     warn_of_kto_imbalance,
@@ -68,16 +73,18 @@ class ReportSample:
     expected: list[int]
     before: list[int] | None = None
     after: list[int] | None = None
+    max_new_tokens: int | None = None
+    """If not given, it follows from the expected answers."""
 
 
 def choose_report_samples(
-    held_out: TokenizedDataset | None, count: int, most_tokens: int
+    held_out: TokenizedDataset | None, count: int, most_tokens: int, make: Callable[[int], ReportSample]
 ) -> list[ReportSample]:
     """Chooses the shortest of the first prompts. Side by side they take no more tokens than a micro-batch."""
     if held_out is None:
         return []
     firsts = np.flatnonzero(~held_out.is_bad)[: max(count, _SAMPLE_CANDIDATES)].tolist()
-    candidates = (_sample_from_first_turn(held_out[index]) for index in firsts)
+    candidates = map(make, firsts)
     distinct = {tuple(sample.prompt): sample for sample in candidates}
     shortest = sorted(distinct.values(), key=lambda sample: len(sample.prompt))[:count]
     return [
@@ -97,7 +104,7 @@ def _sample_from_first_turn(example: Example) -> ReportSample:
 
 
 def sample_max_new_tokens(samples: list[ReportSample]) -> int:
-    return min(_SAMPLE_MAX_NEW_TOKENS, 8 + 2 * max(len(sample.expected) for sample in samples))
+    return min(_SAMPLE_MAX_NEW_TOKENS, max(it.max_new_tokens or 8 + 2 * len(it.expected) for it in samples))
 
 
 def serialize_base_completions(samples: list[ReportSample]) -> bytes:
@@ -126,6 +133,8 @@ class RunPlan:
     lr_schedule: LRSchedule
     eval_set: EvalSet | None
     """The held-out prompts whose completions are scored."""
+    environment: Environment | None
+    """The rewards and tools of a run that samples its completions."""
     samples: list[ReportSample]
     loads_initial_weights: bool
     """Whether the model, until a checkpoint is restored, is the one that the run started from."""
@@ -141,6 +150,8 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     ranks = session.ranks
     check_installed_packages(settings, ranks.world_size)
     refuse_missing_trackers(settings.run.trackers)
+    if settings.objective.samples:
+        settings.grpo.require_rewards()
     resume = find_resume_state(session.folder, settings.run.resume)
     if resume.record:
         settings = settings_for_resume(settings, resume.record.settings, resume.record.notes.data_rules)
@@ -165,7 +176,10 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     date = datetime.date.fromisoformat(resume.record.start_date) if resume.record else today
     with ranks.local_main_first():
         processor = load_image_processor(source, source.tokenizer, settings.data.max_image_pixels)
-    data = _prepare_examples(settings, source, processor, inherited, date, ranks)
+    loader = FunctionLoader(session.functions)
+    data = _prepare_examples(
+        settings, source, processor, inherited, date, rollout_options(settings, loader), ranks
+    )
     pack_to = data.max_length if settings.data.packing else None
     batch_size, seed = settings.batch.update_size(ranks.world_size), settings.optimizer.seed
     batches = GlobalBatchSampler(
@@ -174,8 +188,13 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     intervals = Intervals.of(settings, batches.steps_per_epoch, data.eval is not None)
     warn_if_patience_unreachable(settings, intervals)
     lr_schedule = LRSchedule.of(settings.optimizer, intervals)
-    eval_set = None
-    if data.eval is not None and settings.evaluation.metrics:
+    lengths = DataLengths.of([data.train, data.eval], pack_to)
+    eval_set = environment = None
+    if settings.objective.samples:
+        environment = Environment.prepare(settings, data, source.tokenizer, processor, loader, ranks)
+        eval_set = None if data.eval is None else environment.eval_set(data.eval)
+        lengths = lengths.with_completions(settings.grpo, data.max_length)
+    elif data.eval is not None and settings.evaluation.metrics:
         eval_set = EvalSet.from_dataset(
             settings.evaluation, data, data.eval, source.tokenizer, session.functions, settings.data.rules
         )
@@ -186,7 +205,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         settings,
         planner,
         meta_model,
-        DataLengths.of([data.train, data.eval], pack_to),
+        lengths,
         None if has_own_adapter else data.train,
         data.image_store,
         _earlier_step(resume.progress, ranks),
@@ -214,6 +233,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         intervals,
         lr_schedule,
         eval_set,
+        environment,
         samples,
         not has_own_adapter,
     )
@@ -251,6 +271,7 @@ def _prepare_examples(
     processor: LazyImageProcessor | None,
     inherited: PromptDefaults,
     date: datetime.date,
+    rollouts: RolloutOptions | None,
     ranks: Ranks,
 ) -> PreparedData:
     with ranks.local_main_first():
@@ -264,6 +285,7 @@ def _prepare_examples(
             objective=settings.objective.objective,
             processor=processor,
             inherited=inherited,
+            rollouts=rollouts,
         )
     require_same_on_all_ranks(ranks, "data", (data.fingerprint, data.eval_fingerprint))
     refuse_idle_flags(settings, has_eval=data.eval is not None)
@@ -284,8 +306,19 @@ def _plan_generation(engine: EnginePlan, data: PreparedData, eval_set: EvalSet |
     most_tokens = min(
         engine.step.limit.tokens, plan_generation(engine.step, engine.meta_model, 0).cached_tokens
     )
-    samples = choose_report_samples(data.eval, engine.settings.run.report_prompts, most_tokens)
+    settings, held_out = engine.settings, data.eval
+
+    def make_sample(index: int) -> ReportSample:
+        assert held_out is not None
+        if not (settings.objective.samples and eval_set):
+            return _sample_from_first_turn(held_out[index])
+        question = eval_set.questions[index]
+        expected = engine.source.tokenizer(question.expected, add_special_tokens=False).input_ids
+        return ReportSample(question.prompt, expected, max_new_tokens=eval_set.max_new_tokens)
+
+    samples = choose_report_samples(held_out, settings.run.report_prompts, most_tokens, make_sample)
     lengths = [len(sample.prompt) + sample_max_new_tokens(samples) for sample in samples]
+    lengths += [engine.lengths.longest] * settings.objective.samples
     if lengths := lengths + ([eval_set.max_sequence_length] if eval_set else []):
         engine.plan_decoding(data.prompt_format.stop_token_ids, max(lengths))
     return samples

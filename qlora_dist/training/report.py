@@ -295,9 +295,12 @@ def _pipeline_task(takes_images: bool) -> str:
 
 
 def _settings_block(settings: Mapping[str, object]) -> str:
+    def without_folders(value: object) -> object:
+        return list(map(without_folders, value)) if isinstance(value, list) else Path(str(value)).name
+
     return _yaml_block(
         {
-            name: Path(str(value)).name if name in PATH_FLAGS else value
+            name: without_folders(value) if name in PATH_FLAGS else value
             for name, value in settings.items()
             if value not in (None, False)
         }

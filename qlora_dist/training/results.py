@@ -126,7 +126,7 @@ def format_preference_accuracy(result: RunResult) -> list[str]:
 def format_stored_scores(result: RunResult, settings: Settings) -> list[str]:
     """The scores of a run that had ended before this start."""
     lines = []
-    for name in settings.evaluation.metrics:
+    for name in (*["reward"] * ("reward" in result.eval_metrics), *settings.evaluation.metrics):
         if name not in result.eval_metrics:
             lines.append(f"It was not scored by {name}. `qlora-dist evaluate --adapter` does that.")
             continue
@@ -206,6 +206,11 @@ def format_run_summary(result: RunResult, settings: Settings) -> str:
             f"The run diverged: its last updates, up to {result.steps}, had gradients that weren't finite.\n"
             "Fix: lower --learning_rate or use a wider --dtype, and add --resume never."
         )
+    if result.status == "no_signal":
+        return (
+            f"The run ended after {result.steps} updates, none of which had anything to learn from, so it leaves no"
+            " model. Once the cause is mended, add --resume never."
+        )
     if result.status == "failed_gate":
         return (
             f"The run failed its gate: the eval loss is {result.eval_loss},"
@@ -217,6 +222,7 @@ def format_run_summary(result: RunResult, settings: Settings) -> str:
     early = {
         "early_stopping": f" It ended early, after {patience} evaluation(s) with no new best.",
         "callback": " A callback ended it early.",
+        "no_signal": " It ended early, since the rewards no longer told completions apart.",
     }.get(result.stop_reason or "", "")
     if settings.evaluation.load_best_model_at_end and result.best_step:
         saved = f"best {saved}, that of update {result.best_step},"

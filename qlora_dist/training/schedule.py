@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import get_scheduler
+from transformers.integrations import get_available_reporting_integrations
 
 from qlora_dist.checkpoint.format import RunRecord
 from qlora_dist.checkpoint.resume import RUN_LENGTH_FLAGS, ResumeState
@@ -44,8 +46,9 @@ class Intervals:
     save_seconds: float
 
     @classmethod
-    def of(cls, settings: Settings, steps_per_epoch: int, has_eval: bool) -> "Intervals":
+    def of(cls, settings: Settings, batches_per_epoch: int, has_eval: bool) -> "Intervals":
         run, optimizer = settings.run, settings.optimizer
+        steps_per_epoch = batches_per_epoch * settings.grpo.num_iterations
         total = (
             optimizer.max_steps
             if optimizer.max_steps > 0
@@ -65,8 +68,10 @@ class Intervals:
             log_every=interval(run.logging_steps),
             eval_every=interval(run.eval_steps) if evaluates else None,
             save_every=interval(run.save_steps) if saves else None,
-            evaluates_at_start=settings.evaluation.evaluates_on_start,
-            evaluates_at_end=evaluates or run.max_eval_loss is not None or bool(settings.evaluation.metrics),
+            evaluates_at_start=has_eval and settings.evaluation.evaluates_on_start,
+            evaluates_at_end=evaluates
+            or run.max_eval_loss is not None
+            or (has_eval and settings.evaluation.scores_completions),
             save_seconds=60 * run.save_minutes if saves and not run.save_only_model else math.inf,
         )
 
@@ -180,7 +185,7 @@ def check_extension(
     """Refuses an --extend that would train nothing more, and says what becomes of the learning rate."""
     assert earlier.record
     planned = settings.replace(**_run_length_flags(earlier.record))
-    old = Intervals.of(planned, intervals.steps_per_epoch, has_eval=False)
+    old = Intervals.of(planned, intervals.steps_per_epoch // settings.grpo.num_iterations, has_eval=False)
     step = earlier.progress.step if earlier.progress else 0
     if intervals.total_steps < old.total_steps or intervals.total_steps <= step:
         raise InputError(
@@ -229,6 +234,15 @@ def refuse_idle_flags(settings: Settings, *, has_eval: bool) -> None:
     ):
         raise InputError(
             f"--{name} needs evaluations to choose from, but --eval_strategy is no.", "Remove one of them."
+        )
+
+
+def refuse_missing_trackers(names: Sequence[str]) -> None:
+    installed = get_available_reporting_integrations() if names else []
+    if missing := [name for name in names if name not in installed]:
+        raise InputError(
+            f"--report_to {missing[0]} is not an installed tracker (installed: {', '.join(installed) or 'none'}).",
+            "Check the name, and install its package, such as tensorboard, wandb or mlflow.",
         )
 
 

@@ -28,6 +28,8 @@ def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
         ("deepspeed", settings.parallel.deepspeed),
         ("config", config_file),
         *(("eval_metric", spec.rpartition(":")[0]) for spec in settings.evaluation.metrics.values()),
+        *(("reward_funcs", spec.file) for spec in settings.grpo.reward_specs),
+        *(("tools", spec.file) for spec in settings.grpo.tool_specs),
     ]
     for flag, sources in (("dataset", data.dataset), ("eval_dataset", data.eval_dataset)):
         for source in parse_dataset_specs(sources, flag) if sources else ():
@@ -50,7 +52,7 @@ class Session:
     folder: RunFolder
     listener: StopListener
     functions: Mapping[str, MetricFunction] = field(default_factory=dict)
-    """The metric functions that a Python call was given, by name."""
+    """The metrics, rewards and tools that a Python call was given, by name."""
     base_cache: BaseWeightCache | None = None
     """The loaded base, which a sweep passes from one trial to the next."""
 

@@ -1,6 +1,5 @@
 """The trainer: the loop of updates on the engine, with its logs, evaluations and checkpoints."""
 
-import functools
 import json
 import logging
 import math
@@ -14,14 +13,16 @@ from torch.optim.lr_scheduler import LRScheduler
 from qlora_dist.checkpoint.format import TrainingState, checkpoint_name
 from qlora_dist.checkpoint.write import CheckpointWriter
 from qlora_dist.engine.core import EngineCore
-from qlora_dist.losses.base import ExampleGroup, Objective, detect_chosen_logp_collapse
+from qlora_dist.losses.base import detect_chosen_logp_collapse
 from qlora_dist.result import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import json_bytes
 from qlora_dist.training.callbacks import Callbacks, ProgressDisplay, ThroughputMeter, TimeLeftEstimate
 from qlora_dist.training.evaluator import Evaluator
+from qlora_dist.training.grpo import SAMPLING_DIFFERENCE_KEY
 from qlora_dist.training.prepare import RunPlan
-from qlora_dist.training.schedule import EVALUATIONS_FILE
+from qlora_dist.training.schedule import EVALUATIONS_FILE, Evaluation
 from qlora_dist.training.session import Session
+from qlora_dist.training.updates import UpdateSource
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Trainer:
     run: RunPlan
     session: Session
     engine: EngineCore
-    objective: Objective
+    updates: UpdateSource
     evaluator: Evaluator
     progress: TrainingState
     scheduler: LRScheduler
@@ -101,16 +102,14 @@ class Trainer:
 
     def train_step(self) -> dict[str, float]:
         """One update: the gradient over its examples, then the optimizer's step."""
-        engine, objective, progress, dataset = self.engine, self.objective, self.progress, self.run.data.train
+        engine, progress = self.engine, self.progress
         started, image_tokens = time.monotonic(), engine.encoded_image_tokens
         self.callbacks.call_event("on_step_begin")
         engine.strategy.waits.begin()
 
-        indices = self.run.batches.examples(progress.step)
-        log_probs = functools.partial(engine.log_probs, before_pass=self.before_pass)
-        groups = objective.prepare(objective.groups(dataset, indices), log_probs, progress.step)
+        update = self.updates.next_update(self.callbacks.state, self.before_pass)
         losses = engine.forward_backward(
-            objective, groups, self.before_pass, upcoming=self._upcoming_groups()
+            update.objective, update.groups, self.before_pass, upcoming=update.upcoming
         )
 
         self.callbacks.call_event("on_pre_optimizer_step")
@@ -120,15 +119,14 @@ class Trainer:
         self.callbacks.call_event("on_optimizer_step")
         self.scheduler.step()
 
-        means = losses.to_dict()
+        means = losses.to_dict() | self.updates.finish_update(update)
         loss = means.pop("loss")
-        progress.count_update(loss, int(dataset.lengths[indices].sum()))
+        progress.count_update(loss, update.tokens)
         self._unlogged += [means] if means and math.isfinite(loss) else []
         self._update_seconds = time.monotonic() - started
         self._time_left.record_update(self._update_seconds)
         self._throughput.record_update(
-            dataset,
-            indices,
+            update,
             self._update_seconds,
             engine.strategy.waits.end(),
             shares_prefixes=engine.shares_prefixes,
@@ -143,7 +141,10 @@ class Trainer:
 
     def evaluate(self) -> None:
         started = time.monotonic()
-        evaluation = self.evaluator.evaluate(self.progress.step, self.before_pass)
+        evaluation = Evaluation(
+            self.progress.step, *self.updates.evaluate(self.callbacks.state, self.before_pass)
+        )
+        self.evaluator.record(evaluation, self.before_pass)
         self._time_left.record_evaluation(time.monotonic() - started)
         if evaluation.step:
             self.progress.count_evaluation(evaluation.measured["loss"])
@@ -163,7 +164,7 @@ class Trainer:
         self._count_time()
         progress.loss_scale = self.engine.loss_scale.value
         progress.loss_scale_good_updates = self.engine.loss_scale.good_updates
-        files = {METRICS_FILE: self.metrics_file.content()}
+        files = {METRICS_FILE: self.metrics_file.content(), **self.updates.checkpoint_files()}
         if self.run.data.eval is not None:
             files[EVALUATIONS_FILE] = self.evaluator.best_state.to_bytes()
         if self._unlogged:
@@ -183,13 +184,6 @@ class Trainer:
             next_chance - self._last_save >= self.run.intervals.save_seconds
         )
 
-    def _upcoming_groups(self) -> list[ExampleGroup]:
-        """The next update's examples, if they have images to read ahead."""
-        dataset, step = self.run.data.train, self.progress.step + 1
-        if not dataset.image_store or step == self.run.intervals.total_steps:
-            return []
-        return self.objective.groups(dataset, self.run.batches.examples(step))
-
     def _verify_weights(self) -> None:
         """Checks the weights before they are saved. Not on a request to stop, which may leave no time for a pass."""
         if self._verified_step != self.progress.step:
@@ -201,13 +195,15 @@ class Trainer:
         step, intervals = self.progress.step, self.run.intervals
         if step == 0:
             return intervals.evaluates(0) and not self.evaluator.best_state.first
-        is_asked = intervals.evaluates(step) or (self._callback_ends_run and intervals.evaluates_at_end)
+        is_asked = intervals.evaluates(step) or (bool(self._reason_to_end) and intervals.evaluates_at_end)
         return is_asked and self.progress.eval_step != step
 
     @property
     def _reason_to_end(self) -> str | None:
         if self.evaluator.best_state.is_out_of_patience(self.evaluator.settings):
             return "early_stopping"
+        if (no_signal := self.updates.no_signal) and no_signal.ends_run:
+            return "no_signal"
         return "callback" if self._callback_ends_run else None
 
     def _poll_callbacks(self) -> list[int]:
@@ -257,7 +253,8 @@ class Trainer:
             "peak_memory_bytes": self.session.ranks.device.peak_memory,
         }
         for name in dict.fromkeys(name for means in self._unlogged for name in means):
-            line[name] = statistics.fmean(means[name] for means in self._unlogged if name in means)
+            values = [means[name] for means in self._unlogged if name in means]
+            line[name] = max(values) if name == SAMPLING_DIFFERENCE_KEY else statistics.fmean(values)
         self._unlogged, progress.unlogged_losses = [], []
         self.metrics_file.append(line)
         self.callbacks.log(line)

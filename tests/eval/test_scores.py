@@ -11,6 +11,7 @@ from qlora_dist.config.settings import EvaluationSettings
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.eval.eval_set import EvalSet, PairedScoreComparison, merge_output_columns
 from qlora_dist.eval.metrics import EvalPrompt, Metric, load_metrics, validate_metrics
+from qlora_dist.eval.user_code import FunctionLoader
 
 
 def question(expected, **row):
@@ -136,7 +137,9 @@ def test_no_answer_runs_as_code_or_without_end_also_in_a_thread(tmp_path):
 def test_a_function_that_fails_is_found_before_training(tmp_path, source, message):
     (tmp_path / "own.py").write_text(source)
     with pytest.raises(InputError, match=message):
-        validate_metrics(load_metrics({"mine": f"{tmp_path}/own.py:mine"}, {}), [question("x")])
+        validate_metrics(
+            load_metrics({"mine": f"{tmp_path}/own.py:mine"}, FunctionLoader({})), [question("x")]
+        )
 
 
 def test_a_score_that_no_answer_could_reach_is_refused():

@@ -66,6 +66,10 @@ _FALLBACK_COLUMN_PAIRS = (
     *((question, label) for question in ("question", "query") for label in ("label", "intent")),
 )
 
+# As data sets for reinforcement learning name them. A short answer comes before a worked one.
+_TASK_COLUMNS = (*PROMPT_COLUMNS, "problem")
+_SOLUTION_COLUMNS = ("answer", "final_answer", "ground_truth", "solution", "target", "label")
+
 SCHEMA_FIX = (
     "Name the columns with --prompt_column and --completion_column, or plain text with --dataset_text_field. "
     "docs/data.md lists the names that are known without flags."
@@ -164,6 +168,25 @@ def detect_schema(
     present = tuple(column_key(column) for column in columns if canonical_name(column) not in hints.ignored)
     found = _detect_base_schema(present, hints, needs_answer)
     return found and hints.make_schema(found.kind, found.main, found.answer)
+
+
+def detect_prompt_schema(columns: Iterable[str], hints: ColumnHints) -> RowSchema | None:
+    """Returns the shape of a row that needs only a prompt, with the column of its answer if it has one."""
+    present = [column_key(column) for column in columns if canonical_name(column) not in hints.ignored]
+    answered = detect_schema(present, hints)
+    task = hints.question_column(present) or next((it for it in _TASK_COLUMNS if it in present), None)
+    if answered and (answered.answer or hints.text or hints.has_marker or task in (None, answered.main)):
+        return answered
+    if task not in present:
+        return None
+    if task in CONVERSATION_COLUMNS:
+        return hints.make_schema("conversation", task)
+    if answered and answered.kind != "plain text" and not hints.prompt and task != "prompt":
+        return answered
+    others = [it for it in _SOLUTION_COLUMNS if it in present and it not in hints.listed_columns(present)]
+    is_alpaca = task == "instruction" and not (others or hints.answer) and len(hints.listed_columns()) < 2
+    answer = column_key(hints.answer or next(iter(others), "output" if is_alpaca else "completion"))
+    return hints.make_schema("Alpaca" if is_alpaca else "prompt and answer", task, answer)
 
 
 @lru_cache(maxsize=256)

@@ -234,12 +234,17 @@ def column_counts(counts: Mapping[str, int], topic: str) -> Iterator[tuple[str, 
             yield place, name, rows
 
 
-def check_prompt_is_complete(row: Mapping[str, object], shape: RowSchema, hints: ColumnHints) -> None:
-    """Refuses a row to generate from that has media or prose outside its prompt. Tags and answers may stay."""
+def refuse_media_columns(row: Mapping[str, object], shape: RowSchema, hints: ColumnHints) -> None:
+    """Refuses a row with an image, a sound or a video that its prompt doesn't show."""
     named = (shape.main, shape.answer, *hints.format_fields)
     for name, value in row.items():
         if column_key(name) not in named and canonical_name(name) not in hints.ignored:
             _check_not_media_column(name, value, shape, hints)
+
+
+def check_prompt_is_complete(row: Mapping[str, object], shape: RowSchema, hints: ColumnHints) -> None:
+    """Refuses a row to generate from that has media or prose outside its prompt. Tags and answers may stay."""
+    refuse_media_columns(row, shape, hints)
     if not shape.joins or len(row) == 1:
         return
     usage = ColumnUsage(row, hints.ignored)

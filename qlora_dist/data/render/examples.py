@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, NotRequired, TypedDict
 
 import numpy as np
 import xxhash
 
-from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE
+from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, PromptRecord
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.images import ImageIndex, ImageInfo, ImageReadOptions
 from qlora_dist.data.parse.columns import ColumnUsage
@@ -70,6 +70,7 @@ class TokenizedChunk:
     specimens: list[TokenizerTestCase] = field(default_factory=list)
     images: dict[int, ImageInfo] = field(default_factory=dict)
     looked_for: list[str] = field(default_factory=list)
+    records: list[PromptRecord] = field(default_factory=list)  # one for each example, if they are prompts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +84,12 @@ class RowTokenizer:
     vocab_size: int
     objective: str = "sft"
     image_rules: ImageReadOptions | None = None
+
+    needs_answer: ClassVar[bool] = True
+
+    @property
+    def compares_answers(self) -> bool:
+        return self.objective in ("dpo", "kto")
 
     def new_image_index(self, plan: FilePlan) -> ImageIndex | None:
         return ImageIndex(self.image_rules) if self.image_rules and plan.text_columns else None
@@ -206,17 +213,18 @@ class RowTokenizer:
         text = "".join(it.text for it in examples)
         accounts.finish_row(usage, text, lambda other: "".join(it.text for it in render(other, Counter())))
         if not text.isascii():
-            refuse_images_outside_chat(text, plan.style)
-            counts["control_tokens_as_text"] += self.formatter.vocabulary.has_escaped_tokens(text)
-            try:
-                text.encode()
-            except UnicodeError:
-                raise BadRow(
-                    "The text holds half of a \\u surrogate pair.", "Complete or remove it."
-                ) from None
+            self._check_text(text, plan.style, counts)
         is_empty = usage.has_empty_prompt or (shape.answer and usage[shape.main] == "")
         counts["empty_prompt"] += bool(text and is_empty)
         return examples
+
+    def _check_text(self, text: str, style: str, counts: Counter[str]) -> None:
+        refuse_images_outside_chat(text, style)
+        counts["control_tokens_as_text"] += self.formatter.vocabulary.has_escaped_tokens(text)
+        try:
+            text.encode()
+        except UnicodeError:
+            raise BadRow("The text holds half of a \\u surrogate pair.", "Complete or remove it.") from None
 
     def _tokenize_texts(
         self, texts: list[RenderedText], counts: Counter[str], image_index: ImageIndex | None

@@ -360,9 +360,26 @@ class PromptRenderer:
 
     def prompt_text(self, prompt: Prompt) -> RenderedText:
         """Renders the text that precedes an answer in training."""
-        values, shape, style = self.prompt_as_row(prompt)
+        return self.render_prompt(*self.prompt_as_row(prompt), Counter())[0]
+
+    def render_prompt(
+        self,
+        values: dict[str, object],
+        shape: RowSchema,
+        style: str,
+        notes: Counter[str],
+        *,
+        from_user: bool = False,
+    ) -> tuple[RenderedText, Conversation | None]:
+        """Renders a row's prompt, and returns any messages too. `from_user` ends it before tools were called."""
+        conversation = None
         if style == "chat":
             conversation = self._prompt_conversation(values, shape)
+            messages = conversation.messages
+            while from_user and len(messages) > 1 and messages[-1]["role"] != "user":
+                messages.pop()
+            system_prompt = messages[0]["content"] if messages[0]["role"] == "system" else ""
+            _count_prompt_defaults(notes, system_prompt, conversation.variables)
             rendered = self._masker_for(conversation).render_prompt(conversation)
         elif shape.kind == "plain text":
             text, marker = as_text(values[shape.main], "The prompt"), self.format.response_template
@@ -374,7 +391,7 @@ class PromptRenderer:
         else:
             rendered = RenderedText(self.text.text_around_completion(values, shape, style)[0], [], [])
         refuse_images_outside_chat(rendered.text, style)
-        return rendered
+        return rendered, conversation
 
     def split_last_answer(
         self, values: dict[str, object], shape: RowSchema, style: str

@@ -1,0 +1,169 @@
+"""Turns rows into prompts to sample from, each with what its rewards get of the row."""
+
+import json
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import xxhash
+
+from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, PromptRecord
+from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.parse.columns import ColumnUsage, is_metadata_name
+from qlora_dist.data.parse.conversation import cell_messages, row_has_messages
+from qlora_dist.data.parse.images import IMAGE_MARKER, without_embedded_files
+from qlora_dist.data.parse.messages import canonical_role
+from qlora_dist.data.parse.unread import ColumnAuditor, refuse_media_columns
+from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizedChunk, pick_tokenizer_cases
+from qlora_dist.data.render.prompt_format import collapse_varied_defaults
+from qlora_dist.data.render.template import Tools
+from qlora_dist.data.render.tokens import RenderedText, TokenizedTexts, read_pretokenized_row
+
+REWARD_COLUMNS_KEY = "for_rewards"
+"""In a source's counts, the topic of the columns that its rows have."""
+
+
+@dataclass(frozen=True)
+class RolloutOptions:
+    """What the data needs to know of a run that samples its completions."""
+
+    max_completion_length: int
+    tools: Tools = None
+    """The schemas of --tools, which every prompt shows in place of its row's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptTokenizer(RowTokenizer):
+    """Turns chunks of rows into examples that end where the answer would begin. No token is supervised."""
+
+    tools: Tools = None
+
+    needs_answer: ClassVar[bool] = False
+
+    def __call__(self, chunk: RowChunk) -> TokenizedChunk:
+        plan, counts = chunk.plan, Counter(rows=len(chunk.rows))
+        image_index = self.new_image_index(plan)
+        prompts: list[Any] = []
+        records: dict[int, PromptRecord] = {}
+        bad_rows = []
+        for position, row in enumerate(chunk.rows):
+            try:
+                if isinstance(row.values, BadRow):
+                    raise row.values
+                values, hints = row.values, self.formatter.format.hints
+                if image_index:
+                    values = image_index.mark_row_images(
+                        values, plan.text_columns, hints.ignored, chunk.folder
+                    )
+                refuse_media_columns(values, plan.shape, hints)
+                prompt, record = self._read_row(values, plan, counts)
+            except BadRow as bad:
+                bad_rows.append((row.number, bad))
+                continue
+            prompts.append(prompt)
+            records[position] = record._replace(number=row.number, columns=without_embedded_files(row.values))
+            counts.update(f"{REWARD_COLUMNS_KEY}:column:{name}" for name in row.values)
+        collapse_varied_defaults(counts)
+        counts["bad_rows"] = len(bad_rows)
+        specimens = []
+        if plan.shape.kind == "token ids":
+            ids = np.concatenate([np.zeros(0, np.uint32), *prompts])
+            tokens = TokenizedTexts(ids, np.ones(len(ids), bool), np.array(list(map(len, prompts)), np.int64))
+        else:
+            tokens = self._tokenize_texts(prompts, counts, image_index)
+            specimens = pick_tokenizer_cases(prompts, tokens, self.formatter.vocabulary)
+        ids, index = self._keep_fitting(tokens, records, counts)
+        seen = (image_index.images, list(image_index.looked_for)) if image_index else ({}, [])
+        kept = [records[position] for position in index["row"].tolist()]
+        return TokenizedChunk(ids, np.zeros(len(ids), bool), index, counts, bad_rows, specimens, *seen, kept)
+
+    def _read_row(
+        self, row: dict[str, object], plan: FilePlan, counts: Counter[str]
+    ) -> tuple[RenderedText | np.ndarray, PromptRecord]:
+        formatter, shape, style = self.formatter, plan.shape, plan.style
+        row = plan.preferences.split_sides(row)[0].row if plan.preferences else row
+        if self.tools:
+            row = {name: it for name, it in row.items() if column_key(name) not in ("tools", "functions")}
+            row["tools"] = self.tools
+
+        def usage() -> ColumnUsage:
+            return ColumnUsage(row, formatter.format.hints.ignored)
+
+        usage().require(shape.main)
+        if self.tools and style != "chat":
+            raise BadRow(
+                "--tools needs prompts that go through a chat template, and this one is joined as it is.",
+                "Give prompts as plain questions or messages, and a --chat_template if the model has none.",
+            )
+        if shape.kind == "token ids":
+            ids, mask = read_pretokenized_row(usage(), self.vocab_size, None)
+            start = int(mask.argmax())
+            return ids[: start if start > 1 else len(ids)], PromptRecord(None)
+        given = usage()[shape.main]
+        if shape.kind != "conversation" and _ends_in_assistant(cell_messages(given, shape.main)):
+            raise BadRow(
+                "The prompt ends in the assistant's message, and a completion is a whole turn.",
+                "End it with the user's. To fix how an answer starts, put that in a --chat_template.",
+            )
+        if not str(given).strip():
+            raise BadRow("The prompt is empty.", "Fill it in.")
+        text, conversation = formatter.render_prompt(
+            usage(), shape, style, counts, from_user=bool(self.tools)
+        )
+        if not text.text.isascii():
+            self._check_text(text.text, style, counts)
+        if conversation and (
+            self.tools or row_has_messages(usage(), shape) or IMAGE_MARKER.search(text.text)
+        ):
+            given = [it | {"content": IMAGE_MARKER.sub("", it["content"])} for it in conversation.messages]
+        closing = formatter.completion_suffix(usage(), shape, style)
+        expected = self._expected_answer(row, plan, text.text)
+        if expected and closing:
+            expected = expected.rstrip().removesuffix(closing).rstrip()
+        # All of it counts as supervised only so that the saved tokenizer is tried on it.
+        whole = text._replace(
+            supervised=[(0, len(text.text))], request=(lambda: ({}, 0)) if conversation else None
+        )
+        return whole, PromptRecord(
+            given if isinstance(given, list) else str(given), expected or None, closing
+        )
+
+    def _expected_answer(self, row: dict[str, object], plan: FilePlan, prompt: str) -> str | None:
+        """The row's own answer to this very prompt, unless the row says that it is a bad one."""
+        formatter = self.formatter
+        with suppress(BadRow):  # A reward function may know what to make of it.
+            auditor = ColumnAuditor(plan.shape, formatter.format.hints, plan.label_is_class, Counter())
+            usage = auditor.begin_row(row)
+            parts = usage and formatter.split_last_answer(usage, plan.shape, plan.style)
+            if parts and (self.tools or parts[0].text == prompt):
+                return min((parts[1].partition(it)[0] for it in formatter.text.endings), key=len)
+        return None
+
+    def _keep_fitting(
+        self, tokens: TokenizedTexts, records: dict[int, PromptRecord], counts: Counter[str]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Drops the prompts that leave no room for a completion, since a cut one would ask something else."""
+        fits = tokens.lengths < (self.length_limit or np.inf)
+        counts.update(dict.fromkeys(("overlong", "drop", "lost_answers"), int((~fits).sum())))
+        index = np.zeros(len(fits), EXAMPLE_INDEX_DTYPE)
+        index["length"], index["row"] = tokens.lengths, list(records)
+        pieces = np.split(tokens.ids.astype("<i8"), tokens.lengths.cumsum())
+        for entry, ids, record in zip(index, pieces, records.values(), strict=False):
+            entry["first_prompt"] = entry["last_prompt"] = xxhash.xxh3_64_intdigest(ids.tobytes())
+            # The rewards may read any column, so a resumed run must find them all as they were.
+            columns = sorted(it for it in record.columns.items() if not is_metadata_name(it[0]))
+            entry["digest"] = xxhash.xxh3_64_intdigest(
+                ids.tobytes() + json.dumps(columns, default=str).encode()
+            )
+        index = index[fits]
+        index["start"] = index["length"].cumsum() - index["length"]
+        return tokens.ids[np.repeat(fits, tokens.lengths)], index
+
+
+def _ends_in_assistant(messages: list[dict[str, object]] | None) -> bool:
+    return bool(
+        messages and canonical_role(str(messages[-1].get("role", messages[-1].get("from")))) == "assistant"
+    )

@@ -1,0 +1,1 @@
+"""Reinforcement learning on the engine: rollouts, their tools, their rewards and their reference."""
