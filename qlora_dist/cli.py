@@ -177,7 +177,9 @@ def sweep_command(argv: list[str]) -> int:
 
 
 def inspect_command(argv: list[str]) -> int:
-    description = "Show the examples as the model will see them, and what is supervised. Loads weights only for grpo's samples."
+    description = (
+        "Show the examples as the model will see them, and what is supervised. Only grpo loads weights."
+    )
     parsed = parse_settings(argv, command="inspect", description=description, extra=InspectSettings)
 
     from qlora_dist.tools.inspect import run_inspect

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from qlora_dist.rl.rewards import Rewards
 from qlora_dist.rl.rollout import PromptRow, Rollout
 from qlora_dist.rl.sampler import RolloutSampler
 from qlora_dist.runtime.files import fsync_path, replace_durably
+from qlora_dist.runtime.logs import escape_control_chars
+
+_SHOWN_OF_EACH_KIND = 5
 
 
 def completion_lines(
@@ -53,6 +56,32 @@ def read_completions(path: Path) -> Iterator[dict[str, Any]]:
             for line in lines:
                 with contextlib.suppress(ValueError):
                     yield json.loads(line)
+
+
+class ShownCompletion(NamedTuple):
+    """A line of the file, as the report shows it."""
+
+    step: int
+    prompt: str
+    completion: str
+    reward: float
+    rewards: Mapping[str, float | None]
+    stopped: bool
+
+
+def best_and_worst(path: Path, since_step: int) -> dict[str, list[ShownCompletion]]:
+    """The extremes of the completions from that update on, each of another prompt. Of equals, the latest."""
+    found: dict[str, list[ShownCompletion]] = {"best": [], "worst": []}
+    for line in read_completions(path):
+        if line["step"] < since_step or line["reward"] is None:
+            continue
+        line |= {name: escape_control_chars(line[name]) for name in ("prompt", "completion")}
+        shown = ShownCompletion(*(line[name] for name in ShownCompletion._fields))
+        for kind, sign in (("best", -1), ("worst", 1)):
+            ranked = sorted([shown, *found[kind]], key=lambda it: sign * it.reward)
+            firsts = [it for at, it in enumerate(ranked) if all(it.prompt != up.prompt for up in ranked[:at])]
+            found[kind] = firsts[:_SHOWN_OF_EACH_KIND]
+    return {kind: own for kind, own in found.items() if own}
 
 
 class CompletionsFile:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
@@ -17,6 +17,7 @@ from qlora_dist.config.settings import PATH_FLAGS, Settings
 from qlora_dist.eval.eval_set import ScoreReport
 from qlora_dist.result import RankResult, RunResult
 from qlora_dist.runtime.host_memory import format_bytes
+from qlora_dist.training.completions import ShownCompletion
 
 REPORT_FILE = "report.html"
 MODEL_CARD_FILE = "README.md"
@@ -64,6 +65,8 @@ class HtmlReport:
     scores: ScoreReport | None
     run_warnings: list[str]
     settings: str
+    extremes: Mapping[str, Sequence[ShownCompletion]] = field(default_factory=dict)
+    """The best and the worst of the completions that a run sampled towards its end."""
 
     def to_html(self) -> bytes:
         scores = list(self.scores.means) if self.scores else []
@@ -109,8 +112,8 @@ def draw_charts(
             [it for it in curves if it["x"]], x_axis, y_axis, shapes=list(map(_resume_marker, resumed_at))
         )
 
-    def bars(field: str, name: str, colour: str) -> dict[str, object]:
-        sizes = [getattr(rank, field) / 2**30 for rank in ranks]
+    def bars(size: str, name: str, colour: str) -> dict[str, object]:
+        sizes = [getattr(rank, size) / 2**30 for rank in ranks]
         return {
             "type": "bar",
             "name": name,
@@ -128,8 +131,28 @@ def draw_charts(
         preference["Rewards"] = over_updates(
             curve("rewards/chosen", "chosen"), curve("rewards/rejected", "rejected", _GREY)
         )
+    keys = dict.fromkeys(key for line in metrics for key in line)
+    leading = {"Loss": over_updates(curve("loss", "training"), curve("eval_loss", "held out", _ORANGE))}
+    if "completions/mean_length" in keys:
+        by_function = [it for it in keys if it.startswith("rewards/") and it.endswith("/mean")]
+        sampled = {
+            "Reward": "reward",
+            **{f"Reward {it.split('/')[1]}": it for it in by_function if len(by_function) > 1},
+            "Completion length, tokens": "completions/mean_length",
+            "Share of completions cut off": "completions/clipped_ratio",
+            "Entropy of a token, nats": "entropy",
+            "Share of prompts with equal rewards": "frac_reward_zero_std",
+            "KL from the reference": "kl",
+            "Tool calls in a completion": "tools/call_frequency",
+        }
+        leading = {
+            title: over_updates(curve(key, "sampled"), curve(f"eval_{key}", "held out, greedy", _ORANGE))
+            for title, key in sampled.items()
+            if key in keys
+        } | {"Loss": over_updates(curve("loss", "training"))}
+        scores = [name for name in scores if name != "reward"]
     return {
-        "Loss": over_updates(curve("loss", "training"), curve("eval_loss", "held out", _ORANGE)),
+        **leading,
         **{f"Held-out {name}": over_updates(curve(f"eval_{name}", "held out", _ORANGE)) for name in scores},
         **preference,
         "Learning rate": over_updates(
@@ -232,7 +255,7 @@ def model_card(
         "updates": f"{result.steps:,}",
         "tokens": f"{result.tokens:,}",
         "mean training loss": _format_loss(result.train_loss),
-        "held-out loss": _format_loss(result.eval_loss),
+        **({} if settings.objective.samples else {"held-out loss": _format_loss(result.eval_loss)}),
         **{
             f"held-out {name}": _format_eval_metric(name, result)
             for name in result.eval_metrics

@@ -11,7 +11,14 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.checkpoint.folder import BEST_FOLDER, RESULT_FILE, RunFolder, model_files, staging_path
+from qlora_dist.checkpoint.folder import (
+    BEST_FOLDER,
+    COMPLETIONS_FILE,
+    RESULT_FILE,
+    RunFolder,
+    model_files,
+    staging_path,
+)
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE, TrainingState
 from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.config.settings import Settings
@@ -35,6 +42,7 @@ from qlora_dist.result import RankResult, RunResult, RunStatus, read_metrics
 from qlora_dist.runtime.files import fsync_path, json_bytes, write_atomically, write_durably
 from qlora_dist.runtime.launch import STOP_FILE
 from qlora_dist.runtime.logs import escape_control_chars
+from qlora_dist.training.completions import best_and_worst
 from qlora_dist.training.prepare import ReportSample, RunPlan
 from qlora_dist.training.report import (
     MODEL_CARD_FILE,
@@ -258,6 +266,9 @@ def make_report(
         scores=scores,
         run_warnings=[],
         settings=run.settings.to_yaml(),
+        extremes=best_and_worst(folder / COMPLETIONS_FILE, _first_shown_step(result, run))
+        if run.environment
+        else {},
     )
     base = Path(report.base_model).expanduser()
     if not (run.settings.run.push_to_hub and base.is_dir()):
@@ -265,6 +276,11 @@ def make_report(
     # It doesn't go up, but is the first thing to be passed on with a published model.
     shown = run.settings.replace(base_model=base.resolve().name)
     return dataclasses.replace(report, base_model=shown.model.base_model, settings=shown.to_yaml())
+
+
+def _first_shown_step(result: RunResult, run: RunPlan) -> int:
+    """The report shows completions of the last quarter of the run, or at least of its last batch."""
+    return result.steps + 1 - max(result.steps // 4, run.settings.grpo.num_iterations)
 
 
 def _decode_report_sample(

@@ -1,0 +1,1 @@
+"""GRPO beside TRL, and what it learns."""

@@ -1,0 +1,129 @@
+"""One trainer's run of the recipe in a process of its own: `python -m benchmarks.grpo.train JOB`, where JOB is JSON."""
+
+import json
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+from sacrebleu.metrics import CHRF
+from transformers import TrainerCallback
+
+from benchmarks.preference.train import RANK, load_base
+
+RECIPE = Path(__file__).parents[2] / "recipes" / "grpo_needle.yaml"
+WINDOW = 3
+_SHARED = ("learning_rate", "lr_scheduler_type", "num_generations", "max_completion_length")
+_CHRF = CHRF()
+
+
+def exact_match(completions: list[Any], answer: list[str], **_: object) -> list[float]:
+    return [float(it[0]["content"].strip() == own) for it, own in zip(completions, answer, strict=True)]
+
+
+def chrf(completions: list[Any], answer: list[str], **_: object) -> list[float]:
+    pairs = zip(completions, answer, strict=True)
+    return [_CHRF.sentence_score(it[0]["content"].strip(), [own]).score / 100 for it, own in pairs]
+
+
+class Clock(TrainerCallback):
+    """Notes each update's reward and time, and ends the run once the last few average the target."""
+
+    def __init__(self, target: float) -> None:
+        self.target = target
+        self.rewards: list[float] = []
+        self.seconds: list[float] = []
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.started = time.perf_counter()
+
+    def on_log(
+        self, _args: object, _state: object, control: Any, logs: dict[str, float], **_: object
+    ) -> None:
+        if "reward" in logs:
+            self.rewards.append(logs["reward"])
+            self.seconds.append(time.perf_counter() - self.started)
+            print(
+                f"update {len(self.rewards)}: reward {logs['reward']:.3f}, {self.seconds[-1]:.0f} s",
+                flush=True,
+            )
+
+    def on_step_begin(self, _args: object, _state: object, control: Any, **_: object) -> None:
+        control.should_training_stop |= len(self.rewards) >= WINDOW and self.has_arrived(self.rewards)
+
+    def has_arrived(self, rewards: list[float]) -> bool:
+        return statistics.fmean(rewards[-WINDOW:]) >= self.target
+
+
+def with_ours(
+    job: dict[str, Any], recipe: dict[str, Any], rows: list[dict[str, object]], clock: Clock
+) -> None:
+    import qlora_dist
+    from qlora_dist.runtime.host_memory import prefer_huge_pages
+
+    prefer_huge_pages()
+    qlora_dist.finetune(
+        recipe["base_model"],
+        rows,
+        objective="grpo",
+        reward_funcs=[exact_match, chrf],
+        output_dir=job["folder"],
+        callbacks=[clock],
+        save_strategy="no",
+        resume="never",
+        **{name: recipe[name] for name in (*_SHARED, "global_batch_size")},
+        **{name: job[name] for name in ("dtype", "max_steps", "seed")},
+    )
+
+
+def with_trl(
+    job: dict[str, Any], recipe: dict[str, Any], rows: list[dict[str, object]], clock: Clock
+) -> None:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
+
+    own = dict(job["settings"])
+    model = load_base(job["dtype"], own.pop("attention", "sdpa"))
+    model = model.dequantize() if own.pop("dense", False) else model
+    completions = recipe["global_batch_size"] * recipe["num_generations"]
+    args = GRPOConfig(
+        output_dir=job["folder"],
+        use_cpu=True,
+        bf16=job["dtype"] == "bfloat16",
+        gradient_accumulation_steps=completions // own["per_device_train_batch_size"],
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **{name: recipe[name] for name in _SHARED},
+        **{name: job[name] for name in ("max_steps", "seed")},
+        **own,
+    )
+    adapter = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+    rewards = [exact_match, chrf]
+    GRPOTrainer(model, rewards, args, Dataset.from_list(rows), peft_config=adapter, callbacks=[clock]).train()
+
+
+def main(job: dict[str, Any]) -> None:
+    recipe, clock = yaml.safe_load(RECIPE.read_text()), Clock(job["target"])
+    rows = [
+        {"prompt": [{"role": "user", "content": it["question"]}], "answer": it["answer"]}
+        for it in map(json.loads, Path(job["rows"]).read_text().splitlines())
+    ]
+    (with_trl if job["settings"] else with_ours)(job, recipe, rows, clock)
+    arrivals = (it for it in range(WINDOW, len(clock.rewards) + 1) if clock.has_arrived(clock.rewards[:it]))
+    measured = {
+        "rewards": clock.rewards,
+        "seconds": clock.seconds,
+        "arrived": next(arrivals, None),
+        "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    }
+    Path(job["folder"], "measured.json").write_text(json.dumps(measured))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
