@@ -59,8 +59,15 @@ _CHOSEN_HERE = "speed, memory and layout are chosen here"
 _PLUMBING = "it steers the other trainer's plumbing"
 _FROM_ENVIRONMENT = "trackers take their settings from the environment"
 _BY_COMMAND = (
-    "The command says what is trained: sft, kto, or dpo, whose --loss_type also has ipo, orpo and simpo. Run that one"
-    " and remove this key. sft alone is not what the config asks for, and reward models, PPO and GRPO aren't here."
+    "The command says what is trained: sft, kto, grpo, or dpo, whose --loss_type also has ipo, orpo and simpo. Run"
+    " that one and remove this key. sft alone is not what the config asks for, and reward models and PPO aren't here."
+)
+_ONE_BATCH = (
+    "What grpo samples at once is one update, of --global_batch_size prompts, and --num_iterations repeats it."
+    " Splitting it into several updates isn't done here."
+)
+_PLAIN_SAMPLING = (
+    "grpo samples by --temperature and --top_p alone, so without it other completions are trained on."
 )
 _IN_SOURCE = "Move it into the source: --dataset '{path: NAME, %s}'. Without it other rows are trained on."
 
@@ -114,6 +121,7 @@ _RULES = {
     "adam_eps": KeyRule("adam_epsilon"),
     "dataset_exact_deduplication": KeyRule("deduplicate"),
     "image_max_pixels": KeyRule("max_image_pixels"),
+    "dataset_prompt_column": KeyRule("prompt_column"),
     # Keys that don't change what is trained. A key's own rule beats a pattern's.
     """
     gradient_checkpointing disable_gradient_checkpointing use_reentrant_gc torch_compile
@@ -121,6 +129,7 @@ _RULES = {
     llama4_linearized_experts gemma4_hybrid_attn_impl flex_attn_* ple_cpu_offload experimental_skip_*
     expert_parallel_* dp_shard_size dp_replicate_size ddp use_ray ray_* use_kt kt_*
     dsv4_fp4_grouped_mode sample_packing_* torchdistx_path
+    gc_steps batch_flattening use_liger_loss skip_zero_advantage_batches reward_num_workers
     """: KeyRule(needless=_CHOSEN_HERE),
     "torch_compile_*": KeyRule(needless=_CHOSEN_HERE, advice="Remove it, and use --compile true."),
     "fsdp": KeyRule(no_op_values=(False, "", []), needless=_CHOSEN_HERE, advice="Use --strategy fsdp."),
@@ -167,14 +176,29 @@ _RULES = {
     eval_table_size eval_max_new_tokens save_safetensors save_first_step hub_strategy auto_resume_from_checkpoints
     model_type tokenizer_type is_*_derived_model lora_fan_in_fan_out do_eval precompute_ref_* pad_token
     """: KeyRule(needless="it has no effect here"),
+    """
+    use_vllm vllm vllm_* ds3_gather_for_generation cache_implementation use_transformers_paged
+    *transformers_continuous_batching* use_data_producer async_prefetch prefetch_depth
+    streaming_partial_batch streaming_min_groups
+    """: KeyRule(needless="grpo samples from the model that it trains"),
+    "log_completions* log_multimodal log_unique_prompts num_completions_to_print num_generations_eval": KeyRule(
+        needless="it changes only what is logged"
+    ),
+    """
+    ref_model_mixup_alpha ref_model_sync_steps sapo_temperature_* vespo_* entropy_coef_* entropy_target
+    replay_recompute_logps reroll_max_groups
+    """: KeyRule(needless="it only tunes a method that another key turns on"),
     # Keys that have only one behaviour here.
     """
-    do_train disable_dropout average_tokens_across_devices shuffle_merged_datasets
-    use_bnb_nested_quant bnb_4bit_use_double_quant double_quantization
+    do_train disable_dropout average_tokens_across_devices shuffle_merged_datasets shuffle_dataset
+    use_bnb_nested_quant bnb_4bit_use_double_quant double_quantization use_bias_correction_kl
     """: KeyRule(no_op_values=(True,)),
     "sync_ref_model use_weighting group_by_length disable_shuffling streaming gptq": KeyRule(
         no_op_values=(False,)
     ),
+    "use_adaptive_entropy cast_lm_head_to_fp32": KeyRule(no_op_values=(False,)),
+    "entropy_coef replay_buffer_size": KeyRule(no_op_values=(0,)),
+    "top_entropy_quantile reroll_start_fraction": KeyRule(no_op_values=(1,)),
     "roles_to_train": KeyRule(no_op_values=(["assistant"],)),
     "train_on_eos": KeyRule(no_op_values=("turn",)),
     "f_divergence_type": KeyRule(no_op_values=("reverse_kl",)),
@@ -257,6 +281,34 @@ _RULES = {
         advice="Tokens are cached by themselves. Remove it, and name the data in `dataset`."
     ),
     "model_config": KeyRule(advice="The model's config is taken as it is. Change its config.json."),
+    "accelerate_config num_processes": KeyRule(
+        advice="Remove it, and give it to `accelerate launch`. The number of ranks multiplies their batch sizes."
+    ),
+    # GRPO's keys that are done in another way here, or not at all.
+    "trl": KeyRule(advice="Give its keys, such as beta, beside the others."),
+    "steps_per_generation generation_batch_size": KeyRule(advice=_ONE_BATCH),
+    "max_prompt_length": KeyRule(
+        advice="No prompt has a limit of its own, here or in TRL 1.20. Remove it: --max_length bounds a prompt"
+        " and its completion together."
+    ),
+    "top_k": KeyRule(no_op_values=(0, -1), advice=_PLAIN_SAMPLING),
+    "min_p": KeyRule(no_op_values=(0,), advice=_PLAIN_SAMPLING),
+    "repetition_penalty": KeyRule(no_op_values=(1,), advice=_PLAIN_SAMPLING),
+    "generation_kwargs": KeyRule(no_op_values=({},), advice=_PLAIN_SAMPLING),
+    "vllm_structured_outputs_regex vllm_guided_decoding_regex": KeyRule(advice=_PLAIN_SAMPLING),
+    "delta off_policy_mask_threshold": KeyRule(
+        advice="Only --epsilon and --epsilon_high limit an update, so a run without it may give another result."
+    ),
+    "multi_objective_aggregation": KeyRule(
+        no_op_values=("sum_then_normalize",),
+        advice="Rewards are summed by --reward_weights and then normalised. GDPO's other order isn't here.",
+    ),
+    "reward_model_name_or_path reward_processing_classes": KeyRule(
+        advice="Reward models aren't loaded here. Write a function that calls it, and name that in --reward_funcs."
+    ),
+    "rollout_func environment_factory": KeyRule(
+        advice="grpo writes the completions itself. Give the functions that the model may call as --tools."
+    ),
 }
 FOREIGN_KEYS = {key: rule for keys, rule in _RULES.items() for key in keys.split()}
 """The rule of each key, or of each pattern of keys."""
