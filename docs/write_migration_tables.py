@@ -28,6 +28,9 @@ _READ_TOGETHER = {
     "media_dir": "each source's `image_folder`",
     "create_new_adapter ref_model ref_model_adapters": "nothing, if the run and its reference start alike",
     "default_system": "`system_prompt`, unless a source has a column of system prompts",
+    "trl": "with `rl: grpo`, the flags that its keys name",
+    "vllm vllm_max_model_length": "`max_length`, if vLLM is on and its context is given",
+    "steps_per_generation generation_batch_size": "nothing or `global_batch_size`, if what is sampled is one update",
     "chat_template template": "`chat_template`, or the model's own",
 }
 
@@ -36,14 +39,14 @@ def tables() -> str:
     read_together = {key for keys in _READ_TOGETHER for key in keys.split()}
     renamed: dict[str, list[str]] = {}
     needless: dict[str, list[str]] = {}
-    unsupported = []
+    unsupported: dict[str, list[str]] = {}
     for key, rule in FOREIGN_KEYS.items():
         if key in read_together:
             continue
         if rule.needless:
             needless.setdefault(rule.needless, []).append(key)
         elif rule.advice:
-            unsupported.append((f"`{key}`", rule.advice))
+            unsupported.setdefault(rule.advice, []).append(key)
         elif rule.flag:
             renamed.setdefault(rule.flag, []).append(key)
     no_ops = [f"{key}: {_value(it.no_op_values[0])}" for key, it in FOREIGN_KEYS.items() if it.no_op_values]
@@ -76,7 +79,11 @@ def tables() -> str:
             [(reason, _code(keys)) for reason, keys in needless.items()]
             + [("it is so already", _code(no_ops))],
         ),
-        _table("Keys that are unsupported", ("key", "what to do instead"), unsupported),
+        _table(
+            "Keys that are unsupported",
+            ("keys", "what to do instead"),
+            ((_code(keys), advice) for advice, keys in unsupported.items()),
+        ),
     ]
     return _MARK + "".join(sections)
 

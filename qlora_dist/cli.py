@@ -250,7 +250,7 @@ def convert_command(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="qlora-dist convert", description=description)
     parser.add_argument("file", metavar="FILE.yaml", type=Path)
     parser.add_argument(
-        "--objective", choices=["sft", "dpo", "kto"], help="TRL's command, which its file omits."
+        "--objective", choices=["sft", "dpo", "kto", "grpo"], help="TRL's command, which its file omits."
     )
     flags = parser.parse_args(argv)
     from qlora_dist.tools.convert import convert_config_file, format_converted_config

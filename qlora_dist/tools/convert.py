@@ -26,6 +26,7 @@ from qlora_dist.config.foreign_keys import (
     find_key_rule,
     translate_method_keys,
 )
+from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.parser import build_settings
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, FLAG_FIELDS, SETTINGS_SECTIONS
 from qlora_dist.errors import InputError
@@ -35,9 +36,10 @@ from qlora_dist.tools.convert_datasets import (
     convert_trl_datasets,
     read_local_rows,
 )
+from qlora_dist.tools.convert_grpo import convert_axolotl_grpo, convert_trl_grpo, has_grpo_keys
 
 _MAX_CONFIG_BYTES = 2**20
-_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6}
+_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "grpo": 1e-6}
 _NEEDLESS_PLUGINS = ("CutCrossEntropy", "Liger", "Kernels", "SwanLab", "ExpertParallel")
 _ADAPTER_FLAGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "use_dora", "use_rslora")
 _DOUBLE_QUANTIZATION_KEYS = ("use_bnb_nested_quant", "double_quantization", "bnb_4bit_use_double_quant")
@@ -50,7 +52,7 @@ _BOOLEAN_WORDS = {
 # Those that are neither a flag of ours nor in the table of keys.
 _BOOLEAN_KEYS = """
     load_in_4bit load_in_8bit use_peft bf16 bfloat16 fp16 float16 use_wandb use_tensorboard enable_thinking
-    freeze_vision_tower create_new_adapter offload_params fsdp_offload_params pissa_init relora
+    freeze_vision_tower create_new_adapter offload_params fsdp_offload_params pissa_init relora use_vllm
 """.split()  # noqa: SIM905
 _FALSE_OR_NAME_KEYS = ("rl", "fsdp")  # These are false, or else a name.
 
@@ -190,7 +192,10 @@ def _flag_for_key(key: str) -> str | None:
 
 
 def _convert_axolotl(job: ConfigConversion) -> None:
-    _convert_objective(job, "rl", job.pop_key("rl") or "sft")
+    if job.remaining.get("rl") in ("grpo", "gdpo"):
+        convert_axolotl_grpo(job)
+    else:
+        _convert_objective(job, "rl", job.pop_key("rl") or "sft")
     convert_axolotl_datasets(job)
     _convert_eval_fraction(job, "val_set_size")
     if job.pop_key("train_on_inputs"):
@@ -210,7 +215,7 @@ def _convert_axolotl(job: ConfigConversion) -> None:
     _convert_schedule(job)
     _convert_plugins_and_trackers(job)
     if "objective" in job.flags:
-        job.drop_keys("sample_packing", why="pairs are counted, and packed anyway")
+        job.drop_keys("sample_packing", why="pairs or prompts are counted, and packed anyway")
 
 
 def _convert_axolotl_template(job: ConfigConversion) -> None:
@@ -340,8 +345,20 @@ def _convert_trl(job: ConfigConversion, objective: str | None) -> None:
     _convert_eval_fraction(job, "test_split_size")
     row = next(read_local_rows(Path(sources[0]["path"])), {}) if sources else {}
     objective = objective or _guess_objective(job, row)
-    _convert_objective(job, "loss_type", objective)
     job.remaining.setdefault("learning_rate", _TRL_LEARNING_RATES[objective])
+    if objective == "grpo":
+        convert_trl_grpo(job)
+    else:
+        _convert_trl_with_answers(job, objective, row)
+    if job.remaining.get("use_peft") and (tensors := job.pop_key("lora_target_parameters")):
+        modules = job.pop_key("lora_target_modules")
+        names = [modules] if isinstance(modules, str) else modules
+        job.set_flag("lora_targets", names + tensors, "lora_target_modules", "lora_target_parameters")
+
+
+def _convert_trl_with_answers(job: ConfigConversion, objective: str, row: dict[str, object]) -> None:
+    """Translate what is particular to sft, dpo and kto, which learn from the data's own answers."""
+    _convert_objective(job, "loss_type", objective)
     job.set_flag("overlong", "truncate")
     if isinstance(row.get("prompt"), str) and isinstance(row.get("completion", row.get("chosen")), str):
         job.set_flag("prompt_template", "raw")
@@ -349,14 +366,15 @@ def _convert_trl(job: ConfigConversion, objective: str | None) -> None:
         _convert_loss_masking(job, set(row))
     elif job.remaining.get("disable_dropout", True):
         job.drop_keys("lora_dropout", why="TRL turns dropout off for preferences")
-    if job.remaining.get("use_peft") and (tensors := job.pop_key("lora_target_parameters")):
-        modules = job.pop_key("lora_target_modules")
-        names = [modules] if isinstance(modules, str) else modules
-        job.set_flag("lora_targets", names + tensors, "lora_target_modules", "lora_target_parameters")
 
 
 def _guess_objective(job: ConfigConversion, row: dict[str, object]) -> str:
     """Guess a TRL config's objective from its keys, and from the data's first row if that is at hand."""
+    if has_grpo_keys(job):
+        job.cautions.append(
+            "It was taken for a config of grpo. Those of rloo, which isn't here, look the same."
+        )
+        return "grpo"
     if row.keys() >= {"completion", "label"}:
         return "kto"
     if (
@@ -392,7 +410,9 @@ def _convert_objective(job: ConfigConversion, key: str, name: str) -> None:
         job.set_flag("loss_type", name, key)
         name = "dpo"
     if name not in ("sft", "dpo", "kto"):
-        job.refuse(f"{key} {name}", "There are sft, dpo with its losses, and kto.")
+        job.refuse(
+            f"{key} {name}", "There are sft, dpo with its losses, kto, and the grpo of Axolotl and TRL."
+        )
     elif name != "sft":
         job.set_flag("objective", name, key)
     for share in ("pref_ftx", "rpo_alpha"):
@@ -501,6 +521,8 @@ def _convert_key_by_rule(job: ConfigConversion, key: str) -> None:
         job.drop_keys(key, why="it is so already")
     elif rule.needless:
         job.drop_keys(key, why=rule.needless)
+    elif key in GRPO_FLAGS and job.flags.get("objective") != "grpo":
+        job.refuse(key, "Here it is a setting of grpo alone.")
     elif not rule.advice and (flag := _flag_for_key(key)):
         job.set_flag(flag, value, key)
     else:
