@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from qlora_dist.config.flags import ErrorCollector
 from qlora_dist.config.foreign_keys import find_key_rule
 from qlora_dist.config.functions import PYTHON_CALLABLE_MARKER
+from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.parser import ParsedSettings, sections_from_keywords, settings_from_keywords
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES
@@ -31,8 +33,19 @@ if TYPE_CHECKING:
 
 # These make the run that the object describes, so they count even at its defaults.
 _TAKEN_AT_DEFAULTS = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
-_OBJECTIVE_BY_CONFIG_CLASS = {"SFTConfig": "sft", "DPOConfig": "dpo", "KTOConfig": "kto"}
-_BATCH_FLAGS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
+_TAKEN_AT_GRPO_DEFAULTS = {*_TAKEN_AT_DEFAULTS, *GRPO_FLAGS, "loss_type"}
+_OBJECTIVE_BY_CONFIG_CLASS = {
+    "SFTConfig": "sft",
+    "DPOConfig": "dpo",
+    "KTOConfig": "kto",
+    "GRPOConfig": "grpo",
+}
+_BATCH_FLAGS = {
+    "global_batch_size",
+    "per_device_batch_size",
+    "gradient_accumulation_steps",
+    "num_generations",
+}
 # A keyword for one of these also sets aside what the object says of the others.
 _OVERRIDDEN_TOGETHER = {
     "num_epochs": ("max_steps",),
@@ -51,6 +64,8 @@ _SEPARATELY_READ_FIELDS = {
     "per_device_train_batch_size",
     "gradient_accumulation_steps",
     "local_rank",
+    "steps_per_generation",
+    "generation_batch_size",
 }
 _LORA_CONFIG_FLAGS = {"r": "lora_r", "modules_to_save": "lora_modules_to_save"} | {
     name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")
@@ -162,7 +177,11 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
     objective = next(
         (_OBJECTIVE_BY_CONFIG_CLASS[name] for name in classes if name in _OBJECTIVE_BY_CONFIG_CLASS), None
     )
-    if objective is None and type(args) is not TrainingArguments:
+    # TRL derives the configs of other methods from these, and at their defaults no field tells them apart.
+    is_other_method = (
+        type(args).__module__.startswith("trl.") and classes[0] not in _OBJECTIVE_BY_CONFIG_CLASS
+    )
+    if is_other_method or (objective is None and type(args) is not TrainingArguments):
         raise InputError(
             f"args is a {classes[0]}.",
             f"Give one of {', '.join(_OBJECTIVE_BY_CONFIG_CLASS)}, or each flag as a keyword.",
@@ -176,6 +195,9 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
     defaults = type(args)(use_cpu=args.use_cpu, bf16=args.bf16, fp16=args.fp16)
     flags: dict[str, object] = {"dtype": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"}
     faults = ErrorCollector()
+    taken = _TAKEN_AT_GRPO_DEFAULTS if objective == "grpo" else _TAKEN_AT_DEFAULTS
+    if objective == "grpo":
+        _check_grpo_config(vars(args), keywords, faults)
     for field in dataclasses.fields(args):
         if not field.init or field.name in _SEPARATELY_READ_FIELDS:
             continue
@@ -186,9 +208,11 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
             continue
         if name == "dataset_kwargs" and isinstance(value, Mapping) and not value.get("skip_prepare_dataset"):
             continue  # TRL reads no other key of it.
+        if name == "use_bias_correction_kl" and not keywords.get("beta", vars(args)["beta"]):
+            continue
         rule = find_key_rule(name)
         own = CANONICAL_FLAG_NAMES.get(name) or rule.flag
-        if own and value is not None and (is_changed or own in _TAKEN_AT_DEFAULTS):
+        if own and value is not None and (is_changed or own in taken):
             flags[own] = value
         elif is_changed and not own and not rule.is_ignorable(value):
             fix = rule.advice or _LEAVE_AT_DEFAULT_FIX
@@ -197,6 +221,28 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
     flags |= {"objective": objective} if objective else {}
 
     return _drop_overridden_flags(flags, args, keywords)
+
+
+def _check_grpo_config(
+    fields: Mapping[str, object], keywords: Collection[str], faults: ErrorCollector
+) -> None:
+    """Refuse what a GRPOConfig asks for by no field alone, or by a None."""
+    # It works each of steps_per_generation and generation_batch_size out from the other.
+    steps, per_update = fields["steps_per_generation"], fields["gradient_accumulation_steps"]
+    if steps != per_update and "global_batch_size" not in keywords:
+        faults.add(
+            InputError(
+                f"By its steps_per_generation or generation_batch_size, args samples {steps} micro-batch(es) at once,"
+                f" and its gradient_accumulation_steps is {per_update}.",
+                f"Leave the first two out. {find_key_rule('steps_per_generation').advice}",
+            )
+        )
+    if fields["max_completion_length"] is None and "max_completion_length" not in keywords:
+        faults.add(
+            InputError(
+                "args sets max_completion_length to None, and memory is planned by it.", "Give a limit."
+            )
+        )
 
 
 def _drop_overridden_flags(
@@ -209,7 +255,10 @@ def _drop_overridden_flags(
     if given.isdisjoint(_BATCH_FLAGS):
         # Only the product changes the run. The micro-batch is left to what memory allows.
         size = args.per_device_train_batch_size * args.gradient_accumulation_steps
-        flags["global_batch_size"] = size * launch.world_size()
+        # A GRPOConfig's sizes count completions, and our global batch counts prompts.
+        flags["global_batch_size"] = math.ceil(
+            size * launch.world_size() / vars(args).get("num_generations", 1)
+        )
     elif "global_batch_size" not in given:
         flags["per_device_batch_size"] = args.per_device_train_batch_size
         flags["gradient_accumulation_steps"] = args.gradient_accumulation_steps

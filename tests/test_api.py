@@ -22,7 +22,7 @@ import pytest
 from nbclient import NotebookClient
 from peft import IA3Config, LoraConfig
 from transformers import EarlyStoppingCallback, TrainerCallback
-from trl import DPOConfig, KTOConfig, SFTConfig
+from trl import DPOConfig, GRPOConfig, KTOConfig, SFTConfig
 
 import qlora_dist
 from qlora_dist.data.in_memory import save_in_memory_datasets
@@ -164,6 +164,82 @@ def test_a_preference_config_names_the_objective(base):
     assert (labels.settings.objective.objective, labels.settings.objective.beta) == ("kto", 0.3)
     with pytest.raises(qlora_dist.InputError, match="sync_ref_model"):
         call.training_settings(DPOConfig(use_cpu=True, bf16=False, sync_ref_model=True), None)
+
+
+def grpo_settings(base, keywords, **fields):
+    keywords = {"reward_funcs": "exact_match"} | keywords
+    call = ApiCallArguments.from_keywords(keywords, base_model=base["base_model"], dataset=base["dataset"])
+    return call.training_settings(GRPOConfig(use_cpu=True, bf16=False, **fields), None).settings
+
+
+@pytest.mark.parametrize(
+    ("keywords", "fields", "prompts"),
+    [
+        ({}, {"use_vllm": True, "log_completions": True, "use_bias_correction_kl": False}, 1),
+        ({}, {"gradient_accumulation_steps": 3, "num_generations": 4}, 6),
+        ({}, {"gradient_accumulation_steps": 2, "generation_batch_size": 16}, 2),
+        ({"num_generations": 2}, {"gradient_accumulation_steps": 3}, 12),
+        ({"global_batch_size": 5}, {"steps_per_generation": 4}, 5),
+    ],
+)
+def test_a_grpo_config_counts_completions(base, keywords, fields, prompts):
+    settings = grpo_settings(base, keywords, **fields)
+    assert settings.batch.update_size(1) == prompts
+    assert (settings.objective.objective, settings.optimizer.learning_rate) == ("grpo", 1e-6)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"steps_per_generation": 4},
+        {"generation_batch_size": 32},
+        {"max_completion_length": None},
+        {"top_k": 20},
+        {"loss_type": "sapo"},
+        {"shuffle_dataset": False},
+        {"use_bias_correction_kl": False, "beta": 0.1},
+    ],
+)
+def test_what_a_grpo_config_asks_for_in_vain_is_refused_by_name(base, fields):
+    with pytest.raises(qlora_dist.InputError, match=next(iter(fields))):
+        grpo_settings(base, {}, **fields)
+
+
+def test_the_config_of_a_method_that_trl_derives_from_grpo_is_refused(base):
+    derived = type("OtherConfig", (GRPOConfig,), {"__module__": "trl.experimental.other"})
+    with pytest.raises(qlora_dist.InputError, match="args is a OtherConfig"):
+        qlora_dist.finetune(**base, args=derived(use_cpu=True, bf16=False))
+
+
+@pytest.mark.slow
+def test_a_grpo_config_trains_on_a_reward_function(base, tmp_path):
+    sizes = []
+
+    def spread(completions, **kwargs):
+        sizes.append(len(completions))
+        return list(range(len(completions)))
+
+    args = GRPOConfig(
+        output_dir=str(tmp_path / "run"),
+        use_cpu=True,
+        bf16=False,
+        num_train_epochs=1,
+        num_generations=4,
+        max_completion_length=6,
+        reward_weights=[2.0],
+        beta=0.1,
+        logging_steps=1,
+    )
+    run = qlora_dist.finetune(
+        base["base_model"],
+        tiny.sums(4),
+        args=args,
+        peft_config=LoraConfig(r=4),
+        reward_funcs=[spread],
+        cache_dir=base["cache_dir"],
+    )
+    assert [(it["reward"], it["grad_norm"] > 0) for it in run.history if "kl" in it] == [(3, True)] * 2
+    assert set(sizes) == {4}
 
 
 def call_each(model, folder):
