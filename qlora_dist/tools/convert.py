@@ -196,7 +196,7 @@ def _convert_axolotl(job: ConfigConversion) -> None:
         convert_axolotl_grpo(job)
     else:
         _convert_objective(job, "rl", job.pop_key("rl") or "sft")
-    convert_axolotl_datasets(job)
+        convert_axolotl_datasets(job)
     _convert_eval_fraction(job, "val_set_size")
     if job.pop_key("train_on_inputs"):
         job.set_flag("completion_only", False, "train_on_inputs")

@@ -8,6 +8,7 @@ from qlora_dist.config.foreign_keys import AXOLOTL, ConfigConversion, find_key_r
 from qlora_dist.config.functions import FunctionSpec
 from qlora_dist.config.grpo import GRPO_FLAGS, TRL_REWARDS, GRPOSettings
 from qlora_dist.config.training import LOSS_TYPES
+from qlora_dist.tools.convert_datasets import convert_axolotl_datasets, read_local_rows
 
 _TRL_SIGNATURE_KEYS = {*GRPO_FLAGS, "reward_model_name_or_path", "use_vllm"} - {
     "temperature",
@@ -42,7 +43,7 @@ def convert_trl_grpo(job: ConfigConversion) -> None:
 
 
 def convert_axolotl_grpo(job: ConfigConversion) -> None:
-    """Translate `rl: grpo` with its `trl` and `vllm` blocks. It must precede the data sets' conversion."""
+    """Translate `rl: grpo` with its `trl` and `vllm` blocks and its data sets."""
     job.set_flag("objective", "grpo", "rl")
     is_gdpo = job.pop_key("rl") == "gdpo"
     _lift_trl_block(job)
@@ -67,6 +68,7 @@ def convert_axolotl_grpo(job: ConfigConversion) -> None:
                 "No transform is run here. Save the rows that it makes, with a column `prompt`, and name that"
                 " file with no type. The rewards get every column.",
             )
+    convert_axolotl_datasets(job)
     _convert_prompt_format(job, "prompt", is_chat=False)
     _convert_shared_keys(job, "micro_batch_size")
 
@@ -91,9 +93,18 @@ def _convert_vllm_context(job: ConfigConversion, key: str, tokens: object) -> No
 
 
 def _convert_prompt_format(job: ConfigConversion, column: str, *, is_chat: bool) -> None:
-    """They read one column, and give a text no chat template. With `raw`, messages still get theirs."""
+    """They read one column, and give a text no chat template."""
     job.set_flag("prompt_column", column, "dataset_prompt_column")
-    job.set_flag("prompt_template", "chat" if is_chat else "raw", "dataset_prompt_column", "system_prompt")
+    rows = [next(read_local_rows(Path(it["path"])), {}) for it in job.flags.get("dataset", ())]
+    if is_chat:
+        job.set_flag("prompt_template", "chat", "dataset_prompt_column", "system_prompt")
+    elif any(isinstance(row.get(column), str) for row in rows):
+        job.set_flag("prompt_template", "raw")
+    elif not all(rows):
+        job.cautions.append(
+            f"If the prompts are texts and not messages, add prompt_template: raw. {job.trainer} gives them no"
+            " chat template."
+        )
 
 
 def _has_kl_term(job: ConfigConversion) -> bool:

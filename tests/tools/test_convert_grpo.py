@@ -13,7 +13,7 @@ from qlora_dist.tools.convert import convert_config_file, format_converted_confi
 from tests import tiny
 from tests.ranks import command
 
-TRL = {"model_name_or_path": "org/model", "dataset_name": "org/rows", "reward_funcs": ["accuracy_reward"]}
+TRL = {"model_name_or_path": "org/model", "dataset_name": "rows.jsonl", "reward_funcs": ["accuracy_reward"]}
 REWARDS = """
 def spread(prompts, completions, bonus, **kwargs):
     assert isinstance(prompts[0], str) and len(completions) == 4
@@ -24,7 +24,7 @@ def spread(prompts, completions, bonus, **kwargs):
 def axolotl(block=None, **keys):
     return {
         "base_model": "org/model",
-        "datasets": [{"path": "org/rows"}],
+        "datasets": [{"path": "rows.jsonl"}],
         "rl": "grpo",
         "adapter": "lora",
         "learning_rate": 5e-6,
@@ -36,6 +36,7 @@ def axolotl(block=None, **keys):
 def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rewards.py").write_text(REWARDS)
+    tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": [{"role": "user", "content": "Hi"}]}])
 
 
 def convert(config, objective=None):
@@ -59,7 +60,7 @@ def converted(config):
             | {
                 "max_length": None,
                 "prompt_column": "prompt",
-                "prompt_template": "raw",
+                "prompt_template": "auto",
                 "no_signal_patience": 0,
             },
         ),
@@ -78,7 +79,7 @@ def converted(config):
         (
             axolotl({"temperature": 0.7, "epsilon_high": 0.28, "top_k": None}, sequence_len=128, rl_beta=0.1),
             {"temperature": 0.7, "epsilon_high": 0.28, "beta": 0.1, "max_length": None, "num_epochs": 1}
-            | {"reward_funcs": ["rewards.py:spread"], "max_completion_length": 64, "prompt_template": "raw"},
+            | {"reward_funcs": ["rewards.py:spread"], "max_completion_length": 64, "prompt_template": "auto"},
         ),
         (
             axolotl({"beta": 0.2, "scale_rewards": "false"}, rl_beta=0.1),
@@ -131,7 +132,7 @@ def test_a_generation_batch_is_refused_on_ranks_where_it_would_be_several_update
         (TRL | {"reward_funcs": None, "num_generations": 4}, ["without reward_funcs"]),
         (axolotl({"reward_funcs": ["org/judge-v0.1"], "rollout_func": "a.b"}), ["Reward models", "--tools"]),
         (axolotl({"max_completion_length": None, "sync_ref_model": True}), ["no limit", "sync_ref_model"]),
-        (axolotl(datasets=[{"path": "org/rows", "type": "rewards.to_prompt"}]), ["type rewards.to_prompt"]),
+        (axolotl(datasets=[{"path": "rows.jsonl", "type": "rewards.to_prompt"}]), ["type rewards.to_prompt"]),
         (axolotl(rl="gdpo", temperature=0.5), ["GDPO", "temperature outside the trl block"]),
         (axolotl(rl="dpo", trl=None, temperature=1.0, top_p=0.9), ["temperature", "top_p"]),
     ],
@@ -148,12 +149,19 @@ def test_each_unsupported_key_is_named_once(config, named):
     [
         (TRL | {"use_peft": True}, "dropout of 0.05"),
         (TRL | {"reward_funcs": ["not_installed.rewards.spread"]}, "PYTHONPATH"),
+        (TRL | {"dataset_name": "org/rows"}, "prompt_template: raw"),
         (axolotl({"beta": 0.1}), "use_bias_correction_kl"),
     ],
 )
 def test_what_may_differ_is_said(config, words):
     job = convert(config, "grpo" if "dataset_name" in config else None)
     assert [words in it for it in job.cautions] == [True] and not job.unsupported
+
+
+@pytest.mark.parametrize("config", [TRL, axolotl()])
+def test_a_text_gets_no_chat_template(config):
+    tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": "Hi"}])
+    assert converted(config).data.prompt_template == "raw"
 
 
 def test_the_objective_may_be_named(capsys):
