@@ -42,6 +42,8 @@ class FunctionLoader:
             raise InputError(
                 f"--{flag} names {spec.file}, which is no file.", f"Check the path, from {Path.cwd()}."
             )
+        if not spec.file and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # As under `python -m`, which a launcher uses.
         try:
             module = self._run_file(spec.file) if spec.file else importlib.import_module(spec.origin)
             function = getattr(module, spec.name, None)

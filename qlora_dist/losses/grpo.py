@@ -85,7 +85,8 @@ class GRPOObjective(Objective):
             "grpo": completions,
             "dr_grpo": completions * self._settings.max_completion_length,
         }
-        return {"policy": by_type[self._loss_type], **dict.fromkeys(self.measured, tokens)}
+        ratios = tokens if self._settings.importance_sampling_level == "token" else completions
+        return {"policy": by_type[self._loss_type], _CLIP_RATIO_KEY: ratios, "kl": tokens}
 
     def sums(self, log_probs: Tensor, groups: Sequence[ExampleGroup]) -> dict[str, Tensor]:
         own, settings = cast(Sequence[ScoredCompletion], groups), self._settings
@@ -103,13 +104,13 @@ class GRPOObjective(Objective):
             log_probs.detach() if is_on_policy else joined([it.old_log_probs for it in own])
         )
         ratios = log_ratios.exp()
-        if settings.importance_sampling_level == "sequence":
+        if is_by_sequence := settings.importance_sampling_level == "sequence":
             ratios = torch.cat([it.mean().expand(len(it)) for it in log_ratios.split(lengths)]).exp()
         advantages = per_token([it.advantage for it in own])
         high = settings.epsilon if settings.epsilon_high is None else settings.epsilon_high
         free, clipped = ratios * advantages, ratios.clamp(1 - settings.epsilon, 1 + high) * advantages
         losses = -torch.minimum(free, clipped)
-        sums = {_CLIP_RATIO_KEY: (clipped < free).float().sum()}
+        sums = {_CLIP_RATIO_KEY: ((clipped < free) / (per_token(lengths) if is_by_sequence else 1)).sum()}
         if self._beta:
             gaps = joined([it.reference_log_probs for it in own]) - log_probs
             # Schulman's k3. The ratio makes its gradient that of the KL itself.

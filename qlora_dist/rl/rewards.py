@@ -184,12 +184,15 @@ class RewardFunctions:
             name: [copy.deepcopy(value) for _ in group]
             for name, value in (columns | {"prompts": prompt}).items()
         }
-        if (keys := image_keys_in(row.ids)) and (
-            named := {"image", "images"} & _parameters(reward.function).keys()
-        ):
+        if self._data.image_store and (named := {"image", "images"} & _parameters(reward.function).keys()):
             # Only for a function that names them, since decoding takes time.
-            images = [load_verified_image(self._data.image_store[key].path, key) for key in keys]
-            arguments |= {name: [images if name == "images" else images[0]] * len(group) for name in named}
+            images = [
+                load_verified_image(self._data.image_store[key].path, key) for key in image_keys_in(row.ids)
+            ]
+            arguments |= {
+                name: [images if name == "images" else next(iter(images), None)] * len(group)
+                for name in named
+            }
         as_messages = isinstance(prompt, list)
         return arguments | {
             "completions": [

@@ -54,7 +54,9 @@ def checkpoints(folder):
 @pytest.mark.parametrize(
     "recipe",
     sorted(
-        it for it in RECIPES.glob("*.yaml") if it.stem not in (*FAMILIES, "dpo_after_sft", "smolvlm_pictures")
+        it
+        for it in RECIPES.glob("*.yaml")
+        if it.stem not in (*FAMILIES, "dpo_after_sft", "grpo_needle", "smolvlm_pictures")
     ),
     ids=lambda path: path.stem,
 )

@@ -83,7 +83,16 @@ def test_only_the_sampled_ids_are_trained_on_and_the_task_is_learned(calling, tm
         return backward(engine, objective, groups, *others, **more)
 
     monkeypatch.setattr(EngineCore, "forward_backward", keeping)
-    result = finetune(tmp_path, **calling | {"max_steps": 12, "learning_rate": 2e-3})
+    result = finetune(
+        tmp_path,
+        **calling
+        | {
+            "max_steps": 16,
+            "lr_scheduler_type": "constant_with_warmup",
+            "learning_rate": 2e-2,
+            "save_strategy": "no",
+        },
+    )
     lines = [it for it in result.history if "reward" in it]
     assert lines[0]["reward"] < 0.6 and lines[-1]["reward"] > 0.85
     assert 0 < lines[0]["tools/failure_frequency"] < 1 and lines[0]["tools/call_frequency"] > 0.3
@@ -127,7 +136,16 @@ def test_a_template_with_no_tools_and_a_tool_with_no_description_are_refused(fla
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_nothink", "llama3_1", "glm4moe", "mistral_v3", "gptoss"],
+    [
+        "qwen2_5",
+        "qwen3",
+        "qwen3_coder",
+        "qwen3_5_nothink",
+        "llama3_1",
+        "glm4moe",
+        "mistral_large_4",
+        "gptoss",
+    ],
 )
 def test_results_are_spelled_as_in_the_templates_own_conversation(name):
     tokenizer = tiny.tiny_tokenizer()

@@ -175,6 +175,9 @@ def detect_prompt_schema(columns: Iterable[str], hints: ColumnHints) -> RowSchem
     present = [column_key(column) for column in columns if canonical_name(column) not in hints.ignored]
     answered = detect_schema(present, hints)
     task = hints.question_column(present) or next((it for it in _TASK_COLUMNS if it in present), None)
+    solution = hints.answer or next((it for it in _SOLUTION_COLUMNS[:-1] if it in present), None)
+    if answered and answered.kind == "conversation" and solution and task is None:
+        return hints.make_schema("prompt and answer", answered.main, column_key(solution))
     if answered and (answered.answer or hints.text or hints.has_marker or task in (None, answered.main)):
         return answered
     if task not in present:

@@ -15,6 +15,7 @@ from qlora_dist.data.parse.columns import ColumnUsage, is_metadata_name
 from qlora_dist.data.parse.conversation import cell_messages, row_has_messages
 from qlora_dist.data.parse.images import IMAGE_MARKER, without_embedded_files
 from qlora_dist.data.parse.messages import canonical_role
+from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
 from qlora_dist.data.parse.unread import ColumnAuditor, refuse_media_columns
 from qlora_dist.data.parse.values import BadRow, column_key
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizedChunk, pick_tokenizer_cases
@@ -103,7 +104,7 @@ class PromptTokenizer(RowTokenizer):
             start = int(mask.argmax())
             return ids[: start if start > 1 else len(ids)], PromptRecord(None)
         given = usage()[shape.main]
-        if shape.kind != "conversation" and _ends_in_assistant(cell_messages(given, shape.main)):
+        if shape.main not in CONVERSATION_COLUMNS and _ends_in_assistant(cell_messages(given, shape.main)):
             raise BadRow(
                 "The prompt ends in the assistant's message, and a completion is a whole turn.",
                 "End it with the user's. To fix how an answer starts, put that in a --chat_template.",
