@@ -413,5 +413,8 @@ def dense_weight(layer: nn.Linear | Conv1D, dtype: torch.dtype) -> Tensor:
 def quantized_product(packed: Tensor, state: "QuantState | Int8State") -> Callable[[Tensor], Tensor]:
     """Returns the function inputs @ weight.T. On a GPU, bitsandbytes reads 4-bit codes as they are for few rows."""
     if packed.is_cuda and not isinstance(state, Int8State) and not is_unsafe_for_bnb_matmul(state):
-        return quantized_linear(packed, state, None)
+        layer = quantized_linear(packed, state, None)
+        # With this cycle, a replica's gathered weights would wait for the garbage collector.
+        vars(layer.weight)["module"] = None
+        return layer
     return lambda inputs: F.linear(inputs, dequantize(packed, state).to(inputs.dtype))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
@@ -161,6 +162,7 @@ class DecodingReplica:
         )
         self._gathered: dict[object, Tensor] = {}
         self._model = model = copy.deepcopy(meta_model.bare).eval().requires_grad_(False)
+        weakref.finalize(self, _drop_forwards, model).atexit = False
         self._embedding_name, self._head_name = embedding_and_head_names(model)
         self._head = self._linear([self._read_linear(self._head_name)])
         self._copy_modules()
@@ -285,6 +287,12 @@ class DecodingReplica:
             up=self._gather(live.lora_B[adapter].weight).float() * live.scaling[adapter],
             magnitude=None if magnitude is None else self._gather(magnitude).float(),
         )
+
+
+def _drop_forwards(model: nn.Module) -> None:
+    """A patched `forward` refers to its own module, so the weights would wait for the garbage collector."""
+    for module in model.modules():
+        vars(module).pop("forward", None)
 
 
 def _gated_mlp_forward(
