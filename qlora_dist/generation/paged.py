@@ -143,7 +143,7 @@ class PagedScheduler(Scheduler):
     def _admit(self) -> dict[Request, PromptChunk | Request]:
         """Gives waiting requests their pages. Each comes with what it must read, or with another of the same prompt."""
         allocator = self._allocator
-        promised = sum(_most_pages(it) - len(pages) for it, pages in self._pages.items())
+        promised = sum(map(self._pages_to_come, self._pages))
         admitted: dict[Request, PromptChunk | Request] = {}
         readers: dict[tuple[int, ...], Request] = {}
         tokens_read = 0
@@ -158,9 +158,9 @@ class PagedScheduler(Scheduler):
             if self.running and (is_full or (tokens_read >= self._limit.pass_tokens and not twin)):
                 break
             self.running.append(self.waiting.popleft())
-            pages = self._pages[request] = allocator.share(shared)
+            pages = self._pages[request] = allocator.share(self._pages[twin] if twin else shared)
             pages += allocator.allocate(pages_for(len(ids)) - len(pages))
-            promised += _most_pages(request) - len(pages)
+            promised += _most_pages(request) - len(shared if twin else pages)
             start = len(shared) * PAGE_TOKENS
             admitted[request] = twin or PromptChunk(ids[start:], start, pages)
             if not twin:
@@ -168,6 +168,16 @@ class PagedScheduler(Scheduler):
                 tokens_read += len(ids) - start
                 allocator.register_prefix(ids, pages)
         return admitted
+
+    def _pages_to_come(self, request: Request) -> int:
+        pages = self._pages[request]
+        return _most_pages(request) - len(pages) + self._must_copy_last_page([request])
+
+    def _must_copy_last_page(self, alike: Sequence[Request]) -> bool:
+        """Whether the next keys of these sequences, which are one so far, go into a page that others have too."""
+        pages = self._pages[alike[0]]
+        has_room = alike[0].length <= len(pages) * PAGE_TOKENS
+        return has_room and self._allocator.users[pages[-1]] > len(alike)
 
     def _prefill(self, admitted: Mapping[Request, PromptChunk | Request]) -> list[Request]:
         """Reads the prompts, each page and each whole prompt only once, and picks the first tokens."""
@@ -178,13 +188,6 @@ class PagedScheduler(Scheduler):
             batch = PagedBatch.for_prefill(cache, list(own.values()), self._device)
             logits.update(zip(own, self._forward(batch), strict=True))
         twins = {request: it for request, it in admitted.items() if isinstance(it, Request)}
-        # The page that a completion goes on in must be each one's own.
-        if forked := [
-            (self._pages[twin][-1], self._pages[it][-1])
-            for it, twin in twins.items()
-            if it.length % PAGE_TOKENS
-        ]:
-            cache.copy_pages(*zip(*forked, strict=True))
         requests = list(admitted)
         sampler = Sampler(requests, 1, self._device)
         sampler.pick_tokens(torch.stack([logits[twins.get(it, it)] for it in requests]))
@@ -197,19 +200,49 @@ class PagedScheduler(Scheduler):
         steps = 1
         if self._device.type != "cpu" and not any(it.logits_processor for it in requests):
             steps = min(_STEPS_BETWEEN_SYNCS, *(it.tokens_left for it in requests))
-        widths = [pages_for(it.length - 1 + steps) for it in requests]
-        state = np.full((len(requests), 2 + widths[0]), SCRATCH_PAGE)
-        for row, request, width in zip(state, requests, widths, strict=True):
-            pages = self._pages[request]
-            pages += self._allocator.allocate(width - len(pages))
-            row[: 2 + width] = [request.token_ids[-1], request.length - 1, *pages]
+        rows = self._rows_of(requests)
+        widths = [pages_for(alike[0].length - 1 + steps) for alike in rows]
+        self._make_room(rows, widths)
+        state = np.full((len(rows), 2 + widths[0]), SCRATCH_PAGE)
+        for row, (request, *_), width in zip(state, rows, widths, strict=True):
+            row[: 2 + width] = [request.token_ids[-1], request.length - 1, *self._pages[request]]
+        requests = [it for alike in rows for it in alike]
         on_device = to_device(state, self._device)
         ids, positions, page_table = on_device[:, 0], on_device[:, 1], on_device[:, 2:]
         sampler = Sampler(requests, steps, self._device)
         for step in range(steps):
-            ids = sampler.pick_tokens(self._decode_logits(ids, positions + step, page_table, widths))
+            logits = self._decode_logits(ids, positions + step, page_table, widths)
+            if len(rows) < len(requests):
+                logits = logits.repeat_interleave(torch.tensor(list(map(len, rows))), dim=0)
+            ids = sampler.pick_tokens(logits)
         sampler.append_tokens(self._plan.stops)
         return requests
+
+    def _rows_of(self, requests: Sequence[Request]) -> list[list[Request]]:
+        """The requests of each row. On a CPU, where every row costs time, samples share one until they part."""
+        if self._device.type != "cpu":
+            return [[it] for it in requests]
+        rows: dict[tuple[int, int, int], list[Request]] = {}
+        for request in requests:
+            rows.setdefault((self._pages[request][-1], request.length, request.token_ids[-1]), []).append(
+                request
+            )
+        return list(rows.values())
+
+    def _make_room(self, rows: Sequence[Sequence[Request]], widths: Sequence[int]) -> None:
+        """Gives each row pages of its own to write to: a copy of a last page that it shares, and new ones."""
+        allocator = self._allocator
+        copies = []
+        for alike, width in zip(rows, widths, strict=True):
+            pages = self._pages[alike[0]]
+            kept = len(pages) - self._must_copy_last_page(alike)
+            new = allocator.allocate(width - kept)
+            copies += [(pages[-1], new[0])] if kept < len(pages) else []
+            for request in alike:
+                allocator.release(self._pages[request][kept:])
+                self._pages[request][kept:] = new if request is alike[0] else allocator.share(new)
+        if copies:
+            allocator.cache.copy_pages(*zip(*copies, strict=True))
 
     def _decode_logits(
         self, ids: Tensor, positions: Tensor, page_table: Tensor, widths: Sequence[int]

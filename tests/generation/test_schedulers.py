@@ -110,7 +110,24 @@ def test_a_shared_prefix_and_a_whole_prompt_are_computed_and_kept_once():
     counts = count_tokens(model)
     # The prefix's six pages and one for each sequence: too little for two, if each had the prefix.
     assert answer(model, prompts, method="paged", cached_tokens=14 * 16) == expected
-    assert counts == [96 + 4 * 2, *[8] * 11]
+    assert counts == [96 + 4 * 2, *[4] * 11]
+
+
+@pytest.mark.parametrize("length", [5, 15, 16, 17])
+def test_samples_share_a_row_until_they_part(length):
+    def samples():
+        return [Request(list(range(3, 3 + length)), 20 - seed, 0.15, seed=seed) for seed in range(8)]
+
+    model = tiny("llama")
+    expected = complete(scheduler_of(model), samples())
+    counts = count_tokens(model)
+    # The room that is promised to eight samples that part at once, and no more.
+    scheduler = scheduler_of(model, "paged", cached_tokens=8 * 3 * 16)
+    assert complete(scheduler, samples()) == expected
+    distinct = [len({tuple(it[:read]) for it in expected if len(it) > read}) for read in range(1, 20)]
+    assert counts == [length, *distinct]
+    assert distinct[0] < max(distinct)
+    assert not scheduler._allocator.users
 
 
 def test_a_finished_sequence_makes_room_at_once_and_an_aborted_one_too():
