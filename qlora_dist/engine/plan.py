@@ -231,15 +231,19 @@ def _log_memory_plan(step: StepPlan, settings: Settings, meta_model: MetaModel, 
             " With --sequence_parallel they would share the examples."
         )
     plan = step.memory_plan
+    sampling = f" {plan.sampling.description}," if plan.sampling else ""
+    shorter = (
+        "--max_completion_length, which cuts completions" if sampling else "--max_length, which cuts examples"
+    )
     logger.info(
         f"{'Fused kernels' if meta_model.uses_fast_path else 'Reference implementation'} in {settings.model.dtype}:"
-        f" {describe_memory_plan(step.setup, plan.choices)},"
-        f" about {format_bytes(plan.estimate.total)} of {format_bytes(step.memory)} for each rank."
+        f" {describe_memory_plan(step.setup, plan.choices)},{sampling}"
+        f" about {format_bytes(plan.peak.total)} of {format_bytes(step.memory)} for each rank."
     )
     if not plan.fits:
         logger.warning(
-            "This run probably won't fit in memory. `qlora-dist plan` with the same flags says what would:"
-            " more ranks, --strategy fsdp, --offload true, or a lower --max_length, which cuts examples."
+            f"This run probably won't fit in memory. `qlora-dist plan{' --objective grpo' * bool(sampling)}` with the"
+            f" same flags says what would: more ranks, --strategy fsdp, --offload true, or a lower {shorter}."
         )
 
 

@@ -27,7 +27,7 @@ from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError
 from qlora_dist.generation.scheduler import DecodingMethod, DecodingPlan
 from qlora_dist.kernels.registry import Kernel, Kernels, unavailable_triton_kernels
-from qlora_dist.memory.step_plan import StepPlan, plan_generation, plan_replica
+from qlora_dist.memory.step_plan import StepPlan, plan_generation, plan_replica, plan_rollouts
 from qlora_dist.models.load import WeightReader
 from qlora_dist.models.lora import add_adapters, add_trainable_tokens, find_unloadable_adapters, lora_config
 from qlora_dist.models.meta_model import (
@@ -190,8 +190,13 @@ class ModelPlanner:
         method = self.ranks.broadcast(
             self._choose_decoding_method(meta_model, longest) if self.ranks.rank == 0 else "padded"
         )
-        replica = plan_replica(step, meta_model) if method == "paged" else None
-        limit = plan_generation(step, meta_model, longest, replica)
+        if self.trained and step.memory_plan.sampling:
+            replica, limit = plan_rollouts(step, is_paged=method == "paged")
+            if find_batching_obstacle(meta_model.bare.config, longest):  # An evaluation's may be longer.
+                limit = dataclasses.replace(limit, rows=1)
+        else:
+            replica = plan_replica(step, meta_model) if method == "paged" else None
+            limit = plan_generation(step, meta_model, longest, replica)
         stops = frozenset(build_generation_config(self.source, stop_token_ids).eos_token_id or ())
         plan = DecodingPlan(method, limit, stops, self.source.context_length, replica)
         device = self.ranks.device

@@ -40,11 +40,20 @@ class DecodeGraphs:
     _last_used: "ClassVar[weakref.ref[DecodeGraphs] | None]" = None
     """Only this one has graphs. Destroying one frees the cuBLAS workspace that all use (pytorch#193402)."""
 
-    def __init__(self, forward: Forward, cache: PagedKVCache, most_rows: int, most_pages: int) -> None:
+    def __init__(
+        self,
+        forward: Forward,
+        cache: PagedKVCache,
+        most_rows: int,
+        most_pages: int,
+        most_bytes: int | None = None,
+    ) -> None:
+        """The pool is made anew once it has more than `most_bytes`, by default a share of the KV cache's budget."""
         self._forward = forward
         self._cache = cache
         self._most_rows = most_rows
         self._most_pages = most_pages
+        self._most_bytes = most_bytes
         self._steps: dict[tuple[int, ...], _CapturedStep] = {}
         self._captured_pages = cache.pages
         self._pool_bytes = 0
@@ -101,8 +110,9 @@ class DecodeGraphs:
 
     def _capture(self, inputs: Tensor, shape: tuple[int, ...]) -> _CapturedStep:
         page_bytes = sum(it.nbytes for layer in self._cache.layers for it in layer) / self._cache.pages
+        most_bytes = self._most_bytes or _POOL_SHARE * self._most_pages * page_bytes
         # A larger graph can't use a smaller one's blocks, so the pool grows until it is made anew.
-        if len(self._steps) >= _MOST_GRAPHS or self._pool_bytes > _POOL_SHARE * self._most_pages * page_bytes:
+        if len(self._steps) >= _MOST_GRAPHS or self._pool_bytes > most_bytes:
             self.clear()
         device = inputs.device
         # The warm-up loads kernels and makes cuBLAS' workspace. It stores the same keys as the replay will.

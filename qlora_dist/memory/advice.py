@@ -18,6 +18,7 @@ from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, Hardw
 from qlora_dist.memory.sizes import ModelSizes
 
 _GPU_COUNTS = (1, 2, 3, 4, 6, *range(8, 64, 8), *range(64, 1025, 64))
+REWARD_PLACEHOLDER = "YOUR_FILE.py:YOUR_REWARD"
 _LENGTH_STEP = 64
 _LONGEST_TRIED = 2**24
 _LEFT_TO_THE_PLAN = dict.fromkeys(
@@ -84,7 +85,7 @@ class HardwareAdvisor:
         sizes = self.measure(settings)
         plan = MemoryPlanner(sizes, settings, self.lengths, hardware).fastest_plan()
         if hardware.on_cpu:
-            return HardwareFit(settings, plan, on_node * plan.estimate.total, host_fits=True)
+            return HardwareFit(settings, plan, on_node * plan.peak.total, host_fits=True)
         writers = on_node if sizes.is_full_finetune else 1
         host = on_node * plan.estimate.host_bytes + writers * plan.estimate.saving_bytes
         return HardwareFit(
@@ -158,7 +159,11 @@ class HardwareAdvisor:
                 best = self._with_flags(**change.flags).fastest_fit()
                 if best and not best.plan.setup.offload:
                     return change
-        return SettingsChange({"max_length": max_length}, "cuts longer examples") if max_length else None
+        return (
+            SettingsChange({"max_length": max_length}, effect_of_max_length(self.settings))
+            if max_length
+            else None
+        )
 
     def _with_flags(self, **flags: object) -> "HardwareAdvisor":
         return dataclasses.replace(self, settings=self.settings.replace(**flags))
@@ -184,16 +189,24 @@ class HardwareAdvisor:
             is_longer = length > self.lengths.longest
             pair = (2 * length if is_longer else min(2 * length, self.lengths.pair[0]), 2 * length)
         settings, lengths = self._min_memory_settings, DataLengths(length, length, pair=pair)
+        if settings.objective.samples:
+            lengths = DataLengths.of_rollouts(settings.grpo, length)
         hardware = dataclasses.replace(self.hardware, **hardware_changes)
         return MemoryPlanner(self.measure(settings), settings, lengths, hardware).fastest_plan()
 
     def device_memory_needed(self) -> int:
         plan = self._plan_one_example(self.lengths.longest, memory=0)
-        return math.ceil(plan.estimate.total / USABLE_MEMORY_FRACTION)
+        return math.ceil(plan.peak.total / USABLE_MEMORY_FRACTION)
 
     def _host_memory_needed(self, plan: MemoryPlan) -> int:
         used = self.hardware.ranks_per_node * plan.estimate.host_bytes + plan.estimate.saving_bytes
         return math.ceil(used / USABLE_MEMORY_FRACTION)
+
+
+def effect_of_max_length(settings: Settings) -> str:
+    return (
+        "cuts completions and drops longer prompts" if settings.objective.samples else "cuts longer examples"
+    )
 
 
 def _with_strategy(settings: Settings, strategy: str, *, offload: bool = False) -> Settings:
@@ -212,9 +225,10 @@ def disk_bytes(
     checkpoints = settings.run.save_total_limit + 1
     result = trainable * (sizes.compute_bytes if sizes.is_full_finetune else 4)
     is_held_out = settings.data.eval_dataset or settings.data.eval_fraction
+    each = 4 + setup.state_bytes * (not settings.run.save_only_model) + 4 * setup.has_reference_adapter
     return {
         "base_model": packed if is_prequantized else sizes.file_bytes,
-        "checkpoints": checkpoints * trainable * (4 + setup.state_bytes * (not settings.run.save_only_model)),
+        "checkpoints": checkpoints * trainable * each,
         "result": result,
         # Beside best/, the next one as it is written, and those that the checkpoints still count on.
         "best": (1 + checkpoints) * result if is_held_out else 0,
@@ -228,6 +242,10 @@ def training_command(settings: Settings, hardware: Hardware) -> str:
     defaults = Settings.from_flat({"base_model": "", "dataset": "\0", "objective": objective}).to_flat()
     if settings.adapter.is_full_finetune and objective != "sft":
         del defaults["learning_rate"]
+    if settings.objective.samples and not settings.grpo.reward_funcs:
+        settings = settings.replace(
+            reward_funcs=[REWARD_PLACEHOLDER] * len(settings.grpo.reward_weights or [1])
+        )
     words = ["qlora-dist", objective]
     if hardware.ranks > 1:
         nodes = hardware.ranks // hardware.ranks_per_node

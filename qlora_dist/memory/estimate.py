@@ -57,6 +57,8 @@ class ParallelSetup:
     offloads_activations: bool = False
     tile_tokens: int | None = None
     """With this or the one before, every block is checkpointed."""
+    has_reference_adapter: bool = False
+    """GRPO's initial adapter waits on the host, and so does the policy while the reference has its place."""
 
     @property
     def runtime_bytes(self) -> int:
@@ -143,6 +145,8 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
     held, offloaded = _persistent_bytes(sizes, setup, choices)
     held["base_weights"] += sizes.tower.weight_bytes
     loading, saving = _model_loading_bytes(sizes, setup), _checkpoint_saving_bytes(sizes, setup)
+    reference = 2 * 4 * sizes.trainable * setup.has_reference_adapter
+    held["buffers"] += reference * setup.on_cpu
     moments = {
         "the loss": _bytes_at_loss(sizes, setup, choices),
         "the backward pass": _bytes_in_backward(sizes, setup, choices),
@@ -155,7 +159,7 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
         for name in ("the loss", "the backward pass"):
             moments[name]["activations"] += images
         moments["the vision tower"] = {
-            "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=False),
+            "gathered_blocks": live_unsharded_bytes(sizes, setup, choices, at_head=False),
             "activations": images + sizes.tower.working_bytes,
         }
     if setup.on_cpu:
@@ -186,9 +190,19 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
     inputs = (
         setup.offloads_activations * len(sizes.blocks) * _pinned_size(_hidden_state_bytes(sizes, choices))
     )
-    return MemoryEstimate(
-        parts, moment, _HOST_RUNTIME + offloaded + max(loading, sizes.reference_bytes, inputs), saving
-    )
+    host = _HOST_RUNTIME + offloaded + reference + max(loading, sizes.reference_bytes, inputs)
+    return MemoryEstimate(parts, moment, host, saving)
+
+
+def bytes_between_updates(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> BytesByPart:
+    """What a rank holds after an optimizer's step. Only ZeRO keeps the gradients' buffers."""
+    held = dict.fromkeys(_PARTS, 0) | _persistent_bytes(sizes, setup, choices)[0]
+    held["base_weights"] += sizes.tower.weight_bytes
+    held["gradients"] *= setup.is_zero
+    held["buffers"] += 4 * sizes.trainable * (setup.has_reference_adapter and setup.on_cpu)
+    if choices.keep_gathered:
+        held["gathered_blocks"] = live_unsharded_bytes(sizes, setup, choices, at_head=False)
+    return held
 
 
 def shards_vocabulary(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
@@ -286,7 +300,7 @@ def _unsharded_bytes(
     return base + scales + 4 * unit.trainable * _shards_trainable(sizes, setup, choices)
 
 
-def _live_unsharded_bytes(
+def live_unsharded_bytes(
     sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions, *, at_head: bool
 ) -> int:
     """The gathered bytes around the use of the head, or else of a block."""
@@ -398,7 +412,7 @@ def _bytes_at_loss(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptio
         # The log-probabilities, their gradient and that of the logits.
         logits = tokens * sizes.vocabulary * 12
     return {
-        "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=True),
+        "gathered_blocks": live_unsharded_bytes(sizes, setup, choices, at_head=True),
         "activations": sum(_saved_bytes_by_block(sizes, setup, choices)) + tokens * sizes.tokens[-1].at_head,
         "head_chunk": logits,
         "buffers": 4 * sizes.head_trainable,
@@ -431,7 +445,7 @@ def _bytes_in_backward(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryO
         activations, reduced = max((activations, reduced), (so_far + again + working, buffers), key=sum)
         done -= sizes.blocks[index].trainable
     return {
-        "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=False),
+        "gathered_blocks": live_unsharded_bytes(sizes, setup, choices, at_head=False),
         "dequantized": max(sizes.dense_layer_bytes * (choices.kept != "weights"), sizes.dense_expert_bytes),
         "activations": activations,
         "buffers": _grad_reduce_bytes(sizes.blocks[-1].trainable, sizes, setup, choices) + reduced,
@@ -443,7 +457,7 @@ def _bytes_at_embedding_backward(
 ) -> BytesByPart:
     own = _unsharded_bytes(sizes.embedding_unit, sizes, setup, choices)
     return {
-        "gathered_blocks": _live_unsharded_bytes(sizes, setup, choices, at_head=False)
+        "gathered_blocks": live_unsharded_bytes(sizes, setup, choices, at_head=False)
         if choices.keep_gathered
         else own,
         "buffers": _grad_reduce_bytes(sizes.embedding_unit.trainable, sizes, setup, choices)
@@ -470,6 +484,6 @@ def _checkpoint_saving_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:
     """Count the host memory of saving: a copy of the tensors and their moments, and the largest file twice over."""
     trainable, each = sizes.trainable, 4 + setup.state_bytes
     if not sizes.is_full_finetune:
-        return trainable * (each + 2 * max(4, setup.state_bytes))
+        return trainable * (each + 2 * max(4, setup.state_bytes) + 4 * setup.has_reference_adapter)
     in_file = max(sizes.largest_trainable, min(_CHECKPOINT_FILE, trainable // setup.world_size))
     return 3 * each * in_file

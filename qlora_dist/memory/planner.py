@@ -13,6 +13,7 @@ The cheapest in time come first. None changes what a run computes.
 
 `_candidate_options` lists 1 to 4, which are tried anew within each of `MemoryPlanner._candidate_setups`, 5 to 7.
 A run and `plan` walk the whole list. The retry after running out of memory walks on within its setup.
+In GRPO a plan fits only if its sampling does too, and it caches no weights that would make sampling slower.
 """
 
 import dataclasses
@@ -25,11 +26,17 @@ import numpy as np
 
 from qlora_dist.config.grpo import GRPOSettings
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.batch import common_prefix_length, count_prefix_tree_tokens, median_prefix_length
+from qlora_dist.data.batch import (
+    MIN_SHARED_PREFIX,
+    common_prefix_length,
+    count_prefix_tree_tokens,
+    median_prefix_length,
+)
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.estimate import MemoryEstimate, MemoryOptions, ParallelSetup, estimate_memory
+from qlora_dist.memory.sampling import SamplingPlan, SamplingPlanner, SamplingWorkload
 from qlora_dist.memory.sizes import ModelSizes
 from qlora_dist.models.quant_formats import DequantCacheLevel
 
@@ -82,14 +89,22 @@ class DataLengths:
     """If examples go in pairs: the most tokens of one when its prompt stands once, and when it stands twice."""
     mean: float | None = None
     """The mean length of an example, pair or packed sequence, if that is known."""
-    group: int = 0
-    """If completions are sampled: the most tokens of a prompt and all its completions."""
+    completion: int = 0
+    """If completions are sampled: the most tokens of one. Its prompt has the rest of `longest`."""
+    held_out: int = 0
+    """How many examples an evaluation has."""
+
+    @classmethod
+    def of_rollouts(cls, settings: GRPOSettings, max_length: int) -> "DataLengths":
+        """Those of the longest completions, behind prompts that fill the rest of `max_length`."""
+        prompt = max(1, max_length - settings.max_completion_length)
+        return cls(prompt, prompt).with_completions(settings, max_length)
 
     def with_completions(self, settings: GRPOSettings, max_length: int) -> "DataLengths":
         """From the lengths of prompts to those of their rollouts, each planned for at its longest."""
-        tokens = min(settings.max_completion_length, max_length)
+        tokens = max(1, min(settings.max_completion_length, max_length - 1))
         longest = min(self.longest + tokens, max_length)
-        prompt = int(self.mean or self.longest)
+        prompt = min(int(self.mean or self.longest), longest - 1)
         return dataclasses.replace(
             self,
             longest=longest,
@@ -97,7 +112,7 @@ class DataLengths:
             prefix=prompt,
             supervised=tokens,
             mean=min(prompt + tokens, longest),
-            group=longest + (settings.num_generations - 1) * tokens,
+            completion=tokens,
         )
 
     @classmethod
@@ -117,6 +132,7 @@ class DataLengths:
             supervised,
             pair,
             mean,
+            held_out=sum(map(len, present[1:])),
         )
 
 
@@ -149,6 +165,19 @@ class RankWorkload:
     """What they let it hold of typical examples."""
     group_tokens: int = 0
     """What a micro-batch must hold for a prompt to be computed once for all its completions."""
+    completion_tokens: int = 0
+    """Of those, each completion's."""
+    sampling: SamplingWorkload | None = None
+
+    def whole_rollouts(self, tokens: int) -> int:
+        """Round up to whole groups or, below one, whole completions. The longest can use no room between those."""
+        if not self.group_tokens or tokens <= self.longest:
+            return tokens
+        spare = -tokens % self.group_tokens
+        return min(
+            self.max_tokens,
+            tokens + (spare % self.completion_tokens if tokens < self.group_tokens else spare),
+        )
 
 
 @dataclass(frozen=True)
@@ -158,12 +187,29 @@ class MemoryPlan:
     setup: ParallelSetup
     choices: MemoryOptions
     estimate: MemoryEstimate
+    """Of training."""
     fits: bool
+    sampling: SamplingPlan | None = None
 
     @classmethod
-    def of(cls, sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions, memory: int) -> "MemoryPlan":
-        estimate = estimate_memory(sizes, setup, choices)
-        return cls(setup, choices, estimate, fits=estimate.total <= USABLE_MEMORY_FRACTION * memory)
+    def of(
+        cls,
+        sizes: ModelSizes,
+        setup: ParallelSetup,
+        choices: MemoryOptions,
+        memory: int,
+        sampled: SamplingWorkload | None = None,
+    ) -> "MemoryPlan":
+        estimate, usable = estimate_memory(sizes, setup, choices), USABLE_MEMORY_FRACTION * memory
+        sampling = SamplingPlanner(sizes, setup, choices, sampled).fastest_plan(usable) if sampled else None
+        fits = estimate.total <= usable and (sampling is None or sampling.fits)
+        return cls(setup, choices, estimate, fits, sampling)
+
+    @property
+    def peak(self) -> MemoryEstimate:
+        """The larger of training's estimate and sampling's."""
+        sampling = self.sampling.estimate if self.sampling else self.estimate
+        return max(self.estimate, sampling, key=lambda it: it.total)
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -171,11 +217,13 @@ class MemoryPlan:
         return self.choices.micro_batch_tokens * self.setup.sequence_parallel
 
     @property
-    def slowness(self) -> tuple[int, ...]:
+    def slowness(self) -> tuple[float, ...]:
         """A sort key: how far down the list of ways to save memory this plan is."""
         setup = self.setup
         return (
             setup.offload,
+            # A pass for each token takes far longer than training on them all.
+            self.sampling.cost if self.sampling else 0,
             bool(setup.tile_tokens),
             setup.sequence_parallel,
             setup.offloads_activations,
@@ -195,7 +243,7 @@ class MemoryPlanner:
 
     @property
     def requested_setup(self) -> ParallelSetup:
-        parallel, hardware = self.settings.parallel, self.hardware
+        parallel, hardware, objective = self.settings.parallel, self.hardware, self.settings.objective
         return ParallelSetup(
             parallel.resolve_strategy(hardware.ranks),
             hardware.ranks,
@@ -204,6 +252,9 @@ class MemoryPlanner:
             hardware.on_cpu,
             self.settings.optimizer.optim,
             hardware.device_overhead,
+            has_reference_adapter=bool(
+                objective.samples and objective.beta and self.settings.adapter.init_adapter
+            ),
         )
 
     @property
@@ -234,7 +285,7 @@ class MemoryPlanner:
                 return plan
             if not (fills_host and host_memory):
                 tried.append(plan)
-        return next((it for it in tried if it.fits), min(tried, key=lambda it: it.estimate.total))
+        return next((it for it in tried if it.fits), min(tried, key=lambda it: it.peak.total))
 
     def plan_for_setup(self, setup: ParallelSetup, min_tokens: int | None = None) -> MemoryPlan:
         work, checkpointing = (
@@ -255,14 +306,39 @@ class MemoryPlanner:
             supervised = None if "orpo" in settings.objective.losses else supervised and 2 * supervised
         shares_prefixes = self.sizes.shares_prefixes and not settings.optimizer.neftune_noise_alpha
         prefix, common = (lengths.prefix, lengths.common) if shares_prefixes else (0, 0)
+        max_tokens, group_tokens, own = common + count * (sequence - common), 0, 0
+        if lengths.completion and shares_prefixes:
+            group, prompt = settings.grpo.num_generations, longest - lengths.completion
+            # The split into micro-batches doesn't count on a prompt's last tokens being shared.
+            own = lengths.completion + MIN_SHARED_PREFIX
+            max_tokens = min(max_tokens, math.ceil(count / group) * prompt + count * own)
+            group_tokens = prompt + group * own
         return RankWorkload(
             longest=math.ceil(longest / sp_size),
-            max_tokens=math.ceil((common + count * (sequence - common)) / sp_size),
+            max_tokens=math.ceil(max_tokens / sp_size),
             prefix=prefix // sp_size,
             max_supervised_tokens=supervised and count * supervised,
             has_common_prefix=common > 0,
             typical_tokens=count * (lengths.mean or sequence) / sp_size,
-            group_tokens=math.ceil(lengths.group / sp_size) if shares_prefixes else 0,
+            group_tokens=math.ceil(group_tokens / sp_size),
+            completion_tokens=math.ceil(own / sp_size),
+            sampling=self._sampling_workload() if lengths.completion else None,
+        )
+
+    def _sampling_workload(self) -> SamplingWorkload:
+        """A prompt's completions stay on one rank, unless there are fewer prompts than ranks."""
+        lengths, ranks, prompts = self.lengths, self.hardware.ranks, self.update_size
+        group = self.settings.grpo.num_generations
+        sequences = group * math.ceil(prompts / ranks)
+        if prompts < ranks:
+            sequences, group = math.ceil(prompts * group / ranks), max(1, group // ranks)
+        return SamplingWorkload(
+            sequences,
+            group,
+            prompt_tokens=max(1, lengths.longest - lengths.completion),
+            completion_tokens=lengths.completion,
+            has_top_p=self.settings.grpo.top_p < 1,
+            held_out=math.ceil(lengths.held_out / ranks),
         )
 
     def _candidate_setups(self) -> Iterator[ParallelSetup]:
@@ -340,10 +416,20 @@ def fit_to_memory(
             max_supervised_tokens=work.max_supervised_tokens,
             has_common_prefix=work.has_common_prefix,
         )
-        plan = MemoryPlan.of(sizes, setup, choices, memory)
-        if plan.fits:
-            break
-    return plan
+        if MemoryPlan.of(sizes, setup, choices, memory).fits:
+            plan = MemoryPlan.of(sizes, setup, choices, memory, work.sampling)
+            if plan.fits and not _slows_sampling(sizes, plan, memory):
+                return plan
+    return MemoryPlan.of(sizes, setup, choices, memory, work.sampling)
+
+
+def _slows_sampling(sizes: ModelSizes, plan: MemoryPlan, memory: int) -> bool:
+    """Whether sampling would be faster in the room that the plan's cached weights take."""
+    if not plan.sampling:
+        return False
+    uncached = dataclasses.replace(plan.choices, keep_gathered=False, kept="nothing")
+    planner = SamplingPlanner(sizes, plan.setup, uncached, plan.sampling.work)
+    return planner.fastest_plan(USABLE_MEMORY_FRACTION * memory).cost < plan.sampling.cost
 
 
 def _candidate_options(
@@ -360,7 +446,8 @@ def _candidate_options(
     ample = min_tokens or max(ample, 4 * work.prefix, work.group_tokens)
     enough = min_tokens or max(enough, 2 * work.prefix)
     ample, enough = (max(work.longest, min(tokens, work.max_tokens)) for tokens in (ample, enough))
-    halvings = [*dict.fromkeys(max(enough, ample >> shift) for shift in range(4))]
+    enough = work.whole_rollouts(enough)
+    halvings = [*dict.fromkeys(max(enough, work.whole_rollouts(ample >> shift)) for shift in range(4))]
     large_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)
     small_chunk = max(32, large_chunk // 4)
     blocks = len(sizes.blocks)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from qlora_dist.kernels.registry import Kernel, Kernels
 from qlora_dist.memory.activations import ActivationSizes, dequantized_expert_fraction, measure_activations
+from qlora_dist.memory.decoding_sizes import DecodingSizes, measure_decoding
 from qlora_dist.models.attention import find_recurrent_layers
 from qlora_dist.models.meta_model import MetaModel, VisionEncoderPlan
 from qlora_dist.models.patching import frozen_embedding_and_head
@@ -142,6 +143,7 @@ class ModelSizes:
     reference_bytes: int
     """What the start-up check's reference takes on the host."""
     tower: VisionEncoderSizes
+    decoding: DecodingSizes
 
     @property
     def units(self) -> list[ShardUnitSize]:
@@ -259,6 +261,7 @@ def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool) -> ModelSizes:
         dense_expert_bytes=item * dense_experts,
         reference_bytes=_reference_check_bytes(meta_model, blocks),
         tower=measure_vision_encoder(meta_model.tower, bare.get_input_embeddings().weight.shape[-1], item),
+        decoding=measure_decoding(meta_model),
     )
 
 

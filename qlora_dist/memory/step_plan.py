@@ -23,11 +23,11 @@ from qlora_dist.memory.planner import (
     describe_memory_plan,
     fit_to_memory,
 )
+from qlora_dist.memory.sampling import MAX_CPU_BATCH, MAX_GPU_BATCH, SamplingPlanner
 from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops, measure_model_sizes
-from qlora_dist.models.attention import find_recurrent_layers
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.replica import ReplicaForm, can_replicate
-from qlora_dist.models.skeleton import attention_head_shapes, find_batching_obstacle
+from qlora_dist.models.skeleton import find_batching_obstacle
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
 
 logger = logging.getLogger(__name__)
@@ -37,12 +37,7 @@ _RETRY_FRACTION = 0.8
 
 # Of the idle memory, the most that a copy of the model for decoding may take.
 _REPLICA_SHARE = 0.6
-# Beyond these, a larger batch generates hardly faster.
-_MAX_CPU_BATCH = 64
-_MAX_GPU_BATCH = 256
 _MAX_PREFILL_TOKENS = 16384
-# A recurrent layer's state for one sequence, for each unit of the model's width: twice that, of 128 float32 each.
-_RECURRENT_STATE_BYTES = 1024
 
 # Assumed, from the model of the GPU step: the MFU of a busy device, and what the host takes to launch one
 # block's kernels.
@@ -146,14 +141,15 @@ def plan_after_oom(step: StepPlan) -> StepPlan:
     """
     before, setup = step.memory_plan, step.setup
     work = step.planner.workload(setup.sequence_parallel)
-    work = dataclasses.replace(work, max_tokens=before.choices.micro_batch_tokens)
+    work = dataclasses.replace(work, max_tokens=before.choices.micro_batch_tokens, sampling=None)
     checkpointing = step.planner.settings.batch.gradient_checkpointing
     budget = int(_RETRY_FRACTION * before.estimate.total / USABLE_MEMORY_FRACTION)
     plan = fit_to_memory(step.sizes, setup, work, checkpointing, budget)
     if plan.estimate.total >= before.estimate.total:
         raise explain_out_of_memory(step, "A rank ran out of memory.")
     blocks = max(plan.choices.checkpointed_blocks, before.choices.checkpointed_blocks)
-    plan = dataclasses.replace(plan, choices=dataclasses.replace(plan.choices, checkpointed_blocks=blocks))
+    choices = dataclasses.replace(plan.choices, checkpointed_blocks=blocks)
+    plan = dataclasses.replace(plan, choices=choices, sampling=before.sampling)
     logger.warning(
         f"A rank ran out of memory, so all ranks retry with less: {describe_memory_plan(setup, plan.choices)}."
     )
@@ -170,12 +166,19 @@ def explain_out_of_memory(step: StepPlan, cause: str) -> ExplainedError:
     }
     enough = (flags for flags, total in totals.items() if total <= _RETRY_FRACTION * before)
     flags = next(enough, min(totals, key=totals.__getitem__))
+    samples = step.planner.settings.objective.samples
     if totals[flags] >= before:
-        fix = "The run can't take less memory. Use more or larger GPUs, or a lower --max_length, which cuts examples."
+        shorter = (
+            "--max_completion_length, which cuts completions"
+            if samples
+            else "--max_length, which cuts examples"
+        )
+        fix = f"The run can't take less memory. Use more or larger GPUs, or a lower {shorter}."
     else:
         fix = (
             f"Add {flags}, and leave out any --gradient_accumulation_steps. That is the same run, in about"
-            f" {format_bytes(totals[flags])} for each rank instead of {format_bytes(before)}."
+            f" {format_bytes(totals[flags])} for each rank instead of {format_bytes(before)}"
+            f"{' while it trains' if samples else ''}."
         )
     return ExplainedError(cause, fix)
 
@@ -213,26 +216,37 @@ class GenerationLimits:
     """The most that the KV cache holds."""
     state_tokens: int = 0
     """What a sequence's recurrent state takes, counted as cached tokens."""
+    graph_bytes: int | None = None
+    """Once the CUDA graphs' pool has more, it is made anew. Default: a share of the KV cache's budget."""
+
+
+def plan_rollouts(step: StepPlan, *, is_paged: bool) -> tuple[ReplicaForm | None, GenerationLimits]:
+    """The replica and the limits of a run that samples: as planned, unless the paged KV cache has failed its trial."""
+    plan, decoding = step.memory_plan, step.sizes.decoding
+    assert plan.sampling
+    sizes = dataclasses.replace(step.sizes, decoding=dataclasses.replace(decoding, is_paged=is_paged))
+    planner = SamplingPlanner(sizes, plan.setup, plan.choices, plan.sampling.work)
+    own = planner.fastest_plan(USABLE_MEMORY_FRACTION * step.memory)
+    state_tokens = decoding.state_bytes // decoding.token_bytes
+    return own.replica, GenerationLimits(
+        own.rows, own.pass_tokens, own.cached_tokens, state_tokens, own.graph_bytes
+    )
 
 
 def plan_replica(step: StepPlan, meta_model: MetaModel) -> ReplicaForm | None:
     """The fastest form of a rank's own copy for decoding that leaves room for a KV cache. None if none does."""
     forms: list[ReplicaForm] = ["dense", "stored"] if can_replicate(meta_model) else []
     room = _REPLICA_SHARE * _idle_bytes(step)
-    return next((form for form in forms if _replica_bytes(step, meta_model, form) <= room), None)
+    return next((form for form in forms if _replica_bytes(step, form) <= room), None)
 
 
-def _replica_bytes(step: StepPlan, meta_model: MetaModel, form: ReplicaForm | None) -> float:
+def _replica_bytes(step: StepPlan, form: ReplicaForm | None) -> float:
     sizes = step.sizes
     adapters = 0 if sizes.is_full_finetune else sum(unit.trainable for unit in sizes.units) * 8
     table = sizes.vocabulary * sizes.width * sizes.compute_bytes
     if form == "dense":
         # A tied LM head gets a copy, and each weight is held twice while it is laid out.
-        return (
-            adapters
-            + sum(it.numel() for it in meta_model.bare.parameters()) * sizes.compute_bytes
-            + 3 * table
-        )
+        return adapters + sizes.decoding.dense_bytes + 3 * table
     is_gathered = form == "stored" and step.layout.traits.shards_weights
     return bool(form) * (adapters + table) + is_gathered * sum(
         it.base_bytes + it.scale_bytes for it in sizes.units
@@ -250,16 +264,11 @@ def plan_generation(
 ) -> GenerationLimits:
     """Size the generation batch, for prompts that have up to `longest` tokens with their completions."""
     config = meta_model.bare.config
-    text = config.get_text_config()
-    widths = [2 * shape.key_heads * shape.size for shape in attention_head_shapes(config)]
-    if latent := getattr(text, "qk_nope_head_dim", None):
-        widths.append(text.num_attention_heads * (latent + text.qk_rope_head_dim + text.v_head_dim))
-    token_bytes = max(widths, default=1) * len(step.sizes.blocks) * step.sizes.compute_bytes
-    state_bytes = len(find_recurrent_layers(meta_model.bare)) * text.hidden_size * _RECURRENT_STATE_BYTES
+    token_bytes, state_bytes = step.sizes.decoding.token_bytes, step.sizes.decoding.state_bytes
 
     # The other half is for the pass itself, and for the logits.
-    idle = (_idle_bytes(step) - _replica_bytes(step, meta_model, replica)) / 2
-    rows = _MAX_CPU_BATCH if step.setup.on_cpu else _MAX_GPU_BATCH
+    idle = (_idle_bytes(step) - _replica_bytes(step, replica)) / 2
+    rows = MAX_CPU_BATCH if step.setup.on_cpu else MAX_GPU_BATCH
     rows = min(rows, step.memory_plan.choices.loss_chunk_tokens)
     return GenerationLimits(
         rows=1 if find_batching_obstacle(config, longest) else rows,
@@ -338,7 +347,8 @@ class NetworkTuner:
         # A plan that checkpoints has filled the memory, and one more block makes room.
         for count in (blocks, min(blocks + bool(blocks), len(sizes.blocks))):
             choices = dataclasses.replace(plan.choices, prefetched_blocks=2, checkpointed_blocks=count)
-            prefetching = MemoryPlan.of(sizes, plan.setup, choices, self.planner.hardware.memory)
+            sampled = plan.sampling.work if plan.sampling else None
+            prefetching = MemoryPlan.of(sizes, plan.setup, choices, self.planner.hardware.memory, sampled)
             if prefetching.fits:
                 return prefetching
         return plan
