@@ -250,7 +250,7 @@ class PagedScheduler(Scheduler):
         cache = self._allocator.cache
         if self._uses_graphs:
             self._graphs = self._graphs or DecodeGraphs(
-                self._forward, cache, self._limit.rows, self._allocator.most_pages
+                self._forward, cache, self._limit.rows, self._allocator.most_pages, self._limit.graph_bytes
             )
             try:
                 return self._graphs.replay(ids, positions, page_table, widths, self.graph_tolerance)
