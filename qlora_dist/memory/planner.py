@@ -17,6 +17,7 @@ In GRPO a plan fits only if its sampling does too, and it caches no weights that
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -409,6 +410,20 @@ def fit_to_memory(
     gets fewer.
     """
     checkpointing = True if setup.offloads_activations or setup.tile_tokens else checkpointing
+    usable = USABLE_MEMORY_FRACTION * memory
+
+    @functools.cache
+    def sampling_beside(keep_gathered: bool, kept: DequantCacheLevel, shard_adapters: bool) -> SamplingPlan:
+        """No other option changes what stays between two updates."""
+        assert work.sampling
+        held = MemoryOptions(0, 0, keep_gathered=keep_gathered, kept=kept, shard_adapters=shard_adapters)
+        return SamplingPlanner(sizes, setup, held, work.sampling).fastest_plan(usable)
+
+    def samples_well(choices: MemoryOptions) -> bool:
+        """Whether sampling fits, and would be no faster in the room that cached weights take."""
+        own = sampling_beside(choices.keep_gathered, choices.kept, choices.shard_adapters)
+        return own.fits and own.cost <= sampling_beside(False, "nothing", choices.shard_adapters).cost
+
     for candidate in _candidate_options(sizes, setup, work, checkpointing, min_tokens):
         choices = dataclasses.replace(
             candidate,
@@ -416,20 +431,9 @@ def fit_to_memory(
             max_supervised_tokens=work.max_supervised_tokens,
             has_common_prefix=work.has_common_prefix,
         )
-        if MemoryPlan.of(sizes, setup, choices, memory).fits:
-            plan = MemoryPlan.of(sizes, setup, choices, memory, work.sampling)
-            if plan.fits and not _slows_sampling(sizes, plan, memory):
-                return plan
+        if (not work.sampling or samples_well(choices)) and MemoryPlan.of(sizes, setup, choices, memory).fits:
+            break
     return MemoryPlan.of(sizes, setup, choices, memory, work.sampling)
-
-
-def _slows_sampling(sizes: ModelSizes, plan: MemoryPlan, memory: int) -> bool:
-    """Whether sampling would be faster in the room that the plan's cached weights take."""
-    if not plan.sampling:
-        return False
-    uncached = dataclasses.replace(plan.choices, keep_gathered=False, kept="nothing")
-    planner = SamplingPlanner(sizes, plan.setup, uncached, plan.sampling.work)
-    return planner.fastest_plan(USABLE_MEMORY_FRACTION * memory).cost < plan.sampling.cost
 
 
 def _candidate_options(

@@ -112,8 +112,10 @@ class SamplingPlanner:
         most = min(MAX_CPU_BATCH if self.setup.on_cpu else MAX_GPU_BATCH, max(work.sequences, work.held_out))
         if find_batching_obstacle(self.sizes.decoding.config, work.longest):
             most = 1
+        if (plan := self._plan(form, most, resident, usable)).fits:
+            return plan
         rows = bisect.bisect_left(
-            range(1, most + 1), True, key=lambda rows: not self._plan(form, rows, resident, usable).fits
+            range(1, most), True, key=lambda rows: not self._plan(form, rows, resident, usable).fits
         )
         return self._plan(form, max(1, rows), resident, usable)
 
@@ -142,7 +144,7 @@ class SamplingPlanner:
         }
         copies = _LOGIT_COPIES + _TOP_P_COPIES * work.has_top_p
         moments = {
-            "building the replica": {"replica": held["replica"] + self._building_bytes(form)},
+            "building the replica": {"replica": self._building_bytes(form)},
             "reading the prompts": held | self._bytes_in_prefill(form, pass_tokens) | {"logits": 2 * logits},
             "a decode step": held | {"activations": in_step * (not has_graphs)},
             "picking tokens": held | {"logits": copies * logits},
@@ -177,14 +179,19 @@ class SamplingPlanner:
         if form == "stored":
             return adapters + is_sharded * sum(unit.base_bytes + unit.scale_bytes for unit in sizes.units)
         # The LM head is copied even if it is tied. The embedding is as it is stored, in a full fine-tune as float32.
-        tables = 1 if sizes.embeddings else 0
+        shared = bool(sizes.embeddings) * self._table_bytes
         embedding = self._table_bytes * (4 // sizes.compute_bytes if sizes.is_full_finetune else 1)
-        return adapters + sizes.decoding.dense_bytes - tables * self._table_bytes + is_sharded * embedding
+        return adapters + sizes.decoding.dense_bytes - shared + is_sharded * embedding
 
     def _building_bytes(self, form: ReplicaForm | None) -> int:
-        """A sharded table is gathered in slices and joined, and so are the dense layers that share an input."""
-        gathered = self._table_bytes * (form is not None and self.setup.traits.shards_weights)
-        return gathered + 2 * self.sizes.dense_layer_bytes * (form == "dense")
+        """The most of a replica while it is built, when what is joined from parts stands twice."""
+        sizes, table = self.sizes, self._table_bytes
+        is_gathered = form is not None and self.setup.traits.shards_weights
+        # The tables come first, and a sharded one in slices.
+        tables = is_gathered * (2 + bool(sizes.embeddings) + (form == "dense")) * table
+        # A dense one keeps the gathered LM head until its end, and joins the layers that share an input.
+        layers = (form == "dense") * (is_gathered * table + 2 * sizes.dense_layer_bytes)
+        return max(tables, self._replica_bytes(form) + layers)
 
     def _bytes_in_pass(self, form: ReplicaForm | None, tokens: int) -> BytesByPart:
         """What one block holds in a pass with no gradient, attention's keys aside."""

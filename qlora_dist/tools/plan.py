@@ -6,7 +6,6 @@ import functools
 import logging
 import math
 import tempfile
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,16 +14,16 @@ from qlora_dist.config.commands import DATASET_PLACEHOLDER, HardwareSettings
 from qlora_dist.config.data import DataSettings, parse_dataset_specs
 from qlora_dist.config.model import STRATEGY_TRAITS
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.prepare import PreparedData, check_max_length, prepare_data
 from qlora_dist.data.read.sources import is_local_source
 from qlora_dist.data.render.prompt_format import PromptDefaults
-from qlora_dist.distributed.ranks import Ranks, measure_matmul_flops
+from qlora_dist.data.render.prompts import RolloutOptions
+from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import open_init_adapter
 from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
 from qlora_dist.errors import InputError
-from qlora_dist.kernels.layers import matmul
+from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.advice import (
     HardwareAdvisor,
@@ -33,42 +32,35 @@ from qlora_dist.memory.advice import (
     MinimumRequirements,
     SettingsChange,
     disk_bytes,
+    effect_of_max_length,
     training_command,
 )
-from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, Hardware, describe_memory_plan
-from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops, measure_model_sizes
+from qlora_dist.memory.planner import (
+    USABLE_MEMORY_FRACTION,
+    DataLengths,
+    Hardware,
+    MemoryPlan,
+    describe_memory_plan,
+)
+from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
 from qlora_dist.models.quantize import stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import resolve_quantization
+from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.schedule import Intervals
+from qlora_dist.tools.plan_time import (
+    SAMPLED_ROWS,
+    DataSample,
+    TimeEstimate,
+    average_update_tokens,
+    estimate_time,
+    flop_rate,
+)
 from qlora_dist.vision.processor import load_image_processor
 
 logger = logging.getLogger(__name__)
-
-_SAMPLED_ROWS = 64
-# Dense 16-bit TFLOP/s in the makers' data sheets, of common GPUs with up to this many GiB.
-_GPU_PEAK_TFLOPS: tuple[tuple[float, tuple[float, float], str], ...] = (
-    (17, (65, 125), "a T4 to a V100"),
-    (33, (70, 210), "an RTX 3090 to an RTX 5090"),
-    (49, (150, 362), "an A40 to an L40S"),
-    (float("inf"), (312, 989), "an A100 to an H100"),
-)
-# The MFU that a whole run reaches. A CPU's is measured, and a GPU's is assumed.
-_CPU_MFU_RANGE = (0.3, 0.75)
-_GPU_MFU_RANGE = (0.2, 0.5)
-
-
-@dataclass(frozen=True)
-class TimeEstimate:
-    """The least and the most seconds that the updates may take."""
-
-    updates: int | None
-    seconds: tuple[float, float] | None
-    seconds_per_update: tuple[float, float]
-    assumptions: list[str]
 
 
 class PlanReport(NamedTuple):
@@ -83,12 +75,6 @@ class PlanReport(NamedTuple):
     context_length: int | None
     disk: dict[str, int]
     time: TimeEstimate
-
-
-class _DataSample(NamedTuple):
-    store: TokenizedDataset
-    scale: float
-    """How many times as many the run has."""
 
 
 def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
@@ -137,8 +123,8 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
     least = advisor.minimum_requirements() if best is None or best.plan.setup.offload else None
     timed = requested if requested.fits or not best else best
     sizes = measure_model(timed.settings)
-    work = _average_update_tokens(settings, examples, lengths, hardware.ranks, shares=sizes.shares_prefixes)
-    flops = count_flops(sizes, work, timed.plan.choices.checkpointed_blocks)
+    work = average_update_tokens(settings, examples, lengths, hardware.ranks, shares=sizes.shares_prefixes)
+    rate = flop_rate(hardware, typed.model.dtype, asked.gpu_tflops)
     return PlanReport(
         hardware=hardware,
         requested=requested,
@@ -150,80 +136,8 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
         disk=disk_bytes(
             measure_model(settings), settings, requested.plan.setup, is_prequantized=is_prequantized
         ),
-        time=_estimate_time(flops, work, hardware, typed.model.dtype, asked.gpu_tflops),
+        time=estimate_time(settings, sizes, timed.plan, work, hardware, rate),
     )
-
-
-def _estimate_time(
-    flops: float, work: UpdateTokens, hardware: Hardware, dtype: str, gpu_tflops: float | None
-) -> TimeEstimate:
-    """Divide an update's `flops` by the lowest and the highest rate that the hardware may reach."""
-    if hardware.on_cpu:
-        low_mfu, high_mfu = _CPU_MFU_RANGE
-        slow = fast = measure_matmul_flops(Ranks.alone(), matmul, getattr(torch, dtype)) / hardware.ranks
-        rate = (
-            f"each rank multiplies at the {fast / 1e9:,.0f} GFLOP/s just measured here, at an MFU of"
-            f" {low_mfu:.0%} to {high_mfu:.0%}"
-        )
-    else:
-        low_mfu, high_mfu = _GPU_MFU_RANGE
-        _, (slow, fast), gpus = next(it for it in _GPU_PEAK_TFLOPS if hardware.memory <= it[0] * 2**30)
-        peak = (
-            f"{gpu_tflops:g} TFLOP/s"
-            if gpu_tflops
-            else f"{slow} to {fast} TFLOP/s ({gpus}; --gpu_tflops narrows it)"
-        )
-        slow, fast = 1e12 * (gpu_tflops or slow), 1e12 * (gpu_tflops or fast)
-        rate = f"each GPU does {peak} at an MFU of {low_mfu:.0%} to {high_mfu:.0%}, which no real GPU has confirmed"
-    update = (flops / hardware.ranks / (high_mfu * fast), flops / hardware.ranks / (low_mfu * slow))
-    whole = (update[0] * work.updates, update[1] * work.updates) if work.updates else None
-    assumptions = [rate, *filter(None, [work.assumption])]
-    assumptions += ["the ranks never wait for the network"] if hardware.ranks > 1 else []
-    assumptions.append("loading, evaluating, saving and any offloading come on top")
-    return TimeEstimate(work.updates, whole, update, assumptions)
-
-
-def _average_update_tokens(
-    settings: Settings, examples: _DataSample | None, lengths: DataLengths, ranks: int, *, shares: bool
-) -> UpdateTokens:
-    size = settings.batch.update_size(ranks)
-    fixed = settings.optimizer.max_steps if settings.optimizer.max_steps > 0 else None
-    if examples is None:
-        full = "every example fills --max_length and is all supervised; a local --dataset tells more"
-        tokens = size * lengths.row * (2 if lengths.pair else 1)
-        return UpdateTokens(
-            tokens, tokens, lengths.row, fixed, full, _extra_forward_passes(settings, epochs=1)
-        )
-    store, scale = examples
-    groups = int((~store.continues).sum())
-    rows = scale * (store.lengths.sum() / lengths.row if settings.data.packing else groups)
-    per_epoch = math.ceil(rows / size)
-    share = scale / per_epoch  # Of the store, in one update.
-    saved = max(0, share * len(store) - ranks) * lengths.prefix if shares else 0
-    if store.has_pairs and shares:
-        prompts = (store.lengths - store.supervised)[::2] - lengths.prefix
-        saved += share * max(0, prompts.sum())
-    updates = Intervals.of(settings, per_epoch, has_eval=False).total_steps
-    return UpdateTokens(
-        extra_forward_passes=_extra_forward_passes(settings, updates / per_epoch),
-        tokens=float(max(share * store.lengths.sum() - saved, store.lengths.mean())),
-        supervised=float(share * store.supervised.sum()),
-        length=float(store.lengths.mean()),
-        updates=updates,
-        image_tokens=share * _vision_encoder_tokens(store, settings, updates / per_epoch),
-        assumption=None if scale == 1 else f"the first {_SAMPLED_ROWS} rows of each source are typical",
-    )
-
-
-def _vision_encoder_tokens(store: TokenizedDataset, settings: Settings, epochs: float) -> float:
-    """Count the image tokens that are encoded in one epoch. A frozen encoder's outputs are cached."""
-    tokens = sum(image.tokens for image in store.image_store.values())
-    return tokens if settings.adapter.train_vision else tokens / max(1, epochs)
-
-
-def _extra_forward_passes(settings: Settings, epochs: float) -> float:
-    has_baseline = "kto" in settings.objective.losses
-    return settings.objective.needs_reference * (1 + has_baseline) / max(1, epochs) + has_baseline
 
 
 def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
@@ -245,26 +159,34 @@ def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
 
 def _find_lengths(
     settings: Settings, source: ModelSource, inherited: PromptDefaults
-) -> tuple[DataLengths, _DataSample | None]:
+) -> tuple[DataLengths, DataSample | None]:
+    objective, rollouts = settings.objective.objective, rollout_options(settings, FunctionLoader({}))
     if not (length := settings.data.max_length):
-        data = _tokenize_dataset(settings.data, source, settings.objective.objective, inherited)
-        pack_to = data.max_length if settings.data.packing else None
-        return DataLengths.of([data.train, data.eval], pack_to), _DataSample(data.train, 1)
+        data = _tokenize_dataset(settings.data, source, objective, inherited, rollouts)
+        lengths = DataLengths.of([data.train, data.eval], data.max_length if settings.data.packing else None)
+        if rollouts:
+            lengths = lengths.with_completions(settings.grpo, data.max_length)
+        return lengths, DataSample(data.train, 1)
     check_max_length(length, source.context_length)
     try:
-        sample = _sample_dataset(settings.data, source, settings.objective.objective, inherited)
+        sample = _sample_dataset(settings.data, source, objective, inherited, rollouts)
     except InputError as error:
         if settings.data.dataset != DATASET_PLACEHOLDER:
             logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")
-        return DataLengths(length, length), None
-    return dataclasses.replace(
-        DataLengths.of([sample.store]), longest=length, row=length, supervised=None
-    ), sample
+        return DataLengths.of_rollouts(settings.grpo, length) if rollouts else DataLengths(
+            length, length
+        ), None
+    lengths = dataclasses.replace(DataLengths.of([sample.store]), longest=length, row=length, supervised=None)
+    return lengths.with_completions(settings.grpo, length) if rollouts else lengths, sample
 
 
 def _sample_dataset(
-    settings: DataSettings, source: ModelSource, objective: str, inherited: PromptDefaults
-) -> _DataSample:
+    settings: DataSettings,
+    source: ModelSource,
+    objective: str,
+    inherited: PromptDefaults,
+    rollouts: RolloutOptions | None,
+) -> DataSample:
     """Tokenise the first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
     specs = parse_dataset_specs(settings.dataset, "dataset")
     sources: list[str | dict[str, object]] = []
@@ -272,20 +194,24 @@ def _sample_dataset(
         if not is_local_source(spec):
             raise InputError(f"{spec.path} isn't on this machine.", "Leave out --max_length to read it.")
         own = {**spec.place, **spec.flags}
-        sources.append(own | {"limit": min(_SAMPLED_ROWS, spec.limit or _SAMPLED_ROWS)})
+        sources.append(own | {"limit": min(SAMPLED_ROWS, spec.limit or SAMPLED_ROWS)})
     with tempfile.TemporaryDirectory() as cache:
         few = dataclasses.replace(
             settings, dataset=sources, eval_dataset=None, eval_fraction=0.0, cache_dir=cache
         )
-        data = _tokenize_dataset(few, source, objective, inherited)
+        data = _tokenize_dataset(few, source, objective, inherited, rollouts)
     rows = 0.0
     for spec, plan in zip(specs, data.sources, strict=True):
         rows += spec.weight * sum(1 for _ in dataclasses.replace(plan.source, spec=spec).rows(plan.options))
-    return _DataSample(data.train, rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"])
+    return DataSample(data.train, rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"])
 
 
 def _tokenize_dataset(
-    settings: DataSettings, source: ModelSource, objective: str, inherited: PromptDefaults
+    settings: DataSettings,
+    source: ModelSource,
+    objective: str,
+    inherited: PromptDefaults,
+    rollouts: RolloutOptions | None,
 ) -> PreparedData:
     return prepare_data(
         settings,
@@ -296,6 +222,7 @@ def _tokenize_dataset(
         show_progress=shows_progress_bars(),
         objective=objective,
         inherited=inherited,
+        rollouts=rollouts,
         for_training=False,
         processor=load_image_processor(source, source.tokenizer, settings.max_image_pixels),
     )
@@ -303,7 +230,7 @@ def _tokenize_dataset(
 
 def plan_as_json(report: PlanReport) -> dict[str, object]:
     hardware, fit, best, least, change, longest, _context, disk, duration = report
-    cost, choices = fit.plan.estimate, fit.plan.choices
+    cost, choices, sampling = fit.plan.peak, fit.plan.choices, fit.plan.sampling
     return {
         "fits": fit.fits,
         "strategy": fit.plan.setup.strategy,
@@ -316,6 +243,16 @@ def plan_as_json(report: PlanReport) -> dict[str, object]:
         "tile_tokens": fit.plan.setup.tile_tokens,
         "longest_example": longest and longest.tokens,
         "per_rank_bytes": cost.parts | {"total": cost.total},
+        "peak": _peak_phase(fit.plan),
+        "training_bytes": fit.plan.estimate.total,
+        "sampling": sampling
+        and {
+            "bytes": sampling.estimate.total,
+            "replica": sampling.replica,
+            "sequences": sampling.work.sequences,
+            "sequences_at_once": min(sampling.rows, sampling.work.sequences),
+            "cached_tokens": sampling.cached_tokens,
+        },
         "host_bytes": fit.host_bytes,
         "disk_bytes": disk | {"total": sum(disk.values())},
         "command": best and training_command(best.settings, hardware),
@@ -327,13 +264,14 @@ def plan_as_json(report: PlanReport) -> dict[str, object]:
 
 def plan_as_text(report: PlanReport) -> str:
     hardware, fit, best, least, change, longest, context, disk, duration = report
-    cost, kind = fit.plan.estimate, "CPU rank" if hardware.on_cpu else "GPU"
+    cost, kind = fit.plan.peak, "CPU rank" if hardware.on_cpu else "GPU"
     rows = {name.replace("_", " "): size for name, size in cost.parts.items() if size} | {"total": cost.total}
     host = f" of {format_bytes(hardware.host_memory)}" if hardware.host_memory else ""
     lines = [
         f"{hardware.ranks} {kind}(s) of {format_bytes(hardware.memory)}: {_describe_fit(fit)}.",
         f"Estimated for each rank, at its peak, which comes with {cost.moment}:",
         *(f"  {name:<16}{format_bytes(size):>12}" for name, size in rows.items()),
+        *_phase_lines(fit.plan),
         f"Host memory for each node: {format_bytes(fit.host_bytes)}{host}",
         "Disk: "
         + ", ".join(f"{name.replace('_', ' ')} {format_bytes(size)}" for name, size in disk.items() if size),
@@ -349,10 +287,13 @@ def plan_as_text(report: PlanReport) -> str:
         lines.append(
             f"It doesn't fit: a run may count on {usable}, {USABLE_MEMORY_FRACTION:.0%} of a rank's memory."
         )
+        if (sampling := fit.plan.sampling) and not sampling.fits:
+            lines.append(f"There is no room to sample even one sequence of {sampling.work.longest:,} tokens.")
     if longest:
+        example = "a prompt and its completion" if fit.plan.sampling else "an example"
         line = (
             f"With the weights on the {kind}s and memory-efficient settings,"
-            f" an example may have {longest.tokens:,} tokens"
+            f" {example} may have {longest.tokens:,} tokens"
         )
         if not hardware.on_cpu:
             line += f", given {format_bytes(longest.host_bytes)} of host memory on each node"
@@ -363,7 +304,11 @@ def plan_as_text(report: PlanReport) -> str:
         ways = [f"{math.ceil(least.memory_bytes / 2**30)} GiB for each {kind}"]
         ways += [f"{least.gpus} such GPUs"] if least.gpus else []
         ways += [f"{math.ceil(least.host_bytes / 2**30)} GiB of host memory"] if least.host_bytes else []
-        ways += [f"--max_length {least.max_length}, which cuts longer examples"] if least.max_length else []
+        ways += (
+            [f"--max_length {least.max_length}, which {effect_of_max_length(fit.settings)}"]
+            if least.max_length
+            else []
+        )
         lines.append(f"With the weights on the {kind}s, it would fit with {', or with '.join(ways)}.")
         if least.attention_only_bytes:
             lines.append(
@@ -375,10 +320,24 @@ def plan_as_text(report: PlanReport) -> str:
         lines.append(f"The cheapest change that fits is {flags}. That is another run: it {change.effect}.")
     if best:
         lines.append(
-            f"The fastest settings that fit ({_describe_fit(best)}; {format_bytes(best.plan.estimate.total)}):"
+            f"The fastest settings that fit ({_describe_fit(best)}; {format_bytes(best.plan.peak.total)}):"
         )
         lines.append(f"  {training_command(best.settings, hardware)}")
     return "\n".join(lines)
+
+
+def _peak_phase(plan: MemoryPlan) -> str:
+    return "training" if plan.peak is plan.estimate else "sampling"
+
+
+def _phase_lines(plan: MemoryPlan) -> list[str]:
+    if not plan.sampling:
+        return []
+    training, sampling = (format_bytes(it.total) for it in (plan.estimate, plan.sampling.estimate))
+    return [
+        f"The peak is {_peak_phase(plan)}'s. Training takes {training}, and sampling {sampling},"
+        f" with a KV cache of {plan.sampling.cached_tokens:,} tokens."
+    ]
 
 
 def _time_lines(duration: TimeEstimate) -> list[str]:
@@ -391,8 +350,10 @@ def _time_lines(duration: TimeEstimate) -> list[str]:
     whole = (
         f"{format_range(*duration.seconds)} for {duration.updates:,} updates, at " if duration.seconds else ""
     )
+    sampling = duration.sampling_seconds_per_update
+    part = f", of which {format_range(*sampling)} are sampling" if sampling else ""
     return [
-        f"Time: {whole}{format_range(*duration.seconds_per_update)} an update. That assumes:",
+        f"Time: {whole}{format_range(*duration.seconds_per_update)} an update{part}. That assumes:",
         *(f"  {it}" for it in duration.assumptions),
     ]
 
@@ -402,4 +363,5 @@ def _two_digits(value: float) -> str:
 
 
 def _describe_fit(fit: HardwareFit) -> str:
-    return describe_memory_plan(fit.plan.setup, fit.plan.choices)
+    sampling = f", {fit.plan.sampling.description}" if fit.plan.sampling else ""
+    return describe_memory_plan(fit.plan.setup, fit.plan.choices) + sampling
