@@ -47,6 +47,24 @@ CASES = [
     Case("llama3-8b", examples=1, own=500_000),
     Case("llama3-70b", 8, examples=2, own=131_072),
 ]
+ROLLOUTS = {"generations": 8, "shared": 512, "own": 512}
+GRPO_CASES = [
+    Case("llama3-8b", gib=24, **ROLLOUTS),
+    Case("llama3-70b", 8, **ROLLOUTS),
+    Case("llama3-8b", gib=24, examples=8, **ROLLOUTS | {"own": 2048}, flags={"beta": 0.04, "top_p": 0.95}),
+    Case("llama3-8b", examples=4, **ROLLOUTS),
+]
+GRPO_COLUMNS = (
+    "model",
+    "gpus",
+    "prompt + completion tokens",
+    "completions",
+    "replica",
+    "at once",
+    "sampling: plan, trace, GiB",
+    "training: plan, trace, GiB",
+    "error of the peak",
+)
 COLUMNS = (
     "model",
     "gpus",
@@ -70,6 +88,26 @@ def name_cells(case: Case) -> list[str]:
     return [model, gpus, str(strategy), f"{case.shared:,} + {case.own:,}", str(case.examples)]
 
 
+def grpo_name_cells(case: Case) -> list[str]:
+    model, gpus, _, tokens, _ = name_cells(case)
+    flags = "".join(f", {name} {value}" for name, value in case.flags.items())
+    return [f"{model}, grpo{flags}", gpus, tokens, f"{case.examples} x {case.generations}"]
+
+
+def grpo_figure_cells(result: Trace) -> list[str]:
+    sampling = result.plan.sampling
+    assert sampling
+    return [
+        str(sampling.replica),
+        f"{sampling.rows} of {sampling.work.sequences}",
+        *(
+            f"{it.planned_bytes / GIB:.1f}, {it.peak_bytes / GIB:.1f} ({it.error:+.1%})"
+            for it in result.phases
+        ),
+        f"{result.error:+.1%}",
+    ]
+
+
 def figure_cells(result: Trace) -> list[str]:
     setup = result.setup
     return [
@@ -89,19 +127,23 @@ def main() -> int:
     parser.add_argument("words", nargs="*", help="Take only the cases whose row has one of these.")
     parser.add_argument("--explain", action="store_true", help="List the largest tensors at each peak.")
     arguments = parser.parse_args()
-    print(f"| {' | '.join(COLUMNS)} |\n{'| --- ' * len(COLUMNS)}|", flush=True)
     faults = []
-    for case in CASES:
-        name = " | ".join(name_cells(case))
-        if arguments.words and not any(word in name for word in arguments.words):
-            continue
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            result = process.submit(trace, case).result()
-        print(f"| {name} | {' | '.join(figure_cells(result))} |", flush=True)
-        if arguments.explain:
-            print(result.explain(), flush=True)
-        if fault := result.find_fault():
-            faults.append(f"{name}: {fault}")
+    for columns, cases, naming, figures in (
+        (COLUMNS, CASES, name_cells, figure_cells),
+        (GRPO_COLUMNS, GRPO_CASES, grpo_name_cells, grpo_figure_cells),
+    ):
+        named = [(" | ".join(naming(case)), case) for case in cases]
+        named = [it for it in named if any(word in it[0] for word in arguments.words or [""])]
+        if named:
+            print(f"\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|", flush=True)
+        for name, case in named:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                result = process.submit(trace, case).result()
+            print(f"| {name} | {' | '.join(figures(result))} |", flush=True)
+            if arguments.explain:
+                print(result.explain(), flush=True)
+            if fault := result.find_fault():
+                faults.append(f"{name}: {fault}")
     print("\n".join(faults), file=sys.stderr)
     return bool(faults)
 

@@ -44,6 +44,9 @@ class FakeGPU(TorchDispatchMode):
         self.peak_bytes = 0
         self.at_peak: dict[str, int] = {}
         """The bytes that were alive then, by the operation that made them and their shape."""
+        self.at_phase_peak: dict[str, dict[str, int]] = {}
+        """The same, for each phase."""
+        self._phase_peaks: dict[str, int] = {}
         self._by_origin: collections.Counter[str] = collections.Counter()
         self._storages: dict[int, tuple[str, int]] = {}
         self._addresses = itertools.count(2**56, 2**38)
@@ -63,6 +66,13 @@ class FakeGPU(TorchDispatchMode):
         torch.UntypedStorage.resize_ = self._resize_before  # type: ignore[method-assign]
         super().__exit__(*error)
 
+    def start_phase(self, name: str) -> None:
+        self._phase_peaks[name] = self.live_bytes
+
+    def end_phase(self, name: str) -> int:
+        """Return the most bytes that were alive since its start."""
+        return self._phase_peaks.pop(name)
+
     def __torch_dispatch__(
         self, operation: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -75,7 +85,8 @@ class FakeGPU(TorchDispatchMode):
             return operation(*args, **kwargs)
         tensors = list(_tensors_in((*args, *kwargs.values())))
         gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-        device = kwargs.get("device") or gpu or torch.device("cpu")
+        is_meta = any(tensor.is_meta for tensor in tensors)
+        device = kwargs.get("device") or gpu or torch.device("meta" if is_meta else "cpu")
         is_small = all(tensor.numel() < _LARGE for tensor in tensors)
         if device.type == "meta" or (gpu is None and device.type == "cpu" and is_small):
             return operation(*args, **kwargs)
@@ -152,6 +163,9 @@ class FakeGPU(TorchDispatchMode):
         if self.live_bytes > self.peak_bytes:
             self.peak_bytes = self.live_bytes
             self.at_peak = dict(self._by_origin)
+        for name, peak in list(self._phase_peaks.items()):
+            if self.live_bytes > peak:
+                self._phase_peaks[name], self.at_phase_peak[name] = self.live_bytes, dict(self._by_origin)
 
 
 def _result(operation: OpOverload, like: Tensor) -> _Result:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -9,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from unittest import mock
 
 import numpy as np
@@ -17,14 +18,14 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.plan_trace import cuda_kernels
+from benchmarks.plan_trace import cuda_kernels, fake_graphs, rollouts
 from benchmarks.plan_trace.fake_tensors import FakeGPU
 from benchmarks.random_model import write_random_model
 from qlora_dist.checkpoint.folder import RunFolder
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.distributed.ranks import MeasuredSpeeds, Ranks
-from qlora_dist.memory.estimate import ParallelSetup
+from qlora_dist.memory.estimate import MemoryEstimate, ParallelSetup
 from qlora_dist.memory.planner import MemoryPlan
 from qlora_dist.models.quant_formats import BLOCK_SIZE, double_quantize_scales
 from qlora_dist.runtime.device import claim_device
@@ -39,6 +40,7 @@ T = TypeVar("T")
 GIB = 2**30
 _HOST_FOR_A_GPU = 192 * GIB
 _TOLERANCE = 0.1
+_LEFT_BY_SAMPLING = 2**20
 _LISTED_TENSORS = 20
 # Past the tokenizer's special tokens, and inside every vocabulary.
 _TOKENS = (300, 2000)
@@ -59,6 +61,36 @@ class Case:
     blocks: int | None = None
     speeds: MeasuredSpeeds = MeasuredSpeeds(650e12)  # noqa: RUF009
     flags: dict[str, object] = field(default_factory=dict)
+    generations: int = 0
+    """If given, the run is GRPO's: `examples` prompts of `shared` tokens, each with so many completions of `own`."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Sampling or training in a GRPO update: its estimate, and its peak in the trace."""
+
+    name: str
+    estimate: MemoryEstimate
+    peak_bytes: int
+    at_peak: dict[str, int]
+
+    @property
+    def planned_bytes(self) -> int:
+        """Without the runtime's allowance, which no trace can see."""
+        return self.estimate.total - self.estimate.parts["runtime"]
+
+    @property
+    def error(self) -> float:
+        return self.planned_bytes / self.peak_bytes - 1
+
+    def explain(self) -> str:
+        """List the plan's parts and the trace's largest tensors."""
+        largest = sorted(self.at_peak.items(), key=lambda item: -item[1])[:_LISTED_TENSORS]
+        rows = [
+            *((f"plan of {self.name}: {name}", size) for name, size in self.estimate.parts.items()),
+            *largest,
+        ]
+        return "\n".join(f"{size / GIB:8.2f} GiB  {name}" for name, size in rows if size)
 
 
 @dataclass(frozen=True)
@@ -68,11 +100,18 @@ class Trace:
     memory: int
     peak_bytes: int
     at_peak: dict[str, int]
+    phases: tuple[Phase, ...] = ()
+    """In GRPO: sampling and training, in the second update."""
+    left_by_sampling: int = 0
+    """The bytes that sampling had added and not freed when training began."""
+
+    @property
+    def whole(self) -> Phase:
+        return Phase("the peak", self.plan.peak, self.peak_bytes, self.at_peak)
 
     @property
     def planned_bytes(self) -> int:
-        """Without the runtime's allowance, which no trace can see."""
-        return self.plan.estimate.total - self.plan.estimate.parts["runtime"]
+        return self.whole.planned_bytes
 
     @property
     def error(self) -> float:
@@ -82,13 +121,13 @@ class Trace:
         """Say how the plan fails this trace, if it does."""
         if self.plan.fits and self.peak_bytes + self.plan.estimate.parts["runtime"] > self.memory:
             return "the plan says that it fits, and it doesn't"
-        return f"the plan is off by {self.error:+.1%}" if abs(self.error) > _TOLERANCE else None
+        if self.left_by_sampling > _LEFT_BY_SAMPLING:
+            return f"sampling leaves {self.left_by_sampling / GIB:.2f} GiB behind"
+        off = next((it for it in (self.whole, *self.phases) if abs(it.error) > _TOLERANCE), None)
+        return off and f"the plan of {off.name} is off by {off.error:+.1%}"
 
     def explain(self) -> str:
-        """List the plan's parts and the trace's largest tensors."""
-        largest = sorted(self.at_peak.items(), key=lambda item: -item[1])[:_LISTED_TENSORS]
-        rows = [*((f"plan: {name}", size) for name, size in self.plan.estimate.parts.items()), *largest]
-        return "\n".join(f"{size / GIB:8.2f} GiB  {name}" for name, size in rows if size)
+        return "\n".join(it.explain() for it in self.phases or [self.whole])
 
 
 class _FirstRank(Ranks):
@@ -104,10 +143,44 @@ class _FirstRank(Ranks):
 def trace(case: Case) -> Trace:
     """Load the model and take two updates, the second with the optimizer's state in place."""
     with fake_trainer(case) as (trainer, gpu):
+        if case.generations:
+            return _trace_grpo(trainer, gpu)
         trainer.train_step()
         trainer.train_step()
     step = trainer.run.engine.step
     return Trace(step.setup, step.memory_plan, step.memory, gpu.peak_bytes, gpu.at_peak)
+
+
+def _trace_grpo(trainer: Trainer, gpu: FakeGPU) -> Trace:
+    """Python's collector is off, since a run can't count on it to free the replica in time."""
+    step, open_round = trainer.run.engine.step, trainer.engine.sampling
+    plan = step.memory_plan
+    assert plan.sampling
+    gc.collect()
+    gc.disable()
+    trainer.train_step()
+    before, sampled = gpu.live_bytes, []
+
+    @contextlib.contextmanager
+    def sampling(*args: Any) -> Iterator[object]:
+        gpu.start_phase("sampling")
+        with open_round(*args) as complete:
+            yield complete
+        sampled.append(gpu.end_phase("sampling"))
+
+    def forward_backward(*args: Any, train: Any = trainer.engine.forward_backward, **options: Any) -> object:
+        sampled.append(gpu.live_bytes - before)
+        gpu.start_phase("training")
+        return train(*args, **options)
+
+    with mock.patch.multiple(trainer.engine, sampling=sampling, forward_backward=forward_backward):
+        trainer.train_step()
+    peak, left = sampled
+    phases = (
+        Phase("sampling", plan.sampling.estimate, peak, gpu.at_phase_peak["sampling"]),
+        Phase("training", plan.estimate, gpu.end_phase("training"), gpu.at_phase_peak["training"]),
+    )
+    return Trace(step.setup, plan, step.memory, gpu.peak_bytes, gpu.at_peak, phases, left)
 
 
 @contextlib.contextmanager
@@ -124,7 +197,13 @@ def fake_trainer(case: Case, gpu: FakeGPU | None = None) -> Iterator[tuple[Train
         run = prepare_run(settings, session)
         cuda_kernels.install()
         with gpu or FakeGPU() as gpu:
-            yield build_trainer(run, session), gpu
+            decoding = run.engine.decoding
+            trainer = build_trainer(run, session)
+            if case.generations:
+                run.engine.decoding = decoding  # As if it had passed the start-up check.
+                fake_graphs.install(gpu)
+                rollouts.stand_in(_TOKENS)
+            yield trainer, gpu
 
 
 def unread_weight(
@@ -175,7 +254,10 @@ def _write_inputs(case: Case, folder: Path) -> Settings:
     shared_labels = shared if case.supervises_shared else [IGNORE_LABEL] * case.shared
     with (folder / "rows.jsonl").open("w") as file:
         for own in generator.integers(*_TOKENS, (case.examples, case.own)).tolist():
-            print(json.dumps({"input_ids": shared + own, "labels": shared_labels + own}), file=file)
+            row = {"input_ids": shared + own, "labels": shared_labels + own}
+            if case.generations:
+                row = {"input_ids": generator.integers(*_TOKENS, case.shared).tolist()}
+            print(json.dumps(row), file=file)
     flags = {
         "base_model": str(write_random_model(folder / "model", case.shape, case.blocks, hollow=True)),
         "dataset": str(folder / "rows.jsonl"),
@@ -186,4 +268,11 @@ def _write_inputs(case: Case, folder: Path) -> Settings:
         "max_length": case.shared + case.own,
         "train_tokens": "none",
     }
+    if case.generations:
+        flags |= {
+            "objective": "grpo",
+            "reward_funcs": rollouts.write_reward(folder),
+            "num_generations": case.generations,
+            "max_completion_length": case.own,
+        }
     return Settings.from_flat(flags | case.flags)

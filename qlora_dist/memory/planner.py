@@ -37,7 +37,7 @@ from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.estimate import MemoryEstimate, MemoryOptions, ParallelSetup, estimate_memory
-from qlora_dist.memory.sampling import SamplingPlan, SamplingPlanner, SamplingWorkload
+from qlora_dist.memory.sampling import SamplingPlan, SamplingPlanner, SamplingWorkload, share_of_rollouts
 from qlora_dist.memory.sizes import ModelSizes
 from qlora_dist.models.quant_formats import DequantCacheLevel
 
@@ -327,18 +327,12 @@ class MemoryPlanner:
         )
 
     def _sampling_workload(self) -> SamplingWorkload:
-        """A prompt's completions stay on one rank, unless there are fewer prompts than ranks."""
-        lengths, ranks, prompts = self.lengths, self.hardware.ranks, self.update_size
-        group = self.settings.grpo.num_generations
-        sequences = group * math.ceil(prompts / ranks)
-        if prompts < ranks:
-            sequences, group = math.ceil(prompts * group / ranks), max(1, group // ranks)
+        lengths, ranks, grpo = self.lengths, self.hardware.ranks, self.settings.grpo
         return SamplingWorkload(
-            sequences,
-            group,
+            *share_of_rollouts(self.update_size, grpo.num_generations, ranks),
             prompt_tokens=max(1, lengths.longest - lengths.completion),
             completion_tokens=lengths.completion,
-            has_top_p=self.settings.grpo.top_p < 1,
+            has_top_p=grpo.top_p < 1,
             held_out=math.ceil(lengths.held_out / ranks),
         )
 

@@ -54,6 +54,13 @@ class SamplingWorkload:
         return math.ceil(min(rows, self.sequences) / self.group) + max(0, rows - self.sequences)
 
 
+def share_of_rollouts(prompts: int, generations: int, ranks: int) -> tuple[int, int]:
+    """A rank's sequences, and how many have one prompt. A group stays together unless ranks would then idle."""
+    if prompts < ranks:
+        return math.ceil(prompts * generations / ranks), max(1, generations // ranks)
+    return generations * math.ceil(prompts / ranks), generations
+
+
 @dataclass(frozen=True)
 class SamplingPlan:
     """One way to sample, with its estimated peak memory. The decoder is held to its limits."""

@@ -59,6 +59,35 @@ def test_the_plan_is_within_a_tenth_of_the_trace(name):
     assert result.find_fault() is None, result.explain()
 
 
+ROLLOUTS = {"generations": 4, "shared": 512, "own": 64, "blocks": 3}
+
+
+@pytest.mark.parametrize(
+    ("case", "replica"),
+    [
+        pytest.param(Case("llama3-70b", 8, gib=12, examples=8, **ROLLOUTS), "stored", id="FSDP2"),
+        pytest.param(Case("llama3-8b", gib=24, examples=4, **ROLLOUTS), "dense", id="one GPU"),
+        pytest.param(
+            Case("mixtral-8x7b", examples=2, **ROLLOUTS | {"own": 16}),
+            None,
+            id="experts",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_grpo_takes_what_was_planned_and_frees_what_sampled(case, replica):
+    result = in_a_fresh_process(trace, case)
+    sampling, training = result.phases
+    assert result.plan.fits and result.plan.sampling.replica == replica
+    assert result.left_by_sampling <= 0
+    assert abs(training.error) < 0.1, training.explain()
+    # The room for the graphs' pool and for reading prompts doesn't shrink with the blocks, so it is no tenth here.
+    room = sum(sampling.estimate.parts[name] for name in ("cuda_graphs", "activations"))
+    assert sampling.peak_bytes <= sampling.planned_bytes <= 1.05 * sampling.peak_bytes + room, (
+        sampling.explain()
+    )
+
+
 @pytest.mark.exhaustive
 def test_hsdps_second_gradient_shard_is_in_the_plan():
     """The last micro-batch frees gathered blocks, so there are three."""
