@@ -36,9 +36,9 @@ def train(name: str, flags: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.grpo", description=__doc__)
-    parser.add_argument("rows", type=Path, help="the rows of recipes/grpo_needle.yaml")
+    parser.add_argument("rows", type=Path, help="the rows of recipes/grpo_arithmetic.yaml")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["ours", "trl_dense"])
-    parser.add_argument("--target", type=float, default=1.0, help="of 2, as the mean of three updates")
+    parser.add_argument("--target", type=float, default=0.5, help="the mean reward of five updates")
     parser.add_argument("--max_steps", type=int, default=60, help="2 is enough to compare TRL's settings")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")

@@ -9,24 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from sacrebleu.metrics import CHRF
 from transformers import TrainerCallback
 
 from benchmarks.preference.train import RANK, load_base
+from qlora_dist.eval.metrics import final_number
 
-RECIPE = Path(__file__).parents[2] / "recipes" / "grpo_needle.yaml"
-WINDOW = 3
+RECIPE = Path(__file__).parents[2] / "recipes" / "grpo_arithmetic.yaml"
+WINDOW = 5
 _SHARED = ("learning_rate", "lr_scheduler_type", "num_generations", "max_completion_length")
-_CHRF = CHRF()
+_STOP_TOKEN = 2
 
 
-def exact_match(completions: list[Any], answer: list[str], **_: object) -> list[float]:
-    return [float(it[0]["content"].strip() == own) for it, own in zip(completions, answer, strict=True)]
-
-
-def chrf(completions: list[Any], answer: list[str], **_: object) -> list[float]:
-    pairs = zip(completions, answer, strict=True)
-    return [_CHRF.sentence_score(it[0]["content"].strip(), [own]).score / 100 for it, own in pairs]
+def is_right(
+    completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: object
+) -> list[float]:
+    """The recipe's reward, in a form that both trainers take."""
+    return [
+        final_number(messages[0]["content"], expected, is_cut_off=ids[-1] != _STOP_TOKEN)
+        for messages, ids, expected in zip(completions, completion_ids, answer, strict=True)
+    ]
 
 
 class Clock(TrainerCallback):
@@ -69,7 +70,7 @@ def with_ours(
         recipe["base_model"],
         rows,
         objective="grpo",
-        reward_funcs=[exact_match, chrf],
+        reward_funcs=[is_right],
         output_dir=job["folder"],
         callbacks=[clock],
         save_strategy="no",
@@ -104,8 +105,9 @@ def with_trl(
         **own,
     )
     adapter = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
-    rewards = [exact_match, chrf]
-    GRPOTrainer(model, rewards, args, Dataset.from_list(rows), peft_config=adapter, callbacks=[clock]).train()
+    GRPOTrainer(
+        model, is_right, args, Dataset.from_list(rows), peft_config=adapter, callbacks=[clock]
+    ).train()
 
 
 def main(job: dict[str, Any]) -> None:

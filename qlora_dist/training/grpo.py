@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from transformers import TrainerState
 
 from qlora_dist.data.cache import Example
@@ -201,7 +202,10 @@ class GRPOUpdates(UpdateSource):
         """Keeps the first iteration's log-probabilities as the old ones, and compares the sampler's with them."""
         if not batch.completions:
             return
-        own = {index: it.cpu().numpy() for index, it in objective.log_probs.items()}
+        # One copy, since each makes the host wait for a GPU.
+        pieces = list(objective.log_probs.values())
+        on_host = torch.cat(pieces).cpu().split(list(map(len, pieces))) if pieces else ()
+        own = {index: it.numpy() for index, it in zip(objective.log_probs, on_host, strict=True)}
         found = {index: it for theirs in self._engine.ranks.gather(own) for index, it in theirs.items()}
         old = [found[index] for index in range(len(batch.completions))]
         batch.completions = [

@@ -56,7 +56,7 @@ def checkpoints(folder):
     sorted(
         it
         for it in RECIPES.glob("*.yaml")
-        if it.stem not in (*FAMILIES, "dpo_after_sft", "grpo_needle", "smolvlm_pictures")
+        if it.stem not in (*FAMILIES, "dpo_after_sft", "grpo_arithmetic", "smolvlm_pictures")
     ),
     ids=lambda path: path.stem,
 )

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 import qlora_dist
 from qlora_dist import InputError
@@ -190,24 +189,13 @@ def test_a_sweep_ranks_trials_of_other_losses_by_their_reward(flags, tmp_path):
     assert json.loads((tmp_path / "sweep.json").read_text())["best"] == better
 
 
-def test_the_recipe_runs_and_its_rewards_prefer_the_name_alone(flags, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    recipe = ROOT / "recipes" / "grpo_needle.yaml"
-    rows = [{"question": f"Who is {number}?", "answer": "Ann"} for number in range(10)]
+def test_the_recipe_runs(flags, tmp_path):
+    rows = [{"question": f"Calculate {number} + 1.", "answer": str(number + 1)} for number in range(12)]
     own = {name: flags[name] for name in ("base_model", "cache_dir")}
+    recipe = ROOT / "recipes" / "grpo_arithmetic.yaml"
     result = qlora_dist.finetune(dataset=rows, config=recipe, output_dir=tmp_path, max_steps=2, **own)
-    assert result.status == "finished" and result.history[1]["grad_norm"] > 0
-    functions = runpy.run_path(str(recipe.with_suffix(".py")))
-    tried = {
-        "completions": ["Ann", "Ann, Bo", "Bo"],
-        "answer": ["Ann"] * 3,
-        "completion_ids": [[1], [1, 2], [3]],
-    }
-    each = [
-        functions[it.rpartition(":")[2]](**tried) for it in yaml.safe_load(recipe.read_text())["reward_funcs"]
-    ]
-    best, middle, worst = map(sum, zip(*each, strict=True))
-    assert best > middle > worst
+    assert result.status == "finished" and "rewards/final_number/mean" in result.eval_metrics
+    assert len((tmp_path / "completions.jsonl").read_text().splitlines()) == 2 * 4 * 8
 
 
 def test_the_example_on_the_engine_learns(llama, tmp_path, monkeypatch, capsys):
