@@ -80,9 +80,9 @@ class DecodingLinear(nn.Module):
         self._up: Tensor | None = None
         self._row_scale: Tensor | None = None
         if form == "dense" and dtype == torch.float32:
-            self._product = prepare_product(
-                torch.cat(list(map(_folded_weight, layers))), is_single_row=is_single_row
-            )
+            # `cat` would copy a lone weight, and the LM head is the largest of all.
+            weight = torch.cat(list(map(_folded_weight, layers))) if layers[1:] else _folded_weight(layers[0])
+            self._product = prepare_product(weight, is_single_row=is_single_row)
         else:
             self._keep_adapters_apart(layers)
             if form == "dense":
