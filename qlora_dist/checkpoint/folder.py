@@ -50,6 +50,7 @@ START_AFRESH_HINT = "add --resume never, which moves the earlier run aside, or g
 
 RESULT_FILE = "result.json"
 COMPLETIONS_FILE = "completions.jsonl"
+LAST_BATCH_FILE = ".last_batch.json"
 MERGED_FOLDER = "merged"
 BEST_FOLDER = "best"
 DISCARDED_BEST_FOLDER = "old-best"
@@ -61,6 +62,7 @@ RUN_FILES = (
     "report.html",
     "predictions.jsonl",
     "reference.npz",
+    LAST_BATCH_FILE,
     "logs/rank-*.log",
     "runs/**/events.out.tfevents.*",
 )
@@ -173,7 +175,9 @@ class RunFolder:
                 (self.path / target / name).parent.mkdir(parents=True, exist_ok=True)
                 path.rename(self.path / target / name)
         (self.path / _MOVE_JOURNAL_FILE).unlink()
-        shown = dict.fromkeys(name.partition("/")[0] for name in names if name != CHECKSUMS_FILE)
+        shown = dict.fromkeys(
+            name.partition("/")[0] for name in names if name not in (CHECKSUMS_FILE, LAST_BATCH_FILE)
+        )
         logger.warning(f"Moved {', '.join(shown)} to {self.path / target}.")
 
 

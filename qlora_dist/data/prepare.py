@@ -508,7 +508,9 @@ def describe_dataset(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -
     lines = format_data_summary(data.summary)
     if "reward_columns" in data.summary:
         [(text, _)] = decode_supervised_spans(data.train[0], tokenizer)
-        return "\n".join([*lines, "The first prompt:", _elide_middle(text).rstrip("\n")])
+        answer = next(data.train.prompt_records([0])).expected
+        lines += ["The first prompt:", _elide_middle(text).rstrip("\n")]
+        return "\n".join([*lines, f"Its answer: {_elide_middle(answer)}"] if answer else lines)
     for index in range(1 + data.train.has_pairs):
         spans = decode_supervised_spans(data.train[index], tokenizer)
         shown = "".join(

@@ -195,7 +195,8 @@ class TokenCacheBuilder:
                 result, path = origins.popleft()
                 for number, bad in converted.bad_rows:
                     if result.plan.settings.bad_rows != "drop":
-                        fix = f"{bad.fix} To leave such rows out, use --bad_rows drop."
+                        are_all_bad = len(converted.bad_rows) > 1 and not len(converted.index)
+                        fix = bad.fix + " To leave such rows out, use --bad_rows drop." * (not are_all_bad)
                         raise InputError(f"{row_location(path, number)}: {bad.cause}", fix)
                     if len(result.bad_rows) < _BAD_ROWS_LISTED:
                         file = result.plan.source.files.index(path)

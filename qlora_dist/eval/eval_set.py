@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -64,6 +65,8 @@ class ScoredCompletions:
     """The rows that did. Earlier releases stored only the count."""
     schema: str | None = None
     """The JSON schema that they were held to, as text."""
+    rollouts: list[dict[str, Any]] = field(default_factory=list)
+    """In a run with rewards, what those get of each completion."""
 
     @property
     def means(self) -> dict[str, float]:
@@ -78,6 +81,7 @@ class EvalSet:
     metrics: list[Metric]
     max_new_tokens: int
     json_schema: Mapping[str, object] | None = None
+    limit_flag: str = "--max_new_tokens"
 
     @classmethod
     def from_dataset(

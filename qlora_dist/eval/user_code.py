@@ -1,5 +1,6 @@
 """Loads the Python functions that a user's flags name, and describes their failures."""
 
+import difflib
 import importlib
 import importlib.util
 import sys
@@ -51,7 +52,11 @@ class FunctionLoader:
             fix = "Correct it." if spec.file else f"Install it or, for a file, give FILE.py:{spec.name}."
             raise InputError(f"{spec.origin} can't be imported: {describe_exception(error)}", fix) from error
         if not callable(function):
-            raise InputError(f"{spec.origin} has no function {spec.name}.", "Give its name after the colon.")
+            close = difflib.get_close_matches(
+                spec.name, [name for name, it in vars(module).items() if callable(it)], 1
+            )
+            fix = f"Did you mean {close[0]}?" if close else "Give its name after the colon."
+            raise InputError(f"{spec.origin} has no function {spec.name}.", fix)
         return function
 
     def _run_file(self, file: str) -> ModuleType:

@@ -76,7 +76,8 @@ class Environment:
         metrics = load_metrics(evaluation.metrics, self.loader)
         check_answers(metrics, rows)
         limit = evaluation.max_new_tokens or self.settings.grpo.max_completion_length
-        return EvalSet([it.as_eval_prompt() for it in rows], metrics, limit)
+        flag = "--max_new_tokens" if evaluation.max_new_tokens else "--max_completion_length"
+        return EvalSet([it.as_eval_prompt() for it in rows], metrics, limit, limit_flag=flag)
 
     def evaluate(
         self,
@@ -89,24 +90,28 @@ class Environment:
         """Scores a greedy rollout of each prompt. The loss is the mean reward, negated, so that less is better."""
         rows = list(read_prompt_rows(self.data, store, range(len(store))))
         rollouts = self.sampler.greedy(engine, rows, eval_set.max_new_tokens, before_pass)
-        groups = [[it] for it in rollouts]
-        rewards = self.rewards.score(rows, groups, state)
         cut_off = [row for row, it in enumerate(rollouts) if not it.stopped]
         marks = eval_set.score_completions([it.answer for it in rollouts], cut_off, engine.ranks)
-        totals = np.nan_to_num(rewards.total[:, 0])
-        figures = rollout_metrics(groups, rewards)
-        measured = {
-            name: figures[name] for name in self.settings.grpo.eval_metric_names[1:] if name in figures
-        }
-        marks = dataclasses.replace(marks, scores={"reward": totals.tolist(), **marks.scores})
-        return {"loss": 0.0 - marks.means["reward"], **measured}, marks
+        marks = dataclasses.replace(marks, rollouts=[it.for_rewards() for it in rollouts])
+        measured, marks = self.add_rewards(store, marks, state)
+        return measured | self._evaluated(completion_metrics(rollouts)), marks
+
+    def add_rewards(
+        self, store: TokenizedDataset, marks: ScoredCompletions, state: TrainerState
+    ) -> tuple[dict[str, float], ScoredCompletions]:
+        """Gives an evaluation's rollouts their rewards. Also returns the loss, and each reward's mean."""
+        rows = list(read_prompt_rows(self.data, store, range(len(store))))
+        rewards = self.rewards.score(rows, [[Rollout(**it)] for it in marks.rollouts], state)
+        totals = np.nan_to_num(rewards.total[:, 0]).tolist()
+        marks = dataclasses.replace(marks, scores={"reward": totals, **marks.scores})
+        return {"loss": 0.0 - marks.means["reward"], **self._evaluated(reward_metrics(rewards))}, marks
+
+    def _evaluated(self, figures: Mapping[str, float]) -> dict[str, float]:
+        return {name: figures[name] for name in self.settings.grpo.eval_metric_names[1:] if name in figures}
 
 
-def rollout_metrics(groups: Sequence[Sequence[Rollout]], rewards: Rewards) -> dict[str, float]:
-    """A batch's figures, under TRL's names. Lengths count the sampled tokens."""
-    rollouts = [it for group in groups for it in group]
-    lengths = np.array([len(it.log_probs) for it in rollouts])
-    stopped = np.array([it.stopped for it in rollouts])
+def reward_metrics(rewards: Rewards) -> dict[str, float]:
+    """The figures of a batch's rewards, under TRL's names."""
     metrics: dict[str, float] = {}
     named: Mapping[tuple[str, str], np.ndarray] = {
         ("reward", "reward_std"): rewards.total,
@@ -116,6 +121,14 @@ def rollout_metrics(groups: Sequence[Sequence[Rollout]], rewards: Rewards) -> di
         if len(scored := values[~np.isnan(values)]):
             metrics |= {mean: scored.mean(), spread: scored.std(ddof=1) if len(scored) > 1 else 0.0}
     metrics["frac_reward_zero_std"] = has_equal_rewards(rewards.total).mean()
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def completion_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """The figures of its completions, likewise. Lengths count the sampled tokens."""
+    lengths = np.array([len(it.log_probs) for it in rollouts])
+    stopped = np.array([it.stopped for it in rollouts])
+    metrics: dict[str, float] = {}
     for kind, own in (("length", lengths), ("terminated_length", lengths[stopped] if stopped.any() else [0])):
         metrics |= {f"completions/{it.__name__}_{kind}": it(own) for it in (np.mean, np.min, np.max)}
     metrics["completions/clipped_ratio"] = 1 - stopped.mean()
@@ -123,8 +136,7 @@ def rollout_metrics(groups: Sequence[Sequence[Rollout]], rewards: Rewards) -> di
     return {name: float(value) for name, value in metrics.items()}
 
 
-def tool_metrics(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
-    rollouts = [it for group in groups for it in group]
+def tool_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     calls = sum(it.tool_calls for it in rollouts)
     return {
         "tools/call_frequency": calls / len(rollouts),

@@ -10,26 +10,28 @@ import logging
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainerState
 
 from qlora_dist.config.grpo import GRPOSettings
 from qlora_dist.data.images import image_keys_in, load_verified_image
+from qlora_dist.data.parse.values import column_key
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.errors import InputError
 from qlora_dist.eval.metrics import EvalPrompt, Metric, validate_metrics
 from qlora_dist.eval.user_code import FunctionLoader, UserFunction, UserFunctionError, describe_exception
 from qlora_dist.rl.calls import CallRunner, UserCall
 from qlora_dist.rl.rollout import PromptRow, Rollout, read_prompt_rows
+from qlora_dist.rl.watched_text import WatchedText
 
 logger = logging.getLogger(__name__)
 
 _CONTRACT = (
-    "It must take `completions` and `**kwargs`, and return a finite number or None for each completion, whatever"
-    " the model wrote."
+    "It must return a list with a finite number or None for each completion, whatever the model wrote."
 )
 _OWN_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _ANSWERS_VALIDATED = 2000
@@ -129,43 +131,47 @@ class RewardFunctions:
                     self._try(reward, row, [trial] * self._group_size)
 
     def _try(self, reward: _Reward, row: PromptRow, group: Sequence[Rollout]) -> None:
-        call = self._call(reward, row, group, TrainerState(max_steps=1))
-
-        def read_exception(error: BaseException) -> _CallResult | None:
-            indexes_text = isinstance(error, TypeError) and "string indices" in str(error)
-            indexes_text |= isinstance(
-                error, AttributeError
-            ) and "'str' object has no attribute 'get'" in str(error)
-            return None if indexes_text and not reward.wants_messages else call.read_exception(error)
-
-        if self._runner.run([dataclasses.replace(call, read_exception=read_exception)]) == [None]:  # type: ignore[arg-type]
+        """Calls the function, and again with messages if it has treated a text as those."""
+        misuses: list[str] = []
+        call = self._call(reward, row, group, TrainerState(max_steps=1), lambda it: WatchedText(it, misuses))
+        watched: UserCall[_CallResult | None] = UserCall(
+            call.subject,
+            call.start,
+            lambda value: None if misuses else call.read_result(value),
+            lambda error: None if misuses else call.read_exception(error),
+        )
+        if self._runner.run([watched]) == [None]:
             reward.wants_messages = True
             self._try(reward, row, group)
             logger.info(f"The reward {reward.name} reads messages, so it gets each text as one.")
 
     def _call(
-        self, reward: _Reward, row: PromptRow, group: Sequence[Rollout], state: TrainerState
+        self,
+        reward: _Reward,
+        row: PromptRow,
+        group: Sequence[Rollout],
+        state: TrainerState,
+        wrap_text: Callable[[str], str] = str,
     ) -> UserCall[_CallResult]:
         subject, result = f"For {row.place}, the reward {reward.name}", _CallResult()
 
         def start() -> object:
             if not reward.function:
                 return [_score_by_metric(reward.metric, row, it) for it in group]
-            arguments = self._arguments(reward, row, group) | {
+            arguments: dict[str, Any] = self._arguments(reward, row, group) | {
                 "trainer_state": state,
                 "log_extra": lambda column, values: result.columns.update(
                     {str(column): list(map(str, values))}
                 ),
                 "log_metric": lambda name, value: result.metrics.append((str(name), float(value))),
             }
+            for name in ("prompts", "completions"):
+                arguments[name] = [wrap_text(it) if isinstance(it, str) else it for it in arguments[name]]
             return reward.function(**_accepted_by(reward.function, arguments))
 
         def read_exception(error: BaseException) -> _CallResult:
-            columns = f" The rows' columns are {self._columns[:40]}." * isinstance(
-                error, TypeError | KeyError
-            )
             raise UserFunctionError(
-                f"{subject} raised {describe_exception(error)}", _CONTRACT + columns
+                f"{subject} raised {describe_exception(error)}", self._fix_for(reward, error)
             ) from error
 
         def read_result(value: object) -> _CallResult:
@@ -173,13 +179,47 @@ class RewardFunctions:
 
         return UserCall(subject, start, read_result, read_exception)
 
+    def _fix_for(self, reward: _Reward, error: BaseException) -> str:
+        if isinstance(error, ImportError):
+            return "Install the package that it needs."
+        columns = f"The rows' columns are {self._columns[:40]}."
+        given = {
+            *_OWN_ARGUMENTS,
+            *self._column_arguments(reward),
+            *["image", "images"] * bool(self._data.image_store),
+        }
+        for name, it in _parameters(reward.function).items() if reward.function else ():
+            if (
+                it.default is it.empty
+                and it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)
+                and name not in given
+            ):
+                return (
+                    f"Its parameter {name} must be a column. {columns} Rename one, or call it from a function of your"
+                    f" own that gives it {name}."
+                )
+        return (
+            "Correct it: it must give a number or None, whatever the model wrote."
+            + f" {columns}" * isinstance(error, KeyError)
+        )
+
+    def _column_arguments(self, reward: _Reward) -> dict[str, str]:
+        """The column of each keyword. A parameter `answer` also takes a table's `Answer`."""
+        by_key = {column_key(name): name for name in self._columns}
+        parameters = _parameters(reward.function) if reward.function else ()
+        spelled_otherwise = {it: by_key[column_key(it)] for it in parameters if column_key(it) in by_key}
+        named = spelled_otherwise | {name: name for name in self._columns}
+        return {keyword: name for keyword, name in named.items() if keyword not in _OWN_ARGUMENTS}
+
     def _arguments(self, reward: _Reward, row: PromptRow, group: Sequence[Rollout]) -> dict[str, object]:
         """A list for each argument. They are copies, so that a function may change them."""
         assert reward.function
         prompt = row.record.prompt
         if reward.wants_messages and not isinstance(prompt, list):
             prompt = [{"role": "user", "content": prompt or ""}]
-        columns = {name: row.record.columns.get(name) for name in self._columns if name not in _OWN_ARGUMENTS}
+        columns = {
+            keyword: row.record.columns.get(name) for keyword, name in self._column_arguments(reward).items()
+        }
         arguments: dict[str, object] = {
             name: [copy.deepcopy(value) for _ in group]
             for name, value in (columns | {"prompts": prompt}).items()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,10 @@ class Rollout:
     """Whether the model ended it, and no limit did."""
     tool_calls: int = 0
     tool_failures: int = 0
+
+    def for_rewards(self) -> dict[str, Any]:
+        """The fields that a reward depends on, for a JSON file."""
+        return {name: vars(self)[name] for name in ("token_ids", "messages", "answer", "stopped")}
 
     def as_example(self, prompt: list[int]) -> Example:
         ids = np.array(prompt + self.token_ids)

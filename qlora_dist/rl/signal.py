@@ -56,15 +56,23 @@ class IdleStreak:
         ]
         cause = f"all rewards of a prompt's completions were equal: {'; '.join(words)}"
         fix = (
-            "If that is the worst reward, the answer or the format was never met. Reward a part of it, ask for it in"
-            " the prompt, use easier prompts, or teach it with sft first and give --init_adapter. If it is the best,"
+            "If they gave their worst, the answer or the format was never met. Reward a part of it, ask for it in"
+            " the prompt, use easier prompts, or teach it with sft first and give --init_adapter. If they gave their best,"
             " use harder prompts."
         )
-        if self.cut_off >= _NEARLY_ALL * self.completions:
+        if not any(self.values.values()):
+            fix = "Find out why. TRL's accuracy_reward gives None where it can't read the row's solution."
+        elif self.cut_off >= _NEARLY_ALL * self.completions:
             share = "all" if self.cut_off == self.completions else f"{self.cut_off:,} of {self.completions:,}"
             masked = "--mask_truncated_completions leaves those out" if self.masked_groups else cause
             cause = f"{share} completions were cut off before their end, and {masked}"
-            fix = f"Raise --max_completion_length, which is {settings.max_completion_length:,}, and any --max_length."
+            limit = settings.max_completion_length
+            longer = f"--max_completion_length, which is {limit:,}, and any --max_length."
+            fix = (
+                f"Raise {longer}"
+                if self.masked_groups
+                else f"If the rewards need a whole completion, raise {longer} {fix}"
+            )
         elif self.identical_groups >= _NEARLY_ALL * self.prompts:
             cause = f"a prompt's completions were identical, so {cause}"
             fix = "Unless the task is learned, raise --temperature or --top_p, or lower --learning_rate."

@@ -227,7 +227,7 @@ def run_evaluation(
         if marks.cut_off:
             logger.warning(
                 f"{marks.cut_off:,} completion(s) were cut off at {eval_set.max_new_tokens:,} tokens"
-                " (--max_new_tokens)."
+                f" ({eval_set.limit_flag})."
             )
         if target:
             write_atomically(target, eval_set.predictions_jsonl({"_given": marks}))

@@ -224,6 +224,8 @@ def _print_examples(
                 f"{OPEN_MARK}{text}{CLOSE_MARK}" if supervised else text, "green" if supervised else "dim"
             )
         console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
+        if is_prompt and (answer := next(data.train.prompt_records([index])).expected):
+            console.print(f"Its answer: {escape_control_chars(answer)}", end="\n\n")
         for line in groups[index] if groups else ():
             console.print(_describe_completion(line), style="bold")
             console.print(escape_control_chars(line["completion"]), style="green", end="\n\n")

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from tqdm import tqdm
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TrainerState
 
 from qlora_dist.checkpoint.folder import RunFolder
 from qlora_dist.checkpoint.format import RunRecord, TrainingState, file_digest, list_checkpoints
@@ -116,9 +116,11 @@ class Evaluator:
         self.best_state.add(evaluation, self.settings)
         if self.best_state.best is evaluation:
             self._write_best()
-        shown = ", ".join(
-            f"{name} {value:.4f}" for name, value in evaluation.figures.items() if "logps" not in name
-        )
+        figures = {name: it for name, it in evaluation.figures.items() if "logps" not in name}
+        if self.settings.has_rewards:
+            del figures["loss"]  # It is the reward, negated.
+            figures = {"reward": figures["reward"], **figures}
+        shown = ", ".join(f"{name} {value:.4f}" for name, value in figures.items())
         level = logging.INFO if math.isfinite(evaluation.measured["loss"]) else logging.WARNING
         logger.log(level, f"step {step}: eval {shown}")
 
@@ -131,7 +133,9 @@ class Evaluator:
     def resume_from(self, progress: TrainingState, checkpoint: Path | None) -> None:
         """Puts best/ back to where the checkpoint left it. The live model must be that checkpoint's."""
         best_state = self.best_state
-        self._rescore_stored_completions()
+        if self._rescore_stored_completions() and self.settings.has_rewards and best_state.last:
+            progress.eval_loss = best_state.last.loss
+            progress.best_eval_loss = (best_state.best or best_state.last).loss
         if (
             not best_state.last
             and progress.step
@@ -172,9 +176,9 @@ class Evaluator:
         self.best_weights.replace(line, functools.partial(self._write_model, self.best_state))
         self.prune_best_weights()
 
-    def _rescore_stored_completions(self) -> None:
-        """Scores the stored completions by today's metrics, which may have changed since."""
-        eval_set = self._run.eval_set
+    def _rescore_stored_completions(self) -> bool:
+        """Scores the stored completions by today's metrics and rewards, and says whether those have changed."""
+        run, eval_set = self._run, self._run.eval_set
         changed: set[str] = set()
         for evaluation in filter(None, (self.best_state.first, self.best_state.best, self.best_state.last)):
             marks = evaluation.marks
@@ -186,9 +190,13 @@ class Evaluator:
                 evaluation.marks = None
             elif eval_set and marks and len(marks.answers) == len(eval_set.questions):
                 again = eval_set.score_completions(marks.answers, marks.cut_off_rows, self._engine.ranks)
-                # A reward may read the token ids, which aren't stored.
-                rewards = {"reward": marks.scores["reward"]} if self.settings.has_rewards else {}
-                evaluation.marks = dataclasses.replace(marks, scores=rewards | again.scores)
+                evaluation.marks = dataclasses.replace(marks, scores=again.scores)
+                if run.environment and run.data.eval is not None:
+                    state = TrainerState(global_step=evaluation.step, max_steps=run.intervals.total_steps)
+                    measured, evaluation.marks = run.environment.add_rewards(
+                        run.data.eval, evaluation.marks, state
+                    )
+                    evaluation.measured |= measured
                 changed |= {
                     name for name, it in evaluation.marks.means.items() if marks.means.get(name, it) != it
                 }
@@ -200,6 +208,7 @@ class Evaluator:
                 " today's figures, but the earlier lines of metrics.jsonl, and the choice of best/ so far,"
                 " are by the old ones."
             )
+        return bool(changed)
 
 
 def score_reference(

@@ -22,7 +22,6 @@ from qlora_dist.result import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import log_to_file
 from qlora_dist.training.callbacks import Callbacks, make_run_arguments
-from qlora_dist.training.completions import CompletionsFile
 from qlora_dist.training.evaluator import Evaluator, complete_reference, load_reference
 from qlora_dist.training.grpo import GRPOUpdates
 from qlora_dist.training.prepare import RunPlan
@@ -64,8 +63,7 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
     progress.train_seconds += reference.seconds - counted
     updates: UpdateSource = CachedUpdates(run, engine, objective)
     if run.environment:
-        folder = session.folder.path if session.folder.is_writer else None
-        updates = GRPOUpdates(run, engine, CompletionsFile(folder, checkpoint, progress.step))
+        updates = GRPOUpdates(run, engine, session.folder)
     if checkpoint:
         engine.restore(checkpoint, progress)
 

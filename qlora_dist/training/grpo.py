@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from transformers import TrainerState
 
+from qlora_dist.checkpoint.folder import RunFolder
 from qlora_dist.data.cache import Example
 from qlora_dist.engine.core import BeforePass, EngineCore
 from qlora_dist.eval.eval_set import ScoredCompletions
 from qlora_dist.losses.grpo import BatchCounts, GRPOObjective, ScoredCompletion, compute_advantages
-from qlora_dist.rl.environment import rollout_metrics, tool_metrics
+from qlora_dist.rl.environment import completion_metrics, reward_metrics, tool_metrics
+from qlora_dist.rl.last_batch import LastBatch
 from qlora_dist.rl.reference import ReferencePolicy
 from qlora_dist.rl.rewards import Rewards
 from qlora_dist.rl.rollout import PromptRow, Rollout, read_prompt_rows
@@ -67,6 +69,7 @@ class _Batch:
 class _Sampled:
     """A batch as it was sampled. Nothing of it is recorded until its first update has ended."""
 
+    examples: list[int]
     rows: list[PromptRow]
     groups: list[list[Rollout]]
     rewards: Rewards
@@ -78,11 +81,12 @@ class _Sampled:
 class GRPOUpdates(UpdateSource):
     """Each batch of prompts gives `num_iterations` updates. Build it before a checkpoint's weights are restored."""
 
-    def __init__(self, run: RunPlan, engine: EngineCore, completions: CompletionsFile) -> None:
+    def __init__(self, run: RunPlan, engine: EngineCore, folder: RunFolder) -> None:
         assert run.environment
-        self._run, self._engine, self._file = run, engine, completions
+        self._run, self._engine, self._folder = run, engine, folder
         self._environment, self._settings = run.environment, run.settings.grpo
         checkpoint = run.resume.checkpoint
+        self._file = CompletionsFile(folder.path if folder.is_writer else None, checkpoint, run.progress.step)
         self._reference = ReferencePolicy(engine, checkpoint) if run.settings.objective.beta else None
         self._finished_steps = run.progress.step
         self._signal = SignalMonitor()
@@ -126,6 +130,9 @@ class GRPOUpdates(UpdateSource):
                     sampled.advantages,
                 )
             )
+            values = {name: it.tolist() for name, it in sampled.rewards.by_function.items()}
+            steps = (self._finished_steps - 1, self._run.intervals.total_steps)
+            LastBatch(*steps, sampled.examples, sampled.groups, values).write(self._folder)
             self._sampled = None
         return batch.metrics
 
@@ -159,14 +166,14 @@ class GRPOUpdates(UpdateSource):
     def _sample(self, state: TrainerState, before_pass: BeforePass) -> _Sampled:
         run, environment = self._run, self._environment
         number = self._finished_steps // self._settings.num_iterations
-        rows = list(read_prompt_rows(run.data, run.data.train, run.batches.examples(number)))
+        examples = run.batches.examples(number)
+        rows = list(read_prompt_rows(run.data, run.data.train, examples))
         groups = environment.sampler.sample(
             self._engine, rows, (run.settings.optimizer.seed, number), before_pass
         )
         rewards = environment.rewards.score(rows, groups, state)
-        return _Sampled(
-            rows, groups, rewards, compute_advantages(rewards.total, self._settings.scale_rewards)
-        )
+        advantages = compute_advantages(rewards.total, self._settings.scale_rewards)
+        return _Sampled(examples, rows, groups, rewards, advantages)
 
     def _make_batch(
         self, sampled: _Sampled, before_pass: BeforePass
@@ -193,8 +200,9 @@ class GRPOUpdates(UpdateSource):
                 dataclasses.replace(it, reference_log_probs=own.numpy())
                 for it, own in zip(trained, found, strict=True)
             ]
-        metrics = rollout_metrics(sampled.groups, sampled.rewards)
-        metrics |= tool_metrics(sampled.groups) if self._settings.tools else {}
+        rollouts = [it for group in sampled.groups for it in group]
+        metrics = reward_metrics(sampled.rewards) | completion_metrics(rollouts)
+        metrics |= tool_metrics(rollouts) if self._settings.tools else {}
         batch = _Batch(trained, BatchCounts(len(everyone), tokens), sampled.rewards.metrics | metrics)
         return batch, everyone
 

@@ -39,6 +39,7 @@ from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_generation
 from qlora_dist.models.source import ModelSource
 from qlora_dist.rl.environment import Environment
+from qlora_dist.rl.last_batch import refuse_changed_rewards
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.schedule import (
@@ -221,6 +222,8 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     resume.refuse_changes(record, session.folder)
     lora_config = engine.meta_model.lora_config
     resume.refuse_other_trained_tokens(lora_config and lora_config.trainable_token_indices)
+    if resume.result and environment:
+        refuse_changed_rewards(environment, session.folder)
     if resume.is_extended:
         check_extension(settings, resume, intervals, lr_schedule)
     return RunPlan(

@@ -104,7 +104,7 @@ def build_score_report(result: RunResult, best_state: BestMetricState, run: RunP
         if marks and marks.cut_off:
             notes.append(
                 f"{when}, {marks.cut_off:,} of {len(marks.answers):,} completions were cut off,"
-                f" at {run.eval_set.max_new_tokens:,} tokens (--max_new_tokens)."
+                f" at {run.eval_set.max_new_tokens:,} tokens ({run.eval_set.limit_flag})."
             )
     return ScoreReport.from_completions(
         run.eval_set,

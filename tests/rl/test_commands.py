@@ -64,12 +64,23 @@ def read(flags, tmp_path):
         ({"chosen": ANSWERED, "rejected": [*ASKED, {"role": "assistant", "content": "No."}]}, "So."),
         ({"prompt": "Why?", "completion": "No.", "label": False}, None),
         ({"prompt": "Why?", "answer": None}, None),
+        ({"problem": "Why?", "answer": "2", "solution": "At length.", "messages": ANSWERED}, "2"),
+        ({"messages": ANSWERED, "Answer": 2}, "2"),
+        ({"prompt": "Why?", "completion": "At length.", "ground_truth": "2"}, "2"),
+        ({"prompt": ASKED, "reward_model": {"style": "rule", "ground_truth": "2"}}, "2"),
     ],
 )
 def test_any_shape_gives_its_prompt_and_its_answer(read, row, expected):
     prompt, record = read([row])
     assert prompt == "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
     assert (record.expected, record.columns) == (expected, row)
+
+
+def test_the_flag_names_the_answer_beside_a_conversation_too(read):
+    row = {"problem": "Why?", "answer": "2", "gold": "3", "messages": ANSWERED}
+    prompt, record = read([row], completion_column="gold")
+    assert "So." not in prompt and record.expected == "3"
+    assert read([row], ignore_columns="answer")[1].expected == "So."
 
 
 def test_a_table_plain_text_and_token_ids_are_prompts_too(read, tmp_path):
@@ -139,7 +150,7 @@ def test_inspect_shows_samples_with_each_reward_and_says_when_they_teach_nothing
         "inspect", **flags | {"reward_funcs": [*named("letters"), "chrf"]}, objective="grpo", limit=2
     )
     assert shown.succeeded().stdout.count(", chrf ") == 8 and "Prompt 2" in shown.stdout
-    assert "No signal" not in shown.console
+    assert "No signal" not in shown.console and shown.stdout.count("Its answer: ") == 2
     idle = command(
         "inspect", **flags | {"reward_funcs": "exact_match"}, objective="grpo", json=True
     ).succeeded()

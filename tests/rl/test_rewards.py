@@ -1,6 +1,8 @@
 """What rewards get and may return, and how a run ends when they fail or give no signal."""
 
+import contextlib
 import functools
+import itertools
 import json
 import re
 
@@ -81,8 +83,65 @@ def test_a_reward_that_always_fails_is_refused_before_the_weights_load(run, tmp_
 
 
 def test_a_missing_column_is_named_with_those_that_are_there(run):
-    with pytest.raises(InputError, match=r"(?s)'solution'.*\['question', 'answer', 'number'\]"):
+    with pytest.raises(
+        InputError, match=r"(?s)parameter solution must be a column.*\['question', 'answer', 'number'\]"
+    ):
         run(reward_funcs=lambda completions, solution, **_: [])
+
+
+def test_a_missing_package_and_a_mistyped_name_get_their_own_fixes(run):
+    with pytest.raises(InputError, match="Install the package"):
+        run(reward_funcs=lambda **_: __import__("no_such_package"))
+    with pytest.raises(InputError, match=r"Did you mean letters\?"):
+        run(reward_funcs=named("leters"))
+
+
+def test_a_parameter_takes_its_column_in_any_case_and_a_try_hides_no_need_of_messages(run, tmp_path):
+    def guarded(completions, answer):
+        try:
+            return [len(it[0]["content"]) + int(own) for it, own in zip(completions, answer, strict=True)]
+        except Exception:
+            return [0] * len(completions)
+
+    def by_get(prompts, completions):
+        with contextlib.suppress(AttributeError):
+            return [sum(len(it.get("content")) for it in own) for own in prompts]
+        return [0] * len(completions)
+
+    def either(completions):
+        return [float(isinstance(it, str) and it[:1] == it[:2][:1]) for it in completions]
+
+    (tmp_path / "rows.csv").write_text("Question;Answer\nWhy?;100\n")
+    run(dataset=tmp_path / "rows.csv", reward_funcs=[guarded, by_get, either], max_steps=1)
+    for line in completions(tmp_path / "run"):
+        assert line["rewards"] == {"guarded": 100 + len(line["completion"]), "by_get": 4, "either": 1}
+
+
+def test_a_reward_that_is_edited_before_a_resume_scores_the_baseline_anew(run, flags):
+    def score(completions, trainer_state, offset):
+        assert offset or trainer_state.global_step < 3
+        return [offset + it for it in rewards.letters(completions)]
+
+    own = {"eval_dataset": flags["eval_dataset"], "eval_steps": 1, "learning_rate": 1e-12}
+    with pytest.raises(InputError, match="AssertionError"):
+        run(reward_funcs=functools.partial(score, offset=0), **own)
+    result = run(reward_funcs=functools.partial(score, offset=100), **own)
+    assert result.history[0]["eval_reward"] + 100 == pytest.approx(result.base_metrics["reward"])
+    assert result.base_metrics == result.eval_metrics
+    assert (result.best_step, result.best_eval_loss) == (1, result.eval_loss)
+
+
+def test_a_finished_run_is_no_result_of_a_reward_that_has_changed(run):
+    def score(completions, trainer_state, sign=1):
+        return [trainer_state.global_step + sign * it for it in rewards.letters(completions)]
+
+    def noise(completions, draws=itertools.count()):  # noqa: B008
+        return [next(draws) for _ in completions]
+
+    first = run(reward_funcs=[score, noise], max_steps=2)
+    assert run(reward_funcs=[score, noise], max_steps=2).history == first.history
+    with pytest.raises(InputError, match=r"(?s)the reward score has changed since: it gave.*--resume never"):
+        run(reward_funcs=[functools.partial(score, sign=-1), noise], max_steps=2)
 
 
 def test_rewards_get_trls_arguments_in_the_rows_own_form(run, tmp_path):
@@ -158,7 +217,7 @@ def test_equal_rewards_give_exactly_no_advantage_whatever_their_rounding():
             r"cut off before their end.*exact_match gave 0 to every completion",
         ),
         ({"mask_truncated_completions": True}, r"cut off before their end, and --mask_truncated_completions"),
-        ({"reward_funcs": lambda completions, **_: [None] * 4}, "lambda gave only None"),
+        ({"reward_funcs": lambda completions, **_: [None] * 4}, r"lambda gave only None.\nFix: Find out why"),
     ],
 )
 def test_a_run_with_no_signal_ends_early_with_its_cause_and_no_model(run, tmp_path, own, words):

@@ -68,7 +68,8 @@ _FALLBACK_COLUMN_PAIRS = (
 
 # As data sets for reinforcement learning name them. A short answer comes before a worked one.
 _TASK_COLUMNS = (*PROMPT_COLUMNS, "problem")
-_SOLUTION_COLUMNS = ("answer", "final_answer", "ground_truth", "solution", "target", "label")
+_SHORT_ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth")
+_SOLUTION_COLUMNS = (*_SHORT_ANSWER_COLUMNS, "solution", "target", "label")
 
 SCHEMA_FIX = (
     "Name the columns with --prompt_column and --completion_column, or plain text with --dataset_text_field. "
@@ -176,7 +177,7 @@ def detect_prompt_schema(columns: Iterable[str], hints: ColumnHints) -> RowSchem
     answered = detect_schema(present, hints)
     task = hints.question_column(present) or next((it for it in _TASK_COLUMNS if it in present), None)
     solution = hints.answer or next((it for it in _SOLUTION_COLUMNS[:-1] if it in present), None)
-    if answered and answered.kind == "conversation" and solution and task is None:
+    if answered and answered.kind == "conversation" and solution and (task is None or hints.answer):
         return hints.make_schema("prompt and answer", answered.main, column_key(solution))
     if answered and (answered.answer or hints.text or hints.has_marker or task in (None, answered.main)):
         return answered
@@ -190,6 +191,20 @@ def detect_prompt_schema(columns: Iterable[str], hints: ColumnHints) -> RowSchem
     is_alpaca = task == "instruction" and not (others or hints.answer) and len(hints.listed_columns()) < 2
     answer = column_key(hints.answer or next(iter(others), "output" if is_alpaca else "completion"))
     return hints.make_schema("Alpaca" if is_alpaca else "prompt and answer", task, answer)
+
+
+def checked_answer(row: Mapping[str, object], shape: RowSchema, hints: ColumnHints) -> str | None:
+    """Returns the answer that a row holds for a checker, where its shape would give a worked one or none."""
+    cells = {column_key(name): it for name, it in row.items() if canonical_name(name) not in hints.ignored}
+    if shape.answer and shape.main in CONVERSATION_COLUMNS:
+        found = [cells.get(shape.answer)]
+    elif hints.answer or shape.answer in _SHORT_ANSWER_COLUMNS:
+        return None
+    else:
+        found = [cells.get(name) for name in _SHORT_ANSWER_COLUMNS if name not in (shape.main, *shape.listed)]
+        if isinstance(verl := cells.get("reward_model"), dict):
+            found.append(verl.get("ground_truth"))
+    return next((as_text(it, "The answer") for it in found if not is_empty(it)), None)
 
 
 @lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from qlora_dist.data.parse.columns import ColumnUsage, is_metadata_name
 from qlora_dist.data.parse.conversation import cell_messages, row_has_messages
 from qlora_dist.data.parse.images import IMAGE_MARKER, without_embedded_files
 from qlora_dist.data.parse.messages import canonical_role
-from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
+from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS, checked_answer
 from qlora_dist.data.parse.unread import ColumnAuditor, refuse_media_columns
 from qlora_dist.data.parse.values import BadRow, column_key
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizedChunk, pick_tokenizer_cases
@@ -136,6 +136,8 @@ class PromptTokenizer(RowTokenizer):
         """The row's own answer to this very prompt, unless the row says that it is a bad one."""
         formatter = self.formatter
         with suppress(BadRow):  # A reward function may know what to make of it.
+            if answer := checked_answer(row, plan.shape, formatter.format.hints):
+                return answer
             auditor = ColumnAuditor(plan.shape, formatter.format.hints, plan.label_is_class, Counter())
             usage = auditor.begin_row(row)
             parts = usage and formatter.split_last_answer(usage, plan.shape, plan.style)
