@@ -64,6 +64,9 @@ _QUANTITY = re.compile(
 )
 _RANGE_TIME_OR_DATE = re.compile(r"\d+(?:[-:]\d+)+|\d+(?:/\d+){2,}")
 _ARITHMETIC = re.compile(r"(?:[\d.+\-*/^(){} ]|\\(?:frac|sqrt(?:\[\d\])?|pi|times|cdot|div))+")
+# Both are without brackets and spaces.
+_FRACTION = re.compile(r"-?(?:\d+/-?\d+|\d*\\frac-?\d+-?\d*)")
+_SCIENTIFIC = re.compile(r"[-+]?(?:[\d.]+|(?:[\d.]+(?:\\times|\\cdot|\*))?10\^-?\d+)")
 _BOXED_PATTERN = re.compile(r"\\(?:boxed|fbox) ?\{")
 _UNICODE_TO_LATEX = str.maketrans(
     {"\u2212": "-", "\u00d7": r"\times ", "·": r"\cdot ", "÷": r"\div ", "π": r"\pi", "\u2044": "/"}
@@ -196,7 +199,9 @@ def final_number(completion: str, expected: str, *, is_cut_off: bool = False) ->
     """Whether the final numbers match. In a completion that was cut off, only a marked number is final."""
     wanted = find_final_number(expected)
     given = find_final_number(completion, only_marked=is_cut_off)
-    return float(bool(wanted and given and wanted.matches(given)))
+    if not (wanted and given) or (given.is_expression and not wanted.is_expression):
+        return 0.0  # Else a model would learn to repeat the question, and leave the sum to us.
+    return float(wanted.matches(given))
 
 
 def json_match(completion: str, expected: str) -> float:
@@ -238,6 +243,8 @@ class ParsedNumber(NamedTuple):
     value: Decimal | str
     """What has no value, such as `x+1` or `3:45`, is compared as it is spelled."""
     is_percentage: bool = False
+    is_expression: bool = False
+    """Whether it leaves arithmetic to do, as `5 + 4` and `10/2` do."""
 
     def matches(self, other: "ParsedNumber") -> bool:
         """Whether two numbers are equal. 50% is both 50 and 0.5."""
@@ -300,7 +307,11 @@ def _parse_math_number(text: str) -> ParsedNumber:
                 return ParsedNumber(_COMPARE_PRECISION.plus(Decimal(text)), bool(percent_signs))
             text = _clean_latex(text)
             if _ARITHMETIC.fullmatch(text) and _nesting_depth(text) <= _MAX_EXPRESSION_DEPTH:
-                return ParsedNumber(_COMPARE_PRECISION.plus(_evaluate_latex(text)), bool(percent_signs))
+                value, bare = _COMPARE_PRECISION.plus(_evaluate_latex(text)), re.sub("[ (){}]", "", text)
+                is_fraction = _FRACTION.fullmatch(bare) and value != value.to_integral_value()
+                return ParsedNumber(
+                    value, bool(percent_signs), not (is_fraction or _SCIENTIFIC.fullmatch(bare))
+                )
         except (ArithmeticError, ValueError):
             pass
     return ParsedNumber("".join(text.split()))

@@ -57,8 +57,8 @@ class IdleStreak:
         cause = f"all rewards of a prompt's completions were equal: {'; '.join(words)}"
         fix = (
             "If they gave their worst, the answer or the format was never met. Reward a part of it, ask for it in"
-            " the prompt, use easier prompts, or teach it with sft first and give --init_adapter. If they gave their best,"
-            " use harder prompts."
+            " the prompt, use easier prompts, or teach it with sft first and give --init_adapter. If they gave their"
+            " best, use harder prompts."
         )
         if not any(self.values.values()):
             fix = "Find out why. TRL's accuracy_reward gives None where it can't read the row's solution."
