@@ -2,7 +2,6 @@
 
 import json
 import resource
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -15,7 +14,6 @@ from benchmarks.preference.train import RANK, load_base
 from qlora_dist.eval.metrics import final_number
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "grpo_arithmetic.yaml"
-WINDOW = 5
 _SHARED = ("learning_rate", "lr_scheduler_type", "num_generations", "max_completion_length")
 _STOP_TOKEN = 2
 
@@ -31,10 +29,9 @@ def is_right(
 
 
 class Clock(TrainerCallback):
-    """Notes each update's reward and time, and ends the run once the last few average the target."""
+    """Notes each update's reward and time."""
 
-    def __init__(self, target: float) -> None:
-        self.target = target
+    def __init__(self) -> None:
         self.rewards: list[float] = []
         self.seconds: list[float] = []
 
@@ -42,7 +39,7 @@ class Clock(TrainerCallback):
         self.started = time.perf_counter()
 
     def on_log(
-        self, _args: object, _state: object, control: Any, logs: dict[str, float], **_: object
+        self, _args: object, _state: object, _control: object, logs: dict[str, float], **_: object
     ) -> None:
         if "reward" in logs:
             self.rewards.append(logs["reward"])
@@ -51,12 +48,6 @@ class Clock(TrainerCallback):
                 f"update {len(self.rewards)}: reward {logs['reward']:.3f}, {self.seconds[-1]:.0f} s",
                 flush=True,
             )
-
-    def on_step_begin(self, _args: object, _state: object, control: Any, **_: object) -> None:
-        control.should_training_stop |= len(self.rewards) >= WINDOW and self.has_arrived(self.rewards)
-
-    def has_arrived(self, rewards: list[float]) -> bool:
-        return statistics.fmean(rewards[-WINDOW:]) >= self.target
 
 
 def with_ours(
@@ -111,17 +102,15 @@ def with_trl(
 
 
 def main(job: dict[str, Any]) -> None:
-    recipe, clock = yaml.safe_load(RECIPE.read_text()), Clock(job["target"])
+    recipe, clock = yaml.safe_load(RECIPE.read_text()), Clock()
     rows = [
         {"prompt": [{"role": "user", "content": it["question"]}], "answer": it["answer"]}
         for it in map(json.loads, Path(job["rows"]).read_text().splitlines())
     ]
     (with_trl if job["settings"] else with_ours)(job, recipe, rows, clock)
-    arrivals = (it for it in range(WINDOW, len(clock.rewards) + 1) if clock.has_arrived(clock.rewards[:it]))
     measured = {
         "rewards": clock.rewards,
         "seconds": clock.seconds,
-        "arrived": next(arrivals, None),
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
     Path(job["folder"], "measured.json").write_text(json.dumps(measured))

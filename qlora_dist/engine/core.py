@@ -45,6 +45,7 @@ from qlora_dist.models.block_wrappers import checkpoint_blocks
 from qlora_dist.models.quant_formats import set_dequant_cache
 from qlora_dist.models.replica import DecodingReplica
 from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
+from qlora_dist.runtime.host_memory import trim_heap
 from qlora_dist.runtime.launch import StopRequested
 
 logger = logging.getLogger(__name__)
@@ -480,6 +481,8 @@ class EngineCore:
         self._replicas = {key: self._replicas[key]} if key in self._replicas else {}
         if key in self._replicas or not decoding.replica:
             return self._replicas.get(key)
+        if self.plan.optimizer and self.ranks.device.is_cpu:
+            trim_heap()  # The replica's blocks don't fit the activations' holes, so memory would creep up.
         replica = DecodingReplica(self.plan.meta_model, self.strategy, decoding.replica, is_single_row=key[1])
         if not self.plan.optimizer:
             self._replicas[key] = replica

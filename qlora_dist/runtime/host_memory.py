@@ -74,12 +74,18 @@ def grow_heap_in_huge_pages() -> None:
         libc.free(ctypes.c_void_p(block))
 
 
+def trim_heap() -> None:
+    """Give the system the holes in glibc's heap, once."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _tune_glibc(mmap_from: int, trim_from: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, mmap_from)
         libc.mallopt(_M_TRIM_THRESHOLD, trim_from)
-        libc.malloc_trim(0)
+        trim_heap()
 
 
 def format_bytes(count: float) -> str:
