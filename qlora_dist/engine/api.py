@@ -36,8 +36,9 @@ from qlora_dist.engine.arguments import (
     parse_examples,
 )
 from qlora_dist.engine.checks.checksums import ModelCheckError
-from qlora_dist.engine.core import EngineCore, OptimStepOutput, derive_seed, explaining_out_of_memory
+from qlora_dist.engine.core import EngineCore, derive_seed, explaining_out_of_memory
 from qlora_dist.engine.load import load_engine
+from qlora_dist.engine.outputs import OptimStepOutput
 from qlora_dist.engine.plan import plan_training
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import check_installed_packages, open_init_adapter, resolve_training_settings

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +26,7 @@ from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.engine.checks.checksums import WeightChecksums
 from qlora_dist.engine.forward import ROUTER_AUX_LOSS, LogProbModel, MicroBatch
 from qlora_dist.engine.optimizer import LossScale
+from qlora_dist.engine.outputs import LossMetrics, OptimStepOutput
 from qlora_dist.engine.plan import EnginePlan
 from qlora_dist.errors import InputError
 from qlora_dist.generation.decode import (
@@ -57,37 +57,6 @@ _OPTIMIZER_STATES_GATHERED = 8
 
 BeforePass = Callable[[], object]
 """Called on all ranks together before each forward pass. It may raise, to give the work up."""
-
-
-@dataclass(frozen=True)
-class LossMetrics:
-    """The loss and an objective's metrics, left on the device until they are read."""
-
-    objective: Objective
-    denominators: Mapping[str, float]
-    values: Tensor
-    """The loss, the objective's logged sums over their denominators, and the routers' loss if there is one."""
-
-    def to_dict(self) -> dict[str, float]:
-        """Reads them from the device. A metric for which there was no example is left out."""
-        loss, *means = self.values.tolist()
-        router_loss = {ROUTER_AUX_LOSS: means.pop()} if ROUTER_AUX_LOSS in self.denominators else {}
-        own = zip(self.objective.measured, means, strict=True)
-        counted = {name: value for name, value in own if self.denominators[name]}
-        return {"loss": loss} | self.objective.conclude(counted) | router_loss
-
-
-@dataclass(frozen=True)
-class OptimStepOutput:
-    """The result of an optimizer step."""
-
-    grad_norm: float
-    """Before clipping."""
-
-    @property
-    def skipped(self) -> bool:
-        """Whether the gradient wasn't finite, so that the weights stayed as they were."""
-        return not math.isfinite(self.grad_norm)
 
 
 @dataclass

@@ -20,12 +20,9 @@ from qlora_dist.checkpoint.migrate import settings_for_resume
 from qlora_dist.config.commands import InspectSettings
 from qlora_dist.config.settings import RunSettings, Settings, check_strategy_support
 from qlora_dist.data.cache import Example
+from qlora_dist.data.describe import CLOSE_MARK, OPEN_MARK, decode_supervised_spans, example_title
 from qlora_dist.data.prepare import (
-    CLOSE_MARK,
-    OPEN_MARK,
     PreparedData,
-    decode_supervised_spans,
-    example_title,
     prepare_data,
 )
 from qlora_dist.data.summary import dataset_warnings, format_data_summary, histogram_lines

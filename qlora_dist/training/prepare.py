@@ -23,7 +23,8 @@ from qlora_dist.checkpoint.resume import (
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import GlobalBatchSampler
 from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
-from qlora_dist.data.prepare import PreparedData, describe_dataset, prepare_data
+from qlora_dist.data.describe import describe_dataset
+from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from qlora_dist import cli
-from qlora_dist.data.prepare import decode_supervised_spans, describe_dataset
+from qlora_dist.data.describe import decode_supervised_spans, describe_dataset
 from tests.data.runs import Preparer, llama_like_tokenizer
 from tests.tiny import save_tiny_model, sums
 
