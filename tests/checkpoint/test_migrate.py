@@ -14,6 +14,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from tests.data.runs import Preparer
 from tests.ranks import command, train
+from tests.rl.conftest import completions, grpo
 from tests.runtime import faults
 from tests.runtime.outcomes import assert_stopped
 from tests.tiny import tiny_tokenizer
@@ -23,6 +24,8 @@ FORMAT_1 = Path(__file__).with_name("format_1")
 RULES_2 = Path(__file__).with_name("rules_2")
 # The first of format 2, on the model and the rows in format_1. Never write it again either.
 FORMAT_2 = Path(__file__).with_name("format_2")
+# The first of grpo, saved between two iterations on a batch. The same holds for it.
+FORMAT_2_GRPO = Path(__file__).with_name("format_2_grpo")
 
 NAMED = {"base_model": "m", "dataset": "d"}
 
@@ -90,6 +93,16 @@ def test_a_stored_run_resumes_again_and_again_as_its_own_release_ran_it(tmp_path
         cut = {"eval_fraction": 0.25, "max_length": 140}
         again = command("evaluate", adapter=tmp_path, **files, **cut, json=True).succeeded()
         assert json.loads(again.stdout)["eval_loss"] == pytest.approx(ended.result["eval_loss"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_stored_run_of_grpo_finishes_its_batch_and_samples_on_as_it_did(tmp_path):
+    shutil.copytree(FORMAT_2_GRPO / "checkpoint-3", tmp_path / "checkpoint-3")
+    files = {"base_model": FORMAT_1 / "model", "dataset": FORMAT_1 / "train.jsonl"}
+    ended = grpo(tmp_path, config=FORMAT_2_GRPO / "settings.yaml", **files).succeeded()
+    assert {line["step"] for line in completions(tmp_path)} == {5}
+    for name, expected in json.loads((FORMAT_2_GRPO / "unbroken.json").read_text()).items():
+        assert ended.column(name) == pytest.approx(expected, rel=1e-3, abs=1e-6)
 
 
 def test_todays_defaults_read_the_stored_runs_rows_into_other_tokens(tmp_path):

@@ -1,0 +1,13 @@
+objective: grpo
+reward_funcs: chrf
+num_generations: 4
+num_iterations: 2
+max_completion_length: 8
+beta: 0.1
+dtype: float32
+global_batch_size: 2
+max_steps: 6
+save_steps: 3
+learning_rate: 0.01
+lora_r: 2
+report_prompts: 0
