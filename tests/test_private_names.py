@@ -81,7 +81,7 @@ ATTRIBUTES = {
     ],
     "deepspeed.runtime.zero.partition_parameters:Init": ["ds_id", "ds_shape", "ds_tensor"],
 }
-DOCUMENTED_IN_PYTHON = {"_current_frames", "_exit", "_replace"}
+DOCUMENTED_IN_PYTHON = {"_current_frames", "_exit", "_fields", "_replace"}
 
 
 @pytest.mark.parametrize(("name", "parameters"), NAMES.items(), ids=list(NAMES))

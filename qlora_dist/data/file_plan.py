@@ -126,8 +126,11 @@ def build_read_options(
     def is_header(names: list[str]) -> bool:
         if preferences:
             return PreferenceColumns.detect(names, preferences, hints) is not None
-        shape = detect_schema(names, hints, needs_answer=needs_answer)
-        return bool(shape or (not needs_answer and detect_prompt_schema(names, hints)))
+        if detect_schema(names, hints, needs_answer=needs_answer):
+            return True
+        task = None if needs_answer else detect_prompt_schema(names, hints)
+        # OpenAI's responses have an `input` too, and are still to be converted.
+        return bool(task and task.main != "input")
 
     return ReadOptions(
         settings.encoding,

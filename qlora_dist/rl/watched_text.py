@@ -7,27 +7,27 @@ from typing import Any, SupportsIndex
 class WatchedText(str):
     """Behaves as its text. `misuses` gets each key that is asked of a character, as in `text[0]["content"]`."""
 
-    _misuses: list[str]
+    misuses: list[str]
 
     def __new__(cls, text: str, misuses: list[str] | None = None) -> "WatchedText":
         watched = super().__new__(cls, text)
-        watched._misuses = [] if misuses is None else misuses
+        watched.misuses = [] if misuses is None else misuses
         return watched
 
     def __getitem__(self, key: SupportsIndex | slice) -> str:
-        return _Character(super().__getitem__(key), self._misuses)
+        return _Character(super().__getitem__(key), self.misuses)
 
     def __iter__(self) -> Iterator[str]:
-        return (_Character(it, self._misuses) for it in super().__iter__())
+        return (_Character(it, self.misuses) for it in super().__iter__())
 
 
 class _Character(WatchedText):
     def __getitem__(self, key: Any) -> str:
         if isinstance(key, str):
-            self._misuses.append(key)
+            self.misuses.append(key)
         return super().__getitem__(key)
 
     @property
     def get(self) -> object:
-        self._misuses.append("get")
+        self.misuses.append("get")
         raise AttributeError("'str' object has no attribute 'get'")

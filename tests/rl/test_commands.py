@@ -66,6 +66,7 @@ def read(flags, tmp_path):
         ({"prompt": "Why?", "answer": None}, None),
         ({"problem": "Why?", "answer": "2", "solution": "At length.", "messages": ANSWERED}, "2"),
         ({"messages": ANSWERED, "Answer": 2}, "2"),
+        ({"input": "Why?", "target": "So."}, "So."),
         ({"prompt": "Why?", "completion": "At length.", "ground_truth": "2"}, "2"),
         ({"prompt": ASKED, "reward_model": {"style": "rule", "ground_truth": "2"}}, "2"),
     ],
