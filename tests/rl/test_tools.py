@@ -89,12 +89,15 @@ def test_only_the_sampled_ids_are_trained_on_and_the_task_is_learned(calling, tm
         | {
             "max_steps": 16,
             "lr_scheduler_type": "constant_with_warmup",
-            "learning_rate": 2e-2,
+            "learning_rate": 3e-3,
+            "lora_r": 16,
             "save_strategy": "no",
         },
     )
     lines = [it for it in result.history if "reward" in it]
-    assert lines[0]["reward"] < 0.6 and lines[-1]["reward"] > 0.85
+    # So small a model misspells about a sixth of its sampled calls however long it trains, and none of its greedy ones.
+    first, last = (sum(it["reward"] for it in part) / 4 for part in (lines[:4], lines[-4:]))
+    assert last > first + 0.4 and result.eval_metrics["reward"] == 1
     assert 0 < lines[0]["tools/failure_frequency"] < 1 and lines[0]["tools/call_frequency"] > 0.3
     assert max(it.get("sampling_logp_difference", 0) for it in lines) < 1e-3
 
