@@ -144,7 +144,8 @@ def test_bfloat16_samples_what_it_trains_on_and_no_pass_waits_for_the_host(gpus,
     # After the prompts, and after eight tokens and the last one.
     assert by_file.pop("generation/sampling.py") == 3
     # The loss, and each of the reference's six micro-batches; the gradient's norm.
-    assert (by_file.pop("engine/core.py"), by_file.pop("distributed/strategy.py")) == (1 + 6, 1)
+    places = ("engine/outputs.py", "engine/core.py", "distributed/strategy.py")
+    assert [by_file.pop(it) for it in places] == [1, 6, 1]
     # The log-probabilities, once the update has ended.
     assert set(by_file) == {"training/grpo.py"}
 
