@@ -1,4 +1,5 @@
-# qlora-dist for clusters; see docs/slurm.md. torch's wheel brings CUDA and NCCL, so a node needs only its driver.
+# qlora-dist for clusters; see docs/slurm.md and docs/platforms.md.
+# torch's wheel brings CUDA and NCCL, so a node needs only its driver.
 FROM python:3.11-slim-bookworm
 
 # --compile and DeepSpeed build small programs at run time. NCCL loads libibverbs for InfiniBand and RoCE,
@@ -25,7 +26,7 @@ ARG TORCH=torch==2.13.0
 RUN pip install --no-cache-dir $TORCH
 
 COPY . /tmp/source
-RUN pip install --no-cache-dir "/tmp/source[deepspeed,liger,vision]" \
+RUN pip install --no-cache-dir "/tmp/source[azure,deepspeed,gcs,liger,s3,vision]" \
     && rm -rf /tmp/source \
     && qlora-dist init /opt/qlora
 
