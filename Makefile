@@ -4,9 +4,10 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 LLAMA_CPP := $(VENV)/llama.cpp
+PLATFORMS ?= $(VENV)/platforms
 export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(LLAMA_CPP))/bin
 
-.PHONY: demo test test-all quick test-gpu test-lowest docs benchmark gpu-model plan-trace census
+.PHONY: demo test test-all quick test-gpu test-platforms test-lowest docs benchmark gpu-model plan-trace census
 
 demo: $(VENV)/installed
 	examples/demo.sh
@@ -28,6 +29,11 @@ quick: $(VENV)/installed-for-tests
 
 test-gpu: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m gpu --real-GPU
+
+# With TRAINER=a clone of kubeflow/trainer, the API server checks the TrainJob too.
+test-platforms: $(VENV)/installed-for-tests $(PLATFORMS)/installed
+	PATH="$(abspath $(PLATFORMS))/kubernetes/bin:$$PATH" SKYPILOT_PYTHON=$(abspath $(PLATFORMS))/skypilot/bin/python \
+		$(BIN)/pytest $(addprefix tests/launch/test_,platforms.py kubernetes.py colab.py)
 
 # Only the dependencies are held down, and not the tools that test them.
 test-lowest: $(VENV)/installed $(LLAMA_CPP)
@@ -65,3 +71,10 @@ $(VENV)/installed-for-tests: $(VENV)/installed
 # For the tests of `export`, which are skipped without it. Later builds there lack the converter.
 $(LLAMA_CPP): | $(VENV)/installed
 	if command -v micromamba; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'llama.cpp=8646=cpu*'; fi
+
+$(PLATFORMS)/installed:
+	micromamba create --yes --quiet --prefix $(abspath $(PLATFORMS))/kubernetes --channel conda-forge \
+		etcd 'kubernetes-server>=1.31' kubernetes-client
+	$(PYTHON) -m venv $(PLATFORMS)/skypilot
+	$(PLATFORMS)/skypilot/bin/pip install --quiet --disable-pip-version-check --no-compile 'skypilot>=0.14,<0.15'
+	touch $@
