@@ -4,15 +4,16 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 LLAMA_CPP := $(VENV)/llama.cpp
-export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(LLAMA_CPP))/bin
+MINIO := $(VENV)/minio
+export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(LLAMA_CPP))/bin:$(abspath $(MINIO))/bin
 
-.PHONY: demo test test-all quick test-gpu test-lowest docs benchmark gpu-model plan-trace census
+.PHONY: demo test test-all quick test-gpu test-lowest docs benchmark gpu-model plan-trace census kills
 
 demo: $(VENV)/installed
 	examples/demo.sh
 
 # Where Python may not write bytecode, each process that a test starts would compile the package anew.
-test: $(VENV)/installed-for-tests $(LLAMA_CPP)
+test: $(VENV)/installed-for-tests $(LLAMA_CPP) $(MINIO)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,7 +31,7 @@ test-gpu: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m gpu --real-GPU
 
 # Only the dependencies are held down, and not the tools that test them.
-test-lowest: $(VENV)/installed $(LLAMA_CPP)
+test-lowest: $(VENV)/installed $(LLAMA_CPP) $(MINIO)
 	$(PYTHON) -m venv .venv-lowest
 	$(BIN)/python .ci/lowest_versions.py >.venv-lowest/lowest.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[test]"
@@ -52,6 +53,9 @@ plan-trace: $(VENV)/installed-for-tests
 census: $(VENV)/installed-for-tests
 	$(BIN)/python -m benchmarks.census --write docs/families.md
 
+kills: $(VENV)/installed-for-tests $(MINIO)
+	$(BIN)/python -m benchmarks.random_kills --kills 1000
+
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check $(TORCH)
@@ -65,3 +69,7 @@ $(VENV)/installed-for-tests: $(VENV)/installed
 # For the tests of `export`, which are skipped without it. Later builds there lack the converter.
 $(LLAMA_CPP): | $(VENV)/installed
 	if command -v micromamba; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'llama.cpp=8646=cpu*'; fi
+
+# An S3 server for the tests of --remote_dir, which are skipped without it.
+$(MINIO): | $(VENV)/installed
+	if command -v micromamba; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server; fi

@@ -1,5 +1,6 @@
 """What the fork server imports, so that no rank has to."""
 
+import contextlib
 import gc
 import os
 
@@ -23,6 +24,10 @@ with quiet_imports():
     # The first adapter makes peft and transformers build their tables of every architecture.
     with torch.device("meta"):
         get_peft_model(LlamaForCausalLM(LlamaConfig(num_hidden_layers=1)), LoraConfig())
+
+# A GPU machine may have only what its own tests need.
+with contextlib.suppress(ImportError):
+    import s3fs  # noqa: F401
 
 # Otherwise each rank's first collection would copy every page of the server's heap.
 gc.freeze()

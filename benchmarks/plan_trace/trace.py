@@ -33,6 +33,7 @@ from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.launch import StopListener
 from qlora_dist.training.job import build_trainer
 from qlora_dist.training.prepare import prepare_run
+from qlora_dist.training.remote_dir import RemoteDir
 from qlora_dist.training.session import Session
 from qlora_dist.training.trainer import Trainer
 from tests.gpu import emulator
@@ -193,7 +194,8 @@ def fake_trainer(case: Case, gpu: FakeGPU | None = None) -> Iterator[tuple[Train
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         settings = _write_inputs(case, folder)
-        session = Session(ranks, RunFolder(folder / "run", ranks, [0] * case.gpus), StopListener())
+        run_folder = RunFolder(folder / "run", ranks, [0] * case.gpus)
+        session = Session(ranks, run_folder, StopListener(), RemoteDir(settings, run_folder))
         session.folder.path.mkdir()
         run = prepare_run(settings, session)
         cuda_kernels.install()

@@ -20,13 +20,12 @@ from qlora_dist.checkpoint.format import (
     RUN_RECORD_FILE,
     CorruptCheckpointError,
     checkpoint_name,
-    file_digest,
     find_changed_file,
     read_manifest,
 )
 from qlora_dist.distributed.ranks import Ranks, first_rank_on_each_disk
 from qlora_dist.errors import InputError
-from qlora_dist.runtime.files import json_bytes, remove, write_atomically, write_durably
+from qlora_dist.runtime.files import file_digest, json_bytes, remove, write_atomically, write_durably
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +66,8 @@ RUN_FILES = (
     "runs/**/events.out.tfevents.*",
 )
 LAUNCH_FILE = ".launch"
+REMOTE_JOB_FILE = ".remote_job"
+FETCHED_FOLDER = "fetched"
 # All that is built under a hidden name. The 32 digits are the mark by which the ranks find their disks.
 _STAGED_NAMES = (
     "checkpoint-[0-9]*",
@@ -79,6 +80,8 @@ _STAGED_NAMES = (
     COMPLETIONS_FILE,
     CHECKSUMS_FILE,
     LAUNCH_FILE,
+    REMOTE_JOB_FILE,
+    FETCHED_FOLDER,
     _MOVE_JOURNAL_FILE,
     *(name for name in RUN_FILES if "/" not in name),
 )

@@ -14,7 +14,7 @@ from qlora_dist.checkpoint.migrate import migrate_record
 from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.settings import FLAG_FIELDS
 from qlora_dist.errors import InputError
-from qlora_dist.runtime.files import json_bytes
+from qlora_dist.runtime.files import file_digest, json_bytes
 
 FORMAT_VERSION = 2
 RUN_RECORD_FILE = "qlora_dist.json"
@@ -180,11 +180,6 @@ class CheckpointManifest:
 
 def _json_sha256(content: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_manifest(folder: Path) -> CheckpointManifest:

@@ -53,6 +53,7 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy
 from qlora_dist.errors import InputError
 from qlora_dist.models.skeleton import get_towers, translate_weight_name
+from qlora_dist.remote.inputs import locate_adapter_if_any, locate_checkpoint
 from qlora_dist.result import METRICS_FILE, STATUSES_WITHOUT_MODEL
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import replace_durably, write_atomically
@@ -99,8 +100,8 @@ class ResumeState:
                 f" To start afresh, {START_AFRESH_HINT}.",
             )
 
-    def refuse_changes(self, now: RunRecord, folder: RunFolder) -> None:
-        """Refuse to go on with a stored run if `now` would give another result."""
+    def refuse_changes(self, now: RunRecord, folder: RunFolder, fetched_from: str | None = None) -> None:
+        """Refuse to go on with a stored run if `now` would give another result. It may have come from a URL."""
         if self.record is None:
             return
         differences = self.record.differences(now) + _init_adapter_differences(self.record, now)
@@ -110,9 +111,14 @@ class ResumeState:
         differences = others if self.is_extended else differences
         if not differences:
             return
-        cause = f"{self.checkpoint or folder.path} is from a run with another result:\n  " + "\n  ".join(
-            differences
-        )
+        saved = self.checkpoint or folder.path
+        shown, afresh = str(saved), START_AFRESH_HINT
+        other_place = "another --output_dir"
+        if fetched_from:
+            shown = fetched_from + (f"/{self.checkpoint.name}" if self.checkpoint else "")
+            other_place = "another --remote_dir"
+            afresh = f"give {other_place}, or add --resume never, which keeps that run's snapshots"
+        cause = f"{shown} is from a run with another result:\n  " + "\n  ".join(differences)
         fix = "To go on with it, put those back."
         if self.record.notes.data_rules < DATA_RULES_VERSION and self.record.has_other_tokens(now):
             cause += (
@@ -122,10 +128,15 @@ class ResumeState:
             fix = "If you changed those, put them back."
         if not others:
             fix = "To train it for longer, with its optimizer's state, add --extend true."
-        saved = self.checkpoint or folder.path
         if (saved / ADAPTER_FILE).exists():
-            fix += f" To train its adapter further, give --init_adapter {saved} and another --output_dir."
-        raise InputError(cause, f"{fix} To start afresh, {START_AFRESH_HINT}.")
+            fix += f" To train its adapter further, give --init_adapter {shown} and {other_place}."
+        raise InputError(cause, f"{fix} To start afresh, {afresh}.")
+
+
+def initial_adapter_digest(given: str | None) -> str | None:
+    """The SHA-256 of the adapter that --init_adapter names, by its path or URL, if it is still there."""
+    folder = locate_adapter_if_any(given)
+    return adapter_digest(folder) if folder else None
 
 
 def _init_adapter_differences(before: RunRecord, now: RunRecord) -> list[str]:
@@ -134,14 +145,14 @@ def _init_adapter_differences(before: RunRecord, now: RunRecord) -> list[str]:
     new_path = now.settings["init_adapter"]
     if not (old_path and new_path):
         return []
-    found = adapter_digest(Path(new_path))
+    found = initial_adapter_digest(new_path)
     if found is None:
         return (
             []
             if new_path == old_path
             else [f"--init_adapter was {old_path}, and {new_path} holds no adapter"]
         )
-    expected = before.notes.first_adapter_digest or adapter_digest(Path(old_path)) or found
+    expected = before.notes.first_adapter_digest or initial_adapter_digest(old_path) or found
     return [] if found == expected else [f"--init_adapter {new_path} is not the adapter that it started from"]
 
 
@@ -156,8 +167,8 @@ def find_resume_state(folder: RunFolder, resume: str) -> ResumeState:
     if resume == "never":
         return ResumeState(displaces_run=True)
     if resume != "auto":
-        return _resume_from_given_path(folder, Path(resume).expanduser())
-    if ended := _find_run_on_any_disk(folder, _read_finished_run):
+        return _resume_from_given_path(folder, locate_checkpoint(resume))
+    if ended := _find_run_on_any_disk(folder, read_finished_run):
         return _verify_finished_run(folder, ended)
     if checkpoint := find_latest_checkpoint(folder):
         return _resume_from_checkpoint(checkpoint)
@@ -204,7 +215,8 @@ def _is_job_restart(folder: RunFolder) -> bool:
     return launch.may_be_restart() and mark.exists() and mark.read_text() == launch.launch_id()
 
 
-def _read_finished_run(folder: Path) -> ResumeState | None:
+def read_finished_run(folder: Path) -> ResumeState | None:
+    """Read the record and the result of a run that has ended for good."""
     path = folder / RESULT_FILE
     if not (path.exists() and (folder / RUN_RECORD_FILE).exists()):
         return None
@@ -319,6 +331,10 @@ def _copy_checkpoint_to_nodes(folder: RunFolder, checkpoint: Path, source: int, 
     names = [*read_manifest(checkpoint).files, MANIFEST_FILE] if ranks.rank == source else []
     with staging_folder(checkpoint) if needs_it else contextlib.nullcontext() as staging:
         folder.broadcast_files(source, checkpoint, names, staging)
+        # Too large to be in the checkpoint, they lie beside it. In a folder with no run, the name may be a user's.
+        is_free = (folder.path / RUN_RECORD_FILE).exists() or not folder.find([COMPLETIONS_FILE])
+        beside = [path.name for path in folder.find([COMPLETIONS_FILE])]
+        folder.broadcast_files(source, folder.path, beside, folder.path if staging and is_free else None)
         if staging:
             replace_durably(staging, checkpoint)
 

@@ -38,7 +38,6 @@ from qlora_dist.checkpoint.format import (
     CorruptCheckpointError,
     TrainingState,
     checkpoint_name,
-    file_digest,
     list_checkpoints,
     read_manifest,
 )
@@ -50,7 +49,7 @@ from qlora_dist.models.lora import bind_config_to_model_class
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.save import WeightWriter, stored_names_by_block
 from qlora_dist.result import METRICS_FILE
-from qlora_dist.runtime.files import json_bytes, remove, replace_durably, write_durably
+from qlora_dist.runtime.files import file_digest, json_bytes, remove, replace_durably, write_durably
 
 logger = logging.getLogger(__name__)
 
@@ -106,15 +105,13 @@ def _is_replaceable(target: Path) -> bool:
 
 @dataclass
 class CheckpointWriter:
-    """Writes checkpoints: into a hidden folder, read back, renamed, and only then the old ones go."""
+    """Writes checkpoints: into a hidden folder, read back, and renamed."""
 
     folder: RunFolder
     strategy: Strategy
     trainable: Mapping[str, nn.Parameter]
     _: KW_ONLY
     is_adapter: bool
-    keep: int = 0
-    """How many checkpoints stay. 0 keeps all."""
     with_optimizer: bool = True
     constant_files: dict[str, bytes] = field(default_factory=dict)
     """They go into every checkpoint."""
@@ -123,8 +120,6 @@ class CheckpointWriter:
         """Write checkpoint-STEP, with `small_files` beside the tensors. All ranks call this."""
         target = self.folder.path / checkpoint_name(progress.step)
         self.write(target, progress, {**self.constant_files, **small_files})
-        if self.folder.is_writer and self.keep:
-            rotate_checkpoints(self.folder.path, self.keep)
         return target
 
     def write(self, target: Path, progress: TrainingState, small_files: Mapping[str, bytes]) -> None:
@@ -222,13 +217,18 @@ def _writing_on_all_ranks(target: Path, ranks: Ranks) -> Iterator[None]:
         )
 
 
-def rotate_checkpoints(output_dir: Path, keep: int) -> None:
-    """Remove what we wrote of all but `keep` checkpoints. Another trainer's stay, and so do a user's files."""
+def rotate_checkpoints(output_dir: Path, keep: int, in_use: Collection[str] = ()) -> None:
+    """Remove what we wrote of all but `keep` checkpoints (0 is all) and those `in_use`.
+
+    Another trainer's stay, and so do a user's files.
+    """
     ours = {}
     for path in list_checkpoints(output_dir).values():
         with contextlib.suppress(CorruptCheckpointError):
             ours[path] = read_manifest(path).files
     for old, digests in list(ours.items())[:-keep]:
+        if old.name in in_use:
+            continue
         names = [*unmodified_files(old, digests, MANIFEST_FILE), MANIFEST_FILE]
         if old.is_symlink() or not find_user_files(old, names):
             remove(old.rename(staging_path(old)))

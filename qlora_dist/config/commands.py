@@ -16,7 +16,7 @@ from qlora_dist.config.model import PrequantizedFormat
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, EvaluationSettings, Settings
 from qlora_dist.errors import InputError
 
-_ADAPTER_HELP = "A run's output_dir, one of its checkpoints, or a folder that peft saved."
+_ADAPTER_HELP = "A run's output_dir or remote_dir, one of its checkpoints, or a folder that peft saved."
 
 GgufType = Literal[
     "q2_k", "q3_k_m", "q4_0", "q4_k_s", "q4_k_m", "q5_0", "q5_k_m", "q6_k", "q8_0", "bf16", "f16", "f32"
@@ -31,7 +31,7 @@ _MEMORY_SIZE_PATTERN = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B", re.IGNOR
 _MAX_SWEEP_TRIALS = 256
 _MAX_TRIAL_NAME_LENGTH = 120
 _SWEEP_WIDE_FLAGS = """
-    grid check config print_config output_dir resume resume_from_checkpoint time_limit
+    grid check config print_config output_dir remote_dir resume resume_from_checkpoint time_limit
     merge push_to_hub hub_model_id eval_metric metric_for_best_model greater_is_better
 """.split()  # noqa: SIM905
 
@@ -70,7 +70,10 @@ class EvaluateSettings:
     """Evaluate"""
 
     adapter: str | None = flag(
-        None, f"{_ADAPTER_HELP} It supplies --base_model and the run's template.", is_path=True
+        None,
+        f"{_ADAPTER_HELP} It supplies --base_model and the run's template.",
+        is_path=True,
+        takes_url=True,
     )
     predictions: str | None = flag(
         None,
@@ -84,7 +87,7 @@ class EvaluateSettings:
 class InferenceModelSettings:
     """Model"""
 
-    adapter: str | None = flag(None, _ADAPTER_HELP, is_path=True)
+    adapter: str | None = flag(None, _ADAPTER_HELP, is_path=True, takes_url=True)
     base_model: str | None = flag(
         None, "A base or merged model. Default: the one that the adapter names.", is_path=True
     )
@@ -229,7 +232,7 @@ GENERATE_SECTIONS = (GenerateModelSettings, PromptSettings, DecodingSettings, Ou
 class SavedAdapterSettings:
     """The flags that locate a saved adapter and its base model."""
 
-    adapter: str = flag(REQUIRED, _ADAPTER_HELP, is_path=True)
+    adapter: str = flag(REQUIRED, _ADAPTER_HELP, is_path=True, takes_url=True)
     base_model: str | None = flag(
         None, "Hub name or folder. Default: the one that the adapter names.", is_path=True
     )
@@ -392,6 +395,7 @@ def _make_trial(point: Mapping[str, object], settings: Settings) -> SweepTrial:
     run = settings.run
     own_settings = settings.replace(
         output_dir=str(Path(run.output_dir, name)),
+        remote_dir=run.remote_dir_for(name),
         run_name=f"{run.run_name}-{name}" if run.run_name else name,
         # Only the best is merged and pushed.
         merge=False,

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from qlora_dist.config.flags import (
     REQUIRED,
+    check_path_or_url,
     flag,
     get_flag_fields,
     parse_json_or_keep,
@@ -50,7 +51,7 @@ class DataSettings:
 
     dataset: DatasetSources = flag(
         REQUIRED,
-        "File, folder, glob, save_to_disk folder or hub name; "
+        "File, folder, glob, save_to_disk folder, URL or hub name; "
         "or a list of {path, name, split, data_files, weight, limit}, each with its own columns and templates.",
         aliases=("dataset_dir",),
         may_change=True,
@@ -332,6 +333,7 @@ def _parse_dataset_spec(entry: Mapping[str, object], flag_name: str) -> DatasetS
     ):
         if not fits:
             raise InputError(f"In {flag_name}, `{key}` is {getattr(spec, key)!r}.", f"Give {wanted}.")
+    check_path_or_url(flag_name, spec.path)
     return dataclasses.replace(spec, weight=float(spec.weight))
 
 

@@ -20,6 +20,11 @@ from qlora_dist.errors import InputError
 
 REQUIRED: Any = dataclasses.MISSING
 _URL_SCHEME_PATTERN = re.compile(r"\s*([A-Za-z][A-Za-z0-9+._-]+):/")
+_URL_PATTERN = re.compile(r"[A-Za-z][A-Za-z0-9+._-]+://.")
+_CHAINED_URL = re.compile(r"\w+(://.*)?::(?=\w+://)")
+_CREDENTIAL_IN_URL = re.compile(r"://[^/@]*:.*@|^https?://[^/]*@|\?.*=")
+_COPY_ADVICE = "Give a local or mounted folder or file, and copy it to or from there yourself."
+_REMOTE_DIR_ADVICE = "Give the URL as --remote_dir, and a local folder as --output_dir."
 
 T = TypeVar("T")
 
@@ -44,14 +49,21 @@ def flag(
     aliases: tuple[str, ...] = (),
     may_change: bool = False,
     is_path: bool = False,
+    takes_url: bool = False,
 ) -> Any:
     """A dataclass field that is also the flag `--<field name>`.
 
     `aliases` are other tools' names for it. `may_change` marks a flag whose value a resumed run may
     change, because it leaves the result alone or because the content it points to is compared instead.
-    `is_path` marks one that may name a local file or folder, and takes no URL.
+    `is_path` marks one that may name a local file or folder, and a URL only with `takes_url`.
     """
-    metadata = {"help": help, "aliases": aliases, "may_change": may_change, "is_path": is_path}
+    metadata = {
+        "help": help,
+        "aliases": aliases,
+        "may_change": may_change,
+        "is_path": is_path,
+        "takes_url": takes_url,
+    }
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -60,15 +72,34 @@ def get_flag_fields(section: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(section) if "help" in field.metadata]
 
 
-def require_local_path(name: str, value: object) -> None:
+def require_local_path(name: str, value: object, advice: str = _COPY_ADVICE) -> None:
     """Refuse a URL where a local path is expected. `Path` has by now turned a caller's `s3://` into `s3:/`."""
     for text in value if isinstance(value, list) else [value]:
         if isinstance(text, str) and (scheme := _URL_SCHEME_PATTERN.match(text)):
             raise InputError(
                 f"{name} takes a local path, and is a URL that starts with {scheme[1]}://.",
-                "Give a local or mounted folder or file, and copy it to or from there yourself."
-                " For a path that really starts so, put ./ in front.",
+                f"{advice} For a path that really starts so, put ./ in front.",
             )
+
+
+def is_url(value: object) -> bool:
+    return isinstance(value, str) and bool(_URL_PATTERN.match(value))
+
+
+def check_path_or_url(name: str, value: object) -> None:
+    """Refuse a mistyped URL, and one with a credential, which would be saved with the run's settings."""
+    if not (isinstance(value, str) and (_URL_SCHEME_PATTERN.match(value) or _CHAINED_URL.match(value))):
+        return
+    if not is_url(value) or _CHAINED_URL.match(value):
+        raise InputError(
+            f"{name} looks like a URL, and is not of the form s3://bucket/folder.",
+            "Write it so, as text and not as a Path. For a path that really starts so, put ./ in front.",
+        )
+    if _CREDENTIAL_IN_URL.search(value):
+        raise InputError(
+            f"The URL in {name} holds a password, a token or a query, which would be saved with the run.",
+            "Remove it, and give the credentials as the store's own tools take them, such as in AWS_ACCESS_KEY_ID.",
+        )
 
 
 def require_at_least(settings: object, lowest: float, *names: str) -> None:
@@ -357,12 +388,11 @@ class FlagParser:
                 if given in DTYPE_SWITCHES
                 else (self._fields[given].name, value)
             )
-            if self._fields[name].metadata["is_path"]:
-                try:
-                    require_local_path(f"--{given}{where}", value)
-                except InputError as error:
-                    faults.add(error, about=name)
-                    continue
+            try:
+                self._check_location(name, f"--{given}{where}", value)
+            except InputError as error:
+                faults.add(error, about=name)
+                continue
             if name == "chat_template_kwargs" and isinstance(value, dict | None):  # null: not even a run's
                 value = {variable: parse_json_or_keep(it) for variable, it in (value or {}).items()}
             if values.setdefault(name, value) != value:
@@ -373,6 +403,13 @@ class FlagParser:
             # As in TRL: without bfloat16, and unless another dtype is named, the run is in float32.
             values.setdefault("dtype", "float32")
         return values
+
+    def _check_location(self, name: str, label: str, value: object) -> None:
+        if self._fields[name].metadata["takes_url"]:
+            check_path_or_url(label, value)
+        elif self._fields[name].metadata["is_path"]:
+            has_remote_dir = name == "output_dir" and "remote_dir" in self._fields
+            require_local_path(label, value, _REMOTE_DIR_ADVICE if has_remote_dir else _COPY_ADVICE)
 
     def _explain_parse_error(self, message: str, where: str) -> InputError:
         if unknown := re.match(r"unrecognized arguments: (\S+)", message, re.IGNORECASE):

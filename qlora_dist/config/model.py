@@ -93,7 +93,10 @@ class AdapterSettings:
     )
     train_vision: bool = flag(False, "Also adapt the vision encoder and its projector.")
     init_adapter: str | None = flag(
-        None, "Start a new run from this adapter, with its LoRA settings.", is_path=True
+        None,
+        "Start a new run from this adapter, with its LoRA settings. A folder or a URL.",
+        is_path=True,
+        takes_url=True,
     )
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ from qlora_dist.config.flags import (
     ErrorCollector,
     flag,
     get_flag_fields,
+    is_url,
     require_at_least,
     require_positive,
     split_comma_list,
@@ -38,12 +39,20 @@ class RunSettings:
     """Output, evaluation and checkpoints"""
 
     output_dir: str = flag("output", "Where the run goes.", may_change=True, is_path=True)
+    remote_dir: str | None = flag(
+        None,
+        "A URL, such as s3://bucket/run, that gets a copy of the run. A fresh machine resumes from it.",
+        may_change=True,
+        is_path=True,
+        takes_url=True,
+    )
     resume: str = flag(
         "auto",
-        "auto (the newest whole checkpoint in output_dir), never, or a checkpoint's path.",
+        "auto (the newest whole checkpoint in output_dir or remote_dir), never, or a checkpoint's path or URL.",
         aliases=("resume_from_checkpoint",),
         may_change=True,
         is_path=True,
+        takes_url=True,
     )
     extend: bool = flag(
         False,
@@ -111,6 +120,26 @@ class RunSettings:
                 )
         if self.time_limit is not None:
             parse_duration(self.time_limit)
+        if self.remote_dir is not None:
+            self._check_remote_dir(self.remote_dir)
+
+    def _check_remote_dir(self, url: str) -> None:
+        if not is_url(url):
+            raise InputError(
+                f"--remote_dir {url} is no URL, and as a path it would vanish with this machine.",
+                "Write it as s3://bucket/run, gs://bucket/run, az://container/run or file:///mounted/folder.",
+            )
+        if (path := url.removeprefix("file://")) != url:
+            own, copy = (Path(it).expanduser().resolve() for it in (self.output_dir, path))
+            if not path.startswith("/") or own.is_relative_to(copy) or copy.is_relative_to(own):
+                raise InputError(
+                    f"--remote_dir {url} is no absolute path apart from --output_dir.",
+                    "Give a folder on storage that outlives this machine, with three slashes: file:///mounted/folder.",
+                )
+
+    def remote_dir_for(self, name: str) -> str | None:
+        """The URL of a sweep's trial."""
+        return self.remote_dir and f"{self.remote_dir.rstrip('/')}/{name}"
 
     @property
     def trackers(self) -> list[str]:

@@ -18,6 +18,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.models.quantize import PADDED_MODES, stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import checkpoint_quant_method, native_4bit_format, resolve_quantization
+from qlora_dist.remote.inputs import locate_adapter
 from qlora_dist.runtime.device import Device
 
 logger = logging.getLogger(__name__)
@@ -64,18 +65,19 @@ def open_inference_model(
     """Finds the model that --adapter and --base_model name, and the run that made it."""
     if not (adapter_folder or base_model):
         raise InputError("There is no model.", "Give --adapter DIR, or a base or merged one as --base_model.")
-    if not adapter_folder and Path(str(base_model), "adapter_config.json").expanduser().is_file():
+    folder = locate_adapter(adapter_folder) if adapter_folder else None
+    if not folder and Path(str(base_model), "adapter_config.json").expanduser().is_file():
         raise InputError(f"{base_model} is an adapter, not a model.", "Give it as --adapter.")
-    if adapter_folder and not Path(adapter_folder, "adapter_config.json").expanduser().exists():
-        if Path(adapter_folder, "config.json").expanduser().is_file():
+    if folder and not (folder / "adapter_config.json").exists():
+        if (folder / "config.json").is_file():
             raise InputError(
                 f"{adapter_folder} is a whole model, not an adapter.", "Give it as --base_model."
             )
-        if Path(adapter_folder, "sweep.json").expanduser().is_file():
+        if (folder / "sweep.json").is_file():
             raise InputError(
                 f"{adapter_folder} holds a sweep.", "Give the trial that its sweep.json names as best."
             )
-    adapter = open_adapter(Path(adapter_folder)) if adapter_folder else None
+    adapter = open_adapter(folder) if folder else None
     located: dict[str, Any] = {"base_model": base_model, "revision": revision}
     located |= adapter.base_settings(base_model, revision) if adapter else {}
     source = open_model(ModelSettings(**located, trust_remote_code=trust_remote_code))
@@ -98,7 +100,7 @@ def open_inference_model(
 
 def open_init_adapter(settings: Settings, own: Path | None = None) -> SavedAdapter | None:
     """Opens the adapter of --init_adapter or, once the run has saved its `own`, that one."""
-    return open_adapter(own or Path(path)) if (path := settings.adapter.init_adapter) else None
+    return open_adapter(own or locate_adapter(path)) if (path := settings.adapter.init_adapter) else None
 
 
 def with_image_size_of(settings: Settings, init_adapter: SavedAdapter | None) -> Settings:

@@ -47,6 +47,7 @@ from qlora_dist.export.llama_cpp import (
     start_llama_server,
 )
 from qlora_dist.export.merge import atomic_output_dir, merge_adapter, require_empty_output_dir
+from qlora_dist.remote.inputs import locate_adapter
 from qlora_dist.runtime.device import claim_device, without_cudnn_attention
 from qlora_dist.runtime.files import json_bytes
 
@@ -93,7 +94,7 @@ def run_export(settings: ExportSettings, tools: LlamaCppTools) -> None:
     """Merge, convert, check the GGUF file in llama-server, and only then publish it."""
     target = Path(settings.output_dir).expanduser().resolve()
     require_empty_output_dir(target)
-    given = Path(settings.adapter).expanduser()
+    given = locate_adapter(settings.adapter)
     subject = _open_model_to_export(given, settings)
     formatter = _export_prompt_renderer(subject)
     stops = formatter.format.stop_token_ids

@@ -47,10 +47,12 @@ from qlora_dist.models.save import WeightWriter, copy_auxiliary_files, save_conf
 from qlora_dist.models.skeleton import build_empty_model, get_towers, strip_peft_name
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import WeightFiles
+from qlora_dist.remote.inputs import locate_adapter
 from qlora_dist.result import RunResult
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import fsync_path, json_bytes, replace_durably
 from qlora_dist.runtime.host_memory import format_bytes, return_freed_memory
+from qlora_dist.training.remote_dir import open_remote_dir
 from qlora_dist.training.report import MODEL_CARD_FILE, merged_model_card
 from qlora_dist.vision.processor import load_image_processor
 
@@ -112,7 +114,7 @@ def _open_adapter_and_base(
     """Return the empty folder to write, the adapter, and its base model, whose weights are not read yet."""
     target = Path(settings.output_dir).expanduser().resolve()
     require_empty_output_dir(target)
-    adapter = open_adapter(Path(settings.adapter))
+    adapter = open_adapter(locate_adapter(settings.adapter))
     located = adapter.base_settings(settings.base_model, settings.revision)
     return target, adapter, open_model(ModelSettings(**located, trust_remote_code=settings.trust_remote_code))
 
@@ -332,6 +334,8 @@ def merge_and_push(settings: Settings, result: RunResult) -> None:
     launch.record_exit(ExitCode.CRASHED)
     if run.merge:
         _merge_unless_done(settings)
+        if run.remote_dir:
+            _upload_merged(settings, result)
     if run.push_to_hub:
         push_run_to_hub(run, prepare_hub_repo(run))
     launch.record_exit(ExitCode.FINISHED)
@@ -350,6 +354,14 @@ def _merge_unless_done(settings: Settings) -> None:
         model = settings.model
         located = {"base_model": model.base_model, "revision": _cached_base_revision(model)}
         merge_adapter(folder.path, merged, **located, trust_remote_code=model.trust_remote_code)
+
+
+def _upload_merged(settings: Settings, result: RunResult) -> None:
+    with (
+        lock_run_folder(settings.run.output_dir, Ranks.alone()) as folder,
+        open_remote_dir(settings.replace(resume="auto"), folder) as remote,
+    ):
+        remote.upload_result(result)
 
 
 def _cached_base_revision(model: ModelSettings) -> str | None:

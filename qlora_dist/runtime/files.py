@@ -1,5 +1,6 @@
 """Files that are either whole or absent, whenever the process is killed."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -41,6 +42,12 @@ def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     write_durably(partial, content)
     replace_durably(partial, path)
+
+
+def file_digest(path: Path) -> str:
+    """The file's SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def json_bytes(value: object) -> bytes:

@@ -147,17 +147,17 @@ class StopListener:
     def forget(self, output_dir: Path) -> None:
         self._stop_files.discard(output_dir / STOP_FILE)
 
-    def local_reason(self) -> str | None:
-        """Return why this rank should stop, if it should."""
+    def local_reason(self, after_saving: float = 0.0) -> str | None:
+        """Return why this rank should stop, if it should. A stop takes `after_saving` more seconds, to upload."""
         reasons: list[str | None] = [None, *self._signals]
         if any(path.exists() for path in self._stop_files):
             reasons.append("stop_file")
         folder = status_folder()
-        if self._is_out_of_time() or (folder is not None and (folder / "time_limit").exists()):
+        if self._is_out_of_time(after_saving) or (folder is not None and (folder / "time_limit").exists()):
             reasons.append("time_limit")
         return max(reasons, key=STOP_REASONS.index)
 
-    def _is_out_of_time(self) -> bool:
+    def _is_out_of_time(self, after_saving: float) -> bool:
         now = time.time()
         self._longest_gap = max(self._longest_gap, now - (self._last_check or now))
         self._last_check = now
@@ -165,4 +165,4 @@ class StopListener:
             return False
         # Leave time to reach the next check and to save; the gaps between checks include earlier saves.
         reserve = min(60.0, 0.1 * (self._deadline - self._started)) + 2 * self._longest_gap
-        return now + reserve >= self._deadline
+        return now + reserve + after_saving >= self._deadline

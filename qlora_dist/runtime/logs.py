@@ -31,7 +31,7 @@ _SECRET = re.compile(
     r"|\bhf_[a-z0-9]{30,}",
     re.IGNORECASE,
 )
-_SECRET_VARIABLES = ("_TOKEN", "_KEY", "_SECRET", "_PASSWORD")
+_SECRET_VARIABLES = ("_TOKEN", "_KEY", "_KEY_ID", "_SECRET", "_PASSWORD", "_CONNECTION_STRING")
 _SHORTEST_SECRET = 8
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate memory")

@@ -14,8 +14,8 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerState
 
-from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.checkpoint.migrate import settings_for_evaluation
+from qlora_dist.checkpoint.resume import initial_adapter_digest
 from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
 from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.settings import Settings
@@ -116,7 +116,7 @@ def _open_initial_model(subject: InferenceModel, settings: Settings) -> Inferenc
         and is_own_run
         and (stored := record.notes.first_adapter_path or record.settings.get("init_adapter"))
     ):
-        found = adapter_digest(Path(first or stored))
+        found = initial_adapter_digest(first or stored)
         is_another = found is None or record.notes.first_adapter_digest not in (None, found)
         if is_another and not first:
             raise InputError(

@@ -25,6 +25,7 @@ from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.export.merge import merge_and_push
 from qlora_dist.losses import objective_metric_names
 from qlora_dist.models.load import BaseWeightCache
+from qlora_dist.remote.uploader import upload_small_files
 from qlora_dist.result import RunResult
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import json_bytes, write_atomically
@@ -226,6 +227,9 @@ def run_trials(
                 table.write_json_and_html()
             if result.status == "stopped":
                 break
+        if run.remote_dir and ranks.rank == 0:
+            upload_small_files(run.remote_dir, folder.find([SWEEP_JSON_FILE, SWEEP_HTML_FILE]))
+        ranks.barrier()
         if folder.is_writer and table.stop_reason in (None, "stop_file"):
             (folder.path / STOP_FILE).unlink(missing_ok=True)
         launch.record_exit(table.exit_code, table.stop_reason)
@@ -248,7 +252,13 @@ def finish_sweep(settings: Settings, table: SweepTable) -> int:
         located = {flag: own[flag] for flag in ("base_model", "revision", "trust_remote_code") if flag in own}
         hub_model_id = name if run.push_to_hub else None
         merge_and_push(
-            settings.replace(**located, output_dir=str(trial), hub_model_id=hub_model_id), best.result
+            settings.replace(
+                **located,
+                output_dir=str(trial),
+                remote_dir=run.remote_dir_for(best.name),
+                hub_model_id=hub_model_id,
+            ),
+            best.result,
         )
     logger.info(f"The table and its chart are in {Path(run.output_dir, SWEEP_HTML_FILE)}")
     if launch.rank() == 0:

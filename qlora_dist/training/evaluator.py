@@ -19,7 +19,7 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, TrainerState
 
 from qlora_dist.checkpoint.folder import RunFolder
-from qlora_dist.checkpoint.format import RunRecord, TrainingState, file_digest, list_checkpoints
+from qlora_dist.checkpoint.format import RunRecord, TrainingState, list_checkpoints
 from qlora_dist.checkpoint.write import BestModelFolder
 from qlora_dist.config.settings import EvaluationSettings, RunSettings
 from qlora_dist.config.training import BatchSettings, ObjectiveSettings, OptimizerSettings
@@ -30,8 +30,9 @@ from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
 from qlora_dist.generation.decode import completion_text
 from qlora_dist.generation.sampling import Request
 from qlora_dist.losses.base import REFERENCE_FILE, ExampleGroup, GroupLogProbFn, Objective, ReferenceLogProbs
+from qlora_dist.remote.inputs import locate_adapter_if_any
 from qlora_dist.result import replace_non_finite
-from qlora_dist.runtime.files import write_atomically
+from qlora_dist.runtime.files import file_digest, write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.prepare import RunPlan, compile_eval_schema, sample_max_new_tokens
 from qlora_dist.training.schedule import BestMetricState, Evaluation
@@ -330,7 +331,7 @@ def _reference_key(record: RunRecord) -> str:
     """Names all that the initial weights depend on. An adapter's config scales its tensors."""
     spared = {field.name for part in _OF_THE_UPDATES_ALONE for field in dataclasses.fields(part)}
     settings = {name: value for name, value in record.settings.items() if name not in spared}
-    config = Path(settings.pop("init_adapter") or os.devnull, "adapter_config.json").expanduser()
+    config = Path(locate_adapter_if_any(settings.pop("init_adapter")) or os.devnull, "adapter_config.json")
     notes = record.notes
     first_adapter = [notes.first_adapter_digest, file_digest(config) if config.is_file() else None]
     return json.dumps([record.model_fingerprint, notes.data_rules, first_adapter, settings], sort_keys=True)

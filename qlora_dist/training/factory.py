@@ -53,6 +53,7 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
             run.record.settings["base_matmul"] = "exact"
             reference.log_probs.clear()  # Any that an earlier start has scored are in int8.
     _write_settings(run, session.folder, engine.plan.settings.model.base_matmul)
+    session.remote.upload_state()
     if run.engine.has_dropout and not engine.uses_dropout:
         logger.warning(
             "Dropout is off: the model that trains must be the one that sampled."
@@ -104,7 +105,6 @@ def _make_checkpoint_writer(run: RunPlan, engine: EngineCore, folder: RunFolder)
         engine.strategy,
         engine.trainable,
         is_adapter=bool(meta_model.lora_config),
-        keep=run.settings.run.save_total_limit,
         with_optimizer=not run.settings.run.save_only_model,
     )
     files = checkpoints.constant_files

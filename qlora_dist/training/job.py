@@ -98,6 +98,7 @@ def run_in_session(
         with session.ranks.watchdog.expecting_progress(), explaining_out_of_memory(run.engine):
             result, progress, best_state = _train(run, session, callbacks)
             scores = _write_results(result, progress, best_state, run, folder)
+    session.remote.upload_result(result)
     if (folder.path / REPORT_FILE).exists():
         logger.info(f"The report is {folder.path / REPORT_FILE}")
     session.ranks.barrier()  # The writer's files are whole by now.
@@ -158,6 +159,7 @@ def _take_updates(trainer: Trainer) -> tuple[RunStatus, str | None]:
         return "stopped", stop.reason
     except UserFunctionError:
         trainer.save_checkpoint()  # Once the function is fixed, the same command goes on from here.
+        trainer.session.remote.wait(has_ended=False)
         raise
     except Diverged:
         return "diverged", None

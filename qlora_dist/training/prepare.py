@@ -10,16 +10,17 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.checkpoint.format import Notes, RunRecord, TrainingState
 from qlora_dist.checkpoint.hub import prepare_hub_repo
 from qlora_dist.checkpoint.migrate import settings_for_resume
 from qlora_dist.checkpoint.resume import (
     ResumeState,
     find_resume_state,
+    initial_adapter_digest,
     refuse_moving_inputs,
     reopen_finished_run,
 )
+from qlora_dist.config.flags import is_url
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import GlobalBatchSampler
 from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
@@ -220,7 +221,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     engine.images = build_image_source(
         data, processor, settings.data, record.model_fingerprint, settings.model.dtype, ranks
     )
-    resume.refuse_changes(record, session.folder)
+    resume.refuse_changes(record, session.folder, settings.run.remote_dir if session.remote.fetched else None)
     lora_config = engine.meta_model.lora_config
     resume.refuse_other_trained_tokens(lora_config and lora_config.trainable_token_indices)
     if resume.result and environment:
@@ -250,7 +251,7 @@ def _own_adapter(settings: Settings, resume: ResumeState, session: Session) -> P
     needs_initial = resume.is_extended and settings.objective.needs_reference
     return (
         None
-        if needs_initial and initial and all(session.ranks.gather(adapter_digest(Path(initial))))
+        if needs_initial and initial and all(session.ranks.gather(initial_adapter_digest(initial)))
         else own
     )
 
@@ -363,13 +364,15 @@ def _make_run_record(
 ) -> RunRecord:
     settings, ranks = engine.settings, engine.planner.ranks
     first = settings.adapter.init_adapter
-    digest = adapter_digest(Path(first)) if first and ranks.rank == 0 else None
+    digest = initial_adapter_digest(first) if ranks.rank == 0 else None
     known = resume.record.notes if resume.record else Notes()
     notes = Notes(
         data_rules=settings.data.rules,
         is_max_length_given=settings.data.max_length is not None,
         first_adapter_digest=known.first_adapter_digest or ranks.broadcast(digest),
-        first_adapter_path=ranks.broadcast(str(Path(first).expanduser().absolute()))
+        first_adapter_path=ranks.broadcast(
+            first if is_url(first) else str(Path(first).expanduser().absolute())
+        )
         if first and settings.objective.needs_reference
         else None,
     )

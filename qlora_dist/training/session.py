@@ -1,4 +1,4 @@
-"""What a training job holds from start to end: its ranks, its folder and its listener for requests to stop."""
+"""What a training job holds from start to end: its ranks, its folder, its remote copy and its stop listener."""
 
 import contextlib
 import glob
@@ -16,6 +16,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.eval.metrics import MetricFunction
 from qlora_dist.models.load import BaseWeightCache
 from qlora_dist.runtime.launch import STOP_REASONS, StopListener, StopRequested
+from qlora_dist.training.remote_dir import RemoteDir, open_remote_dir
 
 
 def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
@@ -46,11 +47,12 @@ def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
 
 @dataclass(frozen=True)
 class Session:
-    """The ranks, the locked folder and the listener for stop requests of one training job."""
+    """The ranks, the locked folder, its remote copy and the listener for stop requests of one training job."""
 
     ranks: Ranks
     folder: RunFolder
     listener: StopListener
+    remote: RemoteDir
     functions: Mapping[str, MetricFunction] = field(default_factory=dict)
     """The metrics, rewards and tools that a Python call was given, by name."""
     base_cache: BaseWeightCache | None = None
@@ -59,8 +61,11 @@ class Session:
     def check_for_stop(self, save_is_due: bool = False) -> bool:
         """Raises StopRequested on all ranks if any was asked to stop. Returns whether a save is due on any."""
         self.ranks.watchdog.tick()
-        reason, save = self.ranks.max(STOP_REASONS.index(self.listener.local_reason()), save_is_due)
+        self.remote.raise_if_lost()
+        own_reason = self.listener.local_reason(after_saving=self.remote.upload_seconds)
+        reason, save = self.ranks.max(STOP_REASONS.index(own_reason), save_is_due)
         if reason:
+            self.remote.announce_stop()
             raise StopRequested(str(STOP_REASONS[reason]))
         return bool(save)
 
@@ -69,7 +74,7 @@ class Session:
 def open_session(
     settings: Settings, ranks: Ranks, listener: StopListener, config_file: str | None = None
 ) -> Iterator[Session]:
-    """Locks the run's folder, and starts to listen for its STOP file and its time limit."""
+    """Locks the run's folder, fetches its remote copy, and starts to listen for its STOP file and its time limit."""
     _refuse_writing_into_an_input(settings)
     with lock_run_folder(settings.run.output_dir, ranks, find_inputs(settings, config_file)) as folder:
         if settings.adapter.is_full_finetune and not folder.is_shared:
@@ -78,7 +83,8 @@ def open_session(
                 "Put --output_dir on shared storage, or train LoRA, for which each node keeps a copy.",
             )
         listener.watch(folder.path, settings.run.time_limit_seconds)
-        yield Session(ranks, folder, listener)
+        with open_remote_dir(settings, folder) as remote:
+            yield Session(ranks, folder, listener, remote)
 
 
 def _refuse_writing_into_an_input(settings: Settings) -> None:

@@ -170,6 +170,7 @@ class Trainer:
         if self._unlogged:
             files[_UNLOGGED_FILE] = json_bytes(self._unlogged)
         path = self.checkpoints.save(progress, files)
+        self.session.remote.upload_and_rotate()
         self.evaluator.prune_best_weights()
         self._saved_step = progress.step
         self._last_save = time.monotonic()

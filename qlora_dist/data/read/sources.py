@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from fsspec.utils import glob_translate
 
 from qlora_dist.config.data import DatasetSpec
+from qlora_dist.config.flags import is_url
 from qlora_dist.data.parse.columns import is_image_reference
 from qlora_dist.data.parse.values import Row
 from qlora_dist.data.read.files import FILE_FORMATS, file_format, read_rows
 from qlora_dist.data.read.streams import ReadOptions
 from qlora_dist.data.read.tables import ClassLabelNames, class_labels_from_readme
 from qlora_dist.errors import InputError
+from qlora_dist.remote.inputs import fetch_dataset
 
 logger = logging.getLogger(__name__)
 
@@ -83,27 +86,40 @@ def resolve_source(spec: DatasetSpec, *, held_out: bool = False) -> DataSource:
     wanted: tuple[str, ...] = (
         (*_HELD_OUT_SPLITS, "train") if held_out and spec.split is None else (parsed[1],)
     )
+    given, spec = spec.path, _downloaded(spec)
     splits = _source_splits(spec, wanted)
     if spec.split is None and len(splits) == 1 and not held_out and set(splits).isdisjoint(_HELD_OUT_SPLITS):
         wanted = tuple(splits)
         splits = _source_splits(spec, wanted)
     split = next((name for name in wanted if splits.get(name)), None)
     if split is None and not splits:
-        raise InputError(
-            f"{spec.path} holds no data files.", f"Their names end in {', '.join(FILE_FORMATS)}."
-        )
+        raise InputError(f"{given} holds no data files.", f"Their names end in {', '.join(FILE_FORMATS)}.")
     if split is None:
         raise InputError(
-            f"{spec.path} has no files for the split {wanted[0]!r}; its splits are {list(splits)}.",
-            f"Name one, like '{{path: {spec.path}, split: {next(iter(splits))}}}'.",
+            f"{given} has no files for the split {wanted[0]!r}; its splits are {list(splits)}.",
+            f"Name one, like '{{path: {given}, split: {next(iter(splits))}}}'.",
         )
-    name = spec.path if spec.split is None and len(splits) == 1 else f"{spec.path} ({spec.split or split})"
+    name = given if spec.split is None and len(splits) == 1 else f"{given} ({spec.split or split})"
     names_files = bool(_files_matching_path(spec))
     sheet = spec.name if names_files else None
     name += f", sheet {sheet!r}" if sheet else ""
     files = tuple(splits[split])
     classes = {} if names_files else _read_class_labels(_dataset_root(spec, files[0]), spec.name)
     return DataSource(spec, name, files, (parsed[2], parsed[3]), sheet, classes)
+
+
+def _downloaded(spec: DatasetSpec) -> DatasetSpec:
+    """Returns a source that is a URL as its local copy, and any other as it is."""
+    if not is_url(spec.path):
+        return spec
+    patterns = [spec.data_files] if isinstance(spec.data_files, str) else spec.data_files or []
+
+    def is_wanted(name: str) -> bool:
+        """Rows may name images, so only data files are left out."""
+        is_named = any(re.match(glob_translate(pattern), name) for pattern in patterns)
+        return is_named or not patterns or not file_format(Path(name))
+
+    return dataclasses.replace(spec, path=str(fetch_dataset(spec.path, is_wanted)))
 
 
 def split_sheets(source: DataSource, options: ReadOptions) -> list[DataSource]:
