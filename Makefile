@@ -4,16 +4,17 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 LLAMA_CPP := $(VENV)/llama.cpp
+MINIO := $(VENV)/minio
 PLATFORMS ?= $(VENV)/platforms
-export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(LLAMA_CPP))/bin
+export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(LLAMA_CPP))/bin:$(abspath $(MINIO))/bin
 
-.PHONY: demo test test-all quick test-gpu test-platforms test-lowest docs benchmark gpu-model plan-trace census
+.PHONY: demo test test-all quick test-gpu test-platforms test-lowest docs benchmark gpu-model plan-trace census kills
 
 demo: $(VENV)/installed
 	examples/demo.sh
 
 # Where Python may not write bytecode, each process that a test starts would compile the package anew.
-test: $(VENV)/installed-for-tests $(LLAMA_CPP)
+test: $(VENV)/installed-for-tests $(LLAMA_CPP) $(MINIO)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -36,7 +37,7 @@ test-platforms: $(VENV)/installed-for-tests $(PLATFORMS)/installed
 		$(BIN)/pytest $(addprefix tests/launch/test_,platforms.py kubernetes.py colab.py)
 
 # Only the dependencies are held down, and not the tools that test them.
-test-lowest: $(VENV)/installed $(LLAMA_CPP)
+test-lowest: $(VENV)/installed $(LLAMA_CPP) $(MINIO)
 	$(PYTHON) -m venv .venv-lowest
 	$(BIN)/python .ci/lowest_versions.py >.venv-lowest/lowest.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[test]"
@@ -58,6 +59,9 @@ plan-trace: $(VENV)/installed-for-tests
 census: $(VENV)/installed-for-tests
 	$(BIN)/python -m benchmarks.census --write docs/families.md
 
+kills: $(VENV)/installed-for-tests $(MINIO)
+	$(BIN)/python -m benchmarks.random_kills --kills 1000
+
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check $(TORCH)
@@ -72,9 +76,15 @@ $(VENV)/installed-for-tests: $(VENV)/installed
 $(LLAMA_CPP): | $(VENV)/installed
 	if command -v micromamba; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'llama.cpp=8646=cpu*'; fi
 
+<<<<<<< HEAD
 $(PLATFORMS)/installed:
 	micromamba create --yes --quiet --prefix $(abspath $(PLATFORMS))/kubernetes --channel conda-forge \
 		etcd 'kubernetes-server>=1.31' kubernetes-client
 	$(PYTHON) -m venv $(PLATFORMS)/skypilot
 	$(PLATFORMS)/skypilot/bin/pip install --quiet --disable-pip-version-check --no-compile 'skypilot>=0.14,<0.15'
 	touch $@
+=======
+# An S3 server for the tests of --remote_dir, which are skipped without it.
+$(MINIO): | $(VENV)/installed
+	if command -v micromamba; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server; fi
+>>>>>>> main
