@@ -1,118 +1,234 @@
 """Kill runs with SIGKILL at random moments, and check that each still ends as the unbroken run does.
 
-    python -m benchmarks.random_kills --kills 50
+    python -m benchmarks.random_kills --kills 1000
 
-Two kills in three come from outside, after a random share of the time that the unbroken run took. In the
-third, rank 0 kills itself at a random file operation of a save. A kill counts only if it ended a live
-process, and as "in a save" only if it left a checkpoint's hidden folder behind.
+Each run has one objective, and a disk that either lasts or vanishes.
+- On a lasting disk it keeps its layout, has dropout on, and must end bit for bit as the unbroken run.
+- A vanishing disk is wiped after each kill. The run has a --remote_dir on a real S3 server, takes another layout
+  at each start, and must give the losses of the unbroken run in one process within 1e-5.
+
+A kill comes after a random time, to all ranks or to one; at a random file operation of a save; or in the middle of
+a random request to the store. It counts only if it ended a live process. No start may hang, or go on from less
+than the newest checkpoint that was whole at the kill.
 """
 
 import argparse
+import collections
+import functools
 import itertools
 import random
+import re
+import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tests import tiny
-from tests.ranks import Outcome, start_training, train
+from tests.ranks import Job, Outcome, as_argv
+from tests.remote import runs as remote_runs
+from tests.remote.s3 import S3Server, s3_server
+from tests.rl.conftest import completions, named, questions
 from tests.runtime import faults
-from tests.runtime.outcomes import assert_same_run
+from tests.runtime.outcomes import assert_same_run, checkpoints
 
-LAYOUTS = [("auto", 1), ("fsdp", 2), ("zero3", 2), ("ddp", 2), ("zero2", 2)]
-_KILLS_FOR_EACH_RUN = 5
-# A save makes about 15, so the kill falls in one of the next two.
+Layout = tuple[str, int]
+Flags = Mapping[str, Any]
+
+LAYOUTS: list[Layout] = [
+    ("auto", 1),
+    *((name, 2) for name in ("ddp", "fsdp", "fsdp1", "hsdp", "zero1", "zero2", "zero3")),
+]
+_NOISE = {"lora_dropout": 0.1}
+_UPDATES = 12
+_KILLS_FOR_EACH_RUN = 10
+# So that the kill falls in one of the next two saves, or uploads.
 _FILE_OPERATIONS = 30
+_WRITE_REQUESTS = 40
 
 
 @dataclass
-class Tally:
-    kills: int = 0
-    in_a_save: int = 0
+class Campaign:
+    """Kills runs, and counts what it has done."""
+
+    root: Path
+    objectives: Mapping[str, Flags]
+    rng: random.Random
+    s3: S3Server | None = None
+    kills: collections.Counter[str] = field(default_factory=collections.Counter)
+    """By where they struck."""
     runs: int = 0
+    largest_difference: float = 0.0
+    _unbroken: dict[str, tuple[Outcome, float]] = field(default_factory=dict)
 
-
-def kill_at_random(
-    root: Path, flags: dict[str, Any], layouts: Sequence[tuple[str, int]], *, kills: int, seed: int
-) -> Tally:
-    rng, tally = random.Random(seed), Tally()
-    flags = {**flags, "save_steps": 1}
-    unbroken: dict[tuple[str, int], tuple[Outcome, float]] = {}
-    for strategy, ranks in itertools.cycle(layouts):
-        if tally.kills == kills:
-            break
-        options = {**flags, "strategy": strategy, "ranks": ranks}
-        if (strategy, ranks) not in unbroken:
-            job, started = start_training(root / f"unbroken-{strategy}", **options), time.monotonic()
-            unbroken[strategy, ranks] = job.wait().succeeded(), time.monotonic() - started
-        expected, seconds = unbroken[strategy, ranks]
-        folder = root / f"run-{tally.runs}"
-        for _ in range(min(_KILLS_FOR_EACH_RUN, kills - tally.kills)):
-            leftovers = _unfinished_saves(folder)
-            if tally.kills % 3 == 0:
-                outcome = _kill_in_a_save(folder, options, rng)
-            else:
-                outcome = _kill_after(rng.uniform(0, seconds), folder, options)
-            if -signal.SIGKILL not in outcome.codes:
-                break
-            tally.kills += 1
-            tally.in_a_save += bool(_unfinished_saves(folder) - leftovers)
-        else:
-            outcome = train(folder, **options)
+    def on_lasting_disk(self, objective: str, layout: Layout, kills: int) -> None:
+        flags = {**self.objectives[objective], **_NOISE}
+        expected, seconds = self._run_unbroken(objective, layout, flags)
+        outcome = self._run_with_kills(objective, itertools.repeat(layout), flags, kills, seconds)
         assert_same_run(outcome, expected)
-        tally.runs += 1
-        print(
-            f"{strategy} on {ranks} rank(s) ended as the unbroken run; {tally.kills} kills so far", flush=True
-        )
-    return tally
+
+    def on_vanishing_disk(self, objective: str, layouts: Sequence[Layout], kills: int) -> None:
+        assert self.s3
+        flags, url = self.objectives[objective], self.s3.new_url()
+        expected, _ = self._run_unbroken(objective, LAYOUTS[0], flags)
+        _, seconds = self._run_unbroken(objective, layouts[-1], {**flags, "max_steps": _UPDATES})
+
+        def changing() -> Iterator[Layout]:
+            layout = None
+            while True:
+                yield (layout := self.rng.choice([it for it in layouts if it != layout]))
+
+        outcome = self._run_with_kills(objective, changing(), {**flags, "remote_dir": url}, kills, seconds)
+        remote_runs.assert_same_losses(outcome, expected)
+        differences = zip(outcome.column("loss"), expected.column("loss"), strict=True)
+        self.largest_difference = max(self.largest_difference, *(abs(a - b) for a, b in differences))
+        for name in ("adapter_model.safetensors", "metrics.jsonl", "result.json"):
+            assert self.s3.fs.cat_file(f"{url}/{name}") == (outcome.folder / name).read_bytes(), name
+        assert outcome.result["steps"] in self.s3.whole_checkpoints(url)
+        if objective == "grpo":
+            assert completions(outcome.folder) == completions(expected.folder)
+        self.s3.fs.rm(url, recursive=True)
+
+    def _run_unbroken(self, objective: str, layout: Layout, flags: Flags) -> tuple[Outcome, float]:
+        if (name := repr((objective, layout, flags))) not in self._unbroken:
+            folder = self.root / f"unbroken-{len(self._unbroken)}"
+            job, started = self._start(objective, folder, layout, flags), time.monotonic()
+            self._unbroken[name] = job.wait().succeeded(), time.monotonic() - started
+        return self._unbroken[name]
+
+    def _start(
+        self, objective: str, folder: Path, layout: Layout, flags: Flags, before: object = None
+    ) -> Job:
+        strategy, ranks = layout
+        flags = {**flags, "strategy": strategy, "save_steps": 1}
+        if self.s3 and "remote_dir" in flags:
+            return remote_runs.start(self.s3, folder, ranks, command=objective, before=before, **flags)
+        return Job([objective, *as_argv(output_dir=folder, **flags)], ranks, before=before, folder=folder)
+
+    def _run_with_kills(
+        self, objective: str, layouts: Iterator[Layout], flags: Flags, kills: int, seconds: float
+    ) -> Outcome:
+        """Starts the run again and again, until it ends by itself."""
+        self.runs += 1
+        folder, url, newest = self.root / f"run-{self.runs}", flags.get("remote_dir"), 0
+        for number in itertools.count():
+            start = functools.partial(self._start, objective, folder, next(layouts), flags)
+            kinds = ["in a save", "of all ranks", "in an upload" if url else "of all ranks", "of one rank"]
+            kind = kinds[self.kills.total() % len(kinds)] if number < kills else None
+            outcome = self._kill(start, kind, seconds) if kind else start().wait()
+            was_killed = -signal.SIGKILL in outcome.codes
+            assert "Traceback" not in outcome.console, outcome.console
+            if resumed := re.search(r"Resuming from \S*checkpoint-(\d+)", outcome.console):
+                assert int(resumed[1]) >= newest, outcome.console
+            elif not was_killed:
+                assert not newest or "has ended already" in outcome.console, outcome.console
+            if not (kind and was_killed):
+                return outcome
+            self.kills[kind] += 1
+            if self.s3 and url:
+                shutil.rmtree(folder, ignore_errors=True)
+            whole = self.s3.whole_checkpoints(url) if self.s3 and url else checkpoints(folder)
+            assert max(whole, default=0) >= newest, f"checkpoint-{newest} is lost"
+            newest = max(whole, default=0)
+        raise AssertionError
+
+    def _kill(self, start: functools.partial[Job], kind: str, seconds: float) -> Outcome:
+        if kind == "in a save":
+            pattern, skip = (
+                r"^(open|os.rename) \S*\.checkpoint-\d+\.partial",
+                self.rng.randrange(_FILE_OPERATIONS),
+            )
+            return start(
+                faults.on_rank(0, faults.at_file_operation(pattern, faults.send("SIGKILL"), skip=skip))
+            ).wait()
+        job = start()
+        if self.s3 and kind == "in an upload":
+            requests, chosen = itertools.count(), self.rng.randrange(_WRITE_REQUESTS)
+
+            def strike(piece: bytes) -> None:
+                if (
+                    piece.startswith((b"PUT", b"DELETE"))
+                    and b"/leases/" not in piece
+                    and next(requests) == chosen
+                ):
+                    job.kill()
+
+            self.s3.relay.on_upload = strike
+            outcome = job.wait()
+            self.s3.relay.on_upload = None
+            return outcome
+        # The ranks that wait for one which never came are the launcher's to end, and here there is none.
+        if kind == "of one rank":
+            remote_runs.wait_for(lambda: "Loading " in job.console or not job.processes[0].is_alive())
+        job.processes[0].join(self.rng.uniform(0, seconds / 2 if kind == "of one rank" else seconds))
+        if job.processes[0].is_alive():
+            (self.rng.choice(job.processes) if kind == "of one rank" else job).kill()
+        return job.wait()
 
 
-def _unfinished_saves(folder: Path) -> set[tuple[Path, int]]:
-    return {(path, path.stat().st_ctime_ns) for path in folder.glob(".checkpoint-*.partial")}
-
-
-def _kill_in_a_save(folder: Path, options: dict[str, Any], rng: random.Random) -> Outcome:
-    pattern = r"^(open|os.rename) \S*\.checkpoint-\d+\.partial"
-    kill = faults.at_file_operation(pattern, faults.send("SIGKILL"), skip=rng.randrange(_FILE_OPERATIONS))
-    return train(folder, **options, before=faults.on_rank(0, kill))
-
-
-def _kill_after(seconds: float, folder: Path, options: dict[str, Any]) -> Outcome:
-    job = start_training(folder, **options)
-    job.processes[0].join(seconds)
-    if job.processes[0].is_alive():
-        job.kill()
-    return job.wait()
+def tiny_objectives(root: Path) -> dict[str, Flags]:
+    """The flags of a small run of each objective."""
+    shared = {
+        "base_model": tiny.save_tiny_model(root / "model"),
+        "cache_dir": root / "cache",
+        "dtype": "float32",
+        "global_batch_size": 3,
+        "max_steps": _UPDATES,
+        "eval_steps": 4,
+        "learning_rate": 1e-3,
+        "report_prompts": 0,
+    }
+    rows = {"sft": tiny.sums, "dpo": tiny.pairs, "kto": tiny.labelled_answers, "grpo": questions}
+    own: dict[str, Flags] = {
+        "sft": {"per_device_batch_size": 1},
+        "grpo": {"reward_funcs": named("letters"), "num_generations": 4, "max_completion_length": 6},
+    }
+    return {
+        name: {
+            **shared,
+            "dataset": tiny.write_jsonl(root / f"{name}.jsonl", make(23)),
+            "eval_dataset": tiny.write_jsonl(root / f"{name}-eval.jsonl", make(3, seed=1)),
+            **own.get(name, {}),
+        }
+        for name, make in rows.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--objectives", nargs="+", help="Default: all.")
+    parser.add_argument(
+        "--disks", nargs="+", choices=["lasting", "vanishing"], default=["lasting", "vanishing"]
+    )
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
-        flags = {
-            "base_model": tiny.save_tiny_model(root / "model"),
-            "dataset": tiny.write_jsonl(root / "train.jsonl", tiny.sums(23)),
-            "eval_dataset": tiny.write_jsonl(root / "eval.jsonl", tiny.sums(5, seed=1)),
-            "cache_dir": root / "cache",
-            "dtype": "float32",
-            "global_batch_size": 7,
-            "per_device_batch_size": 2,
-            "max_steps": 10,
-            "learning_rate": 3e-3,
-            "lora_dropout": 0.1,
-            "neftune_noise_alpha": 5,
-        }
-        tally = kill_at_random(root, flags, LAYOUTS, kills=arguments.kills, seed=arguments.seed)
+    with (
+        tempfile.TemporaryDirectory() as name,
+        tempfile.TemporaryDirectory() as store,
+        s3_server(Path(store)) as s3,
+    ):
+        campaign = Campaign(Path(name), tiny_objectives(Path(name)), random.Random(arguments.seed), s3)
+        plan = itertools.product(LAYOUTS, arguments.objectives or campaign.objectives, arguments.disks)
+        for layout, objective, disk in itertools.cycle(plan):
+            if not (kills := min(_KILLS_FOR_EACH_RUN, arguments.kills - campaign.kills.total())):
+                break
+            if disk == "lasting":
+                campaign.on_lasting_disk(objective, layout, kills)
+            else:
+                campaign.on_vanishing_disk(objective, LAYOUTS, kills)
+            where = f"{layout[0]} on a lasting disk" if disk == "lasting" else "vanishing disks"
+            print(
+                f"{objective}, {where}: as the unbroken run; {campaign.kills.total()} kills so far",
+                flush=True,
+            )
+    kinds = ", ".join(f"{count} {kind}" for kind, count in campaign.kills.items())
     print(
-        f"{tally.kills} kills, {tally.in_a_save} of them in a save. All {tally.runs} runs ended with"
-        " the unbroken run's adapter and metrics, bit for bit."
+        f"{campaign.kills.total()} kills: {kinds}. All {campaign.runs} runs ended as the unbroken ones, with nothing"
+        f" lost and no hang. Over changing layouts, losses differed by at most {campaign.largest_difference:.1e}."
     )
 
 

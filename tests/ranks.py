@@ -118,6 +118,11 @@ class Job:
             self.processes.append(CONTEXT.Process(target=_rank_main, args=arguments))
             self.processes[-1].start()
 
+    @property
+    def console(self):
+        """So far."""
+        return self._streams[1].read_text()
+
     def kill(self):
         for process in self.processes:
             process.kill()

@@ -31,8 +31,7 @@ from qlora_dist.checkpoint.format import (
 from qlora_dist.checkpoint.resume import RUN_LENGTH_FLAGS, read_finished_run
 from qlora_dist.checkpoint.write import read_best_step
 from qlora_dist.errors import InputError
-from qlora_dist.remote.lease import LEASES_FOLDER
-from qlora_dist.remote.snapshots import SNAPSHOTS_FOLDER, Catalog, Snapshot, download_snapshot
+from qlora_dist.remote.snapshots import SNAPSHOTS_FOLDER, Catalog, Snapshot, download_snapshot, list_jobs
 from qlora_dist.remote.store import Store
 from qlora_dist.result import METRICS_FILE, STATUSES_WITHOUT_MODEL
 from qlora_dist.runtime.files import remove, replace_durably, write_atomically
@@ -73,9 +72,9 @@ class LocalRun:
 
 def refuse_foreign_files(store: Store) -> None:
     """Refuses a URL that no job of ours has used, and that holds a model or a run."""
-    names = store.names_in("")
-    if SNAPSHOTS_FOLDER in names and LEASES_FOLDER in names:
+    if list_jobs(store, SNAPSHOTS_FOLDER):
         return
+    names = store.names_in("")
     patterns = (*MODEL_FILES, RUN_RECORD_FILE, RESULT_FILE, METRICS_FILE, "checkpoint-[0-9]*")
     if taken := next((name for name in names if any(map(Path(name).match, patterns))), None):
         raise InputError(

@@ -116,6 +116,8 @@ def _fetch_from_snapshots(store: Store, catalog: Catalog, part: str, *, is_for_r
     """Downloads the finished model, or the folder `part`, from a snapshot, where no other job can have written."""
     snapshots = catalog.current
     if part.startswith("checkpoint-"):
+        # A run that was set back to this checkpoint needs it again, if it is killed before it saves its own.
+        snapshots = Catalog([it for it in catalog.whole if it.has_progress], [], []).current
         snapshot = next((it for it in snapshots if it.checkpoint == part), None)
     else:
         snapshot = snapshots[0] if snapshots[0].result_digest else None

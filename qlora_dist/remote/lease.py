@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qlora_dist.errors import ExplainedError, InputError
-from qlora_dist.remote.snapshots import JOB_PATTERN, SNAPSHOTS_FOLDER
+from qlora_dist.remote.snapshots import SNAPSHOTS_FOLDER, list_jobs
 from qlora_dist.remote.store import Store, StoreError
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import json_bytes
@@ -58,10 +58,10 @@ class Lease:
     def __init__(self, url: str, dead_job: str | None) -> None:
         """Waits for the last job's lease to lapse, and takes the URL. `dead_job` is known to have ended."""
         self._store = store = Store(url)
-        earlier = _list_jobs(store, LEASES_FOLDER)
+        earlier = list_jobs(store, LEASES_FOLDER)
         if earlier and earlier[-1] != dead_job:
             _wait_until_lapsed(store, earlier[-1])
-        last = max([*earlier, *_list_jobs(store, SNAPSHOTS_FOLDER)], default="0")
+        last = max([*earlier, *list_jobs(store, SNAPSHOTS_FOLDER)], default="0")
         self.job = f"{int(last.partition('-')[0]) + 1:06d}-{secrets.token_hex(4)}"
         self.is_superseded = False
         self._state: LeaseState = "training"
@@ -115,15 +115,13 @@ class Lease:
         self._store.write(_key_of(self.job), json_bytes(dataclasses.asdict(beat)))
 
     def _has_successor(self, store: Store) -> bool:
-        return any(job > self.job for job in _list_jobs(store, LEASES_FOLDER))
+        return any(job > self.job for job in list_jobs(store, LEASES_FOLDER))
 
 
 def _key_of(job: str) -> str:
     return f"{LEASES_FOLDER}/{job}.json"
 
 
-def _list_jobs(store: Store, folder: str) -> list[str]:
-    return sorted(match[0] for name in store.names_in(folder) if (match := re.match(JOB_PATTERN, name)))
 
 
 def _read_heartbeat(store: Store, job: str) -> Heartbeat | None:

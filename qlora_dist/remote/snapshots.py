@@ -18,9 +18,9 @@ from qlora_dist.runtime.files import file_digest, json_bytes
 
 SNAPSHOT_FORMAT_VERSION = 1
 SNAPSHOTS_FOLDER = "snapshots"
-JOB_PATTERN = r"\d{6}-[0-9a-f]{8}"
+_JOB_PATTERN = r"\d{6}-[0-9a-f]{8}"
 """A job's name: how many jobs have held the URL, and a random part. Later jobs sort after earlier ones."""
-_NAME_PATTERN = rf"{JOB_PATTERN}-\d{{6}}"
+_NAME_PATTERN = rf"{_JOB_PATTERN}-\d{{6}}"
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,11 @@ class Snapshot:
 
     def index(self) -> bytes:
         return json_bytes({"format_version": SNAPSHOT_FORMAT_VERSION, **dataclasses.asdict(self)})
+
+
+def list_jobs(store: Store, folder: str) -> list[str]:
+    """The jobs that have left something in `folder`, oldest first."""
+    return sorted(match[0] for name in store.names_in(folder) if (match := re.match(_JOB_PATTERN, name)))
 
 
 def marker_for(index: bytes) -> bytes:

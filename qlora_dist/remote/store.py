@@ -60,25 +60,30 @@ def is_safe_key(key: str) -> bool:
     return bool(key) and not key.startswith("/") and ".." not in PurePosixPath(key).parts
 
 
+def require_store_package(url: str) -> None:
+    """Refuses a URL whose protocol nothing here speaks. It asks no server."""
+    protocol = url.partition("://")[0]
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except ValueError:
+        raise InputError(
+            f"{protocol}:// names no known kind of store.",
+            "Give s3://, gs://, az://, file:// or another of fsspec's.",
+        ) from None
+    except ImportError as error:
+        extra = _EXTRAS.get(protocol)
+        raise InputError(
+            f"The package that speaks {protocol}:// isn't installed.",
+            f'In the folder of qlora-dist, run pip install ".[{extra}]".' if extra else f"{error}.",
+        ) from None
+
+
 class Store:
     """The objects under a URL, by their keys relative to it. One thread uses it at a time."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        protocol = url.partition("://")[0]
-        try:
-            fsspec.get_filesystem_class(protocol)
-        except ValueError:
-            raise InputError(
-                f"{protocol}:// names no known kind of store.",
-                "Give s3://, gs://, az://, file:// or another of fsspec's.",
-            ) from None
-        except ImportError as error:
-            extra = _EXTRAS.get(protocol)
-            raise InputError(
-                f"The package that speaks {protocol}:// isn't installed.",
-                f'In the folder of qlora-dist, run pip install ".[{extra}]".' if extra else f"{error}.",
-            ) from None
+        require_store_package(url)
         with refusing_denied_access(), self._requesting("open", "", permanent=(ValueError, TypeError)):
             # Other jobs write here too, so no listing may come from a cache.
             self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)

@@ -1,5 +1,6 @@
 """A resumed run ends where the unbroken one does. An epoch has four updates, and a run six."""
 
+import random
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from benchmarks.random_kills import kill_at_random
+from benchmarks.random_kills import Campaign
 from tests import reference as plain
 from tests.ranks import train
 from tests.runtime import faults
@@ -76,9 +77,10 @@ def test_the_first_start_fixes_the_batch_and_a_new_layout_with_dropout_warns(bas
 
 
 def test_three_kills_at_random_moments(base, tmp_path):
-    tally = kill_at_random(tmp_path, {**base, **NOISE}, [("auto", 1)], kills=3, seed=0)
-    assert tally.kills == 3
-    assert tally.in_a_save >= 1
+    campaign = Campaign(tmp_path, {"sft": {**base, **NOISE}}, random.Random(0))
+    while campaign.kills.total() < 3:
+        campaign.on_lasting_disk("sft", ("auto", 1), kills=3 - campaign.kills.total())
+    assert campaign.kills["in a save"]
 
 
 def test_nodes_with_private_disks_agree_on_the_newest_whole_checkpoint(base, tmp_path):

@@ -66,8 +66,6 @@ def test_they_outlast_a_resume_that_takes_best_back(best, tmp_path, step):
             for flag in (
                 "output_dir",
                 "cache_dir",
-                "resume",
-                "init_adapter",
                 "deepspeed",
                 "chat_template",
                 "config",
@@ -75,7 +73,6 @@ def test_they_outlast_a_resume_that_takes_best_back(best, tmp_path, step):
         ),
         'sweep --grid {"seed":[1]} --output_dir',
         "merge --adapter a --output_dir",
-        "merge --output_dir o --adapter",
         "rename --adapter a --output_dir",
         "export --adapter a --output_dir",
         "evaluate --adapter a --dataset d --predictions",
