@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import re
 import secrets
 import socket
 import threading
@@ -120,8 +119,6 @@ class Lease:
 
 def _key_of(job: str) -> str:
     return f"{LEASES_FOLDER}/{job}.json"
-
-
 
 
 def _read_heartbeat(store: Store, job: str) -> Heartbeat | None:
