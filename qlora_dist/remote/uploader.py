@@ -218,7 +218,8 @@ class Uploader:
             else:
                 path = file.locate()
                 digest, size = file.sha256 or file_digest(path), path.stat().st_size
-            held = (it.files[name] for it in own if it.digests.get(name) == digest)
+            # The small files are in each snapshot, so that damage to one spoils no other.
+            held = (it.files[name] for it in own if it.digests.get(name) == digest and not file.may_change)
             files[name] = next(held, StoredFile(upload.name, digest, size))
         return Snapshot(
             name=upload.name,

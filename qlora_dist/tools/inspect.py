@@ -150,6 +150,7 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
     from qlora_dist.eval.eval_set import EvalSet
     from qlora_dist.models.lora import lora_config
     from qlora_dist.models.skeleton import build_empty_model
+    from qlora_dist.remote.store import require_store_package
     from qlora_dist.rl.environment import Environment
     from qlora_dist.training.schedule import (
         refuse_idle_flags,
@@ -160,6 +161,8 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
     if settings.parallel.strategy != "auto":
         check_strategy_support(settings, settings.parallel.strategy)
     refuse_missing_trackers(settings.run.trackers)
+    if settings.run.remote_dir:
+        require_store_package(settings.run.remote_dir)
     validate_best_model_metric(settings)
     refuse_idle_flags(settings, has_eval=data.eval is not None)
     if settings.objective.samples:
