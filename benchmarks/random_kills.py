@@ -43,8 +43,8 @@ LAYOUTS: list[Layout] = [
     *((name, 2) for name in ("ddp", "fsdp", "fsdp1", "hsdp", "zero1", "zero2", "zero3")),
 ]
 _NOISE = {"lora_dropout": 0.1}
-_UPDATES = 12
-_KILLS_FOR_EACH_RUN = 10
+_MILESTONE = re.compile(r"^(?:Fetching|Loading|Resuming|step \d+/)", re.MULTILINE)
+_MILESTONES = 6
 # So that the kill falls in one of the next two saves, or uploads.
 _FILE_OPERATIONS = 30
 _WRITE_REQUESTS = 40
@@ -62,26 +62,25 @@ class Campaign:
     """By where they struck."""
     runs: int = 0
     largest_difference: float = 0.0
-    _unbroken: dict[str, tuple[Outcome, float]] = field(default_factory=dict)
+    _unbroken: dict[str, Outcome] = field(default_factory=dict)
 
     def on_lasting_disk(self, objective: str, layout: Layout, kills: int) -> None:
         flags = {**self.objectives[objective], **_NOISE}
-        expected, seconds = self._run_unbroken(objective, layout, flags)
-        outcome = self._run_with_kills(objective, itertools.repeat(layout), flags, kills, seconds)
+        expected = self._run_unbroken(objective, layout, flags)
+        outcome = self._run_with_kills(objective, itertools.repeat(layout), flags, kills)
         assert_same_run(outcome, expected)
 
     def on_vanishing_disk(self, objective: str, layouts: Sequence[Layout], kills: int) -> None:
         assert self.s3
         flags, url = self.objectives[objective], self.s3.new_url()
-        expected, _ = self._run_unbroken(objective, LAYOUTS[0], flags)
-        _, seconds = self._run_unbroken(objective, layouts[-1], {**flags, "max_steps": _UPDATES})
+        expected = self._run_unbroken(objective, LAYOUTS[0], flags)
 
         def changing() -> Iterator[Layout]:
             layout = None
             while True:
                 yield (layout := self.rng.choice([it for it in layouts if it != layout]))
 
-        outcome = self._run_with_kills(objective, changing(), {**flags, "remote_dir": url}, kills, seconds)
+        outcome = self._run_with_kills(objective, changing(), {**flags, "remote_dir": url}, kills)
         remote_runs.assert_same_losses(outcome, expected)
         differences = zip(outcome.column("loss"), expected.column("loss"), strict=True)
         self.largest_difference = max(self.largest_difference, *(abs(a - b) for a, b in differences))
@@ -92,11 +91,10 @@ class Campaign:
             assert completions(outcome.folder) == completions(expected.folder)
         self.s3.fs.rm(url, recursive=True)
 
-    def _run_unbroken(self, objective: str, layout: Layout, flags: Flags) -> tuple[Outcome, float]:
+    def _run_unbroken(self, objective: str, layout: Layout, flags: Flags) -> Outcome:
         if (name := repr((objective, layout, flags))) not in self._unbroken:
             folder = self.root / f"unbroken-{len(self._unbroken)}"
-            job, started = self._start(objective, folder, layout, flags), time.monotonic()
-            self._unbroken[name] = job.wait().succeeded(), time.monotonic() - started
+            self._unbroken[name] = self._start(objective, folder, layout, flags).wait().succeeded()
         return self._unbroken[name]
 
     def _start(
@@ -108,17 +106,15 @@ class Campaign:
             return remote_runs.start(self.s3, folder, ranks, command=objective, before=before, **flags)
         return Job([objective, *as_argv(output_dir=folder, **flags)], ranks, before=before, folder=folder)
 
-    def _run_with_kills(
-        self, objective: str, layouts: Iterator[Layout], flags: Flags, kills: int, seconds: float
-    ) -> Outcome:
-        """Starts the run again and again, until it ends by itself."""
+    def _run_with_kills(self, objective: str, layouts: Iterator[Layout], flags: Flags, kills: int) -> Outcome:
+        """Starts the run again and again, until it ends before its kill or has had `kills` of them."""
         self.runs += 1
         folder, url, newest = self.root / f"run-{self.runs}", flags.get("remote_dir"), 0
         for number in itertools.count():
             start = functools.partial(self._start, objective, folder, next(layouts), flags)
             kinds = ["in a save", "of all ranks", "in an upload" if url else "of all ranks", "of one rank"]
             kind = kinds[self.kills.total() % len(kinds)] if number < kills else None
-            outcome = self._kill(start, kind, seconds) if kind else start().wait()
+            outcome = self._kill(start, kind) if kind else start().wait()
             was_killed = -signal.SIGKILL in outcome.codes
             assert "Traceback" not in outcome.console, outcome.console
             if resumed := re.search(r"Resuming from \S*checkpoint-(\d+)", outcome.console):
@@ -135,7 +131,7 @@ class Campaign:
             newest = max(whole, default=0)
         raise AssertionError
 
-    def _kill(self, start: functools.partial[Job], kind: str, seconds: float) -> Outcome:
+    def _kill(self, start: functools.partial[Job], kind: str) -> Outcome:
         if kind == "in a save":
             pattern, skip = (
                 r"^(open|os.rename) \S*\.checkpoint-\d+\.partial",
@@ -160,11 +156,13 @@ class Campaign:
             outcome = job.wait()
             self.s3.relay.on_upload = None
             return outcome
-        # The ranks that wait for one which never came are the launcher's to end, and here there is none.
-        if kind == "of one rank":
-            remote_runs.wait_for(lambda: "Loading " in job.console or not job.processes[0].is_alive())
-        job.processes[0].join(self.rng.uniform(0, seconds / 2 if kind == "of one rank" else seconds))
-        if job.processes[0].is_alive():
+        # Until the first milestone the ranks have not met, and only a launcher could end those that wait.
+        wanted, started = self.rng.randrange(kind == "of one rank", _MILESTONES), time.monotonic()
+        first = job.processes[0]
+        remote_runs.wait_for(lambda: len(_MILESTONE.findall(job.console)) >= wanted or not first.is_alive())
+        # Counted from the run's own pace, so that a busy machine moves no kill.
+        first.join(self.rng.uniform(0, (time.monotonic() - started) / wanted if wanted else 0.5))
+        if first.is_alive():
             (self.rng.choice(job.processes) if kind == "of one rank" else job).kill()
         return job.wait()
 
@@ -176,8 +174,8 @@ def tiny_objectives(root: Path) -> dict[str, Flags]:
         "cache_dir": root / "cache",
         "dtype": "float32",
         "global_batch_size": 3,
-        "max_steps": _UPDATES,
-        "eval_steps": 4,
+        "max_steps": 24,
+        "eval_steps": 6,
         "learning_rate": 1e-3,
         "report_prompts": 0,
     }
@@ -214,7 +212,7 @@ def main() -> None:
         campaign = Campaign(Path(name), tiny_objectives(Path(name)), random.Random(arguments.seed), s3)
         plan = itertools.product(LAYOUTS, arguments.objectives or campaign.objectives, arguments.disks)
         for layout, objective, disk in itertools.cycle(plan):
-            if not (kills := min(_KILLS_FOR_EACH_RUN, arguments.kills - campaign.kills.total())):
+            if not (kills := arguments.kills - campaign.kills.total()):
                 break
             if disk == "lasting":
                 campaign.on_lasting_disk(objective, layout, kills)
