@@ -76,15 +76,13 @@ $(VENV)/installed-for-tests: $(VENV)/installed
 $(LLAMA_CPP): | $(VENV)/installed
 	if command -v micromamba; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'llama.cpp=8646=cpu*'; fi
 
-<<<<<<< HEAD
 $(PLATFORMS)/installed:
 	micromamba create --yes --quiet --prefix $(abspath $(PLATFORMS))/kubernetes --channel conda-forge \
 		etcd 'kubernetes-server>=1.31' kubernetes-client
 	$(PYTHON) -m venv $(PLATFORMS)/skypilot
 	$(PLATFORMS)/skypilot/bin/pip install --quiet --disable-pip-version-check --no-compile 'skypilot>=0.14,<0.15'
 	touch $@
-=======
+
 # An S3 server for the tests of --remote_dir, which are skipped without it.
 $(MINIO): | $(VENV)/installed
 	if command -v micromamba; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server; fi
->>>>>>> main
