@@ -21,8 +21,11 @@ import re
 import shutil
 import signal
 import tempfile
+import threading
 import time
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,6 +45,9 @@ LAYOUTS: list[Layout] = [
     ("auto", 1),
     *((name, 2) for name in ("ddp", "fsdp", "fsdp1", "hsdp", "zero1", "zero2", "zero3")),
 ]
+_ROWS = {"sft": tiny.sums, "dpo": tiny.pairs, "kto": tiny.labelled_answers, "grpo": questions}
+_KILLS_ON_A_LASTING_DISK, _KILLS_ON_VANISHING_DISKS = 15, 25
+_MAKING_MODELS = threading.Lock()  # They are drawn from torch's one generator.
 _NOISE = {"lora_dropout": 0.1}
 _MILESTONE = re.compile(r"^(?:Fetching|Loading|Resuming|step \d+/)", re.MULTILINE)
 _MILESTONES = 6
@@ -103,7 +109,11 @@ class Campaign:
         strategy, ranks = layout
         flags = {**flags, "strategy": strategy, "save_steps": 1}
         if self.s3 and "remote_dir" in flags:
-            return remote_runs.start(self.s3, folder, ranks, command=objective, before=before, **flags)
+            # Most starts are a launcher's restarts. The others wait for the lease to lapse.
+            env = {"QLORA_DIST_LAUNCH_ID": "restarted"} if self.rng.random() < 0.8 else {}
+            return remote_runs.start(
+                self.s3, folder, ranks, command=objective, before=before, env=env, **flags
+            )
         return Job([objective, *as_argv(output_dir=folder, **flags)], ranks, before=before, folder=folder)
 
     def _run_with_kills(self, objective: str, layouts: Iterator[Layout], flags: Flags, kills: int) -> Outcome:
@@ -157,11 +167,15 @@ class Campaign:
             self.s3.relay.on_upload = None
             return outcome
         # Until the first milestone the ranks have not met, and only a launcher could end those that wait.
-        wanted, started = self.rng.randrange(kind == "of one rank", _MILESTONES), time.monotonic()
-        first = job.processes[0]
-        remote_runs.wait_for(lambda: len(_MILESTONE.findall(job.console)) >= wanted or not first.is_alive())
-        # Counted from the run's own pace, so that a busy machine moves no kill.
-        first.join(self.rng.uniform(0, (time.monotonic() - started) / wanted if wanted else 0.5))
+        wanted, first = self.rng.randrange(kind == "of one rank", _MILESTONES), job.processes[0]
+
+        def has_passed(count: int) -> bool:
+            return len(_MILESTONE.findall(job.console)) >= count or not first.is_alive()
+
+        # By the run's own progress, so that no machine is too fast or too busy for its kills.
+        remote_runs.wait_for(lambda: has_passed(wanted))
+        moment = time.monotonic() + self.rng.uniform(0, 0.1 if "\nstep " in job.console else 1)
+        remote_runs.wait_for(lambda: time.monotonic() > moment or has_passed(wanted + 2))
         if first.is_alive():
             (self.rng.choice(job.processes) if kind == "of one rank" else job).kill()
         return job.wait()
@@ -174,12 +188,11 @@ def tiny_objectives(root: Path) -> dict[str, Flags]:
         "cache_dir": root / "cache",
         "dtype": "float32",
         "global_batch_size": 3,
-        "max_steps": 24,
-        "eval_steps": 6,
+        "max_steps": 32,
+        "eval_steps": 8,
         "learning_rate": 1e-3,
         "report_prompts": 0,
     }
-    rows = {"sft": tiny.sums, "dpo": tiny.pairs, "kto": tiny.labelled_answers, "grpo": questions}
     own: dict[str, Flags] = {
         "sft": {"per_device_batch_size": 1},
         "grpo": {"reward_funcs": named("letters"), "num_generations": 4, "max_completion_length": 6},
@@ -191,42 +204,53 @@ def tiny_objectives(root: Path) -> dict[str, Flags]:
             "eval_dataset": tiny.write_jsonl(root / f"{name}-eval.jsonl", make(3, seed=1)),
             **own.get(name, {}),
         }
-        for name, make in rows.items()
+        for name, make in _ROWS.items()
     }
+
+
+def run_campaign(plan: Iterator[tuple[Layout, str, str]], kills: int, seed: int) -> Campaign:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        tempfile.TemporaryDirectory() as store,
+        s3_server(Path(store)) as s3,
+    ):
+        with _MAKING_MODELS:
+            campaign = Campaign(Path(name), tiny_objectives(Path(name)), random.Random(seed), s3)
+        while left := kills - campaign.kills.total():
+            layout, objective, disk = next(plan)
+            if disk == "lasting":
+                campaign.on_lasting_disk(objective, layout, min(left, _KILLS_ON_A_LASTING_DISK))
+            else:
+                campaign.on_vanishing_disk(objective, LAYOUTS, min(left, _KILLS_ON_VANISHING_DISKS))
+            where = f"{layout[0]} on a lasting disk" if disk == "lasting" else "vanishing disks"
+            print(
+                f"Seed {seed}, {campaign.kills.total()} kills: {objective}, {where}, ended well.", flush=True
+            )
+    return campaign
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--objectives", nargs="+", help="Default: all.")
-    parser.add_argument(
-        "--disks", nargs="+", choices=["lasting", "vanishing"], default=["lasting", "vanishing"]
-    )
-    arguments = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as name,
-        tempfile.TemporaryDirectory() as store,
-        s3_server(Path(store)) as s3,
-    ):
-        campaign = Campaign(Path(name), tiny_objectives(Path(name)), random.Random(arguments.seed), s3)
-        plan = itertools.product(LAYOUTS, arguments.objectives or campaign.objectives, arguments.disks)
-        for layout, objective, disk in itertools.cycle(plan):
-            if not (kills := arguments.kills - campaign.kills.total()):
-                break
-            if disk == "lasting":
-                campaign.on_lasting_disk(objective, layout, kills)
-            else:
-                campaign.on_vanishing_disk(objective, LAYOUTS, kills)
-            where = f"{layout[0]} on a lasting disk" if disk == "lasting" else "vanishing disks"
-            print(
-                f"{objective}, {where}: as the unbroken run; {campaign.kills.total()} kills so far",
-                flush=True,
-            )
-    kinds = ", ".join(f"{count} {kind}" for kind, count in campaign.kills.items())
+    parser.add_argument("--jobs", type=int, default=2, help="Runs at a time, each with its own server.")
+    parser.add_argument("--objectives", nargs="+", choices=_ROWS, default=list(_ROWS))
+    given = parser.parse_args()
+    plan = itertools.cycle(itertools.product(LAYOUTS, given.objectives, ("lasting", "vanishing")))
+    shares = [len(range(job, given.kills, given.jobs)) for job in range(given.jobs)]
+    with ThreadPoolExecutor(given.jobs) as pool:
+        futures = [
+            pool.submit(run_campaign, plan, kills, given.seed + job) for job, kills in enumerate(shares)
+        ]
+        for future in as_completed(futures):
+            if error := future.exception():
+                traceback.print_exception(error)  # At once: the other job may go on for an hour.
+    campaigns = [future.result() for future in futures]
+    kills = sum((it.kills for it in campaigns), collections.Counter[str]())
     print(
-        f"{campaign.kills.total()} kills: {kinds}. All {campaign.runs} runs ended as the unbroken ones, with nothing"
-        f" lost and no hang. Over changing layouts, losses differed by at most {campaign.largest_difference:.1e}."
+        f"{kills.total()} kills: {', '.join(f'{count} {kind}' for kind, count in kills.items())}."
+        f" All {sum(it.runs for it in campaigns)} runs ended as the unbroken ones, with nothing lost and no hang."
+        f" Over changing layouts, losses differed by at most {max(it.largest_difference for it in campaigns):.1e}."
     )
 
 

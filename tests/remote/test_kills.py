@@ -10,7 +10,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_grpo_keeps_its_completions(s3, tmp_path):
-    campaign = Campaign(tmp_path, tiny_objectives(tmp_path), random.Random(0), s3)
+    flags = {**tiny_objectives(tmp_path)["grpo"], "max_steps": 10}
+    campaign = Campaign(tmp_path, {"grpo": flags}, random.Random(0), s3)
     while (left := 3 - campaign.kills.total()) > 0:
         campaign.on_vanishing_disk("grpo", [("fsdp", 2), ("auto", 1)], left)
     assert campaign.kills["in an upload"]
