@@ -49,7 +49,7 @@ _ROWS = {"sft": tiny.sums, "dpo": tiny.pairs, "kto": tiny.labelled_answers, "grp
 _KILLS_ON_A_LASTING_DISK, _KILLS_ON_VANISHING_DISKS = 15, 25
 _MAKING_MODELS = threading.Lock()  # They are drawn from torch's one generator.
 _NOISE = {"lora_dropout": 0.1}
-_MILESTONE = re.compile(r"^(?:Fetching|Loading|Resuming|step \d+/)", re.MULTILINE)
+_MILESTONE = re.compile(r"^(?:Fetching|Loading|Resuming|Saved) ", re.MULTILINE)
 _MILESTONES = 6
 # So that the kill falls in one of the next two saves, or uploads.
 _FILE_OPERATIONS = 30
@@ -174,7 +174,7 @@ class Campaign:
 
         # By the run's own progress, so that no machine is too fast or too busy for its kills.
         remote_runs.wait_for(lambda: has_passed(wanted))
-        moment = time.monotonic() + self.rng.uniform(0, 0.1 if "\nstep " in job.console else 1)
+        moment = time.monotonic() + self.rng.uniform(0, 0.1 if "\nSaved " in job.console else 1)
         remote_runs.wait_for(lambda: time.monotonic() > moment or has_passed(wanted + 2))
         if first.is_alive():
             (self.rng.choice(job.processes) if kind == "of one rank" else job).kill()
@@ -188,7 +188,7 @@ def tiny_objectives(root: Path) -> dict[str, Flags]:
         "cache_dir": root / "cache",
         "dtype": "float32",
         "global_batch_size": 3,
-        "max_steps": 32,
+        "max_steps": 24,
         "eval_steps": 8,
         "learning_rate": 1e-3,
         "report_prompts": 0,
