@@ -105,6 +105,12 @@ run_launcher() {
     fi
 }
 
+make_status_dir() {
+    QLORA_DIST_STATUS_DIR=$(mktemp -d) || exit 1
+    export QLORA_DIST_STATUS_DIR
+    trap 'rm -rf "$QLORA_DIST_STATUS_DIR"' EXIT
+}
+
 # Each rank leaves "CODE REASON", because the launchers turn every exit code into 1.
 read_statuses() { cat "$QLORA_DIST_STATUS_DIR"/rank-* 2>/dev/null || true; }
 
@@ -113,7 +119,7 @@ judge() {
     local outcome line
     code=$(($1 != 0)) reason=-
     # Causes before consequences: a deliberate end can crash a peer, and a crash gets the peers a SIGTERM.
-    for outcome in '2 ' '3 ' '4 ' '75 stop_file' '75 SIGINT' '75 time_limit' '75 SIGUSR1' '1 ' '75 '; do
+    for outcome in '2 ' '3 ' '4 ' '5 ' '75 stop_file' '75 SIGINT' '75 time_limit' '75 SIGUSR1' '1 ' '75 '; do
         if line=$(grep -m 1 "^$outcome" <<<"$2"); then
             # shellcheck disable=SC2034  # slurm.sh reads the reason.
             read -r code reason <<<"$line"
@@ -134,9 +140,7 @@ may_restart() {
 # Calls the script's `start` until the run ends for a reason other than a crash, and exits with its code.
 supervise() {
     export QLORA_DIST_LAUNCH_ID=${QLORA_DIST_LAUNCH_ID:-$HOSTNAME-$$-$(date +%s)}
-    QLORA_DIST_STATUS_DIR=$(mktemp -d) || exit 1
-    export QLORA_DIST_STATUS_DIR
-    trap 'rm -rf "$QLORA_DIST_STATUS_DIR"' EXIT
+    make_status_dir
     forward_signals
     while true; do
         start "$@"

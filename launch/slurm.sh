@@ -23,9 +23,7 @@ fi
 [[ -n ${SLURM_JOB_ID:-} ]] || refuse "This is not a Slurm job." "Submit a template: sbatch launch/fsdp.sbatch ..."
 export QLORA_DIST_LAUNCH_ID=slurm-$SLURM_JOB_ID
 # Each node has a folder of this name on its own disk.
-QLORA_DIST_STATUS_DIR=$(mktemp -d) || exit 1
-export QLORA_DIST_STATUS_DIR
-trap 'rm -rf "$QLORA_DIST_STATUS_DIR"' EXIT
+make_status_dir
 trap 'touch "$QLORA_DIST_STATUS_DIR/time_limit"' USR1
 note_slurm_signals
 
@@ -79,7 +77,7 @@ while true; do
     child=$!
     wait_for_child
     judge "$child_code" "$(collect_statuses)"
-    if [[ $name == doctor || $code == [0234] || $reason == stop_file || $reason == SIGINT ]]; then exit "$code"; fi
+    if [[ $name == doctor || $code == [02345] || $reason == stop_file || $reason == SIGINT ]]; then exit "$code"; fi
 
     job=$(SLURM_TIME_FORMAT=standard scontrol show job "$SLURM_JOB_ID")
     if [[ $(job_field Restarts) -gt ${SLURM_RESTART_COUNT:-0} ]]; then

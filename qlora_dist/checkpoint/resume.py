@@ -149,6 +149,9 @@ def find_resume_state(folder: RunFolder, resume: str) -> ResumeState:
     """Find what --resume goes on from, the same on all ranks. Only damaged checkpoints are moved yet."""
     ranks = folder.ranks
     if resume != "auto" and any(ranks.gather(_is_job_restart(folder))):
+        if not _is_job_restart(folder):  # A disk that joins only now has yet to obey.
+            folder.move_aside(_outputs_to_move_aside(folder, ResumeState(displaces_run=True)), "earlier-run")
+        ranks.barrier()
         earlier = find_resume_state(folder, "auto")
         if earlier.checkpoint or earlier.result or resume == "never":
             logger.info(f"This is a restart, so --resume {resume} has been obeyed already.")

@@ -39,6 +39,7 @@ from qlora_dist.runtime.device import (
     gpu_library_settings,
     identify_gpu,
 )
+from qlora_dist.runtime.elastic import find_elastic_job
 from qlora_dist.runtime.hub import sharing_hub_lookups
 from qlora_dist.runtime.logs import AlreadyReported, logging_as_library
 
@@ -140,6 +141,8 @@ def init_distributed_ranks(*, hang_minutes: float, needs_group: bool = False) ->
         yield SharedRanks.current.ranks  # Making another group would destroy that of a user's open engine.
         return
     launch.refuse_unconnected_processes()
+    if job := find_elastic_job():
+        job.check()
     if dist.is_initialized() and (needs_group or launch.world_size() > 1):
         # Making one of TRL's configs starts a group, with another backend and deadline than ours.
         logger.info("This process has a process group already. It is closed, and the run makes its own.")

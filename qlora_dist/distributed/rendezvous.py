@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import ipaddress
 import json
 import logging
@@ -33,6 +34,9 @@ NETWORK_FIX = (
 )
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _ANY_PORT = 9
+_STORE_TIMEOUT = datetime.timedelta(minutes=30)
+# An elastic job's agents have met just before, so a rank that is this late has lost its node.
+_ELASTIC_MEETING_TIMEOUT = datetime.timedelta(minutes=3)
 # NCCL sends small messages by other protocols than a model's blocks. These are 16 MiB.
 _DEVICE_VALUES = 2**22
 _CPU_VALUES = 2**14
@@ -44,8 +48,9 @@ def open_rendezvous_store(rank: int, world_size: int) -> dist.Store:
     A torchrun that restarts its workers keeps the keys of the attempt before, and its count of restarts
     differs between nodes. So rank 0 names a new prefix, in answer to a name that each rank has just made up.
     """
+    timeout = _ELASTIC_MEETING_TIMEOUT if launch.is_elastic() else _STORE_TIMEOUT
     try:
-        whole = next(dist.rendezvous("env://"))[0]
+        whole = next(dist.rendezvous("env://", timeout=timeout))[0]
     except dist.DistError as error:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise ExplainedError(
@@ -60,6 +65,7 @@ def open_rendezvous_store(rank: int, world_size: int) -> dist.Store:
         store.set(f"hello/{rank}", name)
         prefix = store.get(f"welcome/{name}").decode()
         store.set(f"{prefix}/joined/{rank}", "1")
+    whole.set_timeout(_STORE_TIMEOUT)
     return dist.PrefixStore(prefix, store)
 
 

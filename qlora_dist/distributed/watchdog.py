@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import os
 import sys
 import threading
@@ -31,6 +32,8 @@ _EXIT_GRACE_SECONDS = 2.0
 _STORE_SECONDS = 15.0
 # A start that takes longer has hung, unless the user has raised the deadline to more than five times this.
 _START_SECONDS = 180.0
+# In an elastic job, a rank is taken for gone when it is silent for this share of the deadline: a minute by default.
+_SILENT_SHARE, _LEAST_SILENT_SECONDS = 1 / 15, 10.0
 # A rank whose innermost frame is in one of these waits for its peers.
 _COLLECTIVE_CODE = (
     "torch/distributed/",
@@ -64,6 +67,12 @@ class Watchdog:
         self._ticks = 0
         self._expects_progress = False
         self._idle_seconds = 0.0
+        self._silent_seconds = 0.0
+        self._silence_limit = math.inf
+        if store is not None and launch.is_elastic():
+            self._silence_limit = max(_LEAST_SILENT_SECONDS, _SILENT_SHARE * deadline)
+        self._neighbour = (rank + 1) % world_size
+        self._neighbours_beats = 0
         self._done = threading.Event()
         self._report_lock = threading.Lock()
         self._has_reported = False
@@ -124,6 +133,9 @@ class Watchdog:
             is_idle = self._expects_progress and seen == self._ticks
             self._idle_seconds = self._idle_seconds + _POLL_SECONDS if is_idle else 0.0
             seen = self._ticks
+            self._silent_seconds += _POLL_SECONDS
+            if self._silent_seconds > self._silence_limit + _STORE_SECONDS:
+                os._exit(self._report_without_store(self._describe_silence(0)).code)
             if self._store is None and self._idle_seconds > self._deadline:
                 os._exit(self._report_without_store(self._describe_hang({0: self._own_status()})).code)
             if self._idle_seconds > self._deadline + _STORE_SECONDS:
@@ -133,10 +145,13 @@ class Watchdog:
     def _listen_for_failures(self, store: Store) -> None:
         try:
             while not self._done.wait(_POLL_SECONDS):
+                self._exchange_heartbeats(store)
                 if store.check(["roll-call"]):
                     self._publish_status(store)
                 if store.check(["failure"]):
                     failure = self._publish_failure(store, None)
+                elif self._silent_seconds > self._silence_limit:
+                    failure = self._publish_failure(store, self._describe_silence(self._neighbour))
                 elif self._idle_seconds > self._deadline:
                     failure = self._publish_failure(store, self._describe_hang(self._poll_ranks(store)))
                 else:
@@ -146,6 +161,21 @@ class Watchdog:
         except RuntimeError:
             if not self._done.is_set():
                 os._exit(self._report_without_store(self._describe_lost_store()).code)
+
+    def _exchange_heartbeats(self, store: Store) -> None:
+        """Each rank watches the next. A machine that is switched off closes no socket, so its peers only wait."""
+        if self._silence_limit < math.inf:
+            store.add(f"heartbeat/{self._rank}", 1)
+            beats = store.add(f"heartbeat/{self._neighbour}", 0)
+            if beats != self._neighbours_beats:
+                self._neighbours_beats, self._silent_seconds = beats, 0.0
+
+    def _describe_silence(self, rank: int) -> Failure:
+        return Failure(
+            ExitCode.CRASHED,
+            f"{self._rank_label(rank)} has been silent for {self._silence_limit:g} seconds, and is taken for gone.\n"
+            "Fix: The nodes that remain go on. If it was only slow, raise --hang_minutes.",
+        )
 
     def _report_error(self, store: Store, error: BaseException) -> Failure:
         logger.debug("This rank's own failure:", exc_info=error)

@@ -8,11 +8,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from qlora_dist.errors import InputError
+from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.runtime.elastic import find_elastic_job
 
 # Of several reasons the last one here wins, so that a user's stop is never taken for preemption.
 STOP_REASONS = (None, "SIGTERM", "SIGUSR1", "time_limit", "SIGINT", "stop_file")
 STOP_FILE = "STOP"
+# These stop a whole elastic job. The signals of preemption mean that one node leaves.
+_FINAL_STOP_REASONS = ("time_limit", "SIGINT", "stop_file")
+_RESTARTED_CODES = (ExitCode.CRASHED, ExitCode.STOPPED, ExitCode.CLOSED_PIPE)
 
 
 def rank() -> int:
@@ -30,6 +34,15 @@ def ranks_on_node() -> int | None:
 
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def is_elastic() -> bool:
+    return find_elastic_job() is not None
+
+
+def first_world_size() -> int | None:
+    """Return the number of ranks that an elastic job began with. None for any other launch."""
+    return job.first_start.world_size if (job := find_elastic_job()) else None
 
 
 def refuse_unconnected_processes() -> None:
@@ -71,20 +84,26 @@ def status_folder() -> Path | None:
 
 
 def record_exit(code: int, reason: str | None = None) -> None:
-    """Leave this rank's exit code for the scripts in launch/."""
+    """Leave this rank's exit code for the scripts in launch/, and end an elastic job if a restart can't help."""
+    status = f"{int(code)} {reason or '-'}"
     if (folder := status_folder()) and folder.is_dir():
         # The failure being recorded may be a full disk. The scripts take a missing code for a crash.
         with contextlib.suppress(OSError):
-            (folder / f"rank-{rank()}").write_text(f"{int(code)} {reason or '-'}\n")
+            (folder / f"rank-{rank()}").write_text(f"{status}\n")
+    if (code not in _RESTARTED_CODES or reason in _FINAL_STOP_REASONS) and (job := find_elastic_job()):
+        job.end(status)
 
 
 def launch_id() -> str:
     """Return an id that a command shares with its automatic restarts, or an empty string."""
+    if job := find_elastic_job():
+        return job.first_start.launch_id
     return os.environ.get("QLORA_DIST_LAUNCH_ID") or os.environ.get("SLURM_JOB_ID", "")
 
 
 def may_be_restart() -> bool:
-    return "QLORA_DIST_LAUNCH_ID" in os.environ or int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    is_requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    return is_requeued or "QLORA_DIST_LAUNCH_ID" in os.environ or is_elastic()
 
 
 class StopRequested(Exception):
@@ -140,6 +159,8 @@ class StopListener:
         """Obey this folder's STOP file and the time limit. Folders add up, so a sweep's trial obeys the sweep's too."""
         self._stop_files.add(output_dir / STOP_FILE)
         if time_limit is not None:
+            if job := find_elastic_job():
+                self._started = min(self._started, job.first_start.time)
             self._deadline = self._started + time_limit
         elif slurm_end := os.environ.get("SLURM_JOB_END_TIME"):
             self._deadline = float(slurm_end)

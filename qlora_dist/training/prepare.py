@@ -42,6 +42,7 @@ from qlora_dist.models.source import ModelSource
 from qlora_dist.rl.environment import Environment
 from qlora_dist.rl.last_batch import refuse_changed_rewards
 from qlora_dist.rl.tools import rollout_options
+from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.schedule import (
     BestMetricState,
@@ -150,6 +151,8 @@ class RunPlan:
 def prepare_run(settings: Settings, session: Session) -> RunPlan:
     """Checks the settings, the model, the examples and the memory; and last, what needs the weight files."""
     ranks = session.ranks
+    if launch.is_elastic():
+        settings = _fit_groups_to_ranks(settings, ranks)
     check_installed_packages(settings, ranks.world_size)
     refuse_missing_trackers(settings.run.trackers)
     if settings.objective.samples:
@@ -163,7 +166,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
 
     own_adapter = _own_adapter(settings, resume, session)
     init_adapter = open_init_adapter(settings, own_adapter)
-    settings = _resolve_batch_size(settings, resume.record, ranks.world_size)
+    settings = _resolve_batch_size(settings, resume.record, launch.first_world_size() or ranks.world_size)
     settings, source = resolve_training_settings(settings, init_adapter, ranks, resume.record)
     validate_best_model_metric(settings)
     if settings.run.push_to_hub and ranks.rank == 0:
@@ -243,6 +246,22 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     )
 
 
+def _fit_groups_to_ranks(settings: Settings, ranks: Ranks) -> Settings:
+    """Gives up groups that the ranks of an elastic job can't form just now. They don't change the result."""
+    parallel, count = settings.parallel, ranks.world_size
+    if parallel.sequence_parallel != "auto" and count % parallel.sequence_parallel:
+        logger.warning(
+            f"--sequence_parallel {parallel.sequence_parallel} doesn't divide {count} rank(s), so for now it is auto."
+        )
+        settings = settings.replace(sequence_parallel="auto")
+    if parallel.strategy == "hsdp" and count > 1:
+        size, *others = set(ranks.gather(parallel.shard_group_size or ranks.on_node))
+        if others or count % size:
+            logger.warning(f"hsdp can't split these {count} ranks into its groups, so for now they use fsdp.")
+            settings = settings.replace(strategy="fsdp", shard_group_size=None)
+    return settings
+
+
 def _own_adapter(settings: Settings, resume: ResumeState, session: Session) -> Path | None:
     """The adapter that the run has saved, if it is to be opened in place of --init_adapter."""
     own, initial = resume.own_adapter(session.folder), settings.adapter.init_adapter
@@ -269,6 +288,11 @@ def _resolve_batch_size(settings: Settings, resumed: RunRecord | None, world_siz
         size = batch.global_batch_size or resumed.settings["global_batch_size"]
     else:
         size = batch.update_size(world_size)
+        if batch.per_device_batch_size and not batch.global_batch_size and launch.is_elastic():
+            logger.warning(
+                f"The global batch size is {size}, from the {world_size} rank(s) that came first."
+                " Give --global_batch_size, and the result won't depend on that."
+            )
     if batch.gradient_accumulation_steps and resumed:
         logger.info(f"The global batch size stays {size}, as at the first start.")
     return settings.replace(

@@ -5,6 +5,7 @@
 "0 killed"      finish, then die, as in a merge that runs out of memory
 "wait"          go on until a signal comes, then take a moment to save
 "save ..."      first write a new checkpoint
+"elastic ..."   record the status as the product does, which may end an elastic job
 """
 
 import json
@@ -23,6 +24,7 @@ for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
 start = len(list(folder.glob(f"start-{rank}-*.json")))
 act = json.loads((folder / "acts.json").read_text())[start]
 act = act[rank] if isinstance(act, list) else act
+is_elastic, act = act.startswith("elastic "), act.removeprefix("elastic ")
 if act.startswith("save "):
     act = act.removeprefix("save ")
     (folder / "out" / f"checkpoint-{start + 9}").mkdir(parents=True, exist_ok=True)
@@ -38,6 +40,12 @@ if act == "wait":
     time.sleep(0.5)
     (folder / f"saved-{rank}").touch()
     act = f"75 {signals[0]}"
+if is_elastic:
+    from qlora_dist.runtime.launch import record_exit
+
+    code, reason = act.split()
+    record_exit(int(code), reason)
+    sys.exit(int(code))
 if act != "killed":
     (status / f"rank-{rank}").write_text(act.replace("killed", "-") + "\n")
 if act.endswith("killed"):

@@ -54,9 +54,12 @@ def test_torchrun_restarts_after_a_crash_with_the_same_arguments_and_launch_id(t
     assert ids[0] == ids[1] != ids[2]
 
 
-@pytest.mark.parametrize(("act", "code", "is_failure"), [("75 stop_file", 75, False), ("2 -", 2, True)])
+@pytest.mark.parametrize(
+    ("act", "code", "is_failure"), [("75 stop_file", 75, False), ("5 no_signal", 5, True)]
+)
 def test_the_launcher_does_not_call_a_clean_stop_a_failure(tmp_path, act, code, is_failure):
     script = Script(LAUNCH / "torchrun.sh", "ddp", **StandIn(tmp_path, act).env).exits_with(code)
+    assert "Restart" not in script.console
     assert ("exitcode" in script.console) == is_failure
 
 

@@ -115,7 +115,9 @@ def test_a_copy_of_the_scripts_passes_arguments_on_and_restarts_a_bounded_number
 
 
 @pytest.mark.parametrize(
-    ("act", "code"), [(["wait", "2 -"], 2), ("3 -", 3), ("save 75 stop_file", 75)], ids=str
+    ("act", "code"),
+    [(["wait", "2 -"], 2), ("3 -", 3), ("5 no_signal", 5), ("save 75 stop_file", 75)],
+    ids=str,
 )
 def test_a_deliberate_end_is_final_and_holds_back_dependent_jobs(cluster, tmp_path, act, code):
     job, stand_in = play(cluster, tmp_path, act)
