@@ -48,7 +48,7 @@ def test_a_meeting_place_that_is_taken_is_explained(monkeypatch):
 
 def test_restarted_ranks_meet_in_an_empty_corner_of_the_old_store(monkeypatch):
     kept = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    monkeypatch.setattr(dist, "rendezvous", lambda _: iter([(kept.clone(),)]))
+    monkeypatch.setattr(dist, "rendezvous", lambda _, timeout: iter([(kept.clone(),)]))
     for attempt in (b"first", b"second"):
         with ThreadPoolExecutor(3) as pool:
             stores = list(pool.map(rendezvous.open_rendezvous_store, range(3), [3] * 3))

@@ -258,12 +258,12 @@ def test_ctrl_c_stops_the_job_and_no_spare_takes_over(fleet, tmp_path):
 def test_a_node_that_dies_while_the_nodes_meet_does_not_end_the_job(fleet, tmp_path):
     stand_in = StandIn(tmp_path, "elastic 0 -")
     env = {"NNODES": "1:2", "LOGLEVEL": "INFO"}
-    # It stays a member for a minute, and would wait as long for a second node.
+    # It waits for a second node, which comes before its heartbeat has lapsed.
     first = stand_in_node(fleet, "node1", stand_in, **env, RDZV_CONF="last_call_timeout=60")
     first.wait_until(lambda: "Rendezvous'ing" in first.console)
     time.sleep(2)  # No line says that it has.
     kill(first)
-    second = stand_in_node(fleet, "node2", stand_in, **env, RDZV_CONF=f"{QUICK},keep_alive_interval=7")
+    second = stand_in_node(fleet, "node2", stand_in, **env, RDZV_CONF=f"{QUICK},keep_alive_interval=12")
     assert "so they meet again" in second.exits_with(0).console
     assert [start["env"]["WORLD_SIZE"] for start in stand_in.starts()] == ["1"]
 
