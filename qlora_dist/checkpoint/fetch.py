@@ -11,7 +11,6 @@ from qlora_dist.checkpoint.folder import (
     BEST_FOLDER,
     CHECKSUMS_FILE,
     FETCHED_FOLDER,
-    LAUNCH_FILE,
     MERGED_FOLDER,
     MODEL_FILES,
     RESULT_FILE,
@@ -34,7 +33,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.remote.snapshots import SNAPSHOTS_FOLDER, Catalog, Snapshot, download_snapshot, list_jobs
 from qlora_dist.remote.store import Store
 from qlora_dist.result import METRICS_FILE, STATUSES_WITHOUT_MODEL
-from qlora_dist.runtime.files import remove, replace_durably, write_atomically
+from qlora_dist.runtime.files import remove, replace_durably
 
 logger = logging.getLogger(__name__)
 
@@ -187,9 +186,3 @@ def _move_into_place(parts: list[Path], folder: RunFolder) -> None:
 
     for part in sorted(parts, key=order):
         replace_durably(part, folder.path / part.name)
-
-
-def mark_as_restart(folder: RunFolder, launch_id: str) -> None:
-    """Tells the resume on a fresh disk that this launch has obeyed --resume already."""
-    if folder.is_writer:
-        write_atomically(folder.path / LAUNCH_FILE, launch_id.encode())

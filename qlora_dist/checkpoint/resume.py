@@ -160,9 +160,7 @@ def find_resume_state(folder: RunFolder, resume: str) -> ResumeState:
     """Find what --resume goes on from, the same on all ranks. Only damaged checkpoints are moved yet."""
     ranks = folder.ranks
     if resume != "auto" and any(ranks.gather(_is_job_restart(folder))):
-        if not _is_job_restart(folder):  # A disk that joins only now has yet to obey.
-            folder.move_aside(_outputs_to_move_aside(folder, ResumeState(displaces_run=True)), "earlier-run")
-        ranks.barrier()
+        join_restarted_job(folder)
         earlier = find_resume_state(folder, "auto")
         if earlier.checkpoint or earlier.result or resume == "never":
             logger.info(f"This is a restart, so --resume {resume} has been obeyed already.")
@@ -211,6 +209,14 @@ def _find_run_on_any_disk(
     folder: RunFolder, look: Callable[[Path], ResumeState | None]
 ) -> ResumeState | None:
     return next(filter(None, folder.ranks.gather(look(folder.path) if folder.is_writer else None)), None)
+
+
+def join_restarted_job(folder: RunFolder) -> None:
+    """On a disk that is new to a job which has obeyed --resume, move any run aside. All ranks call this."""
+    if folder.is_writer and not _is_job_restart(folder):
+        folder.move_aside(_outputs_to_move_aside(folder, ResumeState(displaces_run=True)), "earlier-run")
+        write_atomically(folder.path / LAUNCH_FILE, launch.launch_id().encode())
+    folder.ranks.barrier()
 
 
 def _is_job_restart(folder: RunFolder) -> bool:

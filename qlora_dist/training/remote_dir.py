@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from qlora_dist.checkpoint.fetch import fetch_run, mark_as_restart, refuse_foreign_files
+from qlora_dist.checkpoint.fetch import fetch_run, refuse_foreign_files
 from qlora_dist.checkpoint.folder import (
     BEST_FOLDER,
     CHECKSUMS_FILE,
@@ -26,6 +26,7 @@ from qlora_dist.checkpoint.format import (
     list_checkpoints,
     read_manifest,
 )
+from qlora_dist.checkpoint.resume import join_restarted_job
 from qlora_dist.checkpoint.write import EVALUATION_FILE, list_best_folders, rotate_checkpoints
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import ExplainedError, InputError
@@ -230,9 +231,10 @@ def open_remote_dir(settings: Settings, folder: RunFolder) -> Iterator[RemoteDir
                 catalog = Catalog.read(store)
             launches = [it.launch_id for it in catalog.whole[:1]]
             is_restart = launch.may_be_restart() and launches == [launch.launch_id()]
+        # Where every disk is new, only the store knows that this launch has obeyed --resume.
+        if is_restart := ranks.broadcast(is_restart) and run.resume != "auto":
+            join_restarted_job(folder)
         had_run = (folder.path / RUN_RECORD_FILE).exists()
-        if is_restart := ranks.broadcast(is_restart):
-            mark_as_restart(folder, launch.launch_id())
         goes_on = run.resume == "auto" or is_restart
         lineage = catalog.whole[0].lineage if catalog and catalog.whole and goes_on else None
         if goes_on:
