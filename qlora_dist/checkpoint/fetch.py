@@ -86,6 +86,8 @@ def download_if_ahead(store: Store, catalog: Catalog, disks: list[LocalRun], sta
     """Downloads the newest intact snapshot, unless a disk has come as far. Damaged ones leave the catalog."""
     local = max(disks, key=lambda it: it.position)
     faults = [f"the index of {name} is damaged" for name in catalog.unreadable]
+    for fault in faults:
+        logger.warning(f"In {store.url}, {fault}.")
     candidates = [it for it in catalog.current if it.has_progress]
     for snapshot in candidates:
         damage = download_snapshot(store, snapshot, [RUN_RECORD_FILE], staging)
@@ -96,6 +98,7 @@ def download_if_ahead(store: Store, catalog: Catalog, disks: list[LocalRun], sta
             logger.info(f"Fetching {_label(snapshot)} from {store.url}")
             damage = download_snapshot(store, snapshot, _names_to_resume(snapshot), staging)
         if not damage:
+            catalog.verified.add(snapshot.name)
             return True
         faults.append(f"{_label(snapshot)}: {damage}")
         logger.warning(f"In {store.url}, {_label(snapshot)} is damaged: {damage}.")

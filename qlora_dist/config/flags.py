@@ -9,6 +9,7 @@ import operator
 import re
 import types
 import typing
+import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -84,6 +85,11 @@ def require_local_path(name: str, value: object, advice: str = _COPY_ADVICE) -> 
 
 def is_url(value: object) -> bool:
     return isinstance(value, str) and bool(_URL_PATTERN.match(value))
+
+
+def local_path_of(url: str) -> str | None:
+    """The path that a file:// URL stands for. None for any other."""
+    return urllib.parse.unquote(url.removeprefix("file://")) if url.startswith("file://") else None
 
 
 def check_path_or_url(name: str, value: object) -> None:

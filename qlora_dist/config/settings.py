@@ -10,12 +10,13 @@ from typing import Any, Literal, get_type_hints
 
 import yaml
 
-from qlora_dist.config.data import DataSettings
+from qlora_dist.config.data import DataSettings, parse_dataset_specs
 from qlora_dist.config.flags import (
     ErrorCollector,
     flag,
     get_flag_fields,
     is_url,
+    local_path_of,
     require_at_least,
     require_positive,
     split_comma_list,
@@ -129,7 +130,7 @@ class RunSettings:
                 f"--remote_dir {url} is no URL, and as a path it would vanish with this machine.",
                 "Write it as s3://bucket/run, gs://bucket/run, az://container/run or file:///mounted/folder.",
             )
-        if (path := url.removeprefix("file://")) != url:
+        if (path := local_path_of(url)) is not None:
             own, copy = (Path(it).expanduser().resolve() for it in (self.output_dir, path))
             if not path.startswith("/") or own.is_relative_to(copy) or copy.is_relative_to(own):
                 raise InputError(
@@ -292,6 +293,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._check_grpo_flags()
+        self._refuse_remote_dir_as_data()
         self.objective.reject_inapplicable_data_flags(self.data, self.optimizer.neftune_noise_alpha)
         if self.adapter.is_full_finetune and self.model.quantization != "none":
             raise InputError(
@@ -328,6 +330,16 @@ class Settings:
                 "DoRA isn't available on an int8 base.",
                 "Use --quantization nf4 or none, which changes the base that is trained on; or train plain LoRA.",
             )
+
+    def _refuse_remote_dir_as_data(self) -> None:
+        url = (self.run.remote_dir or "").rstrip("/")
+        for name in ("dataset", "eval_dataset") if url else ():
+            sources = getattr(self.data, name)
+            if sources and any(it.path.rstrip("/") == url for it in parse_dataset_specs(sources, name)):
+                raise InputError(
+                    f"--remote_dir is also --{name}, so the run's files would be read as data.",
+                    f"Give the run a folder of its own, such as {url}/run-1.",
+                )
 
     def _check_grpo_flags(self) -> None:
         if not self.objective.samples:

@@ -69,8 +69,13 @@ def locate_adapter(given: str) -> Path:
     """Returns the folder that --adapter or --init_adapter names, downloaded first if it is a URL."""
     if not is_url(given):
         return Path(given).expanduser()
-    if folder := _fetch_run_folder(given, is_for_resume=False):
+    folder = _fetch_run_folder(given, is_for_resume=False)
+    if folder and any(folder.glob("adapter_*")):
         return folder
+    if folder and (folder / "config.json").exists():
+        raise InputError(
+            f"{given} is a whole model, not an adapter.", "Download it, and give that folder as --base_model."
+        )
     raise InputError(
         f"{given} holds no adapter.",
         "Give a finished run's --remote_dir, that with /best or /checkpoint-STEP added, or a folder that peft saved.",
@@ -137,7 +142,8 @@ def _fetch_from_snapshots(store: Store, catalog: Catalog, part: str, *, is_for_r
     def download(target: Path) -> None:
         if damage := download_snapshot(store, snapshot, names, target):
             raise InputError(
-                f"{store.url_of(part)} is damaged: {damage}.", "Give another of the run's checkpoints."
+                f"{store.url_of(part)} is damaged: {damage}.",
+                "Give another checkpoint; or train again on a disk that has the run, which only uploads it.",
             )
 
     return _download_once(store.url, {name: snapshot.files[name].sha256 for name in names}, download) / part

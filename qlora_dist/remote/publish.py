@@ -1,10 +1,9 @@
 """The plain copies at the top of a run's URL, where people and other tools read its results."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Collection
 
-from qlora_dist.remote.snapshots import Snapshot, StoredFile, known_files
+from qlora_dist.remote.snapshots import Snapshot
 from qlora_dist.remote.store import Store
 
 logger = logging.getLogger(__name__)
@@ -12,7 +11,6 @@ logger = logging.getLogger(__name__)
 RESULT_KEY = "result.json"
 """It is deleted first and copied last, so while it is there, the files beside it belong to it."""
 METRICS_KEY = "metrics.jsonl"
-_LARGEST_COMPARED_BYTES = 2**26
 
 
 def published_names(snapshot: Snapshot) -> set[str]:
@@ -40,45 +38,27 @@ class Publisher:
         if METRICS_KEY not in snapshot.files:
             wanted.pop(METRICS_KEY, None)  # It goes up as it grows.
         names = sorted(name for name in wanted if self._shown.get(name, "") != wanted[name])
-        is_complete = False
         if RESULT_KEY in names:
             names = [*(it for it in names if it != RESULT_KEY), RESULT_KEY]
-            is_complete = self._clear(RESULT_KEY, wanted[RESULT_KEY], snapshot, known, trusts_size=False)
+            self._clear(RESULT_KEY, wanted[RESULT_KEY], snapshot.job, known)
         for name in names:
-            if not self._clear(name, wanted[name], snapshot, known, trusts_size=is_complete) and wanted[name]:
+            if not self._clear(name, wanted[name], snapshot.job, known) and wanted[name]:
                 self._store.copy(snapshot.key_of(name), name)
             self._shown[name] = wanted[name]
             self._on_progress()
 
-    def _clear(
-        self,
-        name: str,
-        wanted: str | None,
-        snapshot: Snapshot,
-        known: Collection[Snapshot],
-        *,
-        trusts_size: bool,
-    ) -> bool:
+    def _clear(self, name: str, wanted: str | None, job: str, known: Collection[Snapshot]) -> bool:
         """Returns whether `name` is as wanted already. If not, makes way, and keeps aside a file that isn't ours."""
         store = self._store
-        if (size := store.size(name)) is None:
+        if store.info(name) is None:
             return False
-        candidates = [it for it in known_files(known, name) if it.size == size]
-        is_large = size > _LARGEST_COMPARED_BYTES
-        same = candidates if is_large or not candidates else self._with_same_digest(name, candidates)
-        if {it.sha256 for it in same} == {wanted} and (trusts_size or not is_large):
+        if (found := store.digest(name, self._on_progress)) == wanted:
             return True
-        is_ours = bool(same) or name == METRICS_KEY
+        is_ours = name == METRICS_KEY or any(it.digests.get(name) == found for it in known)
         if wanted and not is_ours:
-            aside = f"replaced-{snapshot.job}/{name}"
+            aside = f"replaced-{job}/{name}"
             store.copy(name, aside)
-            logger.warning(
-                f"{store.url_of(name)} was no file of this run's. It is now {store.url_of(aside)}."
-            )
+            logger.warning(f"{store.url_of(name)} is in no snapshot, so it is kept as {store.url_of(aside)}.")
         if is_ours or wanted:
             store.delete(name)
         return False
-
-    def _with_same_digest(self, name: str, candidates: list[StoredFile]) -> list[StoredFile]:
-        digest = hashlib.sha256(self._store.read(name) or b"").hexdigest()
-        return [it for it in candidates if it.sha256 == digest]

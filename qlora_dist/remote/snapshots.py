@@ -8,8 +8,8 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from qlora_dist.errors import InputError
@@ -94,6 +94,8 @@ class Catalog:
     """Those whose upload or deletion was cut short."""
     unreadable: list[str]
     """The names of those that were whole, and whose index has been damaged since."""
+    verified: set[str] = field(default_factory=set)
+    """The names of those that this job has written or downloaded. Only they spare an upload."""
 
     @classmethod
     def read(cls, store: Store) -> "Catalog":
@@ -119,6 +121,7 @@ class Catalog:
         return [it for it in self.whole if it.lineage == self.whole[0].lineage]
 
     def add(self, snapshot: Snapshot) -> None:
+        self.verified.add(snapshot.name)
         self.whole = sorted([snapshot, *self.whole], key=lambda it: it.name, reverse=True)
 
     def prune(self, store: Store, lineage: str, keep: int) -> None:
@@ -173,8 +176,3 @@ def download_snapshot(store: Store, snapshot: Snapshot, names: Iterable[str], ta
         if file_digest(target / name) != snapshot.files[name].sha256:
             return f"{name} fails its checksum"
     return None
-
-
-def known_files(snapshots: Collection[Snapshot], name: str) -> list[StoredFile]:
-    """Every version of one file that these snapshots hold."""
-    return [it.files[name] for it in snapshots if name in it.files]

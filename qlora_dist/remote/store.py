@@ -1,6 +1,7 @@
 """The objects under one URL, through fsspec. It offers only what every store does well: no rename, no append."""
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
@@ -8,6 +9,7 @@ from typing import Any
 
 import fsspec
 
+from qlora_dist.config.flags import local_path_of
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.runtime.logs import exception_chain, summarize_error
 
@@ -24,10 +26,15 @@ _EXTRAS = {
 _PERMANENT_ERROR = re.compile(
     "Permission|NotFound|NotADirectory|NotImplemented|Credential|Auth|ParamValidation"
 )
+_DENIED_STATUSES = (401, 403)
 _ACCESS_FIX = (
-    "Check the URL, that its bucket exists, and the credentials and endpoint that the store's own tools would use,"
-    " such as AWS_PROFILE and AWS_ENDPOINT_URL."
+    "Check the URL, that its bucket exists, and the credentials and endpoint in the environment: AWS_* for S3,"
+    " GOOGLE_APPLICATION_CREDENTIALS for GCS, AZURE_STORAGE_* for Azure."
 )
+# For a request that carries little. The libraries' own retries would take up to seven minutes.
+REQUEST_SECONDS = 30.0
+_SMALL_BYTES = 2**20
+_CHUNK_BYTES = 2**25
 
 ObjectInfo = dict[str, Any]
 """What fsspec knows of an object: its `size`, and whatever else the store tells."""
@@ -86,20 +93,45 @@ class Store:
         require_store_package(url)
         with refusing_denied_access(), self._requesting("open", "", permanent=(ValueError, TypeError)):
             # Other jobs write here too, so no listing may come from a cache.
-            self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+            self._fs, root = fsspec.core.url_to_fs(
+                local_path_of(url) or url, skip_instance_cache=True, use_listings_cache=False
+            )
         self._root: str = root.rstrip("/")
 
     def url_of(self, key: str) -> str:
         return f"{self.url}/{key}" if key else self.url
 
+    def make_root(self) -> None:
+        """Where there are folders, makes the URL's own. Its parent must exist, as a bucket must."""
+        if not self._has_folders:
+            return
+        with self._requesting("write", ""):
+            if has_parent := self._fs.isdir(self._root.rpartition("/")[0] or "/"):
+                self._fs.makedirs(self._root, exist_ok=True)
+        if not has_parent:
+            raise InputError(
+                f"{self.url.rpartition('/')[0]} doesn't exist.",
+                "Check its spelling and that its storage is mounted. If both are right, create that folder.",
+            )
+
     def read(self, key: str) -> bytes | None:
         with self._requesting("read", key), contextlib.suppress(FileNotFoundError):
-            return bytes(self._fs.cat_file(self._path(key)))
+            return bytes(self._fs.cat_file(self._path(key), **self._deadline))
         return None
+
+    def digest(self, key: str, on_progress: Callable[[], None]) -> str:
+        """The object's SHA-256. Stores keep none that can be relied on, so it is read."""
+        digest = hashlib.sha256()
+        with self._requesting("read", key), self._fs.open(self._path(key), "rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                digest.update(chunk)
+                on_progress()
+        return digest.hexdigest()
 
     def write(self, key: str, content: bytes) -> None:
         with self._requesting("write", key):
-            self._fs.pipe_file(self._path_to_write(key), content)
+            deadline = self._deadline if len(content) < _SMALL_BYTES else {}
+            self._fs.pipe_file(self._path_to_write(key), content, **deadline)
 
     def download(self, key: str, target: Path) -> bool:
         """Returns whether the object exists."""
@@ -124,7 +156,7 @@ class Store:
 
     def delete(self, key: str) -> None:
         with self._requesting("delete", key), contextlib.suppress(FileNotFoundError):
-            self._fs.rm_file(self._path(key))
+            self._fs.rm_file(self._path(key), **self._deadline)
         for parent in PurePosixPath(key).parents[:-1] if self._has_folders else ():
             with contextlib.suppress(OSError):  # It isn't empty.
                 self._fs.rmdir(self._path(str(parent)))
@@ -133,7 +165,7 @@ class Store:
         """None if there is no such object. A folder is none."""
         with self._requesting("read", key), contextlib.suppress(FileNotFoundError):
             self._fs.invalidate_cache()
-            info = self._fs.info(self._path(key))
+            info = self._fs.info(self._path(key), **self._deadline)
             return info if info["type"] == "file" else None
         return None
 
@@ -144,7 +176,8 @@ class Store:
         """The names of the objects and folders directly in `folder`."""
         with self._requesting("list", folder), contextlib.suppress(FileNotFoundError):
             self._fs.invalidate_cache()
-            paths = {path.rstrip("/") for path in self._fs.ls(self._path(folder), detail=False)}
+            listed = self._fs.ls(self._path(folder), detail=False, **self._deadline)
+            paths = {path.rstrip("/") for path in listed}
             return sorted(path.rpartition("/")[2] for path in paths - {self._path(folder)})
         return []
 
@@ -160,6 +193,11 @@ class Store:
         """The clouds' stores have none, and would take a request for one as a request for a new bucket."""
         return not self._fs.async_impl
 
+    @property
+    def _deadline(self) -> dict[str, float]:
+        """fsspec takes one for any call of an asynchronous store."""
+        return {"timeout": REQUEST_SECONDS} if self._fs.async_impl else {}
+
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}" if key else self._root
 
@@ -173,8 +211,16 @@ class Store:
         try:
             yield
         except Exception as error:  # Each store's library raises its own kinds.
-            kinds = " ".join(type(it).__name__ for it in exception_chain(error))
-            raise StoreError(
-                f"Can't {verb} {self.url_of(key)}: {summarize_error(error)[:300].rstrip('.')}.",
-                is_permanent=isinstance(error, permanent) or bool(_PERMANENT_ERROR.search(kinds)),
-            ) from None
+            is_silent = isinstance(error, TimeoutError)
+            why = "the store doesn't answer" if is_silent else summarize_error(error)[:300].rstrip(".")
+            is_permanent = isinstance(error, permanent) or (not is_silent and _is_denial(error))
+            raise StoreError(f"Can't {verb} {self.url_of(key)}: {why}.", is_permanent=is_permanent) from None
+
+
+def _is_denial(error: Exception) -> bool:
+    return any(
+        _PERMANENT_ERROR.search(type(it).__name__)
+        or any(getattr(it, name, None) in _DENIED_STATUSES for name in ("status_code", "status", "code"))
+        or str(it).startswith("Forbidden")  # gcsfs's 403
+        for it in exception_chain(error)
+    )

@@ -192,8 +192,9 @@ class Uploader:
         catalog.prune(store, self._lineage, self._keep)  # What a killed job left may be what fills the store.
         self._lease.delete_earlier(store)
         snapshot = upload.snapshot = upload.snapshot or self._describe(upload)
-        own = [it for it in catalog.whole if it.lineage == self._lineage]
-        if not (upload.is_whole or (own and own[0].digests == snapshot.digests)):
+        newest = next((it for it in catalog.whole if it.lineage == self._lineage), None)
+        is_there = newest and newest.name in catalog.verified and newest.digests == snapshot.digests
+        if not (upload.is_whole or is_there):
             self._write_snapshot(upload, snapshot)
             catalog.add(snapshot)
             upload.is_whole = True
@@ -253,7 +254,8 @@ class Uploader:
             store.write(key, upload.contents[name])
             return
         # An earlier job's file is copied, not shared: that job may yet wake up and prune it.
-        twin = next((it for it in self._catalog.whole if it.digests.get(name) == stored.sha256), None)
+        verified = (it for it in self._catalog.whole if it.name in self._catalog.verified)
+        twin = next((it for it in verified if it.digests.get(name) == stored.sha256), None)
         if twin and store.size(twin.key_of(name)) == stored.size:
             store.copy(twin.key_of(name), key)
             return

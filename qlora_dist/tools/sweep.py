@@ -25,6 +25,7 @@ from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.export.merge import merge_and_push
 from qlora_dist.losses import objective_metric_names
 from qlora_dist.models.load import BaseWeightCache
+from qlora_dist.remote.store import Store, refusing_denied_access
 from qlora_dist.remote.uploader import upload_small_files
 from qlora_dist.result import RunResult
 from qlora_dist.runtime import launch
@@ -206,6 +207,9 @@ def run_trials(
             raise InputError(f"{folder.path} holds a single run.", "Give the sweep another --output_dir.")
         if run.push_to_hub and ranks.rank == 0:
             prepare_hub_repo(run)
+        if run.remote_dir and ranks.rank == 0:
+            with refusing_denied_access():
+                Store(run.remote_dir).make_root()
         listener.watch(folder.path, run.time_limit_seconds)
         logger.info(f"Checking all {len(trials)} trials before any weights load.")
         checked = [_validate_trial(trial, ranks, listener, config_file) for trial in trials]

@@ -28,6 +28,7 @@ from qlora_dist.checkpoint.format import (
 )
 from qlora_dist.checkpoint.resume import join_restarted_job
 from qlora_dist.checkpoint.write import EVALUATION_FILE, list_best_folders, rotate_checkpoints
+from qlora_dist.config.flags import local_path_of
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.remote.lease import Lease, Superseded
@@ -224,7 +225,7 @@ def open_remote_dir(settings: Settings, folder: RunFolder) -> Iterator[RemoteDir
         is_restart = False
         if ranks.rank == 0:
             with refusing_denied_access():
-                store = Store(run.remote_dir)
+                store = _reach_store(run.remote_dir, folder.path)
                 refuse_foreign_files(store)
                 remote.lease = _take_lease(run.remote_dir, folder.path / REMOTE_JOB_FILE)
                 stack.callback(remote.lease.release)
@@ -257,6 +258,17 @@ def open_remote_dir(settings: Settings, folder: RunFolder) -> Iterator[RemoteDir
                     if ranks.rank == 0 or name.startswith("checkpoint-"):
                         remove(folder.path / name)
             raise
+
+
+def _reach_store(url: str, output_dir: Path) -> Store:
+    logger.info(f"Connecting to {url}")
+    store = Store(url)
+    store.make_root()
+    if (path := local_path_of(url)) and Path(path).stat().st_dev == output_dir.stat().st_dev:
+        logger.warning(
+            f"{url} is on the same disk as {output_dir}, and would vanish with it. Is its storage mounted?"
+        )
+    return store
 
 
 def _take_lease(url: str, job_file: Path) -> Lease:

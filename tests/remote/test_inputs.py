@@ -56,6 +56,11 @@ def test_a_file_a_glob_and_a_folder_are_read_as_their_local_copies(s3):
             read(absent)
 
 
+def test_a_file_url_is_read_as_pathlib_writes_it(tmp_path):
+    (path := tmp_path / "my data.jsonl").touch()
+    assert resolve_source(DatasetSpec(path=path.as_uri())).files == (path,)
+
+
 def test_a_chain_of_runs_needs_no_local_file(s3, flags, unbroken, tmp_path):
     data, url, cache = s3.new_url(), s3.new_url(), own_cache(tmp_path / "home")
     for name in ("dataset", "eval_dataset"):
@@ -113,6 +118,7 @@ def test_a_folder_that_peft_saved_is_merged_from_its_url(s3, llama, tmp_path):
     ("words", "cause"),
     [
         ("--output_dir s3://bucket/run", "Give the URL as --remote_dir"),
+        ("--remote_dir s3://bucket/data --eval_dataset s3://bucket/data/", "is also --eval_dataset"),
         ("--remote_dir bucket/run", "is no URL"),
         ("--remote_dir s3:/bucket/run", "s3://bucket/folder"),
         ("--remote_dir simplecache::s3://bucket/run", "s3://bucket/folder"),

@@ -171,12 +171,12 @@ def test_no_rank_exits_0_if_the_results_did_not_arrive(s3, flags, tmp_path, fail
 
 
 def test_the_store_is_tried_before_the_weights_load(s3, flags, tmp_path):
-    def attempt(url, **env):
+    def attempt(url, *actions, **env):
         outcome = run(
             s3,
             tmp_path / "run",
             env=env,
-            before=faults.in_loading(faults.send("SIGKILL")),
+            before=faults.together(*actions, faults.in_loading(faults.send("SIGKILL"))),
             remote_dir=url,
             **flags,
         )
@@ -190,6 +190,11 @@ def test_the_store_is_tried_before_the_weights_load(s3, flags, tmp_path):
     outcome = attempt(s3.new_url())
     s3.start()
     assert_fails_with(outcome, 1, "Check the network")
+    s3.freeze()
+    outcome = attempt(s3.new_url(), faults.assign("qlora_dist.remote.store", "REQUEST_SECONDS", 0.5))
+    s3.thaw()
+    assert_fails_with(outcome, 1, "the store doesn't answer")
+    assert_fails_with(attempt(f"file://{tmp_path}/unmounted/run"), 2, "unmounted doesn't exist")
     s3.fs.pipe_file(f"{(url := s3.new_url())}/adapter_model.safetensors", b"mine")
     assert_fails_with(attempt(url), 2, "holds adapter_model.safetensors")
     assert s3.keys(url) == ["adapter_model.safetensors"]
@@ -256,6 +261,19 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(s3, flags, unbroken, t
     assert_same_run(run(s3, tmp_path / "first", **flags), unbroken)
 
 
+def test_a_whole_disk_mends_a_damaged_result(s3, flags, tmp_path):
+    url = s3.new_url()
+    flags = {**flags, "remote_dir": url, "max_steps": 1}
+    first = run(s3, tmp_path / "first", **flags).succeeded()
+    for key in s3.keys(url):
+        if key.startswith("snapshots/") and key.endswith(".safetensors"):
+            s3.fs.pipe_file(f"{url}/{key}", s3.fs.cat_file(f"{url}/{key}")[:-1] + b"?")
+    run(s3, tmp_path / "first", **flags).succeeded()
+    fresh = run(s3, tmp_path / "fresh", **flags)
+    assert_same_run(fresh, first)
+    assert "damaged" not in fresh.console
+
+
 def test_starting_afresh_keeps_the_earlier_run_and_a_users_files(s3, flags, tmp_path):
     url = s3.new_url()
     flags = {**flags, "remote_dir": url}
@@ -268,13 +286,17 @@ def test_starting_afresh_keeps_the_earlier_run_and_a_users_files(s3, flags, tmp_
     assert aside.read_bytes() == mine["README.md"]
     earlier = {key: it for key, it in contents(s3, url).items() if key.startswith(("snapshots/", "data/"))}
 
+    tuned = s3.fs.cat_file(f"{url}/adapter_model.safetensors")[:-1] + b"?"
+    s3.fs.pipe_file(f"{url}/adapter_model.safetensors", tuned)
+
     # A launcher restarts the same command, --resume never and all.
     afresh = {**flags, "seed": 7, "resume": "never", "env": {"QLORA_DIST_LAUNCH_ID": "one"}}
     stop_after(s3, tmp_path / "second", 2, **afresh)
-    assert not [key for key in s3.keys(url) if key.startswith(("merged/", "best/", "adapter_model"))]
+    assert not [key for key in s3.keys(url) if key.startswith(("merged/", "best/", "adapter_config"))]
     third = run(s3, tmp_path / "third", **afresh).succeeded()
     assert "Fetching checkpoint-2" in third.console and third.column("loss") != first.column("loss")
     assert earlier.items() <= contents(s3, url).items()
+    assert tuned in [it for key, it in contents(s3, url).items() if key.startswith("replaced-")]
     assert (
         s3.fs.cat_file(f"{url}/adapter_model.safetensors")
         == (third.folder / "adapter_model.safetensors").read_bytes()

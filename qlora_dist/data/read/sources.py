@@ -16,7 +16,7 @@ import yaml
 from fsspec.utils import glob_translate
 
 from qlora_dist.config.data import DatasetSpec
-from qlora_dist.config.flags import is_url
+from qlora_dist.config.flags import is_url, local_path_of
 from qlora_dist.data.parse.columns import is_image_reference
 from qlora_dist.data.parse.values import Row
 from qlora_dist.data.read.files import FILE_FORMATS, file_format, read_rows
@@ -77,6 +77,21 @@ class DataSource:
 
 def resolve_source(spec: DatasetSpec, *, held_out: bool = False) -> DataSource:
     """Finds a source's files. The default split is `train`, or for held-out data the one that is meant for it."""
+    local = _downloaded(spec)
+
+    def as_given(text: str) -> str:
+        return text if local is spec else text.replace(local.path, spec.path.rstrip("/"))
+
+    try:
+        source = _resolve_local_source(local, held_out=held_out)
+    except InputError as error:
+        if local is spec:
+            raise
+        raise InputError(as_given(error.cause), as_given(error.fix)) from None
+    return dataclasses.replace(source, name=as_given(source.name))
+
+
+def _resolve_local_source(spec: DatasetSpec, *, held_out: bool) -> DataSource:
     parsed = _SPLIT_SLICE.fullmatch((spec.split or "train").replace(" ", ""))
     if not parsed:
         raise InputError(
@@ -86,20 +101,21 @@ def resolve_source(spec: DatasetSpec, *, held_out: bool = False) -> DataSource:
     wanted: tuple[str, ...] = (
         (*_HELD_OUT_SPLITS, "train") if held_out and spec.split is None else (parsed[1],)
     )
-    given, spec = spec.path, _downloaded(spec)
     splits = _source_splits(spec, wanted)
     if spec.split is None and len(splits) == 1 and not held_out and set(splits).isdisjoint(_HELD_OUT_SPLITS):
         wanted = tuple(splits)
         splits = _source_splits(spec, wanted)
     split = next((name for name in wanted if splits.get(name)), None)
     if split is None and not splits:
-        raise InputError(f"{given} holds no data files.", f"Their names end in {', '.join(FILE_FORMATS)}.")
+        raise InputError(
+            f"{spec.path} holds no data files.", f"Their names end in {', '.join(FILE_FORMATS)}."
+        )
     if split is None:
         raise InputError(
-            f"{given} has no files for the split {wanted[0]!r}; its splits are {list(splits)}.",
-            f"Name one, like '{{path: {given}, split: {next(iter(splits))}}}'.",
+            f"{spec.path} has no files for the split {wanted[0]!r}; its splits are {list(splits)}.",
+            f"Name one, like '{{path: {spec.path}, split: {next(iter(splits))}}}'.",
         )
-    name = given if spec.split is None and len(splits) == 1 else f"{given} ({spec.split or split})"
+    name = spec.path if spec.split is None and len(splits) == 1 else f"{spec.path} ({spec.split or split})"
     names_files = bool(_files_matching_path(spec))
     sheet = spec.name if names_files else None
     name += f", sheet {sheet!r}" if sheet else ""
@@ -112,6 +128,8 @@ def _downloaded(spec: DatasetSpec) -> DatasetSpec:
     """Returns a source that is a URL as its local copy, and any other as it is."""
     if not is_url(spec.path):
         return spec
+    if path := local_path_of(spec.path):
+        return dataclasses.replace(spec, path=path)
     patterns = [spec.data_files] if isinstance(spec.data_files, str) else spec.data_files or []
 
     def is_wanted(name: str) -> bool:
