@@ -11,7 +11,6 @@ from qlora_dist.checkpoint.folder import (
     BEST_FOLDER,
     CHECKSUMS_FILE,
     FETCHED_FOLDER,
-    LAUNCH_FILE,
     MERGED_FOLDER,
     MODEL_FILES,
     RESULT_FILE,
@@ -34,7 +33,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.remote.snapshots import SNAPSHOTS_FOLDER, Catalog, Snapshot, download_snapshot, list_jobs
 from qlora_dist.remote.store import Store
 from qlora_dist.result import METRICS_FILE, STATUSES_WITHOUT_MODEL
-from qlora_dist.runtime.files import remove, replace_durably, write_atomically
+from qlora_dist.runtime.files import remove, replace_durably
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +86,8 @@ def download_if_ahead(store: Store, catalog: Catalog, disks: list[LocalRun], sta
     """Downloads the newest intact snapshot, unless a disk has come as far. Damaged ones leave the catalog."""
     local = max(disks, key=lambda it: it.position)
     faults = [f"the index of {name} is damaged" for name in catalog.unreadable]
+    for fault in faults:
+        logger.warning(f"In {store.url}, {fault}.")
     candidates = [it for it in catalog.current if it.has_progress]
     for snapshot in candidates:
         damage = download_snapshot(store, snapshot, [RUN_RECORD_FILE], staging)
@@ -97,6 +98,7 @@ def download_if_ahead(store: Store, catalog: Catalog, disks: list[LocalRun], sta
             logger.info(f"Fetching {_label(snapshot)} from {store.url}")
             damage = download_snapshot(store, snapshot, _names_to_resume(snapshot), staging)
         if not damage:
+            catalog.verified.add(snapshot.name)
             return True
         faults.append(f"{_label(snapshot)}: {damage}")
         logger.warning(f"In {store.url}, {_label(snapshot)} is damaged: {damage}.")
@@ -187,9 +189,3 @@ def _move_into_place(parts: list[Path], folder: RunFolder) -> None:
 
     for part in sorted(parts, key=order):
         replace_durably(part, folder.path / part.name)
-
-
-def mark_as_restart(folder: RunFolder, launch_id: str) -> None:
-    """Tells the resume on a fresh disk that this launch has obeyed --resume already."""
-    if folder.is_writer:
-        write_atomically(folder.path / LAUNCH_FILE, launch_id.encode())

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from qlora_dist.checkpoint.fetch import fetch_run, mark_as_restart, refuse_foreign_files
+from qlora_dist.checkpoint.fetch import fetch_run, refuse_foreign_files
 from qlora_dist.checkpoint.folder import (
     BEST_FOLDER,
     CHECKSUMS_FILE,
@@ -26,7 +26,9 @@ from qlora_dist.checkpoint.format import (
     list_checkpoints,
     read_manifest,
 )
+from qlora_dist.checkpoint.resume import join_restarted_job
 from qlora_dist.checkpoint.write import EVALUATION_FILE, list_best_folders, rotate_checkpoints
+from qlora_dist.config.flags import local_path_of
 from qlora_dist.config.settings import Settings
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.remote.lease import Lease, Superseded
@@ -223,16 +225,17 @@ def open_remote_dir(settings: Settings, folder: RunFolder) -> Iterator[RemoteDir
         is_restart = False
         if ranks.rank == 0:
             with refusing_denied_access():
-                store = Store(run.remote_dir)
+                store = _reach_store(run.remote_dir, folder.path)
                 refuse_foreign_files(store)
                 remote.lease = _take_lease(run.remote_dir, folder.path / REMOTE_JOB_FILE)
                 stack.callback(remote.lease.release)
                 catalog = Catalog.read(store)
             launches = [it.launch_id for it in catalog.whole[:1]]
             is_restart = launch.may_be_restart() and launches == [launch.launch_id()]
+        # Where every disk is new, only the store knows that this launch has obeyed --resume.
+        if is_restart := ranks.broadcast(is_restart) and run.resume != "auto":
+            join_restarted_job(folder)
         had_run = (folder.path / RUN_RECORD_FILE).exists()
-        if is_restart := ranks.broadcast(is_restart):
-            mark_as_restart(folder, launch.launch_id())
         goes_on = run.resume == "auto" or is_restart
         lineage = catalog.whole[0].lineage if catalog and catalog.whole and goes_on else None
         if goes_on:
@@ -255,6 +258,17 @@ def open_remote_dir(settings: Settings, folder: RunFolder) -> Iterator[RemoteDir
                     if ranks.rank == 0 or name.startswith("checkpoint-"):
                         remove(folder.path / name)
             raise
+
+
+def _reach_store(url: str, output_dir: Path) -> Store:
+    logger.info(f"Connecting to {url}")
+    store = Store(url)
+    store.make_root()
+    if (path := local_path_of(url)) and Path(path).stat().st_dev == output_dir.stat().st_dev:
+        logger.warning(
+            f"{url} is on the same disk as {output_dir}, and would vanish with it. Is its storage mounted?"
+        )
+    return store
 
 
 def _take_lease(url: str, job_file: Path) -> Lease:
