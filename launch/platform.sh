@@ -54,9 +54,7 @@ if [[ $name != doctor ]]; then
     output_dir=$("$python" -c "$read_folder" <<<"$settings") || exit
 fi
 count_processes || exit 1
-QLORA_DIST_STATUS_DIR=$(mktemp -d) || exit 1
-export QLORA_DIST_STATUS_DIR
-trap 'rm -rf "$QLORA_DIST_STATUS_DIR"' EXIT
+make_status_dir
 
 # To the others, a machine that vanishes is a crash. So only crashes with no new checkpoint between them add up.
 forget_crashes_after_progress() {
