@@ -97,6 +97,7 @@ def test_the_best_weights_survive_the_machine(s3, flags, tmp_path):
     assert_same_run(run(s3, tmp_path / "second", **flags), expected)
 
 
+@pytest.mark.exhaustive
 def test_a_full_fine_tune_goes_on_from_its_shards(s3, flags, tmp_path):
     flags = {**flags, "lora_r": 0, "remote_dir": s3.new_url()}
     stop_after(s3, tmp_path / "first", 3, ranks=2, strategy="fsdp", **flags)
@@ -144,7 +145,9 @@ def test_training_goes_on_through_an_outage(flags, unbroken, tmp_path_factory, t
         assert "Fetching checkpoint-5" in fresh.console
 
 
-@pytest.mark.parametrize(("fail", "mend"), [("stop", "start"), ("freeze", "thaw")])
+@pytest.mark.parametrize(
+    ("fail", "mend"), [("stop", "start"), pytest.param("freeze", "thaw", marks=pytest.mark.exhaustive)]
+)
 def test_no_rank_exits_0_if_the_results_did_not_arrive(s3, flags, tmp_path, fail, mend):
     url, gate = s3.new_url(), tmp_path / "gate"
     flags = {**flags, "remote_dir": url}
@@ -303,6 +306,7 @@ def test_starting_afresh_keeps_the_earlier_run_and_a_users_files(s3, flags, tmp_
     )
 
 
+@pytest.mark.exhaustive
 def test_a_stale_disk_catches_up_with_a_run_that_was_extended_elsewhere(s3, flags, tmp_path):
     flags = {**flags, "remote_dir": s3.new_url()}
     run(s3, tmp_path / "first", **flags | {"max_steps": 2}).succeeded()
