@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from qlora_dist.export.merge import MergeResult
     from qlora_dist.tools.evaluate import Evaluation
     from qlora_dist.tools.generate import GeneratedAnswer
+    from qlora_dist.tools.generate_rewards import RewardedRow
 
 logger = logging.getLogger(__name__)
 
@@ -71,8 +72,11 @@ def evaluate(adapter: PathLike | None = None, dataset: object = None, **flags: o
 
 def generate(
     adapter: PathLike | None = None, prompt: str | None = None, **flags: object
-) -> list["GeneratedAnswer"]:
-    """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped`, `scores` and its `row`."""
+) -> list["GeneratedAnswer | RewardedRow"]:
+    """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped`, `scores` and its `row`.
+
+    With a reward model, each has its `row` and that row's `reward`.
+    """
     from qlora_dist.config.commands import GENERATE_SECTIONS
     from qlora_dist.python_args import ApiCallArguments
 

@@ -62,6 +62,7 @@ _TRAINING_DESCRIPTIONS = {
     "dpo": "Train on pairs of a chosen and a rejected answer, by DPO, ORPO, SimPO and related losses.",
     "kto": "Train on answers that are labelled good or bad, by KTO.",
     "grpo": "Train on prompts and rewards by GRPO, sampling from the model that is trained.",
+    "reward": "Train a Bradley-Terry reward model on pairs of a chosen and a rejected answer.",
 }
 
 _TEMPLATE_FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")
@@ -135,7 +136,7 @@ def _dispatch_command(argv: list[str]) -> int:
 
 
 def train_command(objective: str, argv: list[str]) -> int:
-    """Run `sft`, `dpo`, `kto` or `grpo`."""
+    """Run `sft`, `dpo`, `kto`, `grpo` or `reward`."""
 
     summary = _TRAINING_DESCRIPTIONS[objective]
     description = f"{summary} Run it again in the same output_dir, and it goes on where it was."
@@ -250,7 +251,7 @@ def convert_command(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="qlora-dist convert", description=description)
     parser.add_argument("file", metavar="FILE.yaml", type=Path)
     parser.add_argument(
-        "--objective", choices=["sft", "dpo", "kto", "grpo"], help="TRL's command, which its file omits."
+        "--objective", choices=list(_TRAINING_DESCRIPTIONS), help="TRL's command, which its file omits."
     )
     flags = parser.parse_args(argv)
     from qlora_dist.tools.convert import convert_config_file, format_converted_config
@@ -324,7 +325,7 @@ def _format_evaluation_text(result: "Evaluation") -> str:
         return f"Greedy completions of {result.examples:,} {'held-out ' * result.held_out}prompts.{scores}"
     if result.objective != "sft":
         count = (
-            f"{result.examples // 2:,} pairs" if result.objective == "dpo" else f"{result.examples:,} answers"
+            f"{result.examples // 2:,} pairs" if result.objective != "kto" else f"{result.examples:,} answers"
         )
         count += ", held out" * result.held_out
         return f"Loss {result.eval_loss:.4f} by {result.objective}, over {count}.{scores}"
@@ -354,7 +355,8 @@ def generate_command(argv: list[str]) -> int:
     for answer in run_generation(model, prompts, decoding, job, goes_on=is_wanted):
         if launch.rank() == 0 and is_read and job.output is None:
             try:
-                print(json.dumps(answer.to_json(), default=str) if as_json else answer.answer, flush=True)
+                line = answer.to_json()
+                print(json.dumps(line, default=str) if as_json else line["answer"], flush=True)
             except BrokenPipeError:
                 is_read = False  # The ranks must end together.
     return ExitCode.FINISHED if is_read else ExitCode.CLOSED_PIPE
@@ -452,6 +454,7 @@ COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
         functools.partial(train_command, "grpo"),
         "train on prompts, by rewards for the model's own answers",
     ),
+    "reward": (functools.partial(train_command, "reward"), "train a reward model on pairs"),
     "sweep": (sweep_command, "train once for each combination of settings, and name the best"),
     "inspect": (inspect_command, "show the examples as the model will see them, and what is supervised"),
     "plan": (plan_command, "say whether a run fits given hardware, and with which settings"),

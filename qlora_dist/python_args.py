@@ -39,6 +39,7 @@ _OBJECTIVE_BY_CONFIG_CLASS = {
     "DPOConfig": "dpo",
     "KTOConfig": "kto",
     "GRPOConfig": "grpo",
+    "RewardConfig": "reward",
 }
 _BATCH_FLAGS = {
     "global_batch_size",
@@ -152,7 +153,10 @@ class ApiCallArguments:
 def _register_function(function: Callable[..., Any], functions: dict[str, "MetricFunction"]) -> str:
     """Keeps a function under a name of its own, and returns its spec."""
     if hasattr(function, "state_dict"):
-        raise InputError(f"A {type(function).__name__} is a model.", "Give a function that calls it.")
+        raise InputError(
+            f"A {type(function).__name__} is a model.",
+            "Give a reward model's folder or hub name, or a function that calls it.",
+        )
     named = function.func if isinstance(function, functools.partial) else function
     stem = re.sub(r"\W", "", getattr(named, "__name__", type(named).__name__))
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))

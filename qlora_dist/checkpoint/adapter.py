@@ -34,15 +34,17 @@ from qlora_dist.models.lora import (
     unbind_lora_config,
     wrap_with_peft,
 )
+from qlora_dist.models.reward_config import require_one_label
 from qlora_dist.models.save import config_with_vocab_size
 from qlora_dist.models.skeleton import (
+    SCORE_HEAD,
     build_empty_model,
-    embedding_and_head_names,
     get_towers,
     is_adapter_tensor,
     strip_peft_name,
     translate_weight_name,
     untied_embeddings,
+    vocabulary_layer_names,
 )
 from qlora_dist.models.source import (
     ModelSource,
@@ -67,6 +69,8 @@ _UNSUPPORTED_OPTIONS = (
     "use_qalora",
 )
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_LM_HEAD_NAMES = ("lm_head", "embed_out")
+_SCORE_TENSOR = f"base_model.model.{SCORE_HEAD}.weight"
 _WRONG_BASE_FIX = "Give the model that the adapter was trained on as --base_model."
 
 
@@ -80,14 +84,38 @@ class SavedAdapter:
     tensors: dict[str, Tensor]
     """By their names in the file, which they map."""
 
+    @property
+    def is_reward_model(self) -> bool:
+        return self.config.task_type == "SEQ_CLS"
+
+    def with_score_head(self, weight: Tensor) -> "SavedAdapter":
+        """Return a language model's adapter as a reward model's, with this head and nothing of its LM head."""
+
+        def is_kept(name: str) -> bool:
+            return set(name.split(".")).isdisjoint(_LM_HEAD_NAMES)
+
+        rows = self.config.trainable_token_indices
+        config = dataclasses.replace(
+            self.config,
+            task_type="SEQ_CLS",
+            modules_to_save=list(filter(is_kept, self.config.modules_to_save or ())) or None,
+            trainable_token_indices={it: rows[it] for it in filter(is_kept, rows)} or None
+            if isinstance(rows, dict)
+            else rows,
+            ensure_weight_tying=False,
+        )
+        tensors = {name: it for name, it in self.tensors.items() if is_kept(name)}
+        return dataclasses.replace(self, config=config, tensors=tensors | {_SCORE_TENSOR: weight})
+
     def base_settings(self, base_model: str | None, revision: str | None) -> dict[str, Any]:
-        """Return the base model's name and revision: the adapter's own, unless the user gave others."""
+        """Return the base model's head, and its name and revision: the adapter's own, unless the user gave others."""
         named = self.config.base_model_name_or_path
         if not (base_model or named):
             raise InputError(f"{self.folder} doesn't name its base model.", "Add --base_model.")
+        head = {"has_score_head": self.is_reward_model}
         if base_model in (None, named):
-            return {"base_model": named, "revision": revision or self.config.revision}
-        return {"base_model": base_model, "revision": revision}
+            return {"base_model": named, "revision": revision or self.config.revision, **head}
+        return {"base_model": base_model, "revision": revision, **head}
 
     def refuse_wrong_base(self, source: ModelSource, files: WeightFiles) -> None:
         """Raise unless `source` is the model that the adapter was trained on, as far as can be known."""
@@ -137,13 +165,13 @@ class SavedAdapter:
 
     def model_config(self, source: ModelSource, published: PreTrainedModel) -> PreTrainedConfig:
         """The base's config, with the vocabulary that the adapter was trained with."""
-        names = {f"{name}.weight" for name in embedding_and_head_names(published)}
+        names = {f"{name}.weight" for name in vocabulary_layer_names(published)}
         tensors = self.tensors_renamed_for(published).items()
         saved = {strip_peft_name(name): len(it) for name, it in tensors if strip_peft_name(name) in names}
         before = source.config.get_text_config().vocab_size
         rows = max([*(saved.values() or [before]), *(token + 1 for token in self.trained_tokens)])
         # A run trains each row that it adds. Plain peft leaves them random, so they must have been saved.
-        needed = len(untied_embeddings(published)) or 1
+        needed = len(names) if untied_embeddings(published) else 1
         if rows > before and not self.record and list(saved.values()).count(rows) < needed:
             raise InputError(
                 f"The adapter grew the vocabulary to {rows:,} tokens, but didn't save"
@@ -303,6 +331,8 @@ def open_adapter(folder: Path) -> SavedAdapter:
             "Use a whole checkpoint, or run the training command again, which restores it. If you changed it on"
             f" purpose, give a copy of the folder without {CHECKSUMS_FILE} and {MANIFEST_FILE}.",
         )
+    if _SCORE_TENSOR in tensors:
+        require_one_label(len(tensors[_SCORE_TENSOR]), folder)
     return SavedAdapter(folder, config, read_run_record(folder), tensors)
 
 

@@ -59,8 +59,8 @@ _CHOSEN_HERE = "speed, memory and layout are chosen here"
 _PLUMBING = "it steers the other trainer's plumbing"
 _FROM_ENVIRONMENT = "trackers take their settings from the environment"
 _BY_COMMAND = (
-    "The command says what is trained: sft, kto, grpo, or dpo, whose --loss_type also has ipo, orpo and simpo. Run"
-    " that one and remove this key. sft alone is not what the config asks for, and reward models and PPO aren't here."
+    "The command says what is trained: sft, kto, grpo, reward, or dpo, whose --loss_type also has ipo, orpo and simpo."
+    " Run that one and remove this key. sft alone is not what the config asks for, and PPO isn't here."
 )
 _ONE_BATCH = (
     "What grpo samples at once is one update, of --global_batch_size prompts, and --num_iterations repeats it."
@@ -303,8 +303,9 @@ _RULES = {
         no_op_values=("sum_then_normalize",),
         advice="Rewards are summed by --reward_weights and then normalised. GDPO's other order isn't here.",
     ),
-    "reward_model_name_or_path reward_processing_classes": KeyRule(
-        advice="Reward models aren't loaded here. Write a function that calls it, and name that in --reward_funcs."
+    "reward_model_name_or_path": KeyRule(advice="Name it in --reward_funcs, before any functions."),
+    "reward_processing_classes": KeyRule(
+        advice="A reward model reads by the tokenizer that is saved with it."
     ),
     "rollout_func environment_factory": KeyRule(
         advice="grpo writes the completions itself. Give the functions that the model may call as --tools."

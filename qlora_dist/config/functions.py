@@ -1,5 +1,8 @@
-"""How a flag names a Python function: a metric, a reward or a tool."""
+"""How a flag names a Python function: a metric, a reward or a tool. A reward may also be a model."""
 
+import os
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 BUILT_IN_METRICS = ("exact_match", "final_number", "json_match", "chrf")
@@ -13,6 +16,8 @@ class FunctionSpec(NamedTuple):
     origin: str | None
     """A file, a module or `PYTHON_CALLABLE_MARKER`. None for one of ours."""
     name: str
+    is_model: bool = False
+    """Then it is a reward model, and `origin` is its folder or hub name."""
 
     @classmethod
     def parse(cls, text: str) -> "FunctionSpec | None":
@@ -22,6 +27,16 @@ class FunctionSpec(NamedTuple):
         is_known = is_module or origin.endswith(".py") or origin == PYTHON_CALLABLE_MARKER
         return cls(origin, name) if is_known and name.isidentifier() else None
 
+    @classmethod
+    def parse_model(cls, text: str) -> "FunctionSpec | None":
+        """Reads a reward model's folder or hub name. As in TRL, its metrics are named after the last part."""
+        path = Path(text).expanduser()
+        is_folder = any(os.path.isfile(path / it) for it in ("config.json", "adapter_config.json"))  # noqa: PTH113
+        if not (is_folder or ("/" in text and ":" not in text and not text.endswith(".py"))):
+            return None
+        return cls(text, re.sub(r"[^\w.-]", "_", path.absolute().name), is_model=True)
+
     @property
     def file(self) -> str | None:
-        return self.origin if self.origin and self.origin.endswith(".py") else None
+        """The file or folder that it is read from, if it has one."""
+        return self.origin if self.origin and (self.is_model or self.origin.endswith(".py")) else None

@@ -27,7 +27,7 @@ class GRPOSettings:
     reward_funcs: list[str] | str | None = flag(
         None,
         f"Required. A list of FILE.py:FUNCTION, MODULE:FUNCTION, {', '.join(BUILT_IN_METRICS)},"
-        " or names in trl.rewards.",
+        " names in trl.rewards, or reward models' folders or hub names.",
         is_path=True,
     )
     reward_weights: list[float] | None = flag(None, "A weight for each reward. Default: 1 each.")
@@ -102,13 +102,15 @@ class GRPOSettings:
         for text in split_comma_list(self.reward_funcs):
             if text in BUILT_IN_METRICS:
                 specs.append(FunctionSpec(None, text))
-            elif spec := FunctionSpec.parse(f"trl.rewards:{text}" if text in TRL_REWARDS else text):
+            elif text in TRL_REWARDS:
+                specs.append(FunctionSpec("trl.rewards", text))
+            elif spec := FunctionSpec.parse_model(text) or FunctionSpec.parse(text):
                 specs.append(spec)
             else:
                 raise InputError(
-                    f"--reward_funcs {text} names no function.",
+                    f"--reward_funcs {text} names no function, and no model's folder.",
                     f"Give FILE.py:FUNCTION, MODULE:FUNCTION, or one of {', '.join(BUILT_IN_METRICS + TRL_REWARDS)}."
-                    " For a reward model, write a function that calls it.",
+                    " For a reward model, give its folder or its hub name.",
                 )
         return specs
 

@@ -66,6 +66,8 @@ class ModelSettings:
     quantized_training: Literal["none", "int8_weights", "int8_mixed", "bitnet"] = flag(
         "none", "With lora_r 0, train the blocks' linear layers quantised, by torchao."
     )
+    has_score_head: bool | None = None
+    """No flag: whether the objective needs a reward model or a language model. None takes it as it is published."""
 
     @property
     def named_tokens(self) -> list[str]:

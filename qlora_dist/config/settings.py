@@ -24,6 +24,7 @@ from qlora_dist.config.grpo import GRPO_FLAGS, GRPO_LEARNING_RATES, GRPOSettings
 from qlora_dist.config.model import STRATEGY_TRAITS, AdapterSettings, ModelSettings, ParallelSettings
 from qlora_dist.config.training import (
     PREFERENCE_LEARNING_RATES,
+    REWARD_LEARNING_RATES,
     BatchSettings,
     ObjectiveSettings,
     OptimizerSettings,
@@ -31,6 +32,7 @@ from qlora_dist.config.training import (
 from qlora_dist.errors import InputError
 
 IntervalStrategy = Literal["epoch", "steps", "no"]
+_IMAGE_FLAGS = ("train_vision", "max_image_pixels", "image_folder", "fetch_images", "box_units")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,6 +265,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._check_grpo_flags()
+        self._check_reward_flags()
         self.objective.reject_inapplicable_data_flags(self.data, self.optimizer.neftune_noise_alpha)
         if self.adapter.is_full_finetune and self.model.quantization != "none":
             raise InputError(
@@ -320,6 +323,18 @@ class Settings:
                 "Remove it, and read `reward` among the eval_metrics of result.json.",
             )
 
+    def _check_reward_flags(self) -> None:
+        given = self.to_flat() if self.objective.objective == "reward" else {}
+        if given.get("eval_metric"):
+            raise InputError(
+                "--eval_metric scores completions, and a reward model writes none.",
+                "Remove it: each evaluation has the accuracy and the margin of the held-out pairs.",
+            )
+        if name := next(filter(given.get, _IMAGE_FLAGS), None):
+            raise InputError(
+                f"--{name} has no meaning for reward, whose model reads text alone.", "Remove it."
+            )
+
     @classmethod
     def from_flat(cls, values: Mapping[str, object]) -> "Settings":
         """Build the settings from a value for each flag, with the defaults that depend on other flags."""
@@ -330,8 +345,11 @@ class Settings:
             values = {"learning_rate": GRPO_LEARNING_RATES[values.get("lora_r") == 0], **values}
             # Too few are refused by their own section.
             values |= {"has_rewards": True, "completions_per_prompt": count or 1}
+        elif values.get("objective") == "reward":
+            values = {"learning_rate": REWARD_LEARNING_RATES[values.get("lora_r") == 0], **values}
         elif values.get("objective", "sft") != "sft":
             values = {"learning_rate": PREFERENCE_LEARNING_RATES[values.get("lora_r") == 0], **values}
+        values = {**values, "has_score_head": values.get("objective") == "reward"}
         return cls(
             **{name: build_settings_section(section, values) for name, section in SETTINGS_SECTIONS.items()}
         )

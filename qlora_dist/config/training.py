@@ -31,7 +31,7 @@ OptimizerName = Literal[
     "sgd",
 ]
 
-ObjectiveName = Literal["sft", "dpo", "kto", "grpo"]
+ObjectiveName = Literal["sft", "dpo", "kto", "grpo", "reward"]
 REFERENCE_FREE_LOSSES = ("orpo", "simpo")
 LOSS_TYPES = {
     "dpo": (
@@ -66,10 +66,12 @@ _UNSUPPORTED_TRL_LOSSES = (
 )
 # For an adapter, and for every weight. At sft's rate a preference loss soon drives both answers down.
 PREFERENCE_LEARNING_RATES = (2e-5, 1e-6)
+REWARD_LEARNING_RATES = (1e-4, 1e-5)
 # The objectives for which each flag has a meaning.
 _OBJECTIVES_BY_FLAG = {
     **dict.fromkeys(("beta", "loss_type"), ("dpo", "kto", "grpo")),
-    **dict.fromkeys(("chosen_column", "rejected_column"), ("dpo", "kto")),
+    **dict.fromkeys(("chosen_column", "rejected_column"), ("dpo", "kto", "reward")),
+    "center_rewards_coefficient": ("reward",),
     **dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"), ("dpo",)),
     **dict.fromkeys(("desirable_weight", "undesirable_weight", "label_column"), ("kto",)),
     "completion_column": ("sft", "kto", "grpo"),
@@ -143,7 +145,9 @@ class OptimizerSettings:
     num_epochs: float = flag(3.0, "Passes over the data.", aliases=("num_train_epochs",))
     max_steps: int = flag(-1, "Updates in the run. Above 0, it replaces num_epochs.")
     learning_rate: float = flag(
-        2e-4, "The peak learning rate. dpo and kto start from 2e-5 and grpo from 1e-4, or 1e-6 with lora_r 0."
+        2e-4,
+        "The peak learning rate. dpo and kto start from 2e-5 and grpo from 1e-4, or 1e-6 with lora_r 0;"
+        " reward from 1e-4, or 1e-5.",
     )
     lr_scheduler_type: Literal[
         "linear",
@@ -280,10 +284,14 @@ class ObjectiveSettings:
     simpo_gamma: float | None = flag(None, "dpo, with simpo: the margin that it aims for. Default: 0.5.")
     desirable_weight: float | None = flag(None, "kto: the weight of a good answer. Default: 1.")
     undesirable_weight: float | None = flag(None, "kto: the weight of a bad answer. Default: 1.")
+    center_rewards_coefficient: float | None = flag(
+        None, "reward: the weight of a term that keeps the rewards around 0, such as 0.01. Default: 0."
+    )
 
     def __post_init__(self) -> None:
         reject_inapplicable_flags(self.objective, vars(self))
-        if self.objective == "sft":
+        require_at_least(self, 0, "center_rewards_coefficient")
+        if self.objective in ("sft", "reward"):
             return
         if self.objective != "grpo":
             require_positive(self, "beta")

@@ -390,7 +390,7 @@ def collate_padded(examples: Sequence[Example], device: torch.device) -> PaddedB
         length = len(example.input_ids)
         input_ids[row, :length] = example.input_ids
         mask[row, :length] = 1
-        next_labels[row, : length - 1] = example.labels[1:]
+        next_labels[row, : len(example.labels) - 1] = example.labels[1:]
     is_supervised = next_labels != IGNORE_LABEL
     arrays = (input_ids, mask, np.flatnonzero(is_supervised), next_labels[is_supervised])
     return PaddedBatch(*(to_device(array, device) for array in arrays))

@@ -43,6 +43,7 @@ EXAMPLE_INDEX_DTYPE = np.dtype(
         # Digests of what its row asks: the text before the row's first answer, and before its last.
         ("first_prompt", np.uint64),
         ("last_prompt", np.uint64),
+        ("margin", np.float32),  # for a reward model: by how much its pair's chosen answer should lead
     ]
 )
 
@@ -175,7 +176,7 @@ class Example(NamedTuple):
     """One training example's token ids and labels."""
 
     input_ids: np.ndarray  # an image's negative key stands for each of its placeholders
-    labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised
+    labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised; one longer if the last token is scored
 
 
 class PromptRecord(NamedTuple):
@@ -217,6 +218,7 @@ class TokenizedDataset:
         # For the exact context a conversation may be several examples in a row. True for all but its first.
         self.continues: np.ndarray = np.array(index["continues"])
         self.is_bad: np.ndarray = np.array(index["is_bad"])
+        self.margins: np.ndarray = index["margin"]
         self.origins: np.ndarray = index[["source", "row"]]
 
     @property

@@ -142,6 +142,7 @@ def build_read_options(
         column_names=tuple(split_comma_list(settings.column_names)),
         record_path=settings.record_path,
         roles=parse_roles(settings.roles),
+        reads_pairs=preferences is not None,
     )
 
 

@@ -293,7 +293,7 @@ def prepare_data(
     if planner.settings.chat_template != settings.chat_template:
         logger.info("The tokenizer's chat template knows no images, so the processor's is used.")
     chat = next((plan for plan in plans if settings.chat_template or uses_chat_template(plan)), None)
-    if chat and (added := chat.converter.formatter.chat.added_end_of_turn()):
+    if chat and objective != "reward" and (added := chat.converter.formatter.chat.added_end_of_turn()):
         logger.info(f"The chat template does not end the last answer, so {added} is added.")
 
     build = TokenCacheBuilder(

@@ -49,6 +49,7 @@ _SUMMARY_COUNT_NAMES = {
     "bad_rows": "bad_rows",
     "nothing_to_learn": "dropped_nothing_to_learn",
     "marked_bad": "dropped_marked_bad",
+    "tied": "dropped_tied",
     "duplicate": "dropped_duplicates",
     "no_marker": "rows_without_marker",
     "overlong": "overlong",
@@ -265,6 +266,8 @@ def empty_dataset_error(name: str, counts: Counter[str], bad_rows: list[dict[str
             "Raise --max_length, as far as the model's context allows. With --overlong truncate, an answer's"
             " beginning is learned with no end.",
         )
+    if counts["tied"] == counts["rows"]:
+        return InputError(f"{start}: no row rates one completion above another.", "Check the ratings.")
     if counts["no_marker"]:
         return InputError(
             f"{start}: --response_template occurs in none of its rows.",
@@ -293,7 +296,7 @@ def _describe_row_format(plan: FilePlan) -> str:
     shape = plan.shape
     present = set(map(column_key, plan.columns))
     own = (
-        plan.preferences.columns
+        [*plan.preferences.columns, *filter(None, [plan.preferences.margin])]
         if plan.preferences
         else [it for it in (shape.main, shape.answer) if it in present]
     )
@@ -332,6 +335,7 @@ def _source_warnings(source: dict[str, int], bad_rows: list[str], max_length: in
     for key, text in (
         ("dropped_nothing_to_learn", "Rows dropped because they have nothing to learn"),
         ("rows_without_marker", "Of those, rows in which --response_template does not occur"),
+        ("dropped_tied", "Rows dropped because no completion is rated above another"),
         (
             "pairs_repeating_their_prompt",
             "Pairs whose answers both repeat the prompt (see --ignore_columns prompt)",
@@ -365,6 +369,7 @@ def format_data_summary(summary: dict[str, Any]) -> list[str]:
         "with the answers' difference cut away": summary["dropped_difference_cut_away"],
         "with nothing to learn": summary["dropped_nothing_to_learn"],
         "marked as not to be learned": summary["dropped_marked_bad"],
+        "with tied ratings": summary["dropped_tied"],
         "duplicates": summary["dropped_duplicates"],
         "bad": summary["bad_rows"],
     }

@@ -151,12 +151,12 @@ class TokenCacheBuilder:
             )
         # A weight's repeats are on purpose, so duplicates are counted before them.
         digests = np.concatenate([index["digest"] for index in training])
-        if self.training[0].converter.objective == "dpo":
+        if self.training[0].converter.keeps_pairs:
             digests = digests[::2] ^ digests[1::2]  # An answer may well be in several pairs.
         record["train"]["duplicates"] = len(digests) - len(np.unique(digests))
         if (converter := self.training[0].converter).compares_answers:
             record["train"]["preferences"] = summarise_preferences(
-                train, folder, are_pairs=converter.objective == "dpo"
+                train, folder, are_pairs=converter.keeps_pairs
             )
         (folder / CACHE_RECORD_FILE).write_text(json.dumps(record))
 

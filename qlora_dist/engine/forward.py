@@ -26,7 +26,8 @@ from qlora_dist.models.attention import ForwardContext, find_unpackable_layers, 
 from qlora_dist.models.base_matmul import BaseMatmul
 from qlora_dist.models.lm_head import forward_without_lm_head
 from qlora_dist.models.meta_model import MetaModel
-from qlora_dist.models.skeleton import embedding_and_head_names, find_decoder, unwrap_peft
+from qlora_dist.models.score_head import score_tokens
+from qlora_dist.models.skeleton import embedding_and_head_names, find_decoder, has_score_head, unwrap_peft
 from qlora_dist.vision.encoder import SequencePlacement, VisionInputs
 
 if TYPE_CHECKING:
@@ -180,7 +181,10 @@ class MicroBatch:
 
 
 class LogProbModel(nn.Module):
-    """The root module, which a strategy shards: it gives log-probabilities of examples, or next-token logits."""
+    """The root module, which a strategy shards: it gives log-probabilities of examples, or next-token logits.
+
+    In place of a token's log-probability, a reward model gives the score of the text before that token.
+    """
 
     def __init__(
         self, meta_model: MetaModel, device: torch.device, sp_group: SequenceParallelGroup | None = None
@@ -198,6 +202,7 @@ class LogProbModel(nn.Module):
         # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
         self._masks_prompts = not self._packs or bool(find_unpackable_layers(meta_model.bare))
         self._head_name = embedding_and_head_names(meta_model.bare)[1]
+        self._has_score_head = has_score_head(meta_model.bare)
         self._dtype = meta_model.storage.compute
         self._device = device
         self._sp_group = sp_group
@@ -283,6 +288,8 @@ class LogProbModel(nn.Module):
         batch: MicroBatch,
         weighs_alike: bool,
     ) -> Tensor:
+        if self._has_score_head:
+            return score_tokens(unwrap_peft(self.model), rows.predict_from, **inputs)
         if Kernel.HEAD not in self._kernels:
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             logits = logits.index_select(0, rows.predict_from).float()

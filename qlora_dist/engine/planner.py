@@ -38,13 +38,16 @@ from qlora_dist.models.meta_model import (
     with_vision_lora_targets,
 )
 from qlora_dist.models.save import build_generation_config, config_with_vocab_size, detect_untrained_tokens
+from qlora_dist.models.score_head import initial_score_weight
 from qlora_dist.models.skeleton import (
+    SCORE_HEAD,
     build_empty_model,
-    embedding_and_head_names,
     find_batching_obstacle,
     get_towers,
+    has_score_head,
     strip_peft_name,
     unwrap_peft,
+    vocabulary_layer_names,
 )
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import WeightFiles
@@ -243,7 +246,10 @@ class ModelPlanner:
         rows = meta_model.vocab_size if is_grown else None
         endings = self.source.new_stop_token_ids
         twins = dict.fromkeys(endings, self.source.tokenizer.eos_token_id) if endings else None
-        reader = WeightReader(files, published, rows, meta_model.frozen_values, twins)
+        in_memory, head = dict(meta_model.frozen_values), f"{SCORE_HEAD}.weight"
+        if has_score_head(published) and head not in files.shapes and (self.trained or self.saved):
+            in_memory[head] = initial_score_weight(published.config, self.seed)
+        reader = WeightReader(files, published, rows, in_memory, twins)
         if self.saved and self.ranks.local_rank == 0:
             self.saved.refuse_wrong_base(self.source, files)
         self.ranks.barrier()
@@ -258,10 +264,10 @@ class ModelPlanner:
             return []
         if all(
             name.endswith(tuple(trained.saved_module_names))
-            for name in embedding_and_head_names(meta_model.bare)
+            for name in vocabulary_layer_names(meta_model.bare)
         ):
             return []
-        if not any(f"{name}.weight" in reader for name in embedding_and_head_names(meta_model.bare)):
+        if not any(f"{name}.weight" in reader for name in vocabulary_layer_names(meta_model.bare)):
             return []  # Loading says what is missing.
         sample = range(0, len(examples), max(1, len(examples) // _EXAMPLES_SEARCHED))
         used = set(np.unique(np.concatenate([examples[index].input_ids for index in sample])).tolist())

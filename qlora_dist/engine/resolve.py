@@ -1,5 +1,6 @@
 """Resolves which model an engine loads, and how: from the flags, the device, the checkpoint and a saved adapter."""
 
+import dataclasses
 import importlib.util
 import logging
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from qlora_dist.config.settings import Settings, check_strategy_support
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
 from qlora_dist.models.quantize import PADDED_MODES, stored_bnb_quant_type
+from qlora_dist.models.reward_config import is_sequence_classifier
+from qlora_dist.models.score_head import initial_score_weight
+from qlora_dist.models.skeleton import SCORE_HEAD
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import checkpoint_quant_method, native_4bit_format, resolve_quantization
 from qlora_dist.runtime.device import Device
@@ -34,6 +38,28 @@ class InferenceModel:
     quantization: str
     """The form in which the weights are the model that was trained. For a base alone, a run's default."""
     is_trained: bool
+
+    @property
+    def is_reward_model(self) -> bool:
+        return bool(self.source.settings.has_score_head)
+
+    @property
+    def name(self) -> str:
+        return str(self.adapter.folder) if self.adapter else self.source.settings.base_model
+
+    @property
+    def pad_token_id(self) -> int | None:
+        """That which a reward model skips at a text's end. An adapter has no config, so its tokenizer says."""
+        if self.adapter and self.is_reward_model:
+            return self.tokenizer().pad_token_id
+        return getattr(self.source.config.get_text_config(), "pad_token_id", None)
+
+    def refuse_reward_model(self, command: str) -> None:
+        if self.is_reward_model:
+            raise InputError(
+                f"{self.name} is a reward model, which writes no text, and {command} needs a language model.",
+                "To score answers with it, use `generate --dataset`; to train by it, `grpo --reward_funcs`.",
+            )
 
     def model_settings(self, quantization: str, dtype: str, fast_path: bool, ranks: Ranks) -> ModelSettings:
         """The settings with which to load it. `auto` is float32 for a run in float32, and else the fastest dtype."""
@@ -79,6 +105,8 @@ def open_inference_model(
     located: dict[str, Any] = {"base_model": base_model, "revision": revision}
     located |= adapter.base_settings(base_model, revision) if adapter else {}
     source = open_model(ModelSettings(**located, trust_remote_code=trust_remote_code))
+    if is_sequence_classifier(source.config) and not source.settings.has_score_head:
+        source = open_model(dataclasses.replace(source.settings, has_score_head=True))
     stored = stored_bnb_quant_type(source.config, source.settings)
     if adapter and adapter.record:
         return InferenceModel(source, adapter, adapter.record, adapter.record.settings["quantization"], True)
@@ -86,7 +114,7 @@ def open_inference_model(
     record = read_run_record(path.parent) if path else None
     if adapter:
         return InferenceModel(source, adapter, record, stored or "none", False)
-    is_trained = bool(record or source.file(MERGE_FILE))
+    is_trained = bool(record or source.file(MERGE_FILE) or source.settings.has_score_head)
     return InferenceModel(
         source,
         None,
@@ -98,7 +126,21 @@ def open_inference_model(
 
 def open_init_adapter(settings: Settings, own: Path | None = None) -> SavedAdapter | None:
     """Opens the adapter of --init_adapter or, once the run has saved its `own`, that one."""
-    return open_adapter(own or Path(path)) if (path := settings.adapter.init_adapter) else None
+    if not (path := settings.adapter.init_adapter):
+        return None
+    adapter = open_adapter(own or Path(path))
+    if adapter.is_reward_model and not settings.model.has_score_head:
+        raise InputError(
+            f"--init_adapter {path} is a reward model, which writes no text.",
+            "Give a language model's adapter. `reward` trains a reward model further, and grpo takes one as"
+            " --reward_funcs.",
+        )
+    if settings.model.has_score_head and not adapter.is_reward_model:
+        logger.info(f"{path} is a language model's adapter, so the score head starts anew.")
+        return adapter.with_score_head(
+            initial_score_weight(open_model(settings.model).config, settings.optimizer.seed)
+        )
+    return adapter
 
 
 def with_image_size_of(settings: Settings, init_adapter: SavedAdapter | None) -> Settings:
@@ -211,7 +253,8 @@ def _lora_settings_of(adapter: SavedAdapter, given: AdapterSettings) -> dict[str
         "lora_targets": sorted(targets),
         "use_rslora": config.use_rslora,
         "use_dora": config.use_dora,
-        "lora_modules_to_save": sorted(config.modules_to_save or []),
+        # peft adds both names of a classifier's head by itself.
+        "lora_modules_to_save": sorted({*(config.modules_to_save or ())} - {SCORE_HEAD, "classifier"}),
     }
     ours = vars(given) | {
         "lora_targets": given.target_names,

@@ -46,7 +46,9 @@ def write_model_files(engine: EngineCore, target: Path | None, prompt_format: Pr
         return
     template = chat_templates_to_save(prompt_format, source.tokenizer)
     if not meta_model.lora_config:
-        save_configs(target, meta_model.bare, source, prompt_format.stop_token_ids)
+        save_configs(
+            target, meta_model.bare, source, prompt_format.stop_token_ids, source.tokenizer.pad_token_id
+        )
     save_tokenizer(target, source.tokenizer, template)
     for name, content in plan.images.processor.files.items() if plan.images else ():
         write_durably(target / name, content)

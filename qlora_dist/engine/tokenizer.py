@@ -20,6 +20,7 @@ from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat, P
 from qlora_dist.data.render.template import choose_templates
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.errors import InputError
+from qlora_dist.models.reward_config import choose_pad_token
 from qlora_dist.models.source import (
     ModelSource,
     add_control_tokens,
@@ -41,7 +42,7 @@ def prepare_tokenizer(source: ModelSource, settings: Settings, first_adapter: "S
     """Give `source` the first adapter's tokenizer and template, or the base's, with the tokens that the run adds."""
     names, data = settings.model.named_tokens, settings.data
     base_run = None if first_adapter else _record_of_base_model(source)
-    if not (names or first_adapter or base_run or data.chat_template):
+    if not (names or first_adapter or base_run or data.chat_template or settings.model.has_score_head):
         return
     published = source.published_tokenizer
     tokenizer = first_adapter.tokenizer(source) if first_adapter else copy.deepcopy(published)
@@ -58,6 +59,8 @@ def prepare_tokenizer(source: ModelSource, settings: Settings, first_adapter: "S
     if data.rules >= 3 and (data.chat_template or beyond_the_base):
         beyond_the_base -= set(_add_template_tokens(source, tokenizer, settings))
     allow_special_tokens_in_text(tokenizer, {*names, *beyond_the_base}, template)
+    if settings.model.has_score_head:
+        tokenizer.pad_token = choose_pad_token(source.config, tokenizer, str(templates))
     source.run_tokenizer = tokenizer
     if added := [*names, *source.template_tokens]:
         ids = zip(added, source.named_token_ids, strict=True)
@@ -112,7 +115,7 @@ def inherited_framing(
 def check_framing(source: ModelSource, data: PreparedData) -> None:
     """Refuse answers at whose end generation couldn't stop, and say what frames the prompts beside the flags."""
     run = data.prompt_format
-    for plan in filter(uses_chat_template, data.sources) if run.rules >= 3 else ():
+    for plan in filter(uses_chat_template, data.sources) if run.rules >= 3 and not run.is_scored else ():
         _refuse_missing_stop_token(plan.converter.formatter.chat, source)
     if inherited := describe_prompt_defaults(run.inherited):
         logger.info(f"Prompts are framed as for the adapter or model that this run starts from: {inherited}.")

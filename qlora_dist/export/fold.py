@@ -27,6 +27,8 @@ from qlora_dist.models.save import WeightWriter
 from qlora_dist.models.skeleton import (
     build_empty_model,
     find_decoder_blocks,
+    find_head,
+    has_score_head,
     is_adapter_tensor,
     strip_peft_name,
     unwrap_peft,
@@ -132,7 +134,7 @@ class BlockwiseLoadedModel:
         self._empty = model.state_dict(keep_vars=True)
         paths = {module: path for path, module in model.named_modules()}
         blocks = {f"block {index}": block for index, block in enumerate(find_decoder_blocks(core))}
-        modules = {EMBEDDING: core.get_input_embeddings(), **blocks, HEAD: core.get_output_embeddings()}
+        modules = {EMBEDDING: core.get_input_embeddings(), **blocks, HEAD: find_head(core)}
         self.parts = [
             ModelPart(label, module, [name for name in self._empty if name.startswith(f"{paths[module]}.")])
             for label, module in modules.items()
@@ -278,7 +280,9 @@ class AdapterMerger:
                 f"With the adapter, {part.label} gives values that aren't finite.",
                 "Merge an earlier checkpoint, from before the run diverged.",
             )
-        is_adapted = any(name in self._tensors for name in part.names)
+        # A score head replaces the base's, so there is no effect by which to judge its rounding.
+        is_new = part.label == HEAD and has_score_head(unwrap_peft(self._model.model))
+        is_adapted = not is_new and any(name in self._tensors for name in part.names)
         effect = relative_token_errors(self._run_without_adapter(part, run) if is_adapted else output, output)
         expected = UnmergedOutput(output, effect)
         self._check_data.outputs.append(expected)

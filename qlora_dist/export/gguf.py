@@ -140,6 +140,7 @@ def _open_model_to_export(folder: Path, settings: ExportSettings) -> InferenceMo
     is_whole = (folder / "config.json").is_file() and not (folder / "adapter_config.json").exists()
     adapter, base = (None, str(folder)) if is_whole else (str(folder), settings.base_model)
     subject = open_inference_model(adapter, base, settings.revision, settings.trust_remote_code)
+    subject.refuse_reward_model("export")
     if subject.adapter and any(folder.glob("*processor_config.json")):
         raise InputError(
             f"{folder} was trained on images, and export writes only a text model.",

@@ -162,7 +162,7 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
             config.dtype = dtype
             if merger.is_untied:
                 config.tie_word_embeddings = False
-        save_configs(folder, merged, source, prompts.stop_token_ids)
+        save_configs(folder, merged, source, prompts.stop_token_ids, tokenizer.pad_token_id)
         template = chat_templates_to_save(prompts, tokenizer)
         save_tokenizer(folder, tokenizer, template)
         _save_image_processor(folder, adapter, source)

@@ -5,12 +5,16 @@ from qlora_dist.losses.base import Objective, ReferenceLogProbs, SFTObjective
 from qlora_dist.losses.dpo import DPOObjective
 from qlora_dist.losses.grpo import GRPOObjective
 from qlora_dist.losses.kto import KTOObjective
+from qlora_dist.losses.reward import RewardObjective
 
 
-def make_objective(settings: Settings, reference: ReferenceLogProbs, context: int | None) -> Objective:
+def make_objective(
+    settings: Settings, reference: ReferenceLogProbs, context: int | None, pad_token_id: int | None = None
+) -> Objective:
     """Build the objective that the settings name.
 
-    `reference` may still be empty. `context` is the model's context length, in tokens.
+    `reference` may still be empty. `context` is the model's context length, in tokens. A reward model skips
+    `pad_token_id` at a text's end.
     """
     wanted = settings.objective
     if wanted.objective == "dpo":
@@ -24,6 +28,8 @@ def make_objective(settings: Settings, reference: ReferenceLogProbs, context: in
         return KTOObjective(wanted, reference, settings.optimizer.seed, context)
     if wanted.objective == "grpo":
         return GRPOObjective(wanted, settings.grpo)
+    if wanted.objective == "reward":
+        return RewardObjective(wanted.center_rewards_coefficient or 0.0, pad_token_id)
     return SFTObjective()
 
 
@@ -32,4 +38,4 @@ def objective_metric_names(settings: Settings) -> list[str]:
     if settings.objective.samples:
         return settings.grpo.eval_metric_names
     objective = make_objective(settings, ReferenceLogProbs(), None)
-    return list(objective.conclude(dict.fromkeys(objective.measured, 0.0)))
+    return [*objective.conclude(dict.fromkeys(objective.measured, 0.0)), *objective.extremes]

@@ -65,6 +65,8 @@ class Objective(Protocol):
     """Whether every log-probability always gets the same gradient. A trained head then needs only one pass."""
     measured: tuple[str, ...] = ()
     """Those of its sums that are only logged, and are no part of the loss."""
+    extremes: tuple[str, ...] = ()
+    """The names under which the two ends of `pop_range` are logged, if it has any."""
     temperature: float = 1.0
     """What the logits are divided by."""
 
@@ -88,6 +90,10 @@ class Objective(Protocol):
     def conclude(self, means: dict[str, float]) -> dict[str, float]:
         """Add the metrics that follow from the means of the others."""
         return means
+
+    def pop_range(self) -> list[float]:
+        """The least and the greatest value that `sums` has seen on this rank since the last call, if it saw any."""
+        return []
 
 
 class SFTObjective(Objective):

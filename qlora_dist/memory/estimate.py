@@ -36,6 +36,7 @@ _PARTS = (
     "activations",
     "head_chunk",
     "buffers",
+    "reward_models",
     "runtime",
 )
 BytesByPart = dict[str, int]
@@ -59,6 +60,8 @@ class ParallelSetup:
     """With this or the one before, every block is checkpointed."""
     has_reference_adapter: bool = False
     """GRPO's initial adapter waits on the host, and so does the policy while the reference has its place."""
+    reward_model_bytes: int = 0
+    """GRPO's reward models, which each rank holds whole on its device."""
 
     @property
     def runtime_bytes(self) -> int:
@@ -240,6 +243,7 @@ def _persistent_bytes(
         "optimizer": (setup.state_bytes + 4 * setup.is_zero) * stepped,
         "dequantized": sizes.kept_bytes[choices.kept],
         "buffers": 4 * min(trainable, _BUCKET) * setup.is_zero + stacks,
+        "reward_models": setup.reward_model_bytes,
         "runtime": setup.runtime_bytes,
     }
     if not setup.offload or setup.on_cpu:

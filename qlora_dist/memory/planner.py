@@ -20,7 +20,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,6 +94,11 @@ class DataLengths:
     """If completions are sampled: the most tokens of one. Its prompt has the rest of `longest`."""
     held_out: int = 0
     """How many examples an evaluation has."""
+    reward_model_bytes: int = 0
+    """What each rank's reward models take while they score the longest completions."""
+
+    def with_reward_models(self, sizes: Iterable[int]) -> "DataLengths":
+        return dataclasses.replace(self, reward_model_bytes=sum(sizes))
 
     @classmethod
     def of_rollouts(cls, settings: GRPOSettings, max_length: int) -> "DataLengths":
@@ -256,6 +261,7 @@ class MemoryPlanner:
             has_reference_adapter=bool(
                 objective.samples and objective.beta and self.settings.adapter.init_adapter
             ),
+            reward_model_bytes=self.lengths.reward_model_bytes,
         )
 
     @property

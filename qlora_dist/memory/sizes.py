@@ -21,8 +21,10 @@ from qlora_dist.models.skeleton import (
     config_has_dropout,
     find_decoder_blocks,
     find_fused_experts,
+    find_head,
     find_linear_layers,
     get_towers,
+    has_score_head,
     is_adapter_tensor,
     rotary_switch_length,
     strip_peft_name,
@@ -118,6 +120,7 @@ class ModelSizes:
     """Whether quantised training fills up each linear layer's input."""
     compute_bytes: int
     vocabulary: int
+    """The head's outputs for a token."""
     width: int
     active_block_weights: int
     """Those of all blocks that one token is multiplied with."""
@@ -250,17 +253,17 @@ def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool) -> ModelSizes:
         shares_prefixes=Kernel.PREFIX_TREE in meta_model.kernels and not has_dropout,
         pads_rows=meta_model.quantized_training in PADDED_MODES and not on_cpu,
         compute_bytes=item,
-        vocabulary=meta_model.vocab_size,
+        vocabulary=1 if has_score_head(bare) else meta_model.vocab_size,
         width=bare.get_input_embeddings().weight.shape[-1],
         active_block_weights=_active_parameter_count(bare),
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
-        head_has_bias=getattr(bare.get_output_embeddings(), "bias", None) is not None,
+        head_has_bias=getattr(find_head(bare), "bias", None) is not None,
         can_shard_vocabulary=bool(ends) and {Kernel.DIVIDED_VOCABULARY, Kernel.HEAD} <= meta_model.kernels,
         can_shard_scales=Kernel.LORA in meta_model.kernels and has_nested_scales,
         sequence_parallel_obstacle=_sequence_parallel_obstacle(meta_model),
         rotary_switch_length=rotary_switch_length(bare.config),
         tokens=measure_activations(meta_model, on_cpu=on_cpu),
-        head_trainable=sum(t.numel() for t in core.get_output_embeddings().parameters() if t.requires_grad),
+        head_trainable=sum(t.numel() for t in find_head(core).parameters() if t.requires_grad),
         largest_trainable=max((t.numel() for t in model.parameters() if t.requires_grad), default=0),
         file_bytes=(bare.num_parameters() + get_towers(bare).elements_left_out)
         * (meta_model.stored_dtype or torch.bfloat16).itemsize,

@@ -30,11 +30,14 @@ from qlora_dist.models.quant_formats import (
     quantized_linear,
 )
 from qlora_dist.models.skeleton import (
-    embedding_and_head_names,
     find_fused_experts,
+    find_head,
+    get_towers,
+    has_score_head,
     is_adapter_tensor,
     strip_peft_name,
     unwrap_peft,
+    vocabulary_layer_names,
 )
 from qlora_dist.models.source import ModelSource
 from qlora_dist.models.weight_files import WeightFiles
@@ -67,7 +70,7 @@ class WeightReader:
         self._in_memory = in_memory or {}
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._floating = {name for name, tensor in model.named_parameters() if tensor.is_floating_point()}
-        layers = tuple(f"{name}." for name in embedding_and_head_names(model)) if vocab_size or twins else ()
+        layers = tuple(f"{name}." for name in vocabulary_layer_names(model)) if vocab_size or twins else ()
         self._twins = {name: twins for name in self._shapes if twins and name.startswith(layers)}
         self._rows = {name: vocab_size for name in self._shapes if vocab_size and name.startswith(layers)}
         self.files = files
@@ -185,7 +188,10 @@ class WeightReader:
     def unused_keys(self) -> list[str]:
         """Return the keys that the model doesn't load: those of towers, and of heads for speculative decoding."""
         loaded = {key for name in self._shapes for key in self._source_keys(name)}
-        return [key for key in self.files.shapes if key not in loaded]
+        unused = [key for key in self.files.shapes if key not in loaded]
+        if has_score_head(self._model):  # Its class takes towers, but no head that predicts tokens.
+            return [key for key in unused if get_towers(self._model).paths and "lm_head" not in key]
+        return unused
 
     def _source_keys(self, name: str) -> list[str]:
         if name in self._conversions:
@@ -269,7 +275,7 @@ class WeightStoragePolicy:
     def for_model(
         cls, skeleton: PreTrainedModel, compute: torch.dtype, quantization: str, widens: bool
     ) -> "WeightStoragePolicy":
-        embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+        embedding, head = skeleton.get_input_embeddings(), find_head(skeleton)
         # A subclass may compute in its weight's dtype, as Gemma's scaled embedding does.
         narrow = {embedding.weight, head.weight} if widens and type(embedding) is nn.Embedding else set()
         named = skeleton.named_parameters(remove_duplicate=False)

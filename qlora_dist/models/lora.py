@@ -26,10 +26,12 @@ from qlora_dist.models.skeleton import (
     find_linear_layers,
     find_routers,
     get_towers,
+    has_score_head,
     strip_peft_name,
     text_only_class,
     translate_weight_name,
     untied_embeddings,
+    vocabulary_layer_names,
 )
 
 logger = logging.getLogger(__name__)
@@ -80,7 +82,8 @@ def lora_config(
     modules = {name for name in modules if not any(f".{part}." in f".{name}." for part in whole)}
     towers = get_towers(model)
     return LoraConfig(
-        task_type="CAUSAL_LM",
+        # For a classifier, peft trains the head whole.
+        task_type="SEQ_CLS" if has_score_head(model) else "CAUSAL_LM",
         r=settings.lora_r,
         lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
         lora_dropout=settings.lora_dropout,
@@ -216,7 +219,7 @@ def add_trainable_tokens(config: LoraConfig, model: PreTrainedModel, tokens: lis
 
     They come after any rows that `config` trains already.
     """
-    names = embedding_and_head_names(model)
+    names = vocabulary_layer_names(model)
     given = config.trainable_token_indices or {}
     rows = dict(given) if isinstance(given, dict) else {names[0].rpartition(".")[2]: given}
     for name in names if untied_embeddings(model) else names[:1]:

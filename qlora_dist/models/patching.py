@@ -38,7 +38,8 @@ from qlora_dist.models.attention import (
 )
 from qlora_dist.models.base_matmul import BaseMatmul
 from qlora_dist.models.quant_formats import dense_weight, is_unsafe_for_bnb_matmul
-from qlora_dist.models.skeleton import find_decoder_blocks
+from qlora_dist.models.score_head import patch_score_head
+from qlora_dist.models.skeleton import find_decoder_blocks, has_score_head
 
 _LLAMA_FAMILIES = (
     "Llama",
@@ -78,8 +79,11 @@ def apply_kernels(model: PreTrainedModel, config: FusedLayerConfig) -> None:
     if Kernel.PACKING in kernels:
         use_packed_attention(model)
         patch_unpackable_layers(model)
-    if Kernel.HEAD in kernels:
+    if has_score_head(model):
+        patch_score_head(model)
+    elif Kernel.HEAD in kernels:
         patch_lm_head(model)
+    if Kernel.HEAD in kernels:
         upcast_embedding_output(model, config.dtype)
     fuse_norms(model, kernels)
     if Kernel.LORA in kernels:
@@ -99,7 +103,7 @@ def usable_liger_kernels(model: nn.Module) -> Kernels:
         Kernel.LIGER_GATE: any(map(mlp_activation, model.modules())),
         Kernel.LIGER_NORM: bool(names & (GEMMA_NORM_CLASSES | LLAMA_BLOCK_CLASSES)),
         Kernel.LIGER_ROTARY: bool(names & LLAMA_ATTENTION_CLASSES),
-        Kernel.LIGER_SOFTMAX: True,
+        Kernel.LIGER_SOFTMAX: not any(it.endswith("ForSequenceClassification") for it in names),
     }
     return frozenset(kernel for kernel, used in is_used.items() if used)
 
@@ -363,6 +367,8 @@ def _upcast_output_hook(dtype: torch.dtype, _module: nn.Module, _inputs: object,
 
 def frozen_embedding_and_head(model: PreTrainedModel) -> list[nn.Module]:
     """Return the embedding's and LM head's base layers, if both are plain and frozen. Some rows may be trained."""
+    if has_score_head(model):
+        return []
     embedding, head = (
         end.token_adapter.base_layer if isinstance(end, TrainableTokensWrapper) else end
         for end in (model.get_input_embeddings(), model.get_output_embeddings())

@@ -22,7 +22,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from qlora_dist.errors import InputError
 from qlora_dist.models.load import WeightReader
-from qlora_dist.models.skeleton import embedding_and_head_names
+from qlora_dist.models.skeleton import has_score_head, vocabulary_layer_names
 from qlora_dist.models.source import ModelSource
 from qlora_dist.runtime.files import json_bytes
 
@@ -180,10 +180,19 @@ def build_generation_config(source: ModelSource, stop_token_ids: Sequence[int]) 
 
 
 def save_configs(
-    folder: Path, skeleton: PreTrainedModel, source: ModelSource, stop_token_ids: Sequence[int]
+    folder: Path,
+    skeleton: PreTrainedModel,
+    source: ModelSource,
+    stop_token_ids: Sequence[int],
+    pad_token_id: int | None = None,
 ) -> None:
+    """A language model needs the stop tokens, and a reward model the padding token, by which it finds a text's end."""
     config = copy.deepcopy(skeleton.config)
     config.architectures = [type(skeleton).__name__]
+    if has_score_head(skeleton):
+        config.get_text_config().pad_token_id = pad_token_id
+        config.save_pretrained(folder)
+        return
     config.save_pretrained(folder)
     # save_pretrained refuses the contradictory sampling settings that many published models have.
     build_generation_config(source, stop_token_ids).to_json_file(folder / "generation_config.json")
@@ -224,7 +233,8 @@ def detect_untrained_tokens(
     reader: WeightReader, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, used: Collection[int]
 ) -> list[int]:
     """Return the added tokens among `used` whose embedding or LM head rows show that the base never learned them."""
-    embedding_name, head_name = (f"{name}.weight" for name in embedding_and_head_names(skeleton))
+    names = vocabulary_layer_names(skeleton)
+    embedding_name, head_name = f"{names[0]}.weight", f"{names[-1]}.weight"
     embedding = reader.read_tensor(embedding_name if embedding_name in reader else head_name)
     head = reader.read_tensor(head_name) if head_name in reader else embedding
     added = sorted(index for index in tokenizer.added_tokens_decoder if index < len(head))

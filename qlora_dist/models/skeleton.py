@@ -21,12 +21,14 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForMultimodalLM,
+    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.pytorch_utils import Conv1D
 
 from qlora_dist.errors import InputError
+from qlora_dist.models.reward_config import is_sequence_classifier
 
 _PEFT_PREFIX = "base_model.model."
 # What stands before a decoder's own names: in a text-only class, in a wrapper, and in transformers 4's wrappers.
@@ -34,6 +36,8 @@ _ANY_PREFIX = re.compile(r"^(model\.)?(language_model\.|text_model\.)?(model\.)?
 
 ADAPTER_NAME = "default"
 """peft's name for a model's only adapter."""
+SCORE_HEAD = "score"
+"""transformers' name for the head of a decoder's sequence classifier."""
 
 # No model has a buffer of more elements.
 _LARGEST_BUFFER = 2**28
@@ -69,7 +73,9 @@ def build_empty_model(
                 attn_implementation=default_attn_implementation(config),
                 trust_remote_code=trust_remote_code,
             )
-        if model.get_output_embeddings() is None:
+        if has_score_head(model):
+            _require_plain_score_head(model)
+        elif model.get_output_embeddings() is None:
             raise ValueError("transformers names no head for it")
         model.tie_weights()
         detach_towers(model, keep=with_towers)
@@ -85,8 +91,20 @@ def build_empty_model(
     return model
 
 
+def _require_plain_score_head(model: PreTrainedModel) -> None:
+    others = {name: it for name, it in model.named_children() if it is not model.base_model}
+    head = others.pop(SCORE_HEAD, None)
+    if others or type(head) is not nn.Linear or head.bias is not None:
+        raise InputError(
+            f"{type(model).__name__} is no decoder with one linear layer that scores its last token.",
+            "Give a model of another family, such as Llama, Qwen, Mistral or Gemma 3.",
+        )
+
+
 def auto_model_class(config: PreTrainedConfig) -> type:
     """Return the auto class that loads the whole checkpoint. `AutoModelForCausalLM` may drop its towers."""
+    if is_sequence_classifier(config):
+        return AutoModelForSequenceClassification
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForImageTextToText
@@ -97,7 +115,8 @@ def auto_model_class(config: PreTrainedConfig) -> type:
 
 def text_only_class(config: PreTrainedConfig) -> str | None:
     """Name the class that `AutoModelForCausalLM` gives for a multimodal model, if that is not its own."""
-    if auto_model_class(config) is AutoModelForCausalLM or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    has_one_class = auto_model_class(config) in (AutoModelForCausalLM, AutoModelForSequenceClassification)
+    if has_one_class or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return None
     causal = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return None if causal is MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)] else causal.__name__
@@ -163,15 +182,30 @@ def find_decoder_blocks(model: PreTrainedModel) -> list[nn.Module]:
     return list(largest)
 
 
+def has_score_head(model: PreTrainedModel) -> bool:
+    """Whether this is a reward model, whose head gives a token one score in place of logits."""
+    return is_sequence_classifier(model.config)
+
+
+def find_head(model: PreTrainedModel) -> Any:
+    """Return the LM head, or a reward model's score head."""
+    return model.get_submodule(SCORE_HEAD) if has_score_head(model) else model.get_output_embeddings()
+
+
+def vocabulary_layer_names(skeleton: PreTrainedModel) -> tuple[str, ...]:
+    """Return the names of the layers with a row for each token: the embedding, and any LM head."""
+    return embedding_and_head_names(skeleton)[: 1 if has_score_head(skeleton) else 2]
+
+
 def embedding_and_head_names(skeleton: PreTrainedModel) -> tuple[str, str]:
-    """Return the module names of the embedding and the LM head."""
+    """Return the module names of the embedding and the head."""
     names = {module: name for name, module in skeleton.named_modules()}
-    return names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
+    return names[skeleton.get_input_embeddings()], names[find_head(skeleton)]
 
 
 def untied_embeddings(model: PreTrainedModel) -> list[nn.Module]:
-    """Return the embedding and the LM head, or nothing if they are tied."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    """Return the embedding and the head, or nothing if they are tied."""
+    embedding, head = model.get_input_embeddings(), find_head(model)
     return [] if set(embedding.parameters()) & set(head.parameters()) else [embedding, head]
 
 
@@ -189,7 +223,7 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
 def find_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Find the linear layers of a model without adapters: all but the LM head, the routers and those in towers."""
     spared = {
-        model.get_output_embeddings(),
+        find_head(model),
         *(m for router in find_routers(model).values() for m in router.modules()),
     }
     return {
@@ -303,7 +337,7 @@ def get_towers(model: nn.Module) -> MultimodalTowers:
 def detach_towers(model: PreTrainedModel, *, keep: bool = False) -> None:
     """Note the model's towers and, without `keep`, take out those that text doesn't pass through."""
     decoder = find_decoder(model)
-    text_parts = {decoder, model.get_input_embeddings(), model.get_output_embeddings()}
+    text_parts = {decoder, model.get_input_embeddings(), find_head(model)}
     is_wrapper = model.config.get_text_config() is not model.config
     towers: dict[str, nn.Module] = {}
 
@@ -368,7 +402,7 @@ def translate_weight_name(name: str, model: PreTrainedModel) -> str:
     first, dot, rest = _ANY_PREFIX.sub("", name.removeprefix(peft_prefix)).partition(".")
     paths = {module: path for path, module in model.named_modules()}
     parts = (
-        *(paths[it] for it in (*find_decoder(model).children(), model.get_output_embeddings())),
+        *(paths[it] for it in (*find_decoder(model).children(), find_head(model))),
         *towers.paths,
     )
     path = next((path for path in parts if path.rpartition(".")[2] == first), None)

@@ -17,6 +17,7 @@ from tokenizers import AddedToken
 
 from qlora_dist.config.model import TRAINED_TOKENS_CONFIG_KEY, ModelSettings
 from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.models.reward_config import refuse_sequence_classifier, with_score_head
 from qlora_dist.runtime.hub import HubOutage, lookup_once_per_job, raise_if_hub_outage
 from qlora_dist.runtime.logs import summarize_error
 
@@ -54,7 +55,10 @@ class ModelSource:
 
         self.file(_CONFIG, required=True)
         with self._explaining_load_errors("config", _CONFIG):
-            return AutoConfig.from_pretrained(**self._from_pretrained_kwargs)
+            config = AutoConfig.from_pretrained(**self.from_pretrained_kwargs)
+        if self.settings.has_score_head is False:
+            refuse_sequence_classifier(config, self.settings.base_model)
+        return with_score_head(config, self.settings.base_model) if self.settings.has_score_head else config
 
     @property
     def tokenizer(self) -> Any:
@@ -82,7 +86,7 @@ class ModelSource:
         config = self.config
         with self._explaining_load_errors("tokenizer", "tokenizer_config.json"):
             return AutoTokenizer.from_pretrained(
-                config=config, local_files_only=local_files_only, **self._from_pretrained_kwargs
+                config=config, local_files_only=local_files_only, **self.from_pretrained_kwargs
             )
 
     @property
@@ -218,7 +222,7 @@ class ModelSource:
         return Path(self.settings.base_model).expanduser().is_dir()
 
     @property
-    def _from_pretrained_kwargs(self) -> dict[str, Any]:
+    def from_pretrained_kwargs(self) -> dict[str, Any]:
         """The keyword arguments for transformers' `from_pretrained`."""
         return {
             "pretrained_model_name_or_path": str(self._folder)

@@ -59,7 +59,7 @@ class Environment:
             Toolbox(tools, data.sources[0].converter.formatter) if tools else None,
             processor.placeholder_id if processor and data.image_store else None,
         )
-        rewards = RewardFunctions(settings.grpo, loader, data, runner)
+        rewards = RewardFunctions(settings, loader, data, runner)
         rewards.check(tokenizer)
         room = sampler.max_length - data.train.lengths
         if short := int((room < settings.grpo.max_completion_length).sum()):

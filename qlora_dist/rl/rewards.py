@@ -1,4 +1,4 @@
-"""The rewards of --reward_funcs: TRL's reward functions, and our metrics against a row's own answer.
+"""The rewards of --reward_funcs: TRL's reward functions, reward models, and our metrics against a row's own answer.
 
 A function is called once for each prompt, with all its completions. So no layout changes what a call gets.
 """
@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainerState
 
-from qlora_dist.config.grpo import GRPOSettings
+from qlora_dist.config.functions import FunctionSpec
+from qlora_dist.config.settings import Settings
 from qlora_dist.data.images import image_keys_in, load_verified_image
 from qlora_dist.data.parse.values import column_key
 from qlora_dist.data.prepare import PreparedData
@@ -25,6 +26,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.eval.metrics import EvalPrompt, Metric, validate_metrics
 from qlora_dist.eval.user_code import FunctionLoader, UserFunction, UserFunctionError, describe_exception
 from qlora_dist.rl.calls import CallRunner, UserCall
+from qlora_dist.rl.learned_reward import LearnedReward
 from qlora_dist.rl.rollout import PromptRow, Rollout, read_prompt_rows
 from qlora_dist.rl.watched_text import WatchedText
 
@@ -40,10 +42,12 @@ _TRIAL_COMPLETION = "The answer is 4."
 
 @dataclass
 class _Reward:
+    """A function, one of our metrics, or a reward model."""
+
     name: str
     function: UserFunction | None
-    """None for one of our metrics."""
     metric: str = ""
+    model: LearnedReward | None = None
     wants_messages: bool = False
 
 
@@ -71,22 +75,37 @@ class RewardFunctions:
     """Scores groups of rollouts. All ranks call each method together, and get the same."""
 
     def __init__(
-        self, settings: GRPOSettings, loader: FunctionLoader, data: PreparedData, runner: CallRunner
+        self, settings: Settings, loader: FunctionLoader, data: PreparedData, runner: CallRunner
     ) -> None:
-        self._rewards = [
-            _Reward(name, loader.load(spec, "reward_funcs") if spec.origin else None, spec.name)
-            for name, spec in zip(settings.reward_names, settings.reward_specs, strict=True)
-        ]
-        self._weights = np.array(settings.reward_weights or [1.0] * len(self._rewards))
-        self._group_size = settings.num_generations
+        def open_reward(name: str, spec: FunctionSpec) -> _Reward:
+            if not spec.origin:
+                return _Reward(name, None, spec.name)
+            if not spec.is_model:
+                return _Reward(name, loader.load(spec, "reward_funcs"))
+            date = data.prompt_format.date
+            return _Reward(
+                name, None, model=LearnedReward(spec.origin, settings, runner.ranks, date, data.max_length)
+            )
+
+        grpo = settings.grpo
+        self._rewards = list(map(open_reward, grpo.reward_names, grpo.reward_specs))
+        self.models = [it.model for it in self._rewards if it.model]
+        self._weights = np.array(grpo.reward_weights or [1.0] * len(self._rewards))
+        self._group_size = grpo.num_generations
         self._data = data
         self._columns: list[str] = data.summary["reward_columns"]
         self._runner = runner
         self._has_warned_of_none = False
 
+    def load_models(self) -> None:
+        """Loads the reward models that aren't loaded yet."""
+        for model in self.models:
+            model.load()
+
     def score(
         self, rows: Sequence[PromptRow], groups: Sequence[Sequence[Rollout]], state: TrainerState
     ) -> Rewards:
+        self.load_models()
         pairs = list(zip(rows, groups, strict=True))
         results = self._runner.run([self._call(it, *pair, state) for it in self._rewards for pair in pairs])
         values = np.array([it.values for it in results]).reshape(len(self._rewards), len(rows), -1)
@@ -114,7 +133,7 @@ class RewardFunctions:
         """Refuses rewards that can't work on this data, by trying each on the first row of each source."""
         data = self._data
         stores = [it for it in (data.train, data.eval) if it is not None]
-        if metrics := [Metric(it.metric) for it in self._rewards if not it.function]:
+        if metrics := [Metric(it.metric) for it in self._rewards if it.metric]:
             for store in stores:
                 rows = read_prompt_rows(data, store, range(len(store)))
                 check_answers(metrics, rows, may_lack=len(metrics) < len(self._rewards))
@@ -129,6 +148,8 @@ class RewardFunctions:
                 )
                 for reward in filter(lambda it: it.function, self._rewards):
                     self._try(reward, row, [trial] * self._group_size)
+                for model in self.models:
+                    model.check(row, trial)
 
     def _try(self, reward: _Reward, row: PromptRow, group: Sequence[Rollout]) -> None:
         """Calls the function, and again with messages if it has treated a text as those."""
@@ -156,6 +177,8 @@ class RewardFunctions:
         subject, result = f"For {row.place}, the reward {reward.name}", _CallResult()
 
         def start() -> object:
+            if reward.model:
+                return reward.model.score(row, group)
             if not reward.function:
                 return [_score_by_metric(reward.metric, row, it) for it in group]
             arguments: dict[str, Any] = self._arguments(reward, row, group) | {
@@ -180,6 +203,8 @@ class RewardFunctions:
         return UserCall(subject, start, read_result, read_exception)
 
     def _fix_for(self, reward: _Reward, error: BaseException) -> str:
+        if reward.model:
+            return "Give a reward model whose template takes these messages, and that fits beside the policy."
         if isinstance(error, ImportError):
             return "Install the package that it needs."
         columns = f"The rows' columns are {self._columns[:40]}."

@@ -60,6 +60,7 @@ def load_served_model(
         subject = open_inference_model(
             model.adapter, model.base_model, model.revision, model.trust_remote_code
         )
+        subject.refuse_reward_model("a conversation")
         planner = ModelPlanner.for_inference(
             subject, ranks, model.quantization or subject.quantization, model.dtype
         )

@@ -37,9 +37,10 @@ from qlora_dist.tools.convert_datasets import (
     read_local_rows,
 )
 from qlora_dist.tools.convert_grpo import convert_axolotl_grpo, convert_trl_grpo, has_grpo_keys
+from qlora_dist.tools.convert_reward import convert_reward_keys, has_reward_keys
 
 _MAX_CONFIG_BYTES = 2**20
-_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "grpo": 1e-6}
+_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "grpo": 1e-6, "reward": 1e-4}
 _NEEDLESS_PLUGINS = ("CutCrossEntropy", "Liger", "Kernels", "SwanLab", "ExpertParallel")
 _ADAPTER_FLAGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "use_dora", "use_rslora")
 _DOUBLE_QUANTIZATION_KEYS = ("use_bnb_nested_quant", "double_quantization", "bnb_4bit_use_double_quant")
@@ -53,6 +54,7 @@ _BOOLEAN_WORDS = {
 _BOOLEAN_KEYS = """
     load_in_4bit load_in_8bit use_peft bf16 bfloat16 fp16 float16 use_wandb use_tensorboard enable_thinking
     freeze_vision_tower create_new_adapter offload_params fsdp_offload_params pissa_init relora use_vllm
+    reward_model
 """.split()  # noqa: SIM905
 _FALSE_OR_NAME_KEYS = ("rl", "fsdp")  # These are false, or else a name.
 
@@ -196,6 +198,8 @@ def _convert_axolotl(job: ConfigConversion) -> None:
         convert_axolotl_grpo(job)
     else:
         _convert_objective(job, "rl", job.pop_key("rl") or "sft")
+        if job.pop_key("reward_model"):
+            _convert_objective(job, "reward_model", "reward")
         convert_axolotl_datasets(job)
     _convert_eval_fraction(job, "val_set_size")
     if job.pop_key("train_on_inputs"):
@@ -291,7 +295,7 @@ def _convert_llama_factory(job: ConfigConversion) -> None:
     stage = job.pop_key("stage", "sft")
     if stage == "dpo" and "pref_loss" in job.remaining:
         job.set_flag("loss_type", job.pop_key("pref_loss"), "pref_loss")
-    _convert_objective(job, "stage", "sft" if stage == "pt" else stage)
+    _convert_objective(job, "stage", {"pt": "sft", "rm": "reward"}.get(stage, stage))
     convert_llama_factory_datasets(job, is_text=stage == "pt")
     _convert_eval_fraction(job, "val_size")
     if stage == "pt":
@@ -357,9 +361,9 @@ def _convert_trl(job: ConfigConversion, objective: str | None) -> None:
 
 
 def _convert_trl_with_answers(job: ConfigConversion, objective: str, row: dict[str, object]) -> None:
-    """Translate what is particular to sft, dpo and kto, which learn from the data's own answers."""
+    """Translate what is particular to the objectives that learn from the data's own answers."""
     _convert_objective(job, "loss_type", objective)
-    job.set_flag("overlong", "truncate")
+    job.set_flag("overlong", "drop" if objective == "reward" else "truncate")
     if isinstance(row.get("prompt"), str) and isinstance(row.get("completion", row.get("chosen")), str):
         job.set_flag("prompt_template", "raw")
     if objective == "sft":
@@ -375,6 +379,8 @@ def _guess_objective(job: ConfigConversion, row: dict[str, object]) -> str:
             "It was taken for a config of grpo. Those of rloo, which isn't here, look the same."
         )
         return "grpo"
+    if has_reward_keys(job, row):
+        return "reward"
     if row.keys() >= {"completion", "label"}:
         return "kto"
     if (
@@ -382,7 +388,10 @@ def _guess_objective(job: ConfigConversion, row: dict[str, object]) -> str:
         or job.remaining.get("loss_type") == "kto"
     ):
         return "kto"
-    if job.remaining.keys() & {"beta", "loss_type"} or "rejected" in row:
+    if job.remaining.keys() & {"beta", "loss_type"}:
+        return "dpo"
+    if "rejected" in row:
+        job.cautions.append("It was taken for a config of dpo. For a reward model, add --objective reward.")
         return "dpo"
     if not row:
         job.cautions.append("It was taken for a config of sft. If it isn't, convert it with --objective.")
@@ -409,12 +418,15 @@ def _convert_objective(job: ConfigConversion, key: str, name: str) -> None:
     if name in ("ipo", "orpo", "simpo"):
         job.set_flag("loss_type", name, key)
         name = "dpo"
-    if name not in ("sft", "dpo", "kto"):
+    if name not in ("sft", "dpo", "kto", "reward"):
         job.refuse(
-            f"{key} {name}", "There are sft, dpo with its losses, kto, and the grpo of Axolotl and TRL."
+            f"{key} {name}",
+            "There are sft, dpo with its losses, kto, reward, and the grpo of Axolotl and TRL.",
         )
     elif name != "sft":
         job.set_flag("objective", name, key)
+    if name == "reward":
+        convert_reward_keys(job)
     for share in ("pref_ftx", "rpo_alpha"):
         if weight := job.pop_key(share):
             job.set_flag("loss_type", [job.flags.pop("loss_type", "sigmoid"), "sft"], share)

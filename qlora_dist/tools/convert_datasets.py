@@ -219,6 +219,9 @@ def _convert_preference_type(job: ConfigConversion, entry: dict[str, Any]) -> di
         column = named or _PROMPT_COLUMNS[variant or "default"]
         del entry["type"]
         return {"prompt_column": column} if column else {}
+    if kind == "bradley_terry.chat_template":
+        del entry["type"]
+        return {"prompt_column": "input", "prompt_template": "chat"}
     if template == "passthrough":
         del entry["type"]
     return source | _convert_axolotl_sft_type(job, entry)

@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from qlora_dist.config.flags import split_comma_list
-from qlora_dist.config.foreign_keys import AXOLOTL, ConfigConversion, find_key_rule
+from qlora_dist.config.foreign_keys import AXOLOTL, ConfigConversion
 from qlora_dist.config.functions import FunctionSpec
 from qlora_dist.config.grpo import GRPO_FLAGS, TRL_REWARDS, GRPOSettings
 from qlora_dist.config.training import LOSS_TYPES
@@ -135,18 +135,20 @@ def _convert_shared_keys(job: ConfigConversion, micro_batch_key: str) -> None:
 
 def _convert_rewards(job: ConfigConversion) -> None:
     names = split_comma_list(job.pop_key("reward_funcs"))
-    if not names and "reward_model_name_or_path" not in job.remaining:
+    models = split_comma_list(job.pop_key("reward_model_name_or_path"))
+    if not (names or models):
         job.refuse("a config without reward_funcs", "Name the rewards that its script gave the trainer.")
+    names = [*models, *names]  # TRL's order, which the weights follow.
     specs = [spec for name in names if (spec := _convert_reward(job, name))]
     if specs:
-        job.set_flag("reward_funcs", specs, "reward_funcs")
-    if len(specs) < len(names) or "reward_model_name_or_path" in job.remaining:
+        job.set_flag("reward_funcs", specs, "reward_funcs", "reward_model_name_or_path")
+    if len(specs) < len(names):
         job.drop_keys("reward_weights", why="some of their rewards are unsupported")
 
 
 def _convert_reward(job: ConfigConversion, name: str) -> str | None:
     """Translate one reward's name. They import from the working folder, where we need a file's name."""
-    if name in TRL_REWARDS:
+    if name in TRL_REWARDS or FunctionSpec.parse_model(name):
         return name
     spec = FunctionSpec.parse(name)
     if not (spec and spec.origin):
@@ -165,8 +167,6 @@ def _convert_reward(job: ConfigConversion, name: str) -> str | None:
 
 
 def _advise_on_reward(name: str) -> str | None:
-    if "/" in name or Path(name).is_dir():
-        return find_key_rule("reward_model_name_or_path").advice
     if name == "get_soft_overlong_punishment":
         return f"In a file, write `overlong = trl.rewards.{name}(1280, 256)`, and give FILE.py:overlong."
     return (

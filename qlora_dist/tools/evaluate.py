@@ -160,6 +160,7 @@ def inherited_flags(subject: InferenceModel, objective: str | None = None) -> di
     located = subject.source.settings
     defaults = {"base_model": located.base_model, "quantization": subject.quantization}
     recorded = dict(subject.record.settings) if subject.record else {}
+    recorded |= {"objective": "reward"} if subject.is_reward_model else {}
     if subject.record:  # a resume may change this flag, so it is stored only with the format
         recorded["ignore_columns"] = subject.record.prompt_format.get("ignore_columns") or None
     inherited = {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
@@ -184,6 +185,7 @@ def run_evaluation(
     """Evaluates the model on a data set. All ranks call this, and rank 0 writes the file `predictions`."""
     settings = _with_run_data_rules(subject, settings)
     asked = settings.model
+    _check_head(subject, settings.objective.objective)
     target = _check_predictions(predictions, settings, ranks)
     planner = ModelPlanner.for_inference(subject, ranks, asked.quantization, asked.dtype, asked.fast_path)
     model_settings = planner.source.settings
@@ -202,6 +204,7 @@ def run_evaluation(
         environment = Environment.prepare(settings, data, tokenizer, processor, loader, ranks)
         eval_set = environment.eval_set(store)
         lengths = lengths.with_completions(settings.grpo, data.max_length)
+        lengths = lengths.with_reward_models(it.memory_bytes for it in environment.rewards.models)
     elif settings.evaluation.metrics:
         eval_set = EvalSet.from_dataset(settings.evaluation, data, store, tokenizer, functions or {})
     plan = plan_inference(settings, planner, meta_model, lengths, images)
@@ -209,9 +212,11 @@ def run_evaluation(
         plan.plan_decoding(data.prompt_format.stop_token_ids, eval_set.max_sequence_length)
         compile_eval_schema(plan, eval_set, tokenizer)
     reference = ReferenceLogProbs()
-    objective = make_objective(settings, reference, subject.source.context_length)
+    objective = make_objective(settings, reference, subject.source.context_length, subject.pad_token_id)
     if settings.objective.needs_reference:
         _score_initial_model(subject, plan, objective, reference, store)
+    if environment:
+        environment.rewards.load_models()
     engine = load_engine(plan)
     with ranks.watchdog.expecting_progress():
         if environment and eval_set:
@@ -250,6 +255,16 @@ def run_evaluation(
         strategy=plan.step.layout.name,
         world_size=ranks.world_size,
     )
+
+
+def _check_head(subject: InferenceModel, objective: str) -> None:
+    if objective != "reward":
+        subject.refuse_reward_model(f"--objective {objective}")
+    elif not subject.is_reward_model:
+        raise InputError(
+            f"--objective reward evaluates a reward model, and {subject.name} has no score head.",
+            "Give the folder of a `reward` run, or a published reward model.",
+        )
 
 
 def _with_run_data_rules(subject: InferenceModel, settings: Settings) -> Settings:

@@ -37,6 +37,7 @@ from qlora_dist.generation.sampling import Request, sample_seeds
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.tools.generate_output import OutputFile, OutputFormat, Sample, open_output_file
 from qlora_dist.tools.generate_prompts import PromptSet
+from qlora_dist.tools.generate_rewards import RewardedRow, RewardJob, refuse_flags_of_completions
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def run_generation(
     output: OutputSettings,
     functions: Mapping[str, MetricFunction] | None = None,
     goes_on: Callable[[], bool] = lambda: True,
-) -> Iterator[GeneratedAnswer]:
+) -> Iterator[GeneratedAnswer | RewardedRow]:
     """Yields the kept completions in the prompts' order, on every rank, until `goes_on` is false on any.
 
     Those that an earlier start wrote to --output come first.
@@ -101,6 +102,11 @@ def run_generation(
             subject = open_inference_model(
                 model.adapter, model.base_model, model.revision, model.trust_remote_code
             )
+        if subject.is_reward_model:
+            refuse_flags_of_completions(subject, asked, wanted, output)
+            scoring = RewardJob(subject, model, asked, ranks, date)
+            yield from scoring.run(layout, file, functools.partial(_on_first_rank, ranks), goes_on)
+            return
         planner = ModelPlanner.for_inference(
             subject, ranks, model.quantization or subject.quantization, model.dtype
         )

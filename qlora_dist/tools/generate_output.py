@@ -63,7 +63,7 @@ class OutputFormat:
     @property
     def header(self) -> bytes:
         """With a byte order mark, without which Excel doesn't take CSV for UTF-8."""
-        return "\ufeff".encode() + _csv_line(self._columns) if self._is_csv else b""
+        return "\ufeff".encode() + csv_line(self._columns) if self._is_csv else b""
 
     def lines(self, prompt: int, samples: Iterable[Sample]) -> bytes:
         return b"".join(self._line(self.rows[prompt], it) for it in samples)
@@ -72,7 +72,7 @@ class OutputFormat:
         row = {**row, "sample": sample.number, "answer": sample.answer, "stopped": sample.stopped}
         if self._is_csv:
             row |= {f"scores.{name}": it for name, it in sample.scores.items()}
-            return _csv_line(map(row.get, self._columns))
+            return csv_line(map(row.get, self._columns))
         row |= {"scores": sample.scores} if sample.scores else {}
         return f"{_json(row)}\n".encode(errors="backslashreplace")
 
@@ -81,7 +81,7 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _csv_line(values: Iterable[object]) -> bytes:
+def csv_line(values: Iterable[object]) -> bytes:
     cells = [
         _json(it) if isinstance(it, list | dict | bool) else "" if it is None else str(it) for it in values
     ]

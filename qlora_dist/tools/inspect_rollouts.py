@@ -35,10 +35,12 @@ def sample_rollouts(
     environment = Environment.prepare(settings, data, source.tokenizer, processor, loader, ranks)
     planner = ModelPlanner.for_training(settings, source, init_adapter, ranks)
     lengths = DataLengths.of([data.train]).with_completions(settings.grpo, data.max_length)
+    lengths = lengths.with_reward_models(it.memory_bytes for it in environment.rewards.models)
     images = ImageSource(data.image_store, processor) if processor and data.image_store else None
     plan = plan_inference(settings, planner, planner.build(), lengths, images)
     plan.plan_decoding(data.prompt_format.stop_token_ids, lengths.longest)
     rows = list(read_prompt_rows(data, data.train, range(count)))
+    environment.rewards.load_models()
     engine = load_engine(plan)
     with ranks.watchdog.expecting_progress():
         groups = environment.sampler.sample(engine, rows, (settings.optimizer.seed,), ranks.watchdog.tick)

@@ -46,6 +46,7 @@ from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
 from qlora_dist.models.quantize import stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import resolve_quantization
+from qlora_dist.rl.learned_reward import longest_scored_text, open_reward_model
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
@@ -95,8 +96,16 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
         logger.warning(
             "This plan leaves the vision encoder out. Give a local --dataset, which tells its images' sizes."
         )
-    if settings.objective.objective == "dpo" and settings.data.max_length:
+    if settings.objective.objective in ("dpo", "reward") and settings.data.max_length:
         lengths = dataclasses.replace(lengths, pair=(2 * lengths.longest, 2 * lengths.longest))
+    rewarding = [
+        open_reward_model(str(it.origin), typed, Ranks.alone())
+        for it in settings.grpo.reward_specs
+        if it.is_model
+    ]
+    lengths = lengths.with_reward_models(
+        it.memory_bytes(longest_scored_text(it, lengths.longest), on_cpu=hardware.on_cpu) for it in rewarding
+    )
     # The GPUs that lack this kernel are those that lack bfloat16.
     has_varlen = not hardware.on_cpu and typed.model.dtype == fastest_dtype == "bfloat16"
 

@@ -84,7 +84,7 @@ def make_run_arguments(
     given = ("warmup_steps", "max_steps", "output_dir", "report_to", "run_name")
     # Not the data's settings: a system prompt is no tracker's business.
     args.hyperparameters = {
-        **vars(settings.model),
+        **{name: value for name, value in vars(settings.model).items() if name != "has_score_head"},
         **vars(settings.adapter),
         **vars(optimizer),
         **{name: value for name, value in vars(settings.objective).items() if value is not None},

@@ -71,7 +71,8 @@ def evaluate_loss(
         )
     means = {name: total / denominators[name] for name, total in sums.items() if denominators[name]}
     metrics = {name: means.pop(name) for name in objective.measured if name in means}
-    return {"loss": sum(means.values())} | objective.conclude(metrics)
+    extremes = dict(zip(objective.extremes, objective.pop_range(), strict=True))
+    return {"loss": sum(means.values())} | objective.conclude(metrics) | extremes
 
 
 def _log_prob_function(engine: EngineCore, before_pass: BeforePass, *, is_held_out: bool) -> GroupLogProbFn:

@@ -39,7 +39,10 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
     settings, checkpoint = run.settings, run.resume.checkpoint
     metrics_file = _prepare_output_dir(run, session)
     reference = load_reference(run, session)
-    objective = make_objective(settings, reference, run.engine.source.context_length)
+    source = run.engine.source
+    objective = make_objective(settings, reference, source.context_length, source.tokenizer.pad_token_id)
+    if run.environment:
+        run.environment.rewards.load_models()
     engine = load_engine(
         run.engine,
         run.data.train,

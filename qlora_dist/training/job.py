@@ -47,6 +47,7 @@ from qlora_dist.training.results import (
     write_report,
     write_result,
 )
+from qlora_dist.training.reward_report import reward_report_pairs
 from qlora_dist.training.schedule import BestMetricState, generation_scores_of
 from qlora_dist.training.session import Session, open_session
 from qlora_dist.training.trainer import Diverged, Trainer
@@ -181,6 +182,14 @@ def _save_final_model(trainer: Trainer, result: RunResult) -> None:
         # The model is safe by now, so a stop costs only these completions.
         with contextlib.suppress(StopRequested):
             _generate_report_samples(trainer, "after")
+    if run.settings.model.has_score_head and run.data.eval is not None:
+        count, tokenizer = run.settings.run.report_prompts, run.engine.source.tokenizer
+        with contextlib.suppress(StopRequested):
+            run.rewarded_pairs.extend(
+                reward_report_pairs(
+                    trainer.engine, run.data.eval, count, tokenizer, trainer.session.check_for_stop
+                )
+            )
     if run.engine.meta_model.lora_config and (base := describe_multimodal_base(run.engine)):
         logger.info(base.advice)
 

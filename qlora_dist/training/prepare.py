@@ -4,7 +4,7 @@ import datetime
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +43,7 @@ from qlora_dist.rl.environment import Environment
 from qlora_dist.rl.last_batch import refuse_changed_rewards
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.training.reward_report import RewardedPair
 from qlora_dist.training.schedule import (
     BestMetricState,
     Intervals,
@@ -140,6 +141,8 @@ class RunPlan:
     samples: list[ReportSample]
     loads_initial_weights: bool
     """Whether the model, until a checkpoint is restored, is the one that the run started from."""
+    rewarded_pairs: list[RewardedPair] = field(default_factory=list)
+    """What a reward run's report shows in place of `samples`, once it has finished."""
 
     @property
     def progress(self) -> TrainingState:
@@ -196,6 +199,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         environment = Environment.prepare(settings, data, source.tokenizer, processor, loader, ranks)
         eval_set = None if data.eval is None else environment.eval_set(data.eval)
         lengths = lengths.with_completions(settings.grpo, data.max_length)
+        lengths = lengths.with_reward_models(it.memory_bytes for it in environment.rewards.models)
     elif data.eval is not None and settings.evaluation.metrics:
         eval_set = EvalSet.from_dataset(
             settings.evaluation, data, data.eval, source.tokenizer, session.functions, settings.data.rules
@@ -314,6 +318,8 @@ def _earlier_step(progress: TrainingState | None, ranks: Ranks) -> tuple[str, in
 
 def _plan_generation(engine: EnginePlan, data: PreparedData, eval_set: EvalSet | None) -> list[ReportSample]:
     """Chooses the report's prompts, and prepares the engine to generate for them and for `eval_set`."""
+    if engine.settings.model.has_score_head:
+        return []
     most_tokens = min(
         engine.step.limit.tokens, plan_generation(engine.step, engine.meta_model, 0).cached_tokens
     )

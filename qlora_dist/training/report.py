@@ -18,9 +18,11 @@ from qlora_dist.eval.eval_set import ScoreReport
 from qlora_dist.result import RankResult, RunResult
 from qlora_dist.runtime.host_memory import format_bytes
 from qlora_dist.training.completions import ShownCompletion
+from qlora_dist.training.reward_report import RewardedPair
 
 REPORT_FILE = "report.html"
 MODEL_CARD_FILE = "README.md"
+_REWARD_TASK = "text-classification"
 
 Figure = dict[str, object]
 """A Plotly figure. No text of the user's goes into one."""
@@ -67,6 +69,7 @@ class HtmlReport:
     settings: str
     extremes: Mapping[str, Sequence[ShownCompletion]] = field(default_factory=dict)
     """The best and the worst of the completions that a run sampled towards its end."""
+    rewarded_pairs: Sequence[RewardedPair] = ()
 
     def to_html(self) -> bytes:
         scores = list(self.scores.means) if self.scores else []
@@ -131,6 +134,11 @@ def draw_charts(
         preference["Rewards"] = over_updates(
             curve("rewards/chosen", "chosen"), curve("rewards/rejected", "rejected", _GREY)
         )
+    if any("mean_reward" in line for line in metrics):
+        for title, key in (("Accuracy", "accuracy"), ("Margin", "margin"), ("Mean reward", "mean_reward")):
+            preference[title] = over_updates(
+                curve(key, "training"), curve(f"eval_{key}", "held out", _ORANGE)
+            )
     keys = dict.fromkeys(key for line in metrics for key in line)
     leading = {"Loss": over_updates(curve("loss", "training"), curve("eval_loss", "held out", _ORANGE))}
     if "completions/mean_length" in keys:
@@ -251,7 +259,11 @@ def model_card(
         for source in parse_dataset_specs(settings.data.dataset, "dataset")
     ]
     figures = {
-        **({"pairs": f"{examples // 2:,}"} if result.objective == "dpo" else {"examples": f"{examples:,}"}),
+        **(
+            {"pairs": f"{examples // 2:,}"}
+            if result.objective in ("dpo", "reward")
+            else {"examples": f"{examples:,}"}
+        ),
         "updates": f"{result.steps:,}",
         "tokens": f"{result.tokens:,}",
         "mean training loss": _format_loss(result.train_loss),
@@ -268,13 +280,15 @@ def model_card(
     return _render_model_card(
         model.base_model,
         "peft" if is_adapter else "transformers",
-        _pipeline_task(saw_images),
+        _REWARD_TASK if model.has_score_head else _pipeline_task(saw_images),
         [result.objective, *(["lora"] if is_adapter else [])],
         f"# {'A LoRA adapter' if is_adapter else 'A fine-tuned model'}, trained with qlora-dist",
         _yaml_block({"base_model": _name_without_local_path(model.base_model), "dataset": sources}),
         "\n".join(table),
         "## Use",
-        _usage_section(settings.adapter, model.quantization, wrapper),
+        _reward_usage_section(is_adapter, model.quantization)
+        if model.has_score_head
+        else _usage_section(settings.adapter, model.quantization, wrapper),
         "## Settings",
         _settings_block(settings.fixed_on_resume()),
     )
@@ -284,7 +298,7 @@ def merged_model_card(
     settings: Mapping[str, object] | None, base_model: str, dtype: str, own_class: str, *, takes_images: bool
 ) -> bytes:
     """Return the README.md of a merged model. `settings` are its run's, if we trained it."""
-    task = _pipeline_task(takes_images)
+    task = _REWARD_TASK if own_class.endswith("ForSequenceClassification") else _pipeline_task(takes_images)
     return _render_model_card(
         base_model,
         "transformers",
@@ -350,6 +364,25 @@ def _usage_section(adapter: AdapterSettings, quantization: str, wrapper: Multimo
         lines.append(
             "In a 4-bit base, the head and any linear layers that were trained whole must stay unquantised:"
             " name them in `llm_int8_skip_modules`."
+        )
+    return "\n".join(lines)
+
+
+def _reward_usage_section(is_adapter: bool, quantization: str) -> str:
+    loader = "AutoPeftModelForSequenceClassification" if is_adapter else "AutoModelForSequenceClassification"
+    lines = [
+        "A reward model: give it to `qlora-dist generate --dataset` or `qlora-dist grpo --reward_funcs`, or:",
+        "",
+        "```python",
+        "tokenizer = AutoTokenizer.from_pretrained(FOLDER)",
+        f"model = {loader}.from_pretrained(FOLDER, num_labels=1)",
+        "model.config.get_text_config().pad_token_id = tokenizer.pad_token_id",
+        'rewards = model(**tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")).logits[:, 0]',
+        "```",
+    ]
+    if quantization not in ("none", *PREQUANTIZED_FORMATS):
+        lines.append(
+            f"It was trained against the base in {quantization}, and is another model on the unquantised one."
         )
     return "\n".join(lines)
 

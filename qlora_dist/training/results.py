@@ -120,15 +120,19 @@ def build_score_report(result: RunResult, best_state: BestMetricState, run: RunP
 def format_preference_accuracy(result: RunResult) -> list[str]:
     """The held-out accuracy and margin of a preference run."""
     figures = result.eval_metrics
-    if "rewards/accuracies" not in figures:
+    names = (
+        ("accuracy", "margin") if result.objective == "reward" else ("rewards/accuracies", "rewards/margins")
+    )
+    accuracy, lead = map(figures.get, names)
+    if accuracy is None:
         return []
     what = (
         "pairs the chosen answer has the higher reward"
-        if result.objective == "dpo"
+        if result.objective != "kto"
         else "answers the reward is on its label's side of the baseline"
     )
-    margin = f" The mean margin is {figures['rewards/margins']:.3g}." if "rewards/margins" in figures else ""
-    return [f"Accuracy: in {figures['rewards/accuracies']:.1%} of the held-out {what}.{margin}"]
+    margin = f" The mean margin is {lead:.3g}." if lead is not None else ""
+    return [f"Accuracy: in {accuracy:.1%} of the held-out {what}.{margin}"]
 
 
 def format_stored_scores(result: RunResult, settings: Settings) -> list[str]:
@@ -266,6 +270,7 @@ def make_report(
         ],
         scores=scores,
         run_warnings=[],
+        rewarded_pairs=run.rewarded_pairs,
         settings=run.settings.to_yaml(),
         extremes=best_and_worst(folder / COMPLETIONS_FILE, _first_shown_step(result, run))
         if run.environment
@@ -383,7 +388,7 @@ def write_best_model(
 def describe_multimodal_base(plan: EnginePlan) -> MultimodalBaseInfo | None:
     """What a user must know to load the adapter of a base that has vision or audio towers."""
     bare, rows = plan.meta_model.bare, plan.meta_model.vocab_size
-    if not get_towers(bare).paths:
+    if not get_towers(bare).paths or plan.settings.model.has_score_head:
         return None
     is_grown = rows > plan.source.config.get_text_config().vocab_size
     return MultimodalBaseInfo(type(bare).__name__, text_only_class(bare.config), rows if is_grown else None)

@@ -81,6 +81,12 @@ class CachedUpdates(UpdateSource):
         upcoming = objective.groups(dataset, run.batches.examples(step + 1)) if reads_ahead else []
         return Update(objective, groups, int(dataset.lengths[indices].sum()), upcoming)
 
+    def finish_update(self, update: Update) -> dict[str, float]:
+        if not (names := self.objective.extremes):
+            return {}
+        ends = [it for theirs in self.engine.ranks.gather(self.objective.pop_range()) for it in theirs]
+        return dict(zip(names, (min(ends), max(ends)), strict=True))
+
     def evaluate(
         self, state: TrainerState, before_pass: BeforePass
     ) -> tuple[dict[str, float], ScoredCompletions | None]:

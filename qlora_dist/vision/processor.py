@@ -271,8 +271,8 @@ def _without_audio_and_video(processor_class: type) -> type:
 def load_image_processor(
     source: ModelSource, tokenizer: "PreTrainedTokenizerBase", max_pixels: int | None
 ) -> LazyImageProcessor | None:
-    """Returns the model's image processor, or None if it is of no supported vision-language family."""
-    if (family := VISION_FAMILIES.get(source.config.model_type)) is None:
+    """Returns the model's image processor, or None if it is of no supported family, or is a reward model."""
+    if (family := VISION_FAMILIES.get(source.config.model_type)) is None or source.settings.has_score_head:
         return None
     if max_pixels and not family.shrink:
         logger.warning("This model scales every image to one size, so --max_image_pixels changes nothing.")

@@ -3,6 +3,7 @@
 Those are then read as sft reads any row, so an answer's tokens are the ones that sft supervises.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -29,6 +30,7 @@ from qlora_dist.data.parse.values import BadRow, as_json_objects, as_text, colum
 
 _PROMPT_IDS = "prompt_ids"
 _SHORTEST_REPEAT = 16  # characters
+_LARGEST_MARGIN = 1e6
 _LAST_ANSWER = "last answer"
 _PER_SIDE_COLUMNS = ("tools", "system")
 # How the pair was picked, which its order already says.
@@ -62,7 +64,7 @@ class PreferenceFlags:
     @property
     def expected_columns_hint(self) -> str:
         pairs = "Pairs have `chosen` and `rejected`, or the columns of --chosen_column and --rejected_column."
-        if self.objective == "dpo":
+        if self.objective != "kto":
             return (
                 f"{pairs} For answers with a label, run kto; for answers alone, sft, or give --objective sft."
             )
@@ -85,6 +87,8 @@ class PreferenceColumns:
     """Columns that sft would add to an answer. Beside a pair, nothing says whose they are."""
     per_side: tuple[str, ...] = ()
     """Columns of which the rejected side may have its own, with `rejected_` in front."""
+    margin: str | None = None
+    """For a reward model: the column that says by how much the chosen answer should lead."""
 
     @classmethod
     def detect(
@@ -98,9 +102,12 @@ class PreferenceColumns:
 
         chosen = find_column(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids", "chosen_messages"))
         rejected = find_column(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
+        margin = find_column(None, ["margin"]) if flags.objective == "reward" else None
         if rejected and chosen != rejected and not flags.label:
             if chosen == "chosen_ids" and _PROMPT_IDS in present:
-                return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, chosen, rejected)
+                return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, chosen, rejected, margin=margin)
+            if chosen == "chosen_ids" and flags.objective == "reward":  # Whole texts, as TRL has them.
+                return cls(RowSchema("token ids", "input_ids"), None, chosen, rejected, margin=margin)
             placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
             prompt = find_column(
                 hints.question_column(present), (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *placed)
@@ -121,6 +128,7 @@ class PreferenceColumns:
                     grading=tuple(filter(_PAIR_SCORE_COLUMN.fullmatch, map(canonical_name, present))),
                     unattributed=tuple(name for name in present if name in REASONING_KEYS),
                     per_side=() if hints.has_legacy_rules else _PER_SIDE_COLUMNS,
+                    margin=margin,
                 )
         if flags.objective != "kto" or not (label := find_column(flags.label, KTO_LABEL_COLUMNS)):
             return None
@@ -147,6 +155,19 @@ class PreferenceColumns:
             sides[1] = self._build_sides(self._shared_columns(variant or row) | own)[1]
         return sides
 
+    def read_margin(self, row: Mapping[str, object]) -> float:
+        """Returns a pair's margin, which is 0 if it has none."""
+        value = ColumnUsage(row).get(self.margin) if self.margin else None
+        if value is None or value == "":
+            return 0.0
+        with contextlib.suppress(ValueError):
+            if isinstance(value, str | int | float) and abs(float(value)) < _LARGEST_MARGIN:
+                return float(value)
+        raise BadRow(
+            f"The column {self.margin!r} is {value!r:.60}, which is no margin.",
+            f"Write a number, or give --ignore_columns {self.margin}.",
+        )
+
     def _shared_columns(self, row: Mapping[str, object]) -> dict[str, object]:
         own = [f"rejected_{name}" for name in self.per_side]
         return {
@@ -167,7 +188,7 @@ class PreferenceColumns:
             prompt, answer = split_off_last_completion(as_json_objects(prompt, self.shape.main))
         answers = [answer, *([cells[self.rejected]] if self.rejected else [])]
         others = self._other_columns(row, answers)
-        if self.rejected and self.prompt != _PROMPT_IDS:
+        if self.rejected and self.shape.kind != "token ids":
             prompt, answers = self._resolve_prompt(prompt, answers, others)
         labels = [self._parse_label(cells[self.label])] if self.label else [True, False]
         return [
@@ -192,13 +213,14 @@ class PreferenceColumns:
                 others[f"{name} of the pair"] = value  # So that it is reported.
             elif column == "history" and (entries := history_messages(value)):
                 others[name] = [entry | {"weight": 0} for entry in entries]
-            elif column not in self.columns and not is_copy:
+            elif column not in (*self.columns, self.margin) and not is_copy:
                 others[name] = value
         return others
 
     def _example_columns(self, prompt: object, answer: object) -> dict[str, object]:
-        if self.prompt != _PROMPT_IDS:
+        if self.shape.kind != "token ids":
             return {self.shape.main: prompt, self.answer: answer}
+        prompt = prompt if self.prompt else []
         if not (isinstance(prompt, list) and isinstance(answer, list)):
             raise BadRow(
                 f"The columns {self.columns} don't hold lists of token ids.", "Store each as a list."

@@ -13,6 +13,7 @@ from qlora_dist.data.parse.images import has_grounding_tags
 from qlora_dist.data.parse.labels import REJECTED_COLUMNS
 from qlora_dist.data.parse.messages import canonical_role, is_message, is_openai_response_item
 from qlora_dist.data.parse.preferences import split_off_last_completion
+from qlora_dist.data.parse.rated import has_rated_completions, pair_best_and_worst
 from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
 from qlora_dist.data.parse.values import BadRow, Row, Values, as_json_objects
 from qlora_dist.data.read.json_rows import (
@@ -104,6 +105,8 @@ def _normalized_rows(path: Path, row: Row, options: ReadOptions) -> Iterator[Row
     else:
         try:
             values = _map_speakers_to_roles(row.values, options) if options.roles else row.values
+            if options.reads_pairs and has_rated_completions(values) and not options.is_header(list(values)):
+                values = pair_best_and_worst(values)
             yield Row(row.number, normalize_row_layout(values, options.is_header), row.size)
         except BadRow as bad:
             yield Row(row.number, bad, 0)

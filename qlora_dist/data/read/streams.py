@@ -44,6 +44,7 @@ class ReadOptions:
     record_path: str | None = None
     roles: Mapping[str, str] = field(default_factory=dict)  # by a speaker's name
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # from a data set's card
+    reads_pairs: bool = False  # then a row with several rated completions is one
     # A file is opened several times, and each thing about it is said once.
     note: Callable[[str], None] = field(default_factory=lambda: cache(logger.info))
     in_memory_rows: Sequence[Row] | None = None  # in place of the file's

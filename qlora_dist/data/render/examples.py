@@ -18,6 +18,7 @@ from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.images import ImageIndex, ImageInfo, ImageReadOptions
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
+from qlora_dist.data.parse.rated import TiedRow
 from qlora_dist.data.parse.unread import ColumnAuditor
 from qlora_dist.data.parse.values import BadRow, Row
 from qlora_dist.data.render.prompt_format import (
@@ -89,7 +90,11 @@ class RowTokenizer:
 
     @property
     def compares_answers(self) -> bool:
-        return self.objective in ("dpo", "kto")
+        return self.objective in ("dpo", "kto", "reward")
+
+    @property
+    def keeps_pairs(self) -> bool:
+        return self.objective in ("dpo", "reward")
 
     def new_image_index(self, plan: FilePlan) -> ImageIndex | None:
         return ImageIndex(self.image_rules) if self.image_rules and plan.text_columns else None
@@ -100,6 +105,7 @@ class RowTokenizer:
         positions: list[int] = []
         are_bad: list[bool] = []
         bad_rows = []
+        margins = np.zeros(len(chunk.rows), np.float32)
         plan = chunk.plan
         hints = self.formatter.format.hints
         if plan.preferences:
@@ -115,11 +121,15 @@ class RowTokenizer:
                 if isinstance(row.values, BadRow):
                     raise row.values
                 values = row.values
+                if isinstance(values, TiedRow):
+                    counts["tied"] += 1
+                    continue
                 if image_index:
                     values = image_index.mark_row_images(
                         values, plan.text_columns, hints.ignored, chunk.folder
                     )
                 if plan.preferences:
+                    margins[position] = plan.preferences.read_margin(values)
                     own, verdicts = self._render_preference_row(values, plan, accounts)
                 else:
                     own = self._render_row(values, plan, accounts[0])
@@ -140,7 +150,9 @@ class RowTokenizer:
         specimens = pick_tokenizer_cases(examples, tokens, self.formatter.vocabulary) if has_text else []
         prompts = _prompt_hashes(examples, positions, len(chunk.rows))
         overlong = self.overlong or self._default_overlong_policy(plan, tokens)
-        if self.objective == "dpo":
+        if self.objective == "reward" and overlong == "whole_answers":
+            overlong = "drop"  # The score is read after what follows the answer, so none of that can go.
+        if self.keeps_pairs:
             tokens, kept = drop_broken_pairs(tokens, self.length_limit, overlong, counts)
             positions, are_bad = list(compress(positions, kept)), list(compress(are_bad, kept))
 
@@ -157,6 +169,8 @@ class RowTokenizer:
             tokens, positions, are_bad, self.length_limit, overlong, answer_ends, counts
         )
         index["first_prompt"], index["last_prompt"] = prompts[index["row"]].T
+        index["margin"] = margins[index["row"]]
+        index["digest"] += index["margin"].view(np.uint32)
         if self.objective == "kto":
             index["continues"] = False  # A pair is two rows with a label each.
         seen = (image_index.images, list(image_index.looked_for)) if image_index else ({}, [])
@@ -295,7 +309,7 @@ def _apply_length_limit(
         return int(learned[end] - learned[min(start + 1, end)])
 
     has_keys = tokens.ids.dtype.kind == "i"
-    records: list[tuple[int, int, int, int, int, bool, bool, int, int, int]] = []
+    records: list[tuple[int, int, int, int, int, bool, bool, int, int, int, float]] = []
     examples_of = Counter(rows)
     overlong_rows, losing_rows = set(), set()
     keep = np.zeros(len(tokens.ids), bool)
@@ -336,7 +350,7 @@ def _apply_length_limit(
             digest = xxhash.xxh3_64_intdigest(content, seed=is_bad)
             continues = examples_of[row] > 1 and bool(records) and records[-1][3] == row
             records.append(
-                (stored, last - first, supervised(first, last), row, digest, continues, is_bad, 0, 0, 0)
+                (stored, last - first, supervised(first, last), row, digest, continues, is_bad, 0, 0, 0, 0)
             )
             keep[first:last] = True
             stored += last - first

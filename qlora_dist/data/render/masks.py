@@ -86,12 +86,13 @@ class ChatMasker:
         *,
         exact_context: bool | None,
         is_strict: bool,
+        is_scored: bool = False,
     ) -> None:
         self.template = template
         self.markers = TurnMarkers(template, vocabulary)
         self._vocabulary = vocabulary
         self._exact_context = exact_context
-        self._is_strict = is_strict
+        self._is_strict, self._is_scored = is_strict, is_scored
 
     def render_examples(
         self, conversation: Conversation, *, answers_only: bool, notes: Counter[str]
@@ -138,6 +139,8 @@ class ChatMasker:
         self, whole: RenderedConversation, answers: list[int], answers_only: bool
     ) -> Transcript:
         """Renders the conversation as the template does, unless that would spoil the last answer."""
+        if self._is_scored:
+            return Transcript(whole.as_rendered, whole, {})
         # What follows the last answer can be left out only if it is not learned.
         may_end_there = answers and (answers_only or answers[-1] + 1 == len(whole.messages))
         if answers and not matches_inference(whole, answers[-1]) and may_end_there:
@@ -188,7 +191,8 @@ class ChatMasker:
                 findings.append("reasoning_while_off")
             elif self.template.ignores_reasoning and CLOSE_TAG not in messages[index]["content"]:
                 findings.append("reasoning_inlined")
-        if "reasoning_dropped" not in findings and not transcript.history.other_context.isdisjoint(learned):
+        is_rewritten = not (self._is_scored or transcript.history.other_context.isdisjoint(learned))
+        if is_rewritten and "reasoning_dropped" not in findings:
             findings.append("other_context")
         shown = messages if transcript.history is whole else messages[: learned[-1] + 1]
         for what in find_dropped_context(text, transcript.turns, shown, learn, whole.tools):
@@ -222,7 +226,7 @@ class ChatMasker:
 
     def _token_boundaries(self, text: str, turns: Iterable[Span]) -> list[int]:
         cuts = set()
-        for start, end in turns:
+        for start, end in () if self._is_scored else turns:
             cuts.add(start)
             # An added token ends a piece by itself, and may swallow the whitespace after it.
             if end < len(text) and not text.endswith(self._whole_endings, 0, end):
@@ -285,13 +289,14 @@ class ChatMaskerFactory:
         *,
         exact_context: bool | None,
         is_strict: bool,
+        is_scored: bool = False,
     ) -> None:
         named = templates if isinstance(templates, dict) else {"default": templates}
         self.dated_templates = {name: with_fixed_date(text, date) for name, text in named.items() if text}
         self._variables = variables
         self._vocabulary = vocabulary
         self._exact_context = exact_context
-        self._is_strict = is_strict
+        self._is_strict, self._is_scored = is_strict, is_scored
         self._maskers: dict[tuple[str, str], ChatMasker] = {}
 
     def masker_for_row(
@@ -354,7 +359,11 @@ class ChatMaskerFactory:
             )
         try:
             return ChatMasker(
-                template, self._vocabulary, exact_context=self._exact_context, is_strict=self._is_strict
+                template,
+                self._vocabulary,
+                exact_context=self._exact_context,
+                is_strict=self._is_strict,
+                is_scored=self._is_scored,
             )
         except InputError as error:
             if own_variables:  # the template may be sound, and only this row's variables at fault

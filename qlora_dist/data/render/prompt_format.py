@@ -80,6 +80,8 @@ class PromptFormat:
     inherited: PromptDefaults = field(default_factory=dict)
     shared: PromptDefaults = field(default_factory=dict)  # what every one of the run's rows had
     is_pretemplated: bool = False  # the prompts that were joined as they are came templated already
+    # A reward model reads a text as any program renders and tokenises it whole, and not as it would be generated.
+    is_scored: bool = False
 
     @classmethod
     def from_settings(
@@ -91,7 +93,7 @@ class PromptFormat:
     ) -> "PromptFormat":
         """Builds the prompt format of a run that starts on `date`."""
         exact_context = settings.exact_context
-        if exact_context is None and settings.has_legacy_rules:
+        if exact_context is None and (settings.has_legacy_rules or objective == "reward"):
             exact_context = False
         elif exact_context is None and objective == "sft" and settings.completion_only is not False:
             exact_context = True
@@ -120,6 +122,7 @@ class PromptFormat:
             instruction_template=settings.instruction_template
             and unescape_newlines(settings.instruction_template),
             rules=settings.rules,
+            is_scored=objective == "reward",
         )
 
     @classmethod
@@ -234,6 +237,7 @@ class PromptRenderer:
             self.vocabulary,
             exact_context=given.exact_context,
             is_strict=not given.has_legacy_rules,
+            is_scored=given.is_scored,
         )
 
     @cached_property
@@ -298,7 +302,7 @@ class PromptRenderer:
             )
             if rendered.text:
                 _count_prompt_defaults(notes, self.text.system_prompt_of(usage, shape, style), {})
-            return [rendered]
+            return [rendered._replace(cuts=[]) if self.format.is_scored else rendered]
         conversation = self._read_conversation(values, shape)
         if not any(conversation.learn) and (completion_only is not False or shape.answer):
             return [RenderedText("", [], [])]

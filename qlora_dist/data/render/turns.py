@@ -222,7 +222,7 @@ class RenderedConversation:
         self._gaps: dict[str, str] = {}  # between two answers in a row, by the marker that ends the first
         self._prompts = {} if prompts is None else prompts  # shared by a conversation's renderings
         self._prompts_rendered = 0
-        self._as_rendered = self.text = template.render(messages, tools, as_prompt=as_prompt)
+        self.as_rendered = self.text = template.render(messages, tools, as_prompt=as_prompt)
         ending = markers.call if "tool_calls" in messages[-1] else markers.text
         self._last_marker = ending.last or ending.earlier or markers.eos
         if as_prompt:
@@ -385,7 +385,7 @@ class RenderedConversation:
         ]
         text = self._template.render(self._bracketed_messages, self.tools, as_prompt=self._as_prompt)
         pieces = text.replace(_CLOSE, _OPEN).split(_OPEN)
-        if len(pieces) != 2 * len(indices) + 1 or "".join(pieces) != self._as_rendered:
+        if len(pieces) != 2 * len(indices) + 1 or "".join(pieces) != self.as_rendered:
             raise BadRow(
                 "The answers cannot be located for certain: the chat template repeats or rewrites a message.",
                 "Give a simpler template with --chat_template, or split the conversation into single turns.",

@@ -14,7 +14,7 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.strategy import Strategy, VocabShardedWeight, dequantize_torchao
 from qlora_dist.errors import ExplainedError
 from qlora_dist.models.quant_formats import dequant_cache_comparisons, quant_scale_tensors
-from qlora_dist.models.skeleton import find_decoder_blocks
+from qlora_dist.models.skeleton import find_decoder_blocks, find_head
 
 _INT_DTYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK_ON_CPU, _CHUNK_ON_DEVICE = 2**17, 2**22
@@ -113,7 +113,7 @@ class WeightChecksums:
         self.blocks = find_decoder_blocks(model)
         self._ends = {
             model.get_input_embeddings(): "the embedding",
-            model.get_output_embeddings(): "the head",
+            find_head(model): "the head",
         }
         self._paths = {module: name for name, module in model.named_modules()}
         self._recorded: set[nn.Module] = set()

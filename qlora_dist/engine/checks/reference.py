@@ -34,7 +34,14 @@ from qlora_dist.models.load import WeightReader
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.quant_formats import ReadRange
 from qlora_dist.models.quantize import quantizable_weight_names
-from qlora_dist.models.skeleton import ADAPTER_NAME, find_decoder_blocks, is_adapter_tensor, strip_peft_name
+from qlora_dist.models.skeleton import (
+    ADAPTER_NAME,
+    find_decoder_blocks,
+    find_head,
+    has_score_head,
+    is_adapter_tensor,
+    strip_peft_name,
+)
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -141,11 +148,25 @@ class HostReferenceModel:
         for number, block in enumerate(self._blocks):
             block.forward = functools.partial(run_block, number)
         with torch.enable_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            logits = self._model(input_ids=ids, use_cache=False).logits[:, :-1].float()
-            log_probs = -F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
+            run = self._scores if has_score_head(self._model) else self._log_probs
+            log_probs, trace.logit_spread = run(ids)
             (trace.head_gradient,) = torch.autograd.grad(-log_probs.sum(), last)
-        trace.log_probs, trace.logit_spread = log_probs.detach(), logits.detach().std(dim=-1).mean().item()
+        trace.log_probs = log_probs.detach()
         return trace
+
+    def _log_probs(self, ids: Tensor) -> tuple[Tensor, float]:
+        logits = self._model(input_ids=ids, use_cache=False).logits[:, :-1].float()
+        log_probs = -F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
+        return log_probs, logits.detach().std(dim=-1).mean().item()
+
+    def _scores(self, ids: Tensor) -> tuple[Tensor, float]:
+        """A reward model's scores of all tokens, before its class picks each row's last, and their typical size."""
+        outputs: list[Tensor] = []
+        self._model.config.get_text_config().pad_token_id = 0  # With none, it refuses a batch.
+        with find_head(self._model).register_forward_hook(lambda *call: outputs.append(call[-1])):
+            self._model(input_ids=ids, use_cache=False)
+        scores = outputs[0][:, :-1].flatten().float()
+        return scores, scores.detach().square().mean().sqrt().item()
 
     def _backward_block(
         self, number: int, given: Tensor, output: Tensor, gradient: Tensor, trace: ActivationTrace
@@ -185,7 +206,7 @@ class HostReferenceModel:
     def _load_weights_lazily(self, model: nn.Module) -> None:
         """Read the small tensors, and have each large one read when its layer runs."""
         wrappers = {it.base_layer: it for it in model.modules() if hasattr(it, "base_layer")}
-        embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        embedding, head = self._model.get_input_embeddings(), find_head(self._model)
         for path, module in list(model.named_modules()):
             own = {it: f"{path}.{it}" for it, _ in module.named_parameters(recurse=False)}
             chain = [module]
