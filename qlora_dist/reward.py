@@ -1,4 +1,4 @@
-"""`python -m qlora_dist.reward` is `qlora-dist reward`, in the form that `accelerate launch -m` and `torchrun -m` start."""
+"""`python -m qlora_dist.reward` is `qlora-dist reward`, as `accelerate launch -m` and `torchrun -m` start it."""
 
 from qlora_dist.cli import main
 

@@ -4,8 +4,10 @@ from tests import tiny
 from tests.ranks import Job, as_argv
 
 
-def train(folder, ranks=1, *, command="reward", before=None, **flags):
-    return Job([command, *as_argv(output_dir=folder, **flags)], ranks, before=before, folder=folder).wait()
+def train(folder, ranks=1, *, command="reward", before=None, env=None, **flags):
+    return Job(
+        [command, *as_argv(output_dir=folder, **flags)], ranks, before=before, env=env, folder=folder
+    ).wait()
 
 
 @pytest.fixture(scope="session")

@@ -58,7 +58,7 @@ def test_the_loss_the_metrics_and_the_gradients_are_trls(from_trl, tmp_path, nam
     theirs = json.loads((folder / f"{name}.json").read_text())
     for key in ("loss", "grad_norm", "accuracy", "margin", "min_reward", "mean_reward", "max_reward"):
         expected = [float(line[key]) for line in theirs]
-        assert [line[key] for line in run.metrics] == pytest.approx(expected, abs=1e-4, rel=0), key
+        assert [line[key] for line in run.history] == pytest.approx(expected, abs=1e-4, rel=0), key
     start, ours, trls = map(
         load_file,
         (

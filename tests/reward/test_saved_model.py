@@ -11,6 +11,8 @@ import torch.nn.functional as F
 import qlora_dist
 from qlora_dist import InputError
 from qlora_dist.cli import run as run_command
+from qlora_dist.config.commands import ExportSettings
+from qlora_dist.export.gguf import run_export
 from tests import tiny
 from tests.export.adapters import peft_adapter
 from tests.export.test_checks import edit_json
@@ -18,6 +20,7 @@ from tests.reward import plain
 from tests.reward.conftest import train
 from tests.runtime import faults
 from tests.sweeps import sweep
+from tests.vision.models import save_seeing_model
 
 pytestmark = pytest.mark.slow
 
@@ -113,6 +116,18 @@ def test_other_models_and_framings_score_alike_everywhere(flags, tmp_path, name)
         assert plain.score_padded(*loaded, chats) == pytest.approx(ours, abs=1e-4)
 
 
+@pytest.mark.parametrize("family", sweep(["gemma3", "qwen3_5"], usual=[]))
+def test_a_base_with_a_vision_tower_scores_text_in_its_own_class(flags, tmp_path, family):
+    save_seeing_model(tmp_path / "base", family)
+    changed = {"base_model": tmp_path / "base", "quantization": "none", "max_steps": 3}
+    run = qlora_dist.finetune(objective="reward", output_dir=tmp_path / "run", **flags | changed)
+    qlora_dist.merge(run.output_dir, tmp_path / "merged", dtype="float32")
+    for folder in (tmp_path / "run", tmp_path / "merged"):
+        assert_evaluation_is_of(
+            plain.score_padded(*plain.load(folder), plain.chats_of(flags["eval_dataset"])), vars(run)
+        )
+
+
 @pytest.mark.parametrize("strategy", sweep(["fsdp", "zero3"], usual=[]))
 def test_a_full_fine_tune_is_a_whole_classifier_that_trains_further(flags, tmp_path, strategy):
     whole = flags | {"lora_r": 0, "learning_rate": 1e-3}
@@ -158,9 +173,6 @@ def test_what_needs_a_language_model_refuses_a_reward_model(flags, base, trained
 
 
 def test_export_refuses_a_reward_model(trained, tmp_path):
-    from qlora_dist.config.commands import ExportSettings
-    from qlora_dist.export.gguf import run_export
-
     with pytest.raises(InputError, match="is a reward model"):
         run_export(ExportSettings(adapter=str(trained.folder), output_dir=str(tmp_path / "gguf")), None)
 

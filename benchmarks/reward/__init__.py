@@ -1,0 +1,1 @@
+"""A reward model's training beside TRL's RewardTrainer."""
