@@ -30,7 +30,7 @@ class FunctionSpec(NamedTuple):
     @classmethod
     def parse_model(cls, text: str) -> "FunctionSpec | None":
         """Reads a reward model's folder or hub name. As in TRL, its metrics are named after the last part."""
-        path = Path(text).expanduser()
+        path = Path(os.path.expanduser(text))  # noqa: PTH111
         is_folder = any(os.path.isfile(path / it) for it in ("config.json", "adapter_config.json"))  # noqa: PTH113
         if not (is_folder or ("/" in text and ":" not in text and not text.endswith(".py"))):
             return None

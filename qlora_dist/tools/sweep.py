@@ -42,7 +42,8 @@ logger = logging.getLogger(__name__)
 SWEEP_HTML_FILE = "sweep.html"
 SWEEP_JSON_FILE = "sweep.json"
 
-_REWARD_ACCURACY_KEY = "rewards/accuracies"
+# Of dpo and kto, and of reward. They compare between trials whose losses differ.
+_PAIR_ACCURACY_KEYS = ("rewards/accuracies", "accuracy")
 
 
 @dataclass
@@ -287,7 +288,7 @@ def _validate_trial(
     eval_digests = {
         name: labels_hash.hexdigest() + objective for name in ("loss", *objective_metric_names(settings))
     }
-    eval_digests |= {name: labels_hash.hexdigest() for name in eval_digests if name == _REWARD_ACCURACY_KEY}
+    eval_digests |= {name: labels_hash.hexdigest() for name in eval_digests if name in _PAIR_ACCURACY_KEYS}
     eval_digests |= dict.fromkeys(settings.evaluation.metrics, rows)
     if settings.objective.samples:
         # A reward is of the rows and the functions, whatever loss has trained for it.
@@ -332,7 +333,7 @@ def _choose_ranking_metric(
     metric = settings.best_metric_name
     shared = [
         name
-        for name in (metric, *settings.metrics, _REWARD_ACCURACY_KEY)
+        for name in (metric, *settings.metrics, *_PAIR_ACCURACY_KEYS)
         if name in checked[0].eval_digests and len({it.eval_digests.get(name) for it in checked}) == 1
     ]
     if metric in shared or any(it.record.notes.data_rules < 3 for it in checked):

@@ -72,7 +72,7 @@ def test_an_encoder_reads_a_prompt_and_its_answer_as_a_pair(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "flags", "message"),
+    ("rows", "own", "message"),
     [
         ([{"prompt": "Add 1, 2."}], {}, "Row 1: It has no answer"),
         ([ROWS[0], {"messages": LONGER[:3]}], {}, "Row 2: It has no answer"),
@@ -81,6 +81,6 @@ def test_an_encoder_reads_a_prompt_and_its_answer_as_a_pair(tmp_path):
         (ROWS, {"eval_metric": "chrf"}, "--eval_metric has no meaning"),
     ],
 )
-def test_rows_and_flags_that_cannot_be_obeyed_are_refused(trained, rows, flags, message):
+def test_rows_and_flags_that_cannot_be_obeyed_are_refused(trained, rows, own, message):
     with pytest.raises(InputError, match=message):
-        qlora_dist.generate(trained.folder, dataset=rows, **flags)
+        qlora_dist.generate(trained.folder, dataset=rows, **own)

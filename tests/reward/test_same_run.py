@@ -1,7 +1,11 @@
 """A reward run on real ranks: the same on every layout, and over a resume on another."""
 
+import json
+
 import pytest
 
+from tests import tiny
+from tests.ranks import command
 from tests.reward.conftest import train
 from tests.runtime import faults
 from tests.sweeps import sweep
@@ -35,7 +39,11 @@ def assert_same_run(outcome, expected):
 
 
 def share_held(outcome, whole):
-    return outcome.result["ranks"][0]["base_weight_bytes"] / whole.result["ranks"][0]["base_weight_bytes"]
+    """Without the fast path, and under fsdp1, the embedding is held in float32 and not as it is stored."""
+    result = outcome.result
+    is_widened = result["strategy"] == "fsdp1" or not result["fast_path"]
+    wider = 2 * tiny.SHAPE["vocab_size"] * tiny.SHAPE["hidden_size"] * is_widened
+    return result["ranks"][0]["base_weight_bytes"] / (whole.result["ranks"][0]["base_weight_bytes"] + wider)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +67,7 @@ def test_every_layout_gives_the_same_run(flags, trained, tmp_path, name):
     run = train(tmp_path, 2, **flags, **LAYOUTS[name]).succeeded()
     assert_same_run(run, trained)
     assert run.result["strategy"] == LAYOUTS[name]["strategy"] and "Switched off" not in run.console
-    assert (share_held(run, trained) < 0.7) == (run.result["strategy"] in ("fsdp", "fsdp1", "zero3"))
+    assert (share_held(run, trained) < 0.6) == (run.result["strategy"] in ("fsdp", "fsdp1", "zero3"))
 
 
 @pytest.mark.exhaustive
@@ -67,3 +75,18 @@ def test_a_changed_margin_is_other_data(flags, tmp_path):
     train(tmp_path, **flags | {"max_steps": 1}).succeeded()
     again = train(tmp_path, **flags | {"max_steps": 1}, ignore_columns="margin")
     assert again.codes == [2] and "training data gives other" in again.console
+
+
+@pytest.mark.exhaustive
+def test_inspect_plan_and_sweep_take_the_objective(flags, trained, tmp_path):
+    own = flags | {"objective": "reward"}
+    shown = command("inspect", **own, check=True).succeeded().stdout
+    assert "Pair 1, rejected" in shown and "pairs (prompt, chosen, rejected, margin)" in shown
+    plan = json.loads(command("plan", **own, gpus=1, gpu_memory="16GiB", json=True).succeeded().stdout)
+    assert plan["command"].startswith("qlora-dist reward ") and plan["time"]["updates"] == 6
+    grid = {"center_rewards_coefficient": [1.0, 0.01]}
+    own |= {"center_rewards_coefficient": None, "metric_for_best_model": "accuracy"}
+    command("sweep", **own, output_dir=tmp_path, grid=grid).succeeded()
+    trial = json.loads((tmp_path / "center_rewards_coefficient=0.01" / "result.json").read_text())
+    assert trial["eval_loss"] == pytest.approx(trained.result["eval_loss"], abs=1e-5)
+    assert json.loads((tmp_path / "sweep.json").read_text())["best"]
