@@ -22,9 +22,9 @@ def initial_score_weight(config: PreTrainedConfig, seed: int) -> Tensor:
 
 def patch_score_head(model: PreTrainedModel) -> None:
     """Makes the head compute in float32. In 16 bits, the rewards of similar answers would tie."""
-    for layer in find_head(model).modules():
-        if isinstance(layer, nn.Linear):
-            layer.forward = functools.partial(_score_in_float32, layer)
+    layers: list = [it for it in find_head(model).modules() if isinstance(it, nn.Linear)]
+    for layer in layers:
+        layer.forward = functools.partial(_score_in_float32, layer)
 
 
 def _score_in_float32(layer: nn.Linear, hidden: Tensor) -> Tensor:

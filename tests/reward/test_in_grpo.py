@@ -99,6 +99,7 @@ def test_the_rewards_are_the_same_on_any_layout(policy, trained, tmp_path, first
     assert measured.eval_metrics["reward"] == pytest.approx(whole.result["eval_metrics"]["reward"], abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_published_models_read_by_their_own_tokenizers_and_code(policy, trained, tmp_path):
     encoder, other, coded = save_encoder(tmp_path / "encoder"), tmp_path / "other", tmp_path / "coded"
     for folder in (other, coded):
@@ -117,8 +118,6 @@ def test_published_models_read_by_their_own_tokenizers_and_code(policy, trained,
         "eval_dataset": None,
         "reward_funcs": list(map(str, (encoder, other, coded))),
     }
-    with pytest.raises(InputError, match="own Python code"):
-        qlora_dist.finetune(objective="grpo", output_dir=tmp_path / "run", **own)
     modules = {"HF_MODULES_CACHE": tmp_path / "modules"}
     run = train(tmp_path / "run", command="grpo", **own, trust_remote_code=True, env=modules).succeeded()
 
@@ -134,12 +133,15 @@ def test_published_models_read_by_their_own_tokenizers_and_code(policy, trained,
     assert rewards_of(run.folder, "encoder") == pytest.approx(expected, abs=1e-4) and len(set(expected)) > 1
 
 
-def test_what_is_no_safe_reward_model_is_refused(policy, trained, tmp_path):
+def test_what_is_no_safe_reward_model_is_refused(policy, tmp_path):
     pickled, headless = save_encoder(tmp_path / "pickled"), save_encoder(tmp_path / "headless")
     (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
     tensors = load_file(headless / "model.safetensors")
     save_file({it: tensors[it] for it in tensors if "classifier" not in it}, headless / "model.safetensors")
+    coded = save_encoder(tmp_path / "coded")
+    edit_json(coded / "config.json", auto_map={"AutoModelForSequenceClassification": "judge.Judge"})
     for folder, message in (
+        (coded, "own Python code"),
         (policy["base_model"], "is no reward model"),
         (pickled, "no safetensors weights"),
         (headless, "its rewards would be random"),
