@@ -185,8 +185,17 @@ class RewardJob:
         """As in training if a run of ours made the model, and else as its template renders the conversation."""
         if shape.kind == "token ids":
             return {"input_ids": np.array(row["input_ids"], np.int64)}
-        usage = ColumnUsage(row, prompt_format.hints.ignored)
+        *asked, answer = read_conversation(
+            ColumnUsage(row, prompt_format.hints.ignored),
+            shape,
+            prompt_format.system_prompt,
+            "\n\n",
+            drops_system=False,
+        ).messages
+        if answer["role"] != "assistant":
+            raise BadRow("It has no answer to score.", _NO_ANSWER_FIX)
         if self._tokenizer.run_format:
+            usage = ColumnUsage(row, prompt_format.hints.ignored)
             renderer = prompt_format.renderer(self._tokenizer.tokenizer, None)
             is_whole_text = is_cut_out and prompt_format.prompt_template == "auto"
             style = (
@@ -198,11 +207,6 @@ class RewardJob:
             if text.text:
                 return {"input_ids": renderer.vocabulary.encode([text]).ids.astype(np.int64)}
         # Also where training would have found nothing to learn, as in an empty answer.
-        *asked, answer = read_conversation(
-            usage, shape, prompt_format.system_prompt, "\n\n", drops_system=False
-        ).messages
-        if answer["role"] != "assistant":
-            raise BadRow("It has no answer to score.", _NO_ANSWER_FIX)
         is_one_text = shape.answer and [it["role"] for it in asked] == ["user"]
         return self._tokenizer.encode(asked[0]["content"] if is_one_text else asked, [answer])
 
