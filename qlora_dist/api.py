@@ -72,7 +72,10 @@ def evaluate(adapter: PathLike | None = None, dataset: object = None, **flags: o
 def generate(
     adapter: PathLike | None = None, prompt: str | None = None, **flags: object
 ) -> list["GeneratedAnswer"]:
-    """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped`, `scores` and its `row`."""
+    """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped`, `scores` and its `row`.
+
+    With choices, it has `probabilities` too.
+    """
     from qlora_dist.config.commands import GENERATE_SECTIONS
     from qlora_dist.python_args import ApiCallArguments
 

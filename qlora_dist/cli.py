@@ -316,10 +316,12 @@ def _format_evaluation_json(result: "Evaluation") -> str:
 
 def _format_evaluation_text(result: "Evaluation") -> str:
     rows = f", over {result.scored_rows:,} rows" if result.scored_rows else ""
+    ranges = {name: f" (95% interval {it[0]:.4f} to {it[1]:.4f})" for name, it in result.intervals.items()}
     scores = "".join(
-        f"\n{name}: {it:.4f}{'' if '/' in name or name == 'kl' else rows}."
+        f"\n{name}: {it:.4f}{ranges.get(name, '')}{'' if '/' in name or name == 'kl' else rows}."
         for name, it in result.eval_metrics.items()
     )
+    scores += f"\n{result.classification.floor}" if result.classification else ""
     if result.objective == "grpo":
         return f"Greedy completions of {result.examples:,} {'held-out ' * result.held_out}prompts.{scores}"
     if result.objective != "sft":

@@ -82,6 +82,8 @@ class RunResult:
     base_metrics: dict[str, float] = field(default_factory=dict)
     eval_metrics: dict[str, float] = field(default_factory=dict)
     change_intervals: dict[str, list[float]] = field(default_factory=dict)
+    intervals: dict[str, list[float]] = field(default_factory=dict)
+    """The 95% intervals of accuracy and macro_f1 in `eval_metrics`."""
     no_signal: str | None = None
     """In grpo: why the last updates had nothing to learn from, if that ended the run or held all through it."""
 

@@ -36,6 +36,8 @@ class Notes:
     first_adapter_digest: str | None = None
     first_adapter_path: str | None = None
     """In a preference run, whose reference it is: in full, to be found from any working folder."""
+    choices: dict[str, Any] | None = None
+    """The fields of its `Choices`. With no --choices, its answers if those are plainly labels."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from qlora_dist.config.choices import parse_choices
 from qlora_dist.config.data import FILE_READING_FLAGS, DatasetSources
 from qlora_dist.config.flags import REQUIRED, flag, require_at_least, require_positive
 from qlora_dist.config.model import PrequantizedFormat
@@ -180,6 +181,11 @@ class DecodingSettings(SamplingSettings):
     """Completions"""
 
     num_samples: int = flag(1, "Completions of each prompt.")
+    choices: list[str] | str | None = flag(
+        None,
+        "Answer with the likeliest of this list, of a column's list for each row, or with auto of the run's labels."
+        " none generates text. Default: the run's.",
+    )
     json_schema: dict[str, Any] | str | None = flag(
         None, "A file with a JSON schema that each completion must fit.", is_path=True
     )
@@ -191,6 +197,7 @@ class DecodingSettings(SamplingSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "batch_size", "num_samples")
+        parse_choices(self.choices)
         if self.num_samples > 1 and not self.temperature:
             raise InputError("Greedy --num_samples would all be the same.", "Add a --temperature above 0.")
 
@@ -213,6 +220,8 @@ class OutputSettings:
     def __post_init__(self) -> None:
         if not self.metrics and (self.keep == "best" or self.min_score is not None):
             raise InputError("--keep best and --min_score choose samples by a score.", "Add --eval_metric.")
+        if "macro_f1" in self.metrics.values():
+            raise InputError("macro_f1 is no score of a single answer.", "`qlora-dist evaluate` measures it.")
         if self.output is not None and Path(self.output).suffix.lower() not in (".jsonl", ".csv"):
             raise InputError(f"--output {self.output} has no known format.", "End it in .jsonl or .csv.")
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from qlora_dist.config.choices import ChoicesFlag, parse_choices
 from qlora_dist.config.flags import (
     REQUIRED,
     flag,
@@ -34,6 +35,7 @@ _RUN_WIDE_DATA_FLAGS = {
     "eval_dataset",
     "eval_fraction",
     "deduplicate",
+    "choices",
     "cache_dir",
     "chat_template",
     "max_length",
@@ -62,6 +64,11 @@ class DataSettings:
         None, "Hold out this share of the rows. Those with one prompt stay together."
     )
     deduplicate: bool = flag(False, "Keep only the first of the rows that give the same tokens.")
+    choices: list[str] | str | None = flag(
+        None,
+        "Classify: each answer is one of this list, of a column's list for each row, or with auto of the training"
+        " data's answers. It stratifies eval_fraction. Default: none; in evaluate, the run's.",
+    )
     cache_dir: str | None = flag(
         None, "Where tokens are cached. Default: beside Hugging Face's cache.", may_change=True, is_path=True
     )
@@ -202,6 +209,7 @@ class DataSettings:
                 raise InputError("--eval_dataset has a weight.", "Use `limit` to evaluate on fewer rows.")
         self._check_templates()
         parse_roles(self.roles)
+        parse_choices(self.choices)
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -219,6 +227,10 @@ class DataSettings:
     def has_legacy_rules(self) -> bool:
         """Whether an older release began the run, so that its data must be read as that release read it."""
         return self.rules < 3
+
+    @property
+    def asked_choices(self) -> ChoicesFlag | None:
+        return parse_choices(self.choices)
 
     def with_source_flags(self, flags: Mapping[str, object]) -> "DataSettings":
         """Returns the settings for reading one source. They name no data, so that equal ones can be shared."""

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import yaml
 from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, Namespace
 
+from qlora_dist.config.choices import choices_as_typed
 from qlora_dist.config.foreign_keys import advise_on_unknown_key, find_equivalent_flag
 from qlora_dist.errors import InputError
 
@@ -33,6 +34,7 @@ _VERBATIM_TEXT_FLAG_TYPES = {
     "prompt_column": list[str] | str,
     "chat_template_kwargs": dict | None,
     "json_schema": dict | str | None,
+    "choices": choices_as_typed,
 }
 _FLAG_PATTERN = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 BUILT_IN_METRICS = ("exact_match", "final_number", "json_match", "chrf")
+LABEL_METRICS = ("accuracy", "macro_f1")
+"""The scores of a classification. A run with --choices always has them."""
 PYTHON_CALLABLE_MARKER = "<python>"
 """Stands for the file of a function that was given to a Python call."""
 

@@ -328,6 +328,8 @@ def _read_config_file(path: str, faults: ErrorCollector) -> dict[str, Any]:
         # A scalar is taken as typed, like a flag's value: YAML would turn `no` into false and `007` into 7.
         is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
         values[name] = node.value if is_text else loaded.get(name)
+        if name == "choices" and isinstance(node, yaml.SequenceNode):
+            values[name] = yaml.load(yaml.serialize(node), yaml.BaseLoader)
     return values
 
 

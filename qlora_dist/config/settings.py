@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal, cast, get_type_hints
 
 import yaml
 
+from qlora_dist.config.choices import parse_choices
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.flags import (
     ErrorCollector,
@@ -19,7 +20,7 @@ from qlora_dist.config.flags import (
     require_positive,
     split_comma_list,
 )
-from qlora_dist.config.functions import BUILT_IN_METRICS, PYTHON_CALLABLE_MARKER
+from qlora_dist.config.functions import BUILT_IN_METRICS, LABEL_METRICS, PYTHON_CALLABLE_MARKER
 from qlora_dist.config.grpo import GRPO_FLAGS, GRPO_LEARNING_RATES, GRPOSettings
 from qlora_dist.config.model import STRATEGY_TRAITS, AdapterSettings, ModelSettings, ParallelSettings
 from qlora_dist.config.training import (
@@ -31,6 +32,7 @@ from qlora_dist.config.training import (
 from qlora_dist.errors import InputError
 
 IntervalStrategy = Literal["epoch", "steps", "no"]
+_METRIC_NAMES = (*BUILT_IN_METRICS, *LABEL_METRICS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +149,8 @@ class EvaluationSettings:
 
     eval_metric: list[str] | str | None = flag(
         None,
-        f"Score completions of the held-out rows: {', '.join(BUILT_IN_METRICS)}, FILE.py:FUNCTION, or a list.",
+        f"Score completions of the held-out rows: {', '.join(_METRIC_NAMES)}, FILE.py:FUNCTION, or a list."
+        " --choices adds accuracy and macro_f1.",
         may_change=True,
         is_path=True,
     )
@@ -160,7 +163,7 @@ class EvaluationSettings:
     )
     eval_on_start: bool | None = flag(
         None,
-        "Also evaluate before the first update. Default: true with eval_metric, and in grpo.",
+        "Also evaluate before the first update. Default: true with eval_metric or choices, and in grpo.",
         may_change=True,
     )
     metric_for_best_model: str | None = flag(
@@ -174,24 +177,32 @@ class EvaluationSettings:
     early_stopping_patience: int | None = flag(None, "Finish after this many evaluations without a new best.")
     has_rewards: bool = False
     """No flag: in grpo the rewards score the held-out completions too."""
+    has_choices: bool = False
+    """No flag: whether --choices gives the answers, so that none is generated."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_new_tokens", "early_stopping_patience")
         for spec in split_comma_list(self.eval_metric):
             file, _, function = spec.rpartition(":")
             is_function = (file.endswith(".py") or file == PYTHON_CALLABLE_MARKER) and function.isidentifier()
-            if spec not in BUILT_IN_METRICS and not is_function:
-                guess = " For a classification's accuracy, that is exact_match." if "acc" in spec else ""
+            if spec not in _METRIC_NAMES and not is_function:
                 raise InputError(
                     f"--eval_metric {spec} is no known score.",
-                    f"Give {', '.join(BUILT_IN_METRICS)}, or a function of your own as FILE.py:FUNCTION.{guess}",
+                    f"Give {', '.join(_METRIC_NAMES)}, or a function of your own as FILE.py:FUNCTION.",
                 )
         taken = ["loss", *["reward"] * self.has_rewards]
-        if len(self.metrics) < len(split_comma_list(self.eval_metric)) or self.metrics.keys() & taken:
+        named = [spec.rpartition(":")[2] for spec in split_comma_list(self.eval_metric)]
+        if len(set(named)) < len(named) or self.metrics.keys() & taken:
             raise InputError(
                 f"Two metrics would have one name, among {', '.join(taken)} and {split_comma_list(self.eval_metric)}.",
                 f"In --eval_metric, give each score once. Give each function a name of its own, and not `{taken[-1]}`.",
             )
+        for name in ("max_new_tokens", "json_schema") if self.has_choices else ():
+            if getattr(self, name) is not None:
+                raise InputError(
+                    f"--{name} is for answers that are generated, and with --choices none is.",
+                    "Remove it, or give --choices none.",
+                )
         if self.max_new_tokens and not self.scores_completions:
             raise InputError("--max_new_tokens limits the completions that are scored.", "Add --eval_metric.")
         if self.json_schema is not None and self.has_rewards:
@@ -204,8 +215,9 @@ class EvaluationSettings:
 
     @property
     def metrics(self) -> dict[str, str]:
-        """Each entry of --eval_metric as it was given, by the metric's name."""
-        return {spec.rpartition(":")[2]: spec for spec in split_comma_list(self.eval_metric)}
+        """Each entry of --eval_metric as it was given, by the metric's name; and those that --choices adds."""
+        specs = [*LABEL_METRICS * self.has_choices, *split_comma_list(self.eval_metric)]
+        return {spec.rpartition(":")[2]: spec for spec in specs}
 
     @property
     def scores_completions(self) -> bool:
@@ -325,6 +337,7 @@ class Settings:
         """Build the settings from a value for each flag, with the defaults that depend on other flags."""
         if values.get("lora_r") == 0:
             values = {"quantization": "none", **values}
+        values = {**values, "has_choices": bool(parse_choices(cast(Any, values.get("choices"))))}
         if values.get("objective") == "grpo":
             count = values.get("num_generations", GRPOSettings.num_generations)
             values = {"learning_rate": GRPO_LEARNING_RATES[values.get("lora_r") == 0], **values}

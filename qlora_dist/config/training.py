@@ -73,7 +73,7 @@ _OBJECTIVES_BY_FLAG = {
     **dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"), ("dpo",)),
     **dict.fromkeys(("desirable_weight", "undesirable_weight", "label_column"), ("kto",)),
     "completion_column": ("sft", "kto", "grpo"),
-    **dict.fromkeys(("packing", "neftune_noise_alpha", "exact_context"), ("sft",)),
+    **dict.fromkeys(("packing", "neftune_noise_alpha", "exact_context", "choices"), ("sft",)),
     **dict.fromkeys(("dataset_text_field", "response_template", "instruction_template"), ("sft", "grpo")),
 }
 _INAPPLICABLE_FLAG_FIXES = {

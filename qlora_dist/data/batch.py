@@ -40,8 +40,8 @@ class PrefixTree:
         return cls(list(sequences), [NO_PARENT] * len(sequences), list(range(len(sequences))))
 
     @classmethod
-    def of(cls, sequences: Sequence[np.ndarray]) -> "PrefixTree":
-        """Builds the tree that shares every prefix that is long enough to pay off."""
+    def of(cls, sequences: Sequence[np.ndarray], *, as_trie: bool = False) -> "PrefixTree":
+        """Builds the tree that shares every prefix that is long enough to pay off or, as a trie, every one."""
         order, overlaps = sort_by_prefix(sequences)
         tree = cls([], [], [0] * len(sequences))
         # Each entry: a range of `order` whose first `depth` tokens are in the tree, ending with `parent`.
@@ -53,7 +53,7 @@ class PrefixTree:
                 tree.leaves[order[first]] = tree.add_segment(sequence[depth:], parent)
                 continue
             common = min(overlaps[first + 1 : stop])
-            if common - depth >= MIN_SHARED_PREFIX:
+            if common - depth >= (1 if as_trie else MIN_SHARED_PREFIX):
                 parent = tree.add_segment(sequence[depth:common], parent)
                 depth = common
             forks = [index for index in range(first + 1, stop) if overlaps[index] == common]
@@ -82,9 +82,11 @@ def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int
     return order, overlaps
 
 
-def count_prefix_tree_tokens(sequences: Sequence[np.ndarray]) -> int:
+def count_prefix_tree_tokens(sequences: Sequence[np.ndarray], *, as_trie: bool = False) -> int:
     """How many tokens the tree of these sequences has."""
-    return len(sequences[0]) if len(sequences) == 1 else sum(map(len, PrefixTree.of(sequences).tokens))
+    return sum(
+        map(len, sequences if len(sequences) == 1 else PrefixTree.of(sequences, as_trie=as_trie).tokens)
+    )
 
 
 def common_prefix_length(sequences: Sequence[np.ndarray]) -> int:
@@ -195,7 +197,12 @@ class _MicroBatchBin:
 
 
 def split_into_micro_batches(
-    groups: Sequence[Sequence[np.ndarray]], world_size: int, limit: MicroBatchLimit, *, share: bool = False
+    groups: Sequence[Sequence[np.ndarray]],
+    world_size: int,
+    limit: MicroBatchLimit,
+    *,
+    share: bool = False,
+    as_trie: bool = False,
 ) -> list[list[list[int]]]:
     """Splits an update into each rank's micro-batches, as positions in `groups`.
 
@@ -210,7 +217,7 @@ def split_into_micro_batches(
     singles = [
         _MicroBatchBin(
             (position,),
-            (count_prefix_tree_tokens(group) if share else sum(map(len, group))) - common,
+            (count_prefix_tree_tokens(group, as_trie=as_trie) if share else sum(map(len, group))) - common,
             len(group),
             max(map(len, group)),
         )
@@ -343,6 +350,7 @@ def collate_packed(
     device: torch.device,
     *,
     share: bool,
+    as_trie: bool = False,
     local_span: Callable[[int], slice] | None = None,
 ) -> PackedBatch:
     """Packs the examples into one sequence. With `share`, a prefix that several have stands once.
@@ -350,7 +358,7 @@ def collate_packed(
     Given the sequence's length, `local_span` says for which positions this rank computes the head.
     """
     sequences = [example.input_ids for example in examples]
-    tree = PrefixTree.of(sequences) if share else PrefixTree.unshared(sequences)
+    tree = PrefixTree.of(sequences, as_trie=as_trie) if share else PrefixTree.unshared(sequences)
     segments, positions = flatten_prefix_tree(tree, device)
     predict_from = []
     targets = []
@@ -360,7 +368,7 @@ def collate_packed(
         targets.append(example.labels[before_target + 1])
     pairs = np.stack([np.concatenate(predict_from), np.concatenate(targets)])
     repeats = None
-    if pairs.shape[1] > len(positions):
+    if as_trie or pairs.shape[1] > len(positions):
         # A supervised prefix would go through the head once for each example.
         pairs, repeats = np.unique(pairs, axis=1, return_inverse=True)
     count, own = pairs.shape[1], None
@@ -390,7 +398,7 @@ def collate_padded(examples: Sequence[Example], device: torch.device) -> PaddedB
         length = len(example.input_ids)
         input_ids[row, :length] = example.input_ids
         mask[row, :length] = 1
-        next_labels[row, : length - 1] = example.labels[1:]
+        next_labels[row, : len(example.labels) - 1] = example.labels[1:]
     is_supervised = next_labels != IGNORE_LABEL
     arrays = (input_ids, mask, np.flatnonzero(is_supervised), next_labels[is_supervised])
     return PaddedBatch(*(to_device(array, device) for array in arrays))

@@ -175,7 +175,7 @@ class Example(NamedTuple):
     """One training example's token ids and labels."""
 
     input_ids: np.ndarray  # an image's negative key stands for each of its placeholders
-    labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised
+    labels: np.ndarray  # unshifted; IGNORE_LABEL where not supervised; may go on for one token past the ids
 
 
 class PromptRecord(NamedTuple):

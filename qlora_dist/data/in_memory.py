@@ -11,7 +11,7 @@ from typing import Any, cast
 from qlora_dist.config.data import DATASET_SPEC_KEYS, PER_DATASET_FLAGS
 from qlora_dist.data.cache import IN_MEMORY_FOLDER, cache_root, file_digest
 from qlora_dist.data.images import to_json_value
-from qlora_dist.data.parse.values import BadRow
+from qlora_dist.data.parse.values import BadRow, Row, parse_json
 from qlora_dist.data.read.streams import ReadOptions
 from qlora_dist.data.read.tables import read_parquet_or_arrow
 from qlora_dist.errors import InputError
@@ -162,3 +162,39 @@ def _write_jsonl_rows(rows: Iterable[object], stem: Path, flag: str) -> Path:
                     "Drop that column, or keep it to text, numbers, images, lists and dicts.",
                 ) from None
     return path
+
+
+def as_read_from_json(index: int, row: object) -> Row:
+    """A copy of a row in memory, with the values that a JSON file of it would give."""
+    if not isinstance(row, Mapping):
+        raise InputError(f"rows[{index}] is a {type(row).__name__}, not a dict.", "Give a list of dicts.")
+    try:
+        line = json.dumps(dict(row), default=to_json_value)
+        return Row(index, parse_json(line, "The row"), len(line))
+    except BadRow as bad:
+        return Row(index, bad, 0)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"rows[{index}] can't be read: {error}.",
+            "Keep its values to text, numbers, images, lists and dicts.",
+        ) from None
+
+
+def check_one_example(index: int | str, count: int, length_limit: int | None) -> None:
+    """`length_limit` is given if some row was over it."""
+    if count == 0 and length_limit:
+        raise InputError(
+            f"rows[{index}] is over the length limit of {length_limit:,} tokens, or has no answer to learn.",
+            "Raise --max_length, or leave the row out. --overlong truncate cuts it.",
+        )
+    if count == 0:
+        raise InputError(
+            f"rows[{index}] has no answer to learn.",
+            "Give it one that is not marked as bad, or leave the row out.",
+        )
+    if count > 1:
+        raise InputError(
+            f"rows[{index}] gives {count:,} examples, and each row must give one.",
+            "Split it into several rows. If it is a text over the length limit, --overlong truncate cuts it;"
+            " if the chat template rewrites its earlier turns, --exact_context false learns them so.",
+        )

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qlora_dist.config.choices import splits_by_label
 from qlora_dist.config.data import PER_DATASET_FLAGS, DatasetSpec, DataSettings, parse_dataset_specs
 from qlora_dist.data.cache import (
     IGNORE_LABEL,
@@ -38,12 +39,14 @@ from qlora_dist.data.images import (
     ImageInfo,
     ImageProcessorProtocol,
     ImageReadOptions,
-    to_json_value,
 )
+from qlora_dist.data.in_memory import as_read_from_json, check_one_example
+from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.parse.unread import column_counts
-from qlora_dist.data.parse.values import BadRow, Row, parse_json
+from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_skipped_files, resolve_source
+from qlora_dist.data.render.choices import with_choices_column
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizerTestCase
 from qlora_dist.data.render.prompt_format import (
     SHARED_DEFAULTS_KEY,
@@ -93,6 +96,16 @@ class PreparedData:
     def image_store(self) -> ImageStore:
         """The images of the training and the held-out examples."""
         return self.train.image_store
+
+    @property
+    def choices(self) -> Choices | None:
+        found = self.summary.get("labels", {}).get("choices")
+        return Choices(**found) if found else None
+
+    @property
+    def label_counts(self) -> dict[str, int]:
+        """The training rows of each label, the commonest first. Empty unless the answers are one set of labels."""
+        return self.summary.get("labels", {}).get("train", {})
 
 
 @dataclass
@@ -158,7 +171,7 @@ class DataPipeline:
 
     def encode_rows(self, rows: Iterable[Mapping[str, object]]) -> list[Example]:
         """Tokenises rows as `sft` would a file of them, with no cache. Each must give exactly one example."""
-        given = [_as_read_from_json(index, row) for index, row in enumerate(rows)]
+        given = [as_read_from_json(index, row) for index, row in enumerate(rows)]
         if not given:
             return []
         path = Path("rows")
@@ -177,7 +190,7 @@ class DataPipeline:
         examples_of = Counter(flat[position].number for position in chunk.index["row"])
         for row in given:
             limit = plan.converter.length_limit if chunk.counts["overlong"] else None
-            _check_one_example(row.number, examples_of[row.number], limit)
+            check_one_example(row.number, examples_of[row.number], limit)
         check_dropped_rows(plan, chunk.counts)
         planner.check_no_lost_columns([plan], [+chunk.counts])
 
@@ -192,7 +205,7 @@ class DataPipeline:
         """Tokenises a prompt in memory, with its images. A refusal calls it `name`."""
         index = ImageIndex(image_rules(self.processor, self.settings)) if self.processor else None
         try:
-            row: Any = _as_read_from_json(0, {"prompt": prompt}).values
+            row: Any = as_read_from_json(0, {"prompt": prompt}).values
             if isinstance(row, BadRow):
                 raise row
             row = index.mark_row_images(row, ["prompt"], (), Path.cwd()) if index else row
@@ -210,6 +223,7 @@ class DataPipeline:
                 settings, self.tokenizer, self.start_date, self.objective
             )
             prompt_format = dataclasses.replace(prompt_format, inherited=self._defaults)
+            prompt_format = with_choices_column(prompt_format, (it := settings.asked_choices) and it.column)
             make = (
                 functools.partial(PromptTokenizer, tools=self.rollouts.tools)
                 if self.rollouts
@@ -227,42 +241,6 @@ class DataPipeline:
         return self._row_tokenizers[key]
 
 
-def _as_read_from_json(index: int, row: object) -> Row:
-    """A copy of a row in memory, with the values that a JSON file of it would give."""
-    if not isinstance(row, Mapping):
-        raise InputError(f"rows[{index}] is a {type(row).__name__}, not a dict.", "Give a list of dicts.")
-    try:
-        line = json.dumps(dict(row), default=to_json_value)
-        return Row(index, parse_json(line, "The row"), len(line))
-    except BadRow as bad:
-        return Row(index, bad, 0)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"rows[{index}] can't be read: {error}.",
-            "Keep its values to text, numbers, images, lists and dicts.",
-        ) from None
-
-
-def _check_one_example(index: int | str, count: int, length_limit: int | None) -> None:
-    """`length_limit` is given if some row was over it."""
-    if count == 0 and length_limit:
-        raise InputError(
-            f"rows[{index}] is over the length limit of {length_limit:,} tokens, or has no answer to learn.",
-            "Raise --max_length, or leave the row out. --overlong truncate cuts it.",
-        )
-    if count == 0:
-        raise InputError(
-            f"rows[{index}] has no answer to learn.",
-            "Give it one that is not marked as bad, or leave the row out.",
-        )
-    if count > 1:
-        raise InputError(
-            f"rows[{index}] gives {count:,} examples, and each row must give one.",
-            "Split it into several rows. If it is a text over the length limit, --overlong truncate cuts it;"
-            " if the chat template rewrites its earlier turns, --exact_context false learns them so.",
-        )
-
-
 def prepare_data(
     settings: DataSettings,
     tokenizer: "PreTrainedTokenizerBase",
@@ -277,10 +255,11 @@ def prepare_data(
     processor: ImageProcessorProtocol | None = None,
     inherited: PromptDefaults | None = None,
     rollouts: RolloutOptions | None = None,
+    stratifies: bool | None = None,
 ) -> PreparedData:
     """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources.
 
-    See `DataPipeline` for `processor`, `inherited` and `rollouts`.
+    `stratifies` is whether that run held out by label. See `DataPipeline` for `processor`, `inherited` and `rollouts`.
     """
     pipeline = DataPipeline(
         settings, tokenizer, context_length, vocab_size, start_date, objective, processor, inherited, rollouts
@@ -303,6 +282,7 @@ def prepare_data(
         deduplicate=settings.deduplicate,
         show_progress=show_progress,
         shows_images=bool(processor) and any(map(first_rows_have_images, training_plans)),
+        stratifies=splits_by_label(settings.choices) if stratifies is None else stratifies,
     )
 
     def write(folder: Path) -> None:
@@ -489,7 +469,7 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], tools: 
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
             (converter.length_limit, converter.vocab_size, converter.objective, json.dumps(tools)),
-            (build.eval_fraction, build.deduplicate),
+            (build.eval_fraction, build.deduplicate, build.stratifies, build.training[0].settings.choices),
             rules and (rules.processor.identity, rules.resolver.may_fetch),
         ]
     )

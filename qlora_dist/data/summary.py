@@ -9,6 +9,7 @@ import numpy as np
 
 from qlora_dist.data.cache import IDS_FILE, ImageStore
 from qlora_dist.data.file_plan import FilePlan
+from qlora_dist.data.label_summary import format_label_summary, label_warnings
 from qlora_dist.data.parse.unread import column_counts, dropped_row_warnings
 from qlora_dist.data.parse.values import column_key
 from qlora_dist.data.read.files import row_location
@@ -195,6 +196,8 @@ def summarise_dataset(
     if not plans[0].converter.needs_answer:
         counted = (column_counts(it["counts"], REWARD_COLUMNS_KEY) for it in record["sources"])
         totals["reward_columns"] = list(dict.fromkeys(name for own in counted for _, name, _ in own))
+    if record["labels"]:
+        totals["labels"] = record["labels"]
     return {**record["train"], **totals, "max_length": max_length, "eval": record["eval"], "sources": sources}
 
 
@@ -206,6 +209,7 @@ def dataset_warnings(summary: dict[str, Any], for_training: bool = True) -> Iter
         yield from (f"{source['name']}: {text}" for text in texts)
     if "preferences" in summary:
         yield from preference_warnings(summary["preferences"])
+    yield from label_warnings(summary, for_training)
     if summary["eval"] is None:
         if for_training:
             yield "Nothing is held out, so overfitting will not show. Give --eval_fraction or --eval_dataset."
@@ -369,6 +373,7 @@ def format_data_summary(summary: dict[str, Any]) -> list[str]:
         "bad": summary["bad_rows"],
     }
     lines += [format_preference_stats(summary["preferences"])] if "preferences" in summary else []
+    lines += format_label_summary(summary.get("labels"))
     if images := summary.get("pictures"):
         span = " to ".join(f"{it:,}" for it in sorted({images["fewest_tokens"], images["most_tokens"]}))
         lines.append(f"Images: {images['distinct']:,} distinct, of {span} tokens each")

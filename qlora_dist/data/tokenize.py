@@ -33,6 +33,7 @@ from qlora_dist.data.cache import (
     fingerprint_image_files,
 )
 from qlora_dist.data.file_plan import image_base_folder
+from qlora_dist.data.labels import DatasetLabels
 from qlora_dist.data.parse.values import Row
 from qlora_dist.data.read.files import row_location
 from qlora_dist.data.read.sources import DataSource
@@ -44,6 +45,7 @@ from qlora_dist.data.render.examples import (
     merge_tokenizer_cases,
 )
 from qlora_dist.data.source_plan import SourcePlan
+from qlora_dist.data.stratify import pick_stratified
 from qlora_dist.data.summary import (
     check_dropped_rows,
     empty_dataset_error,
@@ -90,6 +92,8 @@ class TokenCacheBuilder:
     show_progress: bool
     shows_images: bool = False
     """Whether the first rows have images. Each takes far longer than its few bytes in a row suggest."""
+    stratifies: bool = False
+    """Whether `eval_fraction` is taken of each label."""
 
     @property
     def image_folders(self) -> list[Path]:
@@ -103,7 +107,15 @@ class TokenCacheBuilder:
 
     def write(self, folder: Path) -> None:
         """Writes the entry's files into `folder`."""
-        results = self._tokenize_sources(folder)
+        labels = None
+        if (first := self.training[0]).converter.objective == "sft":
+            labels = DatasetLabels.read(
+                self.training,
+                self.held_out,
+                first.settings.asked_choices,
+                are_known=self.stratifies and bool(self.eval_fraction),
+            )
+        results = self._tokenize_sources(folder, labels)
         indexes = [np.concatenate(result.pieces) for result in results]
         for number, (result, index) in enumerate(zip(results, indexes, strict=True)):
             result.pieces.clear()
@@ -117,7 +129,10 @@ class TokenCacheBuilder:
             for result, before, after in zip(results, indexes, training + held_out, strict=True):
                 result.counts["duplicate"] = len(np.unique(before["row"])) - len(np.unique(after["row"]))
             indexes = training + held_out
-        if self.eval_fraction:
+        if self.eval_fraction and labels and self.stratifies:
+            training, picked = split_by_label(training, self.eval_fraction, labels)
+            held_out = [picked]
+        elif self.eval_fraction:
             training, picked = split_train_eval(
                 training, self.eval_fraction, by_prompt=not self.training[0].settings.has_legacy_rules
             )
@@ -134,6 +149,7 @@ class TokenCacheBuilder:
             "eval_fingerprint": None,
             "train": summarise_split(train),
             "eval": None,
+            "labels": labels and labels.summarise(training, held_out),
             "image_stamp": self.fingerprint_images(folder),
             "specimens": [it for result in results[: len(self.training)] for it in result.specimens],
             "sources": [
@@ -160,7 +176,7 @@ class TokenCacheBuilder:
             )
         (folder / CACHE_RECORD_FILE).write_text(json.dumps(record))
 
-    def _tokenize_sources(self, folder: Path) -> list[_TokenizedSource]:
+    def _tokenize_sources(self, folder: Path, labels: DatasetLabels | None) -> list[_TokenizedSource]:
         results = [_TokenizedSource(plan) for plan in (*self.training, *self.held_out)]
         origins: deque[tuple[_TokenizedSource, Path]] = deque()
         chunk_rows = _CHUNK_ROWS_WITH_IMAGES if self.shows_images else _CHUNK_ROWS
@@ -170,7 +186,8 @@ class TokenCacheBuilder:
 
         def chunks() -> Iterator[tuple[int, RowChunk]]:
             for number, result in enumerate(results):
-                for path, rows in _chunk_rows(result.plan.source.rows(result.plan.options), chunk_rows):
+                read = labels.checked_rows(number) if labels else result.plan.source.rows(result.plan.options)
+                for path, rows in _chunk_rows(read, chunk_rows):
                     origins.append((result, path))
                     yield (
                         number,
@@ -360,6 +377,22 @@ def split_train_eval(
         )
     pairs = list(zip(indexes, picks, strict=True))
     return [index[~pick] for index, pick in pairs], np.concatenate([index[pick] for index, pick in pairs])
+
+
+def split_by_label(
+    indexes: list[np.ndarray], fraction: float, labels: DatasetLabels
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Does as `split_train_eval`, with about `fraction` of each label's rows held out."""
+    every, prompts = np.concatenate(indexes), np.concatenate(prompt_group_keys(indexes))
+    draws = np.concatenate([_stable_random_keys(it["row"], 0) for it in indexes])
+    is_held = pick_stratified(every, labels.strata(every), prompts, draws, fraction)
+    if not is_held.any():
+        raise InputError(
+            f"--eval_fraction {fraction} holds out no row, since each label keeps one to train on, and rows with"
+            " one prompt stay together.",
+            "Raise it, add rows, or name the held-out rows with --eval_dataset.",
+        )
+    return [every[~is_held & (every["source"] == it)] for it in range(len(indexes))], every[is_held]
 
 
 def _pick_eval_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:

@@ -372,6 +372,7 @@ class EngineCore:
             [example for group in groups for example in group.examples],
             loss_chunk_tokens=self.plan.step.memory_plan.choices.loss_chunk_tokens,
             share_prefixes=self.shares_prefixes,
+            as_trie=any(group.is_trie for group in groups),
             has_uniform_token_weights=has_uniform_token_weights,
             noise_alpha=self.plan.settings.optimizer.neftune_noise_alpha or 0.0,
             noise_seeds=noise_seeds,
@@ -388,7 +389,11 @@ class EngineCore:
         if not tokens:
             return [[]]
         by_replica = split_into_micro_batches(
-            tokens, self.ranks.world_size // size, self.plan.step.limit, share=self.shares_prefixes
+            tokens,
+            self.ranks.world_size // size,
+            self.plan.step.limit,
+            share=self.shares_prefixes,
+            as_trie=groups[start].is_trie,
         )
         return [[start + position for position in part] for part in by_replica[self.ranks.rank // size]]
 

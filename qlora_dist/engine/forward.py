@@ -161,6 +161,7 @@ class MicroBatch:
         *,
         loss_chunk_tokens: int,
         share_prefixes: bool = False,
+        as_trie: bool = False,
         has_uniform_token_weights: bool = False,
         noise_alpha: float = 0.0,
         noise_seeds: Sequence[int] = (),
@@ -169,6 +170,7 @@ class MicroBatch:
         self.examples = examples or [DUMMY_EXAMPLE]
         self.loss_chunk_tokens = loss_chunk_tokens
         self.share_prefixes = share_prefixes
+        self.as_trie = as_trie
         self.has_uniform_token_weights = has_uniform_token_weights
         self.noise_alpha = noise_alpha
         self.noise_seeds = noise_seeds
@@ -216,7 +218,13 @@ class LogProbModel(nn.Module):
     def _packed_log_probs(self, batch: MicroBatch) -> Tensor:
         sp_group = self._sp_group
         local_span = sp_group.local_span if sp_group else None
-        row = collate_packed(batch.examples, self._device, share=batch.share_prefixes, local_span=local_span)
+        row = collate_packed(
+            batch.examples,
+            self._device,
+            share=batch.share_prefixes,
+            as_trie=batch.as_trie,
+            local_span=local_span,
+        )
         weighs_alike = batch.has_uniform_token_weights and row.repeats is None
         with self._forward_context(
             {"input_ids": row.input_ids, "position_ids": row.position_ids},

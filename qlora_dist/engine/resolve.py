@@ -13,6 +13,7 @@ from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_re
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.model import PREQUANTIZED_FORMATS, STRATEGY_TRAITS, AdapterSettings, ModelSettings
 from qlora_dist.config.settings import Settings, check_strategy_support
+from qlora_dist.data.parse.choices import Choices
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
 from qlora_dist.models.quantize import PADDED_MODES, stored_bnb_quant_type
@@ -49,6 +50,12 @@ class InferenceModel:
                 f" which is the one with --quantization {self.quantization}."
             )
         return ModelSettings(**vars(self.source.settings) | asked)
+
+    @property
+    def known_choices(self) -> Choices | None:
+        """The run's choices or, if it had no --choices, its answers if those were plainly labels."""
+        stored = self.record and self.record.notes.choices
+        return Choices(**stored) if stored else None
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The model's tokenizer, with the chat template that it was trained with."""

@@ -4,45 +4,43 @@ import logging
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.data import DATA_RULES_VERSION
+from qlora_dist.config.functions import LABEL_METRICS
 from qlora_dist.config.settings import EvaluationSettings, read_json_schema
 from qlora_dist.data.cache import TokenizedDataset
-from qlora_dist.data.file_plan import FilePlan, image_base_folder
-from qlora_dist.data.images import ImageIndex
-from qlora_dist.data.parse.columns import ColumnUsage
-from qlora_dist.data.parse.images import without_embedded_files
-from qlora_dist.data.parse.values import BadRow, json_text
+from qlora_dist.data.parse.values import json_text
 from qlora_dist.data.prepare import PreparedData
-from qlora_dist.data.read.files import row_location
-from qlora_dist.data.render.examples import RowTokenizer
-from qlora_dist.data.render.prompt_format import decode_completion
-from qlora_dist.data.render.tokens import RenderedText, read_pretokenized_row
-from qlora_dist.data.source_plan import SourcePlan
+from qlora_dist.data.render.choices import ChoicePrompt
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.errors import InputError
+from qlora_dist.eval.classification import (
+    Z_SCORE_95,
+    ClassificationReport,
+    describe_non_labels,
+    macro_f1_by_row,
+    score_interval,
+)
 from qlora_dist.eval.metrics import (
     EvalPrompt,
     Metric,
     MetricFunction,
+    ends_in_reasoning,
     load_metrics,
     strip_reasoning_blocks,
     validate_metrics,
 )
+from qlora_dist.eval.prompts import read_eval_prompts
 from qlora_dist.eval.user_code import FunctionLoader, UserFunctionError
 from qlora_dist.runtime.logs import escape_control_chars
 
 logger = logging.getLogger(__name__)
 
-_Z_SCORE_95 = statistics.NormalDist().inv_cdf(0.975)
 # Below this, neither of the intervals covers what it says.
 _MIN_ROWS_FOR_INTERVAL = 10
 
@@ -61,12 +59,15 @@ class ScoredCompletions:
     cut_off: int
     """How many of them reached the limit before a stop token."""
     scores: dict[str, list[float]]
+    """Each metric's value for each row. Those of macro_f1 mean something only together."""
     cut_off_rows: list[int] = field(default_factory=list)
     """The rows that did. Earlier releases stored only the count."""
     schema: str | None = None
     """The JSON schema that they were held to, as text."""
     rollouts: list[dict[str, Any]] = field(default_factory=list)
     """In a run with rewards, what those get of each completion."""
+    probabilities: list[list[float]] = field(default_factory=list)
+    """With --choices, that of each of each row's."""
 
     @property
     def means(self) -> dict[str, float]:
@@ -82,6 +83,9 @@ class EvalSet:
     max_new_tokens: int
     json_schema: Mapping[str, object] | None = None
     limit_flag: str = "--max_new_tokens"
+    labels: Collection[str] = ()
+    """The answers that were trained on, if those are a set of labels."""
+    commonest: str | None = None
 
     @classmethod
     def from_dataset(
@@ -92,11 +96,19 @@ class EvalSet:
         tokenizer: PreTrainedTokenizerBase,
         functions: Mapping[str, MetricFunction],
         rules: int = DATA_RULES_VERSION,
+        context_length: int | None = None,
     ) -> "EvalSet":
         """Read the prompts of `store`, and refuse metrics that can't work on them."""
         metrics = load_metrics(settings.metrics, FunctionLoader(functions), rules)
-        questions = read_eval_prompts(data, store, tokenizer)
+        questions = read_eval_prompts(data, store, tokenizer, context_length)
         validate_metrics(metrics, questions)
+        labels = [it.strip() for it in data.label_counts]
+        commonest = next(iter(labels), None)
+        if data.choices:
+            logger.info(
+                f"Scoring {', '.join(settings.metrics)} on {len(questions):,} rows, by their likeliest choice."
+            )
+            return cls(questions, metrics, 0, commonest=commonest)
         limit = settings.max_new_tokens or 8 + math.ceil(1.25 * max(it.expected_tokens for it in questions))
         # The stop token may be cut, and the text still be whole.
         if longer := sum(it.expected_tokens - 1 > limit for it in questions):
@@ -107,11 +119,28 @@ class EvalSet:
             f"Scoring {', '.join(settings.metrics)} on {len(questions):,} rows,"
             f" by greedy completions of at most {limit:,} tokens."
         )
-        return cls(questions, metrics, limit, read_json_schema(settings.json_schema))
+        return cls(
+            questions,
+            metrics,
+            limit,
+            read_json_schema(settings.json_schema),
+            labels=labels,
+            commonest=commonest,
+        )
 
     @property
     def schema_text(self) -> str | None:
         return None if self.json_schema is None else json_text(self.json_schema)
+
+    @property
+    def choice_prompts(self) -> list[ChoicePrompt]:
+        """Empty if the answers are generated."""
+        return [it.choices for it in self.questions if it.choices]
+
+    @property
+    def label_metrics(self) -> list[str]:
+        """Those of our own metrics that score a classification."""
+        return [it.name for it in self.metrics if it.name in LABEL_METRICS and not it.function]
 
     @property
     def max_sequence_length(self) -> int:
@@ -131,6 +160,9 @@ class EvalSet:
         answers = [it.without_closing(text) for text, it in zip(answers, self.questions, strict=True)]
         try:
             for metric in self.metrics if ranks.rank == 0 else ():
+                if metric.name == "macro_f1" and not metric.function:
+                    scores[metric.name] = macro_f1_by_row(*self.expected_and_given_labels(answers))
+                    continue
                 for row, (answer, question) in enumerate(zip(answers, self.questions, strict=True)):
                     ranks.watchdog.tick()
                     scores[metric.name].append(metric.score(answer, question, is_cut_off=row in cut_off))
@@ -141,14 +173,58 @@ class EvalSet:
             raise fault or UserFunctionError(*error_args)
         return ScoredCompletions(answers, len(cut_off), scores, sorted(cut_off), self.schema_text)
 
+    def score_choices(self, probabilities: Sequence[np.ndarray], ranks: Ranks) -> ScoredCompletions:
+        """Answer each prompt with its likeliest choice, and score that. A model that has diverged gives none."""
+        pairs = zip(self.choice_prompts, probabilities, strict=True)
+        answers = [prompt.names[own.argmax()] if np.isfinite(own).all() else "" for prompt, own in pairs]
+        # Each checkpoint has them, so the digits that float32 doesn't know are left out.
+        short = [[float(f"{it:.6g}") for it in np.nan_to_num(own).tolist()] for own in probabilities]
+        return replace(self.score_completions(answers, [], ranks), probabilities=short)
+
+    def expected_and_given_labels(self, answers: Sequence[str]) -> tuple[list[str], list[str | None]]:
+        """Each row's label, and the one that its answer is, if it is any."""
+        expected = [strip_reasoning_blocks(it.expected) for it in self.questions]
+        given = [
+            "" if ends_in_reasoning(answer, it.expected) else strip_reasoning_blocks(answer)
+            for answer, it in zip(answers, self.questions, strict=True)
+        ]
+        known = {*expected, *(given if self.choice_prompts else self.labels)} - {""}
+        return expected, [it if it in known else None for it in given]
+
+    def intervals(self, marks: ScoredCompletions) -> dict[str, list[float]]:
+        """The 95% intervals of accuracy and macro-F1."""
+        return {it: list(score_interval(marks.scores[it])) for it in self.label_metrics if it in marks.scores}
+
+    def classification(self, marks: ScoredCompletions) -> ClassificationReport | None:
+        if not (self.label_metrics or marks.probabilities):
+            return None
+        expected, given = self.expected_and_given_labels(marks.answers)
+        return ClassificationReport.of(expected, given, list(map(max, marks.probabilities)), self.commonest)
+
+    def non_labels(self, marks: ScoredCompletions) -> str | None:
+        """Says how many generated answers are no label at all, if the expected ones are labels."""
+        expected = [strip_reasoning_blocks(it.expected) for it in self.questions]
+        are_labels = self.label_metrics or 2 * sum(it in self.labels for it in expected) > len(expected)
+        if self.choice_prompts or not are_labels:
+            return None
+        return describe_non_labels(
+            list(map(strip_reasoning_blocks, marks.answers)), {*self.labels, *expected}
+        )
+
     def predictions_jsonl(self, scored: Mapping[str, ScoredCompletions | None]) -> bytes:
         """A JSON line for each prompt. The keys of `scored` are the endings of their fields' names."""
-        lines = []
+        lines, of_all_rows = [], {"macro_f1"}.intersection(self.label_metrics)
         for number, question in enumerate(self.questions):
             ours: dict[str, object] = {"expected": question.expected}
             for ending, it in scored.items():
                 ours[f"answer{ending}"] = it and it.answers[number]
-                ours[f"scores{ending}"] = it and {name: rows[number] for name, rows in it.scores.items()}
+                ours[f"scores{ending}"] = it and {
+                    name: rows[number] for name, rows in it.scores.items() if name not in of_all_rows
+                }
+                if question.choices:
+                    ours[f"probabilities{ending}"] = it and dict(
+                        zip(question.choices.names, it.probabilities[number], strict=True)
+                    )
             lines.append(json_text(merge_output_columns(question.row, ours)) + "\n")
         return "".join(lines).encode(errors="backslashreplace")
 
@@ -213,14 +289,14 @@ def _bonett_price_interval(rose: int, fell: int, rows: int) -> tuple[float, floa
     """The interval for paired proportions (Bonett and Price, 2012): Wald's, with one more row that rose and fell."""
     up = (rose + 1) / (rows + 2)
     down = (fell + 1) / (rows + 2)
-    margin = _Z_SCORE_95 * math.sqrt((up + down - (up - down) ** 2) / (rows + 2))
+    margin = Z_SCORE_95 * math.sqrt((up + down - (up - down) ** 2) / (rows + 2))
     return max(-1.0, up - down - margin), min(1.0, up - down + margin)
 
 
 def _student_t_interval(changes: Sequence[float]) -> tuple[float, float]:
     freedom = len(changes) - 1
     # Fisher's series for the t quantile. From 9 degrees of freedom on it is within 0.2%.
-    z = _Z_SCORE_95
+    z = Z_SCORE_95
     quantile = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
     margin = quantile * statistics.stdev(changes) / math.sqrt(len(changes))
     mean = statistics.fmean(changes)
@@ -276,6 +352,8 @@ class ScoreReport:
     changed: tuple[int, int]
     """How many rows got better, and worse. Only those that changed most are listed."""
     confusions: dict[str, ConfusionMatrix]
+    intervals: dict[str, list[float]]
+    classification: ClassificationReport | None
 
     @classmethod
     def from_completions(
@@ -295,6 +373,12 @@ class ScoreReport:
         )
         sign = -1 if name == settings.best_metric_name and not settings.maximizes_metric else 1
         scores = list(zip(before.scores[name], after.scores[name], strict=True)) if before else []
+        if before and name == "macro_f1" and name in eval_set.label_metrics:
+            early, late = (
+                [float(a == b) for a, b in zip(*eval_set.expected_and_given_labels(it.answers), strict=True)]
+                for it in (before, after)
+            )
+            name, scores = "accuracy", list(zip(early, late, strict=True))
         gains = [sign * (late - early) for early, late in scores]
 
         def changed_row(number: int) -> ChangedRow:
@@ -336,12 +420,18 @@ class ScoreReport:
             worse=list(map(changed_row, worse[:_ROWS_SHOWN])),
             changed=(len(better), len(worse)),
             confusions={when: table for when, table in tables.items() if table},
+            intervals=eval_set.intervals(after),
+            classification=eval_set.classification(after),
         )
 
     def console_lines(self) -> list[str]:
         """The notes, then a line for each metric."""
         alone = [f"{name}: {mean:.3f} after training." for name, mean in self.means.items()]
-        return [" ".join(self.notes), *(list(map(str, self.comparisons)) or alone)]
+        lines = [" ".join(self.notes), *(list(map(str, self.comparisons)) or alone)]
+        if self.intervals and self.classification:
+            ranges = (f"{name} {low:.3f} to {high:.3f}" for name, (low, high) in self.intervals.items())
+            lines.append(f"95% intervals after training: {', '.join(ranges)}. {self.classification.floor}")
+        return lines
 
 
 def compare_before_and_after(
@@ -361,61 +451,6 @@ def _truncate_middle(text: str, max_length: int) -> str:
     )
 
 
-def read_eval_prompts(
-    data: PreparedData, store: TokenizedDataset, tokenizer: PreTrainedTokenizerBase
-) -> list[EvalPrompt]:
-    """Returns a prompt for each row of `store`: for a conversation's last answer, or a pair's chosen one."""
-    questions = []
-    answerless = overlong = 0
-    for path, number, row, source in _source_rows(data, store):
-        converter, plan = source.converter, source.files[path]
-        ignored = converter.formatter.format.hints.ignored
-        image_index = converter.new_image_index(plan)
-        own = (
-            image_index.mark_row_images(
-                row, plan.text_columns, ignored, image_base_folder(path, source.settings)
-            )
-            if image_index
-            else row
-        )
-        values = ColumnUsage(plan.preferences.split_sides(own)[0].row if plan.preferences else own, ignored)
-        prompt, answer = _prompt_and_completion_ids(values, converter, plan, image_index)
-        if not (prompt and answer):
-            answerless += 1
-        elif len(prompt) >= (converter.length_limit or np.inf):
-            overlong += 1
-        else:
-            stops = [index for index, it in enumerate(answer) if it in data.prompt_format.stop_token_ids]
-            expected = decode_completion(tokenizer, prompt, answer[: min(stops, default=len(answer))])
-            closing = converter.formatter.completion_suffix(values, plan.shape, plan.style)
-            expected = expected.rstrip().removesuffix(closing).rstrip() if closing else expected
-            questions.append(
-                EvalPrompt(
-                    row_location(path, number),
-                    without_embedded_files(row),
-                    prompt,
-                    expected,
-                    len(answer),
-                    closing,
-                )
-            )
-    if overlong and not questions:
-        raise InputError(
-            f"No row can be scored: all {overlong:,} prompts fill the length limit.", "Raise --max_length."
-        )
-    if not questions:
-        raise InputError(
-            "--eval_metric scores answers, but no row has a prompt and an answer to it.",
-            "Give prompts and answers, or conversations. In plain text, use --response_template; in token ids, labels.",
-        )
-    if answerless or overlong:
-        logger.warning(
-            f"Only {len(questions):,} rows are scored: {answerless:,} have no prompt and answer, and"
-            f" {overlong:,} have a prompt that fills the length limit."
-        )
-    return questions
-
-
 def merge_output_columns(row: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
     """Appends our columns to a row's. One of its own with the same name gets `row_` in front."""
     line = {}
@@ -425,36 +460,3 @@ def merge_output_columns(row: Mapping[str, object], ours: Mapping[str, object]) 
             name = f"row_{name}"
         line[name] = value
     return line | dict(ours)
-
-
-def _source_rows(
-    data: PreparedData, store: TokenizedDataset
-) -> Iterator[tuple[Path, int | str, dict[str, object], SourcePlan]]:
-    for number, source in enumerate(data.sources):
-        wanted = set(store.origins["row"][(store.origins["source"] == number) & ~store.is_bad].tolist())
-        rows = islice(source.source.rows(source.options), max(wanted) + 1) if wanted else ()
-        for position, (path, row) in enumerate(rows):
-            if position in wanted:
-                assert not isinstance(row.values, BadRow)
-                yield path, row.number, row.values, source
-
-
-def _prompt_and_completion_ids(
-    values: ColumnUsage, converter: RowTokenizer, plan: FilePlan, image_index: ImageIndex | None
-) -> tuple[list[int], list[int]]:
-    """Tokenises a row's prompt and its last answer. Both are empty if the row has none."""
-    formatter = converter.formatter
-    if plan.shape.kind == "token ids":
-        ids, mask = read_pretokenized_row(values, converter.vocab_size, None)
-        edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
-        start, stop = edges[-2:] if len(edges) else (0, 0)
-        return ids[:start].tolist(), ids[start:stop].tolist()
-    if not (parts := formatter.split_last_answer(values, plan.shape, plan.style)):
-        return [], []
-    prompt, answer = parts
-    # Together, since an answer that is tokenised alone may gain a space.
-    whole = RenderedText(
-        prompt.text + answer, [(len(prompt.text), len(prompt.text + answer))], [len(prompt.text)]
-    )
-    tokens = formatter.vocabulary.encode([whole], image_index)
-    return formatter.vocabulary.encode([prompt], image_index).ids.tolist(), tokens.ids[tokens.mask].tolist()

@@ -24,6 +24,7 @@ import numpy as np
 
 from qlora_dist.config.data import DATA_RULES_VERSION
 from qlora_dist.config.functions import FunctionSpec
+from qlora_dist.data.render.choices import ChoicePrompt
 from qlora_dist.errors import InputError
 from qlora_dist.eval.user_code import FunctionLoader, UserFunctionError, describe_exception
 
@@ -100,6 +101,7 @@ class EvalPrompt:
     expected_tokens: int
     closing: str = ""
     """What a format string puts after each completion. It is learned, but is no part of `expected`."""
+    choices: ChoicePrompt | None = None
 
     def without_closing(self, completion: str) -> str:
         return completion.rstrip().removesuffix(self.closing).rstrip() if self.closing else completion
@@ -215,7 +217,7 @@ def chrf(completion: str, expected: str) -> float:
 
 METRIC_FUNCTIONS: dict[str, Callable[[str, str], float]] = {
     function.__name__: function for function in (exact_match, final_number, json_match, chrf)
-}
+} | {"accuracy": exact_match}
 
 
 def _parse_json_completion(text: str) -> object:

@@ -5,6 +5,7 @@ Each `attend_*` takes and gives what `attend_per_segment` does.
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -29,6 +30,9 @@ _SAVED_WEIGHT_BYTES = 640
 # Past this many tokens torch's own CPU kernel is the faster in float32. In bfloat16, the blocks would have
 # more shapes than oneDNN keeps kernels for.
 _BLOCKWISE_MAX_LENGTH = {torch.float32: 1024, torch.bfloat16: 2048}
+
+# In a trie most segments are shorter than this, and a matmul for each would cost more than its arithmetic.
+_SHORT_SEGMENT, _FEWEST_IN_TRIE, _TRIE_BLOCK_SIZE = 8, 8, 48
 
 VARLEN_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 """Whether the kernel takes grouped heads. Else keys and values are repeated, as torch 2.11 needs them."""
@@ -59,6 +63,9 @@ def attend_blockwise(
     torch's CPU kernel skips the masked half only in steps of 512 keys, repeats its work for each grouped head, and is
     no faster in bfloat16.
     """
+    short = sum(length < _SHORT_SEGMENT for length in segments.lengths)
+    if segments.shares_tokens and short >= _FEWEST_IN_TRIE and not torch.is_grad_enabled():
+        return _attend_trie(query, key, value, segments, options.scale)
     return _BlockwiseAttention.apply(
         query, key.transpose(0, 1), value.transpose(0, 1), segments, options.scale
     )
@@ -118,6 +125,52 @@ class _BlockwiseAttention(torch.autograd.Function):
                 _add_to_spans(key_grad, spans, torch.bmm(scores_grad.mT, queries.flatten(1, 2)))
                 _add_to_spans(value_grad, spans, torch.bmm(weights.mT, grad))
         return query_grad.flatten(1, 2), key_grad.mul_(ctx.scale), value_grad, None, None
+
+
+def _attend_trie(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    """The blockwise forward pass for many short segments, of which neighbours share a masked matmul."""
+    query = _group_query_heads(query, key.shape[1])
+    key, value = (it.transpose(0, 1).contiguous() for it in (key, value))
+    output = query.new_empty(query.shape[1], len(key), query.shape[2], value.shape[-1])
+    long_paths, blocks = _trie_blocks(segments)
+    for path in long_paths:
+        keys, values = _gather_spans(key, path), _gather_spans(value, path)
+        for block, seen in _query_blocks(path[-1], keys.shape[1]):
+            weights = _attention_weights(query[:, block], keys[:, :seen], scale)
+            output[block] = _ungroup_query_heads(torch.bmm(weights, values[:, :seen]), block)
+    for block, key_index, bias in blocks:
+        scores = torch.bmm(query[:, block].flatten(1, 2), key.index_select(1, key_index).mT).float()
+        scores = torch.add(bias, scores.unflatten(1, (len(bias), -1)), alpha=scale).flatten(1, 2)
+        weights = scores.softmax(-1).to(query.dtype)
+        output[block] = _ungroup_query_heads(torch.bmm(weights, value.index_select(1, key_index)), block)
+    return output.flatten(1, 2)
+
+
+@functools.lru_cache(maxsize=1)
+def _trie_blocks(segments: Segments) -> tuple[list[list[slice]], list[tuple[slice, Tensor, Tensor]]]:
+    """The paths of the long segments; and blocks of the others, with their keys and masks [queries, 1, keys]."""
+    order, last_descendant, _ = _token_tree_positions(segments)
+    long_paths, blocks = [], []
+    by_length = itertools.groupby(
+        range(len(segments.paths)), lambda it: segments.lengths[it] > _TRIE_BLOCK_SIZE
+    )
+    for is_long, run in by_length:
+        paths = [segments.paths[it] for it in run]
+        if is_long:
+            long_paths += paths
+            continue
+        for start in range(paths[0][-1].start, paths[-1][-1].stop, _TRIE_BLOCK_SIZE):
+            stop = min(start + _TRIE_BLOCK_SIZE, paths[-1][-1].stop)
+            own = order[start:stop, None]
+            keys = np.flatnonzero((order[:stop] <= own.max()) & (own.min() <= last_descendant[:stop]))
+            sees = (
+                (order[keys] <= own)
+                & (own <= last_descendant[keys])
+                & (keys <= np.arange(start, stop)[:, None])
+            )
+            bias = torch.where(torch.from_numpy(sees)[:, None], 0.0, -torch.inf)
+            blocks.append((slice(start, stop), torch.from_numpy(keys), bias))
+    return long_paths, blocks
 
 
 def _group_query_heads(tensor: Tensor, groups: int) -> Tensor:

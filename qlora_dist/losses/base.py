@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import xxhash
@@ -42,6 +42,8 @@ class ExampleGroup:
     indices: tuple[int, ...]
     """Of the examples in their store."""
     examples: tuple[Example, ...]
+    is_trie: ClassVar[bool] = False
+    """Whether they share even a single token, as the many short answers to one prompt should."""
 
     @property
     def supervised(self) -> int:

@@ -16,6 +16,7 @@ from transformers import TrainerState
 
 from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.checkpoint.migrate import settings_for_evaluation
+from qlora_dist.config.choices import ChoicesFlag, parse_choices, splits_by_label
 from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
 from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.settings import Settings
@@ -26,11 +27,13 @@ from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat
 from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.choices import lengths_for_choices, warn_if_prompts_are_repeated
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import EnginePlan, plan_inference
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError, UnfitFlag
+from qlora_dist.eval.classification import ClassificationReport
 from qlora_dist.eval.eval_set import EvalSet
 from qlora_dist.eval.metrics import MetricFunction
 from qlora_dist.eval.user_code import FunctionLoader
@@ -153,6 +156,9 @@ class Evaluation:
     dtype: str
     strategy: str
     world_size: int
+    intervals: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """The 95% intervals of accuracy and macro_f1."""
+    classification: ClassificationReport | None = None
 
 
 def inherited_flags(subject: InferenceModel, objective: str | None = None) -> dict[str, Any]:
@@ -163,6 +169,8 @@ def inherited_flags(subject: InferenceModel, objective: str | None = None) -> di
     if subject.record:  # a resume may change this flag, so it is stored only with the format
         recorded["ignore_columns"] = subject.record.prompt_format.get("ignore_columns") or None
     inherited = {name: recorded[name] for name in _TEMPLATE_FLAGS if recorded.get(name) is not None}
+    if parse_choices(recorded.get("choices")) and (choices := subject.known_choices):
+        inherited["choices"] = choices.column or choices.labels
     if objective not in (None, recorded.get("objective", "sft")):
         unfit = ("completion_only", "sample_by")
         return defaults | {
@@ -183,6 +191,9 @@ def run_evaluation(
 ) -> Evaluation:
     """Evaluates the model on a data set. All ranks call this, and rank 0 writes the file `predictions`."""
     settings = _with_run_data_rules(subject, settings)
+    known = subject.known_choices
+    if known and settings.data.asked_choices == ChoicesFlag():
+        settings = settings.replace(choices=known.column or known.labels)
     asked = settings.model
     target = _check_predictions(predictions, settings, ranks)
     planner = ModelPlanner.for_inference(subject, ranks, asked.quantization, asked.dtype, asked.fast_path)
@@ -203,9 +214,21 @@ def run_evaluation(
         eval_set = environment.eval_set(store)
         lengths = lengths.with_completions(settings.grpo, data.max_length)
     elif settings.evaluation.metrics:
-        eval_set = EvalSet.from_dataset(settings.evaluation, data, store, tokenizer, functions or {})
+        eval_set = EvalSet.from_dataset(
+            settings.evaluation,
+            data,
+            store,
+            tokenizer,
+            functions or {},
+            context_length=subject.source.context_length,
+        )
+        if known and known.labels:
+            eval_set = dataclasses.replace(eval_set, labels=[it.strip() for it in known.labels])
+    choice_prompts = eval_set.choice_prompts if eval_set else []
+    lengths = lengths_for_choices(lengths, choice_prompts)
     plan = plan_inference(settings, planner, meta_model, lengths, images)
-    if eval_set:
+    warn_if_prompts_are_repeated(plan, choice_prompts)
+    if eval_set and not choice_prompts:
         plan.plan_decoding(data.prompt_format.stop_token_ids, eval_set.max_sequence_length)
         compile_eval_schema(plan, eval_set, tokenizer)
     reference = ReferenceLogProbs()
@@ -221,7 +244,7 @@ def run_evaluation(
                 desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_progress_bars()
             ) as bar:
                 figures = evaluate_loss(engine, objective, store, bar.update)
-            marks = score_eval_set(engine, eval_set, tokenizer) if eval_set else None
+                marks = score_eval_set(engine, eval_set, tokenizer, bar.update) if eval_set else None
     engine.close()
     if eval_set and marks:
         if marks.cut_off:
@@ -229,6 +252,8 @@ def run_evaluation(
                 f"{marks.cut_off:,} completion(s) were cut off at {eval_set.max_new_tokens:,} tokens"
                 f" ({eval_set.limit_flag})."
             )
+        if strays := eval_set.non_labels(marks):
+            logger.warning(strays)
         if target:
             write_atomically(target, eval_set.predictions_jsonl({"_given": marks}))
     loss = figures.pop("loss")
@@ -249,6 +274,8 @@ def run_evaluation(
         dtype=model_settings.dtype,
         strategy=plan.step.layout.name,
         world_size=ranks.world_size,
+        intervals=eval_set.intervals(marks) if eval_set and marks else {},
+        classification=eval_set.classification(marks) if eval_set and marks else None,
     )
 
 
@@ -350,6 +377,8 @@ def _prepare_with_run_flags(
             inherited=_run_prompt_defaults(subject),
             trained=_trained_sources(subject, settings),
             rollouts=rollouts,
+            # Under any --choices, the rows that a run held out are the ones that it never saw.
+            stratifies=splits_by_label(subject.record.settings.get("choices")) if subject.record else None,
         )
     except UnfitFlag as error:
         # The data may have another shape than the run's, which one of the run's flags doesn't fit.

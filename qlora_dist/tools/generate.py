@@ -22,19 +22,23 @@ from qlora_dist.config.commands import DecodingSettings, GenerateModelSettings, 
 from qlora_dist.config.functions import PYTHON_CALLABLE_MARKER
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.settings import read_json_schema
+from qlora_dist.data.parse.choices import Choices
 from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
+from qlora_dist.engine.choices import lengths_for_choices, warn_if_prompts_are_repeated
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import EnginePlan, plan_inference
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
+from qlora_dist.eval.classification import describe_non_labels
 from qlora_dist.eval.eval_set import merge_output_columns
-from qlora_dist.eval.metrics import Metric, MetricFunction, load_metrics
+from qlora_dist.eval.metrics import Metric, MetricFunction, load_metrics, strip_reasoning_blocks
 from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.generation.decode import completion_text
 from qlora_dist.generation.json_schema import JsonSchemaConstraint
 from qlora_dist.generation.sampling import Request, sample_seeds
 from qlora_dist.memory.planner import DataLengths
+from qlora_dist.tools.generate_choices import ChoiceJob, choices_to_answer_with
 from qlora_dist.tools.generate_output import OutputFile, OutputFormat, Sample, open_output_file
 from qlora_dist.tools.generate_prompts import PromptSet
 
@@ -44,6 +48,7 @@ T = TypeVar("T")
 
 # A portion fills each rank's batch this often, since the batch runs empty at its end. A kill loses one portion.
 _BATCHES_IN_PORTION = 8
+_LONGEST_LABEL = 200
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,14 @@ class GeneratedAnswer:
     sample: int | None = None
     """Its number from 0, if the prompt has several."""
     scores: dict[str, float] = field(default_factory=dict)
+    probabilities: dict[str, float] | None = None
+    """With --choices, that of each. They add up to 1, and `answer` has the highest."""
 
     def to_json(self) -> dict[str, object]:
         ours: dict[str, object] = {"prompt": self.prompt, "answer": self.answer, "stopped": self.stopped}
         ours |= {} if self.sample is None else {"sample": self.sample}
+        if self.probabilities:
+            ours |= {"confidence": self.probabilities[self.answer], "probabilities": self.probabilities}
         return merge_output_columns(self.row, ours | ({"scores": self.scores} if self.scores else {}))
 
 
@@ -101,12 +110,14 @@ def run_generation(
             subject = open_inference_model(
                 model.adapter, model.base_model, model.revision, model.trust_remote_code
             )
+        choices = choices_to_answer_with(subject, wanted)
         planner = ModelPlanner.for_inference(
             subject, ranks, model.quantization or subject.quantization, model.dtype
         )
         meta_model = planner.build()
         with ranks.local_main_first():
-            prompts = PromptSet(subject, asked, date)
+            prompts = PromptSet(subject, asked, date, choices and choices.column)
+        choosing = choices and ChoiceJob.of(choices, prompts, subject)
         ids = [it.ids for it in prompts.prompts]
         if len(set(ranks.gather(hash(tuple(map(tuple, ids)))))) > 1:
             raise InputError("The ranks see different prompts.", "Give every node the same files.")
@@ -115,32 +126,44 @@ def run_generation(
             constraint = JsonSchemaConstraint(
                 schema, prompts.tokenizer, prompts.stop_token_ids, meta_model.vocab_size
             )
-        results = _Results(prompts, metrics, output, ranks)
+        results = _Results(prompts, metrics, output, ranks, choosing)
         _on_first_rank(ranks, results.check_metrics)
 
         longest = max(map(len, ids))
-        # Nearly all passes take one token of each row.
-        plan = plan_inference(
-            layout, planner, meta_model, DataLengths(longest, longest, mean=1), prompts.images
-        )
-        plan.plan_decoding(prompts.stop_token_ids, longest + wanted.max_new_tokens)
-        assert plan.decoding
-        most = min(len(ids) * wanted.num_samples, wanted.batch_size or sys.maxsize)
-        plan.decoding = plan.decoding.with_at_most(most)
+        if choosing:
+            lengths = lengths_for_choices(DataLengths(longest, longest), choosing.prompts)
+            layout = layout.replace(per_device_batch_size=wanted.batch_size)
+            plan = plan_inference(layout, planner, meta_model, lengths, prompts.images)
+            warn_if_prompts_are_repeated(plan, choosing.prompts)
+        else:
+            # Nearly all passes take one token of each row.
+            plan = plan_inference(
+                layout, planner, meta_model, DataLengths(longest, longest, mean=1), prompts.images
+            )
+            plan.plan_decoding(prompts.stop_token_ids, longest + wanted.max_new_tokens)
+            assert plan.decoding
+            most = min(len(ids) * wanted.num_samples, wanted.batch_size or sys.maxsize)
+            plan.decoding = plan.decoding.with_at_most(most)
 
         done: list[list[Sample]] = []
         if output.output:
             job = _describe_job(subject, plan, prompts, wanted, output, schema) | {"date": date}
             done = _on_first_rank(ranks, lambda: results.resume(cast(OutputFile, file), job))
-        portions = _sample_portions(plan, prompts, wanted, constraint, len(done), goes_on)
+        portions = (
+            choosing.portions(plan, len(done), goes_on)
+            if choosing
+            else _sample_portions(plan, prompts, wanted, constraint, len(done), goes_on)
+        )
         added = (_on_first_rank(ranks, functools.partial(results.add, it)) for it in portions)
         for place, samples in enumerate(itertools.chain(done, itertools.chain.from_iterable(added))):
             prompt = prompts.prompts[place]
             text = prompts.text(prompt)
             for it in results.keep(samples):
                 number = it.number if wanted.num_samples > 1 else None
-                yield GeneratedAnswer(text, it.answer, it.stopped, prompt.row, number, it.scores)
-        results.log_summary()
+                yield GeneratedAnswer(
+                    text, it.answer, it.stopped, prompt.row, number, it.scores, it.probabilities
+                )
+        results.log_summary(subject.known_choices)
 
 
 def _on_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:
@@ -236,8 +259,15 @@ class _Results:
     """Scores a job's samples, chooses among them and writes them. Only rank 0 scores, counts and writes."""
 
     def __init__(
-        self, prompts: PromptSet, metrics: list[Metric], settings: OutputSettings, ranks: Ranks
+        self,
+        prompts: PromptSet,
+        metrics: list[Metric],
+        settings: OutputSettings,
+        ranks: Ranks,
+        choosing: ChoiceJob | None,
     ) -> None:
+        self._choosing = choosing
+        self._answers: list[str] = []
         self._prompts = prompts
         self._metrics = metrics
         self._settings = settings
@@ -247,7 +277,8 @@ class _Results:
         self._sums = {which: dict.fromkeys(settings.metrics, 0.0) for which in ("all", "kept")}
 
     def check_metrics(self) -> None:
-        self._eval_prompts = self._prompts.eval_prompts(self._metrics) if self._metrics else []
+        choices = self._choosing.prompts if self._choosing else ()
+        self._eval_prompts = self._prompts.eval_prompts(self._metrics, choices) if self._metrics else []
 
     def keep(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """Those of a prompt's samples that --min_score and --keep leave. Further metrics break a tie."""
@@ -259,12 +290,19 @@ class _Results:
 
     def resume(self, file: OutputFile, job: dict[str, object]) -> list[list[Sample]]:
         """Goes on with `file` if it is this job's, and returns the samples of the prompts that are done."""
-        rows = [it.row for it in self._prompts.prompts]
+        rows, choosing = [it.row for it in self._prompts.prompts], self._choosing
         is_csv = Path(str(self._settings.output)).suffix.lower() == ".csv"
         spelling = OutputFormat(
-            rows, self._prompts.training_prompts(), list(self._settings.metrics), is_csv=is_csv
+            rows,
+            self._prompts.training_prompts(),
+            list(self._settings.metrics),
+            is_csv=is_csv,
+            labels=choosing.choices.labels if choosing else None,
         )
         job = job | {"the data": _digest(spelling.rows)}
+        job["the set of choices"] = _digest(it.names for it in choosing.prompts) if choosing else None
+        if file.job:
+            file.job.setdefault("the set of choices", None)
         file.refuse_other_job(
             [
                 f"{name} was {before}, and is now {now}" if name.startswith("--") else f"{name} has changed"
@@ -297,8 +335,12 @@ class _Results:
             logger.info(f"{self._counts['prompts']:,} of {len(self._prompts.prompts):,} prompts are done.")
         return portion
 
-    def log_summary(self) -> None:
+    def log_summary(self, trained: Choices | None) -> None:
+        """`trained` has the labels that the run learned, if its answers were such."""
         counts = self._counts
+        labels = {it.strip() for it in trained.labels} if trained and not self._choosing else set()
+        if labels and (strays := describe_non_labels(self._answers, labels)):
+            logger.warning(strays)
         if counts["cut off"]:
             logger.warning(
                 f"{counts['cut off']} completion(s) reached --max_new_tokens or the context's end before a stop token."
@@ -335,6 +377,7 @@ class _Results:
 
     def _count(self, portion: Sequence[Sequence[Sample]]) -> None:
         for samples in portion:
+            self._answers += (strip_reasoning_blocks(it.answer)[:_LONGEST_LABEL] for it in samples)
             self._counts.update({"prompts": 1, "cut off": sum(not it.stopped for it in samples)})
             for which, own in (("all", samples), ("kept", self.keep(samples))):
                 self._counts[which] += len(own)

@@ -32,6 +32,8 @@ class Sample(NamedTuple):
     answer: str
     stopped: bool
     scores: dict[str, float]
+    probabilities: dict[str, float] | None = None
+    """Of each choice, if the answer is one."""
 
 
 class OutputFormat:
@@ -44,7 +46,9 @@ class OutputFormat:
         metrics: Sequence[str],
         *,
         is_csv: bool,
+        labels: Sequence[str] | None = None,
     ) -> None:
+        """`labels` are given with --choices, and are empty if each row has its own."""
         self._is_csv = is_csv
         pairs = list(zip(rows, prompts, strict=True))
         # A column that is the whole prompt is written once, and under its own name.
@@ -52,7 +56,10 @@ class OutputFormat:
             (it for it in ("prompt", "question") if all(a.get(it) == b["prompt"] for a, b in pairs)), None
         )
         ours = ["sample", "answer", "stopped", *(f"scores.{name}" for name in metrics)]
-        names = names_for_carried_columns(rows, [*ours, "scores"]) | ({whole: whole} if whole else {})
+        if labels is not None:
+            ours += ["confidence", *([f"probabilities.{it}" for it in labels] or ["probabilities"])]
+        nested = ["scores", *["probabilities"] * bool(labels)]
+        names = names_for_carried_columns(rows, [*ours, *nested]) | ({whole: whole} if whole else {})
         self.rows = [
             {names[name]: it for name, it in row.items()}
             | {name: it for name, it in prompt.items() if not (whole and name == "prompt")}
@@ -70,7 +77,10 @@ class OutputFormat:
 
     def _line(self, row: Mapping[str, object], sample: Sample) -> bytes:
         row = {**row, "sample": sample.number, "answer": sample.answer, "stopped": sample.stopped}
+        if probabilities := sample.probabilities:
+            row |= {"confidence": probabilities[sample.answer], "probabilities": probabilities}
         if self._is_csv:
+            row |= {f"probabilities.{name}": it for name, it in (probabilities or {}).items()}
             row |= {f"scores.{name}": it for name, it in sample.scores.items()}
             return _csv_line(map(row.get, self._columns))
         row |= {"scores": sample.scores} if sample.scores else {}

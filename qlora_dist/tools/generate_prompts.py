@@ -1,6 +1,7 @@
 """The prompts of `generate`. All are read and encoded before the weights load, so a bad row costs nothing."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -14,11 +15,13 @@ from qlora_dist.data.file_plan import PromptRow
 from qlora_dist.data.framing import read_formatted_prompts, select_prompt_format, source_formats
 from qlora_dist.data.generated_rows import expected_answer, training_prompt
 from qlora_dist.data.images import ImageIndex, decode_with_images
+from qlora_dist.data.parse.choices import find_choice
 from qlora_dist.data.parse.columns import unsupported_media_error
 from qlora_dist.data.parse.images import without_embedded_files
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import image_rules
-from qlora_dist.data.render.prompt_format import Prompt, PromptFormat
+from qlora_dist.data.render.choices import ChoicePrompt, with_choices_column
+from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, PromptRenderer
 from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError
 from qlora_dist.eval.metrics import EvalPrompt, Metric, validate_metrics
@@ -39,9 +42,14 @@ class EncodedPrompt:
 class PromptSet:
     """A job's prompts, in the run's format. `date` is what a template is told if there is no run."""
 
-    def __init__(self, subject: InferenceModel, asked: PromptSettings, date: str) -> None:
+    def __init__(
+        self, subject: InferenceModel, asked: PromptSettings, date: str, choices_column: str | None = None
+    ) -> None:
         self.tokenizer = subject.tokenizer()
-        formats = _prompt_formats(subject, self.tokenizer, asked, date)
+        formats = [
+            with_choices_column(it, choices_column)
+            for it in _prompt_formats(subject, self.tokenizer, asked, date)
+        ]
         self.stop_token_ids = formats[0].stop_token_ids
         recorded = subject.record.settings if subject.record else {}
         self.max_image_pixels = asked.max_image_pixels or recorded.get("max_image_pixels")
@@ -57,23 +65,26 @@ class PromptSet:
         """The prompt as the model sees it."""
         return decode_with_images(self.tokenizer, prompt.ids)
 
+    def renderer(self, prompt: EncodedPrompt) -> PromptRenderer:
+        return prompt.format.renderer(self.tokenizer, self._image_index)
+
     def training_prompts(self) -> list[dict[str, object]]:
         """Each prompt's columns in a row for `sft`."""
         return [
-            training_prompt(
-                it.format.renderer(self.tokenizer, self._image_index), it.given, self._image_index
-            )
+            training_prompt(self.renderer(it), it.given, self._image_index)
             or {"prompt": self.text(it).removeprefix(self.tokenizer.bos_token or "")}
             for it in self.prompts
         ]
 
-    def eval_prompts(self, metrics: list[Metric]) -> list[EvalPrompt]:
+    def eval_prompts(self, metrics: list[Metric], choices: Sequence[ChoicePrompt] = ()) -> list[EvalPrompt]:
         """What each prompt's samples are scored against. Refuses metrics that can't work on these rows."""
         built_in = next((it.name for it in metrics if not it.function), None)
         found = []
         for number, prompt in enumerate(self.prompts, start=1):
-            renderer = prompt.format.renderer(self.tokenizer, self._image_index)
+            renderer = self.renderer(prompt)
             expected, closing = expected_answer(renderer, self.tokenizer, prompt.given, self._image_index)
+            if expected and choices:
+                expected = find_choice(expected, choices[number - 1].names) or expected
             if expected is None and built_in:
                 raise InputError(
                     f"{built_in} compares with a row's own answer, and prompt {number} has none that is certain.",

@@ -21,6 +21,7 @@ from qlora_dist.config.commands import InspectSettings
 from qlora_dist.config.settings import RunSettings, Settings, check_strategy_support
 from qlora_dist.data.cache import Example
 from qlora_dist.data.describe import CLOSE_MARK, OPEN_MARK, decode_supervised_spans, example_title
+from qlora_dist.data.label_summary import label_table
 from qlora_dist.data.prepare import (
     PreparedData,
     prepare_data,
@@ -170,7 +171,9 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
         if data.eval is not None:
             environment.eval_set(data.eval)
     elif data.eval is not None and settings.evaluation.metrics:
-        EvalSet.from_dataset(settings.evaluation, data, data.eval, source.tokenizer, {})
+        EvalSet.from_dataset(
+            settings.evaluation, data, data.eval, source.tokenizer, {}, context_length=source.context_length
+        )
     if not (settings.adapter.is_full_finetune or settings.adapter.init_adapter):
         lora_config(
             build_empty_model(source.config, torch.float32, settings.model.trust_remote_code),
@@ -226,6 +229,9 @@ def _print_examples(
         for line in groups[index] if groups else ():
             console.print(_describe_completion(line), style="bold")
             console.print(escape_control_chars(line["completion"]), style="green", end="\n\n")
+    if table := label_table(data.summary.get("labels")):
+        console.print("Rows of each label", style="bold")
+        console.print("\n".join(table), end="\n\n")
     console.print("Lengths in tokens", style="bold")
     console.print(
         "\n".join([*histogram_lines(data.summary["histogram"]), "", *format_data_summary(data.summary)])

@@ -198,8 +198,10 @@ def _sample_dataset(
         own = {**spec.place, **spec.flags}
         sources.append(own | {"limit": min(SAMPLED_ROWS, spec.limit or SAMPLED_ROWS)})
     with tempfile.TemporaryDirectory() as cache:
+        # The first rows of a sorted file say nothing of its labels.
+        choices = ((asked := settings.asked_choices) and asked.column) or "none"
         few = dataclasses.replace(
-            settings, dataset=sources, eval_dataset=None, eval_fraction=0.0, cache_dir=cache
+            settings, dataset=sources, eval_dataset=None, eval_fraction=0.0, cache_dir=cache, choices=choices
         )
         data = _tokenize_dataset(few, source, objective, inherited, rollouts)
     rows = 0.0

@@ -288,7 +288,9 @@ def _validate_trial(
         name: labels_hash.hexdigest() + objective for name in ("loss", *objective_metric_names(settings))
     }
     eval_digests |= {name: labels_hash.hexdigest() for name in eval_digests if name == _REWARD_ACCURACY_KEY}
-    eval_digests |= dict.fromkeys(settings.evaluation.metrics, rows)
+    # Among fewer choices, it is an easier test.
+    choices = [sorted(it.names) for it in run.eval_set.choice_prompts] if run.eval_set else []
+    eval_digests |= dict.fromkeys(settings.evaluation.metrics, rows + json.dumps(choices) * bool(choices))
     if settings.objective.samples:
         # A reward is of the rows and the functions, whatever loss has trained for it.
         rewards = json.dumps([settings.grpo.reward_funcs, settings.grpo.reward_weights or None])

@@ -24,6 +24,7 @@ from qlora_dist.checkpoint.write import BestModelFolder
 from qlora_dist.config.settings import EvaluationSettings, RunSettings
 from qlora_dist.config.training import BatchSettings, ObjectiveSettings, OptimizerSettings
 from qlora_dist.data.cache import TokenizedDataset
+from qlora_dist.engine.choices import choice_probabilities
 from qlora_dist.engine.core import BeforePass, EngineCore
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
@@ -90,7 +91,9 @@ def score_eval_set(
     tokenizer: PreTrainedTokenizerBase,
     before_pass: BeforePass = lambda: None,
 ) -> ScoredCompletions:
-    """Generates a greedy completion for each prompt, and scores it. All ranks call this, and get the same."""
+    """Scores each prompt's likeliest choice or greedy completion. All ranks call this, and get the same."""
+    if prompts := eval_set.choice_prompts:
+        return eval_set.score_choices(choice_probabilities(engine, prompts, before_pass), engine.ranks)
     constraint = compile_eval_schema(engine.plan, eval_set, tokenizer)
     requests = [Request(it.prompt, eval_set.max_new_tokens) for it in eval_set.questions]
     for request in requests:

@@ -1,5 +1,6 @@
 """Plans a run before a weight is read: its settings, its data, its schedule and its engine."""
 
+import dataclasses
 import datetime
 import json
 import logging
@@ -24,10 +25,12 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import GlobalBatchSampler
 from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 from qlora_dist.data.describe import describe_dataset
+from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.choices import lengths_for_choices, warn_if_prompts_are_repeated
 from qlora_dist.engine.plan import EnginePlan, plan_training, require_same_on_all_ranks
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import check_installed_packages, open_init_adapter, resolve_training_settings
@@ -198,8 +201,15 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         lengths = lengths.with_completions(settings.grpo, data.max_length)
     elif data.eval is not None and settings.evaluation.metrics:
         eval_set = EvalSet.from_dataset(
-            settings.evaluation, data, data.eval, source.tokenizer, session.functions, settings.data.rules
+            settings.evaluation,
+            data,
+            data.eval,
+            source.tokenizer,
+            session.functions,
+            settings.data.rules,
+            source.context_length,
         )
+        lengths = lengths_for_choices(lengths, eval_set.choice_prompts, trains=True)
 
     # A run's own adapter has all the token rows that its first start chose.
     has_own_adapter = ranks.broadcast(own_adapter is not None)
@@ -214,6 +224,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     )
     samples = _plan_generation(engine, data, eval_set)
     if eval_set:
+        warn_if_prompts_are_repeated(engine, eval_set.choice_prompts)
         compile_eval_schema(engine, eval_set, source.tokenizer)
         _refuse_other_schema_for_best(settings, resume, eval_set)
     record = _make_run_record(engine, data, resume, date)
@@ -330,7 +341,9 @@ def _plan_generation(engine: EnginePlan, data: PreparedData, eval_set: EvalSet |
     samples = choose_report_samples(held_out, settings.run.report_prompts, most_tokens, make_sample)
     lengths = [len(sample.prompt) + sample_max_new_tokens(samples) for sample in samples]
     lengths += [engine.lengths.longest] * settings.objective.samples
-    if lengths := lengths + ([eval_set.max_sequence_length] if eval_set else []):
+    if lengths := lengths + (
+        [eval_set.max_sequence_length] if eval_set and not eval_set.choice_prompts else []
+    ):
         engine.plan_decoding(data.prompt_format.stop_token_ids, max(lengths))
     return samples
 
@@ -365,7 +378,9 @@ def _make_run_record(
     first = settings.adapter.init_adapter
     digest = adapter_digest(Path(first)) if first and ranks.rank == 0 else None
     known = resume.record.notes if resume.record else Notes()
+    choices = data.choices or (Choices(sorted(data.label_counts)) if len(data.label_counts) > 1 else None)
     notes = Notes(
+        choices=choices and dataclasses.asdict(choices),
         data_rules=settings.data.rules,
         is_max_length_given=settings.data.max_length is not None,
         first_adapter_digest=known.first_adapter_digest or ranks.broadcast(digest),

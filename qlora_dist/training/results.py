@@ -106,6 +106,8 @@ def build_score_report(result: RunResult, best_state: BestMetricState, run: RunP
                 f"{when}, {marks.cut_off:,} of {len(marks.answers):,} completions were cut off,"
                 f" at {run.eval_set.max_new_tokens:,} tokens ({run.eval_set.limit_flag})."
             )
+    if strays := run.eval_set.non_labels(after.marks):
+        notes.append(f"After, {strays}")
     return ScoreReport.from_completions(
         run.eval_set,
         before,
@@ -194,6 +196,7 @@ def gather_run_result(
         base_metrics=first.metrics if first else {},
         eval_metrics=after.metrics if after else {},
         change_intervals={it.name: list(it.interval) for it in comparisons if it.interval},
+        intervals=run.eval_set.intervals(after.marks) if run.eval_set and after and after.marks else {},
         tokens=progress.tokens,
         train_seconds=progress.train_seconds,
         tokens_per_s=progress.tokens / progress.train_seconds if progress.train_seconds else 0.0,

@@ -298,6 +298,11 @@ class MultipleChoiceOptions:
         """The options as the prompt shows them, lettered and one to a line."""
         return "\n".join(f"{_option_letter(index)}. {text}" for index, text in enumerate(self.texts) if text)
 
+    @property
+    def letters(self) -> list[str]:
+        """The letters of the options that are shown."""
+        return [_option_letter(index) for index, text in enumerate(self.texts) if text]
+
     def resolve_answer(self, value: object, index_base: int | None, *, are_named: bool) -> object:
         """Returns the answer to learn. An index or a label becomes the option's letter; text stays as typed."""
         if isinstance(value, list) and value and all(map(_is_scalar, value)):

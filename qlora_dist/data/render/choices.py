@@ -1,0 +1,145 @@
+"""Reads a row's label, and tokenises each choice as training would if it were the row's answer."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qlora_dist.config.data import parse_format_string
+from qlora_dist.data.parse.columns import ColumnUsage
+from qlora_dist.data.parse.conversation import (
+    Conversation,
+    completion_as_text,
+    read_completion,
+    read_conversation,
+)
+from qlora_dist.data.parse.messages import REASONING_KEYS
+from qlora_dist.data.parse.shapes import RowSchema, option_columns
+from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
+from qlora_dist.data.render.template import probe_text
+from qlora_dist.data.render.tokens import RenderedText
+
+_PROBE = probe_text("choice")
+# No more of a prompt than this can change the tokens that follow it.
+_CONTEXT_CHARACTERS = 24
+_ENCODINGS_KEPT = 64
+
+
+@dataclass(frozen=True)
+class ChoicePrompt:
+    """A prompt's tokens, with those of each answer that it may get."""
+
+    ids: list[int]
+    names: Sequence[str]
+    choices: Sequence[Sequence[int]]
+    """For each name its tokens, up to the end of the turn."""
+
+    @property
+    def longest(self) -> int:
+        """The tokens that are computed of the prompt with its longest choice."""
+        return len(self.ids) + max(map(len, self.choices)) - 1
+
+    @property
+    def tokens(self) -> int:
+        """Those of the prompt and all its choices."""
+        return len(self.ids) + sum(map(len, self.choices))
+
+
+def with_choices_column(prompt_format: PromptFormat, column: str | None) -> PromptFormat:
+    """Leaves the column of --choices out on purpose, unless the prompt shows it."""
+    ignored, hints = prompt_format.ignore_columns, prompt_format.hints
+    if column is None or column in ignored:
+        return prompt_format
+    key = column_key(column)
+    is_shown = option_columns((key,)) or key in (*hints.listed_columns(), *hints.format_fields)
+    return prompt_format if is_shown else replace(prompt_format, ignore_columns=[*ignored, column])
+
+
+def read_label(renderer: PromptRenderer, usage: ColumnUsage, shape: RowSchema, style: str) -> str | None:
+    """The text of a row's last answer. It is empty if there is none, and None if it is more than a text."""
+    if shape.kind in ("plain text", "token ids"):
+        return None
+    if style == "chat":
+        conversation = read_conversation(usage, shape, None, "", drops_system=False)
+        learned = [it for it, learn in zip(conversation.messages, conversation.learn, strict=True) if learn]
+        if learned and any(learned[-1].get(key) for key in ("tool_calls", *REASONING_KEYS)):
+            return None
+        label = learned[-1]["content"] if learned else ""
+    else:
+        placed = [column_key(field) for _, field in parse_format_string(style) if field]
+        label = completion_as_text(read_completion(usage, shape, placed), shape.answer)
+    while ending := next(filter(label.rstrip().endswith, renderer.text.endings), None):
+        label = label.rstrip().removesuffix(ending)
+    return label if label.strip() else ""
+
+
+class ChoiceEncoder:
+    """Tokenises choices. Most rows have the same ones in the same place, so the last few results are kept."""
+
+    def __init__(self) -> None:
+        self._kept: dict[object, tuple[tuple[str, ...], list[tuple[int, ...]]]] = {}
+
+    def encode(
+        self,
+        renderer: PromptRenderer,
+        values: Mapping[str, object],
+        shape: RowSchema,
+        style: str,
+        prompt: list[int],
+        names: Collection[str],
+    ) -> ChoicePrompt:
+        """Joins a row's tokenised `prompt` with its choices."""
+        if shape.kind == "token ids":
+            raise BadRow("--choices can't follow a prompt of token ids.", "Give the text, or --choices none.")
+        context, before, after = _text_around_answer(renderer, dict(values), shape, style)
+        key = (context, before, after, style, listed := tuple(names))
+        if key not in self._kept:
+            if len(self._kept) == _ENCODINGS_KEPT:
+                self._kept.clear()
+            escape = str if style == "raw" else renderer.vocabulary.escape_special_tokens
+            texts = [context + before + escape(name) + after for name in listed]
+            start = len(context)
+            tokens = renderer.vocabulary.encode(
+                [RenderedText(it, [(start, len(it))], [start]) for it in texts]
+            )
+            bounds = tokens.lengths.cumsum()[:-1]
+            pairs = zip(np.split(tokens.ids, bounds), np.split(tokens.mask, bounds), strict=True)
+            choices = [tuple(ids[mask].tolist()) for ids, mask in pairs]
+            _refuse_same_tokens(listed, choices)
+            self._kept[key] = listed, choices
+        return ChoicePrompt(prompt, *self._kept[key])
+
+
+def _text_around_answer(
+    renderer: PromptRenderer, values: dict[str, object], shape: RowSchema, style: str
+) -> tuple[str, str, str]:
+    """The prompt's end, and what is learned before and after an answer's own text."""
+    prompt, asked = renderer.render_prompt(values, shape, style, Counter())
+    context = prompt.text[-_CONTEXT_CHARACTERS:]
+    if asked is None:
+        closing = renderer.text.text_around_completion(values, shape, style)[1] if shape.answer else ""
+        has_end = closing.rstrip().endswith(renderer.text.endings)
+        return context, "", closing.rstrip() if has_end else closing + renderer.vocabulary.eos
+    answered = Conversation(
+        [*asked.messages, {"role": "assistant", "content": _PROBE}],
+        [*[False] * len(asked.messages), True],
+        [],
+        asked.tools,
+        asked.variables,
+    )
+    masker = renderer.chat.masker_for_row(has_tools=bool(asked.tools), variables=asked.variables)
+    whole = masker.render_examples(answered, answers_only=True, notes=Counter())[-1]
+    before, _, after = whole.text[slice(*whole.supervised[-1])].partition(_PROBE)
+    return context, before, after
+
+
+def _refuse_same_tokens(names: Sequence[str], choices: Sequence[tuple[int, ...]]) -> None:
+    first: dict[tuple[int, ...], str] = {}
+    for name, ids in zip(names, choices, strict=True):
+        if first.setdefault(ids, name) != name:
+            raise BadRow(
+                f"The tokenizer gives the choices {first[ids]!r} and {name!r} the same tokens.",
+                "Rename one of them.",
+            )
