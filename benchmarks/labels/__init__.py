@@ -1,0 +1,1 @@
+"""Classification with --choices: its quality beside two baselines, and its speed."""
