@@ -151,3 +151,15 @@ def greedy_answers(model, base_model, prompts, most_tokens):
         answer = ids[0, inputs["input_ids"].shape[1] :].tolist()
         answers.append(tokenizer.decode(answer[:-1] if answer[-1] == tokenizer.eos_token_id else answer))
     return answers
+
+
+@torch.no_grad()
+def choice_probabilities(model, tokenizer, prompt, choices):
+    """One pass for each choice, with ChatML written out: its tokens and the end of the turn, then a softmax."""
+    asked = tokenizer.encode(f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n")
+    scores = []
+    for choice in choices:
+        answer = tokenizer.encode(f"{choice}<|im_end|>")
+        logits = model.eval()(input_ids=torch.tensor([asked + answer]), use_cache=False).logits[0]
+        scores.append(logits[len(asked) - 1 : -1].log_softmax(-1)[range(len(answer)), answer].sum())
+    return dict(zip(choices, torch.stack(scores).softmax(0).tolist(), strict=True))

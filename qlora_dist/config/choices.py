@@ -20,6 +20,10 @@ class ChoicesFlag(NamedTuple):
 def parse_choices(given: list[str] | str | None) -> ChoicesFlag | None:
     """Checks the flag's value. None if answers are free text."""
     if isinstance(given, str) and (word := given.strip()):
+        if word.startswith("["):
+            raise InputError(
+                f"--choices {word:.200} can't be read as a list.", "Put each answer in double quotes."
+            )
         if word.lower() in ("none", "null"):
             return None
         return ChoicesFlag() if word == "auto" else ChoicesFlag(column=word)
@@ -45,9 +49,9 @@ def choices_as_typed(given: object) -> object:
         try:
             return yaml.load(given, yaml.BaseLoader)
         except yaml.YAMLError:
-            raise ValueError("its list can't be read. Put each answer in double quotes") from None
+            return given  # `parse_choices` refuses it.
     if isinstance(given, str):
         return [it.strip() for it in given.split(",")] if "," in given else given
     if not isinstance(given, list):
-        raise ValueError("it is neither a list nor text")
+        return [given]
     return [json.dumps(it) if isinstance(it, int | float) else it for it in given]

@@ -90,7 +90,7 @@ class DatasetLabels:
         choices = self.choices
         if choices and choices.column:
             return {"choices": dataclasses.asdict(choices)}
-        names = [(choices and find_choice(it, choices.labels)) or it.strip() for it in self.spellings]
+        names = [(choices and find_choice(it, choices.labels)) or self._trim(it) for it in self.spellings]
         train, held = (self._count(it, names) for it in (training, held_out))
         used = self._count([*training, *held_out], self.spellings)
         warns = bool(choices) or self.plans[0].settings.choices is None  # Not under --choices none.
@@ -122,6 +122,11 @@ class DatasetLabels:
         answers = self._training_answers()
         return answers.total() >= _FEWEST_ROWS_FOR_EACH * max(2, len(answers))
 
+    def _trim(self, label: str) -> str:
+        """Many chat templates trim an answer. Elsewhere its space may be all that parts a label from its prompt."""
+        is_chat = any(file.style == "chat" for plan in self.plans for file in plan.files.values())
+        return label.strip() if is_chat else label
+
     def _resolve(self, asked: ChoicesFlag) -> Choices:
         if asked.column:
             answered = (
@@ -132,16 +137,10 @@ class DatasetLabels:
             )
             are_letters = answers_are_letters(asked.column, islice(answered, _ROWS_ASKED_FOR_LETTERS))
             return Choices(column=asked.column, are_letters=are_letters)
-        # Many chat templates trim an answer. Elsewhere a label's space may be all that parts it from its prompt.
-        is_chat = any(file.style == "chat" for plan in self.plans for file in plan.files.values())
-        trim = str.strip if is_chat else str
         if asked.labels:
-            return Choices(list(map(trim, asked.labels)))
+            return Choices(list(map(self._trim, asked.labels)))
         answers = self._training_answers()
-        commonest: dict[str, str] = {}
-        for spelling, _ in answers.most_common():
-            commonest.setdefault(label_key(spelling), trim(spelling))
-        labels = sorted(commonest.values())
+        labels = Choices.of_answers(self._trim(it) for it, _ in answers.most_common()).labels
         is_many = len(labels) > _MOST_LABELS or not all(map(_is_short, labels))
         if len(labels) < 2 or (is_many and 2 * len(labels) > answers.total()):
             raise InputError(

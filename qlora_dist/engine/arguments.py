@@ -34,6 +34,7 @@ _FLAGS_OF_A_RUN = {
     ),
     *GRPO_FLAGS,
     *("config", "dataset", "eval_dataset", "eval_fraction", "deduplicate", "gradient_accumulation_steps"),
+    "choices",
     *("num_epochs", "max_steps", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_epochs"),
 }
 _EXAMPLE_FIX = 'An example is {"input_ids": [...], "weights": [...]}, as `encode` gives it.'

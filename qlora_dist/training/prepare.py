@@ -378,9 +378,9 @@ def _make_run_record(
     first = settings.adapter.init_adapter
     digest = adapter_digest(Path(first)) if first and ranks.rank == 0 else None
     known = resume.record.notes if resume.record else Notes()
-    choices = data.choices or (Choices(sorted(data.label_counts)) if len(data.label_counts) > 1 else None)
+    choices = data.choices or Choices.of_answers(data.label_counts)
     notes = Notes(
-        choices=choices and dataclasses.asdict(choices),
+        choices=dataclasses.asdict(choices) if choices.column or len(choices.labels) > 1 else None,
         data_rules=settings.data.rules,
         is_max_length_given=settings.data.max_length is not None,
         first_adapter_digest=known.first_adapter_digest or ranks.broadcast(digest),

@@ -7,7 +7,7 @@ import pytest
 from qlora_dist import InputError
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.prepare import prepare_data
-from qlora_dist.eval.eval_set import read_eval_prompts
+from qlora_dist.eval.prompts import read_eval_prompts
 from tests import tiny
 
 TOKENIZER = tiny.tiny_tokenizer()

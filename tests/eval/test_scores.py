@@ -161,7 +161,8 @@ def test_a_score_that_no_answer_could_reach_is_refused():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"eval_metric": "accuracy"}, "that is exact_match"),
+        ({"eval_metric": "f1"}, "accuracy, macro_f1, or a function"),
+        ({"has_choices": True, "max_new_tokens": 5}, "give --choices none"),
         ({"eval_metric": ["chrf", "own.py:chrf"]}, "have one name"),
         ({"max_new_tokens": 5}, "Add --eval_metric"),
     ],

@@ -122,3 +122,18 @@ def test_a_sink_takes_weight_and_gets_its_gradient(parents, window):
     expected = plain_attention(query, key, value, lengths, parents, options, sinks)
     tensors = [query, key, value, sinks]
     torch.testing.assert_close(with_gradients(found, tensors), with_gradients(expected, tensors))
+
+
+@pytest.mark.parametrize("prompt", [5, 200])
+def test_the_short_segments_of_a_trie_see_only_their_ancestors(prompt):
+    rng = torch.Generator().manual_seed(prompt)
+    lengths, parents = [], []
+    for root in (0, 41):  # Two prompts. A segment's parent is any earlier one of the same.
+        lengths += [prompt, *torch.randint(1, 7, (40,), generator=rng).tolist()]
+        parents += [-1, *(root + int(torch.randint(it, (), generator=rng)) for it in range(1, 41))]
+    tensors, options = inputs(sum(lengths)), AttentionOptions(2.0)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            fast_attention(tensors, lengths, parents, options),
+            plain_attention(*tensors, lengths, parents, options),
+        )

@@ -20,6 +20,14 @@ class Choices:
     are_letters: bool = True
     """Whether options that the prompt shows with letters are answered by those, and not by their texts."""
 
+    @classmethod
+    def of_answers(cls, answers: Iterable[str]) -> "Choices":
+        """The distinct answers, sorted. Of those that differ only by case or spaces, the first stands for all."""
+        first: dict[str, str] = {}
+        for answer in answers:
+            first.setdefault(label_key(answer), answer)
+        return cls(sorted(first.values()))
+
     def of_row(self, usage: ColumnUsage, shape: RowSchema) -> Collection[str]:
         """The row's choices, in their order."""
         if self.column is None:

@@ -93,7 +93,10 @@ class ChoiceEncoder:
         """Joins a row's tokenised `prompt` with its choices."""
         if shape.kind == "token ids":
             raise BadRow("--choices can't follow a prompt of token ids.", "Give the text, or --choices none.")
-        context, before, after = _text_around_answer(renderer, dict(values), shape, style)
+        usage = ColumnUsage.from_row(values)  # Copied, since rendering a prompt takes the answer out.
+        context, before, after = _text_around_answer(
+            renderer, ColumnUsage(usage.row, usage.ignored), shape, style
+        )
         key = (context, before, after, style, listed := tuple(names))
         if key not in self._kept:
             if len(self._kept) == _ENCODINGS_KEPT:

@@ -9,7 +9,7 @@ from qlora_dist.config.parser import parse_settings
 from qlora_dist.data.file_plan import read_prompts
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.errors import InputError
-from qlora_dist.eval.eval_set import read_eval_prompts
+from qlora_dist.eval.prompts import read_eval_prompts
 from tests.data.runs import advised, assistant, user
 
 PAIR = {"question": "Q", "answer": "R"}
