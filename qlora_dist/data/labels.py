@@ -16,6 +16,7 @@ from qlora_dist.data.label_summary import list_labels
 from qlora_dist.data.parse.choices import Choices, answers_are_letters, find_choice, label_key
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import insert_image_markers
+from qlora_dist.data.parse.shapes import CLASS_LABEL_COLUMNS
 from qlora_dist.data.parse.values import BadRow, Row, column_key
 from qlora_dist.data.render.choices import read_label
 from qlora_dist.data.source_plan import SourcePlan
@@ -23,6 +24,7 @@ from qlora_dist.errors import InputError
 
 # With no --choices, answers are plainly labels if all are this short, and they repeat this often.
 _LONGEST_LABEL, _MOST_WORDS, _MOST_LABELS, _FEWEST_ROWS_FOR_EACH = 60, 6, 1000, 4
+_MOST_GRADES = 11
 _ROWS_SURVEYED, _ROWS_ASKED_FOR_LETTERS = 200_000, 200
 _NO_LABEL, _MORE_THAN_TEXT = -1, -2
 
@@ -56,14 +58,15 @@ class DatasetLabels:
             own = []
             for path, row in plan.source.rows(plan.options):
                 label = _label_of(plan, path, row)
-                own.append(places.setdefault(label, len(places)) if label else _NO_LABEL - (label is None))
+                lacking = _MORE_THAN_TEXT if label is None else _NO_LABEL
+                own.append(places.setdefault(label, len(places)) if label else lacking)
                 if not (asked or are_known) and (not _is_short(label) or len(places) > _MOST_LABELS):
                     return None
             rows.append(np.array(own, np.int64))
         labels = cls(plans, len(training), list(places), rows)
         if asked:
             labels.choices = labels._resolve(asked)
-        return labels if asked or are_known or labels._repeat_often() else None
+        return labels if asked or are_known or labels._are_plainly_labels() else None
 
     def checked_rows(self, source: int) -> Iterator[tuple[Path, Row]]:
         """Yields a source's rows, with each answer spelled as its choice. One that is none makes a bad row."""
@@ -118,9 +121,13 @@ class DatasetLabels:
         places = np.concatenate(self.rows[: self.training_count])
         return Counter(self.spellings[it] for it in places[places >= 0].tolist())
 
-    def _repeat_often(self) -> bool:
+    def _are_plainly_labels(self) -> bool:
+        """Whether the answers repeat often. Many numbers are more likely results, unless their column says otherwise."""
         answers = self._training_answers()
-        return answers.total() >= _FEWEST_ROWS_FOR_EACH * max(2, len(answers))
+        is_named = all(it.shape.answer in CLASS_LABEL_COLUMNS for it in self.plans[0].files.values())
+        numbers = sum(not any(map(str.isalpha, it)) for it in answers)
+        repeat = answers.total() >= _FEWEST_ROWS_FOR_EACH * max(2, len(answers))
+        return repeat and (is_named or numbers <= _MOST_GRADES)
 
     def _trim(self, label: str) -> str:
         """Many chat templates trim an answer. Elsewhere its space may be all that parts a label from its prompt."""
@@ -244,12 +251,10 @@ def _labels_beyond_limit(plan: SourcePlan) -> list[int] | None:
     whole = dataclasses.replace(
         source, spec=dataclasses.replace(source.spec, limit=None), bounds=(None, None)
     )
-    kept, every = (
-        {
-            label_key(label)
-            for path, row in islice(it.rows(plan.options), _ROWS_SURVEYED)
-            if (label := _label_of(plan, path, row))
-        }
-        for it in (source, whole)
-    )
+    kept, every = set[str](), set[str]()
+    for found, rows in ((kept, source), (every, whole)):
+        with suppress(InputError):  # A fault beyond the limit is none of the run's.
+            for path, row in islice(rows.rows(plan.options), _ROWS_SURVEYED):
+                if label := _label_of(plan, path, row):
+                    found.add(label_key(label))
     return [len(kept), len(kept | every)] if every - kept else None

@@ -91,6 +91,9 @@ def test_a_run_without_choices_is_told_of_them_and_keeps_its_tokens_and_its_spli
     assert data.eval.origins["row"].tolist() == [14, 15, 16, 24, 26, 30, 34, 43, 46, 47, 53]
     assert warnings(prepare(rows, eval_fraction=0.2, choices="none")) == ""
     assert "labels" not in prepare([it | {"category": it["text"]} for it in rows]).summary
+    for column, are_labels in (("answer", False), ("label", True)):
+        numbers = [{"question": f"What is {n} mod 20?", column: n % 20} for n in range(100)]
+        assert ("labels" in prepare(numbers).summary) == are_labels
 
 
 @pytest.mark.parametrize("choices", [None, "auto"])

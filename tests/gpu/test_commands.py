@@ -57,3 +57,15 @@ def test_merge_beside_a_gpu_writes_the_model_that_the_cpu_does(gpus, trained, tm
         for folder in (on_cpu.folder, beside_gpu.folder, trained.folder / "merged")
     ]
     assert files[0] and files[0] == files[1] == files[2]
+
+
+@pytest.mark.exhaustive
+def test_choices_have_the_probabilities_of_the_cpu(gpus, base):
+    """The trie goes through the variable-length kernel, which takes only 16 bits."""
+    choices = [a + b + c for a in "ab" for b in "cd" for c in "efg"]
+    flags = {"base_model": base["base_model"], "dataset": base["eval_dataset"], "choices": choices}
+    on_gpu = gpus.run("generate", gpu=H100, dtype="bfloat16", **flags).succeeded()
+    on_cpu = gpus.run_on_cpu("generate", dtype="float32", **flags)
+    ours, theirs = ([json.loads(it)["probabilities"] for it in own.stdout.splitlines()] for own in (on_gpu, on_cpu))
+    assert on_gpu.events.used_gpu and len(ours) == 5
+    assert ours == [pytest.approx(it, abs=TOLERANCES["bfloat16"][0]) for it in theirs]
