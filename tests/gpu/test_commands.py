@@ -66,6 +66,8 @@ def test_choices_have_the_probabilities_of_the_cpu(gpus, base):
     flags = {"base_model": base["base_model"], "dataset": base["eval_dataset"], "choices": choices}
     on_gpu = gpus.run("generate", gpu=H100, dtype="bfloat16", **flags).succeeded()
     on_cpu = gpus.run_on_cpu("generate", dtype="float32", **flags)
-    ours, theirs = ([json.loads(it)["probabilities"] for it in own.stdout.splitlines()] for own in (on_gpu, on_cpu))
+    ours, theirs = (
+        [json.loads(it)["probabilities"] for it in own.stdout.splitlines()] for own in (on_gpu, on_cpu)
+    )
     assert on_gpu.events.used_gpu and len(ours) == 5
     assert ours == [pytest.approx(it, abs=TOLERANCES["bfloat16"][0]) for it in theirs]
