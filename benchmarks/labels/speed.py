@@ -82,7 +82,9 @@ def main() -> None:
     )
     parser.add_argument("run")
     parser.add_argument("rows", type=Path, help="A CSV file with the column `text`.")
-    parser.add_argument("--count", type=int, default=16, help="Prompts, spread over the file.")
+    parser.add_argument(
+        "--count", type=int, default=16, help="Short prompts, spread over the file: 8 or more."
+    )
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     with arguments.rows.open(newline="") as file:
@@ -90,7 +92,9 @@ def main() -> None:
     subject = open_inference_model(arguments.run, None, None, False)
     starts = range(0, len(texts), len(texts) // arguments.count)[: arguments.count]
     short = encode(subject, [texts[it] for it in starts])
-    long = encode(subject, [" ".join(texts[it : it + TEXTS_IN_DOCUMENT]) for it in starts[:4]])
+    long = encode(
+        subject, [" ".join(texts[it : it + TEXTS_IN_DOCUMENT]) for it in starts[: arguments.count // 4]]
+    )
 
     with init_distributed_ranks(hang_minutes=30) as ranks:
         engine = load(subject, [*short, *long], ranks)
@@ -119,7 +123,7 @@ def main() -> None:
                 f" {seconds[0] / seconds[1]:.1f} |",
                 flush=True,
             )
-        few, ours = short[:2], []
+        few, ours = short[: arguments.count // 8], []
         our_seconds = seconds_each(lambda it: ours.extend(score(it)), few, 1)
 
     four_bit = BitsAndBytesConfig(

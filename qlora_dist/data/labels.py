@@ -122,7 +122,7 @@ class DatasetLabels:
         return Counter(self.spellings[it] for it in places[places >= 0].tolist())
 
     def _are_plainly_labels(self) -> bool:
-        """Whether the answers repeat often. Many numbers are more likely results, unless their column says otherwise."""
+        """Whether the answers repeat often. Many numbers are likely results, unless their column says otherwise."""
         answers = self._training_answers()
         is_named = all(it.shape.answer in CLASS_LABEL_COLUMNS for it in self.plans[0].files.values())
         numbers = sum(not any(map(str.isalpha, it)) for it in answers)

@@ -40,7 +40,7 @@ def choice_probabilities(
         # With no gradient a token takes far less memory. The limit holds the longest example, so a prompt
         # is at most half of any pass.
         most = max(2 * engine.plan.step.limit.tokens, _FEWEST_TOKENS_IN_A_TRIE) if shares else 0
-        orders = [sorted(range(len(it.choices)), key=it.choices.__getitem__) for it in portion]
+        orders = [[place for _, place in sorted(zip(it.choices, itertools.count()))] for it in portion]
         groups = [
             group
             for prompt, order in zip(portion, orders, strict=True)

@@ -176,7 +176,7 @@ class EvalSet:
     def score_choices(self, probabilities: Sequence[np.ndarray], ranks: Ranks) -> ScoredCompletions:
         """Answer each prompt with its likeliest choice, and score that. A model that has diverged gives none."""
         pairs = zip(self.choice_prompts, probabilities, strict=True)
-        answers = [prompt.names[own.argmax()] if np.isfinite(own).all() else "" for prompt, own in pairs]
+        answers = [prompt.names[int(own.argmax())] if np.isfinite(own).all() else "" for prompt, own in pairs]
         # Each checkpoint has them, so the digits that float32 doesn't know are left out.
         short = [[float(f"{it:.6g}") for it in np.nan_to_num(own).tolist()] for own in probabilities]
         return replace(self.score_completions(answers, [], ranks), probabilities=short)

@@ -116,8 +116,8 @@ def run_generation(
         )
         meta_model = planner.build()
         with ranks.local_main_first():
-            prompts = PromptSet(subject, asked, date, choices and choices.column)
-        choosing = choices and ChoiceJob.of(choices, prompts, subject)
+            prompts = PromptSet(subject, asked, date, choices.column if choices else None)
+        choosing = ChoiceJob.of(choices, prompts, subject) if choices else None
         ids = [it.ids for it in prompts.prompts]
         if len(set(ranks.gather(hash(tuple(map(tuple, ids)))))) > 1:
             raise InputError("The ranks see different prompts.", "Give every node the same files.")

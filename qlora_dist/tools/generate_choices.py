@@ -139,4 +139,4 @@ def _likeliest(prompt: ChoicePrompt, probabilities: np.ndarray) -> Sample:
             "The model's probabilities aren't finite.", "Try a wider --dtype, or an earlier checkpoint."
         )
     named = dict(zip(prompt.names, probabilities.tolist(), strict=True))
-    return Sample(0, prompt.names[probabilities.argmax()], True, {}, named)
+    return Sample(0, prompt.names[int(probabilities.argmax())], True, {}, named)

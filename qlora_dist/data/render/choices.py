@@ -33,7 +33,7 @@ class ChoicePrompt:
 
     ids: list[int]
     names: Sequence[str]
-    choices: Sequence[Sequence[int]]
+    choices: Sequence[tuple[int, ...]]
     """For each name its tokens, up to the end of the turn."""
 
     @property
