@@ -75,7 +75,7 @@ def generate(
 ) -> list["GeneratedAnswer | RewardedRow"]:
     """Answer as `qlora-dist generate` does. Each result has `answer`, `prompt`, `stopped`, `scores` and its `row`.
 
-    With a reward model, each has its `row` and that row's `reward`.
+    With choices, it has `probabilities` too. With a reward model, each has its `row` and that row's `reward`.
     """
     from qlora_dist.config.commands import GENERATE_SECTIONS
     from qlora_dist.python_args import ApiCallArguments
