@@ -46,7 +46,8 @@ LAYOUTS: list[Layout] = [
     *((name, 2) for name in ("ddp", "fsdp", "fsdp1", "hsdp", "zero1", "zero2", "zero3")),
 ]
 _ROWS = {"sft": tiny.sums, "dpo": tiny.pairs, "kto": tiny.labelled_answers, "grpo": questions}
-_KILLS_ON_A_LASTING_DISK, _KILLS_ON_VANISHING_DISKS = 15, 25
+# The most for one run: so 1,000 kills reach every objective under every strategy.
+_KILLS_ON_A_LASTING_DISK, _KILLS_ON_VANISHING_DISKS = 10, 15
 _MAKING_MODELS = threading.Lock()  # They are drawn from torch's one generator.
 _NOISE = {"lora_dropout": 0.1}
 _MILESTONE = re.compile(r"^(?:Fetching|Loading|Resuming|Saved) ", re.MULTILINE)
@@ -235,8 +236,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2, help="Runs at a time, each with its own server.")
     parser.add_argument("--objectives", nargs="+", choices=_ROWS, default=list(_ROWS))
+    parser.add_argument("--strategies", nargs="+", choices=dict(LAYOUTS), help="Of the runs on a lasting disk.")
     given = parser.parse_args()
-    plan = itertools.cycle(itertools.product(LAYOUTS, given.objectives, ("lasting", "vanishing")))
+    layouts = [it for it in LAYOUTS if not given.strategies or it[0] in given.strategies]
+    plan = itertools.cycle(itertools.product(layouts, given.objectives, ("lasting", "vanishing")))
     shares = [len(range(job, given.kills, given.jobs)) for job in range(given.jobs)]
     with ThreadPoolExecutor(given.jobs) as pool:
         futures = [
