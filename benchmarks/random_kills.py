@@ -45,7 +45,13 @@ LAYOUTS: list[Layout] = [
     ("auto", 1),
     *((name, 2) for name in ("ddp", "fsdp", "fsdp1", "hsdp", "zero1", "zero2", "zero3")),
 ]
-_ROWS = {"sft": tiny.sums, "dpo": tiny.pairs, "kto": tiny.labelled_answers, "grpo": questions}
+_ROWS = {
+    "sft": tiny.sums,
+    "dpo": tiny.pairs,
+    "kto": tiny.labelled_answers,
+    "grpo": questions,
+    "reward": tiny.pairs,
+}
 # The most for one run: so 1,000 kills reach every objective under every strategy.
 _KILLS_ON_A_LASTING_DISK, _KILLS_ON_VANISHING_DISKS = 10, 15
 _MAKING_MODELS = threading.Lock()  # They are drawn from torch's one generator.
@@ -236,7 +242,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2, help="Runs at a time, each with its own server.")
     parser.add_argument("--objectives", nargs="+", choices=_ROWS, default=list(_ROWS))
-    parser.add_argument("--strategies", nargs="+", choices=dict(LAYOUTS), help="Of the runs on a lasting disk.")
+    parser.add_argument(
+        "--strategies", nargs="+", choices=dict(LAYOUTS), help="Of the runs on a lasting disk."
+    )
     given = parser.parse_args()
     layouts = [it for it in LAYOUTS if not given.strategies or it[0] in given.strategies]
     plan = itertools.cycle(itertools.product(layouts, given.objectives, ("lasting", "vanishing")))
