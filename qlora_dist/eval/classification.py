@@ -44,22 +44,26 @@ def label_scores(expected: Sequence[str], answers: Sequence[str | None]) -> list
 
 
 def macro_f1_by_row(expected: Sequence[str], answers: Sequence[str | None]) -> list[float]:
-    """Macro-F1 as a value for each row: the score, plus the row's influence on it times the number of rows.
+    """Macro-F1 as a value for each row: the jackknife's pseudo-values, centred on the score.
 
-    Their mean is macro-F1, and their spread is its standard error by the delta method. So its intervals, alone
-    and paired, are found like those of any mean.
+    Their mean is macro-F1, and their spread gives its standard error. So its intervals, alone and paired, are
+    found like those of any mean.
     """
     scores = {it.label: it for it in label_scores(expected, answers)}
     macro = statistics.fmean(it.f1 for it in scores.values())
 
-    def influence(label: str | None, is_right: bool) -> float:
-        own = None if label is None else scores[label]
-        return (is_right - own.f1) / (own.rows + own.answered) if own else 0.0
+    def loss_without(label: str | None, right: int) -> float:
+        """By how much a label's F1 falls if one of its rows, right or wrong, is left out."""
+        if label is None:
+            return 0.0
+        own = scores[label]
+        count = own.rows + own.answered
+        return own.f1 - (own.f1 * count - 2 * right) / max(1, count - 1 - right)
 
-    return [
-        macro + (influence(a, a == b) + influence(b, a == b)) * len(expected) / len(scores)
-        for a, b in zip(expected, answers, strict=True)
-    ]
+    pairs = zip(expected, answers, strict=True)
+    losses = [loss_without(a, 1) if a == b else loss_without(a, 0) + loss_without(b, 0) for a, b in pairs]
+    mean = statistics.fmean(losses)
+    return [macro + (it - mean) * (len(losses) - 1) / len(scores) for it in losses]
 
 
 def score_interval(by_row: Sequence[float]) -> tuple[float, float]:

@@ -90,6 +90,14 @@ def test_the_intervals_of_macro_f1_cover_the_truth_95_times_in_100():
     assert all(0.93 <= it <= 0.97 for it in np.mean(covered, axis=0))
 
 
+def test_with_one_row_for_each_label_macro_f1_is_no_surer_than_accuracy():
+    expected = list(map(str, range(80)))
+    answers = [it if number % 2 else str((number + 2) % 80) for number, it in enumerate(expected)]
+    assert score_interval(macro_f1_by_row(expected, answers)) == pytest.approx(
+        score_interval([0, 1] * 40), abs=0.005
+    )
+
+
 def test_a_generated_answer_that_is_no_label_is_wrong_and_is_pointed_out():
     questions = [EvalPrompt("row", {}, [1], it, 2) for it in "aabb"]
     eval_set = EvalSet(questions, [Metric("accuracy"), Metric("macro_f1")], 8, labels=list("abc"))
