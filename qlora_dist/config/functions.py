@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from qlora_dist.config.flags import is_url
+
 BUILT_IN_METRICS = ("exact_match", "final_number", "json_match", "chrf")
 LABEL_METRICS = ("accuracy", "macro_f1")
 """The scores of a classification. A run with --choices always has them."""
@@ -34,7 +36,7 @@ class FunctionSpec(NamedTuple):
         """Reads a reward model's folder or hub name. As in TRL, its metrics are named after the last part."""
         path = Path(os.path.expanduser(text))  # noqa: PTH111
         is_folder = any(os.path.isfile(path / it) for it in ("config.json", "adapter_config.json"))  # noqa: PTH113
-        if not (is_folder or ("/" in text and ":" not in text and not text.endswith(".py"))):
+        if not (is_folder or is_url(text) or ("/" in text and ":" not in text and not text.endswith(".py"))):
             return None
         return cls(text, re.sub(r"[^\w.-]", "_", path.absolute().name), is_model=True)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qlora_dist.config.flags import (
+    check_path_or_url,
     flag,
     get_flag_fields,
     require_at_least,
@@ -27,8 +28,9 @@ class GRPOSettings:
     reward_funcs: list[str] | str | None = flag(
         None,
         f"Required. A list of FILE.py:FUNCTION, MODULE:FUNCTION, {', '.join(BUILT_IN_METRICS)},"
-        " names in trl.rewards, or reward models' folders or hub names.",
+        " names in trl.rewards, or reward models' folders, URLs or hub names.",
         is_path=True,
+        takes_url=True,
     )
     reward_weights: list[float] | None = flag(None, "A weight for each reward. Default: 1 each.")
     num_generations: int = flag(8, "Completions of each prompt, which are compared with each other.")
@@ -100,6 +102,7 @@ class GRPOSettings:
     def reward_specs(self) -> list[FunctionSpec]:
         specs = []
         for text in split_comma_list(self.reward_funcs):
+            check_path_or_url("--reward_funcs", text)
             if text in BUILT_IN_METRICS:
                 specs.append(FunctionSpec(None, text))
             elif text in TRL_REWARDS:

@@ -232,7 +232,7 @@ class EvaluationSettings:
         for name in ("max_new_tokens", "json_schema") if self.has_choices else ():
             if getattr(self, name) is not None:
                 raise InputError(
-                    f"--{name} is for answers that are generated, and with --choices none is.",
+                    f"--{name} is for answers that are generated, and --choices only picks among its own.",
                     "Remove it, or give --choices none.",
                 )
         if self.max_new_tokens and not self.scores_completions:

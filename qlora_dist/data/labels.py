@@ -65,8 +65,8 @@ class DatasetLabels:
             rows.append(np.array(own, np.int64))
         labels = cls(plans, len(training), list(places), rows)
         if asked:
-            labels.choices = labels._resolve(asked)
-        return labels if asked or are_known or labels._are_plainly_labels() else None
+            labels.choices = labels.resolve_choices(asked)
+        return labels if asked or are_known or labels.are_plainly_labels() else None
 
     def checked_rows(self, source: int) -> Iterator[tuple[Path, Row]]:
         """Yields a source's rows, with each answer spelled as its choice. One that is none makes a bad row."""
@@ -121,7 +121,7 @@ class DatasetLabels:
         places = np.concatenate(self.rows[: self.training_count])
         return Counter(self.spellings[it] for it in places[places >= 0].tolist())
 
-    def _are_plainly_labels(self) -> bool:
+    def are_plainly_labels(self) -> bool:
         """Whether the answers repeat often. Many numbers are likely results, unless their column says otherwise."""
         answers = self._training_answers()
         is_named = all(it.shape.answer in CLASS_LABEL_COLUMNS for it in self.plans[0].files.values())
@@ -134,7 +134,7 @@ class DatasetLabels:
         is_chat = any(file.style == "chat" for plan in self.plans for file in plan.files.values())
         return label.strip() if is_chat else label
 
-    def _resolve(self, asked: ChoicesFlag) -> Choices:
+    def resolve_choices(self, asked: ChoicesFlag) -> Choices:
         if asked.column:
             answered = (
                 (_usage_of(plan, path, row), plan.files[path].shape, self.spellings[place])

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from qlora_dist.checkpoint.format import ADAPTER_CONFIG_FILE
+from qlora_dist.config.flags import is_url
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.resolve import open_inference_model
@@ -29,7 +30,7 @@ _TOKENS_FOR_ONE_OF_THE_POLICY = 2
 
 def open_reward_model(location: str, settings: Settings, ranks: Ranks) -> RewardModel:
     """Opens a run's folder, a whole model's or a hub name, for this rank alone. It computes in the policy's dtype."""
-    is_adapter = Path(location, ADAPTER_CONFIG_FILE).expanduser().is_file()
+    is_adapter = is_url(location) or Path(location, ADAPTER_CONFIG_FILE).expanduser().is_file()
     adapter, whole = (location, None) if is_adapter else (None, location)
     alone = dataclasses.replace(ranks, rank=0, world_size=1, local_rank=0, on_node=1)
     try:

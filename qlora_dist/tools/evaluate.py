@@ -23,6 +23,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.framing import TrainedRowFormat, describe_prompt_defaults, without_source_flags
+from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat
 from qlora_dist.data.render.prompts import RolloutOptions
@@ -183,6 +184,16 @@ def inherited_flags(subject: InferenceModel, objective: str | None = None) -> di
     return defaults | inherited | {name: recorded[name] for name in of_loss if recorded.get(name) is not None}
 
 
+def _refuse_other_answer_form(trained: Choices | None, found: Choices | None) -> None:
+    """Scored by the other form, the accuracy wouldn't be that of what `generate` answers."""
+    if trained and trained.column and found and found.column and trained.are_letters != found.are_letters:
+        forms = {True: "an option's letter", False: "an option's text"}
+        raise InputError(
+            f"The run answers with {forms[trained.are_letters]}, and these rows with {forms[found.are_letters]}.",
+            f"Write each answer as {forms[trained.are_letters]}.",
+        )
+
+
 def run_evaluation(
     subject: InferenceModel,
     settings: Settings,
@@ -207,6 +218,7 @@ def run_evaluation(
     data, store = _load_examples(
         subject, meta_model.vocab_size, settings, rollout_options(settings, loader), processor, ranks
     )
+    _refuse_other_answer_form(known, data.choices)
     images = ImageSource(data.image_store, processor) if processor and data.image_store else None
     tokenizer = subject.tokenizer()
     lengths = DataLengths.of([store])

@@ -40,7 +40,7 @@ def choices_to_answer_with(subject: InferenceModel, wanted: DecodingSettings) ->
         if getattr(wanted, name) != getattr(DecodingSettings, name):
             whose = "the run's " * is_inherited
             raise InputError(
-                f"--{name} is for answers that are generated, and with {whose}--choices none is.",
+                f"--{name} is for answers that are generated, and {whose}--choices only picks among its own.",
                 "Remove it, or give --choices none.",
             )
     known = subject.known_choices

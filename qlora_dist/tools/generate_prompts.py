@@ -76,6 +76,21 @@ class PromptSet:
             for it in self.prompts
         ]
 
+    def _expected_choice(
+        self, prompt: EncodedPrompt, number: int, expected: str | None, own: ChoicePrompt, metric: str | None
+    ) -> str | None:
+        """The choice that a row's answer names. A number that could be an index counts if it is a choice as typed."""
+        values, shape, _ = self.renderer(prompt).prompt_as_row(prompt.given)
+        if expected is None:
+            typed = values.get(shape.answer) if shape.answer else None
+            return None if typed is None else find_choice(str(typed), own.names)
+        if (choice := find_choice(expected, own.names)) is None and metric:
+            raise InputError(
+                f"The answer {expected[:80]!r} of prompt {number} is none of its choices, such as {own.names[0]!r}.",
+                f"Write it as its choice is written, or leave out --eval_metric {metric}.",
+            )
+        return choice or expected
+
     def eval_prompts(self, metrics: list[Metric], choices: Sequence[ChoicePrompt] = ()) -> list[EvalPrompt]:
         """What each prompt's samples are scored against. Refuses metrics that can't work on these rows."""
         built_in = next((it.name for it in metrics if not it.function), None)
@@ -83,8 +98,8 @@ class PromptSet:
         for number, prompt in enumerate(self.prompts, start=1):
             renderer = self.renderer(prompt)
             expected, closing = expected_answer(renderer, self.tokenizer, prompt.given, self._image_index)
-            if expected and choices:
-                expected = find_choice(expected, choices[number - 1].names) or expected
+            if choices:
+                expected = self._expected_choice(prompt, number, expected, choices[number - 1], built_in)
             if expected is None and built_in:
                 raise InputError(
                     f"{built_in} compares with a row's own answer, and prompt {number} has none that is certain.",

@@ -23,6 +23,7 @@ from qlora_dist.data.framing import read_formatted_prompts, source_formats
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.conversation import read_conversation
 from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
+from qlora_dist.data.parse.rated import has_rated_completions
 from qlora_dist.data.parse.shapes import RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.render.prompt_format import PromptFormat
@@ -157,7 +158,7 @@ class RewardJob:
             if limit and (length := max(len(it["input_ids"]) for it in own)) > limit:
                 raise InputError(
                     f"Row {number} has {length:,} tokens, and the model's context is {limit:,}.",
-                    "Shorten it.",
+                    "Shorten it or leave it out: the reward of a part would not be the row's.",
                 )
             rows.append(read.row)
             texts.append(own)
@@ -169,6 +170,11 @@ class RewardJob:
         self, prompt_format: PromptFormat, row: Mapping[str, object]
     ) -> list[tuple[Mapping[str, object], RowSchema, bool]]:
         """Each answer as a row of its own, with its schema, and whether its prompt was cut out of a whole text."""
+        if has_rated_completions(dict(row)):
+            raise BadRow(
+                "It has several completions, and a row gets one reward.",
+                "Give each completion a row of its own. `evaluate` scores such rows as pairs.",
+            )
         record, hints = self._model.subject.record, prompt_format.hints
         named = [record.settings.get(it) for it in ("chosen_column", "rejected_column")] if record else []
         for flags in (PreferenceFlags("dpo", *named), PreferenceFlags("dpo")):

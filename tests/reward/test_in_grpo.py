@@ -70,9 +70,12 @@ def rewards_of(folder, name):
 def test_sft_reward_and_grpo_run_in_a_chain(base, flags, policy, tmp_path):
     first, judge, last = (tmp_path / it for it in ("sft", "judge", "grpo"))
     train(first, command="sft", **base, system_prompt="Add.").succeeded()
-    train(judge, **flags | {"lora_r": None}, init_adapter=first).succeeded()
+    url = f"file://{tmp_path}/store/judge"
+    (tmp_path / "store").mkdir()
+    train(judge, **flags | {"lora_r": None}, init_adapter=first, remote_dir=url).succeeded()
+    cache = faults.assign("huggingface_hub.constants", "HF_HOME", str(tmp_path / "home"))
     run = train(
-        last, command="grpo", **policy | {"lora_r": None}, init_adapter=first, reward_funcs=judge
+        last, command="grpo", **policy | {"lora_r": None}, init_adapter=first, reward_funcs=url, before=cache
     ).succeeded()
     asked = [
         (it["prompt"].split("\n")[3].removesuffix("<|im_end|>"), it["completion"]) for it in completions(last)

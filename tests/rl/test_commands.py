@@ -107,7 +107,7 @@ def test_a_table_plain_text_and_token_ids_are_prompts_too(read, tmp_path):
         ({"prompt": "Why?"}, {"num_generations": 1}, "at least 2"),
         ({"prompt": "Why?"}, {"temperature": 0}, "must differ"),
         ({"prompt": "Why?"}, {"reward_funcs": "chrf", "reward_weights": [1, 2]}, "1 reward"),
-        ({"prompt": "Why?"}, {"reward_funcs": "org/reward-model"}, "names no function"),
+        ({"prompt": "Why?"}, {"reward_funcs": "no-such-reward"}, "names no function"),
         ({"prompt": "Why?"}, {"loss_type": "cispo"}, "is in TRL, but not here"),
         ({"prompt": "Why?"}, {"lora_r": 0, "beta": 0.1}, "has no adapter"),
         ({"prompt": "Why?"}, {"objective": "sft", "temperature": 0.5}, "--temperature is for grpo"),

@@ -148,7 +148,7 @@ def test_generate_writes_a_table_whose_labels_stay_text_and_goes_on_with_it(flag
     assert path.read_bytes().splitlines()[:41] == whole.splitlines()[:41]
     assert len(path.read_bytes().splitlines()) == 61
     assert [it.answer for it in answers] == [it["answer"].removeprefix("'") for it in rows.values()]
-    for choices in ("none", LABELS[:2]):
+    for choices in ("none", [*LABELS, "other"]):
         with pytest.raises(InputError, match="the set of choices has changed"):
             qlora_dist.generate(**job, choices=choices)
     with pytest.raises(InputError, match="--temperature is for answers that are generated"):
@@ -196,6 +196,20 @@ def test_each_row_has_the_choices_of_its_column_in_a_run_and_after_it(base, tmp_
         assert ours == [pytest.approx(it, abs=1e-4) for it in theirs]
     with pytest.raises(InputError, match="only the rows of --dataset have any"):
         qlora_dist.generate(result.output_dir, "Pick one.")
+
+
+def test_options_are_scored_in_the_form_that_the_run_learned(base, tmp_path):
+    question = {"question": "How far?", "options": ["32400", "6000", "600"]}
+    spelled, lettered = ([question | {"answer": it}] * 2 for it in ("32400", "A"))
+    flags = base | {"dataset": spelled, "eval_dataset": None, "max_steps": 1, "choices": "options"}
+    run = qlora_dist.finetune(output_dir=tmp_path / "run", **flags).output_dir
+    first, _ = qlora_dist.generate(run, dataset=spelled, eval_metric="accuracy")
+    assert list(first.probabilities) == question["options"]
+    assert first.scores == {"accuracy": first.answer == "32400"}
+    with pytest.raises(InputError, match="The run answers with an option's text"):
+        qlora_dist.evaluate(run, lettered)
+    with pytest.raises(InputError, match="'A' of prompt 1 is none of its choices"):
+        qlora_dist.generate(run, dataset=lettered, eval_metric="accuracy")
 
 
 def test_the_report_shows_each_label_as_text(run, tmp_path):

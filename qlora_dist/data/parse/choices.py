@@ -37,7 +37,7 @@ class Choices:
         if key not in row:
             raise BadRow(
                 f"--choices names the column {self.column!r}, and the row has only {list(usage.row)[:30]}.",
-                "Correct the name. For a list of answers, write them like [billing,refund].",
+                "Add that column or, if the name is yours, correct it. A list of answers is like [billing,refund].",
             )
         options = read_choice_options(row, (key,))
         if options is None:
@@ -57,7 +57,12 @@ class Choices:
 
 def label_key(label: str) -> str:
     """What labels that differ only by case or spaces have in common."""
-    return unicodedata.normalize("NFC", "".join(label.split()).casefold())
+    return _composed("".join(label.split()).casefold())
+
+
+def _composed(text: str) -> str:
+    """One spelling for an accent, which macOS writes as a character of its own."""
+    return unicodedata.normalize("NFC", text)
 
 
 def find_choice(label: str, choices: Collection[str]) -> str | None:
@@ -66,7 +71,7 @@ def find_choice(label: str, choices: Collection[str]) -> str | None:
         return label
     key = label_key(label)
     alike = [it for it in choices if label_key(it) == key]
-    alike = [it for it in alike if it.strip() == label.strip()] or alike
+    alike = [it for it in alike if _composed(it.strip()) == _composed(label.strip())] or alike
     return alike[0] if len(alike) == 1 else None
 
 

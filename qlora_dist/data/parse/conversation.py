@@ -226,6 +226,14 @@ def cell_messages(cell: object, column: str) -> list[dict[str, object]] | None:
     return as_json_objects([cell] if isinstance(cell, dict) else cell, column)
 
 
+def parse_lone_message(cell: object) -> object:
+    """Returns the message that a table's cell holds as JSON text. Any other cell stays as it is."""
+    if isinstance(cell, str) and cell.endswith("}") and _SERIALIZED_MESSAGES.match(f"[{cell[:64]}"):
+        with suppress(BadRow):
+            return parsed if is_message(parsed := parse_json(cell, "The answer")) else cell
+    return cell
+
+
 def _prompt_has_messages(cell: object, column: str) -> bool:
     # A transcript that ends in an answer asks for none: it is the text to judge or to sum up.
     if _roles_in_serialized_messages(cell)[-1:] in (["user"], ["human"], ["tool"]):

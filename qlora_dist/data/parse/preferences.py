@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qlora_dist.data.parse.columns import ColumnUsage, canonical_name
-from qlora_dist.data.parse.conversation import cell_messages, history_messages
+from qlora_dist.data.parse.conversation import cell_messages, history_messages, parse_lone_message
 from qlora_dist.data.parse.labels import (
     CHOSEN_COLUMNS,
     KTO_LABEL_COLUMNS,
@@ -89,6 +89,8 @@ class PreferenceColumns:
     """Columns of which the rejected side may have its own, with `rejected_` in front."""
     margin: str | None = None
     """For a reward model: the column that says by how much the chosen answer should lead."""
+    parses_lone_messages: bool = False
+    """Whether an answer that spells one message in JSON, as a table's cell must, is that message."""
 
     @classmethod
     def detect(
@@ -129,6 +131,7 @@ class PreferenceColumns:
                     unattributed=tuple(name for name in present if name in REASONING_KEYS),
                     per_side=() if hints.has_legacy_rules else _PER_SIDE_COLUMNS,
                     margin=margin,
+                    parses_lone_messages=not hints.has_legacy_rules,
                 )
         if flags.objective != "kto" or not (label := find_column(flags.label, KTO_LABEL_COLUMNS)):
             return None
@@ -137,7 +140,9 @@ class PreferenceColumns:
         own = detect_schema([name for name in present if name != label], hints)
         if own and own.kind == "conversation":
             own = hints.make_schema("prompt and answer", own.main, _LAST_ANSWER)
-        return cls(own, own.main, own.answer, label=label) if own and own.answer else None
+        if not (own and own.answer):
+            return None
+        return cls(own, own.main, own.answer, label=label, parses_lone_messages=not hints.has_legacy_rules)
 
     @property
     def columns(self) -> list[str]:
@@ -188,6 +193,8 @@ class PreferenceColumns:
             prompt, answer = split_off_last_completion(as_json_objects(prompt, self.shape.main))
         answers = [answer, *([cells[self.rejected]] if self.rejected else [])]
         others = self._other_columns(row, answers)
+        if self.parses_lone_messages:
+            answers = list(map(parse_lone_message, answers))
         if self.rejected and self.shape.kind != "token ids":
             prompt, answers = self._resolve_prompt(prompt, answers, others)
         labels = [self._parse_label(cells[self.label])] if self.label else [True, False]

@@ -316,3 +316,11 @@ def test_nested_pairs_are_refused_with_their_record_path(prepare):
     with pytest.raises(InputError, match="give --record_path pairs"):
         prepare(rows)
     assert len(prepare(rows, record_path="pairs").train) == 2
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto", "reward"])
+def test_an_answer_that_is_one_message_survives_a_csv(prepare, tmp_path, objective):
+    row = {"conversations": shared("Why?"), "chosen": shared("", "So.")[1], "rejected": shared("", "No.")[1]}
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([row, map(json.dumps, row.values())])
+    assert prepare(str(tmp_path / "rows.csv"), objective).fingerprint == prepare([row], objective).fingerprint
