@@ -75,6 +75,8 @@ spec:
     numNodes: 2
     resourcesPerNode:
       limits: {nvidia.com/gpu: "8"}
+      # `qlora-dist plan` gives the memory and the disk. A pod that asks for less than it uses is evicted first.
+      requests: {memory: 128Gi, ephemeral-storage: 300Gi}
     image: IMAGE  # Built from the project's Dockerfile.
     command: [/opt/qlora/launch/platform.sh, kubeflow]
     args:

@@ -66,6 +66,8 @@ spec:
             - secretRef: {name: my-run, optional: true}  # HF_TOKEN, AWS_ACCESS_KEY_ID and the like.
           resources:
             limits: {nvidia.com/gpu: "8"}
+            # `qlora-dist plan` gives the memory and the disk. A pod that asks for less than it uses is evicted first.
+            requests: {memory: 128Gi, ephemeral-storage: 300Gi}
           volumeMounts:
             - {name: config, mountPath: /config}
             - {name: scratch, mountPath: /scratch}

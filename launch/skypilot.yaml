@@ -17,6 +17,7 @@ resources:
 envs:
   SOURCE: null  # qlora-dist isn't on PyPI: git+URL, or the path of a wheel or a clone in this folder.
   REMOTE_DIR: null
+  EXTRAS: s3,gcs,azure,deepspeed,liger,vision
   TORCH: torch==2.13.0
 
 setup: |
@@ -24,8 +25,8 @@ setup: |
   # The image's own Python may be too old. SkyPilot has installed uv.
   PATH=$PATH:~/.local/bin uv venv --seed --allow-existing --python 3.11 ~/qlora-venv
   case $SOURCE in
-    *://*) package="qlora-dist[s3,gcs,azure] @ $SOURCE" ;;
-    *) package="$(realpath "$SOURCE")[s3,gcs,azure]" ;;
+    *://*) package="qlora-dist[${EXTRAS}] @ $SOURCE" ;;
+    *) package="$(realpath "$SOURCE")[${EXTRAS}]" ;;
   esac
   ~/qlora-venv/bin/pip install $TORCH "$package"
 
