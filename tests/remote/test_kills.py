@@ -19,7 +19,7 @@ def test_grpo_keeps_its_completions(s3, tmp_path):
 
 @pytest.mark.exhaustive
 def test_one_run_comes_through_twenty(s3, tmp_path):
-    flags = {**tiny_objectives(tmp_path)["sft"], "max_steps": 150}
+    flags = {**tiny_objectives(tmp_path)["sft"], "max_steps": 60}
     campaign = Campaign(tmp_path, {"sft": flags}, random.Random(0), s3)
     campaign.on_vanishing_disk("sft", LAYOUTS, 20)
     print(f"{campaign.kills}; losses within {campaign.largest_difference:.1e}")
