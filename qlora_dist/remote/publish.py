@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection
 
 from qlora_dist.remote.snapshots import Snapshot
 from qlora_dist.remote.store import Store
+from qlora_dist.result import METRICS_FILE
 
 logger = logging.getLogger(__name__)
 
 RESULT_KEY = "result.json"
 """It is deleted first and copied last, so while it is there, the files beside it belong to it."""
-METRICS_KEY = "metrics.jsonl"
 
 
 def published_names(snapshot: Snapshot) -> set[str]:
-    """All but the checkpoint and, until the run has ended, the best weights so far."""
+    """All but the checkpoint, the hidden best weights and, until there is a result, the completions."""
     return {
         name
         for name in snapshot.files
@@ -35,8 +35,8 @@ class Publisher:
     def publish(self, snapshot: Snapshot, known: Collection[Snapshot]) -> None:
         wanted: dict[str, str | None] = {name: None for it in known for name in published_names(it)}
         wanted |= {name: snapshot.files[name].sha256 for name in published_names(snapshot)}
-        if METRICS_KEY not in snapshot.files:
-            wanted.pop(METRICS_KEY, None)  # It goes up as it grows.
+        if METRICS_FILE not in snapshot.files:
+            wanted.pop(METRICS_FILE, None)  # It goes up as it grows.
         names = sorted(name for name in wanted if self._shown.get(name, "") != wanted[name])
         if RESULT_KEY in names:
             names = [*(it for it in names if it != RESULT_KEY), RESULT_KEY]
@@ -54,7 +54,7 @@ class Publisher:
             return False
         if (found := store.digest(name, self._on_progress)) == wanted:
             return True
-        is_ours = name == METRICS_KEY or any(it.digests.get(name) == found for it in known)
+        is_ours = name == METRICS_FILE or any(it.digests.get(name) == found for it in known)
         if wanted and not is_ours:
             aside = f"replaced-{job}/{name}"
             store.copy(name, aside)

@@ -74,7 +74,7 @@ class Uploader:
         lineage: str,
         live_files: Callable[[], Mapping[str, Path]],
     ) -> None:
-        """`live_files` gives those that grow, by key. They are overwritten in place, and no resume reads them."""
+        """`live_files` gives those that grow, by key. They are overwritten in place, outside any snapshot."""
         self._store, self._lease, self._catalog = store, lease, catalog
         self._lineage, self._live_files = lineage, live_files
         self._keep = 0
