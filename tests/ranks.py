@@ -47,6 +47,9 @@ def _rank_main(argv, environ, streams, before):
     torch.set_num_threads(1)
     for number, path in enumerate(streams, start=1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), number)
+    # Under PYTHONUNBUFFERED, print writes each argument by itself, and the ranks' lines would mix.
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=False)
     if before is not None:
         before()
     sys.argv = ["qlora-dist", *argv]
